@@ -1,0 +1,160 @@
+//! Dense row-major arrays, owned or shared.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Buffer, DType, Element, Error, Result};
+
+/// An array's dimensions, outermost first.
+pub type Shape = SmallVec<[usize; 4]>;
+
+/// Read-only memory with any owner, such as a NumPy array.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// The bytes that an array of this type and shape takes; `usize::MAX` if that overflows.
+#[inline]
+pub fn byte_len(dtype: DType, shape: &[usize]) -> usize {
+    shape.iter().fold(dtype.size(), |bytes, &dim| bytes.saturating_mul(dim))
+}
+
+enum Storage {
+    Owned(Buffer),
+    Shared(SharedBytes, Range<usize>),
+}
+
+/// A dense row-major array. One with no dimensions is a scalar.
+pub struct Array {
+    dtype: DType,
+    shape: Shape,
+    storage: Storage,
+}
+
+/// A borrowed [`Array`].
+#[derive(Clone, Copy)]
+pub struct ArrayView<'a> {
+    /// The element type.
+    pub dtype: DType,
+    /// The dimensions.
+    pub shape: &'a [usize],
+    /// The elements, aligned for their type.
+    pub bytes: &'a [u8],
+}
+
+impl Array {
+    /// Takes `values` as an array of `shape`, without a copy.
+    pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self> {
+        struct Elements<T>(Vec<T>);
+        impl<T: Element> AsRef<[u8]> for Elements<T> {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        Self::from_shared(T::DTYPE, shape, Arc::new(Elements(values)))
+    }
+
+    /// Views memory that someone else owns. It must fit `shape` and be aligned for `dtype`.
+    #[doc(hidden)]
+    pub fn from_shared(dtype: DType, shape: &[usize], memory: SharedBytes) -> Result<Self> {
+        let bytes = (*memory).as_ref();
+        let len = bytes.len();
+        if len != byte_len(dtype, shape) {
+            return Err(Error::Argument(format!(
+                "{len} bytes do not make a {dtype} array of shape {shape:?}"
+            )));
+        }
+        if len > 0 && bytes.as_ptr().align_offset(dtype.size()) != 0 {
+            return Err(Error::Argument(format!("the memory is not aligned for {dtype}")));
+        }
+        Ok(Self { dtype, shape: shape.into(), storage: Storage::Shared(memory, 0..len) })
+    }
+
+    /// Takes the start of `buffer` as an array. Panics if it is too short.
+    #[doc(hidden)]
+    pub fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Self {
+        assert!(buffer.len() >= byte_len(dtype, shape), "the buffer is shorter than its shape");
+        Self { dtype, shape: shape.into(), storage: Storage::Owned(buffer) }
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The dimensions, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements' bytes.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match &self.storage {
+            Storage::Owned(buffer) => &buffer[..byte_len(self.dtype, &self.shape)],
+            Storage::Shared(memory, range) => &(**memory).as_ref()[range.clone()],
+        }
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+        let bytes = self.bytes();
+        (self.dtype == T::DTYPE)
+            .then(|| if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) })
+    }
+
+    /// Borrows the array.
+    #[doc(hidden)]
+    #[inline]
+    pub fn view(&self) -> ArrayView<'_> {
+        ArrayView { dtype: self.dtype, shape: &self.shape, bytes: self.bytes() }
+    }
+
+    /// One item along the first dimension. Shared memory is not copied.
+    #[doc(hidden)]
+    pub fn row(&self, row: usize) -> Result<Array> {
+        let view = self.view().row(row);
+        let Storage::Shared(memory, range) = &self.storage else { return view.to_array() };
+        let start = range.start + row * view.bytes.len();
+        let storage = Storage::Shared(memory.clone(), start..start + view.bytes.len());
+        Ok(Self { dtype: self.dtype, shape: view.shape.into(), storage })
+    }
+
+    /// Gives up memory that nothing else can see, or the array itself if its memory is shared.
+    #[doc(hidden)]
+    pub fn try_into_buffer(self) -> Result<Buffer, Self> {
+        match self.storage {
+            Storage::Owned(buffer) => Ok(buffer),
+            Storage::Shared(..) => Err(self),
+        }
+    }
+}
+
+impl<'a> ArrayView<'a> {
+    /// One item along the first dimension.
+    #[inline]
+    pub fn row(&self, row: usize) -> ArrayView<'a> {
+        let shape = &self.shape[1..];
+        let len = byte_len(self.dtype, shape);
+        ArrayView { dtype: self.dtype, shape, bytes: &self.bytes[row * len..][..len] }
+    }
+
+    /// Copies the elements into an array of their own.
+    pub fn to_array(&self) -> Result<Array> {
+        Ok(Array::from_buffer(self.dtype, self.shape, Buffer::copy_of(self.bytes)?))
+    }
+}
+
+impl PartialEq for Array {
+    /// Compares bits, so a NaN equals itself.
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape == other.shape && self.bytes() == other.bytes()
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape())
+    }
+}

@@ -1,0 +1,143 @@
+//! Errors, and the faults of single samples that become them.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// A result whose error is Feedline's by default.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The error behind a fault, such as a callable's exception.
+pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
+
+/// Everything that can go wrong.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A wrong argument, or ops that cannot follow one another.
+    #[error("{0}")]
+    Argument(String),
+    /// A path that does not exist.
+    #[error("{0}")]
+    NotFound(String),
+    /// Data that cannot be opened as a dataset.
+    #[error("{0}")]
+    Source(String),
+    /// A saved state that does not fit the loader.
+    #[error("{0}")]
+    State(String),
+    /// One sample could not be made.
+    #[error(transparent)]
+    Sample(Box<SampleError>),
+    /// The system refused memory or a thread.
+    #[error("{0}")]
+    Resources(String),
+    /// The work was stopped from outside.
+    #[error("{0}")]
+    Stopped(String),
+}
+
+impl Error {
+    /// Puts `subject` before the message of an argument error.
+    #[doc(hidden)]
+    pub fn about(self, subject: &str) -> Self {
+        match self {
+            Error::Argument(message) => Error::Argument(format!("{subject}: {message}")),
+            other => other,
+        }
+    }
+}
+
+/// Why a step failed on one sample. The engine adds which sample it was.
+#[derive(Clone, Debug)]
+pub struct Fault(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    reason: String,
+    op: Option<String>,
+    cause: Option<Cause>,
+    bad_data: bool,
+}
+
+impl Fault {
+    /// The sample is at fault, so another may replace it.
+    pub fn bad_data(reason: impl Into<String>) -> Self {
+        Self(Box::new(Details { reason: reason.into(), op: None, cause: None, bad_data: true }))
+    }
+
+    /// The machine or the program is at fault, so replacing the sample would only hide it.
+    pub fn fatal(reason: impl Into<String>) -> Self {
+        let mut fault = Self::bad_data(reason);
+        fault.0.bad_data = false;
+        fault
+    }
+
+    /// Attaches the error behind this one.
+    pub fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.cause = Some(Arc::new(cause));
+        self
+    }
+
+    /// Names the op that failed, unless one is named already.
+    #[doc(hidden)]
+    pub fn in_op(mut self, op: &str) -> Self {
+        self.0.op.get_or_insert_with(|| op.to_owned());
+        self
+    }
+
+    /// Says which sample this happened to.
+    #[doc(hidden)]
+    pub fn at(self, index: u64, key: String, location: String) -> SampleError {
+        let Details { reason, op, cause, bad_data } = *self.0;
+        let op = op.unwrap_or_else(|| "a step".into());
+        SampleError { index, key, location, op, reason, cause, bad_data }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::fatal(error.to_string())
+    }
+}
+
+/// A sample that could not be made: which, where and why.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SampleError {
+    /// The sample's index in the dataset.
+    pub index: u64,
+    /// The sample's key.
+    pub key: String,
+    /// The file, and the record if the file holds many.
+    pub location: String,
+    /// The op that failed, or `read`.
+    pub op: String,
+    /// What went wrong.
+    pub reason: String,
+    /// The error behind it.
+    pub cause: Option<Cause>,
+    /// Whether the sample itself is at fault, so that another may replace it.
+    pub bad_data: bool,
+}
+
+impl fmt::Display for SampleError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} failed on {} (sample {}): {}",
+            self.op, self.location, self.index, self.reason
+        )
+    }
+}
+
+impl std::error::Error for SampleError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.cause.as_deref().map(|cause| cause as _)
+    }
+}
+
+impl From<SampleError> for Error {
+    fn from(error: SampleError) -> Self {
+        Error::Sample(Box::new(error))
+    }
+}

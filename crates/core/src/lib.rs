@@ -1,0 +1,24 @@
+//! What every other Feedline crate shares: values, schemas, errors, seeds, and the traits
+//! that sources and ops implement.
+
+mod array;
+mod buffer;
+mod context;
+mod dtype;
+mod error;
+mod op;
+mod schema;
+pub mod seed;
+mod source;
+pub mod units;
+mod value;
+
+pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
+pub use buffer::{Buffer, Recycler, Spares};
+pub use context::{Context, Meter, Place};
+pub use dtype::{DType, Element};
+pub use error::{Cause, Error, Fault, Result, SampleError};
+pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
+pub use schema::{Field, Kind, Name, Schema};
+pub use source::{Fingerprint, Source, Summary};
+pub use value::{Object, Sample, Value};

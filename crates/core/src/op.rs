@@ -1,0 +1,186 @@
+//! The contracts between the engine and the steps of a pipeline.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{
+    Array, ArrayView, Buffer, Context, DType, Fault, Field, Place, Result, Sample, Schema, Shape,
+    Value, byte_len,
+};
+
+/// A native transformation of one field: its parameters, before it meets any data.
+pub trait Op: fmt::Debug + Send + Sync {
+    /// The name that users know it by.
+    fn name(&self) -> &'static str;
+
+    /// The parameters as JSON, from which the op can be made again.
+    fn params(&self) -> serde_json::Value;
+
+    /// Whether it draws random numbers.
+    fn is_random(&self) -> bool;
+
+    /// Checks the parameters alone.
+    fn check(&self) -> Result<()>;
+
+    /// Finds the op's field in `schema`, and checks that it can work on it.
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding>;
+}
+
+/// An op that has found its field.
+pub struct Binding {
+    /// The position of the field that the op replaces.
+    pub field: usize,
+    /// What it puts there.
+    pub output: Field,
+    /// The code that does it.
+    pub kernel: Box<dyn Kernel>,
+}
+
+/// A borrowed value that a kernel can read.
+#[derive(Clone, Copy)]
+pub enum View<'a> {
+    /// Raw bytes.
+    Bytes(&'a [u8]),
+    /// Numbers.
+    Array(ArrayView<'a>),
+}
+
+impl<'a> View<'a> {
+    /// Borrows `value`, if it is something that kernels can read.
+    pub fn of(value: &'a Value) -> Option<Self> {
+        match value {
+            Value::Array(array) => Some(View::Array(array.view())),
+            Value::Bytes(bytes) => Some(View::Bytes(bytes)),
+            Value::Text(_) | Value::Object(_) => None,
+        }
+    }
+}
+
+/// The running form of one op, or of several that were fused.
+///
+/// Its output must depend only on the input and on the draws of its context.
+pub trait Kernel: Any + Send + Sync {
+    /// Transforms `input`. It claims from `output` once, as late as it can, and fills every byte.
+    fn run(&self, input: View<'_>, cx: &mut Context, output: &mut dyn Sink) -> Result<(), Fault>;
+
+    /// Takes over the work of `next` if it can give the very same bytes; otherwise returns it.
+    fn absorb(&mut self, next: Box<dyn Kernel>) -> Option<Box<dyn Kernel>> {
+        Some(next)
+    }
+
+    /// Sentences on what was fused or pushed down.
+    fn explain(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// Where a kernel's result goes: a row of a batch, or an array of its own.
+pub trait Sink {
+    /// Memory for the result, aligned for `dtype`, with arbitrary contents.
+    fn claim(&mut self, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault>;
+}
+
+/// A sink that makes an array of its own.
+#[derive(Default)]
+pub struct NewArray {
+    buffer: Buffer,
+    layout: Option<(DType, Shape)>,
+}
+
+impl NewArray {
+    /// A sink that writes into `buffer` if it is large enough.
+    pub fn reusing(buffer: Buffer) -> Self {
+        Self { buffer, layout: None }
+    }
+
+    /// The array, if one was claimed.
+    pub fn finish(self) -> Option<Array> {
+        let (dtype, shape) = self.layout?;
+        Some(Array::from_buffer(dtype, &shape, self.buffer))
+    }
+}
+
+impl Sink for NewArray {
+    fn claim(&mut self, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault> {
+        self.buffer.reset(byte_len(dtype, shape))?;
+        self.layout = Some((dtype, shape.into()));
+        Ok(&mut self.buffer)
+    }
+}
+
+/// The circumstances of one call of a [`Callable`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Call {
+    /// The seed for this sample's random draws in this step.
+    pub seed: u64,
+    /// Whether the result goes to another callable, so that its values need no native form.
+    pub feeds_callable: bool,
+}
+
+impl Call {
+    #[doc(hidden)]
+    pub fn new(seed: u64, feeds_callable: bool) -> Self {
+        Self { seed, feeds_callable }
+    }
+}
+
+/// User code that transforms a whole sample. It is called from many threads at once.
+pub trait Callable: Send + Sync {
+    /// The name to report it by.
+    fn name(&self) -> &str;
+
+    /// Transforms one sample.
+    fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault>;
+
+    /// Whether it draws random numbers.
+    fn is_random(&self) -> bool {
+        true
+    }
+
+    /// Wraps the whole life of a worker thread, for runtimes that keep state per thread.
+    fn host_thread(&self, work: &mut (dyn FnMut() + Send)) {
+        work();
+    }
+}
+
+/// One step of a pipeline. Any op converts into one.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Step {
+    /// A native op.
+    Op(Arc<dyn Op>),
+    /// User code.
+    Callable(Arc<dyn Callable>),
+}
+
+impl Step {
+    /// The name to report it by.
+    pub fn name(&self) -> &str {
+        match self {
+            Step::Op(op) => op.name(),
+            Step::Callable(callable) => callable.name(),
+        }
+    }
+
+    /// Whether it draws random numbers.
+    pub fn is_random(&self) -> bool {
+        match self {
+            Step::Op(op) => op.is_random(),
+            Step::Callable(callable) => callable.is_random(),
+        }
+    }
+}
+
+impl<T: Op + 'static> From<T> for Step {
+    fn from(op: T) -> Self {
+        Step::Op(Arc::new(op))
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,154 @@
+//! What is known about a sample's fields before any sample is made.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::{DType, Error, Result, Sample, Shape, Value};
+
+/// A field's name.
+pub type Name = Arc<str>;
+
+/// What a field means, which decides the ops that apply to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// The bytes of an image file.
+    EncodedImage,
+    /// uint8 pixels: height × width, or height × width × 1 to 4 channels.
+    Image,
+    /// Any other numbers.
+    Array,
+    /// Raw bytes.
+    Bytes,
+    /// A string.
+    Text,
+    /// An opaque value.
+    Object,
+    /// Made by a callable, and so not known until it runs.
+    Unknown,
+}
+
+/// The description of one field.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Field {
+    /// The field's name.
+    pub name: Name,
+    /// What the field means.
+    pub kind: Kind,
+    /// The element type of an image or array.
+    pub dtype: Option<DType>,
+    /// The dimensions of an image or array. `None` marks one that varies among samples.
+    pub shape: Option<Vec<Option<usize>>>,
+    /// For a label, the name of each class by number.
+    pub classes: Option<Arc<[String]>>,
+}
+
+impl Field {
+    /// A field that holds no array.
+    pub fn new(name: impl Into<Name>, kind: Kind) -> Self {
+        Self { name: name.into(), kind, dtype: None, shape: None, classes: None }
+    }
+
+    /// An array field, which counts as an image if it looks like one.
+    pub fn array(name: impl Into<Name>, dtype: DType, shape: &[usize]) -> Self {
+        let kind = match (dtype, shape) {
+            (DType::U8, [_, _] | [_, _, 1..=4]) => Kind::Image,
+            _ => Kind::Array,
+        };
+        let shape = Some(shape.iter().copied().map(Some).collect());
+        Self { dtype: Some(dtype), shape, ..Self::new(name, kind) }
+    }
+
+    /// The field that describes `value` exactly.
+    pub fn of(name: impl Into<Name>, value: &Value) -> Self {
+        match value {
+            Value::Array(array) => Self::array(name, array.dtype(), array.shape()),
+            Value::Bytes(_) => Self::new(name, Kind::Bytes),
+            Value::Text(_) => Self::new(name, Kind::Text),
+            Value::Object(_) => Self::new(name, Kind::Object),
+        }
+    }
+
+    /// The type and shape, if every sample has the same.
+    pub fn fixed_layout(&self) -> Option<(DType, Shape)> {
+        Some((self.dtype?, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
+    }
+
+    /// The field's type in words, such as `uint8[?, ?, 3]`.
+    pub fn type_name(&self) -> String {
+        let dimension = |dim: &Option<usize>| dim.map_or("?".into(), |dim| dim.to_string());
+        match (self.kind, self.dtype, &self.shape) {
+            (_, Some(dtype), Some(shape)) if !shape.is_empty() => {
+                format!("{dtype}[{}]", shape.iter().map(dimension).collect::<Vec<_>>().join(", "))
+            }
+            (_, Some(dtype), _) => dtype.to_string(),
+            (Kind::EncodedImage, ..) => "encoded image".into(),
+            (Kind::Bytes, ..) => "bytes".into(),
+            (Kind::Text, ..) => "text".into(),
+            (Kind::Object, ..) => "object".into(),
+            _ => "unknown".into(),
+        }
+    }
+}
+
+/// The fields that every sample has, in order.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Schema {
+    /// The known fields.
+    pub fields: Vec<Field>,
+    /// Whether there may be other fields, as after a callable.
+    pub open: bool,
+}
+
+impl Schema {
+    /// Exactly these fields.
+    pub fn new(fields: Vec<Field>) -> Self {
+        Self { fields, open: false }
+    }
+
+    /// Fields of which nothing is known.
+    pub fn unknown() -> Self {
+        Self { fields: Vec::new(), open: true }
+    }
+
+    /// The schema that describes `sample` exactly.
+    pub fn of(sample: &Sample) -> Self {
+        Self::new(sample.iter().map(|(name, value)| Field::of(name.clone(), value)).collect())
+    }
+
+    /// The position of the field called `name`.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.fields.iter().position(|field| &*field.name == name)
+    }
+
+    /// The position of the field called `name`. An open schema takes it on trust.
+    #[doc(hidden)]
+    pub fn require(&mut self, name: &str) -> Result<usize> {
+        match self.position(name) {
+            Some(position) => Ok(position),
+            None if self.open => {
+                self.fields.push(Field::new(name, Kind::Unknown));
+                Ok(self.fields.len() - 1)
+            }
+            None => {
+                Err(Error::Argument(format!("there is no field {name:?}; the fields are {self}")))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |field: &Field| format!("{}: {}", field.name, field.type_name());
+        let mut fields: Vec<String> = self.fields.iter().map(describe).collect();
+        if self.open {
+            fields.push("...".into());
+        }
+        write!(f, "{{{}}}", fields.join(", "))
+    }
+}

@@ -1,0 +1,85 @@
+//! The contract between the engine and the places that samples come from.
+
+use crate::seed::{combine, hash_bytes};
+use crate::{ArrayView, Fault, Result, Schema, Spares, Value};
+
+/// Rows that can be read in any order, from any thread.
+///
+/// The number of rows, their keys and their order never change once the source is open.
+pub trait Source: Send + Sync {
+    /// The number of rows.
+    fn rows(&self) -> u64;
+
+    /// The fields of every row.
+    fn schema(&self) -> &Schema;
+
+    /// A name for the row that survives moving the data.
+    fn key(&self, row: u64) -> String;
+
+    /// A hash that depends on the key alone.
+    fn key_hash(&self, row: u64) -> u64 {
+        hash_bytes(self.key(row).as_bytes())
+    }
+
+    /// Where to find the row, for error messages.
+    fn location(&self, row: u64) -> String;
+
+    /// Appends the row's values to `values`, in the schema's order.
+    fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault>;
+
+    /// All rows of a field as one array, if they lie in memory that way.
+    fn column(&self, _field: usize) -> Option<ArrayView<'_>> {
+        None
+    }
+
+    /// Hashes of the keys and sizes; never of the root or of times.
+    fn fingerprint(&self) -> Fingerprint;
+
+    /// What the source is, for people.
+    fn summary(&self) -> &Summary;
+}
+
+/// What makes two datasets the same for resuming, in parts so that a difference can be named.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fingerprint {
+    /// A hash of the keys, in order.
+    pub keys: u64,
+    /// A hash of the records' sizes, in order.
+    pub sizes: u64,
+    /// A hash of the selections made from them.
+    pub selection: u64,
+}
+
+impl Fingerprint {
+    /// The fingerprint of these rows followed by `next`.
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            keys: combine(self.keys, next.keys),
+            sizes: combine(self.sizes, next.sizes),
+            selection: combine(self.selection, next.selection),
+        }
+    }
+}
+
+/// What a source is, for people.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The format's name, as `open` takes it.
+    pub format: &'static str,
+    /// Where the data lies.
+    pub location: String,
+    /// The size of the records.
+    pub bytes: u64,
+    /// What was passed over or looks odd.
+    pub notes: Vec<String>,
+    /// Rows that are known to be bad without reading them.
+    pub problems: Vec<String>,
+}
+
+impl Summary {
+    #[doc(hidden)]
+    pub fn new(format: &'static str, location: String, bytes: u64) -> Self {
+        Self { format, location, bytes, ..Self::default() }
+    }
+}

@@ -1,0 +1,56 @@
+//! Byte sizes as people write them.
+
+use crate::{Error, Result};
+
+const PREFIXES: [&str; 5] = ["", "k", "M", "G", "T"];
+
+/// Reads sizes such as `2GB` (powers of 1000), `512 MiB` (powers of 1024) and `1.5g`.
+pub fn parse_bytes(text: &str) -> Result<u64> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let (prefix, base) = match unit.strip_suffix('i') {
+        Some(prefix) if !prefix.is_empty() => (prefix, 1024f64),
+        _ => (unit, 1000.0),
+    };
+    let power = PREFIXES.iter().position(|known| known.eq_ignore_ascii_case(prefix));
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => {
+            Ok((number * base.powi(power as i32)).round() as u64)
+        }
+        _ => Err(Error::Argument(format!(
+            "{text:?} is not a size; write bytes, or a string such as \"2GB\" or \"512MiB\""
+        ))),
+    }
+}
+
+/// Writes a size in powers of 1000, such as `38.5 MB`.
+pub fn format_bytes(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog10() as usize / 3).min(PREFIXES.len() - 1);
+    match power {
+        0 => format!("{bytes} B"),
+        _ => format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), PREFIXES[power]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for (text, bytes) in
+            [("2GB", 2_000_000_000), (" 1.5 kib", 1536), ("7", 7), ("7B", 7), ("3m", 3_000_000)]
+        {
+            assert_eq!(parse_bytes(text).unwrap(), bytes, "{text}");
+        }
+        for text in ["", "GB", "-1GB", "1,5GB", "2 gigs", "1ib", "nan"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_written_in_powers_of_1000() {
+        assert_eq!([0, 999, 38_535_168].map(format_bytes), ["0 B", "999 B", "38.5 MB"]);
+    }
+}

@@ -1,0 +1,87 @@
+//! The values that a sample's fields hold.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::{Array, Buffer, Name};
+
+/// A value that Feedline carries without looking inside, such as a Python object.
+pub type Object = Arc<dyn Any + Send + Sync>;
+
+/// One field of one sample.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Value {
+    /// Numbers of any shape; a scalar has no dimensions.
+    Array(Array),
+    /// Raw bytes, such as an encoded image.
+    Bytes(Buffer),
+    /// A string.
+    Text(String),
+    /// Anything else.
+    Object(Object),
+}
+
+impl Value {
+    /// The array, if this is one.
+    pub fn as_array(&self) -> Option<&Array> {
+        match self {
+            Value::Array(array) => Some(array),
+            _ => None,
+        }
+    }
+
+    /// The bytes of data held; an opaque object counts as none.
+    pub fn byte_len(&self) -> usize {
+        match self {
+            Value::Array(array) => array.bytes().len(),
+            Value::Bytes(bytes) => bytes.len(),
+            Value::Text(text) => text.len(),
+            Value::Object(_) => 0,
+        }
+    }
+}
+
+/// Named fields, in order.
+#[derive(Debug, Default)]
+pub struct Sample {
+    fields: Vec<(Name, Value)>,
+}
+
+impl Sample {
+    /// The field called `name`.
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.iter().find(|(field, _)| &***field == name).map(|(_, value)| value)
+    }
+
+    /// Adds a field, or replaces the one of that name.
+    pub fn set(&mut self, name: impl Into<Name>, value: Value) {
+        let name = name.into();
+        match self.fields.iter_mut().find(|(field, _)| *field == name) {
+            Some((_, old)) => *old = value,
+            None => self.fields.push((name, value)),
+        }
+    }
+
+    /// The fields, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &Value)> {
+        self.fields.iter().map(|(name, value)| (name, value))
+    }
+}
+
+impl FromIterator<(Name, Value)> for Sample {
+    fn from_iter<I: IntoIterator<Item = (Name, Value)>>(fields: I) -> Self {
+        let mut sample = Self::default();
+        fields.into_iter().for_each(|(name, value)| sample.set(name, value));
+        sample
+    }
+}
+
+impl IntoIterator for Sample {
+    type Item = (Name, Value);
+    type IntoIter = std::vec::IntoIter<(Name, Value)>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.fields.into_iter()
+    }
+}
