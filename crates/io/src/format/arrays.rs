@@ -1,0 +1,154 @@
+//! Columns that lie in memory.
+
+use std::sync::Arc;
+
+use feedline_core::seed::{combine, scramble};
+use feedline_core::{
+    Array, ArrayView, Buffer, Error, Fault, Field, Fingerprint, Kind, Name, Object, Result, Schema,
+    Source, Spares, Summary, Value, byte_len,
+};
+
+/// All rows of one field.
+#[non_exhaustive]
+pub enum Column {
+    /// An array whose first dimension is the row.
+    Array(Array),
+    /// A byte string for each row.
+    Bytes(Vec<Vec<u8>>),
+    /// A string for each row.
+    Text(Vec<String>),
+    /// An opaque value for each row.
+    Objects(Vec<Object>),
+}
+
+impl From<Array> for Column {
+    fn from(array: Array) -> Self {
+        Column::Array(array)
+    }
+}
+
+impl Column {
+    fn rows(&self) -> Option<usize> {
+        match self {
+            Column::Array(array) => array.shape().first().copied(),
+            Column::Bytes(rows) => Some(rows.len()),
+            Column::Text(rows) => Some(rows.len()),
+            Column::Objects(rows) => Some(rows.len()),
+        }
+    }
+
+    fn field(&self, name: Name) -> Field {
+        match self {
+            Column::Array(array) => Field::array(name, array.dtype(), &array.shape()[1..]),
+            Column::Bytes(_) => Field::new(name, Kind::Bytes),
+            Column::Text(_) => Field::new(name, Kind::Text),
+            Column::Objects(_) => Field::new(name, Kind::Object),
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        let bytes = match self {
+            Column::Array(array) => byte_len(array.dtype(), array.shape()),
+            Column::Bytes(rows) => rows.iter().map(Vec::len).sum(),
+            Column::Text(rows) => rows.iter().map(String::len).sum(),
+            Column::Objects(_) => 0,
+        };
+        bytes as u64
+    }
+
+    fn value(&self, row: usize) -> Result<Value> {
+        Ok(match self {
+            Column::Array(array) => Value::Array(array.row(row)?),
+            Column::Bytes(rows) => Value::Bytes(Buffer::copy_of(&rows[row])?),
+            Column::Text(rows) => Value::Text(rows[row].clone()),
+            Column::Objects(rows) => Value::Object(rows[row].clone()),
+        })
+    }
+}
+
+/// A source over named columns of equal length.
+pub fn from_columns(columns: Vec<(Name, Column)>) -> Result<Arc<dyn Source>> {
+    Ok(Arc::new(Arrays::new(columns, "arrays", "the arrays".into())?))
+}
+
+/// Columns in memory. A row's key is its number.
+pub struct Arrays {
+    rows: usize,
+    columns: Vec<Column>,
+    schema: Schema,
+    pub summary: Summary,
+}
+
+impl Arrays {
+    pub fn new(named: Vec<(Name, Column)>, format: &'static str, location: String) -> Result<Self> {
+        let refuse = |problem: String| Err(Error::Argument(problem));
+        let Some((first_name, first)) = named.first() else {
+            return refuse("from_arrays needs at least one array".into());
+        };
+        let rows = first.rows().unwrap_or(0);
+        let mut schema = Schema::default();
+        for (name, column) in &named {
+            match column.rows() {
+                None => return refuse(format!("{name:?} is a scalar; give it a value per sample")),
+                Some(len) if len != rows => {
+                    return refuse(format!(
+                        "the arrays must be equally long, but {first_name:?} has {rows} rows \
+                         and {name:?} has {len}"
+                    ));
+                }
+                Some(_) if schema.position(name).is_some() => {
+                    return refuse(format!("two arrays are named {name:?}"));
+                }
+                Some(_) => schema.fields.push(column.field(name.clone())),
+            }
+        }
+        let columns: Vec<Column> = named.into_iter().map(|(_, column)| column).collect();
+        let summary = Summary::new(format, location, columns.iter().map(Column::bytes).sum());
+        Ok(Self { rows, columns, schema, summary })
+    }
+}
+
+impl Source for Arrays {
+    fn rows(&self) -> u64 {
+        self.rows as u64
+    }
+
+    fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    fn key(&self, row: u64) -> String {
+        row.to_string()
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        scramble(row)
+    }
+
+    fn location(&self, row: u64) -> String {
+        format!("row {row} of {}", self.summary.location)
+    }
+
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
+        for column in &self.columns {
+            values.push(column.value(row as usize)?);
+        }
+        Ok(())
+    }
+
+    fn column(&self, field: usize) -> Option<ArrayView<'_>> {
+        match &self.columns[field] {
+            Column::Array(array) => Some(array.view()),
+            _ => None,
+        }
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let (keys, sizes) = (combine(0, self.rows()), combine(0, self.summary.bytes));
+        Fingerprint { keys, sizes, selection: 0 }
+    }
+
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}

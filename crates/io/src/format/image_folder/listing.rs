@@ -1,0 +1,175 @@
+//! Walking a folder tree in torchvision's order.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, DirEntry, Metadata};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use feedline_core::Result;
+
+use super::index::FileIndex;
+use crate::Progress;
+use crate::file::open_error;
+
+/// Listing waits on the file system, so network folders gain from more threads than cores.
+const THREADS: usize = 16;
+/// What operating systems leave in folders, beside names that start with a dot.
+const LITTER: [&str; 5] = ["thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"];
+
+/// A count of paths that were passed over, with the first of them.
+#[derive(Default)]
+pub struct Skipped {
+    pub count: u64,
+    pub first: Option<PathBuf>,
+}
+
+impl Skipped {
+    pub fn one(path: PathBuf) -> Self {
+        Self { count: 1, first: Some(path) }
+    }
+
+    pub fn add(&mut self, other: Skipped) {
+        self.count += other.count;
+        self.first = self.first.take().into_iter().chain(other.first).min();
+    }
+}
+
+/// The files below one folder.
+#[derive(Default)]
+pub struct Listing {
+    pub files: FileIndex,
+    /// Files without an image's extension, and things that are not regular files.
+    pub other_files: Skipped,
+    /// Links to a folder that contains them.
+    pub loops: Skipped,
+}
+
+impl Listing {
+    pub fn append(&mut self, other: Listing) {
+        self.files.append(other.files);
+        self.other_files.add(other.other_files);
+        self.loops.add(other.loops);
+    }
+}
+
+/// Lists folders below `root`. Every path that it takes or gives is relative to `root`.
+pub struct Lister<'a> {
+    pub root: &'a Path,
+    /// Without the dot.
+    pub extensions: Vec<&'a str>,
+    pub progress: &'a Progress,
+}
+
+impl Lister<'_> {
+    /// The files directly in `folder`, and its subfolders' names, each sorted.
+    pub fn list_one(&self, folder: &Path) -> Result<(Listing, Vec<OsString>)> {
+        let path = self.root.join(folder);
+        let unreadable = |error| open_error(&path, error);
+        let (mut listing, mut files, mut subfolders) = (Listing::default(), Vec::new(), Vec::new());
+        for entry in fs::read_dir(&path).map_err(unreadable)? {
+            self.progress.check()?;
+            let entry = entry.map_err(unreadable)?;
+            let name = entry.file_name();
+            if is_litter(&name) {
+                continue;
+            }
+            let target = follow(&entry).map_err(|error| open_error(&entry.path(), error))?;
+            match target {
+                Some(target) if target.is_dir() => subfolders.push(name),
+                // A broken link stays a sample, so that it is reported rather than lost.
+                _ if self.is_image(&name) && target.as_ref().is_none_or(Metadata::is_file) => {
+                    self.progress.count_file();
+                    files.push((name, target.map_or(0, |target| target.len())));
+                }
+                _ => listing.other_files.add(Skipped::one(folder.join(name))),
+            }
+        }
+        files.sort_unstable();
+        subfolders.sort_unstable();
+        listing.files.push_folder(folder.to_owned());
+        files.iter().for_each(|(name, size)| listing.files.push_file(name, *size));
+        Ok((listing, subfolders))
+    }
+
+    /// The whole tree of each of `folders`, listed in parallel.
+    pub fn list_trees(&self, folders: &[OsString]) -> Result<Vec<Listing>> {
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let claimed = numbers.map_while(|number| Some((number, folders.get(number)?)));
+            claimed.map(|(number, folder)| (number, self.list_tree(folder))).collect::<Vec<_>>()
+        };
+        let mut trees = thread::scope(|scope| {
+            // If the system refuses threads, this one does all the work.
+            let helpers: Vec<_> = (1..THREADS.min(folders.len()))
+                .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
+                .collect();
+            let mut trees = work();
+            for helper in helpers {
+                trees
+                    .extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
+            trees
+        });
+        trees.sort_unstable_by_key(|&(number, _)| number);
+        trees.into_iter().map(|(_, tree)| tree).collect()
+    }
+
+    fn list_tree(&self, top: &OsStr) -> Result<Listing> {
+        let mut folders = Vec::new();
+        self.walk(top.into(), &mut vec![identity(self.root)?], &mut folders)?;
+        // torchvision orders folders by their whole path as a string, not by components.
+        folders.sort_unstable_by(|(a, _), (b, _)| a.as_os_str().cmp(b.as_os_str()));
+        let mut tree = Listing::default();
+        folders.into_iter().for_each(|(_, listing)| tree.append(listing));
+        Ok(tree)
+    }
+
+    fn walk(
+        &self,
+        folder: PathBuf,
+        ancestors: &mut Vec<(u64, u64)>,
+        found: &mut Vec<(PathBuf, Listing)>,
+    ) -> Result<()> {
+        let id = identity(&self.root.join(&folder))?;
+        if ancestors.contains(&id) {
+            let listing = Listing { loops: Skipped::one(folder.clone()), ..Listing::default() };
+            found.push((folder, listing));
+            return Ok(());
+        }
+        let (listing, subfolders) = self.list_one(&folder)?;
+        ancestors.push(id);
+        for subfolder in subfolders {
+            self.walk(folder.join(subfolder), ancestors, found)?;
+        }
+        ancestors.pop();
+        found.push((folder, listing));
+        Ok(())
+    }
+
+    fn is_image(&self, name: &OsStr) -> bool {
+        let extension = Path::new(name).extension().unwrap_or_default();
+        self.extensions.iter().any(|known| extension.eq_ignore_ascii_case(known))
+    }
+}
+
+/// What an entry is or links to; `None` for a link that leads nowhere.
+fn follow(entry: &DirEntry) -> io::Result<Option<Metadata>> {
+    if entry.file_type()?.is_symlink() {
+        return Ok(fs::metadata(entry.path()).ok());
+    }
+    entry.metadata().map(Some)
+}
+
+fn is_litter(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b".") || LITTER.iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
+fn identity(folder: &Path) -> Result<(u64, u64)> {
+    let metadata = fs::metadata(folder).map_err(|error| open_error(folder, error))?;
+    Ok((metadata.dev(), metadata.ino()))
+}

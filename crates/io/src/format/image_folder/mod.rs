@@ -1,0 +1,216 @@
+//! A folder of images, with a subfolder for each class, numbered as torchvision numbers them.
+
+mod index;
+mod listing;
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{
+    Array, ArrayView, DType, Error, Fault, Field, Fingerprint, Kind, Result, Schema, Source,
+    Spares, Summary, Value,
+};
+
+use self::index::FileIndex;
+use self::listing::{Lister, Listing, Skipped};
+use crate::file::read_record;
+use crate::{Format, OpenOptions};
+
+const EXTENSIONS: [&str; 13] =
+    ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"];
+
+/// The listed files. A row's key is its path from the root.
+pub struct ImageFolder {
+    root: PathBuf,
+    files: FileIndex,
+    labels: Option<Array>,
+    schema: Schema,
+    fingerprint: Fingerprint,
+    summary: Summary,
+}
+
+/// Lists the folder at `root`. No image is read.
+pub fn open(root: PathBuf, options: &OpenOptions) -> Result<ImageFolder> {
+    let extensions = match &options.extensions {
+        Some(given) => given.iter().map(|extension| extension.trim_start_matches('.')).collect(),
+        None => EXTENSIONS.to_vec(),
+    };
+    let lister = Lister { root: &root, extensions, progress: &options.progress };
+    let (top, subfolders) = lister.list_one(Path::new(""))?;
+    let mut notes = Vec::new();
+    let classes = match &options.classes {
+        Some(given) => chosen_classes(given, &subfolders, &mut notes)?,
+        None => subfolders.clone(),
+    };
+    // A class without a folder keeps its number.
+    let (numbers, present): (Vec<i64>, Vec<OsString>) = (0..)
+        .zip(classes.iter().cloned())
+        .filter(|(_, name)| subfolders.binary_search(name).is_ok())
+        .unzip();
+
+    let (mut listing, mut labels, mut empty) = (Listing::default(), Vec::new(), Skipped::default());
+    for ((tree, label), name) in lister.list_trees(&present)?.into_iter().zip(numbers).zip(present)
+    {
+        if tree.files.len() == 0 {
+            empty.add(Skipped::one(name.into()));
+        }
+        labels.extend(std::iter::repeat_n(label, tree.files.len()));
+        listing.append(tree);
+    }
+    let labelled = !labels.is_empty() || options.classes.is_some();
+    if labelled {
+        let count = top.files.len() as u64;
+        let first = (count > 0).then(|| top.files.path(Path::new(""), 0));
+        notes.extend(note(
+            "images outside any class folder were skipped",
+            &Skipped { count, first },
+        ));
+        notes.extend(note("class folders hold no image, but keep their number", &empty));
+        notes.extend(splits_taken_for_classes(&classes));
+        listing.other_files.add(top.other_files);
+    } else {
+        listing.append(top);
+    }
+    if listing.files.len() == 0 {
+        return Err(no_images(&lister, &listing.other_files));
+    }
+    notes.extend(note("files without an image's extension were skipped", &listing.other_files));
+    notes.extend(note("links to a folder that contains them were skipped", &listing.loops));
+
+    let mut folder = ImageFolder::new(root, listing.files, notes);
+    if labelled {
+        folder.add_labels(labels, &classes)?;
+    }
+    Ok(folder)
+}
+
+fn chosen_classes(
+    given: &[String],
+    subfolders: &[OsString],
+    notes: &mut Vec<String>,
+) -> Result<Vec<OsString>> {
+    let mut seen = HashSet::new();
+    if let Some(repeated) = given.iter().find(|&name| !seen.insert(name)) {
+        return Err(Error::Argument(format!("classes names {repeated:?} twice")));
+    }
+    let classes: Vec<OsString> = given.iter().map(OsString::from).collect();
+    let mut missing = Skipped::default();
+    for name in classes.iter().filter(|name| subfolders.binary_search(name).is_err()) {
+        missing.add(Skipped::one(name.into()));
+    }
+    if missing.count == classes.len() as u64 {
+        let some = &subfolders[..subfolders.len().min(5)];
+        return Err(Error::Argument(format!("classes names no subfolder; they begin {some:?}")));
+    }
+    notes.extend(note("classes have no folder, but keep their number", &missing));
+    Ok(classes)
+}
+
+fn note(what: &str, skipped: &Skipped) -> Option<String> {
+    let first = skipped.first.as_ref()?.display();
+    Some(format!("{what}: {}, the first being {first}", skipped.count))
+}
+
+/// Opening a dataset's top folder instead of its `train` folder is an easy mistake.
+fn splits_taken_for_classes(classes: &[OsString]) -> Option<String> {
+    let has = |names: &[&str]| {
+        classes.iter().any(|class| names.iter().any(|name| class.eq_ignore_ascii_case(name)))
+    };
+    (has(&["train"]) && has(&["val", "valid", "validation", "test"]))
+        .then(|| "its classes look like splits; you may have meant to open its train folder".into())
+}
+
+fn no_images(lister: &Lister<'_>, others: &Skipped) -> Error {
+    let root = lister.root.display();
+    Error::Source(match &others.first {
+        None => format!("{root} holds no images; expected files such as {root}/cat/1.jpg"),
+        Some(first) => format!(
+            "{root} holds no images: none of its {} files (such as {}) ends in {}. To read other \
+             image files, pass extensions=[...]; to read an IDX file, open the file itself",
+            others.count,
+            first.display(),
+            lister.extensions.join(", "),
+        ),
+    })
+}
+
+impl ImageFolder {
+    fn new(root: PathBuf, mut files: FileIndex, notes: Vec<String>) -> Self {
+        files.shrink_to_fit();
+        let bytes = files.sizes().iter().sum();
+        let summary = Summary::new(Format::ImageFolder.name(), root.display().to_string(), bytes);
+        let schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
+        let fingerprint = Fingerprint::default();
+        let mut folder = Self { root, files, labels: None, schema, fingerprint, summary };
+        let mut empty = Skipped::default();
+        for (row, &size) in folder.files.sizes().iter().enumerate() {
+            folder.fingerprint.keys = combine(folder.fingerprint.keys, folder.key_hash(row as u64));
+            folder.fingerprint.sizes = combine(folder.fingerprint.sizes, size);
+            if size == 0 {
+                empty.add(Skipped::one(folder.relative_path(row as u64)));
+            }
+        }
+        folder.summary.notes = notes;
+        folder.summary.problems.extend(note("files are empty, or are broken links", &empty));
+        folder
+    }
+
+    fn add_labels(&mut self, mut labels: Vec<i64>, classes: &[OsString]) -> Result<()> {
+        let mut field = Field::array("label", DType::I64, &[]);
+        field.classes = Some(classes.iter().map(|name| name.to_string_lossy().into()).collect());
+        self.schema.fields.push(field);
+        labels.shrink_to_fit();
+        self.labels = Some(Array::from_vec(labels, &[self.files.len()])?);
+        Ok(())
+    }
+
+    fn relative_path(&self, row: u64) -> PathBuf {
+        self.files.path(Path::new(""), row as usize)
+    }
+}
+
+impl Source for ImageFolder {
+    fn rows(&self) -> u64 {
+        self.files.len() as u64
+    }
+
+    fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    fn key(&self, row: u64) -> String {
+        self.relative_path(row).to_string_lossy().into()
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        hash_bytes(self.relative_path(row).as_os_str().as_bytes())
+    }
+
+    fn location(&self, row: u64) -> String {
+        self.files.path(&self.root, row as usize).display().to_string()
+    }
+
+    fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
+        let path = self.files.path(&self.root, row as usize);
+        values.push(Value::Bytes(read_record(&path, spares)?));
+        if let Some(labels) = &self.labels {
+            values.push(Value::Array(labels.row(row as usize)?));
+        }
+        Ok(())
+    }
+
+    fn column(&self, field: usize) -> Option<ArrayView<'_>> {
+        self.labels.as_ref().filter(|_| field == 1).map(Array::view)
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}

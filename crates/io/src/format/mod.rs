@@ -1,0 +1,5 @@
+//! A module for each format.
+
+pub mod arrays;
+pub mod idx;
+pub mod image_folder;

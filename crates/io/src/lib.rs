@@ -1,0 +1,10 @@
+//! Sources: the formats that Feedline reads, and how it tells them apart.
+
+mod file;
+mod format;
+mod open;
+mod progress;
+
+pub use format::arrays::{Column, from_columns};
+pub use open::{Format, OpenOptions, open};
+pub use progress::Progress;

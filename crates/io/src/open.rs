@@ -1,0 +1,97 @@
+//! Choosing a format for a path.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use feedline_core::{Error, Result, Source};
+
+use crate::Progress;
+use crate::file::open_error;
+use crate::format::{idx, image_folder};
+
+/// A way of storing a dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A folder of image files, with a subfolder for each class.
+    ImageFolder,
+    /// The array files of MNIST and its relatives, plain or gzipped.
+    Idx,
+}
+
+impl Format {
+    const ALL: [Format; 2] = [Format::ImageFolder, Format::Idx];
+
+    /// The name by which Python and the command line know the format.
+    pub fn name(self) -> &'static str {
+        match self {
+            Format::ImageFolder => "image_folder",
+            Format::Idx => "idx",
+        }
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|format| format.name() == name).ok_or_else(|| {
+            let known = Self::ALL.map(Format::name);
+            Error::Argument(format!("format must be one of {known:?}, not {name:?}"))
+        })
+    }
+}
+
+/// How to open a dataset. The defaults detect everything.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// The format, if it should not be detected.
+    pub format: Option<Format>,
+    /// Image folders: the subfolders to read, in the order that numbers them.
+    pub classes: Option<Vec<String>>,
+    /// Image folders: the extensions of samples; `""` stands for none.
+    pub extensions: Option<Vec<String>>,
+    /// IDX: the labels file, if its name does not follow from the images file's.
+    pub labels: Option<PathBuf>,
+    /// Lets another thread watch or stop the work.
+    pub progress: Progress,
+}
+
+impl OpenOptions {
+    fn check_for(&self, format: Format) -> Result<()> {
+        let given = [
+            ("classes", self.classes.is_some(), Format::ImageFolder),
+            ("extensions", self.extensions.is_some(), Format::ImageFolder),
+            ("labels", self.labels.is_some(), Format::Idx),
+        ];
+        match given.into_iter().find(|&(_, given, owner)| given && owner != format) {
+            Some((option, _, owner)) => Err(Error::Argument(format!(
+                "{option}= is an option of the {} format, but this is {}; leave it out",
+                owner.name(),
+                format.name()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Opens the dataset at `path`.
+pub fn open(path: &Path, options: &OpenOptions) -> Result<Arc<dyn Source>> {
+    if path.to_string_lossy().contains("://") && !path.exists() {
+        let url = path.display();
+        return Err(Error::Source(format!("cannot open {url}: only local paths are supported")));
+    }
+    // The program may change its working directory while it reads.
+    let path = std::path::absolute(path)
+        .map_err(|_| Error::Argument(format!("{path:?} is not a usable path")))?;
+    let is_folder = path.metadata().map_err(|error| open_error(&path, error))?.is_dir();
+    let format =
+        options.format.unwrap_or(if is_folder { Format::ImageFolder } else { Format::Idx });
+    options.check_for(format)?;
+    match format {
+        Format::ImageFolder => Ok(Arc::new(image_folder::open(path, options)?)),
+        Format::Idx => Ok(Arc::new(idx::open(&path, options)?)),
+    }
+}

@@ -1,0 +1,40 @@
+//! A way to watch and stop a slow `open` from another thread.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use feedline_core::{Error, Result};
+
+/// Counts the files that `open` has found, and can stop it. Clones share one state.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    files: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl Progress {
+    /// The files found so far.
+    pub fn files(&self) -> u64 {
+        self.0.files.load(Relaxed)
+    }
+
+    /// Makes `open` return an error soon.
+    pub fn cancel(&self) {
+        self.0.cancelled.store(true, Relaxed);
+    }
+
+    pub(crate) fn count_file(&self) {
+        self.0.files.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.0.cancelled.load(Relaxed) {
+            return Err(Error::Stopped("opening the data was cancelled".into()));
+        }
+        Ok(())
+    }
+}
