@@ -49,21 +49,29 @@ pub struct Field {
 
 impl Field {
     /// A field that holds no array.
+    #[doc(hidden)]
     pub fn new(name: impl Into<Name>, kind: Kind) -> Self {
         Self { name: name.into(), kind, dtype: None, shape: None, classes: None }
     }
 
     /// An array field, which counts as an image if it looks like one.
+    #[doc(hidden)]
     pub fn array(name: impl Into<Name>, dtype: DType, shape: &[usize]) -> Self {
-        let kind = match (dtype, shape) {
-            (DType::U8, [_, _] | [_, _, 1..=4]) => Kind::Image,
+        let shape: Vec<_> = shape.iter().copied().map(Some).collect();
+        let kind = Self::array_kind(dtype, &shape);
+        Self { dtype: Some(dtype), shape: Some(shape), ..Self::new(name, kind) }
+    }
+
+    #[doc(hidden)]
+    pub fn array_kind(dtype: DType, shape: &[Option<usize>]) -> Kind {
+        match (dtype, shape) {
+            (DType::U8, [_, _] | [_, _, Some(1..=4)]) => Kind::Image,
             _ => Kind::Array,
-        };
-        let shape = Some(shape.iter().copied().map(Some).collect());
-        Self { dtype: Some(dtype), shape, ..Self::new(name, kind) }
+        }
     }
 
     /// The field that describes `value` exactly.
+    #[doc(hidden)]
     pub fn of(name: impl Into<Name>, value: &Value) -> Self {
         match value {
             Value::Array(array) => Self::array(name, array.dtype(), array.shape()),
@@ -74,6 +82,7 @@ impl Field {
     }
 
     /// The type and shape, if every sample has the same.
+    #[doc(hidden)]
     pub fn fixed_layout(&self) -> Option<(DType, Shape)> {
         Some((self.dtype?, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
     }
@@ -107,16 +116,19 @@ pub struct Schema {
 
 impl Schema {
     /// Exactly these fields.
+    #[doc(hidden)]
     pub fn new(fields: Vec<Field>) -> Self {
         Self { fields, open: false }
     }
 
     /// Fields of which nothing is known.
+    #[doc(hidden)]
     pub fn unknown() -> Self {
         Self { fields: Vec::new(), open: true }
     }
 
     /// The schema that describes `sample` exactly.
+    #[doc(hidden)]
     pub fn of(sample: &Sample) -> Self {
         Self::new(sample.iter().map(|(name, value)| Field::of(name.clone(), value)).collect())
     }

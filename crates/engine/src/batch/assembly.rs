@@ -1,0 +1,140 @@
+//! A batch while it is being filled.
+
+use std::sync::{Arc, Mutex};
+
+use feedline_core::{DType, Error, Name, Result, SampleError, Schema, Shape, Value, byte_len};
+
+use super::slots::SharedColumn;
+use super::{Batch, Pool, Values};
+use crate::lock;
+
+/// A row's fields in order. `None` stands for a value that is in its column already.
+pub type Cells = Vec<(Name, Option<Value>)>;
+
+#[derive(Debug, PartialEq)]
+pub struct ColumnLayout {
+    pub name: Name,
+    pub dtype: DType,
+    pub shape: Shape,
+    pub row_bytes: usize,
+}
+
+/// The columns that a batch is opened with. Values that fit none are collated at the end.
+#[derive(Debug, Default, PartialEq)]
+pub struct Layout {
+    pub columns: Vec<ColumnLayout>,
+    /// Whether every field of every sample is sure to fit.
+    pub certain: bool,
+}
+
+impl Layout {
+    /// A column for each field whose type and shape are declared.
+    pub fn declared(schema: &Schema) -> Self {
+        let known = schema.fields.iter().filter(|_| !schema.open);
+        let columns: Vec<ColumnLayout> = known
+            .filter_map(|field| {
+                let (dtype, shape) = field.fixed_layout()?;
+                Some(ColumnLayout::new(&field.name, dtype, &shape))
+            })
+            .collect();
+        Self { certain: !schema.open && columns.len() == schema.fields.len(), columns }
+    }
+
+    /// The guess that later batches will stack as `batch` did. A wrong guess only costs a copy.
+    pub fn like(batch: &Batch) -> Self {
+        let columns = batch.fields.iter().filter_map(|(name, values)| match values {
+            Values::Stacked(array) => {
+                Some(ColumnLayout::new(name, array.dtype(), &array.shape()[1..]))
+            }
+            Values::List(_) => None,
+        });
+        Self { columns: columns.collect(), certain: false }
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| &*column.name == name)
+    }
+
+    /// The memory that the columns take for `rows` rows.
+    pub fn bytes(&self, rows: usize) -> usize {
+        let each = self.columns.iter().map(|column| column.row_bytes.saturating_mul(rows));
+        each.fold(0, usize::saturating_add)
+    }
+}
+
+impl ColumnLayout {
+    fn new(name: &Name, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.clone(), dtype, shape: shape.into(), row_bytes: byte_len(dtype, shape) }
+    }
+}
+
+/// What a worker made of a chunk's rows, beside what it wrote into their slots.
+#[derive(Default)]
+pub struct Outcome {
+    pub indices: Vec<u64>,
+    pub valid: Vec<bool>,
+    /// Empty if the layout is certain.
+    pub cells: Vec<Cells>,
+    pub replaced: Vec<SampleError>,
+    /// What ended the chunk early.
+    pub error: Option<Error>,
+}
+
+impl Outcome {
+    /// The bytes held outside the batch's columns.
+    pub fn loose_bytes(&self) -> usize {
+        self.cells
+            .iter()
+            .flatten()
+            .filter_map(|(_, value)| value.as_ref())
+            .map(Value::byte_len)
+            .sum()
+    }
+
+    fn append(&mut self, mut next: Outcome) {
+        self.indices.append(&mut next.indices);
+        self.valid.append(&mut next.valid);
+        self.cells.append(&mut next.cells);
+        self.replaced.append(&mut next.replaced);
+        self.error = self.error.take().or(next.error);
+    }
+}
+
+pub struct Assembly {
+    pub step: u64,
+    pub rows: usize,
+    pub layout: Arc<Layout>,
+    pub(super) columns: Vec<SharedColumn>,
+    /// Each finished chunk's first row and outcome.
+    outcomes: Mutex<Vec<(usize, Outcome)>>,
+}
+
+impl Assembly {
+    /// Takes memory for `capacity` rows, so that a short batch can reuse a full one's.
+    pub fn open(
+        step: u64,
+        rows: usize,
+        capacity: usize,
+        layout: Arc<Layout>,
+        pool: &Arc<Pool>,
+    ) -> Result<Self> {
+        let take = |column: &ColumnLayout| pool.take(column.row_bytes.saturating_mul(capacity));
+        let columns =
+            layout.columns.iter().map(|c| take(c).map(SharedColumn::new)).collect::<Result<_>>()?;
+        Ok(Self { step, rows, layout, columns, outcomes: Mutex::default() })
+    }
+
+    pub fn record(&self, first_row: usize, outcome: Outcome) {
+        lock(&self.outcomes).push((first_row, outcome));
+    }
+
+    /// All outcomes as one, in row order. So the error is the first row's, whichever came first.
+    pub(super) fn merge_outcomes(&self) -> Outcome {
+        let mut outcomes = std::mem::take(&mut *lock(&self.outcomes));
+        outcomes.sort_unstable_by_key(|&(first_row, _)| first_row);
+        let mut outcomes = outcomes.into_iter().map(|(_, outcome)| outcome);
+        let mut merged = outcomes.next().unwrap_or_default();
+        outcomes.for_each(|outcome| merged.append(outcome));
+        merged
+    }
+}

@@ -1,0 +1,95 @@
+//! Turning a filled assembly into a batch.
+
+use feedline_core::{Array, ArrayView, Buffer, DType, Fault, Name, Result, Shape, Value, byte_len};
+
+use super::{Assembly, Batch, Cells, Outcome, Values};
+use crate::Dataset;
+
+impl Assembly {
+    /// The batch. A field is stacked exactly if all its values are arrays of one type and shape.
+    pub fn finish(self, dataset: &Dataset) -> Result<Batch> {
+        let Outcome { indices, valid, mut cells, replaced, error } = self.merge_outcomes();
+        if let Some(error) = error {
+            return Err(error);
+        }
+        let columns = self.layout.columns.iter().zip(self.columns).map(|(layout, column)| {
+            (
+                layout.name.clone(),
+                stack(layout.dtype, self.rows, &layout.shape, column.into_buffer()),
+            )
+        });
+        let fields = if self.layout.certain {
+            columns.map(|(name, array)| (name, Values::Stacked(array))).collect()
+        } else {
+            let names =
+                common_names(&cells).map_err(|(row, fault)| dataset.blame(indices[row], fault))?;
+            let mut columns: Vec<(Name, Array)> = columns.collect();
+            let field = |name: Name| {
+                let column = columns.iter().position(|(column, _)| *column == name);
+                let values = cells.iter_mut().map(|row| take_cell(row, &name)).collect();
+                Ok((name, collate(values, column.map(|at| columns.swap_remove(at).1))?))
+            };
+            names.into_iter().map(field).collect::<Result<_>>()?
+        };
+        Ok(Batch { fields, indices, valid, replaced })
+    }
+}
+
+fn stack(dtype: DType, rows: usize, row_shape: &[usize], buffer: Buffer) -> Array {
+    let shape: Shape = std::iter::once(rows).chain(row_shape.iter().copied()).collect();
+    Array::from_buffer(dtype, &shape, buffer)
+}
+
+/// The first row's field names, or the first row that has others.
+fn common_names(rows: &[Cells]) -> Result<Vec<Name>, (usize, Fault)> {
+    let names_of = |cells: &Cells| cells.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
+    let names = rows.first().map(names_of).unwrap_or_default();
+    let differs = |cells: &Cells| {
+        cells.len() != names.len() || cells.iter().any(|(name, _)| !names.contains(name))
+    };
+    match rows.iter().position(differs) {
+        None => Ok(names),
+        Some(row) => {
+            let reason = format!(
+                "it has the fields {:?}, but its batch's first sample has {names:?}; \
+                 give every sample the same fields, using None for a missing value",
+                names_of(&rows[row])
+            );
+            Err((row, Fault::fatal(reason).in_op("collate")))
+        }
+    }
+}
+
+fn take_cell(cells: &mut Cells, name: &Name) -> Option<Value> {
+    cells.iter_mut().find(|(field, _)| field == name)?.1.take()
+}
+
+/// One field's values. Each `None` is in its row of `column`.
+fn collate(values: Vec<Option<Value>>, column: Option<Array>) -> Result<Values> {
+    let column = match column {
+        Some(column) if values.iter().all(Option::is_none) => return Ok(Values::Stacked(column)),
+        other => other,
+    };
+    let in_column =
+        |row| column.as_ref().expect("a missing value is in its column").view().row(row);
+    let values: Vec<Value> = (values.into_iter().enumerate())
+        .map(|(row, value)| value.map_or_else(|| in_column(row).to_array().map(Value::Array), Ok))
+        .collect::<Result<_>>()?;
+    // Its memory is not needed for the copy that follows.
+    drop(column);
+    let arrays: Option<Vec<ArrayView<'_>>> =
+        values.iter().map(|value| Some(value.as_array()?.view())).collect();
+    match arrays.as_deref() {
+        Some(arrays @ [first, ..])
+            if arrays.iter().all(|a| (a.dtype, a.shape) == (first.dtype, first.shape)) =>
+        {
+            let row_bytes = byte_len(first.dtype, first.shape);
+            let mut buffer = Buffer::zeroed(row_bytes * arrays.len())?;
+            for (row, array) in arrays.iter().enumerate() {
+                buffer[row * row_bytes..][..row_bytes].copy_from_slice(array.bytes);
+            }
+            Ok(Values::Stacked(stack(first.dtype, arrays.len(), first.shape, buffer)))
+        }
+        _ => Ok(Values::List(values)),
+    }
+}

@@ -1,0 +1,101 @@
+//! From a dataset's index to a row of one of its sources.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use feedline_core::seed::combine;
+
+/// Where a sample comes from.
+#[derive(Clone, Copy, Debug)]
+pub struct Located {
+    /// Which source, with its steps.
+    pub branch: usize,
+    pub row: u64,
+    /// Tells apart the repeats of one key, so that each draws afresh. It is 0 for the first.
+    pub occurrence: u64,
+}
+
+/// The selections and concatenations above the sources.
+pub struct Index {
+    len: u64,
+    /// The number of nodes below this one, which keeps their occurrences apart from its own.
+    height: u64,
+    node: Node,
+}
+
+enum Node {
+    Source,
+    Select { from: Arc<Index>, rows: Vec<u64>, repeats: Vec<u32> },
+    Concat(Vec<Part>),
+}
+
+struct Part {
+    first_index: u64,
+    first_branch: usize,
+    index: Arc<Index>,
+}
+
+impl Index {
+    pub fn source(len: u64) -> Self {
+        Self { len, height: 0, node: Node::Source }
+    }
+
+    /// The samples of `from` at `rows`, which must be in range.
+    pub fn select(from: Arc<Index>, rows: Vec<u64>) -> Self {
+        let (len, height, repeats) = (rows.len() as u64, from.height + 1, count_repeats(&rows));
+        Self { len, height, node: Node::Select { from, rows, repeats } }
+    }
+
+    /// Each index after the one before. The number beside it is how many branches it has.
+    pub fn concat(indices: impl Iterator<Item = (Arc<Index>, usize)>) -> Self {
+        let (mut len, mut height, mut branches, mut parts) = (0, 0, 0, Vec::new());
+        for (index, own_branches) in indices {
+            let (first_index, first_branch) = (len, branches);
+            len = index.len.saturating_add(len);
+            height = height.max(index.height + 1);
+            branches += own_branches;
+            parts.push(Part { first_index, first_branch, index });
+        }
+        Self { len, height, node: Node::Concat(parts) }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    #[inline]
+    pub fn locate(&self, index: u64) -> Located {
+        let (mut at, mut found) = (self, Located { branch: 0, row: index, occurrence: 0 });
+        loop {
+            let (below, repeat) = match &at.node {
+                Node::Source => return found,
+                Node::Select { from, rows, repeats } => {
+                    let place = found.row as usize;
+                    found.row = rows[place];
+                    (from, repeats.get(place).map_or(0, |&repeat| repeat.into()))
+                }
+                Node::Concat(parts) => {
+                    let number = parts.partition_point(|part| part.first_index <= found.row) - 1;
+                    found.row -= parts[number].first_index;
+                    found.branch += parts[number].first_branch;
+                    (&parts[number].index, number as u64)
+                }
+            };
+            if repeat > 0 {
+                found.occurrence = combine(combine(found.occurrence, at.height), repeat);
+            }
+            at = below;
+        }
+    }
+}
+
+/// For each row, how often it came before; empty if none did.
+fn count_repeats(rows: &[u64]) -> Vec<u32> {
+    if rows.is_sorted_by(|a, b| a < b) {
+        return Vec::new();
+    }
+    let mut seen: HashMap<u64, u32> = HashMap::new();
+    let count = |&row: &u64| *seen.entry(row).and_modify(|count| *count += 1).or_insert(0);
+    let repeats = rows.iter().map(count).collect();
+    if seen.len() == rows.len() { Vec::new() } else { repeats }
+}

@@ -1,0 +1,172 @@
+//! The immutable, lazy dataset.
+
+mod index;
+mod split;
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use feedline_core::seed::{Purpose, combine, derive};
+use feedline_core::{
+    Context, Error, Fault, Fingerprint, Name, Result, Sample, SampleError, Schema, Source, Step,
+    Summary,
+};
+
+use self::index::Index;
+pub(crate) use self::index::Located;
+pub use self::split::{Grouping, SplitOptions};
+use crate::pipeline::{Branch, Edit, Pipeline, Row};
+
+/// Samples by index. A dataset never changes, reads nothing until asked, and is cheap to clone.
+#[derive(Clone)]
+pub struct Dataset {
+    index: Arc<Index>,
+    fingerprint: Fingerprint,
+    pub(crate) pipeline: Arc<Pipeline>,
+}
+
+impl Dataset {
+    #[doc(hidden)]
+    pub fn from_source(source: Arc<dyn Source>) -> Result<Self> {
+        Ok(Self {
+            index: Arc::new(Index::source(source.rows())),
+            fingerprint: source.fingerprint(),
+            pipeline: Arc::new(Pipeline::compile(vec![Branch { source, edits: Vec::new() }])?),
+        })
+    }
+
+    /// The samples of each dataset after those of the one before. Their fields must agree.
+    pub fn concat(parts: &[Dataset]) -> Result<Self> {
+        let fingerprints = parts.iter().map(|part| part.fingerprint);
+        let Some(fingerprint) = fingerprints.reduce(Fingerprint::then) else {
+            return Err(Error::Argument("concat needs at least one dataset".into()));
+        };
+        let indices = parts.iter().map(|part| (part.index.clone(), part.pipeline.programs.len()));
+        let branches = parts.iter().flat_map(|part| part.pipeline.branches()).cloned().collect();
+        let pipeline = Arc::new(Pipeline::compile(branches)?);
+        Ok(Self { index: Arc::new(Index::concat(indices)), fingerprint, pipeline })
+    }
+
+    /// The dataset with `steps` applied to every sample, in order.
+    ///
+    /// Fails at once if an op's parameters are wrong or it cannot follow the steps before it.
+    pub fn map(&self, steps: impl IntoIterator<Item = Step>) -> Result<Self> {
+        let steps: Vec<Step> = steps.into_iter().collect();
+        for step in &steps {
+            if let Step::Op(op) = step {
+                op.check()?;
+            }
+        }
+        self.edited(&steps.into_iter().map(Edit::Step).collect::<Vec<_>>())
+    }
+
+    /// The dataset with fields renamed, given as (old, new). All are renamed at the same time.
+    pub fn rename(&self, names: &[(&str, &str)]) -> Result<Self> {
+        let names = names.iter().map(|&(old, new)| (Name::from(old), Name::from(new))).collect();
+        self.edited(&[Edit::Rename(names)])
+    }
+
+    fn edited(&self, edits: &[Edit]) -> Result<Self> {
+        let mut branches: Vec<Branch> = self.pipeline.branches().cloned().collect();
+        branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(edits));
+        Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..self.clone() })
+    }
+
+    /// The samples at `indices`, in that order. A repeated sample gets its own random draws.
+    pub fn select(&self, indices: impl IntoIterator<Item = u64>) -> Result<Self> {
+        let rows: Vec<u64> = indices.into_iter().collect();
+        rows.iter().try_for_each(|&index| self.check_index(index))?;
+        let start = combine(self.fingerprint.selection, self.len());
+        let selection = rows.iter().fold(start, |hash, &row| combine(hash, row));
+        Ok(Self {
+            index: Arc::new(Index::select(self.index.clone(), rows)),
+            fingerprint: Fingerprint { selection, ..self.fingerprint },
+            pipeline: self.pipeline.clone(),
+        })
+    }
+
+    /// The number of samples.
+    pub fn len(&self) -> u64 {
+        self.index.len()
+    }
+
+    /// Whether there are no samples.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The fields of every sample, as far as they are known without running a callable.
+    pub fn schema(&self) -> &Schema {
+        &self.pipeline.schema
+    }
+
+    /// The name of each class by its label, if the sources have classes and agree on them.
+    pub fn classes(&self) -> Option<&[String]> {
+        let mut each = self.pipeline.branches().map(|branch| {
+            branch.source.schema().fields.iter().find_map(|field| field.classes.as_deref())
+        });
+        let first = each.next()??;
+        each.all(|classes| classes == Some(first)).then_some(first)
+    }
+
+    /// What each source is.
+    pub fn sources(&self) -> impl Iterator<Item = &Summary> {
+        self.pipeline.branches().map(|branch| branch.source.summary())
+    }
+
+    /// A name for the sample that survives moving the data: a relative path, or a row number.
+    pub fn key(&self, index: u64) -> Result<String> {
+        self.check_index(index)?;
+        let at = self.locate(index);
+        Ok(self.pipeline.source(at).key(at.row))
+    }
+
+    /// The sample, with fresh random draws.
+    pub fn get(&self, index: u64) -> Result<Sample> {
+        // A forked child inherits the hasher's keys, so they are not enough.
+        let seed = RandomState::new().hash_one((SystemTime::now(), std::process::id()));
+        self.sample(index, seed, 0)
+    }
+
+    /// The sample exactly as a loader with `seed` gives it in `epoch`.
+    pub fn sample(&self, index: u64, seed: u64, epoch: u64) -> Result<Sample> {
+        self.check_index(index)?;
+        let (mut row, draws) = (Row::default(), derive(Purpose::Draws, seed, epoch));
+        self.pipeline
+            .make(self.locate(index), draws, &mut Context::default(), &mut row, None)
+            .map_err(|fault| self.blame(index, fault))?;
+        Ok(row.take_sample())
+    }
+
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    #[inline]
+    pub(crate) fn locate(&self, index: u64) -> Located {
+        self.index.locate(index)
+    }
+
+    /// Says which sample `fault` happened to.
+    pub(crate) fn blame(&self, index: u64, fault: Fault) -> SampleError {
+        let at = self.locate(index);
+        let source = self.pipeline.source(at);
+        fault.at(index, source.key(at.row), source.location(at.row))
+    }
+
+    fn check_index(&self, index: u64) -> Result<()> {
+        match self.len() {
+            len if index < len => Ok(()),
+            len => Err(Error::Argument(format!("index {index} is out of range for {len} samples"))),
+        }
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dataset({} samples of {})", self.len(), self.schema())
+    }
+}

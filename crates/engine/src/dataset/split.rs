@@ -1,0 +1,138 @@
+//! Splitting a dataset by hashing, so that a sample's part does not depend on its neighbours.
+
+use std::collections::HashMap;
+
+use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
+use feedline_core::{Error, Result, Value};
+
+use super::Dataset;
+
+/// Something that samples can have in common.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Grouping {
+    /// The value of a field.
+    Field(String),
+    /// A value for each sample, in order.
+    Values(Vec<String>),
+}
+
+/// How to split a dataset.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SplitOptions {
+    /// Selects one of the possible splits.
+    pub seed: u64,
+    /// Each value's samples are divided in the given proportions, to within one.
+    pub stratify: Option<Grouping>,
+    /// Samples with one value stay together.
+    pub group: Option<Grouping>,
+}
+
+impl Dataset {
+    /// Divides the samples into parts, whose `fractions` must add up to 1.
+    ///
+    /// Without `stratify`, a sample's part depends only on the seed and its key (or group), so
+    /// it stays when the dataset grows, and the sizes are as near the fractions as chance allows.
+    pub fn split(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
+        let cuts = Cuts::new(fractions)?;
+        let mut units = match &options.group {
+            Some(group) => self.value_hashes(group).map_err(|error| error.about("group"))?,
+            None => (0..self.len()).map(|index| self.key_hash(index)).collect(),
+        };
+        let root = derive(Purpose::Split, options.seed, 0);
+        units.iter_mut().for_each(|unit| *unit = combine(root, *unit));
+        let places = match &options.stratify {
+            Some(by) => {
+                let strata = self.value_hashes(by).map_err(|error| error.about("stratify"))?;
+                Some(even_places(&units, &strata, root))
+            }
+            None => None,
+        };
+        let mut parts = vec![Vec::new(); fractions.len()];
+        for (index, unit) in (0..).zip(&units) {
+            let place = places.as_ref().map_or(unit_interval(*unit), |places| places[unit]);
+            parts[cuts.part_at(place)].push(index);
+        }
+        parts.into_iter().map(|indices| self.select(indices)).collect()
+    }
+
+    fn key_hash(&self, index: u64) -> u64 {
+        let at = self.locate(index);
+        self.pipeline.source(at).key_hash(at.row)
+    }
+
+    fn value_hashes(&self, grouping: &Grouping) -> Result<Vec<u64>> {
+        match grouping {
+            Grouping::Field(name) => {
+                self.schema().clone().require(name)?;
+                (0..self.len()).map(|index| self.field_hash(index, name)).collect()
+            }
+            Grouping::Values(values) if values.len() as u64 == self.len() => {
+                Ok(values.iter().map(|value| hash_bytes(value.as_bytes())).collect())
+            }
+            Grouping::Values(values) => {
+                Err(Error::Argument(format!("{} values for {} samples", values.len(), self.len())))
+            }
+        }
+    }
+
+    fn field_hash(&self, index: u64, name: &str) -> Result<u64> {
+        let at = self.locate(index);
+        if let Some(column) = self.pipeline.programs[at.branch].untouched_column(name) {
+            return Ok(hash_bytes(column.row(at.row as usize).bytes));
+        }
+        match self.sample(index, 0, 0)?.get(name) {
+            Some(Value::Array(array)) => Ok(hash_bytes(array.bytes())),
+            Some(Value::Bytes(bytes)) => Ok(hash_bytes(bytes)),
+            Some(Value::Text(text)) => Ok(hash_bytes(text.as_bytes())),
+            _ => {
+                Err(Error::Argument(format!("sample {index} has no number or string in {name:?}")))
+            }
+        }
+    }
+}
+
+/// The ends of the parts, on a line from 0 to 1.
+struct Cuts(Vec<f64>);
+
+impl Cuts {
+    fn new(fractions: &[f64]) -> Result<Self> {
+        let total: f64 = fractions.iter().sum();
+        if !(fractions.iter().all(|&fraction| fraction >= 0.0) && (total - 1.0).abs() < 1e-6) {
+            return Err(Error::Argument(format!(
+                "a split's fractions must add up to 1, and none be negative; got {fractions:?}"
+            )));
+        }
+        let ends = fractions.iter().scan(0.0, |sum, fraction| {
+            *sum += fraction;
+            Some(*sum / total)
+        });
+        Ok(Self(ends.collect()))
+    }
+
+    fn part_at(&self, place: f64) -> usize {
+        self.0.partition_point(|&end| end <= place).min(self.0.len() - 1)
+    }
+}
+
+fn unit_interval(hash: u64) -> f64 {
+    (hash >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// Spaces each stratum's units evenly from 0 to 1. A unit belongs to its first sample's stratum.
+fn even_places(units: &[u64], strata: &[u64], root: u64) -> HashMap<u64, f64> {
+    let mut members: Vec<(u64, u64)> = strata.iter().copied().zip(units.iter().copied()).collect();
+    members.sort_by_key(|&(_, unit)| unit);
+    members.dedup_by_key(|&mut (_, unit)| unit);
+    members.sort_unstable();
+    let mut places = HashMap::with_capacity(members.len());
+    for stratum in members.chunk_by(|a, b| a.0 == b.0) {
+        // With a fixed offset, all small strata would round the same way and starve a small part.
+        let offset = unit_interval(combine(root, stratum[0].0));
+        for (rank, &(_, unit)) in stratum.iter().enumerate() {
+            places.insert(unit, (rank as f64 + offset) / stratum.len() as f64);
+        }
+    }
+    places
+}

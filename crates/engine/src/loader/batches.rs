@@ -1,0 +1,110 @@
+//! Getting batches: a pass in order, or any one by its step.
+
+use std::time::Duration;
+
+use feedline_core::{Error, Result};
+
+use super::{Loader, Notice, Pass, Poll};
+use crate::Batch;
+use crate::task::Job;
+use crate::workers::Workers;
+
+/// Only a bound: waiting ends as soon as a batch is finished.
+const LONG_WAIT: Duration = Duration::from_secs(60);
+
+impl Loader {
+    /// Starts a pass over the current epoch. An unfinished epoch starts again.
+    ///
+    /// Replaced samples and warnings go to the `log` crate.
+    pub fn iter(&mut self) -> Batches<'_> {
+        let pass = Some(self.begin());
+        Batches { loader: self, pass }
+    }
+
+    /// This rank's batch at `step` of a whole pass over `epoch`. The loader's position stays.
+    pub fn batch_at(&self, step: u64, epoch: u64) -> Result<Batch> {
+        let lookup = self.look_up(step, epoch)?;
+        loop {
+            if let Some(batch) = lookup.wait(LONG_WAIT) {
+                return batch;
+            }
+        }
+    }
+
+    /// Starts on one batch, with threads of its own so that a running pass is not disturbed.
+    #[doc(hidden)]
+    pub fn look_up(&self, step: u64, epoch: u64) -> Result<Lookup> {
+        self.check_open()?;
+        let steps = self.steps();
+        if step >= steps {
+            return Err(Error::Argument(format!(
+                "step {step} is out of range for {steps} batches"
+            )));
+        }
+        let mut limits = self.limits;
+        limits.workers = limits.workers.min(limits.rows);
+        let mut workers = Workers::new(self.dataset.clone(), limits);
+        let job = Job::new(self.plan.epoch(epoch, 0), self.plan.seed, self.options.on_error);
+        workers.start(job, step..step + 1)?;
+        Ok(Lookup(workers))
+    }
+}
+
+/// One batch that is being made. Dropping this stops the work.
+#[doc(hidden)]
+pub struct Lookup(Workers);
+
+impl Lookup {
+    /// The batch, if it is finished within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Result<Batch>> {
+        self.0.waiter().wait(timeout);
+        self.0.take()
+    }
+}
+
+/// One pass over an epoch. It ends after an error; the loader's state then points at that step.
+pub struct Batches<'a> {
+    loader: &'a mut Loader,
+    pass: Option<Result<Pass>>,
+}
+
+impl Batches<'_> {
+    /// The loader, for saving its state or reading its statistics in the middle of a pass.
+    pub fn loader(&self) -> &Loader {
+        self.loader
+    }
+
+    fn wait_for_next(&mut self, pass: Pass) -> Result<Option<Batch>> {
+        loop {
+            let poll = self.loader.poll(pass);
+            for Notice::Data(message) | Notice::Usage(message) in self.loader.take_notices() {
+                log::warn!(target: "feedline", "{message}");
+            }
+            match poll? {
+                Poll::Ready(batch) => {
+                    self.pass = Some(Ok(pass));
+                    return Ok(Some(batch));
+                }
+                Poll::Pending(waiter) => waiter.wait(LONG_WAIT),
+                Poll::Ended => return Ok(None),
+            }
+        }
+    }
+}
+
+impl Iterator for Batches<'_> {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        self.pass.take()?.and_then(|pass| self.wait_for_next(pass)).transpose()
+    }
+}
+
+impl<'a> IntoIterator for &'a mut Loader {
+    type Item = Result<Batch>;
+    type IntoIter = Batches<'a>;
+
+    fn into_iter(self) -> Batches<'a> {
+        self.iter()
+    }
+}

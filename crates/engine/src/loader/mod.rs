@@ -1,0 +1,297 @@
+//! The loader: epochs, passes over them, and the position that can be saved.
+
+mod batches;
+mod explain;
+mod options;
+mod stats;
+
+use std::fmt;
+
+use feedline_core::units::format_bytes;
+use feedline_core::{Error, Result};
+use feedline_plan::{Cursor, Plan, State};
+
+pub use self::batches::{Batches, Lookup};
+pub use self::options::{LoaderOptions, OnError};
+use self::stats::Delivered;
+pub use self::stats::{MemoryStats, StageStats, Stats};
+use crate::scheduler::Limits;
+use crate::task::Job;
+use crate::workers::{Waiter, Workers};
+use crate::{Batch, Dataset};
+
+/// Something that the user should hear of.
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum Notice {
+    /// About the data: for the log.
+    Data(String),
+    /// About how the loader is being used.
+    Usage(String),
+}
+
+/// Names one pass over an epoch.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass(u64);
+
+/// The state of a pass's next batch.
+#[doc(hidden)]
+pub enum Poll {
+    Ready(Batch),
+    Pending(Waiter),
+    Ended,
+}
+
+struct Running {
+    pass: Pass,
+    /// False when the workers must be started again from the cursor.
+    working: bool,
+    replaced: u64,
+}
+
+/// Which warnings are still to be given.
+struct Warnings {
+    abandoned_epoch: bool,
+    discarded_state: bool,
+    over_budget: bool,
+}
+
+/// Gives a dataset's samples in batches, prepared ahead on worker threads.
+///
+/// Each call of [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last
+/// batch is handed over, and the next pass is then the next epoch.
+pub struct Loader {
+    dataset: Dataset,
+    options: LoaderOptions,
+    plan: Plan,
+    limits: Limits,
+    cursor: Cursor,
+    workers: Workers,
+    passes: u64,
+    running: Option<Running>,
+    closed: bool,
+    delivered: Delivered,
+    warn: Warnings,
+    notices: Vec<Notice>,
+}
+
+impl Loader {
+    /// Checks the options. No thread starts and nothing is read until the first pass.
+    pub fn new(dataset: &Dataset, options: &LoaderOptions) -> Result<Self> {
+        let plan = options.plan(dataset)?;
+        let limits = options.limits(dataset, &plan)?;
+        Ok(Self {
+            dataset: dataset.clone(),
+            options: options.clone(),
+            plan,
+            limits,
+            cursor: Cursor::default(),
+            workers: Workers::new(dataset.clone(), limits),
+            passes: 0,
+            running: None,
+            closed: false,
+            delivered: Delivered::default(),
+            warn: Warnings { abandoned_epoch: true, discarded_state: false, over_budget: true },
+            notices: Vec::new(),
+        })
+    }
+
+    /// The batches in a whole epoch: the same on every rank, and never 0.
+    pub fn steps(&self) -> u64 {
+        self.plan.steps_from(0)
+    }
+
+    /// This loader's rank.
+    pub fn rank(&self) -> u64 {
+        self.plan.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> u64 {
+        self.plan.world_size
+    }
+
+    /// The epoch of the running pass, or else of the next one.
+    pub fn epoch(&self) -> u64 {
+        self.cursor.epoch()
+    }
+
+    /// Makes the next pass `epoch`. Naming the current epoch keeps a loaded position.
+    pub fn set_epoch(&mut self, epoch: u64) {
+        self.warn.abandoned_epoch = false;
+        if epoch == self.epoch() {
+            return;
+        }
+        if std::mem::take(&mut self.warn.discarded_state) {
+            self.notices.push(Notice::Usage(format!(
+                "set_epoch({epoch}) discards the loaded state, which goes on in epoch {}; \
+                 to resume exactly, start the loop at loader.epoch",
+                self.epoch()
+            )));
+        }
+        self.move_to(Cursor::at(epoch, 0));
+    }
+
+    /// The position after the batches handed over so far. It is the same on every rank.
+    pub fn state(&self) -> State {
+        State::new(&self.plan, self.dataset.fingerprint(), self.cursor)
+    }
+
+    /// Makes the next pass go on from `state`, which any batch size or world size may have saved.
+    pub fn load_state(&mut self, state: &State) -> Result<()> {
+        let cursor = state.resume(&self.plan, self.dataset.fingerprint())?;
+        self.move_to(cursor);
+        self.warn.discarded_state = cursor != Cursor::default();
+        Ok(())
+    }
+
+    /// Stops the threads and frees the buffers. Batches that were handed over stay valid.
+    pub fn close(&mut self) {
+        self.end_pass();
+        self.closed = true;
+        self.workers.stop();
+    }
+
+    /// Starts a pass, and ends any earlier one.
+    #[doc(hidden)]
+    pub fn begin(&mut self) -> Result<Pass> {
+        self.check_open()?;
+        if self.cursor.rewind() && std::mem::take(&mut self.warn.abandoned_epoch) {
+            self.notices.push(Notice::Usage(format!(
+                "epoch {} was left unfinished, so it starts again with the same batches; \
+                 call set_epoch before each pass to choose the epoch",
+                self.epoch()
+            )));
+        }
+        self.warn.discarded_state = false;
+        self.passes += 1;
+        let pass = Pass(self.passes);
+        // A loaded position may have less than a step left, under last="drop".
+        if self.cursor.end_epoch_if_done(&self.plan) {
+            self.end_pass();
+            return Ok(pass);
+        }
+        self.running = Some(Running { pass, working: false, replaced: 0 });
+        self.delivered.begin_pass();
+        self.keep_working()?;
+        Ok(pass)
+    }
+
+    /// The next batch of `pass`, without waiting. After an error, the same step is tried again.
+    #[doc(hidden)]
+    pub fn poll(&mut self, pass: Pass) -> Result<Poll> {
+        self.check_open()?;
+        if self.steps_left(pass) == 0 {
+            return Ok(Poll::Ended);
+        }
+        self.keep_working()?;
+        let Some(result) = self.workers.take() else {
+            return Ok(Poll::Pending(self.workers.waiter()));
+        };
+        match result.and_then(|batch| self.admit(batch)) {
+            Ok(batch) => {
+                self.cursor.advance(&self.plan);
+                if self.cursor.end_epoch_if_done(&self.plan) {
+                    self.running = None;
+                }
+                Ok(Poll::Ready(batch))
+            }
+            Err(error) => {
+                self.workers.cancel();
+                self.running.iter_mut().for_each(|running| running.working = false);
+                Err(error)
+            }
+        }
+    }
+
+    /// The batches that `pass` has yet to give.
+    #[doc(hidden)]
+    pub fn steps_left(&self, pass: Pass) -> u64 {
+        let running = self.running.as_ref().is_some_and(|running| running.pass == pass);
+        if running { self.plan.steps_from(self.cursor.position()) } else { 0 }
+    }
+
+    /// What the user should be told since this was last called.
+    #[doc(hidden)]
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    /// Counts a batch that is about to be handed over, unless it has too many bad samples.
+    fn admit(&mut self, batch: Batch) -> Result<Batch> {
+        let Some(running) = &mut self.running else { return Ok(batch) };
+        let allowed = self.options.max_errors.map_or(u64::MAX, |most| most - running.replaced);
+        if let Some(error) = batch.replaced.get(allowed as usize) {
+            let mut error = error.clone();
+            let most = running.replaced + allowed;
+            error.reason +=
+                &format!(". That is more bad samples in this epoch than max_errors={most}");
+            return Err(error.into());
+        }
+        running.replaced += batch.replaced.len() as u64;
+        self.notices
+            .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
+        self.delivered.count(&batch);
+        if self.warn.over_budget && batch.byte_len() > self.limits.memory {
+            self.warn.over_budget = false;
+            self.notices.push(Notice::Usage(format!(
+                "one batch takes {}, but memory is {}; such batches are made one at a time, \
+                 over the budget. Raise memory or lower batch_size",
+                format_bytes(batch.byte_len() as u64),
+                format_bytes(self.limits.memory as u64)
+            )));
+        }
+        Ok(batch)
+    }
+
+    /// Starts the workers from the cursor, unless they are at it already.
+    fn keep_working(&mut self) -> Result<()> {
+        self.adopt_after_fork();
+        if let Some(running) = self.running.as_mut().filter(|running| !running.working) {
+            let epoch = self.plan.epoch(self.cursor.epoch(), self.cursor.position());
+            let steps = 0..epoch.steps();
+            self.workers.start(Job::new(epoch, self.plan.seed, self.options.on_error), steps)?;
+            running.working = true;
+        }
+        Ok(())
+    }
+
+    /// A forked child has none of its parent's threads, so it gets workers of its own.
+    fn adopt_after_fork(&mut self) {
+        if self.workers.is_inherited() {
+            self.workers = Workers::new(self.dataset.clone(), self.limits);
+            self.running.iter_mut().for_each(|running| running.working = false);
+        }
+    }
+
+    fn move_to(&mut self, cursor: Cursor) {
+        self.end_pass();
+        self.cursor = cursor;
+    }
+
+    fn end_pass(&mut self) {
+        self.adopt_after_fork();
+        if self.running.take().is_some() {
+            self.workers.cancel();
+        }
+    }
+
+    fn check_open(&self) -> Result<()> {
+        if self.closed {
+            return Err(Error::Stopped("the loader is closed; make a new one".into()));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Plan { batch_size, rank, world_size, .. } = self.plan;
+        let (steps, epoch) = (self.steps(), self.epoch());
+        write!(
+            f,
+            "Loader({steps} batches of {batch_size}, rank {rank} of {world_size}, epoch {epoch})"
+        )
+    }
+}

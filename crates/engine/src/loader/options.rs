@@ -1,0 +1,117 @@
+//! A loader's settings, and how the automatic ones are resolved.
+
+use feedline_core::units::format_bytes;
+use feedline_core::{Error, Result};
+use feedline_plan::{Last, Plan};
+use serde::Deserialize;
+
+use crate::batch::Layout;
+use crate::scheduler::Limits;
+use crate::{Dataset, machine};
+
+const MOST_WORKERS: usize = 1024;
+/// Bookkeeping takes memory for every row, and a larger batch can only be a mistake.
+const MOST_ROWS: u64 = 1 << 28;
+
+/// What to do with a sample that cannot be made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OnError {
+    /// Fail at the sample's batch.
+    #[default]
+    Raise,
+    /// Log it, count it, and put a stand-in in its place.
+    Replace,
+}
+
+/// How a [`Loader`](crate::Loader) works. Start from `new`, and set what differs.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct LoaderOptions {
+    /// The samples in one rank's batch.
+    pub batch_size: u64,
+    /// Whether each epoch has its own random order.
+    pub shuffle: bool,
+    /// Decides the order and every random draw. Give all ranks the same.
+    pub seed: u64,
+    /// What to do with an epoch's final, short step.
+    pub last: Last,
+    /// This process's rank. By default `RANK`, or 0.
+    pub rank: Option<u64>,
+    /// The number of ranks. By default `WORLD_SIZE`, or 1.
+    pub world_size: Option<u64>,
+    /// Worker threads; 0 works on the calling thread. By default this rank's share of the cores.
+    pub workers: Option<usize>,
+    /// The bytes for batches not yet handed over. By default this rank's share of a quarter of all.
+    pub memory: Option<u64>,
+    /// What to do with a sample that cannot be made.
+    pub on_error: OnError,
+    /// The most samples that this rank may replace in one pass over an epoch.
+    pub max_errors: Option<u64>,
+}
+
+impl LoaderOptions {
+    /// Batches of `batch_size`, in the dataset's order, with everything else automatic.
+    pub fn new(batch_size: u64) -> Self {
+        Self { batch_size, ..Self::default() }
+    }
+
+    pub(super) fn plan(&self, dataset: &Dataset) -> Result<Plan> {
+        let refuse = |problem: &str| Err(Error::Argument(problem.into()));
+        if self.max_errors.is_some() && self.on_error != OnError::Replace {
+            return refuse("max_errors has no effect unless on_error=\"replace\"");
+        }
+        let or_env = |given: Option<u64>, name| {
+            given.map_or_else(|| machine::env_number(name), |n| Ok(Some(n)))
+        };
+        let (rank, world_size) = match or_env(self.world_size, "WORLD_SIZE")? {
+            // A loader for the whole dataset, whichever rank of its job this process is.
+            Some(1) if self.rank.is_none() => (0, 1),
+            world_size => match (or_env(self.rank, "RANK")?, world_size) {
+                (Some(rank), Some(world_size)) => (rank, world_size),
+                (None | Some(0), None) => (0, 1),
+                (Some(_), None) => {
+                    return refuse(
+                        "a rank is set but no world size; pass world_size= or set WORLD_SIZE",
+                    );
+                }
+                (None, Some(_)) => {
+                    return refuse("a world size is set but no rank; pass rank= or set RANK");
+                }
+            },
+        };
+        let Self { batch_size, shuffle, seed, last, .. } = *self;
+        let plan =
+            Plan { samples: dataset.len(), shuffle, seed, batch_size, rank, world_size, last };
+        plan.check()?;
+        if plan.largest_batch() > MOST_ROWS {
+            return refuse("a batch can have at most 2^28 samples; lower batch_size");
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
+        let workers = self.workers.unwrap_or_else(|| machine::default_workers().min(MOST_WORKERS));
+        if workers > MOST_WORKERS {
+            return Err(Error::Argument(format!(
+                "workers must be at most {MOST_WORKERS}, not {workers}"
+            )));
+        }
+        let rows = plan.largest_batch() as usize;
+        let one_batch = Layout::declared(dataset.schema()).bytes(rows);
+        let memory = match self.memory {
+            None => machine::default_memory().max(one_batch),
+            Some(memory) if memory >= one_batch as u64 => memory as usize,
+            Some(memory) => {
+                return Err(Error::Argument(format!(
+                    "memory is {}, but one batch takes {} ({one_batch} bytes); \
+                     raise memory or lower batch_size",
+                    format_bytes(memory),
+                    format_bytes(one_batch as u64)
+                )));
+            }
+        };
+        Ok(Limits { memory, workers, rows })
+    }
+}

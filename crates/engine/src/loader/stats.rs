@@ -1,0 +1,166 @@
+//! What a loader has done, and where the time went.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::Loader;
+use crate::Batch;
+use crate::workers::Workers;
+
+const RECENT_ERRORS: usize = 20;
+
+/// Totals since the loader was made. Times are wall-clock seconds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The current epoch.
+    pub epoch: u64,
+    /// Batches handed over.
+    pub batches: u64,
+    /// Valid samples handed over.
+    pub samples: u64,
+    /// Stand-ins handed over: padding and replacements.
+    pub stand_ins: u64,
+    /// Bad samples that were replaced.
+    pub errors: u64,
+    /// The messages of the latest of those.
+    pub recent_errors: Vec<String>,
+    /// The time from the start of each pass to its latest batch.
+    pub seconds: f64,
+    /// The part of that which the caller spent waiting for batches.
+    pub wait_seconds: f64,
+    /// Valid samples over `seconds`.
+    pub samples_per_second: f64,
+    /// The wait for the first batch of the latest pass.
+    pub first_batch_seconds: Option<f64>,
+    /// Worker threads.
+    pub workers: usize,
+    /// Finished batches that wait to be handed over.
+    pub ready_batches: usize,
+    /// The workers' time, by stage in pipeline order.
+    pub stages: Vec<StageStats>,
+    /// How often each path was taken, such as `images_decoded_in_part`.
+    pub events: BTreeMap<&'static str, u64>,
+    /// Batch memory.
+    pub memory: MemoryStats,
+}
+
+/// The time of one stage: `read`, an op, a callable or `collate`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StageStats {
+    /// The stage's name.
+    pub name: String,
+    /// Its time, summed over the workers. A fused pass counts towards its last op.
+    pub seconds: f64,
+    /// That time over the samples made.
+    pub microseconds_per_sample: f64,
+}
+
+/// Batch memory, in bytes. Batches that the caller holds are not counted.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// The limit on `prefetched` plus `idle`.
+    pub budget: usize,
+    /// In batches that are being filled or wait to be handed over.
+    pub prefetched: usize,
+    /// In buffers that wait to be used again.
+    pub idle: usize,
+    /// The most that `prefetched` has been.
+    pub peak: usize,
+    /// How many buffers were allocated.
+    pub buffers_allocated: u64,
+    /// How many times a buffer was used again instead.
+    pub buffers_reused: u64,
+}
+
+/// What has been handed over.
+#[derive(Default)]
+pub(super) struct Delivered {
+    batches: u64,
+    samples: u64,
+    stand_ins: u64,
+    errors: u64,
+    recent_errors: VecDeque<String>,
+    time: Duration,
+    first_batch: Option<Duration>,
+    /// The start of the pass, or its latest batch.
+    latest: Option<Instant>,
+}
+
+impl Delivered {
+    pub fn begin_pass(&mut self) {
+        (self.latest, self.first_batch) = (Some(Instant::now()), None);
+    }
+
+    pub fn count(&mut self, batch: &Batch) {
+        let now = Instant::now();
+        let time = self.latest.replace(now).map_or(Duration::ZERO, |before| now - before);
+        self.time += time;
+        self.first_batch.get_or_insert(time);
+        let valid = batch.valid.iter().filter(|&&valid| valid).count();
+        self.batches += 1;
+        self.samples += valid as u64;
+        self.stand_ins += (batch.rows() - valid) as u64;
+        self.errors += batch.replaced.len() as u64;
+        self.recent_errors.extend(batch.replaced.iter().map(ToString::to_string));
+        self.recent_errors.drain(..self.recent_errors.len().saturating_sub(RECENT_ERRORS));
+    }
+}
+
+impl Loader {
+    /// Reads the workers' state. A forked child must not touch its parent's, and reads a blank one.
+    pub(super) fn with_state<T>(&self, read: impl FnOnce(&crate::workers::State) -> T) -> T {
+        if self.workers.is_inherited() {
+            return read(&Workers::new(self.dataset.clone(), self.limits).state());
+        }
+        read(&self.workers.state())
+    }
+
+    /// What the loader has done so far, and where the time went.
+    pub fn stats(&self) -> Stats {
+        let (delivered, timers) = (&self.delivered, &self.dataset.pipeline.timers);
+        let seconds = delivered.time.as_secs_f64();
+        let mut order: Vec<usize> = (0..timers.len()).collect();
+        order.sort_by_key(|&timer| timers[timer].0);
+        self.with_state(|state| {
+            let stage = |timer: usize| {
+                let seconds = state.meter.spent.get(timer).map_or(0.0, Duration::as_secs_f64);
+                let microseconds_per_sample = seconds * 1e6 / state.rows_made.max(1) as f64;
+                StageStats { name: timers[timer].1.clone(), seconds, microseconds_per_sample }
+            };
+            let (scheduler, pool) = (&state.scheduler, state.scheduler.pool().counts());
+            Stats {
+                epoch: self.epoch(),
+                batches: delivered.batches,
+                samples: delivered.samples,
+                stand_ins: delivered.stand_ins,
+                errors: delivered.errors,
+                recent_errors: delivered.recent_errors.iter().cloned().collect(),
+                seconds,
+                wait_seconds: state.waited.as_secs_f64(),
+                samples_per_second: if seconds > 0.0 {
+                    delivered.samples as f64 / seconds
+                } else {
+                    0.0
+                },
+                first_batch_seconds: delivered.first_batch.map(|time| time.as_secs_f64()),
+                workers: self.limits.workers,
+                ready_batches: scheduler.ready_batches(),
+                stages: order.into_iter().map(stage).collect(),
+                events: state.meter.events.iter().copied().collect(),
+                memory: MemoryStats {
+                    budget: self.limits.memory,
+                    prefetched: scheduler.charged_bytes(),
+                    idle: pool.idle_bytes,
+                    peak: scheduler.peak_bytes(),
+                    buffers_allocated: pool.allocated,
+                    buffers_reused: pool.reused,
+                },
+            }
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! What this process may use of the machine, and where it stands among its job's ranks.
+
+use std::path::Path;
+use std::{env, fs, thread};
+
+use feedline_core::{Error, Result};
+
+/// The cores allowed by the affinity mask and the cgroup, shared among this machine's ranks.
+pub fn default_workers() -> usize {
+    (thread::available_parallelism().map_or(1, usize::from) / local_ranks()).max(1)
+}
+
+/// A quarter of the memory allowed, shared among this machine's ranks.
+pub fn default_memory() -> usize {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limit = cgroup_memory(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX);
+    limit.min(physical_memory()) / 4 / local_ranks()
+}
+
+/// A whole number from the environment; `None` if the variable is unset or empty.
+pub fn env_number(name: &str) -> Result<Option<u64>> {
+    let Some(text) = env::var(name).ok().filter(|text| !text.trim().is_empty()) else {
+        return Ok(None);
+    };
+    text.trim().parse().map(Some).map_err(|_| {
+        Error::Argument(format!("the variable {name} must be a whole number, but is {text:?}"))
+    })
+}
+
+fn local_ranks() -> usize {
+    env_number("LOCAL_WORLD_SIZE").ok().flatten().map_or(1, |ranks| ranks.max(1) as usize)
+}
+
+fn physical_memory() -> usize {
+    // SAFETY: sysconf only reads a setting.
+    let [pages, size] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    usize::try_from(pages.saturating_mul(size)).unwrap_or(usize::MAX)
+}
+
+/// The tightest limit on the way up from this process's cgroup, of version 1 or 2.
+fn cgroup_memory(mount: &Path, groups: &str) -> Option<usize> {
+    let limits = groups.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (top, file) = match controllers {
+            "" => (mount.to_owned(), "memory.max"),
+            "memory" => (mount.join("memory"), "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read =
+            |group: &Path| fs::read_to_string(top.join(group).join(file)).ok()?.trim().parse().ok();
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+    });
+    limits.min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_limit_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("job/task/memory.max", "max\n"),
+            ("job/memory.max", "4000\n"),
+            ("memory.max", "9000\n"),
+            ("memory/memory.limit_in_bytes", "7000\n"),
+        ] {
+            let path = mount.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, limit).unwrap();
+        }
+        assert_eq!(cgroup_memory(mount.path(), "0::/job/task\n"), Some(4000));
+        assert_eq!(cgroup_memory(mount.path(), "5:cpu:/job\n4:memory:/unseen\n"), Some(7000));
+        assert_eq!(cgroup_memory(mount.path(), ""), None);
+    }
+}

@@ -1,0 +1,204 @@
+//! The crops.
+
+use feedline_core::seed::Rng;
+use feedline_core::{Binding, Place, Result, Schema};
+use smallvec::smallvec;
+
+use super::field::{bind_geometry, channels};
+use super::geometry::{Effect, Geometry, Move, Moves, Rect, Size, Window};
+use super::pad::{Border, PaddingMode};
+use crate::OneOrMany;
+use crate::define::{Behaviour, define_op, ensure};
+
+define_op! {
+    /// Cuts out the middle of an image. A side that is too short is padded with zeros.
+    CenterCrop(
+        /// The side of a square, or (height, width).
+        size: OneOrMany<u32>,
+    ) {
+        /// The field to change. By default the only image.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for CenterCrop {
+    fn check(&self) -> Result<()> {
+        Size::check(&self.size)
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        bind_geometry(self, self.field.as_deref(), schema, place)
+    }
+}
+
+impl Geometry for CenterCrop {
+    fn effect(&self) -> Effect {
+        Effect::Crop
+    }
+
+    fn draw(&self, image: Size, _: &mut Rng) -> Result<Moves, String> {
+        // torchvision rounds a crop's offset to even, and puts an odd pixel of padding last.
+        let start = |have: usize, want: usize| match have as isize - want as isize {
+            spare @ 0.. => (spare as f64 / 2.0).round_ties_even() as isize,
+            missing => missing / 2,
+        };
+        let size = Size::of(&self.size);
+        let (top, left) = (start(image.height, size.height), start(image.width, size.width));
+        Ok(smallvec![Move::cut(Window { top, left, size, border: Border::default() }, image)])
+    }
+
+    fn fixed_size(&self) -> Option<Size> {
+        Some(Size::of(&self.size))
+    }
+}
+
+define_op! {
+    /// Cuts out a part of an image at a uniformly random place, after optional padding.
+    RandomCrop(
+        /// The side of a square, or (height, width).
+        size: OneOrMany<u32>,
+    ) {
+        /// Pixels added first: to every side, as (left and right, top and bottom), or as
+        /// (left, top, right, bottom).
+        padding: OneOrMany<u32> = 0.into(),
+        /// Whether to pad an image that is smaller than the crop. Otherwise that is an error.
+        pad_if_needed: bool = false,
+        /// The value of constant padding: one number, or one for each channel.
+        fill: OneOrMany<u8> = 0.into(),
+        /// What the padding holds: `fill`, the edge pixel, or the image mirrored without
+        /// (`reflect`) or with (`symmetric`) its edge pixel.
+        padding_mode: PaddingMode = PaddingMode::Constant,
+        /// The field to change. By default the only image.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for RandomCrop {
+    const RANDOM: bool = true;
+
+    fn check(&self) -> Result<()> {
+        let (padding, fill) = (self.padding.as_slice(), self.fill.as_slice());
+        ensure(matches!(padding.len(), 1 | 2 | 4), || {
+            format!("padding must be 1, 2 or 4 integers, not {padding:?}")
+        })?;
+        ensure(matches!(fill.len(), 1..=4), || {
+            format!("fill must be 1 to 4 integers, not {fill:?}")
+        })?;
+        Size::check(&self.size)
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let binding = bind_geometry(self, self.field.as_deref(), schema, place)?;
+        let given = self.fill.as_slice().len();
+        let channels = channels(&binding.output).unwrap_or(given);
+        ensure(given == 1 || given == channels, || {
+            format!(
+                "fill has {given} values for an image of {channels} channels; give 1 or {channels}"
+            )
+        })?;
+        Ok(binding)
+    }
+}
+
+impl Geometry for RandomCrop {
+    fn effect(&self) -> Effect {
+        Effect::Crop
+    }
+
+    fn draw(&self, image: Size, rng: &mut Rng) -> Result<Moves, String> {
+        let size = Size::of(&self.size);
+        let [left, top, right, bottom] = self.padding.cycled().map(|pixels| pixels as isize);
+        let mut start = |have: usize, want: usize, before: isize, after: isize| {
+            let spare = have as isize + before + after - want as isize;
+            if spare < 0 && !self.pad_if_needed {
+                return Err(format!(
+                    "the image is {image}, too small for a crop {size}; \
+                     resize it first, or pass pad_if_needed=True"
+                ));
+            }
+            // As in torchvision, what is missing is added on both sides.
+            Ok(rng.below(spare.unsigned_abs() as u64 + 1) as isize - before + spare.min(0))
+        };
+        let top = start(image.height, size.height, top, bottom)?;
+        let left = start(image.width, size.width, left, right)?;
+        let border = Border { mode: self.padding_mode, fill: self.fill.cycled() };
+        Ok(smallvec![Move::cut(Window { top, left, size, border }, image)])
+    }
+
+    fn fixed_size(&self) -> Option<Size> {
+        Some(Size::of(&self.size))
+    }
+}
+
+define_op! {
+    /// Cuts out a part of random area and aspect ratio, and resizes it (bilinear, antialiased).
+    ///
+    /// The part is drawn as torchvision draws it: ten tries, and then a central crop.
+    RandomResizedCrop(
+        /// The side of a square result, or (height, width).
+        size: OneOrMany<u32>,
+    ) {
+        /// The least and greatest area of the part, as fractions of the image's.
+        scale: (f64, f64) = (0.08, 1.0),
+        /// The least and greatest width of the part over its height.
+        ratio: (f64, f64) = (3.0 / 4.0, 4.0 / 3.0),
+        /// The field to change. By default the only image.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for RandomResizedCrop {
+    const RANDOM: bool = true;
+
+    fn check(&self) -> Result<()> {
+        let (Self { scale, ratio, .. }, ordered) =
+            (self, |(low, high): (f64, f64)| low <= high && high > 0.0 && high.is_finite());
+        ensure(scale.0 >= 0.0 && ordered(*scale), || {
+            format!("scale must be (low, high) with 0 <= low <= high and 0 < high, not {scale:?}")
+        })?;
+        ensure(ratio.0 > 0.0 && ordered(*ratio), || {
+            format!("ratio must be (low, high) with 0 < low <= high, not {ratio:?}")
+        })?;
+        Size::check(&self.size)
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        bind_geometry(self, self.field.as_deref(), schema, place)
+    }
+}
+
+impl RandomResizedCrop {
+    /// Uses libm's `exp` and `log`, since the system's may differ in the last bit.
+    fn draw_part(&self, image: Size, rng: &mut Rng) -> Rect {
+        let round = |side: f64| side.round_ties_even() as usize;
+        let log_ratio = (libm::log(self.ratio.0), libm::log(self.ratio.1));
+        for _ in 0..10 {
+            let area = image.pixels() as f64 * rng.uniform(self.scale.0, self.scale.1);
+            let ratio = libm::exp(rng.uniform(log_ratio.0, log_ratio.1));
+            let (height, width) = (round((area / ratio).sqrt()), round((area * ratio).sqrt()));
+            if (1..=image.height).contains(&height) && (1..=image.width).contains(&width) {
+                let top = rng.below((image.height - height + 1) as u64) as usize;
+                let left = rng.below((image.width - width + 1) as u64) as usize;
+                return Rect { top, left, size: Size { height, width } };
+            }
+        }
+        let height = round(image.width as f64 / self.ratio.0).clamp(1, image.height);
+        let width = round(image.height as f64 * self.ratio.1).clamp(1, image.width);
+        let (top, left) = ((image.height - height) / 2, (image.width - width) / 2);
+        Rect { top, left, size: Size { height, width } }
+    }
+}
+
+impl Geometry for RandomResizedCrop {
+    fn effect(&self) -> Effect {
+        Effect::Crop
+    }
+
+    fn draw(&self, image: Size, rng: &mut Rng) -> Result<Moves, String> {
+        Ok(smallvec![Move::Crop(self.draw_part(image, rng)), Move::Resize(Size::of(&self.size))])
+    }
+
+    fn fixed_size(&self) -> Option<Size> {
+        Some(Size::of(&self.size))
+    }
+}

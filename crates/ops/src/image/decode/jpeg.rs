@@ -1,0 +1,95 @@
+//! JPEG, decoded no further down than a crop needs.
+
+use std::ops::Range;
+
+use feedline_core::Fault;
+use image::metadata::Orientation;
+use image::{DynamicImage, RgbaImage};
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
+use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
+
+use crate::image::geometry::Size;
+
+pub const MAGIC: [u8; 3] = [0xff, 0xd8, 0xff];
+const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
+
+/// A JPEG whose headers have been read.
+pub struct Jpeg<'a> {
+    decoder: JpegDecoder<ZCursor<&'a [u8]>>,
+    size: Size,
+    has_end_marker: bool,
+}
+
+impl<'a> Jpeg<'a> {
+    pub fn open(bytes: &'a [u8]) -> Result<Self, Fault> {
+        let options = DecoderOptions::default()
+            .set_max_width(usize::MAX)
+            .set_max_height(usize::MAX)
+            .jpeg_set_out_colorspace(ColorSpace::RGBA);
+        // Stray bytes between headers are common and harmless. Damaged pixel data is neither.
+        let mut decoder =
+            JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
+        decoder.decode_headers().map_err(fault)?;
+        decoder.set_options(options.set_strict_mode(true));
+        let (width, height) = decoder.dimensions().ok_or_else(truncated)?;
+        Ok(Self {
+            decoder,
+            size: Size { height, width },
+            has_end_marker: bytes.ends_with(&END_OF_IMAGE),
+        })
+    }
+
+    pub fn size(&self) -> Size {
+        self.size
+    }
+
+    pub fn orientation(&self) -> Option<Orientation> {
+        Orientation::from_exif_chunk(self.decoder.exif()?)
+    }
+
+    pub fn decode_whole(mut self) -> Result<DynamicImage, Fault> {
+        let mut image = RgbaImage::new(self.size.width as u32, self.size.height as u32);
+        self.decode_rows(0..self.size.height, &mut image)?;
+        Ok(image.into())
+    }
+
+    /// Writes `rows` as padded RGB, and says whether the rows below them were left undecoded.
+    pub fn decode_rows(&mut self, rows: Range<usize>, output: &mut [u8]) -> Result<bool, Fault> {
+        let stride = self.size.width * 4;
+        let mut session = self.decoder.scanline_output();
+        if session.start().map_err(fault)? != ScanlineStatus::Ready {
+            return Err(truncated());
+        }
+        while session.output_scanline() < rows.end {
+            let status = match session.output_scanline().checked_sub(rows.start) {
+                None => session.skip_scanlines(rows.start - session.output_scanline()),
+                Some(done) => session.read_scanlines(&mut output[done * stride..], stride),
+            };
+            if !matches!(status.map_err(fault)?, ScanlineReadStatus::RowsProcessed { rows: 1.. }) {
+                return Err(truncated());
+            }
+        }
+        if self.has_end_marker {
+            return Ok(rows.end < self.size.height);
+        }
+        // The file is cut short or has a trailer. Which, must not depend on where the crop fell.
+        match session.finish().map_err(fault)? {
+            ScanlineStatus::Complete => Ok(false),
+            _ => Err(truncated()),
+        }
+    }
+}
+
+fn truncated() -> Fault {
+    Fault::bad_data("the JPEG is truncated")
+}
+
+fn fault(error: DecodeErrors) -> Fault {
+    if error.is_recoverable_eof() {
+        return truncated();
+    }
+    Fault::bad_data(format!("the JPEG is damaged: {}", error.to_string().trim().trim_matches('"')))
+}

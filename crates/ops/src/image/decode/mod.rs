@@ -1,0 +1,186 @@
+//! The DecodeImage op.
+
+mod jpeg;
+mod other;
+
+use feedline_core::{Binding, Context, DType, Error, Fault, Kind, Place, Result, Schema};
+use image::DynamicImage;
+use image::metadata::Orientation;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::jpeg::Jpeg;
+use super::chain::Chain;
+use super::field::positions_of;
+use super::frame::{Frame, PixelFormat, Viewport};
+use super::geometry::{PIXEL_LIMIT, Size};
+use crate::define::{Behaviour, Declared, define_op, ensure};
+
+/// The colours that [`DecodeImage`] gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+pub enum ColorMode {
+    /// Height × width × 3.
+    #[serde(alias = "rgb")]
+    Rgb,
+    /// Height × width.
+    #[serde(alias = "gray", alias = "L")]
+    Gray,
+}
+
+define_op! {
+    /// Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM into uint8 pixels, height × width × 3.
+    ///
+    /// The format is told from the bytes, never from the name. Grey, palette and CMYK images become
+    /// RGB, alpha is dropped, 16-bit samples keep their high byte, and an animation gives its first
+    /// frame. Colour profiles are ignored.
+    DecodeImage() {
+        /// `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
+        mode: ColorMode = ColorMode::Rgb,
+        /// Whether to turn the image upright by its EXIF tag. Pillow and torchvision do not.
+        apply_exif_orientation: bool = false,
+        /// An image whose header claims more pixels is refused before memory is taken for it.
+        max_pixels: u64 = PIXEL_LIMIT,
+        /// The field to decode in place. By default the only encoded one, which becomes `image`.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for DecodeImage {
+    fn check(&self) -> Result<()> {
+        ensure(self.max_pixels > 0, || "max_pixels must be at least 1".into())
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let field = match &self.field {
+            Some(name) => schema.require(name)?,
+            None => only_encoded(schema)?,
+        };
+        let mut output = schema.fields[field].clone();
+        ensure(matches!(output.kind, Kind::EncodedImage | Kind::Bytes | Kind::Unknown), || {
+            let (name, found) = (&output.name, output.type_name());
+            format!("it needs the bytes of an image file, but {name:?} is {found}; leave it out")
+        })?;
+        if self.field.is_none() {
+            ensure(schema.position("image").is_none_or(|image| image == field), || {
+                format!("its result would replace \"image\"; pass field={:?}", output.name)
+            })?;
+            output.name = "image".into();
+        }
+        (output.kind, output.dtype) = (Kind::Image, Some(DType::U8));
+        output.shape = Some(match self.mode {
+            ColorMode::Rgb => vec![None, None, Some(3)],
+            ColorMode::Gray => vec![None, None],
+        });
+        let kernel = Box::new(Chain::decoding(Self::NAME, place, self.clone()));
+        Ok(Binding { field, output, kernel })
+    }
+}
+
+fn only_encoded(schema: &mut Schema) -> Result<usize> {
+    let mut encoded = positions_of(schema, Kind::EncodedImage);
+    if encoded.is_empty() {
+        encoded = positions_of(schema, Kind::Bytes);
+    }
+    match encoded[..] {
+        [only] => Ok(only),
+        [] if schema.open || schema.position("image").is_some() => schema.require("image"),
+        [] => Err(Error::Argument(format!("there is no encoded image in {schema}"))),
+        _ => {
+            Err(Error::Argument(format!("several fields of {schema} could be meant; pass field=")))
+        }
+    }
+}
+
+impl DecodeImage {
+    pub(super) fn color_mode(&self) -> ColorMode {
+        self.mode
+    }
+
+    fn admit(&self, size: Size) -> Result<(), Fault> {
+        match size.pixels() {
+            0 => Err(Fault::bad_data(format!("the image is {size}"))),
+            pixels if pixels > self.max_pixels => Err(Fault::bad_data(format!(
+                "the image is {size}, above the limit of {} pixels; raise max_pixels to allow it",
+                self.max_pixels
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// An image whose size is known, and whose pixels may still be undecoded.
+pub struct Opened<'a> {
+    pending: Pending<'a>,
+    mode: ColorMode,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a box would be allocated for every sample")]
+enum Pending<'a> {
+    Jpeg(Jpeg<'a>),
+    Decoded(DynamicImage),
+}
+
+impl<'a> Opened<'a> {
+    pub fn new(bytes: &'a [u8], op: &DecodeImage) -> Result<Self, Fault> {
+        let (mut image, orientation) = if bytes.starts_with(&jpeg::MAGIC) {
+            let jpeg = Jpeg::open(bytes)?;
+            op.admit(jpeg.size())?;
+            match op.apply_exif_orientation.then(|| jpeg.orientation()).flatten() {
+                None | Some(Orientation::NoTransforms) => {
+                    return Ok(Self { pending: Pending::Jpeg(jpeg), mode: op.mode });
+                }
+                Some(orientation) => (jpeg.decode_whole()?, orientation),
+            }
+        } else {
+            other::decode(bytes, op)?
+        };
+        image.apply_orientation(orientation);
+        Ok(Self { pending: Pending::Decoded(image), mode: op.mode })
+    }
+
+    pub fn size(&self) -> Size {
+        match &self.pending {
+            Pending::Jpeg(jpeg) => jpeg.size(),
+            Pending::Decoded(image) => {
+                Size { height: image.height() as usize, width: image.width() as usize }
+            }
+        }
+    }
+
+    /// A frame that shows `view`. Rows outside it may never be decoded.
+    pub fn decode(self, mut view: Viewport, cx: &mut Context) -> Result<Frame<'static>, Fault> {
+        let (size, rows) = (self.size(), view.rows());
+        let stored = Size { height: rows.len(), ..size };
+        let mut buffer = cx.spares.take(stored.pixels() as usize * 4)?;
+        let in_part = match self.pending {
+            Pending::Jpeg(mut jpeg) => jpeg.decode_rows(rows, &mut buffer)?,
+            Pending::Decoded(image) => {
+                other::copy_rows(image, rows, buffer.as_chunks_mut().0);
+                false
+            }
+        };
+        cx.count(if in_part { "images_decoded_in_part" } else { "images_decoded_whole" });
+        let format = match self.mode {
+            ColorMode::Rgb => PixelFormat::PADDED_RGB,
+            ColorMode::Gray => {
+                to_gray(&mut buffer);
+                buffer.reset(stored.pixels() as usize)?;
+                PixelFormat::packed(1)
+            }
+        };
+        let mut frame = Frame::own(buffer, stored, format);
+        view.rect.top = 0;
+        frame.view = view;
+        Ok(frame)
+    }
+}
+
+/// Packs padded RGB into its own first quarter, with BT.601's weights in 16-bit fixed point.
+fn to_gray(pixels: &mut [u8]) {
+    for at in 0..pixels.len() / 4 {
+        let [r, g, b] = [0, 1, 2].map(|channel| u32::from(pixels[4 * at + channel]));
+        pixels[at] = ((r * 19595 + g * 38470 + b * 7471 + (1 << 15)) >> 16) as u8;
+    }
+}

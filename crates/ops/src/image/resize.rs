@@ -1,0 +1,70 @@
+//! The Resize op.
+
+use feedline_core::seed::Rng;
+use feedline_core::{Binding, Place, Result, Schema};
+use smallvec::smallvec;
+
+use super::field::bind_geometry;
+use super::geometry::{Effect, Geometry, Move, Moves, Size};
+use crate::OneOrMany;
+use crate::define::{Behaviour, define_op, ensure};
+
+define_op! {
+    /// Resizes an image with a bilinear, antialiased filter, within 2 of 255 of Pillow's.
+    Resize(
+        /// The new length of the shorter side, keeping the aspect ratio; or (height, width).
+        size: OneOrMany<u32>,
+    ) {
+        /// The greatest length of the longer side, if `size` is one number.
+        max_size: Option<u32> = None,
+        /// The field to change. By default the only image.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for Resize {
+    fn check(&self) -> Result<()> {
+        Size::check(&self.size)?;
+        let Some(max_size) = self.max_size else { return Ok(()) };
+        ensure(matches!(self.size.as_slice(), &[short] if short < max_size), || {
+            format!("max_size={max_size} needs size to be one number below it")
+        })
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        bind_geometry(self, self.field.as_deref(), schema, place)
+    }
+}
+
+impl Resize {
+    /// torchvision's arithmetic, which truncates.
+    fn keeping_ratio(&self, image: Size) -> Size {
+        let (short, long) = (image.height.min(image.width), image.height.max(image.width));
+        let mut new_short = Size::of(&self.size).height;
+        let mut new_long = new_short * long / short;
+        if let Some(max_size) = self.max_size.map(|max_size| max_size as usize)
+            && new_long > max_size
+        {
+            (new_short, new_long) = ((max_size * new_short / new_long).max(1), max_size);
+        }
+        if image.width <= image.height {
+            Size { height: new_long, width: new_short }
+        } else {
+            Size { height: new_short, width: new_long }
+        }
+    }
+}
+
+impl Geometry for Resize {
+    fn effect(&self) -> Effect {
+        Effect::Resample
+    }
+
+    fn draw(&self, image: Size, _: &mut Rng) -> Result<Moves, String> {
+        Ok(smallvec![Move::Resize(self.fixed_size().unwrap_or_else(|| self.keeping_ratio(image)))])
+    }
+
+    fn fixed_size(&self) -> Option<Size> {
+        (self.size.as_slice().len() == 2).then(|| Size::of(&self.size))
+    }
+}

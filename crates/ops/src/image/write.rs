@@ -1,0 +1,224 @@
+//! The last pass over an image: crop, flips, normalisation and layout in one loop.
+//!
+//! The loops are plain Rust that the compiler vectorises, built once for the baseline CPU and
+//! once for AVX2. Neither fuses the multiply with the add, so both give the same bits.
+
+use bytemuck::{Pod, cast_slice_mut};
+use feedline_core::{Fault, Spares};
+use half::{bf16, f16};
+
+use super::frame::{Frame, PixelFormat};
+use super::normalize::{Affine, FloatType, Layout};
+
+/// The vector instructions that the last pass uses on this CPU.
+pub fn instruction_set() -> &'static str {
+    #[cfg(target_arch = "x86_64")]
+    return if is_x86_feature_detected!("avx2") { "AVX2" } else { "SSE2" };
+    #[cfg(not(target_arch = "x86_64"))]
+    return if cfg!(target_arch = "aarch64") { "NEON" } else { "portable" };
+}
+
+/// Writes what `frame` shows as floats.
+pub fn normalized(frame: &Frame<'_>, affine: &Affine, output: &mut [u8]) {
+    if output.is_empty() {
+        return;
+    }
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2, which is all that the function asks for.
+        return unsafe { normalized_avx2(frame, affine, output) };
+    }
+    normalized_anywhere(frame, affine, output);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn normalized_avx2(frame: &Frame<'_>, affine: &Affine, output: &mut [u8]) {
+    normalized_anywhere(frame, affine, output);
+}
+
+#[inline(always)]
+fn normalized_anywhere(frame: &Frame<'_>, affine: &Affine, output: &mut [u8]) {
+    match affine.dtype {
+        FloatType::Float32 => floats::<f32>(frame, affine, cast_slice_mut(output)),
+        FloatType::Float16 => floats::<f16>(frame, affine, cast_slice_mut(output)),
+        FloatType::BFloat16 => floats::<bf16>(frame, affine, cast_slice_mut(output)),
+    }
+}
+
+#[inline(always)]
+fn floats<T: Float>(frame: &Frame<'_>, affine: &Affine, output: &mut [T]) {
+    match frame.format {
+        PixelFormat::PADDED_RGB => floats_of::<T, 4, 3>(frame, affine, output),
+        PixelFormat { channels: 1, .. } => floats_of::<T, 1, 1>(frame, affine, output),
+        PixelFormat { channels: 2, .. } => floats_of::<T, 2, 2>(frame, affine, output),
+        PixelFormat { channels: 3, .. } => floats_of::<T, 3, 3>(frame, affine, output),
+        _ => floats_of::<T, 4, 4>(frame, affine, output),
+    }
+}
+
+#[inline(always)]
+fn floats_of<T: Float, const STEP: usize, const CHANNELS: usize>(
+    frame: &Frame<'_>,
+    affine: &Affine,
+    output: &mut [T],
+) {
+    let (scale, bias) = (affine.scale, affine.bias);
+    let value = |pixel: &[u8; STEP], c: usize| T::round(channel(pixel, c) * scale[c] + bias[c]);
+    let (size, mirrored) = (frame.size(), frame.view.mirrored);
+    // One long run is much faster than many short rows, which is all that a tiny image has.
+    let (runs, rows) = if frame.is_contiguous() { (1, size.height) } else { (size.height, 1) };
+    let len = rows * size.width;
+    for run in 0..runs {
+        let pixels = frame.rows_from(run, rows).as_chunks::<STEP>().0;
+        if affine.layout == Layout::Hwc {
+            let output = &mut output.as_chunks_mut::<CHANNELS>().0[run * len..][..len];
+            map(pixels, mirrored, output, |pixel| std::array::from_fn(|c| value(pixel, c)));
+        } else {
+            for c in 0..CHANNELS {
+                let output = &mut output[(c * runs + run) * len..][..len];
+                map(pixels, mirrored, output, |pixel| value(pixel, c));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn channel<const STEP: usize>(pixel: &[u8; STEP], c: usize) -> f32 {
+    match pixel[..] {
+        // A shift and a mask vectorise better than a strided load.
+        [r, g, b, a] => ((u32::from_le_bytes([r, g, b, a]) >> (8 * c)) & 255) as i32 as f32,
+        _ => pixel[c].into(),
+    }
+}
+
+#[inline(always)]
+fn map<I, O>(input: &[I], reversed: bool, output: &mut [O], convert: impl Fn(&I) -> O) {
+    if reversed {
+        for (to, from) in output.iter_mut().zip(input.iter().rev()) {
+            *to = convert(from);
+        }
+    } else {
+        for (to, from) in output.iter_mut().zip(input) {
+            *to = convert(from);
+        }
+    }
+}
+
+/// Writes what `frame` shows as bytes, `step` to a pixel: its channels, or its own step.
+pub fn pixels(frame: &Frame<'_>, step: usize, output: &mut [u8]) {
+    match (frame.format.step, step) {
+        (1, _) => pixels_of::<1, 1>(frame, output),
+        (2, _) => pixels_of::<2, 2>(frame, output),
+        (3, _) => pixels_of::<3, 3>(frame, output),
+        (_, 3) => pixels_of::<4, 3>(frame, output),
+        _ => pixels_of::<4, 4>(frame, output),
+    }
+}
+
+fn pixels_of<const FROM: usize, const TO: usize>(frame: &Frame<'_>, output: &mut [u8]) {
+    let rows = output.as_chunks_mut::<TO>().0.chunks_exact_mut(frame.size().width);
+    for (y, output) in rows.enumerate() {
+        let pixels = frame.row(y).as_chunks::<FROM>().0;
+        map(pixels, frame.view.mirrored, output, |pixel| std::array::from_fn(|c| pixel[c]));
+    }
+}
+
+/// Carries out the flips that `frame` has only noted, if it has any.
+pub fn settle_flips<'a>(frame: Frame<'a>, spares: &mut Spares) -> Result<Frame<'a>, Fault> {
+    if !frame.view.mirrored && !frame.view.upside_down {
+        return Ok(frame);
+    }
+    let mut buffer = spares.take(frame.size().pixels() as usize * frame.format.step)?;
+    pixels(&frame, frame.format.step, &mut buffer);
+    let settled = Frame::own(buffer, frame.size(), frame.format);
+    frame.release(spares);
+    Ok(settled)
+}
+
+/// Rounding to nearest, ties to even, in a form that vectorises. The input is never NaN.
+trait Float: Pod {
+    fn round(value: f32) -> Self;
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        value
+    }
+}
+
+impl Float for bf16 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        let bits = value.to_bits();
+        bf16::from_bits((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
+    }
+}
+
+impl Float for f16 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        const SMALLEST_NORMAL: u32 = (127 - 14) << 23;
+        const EXPONENT_GAP: u32 = (127 - 15) << 23;
+        let bits = value.abs().to_bits();
+        let half_way = 0xfff + ((bits >> 13) & 1);
+        let normal = (bits.wrapping_add(half_way).wrapping_sub(EXPONENT_GAP) >> 13).min(0x7c00);
+        // Beside 0.5, a float32's last bit is worth exactly one subnormal step.
+        let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let magnitude = if bits < SMALLEST_NORMAL { subnormal } else { normal };
+        f16::from_bits((magnitude | ((value.to_bits() >> 16) & 0x8000)) as u16)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use feedline_core::seed::Rng;
+    use feedline_core::{Buffer, DType};
+
+    use super::super::geometry::{Rect, Size};
+    use super::*;
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        // Every float16 and bfloat16 boundary has its low 12 bits clear.
+        let near_boundaries =
+            (0..1u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| high << 12 | low));
+        for value in near_boundaries.map(f32::from_bits).filter(|value| !value.is_nan()) {
+            assert_eq!(<f16 as Float>::round(value).to_bits(), f16::from_f32(value).to_bits());
+            assert_eq!(<bf16 as Float>::round(value).to_bits(), bf16::from_f32(value).to_bits());
+        }
+    }
+
+    #[test]
+    fn the_vector_pass_gives_the_baseline_pass_bit_for_bit() {
+        let mut rng = Rng::new(0);
+        for case in 0..600 {
+            let formats = [1, 2, 3, 4].map(PixelFormat::packed);
+            let format = formats.get(case % 5).copied().unwrap_or(PixelFormat::PADDED_RGB);
+            let stored = Size { height: 5, width: 2 + rng.below(90) as usize };
+            let mut buffer = Buffer::zeroed(stored.pixels() as usize * format.step).unwrap();
+            buffer.fill_with(|| rng.bits() as u8);
+            let mut frame = Frame::own(buffer, stored, format);
+            let left = rng.below(2) as usize;
+            frame.view.crop(Rect {
+                top: 1,
+                left,
+                size: Size { height: 3, width: stored.width - left },
+            });
+            (frame.view.mirrored, frame.view.upside_down) = (rng.chance(0.5), rng.chance(0.5));
+            let affine = Affine {
+                scale: [(); 4].map(|()| rng.uniform(0.001, 0.1) as f32),
+                bias: [(); 4].map(|()| rng.uniform(-3.0, 0.0) as f32),
+                dtype: [FloatType::Float32, FloatType::Float16, FloatType::BFloat16][case % 3],
+                layout: [Layout::Chw, Layout::Hwc][case % 2],
+            };
+            let len =
+                frame.size().pixels() as usize * format.channels * DType::from(affine.dtype).size();
+            let [mut detected, mut baseline] = [(); 2].map(|()| Buffer::zeroed(len).unwrap());
+            normalized(&frame, &affine, &mut detected);
+            normalized_anywhere(&frame, &affine, &mut baseline);
+            assert_eq!(*detected, *baseline, "case {case}");
+        }
+    }
+}

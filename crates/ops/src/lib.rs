@@ -1,0 +1,16 @@
+//! Native ops. Each is declared once with `define_op!` and listed once in the registry; its
+//! Python class and its reference entry are generated from that.
+
+mod cast;
+mod define;
+mod image;
+mod params;
+pub mod recipes;
+pub mod registry;
+
+pub use cast::{Cast, CastType};
+pub use image::{
+    CenterCrop, ColorMode, DecodeImage, FloatType, Layout, Normalize, PaddingMode, RandomCrop,
+    RandomHorizontalFlip, RandomResizedCrop, RandomVerticalFlip, Resize,
+};
+pub use params::OneOrMany;

@@ -1,0 +1,71 @@
+//! Parameter types that several ops share.
+
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// A parameter given as one number or as several, as torchvision takes sizes and means.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum OneOrMany<T> {
+    /// One number.
+    One(T),
+    /// A number for each side or channel.
+    Many(Vec<T>),
+}
+
+impl<T: Copy> OneOrMany<T> {
+    pub(crate) fn as_slice(&self) -> &[T] {
+        match self {
+            OneOrMany::One(value) => std::slice::from_ref(value),
+            OneOrMany::Many(values) => values,
+        }
+    }
+
+    /// The values repeated to fill `N` places. There must be at least one.
+    pub(crate) fn cycled<const N: usize>(&self) -> [T; N] {
+        let values = self.as_slice();
+        std::array::from_fn(|place| values[place % values.len()])
+    }
+}
+
+macro_rules! from_numbers {
+    ($($number:ty),*) => {$(
+        impl From<$number> for OneOrMany<$number> {
+            fn from(value: $number) -> Self {
+                OneOrMany::One(value)
+            }
+        }
+
+        impl<const N: usize> From<[$number; N]> for OneOrMany<$number> {
+            fn from(values: [$number; N]) -> Self {
+                OneOrMany::Many(values.into())
+            }
+        }
+    )*};
+}
+
+from_numbers!(u8, u32, f64);
+
+// By hand, because an untagged enum's error would not say what was wrong with the number.
+impl<'de, T: DeserializeOwned> Deserialize<'de> for OneOrMany<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match serde_json::Value::deserialize(deserializer)? {
+            many @ serde_json::Value::Array(_) => serde_json::from_value(many).map(OneOrMany::Many),
+            one => serde_json::from_value(one).map(OneOrMany::One),
+        }
+        .map_err(D::Error::custom)
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("OneOrMany_{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [T::json_schema(generator), Vec::<T>::json_schema(generator)]})
+    }
+}
