@@ -111,6 +111,14 @@ impl Array {
         ArrayView { dtype: self.dtype, shape: &self.shape, bytes: self.bytes() }
     }
 
+    /// An equal array. Shared memory is not copied.
+    #[doc(hidden)]
+    pub fn share(&self) -> Result<Array> {
+        let Storage::Shared(memory, range) = &self.storage else { return self.view().to_array() };
+        let storage = Storage::Shared(memory.clone(), range.clone());
+        Ok(Self { dtype: self.dtype, shape: self.shape.clone(), storage })
+    }
+
     /// One item along the first dimension. Shared memory is not copied.
     #[doc(hidden)]
     pub fn row(&self, row: usize) -> Result<Array> {

@@ -81,6 +81,25 @@ impl Field {
         }
     }
 
+    /// What is true of the values of both fields; `None` if they differ in type or rank.
+    #[doc(hidden)]
+    pub fn common_with(mut self, other: &Field) -> Option<Field> {
+        match (self.dtype, &mut self.shape, &other.shape) {
+            (Some(dtype), Some(ours), Some(theirs))
+                if other.dtype == Some(dtype) && ours.len() == theirs.len() =>
+            {
+                ours.iter_mut()
+                    .zip(theirs)
+                    .filter(|(a, b)| *a != *b)
+                    .for_each(|(dim, _)| *dim = None);
+                self.kind = Self::array_kind(dtype, ours);
+                Some(self)
+            }
+            (_, None, None) if self.kind == other.kind => Some(self),
+            _ => None,
+        }
+    }
+
     /// The type and shape, if every sample has the same.
     #[doc(hidden)]
     pub fn fixed_layout(&self) -> Option<(DType, Shape)> {

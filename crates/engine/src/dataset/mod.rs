@@ -3,6 +3,7 @@
 mod index;
 mod split;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use std::time::SystemTime;
 
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
-    Context, Error, Fault, Fingerprint, Name, Result, Sample, SampleError, Schema, Source, Step,
-    Summary,
+    Context, DType, Error, Fault, Fingerprint, Name, Result, Sample, SampleError, Schema, Source,
+    Step, Summary,
 };
 
 use self::index::Index;
@@ -109,6 +110,19 @@ impl Dataset {
         });
         let first = each.next()??;
         each.all(|classes| classes == Some(first)).then_some(first)
+    }
+
+    /// How many samples have each value of `field`, if that is a stored column of int64 scalars.
+    #[doc(hidden)]
+    pub fn label_counts(&self, field: &str) -> Option<BTreeMap<i64, u64>> {
+        let mut counts = BTreeMap::new();
+        for at in (0..self.len()).map(|index| self.locate(index)) {
+            let column = self.pipeline.programs[at.branch].untouched_column(field)?;
+            let bytes = column.row(at.row as usize).bytes.try_into().ok();
+            let label = i64::from_ne_bytes(bytes.filter(|_| column.dtype == DType::I64)?);
+            *counts.entry(label).or_default() += 1;
+        }
+        Some(counts)
     }
 
     /// What each source is.

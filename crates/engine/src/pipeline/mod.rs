@@ -6,7 +6,7 @@ mod segment;
 
 use std::sync::Arc;
 
-use feedline_core::{ArrayView, Callable, Error, Field, Name, Place, Result, Schema, Source, Step};
+use feedline_core::{ArrayView, Callable, Error, Name, Place, Result, Schema, Source, Step};
 
 pub use self::run::{Row, catch_panic};
 use self::segment::Segment;
@@ -165,13 +165,7 @@ fn merge_schemas(mut merged: Schema, other: &Schema) -> Result<Schema> {
         return Err(mismatch);
     }
     for field in &mut merged.fields {
-        let twin = other.position(&field.name).map(|at| &other.fields[at]);
-        let rank = |field: &Field| field.shape.as_ref().map(Vec::len);
-        let alike = |twin: &&Field| {
-            (twin.dtype, rank(twin)) == (field.dtype, rank(field))
-                && (twin.dtype.is_some() || twin.kind == field.kind)
-        };
-        let twin = twin.filter(alike).ok_or_else(|| mismatch.clone())?;
+        let twin = &other.fields[other.position(&field.name).ok_or_else(|| mismatch.clone())?];
         if field.classes.is_some() && twin.classes.is_some() && field.classes != twin.classes {
             return Err(Error::Argument(format!(
                 "the datasets have different classes, so {:?} would mean two things; \
@@ -179,8 +173,7 @@ fn merge_schemas(mut merged: Schema, other: &Schema) -> Result<Schema> {
                 field.name
             )));
         }
-        let dimensions = field.shape.iter_mut().flatten().zip(twin.shape.iter().flatten());
-        dimensions.filter(|(ours, theirs)| ours != theirs).for_each(|(ours, _)| *ours = None);
+        *field = field.clone().common_with(twin).ok_or_else(|| mismatch.clone())?;
     }
     Ok(merged)
 }

@@ -13,6 +13,8 @@ use feedline_core::{
 pub enum Column {
     /// An array whose first dimension is the row.
     Array(Array),
+    /// An array for each row, all of one type and rank.
+    Ragged(Vec<Array>),
     /// A byte string for each row.
     Bytes(Vec<Vec<u8>>),
     /// A string for each row.
@@ -31,24 +33,34 @@ impl Column {
     fn rows(&self) -> Option<usize> {
         match self {
             Column::Array(array) => array.shape().first().copied(),
+            Column::Ragged(rows) => Some(rows.len()),
             Column::Bytes(rows) => Some(rows.len()),
             Column::Text(rows) => Some(rows.len()),
             Column::Objects(rows) => Some(rows.len()),
         }
     }
 
-    fn field(&self, name: Name) -> Field {
-        match self {
+    fn field(&self, name: Name) -> Result<Field> {
+        Ok(match self {
             Column::Array(array) => Field::array(name, array.dtype(), &array.shape()[1..]),
+            Column::Ragged(rows) => {
+                let mut fields =
+                    rows.iter().map(|row| Field::array(name.clone(), row.dtype(), row.shape()));
+                let first = fields.next().unwrap_or_else(|| Field::new(name.clone(), Kind::Object));
+                fields.try_fold(first, |common, field| common.common_with(&field)).ok_or_else(
+                    || Error::Argument(format!("the arrays of {name:?} differ in type or rank")),
+                )?
+            }
             Column::Bytes(_) => Field::new(name, Kind::Bytes),
             Column::Text(_) => Field::new(name, Kind::Text),
             Column::Objects(_) => Field::new(name, Kind::Object),
-        }
+        })
     }
 
     fn bytes(&self) -> u64 {
         let bytes = match self {
             Column::Array(array) => byte_len(array.dtype(), array.shape()),
+            Column::Ragged(rows) => rows.iter().map(|row| row.bytes().len()).sum(),
             Column::Bytes(rows) => rows.iter().map(Vec::len).sum(),
             Column::Text(rows) => rows.iter().map(String::len).sum(),
             Column::Objects(_) => 0,
@@ -59,6 +71,7 @@ impl Column {
     fn value(&self, row: usize) -> Result<Value> {
         Ok(match self {
             Column::Array(array) => Value::Array(array.row(row)?),
+            Column::Ragged(rows) => Value::Array(rows[row].share()?),
             Column::Bytes(rows) => Value::Bytes(Buffer::copy_of(&rows[row])?),
             Column::Text(rows) => Value::Text(rows[row].clone()),
             Column::Objects(rows) => Value::Object(rows[row].clone()),
@@ -99,7 +112,7 @@ impl Arrays {
                 Some(_) if schema.position(name).is_some() => {
                     return refuse(format!("two arrays are named {name:?}"));
                 }
-                Some(_) => schema.fields.push(column.field(name.clone())),
+                Some(_) => schema.fields.push(column.field(name.clone())?),
             }
         }
         let columns: Vec<Column> = named.into_iter().map(|(_, column)| column).collect();

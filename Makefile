@@ -1,0 +1,64 @@
+# Every target sets up what it needs in .venv. Only Rust, a C compiler and Python 3.11+ must exist.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export VIRTUAL_ENV := $(CURDIR)/$(VENV)
+export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
+data = $(if $(DATA),"$(DATA)")
+
+.PHONY: demo test lint bench peers develop develop-release generate format wheel clean
+.NOTPARALLEL:
+
+demo: develop $(VENV)/has-demo
+	$(BIN)/python examples/demo.py $(data)
+
+test: lint develop
+	cargo test --locked --profile quick --workspace --exclude feedline-python
+	$(BIN)/pytest
+
+lint: $(VENV)/has-test
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+# Runs beside whichever peers are installed; `make peers` installs them all.
+bench: develop-release $(VENV)/has-bench
+	$(BIN)/python benches/run.py $(data) $(ARGS)
+
+peers: $(VENV)/has-peers
+
+develop: $(VENV)/has-build
+	$(BIN)/maturin develop --locked --profile quick
+
+develop-release: $(VENV)/has-build
+	$(BIN)/maturin develop --locked --release
+
+generate: develop $(VENV)/has-test
+	$(BIN)/python tools/generate_ops.py
+
+format: $(VENV)/has-test
+	cargo fmt --all
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+wheel: $(VENV)/has-build
+	$(BIN)/maturin build --locked --release --out dist
+
+clean:
+	rm -rf target dist $(VENV) python/feedline/*.so
+
+$(VENV)/ready:
+	@command -v cargo >/dev/null || { echo "Rust is missing: see https://rustup.rs"; exit 2; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(PYTHON) is older than 3.11: run make PYTHON=/path/to/a/newer/python"; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	@touch $@
+
+# A dependency group of pyproject.toml.
+$(VENV)/has-%: pyproject.toml $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --group build --group $*
+	@touch $@

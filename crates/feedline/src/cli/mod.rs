@@ -1,0 +1,65 @@
+//! The command line, which the Rust binary and the wheel's script share.
+
+mod inspect;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+
+const FINE: u8 = 0;
+const PROBLEMS_IN_DATA: u8 = 1;
+const COULD_NOT_RUN: u8 = 2;
+
+/// Look at training data.
+///
+/// Exits with 0 if all is fine, 1 if the data has problems, and 2 if the command could not run.
+#[derive(Parser)]
+#[command(name = "feedline", bin_name = "feedline", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON instead of text
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show a dataset's format, count, schema, size and classes
+    Inspect(inspect::Arguments),
+}
+
+/// Runs the command in `arguments`, the first of which is the program, and gives its exit code.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let Arguments { command: Command::Inspect(inspect), json } =
+        match Arguments::try_parse_from(arguments) {
+            Ok(arguments) => arguments,
+            Err(error) => {
+                let _ = error.print();
+                return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
+            }
+        };
+    match inspect::run(inspect) {
+        Ok(report) => {
+            print(if json {
+                format!("{:#}", serde_json::json!(report))
+            } else {
+                report.to_string()
+            });
+            if report.has_problems() { PROBLEMS_IN_DATA } else { FINE }
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            if json {
+                print(serde_json::json!({"error": error.to_string()}).to_string());
+            }
+            COULD_NOT_RUN
+        }
+    }
+}
+
+/// Unlike `println!`, this does not panic when the reader has left, as `head` does.
+fn print(text: String) {
+    let _ = writeln!(io::stdout(), "{}", text.trim_end());
+}

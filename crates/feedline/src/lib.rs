@@ -1,0 +1,92 @@
+//! A training-data loader: every sample once, reproducible, resumable, and fast.
+//!
+//! ```no_run
+//! use feedline::{Loader, LoaderOptions, recipes};
+//!
+//! let data = feedline::open("imagenet/train")?.map(recipes::imagenet_train(224))?;
+//! let mut options = LoaderOptions::new(256);
+//! options.shuffle = true;
+//! let mut loader = Loader::new(&data, &options)?;
+//! for batch in &mut loader {
+//!     let batch = batch?;
+//!     let pixels: &[f32] = batch.array("image").and_then(|image| image.as_slice()).unwrap();
+//!     println!("{} samples, {} numbers", batch.rows(), pixels.len());
+//! }
+//! # Ok::<(), feedline::Error>(())
+//! ```
+
+#[doc(hidden)]
+pub mod cli;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use feedline_core::{
+    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Result, Sample,
+    SampleError, Schema, Step, Summary, Value,
+};
+pub use feedline_engine::{
+    Batch, Batches, Dataset, Grouping, Loader, LoaderOptions, MemoryStats, OnError, SplitOptions,
+    StageStats, Stats, Values,
+};
+pub use feedline_io::{Column, Format, OpenOptions, Progress};
+pub use feedline_ops::recipes;
+pub use feedline_plan::{Last, State};
+
+/// Native ops. Each converts into a [`Step`] with `.into()`.
+pub mod ops {
+    pub use feedline_ops::{
+        Cast, CastType, CenterCrop, ColorMode, DecodeImage, FloatType, Layout, Normalize,
+        OneOrMany, PaddingMode, RandomCrop, RandomHorizontalFlip, RandomResizedCrop,
+        RandomVerticalFlip, Resize,
+    };
+}
+
+/// Opens the image folder or IDX file at `path`.
+pub fn open(path: impl AsRef<Path>) -> Result<Dataset> {
+    open_with(path, &OpenOptions::default())
+}
+
+/// Opens the data at `path`, with options for its format.
+pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
+    Dataset::from_source(feedline_io::open(path.as_ref(), options)?)
+}
+
+/// A dataset of named columns of equal length.
+///
+/// ```
+/// use feedline::Array;
+///
+/// let points = Array::from_vec(vec![0.0f32; 20], &[10, 2])?;
+/// let data = feedline::from_arrays([("point", points.into())])?;
+/// assert_eq!(data.len(), 10);
+/// # Ok::<(), feedline::Error>(())
+/// ```
+pub fn from_arrays<'a>(columns: impl IntoIterator<Item = (&'a str, Column)>) -> Result<Dataset> {
+    let columns = columns.into_iter().map(|(name, column)| (name.into(), column)).collect();
+    Dataset::from_source(feedline_io::from_columns(columns)?)
+}
+
+/// A step that runs `function` on each sample, on the worker threads.
+///
+/// For reproducible batches, take all randomness from [`Call::seed`].
+pub fn step_fn<F>(name: &str, function: F) -> Step
+where
+    F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync + 'static,
+{
+    struct Named<F>(String, F);
+
+    impl<F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync> feedline_core::Callable
+        for Named<F>
+    {
+        fn name(&self) -> &str {
+            &self.0
+        }
+
+        fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {
+            (self.1)(sample, call)
+        }
+    }
+
+    Step::Callable(Arc::new(Named(name.to_owned(), function)))
+}

@@ -1,0 +1,168 @@
+//! The native half of `feedline.Dataset`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use feedline::{Error, Grouping, OpenOptions, Schema, SplitOptions, Step};
+use numpy::PyReadonlyArray1;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use serde_json::json;
+
+use crate::callable::PythonCallable;
+use crate::errors::OrRaise;
+use crate::from_python;
+use crate::to_python::Output;
+use crate::waiting::interruptibly;
+
+pub fn make_op(name: &str, params: &str) -> feedline::Result<Step> {
+    let params = serde_json::from_str(params)
+        .map_err(|error| Error::Argument(format!("{name}: {error}")))?;
+    feedline_ops::registry::make(name, params)
+}
+
+#[derive(FromPyObject)]
+enum GroupingArgument {
+    Field(String),
+    Values(Vec<String>),
+}
+
+impl From<GroupingArgument> for Grouping {
+    fn from(argument: GroupingArgument) -> Self {
+        match argument {
+            GroupingArgument::Field(name) => Grouping::Field(name),
+            GroupingArgument::Values(values) => Grouping::Values(values),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "feedline._native")]
+pub struct Dataset(pub feedline::Dataset);
+
+#[pymethods]
+impl Dataset {
+    #[staticmethod]
+    fn open(
+        py: Python<'_>,
+        path: PathBuf,
+        format: Option<&str>,
+        classes: Option<Vec<String>>,
+        extensions: Option<Vec<String>>,
+        labels: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let mut options = OpenOptions::default();
+        options.format = format.map(str::parse).transpose().or_raise(py)?;
+        (options.classes, options.extensions, options.labels) = (classes, extensions, labels);
+        let progress = options.progress.clone();
+        let opened = interruptibly(py, move || feedline::open_with(path, &options));
+        progress.cancel();
+        opened.map(Self)
+    }
+
+    #[staticmethod]
+    fn from_arrays(py: Python<'_>, arrays: Vec<(String, Bound<'_, PyAny>)>) -> PyResult<Self> {
+        let columns =
+            arrays.iter().map(|(name, array)| Ok((name.as_str(), from_python::column(array)?)));
+        feedline::from_arrays(columns.collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
+    }
+
+    #[staticmethod]
+    fn concat(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
+        let parts: Vec<_> = parts.iter().map(|part| part.get().0.clone()).collect();
+        feedline::Dataset::concat(&parts).or_raise(py).map(Self)
+    }
+
+    /// Each step is an op's name and JSON parameters, or a callback.
+    fn map(&self, py: Python<'_>, steps: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
+        let step = |step: &Bound<'_, PyAny>| match step.extract::<(String, String)>() {
+            Ok((name, params)) => make_op(&name, &params).or_raise(py),
+            Err(_) => Ok(Step::Callable(Arc::new(PythonCallable::new(step)?))),
+        };
+        self.0.map(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
+    }
+
+    fn rename(&self, py: Python<'_>, names: Vec<(String, String)>) -> PyResult<Self> {
+        let names: Vec<_> = names.iter().map(|(old, new)| (old.as_str(), new.as_str())).collect();
+        self.0.rename(&names).or_raise(py).map(Self)
+    }
+
+    fn select(&self, py: Python<'_>, indices: PyReadonlyArray1<'_, u64>) -> PyResult<Self> {
+        let (dataset, indices) = (self.0.clone(), indices.as_array().to_vec());
+        interruptibly(py, move || dataset.select(indices)).map(Self)
+    }
+
+    fn split(
+        &self,
+        py: Python<'_>,
+        fractions: Vec<f64>,
+        seed: u64,
+        stratify: Option<GroupingArgument>,
+        group: Option<GroupingArgument>,
+    ) -> PyResult<Vec<Self>> {
+        let (dataset, mut options) = (self.0.clone(), SplitOptions::default());
+        (options.seed, options.stratify, options.group) =
+            (seed, stratify.map(Into::into), group.map(Into::into));
+        let parts = interruptibly(py, move || dataset.split(&fractions, &options))?;
+        Ok(parts.into_iter().map(Self).collect())
+    }
+
+    fn len(&self) -> u64 {
+        self.0.len()
+    }
+
+    fn key(&self, py: Python<'_>, index: u64) -> PyResult<String> {
+        self.0.key(index).or_raise(py)
+    }
+
+    /// The sample for a seed and an epoch, or with fresh draws.
+    fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        index: u64,
+        draws: Option<(u64, u64)>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let sample = py.detach(|| match draws {
+            Some((seed, epoch)) => self.0.sample(index, seed, epoch),
+            None => self.0.get(index),
+        });
+        Output::numpy(py)?.sample(sample.or_raise(py)?)
+    }
+
+    /// The fields as JSON. With `probe`, what a callable hides is read off the first sample.
+    fn schema(&self, py: Python<'_>, probe: bool) -> PyResult<String> {
+        let mut schema = self.0.schema().clone();
+        if probe && schema.open && !self.0.is_empty() {
+            schema = Schema::of(&py.detach(|| self.0.sample(0, 0, 0)).or_raise(py)?);
+        }
+        let fields = schema
+            .fields
+            .iter()
+            .map(|field| json!([&*field.name, field.kind, field.dtype, field.shape]));
+        Ok(fields.collect::<serde_json::Value>().to_string())
+    }
+
+    fn classes(&self) -> Option<&[String]> {
+        self.0.classes()
+    }
+
+    /// What the sources passed over or found odd.
+    fn notes(&self) -> Vec<String> {
+        let notes = self.0.sources().flat_map(|source| {
+            source
+                .notes
+                .iter()
+                .chain(&source.problems)
+                .map(|note| format!("{}: {note}", source.location))
+        });
+        notes.collect()
+    }
+
+    fn fingerprint(&self) -> [u64; 4] {
+        let fingerprint = self.0.fingerprint();
+        [self.0.len(), fingerprint.keys, fingerprint.sizes, fingerprint.selection]
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

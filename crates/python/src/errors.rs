@@ -1,0 +1,41 @@
+//! Engine errors as the exceptions of `feedline._errors`.
+
+use feedline::{Error, SampleError};
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+pub trait OrRaise<T> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for feedline::Result<T> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T> {
+        self.map_err(|error| exception(py, error).unwrap_or_else(|failure| failure))
+    }
+}
+
+fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
+    let class = match &error {
+        Error::Argument(_) => "ArgumentError",
+        Error::NotFound(_) => "NotFoundError",
+        Error::Source(_) => "SourceError",
+        Error::State(_) => "StateError",
+        Error::Sample(error) => return sample_exception(py, error),
+        _ => "Error",
+    };
+    let errors = py.import("feedline._errors")?;
+    Ok(PyErr::from_value(errors.call_method1(class, (error.to_string(),))?))
+}
+
+fn sample_exception(py: Python<'_>, error: &SampleError) -> PyResult<PyErr> {
+    let cause = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>());
+    // KeyboardInterrupt and SystemExit say nothing about the sample.
+    if let Some(cause) = cause.filter(|cause| !cause.is_instance_of::<PyException>(py)) {
+        return Ok(cause.clone_ref(py));
+    }
+    let arguments = (error.to_string(), &error.key, error.index, &error.op);
+    let exception =
+        PyErr::from_value(py.import("feedline._errors")?.call_method1("SampleError", arguments)?);
+    exception.set_cause(py, cause.map(|cause| cause.clone_ref(py)));
+    Ok(exception)
+}

@@ -1,0 +1,116 @@
+//! Python objects as values. `feedline._values` has made tensors and images NumPy arrays by now.
+
+use std::sync::Arc;
+
+use feedline::{Array, Buffer, Column, DType, Sample, Value};
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
+
+use crate::errors::OrRaise;
+use crate::to_python::descriptor;
+
+/// A NumPy array's memory, kept alive by a reference to the array.
+struct Borrowed {
+    _array: Py<PyUntypedArray>,
+    data: *const u8,
+    len: usize,
+}
+
+// SAFETY: the memory is only read, and belongs to no thread.
+unsafe impl Send for Borrowed {}
+// SAFETY: as above.
+unsafe impl Sync for Borrowed {}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: the array is contiguous, and NumPy neither frees nor resizes one that is
+        // referenced. `from_arrays` asks its caller not to write to it.
+        unsafe { std::slice::from_raw_parts(self.data, self.len) }
+    }
+}
+
+/// `object` without a copy, if it is a contiguous array of numbers or a `Bfloat16` around one.
+fn borrow_array(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
+    let py = object.py();
+    if let Ok(array) = object.cast_exact::<PyUntypedArray>() {
+        for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16) {
+            if array.dtype().is_equiv_to(&descriptor(py, dtype)?) {
+                return borrow_as(array, dtype);
+            }
+        }
+    } else if object.get_type().is(bfloat16_class(py)?) {
+        return borrow_as(object.getattr("bits")?.cast()?, DType::BF16);
+    }
+    Ok(None)
+}
+
+fn bfloat16_class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static CLASS: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+    CLASS.import(py, "feedline._values", "Bfloat16")
+}
+
+fn borrow_as(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyResult<Option<Array>> {
+    if !array.is_c_contiguous() {
+        return Ok(None);
+    }
+    // SAFETY: `array` is a live NumPy array, whose data pointer is only read.
+    let data = unsafe { (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }
+        .cast_const()
+        .cast();
+    let len = array.len() * array.dtype().itemsize();
+    let memory = Arc::new(Borrowed { _array: array.clone().unbind(), data, len });
+    Array::from_shared(dtype, array.shape(), memory).map(Some).or_raise(array.py())
+}
+
+/// A callable's result. With `opaque`, every value stays the Python object that it is.
+pub fn sample(fields: &Bound<'_, PyDict>, opaque: bool) -> PyResult<Sample> {
+    let field = |(name, object): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
+        let value = if opaque { None } else { native_value(&object)? };
+        let value = value.unwrap_or_else(|| Value::Object(Arc::new(object.unbind())));
+        Ok((name.extract::<&str>()?.into(), value))
+    };
+    fields.iter().map(field).collect()
+}
+
+/// An array is copied, since the callable may write to it again for its next sample.
+fn native_value(object: &Bound<'_, PyAny>) -> PyResult<Option<Value>> {
+    let scalar = |dtype, bytes: &[u8]| {
+        Buffer::copy_of(bytes).map(|buffer| Value::Array(Array::from_buffer(dtype, &[], buffer)))
+    };
+    let value = if let Ok(flag) = object.cast::<PyBool>() {
+        Some(scalar(DType::Bool, &[flag.is_true().into()]))
+    } else if let Ok(integer) = object.cast::<PyInt>() {
+        integer.extract::<i64>().ok().map(|integer| scalar(DType::I64, &integer.to_ne_bytes()))
+    } else if let Ok(float) = object.cast::<PyFloat>() {
+        Some(scalar(DType::F64, &float.value().to_ne_bytes()))
+    } else if let Ok(bytes) = object.cast::<PyBytes>() {
+        Some(Buffer::copy_of(bytes.as_bytes()).map(Value::Bytes))
+    } else if let Ok(text) = object.cast::<PyString>() {
+        text.to_str().ok().map(|text| Ok(Value::Text(text.to_owned())))
+    } else {
+        borrow_array(object)?.map(|array| array.view().to_array().map(Value::Array))
+    };
+    value.transpose().or_raise(object.py())
+}
+
+/// One argument of `from_arrays`: an array, or a list with a value for each row.
+pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
+    if let Some(array) = borrow_array(object)? {
+        return Ok(Column::Array(array));
+    }
+    let rows: Vec<Bound<'_, PyAny>> = object.extract()?;
+    let bytes = |row: &Bound<'_, PyAny>| Some(row.cast::<PyBytes>().ok()?.as_bytes().to_vec());
+    Ok(if let Some(texts) = rows.iter().map(|row| row.extract().ok()).collect() {
+        Column::Text(texts)
+    } else if let Some(bytes) = rows.iter().map(bytes).collect() {
+        Column::Bytes(bytes)
+    } else if let Some(arrays) = rows.iter().map(borrow_array).collect::<PyResult<_>>()? {
+        Column::Ragged(arrays)
+    } else {
+        Column::Objects(rows.into_iter().map(|row| Arc::new(row.unbind()) as _).collect())
+    })
+}

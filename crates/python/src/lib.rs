@@ -1,0 +1,70 @@
+//! `feedline._native`: the engine as the Python package sees it. None of this is public API.
+
+mod callable;
+mod dataset;
+mod errors;
+mod from_python;
+mod loader;
+mod to_python;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use feedline::{Step, recipes};
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::callable::{forget_hosted_threads, wait_for_hosted_threads};
+    #[pymodule_export]
+    use super::dataset::Dataset;
+    use super::errors::OrRaise;
+    #[pymodule_export]
+    use super::loader::Loader;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Every op's name, JSON schema and defaults.
+    #[pyfunction]
+    fn describe_ops() -> String {
+        feedline_ops::registry::describe_all().to_string()
+    }
+
+    /// Raises if the parameters are wrong.
+    #[pyfunction]
+    fn check_op(py: Python<'_>, name: &str, params: &str) -> PyResult<()> {
+        super::dataset::make_op(name, params).or_raise(py).map(drop)
+    }
+
+    #[pyfunction]
+    fn imagenet_train(size: u32) -> Vec<(&'static str, String)> {
+        specs(recipes::imagenet_train(size))
+    }
+
+    #[pyfunction]
+    fn imagenet_eval(size: u32) -> Vec<(&'static str, String)> {
+        specs(recipes::imagenet_eval(size))
+    }
+
+    fn specs(steps: Vec<Step>) -> Vec<(&'static str, String)> {
+        let spec = |step| match step {
+            Step::Op(op) => (op.name(), op.params().to_string()),
+            other => unreachable!("a recipe holds only ops, not {other:?}"),
+        };
+        steps.into_iter().map(spec).collect()
+    }
+
+    #[pyfunction]
+    fn parse_bytes(py: Python<'_>, name: &str, text: &str) -> PyResult<u64> {
+        feedline_core::units::parse_bytes(text).map_err(|error| error.about(name)).or_raise(py)
+    }
+
+    #[pyfunction]
+    fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| feedline::cli::run(arguments))
+    }
+}

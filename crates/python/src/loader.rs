@@ -1,0 +1,126 @@
+//! The native half of `feedline.Loader`.
+//!
+//! The loader is borrowed only while the GIL is held and never while waiting. So other threads
+//! can read its state meanwhile, and a fork cannot catch it half changed.
+
+use feedline::{Error, LoaderOptions, State};
+use feedline_engine::{Notice, Pass, Poll};
+use pyo3::prelude::*;
+
+use crate::dataset::Dataset;
+use crate::errors::OrRaise;
+use crate::to_python::{BatchParts, Output};
+use crate::waiting::{SLICE, until};
+
+#[pyclass(frozen, name = "Pass", module = "feedline._native")]
+pub struct PassHandle(Pass);
+
+#[pyclass(module = "feedline._native")]
+pub struct Loader(feedline::Loader);
+
+#[pymethods]
+impl Loader {
+    #[new]
+    fn new(py: Python<'_>, dataset: &Dataset, options: &str) -> PyResult<Self> {
+        let options = serde_json::from_str::<LoaderOptions>(options)
+            .map_err(|e| Error::Argument(e.to_string()));
+        options
+            .and_then(|options| feedline::Loader::new(&dataset.0, &options))
+            .or_raise(py)
+            .map(Self)
+    }
+
+    fn begin(&mut self, py: Python<'_>) -> PyResult<PassHandle> {
+        self.0.begin().or_raise(py).map(PassHandle)
+    }
+
+    /// The next batch, or `None` when the pass is over.
+    fn next<'py>(
+        this: &Bound<'py, Self>,
+        pass: &PassHandle,
+        output: Output<'py>,
+    ) -> PyResult<Option<BatchParts<'py>>> {
+        let py = this.py();
+        loop {
+            let poll = this.try_borrow_mut()?.0.poll(pass.0);
+            match poll.or_raise(py)? {
+                Poll::Ready(batch) => return output.batch(batch).map(Some),
+                Poll::Pending(waiter) => py.detach(move || waiter.wait(SLICE)),
+                Poll::Ended => return Ok(None),
+            }
+            py.check_signals()?;
+        }
+    }
+
+    /// The batch, and the messages of its replaced samples.
+    fn batch_at<'py>(
+        this: &Bound<'py, Self>,
+        step: u64,
+        epoch: u64,
+        output: Output<'py>,
+    ) -> PyResult<(BatchParts<'py>, Vec<String>)> {
+        let py = this.py();
+        let lookup = this.try_borrow()?.0.look_up(step, epoch);
+        let lookup = lookup.or_raise(py)?;
+        let batch = until(py, || lookup.wait(SLICE))?.or_raise(py)?;
+        let replaced = batch.replaced.iter().map(|error| format!("replaced: {error}")).collect();
+        Ok((output.batch(batch)?, replaced))
+    }
+
+    /// Each message, and whether it is about the data rather than the use of the loader.
+    fn take_notices(&mut self) -> Vec<(String, bool)> {
+        let notice = |notice| match notice {
+            Notice::Data(message) => (message, true),
+            Notice::Usage(message) => (message, false),
+        };
+        self.0.take_notices().into_iter().map(notice).collect()
+    }
+
+    fn steps(&self) -> u64 {
+        self.0.steps()
+    }
+
+    fn steps_left(&self, pass: &PassHandle) -> u64 {
+        self.0.steps_left(pass.0)
+    }
+
+    fn rank(&self) -> u64 {
+        self.0.rank()
+    }
+
+    fn world_size(&self) -> u64 {
+        self.0.world_size()
+    }
+
+    fn epoch(&self) -> u64 {
+        self.0.epoch()
+    }
+
+    fn set_epoch(&mut self, epoch: u64) {
+        self.0.set_epoch(epoch);
+    }
+
+    fn state(&self) -> String {
+        self.0.state().to_json()
+    }
+
+    fn load_state(&mut self, py: Python<'_>, state: &str) -> PyResult<()> {
+        State::from_json(state).and_then(|state| self.0.load_state(&state)).or_raise(py)
+    }
+
+    fn stats(&self) -> String {
+        serde_json::json!(self.0.stats()).to_string()
+    }
+
+    fn explain(&self) -> String {
+        self.0.explain()
+    }
+
+    fn close(&mut self) {
+        self.0.close();
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

@@ -1,0 +1,150 @@
+//! Values as Python objects. Memory that nothing else can see is handed over, not copied.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use feedline::{Array, Batch, Buffer, DType, Sample, Value, Values};
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
+use numpy::{PyArray1, PyArrayDescr, PyArrayDescrMethods};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
+
+use crate::errors::OrRaise;
+
+/// The base object of an array. The buffer goes back to its pool when the last view is gone.
+#[pyclass(frozen, module = "feedline._native")]
+struct Memory {
+    _buffer: Buffer,
+}
+
+/// A batch's fields, indices and validity.
+pub type BatchParts<'py> = (Bound<'py, PyDict>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+
+/// The Python functions that turn NumPy arrays into what the user asked for.
+#[derive(FromPyObject)]
+pub struct Output<'py> {
+    /// `None` for NumPy itself.
+    wrap: Option<Bound<'py, PyAny>>,
+    /// Takes the bits as int16, since NumPy has no bfloat16 of its own.
+    wrap_bfloat16: Bound<'py, PyAny>,
+}
+
+impl<'py> Output<'py> {
+    pub fn numpy(py: Python<'py>) -> PyResult<Self> {
+        static NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        NUMPY.import(py, "feedline._output", "NUMPY")?.extract()
+    }
+
+    fn py(&self) -> Python<'py> {
+        self.wrap_bfloat16.py()
+    }
+
+    pub fn sample(&self, sample: Sample) -> PyResult<Bound<'py, PyDict>> {
+        let fields = PyDict::new(self.py());
+        for (name, value) in sample {
+            fields.set_item(&*name, self.value(value)?)?;
+        }
+        Ok(fields)
+    }
+
+    pub fn batch(&self, batch: Batch) -> PyResult<BatchParts<'py>> {
+        let (py, fields) = (self.py(), PyDict::new(self.py()));
+        for (name, values) in batch.fields {
+            let values = match values {
+                Values::Stacked(array) => self.array(array)?,
+                Values::List(list) => {
+                    let items: PyResult<Vec<_>> =
+                        list.into_iter().map(|value| self.value(value)).collect();
+                    PyList::new(py, items?)?.into_any()
+                }
+                other => unreachable!("{other:?} has no Python form"),
+            };
+            fields.set_item(&*name, values)?;
+        }
+        let indices = batch.indices.into_iter().map(|index| index as i64).collect();
+        let indices = self.wrapped(PyArray1::from_vec(py, indices).into_any())?;
+        Ok((fields, indices, self.wrapped(PyArray1::from_vec(py, batch.valid).into_any())?))
+    }
+
+    fn value(&self, value: Value) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.py();
+        match value {
+            Value::Array(array) if array.shape().is_empty() => self.scalar(array),
+            Value::Array(array) => self.array(array),
+            Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+            Value::Text(text) => text.into_bound_py_any(py),
+            Value::Object(object) => object.downcast_ref::<Py<PyAny>>().into_bound_py_any(py),
+            other => unreachable!("{other:?} has no Python form"),
+        }
+    }
+
+    /// Python's own types where they lose nothing on the way back, and NumPy's otherwise.
+    fn scalar(&self, array: Array) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.py();
+        match (array.as_slice::<i64>(), array.as_slice::<f64>(), array.dtype()) {
+            (Some(integer), ..) => integer[0].into_bound_py_any(py),
+            (_, Some(float), _) => float[0].into_bound_py_any(py),
+            (.., DType::Bool) => (array.bytes()[0] != 0).into_bound_py_any(py),
+            _ => self.array(array)?.get_item(PyTuple::empty(py)),
+        }
+    }
+
+    fn array(&self, array: Array) -> PyResult<Bound<'py, PyAny>> {
+        let is_bfloat16 = array.dtype() == DType::BF16;
+        let array = ndarray(self.py(), array)?;
+        if is_bfloat16 { self.wrap_bfloat16.call1((array,)) } else { self.wrapped(array) }
+    }
+
+    fn wrapped(&self, array: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        match &self.wrap {
+            Some(wrap) => wrap.call1((array,)),
+            None => Ok(array),
+        }
+    }
+}
+
+/// NumPy's description of `dtype`, with int16 standing for bfloat16.
+pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
+    static ALL: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
+    let all = ALL.get_or_try_init(py, || {
+        let stored =
+            DType::ALL.iter().map(|&dtype| if dtype == DType::BF16 { DType::I16 } else { dtype });
+        stored
+            .map(|dtype| Ok(PyArrayDescr::new(py, dtype.name())?.unbind()))
+            .collect::<PyResult<_>>()
+    })?;
+    Ok(all[dtype as usize].bind(py).clone())
+}
+
+/// A writable array. A source's own memory is copied, so that no write can reach the dataset.
+fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
+    let descriptor = descriptor(py, array.dtype())?;
+    let mut shape: Vec<npy_intp> = array.shape().iter().map(|&dim| dim as npy_intp).collect();
+    let mut buffer =
+        array.try_into_buffer().or_else(|shared| Buffer::copy_of(shared.bytes())).or_raise(py)?;
+    let data = buffer.as_mut_ptr();
+    let owner = Bound::new(py, Memory { _buffer: buffer })?;
+    // SAFETY: `data` is aligned and long enough for the type and shape, as every Array's is, and
+    // stays put until `owner`, which becomes the array's base, is dropped. Both NumPy calls take
+    // over the reference that they are given.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            descriptor.into_dtype_ptr(),
+            shape.len() as c_int,
+            shape.as_mut_ptr(),
+            ptr::null_mut(),
+            data.cast(),
+            NPY_ARRAY_WRITEABLE,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Waiting without the GIL, in slices short enough for Ctrl-C.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use feedline::Error;
+use pyo3::prelude::*;
+
+use crate::errors::OrRaise;
+
+pub const SLICE: Duration = Duration::from_millis(50);
+
+/// Calls `attempt` without the GIL until it gives something, or a signal handler raises.
+pub fn until<T: Send>(
+    py: Python<'_>,
+    mut attempt: impl FnMut() -> Option<T> + Send,
+) -> PyResult<T> {
+    loop {
+        if let Some(result) = py.detach(&mut attempt) {
+            return Ok(result);
+        }
+        py.check_signals()?;
+    }
+}
+
+/// Runs `work` on a thread of its own. If a signal handler raises, the thread is left to finish.
+pub fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> feedline::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new().name("feedline-task".into()).spawn(move || drop(sender.send(work())))?;
+    let result = until(py, move || match receiver.recv_timeout(SLICE) {
+        Ok(result) => Some(result),
+        Err(RecvTimeoutError::Timeout) => None,
+        Err(RecvTimeoutError::Disconnected) => {
+            Some(Err(Error::Stopped("the task panicked".into())))
+        }
+    })?;
+    result.or_raise(py)
+}

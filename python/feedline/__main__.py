@@ -1,0 +1,16 @@
+"""The `feedline` command."""
+
+import signal
+import sys
+
+from feedline import _native
+
+
+def main() -> None:
+    # The command runs in Rust, where Python's own handler would never get its turn.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(_native.run_command(sys.argv))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Python callables as steps, and the random generator that they draw from."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline._errors import ArgumentError, Error
+from feedline._values import native_form
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+class _Running(threading.local):
+    # The running callable's seed, until it first asks for the generator.
+    draws: int | np.random.Generator | None = None
+
+
+_running = _Running()
+
+
+def rng() -> np.random.Generator:
+    """The generator for the sample that the calling step is working on.
+
+    It is keyed by the loader's seed, the epoch, the sample and the step, so a callable that takes
+    all its randomness from it gives the same result on any worker, rank or resumed run.
+    """
+    if _running.draws is None:
+        raise Error("fl.rng() works only inside a callable given to map, and not under fl.pure")
+    if isinstance(_running.draws, int):
+        _running.draws = np.random.Generator(np.random.PCG64(_running.draws))
+    return _running.draws
+
+
+@dataclasses.dataclass(frozen=True)
+class Pure:
+    function: Transform
+    version: str | int | None
+
+    def __call__(self, sample: dict[str, Any]) -> Mapping[str, Any]:
+        return self.function(sample)
+
+
+def pure(fn: Transform, version: str | int | None = None) -> Transform:
+    """Declares that `fn` draws nothing, so adding it leaves the draws of later steps unchanged.
+
+    Args:
+        fn: A callable whose result depends on its sample alone.
+        version: Names this version of `fn`'s behaviour.
+    """
+    if not callable(fn):
+        raise ArgumentError(f"pure needs a callable, not {fn!r}")
+    return Pure(fn, version)
+
+
+class Callback:
+    """What the engine calls for a user's callable."""
+
+    def __init__(self, function: Transform) -> None:
+        self.function = function
+        self.random = not isinstance(function, Pure)
+        self.name = _name_of(function)
+
+    def __call__(self, sample: dict[str, Any], seed: int, feeds_callable: bool) -> Any:
+        # A callable may read another dataset, whose own callables then run on this thread.
+        outer, _running.draws = _running.draws, seed if self.random else None
+        try:
+            result: Any = self.function(sample)
+        finally:
+            _running.draws = outer
+        if not isinstance(result, Mapping):
+            return result  # The engine reports it, as an error that no stand-in can hide.
+        if feeds_callable:
+            return dict(result)
+        return {name: native_form(value) for name, value in result.items()}
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, Pure):
+        return _name_of(function.function)
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__))

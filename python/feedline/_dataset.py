@@ -1,0 +1,201 @@
+"""The immutable, lazy dataset."""
+
+import dataclasses
+import json
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline import _checks, _native
+from feedline._callables import Callback, Transform
+from feedline._errors import ArgumentError, SourceError
+from feedline._op import Op, spec
+
+Step = Op | Transform
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """What is known of one field.
+
+    Attributes:
+        kind: `"encoded_image"`, `"image"`, `"array"`, `"bytes"`, `"text"` or `"object"`.
+        dtype: The name of an image's or array's element type.
+        shape: Its dimensions, with None for one that varies among samples.
+    """
+
+    kind: str
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+
+
+class Dataset:
+    """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
+
+    Get one from `feedline.open`, `feedline.from_arrays` or `feedline.concat`.
+    """
+
+    def __init__(self, native: _native.Dataset, make: Callable[..., "Dataset"], *args: Any) -> None:
+        if not isinstance(native, _native.Dataset):
+            raise ArgumentError("make a Dataset with feedline.open or feedline.from_arrays")
+        self._native = native
+        # How to make it again. This also keeps alive the callbacks of the datasets it came from.
+        self._recipe = (make, args)
+        self._callbacks: list[Callback] = []
+
+    def __len__(self) -> int:
+        return self._native.len()
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> "dict[str, Any] | Dataset":
+        """The sample, with fresh random draws. A slice gives a dataset."""
+        if isinstance(index, slice):
+            return self.select(index)
+        return self._native.sample(_checks.position("index", index, len(self)), None)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
+        """The sample exactly as a loader with `seed` gives it in `epoch`."""
+        draws = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
+        return self._native.sample(_checks.position("index", index, len(self)), draws)
+
+    def key(self, index: SupportsIndex) -> str:
+        """A name for the sample that survives moving the data: a relative path, or a row number."""
+        return self._native.key(_checks.position("index", index, len(self)))
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        """The fields by name. After a Python callable, they are read off the first sample."""
+        return {
+            name: Field(kind, dtype, None if shape is None else tuple(shape))
+            for name, kind, dtype, shape in json.loads(self._native.schema(True))
+        }
+
+    @property
+    def classes(self) -> list[str] | None:
+        """An image folder's class names, by label. None if there are none."""
+        return self._native.classes()
+
+    def map(self, *steps: Step | Sequence[Step]) -> "Dataset":
+        """The dataset with `steps` applied to every sample, in order.
+
+        Args:
+            steps: Native ops, callables that take and return a dict of fields, or lists of those,
+                such as a recipe. Callables run on several threads at once.
+        """
+        flat = list(_flatten(steps))
+        native_steps = [spec(step) if isinstance(step, Op) else Callback(step) for step in flat]
+        mapped = Dataset(self._native.map(native_steps), Dataset.map, self, flat)
+        mapped._callbacks = [step for step in native_steps if isinstance(step, Callback)]
+        return mapped
+
+    def rename(self, names: Mapping[str, str]) -> "Dataset":
+        """The dataset with fields renamed, given as `{old: new}`."""
+        if not isinstance(names, Mapping):
+            raise ArgumentError(f"rename needs a dict such as {{'old': 'new'}}, not {names!r}")
+        _checks.strings("the names", [*names, *names.values()])
+        return Dataset(self._native.rename(list(names.items())), Dataset.rename, self, dict(names))
+
+    def select(self, indices: ArrayLike | Iterable[int] | slice) -> "Dataset":
+        """The samples at `indices`, in that order. A repeated sample gets its own random draws.
+
+        Args:
+            indices: Integers, a slice, or a boolean mask as long as the dataset.
+        """
+        rows = _rows(indices, len(self))
+        return Dataset(self._native.select(rows), Dataset.select, self, rows)
+
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        seed: int = 0,
+        stratify: str | Iterable[Any] | None = None,
+        group: str | Iterable[Any] | None = None,
+    ) -> dict[str, "Dataset"]:
+        """Divides the samples into named parts, such as `{"train": 0.9, "val": 0.1}`.
+
+        A sample's part depends only on the seed and a hash of its key, so it stays when the
+        dataset grows; the sizes are as near the fractions as chance allows.
+
+        Args:
+            fractions: Each part's share. They must add up to 1.
+            seed: Selects one of the possible splits.
+            stratify: A field's name, or a value for each sample. Each value's samples are divided
+                in the given proportions, to within one. Such a split changes as the data grows.
+            group: A field's name, or a value for each sample. Samples with one value stay together.
+        """
+        if not isinstance(fractions, Mapping) or not all(
+            isinstance(share, numbers.Real) for share in fractions.values()
+        ):
+            raise ArgumentError(
+                f"split needs a dict such as {{'train': 0.9, 'val': 0.1}}, not {fractions!r}"
+            )
+        shares = [float(share) for share in fractions.values()]
+        seed = _checks.whole_number("seed", seed)
+        args = (shares, seed, _grouping("stratify", stratify), _grouping("group", group))
+        parts = enumerate(zip(fractions, self._native.split(*args), strict=True))
+        return {name: Dataset(part, _split_part, self, args, at) for at, (name, part) in parts}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (*self._recipe, self._native.fingerprint())
+
+    def __repr__(self) -> str:
+        return repr(self._native)
+
+
+def _unpickle(make: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any) -> Dataset:
+    dataset = make(*args)
+    if dataset._native.fingerprint() != fingerprint:
+        raise SourceError("the data has changed since this dataset was pickled; open it again")
+    return dataset
+
+
+def _split_part(whole: Dataset, args: tuple[Any, ...], at: int) -> Dataset:
+    return Dataset(whole._native.split(*args)[at], _split_part, whole, args, at)
+
+
+def _flatten(steps: Iterable[Any]) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, list | tuple):
+            yield from _flatten(step)
+        elif isinstance(step, type) and issubclass(step, Op):
+            raise ArgumentError(f"map needs an op, not its class: write {step.__name__}(...)")
+        elif getattr(step, "__module__", None) == "feedline.recipes":
+            raise ArgumentError(f"map needs a recipe's ops: write {step.__name__}()")
+        elif isinstance(step, Op) or callable(step):
+            yield step
+        else:
+            raise ArgumentError(f"map takes ops, callables and lists of them, not {step!r}")
+
+
+def _rows(indices: Any, length: int) -> NDArray[np.uint64]:
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(length)).astype(np.uint64)
+    is_lazy = isinstance(indices, Iterable) and not hasattr(indices, "__array__")
+    rows = np.asarray(list(indices) if is_lazy else indices)
+    if rows.dtype == bool and rows.shape == (length,):
+        rows = np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise ArgumentError(
+            f"select needs a list of integers, a slice, or a mask of {length} booleans, "
+            f"not {rows.dtype} values of shape {rows.shape}"
+        )
+    for extreme in (rows.min(), rows.max()) if rows.size else ():
+        _checks.position("index", extreme, length)
+    return (rows.astype(np.int64) % max(length, 1)).view(np.uint64)
+
+
+def _grouping(name: str, by: Any) -> str | list[str] | None:
+    if by is None or isinstance(by, str):
+        return by
+    if not isinstance(by, Iterable):
+        raise ArgumentError(f"{name} must be a field's name or a value per sample, not {by!r}")
+    return [str(value) for value in (by.tolist() if hasattr(by, "tolist") else by)]

@@ -1,0 +1,258 @@
+"""The loader."""
+
+import json
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+
+from feedline import _checks, _lifetime, _native, _output
+from feedline._batch import Batch, register_pytree
+from feedline._dataset import Dataset
+from feedline._errors import ArgumentError, Error, StateError, log
+
+
+class Loader:
+    """Gives a dataset's samples in batches, prepared ahead on native threads.
+
+    Each `for` loop over it is one epoch. Over all ranks, an epoch delivers every sample once.
+
+    Args:
+        dataset: What to load.
+        batch_size: The samples in one rank's batch.
+        shuffle: Whether each epoch has its own random order. `"full"` means the same as True.
+        seed: Decides the order and every random draw. Give all ranks the same.
+        last: The final, short step: `"keep"` it, `"pad"` it with stand-ins, or `"drop"` it.
+        rank: By default from `torch.distributed` if it is up, or else from `RANK`.
+        world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
+        workers: Threads. `"auto"` is this rank's share of the cores; 0 uses the calling thread.
+        memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
+            rank's share of a quarter of the memory allowed.
+        on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
+        max_errors: The most samples that this rank may replace in an epoch before it raises.
+        output: The library whose arrays the batches hold. Neither needs a copy.
+        valid_field: The name of an extra field that holds `batch.valid`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool | Literal["full"] = False,
+        seed: int = 0,
+        last: Literal["keep", "pad", "drop"] = "keep",
+        rank: int | None = None,
+        world_size: int | None = None,
+        workers: int | Literal["auto"] = "auto",
+        memory: int | str = "auto",
+        on_error: Literal["raise", "replace"] = "raise",
+        max_errors: int | None = None,
+        output: Literal["numpy", "torch"] = "numpy",
+        valid_field: str | None = None,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise ArgumentError(
+                f"Loader needs a dataset from feedline.open or feedline.from_arrays, "
+                f"not {type(dataset).__name__}"
+            )
+        if not isinstance(shuffle, bool | np.bool_) and shuffle != "full":
+            raise ArgumentError(f"shuffle must be True, False or 'full', not {shuffle!r}")
+        rank, world_size = _with_torch_defaults(rank, world_size)
+        options = {
+            "batch_size": _checks.whole_number("batch_size", batch_size),
+            "shuffle": bool(shuffle),
+            "seed": _checks.whole_number("seed", seed),
+            "last": _checks.choice("last", last, ("keep", "pad", "drop")),
+            "rank": _number_unless(None, "rank", rank),
+            "world_size": _number_unless(None, "world_size", world_size),
+            "workers": _number_unless("auto", "workers", workers),
+            "memory": _memory(memory),
+            "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
+            "max_errors": _number_unless(None, "max_errors", max_errors),
+        }
+        self._dataset = dataset
+        self._batch_size: int = int(batch_size)
+        self._output = _output.named(output)
+        self._valid_field = valid_field
+        self._check_fields()
+        self._native = _native.Loader(dataset._native, json.dumps(options))
+        _lifetime.close_at_exit(self)
+
+    @property
+    def dataset(self) -> Dataset:
+        """What is loaded."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in one rank's batch."""
+        return self._batch_size
+
+    @property
+    def rank(self) -> int:
+        """This loader's rank."""
+        return self._native.rank()
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._native.world_size()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running pass. It advances when an epoch's last batch is handed over."""
+        return self._native.epoch()
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch: the same on every rank."""
+        return self._native.steps()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Starts a pass over the current epoch. An earlier pass ends, and is not continued."""
+        register_pytree()
+        batches = _Batches(self, self._native.begin())
+        self._tell()
+        return batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass `epoch`. Naming the current epoch keeps a loaded position."""
+        self._native.set_epoch(_checks.whole_number("epoch", epoch))
+        self._tell()
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Batch:
+        """This rank's batch at `step` of a whole epoch, by default the current one.
+
+        The loader's position does not change, and a running pass is not disturbed.
+        """
+        register_pytree()
+        epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
+        step = _checks.position("step", step, len(self))
+        parts, replaced = self._native.batch_at(step, epoch, self._output)
+        for message in replaced:
+            log.warning("%s", message)
+        return self._batch(*parts)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed over so far: small JSON, the same on every rank."""
+        state: dict[str, Any] = json.loads(self._native.state())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass go on from `state`, without reading what came before.
+
+        The batch size and the world size may differ from those that saved it.
+
+        Args:
+            state: Any rank's `state_dict()`, or a list of all ranks'.
+        """
+        try:
+            text = json.dumps(state, default=_as_json)
+        except (TypeError, ValueError) as error:
+            raise StateError(f"this is not a Feedline loader's state: {error}") from None
+        self._native.load_state(text)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, waits, time per stage and memory so far, as a JSON-able dict."""
+        stats: dict[str, Any] = json.loads(self._native.stats())
+        return stats
+
+    def explain(self) -> str:
+        """What runs natively, what was fused, where the time goes and what limits the loop."""
+        return self._native.explain()
+
+    def close(self) -> None:
+        """Stops the threads and frees the buffers. Batches that were handed over stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._native)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a Loader cannot be pickled; pickle its dataset and its state_dict() instead")
+
+    def _check_fields(self) -> None:
+        if not isinstance(self._valid_field, str | None):
+            raise ArgumentError(f"valid_field must be a name, not {self._valid_field!r}")
+        for name, _, dtype, _ in json.loads(self._dataset._native.schema(False)):
+            if name == self._valid_field:
+                raise _name_taken(name)
+            if dtype == "bfloat16":  # Fails now, if the output cannot hold that type.
+                self._output.wrap_bfloat16(np.zeros(1, np.int16))
+
+    def _batch(self, fields: dict[str, Any], indices: Any, valid: Any) -> Batch:
+        batch = Batch(fields)
+        batch.indices, batch.valid = indices, valid
+        if self._valid_field is not None:
+            if self._valid_field in batch:
+                raise _name_taken(self._valid_field)
+            batch[self._valid_field] = valid
+        return batch
+
+    def _tell(self) -> None:
+        for message, about_data in self._native.take_notices():
+            if about_data:
+                log.warning("%s", message)
+            else:
+                warnings.warn(message, stacklevel=3)
+
+
+class _Batches(Iterator[Batch]):
+    """One pass over an epoch. After an error, `next` tries the same step again."""
+
+    def __init__(self, loader: Loader, native: "_native.Pass") -> None:
+        self._loader = loader
+        self._pass = native
+
+    def __next__(self) -> Batch:
+        loader = self._loader
+        parts = loader._native.next(self._pass, loader._output)
+        if parts is None:
+            raise StopIteration
+        loader._tell()
+        return loader._batch(*parts)
+
+    def __length_hint__(self) -> int:
+        return self._loader._native.steps_left(self._pass)
+
+
+def _with_torch_defaults(rank: int | None, size: int | None) -> tuple[int | None, int | None]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return rank, size
+    if rank is None and size != 1:
+        rank = distributed.get_rank()
+    return rank, distributed.get_world_size() if size is None else size
+
+
+def _number_unless(automatic: str | None, name: str, value: Any) -> int | None:
+    if isinstance(value, str | None) and value == automatic:
+        return None
+    return _checks.whole_number(name, value, f"{automatic!r} or a whole number")
+
+
+def _memory(memory: Any) -> int | None:
+    if isinstance(memory, str | float) and memory != "auto":
+        return _native.parse_bytes("memory", memory if isinstance(memory, str) else f"{memory:f}")
+    return _number_unless("auto", "memory", memory)
+
+
+def _name_taken(name: str) -> ArgumentError:
+    return ArgumentError(f"valid_field={name!r} is a field of the samples already; choose another")
+
+
+def _as_json(value: Any) -> Any:
+    """Checkpoint libraries may give back other mappings, and numbers as arrays."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")

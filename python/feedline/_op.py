@@ -1,0 +1,50 @@
+"""The base of the generated op classes."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline import _native
+from feedline._errors import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Op:
+    """A native step of a pipeline. Pass it to `Dataset.map`."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            plain = _plain(f"{type(self).__name__}: {field.name}", getattr(self, field.name))
+            object.__setattr__(self, field.name, plain)
+        _native.check_op(*spec(self))
+
+    def __repr__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        given = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+def spec(op: Op) -> tuple[str, str]:
+    """The op's name, and its parameters as JSON."""
+    return type(op).__name__, json.dumps(dataclasses.asdict(op))
+
+
+def _plain(name: str, value: Any) -> Any:
+    """`value` in hashable built-in types. Arrays become tuples, and dtypes their names."""
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ArgumentError(f"{name} must be finite, not {value}")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Sequence):
+        return tuple(_plain(name, item) for item in value)
+    raise ArgumentError(f"{name} cannot be {value!r}; pass a number, a string or a tuple")

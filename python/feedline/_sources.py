@@ -1,0 +1,86 @@
+"""Where datasets come from."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from feedline import _checks, _native, _values
+from feedline._dataset import Dataset
+from feedline._errors import ArgumentError, log
+
+PathLike = str | os.PathLike[str]
+
+
+def open(
+    source: PathLike | Sequence[PathLike],
+    format: Literal["image_folder", "idx"] | None = None,
+    *,
+    classes: Sequence[str] | None = None,
+    extensions: Sequence[str] | None = None,
+    labels: PathLike | None = None,
+) -> Dataset:
+    """Opens an image folder or an IDX file where it lies.
+
+    An image folder gives `image` (the file's bytes) and `label`, numbered as torchvision's
+    ImageFolder numbers them. An IDX file of images gives `image`, and `label` from its labels file.
+
+    Args:
+        source: A path, or a list of paths whose samples follow one another.
+        format: The format, if it should not be detected.
+        classes: Image folders: the subfolders to read, in the order that numbers them.
+        extensions: Image folders: the extensions of samples; `""` stands for none.
+        labels: IDX: the labels file, if its name does not follow from the images file's.
+    """
+    if isinstance(source, list | tuple):
+        options: dict[str, Any] = {"classes": classes, "extensions": extensions, "labels": labels}
+        return concat([open(path, format, **options) for path in source])
+    dataset = _open(
+        _path("source", source),
+        None if format is None else str(format),
+        None if classes is None else _checks.strings("classes", classes),
+        None if extensions is None else _checks.strings("extensions", extensions),
+        None if labels is None else _path("labels", labels),
+    )
+    for note in dataset._native.notes():
+        log.warning("%s", note)
+    return dataset
+
+
+def _open(*args: Any) -> Dataset:
+    return Dataset(_native.Dataset.open(*args), _open, *args)
+
+
+def _path(name: str, value: Any) -> str:
+    """An absolute path, so that a pickle opens the same data from any working directory."""
+    if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
+        raise ArgumentError(f"{name} must be a path, not {value!r}")
+    path = os.fsdecode(value)
+    return path if "://" in path else str(Path(os.path.expanduser(path)).absolute())
+
+
+def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
+    """A dataset whose sample `i` has row `i` of each array.
+
+    Contiguous arrays, memory maps included, are not copied: do not write to them afterwards.
+
+    Args:
+        arrays: For each field, a NumPy array, a torch tensor, or a list with a value per sample
+            (numbers, strings, bytes, arrays of varying shapes, or any objects).
+    """
+    if not isinstance(arrays, Mapping):
+        raise ArgumentError(
+            f"from_arrays needs a dict such as {{'image': x}}, not {type(arrays).__name__}"
+        )
+    _checks.strings("the fields' names", arrays)
+    columns = [(name, _values.column(name, values)) for name, values in arrays.items()]
+    return Dataset(_native.Dataset.from_arrays(columns), from_arrays, dict(arrays))
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The samples of each dataset after those of the one before. Each keeps its own steps."""
+    is_list = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
+    parts = list(datasets) if is_list else []
+    if not is_list or not all(isinstance(part, Dataset) for part in parts):
+        raise ArgumentError("concat needs a list of Feedline datasets")
+    return Dataset(_native.Dataset.concat([part._native for part in parts]), concat, parts)

@@ -1,0 +1,71 @@
+"""Tensors, PIL images and odd arrays, brought into the few forms that the engine reads."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._errors import ArgumentError
+
+_BUILT_IN = frozenset({bool, int, float, str, bytes})
+
+
+class Bfloat16(NamedTuple):
+    """A bfloat16 array, which NumPy has no type for."""
+
+    bits: NDArray[np.int16]
+
+
+def native_form(value: Any) -> Any:
+    """`value` as a contiguous array, if it holds numbers; otherwise as it is."""
+    if type(value) in _BUILT_IN:
+        return value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        if value.dtype == torch.bfloat16:
+            return Bfloat16(_contiguous(value.view(torch.int16).numpy()))
+    if not (hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
+        return _contiguous(array)
+    if array.dtype.name == "bfloat16":
+        return Bfloat16(_contiguous(array).view(np.int16))
+    return value
+
+
+def column(name: str, values: Any) -> Any:
+    """One argument of `from_arrays`, as an array or as a list with a value for each row."""
+    whole = native_form(values)
+    if isinstance(whole, Bfloat16) or _is_numeric(whole):
+        return whole
+    is_array = hasattr(values, "__array__") and np.ndim(values) > 0
+    if not (is_array or isinstance(values, Sequence)) or isinstance(values, str | bytes):
+        raise ArgumentError(
+            f"{name!r} must be an array or a list with a value per sample, "
+            f"not {type(values).__name__}"
+        )
+    rows = [native_form(row) for row in values]
+    if not any(isinstance(row, str | bytes | Bfloat16) for row in rows):
+        try:
+            stacked = np.asarray(rows)
+        except ValueError:  # The rows differ in shape.
+            return rows
+        if _is_numeric(stacked):
+            return stacked
+    return rows
+
+
+def _is_numeric(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8
+
+
+def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")

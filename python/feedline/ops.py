@@ -1,0 +1,202 @@
+"""Native ops, for `Dataset.map`."""
+
+# Generated from crates/ops by `make generate`. Do not edit.
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from feedline._op import Op
+
+__all__ = [
+    "Cast",
+    "CenterCrop",
+    "DecodeImage",
+    "Normalize",
+    "Op",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+]
+
+
+@dataclass(frozen=True, repr=False)
+class DecodeImage(Op):
+    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM into uint8 pixels, height × width × 3.
+
+    The format is told from the bytes, never from the name. Grey, palette and CMYK images become
+    RGB, alpha is dropped, 16-bit samples keep their high byte, and an animation gives its first
+    frame. Colour profiles are ignored.
+
+    Args:
+        mode: `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
+        apply_exif_orientation: Whether to turn the image upright by its EXIF tag. Pillow and
+            torchvision do not.
+        max_pixels: An image whose header claims more pixels is refused before memory is taken for
+            it.
+        field: The field to decode in place. By default the only encoded one, which becomes `image`.
+    """
+
+    mode: Literal["RGB", "GRAY"] = "RGB"
+    apply_exif_orientation: bool = False
+    max_pixels: int = 178956970
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Resize(Op):
+    """Resizes an image with a bilinear, antialiased filter, within 2 of 255 of Pillow's.
+
+    Args:
+        size: The new length of the shorter side, keeping the aspect ratio; or (height, width).
+        max_size: The greatest length of the longer side, if `size` is one number.
+        field: The field to change. By default the only image.
+    """
+
+    size: int | Sequence[int]
+    max_size: int | None = None
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class CenterCrop(Op):
+    """Cuts out the middle of an image. A side that is too short is padded with zeros.
+
+    Args:
+        size: The side of a square, or (height, width).
+        field: The field to change. By default the only image.
+    """
+
+    size: int | Sequence[int]
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomCrop(Op):
+    """Cuts out a part of an image at a uniformly random place, after optional padding.
+
+    Args:
+        size: The side of a square, or (height, width).
+        padding: Pixels added first: to every side, as (left and right, top and bottom), or as
+            (left, top, right, bottom).
+        pad_if_needed: Whether to pad an image that is smaller than the crop. Otherwise that is an
+            error.
+        fill: The value of constant padding: one number, or one for each channel.
+        padding_mode: What the padding holds: `fill`, the edge pixel, or the image mirrored without
+            (`reflect`) or with (`symmetric`) its edge pixel.
+        field: The field to change. By default the only image.
+    """
+
+    size: int | Sequence[int]
+    padding: int | Sequence[int] = 0
+    pad_if_needed: bool = False
+    fill: int | Sequence[int] = 0
+    padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomResizedCrop(Op):
+    """Cuts out a part of random area and aspect ratio, and resizes it (bilinear, antialiased).
+
+    The part is drawn as torchvision draws it: ten tries, and then a central crop.
+
+    Args:
+        size: The side of a square result, or (height, width).
+        scale: The least and greatest area of the part, as fractions of the image's.
+        ratio: The least and greatest width of the part over its height.
+        field: The field to change. By default the only image.
+    """
+
+    size: int | Sequence[int]
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (0.75, 1.3333333333333333)
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomHorizontalFlip(Op):
+    """Swaps left and right, at random.
+
+    Args:
+        p: The probability of a flip.
+        field: The field to change. By default the only image.
+    """
+
+    p: float = 0.5
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomVerticalFlip(Op):
+    """Swaps top and bottom, at random.
+
+    Args:
+        p: The probability of a flip.
+        field: The field to change. By default the only image.
+    """
+
+    p: float = 0.5
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Normalize(Op):
+    """Turns uint8 pixels into floats, `(pixel / 255 - mean) / std`, with the channels first.
+
+    It does the work of torchvision's `ToTensor` and `Normalize`. A grey image of height × width
+    gains a channel axis. `Normalize(0, 1)` only scales to the range from 0 to 1.
+
+    Args:
+        mean: One number, or one for each channel, on the scale from 0 to 1.
+        std: One number, or one for each channel, on the scale from 0 to 1.
+        dtype: The result's type. The 16-bit types are the float32 result, rounded to nearest.
+        layout: The order of the result's axes.
+        field: The field to change. By default the only image.
+    """
+
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    layout: Literal["CHW", "HWC"] = "CHW"
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Cast(Op):
+    """Converts an array to another element type, without scaling, as NumPy's `astype` does.
+
+    A float that does not fit an integer type becomes the nearest that does, and NaN becomes 0.
+
+    Args:
+        dtype: The new element type.
+        field: The field to convert. By default `image`, or else the only array.
+    """
+
+    dtype: Literal[
+        "bool",
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    ]
+    _: KW_ONLY
+    field: str | None = None

@@ -1,0 +1,154 @@
+"""Writes the Python op classes and the ops reference from the ops' Rust declarations.
+
+Run it with `make generate`. With `--check` it only says whether they are stale.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feedline import _native
+
+ROOT = Path(__file__).resolve().parent.parent
+SCALARS = {"integer": "int", "number": "float", "boolean": "bool", "string": "str", "null": "None"}
+
+MODULE_HEAD = '''"""Native ops, for `Dataset.map`."""
+
+# Generated from crates/ops by `make generate`. Do not edit.
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from feedline._op import Op
+'''
+
+REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not edit. -->
+
+# Ops
+
+Ops are the native steps of `Dataset.map`, in `feedline.ops`. Each changes one field. They check
+their parameters when they are made, and their order when they are mapped.
+
+The geometric ops and `Normalize` take uint8 pixels: height x width, or height x width x 1 to 4
+channels. So the order is `DecodeImage`, then geometry, then `Normalize` or `Cast`. Two random ops
+never share a draw, even on different fields. A `dtype` may also be NumPy's or torch's own.
+
+In Rust, `ops::RandomCrop::new(32).padding(4)` is Python's `ops.RandomCrop(32, padding=4)`.
+
+| Recipe in `feedline.recipes` | Ops |
+|---|---|
+"""
+
+
+class Parameter(NamedTuple):
+    name: str
+    annotation: str
+    default: str | None
+    doc: str
+
+
+def annotation(schema: dict[str, Any]) -> str:
+    if "const" in schema or "enum" in schema or "oneOf" in schema:
+        values = schema.get("enum") or [option["const"] for option in schema["oneOf"]]
+        return f"Literal[{', '.join(map(json.dumps, values))}]"
+    if "anyOf" in schema:
+        return " | ".join(map(annotation, schema["anyOf"]))
+    if "prefixItems" in schema:
+        return f"tuple[{', '.join(map(annotation, schema['prefixItems']))}]"
+    if schema["type"] == "array":
+        return f"Sequence[{annotation(schema['items'])}]"
+    kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    return " | ".join(SCALARS[kind] for kind in kinds)
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, str):
+        return json.dumps(value)
+    return repr(tuple(value) if isinstance(value, list) else value)
+
+
+def paragraphs(text: str) -> list[str]:
+    return [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
+
+
+def parameters(op: dict[str, Any]) -> list[Parameter]:
+    return [
+        Parameter(
+            name,
+            annotation(schema),
+            literal(op["defaults"][name]) if name in op["defaults"] else None,
+            " ".join(paragraphs(schema["description"])),
+        )
+        for name, schema in op["schema"]["properties"].items()
+    ]
+
+
+def python_class(op: dict[str, Any]) -> str:
+    summary, *rest = paragraphs(op["schema"]["description"])
+    doc = [textwrap.fill(summary, 93), *(textwrap.fill(paragraph, 96) for paragraph in rest)]
+    args, fields = ["Args:"], []
+    for parameter in parameters(op):
+        entry = f"{parameter.name}: {parameter.doc}"
+        args.append(textwrap.fill(entry, 96, initial_indent=" " * 4, subsequent_indent=" " * 8))
+        if parameter.name == "field":
+            fields.append("_: KW_ONLY")
+        default = "" if parameter.default is None else f" = {parameter.default}"
+        fields.append(f"{parameter.name}: {parameter.annotation}{default}")
+    body = '"""' + "\n\n".join([*doc, "\n".join(args)]) + '\n"""\n\n' + "\n".join(fields)
+    head = f"@dataclass(frozen=True, repr=False)\nclass {op['name']}(Op):\n"
+    return head + textwrap.indent(body, " " * 4)
+
+
+def python_module(ops: list[dict[str, Any]]) -> str:
+    names = sorted(["Op", *(op["name"] for op in ops)])
+    source = "\n".join([MODULE_HEAD, f"__all__ = {names}", *map(python_class, ops)])
+    ruff = [sys.executable, "-m", "ruff", "format", "--stdin-filename", "ops.py"]
+    return subprocess.check_output(ruff, input=source, encoding="utf-8", cwd=ROOT)
+
+
+def reference_section(op: dict[str, Any]) -> str:
+    text = paragraphs(op["schema"]["description"])
+    if op["random"]:
+        text[0] += " It is random."
+    rows = ["| Parameter | Type | Default | Meaning |", "|---|---|---|---|"]
+    for name, kind, default, doc in parameters(op):
+        cells = [f"`{name}`", f"`{kind}`", "required" if default is None else f"`{default}`", doc]
+        rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    filled = (textwrap.fill(paragraph, 100) for paragraph in text)
+    return "\n\n".join([f"## {op['name']}", *filled, "\n".join(rows)])
+
+
+def recipe_row(name: str, ops: list[dict[str, Any]]) -> str:
+    defaults = {op["name"]: op["defaults"] for op in ops}
+    calls = []
+    for op, params in getattr(_native, name)(224):
+        given = (value for key, value in json.loads(params).items() if key not in defaults[op])
+        calls.append(f"`{op}({', '.join(map(literal, given))})`")
+    return f"| `{name}(size=224)` | {', '.join(calls)} |\n"
+
+
+def reference(ops: list[dict[str, Any]]) -> str:
+    recipes = "".join(recipe_row(name, ops) for name in ("imagenet_train", "imagenet_eval"))
+    return REFERENCE_HEAD + recipes + "\n" + "\n\n".join(map(reference_section, ops)) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    check = parser.parse_args().check
+    ops = json.loads(_native.describe_ops())
+    files = {"python/feedline/ops.py": python_module(ops), "docs/ops.md": reference(ops)}
+    for name, text in files.items():
+        if not check:
+            (ROOT / name).write_text(text, encoding="utf-8")
+        elif (ROOT / name).read_text(encoding="utf-8") != text:
+            sys.exit(f"{name} is stale; run `make generate`")
+
+
+if __name__ == "__main__":
+    main()
