@@ -10,7 +10,7 @@ data = $(if $(DATA),"$(DATA)")
 .PHONY: demo test lint bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
-demo: develop $(VENV)/has-demo
+demo: develop-release $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(data)
 
 test: lint develop

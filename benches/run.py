@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, help="an image folder")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default all")
+    parser.add_argument("--peer", action="append", metavar="NAME", help="by default all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--samples", type=int, default=5000, help="images in an epoch")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
@@ -79,7 +80,9 @@ def main() -> None:
         if reason := WORKLOADS[name].absence(settings):
             print(f"\n{name}: skipped, {reason}")
             continue
-        everything[name] = run_workload(WORKLOADS[name], args.rounds)
+        ours, *others = WORKLOADS[name].contenders
+        chosen = [ours, *(peer for peer in others if not args.peer or peer.name in args.peer)]
+        everything[name] = run_workload(WORKLOADS[name]._replace(contenders=chosen), args.rounds)
         print_table(WORKLOADS[name], everything[name])
     if args.json:
         args.json.write_text(json.dumps({"columns": Measurement._fields, "runs": everything}))

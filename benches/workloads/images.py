@@ -100,7 +100,7 @@ def uint8_loading() -> Callable[[str], Any]:
 
 
 def normalizing(buffers: int) -> Callable[[Any], Any]:
-    """Normalises uint8 images into a ring of reused batches, each while it is in the CPU's cache."""
+    """Normalises uint8 images into a ring of reused batches, each while it is in the cache."""
     import torch
 
     torch.set_num_threads(1)

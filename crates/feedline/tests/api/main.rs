@@ -1,0 +1,4 @@
+//! The public Rust API, from outside.
+
+mod images;
+mod promises;

@@ -1,0 +1,89 @@
+"""Trains a small convolutional network on Fashion-MNIST, alone or as several gloo ranks.
+
+    python examples/fashion_mnist.py
+    python examples/fashion_mnist.py --ranks 2
+
+The data is the four IDX files, which Debian's dataset-fashion-mnist package installs.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import feedline as fl
+from feedline import ops
+
+GLOBAL_BATCH = 128
+
+
+def network() -> nn.Module:
+    def block(inputs: int, outputs: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.ReLU())
+
+    head = [nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(block(1, 16), block(16, 32), *head).to(memory_format=torch.channels_last)
+
+
+def accuracy(model: nn.Module, loader: fl.Loader) -> float:
+    """Stand-ins keep the ranks in step, and `valid` keeps them out of the count."""
+    counts = torch.zeros(2, dtype=torch.int64)
+    with torch.no_grad():
+        for batch in loader:
+            right = model(batch["image"]).argmax(1) == batch["label"]
+            counts += torch.stack([right[batch.valid].sum(), batch.valid.sum()])
+    if dist.is_initialized():
+        dist.all_reduce(counts)
+    return float(counts[0] / counts[1])
+
+
+def train(folder: Path, epochs: int, ranks: int) -> None:
+    normalize = ops.Normalize(mean=0.286, std=0.353)
+    train_data = fl.open(folder / "train-images-idx3-ubyte.gz")
+    train_data = train_data.map(ops.RandomHorizontalFlip(), normalize)
+    test_data = fl.open(folder / "t10k-images-idx3-ubyte.gz").map(normalize)
+    # Each loader finds its rank from torch.distributed.
+    loader = fl.Loader(train_data, GLOBAL_BATCH // ranks, shuffle=True, output="torch")
+    test_loader = fl.Loader(test_data, 500, output="torch")
+
+    torch.manual_seed(0)
+    model = network()
+    synced = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * len(loader))
+    for epoch in range(epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(synced(batch["image"]), batch["label"]).backward()
+            optimizer.step()
+            schedule.step()
+        result = accuracy(model, test_loader)
+        if loader.rank == 0:
+            print(f"epoch {epoch + 1}: test accuracy {result:.2%}", flush=True)
+
+
+def train_as_rank(rank: int, args: argparse.Namespace, meeting_point: Path) -> None:
+    torch.set_num_threads(max(torch.get_num_threads() // args.ranks, 1))
+    dist.init_process_group("gloo", meeting_point.as_uri(), rank=rank, world_size=args.ranks)
+    train(args.data, args.epochs, args.ranks)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=1)
+    args = parser.parse_args()
+    if args.ranks == 1:
+        train(args.data, args.epochs, 1)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(train_as_rank, (args, Path(scratch, "ranks")), args.ranks)
+
+
+if __name__ == "__main__":
+    main()

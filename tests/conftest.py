@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import photograph
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+PUBLIC_DATA = Path(os.environ.get("FEEDLINE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+
+
+def present(path):
+    if not path.exists():
+        pytest.skip(f"the public data at {path} is absent")
+    return path
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    return present(PUBLIC_DATA)
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    return present(Path("/usr/share/datasets/fashion-mnist"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """24 JPEGs of many sizes, in three classes. Tests must not change it."""
+    root = tmp_path_factory.mktemp("photos")
+    for number in range(24):
+        path = root / ["cat", "dog", "owl"][number % 3] / f"{number:02}.jpg"
+        path.parent.mkdir(exist_ok=True)
+        image = photograph(40 + 13 * number, 300 - 9 * number, seed=number)
+        image.save(path, subsampling=number % 3, progressive=number % 5 == 0)
+    return root
+
+
+@pytest.fixture(autouse=True)
+def no_rank_from_outside(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)

@@ -1,0 +1,240 @@
+"""Image folders, IDX files and arrays."""
+
+import gzip
+import os
+import struct
+
+import numpy as np
+import pytest
+import torch
+from torchvision.datasets import ImageFolder
+
+import feedline as fl
+from feedline import ops
+from support import encode, frozen, keys, noise, photograph, write_files
+
+JPEG = encode(photograph(8, 8))
+
+
+def folder_of(root, *names):
+    return write_files(root, dict.fromkeys(names, JPEG))
+
+
+def test_order_and_labels_are_torchvisions(tmp_path):
+    root = folder_of(
+        tmp_path / "data",
+        *["b/2.jpg", "b/10.JPG", "b/Z.Jpeg", "B/x.png", "a b/x.jpg", "a/x.webp", "10/x.tif"],
+        *["a/deep/er/x.jpg", "a/deep-2/x.jpg", "a/deep/z.jpg", "猫/é 😀.jpg", "é/x.bmp"],
+    )
+    elsewhere = folder_of(tmp_path / "elsewhere", "1.jpg")
+    (root / "linked").symlink_to(elsewhere)
+    (root / "b/more").symlink_to(elsewhere)
+    (root / "b/link.jpg").symlink_to(elsewhere / "1.jpg")
+    ours, theirs = fl.open(root), ImageFolder(root)
+    assert ours.classes == theirs.classes
+    found = [
+        (str(root / key), sample["label"]) for key, sample in zip(keys(ours), ours, strict=True)
+    ]
+    assert found == theirs.samples
+    assert ours[-1]["image"] == JPEG
+    assert ours.schema == {
+        "image": fl.Field("encoded_image", None, None),
+        "label": fl.Field("array", "int64", ()),
+    }
+
+
+def test_litter_is_no_sample_and_no_news(tmp_path, caplog):
+    litter = ["a/.hidden.jpg", "a/._1.jpg", "a/Thumbs.db", "a/.DS_Store", "a/.cache/1.jpg"]
+    litter += [".ipynb_checkpoints/1.jpg", "__MACOSX/a/._1.jpg"]
+    data = fl.open(folder_of(tmp_path, "a/1.jpg", *litter))
+    assert (keys(data), data.classes, caplog.text) == (["a/1.jpg"], ["a"], "")
+
+
+def test_what_is_skipped_is_told(tmp_path, caplog):
+    folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.heic", "stray.jpg", "c/1.jpg")
+    (tmp_path / "b").mkdir()
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "a/pipe.jpg")
+    data = fl.open(tmp_path)
+    assert [sample["label"] for sample in data] == [0, 2]
+    for told in (
+        "extension were skipped: 3, the first being a/2.heic",
+        "outside any class folder were skipped: 1, the first being stray.jpg",
+        "keep their number: 1, the first being b",
+        "contains them were skipped: 1, the first being a/loop",
+    ):
+        assert told in caplog.text
+        assert told in fl.Loader(data, 1).explain()
+
+
+def test_a_folder_of_splits_is_pointed_out(tmp_path, caplog):
+    fl.open(folder_of(tmp_path, "train/a/1.jpg", "val/a/1.jpg"))
+    assert "its train folder" in caplog.text
+
+
+def test_a_flat_folder_has_no_labels(tmp_path):
+    data = fl.open(folder_of(tmp_path, "2.jpg", "1.jpg"))
+    assert (keys(data), list(data[0]), data.classes) == (["1.jpg", "2.jpg"], ["image"], None)
+
+
+def test_classes_can_be_chosen(tmp_path, caplog):
+    data = fl.open(folder_of(tmp_path, "a/1.jpg", "b/1.jpg", "c/1.jpg"), classes=["c", "x", "a"])
+    assert (keys(data), [sample["label"] for sample in data]) == (["c/1.jpg", "a/1.jpg"], [0, 2])
+    assert "no folder, but keep their number: 1, the first being x" in caplog.text
+
+
+def test_extensions_can_be_chosen(tmp_path):
+    data = fl.open(folder_of(tmp_path, "a/1", "a/2.DAT", "a/3.jpg"), extensions=["", ".dat"])
+    assert keys(data) == ["a/1", "a/2.DAT"]
+
+
+def test_the_content_decides_the_format(tmp_path):
+    image = photograph(8, 9)
+    data = fl.open(write_files(tmp_path, {"a/1.JPEG": encode(image, "PNG")})).map(ops.DecodeImage())
+    np.testing.assert_array_equal(data[0]["image"], image)
+
+
+def test_a_name_that_is_not_utf8(tmp_path):
+    data = fl.open(folder_of(tmp_path, os.fsdecode(b"caf\xe9/\xff.jpg")))
+    assert (data.key(0), data[0]["image"]) == ("caf\ufffd/\ufffd.jpg", JPEG)
+
+
+def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder_of(tmp_path, "data/a/1.jpg"))
+    data = fl.open("data")
+    monkeypatch.chdir("/")
+    assert data[0]["image"] == JPEG
+
+
+def test_a_list_of_paths(tmp_path):
+    folder_of(tmp_path, "x/a/1.jpg", "y/a/2.jpg")
+    assert keys(fl.open([tmp_path / "x", tmp_path / "y"])) == ["a/1.jpg", "a/2.jpg"]
+
+
+def test_missing_and_empty_folders_fail_at_once(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist") as caught:
+        fl.open(tmp_path / "nowhere")
+    assert isinstance(caught.value, fl.SourceError)
+    with pytest.raises(fl.SourceError, match="holds no images; expected files such as"):
+        fl.open(tmp_path)
+    with pytest.raises(fl.SourceError, match=r"such as a/1\.avif.*extensions="):
+        fl.open(folder_of(tmp_path, "a/1.avif"))
+    with pytest.raises(fl.SourceError, match="not a format that Feedline reads"):
+        fl.open(tmp_path / "a/1.avif")
+    with pytest.raises(fl.SourceError, match="only local paths"):
+        fl.open("s3://bucket/train")
+
+
+def idx(array):
+    code = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}[array.dtype.str[1:]]
+    header = struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape)
+    return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
+
+
+@pytest.mark.parametrize("images_name", ["t-images-idx3-ubyte", "t-images-idx3-ubyte.gz"])
+@pytest.mark.parametrize("labels_name", ["t-labels-idx1-ubyte", "t-labels-idx1-ubyte.gz"])
+def test_idx_images_find_their_labels(tmp_path, images_name, labels_name):
+    images, labels = noise(7, 5, 4), noise(7)
+    for name, array in [(images_name, images), (labels_name, labels)]:
+        write_files(tmp_path, {name: gzip.compress(idx(array)) if ".gz" in name else idx(array)})
+    (batch,) = fl.Loader(fl.open(tmp_path / images_name), 7)
+    np.testing.assert_array_equal(batch["image"], images, strict=True)
+    np.testing.assert_array_equal(batch["label"], labels.astype(np.int64), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "f4", "f8"])
+def test_idx_types_are_big_endian(tmp_path, dtype):
+    values = (np.arange(12).reshape(4, 3) * 9.5 - 20).astype(dtype)
+    (batch,) = fl.Loader(fl.open(write_files(tmp_path, {"x": idx(values)}) / "x"), 4)
+    np.testing.assert_array_equal(batch["data"], values, strict=True)
+
+
+def test_idx_labels_can_be_named_or_absent(tmp_path, caplog):
+    write_files(tmp_path, {"x": idx(noise(3, 2, 2)), "y": idx(noise(3)), "z": idx(noise(4))})
+    assert list(fl.open(tmp_path / "x")[0]) == ["image"]
+    assert "name one with labels=" in caplog.text
+    assert list(fl.open(tmp_path / "x", labels=tmp_path / "y")[0]) == ["image", "label"]
+    assert list(fl.open(tmp_path / "y")[0]) == ["label"]
+    with pytest.raises(fl.SourceError, match="z has 4 labels for 3 samples"):
+        fl.open(tmp_path / "x", labels=tmp_path / "z")
+
+
+GOOD_IDX = idx(noise(30, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (GOOD_IDX[:-1], "480 bytes, but the file has only 479"),
+        (GOOD_IDX + b"x", "480 bytes, but the file has more"),
+        (GOOD_IDX[:9], "cut short"),
+        (gzip.compress(GOOD_IDX)[:-20], "cut short"),
+        (gzip.compress(GOOD_IDX)[:-8] + b"\0" * 8, "damaged"),
+        (GOOD_IDX[:4] + b"\xff" * 12, "has only 0"),
+        (b"", "not a format"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_idx_file_is_named(tmp_path, contents, message):
+    with pytest.raises(fl.SourceError, match=f"bad-images: .*{message}"):
+        fl.open(write_files(tmp_path, {"bad-images": contents}) / "bad-images")
+
+
+def test_fashion_mnist(fashion_mnist):
+    path = fashion_mnist / "t10k-images-idx3-ubyte.gz"
+    (batch,) = fl.Loader(fl.open(path), 10_000)
+    assert batch["image"].shape == (10_000, 28, 28)
+    assert batch["image"].tobytes() == gzip.decompress(path.read_bytes())[16:]
+    assert np.bincount(batch["label"]).tolist() == [1000] * 10
+
+
+def test_arrays_of_any_layout(tmp_path):
+    values = np.arange(60, dtype=np.float32).reshape(5, 4, 3)
+    np.save(tmp_path / "x.npy", values)
+    arrays = {
+        "strided": values[:, ::2, ::-1],
+        "fortran": np.asfortranarray(values),
+        "big_endian": values.astype(">i2"),
+        "unaligned": np.frombuffer(b"x" + values.tobytes(), np.float32, offset=1).reshape(5, 12),
+        "mapped": np.load(tmp_path / "x.npy", mmap_mode="r"),
+        "tensor": torch.from_numpy(values),
+        "nested": values.tolist(),
+        "flags": values[:, 0, 0] > 20,
+        "nothing": np.zeros((5, 0)),
+        "range": range(5),
+    }
+    (batch,) = fl.Loader(fl.from_arrays(arrays), 5, shuffle=True)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(batch[name], np.asarray(array)[batch.indices], name)
+
+
+def test_values_that_do_not_stack_arrive_as_lists():
+    columns = {
+        "text": ["a", "é"],
+        "bytes": [b"x\0", b""],
+        "objects": [{"a": 1}, None],
+        "complex": [1j, 2j],
+    }
+    ragged = [noise(2, 3), noise(4, 3)]
+    data = fl.from_arrays({**columns, "names": np.array(["p", "qq"]), "ragged": ragged})
+    (batch,) = fl.Loader(data, 2)
+    assert {name: batch[name] for name in columns} == columns
+    assert batch["names"] == ["p", "qq"]
+    assert [row.tolist() for row in batch["ragged"]] == [row.tolist() for row in ragged]
+    assert data.schema["ragged"] == fl.Field("image", "uint8", (None, 3))
+    assert fl.Loader(data.map(ops.Resize((2, 2))), 2).batch_at(0)["ragged"].shape == (2, 2, 2)
+
+
+def test_no_write_reaches_the_dataset():
+    def overwrite(sample):
+        sample["x"][:] = 0
+        return sample
+
+    original = noise(4, 3)
+    data = fl.from_arrays({"x": original})
+    before = frozen(fl.Loader(data, 4).batch_at(0))
+    overwrite(data[0])
+    overwrite(fl.Loader(data, 4).batch_at(0))
+    list(fl.Loader(data.map(overwrite), 4))
+    assert frozen(fl.Loader(data, 4).batch_at(0)) == before
+    np.testing.assert_array_equal(original, noise(4, 3))
