@@ -90,12 +90,12 @@ def test_stratifying_by_label_reads_no_file(tmp_path):
 
 @pytest.mark.parametrize("stratify", [None, "odd"])
 def test_a_group_stays_together(stratify):
-    patients = np.arange(1000) // 5
+    patients = np.arange(10_000) // 5
     data = fl.from_arrays({"n": patients, "odd": patients % 2})
     a, b = map(values, data.split({"a": 0.5, "b": 0.5}, group="n", stratify=stratify).values())
     assert not set(a) & set(b)
-    assert len(a) + len(b) == 1000
-    assert len(a) == pytest.approx(500, abs=0 if stratify else 100)
+    assert len(a) + len(b) == 10_000
+    assert len(a) == pytest.approx(5000, abs=0 if stratify else 450)
 
 
 def test_rename():

@@ -1,7 +1,9 @@
 """DecodeImage against Pillow, and on bad files."""
 
 import io
+import shutil
 import struct
+import subprocess
 import zlib
 
 import numpy as np
@@ -51,6 +53,33 @@ def test_jpeg_that_stores_rgb():
     np.testing.assert_array_equal(apply(data, DECODE), pillow_pixels(data))
 
 
+@pytest.mark.skipif(not shutil.which("cjpeg"), reason="libjpeg-turbo's cjpeg is not installed")
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-arithmetic",
+        "-arithmetic -progressive",
+        "-sample 4x1",
+        "-sample 1x2",
+        "-sample 2x2,2x1,1x1",
+        "-grayscale -sample 2x2",
+        "-rgb -progressive",
+        "-scans one-per-channel",
+        "-lossless 1",
+        "-lossless 4 -grayscale",
+    ],
+)
+def test_jpeg_kinds_that_pillow_cannot_write(options, tmp_path):
+    (tmp_path / "one-per-channel").write_text("0; 1; 2;")
+    command, pixels = ["cjpeg", *options.split()], encode(PHOTO, "PPM")
+    written = subprocess.run(command, input=pixels, capture_output=True, cwd=tmp_path)
+    if written.returncode and "lossless" in options:
+        pytest.skip("cjpeg writes lossless JPEG only from version 3")
+    expected, crop = pillow_pixels(written.stdout), ops.RandomCrop(20)
+    np.testing.assert_array_equal(apply(written.stdout, DECODE), expected)
+    np.testing.assert_array_equal(apply(written.stdout, DECODE, crop), apply(expected, crop))
+
+
 @pytest.mark.parametrize(
     ("format", "mode", "options"),
     [
@@ -62,6 +91,9 @@ def test_jpeg_that_stores_rgb():
             for kind in ("tiff_lzw", "tiff_adobe_deflate", "packbits", "jpeg")
         ],
         ("TIFF", "1", {"compression": "group4"}),
+        ("TIFF", "P", {"compression": "tiff_lzw"}),
+        ("TIFF", "P", {"big_tiff": True}),
+        ("TIFF", "YCbCr", {"compression": "jpeg"}),
         ("TIFF", "RGB", {"big_tiff": True}),
         ("WEBP", "RGB", {"lossless": True}),
         ("WEBP", "RGB", {"quality": 80}),
@@ -74,7 +106,12 @@ def test_jpeg_that_stores_rgb():
 )
 def test_other_formats_give_pillows_pixels(format, mode, options):
     data = encode(PHOTO.convert(mode), format, **options)
-    assert difference(apply(data, DECODE), pillow_pixels(data)).max() <= (mode == "CMYK")
+    assert difference(apply(data, DECODE), pillow_pixels(data)).max() <= (mode in ("CMYK", "YCbCr"))
+
+
+def test_a_kind_that_is_not_supported_says_so():
+    with pytest.raises(fl.SampleError, match="this TIFF is not supported"):
+        apply(encode(PHOTO.convert("F"), "TIFF"), DECODE)
 
 
 def test_16_bit_samples_keep_their_high_byte():

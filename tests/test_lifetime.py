@@ -167,10 +167,10 @@ def test_forking_mid_epoch(steps):
 
 def test_a_dataset_works_in_torchs_worker_processes(photos):
     source = f"""
-        import torch
+        from torch.utils.data import DataLoader
         data = fl.open({str(photos)!r}).map(fl.recipes.imagenet_train(16))
         for method in ("fork", "spawn"):
-            loader = torch.utils.data.DataLoader(data, 8, num_workers=1, multiprocessing_context=method)
+            loader = DataLoader(data, 8, num_workers=1, multiprocessing_context=method)
             print(sum(len(batch["image"]) for batch in loader))
     """
     assert run(script(source)).stdout == "24\n24\n"

@@ -35,7 +35,6 @@ impl Buffer {
                 Error::Resources(format!("could not allocate {}", format_bytes(len as u64)))
             })?;
         let start = memory.as_ptr().align_offset(ALIGNMENT);
-        prefer_huge_pages(&memory);
         Ok(Self { memory, start, len, home: None })
     }
 
@@ -63,21 +62,6 @@ impl Buffer {
     /// Makes the buffer go to `home` when it is dropped, if `home` still exists.
     pub fn set_home(&mut self, home: Weak<dyn Recycler>) {
         self.home = Some(home);
-    }
-}
-
-/// Filling a fresh batch takes 512 times fewer page faults with huge pages.
-fn prefer_huge_pages(memory: &[u8]) {
-    const HUGE_PAGE: usize = 2 << 20;
-    if memory.len() < 2 * HUGE_PAGE {
-        return;
-    }
-    #[cfg(target_os = "linux")]
-    {
-        let aligned = &memory[memory.as_ptr().align_offset(HUGE_PAGE)..];
-        let len = aligned.len() / HUGE_PAGE * HUGE_PAGE;
-        // SAFETY: the range lies inside our allocation, and this advice changes no contents.
-        unsafe { libc::madvise(aligned.as_ptr().cast_mut().cast(), len, libc::MADV_HUGEPAGE) };
     }
 }
 

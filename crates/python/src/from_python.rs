@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use feedline::{Array, Buffer, Column, DType, Sample, Value};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
 
@@ -71,7 +72,10 @@ pub fn sample(fields: &Bound<'_, PyDict>, opaque: bool) -> PyResult<Sample> {
     let field = |(name, object): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
         let value = if opaque { None } else { native_value(&object)? };
         let value = value.unwrap_or_else(|| Value::Object(Arc::new(object.unbind())));
-        Ok((name.extract::<&str>()?.into(), value))
+        let text = name.extract::<&str>().map_err(|_| {
+            PyTypeError::new_err(format!("the fields' names must be strings, not {name:?}"))
+        })?;
+        Ok((text.into(), value))
     };
     fields.iter().map(field).collect()
 }

@@ -82,5 +82,5 @@ fn pixels_are_the_same_on_every_cpu() {
                 .map(|batch| hash_bytes(batch.unwrap().array("image").unwrap().bytes()));
             each.fold(0, combine)
         });
-    assert_eq!(hashes, [0, 0, 0]);
+    assert_eq!(hashes, [16620809777351004500, 3362208242233071344, 4037571597818457778]);
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use feedline_core::Fault;
 use image::metadata::Orientation;
-use image::{DynamicImage, RgbaImage};
+use image::{DynamicImage, RgbImage, RgbaImage};
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
@@ -21,6 +21,8 @@ pub struct Jpeg<'a> {
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
     size: Size,
     has_end_marker: bool,
+    /// False for the rare kinds that the library cannot give row by row as padded RGB.
+    streams: bool,
 }
 
 impl<'a> Jpeg<'a> {
@@ -33,13 +35,18 @@ impl<'a> Jpeg<'a> {
         let mut decoder =
             JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
         decoder.decode_headers().map_err(fault)?;
-        decoder.set_options(options.set_strict_mode(true));
         let (width, height) = decoder.dimensions().ok_or_else(truncated)?;
-        Ok(Self {
-            decoder,
-            size: Size { height, width },
-            has_end_marker: bytes.ends_with(&END_OF_IMAGE),
-        })
+        let streams = decoder.input_colorspace() != Some(ColorSpace::RGB)
+            && !decoder.info().is_some_and(|info| info.sof.is_lossless());
+        let colors = if streams { ColorSpace::RGBA } else { ColorSpace::RGB };
+        decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(colors));
+        let has_end_marker = bytes.ends_with(&END_OF_IMAGE);
+        Ok(Self { decoder, size: Size { height, width }, has_end_marker, streams })
+    }
+
+    /// Whether `decode_rows` may be used.
+    pub fn streams(&self) -> bool {
+        self.streams
     }
 
     pub fn size(&self) -> Size {
@@ -51,7 +58,13 @@ impl<'a> Jpeg<'a> {
     }
 
     pub fn decode_whole(mut self) -> Result<DynamicImage, Fault> {
-        let mut image = RgbaImage::new(self.size.width as u32, self.size.height as u32);
+        let (width, height) = (self.size.width as u32, self.size.height as u32);
+        if !self.streams {
+            let mut image = RgbImage::new(width, height);
+            self.decoder.decode_into(&mut image).map_err(fault)?;
+            return Ok(image.into());
+        }
+        let mut image = RgbaImage::new(width, height);
         self.decode_rows(0..self.size.height, &mut image)?;
         Ok(image.into())
     }
@@ -91,5 +104,8 @@ fn fault(error: DecodeErrors) -> Fault {
     if error.is_recoverable_eof() {
         return truncated();
     }
-    Fault::bad_data(format!("the JPEG is damaged: {}", error.to_string().trim().trim_matches('"')))
+    Fault::bad_data(format!(
+        "the JPEG is damaged or not supported: {}",
+        error.to_string().trim().trim_matches('"')
+    ))
 }

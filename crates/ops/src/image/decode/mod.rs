@@ -2,6 +2,7 @@
 
 mod jpeg;
 mod other;
+mod rare_tiff;
 
 use feedline_core::{Binding, Context, DType, Error, Fault, Kind, Place, Result, Schema};
 use image::DynamicImage;
@@ -127,12 +128,12 @@ impl<'a> Opened<'a> {
         let (mut image, orientation) = if bytes.starts_with(&jpeg::MAGIC) {
             let jpeg = Jpeg::open(bytes)?;
             op.admit(jpeg.size())?;
-            match op.apply_exif_orientation.then(|| jpeg.orientation()).flatten() {
-                None | Some(Orientation::NoTransforms) => {
-                    return Ok(Self { pending: Pending::Jpeg(jpeg), mode: op.mode });
-                }
-                Some(orientation) => (jpeg.decode_whole()?, orientation),
+            let orientation = op.apply_exif_orientation.then(|| jpeg.orientation()).flatten();
+            let orientation = orientation.unwrap_or(Orientation::NoTransforms);
+            if jpeg.streams() && orientation == Orientation::NoTransforms {
+                return Ok(Self { pending: Pending::Jpeg(jpeg), mode: op.mode });
             }
+            (jpeg.decode_whole()?, orientation)
         } else {
             other::decode(bytes, op)?
         };

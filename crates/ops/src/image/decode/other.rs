@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use feedline_core::Fault;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use super::DecodeImage;
+use super::{DecodeImage, rare_tiff};
 use crate::image::geometry::Size;
 
 /// Four float32 channels, twice over: the most that a decoder holds for a pixel.
@@ -15,7 +15,9 @@ const MOST_BYTES_PER_PIXEL: u64 = 32;
 
 /// The image, and the turn that it still needs.
 pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientation), Fault> {
-    let format = image::guess_format(bytes).map_err(|_| not_an_image(bytes))?;
+    let is_big_tiff = bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+");
+    let format = if is_big_tiff { Ok(ImageFormat::Tiff) } else { image::guess_format(bytes) };
+    let format = format.map_err(|_| not_an_image(bytes))?;
     let name = format!("{format:?}").to_uppercase();
     let fault = |error: ImageError| match error {
         ImageError::Unsupported(_) => {
@@ -28,7 +30,12 @@ pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientati
     limits.max_alloc =
         limits.max_alloc.max(Some(op.max_pixels.saturating_mul(MOST_BYTES_PER_PIXEL)));
     reader.limits(limits);
-    let mut decoder = reader.into_decoder().map_err(fault)?;
+    let mut decoder = match reader.into_decoder() {
+        Err(error @ ImageError::Unsupported(_)) if format == ImageFormat::Tiff => {
+            return rare_tiff::decode(bytes, op)?.ok_or_else(|| fault(error));
+        }
+        opened => opened.map_err(fault)?,
+    };
     let (width, height) = decoder.dimensions();
     op.admit(Size { height: height as usize, width: width as usize })?;
     let orientation = op.apply_exif_orientation.then(|| decoder.orientation().ok()).flatten();
