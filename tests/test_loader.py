@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import feedline as fl
 from feedline import ops
-from support import frozen, noise, numbers
+from support import frozen, noise, numbers, run, script
 
 
 def order(batches):
@@ -207,6 +207,16 @@ def test_a_batch_is_a_dict_and_a_pytree():
     assert (type(doubled), doubled["y"].tolist()) == (fl.Batch, [0, 2, 4])
     for duplicate in (batch.copy(), copy.deepcopy(batch), pickle.loads(pickle.dumps(batch))):
         assert (list(duplicate), duplicate.indices.tolist()) == (["x", "y"], [0, 1, 2])
+
+
+def test_a_batch_goes_through_jax_jit():
+    source = """
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax
+        total = jax.jit(lambda batch: print("traced") or batch["n"].sum())
+        print([int(total(batch)) for batch in fl.Loader(fl.from_arrays({"n": range(4)}), 2)])
+    """
+    assert run(script(source)).stdout == "traced\n[1, 5]\n"
 
 
 def test_stats_time_every_stage(photos):

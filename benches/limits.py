@@ -1,0 +1,85 @@
+"""Measures what must not grow with the data: start-up, index memory, and the answer to Ctrl-C."""
+
+import argparse
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import feedline as fl
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def plan_start(samples: int) -> None:
+    data = fl.from_arrays({"nothing": np.zeros((samples, 0))})
+    before, started = resident_bytes(), time.perf_counter()
+    loader = fl.Loader(data, 256, shuffle=True, rank=3, world_size=8)
+    next(iter(loader))
+    seconds, grown = time.perf_counter() - started, resident_bytes() - before
+    print(f"{samples:>13,} samples: first batch in {seconds * 1e3:.2f} ms, {grown / 1e6:+.1f} MB")
+
+
+def write_folder(root: Path, classes: int, files_each: int) -> None:
+    """Names like ImageNet's. Each class's files are links to one, since only listing is timed."""
+    for label in range(classes):
+        folder = root / f"n{label:08}"
+        folder.mkdir()
+        (first := folder / f"{folder.name}_0.JPEG").write_bytes(b"x")
+        for number in range(1, files_each):
+            os.link(first, folder / f"{folder.name}_{number}.JPEG")
+
+
+def folder_index(root: Path) -> None:
+    before, started = resident_bytes(), time.perf_counter()
+    data = fl.open(root)
+    seconds, grown = time.perf_counter() - started, resident_bytes() - before
+    print(f"{len(data):>13,} files: open in {seconds:.2f} s, {grown / len(data):.0f} bytes each")
+
+
+def ctrl_c(name: str, wait: Callable[[], object]) -> None:
+    delays, sent = [], []
+
+    def interrupt() -> None:
+        sent.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    for attempt in range(20):
+        try:
+            threading.Timer(0.02 + 0.003 * attempt, interrupt).start()
+            while True:
+                wait()
+        except KeyboardInterrupt:
+            delays.append(time.perf_counter() - sent[-1])
+    print(f"Ctrl-C while {name}: answered within {max(delays) * 1e3:.0f} ms, at worst of 20")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, default=1000, help="of 1000 files each")
+    args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for samples in (10**6, 10**9, 10**12):
+        plan_start(samples)
+    with tempfile.TemporaryDirectory() as root:
+        write_folder(Path(root), args.classes, 1000)
+        folder_index(Path(root))
+        ctrl_c("opening that folder", lambda: fl.open(root))
+
+    images = fl.from_arrays({"image": np.zeros((1, 3000, 3000, 3), np.uint8)}).select([0] * 4096)
+    busy = images.map(fl.ops.Resize((8, 8)))
+    stuck = images.map(lambda sample: time.sleep(1) or sample)
+    ctrl_c("workers are busy", lambda: list(fl.Loader(busy, 4096)))
+    ctrl_c("callables are blocked", lambda: list(fl.Loader(stuck, 1)))
+
+
+if __name__ == "__main__":
+    main()
