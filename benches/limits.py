@@ -78,6 +78,8 @@ def main() -> None:
     busy = images.map(fl.ops.Resize((8, 8)))
     stuck = images.map(lambda sample: time.sleep(1) or sample)
     ctrl_c("workers are busy", lambda: list(fl.Loader(busy, 4096)))
+    slow = images.map(fl.ops.CenterCrop(8), lambda sample: time.sleep(0.02) or sample)
+    ctrl_c("working without workers", lambda: list(fl.Loader(slow, 256, workers=0)))
     ctrl_c("callables are blocked", lambda: list(fl.Loader(stuck, 1)))
 
 

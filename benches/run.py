@@ -61,7 +61,10 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, help="an image folder")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default all")
-    parser.add_argument("--peer", action="append", metavar="NAME", help="by default all")
+    peers = [peer.name for workload in WORKLOADS.values() for peer in workload.contenders[1:]]
+    parser.add_argument(
+        "--peer", choices=dict.fromkeys(peers), action="append", help="by default all"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--samples", type=int, default=5000, help="images in an epoch")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")

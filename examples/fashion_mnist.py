@@ -7,6 +7,7 @@ The data is the four IDX files, which Debian's dataset-fashion-mnist package ins
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def train(folder: Path, epochs: int, ranks: int) -> None:
 
 
 def train_as_rank(rank: int, args: argparse.Namespace, meeting_point: Path) -> None:
+    os.environ["LOCAL_WORLD_SIZE"] = str(args.ranks)  # As torchrun does: ranks share the machine.
     torch.set_num_threads(max(torch.get_num_threads() // args.ranks, 1))
     dist.init_process_group("gloo", meeting_point.as_uri(), rank=rank, world_size=args.ranks)
     train(args.data, args.epochs, args.ranks)

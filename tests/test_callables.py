@@ -1,5 +1,6 @@
 """Python callables in map."""
 
+import errno
 import functools
 import threading
 
@@ -186,8 +187,34 @@ def test_mistakes_in_the_program_are_not_replaced(steps, message):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_interrupt_in_a_callable_is_not_a_bad_sample(workers):
+    calls = []
+
     def interrupted(sample):
-        raise KeyboardInterrupt
+        calls.append(sample["n"])
+        if sample["n"] == 0:
+            raise KeyboardInterrupt
+        return sample
 
     with pytest.raises(KeyboardInterrupt):
-        list(fl.Loader(numbers(4).map(interrupted), 2, workers=workers, on_error="replace"))
+        list(fl.Loader(numbers(256).map(interrupted), 256, workers=workers, on_error="replace"))
+    assert workers or calls == [0]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.EIO, "disk"), OSError(errno.EMFILE, "files"), MemoryError(), NameError()],
+)
+def test_failures_of_the_machine_or_the_program_are_not_replaced(error):
+    def failing(sample):
+        if sample["n"] == 1:
+            raise error
+        return sample
+
+    with pytest.raises(fl.SampleError) as caught:
+        list(fl.Loader(numbers(4).map(failing), 4, on_error="replace"))
+    assert caught.value.__cause__ is error
+
+
+def test_ints_among_floats_become_floats():
+    (batch,) = fl.Loader(numbers(3).map(lambda sample: {"x": sample["n"] and sample["n"] / 2}), 3)
+    np.testing.assert_array_equal(batch["x"], np.array([0, 0.5, 1]), strict=True)

@@ -69,6 +69,27 @@ def test_a_plain_split_survives_growth():
     assert values(numbers(3000).split(fractions, seed=1)["val"]) != values(small["val"])
 
 
+def test_a_part_can_be_split_again_and_still_survives_growth():
+    def val(count):
+        rest = numbers(count).split({"train": 0.8, "rest": 0.2})["rest"]
+        return values(rest.split({"val": 0.5, "test": 0.5})["val"])
+
+    assert len(val(10_000)) == pytest.approx(1000, abs=120)
+    assert val(3000) == [n for n in val(10_000) if n < 3000]
+
+
+def test_an_empty_part_is_pointed_out():
+    with pytest.warns(UserWarning, match="is empty"):
+        numbers(30).split({"a": 0.5, "b": 0.5}, group=[0] * 30)
+
+
+def test_stratifying_tells_sources_apart_but_keeps_repeats_together():
+    a, b = (fl.from_arrays({"n": np.arange(100) // 10 + first}) for first in (0, 10))
+    val = fl.concat([a, b, a]).split({"train": 0.8, "val": 0.2}, stratify="n")["val"]
+    assert np.bincount(values(val)).tolist() == [4] * 10 + [2] * 10
+    assert keys(val)[:20] == keys(val)[40:]
+
+
 def test_a_stratified_split_is_exact_in_every_class():
     labels = np.repeat([0, 1, 2], [200, 50, 10])
     data = fl.from_arrays({"n": labels, "name": [f"class {label}" for label in labels]})
@@ -126,6 +147,8 @@ def test_concat_of_other_shapes_gives_lists_until_resized():
 def test_concat_refuses_labels_that_mean_different_things(photos):
     with pytest.raises(fl.ArgumentError, match="same classes="):
         fl.concat([fl.open(photos, classes=["cat"]), fl.open(photos, classes=["dog"])])
+    with pytest.warns(UserWarning, match="same classes="):
+        fl.concat([fl.open(photos, classes=[name]).map(dict) for name in ("cat", "dog")])
     assert fl.concat([fl.open(photos)] * 2).classes == ["cat", "dog", "owl"]
 
 

@@ -112,8 +112,10 @@ def test_a_callable_that_leads_back_to_its_loader_is_collected():
         "lambda s: s['n'] and threading.Event().wait() or s",
         "lambda s: s['n'] and any(iter(lambda: time.sleep(0.0001), 1)) or s",
         "lambda s: s['n'] and [0 for _ in iter(int, 1) if False] or s",
+        "lambda s, x=__import__('torch').eye(99): "
+        "s['n'] and any(x @ x is x for _ in iter(int, 1)) or s",
     ],
-    ids=["native", "quick", "blocked", "sleeping", "spinning"],
+    ids=["native", "quick", "blocked", "sleeping", "spinning", "torch"],
 )
 def test_exiting_with_a_loader_at_work(step):
     source = f"""
@@ -127,6 +129,35 @@ def test_exiting_with_a_loader_at_work(step):
         sys.exit(7)
     """
     assert run(script(source), code=7).stderr == ""
+
+
+def test_a_callable_that_will_not_end_cannot_abort_the_exit():
+    source = """
+        class SlowShutdown:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+        sys.keep, inside = SlowShutdown(), threading.Event()
+        def stubborn(sample):
+            inside.set()
+            while True:
+                try:
+                    time.sleep(0.001)
+                except BaseException:
+                    pass
+        batches = iter(fl.Loader(fl.from_arrays({"n": [1]}).map(stubborn), 1))
+        inside.wait()
+    """
+    assert run(script(source)).stderr == ""
+
+
+def test_a_daemon_thread_ends_quietly():
+    source = """
+        data = fl.from_arrays({"n": range(9999)}).map(lambda s: time.sleep(0.01) or s)
+        loader = fl.Loader(data, 1)
+        threading.Thread(target=list, args=[iter(loader)], daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert run(script(source)).stderr == ""
 
 
 def test_a_thread_may_train_on_after_the_main_thread_ends():

@@ -57,7 +57,8 @@ def test_a_peek_restarts_the_epoch_and_warns_once():
     next(earlier)
     with pytest.warns(UserWarning, match="left unfinished"):
         next(iter(loader))
-    assert list(earlier) == []
+    with pytest.warns(UserWarning, match="ends 4 batches early"):
+        assert list(earlier) == []
     assert order(loader) == order(shuffled())
 
 
@@ -156,10 +157,13 @@ def test_ranks_come_from_the_environment(monkeypatch):
 def test_torch_distributed_comes_before_the_environment(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "3")
+    too_early = shuffled()
     torch.distributed.init_process_group("fake", rank=5, world_size=8)
     try:
         assert (shuffled().rank, shuffled().world_size) == (5, 8)
-        assert shuffled(world_size=1).rank == 0
+        assert len(order(shuffled(world_size=1))) == 20
+        with pytest.raises(fl.ArgumentError, match="make it after init_process_group"):
+            iter(too_early)
     finally:
         torch.distributed.destroy_process_group()
 

@@ -96,7 +96,7 @@ def test_the_content_decides_the_format(tmp_path):
 
 def test_a_name_that_is_not_utf8(tmp_path):
     data = fl.open(folder_of(tmp_path, os.fsdecode(b"caf\xe9/\xff.jpg")))
-    assert (data.key(0), data[0]["image"]) == ("caf\ufffd/\ufffd.jpg", JPEG)
+    assert (data.key(0), data[0]["image"]) == (r"caf\xe9/\xff.jpg", JPEG)
 
 
 def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch):
@@ -119,8 +119,10 @@ def test_missing_and_empty_folders_fail_at_once(tmp_path):
         fl.open(tmp_path)
     with pytest.raises(fl.SourceError, match=r"such as a/1\.avif.*extensions="):
         fl.open(folder_of(tmp_path, "a/1.avif"))
-    with pytest.raises(fl.SourceError, match="not a format that Feedline reads"):
+    with pytest.raises(fl.SourceError, match="for images, open their folder"):
         fl.open(tmp_path / "a/1.avif")
+    with pytest.raises(fl.SourceError, match="patterns are not expanded"):
+        fl.open(tmp_path / "*/*.jpg")
     with pytest.raises(fl.SourceError, match="only local paths"):
         fl.open("s3://bucket/train")
 
@@ -171,7 +173,7 @@ GOOD_IDX = idx(noise(30, 4, 4))
         (gzip.compress(GOOD_IDX)[:-20], "cut short"),
         (gzip.compress(GOOD_IDX)[:-8] + b"\0" * 8, "damaged"),
         (GOOD_IDX[:4] + b"\xff" * 12, "has only 0"),
-        (b"", "not a format"),
+        (b"", "not an IDX dataset"),
     ],
     ids=range(7),
 )
@@ -238,3 +240,26 @@ def test_no_write_reaches_the_dataset():
     list(fl.Loader(data.map(overwrite), 4))
     assert frozen(fl.Loader(data, 4).batch_at(0)) == before
     np.testing.assert_array_equal(original, noise(4, 3))
+
+
+def test_no_change_to_a_container_reaches_the_dataset():
+    data = fl.from_arrays({"ids": [[1, 2], [3]], "meta": [{"tags": ["a"]}, {}]})
+    data[0]["ids"].append(0)
+    fl.Loader(data, 2).batch_at(0)["meta"][0]["tags"].clear()
+    assert data[0] == {"ids": [1, 2], "meta": {"tags": ["a"]}}
+
+
+def test_a_tensor_may_move_its_memory_afterwards():
+    whole, row = torch.full((50, 784), 7, dtype=torch.uint8), torch.full((999,), 7)
+    data = fl.from_arrays({"x": whole, "ragged": [row] * 49 + [row[:5]]})
+    for tensor in (whole, row):
+        tensor.zero_().share_memory_()
+    assert all((values == 7).all() for values in data[0].values())
+
+
+def test_nothing_is_rounded_or_unmasked():
+    columns = {"unsigned": [1, 2**63 + 1], "wide": [-1, 2**63 + 1]}
+    masked = np.ma.array([[1, 2], [3, 4]], mask=[[0, 1], [0, 0]])
+    (batch,) = fl.Loader(fl.from_arrays({**columns, "masked": masked}), 2)
+    assert {name: list(map(int, batch[name])) for name in columns} == columns
+    assert batch["masked"][0].tolist() == [1, None]

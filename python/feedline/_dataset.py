@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex, overload
 
@@ -141,8 +142,13 @@ class Dataset:
         shares = [float(share) for share in fractions.values()]
         seed = _checks.whole_number("seed", seed)
         args = (shares, seed, _grouping("stratify", stratify), _grouping("group", group))
-        parts = enumerate(zip(fractions, self._native.split(*args), strict=True))
-        return {name: Dataset(part, _split_part, self, args, at) for at, (name, part) in parts}
+        parts = {}
+        for at, (name, part) in enumerate(zip(fractions, self._native.split(*args), strict=True)):
+            parts[name] = Dataset(part, _split_part, self, args, at)
+            if shares[at] > 0 and part.len() == 0:
+                advice = "there are too few samples or groups for its share"
+                warnings.warn(f"the split's part {name!r} is empty: {advice}", stacklevel=2)
+        return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (*self._recipe, self._native.fingerprint())

@@ -2,13 +2,11 @@
 
 import atexit
 import os
+import threading
 import weakref
 from typing import Protocol
 
 from feedline import _native
-
-# A callable that takes longer is abandoned, as a daemon thread's would be.
-_GRACE_SECONDS = 0.1
 
 
 class _Closable(Protocol):
@@ -16,18 +14,26 @@ class _Closable(Protocol):
 
 
 _live: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_exiting = threading.Event()
 
 
 def close_at_exit(loader: _Closable) -> None:
     _live.add(loader)
 
 
+def end_thread_if_exiting() -> None:
+    """A daemon thread whose loader was closed by the exit should end without a traceback."""
+    if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+
+
 # This runs after non-daemon threads are joined, so one of those can train to its end.
 @atexit.register
 def _close_all() -> None:
+    _exiting.set()
     for loader in list(_live):
         loader.close()
-    _native.wait_for_hosted_threads(_GRACE_SECONDS)
+    _native.evict_threads()
 
 
-os.register_at_fork(after_in_child=_native.forget_hosted_threads)
+os.register_at_fork(after_in_child=_native.forget_threads)

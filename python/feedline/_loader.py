@@ -60,6 +60,7 @@ class Loader:
             )
         if not isinstance(shuffle, bool | np.bool_) and shuffle != "full":
             raise ArgumentError(f"shuffle must be True, False or 'full', not {shuffle!r}")
+        self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
         options = {
             "batch_size": _checks.whole_number("batch_size", batch_size),
@@ -113,6 +114,14 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Starts a pass over the current epoch. An earlier pass ends, and is not continued."""
         register_pytree()
+        if not self._has_own_world and _with_torch_defaults(0, None)[1] not in (
+            None,
+            self.world_size,
+        ):
+            raise ArgumentError(
+                "this loader was made before torch.distributed was up, so it does not know its "
+                "rank; make it after init_process_group, or pass rank= and world_size="
+            )
         batches = _Batches(self, self._native.begin())
         self._tell()
         return batches
@@ -211,12 +220,22 @@ class _Batches(Iterator[Batch]):
     def __init__(self, loader: Loader, native: "_native.Pass") -> None:
         self._loader = loader
         self._pass = native
+        self._left = self.__length_hint__()
 
     def __next__(self) -> Batch:
         loader = self._loader
-        parts = loader._native.next(self._pass, loader._output)
+        try:
+            parts = loader._native.next(self._pass, loader._output)
+        except Error:
+            _lifetime.end_thread_if_exiting()
+            raise
         if parts is None:
+            if left := self._left:
+                self._left = 0
+                message = "a later iter(), set_epoch() or load_state_dict() on its loader"
+                warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=2)
             raise StopIteration
+        self._left -= 1
         loader._tell()
         return loader._batch(*parts)
 

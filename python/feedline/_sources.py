@@ -1,6 +1,7 @@
 """Where datasets come from."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +33,7 @@ def open(
         extensions: Image folders: the extensions of samples; `""` stands for none.
         labels: IDX: the labels file, if its name does not follow from the images file's.
     """
-    if isinstance(source, list | tuple):
+    if isinstance(source, list | tuple) and source:
         options: dict[str, Any] = {"classes": classes, "extensions": extensions, "labels": labels}
         return concat([open(path, format, **options) for path in source])
     dataset = _open(
@@ -62,7 +63,7 @@ def _path(name: str, value: Any) -> str:
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     """A dataset whose sample `i` has row `i` of each array.
 
-    Contiguous arrays, memory maps included, are not copied: do not write to them afterwards.
+    Contiguous NumPy arrays, memory maps included, are not copied: do not write to them afterwards.
 
     Args:
         arrays: For each field, a NumPy array, a torch tensor, or a list with a value per sample
@@ -73,8 +74,11 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
             f"from_arrays needs a dict such as {{'image': x}}, not {type(arrays).__name__}"
         )
     _checks.strings("the fields' names", arrays)
-    columns = [(name, _values.column(name, values)) for name, values in arrays.items()]
-    return Dataset(_native.Dataset.from_arrays(columns), from_arrays, dict(arrays))
+    return _from_columns([(name, _values.column(name, values)) for name, values in arrays.items()])
+
+
+def _from_columns(columns: list[tuple[str, Any]]) -> Dataset:
+    return Dataset(_native.Dataset.from_arrays(columns), _from_columns, columns)
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -83,4 +87,16 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     parts = list(datasets) if is_list else []
     if not is_list or not all(isinstance(part, Dataset) for part in parts):
         raise ArgumentError("concat needs a list of Feedline datasets")
-    return Dataset(_native.Dataset.concat([part._native for part in parts]), concat, parts)
+    joined = _concat(parts)
+    # The engine refuses this, unless a callable may have renumbered the labels.
+    if len({tuple(classes) for part in parts if (classes := part.classes)}) > 1:
+        warnings.warn(
+            "the datasets have different classes, so a label means two things unless your "
+            "callables renumber it; open each with the same classes=[...]",
+            stacklevel=2,
+        )
+    return joined
+
+
+def _concat(parts: list[Dataset]) -> Dataset:
+    return Dataset(_native.Dataset.concat([part._native for part in parts]), _concat, parts)

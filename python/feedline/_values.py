@@ -1,5 +1,6 @@
 """Tensors, PIL images and odd arrays, brought into the few forms that the engine reads."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,18 +19,24 @@ class Bfloat16(NamedTuple):
     bits: NDArray[np.int16]
 
 
-def native_form(value: Any) -> Any:
-    """`value` as a contiguous array, if it holds numbers; otherwise as it is."""
+def native_form(value: Any, lasting: bool = False) -> Any:
+    """`value` as a contiguous array, if it holds numbers; otherwise as it is.
+
+    With `lasting`, a tensor is copied: torch may move its memory, as `share_memory_` does, and
+    would leave a view of it dangling.
+    """
     if type(value) in _BUILT_IN:
         return value
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
+        value = value.detach().to("cpu", copy=lasting)
         if value.dtype == torch.bfloat16:
             return Bfloat16(_contiguous(value.view(torch.int16).numpy()))
     if not (hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")):
+        return value
+    if hasattr(value, "mask") and isinstance(value, np.ndarray):  # A plain array would lose it.
         return value
     array = np.asarray(value)
     if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
@@ -41,7 +48,7 @@ def native_form(value: Any) -> Any:
 
 def column(name: str, values: Any) -> Any:
     """One argument of `from_arrays`, as an array or as a list with a value for each row."""
-    whole = native_form(values)
+    whole = native_form(values, lasting=True)
     if isinstance(whole, Bfloat16) or _is_numeric(whole):
         return whole
     is_array = hasattr(values, "__array__") and np.ndim(values) > 0
@@ -50,15 +57,31 @@ def column(name: str, values: Any) -> Any:
             f"{name!r} must be an array or a list with a value per sample, "
             f"not {type(values).__name__}"
         )
-    rows = [native_form(row) for row in values]
-    if not any(isinstance(row, str | bytes | Bfloat16) for row in rows):
-        try:
-            stacked = np.asarray(rows)
-        except ValueError:  # The rows differ in shape.
-            return rows
-        if _is_numeric(stacked):
-            return stacked
+    rows = [native_form(row, lasting=True) for row in values]
+    if all(type(row) is int for row in rows):
+        # Left to itself, NumPy would round 64-bit ids into floats.
+        for dtype in (np.int64, np.uint64):
+            if (
+                np.iinfo(dtype).min
+                <= min(rows, default=0)
+                <= max(rows, default=0)
+                <= np.iinfo(dtype).max
+            ):
+                return np.array(rows, dtype)
+    elif all(type(row) in (bool, int, float, list, tuple, np.ndarray) for row in rows):
+        with contextlib.suppress(ValueError):  # The rows may differ in shape.
+            if _is_numeric(stacked := np.asarray(rows)):
+                return stacked
     return rows
+
+
+def own_copy(value: Any) -> Any:
+    """A copy of the lists, dicts, sets and arrays in `value`. Other objects are shared."""
+    if type(value) in (list, tuple):
+        return type(value)([item if type(item) in _BUILT_IN else own_copy(item) for item in value])
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, set | np.ndarray) else value
 
 
 def _is_numeric(value: Any) -> bool:

@@ -84,8 +84,8 @@ impl Workbench {
         let planned = self.planned[offset];
         let replaceable = |error: &SampleError| job.on_error == OnError::Replace && error.bad_data;
         let mut attempt = |index| {
-            if job.is_cancelled() {
-                return Err(Error::Stopped("the pass was ended".into()));
+            if job.is_cancelled() || chunk.assembly().has_failed_before(chunk.rows().start) {
+                return Err(Error::Stopped("the batch was given up".into()));
             }
             let (at, slots) = (dataset.locate(index), Some(chunk.row(offset)));
             match dataset.pipeline.make(at, job.draws, &mut self.cx, &mut self.row, slots) {

@@ -22,14 +22,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use feedline_core::{
-    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Result, Sample,
+    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, Result, Sample,
     SampleError, Schema, Step, Summary, Value,
 };
 pub use feedline_engine::{
     Batch, Batches, Dataset, Grouping, Loader, LoaderOptions, MemoryStats, OnError, SplitOptions,
     StageStats, Stats, Values,
 };
-pub use feedline_io::{Column, Format, OpenOptions, Progress};
+pub use feedline_io::{Column, Format, OpenOptions};
 pub use feedline_ops::recipes;
 pub use feedline_plan::{Last, State};
 

@@ -3,8 +3,6 @@
 mod file;
 mod format;
 mod open;
-mod progress;
 
 pub use format::arrays::{Column, from_columns};
 pub use open::{Format, OpenOptions, open};
-pub use progress::Progress;

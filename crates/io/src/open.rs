@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use feedline_core::{Error, Result, Source};
+use feedline_core::{Error, Progress, Result, Source};
 
-use crate::Progress;
 use crate::file::open_error;
 use crate::format::{idx, image_folder};
 
@@ -82,6 +81,12 @@ pub fn open(path: &Path, options: &OpenOptions) -> Result<Arc<dyn Source>> {
     if path.to_string_lossy().contains("://") && !path.exists() {
         let url = path.display();
         return Err(Error::Source(format!("cannot open {url}: only local paths are supported")));
+    }
+    if path.to_string_lossy().contains(['*', '?']) && !path.exists() {
+        let pattern = path.display();
+        return Err(Error::NotFound(format!(
+            "{pattern} does not exist, and patterns are not expanded; open the folder itself"
+        )));
     }
     // The program may change its working directory while it reads.
     let path = std::path::absolute(path)

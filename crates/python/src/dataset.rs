@@ -53,10 +53,11 @@ impl Dataset {
         let mut options = OpenOptions::default();
         options.format = format.map(str::parse).transpose().or_raise(py)?;
         (options.classes, options.extensions, options.labels) = (classes, extensions, labels);
-        let progress = options.progress.clone();
-        let opened = interruptibly(py, move || feedline::open_with(path, &options));
-        progress.cancel();
-        opened.map(Self)
+        interruptibly(py, move |progress| {
+            options.progress = progress;
+            feedline::open_with(path, &options)
+        })
+        .map(Self)
     }
 
     #[staticmethod]
@@ -88,7 +89,7 @@ impl Dataset {
 
     fn select(&self, py: Python<'_>, indices: PyReadonlyArray1<'_, u64>) -> PyResult<Self> {
         let (dataset, indices) = (self.0.clone(), indices.as_array().to_vec());
-        interruptibly(py, move || dataset.select(indices)).map(Self)
+        interruptibly(py, move |_| dataset.select(indices)).map(Self)
     }
 
     fn split(
@@ -102,7 +103,10 @@ impl Dataset {
         let (dataset, mut options) = (self.0.clone(), SplitOptions::default());
         (options.seed, options.stratify, options.group) =
             (seed, stratify.map(Into::into), group.map(Into::into));
-        let parts = interruptibly(py, move || dataset.split(&fractions, &options))?;
+        let parts = interruptibly(py, move |progress| {
+            options.progress = progress;
+            dataset.split(&fractions, &options)
+        })?;
         Ok(parts.into_iter().map(Self).collect())
     }
 

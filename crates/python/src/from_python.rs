@@ -11,6 +11,9 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
 use crate::errors::OrRaise;
 use crate::to_python::descriptor;
 
+/// An object that belongs to a dataset, and so is not handed out itself.
+pub struct Stored(pub Py<PyAny>);
+
 /// A NumPy array's memory, kept alive by a reference to the array.
 struct Borrowed {
     _array: Py<PyUntypedArray>,
@@ -115,6 +118,6 @@ pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
     } else if let Some(arrays) = rows.iter().map(borrow_array).collect::<PyResult<_>>()? {
         Column::Ragged(arrays)
     } else {
-        Column::Objects(rows.into_iter().map(|row| Arc::new(row.unbind()) as _).collect())
+        Column::Objects(rows.into_iter().map(|row| Arc::new(Stored(row.unbind())) as _).collect())
     })
 }

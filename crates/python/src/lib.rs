@@ -5,6 +5,7 @@ mod dataset;
 mod errors;
 mod from_python;
 mod loader;
+mod shutdown;
 mod to_python;
 mod waiting;
 
@@ -18,12 +19,12 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::callable::{forget_hosted_threads, wait_for_hosted_threads};
-    #[pymodule_export]
     use super::dataset::Dataset;
     use super::errors::OrRaise;
     #[pymodule_export]
     use super::loader::Loader;
+    #[pymodule_export]
+    use super::shutdown::{evict_threads, forget_threads};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

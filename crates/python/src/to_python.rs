@@ -12,6 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 
 use crate::errors::OrRaise;
+use crate::from_python::Stored;
 
 /// The base object of an array. The buffer goes back to its pool when the last view is gone.
 #[pyclass(frozen, module = "feedline._native")]
@@ -75,6 +76,10 @@ impl<'py> Output<'py> {
             Value::Array(array) => self.array(array),
             Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
             Value::Text(text) => text.into_bound_py_any(py),
+            Value::Object(ref object) if let Some(Stored(stored)) = object.downcast_ref() => {
+                static COPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+                COPY.import(py, "feedline._values", "own_copy")?.call1((stored,))
+            }
             Value::Object(object) => object.downcast_ref::<Py<PyAny>>().into_bound_py_any(py),
             other => unreachable!("{other:?} has no Python form"),
         }

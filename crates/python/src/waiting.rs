@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use feedline::Error;
+use feedline::{Error, Progress};
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
@@ -24,19 +24,23 @@ pub fn until<T: Send>(
     }
 }
 
-/// Runs `work` on a thread of its own. If a signal handler raises, the thread is left to finish.
+/// Runs `work` on a thread of its own. If a signal handler raises, it is cancelled, not waited for.
 pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
-    work: impl FnOnce() -> feedline::Result<T> + Send + 'static,
+    work: impl FnOnce(Progress) -> feedline::Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().name("feedline-task".into()).spawn(move || drop(sender.send(work())))?;
+    let ((sender, receiver), progress) = (mpsc::channel(), Progress::default());
+    let theirs = progress.clone();
+    thread::Builder::new()
+        .name("feedline-task".into())
+        .spawn(move || drop(sender.send(work(theirs))))?;
     let result = until(py, move || match receiver.recv_timeout(SLICE) {
         Ok(result) => Some(result),
         Err(RecvTimeoutError::Timeout) => None,
         Err(RecvTimeoutError::Disconnected) => {
             Some(Err(Error::Stopped("the task panicked".into())))
         }
-    })?;
-    result.or_raise(py)
+    });
+    progress.cancel();
+    result?.or_raise(py)
 }

@@ -1,5 +1,6 @@
 //! A batch while it is being filled.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use feedline_core::{DType, Error, Name, Result, SampleError, Schema, Shape, Value, byte_len};
@@ -107,6 +108,8 @@ pub struct Assembly {
     pub(super) columns: Vec<SharedColumn>,
     /// Each finished chunk's first row and outcome.
     outcomes: Mutex<Vec<(usize, Outcome)>>,
+    /// The first row of the earliest chunk that failed.
+    failed_from: AtomicUsize,
 }
 
 impl Assembly {
@@ -121,11 +124,26 @@ impl Assembly {
         let take = |column: &ColumnLayout| pool.take(column.row_bytes.saturating_mul(capacity));
         let columns =
             layout.columns.iter().map(|c| take(c).map(SharedColumn::new)).collect::<Result<_>>()?;
-        Ok(Self { step, rows, layout, columns, outcomes: Mutex::default() })
+        Ok(Self {
+            step,
+            rows,
+            layout,
+            columns,
+            outcomes: Mutex::default(),
+            failed_from: usize::MAX.into(),
+        })
     }
 
     pub fn record(&self, first_row: usize, outcome: Outcome) {
+        if outcome.error.is_some() {
+            self.failed_from.fetch_min(first_row, Ordering::Relaxed);
+        }
         lock(&self.outcomes).push((first_row, outcome));
+    }
+
+    /// Whether an earlier row has failed, so that making `row` could change nothing.
+    pub fn has_failed_before(&self, row: usize) -> bool {
+        self.failed_from.load(Ordering::Relaxed) < row
     }
 
     /// All outcomes as one, in row order. So the error is the first row's, whichever came first.

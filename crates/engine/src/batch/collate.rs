@@ -6,7 +6,7 @@ use super::{Assembly, Batch, Cells, Outcome, Values};
 use crate::Dataset;
 
 impl Assembly {
-    /// The batch. A field is stacked exactly if all its values are arrays of one type and shape.
+    /// The batch. Whether a field is stacked depends on its values alone, never on the layout.
     pub fn finish(self, dataset: &Dataset) -> Result<Batch> {
         let Outcome { indices, valid, mut cells, replaced, error } = self.merge_outcomes();
         if let Some(error) = error {
@@ -64,6 +64,18 @@ fn take_cell(cells: &mut Cells, name: &Name) -> Option<Value> {
     cells.iter_mut().find(|(field, _)| field == name)?.1.take()
 }
 
+/// A scalar as a float64, if that is exact. Python code mixes `0` and `0.5` freely.
+fn as_float(array: &ArrayView<'_>) -> Option<[u8; 8]> {
+    let bytes: [u8; 8] = array.bytes.try_into().ok().filter(|_| array.shape.is_empty())?;
+    match (array.dtype, i64::from_ne_bytes(bytes)) {
+        (DType::F64, _) => Some(bytes),
+        (DType::I64, integer) if integer.unsigned_abs() <= 1 << 53 => {
+            Some((integer as f64).to_ne_bytes())
+        }
+        _ => None,
+    }
+}
+
 /// One field's values. Each `None` is in its row of `column`.
 fn collate(values: Vec<Option<Value>>, column: Option<Array>) -> Result<Values> {
     let column = match column {
@@ -89,6 +101,12 @@ fn collate(values: Vec<Option<Value>>, column: Option<Array>) -> Result<Values> 
                 buffer[row * row_bytes..][..row_bytes].copy_from_slice(array.bytes);
             }
             Ok(Values::Stacked(stack(first.dtype, arrays.len(), first.shape, buffer)))
+        }
+        Some(arrays)
+            if let Some(floats) = arrays.iter().map(as_float).collect::<Option<Vec<_>>>() =>
+        {
+            let buffer = Buffer::copy_of(floats.as_flattened())?;
+            Ok(Values::Stacked(stack(DType::F64, floats.len(), &[], buffer)))
         }
         _ => Ok(Values::List(values)),
     }

@@ -25,6 +25,8 @@ use crate::pipeline::{Branch, Edit, Pipeline, Row};
 pub struct Dataset {
     index: Arc<Index>,
     fingerprint: Fingerprint,
+    /// How many splits it has come through. Each hashes afresh, or a part could not be split again.
+    splits: u64,
     pub(crate) pipeline: Arc<Pipeline>,
 }
 
@@ -34,6 +36,7 @@ impl Dataset {
         Ok(Self {
             index: Arc::new(Index::source(source.rows())),
             fingerprint: source.fingerprint(),
+            splits: 0,
             pipeline: Arc::new(Pipeline::compile(vec![Branch { source, edits: Vec::new() }])?),
         })
     }
@@ -47,7 +50,8 @@ impl Dataset {
         let indices = parts.iter().map(|part| (part.index.clone(), part.pipeline.programs.len()));
         let branches = parts.iter().flat_map(|part| part.pipeline.branches()).cloned().collect();
         let pipeline = Arc::new(Pipeline::compile(branches)?);
-        Ok(Self { index: Arc::new(Index::concat(indices)), fingerprint, pipeline })
+        let splits = parts.iter().map(|part| part.splits).max().unwrap_or(0);
+        Ok(Self { index: Arc::new(Index::concat(indices)), fingerprint, splits, pipeline })
     }
 
     /// The dataset with `steps` applied to every sample, in order.
@@ -84,7 +88,7 @@ impl Dataset {
         Ok(Self {
             index: Arc::new(Index::select(self.index.clone(), rows)),
             fingerprint: Fingerprint { selection, ..self.fingerprint },
-            pipeline: self.pipeline.clone(),
+            ..self.clone()
         })
     }
 

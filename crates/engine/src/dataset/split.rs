@@ -1,9 +1,10 @@
 //! Splitting a dataset by hashing, so that a sample's part does not depend on its neighbours.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
-use feedline_core::{Error, Result, Value};
+use feedline_core::{Error, Progress, Result, Value};
 
 use super::Dataset;
 
@@ -27,6 +28,8 @@ pub struct SplitOptions {
     pub stratify: Option<Grouping>,
     /// Samples with one value stay together.
     pub group: Option<Grouping>,
+    /// Lets another thread stop the work.
+    pub progress: Progress,
 }
 
 impl Dataset {
@@ -37,14 +40,18 @@ impl Dataset {
     pub fn split(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
         let cuts = Cuts::new(fractions)?;
         let mut units = match &options.group {
-            Some(group) => self.value_hashes(group).map_err(|error| error.about("group"))?,
-            None => (0..self.len()).map(|index| self.key_hash(index)).collect(),
+            Some(group) => {
+                self.value_hashes(group, &options.progress).map_err(|error| error.about("group"))?
+            }
+            None => self.key_hashes(options.stratify.is_some()),
         };
-        let root = derive(Purpose::Split, options.seed, 0);
+        let root = derive(Purpose::Split, options.seed, self.splits);
         units.iter_mut().for_each(|unit| *unit = combine(root, *unit));
         let places = match &options.stratify {
             Some(by) => {
-                let strata = self.value_hashes(by).map_err(|error| error.about("stratify"))?;
+                let strata = self
+                    .value_hashes(by, &options.progress)
+                    .map_err(|error| error.about("stratify"))?;
                 Some(even_places(&units, &strata, root))
             }
             None => None,
@@ -54,19 +61,35 @@ impl Dataset {
             let place = places.as_ref().map_or(unit_interval(*unit), |places| places[unit]);
             parts[cuts.part_at(place)].push(index);
         }
-        parts.into_iter().map(|indices| self.select(indices)).collect()
+        let parent = Dataset { splits: self.splits + 1, ..self.clone() };
+        parts.into_iter().map(|indices| parent.select(indices)).collect()
     }
 
-    fn key_hash(&self, index: u64) -> u64 {
-        let at = self.locate(index);
-        self.pipeline.source(at).key_hash(at.row)
+    /// Repeats of a sample hash alike, and so stay together. With `by_source`, samples of different
+    /// sources that happen to share a key, as row numbers do, hash apart.
+    fn key_hashes(&self, by_source: bool) -> Vec<u64> {
+        let mut numbers = HashMap::new();
+        let sources: Vec<u64> = (0..)
+            .zip(self.pipeline.branches())
+            .map(|(first, branch)| {
+                *numbers.entry(Arc::as_ptr(&branch.source).addr()).or_insert(first)
+            })
+            .collect();
+        let hash = |index| {
+            let at = self.locate(index);
+            let key = self.pipeline.source(at).key_hash(at.row);
+            if by_source { combine(key, sources[at.branch]) } else { key }
+        };
+        (0..self.len()).map(hash).collect()
     }
 
-    fn value_hashes(&self, grouping: &Grouping) -> Result<Vec<u64>> {
+    fn value_hashes(&self, grouping: &Grouping, progress: &Progress) -> Result<Vec<u64>> {
         match grouping {
             Grouping::Field(name) => {
                 self.schema().clone().require(name)?;
-                (0..self.len()).map(|index| self.field_hash(index, name)).collect()
+                (0..self.len())
+                    .map(|index| progress.check().and_then(|()| self.field_hash(index, name)))
+                    .collect()
             }
             Grouping::Values(values) if values.len() as u64 == self.len() => {
                 Ok(values.iter().map(|value| hash_bytes(value.as_bytes())).collect())

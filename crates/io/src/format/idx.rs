@@ -6,12 +6,12 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Array, DType, Error, Result, byte_len};
+use feedline_core::{Array, DType, Error, Progress, Result, byte_len};
 use flate2::bufread::MultiGzDecoder;
 
 use super::arrays::Arrays;
 use crate::file::open_error;
-use crate::{Format, OpenOptions, Progress};
+use crate::{Format, OpenOptions};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
@@ -79,8 +79,7 @@ fn read_array(path: &Path, progress: &Progress) -> Result<Array> {
     let mut reader = open_maybe_gzipped(path).map_err(|error| open_error(path, error))?;
     let Some((dtype, shape)) = read_header(&mut reader).map_err(unreadable)? else {
         return Err(damaged(
-            "this is not a format that Feedline reads; open an IDX file or a folder of images"
-                .into(),
+            "this file is not an IDX dataset; for images, open their folder".into(),
         ));
     };
     let len = byte_len(dtype, &shape);

@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use feedline_core::Result;
+use feedline_core::{Progress, Result};
 
 use super::index::FileIndex;
-use crate::Progress;
 use crate::file::open_error;
 
 /// Listing waits on the file system, so network folders gain from more threads than cores.

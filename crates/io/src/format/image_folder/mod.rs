@@ -137,6 +137,12 @@ fn no_images(lister: &Lister<'_>, others: &Skipped) -> Error {
     })
 }
 
+/// Bytes that are not UTF-8 are escaped, not replaced, so that different names stay different.
+fn readable(path: &Path) -> String {
+    let chunks = path.as_os_str().as_bytes().utf8_chunks();
+    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+}
+
 impl ImageFolder {
     fn new(root: PathBuf, mut files: FileIndex, notes: Vec<String>) -> Self {
         files.shrink_to_fit();
@@ -160,7 +166,7 @@ impl ImageFolder {
 
     fn add_labels(&mut self, mut labels: Vec<i64>, classes: &[OsString]) -> Result<()> {
         let mut field = Field::array("label", DType::I64, &[]);
-        field.classes = Some(classes.iter().map(|name| name.to_string_lossy().into()).collect());
+        field.classes = Some(classes.iter().map(|name| readable(name.as_ref())).collect());
         self.schema.fields.push(field);
         labels.shrink_to_fit();
         self.labels = Some(Array::from_vec(labels, &[self.files.len()])?);
@@ -182,7 +188,7 @@ impl Source for ImageFolder {
     }
 
     fn key(&self, row: u64) -> String {
-        self.relative_path(row).to_string_lossy().into()
+        readable(&self.relative_path(row))
     }
 
     fn key_hash(&self, row: u64) -> u64 {
@@ -190,7 +196,7 @@ impl Source for ImageFolder {
     }
 
     fn location(&self, row: u64) -> String {
-        self.files.path(&self.root, row as usize).display().to_string()
+        readable(&self.files.path(&self.root, row as usize))
     }
 
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {

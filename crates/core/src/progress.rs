@@ -1,12 +1,12 @@
-//! A way to watch and stop a slow `open` from another thread.
+//! A way to watch and stop a slow `open` or `split` from another thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use feedline_core::{Error, Result};
+use crate::{Error, Result};
 
-/// Counts the files that `open` has found, and can stop it. Clones share one state.
+/// Counts the files that `open` has found, and can stop the work. Clones share one state.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<State>);
 
@@ -22,18 +22,20 @@ impl Progress {
         self.0.files.load(Relaxed)
     }
 
-    /// Makes `open` return an error soon.
+    /// Makes the work return an error soon.
     pub fn cancel(&self) {
         self.0.cancelled.store(true, Relaxed);
     }
 
-    pub(crate) fn count_file(&self) {
+    #[doc(hidden)]
+    pub fn count_file(&self) {
         self.0.files.fetch_add(1, Relaxed);
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
         if self.0.cancelled.load(Relaxed) {
-            return Err(Error::Stopped("opening the data was cancelled".into()));
+            return Err(Error::Stopped("the work was cancelled".into()));
         }
         Ok(())
     }
