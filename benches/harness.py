@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 LEAST_SECONDS = 2.0
 MEMORY_INTERVAL_SECONDS = 0.1
 

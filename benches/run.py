@@ -11,10 +11,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import Contender, Measurement, Settings, Workload, describe_machine, measure
+from harness import (
+    FASHION_MNIST,
+    Contender,
+    Measurement,
+    Settings,
+    Workload,
+    describe_machine,
+    measure,
+)
 from workloads import WORKLOADS
-
-FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 
 def run_once(workload: Workload, contender: Contender) -> Measurement | str:

@@ -171,6 +171,18 @@ impl Scheduler {
         self.window.front().is_some_and(|entry| entry.result.is_some())
     }
 
+    /// Whether the finished batches are worth waking the user for, if the next are sure to be quick.
+    ///
+    /// A switch of threads costs a good part of a tiny batch, so those are handed over in bursts.
+    pub fn has_burst(&self) -> bool {
+        let ready = self.window.iter().take_while(|entry| entry.result.is_some()).count();
+        let work = self.row_time.map(|time| time.saturating_mul((ready * self.limits.rows) as u32));
+        ready > 0
+            && (work.is_none_or(|work| work >= CHUNK_TIME)
+                || 2 * ready >= self.depth()
+                || !self.has_work())
+    }
+
     /// Hands over the oldest batch if it is finished. It then no longer counts against the budget.
     pub fn take(&mut self) -> Option<Result<Batch>> {
         let entry = self.window.pop_front_if(|entry| entry.result.is_some())?;

@@ -204,7 +204,13 @@ impl Shared {
         state.scheduler.chunk_done(step, rows, time, loose_bytes);
         if let Some(batch) = batch {
             state.scheduler.batch_done(step, batch);
-            if state.waiting_users > 0 && state.scheduler.is_ready() {
+            // Only gathers from memory are sure to be quick.
+            let wake = if self.dataset.pipeline.columnar {
+                Scheduler::has_burst
+            } else {
+                Scheduler::is_ready
+            };
+            if state.waiting_users > 0 && wake(&state.scheduler) {
                 drop(state);
                 self.batch_ready.notify_all();
                 state = lock(&self.state);
