@@ -5,82 +5,103 @@ all alike. Ratios are taken within a round, and the median over rounds is shown.
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from harness import (
-    FASHION_MNIST,
-    Contender,
-    Measurement,
-    Settings,
-    Workload,
-    describe_machine,
-    measure,
-)
+from harness import FASHION_MNIST, Contender, Figures, Settings, Workload, describe_machine
 from workloads import WORKLOADS
 
+Results = dict[str, list[Figures] | str]
 
-def run_once(workload: Workload, contender: Contender) -> Measurement | str:
+
+def run_once(workload: Workload, contender: Contender, settings: Settings) -> Figures | str:
     """The measurement, or why there is none."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", workload.name, contender.name]
+    task = [workload.name, contender.name, str(settings.seed), settings.scratch]
+    command = [sys.executable, __file__, *sys.argv[1:], "--child", *task]
     child = subprocess.run(command, capture_output=True, text=True, check=False)
     if child.returncode != 0:
         last_line = (child.stderr.strip().splitlines() or [f"exit code {child.returncode}"])[-1]
         return f"failed: {last_line}"
-    return Measurement(**json.loads(child.stdout.splitlines()[-1]))
+    return json.loads(child.stdout.splitlines()[-1])
 
 
-def run_workload(workload: Workload, rounds: int) -> dict[str, list[Measurement] | str]:
+def run_as_child(task: list[str], settings: Settings) -> None:
+    workload = WORKLOADS[task[0]]
+    contender = next(each for each in workload.contenders if each.name == task[1])
+    for module in contender.modules:
+        importlib.import_module(module)
+    settings = settings._replace(seed=int(task[2]), scratch=Path(task[3]))
+    print(json.dumps(workload.measure(contender, settings)))
+
+
+def run_workload(workload: Workload, settings: Settings, rounds: int) -> Results:
     results = {contender.name: contender.absence() or [] for contender in workload.contenders}
+    workload.make_data(settings)
     for number in range(rounds):
         print(f"{workload.name}: round {number + 1} of {rounds}", file=sys.stderr)
         for contender in workload.contenders:
             if isinstance(earlier := results[contender.name], list):
-                result = run_once(workload, contender)
+                result = run_once(workload, contender, settings._replace(seed=number))
                 results[contender.name] = result if isinstance(result, str) else [*earlier, result]
     return results
 
 
-def print_table(workload: Workload, results: dict[str, list[Measurement] | str]) -> None:
+def print_table(workload: Workload, results: Results) -> None:
     print(f"\n{workload.name}: {workload.description}\n")
-    row = "{:22} {:>11} {:>24} {:>14} {:>15} {:>10}".format
-    print(row("", "samples/s", "Feedline's lead (range)", "CPU us/sample", "first batch ms", "MB"))
-    ours = next(iter(results.values()))
+    titles = [column.title for column in workload.columns]
+    titles.insert(1, "Feedline's lead (range)")
+
+    def print_row(name: str, cells: list[str]) -> None:
+        padded = (cell.rjust(max(len(title), 9)) for cell, title in zip(cells, titles, strict=True))
+        print(name.ljust(max(map(len, results))), *padded, sep="  ", flush=True)
+
+    print_row("", titles)
+    ours, headline = next(iter(results.values())), workload.columns[0].figure
     for name, runs in results.items():
         if isinstance(runs, str):
-            print(f"{name:22} {runs}")
+            print(f"{name}  {runs}")
             continue
         lead = ""
         if runs is not ours and not isinstance(ours, str):
-            ratios = [a.rate / b.rate for a, b in zip(ours, runs, strict=True)]
+            ratios = [a[headline] / b[headline] for a, b in zip(ours, runs, strict=True)]
             lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        rate, cpu, first, memory = map(statistics.median, zip(*runs, strict=True))
-        cells = f"{cpu * 1e6:,.2f}", f"{first * 1e3:,.1f}", f"{memory / 1e6:,.0f}"
-        print(row(name, f"{rate:,.0f}", lead, *cells))
+        first, *others = (
+            format(column.summary([run[column.figure] for run in runs]), column.format)
+            for column in workload.columns
+        )
+        print_row(name, [first, lead, *others])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    peers = [peer.name for workload in WORKLOADS.values() for peer in workload.contenders[1:]]
+    add("data", nargs="?", type=Path, help="an image folder")
+    add("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
+    add("--kits19", type=Path, metavar="FOLDER", help="label volumes; by default beside the images")
+    add("--scratch", type=Path, metavar="FOLDER", help="where to write data for a while; on a disk")
+    add("--workload", choices=WORKLOADS, action="append", help="by default all")
+    add("--peer", choices=dict.fromkeys(peers), action="append", help="by default all")
+    add("--rounds", type=int, default=5)
+    add("--samples", type=int, default=5000, help="images in an epoch")
+    add("--time-scale", type=float, default=1.0, help="shortens the sleeping workloads, for a try")
+    add("--json", type=Path, metavar="FILE", help="also write every run here")
+    add("--child", nargs=4, help=argparse.SUPPRESS)
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path, help="an image folder")
-    parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default all")
-    peers = [peer.name for workload in WORKLOADS.values() for peer in workload.contenders[1:]]
-    parser.add_argument(
-        "--peer", choices=dict.fromkeys(peers), action="append", help="by default all"
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--samples", type=int, default=5000, help="images in an epoch")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    settings = Settings(args.data, args.fashion_mnist, args.samples)
+    args = parse_arguments()
+    kits19 = args.kits19 or (args.data and args.data.parent / "kits19")
+    settings = Settings(args.data, args.fashion_mnist, args.samples, kits19)
+    settings = settings._replace(time_scale=args.time_scale)
     if args.child:
-        workload = WORKLOADS[args.child[0]]
-        contender = next(each for each in workload.contenders if each.name == args.child[1])
-        print(json.dumps(measure(workload, contender, settings)._asdict()))
+        run_as_child(args.child, settings)
         return
 
     print(describe_machine())
@@ -91,10 +112,13 @@ def main() -> None:
             continue
         ours, *others = WORKLOADS[name].contenders
         chosen = [ours, *(peer for peer in others if not args.peer or peer.name in args.peer)]
-        everything[name] = run_workload(WORKLOADS[name]._replace(contenders=chosen), args.rounds)
-        print_table(WORKLOADS[name], everything[name])
+        workload = WORKLOADS[name]._replace(contenders=chosen)
+        with tempfile.TemporaryDirectory(prefix="feedline-bench-", dir=args.scratch) as scratch:
+            own = settings._replace(scratch=Path(scratch))
+            everything[name] = run_workload(workload, own, args.rounds)
+        print_table(workload, everything[name])
     if args.json:
-        args.json.write_text(json.dumps({"columns": Measurement._fields, "runs": everything}))
+        args.json.write_text(json.dumps(everything))
     if not everything or any(isinstance(next(iter(r.values())), str) for r in everything.values()):
         sys.exit(1)
 

@@ -53,7 +53,8 @@ def test_a_pass_goes_on_after_ctrl_c():
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        loader = fl.Loader(fl.concat([numbers(1).map(interrupt), numbers(2)]), 1, workers=1)
+        data = fl.concat([numbers(1).map(interrupt), numbers(2)])
+        loader = fl.Loader(data, 1, workers=1, prefetch_next_epoch=False)
         batches = []
         with pytest.raises(KeyboardInterrupt):
             batches.append(iter(loader)) or next(batches[0])

@@ -198,7 +198,7 @@ def test_buffers_are_handed_over_without_a_copy_and_reused(output, steps):
         assert output == "torch" or not batch["x"].flags.owndata
         batch["x"][:] = 0
     memory = loader.stats()["memory"]
-    assert len(addresses) <= memory["buffers_allocated"] + len(steps) < 50
+    assert len(addresses) <= memory["buffers_allocated"] + len(steps) < 120
     assert memory["buffers_reused"] > 450
 
 

@@ -132,7 +132,9 @@ def test_resume_reads_nothing_that_was_consumed(count, batch_size, stop, workers
     first, read = fl.Loader(numbers(count), batch_size, shuffle=True), []
     consumed = [n for batch in itertools.islice(first, stop % len(first)) for n in batch["n"]]
     watched = numbers(count).map(lambda sample: read.append(sample["n"]) or sample)
-    second = fl.Loader(watched, batch_size, shuffle=True, workers=workers)
+    second = fl.Loader(
+        watched, batch_size, shuffle=True, workers=workers, prefetch_next_epoch=False
+    )
     second.load_state_dict(first.state_dict())
     list(second)
     assert sorted(read + consumed) == list(range(count))

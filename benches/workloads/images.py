@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import feedline as fl
+import throughput
 from harness import CORES, Contender, Epochs, Settings, Workload, is_installed
 
 BATCH, SIZE = 64, 224
@@ -193,8 +194,8 @@ OURS = ("torch",) if is_installed("torch") else ()
 WORKLOAD = Workload(
     "images",
     f"decode, RandomResizedCrop({SIZE}), flip, normalise to float32; batch {BATCH}",
-    (BATCH, 3, SIZE, SIZE),
-    lambda settings: None if settings.images else "no image folder was given (DATA=folder)",
+    functools.partial(throughput.measure, (BATCH, 3, SIZE, SIZE)),
+    throughput.COLUMNS,
     [
         Contender("Feedline", OURS, functools.partial(feedline, workers=CORES)),
         Contender("tuned torch", TORCH, tuned_torch),
@@ -203,4 +204,5 @@ WORKLOAD = Workload(
         Contender("DALI (CPU)", ("nvidia.dali",), dali),
         Contender("SPDL", (*TORCH, "spdl.pipeline"), spdl),
     ],
+    lambda settings: None if settings.images else "no image folder was given (DATA=folder)",
 )

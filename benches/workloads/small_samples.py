@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import feedline as fl
+import throughput
 from harness import CORES, Contender, Epochs, Settings, Workload
 
 BATCH, MEAN, STD = 256, 0.286, 0.353
@@ -81,8 +82,8 @@ def torch_getitems(settings: Settings) -> Callable[[], Epochs]:
 WORKLOAD = Workload(
     "small",
     f"Fashion-MNIST, shuffled and normalised to float32; batch {BATCH}",
-    (BATCH, 1, 28, 28),
-    lambda settings: None if images_file(settings).exists() else f"no {images_file(settings)}",
+    functools.partial(throughput.measure, (BATCH, 1, 28, 28)),
+    throughput.COLUMNS,
     [
         Contender("Feedline", (), functools.partial(feedline, workers=CORES)),
         Contender("NumPy indexing", (), functools.partial(numpy_indexing, normalized_once=False)),
@@ -92,4 +93,5 @@ WORKLOAD = Workload(
         Contender("Feedline, 1 thread", (), functools.partial(feedline, workers=1)),
         Contender("torch __getitems__", ("torch",), torch_getitems),
     ],
+    lambda settings: None if images_file(settings).exists() else f"no {images_file(settings)}",
 )

@@ -14,6 +14,10 @@ from feedline._values import native_form
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
+class Misfit(ArgumentError):
+    """A mistake in the program that shows only in a step. No stand-in may hide it."""
+
+
 class _Running(threading.local):
     # The running callable's seed, until it first asks for the generator.
     draws: int | np.random.Generator | None = None
@@ -29,7 +33,9 @@ def rng() -> np.random.Generator:
     all its randomness from it gives the same result on any worker, rank or resumed run.
     """
     if _running.draws is None:
-        raise Error("fl.rng() works only inside a callable given to map, and not under fl.pure")
+        raise Error(
+            "fl.rng() works only inside a callable or an item of from_python, and not under fl.pure"
+        )
     if isinstance(_running.draws, int):
         _running.draws = np.random.Generator(np.random.PCG64(_running.draws))
     return _running.draws

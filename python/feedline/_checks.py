@@ -1,10 +1,16 @@
 """Checks of arguments' types, with messages that say what to pass."""
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from feedline._errors import ArgumentError, OutOfRangeError
+
+PathLike = str | os.PathLike[str]
 
 
 def whole_number(name: str, value: Any, expected: str = "a whole number", bits: int = 64) -> int:
@@ -37,6 +43,20 @@ def strings(name: str, values: Any) -> list[str]:
         if all(isinstance(value, str) for value in values):
             return [str(value) for value in values]
     raise ArgumentError(f"{name} must be a list of strings, not {values!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def path(name: str, value: Any) -> str:
+    """An absolute path, so that a pickle opens the same data from any working directory."""
+    if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
+        raise ArgumentError(f"{name} must be a path, not {value!r}")
+    text = os.fsdecode(value)
+    return text if "://" in text else str(Path(os.path.expanduser(text)).absolute())
 
 
 def _integer(value: Any) -> int | None:

@@ -23,7 +23,8 @@ class Field:
     """What is known of one field.
 
     Attributes:
-        kind: `"encoded_image"`, `"image"`, `"array"`, `"bytes"`, `"text"` or `"object"`.
+        kind: `"encoded_image"`, `"image"`, `"volume"`, `"array"`, `"bytes"`, `"text"` or
+            `"object"`.
         dtype: The name of an image's or array's element type.
         shape: Its dimensions, with None for one that varies among samples.
     """
@@ -36,7 +37,7 @@ class Field:
 class Dataset:
     """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
 
-    Get one from `feedline.open`, `feedline.from_arrays` or `feedline.concat`.
+    Get one from `feedline.open`, `from_arrays`, `from_python` or `concat`.
     """
 
     def __init__(self, native: _native.Dataset, make: Callable[..., "Dataset"], *args: Any) -> None:

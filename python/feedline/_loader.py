@@ -1,6 +1,8 @@
 """The loader."""
 
 import json
+import math
+import numbers
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,14 +26,24 @@ class Loader:
         batch_size: The samples in one rank's batch.
         shuffle: Whether each epoch has its own random order. `"full"` means the same as True.
         seed: Decides the order and every random draw. Give all ranks the same.
+        in_order: False lets ready samples overtake slow ones. Each sample stays the same, but its
+            batch may differ from run to run.
+        max_slip: Out of order, the most batches that a sample may be from its own.
         last: The final, short step: `"keep"` it, `"pad"` it with stand-ins, or `"drop"` it.
         rank: By default from `torch.distributed` if it is up, or else from `RANK`.
         world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
-        workers: Threads. `"auto"` is this rank's share of the cores; 0 uses the calling thread.
+        workers: Threads. `"auto"` is this rank's share of the cores, and more while steps block.
+            0 uses the calling thread.
         memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
             rank's share of a quarter of the memory allowed.
         on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
         max_errors: The most samples that this rank may replace in an epoch before it raises.
+        timeout: The seconds after which a sample is given up, as an error under `on_error`.
+        prefetch_next_epoch: Whether the next epoch is started on before this one ends. Turn it off
+            if you change what your dataset or callables do between epochs.
+        record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
+            path stands for the rank, or else `.rank0` and so on is appended.
+        replay: Such a path, whose batches are given again.
         output: The library whose arrays the batches hold. Neither needs a copy.
         valid_field: The name of an extra field that holds `batch.valid`.
     """
@@ -43,6 +55,8 @@ class Loader:
         *,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
+        in_order: bool = True,
+        max_slip: int = 24,
         last: Literal["keep", "pad", "drop"] = "keep",
         rank: int | None = None,
         world_size: int | None = None,
@@ -50,12 +64,16 @@ class Loader:
         memory: int | str = "auto",
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
+        timeout: float | None = None,
+        prefetch_next_epoch: bool = True,
+        record: _checks.PathLike | None = None,
+        replay: _checks.PathLike | None = None,
         output: Literal["numpy", "torch"] = "numpy",
         valid_field: str | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise ArgumentError(
-                f"Loader needs a dataset from feedline.open or feedline.from_arrays, "
+                f"Loader needs a dataset from feedline.open, from_arrays or from_python, "
                 f"not {type(dataset).__name__}"
             )
         if not isinstance(shuffle, bool | np.bool_) and shuffle != "full":
@@ -66,6 +84,8 @@ class Loader:
             "batch_size": _checks.whole_number("batch_size", batch_size),
             "shuffle": bool(shuffle),
             "seed": _checks.whole_number("seed", seed),
+            "in_order": _checks.flag("in_order", in_order),
+            "max_slip": _number_unless(None, "max_slip", max_slip),
             "last": _checks.choice("last", last, ("keep", "pad", "drop")),
             "rank": _number_unless(None, "rank", rank),
             "world_size": _number_unless(None, "world_size", world_size),
@@ -73,6 +93,10 @@ class Loader:
             "memory": _memory(memory),
             "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
             "max_errors": _number_unless(None, "max_errors", max_errors),
+            "timeout": _timeout(timeout),
+            "prefetch_next_epoch": _checks.flag("prefetch_next_epoch", prefetch_next_epoch),
+            "record": None if record is None else _checks.path("record", record),
+            "replay": None if replay is None else _checks.path("replay", replay),
         }
         self._dataset = dataset
         self._batch_size: int = int(batch_size)
@@ -134,18 +158,19 @@ class Loader:
     def batch_at(self, step: int, epoch: int | None = None) -> Batch:
         """This rank's batch at `step` of a whole epoch, by default the current one.
 
-        The loader's position does not change, and a running pass is not disturbed.
+        The loader's position does not change, and a running pass is not disturbed. Out of order,
+        this is the batch that was planned, unless the loader replays a record.
         """
         register_pytree()
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
         step = _checks.position("step", step, len(self))
-        parts, replaced = self._native.batch_at(step, epoch, self._output)
-        for message in replaced:
-            log.warning("%s", message)
-        return self._batch(*parts)
+        return self._batch(*self._native.batch_at(step, epoch, self._output, log.warning))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed over so far: small JSON, the same on every rank."""
+        """The position after the batches handed over so far, as small JSON.
+
+        In order it is the same on every rank. Out of order, each rank adds what was overtaken.
+        """
         state: dict[str, Any] = json.loads(self._native.state())
         return state
 
@@ -155,13 +180,15 @@ class Loader:
         The batch size and the world size may differ from those that saved it.
 
         Args:
-            state: Any rank's `state_dict()`, or a list of all ranks'.
+            state: Any rank's `state_dict()`, or a list of all ranks'. If they ran out of order, only
+                the list is exact; from one of several, `max_slip` steps are repeated, with a warning.
         """
         try:
             text = json.dumps(state, default=_as_json)
         except (TypeError, ValueError) as error:
             raise StateError(f"this is not a Feedline loader's state: {error}") from None
         self._native.load_state(text)
+        self._tell()
 
     def stats(self) -> dict[str, Any]:
         """Counts, waits, time per stage and memory so far, as a JSON-able dict."""
@@ -225,7 +252,7 @@ class _Batches(Iterator[Batch]):
     def __next__(self) -> Batch:
         loader = self._loader
         try:
-            parts = loader._native.next(self._pass, loader._output)
+            parts = loader._native.next(self._pass, loader._output, loader._tell)
         except Error:
             _lifetime.end_thread_if_exiting()
             raise
@@ -262,6 +289,14 @@ def _memory(memory: Any) -> int | None:
     if isinstance(memory, str | float) and memory != "auto":
         return _native.parse_bytes("memory", memory if isinstance(memory, str) else f"{memory:f}")
     return _number_unless("auto", "memory", memory)
+
+
+def _timeout(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise ArgumentError(f"timeout must be None or a number of seconds above 0, not {timeout!r}")
+    return None if math.isinf(timeout) else float(timeout)
 
 
 def _name_taken(name: str) -> ArgumentError:

@@ -1,16 +1,13 @@
 """Where datasets come from."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from feedline import _checks, _native, _values
+from feedline._checks import PathLike
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
-
-PathLike = str | os.PathLike[str]
 
 
 def open(
@@ -37,11 +34,11 @@ def open(
         options: dict[str, Any] = {"classes": classes, "extensions": extensions, "labels": labels}
         return concat([open(path, format, **options) for path in source])
     dataset = _open(
-        _path("source", source),
+        _checks.path("source", source),
         None if format is None else str(format),
         None if classes is None else _checks.strings("classes", classes),
         None if extensions is None else _checks.strings("extensions", extensions),
-        None if labels is None else _path("labels", labels),
+        None if labels is None else _checks.path("labels", labels),
     )
     for note in dataset._native.notes():
         log.warning("%s", note)
@@ -50,14 +47,6 @@ def open(
 
 def _open(*args: Any) -> Dataset:
     return Dataset(_native.Dataset.open(*args), _open, *args)
-
-
-def _path(name: str, value: Any) -> str:
-    """An absolute path, so that a pickle opens the same data from any working directory."""
-    if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
-        raise ArgumentError(f"{name} must be a path, not {value!r}")
-    path = os.fsdecode(value)
-    return path if "://" in path else str(Path(os.path.expanduser(path)).absolute())
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:

@@ -1,5 +1,7 @@
 //! What a step is given beside its input: its random draws, spare memory and a stopwatch.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::Spares;
@@ -53,13 +55,15 @@ pub struct Context {
     pub spares: Spares,
     /// What has been measured since it was last collected.
     pub meter: Meter,
+    /// The timer of the step that is running, for a watchdog to read.
+    pub stage: Arc<AtomicUsize>,
     lap_start: Instant,
 }
 
 impl Default for Context {
     fn default() -> Self {
-        let (spares, meter) = Default::default();
-        Self { sample_seed: 0, spares, meter, lap_start: Instant::now() }
+        let (spares, meter, stage) = Default::default();
+        Self { sample_seed: 0, spares, meter, stage, lap_start: Instant::now() }
     }
 }
 
@@ -82,11 +86,27 @@ impl Context {
         self.lap_start
     }
 
+    /// When the last lap ended.
+    pub fn last_lap(&self) -> Instant {
+        self.lap_start
+    }
+
+    /// Says that the step with `timer` starts.
+    #[inline]
+    pub fn enter(&self, timer: usize) {
+        self.stage.store(timer, Ordering::Relaxed);
+    }
+
     /// Charges the time since the last lap to `timer`.
     pub fn lap(&mut self, timer: usize) {
         let start = self.lap_start;
         let time = self.start_lap() - start;
         self.meter.charge(timer, time);
+    }
+
+    /// Charges the time since the last lap to the step that was entered last.
+    pub fn lap_running_stage(&mut self) {
+        self.lap(self.stage.load(Ordering::Relaxed));
     }
 
     /// Counts an event for the loader's statistics.

@@ -5,11 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::{
-    Array, ArrayView, Buffer, Context, DType, Fault, Field, Place, Result, Sample, Schema, Shape,
-    Value, byte_len,
+    Array, ArrayView, Buffer, Context, DType, Effort, Fault, Field, JointKernel, Place, Result,
+    Sample, Schema, Shape, Value, byte_len,
 };
 
-/// A native transformation of one field: its parameters, before it meets any data.
+/// A native transformation: its parameters, before it meets any data.
 pub trait Op: fmt::Debug + Send + Sync {
     /// The name that users know it by.
     fn name(&self) -> &'static str;
@@ -23,18 +23,23 @@ pub trait Op: fmt::Debug + Send + Sync {
     /// Checks the parameters alone.
     fn check(&self) -> Result<()>;
 
-    /// Finds the op's field in `schema`, and checks that it can work on it.
+    /// Finds the op's fields in `schema`, and checks that it can work on them.
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding>;
 }
 
-/// An op that has found its field.
-pub struct Binding {
-    /// The position of the field that the op replaces.
-    pub field: usize,
-    /// What it puts there.
-    pub output: Field,
-    /// The code that does it.
-    pub kernel: Box<dyn Kernel>,
+/// An op that has found its fields.
+pub enum Binding {
+    /// It replaces one field.
+    Field {
+        /// The field's position.
+        field: usize,
+        /// What it puts there.
+        output: Field,
+        /// The code that does it.
+        kernel: Box<dyn Kernel>,
+    },
+    /// It replaces several at once, and has changed their descriptions in the schema.
+    Joint(Box<dyn JointKernel>),
 }
 
 /// A borrowed value that a kernel can read.
@@ -52,7 +57,7 @@ impl<'a> View<'a> {
         match value {
             Value::Array(array) => Some(View::Array(array.view())),
             Value::Bytes(bytes) => Some(View::Bytes(bytes)),
-            Value::Text(_) | Value::Object(_) => None,
+            Value::Text(_) | Value::Object(_) | Value::Stored(_) => None,
         }
     }
 }
@@ -73,6 +78,9 @@ pub trait Kernel: Any + Send + Sync {
     fn explain(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Adds what the context's draws say of the work to come.
+    fn estimate(&self, _cx: &Context, _effort: &mut Effort) {}
 }
 
 /// Where a kernel's result goes: a row of a batch, or an array of its own.

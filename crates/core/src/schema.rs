@@ -19,6 +19,8 @@ pub enum Kind {
     EncodedImage,
     /// uint8 pixels: height × width, or height × width × 1 to 4 channels.
     Image,
+    /// Numbers on a grid in space, such as a CT scan or its labels.
+    Volume,
     /// Any other numbers.
     Array,
     /// Raw bytes.
@@ -45,13 +47,23 @@ pub struct Field {
     pub shape: Option<Vec<Option<usize>>>,
     /// For a label, the name of each class by number.
     pub classes: Option<Arc<[String]>>,
+    /// For a volume, whether any axes beyond its three in space come last, as in a NIfTI file.
+    #[doc(hidden)]
+    pub channels_last: bool,
 }
 
 impl Field {
     /// A field that holds no array.
     #[doc(hidden)]
     pub fn new(name: impl Into<Name>, kind: Kind) -> Self {
-        Self { name: name.into(), kind, dtype: None, shape: None, classes: None }
+        Self {
+            name: name.into(),
+            kind,
+            dtype: None,
+            shape: None,
+            classes: None,
+            channels_last: false,
+        }
     }
 
     /// An array field, which counts as an image if it looks like one.
@@ -75,6 +87,7 @@ impl Field {
     pub fn of(name: impl Into<Name>, value: &Value) -> Self {
         match value {
             Value::Array(array) => Self::array(name, array.dtype(), array.shape()),
+            Value::Stored(array) => Self::array(name, array.dtype(), array.shape()),
             Value::Bytes(_) => Self::new(name, Kind::Bytes),
             Value::Text(_) => Self::new(name, Kind::Text),
             Value::Object(_) => Self::new(name, Kind::Object),
@@ -84,6 +97,9 @@ impl Field {
     /// What is true of the values of both fields; `None` if they differ in type or rank.
     #[doc(hidden)]
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
+        if self.kind == Kind::Volume && other.kind == Kind::Volume {
+            return Some(self.volume_in_common(other));
+        }
         match (self.dtype, &mut self.shape, &other.shape) {
             (Some(dtype), Some(ours), Some(theirs))
                 if other.dtype == Some(dtype) && ours.len() == theirs.len() =>
@@ -98,6 +114,17 @@ impl Field {
             (_, None, None) if self.kind == other.kind => Some(self),
             _ => None,
         }
+    }
+
+    /// Scanners differ, so volumes of several types and ranks may share a field.
+    fn volume_in_common(mut self, other: &Field) -> Field {
+        self.dtype = self.dtype.filter(|_| self.dtype == other.dtype);
+        self.channels_last |= other.channels_last;
+        let shapes = self.shape.zip(other.shape.as_ref()).filter(|(a, b)| a.len() == b.len());
+        self.shape = shapes.map(|(ours, theirs)| {
+            ours.iter().zip(theirs).map(|(a, b)| a.filter(|_| a == b)).collect()
+        });
+        self
     }
 
     /// The type and shape, if every sample has the same.
@@ -115,6 +142,7 @@ impl Field {
             }
             (_, Some(dtype), _) => dtype.to_string(),
             (Kind::EncodedImage, ..) => "encoded image".into(),
+            (Kind::Volume, ..) => "volume".into(),
             (Kind::Bytes, ..) => "bytes".into(),
             (Kind::Text, ..) => "text".into(),
             (Kind::Object, ..) => "object".into(),

@@ -24,6 +24,11 @@ pub trait Source: Send + Sync {
     /// Where to find the row, for error messages.
     fn location(&self, row: u64) -> String;
 
+    /// The bytes of the row's data, if rows differ in that and it is known without reading.
+    fn size(&self, _row: u64) -> Option<u64> {
+        None
+    }
+
     /// Appends the row's values to `values`, in the schema's order.
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault>;
 

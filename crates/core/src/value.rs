@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Array, Buffer, Name};
+use crate::{Array, Buffer, Name, StoredArray};
 
 /// A value that Feedline carries without looking inside, such as a Python object.
 pub type Object = Arc<dyn Any + Send + Sync>;
@@ -20,6 +20,9 @@ pub enum Value {
     Text(String),
     /// Anything else.
     Object(Object),
+    /// An array that is still in its file. None leaves the engine.
+    #[doc(hidden)]
+    Stored(Box<dyn StoredArray>),
 }
 
 impl Value {
@@ -37,7 +40,7 @@ impl Value {
             Value::Array(array) => array.bytes().len(),
             Value::Bytes(bytes) => bytes.len(),
             Value::Text(text) => text.len(),
-            Value::Object(_) => 0,
+            Value::Object(_) | Value::Stored(_) => 0,
         }
     }
 }

@@ -2,11 +2,11 @@
 
 mod batch;
 mod dataset;
+mod job;
 mod loader;
 mod machine;
 mod pipeline;
 mod scheduler;
-mod task;
 mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -14,10 +14,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use batch::{Batch, Values};
 pub use dataset::{Dataset, Grouping, SplitOptions};
 pub use loader::{
-    Batches, Loader, LoaderOptions, Lookup, MemoryStats, Notice, OnError, Pass, Poll, StageStats,
-    Stats,
+    Batches, Loader, LoaderOptions, Lookup, MemoryStats, Notice, OnError, Pass, Poll, SlowStats,
+    StageStats, Stats,
 };
-pub use workers::Waiter;
+pub use workers::{Straggler, Waiter};
 
 /// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -17,6 +17,26 @@ pub fn default_memory() -> usize {
     limit.min(physical_memory()) / 4 / local_ranks()
 }
 
+/// The CPU seconds that this process has used.
+pub fn cpu_seconds() -> f64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call only writes to `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) };
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// Linux's number for the calling thread, and 0 elsewhere.
+pub fn thread_number() -> i32 {
+    let link = fs::read_link("/proc/thread-self").unwrap_or_default();
+    link.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
+}
+
+/// The seconds that a thread of this process has been ready to run and had no core.
+pub fn seconds_queued(thread: i32) -> Option<f64> {
+    let counts = fs::read_to_string(format!("/proc/self/task/{thread}/schedstat")).ok()?;
+    Some(counts.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1e9)
+}
+
 /// A whole number from the environment; `None` if the variable is unset or empty.
 pub fn env_number(name: &str) -> Result<Option<u64>> {
     let Some(text) = env::var(name).ok().filter(|text| !text.trim().is_empty()) else {

@@ -5,4 +5,5 @@ mod format;
 mod open;
 
 pub use format::arrays::{Column, from_columns};
+pub use format::indices::from_indices;
 pub use open::{Format, OpenOptions, open};

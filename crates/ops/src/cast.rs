@@ -66,7 +66,7 @@ impl Behaviour for Cast {
             Some(shape) => Field::array_kind(to, shape),
             None => Kind::Unknown,
         };
-        Ok(Binding { field: position, output, kernel: Box::new(Convert(to)) })
+        Ok(Binding::Field { field: position, output, kernel: Box::new(Convert(to)) })
     }
 }
 

@@ -1,10 +1,7 @@
 //! An epoch as one global sequence of positions, dealt to ranks a step at a time.
 
-use feedline_core::seed::{Purpose, Rng, combine, derive};
 use feedline_core::{Error, Result};
 use serde::{Deserialize, Serialize};
-
-use crate::Permutation;
 
 /// What to do with an epoch's final, short step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +85,7 @@ impl Plan {
     }
 
     /// The rows of a batch whose first position is `first`.
-    fn rows_from(&self, first: u64) -> u64 {
+    pub(crate) fn rows_from(&self, first: u64) -> u64 {
         match self.last {
             Last::Keep => {
                 let left = self.samples.saturating_sub(first);
@@ -98,75 +95,8 @@ impl Plan {
         }
     }
 
-    /// The order of epoch `number`, from the global position `start` on.
-    pub fn epoch(&self, number: u64, start: u64) -> Epoch {
-        let order = Permutation::new(self.samples, derive(Purpose::Shuffle, self.seed, number));
-        Epoch { plan: self.clone(), number, start, order: self.shuffle.then_some(order) }
-    }
-}
-
-/// One row of one batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Planned {
-    /// The row's place in the epoch's global sequence.
-    pub position: u64,
-    /// The sample's index in the dataset.
-    pub index: u64,
-    /// False for padding.
-    pub valid: bool,
-}
-
-/// One rank's share of an epoch, or of the rest of one. Steps count from its start.
-#[derive(Clone, Debug)]
-pub struct Epoch {
-    plan: Plan,
-    number: u64,
-    start: u64,
-    order: Option<Permutation>,
-}
-
-impl Epoch {
-    /// The epoch's number.
-    pub fn number(&self) -> u64 {
-        self.number
-    }
-
-    /// The number of steps.
-    pub fn steps(&self) -> u64 {
-        self.plan.steps_from(self.start)
-    }
-
-    /// The number of rows in this rank's batch at `step`.
-    pub fn rows(&self, step: u64) -> usize {
-        self.plan.rows_from(self.first_position(step)) as usize
-    }
-
-    /// The rows of this rank's batch at `step`, from row `from` on.
-    pub fn batch(&self, step: u64, from: usize) -> impl Iterator<Item = Planned> {
-        let first = self.first_position(step);
-        (from..self.rows(step)).map(move |row| self.at(first + row as u64 * self.plan.world_size))
-    }
-
-    /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
-    pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
-        let root = derive(Purpose::StandIn, self.plan.seed, self.number);
-        let order = Permutation::new(self.plan.samples, Rng::new(combine(root, position)).bits());
-        (0..self.plan.samples).map(move |attempt| order.get(attempt))
-    }
-
-    /// Position p belongs to rank p mod world_size, wherever the epoch was resumed.
-    fn first_position(&self, step: u64) -> u64 {
-        let Plan { rank, world_size, .. } = self.plan;
-        let base = self.start + step * self.plan.stride();
-        base + (rank + world_size - base % world_size) % world_size
-    }
-
-    #[inline]
-    fn at(&self, position: u64) -> Planned {
-        let valid = position < self.plan.samples;
-        // Padding starts the same order again.
-        let wrapped = if valid { position } else { position % self.plan.samples };
-        let index = self.order.as_ref().map_or(wrapped, |order| order.get(wrapped));
-        Planned { position, index, valid }
+    /// This rank's first position from `start` on. Position p belongs to rank p mod world_size.
+    pub(crate) fn first_from(&self, start: u64) -> u64 {
+        start + (self.rank + self.world_size - start % self.world_size) % self.world_size
     }
 }

@@ -4,14 +4,14 @@ use feedline_core::{Error, Fingerprint, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{Cursor, Plan};
+use crate::{Backlog, Cursor, Plan};
 
 /// The layout of the JSON.
 const FORMAT_VERSION: u64 = 1;
 /// The permutation and the dealing of positions. A change to either needs a new version.
 const PLAN_VERSION: u64 = 1;
 
-/// A loader's position, as small JSON. It holds no rank, world size or batch size.
+/// A loader's position, as small JSON. Any world size and batch size can go on from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     version: u64,
@@ -19,6 +19,36 @@ pub struct State {
     fingerprint: Data,
     epoch: u64,
     position: u64,
+    /// What an out-of-order run left to this one, for as long as that changes the order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resumed: Option<Backlog>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    out_of_order: Option<OutOfOrder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct OutOfOrder {
+    world_size: u64,
+    /// No rank owes anything from before this position.
+    settled: u64,
+    /// One rank's own, or those of several states that were merged.
+    ranks: Vec<Overtaken>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Overtaken {
+    rank: u64,
+    owed: Vec<u64>,
+    early: Vec<u64>,
+}
+
+/// Where a state goes on.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Resumed {
+    pub cursor: Cursor,
+    /// Why the resume repeats samples, if it does.
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +69,16 @@ struct Data {
 
 impl State {
     #[doc(hidden)]
-    pub fn new(plan: &Plan, fingerprint: Fingerprint, cursor: Cursor) -> Self {
+    pub fn new(plan: &Plan, fingerprint: Fingerprint, cursor: &Cursor, slip: u64) -> Self {
+        let (origin, Backlog { position, owed, early }) = (cursor.origin(), cursor.overtaken());
+        let settled =
+            position.saturating_sub(slip.saturating_mul(plan.stride())).max(origin.position);
+        let out_of_order = (settled < position).then(|| OutOfOrder {
+            world_size: plan.world_size,
+            settled,
+            ranks: vec![Overtaken { rank: plan.rank, owed, early }],
+        });
+        let resumed = Some(origin.then(&Backlog::at(settled))).filter(|left| !left.is_plain());
         let Fingerprint { keys, sizes, selection } = fingerprint;
         let [keys, sizes, selection] = [keys, sizes, selection].map(|hash| format!("{hash:016x}"));
         let shuffle = if plan.shuffle { "full" } else { "none" }.into();
@@ -48,7 +87,9 @@ impl State {
             plan: Order { version: PLAN_VERSION, shuffle, seed: plan.seed },
             fingerprint: Data { samples: plan.samples, keys, sizes, selection },
             epoch: cursor.epoch(),
-            position: cursor.position(),
+            position,
+            resumed,
+            out_of_order,
         }
     }
 
@@ -57,22 +98,35 @@ impl State {
         serde_json::to_string(self).expect("a state holds only numbers and strings")
     }
 
-    /// Reads one state, or a list of every rank's states.
+    /// Reads one state, or merges a list of every rank's states.
     pub fn from_json(text: &str) -> Result<Self> {
         let states = match serde_json::from_str(text).map_err(unreadable)? {
             Json::Array(states) => states,
             state => vec![state],
         };
-        let states: Vec<Self> = states.into_iter().map(Self::from_value).collect::<Result<_>>()?;
-        let first = states.first().ok_or_else(|| unreadable("the list is empty"))?;
-        match states.iter().position(|state| state != first) {
-            None => Ok(first.clone()),
-            Some(rank) => Err(Error::State(format!(
-                "the states of ranks 0 and {rank} differ ({} and {}); save every rank at one step",
-                first.to_json(),
-                states[rank].to_json()
-            ))),
+        let mut states = states.into_iter().map(Self::from_value);
+        let mut merged = states.next().ok_or_else(|| unreadable("the list is empty"))??;
+        for (number, state) in states.enumerate() {
+            let state = state?;
+            if state.common_part() != merged.common_part() {
+                return Err(Error::State(format!(
+                    "the states of ranks 0 and {} differ ({} and {}); save every rank at one step",
+                    number + 1,
+                    merged.common_part().to_json(),
+                    state.common_part().to_json()
+                )));
+            }
+            if let Some((ours, theirs)) = merged.out_of_order.as_mut().zip(state.out_of_order) {
+                ours.ranks.extend(theirs.ranks);
+            }
         }
+        Ok(merged)
+    }
+
+    fn common_part(&self) -> Self {
+        let mut common = self.clone();
+        common.out_of_order.iter_mut().for_each(|part| part.ranks.clear());
+        common
     }
 
     fn from_value(value: Json) -> Result<Self> {
@@ -89,15 +143,30 @@ impl State {
 
     /// The place to go on from, if the state was saved from the same order of the same data.
     #[doc(hidden)]
-    pub fn resume(&self, plan: &Plan, fingerprint: Fingerprint) -> Result<Cursor> {
-        if let Some(difference) = self.difference(&Self::new(plan, fingerprint, Cursor::default()))
-        {
+    pub fn resume(&self, plan: &Plan, fingerprint: Fingerprint) -> Result<Resumed> {
+        if let Some(difference) = self.difference_from(plan, fingerprint) {
             return Err(Error::State(format!("the state does not fit this loader: {difference}")));
         }
         if self.position >= plan.samples {
             return Err(unreadable(format!("position {} is past the epoch's end", self.position)));
         }
-        Ok(Cursor::at(self.epoch, self.position))
+        let (places, warning) = match &self.out_of_order {
+            Some(part) => part.left_at(self.position)?,
+            None => (Backlog::at(self.position), None),
+        };
+        let origin = self.resumed.clone().unwrap_or_default();
+        let earliest = places.owed.first().map_or(places.position, |&place| place);
+        if !(origin.fits(plan.samples) && places.fits(plan.samples) && origin.position <= earliest)
+        {
+            return Err(unreadable("its lists of overtaken samples do not add up"));
+        }
+        Ok(Resumed { cursor: Cursor::resuming(self.epoch, origin.then(&places)), warning })
+    }
+
+    /// How the data or the order that this state was saved from differs from a loader's.
+    #[doc(hidden)]
+    pub fn difference_from(&self, plan: &Plan, fingerprint: Fingerprint) -> Option<String> {
+        self.difference(&Self::new(plan, fingerprint, &Cursor::default(), 0))
     }
 
     fn difference(&self, now: &Self) -> Option<String> {
@@ -118,6 +187,41 @@ impl State {
         } else {
             return None;
         })
+    }
+}
+
+impl OutOfOrder {
+    /// Exactly what is left if every rank is here, and otherwise all that could be.
+    fn left_at(&self, position: u64) -> Result<(Backlog, Option<String>)> {
+        let mut ranks: Vec<&Overtaken> = self.ranks.iter().collect();
+        ranks.sort_by_key(|part| part.rank);
+        ranks.dedup();
+        if self.settled > position
+            || !ranks.is_sorted_by(|a, b| a.rank < b.rank)
+            || ranks.iter().any(|part| part.rank >= self.world_size)
+        {
+            return Err(unreadable("its ranks do not belong to one run"));
+        }
+        if (ranks.len() as u64) < self.world_size {
+            let warning = format!(
+                "this state was saved out of order, and has {} of {} ranks. So that nothing is \
+                 lost, the epoch goes on from position {} instead of {position}, which repeats {} \
+                 samples. To resume exactly, load a list of every rank's state",
+                ranks.len(),
+                self.world_size,
+                self.settled,
+                position - self.settled
+            );
+            return Ok((Backlog::at(self.settled), Some(warning)));
+        }
+        let mut left = Backlog::at(position);
+        for part in ranks {
+            left.owed.extend(&part.owed);
+            left.early.extend(&part.early);
+        }
+        left.owed.sort_unstable();
+        left.early.sort_unstable();
+        Ok((left, None))
     }
 }
 

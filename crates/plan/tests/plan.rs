@@ -79,8 +79,8 @@ proptest! {
         let stop = stop % before.steps_from(0);
         let mut cursor = Cursor::at(3, 0);
         (0..stop).for_each(|_| cursor.advance(&before));
-        let saved = State::new(&before, Fingerprint::default(), cursor).to_json();
-        let cursor = State::from_json(&saved)?.resume(&after, Fingerprint::default())?;
+        let saved = State::new(&before, Fingerprint::default(), &cursor, 0).to_json();
+        let cursor = State::from_json(&saved)?.resume(&after, Fingerprint::default())?.cursor;
         let mut seen = valid_indices(&deliver(&before, 0, stop));
         seen.extend(valid_indices(&deliver(&after, cursor.position(), u64::MAX)));
         prop_assert_eq!(seen, whole_order(samples));
@@ -146,9 +146,9 @@ fn version_1_of_the_state_is_pinned() {
     );
     let (plan, fingerprint) =
         (plan(10, 2, 1, Last::Keep), Fingerprint { keys: 1, sizes: 2, selection: 3 });
-    assert_eq!(State::new(&plan, fingerprint, Cursor::at(4, 6)).to_json(), text);
+    assert_eq!(State::new(&plan, fingerprint, &Cursor::at(4, 6), 0).to_json(), text);
     assert_eq!(
-        State::from_json(text).unwrap().resume(&plan, fingerprint).unwrap(),
+        State::from_json(text).unwrap().resume(&plan, fingerprint).unwrap().cursor,
         Cursor::at(4, 6)
     );
 }

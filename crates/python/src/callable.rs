@@ -4,6 +4,7 @@ use feedline::{Call, Fault, Sample};
 use feedline_core::Callable;
 use pyo3::exceptions::{PyException, PyImportError, PyMemoryError, PyNameError, PyOSError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyWeakrefReference};
 use pyo3::{IntoPyObjectExt, intern};
 
@@ -80,7 +81,10 @@ fn is_about_the_sample(py: Python<'_>, error: &PyErr) -> bool {
         .cast::<PyOSError>()
         .ok()
         .and_then(|os| os.getattr("errno").ok()?.extract().ok());
+    static MISFIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let misfit = MISFIT.import(py, "feedline._callables", "Misfit");
     error.is_instance_of::<PyException>(py)
+        && !misfit.is_ok_and(|class| error.is_instance(py, class))
         && !error.is_instance_of::<PyMemoryError>(py)
         && !error.is_instance_of::<PyImportError>(py)
         && !error.get_type(py).is(py.get_type::<PyNameError>())

@@ -67,6 +67,19 @@ impl Dataset {
         feedline::from_arrays(columns.collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
     }
 
+    /// Rows that hold their own `index`, for the items of `owner`.
+    #[staticmethod]
+    fn from_indices(
+        py: Python<'_>,
+        rows: u64,
+        owner: String,
+        sizes: Option<PyReadonlyArray1<'_, f64>>,
+    ) -> PyResult<Self> {
+        let source =
+            feedline_io::from_indices(rows, owner, sizes.map(|sizes| sizes.as_array().to_vec()));
+        source.and_then(feedline::Dataset::from_source).or_raise(py).map(Self)
+    }
+
     #[staticmethod]
     fn concat(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
         let parts: Vec<_> = parts.iter().map(|part| part.get().0.clone()).collect();

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::to_python::{BatchParts, Output};
-use crate::waiting::{SLICE, until};
+use crate::waiting::SLICE;
 
 #[pyclass(frozen, name = "Pass", module = "feedline._native")]
 pub struct PassHandle(Pass);
@@ -34,15 +34,20 @@ impl Loader {
         self.0.begin().or_raise(py).map(PassHandle)
     }
 
-    /// The next batch, or `None` when the pass is over.
+    /// The next batch, or `None` when the pass is over. `tell` is called when there are notices.
     fn next<'py>(
         this: &Bound<'py, Self>,
         pass: &PassHandle,
         output: Output<'py>,
+        tell: &Bound<'py, PyAny>,
     ) -> PyResult<Option<BatchParts<'py>>> {
         let py = this.py();
         loop {
             let poll = this.try_borrow_mut()?.0.poll(pass.0);
+            // A batch's own notices are told once it is safe in the caller's hands.
+            if !matches!(poll, Ok(Poll::Ready(_))) && this.try_borrow()?.0.has_notices() {
+                tell.call0()?;
+            }
             match poll.or_raise(py)? {
                 Poll::Ready(batch) => return output.batch(batch).map(Some),
                 Poll::Pending(waiter) => py.detach(move || waiter.wait(SLICE)),
@@ -52,19 +57,30 @@ impl Loader {
         }
     }
 
-    /// The batch, and the messages of its replaced samples.
+    /// `log` is given the watchdog's reports, and the messages of replaced samples.
     fn batch_at<'py>(
         this: &Bound<'py, Self>,
         step: u64,
         epoch: u64,
         output: Output<'py>,
-    ) -> PyResult<(BatchParts<'py>, Vec<String>)> {
+        log: &Bound<'py, PyAny>,
+    ) -> PyResult<BatchParts<'py>> {
         let py = this.py();
         let lookup = this.try_borrow()?.0.look_up(step, epoch);
         let lookup = lookup.or_raise(py)?;
-        let batch = until(py, || lookup.wait(SLICE))?.or_raise(py)?;
-        let replaced = batch.replaced.iter().map(|error| format!("replaced: {error}")).collect();
-        Ok((output.batch(batch)?, replaced))
+        loop {
+            let mut messages = Vec::new();
+            let batch = py.detach(|| lookup.wait(SLICE, &mut messages));
+            let replaced = batch.iter().flatten().flat_map(|batch| &batch.replaced);
+            messages.extend(replaced.map(|error| format!("replaced: {error}")));
+            for message in messages {
+                log.call1(("%s", message))?;
+            }
+            if let Some(batch) = batch {
+                return output.batch(batch.or_raise(py)?);
+            }
+            py.check_signals()?;
+        }
     }
 
     /// Each message, and whether it is about the data rather than the use of the loader.

@@ -12,10 +12,7 @@ use crate::errors::OrRaise;
 pub const SLICE: Duration = Duration::from_millis(50);
 
 /// Calls `attempt` without the GIL until it gives something, or a signal handler raises.
-pub fn until<T: Send>(
-    py: Python<'_>,
-    mut attempt: impl FnMut() -> Option<T> + Send,
-) -> PyResult<T> {
+fn until<T: Send>(py: Python<'_>, mut attempt: impl FnMut() -> Option<T> + Send) -> PyResult<T> {
     loop {
         if let Some(result) = py.detach(&mut attempt) {
             return Ok(result);

@@ -1,16 +1,12 @@
 //! A batch while it is being filled.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use feedline_core::{DType, Error, Name, Result, SampleError, Schema, Shape, Value, byte_len};
+use feedline_core::{DType, Name, Result, Schema, Shape, byte_len};
 
 use super::slots::SharedColumn;
-use super::{Batch, Pool, Values};
+use super::{Batch, Outcome, Pool, Values};
 use crate::lock;
-
-/// A row's fields in order. `None` stands for a value that is in its column already.
-pub type Cells = Vec<(Name, Option<Value>)>;
 
 #[derive(Debug, PartialEq)]
 pub struct ColumnLayout {
@@ -69,38 +65,6 @@ impl ColumnLayout {
     }
 }
 
-/// What a worker made of a chunk's rows, beside what it wrote into their slots.
-#[derive(Default)]
-pub struct Outcome {
-    pub indices: Vec<u64>,
-    pub valid: Vec<bool>,
-    /// Empty if the layout is certain.
-    pub cells: Vec<Cells>,
-    pub replaced: Vec<SampleError>,
-    /// What ended the chunk early.
-    pub error: Option<Error>,
-}
-
-impl Outcome {
-    /// The bytes held outside the batch's columns.
-    pub fn loose_bytes(&self) -> usize {
-        self.cells
-            .iter()
-            .flatten()
-            .filter_map(|(_, value)| value.as_ref())
-            .map(Value::byte_len)
-            .sum()
-    }
-
-    fn append(&mut self, mut next: Outcome) {
-        self.indices.append(&mut next.indices);
-        self.valid.append(&mut next.valid);
-        self.cells.append(&mut next.cells);
-        self.replaced.append(&mut next.replaced);
-        self.error = self.error.take().or(next.error);
-    }
-}
-
 pub struct Assembly {
     pub step: u64,
     pub rows: usize,
@@ -108,8 +72,6 @@ pub struct Assembly {
     pub(super) columns: Vec<SharedColumn>,
     /// Each finished chunk's first row and outcome.
     outcomes: Mutex<Vec<(usize, Outcome)>>,
-    /// The first row of the earliest chunk that failed.
-    failed_from: AtomicUsize,
 }
 
 impl Assembly {
@@ -124,26 +86,11 @@ impl Assembly {
         let take = |column: &ColumnLayout| pool.take(column.row_bytes.saturating_mul(capacity));
         let columns =
             layout.columns.iter().map(|c| take(c).map(SharedColumn::new)).collect::<Result<_>>()?;
-        Ok(Self {
-            step,
-            rows,
-            layout,
-            columns,
-            outcomes: Mutex::default(),
-            failed_from: usize::MAX.into(),
-        })
+        Ok(Self { step, rows, layout, columns, outcomes: Mutex::default() })
     }
 
     pub fn record(&self, first_row: usize, outcome: Outcome) {
-        if outcome.error.is_some() {
-            self.failed_from.fetch_min(first_row, Ordering::Relaxed);
-        }
         lock(&self.outcomes).push((first_row, outcome));
-    }
-
-    /// Whether an earlier row has failed, so that making `row` could change nothing.
-    pub fn has_failed_before(&self, row: usize) -> bool {
-        self.failed_from.load(Ordering::Relaxed) < row
     }
 
     /// All outcomes as one, in row order. So the error is the first row's, whichever came first.

@@ -1,14 +1,16 @@
 //! Turning a filled assembly into a batch.
 
-use feedline_core::{Array, ArrayView, Buffer, DType, Fault, Name, Result, Shape, Value, byte_len};
+use feedline_core::{
+    Array, ArrayView, Buffer, DType, Fault, Name, Result, SampleError, Shape, Value, byte_len,
+};
 
 use super::{Assembly, Batch, Cells, Outcome, Values};
-use crate::Dataset;
 
 impl Assembly {
     /// The batch. Whether a field is stacked depends on its values alone, never on the layout.
-    pub fn finish(self, dataset: &Dataset) -> Result<Batch> {
-        let Outcome { indices, valid, mut cells, replaced, error } = self.merge_outcomes();
+    pub fn finish(self, blame: impl FnOnce(u64, Fault) -> SampleError) -> Result<Batch> {
+        let Outcome { positions, indices, valid, mut cells, replaced, error } =
+            self.merge_outcomes();
         if let Some(error) = error {
             return Err(error);
         }
@@ -21,8 +23,7 @@ impl Assembly {
         let fields = if self.layout.certain {
             columns.map(|(name, array)| (name, Values::Stacked(array))).collect()
         } else {
-            let names =
-                common_names(&cells).map_err(|(row, fault)| dataset.blame(indices[row], fault))?;
+            let names = common_names(&cells).map_err(|(row, fault)| blame(indices[row], fault))?;
             let mut columns: Vec<(Name, Array)> = columns.collect();
             let field = |name: Name| {
                 let column = columns.iter().position(|(column, _)| *column == name);
@@ -31,7 +32,8 @@ impl Assembly {
             };
             names.into_iter().map(field).collect::<Result<_>>()?
         };
-        Ok(Batch { fields, indices, valid, replaced })
+        let replaced = replaced.into_iter().map(|(_, error)| error).collect();
+        Ok(Batch { fields, indices, valid, replaced, positions })
     }
 }
 

@@ -2,14 +2,16 @@
 
 mod assembly;
 mod collate;
+mod outcome;
 mod pool;
 mod slots;
 
 use feedline_core::{Array, Name, SampleError, Value};
 
-pub use self::assembly::{Assembly, Cells, Layout, Outcome};
+pub use self::assembly::{Assembly, Layout};
+pub use self::outcome::{Cells, Outcome};
 pub use self::pool::Pool;
-pub use self::slots::{Chunk, Claims, RowSlots, Slot};
+pub use self::slots::{Chunk, Claims, Seat};
 
 /// One field of every sample in a batch.
 #[derive(Debug)]
@@ -33,6 +35,8 @@ pub struct Batch {
     pub valid: Vec<bool>,
     /// The bad samples that were replaced.
     pub replaced: Vec<SampleError>,
+    /// Each row's position in the epoch's order.
+    pub(crate) positions: Vec<u64>,
 }
 
 impl Batch {

@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{ArrayView, Buffer, DType, Fault, Sink};
+use feedline_core::{Buffer, DType, Fault, Sink, Value};
 
 use super::assembly::{Assembly, ColumnLayout};
+use super::outcome::Cells;
 
 /// A buffer of equal rows that different threads may write.
 pub struct SharedColumn {
@@ -35,20 +36,23 @@ impl SharedColumn {
 /// The rows of a batch that no worker has taken yet.
 pub struct Claims {
     assembly: Arc<Assembly>,
-    next: usize,
+    taken: Vec<bool>,
+    left: usize,
 }
 
 impl Claims {
     pub fn new(assembly: Assembly) -> Self {
-        Self { assembly: Arc::new(assembly), next: 0 }
+        let rows = assembly.rows;
+        Self { assembly: Arc::new(assembly), taken: vec![false; rows], left: rows }
     }
 
-    /// Takes up to `most` rows, and returns what is left, if anything is.
-    pub fn take(self, most: usize) -> (Chunk, Option<Self>) {
-        let Self { assembly, next } = self;
-        let end = next.saturating_add(most).min(assembly.rows);
-        let rest = (end < assembly.rows).then(|| Self { assembly: assembly.clone(), next: end });
-        (Chunk { assembly, rows: next..end }, rest)
+    /// Takes `rows`, and returns what is left, if anything is. Panics if one was taken before.
+    pub fn take(mut self, rows: Range<usize>) -> (Chunk, Option<Self>) {
+        let taken = &mut self.taken[rows.clone()];
+        assert!(!taken.contains(&true), "a row was handed out twice");
+        taken.fill(true);
+        self.left -= rows.len();
+        (Chunk { assembly: self.assembly.clone(), rows }, (self.left > 0).then_some(self))
     }
 }
 
@@ -81,9 +85,30 @@ impl Chunk {
         Slot { layout, bytes }
     }
 
-    /// Every slot of the chunk's row at `offset`.
-    pub fn row(&mut self, offset: usize) -> RowSlots<'_> {
-        RowSlots { chunk: self, offset }
+    /// The memory of the column `name` for the row at `offset`, if it has that type and shape.
+    pub fn memory(
+        &mut self,
+        offset: usize,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Option<&mut [u8]> {
+        let slot = self.slot(self.assembly.layout.position(name)?, offset);
+        slot.fits(dtype, shape).then_some(slot.bytes)
+    }
+
+    /// Moves the arrays that fit into the row at `offset`, and says whether any did.
+    pub fn copy_in(&mut self, offset: usize, cells: &mut Cells) -> bool {
+        let mut copied = false;
+        for (name, cell) in cells {
+            if let Some(Value::Array(array)) = cell
+                && let Some(memory) = self.memory(offset, name, array.dtype(), array.shape())
+            {
+                memory.copy_from_slice(array.bytes());
+                (*cell, copied) = (None, true);
+            }
+        }
+        copied
     }
 
     /// Gives up the rows. Whoever gives up a batch's last rows gets the batch.
@@ -92,16 +117,50 @@ impl Chunk {
     }
 }
 
-/// The slots of one row.
-pub struct RowSlots<'a> {
-    chunk: &'a mut Chunk,
-    offset: usize,
+/// Where the sample that is being made will go. It may not be known until the sample's last pass.
+#[derive(Default)]
+pub struct Seat<'a> {
+    chunk: Option<Chunk>,
+    /// The sample's row within the chunk.
+    pub offset: usize,
+    ask: Option<&'a mut dyn FnMut() -> Option<Chunk>>,
 }
 
-impl RowSlots<'_> {
-    pub fn named(&mut self, name: &str) -> Option<Slot<'_>> {
-        let column = self.chunk.assembly.layout.position(name)?;
-        Some(self.chunk.slot(column, self.offset))
+impl<'a> Seat<'a> {
+    pub fn taken(chunk: Chunk) -> Self {
+        Self { chunk: Some(chunk), ..Self::default() }
+    }
+
+    /// A seat that is asked for once, when there is something to write.
+    pub fn on_demand(ask: &'a mut dyn FnMut() -> Option<Chunk>) -> Self {
+        Self { ask: Some(ask), ..Self::default() }
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.chunk.is_some()
+    }
+
+    pub fn chunk(&mut self) -> Option<&mut Chunk> {
+        if let Some(ask) = self.ask.take() {
+            self.chunk = ask();
+        }
+        self.chunk.as_mut()
+    }
+
+    pub fn into_chunk(self) -> Option<Chunk> {
+        self.chunk
+    }
+
+    /// The memory for the field `name`, if there is a seat and it has that type and shape.
+    pub fn memory(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Option<&mut [u8]> {
+        let offset = self.offset;
+        self.chunk()?.memory(offset, name, dtype, shape)
+    }
+
+    /// Moves the arrays that fit into the seat, and says whether any did.
+    pub fn copy_in(&mut self, cells: &mut Cells) -> bool {
+        let offset = self.offset;
+        self.chunk().is_some_and(|chunk| chunk.copy_in(offset, cells))
     }
 }
 
@@ -115,15 +174,6 @@ impl Slot<'_> {
     #[inline]
     pub fn fits(&self, dtype: DType, shape: &[usize]) -> bool {
         self.layout.dtype == dtype && self.layout.shape.iter().eq(shape)
-    }
-
-    /// Copies `array` in if it fits, and says whether it did.
-    pub fn fill(&mut self, array: ArrayView<'_>) -> bool {
-        let fits = self.fits(array.dtype, array.shape);
-        if fits {
-            self.copy_from(array.bytes);
-        }
-        fits
     }
 
     #[inline]

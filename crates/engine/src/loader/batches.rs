@@ -6,7 +6,7 @@ use feedline_core::{Error, Result};
 
 use super::{Loader, Notice, Pass, Poll};
 use crate::Batch;
-use crate::task::Job;
+use crate::job::Job;
 use crate::workers::Workers;
 
 /// Only a bound: waiting ends as soon as a batch is finished.
@@ -21,11 +21,16 @@ impl Loader {
         Batches { loader: self, pass }
     }
 
-    /// This rank's batch at `step` of a whole pass over `epoch`. The loader's position stays.
+    /// This rank's batch at `step` of a whole pass over `epoch`, as planned or as replayed.
+    ///
+    /// The loader's position stays.
     pub fn batch_at(&self, step: u64, epoch: u64) -> Result<Batch> {
         let lookup = self.look_up(step, epoch)?;
         loop {
-            if let Some(batch) = lookup.wait(LONG_WAIT) {
+            let mut reports = Vec::new();
+            let batch = lookup.wait(LONG_WAIT, &mut reports);
+            reports.iter().for_each(|report| log::warn!(target: "feedline", "{report}"));
+            if let Some(batch) = batch {
                 return batch;
             }
         }
@@ -41,11 +46,21 @@ impl Loader {
                 "step {step} is out of range for {steps} batches"
             )));
         }
-        let mut limits = self.limits;
-        limits.workers = limits.workers.min(limits.rows);
-        let mut workers = Workers::new(self.dataset.clone(), limits);
-        let job = Job::new(self.plan.epoch(epoch, 0), self.plan.seed, self.options.on_error);
-        workers.start(job, step..step + 1)?;
+        let mut settings = self.settings;
+        settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
+        (settings.policy.slip, settings.policy.predicts) = (None, false);
+        let position = step * self.plan.stride();
+        let mut job =
+            Job::new(self.plan.epoch(epoch, position), self.plan.seed, self.options.on_error);
+        job.steps = 1;
+        if let Some(replay) = &self.replay {
+            job = job.replaying(replay.batches(epoch, position, 1)?);
+            if job.steps == 0 {
+                return Err(replay.lacks(epoch, position));
+            }
+        }
+        let mut workers = Workers::new(self.dataset.clone(), settings);
+        workers.push(job)?;
         Ok(Lookup(workers))
     }
 }
@@ -55,10 +70,10 @@ impl Loader {
 pub struct Lookup(Workers);
 
 impl Lookup {
-    /// The batch, if it is finished within `timeout`.
-    pub fn wait(&self, timeout: Duration) -> Option<Result<Batch>> {
+    /// The batch, if it is finished within `timeout`. The watchdog adds to `reports`.
+    pub fn wait(&self, timeout: Duration, reports: &mut Vec<String>) -> Option<Result<Batch>> {
         self.0.waiter().wait(timeout);
-        self.0.take()
+        self.0.take(reports)
     }
 }
 

@@ -3,7 +3,7 @@
 use feedline_core::units::format_bytes;
 use feedline_plan::{Last, Plan};
 
-use super::{Loader, Stats};
+use super::{Loader, SlowStats, Stats};
 
 /// Below this share of the time, waiting is not worth anyone's attention.
 const NEGLIGIBLE_WAIT: f64 = 0.05;
@@ -16,7 +16,8 @@ impl Loader {
             ("Data", self.explain_data()),
             ("Plan", self.explain_plan()),
             ("Steps", self.explain_steps()),
-            ("Engine", self.explain_engine()),
+            ("Engine", self.explain_engine(&stats)),
+            ("Order", self.explain_order(&stats.slow)),
             ("Time", explain_time(&stats)),
             ("Limit", vec![explain_limit(&stats)]),
         ];
@@ -42,7 +43,7 @@ impl Loader {
 
     fn explain_plan(&self) -> Vec<String> {
         let Plan { samples, shuffle, seed, batch_size, rank, world_size, last } = self.plan;
-        let (order, steps) = (if shuffle { "shuffled" } else { "in order" }, self.steps());
+        let (order, steps) = (if shuffle { "shuffled" } else { "not shuffled" }, self.steps());
         let mut lines = vec![format!(
             "{order}, seed {seed}; rank {rank} of {world_size}; {steps} batches of {batch_size} an epoch"
         )];
@@ -65,8 +66,8 @@ impl Loader {
         if lines.is_empty() { vec!["none".into()] } else { lines }
     }
 
-    fn explain_engine(&self) -> Vec<String> {
-        let who = match self.limits.workers {
+    fn explain_engine(&self, stats: &Stats) -> Vec<String> {
+        let who = match stats.workers {
             0 => "the calling thread makes".into(),
             1 => "1 worker thread makes".into(),
             workers => format!("{workers} worker threads make"),
@@ -76,10 +77,10 @@ impl Loader {
         } else {
             "a sample at a time"
         };
-        let (memory, budget) = (self.limits.memory, format_bytes(self.limits.memory as u64));
-        let prefetch = self.with_state(|state| match state.scheduler.forecast() {
+        let budget = format_bytes(self.settings.limits.memory as u64);
+        let prefetch = self.with_state(|state| match state.scheduler.window().forecast() {
             Some(bytes) => {
-                let depth = state.scheduler.depth().min(memory / bytes.max(1)).max(1);
+                let depth = state.scheduler.window().capacity();
                 format!(
                     "prefetch depth {depth}, at {} a batch, within {budget}",
                     format_bytes(bytes as u64)
@@ -87,7 +88,34 @@ impl Loader {
             }
             None => format!("prefetch within {budget}, once a batch has shown its size"),
         });
-        vec![format!("{who} {how}"), prefetch]
+        let growth =
+            self.settings.most_workers.map(|most| format!("; up to {most} while steps block"));
+        vec![format!("{who} {how}{}", growth.unwrap_or_default()), prefetch]
+    }
+
+    fn explain_order(&self, slow: &SlowStats) -> Vec<String> {
+        let mut lines = vec![match (self.settings.policy.slip, &self.options.replay) {
+            (Some(slip), _) => format!(
+                "ready samples go first, by at most {slip} batches; {} were overtaken, by at most {}",
+                slow.overtaken, slow.largest_slip
+            ),
+            (None, Some(path)) => format!("as recorded in {}", path.display()),
+            (None, None) if !self.options.in_order && self.dataset.pipeline.columnar => {
+                "as planned, since rows from memory have nothing slow to overtake".into()
+            }
+            (None, None) => "as planned".into(),
+        }];
+        if let Some(seconds) = slow.threshold_seconds.filter(|_| self.settings.policy.predicts) {
+            lines.push(format!(
+                "a sample is slow past {:.2} ms; {} were predicted to be, and started early",
+                1e3 * seconds,
+                slow.started_early
+            ));
+        }
+        lines.extend(slow.running_stragglers.iter().map(|sample| {
+            format!("{:?} has been in {} for {:.1} s", sample.key, sample.op, sample.seconds)
+        }));
+        lines
     }
 }
 

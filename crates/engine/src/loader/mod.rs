@@ -2,22 +2,23 @@
 
 mod batches;
 mod explain;
+mod feed;
 mod options;
+mod record;
 mod stats;
 
 use std::fmt;
 
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Result};
-use feedline_plan::{Cursor, Plan, State};
+use feedline_plan::{Cursor, Plan, Resumed, State};
 
 pub use self::batches::{Batches, Lookup};
 pub use self::options::{LoaderOptions, OnError};
+use self::record::{Recorder, Replay};
 use self::stats::Delivered;
-pub use self::stats::{MemoryStats, StageStats, Stats};
-use crate::scheduler::Limits;
-use crate::task::Job;
-use crate::workers::{Waiter, Workers};
+pub use self::stats::{MemoryStats, SlowStats, StageStats, Stats};
+use crate::workers::{Settings, Waiter, Workers};
 use crate::{Batch, Dataset};
 
 /// Something that the user should hear of.
@@ -45,8 +46,6 @@ pub enum Poll {
 
 struct Running {
     pass: Pass,
-    /// False when the workers must be started again from the cursor.
-    working: bool,
     replaced: u64,
 }
 
@@ -65,9 +64,15 @@ pub struct Loader {
     dataset: Dataset,
     options: LoaderOptions,
     plan: Plan,
-    limits: Limits,
+    settings: Settings,
     cursor: Cursor,
+    /// Where the latest pass began.
+    pass_start: Option<Cursor>,
     workers: Workers,
+    /// How many epochs the workers have, from the cursor on. With 0, they must be started afresh.
+    epochs_fed: u64,
+    recorder: Option<Recorder>,
+    replay: Option<Replay>,
     passes: u64,
     running: Option<Running>,
     closed: bool,
@@ -77,17 +82,26 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Checks the options. No thread starts and nothing is read until the first pass.
+    /// Checks the options. No thread starts and no sample is read until the first pass.
     pub fn new(dataset: &Dataset, options: &LoaderOptions) -> Result<Self> {
         let plan = options.plan(dataset)?;
-        let limits = options.limits(dataset, &plan)?;
+        let settings = options.settings(dataset, &plan)?;
+        let (fingerprint, slip) = (dataset.fingerprint(), settings.policy.slip.unwrap_or(0));
+        let recorder =
+            options.record.as_ref().map(|path| Recorder::open(path, &plan, fingerprint, slip));
+        let replay = options.replay.as_ref().map(|path| Replay::open(path, &plan, fingerprint));
+        let (recorder, replay) = (recorder.transpose()?, replay.transpose()?);
         Ok(Self {
             dataset: dataset.clone(),
             options: options.clone(),
             plan,
-            limits,
-            cursor: Cursor::default(),
-            workers: Workers::new(dataset.clone(), limits),
+            settings,
+            cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
+            workers: Workers::new(dataset.clone(), settings),
+            pass_start: None,
+            epochs_fed: 0,
+            recorder,
+            replay,
             passes: 0,
             running: None,
             closed: false,
@@ -133,22 +147,28 @@ impl Loader {
         self.move_to(Cursor::at(epoch, 0));
     }
 
-    /// The position after the batches handed over so far. It is the same on every rank.
+    /// The position after the batches handed over so far. In order, it is the same on every rank.
     pub fn state(&self) -> State {
-        State::new(&self.plan, self.dataset.fingerprint(), self.cursor)
+        let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
+        State::new(&self.plan, self.dataset.fingerprint(), &self.cursor, slip.unwrap_or(0))
     }
 
     /// Makes the next pass go on from `state`, which any batch size or world size may have saved.
+    ///
+    /// A state that was saved out of order is exact only if it has every rank's: see
+    /// [`State::from_json`]. Otherwise the pass goes back `max_slip` steps, and warns.
     pub fn load_state(&mut self, state: &State) -> Result<()> {
-        let cursor = state.resume(&self.plan, self.dataset.fingerprint())?;
-        self.move_to(cursor);
+        let Resumed { cursor, warning } = state.resume(&self.plan, self.dataset.fingerprint())?;
+        self.notices.extend(warning.map(Notice::Usage));
         self.warn.discarded_state = cursor != Cursor::default();
+        self.move_to(cursor);
         Ok(())
     }
 
     /// Stops the threads and frees the buffers. Batches that were handed over stay valid.
     pub fn close(&mut self) {
         self.end_pass();
+        self.recorder = None;
         self.closed = true;
         self.workers.stop();
     }
@@ -157,7 +177,8 @@ impl Loader {
     #[doc(hidden)]
     pub fn begin(&mut self) -> Result<Pass> {
         self.check_open()?;
-        if self.cursor.rewind() && std::mem::take(&mut self.warn.abandoned_epoch) {
+        let rewound = self.rewind();
+        if rewound && std::mem::take(&mut self.warn.abandoned_epoch) {
             self.notices.push(Notice::Usage(format!(
                 "epoch {} was left unfinished, so it starts again with the same batches; \
                  call set_epoch before each pass to choose the epoch",
@@ -172,9 +193,10 @@ impl Loader {
             self.end_pass();
             return Ok(pass);
         }
-        self.running = Some(Running { pass, working: false, replaced: 0 });
+        self.running = Some(Running { pass, replaced: 0 });
+        self.recorder.iter_mut().for_each(Recorder::begin_pass);
         self.delivered.begin_pass();
-        self.keep_working()?;
+        self.feed_workers()?;
         Ok(pass)
     }
 
@@ -185,21 +207,20 @@ impl Loader {
         if self.steps_left(pass) == 0 {
             return Ok(Poll::Ended);
         }
-        self.keep_working()?;
-        let Some(result) = self.workers.take() else {
-            return Ok(Poll::Pending(self.workers.waiter()));
-        };
-        match result.and_then(|batch| self.admit(batch)) {
-            Ok(batch) => {
-                self.cursor.advance(&self.plan);
+        self.feed_workers()?;
+        let mut reports = Vec::new();
+        let result = self.workers.take(&mut reports);
+        self.notices.extend(reports.into_iter().map(Notice::Data));
+        match result.map(|result| result.and_then(|batch| self.admit(batch))) {
+            None => Ok(Poll::Pending(self.workers.waiter())),
+            Some(Ok(batch)) => {
                 if self.cursor.end_epoch_if_done(&self.plan) {
-                    self.running = None;
+                    (self.running, self.epochs_fed) = (None, self.epochs_fed - 1);
                 }
                 Ok(Poll::Ready(batch))
             }
-            Err(error) => {
-                self.workers.cancel();
-                self.running.iter_mut().for_each(|running| running.working = false);
+            Some(Err(error)) => {
+                self.drop_work();
                 Err(error)
             }
         }
@@ -212,69 +233,54 @@ impl Loader {
         if running { self.plan.steps_from(self.cursor.position()) } else { 0 }
     }
 
+    /// Whether `take_notices` would give any.
+    #[doc(hidden)]
+    pub fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+
     /// What the user should be told since this was last called.
     #[doc(hidden)]
     pub fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
     }
 
-    /// Counts a batch that is about to be handed over, unless it has too many bad samples.
+    /// Moves past a batch that is about to be handed over, unless it has too many bad samples.
     fn admit(&mut self, batch: Batch) -> Result<Batch> {
-        let Some(running) = &mut self.running else { return Ok(batch) };
-        let allowed = self.options.max_errors.map_or(u64::MAX, |most| most - running.replaced);
+        let replaced = self.running.as_ref().map_or(0, |running| running.replaced);
+        let allowed = self.options.max_errors.map_or(u64::MAX, |most| most - replaced);
         if let Some(error) = batch.replaced.get(allowed as usize) {
             let mut error = error.clone();
-            let most = running.replaced + allowed;
+            let most = replaced + allowed;
             error.reason +=
                 &format!(". That is more bad samples in this epoch than max_errors={most}");
             return Err(error.into());
         }
-        running.replaced += batch.replaced.len() as u64;
+        self.advance(&batch)?;
+        self.running.iter_mut().for_each(|running| running.replaced += batch.replaced.len() as u64);
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
         self.delivered.count(&batch);
-        if self.warn.over_budget && batch.byte_len() > self.limits.memory {
+        if self.warn.over_budget && batch.byte_len() > self.settings.limits.memory {
             self.warn.over_budget = false;
             self.notices.push(Notice::Usage(format!(
                 "one batch takes {}, but memory is {}; such batches are made one at a time, \
                  over the budget. Raise memory or lower batch_size",
                 format_bytes(batch.byte_len() as u64),
-                format_bytes(self.limits.memory as u64)
+                format_bytes(self.settings.limits.memory as u64)
             )));
         }
         Ok(batch)
     }
 
-    /// Starts the workers from the cursor, unless they are at it already.
-    fn keep_working(&mut self) -> Result<()> {
-        self.adopt_after_fork();
-        if let Some(running) = self.running.as_mut().filter(|running| !running.working) {
-            let epoch = self.plan.epoch(self.cursor.epoch(), self.cursor.position());
-            let steps = 0..epoch.steps();
-            self.workers.start(Job::new(epoch, self.plan.seed, self.options.on_error), steps)?;
-            running.working = true;
-        }
-        Ok(())
-    }
-
-    /// A forked child has none of its parent's threads, so it gets workers of its own.
-    fn adopt_after_fork(&mut self) {
-        if self.workers.is_inherited() {
-            self.workers = Workers::new(self.dataset.clone(), self.limits);
-            self.running.iter_mut().for_each(|running| running.working = false);
-        }
-    }
-
     fn move_to(&mut self, cursor: Cursor) {
         self.end_pass();
-        self.cursor = cursor;
+        (self.cursor, self.pass_start) = (cursor, None);
     }
 
     fn end_pass(&mut self) {
-        self.adopt_after_fork();
-        if self.running.take().is_some() {
-            self.workers.cancel();
-        }
+        self.running = None;
+        self.drop_work();
     }
 
     fn check_open(&self) -> Result<()> {

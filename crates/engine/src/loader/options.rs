@@ -1,15 +1,25 @@
 //! A loader's settings, and how the automatic ones are resolved.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Result};
 use feedline_plan::{Last, Plan};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::batch::Layout;
-use crate::scheduler::Limits;
+use crate::scheduler::{Limits, Policy};
+use crate::workers::Settings;
 use crate::{Dataset, machine};
 
 const MOST_WORKERS: usize = 1024;
+/// `workers="auto"` grows to this many, or to so many for each core if that is more.
+const MOST_AUTO_WORKERS: usize = 64;
+const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
+const DEFAULT_SLIP: u64 = 24;
+/// Turns prediction off, for measuring what it gains.
+const FIRST_COME: &str = "FEEDLINE_FIRST_COME";
 /// Bookkeeping takes memory for every row, and a larger batch can only be a mistake.
 const MOST_ROWS: u64 = 1 << 28;
 
@@ -26,7 +36,7 @@ pub enum OnError {
 }
 
 /// How a [`Loader`](crate::Loader) works. Start from `new`, and set what differs.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct LoaderOptions {
     /// The samples in one rank's batch.
@@ -35,13 +45,18 @@ pub struct LoaderOptions {
     pub shuffle: bool,
     /// Decides the order and every random draw. Give all ranks the same.
     pub seed: u64,
+    /// False lets ready samples overtake slow ones. Each sample stays the same, in another batch.
+    pub in_order: bool,
+    /// Out of order, the most batches that a sample may be from its own. By default 24.
+    pub max_slip: Option<u64>,
     /// What to do with an epoch's final, short step.
     pub last: Last,
     /// This process's rank. By default `RANK`, or 0.
     pub rank: Option<u64>,
     /// The number of ranks. By default `WORLD_SIZE`, or 1.
     pub world_size: Option<u64>,
-    /// Worker threads; 0 works on the calling thread. By default this rank's share of the cores.
+    /// Worker threads; 0 works on the calling thread. By default this rank's share of the cores,
+    /// and more while steps block.
     pub workers: Option<usize>,
     /// The bytes for batches not yet handed over. By default this rank's share of a quarter of all.
     pub memory: Option<u64>,
@@ -49,12 +64,75 @@ pub struct LoaderOptions {
     pub on_error: OnError,
     /// The most samples that this rank may replace in one pass over an epoch.
     pub max_errors: Option<u64>,
+    /// A sample that takes longer is an error, under `on_error`.
+    #[serde(deserialize_with = "seconds")]
+    pub timeout: Option<Duration>,
+    /// Whether the next epoch is started on before this one ends.
+    pub prefetch_next_epoch: bool,
+    /// A file to which the delivered order is added. `{rank}` stands for the rank.
+    pub record: Option<PathBuf>,
+    /// Such a file, whose batches are given again.
+    pub replay: Option<PathBuf>,
+}
+
+fn seconds<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Duration>, D::Error> {
+    let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+    Ok(Option::<f64>::deserialize(json)?.map(duration))
 }
 
 impl LoaderOptions {
     /// Batches of `batch_size`, in the dataset's order, with everything else automatic.
     pub fn new(batch_size: u64) -> Self {
-        Self { batch_size, ..Self::default() }
+        Self {
+            batch_size,
+            shuffle: false,
+            seed: 0,
+            in_order: true,
+            max_slip: None,
+            last: Last::default(),
+            rank: None,
+            world_size: None,
+            workers: None,
+            memory: None,
+            on_error: OnError::default(),
+            max_errors: None,
+            timeout: None,
+            prefetch_next_epoch: true,
+            record: None,
+            replay: None,
+        }
+    }
+
+    pub(super) fn settings(&self, dataset: &Dataset, plan: &Plan) -> Result<Settings> {
+        let (limits, pipeline) = (self.limits(dataset, plan)?, &dataset.pipeline);
+        let problem = match self.timeout {
+            Some(Duration::ZERO) => Some("timeout must be above 0; leave it out to wait for ever"),
+            Some(_) if limits.workers == 0 => {
+                Some("timeout needs worker threads, since the calling thread cannot be given up")
+            }
+            _ if self.record.is_some() && self.replay.is_some() => {
+                Some("pass record or replay, not both")
+            }
+            _ => None,
+        };
+        if let Some(problem) = problem {
+            return Err(Error::Argument(problem.into()));
+        }
+        // Rows that are gathered from memory have nothing slow to overtake.
+        let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
+        let policy = Policy {
+            slip: may_slip.then(|| self.max_slip.unwrap_or(DEFAULT_SLIP)).filter(|&slip| slip > 0),
+            columnar: pipeline.columnar,
+            chunked: pipeline.first_callable().is_none(),
+            has_timeout: self.timeout.is_some(),
+            predicts: !pipeline.columnar
+                && limits.workers > 0
+                && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0),
+        };
+        let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
+        let most_workers = self.workers.is_none().then_some(most.min(MOST_WORKERS));
+        let timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
+        Ok(Settings { limits, policy, timeout, most_workers })
     }
 
     pub(super) fn plan(&self, dataset: &Dataset) -> Result<Plan> {
@@ -91,7 +169,7 @@ impl LoaderOptions {
         Ok(plan)
     }
 
-    pub(super) fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
+    fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
         let workers = self.workers.unwrap_or_else(|| machine::default_workers().min(MOST_WORKERS));
         if workers > MOST_WORKERS {
             return Err(Error::Argument(format!(

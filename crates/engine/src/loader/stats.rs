@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Loader;
 use crate::Batch;
-use crate::workers::Workers;
+use crate::workers::{Straggler, Workers};
 
 const RECENT_ERRORS: usize = 20;
 
@@ -37,6 +37,10 @@ pub struct Stats {
     pub first_batch_seconds: Option<f64>,
     /// Worker threads.
     pub workers: usize,
+    /// The most that there have been.
+    pub peak_workers: usize,
+    /// Slow samples, and what was done about them.
+    pub slow: SlowStats,
     /// Finished batches that wait to be handed over.
     pub ready_batches: usize,
     /// The workers' time, by stage in pipeline order.
@@ -45,6 +49,30 @@ pub struct Stats {
     pub events: BTreeMap<&'static str, u64>,
     /// Batch memory.
     pub memory: MemoryStats,
+}
+
+/// Slow samples, and what was done about them. Prefetched samples count too.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SlowStats {
+    /// The seconds past which a sample counts as slow: a running percentile.
+    pub threshold_seconds: Option<f64>,
+    /// The samples that did.
+    pub samples: u64,
+    /// The samples that were predicted to be slow, and started before their turn.
+    pub started_early: u64,
+    /// The samples that went into a later batch than their own.
+    pub overtaken: u64,
+    /// The most batches by which one did.
+    pub largest_slip: u64,
+    /// The samples that ran so long that the watchdog took note.
+    pub stragglers: u64,
+    /// Those of them that are still running.
+    pub running_stragglers: Vec<Straggler>,
+    /// The samples that were given up after `timeout`.
+    pub timeouts: u64,
+    /// The threads that are still stuck in those.
+    pub stuck_threads: usize,
 }
 
 /// The time of one stage: `read`, an op, a callable or `collate`.
@@ -115,7 +143,7 @@ impl Loader {
     /// Reads the workers' state. A forked child must not touch its parent's, and reads a blank one.
     pub(super) fn with_state<T>(&self, read: impl FnOnce(&crate::workers::State) -> T) -> T {
         if self.workers.is_inherited() {
-            return read(&Workers::new(self.dataset.clone(), self.limits).state());
+            return read(&Workers::new(self.dataset.clone(), self.settings).state());
         }
         read(&self.workers.state())
     }
@@ -126,13 +154,16 @@ impl Loader {
         let seconds = delivered.time.as_secs_f64();
         let mut order: Vec<usize> = (0..timers.len()).collect();
         order.sort_by_key(|&timer| timers[timer].0);
+        let running_stragglers =
+            if self.workers.is_inherited() { Vec::new() } else { self.workers.stragglers() };
         self.with_state(|state| {
+            let (counts, window) = (state.scheduler.counts(), state.scheduler.window());
             let stage = |timer: usize| {
                 let seconds = state.meter.spent.get(timer).map_or(0.0, Duration::as_secs_f64);
-                let microseconds_per_sample = seconds * 1e6 / state.rows_made.max(1) as f64;
+                let microseconds_per_sample = seconds * 1e6 / counts.made.max(1) as f64;
                 StageStats { name: timers[timer].1.clone(), seconds, microseconds_per_sample }
             };
-            let (scheduler, pool) = (&state.scheduler, state.scheduler.pool().counts());
+            let pool = window.pool().counts();
             Stats {
                 epoch: self.epoch(),
                 batches: delivered.batches,
@@ -148,15 +179,27 @@ impl Loader {
                     0.0
                 },
                 first_batch_seconds: delivered.first_batch.map(|time| time.as_secs_f64()),
-                workers: self.limits.workers,
-                ready_batches: scheduler.ready_batches(),
+                workers: state.workers(),
+                peak_workers: state.peak_workers,
+                slow: SlowStats {
+                    threshold_seconds: state.scheduler.spread().map(|spread| spread.slow),
+                    samples: counts.slow,
+                    started_early: counts.started_early,
+                    overtaken: counts.overtaken,
+                    largest_slip: counts.largest_slip,
+                    stragglers: state.stragglers_seen,
+                    running_stragglers,
+                    timeouts: state.timeouts,
+                    stuck_threads: state.stuck_threads,
+                },
+                ready_batches: window.ready(),
                 stages: order.into_iter().map(stage).collect(),
                 events: state.meter.events.iter().copied().collect(),
                 memory: MemoryStats {
-                    budget: self.limits.memory,
-                    prefetched: scheduler.charged_bytes(),
+                    budget: self.settings.limits.memory,
+                    prefetched: window.charged_bytes(),
                     idle: pool.idle_bytes,
-                    peak: scheduler.peak_bytes(),
+                    peak: window.peak_bytes(),
                     buffers_allocated: pool.allocated,
                     buffers_reused: pool.reused,
                 },

@@ -1,5 +1,6 @@
 //! A dataset's steps, checked against its schema and fused into kernels.
 
+mod cells;
 mod gather;
 mod run;
 mod segment;
@@ -126,10 +127,14 @@ impl Program {
         self.hops.last().map_or(&self.head.schema, |hop| &hop.preview.schema)
     }
 
+    fn is_lanes_only(&self) -> bool {
+        self.hops.is_empty() && self.head.stages.is_empty()
+    }
+
     fn gives_columns(&self, merged: &Schema) -> bool {
         let names =
             |schema: &Schema| schema.fields.iter().map(|f| f.name.clone()).collect::<Vec<_>>();
-        self.hops.is_empty()
+        self.is_lanes_only()
             && names(self.schema()) == names(merged)
             && (0..merged.fields.len()).all(|field| self.branch.source.column(field).is_some())
     }
@@ -137,7 +142,7 @@ impl Program {
     /// The source's column for the field now called `name`, if no step can have changed it.
     pub fn untouched_column(&self, name: &str) -> Option<ArrayView<'_>> {
         let field = self.head.schema.position(name)?;
-        let untouched = self.hops.is_empty() && self.head.lanes[field].is_empty();
+        let untouched = self.is_lanes_only() && self.head.lanes[field].is_empty();
         self.branch.source.column(field).filter(|_| untouched)
     }
 

@@ -3,13 +3,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use feedline_core::seed::combine;
-use feedline_core::{
-    Call, Context, DType, Fault, Name, NewArray, Sample, Schema, Sink, Step, Value, View,
-};
+use feedline_core::{Call, Context, Effort, Fault, Sample, Schema, Step, Value};
 
-use super::segment::{Segment, run_lane};
-use super::{COLLATE, Edit, Pipeline, Program, READ};
-use crate::batch::{Cells, RowSlots, Slot};
+use super::segment::Segment;
+use super::{Edit, Pipeline, Program, READ};
+use crate::batch::{Cells, Seat};
 use crate::dataset::Located;
 
 /// The result of making a sample, and scratch space that is reused for the next.
@@ -20,6 +18,12 @@ pub struct Row {
 }
 
 impl Row {
+    fn name_values(&mut self, schema: &Schema) {
+        let names = schema.fields.iter().map(|field| field.name.clone());
+        self.cells.clear();
+        self.cells.extend(names.zip(self.values.drain(..).map(Some)));
+    }
+
     /// The fields that did not go into a batch.
     pub fn take_sample(&mut self) -> Sample {
         self.cells.drain(..).filter_map(|(name, value)| Some((name, value?))).collect()
@@ -48,29 +52,32 @@ impl Program {
 }
 
 impl Pipeline {
-    /// Makes the sample `at` into `row`. Fields that fit one of `slots` are written there.
+    /// Makes the sample `at` into `row`. Fields that fit a slot of `seat` are written there.
     pub fn make(
         &self,
         at: Located,
         draws: u64,
         cx: &mut Context,
         row: &mut Row,
-        mut slots: Option<RowSlots<'_>>,
+        mut seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         let program = &self.programs[at.branch];
         program.seed(at, draws, cx);
         row.values.clear();
+        cx.enter(READ);
         catch_panic(|| program.branch.source.read(at.row, &mut row.values, &mut cx.spares))
             .map_err(|fault| fault.in_op("read"))?;
         cx.lap(READ);
         let hops = program.hops.len();
-        program.head.run(row, cx, slots.take_if(|_| hops == 0))?;
+        row.name_values(&program.head.schema);
+        program.head.run(&mut row.cells, cx, seat.take_if(|_| hops == 0))?;
 
         for (number, hop) in program.hops.iter().enumerate() {
             let (name, is_last) = (hop.callable.name(), number + 1 == hops);
             let native_next =
                 hop.then.iter().any(|(edit, _)| matches!(edit, Edit::Step(Step::Op(_))));
             let call = Call::new(cx.seed_at(hop.place), !is_last && !native_next);
+            cx.enter(hop.place.timer);
             let sample = catch_panic(|| hop.callable.call(row.take_sample(), call))
                 .map_err(|fault| fault.in_op(name))?;
             cx.lap(hop.place.timer);
@@ -79,64 +86,19 @@ impl Pipeline {
                 Fault::fatal(format!("its result does not fit what follows. {error}")).in_op(name)
             })?;
             row.values.extend(sample.into_iter().map(|(_, value)| value));
-            segment.run(row, cx, slots.take_if(|_| is_last))?;
+            row.name_values(&segment.schema);
+            segment.run(&mut row.cells, cx, seat.take_if(|_| is_last))?;
         }
         Ok(())
     }
-}
 
-impl Segment {
-    /// Turns `row.values` into `row.cells`.
-    fn run(
-        &self,
-        row: &mut Row,
-        cx: &mut Context,
-        mut slots: Option<RowSlots<'_>>,
-    ) -> Result<(), Fault> {
-        row.cells.clear();
-        let mut copied = false;
-        let lanes = self.schema.fields.iter().zip(&self.lanes);
-        for ((field, lane), value) in lanes.zip(row.values.drain(..)) {
-            let name: &Name = &field.name;
-            let slot = slots.as_mut().and_then(|slots| slots.named(name));
-            let cell = match (lane.last(), View::of(&value)) {
-                (Some(last), Some(input)) => {
-                    let mut output = SlotOrArray { slot, array: NewArray::default() };
-                    run_lane(lane, input, cx, &mut output)?;
-                    cx.lap(last.timer);
-                    if let Value::Bytes(buffer) = value {
-                        cx.spares.give(buffer);
-                    }
-                    output.array.finish().map(Value::Array)
-                }
-                _ => {
-                    let fitted = slot
-                        .zip(value.as_array())
-                        .is_some_and(|(mut slot, array)| slot.fill(array.view()));
-                    copied |= fitted;
-                    (!fitted).then_some(value)
-                }
-            };
-            row.cells.push((name.clone(), cell));
-        }
-        if copied {
-            cx.lap(COLLATE);
-        }
-        Ok(())
-    }
-}
-
-/// The batch's slot if the result fits it, and an array of its own otherwise.
-struct SlotOrArray<'a> {
-    slot: Option<Slot<'a>>,
-    array: NewArray,
-}
-
-impl Sink for SlotOrArray<'_> {
-    fn claim(&mut self, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault> {
-        match &mut self.slot {
-            Some(slot) if slot.fits(dtype, shape) => slot.claim(dtype, shape),
-            _ => self.array.claim(dtype, shape),
-        }
+    /// What the size and the draws of the sample `at` say of its work. Nothing is read.
+    pub fn effort(&self, at: Located, draws: u64, cx: &mut Context) -> Effort {
+        let program = &self.programs[at.branch];
+        program.seed(at, draws, cx);
+        let mut effort = Effort::of_size(program.branch.source.size(at.row).unwrap_or(0));
+        program.head.estimate(cx, &mut effort);
+        program.hops.iter().for_each(|hop| hop.preview.estimate(cx, &mut effort));
+        effort
     }
 }

@@ -1,31 +1,55 @@
-//! A run of native edits, bound to a schema: for each field, the kernels that it passes through.
+//! A run of native edits, bound to a schema: the kernels that its fields pass through.
 
 use feedline_core::{
-    Array, Context, Error, Fault, Kernel, Name, NewArray, Op, Place, Result, Schema, Sink, Step,
-    View,
+    Array, Binding, Context, Effort, Error, Fault, JointKernel, Kernel, Name, NewArray, Op, Place,
+    Result, Schema, Sink, Step, View,
 };
 
 use super::Edit;
 use super::run::catch_panic;
 
 /// A kernel, with the ops that were fused into it.
-pub struct Unit {
-    kernel: Box<dyn Kernel>,
-    ops: Vec<&'static str>,
+pub struct Fused<K: ?Sized> {
+    pub kernel: Box<K>,
+    pub ops: Vec<&'static str>,
+    pub first_timer: usize,
     /// The last op's timer, which takes the time that the kernel does not assign itself.
     pub timer: usize,
 }
 
+pub type Unit = Fused<dyn Kernel>;
+pub type Joint = Fused<dyn JointKernel>;
+/// For each field, its kernels in order.
+pub type Lanes = Vec<Vec<Unit>>;
+
 pub struct Segment {
-    /// The fields that come out. Ops replace a field in place, so positions never change.
+    /// The fields that come out. Ops replace fields in place, so positions never change.
     pub schema: Schema,
-    /// For each field, its kernels in order.
-    pub lanes: Vec<Vec<Unit>>,
+    /// Each joint kernel, after the lanes that come before it.
+    pub stages: Vec<(Lanes, Joint)>,
+    /// What comes after those.
+    pub lanes: Lanes,
+}
+
+impl<K: ?Sized> Fused<K> {
+    fn new(kernel: Box<K>, place: Place) -> Self {
+        Self { kernel, ops: Vec::new(), first_timer: place.timer, timer: place.timer }
+    }
+
+    fn add(&mut self, op: &dyn Op, place: Place) {
+        self.ops.push(op.name());
+        self.timer = place.timer;
+    }
+
+    fn heading(&self) -> String {
+        let how = if self.ops.len() > 1 { "native, fused" } else { "native" };
+        format!("{how}: {}", self.ops.join(" > "))
+    }
 }
 
 impl Segment {
     pub fn bind(schema: Schema, edits: &[(Edit, Place)]) -> Result<Self> {
-        let mut segment = Self { schema, lanes: Vec::new() };
+        let mut segment = Self { schema, stages: Vec::new(), lanes: Vec::new() };
         for (edit, place) in edits {
             match edit {
                 Edit::Step(Step::Op(op)) => {
@@ -42,18 +66,29 @@ impl Segment {
     }
 
     fn add_op(&mut self, op: &dyn Op, place: Place) -> Result<()> {
-        let binding = op.bind(&mut self.schema, place)?;
-        self.schema.fields[binding.field] = binding.output;
-        self.lanes.resize_with(self.schema.fields.len(), Vec::new);
-        let lane = &mut self.lanes[binding.field];
-        let unfused = match lane.last_mut() {
-            Some(last) => last.kernel.absorb(binding.kernel),
-            None => Some(binding.kernel),
-        };
-        lane.extend(unfused.map(|kernel| Unit { kernel, ops: Vec::new(), timer: 0 }));
-        if let Some(unit) = lane.last_mut() {
-            unit.ops.push(op.name());
-            unit.timer = place.timer;
+        match op.bind(&mut self.schema, place)? {
+            Binding::Field { field, output, kernel } => {
+                self.schema.fields[field] = output;
+                self.lanes.resize_with(self.schema.fields.len(), Vec::new);
+                let lane = &mut self.lanes[field];
+                let unfused = match lane.last_mut() {
+                    Some(last) => last.kernel.absorb(kernel),
+                    None => Some(kernel),
+                };
+                lane.extend(unfused.map(|kernel| Unit::new(kernel, place)));
+                lane.last_mut().into_iter().for_each(|unit| unit.add(op, place));
+            }
+            Binding::Joint(kernel) => {
+                let adjacent = self.lanes.iter().all(Vec::is_empty);
+                let unfused = match self.stages.last_mut().filter(|_| adjacent) {
+                    Some((_, last)) => last.kernel.absorb(kernel),
+                    None => Some(kernel),
+                };
+                if let Some(kernel) = unfused {
+                    self.stages.push((std::mem::take(&mut self.lanes), Joint::new(kernel, place)));
+                }
+                self.stages.last_mut().into_iter().for_each(|(_, joint)| joint.add(op, place));
+            }
         }
         Ok(())
     }
@@ -74,20 +109,37 @@ impl Segment {
         }
     }
 
+    /// Adds what the context's draws say of the work to come.
+    pub fn estimate(&self, cx: &Context, effort: &mut Effort) {
+        for (lanes, joint) in &self.stages {
+            lanes.iter().flatten().for_each(|unit| unit.kernel.estimate(cx, effort));
+            joint.kernel.estimate(cx, effort);
+        }
+        self.lanes.iter().flatten().for_each(|unit| unit.kernel.estimate(cx, effort));
+    }
+
     /// `is_last` says whether the segment's results go into the batch.
     pub fn explain(&self, is_last: bool) -> Vec<String> {
         let mut lines = Vec::new();
-        for (field, lane) in self.schema.fields.iter().zip(&self.lanes) {
+        for (lanes, joint) in &self.stages {
+            self.explain_lanes(lanes, false, &mut lines);
+            lines.push(joint.heading());
+            lines.extend(joint.kernel.explain().into_iter().map(|note| format!("  {note}")));
+        }
+        self.explain_lanes(&self.lanes, is_last, &mut lines);
+        lines
+    }
+
+    fn explain_lanes(&self, lanes: &Lanes, is_last: bool, lines: &mut Vec<String>) {
+        for (field, lane) in self.schema.fields.iter().zip(lanes) {
             for (number, unit) in lane.iter().enumerate() {
-                let how = if unit.ops.len() > 1 { "native, fused" } else { "native" };
-                lines.push(format!("{how}: {}, on {:?}", unit.ops.join(" > "), field.name));
+                lines.push(format!("{}, on {:?}", unit.heading(), field.name));
                 lines.extend(unit.kernel.explain().into_iter().map(|note| format!("  {note}")));
                 if is_last && number + 1 == lane.len() && field.fixed_layout().is_some() {
                     lines.push("  written straight into the batch".into());
                 }
             }
         }
-        lines
     }
 }
 
@@ -122,6 +174,7 @@ pub fn run_lane(
     first.run(input, cx, &mut between)?;
     cx.lap(first.timer);
     let between: Array = between.finish().ok_or_else(|| Fault::fatal("an op gave no result"))?;
+    cx.enter(rest[0].first_timer);
     run_lane(rest, View::Array(between.view()), cx, output)?;
     if let Ok(buffer) = between.try_into_buffer() {
         cx.spares.give(buffer);

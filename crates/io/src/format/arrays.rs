@@ -142,6 +142,16 @@ impl Source for Arrays {
         format!("row {row} of {}", self.summary.location)
     }
 
+    fn size(&self, row: u64) -> Option<u64> {
+        let varying = self.columns.iter().filter_map(|column| match column {
+            Column::Ragged(rows) => Some(rows[row as usize].bytes().len()),
+            Column::Bytes(rows) => Some(rows[row as usize].len()),
+            Column::Text(rows) => Some(rows[row as usize].len()),
+            Column::Array(_) | Column::Objects(_) => None,
+        });
+        varying.reduce(|a, b| a + b).map(|bytes| bytes as u64)
+    }
+
     fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
         for column in &self.columns {
             values.push(column.value(row as usize)?);

@@ -3,3 +3,4 @@
 pub mod arrays;
 pub mod idx;
 pub mod image_folder;
+pub mod indices;

@@ -6,7 +6,7 @@
 use std::any::Any;
 
 use feedline_core::seed::Rng;
-use feedline_core::{Context, DType, Fault, Kernel, Place, Sink, View};
+use feedline_core::{Context, DType, Effort, Fault, Kernel, Place, Sink, View};
 use smallvec::SmallVec;
 
 use super::decode::{ColorMode, DecodeImage, Opened};
@@ -153,6 +153,7 @@ fn apply<'a>(
         if note(&mut frame.view, step) {
             continue;
         }
+        cx.enter(link.place.timer);
         frame = match step {
             Move::Pad(window) => pad::apply(frame, window, &mut cx.spares),
             _ => {
@@ -197,6 +198,20 @@ impl Kernel for Chain {
             }
             _ => Some(next),
         }
+    }
+
+    /// Decoding ends at the crop's last row, and resizing reads the crop. The true size is in the
+    /// file, but a crop drawn for a typical one covers about the same share.
+    fn estimate(&self, cx: &Context, effort: &mut Effort) {
+        const TYPICAL: Size = Size { height: 750, width: 1000 };
+        if self.decode.is_none() {
+            return;
+        }
+        let mut view = Viewport::whole(TYPICAL);
+        let drawn = self.draw_all(TYPICAL, cx).unwrap_or_default();
+        let _ = drawn.iter().all(|(step, _)| note(&mut view, step));
+        effort.add_share(view.rows().end as f32 / TYPICAL.height as f32);
+        effort.add_share(view.rect.size.pixels() as f32 / TYPICAL.pixels() as f32);
     }
 
     fn explain(&self) -> Vec<String> {

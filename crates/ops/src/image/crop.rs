@@ -90,7 +90,10 @@ impl Behaviour for RandomCrop {
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
         let binding = bind_geometry(self, self.field.as_deref(), schema, place)?;
         let given = self.fill.as_slice().len();
-        let channels = channels(&binding.output).unwrap_or(given);
+        let channels = match &binding {
+            Binding::Field { output, .. } => channels(output).unwrap_or(given),
+            Binding::Joint(_) => given,
+        };
         ensure(given == 1 || given == channels, || {
             format!(
                 "fill has {given} values for an image of {channels} channels; give 1 or {channels}"

@@ -81,5 +81,5 @@ pub fn bind_geometry<G: Geometry + Op + Clone>(
         }
     }
     let kernel = Box::new(Chain::geometric(op.name(), place, Box::new(op.clone())));
-    Ok(Binding { field, output, kernel })
+    Ok(Binding::Field { field, output, kernel })
 }

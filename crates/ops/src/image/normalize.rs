@@ -124,6 +124,6 @@ impl Behaviour for Normalize {
         });
         (output.kind, output.dtype) = (Kind::Array, Some(self.dtype.into()));
         let kernel = Box::new(Chain::normalizing(Self::NAME, place, self.affine()));
-        Ok(Binding { field, output, kernel })
+        Ok(Binding::Field { field, output, kernel })
     }
 }

@@ -199,6 +199,10 @@ impl Source for ImageFolder {
         readable(&self.files.path(&self.root, row as usize))
     }
 
+    fn size(&self, row: u64) -> Option<u64> {
+        Some(self.files.sizes()[row as usize])
+    }
+
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
         let path = self.files.path(&self.root, row as usize);
         values.push(Value::Bytes(read_record(&path, spares)?));

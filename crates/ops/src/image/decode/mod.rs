@@ -75,7 +75,7 @@ impl Behaviour for DecodeImage {
             ColorMode::Gray => vec![None, None],
         });
         let kernel = Box::new(Chain::decoding(Self::NAME, place, self.clone()));
-        Ok(Binding { field, output, kernel })
+        Ok(Binding::Field { field, output, kernel })
     }
 }
 

@@ -1,0 +1,80 @@
+//! Keeping the workers and the cursor in step: what the workers are given, and what moves the cursor.
+
+use feedline_core::{Error, Result};
+use feedline_plan::Cursor;
+
+use super::Loader;
+use crate::Batch;
+use crate::job::Job;
+use crate::workers::Workers;
+
+impl Loader {
+    /// Gives the workers the rest of this epoch and the next, unless they have them already.
+    pub(super) fn feed_workers(&mut self) -> Result<()> {
+        self.adopt_after_fork();
+        if let Some(replay) = &self.replay {
+            replay.align(&mut self.cursor)?;
+        }
+        while self.epochs_fed <= u64::from(self.options.prefetch_next_epoch) {
+            let job = match self.epochs_fed {
+                0 => self.job_from(&self.cursor)?,
+                _ => self.job_from(&Cursor::at(self.epoch().wrapping_add(1), 0))?,
+            };
+            self.workers.push(job).inspect_err(|_| self.drop_work())?;
+            self.epochs_fed += 1;
+        }
+        Ok(())
+    }
+
+    fn job_from(&self, cursor: &Cursor) -> Result<Job> {
+        let job = Job::new(self.plan.rest_of_epoch(cursor), self.plan.seed, self.options.on_error);
+        let Some(replay) = &self.replay else { return Ok(job) };
+        let batches = replay.batches(cursor.epoch(), cursor.position(), job.steps)?;
+        Ok(job.replaying(batches))
+    }
+
+    /// Moves the cursor past `batch`, and records that.
+    pub(super) fn advance(&mut self, batch: &Batch) -> Result<()> {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.add(&self.cursor, batch)?;
+        }
+        if self.settings.policy.slip.is_none() && self.replay.is_none() {
+            self.cursor.advance(&self.plan);
+        } else if !self.cursor.advance_with(&self.plan, &batch.positions) {
+            return Err(match &self.replay {
+                Some(replay) => replay.changed(),
+                None => {
+                    Error::Stopped("a batch has samples that are not due, which is a bug".into())
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// Goes back to where the pass began, and says whether that gives anything up.
+    pub(super) fn rewind(&mut self) -> bool {
+        let start = self.pass_start.take().filter(|start| start.epoch() == self.epoch());
+        let start = start.unwrap_or_else(|| self.cursor.clone());
+        let rewound = start.position() != self.cursor.position();
+        if rewound {
+            self.drop_work();
+        }
+        (self.cursor, self.pass_start) = (start.clone(), Some(start));
+        rewound
+    }
+
+    pub(super) fn drop_work(&mut self) {
+        self.adopt_after_fork();
+        self.workers.cancel();
+        self.epochs_fed = 0;
+    }
+
+    /// A forked child has none of its parent's threads, so it gets workers of its own.
+    fn adopt_after_fork(&mut self) {
+        if self.workers.is_inherited() {
+            self.workers = Workers::new(self.dataset.clone(), self.settings);
+            // Two processes must not write one record.
+            (self.epochs_fed, self.recorder) = (0, None);
+        }
+    }
+}

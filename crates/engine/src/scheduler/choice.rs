@@ -1,0 +1,128 @@
+//! What a free worker should start.
+//!
+//! The sample that can least afford to wait goes first: the one whose batch's due time, less its
+//! predicted time, is earliest. For ordinary samples that is simply their order.
+
+use super::cost::LEAST_NOTABLE;
+use super::queue::Upcoming;
+use super::stream::Ticket;
+use super::{Order, Scheduler};
+
+/// Slow samples start as if they took this much longer than predicted.
+const MARGIN: f64 = 1.25;
+/// A sample that needs memory of its own starts this many steps before it must.
+const SPARE_STEPS: f64 = 4.0;
+/// The horizon lies at least this many steps beyond the window, for samples slower than any yet.
+const LEAST_STEPS_AHEAD: u64 = 64;
+const MOST_IN_SIGHT: usize = 16_384;
+/// Predictions are renewed after this share of the horizon has been made, which bounds their cost.
+const RENEWALS_PER_HORIZON: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Choice {
+    /// Copy a sample that was made before it had a seat.
+    Place,
+    Again,
+    Slow(Ticket),
+    Next,
+    Open,
+}
+
+impl Scheduler {
+    pub(super) fn choose(&self, now: f64) -> Option<Choice> {
+        let (stream, stop) = (&self.stream, self.stop());
+        let parked = self.parked.first_key_value().map(|(&ticket, _)| ticket);
+        if parked.is_some_and(|ticket| self.offer(ticket).is_some()) {
+            return Some(Choice::Place);
+        }
+        if self.queue.again.first_key_value().is_some_and(|(&ticket, _)| ticket < stop) {
+            return Some(Choice::Again);
+        }
+        let (step, opened) = (stream.step_of(self.queue.next()), self.window.steps().end);
+        // A user who waits for one sample, while workers are idle, needs a deeper buffer.
+        let deeper = self.user_waits && !self.policy.columnar && self.window.ready() == 0;
+        let in_turn = if step < opened && self.queue.next() < stop {
+            self.window.may_fill(step).then_some(Choice::Next)
+        } else {
+            // Out of order, rows after a failure may have taken the seats of rows before it.
+            let needed =
+                stream.first_of(opened) < stop || parked.is_some_and(|ticket| ticket < stop);
+            (needed && opened < stream.end() && self.window.may_open(1, deeper))
+                .then_some(Choice::Open)
+        };
+        self.most_urgent_slow(now, in_turn.is_some()).map(Choice::Slow).or(in_turn)
+    }
+
+    /// The predicted-slow sample to start, if one is more urgent than the next in turn.
+    fn most_urgent_slow(&self, now: f64, has_alternative: bool) -> Option<Ticket> {
+        let (slow, slowest) = self.queue.slow();
+        let mut slow = slow.take_while(|&(ticket, _)| ticket < self.stop()).peekable();
+        slow.peek()?;
+        let (window, pace) = (self.window.steps(), self.pace());
+        let due = |ticket| (self.stream.step_of(ticket) as f64 - window.start as f64) * pace;
+        // The last worker that is free for quick samples takes only what the buffer outlasts.
+        let (ready, workers) = (self.window.ready(), self.window.limits.workers);
+        let is_last_worker = workers > 1 && self.running_slow(now) + 1 >= workers;
+        let has_better_use = is_last_worker && (has_alternative || ready > 0);
+        let longest = if has_better_use { ready as f64 * pace } else { f64::INFINITY };
+        let may_start_early = self.window.may_start_early();
+        let (mut best, mut earliest) = (None, due(self.queue.next()));
+        for (ticket, cost) in slow {
+            if due(ticket) - MARGIN * slowest > earliest {
+                break;
+            }
+            let (step, latest_start) = (self.stream.step_of(ticket), due(ticket) - MARGIN * cost);
+            let has_memory = || match step.checked_sub(window.end) {
+                None => self.window.may_fill(step),
+                Some(beyond) => {
+                    may_start_early
+                        && (latest_start <= SPARE_STEPS * pace
+                            || self.window.may_open(beyond + 1, false))
+                }
+            };
+            if latest_start < earliest
+                && (cost <= longest || self.is_awaited(ticket))
+                && has_memory()
+            {
+                (best, earliest) = (Some(ticket), latest_start);
+            }
+        }
+        best
+    }
+
+    /// Whether starting other samples first could finish no batch.
+    fn is_awaited(&self, ticket: Ticket) -> bool {
+        match &self.order {
+            Order::Kept => ticket < self.queue.next(),
+            Order::Free(seating) => seating.is_awaited(ticket),
+        }
+    }
+
+    /// Predicts the samples within the horizon again, if enough has been learnt since last time.
+    pub(super) fn renew_predictions(&mut self) {
+        let due = (self.queue.in_sight() / RENEWALS_PER_HORIZON).min(self.observed / 2);
+        let Some(spread) = self.timing.spread().filter(|_| self.unused_observations > due) else {
+            return;
+        };
+        self.unused_observations = 0;
+        // Looking ahead costs a good part of a sample that takes a few microseconds.
+        if spread.mean < LEAST_NOTABLE / 100.0 && self.costs.slowest() < LEAST_NOTABLE {
+            return;
+        }
+        self.costs.refit();
+        let pace = self.pace();
+        let to_hide_slowest = (MARGIN * self.costs.slowest() / pace) as u64;
+        let horizon = (self.window.steps().end + LEAST_STEPS_AHEAD).saturating_add(to_hide_slowest);
+        let (stream, estimate) = (&self.stream, &mut self.estimate);
+        self.queue.look_ahead(horizon, MOST_IN_SIGHT, stream, |ticket| {
+            let (job, step) = stream.job_at(stream.step_of(ticket));
+            let index = job.row(step, stream.row_of(ticket)).index;
+            Upcoming { ticket, index, effort: estimate(index, job.draws) }
+        });
+        let notable = [LEAST_NOTABLE, pace / 2.0, spread.slow, MARGIN * spread.mean];
+        let notable = notable.into_iter().fold(0.0, f64::max);
+        self.queue.set_apart(stream, |sample| {
+            Some(self.costs.predict(sample.index, &sample.effort)).filter(|&cost| cost > notable)
+        });
+    }
+}

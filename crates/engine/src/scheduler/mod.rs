@@ -1,0 +1,293 @@
+//! When to start what, and which batch a finished sample goes into.
+//!
+//! This is plain state. It has no threads, and is told the time, in seconds from any origin.
+
+mod choice;
+mod cost;
+mod queue;
+mod running;
+mod seating;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod timing;
+mod window;
+mod work;
+
+use std::collections::BTreeMap;
+
+use feedline_core::{Effort, Error, Result};
+
+use self::choice::Choice;
+use self::cost::CostModel;
+use self::queue::Queue;
+pub use self::running::Counts;
+use self::running::Running;
+use self::seating::Seating;
+use self::stream::{Stream, Ticket};
+pub use self::timing::Spread;
+use self::timing::Timing;
+use self::window::Window;
+pub use self::work::{Attempt, Destination, Done, Observation, Task, Work};
+use crate::batch::{Batch, Layout, Outcome};
+use crate::job::Job;
+
+/// Long enough to hide the cost of scheduling, and short enough to share a batch among workers.
+const CHUNK_TIME: f64 = 200e-6;
+
+/// What the scheduler may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub memory: usize,
+    pub workers: usize,
+    /// The rows of the largest batch.
+    pub rows: usize,
+}
+
+/// How the scheduler works.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    /// How many steps a sample may be from its own. `None` keeps the order.
+    pub slip: Option<u64>,
+    /// Whether rows are gathered from memory, and so are sure to be quick.
+    pub columnar: bool,
+    /// Whether cheap rows go out in chunks. A slow one then holds up the rest of its chunk.
+    pub chunked: bool,
+    /// Whether a worker may be given up, and so must hold no seat while it makes a sample.
+    pub has_timeout: bool,
+    /// Whether slow samples are predicted, and started early.
+    pub predicts: bool,
+}
+
+/// The effort of the sample at an index, under the root of an epoch's draws.
+pub type Estimate = Box<dyn FnMut(u64, u64) -> Effort + Send>;
+
+enum Order {
+    Kept,
+    Free(Seating),
+}
+
+pub struct Scheduler {
+    policy: Policy,
+    estimate: Estimate,
+    timing: Timing,
+    costs: CostModel,
+    observed: usize,
+    unused_observations: usize,
+    counts: Counts,
+    attempts: u64,
+
+    stream: Stream,
+    window: Window,
+    queue: Queue,
+    order: Order,
+    running: Vec<Running>,
+    /// Rows that were made and have no seat yet, by their first ticket.
+    parked: BTreeMap<Ticket, Outcome>,
+    /// The first row that cannot be made. No later one is started.
+    failure: Option<(Ticket, Error)>,
+    /// When the user got their batch, unless they have asked for the next.
+    handed_over_at: Option<f64>,
+    user_waits: bool,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits, policy: Policy, layout: Layout, estimate: Estimate) -> Self {
+        Self {
+            policy,
+            estimate,
+            timing: Timing::default(),
+            costs: CostModel::default(),
+            observed: 0,
+            unused_observations: 0,
+            counts: Counts::default(),
+            attempts: 0,
+            stream: Stream::new(limits.rows),
+            window: Window::new(limits, layout),
+            queue: Queue::default(),
+            order: Order::new(policy),
+            running: Vec::new(),
+            parked: BTreeMap::new(),
+            failure: None,
+            handed_over_at: None,
+            user_waits: false,
+        }
+    }
+
+    /// Forgets all work, but not what was learnt from it.
+    ///
+    /// The old samples are returned, since dropping them may run user code.
+    #[must_use]
+    pub fn clear(&mut self) -> impl Sized + use<> {
+        use std::mem::take;
+        self.stream.cancel();
+        self.stream = Stream::new(self.window.limits.rows);
+        (self.order, self.handed_over_at, self.user_waits) = (Order::new(self.policy), None, false);
+        let samples = (self.window.clear(), take(&mut self.parked), self.failure.take());
+        (samples, take(&mut self.queue), take(&mut self.running))
+    }
+
+    /// Adds the steps of `job` after all others.
+    pub fn push(&mut self, job: Job) {
+        self.stream.push(job);
+        self.unused_observations = self.observed;
+    }
+
+    pub fn set_workers(&mut self, workers: usize) {
+        self.window.limits.workers = workers;
+    }
+
+    /// Whether `claim` would do anything.
+    pub fn has_work(&self, now: f64) -> bool {
+        self.choose(now).is_some()
+    }
+
+    /// Whether there is enough work to be worth waking a worker for.
+    pub fn wants_worker(&self, now: f64) -> bool {
+        let (open, depth) = (self.window.steps(), self.window.depth());
+        match self.choose(now) {
+            Some(Choice::Open) if self.policy.columnar => {
+                (open.end - open.start) as usize <= depth - depth / 4
+            }
+            choice => choice.is_some(),
+        }
+    }
+
+    /// The next thing for a free worker to do.
+    pub fn claim(&mut self, now: f64) -> Option<(Attempt, Work)> {
+        if self.policy.predicts {
+            self.renew_predictions();
+        }
+        loop {
+            let (tickets, timed_out, is_slow) = match self.choose(now)? {
+                Choice::Place => return self.start_placing(now),
+                Choice::Open => {
+                    self.open();
+                    continue;
+                }
+                Choice::Again => {
+                    let (ticket, timed_out) = self.queue.again.pop_first()?;
+                    (ticket..ticket + 1, timed_out, false)
+                }
+                Choice::Slow(ticket) => {
+                    self.queue.take_slow(ticket);
+                    self.counts.started_early += u64::from(ticket > self.queue.next());
+                    (ticket..ticket + 1, Vec::new(), true)
+                }
+                Choice::Next => {
+                    let row_time = self.timing.latest().filter(|_| self.policy.chunked);
+                    let rows = row_time.map_or(1, |time| (CHUNK_TIME / time) as usize);
+                    (self.queue.take_next(rows.max(1), &self.stream), Vec::new(), false)
+                }
+            };
+            return Some(self.start_making(tickets, timed_out, is_slow, now));
+        }
+    }
+
+    /// The copying of rows that were made before they had a seat, if there is any to do.
+    pub fn claim_copying(&mut self, now: f64) -> Option<(Attempt, Work)> {
+        let first = *self.parked.first_key_value()?.0;
+        if self.window.steps().is_empty() {
+            self.open();
+        }
+        self.offer(first).and_then(|_| self.start_placing(now))
+    }
+
+    /// Opens the next batch. If there is no memory for it, its first row fails.
+    fn open(&mut self) {
+        let step = self.window.steps().end;
+        match (self.window.open(self.stream.rows_at(step)), &mut self.order) {
+            (Err(error), _) => self.fail(self.stream.first_of(step), error),
+            (Ok(()), Order::Free(seating)) => seating.advance(&self.stream, step + 1),
+            (Ok(()), Order::Kept) => {}
+        }
+    }
+
+    fn fail(&mut self, ticket: Ticket, error: Error) {
+        if ticket < self.stop() {
+            self.failure = Some((ticket, error));
+        }
+    }
+
+    /// The first ticket that is not to be started.
+    fn stop(&self) -> Ticket {
+        let end = self.stream.first_of(self.stream.end());
+        self.failure.as_ref().map_or(end, |&(ticket, _)| ticket)
+    }
+
+    /// The failure, once every row before it is in its batch. So in order, it is always the same.
+    fn due_failure(&self) -> Option<&Error> {
+        let (failed, error) = self.failure.as_ref()?;
+        let unfinished = self.running.iter().map(|running| running.tickets.start);
+        let mut unfinished =
+            unfinished.chain(self.parked.keys().take(1).copied()).chain([self.queue.first()]);
+        unfinished.all(|ticket| ticket >= *failed).then_some(error)
+    }
+
+    /// Whether `take` would give anything.
+    pub fn is_ready(&self) -> bool {
+        self.window.ready() > 0 || self.due_failure().is_some()
+    }
+
+    /// Whether the user should be woken for what is ready.
+    ///
+    /// A switch of threads costs a good part of a tiny batch, so those are handed over in bursts.
+    pub fn is_worth_waking_user(&self, now: f64) -> bool {
+        let ready = self.window.ready();
+        let work = self.timing.latest().map(|time| time * (ready * self.window.limits.rows) as f64);
+        self.is_ready()
+            && (!self.policy.columnar
+                || work.is_none_or(|work| work >= CHUNK_TIME)
+                || 2 * ready >= self.window.depth()
+                || !self.has_work(now))
+    }
+
+    /// Hands over the oldest batch if it is finished. After an error, only `clear` is of use.
+    pub fn take(&mut self, now: f64) -> Option<Result<Batch>> {
+        if let Some(then) = self.handed_over_at.take() {
+            self.timing.add_user_step(now - then);
+        }
+        let result = self.window.take().or_else(|| self.due_failure().cloned().map(Err));
+        (self.user_waits, self.handed_over_at) = (result.is_none(), result.as_ref().map(|_| now));
+        // Out of order, the seating may still have to step over tickets of the last batches.
+        let in_use = match &self.order {
+            Order::Kept => self.window.steps().start,
+            Order::Free(seating) => self.stream.step_of(seating.first_in_doubt()),
+        };
+        self.stream.forget_before(in_use.min(self.window.steps().start));
+        result
+    }
+
+    /// Whether any step has not been handed over.
+    pub fn has_steps(&self) -> bool {
+        self.window.steps().start < self.stream.end()
+    }
+
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    /// The times of recent samples.
+    pub fn spread(&self) -> Option<Spread> {
+        self.timing.spread()
+    }
+
+    /// The seconds that a sample took in earlier epochs, if that is remembered.
+    pub fn recall(&self, index: u64) -> Option<f64> {
+        self.costs.last_time(index)
+    }
+
+    fn pace(&self) -> f64 {
+        self.timing.pace(self.window.limits.rows, self.window.limits.workers).max(1e-9)
+    }
+}
+
+impl Order {
+    fn new(policy: Policy) -> Self {
+        policy.slip.map_or(Order::Kept, |slip| Order::Free(Seating::new(slip)))
+    }
+}

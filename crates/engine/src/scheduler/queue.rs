@@ -1,0 +1,106 @@
+//! The samples that have not started: most in their order, and the predicted-slow ones apart.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use feedline_core::{Effort, SampleError};
+
+use super::stream::{Stream, Ticket};
+
+/// A sample within the horizon.
+pub struct Upcoming {
+    pub ticket: Ticket,
+    pub index: u64,
+    pub effort: Effort,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// The first ticket that has neither started nor been set apart.
+    next: Ticket,
+    /// The later tickets that have.
+    out_of_turn: BTreeSet<Ticket>,
+    /// The predicted seconds of those that are set apart.
+    slow: BTreeMap<Ticket, f64>,
+    /// No prediction in `slow` is above this.
+    slowest: f64,
+    /// Rows whose worker was given up, each with the samples that have timed out in its place.
+    pub again: BTreeMap<Ticket, Vec<SampleError>>,
+    upcoming: VecDeque<Upcoming>,
+    horizon: Ticket,
+}
+
+impl Queue {
+    pub fn next(&self) -> Ticket {
+        self.next
+    }
+
+    /// The first ticket that has not started.
+    pub fn first(&self) -> Ticket {
+        let others = self.slow.keys().take(1).chain(self.again.keys().take(1));
+        others.fold(self.next, |first, &ticket| first.min(ticket))
+    }
+
+    /// The predicted-slow tickets in order, with their seconds, and a bound on those.
+    pub fn slow(&self) -> (impl Iterator<Item = (Ticket, f64)>, f64) {
+        (self.slow.iter().map(|(&ticket, &cost)| (ticket, cost)), self.slowest)
+    }
+
+    /// Starts up to `most` consecutive rows of one batch.
+    pub fn take_next(&mut self, most: usize, stream: &Stream) -> Range<Ticket> {
+        let (first, step) = (self.next, stream.step_of(self.next));
+        let batch_end = stream.first_of(step) + stream.rows_at(step) as u64;
+        let end = batch_end.min(first.saturating_add(most as u64));
+        let end = self.out_of_turn.first().map_or(end, |&taken| end.min(taken));
+        self.next = stream.after(end - 1);
+        self.skip_out_of_turn(stream);
+        first..end
+    }
+
+    pub fn take_slow(&mut self, ticket: Ticket) {
+        self.slow.remove(&ticket);
+    }
+
+    /// How many samples the horizon holds.
+    pub fn in_sight(&self) -> usize {
+        self.upcoming.len()
+    }
+
+    /// Extends the horizon to `step`, or as far as `most` samples reach.
+    pub fn look_ahead(
+        &mut self,
+        step: u64,
+        most: usize,
+        stream: &Stream,
+        mut describe: impl FnMut(Ticket) -> Upcoming,
+    ) {
+        while self.upcoming.pop_front_if(|sample| sample.ticket < self.next).is_some() {}
+        self.horizon = self.horizon.max(self.next);
+        while stream.step_of(self.horizon) < step.min(stream.end()) && self.upcoming.len() < most {
+            self.upcoming.push_back(describe(self.horizon));
+            self.horizon = stream.after(self.horizon);
+        }
+    }
+
+    /// Decides afresh which samples within the horizon are set apart: those that get a prediction.
+    pub fn set_apart(&mut self, stream: &Stream, if_slow: impl Fn(&Upcoming) -> Option<f64>) {
+        for ticket in self.slow.split_off(&self.next).into_keys() {
+            self.out_of_turn.remove(&ticket);
+        }
+        for sample in &self.upcoming {
+            if let Some(cost) = if_slow(sample)
+                && self.out_of_turn.insert(sample.ticket)
+            {
+                self.slow.insert(sample.ticket, cost);
+            }
+        }
+        self.slowest = self.slow.values().copied().fold(0.0, f64::max);
+        self.skip_out_of_turn(stream);
+    }
+
+    fn skip_out_of_turn(&mut self, stream: &Stream) {
+        while self.out_of_turn.remove(&self.next) {
+            self.next = stream.after(self.next);
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The scheduler under a virtual clock: no threads, no sleeping, and the same result every time.
+
+mod promises;
+mod simulation;
+mod waiting;

@@ -1,0 +1,260 @@
+//! The real scheduler under a virtual clock, with workers and a user that only let time pass.
+
+use std::sync::Arc;
+
+use feedline_core::{Array, DType, Effort, Error, Fault, Field, SampleError, Schema, Value};
+use feedline_plan::{Cursor, Last, Plan};
+
+use crate::OnError;
+use crate::batch::{Layout, Outcome};
+use crate::job::Job;
+use crate::scheduler::{
+    Attempt, Destination, Done, Limits, Observation, Policy, Scheduler, Task, Work,
+};
+
+/// Each sample is its own index, in so many bytes.
+pub const ROW_BYTES: usize = 8;
+
+/// What becomes of a sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Takes(f64),
+    FailsAfter(f64),
+    TimesOutAfter(f64),
+}
+
+#[derive(Clone)]
+pub struct World {
+    pub plan: Plan,
+    pub workers: usize,
+    /// The memory budget, in batches.
+    pub buffer: usize,
+    pub policy: Policy,
+    pub on_error: OnError,
+    /// Whether the samples' layout is known beforehand.
+    pub declared: bool,
+    pub user_step: f64,
+    /// By index. Each error happens once, so that trying again gets past it.
+    pub fates: Vec<Fate>,
+    /// By index; empty if unknown.
+    pub sizes: Arc<Vec<u64>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delivery {
+    pub time: f64,
+    pub epoch: u64,
+    pub step: u64,
+    pub positions: Vec<u64>,
+    pub indices: Vec<u64>,
+    pub valid: Vec<bool>,
+}
+
+struct Busy {
+    until: f64,
+    attempt: Attempt,
+    work: Work,
+}
+
+pub struct Simulation {
+    world: World,
+    pub scheduler: Scheduler,
+    pub cursor: Cursor,
+    pub now: f64,
+    busy: Vec<Busy>,
+    pub deliveries: Vec<Delivery>,
+    pub errors: Vec<u64>,
+    /// The time and the index of each sample that was started.
+    pub starts: Vec<(f64, u64)>,
+}
+
+impl World {
+    pub fn new(costs: Vec<f64>, batch_size: u64, workers: usize, buffer: usize) -> Self {
+        let samples = costs.len() as u64;
+        let mean = costs.iter().sum::<f64>() / samples as f64;
+        Self {
+            plan: Plan {
+                samples,
+                shuffle: true,
+                seed: 0,
+                batch_size,
+                rank: 0,
+                world_size: 1,
+                last: Last::Keep,
+            },
+            workers,
+            buffer,
+            policy: Policy { predicts: true, ..Policy::default() },
+            on_error: OnError::Raise,
+            declared: false,
+            user_step: 1.15 * batch_size as f64 * mean / workers as f64,
+            fates: costs.into_iter().map(Fate::Takes).collect(),
+            sizes: Arc::default(),
+        }
+    }
+
+    pub fn start(&self, cursor: Cursor) -> Simulation {
+        let rows = self.plan.largest_batch() as usize;
+        let limits = Limits { memory: self.buffer * rows * ROW_BYTES, workers: self.workers, rows };
+        let known = Schema::new(vec![Field::array("n", DType::U64, &[])]);
+        let layout = Layout::declared(&if self.declared { known } else { Schema::unknown() });
+        let sizes = self.sizes.clone();
+        let estimate = Box::new(move |index, _| effort(&sizes, index));
+        let mut simulation = Simulation {
+            world: self.clone(),
+            scheduler: Scheduler::new(limits, self.policy, layout, estimate),
+            cursor,
+            now: 0.0,
+            busy: Vec::new(),
+            deliveries: Vec::new(),
+            errors: Vec::new(),
+            starts: Vec::new(),
+        };
+        simulation.restart();
+        simulation
+    }
+}
+
+fn effort(sizes: &[u64], index: u64) -> Effort {
+    Effort::of_size(sizes.get(index as usize).copied().unwrap_or(0))
+}
+
+fn blame(index: u64, fault: Fault) -> SampleError {
+    fault.at(index, index.to_string(), "the simulation".into())
+}
+
+impl Simulation {
+    /// Drops all work, as after an error. Workers stay busy with what they have.
+    pub fn restart(&mut self) {
+        drop(self.scheduler.clear());
+        self.push(&self.cursor.clone());
+        self.push(&Cursor::at(self.cursor.epoch() + 1, 0));
+    }
+
+    fn push(&mut self, cursor: &Cursor) {
+        let World { plan, on_error, .. } = &self.world;
+        self.scheduler.push(Job::new(plan.rest_of_epoch(cursor), plan.seed, *on_error));
+    }
+
+    /// Runs the user's loop for `steps` steps, and gives the share of the time that it did not wait.
+    pub fn run(&mut self, steps: u64) -> f64 {
+        let started = self.now;
+        for _ in 0..steps {
+            self.take();
+            let step_ends = self.now + self.world.user_step;
+            while self.work_until(step_ends) {}
+            self.now = step_ends;
+        }
+        steps as f64 * self.world.user_step / (self.now - started)
+    }
+
+    fn take(&mut self) {
+        let batch = loop {
+            let was_ready = self.scheduler.is_ready();
+            let taken = self.scheduler.take(self.now);
+            assert_eq!(was_ready, taken.is_some());
+            match taken {
+                Some(Ok(batch)) => break batch,
+                Some(Err(Error::Sample(error))) => {
+                    self.errors.push(error.index);
+                    self.world.fates[error.index as usize] = Fate::Takes(1e-3);
+                    self.restart();
+                }
+                Some(Err(other)) => panic!("{other}"),
+                None => assert!(self.work_until(f64::INFINITY), "the scheduler is stuck"),
+            }
+        };
+        assert_eq!(batch.array("n").and_then(Array::as_slice), Some(&batch.indices[..]));
+        let (plan, epoch) = (&self.world.plan, self.cursor.epoch());
+        let (time, step) = (self.now, self.cursor.position() / plan.stride());
+        assert!(self.cursor.advance_with(plan, &batch.positions));
+        if self.cursor.end_epoch_if_done(plan) {
+            self.push(&Cursor::at(epoch + 2, 0));
+        }
+        let (positions, indices, valid) = (batch.positions, batch.indices, batch.valid);
+        self.deliveries.push(Delivery { time, epoch, step, positions, indices, valid });
+    }
+
+    /// Gives free workers work, and ends the first work that ends by `limit`, if any does.
+    fn work_until(&mut self, limit: f64) -> bool {
+        while self.busy.len() < self.world.workers
+            && let Some((attempt, work)) = self.scheduler.claim(self.now)
+        {
+            let mut until = self.now;
+            if let Work::Make(task) = &work {
+                for index in self.outcome_of(task).indices {
+                    self.starts.push((until, index));
+                    let (Fate::Takes(time) | Fate::FailsAfter(time) | Fate::TimesOutAfter(time)) =
+                        self.world.fates[index as usize];
+                    until += time;
+                }
+            }
+            self.busy.push(Busy { until, attempt, work });
+        }
+        let first = self.busy.iter().enumerate().min_by(|a, b| a.1.until.total_cmp(&b.1.until));
+        let Some((first, _)) = first.filter(|(_, busy)| busy.until <= limit) else { return false };
+        let Busy { until, attempt, work } = self.busy.remove(first);
+        self.now = until;
+        self.end(attempt, work);
+        true
+    }
+
+    /// The task's rows, with a stand-in for one that has timed out.
+    fn outcome_of(&self, task: &Task) -> Outcome {
+        let mut outcome =
+            Outcome::planned(task.rows.clone().map(|row| task.job.row(task.step, row)));
+        if !task.timed_out.is_empty() {
+            let is_new = |index: &u64| task.timed_out.iter().all(|error| error.index != *index);
+            let stand_in = task.job.epoch.stand_ins(outcome.positions[0]).find(is_new);
+            (outcome.indices[0], outcome.valid[0]) = (stand_in.unwrap(), false);
+        }
+        outcome
+    }
+
+    fn end(&mut self, attempt: Attempt, work: Work) {
+        let mut observations = Vec::new();
+        let (chunk, mut outcome) = match work {
+            Work::Place(chunk, outcome) => (Some(chunk), outcome),
+            Work::Make(task) => {
+                let mut outcome = self.outcome_of(&task);
+                for (offset, index) in outcome.indices.clone().into_iter().enumerate() {
+                    let error = || blame(index, Fault::bad_data("as planned"));
+                    match self.world.fates[index as usize] {
+                        Fate::Takes(time) => {
+                            let value = Array::from_vec(vec![index], &[]).map(Value::Array).ok();
+                            outcome.cells.push(vec![("n".into(), value)]);
+                            let effort = effort(&self.world.sizes, index);
+                            observations.push(Observation { index, effort, time });
+                        }
+                        Fate::FailsAfter(_) => {
+                            outcome.split_off(offset);
+                            outcome.error = Some(error().into());
+                            break;
+                        }
+                        Fate::TimesOutAfter(_) => {
+                            self.scheduler.time_out(attempt, offset, error());
+                            assert!(self.scheduler.seat(attempt).is_none());
+                            return;
+                        }
+                    }
+                }
+                let chunk = match task.destination {
+                    Destination::Seats(chunk) => Some(chunk),
+                    Destination::AskLater if outcome.rows() > 0 => self.scheduler.seat(attempt),
+                    _ => None,
+                };
+                (chunk, outcome)
+            }
+        };
+        let done = match chunk {
+            Some(mut chunk) => {
+                for (offset, cells) in outcome.cells.iter_mut().enumerate() {
+                    chunk.copy_in(offset, cells);
+                }
+                Done::seated(chunk, outcome, blame)
+            }
+            None => Done::Loose(outcome),
+        };
+        drop(self.scheduler.finish(attempt, done, &observations, self.now));
+    }
+}

@@ -1,0 +1,72 @@
+//! What the scheduler gives a worker, and what it hears back.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use feedline_core::{Effort, Error, Fault, Result, SampleError};
+
+use crate::batch::{Batch, Chunk, Outcome};
+use crate::job::Job;
+
+/// Names one piece of work. Once the scheduler has given it up, all that it reports is ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt(pub(super) u64);
+
+pub enum Work {
+    Make(Task),
+    /// Copy rows that were made before they had a seat.
+    Place(Chunk, Outcome),
+}
+
+/// Consecutive rows of one of a job's steps.
+pub struct Task {
+    pub job: Arc<Job>,
+    pub step: u64,
+    pub rows: Range<usize>,
+    pub destination: Destination,
+    /// The samples that have timed out in the place of its only row.
+    pub timed_out: Vec<SampleError>,
+}
+
+pub enum Destination {
+    Seats(Chunk),
+    /// Ask the scheduler for a seat at the last pass. There may be none yet.
+    AskLater,
+    /// Memory of the rows' own.
+    Loose,
+}
+
+/// One sample's time, in seconds.
+pub struct Observation {
+    pub index: u64,
+    pub effort: Effort,
+    pub time: f64,
+}
+
+/// What became of some work.
+pub enum Done {
+    Seated {
+        rows: usize,
+        loose_bytes: usize,
+        /// What became of the row after those.
+        error: Option<Error>,
+        /// The batch, if these were its last rows.
+        batch: Option<Result<Batch>>,
+    },
+    Loose(Outcome),
+}
+
+impl Done {
+    /// Hands in `outcome`, whose values are in the slots of `chunk` as far as they fit.
+    pub fn seated(
+        chunk: Chunk,
+        outcome: Outcome,
+        blame: impl FnOnce(u64, Fault) -> SampleError,
+    ) -> Self {
+        let (rows, loose_bytes, error) =
+            (outcome.rows(), outcome.loose_bytes(), outcome.error.clone());
+        chunk.assembly().record(chunk.rows().start, outcome);
+        let batch = chunk.release().map(|assembly| assembly.finish(blame));
+        Done::Seated { rows, loose_bytes, error, batch }
+    }
+}

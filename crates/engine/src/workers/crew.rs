@@ -1,0 +1,137 @@
+//! A worker thread's life: starting, taking work from the scheduler, and leaving.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Instant;
+
+use feedline_core::{Error, Result};
+
+use super::watchdog::Beacon;
+use super::workbench::Workbench;
+use super::{Shared, State};
+use crate::batch::Outcome;
+use crate::pipeline::catch_panic;
+use crate::scheduler::{Attempt, Done, Work};
+use crate::{lock, machine};
+
+/// As much as a main thread has, since user code runs here.
+const STACK_BYTES: usize = 8 << 20;
+
+pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(work);
+    started.map(drop).map_err(|error| {
+        Error::Resources(format!("could not start a worker thread ({error}); lower workers"))
+    })
+}
+
+impl Shared {
+    /// Starts threads until there are as many workers as there should be.
+    pub(super) fn hire(self: &Arc<Self>) -> Result<()> {
+        loop {
+            let mut state = lock(&self.state);
+            if state.stopped || state.crew.len() >= state.workers() {
+                return Ok(());
+            }
+            let (shared, beacon) = (self.clone(), Arc::<Beacon>::default());
+            let name = format!("feedline-{}", state.crew.len());
+            state.crew.push(beacon.clone());
+            drop(state);
+            let own = beacon.clone();
+            let work = move || match shared.dataset.pipeline.first_callable() {
+                Some(callable) => callable.host_thread(&mut || shared.work(&own)),
+                None => shared.work(&own),
+            };
+            spawn(name, work).inspect_err(|_| {
+                lock(&self.state).crew.retain(|other| !Arc::ptr_eq(other, &beacon));
+            })?;
+        }
+    }
+
+    fn work(&self, beacon: &Arc<Beacon>) {
+        beacon.thread.store(machine::thread_number(), Ordering::Relaxed);
+        let mut bench = Workbench::new(beacon.clone());
+        let mut state = lock(&self.state);
+        while !state.stopped {
+            let Some(number) = state.crew.iter().position(|other| Arc::ptr_eq(other, beacon))
+            else {
+                // The watchdog gave this thread up, and another has its place.
+                state.stuck_threads -= 1;
+                break;
+            };
+            if state.crew.len() > state.workers() {
+                state.crew.remove(number);
+                self.work_available.notify_one();
+                break;
+            }
+            let now = self.clock(bench.cx.start_lap());
+            if let Some(work) = state.scheduler.claim(now) {
+                state = self.carry_out(state, work, &mut bench);
+                continue;
+            }
+            // Opening a batch may have failed, which the user must hear of.
+            if state.waiting_users > 0 && state.scheduler.is_ready() {
+                self.batch_ready.notify_all();
+            }
+            state.idle_workers += 1;
+            state = self.work_available.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state.idle_workers -= 1;
+        }
+        // What is left on the bench may run user code when it is dropped.
+        drop(state);
+    }
+
+    /// Does `work` with the lock released, and reports it.
+    pub(super) fn carry_out<'a>(
+        &'a self,
+        state: MutexGuard<'a, State>,
+        work: (Attempt, Work),
+        bench: &mut Workbench,
+    ) -> MutexGuard<'a, State> {
+        let (attempt, started) = (work.0, bench.cx.last_lap());
+        self.release_waking(state, self.clock(started));
+        let mut ask = || {
+            let mut state = lock(&self.state);
+            let chunk = state.scheduler.seat(attempt);
+            self.release_waking(state, self.clock(Instant::now()));
+            chunk
+        };
+        bench.observations.clear();
+        let done = catch_panic(|| Ok(bench.run(&self.dataset, work, &mut ask)));
+        let done = done.unwrap_or_else(|fault| {
+            bench.beacon.rest();
+            let error = Error::Stopped(format!("a worker failed, which is a bug: {fault:?}"));
+            Done::Loose(Outcome { error: Some(error), ..Outcome::default() })
+        });
+        let ended = bench.cx.last_lap();
+        let now = self.clock(ended);
+
+        let mut state = lock(&self.state);
+        state.busy_seconds += (ended - started).as_secs_f64();
+        if let Some(unwanted) = state.scheduler.finish(attempt, done, &bench.observations, now) {
+            drop((state, unwanted));
+            bench.cx.meter = Default::default();
+            return lock(&self.state);
+        }
+        state.meter.absorb(&mut bench.cx.meter);
+        if state.waiting_users > 0 && state.scheduler.is_worth_waking_user(now) {
+            drop(state);
+            self.batch_ready.notify_all();
+            state = lock(&self.state);
+        }
+        state
+    }
+
+    /// Each worker wakes the next, so that none wakes for nothing.
+    fn release_waking(&self, mut state: MutexGuard<'_, State>, now: f64) {
+        let worker = state.idle_workers > 0 && state.scheduler.has_work(now);
+        let supervisor = std::mem::take(&mut state.supervisor_sleeps);
+        drop(state);
+        if worker {
+            self.work_available.notify_one();
+        }
+        if supervisor {
+            self.supervisor_wanted.notify_one();
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! The worker threads, and the meeting point between them and the user's thread.
+
+mod crew;
+mod sizing;
+mod supervisor;
+mod watchdog;
+mod workbench;
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, process};
+
+use feedline_core::{Context, Meter, Result};
+
+use self::watchdog::Beacon;
+pub use self::watchdog::Straggler;
+use self::workbench::Workbench;
+use crate::batch::{Batch, Layout};
+use crate::job::Job;
+use crate::scheduler::{Limits, Policy, Scheduler};
+use crate::{Dataset, lock};
+
+/// How the workers work.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub limits: Limits,
+    pub policy: Policy,
+    /// The seconds after which a sample is given up.
+    pub timeout: Option<f64>,
+    /// How far the pool may grow, if it sizes itself.
+    pub most_workers: Option<usize>,
+}
+
+/// Everything that the workers and the user's thread share, under one lock.
+pub struct State {
+    pub scheduler: Scheduler,
+    pub meter: Meter,
+    /// The time that the user spent waiting for batches.
+    pub waited: Duration,
+    pub timeouts: u64,
+    pub stragglers_seen: u64,
+    /// Threads that were given up and have not returned.
+    pub stuck_threads: usize,
+    pub peak_workers: usize,
+    /// What the watchdog has to tell.
+    reports: Vec<String>,
+    crew: Vec<Arc<Beacon>>,
+    idle_workers: usize,
+    busy_seconds: f64,
+    waiting_users: usize,
+    supervisor_sleeps: bool,
+    stopped: bool,
+}
+
+struct Shared {
+    dataset: Dataset,
+    settings: Settings,
+    process: u32,
+    origin: Instant,
+    state: Mutex<State>,
+    work_available: Condvar,
+    batch_ready: Condvar,
+    supervisor_wanted: Condvar,
+}
+
+/// A pool of threads, which start with its first job.
+pub struct Workers {
+    shared: Arc<Shared>,
+    supervised: bool,
+}
+
+impl State {
+    /// How many workers there should be.
+    pub fn workers(&self) -> usize {
+        self.scheduler.window().limits.workers
+    }
+
+    fn busy_workers(&self) -> usize {
+        self.crew.len().saturating_sub(self.idle_workers)
+    }
+
+    /// Says whether that is a change.
+    fn resize(&mut self, workers: usize) -> bool {
+        let changed = workers != self.workers();
+        self.scheduler.set_workers(workers);
+        self.peak_workers = self.peak_workers.max(workers);
+        changed
+    }
+}
+
+impl Shared {
+    /// `time` as the scheduler counts it.
+    fn clock(&self, time: Instant) -> f64 {
+        time.saturating_duration_since(self.origin).as_secs_f64()
+    }
+}
+
+impl Workers {
+    pub fn new(dataset: Dataset, settings: Settings) -> Self {
+        let (data, mut cx) = (dataset.clone(), Context::default());
+        let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
+        let Settings { limits, policy, .. } = settings;
+        let layout = Layout::declared(dataset.schema());
+        let state = Mutex::new(State {
+            scheduler: Scheduler::new(limits, policy, layout, Box::new(estimate)),
+            meter: Meter::default(),
+            waited: Duration::ZERO,
+            timeouts: 0,
+            stragglers_seen: 0,
+            stuck_threads: 0,
+            peak_workers: limits.workers,
+            reports: Vec::new(),
+            crew: Vec::new(),
+            idle_workers: 0,
+            busy_seconds: 0.0,
+            waiting_users: 0,
+            supervisor_sleeps: false,
+            stopped: false,
+        });
+        let shared = Shared {
+            dataset,
+            settings,
+            process: process::id(),
+            origin: Instant::now(),
+            state,
+            work_available: Condvar::new(),
+            batch_ready: Condvar::new(),
+            supervisor_wanted: Condvar::new(),
+        };
+        Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0 }
+    }
+
+    /// Whether this is a forked child's copy. Its threads are gone, and its locks may be stuck.
+    pub fn is_inherited(&self) -> bool {
+        self.shared.process != process::id()
+    }
+
+    /// Takes on `job` after all earlier ones.
+    pub fn push(&mut self, job: Job) -> Result<()> {
+        self.state().scheduler.push(job);
+        self.shared.work_available.notify_one();
+        self.shared.hire()?;
+        if !self.supervised {
+            let shared = self.shared.clone();
+            crew::spawn("feedline-watch".into(), move || shared.supervise())?;
+            self.supervised = true;
+        }
+        Ok(())
+    }
+
+    /// Drops all work, and leaves the threads idle.
+    pub fn cancel(&self) {
+        let old_samples = self.state().scheduler.clear();
+        drop(old_samples);
+        self.shared.batch_ready.notify_all();
+    }
+
+    /// Drops all work and memory, and lets the threads end. It never waits for them, since one
+    /// may be stuck in user code; each holds what it needs until it is done.
+    pub fn stop(&self) {
+        self.cancel();
+        let mut state = self.state();
+        state.stopped = true;
+        state.scheduler.window().pool().set_room(0);
+        self.shared.work_available.notify_all();
+        self.shared.supervisor_wanted.notify_all();
+    }
+
+    /// The next batch, if it is finished. What the watchdog has to tell is added to `reports`.
+    pub fn take(&self, reports: &mut Vec<String>) -> Option<Result<Batch>> {
+        let (now, mut state) = (self.shared.clock(Instant::now()), self.state());
+        reports.append(&mut state.reports);
+        let batch = state.scheduler.take(now);
+        let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
+        let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
+        drop(state);
+        if wake {
+            self.shared.work_available.notify_one();
+        }
+        if deserted { self.shared.hire().err().map(Err) } else { batch }
+    }
+
+    pub fn waiter(&self) -> Waiter {
+        Waiter(self.shared.clone())
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.shared.state)
+    }
+
+    pub fn stragglers(&self) -> Vec<Straggler> {
+        self.shared.stragglers(&self.state())
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            mem::forget(self.shared.clone());
+        } else {
+            self.stop();
+        }
+    }
+}
+
+/// Waits for a batch without borrowing its loader, which other threads can use meanwhile.
+#[doc(hidden)]
+pub struct Waiter(Arc<Shared>);
+
+impl Waiter {
+    /// Returns when the next batch is finished, there is news, or `timeout` is over.
+    pub fn wait(&self, timeout: Duration) {
+        let (shared, started) = (&self.0, Instant::now());
+        let mut state = lock(&shared.state);
+        let pending = |state: &State| {
+            state.scheduler.has_steps() && !state.scheduler.is_ready() && state.reports.is_empty()
+        };
+        // Without workers this thread makes the samples. With none free, it does their copying.
+        let mut bench = None;
+        while pending(&state) && state.idle_workers == 0 && started.elapsed() < timeout {
+            let now = shared.clock(Instant::now());
+            let work = match state.workers() {
+                0 => state.scheduler.claim(now),
+                _ => state.scheduler.claim_copying(now),
+            };
+            let Some(work) = work else { break };
+            let bench = bench.get_or_insert_with(|| Workbench::new(Arc::default()));
+            bench.cx.start_lap();
+            state = shared.carry_out(state, work, bench);
+        }
+        if pending(&state) {
+            state.waiting_users += 1;
+            let left = timeout.saturating_sub(started.elapsed());
+            let woken = shared.batch_ready.wait_timeout(state, left);
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            state.waiting_users -= 1;
+        }
+        state.waited += started.elapsed();
+        drop(state);
+    }
+}

@@ -1,0 +1,222 @@
+//! How many workers `workers="auto"` has. This is plain state, which is told what happened.
+//!
+//! The pool grows while the buffer is low, every worker is busy and the cores are not. Growth is
+//! on trial: if the rate does not follow, as under the GIL or on a saturated disk, it is undone.
+
+/// The rate is judged over at least so many seconds, and samples for each worker.
+const LEAST_PERIOD: f64 = 0.06;
+const SAMPLES_PER_WORKER: f64 = 3.0;
+/// Idle workers go after this many seconds.
+const IDLE_PERIOD: f64 = 1.0;
+/// The cores count as saturated above this share of them, or if workers wait so much for one.
+const BUSY_CORES: f64 = 0.85;
+const LONG_QUEUE: f64 = 0.25;
+/// The seconds without growth after a failed trial, which double with each further one.
+const FIRST_PAUSE: f64 = 1.0;
+const LONGEST_PAUSE: f64 = 120.0;
+
+/// What happened over some seconds. All else is a sum over them, so that periods add up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Period {
+    pub seconds: f64,
+    pub samples: f64,
+    /// The seconds that workers had work, summed over them.
+    pub busy: f64,
+    /// The seconds in which the buffer was low and work waited for a worker.
+    pub starved: f64,
+    /// The part of those in which every worker had a slow sample.
+    pub held_by_slow: f64,
+    /// The process's CPU seconds.
+    pub cpu: f64,
+    /// The seconds that one worker was ready to run and got no core.
+    pub queued: f64,
+}
+
+impl Period {
+    fn add(&mut self, more: Period) {
+        self.seconds += more.seconds;
+        self.samples += more.samples;
+        self.busy += more.busy;
+        self.starved += more.starved;
+        self.held_by_slow += more.held_by_slow;
+        self.cpu += more.cpu;
+        self.queued += more.queued;
+    }
+}
+
+pub struct Sizing {
+    cores: usize,
+    most: usize,
+    workers: usize,
+    period: Period,
+    /// The seconds for which slow samples have held every worker, with none finishing.
+    jammed: f64,
+    /// The workers and their rate before the growth that is on trial.
+    trial: Option<(usize, f64)>,
+    pause_left: f64,
+    next_pause: f64,
+}
+
+impl Sizing {
+    pub fn new(cores: usize, most: usize) -> Self {
+        let (period, trial, next_pause) = (Period::default(), None, FIRST_PAUSE);
+        Self {
+            cores,
+            most,
+            workers: cores,
+            period,
+            jammed: 0.0,
+            trial,
+            pause_left: 0.0,
+            next_pause,
+        }
+    }
+
+    /// Whether there are workers beyond the first, which go again when they idle.
+    pub fn has_grown(&self) -> bool {
+        self.workers > self.cores
+    }
+
+    /// The number of workers to have after `tick`.
+    pub fn observe(&mut self, tick: Period) -> usize {
+        self.period.add(tick);
+        self.pause_left -= tick.seconds;
+        let is_jammed =
+            tick.samples == 0.0 && tick.held_by_slow > 0.0 && tick.cpu < tick.seconds / 2.0;
+        self.jammed =
+            if is_jammed && !self.is_saturated() { self.jammed + tick.seconds } else { 0.0 };
+        let Period { seconds, samples, starved, .. } = self.period;
+        let is_starved = starved > seconds / 2.0;
+        let workers = if self.jammed >= LEAST_PERIOD {
+            self.trial = None;
+            self.workers + self.workers.div_ceil(4)
+        } else if seconds < LEAST_PERIOD {
+            return self.workers;
+        } else if is_starved && samples >= SAMPLES_PER_WORKER * self.workers as f64 {
+            self.while_starved()
+        } else if !is_starved && (seconds >= IDLE_PERIOD || tick.starved > 0.0) {
+            self.while_fed()
+        } else {
+            return self.workers;
+        };
+        (self.period, self.jammed) = (Period::default(), 0.0);
+        self.workers = workers.clamp(self.cores, self.most);
+        self.workers
+    }
+
+    fn is_saturated(&self) -> bool {
+        let Period { seconds, cpu, queued, .. } = self.period;
+        cpu > BUSY_CORES * self.cores as f64 * seconds || queued > LONG_QUEUE * seconds
+    }
+
+    fn while_starved(&mut self) -> usize {
+        let Period { seconds, samples, cpu, queued, .. } = self.period;
+        let (workers, rate) = (self.workers as f64, samples / seconds);
+        if let Some((fewer, earlier_rate)) = self.trial.take() {
+            let hoped_gain = workers / fewer as f64 - 1.0;
+            if rate < earlier_rate * (1.0 + hoped_gain / 3.0) {
+                self.pause_left = self.next_pause;
+                self.next_pause = (2.0 * self.next_pause).min(LONGEST_PAUSE);
+                return fewer;
+            }
+            self.next_pause = FIRST_PAUSE;
+        }
+        if queued > 2.0 * LONG_QUEUE * seconds {
+            return self.workers - self.workers / 4;
+        }
+        if self.is_saturated() || self.pause_left > 0.0 || self.workers == self.most {
+            return self.workers;
+        }
+        self.trial = Some((self.workers, rate));
+        let to_fill_cores = self.cores as f64 * seconds / cpu;
+        (workers * to_fill_cores.min(2.0)).ceil() as usize
+    }
+
+    fn while_fed(&mut self) -> usize {
+        let Period { seconds, busy, .. } = self.period;
+        self.trial = None;
+        // Twice the average leaves room for bursts.
+        let enough = (2.0 * busy / seconds).ceil() as usize;
+        if seconds >= IDLE_PERIOD { enough.min(self.workers) } else { self.workers }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CORES: usize = 4;
+    const TICK: f64 = 0.02;
+
+    /// Samples that compute and block, a user who takes at most `demand` a second, and a shared
+    /// resource that allows at most `ceiling`.
+    struct World {
+        compute: f64,
+        block: f64,
+        demand: f64,
+        ceiling: f64,
+    }
+
+    const BLOCKING: World = World { compute: 1e-4, block: 0.02, demand: 1000.0, ceiling: 1e9 };
+
+    impl World {
+        /// The number of workers after each tick.
+        fn run(&self, sizing: &mut Sizing, seconds: f64) -> Vec<usize> {
+            let tick = |_| {
+                let (workers, alone) = (sizing.workers as f64, self.compute + self.block);
+                let supply = (workers / alone).min(CORES as f64 / self.compute).min(self.ceiling);
+                let (rate, starved) = (supply.min(self.demand), supply < self.demand);
+                let by_cores = starved && rate * self.compute >= CORES as f64;
+                sizing.observe(Period {
+                    seconds: TICK,
+                    samples: TICK * rate,
+                    busy: TICK * if starved { workers } else { rate * alone },
+                    starved: TICK * f64::from(starved),
+                    held_by_slow: TICK * f64::from(rate == 0.0 && starved),
+                    cpu: TICK * rate * self.compute,
+                    queued: TICK * f64::from(by_cores) * (1.0 - rate * alone / workers),
+                })
+            };
+            (0..(seconds / TICK) as usize).map(tick).collect()
+        }
+    }
+
+    #[test]
+    fn blocking_steps_get_enough_workers_which_go_when_the_user_slows() {
+        let mut sizing = Sizing::new(CORES, 256);
+        let sizes = BLOCKING.run(&mut sizing, 10.0);
+        assert!(sizes[25..].iter().all(|size| (21..=42).contains(size)), "{sizes:?}");
+        let sizes = World { demand: 10.0, ..BLOCKING }.run(&mut sizing, 3.0);
+        assert_eq!(sizes.last(), Some(&CORES));
+    }
+
+    #[test]
+    fn saturated_cores_get_no_more_and_lose_the_extra_ones() {
+        let (mut sizing, computing) =
+            (Sizing::new(CORES, 256), World { compute: 0.01, block: 0.0, ..BLOCKING });
+        assert!(computing.run(&mut sizing, 10.0).iter().all(|&size| size == CORES));
+        BLOCKING.run(&mut sizing, 2.0);
+        assert!(computing.run(&mut sizing, 5.0).last() <= Some(&(2 * CORES)));
+    }
+
+    #[test]
+    fn growth_stops_where_it_fills_the_cores() {
+        let half_blocking = World { compute: 0.01, block: 0.015, ..BLOCKING };
+        let sizes = half_blocking.run(&mut Sizing::new(CORES, 256), 10.0);
+        assert!(sizes[50..].iter().all(|size| (9..=11).contains(size)), "{sizes:?}");
+    }
+
+    #[test]
+    fn growth_that_does_not_pay_is_undone_and_rarely_tried_again() {
+        let one_lock = World { compute: 0.002, block: 0.0, ceiling: 500.0, ..BLOCKING };
+        let sizes = one_lock.run(&mut Sizing::new(CORES, 256), 100.0);
+        assert!(sizes.iter().all(|&size| size <= 2 * CORES));
+        assert!(sizes.iter().filter(|&&size| size > CORES).count() < sizes.len() / 100);
+    }
+
+    #[test]
+    fn workers_are_added_while_slow_samples_hold_them_all() {
+        let sizes = World { ceiling: 0.0, ..BLOCKING }.run(&mut Sizing::new(CORES, 20), 2.0);
+        assert!(sizes[5] > CORES && sizes.last() == Some(&20), "{sizes:?}");
+    }
+}

@@ -1,0 +1,152 @@
+//! Seeing what each worker is at, telling of samples that run far too long, and timing them out.
+
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use feedline_core::{Fault, SampleError};
+
+use super::{Shared, State};
+use crate::lock;
+use crate::scheduler::Attempt;
+
+/// A sample is reported when it has run this many times the 90th percentile, and at least so long.
+const TIMES_THE_USUAL: f64 = 20.0;
+const LEAST_SECONDS: f64 = 2.0;
+/// The same, while no sample has finished to compare with.
+const FIRST_SAMPLE_SECONDS: f64 = 10.0;
+/// It is reported again each time it has run this many times longer.
+const REMINDER_FACTOR: f64 = 5.0;
+/// After so many reports, only samples that take a minute are worth another.
+const MOST_REPORTS: u64 = 20;
+const ALWAYS_REPORTED_SECONDS: f64 = 60.0;
+/// A thread cannot be killed, so each one that never returns stays, with its memory.
+const MOST_STUCK_THREADS: usize = 256;
+
+/// What one worker shows of its work.
+#[derive(Default)]
+pub struct Beacon {
+    sighting: Mutex<Option<Sighting>>,
+    /// The timer of the running step.
+    pub stage: Arc<AtomicUsize>,
+    /// The system's number for the thread, or 0.
+    pub thread: AtomicI32,
+}
+
+#[derive(Clone, Copy)]
+struct Sighting {
+    attempt: Attempt,
+    /// The row within the attempt.
+    offset: usize,
+    index: u64,
+    since: Instant,
+    /// How long it had run when it was last reported.
+    reported_at: Option<f64>,
+}
+
+impl Beacon {
+    pub fn start(&self, attempt: Attempt, offset: usize, index: u64, since: Instant) {
+        *lock(&self.sighting) = Some(Sighting { attempt, offset, index, since, reported_at: None });
+    }
+
+    pub fn rest(&self) {
+        *lock(&self.sighting) = None;
+    }
+}
+
+/// A sample that has been running for far longer than the rest.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Straggler {
+    /// The sample's index in the dataset.
+    pub index: u64,
+    /// The sample's key.
+    pub key: String,
+    /// The op that it is in.
+    pub op: String,
+    /// How long it has been running.
+    pub seconds: f64,
+}
+
+impl State {
+    /// How long the sample at `index` may run before that is worth a report.
+    fn patience(&self, index: u64) -> f64 {
+        let usual = self.scheduler.spread().map(|spread| TIMES_THE_USUAL * spread.p90);
+        // One that is this slow every epoch has been reported in the first.
+        let own = self.scheduler.recall(index).map_or(0.0, |time| 3.0 * time);
+        usual.map_or(FIRST_SAMPLE_SECONDS, |usual| usual.max(LEAST_SECONDS)).max(own)
+    }
+}
+
+impl Shared {
+    /// Reports and times out the samples that have run too long by `now`.
+    pub(super) fn watch(&self, state: &mut State, now: Instant) {
+        for number in (0..state.crew.len()).rev() {
+            let beacon = state.crew[number].clone();
+            let mut sighting = lock(&beacon.sighting);
+            let Some(seen) = sighting.as_mut() else { continue };
+            let seconds = now.saturating_duration_since(seen.since).as_secs_f64();
+            if let Some(timeout) = self.settings.timeout.filter(|&timeout| seconds > timeout) {
+                state.crew.swap_remove(number);
+                (state.stuck_threads, state.timeouts) =
+                    (state.stuck_threads + 1, state.timeouts + 1);
+                let reason = format!("it was still running after timeout={timeout} seconds");
+                let fault = match state.stuck_threads {
+                    ..=MOST_STUCK_THREADS => Fault::bad_data(reason),
+                    stuck => {
+                        Fault::fatal(format!("{reason}, and {stuck} threads are stuck like it"))
+                    }
+                };
+                state.scheduler.time_out(
+                    seen.attempt,
+                    seen.offset,
+                    self.blame(&beacon, seen, fault),
+                );
+                continue;
+            }
+            let due = match seen.reported_at {
+                Some(earlier) => REMINDER_FACTOR * earlier,
+                None if seconds < LEAST_SECONDS => continue,
+                None => state.patience(seen.index),
+            };
+            if seconds > due {
+                state.stragglers_seen += u64::from(seen.reported_at.replace(seconds).is_none());
+                if state.stragglers_seen <= MOST_REPORTS || seconds > ALWAYS_REPORTED_SECONDS {
+                    state.reports.push(self.report(state, &beacon, seen, seconds));
+                }
+            }
+        }
+    }
+
+    fn report(&self, state: &State, beacon: &Beacon, seen: &Sighting, seconds: f64) -> String {
+        let SampleError { op, location, index, key, .. } =
+            self.blame(beacon, seen, Fault::bad_data(""));
+        let usual =
+            state.scheduler.spread().map_or("no sample has finished yet".into(), |spread| {
+                format!("nine samples in ten take under {:.1} ms", 1e3 * spread.p90)
+            });
+        let advice = match self.settings.timeout {
+            Some(timeout) => format!("It is given up after {timeout} s"),
+            None => "Pass timeout= to give up on such samples".into(),
+        };
+        format!(
+            "{op} is still running on {location} (sample {index}, key {key:?}) after \
+             {seconds:.1} s; {usual}. {advice}"
+        )
+    }
+
+    /// The reported samples that are still running.
+    pub(super) fn stragglers(&self, state: &State) -> Vec<Straggler> {
+        let straggler = |beacon: &Arc<Beacon>| {
+            let seen = lock(&beacon.sighting).filter(|seen| seen.reported_at.is_some())?;
+            let SampleError { index, key, op, .. } = self.blame(beacon, &seen, Fault::bad_data(""));
+            Some(Straggler { index, key, op, seconds: seen.since.elapsed().as_secs_f64() })
+        };
+        state.crew.iter().filter_map(straggler).collect()
+    }
+
+    fn blame(&self, beacon: &Beacon, seen: &Sighting, fault: Fault) -> SampleError {
+        let (_, op) = &self.dataset.pipeline.timers[beacon.stage.load(Ordering::Relaxed)];
+        self.dataset.blame(seen.index, fault.in_op(op))
+    }
+}

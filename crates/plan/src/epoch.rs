@@ -1,0 +1,111 @@
+//! One rank's share of an epoch: the sample of each row, and the steps that may deliver it.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use feedline_core::seed::{Purpose, Rng, combine, derive};
+
+use crate::{Backlog, Cursor, Permutation, Plan};
+
+/// One row of one batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Planned {
+    /// The row's place in the epoch's global sequence.
+    pub position: u64,
+    /// The sample's index in the dataset.
+    pub index: u64,
+    /// False for a stand-in.
+    pub valid: bool,
+}
+
+/// One rank's share of an epoch, or of the rest of one. Steps count from its start.
+#[derive(Clone, Debug)]
+pub struct Epoch {
+    plan: Plan,
+    number: u64,
+    start: u64,
+    order: Option<Permutation>,
+    /// From a place, which decides the rank, to a position.
+    origin: Arc<Backlog>,
+    /// What this rank has left of its own places, each divided by the world size.
+    own: Backlog,
+}
+
+impl Plan {
+    /// The order of epoch `number`, from the global position `start` on.
+    pub fn epoch(&self, number: u64, start: u64) -> Epoch {
+        self.rest_of_epoch(&Cursor::at(number, start))
+    }
+
+    /// What `cursor` has left of its epoch, with the overtaken samples first.
+    pub fn rest_of_epoch(&self, cursor: &Cursor) -> Epoch {
+        let (number, start) = (cursor.epoch(), cursor.position());
+        let order = Permutation::new(self.samples, derive(Purpose::Shuffle, self.seed, number));
+        let mut own = cursor.overtaken();
+        own.position = self.first_from(start) / self.world_size;
+        own.owed.iter_mut().chain(&mut own.early).for_each(|place| *place /= self.world_size);
+        let (order, origin) = (self.shuffle.then_some(order), cursor.origin().clone());
+        Epoch { plan: self.clone(), number, start, order, origin, own }
+    }
+}
+
+impl Epoch {
+    /// The epoch's number.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// The number of steps.
+    pub fn steps(&self) -> u64 {
+        self.plan.steps_from(self.start)
+    }
+
+    /// The number of rows in this rank's batch at `step`.
+    pub fn rows(&self, step: u64) -> usize {
+        self.plan.rows_from(self.plan.first_from(self.start + step * self.plan.stride())) as usize
+    }
+
+    /// The rows of this rank's batch at `step`, from row `from` on.
+    pub fn batch(&self, step: u64, from: usize) -> impl Iterator<Item = Planned> {
+        (from..self.rows(step)).map(move |row| self.row(step, row))
+    }
+
+    /// One row of this rank's batch at `step`.
+    #[inline]
+    pub fn row(&self, step: u64, row: usize) -> Planned {
+        let position = self.position(step, row);
+        let valid = position < self.plan.samples;
+        // Padding starts the same order again.
+        let wrapped = if valid { position } else { position % self.plan.samples };
+        let index = self.order.as_ref().map_or(wrapped, |order| order.get(wrapped));
+        Planned { position, index, valid }
+    }
+
+    /// The steps that may deliver a row, if none may be more than `slip` from its place in the order.
+    ///
+    /// The place is the sample's own, so the bound holds across a resume. Padding never moves.
+    pub fn allowed_steps(&self, step: u64, row: usize, slip: u64) -> RangeInclusive<u64> {
+        let position = self.position(step, row);
+        if position >= self.plan.samples {
+            return step..=step;
+        }
+        let home = (position as i64 - self.start as i64).div_euclid(self.plan.stride() as i64);
+        let slip = slip.min(1 << 62) as i64;
+        let latest = (home + slip).clamp(step as i64, self.steps() as i64 - 1);
+        home.saturating_sub(slip).max(0) as u64..=latest as u64
+    }
+
+    /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
+    pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
+        let root = derive(Purpose::StandIn, self.plan.seed, self.number);
+        let order = Permutation::new(self.plan.samples, Rng::new(combine(root, position)).bits());
+        (0..self.plan.samples).map(move |attempt| order.get(attempt))
+    }
+
+    #[inline]
+    fn position(&self, step: u64, row: usize) -> u64 {
+        let Plan { batch_size, rank, world_size, .. } = self.plan;
+        let own = self.own.get(self.own.position + step * batch_size + row as u64);
+        self.origin.get(own * world_size + rank)
+    }
+}
