@@ -7,6 +7,9 @@ from typing import Any
 
 from harness import Column, Figures
 
+# A sleep overshoots by up to this much, so the end of each step is spun out.
+SPIN_SECONDS = 300e-6
+
 COLUMNS = [
     Column("utilisation", "utilisation", ".1%", statistics.fmean),
     Column("worst round", "utilisation", ".1%", min),
@@ -19,10 +22,12 @@ def train(batches: Iterable[tuple[Any, Any]], step_seconds: float) -> list[int]:
     for _, labels in batches:
         step_ends = time.perf_counter() + step_seconds
         numbers += labels.tolist()
-        time.sleep(max(step_ends - time.perf_counter(), 0))
+        time.sleep(max(step_ends - SPIN_SECONDS - time.perf_counter(), 0))
+        while time.perf_counter() < step_ends:
+            pass
     return numbers
 
 
 def figures(steps: int, step_seconds: float, started: float) -> Figures:
-    """A sleep that overshoots counts as waiting, so this errs on the low side."""
+    """Whatever makes a step end late, such as a wait for the GIL, counts against the loader."""
     return {"utilisation": steps * step_seconds / (time.perf_counter() - started)}

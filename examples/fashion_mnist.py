@@ -2,14 +2,18 @@
 
     python examples/fashion_mnist.py
     python examples/fashion_mnist.py --ranks 2
+    python examples/fashion_mnist.py --slow-class 6 --out-of-order
 
 The data is the four IDX files, which Debian's dataset-fashion-mnist package installs.
 """
 
 import argparse
+import functools
 import os
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +23,7 @@ import feedline as fl
 from feedline import ops
 
 GLOBAL_BATCH = 128
+SLOW_SECONDS = 0.02
 
 
 def network() -> nn.Module:
@@ -41,16 +46,27 @@ def accuracy(model: nn.Module, loader: fl.Loader) -> float:
     return float(counts[0] / counts[1])
 
 
-def train(folder: Path, epochs: int, ranks: int) -> None:
+def delay(slow_class: int, sample: dict[str, Any]) -> dict[str, Any]:
+    """Stands for a class whose files are large or far away."""
+    if sample["label"] == slow_class:
+        time.sleep(SLOW_SECONDS)
+    return sample
+
+
+def train(args: argparse.Namespace) -> None:
+    folder, epochs, ranks = args.data, args.epochs, args.ranks
     normalize = ops.Normalize(mean=0.286, std=0.353)
     train_data = fl.open(folder / "train-images-idx3-ubyte.gz")
     train_data = train_data.map(ops.RandomHorizontalFlip(), normalize)
+    if args.slow_class is not None:
+        train_data = train_data.map(fl.pure(functools.partial(delay, args.slow_class)))
     test_data = fl.open(folder / "t10k-images-idx3-ubyte.gz").map(normalize)
     # Each loader finds its rank from torch.distributed.
-    loader = fl.Loader(train_data, GLOBAL_BATCH // ranks, shuffle=True, output="torch")
+    order = {"shuffle": True, "seed": args.seed, "in_order": not args.out_of_order}
+    loader = fl.Loader(train_data, GLOBAL_BATCH // ranks, output="torch", **order)
     test_loader = fl.Loader(test_data, 500, output="torch")
 
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     model = network()
     synced = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     optimizer = torch.optim.AdamW(model.parameters())
@@ -63,14 +79,16 @@ def train(folder: Path, epochs: int, ranks: int) -> None:
             schedule.step()
         result = accuracy(model, test_loader)
         if loader.rank == 0:
-            print(f"epoch {epoch + 1}: test accuracy {result:.2%}", flush=True)
+            overtaken = loader.stats()["slow"]["overtaken"]
+            note = f", {overtaken:,} samples overtaken so far" if args.out_of_order else ""
+            print(f"epoch {epoch + 1}: test accuracy {result:.2%}{note}", flush=True)
 
 
 def train_as_rank(rank: int, args: argparse.Namespace, meeting_point: Path) -> None:
     os.environ["LOCAL_WORLD_SIZE"] = str(args.ranks)  # As torchrun does: ranks share the machine.
     torch.set_num_threads(max(torch.get_num_threads() // args.ranks, 1))
     dist.init_process_group("gloo", meeting_point.as_uri(), rank=rank, world_size=args.ranks)
-    train(args.data, args.epochs, args.ranks)
+    train(args)
     dist.destroy_process_group()
 
 
@@ -79,9 +97,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--slow-class", type=int, help="a label whose samples take 20 ms each")
+    parser.add_argument("--out-of-order", action="store_true", help="let other samples overtake")
     args = parser.parse_args()
     if args.ranks == 1:
-        train(args.data, args.epochs, 1)
+        train(args)
         return
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(train_as_rank, (args, Path(scratch, "ranks")), args.ranks)

@@ -1,6 +1,7 @@
 """Data and comparisons that several test files share."""
 
 import io
+import random
 import subprocess
 import sys
 import textwrap
@@ -45,6 +46,40 @@ def apply(image, *steps, seed=0):
 
 def numbers(count):
     return fl.from_arrays({"n": np.arange(count)})
+
+
+class Items:
+    """A map-style dataset of numbers, which calls `visit` with each that is fetched."""
+
+    def __init__(self, count, visit):
+        self.count, self.visit = count, visit
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, n):
+        self.visit(n)
+        return {"n": n}
+
+
+def uneven(count, seed=0, failing=0.0):
+    """Numbers with a draw each. Some are slow, and a share of them fails on the first try."""
+    rng = random.Random(seed)
+    delays = [rng.random() ** 6 / 300 for _ in range(count)]
+    bad = {n for n in range(count) if rng.random() < failing}
+
+    def visit(n):
+        time.sleep(delays[n])
+        if n in bad:
+            bad.discard(n)
+            raise OSError("not this time")
+
+    data = fl.from_python(Items(count, visit))
+    return data.map(lambda sample: sample | {"draw": fl.rng().random()})
+
+
+def valid_numbers(batches):
+    return [n for batch in batches for n in batch["n"][batch.valid].tolist()]
 
 
 def write_files(root, files):

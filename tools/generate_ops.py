@@ -4,6 +4,7 @@ Run it with `make generate`. With `--check` it only says whether they are stale.
 """
 
 import argparse
+import inspect
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feedline import _native
+from feedline import _native, recipes
 
 ROOT = Path(__file__).resolve().parent.parent
 SCALARS = {"integer": "int", "number": "float", "boolean": "bool", "string": "str", "null": "None"}
@@ -31,12 +32,16 @@ REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not ed
 
 # Ops
 
-Ops are the native steps of `Dataset.map`, in `feedline.ops`. Each changes one field. They check
-their parameters when they are made, and their order when they are mapped.
+Ops are the native steps of `Dataset.map`, in `feedline.ops`. They check their parameters when they
+are made, and their order when they are mapped.
 
-The geometric ops and `Normalize` take uint8 pixels: height x width, or height x width x 1 to 4
-channels. So the order is `DecodeImage`, then geometry, then `Normalize` or `Cast`. Two random ops
-never share a draw, even on different fields. A `dtype` may also be NumPy's or torch's own.
+Each image op changes one field. The geometric ones and `Normalize` take uint8 pixels: height x width,
+or height x width x 1 to 4 channels. So the order is `DecodeImage`, then geometry, then `Normalize` or
+`Cast`. Two random ops never share a draw, even on different fields. A `dtype` may also be NumPy's or
+torch's own.
+
+The ops from `ChannelsFirst` on are for [volumes](volumes.md). Those that move voxels change every array
+of three or more axes alike, and take its last three axes as depth, height and width.
 
 In Rust, `ops::RandomCrop::new(32).padding(4)` is Python's `ops.RandomCrop(32, padding=4)`.
 
@@ -125,16 +130,20 @@ def reference_section(op: dict[str, Any]) -> str:
 
 def recipe_row(name: str, ops: list[dict[str, Any]]) -> str:
     defaults = {op["name"]: op["defaults"] for op in ops}
-    calls = []
-    for op, params in getattr(_native, name)(224):
-        given = (value for key, value in json.loads(params).items() if key not in defaults[op])
-        calls.append(f"`{op}({', '.join(map(literal, given))})`")
-    return f"| `{name}(size=224)` | {', '.join(calls)} |\n"
+    size, calls = inspect.signature(getattr(recipes, name)).parameters["size"].default, []
+    for op, params in _native.recipe(name, size):
+        given = [
+            f"{key}={literal(value)}" if key in defaults[op] else literal(value)
+            for key, value in json.loads(params).items()
+            if key not in defaults[op] or value != defaults[op][key]
+        ]
+        calls.append(f"`{op}({', '.join(given)})`")
+    return f"| `{name}(size={size})` | {', '.join(calls)} |\n"
 
 
 def reference(ops: list[dict[str, Any]]) -> str:
-    recipes = "".join(recipe_row(name, ops) for name in ("imagenet_train", "imagenet_eval"))
-    return REFERENCE_HEAD + recipes + "\n" + "\n\n".join(map(reference_section, ops)) + "\n"
+    table = "".join(recipe_row(name, ops) for name in recipes.__all__)
+    return REFERENCE_HEAD + table + "\n" + "\n\n".join(map(reference_section, ops)) + "\n"
 
 
 def main() -> None:

@@ -1,6 +1,13 @@
 """The workloads. To add one, write a module with a `WORKLOAD` and list it here."""
 
-from workloads import images, slow_samples, small_samples
+from workloads import images, large_photographs, slow_samples, small_samples, unet3d
 
-_ALL = [images.WORKLOAD, small_samples.WORKLOAD, *slow_samples.WORKLOADS]
+_ALL = [
+    images.WORKLOAD,
+    small_samples.WORKLOAD,
+    *slow_samples.WORKLOADS,
+    large_photographs.WORKLOAD,
+    unet3d.WARM,
+    unet3d.COLD,
+]
 WORKLOADS = {workload.name: workload for workload in _ALL}

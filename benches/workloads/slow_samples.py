@@ -106,15 +106,14 @@ def collate(samples: list[tuple[Any, int]]) -> tuple[Any, Any]:
 
 
 def torchdata_unordered(data: Sleepy) -> Callable[[], Epochs]:
-    """A thread for each sample in turn, with the whole buffer in flight."""
+    """Samples on threads, batched as they finish."""
     from torchdata import nodes
 
     def epoch(orders: Iterator[list[int]]) -> Iterator[tuple[Any, Any]]:
-        numbers, buffer = nodes.IterableWrapper(next(orders)), data.buffer * data.batch
-        samples = nodes.ParallelMapper(
-            numbers, data.__getitem__, WORKERS, in_order=False, max_concurrent=buffer
-        )
-        return map(collate, nodes.Loader(nodes.Batcher(samples, data.batch)))
+        numbers = nodes.IterableWrapper(next(orders))
+        samples = nodes.ParallelMapper(numbers, data.__getitem__, WORKERS, in_order=False)
+        batches = nodes.Prefetcher(nodes.Batcher(samples, data.batch), data.buffer - 1)
+        return map(collate, nodes.Loader(batches))
 
     return lambda: functools.partial(epoch, data.orders())
 

@@ -33,9 +33,7 @@ def rng() -> np.random.Generator:
     all its randomness from it gives the same result on any worker, rank or resumed run.
     """
     if _running.draws is None:
-        raise Error(
-            "fl.rng() works only inside a callable or an item of from_python, and not under fl.pure"
-        )
+        raise Error("fl.rng() works only inside a callable or __getitem__, and not under fl.pure")
     if isinstance(_running.draws, int):
         _running.draws = np.random.Generator(np.random.PCG64(_running.draws))
     return _running.draws

@@ -23,8 +23,8 @@ def from_python(
     Args:
         obj: Anything with `__len__` and `__getitem__`. Its length must not change.
         fields: Names for the parts of items that are tuples or lists, or one name for items that
-            are single values. By default the parts are `"0"`, `"1"` and so on, and a single value is
-            `"value"`. Dicts and named tuples keep their own names.
+            are single values. By default the parts are `"0"`, `"1"` and so on, and a single value
+            is `"value"`. Dicts and named tuples keep their own names.
         sizes: For each item, any number that its time grows with, such as a clip's duration. Slow
             items can then be started early in the first epoch too.
     """
@@ -72,9 +72,9 @@ class _GetItem:
         item, names = self._obj[row["index"]], self._names
         if isinstance(item, Mapping):
             return item
-        if not isinstance(item, tuple | list) or (
-            names is not None and len(names) == 1 < len(item)
-        ):
+        # One name is for the whole item, as for a list of tokens, unless that is a tuple of one.
+        is_whole = len(names or ()) == 1 and not (isinstance(item, tuple) and len(item) == 1)
+        if is_whole or not isinstance(item, tuple | list):
             item, names = (item,), names or ["value"]
         names = names or getattr(item, "_fields", None) or list(map(str, range(len(item))))
         if len(names) != len(item):

@@ -180,8 +180,8 @@ class Loader:
         The batch size and the world size may differ from those that saved it.
 
         Args:
-            state: Any rank's `state_dict()`, or a list of all ranks'. If they ran out of order, only
-                the list is exact; from one of several, `max_slip` steps are repeated, with a warning.
+            state: Any rank's `state_dict()`, or a list of all ranks'. If they ran out of order,
+                only the list is exact; one of several repeats `max_slip` steps, with a warning.
         """
         try:
             text = json.dumps(state, default=_as_json)

@@ -12,16 +12,19 @@ from feedline._errors import ArgumentError, log
 
 def open(
     source: PathLike | Sequence[PathLike],
-    format: Literal["image_folder", "idx"] | None = None,
+    format: Literal["image_folder", "idx", "volumes"] | None = None,
     *,
     classes: Sequence[str] | None = None,
     extensions: Sequence[str] | None = None,
     labels: PathLike | None = None,
+    patterns: Mapping[str, str] | None = None,
+    skip_incomplete: bool = False,
 ) -> Dataset:
-    """Opens an image folder or an IDX file where it lies.
+    """Opens an image folder, a folder of volumes or an IDX file where it lies.
 
     An image folder gives `image` (the file's bytes) and `label`, numbered as torchvision's
     ImageFolder numbers them. An IDX file of images gives `image`, and `label` from its labels file.
+    A folder of .npy, .npz or NIfTI volumes gives `image`, and `label` from the file paired with it.
 
     Args:
         source: A path, or a list of paths whose samples follow one another.
@@ -29,9 +32,13 @@ def open(
         classes: Image folders: the subfolders to read, in the order that numbers them.
         extensions: Image folders: the extensions of samples; `""` stands for none.
         labels: IDX: the labels file, if its name does not follow from the images file's.
+        patterns: Volumes: for each field, the pattern of its files' paths from the folder, such as
+            `"*/ct.nii.gz"`. Files whose `*` stand for the same text make one sample.
+        skip_incomplete: Volumes: whether a case that lacks a file is left out, and not an error.
     """
     if isinstance(source, list | tuple) and source:
         options: dict[str, Any] = {"classes": classes, "extensions": extensions, "labels": labels}
+        options |= {"patterns": patterns, "skip_incomplete": skip_incomplete}
         return concat([open(path, format, **options) for path in source])
     dataset = _open(
         _checks.path("source", source),
@@ -39,6 +46,7 @@ def open(
         None if classes is None else _checks.strings("classes", classes),
         None if extensions is None else _checks.strings("extensions", extensions),
         None if labels is None else _checks.path("labels", labels),
+        (_patterns(patterns), _checks.flag("skip_incomplete", skip_incomplete)),
     )
     for note in dataset._native.notes():
         log.warning("%s", note)
@@ -47,6 +55,17 @@ def open(
 
 def _open(*args: Any) -> Dataset:
     return Dataset(_native.Dataset.open(*args), _open, *args)
+
+
+def _patterns(patterns: Any) -> list[tuple[str, str]] | None:
+    if patterns is None:
+        return None
+    if not isinstance(patterns, Mapping):
+        raise ArgumentError(
+            f"patterns must be a dict such as {{'image': '*.nii'}}, not {patterns!r}"
+        )
+    _checks.strings("patterns", [*patterns, *patterns.values()])
+    return list(patterns.items())
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:

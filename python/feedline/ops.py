@@ -11,13 +11,22 @@ from feedline._op import Op
 __all__ = [
     "Cast",
     "CenterCrop",
+    "ChannelsFirst",
+    "ClipIntensity",
     "DecodeImage",
     "Normalize",
+    "NormalizeIntensity",
     "Op",
+    "PadVolume",
+    "RandomBrightness",
     "RandomCrop",
+    "RandomGaussianNoise",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomVerticalFlip",
+    "RandomVolumeCrop",
+    "RandomVolumeFlip",
+    "ResampleVolume",
     "Resize",
 ]
 
@@ -200,3 +209,154 @@ class Cast(Op):
     ]
     _: KW_ONLY
     field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class ChannelsFirst(Op):
+    """Makes every volume channels × depth × height × width.
+
+    A volume with three axes gets a channel axis of 1. The further axes of a NIfTI file, which come
+    last, become its channels. Any other volume has its channels first already.
+
+    Args:
+        field: The field or fields to change. By default every volume.
+    """
+
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class ResampleVolume(Op):
+    """Resamples every volume to a voxel size, from the one in the sample's `spacing` field.
+
+    Each side becomes its length times its spacing over the new spacing, rounded down. Labels take
+    the nearest voxel and keep their type. Other volumes are interpolated trilinearly with aligned
+    corners, into float32. Both are as in torch's `interpolate`. `spacing` becomes the new one.
+
+    Args:
+        spacing: The new voxel size: one number, or one for each axis.
+        label: The volume or volumes that hold classes, if the sample has them.
+        field: The field or fields to change. By default every volume.
+    """
+
+    spacing: float | Sequence[float]
+    label: str | Sequence[str] = "label"
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class PadVolume(Op):
+    """Pads every volume to at least a size, by repeating its edge. An odd voxel goes at the end.
+
+    Args:
+        size: The least side, or the least (depth, height, width).
+        field: The field or fields to change. By default every volume.
+    """
+
+    size: int | Sequence[int]
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomVolumeCrop(Op):
+    """Cuts the same part out of every volume: anywhere, or around a piece of the label's
+    foreground.
+
+    For the latter it picks a class above 0 that is present, and one of its two largest connected
+    components (6-connected, by the volume of their bounding boxes). That box grows or shrinks to
+    the size, with a random split between its ends, and is shifted inside the volume. A label with
+    no foreground gives a crop from anywhere.
+
+    Args:
+        size: The side of a cube, or (depth, height, width). No volume may be smaller.
+        foreground: The probability of a crop around foreground.
+        label: The volume that holds the classes.
+        field: The field or fields to change. By default every volume.
+    """
+
+    size: int | Sequence[int]
+    foreground: float = 0.0
+    label: str = "label"
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class RandomVolumeFlip(Op):
+    """Reverses each of the three axes at random, the same ones in every volume.
+
+    Args:
+        p: The probability of each axis's flip: one number, or (depth, height, width).
+        field: The field or fields to change. By default every volume.
+    """
+
+    p: float | Sequence[float] = 0.5
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class ClipIntensity(Op):
+    """Limits a volume's values to a range, and gives float32.
+
+    Args:
+        low: The least value.
+        high: The greatest value.
+        field: The field to change.
+    """
+
+    low: float
+    high: float
+    _: KW_ONLY
+    field: str = "image"
+
+
+@dataclass(frozen=True, repr=False)
+class NormalizeIntensity(Op):
+    """Subtracts a mean from a volume's values and divides by a deviation, in float32.
+
+    Args:
+        mean: What is subtracted.
+        std: What the difference is divided by.
+        field: The field to change.
+    """
+
+    mean: float
+    std: float
+    _: KW_ONLY
+    field: str = "image"
+
+
+@dataclass(frozen=True, repr=False)
+class RandomBrightness(Op):
+    """Multiplies all of a volume's values by one random factor, and gives float32.
+
+    Args:
+        factor: The least and greatest factor.
+        p: The probability of a change.
+        field: The field to change.
+    """
+
+    factor: tuple[float, float]
+    p: float = 1.0
+    _: KW_ONLY
+    field: str = "image"
+
+
+@dataclass(frozen=True, repr=False)
+class RandomGaussianNoise(Op):
+    """Adds independent Gaussian noise to each of a volume's values, and gives float32.
+
+    Args:
+        std: The least and greatest standard deviation. One is drawn for each sample.
+        p: The probability of a change.
+        field: The field to change.
+    """
+
+    std: tuple[float, float]
+    p: float = 1.0
+    _: KW_ONLY
+    field: str = "image"

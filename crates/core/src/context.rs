@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 use crate::Spares;
 use crate::seed::{Rng, combine};
 
+/// The timer of reading from the source.
+pub const READ: usize = 0;
+
 /// Where a step stands in its pipeline.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place {

@@ -78,6 +78,19 @@ impl Fault {
         self
     }
 
+    /// What went wrong.
+    #[doc(hidden)]
+    pub fn reason(&self) -> &str {
+        &self.0.reason
+    }
+
+    /// Puts `subject` before the reason.
+    #[doc(hidden)]
+    pub fn about(mut self, subject: &str) -> Self {
+        self.0.reason = format!("{subject}: {}", self.0.reason);
+        self
+    }
+
     /// Names the op that failed, unless one is named already.
     #[doc(hidden)]
     pub fn in_op(mut self, op: &str) -> Self {

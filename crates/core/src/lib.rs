@@ -19,7 +19,7 @@ mod value;
 
 pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
 pub use buffer::{Buffer, Recycler, Spares};
-pub use context::{Context, Meter, Place};
+pub use context::{Context, Meter, Place, READ};
 pub use dtype::{DType, Element};
 pub use effort::Effort;
 pub use error::{Cause, Error, Fault, Result, SampleError};

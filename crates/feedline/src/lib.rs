@@ -36,13 +36,14 @@ pub use feedline_plan::{Last, State};
 /// Native ops. Each converts into a [`Step`] with `.into()`.
 pub mod ops {
     pub use feedline_ops::{
-        Cast, CastType, CenterCrop, ColorMode, DecodeImage, FloatType, Layout, Normalize,
-        OneOrMany, PaddingMode, RandomCrop, RandomHorizontalFlip, RandomResizedCrop,
-        RandomVerticalFlip, Resize,
+        Cast, CastType, CenterCrop, ChannelsFirst, ClipIntensity, ColorMode, DecodeImage,
+        FloatType, Layout, Normalize, NormalizeIntensity, OneOrMany, PadVolume, PaddingMode,
+        RandomBrightness, RandomCrop, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
+        RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume, Resize,
     };
 }
 
-/// Opens the image folder or IDX file at `path`.
+/// Opens the image folder, folder of volumes or IDX file at `path`.
 pub fn open(path: impl AsRef<Path>) -> Result<Dataset> {
     open_with(path, &OpenOptions::default())
 }

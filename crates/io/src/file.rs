@@ -24,7 +24,7 @@ pub fn read_record(path: &Path, spares: &mut Spares) -> Result<Buffer, Fault> {
 }
 
 /// Trouble with one file may be replaced. Trouble with the disk or the process may not.
-fn read_fault(error: io::Error) -> Fault {
+pub fn read_fault(error: io::Error) -> Fault {
     use ErrorKind::{IsADirectory, NotADirectory, NotFound, PermissionDenied, UnexpectedEof};
     match error.kind() {
         NotFound | PermissionDenied | IsADirectory | NotADirectory | UnexpectedEof => {

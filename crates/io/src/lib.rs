@@ -1,8 +1,12 @@
 //! Sources: the formats that Feedline reads, and how it tells them apart.
 
+mod detect;
 mod file;
 mod format;
+mod listing;
+mod mapped;
 mod open;
+mod parallel;
 
 pub use format::arrays::{Column, from_columns};
 pub use format::indices::from_indices;

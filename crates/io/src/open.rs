@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use feedline_core::{Error, Progress, Result, Source};
 
+use crate::detect::detect;
 use crate::file::open_error;
-use crate::format::{idx, image_folder};
+use crate::format::{idx, image_folder, volumes};
 
 /// A way of storing a dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,16 +18,19 @@ pub enum Format {
     ImageFolder,
     /// The array files of MNIST and its relatives, plain or gzipped.
     Idx,
+    /// A folder of .npy, .npz or NIfTI volumes, with images and labels paired.
+    Volumes,
 }
 
 impl Format {
-    const ALL: [Format; 2] = [Format::ImageFolder, Format::Idx];
+    const ALL: [Format; 3] = [Format::ImageFolder, Format::Idx, Format::Volumes];
 
     /// The name by which Python and the command line know the format.
     pub fn name(self) -> &'static str {
         match self {
             Format::ImageFolder => "image_folder",
             Format::Idx => "idx",
+            Format::Volumes => "volumes",
         }
     }
 }
@@ -54,6 +58,11 @@ pub struct OpenOptions {
     pub extensions: Option<Vec<String>>,
     /// IDX: the labels file, if its name does not follow from the images file's.
     pub labels: Option<PathBuf>,
+    /// Volumes: each field, and the pattern of its files' paths from the folder. Files whose `*`
+    /// stand for the same text make one sample.
+    pub patterns: Option<Vec<(String, String)>>,
+    /// Volumes: whether a case that lacks a file is left out. Otherwise it is an error.
+    pub skip_incomplete: bool,
     /// Lets another thread watch or stop the work.
     pub progress: Progress,
 }
@@ -64,6 +73,8 @@ impl OpenOptions {
             ("classes", self.classes.is_some(), Format::ImageFolder),
             ("extensions", self.extensions.is_some(), Format::ImageFolder),
             ("labels", self.labels.is_some(), Format::Idx),
+            ("patterns", self.patterns.is_some(), Format::Volumes),
+            ("skip_incomplete", self.skip_incomplete, Format::Volumes),
         ];
         match given.into_iter().find(|&(_, given, owner)| given && owner != format) {
             Some((option, _, owner)) => Err(Error::Argument(format!(
@@ -92,11 +103,12 @@ pub fn open(path: &Path, options: &OpenOptions) -> Result<Arc<dyn Source>> {
     let path = std::path::absolute(path)
         .map_err(|_| Error::Argument(format!("{path:?} is not a usable path")))?;
     let is_folder = path.metadata().map_err(|error| open_error(&path, error))?.is_dir();
-    let format =
-        options.format.unwrap_or(if is_folder { Format::ImageFolder } else { Format::Idx });
+    let implied = options.patterns.as_ref().filter(|_| is_folder).map(|_| Format::Volumes);
+    let format = options.format.or(implied).unwrap_or_else(|| detect(&path, is_folder));
     options.check_for(format)?;
     match format {
         Format::ImageFolder => Ok(Arc::new(image_folder::open(path, options)?)),
         Format::Idx => Ok(Arc::new(idx::open(&path, options)?)),
+        Format::Volumes => Ok(Arc::new(volumes::open(path, options)?)),
     }
 }

@@ -47,12 +47,15 @@ define_op! {
 }
 
 impl Behaviour for Cast {
-    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
         let position = match &self.field {
             Some(name) => schema.require(name)?,
             None => default_field(schema)?,
         };
         let (input, to) = (&schema.fields[position], self.dtype.0);
+        if input.kind == Kind::Volume {
+            return Ok(crate::volume::bind_cast(self, schema, place, position, to));
+        }
         ensure(input.dtype.is_some() || input.kind == Kind::Unknown, || {
             let advice = match input.kind {
                 Kind::EncodedImage => "put DecodeImage() before it",
@@ -173,21 +176,26 @@ struct Convert(DType);
 impl Kernel for Convert {
     fn run(&self, input: View<'_>, _: &mut Context, output: &mut dyn Sink) -> Result<(), Fault> {
         let View::Array(input) = input else { return Err(Fault::fatal("the field is no array")) };
-        let output = output.claim(self.0, input.shape)?;
-        if output.is_empty() {
-            return Ok(());
-        }
-        with_type!(
-            input.dtype,
-            From,
-            with_type!(self.0, To, {
-                convert::<From, To>(cast_slice(input.bytes), cast_slice_mut(output));
-                Ok(())
-            })
-        )
+        convert(input.dtype, input.bytes, self.0, output.claim(self.0, input.shape)?)
     }
 }
 
-fn convert<From: Scalar, To: Scalar>(input: &[From], output: &mut [To]) {
+/// Converts the elements of `input` into those of `output`. Both must be aligned.
+#[inline]
+pub fn convert(from: DType, input: &[u8], to: DType, output: &mut [u8]) -> Result<(), Fault> {
+    if output.is_empty() {
+        return Ok(());
+    }
+    with_type!(
+        from,
+        From,
+        with_type!(to, To, {
+            convert_as::<From, To>(cast_slice(input), cast_slice_mut(output));
+            Ok(())
+        })
+    )
+}
+
+fn convert_as<From: Scalar, To: Scalar>(input: &[From], output: &mut [To]) {
     output.iter_mut().zip(input).for_each(|(to, from)| *to = To::put(from.get()));
 }

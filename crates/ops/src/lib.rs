@@ -7,6 +7,7 @@ mod image;
 mod params;
 pub mod recipes;
 pub mod registry;
+mod volume;
 
 pub use cast::{Cast, CastType};
 pub use image::{
@@ -14,3 +15,7 @@ pub use image::{
     RandomHorizontalFlip, RandomResizedCrop, RandomVerticalFlip, Resize,
 };
 pub use params::OneOrMany;
+pub use volume::{
+    ChannelsFirst, ClipIntensity, NormalizeIntensity, PadVolume, RandomBrightness,
+    RandomGaussianNoise, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume,
+};

@@ -6,17 +6,17 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// A parameter given as one number or as several, as torchvision takes sizes and means.
+/// A parameter given as one value or as several, as torchvision takes sizes and means.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum OneOrMany<T> {
-    /// One number.
+    /// One value.
     One(T),
-    /// A number for each side or channel.
+    /// A value for each side, channel or field.
     Many(Vec<T>),
 }
 
-impl<T: Copy> OneOrMany<T> {
+impl<T> OneOrMany<T> {
     pub(crate) fn as_slice(&self) -> &[T] {
         match self {
             OneOrMany::One(value) => std::slice::from_ref(value),
@@ -25,7 +25,10 @@ impl<T: Copy> OneOrMany<T> {
     }
 
     /// The values repeated to fill `N` places. There must be at least one.
-    pub(crate) fn cycled<const N: usize>(&self) -> [T; N] {
+    pub(crate) fn cycled<const N: usize>(&self) -> [T; N]
+    where
+        T: Copy,
+    {
         let values = self.as_slice();
         std::array::from_fn(|place| values[place % values.len()])
     }
@@ -48,6 +51,18 @@ macro_rules! from_numbers {
 }
 
 from_numbers!(u8, u32, f64);
+
+impl From<&str> for OneOrMany<String> {
+    fn from(name: &str) -> Self {
+        OneOrMany::One(name.into())
+    }
+}
+
+impl<const N: usize> From<[&str; N]> for OneOrMany<String> {
+    fn from(names: [&str; N]) -> Self {
+        OneOrMany::Many(names.map(Into::into).into())
+    }
+}
 
 // By hand, because an untagged enum's error would not say what was wrong with the number.
 impl<'de, T: DeserializeOwned> Deserialize<'de> for OneOrMany<T> {

@@ -18,6 +18,15 @@ const OPS: &[Entry] = &[
     entry::<crate::RandomVerticalFlip>(),
     entry::<crate::Normalize>(),
     entry::<crate::Cast>(),
+    entry::<crate::ChannelsFirst>(),
+    entry::<crate::ResampleVolume>(),
+    entry::<crate::PadVolume>(),
+    entry::<crate::RandomVolumeCrop>(),
+    entry::<crate::RandomVolumeFlip>(),
+    entry::<crate::ClipIntensity>(),
+    entry::<crate::NormalizeIntensity>(),
+    entry::<crate::RandomBrightness>(),
+    entry::<crate::RandomGaussianNoise>(),
 ];
 
 struct Entry {

@@ -49,10 +49,12 @@ impl Dataset {
         classes: Option<Vec<String>>,
         extensions: Option<Vec<String>>,
         labels: Option<PathBuf>,
+        volumes: (Option<Vec<(String, String)>>, bool),
     ) -> PyResult<Self> {
         let mut options = OpenOptions::default();
         options.format = format.map(str::parse).transpose().or_raise(py)?;
         (options.classes, options.extensions, options.labels) = (classes, extensions, labels);
+        (options.patterns, options.skip_incomplete) = volumes;
         interruptibly(py, move |progress| {
             options.progress = progress;
             feedline::open_with(path, &options)

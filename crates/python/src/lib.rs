@@ -41,17 +41,16 @@ mod _native {
         super::dataset::make_op(name, params).or_raise(py).map(drop)
     }
 
+    /// The name and the JSON parameters of each op of a recipe.
     #[pyfunction]
-    fn imagenet_train(size: u32) -> Vec<(&'static str, String)> {
-        specs(recipes::imagenet_train(size))
-    }
-
-    #[pyfunction]
-    fn imagenet_eval(size: u32) -> Vec<(&'static str, String)> {
-        specs(recipes::imagenet_eval(size))
-    }
-
-    fn specs(steps: Vec<Step>) -> Vec<(&'static str, String)> {
+    fn recipe(name: &str, size: u32) -> Vec<(&'static str, String)> {
+        let steps = match name {
+            "imagenet_train" => recipes::imagenet_train(size),
+            "imagenet_eval" => recipes::imagenet_eval(size),
+            "unet3d_prepare" => recipes::unet3d_prepare(size),
+            "unet3d_train" => recipes::unet3d_train(size),
+            other => unreachable!("there is no recipe {other}"),
+        };
         let spec = |step| match step {
             Step::Op(op) => (op.name(), op.params().to_string()),
             other => unreachable!("a recipe holds only ops, not {other:?}"),

@@ -90,8 +90,9 @@ impl Window {
     pub fn may_open(&self, count: u64, deeper: bool) -> bool {
         let len = self.entries.len().saturating_add(count as usize);
         let Some(bytes) = self.forecast() else {
-            // Until a sample has shown its size, each worker gets one.
-            return (len - 1).saturating_mul(self.limits.rows) < self.limits.workers.max(1);
+            // Until a sample has shown its size, each worker gets one. One more waits, so that
+            // a pool that could grow sees a reason to.
+            return (len - 1).saturating_mul(self.limits.rows) <= self.limits.workers;
         };
         let depth = self.base_depth() + if deeper { MOST_ADDED } else { self.added_depth };
         let opened = (self.steps().end + count).saturating_mul(self.limits.rows as u64);

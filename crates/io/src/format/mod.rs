@@ -4,3 +4,4 @@ pub mod arrays;
 pub mod idx;
 pub mod image_folder;
 pub mod indices;
+pub mod volumes;

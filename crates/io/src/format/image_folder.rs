@@ -1,8 +1,5 @@
 //! A folder of images, with a subfolder for each class, numbered as torchvision numbers them.
 
-mod index;
-mod listing;
-
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -14,9 +11,8 @@ use feedline_core::{
     Spares, Summary, Value,
 };
 
-use self::index::FileIndex;
-use self::listing::{Lister, Listing, Skipped};
 use crate::file::read_record;
+use crate::listing::{FileIndex, Lister, Listing, Skipped, note, readable};
 use crate::{Format, OpenOptions};
 
 const EXTENSIONS: [&str; 13] =
@@ -30,6 +26,11 @@ pub struct ImageFolder {
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
+}
+
+pub fn is_image(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|own| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
 /// Lists the folder at `root`. No image is read.
@@ -109,11 +110,6 @@ fn chosen_classes(
     Ok(classes)
 }
 
-fn note(what: &str, skipped: &Skipped) -> Option<String> {
-    let first = skipped.first.as_ref()?.display();
-    Some(format!("{what}: {}, the first being {first}", skipped.count))
-}
-
 /// Opening a dataset's top folder instead of its `train` folder is an easy mistake.
 fn splits_taken_for_classes(classes: &[OsString]) -> Option<String> {
     let has = |names: &[&str]| {
@@ -135,12 +131,6 @@ fn no_images(lister: &Lister<'_>, others: &Skipped) -> Error {
             lister.extensions.join(", "),
         ),
     })
-}
-
-/// Bytes that are not UTF-8 are escaped, not replaced, so that different names stay different.
-fn readable(path: &Path) -> String {
-    let chunks = path.as_os_str().as_bytes().utf8_chunks();
-    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 impl ImageFolder {

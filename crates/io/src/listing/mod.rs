@@ -1,21 +1,20 @@
 //! Walking a folder tree in torchvision's order.
 
+mod index;
+
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirEntry, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
 use feedline_core::{Progress, Result};
 
-use super::index::FileIndex;
+pub use self::index::FileIndex;
 use crate::file::open_error;
+use crate::parallel;
 
-/// Listing waits on the file system, so network folders gain from more threads than cores.
-const THREADS: usize = 16;
 /// What operating systems leave in folders, beside names that start with a dot.
 const LITTER: [&str; 5] = ["thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"];
 
@@ -37,11 +36,23 @@ impl Skipped {
     }
 }
 
+/// A sentence on what was passed over, if anything was.
+pub fn note(what: &str, skipped: &Skipped) -> Option<String> {
+    let first = skipped.first.as_ref()?.display();
+    Some(format!("{what}: {}, the first being {first}", skipped.count))
+}
+
+/// Bytes that are not UTF-8 are escaped, not replaced, so that different names stay different.
+pub fn readable(path: &Path) -> String {
+    let chunks = path.as_os_str().as_bytes().utf8_chunks();
+    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+}
+
 /// The files below one folder.
 #[derive(Default)]
 pub struct Listing {
     pub files: FileIndex,
-    /// Files without an image's extension, and things that are not regular files.
+    /// Files with another extension, and things that are not regular files.
     pub other_files: Skipped,
     /// Links to a folder that contains them.
     pub loops: Skipped,
@@ -80,7 +91,7 @@ impl Lister<'_> {
             match target {
                 Some(target) if target.is_dir() => subfolders.push(name),
                 // A broken link stays a sample, so that it is reported rather than lost.
-                _ if self.is_image(&name) && target.as_ref().is_none_or(Metadata::is_file) => {
+                _ if self.is_wanted(&name) && target.as_ref().is_none_or(Metadata::is_file) => {
                     self.progress.count_file();
                     files.push((name, target.map_or(0, |target| target.len())));
                 }
@@ -96,26 +107,7 @@ impl Lister<'_> {
 
     /// The whole tree of each of `folders`, listed in parallel.
     pub fn list_trees(&self, folders: &[OsString]) -> Result<Vec<Listing>> {
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            let claimed = numbers.map_while(|number| Some((number, folders.get(number)?)));
-            claimed.map(|(number, folder)| (number, self.list_tree(folder))).collect::<Vec<_>>()
-        };
-        let mut trees = thread::scope(|scope| {
-            // If the system refuses threads, this one does all the work.
-            let helpers: Vec<_> = (1..THREADS.min(folders.len()))
-                .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
-                .collect();
-            let mut trees = work();
-            for helper in helpers {
-                trees
-                    .extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            }
-            trees
-        });
-        trees.sort_unstable_by_key(|&(number, _)| number);
-        trees.into_iter().map(|(_, tree)| tree).collect()
+        parallel::map(folders, |folder| self.list_tree(folder)).into_iter().collect()
     }
 
     fn list_tree(&self, top: &OsStr) -> Result<Listing> {
@@ -150,7 +142,7 @@ impl Lister<'_> {
         Ok(())
     }
 
-    fn is_image(&self, name: &OsStr) -> bool {
+    fn is_wanted(&self, name: &OsStr) -> bool {
         let extension = Path::new(name).extension().unwrap_or_default();
         self.extensions.iter().any(|known| extension.eq_ignore_ascii_case(known))
     }

@@ -1,0 +1,181 @@
+//! Finding an array in its file: plain, gzipped, or a member of an .npz archive.
+
+use std::fs::{File, Metadata};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{Buffer, Fault};
+use flate2::CrcReader;
+use flate2::read::{DeflateDecoder, MultiGzDecoder};
+use zip::{CompressionMethod, ZipArchive};
+
+use super::header::{Header, stream_fault};
+use super::{nifti, npy};
+use crate::file::read_fault;
+
+/// Deflate can do no better, so a header that claims more is wrong.
+const BEST_RATIO: u64 = 1100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileType {
+    Npy,
+    Npz,
+    Nifti,
+}
+
+impl FileType {
+    /// The type that a file's name says, and the name without that ending.
+    pub fn of(name: &str) -> Option<(Self, &str)> {
+        let endings = [
+            (".npy", Self::Npy),
+            (".npz", Self::Npz),
+            (".nii", Self::Nifti),
+            (".nii.gz", Self::Nifti),
+        ];
+        endings.into_iter().find_map(|(ending, kind)| {
+            let (stem, end) = name.split_at_checked(name.len().checked_sub(ending.len())?)?;
+            end.eq_ignore_ascii_case(ending).then_some((kind, stem))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Packing {
+    Plain,
+    Gzip,
+    Deflate { checksum: u32 },
+}
+
+/// One array of one version of a file.
+#[derive(Debug)]
+pub struct Found {
+    pub path: PathBuf,
+    pub header: Header,
+    /// The file's [`stamp`].
+    pub stamp: u64,
+    packing: Packing,
+    /// Where the array's header, packed or not, starts in the file, and the bytes from there on.
+    start: u64,
+    len: u64,
+}
+
+/// A hash that changes when the file is written or replaced.
+pub fn stamp(file: &Metadata) -> u64 {
+    let times =
+        [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(|time| time as u64);
+    [file.dev(), file.ino(), file.len()].into_iter().chain(times).fold(0, combine)
+}
+
+fn open_archive(file: &File) -> Result<ZipArchive<BufReader<&File>>, Fault> {
+    ZipArchive::new(BufReader::new(file)).map_err(zip_fault)
+}
+
+fn zip_fault(error: zip::result::ZipError) -> Fault {
+    match error {
+        zip::result::ZipError::Io(error) => stream_fault(error),
+        other => Fault::bad_data(format!("it is cut short, or is no .npz archive ({other})")),
+    }
+}
+
+fn arrays_in(archive: &ZipArchive<BufReader<&File>>) -> Vec<String> {
+    archive.file_names().filter_map(|name| Some(name.strip_suffix(".npy")?.to_owned())).collect()
+}
+
+/// The names of the arrays in an .npz file.
+pub fn members(path: &Path) -> Result<Vec<String>, Fault> {
+    Ok(arrays_in(&open_archive(&File::open(path).map_err(read_fault)?)?))
+}
+
+impl Found {
+    /// Reads the header. In an archive it takes `member`, or with `or_only`, the only one.
+    pub fn open(path: PathBuf, member: &str, or_only: bool) -> Result<(Self, File), Fault> {
+        let file = File::open(&path).map_err(read_fault)?;
+        let metadata = file.metadata().map_err(read_fault)?;
+        let kind = FileType::of(&path.to_string_lossy()).map(|(kind, _)| kind);
+        let (packing, start, len) = if kind == Some(FileType::Npz) {
+            let (packing, start, len) = find_member(&file, member, or_only)?;
+            (packing, start, len.min(metadata.len().saturating_sub(start)))
+        } else {
+            let mut magic = [0; 2];
+            file.read_exact_at(&mut magic, 0).map_err(stream_fault)?;
+            (if magic == [0x1f, 0x8b] { Packing::Gzip } else { Packing::Plain }, 0, metadata.len())
+        };
+        let read_header =
+            if kind == Some(FileType::Nifti) { nifti::read_header } else { npy::read_header };
+        let header = read_header(&mut unpacked(&file, packing, start, len)?)?;
+        let most =
+            if matches!(packing, Packing::Plain) { len } else { len.saturating_mul(BEST_RATIO) };
+        if header.end() > most {
+            return Err(header.too_short(&format!("it has {len}")));
+        }
+        Ok((Self { path, header, stamp: stamp(&metadata), packing, start, len }, file))
+    }
+
+    /// Where the elements start in the file, if they lie there as they are.
+    pub fn plain_offset(&self) -> Option<usize> {
+        matches!(self.packing, Packing::Plain).then_some((self.start + self.header.offset) as usize)
+    }
+
+    /// Names this version of this array.
+    pub fn version(&self) -> u64 {
+        let path = hash_bytes(self.path.as_os_str().as_encoded_bytes());
+        combine(combine(self.stamp, self.start), path)
+    }
+
+    /// All elements as they are stored. The stream is read to its end, where its checksum is.
+    pub fn unpack(&self) -> Result<Buffer, Fault> {
+        let file = File::open(&self.path).map_err(read_fault)?;
+        let mut stream = CrcReader::new(unpacked(&file, self.packing, self.start, self.len)?);
+        let mut elements = Buffer::zeroed(self.header.data_bytes())?;
+        io::copy(&mut (&mut stream).take(self.header.offset), &mut io::sink())
+            .and_then(|_| stream.read_exact(&mut elements))
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => self.header.too_short("it unpacks to fewer"),
+                _ => stream_fault(error),
+            })?;
+        io::copy(&mut stream, &mut io::sink()).map_err(stream_fault)?;
+        match self.packing {
+            Packing::Deflate { checksum } if checksum != stream.crc().sum() => {
+                Err(Fault::bad_data("it is damaged: its checksum is wrong"))
+            }
+            _ => Ok(elements),
+        }
+    }
+}
+
+fn find_member(file: &File, wanted: &str, or_only: bool) -> Result<(Packing, u64, u64), Fault> {
+    let mut archive = open_archive(file)?;
+    let names = arrays_in(&archive);
+    let name = match &names[..] {
+        [only] if or_only => only,
+        _ => wanted,
+    };
+    let number = archive.index_for_name(&format!("{name}.npy"));
+    let number = number
+        .ok_or_else(|| Fault::bad_data(format!("it has no array {wanted:?}, only {names:?}")))?;
+    let member = archive.by_index_raw(number).map_err(zip_fault)?;
+    let packing = match member.compression() {
+        CompressionMethod::STORE if !member.encrypted() => Packing::Plain,
+        CompressionMethod::DEFLATE if !member.encrypted() => {
+            Packing::Deflate { checksum: member.crc32() }
+        }
+        _ => return Err(Fault::bad_data("it is packed in a way that NumPy's savez never uses")),
+    };
+    Ok((packing, member.data_start().unwrap_or(0), member.compressed_size()))
+}
+
+fn unpacked(
+    mut file: &File,
+    packing: Packing,
+    start: u64,
+    len: u64,
+) -> Result<Box<dyn Read + '_>, Fault> {
+    file.seek(SeekFrom::Start(start)).map_err(read_fault)?;
+    Ok(match packing {
+        Packing::Plain => Box::new(file.take(len)),
+        Packing::Gzip => Box::new(MultiGzDecoder::new(file)),
+        Packing::Deflate { .. } => Box::new(DeflateDecoder::new(file.take(len))),
+    })
+}

@@ -1,0 +1,66 @@
+//! What a file's header says of its array, in any of the formats.
+
+use std::io::{self, ErrorKind};
+
+use feedline_core::{DType, Fault, Shape, byte_len};
+
+use crate::file::read_fault;
+
+#[derive(Clone, Debug)]
+pub struct Header {
+    /// The element type in the file.
+    pub stored: DType,
+    /// Whether its byte order is not this machine's.
+    pub swapped: bool,
+    pub shape: Shape,
+    /// Whether the first axis varies fastest, and not the last.
+    pub fortran_order: bool,
+    /// Where the elements start, from the start of the header.
+    pub offset: u64,
+    /// The slope and the intercept that turn stored numbers into values.
+    pub scaling: Option<(f64, f64)>,
+    /// A NIfTI file's voxel size.
+    pub spacing: Option<[f64; 3]>,
+}
+
+impl Header {
+    /// The type of the values.
+    pub fn dtype(&self) -> DType {
+        match self.scaling {
+            Some(_) if self.stored != DType::F64 => DType::F32,
+            _ => self.stored,
+        }
+    }
+
+    pub fn data_bytes(&self) -> usize {
+        byte_len(self.stored, &self.shape)
+    }
+
+    /// The bytes of the header and the elements.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.data_bytes() as u64)
+    }
+
+    /// The three axes in space. NIfTI has them first, and arrays for training have them last.
+    pub fn grid(&self) -> Option<&[usize; 3]> {
+        if self.spacing.is_some() { self.shape.first_chunk() } else { self.shape.last_chunk() }
+    }
+
+    pub fn too_short(&self, found: &str) -> Fault {
+        let (dtype, shape, needed) = (self.stored, &self.shape[..], self.end());
+        Fault::bad_data(format!(
+            "it is shorter than its header says: {dtype}{shape:?} needs {needed} bytes, and {found}"
+        ))
+    }
+}
+
+/// The fault for an error while reading or unpacking a file.
+pub fn stream_fault(error: io::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::UnexpectedEof => Fault::bad_data("it is cut short"),
+        ErrorKind::InvalidData | ErrorKind::InvalidInput => {
+            Fault::bad_data(format!("it is damaged: {error}"))
+        }
+        _ => read_fault(error),
+    }
+}

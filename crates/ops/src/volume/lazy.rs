@@ -1,0 +1,255 @@
+//! A volume with changes that are noted and not yet carried out.
+
+use std::ops::Range;
+
+use feedline_core::{
+    Array, ArrayView, Buffer, Context, DType, Fault, Fetched, Name, Shape, StoredArray, Value,
+    byte_len,
+};
+
+use super::pointwise::{Change, Changes};
+
+/// The depth, height and width of a volume.
+pub type Grid = [usize; 3];
+
+pub struct Volume {
+    /// Its position in the sample.
+    pub field: usize,
+    pub name: Name,
+    /// Whether any axes beyond three come last, so that the last three are not its grid.
+    pub channels_last: bool,
+    /// The file's array, unless the voxels are in memory.
+    stored: Option<Box<dyn StoredArray>>,
+    /// The voxels that `window` refers to. A stored array's are fetched last.
+    voxels: Option<Fetched>,
+    /// The axes before the grid. With fewer than three axes in all, the grid starts with ones.
+    channels: Shape,
+    grid_axes: usize,
+    window: [Range<usize>; 3],
+    flipped: [bool; 3],
+    changes: Changes,
+}
+
+/// The last three of `values`, with `missing` before them if there are fewer.
+fn last_three(values: &[usize], missing: usize) -> Grid {
+    std::array::from_fn(|axis| {
+        (values.len() + axis).checked_sub(3).map_or(missing, |at| values[at])
+    })
+}
+
+impl Volume {
+    pub fn new(field: usize, name: Name, value: Value, channels_last: bool) -> Result<Self, Fault> {
+        let (dtype, shape, stored, array) = match value {
+            Value::Stored(stored) => {
+                (stored.dtype(), Shape::from(stored.shape()), Some(stored), None)
+            }
+            Value::Array(array) => (array.dtype(), array.shape().into(), None, Some(array)),
+            _ => return Err(Fault::fatal(format!("{name:?} is no array"))),
+        };
+        let grid_axes = shape.len().min(3);
+        Ok(Self {
+            field,
+            name,
+            channels_last,
+            stored,
+            voxels: array.map(|array| Fetched { array, origin: Shape::new() }),
+            channels: shape[..shape.len() - grid_axes].into(),
+            grid_axes,
+            window: last_three(&shape, 1).map(|len| 0..len),
+            flipped: [false; 3],
+            changes: Changes::new(dtype),
+        })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.changes.dtype()
+    }
+
+    pub fn shape(&self) -> Shape {
+        let grid = self.window.iter().map(Range::len).skip(3 - self.grid_axes);
+        self.channels.iter().copied().chain(grid).collect()
+    }
+
+    /// The grid, if the last three axes are one.
+    pub fn grid(&self) -> Result<Grid, Fault> {
+        let (name, shape) = (&self.name, self.shape());
+        if self.channels_last && !self.channels.is_empty() {
+            return Err(Fault::fatal(format!(
+                "{name:?} is {:?}, with its channels last; put ChannelsFirst() before this op",
+                &shape[..]
+            )));
+        }
+        let grid = shape.last_chunk().copied().filter(|_| !shape.contains(&0));
+        grid.ok_or_else(|| {
+            Fault::bad_data(format!("{name:?} is {:?}, which is no volume", &shape[..]))
+        })
+    }
+
+    /// The shape with another grid.
+    pub fn shape_with(&self, grid: Grid) -> Shape {
+        self.channels.iter().copied().chain(grid).collect()
+    }
+
+    pub fn add_channel_axis(&mut self) {
+        self.channels.insert(0, 1);
+    }
+
+    pub fn change(&mut self, change: Change) {
+        self.changes.push(change);
+    }
+
+    /// Keeps `size` voxels from `start` on, which must lie inside the grid.
+    pub fn crop(&mut self, start: Grid, size: Grid, cx: &mut Context) -> Result<(), Fault> {
+        self.prepare_to_move(cx)?;
+        for (axis, window) in self.window.iter_mut().enumerate() {
+            let first = match self.flipped[axis] {
+                true => window.end - start[axis] - size[axis],
+                false => window.start + start[axis],
+            };
+            *window = first..first + size[axis];
+        }
+        Ok(())
+    }
+
+    pub fn flip(&mut self, axis: usize, cx: &mut Context) -> Result<(), Fault> {
+        self.prepare_to_move(cx)?;
+        self.flipped[axis] ^= true;
+        Ok(())
+    }
+
+    /// Noise depends on where a voxel is, so it must be added before the voxel moves.
+    fn prepare_to_move(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        if self.changes.depend_on_place() { self.settle(cx) } else { Ok(()) }
+    }
+
+    /// What names the file's voxels, if this is still exactly those.
+    pub fn version(&self) -> Option<u64> {
+        self.stored.as_ref().filter(|_| self.is_unchanged()).map(|stored| stored.version())
+    }
+
+    fn is_unchanged(&self) -> bool {
+        let shape = match (&self.stored, &self.voxels) {
+            (Some(stored), _) => stored.shape(),
+            (None, voxels) => voxels.as_ref().map_or(&[][..], |voxels| voxels.array.shape()),
+        };
+        self.changes.is_empty()
+            && self.flipped == [false; 3]
+            && self.window == last_three(shape, 1).map(|len| 0..len)
+    }
+
+    /// Carries out all that was noted, and lets `read` see every voxel.
+    pub fn read_all<T>(
+        &mut self,
+        cx: &mut Context,
+        read: impl FnOnce(ArrayView<'_>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        if !self.is_unchanged() {
+            self.settle(cx)?;
+        }
+        self.fetch(cx)?;
+        let result = read(ArrayView { shape: &self.shape(), ..self.fetched().array.view() });
+        self.verify().and(result)
+    }
+
+    /// Makes `array` the voxels, and forgets all that was noted.
+    pub fn replace(&mut self, array: Array) -> Result<(), Fault> {
+        *self = Self::new(self.field, self.name.clone(), Value::Array(array), self.channels_last)?;
+        Ok(())
+    }
+
+    fn settle(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        let (dtype, shape) = (self.dtype(), self.shape());
+        let mut buffer = Buffer::zeroed(byte_len(dtype, &shape))?;
+        self.fetch(cx)?;
+        self.write(&mut buffer, cx)?;
+        self.replace(Array::from_buffer(dtype, &shape, buffer))
+    }
+
+    /// Reads the window from the file. Windows only shrink, so once is enough.
+    pub fn fetch(&mut self, cx: &mut Context) -> Result<(), Fault> {
+        let (Some(stored), None) = (&self.stored, &self.voxels) else { return Ok(()) };
+        let channels =
+            stored.shape()[..stored.shape().len() - self.grid_axes].iter().map(|&len| 0..len);
+        let region: Vec<_> =
+            channels.chain(self.window[3 - self.grid_axes..].iter().cloned()).collect();
+        let is_whole = region.iter().map(Range::len).eq(stored.shape().iter().copied());
+        cx.count(if is_whole { "volumes_read_whole" } else { "volumes_read_in_part" });
+        self.voxels = Some(stored.fetch(&region)?);
+        Ok(())
+    }
+
+    fn fetched(&self) -> &Fetched {
+        self.voxels.as_ref().expect("the voxels are fetched first")
+    }
+
+    fn verify(&self) -> Result<(), Fault> {
+        self.stored.as_ref().map_or(Ok(()), |stored| stored.verify())
+    }
+
+    /// Writes the volume as it should be, a plane at a time so that each stays in the cache.
+    pub fn write(&self, output: &mut [u8], cx: &mut Context) -> Result<(), Fault> {
+        if output.is_empty() {
+            return Ok(());
+        }
+        let Fetched { array, origin } = self.fetched();
+        let ([all_depth, all_height, all_width], origin) =
+            (last_three(array.shape(), 1), last_three(origin, 0));
+        let [planes, rows, columns]: [Range<usize>; 3] = std::array::from_fn(|axis| {
+            self.window[axis].start - origin[axis]..self.window[axis].end - origin[axis]
+        });
+        let (size, plane_len) = (array.dtype().size(), rows.len() * columns.len());
+        let mut scratch = self.changes.scratch(plane_len, &mut cx.spares)?;
+        for (number, output) in output.chunks_exact_mut(plane_len * self.dtype().size()).enumerate()
+        {
+            let (channel, depth) = (number / planes.len(), number % planes.len());
+            let depth = if self.flipped[0] { planes.end - 1 - depth } else { planes.start + depth };
+            let first = ((channel * all_depth + depth) * all_height + rows.start) * all_width
+                + columns.start;
+            let plane = Plane {
+                input: &array.bytes()[first * size..],
+                stride: all_width,
+                width: columns.len(),
+                flipped: [self.flipped[1], self.flipped[2]],
+            };
+            self.changes.apply(number, &mut scratch, output, |output| plane.copy(size, output))?;
+        }
+        scratch.into_iter().flatten().for_each(|buffer| cx.spares.give(buffer));
+        self.verify()
+    }
+}
+
+/// The rows of a window within one plane.
+struct Plane<'a> {
+    input: &'a [u8],
+    stride: usize,
+    width: usize,
+    flipped: [bool; 2],
+}
+
+impl Plane<'_> {
+    fn copy(&self, element_size: usize, output: &mut [u8]) {
+        match element_size {
+            1 => self.copy_as::<u8>(output),
+            2 => self.copy_as::<u16>(output),
+            4 => self.copy_as::<u32>(output),
+            _ => self.copy_as::<u64>(output),
+        }
+    }
+
+    /// The input is read forwards whatever the flips, which suits the CPU's prefetcher.
+    fn copy_as<T: bytemuck::Pod>(&self, output: &mut [u8]) {
+        let (input, output): (&[T], &mut [T]) =
+            (bytemuck::cast_slice(self.input), bytemuck::cast_slice_mut(output));
+        let height = output.len() / self.width;
+        for row in 0..height {
+            let from = &input[row * self.stride..][..self.width];
+            let to_row = if self.flipped[0] { height - 1 - row } else { row };
+            let to = &mut output[to_row * self.width..][..self.width];
+            if self.flipped[1] {
+                to.iter_mut().zip(from.iter().rev()).for_each(|(to, from)| *to = *from);
+            } else {
+                to.copy_from_slice(from);
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Gaussian noise that vectorises, and is the same on every CPU.
+//!
+//! Each pair of voxels hashes its own place into two uniform numbers, which Box and Muller's
+//! transform makes normal. The logarithm and the sine are series in plain float32 arithmetic.
+
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, PI};
+
+use feedline_core::seed::scramble;
+
+/// Adds noise with the deviation `std`, which `seed` decides, to `values`.
+pub fn add(values: &mut [f32], std: f32, seed: u64) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2.
+        return unsafe { add_with_avx2(values, std, seed) };
+    }
+    add_portably(values, std, seed);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn add_with_avx2(values: &mut [f32], std: f32, seed: u64) {
+    add_portably(values, std, seed);
+}
+
+#[inline(always)]
+fn add_portably(values: &mut [f32], std: f32, seed: u64) {
+    let keys = [seed as u32, (seed >> 32) as u32, scramble(seed) as u32];
+    let (first, second) = values.split_at_mut(values.len() / 2);
+    for (place, (a, b)) in first.iter_mut().zip(second.iter_mut()).enumerate() {
+        let (x, y) = normal_pair(place as u32, keys);
+        (*a, *b) = (*a + std * x, *b + std * y);
+    }
+    if let Some(odd_one) = second.get_mut(first.len()) {
+        *odd_one += std * normal_pair(first.len() as u32, keys).0;
+    }
+}
+
+/// MurmurHash3's finaliser.
+#[inline(always)]
+fn mix(x: u32) -> u32 {
+    let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
+    let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
+    x ^ (x >> 16)
+}
+
+#[inline(always)]
+fn normal_pair(place: u32, keys: [u32; 3]) -> (f32, f32) {
+    let common = mix(place.wrapping_add(keys[0]));
+    let (for_radius, for_angle) = (mix(common ^ keys[1]), mix(common.wrapping_add(keys[2])));
+    // Never 0, so the largest radius is 6.6.
+    let uniform = ((for_radius >> 1) | 1) as i32 as f32 / (1u64 << 31) as f32;
+    let radius = (-2.0 * logarithm(uniform)).sqrt();
+    // Half a turn, and the lowest bit chooses the half.
+    let angle = for_angle as i32 as f32 * (PI / (1u64 << 32) as f32);
+    let square = angle * angle;
+    let series = |divisors: [f32; 5]| {
+        divisors.iter().rev().fold(1.0, |rest, divisor| 1.0 - square * (1.0 / divisor) * rest)
+    };
+    let sine = angle * series([6.0, 20.0, 42.0, 72.0, 110.0]);
+    let cosine = series([2.0, 12.0, 30.0, 56.0, 90.0]);
+    (radius * sine, radius * f32::from_bits(cosine.to_bits() ^ (for_angle << 31)))
+}
+
+/// The natural logarithm of a positive, normal number.
+#[inline(always)]
+fn logarithm(x: f32) -> f32 {
+    let exponent = (x.to_bits() as i32).wrapping_sub(FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let near_one = f32::from_bits((x.to_bits() as i32).wrapping_sub(exponent << 23) as u32);
+    let ratio = (near_one - 1.0) / (near_one + 1.0);
+    let square = ratio * ratio;
+    let series = 2.0 + square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0)));
+    exponent as f32 * LN_2 + ratio * series
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_instruction_set_gives_the_same_bits() {
+        for len in [0, 1, 2, 31, 1001] {
+            let (mut chosen, mut portable) = (vec![1.0; len], vec![1.0; len]);
+            add(&mut chosen, 0.5, 9);
+            add_portably(&mut portable, 0.5, 9);
+            assert_eq!(chosen, portable);
+            assert!(chosen.iter().all(|&value| value != 1.0 && value.is_finite()));
+        }
+    }
+
+    #[test]
+    fn the_logarithm_is_near_libms() {
+        for x in (0..=3100).map(|step| 0.5f32.powf(step as f32 / 100.0)) {
+            assert!((logarithm(x) - libm::logf(x)).abs() <= 1e-6 * libm::logf(x).abs(), "{x}");
+        }
+    }
+}

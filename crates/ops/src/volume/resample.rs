@@ -1,0 +1,185 @@
+//! Resampling volumes to a voxel size. Coordinates are reckoned in float32, as torch does.
+
+use bytemuck::cast_slice_mut;
+use feedline_core::{
+    Array, ArrayView, Binding, Buffer, DType, Fault, Field, Kind, Place, Result, Schema, Value,
+    byte_len,
+};
+
+use super::chain::{Action, Chain, Turn};
+use super::fields::{VOXEL_LIMIT, change_grids, common_grid, find_volumes, voxels};
+use super::lazy::{Grid, Volume};
+use super::shape::take_voxels;
+use crate::OneOrMany;
+use crate::cast::convert;
+use crate::define::{Behaviour, define_op, ensure};
+
+define_op! {
+    /// Resamples every volume to a voxel size, from the one in the sample's `spacing` field.
+    ///
+    /// Each side becomes its length times its spacing over the new spacing, rounded down. Labels take
+    /// the nearest voxel and keep their type. Other volumes are interpolated trilinearly with aligned
+    /// corners, into float32. Both are as in torch's `interpolate`. `spacing` becomes the new one.
+    ResampleVolume(
+        /// The new voxel size: one number, or one for each axis.
+        spacing: OneOrMany<f64>,
+    ) {
+        /// The volume or volumes that hold classes, if the sample has them.
+        label: OneOrMany<String> = "label".into(),
+        /// The field or fields to change. By default every volume.
+        field: Option<OneOrMany<String>> = None,
+    }
+}
+
+impl Behaviour for ResampleVolume {
+    fn check(&self) -> Result<()> {
+        let spacing = self.spacing.as_slice();
+        ensure(
+            matches!(spacing.len(), 1 | 3)
+                && spacing.iter().all(|size| *size > 0.0 && size.is_finite()),
+            || format!("spacing must be 1 or 3 numbers above 0, not {spacing:?}"),
+        )
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let fields = find_volumes(schema, self.field.as_ref())?;
+        let spacing_field = schema.require("spacing").ok().filter(|&at| {
+            let field = &schema.fields[at];
+            field.kind == Kind::Unknown || field.shape.as_deref() == Some(&[Some(3)])
+        });
+        ensure(spacing_field.is_some(), || {
+            format!(
+                "it needs the voxel size in a field \"spacing\", an array of three numbers, which \
+                 NIfTI files give; the fields are {schema}"
+            )
+        })?;
+        change_grids(schema, &fields, |_, _| None)?;
+        let is_label = |&field: &usize| {
+            self.label.as_slice().iter().any(|name| **name == *schema.fields[field].name)
+        };
+        let (labels, spacing_field): (Vec<bool>, _) =
+            (fields.iter().map(is_label).collect(), spacing_field.unwrap_or(0));
+        for (&field, _) in fields.iter().zip(&labels).filter(|(_, is_label)| !**is_label) {
+            schema.fields[field].dtype = Some(DType::F32);
+        }
+        schema.fields[spacing_field] = Field::array("spacing", DType::F64, &[3]);
+        let action = Resample { target: self.spacing.cycled(), spacing_field, labels };
+        Ok(Chain::bind(self, place, schema, &fields, action))
+    }
+}
+
+struct Resample {
+    target: [f64; 3],
+    spacing_field: usize,
+    /// For each volume, whether it holds classes.
+    labels: Vec<bool>,
+}
+
+impl Action for Resample {
+    fn apply(&self, volumes: &mut [Volume], turn: Turn<'_>) -> Result<(), Fault> {
+        let (grid, mut spacing) = (common_grid(volumes)?, [0.0f64; 3]);
+        match turn.fields.take(self.spacing_field)? {
+            Value::Array(own) => {
+                convert(own.dtype(), own.bytes(), DType::F64, cast_slice_mut(&mut spacing))?
+            }
+            Value::Stored(own) => {
+                convert(own.dtype(), own.load()?.bytes(), DType::F64, cast_slice_mut(&mut spacing))?
+            }
+            _ => return Err(Fault::fatal("\"spacing\" is no array")),
+        }
+        let new: Grid = std::array::from_fn(|axis| {
+            ((spacing[axis] / self.target[axis] * grid[axis] as f64) as usize).max(1)
+        });
+        if !spacing.iter().all(|&size| size > 0.0) || voxels(&new) > VOXEL_LIMIT {
+            return Err(Fault::bad_data(format!("its spacing of {spacing:?} cannot be right")));
+        }
+        turn.fields
+            .put(self.spacing_field, Value::Array(Array::from_vec(self.target.into(), &[3])?));
+        for (volume, &is_label) in volumes.iter_mut().zip(&self.labels) {
+            let shape = volume.shape_with(new);
+            let array = volume.read_all(turn.cx, |input| match is_label {
+                true => {
+                    take_voxels(input, &std::array::from_fn(|axis| nearest(grid[axis], new[axis])))
+                }
+                false => trilinear(input, grid, new, &shape),
+            })?;
+            volume.replace(array)?;
+        }
+        Ok(())
+    }
+
+    fn reads_all(&self) -> bool {
+        true
+    }
+}
+
+fn nearest(old: usize, new: usize) -> Vec<usize> {
+    let scale = old as f32 / new as f32;
+    (0..new).map(|at| ((at as f32 * scale) as usize).min(old - 1)).collect()
+}
+
+/// The two old places that a new one lies between, and the weight of the second.
+#[derive(Clone, Copy)]
+struct Between(usize, usize, f32);
+
+impl Between {
+    fn all(old: usize, new: usize) -> Vec<Self> {
+        let scale = if new > 1 { (old - 1) as f32 / (new - 1) as f32 } else { 0.0 };
+        let between = |at: usize| {
+            let place = scale * at as f32;
+            let first = (place as usize).min(old - 1);
+            Self(first, (first + 1).min(old - 1), (place - first as f32).min(1.0))
+        };
+        (0..new).map(between).collect()
+    }
+
+    #[inline]
+    fn blend(self, first: f32, second: f32) -> f32 {
+        (1.0 - self.2) * first + self.2 * second
+    }
+
+    fn blend_all(self, first: &[f32], second: &[f32], output: &mut [f32]) {
+        let pairs = first.iter().zip(second);
+        output
+            .iter_mut()
+            .zip(pairs)
+            .for_each(|(to, (&first, &second))| *to = self.blend(first, second));
+    }
+}
+
+/// Resamples only the planes that are needed, each once, and blends neighbours.
+fn trilinear(input: ArrayView<'_>, old: Grid, new: Grid, shape: &[usize]) -> Result<Array, Fault> {
+    let [planes, rows, columns] = std::array::from_fn(|axis| Between::all(old[axis], new[axis]));
+    let (mut floats, mut line) = (vec![0.0f32; old[1] * old[2]], vec![0.0f32; old[2]]);
+    let plane_bytes = floats.len() * input.dtype.size();
+    let mut resample = |plane: usize, output: &mut [f32]| {
+        let bytes = &input.bytes[plane * plane_bytes..][..plane_bytes];
+        convert(input.dtype, bytes, DType::F32, cast_slice_mut(&mut floats))?;
+        for (row, output) in rows.iter().zip(output.chunks_exact_mut(new[2])) {
+            row.blend_all(&floats[row.0 * old[2]..], &floats[row.1 * old[2]..], &mut line);
+            output
+                .iter_mut()
+                .zip(&columns)
+                .for_each(|(to, at)| *to = at.blend(line[at.0], line[at.1]));
+        }
+        Ok::<(), Fault>(())
+    };
+    let mut buffer = Buffer::zeroed(byte_len(DType::F32, shape))?;
+    let mut held = [0, 1].map(|_| (usize::MAX, vec![0.0f32; new[1] * new[2]]));
+    for (number, output) in
+        cast_slice_mut(&mut buffer).chunks_exact_mut(new[1] * new[2]).enumerate()
+    {
+        let (at, channel_start) = (planes[number % new[0]], number / new[0] * old[0]);
+        let wanted = [channel_start + at.0, channel_start + at.1];
+        if held[1].0 == wanted[0] {
+            held.swap(0, 1);
+        }
+        for ((plane, values), wanted) in held.iter_mut().zip(wanted) {
+            if std::mem::replace(plane, wanted) != wanted {
+                resample(wanted, values)?;
+            }
+        }
+        at.blend_all(&held[0].1, &held[1].1, output);
+    }
+    Ok(Array::from_buffer(DType::F32, shape, buffer))
+}

@@ -1,0 +1,151 @@
+//! Padding a volume, and putting its channels first.
+
+use feedline_core::{Array, ArrayView, Binding, Buffer, Fault, Place, Result, Schema, byte_len};
+
+use super::chain::{Action, Chain, Turn};
+use super::fields::{change_grids, check_size, common_grid, find_volumes, grid_of, voxels};
+use super::lazy::{Grid, Volume};
+use crate::OneOrMany;
+use crate::define::{Behaviour, define_op};
+
+define_op! {
+    /// Pads every volume to at least a size, by repeating its edge. An odd voxel goes at the end.
+    PadVolume(
+        /// The least side, or the least (depth, height, width).
+        size: OneOrMany<u32>,
+    ) {
+        /// The field or fields to change. By default every volume.
+        field: Option<OneOrMany<String>> = None,
+    }
+}
+
+impl Behaviour for PadVolume {
+    fn check(&self) -> Result<()> {
+        check_size(&self.size)
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let (fields, least) = (find_volumes(schema, self.field.as_ref())?, grid_of(&self.size));
+        change_grids(schema, &fields, |side, axis| Some(side?.max(least[axis])))?;
+        Ok(Chain::bind(self, place, schema, &fields, Pad(least)))
+    }
+}
+
+struct Pad(Grid);
+
+impl Action for Pad {
+    fn apply(&self, volumes: &mut [Volume], turn: Turn<'_>) -> Result<(), Fault> {
+        let grid = common_grid(volumes)?;
+        let padded: Grid = std::array::from_fn(|axis| grid[axis].max(self.0[axis]));
+        let sources = std::array::from_fn(|axis| {
+            let before = (padded[axis] - grid[axis]) / 2;
+            (0..padded[axis]).map(|at| at.saturating_sub(before).min(grid[axis] - 1)).collect()
+        });
+        volumes.iter_mut().filter(|_| padded != grid).try_for_each(|volume| {
+            let array = volume.read_all(turn.cx, |input| take_voxels(input, &sources))?;
+            volume.replace(array)
+        })
+    }
+}
+
+/// The volume whose voxel at each place is the input's at `sources` of that place, axis by axis.
+pub fn take_voxels(input: ArrayView<'_>, sources: &[Vec<usize>; 3]) -> Result<Array, Fault> {
+    fn take<const N: usize>(
+        input: &[u8],
+        grid: &[usize],
+        sources: &[Vec<usize>; 3],
+        output: &mut [u8],
+    ) {
+        let [planes, rows, columns] = sources;
+        let mut output = output.as_chunks_mut::<N>().0.chunks_exact_mut(columns.len());
+        for channel in input.as_chunks::<N>().0.chunks_exact(voxels(grid)) {
+            let starts =
+                planes.iter().flat_map(|z| rows.iter().map(move |y| (z * grid[1] + y) * grid[2]));
+            for (start, to) in starts.zip(&mut output) {
+                let from = &channel[start..][..grid[2]];
+                to.iter_mut().zip(columns).for_each(|(to, &column)| *to = from[column]);
+            }
+        }
+    }
+    let (channels, grid) = input.shape.split_at(input.shape.len() - 3);
+    let shape = [channels, &sources.each_ref().map(Vec::len)].concat();
+    let mut output = Buffer::zeroed(byte_len(input.dtype, &shape))?;
+    let take = match input.dtype.size() {
+        1 => take::<1>,
+        2 => take::<2>,
+        4 => take::<4>,
+        _ => take::<8>,
+    };
+    take(input.bytes, grid, sources, &mut output);
+    Ok(Array::from_buffer(input.dtype, &shape, output))
+}
+
+define_op! {
+    /// Makes every volume channels × depth × height × width.
+    ///
+    /// A volume with three axes gets a channel axis of 1. The further axes of a NIfTI file, which
+    /// come last, become its channels. Any other volume has its channels first already.
+    ChannelsFirst() {
+        /// The field or fields to change. By default every volume.
+        field: Option<OneOrMany<String>> = None,
+    }
+}
+
+impl Behaviour for ChannelsFirst {
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let fields = find_volumes(schema, self.field.as_ref())?;
+        let binding = Chain::bind(self, place, schema, &fields, MoveChannels);
+        for &field in &fields {
+            let field = &mut schema.fields[field];
+            let channels_last = std::mem::take(&mut field.channels_last);
+            if let Some(shape) =
+                field.shape.as_mut().filter(|shape| channels_last || shape.len() == 3)
+            {
+                let channels = shape.drain(3..).product();
+                shape.insert(0, channels);
+            }
+        }
+        Ok(binding)
+    }
+}
+
+struct MoveChannels;
+
+impl Action for MoveChannels {
+    fn apply(&self, volumes: &mut [Volume], turn: Turn<'_>) -> Result<(), Fault> {
+        for volume in volumes {
+            let rank = volume.shape().len();
+            if std::mem::take(&mut volume.channels_last) && rank > 3 {
+                let array = volume.read_all(turn.cx, move_channels)?;
+                volume.replace(array)?;
+            } else if rank <= 3 {
+                volume.grid()?;
+                volume.add_channel_axis();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn move_channels(input: ArrayView<'_>) -> Result<Array, Fault> {
+    fn spread<const N: usize>(input: &[u8], channels: usize, output: &mut [u8]) {
+        let (input, output) = (input.as_chunks::<N>().0, output.as_chunks_mut::<N>().0);
+        let len = input.len() / channels.max(1);
+        for (at, voxel) in input.chunks_exact(channels.max(1)).enumerate() {
+            voxel
+                .iter()
+                .enumerate()
+                .for_each(|(channel, value)| output[channel * len + at] = *value);
+        }
+    }
+    let (grid, further) = input.shape.split_at(3);
+    let mut output = Buffer::zeroed(input.bytes.len())?;
+    let spread = match input.dtype.size() {
+        1 => spread::<1>,
+        2 => spread::<2>,
+        4 => spread::<4>,
+        _ => spread::<8>,
+    };
+    spread(input.bytes, voxels(further), &mut output);
+    Ok(Array::from_buffer(input.dtype, &[&[voxels(further)], grid].concat(), output))
+}

@@ -1,0 +1,134 @@
+"""Samples that hang, and the pool that sizes itself."""
+
+import logging
+import os
+import threading
+import time
+
+import pytest
+
+import feedline as fl
+from support import Items, encode, numbers, photograph, run, script, valid_numbers, wait_until
+
+
+@pytest.fixture
+def go():
+    """Lets stuck samples return."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def stuck_on(numbers, go):
+    def fetch_remote(sample):
+        return (sample["n"] not in numbers or go.wait()) and sample
+
+    return fetch_remote
+
+
+@pytest.mark.parametrize("waiting", [list, lambda loader: [loader.batch_at(0)]])
+def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
+    loader, running = fl.Loader(numbers(8).map(dict, stuck_on({5}, go)), 8, workers=2), []
+
+    def on_report(record):
+        running.extend(loader.stats()["slow"]["running_stragglers"])
+        go.set()
+        return True
+
+    logging.getLogger("feedline").addFilter(on_report)
+    try:
+        assert valid_numbers(waiting(loader)) == list(range(8))
+    finally:
+        logging.getLogger("feedline").removeFilter(on_report)
+    assert 'fetch_remote is still running on row 5 of the arrays (sample 5, key "5")' in caplog.text
+    assert waiting is not list or (running[0]["key"], running[0]["op"]) == ("5", "fetch_remote")
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_time_out_raises_and_the_pass_can_go_on(go, in_order):
+    data = numbers(12).map(stuck_on({5}, go))
+    loader, seen = fl.Loader(data, 2, timeout=1, workers=1, in_order=in_order), []
+    batches = iter(loader)
+    with pytest.raises(fl.SampleError, match="still running after timeout=1 s") as caught:
+        seen.extend(batches)
+    assert (caught.value.key, caught.value.op) == ("5", "fetch_remote")
+    go.set()
+    assert sorted(valid_numbers([*seen, *batches])) == list(range(12))
+    wait_until(lambda: loader.stats()["slow"]["stuck_threads"] == 0)
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_time_out_is_replaced_and_its_late_result_is_not_used(go, caplog, in_order):
+    data = numbers(20).map(stuck_on({3, 4, 17}, go))
+    options = {"timeout": 1, "on_error": "replace", "prefetch_next_epoch": False}
+    loader = fl.Loader(data, 4, workers=2, in_order=in_order, **options)
+    batches = list(loader)
+    assert loader.stats()["errors"] == 3 <= loader.stats()["slow"]["stuck_threads"]
+    assert caplog.text.count("replaced: fetch_remote failed") == 3
+    go.set()
+    wait_until(lambda: loader.stats()["slow"]["stuck_threads"] == 0)
+    assert sorted(valid_numbers(batches)) == [n for n in range(20) if n not in (3, 4, 17)]
+    assert all((batch["n"] == batch.indices).all() for batch in batches)
+    assert sorted(valid_numbers(loader)) == list(range(20))
+
+
+def test_a_read_that_hangs_times_out(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.jpg").write_bytes(encode(photograph(16, 16)))
+    data = fl.open(tmp_path).map(fl.ops.DecodeImage())
+    (tmp_path / "b.jpg").unlink()
+    os.mkfifo(tmp_path / "b.jpg")
+    with pytest.raises(fl.SampleError, match=r"read failed on .*b\.jpg.*timeout"):
+        list(fl.Loader(data, 3, timeout=1))
+    os.close(os.open(tmp_path / "b.jpg", os.O_WRONLY))
+
+
+@pytest.mark.parametrize("hang", ["threading.Event().wait()", "spin()"])
+def test_the_process_exits_with_a_sample_still_stuck(hang):
+    source = f"""
+        def spin():
+            while True: pass
+        data = fl.from_arrays({{"n": [0, 1, 2]}}).map(lambda s: {hang} if s["n"] == 1 else s)
+        print(next(iter(fl.Loader(data, 3, timeout=1, on_error="replace"))).valid.tolist())
+    """
+    assert run(script(source)).stdout == "[True, False, True]\n"
+
+
+def test_the_pool_grows_while_steps_block_and_shrinks_when_idle():
+    # No sample can finish until so many are under way.
+    cores = fl.Loader(numbers(1), 1).stats()["workers"]
+    crowd = threading.Barrier(cores + 6)
+    loader = fl.Loader(
+        fl.from_python(Items(crowd.parties, lambda _: crowd.wait())), 1, prefetch_next_epoch=False
+    )
+    assert valid_numbers(loader) == list(range(crowd.parties))
+    assert loader.stats()["peak_workers"] >= crowd.parties
+    wait_until(lambda: loader.stats()["workers"] == cores)
+
+
+def test_a_given_number_of_workers_is_never_passed():
+    inside, most = set(), [0]
+
+    def visit(n):
+        inside.add(n)
+        time.sleep(0.1 if n % 10 < 4 else 0.001)
+        most[0] = max(most[0], len(inside))
+        inside.remove(n)
+
+    list(fl.Loader(fl.from_python(Items(30, visit)), 2, workers=3, in_order=False))
+    assert most[0] <= 3
+
+
+def test_an_idle_loader_wakes_no_thread():
+    source = """
+        import psutil
+        def switches():
+            tasks = [psutil.Process(t.id) for t in psutil.Process().threads()]
+            return [sum(t.num_ctx_switches()) for t in tasks if t.name().startswith("feedline")]
+        batches = iter(fl.Loader(fl.from_python(range(10**6)), 4, timeout=60))
+        next(batches)
+        while (before := switches(), time.sleep(0.5))[0] != switches():
+            pass
+        print(len(before))
+    """
+    assert int(run(script(source)).stdout) >= 2
