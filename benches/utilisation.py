@@ -7,27 +7,38 @@ from typing import Any
 
 from harness import Column, Figures
 
-# A sleep overshoots by up to this much, so the end of each step is spun out.
+# A sleep usually overshoots by less than this, so the end of each step is spun out.
 SPIN_SECONDS = 300e-6
 
 COLUMNS = [
     Column("utilisation", "utilisation", ".1%", statistics.fmean),
     Column("worst round", "utilisation", ".1%", min),
+    Column("late steps", "late", ".1%", statistics.fmean),
 ]
 
 
-def train(batches: Iterable[tuple[Any, Any]], step_seconds: float) -> list[int]:
-    """Takes a step for each batch, and returns the samples' numbers."""
-    numbers = []
-    for _, labels in batches:
-        step_ends = time.perf_counter() + step_seconds
-        numbers += labels.tolist()
-        time.sleep(max(step_ends - SPIN_SECONDS - time.perf_counter(), 0))
-        while time.perf_counter() < step_ends:
-            pass
-    return numbers
+class Accelerator:
+    """Its clock runs from when it is made."""
 
+    def __init__(self, step_seconds: float) -> None:
+        self.step_seconds, self.steps, self.busy = step_seconds, 0, 0.0
+        self.started = time.perf_counter()
 
-def figures(steps: int, step_seconds: float, started: float) -> Figures:
-    """Whatever makes a step end late, such as a wait for the GIL, counts against the loader."""
-    return {"utilisation": steps * step_seconds / (time.perf_counter() - started)}
+    def train(self, batches: Iterable[tuple[Any, Any]]) -> list[int]:
+        """Takes a step for each batch, and returns the labels."""
+        seen = []
+        for _, labels in batches:
+            started = time.perf_counter()
+            seen += labels.tolist()
+            time.sleep(max(started + self.step_seconds - SPIN_SECONDS - time.perf_counter(), 0))
+            while (seconds := time.perf_counter() - started) < self.step_seconds:
+                pass
+            self.steps, self.busy = self.steps + 1, self.busy + seconds
+        return seen
+
+    def figures(self) -> Figures:
+        """`late` is the part of the utilisation by which steps overran, as when they waited for a
+        core or for the GIL."""
+        wall = time.perf_counter() - self.started
+        late = self.busy - self.steps * self.step_seconds
+        return {"utilisation": self.busy / wall, "late": late / wall}

@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 
+import nibabel
+import numpy as np
 import pytest
 
 from support import ROOT, run
@@ -12,6 +14,16 @@ from support import ROOT, run
 
 def last_percentage(text):
     return float(re.findall(r"([\d.]+)%", text)[-1])
+
+
+def write_scans(folder):
+    label = np.zeros((40, 50, 60), np.uint8)
+    label[5:20, 10:30, 20:25] = 1
+    for case in ("case_00000", "case_00001"):
+        (folder / case).mkdir(parents=True)
+        for name, array in {"imaging": label * np.int16(300), "segmentation": label}.items():
+            scan = nibabel.Nifti1Image(array, np.diag([3, 2, 2, 1]))
+            nibabel.save(scan, folder / case / f"{name}.nii.gz")
 
 
 def test_the_demo_learns_without_torch():
@@ -35,16 +47,39 @@ def test_fashion_mnist_reaches_88_percent(fashion_mnist, ranks):
     assert last_percentage(run([*example, "--ranks", ranks], env=loopback).stdout) >= 88
 
 
+def test_fashion_mnist_does_so_out_of_order_with_a_slow_class(fashion_mnist):
+    example = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", fashion_mnist]
+    output = run([*example, "--slow-class", "6", "--out-of-order"]).stdout
+    assert last_percentage(output) >= 88
+    assert re.search(r"[1-9][\d,]* samples overtaken", output)
+
+
+def test_the_benchmarks_of_slow_samples_and_volumes_run(tmp_path):
+    write_scans(tmp_path / "scans")
+    shutil.copy(tmp_path / "scans/case_00000/segmentation.nii.gz", tmp_path / "case_00000.nii.gz")
+    shutil.copy(tmp_path / "case_00000.nii.gz", tmp_path / "case_00001.nii.gz")
+    bench = [sys.executable, ROOT / "benches/run.py", "--rounds", "1", "--kits19", tmp_path]
+    options = ["--workload", "volumes", "--time-scale", "0.02", "--peer", "torch"]
+    options += ["--workload", "unet3d", "--peer", "torch, reference"]
+    table = run([*bench, *options]).stdout
+    assert re.search(r"^torch +[\d.]+% +[\d.]+x", table, re.MULTILINE), table
+    assert re.search(r"^torch, reference +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
+
+
 def test_the_benchmark_compares_with_a_peer(photos):
     options = ["--workload", "images", "--rounds", "1", "--samples", "128", "--peer", "tuned torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
     assert re.search(r"^tuned torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/datasets.md", "docs/loader.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/datasets.md", "docs/loader.md", "docs/slow-samples.md", "docs/volumes.md"],
+)
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     shutil.copytree(photos, tmp_path / "imagenet/train")
+    write_scans(tmp_path / "kits19/data")
     source = "def train_step(*args): pass\n" + "\n".join(blocks)
     run([sys.executable, "-W", "error", "-c", source], cwd=tmp_path)

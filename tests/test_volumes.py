@@ -161,6 +161,10 @@ def test_a_volume_without_its_label_is_named(tmp_path, caplog):
     assert keys(fl.open(tmp_path, skip_incomplete=True)) == ["case_0", "case_2"]
     assert "incomplete cases were skipped: 1, the first being case_1_x.npy" in caplog.text
     assert list(fl.open(tmp_path, patterns={"image": "*_x.npy"})[1]) == ["image"]
+    inspect = [sys.executable, "-m", "feedline", "inspect", tmp_path]
+    assert "has no label" in run(inspect, code=2).stderr
+    assert "samples  2" in run([*inspect, "--skip-incomplete"]).stdout
+    assert "samples  3" in run([*inspect, "--pattern", "ct=*_x.npy"]).stdout
     (tmp_path / "case_0_x.npy").unlink()
     with pytest.raises(fl.SourceError, match=r"case_0_y\.npy has no image"):
         fl.open(tmp_path)

@@ -35,13 +35,13 @@ REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not ed
 Ops are the native steps of `Dataset.map`, in `feedline.ops`. They check their parameters when they
 are made, and their order when they are mapped.
 
-Each image op changes one field. The geometric ones and `Normalize` take uint8 pixels: height x width,
-or height x width x 1 to 4 channels. So the order is `DecodeImage`, then geometry, then `Normalize` or
-`Cast`. Two random ops never share a draw, even on different fields. A `dtype` may also be NumPy's or
-torch's own.
+Each image op changes one field. The geometric ones and `Normalize` take uint8 pixels: height x
+width, or height x width x 1 to 4 channels. So the order is `DecodeImage`, then geometry, then
+`Normalize` or `Cast`. Two random ops never share a draw, even on different fields. A `dtype` may
+also be NumPy's or torch's own.
 
-The ops from `ChannelsFirst` on are for [volumes](volumes.md). Those that move voxels change every array
-of three or more axes alike, and take its last three axes as depth, height and width.
+The ops from `ChannelsFirst` on are for [volumes](volumes.md). Those that move voxels change every
+array of three or more axes alike, and take its last three axes as depth, height and width.
 
 In Rust, `ops::RandomCrop::new(32).padding(4)` is Python's `ops.RandomCrop(32, padding=4)`.
 

@@ -48,9 +48,9 @@ def measure(contender: Contender, settings: Settings) -> Figures:
     build = contender.prepare(
         settings._replace(images=settings.scratch / "photographs", samples=SAMPLES)
     )
-    started = time.perf_counter()
-    labels = utilisation.train(build()(), step)
-    return utilisation.figures(len(labels) // BATCH, step, started)
+    accelerator = utilisation.Accelerator(step)
+    accelerator.train(build()())
+    return accelerator.figures()
 
 
 def feedline(

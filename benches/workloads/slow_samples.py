@@ -65,13 +65,13 @@ def measure(shape: Shape, contender: Contender, settings: Settings) -> Figures:
     costs = settings.time_scale * shape.costs(np.random.default_rng(settings.seed))
     step = HEADROOM * shape.batch * costs.mean() / WORKERS
     build = contender.prepare(Sleepy(costs, shape.batch, shape.buffer, settings.seed))
-    started = time.perf_counter()
+    accelerator = utilisation.Accelerator(step)
     epochs, delivered = build(), []
     for _ in range(shape.unmeasured_epochs):
-        delivered.append(utilisation.train(epochs(), step))
-        started = time.perf_counter()
-    delivered += [utilisation.train(epochs(), step) for _ in range(shape.epochs)]
-    figures = utilisation.figures(shape.epochs * len(costs) // shape.batch, step, started)
+        delivered.append(accelerator.train(epochs()))
+        accelerator = utilisation.Accelerator(step)
+    delivered += [accelerator.train(epochs()) for _ in range(shape.epochs)]
+    figures = accelerator.figures()
     if any(sorted(numbers) != list(range(len(costs))) for numbers in delivered):
         raise RuntimeError("an epoch did not have every sample once")
     return figures

@@ -9,6 +9,8 @@ use crate::seed::{Rng, combine};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
+/// The timer of copying values into batches.
+pub const COLLATE: usize = 1;
 
 /// Where a step stands in its pipeline.
 #[derive(Clone, Copy, Debug, Default)]

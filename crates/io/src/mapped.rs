@@ -18,8 +18,8 @@ const MOST_MAPS: usize = 16_384;
 /// The kernel may ignore the part of a request beyond this.
 const LARGEST_ADVICE: usize = 128 << 10;
 /// If a few pages take longer than this to touch, they came from storage.
-const SLOW_TOUCH: Duration = Duration::from_micros(50);
-const PAGES_PER_TIMING: usize = 8;
+const SLOW_TOUCH: Duration = Duration::from_micros(80);
+const PAGES_PER_TIMING: usize = 32;
 
 /// The addresses of one map. It is free while `start` is 0.
 struct Slot {

@@ -180,7 +180,7 @@ impl Loader {
         let rewound = self.rewind();
         if rewound && std::mem::take(&mut self.warn.abandoned_epoch) {
             self.notices.push(Notice::Usage(format!(
-                "epoch {} was left unfinished, so it starts again with the same batches; \
+                "epoch {} was left unfinished, so it starts again; \
                  call set_epoch before each pass to choose the epoch",
                 self.epoch()
             )));

@@ -81,7 +81,7 @@ pub struct SlowStats {
 pub struct StageStats {
     /// The stage's name.
     pub name: String,
-    /// Its time, summed over the workers. A fused pass counts towards its last op.
+    /// Its time, summed over the workers. An image's fused pass counts towards its last op.
     pub seconds: f64,
     /// That time over the samples made.
     pub microseconds_per_sample: f64,

@@ -1,6 +1,6 @@
 //! Filling a batch a column at a time, for sources that lie in memory. No sample is ever built.
 
-use feedline_core::{Context, Fault, View};
+use feedline_core::{Context, Fault, View, prefetch};
 
 use super::segment::run_lane;
 use super::{Pipeline, READ};
@@ -9,7 +9,6 @@ use crate::dataset::Located;
 
 /// How many rows ahead to ask for memory. Shuffled rows defeat the CPU's own prefetcher.
 const LOOKAHEAD: usize = 4;
-const MOST_PREFETCHED: usize = 1024;
 
 impl Pipeline {
     /// Fills every column of `chunk` with the samples `rows`. The pipeline must be columnar.
@@ -46,19 +45,5 @@ impl Pipeline {
             cx.lap(timer);
         }
         Ok(())
-    }
-}
-
-#[inline]
-fn prefetch(bytes: &[u8]) {
-    for line in bytes[..bytes.len().min(MOST_PREFETCHED)].chunks(64) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch cannot fault.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast());
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        std::hint::black_box(line[0]);
     }
 }

@@ -7,14 +7,13 @@ mod segment;
 
 use std::sync::Arc;
 
-use feedline_core::{ArrayView, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
+use feedline_core::{
+    ArrayView, COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step,
+};
 
 pub use self::run::{Row, catch_panic};
 use self::segment::Segment;
 use crate::dataset::Located;
-
-/// The timer of copying values into batches.
-pub const COLLATE: usize = READ + 1;
 
 /// One thing that was done to a dataset's samples.
 #[derive(Clone)]

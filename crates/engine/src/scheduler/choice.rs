@@ -6,7 +6,7 @@
 use super::cost::LEAST_NOTABLE;
 use super::queue::Upcoming;
 use super::stream::Ticket;
-use super::{Order, Scheduler};
+use super::{Limits, Order, Scheduler};
 
 /// Slow samples start as if they took this much longer than predicted.
 const MARGIN: f64 = 1.25;
@@ -53,30 +53,44 @@ impl Scheduler {
         self.most_urgent_slow(now, in_turn.is_some()).map(Choice::Slow).or(in_turn)
     }
 
-    /// The predicted-slow sample to start, if one is more urgent than the next in turn.
+    /// The predicted-slow sample to start, if one is more urgent than the next in turn, or if the
+    /// worker would idle otherwise.
     fn most_urgent_slow(&self, now: f64, has_alternative: bool) -> Option<Ticket> {
         let (slow, slowest) = self.queue.slow();
         let mut slow = slow.take_while(|&(ticket, _)| ticket < self.stop()).peekable();
         slow.peek()?;
         let (window, pace) = (self.window.steps(), self.pace());
-        let due = |ticket| (self.stream.step_of(ticket) as f64 - window.start as f64) * pace;
+        let due = |step: u64| (step as f64 - window.start as f64) * pace;
         // The last worker that is free for quick samples takes only what the buffer outlasts.
         let (ready, workers) = (self.window.ready(), self.window.limits.workers);
         let is_last_worker = workers > 1 && self.running_slow(now) + 1 >= workers;
         let has_better_use = is_last_worker && (has_alternative || ready > 0);
         let longest = if has_better_use { ready as f64 * pace } else { f64::INFINITY };
+        // A slow sample stores much work in little memory, so it is the best use of idle time.
+        let is_spare = !has_alternative && self.has_spare_worker();
         let may_start_early = self.window.may_start_early();
-        let (mut best, mut earliest) = (None, due(self.queue.next()));
+        let mut earliest =
+            if is_spare { f64::INFINITY } else { due(self.stream.step_of(self.queue.next())) };
+        let mut best = None;
         for (ticket, cost) in slow {
-            if due(ticket) - MARGIN * slowest > earliest {
+            let step = self.stream.step_of(ticket);
+            if due(step) - MARGIN * slowest - SPARE_STEPS * pace > earliest {
                 break;
             }
-            let (step, latest_start) = (self.stream.step_of(ticket), due(ticket) - MARGIN * cost);
+            let latest_start = match self.policy.slip {
+                None => due(step) - MARGIN * cost,
+                // It may be overtaken, so it need not start before its turn unless it would slip too far.
+                Some(slip) => {
+                    let deadline = due(*self.stream.allowed_steps(ticket, slip).end());
+                    (deadline - MARGIN * cost - SPARE_STEPS * pace).min(due(step) - pace / 2.0)
+                }
+            };
             let has_memory = || match step.checked_sub(window.end) {
                 None => self.window.may_fill(step),
                 Some(beyond) => {
                     may_start_early
-                        && (latest_start <= SPARE_STEPS * pace
+                        && (is_spare
+                            || latest_start <= SPARE_STEPS * pace
                             || self.window.may_open(beyond + 1, false))
                 }
             };
@@ -88,6 +102,13 @@ impl Scheduler {
             }
         }
         best
+    }
+
+    /// Whether the other samples would keep the pace with one more worker on a predicted-slow one.
+    fn has_spare_worker(&self) -> bool {
+        let Limits { workers, rows, .. } = self.window.limits;
+        let needed = self.timing.ordinary() * rows as f64 / self.pace();
+        self.running_predicted_slow() as f64 + 1.0 + needed <= workers as f64
     }
 
     /// Whether starting other samples first could finish no batch.

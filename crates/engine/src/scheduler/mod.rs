@@ -153,6 +153,13 @@ impl Scheduler {
         }
     }
 
+    /// Whether the buffer is low, and more workers are what would mend that.
+    pub fn is_short_of_workers(&self, now: f64) -> bool {
+        let Limits { workers, rows, .. } = self.window.limits;
+        let lags = self.timing.can_fall_behind(rows, workers) || self.running_slow(now) >= workers;
+        lags && self.window.is_low() && self.has_work(now)
+    }
+
     /// The next thing for a free worker to do.
     pub fn claim(&mut self, now: f64) -> Option<(Attempt, Work)> {
         if self.policy.predicts {

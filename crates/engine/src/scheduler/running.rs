@@ -95,7 +95,10 @@ impl Scheduler {
             Order::Kept => {
                 Some(self.stream.step_of(ticket)).filter(|step| self.window.steps().contains(step))
             }
-            Order::Free(seating) => seating.offer(ticket, &self.stream),
+            // One that was started early waits for its turn, or slow samples would come in lumps.
+            Order::Free(seating) => seating
+                .offer(ticket, &self.stream)
+                .filter(|&step| ticket < self.queue.next() || self.stream.step_of(ticket) <= step),
         }
     }
 
@@ -148,7 +151,8 @@ impl Scheduler {
         now: f64,
     ) -> Option<Done> {
         let Some(at) = self.position_of(attempt) else { return Some(done) };
-        let Running { tickets, started, seated_at, is_making, .. } = self.running.swap_remove(at);
+        let Running { tickets, started, seated_at, is_making, predicted_slow, .. } =
+            self.running.swap_remove(at);
         let (rows, error) = match done {
             Done::Seated { rows, loose_bytes, error, batch } => {
                 let step = seated_at.expect("seats come only from the scheduler");
@@ -172,7 +176,11 @@ impl Scheduler {
         };
         error.into_iter().for_each(|error| self.fail(tickets.start + rows as u64, error));
         if is_making && rows > 0 {
-            let is_slow = self.timing.add((now - started) / rows as f64);
+            let time = (now - started) / rows as f64;
+            let is_slow = self.timing.add(time);
+            if !predicted_slow {
+                self.timing.add_ordinary(time);
+            }
             self.counts.slow += u64::from(is_slow && rows == 1 && !self.policy.columnar);
             self.counts.made += rows as u64;
         }
@@ -210,6 +218,10 @@ impl Scheduler {
         let limit = self.timing.spread().map_or(0.0, |spread| spread.slow);
         let is_slow = |running: &&Running| running.predicted_slow || now - running.started > limit;
         self.running.iter().filter(|running| running.is_making).filter(is_slow).count()
+    }
+
+    pub(super) fn running_predicted_slow(&self) -> usize {
+        self.running.iter().filter(|running| running.predicted_slow).count()
     }
 
     fn position_of(&self, attempt: Attempt) -> Option<usize> {

@@ -14,6 +14,8 @@ pub struct Timing {
     spread: Option<Spread>,
     /// A quick average, which follows a change within a few samples.
     latest: Option<f64>,
+    /// A steady average of the samples that were not predicted to be slow.
+    ordinary: Option<f64>,
     user_step: Option<f64>,
 }
 
@@ -41,6 +43,15 @@ impl Timing {
             self.summarise();
         }
         before.is_some_and(|spread| time > spread.slow)
+    }
+
+    /// Also counts `time` among those of the samples that were not predicted to be slow.
+    pub fn add_ordinary(&mut self, time: f64) {
+        self.ordinary = Some(self.ordinary.map_or(time, |earlier| (63.0 * earlier + time) / 64.0));
+    }
+
+    pub fn ordinary(&self) -> f64 {
+        self.ordinary.unwrap_or(0.0)
     }
 
     fn summarise(&mut self) {
@@ -73,8 +84,16 @@ impl Timing {
 
     /// The time from one batch to the next: the user's step, or the workers' if they are slower.
     pub fn pace(&self, rows: usize, workers: usize) -> f64 {
-        let mean = self.spread.map_or(0.0, |spread| spread.mean);
-        (mean * rows as f64 / workers.max(1) as f64).max(self.user_step.unwrap_or(0.0))
+        self.workers_step(rows, workers).max(self.user_step.unwrap_or(0.0))
+    }
+
+    /// Whether the workers have less than a third of their time to spare.
+    pub fn can_fall_behind(&self, rows: usize, workers: usize) -> bool {
+        self.user_step.is_none_or(|step| 1.5 * self.workers_step(rows, workers) > step)
+    }
+
+    fn workers_step(&self, rows: usize, workers: usize) -> f64 {
+        self.spread.map_or(0.0, |spread| spread.mean) * rows as f64 / workers.max(1) as f64
     }
 }
 

@@ -5,6 +5,8 @@
 
 /// The rate is judged over at least so many seconds, and samples for each worker.
 const LEAST_PERIOD: f64 = 0.06;
+/// Longer once the cores are half busy, so that a hiccup does not pass for blocking.
+const LEAST_BUSY_PERIOD: f64 = 0.3;
 const SAMPLES_PER_WORKER: f64 = 3.0;
 /// Idle workers go after this many seconds.
 const IDLE_PERIOD: f64 = 1.0;
@@ -85,12 +87,13 @@ impl Sizing {
             tick.samples == 0.0 && tick.held_by_slow > 0.0 && tick.cpu < tick.seconds / 2.0;
         self.jammed =
             if is_jammed && !self.is_saturated() { self.jammed + tick.seconds } else { 0.0 };
-        let Period { seconds, samples, starved, .. } = self.period;
+        let Period { seconds, samples, starved, cpu, .. } = self.period;
+        let is_half_busy = cpu > 0.5 * self.cores as f64 * seconds;
         let is_starved = starved > seconds / 2.0;
         let workers = if self.jammed >= LEAST_PERIOD {
             self.trial = None;
             self.workers + self.workers.div_ceil(4)
-        } else if seconds < LEAST_PERIOD {
+        } else if seconds < if is_half_busy { LEAST_BUSY_PERIOD } else { LEAST_PERIOD } {
             return self.workers;
         } else if is_starved && samples >= SAMPLES_PER_WORKER * self.workers as f64 {
             self.while_starved()
@@ -121,8 +124,8 @@ impl Sizing {
             }
             self.next_pause = FIRST_PAUSE;
         }
-        if queued > 2.0 * LONG_QUEUE * seconds {
-            return self.workers - self.workers / 4;
+        if queued > LONG_QUEUE * seconds {
+            return self.workers - (self.workers / 8).max(1);
         }
         if self.is_saturated() || self.pause_left > 0.0 || self.workers == self.most {
             return self.workers;
@@ -196,7 +199,7 @@ mod tests {
             (Sizing::new(CORES, 256), World { compute: 0.01, block: 0.0, ..BLOCKING });
         assert!(computing.run(&mut sizing, 10.0).iter().all(|&size| size == CORES));
         BLOCKING.run(&mut sizing, 2.0);
-        assert!(computing.run(&mut sizing, 5.0).last() <= Some(&(2 * CORES)));
+        assert!(computing.run(&mut sizing, 10.0).last() <= Some(&(CORES + 1)));
     }
 
     #[test]

@@ -78,9 +78,7 @@ impl Shared {
     fn period(&self, state: &State, last: &Reading, now: &Reading) -> Period {
         let (seconds, clock) = ((now.time - last.time).as_secs_f64(), self.clock(now.time));
         let (scheduler, workers) = (&state.scheduler, state.crew.len());
-        let starved = state.busy_workers() == workers
-            && scheduler.window().is_low()
-            && scheduler.has_work(clock);
+        let starved = state.busy_workers() == workers && scheduler.is_short_of_workers(clock);
         let held_by_slow = starved && scheduler.running_slow(clock) >= workers;
         Period {
             seconds,

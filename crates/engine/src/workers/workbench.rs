@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{Context, Error, Result, SampleError};
+use feedline_core::{COLLATE, Context, Error, Result, SampleError};
 
 use super::watchdog::Beacon;
 use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
 use crate::job::Job;
-use crate::pipeline::{COLLATE, Row};
+use crate::pipeline::Row;
 use crate::scheduler::{Attempt, Destination, Done, Observation, Task, Work};
 use crate::{Dataset, OnError};
 

@@ -15,9 +15,9 @@ const CLASSES_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// An image folder, or an IDX file
+    /// An image folder, a folder of volumes, or an IDX file
     data: PathBuf,
-    /// image_folder or idx, if it should not be detected
+    /// image_folder, volumes or idx, if it should not be detected
     #[arg(long)]
     format: Option<Format>,
     /// Image folders: the extensions of samples, separated by commas
@@ -26,6 +26,17 @@ pub struct Arguments {
     /// IDX: the labels file, if its name does not follow from the images file's
     #[arg(long)]
     labels: Option<PathBuf>,
+    /// Volumes: a field and the pattern of its files, such as image='*/ct.nii'; once for each field
+    #[arg(long, value_name = "FIELD=PATTERN", value_parser = field_and_pattern)]
+    pattern: Option<Vec<(String, String)>>,
+    /// Volumes: leave out the cases that lack a file
+    #[arg(long)]
+    skip_incomplete: bool,
+}
+
+fn field_and_pattern(text: &str) -> Result<(String, String), &'static str> {
+    let (field, pattern) = text.split_once('=').ok_or("write FIELD=PATTERN")?;
+    Ok((field.into(), pattern.into()))
 }
 
 #[derive(Serialize)]
@@ -61,6 +72,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     let mut options = OpenOptions::default();
     (options.format, options.extensions, options.labels) =
         (arguments.format, arguments.extensions, arguments.labels);
+    (options.patterns, options.skip_incomplete) = (arguments.pattern, arguments.skip_incomplete);
     let spinner = spinner(options.progress.clone());
     let opened = crate::open_with(&arguments.data, &options);
     spinner.finish_and_clear();

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use feedline_core::seed::Rng;
 use feedline_core::{
-    Binding, Context, Effort, Fault, Fields, JointKernel, Name, Op, Place, READ, Schema,
+    Binding, COLLATE, Context, Effort, Fault, Fields, JointKernel, Name, Op, Place, READ, Schema,
 };
 
 use super::lazy::Volume;
@@ -31,6 +31,7 @@ pub trait Action: Send + Sync + 'static {
 /// What an action has beside its volumes.
 pub struct Turn<'a> {
     pub rng: Rng,
+    pub timer: usize,
     pub cx: &'a mut Context,
     /// The sample's other fields.
     pub fields: &'a mut dyn Fields,
@@ -86,7 +87,10 @@ impl Link {
         }
         let first = held.len() - self.targets.len();
         cx.enter(self.place.timer);
-        self.action.apply(&mut held[first..], Turn { rng: cx.rng(self.place), cx, fields })?;
+        self.action.apply(
+            &mut held[first..],
+            Turn { rng: cx.rng(self.place), timer: self.place.timer, cx, fields },
+        )?;
         cx.lap(self.place.timer);
         Ok(())
     }
@@ -102,7 +106,7 @@ impl JointKernel for Chain {
         cx.enter(READ);
         held.iter_mut().try_for_each(|volume| volume.fetch(cx))?;
         cx.lap(READ);
-        cx.enter(self.0.last().map_or(READ, |link| link.place.timer));
+        cx.enter(COLLATE);
         held.iter().try_for_each(|volume| {
             volume.write(fields.claim(volume.field, volume.dtype(), &volume.shape())?, cx)
         })

@@ -71,7 +71,7 @@ struct Revalue<F> {
 impl<F: Fn(&mut Rng) -> Option<Change> + Send + Sync + 'static> Action for Revalue<F> {
     fn apply(&self, volumes: &mut [Volume], mut turn: Turn<'_>) -> Result<(), Fault> {
         let changes = [Change::Cast(self.dtype)].into_iter().chain((self.draw)(&mut turn.rng));
-        changes.for_each(|change| volumes[0].change(change));
+        changes.for_each(|change| volumes[0].change(change, turn.timer));
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use feedline_core::{
     byte_len,
 };
 
+use super::plane::Plane;
 use super::pointwise::{Change, Changes};
 
 /// The depth, height and width of a volume.
@@ -94,8 +95,9 @@ impl Volume {
         self.channels.insert(0, 1);
     }
 
-    pub fn change(&mut self, change: Change) {
-        self.changes.push(change);
+    /// Notes a change of every value, whose time will go to `timer`.
+    pub fn change(&mut self, change: Change, timer: usize) {
+        self.changes.push(change, timer);
     }
 
     /// Keeps `size` voxels from `start` on, which must lie inside the grid.
@@ -209,47 +211,13 @@ impl Volume {
                 input: &array.bytes()[first * size..],
                 stride: all_width,
                 width: columns.len(),
-                flipped: [self.flipped[1], self.flipped[2]],
+                element_size: size,
+                upside_down: self.flipped[1],
+                mirrored: self.flipped[2],
             };
-            self.changes.apply(number, &mut scratch, output, |output| plane.copy(size, output))?;
+            self.changes.apply(number, &mut scratch, &plane, output, cx)?;
         }
         scratch.into_iter().flatten().for_each(|buffer| cx.spares.give(buffer));
         self.verify()
-    }
-}
-
-/// The rows of a window within one plane.
-struct Plane<'a> {
-    input: &'a [u8],
-    stride: usize,
-    width: usize,
-    flipped: [bool; 2],
-}
-
-impl Plane<'_> {
-    fn copy(&self, element_size: usize, output: &mut [u8]) {
-        match element_size {
-            1 => self.copy_as::<u8>(output),
-            2 => self.copy_as::<u16>(output),
-            4 => self.copy_as::<u32>(output),
-            _ => self.copy_as::<u64>(output),
-        }
-    }
-
-    /// The input is read forwards whatever the flips, which suits the CPU's prefetcher.
-    fn copy_as<T: bytemuck::Pod>(&self, output: &mut [u8]) {
-        let (input, output): (&[T], &mut [T]) =
-            (bytemuck::cast_slice(self.input), bytemuck::cast_slice_mut(output));
-        let height = output.len() / self.width;
-        for row in 0..height {
-            let from = &input[row * self.stride..][..self.width];
-            let to_row = if self.flipped[0] { height - 1 - row } else { row };
-            let to = &mut output[to_row * self.width..][..self.width];
-            if self.flipped[1] {
-                to.iter_mut().zip(from.iter().rev()).for_each(|(to, from)| *to = *from);
-            } else {
-                to.copy_from_slice(from);
-            }
-        }
     }
 }

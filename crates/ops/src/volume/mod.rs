@@ -11,6 +11,7 @@ mod flip;
 mod intensity;
 mod lazy;
 mod noise;
+mod plane;
 mod pointwise;
 mod resample;
 mod shape;

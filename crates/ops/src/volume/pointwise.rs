@@ -2,10 +2,11 @@
 
 use bytemuck::cast_slice_mut;
 use feedline_core::seed::combine;
-use feedline_core::{Buffer, DType, Fault, Spares};
+use feedline_core::{Buffer, COLLATE, Context, DType, Fault, Spares};
 use smallvec::SmallVec;
 
 use super::noise;
+use super::plane::Plane;
 use crate::cast::convert;
 
 /// All but a cast work on float32.
@@ -21,7 +22,8 @@ pub enum Change {
 pub struct Changes {
     input: DType,
     output: DType,
-    steps: SmallVec<[Change; 4]>,
+    /// Each with the timer of its op.
+    steps: SmallVec<[(Change, usize); 4]>,
 }
 
 /// Two planes of the widest type, if there is a cast.
@@ -41,20 +43,20 @@ impl Changes {
     }
 
     pub fn depend_on_place(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Change::AddNoise { .. }))
+        self.steps.iter().any(|(step, _)| matches!(step, Change::AddNoise { .. }))
     }
 
-    pub fn push(&mut self, change: Change) {
+    pub fn push(&mut self, change: Change, timer: usize) {
         match change {
             Change::Cast(dtype) if dtype == self.output => return,
             Change::Cast(dtype) => self.output = dtype,
-            _ => self.push(Change::Cast(DType::F32)),
+            _ => self.push(Change::Cast(DType::F32), timer),
         }
-        self.steps.push(change);
+        self.steps.push((change, timer));
     }
 
     fn last_cast(&self) -> Option<usize> {
-        self.steps.iter().rposition(|step| matches!(step, Change::Cast(_)))
+        self.steps.iter().rposition(|(step, _)| matches!(step, Change::Cast(_)))
     }
 
     pub fn scratch(&self, plane_len: usize, spares: &mut Spares) -> Result<Scratch, Fault> {
@@ -62,35 +64,42 @@ impl Changes {
         self.last_cast().map(|_| Ok([spares.take(bytes)?, spares.take(bytes)?])).transpose()
     }
 
-    /// Makes plane `number` in `output`. `fill` writes its voxels as they were before any change.
+    /// Makes the output's plane `number` from `input`.
     pub fn apply(
         &self,
         number: usize,
         scratch: &mut Scratch,
+        input: &Plane<'_>,
         output: &mut [u8],
-        fill: impl FnOnce(&mut [u8]),
+        cx: &mut Context,
     ) -> Result<(), Fault> {
-        let len = output.len() / self.output.size();
-        let mut rest = &self.steps[..];
-        if let Some(([now, next], last)) = scratch.as_mut().zip(self.last_cast()) {
-            let mut dtype = self.input;
-            fill(&mut now[..len * dtype.size()]);
-            for step in &self.steps[..last] {
-                let plane = &mut now[..len * dtype.size()];
-                if let Change::Cast(to) = *step {
-                    convert(dtype, plane, to, &mut next[..len * to.size()])?;
+        let (len, last_cast) = (output.len() / self.output.size(), self.last_cast());
+        // The plane stays in the scratch until its last cast, which writes the output.
+        let mut scratch = scratch.as_mut().map(|[now, next]| (&mut now[..], &mut next[..]));
+        let mut dtype = self.input;
+        input
+            .copy(scratch.as_mut().map_or(&mut *output, |(now, _)| &mut now[..len * dtype.size()]));
+        cx.lap(COLLATE);
+        for (at, &(step, timer)) in self.steps.iter().enumerate() {
+            match (step, &mut scratch) {
+                (Change::Cast(to), Some((now, next))) => {
+                    let target = if last_cast == Some(at) {
+                        &mut *output
+                    } else {
+                        &mut next[..len * to.size()]
+                    };
+                    convert(dtype, &now[..len * dtype.size()], to, target)?;
                     std::mem::swap(now, next);
                     dtype = to;
-                } else {
-                    step.apply(number, cast_slice_mut(plane));
+                    scratch.take_if(|_| last_cast == Some(at));
                 }
+                (_, Some((now, _))) => {
+                    step.apply(number, cast_slice_mut(&mut now[..len * dtype.size()]))
+                }
+                (_, None) => step.apply(number, cast_slice_mut(output)),
             }
-            convert(dtype, &now[..len * dtype.size()], self.output, output)?;
-            rest = &self.steps[last + 1..];
-        } else {
-            fill(output);
+            cx.lap(timer);
         }
-        rest.iter().for_each(|step| step.apply(number, cast_slice_mut(output)));
         Ok(())
     }
 }

@@ -41,9 +41,7 @@ fn utilisation(
         run.run(unmeasured * steps);
         run.run(epochs * steps)
     };
-    let mean = (0..10).map(of_seed).sum::<f64>() / 10.0;
-    println!("{mean:.4}");
-    mean
+    (0..10).map(of_seed).sum::<f64>() / 10.0
 }
 
 #[test]
@@ -110,4 +108,23 @@ fn the_buffer_deepens_for_a_sample_that_holds_up_the_user() {
     assert!(run.run(100) < 0.8);
     assert!(run.scheduler.window().depth() > 32);
     assert!(run.run(400) > 0.99);
+}
+
+#[test]
+fn after_one_epoch_even_wild_costs_are_hidden() {
+    assert!(utilisation(volumes, |_| {}, 1, 4) > 0.98);
+    assert!(utilisation(volumes, |world| world.policy.slip = Some(24), 1, 4) > 0.99);
+}
+
+#[test]
+fn slow_samples_that_start_early_do_not_come_in_lumps() {
+    let costs = (0..6400).map(|index| if index % 10 == 0 { 0.02 } else { 1e-4 });
+    let mut world = World::new(costs.collect(), 64, 16, 32);
+    (world.plan.shuffle, world.policy.slip, world.user_step) = (false, Some(24), 0.03);
+    let mut run = world.start(Cursor::default());
+    run.run(300);
+    for batch in &run.deliveries[100..] {
+        let slow = batch.indices.iter().filter(|&index| index % 10 == 0).count();
+        assert!(slow <= 20, "{slow} in step {} of epoch {}", batch.step, batch.epoch);
+    }
 }
