@@ -1,4 +1,4 @@
-"""What `workers="auto"` does with steps that block, compute, or hold the GIL, and with a slow loop."""
+"""What `workers="auto"` does with steps that block or compute, and with a slow loop."""
 
 import hashlib
 import itertools

@@ -45,6 +45,19 @@ def test_native_ops_follow(photos):
     assert frozen(fl.Loader(ours, 8).batch_at(1)) == frozen(fl.Loader(native, 8).batch_at(1))
 
 
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros, lambda count: [0] * count])
+def test_later_steps_cannot_change_the_object(make):
+    def add_one(sample):
+        sample["x"][0] += 1
+        return sample
+
+    items = [{"x": make(2)} for _ in range(4)]
+    for data in (fl.from_python(items).map(add_one), fl.from_python(items)):
+        for batch in fl.Loader(data, 2):
+            batch["x"][0][1] += 1
+    assert [list(item["x"]) for item in items] == [[0, 0]] * 4
+
+
 def test_items_draw_reproducibly():
     def draws(**options):
         return [frozen(batch) for batch in fl.Loader(uneven(30), 4, **options)]

@@ -14,7 +14,7 @@ from support import numbers, run, script, wait_until
 
 STUCK = """
     def stuck(sample):
-        print("waiting", flush=True)
+        os.write(1, b"waiting\\n")
         threading.Event().wait()
     data = fl.from_arrays({"n": [1]}).map(stuck)
 """

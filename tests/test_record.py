@@ -69,10 +69,17 @@ def test_a_replay_starts_and_ends_where_its_record_does(tmp_path):
     recorded = take(loader, 3)
     batches = iter(fl.Loader(numbers(10), 2, replay=tmp_path / "new/folder/0.jsonl"))
     assert take(batches, 3) == recorded
-    with pytest.raises(
-        fl.StateError, match="does not have step 3 of epoch 4; it reaches from step 0"
-    ):
+    with pytest.raises(fl.StateError, match="does not have step 3 of epoch 4; it has steps 0 to 2"):
         next(batches)
+
+
+def test_a_replay_finds_steps_that_a_resume_has_shifted(tmp_path):
+    first, second = fl.Loader(numbers(20), 3), fl.Loader(numbers(20), 4, record=tmp_path / "a")
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    recorded = take(second)
+    loader = fl.Loader(numbers(20), 4, replay=tmp_path / "a")
+    assert [frozen(loader.batch_at(step)) for step in (2, 3, 4)] == recorded == take(loader)
 
 
 VERSION_1 = [

@@ -76,6 +76,17 @@ def test_resampling_agrees_with_torch(shape, spacing, dtype, seed):
     assert tuple(sample["spacing"]) == target
 
 
+def test_resampling_does_not_guess_which_volumes_hold_classes():
+    mask = (places(4, 4, 4) % 2 * 9).astype("u1")
+    data = volume(image=places(4, 4, 4), mask=mask, spacing=np.ones(3))
+    with pytest.raises(fl.ArgumentError, match='"mask" may hold classes'):
+        data.map(ops.ResampleVolume(0.4))
+    with pytest.raises(fl.ArgumentError, match='no field "msak"'):
+        data.map(ops.ResampleVolume(0.4, label="msak"))
+    assert set(data.map(ops.ResampleVolume(0.4, label="mask"))[0]["mask"].flat) == {0, 9}
+    assert len(set(data.map(ops.ResampleVolume(0.4, label=()))[0]["mask"].flat)) > 2
+
+
 @given(sides, sides)
 def test_padding_agrees_with_numpy(shape, size):
     image, label = places(2, *shape), places(1, *shape).astype("u1")

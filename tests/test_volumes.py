@@ -39,7 +39,7 @@ def npz(save=np.savez, **arrays):
 
 
 def nifti(array, version=1, order="<", scaling=None, spacing=(1, 1, 1)):
-    """The header is nibabel's. Its writer would choose a scaling of its own, so it writes no more."""
+    """Only the header is from nibabel, whose writer would choose a scaling of its own."""
     header = (nibabel.Nifti1Header if version == 1 else nibabel.Nifti2Header)(endianness=order)
     header.set_data_dtype(array.dtype)
     header.set_data_shape(array.shape)
@@ -122,6 +122,7 @@ def test_a_folder_of_npy_pairs_opens_by_itself(tmp_path):
     ("image", "label", "patterns"),
     [
         ("{}/imaging.nii.gz", "{}/segmentation.nii.gz", None),
+        ("{}/image.nii", "{}/label.nii", None),
         ("{}_x.nii", "{}_y.NII", None),
         ("images/{}.nii", "labels/{}.nii.gz", None),
         ("ct/{}.nii", "masks/{}-mask.nii", {"image": "ct/*.nii", "label": "masks/*-mask.nii"}),
@@ -144,6 +145,27 @@ def test_archives_give_a_field_for_each_array(tmp_path):
     assert list(batch) == ["image", "label", "age"]
     for found, expected in zip(batch.values(), arrays.values(), strict=True):
         np.testing.assert_array_equal(found, [expected, expected])
+
+
+def test_stray_files_beside_archives_are_told_and_change_no_field(tmp_path, caplog):
+    whole = {"x": GOOD, "y": GOOD}
+    files = {"a.npz": npz(**whole), "b.npz": npz(**whole), "c.npz": npz(**whole, meta=GOOD)}
+    write_files(tmp_path, files | {"mean.npy": npy(GOOD), "stats.npz": npz(a=GOOD, b=GOOD)})
+    assert [list(sample) for sample in fl.open(tmp_path)] == [["image", "label"]] * 3
+    assert "were skipped: 2, the first being mean.npy" in caplog.text
+    assert "all that is read: 1, the first being c.npz" in caplog.text
+    write_files(tmp_path, {f"{name}.npz": npz(x=GOOD) for name in "defg"})
+    with pytest.raises(fl.SourceError, match=r'd\.npz has no array "y"'):
+        fl.open(tmp_path)
+    assert keys(fl.open(tmp_path, skip_incomplete=True)) == list(files)
+
+
+def test_array_files_are_not_taken_for_volumes_on_a_guess(tmp_path):
+    write_files(tmp_path, {"cat/1.jpg": b"?", "cat/1.npy": npy(GOOD), "cat/1-b.npy": npy(GOOD)})
+    assert keys(fl.open(tmp_path)) == ["cat/1.jpg"]
+    with pytest.raises(fl.SourceError, match="one volume or many rows"):
+        fl.open(tmp_path / "cat/1.npy")
+    assert keys(fl.open(tmp_path / "cat/1.npy", format="volumes")) == ["1.npy"]
 
 
 def test_volumes_may_differ_in_type(tmp_path):
@@ -287,6 +309,26 @@ def test_files_that_shrink_in_the_middle_of_a_read_do_not_kill_the_process(tmp_p
         done.set()
     """
     run(script(source), cwd=tmp_path)
+
+
+def test_a_file_that_is_written_to_in_the_middle_of_a_read_is_an_error(tmp_path):
+    source = """
+        np.save("a.npy", np.ones((64, 256, 256), "f4"))
+        data, done = fl.open("."), threading.Event()
+
+        def write():
+            with open("a.npy", "r+b") as file:
+                while not done.wait(0.002):
+                    os.pwrite(file.fileno(), bytes(4), 1000)
+
+        threading.Thread(target=write, daemon=True).start()
+        try:
+            while data[0]:
+                pass
+        finally:
+            done.set()
+    """
+    assert "a.npy: it was written to" in run(script(source), code=1, cwd=tmp_path).stderr
 
 
 def test_a_bus_error_in_other_memory_goes_to_the_handler_that_was_there(tmp_path):

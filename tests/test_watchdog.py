@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import subprocess
 import threading
 import time
 
@@ -72,6 +74,33 @@ def test_a_time_out_is_replaced_and_its_late_result_is_not_used(go, caplog, in_o
     assert sorted(valid_numbers(loader)) == list(range(20))
 
 
+def test_a_sample_that_always_hangs_does_not_take_a_thread_every_epoch(go):
+    options = {"timeout": 0.5, "on_error": "replace", "prefetch_next_epoch": False}
+    loader = fl.Loader(numbers(4).map(stuck_on({2}, go)), 4, workers=2, **options)
+    for _ in range(6):
+        assert valid_numbers(loader) == [0, 1, 3]
+    assert (loader.stats()["errors"], loader.stats()["slow"]["stuck_threads"]) == (6, 2)
+
+
+def test_a_pause_of_the_whole_process_is_no_time_out():
+    source = """
+        def pause(sample):
+            print(flush=True)
+            sys.stdin.readline()
+            time.sleep(0.2)
+            return sample
+        loader = fl.Loader(fl.from_python([1]).map(pause), 1, timeout=2, prefetch_next_epoch=False)
+        list(loader)
+    """
+    with subprocess.Popen(script(source), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        child.send_signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        child.send_signal(signal.SIGCONT)
+        child.communicate(b"\n")
+    assert child.returncode == 0
+
+
 def test_a_read_that_hangs_times_out(tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.jpg").write_bytes(encode(photograph(16, 16)))
@@ -106,7 +135,7 @@ def test_the_pool_grows_while_steps_block_and_shrinks_when_idle():
     wait_until(lambda: loader.stats()["workers"] == cores)
 
 
-def test_a_given_number_of_workers_is_never_passed():
+def test_a_given_number_of_workers_is_never_exceeded():
     inside, most = set(), [0]
 
     def visit(n):

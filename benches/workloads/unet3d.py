@@ -135,13 +135,14 @@ def count(batches: Any) -> int:
 
 
 def measure(contender: Contender, settings: Settings) -> Figures:
-    """With every file in the page cache. The first epoch includes the start and finding boxes."""
+    """With every file in the page cache. The first epoch has each volume once, and the start."""
     for path in settings.scratch.glob("*.npy"):
         path.read_bytes()
-    build = contender.prepare(Task(settings.scratch, REPEATS, settings.seed))
+    build = contender.prepare(Task(settings.scratch, 1, settings.seed))
     started = time.perf_counter()
-    epochs = build()
-    first = count(epochs()) / (time.perf_counter() - started)
+    first = count(build()()) / (time.perf_counter() - started)
+    epochs = contender.prepare(Task(settings.scratch, REPEATS, settings.seed))()
+    count(epochs())
     samples, started = 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < LEAST_SECONDS:
         samples += count(epochs())

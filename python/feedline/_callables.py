@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from feedline._errors import ArgumentError, Error
-from feedline._values import native_form
+from feedline._values import native_form, own_copy
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
 class Misfit(ArgumentError):
     """A mistake in the program that shows only in a step. No stand-in may hide it."""
+
+
+class Lender:
+    """A callable whose results may still belong to the user's dataset, which must not change."""
 
 
 class _Running(threading.local):
@@ -77,9 +81,15 @@ class Callback:
             _running.draws = outer
         if not isinstance(result, Mapping):
             return result  # The engine reports it, as an error that no stand-in can hide.
-        if feeds_callable:
-            return dict(result)
-        return {name: native_form(value) for name, value in result.items()}
+        if not feeds_callable:
+            result = {name: native_form(value) for name, value in result.items()}
+        if isinstance(self.function, Lender):
+            # The engine copies the arrays that it is given in native form.
+            return {
+                name: value if type(value) is np.ndarray and not feeds_callable else own_copy(value)
+                for name, value in result.items()
+            }
+        return dict(result)
 
 
 def _name_of(function: Any) -> str:

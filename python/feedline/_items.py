@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _native
-from feedline._callables import Misfit
+from feedline._callables import Lender, Misfit
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError
 
@@ -62,7 +62,7 @@ def _sizes(sizes: ArrayLike | None) -> NDArray[np.float64] | None:
         raise ArgumentError(f"sizes must be numbers, not {type(sizes).__name__}") from None
 
 
-class _GetItem:
+class _GetItem(Lender):
     def __init__(self, obj: Any, names: list[str] | None) -> None:
         self.__name__ = f"{type(obj).__name__}.__getitem__"
         self._obj = obj

@@ -76,12 +76,18 @@ def column(name: str, values: Any) -> Any:
 
 
 def own_copy(value: Any) -> Any:
-    """A copy of the lists, dicts, sets and arrays in `value`. Other objects are shared."""
+    """A copy of the lists, dicts, sets, arrays, tensors and PIL images in `value`.
+
+    Other objects are shared.
+    """
     if type(value) in (list, tuple):
         return type(value)([item if type(item) in _BUILT_IN else own_copy(item) for item in value])
     if type(value) is dict:
         return {key: own_copy(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, set | np.ndarray) else value
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return value.clone()
+    image = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    return value.copy() if isinstance(value, (set, np.ndarray, image)) else value
 
 
 def _is_numeric(value: Any) -> bool:

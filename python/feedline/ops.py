@@ -236,12 +236,13 @@ class ResampleVolume(Op):
 
     Args:
         spacing: The new voxel size: one number, or one for each axis.
-        label: The volume or volumes that hold classes, if the sample has them.
+        label: The volume or volumes that hold classes; `()` for none. By default `label`, if there
+            is one. It must be given if any volume but that and `image` has integers.
         field: The field or fields to change. By default every volume.
     """
 
     spacing: float | Sequence[float]
-    label: str | Sequence[str] = "label"
+    label: str | Sequence[str] | None = None
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 

@@ -20,7 +20,7 @@ pub trait StoredArray: fmt::Debug + Send + Sync {
     /// [`verify`](Self::verify) after its last use.
     fn fetch(&self, region: &[Range<usize>]) -> Result<Fetched, Fault>;
 
-    /// Fails if the file was cut short while what was fetched was in use.
+    /// Fails if the file was cut short or written to while what was fetched was in use.
     fn verify(&self) -> Result<(), Fault>;
 
     /// The whole array, in memory of its own.

@@ -9,6 +9,8 @@ use crate::format::{image_folder, volumes};
 /// A glance must cost nothing beside the listing, even in a folder of a million files.
 const MOST_FOLDERS: usize = 32;
 const MOST_ENTRIES: usize = 64;
+/// Images often have a few array files beside them, so volumes must far outnumber them.
+const VOLUMES_PER_IMAGE: i32 = 4;
 
 pub fn detect(path: &Path, is_folder: bool) -> Format {
     match is_folder {
@@ -31,7 +33,7 @@ fn holds_mostly_volumes(root: &Path) -> bool {
             } else if volumes::is_volume(&name) {
                 lead += 1;
             } else if image_folder::is_image(&path) {
-                lead -= 1;
+                lead -= VOLUMES_PER_IMAGE;
             } else if path.is_dir() {
                 folders.push(path);
             }

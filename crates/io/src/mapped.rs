@@ -17,9 +17,11 @@ use memmap2::{Advice, Mmap};
 const MOST_MAPS: usize = 16_384;
 /// The kernel may ignore the part of a request beyond this.
 const LARGEST_ADVICE: usize = 128 << 10;
-/// If a few pages take longer than this to touch, they came from storage.
-const SLOW_TOUCH: Duration = Duration::from_micros(80);
-const PAGES_PER_TIMING: usize = 32;
+/// Touching every page would cost a third of the copy. Smaller gaps fault when they are read.
+const PAGES_PER_TOUCH: usize = 8;
+/// If so many touches take longer than this, a page came from storage.
+const TOUCHES_PER_TIMING: usize = 4;
+const SLOW_TOUCH: Duration = Duration::from_micros(60);
 
 /// The addresses of one map. It is free while `start` is 0.
 struct Slot {
@@ -84,10 +86,11 @@ impl Map {
         }
         // Advice costs as much as the copy if the pages are cached, so it waits for a slow touch.
         let mut timed_from = Some(Instant::now());
-        for (number, offset) in spans.iter().flat_map(|span| span.clone().step_by(page)).enumerate()
+        for (number, offset) in
+            spans.iter().flat_map(|span| span.clone().step_by(PAGES_PER_TOUCH * page)).enumerate()
         {
             std::hint::black_box(self.memory[offset]);
-            if number % PAGES_PER_TIMING == 0
+            if number % TOUCHES_PER_TIMING == 0
                 && let Some(earlier) = timed_from
             {
                 timed_from = Some(Instant::now()).filter(|&now| now - earlier < SLOW_TOUCH);

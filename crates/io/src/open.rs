@@ -105,6 +105,13 @@ pub fn open(path: &Path, options: &OpenOptions) -> Result<Arc<dyn Source>> {
     let is_folder = path.metadata().map_err(|error| open_error(&path, error))?.is_dir();
     let implied = options.patterns.as_ref().filter(|_| is_folder).map(|_| Format::Volumes);
     let format = options.format.or(implied).unwrap_or_else(|| detect(&path, is_folder));
+    if options.format.is_none() && format == Format::Idx && volumes::is_volume(path.as_os_str()) {
+        return Err(Error::Source(format!(
+            "{} could be one volume or many rows; pass format=\"volumes\" for the former, or load \
+             it and use from_arrays",
+            path.display()
+        )));
+    }
     options.check_for(format)?;
     match format {
         Format::ImageFolder => Ok(Arc::new(image_folder::open(path, options)?)),

@@ -49,15 +49,15 @@ impl Loader {
         let mut settings = self.settings;
         settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
         (settings.policy.slip, settings.policy.predicts) = (None, false);
-        let position = step * self.plan.stride();
+        let position = match &self.replay {
+            Some(replay) => replay.position_of(epoch, step)?,
+            None => step * self.plan.stride(),
+        };
         let mut job =
             Job::new(self.plan.epoch(epoch, position), self.plan.seed, self.options.on_error);
         job.steps = 1;
         if let Some(replay) = &self.replay {
             job = job.replaying(replay.batches(epoch, position, 1)?);
-            if job.steps == 0 {
-                return Err(replay.lacks(epoch, position));
-            }
         }
         let mut workers = Workers::new(self.dataset.clone(), settings);
         workers.push(job)?;

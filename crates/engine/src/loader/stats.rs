@@ -190,7 +190,7 @@ impl Loader {
                     stragglers: state.stragglers_seen,
                     running_stragglers,
                     timeouts: state.timeouts,
-                    stuck_threads: state.stuck_threads,
+                    stuck_threads: state.stuck_threads(),
                 },
                 ready_batches: window.ready(),
                 stages: order.into_iter().map(stage).collect(),

@@ -24,7 +24,7 @@ pub struct Task {
     pub step: u64,
     pub rows: Range<usize>,
     pub destination: Destination,
-    /// The samples that have timed out in the place of its only row.
+    /// The samples that have timed out, and are not to be tried again.
     pub timed_out: Vec<SampleError>,
 }
 

@@ -13,7 +13,7 @@ use super::{Shared, State};
 use crate::batch::Outcome;
 use crate::pipeline::catch_panic;
 use crate::scheduler::{Attempt, Done, Work};
-use crate::{lock, machine};
+use crate::{OnError, lock, machine};
 
 /// As much as a main thread has, since user code runs here.
 const STACK_BYTES: usize = 8 << 20;
@@ -56,7 +56,7 @@ impl Shared {
             let Some(number) = state.crew.iter().position(|other| Arc::ptr_eq(other, beacon))
             else {
                 // The watchdog gave this thread up, and another has its place.
-                state.stuck_threads -= 1;
+                state.stuck.retain(|(other, _)| !Arc::ptr_eq(other, beacon));
                 break;
             };
             if state.crew.len() > state.workers() {
@@ -65,7 +65,12 @@ impl Shared {
                 break;
             }
             let now = self.clock(bench.cx.start_lap());
-            if let Some(work) = state.scheduler.claim(now) {
+            if let Some(mut work) = state.scheduler.claim(now) {
+                if let (_, Work::Make(task)) = &mut work
+                    && task.job.on_error == OnError::Replace
+                {
+                    task.timed_out.extend(state.hopeless().cloned());
+                }
                 state = self.carry_out(state, work, &mut bench);
                 continue;
             }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
-use feedline_core::{Context, Meter, Result};
+use feedline_core::{Context, Meter, Result, SampleError};
 
 use self::watchdog::Beacon;
 pub use self::watchdog::Straggler;
@@ -39,8 +39,8 @@ pub struct State {
     pub waited: Duration,
     pub timeouts: u64,
     pub stragglers_seen: u64,
-    /// Threads that were given up and have not returned.
-    pub stuck_threads: usize,
+    /// Threads that were given up and have not returned, each with its time-out.
+    stuck: Vec<(Arc<Beacon>, SampleError)>,
     pub peak_workers: usize,
     /// What the watchdog has to tell.
     reports: Vec<String>,
@@ -75,6 +75,10 @@ impl State {
         self.scheduler.window().limits.workers
     }
 
+    pub fn stuck_threads(&self) -> usize {
+        self.stuck.len()
+    }
+
     fn busy_workers(&self) -> usize {
         self.crew.len().saturating_sub(self.idle_workers)
     }
@@ -107,7 +111,7 @@ impl Workers {
             waited: Duration::ZERO,
             timeouts: 0,
             stragglers_seen: 0,
-            stuck_threads: 0,
+            stuck: Vec::new(),
             peak_workers: limits.workers,
             reports: Vec::new(),
             crew: Vec::new(),

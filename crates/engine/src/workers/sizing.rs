@@ -53,6 +53,9 @@ pub struct Sizing {
     period: Period,
     /// The seconds for which slow samples have held every worker, with none finishing.
     jammed: f64,
+    /// The seconds without a finished sample, and the longest such gap of late.
+    gap: f64,
+    usual_gap: f64,
     /// The workers and their rate before the growth that is on trial.
     trial: Option<(usize, f64)>,
     pause_left: f64,
@@ -68,6 +71,8 @@ impl Sizing {
             workers: cores,
             period,
             jammed: 0.0,
+            gap: 0.0,
+            usual_gap: 0.0,
             trial,
             pause_left: 0.0,
             next_pause,
@@ -83,6 +88,10 @@ impl Sizing {
     pub fn observe(&mut self, tick: Period) -> usize {
         self.period.add(tick);
         self.pause_left -= tick.seconds;
+        self.gap += tick.seconds.min(tick.busy);
+        if tick.samples > 0.0 {
+            self.usual_gap = std::mem::take(&mut self.gap).max(0.9 * self.usual_gap);
+        }
         let is_jammed =
             tick.samples == 0.0 && tick.held_by_slow > 0.0 && tick.cpu < tick.seconds / 2.0;
         self.jammed =
@@ -90,7 +99,8 @@ impl Sizing {
         let Period { seconds, samples, starved, cpu, .. } = self.period;
         let is_half_busy = cpu > 0.5 * self.cores as f64 * seconds;
         let is_starved = starved > seconds / 2.0;
-        let workers = if self.jammed >= LEAST_PERIOD {
+        // Samples that take turns at a lock finish at their usual gaps, and are no jam.
+        let workers = if self.jammed >= LEAST_PERIOD.max(2.0 * self.usual_gap) {
             self.trial = None;
             self.workers + self.workers.div_ceil(4)
         } else if seconds < if is_half_busy { LEAST_BUSY_PERIOD } else { LEAST_PERIOD } {
@@ -215,6 +225,26 @@ mod tests {
         let sizes = one_lock.run(&mut Sizing::new(CORES, 256), 100.0);
         assert!(sizes.iter().all(|&size| size <= 2 * CORES));
         assert!(sizes.iter().filter(|&&size| size > CORES).count() < sizes.len() / 100);
+    }
+
+    #[test]
+    fn samples_that_take_turns_are_no_jam() {
+        let mut sizing = Sizing::new(2, 64);
+        let sizes = (1..10_000).map(|tick| {
+            let (samples, busy) = (f64::from(tick % 8 == 0), TICK * sizing.workers as f64);
+            let (seconds, starved, held_by_slow) = (TICK, TICK, TICK);
+            sizing.observe(Period {
+                seconds,
+                samples,
+                busy,
+                starved,
+                held_by_slow,
+                ..Period::default()
+            })
+        });
+        let mut sizes: Vec<usize> = sizes.collect();
+        sizes.sort_unstable();
+        assert!(sizes[sizes.len() / 2] <= 4 && sizes.last() <= Some(&8), "{sizes:?}");
     }
 
     #[test]

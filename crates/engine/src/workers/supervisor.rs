@@ -11,6 +11,9 @@ use crate::{lock, machine};
 /// Also how late a time-out may come.
 const TICK: Duration = Duration::from_millis(20);
 
+/// A tick that takes longer means that the whole process was stopped, which is no sample's fault.
+const SUSPENSION: Duration = Duration::from_millis(500);
+
 /// The running totals at a tick.
 #[derive(Clone, Copy)]
 struct Reading {
@@ -44,6 +47,9 @@ impl Shared {
                 return;
             }
             let (mut now, before) = (self.read(&state), (state.timeouts, state.reports.len()));
+            if now.time - last.time > SUSPENSION {
+                state.crew.iter().for_each(|beacon| beacon.excuse(now.time - last.time, now.time));
+            }
             self.watch(&mut state, now.time);
             let mut changed = before != (state.timeouts, state.reports.len());
             if let Some(sizing) = &mut sizing {

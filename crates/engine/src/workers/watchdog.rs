@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use feedline_core::{Fault, SampleError};
 
@@ -22,6 +22,8 @@ const MOST_REPORTS: u64 = 20;
 const ALWAYS_REPORTED_SECONDS: f64 = 60.0;
 /// A thread cannot be killed, so each one that never returns stays, with its memory.
 const MOST_STUCK_THREADS: usize = 256;
+/// A sample that has so many is replaced without another try, for as long as they are stuck.
+const MOST_STUCK_ON_ONE: usize = 2;
 
 /// What one worker shows of its work.
 #[derive(Default)]
@@ -49,6 +51,11 @@ impl Beacon {
         *lock(&self.sighting) = Some(Sighting { attempt, offset, index, since, reported_at: None });
     }
 
+    /// Takes `pause` off the running sample's time.
+    pub fn excuse(&self, pause: Duration, now: Instant) {
+        lock(&self.sighting).iter_mut().for_each(|seen| seen.since = now.min(seen.since + pause));
+    }
+
     pub fn rest(&self) {
         *lock(&self.sighting) = None;
     }
@@ -69,6 +76,13 @@ pub struct Straggler {
 }
 
 impl State {
+    /// The errors of the samples that are not worth another thread.
+    pub(super) fn hopeless(&self) -> impl Iterator<Item = &SampleError> {
+        let errors = || self.stuck.iter().map(|(_, error)| error);
+        let stuck_on = move |index| errors().filter(|error| error.index == index).count();
+        errors().filter(move |error| error.bad_data && stuck_on(error.index) >= MOST_STUCK_ON_ONE)
+    }
+
     /// How long the sample at `index` may run before that is worth a report.
     fn patience(&self, index: u64) -> f64 {
         let usual = self.scheduler.spread().map(|spread| TIMES_THE_USUAL * spread.p90);
@@ -88,20 +102,17 @@ impl Shared {
             let seconds = now.saturating_duration_since(seen.since).as_secs_f64();
             if let Some(timeout) = self.settings.timeout.filter(|&timeout| seconds > timeout) {
                 state.crew.swap_remove(number);
-                (state.stuck_threads, state.timeouts) =
-                    (state.stuck_threads + 1, state.timeouts + 1);
+                state.timeouts += 1;
                 let reason = format!("it was still running after timeout={timeout} seconds");
-                let fault = match state.stuck_threads {
+                let fault = match state.stuck.len() + 1 {
                     ..=MOST_STUCK_THREADS => Fault::bad_data(reason),
                     stuck => {
                         Fault::fatal(format!("{reason}, and {stuck} threads are stuck like it"))
                     }
                 };
-                state.scheduler.time_out(
-                    seen.attempt,
-                    seen.offset,
-                    self.blame(&beacon, seen, fault),
-                );
+                let error = self.blame(&beacon, seen, fault);
+                state.stuck.push((beacon.clone(), error.clone()));
+                state.scheduler.time_out(seen.attempt, seen.offset, error);
                 continue;
             }
             let due = match seen.reported_at {

@@ -24,8 +24,9 @@ define_op! {
         /// The new voxel size: one number, or one for each axis.
         spacing: OneOrMany<f64>,
     ) {
-        /// The volume or volumes that hold classes, if the sample has them.
-        label: OneOrMany<String> = "label".into(),
+        /// The volume or volumes that hold classes; `()` for none. By default `label`, if there is
+        /// one. It must be given if any volume but that and `image` has integers.
+        label: Option<OneOrMany<String>> = None,
         /// The field or fields to change. By default every volume.
         field: Option<OneOrMany<String>> = None,
     }
@@ -42,7 +43,15 @@ impl Behaviour for ResampleVolume {
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let named =
+            self.label.iter().flat_map(OneOrMany::as_slice).map(|name| schema.require(name));
+        let named = named.collect::<Result<Vec<usize>>>()?;
         let fields = find_volumes(schema, self.field.as_ref())?;
+        let is_label = |&at: &usize| match self.label {
+            Some(_) => Ok(named.contains(&at)),
+            None => is_label_by_name(&schema.fields[at]),
+        };
+        let labels = fields.iter().map(is_label).collect::<Result<Vec<bool>>>()?;
         let spacing_field = schema.require("spacing").ok().filter(|&at| {
             let field = &schema.fields[at];
             field.kind == Kind::Unknown || field.shape.as_deref() == Some(&[Some(3)])
@@ -54,11 +63,7 @@ impl Behaviour for ResampleVolume {
             )
         })?;
         change_grids(schema, &fields, |_, _| None)?;
-        let is_label = |&field: &usize| {
-            self.label.as_slice().iter().any(|name| **name == *schema.fields[field].name)
-        };
-        let (labels, spacing_field): (Vec<bool>, _) =
-            (fields.iter().map(is_label).collect(), spacing_field.unwrap_or(0));
+        let spacing_field = spacing_field.unwrap_or_default();
         for (&field, _) in fields.iter().zip(&labels).filter(|(_, is_label)| !**is_label) {
             schema.fields[field].dtype = Some(DType::F32);
         }
@@ -66,6 +71,20 @@ impl Behaviour for ResampleVolume {
         let action = Resample { target: self.spacing.cycled(), spacing_field, labels };
         Ok(Chain::bind(self, place, schema, &fields, action))
     }
+}
+
+/// Interpolating classes would make up others, so a volume that may hold them is not guessed at.
+fn is_label_by_name(field: &Field) -> Result<bool> {
+    let (name, floats) = (&*field.name, [DType::F16, DType::BF16, DType::F32, DType::F64]);
+    let is_clear =
+        ["image", "label"].contains(&name) || field.dtype.is_some_and(|own| floats.contains(&own));
+    ensure(is_clear, || {
+        format!(
+            "{name:?} may hold classes, which must not be interpolated; rename it to \"label\" or \
+             \"image\", or say with label= which volumes do"
+        )
+    })?;
+    Ok(name == "label")
 }
 
 struct Resample {

@@ -59,12 +59,16 @@ impl Header {
     fn check(line: &[u8], path: &Path, plan: &Plan, fingerprint: Fingerprint) -> Result<()> {
         let refuse = |problem: &str| Err(Error::State(format!("{} {problem}", path.display())));
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-        let json: Json = serde_json::from_slice(line).unwrap_or_default();
-        if json["feedline_record"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+        let json = serde_json::from_slice::<Json>(line);
+        let version = json.as_ref().ok().and_then(|json| json["feedline_record"].as_u64());
+        if version.is_some_and(|version| version > FORMAT_VERSION) {
             return refuse("was recorded by a newer Feedline; upgrade to use it");
         }
-        let Ok(header) = serde_json::from_value::<Self>(json.clone()) else {
-            return refuse("is not a Feedline record");
+        let (header, json) = match json.and_then(|json| Ok((Self::deserialize(&json)?, json))) {
+            Ok(both) => both,
+            Err(error) => {
+                return refuse(&format!("is not a Feedline record, by its first line: {error}"));
+            }
         };
         let ours = serde_json::json!(Self::new(plan, fingerprint));
         let settings = ["world_size", "rank", "batch_size", "last"];

@@ -144,16 +144,31 @@ impl Replay {
         Ok(())
     }
 
-    pub fn lacks(&self, epoch: u64, position: u64) -> Error {
-        let name = |&(epoch, position): &(u64, u64)| {
-            format!("step {} of epoch {epoch}", position / self.plan.stride())
+    /// The global position of `step`, which a resume at another batch size may have shifted.
+    pub fn position_of(&self, epoch: u64, step: u64) -> Result<u64> {
+        let (first, stride) = (step * self.plan.stride(), self.plan.stride());
+        let found = self.entries.range((epoch, first)..(epoch, first + stride)).next_back();
+        found.map(|(&(_, position), _)| position).ok_or_else(|| self.lacks(epoch, first))
+    }
+
+    fn lacks(&self, epoch: u64, position: u64) -> Error {
+        let step = |position| position / self.plan.stride();
+        let own = || self.entries.range((epoch, 0)..=(epoch, u64::MAX)).map(|(key, _)| step(key.1));
+        let epochs = || self.entries.keys().map(|key| key.0);
+        let has = match (
+            own().next().zip(own().next_back()),
+            epochs().next().zip(epochs().next_back()),
+        ) {
+            (Some((first, last)), _) => {
+                format!("it has steps {first} to {last} of that epoch, where its latest pass ended")
+            }
+            (None, Some((first, last))) => {
+                format!("its first epoch is {first}, and its last {last}")
+            }
+            (None, None) => "it has no batch at all".into(),
         };
-        let span = match self.entries.keys().next().zip(self.entries.keys().next_back()) {
-            Some((first, last)) => format!("it reaches from {} to {}", name(first), name(last)),
-            None => "it has no batch at all".into(),
-        };
-        let (path, wanted) = (self.path.display(), name(&(epoch, position)));
-        Error::State(format!("the record {path} does not have {wanted}; {span}"))
+        let (path, step) = (self.path.display(), step(position));
+        Error::State(format!("the record {path} does not have step {step} of epoch {epoch}; {has}"))
     }
 
     fn read(&self, entry: &Entry) -> Result<Vec<Planned>> {

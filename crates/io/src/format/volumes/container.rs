@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Buffer, Fault};
@@ -55,6 +56,8 @@ pub struct Found {
     pub header: Header,
     /// The file's [`stamp`].
     pub stamp: u64,
+    /// The file's number and the time of its last write.
+    pub written: (u64, Option<SystemTime>),
     packing: Packing,
     /// Where the array's header, packed or not, starts in the file, and the bytes from there on.
     start: u64,
@@ -110,7 +113,8 @@ impl Found {
         if header.end() > most {
             return Err(header.too_short(&format!("it has {len}")));
         }
-        Ok((Self { path, header, stamp: stamp(&metadata), packing, start, len }, file))
+        let written = (metadata.ino(), metadata.modified().ok());
+        Ok((Self { path, header, stamp: stamp(&metadata), written, packing, start, len }, file))
     }
 
     /// Where the elements start in the file, if they lie there as they are.

@@ -5,6 +5,7 @@ mod header;
 mod nifti;
 mod npy;
 mod pairing;
+mod parts;
 mod region;
 mod stored;
 
@@ -19,23 +20,13 @@ use feedline_core::{
 
 use self::container::{FileType, Found};
 use self::header::Header;
-use self::pairing::{Case, Pairing};
+use self::pairing::Case;
+use self::parts::{Part, parts};
 use self::stored::{Kept, in_file};
 use crate::listing::{Lister, readable};
 use crate::{Format, OpenOptions, parallel};
 
 const MOST_PROBLEMS_NAMED: usize = 10;
-
-/// Where one field's array is, in each case.
-struct Part {
-    field: String,
-    /// Which of the case's files.
-    file: usize,
-    /// Its name, if that file is an archive.
-    member: String,
-    /// Whether an archive's only array will do, whatever its name.
-    or_only: bool,
-}
 
 /// A row's key is its case's name, or an unpaired file's path from the root.
 pub struct Volumes {
@@ -70,11 +61,11 @@ pub fn open(path: PathBuf, options: &OpenOptions) -> Result<Volumes> {
         let path = path.display();
         return Err(Error::Source(format!("{path} holds no .npy, .npz, .nii or .nii.gz volume")));
     }
-    let pairing = match root == path {
+    let mut pairing = match root == path {
         true => pairing::pair(&root, files, options)?,
         false => pairing::unpaired(files),
     };
-    let parts = parts(&root, &pairing);
+    let parts = parts(&root, &mut pairing, options)?;
     let summary = Summary::new(Format::Volumes.name(), path.display().to_string(), 0);
     let (sizes, kept, schema, fingerprint) = Default::default();
     let mut volumes =
@@ -91,38 +82,6 @@ fn list(root: &Path, options: &OpenOptions) -> Result<Vec<PathBuf>> {
     lister.list_trees(&subfolders)?.into_iter().for_each(|tree| listing.append(tree));
     let paths = (0..listing.files.len()).map(|row| listing.files.path(Path::new(""), row));
     Ok(paths.filter(|path| is_volume(path.as_os_str())).collect())
-}
-
-/// A field for each file of a case, or for each array that any of the unpaired archives has.
-fn parts(root: &Path, pairing: &Pairing) -> Vec<Part> {
-    let is_archive = |case: &Case| matches!(FileType::of(&case.name), Some((FileType::Npz, _)));
-    let mut members = Vec::<String>::new();
-    if pairing.is_unpaired && pairing.cases.iter().all(is_archive) {
-        let lists =
-            parallel::map(&pairing.cases, |case| container::members(&root.join(&case.files[0])));
-        for name in lists.into_iter().flatten().flatten() {
-            members.extend(Some(name).filter(|name| !members.contains(name)));
-        }
-    }
-    if members.len() < 2 {
-        let part = |(file, field): (usize, &String)| Part {
-            field: field.clone(),
-            file,
-            member: field.clone(),
-            or_only: true,
-        };
-        return pairing.fields.iter().enumerate().map(part).collect();
-    }
-    let is_free = |name: &str| !members.iter().any(|member| member == name);
-    let part = |member: &String| {
-        let field = match member.as_str() {
-            "x" if is_free("image") => "image",
-            "y" if is_free("label") => "label",
-            own => own,
-        };
-        Part { field: field.into(), file: 0, member: member.clone(), or_only: false }
-    };
-    members.iter().map(part).collect()
 }
 
 impl Volumes {

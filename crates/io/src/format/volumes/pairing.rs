@@ -107,7 +107,7 @@ pub fn unpaired(files: Vec<PathBuf>) -> Pairing {
     Pairing { fields: vec!["image".into()], cases, is_unpaired: true, notes: Vec::new() }
 }
 
-/// By MLPerf's names, KiTS's, or the folders of the Medical Segmentation Decathlon.
+/// By MLPerf's names, KiTS's, the fields' own, or the folders of the Medical Segmentation Decathlon.
 fn usual_role(path: &str) -> Option<Role> {
     let (_, stem) = FileType::of(path)?;
     let ends = |endings: [&str; 2]| {
@@ -121,6 +121,7 @@ fn usual_role(path: &str) -> Option<Role> {
     };
     ends(["_x", "_y"])
         .or(ends(["/imaging", "/segmentation"]))
+        .or(ends(["/image", "/label"]))
         .or_else(alone)
         .or((0..2).find_map(in_folder))
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -133,15 +134,17 @@ impl StoredArray for Volume {
     fn verify(&self) -> Result<(), Fault> {
         let Opened { found, map: Some((map, elements)) } = &*self.opened else { return Ok(()) };
         // A cut within the last page gives zeros and no signal, so the length is checked too.
-        let fault = match found.path.metadata() {
-            Ok(now) if now.len() < elements.end as u64 => {
+        let same_file = found.path.metadata().ok().filter(|now| now.ino() == found.written.0);
+        let fault = match same_file {
+            Some(now) if now.len() < elements.end as u64 => {
                 Fault::bad_data(format!("it shrank to {} bytes while it was being read", now.len()))
             }
-            _ if !map.is_broken() => return Ok(()),
-            Ok(now) if stamp(&now) == found.stamp => {
-                Fault::fatal("its storage failed to give a page")
+            Some(now) if now.modified().ok() != found.written.1 => {
+                Fault::bad_data("it was written to while it was being read")
             }
-            _ => Fault::bad_data("it was cut short while it was being read"),
+            _ if !map.is_broken() => return Ok(()),
+            Some(_) => Fault::fatal("its storage failed to give a page"),
+            None => Fault::bad_data("it was cut short while it was being read"),
         };
         Err(in_file(&found.path)(fault))
     }
