@@ -17,7 +17,7 @@ use memmap2::{Advice, Mmap};
 const MOST_MAPS: usize = 16_384;
 /// The kernel may ignore the part of a request beyond this.
 const LARGEST_ADVICE: usize = 128 << 10;
-/// Touching every page would cost a third of the copy. Smaller gaps fault when they are read.
+/// Touching every page would cost a third of the copy. Smaller gaps within a span fault when they are read.
 const PAGES_PER_TOUCH: usize = 8;
 /// If so many touches take longer than this, a page came from storage.
 const TOUCHES_PER_TIMING: usize = 4;
@@ -86,9 +86,10 @@ impl Map {
         }
         // Advice costs as much as the copy if the pages are cached, so it waits for a slow touch.
         let mut timed_from = Some(Instant::now());
-        for (number, offset) in
-            spans.iter().flat_map(|span| span.clone().step_by(PAGES_PER_TOUCH * page)).enumerate()
-        {
+        let touches = |span: &Range<usize>| {
+            span.clone().step_by(PAGES_PER_TOUCH * page).chain([span.end - 1])
+        };
+        for (number, offset) in spans.iter().flat_map(touches).enumerate() {
             std::hint::black_box(self.memory[offset]);
             if number % TOUCHES_PER_TIMING == 0
                 && let Some(earlier) = timed_from

@@ -32,6 +32,8 @@ pub struct Period {
     pub cpu: f64,
     /// The seconds that one worker was ready to run and got no core.
     pub queued: f64,
+    /// The seconds in which samples came so near their time-out that a trial could pass it.
+    pub near_timeout: f64,
 }
 
 impl Period {
@@ -43,6 +45,7 @@ impl Period {
         self.held_by_slow += more.held_by_slow;
         self.cpu += more.cpu;
         self.queued += more.queued;
+        self.near_timeout += more.near_timeout;
     }
 }
 
@@ -137,7 +140,8 @@ impl Sizing {
         if queued > LONG_QUEUE * seconds {
             return self.workers - (self.workers / 8).max(1);
         }
-        if self.is_saturated() || self.pause_left > 0.0 || self.workers == self.most {
+        let must_wait = self.pause_left > 0.0 || self.period.near_timeout > 0.0;
+        if self.is_saturated() || must_wait || self.workers == self.most {
             return self.workers;
         }
         self.trial = Some((self.workers, rate));
@@ -188,6 +192,7 @@ mod tests {
                     held_by_slow: TICK * f64::from(rate == 0.0 && starved),
                     cpu: TICK * rate * self.compute,
                     queued: TICK * f64::from(by_cores) * (1.0 - rate * alone / workers),
+                    near_timeout: 0.0,
                 })
             };
             (0..(seconds / TICK) as usize).map(tick).collect()
@@ -225,6 +230,14 @@ mod tests {
         let sizes = one_lock.run(&mut Sizing::new(CORES, 256), 100.0);
         assert!(sizes.iter().all(|&size| size <= 2 * CORES));
         assert!(sizes.iter().filter(|&&size| size > CORES).count() < sizes.len() / 100);
+    }
+
+    #[test]
+    fn no_trial_risks_a_time_out() {
+        let [seconds, starved, near_timeout, busy] = [1.0; 4];
+        let period = Period { seconds, samples: 99.0, busy, starved, ..Period::default() };
+        assert_eq!(Sizing::new(1, 64).observe(period), 2);
+        assert_eq!(Sizing::new(1, 64).observe(Period { near_timeout, ..period }), 1);
     }
 
     #[test]

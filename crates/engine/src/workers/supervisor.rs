@@ -86,6 +86,9 @@ impl Shared {
         let (scheduler, workers) = (&state.scheduler, state.crew.len());
         let starved = state.busy_workers() == workers && scheduler.is_short_of_workers(clock);
         let held_by_slow = starved && scheduler.running_slow(clock) >= workers;
+        // If samples take turns at something, twice the workers make each take twice as long.
+        let times = scheduler.spread().zip(self.settings.timeout);
+        let near_timeout = times.is_some_and(|(spread, timeout)| 4.0 * spread.p90 > timeout);
         Period {
             seconds,
             samples: (now.made - last.made) as f64,
@@ -96,6 +99,7 @@ impl Shared {
             held_by_slow: seconds * f64::from(held_by_slow),
             cpu: now.cpu - last.cpu,
             queued: 0.0,
+            near_timeout: seconds * f64::from(near_timeout),
         }
     }
 }
