@@ -7,7 +7,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 data = $(if $(DATA),"$(DATA)")
 
-.PHONY: demo test lint bench peers develop develop-release generate format wheel clean
+.PHONY: demo test test-all lint bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
 demo: develop-release $(VENV)/has-demo
@@ -16,6 +16,10 @@ demo: develop-release $(VENV)/has-demo
 test: lint develop
 	cargo test --locked --profile quick --workspace --exclude feedline-python
 	$(BIN)/pytest
+
+# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras.
+test-all: test $(VENV)/has-frameworks
+	$(BIN)/pytest -m heavy
 
 lint: $(VENV)/has-test
 	cargo fmt --all --check

@@ -1,6 +1,6 @@
 """The workloads. To add one, write a module with a `WORKLOAD` and list it here."""
 
-from workloads import images, large_photographs, slow_samples, small_samples, unet3d
+from workloads import drop_in, images, large_photographs, slow_samples, small_samples, unet3d
 
 _ALL = [
     images.WORKLOAD,
@@ -9,5 +9,6 @@ _ALL = [
     large_photographs.WORKLOAD,
     unet3d.WARM,
     unet3d.COLD,
+    *drop_in.WORKLOADS,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

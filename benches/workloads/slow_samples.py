@@ -90,14 +90,14 @@ def feedline(data: Sleepy, in_order: bool, first_come: bool = False) -> Callable
     return build
 
 
-def torch_loader(data: Sleepy, in_order: bool) -> Callable[[], Epochs]:
+def torch_loader(data: Sleepy, in_order: bool, kind: Any = None) -> Callable[[], Epochs]:
     """Its buffer is at least a batch for each worker."""
     import torch
 
     torch.manual_seed(data.seed)
     workers = {"num_workers": WORKERS, "prefetch_factor": max(data.buffer // WORKERS, 1)}
     workers |= {"persistent_workers": True, "multiprocessing_context": "fork"}
-    loader = functools.partial(torch.utils.data.DataLoader, shuffle=True, in_order=in_order)
+    loader = functools.partial(kind or torch.utils.data.DataLoader, shuffle=True, in_order=in_order)
     return lambda: loader(data, data.batch, **workers).__iter__
 
 

@@ -5,10 +5,9 @@ from feedline._batch import Batch
 from feedline._callables import pure, rng
 from feedline._dataset import Dataset, Field
 from feedline._errors import ArgumentError, Error, SampleError, SourceError, StateError
-from feedline._items import from_python
 from feedline._loader import Loader
 from feedline._native import VERSION as _VERSION
-from feedline._sources import concat, from_arrays, open
+from feedline._sources import concat, from_arrays, from_python, open
 
 __version__: str = _VERSION
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline._errors import ArgumentError, Error
+from feedline._generators import seed_globals
 from feedline._values import native_form, own_copy
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -21,6 +22,8 @@ class Misfit(ArgumentError):
 class Lender:
     """A callable whose results may still belong to the user's dataset, which must not change."""
 
+    obj: Any
+
 
 class _Running(threading.local):
     # The running callable's seed, until it first asks for the generator.
@@ -28,6 +31,19 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_seeds_globals = False
+
+
+def seed_globals_from_now() -> None:
+    """In a worker process, which runs one callable at a time, the global generators are ours."""
+    global _seeds_globals
+    _seeds_globals = True
+
+
+def swap_draws(draws: Any) -> Any:
+    """Sets what `rng` gives on this thread, and returns what it gave."""
+    outer, _running.draws = _running.draws, draws
+    return outer
 
 
 def rng() -> np.random.Generator:
@@ -74,7 +90,9 @@ class Callback:
 
     def __call__(self, sample: dict[str, Any], seed: int, feeds_callable: bool) -> Any:
         # A callable may read another dataset, whose own callables then run on this thread.
-        outer, _running.draws = _running.draws, seed if self.random else None
+        outer = swap_draws(seed if self.random else None)
+        if _seeds_globals and self.random and outer is None:
+            seed_globals(seed)
         try:
             result: Any = self.function(sample)
         finally:

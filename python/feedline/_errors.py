@@ -17,6 +17,10 @@ class OutOfRangeError(ArgumentError, IndexError):
     """An index beyond a dataset, or a step beyond an epoch."""
 
 
+class UnsizedError(ArgumentError, TypeError):
+    """A length or a sample by number, asked of something that can only be iterated."""
+
+
 class SourceError(Error):
     """Data that cannot be opened as a dataset."""
 

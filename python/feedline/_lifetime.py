@@ -21,6 +21,10 @@ def close_at_exit(loader: _Closable) -> None:
     _live.add(loader)
 
 
+def is_exiting() -> bool:
+    return _exiting.is_set()
+
+
 def end_thread_if_exiting() -> None:
     """A daemon thread whose loader was closed by the exit should end without a traceback."""
     if _exiting.is_set() and threading.current_thread() is not threading.main_thread():

@@ -13,7 +13,11 @@ import numpy as np
 from feedline import _checks, _lifetime, _native, _output
 from feedline._batch import Batch, register_pytree
 from feedline._dataset import Dataset
+from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, log
+from feedline._execution import Engine, Execution
+from feedline._stream import Stream
+from feedline._stream_engine import StreamEngine
 
 
 class Loader:
@@ -32,8 +36,10 @@ class Loader:
         last: The final, short step: `"keep"` it, `"pad"` it with stand-ins, or `"drop"` it.
         rank: By default from `torch.distributed` if it is up, or else from `RANK`.
         world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
-        workers: Threads. `"auto"` is this rank's share of the cores, and more while steps block.
+        workers: `"auto"` is this rank's share of the cores, and more threads while steps block.
             0 uses the calling thread.
+        executor: `"process"` runs callables and Python datasets in worker processes, which the GIL
+            does not hold back, and seeds the global random generators for each call.
         memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
             rank's share of a quarter of the memory allowed.
         on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
@@ -44,7 +50,9 @@ class Loader:
         record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
             path stands for the rank, or else `.rank0` and so on is appended.
         replay: Such a path, whose batches are given again.
-        output: The library whose arrays the batches hold. Neither needs a copy.
+        output: The library whose arrays the batches hold. None needs a copy.
+        device: Where torch or JAX batches are to be. For torch, a last `Normalize` is done there.
+        device_resize: Whether a `Resize` before that is done there too, with slightly other pixels.
         valid_field: The name of an extra field that holds `batch.valid`.
     """
 
@@ -61,6 +69,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         workers: int | Literal["auto"] = "auto",
+        executor: Literal["thread", "process"] = "thread",
         memory: int | str = "auto",
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
@@ -68,7 +77,9 @@ class Loader:
         prefetch_next_epoch: bool = True,
         record: _checks.PathLike | None = None,
         replay: _checks.PathLike | None = None,
-        output: Literal["numpy", "torch"] = "numpy",
+        output: Literal["numpy", "torch", "jax", "tensorflow"] = "numpy",
+        device: Any = None,
+        device_resize: bool = False,
         valid_field: str | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
@@ -90,6 +101,7 @@ class Loader:
             "rank": _number_unless(None, "rank", rank),
             "world_size": _number_unless(None, "world_size", world_size),
             "workers": _number_unless("auto", "workers", workers),
+            "executor": _checks.choice("executor", executor, ("thread", "process")),
             "memory": _memory(memory),
             "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
             "max_errors": _number_unless(None, "max_errors", max_errors),
@@ -103,7 +115,18 @@ class Loader:
         self._output = _output.named(output)
         self._valid_field = valid_field
         self._check_fields()
-        self._native = _native.Loader(dataset._native, json.dumps(options))
+        self._execution = execution = Execution(
+            dataset, output, device, _checks.flag("device_resize", device_resize)
+        )
+        self._native: Engine = (
+            StreamEngine(dataset, execution.shelf, execution.dataset, options)
+            if isinstance(dataset, Stream)
+            else _native.Loader(execution.dataset, json.dumps(options))
+        )
+        # The fields of the next batch, if they are on their way to the device.
+        self._ahead: Claim | None = None
+        if executor == "process":
+            execution.warn_of_held_generators()
         _lifetime.close_at_exit(self)
 
     @property
@@ -164,7 +187,9 @@ class Loader:
         register_pytree()
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
         step = _checks.position("step", step, len(self))
-        return self._batch(*self._native.batch_at(step, epoch, self._output, log.warning))
+        mover, tell = self._execution.mover, self._execution.processes.tell
+        fields, *rows = self._native.batch_at(step, epoch, self._output, tell)
+        return self._batch(fields if mover is None else mover.start(fields)(), *rows)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over so far, as small JSON.
@@ -197,11 +222,18 @@ class Loader:
 
     def explain(self) -> str:
         """What runs natively, what was fused, where the time goes and what limits the loop."""
-        return self._native.explain()
+        mover = self._execution.mover
+        return self._native.explain() + (f"\n{'Device':8}{mover.describe()}" if mover else "")
 
     def close(self) -> None:
-        """Stops the threads and frees the buffers. Batches that were handed over stay valid."""
+        """Stops the workers and frees the buffers. Batches that were handed over stay valid."""
+        self._ahead = None
         self._native.close()
+        self._execution.processes.reap()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_native"):
+            self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,7 +262,8 @@ class Loader:
         if self._valid_field is not None:
             if self._valid_field in batch:
                 raise _name_taken(self._valid_field)
-            batch[self._valid_field] = valid
+            mover = self._execution.mover
+            batch[self._valid_field] = valid if mover is None else mover.move(valid)
         return batch
 
     def _tell(self) -> None:
@@ -239,12 +272,22 @@ class Loader:
                 log.warning("%s", message)
             else:
                 warnings.warn(message, stacklevel=3)
+        self._execution.processes.fill(self._native.short_fleet())
+
+    def _on_device(self, fields: dict[str, Any]) -> Any:
+        """`fields` on the device. The engine leaves out those that were taken ahead."""
+        if (mover := self._execution.mover) is None:
+            return fields
+        claim = self._ahead if self._ahead and not fields else mover.start(fields)
+        following = self._native.take_ahead(self._output)
+        self._ahead = None if following is None else mover.start(following)
+        return claim()
 
 
 class _Batches(Iterator[Batch]):
     """One pass over an epoch. After an error, `next` tries the same step again."""
 
-    def __init__(self, loader: Loader, native: "_native.Pass") -> None:
+    def __init__(self, loader: Loader, native: Any) -> None:
         self._loader = loader
         self._pass = native
         self._left = self.__length_hint__()
@@ -257,14 +300,14 @@ class _Batches(Iterator[Batch]):
             _lifetime.end_thread_if_exiting()
             raise
         if parts is None:
-            if left := self._left:
+            if (left := self._left) > 0:
                 self._left = 0
                 message = "a later iter(), set_epoch() or load_state_dict() on its loader"
                 warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=2)
             raise StopIteration
         self._left -= 1
         loader._tell()
-        return loader._batch(*parts)
+        return loader._batch(loader._on_device(parts[0]), *parts[1:])
 
     def __length_hint__(self) -> int:
         return self._loader._native.steps_left(self._pass)

@@ -34,8 +34,44 @@ def _numpy_bfloat16(bits: NDArray[np.int16]) -> Any:
 NUMPY = Output(None, _numpy_bfloat16)
 
 
-def named(name: str) -> Output:
-    if _checks.choice("output", name, ("numpy", "torch")) == "numpy":
-        return NUMPY
+def _torch() -> Output:
     torch = _require("torch", "output='torch' needs PyTorch: pip install torch")
     return Output(torch.from_numpy, lambda bits: torch.from_numpy(bits).view(torch.bfloat16))
+
+
+def _jax() -> Output:
+    jax = _require("jax", "output='jax' needs JAX: pip install jax")
+
+    def wrap(array: NDArray[Any]) -> Any:
+        # Unless 64-bit types are enabled, JAX narrows them, and would wrap large integers around.
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        if narrow != array.dtype:
+            wide, array = array, array.astype(narrow)
+            if array.dtype.kind in "iu" and not np.array_equal(wide, array):
+                raise ArgumentError(
+                    f"a batch has integers that do not fit {narrow}; set jax_enable_x64"
+                )
+        return jax.dlpack.from_dlpack(array)
+
+    # NumPy cannot name bfloat16 to DLPack, but JAX adopts an aligned array on the CPU anyway.
+    host = jax.local_devices(backend="cpu")[0]
+    return Output(wrap, lambda bits: jax.device_put(_numpy_bfloat16(bits), host, may_alias=True))
+
+
+def _tensorflow() -> Output:
+    tf = _require("tensorflow", "output='tensorflow' needs TensorFlow: pip install tensorflow")
+
+    def wrap(array: NDArray[Any]) -> Any:
+        # Its kernels abort on memory that is less aligned than batches are, as `indices` may be.
+        if array.ctypes.data % 64 or not array.size:
+            return tf.constant(array)
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+    return Output(wrap, lambda bits: tf.bitcast(wrap(bits), tf.bfloat16))
+
+
+_OUTPUTS = {"numpy": lambda: NUMPY, "torch": _torch, "jax": _jax, "tensorflow": _tensorflow}
+
+
+def named(name: str) -> Output:
+    return _OUTPUTS[_checks.choice("output", name, list(_OUTPUTS))]()

@@ -1,13 +1,18 @@
 """Where datasets come from."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
+
+from numpy.typing import ArrayLike
 
 from feedline import _checks, _native, _values
 from feedline._checks import PathLike
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
+from feedline._items import as_sizes, from_items
+from feedline._stream import Stream
 
 
 def open(
@@ -89,12 +94,51 @@ def _from_columns(columns: list[tuple[str, Any]]) -> Dataset:
     return Dataset(_native.Dataset.from_arrays(columns), _from_columns, columns)
 
 
+def from_python(
+    obj: Any, *, fields: Sequence[str] | None = None, sizes: ArrayLike | None = None
+) -> Dataset:
+    """A dataset whose sample `i` is `obj[i]`, such as a torch Dataset or a list of dicts.
+
+    Items are fetched by the loader's workers, several at once, and may draw from `feedline.rng()`.
+    An object that can only be iterated is read in order, by one thread.
+
+    Args:
+        obj: Anything with `__len__` and `__getitem__`, whose length must not change; or an iterable.
+        fields: Names for the parts of items that are tuples or lists, or one name for items that
+            are single values. By default the parts are `"0"`, `"1"` and so on, and a single value
+            is `"value"`. Dicts and named tuples keep their own names.
+        sizes: For each item, any number that its time grows with, such as a clip's duration. Slow
+            items can then be started early in the first epoch too.
+    """
+    kind = type(obj)
+    is_stream = isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+    is_indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not is_stream
+    if not (is_indexed or isinstance(obj, Iterable)):
+        raise ArgumentError(
+            f"from_python needs an object with __len__ and __getitem__, or an iterable, "
+            f"not a {kind.__name__}"
+        )
+    if isinstance(obj, str | bytes) or (isinstance(obj, Mapping) and 0 not in obj):
+        advice = "from_arrays takes a dict of columns" if isinstance(obj, Mapping) else "try open"
+        raise ArgumentError(f"a {kind.__name__} has no samples by number; {advice}")
+    names = None if fields is None else _checks.strings("fields", fields)
+    if names is not None and not 0 < len(set(names)) == len(names):
+        raise ArgumentError(f"fields must be one or more different names, not {names}")
+    if is_indexed:
+        return from_items(obj, names, as_sizes(sizes))
+    if sizes is not None:
+        raise ArgumentError("sizes needs items by number, which an iterable lacks")
+    return Stream(obj, names)
+
+
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The samples of each dataset after those of the one before. Each keeps its own steps."""
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset)
     parts = list(datasets) if is_list else []
     if not is_list or not all(isinstance(part, Dataset) for part in parts):
         raise ArgumentError("concat needs a list of Feedline datasets")
+    if any(isinstance(part, Stream) for part in parts):
+        raise ArgumentError("concat needs lengths; join iterables before from_python")
     joined = _concat(parts)
     # The engine refuses this, unless a callable may have renumbered the labels.
     if len({tuple(classes) for part in parts if (classes := part.classes)}) > 1:

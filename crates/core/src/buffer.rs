@@ -1,7 +1,8 @@
 //! Aligned byte buffers that can find their way back to a pool.
 
+use std::any::Any;
 use std::ops::{Deref, DerefMut};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
 use crate::units::format_bytes;
@@ -16,26 +17,71 @@ pub trait Recycler: Send + Sync {
     fn recycle(&self, buffer: Buffer);
 }
 
-/// Initialised bytes, aligned to 64.
-#[derive(Default)]
+/// Initialised bytes. Those that it allocates itself are aligned to 64.
 pub struct Buffer {
-    memory: Vec<u8>,
-    start: usize,
+    /// Points into what `owner` keeps alive.
+    start: *mut u8,
     len: usize,
+    owner: Owner,
     home: Option<Weak<dyn Recycler>>,
+}
+
+enum Owner {
+    Own(Vec<u8>),
+    Lender { _kept: Arc<dyn Any + Send + Sync> },
+}
+
+// SAFETY: the pointer stands for a slice that the buffer keeps alive, and is used as one.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Default for Buffer {
+    fn default() -> Self {
+        let start = std::ptr::without_provenance_mut(ALIGNMENT);
+        Self { start, len: 0, owner: Owner::Own(Vec::new()), home: None }
+    }
 }
 
 impl Buffer {
     /// Allocates `len` zero bytes. Large buffers take physical memory only as they are written.
     pub fn zeroed(len: usize) -> Result<Self> {
-        let memory: Vec<u8> = len
+        let mut memory: Vec<u8> = len
             .checked_add(ALIGNMENT)
             .and_then(|padded| bytemuck::allocation::try_zeroed_vec(padded).ok())
             .ok_or_else(|| {
                 Error::Resources(format!("could not allocate {}", format_bytes(len as u64)))
             })?;
-        let start = memory.as_ptr().align_offset(ALIGNMENT);
-        Ok(Self { memory, start, len, home: None })
+        let start = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(ALIGNMENT));
+        Ok(Self { start, len, owner: Owner::Own(memory), home: None })
+    }
+
+    /// Memory that `lender` keeps alive, such as a part of a shared mapping.
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `start` must be initialised and writable for as long as `lender` lives,
+    /// and nothing else may write them while they are borrowed through this buffer.
+    #[doc(hidden)]
+    pub unsafe fn lent(start: *mut u8, len: usize, lender: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { start, len, owner: Owner::Lender { _kept: lender }, home: None }
+    }
+
+    /// Where the bytes begin, without borrowing them.
+    #[doc(hidden)]
+    pub fn address(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// Allocates a copy of `bytes`.
@@ -47,12 +93,15 @@ impl Buffer {
 
     /// The greatest length that needs no new allocation.
     pub fn capacity(&self) -> usize {
-        self.memory.len().saturating_sub(ALIGNMENT)
+        match &self.owner {
+            Owner::Own(memory) => memory.len().saturating_sub(ALIGNMENT),
+            Owner::Lender { .. } => 0,
+        }
     }
 
     /// Sets the length. The contents are kept only if the capacity suffices.
     pub fn reset(&mut self, len: usize) -> Result<()> {
-        if len > self.capacity() || self.memory.is_empty() {
+        if len > self.capacity() {
             *self = Self::zeroed(len)?;
         }
         self.len = len;
@@ -70,14 +119,16 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.memory[self.start..self.start + self.len]
+        // SAFETY: every constructor, and `reset`, leave `len` valid bytes at `start`.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.start..self.start + self.len]
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 }
 

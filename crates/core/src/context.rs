@@ -1,5 +1,6 @@
 //! What a step is given beside its input: its random draws, spare memory and a stopwatch.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -38,7 +39,8 @@ impl Meter {
         self.spent[timer] += time;
     }
 
-    fn count(&mut self, event: &'static str, times: u64) {
+    /// Counts `event` so many more `times`.
+    pub fn count(&mut self, event: &'static str, times: u64) {
         match self.events.iter_mut().find(|(name, _)| *name == event) {
             Some((_, count)) => *count += times,
             None => self.events.push((event, times)),
@@ -60,14 +62,14 @@ pub struct Context {
     pub spares: Spares,
     /// What has been measured since it was last collected.
     pub meter: Meter,
-    /// The timer of the step that is running, for a watchdog to read.
-    pub stage: Arc<AtomicUsize>,
+    /// The timer of the step that is running, for a watchdog to read, even in another process.
+    pub stage: Arc<dyn Borrow<AtomicUsize> + Send + Sync>,
     lap_start: Instant,
 }
 
 impl Default for Context {
     fn default() -> Self {
-        let (spares, meter, stage) = Default::default();
+        let ((spares, meter), stage) = (Default::default(), Arc::new(AtomicUsize::new(READ)));
         Self { sample_seed: 0, spares, meter, stage, lap_start: Instant::now() }
     }
 }
@@ -99,7 +101,7 @@ impl Context {
     /// Says that the step with `timer` starts.
     #[inline]
     pub fn enter(&self, timer: usize) {
-        self.stage.store(timer, Ordering::Relaxed);
+        (*self.stage).borrow().store(timer, Ordering::Relaxed);
     }
 
     /// Charges the time since the last lap to `timer`.
@@ -109,9 +111,15 @@ impl Context {
         self.meter.charge(timer, time);
     }
 
+    /// Charges `part` of the running lap to `timer`.
+    pub fn lap_of(&mut self, part: Duration, timer: usize) {
+        self.lap_start += part;
+        self.meter.charge(timer, part);
+    }
+
     /// Charges the time since the last lap to the step that was entered last.
     pub fn lap_running_stage(&mut self) {
-        self.lap(self.stage.load(Ordering::Relaxed));
+        self.lap((*self.stage).borrow().load(Ordering::Relaxed));
     }
 
     /// Counts an event for the loader's statistics.

@@ -84,6 +84,13 @@ impl Fault {
         &self.0.reason
     }
 
+    /// The reason, the op, the cause, and whether the sample is at fault.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (String, Option<String>, Option<Cause>, bool) {
+        let Details { reason, op, cause, bad_data } = *self.0;
+        (reason, op, cause, bad_data)
+    }
+
     /// Puts `subject` before the reason.
     #[doc(hidden)]
     pub fn about(mut self, subject: &str) -> Self {

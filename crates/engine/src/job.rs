@@ -1,41 +1,121 @@
-//! One pass over an epoch, or over a part of one.
+//! Steps to be made: a pass over an epoch, or one batch that a user's sampler asked for.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use feedline_core::seed::{Purpose, derive};
+use feedline_core::seed::{Purpose, combine, derive};
 use feedline_plan::{Epoch, Planned};
 
 use crate::OnError;
 
+/// One batch's samples, as the caller of a [`Feed`](crate::Feed) names them.
+#[derive(Debug, Default)]
+pub struct Listed {
+    /// The first row's place in the caller's stream.
+    pub position: u64,
+    /// Each row's index in the dataset.
+    pub indices: Vec<u64>,
+    /// For each row, what a worker process needs beside its index. It may be empty.
+    pub keys: Vec<Vec<u8>>,
+    /// Whether only the worker that collates the rows can make them.
+    pub whole: bool,
+}
+
+enum Rows {
+    Planned(Epoch),
+    /// The batches of an earlier run take the place of the planned ones.
+    Recorded(Epoch, Vec<Vec<Planned>>),
+    Listed(Listed),
+}
+
+/// What keys a sample's random draws, beside its own key.
+#[derive(Clone, Copy, Debug)]
+pub enum Draws {
+    /// One root for all rows.
+    Fixed(u64),
+    /// A sampler may name a sample twice, so its place in the stream counts too.
+    ByPosition(u64),
+}
+
+impl Draws {
+    /// Those of a loader with `seed`.
+    pub fn of_epoch(seed: u64, epoch: u64) -> Self {
+        Draws::Fixed(derive(Purpose::Draws, seed, epoch))
+    }
+
+    /// The root for the row at `position`.
+    #[inline]
+    pub fn at(self, position: u64) -> u64 {
+        match self {
+            Draws::Fixed(root) => root,
+            Draws::ByPosition(root) => combine(root, position),
+        }
+    }
+}
+
 pub struct Job {
-    pub epoch: Epoch,
-    /// How many of the epoch's steps are to be made.
+    rows: Rows,
+    /// How many steps are to be made.
     pub steps: u64,
-    /// The root of the samples' random draws.
-    pub draws: u64,
+    pub draws: Draws,
     pub on_error: OnError,
-    /// The batches of an earlier run, which take the place of the planned ones.
-    recorded: Option<Vec<Vec<Planned>>>,
     cancelled: AtomicBool,
 }
 
 impl Job {
-    pub fn new(epoch: Epoch, seed: u64, on_error: OnError) -> Self {
-        let (steps, draws) = (epoch.steps(), derive(Purpose::Draws, seed, epoch.number()));
-        Self { epoch, steps, draws, on_error, recorded: None, cancelled: AtomicBool::new(false) }
+    /// With `recorded`, those are its steps. Each must have as many rows as the planned one.
+    pub fn planned(
+        epoch: Epoch,
+        recorded: Option<Vec<Vec<Planned>>>,
+        seed: u64,
+        on_error: OnError,
+    ) -> Self {
+        let draws = Draws::of_epoch(seed, epoch.number());
+        let (steps, rows) = match recorded {
+            Some(batches) => (batches.len() as u64, Rows::Recorded(epoch, batches)),
+            None => (epoch.steps(), Rows::Planned(epoch)),
+        };
+        Self { rows, steps, draws, on_error, cancelled: AtomicBool::new(false) }
     }
 
-    /// The job with `batches` for its steps. Each must have as many rows as the planned one.
-    pub fn replaying(self, batches: Vec<Vec<Planned>>) -> Self {
-        Self { steps: batches.len() as u64, recorded: Some(batches), ..self }
+    pub fn listed(step: Listed, draws: Draws) -> Self {
+        let (rows, cancelled) = (Rows::Listed(step), AtomicBool::new(false));
+        Self { rows, steps: 1, draws, on_error: OnError::Raise, cancelled }
+    }
+
+    /// The plan behind its steps, if there is one.
+    pub fn epoch(&self) -> Option<&Epoch> {
+        match &self.rows {
+            Rows::Planned(epoch) | Rows::Recorded(epoch, _) => Some(epoch),
+            Rows::Listed(_) => None,
+        }
+    }
+
+    pub fn rows(&self, step: u64) -> usize {
+        match &self.rows {
+            Rows::Planned(epoch) | Rows::Recorded(epoch, _) => epoch.rows(step),
+            Rows::Listed(listed) => listed.indices.len(),
+        }
     }
 
     #[inline]
     pub fn row(&self, step: u64, row: usize) -> Planned {
-        match &self.recorded {
-            Some(batches) => batches[step as usize][row],
-            None => self.epoch.row(step, row),
+        match &self.rows {
+            Rows::Planned(epoch) => epoch.row(step, row),
+            Rows::Recorded(_, batches) => batches[step as usize][row],
+            Rows::Listed(Listed { position, indices, .. }) => {
+                Planned { position: position + row as u64, index: indices[row], valid: true }
+            }
         }
+    }
+
+    /// The key that was listed for the row at `position`.
+    pub fn key(&self, position: u64) -> Option<&[u8]> {
+        let Rows::Listed(listed) = &self.rows else { return None };
+        listed.keys.get((position - listed.position) as usize).map(Vec::as_slice)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        matches!(&self.rows, Rows::Listed(listed) if listed.whole)
     }
 
     /// Makes workers give up its rows after their current sample.

@@ -2,10 +2,14 @@
 
 mod batch;
 mod dataset;
+mod feed;
 mod job;
 mod loader;
 mod machine;
 mod pipeline;
+#[doc(hidden)]
+pub mod process;
+mod report;
 mod scheduler;
 mod workers;
 
@@ -13,10 +17,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use batch::{Batch, Values};
 pub use dataset::{Dataset, Grouping, SplitOptions};
-pub use loader::{
-    Batches, Loader, LoaderOptions, Lookup, MemoryStats, Notice, OnError, Pass, Poll, SlowStats,
-    StageStats, Stats,
-};
+#[doc(hidden)]
+pub use feed::{Feed, FeedOptions};
+#[doc(hidden)]
+pub use job::{Draws, Listed};
+pub use loader::{Batches, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll};
+pub use report::{MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
+#[doc(hidden)]
+pub use workers::Placement;
 pub use workers::{Straggler, Waiter};
 
 /// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.

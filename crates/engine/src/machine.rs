@@ -5,9 +5,18 @@ use std::{env, fs, thread};
 
 use feedline_core::{Error, Result};
 
-/// The cores allowed by the affinity mask and the cgroup, shared among this machine's ranks.
-pub fn default_workers() -> usize {
-    (thread::available_parallelism().map_or(1, usize::from) / local_ranks()).max(1)
+pub const MOST_WORKERS: usize = 1024;
+
+/// `wanted`, or else the cores that the affinity mask and the cgroup allow, shared among this
+/// machine's ranks.
+pub fn workers(wanted: Option<usize>) -> Result<usize> {
+    let cores = || thread::available_parallelism().map_or(1, usize::from) / local_ranks();
+    match wanted.unwrap_or_else(|| cores().clamp(1, MOST_WORKERS)) {
+        workers @ ..=MOST_WORKERS => Ok(workers),
+        workers => {
+            Err(Error::Argument(format!("workers must be at most {MOST_WORKERS}, not {workers}")))
+        }
+    }
 }
 
 /// A quarter of the memory allowed, shared among this machine's ranks.

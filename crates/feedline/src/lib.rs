@@ -26,8 +26,8 @@ pub use feedline_core::{
     SampleError, Schema, Step, Summary, Value,
 };
 pub use feedline_engine::{
-    Batch, Batches, Dataset, Grouping, Loader, LoaderOptions, MemoryStats, OnError, SlowStats,
-    SplitOptions, StageStats, Stats, Straggler, Values,
+    Batch, Batches, Dataset, Grouping, Loader, LoaderOptions, MemoryStats, OnError, ProcessStats,
+    SlowStats, SplitOptions, StageStats, Stats, Straggler, Values,
 };
 pub use feedline_io::{Column, Format, OpenOptions};
 pub use feedline_ops::recipes;

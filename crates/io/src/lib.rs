@@ -9,5 +9,6 @@ mod open;
 mod parallel;
 
 pub use format::arrays::{Column, from_columns};
+pub use format::image_list::from_image_files;
 pub use format::indices::from_indices;
 pub use open::{Format, OpenOptions, open};

@@ -20,10 +20,35 @@ pub struct State {
     epoch: u64,
     position: u64,
     /// What an out-of-order run left to this one, for as long as that changes the order.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(with = "as_text")]
     resumed: Option<Backlog>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(with = "as_text")]
     out_of_order: Option<OutOfOrder>,
+}
+
+/// A part that may be absent, as null or as JSON within a string.
+///
+/// torch.distributed.checkpoint restores only the keys that a fresh loader's state has, and may
+/// take each from another rank. So the keys are always the same, and such a part is one value.
+mod as_text {
+    use serde::de::{DeserializeOwned, Error as _};
+    use serde::ser::Error as _;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(
+        part: &Option<impl Serialize>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        let text = part.as_ref().map(serde_json::to_string).transpose();
+        text.map_err(S::Error::custom)?.serialize(to)
+    }
+
+    pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<T>, D::Error> {
+        let text = Option::<String>::deserialize(from)?;
+        text.as_deref().map(serde_json::from_str).transpose().map_err(D::Error::custom)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -133,8 +133,9 @@ fn version_1_of_an_out_of_order_state_is_pinned() {
     let text = concat!(
         r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7},"fingerprint":{"samples":20,"#,
         r#""keys":"0000000000000000","sizes":"0000000000000000","selection":"0000000000000000"},"#,
-        r#""epoch":4,"position":4,"resumed":{"position":2,"owed":[1],"early":[9]},"#,
-        r#""out_of_order":{"world_size":1,"settled":2,"ranks":[{"rank":0,"owed":[3],"early":[5]}]}}"#
+        r#""epoch":4,"position":4,"resumed":"{\"position\":2,\"owed\":[1],\"early\":[9]}","#,
+        r#""out_of_order":"{\"world_size\":1,\"settled\":2,"#,
+        r#"\"ranks\":[{\"rank\":0,\"owed\":[3],\"early\":[5]}]}"}"#
     );
     let plan = plan(20, 2, 1, Last::Keep);
     let mut cursor = Cursor::resuming(4, Backlog { position: 2, owed: vec![1], early: vec![9] });
@@ -149,8 +150,8 @@ fn version_1_of_an_out_of_order_state_is_pinned() {
         ("[3]", "[0]"),
         ("[5]", "[20]"),
         ("[9]", "[1]"),
-        (r#""rank":0"#, r#""rank":1"#),
-        (r#""settled":2"#, r#""settled":5"#),
+        (r#"rank\":0"#, r#"rank\":1"#),
+        (r#"settled\":2"#, r#"settled\":5"#),
     ] {
         assert!(load(&plan, &[text.replace(good, bad)]).is_err(), "{bad}");
     }

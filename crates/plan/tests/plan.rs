@@ -142,7 +142,7 @@ fn version_1_of_the_state_is_pinned() {
     let text = concat!(
         r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7},"fingerprint":{"samples":10,"#,
         r#""keys":"0000000000000001","sizes":"0000000000000002","selection":"0000000000000003"},"#,
-        r#""epoch":4,"position":6}"#
+        r#""epoch":4,"position":6,"resumed":null,"out_of_order":null}"#
     );
     let (plan, fingerprint) =
         (plan(10, 2, 1, Last::Keep), Fingerprint { keys: 1, sizes: 2, selection: 3 });

@@ -82,6 +82,15 @@ impl Dataset {
         source.and_then(feedline::Dataset::from_source).or_raise(py).map(Self)
     }
 
+    /// The files of a list of (path, label).
+    #[staticmethod]
+    fn from_image_files(py: Python<'_>, files: Vec<(PathBuf, i64)>) -> PyResult<Self> {
+        feedline_io::from_image_files(files)
+            .and_then(feedline::Dataset::from_source)
+            .or_raise(py)
+            .map(Self)
+    }
+
     #[staticmethod]
     fn concat(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
         let parts: Vec<_> = parts.iter().map(|part| part.get().0.clone()).collect();
@@ -145,6 +154,17 @@ impl Dataset {
             None => self.0.get(index),
         });
         Output::numpy(py)?.sample(sample.or_raise(py)?)
+    }
+
+    /// The sample under the root of some draws.
+    fn draw<'py>(&self, py: Python<'py>, index: u64, draws: u64) -> PyResult<Bound<'py, PyDict>> {
+        Output::numpy(py)?.sample(py.detach(|| self.0.draw(index, draws)).or_raise(py)?)
+    }
+
+    /// The dataset without its last op, and that op's name and JSON parameters.
+    fn without_last_op(&self) -> Option<(Self, &'static str, String)> {
+        let (rest, op) = self.0.without_last_op()?;
+        Some((Self(rest), op.name(), op.params().to_string()))
     }
 
     /// The fields as JSON. With `probe`, what a callable hides is read off the first sample.

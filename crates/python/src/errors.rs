@@ -1,6 +1,7 @@
 //! Engine errors as the exceptions of `feedline._errors`.
 
 use feedline::{Error, SampleError};
+use feedline_engine::process::Encoded;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -28,14 +29,20 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
 }
 
 fn sample_exception(py: Python<'_>, error: &SampleError) -> PyResult<PyErr> {
-    let cause = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>());
+    let cause = match error.cause.as_deref() {
+        Some(cause) if let Some(Encoded(bytes)) = cause.downcast_ref() => {
+            let parcels = py.import("feedline._parcels")?;
+            Some(PyErr::from_value(parcels.call_method1("load_exception", (&bytes[..],))?))
+        }
+        cause => cause.and_then(|cause| Some(cause.downcast_ref::<PyErr>()?.clone_ref(py))),
+    };
     // KeyboardInterrupt and SystemExit say nothing about the sample.
-    if let Some(cause) = cause.filter(|cause| !cause.is_instance_of::<PyException>(py)) {
+    if let Some(cause) = cause.as_ref().filter(|cause| !cause.is_instance_of::<PyException>(py)) {
         return Ok(cause.clone_ref(py));
     }
     let arguments = (error.to_string(), &error.key, error.index, &error.op);
     let exception =
         PyErr::from_value(py.import("feedline._errors")?.call_method1("SampleError", arguments)?);
-    exception.set_cause(py, cause.map(|cause| cause.clone_ref(py)));
+    exception.set_cause(py, cause);
     Ok(exception)
 }

@@ -38,7 +38,7 @@ impl AsRef<[u8]> for Borrowed {
 }
 
 /// `object` without a copy, if it is a contiguous array of numbers or a `Bfloat16` around one.
-fn borrow_array(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
+pub fn borrow_array(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     let py = object.py();
     if let Ok(array) = object.cast_exact::<PyUntypedArray>() {
         for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16) {

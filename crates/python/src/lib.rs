@@ -3,11 +3,15 @@
 mod callable;
 mod dataset;
 mod errors;
+mod feed;
+mod fleet;
 mod from_python;
+mod lanes;
 mod loader;
 mod shutdown;
 mod to_python;
 mod waiting;
+mod worker;
 
 use pyo3::prelude::*;
 
@@ -22,9 +26,17 @@ mod _native {
     use super::dataset::Dataset;
     use super::errors::OrRaise;
     #[pymodule_export]
+    use super::feed::{Feed, mix_seeds, row_seeds};
+    #[pymodule_export]
+    use super::fleet::Fleet;
+    #[pymodule_export]
+    use super::lanes::Lanes;
+    #[pymodule_export]
     use super::loader::Loader;
     #[pymodule_export]
     use super::shutdown::{evict_threads, forget_threads};
+    #[pymodule_export]
+    use super::worker::Parent;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -6,9 +6,11 @@
 use feedline::{Error, LoaderOptions, State};
 use feedline_engine::{Notice, Pass, Poll};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
+use crate::fleet::{self, Fleet};
 use crate::to_python::{BatchParts, Output};
 use crate::waiting::SLICE;
 
@@ -34,7 +36,8 @@ impl Loader {
         self.0.begin().or_raise(py).map(PassHandle)
     }
 
-    /// The next batch, or `None` when the pass is over. `tell` is called when there are notices.
+    /// The next batch, or `None` when the pass is over. `tell` is called when there are notices, or
+    /// workers to start.
     fn next<'py>(
         this: &Bound<'py, Self>,
         pass: &PassHandle,
@@ -45,7 +48,7 @@ impl Loader {
         loop {
             let poll = this.try_borrow_mut()?.0.poll(pass.0);
             // A batch's own notices are told once it is safe in the caller's hands.
-            if !matches!(poll, Ok(Poll::Ready(_))) && this.try_borrow()?.0.has_notices() {
+            if !matches!(poll, Ok(Poll::Ready(_))) && this.try_borrow()?.has_news() {
                 tell.call0()?;
             }
             match poll.or_raise(py)? {
@@ -57,13 +60,27 @@ impl Loader {
         }
     }
 
-    /// `log` is given the watchdog's reports, and the messages of replaced samples.
+    /// The next batch's fields, if it is finished. `next` then gives that batch without them.
+    fn take_ahead<'py>(
+        this: &Bound<'py, Self>,
+        output: Output<'py>,
+    ) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let fields = this.try_borrow_mut()?.0.take_ahead();
+        fields.map(|fields| output.fields(fields)).transpose()
+    }
+
+    /// The fleet, if it has a place to fill.
+    fn short_fleet(&self) -> Option<Fleet> {
+        fleet::if_short(self.0.fleet())
+    }
+
+    /// `tell` is given reports and the messages of replaced samples, and a fleet to fill.
     fn batch_at<'py>(
         this: &Bound<'py, Self>,
         step: u64,
         epoch: u64,
         output: Output<'py>,
-        log: &Bound<'py, PyAny>,
+        tell: &Bound<'py, PyAny>,
     ) -> PyResult<BatchParts<'py>> {
         let py = this.py();
         let lookup = this.try_borrow()?.0.look_up(step, epoch);
@@ -73,9 +90,7 @@ impl Loader {
             let batch = py.detach(|| lookup.wait(SLICE, &mut messages));
             let replaced = batch.iter().flatten().flat_map(|batch| &batch.replaced);
             messages.extend(replaced.map(|error| format!("replaced: {error}")));
-            for message in messages {
-                log.call1(("%s", message))?;
-            }
+            tell.call1((messages, fleet::if_short(lookup.fleet()).filter(|_| batch.is_none())))?;
             if let Some(batch) = batch {
                 return output.batch(batch.or_raise(py)?);
             }
@@ -138,5 +153,11 @@ impl Loader {
 
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
+    }
+}
+
+impl Loader {
+    fn has_news(&self) -> bool {
+        self.0.has_notices() || self.short_fleet().is_some()
     }
 }

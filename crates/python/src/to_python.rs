@@ -3,7 +3,8 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use feedline::{Array, Batch, Buffer, DType, Sample, Value, Values};
+use feedline::{Array, Batch, Buffer, DType, Name, Sample, Value, Values};
+use feedline_engine::process::Encoded;
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArray1, PyArrayDescr, PyArrayDescrMethods};
 use pyo3::IntoPyObjectExt;
@@ -50,9 +51,9 @@ impl<'py> Output<'py> {
         Ok(fields)
     }
 
-    pub fn batch(&self, batch: Batch) -> PyResult<BatchParts<'py>> {
+    pub fn fields(&self, columns: Vec<(Name, Values)>) -> PyResult<Bound<'py, PyDict>> {
         let (py, fields) = (self.py(), PyDict::new(self.py()));
-        for (name, values) in batch.fields {
+        for (name, values) in columns {
             let values = match values {
                 Values::Stacked(array) => self.array(array)?,
                 Values::List(list) => {
@@ -64,12 +65,17 @@ impl<'py> Output<'py> {
             };
             fields.set_item(&*name, values)?;
         }
+        Ok(fields)
+    }
+
+    pub fn batch(&self, batch: Batch) -> PyResult<BatchParts<'py>> {
+        let (py, fields) = (self.py(), self.fields(batch.fields)?);
         let indices = batch.indices.into_iter().map(|index| index as i64).collect();
         let indices = self.wrapped(PyArray1::from_vec(py, indices).into_any())?;
         Ok((fields, indices, self.wrapped(PyArray1::from_vec(py, batch.valid).into_any())?))
     }
 
-    fn value(&self, value: Value) -> PyResult<Bound<'py, PyAny>> {
+    pub fn value(&self, value: Value) -> PyResult<Bound<'py, PyAny>> {
         let py = self.py();
         match value {
             Value::Array(array) if array.shape().is_empty() => self.scalar(array),
@@ -79,6 +85,10 @@ impl<'py> Output<'py> {
             Value::Object(ref object) if let Some(Stored(stored)) = object.downcast_ref() => {
                 static COPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
                 COPY.import(py, "feedline._values", "own_copy")?.call1((stored,))
+            }
+            Value::Object(ref object) if let Some(Encoded(bytes)) = object.downcast_ref() => {
+                static LOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+                LOAD.import(py, "feedline._parcels", "load_object")?.call1((&bytes[..],))
             }
             Value::Object(object) => object.downcast_ref::<Py<PyAny>>().into_bound_py_any(py),
             other => unreachable!("{other:?} has no Python form"),
@@ -127,9 +137,9 @@ pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDes
 fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let descriptor = descriptor(py, array.dtype())?;
     let mut shape: Vec<npy_intp> = array.shape().iter().map(|&dim| dim as npy_intp).collect();
-    let mut buffer =
+    let buffer =
         array.try_into_buffer().or_else(|shared| Buffer::copy_of(shared.bytes())).or_raise(py)?;
-    let data = buffer.as_mut_ptr();
+    let data = buffer.address();
     let owner = Bound::new(py, Memory { _buffer: buffer })?;
     // SAFETY: `data` is aligned and long enough for the type and shape, as every Array's is, and
     // stays put until `owner`, which becomes the array's base, is dropped. Both NumPy calls take

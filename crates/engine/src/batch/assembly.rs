@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use feedline_core::{DType, Name, Result, Schema, Shape, byte_len};
+use feedline_core::{Buffer, DType, Name, Result, Schema, Shape, byte_len};
 
 use super::slots::SharedColumn;
 use super::{Batch, Outcome, Pool, Values};
@@ -60,7 +60,7 @@ impl Layout {
 }
 
 impl ColumnLayout {
-    fn new(name: &Name, dtype: DType, shape: &[usize]) -> Self {
+    pub fn new(name: &Name, dtype: DType, shape: &[usize]) -> Self {
         Self { name: name.clone(), dtype, shape: shape.into(), row_bytes: byte_len(dtype, shape) }
     }
 }
@@ -84,9 +84,19 @@ impl Assembly {
         pool: &Arc<Pool>,
     ) -> Result<Self> {
         let take = |column: &ColumnLayout| pool.take(column.row_bytes.saturating_mul(capacity));
-        let columns =
-            layout.columns.iter().map(|c| take(c).map(SharedColumn::new)).collect::<Result<_>>()?;
-        Ok(Self { step, rows, layout, columns, outcomes: Mutex::default() })
+        let buffers = layout.columns.iter().map(take).collect::<Result<_>>()?;
+        Ok(Self::over(step, rows, layout, buffers))
+    }
+
+    /// An assembly whose columns are `buffers`.
+    pub fn over(step: u64, rows: usize, layout: Arc<Layout>, buffers: Vec<Buffer>) -> Self {
+        let columns = buffers.into_iter().map(SharedColumn::new).collect();
+        Self { step, rows, layout, columns, outcomes: Mutex::default() }
+    }
+
+    /// The rows and the columns' memory, for collating elsewhere.
+    pub fn into_parts(self) -> (Outcome, Vec<Buffer>) {
+        (self.merge_outcomes(), self.columns.into_iter().map(SharedColumn::into_buffer).collect())
     }
 
     pub fn record(&self, first_row: usize, outcome: Outcome) {

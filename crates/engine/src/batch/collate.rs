@@ -4,7 +4,7 @@ use feedline_core::{
     Array, ArrayView, Buffer, DType, Fault, Name, Result, SampleError, Shape, Value, byte_len,
 };
 
-use super::{Assembly, Batch, Cells, Outcome, Values};
+use super::{Assembly, Batch, Cells, Guess, Outcome, Values};
 
 impl Assembly {
     /// The batch. Whether a field is stacked depends on its values alone, never on the layout.
@@ -33,7 +33,7 @@ impl Assembly {
             names.into_iter().map(field).collect::<Result<_>>()?
         };
         let replaced = replaced.into_iter().map(|(_, error)| error).collect();
-        Ok(Batch { fields, indices, valid, replaced, positions })
+        Ok(Batch { fields, indices, valid, replaced, positions, guess: Guess::LikeFields })
     }
 }
 

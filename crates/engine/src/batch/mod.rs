@@ -6,9 +6,11 @@ mod outcome;
 mod pool;
 mod slots;
 
+use std::sync::Arc;
+
 use feedline_core::{Array, Name, SampleError, Value};
 
-pub use self::assembly::{Assembly, Layout};
+pub use self::assembly::{Assembly, ColumnLayout, Layout};
 pub use self::outcome::{Cells, Outcome};
 pub use self::pool::Pool;
 pub use self::slots::{Chunk, Claims, Seat};
@@ -37,6 +39,17 @@ pub struct Batch {
     pub replaced: Vec<SampleError>,
     /// Each row's position in the epoch's order.
     pub(crate) positions: Vec<u64>,
+    pub(crate) guess: Guess,
+}
+
+/// The columns that later batches should be opened with.
+#[derive(Debug, Default)]
+pub(crate) enum Guess {
+    #[default]
+    LikeFields,
+    /// For a batch that user code has collated, whose fields say nothing of its rows.
+    Columns(Arc<Layout>),
+    Unchanged,
 }
 
 impl Batch {
@@ -68,7 +81,7 @@ impl Batch {
     }
 
     /// The bytes that its lists hold.
-    pub(crate) fn listed_bytes(&self) -> usize {
+    fn listed_bytes(&self) -> usize {
         let lists = self.fields.iter().filter_map(|(_, values)| match values {
             Values::List(list) => Some(list),
             Values::Stacked(_) => None,

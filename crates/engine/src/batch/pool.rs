@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex};
 use feedline_core::{Buffer, Recycler, Result};
 
 use crate::lock;
+use crate::process::Arena;
 
 /// Idle buffers, within the room that the memory budget leaves.
 pub struct Pool {
     state: Mutex<State>,
     process: u32,
+    /// Where buffers come from, if worker processes must reach them.
+    arena: Option<Arc<Arena>>,
 }
 
 #[derive(Default)]
@@ -29,8 +32,8 @@ pub struct Counts {
 }
 
 impl Pool {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), process: std::process::id() })
+    pub fn new(arena: Option<Arc<Arena>>) -> Arc<Self> {
+        Arc::new(Self { state: Mutex::default(), process: std::process::id(), arena })
     }
 
     /// A buffer of `len` bytes with arbitrary contents, which comes back when it is dropped.
@@ -45,7 +48,7 @@ impl Pool {
             }
             None => {
                 state.counts.allocated += 1;
-                Buffer::zeroed(len)?
+                self.arena.as_ref().map_or_else(|| Buffer::zeroed(len), |arena| arena.take(len))?
             }
         };
         if len > 0 {

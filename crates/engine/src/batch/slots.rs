@@ -85,6 +85,13 @@ impl Chunk {
         Slot { layout, bytes }
     }
 
+    /// Where each column's memory for the rows from `offset` on begins, for another process to write.
+    pub fn addresses(&mut self, offset: usize) -> impl Iterator<Item = *mut u8> {
+        let (Assembly { layout, columns, .. }, row) = (&*self.assembly, self.rows.start + offset);
+        let columns = layout.columns.iter().zip(columns);
+        columns.map(move |(layout, memory)| memory.start.wrapping_add(row * layout.row_bytes))
+    }
+
     /// The memory of the column `name` for the row at `offset`, if it has that type and shape.
     pub fn memory(
         &mut self,
@@ -138,6 +145,10 @@ impl<'a> Seat<'a> {
 
     pub fn is_taken(&self) -> bool {
         self.chunk.is_some()
+    }
+
+    pub fn may_be_asked_for(&self) -> bool {
+        self.ask.is_some()
     }
 
     pub fn chunk(&mut self) -> Option<&mut Chunk> {

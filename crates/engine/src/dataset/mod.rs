@@ -11,8 +11,8 @@ use std::time::SystemTime;
 
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
-    Context, DType, Error, Fault, Fingerprint, Name, Result, Sample, SampleError, Schema, Source,
-    Step, Summary,
+    Context, DType, Error, Fault, Fingerprint, Name, Op, Result, Sample, SampleError, Schema,
+    Source, Step, Summary,
 };
 
 use self::index::Index;
@@ -77,6 +77,23 @@ impl Dataset {
         let mut branches: Vec<Branch> = self.pipeline.branches().cloned().collect();
         branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(edits));
         Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..self.clone() })
+    }
+
+    /// The dataset without its last step, and that step, if it is the same op in every part.
+    #[doc(hidden)]
+    pub fn without_last_op(&self) -> Option<(Self, Arc<dyn Op>)> {
+        let mut branches: Vec<Branch> = self.pipeline.branches().cloned().collect();
+        let ops = branches.iter_mut().map(|branch| match branch.edits.pop()? {
+            Edit::Step(Step::Op(op)) => Some(op),
+            _ => None,
+        });
+        let mut ops = ops.collect::<Option<Vec<_>>>()?;
+        let last = ops.pop()?;
+        if ops.iter().any(|op| (op.name(), op.params()) != (last.name(), last.params())) {
+            return None;
+        }
+        let pipeline = Arc::new(Pipeline::compile(branches).ok()?);
+        Some((Self { pipeline, ..self.clone() }, last))
     }
 
     /// The samples at `indices`, in that order. A repeated sample gets its own random draws.
@@ -150,8 +167,14 @@ impl Dataset {
 
     /// The sample exactly as a loader with `seed` gives it in `epoch`.
     pub fn sample(&self, index: u64, seed: u64, epoch: u64) -> Result<Sample> {
+        self.draw(index, derive(Purpose::Draws, seed, epoch))
+    }
+
+    /// The sample under the root of some draws.
+    #[doc(hidden)]
+    pub fn draw(&self, index: u64, draws: u64) -> Result<Sample> {
         self.check_index(index)?;
-        let (mut row, draws) = (Row::default(), derive(Purpose::Draws, seed, epoch));
+        let mut row = Row::default();
         self.pipeline
             .make(self.locate(index), draws, &mut Context::default(), &mut row, None)
             .map_err(|fault| self.blame(index, fault))?;

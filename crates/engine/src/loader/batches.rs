@@ -1,5 +1,6 @@
 //! Getting batches: a pass in order, or any one by its step.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_core::{Error, Result};
@@ -7,6 +8,7 @@ use feedline_core::{Error, Result};
 use super::{Loader, Notice, Pass, Poll};
 use crate::Batch;
 use crate::job::Job;
+use crate::process::Fleet;
 use crate::workers::Workers;
 
 /// Only a bound: waiting ends as soon as a batch is finished.
@@ -53,13 +55,11 @@ impl Loader {
             Some(replay) => replay.position_of(epoch, step)?,
             None => step * self.plan.stride(),
         };
-        let mut job =
-            Job::new(self.plan.epoch(epoch, position), self.plan.seed, self.options.on_error);
+        let recorded = self.replay.as_ref().map(|replay| replay.batches(epoch, position, 1));
+        let (rows, seed) = (self.plan.epoch(epoch, position), self.plan.seed);
+        let mut job = Job::planned(rows, recorded.transpose()?, seed, self.options.on_error);
         job.steps = 1;
-        if let Some(replay) = &self.replay {
-            job = job.replaying(replay.batches(epoch, position, 1)?);
-        }
-        let mut workers = Workers::new(self.dataset.clone(), settings);
+        let mut workers = Workers::new(self.dataset.clone(), settings)?;
         workers.push(job)?;
         Ok(Lookup(workers))
     }
@@ -73,7 +73,12 @@ impl Lookup {
     /// The batch, if it is finished within `timeout`. The watchdog adds to `reports`.
     pub fn wait(&self, timeout: Duration, reports: &mut Vec<String>) -> Option<Result<Batch>> {
         self.0.waiter().wait(timeout);
-        self.0.take(reports)
+        self.0.take(reports).map(|(_, batch)| batch)
+    }
+
+    /// Its worker processes, if it needs any.
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.0.fleet()
     }
 }
 

@@ -11,7 +11,7 @@ use crate::workers::Workers;
 impl Loader {
     /// Gives the workers the rest of this epoch and the next, unless they have them already.
     pub(super) fn feed_workers(&mut self) -> Result<()> {
-        self.adopt_after_fork();
+        self.adopt_after_fork()?;
         if let Some(replay) = &self.replay {
             replay.align(&mut self.cursor)?;
         }
@@ -27,10 +27,11 @@ impl Loader {
     }
 
     fn job_from(&self, cursor: &Cursor) -> Result<Job> {
-        let job = Job::new(self.plan.rest_of_epoch(cursor), self.plan.seed, self.options.on_error);
-        let Some(replay) = &self.replay else { return Ok(job) };
-        let batches = replay.batches(cursor.epoch(), cursor.position(), job.steps)?;
-        Ok(job.replaying(batches))
+        let epoch = self.plan.rest_of_epoch(cursor);
+        let replay = self.replay.as_ref();
+        let recorded =
+            replay.map(|replay| replay.batches(cursor.epoch(), cursor.position(), epoch.steps()));
+        Ok(Job::planned(epoch, recorded.transpose()?, self.plan.seed, self.options.on_error))
     }
 
     /// Moves the cursor past `batch`, and records that.
@@ -64,17 +65,19 @@ impl Loader {
     }
 
     pub(super) fn drop_work(&mut self) {
-        self.adopt_after_fork();
-        self.workers.cancel();
-        self.epochs_fed = 0;
+        if !self.workers.is_inherited() {
+            self.workers.cancel();
+        }
+        (self.epochs_fed, self.ahead) = (0, None);
     }
 
     /// A forked child has none of its parent's threads, so it gets workers of its own.
-    fn adopt_after_fork(&mut self) {
+    fn adopt_after_fork(&mut self) -> Result<()> {
         if self.workers.is_inherited() {
-            self.workers = Workers::new(self.dataset.clone(), self.settings);
+            self.workers = Workers::new(self.dataset.clone(), self.settings)?;
             // Two processes must not write one record.
-            (self.epochs_fed, self.recorder) = (0, None);
+            (self.epochs_fed, self.recorder, self.ahead) = (0, None, None);
         }
+        Ok(())
     }
 }

@@ -5,21 +5,21 @@ mod explain;
 mod feed;
 mod options;
 mod record;
-mod stats;
 
 use std::fmt;
+use std::sync::Arc;
 
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Name, Result};
 use feedline_plan::{Cursor, Plan, Resumed, State};
 
 pub use self::batches::{Batches, Lookup};
 pub use self::options::{LoaderOptions, OnError};
 use self::record::{Recorder, Replay};
-use self::stats::Delivered;
-pub use self::stats::{MemoryStats, SlowStats, StageStats, Stats};
+use crate::process::Fleet;
+use crate::report::Delivered;
 use crate::workers::{Settings, Waiter, Workers};
-use crate::{Batch, Dataset};
+use crate::{Batch, Dataset, Stats, Values};
 
 /// Something that the user should hear of.
 #[doc(hidden)]
@@ -69,6 +69,8 @@ pub struct Loader {
     /// Where the latest pass began.
     pass_start: Option<Cursor>,
     workers: Workers,
+    /// The next batch, if `take_ahead` has taken it from the workers, and its size.
+    ahead: Option<(Result<Batch>, usize)>,
     /// How many epochs the workers have, from the cursor on. With 0, they must be started afresh.
     epochs_fed: u64,
     recorder: Option<Recorder>,
@@ -97,7 +99,8 @@ impl Loader {
             plan,
             settings,
             cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
-            workers: Workers::new(dataset.clone(), settings),
+            workers: Workers::new(dataset.clone(), settings)?,
+            ahead: None,
             pass_start: None,
             epochs_fed: 0,
             recorder,
@@ -165,6 +168,11 @@ impl Loader {
         Ok(())
     }
 
+    /// What the loader has done so far, and where the time went.
+    pub fn stats(&self) -> Stats {
+        Stats::new(&self.workers, &self.delivered, self.epoch())
+    }
+
     /// Stops the threads and frees the buffers. Batches that were handed over stay valid.
     pub fn close(&mut self) {
         self.end_pass();
@@ -186,6 +194,11 @@ impl Loader {
             )));
         }
         self.warn.discarded_state = false;
+        // New processes see what the user has changed since the last pass.
+        if self.fleet().is_some() && !self.options.prefetch_next_epoch && self.passes > 0 {
+            self.drop_work();
+            self.workers.renew();
+        }
         self.passes += 1;
         let pass = Pass(self.passes);
         // A loaded position may have less than a step left, under last="drop".
@@ -208,10 +221,8 @@ impl Loader {
             return Ok(Poll::Ended);
         }
         self.feed_workers()?;
-        let mut reports = Vec::new();
-        let result = self.workers.take(&mut reports);
-        self.notices.extend(reports.into_iter().map(Notice::Data));
-        match result.map(|result| result.and_then(|batch| self.admit(batch))) {
+        let taken = self.ahead.take().or_else(|| self.take_from_workers());
+        match taken.map(|(result, bytes)| result.and_then(|batch| self.admit(batch, bytes))) {
             None => Ok(Poll::Pending(self.workers.waiter())),
             Some(Ok(batch)) => {
                 if self.cursor.end_epoch_if_done(&self.plan) {
@@ -224,6 +235,33 @@ impl Loader {
                 Err(error)
             }
         }
+    }
+
+    /// The fields of the next batch, if it is finished, so that their copy to a device can start.
+    ///
+    /// The position does not move until `poll` gives that batch, which then has no fields.
+    #[doc(hidden)]
+    pub fn take_ahead(&mut self) -> Option<Vec<(Name, Values)>> {
+        if self.ahead.is_some() || !self.workers.read(|state| state.scheduler.is_ready()) {
+            return None;
+        }
+        self.ahead = self.take_from_workers();
+        Some(std::mem::take(&mut self.ahead.as_mut()?.0.as_mut().ok()?.fields))
+    }
+
+    fn take_from_workers(&mut self) -> Option<(Result<Batch>, usize)> {
+        let mut reports = Vec::new();
+        let taken = self.workers.take(&mut reports);
+        self.notices.extend(reports.into_iter().map(Notice::Data));
+        let (_, result) = taken?;
+        let bytes = result.as_ref().map_or(0, Batch::byte_len);
+        Some((result, bytes))
+    }
+
+    /// The worker processes, if samples are made in any.
+    #[doc(hidden)]
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.workers.fleet()
     }
 
     /// The batches that `pass` has yet to give.
@@ -246,7 +284,7 @@ impl Loader {
     }
 
     /// Moves past a batch that is about to be handed over, unless it has too many bad samples.
-    fn admit(&mut self, batch: Batch) -> Result<Batch> {
+    fn admit(&mut self, batch: Batch, bytes: usize) -> Result<Batch> {
         let replaced = self.running.as_ref().map_or(0, |running| running.replaced);
         let allowed = self.options.max_errors.map_or(u64::MAX, |most| most - replaced);
         if let Some(error) = batch.replaced.get(allowed as usize) {
@@ -261,12 +299,12 @@ impl Loader {
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
         self.delivered.count(&batch);
-        if self.warn.over_budget && batch.byte_len() > self.settings.limits.memory {
+        if self.warn.over_budget && bytes > self.settings.limits.memory {
             self.warn.over_budget = false;
             self.notices.push(Notice::Usage(format!(
                 "one batch takes {}, but memory is {}; such batches are made one at a time, \
                  over the budget. Raise memory or lower batch_size",
-                format_bytes(batch.byte_len() as u64),
+                format_bytes(bytes as u64),
                 format_bytes(self.settings.limits.memory as u64)
             )));
         }

@@ -9,19 +9,11 @@ use feedline_plan::{Last, Plan};
 use serde::{Deserialize, Deserializer};
 
 use crate::batch::Layout;
-use crate::scheduler::{Limits, Policy};
-use crate::workers::Settings;
+use crate::scheduler::{Limits, MOST_ROWS};
+use crate::workers::{Placement, Settings};
 use crate::{Dataset, machine};
 
-const MOST_WORKERS: usize = 1024;
-/// `workers="auto"` grows to this many, or to so many for each core if that is more.
-const MOST_AUTO_WORKERS: usize = 64;
-const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
 const DEFAULT_SLIP: u64 = 24;
-/// Turns prediction off, for measuring what it gains.
-const FIRST_COME: &str = "FEEDLINE_FIRST_COME";
-/// Bookkeeping takes memory for every row, and a larger batch can only be a mistake.
-const MOST_ROWS: u64 = 1 << 28;
 
 /// What to do with a sample that cannot be made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -73,6 +65,9 @@ pub struct LoaderOptions {
     pub record: Option<PathBuf>,
     /// Such a file, whose batches are given again.
     pub replay: Option<PathBuf>,
+    /// With processes, the caller must fill the vacancies of `Loader::fleet`.
+    #[doc(hidden)]
+    pub executor: Placement,
 }
 
 fn seconds<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Duration>, D::Error> {
@@ -100,6 +95,7 @@ impl LoaderOptions {
             prefetch_next_epoch: true,
             record: None,
             replay: None,
+            executor: Placement::Thread,
         }
     }
 
@@ -120,19 +116,12 @@ impl LoaderOptions {
         }
         // Rows that are gathered from memory have nothing slow to overtake.
         let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
-        let policy = Policy {
-            slip: may_slip.then(|| self.max_slip.unwrap_or(DEFAULT_SLIP)).filter(|&slip| slip > 0),
-            columnar: pipeline.columnar,
-            chunked: pipeline.first_callable().is_none(),
-            has_timeout: self.timeout.is_some(),
-            predicts: !pipeline.columnar
-                && limits.workers > 0
-                && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0),
-        };
-        let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
-        let most_workers = self.workers.is_none().then_some(most.min(MOST_WORKERS));
-        let timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
-        Ok(Settings { limits, policy, timeout, most_workers })
+        let mut settings = Settings::new(dataset, limits, self.executor, self.workers.is_none())?;
+        settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
+        settings.policy.has_timeout = settings.thread_timeout().is_some();
+        settings.policy.slip =
+            may_slip.then(|| self.max_slip.unwrap_or(DEFAULT_SLIP)).filter(|&slip| slip > 0);
+        Ok(settings)
     }
 
     pub(super) fn plan(&self, dataset: &Dataset) -> Result<Plan> {
@@ -170,12 +159,7 @@ impl LoaderOptions {
     }
 
     fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
-        let workers = self.workers.unwrap_or_else(|| machine::default_workers().min(MOST_WORKERS));
-        if workers > MOST_WORKERS {
-            return Err(Error::Argument(format!(
-                "workers must be at most {MOST_WORKERS}, not {workers}"
-            )));
-        }
+        let workers = machine::workers(self.workers)?;
         let rows = plan.largest_batch() as usize;
         let one_batch = Layout::declared(dataset.schema()).bytes(rows);
         let memory = match self.memory {
@@ -190,6 +174,6 @@ impl LoaderOptions {
                 )));
             }
         };
-        Ok(Limits { memory, workers, rows })
+        Ok(Limits { memory, workers, rows, batches: None, overtaking: 0 })
     }
 }

@@ -11,11 +11,12 @@ use crate::dataset::Located;
 const LOOKAHEAD: usize = 4;
 
 impl Pipeline {
-    /// Fills every column of `chunk` with the samples `rows`. The pipeline must be columnar.
+    /// Fills every column of `chunk` with the samples `rows`. `draws` gives each one's
+    /// root. The pipeline must be columnar.
     pub fn gather(
         &self,
         rows: &[Located],
-        draws: u64,
+        draws: impl Fn(usize) -> u64,
         cx: &mut Context,
         chunk: &mut Chunk,
     ) -> Result<(), Fault> {
@@ -35,7 +36,7 @@ impl Pipeline {
                     if lane.is_empty() {
                         slot.copy_from(input.bytes);
                     } else {
-                        program.seed(at, draws, cx);
+                        program.seed(at, draws(offset + number), cx);
                         run_lane(lane, View::Array(input), cx, &mut slot)?;
                     }
                 }

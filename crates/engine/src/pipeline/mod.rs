@@ -144,10 +144,11 @@ impl Program {
     }
 
     /// A line for each thing that runs, in order; indented lines give details.
-    pub fn explain(&self) -> Vec<String> {
+    pub fn explain(&self, in_processes: bool) -> Vec<String> {
+        let place = if in_processes { "in the worker processes" } else { "on the worker threads" };
         let mut lines = self.head.explain(self.hops.is_empty());
         for (number, hop) in self.hops.iter().enumerate() {
-            lines.push(format!("callable: {}, on the worker threads", hop.callable.name()));
+            lines.push(format!("callable: {}, {place}", hop.callable.name()));
             lines.extend(hop.preview.explain(number + 1 == self.hops.len()));
         }
         lines

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::Loader;
 use crate::Batch;
 use crate::workers::{Straggler, Workers};
 
@@ -35,7 +34,7 @@ pub struct Stats {
     pub samples_per_second: f64,
     /// The wait for the first batch of the latest pass.
     pub first_batch_seconds: Option<f64>,
-    /// Worker threads.
+    /// Worker threads or processes.
     pub workers: usize,
     /// The most that there have been.
     pub peak_workers: usize,
@@ -49,6 +48,20 @@ pub struct Stats {
     pub events: BTreeMap<&'static str, u64>,
     /// Batch memory.
     pub memory: MemoryStats,
+    /// The worker processes, if samples are made in any.
+    pub processes: Option<ProcessStats>,
+}
+
+/// A loader's worker processes.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ProcessStats {
+    /// Those that are running.
+    pub pids: Vec<u32>,
+    /// How many have died and been replaced.
+    pub deaths: u64,
+    /// The memory that is shared with them, with the batches that the caller holds.
+    pub shared_bytes: usize,
 }
 
 /// Slow samples, and what was done about them. Prefetched samples count too.
@@ -107,7 +120,7 @@ pub struct MemoryStats {
 
 /// What has been handed over.
 #[derive(Default)]
-pub(super) struct Delivered {
+pub struct Delivered {
     batches: u64,
     samples: u64,
     stand_ins: u64,
@@ -139,24 +152,15 @@ impl Delivered {
     }
 }
 
-impl Loader {
-    /// Reads the workers' state. A forked child must not touch its parent's, and reads a blank one.
-    pub(super) fn with_state<T>(&self, read: impl FnOnce(&crate::workers::State) -> T) -> T {
-        if self.workers.is_inherited() {
-            return read(&Workers::new(self.dataset.clone(), self.settings).state());
-        }
-        read(&self.workers.state())
-    }
-
-    /// What the loader has done so far, and where the time went.
-    pub fn stats(&self) -> Stats {
-        let (delivered, timers) = (&self.delivered, &self.dataset.pipeline.timers);
+impl Stats {
+    pub(crate) fn new(workers: &Workers, delivered: &Delivered, epoch: u64) -> Self {
+        let timers = &workers.dataset().pipeline.timers;
         let seconds = delivered.time.as_secs_f64();
         let mut order: Vec<usize> = (0..timers.len()).collect();
         order.sort_by_key(|&timer| timers[timer].0);
-        let running_stragglers =
-            if self.workers.is_inherited() { Vec::new() } else { self.workers.stragglers() };
-        self.with_state(|state| {
+        let running_stragglers = workers.stragglers();
+        let processes = workers.fleet().map(|fleet| fleet.stats());
+        workers.read(|state| {
             let (counts, window) = (state.scheduler.counts(), state.scheduler.window());
             let stage = |timer: usize| {
                 let seconds = state.meter.spent.get(timer).map_or(0.0, Duration::as_secs_f64);
@@ -165,7 +169,7 @@ impl Loader {
             };
             let pool = window.pool().counts();
             Stats {
-                epoch: self.epoch(),
+                epoch,
                 batches: delivered.batches,
                 samples: delivered.samples,
                 stand_ins: delivered.stand_ins,
@@ -195,8 +199,9 @@ impl Loader {
                 ready_batches: window.ready(),
                 stages: order.into_iter().map(stage).collect(),
                 events: state.meter.events.iter().copied().collect(),
+                processes,
                 memory: MemoryStats {
-                    budget: self.settings.limits.memory,
+                    budget: workers.settings().limits.memory,
                     prefetched: window.charged_bytes(),
                     idle: pool.idle_bytes,
                     peak: window.peak_bytes(),

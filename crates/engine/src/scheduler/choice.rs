@@ -3,6 +3,8 @@
 //! The sample that can least afford to wait goes first: the one whose batch's due time, less its
 //! predicted time, is earliest. For ordinary samples that is simply their order.
 
+use feedline_plan::Planned;
+
 use super::cost::LEAST_NOTABLE;
 use super::queue::Upcoming;
 use super::stream::Ticket;
@@ -137,8 +139,8 @@ impl Scheduler {
         let (stream, estimate) = (&self.stream, &mut self.estimate);
         self.queue.look_ahead(horizon, MOST_IN_SIGHT, stream, |ticket| {
             let (job, step) = stream.job_at(stream.step_of(ticket));
-            let index = job.row(step, stream.row_of(ticket)).index;
-            Upcoming { ticket, index, effort: estimate(index, job.draws) }
+            let Planned { index, position, .. } = job.row(step, stream.row_of(ticket));
+            Upcoming { ticket, index, effort: estimate(index, job.draws.at(position)) }
         });
         let notable = [LEAST_NOTABLE, pace / 2.0, spread.slow, MARGIN * spread.mean];
         let notable = notable.into_iter().fold(0.0, f64::max);

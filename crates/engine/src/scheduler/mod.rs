@@ -15,25 +15,32 @@ mod window;
 mod work;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use feedline_core::{Effort, Error, Result};
 
 use self::choice::Choice;
 use self::cost::CostModel;
+pub use self::cost::LEAST_NOTABLE;
 use self::queue::Queue;
 pub use self::running::Counts;
 use self::running::Running;
 use self::seating::Seating;
+pub use self::stream::MOST_ROWS;
 use self::stream::{Stream, Ticket};
 pub use self::timing::Spread;
 use self::timing::Timing;
 use self::window::Window;
 pub use self::work::{Attempt, Destination, Done, Observation, Task, Work};
-use crate::batch::{Batch, Layout, Outcome};
+use crate::batch::{Batch, Layout, Outcome, Pool};
 use crate::job::Job;
 
 /// Long enough to hide the cost of scheduling, and short enough to share a batch among workers.
 const CHUNK_TIME: f64 = 200e-6;
+/// The same for a worker process, which idles for a round trip between two chunks.
+const REMOTE_CHUNK_TIME: f64 = 4e-3;
+/// Sharing a batch of quicker samples among processes would cost more than it could gain.
+const LEAST_SHARED_TIME: f64 = 100e-6;
 
 /// What the scheduler may use.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +49,19 @@ pub struct Limits {
     pub workers: usize,
     /// The rows of the largest batch.
     pub rows: usize,
+    /// The batches that may be open or waiting, if the user has fixed that.
+    pub batches: Option<usize>,
+    /// How many whole batches may be handed over before an earlier one.
+    pub overtaking: usize,
+}
+
+/// How rows are grouped into pieces of work. A slow row holds up the rest of its chunk.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Chunks {
+    #[default]
+    Single,
+    ForThreads,
+    ForProcesses,
 }
 
 /// How the scheduler works.
@@ -51,8 +71,9 @@ pub struct Policy {
     pub slip: Option<u64>,
     /// Whether rows are gathered from memory, and so are sure to be quick.
     pub columnar: bool,
-    /// Whether cheap rows go out in chunks. A slow one then holds up the rest of its chunk.
-    pub chunked: bool,
+    pub chunks: Chunks,
+    /// Whether an error fails only its own batch, and the later ones go on.
+    pub isolates_errors: bool,
     /// Whether a worker may be given up, and so must hold no seat while it makes a sample.
     pub has_timeout: bool,
     /// Whether slow samples are predicted, and started early.
@@ -92,7 +113,13 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, policy: Policy, layout: Layout, estimate: Estimate) -> Self {
+    pub fn new(
+        limits: Limits,
+        policy: Policy,
+        layout: Layout,
+        pool: Arc<Pool>,
+        estimate: Estimate,
+    ) -> Self {
         Self {
             policy,
             estimate,
@@ -102,8 +129,8 @@ impl Scheduler {
             unused_observations: 0,
             counts: Counts::default(),
             attempts: 0,
-            stream: Stream::new(limits.rows),
-            window: Window::new(limits, layout),
+            stream: Stream::default(),
+            window: Window::new(limits, layout, pool),
             queue: Queue::default(),
             order: Order::new(policy),
             running: Vec::new(),
@@ -121,7 +148,7 @@ impl Scheduler {
     pub fn clear(&mut self) -> impl Sized + use<> {
         use std::mem::take;
         self.stream.cancel();
-        self.stream = Stream::new(self.window.limits.rows);
+        self.stream = Stream::default();
         (self.order, self.handed_over_at, self.user_waits) = (Order::new(self.policy), None, false);
         let samples = (self.window.clear(), take(&mut self.parked), self.failure.take());
         (samples, take(&mut self.queue), take(&mut self.running))
@@ -129,8 +156,13 @@ impl Scheduler {
 
     /// Adds the steps of `job` after all others.
     pub fn push(&mut self, job: Job) {
+        let rows = &mut self.window.limits.rows;
+        *rows = job.rows(0).max(*rows);
+        // A sampler's steps come one at a time, too often to predict afresh for each.
+        if job.epoch().is_some() || self.stream.end() == 0 {
+            self.unused_observations = self.observed;
+        }
         self.stream.push(job);
-        self.unused_observations = self.observed;
     }
 
     pub fn set_workers(&mut self, workers: usize) {
@@ -182,13 +214,22 @@ impl Scheduler {
                     (ticket..ticket + 1, Vec::new(), true)
                 }
                 Choice::Next => {
-                    let row_time = self.timing.latest().filter(|_| self.policy.chunked);
-                    let rows = row_time.map_or(1, |time| (CHUNK_TIME / time) as usize);
-                    (self.queue.take_next(rows.max(1), &self.stream), Vec::new(), false)
+                    (self.queue.take_next(self.chunk_rows(), &self.stream), Vec::new(), false)
                 }
             };
             return Some(self.start_making(tickets, timed_out, is_slow, now));
         }
+    }
+
+    fn chunk_rows(&self) -> usize {
+        let Some((time, spread)) = self.timing.latest().zip(self.spread()) else { return 1 };
+        let rows = match self.policy.chunks {
+            Chunks::Single => 1.0,
+            Chunks::ForThreads => CHUNK_TIME / time,
+            Chunks::ForProcesses if time.max(spread.p75) < LEAST_SHARED_TIME => f64::INFINITY,
+            Chunks::ForProcesses => REMOTE_CHUNK_TIME / time.max(spread.p75),
+        };
+        (rows as usize).max(1)
     }
 
     /// The copying of rows that were made before they had a seat, if there is any to do.
@@ -249,12 +290,15 @@ impl Scheduler {
                 || !self.has_work(now))
     }
 
-    /// Hands over the oldest batch if it is finished. After an error, only `clear` is of use.
-    pub fn take(&mut self, now: f64) -> Option<Result<Batch>> {
+    /// Hands over the next finished batch, with its step. After an error that is not isolated,
+    /// only `clear` is of use.
+    pub fn take(&mut self, now: f64) -> Option<(u64, Result<Batch>)> {
         if let Some(then) = self.handed_over_at.take() {
             self.timing.add_user_step(now - then);
         }
-        let result = self.window.take().or_else(|| self.due_failure().cloned().map(Err));
+        let oldest = self.window.steps().start;
+        let result =
+            self.window.take().or_else(|| Some((oldest, Err(self.due_failure()?.clone()))));
         (self.user_waits, self.handed_over_at) = (result.is_none(), result.as_ref().map(|_| now));
         // Out of order, the seating may still have to step over tickets of the last batches.
         let in_use = match &self.order {
@@ -268,6 +312,11 @@ impl Scheduler {
     /// Whether any step has not been handed over.
     pub fn has_steps(&self) -> bool {
         self.window.steps().start < self.stream.end()
+    }
+
+    /// Whether every step that has not been handed over is finished.
+    pub fn has_made_all(&self) -> bool {
+        self.window.steps().end == self.stream.end() && self.window.is_finished()
     }
 
     pub fn window(&self) -> &Window {

@@ -71,9 +71,10 @@ impl Scheduler {
         if seated < outcome.rows() {
             self.parked.insert(first + seated as u64, outcome.split_off(seated));
         }
+        let job = self.stream.job_at(chunk.assembly().step).0.clone();
         let running = self.add_running(first..first + seated as u64, now);
         (running.seated_at, running.is_making) = (Some(chunk.assembly().step), false);
-        Some((running.attempt, Work::Place(chunk, outcome)))
+        Some((running.attempt, Work::Place(job, chunk, outcome)))
     }
 
     fn add_running(&mut self, tickets: Range<Ticket>, started: f64) -> &mut Running {
@@ -153,17 +154,18 @@ impl Scheduler {
         let Some(at) = self.position_of(attempt) else { return Some(done) };
         let Running { tickets, started, seated_at, is_making, predicted_slow, .. } =
             self.running.swap_remove(at);
+        let isolates = self.policy.isolates_errors;
         let (rows, error) = match done {
             Done::Seated { rows, loose_bytes, error, batch } => {
                 let step = seated_at.expect("seats come only from the scheduler");
                 self.window.learn(rows, loose_bytes);
                 self.window.add_loose(step, loose_bytes);
                 batch.into_iter().for_each(|batch| self.window.finish(step, batch));
-                (rows, error)
+                (rows, error.filter(|_| !isolates))
             }
             Done::Loose(mut outcome) => {
-                let (rows, bytes, error) =
-                    (outcome.rows(), outcome.loose_bytes(), outcome.error.take());
+                let (rows, bytes) = (outcome.rows(), outcome.loose_bytes());
+                let error = outcome.error.take_if(|_| !isolates || rows == 0);
                 self.window.learn(rows, bytes);
                 if self.stream.step_of(tickets.start) >= self.window.steps().end {
                     self.window.charge_early(tickets.start, Some(bytes));

@@ -6,21 +6,20 @@ use std::sync::Arc;
 
 use crate::job::Job;
 
-/// Names a row: its step in the stream, times the rows of a full batch, plus its row in that step.
+/// Names a row: its step in the stream, times `MOST_ROWS`, plus its row in that step.
 pub type Ticket = u64;
 
+/// Bookkeeping takes memory for every row, and a larger batch can only be a mistake.
+pub const MOST_ROWS: u64 = 1 << 28;
+
+#[derive(Default)]
 pub struct Stream {
-    rows: u64,
     /// Each job, with its first step.
     jobs: VecDeque<(u64, Arc<Job>)>,
     end: u64,
 }
 
 impl Stream {
-    pub fn new(rows: usize) -> Self {
-        Self { rows: rows as u64, jobs: VecDeque::new(), end: 0 }
-    }
-
     pub fn push(&mut self, job: Job) {
         let first = self.end;
         self.end += job.steps;
@@ -41,30 +40,30 @@ impl Stream {
     }
 
     pub fn first_of(&self, step: u64) -> Ticket {
-        step * self.rows
+        step.saturating_mul(MOST_ROWS)
     }
 
     pub fn step_of(&self, ticket: Ticket) -> u64 {
-        ticket / self.rows
+        ticket / MOST_ROWS
     }
 
     pub fn row_of(&self, ticket: Ticket) -> usize {
-        (ticket % self.rows) as usize
+        (ticket % MOST_ROWS) as usize
     }
 
     /// The job that has `step`, and the step's number within it.
     pub fn job_at(&self, step: u64) -> (&Arc<Job>, u64) {
-        let found = self.jobs.iter().rfind(|(first, _)| *first <= step);
-        let (first, job) = found.expect("only steps that were handed over are forgotten");
+        let found = self.jobs.partition_point(|(first, _)| *first <= step).checked_sub(1);
+        let (first, job) = &self.jobs[found.expect("only delivered steps are forgotten")];
         (job, step - first)
     }
 
     pub fn rows_at(&self, step: u64) -> usize {
         let (job, step) = self.job_at(step);
-        job.epoch.rows(step)
+        job.rows(step)
     }
 
-    /// The next ticket. A short batch leaves some numbers out.
+    /// The next ticket. Each batch leaves some numbers out.
     pub fn after(&self, ticket: Ticket) -> Ticket {
         let step = self.step_of(ticket);
         if self.row_of(ticket) + 1 < self.rows_at(step) {
@@ -78,7 +77,8 @@ impl Stream {
     pub fn allowed_steps(&self, ticket: Ticket, slip: u64) -> RangeInclusive<u64> {
         let step = self.step_of(ticket);
         let (job, own_step) = self.job_at(step);
-        let allowed = job.epoch.allowed_steps(own_step, self.row_of(ticket), slip);
+        let Some(epoch) = job.epoch() else { return step..=step };
+        let allowed = epoch.allowed_steps(own_step, self.row_of(ticket), slip);
         step - own_step + allowed.start()..=step - own_step + allowed.end()
     }
 }

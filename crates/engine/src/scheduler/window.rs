@@ -7,8 +7,8 @@ use std::sync::Arc;
 use feedline_core::Result;
 
 use super::Limits;
-use super::stream::Ticket;
-use crate::batch::{Assembly, Batch, Chunk, Claims, Layout, Pool};
+use super::stream::{MOST_ROWS, Ticket};
+use crate::batch::{Assembly, Batch, Chunk, Claims, Guess, Layout, Pool};
 
 /// Batches ahead of the user, to ride out jitter. More would only cost memory and cache.
 const DEPTH: usize = 4;
@@ -28,6 +28,8 @@ struct Entry {
     claims: Option<Claims>,
     seated: usize,
     result: Option<Result<Batch>>,
+    /// Whether it was handed over before an earlier batch.
+    overtook: bool,
 }
 
 pub struct Window {
@@ -42,6 +44,8 @@ pub struct Window {
     /// The step of the oldest entry.
     front: u64,
     entries: VecDeque<Entry>,
+    /// How many of them overtook.
+    gone: usize,
     /// The charge for each sample that was started before its batch was opened.
     early: BTreeMap<Ticket, usize>,
     early_bytes: usize,
@@ -50,16 +54,17 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new(limits: Limits, layout: Layout) -> Self {
+    pub fn new(limits: Limits, layout: Layout, pool: Arc<Pool>) -> Self {
         Self {
             limits,
-            pool: Pool::new(),
+            pool,
             listed_bytes: layout.certain.then_some(0),
             layout: Arc::new(layout),
             added_depth: 0,
             calm: 0,
             front: 0,
             entries: VecDeque::new(),
+            gone: 0,
             early: BTreeMap::new(),
             early_bytes: 0,
             charged: 0,
@@ -69,7 +74,7 @@ impl Window {
 
     /// Starts again at step 0, and returns the old batches.
     pub fn clear(&mut self) -> impl Sized + use<> {
-        (self.front, self.charged, self.early_bytes) = (0, 0, 0);
+        (self.front, self.gone, self.charged, self.early_bytes) = (0, 0, 0, 0);
         self.early.clear();
         self.settle();
         std::mem::take(&mut self.entries)
@@ -88,14 +93,17 @@ impl Window {
 
     /// Whether the next `count` batches may be opened. With `deeper`, the depth may grow for them.
     pub fn may_open(&self, count: u64, deeper: bool) -> bool {
-        let len = self.entries.len().saturating_add(count as usize);
+        let len = (self.entries.len() - self.gone).saturating_add(count as usize);
+        if self.limits.batches.is_some_and(|most| len > most) {
+            return false;
+        }
         let Some(bytes) = self.forecast() else {
             // Until a sample has shown its size, each worker gets one. One more waits, so that
             // a pool that could grow sees a reason to.
             return (len - 1).saturating_mul(self.limits.rows) <= self.limits.workers;
         };
         let depth = self.base_depth() + if deeper { MOST_ADDED } else { self.added_depth };
-        let opened = (self.steps().end + count).saturating_mul(self.limits.rows as u64);
+        let opened = (self.steps().end + count).saturating_mul(MOST_ROWS);
         let released = || self.early.range(..opened).map(|(_, charge)| charge).sum::<usize>();
         let needed = bytes.saturating_mul(count as usize);
         len == 1
@@ -109,15 +117,22 @@ impl Window {
         let assembly = Assembly::open(step, rows, capacity, self.layout.clone(), &self.pool)?;
         let (used, claims) = (self.layout.bytes(capacity), Some(Claims::new(assembly)));
         let charge = self.forecast().unwrap_or(used);
-        self.entries.push_back(Entry { charge, used, claims, seated: 0, result: None });
+        self.entries.push_back(Entry {
+            charge,
+            used,
+            claims,
+            seated: 0,
+            result: None,
+            overtook: false,
+        });
         self.charged += charge;
         while let Some(early) = self.early.first_entry()
-            && *early.key() / capacity as u64 <= step
+            && *early.key() / MOST_ROWS <= step
         {
             let charge = early.remove();
             (self.charged, self.early_bytes) = (self.charged - charge, self.early_bytes - charge);
         }
-        let beyond_base = self.entries.len().saturating_sub(self.base_depth());
+        let beyond_base = (self.entries.len() - self.gone).saturating_sub(self.base_depth());
         self.added_depth = self.added_depth.max(beyond_base);
         self.settle();
         Ok(())
@@ -175,42 +190,75 @@ impl Window {
     }
 
     /// Records the finished batch of `step`, and learns from it what later batches will need.
-    pub fn finish(&mut self, step: u64, result: Result<Batch>) {
-        if let Ok(batch) = &result
+    pub fn finish(&mut self, step: u64, mut result: Result<Batch>) {
+        if let Ok(batch) = &mut result
             && !self.layout.certain
         {
-            let (layout, listed) = (Layout::like(batch), batch.listed_bytes());
-            self.recharge(step, layout.bytes(self.limits.rows) + listed);
-            // A short batch may stack by luck, and says little about the size of a full one.
-            if batch.rows() == self.limits.rows {
-                // The forecast rises at once, and falls slowly.
-                let earlier = self.forecast().map_or(0, |bytes| bytes - bytes.div_ceil(8));
-                let beside_columns = earlier.saturating_sub(layout.bytes(self.limits.rows));
-                self.listed_bytes = Some(listed.max(beside_columns));
-                self.layout = Arc::new(layout);
-            }
+            self.learn_from(step, batch);
         }
         if let Some(entry) = self.entry(step) {
             entry.result.get_or_insert(result);
         }
     }
 
-    /// Hands over the oldest batch if it is finished. It then no longer counts against the budget.
-    pub fn take(&mut self) -> Option<Result<Batch>> {
-        let Some(entry) = self.entries.pop_front_if(|entry| entry.result.is_some()) else {
+    fn learn_from(&mut self, step: u64, batch: &mut Batch) {
+        let (rows, guess) = (self.limits.rows, std::mem::take(&mut batch.guess));
+        // A short batch may stack by luck, and says little about the size of a full one.
+        let is_telling = batch.rows() == rows || !matches!(guess, Guess::LikeFields);
+        let layout = match guess {
+            Guess::LikeFields => Arc::new(Layout::like(batch)),
+            Guess::Columns(layout) => layout,
+            Guess::Unchanged => self.layout.clone(),
+        };
+        let stacked = layout.bytes(batch.rows());
+        let listed = batch.byte_len().saturating_sub(stacked);
+        self.recharge(step, layout.bytes(rows) + listed);
+        if is_telling {
+            // The forecast rises at once, and falls slowly.
+            let earlier = self.forecast().map_or(0, |bytes| bytes - bytes.div_ceil(8));
+            self.listed_bytes = Some(listed.max(earlier.saturating_sub(layout.bytes(rows))));
+            self.layout = layout;
+        }
+    }
+
+    /// Hands over the next finished batch with its step. It then no longer counts against the budget.
+    pub fn take(&mut self) -> Option<(u64, Result<Batch>)> {
+        let reach = if self.gone < self.limits.overtaking { self.entries.len() } else { 1 };
+        let Some(at) = self.entries.iter().take(reach).position(|entry| entry.result.is_some())
+        else {
             self.calm = 0;
             return None;
         };
-        (self.front, self.charged) = (self.front + 1, self.charged - entry.charge);
+        let (step, entry) = (self.front + at as u64, &mut self.entries[at]);
+        let result = entry.result.take();
+        self.charged -= std::mem::take(&mut entry.charge);
+        (entry.overtook, self.gone) = (true, self.gone + 1);
+        while self.entries.pop_front_if(|entry| entry.overtook).is_some() {
+            (self.front, self.gone) = (self.front + 1, self.gone - 1);
+        }
         self.calm = (self.calm + 1) % CALM_BATCHES;
         self.added_depth = self.added_depth.saturating_sub((self.calm == 0).into());
         self.settle();
-        entry.result
+        Some((step, result?))
     }
 
     /// The batches that the user can take without waiting.
     pub fn ready(&self) -> usize {
-        self.entries.iter().take_while(|entry| entry.result.is_some()).count()
+        let finished = || self.waiting().map(|entry| entry.result.is_some());
+        let in_turn = finished().take_while(|&finished| finished).count();
+        match self.limits.overtaking.saturating_sub(self.gone) {
+            0 => in_turn,
+            room => in_turn + finished().skip(in_turn).filter(|&is| is).take(room).count(),
+        }
+    }
+
+    /// Whether every open batch is.
+    pub fn is_finished(&self) -> bool {
+        self.waiting().all(|entry| entry.result.is_some())
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| !entry.overtook)
     }
 
     /// Whether the user may soon have to wait.
@@ -233,7 +281,7 @@ impl Window {
 
     /// How many batches may be open or waiting, before the budget is considered.
     pub fn depth(&self) -> usize {
-        self.base_depth() + self.added_depth
+        self.limits.batches.unwrap_or(self.base_depth() + self.added_depth)
     }
 
     /// How many may be within the budget.
@@ -248,13 +296,16 @@ impl Window {
     }
 
     fn base_depth(&self) -> usize {
+        if let Some(batches) = self.limits.batches {
+            return batches;
+        }
         let to_fill_workers = (DEPTH * self.limits.workers).div_ceil(self.limits.rows) + 1;
         let if_small = self.forecast().map_or(0, |bytes| SMALL_BATCH_WINDOW / bytes.max(1));
         DEPTH.max(to_fill_workers).max(if_small.min(SMALL_BATCH_DEPTH))
     }
 
     fn entry(&mut self, step: u64) -> Option<&mut Entry> {
-        self.entries.get_mut(step.checked_sub(self.front)? as usize)
+        self.entries.get_mut(step.checked_sub(self.front)? as usize).filter(|entry| !entry.overtook)
     }
 
     fn recharge(&mut self, step: u64, charge: usize) {

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Effort, Error, Fault, Result, SampleError};
+use feedline_core::{Effort, Error, Result, SampleError};
 
-use crate::batch::{Batch, Chunk, Outcome};
+use crate::batch::{Assembly, Batch, Chunk, Outcome};
 use crate::job::Job;
 
 /// Names one piece of work. Once the scheduler has given it up, all that it reports is ignored.
@@ -15,7 +15,7 @@ pub struct Attempt(pub(super) u64);
 pub enum Work {
     Make(Task),
     /// Copy rows that were made before they had a seat.
-    Place(Chunk, Outcome),
+    Place(Arc<Job>, Chunk, Outcome),
 }
 
 /// Consecutive rows of one of a job's steps.
@@ -58,15 +58,16 @@ pub enum Done {
 
 impl Done {
     /// Hands in `outcome`, whose values are in the slots of `chunk` as far as they fit.
+    /// `finish` makes the batch, if these are its last rows.
     pub fn seated(
         chunk: Chunk,
         outcome: Outcome,
-        blame: impl FnOnce(u64, Fault) -> SampleError,
+        finish: impl FnOnce(Assembly) -> Result<Batch>,
     ) -> Self {
         let (rows, loose_bytes, error) =
             (outcome.rows(), outcome.loose_bytes(), outcome.error.clone());
         chunk.assembly().record(chunk.rows().start, outcome);
-        let batch = chunk.release().map(|assembly| assembly.finish(blame));
+        let batch = chunk.release().map(finish);
         Done::Seated { rows, loose_bytes, error, batch }
     }
 }

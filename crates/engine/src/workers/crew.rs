@@ -9,9 +9,10 @@ use feedline_core::{Error, Result};
 
 use super::watchdog::Beacon;
 use super::workbench::Workbench;
-use super::{Shared, State};
+use super::{Placement, Shared, State};
 use crate::batch::Outcome;
 use crate::pipeline::catch_panic;
+use crate::process::{Fleet, News, Proxy, Remote};
 use crate::scheduler::{Attempt, Done, Work};
 use crate::{OnError, lock, machine};
 
@@ -34,13 +35,19 @@ impl Shared {
                 return Ok(());
             }
             let (shared, beacon) = (self.clone(), Arc::<Beacon>::default());
-            let name = format!("feedline-{}", state.crew.len());
+            let number = state.crew.len();
             state.crew.push(beacon.clone());
             drop(state);
-            let own = beacon.clone();
-            let work = move || match shared.dataset.pipeline.first_callable() {
-                Some(callable) => callable.host_thread(&mut || shared.work(&own)),
-                None => shared.work(&own),
+            let (name, own) = (format!("feedline-{number}"), beacon.clone());
+            let work = move || {
+                let local = || Workbench::local(&shared.dataset, own.clone());
+                match (shared.fleet.clone(), shared.dataset.pipeline.first_callable()) {
+                    (Some(fleet), _) => {
+                        shared.work(shared.remote_bench(fleet, number, own.clone()))
+                    }
+                    (None, Some(callable)) => callable.host_thread(&mut || shared.work(local())),
+                    (None, None) => shared.work(local()),
+                }
             };
             spawn(name, work).inspect_err(|_| {
                 lock(&self.state).crew.retain(|other| !Arc::ptr_eq(other, &beacon));
@@ -48,9 +55,29 @@ impl Shared {
         }
     }
 
-    fn work(&self, beacon: &Arc<Beacon>) {
+    /// A bench whose samples are made by the worker process `number`.
+    fn remote_bench(
+        self: &Arc<Self>,
+        fleet: Arc<Fleet>,
+        number: usize,
+        beacon: Arc<Beacon>,
+    ) -> Workbench {
+        let shared = self.clone();
+        let proxy = Proxy::new(fleet, number, self.settings.timeout, move |news| {
+            match (news, lock(&shared.state)) {
+                (News::Report(report), mut state) => state.reports.push(report),
+                (News::TimedOut, mut state) => state.timeouts += 1,
+            }
+            shared.batch_ready.notify_all();
+        });
+        let collates = self.settings.placement == Placement::CollatingProcess;
+        let remote = Remote::new(proxy, self.dataset.clone(), beacon.clone(), collates);
+        Workbench::new(Box::new(remote), beacon)
+    }
+
+    fn work(&self, mut bench: Workbench) {
+        let beacon = &bench.beacon.clone();
         beacon.thread.store(machine::thread_number(), Ordering::Relaxed);
-        let mut bench = Workbench::new(beacon.clone());
         let mut state = lock(&self.state);
         while !state.stopped {
             let Some(number) = state.crew.iter().position(|other| Arc::ptr_eq(other, beacon))
@@ -63,6 +90,14 @@ impl Shared {
                 state.crew.remove(number);
                 self.work_available.notify_one();
                 break;
+            }
+            if !bench.executor.is_ready() {
+                drop(state);
+                // This thread may have been woken for work that it cannot take.
+                self.work_available.notify_one();
+                bench.executor.get_ready();
+                state = lock(&self.state);
+                continue;
             }
             let now = self.clock(bench.cx.start_lap());
             if let Some(mut work) = state.scheduler.claim(now) {

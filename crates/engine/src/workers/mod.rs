@@ -1,6 +1,8 @@
 //! The worker threads, and the meeting point between them and the user's thread.
 
 mod crew;
+mod executor;
+mod settings;
 mod sizing;
 mod supervisor;
 mod watchdog;
@@ -12,24 +14,16 @@ use std::{mem, process};
 
 use feedline_core::{Context, Meter, Result, SampleError};
 
-use self::watchdog::Beacon;
-pub use self::watchdog::Straggler;
+pub use self::crew::spawn;
+pub use self::executor::{Executor, Order};
+pub use self::settings::{Placement, Settings};
+pub use self::watchdog::{Beacon, Straggler};
 use self::workbench::Workbench;
-use crate::batch::{Batch, Layout};
+use crate::batch::{Batch, Layout, Pool};
 use crate::job::Job;
-use crate::scheduler::{Limits, Policy, Scheduler};
+use crate::process::{Arena, Fleet};
+use crate::scheduler::{Limits, Scheduler};
 use crate::{Dataset, lock};
-
-/// How the workers work.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub limits: Limits,
-    pub policy: Policy,
-    /// The seconds after which a sample is given up.
-    pub timeout: Option<f64>,
-    /// How far the pool may grow, if it sizes itself.
-    pub most_workers: Option<usize>,
-}
 
 /// Everything that the workers and the user's thread share, under one lock.
 pub struct State {
@@ -55,6 +49,7 @@ pub struct State {
 struct Shared {
     dataset: Dataset,
     settings: Settings,
+    fleet: Option<Arc<Fleet>>,
     process: u32,
     origin: Instant,
     state: Mutex<State>,
@@ -100,13 +95,23 @@ impl Shared {
 }
 
 impl Workers {
-    pub fn new(dataset: Dataset, settings: Settings) -> Self {
+    pub fn new(dataset: Dataset, settings: Settings) -> Result<Self> {
+        let Limits { workers, memory, .. } = settings.limits;
+        let fleet = match settings.placement {
+            Placement::Thread => None,
+            _ => Some(Fleet::new(workers, Arena::new(memory)?)),
+        };
+        Ok(Self::with_fleet(dataset, settings, fleet))
+    }
+
+    fn with_fleet(dataset: Dataset, settings: Settings, fleet: Option<Arc<Fleet>>) -> Self {
         let (data, mut cx) = (dataset.clone(), Context::default());
         let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
         let Settings { limits, policy, .. } = settings;
         let layout = Layout::declared(dataset.schema());
+        let pool = Pool::new(fleet.as_ref().map(|fleet| fleet.arena().clone()));
         let state = Mutex::new(State {
-            scheduler: Scheduler::new(limits, policy, layout, Box::new(estimate)),
+            scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
             meter: Meter::default(),
             waited: Duration::ZERO,
             timeouts: 0,
@@ -124,6 +129,7 @@ impl Workers {
         let shared = Shared {
             dataset,
             settings,
+            fleet,
             process: process::id(),
             origin: Instant::now(),
             state,
@@ -132,6 +138,45 @@ impl Workers {
             supervisor_wanted: Condvar::new(),
         };
         Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0 }
+    }
+
+    /// Drops all work, and takes new threads and processes. Buffers, figures and what was learnt
+    /// of the samples carry over.
+    pub fn renew(&mut self) {
+        self.cancel();
+        let fleet = self.fleet().map(|fleet| fleet.successor());
+        let next = Self::with_fleet(self.dataset().clone(), self.shared.settings, fleet);
+        let (mut old, mut new) = (self.state(), next.state());
+        mem::swap(&mut old.scheduler, &mut new.scheduler);
+        mem::swap(&mut old.meter, &mut new.meter);
+        mem::swap(&mut old.reports, &mut new.reports);
+        (new.waited, new.timeouts) = (old.waited, old.timeouts);
+        new.stragglers_seen = old.stragglers_seen;
+        drop((old, new));
+        mem::replace(self, next).dismiss();
+    }
+
+    pub fn dataset(&self) -> &Dataset {
+        &self.shared.dataset
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.shared.settings
+    }
+
+    /// The worker processes, if samples are made in any.
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.shared.fleet.as_ref().filter(|_| !self.is_inherited())
+    }
+
+    /// Reads the state. A forked child must not touch its parent's, and reads a blank one.
+    pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        if self.is_inherited() {
+            return read(
+                &Self::with_fleet(self.dataset().clone(), self.shared.settings, None).state(),
+            );
+        }
+        read(&self.state())
     }
 
     /// Whether this is a forked child's copy. Its threads are gone, and its locks may be stuck.
@@ -162,7 +207,15 @@ impl Workers {
     /// Drops all work and memory, and lets the threads end. It never waits for them, since one
     /// may be stuck in user code; each holds what it needs until it is done.
     pub fn stop(&self) {
+        if !self.is_inherited() && !self.state().stopped {
+            self.dismiss();
+            self.fleet().into_iter().for_each(|fleet| fleet.arena().close());
+        }
+    }
+
+    fn dismiss(&self) {
         self.cancel();
+        self.fleet().into_iter().for_each(|fleet| fleet.dismiss());
         let mut state = self.state();
         state.stopped = true;
         state.scheduler.window().pool().set_room(0);
@@ -170,18 +223,19 @@ impl Workers {
         self.shared.supervisor_wanted.notify_all();
     }
 
-    /// The next batch, if it is finished. What the watchdog has to tell is added to `reports`.
-    pub fn take(&self, reports: &mut Vec<String>) -> Option<Result<Batch>> {
+    /// The next batch and its step, if it is finished. What there is to tell is added to `reports`.
+    pub fn take(&self, reports: &mut Vec<String>) -> Option<(u64, Result<Batch>)> {
         let (now, mut state) = (self.shared.clock(Instant::now()), self.state());
         reports.append(&mut state.reports);
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
+        let oldest = state.scheduler.window().steps().start;
         drop(state);
         if wake {
             self.shared.work_available.notify_one();
         }
-        if deserted { self.shared.hire().err().map(Err) } else { batch }
+        if deserted { self.shared.hire().err().map(|error| (oldest, Err(error))) } else { batch }
     }
 
     pub fn waiter(&self) -> Waiter {
@@ -193,7 +247,7 @@ impl Workers {
     }
 
     pub fn stragglers(&self) -> Vec<Straggler> {
-        self.shared.stragglers(&self.state())
+        self.read(|state| self.shared.stragglers(state))
     }
 }
 
@@ -217,7 +271,10 @@ impl Waiter {
         let (shared, started) = (&self.0, Instant::now());
         let mut state = lock(&shared.state);
         let pending = |state: &State| {
-            state.scheduler.has_steps() && !state.scheduler.is_ready() && state.reports.is_empty()
+            state.scheduler.has_steps()
+                && !state.scheduler.is_ready()
+                && state.reports.is_empty()
+                && shared.fleet.as_ref().is_none_or(|fleet| fleet.vacancies().is_empty())
         };
         // Without workers this thread makes the samples. With none free, it does their copying.
         let mut bench = None;
@@ -225,10 +282,13 @@ impl Waiter {
             let now = shared.clock(Instant::now());
             let work = match state.workers() {
                 0 => state.scheduler.claim(now),
+                // Finishing such a batch takes a process.
+                _ if shared.settings.placement == Placement::CollatingProcess => None,
                 _ => state.scheduler.claim_copying(now),
             };
             let Some(work) = work else { break };
-            let bench = bench.get_or_insert_with(|| Workbench::new(Arc::default()));
+            let bench =
+                bench.get_or_insert_with(|| Workbench::local(&shared.dataset, Arc::default()));
             bench.cx.start_lap();
             state = shared.carry_out(state, work, bench);
         }

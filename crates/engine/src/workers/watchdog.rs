@@ -100,7 +100,9 @@ impl Shared {
             let mut sighting = lock(&beacon.sighting);
             let Some(seen) = sighting.as_mut() else { continue };
             let seconds = now.saturating_duration_since(seen.since).as_secs_f64();
-            if let Some(timeout) = self.settings.timeout.filter(|&timeout| seconds > timeout) {
+            if let Some(timeout) =
+                self.settings.thread_timeout().filter(|&timeout| seconds > timeout)
+            {
                 state.crew.swap_remove(number);
                 state.timeouts += 1;
                 let reason = format!("it was still running after timeout={timeout} seconds");

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{COLLATE, Context, Error, Result, SampleError};
+use feedline_core::{COLLATE, Context, Effort, Error, Result, SampleError};
 
+use super::executor::{Executor, Local, Order};
 use super::watchdog::Beacon;
 use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
@@ -22,6 +23,7 @@ const LEAST_OBSERVED: Duration = Duration::from_micros(20);
 pub struct Workbench {
     pub cx: Context,
     pub beacon: Arc<Beacon>,
+    pub executor: Box<dyn Executor>,
     /// The times of the latest task's samples.
     pub observations: Vec<Observation>,
     row: Row,
@@ -38,10 +40,15 @@ struct Turn<'a, 'b> {
 }
 
 impl Workbench {
-    pub fn new(beacon: Arc<Beacon>) -> Self {
+    pub fn new(executor: Box<dyn Executor>, beacon: Arc<Beacon>) -> Self {
         let mut cx = Context::default();
         cx.stage = beacon.stage.clone();
-        Self { cx, beacon, observations: Vec::new(), row: Row::default(), located: Vec::new() }
+        let (observations, row, located) = Default::default();
+        Self { cx, beacon, executor, observations, row, located }
+    }
+
+    pub fn local(dataset: &Dataset, beacon: Arc<Beacon>) -> Self {
+        Self::new(Box::new(Local { dataset: dataset.clone(), beacon: beacon.clone() }), beacon)
     }
 
     /// Does `work`. `ask` gets a seat from the scheduler.
@@ -51,17 +58,25 @@ impl Workbench {
         (attempt, work): (Attempt, Work),
         ask: &mut dyn FnMut() -> Option<Chunk>,
     ) -> Done {
-        let (chunk, outcome) = match work {
-            Work::Make(task) => self.make(dataset, attempt, task, ask),
-            Work::Place(mut chunk, mut outcome) => {
+        let (job, (chunk, outcome)) = match work {
+            Work::Make(task) => (task.job.clone(), self.make(dataset, attempt, task, ask)),
+            Work::Place(job, mut chunk, mut outcome) => {
                 for (offset, cells) in outcome.cells.iter_mut().enumerate() {
                     chunk.copy_in(offset, cells);
                 }
-                (Some(chunk), outcome)
+                (job, (Some(chunk), outcome))
             }
         };
         let Some(chunk) = chunk else { return Done::Loose(outcome) };
-        let done = Done::seated(chunk, outcome, |index, fault| dataset.blame(index, fault));
+        let finish = |assembly| self.executor.finish(assembly, attempt, &job, &mut self.cx);
+        let done = Done::seated(chunk, outcome, finish);
+        for (index, time) in self.executor.take_slow_samples() {
+            self.observations.push(Observation {
+                index,
+                effort: Effort::default(),
+                time: time.as_secs_f64(),
+            });
+        }
         self.cx.lap(COLLATE);
         done
     }
@@ -76,6 +91,10 @@ impl Workbench {
         let Task { job, step, rows, destination, timed_out } = task;
         let mut outcome = Outcome::planned(rows.clone().map(|row| job.row(step, row)));
         let seat = match destination {
+            Destination::Seats(chunk) if self.executor.makes_at_finish(&job, Some(&chunk)) => {
+                return (Some(chunk), outcome);
+            }
+            _ if self.executor.makes_at_finish(&job, None) => return (None, outcome),
             Destination::Seats(chunk) => Seat::taken(chunk),
             Destination::AskLater => Seat::on_demand(ask),
             Destination::Loose => Seat::default(),
@@ -83,11 +102,14 @@ impl Workbench {
         let mut turn =
             Turn { attempt, job: &job, timed_out: &timed_out, is_alone: rows.len() == 1, seat };
         // After a fault, going row by row finds the sample and applies the error policy.
-        if !(dataset.pipeline.columnar && self.gather(dataset, &mut turn, &outcome.indices)) {
+        if !(dataset.pipeline.columnar && self.gather(dataset, &mut turn, &outcome)) {
             for offset in 0..rows.len() {
                 turn.seat.offset = offset;
                 if let Err(error) = self.make_row(dataset, &mut turn, &mut outcome) {
-                    outcome.split_off(offset);
+                    // A listed step's error is its batch's alone, which needs all its rows to end.
+                    if job.epoch().is_some() {
+                        outcome.split_off(offset);
+                    }
                     outcome.error = Some(error);
                     break;
                 }
@@ -97,11 +119,12 @@ impl Workbench {
         (turn.seat.into_chunk(), outcome)
     }
 
-    fn gather(&mut self, dataset: &Dataset, turn: &mut Turn<'_, '_>, indices: &[u64]) -> bool {
+    fn gather(&mut self, dataset: &Dataset, turn: &mut Turn<'_, '_>, rows: &Outcome) -> bool {
+        let Outcome { indices, positions, .. } = rows;
         self.beacon.start(turn.attempt, 0, indices[0], self.cx.last_lap());
         self.located.clear();
         self.located.extend(indices.iter().map(|&index| dataset.locate(index)));
-        let (pipeline, draws) = (&dataset.pipeline, turn.job.draws);
+        let (pipeline, draws) = (&dataset.pipeline, |row: usize| turn.job.draws.at(positions[row]));
         let gather = |chunk| pipeline.gather(&self.located, draws, &mut self.cx, chunk).is_ok();
         turn.seat.chunk().is_some_and(gather)
     }
@@ -114,11 +137,16 @@ impl Workbench {
     ) -> Result<()> {
         let offset = turn.seat.offset;
         let (position, planned) = (outcome.positions[offset], outcome.indices[offset]);
-        if let Some(mut error) = self.try_sample(dataset, turn, planned)? {
+        let rest = (&outcome.positions[offset..], &outcome.indices[offset..]);
+        if let Some(mut error) = self.try_sample(dataset, turn, rest)? {
             let mut stand_in = None;
-            for index in turn.job.epoch.stand_ins(position).take(MOST_STAND_INS_TRIED) {
+            let stand_ins =
+                turn.job.epoch().into_iter().flat_map(|epoch| epoch.stand_ins(position));
+            for index in stand_ins.take(MOST_STAND_INS_TRIED) {
                 // A bad stand-in is not counted here; it is when its own turn comes.
-                if index != planned && self.try_sample(dataset, turn, index)?.is_none() {
+                if index != planned
+                    && self.try_sample(dataset, turn, (&[position], &[index]))?.is_none()
+                {
                     stand_in = Some(index);
                     break;
                 }
@@ -136,33 +164,35 @@ impl Workbench {
         Ok(())
     }
 
-    /// Makes the sample at `index`, or else says why another should stand in for it.
+    /// Makes the first of `indices`, or else says why another should stand in for it.
     fn try_sample(
         &mut self,
         dataset: &Dataset,
         turn: &mut Turn<'_, '_>,
-        index: u64,
+        (positions, indices): (&[u64], &[u64]),
     ) -> Result<Option<SampleError>> {
+        let index = indices[0];
         if turn.job.is_cancelled() {
             return Err(Error::Stopped("the batch was given up".into()));
         }
         if let Some(error) = turn.timed_out.iter().find(|error| error.index == index) {
             return Ok(Some(error.clone()));
         }
-        let (pipeline, at, started) =
-            (&dataset.pipeline, dataset.locate(index), self.cx.last_lap());
-        let (draws, cx) = (turn.job.draws, &mut self.cx);
-        self.beacon.start(turn.attempt, turn.seat.offset, index, started);
-        if let Err(fault) = pipeline.make(at, draws, cx, &mut self.row, Some(&mut turn.seat)) {
-            // The next sample's clock must not include this one's time.
-            cx.lap_running_stage();
-            let error = dataset.blame(index, fault);
-            let replaceable = turn.job.on_error == OnError::Replace && error.bad_data;
-            return if replaceable { Ok(Some(error)) } else { Err(error.into()) };
-        }
-        let time = cx.last_lap() - started;
+        let (order, cx) =
+            (Order { attempt: turn.attempt, job: turn.job, positions, indices }, &mut self.cx);
+        let time = match self.executor.make(&order, &mut turn.seat, cx, &mut self.row) {
+            Ok(time) => time,
+            Err(fault) => {
+                // The next sample's clock must not include this one's time.
+                cx.lap_running_stage();
+                let error = dataset.blame(index, fault);
+                let replaceable = turn.job.on_error == OnError::Replace && error.bad_data;
+                return if replaceable { Ok(Some(error)) } else { Err(error.into()) };
+            }
+        };
         if turn.is_alone || time >= LEAST_OBSERVED {
-            let effort = pipeline.effort(at, draws, cx);
+            let effort =
+                dataset.pipeline.effort(dataset.locate(index), turn.job.draws.at(positions[0]), cx);
             self.observations.push(Observation { index, effort, time: time.as_secs_f64() });
         }
         Ok(None)

@@ -10,6 +10,7 @@ use proptest::test_runner::RngSeed;
 
 use super::simulation::{Delivery, Fate, ROW_BYTES, World};
 use crate::OnError;
+use crate::scheduler::Chunks;
 
 /// From microseconds to seconds, so that chunks, early starts and parking all happen.
 fn random_world(seed: u64, trouble: f64) -> World {
@@ -25,7 +26,8 @@ fn random_world(seed: u64, trouble: f64) -> World {
     (world.plan.seed, world.plan.world_size) = (seed, 1 + rng.below(3));
     world.plan.last = if rng.chance(0.5) { Last::Keep } else { Last::Pad };
     world.policy.slip = rng.chance(0.7).then(|| [1, 2, 3, 7, u64::MAX][rng.below(5) as usize]);
-    (world.policy.chunked, world.policy.has_timeout) = (rng.chance(0.5), rng.chance(0.3));
+    world.policy.chunks = if rng.chance(0.5) { Chunks::ForThreads } else { Chunks::Single };
+    world.policy.has_timeout = rng.chance(0.3);
     (world.declared, world.user_step) = (rng.chance(0.5), world.user_step * rng.uniform(0.0, 2.0));
     if rng.chance(0.5) {
         world.sizes = Arc::new(sizes);

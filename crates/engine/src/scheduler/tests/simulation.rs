@@ -6,7 +6,7 @@ use feedline_core::{Array, DType, Effort, Error, Fault, Field, SampleError, Sche
 use feedline_plan::{Cursor, Last, Plan};
 
 use crate::OnError;
-use crate::batch::{Layout, Outcome};
+use crate::batch::{Layout, Outcome, Pool};
 use crate::job::Job;
 use crate::scheduler::{
     Attempt, Destination, Done, Limits, Observation, Policy, Scheduler, Task, Work,
@@ -95,14 +95,20 @@ impl World {
 
     pub fn start(&self, cursor: Cursor) -> Simulation {
         let rows = self.plan.largest_batch() as usize;
-        let limits = Limits { memory: self.buffer * rows * ROW_BYTES, workers: self.workers, rows };
+        let limits = Limits {
+            memory: self.buffer * rows * ROW_BYTES,
+            workers: self.workers,
+            rows,
+            batches: None,
+            overtaking: 0,
+        };
         let known = Schema::new(vec![Field::array("n", DType::U64, &[])]);
         let layout = Layout::declared(&if self.declared { known } else { Schema::unknown() });
         let sizes = self.sizes.clone();
         let estimate = Box::new(move |index, _| effort(&sizes, index));
         let mut simulation = Simulation {
             world: self.clone(),
-            scheduler: Scheduler::new(limits, self.policy, layout, estimate),
+            scheduler: Scheduler::new(limits, self.policy, layout, Pool::new(None), estimate),
             cursor,
             now: 0.0,
             busy: Vec::new(),
@@ -133,7 +139,7 @@ impl Simulation {
 
     fn push(&mut self, cursor: &Cursor) {
         let World { plan, on_error, .. } = &self.world;
-        self.scheduler.push(Job::new(plan.rest_of_epoch(cursor), plan.seed, *on_error));
+        self.scheduler.push(Job::planned(plan.rest_of_epoch(cursor), None, plan.seed, *on_error));
     }
 
     /// Runs the user's loop for `steps` steps, and gives the share of the time that it did not wait.
@@ -151,7 +157,7 @@ impl Simulation {
     fn take(&mut self) {
         let batch = loop {
             let was_ready = self.scheduler.is_ready();
-            let taken = self.scheduler.take(self.now);
+            let taken = self.scheduler.take(self.now).map(|(_, result)| result);
             assert_eq!(was_ready, taken.is_some());
             match taken {
                 Some(Ok(batch)) => break batch,
@@ -205,7 +211,7 @@ impl Simulation {
             Outcome::planned(task.rows.clone().map(|row| task.job.row(task.step, row)));
         if !task.timed_out.is_empty() {
             let is_new = |index: &u64| task.timed_out.iter().all(|error| error.index != *index);
-            let stand_in = task.job.epoch.stand_ins(outcome.positions[0]).find(is_new);
+            let stand_in = task.job.epoch().unwrap().stand_ins(outcome.positions[0]).find(is_new);
             (outcome.indices[0], outcome.valid[0]) = (stand_in.unwrap(), false);
         }
         outcome
@@ -214,7 +220,7 @@ impl Simulation {
     fn end(&mut self, attempt: Attempt, work: Work) {
         let mut observations = Vec::new();
         let (chunk, mut outcome) = match work {
-            Work::Place(chunk, outcome) => (Some(chunk), outcome),
+            Work::Place(_, chunk, outcome) => (Some(chunk), outcome),
             Work::Make(task) => {
                 let mut outcome = self.outcome_of(&task);
                 for (offset, index) in outcome.indices.clone().into_iter().enumerate() {
@@ -251,7 +257,7 @@ impl Simulation {
                 for (offset, cells) in outcome.cells.iter_mut().enumerate() {
                     chunk.copy_in(offset, cells);
                 }
-                Done::seated(chunk, outcome, blame)
+                Done::seated(chunk, outcome, |assembly| assembly.finish(blame))
             }
             None => Done::Loose(outcome),
         };

@@ -1,0 +1,160 @@
+//! The engine without a plan: batches of whatever samples the caller lists, as a user's sampler does.
+
+use std::sync::Arc;
+
+use feedline_core::{Error, Result};
+use serde::Deserialize;
+
+use crate::job::{Draws, Job, Listed};
+use crate::process::Fleet;
+use crate::report::{self, Delivered};
+use crate::scheduler::{Limits, MOST_ROWS};
+use crate::workers::{Placement, Settings, Waiter, Workers};
+use crate::{Batch, Dataset, Stats, machine};
+
+/// How a [`Feed`] works.
+#[derive(Deserialize)]
+pub struct FeedOptions {
+    /// By default this rank's share of the cores, and more threads while steps block.
+    pub workers: Option<usize>,
+    /// Where samples are made.
+    pub placement: Placement,
+    /// The batches that may be in the making or waiting. By default that adapts.
+    pub batches: Option<usize>,
+    /// How many batches may be handed over before an earlier one.
+    pub overtaking: usize,
+    /// The bytes for those batches. By default this rank's share of a quarter of all.
+    pub memory: Option<usize>,
+}
+
+/// Makes the steps that are pushed. An error fails only its own step.
+pub struct Feed {
+    workers: Workers,
+    draws: Draws,
+    delivered: Delivered,
+    reports: Vec<String>,
+}
+
+impl Feed {
+    /// No thread starts until the first step is pushed.
+    pub fn new(dataset: &Dataset, options: &FeedOptions) -> Result<Self> {
+        let &FeedOptions { workers, placement, batches, overtaking, memory } = options;
+        let memory = memory.unwrap_or_else(machine::default_memory);
+        let limits =
+            Limits { memory, workers: machine::workers(workers)?, rows: 1, batches, overtaking };
+        let mut settings = Settings::new(dataset, limits, placement, workers.is_none())?;
+        settings.policy.isolates_errors = true;
+        let workers = Workers::new(dataset.clone(), settings)?;
+        Ok(Self {
+            workers,
+            draws: Draws::Fixed(0),
+            delivered: Delivered::default(),
+            reports: Vec::new(),
+        })
+    }
+
+    /// Starts a pass, whose steps count from 0, and gives up what is left of any earlier one.
+    pub fn begin(&mut self, draws: Draws) -> Result<()> {
+        self.check_process()?;
+        self.workers.cancel();
+        self.draws = draws;
+        self.delivered.begin_pass();
+        Ok(())
+    }
+
+    /// Gives up what is left of the pass.
+    pub fn give_up(&self) {
+        if !self.workers.is_inherited() {
+            self.workers.cancel();
+        }
+    }
+
+    /// Gives up all work and dismisses the worker processes. What was learnt of samples stays.
+    pub fn renew_workers(&mut self) {
+        if !self.workers.is_inherited() {
+            self.workers.renew();
+        }
+    }
+
+    /// Adds a step after all others.
+    pub fn push(&mut self, step: Listed) -> Result<()> {
+        self.check_process()?;
+        let (rows, samples) = (step.indices.len() as u64, self.workers.dataset().len());
+        if !(1..=MOST_ROWS).contains(&rows) {
+            return Err(Error::Argument(format!(
+                "a batch must have 1 to 2^28 samples, not {rows}"
+            )));
+        }
+        if let Some(index) = step.indices.iter().find(|&&index| index >= samples) {
+            return Err(Error::Argument(format!(
+                "index {index} is out of range for {samples} samples"
+            )));
+        }
+        self.workers.push(Job::listed(step, self.draws))
+    }
+
+    /// The next finished step's number and batch, without waiting.
+    pub fn take(&mut self) -> Result<Option<(u64, Result<Batch>)>> {
+        self.check_process()?;
+        let taken = self.workers.take(&mut self.reports);
+        if let Some((_, Ok(batch))) = &taken {
+            self.delivered.count(batch);
+        }
+        Ok(taken)
+    }
+
+    /// Whether `take` would give anything.
+    pub fn is_ready(&self) -> bool {
+        !self.workers.is_inherited() && self.workers.state().scheduler.is_ready()
+    }
+
+    /// Whether the workers have finished every step that was pushed.
+    pub fn has_made_all(&self) -> bool {
+        !self.workers.is_inherited() && self.workers.state().scheduler.has_made_all()
+    }
+
+    /// Waits for the next step.
+    pub fn waiter(&self) -> Waiter {
+        self.workers.waiter()
+    }
+
+    /// What the user should be told since this was last called.
+    pub fn take_reports(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.reports)
+    }
+
+    /// The worker processes, if samples are made in any.
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.workers.fleet()
+    }
+
+    /// What the feed has done so far.
+    pub fn stats(&self, epoch: u64) -> Stats {
+        Stats::new(&self.workers, &self.delivered, epoch)
+    }
+
+    /// The steps that run, the workers, and where the time goes.
+    pub fn explain(&self, with_steps: bool) -> String {
+        let (workers, stats) = (&self.workers, self.stats(0));
+        report::table([
+            ("Steps", if with_steps { report::steps(workers) } else { Vec::new() }),
+            ("Engine", report::engine(workers, &stats)),
+            ("Time", report::time(&stats)),
+            ("Limit", vec![report::limit(&stats)]),
+        ])
+    }
+
+    /// Stops the workers and frees the buffers.
+    pub fn close(&mut self) {
+        self.workers.stop();
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.workers.is_inherited() {
+            return Err(Error::Stopped(
+                "this pass was begun before a fork; start a new one".into(),
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,291 @@
+//! The executor that has samples made, and batches collated, by a worker process.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use feedline_core::{Buffer, COLLATE, Context, DType, Fault, Result, Value};
+use serde_bytes::ByteBuf;
+
+use super::Proxy;
+use super::link::{Answer, Link, Sight, seats};
+use super::proxy::{Loss, Strikes};
+use super::wire::{Data, Request, RowOrder, Span};
+use crate::batch::{Assembly, Cells, Chunk, ColumnLayout, Guess, Layout, Outcome, Seat};
+use crate::job::Job;
+use crate::pipeline::Row;
+use crate::scheduler::Attempt;
+use crate::workers::{Beacon, Executor, Order};
+use crate::{Batch, Dataset, Values};
+
+pub struct Remote {
+    proxy: Proxy,
+    dataset: Dataset,
+    beacon: Arc<Beacon>,
+    /// Whether the worker collates, so that rows and batches are parcels.
+    collates: bool,
+    /// Why no worker could be started. The next task fails with it.
+    unstartable: Option<Fault>,
+    task: Task,
+    slow_samples: Vec<(u64, Duration)>,
+}
+
+/// What is known of the rows of one attempt.
+#[derive(Default)]
+struct Task {
+    attempt: Option<Attempt>,
+    /// The results of the next rows, which came with an earlier one's.
+    ahead: VecDeque<Result<(Duration, Cells), Fault>>,
+    strikes: Strikes,
+    /// A later row that is not to be tried again, by its offset.
+    condemned: Vec<(usize, Fault)>,
+}
+
+/// Deaths outside any row are counted against this one.
+const COLLATING: usize = usize::MAX;
+
+fn row_order(job: &Job, position: u64, index: u64) -> RowOrder {
+    RowOrder { index, draws: job.draws.at(position), key: job.key(position).map(ByteBuf::from) }
+}
+
+impl Remote {
+    pub fn new(proxy: Proxy, dataset: Dataset, beacon: Arc<Beacon>, collates: bool) -> Self {
+        Self {
+            proxy,
+            dataset,
+            beacon,
+            collates,
+            unstartable: None,
+            task: Task::default(),
+            slow_samples: Vec::new(),
+        }
+    }
+
+    /// Asks the worker, and shows the watchdog which of `indices` it is at.
+    fn ask(
+        &mut self,
+        attempt: Attempt,
+        indices: &[u64],
+        request: impl FnOnce(&mut Link, Option<&mut Seat<'_>>) -> Request,
+        seat: Option<&mut Seat<'_>>,
+        cx: &mut Context,
+    ) -> Result<Answer, Loss> {
+        let (beacon, timers, mut shown) = (&self.beacon, &self.dataset.pipeline.timers, None);
+        let answer = self.proxy.ask(request, seat, &mut |Sight { row, stage }, age| {
+            beacon.stage.store(stage.min(timers.len() - 1), Ordering::Relaxed);
+            if let Some(row) = row.filter(|&row| shown.replace(row) != Some(row)) {
+                let index = indices.get(row).unwrap_or(&indices[0]);
+                beacon.start(attempt, row, *index, Instant::now() - age);
+            }
+        });
+        beacon.rest();
+        cx.start_lap();
+        answer.map(|mut answer| {
+            cx.meter.absorb(&mut answer.meter);
+            answer
+        })
+    }
+
+    fn stage_name(&self, stage: usize) -> &str {
+        self.dataset.pipeline.timers.get(stage).map_or("a step", |(_, name)| name)
+    }
+
+    /// Asks for the row of `order`, and for those after it up to a condemned one.
+    fn request_rows(&mut self, order: &Order<'_>, seat: &mut Seat<'_>, cx: &mut Context) {
+        let first = seat.offset;
+        let condemned = self.task.condemned.iter().map(|&(offset, _)| offset);
+        let count = condemned.filter(|&offset| offset > first).map(|offset| offset - first).min();
+        let indices = &order.indices[..count.unwrap_or(usize::MAX).min(order.indices.len())];
+        let arena = self.proxy.arena().clone();
+        let request = |_: &mut Link, seat: Option<&mut Seat<'_>>| {
+            let rows = order.positions.iter().zip(indices);
+            let rows = rows.map(|(&position, &index)| row_order(order.job, position, index));
+            let may_ask = seat.as_ref().is_some_and(|seat| seat.may_be_asked_for());
+            let chunk = seat.filter(|_| !may_ask).and_then(Seat::chunk);
+            let seats = chunk.map(|chunk| seats(&arena, chunk, first));
+            Request::Make { rows: rows.collect(), seats, may_ask }
+        };
+        match self.ask(order.attempt, indices, request, Some(seat), cx) {
+            Ok(Answer { made, fault, .. }) => {
+                self.task.ahead.extend(made.into_iter().map(Ok).chain(fault.map(Err)));
+            }
+            Err(loss) => {
+                let Sight { row, stage } = loss.sight;
+                let row = row.filter(|&row| row < indices.len()).map(|row| first + row);
+                if let Some(fault) = self.task.strikes.add(loss, row) {
+                    let op = if row.is_some() { self.stage_name(stage) } else { "a worker" };
+                    self.task.condemned.push((row.unwrap_or(first), fault.in_op(op)));
+                }
+            }
+        }
+    }
+
+    /// Has the worker collate a batch. After a death its rows are made anew, since the dead worker
+    /// may have changed them.
+    fn collate(
+        &mut self,
+        attempt: Attempt,
+        job: &Job,
+        rows: &Outcome,
+        parts: (Vec<Cells>, &Layout, Vec<Buffer>),
+        cx: &mut Context,
+    ) -> Result<Cells> {
+        let (mut parts, mut strikes, indices) = (Some(parts), Strikes::default(), &rows.indices);
+        if let Some(fault) = self.unstartable.take() {
+            return Err(self.dataset.blame(indices[0], fault.in_op("a worker")).into());
+        }
+        loop {
+            let request = |link: &mut Link, _: Option<&mut Seat<'_>>| {
+                let (lent, columns) =
+                    parts.take().map(|parts| lend(link, parts)).unwrap_or_default();
+                let orders = rows.positions.iter().zip(indices);
+                let orders = orders.map(|(&position, &index)| row_order(job, position, index));
+                let lent = lent.into_iter().chain(std::iter::repeat_with(Vec::new));
+                Request::Collate { rows: orders.zip(lent).collect(), columns }
+            };
+            let (fault, row) = match self.ask(attempt, indices, request, None, cx) {
+                Ok(Answer { fault: Some(fault), .. }) => (fault, 0),
+                Ok(Answer { mut made, slow_rows, .. }) => {
+                    let slow = slow_rows
+                        .into_iter()
+                        .filter_map(|(row, time)| Some((*indices.get(row)?, time)));
+                    self.slow_samples.extend(slow);
+                    return Ok(made.pop().unwrap_or_default().1);
+                }
+                Err(loss) => {
+                    let Sight { row, stage } = loss.sight;
+                    let row = row.map(|row| if stage == COLLATE { COLLATING } else { row });
+                    let Some(fault) = strikes.add(loss, row) else { continue };
+                    let op = if row.is_some() { self.stage_name(stage) } else { "a worker" };
+                    (fault.in_op(op), row.unwrap_or(0))
+                }
+            };
+            return Err(self.dataset.blame(*indices.get(row).unwrap_or(&indices[0]), fault).into());
+        }
+    }
+}
+
+/// Each row's parts, and the columns that many of them lie in.
+fn lend(
+    link: &mut Link,
+    (rows, layout, columns): (Vec<Cells>, &Layout, Vec<Buffer>),
+) -> (Vec<Vec<Data>>, Vec<Span>) {
+    let span = |column| match link.lend(column) {
+        Data::Shared(span) => span,
+        Data::Inline(_) => unreachable!("columns come from the arena"),
+    };
+    let columns: Vec<Span> = columns.into_iter().map(span).collect();
+    let mut part = |row: usize, name: &str, value: Option<Value>| match value {
+        Some(Value::Array(array)) => array.try_into_buffer().ok().map(|buffer| link.lend(buffer)),
+        _ => layout.position(name).map(|at| {
+            let len = layout.columns[at].row_bytes;
+            Data::Shared(Span { offset: columns[at].offset + (row * len) as u64, len })
+        }),
+    };
+    let rows = rows.into_iter().enumerate().map(|(row, cells)| {
+        cells.into_iter().filter_map(|(name, value)| part(row, &name, value)).collect()
+    });
+    (rows.collect(), columns)
+}
+
+/// A column for each part that is equally long in all `rows`. The first part describes the others.
+fn columns_for(rows: &[Cells], used: &Layout) -> Layout {
+    let len_of = |(name, value): &(_, Option<Value>)| match value {
+        Some(value) => Some(value.byte_len()),
+        None => Some(used.columns[used.position(name as &Arc<str>)?].row_bytes),
+    };
+    let parts = rows.first().into_iter().flatten().enumerate().skip(1);
+    let columns = parts.filter_map(|(at, cell)| {
+        let len = len_of(cell)?;
+        let is_even = rows.iter().all(|row| row.get(at).and_then(len_of) == Some(len));
+        is_even.then(|| ColumnLayout::new(&cell.0, DType::U8, &[len]))
+    });
+    Layout { columns: columns.collect(), certain: false }
+}
+
+impl Executor for Remote {
+    fn is_ready(&self) -> bool {
+        self.proxy.is_connected() || self.unstartable.is_some()
+    }
+
+    fn get_ready(&mut self) {
+        self.unstartable = self.proxy.connect().err();
+    }
+
+    /// Small samples need not travel, if one worker has all of a batch's.
+    fn makes_at_finish(&self, job: &Job, chunk: Option<&Chunk>) -> bool {
+        let has_all = |chunk: &Chunk| {
+            let Assembly { rows, layout, .. } = chunk.assembly();
+            chunk.rows().len() == *rows && layout.columns.is_empty()
+        };
+        self.collates && (job.is_whole() || chunk.is_some_and(has_all))
+    }
+
+    fn make(
+        &mut self,
+        order: &Order<'_>,
+        seat: &mut Seat<'_>,
+        cx: &mut Context,
+        row: &mut Row,
+    ) -> Result<Duration, Fault> {
+        if self.task.attempt != Some(order.attempt) {
+            self.task = Task { attempt: Some(order.attempt), ..Task::default() };
+        }
+        if let Some(fault) = self.unstartable.take() {
+            return Err(fault.in_op("a worker"));
+        }
+        loop {
+            if let Some(made) = self.task.ahead.pop_front() {
+                let time;
+                (time, row.cells) = made?;
+                return Ok(time);
+            }
+            let condemned = &mut self.task.condemned;
+            match condemned.iter().position(|&(offset, _)| offset == seat.offset) {
+                Some(at) => return Err(condemned.swap_remove(at).1),
+                None => self.request_rows(order, seat, cx),
+            }
+        }
+    }
+
+    fn take_slow_samples(&mut self) -> Vec<(u64, Duration)> {
+        std::mem::take(&mut self.slow_samples)
+    }
+
+    fn finish(
+        &mut self,
+        assembly: Assembly,
+        attempt: Attempt,
+        job: &Job,
+        cx: &mut Context,
+    ) -> Result<Batch> {
+        if !self.collates {
+            return assembly.finish(|index, fault| self.dataset.blame(index, fault));
+        }
+        let layout = assembly.layout.clone();
+        let (mut rows, columns) = assembly.into_parts();
+        if let Some(error) = rows.error.take() {
+            return Err(error);
+        }
+        let cells = std::mem::take(&mut rows.cells);
+        let guess = match cells.first() {
+            Some(_) => Guess::Columns(Arc::new(columns_for(&cells, &layout))),
+            None => Guess::Unchanged,
+        };
+        let parcel = self.collate(attempt, job, &rows, (cells, &layout, columns), cx)?;
+        let fields = parcel.into_iter().filter_map(|(name, value)| match value? {
+            Value::Array(part) => Some((name, Values::Stacked(part))),
+            _ => None,
+        });
+        let Outcome { positions, indices, valid, .. } = rows;
+        Ok(Batch {
+            fields: fields.collect(),
+            indices,
+            valid,
+            replaced: Vec::new(),
+            positions,
+            guess,
+        })
+    }
+}

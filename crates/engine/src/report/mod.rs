@@ -1,0 +1,7 @@
+//! What a loader says of itself: figures, and the same in words.
+
+mod explain;
+mod stats;
+
+pub use self::explain::{distinct, engine, limit, steps, table, time};
+pub use self::stats::{Delivered, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};

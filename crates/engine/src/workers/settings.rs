@@ -1,0 +1,65 @@
+//! How the workers work, and the parts of that which follow from the dataset.
+
+use feedline_core::Result;
+use serde::Deserialize;
+
+use crate::scheduler::{Chunks, Limits, Policy};
+use crate::{Dataset, machine};
+
+/// A pool that sizes itself grows to this many, or to so many for each core if that is more.
+const MOST_AUTO_WORKERS: usize = 64;
+const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
+/// Turns prediction off, for measuring what it gains.
+const FIRST_COME: &str = "FEEDLINE_FIRST_COME";
+
+/// Where samples are made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// On the worker threads.
+    #[default]
+    Thread,
+    /// In a process for each of them.
+    Process,
+    /// In processes whose user code also collates.
+    CollatingProcess,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub limits: Limits,
+    pub policy: Policy,
+    pub placement: Placement,
+    /// The seconds after which a sample is given up.
+    pub timeout: Option<f64>,
+    /// How far the pool may grow, if it sizes itself.
+    pub most_workers: Option<usize>,
+}
+
+impl Settings {
+    /// In order, and with no time-out. With `grows`, a pool of threads sizes itself.
+    pub fn new(dataset: &Dataset, limits: Limits, wanted: Placement, grows: bool) -> Result<Self> {
+        let pipeline = &dataset.pipeline;
+        let is_native = pipeline.first_callable().is_none();
+        // Native steps have nothing to gain from processes.
+        let placement = if is_native || limits.workers == 0 { Placement::Thread } else { wanted };
+        let chunks = match placement {
+            Placement::Thread if is_native => Chunks::ForThreads,
+            Placement::Thread => Chunks::Single,
+            _ => Chunks::ForProcesses,
+        };
+        let predicts = !pipeline.columnar
+            && limits.workers > 0
+            && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0);
+        let policy = Policy { columnar: pipeline.columnar, chunks, predicts, ..Policy::default() };
+        let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
+        let most_workers =
+            (grows && placement == Placement::Thread).then_some(most.min(machine::MOST_WORKERS));
+        Ok(Self { limits, policy, placement, timeout: None, most_workers })
+    }
+
+    /// The time-out that the watchdog enforces. A process's own thread does that for it.
+    pub fn thread_timeout(&self) -> Option<f64> {
+        self.timeout.filter(|_| self.placement == Placement::Thread)
+    }
+}

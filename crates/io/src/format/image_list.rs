@@ -1,0 +1,84 @@
+//! Image files that someone else has listed and labelled.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use feedline_core::seed::{combine, scramble};
+use feedline_core::{
+    Array, DType, Fault, Field, Fingerprint, Kind, Result, Schema, Source, Spares, Summary, Value,
+};
+
+use crate::file::read_record;
+use crate::listing::readable;
+
+struct ImageList {
+    /// All paths, one after another.
+    paths: Vec<u8>,
+    path_ends: Vec<usize>,
+    labels: Array,
+    schema: Schema,
+    summary: Summary,
+}
+
+/// A source with the fields `image` and `label`. No file is looked at until it is read.
+pub fn from_image_files<P: AsRef<Path>>(
+    files: impl IntoIterator<Item = (P, i64)>,
+) -> Result<Arc<dyn Source>> {
+    let (mut paths, mut path_ends, mut labels) = (Vec::new(), Vec::new(), Vec::new());
+    for (path, label) in files {
+        paths.extend_from_slice(path.as_ref().as_os_str().as_bytes());
+        path_ends.push(paths.len());
+        labels.push(label);
+    }
+    let labels = Array::from_vec(labels, &[path_ends.len()])?;
+    let fields =
+        vec![Field::new("image", Kind::EncodedImage), Field::array("label", DType::I64, &[])];
+    let (schema, summary) = (Schema::new(fields), Summary::new("image_list", "a list".into(), 0));
+    Ok(Arc::new(ImageList { paths, path_ends, labels, schema, summary }))
+}
+
+impl ImageList {
+    fn path(&self, row: u64) -> &Path {
+        let start = (row as usize).checked_sub(1).map_or(0, |before| self.path_ends[before]);
+        OsStr::from_bytes(&self.paths[start..self.path_ends[row as usize]]).as_ref()
+    }
+}
+
+impl Source for ImageList {
+    fn rows(&self) -> u64 {
+        self.path_ends.len() as u64
+    }
+
+    fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    /// The paths have no known root, so only the row survives moving the data.
+    fn key(&self, row: u64) -> String {
+        row.to_string()
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        scramble(row)
+    }
+
+    fn location(&self, row: u64) -> String {
+        readable(self.path(row))
+    }
+
+    fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
+        values.push(Value::Bytes(read_record(self.path(row), spares)?));
+        values.push(Value::Array(self.labels.row(row as usize)?));
+        Ok(())
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { keys: combine(0, self.rows()), ..Fingerprint::default() }
+    }
+
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}

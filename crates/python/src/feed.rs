@@ -1,0 +1,130 @@
+//! The engine under a user's sampler or stream. It is borrowed as `loader.rs` says.
+
+use std::time::Instant;
+
+use feedline::Error;
+use feedline_core::seed::combine;
+use feedline_engine::{Draws, FeedOptions, Listed};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::dataset::Dataset;
+use crate::errors::OrRaise;
+use crate::fleet::{self, Fleet};
+use crate::to_python::Output;
+use crate::waiting::SLICE;
+
+#[pyclass(module = "feedline._native")]
+pub struct Feed(feedline_engine::Feed);
+
+/// The root of a pass's draws.
+#[pyfunction]
+pub fn mix_seeds(words: Vec<u64>) -> u64 {
+    words.into_iter().fold(0, combine)
+}
+
+/// The seeds that a feed gives `count` rows from `position` on.
+#[pyfunction]
+pub fn row_seeds(root: u64, position: u64, count: u64) -> Vec<u64> {
+    (position..position + count).map(|position| Draws::ByPosition(root).at(position)).collect()
+}
+
+#[pymethods]
+impl Feed {
+    #[new]
+    fn new(py: Python<'_>, dataset: &Dataset, options: &str) -> PyResult<Self> {
+        let options = serde_json::from_str::<FeedOptions>(options);
+        let options = options.map_err(|error| Error::Argument(error.to_string())).or_raise(py)?;
+        feedline_engine::Feed::new(&dataset.0, &options).or_raise(py).map(Self)
+    }
+
+    /// With an epoch, samples draw as under a loader with `seed`. Otherwise, by their position.
+    fn begin(&mut self, py: Python<'_>, seed: u64, epoch: Option<u64>) -> PyResult<()> {
+        let draws = epoch.map_or(Draws::ByPosition(seed), |epoch| Draws::of_epoch(seed, epoch));
+        self.0.begin(draws).or_raise(py)
+    }
+
+    fn push(
+        &mut self,
+        py: Python<'_>,
+        position: u64,
+        indices: Vec<u64>,
+        keys: Vec<PyBackedBytes>,
+        whole: bool,
+    ) -> PyResult<()> {
+        let keys = keys.iter().map(|key| key.to_vec()).collect();
+        self.0.push(Listed { position, indices, keys, whole }).or_raise(py)
+    }
+
+    /// A step's number, with its batch or its exception; or `None` after `timeout`.
+    ///
+    /// `tell` is given any reports, and the fleet if that has a vacancy.
+    fn next<'py>(
+        this: &Bound<'py, Self>,
+        output: Output<'py>,
+        tell: &Bound<'py, PyAny>,
+        timeout: f64,
+    ) -> PyResult<Option<(u64, Bound<'py, PyAny>)>> {
+        let (py, started) = (this.py(), Instant::now());
+        loop {
+            Self::tell(this, tell)?;
+            let taken = this.try_borrow_mut()?.0.take().or_raise(py)?;
+            match taken.map(|(step, batch)| (step, batch.or_raise(py))) {
+                Some((step, Ok(batch))) => {
+                    return Ok(Some((step, output.batch(batch)?.into_bound_py_any(py)?)));
+                }
+                Some((step, Err(error))) => return Ok(Some((step, error.into_bound_py_any(py)?))),
+                None if started.elapsed().as_secs_f64() >= timeout => return Ok(None),
+                None => Self::tell(this, tell)?,
+            }
+            let waiter = this.try_borrow()?.0.waiter();
+            py.detach(move || waiter.wait(SLICE));
+            py.check_signals()?;
+        }
+    }
+
+    fn give_up(&self) {
+        self.0.give_up();
+    }
+
+    fn is_ready(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    fn has_made_all(&self) -> bool {
+        self.0.has_made_all()
+    }
+
+    fn fleet(&self) -> Option<Fleet> {
+        self.0.fleet().cloned().map(Fleet)
+    }
+
+    fn renew_workers(&mut self) {
+        self.0.renew_workers();
+    }
+
+    fn stats(&self, epoch: u64) -> String {
+        serde_json::json!(self.0.stats(epoch)).to_string()
+    }
+
+    fn explain(&self, with_steps: bool) -> String {
+        self.0.explain(with_steps)
+    }
+
+    fn close(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Feed {
+    fn tell(this: &Bound<'_, Self>, tell: &Bound<'_, PyAny>) -> PyResult<()> {
+        let mut feed = this.try_borrow_mut()?;
+        let (reports, fleet) = (feed.0.take_reports(), fleet::if_short(feed.0.fleet()));
+        drop(feed);
+        if !reports.is_empty() || fleet.is_some() {
+            tell.call1((reports, fleet))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! Worker processes that each iterate their own copy of a dataset.
+
+use std::time::Instant;
+
+use feedline::{Error, Value};
+use feedline_engine::process::{self, LanesPosition, Turn};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyStopIteration;
+use pyo3::prelude::*;
+
+use crate::errors::OrRaise;
+use crate::fleet::{self, Fleet};
+use crate::to_python::Output;
+use crate::waiting::SLICE;
+
+#[pyclass(frozen, module = "feedline._native")]
+pub struct Lanes(process::Lanes);
+
+#[pymethods]
+impl Lanes {
+    #[new]
+    fn new(py: Python<'_>, workers: usize, depth: usize, in_order: bool) -> PyResult<Self> {
+        process::Lanes::new(workers, depth, in_order).or_raise(py).map(Self)
+    }
+
+    fn begin(&self, epoch: u64, taken: Vec<u64>, turn: usize) {
+        self.0.begin(epoch, LanesPosition { taken, turn });
+    }
+
+    /// A worker's number, with its parcel or its exception; or `None` after `timeout`.
+    /// It raises StopIteration when all have ended. `tell` is as for a feed.
+    fn next<'py>(
+        &self,
+        tell: &Bound<'py, PyAny>,
+        timeout: f64,
+    ) -> PyResult<Option<(usize, Bound<'py, PyAny>)>> {
+        let (py, started, mut reports) = (tell.py(), Instant::now(), Vec::new());
+        loop {
+            self.0.take_reports(&mut reports);
+            let fleet = fleet::if_short(Some(self.0.fleet()));
+            if !reports.is_empty() || fleet.is_some() {
+                tell.call1((std::mem::take(&mut reports), fleet))?;
+            }
+            match self.0.take() {
+                Turn::Ready(worker, Ok(parcel)) => {
+                    let output = Output::numpy(py)?;
+                    let parts = parcel.into_iter().map(|part| output.value(Value::Array(part)));
+                    let parts = parts.collect::<PyResult<Vec<_>>>()?;
+                    return Ok(Some((worker, parts.into_bound_py_any(py)?)));
+                }
+                Turn::Ready(worker, Err(fault)) => {
+                    let error = fault.in_op("__iter__").at(0, String::new(), "its stream".into());
+                    let error = Err::<(), _>(Error::from(error)).or_raise(py).unwrap_err();
+                    return Ok(Some((worker, error.into_bound_py_any(py)?)));
+                }
+                Turn::Ended => return Err(PyStopIteration::new_err(())),
+                Turn::Pending if started.elapsed().as_secs_f64() >= timeout => return Ok(None),
+                Turn::Pending => py.detach(|| self.0.wait(SLICE)),
+            }
+            py.check_signals()?;
+        }
+    }
+
+    fn fleet(&self) -> Fleet {
+        Fleet(self.0.fleet().clone())
+    }
+
+    fn stats(&self) -> String {
+        serde_json::json!(self.0.stats()).to_string()
+    }
+
+    fn close(&self) {
+        self.0.close();
+    }
+}

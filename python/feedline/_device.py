@@ -1,0 +1,201 @@
+"""Moving batches to a device, with the last ops done there so that fewer bytes cross."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from feedline import _native
+from feedline._device_ops import DeviceNormalize, DeviceOp, DeviceResize
+from feedline._errors import ArgumentError
+
+# Gives a batch that is on its way. Call it on the training thread.
+Claim = Callable[[], Any]
+
+
+class Mover(Protocol):
+    def start(self, batch: Any) -> Claim:
+        """Sends `batch` on its way, without waiting."""
+
+    def move(self, array: Any) -> Any:
+        """Moves one small array at once."""
+
+    def describe(self) -> str: ...
+
+
+def split_off(dataset: _native.Dataset, resize: bool) -> tuple[_native.Dataset, list[DeviceOp]]:
+    """The dataset without the last ops that a device can do, and those ops."""
+    ops: list[DeviceOp] = []
+    for kind in (DeviceNormalize, DeviceResize) if resize else (DeviceNormalize,):
+        last = dataset.without_last_op()
+        if last is not None and last[1] == kind.name:
+            dataset = last[0]
+            ops.insert(0, kind(json.loads(last[2])))
+        elif kind is DeviceResize:
+            raise ArgumentError("device_resize needs a Resize as the last op, or before Normalize")
+    return dataset, ops
+
+
+def torch_device(device: Any) -> Any:
+    import torch
+
+    try:
+        device = torch.device(device)
+        # This fixes which GPU "cuda" means, since the copying thread has its own current one.
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ArgumentError(f"device={device!r} cannot be used: {error}") from None
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        mapped = {name: map_leaves(function, value) for name, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return mapped
+        batch = copy.copy(batch)
+        batch.update(mapped)
+        return batch
+    if isinstance(batch, tuple) and hasattr(batch, "_fields") and not hasattr(batch, "to"):
+        return type(batch)(*(map_leaves(function, item) for item in batch))
+    if type(batch) in (list, tuple):
+        return type(batch)(map_leaves(function, item) for item in batch)
+    return function(batch)
+
+
+class _Helper:
+    """One thread, which does not survive a fork and so is made for each process."""
+
+    def __init__(self, uses_gpu: bool) -> None:
+        self._uses_gpu = uses_gpu
+        self._pool: tuple[int, ThreadPoolExecutor] | None = None
+
+    def submit(self, function: Callable[[Any], Any], batch: Any) -> Claim:
+        if self._pool is None or self._pool[0] != os.getpid():
+            import torch
+
+            torch.get_num_threads()  # Settles this thread's count before the helper sets its own.
+            # Copying into pinned memory must not take cores from the workers.
+            limit = (lambda: torch.set_num_threads(1)) if self._uses_gpu else None
+            self._pool = os.getpid(), ThreadPoolExecutor(1, "feedline-device", limit)
+        return self._pool[1].submit(function, batch).result
+
+
+class Pinner:
+    """Copies batches into pinned memory, as torch's `pin_memory=True` does."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self._helper, self._index = _Helper(True), torch.accelerator.current_device_index()
+
+    def start(self, batch: Any) -> Claim:
+        return self._helper.submit(self._pin, batch)
+
+    def move(self, array: Any) -> Any:
+        return array.pin_memory()
+
+    def describe(self) -> str:
+        return "batches are pinned on a thread, one ahead"
+
+    def _pin(self, batch: Any) -> Any:
+        import torch
+        from torch.utils.data._utils.pin_memory import pin_memory
+
+        torch.accelerator.set_device_index(self._index)
+        return pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+class TorchMover:
+    """Pins, copies and finishes batches on a thread and a CUDA stream of its own."""
+
+    def __init__(self, device: Any, ops: Sequence[DeviceOp]) -> None:
+        import torch
+
+        self._device, self._ops = torch_device(device), ops
+        is_cuda = self._device.type == "cuda"
+        self._stream: Any = torch.cuda.Stream(self._device) if is_cuda else None  # type: ignore[no-untyped-call]
+        self._helper = _Helper(is_cuda)
+
+    def start(self, batch: Any) -> Claim:
+        sent = self._helper.submit(self._send, batch)
+        return lambda: self._receive(*sent())
+
+    def move(self, array: Any) -> Any:
+        return array.to(self._device, non_blocking=self._stream is not None)
+
+    def describe(self) -> str:
+        how = "through pinned memory on a side stream" if self._stream else "on a thread"
+        there = f"; done there: {' > '.join(op.name for op in self._ops)}" if self._ops else ""
+        return f"batches go to {self._device} {how}, one ahead{there}"
+
+    def _send(self, batch: Any) -> tuple[Any, Any]:
+        import torch
+
+        if self._stream is None:
+            return self._move(batch), None
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            return self._move(batch), self._stream.record_event()
+
+    def _move(self, batch: Any) -> Any:
+        import torch
+
+        def move(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            # torch reuses a pinned block only once the copy out of it has finished.
+            if self._stream is not None and value.is_cpu and value.layout == torch.strided:
+                return value.pin_memory().to(self._device, non_blocking=True)
+            return value.to(self._device)
+
+        batch = map_leaves(move, batch)
+        for op in self._ops if isinstance(batch, dict) else ():
+            op.apply(batch)
+        return batch
+
+    def _receive(self, batch: Any, copied: Any) -> Any:
+        import torch
+
+        stream = None if copied is None else torch.cuda.current_stream(self._device)
+        if stream is not None:
+            stream.wait_event(copied)
+
+        def adopt(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                # The tensors inside such an object are out of reach, so it moves on this stream.
+                return value.to(self._device) if callable(getattr(value, "to", None)) else value
+            if stream is not None:
+                value.record_stream(stream)  # Or the side stream could reuse its memory too soon.
+            return value
+
+        return map_leaves(adopt, batch)
+
+
+class JaxMover:
+    """JAX's transfers are asynchronous by themselves."""
+
+    def __init__(self, device: Any) -> None:
+        import jax
+
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            try:
+                device = jax.local_devices(backend=platform)[int(number or 0)]
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise ArgumentError(f"device={device!r} cannot be used: {error}") from None
+        if not isinstance(device, jax.Device | jax.sharding.Sharding):
+            raise ArgumentError(f"device must be a JAX device, sharding or name, not {device!r}")
+        self._device = device
+
+    def start(self, batch: Any) -> Claim:
+        moved = map_leaves(self.move, batch)
+        return lambda: moved
+
+    def move(self, array: Any) -> Any:
+        import jax
+
+        return jax.device_put(array, self._device) if isinstance(array, jax.Array) else array
+
+    def describe(self) -> str:
+        return f"batches go to {self._device}, one ahead"

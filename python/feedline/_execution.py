@@ -1,0 +1,71 @@
+"""Where a loader's steps run: on its workers, and for the last ones on its device."""
+
+import dataclasses
+from typing import Any
+
+from feedline import _callables, _device, _members, _native
+from feedline._dataset import Dataset
+from feedline._errors import ArgumentError
+from feedline._processes import Processes
+from feedline._stream import Shelf, Stream
+from feedline._stream_engine import StreamEngine
+
+Engine = _native.Loader | StreamEngine
+
+
+@dataclasses.dataclass
+class _Work:
+    """What a worker process does."""
+
+    dataset: Dataset
+    shelf: Shelf
+    device_ops: int
+
+    def __call__(self, parent: _native.Parent, number: int) -> None:
+        native = self.dataset._native
+        for _ in range(self.device_ops):
+            native = (native.without_last_op() or [native])[0]
+        _callables.seed_globals_from_now()
+        parent.serve_samples(native, self.shelf.receive)
+
+
+class Execution:
+    def __init__(self, dataset: Dataset, output: str, device: Any, device_resize: bool) -> None:
+        self.shelf = Shelf()
+        whole = dataset.over(self.shelf) if isinstance(dataset, Stream) else dataset
+        # What the workers make.
+        self.dataset = whole._native
+        self.mover: _device.Mover | None = None
+        ops: list[Any] = []
+        if device is not None and output == "torch":
+            self.dataset, ops = _device.split_off(self.dataset, device_resize)
+            self.mover = _device.TorchMover(device, ops)
+        elif device_resize:
+            raise ArgumentError("device_resize needs output='torch' and a device")
+        elif device is not None and output == "jax":
+            self.mover = _device.JaxMover(device)
+        elif device is not None:
+            raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
+        self._parts = _user_parts(whole)
+        self.processes = Processes(_Work(whole, self.shelf, len(ops)), self._parts)
+
+    def warn_of_held_generators(self) -> None:
+        for part in self._parts.items():
+            _members.warn_of_held_generator(*part)
+
+
+def _user_parts(dataset: Dataset) -> dict[str, Any]:
+    """The user's objects and callables in `dataset`, by name."""
+    parts = {}
+    for callback in dataset._callbacks:
+        function = callback.function
+        if isinstance(function, _callables.Lender):
+            parts[callback.name.removesuffix(".__getitem__")] = function.obj
+        else:
+            parts[f"the step {callback.name}"] = function
+    for argument in dataset._recipe[1]:
+        for inner in argument if isinstance(argument, list) else [argument]:
+            if not isinstance(inner, Dataset):
+                break
+            parts = _user_parts(inner) | parts
+    return parts

@@ -1,0 +1,155 @@
+"""Objects on their way out of a worker process: a pickle, with its large arrays set apart."""
+
+import contextlib
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Part = NDArray[np.uint8]
+
+# Smaller arrays stay within the pickle. The engine puts larger parts in shared memory.
+LEAST_APART = 32 << 10
+
+
+def pack(value: Any) -> list[Part]:
+    """The parts refer to `value`'s own memory."""
+    parts = []
+
+    def stays_within(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= LEAST_APART:
+            parts.append(np.frombuffer(raw, np.uint8))
+        return raw.nbytes < LEAST_APART
+
+    file = io.BytesIO()
+    _Pickler(file, 5, buffer_callback=stays_within).dump(value)
+    return [np.frombuffer(file.getvalue(), np.uint8), *parts]
+
+
+def unpack(parts: Sequence[Part]) -> Any:
+    """The value's large arrays are views of `parts`."""
+    return pickle.loads(parts[0].data, buffers=parts[1:])
+
+
+def dump_object(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, 5).dump(value)
+    return file.getvalue()
+
+
+load_object = pickle.loads
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor is no more than numbers in this process's memory."""
+    return bool(
+        tensor.is_cpu
+        and tensor.layout == sys.modules["torch"].strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+    )
+
+
+class _Pickler(pickle.Pickler):
+    """torch's own pickling is slow, and writes all of the storage that a tensor is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(value, torch.Tensor):
+            return NotImplemented
+        kind, attributes = type(value), value.__dict__
+        if kind is not torch.Tensor:
+            hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
+            own = any(getattr(kind, hook) is not getattr(torch.Tensor, hook) for hook in hooks)
+            if own or getattr(kind, "__slots__", None):
+                return NotImplemented
+            value = value.as_subclass(torch.Tensor)
+        if not is_dense(value):
+            return NotImplemented
+        axes = None
+        if not value.is_contiguous():  # A layout such as channels_last is kept.
+            order = sorted(range(value.ndim), key=value.stride, reverse=True)
+            if value.permute(order).is_contiguous():
+                value, axes = value.permute(order), np.argsort(order).tolist()
+            value = value.contiguous()
+        try:
+            numbers = value.numpy()
+        except (TypeError, RuntimeError):  # NumPy lacks the type, or it is a lazy conjugate.
+            numbers = (
+                value.new_empty(value.numel()).copy_(value.flatten()).view(torch.uint8).numpy()
+            )
+        data = pickle.PickleBuffer(numbers) if numbers.size else None
+        extras = (axes, kind, attributes) if axes or attributes or kind is not torch.Tensor else ()
+        return _tensor, (data, str(value.dtype)[len("torch.") :], tuple(value.shape), *extras)
+
+
+def _tensor(
+    data: Any,
+    dtype: str,
+    shape: tuple[int, ...],
+    axes: list[int] | None = None,
+    kind: Any = None,
+    attributes: dict[str, Any] | None = None,
+) -> Any:
+    import torch
+
+    element = getattr(torch, dtype)
+    if data is None:
+        tensor = torch.empty(shape, dtype=element, device="cpu")
+    else:
+        tensor = torch.frombuffer(data, dtype=element).view(shape)
+    if kind is not None:
+        tensor = (tensor.permute(axes) if axes else tensor).as_subclass(kind)
+        tensor.__dict__.update(attributes or {})
+    return tensor
+
+
+class WorkerTraceback(Exception):
+    """The cause of an exception from a worker process, which shows where it was raised there."""
+
+
+def dump_exception(error: BaseException) -> bytes:
+    whole = None
+    with contextlib.suppress(Exception):  # Many exception classes do not survive pickling.
+        copy = pickle.loads(pickled := pickle.dumps(error))
+        whole = pickled if type(copy) is type(error) and str(copy) == str(error) else None
+    attributes = {}
+    for name, value in {"args": error.args, **vars(error)}.items():
+        with contextlib.suppress(Exception):
+            attributes[name] = pickle.dumps(value)
+    classes = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return pickle.dumps((whole, classes, attributes, str(error), text))
+
+
+def load_exception(data: bytes) -> BaseException:
+    """An exception of the original class, or else of its nearest base that this process knows."""
+    whole, classes, attributes, message, text = pickle.loads(data)
+    try:
+        error: BaseException = pickle.loads(whole)
+    except Exception:
+        known = {(kind.__module__, kind.__qualname__): kind for kind in _family(BaseException)}
+        error = _blank([known[name] for name in classes if name in known])
+        error.args = (message,)
+    for name, value in attributes.items():
+        with contextlib.suppress(Exception):
+            setattr(error, name, pickle.loads(value))
+    error.__cause__ = WorkerTraceback(f"in the worker process\n{text}")
+    return error
+
+
+def _family(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+    yield kind
+    for child in type.__subclasses__(kind):
+        yield from _family(child)
+
+
+def _blank(classes: list[type[BaseException]]) -> BaseException:
+    for kind in classes:
+        with contextlib.suppress(Exception):
+            return kind.__new__(kind)
+    return Exception()

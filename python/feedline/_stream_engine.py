@@ -1,0 +1,173 @@
+"""The epochs and the position of a loader whose dataset is an iterable."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from feedline import _native
+from feedline._errors import ArgumentError, Error, SourceError, StateError, UnsizedError
+from feedline._output import Output
+from feedline._stream import Shelf, Stream
+from feedline._stream_reader import Dealing, Reader
+
+_VERSION = 1
+_UNSUPPORTED = {
+    "shuffle": False,
+    "on_error": "raise",
+    "timeout": None,
+    "record": None,
+    "replay": None,
+}
+
+
+class StreamEngine:
+    """Stands in for `_native.Loader`."""
+
+    def __init__(
+        self, stream: Stream, shelf: Shelf, dataset: _native.Dataset, options: dict[str, Any]
+    ) -> None:
+        for name, allowed in _UNSUPPORTED.items():
+            if options[name] != allowed:
+                raise ArgumentError(
+                    f"{name}={options[name]!r} needs samples by number, which an iterable lacks"
+                )
+        planned = _native.Loader(dataset, json.dumps(options))  # It checks the other options.
+        self._rank, self._world_size = planned.rank(), planned.world_size()
+        feed = {name: options[name] for name in ("workers", "memory")}
+        feed |= {"placement": options["executor"], "overtaking": 0}
+        self._feed = _native.Feed(dataset, json.dumps(feed))
+        self._source, self._shelf, self._options = stream.source, shelf, options
+        self._epoch = self._position = 0
+        self._reading: Reader | None = None
+        self._notices: list[tuple[str, bool]] = []
+        self._was_read = self._closed = False
+
+    def begin(self) -> Reader:
+        self._check_open()
+        self._position = self._position if self._reading is None else self._reading.start
+        self._stop()
+        if self._was_read and isinstance(self._source, Iterator):
+            raise SourceError(
+                f"a {type(self._source).__name__} can be read only once; for more passes, give "
+                "from_python an object whose __iter__ starts afresh"
+            )
+        if callable(set_epoch := getattr(self._source, "set_epoch", None)):
+            set_epoch(self._epoch)
+        if not self._options["prefetch_next_epoch"]:
+            self._feed.renew_workers()
+        self._feed.begin(self._options["seed"], self._epoch)
+        options, self._shelf.items = self._options, {}
+        dealing = Dealing(options["batch_size"], self._rank, self._world_size, options["last"])
+        inline = options["workers"] == 0
+        self._reading = Reader(
+            self._source, self._position, dealing, self._feed, self._shelf, inline
+        )
+        return self._reading
+
+    def next(self, reading: Reader, output: Output, tell: Callable[[], None]) -> Any:
+        self._check_open()
+        if reading is not self._reading:
+            return None
+        self._was_read = True
+        if (step := reading.due()) is None:
+            self._move_to(self._epoch + 1, 0)
+            return None
+
+        def pass_on(reports: list[str], _: object) -> None:
+            self._notices += [(report, True) for report in reports]
+            tell()
+
+        batch: Any = (self._feed.next(output, pass_on, math.inf) or (0, None))[1]
+        if isinstance(batch, BaseException):
+            reading.fail(batch)
+            raise batch
+        self._position = step.end
+        reading.advance(step)
+        return batch[0], batch[1], (output.wrap or np.asarray)(np.array(step.valid))
+
+    def take_ahead(self, output: Output) -> None:
+        return None
+
+    def take_notices(self) -> list[tuple[str, bool]]:
+        notices, self._notices = self._notices, []
+        return notices
+
+    def short_fleet(self) -> _native.Fleet | None:
+        return self._feed.fleet()
+
+    def steps(self) -> NoReturn:
+        raise UnsizedError("a loader of an iterable has no length, and no batches by number")
+
+    def batch_at(self, *args: Any) -> NoReturn:
+        self.steps()
+
+    def steps_left(self, reading: Reader) -> int:
+        return 0
+
+    def rank(self) -> int:
+        return self._rank
+
+    def world_size(self) -> int:
+        return self._world_size
+
+    def epoch(self) -> int:
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._move_to(epoch, 0)
+
+    def state(self) -> str:
+        place = {"epoch": self._epoch, "position": self._position}
+        return json.dumps({"iterable_version": _VERSION, "seed": self._options["seed"], **place})
+
+    def load_state(self, text: str) -> None:
+        states = json.loads(text)
+        state = states[0] if isinstance(states, list) and states else states
+        names = ("iterable_version", "seed", "epoch", "position")
+        numbers = [state.get(name) if isinstance(state, dict) else None for name in names]
+        if not all(type(number) is int and 0 <= number < 1 << 64 for number in numbers):
+            raise StateError("this is not the state of a Feedline loader of an iterable")
+        if state["iterable_version"] > _VERSION:
+            raise StateError("this state is from a newer Feedline; upgrade to read it")
+        if isinstance(states, list) and any(other != state for other in states):
+            raise StateError("the states of the ranks differ; save every rank at one step")
+        if state["seed"] != self._options["seed"]:
+            raise StateError(f"the state has seed={state['seed']}, but this loader has another")
+        self._move_to(state["epoch"], state["position"])
+
+    def stats(self) -> str:
+        return self._feed.stats(self._epoch)
+
+    def explain(self) -> str:
+        data = f"the items of a {type(self._source).__name__}, which one thread reads in order"
+        plan = f"rank {self._rank} of {self._world_size}; every rank reads all, and keeps its own"
+        return f"{'Data':8}{data}\n{'Plan':8}{plan}\n{self._feed.explain(True)}"
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+        self._feed.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_closed"):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"Loader(the items of a {type(self._source).__name__}, epoch {self._epoch})"
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self._stop()
+        self._epoch, self._position = epoch, position
+
+    def _stop(self) -> None:
+        if self._reading is not None:
+            self._reading.stop()
+        self._reading = None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("the loader is closed; make a new one")

@@ -1,0 +1,136 @@
+"""One pass over an iterable: a thread reads it, and gives this rank's items to the workers."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from feedline import _native, _parcels
+from feedline._errors import ArgumentError, log
+from feedline._stream import Shelf
+from feedline._values import own_copy
+
+_STEPS_AHEAD = 8
+# A longer wait is reported, and again each time it has lasted five times longer.
+_PATIENCE_SECONDS = 30
+
+
+class Dealing(NamedTuple):
+    batch_size: int
+    rank: int
+    world_size: int
+    last: str
+
+
+class Step(NamedTuple):
+    positions: list[int]
+    valid: list[bool]
+    # The position after it, over all ranks.
+    end: int
+
+
+def _deal(source: Iterable[Any], start: int, dealing: Dealing) -> Iterator[tuple[Step, list[Any]]]:
+    """As in a plan, position p goes to rank p mod world_size, and every rank has every step."""
+    size, rank, world_size, last = dealing
+    numbered = enumerate(itertools.islice(source, start, None), start)
+    while True:
+        rows: list[tuple[int, Any]] = []
+        spare, end = [], 0
+        for position, item in itertools.islice(numbered, size * world_size):
+            # The iterable may reuse its buffers for the next item.
+            if position % world_size == rank:
+                rows.append((position, own_copy(item)))
+            elif not end:
+                spare.append((position, own_copy(item)))
+            end = position + 1
+        if not end or (last == "drop" and end - start < size * world_size):
+            return
+        missing = size - len(rows) if last == "pad" else int(not rows)
+        valid = [True] * len(rows) + [False] * missing
+        rows += itertools.islice(itertools.cycle(rows or spare), missing)
+        yield Step([position for position, _ in rows], valid, end), [item for _, item in rows]
+        start = end
+
+
+class Reader:
+    def __init__(
+        self,
+        source: Iterable[Any],
+        start: int,
+        dealing: Dealing,
+        feed: _native.Feed,
+        shelf: Shelf,
+        inline: bool,
+    ) -> None:
+        self.start = start
+        self._steps, self._feed, self._items = _deal(source, start, dealing), feed, shelf.items
+        # Each step, and at last None or the exception that ended the pass.
+        self._read: queue.SimpleQueue[Step | BaseException | None] = queue.SimpleQueue()
+        self._due: list[Step | BaseException | None] = []
+        self._room, self._pushing = threading.Semaphore(_STEPS_AHEAD), threading.Lock()
+        self._inline, self._started, self._stopped = inline, False, False
+
+    def due(self) -> Step | None:
+        """The next step, which the feed has been given."""
+        if self._inline and not self._due:
+            self._read_step()
+        elif not self._started:
+            self._started = True
+            threading.Thread(target=self._read_all, name="feedline-read", daemon=True).start()
+        waited = 0
+        while not self._due:
+            try:
+                self._due.append(self._read.get(timeout=max(4 * waited, _PATIENCE_SECONDS)))
+            except queue.Empty:
+                waited += max(4 * waited, _PATIENCE_SECONDS)
+                log.warning("the iterable has not given a batch's items for %d s", waited)
+        if isinstance(step := self._due[0], BaseException):
+            raise step
+        return step
+
+    def advance(self, step: Step) -> None:
+        for position in step.positions:
+            self._items.pop(position, None)
+        self._due.clear()
+        self._room.release()
+
+    def fail(self, error: BaseException) -> None:
+        self._due[:] = [error]
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._room.release()
+        if self._pushing.acquire(timeout=1):  # In a forked child, its holder may be gone.
+            self._pushing.release()
+
+    def _read_all(self) -> None:
+        while self._room.acquire() and not self._stopped and self._read_step():
+            pass
+
+    def _read_step(self) -> bool:
+        """Says whether there may be more."""
+        try:
+            step, items = next(self._steps, (None, []))
+            if step is not None:
+                self._push(step, items)
+        except BaseException as error:
+            self._read.put(error)
+            return False
+        self._read.put(step)
+        return step is not None
+
+    def _push(self, step: Step, items: list[Any]) -> None:
+        keys = []
+        if self._feed.fleet() is None:
+            self._items.update(zip(step.positions, items, strict=True))
+        else:
+            try:
+                keys = [_parcels.dump_object(item) for item in items]
+            except Exception as error:
+                raise ArgumentError(
+                    f"executor='process' needs items that can be pickled, but {error}"
+                ) from error
+        with self._pushing:
+            if not self._stopped:
+                self._feed.push(0, step.positions, keys, False)

@@ -1,0 +1,184 @@
+"""Keeping Feedline's engine under Hugging Face Accelerate."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from accelerate import data_loader as _loaders
+from accelerate.state import GradientState
+from accelerate.utils import send_to_device
+from torch.utils import data
+
+from feedline._batch import Batch
+from feedline._errors import ArgumentError
+from feedline._loader import Loader
+from feedline.torch import DataLoader
+from feedline.torch._setup import Setup
+
+__all__ = ["prepare", "skip_first_batches"]
+
+# Of torch's arguments, those that mean the same with any sampler.
+_KEPT = [
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+]
+
+
+def prepare(accelerator: Any, *objects: Any) -> Any:
+    """`accelerator.prepare(*objects)`, but every loader among them runs on Feedline's engine.
+
+    Accelerate shards a DataLoader as usual, unless it has a DistributedSampler. A `feedline.Loader`
+    shards itself. Either is saved by `accelerator.save_state`, and resumes where it was.
+    """
+    return accelerator.prepare(*(_prepare_loader(accelerator, each) for each in objects))
+
+
+def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
+    """Accelerate's function of this name, for what `prepare` gave. It seeks where it can."""
+    if not isinstance(getattr(loader, "base_dataloader", None), DataLoader):
+        raise ArgumentError(
+            "skip_first_batches needs a DataLoader from feedline.accelerate.prepare; "
+            "a feedline.Loader resumes from its state_dict()"
+        )
+    return _Rest(loader, num_batches)
+
+
+def _prepare_loader(accelerator: Any, loader: Any) -> Any:
+    if isinstance(loader, Loader):
+        accelerator._dataloaders.append(prepared := _PreparedLoader(loader, accelerator))
+        return prepared
+    if not isinstance(loader, data.DataLoader) or hasattr(loader, "base_dataloader"):
+        return loader
+    stock = _rebuild(data.DataLoader, loader)
+    samplers = Setup.of(_rebuild(DataLoader, loader)).samplers()
+    if any(
+        isinstance(each, data.DistributedSampler) and each.num_replicas > 1 for each in samplers
+    ):
+        device = accelerator.device if accelerator.device_placement else None
+        options = {"put_on_device": device is not None, "num_processes": 1, "process_index": 0}
+        prepared = _loaders.prepare_data_loader(stock, device, **options)
+        prepared._drop_last = True  # Or gather_for_metrics would trim by one rank's batch size.
+        accelerator._dataloaders.append(prepared)
+    else:
+        prepared = accelerator.prepare_data_loader(stock)
+    return _adopt(prepared, native=getattr(loader, "native", True))
+
+
+def _adopt(prepared: Any, native: bool = True) -> Any:
+    """Puts the engine under a loader that Accelerate has prepared, which otherwise stays."""
+    if not hasattr(prepared, "base_dataloader"):
+        raise ArgumentError(f"Feedline cannot run under Accelerate's {type(prepared).__name__}")
+    prepared._is_accelerate_prepared = True
+    if isinstance(prepared.base_dataloader, DataLoader):
+        return prepared
+    prepared.base_dataloader = _rebuild(DataLoader, prepared.base_dataloader, native=native)
+    # When one rank reads for all, the others have no position, and all would write one file.
+    prepared.use_stateful_dataloader = isinstance(prepared, _loaders.DataLoaderShard)
+    prepared._update_state_dict()
+    saving = _Saving(prepared)
+    prepared.state_dict, prepared.load_state_dict = saving.state_dict, saving.load_state_dict
+    return prepared
+
+
+def _rebuild(kind: Any, loader: Any, **options: Any) -> Any:
+    options |= {name: getattr(loader, name) for name in _KEPT}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        options["batch_sampler"] = loader.batch_sampler
+    else:
+        options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+        if not isinstance(loader.dataset, data.IterableDataset):
+            options["sampler"] = loader.sampler
+    with warnings.catch_warnings():  # The first loader has given them.
+        warnings.simplefilter("ignore")
+        return kind(loader.dataset, **options)
+
+
+class _Saving:
+    """Adds Accelerate's own count of epochs, which it passes to the sampler, to the state."""
+
+    def __init__(self, prepared: Any) -> None:
+        self._prepared = prepared
+
+    def state_dict(self) -> dict[str, Any]:
+        prepared = self._prepared
+        state = dict(prepared.dl_state_dict)
+        is_running = prepared in GradientState().dataloader_references
+        # Accelerate counts an epoch only after the loop has ended.
+        has_ended = state.pop("_iterator_finished", False) and is_running
+        return state | {"iteration": prepared.iteration + has_ended}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._prepared.base_dataloader.load_state_dict(state)
+        self._prepared.iteration = state.get("iteration", 0)
+        self._prepared.end_of_dataloader = False
+        self._prepared._update_state_dict()
+
+
+class _Rest:
+    """A prepared loader whose passes leave out their first steps. It shares its epoch and state."""
+
+    def __init__(self, prepared: Any, skipped: int) -> None:
+        self._prepared, self._skipped = prepared, skipped
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_prepared"], name)
+
+    def __len__(self) -> int:
+        return max(len(self._prepared) - self._skipped, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        history = self._prepared.base_dataloader._history
+        if history.loaded is not None and not history.loaded.finished:  # It has skipped them.
+            yield from self._prepared
+        elif isinstance(self._prepared.dataset, data.IterableDataset):
+            yield from itertools.islice(self._prepared, self._skipped, None)
+        else:
+            history.skip = self._skipped
+            yield from self._prepared
+
+
+class _PreparedLoader:
+    """A `feedline.Loader` that tells Accelerate of its last batch, where gradients are synced."""
+
+    use_stateful_dataloader = True
+    end_of_dataloader = False
+    # Stand-ins are marked in `batch.valid`, so gather_for_metrics has nothing to trim.
+    remainder = 0
+
+    def __init__(self, loader: Loader, accelerator: Any) -> None:
+        if loader.world_size not in (1, accelerator.num_processes):
+            warnings.warn(
+                f"the loader has world_size={loader.world_size}, but Accelerate has "
+                f"{accelerator.num_processes} processes",
+                stacklevel=4,
+            )
+        self._loader = loader
+        self._device = accelerator.device if accelerator.device_placement else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_loader"], name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        state, batches, epoch = GradientState(), iter(self._loader), self._loader.epoch
+        self.end_of_dataloader = False
+        state._add_dataloader(self)
+        try:
+            for batch in batches:
+                self.end_of_dataloader = self._loader.epoch != epoch
+                batch.update(send_to_device(dict(batch), self._device) if self._device else {})
+                yield batch
+        finally:
+            state._remove_dataloader(self)

@@ -1,0 +1,8 @@
+"""torch's DataLoader, with Feedline's engine under it."""
+
+from feedline.torch._loader import DataLoader
+from feedline.torch._scripts import AllRanks, patch
+
+__all__ = ["AllRanks", "DataLoader", "patch"]
+
+AllRanks.__module__ = DataLoader.__module__ = __name__

@@ -1,0 +1,165 @@
+"""Calling a map-style dataset and its collate_fn, in a worker or on the training thread."""
+
+import contextlib
+import itertools
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import Subset, default_collate
+
+from feedline import _callables, _generators
+from feedline._dataset import Dataset
+from feedline.torch import _lowering
+from feedline.torch._setup import Setup
+
+_MASK = (1 << 64) - 1
+
+
+class NoSample:
+    """The one key of an empty batch, which the engine has no form for."""
+
+
+def takes_batches(dataset: Any) -> bool:
+    """A Subset has `__getitems__` only to pass it on."""
+    while getattr(type(dataset), "__getitems__", None) is getattr(Subset, "__getitems__", False):
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def is_whole(setup: Setup) -> bool:
+    """Whether one call of the dataset gives a step's data."""
+    return not setup.batched or takes_batches(setup.dataset)
+
+
+def split_keys(batch: Any) -> list[Any]:
+    return list(batch) or [NoSample]
+
+
+def whole_key(key: Any) -> list[Any]:
+    return [key]
+
+
+def blame(error: BaseException, subject: str) -> None:
+    """Adds `subject` to the message of `error`, which keeps its type."""
+    if error.args == (str(error),):
+        error.args = (f"{error} ({subject})",)
+    elif not error.args and not str(error):
+        error.args = (subject,)
+    if subject not in str(error):
+        error.add_note(f"It was raised {subject}")
+
+
+class Fetcher:
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[Any], Any], batched: bool, native: bool
+    ) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self._whole = not batched or takes_batches(dataset)
+        self._get: Callable[[Any, int], Any] = lambda key, _: dataset[key]
+        if batched and self._whole:
+            self._get = lambda keys, _: dataset.__getitems__(keys)
+        elif isinstance(dataset, Dataset):
+            self._get = lambda key, seed: dataset.sample(key, seed)
+        elif native and (lowering := _lowering.lower(dataset)).ops:
+            self._get = _lowering.Getter(lowering)
+        self.has_default_collate = collate_fn is default_collate
+
+    def item(self, key: Any, seed: int) -> Any:
+        if key is NoSample:
+            return NoSample
+        _generators.seed_globals(seed)
+        outer = _callables.swap_draws(seed)
+        try:
+            return self._get(key, seed)
+        except Exception as error:
+            if not hasattr(error, "dataset_index"):
+                with contextlib.suppress(Exception):  # Some exceptions are frozen.
+                    error.dataset_index = key  # type: ignore[attr-defined]
+                    blame(error, f"at dataset index {reprlib.repr(key)}")
+            raise
+        finally:
+            _callables.swap_draws(outer)
+
+    def collate(self, items: list[Any], keys: list[Any], first_seed: int) -> Any:
+        seed = (first_seed * 0x9E3779B97F4A7C15 + 1) & _MASK
+        _generators.seed_globals(seed)
+        outer = _callables.swap_draws(seed)
+        samples = items[0] if self._whole else [] if items[0] is NoSample else items
+        try:
+            return self._collate_fn(samples)
+        except Exception as error:
+            blame_collating(error, samples, keys[0] if self._whole else keys)
+            raise
+        finally:
+            _callables.swap_draws(outer)
+
+    def batch(self, keys: list[Any], seeds: list[int]) -> Any:
+        """A whole step on the training thread, whose generators are left as they were."""
+        with _generators.Borrowed():
+            # Not `map`, which would take a dataset's StopIteration for its own end.
+            items = [self.item(key, seed) for key, seed in zip(keys, seeds, strict=True)]
+            return self.collate(items, keys, seeds[0])
+
+
+def blame_collating(error: Exception, samples: Any, keys: Any = None) -> None:
+    subject = "while collating"
+    with contextlib.suppress(Exception):  # The samples and the keys may be anything.
+        subject += "" if keys is None else f" the dataset indices {reprlib.repr(keys)}"
+        if isinstance(samples, list):
+            names = [f"index {key!r}" for key in keys] if keys is not None else None
+            subject += _mismatch(samples, names or [f"row {n}" for n in range(len(samples))])
+    with contextlib.suppress(Exception):
+        blame(error, subject)
+
+
+def _mismatch(samples: list[Any], names: list[str]) -> str:
+    """The first place where a sample is not built as the first is."""
+    first = list(_outline("sample", samples[0]))
+    for name, sample in zip(names[1:], samples[1:], strict=True):
+        for (path, ours), (_, theirs) in zip(first, _outline("sample", sample), strict=False):
+            if ours != theirs:
+                return f"; {path} is {ours} at {names[0]}, but {theirs} at {name}"
+    return ""
+
+
+def _outline(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    kind = type(value).__name__
+    if isinstance(value, Mapping):
+        keys = sorted(value, key=str)
+        yield path, f"a {kind} of {keys}"
+        for key in keys:
+            yield from _outline(f"{path}[{key!r}]", value[key])
+    elif isinstance(value, list | tuple):
+        yield path, f"a {kind} of {len(value)}"
+        for at, item in itertools.islice(enumerate(value), 20):
+            yield from _outline(f"{path}[{at}]", item)
+    elif hasattr(value, "shape"):
+        yield path, f"of shape {tuple(value.shape)}"
+    else:
+        yield (
+            path,
+            "None" if value is None else "a number" if kind in ("int", "float") else f"a {kind}",
+        )
+
+
+class Batches(Iterator[tuple[Any, int]]):
+    """An iterable's batches and their sizes. After an exception it goes on, if that can."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], size: int | None, drop: bool
+    ) -> None:
+        self._items, self._collate, self._size, self._drop = iter(dataset), collate, size, drop
+        self._ended = False
+
+    def __next__(self) -> tuple[Any, int]:
+        size = self._size or 1
+        items = [] if self._ended else list(itertools.islice(self._items, size))
+        self._ended = len(items) < size
+        if not items or (self._ended and self._drop):
+            raise StopIteration
+        try:
+            return self._collate(items if self._size else items[0]), len(items)
+        except Exception as error:
+            blame_collating(error, items if self._size else None)
+            raise

@@ -1,0 +1,148 @@
+"""The drop-in DataLoader."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from feedline import _checks
+from feedline._errors import ArgumentError
+from feedline.torch import _position
+from feedline.torch._passes import History, Keeper, Pass
+from feedline.torch._route import Route
+from feedline.torch._setup import Setup
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class DataLoader(data.DataLoader[_T_co]):
+    """torch's DataLoader, with Feedline's engine under it. All of torch's arguments mean the same.
+
+    Args:
+        native: Whether torchvision's datasets and transforms may run as native ops.
+        device: Where the batches' tensors are to be. They are copied a batch ahead.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        native: bool = True,
+        device: Any = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        # Frameworks rebuild a loader from the attributes that are named as its arguments.
+        self.native, self.device = _checks.flag("native", native), device
+        self._history = History()
+
+    def __iter__(self) -> Any:
+        if self._is_datapipe():
+            return super().__iter__()
+        if self.timeout and not self.num_workers:
+            raise ArgumentError(
+                "timeout needs workers, since the training thread cannot be given up"
+            )
+        if self.num_workers and self.prefetch_factor == 0:
+            raise ArgumentError("prefetch_factor must be above 0")
+        keeper: Any = self._iterator
+        if not isinstance(keeper, Keeper) or keeper.process != os.getpid():
+            keeper = self._iterator = Keeper()  # type: ignore[assignment]
+        return Pass(Setup.of(self), self._history, keeper, self._IterableDataset_len_called)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches that were handed over. It holds only plain values."""
+        return _position.dump(self._history.position(), Setup.of(self).rank)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass go on from `state`, or from this rank's in a list of all ranks'."""
+        self._history.load(state, Setup.of(self))
+        self._iterator = None  # Persistent workers have the wrong seed.
+
+    def stats(self) -> dict[str, Any]:
+        """Counts and waits over all passes, and the engine's figures, as a JSON-able dict."""
+        history = self._history
+        totals, route = history.totals, history.route or Route.of(Setup.of(self))
+        rate = totals.samples / totals.seconds if totals.seconds else 0.0
+        stats = dataclasses.asdict(totals) | {"samples_per_second": rate}
+        stats |= {"epoch": history.order.position.epoch if history.order else 0}
+        stats |= {"native": route.extent, "python_fallbacks": 0}
+        idle = {"workers": self.num_workers, "processes": None}
+        return stats | (history.source.stats() if history.source else idle)
+
+    def explain(self) -> str:
+        """What runs natively and what prevents the rest, who does the work, and where time goes."""
+        history = self._history
+        if self._is_datapipe():
+            return f"{'Engine':8}torch's own, since the dataset is a DataPipe"
+        steps = (history.route or Route.of(Setup.of(self))).describe()
+        lines = [f"{'' if at else 'Steps':8}{line}" for at, line in enumerate(steps)]
+        lines += [history.source.explain()] if history.source else []
+        lines += [f"{'Device':8}{history.mover.describe()}"] if history.mover else []
+        return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no workers, and starts afresh unless a state was loaded."""
+        history = History()
+        history.loaded = self._history.loaded
+        return vars(self) | {"_history": history, "_iterator": None}
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it puts a loader of its own in this one's place."""
+        if self.__dict__.get("_is_kept_by_accelerate", False):
+            return True
+        sharded = any(
+            isinstance(each, data.DistributedSampler) for each in Setup.of(self).samplers()
+        )
+        warnings.warn(
+            "Accelerate's prepare() replaces this DataLoader with torch's"
+            + (", and shards it again beside its DistributedSampler" if sharded else "")
+            + "; use feedline.accelerate.prepare(accelerator, ...) to keep Feedline's engine",
+            stacklevel=2,
+        )
+        return False
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        self._is_kept_by_accelerate = value
+
+    def _is_datapipe(self) -> bool:
+        return isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)

@@ -1,0 +1,249 @@
+"""A loader's passes: starting them, handing their batches over, and knowing where they stand."""
+
+import collections
+import copy
+import dataclasses
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from feedline import _device, _lifetime
+from feedline.torch import _order, _position
+from feedline.torch._position import Position
+from feedline.torch._route import Route
+from feedline.torch._setup import Setup
+from feedline.torch._sources import Delivery, Source
+
+
+@dataclasses.dataclass
+class Totals:
+    batches: int = 0
+    samples: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
+    first_batch_seconds: float | None = None
+
+
+class Keeper:
+    """Keeps a source, with its workers, between passes. It is the loader's `_iterator`, since
+    frameworks drop that to stop persistent workers."""
+
+    def __init__(self) -> None:
+        self.spare: Source | None = None
+        self.user: weakref.ref[Pass] | None = None
+        self.process = os.getpid()
+        _lifetime.close_at_exit(self)
+
+    def keep(self, source: Source) -> None:
+        if source is not self.spare:
+            self.close()
+        self.spare = source
+
+    def close(self) -> None:
+        spare, self.spare = self.spare, None
+        if spare is not None:
+            spare.close()
+
+    __del__ = close
+
+
+class History:
+    """What a loader remembers of its passes."""
+
+    def __init__(self) -> None:
+        self.totals = Totals()
+        # Where the next pass starts, if that is not simply after the last.
+        self.loaded: Position | None = None
+        # The pass that was last begun or advanced.
+        self.order: _order.Order | None = None
+        self.source: Source | None = None
+        self.route: Route | None = None
+        self.mover: _device.Mover | None = None
+        # For adapters: steps of the next pass to leave out, and its base seed.
+        self.skip = 0
+        self.base_seed: Callable[[], int] | None = None
+
+    def position(self) -> Position:
+        return self.loaded or (self.order.snapshot() if self.order else Position())
+
+    def load(self, state: Any, setup: Setup) -> None:
+        position, is_own = _position.load(state, setup.rank)
+        if not is_own:
+            _adapt_to_rank(position)
+        samplers = setup.samplers()
+        for sampler, own in zip(_order.stateful(samplers), position.sampler_states, strict=False):
+            sampler.load_state_dict(copy.deepcopy(own))
+        if position.finished:
+            _order.restore(_order.own_generators(setup), position.opening)
+        elif position.sampler_epoch is not None:
+            for sampler in (each for each in samplers if hasattr(each, "set_epoch")):
+                sampler.set_epoch(position.sampler_epoch)
+        self.loaded = position
+
+    def next_position(self, setup: Setup, has_workers: bool) -> Position:
+        """Persistent workers keep their base seed, as in torch."""
+        if self.loaded is not None and not self.loaded.finished:
+            return copy.deepcopy(self.loaded)
+        if self.loaded is not None:
+            last, keeps_seed = self.loaded, setup.persistent
+            position = Position(last.epoch, base_seed=last.base_seed, reuse=last.reuse)
+        elif self.order is not None:
+            last, keeps_seed = self.order.position, setup.persistent and has_workers
+            position = Position(last.epoch + 1, base_seed=last.base_seed, reuse=last.reuse + 1)
+        else:
+            position, keeps_seed = Position(), False
+        if not keeps_seed or position.base_seed is None:
+            position.base_seed, position.reuse = None, 0
+        if self.base_seed is not None:
+            position.base_seed, position.reuse = self.base_seed(), 0
+        position.settled, self.skip = self.skip, 0
+        return position
+
+
+def _adapt_to_rank(position: Position) -> None:
+    """Another rank's state holds this rank's place only as far as ranks move alike."""
+    position.checks = []
+    if position.overtaking and not position.finished:
+        handed, workers = position.handed, len(position.taken)
+        position.settled, position.early = max(handed - position.overtaking, 0), []
+        if workers:
+            position.settled, position.taken, position.turn = 0, [0] * workers, 0
+        warnings.warn(
+            f"the state is another rank's and was saved out of order, so up to "
+            f"{handed - position.settled} batches come again; save each rank's state to avoid that",
+            stacklevel=4,
+        )
+
+
+def _mover(setup: Setup, source: Source) -> _device.Mover | None:
+    if setup.device is not None:
+        return _device.TorchMover(setup.device, source.device_ops)
+    if not setup.pin_memory:
+        return None
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if accelerator and accelerator.type != "mps":
+        return _device.Pinner()
+    warnings.warn(
+        "'pin_memory' argument is set as true but no accelerator is found that can use it, so "
+        "batches are not pinned",
+        stacklevel=4,
+    )
+    return None
+
+
+class Pass(Iterator[Any]):
+    """One pass over a loader. After a batch's exception, `next` goes on with the batch after it."""
+
+    _source: Source | None = None
+
+    def __init__(self, setup: Setup, history: History, keeper: Keeper, length: int | None) -> None:
+        self._history, self._keeper, self._setup = history, weakref.ref(keeper), setup
+        self._promised, self._latest = length, time.perf_counter()
+        self._staged: collections.deque[tuple[Delivery, _device.Claim]] = collections.deque()
+        if setup.persistent and (earlier := keeper.user and keeper.user()):
+            earlier.close()
+        spare, keeper.spare, keeper.user = keeper.spare, None, weakref.ref(self)
+        position = history.next_position(setup, spare is not None)
+        route = Route.of(setup)
+        source = self._source = route.source(spare)
+        if spare is not None and spare is not source:
+            spare.close()
+        try:
+            self._mover = _mover(setup, source)
+            source.begin(position)
+        except BaseException:
+            self._source = None
+            source.close()
+            raise
+        self._order = history.order = source.order
+        history.source, history.route, history.mover = source, route, self._mover
+        history.totals.first_batch_seconds = None
+        _lifetime.close_at_exit(self)
+
+    def __next__(self) -> Any:
+        if not torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+            return self._next()
+        with torch.profiler.record_function("enumerate(DataLoader)#feedline.__next__"):
+            return self._next()
+
+    def _next(self) -> Any:
+        source, asked = self._source, time.perf_counter()
+        if source is None:
+            raise StopIteration
+        if not self._staged and not self._stage(source.take()):
+            self._history.loaded, self._history.order = None, self._order
+            self.close(patiently=True)
+            raise StopIteration
+        if self._mover is not None and len(self._staged) == 1:
+            self._stage(source.take_ready())
+        delivery, claim = self._staged[0]
+        batch, error = None, delivery.error
+        try:
+            batch = None if error else source.shape(claim())
+        except Exception as failure:
+            error = failure
+        self._staged.popleft()
+        self._count(delivery, error is None, asked)
+        if isinstance(error, StopIteration):
+            raise RuntimeError(
+                "the dataset raised StopIteration, which would end the epoch"
+            ) from error
+        if error is not None:
+            raise error
+        return batch
+
+    def _stage(self, delivery: Delivery | None) -> bool:
+        if delivery is not None:
+            mover = self._mover if delivery.error is None else None
+            claim = mover.start(delivery.batch) if mover else lambda: delivery.batch
+            self._staged.append((delivery, claim))
+        return delivery is not None
+
+    def _count(self, delivery: Delivery, is_good: bool, asked: float) -> None:
+        history, totals, now = self._history, self._history.totals, time.perf_counter()
+        history.loaded, history.order = None, self._order
+        self._order.hand_over(delivery.step)
+        position = self._order.position
+        if delivery.worker is not None:
+            position.taken[delivery.worker] += 1
+            position.turn = delivery.worker + 1
+        totals.batches += is_good
+        totals.errors += not is_good
+        totals.samples += delivery.samples * is_good
+        totals.wait_seconds += now - asked
+        totals.seconds += now - self._latest
+        if totals.first_batch_seconds is None:
+            totals.first_batch_seconds = now - self._latest
+        self._latest = now
+        if self._promised is not None and position.handed == self._promised + 1:
+            warnings.warn(
+                f"Length of IterableDataset {self._setup.dataset} was reported to be "
+                f"{self._promised}, but it has given more batches than that",
+                stacklevel=4,
+            )
+
+    def close(self, patiently: bool = False) -> None:
+        source, self._source = self._source, None
+        if source is None:
+            return
+        self._staged.clear()
+        source.end(patiently)
+        keeper = self._keeper()
+        if keeper is None or _lifetime.is_exiting():
+            source.close()
+        else:
+            keeper.keep(source)
+
+    __del__ = close
+
+    def __len__(self) -> int:
+        return len(self._setup.sampler)
+
+    def __reduce__(self) -> NoReturn:
+        raise NotImplementedError("a pass over a DataLoader cannot be pickled; save state_dict()")

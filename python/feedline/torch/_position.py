@@ -1,0 +1,76 @@
+"""How far a pass has come, and its saved form."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from feedline._errors import StateError
+
+_VERSION = 1
+
+
+@dataclasses.dataclass
+class Position:
+    # How many passes came before.
+    epoch: int = 0
+    finished: bool = True
+    # torch's base seed, and how many earlier passes of persistent workers had it too.
+    base_seed: int | None = None
+    reuse: int = 0
+    # Every step before `settled` was handed over, and so were the `early` ones after it.
+    settled: int = 0
+    early: list[int] = dataclasses.field(default_factory=list)
+    overtaking: int = 0
+    # For an iterable on workers, the batches taken from each, and the worker that is next.
+    taken: list[int] = dataclasses.field(default_factory=list)
+    turn: int = 0
+
+    # What gives the sampler's order again: its epoch, and the generators that it drew from, as they
+    # were when it was opened and when it was first advanced.
+    sampler_epoch: int | None = None
+    opening: dict[str, Any] = dataclasses.field(default_factory=dict)
+    starting: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sampler_states: Sequence[Any] = ()
+    # What shows that it did: what the loader was like, and hashes of two steps' indices.
+    shape: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    checks: list[int | None] = dataclasses.field(default_factory=list)
+
+    @property
+    def handed(self) -> int:
+        return self.settled + len(self.early)
+
+    def hand_over(self, step: int) -> None:
+        self.early.append(step)
+        while self.settled in self.early:
+            self.early.remove(self.settled)
+            self.settled += 1
+
+
+def dump(position: Position, rank: int) -> dict[str, Any]:
+    """Checkpoint libraries merge ranks' dicts and take them apart, so each has one value."""
+    fields = dict(vars(position))
+    own = fields.pop("sampler_states")
+    return {"version": _VERSION, f"rank{rank}": (json.dumps(fields), *own)}
+
+
+def load(state: Any, rank: int) -> tuple[Position, bool]:
+    """The position in a state or a list of states, and whether it is this rank's own."""
+    try:
+        parts = [state] if isinstance(state, Mapping) else list(state)
+        merged = {name: value for part in parts for name, value in part.items()}
+        if merged["version"] > _VERSION:
+            raise StateError("this state is from a newer Feedline; upgrade to read it")
+        ranks = [name for name in merged if name.startswith("rank")]
+        is_own = f"rank{rank}" in ranks
+        text, *own = merged[f"rank{rank}" if is_own else ranks[0]]
+        position = Position(**json.loads(text), sampler_states=own)
+        counts = [position.epoch, position.reuse, position.settled, position.overtaking]
+        counts += [position.turn, position.base_seed or 0, *position.early, *position.taken]
+        if not all(type(count) is int and 0 <= count < 1 << 64 for count in counts):
+            raise ValueError("a count is not a whole number")
+    except StateError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise StateError(f"this is not a Feedline DataLoader's state ({error!r})") from None
+    return position, is_own

@@ -1,0 +1,81 @@
+"""Choosing what makes a loader's batches. The dataset is looked at anew before each pass."""
+
+import dataclasses
+
+from torch.utils.data import default_collate
+
+from feedline.torch import _lowering
+from feedline.torch._lanes import OnLanes
+from feedline.torch._lowering import Lowering
+from feedline.torch._scheduled import OnProcesses, OnThreads
+from feedline.torch._setup import Setup
+from feedline.torch._sources import Gathered, Inline, InlineIterable, Source
+from feedline.torch._transforms import Obstacle
+
+
+@dataclasses.dataclass
+class Route:
+    setup: Setup
+    lowering: Lowering
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Route":
+        if not setup.native:
+            return cls(setup, Lowering(setup.dataset, setup.dataset, [], obstacle="native=False"))
+        lowering = _lowering.lower(setup.dataset)
+        if Gathered.suits(lowering.base):
+            lowering.obstacle = None
+        lowering.obstacle = lowering.obstacle or _needs_python(setup)
+        return cls(setup, lowering)
+
+    @property
+    def extent(self) -> str:
+        return (
+            "whole" if self.lowering.obstacle is None else "prefix" if self.lowering.ops else "none"
+        )
+
+    def describe(self) -> list[str]:
+        if self.setup.is_iterable:
+            return [f"Python: {type(self.setup.dataset).__name__}.__iter__"]
+        if self.extent == "whole" and not self.lowering.prefix.names:
+            return ["native: indexing the tensors"]
+        return self.lowering.describe()
+
+    def source(self, spare: Source | None) -> Source:
+        """`spare` is used again if it suits, with its buffers and what it has learnt."""
+        setup, lowering = self.setup, self.lowering
+        if spare is not None and not _is_alike(spare.setup, setup):
+            spare = None
+        if setup.is_iterable:
+            if isinstance(spare, OnLanes) and setup.persistent:
+                return spare
+            return OnLanes(setup) if setup.workers else InlineIterable(setup)
+        if self.extent == "whole" and Gathered.suits(lowering.base):
+            return Gathered(setup, lowering)
+        if self.extent == "whole" and isinstance(spare, OnThreads) and spare.is_current(lowering):
+            spare.setup, spare.lowering = setup, lowering
+            return spare
+        if self.extent == "whole":
+            try:
+                return OnThreads(setup, lowering, lowering.whole())
+            except Obstacle as obstacle:
+                lowering.obstacle = str(obstacle)
+        if isinstance(spare, OnProcesses):
+            spare.setup = setup
+            return spare
+        return OnProcesses(setup) if setup.workers else Inline(setup)
+
+
+def _needs_python(setup: Setup) -> str | None:
+    if not setup.batched:
+        return "batch_size is None"
+    if setup.collate_fn is not default_collate:
+        return "the loader has a collate_fn"
+    if setup.worker_init_fn is not None:
+        return "the loader has a worker_init_fn, after which each worker lowers its own copy"
+    return None
+
+
+def _is_alike(old: Setup, new: Setup) -> bool:
+    names = ("workers", "prefetch_factor", "in_order", "device")
+    return all(getattr(old, name) == getattr(new, name) for name in names)

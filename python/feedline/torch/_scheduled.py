@@ -1,0 +1,229 @@
+"""Map-style datasets under the engine's scheduler: on worker processes, or natively on threads."""
+
+import abc
+import json
+import math
+import reprlib
+from typing import Any
+
+from feedline import _device, _members, _native, _output, _parcels
+from feedline._dataset import Dataset
+from feedline._errors import Error, SampleError, log
+from feedline._items import by_index
+from feedline._processes import Processes
+from feedline.torch._fetching import Fetcher
+from feedline.torch._lowering import Lowering, are_indices, channels_first
+from feedline.torch._order import Step
+from feedline.torch._position import Position
+from feedline.torch._setup import Setup
+from feedline.torch._sources import Delivery, Source, count, deliver
+from feedline.torch._worker import Work
+
+# Steps beyond the buffer that the scheduler is shown, so that it can start slow samples early.
+_FORESIGHT = 96
+# They are pulled a few at a time, so that no one batch waits for all.
+_FORESIGHT_GROWTH = 8
+_ENDLESS = 1 << 62
+
+
+def timed_out(setup: Setup) -> RuntimeError:
+    return RuntimeError(f"DataLoader timed out after {setup.timeout} seconds")
+
+
+class Scheduled(Source):
+    _output = _output.NUMPY
+
+    def __init__(self, setup: Setup, dataset: _native.Dataset, placement: str) -> None:
+        super().__init__(setup)
+        options = {"workers": setup.workers, "placement": placement}
+        options |= {"batches": max(setup.buffer, 1), "overtaking": setup.overtaking}
+        self._feed = _native.Feed(dataset, json.dumps(options))
+        # What the feed has, by its own count of steps.
+        self._pending: dict[int, Step] = {}
+
+    def begin(self, position: Position) -> None:
+        super().begin(position)
+        self._pending, self._pushed, self._foresight = {}, 0, 0
+        self._foreseeable = self.setup.workers > 0 and self.order.is_foreseeable
+        self._feed.begin(self.order.seed, None)
+        if not self.order.may_be_redirected:
+            self._top_up(self.setup.buffer)
+
+    def take(self) -> Delivery | None:
+        self._top_up(self.setup.buffer + 1 + self._foresight)
+        if self._foreseeable:
+            self._foresight = min(self._foresight + _FORESIGHT_GROWTH, _FORESIGHT)
+        return self._wait() if self._pending else None
+
+    def take_ready(self) -> Delivery | None:
+        return self._wait() if self._feed.is_ready() else None
+
+    def end(self, patiently: bool = False) -> None:
+        self._pending = {}
+        self._feed.give_up()
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = json.loads(self._feed.stats(0))
+        return {name: stats[name] for name in _ENGINE_STATS}
+
+    def explain(self) -> str:
+        return self._feed.explain(False)
+
+    def _top_up(self, steps: int) -> None:
+        while len(self._pending) < steps and (step := self.order.pull()) is not None:
+            self._push(step)
+            self._pending[self._pushed] = step
+            self._pushed += 1
+
+    def _wait(self) -> Delivery:
+        taken = self._feed.next(self._output, self._tell, self.setup.timeout or math.inf)
+        if taken is None:
+            raise timed_out(self.setup)
+        number, made = taken
+        if isinstance(made, Error) and not isinstance(made, SampleError):
+            raise made  # The engine's own failure, which every later step would have too.
+        step = self._pending.pop(number)
+        samples = count(self.setup, step.keys, self._whole)
+        return deliver(step.number, samples, lambda: self._unwrap(step, made))
+
+    def _tell(self, reports: list[str], fleet: _native.Fleet | None) -> None:
+        for report in reports:
+            log.warning("%s", report)
+
+    @abc.abstractmethod
+    def _push(self, step: Step) -> None: ...
+
+    @abc.abstractmethod
+    def _unwrap(self, step: Step, made: Any) -> Any: ...
+
+
+_ENGINE_STATS = ("workers", "ready_batches", "stages", "events", "slow", "memory", "processes")
+
+
+class OnProcesses(Scheduled):
+    def __init__(self, setup: Setup) -> None:
+        owner = type(setup.dataset).__name__
+        # The engine needs only the names: what runs is the workers' business.
+        self._dataset = by_index(_ENDLESS, owner, None).map(_Named(f"{owner}.__getitem__"))
+        super().__init__(setup, self._dataset._native, "collating_process")
+        self._processes: Processes | None = None
+        _members.warn_of_held_generator("dataset", setup.dataset)
+
+    def begin(self, position: Position) -> None:
+        setup = self.setup
+        super().begin(position)
+        if self._processes is None:
+            work = Work.of(setup, self.order.position.base_seed or 0)
+            self._processes = Processes(work, setup.user_parts(), setup.context)
+        self._processes.fill(self._feed.fleet())
+
+    def take(self) -> Delivery | None:
+        delivery = super().take()
+        # Workers that are done exit behind the last steps, rather than after them.
+        is_done = self.order.exhausted and not self.setup.persistent and self._feed.has_made_all()
+        if is_done and (fleet := self._feed.fleet()) is not None:
+            fleet.dismiss()
+        return delivery
+
+    def end(self, patiently: bool = False) -> None:
+        super().end()
+        if not self.setup.persistent:
+            self._feed.renew_workers()
+            self._reap(patiently)
+
+    def close(self) -> None:
+        super().close()
+        self._reap(False)
+
+    def _reap(self, patiently: bool) -> None:
+        processes, self._processes = self._processes, None
+        if processes is not None:
+            processes.reap(patiently)
+
+    def _tell(self, reports: list[str], fleet: _native.Fleet | None) -> None:
+        if self._processes is not None:
+            self._processes.tell(reports, fleet)
+
+    def _push(self, step: Step) -> None:
+        if _go_bare(step.keys):
+            self._feed.push(step.position, step.keys, [], self._whole)
+        else:
+            places = list(range(step.position, step.position + len(step.keys)))
+            keys = [_parcels.dump_object(key) for key in step.keys]
+            self._feed.push(step.position, places, keys, self._whole)
+
+    def _unwrap(self, step: Step, made: Any) -> Any:
+        if not isinstance(made, BaseException):
+            return _parcels.unpack(list(made[0].values()))
+        if not isinstance(made, SampleError):
+            raise made
+        if made.__cause__ is not None:
+            raise made.__cause__
+        key = made.index if _go_bare(step.keys) else step.keys[made.index - step.position]
+        reason = str(made).partition("): ")[2]
+        where = (
+            f"the batch of {reprlib.repr(step.keys)}"
+            if made.op == "collate"
+            else f"dataset index {reprlib.repr(key)}"
+        )
+        raise WorkerError(f"{made.op} failed on {where}: {reason}", str(key), key, made.op)
+
+
+class WorkerError(SampleError, RuntimeError):
+    """A sample that kills its workers. torch raises a RuntimeError when a worker dies."""
+
+
+def _go_bare(keys: list[Any]) -> bool:
+    return are_indices(keys) and max(keys) < _ENDLESS
+
+
+class _Named:
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        raise AssertionError("only worker processes make these samples")
+
+
+class OnThreads(Scheduled):
+    """A dataset that was lowered wholly. A batch that fails is left to Python, and counted."""
+
+    def __init__(self, setup: Setup, lowering: Lowering, dataset: Dataset) -> None:
+        native = dataset._native
+        if setup.device is not None:
+            native, self.device_ops = _device.split_off(native, resize=False)
+        super().__init__(setup, native, "thread")
+        self.lowering, self._output, self._fallbacks = lowering, _output.named("torch"), 0
+        self._files = list(lowering.base.samples) if lowering.has_files else None
+
+    def is_current(self, lowering: Lowering) -> bool:
+        """Whether it has the same files and ops. A change within an array could not be seen."""
+        is_same = lowering.has_files and lowering.ops == self.lowering.ops
+        return is_same and lowering.base.samples == self._files
+
+    def shape(self, batch: Any) -> Any:
+        if not isinstance(batch, dict):
+            return batch
+        images = batch["image"]
+        if self.lowering.prefix.form == "uint8":
+            images = channels_first(images, images.ndim == 3).contiguous()
+        return [images, batch["label"]]
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"python_fallbacks": self._fallbacks}
+
+    def _push(self, step: Step) -> None:
+        self._feed.push(step.position, self.lowering.base_indices(step.keys) or [0], [], False)
+
+    def _unwrap(self, step: Step, made: Any) -> Any:
+        is_made = not isinstance(made, BaseException) and not isinstance(made[0]["image"], list)
+        if is_made and (len(made[1]) > 1 or self.lowering.base_indices(step.keys)):
+            return made[0]
+        self._fallbacks += 1
+        fetcher = Fetcher(self.setup.dataset, self.setup.collate_fn, batched=True, native=True)
+        return fetcher.batch(
+            step.keys, _native.row_seeds(self.order.seed, step.position, len(step.keys))
+        )

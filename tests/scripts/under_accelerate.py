@@ -1,0 +1,96 @@
+"""Training under Accelerate: sharding, gradient syncs, metrics and checkpoints."""
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils import data
+
+import feedline as fl
+from feedline.accelerate import prepare, skip_first_batches
+from feedline.torch import DataLoader
+from ranks import Points, assert_each_once, join, of_all_ranks, rows
+
+folder = join()
+
+
+def start(make, seedable=False):
+    config = DataLoaderConfiguration(
+        use_seedable_sampler=seedable, data_seed=1 if seedable else None
+    )
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4, dataloader_config=config)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return accelerator, *prepare(accelerator, model, optimizer, make())
+
+
+def train(accelerator, model, optimizer, loader, epochs, saves=()):
+    seen, syncs = [], []
+    for _ in range(epochs):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch["x"]).square().mean())
+                syncs.append(accelerator.sync_gradients)
+                optimizer.step(), optimizer.zero_grad()
+            seen += rows(batch)
+            if len(syncs) in saves:
+                accelerator.save_state(folder / str(len(syncs)))
+                accelerator.wait_for_everyone()
+    return seen, syncs
+
+
+def shuffled():
+    return DataLoader(Points(), 4, True, num_workers=1)
+
+
+def sharded():
+    return DataLoader(Points(), 4, sampler=data.DistributedSampler(Points()))
+
+
+def native():
+    points = fl.from_arrays({"n": np.arange(48)})
+    drawn = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
+    return fl.Loader(drawn, 4, shuffle=True, output="torch")
+
+
+for make, seedable in [(shuffled, False), (shuffled, True), (sharded, False), (native, False)]:
+    torch.manual_seed(0)
+    *parts, loader = start(make, seedable)
+    whole, syncs = train(*parts, loader, 3, saves=(2, 6, 9))
+    for epoch in range(3):
+        assert_each_once(whole[24 * epoch :][:24])
+    assert [n for n, _ in whole[:24]] != [n for n, _ in whole[24:48]]
+    assert syncs == [False, False, False, True, False, True] * 3
+    assert loader.stats()["samples"] == 72
+    for step in (2, 6, 9):
+        torch.manual_seed(step)
+        *parts, loader = start(make, seedable)
+        parts[0].load_state(folder / str(step))
+        assert train(*parts, loader, 3 - step // 6)[0] == whole[4 * step :], (make, seedable, step)
+
+runs = []
+for skipped in (0, 4):
+    torch.manual_seed(0)
+    *parts, loader = start(shuffled)
+    rest = skip_first_batches(loader, skipped)
+    assert len(rest) == 6 - skipped
+    runs.append(train(*parts, rest, 1)[0] + train(*parts, loader, 1)[0])
+assert runs[1] == runs[0][16:]
+
+accelerator, _, _, loader = start(lambda: DataLoader(Points(45), 4))
+assert [n for batch in loader for n in accelerator.gather_for_metrics(batch["n"])] == list(
+    range(45)
+)
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(48))
+
+
+accelerator, _, _, loader = start(lambda: DataLoader(Stream(), 4, num_workers=1))
+assert sorted(of_all_ranks([n for batch in loader for n in batch.tolist()])) == list(range(48))
+assert loader.stats()["samples"] == (48 if accelerator.is_main_process else 0)
+
+with pytest.warns(UserWarning, match="replaces this DataLoader with torch's, and shards it again"):
+    accelerator.prepare(sharded())

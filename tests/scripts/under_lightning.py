@@ -1,0 +1,83 @@
+"""Two epochs under Lightning's Trainer and Fabric, and the same again from checkpoints."""
+
+import lightning
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import LightningEnvironment
+
+import feedline as fl
+from feedline.torch import DataLoader
+from ranks import Points, assert_each_once, join, rows
+
+folder = join()
+ranks = dist.get_world_size() if dist.is_initialized() else 1
+steps = 48 // 4 // ranks
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(4, 1), []
+
+    def training_step(self, batch, _):
+        self.seen += rows(batch)
+        return self.layer(batch["x"]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def placement():
+    if ranks == 1:
+        return {"accelerator": "cpu"}
+    return {
+        "accelerator": "cpu",
+        "devices": ranks,
+        "strategy": "ddp",
+        "plugins": [LightningEnvironment()],
+    }
+
+
+def fit(make, checkpoint=None):
+    options = {"dirpath": folder, "filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}
+    saving = (
+        []
+        if checkpoint
+        else [lightning.pytorch.callbacks.ModelCheckpoint(**options, enable_version_counter=False)]
+    )
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": bool(saving)}
+    trainer = lightning.Trainer(max_epochs=2, callbacks=saving, **quiet, **placement())
+    trainer.fit(model := Model(), make(), ckpt_path=checkpoint)
+    return model.seen, trainer.train_dataloader, list(model.parameters())
+
+
+def drop_in(**options):
+    generator = torch.Generator().manual_seed(0)
+    return DataLoader(Points(), 4, True, generator=generator, native=False, **options)
+
+
+def native():
+    points = fl.from_arrays({"n": np.arange(48)})
+    drawn = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
+    return fl.Loader(drawn, 4, shuffle=True, output="torch")
+
+
+for make in (lambda: drop_in(num_workers=1, persistent_workers=True), drop_in, native):
+    lightning.seed_everything(0)
+    whole, loader, weights = fit(make)
+    half = len(whole) // 2
+    assert_each_once(whole[:half]), assert_each_once(whole[half:])
+    assert [n for n, _ in whole[:half]] != [n for n, _ in whole[half:]]
+    assert loader.stats()["samples"] == len(whole)
+    assert getattr(loader, "native", False) is False
+    for step in (2, steps, steps + 3):
+        rest, _, resumed = fit(make, folder / f"step={step}.ckpt")
+        assert rest == whole[4 * step :], step
+        assert all(map(torch.equal, weights, resumed))
+
+fabric = lightning.Fabric(**placement())
+fabric.launch()
+loader = fabric.setup_dataloaders(drop_in(num_workers=1))
+for _ in range(2):
+    assert_each_once([row for batch in loader for row in rows(batch)])

@@ -1,0 +1,39 @@
+"""Real, short training runs. Each script makes its own assertions."""
+
+import pytest
+
+from ranks import launch
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.heavy
+def test_lightning(tmp_path, ranks):
+    launch("under_lightning.py", tmp_path, ranks=ranks)
+
+
+@pytest.mark.heavy
+def test_accelerate(tmp_path):
+    launch("under_accelerate.py", tmp_path)
+
+
+@pytest.mark.heavy
+def test_trainer(tmp_path):
+    launch("under_trainer.py", tmp_path)
+
+
+@pytest.mark.heavy
+def test_timm(tmp_path, photos):
+    launch("under_timm.py", tmp_path, photos, ranks=1)
+
+
+@pytest.mark.heavy
+def test_keras(tmp_path):
+    launch("under_keras.py", tmp_path, ranks=1)
+
+
+def test_jax(tmp_path):
+    launch("under_jax.py", tmp_path, ranks=1)
+
+
+def test_torch_distributed_checkpoint(tmp_path):
+    launch("under_checkpointing.py", tmp_path)
