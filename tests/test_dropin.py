@@ -21,9 +21,19 @@ from torch.utils import data
 from torchvision import tv_tensors
 
 import feedline as fl
+from feedline import _parcels
 from feedline.torch import DataLoader, patch
 from support import wait_until
-from torch_support import LARGE, Draws, Numbers, Sharded, assert_like_torch, epochs, last_parts
+from torch_support import (
+    LARGE,
+    Draws,
+    Numbers,
+    Sharded,
+    assert_like_torch,
+    epochs,
+    last_parts,
+    plain,
+)
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -189,6 +199,31 @@ class Built(Numbers):
 def test_every_kind_of_sample_survives_the_trip(kind, width, collate):
     ours = DataLoader(Built(KINDS[kind], width), 4, num_workers=2, collate_fn=collate)
     assert epochs(ours) == epochs(data.DataLoader(ours.dataset, 4, collate_fn=collate))
+
+
+ARRAYS = st.builds(
+    lambda wrap, dtype, shape: wrap(
+        np.arange(np.prod(shape, dtype=int)).astype(dtype).reshape(shape)
+    ),
+    st.sampled_from([np.asarray, np.transpose, torch.from_numpy]),
+    st.sampled_from(["?", "u1", "i2", "u8", "f2", "f4", "c8"]),
+    st.sampled_from([(), (0, 2), (3, 2), (200, 200)]),
+)
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+)
+
+
+@given(
+    st.recursive(
+        LEAVES | ARRAYS,
+        lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(LEAVES, inner),
+        max_leaves=8,
+    )
+)
+def test_parcels_give_back_what_was_packed(value):
+    parts = [part.copy() for part in _parcels.pack(value)]
+    assert plain(_parcels.unpack(parts)) == plain(value)
 
 
 def test_subclasses_keep_their_attributes_and_batches_their_layout():

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -202,6 +203,24 @@ def test_a_sample_that_keeps_killing_workers_is_reported_by_index(width, sampler
     assert isinstance(caught.value, fl.SampleError)
     assert caught.value.index == 302
     assert last_parts(batches) == list(range(304, 400))
+
+
+def test_workers_that_fork_the_others_can_die_too(caplog):
+    def make():
+        options = {"generator": torch.Generator().manual_seed(0), "num_workers": 6}
+        return DataLoader(Draws(600, LARGE, delay=0.002), 4, **options)
+
+    loader, found, family = make(), [], set()
+    for step, batch in enumerate(loader):
+        found.append(plain(batch))
+        if step in (10, 40, 70):
+            wait_until(lambda: len(loader.stats()["processes"]["pids"]) == 6)
+            family.update(pids := loader.stats()["processes"]["pids"])
+            os.kill(pids[{10: 0, 40: 5, 70: 1}[step]], signal.SIGKILL)
+    assert found == epochs(make(), 1)[0]
+    assert loader.stats()["processes"]["deaths"] == 3
+    assert re.search(r"worker process 0 \(pid \d+\) was killed by SIGKILL", caplog.text)
+    wait_until(lambda: all(map(is_gone, family)))
 
 
 def test_an_iterable_that_keeps_killing_its_worker_is_reported():

@@ -78,7 +78,7 @@ def sleepy(name: str, ours: bool, in_order: bool) -> Contender:
     def prepare(data: slow_samples.Sleepy) -> Callable[[], Epochs]:
         return slow_samples.torch_loader(data, in_order, loader_class(ours))
 
-    return Contender(name, OURS if ours else TORCH, prepare)
+    return Contender(name, ("torch", "feedline.torch"), prepare)
 
 
 PHOTO, DIGIT = (3, images.SIZE, images.SIZE), (1, 28, 28)

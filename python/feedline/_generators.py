@@ -34,7 +34,8 @@ class Borrowed:
 
     def __enter__(self) -> None:
         torch = sys.modules["torch"]
-        self._states = random.getstate(), np.random.get_state(False), torch.get_rng_state()
+        # NumPy restores a list several times faster than an array.
+        self._states = random.getstate(), save(np.random), torch.get_rng_state()
 
     def __exit__(self, *exception: object) -> None:
         random.setstate(self._states[0])

@@ -1,4 +1,4 @@
-"""Objects on their way out of a worker process: a pickle, with its large arrays set apart."""
+"""Objects on their way out of a worker process: an outline, with large arrays set apart."""
 
 import contextlib
 import io
@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import _native
+
 Part = NDArray[np.uint8]
 
-# Smaller arrays stay within the pickle. The engine puts larger parts in shared memory.
+# Smaller arrays stay within the outline. The engine puts larger parts in shared memory.
 LEAST_APART = 32 << 10
 
 
 def pack(value: Any) -> list[Part]:
     """The parts refer to `value`'s own memory."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    if plain := _native.pack_plain(value, tensor, LEAST_APART):
+        return plain
     parts = []
 
     def stays_within(buffer: pickle.PickleBuffer) -> bool:
@@ -33,6 +38,8 @@ def pack(value: Any) -> list[Part]:
 
 def unpack(parts: Sequence[Part]) -> Any:
     """The value's large arrays are views of `parts`."""
+    if parts[0][0] != pickle.PROTO[0]:
+        return _native.unpack_plain(parts[0], parts[1:])
     return pickle.loads(parts[0].data, buffers=parts[1:])
 
 
@@ -77,31 +84,28 @@ class _Pickler(pickle.Pickler):
                 value, axes = value.permute(order), np.argsort(order).tolist()
             value = value.contiguous()
         try:
-            numbers = value.numpy()
+            numbers, view = value.numpy(), None
         except (TypeError, RuntimeError):  # NumPy lacks the type, or it is a lazy conjugate.
-            numbers = (
-                value.new_empty(value.numel()).copy_(value.flatten()).view(torch.uint8).numpy()
-            )
-        data = pickle.PickleBuffer(numbers) if numbers.size else None
-        extras = (axes, kind, attributes) if axes or attributes or kind is not torch.Tensor else ()
-        return _tensor, (data, str(value.dtype)[len("torch.") :], tuple(value.shape), *extras)
+            flat = value.new_empty(value.numel()).copy_(value.flatten())
+            numbers, view = flat.view(torch.uint8).numpy(), (value.dtype, value.shape)
+        array = numbers.shape, numbers.dtype.char, pickle.PickleBuffer(numbers)
+        is_plain = not (view or axes or attributes) and kind is torch.Tensor
+        return _tensor, (array,) if is_plain else (array, view, axes, kind, attributes)
 
 
 def _tensor(
-    data: Any,
-    dtype: str,
-    shape: tuple[int, ...],
+    array: tuple[Any, ...],
+    view: tuple[Any, Any] | None = None,
     axes: list[int] | None = None,
     kind: Any = None,
     attributes: dict[str, Any] | None = None,
 ) -> Any:
-    import torch
-
-    element = getattr(torch, dtype)
-    if data is None:
-        tensor = torch.empty(shape, dtype=element, device="cpu")
-    else:
-        tensor = torch.frombuffer(data, dtype=element).view(shape)
+    tensor = (sys.modules.get("torch") or __import__("torch")).from_numpy(np.ndarray(*array))
+    if view is not None:
+        dtype, shape = view
+        tensor = (
+            tensor.view(dtype).view(shape) if len(tensor) else tensor.new_empty(shape, dtype=dtype)
+        )
     if kind is not None:
         tensor = (tensor.permute(axes) if axes else tensor).as_subclass(kind)
         tensor.__dict__.update(attributes or {})

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -20,6 +21,8 @@ from feedline._errors import ArgumentError, Error, log
 Work = Callable[[_native.Parent, int], None]
 
 _BRIEF_SECONDS = 0.2
+# Forking a training process takes long, so it forks only so many, and those fork the rest.
+_MOST_FORKS = 2
 
 
 class Processes:
@@ -44,19 +47,27 @@ class Processes:
         if self._owner != os.getpid():
             self._started, self._owner = [], os.getpid()
         self._started = [process for process in self._started if process.is_alive()]
-        for number in fleet.vacancies():
-            ours, theirs = socket.socketpair()
-            for end in (ours, theirs):
-                end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-            # A Connection can take any descriptor along, under every start method.
-            with (
-                ours,
-                Connection(theirs.detach()) as link,
-                Connection(os.dup(fleet.memory())) as shm,
-            ):
-                process = self._start(self._work, number, link, shm, os.getpid())
-                self._started.append(process)
-                fleet.fill(number, ours.detach(), process.pid)
+        numbers = fleet.vacancies()
+        forks = sys.platform == "linux" and self._context.get_start_method() == "fork"
+        relays = min(len(numbers), _MOST_FORKS) if forks else len(numbers)
+        for relay in range(relays):
+            self._start_group(fleet, numbers[relay::relays])
+
+    def _start_group(self, fleet: _native.Fleet, numbers: list[int]) -> None:
+        """Starts the last of `numbers`, which forks the others while training begins."""
+        with contextlib.ExitStack() as stack:
+            ours, theirs = {}, {}
+            for number in numbers:
+                ours[number], end = map(stack.enter_context, socket.socketpair())
+                for each in (ours[number], end):
+                    each.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+                # A Connection can take any descriptor along, under every start method.
+                theirs[number] = stack.enter_context(Connection(end.detach()))
+            memory = stack.enter_context(Connection(os.dup(fleet.memory())))
+            process = self._start(self._work, numbers, theirs, memory, os.getpid())
+            self._started.append(process)
+            for number, end in ours.items():
+                fleet.fill(number, end.detach(), process.pid if number == numbers[-1] else None)
 
     def _start(self, *args: Any) -> Any:
         process = self._context.Process(target=_main, args=args, daemon=True)
@@ -92,17 +103,35 @@ def _join(processes: list[Any]) -> None:
         process.join()
 
 
-def _main(work: Work, number: int, link: Connection, memory: Connection, parent_id: int) -> None:
+def _main(
+    work: Work, numbers: list[int], links: dict[int, Connection], memory: Connection, loader: int
+) -> None:
     # Ctrl-C reaches the whole group, and is the parent's to answer.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     gc.freeze()  # Collecting inherited objects would copy their pages.
+    for number in links.keys() - numbers:
+        links.pop(number).close()
+    siblings = [_fork(work, number, links, memory, loader) for number in numbers[:-1]]
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     try:
-        with link, memory:
-            parent = _native.Parent(os.dup(link.fileno()), os.dup(memory.fileno()), parent_id)
+        with links[numbers[-1]] as link, memory:
+            parent = _native.Parent(os.dup(link.fileno()), os.dup(memory.fileno()), loader)
     except Error:  # Dismissed already.
-        return
-    work(parent, number)
+        pass
+    else:
+        work(parent, numbers[-1])
+    _join(siblings)
+
+
+def _fork(work: Work, number: int, links: dict[int, Connection], *args: Any) -> Any:
+    context, this = multiprocessing.get_context("fork"), multiprocessing.current_process()
+    process = context.Process(target=_main, args=(work, [number], links, *args), daemon=True)
+    this.daemon = False  # A daemon may have no children, lest they be orphaned. These watch out.
+    process.start()
+    this.daemon = True
+    with links.pop(number) as link:
+        os.write(link.fileno(), struct.pack("i", process.pid))
+    return process

@@ -86,7 +86,8 @@ class StreamEngine:
             raise batch
         self._position = step.end
         reading.advance(step)
-        return batch[0], batch[1], (output.wrap or np.asarray)(np.array(step.valid))
+        wrap = output.wrap or np.asarray
+        return batch, wrap(np.array(step.positions)), wrap(np.array(step.valid))
 
     def take_ahead(self, output: Output) -> None:
         return None

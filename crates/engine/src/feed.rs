@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Name, Result};
 use serde::Deserialize;
 
 use crate::job::{Draws, Job, Listed};
@@ -10,7 +10,7 @@ use crate::process::Fleet;
 use crate::report::{self, Delivered};
 use crate::scheduler::{Limits, MOST_ROWS};
 use crate::workers::{Placement, Settings, Waiter, Workers};
-use crate::{Batch, Dataset, Stats, machine};
+use crate::{Batch, Dataset, Stats, Values, machine};
 
 /// How a [`Feed`] works.
 #[derive(Deserialize)]
@@ -101,6 +101,13 @@ impl Feed {
             self.delivered.count(batch);
         }
         Ok(taken)
+    }
+
+    /// The steps and fields of up to `most` finished batches. `take` later gives them without fields.
+    pub fn take_ahead(&mut self, most: usize) -> Vec<(u64, Vec<(Name, Values)>)> {
+        let mut state = self.workers.state();
+        let whole = state.scheduler.finished().filter(|(_, batch)| !batch.fields.is_empty());
+        whole.take(most).map(|(step, batch)| (step, std::mem::take(&mut batch.fields))).collect()
     }
 
     /// Whether `take` would give anything.

@@ -8,6 +8,7 @@ use feedline_engine::{Draws, FeedOptions, Listed};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyDict;
 
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
@@ -57,7 +58,7 @@ impl Feed {
         self.0.push(Listed { position, indices, keys, whole }).or_raise(py)
     }
 
-    /// A step's number, with its batch or its exception; or `None` after `timeout`.
+    /// A step's number, with its fields or its exception; or `None` after `timeout`.
     ///
     /// `tell` is given any reports, and the fleet if that has a vacancy.
     fn next<'py>(
@@ -72,7 +73,7 @@ impl Feed {
             let taken = this.try_borrow_mut()?.0.take().or_raise(py)?;
             match taken.map(|(step, batch)| (step, batch.or_raise(py))) {
                 Some((step, Ok(batch))) => {
-                    return Ok(Some((step, output.batch(batch)?.into_bound_py_any(py)?)));
+                    return Ok(Some((step, output.fields(batch.fields)?.into_any())));
                 }
                 Some((step, Err(error))) => return Ok(Some((step, error.into_bound_py_any(py)?))),
                 None if started.elapsed().as_secs_f64() >= timeout => return Ok(None),
@@ -82,6 +83,15 @@ impl Feed {
             py.detach(move || waiter.wait(SLICE));
             py.check_signals()?;
         }
+    }
+
+    fn take_ahead<'py>(
+        this: &Bound<'py, Self>,
+        output: Output<'py>,
+        most: usize,
+    ) -> PyResult<Vec<(u64, Bound<'py, PyDict>)>> {
+        let batches = this.try_borrow_mut()?.0.take_ahead(most);
+        batches.into_iter().map(|(step, fields)| Ok((step, output.fields(fields)?))).collect()
     }
 
     fn give_up(&self) {

@@ -22,7 +22,7 @@ impl Fleet {
     }
 
     /// Takes over the descriptor `socket`.
-    fn fill(&self, number: usize, socket: i32, pid: i32) -> PyResult<()> {
+    fn fill(&self, number: usize, socket: i32, pid: Option<i32>) -> PyResult<()> {
         // SAFETY: the caller has detached the descriptor from its Python socket.
         Ok(self.0.fill(number, unsafe { UnixStream::from_raw_fd(socket) }, pid)?)
     }

@@ -8,6 +8,7 @@ mod fleet;
 mod from_python;
 mod lanes;
 mod loader;
+mod plain;
 mod shutdown;
 mod to_python;
 mod waiting;
@@ -33,6 +34,8 @@ mod _native {
     use super::lanes::Lanes;
     #[pymodule_export]
     use super::loader::Loader;
+    #[pymodule_export]
+    use super::plain::{pack_plain, unpack_plain};
     #[pymodule_export]
     use super::shutdown::{evict_threads, forget_threads};
     #[pymodule_export]

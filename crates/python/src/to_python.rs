@@ -134,7 +134,7 @@ pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDes
 }
 
 /// A writable array. A source's own memory is copied, so that no write can reach the dataset.
-fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
+pub fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let descriptor = descriptor(py, array.dtype())?;
     let mut shape: Vec<npy_intp> = array.shape().iter().map(|&dim| dim as npy_intp).collect();
     let buffer =

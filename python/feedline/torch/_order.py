@@ -90,6 +90,7 @@ class Order:
             return self._advance()
 
     def hand_over(self, number: int) -> None:
+        settled = self.position.settled
         self.position.hand_over(number)
         # torch's samplers draw once more as they end. A state saved now must come after that.
         if (
@@ -97,9 +98,8 @@ class Order:
             and self.position.handed == self._number == self._shape["batches"]
         ):
             self._advance()
-        if (last := self.position.settled - 1) > 1:
-            for old in [old for old in self._recent if 0 < old < last]:
-                del self._recent[old]
+        for old in range(max(settled - 1, 1), self.position.settled - 1):
+            self._recent.pop(old, None)
 
     def snapshot(self) -> Position:
         """The position to save."""

@@ -4,6 +4,7 @@ import abc
 import json
 import math
 import reprlib
+import time
 from typing import Any
 
 from feedline import _device, _members, _native, _output, _parcels
@@ -21,8 +22,9 @@ from feedline.torch._worker import Work
 
 # Steps beyond the buffer that the scheduler is shown, so that it can start slow samples early.
 _FORESIGHT = 96
-# They are pulled a few at a time, so that no one batch waits for all.
-_FORESIGHT_GROWTH = 8
+# Few enough that no batch waits long, and enough that most wait for none.
+_STEPS_AT_ONCE = 8
+_QUICK_SECONDS = 500e-6
 _ENDLESS = 1 << 62
 
 
@@ -38,28 +40,30 @@ class Scheduled(Source):
         options = {"workers": setup.workers, "placement": placement}
         options |= {"batches": max(setup.buffer, 1), "overtaking": setup.overtaking}
         self._feed = _native.Feed(dataset, json.dumps(options))
-        # What the feed has, by its own count of steps.
+        # What the feed has, by its own count of steps, and those of them that are unpacked already.
         self._pending: dict[int, Step] = {}
+        self._opened: dict[int, Delivery] = {}
 
     def begin(self, position: Position) -> None:
         super().begin(position)
-        self._pending, self._pushed, self._foresight = {}, 0, 0
+        self._pending, self._opened, self._pushed = {}, {}, 0
         self._foreseeable = self.setup.workers > 0 and self.order.is_foreseeable
         self._feed.begin(self.order.seed, None)
         if not self.order.may_be_redirected:
             self._top_up(self.setup.buffer)
 
     def take(self) -> Delivery | None:
-        self._top_up(self.setup.buffer + 1 + self._foresight)
-        if self._foreseeable:
-            self._foresight = min(self._foresight + _FORESIGHT_GROWTH, _FORESIGHT)
+        steps, pending = self.setup.buffer + 1, len(self._pending)
+        if self._foreseeable and pending < steps + _FORESIGHT:
+            steps = max(steps, pending + _STEPS_AT_ONCE)
+        self._top_up(steps)
         return self._wait() if self._pending else None
 
     def take_ready(self) -> Delivery | None:
         return self._wait() if self._feed.is_ready() else None
 
     def end(self, patiently: bool = False) -> None:
-        self._pending = {}
+        self._pending, self._opened = {}, {}
         self._feed.give_up()
 
     def close(self) -> None:
@@ -85,7 +89,20 @@ class Scheduled(Source):
         number, made = taken
         if isinstance(made, Error) and not isinstance(made, SampleError):
             raise made  # The engine's own failure, which every later step would have too.
-        step = self._pending.pop(number)
+        if made == {}:
+            del self._pending[number]
+            return self._opened.pop(number)
+        started = time.perf_counter()
+        delivery = self._open(number, made)
+        del self._pending[number]
+        # After a training step the CPU's caches are cold, and the first batch pays for warming them.
+        if time.perf_counter() - started < _QUICK_SECONDS:
+            for number, fields in self._feed.take_ahead(self._output, _STEPS_AT_ONCE):
+                self._opened[number] = self._open(number, fields)
+        return delivery
+
+    def _open(self, number: int, made: Any) -> Delivery:
+        step = self._pending[number]
         samples = count(self.setup, step.keys, self._whole)
         return deliver(step.number, samples, lambda: self._unwrap(step, made))
 
@@ -157,7 +174,7 @@ class OnProcesses(Scheduled):
 
     def _unwrap(self, step: Step, made: Any) -> Any:
         if not isinstance(made, BaseException):
-            return _parcels.unpack(list(made[0].values()))
+            return _parcels.unpack(list(made.values()))
         if not isinstance(made, SampleError):
             raise made
         if made.__cause__ is not None:
@@ -219,9 +236,9 @@ class OnThreads(Scheduled):
         self._feed.push(step.position, self.lowering.base_indices(step.keys) or [0], [], False)
 
     def _unwrap(self, step: Step, made: Any) -> Any:
-        is_made = not isinstance(made, BaseException) and not isinstance(made[0]["image"], list)
-        if is_made and (len(made[1]) > 1 or self.lowering.base_indices(step.keys)):
-            return made[0]
+        is_made = not isinstance(made, BaseException) and not isinstance(made["image"], list)
+        if is_made and (len(made["label"]) > 1 or self.lowering.base_indices(step.keys)):
+            return made
         self._fallbacks += 1
         fetcher = Fetcher(self.setup.dataset, self.setup.collate_fn, batched=True, native=True)
         return fetcher.batch(

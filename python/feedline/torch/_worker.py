@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import pickle
 import random
 from collections.abc import Callable
@@ -39,13 +40,9 @@ class Work:
         return cls(**{name: getattr(setup, name) for name in names}, base_seed=base_seed)
 
     def __call__(self, parent: _native.Parent, number: int) -> None:
-        # The seeds that torch gives its workers, which iterables and worker_init_fn go by.
         seed = self.base_seed + number
-        torch.set_num_threads(1)
-        random.seed(seed)
-        torch.manual_seed(seed)
-        entropy = [number, self.base_seed & 0xFFFFFFFF, self.base_seed >> 32, 0]
-        np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+        if self.is_iterable or self.worker_init_fn is not None:
+            self._seed_as_torch(number)
         info = _WatchedInfo if self.is_iterable else worker.WorkerInfo
         worker._worker_info = info(
             id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
@@ -61,6 +58,15 @@ class Work:
             blame(error, f"in the worker_init_fn of worker {number}")
             handler = _Failed(error)
         parent.serve_items(handler)
+
+    def _seed_as_torch(self, number: int) -> None:
+        seed = self.base_seed + number
+        random.seed(seed)
+        # Seeding the GPUs takes milliseconds, and a forked worker cannot use them.
+        is_forked = multiprocessing.get_start_method() == "fork"
+        (torch.default_generator if is_forked else torch).manual_seed(seed)
+        entropy = [number, self.base_seed & 0xFFFFFFFF, self.base_seed >> 32, 0]
+        np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
 
 class _Failed:

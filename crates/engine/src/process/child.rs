@@ -3,6 +3,9 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+/// In /proc/PID/stat, whose third is the state.
+const EXIT_STATUS_FIELD: usize = 52;
+
 pub struct Process {
     pub id: i32,
     /// Unlike the id, it can never come to mean another process. Old kernels have none.
@@ -59,8 +62,18 @@ impl Process {
             let mut info: libc::siginfo_t = std::mem::zeroed();
             let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
             let found = libc::waitid(libc::P_PID, self.id as _, &raw mut info, flags) == 0;
-            (found && info.si_pid() != 0).then(|| (info.si_code, info.si_status()))
+            if found {
+                return (info.si_pid() != 0).then(|| (info.si_code, info.si_status()));
+            }
         }
+        // It is another process's child. Linux shows a zombie's status here.
+        let fields = std::fs::read_to_string(format!("/proc/{}/stat", self.id)).ok()?;
+        let mut fields = fields.rsplit_once(") Z ")?.1.split_whitespace();
+        let status: i32 = fields.nth(EXIT_STATUS_FIELD - 4)?.parse().ok()?;
+        Some(match libc::WIFEXITED(status) {
+            true => (libc::CLD_EXITED, libc::WEXITSTATUS(status)),
+            false => (libc::CLD_KILLED, libc::WTERMSIG(status)),
+        })
     }
 }
 

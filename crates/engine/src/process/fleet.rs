@@ -1,5 +1,6 @@
 //! The places of a loader's worker processes, and which of them the caller has to fill.
 
+use std::io::Read;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -24,10 +25,10 @@ struct State {
 }
 
 struct Berth {
-    id: i32,
+    id: Option<i32>,
     socket: UnixStream,
     /// Until its thread has taken it.
-    arrival: Option<(UnixStream, Process)>,
+    arrival: Option<(UnixStream, Option<Process>)>,
 }
 
 impl Fleet {
@@ -61,12 +62,14 @@ impl Fleet {
     }
 
     /// Fills a vacancy with the process `id`, which serves the other end of `socket`.
-    pub fn fill(&self, number: usize, socket: UnixStream, id: i32) -> std::io::Result<()> {
+    ///
+    /// If another worker is to fork it, the id comes later, as the socket's first four bytes.
+    pub fn fill(&self, number: usize, socket: UnixStream, id: Option<i32>) -> std::io::Result<()> {
         let mut state = lock(&self.state);
         if state.dismissed || state.berths[number].is_some() {
             return socket.shutdown(Shutdown::Write);
         }
-        let arrival = Some((socket.try_clone()?, Process::new(id)));
+        let arrival = Some((socket.try_clone()?, id.map(Process::new)));
         state.berths[number] = Some(Berth { id, socket, arrival });
         self.changed.notify_all();
         Ok(())
@@ -90,10 +93,19 @@ impl Fleet {
     }
 
     /// Waits for the worker `number`, unless the fleet is dismissed first.
-    pub(super) fn wait_for(&self, number: usize) -> Option<(UnixStream, Process)> {
+    /// It has no process if the worker that was to fork it died first.
+    pub(super) fn wait_for(&self, number: usize) -> Option<(UnixStream, Option<Process>)> {
         let is_due = |state: &mut State| !state.dismissed && state.berths[number].is_none();
         let state = self.changed.wait_while(lock(&self.state), is_due);
-        state.unwrap_or_else(PoisonError::into_inner).berths[number].as_mut()?.arrival.take()
+        let berth = |state: &mut State| state.berths[number].as_mut()?.arrival.take();
+        let (mut socket, mut process) = berth(&mut state.unwrap_or_else(PoisonError::into_inner))?;
+        let mut bytes = [0; 4];
+        if process.is_none() && socket.read_exact(&mut bytes).is_ok() {
+            let id = i32::from_ne_bytes(bytes);
+            process = Some(Process::new(id));
+            lock(&self.state).berths[number].iter_mut().for_each(|berth| berth.id = Some(id));
+        }
+        Some((socket, process))
     }
 
     pub(super) fn vacate(&self, number: usize, has_died: bool) {
@@ -104,7 +116,8 @@ impl Fleet {
 
     pub(crate) fn stats(&self) -> ProcessStats {
         let state = lock(&self.state);
-        let pids = state.berths.iter().flatten().map(|berth| berth.id as u32).collect();
+        let pids =
+            state.berths.iter().flatten().filter_map(|berth| Some(berth.id? as u32)).collect();
         ProcessStats { pids, deaths: state.deaths, shared_bytes: self.arena.bytes() }
     }
 }

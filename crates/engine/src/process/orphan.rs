@@ -23,10 +23,10 @@ const HANG_UP: i16 = libc::POLLHUP;
 ///
 /// The socket alone does not tell of the parent's death, since forked siblings hold its other end.
 pub fn watch(socket: UnixStream, parent: i32) -> io::Result<Arc<AtomicBool>> {
-    let (parent, starter) = (Process::new(parent), parent_id());
+    let (parent, was_child) = (Process::new(parent), parent_id() == parent as u32);
     let dismissed = Arc::new(AtomicBool::new(false));
     let flag = dismissed.clone();
-    let is_orphan = move || parent.has_ended() || parent_id() != starter;
+    let is_orphan = move || parent.has_ended() || (was_child && parent_id() != parent.id as u32);
     thread::Builder::new().name("feedline-orphan".into()).spawn(move || {
         while !is_orphan() && !has_event(socket.as_raw_fd(), HANG_UP, TICK_MILLISECONDS) {}
         flag.store(true, Ordering::Relaxed);

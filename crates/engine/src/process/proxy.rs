@@ -113,6 +113,14 @@ impl Proxy {
         while self.link.is_none() {
             let progress = self.arena().take(size_of::<Progress>())?;
             let (socket, process) = self.fleet.wait_for(self.number).ok_or_else(dismissed)?;
+            let Some(process) = process else {
+                self.fleet.vacate(self.number, false);
+                (self.tell)(News::Report(format!(
+                    "worker process {} is started again",
+                    self.number
+                )));
+                continue;
+            };
             let mut link = Link::new(socket, process, self.arena().clone(), progress);
             let (mut due, name) = (Instant::now() + START_PATIENCE, self.name(&link));
             let greeting = link.ask(&link.welcome(), None, &mut |_| {

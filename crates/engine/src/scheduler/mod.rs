@@ -39,8 +39,8 @@ use crate::job::Job;
 const CHUNK_TIME: f64 = 200e-6;
 /// The same for a worker process, which idles for a round trip between two chunks.
 const REMOTE_CHUNK_TIME: f64 = 4e-3;
-/// Sharing a batch of quicker samples among processes would cost more than it could gain.
-const LEAST_SHARED_TIME: f64 = 100e-6;
+/// For quicker samples, the trip to the process that collates costs more than sharing could gain.
+const LEAST_SHARED_TIME: f64 = 500e-6;
 
 /// What the scheduler may use.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +62,8 @@ pub enum Chunks {
     Single,
     ForThreads,
     ForProcesses,
+    /// For processes that collate, and so can keep a batch's small samples to themselves.
+    ForCollating,
 }
 
 /// How the scheduler works.
@@ -223,11 +225,15 @@ impl Scheduler {
 
     fn chunk_rows(&self) -> usize {
         let Some((time, spread)) = self.timing.latest().zip(self.spread()) else { return 1 };
+        let Limits { rows, workers, .. } = self.window.limits;
+        let (batches, usual) = (self.window.capacity(), time.max(spread.p75));
+        let is_small = usual < LEAST_SHARED_TIME && !self.window.has_columns();
         let rows = match self.policy.chunks {
             Chunks::Single => 1.0,
             Chunks::ForThreads => CHUNK_TIME / time,
-            Chunks::ForProcesses if time.max(spread.p75) < LEAST_SHARED_TIME => f64::INFINITY,
-            Chunks::ForProcesses => REMOTE_CHUNK_TIME / time.max(spread.p75),
+            Chunks::ForCollating if is_small && batches >= workers => f64::INFINITY,
+            // The open batches must have work for every worker.
+            _ => (REMOTE_CHUNK_TIME / usual).min((rows * batches) as f64 / (2 * workers) as f64),
         };
         (rows as usize).max(1)
     }
@@ -307,6 +313,11 @@ impl Scheduler {
         };
         self.stream.forget_before(in_use.min(self.window.steps().start));
         result
+    }
+
+    /// The finished batches, with their steps. They are not handed over.
+    pub fn finished(&mut self) -> impl Iterator<Item = (u64, &mut Batch)> {
+        self.window.finished()
     }
 
     /// Whether any step has not been handed over.

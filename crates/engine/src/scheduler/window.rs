@@ -252,7 +252,13 @@ impl Window {
         }
     }
 
-    /// Whether every open batch is.
+    /// The finished batches, with their steps. They stay in the window.
+    pub fn finished(&mut self) -> impl Iterator<Item = (u64, &mut Batch)> {
+        let entries = (self.front..).zip(&mut self.entries);
+        entries.filter_map(|(step, entry)| Some((step, entry.result.as_mut()?.as_mut().ok()?)))
+    }
+
+    /// Whether every open batch is finished.
     pub fn is_finished(&self) -> bool {
         self.waiting().all(|entry| entry.result.is_some())
     }
@@ -273,6 +279,10 @@ impl Window {
 
     pub fn charged_bytes(&self) -> usize {
         self.charged
+    }
+
+    pub fn has_columns(&self) -> bool {
+        !self.layout.columns.is_empty()
     }
 
     pub fn pool(&self) -> &Pool {

@@ -46,7 +46,8 @@ impl Settings {
         let chunks = match placement {
             Placement::Thread if is_native => Chunks::ForThreads,
             Placement::Thread => Chunks::Single,
-            _ => Chunks::ForProcesses,
+            Placement::Process => Chunks::ForProcesses,
+            Placement::CollatingProcess => Chunks::ForCollating,
         };
         let predicts = !pipeline.columnar
             && limits.workers > 0

@@ -1,0 +1,169 @@
+//! Parcels of built-in values, arrays and tensors, which is what nearly all samples are.
+//!
+//! With cold caches, pickling a tuple of one array takes 200 µs, most of it in Python callbacks.
+
+use feedline::{Array, Buffer, DType};
+use numpy::{PyArray1, PyReadonlyArray1};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
+use pyo3::{IntoPyObjectExt, intern};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::errors::OrRaise;
+use crate::from_python::borrow_array;
+use crate::to_python::{descriptor, ndarray};
+
+/// Anything deeper may be a cycle, which is pickle's business.
+const DEEPEST: usize = 16;
+
+/// A pickle begins with 0x80, which is no variant's number.
+#[derive(Serialize, Deserialize)]
+enum Node {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(String),
+    Bytes(ByteBuf),
+    Tuple(Vec<Node>),
+    List(Vec<Node>),
+    Dict(Vec<(Node, Node)>),
+    /// Without `bytes`, they are the parcel's next part.
+    Array {
+        is_tensor: bool,
+        dtype: DType,
+        shape: Vec<usize>,
+        bytes: Option<ByteBuf>,
+    },
+}
+
+struct Packer<'py> {
+    least_apart: usize,
+    tensor: Option<Bound<'py, PyType>>,
+    parts: Vec<Bound<'py, PyAny>>,
+}
+
+/// The parcel of `value`, or `None` if it holds anything but plain things.
+#[pyfunction]
+pub fn pack_plain<'py>(
+    value: &Bound<'py, PyAny>,
+    tensor: Option<Bound<'py, PyType>>,
+    least_apart: usize,
+) -> Option<Vec<Bound<'py, PyAny>>> {
+    let mut packer = Packer { least_apart, tensor, parts: Vec::new() };
+    let outline = postcard::to_stdvec(&packer.node(value, 0)?).ok()?;
+    packer.parts.insert(0, PyArray1::from_vec(value.py(), outline).into_any());
+    Some(packer.parts)
+}
+
+impl<'py> Packer<'py> {
+    fn node(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<Node> {
+        let mut inner =
+            |item: Bound<'py, PyAny>| (depth < DEEPEST).then(|| self.node(&item, depth + 1))?;
+        Some(if value.is_none() {
+            Node::None
+        } else if let Ok(flag) = value.cast_exact::<PyBool>() {
+            Node::Bool(flag.is_true())
+        } else if let Ok(integer) = value.cast_exact::<PyInt>() {
+            Node::Int(integer.extract().ok()?)
+        } else if let Ok(float) = value.cast_exact::<PyFloat>() {
+            Node::Float(float.value())
+        } else if let Ok(text) = value.cast_exact::<PyString>() {
+            Node::Text(text.to_str().ok()?.to_owned())
+        } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+            Node::Bytes(ByteBuf::from(bytes.as_bytes()))
+        } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+            Node::Tuple(tuple.iter().map(inner).collect::<Option<_>>()?)
+        } else if let Ok(list) = value.cast_exact::<PyList>() {
+            Node::List(list.iter().map(inner).collect::<Option<_>>()?)
+        } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+            let entry = |(key, item)| Some((inner(key)?, inner(item)?));
+            Node::Dict(dict.iter().map(entry).collect::<Option<_>>()?)
+        } else if self.tensor.as_ref().is_some_and(|tensor| value.get_type().is(tensor)) {
+            let py = value.py();
+            let has_attributes = value.getattr(intern!(py, "__dict__")).ok()?.is_truthy().ok()?;
+            // This fails for any tensor that is more than numbers in this process's memory.
+            let numbers = value.call_method0(intern!(py, "numpy")).ok()?;
+            self.array(&numbers, true).filter(|_| !has_attributes)?
+        } else {
+            self.array(value, false)?
+        })
+    }
+
+    fn array(&mut self, value: &Bound<'py, PyAny>, is_tensor: bool) -> Option<Node> {
+        let array = borrow_array(value).ok()?.filter(|array| array.dtype() != DType::BF16)?;
+        let bytes = (array.bytes().len() < self.least_apart).then(|| ByteBuf::from(array.bytes()));
+        if bytes.is_none() {
+            let flat = value.call_method1(intern!(value.py(), "reshape"), (-1,)).ok()?;
+            self.parts.push(viewed_as(&flat, DType::U8).ok()?);
+        }
+        Some(Node::Array { is_tensor, dtype: array.dtype(), shape: array.shape().to_vec(), bytes })
+    }
+}
+
+fn viewed_as<'py>(array: &Bound<'py, PyAny>, dtype: DType) -> PyResult<Bound<'py, PyAny>> {
+    array.call_method1(intern!(array.py(), "view"), (descriptor(array.py(), dtype)?,))
+}
+
+/// The value of a parcel from `pack_plain`. Its large arrays are views of `parts`.
+#[pyfunction]
+pub fn unpack_plain<'py>(
+    outline: PyReadonlyArray1<'py, u8>,
+    parts: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let node = postcard::from_bytes(outline.as_slice()?).map_err(|_| damaged())?;
+    build(outline.py(), node, &mut parts.into_iter())
+}
+
+fn damaged() -> PyErr {
+    PyValueError::new_err("a worker's parcel is damaged")
+}
+
+fn build<'py>(
+    py: Python<'py>,
+    node: Node,
+    parts: &mut dyn Iterator<Item = Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut inner = |node| build(py, node, parts);
+    match node {
+        Node::None => py.None().into_bound_py_any(py),
+        Node::Bool(flag) => flag.into_bound_py_any(py),
+        Node::Int(integer) => integer.into_bound_py_any(py),
+        Node::Float(float) => float.into_bound_py_any(py),
+        Node::Text(text) => text.into_bound_py_any(py),
+        Node::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+        Node::Tuple(items) => {
+            let items = items.into_iter().map(inner).collect::<PyResult<Vec<_>>>()?;
+            Ok(PyTuple::new(py, items)?.into_any())
+        }
+        Node::List(items) => {
+            items.into_iter().map(inner).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        Node::Dict(entries) => {
+            let dict = PyDict::new(py);
+            for (key, item) in entries {
+                dict.set_item(inner(key)?, inner(item)?)?;
+            }
+            Ok(dict.into_any())
+        }
+        Node::Array { is_tensor, dtype, shape, bytes } => {
+            let array = match bytes {
+                Some(bytes) => {
+                    let buffer = Buffer::copy_of(&bytes).or_raise(py)?;
+                    ndarray(py, Array::from_buffer(dtype, &shape, buffer))?
+                }
+                None => viewed_as(&parts.next().ok_or_else(damaged)?, dtype)?
+                    .call_method1(intern!(py, "reshape"), (shape,))?,
+            };
+            static FROM_NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            if is_tensor {
+                FROM_NUMPY.import(py, "torch", "from_numpy")?.call1((array,))
+            } else {
+                Ok(array)
+            }
+        }
+    }
+}
