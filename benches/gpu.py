@@ -96,6 +96,8 @@ def dali_images(settings: Settings, fn: Any, on_gpu: bool) -> Any:
 
 def dali_volumes(folder: Path, fn: Any, on_gpu: bool) -> Any:
     """The crop is found on the CPU, with cached boxes, and the rest is done on the GPU."""
+    from nvidia.dali import types
+
     image, label = (
         fn.readers.numpy(
             files=sorted(map(str, folder.glob(f"*_{part}.npy"))), shuffle_after_epoch=True
@@ -106,7 +108,7 @@ def dali_volumes(folder: Path, fn: Any, on_gpu: bool) -> Any:
     start, end = fn.segmentation.random_object_bbox(label, background=0, **boxes)
     shape = [1, *[unet3d.SIZE] * 3]
     place = {"roi_start": start, "roi_end": end, "crop_shape": shape}
-    anchor = fn.roi_random_crop(label, **place)
+    anchor = fn.cast(fn.roi_random_crop(label, **place), dtype=types.INT32)
     flips = {
         axis: fn.random.coin_flip(probability=1 / 3)
         for axis in ("depthwise", "vertical", "horizontal")

@@ -151,6 +151,32 @@ def test_the_drop_in_resumes_from_what_was_handed_over(device, workers):
         assert first + [batch[part].tolist() for batch in loader] == whole
 
 
+def test_the_drop_in_keeps_its_buffer_full_while_a_batch_is_ahead(device):
+    pulled = []
+    sampler = (pulled.append(n) or n for n in range(30))
+    loader = DataLoader(Numbers(30), None, sampler=sampler, num_workers=2, device=device)
+    for step, _ in enumerate(itertools.islice(loader, 20), 1):
+        assert len(pulled) == step + 4
+        wait_until(lambda: loader.stats()["ready_batches"] > 0)
+
+
+def test_a_subclass_may_have_a_device_of_its_own():
+    class Own(DataLoader):
+        def __init__(self):
+            self.device = "meta"
+            super().__init__(Numbers(), collate_fn=lambda rows: (rows[0][0], InPlace()))
+
+    tensor, other = next(iter(loader := Own()))
+    assert (loader.device, tensor.device.type) == ("meta", "cpu")
+    other = next(iter(DataLoader(Numbers(), collate_fn=loader.collate_fn, device="meta")))[1]
+    assert other.device.type == "meta"
+
+
+class InPlace:
+    def to(self, device):
+        self.device = device
+
+
 @NEEDS_GPU
 def test_pin_memory_pins():
     batches = list(DataLoader(Numbers(40, LARGE), 4, num_workers=2, pin_memory=True))

@@ -248,6 +248,17 @@ def test_subclasses_keep_their_attributes_and_batches_their_layout():
     assert images.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_sparse_tensors_arrive_and_are_not_kept_by_torch(layout, tmp_path):
+    dataset = Built(lambda index, _: (torch.eye(3) * index).to_sparse(layout=layout), 0)
+    batches = list(DataLoader(dataset, 4, num_workers=2, collate_fn=list))
+    assert batches[1][1].layout == layout
+    assert torch.equal(batches[1][1].to_dense(), torch.eye(3) * 5)
+    torch.save(0, tmp_path / "file")
+    torch.load(tmp_path / "file")  # It would warn that it is checking those that were kept.
+
+
 def test_samples_need_not_be_picklable_if_their_batch_is():
     dataset = Built(lambda index, _: (threading.Lock(), index), 0)
     loader = DataLoader(dataset, 4, num_workers=2, collate_fn=lambda rows: [n for _, n in rows])

@@ -190,6 +190,36 @@ def test_another_epoch_discards_the_position_and_warns():
         assert last_parts(loader) == list(loader.sampler)
 
 
+@pytest.mark.parametrize("epoch", [None, 3, 4])
+def test_after_an_epochs_last_step_nothing_is_left_of_it(epoch):
+    def make():
+        return DataLoader(Numbers(), 4, sampler=data.DistributedSampler(range(23), 1, 0))
+
+    (loader := make()).sampler.set_epoch(3)
+    list(itertools.islice(loader, 6))
+    (resumed := make()).load_state_dict(state := loader.state_dict())
+    loader.sampler.set_epoch(4)
+    if epoch is not None:
+        resumed.sampler.set_epoch(epoch)
+    assert last_parts(resumed) == ([] if epoch == 3 else list(loader.sampler))
+    assert state["epoch"] == 1
+
+
+def test_a_peek_does_not_become_the_position():
+    batches = iter(loader := DataLoader(Numbers(), 4))
+    next(batches), next(batches), next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert last_parts(loader) == list(range(8, 23))
+
+
+def test_an_iterable_that_begins_differently_when_it_is_read_again_is_warned_of():
+    loader = DataLoader(Sharded(), 4, num_workers=1)
+    loader.load_state_dict(saved_in_the_middle(loader))
+    loader.dataset.width = 3
+    with pytest.warns(UserWarning, match="read again for worker 0, but began differently"):
+        list(loader)
+
+
 def test_a_sampler_that_cannot_give_its_order_again_is_warned_of():
     loader = DataLoader(Numbers(), 4, sampler=range(23))
     loader.load_state_dict(saved_in_the_middle(DataLoader(Numbers(), 4, sampler=range(22, -1, -1))))
@@ -222,7 +252,7 @@ VERSION_1 = (
 
 def test_version_1_of_the_state_is_pinned():
     loader = DataLoader(Draws(), 4)
-    loader.load_state_dict(state := {"version": 1, "rank0": (VERSION_1,)})
+    loader.load_state_dict(state := {"version": 1, "epoch": 2, "rank0": (VERSION_1,)})
     assert loader.state_dict() == state
     batches = list(loader)
     assert last_parts(batches) == [8, 9, 10, 11, *range(16, 23)]

@@ -72,6 +72,21 @@ def test_the_benchmark_compares_with_a_peer(photos):
     assert re.search(r"^tuned torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+def test_the_benchmark_of_the_drop_in_runs(photos):
+    options = ["--workload", "drop-in", "--rounds", "1", "--samples", "128", "--peer", "torch"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert re.search(r"^torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
+
+
+def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
+    write_scans(tmp_path / "scans")
+    shutil.copy(tmp_path / "scans/case_00000/segmentation.nii.gz", tmp_path / "case_00000.nii.gz")
+    options = ["--device", "cpu", "--steps", "1", "--batch", "2", "--rounds", "1"]
+    bench = [sys.executable, ROOT / "benches/gpu.py", photos, "--kits19", tmp_path]
+    table = run([*bench, *options]).stdout
+    assert len(re.findall(r"^(Feedline|torch).* [\d.]+% GPU use", table, re.MULTILINE)) == 5, table
+
+
 @pytest.mark.parametrize(
     "page",
     ["README.md", "docs/datasets.md", "docs/loader.md", "docs/slow-samples.md", "docs/volumes.md"],

@@ -94,8 +94,8 @@ class Stream(torch.utils.data.IterableDataset):
 @pytest.mark.parametrize(
     ("obj", "options", "message"),
     [
-        (iter([1]), {}, "__len__ and __getitem__"),
-        (Stream(), {}, "__len__ and __getitem__"),
+        (7, {}, "__len__ and __getitem__, or an iterable"),
+        (Stream(), {"sizes": [1]}, "which an iterable lacks"),
         ({"x": np.zeros(3)}, {}, "from_arrays"),
         ("folder", {}, "try open"),
         ([1], {"fields": "ab"}, "list of strings"),

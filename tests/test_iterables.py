@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -96,6 +97,20 @@ def test_an_endless_iterator_is_read_a_little_ahead_and_only_once():
     assert "one thread reads in order" in loader.explain()
     with pytest.raises(fl.SourceError, match="can be read only once"):
         iter(loader)
+
+
+def test_a_peek_does_not_disturb_the_next_pass_of_an_iterable_with_one_cursor():
+    class Cursor:
+        def __iter__(self):
+            self.n = -1
+            while self.n < 63:
+                time.sleep(0.001)
+                self.n += 1
+                yield {"n": self.n}
+
+    loader = fl.Loader(fl.from_python(Cursor()), 4)
+    next(iter(loader))
+    assert valid_numbers(loader) == list(range(64))
 
 
 def test_an_abandoned_pass_starts_again():

@@ -1,6 +1,7 @@
 """Moving batches to a device, with the last ops done there so that fewer bytes cross."""
 
 import copy
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -47,6 +48,14 @@ def torch_device(device: Any) -> Any:
         return torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise ArgumentError(f"device={device!r} cannot be used: {error}") from None
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    """torch caches freed memory for each stream, so a new one for each pass would strand some."""
+    import torch
+
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -111,11 +120,9 @@ class TorchMover:
     """Pins, copies and finishes batches on a thread and a CUDA stream of its own."""
 
     def __init__(self, device: Any, ops: Sequence[DeviceOp]) -> None:
-        import torch
-
         self._device, self._ops = torch_device(device), ops
         is_cuda = self._device.type == "cuda"
-        self._stream: Any = torch.cuda.Stream(self._device) if is_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = _side_stream(self._device) if is_cuda else None
         self._helper = _Helper(is_cuda)
 
     def start(self, batch: Any) -> Claim:
@@ -164,7 +171,8 @@ class TorchMover:
         def adopt(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 # The tensors inside such an object are out of reach, so it moves on this stream.
-                return value.to(self._device) if callable(getattr(value, "to", None)) else value
+                moved = value.to(self._device) if callable(getattr(value, "to", None)) else None
+                return value if moved is None else moved
             if stream is not None:
                 value.record_stream(stream)  # Or the side stream could reuse its memory too soon.
             return value

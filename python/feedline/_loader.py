@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from feedline import _checks, _lifetime, _native, _output
+from feedline import _checks, _lifetime, _lightning, _native, _output
 from feedline._batch import Batch, register_pytree
 from feedline._dataset import Dataset
 from feedline._device import Claim
@@ -196,6 +196,8 @@ class Loader:
 
         In order it is the same on every rank. Out of order, each rank adds what was overtaken.
         """
+        if isinstance(self._native, StreamEngine) and _lightning.is_saving():
+            return self._native.state_before_last_batch()
         state: dict[str, Any] = json.loads(self._native.state())
         return state
 

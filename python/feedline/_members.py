@@ -11,6 +11,7 @@ from typing import Any
 from feedline import _generators
 
 _DEEPEST = 5
+_MOST_MEMBERS = 2000
 # A longer list holds data, and its first few items stand for the rest.
 _MOST_ITEMS = 20
 
@@ -29,7 +30,8 @@ def _members(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}.{name}", member) for name, member in list(attributes.items()))
 
 
-def warn_of_held_generator(path: str, value: Any) -> None:
+def held_generator(path: str, value: Any) -> str | None:
+    """What to say of a random generator within `value`, if there is one."""
     level, seen = [(path, value)], {id(value)}
     for _ in range(_DEEPEST):
         members = [member for holder in level for member in _members(*holder)]
@@ -37,15 +39,19 @@ def warn_of_held_generator(path: str, value: Any) -> None:
         seen.update(id(member) for _, member in level)
         for where, member in level:
             if _generators.is_generator(member):
-                warnings.warn(
-                    f"{where} is a random generator, and each worker process gets a copy of it, so "
-                    "workers and epochs may repeat each other's draws. Draw from the global "
-                    "generators or from feedline.rng(), which are seeded for each sample",
-                    stacklevel=2,
+                return (
+                    f"{where} is a random generator that each worker process has for itself, so "
+                    "draws may repeat, and differ from run to run. Draw from the global generators "
+                    "or from feedline.rng(), which are seeded for each sample"
                 )
-                return
-        if len(seen) > 2000:
-            return
+        if len(seen) > _MOST_MEMBERS:
+            break
+    return None
+
+
+def warn_of_held_generator(path: str, value: Any) -> None:
+    if message := held_generator(path, value):
+        warnings.warn(message, stacklevel=2)
 
 
 def unpicklable(path: str, value: Any, depth: int = 2 * _DEEPEST) -> str | None:

@@ -1,6 +1,7 @@
 """Objects on their way out of a worker process: an outline, with large arrays set apart."""
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -75,6 +76,8 @@ class _Pickler(pickle.Pickler):
             if own or getattr(kind, "__slots__", None):
                 return NotImplemented
             value = value.as_subclass(torch.Tensor)
+        if value.layout != torch.strided and kind is torch.Tensor and value.is_cpu:
+            return _reduce_sparse(value)
         if not is_dense(value):
             return NotImplemented
         axes = None
@@ -91,6 +94,23 @@ class _Pickler(pickle.Pickler):
         array = numbers.shape, numbers.dtype.char, pickle.PickleBuffer(numbers)
         is_plain = not (view or axes or attributes) and kind is torch.Tensor
         return _tensor, (array,) if is_plain else (array, view, axes, kind, attributes)
+
+
+def _reduce_sparse(tensor: Any) -> Any:
+    """torch keeps every sparse tensor that it unpickles, until its own `load` next runs."""
+    torch = sys.modules["torch"]
+    if tensor.is_sparse:
+        parts: tuple[Any, ...] = tensor._indices(), tensor._values()
+        options = {"is_coalesced": tensor.is_coalesced()}
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts, options = (tensor.crow_indices(), tensor.col_indices(), tensor.values()), {}
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts, options = (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), {}
+    else:
+        return NotImplemented
+    make = torch.sparse_coo_tensor if tensor.is_sparse else torch.sparse_compressed_tensor
+    options |= {"check_invariants": False} | ({} if tensor.is_sparse else {"layout": tensor.layout})
+    return functools.partial(make, **options), (*parts, tensor.shape)
 
 
 def _tensor(

@@ -103,7 +103,7 @@ def from_python(
     An object that can only be iterated is read in order, by one thread.
 
     Args:
-        obj: Anything with `__len__` and `__getitem__`, whose length must not change; or an iterable.
+        obj: Anything with `__len__` and `__getitem__`, whose length stays; or an iterable.
         fields: Names for the parts of items that are tuples or lists, or one name for items that
             are single values. By default the parts are `"0"`, `"1"` and so on, and a single value
             is `"value"`. Dicts and named tuples keep their own names.

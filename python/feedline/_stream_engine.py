@@ -40,7 +40,8 @@ class StreamEngine:
         feed |= {"placement": options["executor"], "overtaking": 0}
         self._feed = _native.Feed(dataset, json.dumps(feed))
         self._source, self._shelf, self._options = stream.source, shelf, options
-        self._epoch = self._position = 0
+        self._epoch = self._position = self._previous = 0
+        self._stopped: Reader | None = None
         self._reading: Reader | None = None
         self._notices: list[tuple[str, bool]] = []
         self._was_read = self._closed = False
@@ -54,6 +55,9 @@ class StreamEngine:
                 f"a {type(self._source).__name__} can be read only once; for more passes, give "
                 "from_python an object whose __iter__ starts afresh"
             )
+        if self._stopped is not None:  # Two readers at once could share a file or a cursor.
+            self._stopped.join()
+        self._previous = self._position
         if callable(set_epoch := getattr(self._source, "set_epoch", None)):
             set_epoch(self._epoch)
         if not self._options["prefetch_next_epoch"]:
@@ -84,7 +88,7 @@ class StreamEngine:
         if isinstance(batch, BaseException):
             reading.fail(batch)
             raise batch
-        self._position = step.end
+        self._previous, self._position = self._position, step.end
         reading.advance(step)
         wrap = output.wrap or np.asarray
         return batch, wrap(np.array(step.positions)), wrap(np.array(step.valid))
@@ -122,8 +126,14 @@ class StreamEngine:
             self._move_to(epoch, 0)
 
     def state(self) -> str:
-        place = {"epoch": self._epoch, "position": self._position}
-        return json.dumps({"iterable_version": _VERSION, "seed": self._options["seed"], **place})
+        return json.dumps(self._state(self._position))
+
+    def state_before_last_batch(self) -> dict[str, Any]:
+        return self._state(self._position if self._reading is None else self._previous)
+
+    def _state(self, position: int) -> dict[str, Any]:
+        place = {"epoch": self._epoch, "position": position}
+        return {"iterable_version": _VERSION, "seed": self._options["seed"], **place}
 
     def load_state(self, text: str) -> None:
         states = json.loads(text)
@@ -167,6 +177,7 @@ class StreamEngine:
     def _stop(self) -> None:
         if self._reading is not None:
             self._reading.stop()
+            self._stopped = self._reading
         self._reading = None
 
     def _check_open(self) -> None:

@@ -64,20 +64,25 @@ class Reader:
         inline: bool,
     ) -> None:
         self.start = start
-        self._steps, self._feed, self._items = _deal(source, start, dealing), feed, shelf.items
+        self._steps, self._feed, self._items = (
+            _deal(self._until_stopped(source), start, dealing),
+            feed,
+            shelf.items,
+        )
         # Each step, and at last None or the exception that ended the pass.
         self._read: queue.SimpleQueue[Step | BaseException | None] = queue.SimpleQueue()
         self._due: list[Step | BaseException | None] = []
         self._room, self._pushing = threading.Semaphore(_STEPS_AHEAD), threading.Lock()
-        self._inline, self._started, self._stopped = inline, False, False
+        self._inline, self._stopped = inline, False
+        self._thread: threading.Thread | None = None
 
     def due(self) -> Step | None:
         """The next step, which the feed has been given."""
         if self._inline and not self._due:
             self._read_step()
-        elif not self._started:
-            self._started = True
-            threading.Thread(target=self._read_all, name="feedline-read", daemon=True).start()
+        elif self._thread is None and not self._inline:
+            self._thread = threading.Thread(None, self._read_all, "feedline-read", daemon=True)
+            self._thread.start()
         waited = 0
         while not self._due:
             try:
@@ -103,6 +108,20 @@ class Reader:
         self._room.release()
         if self._pushing.acquire(timeout=1):  # In a forked child, its holder may be gone.
             self._pushing.release()
+
+    def join(self) -> None:
+        """After `stop`, waits until the iterable is no longer being read."""
+        while self._thread is not None and self._thread.is_alive():
+            self._thread.join(_PATIENCE_SECONDS)
+            if self._thread.is_alive():
+                log.warning("the iterable is still busy with an item of the last pass")
+        self._steps = iter(())
+
+    def _until_stopped(self, source: Iterable[Any]) -> Iterator[Any]:
+        for item in source:
+            if self._stopped:
+                return
+            yield item
 
     def _read_all(self) -> None:
         while self._room.acquire() and not self._stopped and self._read_step():

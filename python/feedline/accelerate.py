@@ -71,7 +71,7 @@ def _prepare_loader(accelerator: Any, loader: Any) -> Any:
         accelerator._dataloaders.append(prepared)
     else:
         prepared = accelerator.prepare_data_loader(stock)
-    return _adopt(prepared, native=getattr(loader, "native", True))
+    return _adopt(prepared, native=not isinstance(loader, DataLoader) or Setup.of(loader).native)
 
 
 def _adopt(prepared: Any, native: bool = True) -> Any:

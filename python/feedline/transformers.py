@@ -4,7 +4,6 @@ from typing import Any
 
 import transformers
 
-from feedline import _native
 from feedline.accelerate import _adopt, skip_first_batches
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -14,24 +13,25 @@ class TrainerMixin:
     """Put it before any subclass of Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`."""
 
     args: Any
+    # The `native` argument of its DataLoaders.
+    native = True
 
     def get_train_dataloader(self) -> Any:
-        loader = _adopt(super().get_train_dataloader())  # type: ignore[misc]
+        loader = _adopt(super().get_train_dataloader(), self.native)  # type: ignore[misc]
         # The Trainer restores torch's generator only after a resumed epoch has begun, so the
         # samples' seeds must not come from that.
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        history = loader.base_dataloader._history
-        history.base_seed = lambda: _native.mix_seeds([seed % (1 << 64), loader.iteration]) >> 2
+        loader.base_dataloader._history.seed_and_epoch = lambda: (seed % 2**64, loader.iteration)
         return loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return skip_first_batches(dataloader, num_batches)
 
     def get_eval_dataloader(self, *args: Any, **options: Any) -> Any:
-        return _adopt(super().get_eval_dataloader(*args, **options))  # type: ignore[misc]
+        return _adopt(super().get_eval_dataloader(*args, **options), self.native)  # type: ignore[misc]
 
     def get_test_dataloader(self, *args: Any, **options: Any) -> Any:
-        return _adopt(super().get_test_dataloader(*args, **options))  # type: ignore[misc]
+        return _adopt(super().get_test_dataloader(*args, **options), self.native)  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

@@ -76,6 +76,28 @@ for make in (lambda: drop_in(num_workers=1, persistent_workers=True), drop_in, n
         assert rest == whole[4 * step :], step
         assert all(map(torch.equal, weights, resumed))
 
+
+class Unsized(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"n": n, "x": torch.full([4], n / 48)} for n in range(4 * steps))
+
+
+class Sized(Unsized):
+    def __len__(self):
+        return 4 * steps
+
+
+for make in (
+    lambda: DataLoader(Unsized(), 4),
+    lambda: DataLoader(Unsized(), 4, num_workers=1),
+    lambda: DataLoader(Sized(), 4, num_workers=1),
+    lambda: fl.Loader(fl.from_python(Unsized()), 4, world_size=1, output="torch"),
+):
+    whole = fit(make)[0]
+    assert [n for n, _ in whole] == list(range(4 * steps)) * 2
+    for step in (2, steps - 1, steps, steps + 3):
+        assert fit(make, folder / f"step={step}.ckpt")[0] == whole[4 * step :], step
+
 fabric = lightning.Fabric(**placement())
 fabric.launch()
 loader = fabric.setup_dataloaders(drop_in(num_workers=1))

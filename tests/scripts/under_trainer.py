@@ -39,3 +39,17 @@ for workers in (0, 1):
         assert trainer.model.seen == whole[8 * step :], step
         assert trainer.callback_handler.train_dataloader.stats()["samples"] == 48 - 8 * step
         assert all(map(torch.equal, weights, trainer.model.parameters()))
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"n": n, "x": torch.rand(4)} for n in torch.randperm(48).tolist())
+
+
+trainer = make(1)
+trainer.train_dataset, trainer.args.max_steps = Shuffled(), 6
+trainer.args.dataloader_persistent_workers = True
+trainer.train()
+first, second = trainer.model.seen[:24], trainer.model.seen[24:]
+assert_each_once(first), assert_each_once(second)
+assert [n for n, _ in first] != [n for n, _ in second]

@@ -3,14 +3,13 @@
 import json
 import math
 import warnings
-import zlib
 from typing import Any
 
 from feedline import _members, _native, _parcels
 from feedline._errors import SampleError
 from feedline._processes import Processes
 from feedline.torch._position import Position
-from feedline.torch._scheduled import WorkerError, timed_out
+from feedline.torch._scheduled import WorkerError, exited, timed_out
 from feedline.torch._setup import Setup
 from feedline.torch._sources import Delivery, Source
 from feedline.torch._worker import Work
@@ -21,8 +20,7 @@ class OnLanes(Source):
         super().__init__(setup)
         self._lanes = _native.Lanes(setup.workers, setup.prefetch_factor, setup.in_order)
         self._processes: Processes | None = None
-        # A hash of each worker's first batch, until repeats have been warned of.
-        self._firsts: dict[int, int] | None = {} if setup.workers > 1 else None
+        self._may_warn = setup.workers > 1
         _members.warn_of_held_generator("dataset", setup.dataset)
 
     def begin(self, position: Position) -> None:
@@ -30,6 +28,7 @@ class OnLanes(Source):
         super().begin(position)
         position = self.order.position
         position.taken = position.taken or [0] * setup.workers
+        position.checks = position.checks or [None] * setup.workers
         self._step = position.handed
         self._lanes.begin(position.reuse, position.taken, position.turn)
         if self._processes is None:
@@ -78,27 +77,34 @@ class OnLanes(Source):
         self._step += 1
         if isinstance(made, BaseException):
             return Delivery(step, 0, None, _own_error(made, worker), worker)
-        batch, samples, knows_worker = _parcels.unpack(made)
-        if self._firsts is not None and worker not in self._firsts:
-            self._check_sharding(self._firsts, worker, made, knows_worker)
+        batch, samples, knows_worker, first = _parcels.unpack(made)
+        if first is not None:
+            self._check_first_batch(worker, first, knows_worker)
         return Delivery(step, samples, batch, None, worker)
 
-    def _check_sharding(self, firsts: dict[int, int], worker: int, parts: Any, knows: bool) -> None:
-        digest = _native.mix_seeds([zlib.crc32(part) for part in parts])
-        is_repeat = digest in firsts.values()
+    def _check_first_batch(self, worker: int, digest: int, knows_worker: bool) -> None:
+        setup, firsts = self.setup, self.order.position.checks
+        name, earlier = type(setup.dataset).__name__, firsts[worker]
+        is_repeat = earlier is None and digest in firsts
         firsts[worker] = digest
-        if not knows and (is_repeat or self.setup.worker_init_fn is None):
-            self._firsts = None
+        if earlier not in (None, digest):
             warnings.warn(
-                f"{type(self.setup.dataset).__name__} does not ask get_worker_info() which worker "
-                f"it is in, so each of the {self.setup.workers} workers gives all of its samples",
+                f"{name} was read again for worker {worker}, but began differently, so the rest of "
+                "this epoch may repeat or miss samples",
+                stacklevel=2,
+            )
+        if self._may_warn and not knows_worker and (is_repeat or setup.worker_init_fn is None):
+            self._may_warn = False
+            warnings.warn(
+                f"{name} does not ask get_worker_info() which worker it is in, so each of the "
+                f"{setup.workers} workers gives all of its samples",
                 stacklevel=2,
             )
 
 
 def _own_error(error: BaseException, worker: int) -> BaseException:
     if not isinstance(error, SampleError):
-        return error
+        return exited(error)
     if error.__cause__ is None:
         return WorkerError(f"the iterable failed at {str(error).partition('): ')[2]}", op=error.op)
     error.__cause__.add_note(f"It was raised in worker {worker}")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from feedline import _checks
+from feedline import _checks, _lightning
 from feedline._errors import ArgumentError
 from feedline.torch import _position
 from feedline.torch._passes import History, Keeper, Pass
@@ -69,27 +69,40 @@ class DataLoader(data.DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Frameworks rebuild a loader from the attributes that are named as its arguments.
-        self.native, self.device = _checks.flag("native", native), device
+        self._added = {"native": _checks.flag("native", native), "device": device}
+        # Frameworks rebuild a loader from the attributes that are named as its arguments. A
+        # subclass may use these names for its own ends, so the engine does not read them.
+        self.native, self.device = getattr(self, "native", native), getattr(self, "device", device)
         self._history = History()
 
     def __iter__(self) -> Any:
+        return super().__iter__() if self._is_datapipe() else self._get_iterator()
+
+    def _get_iterator(self) -> Any:
         if self._is_datapipe():
-            return super().__iter__()
+            return super()._get_iterator()
         if self.timeout and not self.num_workers:
             raise ArgumentError(
                 "timeout needs workers, since the training thread cannot be given up"
             )
         if self.num_workers and self.prefetch_factor == 0:
             raise ArgumentError("prefetch_factor must be above 0")
+        if self._history.is_at_end_of(setup := Setup.of(self)):
+            return iter(())
         keeper: Any = self._iterator
         if not isinstance(keeper, Keeper) or keeper.process != os.getpid():
             keeper = self._iterator = Keeper()  # type: ignore[assignment]
-        return Pass(Setup.of(self), self._history, keeper, self._IterableDataset_len_called)
+        return Pass(setup, self._history, keeper, self._IterableDataset_len_called)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that were handed over. It holds only plain values."""
-        return _position.dump(self._history.position(), Setup.of(self).rank)
+        options: dict[str, Any] = {}
+        if _lightning.is_saving():
+            try:
+                options["length"] = len(self)
+            except (TypeError, NotImplementedError):
+                options["unused"] = True
+        return _position.dump(self._history.position(**options), Setup.of(self).rank)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from `state`, or from this rank's in a list of all ranks'."""

@@ -51,11 +51,13 @@ class Order:
     ) -> None:
         """`position` has the base seed if none is to be drawn, and a past if this is a resume."""
         self.position = position
-        self.exhausted = False
+        # Whether the sampler has ended, and whether the user has been told so.
+        self.exhausted = self.has_told_end = False
         self._setup, self._samplers = setup, setup.samplers()
         self._steps, self._keys_of, self._on_opening = steps, keys_of, on_opening
         self._resumes, self._started = not position.finished, False
         self._number = self._rows = 0
+        self._last: tuple[int, int | None] | None = None
         self._recent: dict[int, list[Any]] = {}
         self._open()
         is_stock = all(type(each) in _FORESEEABLE for each in self._samplers)
@@ -89,9 +91,10 @@ class Order:
         with self._drawing(self.position.starting):
             return self._advance()
 
-    def hand_over(self, number: int) -> None:
+    def hand_over(self, number: int, worker: int | None) -> None:
         settled = self.position.settled
-        self.position.hand_over(number)
+        self.position.hand_over(number, worker)
+        self._last = number, worker
         # torch's samplers draw once more as they end. A state saved now must come after that.
         if (
             self._ends_with_a_draw
@@ -101,11 +104,16 @@ class Order:
         for old in range(max(settled - 1, 1), self.position.settled - 1):
             self._recent.pop(old, None)
 
-    def snapshot(self) -> Position:
-        """The position to save."""
+    def snapshot(self, unused: bool, length: int | None) -> Position:
+        """The position to save. The arguments are those of `History.position`."""
         position, shape = self.position, self._shape
         is_last = self.exhausted or (self._started and position.handed == shape["batches"])
-        if is_last and position.handed >= self._number:
+        has_ended = is_last and position.handed >= self._number
+        if unused and self._last is not None and not self.has_told_end:
+            earlier = position.before(*self._last)
+            checks = position.checks if position.taken else []
+            return dataclasses.replace(earlier, shape=shape, checks=checks)
+        if has_ended or (length is not None and position.handed >= length):
             own = {
                 name: _generators.save(each) for name, each in own_generators(self._setup).items()
             }
@@ -113,6 +121,7 @@ class Order:
                 position.epoch + 1,
                 base_seed=position.base_seed,
                 reuse=position.reuse + 1,
+                sampler_epoch=position.sampler_epoch,
                 opening=own,
                 sampler_states=self._sampler_states(),
             )

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from feedline import _device, _lifetime
+from feedline import _device, _lifetime, _native
 from feedline.torch import _order, _position
 from feedline.torch._position import Position
 from feedline.torch._route import Route
@@ -50,7 +50,7 @@ class Keeper:
         if spare is not None:
             spare.close()
 
-    __del__ = close
+    __del__ = _shutdown_workers = close
 
 
 class History:
@@ -65,12 +65,25 @@ class History:
         self.source: Source | None = None
         self.route: Route | None = None
         self.mover: _device.Mover | None = None
-        # For adapters: steps of the next pass to leave out, and its base seed.
+        # Those of the passes that are still open.
+        self.open: list[_order.Order] = []
+        # For adapters: steps of the next pass to leave out, and the seed and epoch of its draws.
         self.skip = 0
-        self.base_seed: Callable[[], int] | None = None
+        self.seed_and_epoch: Callable[[], tuple[int, int]] | None = None
 
-    def position(self) -> Position:
-        return self.loaded or (self.order.snapshot() if self.order else Position())
+    def position(self, *, unused: bool = False, length: int | None = None) -> Position:
+        """With `unused`, before the last batch. With `length`, an epoch ends after so many."""
+        if self.loaded is not None or self.order is None:
+            return self.loaded or Position()
+        return self.order.snapshot(unused, length)
+
+    def is_at_end_of(self, setup: Setup) -> bool:
+        """Whether the sampler is set to the epoch that the loaded state had ended."""
+        loaded = self.loaded
+        if loaded is None or not loaded.finished or loaded.sampler_epoch is None:
+            return False
+        ended, loaded.sampler_epoch = loaded.sampler_epoch, None
+        return _order.sampler_epoch(setup.samplers()) == ended
 
     def load(self, state: Any, setup: Setup) -> None:
         position, is_own = _position.load(state, setup.rank)
@@ -81,9 +94,9 @@ class History:
             sampler.load_state_dict(copy.deepcopy(own))
         if position.finished:
             _order.restore(_order.own_generators(setup), position.opening)
-        elif position.sampler_epoch is not None:
+        if position.sampler_epoch is not None:
             for sampler in (each for each in samplers if hasattr(each, "set_epoch")):
-                sampler.set_epoch(position.sampler_epoch)
+                sampler.set_epoch(position.sampler_epoch + position.finished)
         self.loaded = position
 
     def next_position(self, setup: Setup, has_workers: bool) -> Position:
@@ -100,8 +113,10 @@ class History:
             position, keeps_seed = Position(), False
         if not keeps_seed or position.base_seed is None:
             position.base_seed, position.reuse = None, 0
-        if self.base_seed is not None:
-            position.base_seed, position.reuse = self.base_seed(), 0
+        if self.seed_and_epoch is not None:
+            seed, epoch = self.seed_and_epoch()
+            position.reuse = epoch if setup.persistent else 0
+            position.base_seed = _native.mix_seeds([seed, epoch - position.reuse]) >> 2
         position.settled, self.skip = self.skip, 0
         return position
 
@@ -163,6 +178,7 @@ class Pass(Iterator[Any]):
             raise
         self._order = history.order = source.order
         history.source, history.route, history.mover = source, route, self._mover
+        history.open.append(self._order)
         history.totals.first_batch_seconds = None
         _lifetime.close_at_exit(self)
 
@@ -176,8 +192,11 @@ class Pass(Iterator[Any]):
         source, asked = self._source, time.perf_counter()
         if source is None:
             raise StopIteration
-        if not self._staged and not self._stage(source.take()):
+        if self._staged:
+            source.top_up(held=len(self._staged))
+        elif not self._stage(source.take()):
             self._history.loaded, self._history.order = None, self._order
+            self._order.has_told_end = True
             self.close(patiently=True)
             raise StopIteration
         if self._mover is not None and len(self._staged) == 1:
@@ -208,11 +227,8 @@ class Pass(Iterator[Any]):
     def _count(self, delivery: Delivery, is_good: bool, asked: float) -> None:
         history, totals, now = self._history, self._history.totals, time.perf_counter()
         history.loaded, history.order = None, self._order
-        self._order.hand_over(delivery.step)
+        self._order.hand_over(delivery.step, delivery.worker)
         position = self._order.position
-        if delivery.worker is not None:
-            position.taken[delivery.worker] += 1
-            position.turn = delivery.worker + 1
         totals.batches += is_good
         totals.errors += not is_good
         totals.samples += delivery.samples * is_good
@@ -233,6 +249,17 @@ class Pass(Iterator[Any]):
         if source is None:
             return
         self._staged.clear()
+        history = self._history
+        # A peek in the middle of an epoch must not become the position to save.
+        earlier = history.open[: history.open.index(self._order)]
+        history.open.remove(self._order)
+        if (
+            history.order is self._order
+            and earlier
+            and earlier[-1].position.handed
+            and not patiently
+        ):
+            history.order = earlier[-1]
         source.end(patiently)
         keeper = self._keeper()
         if keeper is None or _lifetime.is_exiting():
@@ -240,7 +267,7 @@ class Pass(Iterator[Any]):
         else:
             keeper.keep(source)
 
-    __del__ = close
+    __del__ = _shutdown_workers = close
 
     def __len__(self) -> int:
         return len(self._setup.sampler)

@@ -32,7 +32,8 @@ class Position:
     opening: dict[str, Any] = dataclasses.field(default_factory=dict)
     starting: dict[str, Any] = dataclasses.field(default_factory=dict)
     sampler_states: Sequence[Any] = ()
-    # What shows that it did: what the loader was like, and hashes of two steps' indices.
+    # What shows that it did: what the loader was like, and hashes of two steps' indices or of
+    # each worker's first batch.
     shape: dict[str, int | None] = dataclasses.field(default_factory=dict)
     checks: list[int | None] = dataclasses.field(default_factory=list)
 
@@ -40,7 +41,19 @@ class Position:
     def handed(self) -> int:
         return self.settled + len(self.early)
 
-    def hand_over(self, step: int) -> None:
+    def before(self, step: int, worker: int | None) -> "Position":
+        """The position without the last `hand_over`."""
+        settled = min(self.settled, step)
+        early = [each for each in (*range(settled, self.settled), *self.early) if each != step]
+        taken = [count - (number == worker) for number, count in enumerate(self.taken)]
+        return dataclasses.replace(
+            self, settled=settled, early=early, taken=taken, turn=worker or 0
+        )
+
+    def hand_over(self, step: int, worker: int | None) -> None:
+        if worker is not None:
+            self.taken[worker] += 1
+            self.turn = worker + 1
         self.early.append(step)
         while self.settled in self.early:
             self.early.remove(self.settled)
@@ -51,7 +64,7 @@ def dump(position: Position, rank: int) -> dict[str, Any]:
     """Checkpoint libraries merge ranks' dicts and take them apart, so each has one value."""
     fields = dict(vars(position))
     own = fields.pop("sampler_states")
-    return {"version": _VERSION, f"rank{rank}": (json.dumps(fields), *own)}
+    return {"version": _VERSION, "epoch": position.epoch, f"rank{rank}": (json.dumps(fields), *own)}
 
 
 def load(state: Any, rank: int) -> tuple[Position, bool]:

@@ -52,11 +52,14 @@ class Scheduled(Source):
         if not self.order.may_be_redirected:
             self._top_up(self.setup.buffer)
 
-    def take(self) -> Delivery | None:
-        steps, pending = self.setup.buffer + 1, len(self._pending)
+    def top_up(self, held: int = 0) -> None:
+        steps, pending = self.setup.buffer + 1 - held, len(self._pending)
         if self._foreseeable and pending < steps + _FORESIGHT:
             steps = max(steps, pending + _STEPS_AT_ONCE)
         self._top_up(steps)
+
+    def take(self) -> Delivery | None:
+        self.top_up()
         return self._wait() if self._pending else None
 
     def take_ready(self) -> Delivery | None:
@@ -95,7 +98,7 @@ class Scheduled(Source):
         started = time.perf_counter()
         delivery = self._open(number, made)
         del self._pending[number]
-        # After a training step the CPU's caches are cold, and the first batch pays for warming them.
+        # After a training step the CPU's caches are cold, and one batch has now warmed them.
         if time.perf_counter() - started < _QUICK_SECONDS:
             for number, fields in self._feed.take_ahead(self._output, _STEPS_AT_ONCE):
                 self._opened[number] = self._open(number, fields)
@@ -137,13 +140,12 @@ class OnProcesses(Scheduled):
             self._processes = Processes(work, setup.user_parts(), setup.context)
         self._processes.fill(self._feed.fleet())
 
-    def take(self) -> Delivery | None:
-        delivery = super().take()
+    def top_up(self, held: int = 0) -> None:
+        super().top_up(held)
         # Workers that are done exit behind the last steps, rather than after them.
         is_done = self.order.exhausted and not self.setup.persistent and self._feed.has_made_all()
         if is_done and (fleet := self._feed.fleet()) is not None:
             fleet.dismiss()
-        return delivery
 
     def end(self, patiently: bool = False) -> None:
         super().end()
@@ -176,7 +178,7 @@ class OnProcesses(Scheduled):
         if not isinstance(made, BaseException):
             return _parcels.unpack(list(made.values()))
         if not isinstance(made, SampleError):
-            raise made
+            raise exited(made)
         if made.__cause__ is not None:
             raise made.__cause__
         key = made.index if _go_bare(step.keys) else step.keys[made.index - step.position]
@@ -191,6 +193,15 @@ class OnProcesses(Scheduled):
 
 class WorkerError(SampleError, RuntimeError):
     """A sample that kills its workers. torch raises a RuntimeError when a worker dies."""
+
+
+def exited(error: BaseException) -> BaseException:
+    """A worker's SystemExit must not end the training process as if all were well."""
+    if isinstance(error, Exception):
+        return error
+    failure = WorkerError(f"the dataset raised {error!r} in a worker process")
+    failure.__cause__ = error
+    return failure
 
 
 def _go_bare(keys: list[Any]) -> bool:

@@ -54,11 +54,10 @@ class Setup:
             persistent=loader.persistent_workers and loader.num_workers > 0,
             in_order=loader.in_order or not loader.num_workers,
             timeout=loader.timeout,
-            native=loader.native,
-            device=loader.device,
             pin_memory=loader.pin_memory,
             rank=dist.get_rank() if is_distributed else 0,
             world_size=dist.get_world_size() if is_distributed else 1,
+            **loader._added,
         )
 
     @property

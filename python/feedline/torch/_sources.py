@@ -46,6 +46,9 @@ class Source(abc.ABC):
     def take(self) -> Delivery | None:
         """The next batch, once there is one; or None at the end."""
 
+    def top_up(self, held: int = 0) -> None:  # noqa: B027
+        """Advances the sampler for one more step. The caller has `held` batches to hand over."""
+
     def take_ready(self) -> Delivery | None:
         """The next batch, if that needs neither waiting nor the sampler."""
         return None

@@ -76,6 +76,8 @@ def _add(prefix: Prefix, step: Any) -> None:
         raise Obstacle("it is a subclass of torchvision's transform, or has been changed")
     if is_v1 and prefix.is_tagged:
         raise Obstacle("it is a v1 transform after ToImage")
+    if name == "ToTensor" and torch.get_default_dtype() != torch.float32:
+        raise Obstacle("torch's default type is not float32")
     if name in _GEOMETRY:
         if prefix.form == "normalized":
             raise Obstacle("it comes after Normalize")

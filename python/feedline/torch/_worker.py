@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import pickle
 import random
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch.utils.data._utils import worker
 
 from feedline import _generators, _native
+from feedline._errors import log
+from feedline._members import held_generator
 from feedline._parcels import Part, pack, unpack
 from feedline.torch._fetching import Batches, Fetcher, blame
 from feedline.torch._setup import Setup
@@ -52,12 +55,19 @@ class Work:
         handler: object
         try:
             if self.worker_init_fn is not None:
-                self.worker_init_fn(number)
+                self._initialise(self.worker_init_fn, number)
             handler = _Stream(self, stacker) if self.is_iterable else _Map(self, parent, stacker)
         except Exception as error:
             blame(error, f"in the worker_init_fn of worker {number}")
             handler = _Failed(error)
         parent.serve_items(handler)
+
+    def _initialise(self, function: Callable[[int], None], number: int) -> None:
+        # The loader has warned of a generator that was there before.
+        checks = not (number or self.is_iterable or held_generator("dataset", self.dataset))
+        function(number)
+        if checks and (message := held_generator("dataset", self.dataset)):
+            log.warning("after worker_init_fn, %s", message)
 
     def _seed_as_torch(self, number: int) -> None:
         seed = self.base_seed + number
@@ -145,6 +155,8 @@ class _Stream:
         self._start = [(each, _generators.save(each)) for each in generators]
         self._batches: Batches | None = None
         self._epoch, self._number = -1, 0
+        # A hash of the first batch, which goes with the next that is asked for.
+        self._first: int | None = None
 
     def next(self, epoch: int, number: int) -> list[Part]:
         if epoch != self._epoch or number < self._number:
@@ -157,7 +169,8 @@ class _Stream:
                 batch, size = self._advance()
         except StopIteration:
             return []
-        return _pack_batch((batch, size, _WatchedInfo.was_asked))
+        first, self._first = self._first, None
+        return _pack_batch((batch, size, _WatchedInfo.was_asked, first))
 
     def _advance(self) -> tuple[Any, int]:
         self._number += 1
@@ -165,7 +178,10 @@ class _Stream:
             work = self._work
             self._batches = Batches((), work.collate_fn, None, False)  # In case `iter` raises.
             self._batches = Batches(work.dataset, work.collate_fn, work.batch_size, work.drop_last)
-        return next(self._batches)
+        batch, size = next(self._batches)
+        if self._number == 1:
+            self._first = _native.mix_seeds([zlib.crc32(part.data) for part in _pack_batch(batch)])
+        return batch, size
 
     def _restart(self, epoch: int) -> None:
         self._epoch, self._number, self._batches = epoch, 0, None
