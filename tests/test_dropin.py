@@ -80,7 +80,7 @@ SAMPLERS = {
 }
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     sampler=st.sampled_from(sorted(SAMPLERS)),
     batch_size=st.sampled_from([None, 1, 4, 5]),

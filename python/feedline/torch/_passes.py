@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import profiler
 
 from feedline import _device, _lifetime, _native
 from feedline.torch import _order, _position
@@ -183,9 +184,9 @@ class Pass(Iterator[Any]):
         _lifetime.close_at_exit(self)
 
     def __next__(self) -> Any:
-        if not torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+        if not getattr(profiler, "_is_profiler_enabled", True):
             return self._next()
-        with torch.profiler.record_function("enumerate(DataLoader)#feedline.__next__"):
+        with profiler.record_function("enumerate(DataLoader)#feedline.__next__"):
             return self._next()
 
     def _next(self) -> Any:
@@ -228,7 +229,6 @@ class Pass(Iterator[Any]):
         history, totals, now = self._history, self._history.totals, time.perf_counter()
         history.loaded, history.order = None, self._order
         self._order.hand_over(delivery.step, delivery.worker)
-        position = self._order.position
         totals.batches += is_good
         totals.errors += not is_good
         totals.samples += delivery.samples * is_good
@@ -237,7 +237,7 @@ class Pass(Iterator[Any]):
         if totals.first_batch_seconds is None:
             totals.first_batch_seconds = now - self._latest
         self._latest = now
-        if self._promised is not None and position.handed == self._promised + 1:
+        if self._promised is not None and self._order.position.handed == self._promised + 1:
             warnings.warn(
                 f"Length of IterableDataset {self._setup.dataset} was reported to be "
                 f"{self._promised}, but it has given more batches than that",
