@@ -108,6 +108,10 @@ def describe_machine() -> str:
         "torchdata",
         "spdl",
         "nvidia-dali-cuda120",
+        "pyarrow",
+        "webdataset",
+        "datasets",
+        "tensorflow-cpu",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{name} {importlib.metadata.version(name)}")

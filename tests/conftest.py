@@ -1,9 +1,11 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import servers
 from support import photograph
 
 settings.register_profile(
@@ -15,6 +17,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# No test may use the user's cache or credentials, or ask a cloud's metadata service for any.
+_scratch = tempfile.TemporaryDirectory()
+for _name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "PG"))]:
+    del os.environ[_name]
+os.environ |= {
+    "FEEDLINE_CACHE_DIR": f"{_scratch.name}/cache",
+    "AWS_CONFIG_FILE": f"{_scratch.name}/config",
+    "AWS_SHARED_CREDENTIALS_FILE": f"{_scratch.name}/credentials",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_METADATA_ENDPOINT": "http://127.0.0.1:9",
+    "NO_GCE_CHECK": "true",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def pytest_unconfigure():
+    _scratch.cleanup()
+
 
 PUBLIC_DATA = Path(os.environ.get("FEEDLINE_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 
@@ -45,6 +66,25 @@ def photos(tmp_path_factory):
         image = photograph(40 + 13 * number, 300 - 9 * number, seed=number)
         image.save(path, subsampling=number % 3, progressive=number % 5 == 0)
     return root
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as database:
+        yield database
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves the test's folder."""
+    with servers.Server(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

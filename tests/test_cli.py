@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import feedline as fl
-from support import run, write_files
+from shards import tar_bytes
+from support import encode, photograph, run, write_files
 
 FEEDLINE = Path(sys.executable).with_name("feedline")
 
@@ -44,3 +45,47 @@ def test_a_command_that_cannot_run_exits_with_2(tmp_path):
 
 def test_version():
     assert run([FEEDLINE, "--version"]).stdout == f"feedline {fl.__version__}\n"
+
+
+def test_check_lists_each_bad_or_odd_record(tmp_path):
+    jpeg, png = encode(photograph(40, 40)), encode(photograph(8, 8), "PNG")
+    members = [("a.jpg", jpeg), ("a.txt", b"fine"), ("b.jpg", jpeg[:300]), ("b.txt", b"cut")]
+    members += [
+        ("c.jpg", png),
+        ("c.txt", b" "),
+        ("d.jpg", jpeg),
+        ("e.jpg", jpeg),
+        ("e.txt", b"\xff"),
+    ]
+    write_files(tmp_path, {"0.tar": tar_bytes(members), "1.tar": tar_bytes(members)[:2000]})
+    report = json.loads(run([FEEDLINE, "check", tmp_path, "--json"], code=1).stdout)
+    assert (report["samples"], [found["key"] for found in report["bad"]]) == (5, ["b", "e"])
+    assert [(found["key"], found["reason"]) for found in report["odd"]] == [
+        ("c", '"jpg" is named as JPEG, but is PNG; "txt" is empty'),
+        ("d", '"txt" has no value'),
+    ]
+    assert "1.tar: it is cut short" in report["problems"][0]
+    assert (
+        f'bad      sample "b" of {tmp_path}/0.tar: "jpg" cannot be decoded'
+        in run([FEEDLINE, "check", tmp_path], code=1).stdout
+    )
+    assert "cut short" in run([FEEDLINE, "check", tmp_path / "1.tar"], code=1).stdout
+    assert "does not exist" in run([FEEDLINE, "check", tmp_path / "2.tar"], code=2).stderr
+
+
+def test_check_and_inspect_take_the_options_of_open(tmp_path, photos, web):
+    assert "24 samples were read: 0 bad, 0 odd" in run([FEEDLINE, "check", photos]).stdout
+    write_files(tmp_path, {"a.csv": b"x;1,234\ny;nan\n"})
+    options = [
+        f"{web.url}/a.csv",
+        "--header",
+        "name,value",
+        "--decimal",
+        ",",
+        "--storage-option",
+        "requests=2",
+    ]
+    assert (
+        f'line 2 of {web.url}/a.csv: "value" has NaN' in run([FEEDLINE, "check", *options]).stdout
+    )
+    assert "value: float64" in run([FEEDLINE, "inspect", *options]).stdout

@@ -7,9 +7,12 @@ import sys
 
 import nibabel
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from support import ROOT, run
+from shards import tar_bytes
+from support import ROOT, run, write_files
 
 
 def last_percentage(text):
@@ -89,12 +92,25 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/datasets.md", "docs/loader.md", "docs/slow-samples.md", "docs/volumes.md"],
+    ["README.md"]
+    + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
+    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling")],
 )
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     shutil.copytree(photos, tmp_path / "imagenet/train")
     write_scans(tmp_path / "kits19/data")
+    paths = sorted(photos.glob("*/*"))
+    labels = "".join(f"train/{path.relative_to(photos)},{path.parent.name}\n" for path in paths)
+    files = {
+        f"shards/train-{n:03}.tar": tar_bytes([(f"{n}.jpg", paths[n].read_bytes())])
+        for n in range(4)
+    }
+    write_files(tmp_path, files | {"imagenet/labels.csv": f"path,label\n{labels}".encode()})
+    (tmp_path / "tables").mkdir()
+    pq.write_table(
+        pa.table({"text": ["words"] * 20, "label": [0, 1] * 10}), tmp_path / "tables/0.parquet"
+    )
     source = "def train_step(*args): pass\n" + "\n".join(blocks)
     run([sys.executable, "-W", "error", "-c", source], cwd=tmp_path)

@@ -1,6 +1,16 @@
 """The workloads. To add one, write a module with a `WORKLOAD` and list it here."""
 
-from workloads import drop_in, images, large_photographs, slow_samples, small_samples, unet3d
+from workloads import (
+    cold_reads,
+    drop_in,
+    images,
+    large_photographs,
+    remote_images,
+    scans,
+    slow_samples,
+    small_samples,
+    unet3d,
+)
 
 _ALL = [
     images.WORKLOAD,
@@ -10,5 +20,8 @@ _ALL = [
     unet3d.WARM,
     unet3d.COLD,
     *drop_in.WORKLOADS,
+    *scans.WORKLOADS,
+    cold_reads.WORKLOAD,
+    remote_images.WORKLOAD,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -3,17 +3,21 @@
 from feedline import ops, recipes
 from feedline._batch import Batch
 from feedline._callables import pure, rng
+from feedline._combining import concat, mix, zip
 from feedline._dataset import Dataset, Field
 from feedline._errors import ArgumentError, Error, SampleError, SourceError, StateError
 from feedline._loader import Loader
 from feedline._native import VERSION as _VERSION
-from feedline._sources import concat, from_arrays, from_python, open
+from feedline._opening import from_sql, open
+from feedline._shuffle import BlockShuffle
+from feedline._sources import from_arrays, from_python
 
 __version__: str = _VERSION
 
 __all__ = [
     "ArgumentError",
     "Batch",
+    "BlockShuffle",
     "Dataset",
     "Error",
     "Field",
@@ -24,11 +28,14 @@ __all__ = [
     "concat",
     "from_arrays",
     "from_python",
+    "from_sql",
+    "mix",
     "open",
     "ops",
     "pure",
     "recipes",
     "rng",
+    "zip",
 ]
 
 # Tracebacks and pickles should name the public home, so that private modules can move.

@@ -80,6 +80,16 @@ def pure(fn: Transform, version: str | int | None = None) -> Transform:
     return Pure(fn, version)
 
 
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """A filter's callable, as a step."""
+
+    function: Callable[[dict[str, Any]], object]
+
+    def __call__(self, sample: dict[str, Any]) -> Mapping[str, Any]:
+        return {"keep": bool(self.function(sample))}
+
+
 class Callback:
     """What the engine calls for a user's callable."""
 
@@ -111,7 +121,7 @@ class Callback:
 
 
 def _name_of(function: Any) -> str:
-    if isinstance(function, Pure):
+    if isinstance(function, Pure | Judge):
         return _name_of(function.function)
     if isinstance(function, functools.partial):
         return _name_of(function.func)

@@ -2,15 +2,21 @@
 
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline import _native
 from feedline._errors import ArgumentError, OutOfRangeError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+def optional(check: Callable[[str, Any], T], name: str, value: Any) -> T | None:
+    return None if value is None else check(name, value)
 
 
 def whole_number(name: str, value: Any, expected: str = "a whole number", bits: int = 64) -> int:
@@ -34,6 +40,19 @@ def position(name: str, value: Any, length: int) -> int:
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {list(choices)}, not {value!r}")
+    return value
+
+
+def size(name: str, value: Any, expected: str = "a size or a whole number") -> int:
+    """Bytes, from a number or from a string such as `"2GB"`."""
+    if isinstance(value, str | float):
+        return _native.parse_bytes(name, value if isinstance(value, str) else f"{value:f}")
+    return whole_number(name, value, expected)
+
+
+def string(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ArgumentError(f"{name} must be a string, not {value!r}")
     return value
 
 

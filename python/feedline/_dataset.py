@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _native
-from feedline._callables import Callback, Transform
+from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError
 from feedline._op import Op, spec
 
@@ -27,17 +27,19 @@ class Field:
             `"object"`.
         dtype: The name of an image's or array's element type.
         shape: Its dimensions, with None for one that varies among samples.
+        nullable: Whether the value may be None.
     """
 
     kind: str
     dtype: str | None
     shape: tuple[int | None, ...] | None
+    nullable: bool = False
 
 
 class Dataset:
     """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
 
-    Get one from `feedline.open`, `from_arrays`, `from_python` or `concat`.
+    Get one from `feedline.open`, `from_sql`, `from_arrays` or `from_python`.
     """
 
     def __init__(self, native: _native.Dataset, make: Callable[..., "Dataset"], *args: Any) -> None:
@@ -77,13 +79,13 @@ class Dataset:
     def schema(self) -> dict[str, Field]:
         """The fields by name. After a Python callable, they are read off the first sample."""
         return {
-            name: Field(kind, dtype, None if shape is None else tuple(shape))
-            for name, kind, dtype, shape in json.loads(self._native.schema(True))
+            name: Field(kind, dtype, None if shape is None else tuple(shape), nullable)
+            for name, kind, dtype, shape, nullable in json.loads(self._native.schema(True))
         }
 
     @property
     def classes(self) -> list[str] | None:
-        """An image folder's class names, by label. None if there are none."""
+        """The class names by label, of an image folder or a Hugging Face ClassLabel. Or None."""
         return self._native.classes()
 
     def map(self, *steps: Step | Sequence[Step]) -> "Dataset":
@@ -114,6 +116,20 @@ class Dataset:
         """
         rows = _rows(indices, len(self))
         return Dataset(self._native.select(rows), Dataset.select, self, rows)
+
+    def filter(self, fn: Callable[[dict[str, Any]], object]) -> "Dataset":
+        """The samples for which `fn` is true.
+
+        It is called now, once for each sample and on several threads, so that `len` stays true.
+        Filter before `map` where you can, or the steps run for this too.
+        """
+        if not callable(fn):
+            raise ArgumentError(f"filter needs a callable, not {fn!r}")
+        judge = Callback(Judge(fn))
+        native = self._native.filter(judge)
+        if native.grows():  # It is called again for what arrives, and so must stay alive.
+            return Dataset(native, _filtered, self, judge)
+        return Dataset(native, Dataset.select, self, native.selection())
 
     def split(
         self,
@@ -160,9 +176,13 @@ class Dataset:
 
 def _unpickle(make: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any) -> Dataset:
     dataset = make(*args)
-    if dataset._native.fingerprint() != fingerprint:
+    if dataset._native.fingerprint() != fingerprint and not dataset._native.grows():
         raise SourceError("the data has changed since this dataset was pickled; open it again")
     return dataset
+
+
+def _filtered(whole: Dataset, judge: Callback) -> Dataset:
+    return Dataset(whole._native.filter(judge), _filtered, whole, judge)
 
 
 def _split_part(whole: Dataset, args: tuple[Any, ...], at: int) -> Dataset:

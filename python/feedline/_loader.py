@@ -9,13 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from feedline import _checks, _lifetime, _lightning, _native, _output
 from feedline._batch import Batch, register_pytree
 from feedline._dataset import Dataset
 from feedline._device import Claim
-from feedline._errors import ArgumentError, Error, StateError, log
+from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
+from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
 
@@ -28,7 +30,11 @@ class Loader:
     Args:
         dataset: What to load.
         batch_size: The samples in one rank's batch.
-        shuffle: Whether each epoch has its own random order. `"full"` means the same as True.
+        shuffle: Gives each epoch its own random order: `"full"`, or by `"block"` (or a
+            `BlockShuffle`) where a sample is costly to read by itself. True chooses between them.
+        sample_weights: For each sample, how often it comes, in any unit. It implies a shuffle.
+        balance: A field whose values all come equally often in each batch. It implies a shuffle.
+        per_class: With `balance`, each class in a batch has at least so many samples there.
         seed: Decides the order and every random draw. Give all ranks the same.
         in_order: False lets ready samples overtake slow ones. Each sample stays the same, but its
             batch may differ from run to run.
@@ -61,7 +67,10 @@ class Loader:
         dataset: Dataset,
         batch_size: int,
         *,
-        shuffle: bool | Literal["full"] = False,
+        shuffle: bool | Literal["full", "block"] | BlockShuffle = False,
+        sample_weights: ArrayLike | None = None,
+        balance: str | None = None,
+        per_class: int | None = None,
         seed: int = 0,
         in_order: bool = True,
         max_slip: int = 24,
@@ -87,13 +96,16 @@ class Loader:
                 f"Loader needs a dataset from feedline.open, from_arrays or from_python, "
                 f"not {type(dataset).__name__}"
             )
-        if not isinstance(shuffle, bool | np.bool_) and shuffle != "full":
-            raise ArgumentError(f"shuffle must be True, False or 'full', not {shuffle!r}")
+        weights = _checks.optional(native_weights, "sample_weights", sample_weights)
+        if weights is not None and isinstance(dataset, Stream):
+            raise ArgumentError("sample_weights= needs samples by number, which an iterable lacks")
         self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
         options = {
             "batch_size": _checks.whole_number("batch_size", batch_size),
-            "shuffle": bool(shuffle),
+            "shuffle": native_shuffle(shuffle),
+            "balance": _checks.optional(_checks.string, "balance", balance),
+            "per_class": _checks.optional(_checks.whole_number, "per_class", per_class),
             "seed": _checks.whole_number("seed", seed),
             "in_order": _checks.flag("in_order", in_order),
             "max_slip": _number_unless(None, "max_slip", max_slip),
@@ -121,8 +133,9 @@ class Loader:
         self._native: Engine = (
             StreamEngine(dataset, execution.shelf, execution.dataset, options)
             if isinstance(dataset, Stream)
-            else _native.Loader(execution.dataset, json.dumps(options))
+            else _native.Loader(execution.dataset, json.dumps(options), weights)
         )
+        self._is_endless = isinstance(self._native, _native.Loader) and self._native.is_endless()
         # The fields of the next batch, if they are on their way to the device.
         self._ahead: Claim | None = None
         if executor == "process":
@@ -155,8 +168,16 @@ class Loader:
         return self._native.epoch()
 
     def __len__(self) -> int:
-        """The batches in a whole epoch: the same on every rank."""
+        """The batches in a whole epoch: the same on every rank.
+
+        For a dataset that is watched, this is as of the latest pass.
+        """
+        if self._is_endless:
+            raise UnsizedError("a dataset that is followed has no end, so its loader has no length")
         return self._native.steps()
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         """Starts a pass over the current epoch. An earlier pass ends, and is not continued."""
@@ -186,7 +207,7 @@ class Loader:
         """
         register_pytree()
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
-        step = _checks.position("step", step, len(self))
+        step = _checks.position("step", step, self._native.steps())
         mover, tell = self._execution.mover, self._execution.processes.tell
         fields, *rows = self._native.batch_at(step, epoch, self._output, tell)
         return self._batch(fields if mover is None else mover.start(fields)(), *rows)
@@ -252,7 +273,7 @@ class Loader:
     def _check_fields(self) -> None:
         if not isinstance(self._valid_field, str | None):
             raise ArgumentError(f"valid_field must be a name, not {self._valid_field!r}")
-        for name, _, dtype, _ in json.loads(self._dataset._native.schema(False)):
+        for name, _, dtype, *_ in json.loads(self._dataset._native.schema(False)):
             if name == self._valid_field:
                 raise _name_taken(name)
             if dtype == "bfloat16":  # Fails now, if the output cannot hold that type.
@@ -302,7 +323,7 @@ class _Batches(Iterator[Batch]):
             _lifetime.end_thread_if_exiting()
             raise
         if parts is None:
-            if (left := self._left) > 0:
+            if (left := self._left) > 0 and not loader._is_endless:
                 self._left = 0
                 message = "a later iter(), set_epoch() or load_state_dict() on its loader"
                 warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=2)
@@ -331,9 +352,9 @@ def _number_unless(automatic: str | None, name: str, value: Any) -> int | None:
 
 
 def _memory(memory: Any) -> int | None:
-    if isinstance(memory, str | float) and memory != "auto":
-        return _native.parse_bytes("memory", memory if isinstance(memory, str) else f"{memory:f}")
-    return _number_unless("auto", "memory", memory)
+    if isinstance(memory, str) and memory == "auto":
+        return None
+    return _checks.size("memory", memory, "'auto' or a whole number")
 
 
 def _timeout(timeout: Any) -> float | None:

@@ -78,6 +78,9 @@ class Stream(Dataset):
             "and no samples by number"
         )
 
+    def filter(self, fn: Any) -> NoReturn:
+        self.__len__()
+
     def split(self, *args: Any, **options: Any) -> NoReturn:
         self.__len__()
 

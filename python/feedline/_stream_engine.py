@@ -15,7 +15,8 @@ from feedline._stream_reader import Dealing, Reader
 
 _VERSION = 1
 _UNSUPPORTED = {
-    "shuffle": False,
+    "shuffle": "none",
+    "balance": None,
     "on_error": "raise",
     "timeout": None,
     "record": None,
@@ -31,10 +32,8 @@ class StreamEngine:
     ) -> None:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
-                raise ArgumentError(
-                    f"{name}={options[name]!r} needs samples by number, which an iterable lacks"
-                )
-        planned = _native.Loader(dataset, json.dumps(options))  # It checks the other options.
+                raise ArgumentError(f"{name}= needs samples by number, which an iterable lacks")
+        planned = _native.Loader(dataset, json.dumps(options), None)  # It checks the rest.
         self._rank, self._world_size = planned.rank(), planned.world_size()
         feed = {name: options[name] for name in ("workers", "memory")}
         feed |= {"placement": options["executor"], "overtaking": 0}

@@ -26,9 +26,27 @@ __all__ = [
     "RandomVerticalFlip",
     "RandomVolumeCrop",
     "RandomVolumeFlip",
+    "ReadFile",
     "ResampleVolume",
     "Resize",
 ]
+
+
+@dataclass(frozen=True, repr=False)
+class ReadFile(Op):
+    """Replaces a path or a URL by the bytes of its file.
+
+    A relative path starts from the folder of the table that has it, or for data that was not opened
+    from files, from the working directory. URLs use the dataset's `storage_options`.
+
+    Args:
+        field: The field with the path. By default the only string, or the one named like `path`.
+        root: The folder or URL that relative paths start from instead.
+    """
+
+    _: KW_ONLY
+    field: str | None = None
+    root: str | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
 use crate::units::format_bytes;
-use crate::{Error, Result};
+use crate::{Error, Result, SharedBytes};
 
 /// A cache line: enough for every element type and every vector width.
 const ALIGNMENT: usize = 64;
@@ -28,7 +28,13 @@ pub struct Buffer {
 
 enum Owner {
     Own(Vec<u8>),
-    Lender { _kept: Arc<dyn Any + Send + Sync> },
+    Lender {
+        _kept: Arc<dyn Any + Send + Sync>,
+    },
+    /// Others read the same bytes, so a write copies them first.
+    Sharer {
+        _kept: SharedBytes,
+    },
 }
 
 // SAFETY: the pointer stands for a slice that the buffer keeps alive, and is used as one.
@@ -67,6 +73,14 @@ impl Buffer {
         Self { start, len, owner: Owner::Lender { _kept: lender }, home: None }
     }
 
+    /// The bytes of `memory`, which are not copied unless they are written to.
+    #[doc(hidden)]
+    pub fn sharing(memory: SharedBytes) -> Self {
+        let bytes = (*memory).as_ref();
+        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
+        Self { start, len, owner: Owner::Sharer { _kept: memory }, home: None }
+    }
+
     /// Where the bytes begin, without borrowing them.
     #[doc(hidden)]
     pub fn address(&self) -> *mut u8 {
@@ -95,7 +109,7 @@ impl Buffer {
     pub fn capacity(&self) -> usize {
         match &self.owner {
             Owner::Own(memory) => memory.len().saturating_sub(ALIGNMENT),
-            Owner::Lender { .. } => 0,
+            Owner::Lender { .. } | Owner::Sharer { .. } => 0,
         }
     }
 
@@ -127,7 +141,10 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
+        if matches!(self.owner, Owner::Sharer { .. }) {
+            *self = Self::copy_of(self).expect("there is memory for a copy");
+        }
+        // SAFETY: as in `deref`, and the bytes are not shared.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 }
@@ -170,7 +187,7 @@ impl Spares {
 
     /// Keeps `buffer` for a later `take`.
     pub fn give(&mut self, buffer: Buffer) {
-        if buffer.capacity() <= Self::LARGEST_KEPT && self.0.len() < Self::MOST_KEPT {
+        if (1..=Self::LARGEST_KEPT).contains(&buffer.capacity()) && self.0.len() < Self::MOST_KEPT {
             self.0.push(buffer);
         }
     }
@@ -189,6 +206,15 @@ mod tests {
         spares.give(first);
         let second = spares.take(10).unwrap();
         assert_eq!((second.as_ptr(), second.len()), (address, 10));
+    }
+
+    #[test]
+    fn a_write_never_reaches_shared_bytes() {
+        let memory = Arc::new(vec![1, 2, 3]);
+        let mut buffer = Buffer::sharing(memory.clone());
+        assert_eq!(buffer.as_ptr(), memory.as_ptr());
+        buffer[0] = 9;
+        assert_eq!((&buffer[..], &memory[..]), (&[9, 2, 3][..], &[1, 2, 3][..]));
     }
 
     #[test]

@@ -22,6 +22,9 @@ pub enum Error {
     /// Data that cannot be opened as a dataset.
     #[error("{0}")]
     Source(String),
+    /// Data that cannot be opened because it is damaged, or disagrees with itself.
+    #[error("{0}")]
+    BadData(String),
     /// A saved state that does not fit the loader.
     #[error("{0}")]
     State(String),
@@ -82,6 +85,12 @@ impl Fault {
     #[doc(hidden)]
     pub fn reason(&self) -> &str {
         &self.0.reason
+    }
+
+    /// Whether the sample is at fault.
+    #[doc(hidden)]
+    pub fn is_bad_data(&self) -> bool {
+        self.0.bad_data
     }
 
     /// The reason, the op, the cause, and whether the sample is at fault.

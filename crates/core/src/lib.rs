@@ -2,11 +2,14 @@
 //! that sources and ops implement.
 
 mod array;
+mod blocks;
 mod buffer;
 mod context;
 mod dtype;
 mod effort;
 mod error;
+mod files;
+mod growth;
 mod joint;
 mod op;
 mod prefetch;
@@ -19,11 +22,14 @@ pub mod units;
 mod value;
 
 pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
+pub use blocks::{Access, Block, Gathered, Hold, Table, Traffic};
 pub use buffer::{Buffer, Recycler, Spares};
 pub use context::{COLLATE, Context, Meter, Place, READ};
 pub use dtype::{DType, Element};
 pub use effort::Effort;
 pub use error::{Cause, Error, Fault, Result, SampleError};
+pub use files::{Files, Home};
+pub use growth::Growth;
 pub use joint::{Fields, JointKernel};
 pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
 pub use prefetch::prefetch;

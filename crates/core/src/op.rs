@@ -57,7 +57,7 @@ impl<'a> View<'a> {
         match value {
             Value::Array(array) => Some(View::Array(array.view())),
             Value::Bytes(bytes) => Some(View::Bytes(bytes)),
-            Value::Text(_) | Value::Object(_) | Value::Stored(_) => None,
+            _ => None,
         }
     }
 }

@@ -13,6 +13,7 @@ pub struct Progress(Arc<State>);
 #[derive(Debug, Default)]
 struct State {
     files: AtomicU64,
+    samples: AtomicU64,
     cancelled: AtomicBool,
 }
 
@@ -20,6 +21,16 @@ impl Progress {
     /// The files found so far.
     pub fn files(&self) -> u64 {
         self.0.files.load(Relaxed)
+    }
+
+    /// The samples gone through so far, by work that reads them all.
+    pub fn samples(&self) -> u64 {
+        self.0.samples.load(Relaxed)
+    }
+
+    #[doc(hidden)]
+    pub fn count_samples(&self, samples: u64) {
+        self.0.samples.fetch_add(samples, Relaxed);
     }
 
     /// Makes the work return an error soon.

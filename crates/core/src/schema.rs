@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{DType, Error, Result, Sample, Shape, Value};
+use crate::{DType, Error, Home, Result, Sample, Shape, Value};
 
 /// A field's name.
 pub type Name = Arc<str>;
@@ -27,10 +27,16 @@ pub enum Kind {
     Bytes,
     /// A string.
     Text,
-    /// An opaque value.
+    /// A list, a dict or an opaque value.
     Object,
     /// Made by a callable, and so not known until it runs.
     Unknown,
+}
+
+impl Kind {
+    fn is_bytes(&self) -> bool {
+        matches!(self, Kind::Bytes | Kind::EncodedImage)
+    }
 }
 
 /// The description of one field.
@@ -45,6 +51,8 @@ pub struct Field {
     pub dtype: Option<DType>,
     /// The dimensions of an image or array. `None` marks one that varies among samples.
     pub shape: Option<Vec<Option<usize>>>,
+    /// Whether the value may be missing.
+    pub nullable: bool,
     /// For a label, the name of each class by number.
     pub classes: Option<Arc<[String]>>,
     /// For a volume, whether any axes beyond its three in space come last, as in a NIfTI file.
@@ -61,6 +69,7 @@ impl Field {
             kind,
             dtype: None,
             shape: None,
+            nullable: false,
             classes: None,
             channels_last: false,
         }
@@ -90,13 +99,16 @@ impl Field {
             Value::Stored(array) => Self::array(name, array.dtype(), array.shape()),
             Value::Bytes(_) => Self::new(name, Kind::Bytes),
             Value::Text(_) => Self::new(name, Kind::Text),
-            Value::Object(_) => Self::new(name, Kind::Object),
+            Value::Null | Value::List(_) | Value::Map(_) | Value::Object(_) => {
+                Self::new(name, Kind::Object)
+            }
         }
     }
 
     /// What is true of the values of both fields; `None` if they differ in type or rank.
     #[doc(hidden)]
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
+        self.nullable |= other.nullable;
         if self.kind == Kind::Volume && other.kind == Kind::Volume {
             return Some(self.volume_in_common(other));
         }
@@ -112,6 +124,9 @@ impl Field {
                 Some(self)
             }
             (_, None, None) if self.kind == other.kind => Some(self),
+            _ if [self.kind, other.kind].iter().all(Kind::is_bytes) => {
+                Some(Self { kind: Kind::Bytes, ..self })
+            }
             _ => None,
         }
     }
@@ -130,7 +145,8 @@ impl Field {
     /// The type and shape, if every sample has the same.
     #[doc(hidden)]
     pub fn fixed_layout(&self) -> Option<(DType, Shape)> {
-        Some((self.dtype?, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
+        let dtype = self.dtype.filter(|_| !self.nullable)?;
+        Some((dtype, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
     }
 
     /// The field's type in words, such as `uint8[?, ?, 3]`.
@@ -159,19 +175,22 @@ pub struct Schema {
     pub fields: Vec<Field>,
     /// Whether there may be other fields, as after a callable.
     pub open: bool,
+    /// Where the paths in its fields lead.
+    #[doc(hidden)]
+    pub home: Home,
 }
 
 impl Schema {
     /// Exactly these fields.
     #[doc(hidden)]
     pub fn new(fields: Vec<Field>) -> Self {
-        Self { fields, open: false }
+        Self { fields, ..Self::default() }
     }
 
     /// Fields of which nothing is known.
     #[doc(hidden)]
     pub fn unknown() -> Self {
-        Self { fields: Vec::new(), open: true }
+        Self { open: true, ..Self::default() }
     }
 
     /// The schema that describes `sample` exactly.

@@ -18,6 +18,8 @@ pub enum Purpose {
     StandIn = 3,
     /// The parts of a split.
     Split = 4,
+    /// The samples that weights or a mix choose.
+    Choice = 5,
 }
 
 /// SplitMix64's finaliser: a bijection in which every input bit affects every output bit.

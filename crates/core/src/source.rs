@@ -1,7 +1,11 @@
 //! The contract between the engine and the places that samples come from.
 
+use std::ops::Range;
+
 use crate::seed::{combine, hash_bytes};
-use crate::{ArrayView, Fault, Result, Schema, Spares, Value};
+use crate::{
+    Access, ArrayView, Block, Fault, Gathered, Growth, Hold, Result, Schema, Spares, Traffic, Value,
+};
 
 /// Rows that can be read in any order, from any thread.
 ///
@@ -34,6 +38,44 @@ pub trait Source: Send + Sync {
 
     /// All rows of a field as one array, if they lie in memory that way.
     fn column(&self, _field: usize) -> Option<ArrayView<'_>> {
+        None
+    }
+
+    /// What it takes to read one row by itself.
+    fn access(&self) -> Access {
+        Access::Direct
+    }
+
+    /// Whether the rows come from a server.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// All rows, in the groups that are cheap to read.
+    fn blocks(&self) -> Vec<Block> {
+        Block::even(self.rows(), self.summary().bytes)
+    }
+
+    /// Starts to load `rows`, which rise, without waiting. They stay while `holds` do.
+    fn hold(&self, _rows: &[Range<u64>], _holds: &mut Vec<Hold>) {}
+
+    /// Whether `gather` is of use.
+    fn is_tabular(&self) -> bool {
+        false
+    }
+
+    /// Adds where each of `rows` lies.
+    fn gather(&self, _rows: &[u64], _into: &mut Gathered) -> Result<(), Fault> {
+        Err(Fault::fatal("the source has no tables"))
+    }
+
+    /// What it has asked of its storage so far.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+
+    /// The way to its other versions, if it grows.
+    fn growth(&self) -> Option<&dyn Growth> {
         None
     }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Array, Buffer, Name, StoredArray};
+use crate::{Array, Buffer, Element, Name, Result, StoredArray};
 
 /// A value that Feedline carries without looking inside, such as a Python object.
 pub type Object = Arc<dyn Any + Send + Sync>;
@@ -18,6 +18,12 @@ pub enum Value {
     Bytes(Buffer),
     /// A string.
     Text(String),
+    /// A missing value.
+    Null,
+    /// Values in order.
+    List(Vec<Value>),
+    /// Values by name, as in a JSON object or an Arrow struct.
+    Map(Vec<(String, Value)>),
     /// Anything else.
     Object(Object),
     /// An array that is still in its file. None leaves the engine.
@@ -26,6 +32,26 @@ pub enum Value {
 }
 
 impl Value {
+    /// One number.
+    #[doc(hidden)]
+    pub fn scalar<T: Element>(number: T) -> Result<Self> {
+        Self::array(&[number], &[])
+    }
+
+    /// A copy of `numbers`, which must fill `shape`.
+    #[doc(hidden)]
+    pub fn array<T: Element>(numbers: &[T], shape: &[usize]) -> Result<Self> {
+        let buffer = Buffer::copy_of(bytemuck::cast_slice(numbers))?;
+        Ok(Value::Array(Array::from_buffer(T::DTYPE, shape, buffer)))
+    }
+
+    /// True or false.
+    #[doc(hidden)]
+    pub fn flag(flag: bool) -> Result<Self> {
+        let buffer = Buffer::copy_of(&[flag.into()])?;
+        Ok(Value::Array(Array::from_buffer(crate::DType::Bool, &[], buffer)))
+    }
+
     /// The array, if this is one.
     pub fn as_array(&self) -> Option<&Array> {
         match self {
@@ -40,7 +66,9 @@ impl Value {
             Value::Array(array) => array.bytes().len(),
             Value::Bytes(bytes) => bytes.len(),
             Value::Text(text) => text.len(),
-            Value::Object(_) | Value::Stored(_) => 0,
+            Value::List(items) => items.iter().map(Value::byte_len).sum(),
+            Value::Map(items) => items.iter().map(|(_, item)| item.byte_len()).sum(),
+            Value::Null | Value::Object(_) | Value::Stored(_) => 0,
         }
     }
 }

@@ -56,7 +56,7 @@ pub struct Job {
     rows: Rows,
     /// How many steps are to be made.
     pub steps: u64,
-    pub draws: Draws,
+    draws: Draws,
     pub on_error: OnError,
     cancelled: AtomicBool,
 }
@@ -105,6 +105,15 @@ impl Job {
             Rows::Listed(Listed { position, indices, .. }) => {
                 Planned { position: position + row as u64, index: indices[row], valid: true }
             }
+        }
+    }
+
+    /// The root of the draws for the row at `position`.
+    #[inline]
+    pub fn draws_at(&self, position: u64) -> u64 {
+        match self.epoch().map_or(0, |epoch| epoch.occurrence(position)) {
+            0 => self.draws.at(position),
+            occurrence => combine(self.draws.at(position), occurrence),
         }
     }
 

@@ -16,13 +16,16 @@ mod workers;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use batch::{Batch, Values};
-pub use dataset::{Dataset, Grouping, SplitOptions};
+pub use dataset::{Dataset, Exhausted, Grouping, MixOptions, SplitOptions};
 #[doc(hidden)]
 pub use feed::{Feed, FeedOptions};
 #[doc(hidden)]
 pub use job::{Draws, Listed};
-pub use loader::{Batches, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll};
-pub use report::{MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
+pub use loader::{
+    Batches, BlockShuffle, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll, Relisted,
+    Relisting, Shuffle,
+};
+pub use report::{IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
 #[doc(hidden)]
 pub use workers::Placement;
 pub use workers::{Straggler, Waiter};

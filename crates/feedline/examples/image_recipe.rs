@@ -23,7 +23,7 @@ fn main() -> ExitCode {
 fn run(folder: &str) -> feedline::Result<()> {
     let data = feedline::open(folder)?.map(recipes::imagenet_train(224))?;
     let mut options = LoaderOptions::new(64);
-    options.shuffle = true;
+    options.shuffle = true.into();
     let mut loader = Loader::new(&data, &options)?;
 
     for epoch in 0..3 {

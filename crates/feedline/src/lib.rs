@@ -5,7 +5,7 @@
 //!
 //! let data = feedline::open("imagenet/train")?.map(recipes::imagenet_train(224))?;
 //! let mut options = LoaderOptions::new(256);
-//! options.shuffle = true;
+//! options.shuffle = true.into();
 //! let mut loader = Loader::new(&data, &options)?;
 //! for batch in &mut loader {
 //!     let batch = batch?;
@@ -26,10 +26,13 @@ pub use feedline_core::{
     SampleError, Schema, Step, Summary, Value,
 };
 pub use feedline_engine::{
-    Batch, Batches, Dataset, Grouping, Loader, LoaderOptions, MemoryStats, OnError, ProcessStats,
-    SlowStats, SplitOptions, StageStats, Stats, Straggler, Values,
+    Batch, Batches, BlockShuffle, Dataset, Exhausted, Grouping, IoStats, Loader, LoaderOptions,
+    MemoryStats, MixOptions, OnError, ProcessStats, Shuffle, SlowStats, SplitOptions, StageStats,
+    Stats, Straggler, Values,
 };
-pub use feedline_io::{Column, Format, OpenOptions};
+pub use feedline_io::{
+    Column, CsvOptions, Format, Header, OpenOptions, SqlOptions, StorageOptions, Watch,
+};
 pub use feedline_ops::recipes;
 pub use feedline_plan::{Last, State};
 
@@ -39,18 +42,33 @@ pub mod ops {
         Cast, CastType, CenterCrop, ChannelsFirst, ClipIntensity, ColorMode, DecodeImage,
         FloatType, Layout, Normalize, NormalizeIntensity, OneOrMany, PadVolume, PaddingMode,
         RandomBrightness, RandomCrop, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
-        RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume, Resize,
+        RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, ResampleVolume, Resize,
     };
 }
 
-/// Opens the image folder, folder of volumes or IDX file at `path`.
+/// Opens the data at `path`: a file, a folder, a glob, a brace range, or the URL of one.
 pub fn open(path: impl AsRef<Path>) -> Result<Dataset> {
     open_with(path, &OpenOptions::default())
 }
 
 /// Opens the data at `path`, with options for its format.
 pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
-    Dataset::from_source(feedline_io::open(path.as_ref(), options)?)
+    open_all(&[path], options)
+}
+
+/// Opens the data at all `paths` as one dataset, in their order.
+pub fn open_all(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<Dataset> {
+    let paths: Vec<_> = paths.iter().map(|path| path.as_ref().to_owned()).collect();
+    let parts = feedline_io::open(&paths, options)?.into_iter().map(Dataset::from_source);
+    match &parts.collect::<Result<Vec<_>>>()?[..] {
+        [only] => Ok(only.clone()),
+        several => Dataset::concat(several),
+    }
+}
+
+/// The rows of `query` on the PostgreSQL server at `url`, as they are at one moment.
+pub fn from_sql(url: &str, query: &str, options: &SqlOptions) -> Result<Dataset> {
+    Dataset::from_source(feedline_io::from_sql(url, query, options)?)
 }
 
 /// A dataset of named columns of equal length.

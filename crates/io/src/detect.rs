@@ -1,43 +1,259 @@
-//! Telling a path's format.
+//! Telling a format from names and first bytes, and which files of a folder are data.
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
-use crate::Format;
-use crate::format::{image_folder, volumes};
+use feedline_core::{Error, Result};
+use serde_json::Value as Json;
+
+use crate::format::arrow::ipc::{FILE_MARK, MESSAGE_MARK};
+use crate::format::packing::{Compression, Expansion, Packing, take, unpacked_name};
+use crate::format::records::is_tfrecord;
+use crate::format::{image_folder, image_objects, volumes};
+use crate::store::{Found, Object};
+use crate::{Format, OpenOptions};
 
 /// A glance must cost nothing beside the listing, even in a folder of a million files.
 const MOST_FOLDERS: usize = 32;
 const MOST_ENTRIES: usize = 64;
 /// Images often have a few array files beside them, so volumes must far outnumber them.
 const VOLUMES_PER_IMAGE: i32 = 4;
+/// Formats that are nothing but datasets. The others also serve as notes beside one.
+const SHARD_FORMATS: [Format; 4] =
+    [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
+const UNFINISHED: [&str; 7] =
+    [".tmp", ".temp", ".part", ".partial", ".crdownload", ".incomplete", "._copying_"];
 
-pub fn detect(path: &Path, is_folder: bool) -> Format {
-    match is_folder {
-        true if holds_mostly_volumes(path) => Format::Volumes,
-        true => Format::ImageFolder,
-        false if volumes::is_one_volume(path.as_os_str()) => Format::Volumes,
-        false => Format::Idx,
-    }
+/// The format that a file's name says.
+fn by_name(name: &str) -> Option<Format> {
+    let name = unpacked_name(name.rsplit('/').next()?);
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let numbered = name.rsplit_once("-of-").filter(|(_, count)| is_number(count));
+    let stem = numbered
+        .and_then(|(rest, _)| rest.rsplit_once('-'))
+        .filter(|(_, number)| is_number(number))
+        .map(|(stem, _)| stem);
+    Some(match stem.unwrap_or(&name).rsplit_once('.').map_or("", |(_, extension)| extension) {
+        "tar" | "tgz" | "tzst" => Format::WebDataset,
+        "tfrecord" | "tfrecords" | "tfrec" => Format::TfRecord,
+        "parquet" | "parq" | "pq" => Format::Parquet,
+        "arrow" | "arrows" | "feather" | "ipc" => Format::Arrow,
+        "npy" | "npz" => Format::Npy,
+        "jsonl" | "ndjson" | "json" => Format::Jsonl,
+        "csv" | "tsv" | "tab" => Format::Csv,
+        "txt" | "text" => Format::Text,
+        "nii" => Format::Volumes,
+        _ if image_folder::is_image(Path::new(&name)) => Format::ImageFolder,
+        _ => return stem.map(|_| Format::TfRecord),
+    })
 }
 
-/// Judges by the first entries of a few folders, going down before it goes on.
-fn holds_mostly_volumes(root: &Path) -> bool {
-    let (mut folders, mut lead) = (vec![root.to_owned()], 0);
+/// The format that a file's first bytes say.
+fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
+    let head = || {
+        let head = object.read(0..object.size.min(512))?;
+        let packing = Packing { compression: Compression::of(&head)?, encoding: None };
+        if packing.is_plain() || is_tfrecord(&head) {
+            return Ok(head.to_vec());
+        }
+        take(
+            &mut packing.open(&Arc::new(object.clone()), Expansion::DEFAULT, &options.progress)?,
+            512,
+        )
+    };
+    let head =
+        head().map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))?;
+    Ok(Some(match &head[..] {
+        _ if is_tfrecord(&head) => Format::TfRecord,
+        _ if head.starts_with(b"PAR1") => Format::Parquet,
+        _ if head.starts_with(FILE_MARK) || head.starts_with(MESSAGE_MARK) => Format::Arrow,
+        _ if head.starts_with(b"\x93NUMPY") => Format::Npy,
+        _ if head.get(257..262) == Some(b"ustar") => Format::WebDataset,
+        _ if head.starts_with(b"{\"") => Format::Jsonl,
+        [0, 0, 8..=14, 1..=8, ..] => Format::Idx,
+        _ => return Ok(None),
+    }))
+}
+
+/// The format of a local folder of images or volumes. `None` stands for one of shards.
+///
+/// It judges by the first entries of a few folders, going down before it goes on.
+pub fn glance(root: &Path) -> Option<Format> {
+    let (mut folders, mut volumes, mut images, mut shards, mut others) =
+        (vec![root.to_owned()], 0, 0, 0, 0);
     for _ in 0..MOST_FOLDERS {
         let Some(folder) = folders.pop() else { break };
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES) {
             let (name, path) = (entry.file_name(), entry.path());
-            if name.as_encoded_bytes().starts_with(b".") {
-                continue;
-            } else if volumes::is_volume(&name) {
-                lead += 1;
-            } else if image_folder::is_image(&path) {
-                lead -= VOLUMES_PER_IMAGE;
-            } else if path.is_dir() {
-                folders.push(path);
+            match by_name(&name.to_string_lossy()) {
+                _ if name.as_encoded_bytes().starts_with(b".") => {}
+                _ if volumes::is_volume(&name) => volumes += 1,
+                Some(Format::ImageFolder) => images += 1,
+                _ if path.is_dir() => folders.push(path),
+                Some(format) if SHARD_FORMATS.contains(&format) => shards += 1,
+                Some(_) => others += 1,
+                None => {}
             }
         }
     }
-    lead > 0
+    match () {
+        () if shards > 0 && shards >= volumes + images || others > 0 && volumes + images == 0 => {
+            None
+        }
+        () if volumes > VOLUMES_PER_IMAGE * images => Some(Format::Volumes),
+        () => Some(Format::ImageFolder),
+    }
+}
+
+/// Whether a file in a folder is a tool's own, or is still being written.
+fn is_aside(object: &Object) -> bool {
+    let name = object.name.to_ascii_lowercase();
+    let last = name.rsplit('/').next().unwrap_or_default();
+    let is_note = ["readme", "license", "licence"].iter().any(|note| last.starts_with(note));
+    let is_spark = name.split('/').any(|part| {
+        ["_success", "_temporary", "_metadata", "_common_metadata", "_delta_log"].contains(&part)
+    });
+    is_note
+        || is_spark
+        || UNFINISHED
+            .iter()
+            .any(|ending| name.ends_with(ending) || name.contains(&format!("{ending}.")))
+}
+
+fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
+    let count = |format| {
+        found.objects.iter().filter(|object| by_name(&object.name) == Some(format)).count()
+    };
+    let place = || if let [only] = &found.objects[..] { only.place() } else { found.root.place() };
+    let shards: Vec<Format> = SHARD_FORMATS
+        .into_iter()
+        .filter(|&format| count(format) > 0 && count(format) >= count(Format::ImageFolder))
+        .collect();
+    if shards.len() > 1 {
+        let names: Vec<_> = shards.iter().map(|format| format.name()).collect();
+        return Err(Error::Source(format!(
+            "{} has files of the formats {names:?}; choose one with format=, or with a glob",
+            place()
+        )));
+    }
+    // A .json file is more often a note than data.
+    let is_lines = |object: &Object| {
+        by_name(&object.name) == Some(Format::Jsonl)
+            && !unpacked_name(&object.name).ends_with(".json")
+    };
+    let lines = found.objects.iter().any(is_lines).then_some(Format::Jsonl);
+    let present = |formats: &[Format]| formats.iter().copied().find(|&format| count(format) > 0);
+    let named = shards
+        .first()
+        .copied()
+        .or(present(&[Format::ImageFolder, Format::Volumes, Format::Npy]))
+        .or(lines);
+    let named = named.or(present(&[Format::Csv, Format::Jsonl, Format::Text]));
+    let Some(first) = found.objects.first() else {
+        return Err(Error::NotFound(format!("{} holds no data yet", place())));
+    };
+    let is_sure =
+        named.is_some_and(|format| format != Format::TfRecord || first.name.contains(".tfrec"));
+    let format = if is_sure { named } else { by_bytes(first, options)?.or(named) };
+    format.ok_or_else(|| {
+        Error::Source(format!(
+            "the format of {} cannot be told from its name or its first bytes; pass format=",
+            first.place()
+        ))
+    })
+}
+
+/// The shards that `save_to_disk` lists. Its folder may also hold caches of other rows.
+fn saved_shards(found: &Found) -> Result<Option<Vec<String>>> {
+    let read = |name: &str| {
+        let object =
+            found.objects.iter().find(|object| object.name == name && object.size < 64 << 20)?;
+        serde_json::from_slice::<Json>(&object.read(0..object.size).ok()?).ok()
+    };
+    if let Some(splits) = read("dataset_dict.json") {
+        return Err(Error::Source(format!(
+            "{} holds the splits {}; open one of those folders",
+            found.root.place(),
+            splits["splits"]
+        )));
+    }
+    let files = read("state.json").and_then(|state| state["_data_files"].as_array().cloned());
+    Ok(files.map(|files| {
+        files.iter().filter_map(|file| file["filename"].as_str().map(String::from)).collect()
+    }))
+}
+
+/// The format of `found`, from which all that is no data of that format is taken away.
+pub fn choose(
+    found: &mut Found,
+    given: Option<Format>,
+    options: &OpenOptions,
+    notes: &mut Vec<String>,
+) -> Result<Format> {
+    if found.is_folder || options.grows() {
+        found.objects.retain(|object| !is_aside(object));
+    }
+    if let Some(names) = if found.is_folder { saved_shards(found)? } else { None } {
+        if let Some(missing) =
+            names.iter().find(|name| found.objects.iter().all(|object| object.name != **name))
+        {
+            return Err(Error::NotFound(format!(
+                "{} is missing, though state.json lists it",
+                found.root.join(missing).place()
+            )));
+        }
+        found.objects.retain(|object| names.contains(&object.name));
+    }
+    let format = given.map_or_else(|| likeliest(found, options), Ok)?;
+    let has_lines = found.objects.iter().any(|object| {
+        [".jsonl", ".ndjson"].iter().any(|end| unpacked_name(&object.name).ends_with(end))
+    });
+    let is_data = |object: &Object| match &options.extensions {
+        Some(given) => {
+            let own = Path::new(&object.name).extension().unwrap_or_default();
+            given
+                .iter()
+                .any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
+        }
+        None => {
+            by_name(&object.name) == Some(format)
+                && !(has_lines && unpacked_name(&object.name).ends_with(".json"))
+        }
+    };
+    let is_mixed = found.objects.iter().any(is_data)
+        && (found.is_folder || found.is_listed && given.is_none());
+    if is_mixed || format == Format::ImageFolder {
+        // Notes in JSON or Markdown lie beside most datasets, and are not worth a word.
+        let is_note = |name: &str| {
+            [".json", ".md", ".yaml", ".yml", ".idx", ".index", ".crc"]
+                .iter()
+                .any(|end| name.ends_with(end))
+        };
+        let skipped: Vec<Object> = found
+            .objects
+            .extract_if(.., |object| !is_data(object))
+            .filter(|object| !is_note(&object.name))
+            .collect();
+        notes.extend(skipped.first().map(|first| {
+            format!(
+                "files that are not {} were skipped: {}, the first being {}",
+                format.name(),
+                skipped.len(),
+                first.name
+            )
+        }));
+    }
+    if format == Format::ImageFolder {
+        image_objects::sort(&mut found.objects, options.classes.as_deref(), notes);
+    }
+    let has = |splits: &[&str]| {
+        found.objects.iter().any(|object| {
+            object.name.split(['/', '-', '_', '.']).any(|word| splits.contains(&word))
+        })
+    };
+    if found.is_folder && has(&["train"]) && has(&["val", "valid", "validation", "test"]) {
+        notes.push("its files look like several splits, which are all read; a glob such as train* takes one".into());
+    }
+    Ok(format)
 }

@@ -7,20 +7,59 @@ use std::path::Path;
 use feedline_core::units::format_bytes;
 use feedline_core::{Buffer, Error, Fault, Spares};
 
-/// No image within the default pixel limit needs more.
-const LARGEST_RECORD: u64 = 2_000_000_000;
+/// The most that a record, or a block that must be loaded whole, may take. No image within the
+/// default pixel limit needs more.
+pub const LARGEST_RECORD: u64 = 2_000_000_000;
 
 /// Reads a whole file as one record.
 pub fn read_record(path: &Path, spares: &mut Spares) -> Result<Buffer, Fault> {
     let mut file = File::open(path).map_err(read_fault)?;
     let len = file.metadata().map_err(read_fault)?.len();
-    if len > LARGEST_RECORD {
-        let (len, limit) = (format_bytes(len), format_bytes(LARGEST_RECORD));
-        return Err(Fault::bad_data(format!("the file has {len}, above the limit of {limit}")));
-    }
+    check_size("the file", len, LARGEST_RECORD)?;
     let mut buffer = spares.take(len as usize)?;
     file.read_exact(&mut buffer).map_err(read_fault)?;
     Ok(buffer)
+}
+
+pub fn check_size(what: &str, len: u64, limit: u64) -> Result<(), Fault> {
+    if len > limit {
+        let (len, limit) = (format_bytes(len), format_bytes(limit));
+        return Err(Fault::bad_data(format!("{what} has {len}, above the limit of {limit}")));
+    }
+    Ok(())
+}
+
+/// An empty vector with room for `len` bytes.
+pub fn room_for(len: usize) -> Result<Vec<u8>, Fault> {
+    let mut bytes = Vec::new();
+    let refused = |_| Fault::fatal(format!("could not allocate {}", format_bytes(len as u64)));
+    bytes.try_reserve_exact(len).map_err(refused).map(|()| bytes)
+}
+
+/// A fault on its way through readers that only know `io::Error`.
+#[derive(Debug)]
+struct Carried(Fault);
+
+impl std::fmt::Display for Carried {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0.reason())
+    }
+}
+
+impl std::error::Error for Carried {}
+
+pub fn carry(fault: Fault) -> io::Error {
+    io::Error::other(Carried(fault))
+}
+
+/// The fault for an error while reading or unpacking a file.
+pub fn stream_fault(error: io::Error) -> Fault {
+    match (error.get_ref().and_then(|inner| inner.downcast_ref()), error.kind()) {
+        (Some(Carried(fault)), _) => fault.clone(),
+        (_, ErrorKind::UnexpectedEof) => Fault::bad_data("it is cut short"),
+        _ if error.raw_os_error().is_none() => Fault::bad_data(format!("it is damaged: {error}")),
+        _ => read_fault(error),
+    }
 }
 
 /// Trouble with one file may be replaced. Trouble with the disk or the process may not.
@@ -42,4 +81,10 @@ pub fn open_error(path: &Path, error: io::Error) -> Error {
         }
         _ => Error::Source(format!("cannot read {}: {error}", path.display())),
     }
+}
+
+/// What `work` gives. The decoders of other libraries may panic on damaged data.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    let damaged = |_| Err(Fault::bad_data("it is damaged: its decoder panicked"));
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(damaged)
 }

@@ -1,14 +1,33 @@
-//! Sources: the formats that Feedline reads, and how it tells them apart.
+//! Sources: the formats that Feedline reads, the stores that they lie in, and how it tells them apart.
 
+mod cache;
 mod detect;
 mod file;
 mod format;
+mod growth;
 mod listing;
 mod mapped;
 mod open;
+mod options;
 mod parallel;
+mod per_process;
+mod sharded;
+mod sql;
+mod store;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use format::Format;
 pub use format::arrays::{Column, from_columns};
 pub use format::image_list::from_image_files;
 pub use format::indices::from_indices;
-pub use open::{Format, OpenOptions, open};
+pub use format::records::{CsvOptions, Header};
+pub use open::open;
+pub use options::{OpenOptions, Watch};
+pub use sql::{SqlOptions, from_sql};
+pub use store::StorageOptions;
+
+/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

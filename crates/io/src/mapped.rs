@@ -43,14 +43,21 @@ pub struct Map {
 }
 
 impl Map {
+    /// A map of which only parts will be read.
     pub fn new(file: &File) -> io::Result<Self> {
+        let map = Self::of_whole(file)?;
+        // Otherwise each fault would also read the pages around it.
+        let _ = map.memory.advise(Advice::Random);
+        Ok(map)
+    }
+
+    /// A map that will be read all through, in any order.
+    pub fn of_whole(file: &File) -> io::Result<Self> {
         // SAFETY: sysconf only reads a setting.
         PAGE.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize, SeqCst);
         // SAFETY: the bytes are only copied and compared as plain numbers, so a change of the file
         // can give wrong numbers and nothing worse. The handler covers its being cut short.
         let memory = unsafe { Mmap::map(file)? };
-        // Otherwise each fault would also read the pages around it.
-        let _ = memory.advise(Advice::Random);
         let start = memory.as_ptr() as usize;
         let claim = |slot: &Slot| slot.start.compare_exchange(0, start, SeqCst, SeqCst).is_ok();
         let slot = SLOTS.iter().position(claim).ok_or_else(|| io::Error::other("too many maps"))?;
@@ -121,7 +128,7 @@ impl Drop for Map {
 }
 
 /// Checked before every use, since another library may have put its own handler in front.
-fn install_handler() {
+pub fn install_handler() {
     let ours = on_bus_error as *const () as usize;
     // SAFETY: all zeros is a valid sigaction, and the handler has the form that SA_SIGINFO needs.
     unsafe {

@@ -5,6 +5,7 @@ mod cast;
 mod define;
 mod image;
 mod params;
+mod read_file;
 pub mod recipes;
 pub mod registry;
 mod volume;
@@ -15,6 +16,7 @@ pub use image::{
     RandomHorizontalFlip, RandomResizedCrop, RandomVerticalFlip, Resize,
 };
 pub use params::OneOrMany;
+pub use read_file::ReadFile;
 pub use volume::{
     ChannelsFirst, ClipIntensity, NormalizeIntensity, PadVolume, RandomBrightness,
     RandomGaussianNoise, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume,

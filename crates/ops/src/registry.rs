@@ -9,6 +9,7 @@ use serde_json::{Map, Value as Json, json};
 use crate::define::{Behaviour, Declared};
 
 const OPS: &[Entry] = &[
+    entry::<crate::ReadFile>(),
     entry::<crate::DecodeImage>(),
     entry::<crate::Resize>(),
     entry::<crate::CenterCrop>(),

@@ -1,11 +1,10 @@
 //! One rank's share of an epoch: the sample of each row, and the steps that may deliver it.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use feedline_core::seed::{Purpose, Rng, combine, derive};
-
-use crate::{Backlog, Cursor, Permutation, Plan};
+use crate::order::Sequence;
+use crate::{Backlog, Cursor, Plan};
 
 /// One row of one batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +17,23 @@ pub struct Planned {
     pub valid: bool,
 }
 
+/// Blocks whose samples are mixed with each other.
+#[derive(Clone, Debug)]
+pub struct Window {
+    /// The steps that draw on it.
+    pub steps: Range<u64>,
+    /// How many samples it has.
+    pub samples: u64,
+    position: u64,
+}
+
 /// One rank's share of an epoch, or of the rest of one. Steps count from its start.
 #[derive(Clone, Debug)]
 pub struct Epoch {
     plan: Plan,
     number: u64,
     start: u64,
-    order: Option<Permutation>,
+    sequence: Sequence,
     /// From a place, which decides the rank, to a position.
     origin: Arc<Backlog>,
     /// What this rank has left of its own places, each divided by the world size.
@@ -40,12 +49,11 @@ impl Plan {
     /// What `cursor` has left of its epoch, with the overtaken samples first.
     pub fn rest_of_epoch(&self, cursor: &Cursor) -> Epoch {
         let (number, start) = (cursor.epoch(), cursor.position());
-        let order = Permutation::new(self.samples, derive(Purpose::Shuffle, self.seed, number));
         let mut own = cursor.overtaken();
         own.position = self.first_from(start) / self.world_size;
         own.owed.iter_mut().chain(&mut own.early).for_each(|place| *place /= self.world_size);
-        let (order, origin) = (self.shuffle.then_some(order), cursor.origin().clone());
-        Epoch { plan: self.clone(), number, start, order, origin, own }
+        let (sequence, origin) = (Sequence::new(self, number), cursor.origin().clone());
+        Epoch { plan: self.clone(), number, start, sequence, origin, own }
     }
 }
 
@@ -74,11 +82,35 @@ impl Epoch {
     #[inline]
     pub fn row(&self, step: u64, row: usize) -> Planned {
         let position = self.position(step, row);
-        let valid = position < self.plan.samples;
-        // Padding starts the same order again.
-        let wrapped = if valid { position } else { position % self.plan.samples };
-        let index = self.order.as_ref().map_or(wrapped, |order| order.get(wrapped));
-        Planned { position, index, valid }
+        Planned {
+            position,
+            index: self.sequence.index(position),
+            valid: position < self.plan.samples,
+        }
+    }
+
+    /// Tells apart the repeats of a sample that weights or balancing make. It is 0 for the first.
+    #[inline]
+    pub fn occurrence(&self, position: u64) -> u64 {
+        self.sequence.occurrence(position)
+    }
+
+    /// Under a block shuffle, the windows that this rank has left, as they come into use.
+    pub fn windows(&self) -> Option<Vec<Window>> {
+        let earliest = self.position(0, 0).min(self.start);
+        let step = |position: u64| position.saturating_sub(self.start) / self.plan.stride();
+        let left = self.sequence.windows()?.into_iter().filter(|&(_, last, _)| last >= earliest);
+        let window = |(position, last, samples)| Window {
+            steps: step(position)..step(last) + 1,
+            samples,
+            position,
+        };
+        Some(left.map(window).collect())
+    }
+
+    /// The indices of the samples in `window`.
+    pub fn indices_in(&self, window: &Window) -> Vec<Range<u64>> {
+        self.sequence.window(window.position)
     }
 
     /// The steps that may deliver a row, if none may be more than `slip` from its place in the order.
@@ -97,9 +129,7 @@ impl Epoch {
 
     /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
     pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
-        let root = derive(Purpose::StandIn, self.plan.seed, self.number);
-        let order = Permutation::new(self.plan.samples, Rng::new(combine(root, position)).bits());
-        (0..self.plan.samples).map(move |attempt| order.get(attempt))
+        self.sequence.stand_ins(position)
     }
 
     #[inline]

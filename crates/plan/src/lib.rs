@@ -1,15 +1,24 @@
-//! Which sample goes to which rank at which step. No I/O, no threads, no memory per sample.
+//! Which sample goes to which rank at which step. No I/O and no threads.
 
 mod backlog;
+mod balance;
+mod blocks;
 mod cursor;
 mod epoch;
+mod lanes;
+mod order;
 mod permutation;
 mod plan;
 mod state;
+mod weights;
 
 pub use backlog::Backlog;
+pub use balance::{Classes, Groups};
+pub use blocks::{Dealing, Layout};
 pub use cursor::Cursor;
-pub use epoch::{Epoch, Planned};
+pub use epoch::{Epoch, Planned, Window};
+pub use order::Order;
 pub use permutation::Permutation;
 pub use plan::{Last, Plan};
-pub use state::{Resumed, State};
+pub use state::{Listing, Resumed, SavedOrder, State};
+pub use weights::Weights;

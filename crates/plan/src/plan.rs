@@ -1,7 +1,11 @@
 //! An epoch as one global sequence of positions, dealt to ranks a step at a time.
 
+use std::sync::Arc;
+
 use feedline_core::{Error, Result};
 use serde::{Deserialize, Serialize};
+
+use crate::{Order, Weights};
 
 /// What to do with an epoch's final, short step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,10 +24,12 @@ pub enum Last {
 /// Everything that decides one rank's batches.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// The dataset's length.
+    /// The positions in an epoch: the dataset's length, which balancing rounds up.
     pub samples: u64,
-    /// Whether each epoch has its own random order.
-    pub shuffle: bool,
+    /// How each epoch is ordered.
+    pub order: Order,
+    /// How often each sample comes, in a full or a block shuffle. By default once.
+    pub weights: Option<Arc<Weights>>,
     /// The user's seed.
     pub seed: u64,
     /// Samples in one rank's batch.
@@ -63,6 +69,16 @@ impl Plan {
             return Ok(());
         };
         Err(Error::Argument(problem))
+    }
+
+    /// Whether `other`, a plan for the same data and seed, has the same global sequence.
+    pub fn has_order_of(&self, other: &Plan) -> bool {
+        match (&self.order, &other.order) {
+            (Order::Kept, Order::Kept) | (Order::Full, Order::Full) => true,
+            (Order::Block(_, ours), Order::Block(_, theirs)) => ours == theirs,
+            (Order::Balanced(_, ours), Order::Balanced(_, theirs)) => ours == theirs,
+            _ => false,
+        }
     }
 
     /// The positions that one step takes, over all ranks.

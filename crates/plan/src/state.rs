@@ -4,7 +4,7 @@ use feedline_core::{Error, Fingerprint, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{Backlog, Cursor, Plan};
+use crate::{Backlog, Cursor, Dealing, Groups, Order, Plan};
 
 /// The layout of the JSON.
 const FORMAT_VERSION: u64 = 1;
@@ -15,7 +15,7 @@ const PLAN_VERSION: u64 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     version: u64,
-    plan: Order,
+    plan: SavedPlan,
     fingerprint: Data,
     epoch: u64,
     position: u64,
@@ -24,6 +24,28 @@ pub struct State {
     resumed: Option<Backlog>,
     #[serde(with = "as_text")]
     out_of_order: Option<OutOfOrder>,
+    #[serde(with = "as_text")]
+    listing: Option<Listing>,
+}
+
+/// Which version of a growing dataset a state belongs to.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    /// The listing of each source that grows.
+    pub names: Vec<String>,
+    /// The epoch that it was made for, or how often a followed source had grown.
+    pub number: Option<u64>,
+}
+
+/// What a loader needs to go on in a state's order, whatever it would have chosen itself.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub enum SavedOrder {
+    Kept,
+    Full,
+    Block(Dealing),
+    Balanced(Groups),
 }
 
 /// A part that may be absent, as null or as JSON within a string.
@@ -77,10 +99,37 @@ pub struct Resumed {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Order {
+struct SavedPlan {
     version: u64,
     shuffle: String,
     seed: u64,
+    /// The dealing, and a hash of the layout.
+    #[serde(with = "as_text")]
+    blocks: Option<(Dealing, String)>,
+    /// The groups, and a hash of the classes.
+    #[serde(with = "as_text")]
+    balance: Option<(Groups, String)>,
+    /// A hash of the weights.
+    weights: Option<String>,
+}
+
+impl SavedPlan {
+    fn new(plan: &Plan) -> Self {
+        let (shuffle, blocks, balance) = match &plan.order {
+            Order::Kept => ("none", None, None),
+            Order::Full => ("full", None, None),
+            Order::Block(layout, dealing) => ("block", Some((*dealing, hex(layout.hash()))), None),
+            Order::Balanced(classes, groups) => {
+                ("balanced", None, Some((*groups, hex(classes.hash()))))
+            }
+        };
+        let (seed, weights) = (plan.seed, plan.weights.as_ref().map(|weights| hex(weights.hash())));
+        Self { version: PLAN_VERSION, shuffle: shuffle.into(), seed, blocks, balance, weights }
+    }
+}
+
+fn hex(hash: u64) -> String {
+    format!("{hash:016x}")
 }
 
 /// Hashes are hexadecimal, since many JSON tools round large numbers.
@@ -105,17 +154,49 @@ impl State {
         });
         let resumed = Some(origin.then(&Backlog::at(settled))).filter(|left| !left.is_plain());
         let Fingerprint { keys, sizes, selection } = fingerprint;
-        let [keys, sizes, selection] = [keys, sizes, selection].map(|hash| format!("{hash:016x}"));
-        let shuffle = if plan.shuffle { "full" } else { "none" }.into();
+        let [keys, sizes, selection] = [keys, sizes, selection].map(hex);
         Self {
             version: FORMAT_VERSION,
-            plan: Order { version: PLAN_VERSION, shuffle, seed: plan.seed },
+            plan: SavedPlan::new(plan),
             fingerprint: Data { samples: plan.samples, keys, sizes, selection },
             epoch: cursor.epoch(),
             position,
             resumed,
             out_of_order,
+            listing: None,
         }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_listing(self, listing: Option<Listing>) -> Self {
+        Self { listing, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn listing(&self) -> Option<&Listing> {
+        self.listing.as_ref()
+    }
+
+    #[doc(hidden)]
+    pub fn order(&self) -> Result<SavedOrder> {
+        let is_sane = |numbers: &[u64]| numbers.iter().all(|number| (1..1 << 32).contains(number));
+        Ok(match (self.plan.shuffle.as_str(), &self.plan.blocks, &self.plan.balance) {
+            ("none", ..) => SavedOrder::Kept,
+            ("full", ..) => SavedOrder::Full,
+            ("block", &Some((dealing, _)), _)
+                if is_sane(&[dealing.lanes, dealing.window])
+                    && dealing.lanes <= Dealing::MOST_LANES =>
+            {
+                SavedOrder::Block(dealing)
+            }
+            ("balanced", _, &Some((groups, _)))
+                if is_sane(&[groups.per_class, groups.batch_size, groups.world_size]) =>
+            {
+                SavedOrder::Balanced(groups)
+            }
+            (other, ..) => return Err(unreadable(format!("its shuffle {other:?} is not usable"))),
+        })
     }
 
     /// The state as JSON text.
@@ -172,6 +253,10 @@ impl State {
         if let Some(difference) = self.difference_from(plan, fingerprint) {
             return Err(Error::State(format!("the state does not fit this loader: {difference}")));
         }
+        // A followed source is often read to its present end.
+        if self.listing.is_some() && self.position == plan.samples {
+            return Ok(Resumed { cursor: Cursor::at(self.epoch, self.position), warning: None });
+        }
         if self.position >= plan.samples {
             return Err(unreadable(format!("position {} is past the epoch's end", self.position)));
         }
@@ -209,6 +294,12 @@ impl State {
             format!("it had shuffle {:?}, and the loader has {:?}", saved.shuffle, plan.shuffle)
         } else if saved.seed != plan.seed {
             format!("it had seed {0}, and the loader has {1}; pass seed={0}", saved.seed, plan.seed)
+        } else if saved.weights != plan.weights {
+            "it had other sample_weights".into()
+        } else if saved.balance != plan.balance {
+            "it was balanced by other labels, or with another per_class".into()
+        } else if saved.blocks != plan.blocks {
+            "its blocks were laid out or dealt differently".into()
         } else {
             return None;
         })

@@ -4,12 +4,21 @@ use std::collections::BTreeMap;
 
 use feedline_core::Fingerprint;
 use feedline_core::seed::Rng;
-use feedline_plan::{Backlog, Cursor, Last, Plan, State};
+use feedline_plan::{Backlog, Cursor, Last, Order, Plan, State};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 fn plan(samples: u64, batch_size: u64, world_size: u64, last: Last) -> Plan {
-    Plan { samples, shuffle: true, seed: 7, batch_size, rank: 0, world_size, last }
+    Plan {
+        samples,
+        order: Order::Full,
+        weights: None,
+        seed: 7,
+        batch_size,
+        rank: 0,
+        world_size,
+        last,
+    }
 }
 
 /// One step of a rank: the rows that are due, and a random choice of those that may come early.

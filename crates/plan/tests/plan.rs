@@ -3,12 +3,21 @@
 use std::collections::{HashMap, HashSet};
 
 use feedline_core::Fingerprint;
-use feedline_plan::{Cursor, Last, Permutation, Plan, Planned, State};
+use feedline_plan::{Cursor, Last, Order, Permutation, Plan, Planned, State};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 fn plan(samples: u64, batch_size: u64, world_size: u64, last: Last) -> Plan {
-    Plan { samples, shuffle: true, seed: 7, batch_size, rank: 0, world_size, last }
+    Plan {
+        samples,
+        order: Order::Full,
+        weights: None,
+        seed: 7,
+        batch_size,
+        rank: 0,
+        world_size,
+        last,
+    }
 }
 
 /// Every rank's rows for up to `steps` steps from `start`.
@@ -140,9 +149,10 @@ fn version_1_of_the_order_is_pinned() {
 #[test]
 fn version_1_of_the_state_is_pinned() {
     let text = concat!(
-        r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7},"fingerprint":{"samples":10,"#,
+        r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7,"blocks":null,"#,
+        r#""balance":null,"weights":null},"fingerprint":{"samples":10,"#,
         r#""keys":"0000000000000001","sizes":"0000000000000002","selection":"0000000000000003"},"#,
-        r#""epoch":4,"position":6,"resumed":null,"out_of_order":null}"#
+        r#""epoch":4,"position":6,"resumed":null,"out_of_order":null,"listing":null}"#
     );
     let (plan, fingerprint) =
         (plan(10, 2, 1, Last::Keep), Fingerprint { keys: 1, sizes: 2, selection: 3 });

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use feedline::{Error, Grouping, OpenOptions, Schema, SplitOptions, Step};
-use numpy::PyReadonlyArray1;
+use feedline::{
+    Error, Grouping, OpenOptions, Sample, Schema, SplitOptions, SqlOptions, Step, Value,
+};
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::json;
@@ -12,6 +14,7 @@ use serde_json::json;
 use crate::callable::PythonCallable;
 use crate::errors::OrRaise;
 use crate::from_python;
+use crate::sources::{OpenArguments, SqlArguments};
 use crate::to_python::Output;
 use crate::waiting::interruptibly;
 
@@ -39,25 +42,33 @@ impl From<GroupingArgument> for Grouping {
 #[pyclass(frozen, module = "feedline._native")]
 pub struct Dataset(pub feedline::Dataset);
 
+fn natives(parts: &[Bound<'_, Dataset>]) -> Vec<feedline::Dataset> {
+    parts.iter().map(|part| part.get().0.clone()).collect()
+}
+
 #[pymethods]
 impl Dataset {
     #[staticmethod]
-    fn open(
-        py: Python<'_>,
-        path: PathBuf,
-        format: Option<&str>,
-        classes: Option<Vec<String>>,
-        extensions: Option<Vec<String>>,
-        labels: Option<PathBuf>,
-        volumes: (Option<Vec<(String, String)>>, bool),
-    ) -> PyResult<Self> {
-        let mut options = OpenOptions::default();
-        options.format = format.map(str::parse).transpose().or_raise(py)?;
-        (options.classes, options.extensions, options.labels) = (classes, extensions, labels);
-        (options.patterns, options.skip_incomplete) = volumes;
+    fn open(py: Python<'_>, paths: Vec<PathBuf>, options: OpenArguments) -> PyResult<Self> {
+        let mut options = OpenOptions::try_from(options).or_raise(py)?;
         interruptibly(py, move |progress| {
             options.progress = progress;
-            feedline::open_with(path, &options)
+            feedline::open_all(&paths, &options)
+        })
+        .map(Self)
+    }
+
+    #[staticmethod]
+    fn from_sql(
+        py: Python<'_>,
+        url: String,
+        query: String,
+        options: SqlArguments,
+    ) -> PyResult<Self> {
+        let mut options = SqlOptions::from(options);
+        interruptibly(py, move |progress| {
+            options.progress = progress;
+            feedline::from_sql(&url, &query, &options)
         })
         .map(Self)
     }
@@ -93,8 +104,45 @@ impl Dataset {
 
     #[staticmethod]
     fn concat(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
-        let parts: Vec<_> = parts.iter().map(|part| part.get().0.clone()).collect();
-        feedline::Dataset::concat(&parts).or_raise(py).map(Self)
+        feedline::Dataset::concat(&natives(&parts)).or_raise(py).map(Self)
+    }
+
+    #[staticmethod]
+    fn zip(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
+        feedline::Dataset::zip(&natives(&parts)).or_raise(py).map(Self)
+    }
+
+    /// The options are JSON.
+    #[staticmethod]
+    fn mix(py: Python<'_>, parts: Vec<Bound<'_, Self>>, options: &str) -> PyResult<Self> {
+        let options =
+            serde_json::from_str(options).map_err(|error| Error::Argument(error.to_string()));
+        options
+            .and_then(|options| feedline::Dataset::mix(&natives(&parts), &options))
+            .or_raise(py)
+            .map(Self)
+    }
+
+    /// The samples for which `judge` gives a true `keep`.
+    fn filter(&self, py: Python<'_>, judge: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (dataset, judge) =
+            (self.0.clone(), Step::Callable(Arc::new(PythonCallable::new(judge)?)));
+        let keep = |sample: &Sample| {
+            sample.get("keep").and_then(Value::as_array).is_some_and(|flag| flag.bytes() == [1])
+        };
+        interruptibly(py, move |progress| {
+            dataset.filter_by(move |data| data.map([judge.clone()]), keep, &progress)
+        })
+        .map(Self)
+    }
+
+    /// The indices that the latest `select` or `filter` took.
+    fn selection<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<u64>> {
+        PyArray1::from_slice(py, self.0.selection())
+    }
+
+    fn grows(&self) -> bool {
+        self.0.grows()
     }
 
     /// Each step is an op's name and JSON parameters, or a callback.
@@ -149,11 +197,18 @@ impl Dataset {
         index: u64,
         draws: Option<(u64, u64)>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let sample = py.detach(|| match draws {
-            Some((seed, epoch)) => self.0.sample(index, seed, epoch),
-            None => self.0.get(index),
-        });
-        Output::numpy(py)?.sample(sample.or_raise(py)?)
+        let make = move |dataset: &feedline::Dataset| match draws {
+            Some((seed, epoch)) => dataset.sample(index, seed, epoch),
+            None => dataset.get(index),
+        };
+        // A store that is down keeps a request waiting for minutes.
+        let sample = match self.0.is_remote().then(|| self.0.clone()) {
+            Some(dataset) if !dataset.has_callables() => {
+                interruptibly(py, move |_| make(&dataset))?
+            }
+            _ => py.detach(|| make(&self.0)).or_raise(py)?,
+        };
+        Output::numpy(py)?.sample(sample)
     }
 
     /// The sample under the root of some draws.
@@ -173,10 +228,9 @@ impl Dataset {
         if probe && schema.open && !self.0.is_empty() {
             schema = Schema::of(&py.detach(|| self.0.sample(0, 0, 0)).or_raise(py)?);
         }
-        let fields = schema
-            .fields
-            .iter()
-            .map(|field| json!([&*field.name, field.kind, field.dtype, field.shape]));
+        let fields = schema.fields.iter().map(|field| {
+            json!([&*field.name, field.kind, field.dtype, field.shape, field.nullable])
+        });
         Ok(fields.collect::<serde_json::Value>().to_string())
     }
 
@@ -186,14 +240,7 @@ impl Dataset {
 
     /// What the sources passed over or found odd.
     fn notes(&self) -> Vec<String> {
-        let notes = self.0.sources().flat_map(|source| {
-            source
-                .notes
-                .iter()
-                .chain(&source.problems)
-                .map(|note| format!("{}: {note}", source.location))
-        });
-        notes.collect()
+        self.0.notes().collect()
     }
 
     fn fingerprint(&self) -> [u64; 4] {

@@ -19,7 +19,7 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
     let class = match &error {
         Error::Argument(_) => "ArgumentError",
         Error::NotFound(_) => "NotFoundError",
-        Error::Source(_) => "SourceError",
+        Error::Source(_) | Error::BadData(_) => "SourceError",
         Error::State(_) => "StateError",
         Error::Sample(error) => return sample_exception(py, error),
         _ => "Error",

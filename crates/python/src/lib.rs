@@ -10,6 +10,7 @@ mod lanes;
 mod loader;
 mod plain;
 mod shutdown;
+mod sources;
 mod to_python;
 mod waiting;
 mod worker;

@@ -4,7 +4,8 @@
 //! can read its state meanwhile, and a fork cannot catch it half changed.
 
 use feedline::{Error, LoaderOptions, State};
-use feedline_engine::{Notice, Pass, Poll};
+use feedline_engine::{Notice, Pass, Poll, Relisting};
+use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -12,7 +13,7 @@ use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::fleet::{self, Fleet};
 use crate::to_python::{BatchParts, Output};
-use crate::waiting::SLICE;
+use crate::waiting::{SLICE, interruptibly};
 
 #[pyclass(frozen, name = "Pass", module = "feedline._native")]
 pub struct PassHandle(Pass);
@@ -23,17 +24,34 @@ pub struct Loader(feedline::Loader);
 #[pymethods]
 impl Loader {
     #[new]
-    fn new(py: Python<'_>, dataset: &Dataset, options: &str) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        dataset: &Dataset,
+        options: &str,
+        weights: Option<PyReadonlyArray1<'_, f64>>,
+    ) -> PyResult<Self> {
         let options = serde_json::from_str::<LoaderOptions>(options)
             .map_err(|e| Error::Argument(e.to_string()));
-        options
-            .and_then(|options| feedline::Loader::new(&dataset.0, &options))
-            .or_raise(py)
-            .map(Self)
+        let (dataset, mut options) = (dataset.0.clone(), options.or_raise(py)?);
+        options.sample_weights =
+            weights.map(|weights| weights.as_array().iter().copied().collect());
+        match options.balance {
+            Some(_) => interruptibly(py, move |progress| {
+                feedline::Loader::prepare(&dataset, &options, &progress)
+            }),
+            None => feedline::Loader::new(&dataset, &options).or_raise(py),
+        }
+        .map(Self)
     }
 
-    fn begin(&mut self, py: Python<'_>) -> PyResult<PassHandle> {
-        self.0.begin().or_raise(py).map(PassHandle)
+    fn begin(this: &Bound<'_, Self>) -> PyResult<PassHandle> {
+        let relisting = this.try_borrow()?.0.relisting_to_begin();
+        relist(this, relisting)?;
+        this.try_borrow_mut()?.0.begin().or_raise(this.py()).map(PassHandle)
+    }
+
+    fn is_endless(&self) -> bool {
+        self.0.is_endless()
     }
 
     /// The next batch, or `None` when the pass is over. `tell` is called when there are notices, or
@@ -54,6 +72,7 @@ impl Loader {
             match poll.or_raise(py)? {
                 Poll::Ready(batch) => return output.batch(batch).map(Some),
                 Poll::Pending(waiter) => py.detach(move || waiter.wait(SLICE)),
+                Poll::Starved(task) => relist(this, Some(*task))?,
                 Poll::Ended => return Ok(None),
             }
             py.check_signals()?;
@@ -135,8 +154,11 @@ impl Loader {
         self.0.state().to_json()
     }
 
-    fn load_state(&mut self, py: Python<'_>, state: &str) -> PyResult<()> {
-        State::from_json(state).and_then(|state| self.0.load_state(&state)).or_raise(py)
+    fn load_state(this: &Bound<'_, Self>, state: &str) -> PyResult<()> {
+        let (py, state) = (this.py(), State::from_json(state).or_raise(this.py())?);
+        let relisting = this.try_borrow()?.0.relisting_for(&state);
+        relist(this, relisting.or_raise(py)?)?;
+        this.try_borrow_mut()?.0.load_state(&state).or_raise(py)
     }
 
     fn stats(&self) -> String {
@@ -154,6 +176,12 @@ impl Loader {
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }
+}
+
+fn relist(loader: &Bound<'_, Loader>, task: Option<Relisting>) -> PyResult<()> {
+    let Some(task) = task else { return Ok(()) };
+    let found = interruptibly(loader.py(), move |progress| task.run(&progress))?;
+    loader.try_borrow_mut()?.0.adopt(found).or_raise(loader.py())
 }
 
 impl Loader {

@@ -52,15 +52,11 @@ impl<'py> Output<'py> {
     }
 
     pub fn fields(&self, columns: Vec<(Name, Values)>) -> PyResult<Bound<'py, PyDict>> {
-        let (py, fields) = (self.py(), PyDict::new(self.py()));
+        let fields = PyDict::new(self.py());
         for (name, values) in columns {
             let values = match values {
                 Values::Stacked(array) => self.array(array)?,
-                Values::List(list) => {
-                    let items: PyResult<Vec<_>> =
-                        list.into_iter().map(|value| self.value(value)).collect();
-                    PyList::new(py, items?)?.into_any()
-                }
+                Values::List(items) => self.list(items)?,
                 other => unreachable!("{other:?} has no Python form"),
             };
             fields.set_item(&*name, values)?;
@@ -82,6 +78,15 @@ impl<'py> Output<'py> {
             Value::Array(array) => self.array(array),
             Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
             Value::Text(text) => text.into_bound_py_any(py),
+            Value::Null => Ok(py.None().into_bound(py)),
+            Value::List(items) => self.list(items),
+            Value::Map(items) => {
+                let dict = PyDict::new(py);
+                for (name, item) in items {
+                    dict.set_item(name, self.value(item)?)?;
+                }
+                Ok(dict.into_any())
+            }
             Value::Object(ref object) if let Some(Stored(stored)) = object.downcast_ref() => {
                 static COPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
                 COPY.import(py, "feedline._values", "own_copy")?.call1((stored,))
@@ -93,6 +98,11 @@ impl<'py> Output<'py> {
             Value::Object(object) => object.downcast_ref::<Py<PyAny>>().into_bound_py_any(py),
             other => unreachable!("{other:?} has no Python form"),
         }
+    }
+
+    fn list(&self, items: Vec<Value>) -> PyResult<Bound<'py, PyAny>> {
+        let items: PyResult<Vec<_>> = items.into_iter().map(|item| self.value(item)).collect();
+        Ok(PyList::new(self.py(), items?)?.into_any())
     }
 
     /// Python's own types where they lose nothing on the way back, and NumPy's otherwise.

@@ -1,9 +1,12 @@
 //! From a dataset's index to a row of one of its sources.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use feedline_core::seed::combine;
+
+use super::mix::Blend;
 
 /// Where a sample comes from.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +30,7 @@ enum Node {
     Source,
     Select { from: Arc<Index>, rows: Vec<u64>, repeats: Vec<u32> },
     Concat(Vec<Part>),
+    Mix { from: Arc<Index>, blend: Blend },
 }
 
 struct Part {
@@ -59,6 +63,56 @@ impl Index {
         Self { len, height, node: Node::Concat(parts) }
     }
 
+    /// The samples of `from`, a concatenation, as `blend` interleaves them.
+    pub fn mix(from: Arc<Index>, blend: Blend) -> Self {
+        Self { len: blend.len(), height: from.height + 1, node: Node::Mix { from, blend } }
+    }
+
+    pub fn selection(&self) -> &[u64] {
+        if let Node::Select { rows, .. } = &self.node { rows } else { &[] }
+    }
+
+    /// Whether it is every row of every source, in order.
+    pub fn is_whole(&self) -> bool {
+        match &self.node {
+            Node::Source => true,
+            Node::Concat(parts) => parts.iter().all(|part| part.index.is_whole()),
+            Node::Select { .. } | Node::Mix { .. } => false,
+        }
+    }
+
+    /// Tells `found` the branch, counted from `first_branch`, and the rows of all `indices`.
+    pub fn locate_all(
+        &self,
+        indices: Range<u64>,
+        first_branch: usize,
+        found: &mut dyn FnMut(usize, Range<u64>),
+    ) {
+        match &self.node {
+            Node::Source => found(first_branch, indices),
+            Node::Concat(parts) => {
+                let first = parts.partition_point(|part| part.first_index <= indices.start) - 1;
+                for part in parts[first..].iter().take_while(|part| part.first_index < indices.end)
+                {
+                    let own =
+                        |index: u64| index.saturating_sub(part.first_index).min(part.index.len);
+                    if own(indices.start) < own(indices.end) {
+                        part.index.locate_all(
+                            own(indices.start)..own(indices.end),
+                            first_branch + part.first_branch,
+                            found,
+                        );
+                    }
+                }
+            }
+            Node::Select { .. } | Node::Mix { .. } => {
+                indices
+                    .map(|index| self.locate(index))
+                    .for_each(|at| found(first_branch + at.branch, at.row..at.row + 1));
+            }
+        }
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }
@@ -79,6 +133,11 @@ impl Index {
                     found.row -= parts[number].first_index;
                     found.branch += parts[number].first_branch;
                     (&parts[number].index, number as u64)
+                }
+                Node::Mix { from, blend } => {
+                    let repeat;
+                    (found.row, repeat) = blend.get(found.row);
+                    (from, repeat)
                 }
             };
             if repeat > 0 {

@@ -1,22 +1,31 @@
 //! The immutable, lazy dataset.
 
+mod growth;
 mod index;
+mod layout;
+mod mix;
+mod scan;
 mod split;
+mod zip;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
-    Context, DType, Error, Fault, Fingerprint, Name, Op, Result, Sample, SampleError, Schema,
-    Source, Step, Summary,
+    Context, DType, Error, Fault, Fingerprint, Name, Op, Progress, Result, Sample, SampleError,
+    Schema, Source, Step, Summary,
 };
 
+use self::growth::Origin;
 use self::index::Index;
 pub(crate) use self::index::Located;
+pub use self::mix::{Exhausted, MixOptions};
 pub use self::split::{Grouping, SplitOptions};
 use crate::pipeline::{Branch, Edit, Pipeline, Row};
 
@@ -27,6 +36,8 @@ pub struct Dataset {
     fingerprint: Fingerprint,
     /// How many splits it has come through. Each hashes afresh, or a part could not be split again.
     splits: u64,
+    /// How to make it again, if a source of it grows.
+    origin: Option<Arc<Origin>>,
     pub(crate) pipeline: Arc<Pipeline>,
 }
 
@@ -37,12 +48,18 @@ impl Dataset {
             index: Arc::new(Index::source(source.rows())),
             fingerprint: source.fingerprint(),
             splits: 0,
+            origin: source.growth().map(|_| Arc::new(Origin::Source(source.clone()))),
             pipeline: Arc::new(Pipeline::compile(vec![Branch { source, edits: Vec::new() }])?),
         })
     }
 
     /// The samples of each dataset after those of the one before. Their fields must agree.
     pub fn concat(parts: &[Dataset]) -> Result<Self> {
+        Self::refuse_followed(parts, "concat")?;
+        Self::derived(parts, &Progress::default(), |parts, _| Self::joined(parts))
+    }
+
+    fn joined(parts: &[Dataset]) -> Result<Self> {
         let fingerprints = parts.iter().map(|part| part.fingerprint);
         let Some(fingerprint) = fingerprints.reduce(Fingerprint::then) else {
             return Err(Error::Argument("concat needs at least one dataset".into()));
@@ -51,7 +68,13 @@ impl Dataset {
         let branches = parts.iter().flat_map(|part| part.pipeline.branches()).cloned().collect();
         let pipeline = Arc::new(Pipeline::compile(branches)?);
         let splits = parts.iter().map(|part| part.splits).max().unwrap_or(0);
-        Ok(Self { index: Arc::new(Index::concat(indices)), fingerprint, splits, pipeline })
+        Ok(Self {
+            index: Arc::new(Index::concat(indices)),
+            fingerprint,
+            splits,
+            origin: None,
+            pipeline,
+        })
     }
 
     /// The dataset with `steps` applied to every sample, in order.
@@ -64,24 +87,35 @@ impl Dataset {
                 op.check()?;
             }
         }
-        self.edited(&steps.into_iter().map(Edit::Step).collect::<Vec<_>>())
+        self.edited(steps.into_iter().map(Edit::Step).collect())
     }
 
     /// The dataset with fields renamed, given as (old, new). All are renamed at the same time.
     pub fn rename(&self, names: &[(&str, &str)]) -> Result<Self> {
         let names = names.iter().map(|&(old, new)| (Name::from(old), Name::from(new))).collect();
-        self.edited(&[Edit::Rename(names)])
+        self.edited(vec![Edit::Rename(names)])
     }
 
-    fn edited(&self, edits: &[Edit]) -> Result<Self> {
-        let mut branches: Vec<Branch> = self.pipeline.branches().cloned().collect();
-        branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(edits));
-        Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..self.clone() })
+    fn edited(&self, edits: Vec<Edit>) -> Result<Self> {
+        Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
+            let mut branches: Vec<Branch> = parts[0].pipeline.branches().cloned().collect();
+            branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(&edits));
+            Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..parts[0].clone() })
+        })
     }
 
     /// The dataset without its last step, and that step, if it is the same op in every part.
     #[doc(hidden)]
     pub fn without_last_op(&self) -> Option<(Self, Arc<dyn Op>)> {
+        let (rest, op) = self.split_off_op()?;
+        let again = |parts: &[Dataset], _: &Progress| {
+            let rest = parts[0].split_off_op().map(|(rest, _)| rest);
+            rest.ok_or_else(|| Error::Source("the steps no longer fit the data".into()))
+        };
+        Some((rest.made_from(slice::from_ref(self), Arc::new(again)), op))
+    }
+
+    fn split_off_op(&self) -> Option<(Self, Arc<dyn Op>)> {
         let mut branches: Vec<Branch> = self.pipeline.branches().cloned().collect();
         let ops = branches.iter_mut().map(|branch| match branch.edits.pop()? {
             Edit::Step(Step::Op(op)) => Some(op),
@@ -97,6 +131,8 @@ impl Dataset {
     }
 
     /// The samples at `indices`, in that order. A repeated sample gets its own random draws.
+    ///
+    /// A selection does not grow with its source.
     pub fn select(&self, indices: impl IntoIterator<Item = u64>) -> Result<Self> {
         let rows: Vec<u64> = indices.into_iter().collect();
         rows.iter().try_for_each(|&index| self.check_index(index))?;
@@ -105,8 +141,29 @@ impl Dataset {
         Ok(Self {
             index: Arc::new(Index::select(self.index.clone(), rows)),
             fingerprint: Fingerprint { selection, ..self.fingerprint },
+            origin: None,
             ..self.clone()
         })
+    }
+
+    /// The samples at `indices`, which must be in range, for reading them and nothing else.
+    fn range(&self, indices: Range<u64>) -> Self {
+        let index = match indices.start {
+            0 => self.index.clone(),
+            _ => Arc::new(Index::select(self.index.clone(), indices.collect())),
+        };
+        Self { index, origin: None, ..self.clone() }
+    }
+
+    /// The indices that the latest `select` or `filter` took, unless others were joined since.
+    #[doc(hidden)]
+    pub fn selection(&self) -> &[u64] {
+        self.index.selection()
+    }
+
+    #[doc(hidden)]
+    pub fn has_callables(&self) -> bool {
+        self.pipeline.first_callable().is_some()
     }
 
     /// The number of samples.
@@ -138,7 +195,10 @@ impl Dataset {
     pub fn label_counts(&self, field: &str) -> Option<BTreeMap<i64, u64>> {
         let mut counts = BTreeMap::new();
         for at in (0..self.len()).map(|index| self.locate(index)) {
-            let column = self.pipeline.programs[at.branch].untouched_column(field)?;
+            let column = self
+                .pipeline
+                .source(at)
+                .column(self.pipeline.programs[at.branch].untouched_field(field)?)?;
             let bytes = column.row(at.row as usize).bytes.try_into().ok();
             let label = i64::from_ne_bytes(bytes.filter(|_| column.dtype == DType::I64)?);
             *counts.entry(label).or_default() += 1;
@@ -149,6 +209,22 @@ impl Dataset {
     /// What each source is.
     pub fn sources(&self) -> impl Iterator<Item = &Summary> {
         self.pipeline.branches().map(|branch| branch.source.summary())
+    }
+
+    /// What the sources passed over or found odd, each with its place.
+    #[doc(hidden)]
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.sources().flat_map(|source| {
+            let notes = source.notes.iter().chain(&source.problems);
+            notes.map(|note| format!("{}: {note}", source.location))
+        })
+    }
+
+    /// Where to find the sample: its file, and its record if the file holds many.
+    #[doc(hidden)]
+    pub fn location(&self, index: u64) -> String {
+        let at = self.locate(index);
+        self.pipeline.source(at).location(at.row)
     }
 
     /// A name for the sample that survives moving the data: a relative path, or a row number.

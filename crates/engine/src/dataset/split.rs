@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
-use feedline_core::{Error, Progress, Result, Value};
+use feedline_core::{Error, Progress, Result};
 
 use super::Dataset;
 
@@ -38,6 +38,26 @@ impl Dataset {
     /// Without `stratify`, a sample's part depends only on the seed and its key (or group), so
     /// it stays when the dataset grows, and the sizes are as near the fractions as chance allows.
     pub fn split(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
+        let is_listed = |by: &Option<Grouping>| matches!(by, Some(Grouping::Values(_)));
+        if self.grows() && (is_listed(&options.group) || options.stratify.is_some()) {
+            return Err(Error::Argument(
+                "a growing dataset can only be split by its keys, or with group= a field: any other \
+                 split would move samples between the parts as it grows"
+                    .into(),
+            ));
+        }
+        let parts = self.divide(fractions, options)?.into_iter().enumerate().map(|(at, part)| {
+            let (fractions, options) = (fractions.to_vec(), options.clone());
+            let again = move |whole: &[Dataset], progress: &Progress| {
+                let options = SplitOptions { progress: progress.clone(), ..options.clone() };
+                Ok(whole[0].divide(&fractions, &options)?.swap_remove(at))
+            };
+            part.made_from(std::slice::from_ref(self), Arc::new(again))
+        });
+        Ok(parts.collect())
+    }
+
+    fn divide(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
         let cuts = Cuts::new(fractions)?;
         let mut units = match &options.group {
             Some(group) => {
@@ -85,32 +105,12 @@ impl Dataset {
 
     fn value_hashes(&self, grouping: &Grouping, progress: &Progress) -> Result<Vec<u64>> {
         match grouping {
-            Grouping::Field(name) => {
-                self.schema().clone().require(name)?;
-                (0..self.len())
-                    .map(|index| progress.check().and_then(|()| self.field_hash(index, name)))
-                    .collect()
-            }
+            Grouping::Field(name) => self.field_hashes(name, progress),
             Grouping::Values(values) if values.len() as u64 == self.len() => {
                 Ok(values.iter().map(|value| hash_bytes(value.as_bytes())).collect())
             }
             Grouping::Values(values) => {
                 Err(Error::Argument(format!("{} values for {} samples", values.len(), self.len())))
-            }
-        }
-    }
-
-    fn field_hash(&self, index: u64, name: &str) -> Result<u64> {
-        let at = self.locate(index);
-        if let Some(column) = self.pipeline.programs[at.branch].untouched_column(name) {
-            return Ok(hash_bytes(column.row(at.row as usize).bytes));
-        }
-        match self.sample(index, 0, 0)?.get(name) {
-            Some(Value::Array(array)) => Ok(hash_bytes(array.bytes())),
-            Some(Value::Bytes(bytes)) => Ok(hash_bytes(bytes)),
-            Some(Value::Text(text)) => Ok(hash_bytes(text.as_bytes())),
-            _ => {
-                Err(Error::Argument(format!("sample {index} has no number or string in {name:?}")))
             }
         }
     }

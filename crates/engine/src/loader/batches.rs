@@ -42,7 +42,13 @@ impl Loader {
     #[doc(hidden)]
     pub fn look_up(&self, step: u64, epoch: u64) -> Result<Lookup> {
         self.check_open()?;
-        let steps = self.steps();
+        let (plan, dataset) = (self.plan_of(epoch), &self.planner.dataset);
+        let steps = plan.steps_from(0);
+        if dataset.grows() && !self.follows && self.listed.unwrap_or(0) != epoch {
+            return Err(Error::Argument(format!(
+                "the dataset grows, so only the batches of its latest pass are known, not those of epoch {epoch}"
+            )));
+        }
         if step >= steps {
             return Err(Error::Argument(format!(
                 "step {step} is out of range for {steps} batches"
@@ -53,13 +59,13 @@ impl Loader {
         (settings.policy.slip, settings.policy.predicts) = (None, false);
         let position = match &self.replay {
             Some(replay) => replay.position_of(epoch, step)?,
-            None => step * self.plan.stride(),
+            None => step * plan.stride(),
         };
         let recorded = self.replay.as_ref().map(|replay| replay.batches(epoch, position, 1));
-        let (rows, seed) = (self.plan.epoch(epoch, position), self.plan.seed);
+        let (rows, seed) = (plan.epoch(epoch, position), plan.seed);
         let mut job = Job::planned(rows, recorded.transpose()?, seed, self.options.on_error);
         job.steps = 1;
-        let mut workers = Workers::new(self.dataset.clone(), settings)?;
+        let mut workers = Workers::new(dataset.clone(), settings)?;
         workers.push(job)?;
         Ok(Lookup(workers))
     }
@@ -106,6 +112,7 @@ impl Batches<'_> {
                     return Ok(Some(batch));
                 }
                 Poll::Pending(waiter) => waiter.wait(LONG_WAIT),
+                Poll::Starved(task) => self.loader.relist(Some(*task))?,
                 Poll::Ended => return Ok(None),
             }
         }

@@ -1,7 +1,7 @@
 //! A loader in words: what runs where, what was fused, and what limits it.
 
 use feedline_core::units::format_bytes;
-use feedline_plan::{Last, Plan};
+use feedline_plan::{Last, Order, Plan};
 
 use super::Loader;
 use crate::SlowStats;
@@ -16,6 +16,7 @@ impl Loader {
             ("Plan", self.explain_plan()),
             ("Steps", report::steps(&self.workers)),
             ("Engine", report::engine(&self.workers, &stats)),
+            ("Reading", report::reading(&stats)),
             ("Order", self.explain_order(&stats.slow)),
             ("Time", report::time(&stats)),
             ("Limit", vec![report::limit(&stats)]),
@@ -23,9 +24,12 @@ impl Loader {
     }
 
     fn explain_data(&self) -> Vec<String> {
-        let mut lines =
-            vec![format!("{} samples of {}", self.dataset.len(), self.dataset.schema())];
-        let sources = self.dataset.sources().map(|source| {
+        let mut lines = vec![format!(
+            "{} samples of {}",
+            self.planner.dataset.len(),
+            self.planner.dataset.schema()
+        )];
+        let sources = self.planner.dataset.sources().map(|source| {
             let heading =
                 format!("{}: {} ({})", source.format, source.location, format_bytes(source.bytes));
             let notes = source.notes.iter().chain(&source.problems).map(|note| format!("  {note}"));
@@ -36,13 +40,41 @@ impl Loader {
     }
 
     fn explain_plan(&self) -> Vec<String> {
-        let Plan { samples, shuffle, seed, batch_size, rank, world_size, last } = self.plan;
-        let (order, steps) = (if shuffle { "shuffled" } else { "not shuffled" }, self.steps());
+        let Plan { samples, seed, batch_size, rank, world_size, last, .. } = self.plan;
+        let (order, detail) = match &self.plan.order {
+            Order::Kept => ("not shuffled", None),
+            Order::Full => ("shuffled", None),
+            Order::Block(layout, dealing) => {
+                let (blocks, lanes) = (layout.blocks(), dealing.lanes);
+                let window = format_bytes(layout.window_bytes(*dealing, world_size));
+                let kept = if dealing.keep { ", the same in every epoch" } else { "" };
+                let detail = format!(
+                    "{blocks} blocks in {lanes} lanes{kept}; a lane mixes {} at a time, and this rank {window}",
+                    dealing.window.min(blocks as u64)
+                );
+                ("shuffled by block", Some(detail))
+            }
+            Order::Balanced(classes, groups) => {
+                let (classes, count) = (classes.count(), groups.per_class);
+                (
+                    "balanced",
+                    Some(format!("{classes} classes take turns, with {count} samples a turn")),
+                )
+            }
+        };
+        let steps = self.steps();
         let mut lines = vec![format!(
             "{order}, seed {seed}; rank {rank} of {world_size}; {steps} batches of {batch_size} an epoch"
         )];
+        lines.extend(detail);
+        lines.extend(
+            self.plan.weights.as_ref().map(|_| "samples come as often as their weights say".into()),
+        );
         let left = samples % self.plan.stride();
-        if left > 0 {
+        if self.follows {
+            lines
+                .push("the source is followed: samples come as they arrive, in whole steps".into());
+        } else if left > 0 {
             let fate = match last {
                 Last::Pad => "padded with stand-ins",
                 Last::Drop => "dropped",
@@ -60,7 +92,7 @@ impl Loader {
                 slow.overtaken, slow.largest_slip
             ),
             (None, Some(path)) => format!("as recorded in {}", path.display()),
-            (None, None) if !self.options.in_order && self.dataset.pipeline.columnar => {
+            (None, None) if !self.options.in_order && self.planner.dataset.pipeline.columnar => {
                 "as planned, since rows from memory have nothing slow to overtake".into()
             }
             (None, None) => "as planned".into(),

@@ -15,7 +15,11 @@ impl Loader {
         if let Some(replay) = &self.replay {
             replay.align(&mut self.cursor)?;
         }
-        while self.epochs_fed <= u64::from(self.options.prefetch_next_epoch) {
+        // What the next epoch has, or how it is read, is not settled in these cases.
+        let is_settled = !self.planner.dataset.grows() && self.resumed_epoch.is_none();
+        while self.epochs_fed <= u64::from(self.options.prefetch_next_epoch && is_settled)
+            && !self.is_starved()
+        {
             let job = match self.epochs_fed {
                 0 => self.job_from(&self.cursor)?,
                 _ => self.job_from(&Cursor::at(self.epoch().wrapping_add(1), 0))?,
@@ -74,7 +78,7 @@ impl Loader {
     /// A forked child has none of its parent's threads, so it gets workers of its own.
     fn adopt_after_fork(&mut self) -> Result<()> {
         if self.workers.is_inherited() {
-            self.workers = Workers::new(self.dataset.clone(), self.settings)?;
+            self.workers = Workers::new(self.planner.dataset.clone(), self.settings)?;
             // Two processes must not write one record.
             (self.epochs_fed, self.recorder, self.ahead) = (0, None, None);
         }

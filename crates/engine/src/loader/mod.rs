@@ -4,18 +4,23 @@ mod batches;
 mod explain;
 mod feed;
 mod options;
+mod planning;
 mod record;
+mod relisting;
 
 use std::fmt;
 use std::sync::Arc;
 
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Name, Result};
+use feedline_core::{Error, Name, Progress, Result};
 use feedline_plan::{Cursor, Plan, Resumed, State};
 
 pub use self::batches::{Batches, Lookup};
 pub use self::options::{LoaderOptions, OnError};
+use self::planning::Planner;
+pub use self::planning::{BlockShuffle, Shuffle};
 use self::record::{Recorder, Replay};
+pub use self::relisting::{Relisted, Relisting};
 use crate::process::Fleet;
 use crate::report::Delivered;
 use crate::workers::{Settings, Waiter, Workers};
@@ -41,6 +46,8 @@ pub struct Pass(u64);
 pub enum Poll {
     Ready(Batch),
     Pending(Waiter),
+    /// A followed source must grow first.
+    Starved(Box<Relisting>),
     Ended,
 }
 
@@ -61,9 +68,16 @@ struct Warnings {
 /// Each call of [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last
 /// batch is handed over, and the next pass is then the next epoch.
 pub struct Loader {
-    dataset: Dataset,
+    planner: Planner,
     options: LoaderOptions,
+    /// The plan of the current epoch.
     plan: Plan,
+    /// The epoch that keeps a loaded state's order, which the loader would not have chosen.
+    resumed_epoch: Option<u64>,
+    /// Whether there is one endless pass, over a source that is followed.
+    follows: bool,
+    /// The number of the version of a growing dataset that is in use.
+    listed: Option<u64>,
     settings: Settings,
     cursor: Cursor,
     /// Where the latest pass began.
@@ -84,19 +98,32 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Checks the options. No thread starts and no sample is read until the first pass.
+    /// Checks the options. Nothing is read until the first pass, except the field for `balance`.
     pub fn new(dataset: &Dataset, options: &LoaderOptions) -> Result<Self> {
-        let plan = options.plan(dataset)?;
-        let settings = options.settings(dataset, &plan)?;
+        Self::prepare(dataset, options, &Progress::default())
+    }
+
+    #[doc(hidden)]
+    pub fn prepare(
+        dataset: &Dataset,
+        options: &LoaderOptions,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let (planner, mut warnings) = (Planner::new(dataset, options, progress)?, Vec::new());
+        let plan = planner.plan.clone();
+        let settings = options.settings(&planner, &plan, &mut warnings)?;
         let (fingerprint, slip) = (dataset.fingerprint(), settings.policy.slip.unwrap_or(0));
         let recorder =
             options.record.as_ref().map(|path| Recorder::open(path, &plan, fingerprint, slip));
         let replay = options.replay.as_ref().map(|path| Replay::open(path, &plan, fingerprint));
         let (recorder, replay) = (recorder.transpose()?, replay.transpose()?);
         Ok(Self {
-            dataset: dataset.clone(),
+            planner,
             options: options.clone(),
             plan,
+            resumed_epoch: None,
+            follows: dataset.is_followed(),
+            listed: None,
             settings,
             cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
             workers: Workers::new(dataset.clone(), settings)?,
@@ -110,13 +137,21 @@ impl Loader {
             closed: false,
             delivered: Delivered::default(),
             warn: Warnings { abandoned_epoch: true, discarded_state: false, over_budget: true },
-            notices: Vec::new(),
+            notices: warnings.into_iter().map(Notice::Usage).collect(),
         })
     }
 
     /// The batches in a whole epoch: the same on every rank, and never 0.
+    ///
+    /// For a dataset that grows, this is as of the latest pass, and if it is followed it may be 0.
     pub fn steps(&self) -> u64 {
-        self.plan.steps_from(0)
+        self.planner.plan.steps_from(0)
+    }
+
+    /// Whether a pass never ends, because the dataset is followed.
+    #[doc(hidden)]
+    pub fn is_endless(&self) -> bool {
+        self.follows
     }
 
     /// This loader's rank.
@@ -137,7 +172,7 @@ impl Loader {
     /// Makes the next pass `epoch`. Naming the current epoch keeps a loaded position.
     pub fn set_epoch(&mut self, epoch: u64) {
         self.warn.abandoned_epoch = false;
-        if epoch == self.epoch() {
+        if epoch == self.epoch() || self.follows {
             return;
         }
         if std::mem::take(&mut self.warn.discarded_state) {
@@ -153,7 +188,8 @@ impl Loader {
     /// The position after the batches handed over so far. In order, it is the same on every rank.
     pub fn state(&self) -> State {
         let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
-        State::new(&self.plan, self.dataset.fingerprint(), &self.cursor, slip.unwrap_or(0))
+        let (plan, fingerprint) = (self.plan_of(self.epoch()), self.planner.dataset.fingerprint());
+        State::new(plan, fingerprint, &self.cursor, slip.unwrap_or(0)).with_listing(self.listing())
     }
 
     /// Makes the next pass go on from `state`, which any batch size or world size may have saved.
@@ -161,7 +197,18 @@ impl Loader {
     /// A state that was saved out of order is exact only if it has every rank's: see
     /// [`State::from_json`]. Otherwise the pass goes back `max_slip` steps, and warns.
     pub fn load_state(&mut self, state: &State) -> Result<()> {
-        let Resumed { cursor, warning } = state.resume(&self.plan, self.dataset.fingerprint())?;
+        self.check_open()?;
+        self.relist(self.relisting_for(state)?)?;
+        let plan = self.planner.resuming(state.order()?)?;
+        let Resumed { cursor, warning } =
+            state.resume(&plan, self.planner.dataset.fingerprint())?;
+        let keeps_order = cursor.position() > 0 && !plan.has_order_of(&self.planner.plan);
+        if keeps_order || self.resumed_epoch.is_some() {
+            self.use_plan(if keeps_order { plan } else { self.planner.plan.clone() })?;
+        }
+        self.resumed_epoch = keeps_order.then_some(cursor.epoch());
+        // A state of fixed data that fits has the samples which are there now.
+        self.listed = state.listing().map_or(Some(cursor.epoch()), |listing| listing.number);
         self.notices.extend(warning.map(Notice::Usage));
         self.warn.discarded_state = cursor != Cursor::default();
         self.move_to(cursor);
@@ -185,7 +232,11 @@ impl Loader {
     #[doc(hidden)]
     pub fn begin(&mut self) -> Result<Pass> {
         self.check_open()?;
-        let rewound = self.rewind();
+        if self.resumed_epoch.is_some_and(|epoch| epoch != self.epoch()) {
+            self.use_plan(self.planner.plan.clone())?;
+        }
+        self.relist(self.relisting_to_begin())?;
+        let rewound = !self.follows && self.rewind();
         if rewound && std::mem::take(&mut self.warn.abandoned_epoch) {
             self.notices.push(Notice::Usage(format!(
                 "epoch {} was left unfinished, so it starts again; \
@@ -202,7 +253,7 @@ impl Loader {
         self.passes += 1;
         let pass = Pass(self.passes);
         // A loaded position may have less than a step left, under last="drop".
-        if self.cursor.end_epoch_if_done(&self.plan) {
+        if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
             self.end_pass();
             return Ok(pass);
         }
@@ -217,15 +268,18 @@ impl Loader {
     #[doc(hidden)]
     pub fn poll(&mut self, pass: Pass) -> Result<Poll> {
         self.check_open()?;
-        if self.steps_left(pass) == 0 {
+        if self.running.as_ref().is_none_or(|running| running.pass != pass) {
             return Ok(Poll::Ended);
+        }
+        if self.is_starved() {
+            return Ok(self.relisting().map_or(Poll::Ended, |task| Poll::Starved(Box::new(task))));
         }
         self.feed_workers()?;
         let taken = self.ahead.take().or_else(|| self.take_from_workers());
         match taken.map(|(result, bytes)| result.and_then(|batch| self.admit(batch, bytes))) {
             None => Ok(Poll::Pending(self.workers.waiter())),
             Some(Ok(batch)) => {
-                if self.cursor.end_epoch_if_done(&self.plan) {
+                if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
                     (self.running, self.epochs_fed) = (None, self.epochs_fed - 1);
                 }
                 Ok(Poll::Ready(batch))
@@ -309,6 +363,20 @@ impl Loader {
             )));
         }
         Ok(batch)
+    }
+
+    fn plan_of(&self, epoch: u64) -> &Plan {
+        if self.resumed_epoch == Some(epoch) { &self.plan } else { &self.planner.plan }
+    }
+
+    /// Takes new workers, whose reading ahead suits `plan`.
+    fn use_plan(&mut self, plan: Plan) -> Result<()> {
+        let mut warnings = Vec::new();
+        self.settings = self.options.settings(&self.planner, &plan, &mut warnings)?;
+        self.notices.extend(warnings.into_iter().map(Notice::Usage));
+        self.drop_work();
+        (self.plan, self.resumed_epoch) = (plan, None);
+        self.workers.replace(self.planner.dataset.clone(), self.settings)
     }
 
     fn move_to(&mut self, cursor: Cursor) {

@@ -1,6 +1,7 @@
 //! A loader's settings, and how the automatic ones are resolved.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_core::units::format_bytes;
@@ -8,12 +9,13 @@ use feedline_core::{Error, Result};
 use feedline_plan::{Last, Plan};
 use serde::{Deserialize, Deserializer};
 
+use super::planning::{Planner, Shuffle};
 use crate::batch::Layout;
-use crate::scheduler::{Limits, MOST_ROWS};
+use crate::scheduler::Limits;
 use crate::workers::{Placement, Settings};
 use crate::{Dataset, machine};
 
-const DEFAULT_SLIP: u64 = 24;
+pub(super) const DEFAULT_SLIP: u64 = 24;
 
 /// What to do with a sample that cannot be made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -33,8 +35,15 @@ pub enum OnError {
 pub struct LoaderOptions {
     /// The samples in one rank's batch.
     pub batch_size: u64,
-    /// Whether each epoch has its own random order.
-    pub shuffle: bool,
+    /// How each epoch is ordered.
+    pub shuffle: Shuffle,
+    /// For each sample, how often it comes in an epoch, in any unit. It implies a shuffle.
+    #[serde(skip)]
+    pub sample_weights: Option<Arc<[f64]>>,
+    /// A field whose values all come equally often, in each batch. It implies a shuffle.
+    pub balance: Option<String>,
+    /// With `balance`, each class in a batch has at least so many samples there.
+    pub per_class: Option<u64>,
     /// Decides the order and every random draw. Give all ranks the same.
     pub seed: u64,
     /// False lets ready samples overtake slow ones. Each sample stays the same, in another batch.
@@ -80,7 +89,10 @@ impl LoaderOptions {
     pub fn new(batch_size: u64) -> Self {
         Self {
             batch_size,
-            shuffle: false,
+            shuffle: Shuffle::None,
+            sample_weights: None,
+            balance: None,
+            per_class: None,
             seed: 0,
             in_order: true,
             max_slip: None,
@@ -99,8 +111,19 @@ impl LoaderOptions {
         }
     }
 
-    pub(super) fn settings(&self, dataset: &Dataset, plan: &Plan) -> Result<Settings> {
-        let (limits, pipeline) = (self.limits(dataset, plan)?, &dataset.pipeline);
+    /// What is costly about them is added to `warnings`.
+    pub(super) fn settings(
+        &self,
+        planner: &Planner,
+        plan: &Plan,
+        warnings: &mut Vec<String>,
+    ) -> Result<Settings> {
+        let (dataset, pipeline) = (&planner.dataset, &planner.dataset.pipeline);
+        let mut limits = self.limits(dataset, plan)?;
+        let reach = planner.reach(plan, limits.memory as u64, warnings);
+        let for_batches =
+            limits.memory.saturating_sub(reach.map_or(0, |reach| reach.budget as usize));
+        limits.memory = for_batches.max(Layout::declared(dataset.schema()).bytes(limits.rows));
         let problem = match self.timeout {
             Some(Duration::ZERO) => Some("timeout must be above 0; leave it out to wait for ever"),
             Some(_) if limits.workers == 0 => {
@@ -117,6 +140,7 @@ impl LoaderOptions {
         // Rows that are gathered from memory have nothing slow to overtake.
         let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
         let mut settings = Settings::new(dataset, limits, self.executor, self.workers.is_none())?;
+        settings.reach = reach;
         settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
         settings.policy.has_timeout = settings.thread_timeout().is_some();
         settings.policy.slip =
@@ -124,7 +148,8 @@ impl LoaderOptions {
         Ok(settings)
     }
 
-    pub(super) fn plan(&self, dataset: &Dataset) -> Result<Plan> {
+    /// The rank and the world size.
+    pub(super) fn place(&self) -> Result<(u64, u64)> {
         let refuse = |problem: &str| Err(Error::Argument(problem.into()));
         if self.max_errors.is_some() && self.on_error != OnError::Replace {
             return refuse("max_errors has no effect unless on_error=\"replace\"");
@@ -132,7 +157,7 @@ impl LoaderOptions {
         let or_env = |given: Option<u64>, name| {
             given.map_or_else(|| machine::env_number(name), |n| Ok(Some(n)))
         };
-        let (rank, world_size) = match or_env(self.world_size, "WORLD_SIZE")? {
+        Ok(match or_env(self.world_size, "WORLD_SIZE")? {
             // A loader for the whole dataset, whichever rank of its job this process is.
             Some(1) if self.rank.is_none() => (0, 1),
             world_size => match (or_env(self.rank, "RANK")?, world_size) {
@@ -147,20 +172,12 @@ impl LoaderOptions {
                     return refuse("a world size is set but no rank; pass rank= or set RANK");
                 }
             },
-        };
-        let Self { batch_size, shuffle, seed, last, .. } = *self;
-        let plan =
-            Plan { samples: dataset.len(), shuffle, seed, batch_size, rank, world_size, last };
-        plan.check()?;
-        if plan.largest_batch() > MOST_ROWS {
-            return refuse("a batch can have at most 2^28 samples; lower batch_size");
-        }
-        Ok(plan)
+        })
     }
 
     fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
         let workers = machine::workers(self.workers)?;
-        let rows = plan.largest_batch() as usize;
+        let rows = plan.largest_batch().max(1) as usize;
         let one_batch = Layout::declared(dataset.schema()).bytes(rows);
         let memory = match self.memory {
             None => machine::default_memory().max(one_batch),

@@ -54,6 +54,11 @@ fn run_lanes(
     for (number, (lane, (name, cell))) in lanes.iter().zip(cells).enumerate() {
         let Some(last) = lane.last() else { continue };
         load(cell, cx)?;
+        if matches!(cell, Some(Value::Null)) {
+            return Err(
+                Fault::bad_data(format!("the field {name:?} has no value")).in_op(lane[0].ops[0])
+            );
+        }
         let Some(input) = cell.as_ref().and_then(View::of) else { continue };
         // A seat that is taken while slow work remains would hold up its batch.
         let seat = seat.as_deref_mut().filter(|seat| seat.is_taken() || last_lane == Some(number));

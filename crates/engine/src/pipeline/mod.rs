@@ -4,12 +4,11 @@ mod cells;
 mod gather;
 mod run;
 mod segment;
+mod tables;
 
 use std::sync::Arc;
 
-use feedline_core::{
-    ArrayView, COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step,
-};
+use feedline_core::{COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
 
 pub use self::run::{Row, catch_panic};
 use self::segment::Segment;
@@ -56,6 +55,8 @@ pub struct Pipeline {
     pub timers: Vec<(usize, String)>,
     /// Whether batches can be filled a column at a time.
     pub columnar: bool,
+    /// Whether they can be from tables, whose rows may be slow to come and may not stack.
+    pub tabular: bool,
 }
 
 impl Pipeline {
@@ -70,7 +71,13 @@ impl Pipeline {
         let schema = schemas.try_fold(first, merge_schemas)?;
         let fixed = schema.fields.iter().all(|field| field.fixed_layout().is_some());
         let columnar = fixed && programs.iter().all(|program| program.gives_columns(&schema));
-        Ok(Self { programs, schema, timers, columnar })
+        let tabular = !columnar && programs.iter().all(|program| program.gives_tables(&schema));
+        Ok(Self { programs, schema, timers, columnar, tabular })
+    }
+
+    /// Whether all steps are native and draw nothing.
+    pub fn is_fixed(&self) -> bool {
+        self.programs.iter().all(|program| program.hops.is_empty() && !program.random)
     }
 
     pub fn branches(&self) -> impl Iterator<Item = &Branch> {
@@ -114,10 +121,13 @@ impl Program {
         let callables =
             placed.iter().filter_map(|(edit, place)| Some((callable_of(edit)?, *place)));
         let hops = callables.zip(runs).map(|((callable, place), then)| {
-            let preview = Segment::bind(Schema::unknown(), then)?;
+            let mut unknown = Schema::unknown();
+            unknown.home = head.schema.home.clone();
+            let preview = Segment::bind(unknown, then)?;
             Ok(Hop { callable, place, then: then.to_vec(), preview })
         });
-        Ok(Self { head, hops: hops.collect::<Result<_>>()?, random: draws > 0, branch })
+        let hops = hops.collect::<Result<_>>()?;
+        Ok(Self { head, hops, random: draws > 0, branch })
     }
 
     fn schema(&self) -> &Schema {
@@ -128,19 +138,32 @@ impl Program {
         self.hops.is_empty() && self.head.stages.is_empty()
     }
 
-    fn gives_columns(&self, merged: &Schema) -> bool {
+    fn is_lanes_of(&self, merged: &Schema) -> bool {
         let names =
             |schema: &Schema| schema.fields.iter().map(|f| f.name.clone()).collect::<Vec<_>>();
-        self.is_lanes_only()
-            && names(self.schema()) == names(merged)
+        self.is_lanes_only() && names(self.schema()) == names(merged)
+    }
+
+    fn gives_columns(&self, merged: &Schema) -> bool {
+        self.is_lanes_of(merged)
             && (0..merged.fields.len()).all(|field| self.branch.source.column(field).is_some())
     }
 
-    /// The source's column for the field now called `name`, if no step can have changed it.
-    pub fn untouched_column(&self, name: &str) -> Option<ArrayView<'_>> {
+    fn gives_tables(&self, merged: &Schema) -> bool {
+        let source = &self.branch.source;
+        let is_dense = |field: usize| {
+            [source.schema(), merged].iter().all(|of| of.fields[field].fixed_layout().is_some())
+        };
+        source.is_tabular()
+            && self.is_lanes_of(merged)
+            && (0..merged.fields.len())
+                .all(|field| self.head.lanes[field].is_empty() || is_dense(field))
+    }
+
+    /// The source's number for the field now called `name`, if no step can have changed it.
+    pub fn untouched_field(&self, name: &str) -> Option<usize> {
         let field = self.head.schema.position(name)?;
-        let untouched = self.is_lanes_only() && self.head.lanes[field].is_empty();
-        self.branch.source.column(field).filter(|_| untouched)
+        (self.is_lanes_only() && self.head.lanes[field].is_empty()).then_some(field)
     }
 
     /// A line for each thing that runs, in order; indented lines give details.
@@ -158,10 +181,11 @@ impl Program {
 /// What is true of the samples of both.
 fn merge_schemas(mut merged: Schema, other: &Schema) -> Result<Schema> {
     if merged.open || other.open {
-        return Ok(Schema::unknown());
+        (merged.fields, merged.open) = (Vec::new(), true);
+        return Ok(merged);
     }
     let mismatch = Error::Argument(format!(
-        "concat needs datasets with the same fields and types, but got {merged} and {other}; \
+        "the datasets must have the same fields and types, but have {merged} and {other}; \
          rename or map them first"
     ));
     if merged.fields.len() != other.fields.len() {

@@ -14,7 +14,8 @@ use crate::dataset::Located;
 #[derive(Default)]
 pub struct Row {
     pub cells: Cells,
-    values: Vec<Value>,
+    /// What was read, before any step.
+    pub values: Vec<Value>,
 }
 
 impl Row {
@@ -43,7 +44,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Faul
 impl Program {
     /// Sets the seed that the sample's random draws come from.
     #[inline]
-    pub(super) fn seed(&self, at: Located, draws: u64, cx: &mut Context) {
+    pub fn seed(&self, at: Located, draws: u64, cx: &mut Context) {
         if self.random {
             let key = self.branch.source.key_hash(at.row);
             cx.sample_seed = combine(combine(draws, key), at.occurrence);
@@ -59,15 +60,33 @@ impl Pipeline {
         draws: u64,
         cx: &mut Context,
         row: &mut Row,
-        mut seat: Option<&mut Seat<'_>>,
+        seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
-        let program = &self.programs[at.branch];
-        program.seed(at, draws, cx);
+        self.programs[at.branch].seed(at, draws, cx);
+        self.read(at, cx, row)?;
+        self.transform(at.branch, cx, row, seat)
+    }
+
+    /// Reads the values of `row`.
+    #[inline]
+    pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<(), Fault> {
         row.values.clear();
         cx.enter(READ);
-        catch_panic(|| program.branch.source.read(at.row, &mut row.values, &mut cx.spares))
+        catch_panic(|| self.source(at).read(at.row, &mut row.values, &mut cx.spares))
             .map_err(|fault| fault.in_op("read"))?;
         cx.lap(READ);
+        Ok(())
+    }
+
+    /// Runs the steps of `branch` on the values of `row`, under the context's seed.
+    pub fn transform(
+        &self,
+        branch: usize,
+        cx: &mut Context,
+        row: &mut Row,
+        mut seat: Option<&mut Seat<'_>>,
+    ) -> Result<(), Fault> {
+        let program = &self.programs[branch];
         let hops = program.hops.len();
         row.name_values(&program.head.schema);
         program.head.run(&mut row.cells, cx, seat.take_if(|_| hops == 0))?;
@@ -81,8 +100,10 @@ impl Pipeline {
             let sample = catch_panic(|| hop.callable.call(row.take_sample(), call))
                 .map_err(|fault| fault.in_op(name))?;
             cx.lap(hop.place.timer);
+            let mut schema = Schema::of(&sample);
+            schema.home = hop.preview.schema.home.clone();
             // The program is at fault here, and would be for any replacement too.
-            let segment = Segment::bind(Schema::of(&sample), &hop.then).map_err(|error| {
+            let segment = Segment::bind(schema, &hop.then).map_err(|error| {
                 Fault::fatal(format!("its result does not fit what follows. {error}")).in_op(name)
             })?;
             row.values.extend(sample.into_iter().map(|(_, value)| value));

@@ -69,6 +69,7 @@ impl Segment {
         match op.bind(&mut self.schema, place)? {
             Binding::Field { field, output, kernel } => {
                 self.schema.fields[field] = output;
+                self.schema.fields[field].nullable = false;
                 self.lanes.resize_with(self.schema.fields.len(), Vec::new);
                 let lane = &mut self.lanes[field];
                 let unfused = match lane.last_mut() {

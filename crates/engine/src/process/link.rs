@@ -165,6 +165,7 @@ impl Link {
                 Value::Array(Array::from_buffer(dtype, &shape, buffer))
             }
             Cell::Bytes(data) => Value::Bytes(self.buffer(data)?),
+            Cell::Plain(plain) => plain.into_value().map_err(io::Error::other)?,
             Cell::Text(text) => Value::Text(text),
             Cell::Object(bytes) => Value::Object(Arc::new(Encoded(bytes.into_vec()))),
         }))

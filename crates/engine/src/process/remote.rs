@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use feedline_core::{Buffer, COLLATE, Context, DType, Fault, Result, Value};
+use feedline_core::{Access, Buffer, COLLATE, Context, DType, Fault, Result, Value};
 use serde_bytes::ByteBuf;
 
 use super::Proxy;
 use super::link::{Answer, Link, Sight, seats};
 use super::proxy::{Loss, Strikes};
-use super::wire::{Data, Request, RowOrder, Span};
+use super::wire::{Data, Plain, ReadRow, Request, RowOrder, Span};
 use crate::batch::{Assembly, Cells, Chunk, ColumnLayout, Guess, Layout, Outcome, Seat};
 use crate::job::Job;
 use crate::pipeline::Row;
@@ -46,7 +46,12 @@ struct Task {
 const COLLATING: usize = usize::MAX;
 
 fn row_order(job: &Job, position: u64, index: u64) -> RowOrder {
-    RowOrder { index, draws: job.draws.at(position), key: job.key(position).map(ByteBuf::from) }
+    RowOrder {
+        index,
+        draws: job.draws_at(position),
+        key: job.key(position).map(ByteBuf::from),
+        read: None,
+    }
 }
 
 impl Remote {
@@ -91,20 +96,53 @@ impl Remote {
         self.dataset.pipeline.timers.get(stage).map_or("a step", |(_, name)| name)
     }
 
+    /// The row's values, unless the worker can read them as well itself.
+    fn read(
+        &self,
+        attempt: Attempt,
+        offset: usize,
+        order: &RowOrder,
+        cx: &mut Context,
+    ) -> Result<Option<ReadRow>, Fault> {
+        let (pipeline, at) = (&self.dataset.pipeline, self.dataset.locate(order.index));
+        if pipeline.source(at).access() == Access::Direct && !self.dataset.grows() {
+            return Ok(None);
+        }
+        let mut row = Row::default();
+        self.beacon.start(attempt, offset, order.index, cx.last_lap());
+        pipeline.programs[at.branch].seed(at, order.draws, cx);
+        pipeline.read(at, cx, &mut row)?;
+        let values = row.values.into_iter().map(Plain::of).collect::<Option<_>>();
+        Ok(values.map(|values| ReadRow { branch: at.branch, sample_seed: cx.sample_seed, values }))
+    }
+
     /// Asks for the row of `order`, and for those after it up to a condemned one.
     fn request_rows(&mut self, order: &Order<'_>, seat: &mut Seat<'_>, cx: &mut Context) {
         let first = seat.offset;
         let condemned = self.task.condemned.iter().map(|&(offset, _)| offset);
         let count = condemned.filter(|&offset| offset > first).map(|offset| offset - first).min();
         let indices = &order.indices[..count.unwrap_or(usize::MAX).min(order.indices.len())];
-        let arena = self.proxy.arena().clone();
+        let mut rows = Vec::new();
+        for (&position, &index) in order.positions.iter().zip(indices) {
+            let mut row = row_order(order.job, position, index);
+            match self.read(order.attempt, first + rows.len(), &row, cx) {
+                Ok(read) => row.read = read,
+                Err(fault) => {
+                    self.task.condemned.push((first + rows.len(), fault));
+                    break;
+                }
+            }
+            rows.push(row);
+        }
+        let (indices, arena) = (&indices[..rows.len()], self.proxy.arena().clone());
+        if indices.is_empty() {
+            return;
+        }
         let request = |_: &mut Link, seat: Option<&mut Seat<'_>>| {
-            let rows = order.positions.iter().zip(indices);
-            let rows = rows.map(|(&position, &index)| row_order(order.job, position, index));
             let may_ask = seat.as_ref().is_some_and(|seat| seat.may_be_asked_for());
             let chunk = seat.filter(|_| !may_ask).and_then(Seat::chunk);
             let seats = chunk.map(|chunk| seats(&arena, chunk, first));
-            Request::Make { rows: rows.collect(), seats, may_ask }
+            Request::Make { rows, seats, may_ask }
         };
         match self.ask(order.attempt, indices, request, Some(seat), cx) {
             Ok(Answer { made, fault, .. }) => {

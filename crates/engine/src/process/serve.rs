@@ -16,8 +16,8 @@ use serde_bytes::ByteBuf;
 use super::mapping::Mapping;
 use super::orphan;
 use super::wire::{
-    Cell, Channel, Data, Failure, LEAST_SHARED, Progress, Reply, Report, Request, RowOrder, Seats,
-    Span,
+    Cell, Channel, Data, Failure, LEAST_SHARED, Plain, Progress, ReadRow, Reply, Report, Request,
+    RowOrder, Seats, Span,
 };
 use crate::batch::{Assembly, Cells, Chunk, Claims, ColumnLayout, Layout, Seat};
 use crate::pipeline::{Row, catch_panic};
@@ -298,7 +298,7 @@ impl Parent {
                     let blame = |fault: Fault| fault.about(&format!("the field {name:?}"));
                     Cell::Object(host.encode_object(&object).map_err(blame)?.into())
                 }
-                Some(other) => unreachable!("{other:?} does not leave a pipeline"),
+                Some(other) => Cell::Plain(Plain::of(other).expect("what is native can be sent")),
             };
             Ok((name.to_string(), cell))
         };
@@ -321,8 +321,22 @@ fn make(
         Service::Samples(dataset) => {
             cx.enter(READ);
             order.key.iter().try_for_each(|key| host.receive(order.index, key))?;
-            let (mut row, at) = (Row::default(), dataset.locate(order.index));
-            dataset.pipeline.make(at, order.draws, cx, &mut row, Some(seat))?;
+            let (mut row, pipeline) = (Row::default(), &dataset.pipeline);
+            match order.read {
+                Some(ReadRow { branch, sample_seed, values }) => {
+                    row.values =
+                        values.into_iter().map(Plain::into_value).collect::<Result<_>>()?;
+                    cx.sample_seed = sample_seed;
+                    pipeline.transform(branch, cx, &mut row, Some(seat))?;
+                }
+                None => pipeline.make(
+                    dataset.locate(order.index),
+                    order.draws,
+                    cx,
+                    &mut row,
+                    Some(seat),
+                )?,
+            }
             Ok(row.cells)
         }
         Service::Items(items) => {

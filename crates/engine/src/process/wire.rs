@@ -2,10 +2,11 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use feedline_core::DType;
+use feedline_core::{Array, Buffer, DType, Value};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -36,12 +37,76 @@ pub struct Progress {
 }
 
 /// One sample to make.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct RowOrder {
     pub index: u64,
     /// The root of its random draws.
     pub draws: u64,
     pub key: Option<ByteBuf>,
+    pub read: Option<ReadRow>,
+}
+
+/// A row that the parent has read, since only it has the row's block, or knows of the row.
+#[derive(Serialize, Deserialize)]
+pub struct ReadRow {
+    pub branch: usize,
+    pub sample_seed: u64,
+    pub values: Vec<Plain>,
+}
+
+/// A value that is sent whole.
+#[derive(Serialize, Deserialize)]
+pub enum Plain {
+    Null,
+    Array(DType, Vec<usize>, ByteBuf),
+    Bytes(ByteBuf),
+    Text(String),
+    List(Vec<Plain>),
+    Map(Vec<(String, Plain)>),
+}
+
+impl Plain {
+    /// `None` if it holds something that only its own process can use.
+    pub fn of(value: Value) -> Option<Self> {
+        Some(match value {
+            Value::Null => Plain::Null,
+            Value::Array(array) => {
+                Plain::Array(array.dtype(), array.shape().to_vec(), ByteBuf::from(array.bytes()))
+            }
+            Value::Bytes(bytes) => Plain::Bytes(ByteBuf::from(&bytes[..])),
+            Value::Text(text) => Plain::Text(text),
+            Value::List(items) => {
+                Plain::List(items.into_iter().map(Plain::of).collect::<Option<_>>()?)
+            }
+            Value::Map(items) => Plain::Map(
+                items
+                    .into_iter()
+                    .map(|(name, item)| Some((name, Plain::of(item)?)))
+                    .collect::<Option<_>>()?,
+            ),
+            _ => return None,
+        })
+    }
+
+    pub fn into_value(self) -> feedline_core::Result<Value> {
+        Ok(match self {
+            Plain::Null => Value::Null,
+            Plain::Array(dtype, shape, bytes) => {
+                Value::Array(Array::from_buffer(dtype, &shape, Buffer::copy_of(&bytes)?))
+            }
+            Plain::Bytes(bytes) => Value::Bytes(Buffer::sharing(Arc::new(bytes))),
+            Plain::Text(text) => Value::Text(text),
+            Plain::List(items) => {
+                Value::List(items.into_iter().map(Plain::into_value).collect::<Result<_, _>>()?)
+            }
+            Plain::Map(items) => {
+                let items = items
+                    .into_iter()
+                    .map(|(name, item)| item.into_value().map(|item| (name, item)));
+                Value::Map(items.collect::<Result<_, _>>()?)
+            }
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,6 +185,7 @@ pub enum Cell {
     Bytes(Data),
     Text(String),
     Object(ByteBuf),
+    Plain(Plain),
 }
 
 /// One end of the socket. `idle` is called whenever it times out, and may end the wait.

@@ -36,7 +36,7 @@ pub fn engine(workers: &Workers, stats: &Stats) -> Vec<String> {
         1 => format!("1 worker {one} makes"),
         workers => format!("{workers} worker {many} make"),
     };
-    let how = if workers.dataset().pipeline.columnar {
+    let how = if workers.dataset().pipeline.columnar || workers.dataset().pipeline.tabular {
         "chunks of rows, a column at a time"
     } else if stats.processes.is_some() {
         "a sample, or a chunk of quick ones, at a time, into shared memory"
@@ -57,6 +57,24 @@ pub fn engine(workers: &Workers, stats: &Stats) -> Vec<String> {
     let growth =
         workers.settings().most_workers.map(|most| format!("; up to {most} while steps block"));
     vec![format!("{who} {how}{}", growth.unwrap_or_default()), prefetch]
+}
+
+pub fn reading(stats: &Stats) -> Vec<String> {
+    let io = &stats.io;
+    let [budget, bytes] = [io.read_ahead_budget, io.bytes].map(format_bytes);
+    let ahead = (io.read_ahead_budget + io.loads > 0).then(|| {
+        format!(
+            "up to {budget} is read ahead; {} loads, of which {} were not",
+            io.loads, io.unplanned_loads
+        )
+    });
+    let requests = (io.requests > 0).then(|| {
+        format!(
+            "{} requests brought {bytes}; {} were retries and {} hedges",
+            io.requests, io.retries, io.hedges
+        )
+    });
+    ahead.into_iter().chain(requests).collect()
 }
 
 pub fn distinct(items: impl Iterator<Item = Vec<String>>) -> Vec<Vec<String>> {

@@ -3,5 +3,7 @@
 mod explain;
 mod stats;
 
-pub use self::explain::{distinct, engine, limit, steps, table, time};
-pub use self::stats::{Delivered, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
+pub use self::explain::{distinct, engine, limit, reading, steps, table, time};
+pub use self::stats::{
+    Delivered, IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats,
+};

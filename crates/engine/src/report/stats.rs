@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use feedline_core::Traffic;
 use serde::Serialize;
 
 use crate::Batch;
@@ -48,8 +49,53 @@ pub struct Stats {
     pub events: BTreeMap<&'static str, u64>,
     /// Batch memory.
     pub memory: MemoryStats,
+    /// Requests, and what was read ahead.
+    pub io: IoStats,
     /// The worker processes, if samples are made in any.
     pub processes: Option<ProcessStats>,
+}
+
+/// What the dataset has asked of its storage since the loader was made.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct IoStats {
+    /// Requests to servers, retries and hedges included.
+    pub requests: u64,
+    /// The bytes that they brought.
+    pub bytes: u64,
+    /// Requests that repeated or resumed a failed one.
+    pub retries: u64,
+    /// Requests that doubled a slow one.
+    pub hedges: u64,
+    /// Blocks and ranges that were loaded, from servers or from local files.
+    pub loads: u64,
+    /// Those of them that were not read ahead, so that a worker waited for the whole load.
+    pub unplanned_loads: u64,
+    /// The part of `memory` that is set aside for them.
+    pub read_ahead_budget: u64,
+    /// The bytes of those that are in memory or on their way.
+    pub read_ahead: u64,
+    /// The most that there have been.
+    pub read_ahead_peak: u64,
+}
+
+impl IoStats {
+    fn new(workers: &Workers) -> Self {
+        let Traffic { requests, bytes, retries, hedges, loads, unplanned_loads } =
+            workers.traffic();
+        let [read_ahead_budget, read_ahead, read_ahead_peak] = workers.read_ahead_bytes();
+        Self {
+            requests,
+            bytes,
+            retries,
+            hedges,
+            loads,
+            unplanned_loads,
+            read_ahead_budget,
+            read_ahead,
+            read_ahead_peak,
+        }
+    }
 }
 
 /// A loader's worker processes.
@@ -160,6 +206,7 @@ impl Stats {
         order.sort_by_key(|&timer| timers[timer].0);
         let running_stragglers = workers.stragglers();
         let processes = workers.fleet().map(|fleet| fleet.stats());
+        let io = IoStats::new(workers);
         workers.read(|state| {
             let (counts, window) = (state.scheduler.counts(), state.scheduler.window());
             let stage = |timer: usize| {
@@ -199,6 +246,7 @@ impl Stats {
                 ready_batches: window.ready(),
                 stages: order.into_iter().map(stage).collect(),
                 events: state.meter.events.iter().copied().collect(),
+                io,
                 processes,
                 memory: MemoryStats {
                     budget: workers.settings().limits.memory,

@@ -136,11 +136,12 @@ impl Scheduler {
         let pace = self.pace();
         let to_hide_slowest = (MARGIN * self.costs.slowest() / pace) as u64;
         let horizon = (self.window.steps().end + LEAST_STEPS_AHEAD).saturating_add(to_hide_slowest);
+        let horizon = horizon.min(self.unread_from);
         let (stream, estimate) = (&self.stream, &mut self.estimate);
         self.queue.look_ahead(horizon, MOST_IN_SIGHT, stream, |ticket| {
             let (job, step) = stream.job_at(stream.step_of(ticket));
             let Planned { index, position, .. } = job.row(step, stream.row_of(ticket));
-            Upcoming { ticket, index, effort: estimate(index, job.draws.at(position)) }
+            Upcoming { ticket, index, effort: estimate(index, job.draws_at(position)) }
         });
         let notable = [LEAST_NOTABLE, pace / 2.0, spread.slow, MARGIN * spread.mean];
         let notable = notable.into_iter().fold(0.0, f64::max);

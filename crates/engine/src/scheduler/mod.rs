@@ -112,6 +112,8 @@ pub struct Scheduler {
     /// When the user got their batch, unless they have asked for the next.
     handed_over_at: Option<f64>,
     user_waits: bool,
+    /// No sample of this step or a later one starts early, since its data is not on its way yet.
+    pub unread_from: u64,
 }
 
 impl Scheduler {
@@ -140,6 +142,7 @@ impl Scheduler {
             failure: None,
             handed_over_at: None,
             user_waits: false,
+            unread_from: u64::MAX,
         }
     }
 
@@ -157,7 +160,8 @@ impl Scheduler {
     }
 
     /// Adds the steps of `job` after all others.
-    pub fn push(&mut self, job: Job) {
+    pub fn push(&mut self, job: impl Into<Arc<Job>>) {
+        let job = job.into();
         let rows = &mut self.window.limits.rows;
         *rows = job.rows(0).max(*rows);
         // A sampler's steps come one at a time, too often to predict afresh for each.
@@ -320,6 +324,11 @@ impl Scheduler {
         self.window.finished()
     }
 
+    /// The first step that is neither handed over nor finished.
+    pub fn first_unfinished(&self) -> u64 {
+        self.window.steps().start + self.window.ready() as u64
+    }
+
     /// Whether any step has not been handed over.
     pub fn has_steps(&self) -> bool {
         self.window.steps().start < self.stream.end()
@@ -336,6 +345,11 @@ impl Scheduler {
 
     pub fn counts(&self) -> Counts {
         self.counts
+    }
+
+    /// Goes on from another scheduler's counts.
+    pub fn count_from(&mut self, counts: Counts) {
+        self.counts = counts;
     }
 
     /// The times of recent samples.

@@ -61,7 +61,17 @@ impl Scheduler {
         let running = self.add_running(tickets, now);
         running.seated_at = matches!(destination, Destination::Seats(_)).then_some(step);
         (running.predicted_slow, running.timed_out) = (predicted_slow, timed_out.clone());
-        (running.attempt, Work::Make(Task { job, step: own_step, rows, destination, timed_out }))
+        (
+            running.attempt,
+            Work::Make(Task {
+                job,
+                step: own_step,
+                stream_step: step,
+                rows,
+                destination,
+                timed_out,
+            }),
+        )
     }
 
     pub(super) fn start_placing(&mut self, now: f64) -> Option<(Attempt, Work)> {

@@ -20,10 +20,10 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn push(&mut self, job: Job) {
+    pub fn push(&mut self, job: Arc<Job>) {
         let first = self.end;
         self.end += job.steps;
-        self.jobs.push_back((first, Arc::new(job)));
+        self.jobs.push_back((first, job));
     }
 
     pub fn cancel(&self) {

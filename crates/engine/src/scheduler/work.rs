@@ -22,6 +22,8 @@ pub enum Work {
 pub struct Task {
     pub job: Arc<Job>,
     pub step: u64,
+    /// The same step, counted through all jobs.
+    pub stream_step: u64,
     pub rows: Range<usize>,
     pub destination: Destination,
     /// The samples that have timed out, and are not to be tried again.

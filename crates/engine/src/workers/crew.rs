@@ -124,12 +124,19 @@ impl Shared {
     /// Does `work` with the lock released, and reports it.
     pub(super) fn carry_out<'a>(
         &'a self,
-        state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, State>,
         work: (Attempt, Work),
         bench: &mut Workbench,
     ) -> MutexGuard<'a, State> {
         let (attempt, started) = (work.0, bench.cx.last_lap());
+        let read_ahead = self.read_ahead.as_ref().map(|read_ahead| {
+            state.scheduler.unread_from = read_ahead.covered();
+            (read_ahead, state.scheduler.first_unfinished())
+        });
         self.release_waking(state, self.clock(started));
+        if let (Some((read_ahead, front)), Work::Make(task)) = (read_ahead, &work.1) {
+            read_ahead.advance(&self.dataset, &task.job, task.stream_step, front);
+        }
         let mut ask = || {
             let mut state = lock(&self.state);
             let chunk = state.scheduler.seat(attempt);

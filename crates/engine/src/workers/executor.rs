@@ -70,7 +70,7 @@ impl Executor for Local {
         cx: &mut Context,
         row: &mut Row,
     ) -> Result<Duration, Fault> {
-        let (index, draws) = (order.indices[0], order.job.draws.at(order.positions[0]));
+        let (index, draws) = (order.indices[0], order.job.draws_at(order.positions[0]));
         let (at, started) = (self.dataset.locate(index), cx.last_lap());
         self.beacon.start(order.attempt, seat.offset, index, started);
         self.dataset.pipeline.make(at, draws, cx, row, Some(seat))?;

@@ -2,6 +2,7 @@
 
 mod crew;
 mod executor;
+mod read_ahead;
 mod settings;
 mod sizing;
 mod supervisor;
@@ -12,10 +13,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
-use feedline_core::{Context, Meter, Result, SampleError};
+use feedline_core::{Context, Meter, Result, SampleError, Traffic};
 
 pub use self::crew::spawn;
 pub use self::executor::{Executor, Order};
+pub use self::read_ahead::Reach;
+use self::read_ahead::ReadAhead;
 pub use self::settings::{Placement, Settings};
 pub use self::watchdog::{Beacon, Straggler};
 use self::workbench::Workbench;
@@ -50,6 +53,7 @@ struct Shared {
     dataset: Dataset,
     settings: Settings,
     fleet: Option<Arc<Fleet>>,
+    read_ahead: Option<ReadAhead>,
     process: u32,
     origin: Instant,
     state: Mutex<State>,
@@ -62,6 +66,8 @@ struct Shared {
 pub struct Workers {
     shared: Arc<Shared>,
     supervised: bool,
+    /// What the sources had asked of their storage before these workers.
+    earlier_traffic: Traffic,
 }
 
 impl State {
@@ -105,7 +111,8 @@ impl Workers {
     }
 
     fn with_fleet(dataset: Dataset, settings: Settings, fleet: Option<Arc<Fleet>>) -> Self {
-        let (data, mut cx) = (dataset.clone(), Context::default());
+        let (data, mut cx, earlier_traffic) =
+            (dataset.clone(), Context::default(), dataset.traffic());
         let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
         let Settings { limits, policy, .. } = settings;
         let layout = Layout::declared(dataset.schema());
@@ -130,6 +137,7 @@ impl Workers {
             dataset,
             settings,
             fleet,
+            read_ahead: settings.reach.map(ReadAhead::new),
             process: process::id(),
             origin: Instant::now(),
             state,
@@ -137,7 +145,7 @@ impl Workers {
             batch_ready: Condvar::new(),
             supervisor_wanted: Condvar::new(),
         };
-        Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0 }
+        Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0, earlier_traffic }
     }
 
     /// Drops all work, and takes new threads and processes. Buffers, figures and what was learnt
@@ -146,14 +154,46 @@ impl Workers {
         self.cancel();
         let fleet = self.fleet().map(|fleet| fleet.successor());
         let next = Self::with_fleet(self.dataset().clone(), self.shared.settings, fleet);
+        mem::swap(&mut self.state().scheduler, &mut next.state().scheduler);
+        self.hand_over(next).dismiss();
+    }
+
+    /// Drops all work, and goes on with other data or settings. The figures carry over.
+    pub fn replace(&mut self, dataset: Dataset, settings: Settings) -> Result<()> {
+        let next = Self::new(dataset, settings)?;
+        if self.is_inherited() {
+            *self = next;
+        } else {
+            next.state().scheduler.count_from(self.state().scheduler.counts());
+            self.hand_over(next).stop();
+        }
+        Ok(())
+    }
+
+    /// Gives `next` the figures and the place of these workers, which are returned.
+    fn hand_over(&mut self, mut next: Self) -> Self {
+        next.earlier_traffic = next.earlier_traffic.merged(self.traffic(), u64::wrapping_sub);
         let (mut old, mut new) = (self.state(), next.state());
-        mem::swap(&mut old.scheduler, &mut new.scheduler);
         mem::swap(&mut old.meter, &mut new.meter);
         mem::swap(&mut old.reports, &mut new.reports);
         (new.waited, new.timeouts) = (old.waited, old.timeouts);
         new.stragglers_seen = old.stragglers_seen;
         drop((old, new));
-        mem::replace(self, next).dismiss();
+        mem::replace(self, next)
+    }
+
+    /// What the sources have asked of their storage since the first workers were made.
+    pub fn traffic(&self) -> Traffic {
+        self.dataset().traffic().merged(self.earlier_traffic, u64::wrapping_sub)
+    }
+
+    /// The read-ahead's budget, the bytes that it holds, and the most that it has.
+    pub fn read_ahead_bytes(&self) -> [u64; 3] {
+        self.shared
+            .read_ahead
+            .as_ref()
+            .filter(|_| !self.is_inherited())
+            .map_or([0; 3], ReadAhead::bytes)
     }
 
     pub fn dataset(&self) -> &Dataset {
@@ -186,6 +226,8 @@ impl Workers {
 
     /// Takes on `job` after all earlier ones.
     pub fn push(&mut self, job: Job) -> Result<()> {
+        let job = Arc::new(job);
+        self.shared.read_ahead.iter().for_each(|read_ahead| read_ahead.push(job.clone()));
         self.state().scheduler.push(job);
         self.shared.work_available.notify_one();
         self.shared.hire()?;
@@ -201,6 +243,7 @@ impl Workers {
     pub fn cancel(&self) {
         let old_samples = self.state().scheduler.clear();
         drop(old_samples);
+        self.shared.read_ahead.iter().for_each(ReadAhead::clear);
         self.shared.batch_ready.notify_all();
     }
 

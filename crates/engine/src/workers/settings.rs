@@ -3,6 +3,7 @@
 use feedline_core::Result;
 use serde::Deserialize;
 
+use super::Reach;
 use crate::scheduler::{Chunks, Limits, Policy};
 use crate::{Dataset, machine};
 
@@ -34,6 +35,8 @@ pub struct Settings {
     pub timeout: Option<f64>,
     /// How far the pool may grow, if it sizes itself.
     pub most_workers: Option<usize>,
+    /// How far to read ahead, if any source gains from that.
+    pub reach: Option<Reach>,
 }
 
 impl Settings {
@@ -49,14 +52,14 @@ impl Settings {
             Placement::Process => Chunks::ForProcesses,
             Placement::CollatingProcess => Chunks::ForCollating,
         };
-        let predicts = !pipeline.columnar
+        let predicts = !(pipeline.columnar || pipeline.tabular)
             && limits.workers > 0
             && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0);
         let policy = Policy { columnar: pipeline.columnar, chunks, predicts, ..Policy::default() };
         let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
         let most_workers =
             (grows && placement == Placement::Thread).then_some(most.min(machine::MOST_WORKERS));
-        Ok(Self { limits, policy, placement, timeout: None, most_workers })
+        Ok(Self { limits, policy, placement, timeout: None, most_workers, reach: None })
     }
 
     /// The time-out that the watchdog enforces. A process's own thread does that for it.

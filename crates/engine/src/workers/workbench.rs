@@ -10,7 +10,7 @@ use super::watchdog::Beacon;
 use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
 use crate::job::Job;
-use crate::pipeline::Row;
+use crate::pipeline::{Row, catch_panic};
 use crate::scheduler::{Attempt, Destination, Done, Observation, Task, Work};
 use crate::{Dataset, OnError};
 
@@ -88,7 +88,7 @@ impl Workbench {
         task: Task,
         ask: &mut dyn FnMut() -> Option<Chunk>,
     ) -> (Option<Chunk>, Outcome) {
-        let Task { job, step, rows, destination, timed_out } = task;
+        let Task { job, step, rows, destination, timed_out, .. } = task;
         let mut outcome = Outcome::planned(rows.clone().map(|row| job.row(step, row)));
         let seat = match destination {
             Destination::Seats(chunk) if self.executor.makes_at_finish(&job, Some(&chunk)) => {
@@ -102,7 +102,9 @@ impl Workbench {
         let mut turn =
             Turn { attempt, job: &job, timed_out: &timed_out, is_alone: rows.len() == 1, seat };
         // After a fault, going row by row finds the sample and applies the error policy.
-        if !(dataset.pipeline.columnar && self.gather(dataset, &mut turn, &outcome)) {
+        let by_column =
+            dataset.pipeline.columnar || dataset.pipeline.tabular && turn.seat.is_taken();
+        if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
                 turn.seat.offset = offset;
                 if let Err(error) = self.make_row(dataset, &mut turn, &mut outcome) {
@@ -119,14 +121,19 @@ impl Workbench {
         (turn.seat.into_chunk(), outcome)
     }
 
-    fn gather(&mut self, dataset: &Dataset, turn: &mut Turn<'_, '_>, rows: &Outcome) -> bool {
-        let Outcome { indices, positions, .. } = rows;
+    fn gather(&mut self, dataset: &Dataset, turn: &mut Turn<'_, '_>, rows: &mut Outcome) -> bool {
+        let Outcome { indices, positions, cells, .. } = rows;
         self.beacon.start(turn.attempt, 0, indices[0], self.cx.last_lap());
         self.located.clear();
         self.located.extend(indices.iter().map(|&index| dataset.locate(index)));
-        let (pipeline, draws) = (&dataset.pipeline, |row: usize| turn.job.draws.at(positions[row]));
-        let gather = |chunk| pipeline.gather(&self.located, draws, &mut self.cx, chunk).is_ok();
-        turn.seat.chunk().is_some_and(gather)
+        let (pipeline, draws) = (&dataset.pipeline, |row: usize| turn.job.draws_at(positions[row]));
+        let mut gather = |chunk: &mut Chunk| match pipeline.columnar {
+            true => pipeline.gather(&self.located, draws, &mut self.cx, chunk),
+            false => pipeline
+                .gather_tables(&self.located, draws, &mut self.cx, chunk)
+                .map(|made| *cells = made),
+        };
+        turn.seat.chunk().is_some_and(|chunk| catch_panic(|| gather(chunk)).is_ok())
     }
 
     fn make_row(
@@ -192,7 +199,7 @@ impl Workbench {
         };
         if turn.is_alone || time >= LEAST_OBSERVED {
             let effort =
-                dataset.pipeline.effort(dataset.locate(index), turn.job.draws.at(positions[0]), cx);
+                dataset.pipeline.effort(dataset.locate(index), turn.job.draws_at(positions[0]), cx);
             self.observations.push(Observation { index, effort, time: time.as_secs_f64() });
         }
         Ok(None)

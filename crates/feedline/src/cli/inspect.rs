@@ -1,43 +1,15 @@
 //! `feedline inspect`: what a dataset holds, without decoding it.
 
 use std::fmt;
-use std::path::PathBuf;
-use std::time::Duration;
 
 use feedline_core::units::format_bytes;
-use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 use serde::Serialize;
 
-use crate::{DType, Dataset, Format, Kind, OpenOptions, Progress, Result};
+use super::data::Arguments;
+use crate::{DType, Dataset, Kind, Result};
 
 /// More would bury the rest of the report. The JSON has all.
 const CLASSES_SHOWN: usize = 10;
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// An image folder, a folder of volumes, or an IDX file
-    data: PathBuf,
-    /// image_folder, volumes or idx, if it should not be detected
-    #[arg(long)]
-    format: Option<Format>,
-    /// Image folders: the extensions of samples, separated by commas
-    #[arg(long, value_delimiter = ',')]
-    extensions: Option<Vec<String>>,
-    /// IDX: the labels file, if its name does not follow from the images file's
-    #[arg(long)]
-    labels: Option<PathBuf>,
-    /// Volumes: a field and the pattern of its files, such as image='*/ct.nii'; once for each field
-    #[arg(long, value_name = "FIELD=PATTERN", value_parser = field_and_pattern)]
-    pattern: Option<Vec<(String, String)>>,
-    /// Volumes: leave out the cases that lack a file
-    #[arg(long)]
-    skip_incomplete: bool,
-}
-
-fn field_and_pattern(text: &str) -> Result<(String, String), &'static str> {
-    let (field, pattern) = text.split_once('=').ok_or("write FIELD=PATTERN")?;
-    Ok((field.into(), pattern.into()))
-}
 
 #[derive(Serialize)]
 pub struct Report {
@@ -69,15 +41,15 @@ struct Class {
 }
 
 pub fn run(arguments: Arguments) -> Result<Report> {
-    let mut options = OpenOptions::default();
-    (options.format, options.extensions, options.labels) =
-        (arguments.format, arguments.extensions, arguments.labels);
-    (options.patterns, options.skip_incomplete) = (arguments.pattern, arguments.skip_incomplete);
-    let spinner = spinner(options.progress.clone());
-    let opened = crate::open_with(&arguments.data, &options);
-    spinner.finish_and_clear();
-    let dataset = opened?;
-    let source = dataset.sources().next().cloned().unwrap_or_default();
+    let dataset = arguments.open(false)?;
+    let mut sources = dataset.sources().cloned();
+    let mut source = sources.next().unwrap_or_default();
+    for other in sources {
+        source.location += &format!(", {}", other.location);
+        source.bytes += other.bytes;
+        source.notes.extend(other.notes);
+        source.problems.extend(other.problems);
+    }
     let schema = dataset.schema().fields.iter().map(|field| FieldReport {
         name: field.name.to_string(),
         kind: field.kind,
@@ -97,22 +69,11 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     })
 }
 
-/// It draws only if standard error is a terminal.
-fn spinner(progress: Progress) -> ProgressBar {
-    let style = ProgressStyle::with_template("{spinner} opening: {files} files found");
-    let files = move |_: &ProgressState, to: &mut dyn fmt::Write| {
-        let _ = write!(to, "{}", progress.files());
-    };
-    let style = style.expect("the template is valid").with_key("files", files);
-    let spinner = ProgressBar::new_spinner().with_style(style);
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
-}
-
 /// Every named class, and every label that occurs.
 fn classes(dataset: &Dataset) -> Vec<Class> {
     let names = dataset.classes().unwrap_or_default();
-    let mut counts = dataset.label_counts("label").unwrap_or_default();
+    // In shards, the labels could only be counted by reading them all.
+    let Some(mut counts) = dataset.label_counts("label") else { return Vec::new() };
     for label in 0..names.len() as i64 {
         counts.entry(label).or_default();
     }
@@ -120,8 +81,8 @@ fn classes(dataset: &Dataset) -> Vec<Class> {
     counts.into_iter().map(|(label, samples)| Class { label, name: name(label), samples }).collect()
 }
 
-impl Report {
-    pub fn has_problems(&self) -> bool {
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
         !self.problems.is_empty()
     }
 }

@@ -1,5 +1,7 @@
 //! The command line, which the Rust binary and the wheel's script share.
 
+mod check;
+mod data;
 mod inspect;
 
 use std::ffi::OsString;
@@ -27,20 +29,32 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Show a dataset's format, count, schema, size and classes
-    Inspect(inspect::Arguments),
+    Inspect(data::Arguments),
+    /// Read and decode every sample, and list each bad or odd one
+    Check(data::Arguments),
+}
+
+trait Report: serde::Serialize + std::fmt::Display {
+    fn has_problems(&self) -> bool;
 }
 
 /// Runs the command in `arguments`, the first of which is the program, and gives its exit code.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { command: Command::Inspect(inspect), json } =
-        match Arguments::try_parse_from(arguments) {
-            Ok(arguments) => arguments,
-            Err(error) => {
-                let _ = error.print();
-                return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
-            }
-        };
-    match inspect::run(inspect) {
+    let Arguments { command, json } = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
+        }
+    };
+    match command {
+        Command::Inspect(data) => finish(inspect::run(data), json),
+        Command::Check(data) => finish(check::run(data), json),
+    }
+}
+
+fn finish(result: crate::Result<impl Report>, json: bool) -> u8 {
+    match result {
         Ok(report) => {
             print(if json {
                 format!("{:#}", serde_json::json!(report))

@@ -32,7 +32,7 @@ proptest! {
             let (saved, mut epoch) = (std::mem::take(&mut states), 0);
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
-                (options.shuffle, options.seed, options.on_error) = (true, seed, OnError::Replace);
+                (options.shuffle, options.seed, options.on_error) = (true.into(), seed, OnError::Replace);
                 (options.in_order, options.max_slip) = (false, Some(slip));
                 (options.rank, options.world_size) = (Some(rank), Some(world_size));
                 (options.workers, options.memory) = (Some(workers), Some(room * batch_size * 9));

@@ -41,7 +41,7 @@ proptest! {
             let (saved, mut epoch) = (state.take(), 0);
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
-                (options.shuffle, options.seed, options.last) = (true, seed, Last::Pad);
+                (options.shuffle, options.seed, options.last) = (true.into(), seed, Last::Pad);
                 (options.rank, options.world_size) = (Some(rank), Some(world_size));
                 (options.workers, options.memory) = (Some(workers), Some(room * batch_size * 36));
                 let mut loader = Loader::new(&data, &options)?;

@@ -100,6 +100,7 @@ impl Arrays {
         };
         let rows = first.rows().unwrap_or(0);
         let mut schema = Schema::default();
+        schema.home = crate::store::local_home();
         for (name, column) in &named {
             match column.rows() {
                 None => return refuse(format!("{name:?} is a scalar; give it a value per sample")),

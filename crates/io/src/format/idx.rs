@@ -10,10 +10,22 @@ use feedline_core::{Array, DType, Error, Progress, Result, byte_len};
 use flate2::bufread::MultiGzDecoder;
 
 use super::arrays::Arrays;
+use super::records::is_tfrecord;
 use crate::file::open_error;
 use crate::{Format, OpenOptions};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// Whether the file starts as IDX does, or is named like it.
+pub fn is_idx(path: &Path) -> bool {
+    let has_header = || {
+        let mut head = Vec::new();
+        open_maybe_gzipped(path).ok()?.take(64).read_to_end(&mut head).ok()?;
+        Some(matches!(head[..], [0, 0, 8..=14, 1..=8, ..]) && !is_tfrecord(&head))
+    };
+    path.file_name().is_some_and(|name| name.to_string_lossy().contains("-ubyte"))
+        || has_header() == Some(true)
+}
 
 /// Reads an IDX file into memory, with its labels file if it has one.
 pub fn open(path: &Path, options: &OpenOptions) -> Result<Arrays> {

@@ -138,7 +138,8 @@ impl ImageFolder {
         files.shrink_to_fit();
         let bytes = files.sizes().iter().sum();
         let summary = Summary::new(Format::ImageFolder.name(), root.display().to_string(), bytes);
-        let schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
+        let mut schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
+        schema.home = crate::store::local_home();
         let fingerprint = Fingerprint::default();
         let mut folder = Self { root, files, labels: None, schema, fingerprint, summary };
         let mut empty = Skipped::default();

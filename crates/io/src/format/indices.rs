@@ -19,7 +19,8 @@ struct Indices {
 /// `sizes` may give each one's size in any unit.
 pub fn from_indices(rows: u64, owner: String, sizes: Option<Vec<f64>>) -> Result<Arc<dyn Source>> {
     let sizes = sizes.map(|sizes| as_bytes(&sizes, rows)).transpose()?;
-    let schema = Schema::new(vec![Field::array("index", DType::I64, &[])]);
+    let mut schema = Schema::new(vec![Field::array("index", DType::I64, &[])]);
+    schema.home = crate::store::local_home();
     Ok(Arc::new(Indices { rows, sizes, schema, summary: Summary::new("python", owner, 0) }))
 }
 

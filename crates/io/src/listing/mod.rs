@@ -44,7 +44,11 @@ pub fn note(what: &str, skipped: &Skipped) -> Option<String> {
 
 /// Bytes that are not UTF-8 are escaped, not replaced, so that different names stay different.
 pub fn readable(path: &Path) -> String {
-    let chunks = path.as_os_str().as_bytes().utf8_chunks();
+    readable_bytes(path.as_os_str().as_bytes())
+}
+
+pub fn readable_bytes(bytes: &[u8]) -> String {
+    let chunks = bytes.utf8_chunks();
     chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
@@ -156,7 +160,7 @@ fn follow(entry: &DirEntry) -> io::Result<Option<Metadata>> {
     entry.metadata().map(Some)
 }
 
-fn is_litter(name: &OsStr) -> bool {
+pub fn is_litter(name: &OsStr) -> bool {
     name.as_bytes().starts_with(b".") || LITTER.iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use feedline_core::{Array, DType, Effort, Error, Fault, Field, SampleError, Schema, Value};
-use feedline_plan::{Cursor, Last, Plan};
+use feedline_plan::{Cursor, Last, Order, Plan};
 
 use crate::OnError;
 use crate::batch::{Layout, Outcome, Pool};
@@ -75,7 +75,8 @@ impl World {
         Self {
             plan: Plan {
                 samples,
-                shuffle: true,
+                order: Order::Full,
+                weights: None,
                 seed: 0,
                 batch_size,
                 rank: 0,

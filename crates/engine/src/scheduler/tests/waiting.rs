@@ -90,7 +90,8 @@ fn predicted_slow_samples_leave_a_worker_to_the_others() {
         (0..400).map(|index| if (40..52).contains(&index) { 1.0 } else { 0.002 }).collect();
     let mut world = World::new(costs.clone(), 4, 4, 8);
     world.sizes = Arc::new(costs.iter().map(|cost| (cost * 1e7) as u64).collect());
-    (world.plan.shuffle, world.policy.slip, world.user_step) = (false, Some(1000), 0.01);
+    (world.plan.order, world.policy.slip, world.user_step) =
+        (feedline_plan::Order::Kept, Some(1000), 0.01);
     let mut run = world.start(Cursor::default());
     run.run(90);
     let longest_gap =
@@ -103,7 +104,8 @@ fn the_buffer_deepens_for_a_sample_that_holds_up_the_user() {
     let mut costs = vec![0.01; 4000];
     (costs[100], costs[2000]) = (3.0, 3.0);
     let mut world = World::new(costs, 8, 4, 1000);
-    (world.plan.shuffle, world.policy.predicts, world.user_step) = (false, false, 0.05);
+    (world.plan.order, world.policy.predicts, world.user_step) =
+        (feedline_plan::Order::Kept, false, 0.05);
     let mut run = world.start(Cursor::default());
     assert!(run.run(100) < 0.8);
     assert!(run.scheduler.window().depth() > 32);
@@ -120,7 +122,8 @@ fn after_one_epoch_even_wild_costs_are_hidden() {
 fn slow_samples_that_start_early_do_not_come_in_lumps() {
     let costs = (0..6400).map(|index| if index % 10 == 0 { 0.02 } else { 1e-4 });
     let mut world = World::new(costs.collect(), 64, 16, 32);
-    (world.plan.shuffle, world.policy.slip, world.user_step) = (false, Some(24), 0.03);
+    (world.plan.order, world.policy.slip, world.user_step) =
+        (feedline_plan::Order::Kept, Some(24), 0.03);
     let mut run = world.start(Cursor::default());
     run.run(300);
     for batch in &run.deliveries[100..] {

@@ -1,6 +1,6 @@
 //! Finding an array in its file: plain, gzipped, or a member of an .npz archive.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -12,9 +12,11 @@ use flate2::CrcReader;
 use flate2::read::{DeflateDecoder, MultiGzDecoder};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::header::{Header, stream_fault};
+use super::header::Header;
 use super::{nifti, npy};
 use crate::file::read_fault;
+use crate::file::stream_fault;
+use crate::store::stamp;
 
 /// Deflate can do no better, so a header that claims more is wrong.
 const BEST_RATIO: u64 = 1100;
@@ -64,18 +66,11 @@ pub struct Found {
     len: u64,
 }
 
-/// A hash that changes when the file is written or replaced.
-pub fn stamp(file: &Metadata) -> u64 {
-    let times =
-        [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(|time| time as u64);
-    [file.dev(), file.ino(), file.len()].into_iter().chain(times).fold(0, combine)
-}
-
 fn open_archive(file: &File) -> Result<ZipArchive<BufReader<&File>>, Fault> {
     ZipArchive::new(BufReader::new(file)).map_err(zip_fault)
 }
 
-fn zip_fault(error: zip::result::ZipError) -> Fault {
+pub fn zip_fault(error: zip::result::ZipError) -> Fault {
     match error {
         zip::result::ZipError::Io(error) => stream_fault(error),
         other => Fault::bad_data(format!("it is cut short, or is no .npz archive ({other})")),

@@ -1,10 +1,6 @@
 //! What a file's header says of its array, in any of the formats.
 
-use std::io::{self, ErrorKind};
-
 use feedline_core::{DType, Fault, Shape, byte_len};
-
-use crate::file::read_fault;
 
 #[derive(Clone, Debug)]
 pub struct Header {
@@ -51,16 +47,5 @@ impl Header {
         Fault::bad_data(format!(
             "it is shorter than its header says: {dtype}{shape:?} needs {needed} bytes, and {found}"
         ))
-    }
-}
-
-/// The fault for an error while reading or unpacking a file.
-pub fn stream_fault(error: io::Error) -> Fault {
-    match error.kind() {
-        ErrorKind::UnexpectedEof => Fault::bad_data("it is cut short"),
-        ErrorKind::InvalidData | ErrorKind::InvalidInput => {
-            Fault::bad_data(format!("it is damaged: {error}"))
-        }
-        _ => read_fault(error),
     }
 }

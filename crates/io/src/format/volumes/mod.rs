@@ -18,8 +18,10 @@ use feedline_core::{
     Value,
 };
 
+pub use self::container::zip_fault;
 use self::container::{FileType, Found};
-use self::header::Header;
+pub use self::header::Header;
+pub use self::npy::read_header as read_npy_header;
 use self::pairing::Case;
 use self::parts::{Part, parts};
 use self::stored::{Kept, in_file};
@@ -131,6 +133,7 @@ impl Volumes {
             problems.push(format!("{more} more cases cannot be read"));
         }
         (self.schema, self.summary.problems) = (Schema::new(fields), problems);
+        self.schema.home = crate::store::local_home();
         self.kept.resize_with(self.cases.len() * self.parts.len(), Kept::default);
         Ok(())
     }

@@ -4,7 +4,8 @@ use std::io::Read;
 
 use feedline_core::{DType, Fault, Shape};
 
-use super::header::{Header, stream_fault};
+use super::header::Header;
+use crate::file::stream_fault;
 
 /// Where a version has its fields. The second has 64-bit numbers where the first has short ones.
 struct Version {

@@ -4,7 +4,8 @@ use std::io::Read;
 
 use feedline_core::{DType, Fault, Shape};
 
-use super::header::{Header, stream_fault};
+use super::header::Header;
+use crate::file::stream_fault;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy itself refuses a far shorter one.

@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use feedline_core::{Array, Buffer, DType, Fault, Fetched, Shape, StoredArray};
 
-use super::container::{Found, stamp};
+use super::container::Found;
 use super::header::Header;
 use super::region;
 use crate::file::read_fault;
 use crate::listing::readable;
 use crate::mapped::Map;
+use crate::store::stamp;
 
 /// A header that was read, and the file's map if its elements lie there unpacked.
 struct Opened {

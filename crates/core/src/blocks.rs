@@ -1,0 +1,110 @@
+//! How a source's rows lie in storage, and reading many of them at once.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::{ArrayView, Fault, Value};
+
+/// What it takes to read one row by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// No more than the row: it lies in memory or in a local file.
+    #[default]
+    Direct,
+    /// A request, and its neighbours would need their own.
+    Objects,
+    /// A request, which could bring its neighbours too.
+    Ranges,
+    /// Its whole block must be fetched and decoded.
+    Blocks,
+}
+
+/// Consecutive rows that are cheap to read together.
+///
+/// Saved states point into these, so their rows depend on the data alone: not on its store, nor on
+/// the columns that are asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// How many rows. It is never 0.
+    pub rows: u64,
+    /// The memory that they take when loaded.
+    pub bytes: u64,
+    /// Whether it is only cheap after the block before it, as in a compressed stream.
+    pub continues: bool,
+}
+
+impl Block {
+    /// The size of a block where a source is free to choose.
+    pub const BYTES: u64 = 1 << 20;
+
+    /// `rows` rows of `bytes` in all, cut into even blocks.
+    pub fn even(rows: u64, bytes: u64) -> Vec<Block> {
+        let count = bytes.div_ceil(Self::BYTES).max(rows.div_ceil(64).min(1024)).min(rows);
+        let end = |block: u64| (u128::from(block) * u128::from(rows) / u128::from(count)) as u64;
+        let block =
+            |at| Block { rows: end(at + 1) - end(at), bytes: bytes / count, continues: false };
+        (0..count).map(block).collect()
+    }
+}
+
+/// Keeps some rows in memory, or on their way there, until it is dropped.
+pub struct Hold {
+    /// The rows. Holds of the same rows share it.
+    pub unit: Arc<dyn Any + Send + Sync>,
+    /// The memory that they take.
+    pub bytes: u64,
+}
+
+/// Rows in memory, by column.
+pub trait Table: Send + Sync {
+    /// All rows of a field as one array, if they lie that way.
+    fn column(&self, field: usize) -> Option<ArrayView<'_>>;
+
+    /// One field of one row.
+    fn value(&self, field: usize, row: usize) -> Result<Value, Fault>;
+
+    /// Fails if what has been taken from it cannot be trusted.
+    fn verify(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// Where some rows lie in memory.
+#[derive(Default)]
+pub struct Gathered {
+    /// The tables that hold them.
+    pub tables: Vec<Arc<dyn Table>>,
+    /// For each row, the number of its table and its row in that.
+    pub places: Vec<(usize, usize)>,
+}
+
+/// What a source has asked of its storage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Requests to a server, retries and hedges included.
+    pub requests: u64,
+    /// The bytes that came.
+    pub bytes: u64,
+    /// Requests that repeated or resumed a failed one.
+    pub retries: u64,
+    /// Requests that doubled a slow one.
+    pub hedges: u64,
+    /// Blocks and ranges that were loaded.
+    pub loads: u64,
+    /// Those of them that nothing had asked for in advance.
+    pub unplanned_loads: u64,
+}
+
+impl Traffic {
+    /// Each count combined with that of `other`.
+    pub fn merged(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        Self {
+            requests: how(self.requests, other.requests),
+            bytes: how(self.bytes, other.bytes),
+            retries: how(self.retries, other.retries),
+            hedges: how(self.hedges, other.hedges),
+            loads: how(self.loads, other.loads),
+            unplanned_loads: how(self.unplanned_loads, other.unplanned_loads),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A blend of datasets with exact quotas. It is computed, and stores nothing for a sample.
+
+use std::sync::Arc;
+
+use feedline_core::seed::{Purpose, Rng, combine, derive};
+use feedline_core::{Error, Fingerprint, Progress, Result};
+use serde::Deserialize;
+
+use super::Dataset;
+use super::index::Index;
+
+const LONGEST: u64 = 1 << 62;
+
+/// What a mix does when a source has given all its samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Exhausted {
+    /// The source starts again. Without a length, the mix ends when every source has run out once.
+    #[default]
+    Repeat,
+    /// The mix ends.
+    Stop,
+    /// The others go on without it, so every sample comes once.
+    Continue,
+}
+
+/// How to blend datasets.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct MixOptions {
+    /// Each dataset's share, in any unit. By default its length.
+    pub weights: Option<Vec<f64>>,
+    /// The weights are raised to the power of one over this, so a high one evens them out.
+    pub temperature: Option<f64>,
+    /// The samples in the mix. By default that follows from `exhausted`.
+    pub length: Option<u64>,
+    /// What happens when a source runs out.
+    pub exhausted: Exhausted,
+    /// Chooses the samples of a source that is only used in part.
+    pub seed: u64,
+}
+
+/// Which sample of which part is at each index.
+pub struct Blend {
+    lens: Vec<u64>,
+    quotas: Vec<u64>,
+    phases: Vec<Phase>,
+    key: u64,
+}
+
+/// A stretch in which the shares stay the same.
+struct Phase {
+    first: u64,
+    /// How many samples each part has given before.
+    given: Vec<u64>,
+    /// How many the parts before each give in this phase, and then how many all do.
+    sums: Vec<u64>,
+}
+
+impl Dataset {
+    /// The datasets' samples, evenly interleaved in exact proportions. Their fields must agree.
+    ///
+    /// A source gives all its samples before it repeats one, and each repeat gets its own draws.
+    pub fn mix(parts: &[Dataset], options: &MixOptions) -> Result<Self> {
+        Self::refuse_followed(parts, "mix")?;
+        let options = options.clone();
+        Self::derived(parts, &Progress::default(), move |parts, _| {
+            let lens: Vec<u64> = parts.iter().map(Dataset::len).collect();
+            let blend = Blend::new(lens, &options).map_err(|error| error.about("mix"))?;
+            let joined = Self::concat(parts)?;
+            let counts = blend.phases.iter().flat_map(|phase| &phase.sums).copied();
+            let selection = counts.fold(combine(joined.fingerprint.selection, blend.key), combine);
+            Ok(Self {
+                index: Arc::new(Index::mix(joined.index.clone(), blend)),
+                fingerprint: Fingerprint { selection, ..joined.fingerprint },
+                ..joined
+            })
+        })
+    }
+}
+
+impl Blend {
+    fn new(lens: Vec<u64>, options: &MixOptions) -> Result<Self> {
+        let mut shares = shares(&lens, options)?;
+        let (mut given, mut phases, mut total) = (vec![0; lens.len()], Vec::new(), 0);
+        loop {
+            let left: Vec<u64> = lens.iter().zip(&given).map(|(len, given)| len - given).collect();
+            let wanted = options.length.map(|length| length - total);
+            let quotas = phase_quotas(&shares, &left, wanted, options.exhausted)?;
+            let sums = quotas.iter().scan(0, |sum, quota| {
+                *sum += quota;
+                Some(*sum)
+            });
+            let sums: Vec<u64> = std::iter::once(0).chain(sums).collect();
+            let first = total;
+            total += sums[lens.len()];
+            phases.push(Phase { first, given: given.clone(), sums });
+            given.iter_mut().zip(quotas).for_each(|(given, quota)| *given += quota);
+            (0..lens.len()).filter(|&at| given[at] >= lens[at]).for_each(|at| shares[at] = 0.0);
+            let goes_on =
+                options.exhausted == Exhausted::Continue && shares.iter().any(|&share| share > 0.0);
+            if !goes_on || options.length == Some(total) {
+                break;
+            }
+        }
+        if let Some(length) = options.length.filter(|&length| length > total) {
+            return Err(Error::Argument(format!(
+                "length is {length}, but the sources run out after {total} samples; \
+                 lower it, or pass exhausted=\"repeat\""
+            )));
+        }
+        Ok(Self { lens, quotas: given, phases, key: derive(Purpose::Choice, options.seed, 0) })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.quotas.iter().sum()
+    }
+
+    /// The index among all parts' samples, and how often that one has come before.
+    #[inline]
+    pub fn get(&self, index: u64) -> (u64, u64) {
+        let phase = &self.phases[self.phases.partition_point(|phase| phase.first <= index) - 1];
+        let (mut low, mut high, mut turn) = (0, self.lens.len(), index - phase.first);
+        // The two halves of the parts take turns as evenly as can be, and so on within each.
+        while high - low > 1 {
+            let (middle, sums) = ((low + high) / 2, &phase.sums);
+            let in_first = |turns| scaled(turns, sums[middle] - sums[low], sums[high] - sums[low]);
+            if in_first(turn + 1) > in_first(turn) {
+                (high, turn) = (middle, in_first(turn));
+            } else {
+                (low, turn) = (middle, turn - in_first(turn));
+            }
+        }
+        let (len, turn) = (self.lens[low], phase.given[low] + turn);
+        let (round, mut row) = (turn / len, turn % len);
+        // A last round that is not whole takes one sample from each of as many even stretches.
+        if round == self.quotas[low] / len {
+            let [from, to] = [row, row + 1].map(|at| scaled(at, len, self.quotas[low] % len));
+            row = from + Rng::new(combine(combine(self.key, low as u64), row)).below(to - from);
+        }
+        (self.lens[..low].iter().sum::<u64>() + row, round)
+    }
+}
+
+fn scaled(number: u64, by: u64, over: u64) -> u64 {
+    (u128::from(number) * u128::from(by)).div_ceil(over.into()) as u64
+}
+
+fn shares(lens: &[u64], options: &MixOptions) -> Result<Vec<f64>> {
+    let refuse = |problem: String| Err(Error::Argument(problem));
+    let weights =
+        options.weights.clone().unwrap_or_else(|| lens.iter().map(|&len| len as f64).collect());
+    let (temperature, largest) =
+        (options.temperature.unwrap_or(1.0), weights.iter().copied().fold(0.0, f64::max));
+    if weights.len() != lens.len() {
+        return refuse(format!("{} weights for {} datasets", weights.len(), lens.len()));
+    }
+    if !(weights.iter().all(|weight| weight.is_finite() && *weight >= 0.0) && largest > 0.0) {
+        return refuse(format!("the weights must be at least 0, and one above; got {weights:?}"));
+    }
+    if temperature.is_nan() || temperature <= 0.0 {
+        return refuse(format!("temperature must be above 0, not {temperature}"));
+    }
+    if let Some(at) = (0..lens.len()).find(|&at| lens[at] == 0 && weights[at] > 0.0) {
+        return refuse(format!("dataset {at} is empty, but has a weight"));
+    }
+    let share = |&weight: &f64| {
+        if weight > 0.0 { libm::pow(weight / largest, 1.0 / temperature) } else { 0.0 }
+    };
+    Ok(weights.iter().map(share).collect())
+}
+
+/// How many samples each part gives until there are `wanted`, or else until `exhausted` says.
+fn phase_quotas(
+    shares: &[f64],
+    left: &[u64],
+    wanted: Option<u64>,
+    exhausted: Exhausted,
+) -> Result<Vec<u64>> {
+    let (sum, repeats) = (shares.iter().sum::<f64>(), exhausted == Exhausted::Repeat);
+    let lasts = shares
+        .iter()
+        .zip(left)
+        .filter(|(share, _)| **share > 0.0)
+        .map(|(share, &left)| left as f64 / share);
+    let scale = lasts.reduce(if repeats { f64::max } else { f64::min }).unwrap_or(0.0);
+    if wanted.map_or(scale * sum, |wanted| wanted as f64) > LONGEST as f64 {
+        return Err(Error::Argument(
+            "it would have over 2^62 samples; pass a smaller length=".into(),
+        ));
+    }
+    let natural: Vec<u64> = shares.iter().map(|share| (share * scale).round() as u64).collect();
+    let Some(wanted) = wanted.filter(|&wanted| repeats || wanted < natural.iter().sum()) else {
+        return Ok(natural);
+    };
+    // The largest remainders get the samples that rounding down leaves over.
+    let exact: Vec<f64> = shares.iter().map(|share| share / sum * wanted as f64).collect();
+    let mut quotas: Vec<u64> = exact.iter().map(|&quota| quota as u64).collect();
+    let mut takers: Vec<usize> = (0..shares.len())
+        .filter(|&at| shares[at] > 0.0 && (repeats || quotas[at] < left[at]))
+        .collect();
+    takers.sort_by(|&a, &b| exact[b].fract().total_cmp(&exact[a].fract()));
+    let missing = wanted.saturating_sub(quotas.iter().sum());
+    takers.into_iter().cycle().take(missing as usize).for_each(|at| quotas[at] += 1);
+    Ok(quotas)
+}

@@ -1,0 +1,201 @@
+//! Datasets side by side.
+//!
+//! One source reads the rows of all parts. It also runs their steps, if those are native and draw
+//! nothing. Otherwise it hands the rows, as they were read, to a step that does.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use feedline_core::seed::combine;
+use feedline_core::{
+    Access, Block, Call, Callable, Context, Error, Fault, Field, Fingerprint, Hold, Kind, Progress,
+    Result, Sample, Schema, Source, Spares, Step, Summary, Traffic, Value,
+};
+
+use super::Dataset;
+use crate::pipeline::Row;
+
+struct Zipped {
+    parts: Vec<Dataset>,
+    /// Whether a row's fields are the parts' unfinished rows.
+    defers: bool,
+    schema: Schema,
+    summary: Summary,
+}
+
+struct Finish(Vec<Dataset>);
+
+impl Dataset {
+    /// Sample i has the fields of sample i of each dataset. Each keeps its own steps and draws.
+    ///
+    /// They must be equally long, and their fields' names must differ. The keys are the first's.
+    pub fn zip(parts: &[Dataset]) -> Result<Self> {
+        Self::refuse_followed(parts, "zip")?;
+        Self::derived(parts, &Progress::default(), |parts, _| {
+            let zipped = Zipped::new(parts)?;
+            let finish = zipped.defers.then(|| Step::Callable(Arc::new(Finish(parts.to_vec()))));
+            Dataset::from_source(Arc::new(zipped))?.map(finish)
+        })
+    }
+}
+
+fn repeated(name: &str) -> String {
+    format!("two of the zipped datasets have a field {name:?}; rename one")
+}
+
+impl Zipped {
+    fn new(parts: &[Dataset]) -> Result<Self> {
+        let lens: Vec<u64> = parts.iter().map(Dataset::len).collect();
+        if lens.is_empty() || lens.iter().any(|&len| len != lens[0]) {
+            return Err(Error::Argument(format!(
+                "zip needs one or more datasets of one length, but their lengths are {lens:?}"
+            )));
+        }
+        let mut schema = Schema::default();
+        for field in parts.iter().flat_map(|part| &part.schema().fields) {
+            if schema.position(&field.name).is_some() {
+                return Err(Error::Argument(repeated(&field.name)));
+            }
+            schema.fields.push(field.clone());
+        }
+        let defers = parts.iter().any(|part| !part.pipeline.is_fixed());
+        if defers {
+            schema.fields =
+                (0..parts.len()).map(|at| Field::new(at.to_string(), Kind::Object)).collect();
+        }
+        schema.home = parts[0].schema().home.clone();
+        let sources = || parts.iter().flat_map(Dataset::sources);
+        let places: Vec<&str> = sources().map(|source| &*source.location).collect();
+        let summary =
+            Summary::new("zip", places.join(" + "), sources().map(|source| source.bytes).sum());
+        Ok(Self { parts: parts.to_vec(), defers, schema, summary })
+    }
+
+    fn first(&self, row: u64) -> (&dyn Source, u64) {
+        let at = self.parts[0].locate(row);
+        (self.parts[0].pipeline.source(at), at.row)
+    }
+}
+
+impl Source for Zipped {
+    fn rows(&self) -> u64 {
+        self.parts[0].len()
+    }
+
+    fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    fn key(&self, row: u64) -> String {
+        let (source, row) = self.first(row);
+        source.key(row)
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        let (source, row) = self.first(row);
+        source.key_hash(row)
+    }
+
+    fn location(&self, row: u64) -> String {
+        let place = |part: &Dataset| {
+            let at = part.locate(row);
+            part.pipeline.source(at).location(at.row)
+        };
+        self.parts.iter().map(place).collect::<Vec<_>>().join(" zipped with ")
+    }
+
+    fn read(&self, index: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
+        let (mut cx, mut row) = (Context::default(), Row::default());
+        for part in &self.parts {
+            let at = part.locate(index);
+            part.pipeline.read(at, &mut cx, &mut row)?;
+            if self.defers {
+                row.values.push(Value::array(&[at.branch as u64, at.occurrence], &[2])?);
+                values.push(Value::List(std::mem::take(&mut row.values)));
+                continue;
+            }
+            part.pipeline.transform(at.branch, &mut cx, &mut row, None)?;
+            for field in &part.schema().fields {
+                let cell = row.cells.iter_mut().find(|(name, _)| *name == field.name);
+                values.extend(cell.and_then(|(_, value)| value.take()));
+            }
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        self.parts.iter().map(Dataset::access).max().unwrap_or_default()
+    }
+
+    fn is_remote(&self) -> bool {
+        self.parts.iter().any(Dataset::is_remote)
+    }
+
+    /// Those of the part that is costliest to read, with the memory of all.
+    fn blocks(&self) -> Vec<Block> {
+        let each: Vec<_> = self.parts.iter().map(|part| (part.access(), part.blocks())).collect();
+        let sum = |blocks: &[Block]| blocks.iter().map(|block| block.bytes).sum::<u64>();
+        let bytes: u64 = each.iter().map(|(_, (blocks, _))| sum(blocks)).sum();
+        let in_order = each.into_iter().filter(|(_, (_, indices))| indices.is_none());
+        let leader =
+            in_order.max_by_key(|(access, (blocks, _))| (*access == Access::Blocks, sum(blocks)));
+        let mut blocks =
+            leader.map_or_else(|| Block::even(self.rows(), bytes), |(_, (blocks, _))| blocks);
+        let row_bytes = bytes as f64 / self.rows() as f64;
+        blocks.iter_mut().for_each(|block| block.bytes = (row_bytes * block.rows as f64) as u64);
+        blocks
+    }
+
+    fn hold(&self, rows: &[Range<u64>], holds: &mut Vec<Hold>) {
+        holds.extend(self.parts.iter().flat_map(|part| part.hold(rows)));
+    }
+
+    fn traffic(&self) -> Traffic {
+        let each = self.parts.iter().map(Dataset::traffic);
+        each.fold(Traffic::default(), |sum, part| sum.merged(part, u64::wrapping_add))
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        self.parts.iter().map(Dataset::fingerprint).fold(Fingerprint::default(), Fingerprint::then)
+    }
+
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}
+
+impl Callable for Finish {
+    fn name(&self) -> &str {
+        "zip"
+    }
+
+    fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {
+        let (mut cx, mut row, mut joined) = (Context::default(), Row::default(), Sample::default());
+        for (number, (part, (_, read))) in (0..).zip(self.0.iter().zip(sample)) {
+            let Value::List(mut values) = read else { unreachable!("a part's row is a list") };
+            let place = values.pop();
+            let Some(&[branch, occurrence]) =
+                place.as_ref().and_then(|at| at.as_array()?.as_slice::<u64>())
+            else {
+                unreachable!("a part's row ends in its place")
+            };
+            (row.values, cx.sample_seed) =
+                (values, combine(combine(call.seed, number), occurrence));
+            part.pipeline.transform(branch as usize, &mut cx, &mut row, None)?;
+            for (name, value) in row.take_sample() {
+                if joined.get(&name).is_some() {
+                    return Err(Fault::fatal(repeated(&name)));
+                }
+                joined.set(name, value);
+            }
+        }
+        Ok(joined)
+    }
+
+    fn host_thread(&self, work: &mut (dyn FnMut() + Send)) {
+        match self.0.iter().find_map(|part| part.pipeline.first_callable()) {
+            Some(callable) => callable.host_thread(work),
+            None => work(),
+        }
+    }
+}

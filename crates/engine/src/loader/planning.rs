@@ -1,0 +1,252 @@
+//! From the options and the dataset to a plan: which shuffle, and how far to read ahead.
+
+use std::sync::Arc;
+
+use feedline_core::units::format_bytes;
+use feedline_core::{Access, Error, Progress, Result};
+use feedline_plan::{Classes, Dealing, Groups, Last, Layout, Order, Plan, SavedOrder, Weights};
+use serde::Deserialize;
+
+use super::LoaderOptions;
+use crate::Dataset;
+use crate::scheduler::MOST_ROWS;
+use crate::workers::Reach;
+
+const DEFAULT_WINDOW: u64 = 128 << 20;
+
+/// How each epoch is ordered. `true` and `false` convert into `Auto` and `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// As the dataset is.
+    #[default]
+    None,
+    /// By block where a sample is costly to read by itself, and otherwise in full.
+    Auto,
+    /// Any sample may come at any position.
+    Full,
+    /// Blocks are shuffled, and then the samples of a window of them at a time.
+    Block(BlockShuffle),
+}
+
+impl From<bool> for Shuffle {
+    fn from(shuffle: bool) -> Self {
+        if shuffle { Shuffle::Auto } else { Shuffle::None }
+    }
+}
+
+/// The settings of a block shuffle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[non_exhaustive]
+pub struct BlockShuffle {
+    /// The bytes that a rank mixes at a time. By default 128 MiB, or a third of a smaller `memory`.
+    pub window: Option<u64>,
+    /// How many lanes the blocks are dealt into. Any world size that divides it reads each once.
+    pub lanes: Option<u64>,
+    /// Whether each rank reads the same part of the dataset in every epoch.
+    pub keep_blocks: bool,
+}
+
+/// Makes the plans of one loader for one version of its dataset.
+#[derive(Clone)]
+pub struct Planner {
+    pub dataset: Dataset,
+    /// The plan that the loader chooses by itself.
+    pub plan: Plan,
+    options: LoaderOptions,
+    /// The layout, if any source is costly to read at random.
+    layout: Option<Arc<Layout>>,
+}
+
+impl Planner {
+    pub fn new(dataset: &Dataset, options: &LoaderOptions, progress: &Progress) -> Result<Self> {
+        let (rank, world_size) = options.place()?;
+        check(dataset, options, world_size)?;
+        let LoaderOptions { batch_size, seed, last, .. } = *options;
+        let (order, weights, samples) = (Order::Kept, None, dataset.len());
+        let mut plan = Plan { samples, order, weights, seed, batch_size, rank, world_size, last };
+        if dataset.is_followed() {
+            // Rows wait for a whole step, of which there may be none yet.
+            Plan { samples: u32::MAX.into(), last: Last::Keep, ..plan.clone() }.check()?;
+            plan.last = Last::Drop;
+        } else {
+            plan.check()?;
+        }
+        if plan.largest_batch() > MOST_ROWS {
+            return Err(Error::Argument(
+                "a batch can have at most 2^28 samples; lower batch_size".into(),
+            ));
+        }
+        let layout = (dataset.access() != Access::Direct).then(|| Arc::new(dataset.layout()));
+        let mut planner = Self { dataset: dataset.clone(), plan, options: options.clone(), layout };
+        planner.plan = planner.with_order(planner.own_order(progress)?)?;
+        Ok(planner)
+    }
+
+    /// The plan for the rest of an epoch that was begun in the order `saved`, as far as the
+    /// options leave the choice open.
+    pub fn resuming(&self, saved: SavedOrder) -> Result<Plan> {
+        let is_open = |order: &Order| {
+            matches!(order, Order::Full | Order::Block(..)) && self.shuffle() == Shuffle::Auto
+        };
+        self.with_order(match (saved, &self.plan.order) {
+            (SavedOrder::Block(dealing), Order::Block(layout, _)) => {
+                Order::Block(layout.clone(), dealing)
+            }
+            (SavedOrder::Block(dealing), own) if is_open(own) => {
+                Order::Block(self.layout(), dealing)
+            }
+            (SavedOrder::Full, own) if is_open(own) => Order::Full,
+            (SavedOrder::Balanced(groups), Order::Balanced(classes, own))
+                if groups.per_class == own.per_class =>
+            {
+                Order::Balanced(classes.clone(), groups)
+            }
+            _ => return Ok(self.plan.clone()),
+        })
+    }
+
+    fn shuffle(&self) -> Shuffle {
+        let is_drawn =
+            self.options.sample_weights.is_some() && self.options.shuffle == Shuffle::None;
+        if is_drawn { Shuffle::Auto } else { self.options.shuffle }
+    }
+
+    fn layout(&self) -> Arc<Layout> {
+        self.layout.clone().unwrap_or_else(|| Arc::new(self.dataset.layout()))
+    }
+
+    /// Only a `memory` that was given counts: the order must not depend on the machine.
+    fn default_window(&self) -> u64 {
+        self.options.memory.map_or(DEFAULT_WINDOW, |memory| DEFAULT_WINDOW.min(memory / 3))
+    }
+
+    fn own_order(&self, progress: &Progress) -> Result<Order> {
+        let Plan { batch_size, world_size, .. } = self.plan;
+        if let Some(field) = &self.options.balance {
+            let labels = self
+                .dataset
+                .field_hashes(field, progress)
+                .map_err(|error| error.about("balance"))?;
+            let groups =
+                Groups { per_class: self.options.per_class.unwrap_or(1), batch_size, world_size };
+            return Ok(Order::Balanced(Arc::new(Classes::new(&labels)), groups));
+        }
+        let is_costly = self.layout.as_ref().is_some_and(|layout| {
+            self.dataset.access() >= Access::Ranges
+                && (self.dataset.is_remote() || layout.bytes() > self.default_window())
+        });
+        let BlockShuffle { window, lanes, keep_blocks } = match self.shuffle() {
+            Shuffle::None => return Ok(Order::Kept),
+            Shuffle::Block(settings) => settings,
+            Shuffle::Auto if is_costly => BlockShuffle::default(),
+            Shuffle::Auto | Shuffle::Full => return Ok(Order::Full),
+        };
+        let (layout, window) = (self.layout(), window.unwrap_or(self.default_window()));
+        if let Some(lanes) = lanes.filter(|lanes| !(1..=Dealing::MOST_LANES).contains(lanes)) {
+            return Err(Error::Argument(format!("lanes must be from 1 to 2^20, not {lanes}")));
+        }
+        let dealing = layout.dealing(window, lanes, keep_blocks, world_size);
+        Ok(Order::Block(layout, dealing))
+    }
+
+    fn with_order(&self, order: Order) -> Result<Plan> {
+        let index =
+            |place| if let Order::Block(layout, _) = &order { layout.index(place) } else { place };
+        let weights =
+            self.options.sample_weights.as_ref().map(|weights| Weights::new(weights, index));
+        let weights = weights.transpose()?.map(Arc::new);
+        let samples = match &order {
+            Order::Balanced(classes, groups) => classes.positions(*groups),
+            _ => self.dataset.len(),
+        };
+        Ok(Plan { samples, order, weights, ..self.plan.clone() })
+    }
+
+    /// How far to read ahead under `plan`, within `memory`. What is costly is added to `warnings`.
+    pub fn reach(&self, plan: &Plan, memory: u64, warnings: &mut Vec<String>) -> Option<Reach> {
+        let layout = self.layout.as_ref()?;
+        let row_bytes = (layout.bytes() / self.dataset.len().max(1)).max(1);
+        let margin = if self.options.replay.is_some() { super::options::DEFAULT_SLIP } else { 0 };
+        let reach =
+            Reach { budget: DEFAULT_WINDOW.min(memory / 2), row_bytes, keeps_all: false, margin };
+        match &plan.order {
+            Order::Block(_, dealing) => {
+                let window = layout.window_bytes(*dealing, plan.world_size);
+                warnings.extend(shared_lanes(*dealing, plan.world_size));
+                if 2 * window > memory && window < layout.bytes() || window > memory {
+                    warnings.push(format!(
+                        "the block shuffle mixes {} at a time, and needs twice that between windows, \
+                         but memory is {}; it goes over the budget. Raise memory or lower the window",
+                        format_bytes(window),
+                        format_bytes(memory)
+                    ));
+                }
+                // Windows differ a little in size, and the next must fit beside the present one.
+                Some(Reach { budget: (2 * window + window / 8).min(memory / 4 * 3), ..reach })
+            }
+            Order::Kept => Some(reach),
+            _ if self.dataset.access() < Access::Blocks => Some(reach),
+            _ if layout.bytes() <= memory / 2 => {
+                Some(Reach { budget: layout.bytes(), keeps_all: true, ..reach })
+            }
+            _ => {
+                warnings.push(format!(
+                    "in this order each sample costs a whole block, since the data ({}) is stored in \
+                     blocks and does not fit half of memory ({}); that is very slow. Use \
+                     shuffle=\"block\" (with sample_weights in place of balance), or raise memory",
+                    format_bytes(layout.bytes()),
+                    format_bytes(memory)
+                ));
+                None
+            }
+        }
+    }
+}
+
+fn shared_lanes(dealing: Dealing, world_size: u64) -> Option<String> {
+    let (readers, lanes) = (dealing.readers(world_size), dealing.lanes);
+    (readers > 1).then(|| {
+        format!(
+            "this epoch's blocks are dealt into {lanes} lanes, which {world_size} ranks do not \
+             divide; it stays exact, but each block is read by {readers} ranks"
+        )
+    })
+}
+
+/// Refuses the options that do not go together, or not with this dataset.
+fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<()> {
+    let LoaderOptions { balance, per_class, sample_weights, shuffle, batch_size, .. } = options;
+    let is_drawn = balance.is_some() || sample_weights.is_some();
+    let problem = if balance.is_some() && sample_weights.is_some() {
+        "pass balance or sample_weights, not both".into()
+    } else if balance.is_some() && matches!(shuffle, Shuffle::Block(_)) {
+        "balance draws from the whole dataset, so it cannot go with a block shuffle; \
+         sample_weights can"
+            .into()
+    } else if per_class.is_some() && balance.is_none() {
+        "per_class needs balance=, the field that holds the class".into()
+    } else if let Some(count) = per_class.filter(|&count| count == 0 || batch_size % count != 0) {
+        format!("per_class must divide batch_size ({batch_size}), but is {count}")
+    } else if sample_weights.is_some() && dataset.grows() {
+        "sample_weights cannot cover samples that have yet to arrive; use balance, or leave out watch".into()
+    } else if let Some(weights) =
+        sample_weights.as_ref().filter(|all| all.len() as u64 != dataset.len())
+    {
+        format!("{} sample_weights for {} samples", weights.len(), dataset.len())
+    } else if dataset.is_followed() && (is_drawn || *shuffle != Shuffle::None || !options.in_order)
+    {
+        "a followed dataset comes in its order of arrival; leave out shuffle, balance and in_order"
+            .into()
+    } else if dataset.grows() && (options.record.is_some() || options.replay.is_some()) {
+        "record and replay need a dataset that stays as it is; leave out watch and follow".into()
+    } else if world_size > 1 && dataset.growths().iter().any(|growth| !growth.is_shared()) {
+        "several ranks must agree on what has arrived; pass watch= a folder or URL that all can \
+         write to"
+            .into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Argument(problem))
+}

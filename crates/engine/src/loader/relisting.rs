@@ -1,0 +1,131 @@
+//! Moving a loader to another version of a growing dataset.
+//!
+//! Listing may take long and run user code, so it is a task of its own, apart from the loader.
+
+use std::time::Duration;
+
+use feedline_core::{Error, Progress, Result};
+use feedline_plan::{Listing, State};
+
+use super::planning::Planner;
+use super::{Loader, LoaderOptions, Notice};
+use crate::Dataset;
+
+/// The pauses between looks at a followed source that has nothing new.
+const LOCAL_PAUSE: Duration = Duration::from_millis(200);
+const REMOTE_PAUSE: Duration = Duration::from_secs(1);
+
+#[doc(hidden)]
+pub struct Relisting {
+    dataset: Dataset,
+    options: LoaderOptions,
+    /// The names to go back to. Otherwise the version is that of `number`.
+    names: Option<Vec<String>>,
+    number: Option<u64>,
+}
+
+#[doc(hidden)]
+pub struct Relisted {
+    planner: Option<Planner>,
+    /// The version's number, unless the loader is to ask for it again.
+    number: Option<Option<u64>>,
+}
+
+impl Relisting {
+    /// Finds and opens the version. If a followed source has nothing new, it pauses instead.
+    pub fn run(self, progress: &Progress) -> Result<Relisted> {
+        let Self { dataset, options, names, number } = self;
+        // Each rank starts from what it saw itself, so the first version may be nothing new.
+        let must_grow = names.is_none() && dataset.is_followed() && number != Some(0);
+        let mut names = names.map(Vec::into_iter);
+        let grown = dataset.regrown(progress, &mut |growth| match names
+            .as_mut()
+            .map(Iterator::next)
+        {
+            None => growth.next(number.unwrap_or(0), progress),
+            Some(Some(name)) if name != growth.listing() => growth.named(&name, progress).map(Some),
+            Some(_) => Ok(None),
+        })?;
+        if grown.is_none() && must_grow {
+            std::thread::sleep(if dataset.is_remote() { REMOTE_PAUSE } else { LOCAL_PAUSE });
+            return Ok(Relisted { planner: None, number: None });
+        }
+        let planner = grown.map(|grown| Planner::new(&grown, &options, progress)).transpose()?;
+        Ok(Relisted { planner, number: Some(number) })
+    }
+}
+
+impl Loader {
+    /// What must be done before the next pass. It never waits for anything to arrive.
+    #[doc(hidden)]
+    pub fn relisting_to_begin(&self) -> Option<Relisting> {
+        self.relisting().filter(|_| !self.follows || self.listed.is_none())
+    }
+
+    /// The same, or what must be done before a followed source can give another batch.
+    pub(super) fn relisting(&self) -> Option<Relisting> {
+        let dataset = &self.planner.dataset;
+        let number = match (dataset.is_followed(), self.listed) {
+            _ if !dataset.grows() || self.closed => return None,
+            (false, listed) => Some(self.epoch()).filter(|&epoch| listed != Some(epoch))?,
+            (true, None) => 0,
+            (true, Some(times)) => self.is_starved().then_some(times + 1)?,
+        };
+        Some(self.relisting_to(None, Some(number)))
+    }
+
+    /// What must be done before `state` can be loaded.
+    #[doc(hidden)]
+    pub fn relisting_for(&self, state: &State) -> Result<Option<Relisting>> {
+        let ours = self.planner.dataset.listings();
+        match state.listing().cloned() {
+            Some(Listing { names, number }) if names.len() == ours.len() => {
+                Ok((names != ours).then(|| self.relisting_to(Some(names), number)))
+            }
+            Some(_) if !ours.is_empty() => Err(Error::State(
+                "the state does not fit this loader: it had another number of growing sources"
+                    .into(),
+            )),
+            _ => Ok(None),
+        }
+    }
+
+    fn relisting_to(&self, names: Option<Vec<String>>, number: Option<u64>) -> Relisting {
+        Relisting {
+            dataset: self.planner.dataset.clone(),
+            options: self.options.clone(),
+            names,
+            number,
+        }
+    }
+
+    /// Goes on with the version that a relisting has found.
+    #[doc(hidden)]
+    pub fn adopt(&mut self, Relisted { planner, number }: Relisted) -> Result<()> {
+        self.check_open()?;
+        if let Some(planner) = planner {
+            let notes = |dataset: &Dataset| dataset.notes().collect::<Vec<_>>();
+            let known = notes(&self.planner.dataset);
+            let news = notes(&planner.dataset).into_iter().filter(|note| !known.contains(note));
+            self.notices.extend(news.map(Notice::Data));
+            self.planner = planner;
+            self.use_plan(self.planner.plan.clone())?;
+        }
+        self.listed = number.unwrap_or(self.listed);
+        Ok(())
+    }
+
+    pub(super) fn relist(&mut self, relisting: Option<Relisting>) -> Result<()> {
+        relisting.map_or(Ok(()), |task| self.adopt(task.run(&Progress::default())?))
+    }
+
+    /// Whether a followed source has less than a step left.
+    pub(super) fn is_starved(&self) -> bool {
+        self.follows && self.plan.steps_from(self.cursor.position()) == 0
+    }
+
+    pub(super) fn listing(&self) -> Option<Listing> {
+        let dataset = &self.planner.dataset;
+        dataset.grows().then(|| Listing { names: dataset.listings(), number: self.listed })
+    }
+}

@@ -1,0 +1,168 @@
+//! `feedline check`: reading and decoding every sample, and listing the bad and the odd.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::data::{Arguments, spinner};
+use crate::ops::DecodeImage;
+use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Value};
+
+/// Kinds of image: the name, the first bytes, and the extensions.
+const IMAGES: [(&str, &[u8], &[&str]); 4] = [
+    ("JPEG", b"\xff\xd8\xff", &["jpg", "jpeg", "jpe", "jfif"]),
+    ("PNG", b"\x89PNG\r\n", &["png"]),
+    ("GIF", b"GIF8", &["gif"]),
+    ("WebP", b"RIFF", &["webp"]),
+];
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    samples: u64,
+    /// The samples that a loader would raise on, or replace.
+    bad: Vec<Finding>,
+    /// Those that it would deliver, but that may surprise the code which gets them.
+    odd: Vec<Finding>,
+    notes: Vec<String>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    index: u64,
+    key: String,
+    location: String,
+    reason: String,
+}
+
+enum Verdict {
+    Bad(String),
+    Odd(String),
+}
+
+pub fn run(arguments: Arguments) -> Result<Report> {
+    let dataset = match arguments.open(true) {
+        Err(Error::BadData(problem)) => {
+            return Ok(Report { problems: vec![problem], ..Report::default() });
+        }
+        opened => opened?,
+    };
+    let progress = Progress::default();
+    let spinner = spinner(
+        &format!("checking: {{count}} of {} samples", dataset.len()),
+        progress.clone(),
+        Progress::samples,
+    );
+    let verdicts = dataset.scan(&progress, |index| match dataset.sample(index, 0, 0) {
+        Ok(sample) => judge(&dataset, index, &sample),
+        Err(Error::Sample(error)) if error.bad_data => Ok(Some(Verdict::Bad(error.reason))),
+        Err(error) => Err(error),
+    });
+    spinner.finish_and_clear();
+    let mut report = Report { samples: dataset.len(), ..Report::default() };
+    for (index, verdict) in verdicts? {
+        let (list, reason) = match verdict {
+            Verdict::Bad(reason) => (&mut report.bad, reason),
+            Verdict::Odd(reason) => (&mut report.odd, reason),
+        };
+        list.push(Finding {
+            index,
+            key: dataset.key(index)?,
+            location: dataset.location(index),
+            reason,
+        });
+    }
+    for source in dataset.sources() {
+        report.notes.extend_from_slice(&source.notes);
+        report.problems.extend_from_slice(&source.problems);
+    }
+    Ok(report)
+}
+
+fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdict>> {
+    let mut oddities = Vec::new();
+    for (field, (name, value)) in dataset.schema().fields.iter().zip(sample.iter()) {
+        let oddity = match value {
+            Value::Bytes(bytes)
+                if field.kind == Kind::EncodedImage
+                    || IMAGES[..3].iter().any(|(_, mark, _)| bytes.starts_with(mark)) =>
+            {
+                let alone = crate::from_arrays([("image", Column::Bytes(vec![bytes.to_vec()]))])?;
+                match alone.map([DecodeImage::new().into()])?.sample(0, 0, 0) {
+                    Err(Error::Sample(error)) => {
+                        return Ok(Some(Verdict::Bad(format!(
+                            "{name:?} cannot be decoded: {}",
+                            error.reason
+                        ))));
+                    }
+                    decoded => decoded?,
+                };
+                misnamed(bytes, name).or(misnamed(bytes, &dataset.key(index)?))
+            }
+            Value::Null => Some("has no value".into()),
+            Value::Text(text) if text.trim().is_empty() => Some("is empty".into()),
+            Value::Bytes(bytes) if bytes.is_empty() => Some("is empty".into()),
+            Value::Array(array) if !is_finite(array) => Some("has NaN or infinity".into()),
+            _ => None,
+        };
+        oddities.extend(oddity.map(|oddity| format!("{name:?} {oddity}")));
+    }
+    Ok((!oddities.is_empty()).then(|| Verdict::Odd(oddities.join("; "))))
+}
+
+fn misnamed(bytes: &[u8], name: &str) -> Option<String> {
+    let extension = name.rsplit('.').next()?.to_ascii_lowercase();
+    let named = IMAGES.iter().find(|(.., extensions)| extensions.contains(&&*extension))?.0;
+    let real = IMAGES
+        .iter()
+        .find(|(_, mark, _)| bytes.starts_with(mark))
+        .map_or("another format", |kind| kind.0);
+    (real != named).then(|| format!("is named as {named}, but is {real}"))
+}
+
+fn is_finite(array: &Array) -> bool {
+    // All bits of the exponent are set in a 16-bit float that is not.
+    let halves = |exponent: u16| {
+        array
+            .bytes()
+            .as_chunks()
+            .0
+            .iter()
+            .all(|&bits| u16::from_ne_bytes(bits) & exponent != exponent)
+    };
+    match array.dtype() {
+        crate::DType::F16 => halves(0x7c00),
+        crate::DType::BF16 => halves(0x7f80),
+        _ => {
+            array.as_slice::<f32>().is_none_or(|all| all.iter().all(|number| number.is_finite()))
+                && array
+                    .as_slice::<f64>()
+                    .is_none_or(|all| all.iter().all(|number| number.is_finite()))
+        }
+    }
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        !self.bad.is_empty() || !self.problems.is_empty()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (title, findings) in [("odd", &self.odd), ("bad", &self.bad)] {
+            findings.iter().try_for_each(|found| {
+                writeln!(f, "{title:9}{}: {}", found.location, found.reason)
+            })?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "note     {note}"))?;
+        self.problems.iter().try_for_each(|problem| writeln!(f, "problem  {problem}"))?;
+        writeln!(
+            f,
+            "{} samples were read: {} bad, {} odd",
+            self.samples,
+            self.bad.len(),
+            self.odd.len()
+        )
+    }
+}

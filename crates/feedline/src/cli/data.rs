@@ -1,0 +1,113 @@
+//! The arguments that name a dataset, and opening it with a spinner.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressState, ProgressStyle};
+
+use crate::{Dataset, Format, Header, OpenOptions, Progress, Result};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Files, folders, globs or URLs
+    #[arg(required = true)]
+    data: Vec<PathBuf>,
+    /// image_folder, volumes, idx, webdataset, tfrecord, parquet, arrow, npy, jsonl, csv or text,
+    /// if it should not be detected
+    #[arg(long)]
+    format: Option<Format>,
+    /// The fields to read, separated by commas
+    #[arg(long, value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+    /// A setting of a remote store, such as region=eu-west-1; once for each
+    #[arg(long, value_name = "NAME=VALUE")]
+    storage_option: Vec<String>,
+    /// Leave out damaged shards, and the cases of volumes that lack a file
+    #[arg(long)]
+    skip_incomplete: bool,
+    /// How many times its size compressed data may unpack to
+    #[arg(long)]
+    max_expansion: Option<u64>,
+    /// Image folders: the extensions of samples, separated by commas
+    #[arg(long, value_delimiter = ',')]
+    extensions: Option<Vec<String>>,
+    /// IDX: the labels file, if its name does not follow from the images file's
+    #[arg(long)]
+    labels: Option<PathBuf>,
+    /// Volumes: a field and the pattern of its files, such as image='*/ct.nii'; once for each field
+    #[arg(long, value_name = "FIELD=PATTERN", value_parser = pair)]
+    pattern: Option<Vec<(String, String)>>,
+    /// WebDataset: a key ends at the last dot of a name, and not at the first
+    #[arg(long)]
+    split_at_last_dot: bool,
+    /// Text, JSON Lines and CSV: the encoding
+    #[arg(long)]
+    encoding: Option<String>,
+    /// CSV: the character between cells
+    #[arg(long)]
+    delimiter: Option<String>,
+    /// CSV: the character around cells; '' stands for none
+    #[arg(long)]
+    quote: Option<String>,
+    /// CSV: true, false, or the columns' names separated by commas
+    #[arg(long)]
+    header: Option<String>,
+    /// CSV: the lines above the header
+    #[arg(long)]
+    skip_rows: Option<u64>,
+    /// CSV: the decimal mark, . or ,
+    #[arg(long)]
+    decimal: Option<String>,
+    /// CSV: columns and their types (text, int64, float64 or bool), separated by commas
+    #[arg(long, value_name = "COLUMN=TYPE", value_delimiter = ',', value_parser = pair)]
+    types: Option<Vec<(String, String)>>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write a name, an = and a value")?;
+    Ok((name.into(), value.into()))
+}
+
+impl Arguments {
+    /// With `tolerates_damage`, a damaged shard is one of the source's problems.
+    pub fn open(self, tolerates_damage: bool) -> Result<Dataset> {
+        let mut options = OpenOptions::default();
+        (options.format, options.columns, options.max_expansion) =
+            (self.format, self.columns, self.max_expansion);
+        // Clap's own error would repeat the value, which may be a secret.
+        let storage = self.storage_option.iter().map(|text| pair(text));
+        options.storage = storage
+            .collect::<Result<_, _>>()
+            .map_err(|problem| crate::Error::Argument(format!("--storage-option: {problem}")))?;
+        (options.skip_incomplete, options.tolerates_damage) =
+            (self.skip_incomplete, tolerates_damage);
+        (options.extensions, options.labels, options.patterns) =
+            (self.extensions, self.labels, self.pattern);
+        (options.split_at_last_dot, options.encoding) = (self.split_at_last_dot, self.encoding);
+        let csv = &mut options.csv;
+        (csv.delimiter, csv.quote, csv.skip_rows) =
+            (self.delimiter.map(|text| text.replace("\\t", "\t")), self.quote, self.skip_rows);
+        (csv.decimal, csv.types) = (self.decimal, self.types);
+        let names = |text: &str| Header::Names(text.split(',').map(Into::into).collect());
+        csv.header = self.header.map(|text| {
+            text.to_ascii_lowercase().parse().map_or_else(|_| names(&text), Header::Present)
+        });
+        let spinner = spinner("opening: {count} files", options.progress.clone(), Progress::files);
+        let opened = crate::open_all(&self.data, &options);
+        spinner.finish_and_clear();
+        opened
+    }
+}
+
+/// It draws `text`, with what `count` gives in it, only if standard error is a terminal.
+pub fn spinner(text: &str, progress: Progress, count: fn(&Progress) -> u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{spinner}} {text}"));
+    let write = move |_: &ProgressState, to: &mut dyn fmt::Write| {
+        let _ = write!(to, "{}", count(&progress));
+    };
+    let style = style.expect("the template is valid").with_key("count", write);
+    let spinner = ProgressBar::new_spinner().with_style(style);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
+}

@@ -1,0 +1,251 @@
+//! Arrow arrays in a form from which a row's value is quick to take.
+
+use std::ops::Range;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{
+    Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type, DecimalType,
+};
+use arrow_array::{Array as _, ArrayRef};
+use arrow_buffer::{ArrowNativeType, NullBuffer};
+use arrow_schema::DataType;
+use feedline_core::{Array, ArrayView, Buffer, DType, Fault, Field, Home, Shape, Value, byte_len};
+
+use super::types::{is_file, number_type, tensor_shape};
+use crate::sharded::bytes_value;
+
+pub struct Column {
+    nulls: Option<NullBuffer>,
+    values: Values,
+}
+
+enum Values {
+    Nulls,
+    /// The first dimension is the row.
+    Numbers(DType, Shape, arrow_buffer::Buffer),
+    Text(ArrayRef),
+    Bytes(ArrayRef),
+    /// Where each row's items start, and then where the last one's end.
+    List(Vec<usize>, Box<Column>),
+    Struct(Vec<(String, Column)>),
+    /// The entries of a map, each as a list of its key and its value.
+    Pairs(Box<[Column; 2]>),
+    Dictionary(Vec<usize>, Box<Column>),
+    /// The bytes of a file, or else its path.
+    File(Box<[Column; 2]>, Home),
+}
+
+/// Keeps an array alive for one of its values.
+struct Item(ArrayRef, usize);
+
+impl AsRef<[u8]> for Item {
+    fn as_ref(&self) -> &[u8] {
+        bytes_at(&self.0, self.1)
+    }
+}
+
+fn bytes_at(array: &ArrayRef, row: usize) -> &[u8] {
+    match array.data_type() {
+        DataType::BinaryView => array.as_binary_view().value(row),
+        DataType::Binary => array.as_binary::<i32>().value(row),
+        DataType::LargeBinary => array.as_binary::<i64>().value(row),
+        _ => array.as_fixed_size_binary().value(row),
+    }
+}
+
+fn text_at(array: &ArrayRef, row: usize) -> &str {
+    match array.data_type() {
+        DataType::Utf8View => array.as_string_view().value(row),
+        DataType::Utf8 => array.as_string::<i32>().value(row),
+        _ => array.as_string::<i64>().value(row),
+    }
+}
+
+/// Going through the text rounds once, as Python's `float` of a `Decimal` does.
+fn decimals<T: DecimalType<Native: std::fmt::Display>>(
+    array: &ArrayRef,
+    scale: i8,
+) -> arrow_buffer::Buffer {
+    let float =
+        |units: &T::Native| format!("{units}e{}", -i32::from(scale)).parse().unwrap_or(f64::NAN);
+    arrow_buffer::Buffer::from_vec(
+        array.as_primitive::<T>().values().iter().map(float).collect::<Vec<f64>>(),
+    )
+}
+
+fn numbers(array: &ArrayRef, dtype: DType) -> arrow_buffer::Buffer {
+    match *array.data_type() {
+        DataType::Boolean => arrow_buffer::Buffer::from_vec(
+            array.as_boolean().values().iter().map(u8::from).collect::<Vec<u8>>(),
+        ),
+        DataType::Decimal32(_, scale) => decimals::<Decimal32Type>(array, scale),
+        DataType::Decimal64(_, scale) => decimals::<Decimal64Type>(array, scale),
+        DataType::Decimal128(_, scale) => decimals::<Decimal128Type>(array, scale),
+        DataType::Decimal256(_, scale) => decimals::<Decimal256Type>(array, scale),
+        _ => {
+            let data = array.to_data();
+            data.buffers()[0]
+                .slice_with_length(data.offset() * dtype.size(), data.len() * dtype.size())
+        }
+    }
+}
+
+fn offsets<T: ArrowNativeType>(offsets: &[T]) -> Vec<usize> {
+    offsets.iter().map(|offset| offset.as_usize()).collect()
+}
+
+impl Column {
+    pub fn nulls() -> Self {
+        Self { nulls: None, values: Values::Nulls }
+    }
+
+    /// The column for `field`, which the file describes as `own`.
+    pub fn of_field(
+        array: &ArrayRef,
+        own: &arrow_schema::Field,
+        field: &Field,
+        home: &Home,
+    ) -> Result<Self, Fault> {
+        if !field.nullable && array.logical_null_count() > 0 {
+            return Err(Fault::bad_data(format!(
+                "its {:?} has nulls, though the file's own counts say that it has none",
+                field.name
+            )));
+        }
+        let mut column = Self::new(array, home);
+        if let (Values::Numbers(_, shape, _), Some(inner)) = (&mut column.values, tensor_shape(own))
+        {
+            *shape = std::iter::once(array.len()).chain(inner).collect();
+        }
+        Ok(column)
+    }
+
+    fn new(array: &ArrayRef, home: &Home) -> Self {
+        let inner = |array: &ArrayRef| Self::new(array, home);
+        let list = |starts, items: &ArrayRef| Values::List(starts, Box::new(inner(items)));
+        let values = match array.data_type() {
+            kind if let Some(dtype) = number_type(kind) => {
+                Values::Numbers(dtype, [array.len()][..].into(), numbers(array, dtype))
+            }
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => {
+                Values::Text(array.clone())
+            }
+            DataType::Binary
+            | DataType::LargeBinary
+            | DataType::BinaryView
+            | DataType::FixedSizeBinary(_) => Values::Bytes(array.clone()),
+            DataType::List(_) => {
+                list(offsets(array.as_list::<i32>().offsets()), array.as_list::<i32>().values())
+            }
+            DataType::LargeList(_) => {
+                list(offsets(array.as_list::<i64>().offsets()), array.as_list::<i64>().values())
+            }
+            DataType::FixedSizeList(_, len) => {
+                let (len, items) = (*len as usize, inner(array.as_fixed_size_list().values()));
+                let only_in_null_rows = |nulls: &NullBuffer| {
+                    (0..array.len() * len).all(|at| nulls.is_valid(at) || array.is_null(at / len))
+                };
+                match items {
+                    Column { nulls, values: Values::Numbers(dtype, shape, bytes) }
+                        if nulls.as_ref().is_none_or(only_in_null_rows) =>
+                    {
+                        Values::Numbers(
+                            dtype,
+                            [array.len(), len].iter().chain(&shape[1..]).copied().collect(),
+                            bytes,
+                        )
+                    }
+                    items => Values::List(
+                        (0..=array.len()).map(|row| row * len).collect(),
+                        Box::new(items),
+                    ),
+                }
+            }
+            DataType::Map(..) => {
+                let map = array.as_map();
+                let pairs = Column {
+                    nulls: None,
+                    values: Values::Pairs(Box::new([inner(map.keys()), inner(map.values())])),
+                };
+                Values::List(offsets(map.offsets()), Box::new(pairs))
+            }
+            DataType::Struct(fields) if is_file(fields) => {
+                let part =
+                    |name| array.as_struct().column_by_name(name).map_or_else(Self::nulls, inner);
+                Values::File(Box::new([part("bytes"), part("path")]), home.clone())
+            }
+            DataType::Struct(fields) => Values::Struct(
+                fields
+                    .iter()
+                    .zip(array.as_struct().columns())
+                    .map(|(field, part)| (field.name().clone(), inner(part)))
+                    .collect(),
+            ),
+            DataType::Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
+                let dictionary = array.as_any_dictionary();
+                Values::Dictionary(
+                    dictionary.normalized_keys(),
+                    Box::new(inner(dictionary.values())),
+                )
+            }
+            _ => Values::Nulls,
+        };
+        Self { nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(), values }
+    }
+
+    pub fn dense(&self) -> Option<ArrayView<'_>> {
+        self.numbers().filter(|_| self.nulls.is_none())
+    }
+
+    fn numbers(&self) -> Option<ArrayView<'_>> {
+        let Values::Numbers(dtype, shape, bytes) = &self.values else { return None };
+        Some(ArrayView { dtype: *dtype, shape, bytes })
+    }
+
+    pub fn value(&self, row: usize) -> Result<Value, Fault> {
+        if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+            return Ok(Value::Null);
+        }
+        Ok(match &self.values {
+            Values::Nulls => Value::Null,
+            Values::Numbers(dtype, shape, bytes) => {
+                Value::Array(ArrayView { dtype: *dtype, shape, bytes }.row(row).to_array()?)
+            }
+            Values::Text(array) => Value::Text(text_at(array, row).into()),
+            Values::Bytes(array) => bytes_value(bytes_at(array, row), || Item(array.clone(), row))?,
+            Values::List(starts, items) => items.list(starts[row]..starts[row + 1])?,
+            Values::Struct(parts) => Value::Map(
+                parts
+                    .iter()
+                    .map(|(name, part)| Ok((name.clone(), part.value(row)?)))
+                    .collect::<Result<_, Fault>>()?,
+            ),
+            Values::Pairs(pair) => Value::List(vec![pair[0].value(row)?, pair[1].value(row)?]),
+            Values::Dictionary(keys, values) => values.value(keys[row])?,
+            Values::File(parts, home) => match (parts[0].value(row)?, &home.0) {
+                (Value::Null, Some(files)) if let Value::Text(path) = parts[1].value(row)? => {
+                    Value::Bytes(files.read(None, &path)?)
+                }
+                (bytes, _) => bytes,
+            },
+        })
+    }
+
+    /// Numbers make an array, unless one of them is missing.
+    fn list(&self, rows: Range<usize>) -> Result<Value, Fault> {
+        let is_whole =
+            self.nulls.as_ref().is_none_or(|nulls| rows.clone().all(|row| nulls.is_valid(row)));
+        let Some(ArrayView { dtype, shape, bytes }) = self.numbers().filter(|_| is_whole) else {
+            return Ok(Value::List(rows.map(|row| self.value(row)).collect::<Result<_, _>>()?));
+        };
+        let (each, own): (_, Shape) = (
+            byte_len(dtype, &shape[1..]),
+            std::iter::once(rows.len()).chain(shape[1..].iter().copied()).collect(),
+        );
+        Ok(Value::Array(Array::from_buffer(
+            dtype,
+            &own,
+            Buffer::copy_of(&bytes[rows.start * each..rows.end * each])?,
+        )))
+    }
+}

@@ -1,0 +1,394 @@
+//! Arrow's IPC format. A file is a stream with a mark before it and a footer after it, so one pass
+//! over the messages' headers serves both. A record batch is a block.
+
+use std::collections::HashMap;
+use std::io::{Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use arrow_array::ArrayRef;
+use arrow_ipc::reader::{read_dictionary, read_record_batch};
+use arrow_ipc::{Message, MessageHeader, root_as_message};
+use arrow_schema::{DataType, SchemaRef, UnionMode};
+use bytes::Bytes;
+use feedline_core::{Access, Block, Buffer, Fault, Progress, Result, Schema};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{Described, damaged, loaded, settle_schema};
+use crate::cache;
+use crate::file::{LARGEST_RECORD, check_size, guarded, stream_fault};
+use crate::format::opening::{Opened, Opening};
+use crate::format::packing::{Compression, Expansion, take, take_exact};
+use crate::sharded::{Cursor, Loaded, Shard};
+use crate::store::{Object, Reader};
+
+pub const FILE_MARK: &[u8] = b"ARROW1";
+pub const MESSAGE_MARK: &[u8] = &[0xff; 4];
+const LARGEST_HEADER: u64 = 256 << 20;
+const MOST_BATCH_ROWS: u64 = 1 << 32;
+
+#[derive(Serialize, Deserialize)]
+struct Part {
+    header: ByteBuf,
+    body: Range<u64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Index {
+    schema: ByteBuf,
+    /// Each with the row that it ends before, and the number of dictionary messages before it.
+    batches: Vec<(u64, usize, Part)>,
+    dictionaries: Vec<Part>,
+}
+
+struct IpcFile {
+    object: Arc<Object>,
+    index: Index,
+    own: SchemaRef,
+    /// The columns that are read, in the file's order.
+    projection: Vec<usize>,
+    /// The dictionaries after all their messages.
+    dictionaries: OnceLock<HashMap<i64, ArrayRef>>,
+    schema: Arc<Schema>,
+    expansion: Expansion,
+}
+
+fn message(header: &[u8]) -> Result<Message<'_>, Fault> {
+    root_as_message(header).map_err(|_| damaged("a message's header cannot be read"))
+}
+
+fn batch_header(header: &[u8]) -> Result<arrow_ipc::RecordBatch<'_>, Fault> {
+    message(header)?.header_as_record_batch().ok_or_else(|| damaged("a record batch has no header"))
+}
+
+fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
+    let (mut reader, mut index) = (Reader::whole(object, progress), Index::default());
+    let head = take(&mut reader, 8)?;
+    if head.starts_with(b"FEA1") || Compression::of(&head)? != Compression::None {
+        return Err(Fault::bad_data(
+            "it is Feather 1, or is compressed as a whole; write it as Arrow IPC, which can compress its batches",
+        ));
+    }
+    let is_file = head.starts_with(FILE_MARK);
+    let mut end = object.size;
+    if is_file {
+        let tail = object.read(object.size.saturating_sub(10)..object.size)?;
+        let footer = tail
+            .strip_suffix(FILE_MARK)
+            .and_then(|len| Some(u32::from_le_bytes(len.try_into().ok()?)));
+        end = footer
+            .and_then(|len| object.size.checked_sub(u64::from(len) + 10))
+            .ok_or_else(|| Fault::bad_data("it is cut short: it does not end in ARROW1"))?;
+    }
+    let mut at = if is_file { 8 } else { 0 };
+    while !(is_file && at >= end) {
+        reader.seek(SeekFrom::Start(at)).map_err(stream_fault)?;
+        let mut word = || {
+            take_exact(&mut reader, 0, 4)
+                .map(|word| u32::from_le_bytes(word.try_into().expect("it has four bytes")))
+        };
+        let len = match word()? {
+            u32::MAX => word()?,
+            // Some writers pad the file's mark further.
+            0 if is_file && index.schema.is_empty() => {
+                at += 4;
+                continue;
+            }
+            len => len,
+        };
+        if len == 0 {
+            break;
+        }
+        check_size("a message's header", len.into(), LARGEST_HEADER)
+            .map_err(|fault| fault.about("it is damaged, or is no Arrow file"))?;
+        let header = ByteBuf::from(take_exact(&mut reader, 0, len.into())?);
+        let (start, parsed) = (reader.stream_position().map_err(stream_fault)?, message(&header)?);
+        at = start
+            .checked_add(parsed.bodyLength() as u64)
+            .filter(|&next| next <= end)
+            .ok_or_else(|| Fault::bad_data("it is cut short, within a record batch"))?;
+        match parsed.header_type() {
+            MessageHeader::Schema => index.schema = header,
+            MessageHeader::DictionaryBatch => {
+                index.dictionaries.push(Part { header, body: start..at })
+            }
+            _ => match batch_header(&header)?.length() as u64 {
+                0 => {}
+                rows @ ..=MOST_BATCH_ROWS => {
+                    let before = index.batches.last().map_or(0, |last| last.0);
+                    index.batches.push((
+                        before + rows,
+                        index.dictionaries.len(),
+                        Part { header, body: start..at },
+                    ));
+                }
+                rows => {
+                    return Err(Fault::bad_data(format!(
+                        "a record batch claims {rows} rows, above the limit of 2^32"
+                    )));
+                }
+            },
+        }
+    }
+    if is_file {
+        // A file's dictionaries hold for all its batches, wherever they lie.
+        index.batches.iter_mut().for_each(|batch| batch.1 = index.dictionaries.len());
+    }
+    Ok(index)
+}
+
+/// The nodes and the buffers that a column of `kind` has in a record batch.
+fn extent(kind: &DataType, data_buffers: &mut impl Iterator<Item = i64>) -> (usize, usize) {
+    use DataType as T;
+    let (buffers, children): (usize, Vec<&DataType>) = match kind {
+        T::Null => (0, vec![]),
+        T::Utf8 | T::LargeUtf8 | T::Binary | T::LargeBinary => (3, vec![]),
+        T::Utf8View | T::BinaryView => {
+            (2 + data_buffers.next().unwrap_or(0) as u32 as usize, vec![])
+        }
+        T::List(item) | T::LargeList(item) | T::Map(item, _) => (2, vec![item.data_type()]),
+        T::ListView(item) | T::LargeListView(item) => (3, vec![item.data_type()]),
+        T::FixedSizeList(item, _) => (1, vec![item.data_type()]),
+        T::Struct(fields) => (1, fields.iter().map(|field| field.data_type()).collect()),
+        T::Union(fields, mode) => (
+            1 + usize::from(*mode == UnionMode::Dense),
+            fields.iter().map(|(_, field)| field.data_type()).collect(),
+        ),
+        T::RunEndEncoded(ends, values) => (0, vec![ends.data_type(), values.data_type()]),
+        _ => (2, vec![]),
+    };
+    children
+        .into_iter()
+        .map(|child| extent(child, data_buffers))
+        .fold((1, buffers), |sum, child| (sum.0 + child.0, sum.1 + child.1))
+}
+
+/// For each column, whether it has nulls, and where its buffers lie in the body.
+fn columns(
+    schema: &arrow_schema::Schema,
+    batch: arrow_ipc::RecordBatch<'_>,
+) -> Vec<(bool, Vec<Range<u64>>)> {
+    let (mut nodes, mut buffers) =
+        (batch.nodes().into_iter().flatten(), batch.buffers().into_iter().flatten());
+    let mut data_buffers = batch.variadicBufferCounts().into_iter().flatten();
+    let column = |field: &arrow_schema::FieldRef| {
+        let (node_count, buffer_count) = extent(field.data_type(), &mut data_buffers);
+        let nulls = nodes.by_ref().take(node_count).filter(|node| node.null_count() != 0).count();
+        let range = |buffer: &arrow_ipc::Buffer| {
+            buffer.offset() as u64..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
+        };
+        (
+            nulls > 0,
+            buffers
+                .by_ref()
+                .take(buffer_count)
+                .map(range)
+                .filter(|range| !range.is_empty())
+                .collect(),
+        )
+    };
+    schema.fields().iter().map(column).collect()
+}
+
+fn describe(index: Index) -> Result<(Index, SchemaRef, Vec<bool>), Fault> {
+    let header =
+        message(&index.schema)?.header_as_schema().ok_or_else(|| damaged("it has no schema"))?;
+    if !header.endianness().equals_to_target_endianness() {
+        return Err(Fault::bad_data("it has another byte order than this machine"));
+    }
+    let schema = arrow_ipc::convert::try_fb_to_schema(header).map_err(damaged)?;
+    let mut has_nulls: Vec<bool> =
+        schema.fields().iter().map(|field| matches!(field.data_type(), DataType::Null)).collect();
+    for (.., part) in &index.batches {
+        has_nulls
+            .iter_mut()
+            .zip(columns(&schema, batch_header(&part.header)?))
+            .for_each(|(has, column)| *has |= column.0);
+    }
+    let dictionary_nulls = |part: &Part| {
+        let nodes = message(&part.header).ok()?.header_as_dictionary_batch()?.data()?.nodes()?;
+        Some(nodes.iter().any(|node| node.null_count() != 0))
+    };
+    if index.dictionaries.iter().any(|part| dictionary_nulls(part) == Some(true)) {
+        has_nulls
+            .iter_mut()
+            .zip(schema.fields())
+            .for_each(|(has, field)| *has |= matches!(field.data_type(), DataType::Dictionary(..)));
+    }
+    Ok((index, Arc::new(schema), has_nulls))
+}
+
+pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let progress = &opening.options.progress;
+    let indexes = cache::indexes(objects, "arrow", progress, &mut opening.notes, |object| {
+        scan(object, progress)
+    });
+    let files = opening
+        .sound(objects, indexes.into_iter().map(|index| guarded(|| describe(index?))).collect())?;
+    let summaries = files.iter().map(|(object, (index, schema, has_nulls))| Described {
+        object,
+        schema,
+        rows: index.batches.last().map_or(0, |last| last.0),
+        has_nulls: has_nulls.clone(),
+    });
+    let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
+    schema.home = opening.home.clone();
+    let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
+    let shards = files.into_iter().map(|(object, (index, own, _))| {
+        let projection = (0..own.fields().len())
+            .filter(|&at| shared.position(own.field(at).name()).is_some())
+            .collect();
+        Box::new(IpcFile {
+            object,
+            index,
+            own,
+            projection,
+            dictionaries: OnceLock::new(),
+            schema: shared.clone(),
+            expansion,
+        }) as Box<dyn Shard>
+    });
+    Ok((schema, shards.collect()))
+}
+
+impl IpcFile {
+    fn wanted_buffers(&self, part: &Part) -> Result<Vec<Range<u64>>, Fault> {
+        let mut columns = columns(&self.own, batch_header(&part.header)?);
+        Ok(self.projection.iter().flat_map(|&at| std::mem::take(&mut columns[at].1)).collect())
+    }
+
+    /// A message's body, in which only `buffers` are sure to be filled.
+    fn body(
+        &self,
+        part: &Part,
+        buffers: &[Range<u64>],
+        is_compressed: bool,
+    ) -> Result<arrow_buffer::Buffer, Fault> {
+        let (len, wanted) = (part.body.end - part.body.start, total(buffers));
+        check_size("a record batch", wanted, LARGEST_RECORD)?;
+        if buffers.iter().any(|buffer| buffer.end > len) {
+            return Err(damaged("a buffer lies outside its record batch"));
+        }
+        let body = if wanted >= len - len / 16 {
+            self.object.read(part.body.clone())?
+        } else {
+            // The pages between the buffers are never touched, and so take no memory.
+            let mut sparse = Buffer::zeroed(len as usize)?;
+            let ranges: Vec<_> = buffers
+                .iter()
+                .map(|buffer| part.body.start + buffer.start..part.body.start + buffer.end)
+                .collect();
+            for (buffer, bytes) in buffers.iter().zip(self.object.read_ranges(&ranges)?) {
+                sparse[buffer.start as usize..buffer.end as usize].copy_from_slice(&bytes);
+            }
+            Bytes::from_owner(sparse)
+        };
+        if is_compressed {
+            let claims = buffers.iter().filter_map(|buffer| {
+                Some(i64::from_le_bytes(*body[buffer.start as usize..].first_chunk()?))
+            });
+            let unpacked = claims.fold(0u64, |sum, claim| sum.saturating_add(claim.max(0) as u64));
+            self.expansion.check(wanted, unpacked).and(check_size(
+                "a record batch, unpacked,",
+                unpacked,
+                LARGEST_RECORD,
+            ))?;
+        }
+        Ok(body.into())
+    }
+
+    /// The dictionaries after the first `count` of their messages.
+    fn dictionaries(&self, count: usize) -> Result<HashMap<i64, ArrayRef>, Fault> {
+        let (mut found, is_all) = (HashMap::new(), count == self.index.dictionaries.len());
+        if let Some(all) = self.dictionaries.get().filter(|_| is_all) {
+            return Ok(all.clone());
+        }
+        let headers = self.index.dictionaries[..count].iter().map(|part| {
+            let whole = message(&part.header)?;
+            Ok((
+                part,
+                whole,
+                whole
+                    .header_as_dictionary_batch()
+                    .ok_or_else(|| damaged("a dictionary has no header"))?,
+            ))
+        });
+        let headers: Vec<_> = headers.collect::<Result<_, Fault>>()?;
+        // A stream may replace a dictionary before every batch.
+        let latest: HashMap<i64, usize> = headers
+            .iter()
+            .enumerate()
+            .filter(|(_, header)| !header.2.isDelta())
+            .map(|(at, header)| (header.2.id(), at))
+            .collect();
+        for (_, (part, whole, header)) in headers
+            .into_iter()
+            .enumerate()
+            .filter(|(at, header)| latest.get(&header.2.id()).is_none_or(|from| at >= from))
+        {
+            let data = header.data().ok_or_else(|| damaged("a dictionary has no data"))?;
+            let buffers =
+                data.buffers().into_iter().flatten().filter(|buffer| buffer.length() != 0);
+            let buffers: Vec<_> = buffers
+                .map(|buffer| {
+                    buffer.offset() as u64
+                        ..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
+                })
+                .collect();
+            let body = self.body(part, &buffers, data.compression().is_some())?;
+            read_dictionary(&body, header, &self.own, &mut found, &whole.version())
+                .map_err(damaged)?;
+        }
+        Ok(if is_all { self.dictionaries.get_or_init(|| found).clone() } else { found })
+    }
+}
+
+fn total(ranges: &[Range<u64>]) -> u64 {
+    ranges.iter().fold(0, |sum, range| sum.saturating_add(range.end - range.start))
+}
+
+impl Shard for IpcFile {
+    fn object(&self) -> Option<&Object> {
+        Some(&self.object)
+    }
+
+    fn rows(&self) -> u64 {
+        self.index.batches.last().map_or(0, |last| last.0)
+    }
+
+    fn access(&self) -> Access {
+        Access::Blocks
+    }
+
+    fn is_tabular(&self) -> bool {
+        true
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        let starts = std::iter::once(0).chain(self.index.batches.iter().map(|batch| batch.0));
+        let block = |((end, _, part), start): (&(u64, usize, Part), u64)| {
+            let bytes = self
+                .wanted_buffers(part)
+                .map_or(0, |buffers| total(&buffers).min(part.body.end - part.body.start));
+            Block { rows: end - start, bytes, continues: false }
+        };
+        self.index.batches.iter().zip(starts).map(block).collect()
+    }
+
+    fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
+        let (_, dictionaries, part) =
+            &self.index.batches[self.index.batches.partition_point(|batch| batch.0 <= rows.start)];
+        let (header, version) = (batch_header(&part.header)?, message(&part.header)?.version());
+        let body = self.body(part, &self.wanted_buffers(part)?, header.compression().is_some())?;
+        let batch = read_record_batch(
+            &body,
+            header,
+            self.own.clone(),
+            &self.dictionaries(*dictionaries)?,
+            Some(&self.projection),
+            &version,
+        );
+        loaded(&batch.map_err(damaged)?, &self.schema)
+    }
+}

@@ -1,0 +1,284 @@
+//! Parquet. A row group is a run, which is decoded a slice at a time if it is large.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use feedline_core::{Access, Block, Fault, Result, Schema};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder,
+};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
+use serde_bytes::ByteBuf;
+
+use super::pages::Pages;
+use super::types::with_views;
+use super::{Described, damaged, loaded, settle_schema};
+use crate::file::{LARGEST_RECORD, check_size, guarded};
+use crate::format::opening::{Opened, Opening};
+use crate::format::packing::Expansion;
+use crate::sharded::{Cursor, Loaded, Shard};
+use crate::store::Object;
+use crate::{cache, parallel};
+
+const MAGIC: &[u8] = b"PAR1";
+const LARGEST_FOOTER: u64 = 256 << 20;
+/// Most footers come with one request of this size.
+const TAIL: u64 = 16 << 10;
+/// A slice has about so many bytes, in a multiple of so many rows: writers end pages no more often.
+const SLICE_BYTES: u64 = 4 << 20;
+const SLICE_ROWS: u64 = 1024;
+const MOST_SLICE_ROWS: u64 = 1 << 18;
+const MOST_GROUP_ROWS: u64 = 1 << 32;
+
+struct Group {
+    rows: Range<u64>,
+    /// The rows of each slice but the last.
+    slice: u64,
+}
+
+struct ParquetFile {
+    object: Arc<Object>,
+    metadata: ArrowReaderMetadata,
+    mask: ProjectionMask,
+    groups: Vec<Group>,
+    schema: Arc<Schema>,
+    expansion: Expansion,
+}
+
+fn footer(object: &Arc<Object>) -> Result<ByteBuf, Fault> {
+    let mut tail = object.read(object.size.saturating_sub(TAIL)..object.size)?;
+    let len = match tail.last_chunk::<8>().map(|end| end.split_at(4)) {
+        Some((len, MAGIC)) => {
+            u64::from(u32::from_le_bytes(len.try_into().expect("it has four bytes")))
+        }
+        Some((_, b"PARE")) => {
+            return Err(Fault::bad_data("it is encrypted, which is not supported"));
+        }
+        _ => {
+            return Err(Fault::bad_data(
+                "it is cut short, or is no Parquet file: it does not end in PAR1",
+            ));
+        }
+    };
+    check_size("its footer", len, LARGEST_FOOTER)?;
+    let start = object
+        .size
+        .checked_sub(len + 8)
+        .ok_or_else(|| damaged("its footer is longer than the file"))?;
+    if (tail.len() as u64) < len + 8 {
+        tail = object.read(start..object.size)?;
+    }
+    Ok(ByteBuf::from(&tail[tail.len() - 8 - len as usize..tail.len() - 8]))
+}
+
+fn describe(footer: &[u8]) -> Result<(ArrowReaderMetadata, Vec<Group>), Fault> {
+    let parsed = Arc::new(ParquetMetaDataReader::decode_metadata(footer).map_err(damaged)?);
+    let plain =
+        ArrowReaderMetadata::try_new(parsed.clone(), ArrowReaderOptions::new()).map_err(damaged)?;
+    let fields: arrow_schema::Fields = plain.schema().fields().iter().map(with_views).collect();
+    let viewed = arrow_schema::Schema::new_with_metadata(fields, plain.schema().metadata().clone());
+    let metadata = ArrowReaderMetadata::try_new(
+        parsed.clone(),
+        ArrowReaderOptions::new().with_schema(Arc::new(viewed)),
+    );
+    let mut groups = Vec::<Group>::new();
+    for group in parsed.row_groups() {
+        let (start, rows) =
+            (groups.last().map_or(0, |last| last.rows.end), group.num_rows() as u64);
+        if rows > MOST_GROUP_ROWS {
+            return Err(Fault::bad_data(format!(
+                "a row group claims {rows} rows, above the limit of 2^32"
+            )));
+        }
+        let bytes = group
+            .columns()
+            .iter()
+            .fold(1u64, |sum, chunk| sum.saturating_add(chunk.uncompressed_size() as u64));
+        let slice = (SLICE_BYTES * rows / bytes)
+            .next_multiple_of(SLICE_ROWS)
+            .clamp(SLICE_ROWS, MOST_SLICE_ROWS);
+        groups.push(Group { rows: start..start + rows, slice });
+    }
+    Ok((metadata.unwrap_or(plain), groups))
+}
+
+pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let footers = match objects.iter().any(|object| object.is_remote()) {
+        true => cache::indexes(
+            objects,
+            "parquet",
+            &opening.options.progress,
+            &mut opening.notes,
+            footer,
+        ),
+        false => parallel::map(objects, footer),
+    };
+    let described = parallel::map(&footers, |footer| {
+        guarded(|| describe(footer.as_ref().map_err(Clone::clone)?))
+    });
+    let files = opening.sound(objects, described)?;
+    let summaries = files.iter().map(|(object, (metadata, groups))| {
+        let (mut has_nulls, leaves) =
+            (vec![false; metadata.schema().fields().len()], metadata.parquet_schema());
+        for (leaf, chunk) in metadata
+            .metadata()
+            .row_groups()
+            .iter()
+            .flat_map(|group| group.columns().iter().enumerate())
+        {
+            let is_full = chunk.column_descr().max_def_level() == 0
+                || chunk.statistics().and_then(|stats| stats.null_count_opt()) == Some(0);
+            has_nulls[leaves.get_column_root_idx(leaf)] |= !is_full;
+        }
+        Described {
+            object,
+            schema: metadata.schema(),
+            rows: groups.last().map_or(0, |last| last.rows.end),
+            has_nulls,
+        }
+    });
+    let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
+    schema.home = opening.home.clone();
+    let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
+    let shards = files.into_iter().map(|(object, (metadata, groups))| {
+        let roots =
+            schema.fields.iter().filter_map(|field| metadata.schema().index_of(&field.name).ok());
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), roots);
+        Box::new(ParquetFile { object, metadata, mask, groups, schema: shared.clone(), expansion })
+            as Box<dyn Shard>
+    });
+    let shards = shards.collect();
+    Ok((schema, shards))
+}
+
+impl ParquetFile {
+    fn chunks(&self, group: usize) -> impl Iterator<Item = &ColumnChunkMetaData> {
+        let all = self.metadata.metadata().row_group(group).columns().iter().enumerate();
+        all.filter(|&(leaf, _)| self.mask.leaf_included(leaf)).map(|(_, chunk)| chunk)
+    }
+
+    /// About the memory that `rows` of a group's rows take when decoded.
+    fn bytes(&self, group: usize, rows: u64) -> u64 {
+        let decoded = |chunk: &ColumnChunkMetaData| {
+            let each =
+                if chunk.column_type() == parquet::basic::Type::BYTE_ARRAY { 16.0 } else { 0.0 };
+            (chunk.uncompressed_size() as f64 + each * chunk.num_values() as f64)
+                .max(8.0 * chunk.num_values() as f64)
+        };
+        let whole = &self.groups[group].rows;
+        (self.chunks(group).map(decoded).sum::<f64>() * rows as f64
+            / (whole.end - whole.start) as f64) as u64
+    }
+
+    fn start(&self, group: usize, row: u64) -> Result<Decoder, Fault> {
+        let (mut ranges, Group { rows, slice }) = (Vec::new(), &self.groups[group]);
+        check_size(
+            "a block of its rows",
+            self.bytes(group, (rows.end - rows.start).min(*slice)),
+            LARGEST_RECORD,
+        )?;
+        for chunk in self.chunks(group) {
+            let (start, len) = (
+                chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()) as u64,
+                chunk.compressed_size() as u64,
+            );
+            self.expansion.check(len, chunk.uncompressed_size() as u64)?;
+            ranges.push(start..start.saturating_add(len));
+        }
+        let pages = Pages::new(self.object.clone(), ranges);
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(
+            pages.clone(),
+            self.metadata.clone(),
+        );
+        let builder = builder
+            .with_row_groups(vec![group])
+            .with_projection(self.mask.clone())
+            .with_batch_size(*slice as usize);
+        let builder = if row > rows.start {
+            builder.with_offset((row - rows.start) as usize)
+        } else {
+            builder
+        };
+        Ok(Decoder {
+            reader: builder.build().map_err(damaged)?,
+            row,
+            pages,
+            knows_place: row == rows.start,
+        })
+    }
+}
+
+struct Decoder {
+    reader: ParquetRecordBatchReader,
+    row: u64,
+    pages: Pages,
+    /// Whether it has found its row's place in each chunk.
+    knows_place: bool,
+}
+
+impl Shard for ParquetFile {
+    fn object(&self) -> Option<&Object> {
+        Some(&self.object)
+    }
+
+    fn rows(&self) -> u64 {
+        self.groups.last().map_or(0, |last| last.rows.end)
+    }
+
+    fn access(&self) -> Access {
+        Access::Blocks
+    }
+
+    fn is_tabular(&self) -> bool {
+        true
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        let slices = self.groups.iter().enumerate().flat_map(|(number, Group { rows, slice })| {
+            rows.clone().step_by(*slice as usize).map(move |start| {
+                let len = (rows.end - start).min(*slice);
+                Block { rows: len, bytes: self.bytes(number, len), continues: start > rows.start }
+            })
+        });
+        slices.collect()
+    }
+
+    fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault> {
+        let group = self.groups.partition_point(|group| group.rows.end <= rows.start);
+        let mut decoder = match cursor.take().and_then(|cursor| cursor.downcast::<Decoder>().ok()) {
+            Some(decoder) => decoder,
+            None => Box::new(self.start(group, rows.start)?),
+        };
+        // Otherwise each column's pages would be a request, one after another.
+        let whole = &self.groups[group].rows;
+        if rows == *whole
+            || self.object.is_remote() && decoder.knows_place && decoder.row == rows.start
+        {
+            decoder
+                .pages
+                .fetch_up_to((rows.end - whole.start) as f64 / (whole.end - whole.start) as f64)?;
+        }
+        decoder.knows_place = true;
+        loop {
+            let batch =
+                decoder.reader.next().transpose().map_err(|error| {
+                    decoder.pages.take_failure().unwrap_or_else(|| damaged(error))
+                })?;
+            let (start, len) =
+                (decoder.row, batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
+            decoder.row += len;
+            match batch {
+                Some(_) if decoder.row <= rows.start => {}
+                Some(batch) if (start..decoder.row) == rows => {
+                    *cursor = Some(decoder);
+                    return loaded(&batch, &self.schema);
+                }
+                _ => {
+                    return Err(damaged("a row group does not have the rows that the footer says"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! An image folder from a listing: in an object store, of a glob, or while it grows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{
+    Access, Array, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, Kind, Result, Schema,
+    Value,
+};
+
+use super::opening::{Opened, Opening};
+use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
+use crate::store::{Address, Object};
+
+struct Images {
+    root: Address,
+    names: Texts,
+    /// The bytes before each file, and then those of all.
+    starts: Vec<u64>,
+    labels: Option<Array>,
+    /// The fields: 0 for the image and 1 for the label.
+    fields: Vec<usize>,
+}
+
+fn class_of(name: &str) -> Option<&str> {
+    Some(name.split_once('/')?.0)
+}
+
+/// Orders images as torchvision does, and leaves out those of no class if others have one.
+pub fn sort(objects: &mut Vec<Object>, classes: Option<&[String]>, notes: &mut Vec<String>) {
+    if objects.iter().any(|object| class_of(&object.name).is_some()) {
+        let strays = objects.extract_if(.., |object| class_of(&object.name).is_none()).count();
+        notes.extend(
+            (strays > 0).then(|| format!("images outside any class folder were skipped: {strays}")),
+        );
+    }
+    let number = |object: &Object| {
+        classes.map(|all| all.iter().position(|class| Some(&**class) == class_of(&object.name)))
+    };
+    objects.retain(|object| number(object) != Some(None));
+    objects.sort_by_cached_key(|object| {
+        let (folder, name) = object.name.rsplit_once('/').unwrap_or(("", &object.name));
+        (
+            number(object),
+            class_of(&object.name).map(String::from),
+            folder.to_owned(),
+            name.to_owned(),
+        )
+    });
+}
+
+/// Classes are numbered as `classes` says, or else as they first come.
+pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let mut classes: Vec<String> = opening.options.classes.clone().unwrap_or_default();
+    let mut images = Images {
+        root: opening.root.clone(),
+        names: Texts::default(),
+        starts: vec![0],
+        labels: None,
+        fields: Vec::new(),
+    };
+    let mut labels = Vec::new();
+    for object in objects {
+        images.names.push(object.name.as_bytes());
+        images.starts.push(images.starts[images.starts.len() - 1] + object.size);
+        if let Some(class) = class_of(&object.name) {
+            let latest =
+                labels.last().map(|&label| label as usize).filter(|&label| classes[label] == class);
+            let known = latest.or_else(|| classes.iter().position(|known| known == class));
+            labels
+                .push(known.unwrap_or_else(|| (classes.push(class.into()), classes.len() - 1).1)
+                    as i64);
+        }
+    }
+    let mut schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
+    match labels.len() {
+        0 => {}
+        count if count == objects.len() => {
+            schema.fields.push_mut(Field::array("label", DType::I64, &[])).classes =
+                Some(classes.into());
+            images.labels = Some(Array::from_vec(labels, &[count])?);
+        }
+        _ => {
+            return Err(Error::Source(format!(
+                "{} has images both in class folders and outside them",
+                images.root.place()
+            )));
+        }
+    }
+    images.fields = super::projected::choose(&mut schema, opening.columns())?;
+    Ok((schema, vec![Box::new(images)]))
+}
+
+impl Images {
+    fn address(&self, row: u64) -> Address {
+        self.root.join(&*String::from_utf8_lossy(self.key(row).unwrap_or_default()))
+    }
+}
+
+impl Shard for Images {
+    fn object(&self) -> Option<&Object> {
+        None
+    }
+
+    fn size(&self) -> u64 {
+        self.starts[self.names.len()]
+    }
+
+    fn is_remote(&self) -> bool {
+        self.root.local().is_none()
+    }
+
+    fn locate(&self, row: u64) -> String {
+        self.address(row).place()
+    }
+
+    /// It is that of the same folder on a local disk.
+    fn fingerprint(&self) -> Fingerprint {
+        let keys =
+            (0..self.rows()).filter_map(|row| self.key(row)).map(hash_bytes).fold(0, combine);
+        Fingerprint {
+            keys,
+            sizes: self.starts.windows(2).map(|pair| pair[1] - pair[0]).fold(0, combine),
+            selection: 0,
+        }
+    }
+
+    fn rows(&self) -> u64 {
+        self.names.len() as u64
+    }
+
+    fn access(&self) -> Access {
+        if self.is_remote() { Access::Objects } else { Access::Direct }
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        Block::even(self.rows(), self.size())
+    }
+
+    fn span(&self, rows: Range<u64>) -> Option<u64> {
+        Some(self.starts[rows.end as usize] - self.starts[rows.start as usize])
+    }
+
+    fn key(&self, row: u64) -> Option<&[u8]> {
+        self.names.get(row as usize)
+    }
+
+    fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
+        if !self.fields.contains(&0) {
+            return Ok(Loaded::Bytes(Bytes::new()));
+        }
+        self.address(rows.start).read_whole().map(Loaded::Bytes)
+    }
+
+    fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
+        for field in 0..self.fields.len() {
+            values.push(match self.column(field) {
+                Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
+                None => bytes_value(bytes, || bytes.clone())?,
+            });
+        }
+        Ok(())
+    }
+
+    fn column(&self, field: usize) -> Option<ArrayView<'_>> {
+        self.labels.as_ref().filter(|_| self.fields[field] == 1).map(Array::view)
+    }
+}

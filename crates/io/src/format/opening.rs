@@ -1,0 +1,104 @@
+//! What the formats share while they open shards.
+
+use std::sync::Arc;
+
+use feedline_core::{Error, Fault, Home, Result, Schema};
+
+use super::packing::Expansion;
+use super::{Format, arrow, image_objects, npy_rows, records};
+use crate::OpenOptions;
+use crate::sharded::Shard;
+use crate::store::{Address, Object};
+
+/// Notes and problems beyond so many are only counted.
+const MOST_TOLD: usize = 10;
+
+pub type Opened = (Schema, Vec<Box<dyn Shard>>);
+
+pub struct Opening<'a> {
+    pub options: &'a OpenOptions,
+    /// The folder that the objects' names start from.
+    pub root: Address,
+    pub home: Home,
+    /// Whether a damaged shard is left out, and not an error.
+    pub is_lenient: bool,
+    /// The name of each that was, and what is wrong with it.
+    pub damaged: Vec<(String, String)>,
+    pub notes: Vec<String>,
+    pub problems: Vec<String>,
+}
+
+impl<'a> Opening<'a> {
+    pub fn new(options: &'a OpenOptions, root: Address, home: Home) -> Self {
+        let (damaged, notes, problems) = Default::default();
+        Self {
+            options,
+            root,
+            home,
+            is_lenient: options.skip_incomplete || options.tolerates_damage,
+            damaged,
+            notes,
+            problems,
+        }
+    }
+
+    /// Indexes `objects`, which are files of `format`.
+    pub fn open(&mut self, format: Format, objects: Vec<Object>) -> Result<Opened> {
+        let objects: Vec<Arc<Object>> = objects.into_iter().map(Arc::new).collect();
+        let (mut schema, shards) = match format {
+            Format::WebDataset => records::open::<records::Tar>(&objects, self),
+            Format::TfRecord => records::open::<records::TfRecord>(&objects, self),
+            Format::Jsonl => records::open::<records::Jsonl>(&objects, self),
+            Format::Csv => records::open::<records::Csv>(&objects, self),
+            Format::Text => records::open::<records::Text>(&objects, self),
+            Format::Parquet => arrow::parquet::open(&objects, self),
+            Format::Arrow => arrow::ipc::open(&objects, self),
+            Format::Npy => npy_rows::open(&objects, self),
+            Format::ImageFolder => image_objects::open(&objects, self),
+            Format::Idx | Format::Volumes => unreachable!("{format:?} has no shards"),
+        }?;
+        schema.home = self.home.clone();
+        [&mut self.notes, &mut self.problems].into_iter().for_each(shorten);
+        Ok((schema, shards))
+    }
+
+    pub fn expansion(&self) -> Expansion {
+        self.options.max_expansion.map_or(Expansion::DEFAULT, Expansion)
+    }
+
+    pub fn columns(&self) -> Option<&'a [String]> {
+        self.options.columns.as_deref()
+    }
+
+    /// The objects whose index could be made, each with it. There is at least one.
+    pub fn sound<T>(
+        &mut self,
+        objects: &[Arc<Object>],
+        indexes: Vec<Result<T, Fault>>,
+    ) -> Result<Vec<(Arc<Object>, T)>> {
+        self.options.progress.check()?;
+        let mut sound = Vec::new();
+        for (object, index) in objects.iter().zip(indexes) {
+            let told = |fault: &Fault| format!("{}: {}", object.place(), fault.reason());
+            match index {
+                Ok(index) => sound.push((object.clone(), index)),
+                Err(fault) if self.is_lenient && fault.is_bad_data() => {
+                    self.damaged.push((object.name.clone(), told(&fault)))
+                }
+                Err(fault) if fault.is_bad_data() => return Err(Error::BadData(told(&fault))),
+                Err(fault) => return Err(Error::Source(told(&fault))),
+            }
+        }
+        match self.damaged.first() {
+            Some((_, why)) if sound.is_empty() => Err(Error::BadData(why.clone())),
+            _ => Ok(sound),
+        }
+    }
+}
+
+fn shorten(lines: &mut Vec<String>) {
+    if let Some(more @ 2..) = lines.len().checked_sub(MOST_TOLD) {
+        lines.truncate(MOST_TOLD);
+        lines.push(format!("and {more} more like these"));
+    }
+}

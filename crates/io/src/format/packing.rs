@@ -1,0 +1,157 @@
+//! Compression and text encodings, which make a file readable only from its start.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::Arc;
+
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use feedline_core::units::format_bytes;
+use feedline_core::{Fault, Progress};
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use serde::{Deserialize, Serialize};
+
+use crate::file::{carry, room_for, stream_fault};
+use crate::store::{Object, Reader};
+
+/// Up to this, data may unpack to any multiple of its size.
+const ANY_EXPANSION_UP_TO: u64 = 256 << 20;
+const BUFFER: usize = 128 << 10;
+const ENDINGS: [&str; 5] = [".gz", ".gzip", ".zst", ".zstd", ".zz"];
+
+pub type Stream = Box<dyn BufRead + Send>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Compression {
+    #[default]
+    None,
+    Gzip,
+    Zstd,
+    /// Only TFRecord uses it, and it has no sure mark.
+    Zlib,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Packing {
+    pub compression: Compression,
+    /// The text's encoding, unless it is UTF-8.
+    pub encoding: Option<String>,
+}
+
+/// How many times its own size a file may unpack to.
+#[derive(Clone, Copy, Debug)]
+pub struct Expansion(pub u64);
+
+impl Expansion {
+    pub const DEFAULT: Self = Self(500);
+
+    pub fn check(self, packed: u64, unpacked: u64) -> Result<(), Fault> {
+        if unpacked <= ANY_EXPANSION_UP_TO.max(packed.saturating_mul(self.0)) {
+            return Ok(());
+        }
+        Err(Fault::bad_data(format!(
+            "{} unpack to over {}, and to more than the limit of {} times their size, as a \
+             decompression bomb does; if that is right, raise max_expansion",
+            format_bytes(packed),
+            format_bytes(ANY_EXPANSION_UP_TO),
+            self.0
+        )))
+    }
+}
+
+/// `name` in lower case, without the ending of a compression.
+pub fn unpacked_name(name: &str) -> String {
+    let name = name.to_ascii_lowercase();
+    ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name).to_owned()
+}
+
+impl Compression {
+    /// The compression of a file that starts with `head`.
+    pub fn of(head: &[u8]) -> Result<Self, Fault> {
+        let other = match head {
+            [0x1f, 0x8b, 8, ..] => return Ok(Self::Gzip),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                return Ok(Self::Zstd);
+            }
+            [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, 0x26, ..] => "bzip2",
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
+            [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
+            _ => return Ok(Self::None),
+        };
+        Err(Fault::bad_data(format!(
+            "it is compressed with {other}, and only gzip and zstd are read; unpack it"
+        )))
+    }
+
+    /// `packed`, which has `size` bytes, unpacked.
+    pub fn undo<'a>(
+        self,
+        packed: impl BufRead + Send + 'a,
+        size: u64,
+        limit: Expansion,
+    ) -> Result<Box<dyn BufRead + Send + 'a>, Fault> {
+        let inner: Box<dyn Read + Send> = match self {
+            Self::None => return Ok(Box::new(packed)),
+            Self::Gzip => Box::new(MultiGzDecoder::new(packed)),
+            Self::Zlib => Box::new(ZlibDecoder::new(packed)),
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed).map_err(stream_fault)?),
+        };
+        Ok(Box::new(BufReader::with_capacity(
+            BUFFER,
+            Bounded { inner, packed: size, unpacked: 0, limit },
+        )))
+    }
+}
+
+impl Packing {
+    /// Whether any byte can be read without those before it.
+    pub fn is_plain(&self) -> bool {
+        self.compression == Compression::None && self.encoding.is_none()
+    }
+
+    /// The object's contents, with any text in UTF-8.
+    pub fn open(
+        &self,
+        object: &Arc<Object>,
+        limit: Expansion,
+        progress: &Progress,
+    ) -> Result<Stream, Fault> {
+        let stream = self.compression.undo(Reader::whole(object, progress), object.size, limit)?;
+        let Some(encoding) =
+            self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()))
+        else {
+            return Ok(stream);
+        };
+        let text =
+            DecodeReaderBytesBuilder::new().encoding(Some(encoding)).strip_bom(true).build(stream);
+        Ok(Box::new(BufReader::with_capacity(BUFFER, text)))
+    }
+}
+
+struct Bounded<'a> {
+    inner: Box<dyn Read + Send + 'a>,
+    packed: u64,
+    unpacked: u64,
+    limit: Expansion,
+}
+
+impl Read for Bounded<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(into)?;
+        self.unpacked += count as u64;
+        self.limit.check(self.packed, self.unpacked).map(|()| count).map_err(carry)
+    }
+}
+
+/// Up to `len` bytes. Memory grows with what really comes, not with what is claimed.
+pub fn take(stream: &mut dyn Read, len: u64) -> Result<Vec<u8>, Fault> {
+    let mut bytes = room_for(len.min(16 << 20) as usize)?;
+    stream.take(len).read_to_end(&mut bytes).map_err(stream_fault)?;
+    Ok(bytes)
+}
+
+/// The next `len` bytes after `skip`.
+pub fn take_exact(stream: &mut dyn Read, skip: u64, len: u64) -> Result<Vec<u8>, Fault> {
+    io::copy(&mut stream.take(skip), &mut io::sink()).map_err(stream_fault)?;
+    let bytes = take(stream, len)?;
+    if (bytes.len() as u64) < len { Err(Fault::bad_data("it is cut short")) } else { Ok(bytes) }
+}

@@ -1,0 +1,265 @@
+//! CSV and TSV, as people and spreadsheets save them.
+
+mod rows;
+mod sniff;
+mod types;
+
+use bytes::Bytes;
+use feedline_core::{Error, Fault, Field, Result, Schema, Value};
+use serde::{Deserialize, Serialize};
+
+use self::rows::{Dialect, Rows, with_cells};
+use self::sniff::{Table, sniff};
+use self::types::{Cells, Reading, Type, decimal_mark};
+use super::RecordFormat;
+use super::index::{Input, Records, as_text};
+use crate::OpenOptions;
+use crate::format::opening::Opening;
+use crate::format::survey::{Survey, settle};
+
+/// What a table's first row is.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(untagged)]
+pub enum Header {
+    /// Whether it names the columns. If not, they are `"0"`, `"1"` and so on.
+    Present(bool),
+    /// It is data, and the columns have these names.
+    Names(Vec<String>),
+}
+
+/// What settles a CSV file that is ambiguous. By default all is detected.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CsvOptions {
+    /// The character between cells.
+    pub delimiter: Option<String>,
+    /// The character around cells that hold a delimiter or a line break. `""` stands for none.
+    pub quote: Option<String>,
+    /// What the first row is.
+    pub header: Option<Header>,
+    /// The lines above that row.
+    pub skip_rows: Option<u64>,
+    /// The decimal mark: `"."` or `","`.
+    pub decimal: Option<String>,
+    /// Columns, each with its type: `text`, `int64`, `float64` or `bool`.
+    pub types: Option<Vec<(String, String)>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Findings {
+    table: Table,
+    rows: u64,
+    columns: Vec<Cells>,
+}
+
+pub struct Csv {
+    table: Table,
+    /// For each field, its cell and how to read that.
+    cells: Vec<(usize, Reading)>,
+}
+
+impl CsvOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_one = |text: &Option<String>| {
+            text.as_ref().is_none_or(|text| text.len() == 1 && !text.contains(['\r', '\n']))
+        };
+        let problem = if !is_one(&self.delimiter) {
+            "delimiter must be one ASCII character, such as \";\" or \"\\t\"".into()
+        } else if !is_one(&self.quote.clone().filter(|quote| !quote.is_empty())) {
+            "quote must be one ASCII character, or \"\" for none".into()
+        } else if self.decimal.as_ref().is_some_and(|mark| mark != "." && mark != ",") {
+            "decimal must be \".\" or \",\"".into()
+        } else if let Some((_, unknown)) =
+            self.types.iter().flatten().find(|(_, name)| Type::named(name).is_none())
+        {
+            format!("types must be \"text\", \"int64\", \"float64\" or \"bool\", not {unknown:?}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Argument(problem))
+    }
+}
+
+impl Table {
+    /// Empty cells beyond the last column do no harm.
+    fn check_width(&self, cells: &[&[u8]]) -> Result<(), Fault> {
+        let (found, width) = (cells.len(), self.names.len());
+        if found >= width && cells[width..].iter().all(|cell| cell.trim_ascii().is_empty()) {
+            return Ok(());
+        }
+        Err(Fault::bad_data(format!("it has {found} cells, and the table has {width} columns")))
+    }
+}
+
+impl RecordFormat for Csv {
+    const NAME: &'static str = "csv";
+    const IS_TEXT: bool = true;
+    type Findings = Findings;
+
+    fn settings(options: &OpenOptions) -> String {
+        let CsvOptions { delimiter, quote, header, skip_rows, .. } = &options.csv;
+        format!("{delimiter:?} {quote:?} {header:?} {skip_rows:?}")
+    }
+
+    fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
+        let table = sniff(input, records)?;
+        let mut rows = Rows::new(input.stream()?, table.dialect);
+        rows.skip(table.data_start)?;
+        let (mut columns, mut sound, mut headers, mut last_is_short) =
+            (vec![Cells::default(); table.names.len()], 0, 0, None);
+        while let Some(row) = rows.next()? {
+            let cells = row.cells();
+            if cells.iter().all(|cell| cell.trim_ascii().is_empty()) || cells == [b"\x1a"] {
+                continue;
+            }
+            cells.iter().for_each(|cell| records.see_text(cell));
+            if table.is_header(&cells) {
+                headers += 1;
+                continue;
+            }
+            records.push_line(row.start, row.line);
+            last_is_short =
+                (!row.is_ended && cells.len() < table.names.len() && sound > 0).then_some(row.line);
+            let texts = table.check_width(&cells).and_then(|()| {
+                cells.iter().map(|cell| as_text(cell)).collect::<Result<Vec<_>, _>>()
+            });
+            match texts {
+                Ok(texts) => {
+                    sound += 1;
+                    columns
+                        .iter_mut()
+                        .zip(texts)
+                        .for_each(|(column, text)| column.see(text, row.line));
+                }
+                Err(fault) => records.blame(&fault),
+            }
+        }
+        if let Some(line) = last_is_short {
+            return Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")));
+        }
+        records.starts.push(rows.offset());
+        records.notes.extend(
+            (headers > 0).then(|| format!("{headers} rows that repeat the header were skipped")),
+        );
+        Ok(Findings { table, rows: sound, columns })
+    }
+
+    fn settle(
+        shards: Vec<(String, Findings)>,
+        opening: &mut Opening<'_>,
+    ) -> Result<(Schema, Vec<Self>)> {
+        let options = &opening.options.csv;
+        // A column with neither a name nor a value comes from a delimiter at the end of each line.
+        let columns_of = |found: &Findings| -> Vec<(String, usize)> {
+            let real = (0..found.columns.len())
+                .filter(|&at| !found.table.names[at].is_empty() || found.columns[at].has_values());
+            real.map(|at| {
+                (
+                    Some(found.table.names[at].clone())
+                        .filter(|name| !name.is_empty())
+                        .unwrap_or(at.to_string()),
+                    at,
+                )
+            })
+            .collect()
+        };
+        let named: Vec<_> = shards.iter().map(|(_, found)| columns_of(found)).collect();
+        let surveys: Vec<Survey> = (shards.iter().zip(&named))
+            .map(|((_, found), named)| {
+                Survey::of_table(
+                    found.rows,
+                    named.iter().map(|(name, _)| (name.clone(), Default::default(), false)),
+                )
+            })
+            .collect();
+        let places: Vec<_> = shards.iter().map(|(place, _)| place.clone()).zip(&surveys).collect();
+        if let Some(types) = &options.types {
+            let typed: Vec<String> = types.iter().map(|(name, _)| name.clone()).collect();
+            settle(&places, Some(&typed), &mut Vec::new()).map_err(|error| error.about("types"))?;
+        }
+        let mut schema = settle(&places, opening.columns(), &mut opening.notes)?;
+        let given = options.decimal.as_ref().map(|mark| mark == ",");
+        let marks: Vec<_> = shards
+            .iter()
+            .map(|(_, found)| {
+                given.or_else(|| decimal_mark(&found.columns, found.table.dialect.delimiter))
+            })
+            .collect();
+        let mut formats: Vec<Self> = shards
+            .iter()
+            .map(|(_, found)| Self { table: found.table.clone(), cells: Vec::new() })
+            .collect();
+        for field in &mut schema.fields {
+            let forced = options
+                .types
+                .iter()
+                .flatten()
+                .find(|(name, _)| *name == *field.name)
+                .and_then(|(_, name)| Type::named(name));
+            let mut each = Vec::new();
+            for (((place, found), named), &mark) in shards.iter().zip(&named).zip(&marks) {
+                let at = named.iter().find(|(name, _)| *name == *field.name).map(|&(_, at)| at);
+                let cells = at.map(|at| found.columns[at].clone()).unwrap_or_default();
+                let reading =
+                    cells.reading(found.table.dialect.delimiter, mark, given.is_some(), forced);
+                let reading = reading.map_err(|why| {
+                    Error::Source(format!(
+                        "{place}: the column {:?} is ambiguous: {why}",
+                        field.name
+                    ))
+                })?;
+                each.push((place, at.unwrap_or(usize::MAX), reading, cells));
+            }
+            let kind = forced.unwrap_or_else(|| {
+                Type::common(
+                    each.iter()
+                        .filter(|(.., cells)| cells.has_values())
+                        .map(|(_, _, reading, _)| reading.kind),
+                )
+            });
+            let odd = each
+                .iter()
+                .find_map(|(place, _, _, cells)| Some((place, cells.stray_text()?)))
+                .filter(|_| forced.is_none());
+            opening.notes.extend(odd.map(|(place, (line, text))| {
+                format!("{:?} is mostly numbers, but is read as text since line {line} of {place} has {text:?}; types= can say otherwise", field.name)
+            }));
+            *field = kind.field(&field.name, each.iter().any(|(.., cells)| cells.has_nulls()));
+            formats.iter_mut().zip(each).for_each(|(format, (_, at, reading, _))| {
+                format.cells.push((at, Reading { kind, ..reading }))
+            });
+        }
+        Ok((schema, formats))
+    }
+
+    fn parse(
+        &self,
+        record: &Bytes,
+        fields: &[Field],
+        values: &mut Vec<Value>,
+    ) -> Result<(), Fault> {
+        with_cells(record, self.table.dialect, |cells| {
+            self.table.check_width(cells)?;
+            for (field, (at, reading)) in fields.iter().zip(&self.cells) {
+                let text = as_text(cells.get(*at).copied().unwrap_or_default())?;
+                let text = if self.table.pads { text.trim_start_matches(' ') } else { text };
+                values.push(
+                    reading
+                        .value(text)
+                        .map_err(|fault| fault.about(&format!("its {:?}", field.name)))?,
+                );
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Dialect {
+    fn new(delimiter: u8, options: &CsvOptions) -> Self {
+        Self {
+            delimiter,
+            quote: options.quote.as_ref().map_or(Some(b'"'), |quote| quote.bytes().next()),
+        }
+    }
+}

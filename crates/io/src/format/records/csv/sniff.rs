@@ -1,0 +1,256 @@
+//! Finding a table's delimiter and header from its first rows.
+
+use feedline_core::Fault;
+use serde::{Deserialize, Serialize};
+
+use super::rows::{Dialect, Rows};
+use super::types::{is_null, is_number};
+use super::{CsvOptions, Header};
+use crate::format::packing::unpacked_name;
+use crate::format::records::index::{Input, Records, UTF8_MARK};
+
+const HEAD: u64 = 1 << 20;
+const MOST_ROWS: usize = 200;
+const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Table {
+    pub dialect: Dialect,
+    /// Each column's name, which may be empty.
+    pub names: Vec<String>,
+    /// The header's cells as they are written, if there is one.
+    header: Option<Vec<String>>,
+    pub data_start: u64,
+    /// Whether a space follows each delimiter.
+    pub pads: bool,
+}
+
+/// A row that is not blank.
+struct Line {
+    cells: Vec<String>,
+    start: u64,
+    end: u64,
+    number: u64,
+    follows_blank: bool,
+}
+
+impl Table {
+    /// Files that were joined end to end repeat their header.
+    pub fn is_header(&self, cells: &[&[u8]]) -> bool {
+        let same = |(cell, name): (&&[u8], &String)| {
+            cell.strip_prefix(UTF8_MARK).unwrap_or(cell) == name.as_bytes()
+        };
+        self.header.as_ref().is_some_and(|header| {
+            header.len() > 1 && header.len() == cells.len() && cells.iter().zip(header).all(same)
+        })
+    }
+}
+
+impl Line {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
+    }
+
+    /// The cells up to the last that is not empty.
+    fn reach(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |last| last + 1)
+    }
+
+    fn has_numbers(&self) -> bool {
+        self.cells.iter().any(|cell| is_number(cell))
+    }
+}
+
+fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> {
+    let (mut rows, mut lines, mut next_line) = (Rows::new(head, dialect), Vec::<Line>::new(), 0);
+    let _ = rows.skip(from);
+    while lines.len() < MOST_ROWS
+        && let Ok(Some(row)) = rows.next()
+    {
+        let cells: Vec<String> =
+            row.cells().iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
+        let (start, number, counts) =
+            (row.start, row.line, row.is_ended || is_whole || lines.is_empty());
+        let line =
+            Line { cells, start, end: rows.offset(), number, follows_blank: number > next_line };
+        if line.filled() > 0 && counts && line.cells != ["\x1a"] {
+            next_line = number
+                + 1
+                + line.cells.iter().map(|cell| cell.matches('\n').count() as u64).sum::<u64>();
+            lines.push(line);
+        }
+    }
+    lines
+}
+
+/// The usual number of cells, and how well the rows keep to it once they have reached it.
+fn width(lines: &[Line]) -> (usize, i64) {
+    let score = |width: usize| {
+        let rest = lines.iter().map(|line| line.cells.len() == width).skip_while(|&fits| !fits);
+        rest.map(|fits| if fits { 1 } else { -1 }).sum::<i64>()
+    };
+    // Titles come first, so what the later rows have counts.
+    let later = lines[lines.len() / 2..].iter().map(|line| line.cells.len());
+    later
+        .map(|width| (width, score(width)))
+        .max_by_key(|&(width, score)| (score, width))
+        .unwrap_or((1, 0))
+}
+
+/// The offset after `count` more lines.
+fn after_lines(head: &[u8], from: usize, count: u64) -> usize {
+    (0..count.min(head.len() as u64)).fold(from, |at, _| {
+        let end = memchr::memchr2(b'\n', b'\r', &head[at..]).map_or(head.len(), |len| at + len + 1);
+        end + usize::from(head[..end].ends_with(b"\r") && head.get(end) == Some(&b'\n'))
+    })
+}
+
+pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
+    let (head, options) = (input.head(HEAD)?, &input.options.csv);
+    let is_whole = (head.len() as u64) < HEAD;
+    let mut from = after_lines(
+        &head,
+        if head.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 },
+        options.skip_rows.unwrap_or(0),
+    );
+    let mut delimiter = options.delimiter.as_ref().and_then(|text| text.bytes().next());
+    // Excel's own way to name the delimiter.
+    if let [b's', b'e', b'p', b'=', named, b'\r' | b'\n', ..] = head[from..] {
+        (delimiter, from) = (delimiter.or(Some(named)), after_lines(&head, from, 1));
+    }
+    let read = |delimiter| lines(&head, from as u64, is_whole, Dialect::new(delimiter, options));
+    let name = unpacked_name(&input.object.name);
+    let usual = if name.ends_with(".tsv") || name.ends_with(".tab") { b'\t' } else { b',' };
+    let delimiter = delimiter.unwrap_or_else(|| {
+        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width(&read(delimiter))));
+        let best = each.filter(|&(_, (width, score))| width > 1 && score > 0);
+        best.max_by_key(|&(delimiter, (width, score))| {
+            (score, delimiter == b'\t', width, delimiter == usual)
+        })
+        .map_or(usual, |best| best.0)
+    });
+    let (dialect, mut lines) = (Dialect::new(delimiter, options), read(delimiter));
+    let titles = if options.skip_rows.is_some() { 0 } else { titles(&lines, options)? };
+    if let Some(last) = lines.drain(..titles).next_back() {
+        let (text, count) = (last.cells[0].chars().take(60).collect::<String>(), last.number);
+        records.notes.push(format!("what is above the table was skipped, down to line {count} ({text:?}); skip_rows= can say otherwise"));
+    }
+    let Some(first) = lines.first() else {
+        return Ok(Table {
+            dialect,
+            names: Vec::new(),
+            header: None,
+            data_start: from as u64,
+            pads: false,
+        });
+    };
+    records.see_text(&head[..first.end as usize]);
+    let pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
+    let names = match &options.header {
+        Some(Header::Names(names)) => names.clone(),
+        Some(Header::Present(false)) => (0..first.cells.len()).map(|at| at.to_string()).collect(),
+        given => {
+            if given.is_none() {
+                refuse_data_as_header(first, &lines[1..])?;
+            }
+            let (names, header) = (header_names(first, records), Some(first.cells.clone()));
+            return Ok(Table { dialect, names, header, data_start: first.end, pads });
+        }
+    };
+    Ok(Table { dialect, names, header: None, data_start: first.start, pads })
+}
+
+/// The columns in which `lines` have numbers, and nearly nothing else.
+fn numeric_columns(lines: &[Line]) -> Vec<usize> {
+    let is_numeric = |&at: &usize| {
+        let cells =
+            || lines.iter().filter_map(|line| line.cells.get(at)).filter(|cell| !is_null(cell));
+        10 * cells().filter(|cell| is_number(cell)).count() > 8 * cells().count()
+    };
+    (0..lines.last().map_or(0, |line| line.cells.len())).filter(is_numeric).collect()
+}
+
+/// How many of `lines` are above the table.
+fn titles(lines: &[Line], options: &CsvOptions) -> Result<usize, Fault> {
+    let (cells, _) = width(lines);
+    let full = || lines.iter().filter(|line| line.cells.len() == cells);
+    let reach = full().map(Line::reach).max().unwrap_or(0);
+    // A spreadsheet pads a title with empty cells.
+    let fits = |line: &Line| {
+        line.cells.len() >= reach
+            && line.reach() <= cells
+            && (line.reach() >= reach || 2 * line.filled() > reach)
+    };
+    let mut first = lines.iter().position(fits).unwrap_or(0);
+    let has_header = matches!(options.header, None | Some(Header::Present(true)));
+    let is_surely_header = |at: usize| {
+        has_header && !lines[at].has_numbers() && !numeric_columns(&lines[at + 1..]).is_empty()
+    };
+    // A title may have as many cells as the table, if a blank row or a # sets it apart.
+    let is_set_apart = |at: usize| {
+        lines[at].follows_blank || lines[..at].iter().all(|line| line.cells[0].starts_with('#'))
+    };
+    let has_text_over_numbers = |at: usize| {
+        numeric_columns(&lines[at + 1..])
+            .iter()
+            .all(|&column| lines[at].cells.get(column).is_some_and(|cell| !is_null(cell)))
+    };
+    let later = (first + 1..lines.len().min(first + 10)).find(|&at| {
+        fits(&lines[at]) && is_set_apart(at) && is_surely_header(at) && has_text_over_numbers(at)
+    });
+    first = later.unwrap_or(first);
+    let are_plain_titles = lines[..first].iter().all(|line| line.filled() == 1)
+        && !lines.get(first).is_some_and(Line::has_numbers);
+    if first == 0 || is_set_apart(first) || is_surely_header(first) || are_plain_titles {
+        return Ok(first);
+    }
+    let (above, own) = (&lines[first - 1], &lines[first]);
+    Err(Fault::bad_data(format!(
+        "it is not clear where the table starts: line {} has {} cells, and line {} has {}. Pass \
+         skip_rows= with the number of lines above the header, and header= or delimiter= if need be",
+        above.number,
+        above.reach(),
+        own.number,
+        own.cells.len()
+    )))
+}
+
+fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
+    let named = || first.cells.iter().map(|cell| cell.trim()).filter(|cell| !cell.is_empty());
+    // pandas numbers the columns that have no name.
+    let is_numbered =
+        named().count() > 1 && named().enumerate().all(|(at, cell)| cell == at.to_string());
+    let numeric = numeric_columns(if rest.is_empty() { std::slice::from_ref(first) } else { rest });
+    let mut over_numbers = numeric
+        .iter()
+        .filter_map(|&at| first.cells.get(at))
+        .filter(|cell| !is_null(cell))
+        .peekable();
+    match over_numbers.peek().copied() {
+        Some(cell) if !is_numbered && over_numbers.all(|cell| is_number(cell)) => {
+            Err(Fault::bad_data(format!(
+                "line {} could be a header or data, since it has the number {cell:?} above other numbers; \
+             pass header=True, header=False, or header=[the columns' names]",
+                first.number
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn header_names(header: &Line, records: &mut Records) -> Vec<String> {
+    let (mut names, mut seen) = (Vec::new(), std::collections::HashSet::new());
+    for cell in header.cells.iter().map(|cell| cell.trim()) {
+        let mut candidates =
+            std::iter::once(cell.to_owned()).chain((1..).map(|number| format!("{cell}.{number}")));
+        let name = candidates
+            .find(|name| name.is_empty() || seen.insert(name.clone()))
+            .unwrap_or_default();
+        records.notes.extend(
+            (name != cell)
+                .then(|| format!("the header repeats {cell:?}, which is {name:?} the next time")),
+        );
+        names.push(name);
+    }
+    names
+}

@@ -1,0 +1,111 @@
+//! JSON as values.
+
+use feedline_core::{DType, Fault, Field, Value};
+use serde_json::Value as Json;
+
+use super::index::as_text;
+use crate::format::survey::Guess;
+
+/// Python writes these numbers, which JSON lacks. They are carried as strings that begin with this.
+const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+const CARRIED: &str = "\u{fdd0}";
+
+pub fn parse_json(bytes: &[u8]) -> Result<Json, Fault> {
+    let text = as_text(bytes)?.trim_start_matches('\u{feff}');
+    serde_json::from_str(text).or_else(|error| {
+        let reason = error.to_string().replace(" at line 1 column ", " at column ");
+        serde_json::from_str(&with_words_quoted(text))
+            .map_err(|_| Fault::bad_data(format!("it is not valid JSON: {reason}")))
+    })
+}
+
+fn with_words_quoted(mut text: &str) -> String {
+    let (mut quoted, mut in_string, mut escaped) = (String::new(), false, false);
+    while let Some(letter) = text.chars().next() {
+        if let Some(word) = WORDS.iter().find(|word| !in_string && text.starts_with(*word)) {
+            quoted.extend(["\"", CARRIED, word, "\""]);
+            text = &text[word.len()..];
+            continue;
+        }
+        (in_string, escaped) =
+            (in_string != (letter == '"' && !escaped), letter == '\\' && !escaped);
+        quoted.push(letter);
+        text = &text[letter.len_utf8()..];
+    }
+    quoted
+}
+
+fn as_float(json: &Json) -> Option<f64> {
+    json.as_f64().or_else(|| json.as_str()?.strip_prefix(CARRIED)?.parse().ok())
+}
+
+fn number_type(json: &Json) -> Option<DType> {
+    match json {
+        Json::Number(number) if number.is_i64() => Some(DType::I64),
+        Json::Number(number) if number.is_u64() => Some(DType::U64),
+        _ => as_float(json).map(|_| DType::F64),
+    }
+}
+
+pub fn guess(json: &Json) -> Guess {
+    match json {
+        Json::Null => Guess::Nothing,
+        Json::Bool(_) => Guess::scalar(DType::Bool),
+        _ if let Some(dtype) = number_type(json) => Guess::scalar(dtype),
+        Json::Array(items) if items.is_empty() => Guess::EmptyList,
+        Json::Array(items) => {
+            let widest =
+                items.iter().try_fold(DType::I64, |widest, item| match number_type(item)? {
+                    DType::I64 => Some(widest),
+                    dtype => Some(dtype).filter(|&dtype| dtype == DType::F64),
+                });
+            widest.map_or(Guess::Nested, |dtype| Guess::Numbers(dtype, vec![Some(items.len())]))
+        }
+        Json::Object(_) => Guess::Nested,
+        _ => Guess::Text,
+    }
+}
+
+/// `json` as Python's own module would give it.
+pub fn json_value(json: Json) -> Result<Value, Fault> {
+    Ok(match json {
+        Json::Null => Value::Null,
+        Json::Bool(flag) => Value::flag(flag)?,
+        _ if let Some(integer) = json.as_i64() => Value::scalar(integer)?,
+        _ if let Some(integer) = json.as_u64() => Value::scalar(integer)?,
+        _ if let Some(float) = as_float(&json) => Value::scalar(float)?,
+        Json::Number(number) => Value::Text(number.to_string()),
+        Json::String(text) => Value::Text(text),
+        Json::Array(items) => {
+            Value::List(items.into_iter().map(json_value).collect::<Result<_, _>>()?)
+        }
+        Json::Object(items) => Value::Map(
+            items
+                .into_iter()
+                .map(|(name, item)| Ok((name, json_value(item)?)))
+                .collect::<Result<_, Fault>>()?,
+        ),
+    })
+}
+
+/// `json` in the type of its column: a list of numbers is an array, and integers may be floats.
+pub fn column_value(json: Json, field: &Field) -> Result<Value, Fault> {
+    let (items, shape) = match &json {
+        Json::Array(items) => (&items[..], &[items.len()][..]),
+        scalar => (std::slice::from_ref(scalar), &[][..]),
+    };
+    let value = match field.dtype {
+        Some(DType::I64) => items
+            .iter()
+            .map(Json::as_i64)
+            .collect::<Option<Vec<_>>>()
+            .map(|all| Value::array(&all, shape)),
+        Some(DType::F64) => items
+            .iter()
+            .map(as_float)
+            .collect::<Option<Vec<_>>>()
+            .map(|all| Value::array(&all, shape)),
+        _ => None,
+    };
+    value.map_or_else(|| json_value(json), |value| Ok(value?))
+}

@@ -1,0 +1,230 @@
+//! TFRecord: each record is a length, its checksum, the data and its checksum.
+
+use std::io::Read;
+
+use bytes::Bytes;
+use crc_fast::CrcAlgorithm;
+use feedline_core::{DType, Fault, Field, Kind, Result, Schema, Value};
+use serde::{Deserialize, Serialize};
+
+use super::RecordFormat;
+use super::example::{Example, Feature};
+use super::index::{Input, Records};
+use crate::file::{LARGEST_RECORD, check_size, stream_fault};
+use crate::format::opening::Opening;
+use crate::format::packing::Compression;
+use crate::format::survey::{Guess, Survey, settle};
+use crate::sharded::bytes_value;
+
+const HEADER: usize = 12;
+const FOOTER: usize = 4;
+/// The field of records that are no Examples.
+const RAW_FIELD: &str = "record";
+
+#[derive(Clone)]
+pub struct TfRecord {
+    is_raw: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    /// Here every feature is a list. Those that always have one value become scalars at the end.
+    survey: Survey,
+    is_raw: bool,
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    let crc = crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, bytes) as u32;
+    crc.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+/// Whether `head` starts with a length and its checksum.
+pub fn is_tfrecord(head: &[u8]) -> bool {
+    head.get(8..HEADER).is_some_and(|own| own == checksum(&head[..8]))
+}
+
+/// The data of a whole record.
+fn data(record: &[u8]) -> Result<&[u8], Fault> {
+    let (data, own) = record[HEADER..].split_at(record.len() - HEADER - FOOTER);
+    if is_tfrecord(record) && own == checksum(data) {
+        Ok(data)
+    } else {
+        Err(Fault::bad_data("it is damaged: its checksum is wrong"))
+    }
+}
+
+fn guess(feature: &Feature<'_>) -> Guess {
+    match feature {
+        Feature::Empty => Guess::Nothing,
+        Feature::Bytes(all) if let [only] = all[..] => Guess::of_bytes(only),
+        Feature::Bytes(_) => Guess::ByteList,
+        Feature::Floats(all) => Guess::Numbers(DType::F32, vec![Some(all.len())]),
+        Feature::Integers(all) => Guess::Numbers(DType::I64, vec![Some(all.len())]),
+    }
+}
+
+/// Steps of equally many numbers make a matrix.
+fn list_guess(steps: &[Feature<'_>]) -> Guess {
+    let Some(first) = steps.first().map(guess) else { return Guess::EmptyList };
+    match &first {
+        Guess::Numbers(dtype, shape) if steps.iter().all(|step| guess(step) == first) => {
+            Guess::Numbers(*dtype, vec![Some(steps.len()), shape[0]])
+        }
+        _ => Guess::Nested,
+    }
+}
+
+impl RecordFormat for TfRecord {
+    const NAME: &'static str = "tfrecord";
+    const IS_TEXT: bool = false;
+    type Findings = Findings;
+
+    fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
+        let head = input.head(HEADER as u64)?;
+        if input.packing.is_plain() && !is_tfrecord(&head) && head.first() == Some(&0x78) {
+            input.packing.compression = Compression::Zlib;
+        }
+        let (mut stream, mut record, mut offset, mut found) =
+            (input.stream()?, Vec::new(), 0, Findings::default());
+        let mut sound = 0;
+        loop {
+            let number = records.starts.len();
+            let cut = || Fault::bad_data(format!("it is cut short, in record {number}"));
+            let mut read = |len: u64, record: &mut Vec<u8>| {
+                (&mut stream).take(len).read_to_end(record).map_err(stream_fault)
+            };
+            record.clear();
+            records.starts.push(offset);
+            match read(HEADER as u64, &mut record)? {
+                0 => break,
+                HEADER if is_tfrecord(&record) => {}
+                HEADER => {
+                    return Err(Fault::bad_data(format!(
+                        "it is damaged, or is no TFRecord: the length of record {number}, at byte {offset}, has a wrong checksum"
+                    )));
+                }
+                _ => return Err(cut()),
+            }
+            let len = u64::from_le_bytes(*record.first_chunk().expect("the header is whole"));
+            check_size(&format!("record {number}"), len, LARGEST_RECORD)?;
+            if read(len + FOOTER as u64, &mut record)? < len as usize + FOOTER {
+                return Err(cut());
+            }
+            offset += record.len() as u64;
+            match data(&record).map(Example::read) {
+                Ok(_) if found.is_raw => {}
+                Ok(Err(_)) if sound == 0 => found.is_raw = true,
+                Ok(Ok(Example { features, lists })) => {
+                    sound += 1;
+                    features
+                        .iter()
+                        .for_each(|(name, feature)| found.survey.see(name, &guess(feature)));
+                    let own = lists
+                        .iter()
+                        .filter(|(name, _)| features.iter().all(|(other, _)| other != name));
+                    own.for_each(|(name, steps)| found.survey.see(name, &list_guess(steps)));
+                }
+                Ok(Err(fault)) | Err(fault) => records.blame(&fault),
+            }
+        }
+        found.survey.records = sound;
+        if found.is_raw {
+            found.survey =
+                Survey::of_table(1, [(RAW_FIELD.into(), Guess::Bytes, false)].into_iter());
+            records.notes.push(format!(
+                "its records are no Examples, and are given as bytes in {RAW_FIELD:?}"
+            ));
+        }
+        found.survey.columns.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(found)
+    }
+
+    fn settle(
+        shards: Vec<(String, Findings)>,
+        opening: &mut Opening<'_>,
+    ) -> Result<(Schema, Vec<Self>)> {
+        let surveys: Vec<_> =
+            shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
+        let mut schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
+        for shape in schema.fields.iter_mut().filter_map(|field| field.shape.as_mut()) {
+            shape.pop_if(|last| *last == Some(1));
+        }
+        Ok((schema, shards.iter().map(|(_, found)| Self { is_raw: found.is_raw }).collect()))
+    }
+
+    fn parse(
+        &self,
+        record: &Bytes,
+        fields: &[Field],
+        values: &mut Vec<Value>,
+    ) -> Result<(), Fault> {
+        let data = data(record)?;
+        if self.is_raw {
+            values.push(bytes_value(data, || record.slice_ref(data))?);
+            return Ok(());
+        }
+        let Example { features, lists } = Example::read(data)?;
+        for field in fields {
+            let feature =
+                features.iter().find(|(name, _)| **name == *field.name).map(|(_, feature)| feature);
+            values.push(match (feature, lists.iter().find(|(name, _)| **name == *field.name)) {
+                (Some(feature), _) => {
+                    let is_single = field.kind != Kind::Object
+                        && field.shape.as_ref().is_none_or(Vec::is_empty);
+                    value(feature, is_single, record)?
+                }
+                (None, Some((_, steps))) => list_value(steps, field, record)?,
+                (None, None) => Value::Null,
+            });
+        }
+        Ok(())
+    }
+}
+
+fn value(feature: &Feature<'_>, is_single: bool, record: &Bytes) -> Result<Value, Fault> {
+    let shape = [feature.len()];
+    let shape = if is_single && feature.len() == 1 { &[] } else { &shape[..] };
+    let bytes = |part: &&[u8]| bytes_value(part, || record.slice_ref(part));
+    Ok(match feature {
+        Feature::Empty => Value::Null,
+        Feature::Bytes(all) if shape.is_empty() => bytes(&all[0])?,
+        Feature::Bytes(all) => Value::List(all.iter().map(bytes).collect::<Result<_, _>>()?),
+        Feature::Floats(all) => Value::array(all, shape)?,
+        Feature::Integers(all) => Value::array(all, shape)?,
+    })
+}
+
+fn list_value(steps: &[Feature<'_>], field: &Field, record: &Bytes) -> Result<Value, Fault> {
+    let (Some(dtype), Some(known)) = (field.dtype, &field.shape) else {
+        // Frames of a video are the usual case of one value a step.
+        let is_single =
+            steps.iter().all(|step| matches!(step, Feature::Bytes(all) if all.len() == 1));
+        return Ok(Value::List(
+            steps.iter().map(|step| value(step, is_single, record)).collect::<Result<_, _>>()?,
+        ));
+    };
+    let width = steps.first().map_or(known.get(1).copied().flatten().unwrap_or(0), Feature::len);
+    let (mut floats, mut integers, shape) = (Vec::new(), Vec::new(), [steps.len(), width]);
+    for step in steps {
+        match (step, dtype) {
+            (Feature::Floats(all), DType::F32) if all.len() == width => {
+                floats.extend_from_slice(all)
+            }
+            (Feature::Integers(all), DType::I64) if all.len() == width => {
+                integers.extend_from_slice(all)
+            }
+            _ => {
+                return Err(Fault::bad_data(format!(
+                    "the steps of its {:?} are not as in the other records",
+                    field.name
+                )));
+            }
+        }
+    }
+    let shape = if known.len() == 1 && width <= 1 { &shape[..1] } else { &shape };
+    Ok(if dtype == DType::F32 {
+        Value::array(&floats, shape)?
+    } else {
+        Value::array(&integers, shape)?
+    })
+}

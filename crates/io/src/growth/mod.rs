@@ -1,0 +1,195 @@
+//! Sources that grow, and the listings by which ranks and saved states agree on a version.
+//!
+//! A listing is a JSON file that is named by its hash and never changes. In a shared location, a
+//! small file for each number says which listing has it. Whoever creates that file first decides.
+
+mod files;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use feedline_core::seed::hash_bytes;
+use feedline_core::{Error, Growth, Progress, Result, Source};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::files::watch_files;
+use crate::sharded::Sharded;
+use crate::store::{Address, Stores};
+use crate::{Watch, cache};
+
+const FORMAT_VERSION: u64 = 1;
+
+/// The versions of one source.
+pub trait Versions: Send + Sync + 'static {
+    type Listing: Serialize + DeserializeOwned + Send + Sync;
+
+    /// What there is now, with `known` first. `None` if nothing is new.
+    fn look(
+        &self,
+        known: Option<&Self::Listing>,
+        progress: &Progress,
+    ) -> Result<Option<(Self::Listing, Sharded)>>;
+
+    fn open(&self, listing: &Self::Listing, progress: &Progress) -> Result<Sharded>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    feedline_listing: u64,
+    #[serde(flatten)]
+    listing: T,
+}
+
+/// What all versions share.
+struct Ledger<V> {
+    versions: V,
+    folder: Address,
+    /// Tells apart the sources that share a location.
+    source: String,
+    is_shared: bool,
+    is_followed: bool,
+}
+
+struct Version<V: Versions> {
+    ledger: Arc<Ledger<V>>,
+    listing: V::Listing,
+    name: String,
+}
+
+/// The first version. `identity` must be the same on every rank.
+pub fn grow<V: Versions>(
+    versions: V,
+    identity: &str,
+    watch: &Watch,
+    is_followed: bool,
+    stores: &Stores,
+    progress: &Progress,
+) -> Result<Arc<dyn Source>> {
+    let unusable = |error| {
+        Error::Source(format!(
+            "listings cannot be kept in the cache folder ({error}); pass watch= a folder for them"
+        ))
+    };
+    let folder = match watch {
+        Watch::Shared(place) => stores.address(place)?,
+        _ => stores.address(&cache::folder("listings").map_err(unusable)?)?,
+    };
+    let source = format!(
+        "{:08x}-{}",
+        hash_bytes(identity.as_bytes()) as u32,
+        if is_followed { "growth" } else { "epoch" }
+    );
+    let ledger = Arc::new(Ledger {
+        versions,
+        folder,
+        source,
+        is_shared: matches!(watch, Watch::Shared(_)),
+        is_followed,
+    });
+    let (listing, source) = ledger.versions.look(None, progress)?.expect("all is new at first");
+    let name = ledger.publish(&listing)?;
+    ledger.version(listing, name, source)
+}
+
+impl<V: Versions> Ledger<V> {
+    fn listing_at(&self, name: &str) -> Address {
+        self.folder.join(Path::new(&format!("{}.listing", name.replace('/', ""))))
+    }
+
+    fn publish(&self, listing: &V::Listing) -> Result<String> {
+        let text = serde_json::to_vec(&Stored { feedline_listing: FORMAT_VERSION, listing })
+            .expect("a listing is plain data");
+        let name = format!("{:016x}", hash_bytes(&text));
+        self.listing_at(&name).create(&text).map(|()| name)
+    }
+
+    fn read(&self, address: &Address) -> Result<Option<bytes::Bytes>> {
+        let unreadable = |fault: feedline_core::Fault| {
+            Error::Source(format!("{}: {}", address.place(), fault.reason()))
+        };
+        address
+            .object(String::new())?
+            .map(|object| object.read(0..object.size).map_err(unreadable))
+            .transpose()
+    }
+
+    fn version(
+        self: &Arc<Self>,
+        listing: V::Listing,
+        name: String,
+        mut source: Sharded,
+    ) -> Result<Arc<dyn Source>> {
+        source.growth = Some(Box::new(Version { ledger: self.clone(), listing, name }));
+        Ok(Arc::new(source))
+    }
+}
+
+impl<V: Versions> Growth for Version<V> {
+    fn is_followed(&self) -> bool {
+        self.ledger.is_followed
+    }
+
+    fn is_shared(&self) -> bool {
+        self.ledger.is_shared
+    }
+
+    fn listing(&self) -> &str {
+        &self.name
+    }
+
+    fn next(&self, number: u64, progress: &Progress) -> Result<Option<Arc<dyn Source>>> {
+        let ledger = &self.ledger;
+        let pointer = ledger
+            .is_shared
+            .then(|| ledger.folder.join(format!("{}-{number}.choice", ledger.source)));
+        let chosen = || {
+            let text = pointer.as_ref().map(|pointer| ledger.read(pointer)).transpose()?.flatten();
+            Ok::<_, Error>(text.map(|text| String::from_utf8_lossy(&text).trim().to_owned()))
+        };
+        let (mut name, mut own) = (chosen()?, None);
+        if name.is_none() {
+            own = ledger
+                .versions
+                .look(Some(&self.listing), progress)?
+                .map(|(listing, source)| {
+                    Ok::<_, Error>((ledger.publish(&listing)?, listing, source))
+                })
+                .transpose()?;
+            if own.is_none() && ledger.is_followed && number > 0 {
+                return Ok(None);
+            }
+            let proposed = own.as_ref().map_or(&self.name, |own| &own.0);
+            pointer.iter().try_for_each(|pointer| pointer.create(proposed.as_bytes()))?;
+            name = chosen()?.or(Some(proposed.clone()));
+        }
+        match (name, own) {
+            (Some(name), Some((own, listing, source))) if name == own => {
+                ledger.version(listing, name, source).map(Some)
+            }
+            (Some(name), _) if name != self.name => self.named(&name, progress).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn named(&self, name: &str, progress: &Progress) -> Result<Arc<dyn Source>> {
+        let (ledger, address) = (&self.ledger, self.ledger.listing_at(name));
+        let refuse =
+            |problem: &str| Error::State(format!("the listing {} {problem}", address.place()));
+        let text = ledger.read(&address)?.ok_or_else(|| {
+            refuse("does not exist; to resume, pass the same watch= as before, which on another machine must be a shared location")
+        })?;
+        let json: serde_json::Value =
+            serde_json::from_slice(&text).map_err(|_| refuse("is damaged"))?;
+        if json["feedline_listing"].as_u64() > Some(FORMAT_VERSION) {
+            return Err(refuse("was written by a newer Feedline; upgrade to use it"));
+        }
+        let stored = serde_json::from_value::<Stored<V::Listing>>(json)
+            .ok()
+            .filter(|_| format!("{:016x}", hash_bytes(&text)) == name);
+        let listing =
+            stored.ok_or_else(|| refuse("is damaged, or is of another kind of source"))?.listing;
+        let source = ledger.versions.open(&listing, progress)?;
+        ledger.version(listing, name.into(), source)
+    }
+}

@@ -1,0 +1,149 @@
+//! How to open a dataset.
+
+use std::path::PathBuf;
+
+use feedline_core::{Error, Progress, Result};
+
+use crate::{CsvOptions, Format, StorageOptions};
+
+/// Whether a dataset takes in what arrives, and where ranks agree on that.
+#[derive(Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Watch {
+    /// It stays as it was opened.
+    #[default]
+    No,
+    /// For one rank. Its listings are kept in the user's cache folder.
+    Alone,
+    /// A folder or a URL, where the first rank to need a listing publishes it.
+    Shared(PathBuf),
+}
+
+impl std::fmt::Debug for Watch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Watch::No => f.write_str("No"),
+            Watch::Alone => f.write_str("Alone"),
+            Watch::Shared(place) => {
+                write!(f, "Shared({})", crate::store::shown(&place.to_string_lossy()))
+            }
+        }
+    }
+}
+
+/// How to open a dataset. The defaults detect everything.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// The format, if it should not be detected.
+    pub format: Option<Format>,
+    /// The fields to read, in this order.
+    pub columns: Option<Vec<String>>,
+    /// Credentials and settings for remote stores.
+    pub storage: StorageOptions,
+    /// Whether files that arrive join at the next epoch.
+    pub watch: Watch,
+    /// Whether a loader gives the samples as they arrive, in one endless pass.
+    pub follow: bool,
+    /// Whether a damaged shard, or a case of volumes that lacks a file, is left out. Otherwise it
+    /// is an error.
+    pub skip_incomplete: bool,
+    /// Whether a damaged shard is left out, in a format that has any.
+    #[doc(hidden)]
+    pub tolerates_damage: bool,
+    /// How many times its size compressed data may unpack to, beyond 256 MiB. By default 500.
+    pub max_expansion: Option<u64>,
+    /// Image folders: the subfolders to read, in the order that numbers them.
+    pub classes: Option<Vec<String>>,
+    /// Image folders: the extensions of samples; `""` stands for none.
+    pub extensions: Option<Vec<String>>,
+    /// IDX: the labels file, if its name does not follow from the images file's.
+    pub labels: Option<PathBuf>,
+    /// Volumes: each field, and the pattern of its files' paths from the folder. Files whose `*`
+    /// stand for the same text make one sample.
+    pub patterns: Option<Vec<(String, String)>>,
+    /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
+    pub split_at_last_dot: bool,
+    /// Text, JSON Lines and CSV: the encoding, if it should not be detected.
+    pub encoding: Option<String>,
+    /// CSV: what settles an ambiguous file.
+    pub csv: CsvOptions,
+    /// Lets another thread watch or stop the work.
+    pub progress: Progress,
+}
+
+/// The encoding that `label` names, in Python's spelling or the web's.
+pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
+    let plain = label
+        .to_ascii_lowercase()
+        .replace("-sig", "")
+        .replace("cp932", "sjis")
+        .replace("cp949", "euc-kr");
+    let spellings = [
+        plain.clone(),
+        plain.replace('_', "-"),
+        plain.replace(['_', '-'], ""),
+        plain.replace("-le", "le").replace("-be", "be"),
+    ];
+    let found = spellings
+        .iter()
+        .find_map(|label| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()));
+    found.ok_or_else(|| {
+        Error::Argument(format!(
+            "there is no encoding {label:?}; try \"utf-8\", \"cp1252\" or \"shift_jis\""
+        ))
+    })
+}
+
+pub fn check_columns(columns: Option<&[String]>) -> Result<()> {
+    match columns.filter(|names| {
+        names.is_empty() || (1..names.len()).any(|at| names[..at].contains(&names[at]))
+    }) {
+        Some(names) => Err(Error::Argument(format!(
+            "columns must be one or more different names, not {names:?}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl OpenOptions {
+    pub(crate) fn grows(&self) -> bool {
+        self.follow || self.watch != Watch::No
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.encoding.as_deref().map(encoding).transpose()?;
+        check_columns(self.columns.as_deref()).and(self.csv.check())
+    }
+
+    pub(crate) fn check_for(&self, format: Format) -> Result<()> {
+        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
+        let given = [
+            ("classes", self.classes.is_some(), Format::ImageFolder),
+            ("extensions", self.extensions.is_some(), Format::ImageFolder),
+            ("labels", self.labels.is_some(), Format::Idx),
+            ("patterns", self.patterns.is_some(), Format::Volumes),
+            (
+                "skip_incomplete",
+                self.skip_incomplete && matches!(format, Format::ImageFolder | Format::Idx),
+                Format::Volumes,
+            ),
+            ("split_at_last_dot", self.split_at_last_dot, Format::WebDataset),
+            ("encoding", self.encoding.is_some() && !format.is_text(), Format::Text),
+            ("delimiter", delimiter.is_some(), Format::Csv),
+            ("quote", quote.is_some(), Format::Csv),
+            ("header", header.is_some(), Format::Csv),
+            ("skip_rows", skip_rows.is_some(), Format::Csv),
+            ("decimal", decimal.is_some(), Format::Csv),
+            ("types", types.is_some(), Format::Csv),
+        ];
+        match given.into_iter().find(|&(_, given, owner)| given && owner != format) {
+            Some((option, _, owner)) => Err(Error::Argument(format!(
+                "{option}= is an option of the {} format, but this is {}; leave it out",
+                owner.name(),
+                format.name()
+            ))),
+            None => Ok(()),
+        }
+    }
+}

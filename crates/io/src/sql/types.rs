@@ -1,0 +1,168 @@
+//! PostgreSQL's types as fields, and its binary rows as values.
+
+use bytes::Bytes;
+use feedline_core::{Array, Buffer, DType, Fault, Field, Kind, Value};
+use tokio_postgres::types::{Kind as TypeKind, Type};
+
+use crate::format::records::{json_value, parse_json};
+use crate::sharded::bytes_value;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Item {
+    Number(DType),
+    Text,
+    Bytes,
+    Json,
+}
+
+#[derive(Clone)]
+pub struct Column {
+    pub name: String,
+    item: Item,
+    is_array: bool,
+    /// What to select, so that the server sends a form that is read here.
+    pub expression: String,
+}
+
+pub fn quoted(name: &str) -> String {
+    format!("q.\"{}\"", name.replace('"', "\"\""))
+}
+
+/// How a type is read, and the one that it is cast to first.
+fn item(kind: &Type) -> (Item, &'static str) {
+    match kind.name() {
+        "bool" => (Item::Number(DType::Bool), "bool"),
+        "int2" => (Item::Number(DType::I16), "int2"),
+        "int4" => (Item::Number(DType::I32), "int4"),
+        "int8" | "oid" => (Item::Number(DType::I64), "int8"),
+        "float4" => (Item::Number(DType::F32), "float4"),
+        "float8" | "numeric" => (Item::Number(DType::F64), "float8"),
+        "bytea" => (Item::Bytes, "bytea"),
+        "json" | "jsonb" => (Item::Json, "text"),
+        _ => (Item::Text, "text"),
+    }
+}
+
+impl Column {
+    pub fn new(name: &str, kind: &Type) -> Self {
+        let own = quoted(name);
+        // Times are counted from 1970, as they are in Parquet.
+        let (item, is_array, expression) = match (kind.name(), kind.kind()) {
+            ("timestamp" | "timestamptz", _) => (
+                Item::Number(DType::I64),
+                false,
+                format!("(extract(epoch FROM {own}) * 1000000)::int8"),
+            ),
+            ("date", _) => {
+                (Item::Number(DType::I32), false, format!("({own} - DATE '1970-01-01')"))
+            }
+            ("vector" | "halfvec", _) => {
+                (Item::Number(DType::F32), true, format!("{own}::float4[]"))
+            }
+            (_, TypeKind::Array(inner)) => {
+                (item(inner).0, true, format!("{own}::{}[]", item(inner).1))
+            }
+            _ => (item(kind).0, false, format!("{own}::{}", item(kind).1)),
+        };
+        Self { name: name.into(), item, is_array, expression }
+    }
+
+    /// About its bytes. For long values, the server knows this without reading them.
+    pub fn size(&self) -> String {
+        match (self.item, self.is_array) {
+            (Item::Number(dtype), false) => dtype.size().to_string(),
+            (Item::Text | Item::Bytes, false) => {
+                format!("coalesce(octet_length({}), 0)", self.expression)
+            }
+            _ => format!("coalesce(pg_column_size({}), 0)", quoted(&self.name)),
+        }
+    }
+
+    pub fn field(&self, has_nulls: bool) -> Field {
+        let name = self.name.as_str();
+        let mut field = match (self.item, self.is_array) {
+            (Item::Number(dtype), _) => Field::array(name, dtype, &[]),
+            (Item::Json, _) | (_, true) => Field::new(name, Kind::Object),
+            (Item::Text, _) => Field::new(name, Kind::Text),
+            (Item::Bytes, _) => Field::new(name, Kind::Bytes),
+        };
+        field.shape.iter_mut().for_each(|shape| shape.extend(self.is_array.then_some(None)));
+        field.nullable = has_nulls;
+        field
+    }
+
+    /// `cell` lies in `whole`.
+    fn value(&self, cell: Option<&[u8]>, whole: &Bytes) -> Result<Value, Fault> {
+        let (Some(mut rest), true) = (cell, self.is_array) else {
+            return self.item.value(cell, whole);
+        };
+        let mut word = || Some(u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
+        let (axes, _, _) = (word().ok_or_else(garbled)?, word(), word());
+        let shape = (0..axes)
+            .map(|_| (word(), word()).0)
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else(garbled)?;
+        let (shape, items): (_, Vec<_>) =
+            (if axes == 0 { vec![0] } else { shape }, cells(rest).collect());
+        match (self.item, items.iter().copied().collect::<Option<Vec<&[u8]>>>()) {
+            (Item::Number(dtype), Some(all)) => numbers(dtype, &shape, &all.concat()),
+            (item, _) => Ok(Value::List(
+                items.into_iter().map(|cell| item.value(cell, whole)).collect::<Result<_, _>>()?,
+            )),
+        }
+    }
+}
+
+fn garbled() -> Fault {
+    Fault::fatal("the server sent a row that cannot be read")
+}
+
+fn numbers(dtype: DType, shape: &[usize], big_endian: &[u8]) -> Result<Value, Fault> {
+    let mut buffer = Buffer::copy_of(
+        Some(big_endian)
+            .filter(|all| all.len() == feedline_core::byte_len(dtype, shape))
+            .ok_or_else(garbled)?,
+    )?;
+    if cfg!(target_endian = "little") {
+        buffer.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+    Ok(Value::Array(Array::from_buffer(dtype, shape, buffer)))
+}
+
+impl Item {
+    fn value(self, cell: Option<&[u8]>, whole: &Bytes) -> Result<Value, Fault> {
+        let Some(cell) = cell else { return Ok(Value::Null) };
+        match self {
+            Item::Number(dtype) => numbers(dtype, &[], cell),
+            Item::Text => Ok(Value::Text(String::from_utf8_lossy(cell).into())),
+            Item::Bytes => bytes_value(cell, || whole.slice_ref(cell)),
+            Item::Json => json_value(parse_json(cell)?),
+        }
+    }
+}
+
+/// The cells that lie end to end in `bytes`, each after its length. `None` is a null.
+pub fn cells(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    std::iter::from_fn(move || match i32::from_be_bytes(bytes.split_off(..4)?.try_into().ok()?) {
+        ..0 => Some(None),
+        len => bytes.split_off(..len as usize).map(Some),
+    })
+}
+
+/// The value of the first cell of `bytes`, which lie in `whole`.
+pub fn first_value(column: &Column, bytes: &[u8], whole: &Bytes) -> Result<Value, Fault> {
+    column
+        .value(cells(bytes).next().ok_or_else(garbled)?, whole)
+        .map_err(|fault| fault.about(&format!("its {:?}", column.name)))
+}
+
+/// Where each cell of `bytes` starts.
+pub fn cell_starts(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    cells(bytes).scan(0, |next, cell| {
+        Some(std::mem::replace(next, *next + 4 + cell.map_or(0, <[u8]>::len)))
+    })
+}
+
+pub fn select_list(columns: &[Column]) -> String {
+    columns.iter().map(|column| &*column.expression).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,51 @@
+//! The files that a source's rows name.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use feedline_core::{Buffer, Fault, Files, Home};
+
+use super::{Address, Stores, is_url, shown};
+
+struct Beside {
+    stores: Arc<Stores>,
+    folder: Option<Address>,
+    working_folder: PathBuf,
+}
+
+/// Relative paths start from `folder`, or else from the present working directory.
+pub fn home(stores: &Arc<Stores>, folder: Option<Address>) -> Home {
+    let working_folder = std::env::current_dir().unwrap_or_default();
+    Home(Some(Arc::new(Beside { stores: stores.clone(), folder, working_folder })))
+}
+
+impl Beside {
+    fn resolve(&self, base: Option<Address>, path: &str) -> Result<Address, Fault> {
+        match base {
+            _ if is_url(path.as_ref()) || path.starts_with('/') => self
+                .stores
+                .address(path.as_ref())
+                .map_err(|error| Fault::bad_data(error.to_string())),
+            Some(base) => Ok(base.join(path.trim_start_matches("./"))),
+            None => Ok(self.stores.address(&self.working_folder.join(path))?),
+        }
+    }
+}
+
+impl Files for Beside {
+    fn read(&self, root: Option<&str>, path: &str) -> Result<Buffer, Fault> {
+        let base = match root {
+            Some(root) if is_url(Path::new(root)) => Some(self.stores.address(root.as_ref())?),
+            Some(root) => Some(self.resolve(None, root)?),
+            None => self.folder.clone(),
+        };
+        let address = self.resolve(base, path).map_err(|fault| fault.about(&shown(path)))?;
+        let bytes = address.read_whole().map_err(|fault| fault.about(&address.place()))?;
+        Ok(Buffer::sharing(Arc::new(bytes)))
+    }
+}
+
+/// For a source that has no folder and no `storage_options` of its own.
+pub fn local_home() -> Home {
+    home(&Arc::default(), None)
+}

@@ -1,0 +1,296 @@
+//! Where bytes lie: local files, web servers and object stores, behind one interface.
+
+mod aws;
+mod cloud;
+mod files;
+mod find;
+mod local;
+mod options;
+mod reader;
+mod remote;
+mod secrets;
+mod web;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{Fault, Progress, Result, Traffic};
+
+pub use self::files::{home, local_home};
+pub use self::find::{Found, find, is_pattern};
+use self::local::Local;
+pub use self::local::{read_at, stamp};
+pub use self::options::StorageOptions;
+pub use self::reader::Reader;
+use self::remote::Remote;
+pub use self::secrets::{root_cause, shown};
+use crate::listing::readable;
+use crate::lock;
+use crate::per_process::PerProcess;
+
+/// The running totals of a source's [`Traffic`].
+#[derive(Default)]
+pub struct Counters {
+    pub requests: AtomicU64,
+    pub bytes: AtomicU64,
+    pub retries: AtomicU64,
+    pub hedges: AtomicU64,
+    pub loads: AtomicU64,
+    pub unplanned_loads: AtomicU64,
+}
+
+impl Counters {
+    pub fn traffic(&self) -> Traffic {
+        let Self { requests, bytes, retries, hedges, loads, unplanned_loads } = self;
+        let [requests, bytes, retries, hedges, loads, unplanned_loads] =
+            [requests, bytes, retries, hedges, loads, unplanned_loads]
+                .map(|count| count.load(Relaxed));
+        Traffic { requests, bytes, retries, hedges, loads, unplanned_loads }
+    }
+}
+
+/// The stores that one source uses, each made when it is first named.
+#[derive(Default)]
+pub struct Stores {
+    pub options: StorageOptions,
+    pub counters: Arc<Counters>,
+    local: Arc<Local>,
+    remotes: PerProcess<Mutex<HashMap<String, Arc<Remote>>>>,
+}
+
+#[derive(Clone)]
+pub enum Store {
+    Local(Arc<Local>),
+    Remote(Arc<Remote>),
+}
+
+/// A path in a store.
+#[derive(Clone)]
+pub struct Address {
+    store: Store,
+    path: PathBuf,
+}
+
+/// One version of a file.
+#[derive(Clone)]
+pub struct Object {
+    pub address: Address,
+    /// Its path from the dataset's root.
+    pub name: String,
+    /// The bytes that count. A file that is being appended to may have more.
+    pub size: u64,
+    pub modified: SystemTime,
+    stat: Stat,
+    /// Whether it is no change if bytes are added.
+    pub may_grow: bool,
+}
+
+/// What tells the versions of a file apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    size: u64,
+    /// A hash of its ETag or its times, if the store gives any.
+    tag: Option<u64>,
+    /// For a local file, its number and a hash of the time of its last write.
+    written: (u64, u64),
+    takes_ranges: bool,
+}
+
+pub fn is_url(path: &Path) -> bool {
+    let scheme = path.to_str().and_then(|text| Some(text.split_once("://")?.0));
+    scheme.is_some_and(|scheme| {
+        scheme.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '+')
+    })
+}
+
+impl Stores {
+    pub fn new(options: StorageOptions) -> Arc<Self> {
+        Arc::new(Self { options, ..Self::default() })
+    }
+
+    /// The store that a path or a URL names, and the place in it. No request is made.
+    pub fn address(&self, path: &Path) -> Result<Address> {
+        let Some((scheme, rest)) =
+            path.to_str().filter(|_| is_url(path)).and_then(|url| url.split_once("://"))
+        else {
+            return Ok(Address {
+                store: Store::Local(self.local.clone()),
+                path: local::absolute(path)?,
+            });
+        };
+        if scheme == "file" {
+            let path = percent_encoding::percent_decode_str(rest).decode_utf8_lossy();
+            return self.address(Path::new(&*path));
+        }
+        let (authority, inner) = rest.split_once('/').unwrap_or((rest, ""));
+        let root = format!("{}://{authority}", scheme.to_ascii_lowercase());
+        let mut remotes = lock(self.remotes.get());
+        let remote = match remotes.get(&root) {
+            Some(remote) => remote.clone(),
+            None => {
+                Arc::new(Remote::new(root.clone(), self.options.clone(), self.counters.clone())?)
+            }
+        };
+        remotes.insert(root, remote.clone());
+        Ok(Address { store: Store::Remote(remote), path: inner.into() })
+    }
+}
+
+impl Address {
+    pub fn join(&self, name: impl AsRef<Path>) -> Self {
+        Self { store: self.store.clone(), path: self.path.join(name) }
+    }
+
+    /// The path, if it is a local one.
+    pub fn local(&self) -> Option<&Path> {
+        matches!(self.store, Store::Local(_)).then_some(&self.path)
+    }
+
+    /// The address for people, without any secret in it.
+    pub fn place(&self) -> String {
+        match &self.store {
+            Store::Local(_) => readable(&self.path),
+            Store::Remote(remote) => remote.place(self.key()),
+        }
+    }
+
+    fn open_files(&self) -> &local::OpenFiles {
+        match &self.store {
+            Store::Local(local) => local.0.get(),
+            Store::Remote(remote) => remote.copies(),
+        }
+    }
+
+    fn key(&self) -> &str {
+        self.path.to_str().unwrap_or_default()
+    }
+
+    /// The file here, or `None` if there is none or it is a folder.
+    pub fn object(&self, name: String) -> Result<Option<Object>> {
+        let found = match &self.store {
+            Store::Local(_) => local::stat(&self.path)?,
+            Store::Remote(remote) => remote.stat(self.key())?,
+        };
+        Ok(found.map(|(stat, modified)| Object::new(self.clone(), name, stat, modified)))
+    }
+
+    /// The files below here, down to `depth` folders, in no order. Hidden ones are left out.
+    pub fn list(&self, depth: usize, progress: &Progress) -> Result<Vec<Object>> {
+        let found = match &self.store {
+            Store::Local(_) => local::list(&self.path, depth, progress)?,
+            Store::Remote(remote) => remote.list(self.key(), progress)?,
+        };
+        let object = |(path, stat, time): (PathBuf, _, _)| {
+            Object::new(self.join(&path), readable(&path), stat, time)
+        };
+        Ok(found.into_iter().map(object).collect())
+    }
+
+    /// The whole file, whatever its version. That it is missing is the sample's fault.
+    pub fn read_whole(&self) -> Result<Bytes, Fault> {
+        match &self.store {
+            Store::Local(_) => {
+                crate::file::read_record(&self.path, &mut Default::default()).map(Bytes::from_owner)
+            }
+            Store::Remote(remote) => remote.read_whole(self.key()),
+        }
+    }
+
+    /// Writes a whole file at once, unless there is one.
+    pub fn create(&self, contents: &[u8]) -> Result<()> {
+        match &self.store {
+            Store::Local(_) => local::create(&self.path, contents),
+            Store::Remote(remote) => remote.create(self.key(), contents),
+        }
+    }
+}
+
+impl Object {
+    fn new(address: Address, name: String, stat: Stat, modified: SystemTime) -> Self {
+        Self { address, name, size: stat.size, modified, stat, may_grow: false }
+    }
+
+    pub fn place(&self) -> String {
+        self.address.place()
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.address.local().is_none()
+    }
+
+    /// Whether its server can only send it whole.
+    pub fn lacks_ranges(&self) -> bool {
+        !self.stat.takes_ranges
+    }
+
+    /// A hash of where it is.
+    pub fn identity(&self) -> u64 {
+        let store =
+            if let Store::Remote(remote) = &self.address.store { remote.identity() } else { 0 };
+        combine(store, hash_bytes(self.address.path.as_os_str().as_encoded_bytes()))
+    }
+
+    /// A hash that changes with the contents, if the store allows for one.
+    pub fn version(&self) -> Option<u64> {
+        self.stat.tag.map(|tag| combine(combine(tag, self.stat.size), self.size))
+    }
+
+    /// The bytes of `range`. It fails if the file is no longer this version.
+    pub fn read(&self, range: Range<u64>) -> Result<Bytes, Fault> {
+        if range.start > range.end || range.end > self.size {
+            let (end, size) = (range.end, self.size);
+            return Err(Fault::bad_data(format!(
+                "it is cut short or damaged: it points to byte {end} of {size}"
+            )));
+        }
+        match &self.address.store {
+            _ if range.is_empty() => Ok(Bytes::new()),
+            Store::Local(_) => local::read(self, range),
+            Store::Remote(remote) => remote.read(self, range),
+        }
+    }
+
+    /// The bytes of each of `ranges`. Neighbours are read together, and all at the same time.
+    pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>, Fault> {
+        // A request costs about as much as these bytes, but what was not asked for must stay small.
+        let wanted: u64 = ranges.iter().map(|range| range.end.saturating_sub(range.start)).sum();
+        let gap = (wanted / 10 / ranges.len().max(1) as u64).clamp(1 << 10, 1 << 20);
+        let mut merged = ranges.to_vec();
+        merged.sort_unstable_by_key(|range| range.start);
+        merged.dedup_by(|next, last| {
+            let is_near = next.start <= last.end.saturating_add(gap);
+            last.end = if is_near { last.end.max(next.end) } else { last.end };
+            is_near
+        });
+        let read = |range: &Range<u64>| self.read(range.clone());
+        let parts: Vec<_> = if self.is_remote() {
+            crate::parallel::map(&merged, read)
+        } else {
+            merged.iter().map(read).collect()
+        };
+        let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let cut = |range: &Range<u64>| {
+            let at = merged.partition_point(|part| part.start <= range.start) - 1;
+            parts[at].slice(
+                (range.start - merged[at].start) as usize..(range.end - merged[at].start) as usize,
+            )
+        };
+        Ok(ranges.iter().map(cut).collect())
+    }
+
+    /// The open local file, if it is still this version.
+    pub fn open(&self) -> Result<Arc<std::fs::File>, Fault> {
+        local::open(self)
+    }
+}
+
+fn replaced() -> Fault {
+    Fault::fatal("it was replaced, changed or deleted since the dataset was opened; open it again")
+}

@@ -1,0 +1,171 @@
+//! One epoch of a block shuffle.
+//!
+//! The runs are shuffled, laid end to end and cut into equal lanes. A lane takes its runs a group
+//! at a time. A group of long runs is sliced across, so that each run is still read in order. Each
+//! slice is a *window*, whose samples are permuted. All this is in *slots*, which are the layout's
+//! places unless weights repeat or skip some.
+
+use std::ops::Range;
+
+use feedline_core::seed::{Rng, combine};
+
+use crate::{Dealing, Layout, Permutation};
+
+/// A lane reads at most so many long runs side by side, since each needs a decoder.
+const MOST_STREAMS: u64 = 16;
+
+#[derive(Debug)]
+pub struct Lanes(Vec<Lane>);
+
+#[derive(Debug, Default)]
+struct Lane {
+    windows: Vec<Window>,
+    /// Ranges of slots, each as its offset in the lane and its first slot.
+    pieces: Vec<(u64, u64)>,
+    len: u64,
+}
+
+#[derive(Debug)]
+struct Window {
+    offsets: Range<u64>,
+    pieces: Range<usize>,
+    order: Permutation,
+}
+
+/// The part of a run that one lane has.
+struct Part {
+    blocks: Range<usize>,
+    slots: Range<u64>,
+}
+
+impl Lanes {
+    /// `slot_of` gives the first slot of each place, and of the one after the last.
+    pub fn new(layout: &Layout, dealing: Dealing, key: u64, slot_of: impl Fn(u64) -> u64) -> Self {
+        let start = |block: usize| slot_of(layout.start(block));
+        let (total, count) = (start(layout.blocks()), layout.runs() as u64);
+        let order = Permutation::new(count, key);
+        let mut runs = (0..count).map(|at| {
+            let blocks = layout.run(if dealing.keep { at } else { order.get(at) } as usize);
+            Part { slots: start(blocks.start)..start(blocks.end), blocks }
+        });
+        let mut rest = None;
+        let lanes = (0..dealing.lanes).map(|lane| {
+            let (mut wanted, mut parts) =
+                (total.saturating_sub(lane).div_ceil(dealing.lanes), vec![]);
+            while wanted > 0 {
+                let run = rest.take().or_else(|| runs.next()).expect("the runs hold every slot");
+                let part;
+                (part, rest) = run.split(wanted, &start);
+                wanted -= part.slots.end - part.slots.start;
+                parts.extend(Some(part).filter(|part| !part.slots.is_empty()));
+            }
+            let mut rng = Rng::new(combine(key, lane));
+            if dealing.keep {
+                (1..parts.len()).for_each(|at| parts.swap(at, rng.below(at as u64 + 1) as usize));
+            }
+            Lane::new(&parts, dealing.window, &mut rng, &start)
+        });
+        Self(lanes.collect())
+    }
+
+    /// The slot at `position`.
+    #[inline]
+    pub fn get(&self, position: u64) -> u64 {
+        let (lane, window, offset) = self.find(position);
+        let offset = window.offsets.start + window.order.get(offset - window.offsets.start);
+        let pieces = &lane.pieces[window.pieces.clone()];
+        let (first, slot) = pieces[pieces.partition_point(|piece| piece.0 <= offset) - 1];
+        slot + (offset - first)
+    }
+
+    /// The number of lanes.
+    pub fn count(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    /// The positions that share a window with `position`: the first, and how many.
+    pub fn window_of(&self, position: u64) -> (u64, u64) {
+        let offsets = &self.find(position).1.offsets;
+        (offsets.start * self.count() + position % self.count(), offsets.end - offsets.start)
+    }
+
+    /// The first position, the last, and the length of each window of `lane`.
+    pub fn windows(&self, lane: u64) -> impl Iterator<Item = (u64, u64, u64)> {
+        let position = move |offset| offset * self.count() + lane;
+        let windows = self.0[lane as usize].windows.iter();
+        windows.map(move |Window { offsets, .. }| {
+            (position(offsets.start), position(offsets.end - 1), offsets.end - offsets.start)
+        })
+    }
+
+    /// The slots of the window that has `position`.
+    pub fn slots(&self, position: u64) -> impl Iterator<Item = Range<u64>> {
+        let (lane, window, _) = self.find(position);
+        window.pieces.clone().map(|at| {
+            let (offset, slot) = lane.pieces[at];
+            slot..slot + lane.pieces.get(at + 1).map_or(lane.len, |next| next.0) - offset
+        })
+    }
+
+    #[inline]
+    fn find(&self, position: u64) -> (&Lane, &Window, u64) {
+        let (lane, offset) = (&self.0[(position % self.count()) as usize], position / self.count());
+        let at = lane.windows.partition_point(|window| window.offsets.end <= offset);
+        (lane, &lane.windows[at], offset)
+    }
+}
+
+impl Part {
+    /// Its first `count` slots, and the rest if there is any.
+    fn split(self, count: u64, start: &impl Fn(usize) -> u64) -> (Part, Option<Part>) {
+        let (Range { start: first, end }, cut) = (self.blocks, self.slots.start + count);
+        if cut >= self.slots.end {
+            return (Part { blocks: first..end, slots: self.slots }, None);
+        }
+        let shared = (first..end).take_while(|&block| start(block) < cut).last().unwrap_or(first);
+        let rest = Part { blocks: shared..end, slots: cut..self.slots.end };
+        (Part { blocks: first..shared + 1, slots: self.slots.start..cut }, Some(rest))
+    }
+}
+
+impl Lane {
+    fn new(parts: &[Part], window: u64, rng: &mut Rng, start: &impl Fn(usize) -> u64) -> Self {
+        let blocks =
+            |parts: &[Part]| parts.iter().map(|part| part.blocks.len() as u64).sum::<u64>();
+        let (count, mut lane) = (parts.len() as u64, Lane::default());
+        let filling_a_window = window * count / blocks(parts).max(1);
+        let groups = count.div_ceil(filling_a_window.max(MOST_STREAMS).min(window));
+        for group in 0..groups {
+            let parts =
+                &parts[(group * count / groups) as usize..((group + 1) * count / groups) as usize];
+            let slices = blocks(parts).div_ceil(window);
+            // Otherwise all short runs would fall into the last slice.
+            let phases: Vec<u64> = parts.iter().map(|_| rng.below(slices)).collect();
+            for slice in 0..slices {
+                let pieces = parts.iter().zip(&phases).map(|(part, phase)| {
+                    let cut = |slice| {
+                        let blocks = (part.blocks.len() as u64 * slice + phase) / slices;
+                        start(part.blocks.start + blocks as usize)
+                            .clamp(part.slots.start, part.slots.end)
+                    };
+                    cut(slice)..cut(slice + 1)
+                });
+                lane.add_window(pieces, rng.bits());
+            }
+        }
+        lane
+    }
+
+    fn add_window(&mut self, pieces: impl Iterator<Item = Range<u64>>, key: u64) {
+        let (offset, first) = (self.len, self.pieces.len());
+        for slots in pieces.filter(|slots| !slots.is_empty()) {
+            self.pieces.push((self.len, slots.start));
+            self.len += slots.end - slots.start;
+        }
+        if self.len > offset {
+            let (order, pieces) =
+                (Permutation::new(self.len - offset, key), first..self.pieces.len());
+            self.windows.push(Window { offsets: offset..self.len, pieces, order });
+        }
+    }
+}

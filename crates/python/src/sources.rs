@@ -1,0 +1,81 @@
+//! The options of `open` and `from_sql`, as `feedline._sources` passes them.
+
+use std::path::PathBuf;
+
+use feedline::{Error, OpenOptions, SqlOptions, Watch};
+use pyo3::prelude::*;
+
+#[derive(FromPyObject)]
+pub enum WatchArgument {
+    Flag(bool),
+    Place(PathBuf),
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct OpenArguments {
+    format: Option<String>,
+    columns: Option<Vec<String>>,
+    storage: Vec<(String, String)>,
+    watch: WatchArgument,
+    follow: bool,
+    skip_incomplete: bool,
+    max_expansion: Option<u64>,
+    classes: Option<Vec<String>>,
+    extensions: Option<Vec<String>>,
+    labels: Option<PathBuf>,
+    patterns: Option<Vec<(String, String)>>,
+    split_at_last_dot: bool,
+    encoding: Option<String>,
+    /// As JSON.
+    csv: String,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct SqlArguments {
+    key: Option<String>,
+    connections: usize,
+    storage: Vec<(String, String)>,
+    watch: WatchArgument,
+    follow: bool,
+}
+
+impl From<WatchArgument> for Watch {
+    fn from(argument: WatchArgument) -> Self {
+        match argument {
+            WatchArgument::Flag(false) => Watch::No,
+            WatchArgument::Flag(true) => Watch::Alone,
+            WatchArgument::Place(place) => Watch::Shared(place),
+        }
+    }
+}
+
+impl TryFrom<OpenArguments> for OpenOptions {
+    type Error = Error;
+
+    fn try_from(given: OpenArguments) -> Result<Self, Error> {
+        let mut options = OpenOptions::default();
+        options.format = given.format.as_deref().map(str::parse).transpose()?;
+        (options.columns, options.storage) = (given.columns, given.storage.into_iter().collect());
+        (options.watch, options.follow) = (given.watch.into(), given.follow);
+        (options.skip_incomplete, options.max_expansion) =
+            (given.skip_incomplete, given.max_expansion);
+        (options.classes, options.extensions) = (given.classes, given.extensions);
+        (options.labels, options.patterns) = (given.labels, given.patterns);
+        (options.split_at_last_dot, options.encoding) = (given.split_at_last_dot, given.encoding);
+        options.csv =
+            serde_json::from_str(&given.csv).map_err(|error| Error::Argument(error.to_string()))?;
+        Ok(options)
+    }
+}
+
+impl From<SqlArguments> for SqlOptions {
+    fn from(given: SqlArguments) -> Self {
+        let mut options = SqlOptions::default();
+        (options.key, options.connections) = (given.key, Some(given.connections));
+        (options.watch, options.follow) = (given.watch.into(), given.follow);
+        options.storage = given.storage.into_iter().collect();
+        options
+    }
+}
