@@ -5,6 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
+# Many tests wait for processes or servers, so there are more at once than a small machine has cores.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
 data = $(if $(DATA),"$(DATA)")
 
 .PHONY: demo test test-all lint bench peers develop develop-release generate format wheel clean
@@ -14,16 +16,17 @@ demo: develop-release $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(data)
 
 test: lint develop
-	cargo test --locked --profile quick --workspace --exclude feedline-python
-	$(BIN)/pytest
+	cargo test --locked --profile quick --workspace
+	$(PYTEST)
 
-# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras.
+# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras, and
+# files that TensorFlow and Hugging Face's datasets write.
 test-all: test $(VENV)/has-frameworks
-	$(BIN)/pytest -m heavy
+	$(PYTEST) -m heavy
 
 lint: $(VENV)/has-test
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --profile quick --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy

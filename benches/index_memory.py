@@ -42,9 +42,7 @@ def write(path: Path) -> None:
 
 
 def main() -> None:
-    print(
-        f"{'format':10} {'records':>10} {'open MB':>8} {'epoch MB':>9} {'bytes a further record':>23}"
-    )
+    print(f"{'format':10} {'records':>10} {'open MB':>8} {'epoch MB':>9} {'bytes a record':>15}")
     for kind in ("tar", "jsonl", "jsonl.zst", "parquet"):
         with tempfile.TemporaryDirectory() as name:
             folder, smaller = Path(name, "data"), None
@@ -69,7 +67,7 @@ def main() -> None:
                     else f"{(index - smaller[1]) / (records - smaller[0]):.1f}"
                 )
                 print(
-                    f"{kind:10} {records:10,} {index / 1e6:8.1f} {epoch / 1e6:9.1f} {each:>23}",
+                    f"{kind:10} {records:10,} {index / 1e6:8.1f} {epoch / 1e6:9.1f} {each:>15}",
                     flush=True,
                 )
                 smaller = records, index

@@ -89,7 +89,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peer", choices=dict.fromkeys(peers), action="append", help="by default all")
     add("--rounds", type=int, default=5)
     add("--samples", type=int, default=5000, help="images in an epoch")
-    add("--time-scale", type=float, default=1.0, help="shortens the sleeping workloads, for a try")
+    add("--time-scale", type=float, default=1.0, help="shortens timed workloads, for a try")
     add("--json", type=Path, metavar="FILE", help="also write every run here")
     add("--child", nargs=4, help=argparse.SUPPRESS)
     return parser.parse_args()

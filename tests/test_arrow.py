@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import io
+import json
 import random
 
 import numpy as np
@@ -281,3 +282,35 @@ def test_a_bomb_is_refused(tmp_path, kind):
     )
     with pytest.raises(fl.SampleError, match="more than the limit of 500 times their size"):
         fl.open(tmp_path)[0]
+
+
+def test_columns_that_would_mean_two_things_are_refused(tmp_path):
+    def labelled(names):
+        features = {"x": {"_type": "ClassLabel", "names": names}}
+        return pa.table(
+            {"x": [0]}, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+        )
+
+    times = [pa.table({"x": pa.array([0], pa.timestamp(unit))}) for unit in ("ms", "ns")]
+    for first, second, problem in [
+        (*times, r"Timestamp\(ms\) in .*a\.parquet, but Timestamp\(ns\)"),
+        (labelled(["cat", "dog"]), labelled(["dog", "cat"]), r"other classes in .*a\.parquet than"),
+        (pa.table({"x": [{"a": 1}]}), pa.table({"x": [{"b": "one"}]}), "is Struct"),
+        (pa.table({"x": [1]}), pa.table([[1], [2]], names=["x", "x"]), 'two columns named "x"'),
+    ]:
+        pq.write_table(first, tmp_path / "a.parquet")
+        pq.write_table(second, tmp_path / "b.parquet")
+        with pytest.raises(fl.SourceError, match=problem):
+            fl.open(tmp_path)
+
+
+def test_blocks_are_budgeted_at_their_size_in_memory(tmp_path):
+    table = pa.table({"n": range(400), "x": [bytes(50_000)] * 400})
+    WRITERS["feather"](table, tmp_path / "a.feather", rows=10, compression="zstd")
+    data = fl.open(tmp_path)
+    assert (
+        fl.Loader(data, 4, shuffle=True, memory="10MB").state_dict()["plan"]["shuffle"] == "block"
+    )
+    scattered = data.select(np.random.default_rng(0).permutation(400))
+    with pytest.warns(UserWarning, match="each sample costs a whole block"):
+        iter(fl.Loader(scattered, 4, memory="10MB"))

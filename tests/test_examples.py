@@ -43,14 +43,13 @@ def test_the_demo_takes_a_folder(photos, tmp_path):
     assert "holds no images" in run([*demo, tmp_path], code=1).stderr
 
 
-@pytest.mark.parametrize("ranks", ["1", "2"])
-def test_fashion_mnist_reaches_88_percent(fashion_mnist, ranks):
+def test_fashion_mnist_reaches_88_percent_on_two_ranks(fashion_mnist):
     example = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", fashion_mnist]
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    assert last_percentage(run([*example, "--ranks", ranks], env=loopback).stdout) >= 88
+    assert last_percentage(run([*example, "--ranks", "2"], env=loopback).stdout) >= 88
 
 
-def test_fashion_mnist_does_so_out_of_order_with_a_slow_class(fashion_mnist):
+def test_fashion_mnist_does_so_on_one_rank_out_of_order_with_a_slow_class(fashion_mnist):
     example = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", fashion_mnist]
     output = run([*example, "--slow-class", "6", "--out-of-order"]).stdout
     assert last_percentage(output) >= 88
@@ -73,6 +72,24 @@ def test_the_benchmark_compares_with_a_peer(photos):
     options = ["--workload", "images", "--rounds", "1", "--samples", "128", "--peer", "tuned torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
     assert re.search(r"^tuned torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
+
+
+def test_the_benchmarks_of_shards_run(photos):
+    options = [
+        "--workload",
+        "scan-tar",
+        "--workload",
+        "remote-images",
+        "--rounds",
+        "1",
+        "--samples",
+        "20",
+    ]
+    options += ["--time-scale", "0.02", "--peer", "webdataset", "--peer", "Feedline, local"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert len(re.findall(r"^(webdataset|Feedline, local) +[\d,]+ +[\d.]+x", table, re.M)) == 2, (
+        table
+    )
 
 
 def test_the_benchmark_of_the_drop_in_runs(photos):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import threading
 
@@ -60,6 +61,8 @@ def test_images_keep_their_labels_as_classes_arrive(tmp_path):
     )
     os.utime(tmp_path / "dog/half.jpg", (2**33, 2**33))
     assert next(iter(loader))["label"].tolist() == [0, 1, 0]
+    (tmp_path / "dog/1.jpg").unlink()
+    assert next(iter(loader))["label"].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
@@ -142,7 +145,8 @@ def test_following_takes_new_files_and_added_records_and_resumes_by_offset(tmp_p
     threading.Timer(0.3, append, [more[20:]]).start()
     assert take(iter(first), 1) == [9, 10, 11, 12]
     (second := loader()).load_state_dict(state)
-    assert take(batches := iter(second), 1) == [9, 10, 11, 12]
+    batches = iter(second)
+    assert take(batches, 1) == [9, 10, 11, 12]
     with pytest.raises(TypeError, match="no end"):
         len(second)
     (tmp_path / f"a.{kind}").unlink()
@@ -185,3 +189,58 @@ def test_what_cannot_be_done_with_growing_data(tmp_path):
     write_files(folder, {"c.csv": b"other\nx\n"})
     with pytest.raises(fl.SourceError, match=r"schemas differ.*c\.csv"):
         iter(fl.Loader(watched, 1))
+
+
+def test_a_file_that_is_replaced_is_not_taken_for_one_that_was_added_to(tmp_path, caplog):
+    add(tmp_path, "log.jsonl", range(10, 14))
+    followed = iter(fl.Loader(fl.open(tmp_path, follow=True), 4))
+    watched = fl.Loader(fl.open(tmp_path, watch=True), 2)
+    assert take(followed, 1)[:2] == take(iter(watched), 1) == [10, 11]
+    state = watched.state_dict()
+    (tmp_path / "log.jsonl").rename(tmp_path / "log-1.jsonl")
+    add(tmp_path, "log.jsonl", range(20, 28))
+    with pytest.raises(fl.SourceError, match=r"log\.jsonl was removed, replaced or cut short"):
+        next(followed)
+    with pytest.raises(fl.SourceError, match=r"log\.jsonl has changed since it was listed"):
+        fl.Loader(fl.open(tmp_path, watch=True), 2).load_state_dict(state)
+    watched.set_epoch(1)
+    assert sorted(epoch(watched)) == [*range(10, 14), *range(20, 28)]
+    assert "log.jsonl was removed or rewritten" in caplog.text
+
+
+def test_a_writer_that_is_always_in_the_middle_of_a_record(tmp_path, caplog):
+    write_files(tmp_path, {"a.jsonl": b'{"n": 0}\n', "b.csv": b'n,text\n0,"a"\n'})
+    loader = fl.Loader(fl.open(tmp_path / "a.jsonl", watch=True), 4)
+    for n, more in enumerate([b'{"n": 1}\n{"n":', b' 2}\n{"n"'], 2):
+        with (tmp_path / "a.jsonl").open("ab") as file:
+            file.write(more)
+        assert epoch(loader) == list(range(n))
+    assert "the end of a.jsonl waits" in caplog.text
+    batches = iter(fl.Loader(fl.open(tmp_path / "b.csv", follow=True), 2))
+    with (tmp_path / "b.csv").open("ab", buffering=0) as file:
+        file.write(b'1,"two\n')
+        threading.Timer(0.3, file.write, [b'lines"\n']).start()
+        assert next(batches)["text"] == ["a", "two\nlines"]
+
+
+def test_a_state_from_between_epochs_outlives_the_files_of_the_last(tmp_path):
+    add(tmp_path, "a.tar", range(4))
+    add(tmp_path, "b.tar", range(4, 8))
+    epoch(first := fl.Loader(data := fl.open(tmp_path, watch=True), 4, shuffle=True))
+    state, pickled = first.state_dict(), pickle.dumps(data)
+    add(tmp_path, "0.tar", range(8, 12))
+    assert keys(pickle.loads(pickled)) == keys(data)
+    (tmp_path / "a.tar").unlink()
+    (second := fl.Loader(fl.open(tmp_path, watch=True), 4, shuffle=True)).load_state_dict(state)
+    assert (second.epoch, sorted(epoch(second))) == (1, list(range(4, 12)))
+    with pytest.raises(fl.StateError, match="it had seed 0"):
+        fl.Loader(fl.open(tmp_path, watch=True), 4, shuffle=True, seed=1).load_state_dict(state)
+
+
+def test_every_rank_takes_up_a_file_that_was_only_touched(tmp_path):
+    add(folder := tmp_path / "data", "a.parquet", range(4))
+    datasets = [fl.open(folder, watch=tmp_path / "listings") for _ in range(2)]
+    ranks = [fl.Loader(datasets[rank], 2, rank=rank, world_size=2) for rank in range(2)]
+    for _ in range(2):
+        os.utime(folder / "a.parquet")
+        assert [epoch(rank) for rank in ranks] == [[0, 2], [1, 3]]

@@ -249,3 +249,14 @@ def test_a_resume_and_a_lookup_read_only_what_is_left(streams):
         fl.Loader(streams, 40, rank=0, world_size=2, **options).load_state_dict(state)
     with pytest.raises(fl.StateError, match='it had shuffle "block", and the loader has "full"'):
         fl.Loader(streams, 40, shuffle="full").load_state_dict(state)
+
+
+def test_balance_leaves_out_what_cannot_be_read_only_if_errors_are_replaced(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"n": 0}\n{"n": oops}\n{"n": 1}\n')
+    with pytest.raises(fl.SampleError, match="line 2"):
+        fl.Loader(fl.open(tmp_path), 2, balance="n")
+    with pytest.warns(UserWarning, match="1 samples cannot be read"):
+        assert sorted(epoch_numbers(fl.open(tmp_path), 2, balance="n", on_error="replace")) == [
+            0,
+            1,
+        ]

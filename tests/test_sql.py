@@ -30,8 +30,9 @@ def test_types(postgres, key):
     query = """
         SELECT 1 AS id, true AS flag, 2::int2 AS small, 0.5::float4 AS half, 1.25::numeric AS exact,
             'é''' AS "the ""text"" ", '\\x00ff'::bytea AS blob, '{"a": [1, null]}'::jsonb AS doc,
-            ARRAY[[1, 2], [3, 4]] AS matrix, ARRAY[1.5, NULL] AS gaps, ARRAY['a'] AS words, '{}'::int8[] AS none,
-            DATE '1970-01-03' AS day, TIMESTAMPTZ '1970-01-01 01:00:01+01' AS time, NULL::int AS missing,
+            ARRAY[[1, 2], [3, 4]] AS matrix, ARRAY[1.5, NULL] AS gaps, ARRAY['a'] AS words,
+            '{}'::int8[] AS none, DATE '1970-01-03' AS day, DATE 'infinity' AS never,
+            TIMESTAMPTZ '1970-01-01 01:00:01+01' AS time, NULL::int AS missing,
             '00000000-0000-0000-0000-000000000001'::uuid AS uuid -- a comment
     """
     data = fl.from_sql(postgres.url.replace("postgresql:", "postgresql+psycopg:"), query, key)
@@ -56,6 +57,7 @@ def test_types(postgres, key):
             "day": 2,
             "time": 1_000_000,
             "missing": None,
+            "never": 2**31 - 1,
             "uuid": "00000000-0000-0000-0000-000000000001",
         }
     ]
@@ -68,9 +70,8 @@ def test_types(postgres, key):
 @pytest.mark.parametrize("key", ["id", "text", None])
 def test_every_row_comes_once_as_it_was_when_opened(postgres, table, key):
     data = fl.from_sql(postgres.url, f"SELECT n, id, text || '''\\' AS text FROM {table};", key)
-    postgres.run(
-        f"DELETE FROM {table} WHERE n < 9; UPDATE {table} SET n = -1; INSERT INTO {table} VALUES (-1, -1, '')"
-    )
+    postgres.run(f"DELETE FROM {table} WHERE n < 9; UPDATE {table} SET n = -1")
+    postgres.run(f"INSERT INTO {table} VALUES (-1, -1, '')")
     seen = [
         n
         for rank in range(3)

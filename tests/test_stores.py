@@ -244,10 +244,12 @@ def test_profiles_and_credentials_that_are_refreshed(s3, proxy, tmp_path, monkey
         "Expiration": "2000-01-01T00:00:00Z",
     }
     endpoint = f"endpoint_url = {proxy.url}\n"
-    config = f"[default]\n{endpoint}[profile made]\n{endpoint}credential_process = echo >> {tmp_path}/calls; cat {tmp_path}/printed\n"
+    config = f"[default]\n{endpoint}[profile made]\n{endpoint}"
+    config += f"credential_process = echo >> {tmp_path}/calls; cat {tmp_path}/printed\n"
 
     def rotate(secret):
-        text = f"# mine\r\n[default]\r\naws_access_key_id={KEY}\r\naws_secret_access_key = {secret}\r\n"
+        text = f"# mine\r\n[default]\r\naws_access_key_id={KEY}\r\n"
+        text += f"aws_secret_access_key = {secret}\r\n"
         write_files(tmp_path, {"credentials": text.encode()})
 
     write_files(tmp_path, {"config": config.encode(), "printed": json.dumps(printed).encode()})
@@ -303,6 +305,7 @@ def test_refusals_name_the_object_and_nothing_shows_a_secret(s3, tmp_path, web, 
             texts.append(str(error.value))
     for url, options in [
         (f"s3://me:{secret}@data/a", None),
+        (f"s3://me:{secret}/more@data/a", None),
         ("az://data/a", {"account_name": "me", "account_key": f"!{secret}"}),
         ("s3://data/a", {"secrit": secret}),
         ("s3://data/a", {"secret": [secret]}),

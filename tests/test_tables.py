@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline import ops
+from servers import Server
 from shards import epoch_numbers, npy_bytes, samples
 from support import encode, keys, photograph, pillow_pixels, write_files
 
@@ -121,6 +122,9 @@ def test_integers_that_turn_into_floats_late_or_in_another_shard(tmp_path, kind)
             ["x.jpg", 3],
         ),
         ("x.jpg,3\ny.jpg,4\n", "header=", {"header": ["path", "label"]}, ["x.jpg", 3]),
+        ("x.jpg,NA\ny.jpg,1\n", "could be a header", {"header": False}, ["x.jpg", None]),
+        ("text\na|b\nc|d\n", "not clear where.*delimiter=", {"delimiter": ","}, ["a|b"]),
+        ('a\tb\n"Hi\t1\nit is 5" long\t2\n', "after its closing quote", {"quote": ""}, ['"Hi', 1]),
         ("name,2020\nx,4\n", "header=", {"header": True}, ["x", 4]),
         (
             "a,b\nx,y,1\nz,w,2\n",
@@ -145,10 +149,11 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(
 
 
 def test_odd_columns(tmp_path, caplog):
-    text = ",id,id,ip,n\n0,123456789012345678901,NA,10.100.100.100,1\n1,2,3,10.100.100.101,2\n2,3,4,1.100.100.102,many\n"
+    text = ",id,id,ip,n\n0,123456789012345678901,NA,10.100.100.100,1\n"
+    text += "1,2,3,10.100.100.101,2\n2,3,4,1.100.100.102,many\n"
     data = opened(tmp_path, text)
     assert data[0] == {
-        "0": 0,
+        "Unnamed: 0": 0,
         "id": "123456789012345678901",
         "id.1": None,
         "ip": "10.100.100.100",
@@ -199,6 +204,7 @@ def test_a_bad_row_is_told_at_once_and_is_its_own_samples_error(
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 99)[:-9], "cut short"),
         ("a.json", b'[{"a": 1}]', "JSON Lines has an object on each line"),
         ("a.csv", b"a,b" + bytes(99), "not text"),
+        ("a.csv", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
         ("a.txt.xz", b"\xfd7zXZ\0\0", "compressed with xz"),
         ("a.npy", npy_bytes(np.zeros((9, 9)))[:-1], "shorter than its header says"),
         (
@@ -302,3 +308,42 @@ def test_a_column_of_paths_is_loaded_as_files(tmp_path, web):
     assert list(table.map(ops.ReadFile(), ops.DecodeImage()).schema) == ["image", "kind"]
     named = fl.from_arrays({"name": ["1.jpg"]}).map(ops.ReadFile(root=str(tmp_path / "set/images")))
     assert named[0] == {"name": pictures[1]}
+
+
+def test_what_pandas_writes_for_an_index_and_for_missing_values(tmp_path, caplog):
+    assert opened(tmp_path, ",0,1\n0,0.5,1.5\n")[0] == {"Unnamed: 0": 0, "0": 0.5, "1": 1.5}
+    assert [row["score"] for row in opened(tmp_path, 'score\n1.0\n""\n3.0\n')] == [1, None, 3]
+    assert len(opened(tmp_path, "a,b\nx,1\n,\ny,2\nTotal,3\n")) == 3
+    assert "1 rows of empty cells were skipped" in caplog.text
+    assert "line 5 looks like a row of totals" in caplog.text
+
+
+def test_a_folder_keeps_files_whose_names_only_resemble_notes_or_drafts(tmp_path):
+    names = ["license_plates.txt", "readme_data.txt", "sensor.temp.2024.txt", "x.part.1.txt"]
+    write_files(tmp_path, dict.fromkeys([*names, "LICENSE.txt", "y.txt.part"], b"line"))
+    assert keys(fl.open(tmp_path)) == [f"{name}:0" for name in names]
+
+
+def test_servers_that_a_row_names_get_no_headers_and_spoil_only_that_row(tmp_path, web):
+    write_files(tmp_path, {"one": b"1"})
+    with Server(tmp_path) as other:
+        tokens = []
+        for server in (web, other):
+            server.mischief = lambda request: (
+                tokens.append(request.headers["Token"]) or {"/no": 403}.get(request.path)
+            )
+        write_files(
+            tmp_path, {"a.csv": f"url\n{web.url}/one\n{other.url}/one\n{other.url}/no\n".encode()}
+        )
+        data = fl.open(f"{web.url}/a.csv", storage_options={"headers": {"Token": "mine"}}).map(
+            ops.ReadFile()
+        )
+        assert ((data[0], tokens[-1]), (data[1], tokens[-1])) == (
+            ({"url": b"1"}, "mine"),
+            ({"url": b"1"}, None),
+        )
+        assert next(iter(fl.Loader(data, 3, on_error="replace"))).valid.tolist() == [
+            True,
+            True,
+            False,
+        ]

@@ -1,4 +1,4 @@
-"""The image recipe over HTTP, from a server that waits before each answer, beside the local files."""
+"""The image recipe over HTTP, from a server that waits before each answer, and from the disk."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Shuffled scans of shards, with no decoding: 110 kB records from the page cache, and small rows."""
+"""Shuffled scans with no decoding: 110 kB records from the page cache, and small rows."""
 
 import functools
 import io
@@ -78,7 +78,7 @@ def measure(count: Callable[[Settings], int], contender: Contender, settings: Se
     """Whole epochs, each with a new loader, so that none is served from the one before."""
     build = contender.prepare(settings)
     samples, cpu, started = 0, cpu_seconds(), time.perf_counter()
-    while (seconds := time.perf_counter() - started) < LEAST_SECONDS:
+    while (seconds := time.perf_counter() - started) < LEAST_SECONDS * settings.time_scale:
         found = sum(len(labels) for _, labels in build()())
         if found != count(settings):
             raise RuntimeError(f"an epoch had {found} samples")
@@ -154,7 +154,7 @@ def pyarrow(settings: Settings, as_bytes: bool) -> Callable[[], Epochs]:
 
 
 def rows(settings: Settings) -> int:
-    return 400 * settings.samples
+    return 100 * settings.samples
 
 
 def make_rows(settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Datasets from other datasets."""
 
 import json
+import math
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -54,7 +55,7 @@ def mix(
     parts = _parts("mix", datasets)
     shares = list(weights) if isinstance(weights, Iterable) else weights
     for number in [temperature, *(shares if isinstance(shares, list) else [shares or 0])]:
-        if not (isinstance(number, numbers.Real) and abs(number) < float("inf")):
+        if not (isinstance(number, numbers.Real) and math.isfinite(number)):
             raise ArgumentError(f"mix needs finite weights and temperature, not {number!r}")
     if not isinstance(shares, list | None):
         raise ArgumentError(f"weights must have a number for each dataset, not {shares!r}")

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _native
 from feedline._callables import Callback, Judge, Transform
-from feedline._errors import ArgumentError, SourceError
+from feedline._errors import ArgumentError, SourceError, StateError, log
 from feedline._op import Op, spec
 
 Step = Op | Transform
@@ -127,7 +127,7 @@ class Dataset:
             raise ArgumentError(f"filter needs a callable, not {fn!r}")
         judge = Callback(Judge(fn))
         native = self._native.filter(judge)
-        if native.grows():  # It is called again for what arrives, and so must stay alive.
+        if native.listings():  # It is called again for what arrives, and so must stay alive.
             return Dataset(native, _filtered, self, judge)
         return Dataset(native, Dataset.select, self, native.selection())
 
@@ -168,15 +168,23 @@ class Dataset:
         return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (*self._recipe, self._native.fingerprint())
+        return _unpickle, (*self._recipe, self._native.fingerprint(), self._native.listings())
 
     def __repr__(self) -> str:
         return repr(self._native)
 
 
-def _unpickle(make: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any) -> Dataset:
+def _unpickle(
+    make: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any, listings: list[str]
+) -> Dataset:
     dataset = make(*args)
-    if dataset._native.fingerprint() != fingerprint and not dataset._native.grows():
+    if listings:
+        # A worker that is started late in a run must not fail because early files have left.
+        try:
+            dataset._native = dataset._native.as_listed(listings)
+        except (SourceError, StateError) as error:
+            log.warning("the unpickled dataset has what is there now, since %s", error)
+    elif dataset._native.fingerprint() != fingerprint:
         raise SourceError("the data has changed since this dataset was pickled; open it again")
     return dataset
 

@@ -110,15 +110,13 @@ pub fn glance(root: &Path) -> Option<Format> {
 fn is_aside(object: &Object) -> bool {
     let name = object.name.to_ascii_lowercase();
     let last = name.rsplit('/').next().unwrap_or_default();
-    let is_note = ["readme", "license", "licence"].iter().any(|note| last.starts_with(note));
+    let stem =
+        [".txt", ".md", ".rst"].iter().find_map(|ending| last.strip_suffix(ending)).unwrap_or(last);
+    let is_note = ["readme", "license", "licence"].contains(&stem);
     let is_spark = name.split('/').any(|part| {
         ["_success", "_temporary", "_metadata", "_common_metadata", "_delta_log"].contains(&part)
     });
-    is_note
-        || is_spark
-        || UNFINISHED
-            .iter()
-            .any(|ending| name.ends_with(ending) || name.contains(&format!("{ending}.")))
+    is_note || is_spark || UNFINISHED.iter().any(|ending| name.ends_with(ending))
 }
 
 fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {

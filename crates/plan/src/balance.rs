@@ -29,10 +29,10 @@ pub struct Groups {
 }
 
 impl Classes {
-    /// The classes of samples that have `labels`, numbered as they first occur.
-    pub fn new(labels: &[u64]) -> Self {
+    /// The classes of `labels`, each after its index, numbered as they first occur.
+    pub fn new(labels: &[(u64, u64)]) -> Self {
         let (mut numbers, mut members, mut hash) = (HashMap::new(), Vec::<Vec<u64>>::new(), 0);
-        for (index, label) in (0..).zip(labels) {
+        for &(index, label) in labels {
             let class = *numbers.entry(label).or_insert(members.len());
             members.resize_with(numbers.len(), Vec::new);
             members[class].push(index);
@@ -46,10 +46,14 @@ impl Classes {
         self.members.len() as u64
     }
 
+    /// The samples of all classes.
+    pub fn samples(&self) -> u64 {
+        self.members.iter().map(|class| class.len() as u64).sum()
+    }
+
     /// The positions in an epoch: the samples, rounded up so that every batch is whole.
     pub fn positions(&self, groups: Groups) -> u64 {
-        let samples: u64 = self.members.iter().map(|class| class.len() as u64).sum();
-        samples.next_multiple_of(groups.batch_size * groups.world_size)
+        self.samples().next_multiple_of(groups.batch_size * groups.world_size)
     }
 
     /// The index at `position` of `epoch`, and how often its class has started again in that.

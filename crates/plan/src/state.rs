@@ -173,6 +173,25 @@ impl State {
         Self { listing, ..self }
     }
 
+    /// The epoch that it goes on in.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// How many of that epoch's positions have been handed over, on all ranks.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The same seed and kind of shuffle at the start of the same epoch, for other data.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_data(&self, plan: &Plan, fingerprint: Fingerprint) -> Self {
+        let mut state = Self::new(plan, fingerprint, &Cursor::at(self.epoch, 0), 0);
+        (state.plan.seed, state.plan.shuffle) = (self.plan.seed, self.plan.shuffle.clone());
+        state
+    }
+
     #[doc(hidden)]
     pub fn listing(&self) -> Option<&Listing> {
         self.listing.as_ref()

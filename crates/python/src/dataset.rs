@@ -141,8 +141,17 @@ impl Dataset {
         PyArray1::from_slice(py, self.0.selection())
     }
 
-    fn grows(&self) -> bool {
-        self.0.grows()
+    /// The name of each growing source's listing.
+    fn listings(&self) -> Vec<String> {
+        self.0.listings()
+    }
+
+    fn as_listed(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Self> {
+        let dataset = self.0.clone();
+        interruptibly(py, move |progress| {
+            Ok(dataset.as_listed(&names, &progress)?.unwrap_or(dataset))
+        })
+        .map(Self)
     }
 
     /// Each step is an op's name and JSON parameters, or a callback.

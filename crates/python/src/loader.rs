@@ -158,7 +158,7 @@ impl Loader {
         let (py, state) = (this.py(), State::from_json(state).or_raise(this.py())?);
         let relisting = this.try_borrow()?.0.relisting_for(&state);
         relist(this, relisting.or_raise(py)?)?;
-        this.try_borrow_mut()?.0.load_state(&state).or_raise(py)
+        this.try_borrow_mut()?.0.load_relisted_state(&state).or_raise(py)
     }
 
     fn stats(&self) -> String {

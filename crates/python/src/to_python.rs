@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use feedline::{Array, Batch, Buffer, DType, Name, Sample, Value, Values};
 use feedline_engine::process::Encoded;
@@ -14,6 +15,19 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 
 use crate::errors::OrRaise;
 use crate::from_python::Stored;
+
+/// From this size on, a batch of byte strings is more than glibc keeps at first.
+const LARGE_BYTES: usize = 4 << 10;
+
+/// glibc gives freed memory back to the system until it has seen a large block freed, so each batch
+/// of byte strings would fault its pages in again, which more than doubles its cost. This shows it
+/// such a block, as any large array would. It changes nothing if the user has set the thresholds.
+fn keep_freed_memory() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Ordering::Relaxed) {
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
+    }
+}
 
 /// The base object of an array. The buffer goes back to its pool when the last view is gone.
 #[pyclass(frozen, module = "feedline._native")]
@@ -76,7 +90,12 @@ impl<'py> Output<'py> {
         match value {
             Value::Array(array) if array.shape().is_empty() => self.scalar(array),
             Value::Array(array) => self.array(array),
-            Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+            Value::Bytes(bytes) => {
+                if bytes.len() >= LARGE_BYTES {
+                    keep_freed_memory();
+                }
+                Ok(PyBytes::new(py, &bytes).into_any())
+            }
             Value::Text(text) => text.into_bound_py_any(py),
             Value::Null => Ok(py.None().into_bound(py)),
             Value::List(items) => self.list(items),

@@ -1,5 +1,7 @@
 //! Making a dataset again when its sources have grown.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use feedline_core::{Error, Growth, Progress, Result, Source};
@@ -7,7 +9,7 @@ use feedline_core::{Error, Growth, Progress, Result, Source};
 use super::Dataset;
 
 type Make = dyn Fn(&[Dataset], &Progress) -> Result<Dataset> + Send + Sync;
-type Grow<'a> = dyn FnMut(&dyn Growth) -> Result<Option<Arc<dyn Source>>> + 'a;
+type Grow<'a> = dyn FnMut(usize, &dyn Growth) -> Result<Option<Arc<dyn Source>>> + 'a;
 
 /// How a dataset that can grow was made.
 pub enum Origin {
@@ -39,9 +41,7 @@ impl Dataset {
         }
     }
 
-    /// Whether later epochs may have more samples.
-    #[doc(hidden)]
-    pub fn grows(&self) -> bool {
+    pub(crate) fn grows(&self) -> bool {
         self.origin.is_some()
     }
 
@@ -50,22 +50,46 @@ impl Dataset {
     }
 
     /// The name of each growing source's listing.
-    pub(crate) fn listings(&self) -> Vec<String> {
+    #[doc(hidden)]
+    pub fn listings(&self) -> Vec<String> {
         self.growths().iter().map(|growth| growth.listing().to_owned()).collect()
     }
 
-    /// The same dataset over the versions that `grow` gives, in the order of `growths`. It is
+    /// The same dataset over the versions that `grow` gives for each of `growths`. It is
     /// `None` if `grow` gives none.
     pub(crate) fn regrown(&self, progress: &Progress, grow: &mut Grow<'_>) -> Result<Option<Self>> {
+        // A source that is used twice must be the same version both times.
+        let (mut versions, mut count) = (HashMap::new(), 0);
+        self.remade(progress, &mut |_, growth| {
+            count += 1;
+            Ok(match versions.entry(std::ptr::from_ref(growth).addr()) {
+                Entry::Occupied(known) => Option::clone(known.get()),
+                Entry::Vacant(place) => place.insert(grow(count - 1, growth)?).clone(),
+            })
+        })
+    }
+
+    /// The dataset over the listings with `names`, unless it is that already.
+    #[doc(hidden)]
+    pub fn as_listed(&self, names: &[String], progress: &Progress) -> Result<Option<Self>> {
+        self.regrown(progress, &mut |number, growth| {
+            let other = names.get(number).filter(|name| *name != growth.listing());
+            other.map(|name| growth.named(name, progress)).transpose()
+        })
+    }
+
+    fn remade(&self, progress: &Progress, grow: &mut Grow<'_>) -> Result<Option<Self>> {
         match self.origin.as_deref() {
             None => Ok(None),
-            Some(Origin::Source(source)) => {
-                source.growth().map_or(Ok(None), grow)?.map(Dataset::from_source).transpose()
-            }
+            Some(Origin::Source(source)) => source
+                .growth()
+                .map_or(Ok(None), |growth| grow(0, growth))?
+                .map(Dataset::from_source)
+                .transpose(),
             Some(Origin::Derived(parts, make)) => {
                 let (mut grown, mut changed) = (parts.clone(), false);
                 for part in &mut grown {
-                    if let Some(newer) = part.regrown(progress, grow)? {
+                    if let Some(newer) = part.remade(progress, grow)? {
                         (*part, changed) = (newer, true);
                     }
                 }

@@ -85,6 +85,18 @@ impl Dataset {
         (kept.collect(), indices)
     }
 
+    /// Whether the first samples go back and forth within a source, so that no block is ever done with.
+    pub(crate) fn is_scattered(&self) -> bool {
+        let (count, mut latest) =
+            (self.len().min(4096), vec![(0, true); self.pipeline.programs.len()]);
+        let turns = (0..count).map(|index| self.locate(index)).filter(|at| {
+            let (row, rose) = latest[at.branch];
+            latest[at.branch] = (at.row, at.row >= row);
+            rose != (at.row >= row)
+        });
+        turns.count() as u64 > count / 2
+    }
+
     /// Starts to load the samples at `indices`. They stay in memory while the result does.
     pub(crate) fn hold(&self, indices: &[Range<u64>]) -> Vec<Hold> {
         let mut rows = vec![Vec::new(); self.pipeline.programs.len()];

@@ -143,11 +143,18 @@ impl Dataset {
         places.map(|at| self.pipeline.source(at).key_hash(at.row)).fold(0, combine)
     }
 
-    /// A hash of each sample's value of the field `name`.
-    pub(crate) fn field_hashes(&self, name: &str, progress: &Progress) -> Result<Vec<u64>> {
+    /// Each index, with a hash of its sample's value of the field `name`.
+    pub(crate) fn field_hashes(
+        &self,
+        name: &str,
+        skips_bad: bool,
+        progress: &Progress,
+    ) -> Result<Vec<(u64, u64)>> {
         self.schema().clone().require(name)?;
-        let hash = |index| self.field_hash(index, name).map(Some);
-        Ok(self.scan(progress, hash)?.into_iter().map(|(_, hash)| hash).collect())
+        self.scan(progress, |index| match self.field_hash(index, name) {
+            Err(Error::Sample(error)) if skips_bad && error.bad_data => Ok(None),
+            hash => hash.map(Some),
+        })
     }
 
     /// No step runs unless one may change the field.

@@ -105,7 +105,11 @@ impl Dataset {
 
     fn value_hashes(&self, grouping: &Grouping, progress: &Progress) -> Result<Vec<u64>> {
         match grouping {
-            Grouping::Field(name) => self.field_hashes(name, progress),
+            Grouping::Field(name) => Ok(self
+                .field_hashes(name, false, progress)?
+                .into_iter()
+                .map(|(_, hash)| hash)
+                .collect()),
             Grouping::Values(values) if values.len() as u64 == self.len() => {
                 Ok(values.iter().map(|value| hash_bytes(value.as_bytes())).collect())
             }

@@ -197,11 +197,20 @@ impl Loader {
     /// A state that was saved out of order is exact only if it has every rank's: see
     /// [`State::from_json`]. Otherwise the pass goes back `max_slip` steps, and warns.
     pub fn load_state(&mut self, state: &State) -> Result<()> {
-        self.check_open()?;
         self.relist(self.relisting_for(state)?)?;
-        let plan = self.planner.resuming(state.order()?)?;
+        self.load_relisted_state(state)
+    }
+
+    /// The same, once what `relisting_for` gives is done.
+    #[doc(hidden)]
+    pub fn load_relisted_state(&mut self, state: &State) -> Result<()> {
+        self.check_open()?;
+        let (plan, fingerprint) =
+            (self.planner.resuming(state.order()?)?, self.planner.dataset.fingerprint());
+        let for_any_data =
+            self.is_between_listings(state).then(|| state.for_data(&plan, fingerprint));
         let Resumed { cursor, warning } =
-            state.resume(&plan, self.planner.dataset.fingerprint())?;
+            for_any_data.as_ref().unwrap_or(state).resume(&plan, fingerprint)?;
         let keeps_order = cursor.position() > 0 && !plan.has_order_of(&self.planner.plan);
         if keeps_order || self.resumed_epoch.is_some() {
             self.use_plan(if keeps_order { plan } else { self.planner.plan.clone() })?;

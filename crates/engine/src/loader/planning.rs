@@ -7,7 +7,7 @@ use feedline_core::{Access, Error, Progress, Result};
 use feedline_plan::{Classes, Dealing, Groups, Last, Layout, Order, Plan, SavedOrder, Weights};
 use serde::Deserialize;
 
-use super::LoaderOptions;
+use super::{LoaderOptions, OnError};
 use crate::Dataset;
 use crate::scheduler::MOST_ROWS;
 use crate::workers::Reach;
@@ -127,8 +127,11 @@ impl Planner {
         if let Some(field) = &self.options.balance {
             let labels = self
                 .dataset
-                .field_hashes(field, progress)
+                .field_hashes(field, self.options.on_error == OnError::Replace, progress)
                 .map_err(|error| error.about("balance"))?;
+            if labels.is_empty() {
+                return Err(Error::BadData("balance: no sample could be read".into()));
+            }
             let groups =
                 Groups { per_class: self.options.per_class.unwrap_or(1), batch_size, world_size };
             return Ok(Order::Balanced(Arc::new(Classes::new(&labels)), groups));
@@ -166,6 +169,11 @@ impl Planner {
 
     /// How far to read ahead under `plan`, within `memory`. What is costly is added to `warnings`.
     pub fn reach(&self, plan: &Plan, memory: u64, warnings: &mut Vec<String>) -> Option<Reach> {
+        if let Order::Balanced(classes, _) = &plan.order
+            && let bad @ 1.. = self.dataset.len() - classes.samples()
+        {
+            warnings.push(format!("{bad} samples cannot be read, so they have no class and are left out; feedline check lists them"));
+        }
         let layout = self.layout.as_ref()?;
         let row_bytes = (layout.bytes() / self.dataset.len().max(1)).max(1);
         let margin = if self.options.replay.is_some() { super::options::DEFAULT_SLIP } else { 0 };
@@ -186,7 +194,7 @@ impl Planner {
                 // Windows differ a little in size, and the next must fit beside the present one.
                 Some(Reach { budget: (2 * window + window / 8).min(memory / 4 * 3), ..reach })
             }
-            Order::Kept => Some(reach),
+            Order::Kept if layout.is_in_order() || !self.dataset.is_scattered() => Some(reach),
             _ if self.dataset.access() < Access::Blocks => Some(reach),
             _ if layout.bytes() <= memory / 2 => {
                 Some(Reach { budget: layout.bytes(), keeps_all: true, ..reach })

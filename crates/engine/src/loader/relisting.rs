@@ -22,6 +22,8 @@ pub struct Relisting {
     /// The names to go back to. Otherwise the version is that of `number`.
     names: Option<Vec<String>>,
     number: Option<u64>,
+    /// Otherwise the names only keep the order of the samples that are still there.
+    is_needed: bool,
 }
 
 #[doc(hidden)]
@@ -34,18 +36,16 @@ pub struct Relisted {
 impl Relisting {
     /// Finds and opens the version. If a followed source has nothing new, it pauses instead.
     pub fn run(self, progress: &Progress) -> Result<Relisted> {
-        let Self { dataset, options, names, number } = self;
+        let Self { dataset, options, names, number, is_needed } = self;
         // Each rank starts from what it saw itself, so the first version may be nothing new.
         let must_grow = names.is_none() && dataset.is_followed() && number != Some(0);
-        let mut names = names.map(Vec::into_iter);
-        let grown = dataset.regrown(progress, &mut |growth| match names
-            .as_mut()
-            .map(Iterator::next)
-        {
-            None => growth.next(number.unwrap_or(0), progress),
-            Some(Some(name)) if name != growth.listing() => growth.named(&name, progress).map(Some),
-            Some(_) => Ok(None),
-        })?;
+        let grown = match names {
+            Some(names) => dataset
+                .as_listed(&names, progress)
+                .or_else(|error| if is_needed { Err(error) } else { Ok(None) }),
+            None => dataset
+                .regrown(progress, &mut |_, growth| growth.next(number.unwrap_or(0), progress)),
+        }?;
         if grown.is_none() && must_grow {
             std::thread::sleep(if dataset.is_remote() { REMOTE_PAUSE } else { LOCAL_PAUSE });
             return Ok(Relisted { planner: None, number: None });
@@ -80,7 +80,9 @@ impl Loader {
         let ours = self.planner.dataset.listings();
         match state.listing().cloned() {
             Some(Listing { names, number }) if names.len() == ours.len() => {
-                Ok((names != ours).then(|| self.relisting_to(Some(names), number)))
+                let is_needed = !self.is_between_listings(state);
+                Ok((names != ours)
+                    .then(|| Relisting { is_needed, ..self.relisting_to(Some(names), number) }))
             }
             Some(_) if !ours.is_empty() => Err(Error::State(
                 "the state does not fit this loader: it had another number of growing sources"
@@ -90,12 +92,20 @@ impl Loader {
         }
     }
 
+    /// Whether `state` is at the start of an epoch whose listing is still to be made.
+    pub(super) fn is_between_listings(&self, state: &State) -> bool {
+        let is_unlisted =
+            state.listing().is_some_and(|listing| listing.number != Some(state.epoch()));
+        is_unlisted && self.planner.dataset.grows() && !self.follows && state.position() == 0
+    }
+
     fn relisting_to(&self, names: Option<Vec<String>>, number: Option<u64>) -> Relisting {
         Relisting {
             dataset: self.planner.dataset.clone(),
             options: self.options.clone(),
             names,
             number,
+            is_needed: true,
         }
     }
 
@@ -108,6 +118,13 @@ impl Loader {
             let known = notes(&self.planner.dataset);
             let news = notes(&planner.dataset).into_iter().filter(|note| !known.contains(note));
             self.notices.extend(news.map(Notice::Data));
+            let (before, now) =
+                (self.planner.dataset.schema().to_string(), planner.dataset.schema().to_string());
+            self.notices.extend((before != now).then(|| {
+                Notice::Data(format!(
+                    "with what has arrived, the fields are {now}, and no longer {before}"
+                ))
+            }));
             self.planner = planner;
             self.use_plan(self.planner.plan.clone())?;
         }

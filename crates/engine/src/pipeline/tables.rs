@@ -1,11 +1,14 @@
 //! Filling a batch a column at a time from tables, which may have to be loaded first.
 
-use feedline_core::{Context, Fault, Gathered, View};
+use feedline_core::{Context, Fault, Gathered, View, prefetch};
 
 use super::segment::run_lane;
 use super::{Pipeline, READ};
 use crate::batch::{Cells, Chunk};
 use crate::dataset::Located;
+
+/// How many rows ahead to ask for memory. Each is a miss in a window of many megabytes.
+const LOOKAHEAD: usize = 8;
 
 impl Pipeline {
     /// Fills `chunk` with the samples `rows`, and gives each one's cells unless the layout is
@@ -38,6 +41,12 @@ impl Pipeline {
             );
             let mut timer = READ;
             for (offset, (&at, &(table, row))) in rows.iter().zip(&found.places).enumerate() {
+                if let Some(&(table, row)) = found.places.get(offset + LOOKAHEAD) {
+                    found.tables[table]
+                        .column(field)
+                        .iter()
+                        .for_each(|all| prefetch(all.row(row).bytes));
+                }
                 let (program, table) = (&self.programs[at.branch], &found.tables[table]);
                 let (lane, input) =
                     (&program.head.lanes[field], table.column(field).map(|all| all.row(row)));

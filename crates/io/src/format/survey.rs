@@ -193,11 +193,6 @@ fn settle_column(
     name: &str,
     notes: &mut Vec<String>,
 ) -> Result<Field> {
-    let differ = |how: String| {
-        Error::BadData(format!(
-            "the shards' schemas differ: {how}; leave it out with columns=[...], or open them apart"
-        ))
-    };
     let (mut guess, mut since, mut nullable) = (Guess::Nothing, "", false);
     let (mut always_in, mut never_in, mut is_optional) = (None, None, false);
     for (place, survey) in surveys {
@@ -213,7 +208,9 @@ fn settle_column(
         let merged = guess.merged(&column.guess, survey.widens);
         if merged == Guess::Mixed && ![&guess, &column.guess].contains(&&Guess::Mixed) {
             let (earlier, own) = (guess.in_words(), column.guess.in_words());
-            return Err(differ(format!("{name:?} is {earlier} in {since}, but {own} in {place}")));
+            return Err(schemas_differ(format!(
+                "{name:?} is {earlier} in {since}, but {own} in {place}"
+            )));
         }
         since = if guess == Guess::Nothing { place } else { since };
         always_in = always_in.or((column.present >= survey.records).then_some(place));
@@ -221,7 +218,9 @@ fn settle_column(
         (guess, nullable) = (merged, nullable || column.has_nulls || is_optional);
     }
     if let Some((has, lacks)) = always_in.zip(never_in).filter(|_| !is_optional) {
-        return Err(differ(format!("every record of {has} has {name:?}, but none of {lacks}")));
+        return Err(schemas_differ(format!(
+            "every record of {has} has {name:?}, but none of {lacks}"
+        )));
     }
     notes.extend(is_optional.then(|| format!("some records lack {name:?}, and have None there")));
     notes.extend(
@@ -231,4 +230,10 @@ fn settle_column(
     let mut field = guess.field(name);
     field.nullable = nullable;
     Ok(field)
+}
+
+pub fn schemas_differ(how: String) -> Error {
+    Error::BadData(format!(
+        "the shards' schemas differ: {how}; leave it out with columns=[...], or open them apart"
+    ))
 }

@@ -3,36 +3,43 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Progress, Result, Source};
 use serde::{Deserialize, Serialize};
 
+use super::signs::{Readiness, mark, readiness};
 use super::{Versions, grow};
-use crate::format::packing::Compression;
-use crate::format::records::parse_json;
+use crate::format::opening::{Opened, Opening};
 use crate::open::Files;
 use crate::sharded::{Segment, Sharded};
-use crate::store::Object;
-use crate::{Format, OpenOptions, lock};
+use crate::store::{Address, Found, Object};
+use crate::{Format, OpenOptions, lock, parallel};
 
-/// A local file that shows no sign of being whole counts as that after so long without a write.
-const IMAGE_SETTLES: Duration = Duration::from_secs(2);
-const LINE_SETTLES: Duration = Duration::from_secs(10);
-const TAIL: u64 = 64 << 10;
+const MOST_WAITING_TOLD: usize = 10;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Listing {
-    /// Each file's name, and how many of its bytes count.
-    files: Vec<(String, u64)>,
+    files: Vec<File>,
     /// The rows in their order of arrival: a file's number, and the row that they end before.
     parts: Vec<(usize, u64)>,
+    /// An image folder's classes. One keeps its number when its last image leaves.
+    classes: Option<Vec<String>>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct File {
+    name: String,
+    /// How many of its bytes count, and their [`mark`].
+    size: u64,
+    mark: String,
 }
 
 struct Watched {
     files: Files,
     format: Format,
+    /// The marks that were taken, by a hash of the file, its version and the size.
+    marks: Mutex<HashMap<u64, u64>>,
     /// A hash of the listing and the files at the latest look that found nothing new.
     unchanged: Mutex<u64>,
 }
@@ -40,22 +47,13 @@ struct Watched {
 pub fn watch_files(files: Files, format: Format, options: &OpenOptions) -> Result<Arc<dyn Source>> {
     // The rest of a path may differ between machines.
     let ending = |path: &PathBuf| {
-        path.iter()
-            .rev()
-            .take(2)
-            .map(|part| part.to_string_lossy().split('?').next().unwrap_or_default().to_owned())
-            .collect::<Vec<_>>()
+        let parts = path.iter().rev().take(2).map(|part| part.to_string_lossy());
+        parts.map(|part| part.split('?').next().unwrap_or_default().to_owned()).collect::<Vec<_>>()
     };
-    let (identity, stores) =
-        (format!("{:?}", files.paths.iter().map(ending).collect::<Vec<_>>()), files.stores.clone());
-    grow(
-        Watched { files, format, unchanged: Mutex::default() },
-        &identity,
-        &options.watch,
-        options.follow,
-        &stores,
-        &options.progress,
-    )
+    let identity = format!("{:?}", files.paths.iter().map(ending).collect::<Vec<_>>());
+    let stores = files.stores.clone();
+    let watched = Watched { files, format, marks: Mutex::default(), unchanged: Mutex::default() };
+    grow(watched, &identity, &options.watch, options.follow, &stores, &options.progress)
 }
 
 impl Watched {
@@ -63,77 +61,152 @@ impl Watched {
         OpenOptions { progress: progress.clone(), ..self.files.options.clone() }
     }
 
-    fn may_be_added_to(&self) -> bool {
-        self.format.is_text() || self.format == Format::TfRecord
-    }
-
-    /// The bytes of `object` that are ready, unless it shows that it is still being written.
-    fn ready_size(&self, object: &Object) -> Option<u64> {
-        let has_settled = |time| object.modified.elapsed().is_ok_and(|idle| idle >= time);
-        let bytes = |range| object.read(range).ok();
-        match self.format {
-            _ if object.size == 0 => None,
-            _ if object.is_remote() => Some(object.size),
-            Format::ImageFolder => {
-                let tail = bytes(object.size.saturating_sub(8)..object.size)?;
-                (tail.ends_with(b"\xff\xd9")
-                    || tail.starts_with(b"IEND")
-                    || has_settled(IMAGE_SETTLES))
-                .then_some(object.size)
-            }
-            format
-                if !format.is_text()
-                    || !matches!(
-                        Compression::of(&bytes(0..object.size.min(8))?),
-                        Ok(Compression::None)
-                    ) =>
-            {
-                Some(object.size)
-            }
-            format => {
-                let start = object.size.saturating_sub(TAIL);
-                let tail = bytes(start..object.size)?;
-                // In UTF-16, a zero byte may follow the line feed.
-                let end = memchr::memrchr(b'\n', &tail)
-                    .map_or(0, |at| at + 1 + usize::from(tail.get(at + 1) == Some(&0)));
-                let is_whole = match (&tail[end..], format) {
-                    ([], _) => true,
-                    _ if self.files.options.follow => {
-                        return (end > 0).then_some(start + end as u64);
-                    }
-                    (last, Format::Jsonl) if end > 0 || start == 0 => parse_json(last).is_ok(),
-                    _ => has_settled(LINE_SETTLES),
-                };
-                is_whole.then_some(object.size)
-            }
-        }
-    }
-
-    /// The files that are there, by name, and their folder.
-    fn present(
-        &self,
-        options: &OpenOptions,
-        notes: &mut Vec<String>,
-    ) -> Result<crate::store::Found> {
+    fn present(&self, options: &OpenOptions, notes: &mut Vec<String>) -> Result<Found> {
         let mut found = self.files.find(options, notes)?.1;
-        found.objects.iter_mut().for_each(|object| object.may_grow = self.may_be_added_to());
+        let may_grow = self.format.is_text() || self.format == Format::TfRecord;
+        found.objects.iter_mut().for_each(|object| object.may_grow = may_grow);
         Ok(found)
     }
 
     fn changed(&self, name: &str, how: &str) -> Error {
+        let place = self.files.place();
         Error::Source(format!(
-            "{}: {name} {how} since it was listed, so its samples cannot be given as they were",
-            self.files.place()
+            "{place}: {name} {how} since it was listed, so its samples cannot be given as they were"
         ))
     }
 
-    fn segments(&self, listing: &Listing) -> Option<Vec<Segment>> {
+    /// The mark of the first `size` bytes. An image is one sample, whatever becomes of it.
+    fn mark(&self, object: &Object, size: u64) -> Result<String> {
+        let id = object.version().map(|version| combine(combine(object.identity(), version), size));
+        let known = if self.format == Format::ImageFolder {
+            Some(0)
+        } else {
+            id.and_then(|id| lock(&self.marks).get(&id).copied())
+        };
+        let taken = known.map_or_else(|| mark(object, size), Ok);
+        let taken = taken
+            .map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))?;
+        lock(&self.marks).extend(id.filter(|_| known.is_none()).zip(Some(taken)));
+        Ok(format!("{taken:x}"))
+    }
+
+    /// Whether `object` still starts with all that was listed of it.
+    fn has_all_of(&self, object: &Object, listed: &File) -> Result<bool> {
+        let fits = object.size == listed.size || object.may_grow && object.size > listed.size;
+        Ok(fits && self.mark(object, listed.size)? == listed.mark)
+    }
+
+    /// The objects that are ready, each cut to what is, and with its number in `earlier` if it has
+    /// all that it had there.
+    fn ready(
+        &self,
+        present: Vec<Object>,
+        earlier: &Listing,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<(Object, Option<usize>)>> {
+        let numbers: HashMap<&str, usize> =
+            earlier.files.iter().enumerate().map(|(at, file)| (&*file.name, at)).collect();
+        let follows = self.files.options.follow;
+        let judged = parallel::map(&present, |object| {
+            let number = numbers.get(&*object.name).copied();
+            let number = number
+                .map(|at| self.has_all_of(object, &earlier.files[at]).map(|has| has.then_some(at)))
+                .transpose()?
+                .flatten();
+            let listed = number.map(|at| earlier.files[at].size);
+            let size = match if listed == Some(object.size) {
+                Some(Readiness::Whole)
+            } else {
+                readiness(object, self.format, follows)
+            } {
+                Some(Readiness::Whole) => Some(object.size),
+                Some(Readiness::Lines(size)) if follows || listed.is_some() => {
+                    listed.max(Some(size))
+                }
+                _ => listed,
+            };
+            Ok::<_, Error>((size, number))
+        });
+        let mut ready = Vec::new();
+        for (mut object, verdict) in present.into_iter().zip(judged) {
+            let (size, number) = verdict?;
+            if size != Some(object.size) && notes.len() < MOST_WAITING_TOLD {
+                let what = if size.is_some() { "the end of " } else { "" };
+                notes.push(format!("{what}{} waits, since it is still being written", object.name));
+            }
+            if let Some(size) = size {
+                object.size = size;
+                ready.push((object, number));
+            }
+        }
+        ready.sort_by_key(|(_, number)| number.unwrap_or(usize::MAX));
+        Ok(ready)
+    }
+
+    /// Opens `ready`. A file that fails goes back to its `earlier` size, or else is taken out.
+    fn open_whole<'a>(
+        &self,
+        ready: &mut Vec<(Object, Option<usize>)>,
+        earlier: &Listing,
+        root: &Address,
+        options: &'a OpenOptions,
+    ) -> Result<(Opened, Opening<'a>)> {
+        loop {
+            let mut opening = self.files.opening(options, root);
+            opening.is_lenient = true;
+            let objects = ready.iter().map(|(object, _)| object.clone()).collect();
+            let opened = self.files.shards(self.format, objects, &mut opening);
+            let failed: HashSet<&str> =
+                opening.damaged.iter().map(|(name, _)| name.as_str()).collect();
+            let mut cut_back = false;
+            for (object, number) in
+                ready.iter_mut().filter(|(object, _)| failed.contains(&*object.name))
+            {
+                let size = number.map_or(object.size, |at| earlier.files[at].size);
+                (cut_back, object.size) = (cut_back || size < object.size, size);
+            }
+            if !cut_back {
+                ready.retain(|(object, _)| !failed.contains(&*object.name));
+                let waiting = opening.damaged.iter().take(MOST_WAITING_TOLD);
+                opening.notes.extend(
+                    waiting.map(|(_, why)| format!("a file waits until it is whole: {why}")),
+                );
+                return Ok((opened?, opening));
+            }
+        }
+    }
+
+    /// The parts of `earlier` whose files are still there, and then the new rows of each file.
+    fn parts(
+        earlier: &Listing,
+        numbers: &HashMap<usize, usize>,
+        rows: &[u64],
+    ) -> Vec<(usize, u64)> {
+        let kept =
+            earlier.parts.iter().filter_map(|&(file, end)| Some((*numbers.get(&file)?, end)));
+        let all = kept
+            .map(|(file, end)| (file, end.min(rows[file])))
+            .chain(rows.iter().copied().enumerate());
+        let (mut reached, mut parts) = (vec![0; rows.len()], Vec::<(usize, u64)>::new());
+        for (file, end) in all {
+            if end > reached[file] {
+                parts.pop_if(|last| last.0 == file);
+                parts.push((file, end));
+                reached[file] = end;
+            }
+        }
+        parts
+    }
+
+    fn source(&self, listing: &Listing, opened: Opened, opening: Opening<'_>) -> Result<Sharded> {
         let mut reached = vec![0; listing.files.len()];
         let segment = |&(shard, end): &(usize, u64)| Segment {
             shard,
             rows: std::mem::replace(&mut reached[shard], end)..end,
         };
-        (self.format != Format::ImageFolder).then(|| listing.parts.iter().map(segment).collect())
+        let segments = (self.format != Format::ImageFolder)
+            .then(|| listing.parts.iter().map(segment).collect());
+        self.files.source(self.format, opened, segments, opening)
     }
 }
 
@@ -145,127 +218,92 @@ impl Versions for Watched {
         known: Option<&Listing>,
         progress: &Progress,
     ) -> Result<Option<(Listing, Sharded)>> {
-        let (options, mut notes, empty) = (self.options(progress), Vec::new(), Listing::default());
+        let (mut options, mut notes, empty) =
+            (self.options(progress), Vec::new(), Listing::default());
         let (found, earlier) = (self.present(&options, &mut notes)?, known.unwrap_or(&empty));
-        let sizes: HashMap<&str, (usize, u64)> = earlier
-            .files
-            .iter()
-            .enumerate()
-            .map(|(at, (name, size))| (name.as_str(), (at, *size)))
-            .collect();
-        // A file that was whole before keeps that size while more of it is on its way.
-        let earlier_size = |object: &Object| {
-            Some(sizes.get(&*object.name)?.1).filter(|&size| object.may_grow && size <= object.size)
-        };
-        let mut objects = Vec::new();
-        for mut object in found.objects {
-            let is_same = sizes.get(&*object.name).is_some_and(|&(_, size)| size == object.size);
-            match if is_same {
-                Some(object.size)
-            } else {
-                self.ready_size(&object).or(earlier_size(&object))
-            } {
-                Some(size) => object.size = size,
-                None => {
-                    notes.push(format!("{} waits, since it is still being written", object.name));
-                    continue;
-                }
-            }
-            objects.push(object);
-        }
-        objects.sort_by_key(|object| sizes.get(&*object.name).map_or(usize::MAX, |&(at, _)| at));
-        let seen = objects
-            .iter()
-            .map(|object| combine(hash_bytes(object.name.as_bytes()), object.size))
-            .fold(earlier.parts.len() as u64, combine);
+        let mut ready = self.ready(found.objects, earlier, &mut notes)?;
+        let hashes = ready.iter().map(|(object, number)| {
+            combine(hash_bytes(object.name.as_bytes()), object.size ^ number.map_or(!0, |_| 0))
+        });
+        let seen = hashes.chain(earlier.files.iter().map(|file| file.size)).fold(0, combine);
         if options.follow && known.is_some() && *lock(&self.unchanged) == seen {
             return Ok(None);
         }
-        let (opened, mut opening) = loop {
-            let mut opening = self.files.opening(&options, &found.root);
-            opening.is_lenient = true;
-            let opened = self.files.shards(self.format, objects.clone(), &mut opening)?;
-            let failed: HashSet<&str> =
-                opening.damaged.iter().map(|(name, _)| name.as_str()).collect();
-            let mut cut_back = false;
-            for object in objects.iter_mut().filter(|object| failed.contains(&*object.name)) {
-                let size = earlier_size(object).unwrap_or(object.size);
-                (cut_back, object.size) = (cut_back || size < object.size, size);
-            }
-            if !cut_back {
-                objects.retain(|object| !failed.contains(&*object.name));
-                break (opened, opening);
-            }
-        };
-        opening.notes.extend(notes.into_iter().take(10).chain(
-            opening.damaged.iter().map(|(_, why)| format!("a file waits until it is whole: {why}")),
-        ));
-        let mut listing = Listing {
-            files: objects.into_iter().map(|object| (object.name, object.size)).collect(),
-            parts: Vec::new(),
-        };
-        let numbers: HashMap<&str, usize> =
-            listing.files.iter().enumerate().map(|(at, (name, _))| (name.as_str(), at)).collect();
-        let rows = |file: usize| {
-            if self.format == Format::ImageFolder { 0 } else { opened.1[file].rows() }
-        };
-        let (mut reached, mut parts) = (vec![0; numbers.len()], Vec::new());
-        for (name, _) in earlier.files.iter().filter(|(name, size)| {
-            numbers.get(&**name).is_none_or(|&at| listing.files[at].1 < *size)
-        }) {
+        let stayed: HashSet<usize> = ready.iter().filter_map(|&(_, number)| number).collect();
+        for (_, file) in earlier.files.iter().enumerate().filter(|(at, _)| !stayed.contains(at)) {
             if options.follow {
-                return Err(self.changed(name, "was removed or cut short"));
+                return Err(self.changed(&file.name, "was removed, replaced or cut short"));
             }
-            opening.notes.push(format!(
-                "{name} was removed or rewritten, and its earlier samples have left"
-            ));
+            notes.extend((notes.len() < 2 * MOST_WAITING_TOLD).then(|| {
+                format!("{} was removed or rewritten, and its earlier samples have left", file.name)
+            }));
         }
-        for &(file, end) in &earlier.parts {
-            if let Some(&file) =
-                numbers.get(&*earlier.files[file].0).filter(|&&file| end <= rows(file))
-            {
-                parts.push((file, end));
-                reached[file] = end;
-            }
+        options.classes = options.classes.or(earlier.classes.clone());
+        let (opened, mut opening) = self.open_whole(&mut ready, earlier, &found.root, &options)?;
+        opening.notes.extend(notes);
+        let file = |(object, _): &(Object, _)| {
+            Ok(File {
+                name: object.name.clone(),
+                size: object.size,
+                mark: self.mark(object, object.size)?,
+            })
+        };
+        let mut listing = Listing {
+            files: parallel::map(&ready, file).into_iter().collect::<Result<_>>()?,
+            ..Listing::default()
+        };
+        if self.format == Format::ImageFolder {
+            listing.classes =
+                opened.0.fields.iter().find_map(|field| Some(field.classes.as_ref()?.to_vec()));
+        } else {
+            let numbers = ready
+                .iter()
+                .enumerate()
+                .filter_map(|(now, (_, before))| Some(((*before)?, now)))
+                .collect();
+            listing.parts = Self::parts(
+                earlier,
+                &numbers,
+                &opened.1.iter().map(|shard| shard.rows()).collect::<Vec<_>>(),
+            );
         }
-        parts.extend(
-            (0..numbers.len())
-                .filter(|&file| rows(file) > reached[file])
-                .map(|file| (file, rows(file))),
-        );
-        listing.parts = parts;
-        // Between epochs, a file that was rewritten at the same size is taken up too.
+        // Between epochs the files are opened anew in any case, since one may have been touched.
         if options.follow && known == Some(&listing) {
             *lock(&self.unchanged) = seen;
             return Ok(None);
         }
-        let source = self.files.source(self.format, opened, self.segments(&listing), opening)?;
+        let source = self.source(&listing, opened, opening)?;
         Ok(Some((listing, source)))
     }
 
     fn open(&self, listing: &Listing, progress: &Progress) -> Result<Sharded> {
-        let options = self.options(progress);
+        let mut options = self.options(progress);
         let found = self.present(&options, &mut Vec::new())?;
-        let mut present: HashMap<String, Object> =
-            found.objects.into_iter().map(|object| (object.name.clone(), object)).collect();
-        let objects = listing.files.iter().map(|(name, size)| {
-            let mut object =
-                present.remove(name).ok_or_else(|| self.changed(name, "was removed"))?;
-            if object.size != *size && !(object.may_grow && object.size > *size) {
-                return Err(self.changed(name, "has changed"));
+        let present: HashMap<&str, &Object> =
+            found.objects.iter().map(|object| (&*object.name, object)).collect();
+        let objects = parallel::map(&listing.files, |file| {
+            let mut object = Object::clone(
+                present.get(&*file.name).ok_or_else(|| self.changed(&file.name, "was removed"))?,
+            );
+            if !self.has_all_of(&object, file)? {
+                return Err(self.changed(&file.name, "has changed"));
             }
-            object.size = *size;
+            object.size = file.size;
             Ok(object)
         });
+        options.classes = listing.classes.clone();
         let mut opening = self.files.opening(&options, &found.root);
         opening.is_lenient = false;
-        let opened =
-            self.files.shards(self.format, objects.collect::<Result<_>>()?, &mut opening)?;
+        let opened = self.files.shards(
+            self.format,
+            objects.into_iter().collect::<Result<_>>()?,
+            &mut opening,
+        )?;
         if let Some(&(file, _)) =
             listing.parts.iter().find(|&&(file, end)| end > opened.1[file].rows())
         {
-            return Err(self.changed(&listing.files[file].0, "has changed"));
+            return Err(self.changed(&listing.files[file].name, "has changed"));
         }
-        self.files.source(self.format, opened, self.segments(listing), opening)
+        self.source(listing, opened, opening)
     }
 }

@@ -4,9 +4,11 @@
 //! small file for each number says which listing has it. Whoever creates that file first decides.
 
 mod files;
+mod signs;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Growth, Progress, Result, Source};
@@ -19,12 +21,15 @@ use crate::store::{Address, Stores};
 use crate::{Watch, cache};
 
 const FORMAT_VERSION: u64 = 1;
+/// How often, and how far apart, a choice is tried while another rank's is being written.
+const CHOICE_TRIES: usize = 600;
+const CHOICE_PAUSE: Duration = Duration::from_millis(100);
 
 /// The versions of one source.
 pub trait Versions: Send + Sync + 'static {
     type Listing: Serialize + DeserializeOwned + Send + Sync;
 
-    /// What there is now, with `known` first. `None` if nothing is new.
+    /// What there is now, with `known` first. `None` if it is followed, and nothing is new.
     fn look(
         &self,
         known: Option<&Self::Listing>,
@@ -114,6 +119,24 @@ impl<V: Versions> Ledger<V> {
             .transpose()
     }
 
+    fn chosen(&self, pointer: &Address) -> Result<Option<String>> {
+        Ok(self.read(pointer)?.map(|text| String::from_utf8_lossy(&text).trim().to_owned()))
+    }
+
+    /// The name that `pointer` has, which is `proposed` unless another rank was first.
+    fn choose(&self, pointer: &Address, proposed: &str, progress: &Progress) -> Result<String> {
+        // A store may refuse a write while the one that beats it cannot be read yet.
+        for _ in 0..CHOICE_TRIES {
+            pointer.create(proposed.as_bytes())?;
+            if let Some(name) = self.chosen(pointer)? {
+                return Ok(name);
+            }
+            progress.check()?;
+            std::thread::sleep(CHOICE_PAUSE);
+        }
+        Err(Error::Source(format!("{} can neither be written nor be read", pointer.place())))
+    }
+
     fn version(
         self: &Arc<Self>,
         listing: V::Listing,
@@ -143,31 +166,26 @@ impl<V: Versions> Growth for Version<V> {
         let pointer = ledger
             .is_shared
             .then(|| ledger.folder.join(format!("{}-{number}.choice", ledger.source)));
-        let chosen = || {
-            let text = pointer.as_ref().map(|pointer| ledger.read(pointer)).transpose()?.flatten();
-            Ok::<_, Error>(text.map(|text| String::from_utf8_lossy(&text).trim().to_owned()))
-        };
-        let (mut name, mut own) = (chosen()?, None);
+        let (mut name, mut own) =
+            (pointer.as_ref().map(|pointer| ledger.chosen(pointer)).transpose()?.flatten(), None);
         if name.is_none() {
-            own = ledger
-                .versions
-                .look(Some(&self.listing), progress)?
-                .map(|(listing, source)| {
-                    Ok::<_, Error>((ledger.publish(&listing)?, listing, source))
-                })
-                .transpose()?;
-            if own.is_none() && ledger.is_followed && number > 0 {
+            if let Some((listing, source)) = ledger.versions.look(Some(&self.listing), progress)? {
+                own = Some((ledger.publish(&listing)?, listing, source));
+            } else if number > 0 {
                 return Ok(None);
             }
             let proposed = own.as_ref().map_or(&self.name, |own| &own.0);
-            pointer.iter().try_for_each(|pointer| pointer.create(proposed.as_bytes()))?;
-            name = chosen()?.or(Some(proposed.clone()));
+            name = Some(pointer.map_or(Ok(proposed.clone()), |pointer| {
+                ledger.choose(&pointer, proposed, progress)
+            })?);
         }
         match (name, own) {
             (Some(name), Some((own, listing, source))) if name == own => {
                 ledger.version(listing, name, source).map(Some)
             }
-            (Some(name), _) if name != self.name => self.named(&name, progress).map(Some),
+            (Some(name), _) if name != self.name || !ledger.is_followed => {
+                self.named(&name, progress).map(Some)
+            }
             _ => Ok(None),
         }
     }

@@ -25,7 +25,7 @@ const RECENT_BYTES: u64 = 64 << 20;
 const MOST_RECENT: usize = 1024;
 /// Runs whose decoders are kept, and the places in one run at which they are.
 const MOST_RUNS: usize = 256;
-const MOST_CURSORS: usize = 3;
+const MOST_CURSORS: usize = 32;
 /// A store may be back by the time that rows which it failed to give are wanted.
 const STALE_FAILURE: Duration = Duration::from_secs(1);
 

@@ -89,13 +89,20 @@ impl Query {
     }
 
     fn columns(&self, snapshot: &Snapshot) -> Result<Vec<Column>> {
-        let described = snapshot
-            .describe(&format!("SELECT * FROM {}", self.table()))
-            .map_err(|fault| self.error(fault))?;
+        let described =
+            snapshot.describe(&format!("SELECT * FROM {}", self.table())).map_err(|fault| {
+                match fault.reason().contains("syntax error") {
+                    true => self.error(Fault::fatal(format!(
+                        "{}; the query must be one SELECT, with no semicolon in it",
+                        fault.reason()
+                    ))),
+                    false => self.error(fault),
+                }
+            })?;
         let columns: Vec<Column> =
             described.iter().map(|(name, kind)| Column::new(name, kind)).collect();
         let names: Vec<String> = described.into_iter().map(|(name, _)| name).collect();
-        crate::options::check_columns(Some(&names)).map_err(|error| error.about("the query's"))?;
+        crate::options::check_columns(Some(&names)).map_err(|error| error.about("the query"))?;
         Ok(columns)
     }
 

@@ -46,16 +46,23 @@ fn item(kind: &Type) -> (Item, &'static str) {
 impl Column {
     pub fn new(name: &str, kind: &Type) -> Self {
         let own = quoted(name);
+        let counted = |finite: String, most: i64| {
+            format!(
+                "CASE WHEN {own} = 'infinity' THEN {most} WHEN {own} = '-infinity' THEN -{most} ELSE {finite} END"
+            )
+        };
         // Times are counted from 1970, as they are in Parquet.
         let (item, is_array, expression) = match (kind.name(), kind.kind()) {
             ("timestamp" | "timestamptz", _) => (
                 Item::Number(DType::I64),
                 false,
-                format!("(extract(epoch FROM {own}) * 1000000)::int8"),
+                counted(format!("(extract(epoch FROM {own}) * 1000000)::int8"), i64::MAX),
             ),
-            ("date", _) => {
-                (Item::Number(DType::I32), false, format!("({own} - DATE '1970-01-01')"))
-            }
+            ("date", _) => (
+                Item::Number(DType::I32),
+                false,
+                counted(format!("{own} - DATE '1970-01-01'"), i32::MAX.into()),
+            ),
             ("vector" | "halfvec", _) => {
                 (Item::Number(DType::F32), true, format!("{own}::float4[]"))
             }

@@ -24,7 +24,7 @@ impl Beside {
         match base {
             _ if is_url(path.as_ref()) || path.starts_with('/') => self
                 .stores
-                .address(path.as_ref())
+                .address_from_data(path)
                 .map_err(|error| Fault::bad_data(error.to_string())),
             Some(base) => Ok(base.join(path.trim_start_matches("./"))),
             None => Ok(self.stores.address(&self.working_folder.join(path))?),

@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Progress, Result};
-use globset::GlobBuilder;
+use glob::{MatchOptions, Pattern};
 
 use super::{Address, Object, Store, Stores, is_url, shown};
 use crate::listing::readable;
@@ -119,11 +119,13 @@ fn one(
     let (prefix, mut objects, folder) = if let Some(at) = first_special(path, b"*?[") {
         let (base, pattern) = split(path, at);
         let pattern = pattern.to_string_lossy();
-        let glob = GlobBuilder::new(&pattern).literal_separator(true).build();
-        let glob = glob.map_err(|error| Error::Argument(error.to_string()))?.compile_matcher();
+        let glob = Pattern::new(&pattern)
+            .map_err(|error| Error::Argument(format!("{pattern:?} is no glob: {}", error.msg)))?;
+        let within_folders =
+            MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
         let depth = if pattern.contains("**") { usize::MAX } else { pattern.matches('/').count() };
         let mut objects = stores.address(&base)?.list(depth, progress)?;
-        objects.retain(|object| glob.is_match(&object.name));
+        objects.retain(|object| glob.matches_with(&object.name, within_folders));
         if objects.is_empty() {
             return Err(missing("matches no file"));
         }

@@ -21,7 +21,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Fault, Progress, Result, Traffic};
+use feedline_core::{Error, Fault, Progress, Result, Traffic};
 
 pub use self::files::{home, local_home};
 pub use self::find::{Found, find, is_pattern};
@@ -129,17 +129,44 @@ impl Stores {
             let path = percent_encoding::percent_decode_str(rest).decode_utf8_lossy();
             return self.address(Path::new(&*path));
         }
+        if secrets::has_broken_login(rest) {
+            return Err(Error::Argument(format!(
+                "a {scheme} URL has a password with a /, ? or # in it; percent-encode it, or use storage_options"
+            )));
+        }
         let (authority, inner) = rest.split_once('/').unwrap_or((rest, ""));
-        let root = format!("{}://{authority}", scheme.to_ascii_lowercase());
+        self.in_remote(format!("{}://{authority}", scheme.to_ascii_lowercase()), inner)
+    }
+
+    /// The same for a path that a row names. A web server that the user has not named gets no
+    /// headers, and all those share one client.
+    fn address_from_data(&self, path: &str) -> Result<Address> {
+        let root = path.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
+        let is_web = ["http://", "https://"]
+            .iter()
+            .any(|scheme| root.to_ascii_lowercase().starts_with(scheme));
+        if is_web && !lock(self.remotes.get()).contains_key(&root) {
+            self.in_remote(remote::ANY_SERVER.into(), path)
+        } else {
+            self.address(path.as_ref())
+        }
+    }
+
+    fn in_remote(&self, root: String, path: &str) -> Result<Address> {
         let mut remotes = lock(self.remotes.get());
         let remote = match remotes.get(&root) {
             Some(remote) => remote.clone(),
             None => {
-                Arc::new(Remote::new(root.clone(), self.options.clone(), self.counters.clone())?)
+                let options = if root == remote::ANY_SERVER {
+                    self.options.for_strangers()
+                } else {
+                    self.options.clone()
+                };
+                Arc::new(Remote::new(root.clone(), options, self.counters.clone())?)
             }
         };
         remotes.insert(root, remote.clone());
-        Ok(Address { store: Store::Remote(remote), path: inner.into() })
+        Ok(Address { store: Store::Remote(remote), path: path.into() })
     }
 }
 

@@ -42,6 +42,12 @@ impl StorageOptions {
         self.all().filter(|(name, _)| !OWN.contains(name) && !name.starts_with(HEADER))
     }
 
+    /// Nothing secret, and little patience: among many servers, some are gone for good.
+    pub(super) fn for_strangers(&self) -> Self {
+        let own = self.all().filter(|(name, _)| OWN[..3].contains(name));
+        std::iter::once(("retry_seconds", "5")).chain(own).collect()
+    }
+
     pub(super) fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         self.all().filter_map(|(name, value)| Some((name.strip_prefix(HEADER)?, value)))
     }

@@ -27,6 +27,8 @@ use crate::file::{LARGEST_RECORD, check_size, room_for};
 use crate::per_process::{PerProcess, block_on};
 use crate::{cache, lock};
 
+/// The root of the remote whose paths are whole URLs.
+pub const ANY_SERVER: &str = "http";
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A store that has never answered is more likely misnamed than down.
@@ -134,7 +136,7 @@ impl Remote {
     }
 
     pub fn place(&self, path: &str) -> String {
-        shown(&format!("{}/{path}", self.root))
+        if self.root == ANY_SERVER { shown(path) } else { shown(&format!("{}/{path}", self.root)) }
     }
 
     /// A hash of the bucket and of the server that has it.
@@ -222,6 +224,8 @@ impl Remote {
         };
         block_on(self.hedged(live, 0, fetch)).map_err(|trouble| match trouble {
             Trouble::Missing => Fault::bad_data("it does not exist"),
+            // One server among many says nothing of the machine or of the credentials.
+            other if self.root == ANY_SERVER => Fault::bad_data(self.fault(other).reason()),
             other => self.fault(other),
         })
     }

@@ -14,10 +14,23 @@ pub fn shown(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
     // In a bucket's path a question mark is a pattern, and Azure has its container before an @.
     let has_query = scheme.contains("http") || scheme.contains("postgres");
-    let rest = if has_query { rest.split(['?', '#']).next().unwrap_or(rest) } else { rest };
-    let authority = rest.split('/').next().unwrap_or(rest);
-    let login = authority.rfind('@').filter(|&at| has_query || authority[..at].contains(':'));
-    format!("{scheme}://{}", &rest[login.map_or(0, |at| at + 1)..])
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
+    let login = match authority.rfind('@') {
+        _ if has_broken_login(rest) => rest.rfind('@'),
+        at => at.filter(|&at| has_query || authority[..at].contains(':')),
+    };
+    let rest = &rest[login.map_or(0, |at| at + 1)..];
+    format!(
+        "{scheme}://{}",
+        if has_query { rest.split(['?', '#']).next().unwrap_or(rest) } else { rest }
+    )
+}
+
+/// Whether what follows a URL's scheme starts with a password that has a bare `/`, `?` or `#`.
+pub fn has_broken_login(rest: &str) -> bool {
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let port = authority.rsplit(['@', ']']).next().and_then(|host| Some(host.split_once(':')?.1));
+    port.is_some_and(|port| port.parse::<u16>().is_err()) && path.contains('@')
 }
 
 /// `text` without the secrets of `options`, of the environment, and of any URL in it.
@@ -53,6 +66,8 @@ mod tests {
             shown("abfs://data@me.dfs.core.windows.net/a"),
             "abfs://data@me.dfs.core.windows.net/a"
         );
+        assert_eq!(shown("s3://id:sec/ret@bucket/a"), "s3://bucket/a");
+        assert_eq!(shown("https://me:p#w@host:80/a@b"), "https://b");
         let options = [("secret", "hunter22"), ("region", "eu-west-1")].into_iter().collect();
         assert_eq!(
             scrubbed("hunter22 in eu-west-1 (http://h/a?b=c", &options),

@@ -14,7 +14,7 @@ use object_store::client::{
 use url::Url;
 
 use super::cloud::client_options;
-use super::remote::{Reply, Trouble, tag_of};
+use super::remote::{ANY_SERVER, Reply, Trouble, tag_of};
 use super::secrets::root_cause;
 use super::{Stat, StorageOptions};
 
@@ -29,18 +29,24 @@ fn passing(error: HttpError) -> Trouble {
 
 impl Web {
     pub fn new(root: &str, options: &StorageOptions) -> Result<Self, String> {
-        let mut url = Url::parse(root).map_err(|error| error.to_string())?;
-        let mut settings = client_options(options, super::cloud::login(&url))?;
+        let url = (root != ANY_SERVER)
+            .then(|| Url::parse(root))
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let mut settings = client_options(options, url.as_ref().and_then(super::cloud::login))?;
         for (name, value) in options.for_object_store() {
             let key = name
                 .parse()
                 .map_err(|_| format!("{name:?} is no storage option of a web server"))?;
             settings = settings.with_config(key, value);
         }
-        let _ = (url.set_username(""), url.set_password(None));
+        let without_login = |mut url: Url| {
+            let _ = (url.set_username(""), url.set_password(None));
+            url.into()
+        };
         let client =
             ReqwestConnector::default().connect(&settings).map_err(|error| error.to_string())?;
-        Ok(Self { root: url.into(), client })
+        Ok(Self { root: url.map(without_login).unwrap_or_default(), client })
     }
 
     pub async fn get(&self, path: &str, range: Option<Range<u64>>) -> Result<Reply, Trouble> {

@@ -40,6 +40,8 @@ struct Index {
     /// Each with the row that it ends before, and the number of dictionary messages before it.
     batches: Vec<(u64, usize, Part)>,
     dictionaries: Vec<Part>,
+    /// How many times its size the first batch unpacks to.
+    ratio: f64,
 }
 
 struct IpcFile {
@@ -131,11 +133,30 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
             },
         }
     }
+    index.ratio = index.batches.first().map_or(Ok(1.0), |batch| ratio(object, &batch.2))?;
     if is_file {
         // A file's dictionaries hold for all its batches, wherever they lie.
         index.batches.iter_mut().for_each(|batch| batch.1 = index.dictionaries.len());
     }
     Ok(index)
+}
+
+/// Each compressed buffer starts with its full length.
+fn ratio(object: &Object, part: &Part) -> Result<f64, Fault> {
+    let header = batch_header(&part.header)?;
+    let buffers = header
+        .buffers()
+        .into_iter()
+        .flatten()
+        .filter(|buffer| header.compression().is_some() && buffer.length() >= 8);
+    let starts = buffers.map(|buffer| part.body.start.saturating_add(buffer.offset() as u64));
+    let lengths = object
+        .read_ranges(&starts.map(|start| start..start.saturating_add(8)).collect::<Vec<_>>())?;
+    let unpacked: f64 = lengths
+        .iter()
+        .filter_map(|bytes| Some(i64::from_le_bytes(*bytes.first_chunk()?) as f64))
+        .sum();
+    Ok((unpacked / (part.body.end - part.body.start).max(1) as f64).max(1.0))
 }
 
 /// The nodes and the buffers that a column of `kind` has in a record batch.
@@ -371,6 +392,7 @@ impl Shard for IpcFile {
             let bytes = self
                 .wanted_buffers(part)
                 .map_or(0, |buffers| total(&buffers).min(part.body.end - part.body.start));
+            let bytes = ((bytes as f64 * self.index.ratio) as u64).min(LARGEST_RECORD);
             Block { rows: end - start, bytes, continues: false }
         };
         self.index.batches.iter().zip(starts).map(block).collect()

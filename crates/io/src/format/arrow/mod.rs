@@ -6,14 +6,15 @@ mod pages;
 pub mod parquet;
 mod types;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use feedline_core::{ArrayView, Fault, Field, Result, Schema, Table, Value};
+use feedline_core::{ArrayView, Error, Fault, Field, Result, Schema, Table, Value};
 
 use self::columns::Column;
 use super::opening::Opening;
-use super::survey::{Survey, settle};
+use super::survey::{Survey, schemas_differ, settle};
 use crate::sharded::Loaded;
 use crate::store::Object;
 
@@ -40,6 +41,7 @@ fn settle_schema(files: &[Described<'_>], opening: &mut Opening<'_>) -> Result<S
     let surveys: Vec<Survey> = files.iter().map(survey).collect();
     let places: Vec<_> = files.iter().map(|file| file.object.place()).zip(&surveys).collect();
     let mut schema = settle(&places, opening.columns(), &mut opening.notes)?;
+    check_alike(files, &schema)?;
     let features = types::features(files[0].schema);
     schema
         .fields
@@ -53,6 +55,45 @@ fn settle_schema(files: &[Described<'_>], opening: &mut Opening<'_>) -> Result<S
         format!("{name:?} is only in the folders' names, and is no field; the keys have it")
     }));
     Ok(schema)
+}
+
+/// Refuses what would share a field and yet mean two things.
+fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
+    let mut first: HashMap<&str, (&Described<'_>, &arrow_schema::Field, _)> = HashMap::new();
+    for file in files.iter().filter(|file| file.rows > 0) {
+        let (features, mut names) = (types::features(file.schema), HashSet::new());
+        for field in
+            file.schema.fields().iter().filter(|field| {
+                schema.position(field.name()).is_some() && !field.data_type().is_null()
+            })
+        {
+            let (name, classes, place) =
+                (field.name(), types::classes(&features, field.name()), || file.object.place());
+            if !names.insert(name) {
+                return Err(Error::BadData(format!(
+                    "{} has two columns named {name:?}; leave it out with columns=[...]",
+                    place()
+                )));
+            }
+            let (other, its_field, its_classes) =
+                first.entry(name).or_insert((file, field, classes.clone()));
+            let how = if !types::are_alike(its_field.data_type(), field.data_type()) {
+                format!(
+                    "is {} in {}, but {} in {}",
+                    its_field.data_type(),
+                    other.object.place(),
+                    field.data_type(),
+                    place()
+                )
+            } else if classes.is_some() && its_classes.is_some() && classes != *its_classes {
+                format!("has other classes in {} than in {}", other.object.place(), place())
+            } else {
+                continue;
+            };
+            return Err(schemas_differ(format!("{name:?} {how}")));
+        }
+    }
+    Ok(())
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {

@@ -84,6 +84,32 @@ fn of_type(kind: &DataType) -> Guess {
     }
 }
 
+/// Whether values of the two types mean the same, however they are encoded.
+pub fn are_alike(a: &DataType, b: &DataType) -> bool {
+    use DataType as T;
+    let item = |kind: &DataType| match kind {
+        T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => Some(item.clone()),
+        _ => None,
+    };
+    match (a, b) {
+        (T::Null, _) | (_, T::Null) | (T::Map(..), T::Map(..)) => true,
+        (T::Dictionary(_, values), other) | (other, T::Dictionary(_, values)) => {
+            are_alike(values, other)
+        }
+        (T::Timestamp(a, _), T::Timestamp(b, _)) => a == b,
+        _ if a.is_temporal() || b.is_temporal() => a == b,
+        _ if let Some((a, b)) = item(a).zip(item(b)) => are_alike(a.data_type(), b.data_type()),
+        (T::Struct(a), T::Struct(b)) => {
+            let has_twin = |field: &Arc<Field>| {
+                b.find(field.name())
+                    .is_some_and(|(_, twin)| are_alike(field.data_type(), twin.data_type()))
+            };
+            a.len() == b.len() && a.iter().all(has_twin)
+        }
+        _ => of_type(a) == of_type(b) && a.is_nested() == b.is_nested(),
+    }
+}
+
 /// The shape of Arrow's fixed-shape tensor, if `field` is one that lies in row-major order.
 pub fn tensor_shape(field: &Field) -> Option<Vec<usize>> {
     field.extension_type_name().filter(|&name| name == "arrow.fixed_shape_tensor")?;

@@ -69,6 +69,9 @@ impl<T> Index<T> {
     ) -> Result<Self, Fault> {
         let head =
             take(&mut Reader::new(object, 0..object.size.min(HEAD), &options.progress), HEAD)?;
+        if head.starts_with(b"version https://git-lfs") {
+            return Err(Fault::bad_data("it is only a pointer of Git LFS; run git lfs pull"));
+        }
         // A TFRecord starts with a length, which may look like any mark.
         let compression =
             if super::is_tfrecord(&head) { Compression::None } else { Compression::of(&head)? };

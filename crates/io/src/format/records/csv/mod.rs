@@ -108,11 +108,21 @@ impl RecordFormat for Csv {
         rows.skip(table.data_start)?;
         let (mut columns, mut sound, mut headers, mut last_is_short) =
             (vec![Cells::default(); table.names.len()], 0, 0, None);
+        let (mut blank, mut total) = (0, None);
         while let Some(row) = rows.next()? {
             let cells = row.cells();
-            if cells.iter().all(|cell| cell.trim_ascii().is_empty()) || cells == [b"\x1a"] {
+            // A pair of quotes alone is how a missing value is written in a table of one column.
+            let is_null = table.names.len() == 1 && cells == [b""];
+            if !is_null && cells.iter().all(|cell| cell.trim_ascii().is_empty())
+                || cells == [b"\x1a"]
+            {
+                blank += u64::from(cells.len() > 1);
                 continue;
             }
+            total = [&b"total"[..], b"totals", b"sum"]
+                .iter()
+                .any(|word| cells[0].trim_ascii().eq_ignore_ascii_case(word))
+                .then_some(row.line);
             cells.iter().for_each(|cell| records.see_text(cell));
             if table.is_header(&cells) {
                 headers += 1;
@@ -139,6 +149,14 @@ impl RecordFormat for Csv {
             return Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")));
         }
         records.starts.push(rows.offset());
+        records
+            .notes
+            .extend((blank > 0).then(|| format!("{blank} rows of empty cells were skipped")));
+        records.notes.extend(total.map(|line| {
+            format!(
+                "line {line} looks like a row of totals, but is a sample; data[:-1] leaves it out"
+            )
+        }));
         records.notes.extend(
             (headers > 0).then(|| format!("{headers} rows that repeat the header were skipped")),
         );
@@ -158,7 +176,7 @@ impl RecordFormat for Csv {
                 (
                     Some(found.table.names[at].clone())
                         .filter(|name| !name.is_empty())
-                        .unwrap_or(at.to_string()),
+                        .unwrap_or(format!("Unnamed: {at}")),
                     at,
                 )
             })

@@ -110,6 +110,37 @@ impl Splitter {
     }
 }
 
+/// Where in a cell a byte is. The parser takes a stray quote in its stride, and then joins rows.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    CellStart,
+    Plain,
+    Quoted,
+    AfterQuote,
+}
+
+impl Place {
+    fn pass(&mut self, bytes: &[u8], Dialect { delimiter, quote }: Dialect) -> Result<(), Fault> {
+        for &byte in bytes.iter().filter(|_| quote.is_some()) {
+            *self = match (*self, Some(byte) == quote) {
+                (Place::CellStart | Place::AfterQuote, true) | (Place::Quoted, false) => {
+                    Place::Quoted
+                }
+                (Place::Quoted, true) => Place::AfterQuote,
+                _ if byte == delimiter => Place::CellStart,
+                (Place::AfterQuote, _) if !b" \r\n".contains(&byte) => {
+                    return Err(Fault::bad_data(
+                        "a quoted cell goes on after its closing quote; if quotes are ordinary letters here, pass quote=\"\"",
+                    ));
+                }
+                (Place::AfterQuote, _) => Place::AfterQuote,
+                _ => Place::Plain,
+            };
+        }
+        Ok(())
+    }
+}
+
 impl Row<'_> {
     pub fn cells(&self) -> Vec<&[u8]> {
         self.splitter.cells()
@@ -166,10 +197,13 @@ impl<R: BufRead> Rows<R> {
             if fault.is_bad_data() { fault.about(&format!("line {line}")) } else { fault }
         };
         self.splitter.used = (0, 0);
+        let mut place = Place::CellStart;
         while !is_ended
             && self
                 .pass(|splitter, waiting| {
-                    splitter.feed(waiting).map(|fed| (is_ended = fed.1, fed.0).1)
+                    let taken;
+                    (taken, is_ended) = splitter.feed(waiting)?;
+                    place.pass(&waiting[..taken], splitter.dialect).map(|()| taken)
                 })
                 .map_err(at_line)?
         {}

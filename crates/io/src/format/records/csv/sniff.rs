@@ -130,7 +130,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
         .map_or(usual, |best| best.0)
     });
     let (dialect, mut lines) = (Dialect::new(delimiter, options), read(delimiter));
-    let titles = if options.skip_rows.is_some() { 0 } else { titles(&lines, options)? };
+    let titles = if options.skip_rows.is_some() { 0 } else { titles(&lines, delimiter, options)? };
     if let Some(last) = lines.drain(..titles).next_back() {
         let (text, count) = (last.cells[0].chars().take(60).collect::<String>(), last.number);
         records.notes.push(format!("what is above the table was skipped, down to line {count} ({text:?}); skip_rows= can say otherwise"));
@@ -171,7 +171,7 @@ fn numeric_columns(lines: &[Line]) -> Vec<usize> {
 }
 
 /// How many of `lines` are above the table.
-fn titles(lines: &[Line], options: &CsvOptions) -> Result<usize, Fault> {
+fn titles(lines: &[Line], delimiter: u8, options: &CsvOptions) -> Result<usize, Fault> {
     let (cells, _) = width(lines);
     let full = || lines.iter().filter(|line| line.cells.len() == cells);
     let reach = full().map(Line::reach).max().unwrap_or(0);
@@ -199,7 +199,10 @@ fn titles(lines: &[Line], options: &CsvOptions) -> Result<usize, Fault> {
         fits(&lines[at]) && is_set_apart(at) && is_surely_header(at) && has_text_over_numbers(at)
     });
     first = later.unwrap_or(first);
-    let are_plain_titles = lines[..first].iter().all(|line| line.filled() == 1)
+    // Above text with a stray delimiter in it, a lone cell is as likely to be the header.
+    let are_plain_titles = (cells > 2 || lines[..first].iter().all(|line| line.cells.len() > 1))
+        && delimiter != b'|'
+        && lines[..first].iter().all(|line| line.filled() == 1)
         && !lines.get(first).is_some_and(Line::has_numbers);
     if first == 0 || is_set_apart(first) || is_surely_header(first) || are_plain_titles {
         return Ok(first);
@@ -224,12 +227,12 @@ fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
     let mut over_numbers = numeric
         .iter()
         .filter_map(|&at| first.cells.get(at))
-        .filter(|cell| !is_null(cell))
+        .filter(|cell| !cell.trim().is_empty())
         .peekable();
     match over_numbers.peek().copied() {
-        Some(cell) if !is_numbered && over_numbers.all(|cell| is_number(cell)) => {
+        Some(cell) if !is_numbered && over_numbers.all(|cell| is_number(cell) || is_null(cell)) => {
             Err(Fault::bad_data(format!(
-                "line {} could be a header or data, since it has the number {cell:?} above other numbers; \
+                "line {} could be a header or data, since it has {cell:?} above numbers; \
              pass header=True, header=False, or header=[the columns' names]",
                 first.number
             )))

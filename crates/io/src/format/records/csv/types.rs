@@ -96,7 +96,9 @@ fn is_identifier(cell: &str) -> bool {
     let digits = cell.trim_start_matches(['-', '+']).as_bytes();
     let is_too_long =
         digits.len() > 18 && digits.iter().all(u8::is_ascii_digit) && cell.parse::<i64>().is_err();
-    is_too_long || matches!(digits, [b'0', b'0'..=b'9', ..])
+    let is_telephone =
+        cell.starts_with('+') && digits.len() > 6 && digits.iter().all(u8::is_ascii_digit);
+    is_too_long || is_telephone || matches!(digits, [b'0', b'0'..=b'9', ..])
 }
 
 /// Whether a file has decimal commas, if any of its `columns` shows that.
