@@ -21,7 +21,8 @@ SHARDS, GROUP_ROWS, EPOCHS, SEEDS = 30, 100, 2, range(3)
 # The default window would hold the whole dataset, and so be a full shuffle.
 SHUFFLES = {
     "full": "full",
-    "block, 6 MB window": fl.BlockShuffle(window="6MB"),
+    "block, 12 MB window": fl.BlockShuffle(window="12MB"),
+    "block, 5 MB window": fl.BlockShuffle(window="5MB"),
     "block, 1.5 MB window": fl.BlockShuffle(window="1.5MB"),
 }
 

@@ -186,8 +186,10 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, folder=None, behind=None, takes_ranges=True, sends_etags=True):
+    def __init__(self, folder=None, behind=None, takes_ranges=True, sends_etags=True, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.folder, self.behind = folder, behind
         self.takes_ranges, self.sends_etags = takes_ranges, sends_etags
         self.port = self.server_address[1]

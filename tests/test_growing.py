@@ -182,7 +182,8 @@ def test_what_cannot_be_done_with_growing_data(tmp_path):
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):
             attempt()
-    state = fl.Loader(watched, 1).state_dict()
+    next(iter(loader := fl.Loader(watched, 1)))
+    state = loader.state_dict()
     add(folder, "b.csv", range(4, 8))
     with pytest.raises(fl.StateError, match=r"the listing .* does not exist"):
         fl.Loader(fl.open(folder, watch=tmp_path / "other"), 1).load_state_dict(state)

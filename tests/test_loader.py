@@ -103,7 +103,7 @@ def test_state_goes_through_a_torch_checkpoint(tmp_path):
     torch.save({"loader": first.state_dict()}, tmp_path / "checkpoint")
     second.load_state_dict(torch.load(tmp_path / "checkpoint", weights_only=True)["loader"])
     assert len(list(second)) == 4
-    assert len(json.dumps(first.state_dict())) < 300
+    assert len(json.dumps(first.state_dict())) < 400
 
 
 def test_moved_data_resumes_and_changed_data_is_refused(photos, tmp_path):
@@ -226,7 +226,8 @@ def test_a_batch_goes_through_jax_jit():
 
 
 def test_stats_time_every_stage(photos):
-    loader = fl.Loader(fl.open(photos).map(fl.recipes.imagenet_train(32)), 5, last="pad")
+    data = fl.open(photos).map(fl.recipes.imagenet_train(32))
+    loader = fl.Loader(data, 5, last="pad", prefetch_next_epoch=False)
     assert loader.stats()["batches"] == 0
     list(loader)
     stats = json.loads(json.dumps(loader.stats(), allow_nan=False))

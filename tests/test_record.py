@@ -84,9 +84,10 @@ def test_a_replay_finds_steps_that_a_resume_has_shifted(tmp_path):
 
 VERSION_1 = [
     '{"feedline_record":1,"rank":1,"world_size":2,"batch_size":2,"last":"pad","start":{"version":1,'
-    '"plan":{"version":1,"shuffle":"none","seed":0},"fingerprint":{"samples":7,"keys":"KEYS",'
+    '"plan":{"version":1,"shuffle":"none","seed":0,"blocks":null,"balance":null,"weights":null},'
+    '"fingerprint":{"samples":7,"keys":"KEYS",'
     '"sizes":"SIZES","selection":"0000000000000000"},"epoch":0,"position":0,'
-    '"resumed":null,"out_of_order":null}}',
+    '"resumed":null,"out_of_order":null,"listing":null}}',
     '{"epoch":0,"max_slip":0,"from":{"position":0,"owed":[],"early":[]}}',
     '{"epoch":0,"step":0,"indices":[1,3],"positions":[1,3]}',
     '{"epoch":0,"step":1,"indices":[5,0],"positions":[5,7],"stand_ins":[1]}',

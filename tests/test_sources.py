@@ -121,10 +121,10 @@ def test_missing_and_empty_folders_fail_at_once(tmp_path):
         fl.open(folder_of(tmp_path, "a/1.avif"))
     with pytest.raises(fl.SourceError, match="for images, open their folder"):
         fl.open(tmp_path / "a/1.avif")
-    with pytest.raises(fl.SourceError, match="patterns are not expanded"):
+    with pytest.raises(fl.SourceError, match="matches no file"):
         fl.open(tmp_path / "*/*.jpg")
-    with pytest.raises(fl.SourceError, match="only local paths"):
-        fl.open("s3://bucket/train")
+    with pytest.raises(fl.ArgumentError, match="the scheme must be s3, gs"):
+        fl.open("nonsense://bucket/train")
 
 
 def idx(array):
@@ -173,7 +173,7 @@ GOOD_IDX = idx(noise(30, 4, 4))
         (gzip.compress(GOOD_IDX)[:-20], "cut short"),
         (gzip.compress(GOOD_IDX)[:-8] + b"\0" * 8, "damaged"),
         (GOOD_IDX[:4] + b"\xff" * 12, "has only 0"),
-        (b"", "not an IDX dataset"),
+        (b"", "format cannot be told"),
     ],
     ids=range(7),
 )

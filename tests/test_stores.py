@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import shutil
+import ssl
 import subprocess
 import threading
 import time
@@ -384,3 +385,20 @@ def test_a_forked_child_reads_with_connections_of_its_own(tmp_path, web):
         assert data[49]["n"] == 49
     """
     run(script(source))
+
+
+def test_https_checks_the_certificate(tmp_path, monkeypatch):
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    make += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    for name in ("own", "other"):
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.crt"]
+        subprocess.run([*make, *files], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "own.crt", tmp_path / "own.key")
+    with Server(write_shards(tmp_path, "parquet", [9]), tls=tls) as server:
+        url = f"https://127.0.0.1:{server.port}/part-000.parquet"
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "other.crt"))
+        with pytest.raises(fl.SourceError, match="invalid peer certificate"):
+            fl.open(url, storage_options={"retry_seconds": 0})
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "own.crt"))
+        assert epoch_numbers(fl.open(url)) == list(range(9))

@@ -163,8 +163,7 @@ def test_stray_files_beside_archives_are_told_and_change_no_field(tmp_path, capl
 def test_array_files_are_not_taken_for_volumes_on_a_guess(tmp_path):
     write_files(tmp_path, {"cat/1.jpg": b"?", "cat/1.npy": npy(GOOD), "cat/1-b.npy": npy(GOOD)})
     assert keys(fl.open(tmp_path)) == ["cat/1.jpg"]
-    with pytest.raises(fl.SourceError, match="one volume or many rows"):
-        fl.open(tmp_path / "cat/1.npy")
+    assert len(fl.open(tmp_path / "cat/1.npy")) == len(GOOD)
     assert keys(fl.open(tmp_path / "cat/1.npy", format="volumes")) == ["1.npy"]
 
 

@@ -16,6 +16,12 @@ from workloads import scans
 
 # The size of MLPerf Storage's CosmoFlow records.
 RECORD_BYTES, BATCH, SHARDS = 2_828_486, 4, 16
+FIO = {
+    "fio, direct, 64 x 1 MB": "--direct=1 --ioengine=io_uring --iodepth=64 --bs=1m",
+    "fio, direct, 32 x 512 kB": "--direct=1 --ioengine=libaio --iodepth=32 --bs=512k",
+    "fio, direct, 64 x 2 MB": "--direct=1 --ioengine=libaio --iodepth=64 --bs=2m",
+    "fio, page cache": "--ioengine=io_uring --iodepth=64 --bs=2m",
+}
 
 
 def make_data(settings: Settings) -> None:
@@ -51,7 +57,7 @@ def feedline(settings: Settings) -> Callable[[], float]:
 
 def fio(settings: Settings, options: str) -> Callable[[], float]:
     command = ["fio", "--name=read", "--readonly", "--output-format=json", "--rw=randread"]
-    command += [f"--filename={':'.join(scans.shards(settings))}", "--bs=2m", *options.split()]
+    command += [f"--filename={':'.join(scans.shards(settings))}", *options.split()]
     return lambda: json.loads(subprocess.check_output(command))["jobs"][0]["read"]["bw_bytes"]
 
 
@@ -62,16 +68,7 @@ WORKLOAD = Workload(
     [Column("GB/s", "rate", ".2f"), Column("read from disk", "share", ".0%")],
     [
         Contender("Feedline", (), feedline),
-        Contender(
-            "fio, direct",
-            (),
-            functools.partial(fio, options="--direct=1 --ioengine=libaio --iodepth=16"),
-        ),
-        Contender(
-            "fio, page cache",
-            (),
-            functools.partial(fio, options="--ioengine=io_uring --iodepth=16"),
-        ),
+        *(Contender(name, (), functools.partial(fio, options=how)) for name, how in FIO.items()),
     ],
     lambda _: None if shutil.which("fio") else "fio is not installed",
     make_data,

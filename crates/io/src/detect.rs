@@ -156,7 +156,8 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
     let format = if is_sure { named } else { by_bytes(first, options)?.or(named) };
     format.ok_or_else(|| {
         Error::Source(format!(
-            "the format of {} cannot be told from its name or its first bytes; pass format=",
+            "{}: its format cannot be told from its name or its first bytes; pass format=, or for \
+             images, open their folder",
             first.place()
         ))
     })

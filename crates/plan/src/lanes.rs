@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use feedline_core::seed::{Rng, combine};
 
+use crate::spread::spread;
 use crate::{Dealing, Layout, Permutation};
 
 /// A lane reads at most so many long runs side by side, since each needs a decoder.
@@ -33,6 +34,7 @@ struct Window {
 }
 
 /// The part of a run that one lane has.
+#[derive(Clone)]
 struct Part {
     blocks: Range<usize>,
     slots: Range<u64>,
@@ -42,10 +44,11 @@ impl Lanes {
     /// `slot_of` gives the first slot of each place, and of the one after the last.
     pub fn new(layout: &Layout, dealing: Dealing, key: u64, slot_of: impl Fn(u64) -> u64) -> Self {
         let start = |block: usize| slot_of(layout.start(block));
-        let (total, count) = (start(layout.blocks()), layout.runs() as u64);
-        let order = Permutation::new(count, key);
-        let mut runs = (0..count).map(|at| {
-            let blocks = layout.run(if dealing.keep { at } else { order.get(at) } as usize);
+        let (total, count) = (start(layout.blocks()), layout.runs());
+        let order =
+            if dealing.keep { (0..count).collect() } else { spread(count, &mut Rng::new(key)) };
+        let mut runs = order.into_iter().map(|run| {
+            let blocks = layout.run(run);
             Part { slots: start(blocks.start)..start(blocks.end), blocks }
         });
         let mut rest = None;
@@ -61,7 +64,8 @@ impl Lanes {
             }
             let mut rng = Rng::new(combine(key, lane));
             if dealing.keep {
-                (1..parts.len()).for_each(|at| parts.swap(at, rng.below(at as u64 + 1) as usize));
+                parts =
+                    spread(parts.len(), &mut rng).into_iter().map(|at| parts[at].clone()).collect();
             }
             Lane::new(&parts, dealing.window, &mut rng, &start)
         });

@@ -9,6 +9,7 @@ mod lanes;
 mod order;
 mod permutation;
 mod plan;
+mod spread;
 mod state;
 mod weights;
 

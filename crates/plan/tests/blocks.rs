@@ -121,5 +121,8 @@ fn world_sizes_that_divide_the_spare_lanes_share_one_order() {
 fn version_1_of_the_order_is_pinned() {
     let layout = layout(&[vec![2, 2, 1], vec![3], vec![1], vec![2, 1]]);
     let order = rows(&plan(&layout, Dealing { lanes: 2, window: 2, keep: false }, 0, 1), 0, 0);
-    assert_eq!(order.into_iter().map(|row| row.1).collect::<Vec<_>>(), [0]);
+    assert_eq!(
+        order.into_iter().map(|row| row.1).collect::<Vec<_>>(),
+        [9, 0, 10, 1, 6, 3, 5, 2, 11, 8, 7, 4]
+    );
 }

@@ -140,11 +140,12 @@ fn a_batch_that_is_not_due_is_refused() {
 #[test]
 fn version_1_of_an_out_of_order_state_is_pinned() {
     let text = concat!(
-        r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7},"fingerprint":{"samples":20,"#,
+        r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7,"blocks":null,"#,
+        r#""balance":null,"weights":null},"fingerprint":{"samples":20,"#,
         r#""keys":"0000000000000000","sizes":"0000000000000000","selection":"0000000000000000"},"#,
         r#""epoch":4,"position":4,"resumed":"{\"position\":2,\"owed\":[1],\"early\":[9]}","#,
         r#""out_of_order":"{\"world_size\":1,\"settled\":2,"#,
-        r#"\"ranks\":[{\"rank\":0,\"owed\":[3],\"early\":[5]}]}"}"#
+        r#"\"ranks\":[{\"rank\":0,\"owed\":[3],\"early\":[5]}]}","listing":null}"#
     );
     let plan = plan(20, 2, 1, Last::Keep);
     let mut cursor = Cursor::resuming(4, Backlog { position: 2, owed: vec![1], early: vec![9] });

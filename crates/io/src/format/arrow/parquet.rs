@@ -9,6 +9,7 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
 };
+use parquet::basic::{ConvertedType, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
 use serde_bytes::ByteBuf;
 
@@ -31,6 +32,8 @@ const SLICE_BYTES: u64 = 4 << 20;
 const SLICE_ROWS: u64 = 1024;
 const MOST_SLICE_ROWS: u64 = 1 << 18;
 const MOST_GROUP_ROWS: u64 = 1 << 32;
+/// While a value is decoded, it takes at least so many bytes with its levels.
+const DECODING_WIDTH: f64 = 8.0;
 
 struct Group {
     rows: Range<u64>,
@@ -159,13 +162,19 @@ impl ParquetFile {
         all.filter(|&(leaf, _)| self.mask.leaf_included(leaf)).map(|(_, chunk)| chunk)
     }
 
-    /// About the memory that `rows` of a group's rows take when decoded.
-    fn bytes(&self, group: usize, rows: u64) -> u64 {
+    /// About the memory that `rows` of a group's rows take when decoded, at `least` bytes a value or more.
+    fn bytes(&self, group: usize, rows: u64, least: f64) -> u64 {
         let decoded = |chunk: &ColumnChunkMetaData| {
-            let each =
-                if chunk.column_type() == parquet::basic::Type::BYTE_ARRAY { 16.0 } else { 0.0 };
-            (chunk.uncompressed_size() as f64 + each * chunk.num_values() as f64)
-                .max(8.0 * chunk.num_values() as f64)
+            let (column, values) = (chunk.column_descr(), chunk.num_values() as f64);
+            let width: f64 = match (column.physical_type(), column.converted_type()) {
+                (Type::BYTE_ARRAY, _) => return chunk.uncompressed_size() as f64 + 16.0 * values,
+                (Type::FIXED_LEN_BYTE_ARRAY, _) => column.type_length().into(),
+                (Type::BOOLEAN, _) | (_, ConvertedType::INT_8 | ConvertedType::UINT_8) => 1.0,
+                (_, ConvertedType::INT_16 | ConvertedType::UINT_16) => 2.0,
+                (Type::INT32 | Type::FLOAT, _) => 4.0,
+                _ => 8.0,
+            };
+            width.max(least) * values
         };
         let whole = &self.groups[group].rows;
         (self.chunks(group).map(decoded).sum::<f64>() * rows as f64
@@ -176,7 +185,7 @@ impl ParquetFile {
         let (mut ranges, Group { rows, slice }) = (Vec::new(), &self.groups[group]);
         check_size(
             "a block of its rows",
-            self.bytes(group, (rows.end - rows.start).min(*slice)),
+            self.bytes(group, (rows.end - rows.start).min(*slice), DECODING_WIDTH),
             LARGEST_RECORD,
         )?;
         for chunk in self.chunks(group) {
@@ -239,7 +248,11 @@ impl Shard for ParquetFile {
         let slices = self.groups.iter().enumerate().flat_map(|(number, Group { rows, slice })| {
             rows.clone().step_by(*slice as usize).map(move |start| {
                 let len = (rows.end - start).min(*slice);
-                Block { rows: len, bytes: self.bytes(number, len), continues: start > rows.start }
+                Block {
+                    rows: len,
+                    bytes: self.bytes(number, len, 1.0),
+                    continues: start > rows.start,
+                }
             })
         });
         slices.collect()
