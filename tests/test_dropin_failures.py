@@ -321,17 +321,18 @@ if __name__ == "__main__":
     print("ready", flush=True)
     time.sleep(1000)
 """)
-    before = set(os.listdir("/dev/shm"))
     command = [script("")[0], tmp_path / "train.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as parent:
         assert parent.stdout.readline() == "ready\n"
-        family = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
-        maps = Path(f"/proc/{parent.pid}/maps").read_text()
-        parent.kill()
-    assert len(family) >= 3
+        try:
+            wait_until(lambda: len(psutil.Process(parent.pid).children(recursive=True)) >= 3)
+            family = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
+            maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in [parent.pid, *family])
+        finally:
+            parent.kill()
     assert "memfd:feedline" in maps
+    assert "/dev/shm" not in maps
     wait_until(lambda: all(map(is_gone, family)))
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 LARGE_BATCHES = """
@@ -368,6 +369,7 @@ def test_ctrl_c_and_exit_in_the_middle_of_a_pass_are_quiet():
         from torch_support import Draws, Sharded, last_parts
 
         os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         streams = iter(DataLoader(Sharded(), num_workers=1))
         loader = DataLoader(Draws(40, delay=0.05), 4, num_workers=2)
         seen = [next(batches := iter(loader))]

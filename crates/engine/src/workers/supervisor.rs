@@ -29,7 +29,7 @@ impl Shared {
     pub(super) fn supervise(self: &Arc<Self>) {
         let limits = self.settings.limits;
         let mut sizing = self.settings.most_workers.map(|most| Sizing::new(limits.workers, most));
-        let mut last = self.read(&lock(&self.state));
+        let mut last = self.start_watching(&lock(&self.state));
         loop {
             let state = lock(&self.state);
             let woken = self.supervisor_wanted.wait_timeout_while(state, TICK, |s| !s.stopped);
@@ -41,7 +41,7 @@ impl Shared {
                 let sleeps = |state: &mut State| state.supervisor_sleeps && !state.stopped;
                 let woken = self.supervisor_wanted.wait_while(state, sleeps);
                 state = woken.unwrap_or_else(PoisonError::into_inner);
-                last = self.read(&state);
+                last = self.start_watching(&state);
             }
             if state.stopped {
                 return;
@@ -74,6 +74,13 @@ impl Shared {
                 self.batch_ready.notify_all();
             }
         }
+    }
+
+    /// The samples have only just begun, however long the process has been stopped since.
+    fn start_watching(&self, state: &State) -> Reading {
+        let now = self.read(state);
+        state.crew.iter().for_each(|beacon| beacon.excuse(now.time - self.origin, now.time));
+        now
     }
 
     fn read(&self, state: &State) -> Reading {
