@@ -7,6 +7,7 @@ all alike. Ratios are taken within a round, and the median over rounds is shown.
 import argparse
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def run_once(workload: Workload, contender: Contender, settings: Settings) -> Fi
 def run_as_child(task: list[str], settings: Settings) -> None:
     workload = WORKLOADS[task[0]]
     contender = next(each for each in workload.contenders if each.name == task[1])
+    os.environ["NO_GCE_CHECK"] = "true"  # Or TensorFlow may look for Google's metadata service.
     for module in contender.modules:
         importlib.import_module(module)
     settings = settings._replace(seed=int(task[2]), scratch=Path(task[3]))

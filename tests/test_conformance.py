@@ -136,6 +136,22 @@ def test_a_resume_is_exact_at_another_world_size_and_place(opened):
     assert sorted(seen) == list(range(TOTAL))
 
 
+@pytest.mark.parametrize("steps", [[], [fl.pure(dict, version=1)]], ids=["raw", "mapped"])
+def test_a_cache_gives_the_same_and_spares_the_store(opened, steps, tmp_path):
+    def run(data, **options):
+        options |= {"shuffle": True, "prefetch_next_epoch": False}
+        with fl.Loader(data.map(with_draw), 8, **options) as loader:
+            return [frozen(batch) for batch in loader], loader.stats()
+
+    # A source that has been read by number may still have its blocks.
+    data = pickle.loads(pickle.dumps(opened[0])).map(steps)
+    cached, (expected, _) = data.cache(dir=tmp_path), run(data)
+    assert run(cached)[0] == expected
+    batches, stats = run(cached, executor="process", workers=2)
+    assert batches == expected
+    assert stats["io"]["bytes"] == stats["cache"]["misses"] == 0 < stats["cache"]["hits"]
+
+
 def test_worker_processes_give_the_same(opened):
     data = opened[0].map(with_draw)
     loaders = [

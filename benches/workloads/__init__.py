@@ -1,6 +1,7 @@
 """The workloads. To add one, write a module with a `WORKLOAD` and list it here."""
 
 from workloads import (
+    cached_images,
     cold_reads,
     drop_in,
     images,
@@ -23,5 +24,6 @@ _ALL = [
     *scans.WORKLOADS,
     cold_reads.WORKLOAD,
     remote_images.WORKLOAD,
+    *cached_images.WORKLOADS,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -2,6 +2,7 @@
 
 from feedline import ops, recipes
 from feedline._batch import Batch
+from feedline._caching import AutoCache
 from feedline._callables import pure, rng
 from feedline._combining import concat, mix, zip
 from feedline._dataset import Dataset, Field
@@ -16,6 +17,7 @@ __version__: str = _VERSION
 
 __all__ = [
     "ArgumentError",
+    "AutoCache",
     "Batch",
     "BlockShuffle",
     "Dataset",

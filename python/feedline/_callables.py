@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline import _identity
+from feedline._caching import version_text
 from feedline._errors import ArgumentError, Error
 from feedline._generators import seed_globals
 from feedline._values import native_form, own_copy
@@ -24,10 +26,15 @@ class Lender:
 
     obj: Any
 
+    def identity(self) -> str | None:
+        return None
+
 
 class _Running(threading.local):
     # The running callable's seed, until it first asks for the generator.
     draws: int | np.random.Generator | None = None
+    # Whether that is None because the callable's results are cached.
+    is_cached = False
 
 
 _running = _Running()
@@ -52,6 +59,11 @@ def rng() -> np.random.Generator:
     It is keyed by the loader's seed, the epoch, the sample and the step, so a callable that takes
     all its randomness from it gives the same result on any worker, rank or resumed run.
     """
+    if _running.draws is None and _running.is_cached:
+        raise Misfit(
+            "it draws from fl.rng(), so its items cannot be cached; draw in a map after the "
+            "cache, or pass allow_random=True to keep one draw of each sample for ever"
+        )
     if _running.draws is None:
         raise Error("fl.rng() works only inside a callable or __getitem__, and not under fl.pure")
     if isinstance(_running.draws, int):
@@ -62,7 +74,7 @@ def rng() -> np.random.Generator:
 @dataclasses.dataclass(frozen=True)
 class Pure:
     function: Transform
-    version: str | int | None
+    version: str | None
 
     def __call__(self, sample: dict[str, Any]) -> Mapping[str, Any]:
         return self.function(sample)
@@ -73,11 +85,12 @@ def pure(fn: Transform, version: str | int | None = None) -> Transform:
 
     Args:
         fn: A callable whose result depends on its sample alone.
-        version: Names this version of `fn`'s behaviour.
+        version: Names this version of `fn`'s behaviour. With one, its results can be cached, and
+            it must be changed whenever they do.
     """
     if not callable(fn):
         raise ArgumentError(f"pure needs a callable, not {fn!r}")
-    return Pure(fn, version)
+    return Pure(fn, None if version is None else version_text("version", version))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,16 +110,25 @@ class Callback:
         self.function = function
         self.random = not isinstance(function, Pure)
         self.name = _name_of(function)
+        self.is_source = isinstance(function, Lender)
+        # What a cache knows it by, if it may be cached.
+        self.identity: str | None = None
+        if isinstance(function, Pure) and function.version is not None:
+            self.identity = f"{function.version!a} {_identity.of_function(function.function)}"
+        elif isinstance(function, Lender):
+            self.identity = function.identity()
 
-    def __call__(self, sample: dict[str, Any], seed: int, feeds_callable: bool) -> Any:
+    def __call__(self, sample: dict[str, Any], seed: int | None, feeds_callable: bool) -> Any:
+        """There is no `seed` if the result goes into a cache that allows no draws."""
         # A callable may read another dataset, whose own callables then run on this thread.
         outer = swap_draws(seed if self.random else None)
-        if _seeds_globals and self.random and outer is None:
+        was_cached, _running.is_cached = _running.is_cached, self.random and seed is None
+        if _seeds_globals and self.random and outer is None and seed is not None:
             seed_globals(seed)
         try:
             result: Any = self.function(sample)
         finally:
-            _running.draws = outer
+            _running.draws, _running.is_cached = outer, was_cached
         if not isinstance(result, Mapping):
             return result  # The engine reports it, as an error that no stand-in can hide.
         if not feeds_callable:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _native
+from feedline._caching import AutoCache, Duration, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, log
 from feedline._op import Op, spec
@@ -101,6 +102,48 @@ class Dataset:
         mapped._callbacks = [step for step in native_steps if isinstance(step, Callback)]
         return mapped
 
+    def cache(
+        self,
+        *,
+        memory: int | str | None = None,
+        dir: _checks.PathLike | None = None,
+        disk: int | str | None = None,
+        shared: _checks.PathLike | None = None,
+        shared_size: int | str | None = None,
+        ttl: Duration | None = None,
+        version: str | int | None = None,
+        allow_random: bool = False,
+    ) -> "Dataset":
+        """The same samples, each of which is made only once and then kept. By default in memory.
+
+        What does not fit is made each time. A sample is made again when its file or a step changes.
+
+        Args:
+            memory: The limit in memory, in bytes or as `"8GB"`. By default this rank's share of a
+                quarter of all; or none beside a folder, which the page cache serves.
+            dir: A folder on a local disk, which all ranks and later runs share.
+            disk: The limit for all datasets there. By default half of what is free. Without `dir`,
+                it is for the user's cache folder.
+            shared: A network folder, which is asked after the local one.
+            shared_size: The limit for that.
+            ttl: The age at which a sample is made again: seconds, a timedelta, or as `"12h"`.
+            version: Names the data. SQL, arrays and Python objects outlive the run only under a
+                `version` or a `ttl`, since their changes cannot be seen.
+            allow_random: Whether random steps may come before the cache. Every epoch then has the
+                same draws from those.
+        """
+        given = AutoCache(
+            memory=memory,
+            dir=dir,
+            disk=disk,
+            shared=shared,
+            shared_size=shared_size,
+            ttl=ttl,
+            version=version,
+        )
+        allow_random = _checks.flag("allow_random", allow_random)
+        return cached_in(self, Store.of(given, len(self), allow_random=allow_random))
+
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """The dataset with fields renamed, given as `{old: new}`."""
         if not isinstance(names, Mapping):
@@ -187,6 +230,10 @@ def _unpickle(
     elif dataset._native.fingerprint() != fingerprint:
         raise SourceError("the data has changed since this dataset was pickled; open it again")
     return dataset
+
+
+def cached_in(dataset: Dataset, store: Store) -> Dataset:
+    return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store)
 
 
 def _filtered(whole: Dataset, judge: Callback) -> Dataset:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from feedline import _callables, _device, _members, _native
+from feedline import _caching, _callables, _device, _members, _native
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError
 from feedline._processes import Processes
@@ -20,17 +20,27 @@ class _Work:
     dataset: Dataset
     shelf: Shelf
     device_ops: int
+    store: _caching.Store | None
 
     def __call__(self, parent: _native.Parent, number: int) -> None:
         native = self.dataset._native
         for _ in range(self.device_ops):
             native = (native.without_last_op() or [native])[0]
+        if self.store is not None:
+            native = native.cached_in(self.store.native)
         _callables.seed_globals_from_now()
         parent.serve_samples(native, self.shelf.receive)
 
 
 class Execution:
-    def __init__(self, dataset: Dataset, output: str, device: Any, device_resize: bool) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        output: str,
+        device: Any,
+        device_resize: bool,
+        store: _caching.Store | None,
+    ) -> None:
         self.shelf = Shelf()
         whole = dataset.over(self.shelf) if isinstance(dataset, Stream) else dataset
         # What the workers make.
@@ -46,8 +56,10 @@ class Execution:
             self.mover = _device.JaxMover(device)
         elif device is not None:
             raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
+        if store is not None:
+            self.dataset = self.dataset.cached_in(store.native)
         self._parts = _user_parts(whole)
-        self.processes = Processes(_Work(whole, self.shelf, len(ops)), self._parts)
+        self.processes = Processes(_Work(whole, self.shelf, len(ops), store), self._parts)
 
     def warn_of_held_generators(self) -> None:
         for part in self._parts.items():

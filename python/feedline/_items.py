@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _native
+from feedline import _identity, _native
 from feedline._callables import Lender, Misfit
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError
@@ -37,6 +37,11 @@ class GetItem(Lender):
         self.__name__ = name
         self.obj = obj
         self._names = names
+
+    def identity(self) -> str | None:
+        if _identity.seems_random(self.obj):
+            return None
+        return f"{self._names!a} {_identity.of_items(self.obj)}"
 
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
         item, names = self.obj[row["index"]], self._names

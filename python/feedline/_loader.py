@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline import _checks, _lifetime, _lightning, _native, _output
+from feedline import _caching, _checks, _lifetime, _lightning, _native, _output
 from feedline._batch import Batch, register_pytree
 from feedline._dataset import Dataset
 from feedline._device import Claim
@@ -48,6 +48,8 @@ class Loader:
             does not hold back, and seeds the global random generators for each call.
         memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
             rank's share of a quarter of the memory allowed.
+        cache: `"auto"` keeps the results of the steps before the first random one, at the place
+            that saves most time, in the user's cache folder. An `AutoCache` has other settings.
         on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
         max_errors: The most samples that this rank may replace in an epoch before it raises.
         timeout: The seconds after which a sample is given up, as an error under `on_error`.
@@ -80,6 +82,7 @@ class Loader:
         workers: int | Literal["auto"] = "auto",
         executor: Literal["thread", "process"] = "thread",
         memory: int | str = "auto",
+        cache: Literal["auto"] | _caching.AutoCache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
         timeout: float | None = None,
@@ -127,8 +130,11 @@ class Loader:
         self._output = _output.named(output)
         self._valid_field = valid_field
         self._check_fields()
+        if cache and isinstance(dataset, Stream):
+            raise ArgumentError("cache= needs samples by number, which an iterable lacks")
+        store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
         self._execution = execution = Execution(
-            dataset, output, device, _checks.flag("device_resize", device_resize)
+            dataset, output, device, _checks.flag("device_resize", device_resize), store
         )
         self._native: Engine = (
             StreamEngine(dataset, execution.shelf, execution.dataset, options)

@@ -71,17 +71,21 @@ def _prepare_loader(accelerator: Any, loader: Any) -> Any:
         accelerator._dataloaders.append(prepared)
     else:
         prepared = accelerator.prepare_data_loader(stock)
-    return _adopt(prepared, native=not isinstance(loader, DataLoader) or Setup.of(loader).native)
+    if not isinstance(loader, DataLoader):
+        return _adopt(prepared)
+    return _adopt(prepared, Setup.of(loader).native, Setup.of(loader).cache)
 
 
-def _adopt(prepared: Any, native: bool = True) -> Any:
+def _adopt(prepared: Any, native: bool = True, cache: Any = None) -> Any:
     """Puts the engine under a loader that Accelerate has prepared, which otherwise stays."""
     if not hasattr(prepared, "base_dataloader"):
         raise ArgumentError(f"Feedline cannot run under Accelerate's {type(prepared).__name__}")
     prepared._is_accelerate_prepared = True
     if isinstance(prepared.base_dataloader, DataLoader):
         return prepared
-    prepared.base_dataloader = _rebuild(DataLoader, prepared.base_dataloader, native=native)
+    prepared.base_dataloader = _rebuild(
+        DataLoader, prepared.base_dataloader, native=native, cache=cache
+    )
     # When one rank reads for all, the others have no position, and all would write one file.
     prepared.use_stateful_dataloader = isinstance(prepared, _loaders.DataLoaderShard)
     prepared._update_state_dict()

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::Spares;
 use crate::seed::{Rng, combine};
+use crate::{FilesRead, Spares};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
@@ -64,13 +64,15 @@ pub struct Context {
     pub meter: Meter,
     /// The timer of the step that is running, for a watchdog to read, even in another process.
     pub stage: Arc<dyn Borrow<AtomicUsize> + Send + Sync>,
+    /// It is there while a sample is being made for a cache.
+    pub files_read: Option<FilesRead>,
     lap_start: Instant,
 }
 
 impl Default for Context {
     fn default() -> Self {
         let ((spares, meter), stage) = (Default::default(), Arc::new(AtomicUsize::new(READ)));
-        Self { sample_seed: 0, spares, meter, stage, lap_start: Instant::now() }
+        Self { sample_seed: 0, spares, meter, stage, files_read: None, lap_start: Instant::now() }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
@@ -19,6 +20,12 @@ pub trait Op: fmt::Debug + Send + Sync {
 
     /// Whether it draws random numbers.
     fn is_random(&self) -> bool;
+
+    /// It rises with every change of its results, so that caches do not serve the old ones.
+    fn version(&self) -> u32;
+
+    /// Whether it reads other files than the source's.
+    fn reads_files(&self) -> bool;
 
     /// Checks the parameters alone.
     fn check(&self) -> Result<()>;
@@ -74,6 +81,11 @@ pub trait Kernel: Any + Send + Sync {
         Some(next)
     }
 
+    /// Which part of the first dimension of an input of `shape` it will read, if not all.
+    fn rows_needed(&self, _shape: &[usize], _cx: &Context) -> Option<Range<usize>> {
+        None
+    }
+
     /// Sentences on what was fused or pushed down.
     fn explain(&self) -> Vec<String> {
         Vec::new()
@@ -125,12 +137,15 @@ pub struct Call {
     pub seed: u64,
     /// Whether the result goes to another callable, so that its values need no native form.
     pub feeds_callable: bool,
+    /// Whether the result goes into a cache that allows no random draws.
+    #[doc(hidden)]
+    pub must_not_draw: bool,
 }
 
 impl Call {
     #[doc(hidden)]
-    pub fn new(seed: u64, feeds_callable: bool) -> Self {
-        Self { seed, feeds_callable }
+    pub fn new(seed: u64, feeds_callable: bool, must_not_draw: bool) -> Self {
+        Self { seed, feeds_callable, must_not_draw }
     }
 }
 
@@ -145,6 +160,16 @@ pub trait Callable: Send + Sync {
     /// Whether it draws random numbers.
     fn is_random(&self) -> bool {
         true
+    }
+
+    /// Names its behaviour, if it may be cached.
+    fn identity(&self) -> Option<&str> {
+        None
+    }
+
+    /// Whether it gives the items of a dataset, and so stands for data that may change unseen.
+    fn is_source(&self) -> bool {
+        false
     }
 
     /// Wraps the whole life of a worker thread, for runtimes that keep state per thread.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{DType, Error, Home, Result, Sample, Shape, Value};
 
@@ -11,7 +11,7 @@ use crate::{DType, Error, Home, Result, Sample, Shape, Value};
 pub type Name = Arc<str>;
 
 /// What a field means, which decides the ops that apply to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Kind {

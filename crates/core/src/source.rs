@@ -1,10 +1,12 @@
 //! The contract between the engine and the places that samples come from.
 
 use std::ops::Range;
+use std::sync::Weak;
 
 use crate::seed::{combine, hash_bytes};
 use crate::{
-    Access, ArrayView, Block, Fault, Gathered, Growth, Hold, Result, Schema, Spares, Traffic, Value,
+    Access, ArrayView, Block, ByteCache, Fault, Gathered, Growth, Hold, Identity, Provenance,
+    Result, Schema, Spares, Traffic, Value,
 };
 
 /// Rows that can be read in any order, from any thread.
@@ -78,6 +80,28 @@ pub trait Source: Send + Sync {
     fn growth(&self) -> Option<&dyn Growth> {
         None
     }
+
+    /// Which data it is, for caches.
+    fn identity(&self) -> Identity {
+        Identity {
+            place: self.summary().location.clone(),
+            reading: self.rows().to_string(),
+            is_versioned: false,
+        }
+    }
+
+    /// Which record the row is, and which version. `None` keeps it out of caches.
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        Some(Provenance { id: row, ..Provenance::default() })
+    }
+
+    /// Whether its rows lie in remote files, whose bytes a cache can keep as they are.
+    fn has_remote_files(&self) -> bool {
+        false
+    }
+
+    /// Has the bytes of those files go through `cache`, for as long as that lives.
+    fn keep_bytes_in(&self, _cache: Option<Weak<dyn ByteCache>>) {}
 
     /// Hashes of the keys and sizes; never of the root or of times.
     fn fingerprint(&self) -> Fingerprint;

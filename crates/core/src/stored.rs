@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Array, DType, Fault, Shape};
+use crate::{Array, DType, Fault, Shape, Spares};
 
 /// An array in a file. The engine reads it whole, unless a joint kernel takes it first.
 pub trait StoredArray: fmt::Debug + Send + Sync {
@@ -22,6 +22,12 @@ pub trait StoredArray: fmt::Debug + Send + Sync {
 
     /// Fails if the file was cut short or written to while what was fetched was in use.
     fn verify(&self) -> Result<(), Fault>;
+
+    /// The whole array, of which only `rows` of the first dimension are sure to be right. Call
+    /// [`verify`](Self::verify) after its last use.
+    fn lend(&self, _rows: Range<usize>, _spares: &mut Spares) -> Result<Array, Fault> {
+        self.load()
+    }
 
     /// The whole array, in memory of its own.
     fn load(&self) -> Result<Array, Fault> {

@@ -1,4 +1,6 @@
-//! Byte sizes as people write them.
+//! Byte sizes and durations as people write them.
+
+use std::time::Duration;
 
 use crate::{Error, Result};
 
@@ -33,6 +35,39 @@ pub fn format_bytes(bytes: u64) -> String {
     }
 }
 
+const TIME_UNITS: [(&[&str], f64); 6] = [
+    (&["ms"], 1e-3),
+    (&["", "s", "sec", "second"], 1.0),
+    (&["m", "min", "minute"], 60.0),
+    (&["h", "hour"], 3600.0),
+    (&["d", "day"], 86_400.0),
+    (&["w", "week"], 604_800.0),
+];
+
+/// Reads durations such as `90s`, `1.5h` and `30 days`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
+    let singular = unit.strip_suffix('s').filter(|rest| rest.len() > 1).unwrap_or(unit);
+    let factor = TIME_UNITS.iter().find(|(names, _)| names.contains(&singular));
+    let seconds = number.trim().parse::<f64>().ok().zip(factor).map(|(count, unit)| count * unit.1);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
+        Error::Argument(format!(
+            "{text:?} is not a duration; write seconds, or a string such as \"90m\", \"12h\" or \"7d\""
+        ))
+    })
+}
+
+/// Writes a duration in its largest whole unit, such as `3 h`.
+pub fn format_duration(time: Duration) -> String {
+    let seconds = time.as_secs_f64();
+    let (name, unit) = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0)]
+        .into_iter()
+        .find(|unit| seconds >= unit.1)
+        .unwrap_or(("s", 1.0));
+    format!("{} {name}", (seconds / unit).floor())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -46,6 +81,22 @@ mod tests {
         }
         for text in ["", "GB", "-1GB", "1,5GB", "2 gigs", "1ib", "nan"] {
             assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_are_read_as_people_write_them() {
+        for (text, milliseconds) in [
+            ("250ms", 250),
+            ("2", 2000),
+            ("1.5 H", 5_400_000),
+            ("2 mins", 120_000),
+            ("1day", 86_400_000),
+        ] {
+            assert_eq!(parse_duration(text).unwrap().as_millis(), milliseconds, "{text}");
+        }
+        for text in ["", "h", "-1h", "1h30m", "1 month", "nan"] {
+            assert!(parse_duration(text).is_err(), "{text}");
         }
     }
 

@@ -145,6 +145,7 @@ impl Feed {
         let (workers, stats) = (&self.workers, self.stats(0));
         report::table([
             ("Steps", if with_steps { report::steps(workers) } else { Vec::new() }),
+            ("Cache", report::caching(workers.dataset(), &stats)),
             ("Engine", report::engine(workers, &stats)),
             ("Time", report::time(&stats)),
             ("Limit", vec![report::limit(&stats)]),

@@ -16,7 +16,7 @@ mod workers;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use batch::{Batch, Values};
-pub use dataset::{Dataset, Exhausted, Grouping, MixOptions, SplitOptions};
+pub use dataset::{Dataset, Exhausted, Grouping, MixOptions, SplitOptions, new_cache};
 #[doc(hidden)]
 pub use feed::{Feed, FeedOptions};
 #[doc(hidden)]
@@ -25,6 +25,8 @@ pub use loader::{
     Batches, BlockShuffle, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll, Relisted,
     Relisting, Shuffle,
 };
+#[doc(hidden)]
+pub use report::tiers as explain_tiers;
 pub use report::{IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
 #[doc(hidden)]
 pub use workers::Placement;

@@ -21,9 +21,13 @@ pub fn workers(wanted: Option<usize>) -> Result<usize> {
 
 /// A quarter of the memory allowed, shared among this machine's ranks.
 pub fn default_memory() -> usize {
+    allowed_memory() / 4 / local_ranks()
+}
+
+pub fn allowed_memory() -> usize {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limit = cgroup_memory(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX);
-    limit.min(physical_memory()) / 4 / local_ranks()
+    limit.min(physical_memory())
 }
 
 /// The CPU seconds that this process has used.

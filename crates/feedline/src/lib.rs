@@ -21,6 +21,7 @@ pub mod cli;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use feedline_cache::{CacheOptions, CacheStats, TierStats};
 pub use feedline_core::{
     Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, Result, Sample,
     SampleError, Schema, Step, Summary, Value,
@@ -86,6 +87,33 @@ pub fn from_arrays<'a>(columns: impl IntoIterator<Item = (&'a str, Column)>) -> 
     Dataset::from_source(feedline_io::from_columns(columns)?)
 }
 
+struct Function<F> {
+    name: String,
+    /// Only a pure function has one.
+    version: Option<String>,
+    function: F,
+}
+
+impl<F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync> feedline_core::Callable
+    for Function<F>
+{
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {
+        (self.function)(sample, call)
+    }
+
+    fn is_random(&self) -> bool {
+        self.version.is_none()
+    }
+
+    fn identity(&self) -> Option<&str> {
+        self.version.as_deref()
+    }
+}
+
 /// A step that runs `function` on each sample, on the worker threads.
 ///
 /// For reproducible batches, take all randomness from [`Call::seed`].
@@ -93,19 +121,20 @@ pub fn step_fn<F>(name: &str, function: F) -> Step
 where
     F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync + 'static,
 {
-    struct Named<F>(String, F);
+    Step::Callable(Arc::new(Function { name: name.into(), version: None, function }))
+}
 
-    impl<F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync> feedline_core::Callable
-        for Named<F>
-    {
-        fn name(&self) -> &str {
-            &self.0
-        }
-
-        fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {
-            (self.1)(sample, call)
-        }
-    }
-
-    Step::Callable(Arc::new(Named(name.to_owned(), function)))
+/// A step whose result depends on its sample alone, so that it can be cached.
+///
+/// A cache knows it by `name` and `version`. Change one of them whenever its results change.
+pub fn pure_fn<F>(name: &str, version: &str, function: F) -> Step
+where
+    F: Fn(Sample) -> Result<Sample, Fault> + Send + Sync + 'static,
+{
+    let function = move |sample, _| function(sample);
+    Step::Callable(Arc::new(Function {
+        name: name.into(),
+        version: Some(version.into()),
+        function,
+    }))
 }

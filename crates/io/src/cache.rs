@@ -8,8 +8,8 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Fault, Progress};
@@ -26,10 +26,7 @@ const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// A folder of the cache, which only this user can read.
 pub fn folder(name: &str) -> io::Result<PathBuf> {
-    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let shared = || set("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let root = set("FEEDLINE_CACHE_DIR").or_else(|| Some(shared()?.join("feedline")));
-    let folder = root.ok_or_else(|| io::Error::other("there is no home folder"))?.join(name);
+    let folder = feedline_core::cache_root()?.join(name);
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
     made.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", folder.display())))?;
     Ok(folder)

@@ -164,6 +164,17 @@ impl Files {
     ) -> Result<Sharded> {
         let mut summary = Summary::new(format.name(), self.place(), 0);
         (summary.notes, summary.problems) = (opening.notes, opening.problems);
-        Sharded::new(shards, segments, schema, summary, &self.stores)
+        let reading = match format {
+            Format::ImageFolder => String::new(),
+            _ => format!("{} {}", format.name(), self.options.parsing()),
+        };
+        Sharded::new(
+            shards,
+            segments,
+            schema,
+            summary,
+            (opening.root.place(), reading),
+            &self.stores,
+        )
     }
 }

@@ -111,6 +111,13 @@ impl OpenOptions {
         self.follow || self.watch != Watch::No
     }
 
+    /// The options that a record's values depend on, beside its fields' names and types.
+    pub(crate) fn parsing(&self) -> String {
+        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
+        let csv = (delimiter, quote, header, skip_rows, decimal, types);
+        format!("{:?}", (self.split_at_last_dot, &self.encoding, csv))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.encoding.as_deref().map(encoding).transpose()?;
         check_columns(self.columns.as_deref()).and(self.csv.check())

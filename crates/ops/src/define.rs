@@ -6,6 +6,10 @@ use feedline_core::{Binding, Error, Place, Result, Schema};
 pub trait Behaviour {
     /// Whether the op draws random numbers.
     const RANDOM: bool = false;
+    /// Raise it with any change of the op's results, or caches will go on serving the old ones.
+    const VERSION: u32 = 1;
+    /// Whether it reads other files than the source's.
+    const READS_FILES: bool = false;
 
     /// Checks the parameters alone.
     fn check(&self) -> Result<()> {
@@ -87,6 +91,14 @@ macro_rules! define_op {
 
             fn is_random(&self) -> bool {
                 <Self as $crate::define::Behaviour>::RANDOM
+            }
+
+            fn version(&self) -> u32 {
+                <Self as $crate::define::Behaviour>::VERSION
+            }
+
+            fn reads_files(&self) -> bool {
+                <Self as $crate::define::Behaviour>::READS_FILES
             }
 
             fn check(&self) -> feedline_core::Result<()> {

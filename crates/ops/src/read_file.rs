@@ -46,6 +46,8 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
 }
 
 impl Behaviour for ReadFile {
+    const READS_FILES: bool = true;
+
     fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
         let field = match &self.field {
             Some(name) => schema.require(name)?,
@@ -66,9 +68,12 @@ impl Behaviour for ReadFile {
 }
 
 impl JointKernel for Read {
-    fn run(&self, fields: &mut dyn Fields, _: &mut Context) -> Result<(), Fault> {
+    fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
         match fields.take(self.field)? {
             Value::Text(path) if !path.is_empty() => {
+                if let Some(read) = &mut cx.files_read {
+                    read.add(&*self.files, self.root.as_deref(), &path);
+                }
                 fields.put(self.field, Value::Bytes(self.files.read(self.root.as_deref(), &path)?));
                 Ok(())
             }

@@ -1,12 +1,31 @@
 //! Ready lists of ops.
 
-use feedline_core::{DType, Step};
+use feedline_core::{DType, Error, Result, Step};
 
 use crate::{
     Cast, CenterCrop, ChannelsFirst, ClipIntensity, DecodeImage, Normalize, NormalizeIntensity,
     PadVolume, RandomBrightness, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
     RandomVolumeCrop, RandomVolumeFlip, ResampleVolume, Resize,
 };
+
+type Recipe = (&'static str, fn(u32) -> Vec<Step>, u32);
+
+/// Each with its usual size.
+const RECIPES: [Recipe; 4] = [
+    ("imagenet_train", imagenet_train, 224),
+    ("imagenet_eval", imagenet_eval, 224),
+    ("unet3d_prepare", unet3d_prepare, 128),
+    ("unet3d_train", unet3d_train, 128),
+];
+
+#[doc(hidden)]
+pub fn named(name: &str, size: Option<u32>) -> Result<Vec<Step>> {
+    let (_, recipe, usual) = RECIPES.iter().find(|recipe| recipe.0 == name).ok_or_else(|| {
+        let names = RECIPES.map(|recipe| recipe.0).join(", ");
+        Error::Argument(format!("there is no recipe {name:?}; there are {names}"))
+    })?;
+    Ok(recipe(size.unwrap_or(*usual)))
+}
 
 fn imagenet_normalize() -> Step {
     Normalize::new([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]).into()

@@ -19,6 +19,8 @@ pub struct PythonCallable {
     callback: Py<PyWeakrefReference>,
     name: String,
     random: bool,
+    identity: Option<String>,
+    is_source: bool,
 }
 
 impl PythonCallable {
@@ -27,6 +29,8 @@ impl PythonCallable {
             callback: PyWeakrefReference::new(callback)?.unbind(),
             name: callback.getattr(intern!(callback.py(), "name"))?.extract()?,
             random: callback.getattr(intern!(callback.py(), "random"))?.extract()?,
+            identity: callback.getattr(intern!(callback.py(), "identity"))?.extract()?,
+            is_source: callback.getattr(intern!(callback.py(), "is_source"))?.extract()?,
         })
     }
 
@@ -35,7 +39,8 @@ impl PythonCallable {
         let callback =
             self.callback.bind(py).upgrade().ok_or_else(|| Fault::fatal("its dataset is gone"))?;
         let fields = Output::numpy(py).and_then(|output| output.sample(sample)).map_err(ours)?;
-        let seed = call.seed.into_bound_py_any(py).map_err(ours)?;
+        let seed =
+            (!call.must_not_draw).then_some(call.seed).into_bound_py_any(py).map_err(ours)?;
         let opaque = call.feeds_callable.into_bound_py_any(py).map_err(ours)?;
         let result =
             call_or_park(&callback, [fields.as_any(), &seed, &opaque]).map_err(|error| {
@@ -60,6 +65,14 @@ impl Callable for PythonCallable {
 
     fn is_random(&self) -> bool {
         self.random
+    }
+
+    fn identity(&self) -> Option<&str> {
+        self.identity.as_deref()
+    }
+
+    fn is_source(&self) -> bool {
+        self.is_source
     }
 
     fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::json;
 
+use crate::cache::Cache;
 use crate::callable::PythonCallable;
 use crate::errors::OrRaise;
 use crate::from_python;
@@ -161,6 +162,10 @@ impl Dataset {
             Err(_) => Ok(Step::Callable(Arc::new(PythonCallable::new(step)?))),
         };
         self.0.map(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
+    }
+
+    fn cached_in(&self, py: Python<'_>, cache: &Cache) -> PyResult<Self> {
+        self.0.cached_in(cache.0.clone()).or_raise(py).map(Self)
     }
 
     fn rename(&self, py: Python<'_>, names: Vec<(String, String)>) -> PyResult<Self> {

@@ -1,5 +1,6 @@
 //! `feedline._native`: the engine as the Python package sees it. None of this is public API.
 
+mod cache;
 mod callable;
 mod dataset;
 mod errors;
@@ -24,6 +25,8 @@ mod _native {
     use feedline::{Step, recipes};
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use super::cache::Cache;
     #[pymodule_export]
     use super::dataset::Dataset;
     use super::errors::OrRaise;
@@ -60,13 +63,8 @@ mod _native {
     /// The name and the JSON parameters of each op of a recipe.
     #[pyfunction]
     fn recipe(name: &str, size: u32) -> Vec<(&'static str, String)> {
-        let steps = match name {
-            "imagenet_train" => recipes::imagenet_train(size),
-            "imagenet_eval" => recipes::imagenet_eval(size),
-            "unet3d_prepare" => recipes::unet3d_prepare(size),
-            "unet3d_train" => recipes::unet3d_train(size),
-            other => unreachable!("there is no recipe {other}"),
-        };
+        let steps =
+            recipes::named(name, Some(size)).expect("Python names only the recipes that there are");
         let spec = |step| match step {
             Step::Op(op) => (op.name(), op.params().to_string()),
             other => unreachable!("a recipe holds only ops, not {other:?}"),
@@ -77,6 +75,12 @@ mod _native {
     #[pyfunction]
     fn parse_bytes(py: Python<'_>, name: &str, text: &str) -> PyResult<u64> {
         feedline_core::units::parse_bytes(text).map_err(|error| error.about(name)).or_raise(py)
+    }
+
+    #[pyfunction]
+    fn parse_duration(py: Python<'_>, name: &str, text: &str) -> PyResult<f64> {
+        let time = feedline_core::units::parse_duration(text).map_err(|error| error.about(name));
+        time.or_raise(py).map(|time| time.as_secs_f64())
     }
 
     #[pyfunction]

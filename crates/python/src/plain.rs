@@ -3,7 +3,7 @@
 //! With cold caches, pickling a tuple of one array takes 200 µs, most of it in Python callbacks.
 
 use feedline::{Array, Buffer, DType};
-use numpy::{PyArray1, PyReadonlyArray1};
+use numpy::{PyArray1, PyReadonlyArray1, PyUntypedArray};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -19,7 +19,7 @@ use crate::to_python::{descriptor, ndarray};
 /// Anything deeper may be a cycle, which is pickle's business.
 const DEEPEST: usize = 16;
 
-/// A pickle begins with 0x80, which is no variant's number.
+/// A pickle begins with 0x80, which is no variant's number. Caches store these, so new ones go last.
 #[derive(Serialize, Deserialize)]
 enum Node {
     None,
@@ -38,10 +38,16 @@ enum Node {
         shape: Vec<usize>,
         bytes: Option<ByteBuf>,
     },
+    /// A NumPy scalar, as an array with no dimensions.
+    Scalar(Box<Node>),
+    /// A PIL image's mode, size and pixels.
+    Picture(String, (u32, u32), ByteBuf),
 }
 
 struct Packer<'py> {
     least_apart: usize,
+    /// Whether to take what a pickle would give back more exactly.
+    is_lenient: bool,
     tensor: Option<Bound<'py, PyType>>,
     parts: Vec<Bound<'py, PyAny>>,
 }
@@ -53,13 +59,37 @@ pub fn pack_plain<'py>(
     tensor: Option<Bound<'py, PyType>>,
     least_apart: usize,
 ) -> Option<Vec<Bound<'py, PyAny>>> {
-    let mut packer = Packer { least_apart, tensor, parts: Vec::new() };
+    let mut packer = Packer { least_apart, is_lenient: false, tensor, parts: Vec::new() };
     let outline = postcard::to_stdvec(&packer.node(value, 0)?).ok()?;
     packer.parts.insert(0, PyArray1::from_vec(value.py(), outline).into_any());
     Some(packer.parts)
 }
 
+/// The class `name` of a module, if the program has imported that.
+fn loaded_class<'py>(py: Python<'py>, module: &str, name: &str) -> Option<Bound<'py, PyType>> {
+    let module = py.import("sys").ok()?.getattr("modules").ok()?.get_item(module).ok()?;
+    module.getattr(name).ok()?.cast_into().ok()
+}
+
+/// `value` as bytes for a cache. Arrays lose their strides, and images all but their pixels.
+pub fn flatten(value: &Bound<'_, PyAny>) -> Option<Vec<u8>> {
+    let tensor = loaded_class(value.py(), "torch", "Tensor");
+    let mut packer =
+        Packer { least_apart: usize::MAX, is_lenient: true, tensor, parts: Vec::new() };
+    postcard::to_stdvec(&packer.node(value, 0)?).ok()
+}
+
+pub fn revive<'py>(py: Python<'py>, bytes: &[u8]) -> Option<Bound<'py, PyAny>> {
+    build(py, postcard::from_bytes(bytes).ok()?, &mut std::iter::empty()).ok()
+}
+
 impl<'py> Packer<'py> {
+    fn is_a(&self, value: &Bound<'py, PyAny>, module: &str, name: &str) -> bool {
+        self.is_lenient
+            && loaded_class(value.py(), module, name)
+                .is_some_and(|class| value.is_instance(&class).unwrap_or(false))
+    }
+
     fn node(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<Node> {
         let mut inner =
             |item: Bound<'py, PyAny>| (depth < DEEPEST).then(|| self.node(&item, depth + 1))?;
@@ -88,13 +118,30 @@ impl<'py> Packer<'py> {
             // This fails for any tensor that is more than numbers in this process's memory.
             let numbers = value.call_method0(intern!(py, "numpy")).ok()?;
             self.array(&numbers, true).filter(|_| !has_attributes)?
+        } else if self.is_a(value, "numpy", "generic") {
+            Node::Scalar(Box::new(self.array(&value.call_method0("__array__").ok()?, false)?))
+        } else if self.is_a(value, "PIL.Image", "Image") {
+            let mode: String = value.getattr("mode").ok()?.extract().ok()?;
+            let pixels = value.call_method0("tobytes").ok().filter(|_| !mode.starts_with('P'))?;
+            Node::Picture(
+                mode,
+                value.getattr("size").ok()?.extract().ok()?,
+                pixels.cast::<PyBytes>().ok()?.as_bytes().to_vec().into(),
+            )
         } else {
             self.array(value, false)?
         })
     }
 
     fn array(&mut self, value: &Bound<'py, PyAny>, is_tensor: bool) -> Option<Node> {
-        let array = borrow_array(value).ok()?.filter(|array| array.dtype() != DType::BF16)?;
+        let copied = || {
+            let is_array = self.is_lenient && value.is_exact_instance_of::<PyUntypedArray>();
+            borrow_array(&is_array.then(|| value.call_method1("copy", ("C",)))?.ok()?).ok()?
+        };
+        let array = borrow_array(value)
+            .ok()?
+            .or_else(copied)
+            .filter(|array| array.dtype() != DType::BF16)?;
         let bytes = (array.bytes().len() < self.least_apart).then(|| ByteBuf::from(array.bytes()));
         if bytes.is_none() {
             let flat = value.call_method1(intern!(value.py(), "reshape"), (-1,)).ok()?;
@@ -149,6 +196,10 @@ fn build<'py>(
             }
             Ok(dict.into_any())
         }
+        Node::Scalar(array) => inner(*array)?.get_item(()),
+        Node::Picture(mode, size, pixels) => py
+            .import("PIL.Image")?
+            .call_method1("frombytes", (mode, size, PyBytes::new(py, &pixels))),
         Node::Array { is_tensor, dtype, shape, bytes } => {
             let array = match bytes {
                 Some(bytes) => {

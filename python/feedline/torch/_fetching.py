@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 
 from feedline import _callables, _generators
-from feedline._dataset import Dataset
+from feedline._caching import Store
+from feedline._dataset import Dataset, cached_in
 from feedline.torch import _lowering
 from feedline.torch._setup import Setup
 
@@ -52,7 +53,12 @@ def blame(error: BaseException, subject: str) -> None:
 
 class Fetcher:
     def __init__(
-        self, dataset: Any, collate_fn: Callable[[Any], Any], batched: bool, native: bool
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        batched: bool,
+        native: bool,
+        cache: Store | None = None,
     ) -> None:
         self._dataset, self._collate_fn = dataset, collate_fn
         self._whole = not batched or takes_batches(dataset)
@@ -60,9 +66,10 @@ class Fetcher:
         if batched and self._whole:
             self._get = lambda keys, _: dataset.__getitems__(keys)
         elif isinstance(dataset, Dataset):
-            self._get = lambda key, seed: dataset.sample(key, seed)
+            ours = cached_in(dataset, cache) if cache and batched else dataset
+            self._get = lambda key, seed: ours.sample(key, seed)
         elif native and (lowering := _lowering.lower(dataset)).ops:
-            self._get = _lowering.Getter(lowering)
+            self._get = _lowering.Getter(lowering, cache)
         self.has_default_collate = collate_fn is default_collate
 
     def item(self, key: Any, seed: int) -> Any:

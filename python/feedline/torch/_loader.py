@@ -1,15 +1,16 @@
 """The drop-in DataLoader."""
 
 import dataclasses
+import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
-from feedline import _checks, _lightning
+from feedline import _caching, _checks, _lightning
 from feedline._errors import ArgumentError
 from feedline.torch import _position
 from feedline.torch._passes import History, Keeper, Pass
@@ -25,6 +26,8 @@ class DataLoader(data.DataLoader[_T_co]):
     Args:
         native: Whether torchvision's datasets and transforms may run as native ops.
         device: Where the batches' tensors are to be. They are copied a batch ahead.
+        cache: `"auto"` or an `fl.AutoCache` keeps the work on image files that runs natively, or
+            on a Feedline dataset, up to the first random transform.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class DataLoader(data.DataLoader[_T_co]):
         in_order: bool = True,
         native: bool = True,
         device: Any = None,
+        cache: Literal["auto"] | _caching.AutoCache | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -70,9 +74,12 @@ class DataLoader(data.DataLoader[_T_co]):
             in_order=in_order,
         )
         self._added = {"native": _checks.flag("native", native), "device": device}
+        entries = len(dataset) if cache is not None and isinstance(dataset, Sized) else 0
+        self._added["cache"] = _caching.automatic(cache, entries)
         # Frameworks rebuild a loader from the attributes that are named as its arguments. A
         # subclass may use these names for its own ends, so the engine does not read them.
         self.native, self.device = getattr(self, "native", native), getattr(self, "device", device)
+        self.cache = getattr(self, "cache", cache)
         self._history = History()
 
     def __iter__(self) -> Any:
@@ -117,6 +124,8 @@ class DataLoader(data.DataLoader[_T_co]):
         stats = dataclasses.asdict(totals) | {"samples_per_second": rate}
         stats |= {"epoch": history.order.position.epoch if history.order else 0}
         stats |= {"native": route.extent, "python_fallbacks": 0}
+        store = self._added["cache"]
+        stats |= {"cache": store and json.loads(store.native.stats())}
         idle = {"workers": self.num_workers, "processes": None}
         return stats | (history.source.stats() if history.source else idle)
 
@@ -125,8 +134,13 @@ class DataLoader(data.DataLoader[_T_co]):
         history = self._history
         if self._is_datapipe():
             return f"{'Engine':8}torch's own, since the dataset is a DataPipe"
-        steps = (history.route or Route.of(Setup.of(self))).describe()
-        lines = [f"{'' if at else 'Steps':8}{line}" for at, line in enumerate(steps)]
+        route = history.route or Route.of(Setup.of(self))
+        sections = {"Steps": route.describe(), "Cache": route.describe_cache()}
+        lines = [
+            f"{'' if at else title:8}{line}"
+            for title, section in sections.items()
+            for at, line in enumerate(section)
+        ]
         lines += [history.source.explain()] if history.source else []
         lines += [f"{'Device':8}{history.mover.describe()}"] if history.mover else []
         return "\n".join(lines)

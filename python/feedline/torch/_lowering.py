@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import Subset
 
 from feedline import _native, ops
+from feedline._caching import Store
 from feedline._callables import pure
-from feedline._dataset import Dataset
+from feedline._dataset import Dataset, cached_in
 from feedline._errors import Error, SampleError, log
 from feedline._items import by_index
 from feedline._sources import from_arrays
@@ -156,7 +157,7 @@ def channels_first(pixels: torch.Tensor, is_grey: bool) -> torch.Tensor:
 class Getter:
     """One sample at a time: the native prefix, and then the other transforms."""
 
-    def __init__(self, lowering: Lowering) -> None:
+    def __init__(self, lowering: Lowering, cache: Store | None) -> None:
         self._lowering, self._base, self._transform = (
             lowering,
             lowering.base,
@@ -167,6 +168,10 @@ class Getter:
         self._dataset = by_index(1 << 62, type(self._base).__name__, None).map(
             reading, lowering.ops
         )
+        if cache is not None and lowering.has_files:
+            # A cache must see the files, to know their versions.
+            files = _native.Dataset.from_image_files([(path, 0) for path, _ in self._base.samples])
+            self._dataset = cached_in(Dataset(files, Dataset).map(lowering.ops), cache)
 
     def __call__(self, key: Any, seed: int) -> Any:
         base, prefix = self._base, self._lowering.prefix

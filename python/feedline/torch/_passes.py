@@ -14,6 +14,7 @@ import torch
 from torch.autograd import profiler
 
 from feedline import _device, _lifetime, _native
+from feedline._errors import log
 from feedline.torch import _order, _position
 from feedline.torch._position import Position
 from feedline.torch._route import Route
@@ -167,6 +168,8 @@ class Pass(Iterator[Any]):
         spare, keeper.spare, keeper.user = keeper.spare, None, weakref.ref(self)
         position = history.next_position(setup, spare is not None)
         route = Route.of(setup)
+        if history.route is None and (obstacle := route.cache_obstacle) is not None:
+            log.warning("%s", obstacle)
         source = self._source = route.source(spare)
         if spare is not None and spare is not source:
             spare.close()
@@ -209,6 +212,8 @@ class Pass(Iterator[Any]):
         except Exception as failure:
             error = failure
         self._staged.popleft()
+        if (store := self._setup.cache) and (warning := store.native.take_warning()):
+            log.warning("%s", warning)
         self._count(delivery, error is None, asked)
         if isinstance(error, StopIteration):
             raise RuntimeError(

@@ -4,6 +4,7 @@ import dataclasses
 
 from torch.utils.data import default_collate
 
+from feedline._dataset import Dataset
 from feedline.torch import _lowering
 from feedline.torch._lanes import OnLanes
 from feedline.torch._lowering import Lowering
@@ -40,6 +41,26 @@ class Route:
         if self.extent == "whole" and not self.lowering.prefix.names:
             return ["native: indexing the tensors"]
         return self.lowering.describe()
+
+    @property
+    def cache_obstacle(self) -> str | None:
+        """Why the loader's cache cannot be used, if it has one."""
+        lowering, setup = self.lowering, self.setup
+        if setup.cache is None or (lowering.has_files and lowering.ops):
+            return None
+        if isinstance(setup.dataset, Dataset) and setup.batched:
+            return None
+        return (
+            "nothing is cached, since only image files that are decoded natively can be. Otherwise "
+            "use fl.from_python(dataset).cache(...), with the random transforms in a map after it"
+        )
+
+    def describe_cache(self) -> list[str]:
+        """On threads, the engine describes it."""
+        if (obstacle := self.cache_obstacle) is not None:
+            return [obstacle]
+        store = self.setup.cache
+        return store.native.explain() if store and self.extent != "whole" else []
 
     def source(self, spare: Source | None) -> Source:
         """`spare` is used again if it suits, with its buffers and what it has learnt."""

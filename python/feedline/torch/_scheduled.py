@@ -223,6 +223,8 @@ class OnThreads(Scheduled):
         native = dataset._native
         if setup.device is not None:
             native, self.device_ops = _device.split_off(native, resize=False)
+        if setup.cache is not None and lowering.has_files:
+            native = native.cached_in(setup.cache.native)
         super().__init__(setup, native, "thread")
         self.lowering, self._output, self._fallbacks = lowering, _output.named("torch"), 0
         self._files = list(lowering.base.samples) if lowering.has_files else None

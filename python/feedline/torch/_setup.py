@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
+from feedline._caching import Store
+
 # Out of order, this many batches may overtake one, or the whole buffer if that is more.
 _LEAST_OVERTAKING = 32
 
@@ -31,6 +33,7 @@ class Setup:
     timeout: float
     native: bool
     device: Any
+    cache: Store | None
     pin_memory: bool
     rank: int
     world_size: int

@@ -88,7 +88,9 @@ class Inline(Source):
     def begin(self, position: Position) -> None:
         super().begin(position)
         setup = self.setup
-        self._fetcher = Fetcher(setup.dataset, setup.collate_fn, setup.batched, setup.native)
+        self._fetcher = Fetcher(
+            setup.dataset, setup.collate_fn, setup.batched, setup.native, setup.cache
+        )
 
     def take(self) -> Delivery | None:
         if (step := self.order.pull()) is None:

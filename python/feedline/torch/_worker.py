@@ -14,6 +14,7 @@ import torch
 from torch.utils.data._utils import worker
 
 from feedline import _generators, _native
+from feedline._caching import Store
 from feedline._errors import log
 from feedline._members import held_generator
 from feedline._parcels import Part, pack, unpack
@@ -34,6 +35,7 @@ class Work:
     drop_last: bool
     workers: int
     native: bool
+    cache: Store | None
     is_iterable: bool
     base_seed: int
 
@@ -95,7 +97,9 @@ class _Failed:
 
 class _Map:
     def __init__(self, work: Work, parent: _native.Parent, stacker: Stacker) -> None:
-        self._fetcher = Fetcher(work.dataset, work.collate_fn, work.batched, work.native)
+        self._fetcher = Fetcher(
+            work.dataset, work.collate_fn, work.batched, work.native, work.cache
+        )
         self._parent, self._stacker = parent, stacker
         self._samples_travel = True
 

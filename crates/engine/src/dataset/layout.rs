@@ -98,7 +98,8 @@ impl Dataset {
     }
 
     /// Starts to load the samples at `indices`. They stay in memory while the result does.
-    pub(crate) fn hold(&self, indices: &[Range<u64>]) -> Vec<Hold> {
+    /// With `skips_cached`, those that a cache has are left out.
+    pub(crate) fn hold(&self, indices: &[Range<u64>], skips_cached: bool) -> Vec<Hold> {
         let mut rows = vec![Vec::new(); self.pipeline.programs.len()];
         for range in indices {
             self.index.locate_all(range.clone(), 0, &mut |branch, range| {
@@ -106,7 +107,12 @@ impl Dataset {
             });
         }
         let mut holds = Vec::new();
-        for (source, mut scattered) in self.each_source().zip(rows) {
+        for (program, mut scattered) in self.pipeline.programs.iter().zip(rows) {
+            let source = &program.branch.source;
+            program.route_bytes();
+            if skips_cached && source.access() != Access::Direct {
+                program.drop_cached(&mut scattered);
+            }
             scattered.sort_unstable_by_key(|range| range.start);
             let mut rising = Vec::new();
             scattered.into_iter().for_each(|range| extend(&mut rising, range));

@@ -1,5 +1,6 @@
 //! The immutable, lazy dataset.
 
+mod cache;
 mod growth;
 mod index;
 mod layout;
@@ -16,12 +17,14 @@ use std::slice;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use feedline_cache::Cache;
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
     Context, DType, Error, Fault, Fingerprint, Name, Op, Progress, Result, Sample, SampleError,
     Schema, Source, Step, Summary,
 };
 
+pub use self::cache::new_cache;
 use self::growth::Origin;
 use self::index::Index;
 pub(crate) use self::index::Located;
@@ -39,6 +42,8 @@ pub struct Dataset {
     /// How to make it again, if a source of it grows.
     origin: Option<Arc<Origin>>,
     pub(crate) pipeline: Arc<Pipeline>,
+    /// Those of its pipeline, and of the parts of a zip.
+    caches: Vec<Arc<Cache>>,
 }
 
 impl Dataset {
@@ -49,7 +54,12 @@ impl Dataset {
             fingerprint: source.fingerprint(),
             splits: 0,
             origin: source.growth().map(|_| Arc::new(Origin::Source(source.clone()))),
-            pipeline: Arc::new(Pipeline::compile(vec![Branch { source, edits: Vec::new() }])?),
+            pipeline: Arc::new(Pipeline::compile(vec![Branch {
+                source,
+                edits: Vec::new(),
+                auto: None,
+            }])?),
+            caches: Vec::new(),
         })
     }
 
@@ -74,6 +84,7 @@ impl Dataset {
             splits,
             origin: None,
             pipeline,
+            caches: Self::caches_of(parts),
         })
     }
 

@@ -49,7 +49,7 @@ impl Scan<'_> {
         {
             let block = queue.next;
             let indices: Vec<Range<u64>> = self.indices(block).map(|at| at..at + 1).collect();
-            queue.loading.push_back((block, self.dataset.hold(&indices)));
+            queue.loading.push_back((block, self.dataset.hold(&indices, true)));
             queue.next += 1;
         }
         if queue.failure.is_some() { None } else { queue.loading.pop_front() }

@@ -6,14 +6,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::seed::combine;
+use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Block, Call, Callable, Context, Error, Fault, Field, Fingerprint, Hold, Kind, Progress,
-    Result, Sample, Schema, Source, Spares, Step, Summary, Traffic, Value,
+    Access, Block, Buffer, Call, Callable, Context, Error, Fault, Field, Fingerprint, Hold,
+    Identity, Kind, Progress, Provenance, Result, Sample, Schema, Source, Spares, Step, Summary,
+    Traffic, Value,
 };
 
 use super::Dataset;
-use crate::pipeline::Row;
+use crate::pipeline::{Edit, Row, describe};
 
 struct Zipped {
     parts: Vec<Dataset>,
@@ -34,7 +35,8 @@ impl Dataset {
         Self::derived(parts, &Progress::default(), |parts, _| {
             let zipped = Zipped::new(parts)?;
             let finish = zipped.defers.then(|| Step::Callable(Arc::new(Finish(parts.to_vec()))));
-            Dataset::from_source(Arc::new(zipped))?.map(finish)
+            Dataset { caches: Self::caches_of(parts), ..Dataset::from_source(Arc::new(zipped))? }
+                .map(finish)
         })
     }
 }
@@ -108,13 +110,15 @@ impl Source for Zipped {
         let (mut cx, mut row) = (Context::default(), Row::default());
         for part in &self.parts {
             let at = part.locate(index);
-            part.pipeline.read(at, &mut cx, &mut row)?;
             if self.defers {
-                row.values.push(Value::array(&[at.branch as u64, at.occurrence], &[2])?);
+                let key = part.pipeline.read(at, &mut cx, &mut row)?;
+                let place = postcard::to_stdvec(&(at.branch, at.occurrence, key))
+                    .expect("they are plain numbers");
+                row.values.push(Value::Bytes(Buffer::copy_of(&place)?));
                 values.push(Value::List(std::mem::take(&mut row.values)));
                 continue;
             }
-            part.pipeline.transform(at.branch, &mut cx, &mut row, None)?;
+            part.pipeline.make(at, 0, &mut cx, &mut row, None)?;
             for field in &part.schema().fields {
                 let cell = row.cells.iter_mut().find(|(name, _)| *name == field.name);
                 values.extend(cell.and_then(|(_, value)| value.take()));
@@ -147,12 +151,50 @@ impl Source for Zipped {
     }
 
     fn hold(&self, rows: &[Range<u64>], holds: &mut Vec<Hold>) {
-        holds.extend(self.parts.iter().flat_map(|part| part.hold(rows)));
+        holds.extend(self.parts.iter().flat_map(|part| part.hold(rows, !self.defers)));
     }
 
     fn traffic(&self) -> Traffic {
         let each = self.parts.iter().map(Dataset::traffic);
         each.fold(Traffic::default(), |sum, part| sum.merged(part, u64::wrapping_add))
+    }
+
+    fn identity(&self) -> Identity {
+        let mut whole = Identity {
+            place: self.summary.location.clone(),
+            reading: String::new(),
+            is_versioned: true,
+        };
+        for branch in self.parts.iter().flat_map(|part| part.pipeline.branches()) {
+            let Identity { place, reading, is_versioned } =
+                describe(&*branch.source, &branch.edits);
+            // The files that a part reads are not noted.
+            let reads_files =
+                |edit: &Edit| matches!(edit, Edit::Step(Step::Op(op)) if op.reads_files());
+            whole.is_versioned &= is_versioned && !branch.edits.iter().any(reads_files);
+            whole.reading += &format!("{place:?} {reading:?}\n");
+        }
+        whole
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        self.parts.iter().try_fold(Provenance::default(), |whole, part| {
+            let at = part.locate(row);
+            let source = part.pipeline.source(at);
+            let Provenance { id, stamp, listed } = source.provenance(at.row)?;
+            let listing = source
+                .growth()
+                .filter(|_| !source.identity().is_versioned)
+                .map_or("", |growth| growth.listing());
+            let stamp = [stamp, listed, hash_bytes(listing.as_bytes())]
+                .into_iter()
+                .fold(whole.stamp, combine);
+            Some(Provenance {
+                id: combine(combine(whole.id, at.branch as u64), id),
+                stamp,
+                listed: 0,
+            })
+        })
     }
 
     fn fingerprint(&self) -> Fingerprint {
@@ -173,15 +215,14 @@ impl Callable for Finish {
         let (mut cx, mut row, mut joined) = (Context::default(), Row::default(), Sample::default());
         for (number, (part, (_, read))) in (0..).zip(self.0.iter().zip(sample)) {
             let Value::List(mut values) = read else { unreachable!("a part's row is a list") };
-            let place = values.pop();
-            let Some(&[branch, occurrence]) =
-                place.as_ref().and_then(|at| at.as_array()?.as_slice::<u64>())
-            else {
+            let Some(Value::Bytes(place)) = values.pop() else {
                 unreachable!("a part's row ends in its place")
             };
+            let (branch, occurrence, key) =
+                postcard::from_bytes(&place).expect("a place is read as it was written");
             (row.values, cx.sample_seed) =
                 (values, combine(combine(call.seed, number), occurrence));
-            part.pipeline.transform(branch as usize, &mut cx, &mut row, None)?;
+            part.pipeline.transform((branch, key), &mut cx, &mut row, None)?;
             for (name, value) in row.take_sample() {
                 if joined.get(&name).is_some() {
                     return Err(Fault::fatal(repeated(&name)));

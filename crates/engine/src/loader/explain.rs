@@ -15,6 +15,7 @@ impl Loader {
             ("Data", self.explain_data()),
             ("Plan", self.explain_plan()),
             ("Steps", report::steps(&self.workers)),
+            ("Cache", report::caching(self.workers.dataset(), &stats)),
             ("Engine", report::engine(&self.workers, &stats)),
             ("Reading", report::reading(&stats)),
             ("Order", self.explain_order(&stats.slow)),

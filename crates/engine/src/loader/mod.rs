@@ -109,6 +109,12 @@ impl Loader {
         options: &LoaderOptions,
         progress: &Progress,
     ) -> Result<Self> {
+        let cache = options
+            .cache
+            .as_ref()
+            .map(|cache| crate::new_cache(cache, true, dataset.len(), options.memory, None));
+        let dataset =
+            &cache.map_or_else(|| Ok(dataset.clone()), |cache| dataset.cached_in(cache?))?;
         let (planner, mut warnings) = (Planner::new(dataset, options, progress)?, Vec::new());
         let plan = planner.plan.clone();
         let settings = options.settings(&planner, &plan, &mut warnings)?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use feedline_cache::CacheOptions;
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Result};
 use feedline_plan::{Last, Plan};
@@ -74,6 +75,9 @@ pub struct LoaderOptions {
     pub record: Option<PathBuf>,
     /// Such a file, whose batches are given again.
     pub replay: Option<PathBuf>,
+    /// A cache that finds by itself what is best kept. It has a local disk unless `disk` is 0.
+    #[serde(skip)]
+    pub cache: Option<CacheOptions>,
     /// With processes, the caller must fill the vacancies of `Loader::fleet`.
     #[doc(hidden)]
     pub executor: Placement,
@@ -107,6 +111,7 @@ impl LoaderOptions {
             prefetch_next_epoch: true,
             record: None,
             replay: None,
+            cache: None,
             executor: Placement::Thread,
         }
     }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{LoaderOptions, OnError};
 use crate::Dataset;
 use crate::scheduler::MOST_ROWS;
-use crate::workers::Reach;
+use crate::workers::{Placement, Reach};
 
 const DEFAULT_WINDOW: u64 = 128 << 20;
 
@@ -177,8 +177,15 @@ impl Planner {
         let layout = self.layout.as_ref()?;
         let row_bytes = (layout.bytes() / self.dataset.len().max(1)).max(1);
         let margin = if self.options.replay.is_some() { super::options::DEFAULT_SLIP } else { 0 };
-        let reach =
-            Reach { budget: DEFAULT_WINDOW.min(memory / 2), row_bytes, keeps_all: false, margin };
+        // A worker process may not know a row that has arrived, so it is always sent the values.
+        let skips_cached = !self.dataset.grows() || self.options.executor == Placement::Thread;
+        let reach = Reach {
+            budget: DEFAULT_WINDOW.min(memory / 2),
+            row_bytes,
+            keeps_all: false,
+            margin,
+            skips_cached,
+        };
         match &plan.order {
             Order::Block(_, dealing) => {
                 let window = layout.window_bytes(*dealing, plan.world_size);

@@ -1,9 +1,9 @@
 //! Running a segment on one sample's cells, and writing the results into its seat.
 
-use feedline_core::{Context, DType, Fault, Fields, NewArray, Sink, Value, View};
+use feedline_core::{Context, DType, Fault, Fields, NewArray, Sink, StoredArray, Value, View};
 
 use super::run::catch_panic;
-use super::segment::{Joint, Lanes, Segment, run_lane};
+use super::segment::{Joint, Lanes, Segment, Unit, run_lane};
 use super::{COLLATE, READ};
 use crate::batch::{Cells, Seat};
 
@@ -21,7 +21,8 @@ impl Segment {
             let is_last = number + 1 == self.stages.len() && !ends_in_lanes;
             joint.run(cells, cx, seat.as_deref_mut().filter(|_| is_last))?;
         }
-        for (_, cell) in cells.iter_mut() {
+        for ((_, cell), _) in cells.iter_mut().zip(&self.lanes).filter(|(_, lane)| lane.is_empty())
+        {
             load(cell, cx)?;
         }
         run_lanes(&self.lanes, cells, cx, seat.as_deref_mut())?;
@@ -44,6 +45,29 @@ fn load(cell: &mut Option<Value>, cx: &mut Context) -> Result<(), Fault> {
     Ok(())
 }
 
+/// Reads the rows that `unit` needs of such an array, which must be verified afterwards.
+#[inline]
+fn lend(
+    cell: &mut Option<Value>,
+    unit: &Unit,
+    cx: &mut Context,
+) -> Result<Option<Box<dyn StoredArray>>, Fault> {
+    let Some(Value::Stored(stored)) = cell.take_if(|value| matches!(value, Value::Stored(_)))
+    else {
+        return Ok(None);
+    };
+    cx.enter(READ);
+    let rows = unit
+        .kernel
+        .rows_needed(stored.shape(), cx)
+        .unwrap_or(0..stored.shape().first().copied().unwrap_or(1));
+    let array =
+        catch_panic(|| stored.lend(rows, &mut cx.spares)).map_err(|fault| fault.in_op("read"))?;
+    *cell = Some(Value::Array(array));
+    cx.lap(READ);
+    Ok(Some(stored))
+}
+
 fn run_lanes(
     lanes: &Lanes,
     cells: &mut Cells,
@@ -53,7 +77,7 @@ fn run_lanes(
     let last_lane = lanes.iter().rposition(|lane| !lane.is_empty());
     for (number, (lane, (name, cell))) in lanes.iter().zip(cells).enumerate() {
         let Some(last) = lane.last() else { continue };
-        load(cell, cx)?;
+        let stored = lend(cell, &lane[0], cx)?;
         if matches!(cell, Some(Value::Null)) {
             return Err(
                 Fault::bad_data(format!("the field {name:?} has no value")).in_op(lane[0].ops[0])
@@ -66,10 +90,13 @@ fn run_lanes(
         cx.enter(lane[0].first_timer);
         run_lane(lane, input, cx, &mut output)?;
         cx.lap(last.timer);
-        let result = output.array.finish().map(Value::Array);
-        if let Some(Value::Bytes(buffer)) = std::mem::replace(cell, result) {
-            cx.spares.give(buffer);
-        }
+        stored.iter().try_for_each(|stored| stored.verify())?;
+        let used = match std::mem::replace(cell, output.array.finish().map(Value::Array)) {
+            Some(Value::Bytes(buffer)) => Some(buffer),
+            Some(Value::Array(array)) if stored.is_some() => array.try_into_buffer().ok(),
+            _ => None,
+        };
+        used.into_iter().for_each(|buffer| cx.spares.give(buffer));
     }
     Ok(())
 }

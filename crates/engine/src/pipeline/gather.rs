@@ -26,7 +26,7 @@ impl Pipeline {
             for run in rows.chunk_by(|a, b| a.branch == b.branch) {
                 let program = &self.programs[run[0].branch];
                 let column = program.branch.source.column(field).expect("the source is columnar");
-                let lane = &program.head.lanes[field];
+                let lane = &program.whole.head.lanes[field];
                 for (number, &at) in run.iter().enumerate() {
                     if let Some(ahead) = run.get(number + LOOKAHEAD) {
                         prefetch(column.row(ahead.row as usize).bytes);

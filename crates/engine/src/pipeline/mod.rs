@@ -1,17 +1,21 @@
 //! A dataset's steps, checked against its schema and fused into kernels.
 
+mod caching;
 mod cells;
 mod gather;
 mod run;
 mod segment;
+mod stretch;
 mod tables;
 
 use std::sync::Arc;
 
 use feedline_core::{COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
 
+pub use self::caching::{Auto, Input, Mark, RowKey, Share, describe};
+use self::caching::{Candidate, Stop};
 pub use self::run::{Row, catch_panic};
-use self::segment::Segment;
+use self::stretch::Stretch;
 use crate::dataset::Located;
 
 /// One thing that was done to a dataset's samples.
@@ -19,6 +23,7 @@ use crate::dataset::Located;
 pub enum Edit {
     Step(Step),
     Rename(Vec<(Name, Name)>),
+    Cache(Arc<Mark>),
 }
 
 /// A source and what is done to its samples.
@@ -26,23 +31,19 @@ pub enum Edit {
 pub struct Branch {
     pub source: Arc<dyn Source>,
     pub edits: Vec<Edit>,
-}
-
-/// A callable, and the native edits that follow it. Those are bound to each sample it returns.
-struct Hop {
-    callable: Arc<dyn Callable>,
-    place: Place,
-    then: Vec<(Edit, Place)>,
-    /// The same edits bound to an unknown schema, for checking and explaining.
-    preview: Segment,
+    /// A cache that chooses its own place among them.
+    pub auto: Option<Arc<Auto>>,
 }
 
 /// A branch, ready to run.
 pub struct Program {
-    branch: Branch,
-    /// The native edits before the first callable.
-    head: Segment,
-    hops: Vec<Hop>,
+    pub branch: Branch,
+    /// All its edits, as they run without any cache.
+    whole: Stretch,
+    /// The caches of samples that were asked for by name.
+    stops: Vec<Stop>,
+    /// One for each mark of an automatic cache.
+    candidates: Vec<Candidate>,
     random: bool,
 }
 
@@ -77,7 +78,12 @@ impl Pipeline {
 
     /// Whether all steps are native and draw nothing.
     pub fn is_fixed(&self) -> bool {
-        self.programs.iter().all(|program| program.hops.is_empty() && !program.random)
+        self.programs.iter().all(|program| program.whole.hops.is_empty() && !program.random)
+    }
+
+    /// Whether any samples go by way of a cache, which may have to be chosen now.
+    pub fn stops_anywhere(&self) -> bool {
+        self.programs.iter().any(|program| !program.stops().is_empty())
     }
 
     pub fn branches(&self) -> impl Iterator<Item = &Branch> {
@@ -90,58 +96,68 @@ impl Pipeline {
     }
 
     pub fn first_callable(&self) -> Option<&Arc<dyn Callable>> {
-        self.programs.iter().find_map(|program| Some(&program.hops.first()?.callable))
+        self.programs.iter().find_map(|program| Some(program.whole.hops.first()?.callable()))
     }
 }
 
 impl Program {
     fn compile(branch: Branch, timers: &mut Vec<(usize, String)>) -> Result<Self> {
+        // Branches with the same step in the same position share its timer.
+        let mut timer = |position: usize, name: &str| {
+            let known = timers.iter().position(|(at, own)| *at == position && own == name);
+            known.unwrap_or_else(|| {
+                timers.push((position, name.to_owned()));
+                timers.len() - 1
+            })
+        };
         let (mut steps, mut draws) = (0, 0);
         let mut place = |edit: &Edit| {
             let Edit::Step(step) = edit else { return Place::default() };
             steps += 1;
-            // Branches with the same step in the same position share its timer.
-            let known = timers.iter().position(|(at, name)| *at == steps && name == step.name());
-            let timer = known.unwrap_or_else(|| {
-                timers.push((steps, step.name().to_owned()));
-                timers.len() - 1
-            });
             let draw = draws;
             draws += u64::from(step.is_random());
-            Place { timer, draw }
+            Place { timer: timer(steps, step.name()), draw }
         };
-        let placed: Vec<(Edit, Place)> =
+        let all: Vec<(Edit, Place)> =
             branch.edits.iter().map(|edit| (edit.clone(), place(edit))).collect();
-        let callable_of = |edit: &Edit| match edit {
-            Edit::Step(Step::Callable(callable)) => Some(callable.clone()),
-            _ => None,
-        };
-        let mut runs = placed.split(|(edit, _)| callable_of(edit).is_some());
-        let head = Segment::bind(branch.source.schema().clone(), runs.next().unwrap_or_default())?;
-        let callables =
-            placed.iter().filter_map(|(edit, place)| Some((callable_of(edit)?, *place)));
-        let hops = callables.zip(runs).map(|((callable, place), then)| {
-            let mut unknown = Schema::unknown();
-            unknown.home = head.schema.home.clone();
-            let preview = Segment::bind(unknown, then)?;
-            Ok(Hop { callable, place, then: then.to_vec(), preview })
-        });
-        let hops = hops.collect::<Result<_>>()?;
-        Ok(Self { head, hops, random: draws > 0, branch })
+        let (source, start) = (&*branch.source, (0, branch.source.schema()));
+        let whole = Stretch::compile(&all, 0..all.len(), source.schema())?;
+        let (mut stops, mut candidates, mut from) =
+            (Vec::<Stop>::new(), Vec::<Candidate>::new(), 0);
+        for (at, edit) in branch.edits.iter().enumerate() {
+            if let Edit::Cache(mark) = edit
+                && mark.bytes.is_none()
+            {
+                let input = stops.last().map_or(start, |last| (from, last.before.schema()));
+                stops.push(Stop::compile(source, &all, input, at, mark, timer(0, "cache"))?);
+                from = at;
+            }
+        }
+        for (at, mark) in branch.auto.iter().flat_map(|auto| &auto.marks) {
+            let input = candidates.last().map_or(source.schema(), |last| last.step.schema());
+            let mut step = Stretch::compile(&all, from..*at, input)?;
+            step.must_not_draw = true;
+            candidates.push(Candidate {
+                stop: Stop::compile(source, &all, start, *at, mark, timer(0, "cache"))?,
+                step,
+            });
+            from = *at;
+        }
+        Ok(Self { whole, stops, candidates, random: draws > 0, branch })
     }
 
     fn schema(&self) -> &Schema {
-        self.hops.last().map_or(&self.head.schema, |hop| &hop.preview.schema)
+        self.whole.schema()
     }
 
     fn is_lanes_only(&self) -> bool {
-        self.hops.is_empty() && self.head.stages.is_empty()
+        self.whole.hops.is_empty() && self.whole.head.stages.is_empty()
     }
 
     fn is_lanes_of(&self, merged: &Schema) -> bool {
         let names =
             |schema: &Schema| schema.fields.iter().map(|f| f.name.clone()).collect::<Vec<_>>();
-        self.is_lanes_only() && names(self.schema()) == names(merged)
+        self.stops.is_empty() && self.is_lanes_only() && names(self.schema()) == names(merged)
     }
 
     fn gives_columns(&self, merged: &Schema) -> bool {
@@ -157,22 +173,22 @@ impl Program {
         source.is_tabular()
             && self.is_lanes_of(merged)
             && (0..merged.fields.len())
-                .all(|field| self.head.lanes[field].is_empty() || is_dense(field))
+                .all(|field| self.whole.head.lanes[field].is_empty() || is_dense(field))
     }
 
     /// The source's number for the field now called `name`, if no step can have changed it.
     pub fn untouched_field(&self, name: &str) -> Option<usize> {
-        let field = self.head.schema.position(name)?;
-        (self.is_lanes_only() && self.head.lanes[field].is_empty()).then_some(field)
+        let field = self.whole.head.schema.position(name)?;
+        (self.is_lanes_only() && self.whole.head.lanes[field].is_empty()).then_some(field)
     }
 
     /// A line for each thing that runs, in order; indented lines give details.
     pub fn explain(&self, in_processes: bool) -> Vec<String> {
         let place = if in_processes { "in the worker processes" } else { "on the worker threads" };
-        let mut lines = self.head.explain(self.hops.is_empty());
-        for (number, hop) in self.hops.iter().enumerate() {
-            lines.push(format!("callable: {}, {place}", hop.callable.name()));
-            lines.extend(hop.preview.explain(number + 1 == self.hops.len()));
+        let mut lines = self.whole.head.explain(self.whole.hops.is_empty());
+        for (number, hop) in self.whole.hops.iter().enumerate() {
+            lines.push(format!("callable: {}, {place}", hop.callable().name()));
+            lines.extend(hop.preview.explain(number + 1 == self.whole.hops.len()));
         }
         lines
     }

@@ -3,10 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use feedline_core::seed::combine;
-use feedline_core::{Call, Context, Effort, Fault, Sample, Schema, Step, Value};
+use feedline_core::{Context, Effort, Fault, Sample, Schema, Value};
 
-use super::segment::Segment;
-use super::{Edit, Pipeline, Program, READ};
+use super::{Input, Pipeline, Program, READ, RowKey};
 use crate::batch::{Cells, Seat};
 use crate::dataset::Located;
 
@@ -14,15 +13,22 @@ use crate::dataset::Located;
 #[derive(Default)]
 pub struct Row {
     pub cells: Cells,
-    /// What was read, before any step.
+    /// What was read, or what a cache gave: the input of the next stretch of steps.
     pub values: Vec<Value>,
+    /// After a callable, what describes them.
+    pub schema: Option<Schema>,
 }
 
 impl Row {
-    fn name_values(&mut self, schema: &Schema) {
+    pub(super) fn name_values(&mut self, schema: &Schema) {
         let names = schema.fields.iter().map(|field| field.name.clone());
         self.cells.clear();
         self.cells.extend(names.zip(self.values.drain(..).map(Some)));
+    }
+
+    /// Makes the results of one stretch the input of the next.
+    pub(super) fn reopen(&mut self) {
+        self.values.extend(self.cells.drain(..).filter_map(|(_, value)| value));
     }
 
     /// The fields that did not go into a batch.
@@ -42,6 +48,16 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Faul
 }
 
 impl Program {
+    #[inline]
+    pub(super) fn read(&self, number: u64, cx: &mut Context, row: &mut Row) -> Result<(), Fault> {
+        row.values.clear();
+        cx.enter(READ);
+        catch_panic(|| self.branch.source.read(number, &mut row.values, &mut cx.spares))
+            .map_err(|fault| fault.in_op("read"))?;
+        cx.lap(READ);
+        Ok(())
+    }
+
     /// Sets the seed that the sample's random draws come from.
     #[inline]
     pub fn seed(&self, at: Located, draws: u64, cx: &mut Context) {
@@ -62,55 +78,46 @@ impl Pipeline {
         row: &mut Row,
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
-        self.programs[at.branch].seed(at, draws, cx);
-        self.read(at, cx, row)?;
-        self.transform(at.branch, cx, row, seat)
+        let program = &self.programs[at.branch];
+        program.seed(at, draws, cx);
+        match program.stops() {
+            [] => program.read(at.row, cx, row).and_then(|()| program.whole.run(row, cx, seat)),
+            stops => program.make_by_stops(
+                stops,
+                (program.key_of(at.row), Input::Unread(at.row)),
+                cx,
+                row,
+                seat,
+            ),
+        }
     }
 
-    /// Reads the values of `row`.
-    #[inline]
-    pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<(), Fault> {
-        row.values.clear();
-        cx.enter(READ);
-        catch_panic(|| self.source(at).read(at.row, &mut row.values, &mut cx.spares))
-            .map_err(|fault| fault.in_op("read"))?;
-        cx.lap(READ);
-        Ok(())
+    /// The first half of that: reads the values of `row`, and gives what a cache would know it by.
+    pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<RowKey, Fault> {
+        let program = &self.programs[at.branch];
+        let key = if program.has_cache() { program.key_of(at.row) } else { RowKey::default() };
+        program.read(at.row, cx, row).map(|()| key)
     }
 
-    /// Runs the steps of `branch` on the values of `row`, under the context's seed.
+    /// The second half: runs the steps of `branch` on the values of `row`, under the context's seed.
     pub fn transform(
         &self,
-        branch: usize,
+        (branch, key): (usize, RowKey),
         cx: &mut Context,
         row: &mut Row,
-        mut seat: Option<&mut Seat<'_>>,
+        seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         let program = &self.programs[branch];
-        let hops = program.hops.len();
-        row.name_values(&program.head.schema);
-        program.head.run(&mut row.cells, cx, seat.take_if(|_| hops == 0))?;
-
-        for (number, hop) in program.hops.iter().enumerate() {
-            let (name, is_last) = (hop.callable.name(), number + 1 == hops);
-            let native_next =
-                hop.then.iter().any(|(edit, _)| matches!(edit, Edit::Step(Step::Op(_))));
-            let call = Call::new(cx.seed_at(hop.place), !is_last && !native_next);
-            cx.enter(hop.place.timer);
-            let sample = catch_panic(|| hop.callable.call(row.take_sample(), call))
-                .map_err(|fault| fault.in_op(name))?;
-            cx.lap(hop.place.timer);
-            let mut schema = Schema::of(&sample);
-            schema.home = hop.preview.schema.home.clone();
-            // The program is at fault here, and would be for any replacement too.
-            let segment = Segment::bind(schema, &hop.then).map_err(|error| {
-                Fault::fatal(format!("its result does not fit what follows. {error}")).in_op(name)
-            })?;
-            row.values.extend(sample.into_iter().map(|(_, value)| value));
-            row.name_values(&segment.schema);
-            segment.run(&mut row.cells, cx, seat.take_if(|_| is_last))?;
+        match program.stops() {
+            [] => program.whole.run(row, cx, seat),
+            stops => program.make_by_stops(
+                stops,
+                (key, Input::Read(std::mem::take(&mut row.values))),
+                cx,
+                row,
+                seat,
+            ),
         }
-        Ok(())
     }
 
     /// What the size and the draws of the sample `at` say of its work. Nothing is read.
@@ -118,8 +125,8 @@ impl Pipeline {
         let program = &self.programs[at.branch];
         program.seed(at, draws, cx);
         let mut effort = Effort::of_size(program.branch.source.size(at.row).unwrap_or(0));
-        program.head.estimate(cx, &mut effort);
-        program.hops.iter().for_each(|hop| hop.preview.estimate(cx, &mut effort));
+        program.whole.head.estimate(cx, &mut effort);
+        program.whole.hops.iter().for_each(|hop| hop.preview.estimate(cx, &mut effort));
         effort
     }
 }

@@ -56,6 +56,7 @@ impl Segment {
                     segment.add_op(&**op, *place).map_err(|error| error.about(op.name()))?;
                 }
                 Edit::Step(step) => unreachable!("{step:?} ends a segment"),
+                Edit::Cache(_) => {}
                 Edit::Rename(names) => {
                     segment.rename(names).map_err(|error| error.about("rename"))?
                 }
@@ -108,6 +109,10 @@ impl Segment {
             }
             None => Ok(()),
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.stages.is_empty() && self.lanes.iter().all(Vec::is_empty)
     }
 
     /// Adds what the context's draws say of the work to come.

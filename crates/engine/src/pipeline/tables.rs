@@ -49,7 +49,7 @@ impl Pipeline {
                 }
                 let (program, table) = (&self.programs[at.branch], &found.tables[table]);
                 let (lane, input) =
-                    (&program.head.lanes[field], table.column(field).map(|all| all.row(row)));
+                    (&program.whole.head.lanes[field], table.column(field).map(|all| all.row(row)));
                 let slot = column.map(|column| chunk.slot(column, offset));
                 let value = match (input, slot, lane.last()) {
                     (Some(input), Some(mut slot), None) if slot.fits(input.dtype, input.shape) => {

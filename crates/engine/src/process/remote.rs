@@ -105,15 +105,24 @@ impl Remote {
         cx: &mut Context,
     ) -> Result<Option<ReadRow>, Fault> {
         let (pipeline, at) = (&self.dataset.pipeline, self.dataset.locate(order.index));
-        if pipeline.source(at).access() == Access::Direct && !self.dataset.grows() {
+        let needs_no_block = || {
+            pipeline.source(at).access() == Access::Direct
+                || pipeline.programs[at.branch].is_cached(at.row)
+        };
+        if !self.dataset.grows() && needs_no_block() {
             return Ok(None);
         }
         let mut row = Row::default();
         self.beacon.start(attempt, offset, order.index, cx.last_lap());
         pipeline.programs[at.branch].seed(at, order.draws, cx);
-        pipeline.read(at, cx, &mut row)?;
+        let key = pipeline.read(at, cx, &mut row)?;
         let values = row.values.into_iter().map(Plain::of).collect::<Option<_>>();
-        Ok(values.map(|values| ReadRow { branch: at.branch, sample_seed: cx.sample_seed, values }))
+        Ok(values.map(|values| ReadRow {
+            branch: at.branch,
+            key,
+            sample_seed: cx.sample_seed,
+            values,
+        }))
     }
 
     /// Asks for the row of `order`, and for those after it up to a condemned one.

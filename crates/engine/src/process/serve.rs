@@ -323,11 +323,11 @@ fn make(
             order.key.iter().try_for_each(|key| host.receive(order.index, key))?;
             let (mut row, pipeline) = (Row::default(), &dataset.pipeline);
             match order.read {
-                Some(ReadRow { branch, sample_seed, values }) => {
+                Some(ReadRow { branch, key, sample_seed, values }) => {
                     row.values =
                         values.into_iter().map(Plain::into_value).collect::<Result<_>>()?;
                     cx.sample_seed = sample_seed;
-                    pipeline.transform(branch, cx, &mut row, Some(seat))?;
+                    pipeline.transform((branch, key), cx, &mut row, Some(seat))?;
                 }
                 None => pipeline.make(
                     dataset.locate(order.index),

@@ -11,6 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::pipeline::RowKey;
+
 /// Fewer bytes go through the socket, which is quicker than asking for shared memory.
 pub const LEAST_SHARED: usize = 32 << 10;
 const HEADER: usize = size_of::<u64>();
@@ -50,6 +52,7 @@ pub struct RowOrder {
 #[derive(Serialize, Deserialize)]
 pub struct ReadRow {
     pub branch: usize,
+    pub key: RowKey,
     pub sample_seed: u64,
     pub values: Vec<Plain>,
 }

@@ -1,8 +1,12 @@
 //! The parts of an explanation that every kind of loader has.
 
+use std::sync::Arc;
+
+use feedline_cache::{Cache, CacheStats};
 use feedline_core::units::format_bytes;
 
 use super::Stats;
+use crate::Dataset;
 use crate::workers::{Placement, Workers};
 
 /// Below this share of the time, waiting is not worth anyone's attention.
@@ -75,6 +79,42 @@ pub fn reading(stats: &Stats) -> Vec<String> {
         )
     });
     ahead.into_iter().chain(requests).collect()
+}
+
+/// The tiers of `caches`, and what `stats` says of each.
+pub fn tiers(caches: &[Arc<Cache>], stats: &CacheStats) -> Vec<String> {
+    let folder = |at: usize| {
+        caches.iter().find_map(|cache| cache.dirs()[at]).map(|dir| dir.display().to_string())
+    };
+    let tiers = [
+        ("memory", None, stats.memory),
+        ("disk", folder(0), stats.disk),
+        ("shared", folder(1), stats.shared),
+    ];
+    let lines =
+        tiers.into_iter().filter(|(.., tier)| tier.budget > 0).map(|(name, folder, tier)| {
+            let [bytes, budget] = [tier.bytes, tier.budget].map(format_bytes);
+            let place = folder.map(|folder| format!(" in {folder}")).unwrap_or_default();
+            format!(
+                "{name}: {} hits, {} misses; {bytes} of {budget}{place}",
+                tier.hits, tier.misses
+            )
+        });
+    let troubles = [
+        (stats.stale, "entries were stale, and were made again"),
+        (stats.damaged, "entries were damaged, and were made again"),
+        (stats.bypassed, "samples were made again, since the disk was slower than that"),
+    ];
+    let troubles = troubles
+        .into_iter()
+        .filter(|&(count, _)| count > 0)
+        .map(|(count, what)| format!("{count} {what}"));
+    lines.chain(troubles).chain(caches.iter().filter_map(|cache| cache.warning())).collect()
+}
+
+pub fn caching(dataset: &Dataset, stats: &Stats) -> Vec<String> {
+    let tiers = stats.cache.iter().flat_map(|stats| tiers(dataset.caches(), stats));
+    dataset.explain_caches().into_iter().chain(tiers).collect()
 }
 
 pub fn distinct(items: impl Iterator<Item = Vec<String>>) -> Vec<Vec<String>> {

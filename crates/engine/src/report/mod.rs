@@ -3,7 +3,7 @@
 mod explain;
 mod stats;
 
-pub use self::explain::{distinct, engine, limit, reading, steps, table, time};
+pub use self::explain::{caching, distinct, engine, limit, reading, steps, table, tiers, time};
 pub use self::stats::{
     Delivered, IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats,
 };

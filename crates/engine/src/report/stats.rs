@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use feedline_cache::CacheStats;
 use feedline_core::Traffic;
 use serde::Serialize;
 
@@ -51,6 +52,8 @@ pub struct Stats {
     pub memory: MemoryStats,
     /// Requests, and what was read ahead.
     pub io: IoStats,
+    /// Hits, misses and bytes by tier, if the dataset has a cache.
+    pub cache: Option<CacheStats>,
     /// The worker processes, if samples are made in any.
     pub processes: Option<ProcessStats>,
 }
@@ -247,6 +250,7 @@ impl Stats {
                 stages: order.into_iter().map(stage).collect(),
                 events: state.meter.events.iter().copied().collect(),
                 io,
+                cache: workers.caching(),
                 processes,
                 memory: MemoryStats {
                     budget: workers.settings().limits.memory,

@@ -13,6 +13,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
+use feedline_cache::CacheStats;
 use feedline_core::{Context, Meter, Result, SampleError, Traffic};
 
 pub use self::crew::spawn;
@@ -68,6 +69,8 @@ pub struct Workers {
     supervised: bool,
     /// What the sources had asked of their storage before these workers.
     earlier_traffic: Traffic,
+    /// And what the caches had done.
+    earlier_caching: CacheStats,
 }
 
 impl State {
@@ -133,6 +136,7 @@ impl Workers {
             supervisor_sleeps: false,
             stopped: false,
         });
+        let earlier_caching = dataset.cache_stats().unwrap_or_default();
         let shared = Shared {
             dataset,
             settings,
@@ -145,7 +149,12 @@ impl Workers {
             batch_ready: Condvar::new(),
             supervisor_wanted: Condvar::new(),
         };
-        Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0, earlier_traffic }
+        Self {
+            shared: Arc::new(shared),
+            supervised: settings.limits.workers == 0,
+            earlier_traffic,
+            earlier_caching,
+        }
     }
 
     /// Drops all work, and takes new threads and processes. Buffers, figures and what was learnt
@@ -173,6 +182,7 @@ impl Workers {
     /// Gives `next` the figures and the place of these workers, which are returned.
     fn hand_over(&mut self, mut next: Self) -> Self {
         next.earlier_traffic = next.earlier_traffic.merged(self.traffic(), u64::wrapping_sub);
+        next.earlier_caching = self.earlier_caching;
         let (mut old, mut new) = (self.state(), next.state());
         mem::swap(&mut old.meter, &mut new.meter);
         mem::swap(&mut old.reports, &mut new.reports);
@@ -185,6 +195,11 @@ impl Workers {
     /// What the sources have asked of their storage since the first workers were made.
     pub fn traffic(&self) -> Traffic {
         self.dataset().traffic().merged(self.earlier_traffic, u64::wrapping_sub)
+    }
+
+    /// What the caches have done since the first workers were made, if there are any.
+    pub fn caching(&self) -> Option<CacheStats> {
+        self.dataset().cache_stats().map(|now| now.since(self.earlier_caching))
     }
 
     /// The read-ahead's budget, the bytes that it holds, and the most that it has.
@@ -270,6 +285,7 @@ impl Workers {
     pub fn take(&self, reports: &mut Vec<String>) -> Option<(u64, Result<Batch>)> {
         let (now, mut state) = (self.shared.clock(Instant::now()), self.state());
         reports.append(&mut state.reports);
+        reports.extend(self.dataset().take_cache_warnings());
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;

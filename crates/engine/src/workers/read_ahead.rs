@@ -31,6 +31,8 @@ pub struct Reach {
     pub keeps_all: bool,
     /// How many steps after its own a row may still be wanted.
     pub margin: u64,
+    /// Whether the rows that a cache has are left out.
+    pub skips_cached: bool,
 }
 
 pub struct ReadAhead {
@@ -118,7 +120,7 @@ impl ReadAhead {
             let Some((end, indices)) = state.walks[0].take(dataset, self.reach, room) else {
                 break;
             };
-            let holds = dataset.hold(&indices);
+            let holds = dataset.hold(&indices, self.reach.skips_cached);
             holds.iter().for_each(|hold| state.count(hold));
             state.stretches.push((end.saturating_add(self.reach.margin), holds));
             spare = spare.saturating_sub(1);

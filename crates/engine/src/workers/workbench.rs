@@ -104,6 +104,7 @@ impl Workbench {
         // After a fault, going row by row finds the sample and applies the error policy.
         let by_column =
             dataset.pipeline.columnar || dataset.pipeline.tabular && turn.seat.is_taken();
+        let by_column = by_column && !dataset.pipeline.stops_anywhere();
         if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
                 turn.seat.offset = offset;

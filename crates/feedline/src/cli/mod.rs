@@ -1,8 +1,10 @@
 //! The command line, which the Rust binary and the wheel's script share.
 
+mod cache;
 mod check;
 mod data;
 mod inspect;
+mod warm;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -13,7 +15,7 @@ const FINE: u8 = 0;
 const PROBLEMS_IN_DATA: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
 
-/// Look at training data.
+/// Look at training data, and manage its cache.
 ///
 /// Exits with 0 if all is fine, 1 if the data has problems, and 2 if the command could not run.
 #[derive(Parser)]
@@ -32,6 +34,8 @@ enum Command {
     Inspect(data::Arguments),
     /// Read and decode every sample, and list each bad or odd one
     Check(data::Arguments),
+    /// List, fill or empty the cache on disk
+    Cache(cache::Arguments),
 }
 
 trait Report: serde::Serialize + std::fmt::Display {
@@ -50,10 +54,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     match command {
         Command::Inspect(data) => finish(inspect::run(data), json),
         Command::Check(data) => finish(check::run(data), json),
+        Command::Cache(arguments) => cache::run(arguments, json),
     }
 }
 
-fn finish(result: crate::Result<impl Report>, json: bool) -> u8 {
+fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
     match result {
         Ok(report) => {
             print(if json {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use feedline_core::seed::{combine, scramble};
+use feedline_core::seed::{combine, hash_bytes, scramble};
 use feedline_core::{
-    Array, ArrayView, Buffer, Error, Fault, Field, Fingerprint, Kind, Name, Object, Result, Schema,
-    Source, Spares, Summary, Value, byte_len,
+    Array, ArrayView, Buffer, Error, Fault, Field, Fingerprint, Identity, Kind, Name, Object,
+    Result, Schema, Source, Spares, Summary, Value, byte_len,
 };
 
 /// All rows of one field.
@@ -66,6 +66,16 @@ impl Column {
             Column::Objects(_) => 0,
         };
         bytes as u64
+    }
+
+    fn hash(&self, row: usize) -> u64 {
+        hash_bytes(match self {
+            Column::Array(array) => array.view().row(row).bytes,
+            Column::Ragged(rows) => rows[row].bytes(),
+            Column::Bytes(rows) => &rows[row],
+            Column::Text(rows) => rows[row].as_bytes(),
+            Column::Objects(_) => &[],
+        })
     }
 
     fn value(&self, row: usize) -> Result<Value> {
@@ -165,6 +175,16 @@ impl Source for Arrays {
             Column::Array(array) => Some(array.view()),
             _ => None,
         }
+    }
+
+    /// A file that was read whole is known by its contents. The caller's arrays may be too large for
+    /// that, but a few rows tell most of them apart.
+    fn identity(&self) -> Identity {
+        let is_versioned = self.summary.format == crate::Format::Idx.name();
+        let rows = (0..self.rows).step_by(if is_versioned { 1 } else { self.rows / 16 + 1 });
+        let hashes = rows.flat_map(|row| self.columns.iter().map(move |column| column.hash(row)));
+        let reading = format!("{} {}", self.rows, hashes.fold(0, combine));
+        Identity { place: self.summary.location.clone(), reading, is_versioned }
     }
 
     fn fingerprint(&self) -> Fingerprint {

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Array, ArrayView, DType, Error, Fault, Field, Fingerprint, Kind, Result, Schema, Source,
-    Spares, Summary, Value,
+    Array, ArrayView, DType, Error, Fault, Field, Fingerprint, Identity, Kind, Provenance, Result,
+    Schema, Source, Spares, Summary, Value,
 };
 
 use crate::file::read_record;
 use crate::listing::{FileIndex, Lister, Listing, Skipped, note, readable};
+use crate::store::file_provenance;
 use crate::{Format, OpenOptions};
 
 const EXTENSIONS: [&str; 13] =
@@ -205,6 +206,16 @@ impl Source for ImageFolder {
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
         self.labels.as_ref().filter(|_| field == 1).map(Array::view)
+    }
+
+    fn identity(&self) -> Identity {
+        let place = readable(&self.root.components().collect::<PathBuf>());
+        Identity { place, reading: String::new(), is_versioned: true }
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let listed = self.column(1).map_or(0, |labels| hash_bytes(labels.row(row as usize).bytes));
+        file_provenance(&self.files.path(&self.root, row as usize), listed)
     }
 
     fn fingerprint(&self) -> Fingerprint {

@@ -5,13 +5,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use feedline_core::seed::{combine, scramble};
+use feedline_core::seed::{combine, hash_bytes, scramble};
 use feedline_core::{
-    Array, DType, Fault, Field, Fingerprint, Kind, Result, Schema, Source, Spares, Summary, Value,
+    Array, ArrayView, DType, Fault, Field, Fingerprint, Identity, Kind, Provenance, Result, Schema,
+    Source, Spares, Summary, Value,
 };
 
 use crate::file::read_record;
 use crate::listing::readable;
+use crate::store::file_provenance;
 
 struct ImageList {
     /// All paths, one after another.
@@ -72,6 +74,22 @@ impl Source for ImageList {
         values.push(Value::Bytes(read_record(self.path(row), spares)?));
         values.push(Value::Array(self.labels.row(row as usize)?));
         Ok(())
+    }
+
+    fn column(&self, field: usize) -> Option<ArrayView<'_>> {
+        (field == 1).then(|| self.labels.view())
+    }
+
+    /// It is that of the image folder which the first file would be in.
+    fn identity(&self) -> Identity {
+        let first = (self.rows() > 0).then(|| std::path::absolute(self.path(0)).ok()).flatten();
+        let place = first.as_deref().and_then(|first| first.parent()?.parent()).map(readable);
+        Identity { place: place.unwrap_or_default(), reading: String::new(), is_versioned: true }
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let listed = hash_bytes(self.labels.view().row(row as usize).bytes);
+        file_provenance(&std::path::absolute(self.path(row)).ok()?, listed)
     }
 
     fn fingerprint(&self) -> Fingerprint {

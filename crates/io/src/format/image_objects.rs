@@ -6,19 +6,22 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Array, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, Kind, Result, Schema,
-    Value,
+    Access, Array, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, Kind, Provenance,
+    Result, Schema, Value,
 };
 
 use super::opening::{Opened, Opening};
 use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
-use crate::store::{Address, Object};
+use crate::store::{Address, Object, file_provenance};
 
 struct Images {
     root: Address,
     names: Texts,
     /// The bytes before each file, and then those of all.
     starts: Vec<u64>,
+    /// For remote files, each one's version as it was listed.
+    stamps: Vec<u64>,
+    is_versioned: bool,
     labels: Option<Array>,
     /// The fields: 0 for the image and 1 for the label.
     fields: Vec<usize>,
@@ -58,6 +61,14 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         root: opening.root.clone(),
         names: Texts::default(),
         starts: vec![0],
+        stamps: objects
+            .iter()
+            .filter(|object| object.is_remote())
+            .map(|object| combine(object.identity(), object.provenance().stamp))
+            .collect(),
+        is_versioned: objects
+            .iter()
+            .all(|object| !object.is_remote() || object.version().is_some()),
         labels: None,
         fields: Vec::new(),
     };
@@ -124,6 +135,21 @@ impl Shard for Images {
             keys,
             sizes: self.starts.windows(2).map(|pair| pair[1] - pair[0]).fold(0, combine),
             selection: 0,
+        }
+    }
+
+    fn is_versioned(&self) -> bool {
+        self.is_versioned
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let listed = self
+            .labels
+            .as_ref()
+            .map_or(0, |labels| hash_bytes(labels.view().row(row as usize).bytes));
+        match self.stamps.get(row as usize) {
+            Some(&stamp) => Some(Provenance { id: hash_bytes(self.key(row)?), stamp, listed }),
+            None => file_provenance(self.address(row).local()?, listed),
         }
     }
 

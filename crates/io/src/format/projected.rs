@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use feedline_core::{
-    ArrayView, Fault, Fingerprint, Result, Schema, Source, Spares, Summary, Value,
+    ArrayView, Fault, Fingerprint, Identity, Provenance, Result, Schema, Source, Spares, Summary,
+    Value,
 };
 
 struct Projected {
@@ -61,6 +62,14 @@ impl Source for Projected {
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
         self.whole.column(self.fields[field])
+    }
+
+    fn identity(&self) -> Identity {
+        self.whole.identity()
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        self.whole.provenance(row)
     }
 
     fn fingerprint(&self) -> Fingerprint {

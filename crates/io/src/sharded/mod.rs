@@ -5,19 +5,18 @@ mod shelf;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, ArrayView, Block, Fault, Fingerprint, Gathered, Growth, Hold, Result, Schema, Source,
-    Spares, Summary, Traffic, Value,
+    Access, ArrayView, Block, ByteCache, Fault, Fingerprint, Gathered, Growth, Hold, Identity,
+    PerProcess, Provenance, Result, Schema, Source, Spares, Summary, Traffic, Value,
 };
 
 pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks};
 use self::shelf::{Shelf, Stock};
 use crate::listing::readable_bytes;
-use crate::per_process::PerProcess;
-use crate::store::Stores;
+use crate::store::{Keeper, Stores};
 
 /// Some consecutive rows of a shard. A shard that was added to while it was watched has several.
 #[derive(Clone)]
@@ -39,16 +38,20 @@ pub struct Sharded {
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
+    identity: Identity,
+    keeper: Arc<Keeper>,
     pub growth: Option<Box<dyn Growth>>,
 }
 
 impl Sharded {
-    /// Without `segments`, all rows of each shard follow those of the one before.
+    /// Without `segments`, all rows of each shard follow those of the one before. `place` and
+    /// `reading` are those of its [`Identity`].
     pub fn new(
         shards: Vec<Box<dyn Shard>>,
         segments: Option<Vec<Segment>>,
         schema: Schema,
         mut summary: Summary,
+        (place, reading): (String, String),
         stores: &Stores,
     ) -> Result<Self> {
         let whole = || {
@@ -74,6 +77,12 @@ impl Sharded {
             access: shards.iter().map(|shard| shard.access()).max().unwrap_or_default(),
             is_remote: shards.iter().any(|shard| shard.is_remote()),
             fingerprint: Fingerprint { selection, ..whole.unwrap_or_default() },
+            identity: Identity {
+                place,
+                reading,
+                is_versioned: shards.iter().all(|shard| shard.is_versioned()),
+            },
+            keeper: stores.keeper.clone(),
             stock: Arc::new(Stock::new(shards, stores)?),
             shelf: PerProcess::new(),
             segments,
@@ -259,6 +268,26 @@ impl Source for Sharded {
 
     fn growth(&self) -> Option<&dyn Growth> {
         self.growth.as_deref()
+    }
+
+    fn identity(&self) -> Identity {
+        self.identity.clone()
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].provenance(row)
+    }
+
+    fn has_remote_files(&self) -> bool {
+        self.stock
+            .shards
+            .iter()
+            .all(|shard| shard.object().is_some_and(|object| object.is_remote()))
+    }
+
+    fn keep_bytes_in(&self, cache: Option<Weak<dyn ByteCache>>) {
+        self.keeper.set(cache);
     }
 
     fn fingerprint(&self) -> Fingerprint {

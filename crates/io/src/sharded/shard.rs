@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Access, ArrayView, Block, Buffer, Fault, Fingerprint, Table, Value};
+use feedline_core::{
+    Access, ArrayView, Block, Buffer, Fault, Fingerprint, Provenance, Table, Value,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::store::Object;
@@ -53,6 +55,22 @@ pub trait Shard: Send + Sync {
             sizes: self.size(),
             selection: 0,
         }
+    }
+
+    /// Whether `provenance` shows every change of a row.
+    fn is_versioned(&self) -> bool {
+        self.object().is_some_and(|object| object.version().is_some())
+    }
+
+    /// `None` if its file is known to have changed, which reading it will report.
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let (id, stamp) = match (self.object(), self.key(row)) {
+            (Some(object), _) if !object.is_remote() && object.open().is_err() => return None,
+            (Some(object), _) => (combine(object.provenance().id, row), object.provenance().stamp),
+            (None, Some(key)) => (hash_bytes(key), 0),
+            (None, None) => (row, combine(self.fingerprint().keys, self.fingerprint().sizes)),
+        };
+        Some(Provenance { id, stamp, listed: 0 })
     }
 
     fn rows(&self) -> u64;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use feedline_core::{Error, Fault, Progress, Result};
+use feedline_core::{Error, Fault, PerProcess, Progress, Result};
 use futures_util::TryStreamExt;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
@@ -13,7 +13,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls;
 use crate::lock;
-use crate::per_process::{PerProcess, block_on};
+use crate::network::block_on;
 use crate::store::{Counters, Stores, root_cause, shown};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -121,6 +121,7 @@ impl Query {
             None,
             schema,
             Summary::new("sql", self.database.place.clone(), 0),
+            (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text)),
             &self.stores,
         )
     }

@@ -61,7 +61,7 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
             ));
         }
     });
-    let provider = Arc::new(crate::per_process::cryptography());
+    let provider = Arc::new(crate::network::cryptography());
     let mut verifier = Verifier {
         provider: provider.clone(),
         chain: None,

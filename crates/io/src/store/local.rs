@@ -8,20 +8,21 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use feedline_core::seed::combine;
-use feedline_core::{Error, Fault, Progress, Result};
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{Error, Fault, PerProcess, Progress, Provenance, Result};
 
 use super::{Object, Stat, replaced};
 use crate::file::{open_error, room_for};
 use crate::listing::is_litter;
 use crate::lock;
-use crate::per_process::PerProcess;
 
 /// A quarter of the descriptors that many systems allow a process.
 const MOST_OPEN_FILES: usize = 256;
+const FINE_TICK: Duration = Duration::from_millis(10);
+const COARSE_TICK: Duration = Duration::from_secs(2);
 
 /// The files that are open, by a hash of their path and version.
 pub type OpenFiles = Mutex<HashMap<u64, Arc<File>>>;
@@ -30,6 +31,29 @@ pub type OpenFiles = Mutex<HashMap<u64, Arc<File>>>;
 pub fn stamp(file: &Metadata) -> u64 {
     let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
     [file.ino(), file.len()].into_iter().chain(times.map(|time| time as u64)).fold(0, combine)
+}
+
+/// The stamp of the file at `path` now. A write that follows will change it.
+pub fn settled_stamp(path: &Path) -> Option<u64> {
+    let file = path.metadata().ok()?;
+    let changed = SystemTime::UNIX_EPOCH
+        + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec() as u32);
+    // Two writes within one tick of the file system's clock have the same time.
+    let tick = if file.ctime_nsec() == 0 { COARSE_TICK } else { FINE_TICK };
+    let Some(left) = changed.elapsed().ok().and_then(|age| tick.checked_sub(age)) else {
+        return Some(stamp(&file));
+    };
+    std::thread::sleep(left);
+    path.metadata().ok().map(|now| stamp(&now)).filter(|&now| now == stamp(&file))
+}
+
+/// The provenance of a local file that is one record.
+pub fn file_provenance(path: &Path, listed: u64) -> Option<Provenance> {
+    Some(Provenance {
+        id: hash_bytes(path.as_os_str().as_encoded_bytes()),
+        stamp: settled_stamp(path)?,
+        listed,
+    })
 }
 
 fn describe(file: &Metadata) -> (Stat, SystemTime) {

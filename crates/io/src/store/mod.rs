@@ -16,24 +16,23 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Fault, Progress, Result, Traffic};
+use feedline_core::{ByteCache, Error, Fault, PerProcess, Progress, Provenance, Result, Traffic};
 
 pub use self::files::{home, local_home};
 pub use self::find::{Found, find, is_pattern};
 use self::local::Local;
-pub use self::local::{read_at, stamp};
+pub use self::local::{file_provenance, read_at, settled_stamp, stamp};
 pub use self::options::StorageOptions;
 pub use self::reader::Reader;
 use self::remote::Remote;
 pub use self::secrets::{root_cause, shown};
 use crate::listing::readable;
 use crate::lock;
-use crate::per_process::PerProcess;
 
 /// The running totals of a source's [`Traffic`].
 #[derive(Default)]
@@ -56,11 +55,33 @@ impl Counters {
     }
 }
 
+/// The cache that a source's remote files go through.
+#[derive(Default)]
+pub struct Keeper(Mutex<Option<Weak<dyn ByteCache>>>);
+
+impl Keeper {
+    /// Nothing waits long for the lock, which a fork may have left taken.
+    fn with<T>(&self, act: impl FnOnce(&mut Option<Weak<dyn ByteCache>>) -> T) -> Option<T> {
+        let mut tries =
+            (0..1000).map(|_| self.0.try_lock().inspect_err(|_| std::thread::yield_now()));
+        tries.find_map(Result::ok).map(|mut cache| act(&mut cache))
+    }
+
+    pub fn set(&self, cache: Option<Weak<dyn ByteCache>>) {
+        self.with(|own| *own = cache);
+    }
+
+    fn get(&self) -> Option<Arc<dyn ByteCache>> {
+        self.with(|own| own.as_ref()?.upgrade())?
+    }
+}
+
 /// The stores that one source uses, each made when it is first named.
 #[derive(Default)]
 pub struct Stores {
     pub options: StorageOptions,
     pub counters: Arc<Counters>,
+    pub keeper: Arc<Keeper>,
     local: Arc<Local>,
     remotes: PerProcess<Mutex<HashMap<String, Arc<Remote>>>>,
 }
@@ -162,7 +183,12 @@ impl Stores {
                 } else {
                     self.options.clone()
                 };
-                Arc::new(Remote::new(root.clone(), options, self.counters.clone())?)
+                Arc::new(Remote::new(
+                    root.clone(),
+                    options,
+                    self.counters.clone(),
+                    self.keeper.clone(),
+                )?)
             }
         };
         remotes.insert(root, remote.clone());
@@ -267,6 +293,11 @@ impl Object {
     /// A hash that changes with the contents, if the store allows for one.
     pub fn version(&self) -> Option<u64> {
         self.stat.tag.map(|tag| combine(combine(tag, self.stat.size), self.size))
+    }
+
+    /// Its version as of its opening, or only its size if the store gives none.
+    pub fn provenance(&self) -> Provenance {
+        Provenance { id: self.identity(), stamp: self.version().unwrap_or(self.size), listed: 0 }
     }
 
     /// The bytes of `range`. It fails if the file is no longer this version.

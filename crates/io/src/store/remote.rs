@@ -13,7 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Fault, Progress, Result};
+use feedline_core::{Buffer, Error, Fault, PerProcess, Progress, Result, SharedBytes};
 use futures_util::StreamExt;
 use futures_util::future;
 use futures_util::stream::BoxStream;
@@ -22,9 +22,9 @@ use super::cloud::Cloud;
 use super::local::{OpenFiles, kept_open, read_at};
 use super::secrets::{scrubbed, shown};
 use super::web::Web;
-use super::{Counters, Object, Stat, StorageOptions, replaced};
+use super::{Counters, Keeper, Object, Stat, StorageOptions, replaced};
 use crate::file::{LARGEST_RECORD, check_size, room_for};
-use crate::per_process::{PerProcess, block_on};
+use crate::network::block_on;
 use crate::{cache, lock};
 
 /// The root of the remote whose paths are whole URLs.
@@ -72,6 +72,7 @@ pub struct Remote {
     options: StorageOptions,
     patience: Duration,
     counters: Arc<Counters>,
+    keeper: Arc<Keeper>,
     has_answered: AtomicBool,
     live: PerProcess<Result<Live>>,
     copies: PerProcess<OpenFiles>,
@@ -107,10 +108,15 @@ pub fn tag_of(etag: &str) -> u64 {
 }
 
 impl Remote {
-    pub fn new(root: String, options: StorageOptions, counters: Arc<Counters>) -> Result<Self> {
+    pub fn new(
+        root: String,
+        options: StorageOptions,
+        counters: Arc<Counters>,
+        keeper: Arc<Keeper>,
+    ) -> Result<Self> {
         let (patience, _) = (options.patience()?, options.requests()?);
         let (has_answered, live, copies) = Default::default();
-        let remote = Self { root, options, patience, counters, has_answered, live, copies };
+        let remote = Self { root, options, patience, counters, keeper, has_answered, live, copies };
         remote.live()?;
         Ok(remote)
     }
@@ -204,6 +210,14 @@ impl Remote {
     }
 
     pub fn read(&self, object: &Object, range: Range<u64>) -> Result<Bytes, Fault> {
+        let Some(cache) = self.keeper.get() else { return self.request(object, range) };
+        let mut bytes = Buffer::zeroed((range.end - range.start) as usize)?;
+        let fetch = |range| self.request(object, range).map(|bytes| Arc::new(bytes) as SharedBytes);
+        cache.read(object.provenance(), object.size, range.start, &mut bytes, &fetch)?;
+        Ok(Bytes::from_owner(bytes))
+    }
+
+    fn request(&self, object: &Object, range: Range<u64>) -> Result<Bytes, Fault> {
         let (live, path, len) = (self.live()?, object.address.key(), range.end - range.start);
         if object.lacks_ranges() {
             return read_at(&*self.copy(live, object)?, range);

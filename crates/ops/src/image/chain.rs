@@ -4,6 +4,7 @@
 //! pixel is decoded, and crops and flips move no pixels until something must read them.
 
 use std::any::Any;
+use std::ops::Range;
 
 use feedline_core::seed::Rng;
 use feedline_core::{Context, DType, Effort, Fault, Kernel, Place, Sink, View};
@@ -198,6 +199,13 @@ impl Kernel for Chain {
             }
             _ => Some(next),
         }
+    }
+
+    fn rows_needed(&self, shape: &[usize], cx: &Context) -> Option<Range<usize>> {
+        let size = Size { height: *shape.first()?, width: *shape.get(1)? };
+        let mut view = Viewport::whole(size);
+        let _ = self.draw_all(size, cx).ok()?.iter().all(|(step, _)| note(&mut view, step));
+        Some(view.rows())
     }
 
     /// Decoding ends at the crop's last row, and resizing reads the crop. The true size is in the

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use feedline_core::{ArrayView, Buffer, Spares};
+use feedline_core::{ArrayView, Buffer, Spares, prefetch};
 
 use super::geometry::{Rect, Size};
 
@@ -117,6 +117,16 @@ impl<'a> Frame<'a> {
         let y = top + if self.view.upside_down { size.height - 1 - y } else { y };
         let step = self.format.step;
         &self.bytes()[(y * self.stored.width + left) * step..][..count * size.width * step]
+    }
+
+    /// Asks for the pixels that are shown, unless this thread has just made them or they are too many.
+    pub fn prefetch(&self) {
+        const MOST_BYTES: u64 = 768 << 10;
+        if matches!(self.memory, Memory::Borrowed(_))
+            && self.size().pixels() * self.format.step as u64 <= MOST_BYTES
+        {
+            (0..self.size().height).flat_map(|y| self.row(y).chunks(1024)).for_each(prefetch);
+        }
     }
 
     /// Gives scratch memory back for the next sample.

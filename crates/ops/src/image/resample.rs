@@ -19,6 +19,7 @@ thread_local! {
 
 /// Resamples what `frame` shows, and nothing around it, to `size`.
 pub fn resize<'a>(frame: Frame<'a>, size: Size, spares: &mut Spares) -> Result<Frame<'a>, Fault> {
+    frame.prefetch();
     // Rounding is not symmetric, so a flip cannot be put off until after a resize.
     let frame = write::settle_flips(frame, spares)?;
     let mut buffer = spares.take(size.pixels() as usize * frame.format.step)?;

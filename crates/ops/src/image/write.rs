@@ -119,9 +119,42 @@ pub fn pixels(frame: &Frame<'_>, step: usize, output: &mut [u8]) {
 fn pixels_of<const FROM: usize, const TO: usize>(frame: &Frame<'_>, output: &mut [u8]) {
     let rows = output.as_chunks_mut::<TO>().0.chunks_exact_mut(frame.size().width);
     for (y, output) in rows.enumerate() {
-        let pixels = frame.row(y).as_chunks::<FROM>().0;
-        map(pixels, frame.view.mirrored, output, |pixel| std::array::from_fn(|c| pixel[c]));
+        let (pixels, mirrored) = (frame.row(y), frame.view.mirrored);
+        let done = if (FROM, TO) == (4, 3) && !mirrored {
+            drop_padding(pixels, output.as_flattened_mut())
+        } else {
+            0
+        };
+        let pixels = &pixels.as_chunks::<FROM>().0[done..];
+        map(pixels, mirrored, &mut output[done..], |pixel| std::array::from_fn(|c| pixel[c]));
     }
+}
+
+/// Packs the first pixels of a padded row, and says how many. The compiler finds no quick way.
+#[cfg(target_arch = "x86_64")]
+fn drop_padding(padded: &[u8], output: &mut [u8]) -> usize {
+    use std::arch::x86_64::{__m128i, _mm_setr_epi8, _mm_shuffle_epi8};
+
+    #[target_feature(enable = "ssse3")]
+    fn shuffle(padded: &[u8], output: &mut [u8]) -> usize {
+        let order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+        let groups = padded.as_chunks::<16>().0.iter().take(output.len().saturating_sub(4) / 12);
+        let (count, mut rest) = (4 * groups.len(), output);
+        for &four in groups {
+            // Each store's last four bytes are overwritten by the next.
+            let packed = _mm_shuffle_epi8(bytemuck::cast::<_, __m128i>(four), order);
+            rest[..16].copy_from_slice(bytemuck::bytes_of(&packed));
+            rest = &mut rest[12..];
+        }
+        count
+    }
+    // SAFETY: the CPU has SSSE3, which is all that the function asks for.
+    if is_x86_feature_detected!("ssse3") { unsafe { shuffle(padded, output) } } else { 0 }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn drop_padding(_: &[u8], _: &mut [u8]) -> usize {
+    0
 }
 
 /// Carries out the flips that `frame` has only noted, if it has any.

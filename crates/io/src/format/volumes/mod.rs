@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Array, DType, Error, Fault, Field, Fingerprint, Kind, Result, Schema, Source, Spares, Summary,
-    Value,
+    Array, DType, Error, Fault, Field, Fingerprint, Identity, Kind, Provenance, Result, Schema,
+    Source, Spares, Summary, Value,
 };
 
 pub use self::container::zip_fault;
@@ -26,6 +26,7 @@ use self::pairing::Case;
 use self::parts::{Part, parts};
 use self::stored::{Kept, in_file};
 use crate::listing::{Lister, readable};
+use crate::store::settled_stamp;
 use crate::{Format, OpenOptions, parallel};
 
 const MOST_PROBLEMS_NAMED: usize = 10;
@@ -236,6 +237,24 @@ impl Source for Volumes {
             values.push(Value::Array(Array::from_vec(spacing.into(), &[3])?));
         }
         Ok(())
+    }
+
+    fn identity(&self) -> Identity {
+        let members: Vec<_> = self.parts.iter().map(|part| (&part.member, part.or_only)).collect();
+        Identity {
+            place: readable(&self.root),
+            reading: format!("volumes {members:?}"),
+            is_versioned: true,
+        }
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let (case, mut whole) = (&self.cases[row as usize], Provenance::default());
+        for path in (0..self.parts.len()).map(|part| self.path(case, part)) {
+            whole.id = combine(whole.id, hash_bytes(path.as_os_str().as_encoded_bytes()));
+            whole.stamp = combine(whole.stamp, settled_stamp(&path)?);
+        }
+        Some(whole)
     }
 
     fn fingerprint(&self) -> Fingerprint {

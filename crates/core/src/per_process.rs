@@ -1,15 +1,10 @@
 //! State that a forked child must not share with its parent: locks, threads and connections.
 
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Once;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::{future, ptr, thread};
-
-use tokio::runtime::{Builder, Runtime};
-
-/// More threads than this only pay beyond about 50 Gbit/s.
-const MOST_NETWORK_THREADS: usize = 8;
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
@@ -27,10 +22,12 @@ impl<T> Default for PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
+    /// No process has a value yet.
     pub const fn new() -> Self {
         Self { latest: AtomicPtr::new(ptr::null_mut()), owns: PhantomData }
     }
 
+    /// This process's value. Two threads may both run `make`.
     pub fn get_or_make(&self, make: impl FnOnce() -> T) -> &T {
         let (seen, forks) = (self.latest.load(Acquire), FORKS.load(Relaxed));
         // SAFETY: a value that was stored is only freed with `self`.
@@ -48,6 +45,7 @@ impl<T> PerProcess<T> {
         }
     }
 
+    /// This process's value.
     pub fn get(&self) -> &T
     where
         T: Default,
@@ -77,26 +75,4 @@ fn count_forks() {
     ONCE.call_once(|| unsafe {
         libc::pthread_atfork(None, None, Some(in_child));
     });
-}
-
-#[allow(
-    deprecated,
-    reason = "ring builds with a C compiler alone, which the other provider may not"
-)]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
-/// Waits for `work` on the calling thread, while this process's network threads serve it.
-pub fn block_on<T>(work: impl future::Future<Output = T>) -> T {
-    static RUNTIME: PerProcess<Runtime> = PerProcess::new();
-    let start = || {
-        // It fails if the program has chosen a provider already, which then serves as well.
-        let _ = cryptography().install_default();
-        let threads = thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
-        let mut builder = Builder::new_multi_thread();
-        builder.worker_threads(threads.min(MOST_NETWORK_THREADS)).thread_name("feedline-net");
-        builder.enable_all().build().expect("the system has threads for the network")
-    };
-    RUNTIME.get_or_make(start).block_on(work)
 }

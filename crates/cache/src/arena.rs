@@ -1,0 +1,250 @@
+//! The memory tier: one mapped file with a hash table and entries that are never evicted.
+//!
+//! Worker processes share it without locks, so one may die at any point. An entry is linked in only
+//! when it is whole. A stale one is overwritten in place, so a reader checks after its last use
+//! that the entry's revision is still the one that it saw.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
+
+use crate::entry::{Draft, Found, Key, Making};
+use crate::mapping::Mapping;
+
+const ALIGNMENT: usize = 64;
+const WORD: usize = size_of::<u64>();
+const LARGEST: u64 = 1 << 44;
+/// The table takes at most one byte in so many.
+const BYTES_PER_TABLE_BYTE: u64 = 64;
+
+#[repr(C)]
+struct Front {
+    used: AtomicU64,
+    buckets: AtomicU64,
+}
+
+/// The parts' lengths follow it, and then the parts, each aligned.
+#[repr(C)]
+struct Header {
+    next: AtomicU64,
+    /// It is odd while the entry is being written.
+    revision: AtomicU64,
+    capacity: AtomicU64,
+    id: AtomicU64,
+    stamp: AtomicU64,
+    time: AtomicU64,
+    nanoseconds: AtomicU64,
+    parts: AtomicU64,
+}
+
+pub struct Arena {
+    map: Mapping,
+    file: File,
+    /// A store into a map cannot fail, so a disk that may fill up is written by calls.
+    is_on_disk: bool,
+}
+
+/// An entry as it was found.
+pub struct Resident {
+    arena: Arc<Arena>,
+    offset: usize,
+    revision: u64,
+    pub making: Making,
+    pub parts: Vec<Range<usize>>,
+}
+
+/// Where each part lies, counted from the entry's start.
+fn lay_out(lens: impl ExactSizeIterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut end = size_of::<Header>() + WORD * lens.len();
+    let place = |len: usize| {
+        let start = end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+        end = start.saturating_add(len);
+        start..end
+    };
+    lens.map(place).collect()
+}
+
+impl Arena {
+    /// Lays out an empty `file` for about `entries` entries in `budget` bytes.
+    pub fn create(
+        file: File,
+        budget: u64,
+        entries: u64,
+        is_on_disk: bool,
+    ) -> io::Result<Arc<Self>> {
+        let budget = budget.min(LARGEST);
+        // A source that grows may bring many more.
+        let buckets = entries.max(1 << 14).min(budget / BYTES_PER_TABLE_BYTE / WORD as u64).max(1);
+        let table_end = (ALIGNMENT + WORD * buckets as usize).next_multiple_of(ALIGNMENT);
+        file.set_len(budget.max(table_end as u64))?;
+        if is_on_disk {
+            file.write_all_at(&vec![0; table_end], 0)?;
+        }
+        let arena = Self::attach(file, is_on_disk)?;
+        arena.front().buckets.store(buckets, Relaxed);
+        arena.front().used.store(table_end as u64, Relaxed);
+        Ok(arena)
+    }
+
+    /// Uses a file that another process has laid out.
+    pub fn attach(file: File, is_on_disk: bool) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { map: Mapping::new(&file)?, file, is_on_disk }))
+    }
+
+    pub fn used(&self) -> u64 {
+        self.front().used.load(Relaxed)
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.map.len as u64
+    }
+
+    /// `T` must consist of atomics.
+    fn at<T>(&self, offset: usize) -> &T {
+        assert!(offset + size_of::<T>() <= self.map.len && offset.is_multiple_of(WORD));
+        // SAFETY: it lies in the map and is aligned, and any bytes are valid atomics.
+        unsafe { &*self.map.start.add(offset).cast() }
+    }
+
+    fn front(&self) -> &Front {
+        self.at(0)
+    }
+
+    fn bucket(&self, id: u64) -> &AtomicU64 {
+        self.at(ALIGNMENT + WORD * (id % self.front().buckets.load(Relaxed)) as usize)
+    }
+
+    /// The newest entry of `id`.
+    fn locate(&self, id: u64) -> Option<(usize, &Header)> {
+        let follow = |link: &AtomicU64| {
+            let offset = link.load(Acquire) as usize;
+            (offset != 0).then(|| (offset, self.at::<Header>(offset)))
+        };
+        std::iter::successors(follow(self.bucket(id)), |(_, header)| follow(&header.next))
+            .find(|(_, header)| header.id.load(Relaxed) == id)
+    }
+
+    /// Whether an entry of `id` could take the place of an earlier one.
+    pub fn has_place_for(&self, id: u64) -> bool {
+        self.locate(id).is_some()
+    }
+
+    /// What was made before `oldest` is stale.
+    pub fn find(self: &Arc<Self>, key: Key, oldest: u64) -> Found<Resident> {
+        let Some((offset, header)) = self.locate(key.id) else { return Found::Nothing };
+        let (revision, time) = (header.revision.load(Acquire), header.time.load(Relaxed));
+        if revision % 2 == 1 || time == 0 {
+            return Found::Nothing;
+        }
+        if header.stamp.load(Relaxed) != key.stamp || time < oldest {
+            header.time.store(0, Relaxed);
+            return Found::Stale;
+        }
+        // Every count that is ever stored fits the capacity, even if the lengths then do not.
+        let len = |part| self.at::<AtomicU64>(offset + size_of::<Header>() + WORD * part);
+        let count = header.parts.load(Relaxed) as usize;
+        let parts = lay_out((0..count).map(|part| len(part).load(Relaxed) as usize));
+        let making = Making { time, cost: Duration::from_nanos(header.nanoseconds.load(Relaxed)) };
+        let found = Resident { arena: self.clone(), offset, revision, making, parts };
+        if found.is_intact() { Found::Entry(found) } else { Found::Nothing }
+    }
+
+    /// The bytes that it took, or `None` if there is no room.
+    pub fn put(&self, draft: Draft<'_>) -> io::Result<Option<u64>> {
+        let parts = lay_out(draft.parts.iter().map(|part| part.len()));
+        let len =
+            parts.last().map_or(ALIGNMENT, |last| last.end).next_multiple_of(ALIGNMENT) as u64;
+        let reusable = self.locate(draft.key.id).filter(|(_, header)| {
+            let begin = |revision| (revision % 2 == 0).then_some(revision + 1);
+            len <= header.capacity.load(Relaxed)
+                && header.revision.fetch_update(AcqRel, Acquire, begin).is_ok()
+        });
+        if let Some((offset, header)) = reusable {
+            fence(Release);
+            self.fill(offset, draft, &parts)?;
+            header.revision.fetch_add(1, Release);
+            return Ok(Some(len));
+        }
+        let grow = |used: u64| Some(used + len).filter(|&end| end <= self.budget());
+        let Ok(offset) = self.front().used.fetch_update(Relaxed, Relaxed, grow) else {
+            return Ok(None);
+        };
+        self.make_ready(offset as usize, len as usize)?;
+        self.fill(offset as usize, draft, &parts)?;
+        let header: &Header = self.at(offset as usize);
+        header.capacity.store(len, Relaxed);
+        let link = |first| {
+            header.next.store(first, Relaxed);
+            Some(offset)
+        };
+        let _ = self.bucket(draft.key.id).fetch_update(AcqRel, Acquire, link);
+        Ok(Some(len))
+    }
+
+    /// Gets the pages of a new entry, so that storing into them neither faults nor fails.
+    fn make_ready(&self, offset: usize, len: usize) -> io::Result<()> {
+        if self.is_on_disk {
+            return self.file.write_all_at(&[0; size_of::<Header>()], offset as u64);
+        }
+        self.map.populate(offset..offset + len);
+        Ok(())
+    }
+
+    fn fill(&self, offset: usize, draft: Draft<'_>, places: &[Range<usize>]) -> io::Result<()> {
+        let lens: Vec<u64> = draft.parts.iter().map(|part| part.len() as u64).collect();
+        self.write(offset + size_of::<Header>(), bytemuck::cast_slice(&lens))?;
+        for (part, place) in draft.parts.iter().zip(places) {
+            self.write(offset + place.start, part)?;
+        }
+        let (header, Draft { key, making, .. }): (&Header, _) = (self.at(offset), draft);
+        header.id.store(key.id, Relaxed);
+        header.stamp.store(key.stamp, Relaxed);
+        header.time.store(making.time, Relaxed);
+        header.nanoseconds.store(making.cost.as_nanos() as u64, Relaxed);
+        header.parts.store(lens.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        if self.is_on_disk {
+            return self.file.write_all_at(bytes, offset as u64);
+        }
+        assert!(offset + bytes.len() <= self.map.len);
+        // SAFETY: the range is in the map, and belongs to an entry that only this thread writes.
+        unsafe { self.map.start.add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+}
+
+impl Resident {
+    fn header(&self) -> &Header {
+        self.arena.at(self.offset)
+    }
+
+    /// The bytes can be trusted if the entry is intact after their last use.
+    pub fn part(&self, part: usize) -> &[u8] {
+        let Range { start, end } = self.parts[part];
+        // SAFETY: the lengths were read from an intact entry, so they lie in the map. The bytes are
+        // only used as plain numbers, so an overwrite can give wrong numbers and nothing worse.
+        unsafe {
+            std::slice::from_raw_parts(self.arena.map.start.add(self.offset + start), end - start)
+        }
+    }
+
+    pub fn is_intact(&self) -> bool {
+        fence(Acquire);
+        self.header().revision.load(Relaxed) == self.revision
+    }
+
+    /// Makes it a miss from now on. Its place stays, for its successor.
+    pub fn forget(&self) {
+        if self.is_intact() {
+            self.header().time.store(0, Relaxed);
+        }
+    }
+}

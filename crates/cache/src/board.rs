@@ -1,0 +1,119 @@
+//! What a cache's processes all see: its counts, its one warning, and the choices that were made.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use feedline_core::{Error, Result};
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::locks::Locks;
+
+const MOST_CHOICES: usize = 4096;
+const CHOICE_BITS: u64 = 0xffff;
+
+/// The states of the warning, after 0.
+const BEING_WRITTEN: u64 = 1;
+const WRITTEN: u64 = 2;
+const TOLD: u64 = 3;
+
+#[repr(C)]
+pub struct TierCounts {
+    pub hits: AtomicU64,
+    pub misses: AtomicU64,
+    pub refused: AtomicU64,
+    pub bytes_read: AtomicU64,
+    pub bytes_written: AtomicU64,
+    /// What it held and might hold, when a process last looked.
+    pub bytes: AtomicU64,
+    pub budget: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Notices {
+    pub tiers: [TierCounts; 3],
+    pub misses: AtomicU64,
+    pub stale: AtomicU64,
+    pub damaged: AtomicU64,
+    pub unstorable: AtomicU64,
+    pub bypassed: AtomicU64,
+    warning_state: AtomicU64,
+    warning: [AtomicU8; 1024],
+    /// Each has a question's high bits, and one more than its answer.
+    choices: [AtomicU64; MOST_CHOICES],
+}
+
+pub struct Board {
+    map: MmapRaw,
+    pub locks: Arc<Locks>,
+}
+
+impl Board {
+    /// Without a usable file, only this process sees it.
+    pub fn new(file: Option<File>) -> Result<Self> {
+        let len = size_of::<Notices>();
+        let shared = file.and_then(|file| {
+            let map = file.set_len(len as u64).and_then(|()| MmapOptions::new().map_raw(&file));
+            Some((map.ok()?, Some(Arc::new(file))))
+        });
+        let private = || MmapOptions::new().len(len).map_anon().map(|map| (map.into(), None));
+        let (map, file) = shared.map_or_else(private, Ok).map_err(|error| {
+            Error::Resources(format!("could not get memory for a cache: {error}"))
+        })?;
+        Ok(Self { map, locks: Locks::new(file) })
+    }
+}
+
+impl std::ops::Deref for Board {
+    type Target = Notices;
+
+    fn deref(&self) -> &Notices {
+        // SAFETY: the map is aligned and long enough, and any bytes are valid atomics.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+}
+
+impl Notices {
+    /// Only the first is kept.
+    pub fn warn(&self, text: &str) {
+        if self.warning_state.compare_exchange(0, BEING_WRITTEN, AcqRel, Acquire).is_ok() {
+            self.warning
+                .iter()
+                .zip(text.bytes())
+                .for_each(|(cell, byte)| cell.store(byte, Relaxed));
+            self.warning_state.store(WRITTEN, Release);
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        (self.warning_state.load(Acquire) >= WRITTEN).then(|| {
+            let bytes = self.warning.iter().map(|cell| cell.load(Relaxed));
+            String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into()
+        })
+    }
+
+    /// The warning, for the first to ask.
+    pub fn take_warning(&self) -> Option<String> {
+        let is_new = self.warning_state.load(Relaxed) == WRITTEN
+            && self.warning_state.compare_exchange(WRITTEN, TOLD, AcqRel, Acquire).is_ok();
+        is_new.then(|| self.warning())?
+    }
+
+    fn slots_for(&self, question: u64) -> impl Iterator<Item = &AtomicU64> {
+        self.choices.iter().cycle().skip(question as usize % MOST_CHOICES).take(16)
+    }
+
+    pub fn answer(&self, question: u64) -> Option<u16> {
+        let mut words = self.slots_for(question).map(|slot| slot.load(Relaxed));
+        let word = words.find(|word| (word ^ question) & !CHOICE_BITS == 0)?;
+        (word as u16).checked_sub(1)
+    }
+
+    pub fn settle(&self, question: u64, answer: u16) {
+        let word = question & !CHOICE_BITS | (u64::from(answer) + 1);
+        let _ = self
+            .slots_for(question)
+            .any(|slot| slot.compare_exchange(0, word, Relaxed, Relaxed).is_ok());
+    }
+}

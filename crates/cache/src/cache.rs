@@ -1,0 +1,234 @@
+//! A cache: its budgets, its memory, and the folders that it uses.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use feedline_core::seed::combine;
+use feedline_core::{Result, cache_root};
+
+use crate::arena::Arena;
+use crate::board::Board;
+use crate::collection::WARMED;
+use crate::disk::{Folder, Site};
+use crate::tier::Level;
+use crate::{CacheOptions, CacheStats, Collection, Ticket};
+
+/// Another process's trial is awaited this long.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The caches of this process and of those that it was forked from, by their tokens.
+static LIVING: Mutex<Option<HashMap<u64, Weak<Cache>>>> = Mutex::new(None);
+
+/// What this process may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    /// All memory that it and the other ranks may use.
+    pub memory: u64,
+    /// Its budget for a cache in memory, if none is given.
+    pub default_budget: u64,
+    /// Its share of the cores.
+    pub cores: usize,
+}
+
+impl Machine {
+    pub(crate) fn keeps_in_page_cache(&self, bytes: f64) -> bool {
+        bytes < self.memory as f64 / 2.0
+    }
+}
+
+/// The tiers that one call of `cache` has set up.
+pub struct Cache {
+    pub(crate) options: CacheOptions,
+    pub(crate) is_automatic: bool,
+    pub(crate) machine: Machine,
+    pub(crate) board: Board,
+    pub(crate) memory: Option<Arc<Arena>>,
+    pub(crate) sites: Vec<(Level, Site)>,
+    ticket: Ticket,
+    entries: u64,
+    spill: OnceLock<Option<Arc<Arena>>>,
+}
+
+impl Cache {
+    /// A cache for about `entries` entries. With a `ticket` that is still good, it is that one.
+    pub fn new(
+        options: &CacheOptions,
+        is_automatic: bool,
+        entries: u64,
+        machine: Machine,
+        ticket: Option<Ticket>,
+    ) -> Result<Arc<Self>> {
+        options.check(is_automatic)?;
+        // Never waiting for the lock keeps a forked child safe.
+        let living =
+            |ticket: Ticket| LIVING.try_lock().ok()?.as_ref()?.get(&ticket.token)?.upgrade();
+        if let Some(cache) = ticket.and_then(living) {
+            return Ok(cache);
+        }
+        let (ticket, file) = ticket
+            .and_then(|ticket| Some((ticket, Some(ticket.find("board")?))))
+            .unwrap_or_else(|| {
+                let ticket = Ticket::fresh();
+                (ticket, ticket.create_in_memory("board").ok())
+            });
+        let (board, mut sites) = (Board::new(file)?, Vec::new());
+        if options.has_disk(is_automatic) {
+            match options.dir.clone().map_or_else(cache_root, Ok).and_then(std::path::absolute) {
+                Ok(dir) => {
+                    sites.push((Level::Disk, Site { dir, budget: options.disk, is_shared: false }))
+                }
+                Err(error) => board.warn(&format!("nothing is cached on disk: {error}; pass dir=")),
+            }
+        }
+        let shared =
+            options.shared.as_ref().map(|dir| std::path::absolute(dir).unwrap_or(dir.clone()));
+        sites.extend(shared.map(|dir| {
+            (Level::Shared, Site { dir, budget: options.shared_size, is_shared: true })
+        }));
+        // Beside a disk, the page cache is the copy in memory, and all ranks share it.
+        let by_default = if is_automatic || sites.is_empty() { machine.default_budget } else { 0 };
+        let memory = Some(options.memory.unwrap_or(by_default))
+            .filter(|&budget| budget > 0)
+            .and_then(|budget| {
+                let create =
+                    || Arena::create(ticket.create_in_memory("memory")?, budget, entries, false);
+                let arena =
+                    ticket.find("memory").map_or_else(create, |file| Arena::attach(file, false));
+                arena
+                    .map_err(|error| board.warn(&format!("nothing is cached in memory: {error}")))
+                    .ok()
+            });
+        let (options, spill) = (options.clone(), OnceLock::new());
+        let cache = Arc::new(Self {
+            options,
+            is_automatic,
+            machine,
+            board,
+            memory,
+            sites,
+            ticket,
+            entries,
+            spill,
+        });
+        if let Ok(mut living) = LIVING.try_lock() {
+            let living = living.get_or_insert_default();
+            living.retain(|_, cache| cache.strong_count() > 0);
+            living.insert(ticket.token, Arc::downgrade(&cache));
+        }
+        Ok(cache)
+    }
+
+    /// What it was made with.
+    pub fn options(&self) -> &CacheOptions {
+        &self.options
+    }
+
+    /// Whether it chooses by itself what to keep.
+    pub fn is_automatic(&self) -> bool {
+        self.is_automatic
+    }
+
+    /// What a worker process needs to use this cache's memory.
+    pub fn ticket(&self) -> Ticket {
+        Ticket { process: std::process::id(), ..self.ticket }
+    }
+
+    /// What it has done so far, in all its processes.
+    pub fn stats(&self) -> CacheStats {
+        CacheStats::of(&self.board)
+    }
+
+    /// The first thing that went wrong.
+    pub fn warning(&self) -> Option<String> {
+        self.board.warning()
+    }
+
+    /// The same, unless it has been taken.
+    pub fn take_warning(&self) -> Option<String> {
+        self.board.take_warning()
+    }
+
+    /// The folder of each tier that has one: the local one, and the shared one.
+    pub fn dirs(&self) -> [Option<&Path>; 2] {
+        [Level::Disk, Level::Shared].map(|level| self.site(level).map(|site| &*site.dir))
+    }
+
+    fn site(&self, level: Level) -> Option<&Site> {
+        self.sites.iter().find(|(own, _)| *own == level).map(|(_, site)| site)
+    }
+
+    pub(crate) fn dir_of(&self, level: Level) -> &Path {
+        self.site(level).map_or(Path::new("memory"), |site| &site.dir)
+    }
+
+    pub(crate) fn warn_of(&self, dir: &Path, error: &io::Error) {
+        let dir = dir.display();
+        self.board.warn(&format!(
+            "cannot write to the cache in {dir}: {error}. What is not there is made again each time"
+        ));
+    }
+
+    /// The disk tier of what must not outlive this run: a file with no name.
+    pub(crate) fn spill(&self) -> Option<&Arc<Arena>> {
+        let open = |site: &Site| {
+            let create = || {
+                let folder = Folder::open(&site.dir)?;
+                let file = self.ticket.create_in(&folder.path, "spill")?;
+                Arena::create(
+                    file,
+                    site.budget.unwrap_or(folder.free_bytes() / 2),
+                    self.entries,
+                    true,
+                )
+            };
+            let arena =
+                self.ticket.find("spill").map_or_else(create, |file| Arena::attach(file, true));
+            arena.map_err(|error| self.warn_of(&site.dir, &error)).ok()
+        };
+        self.spill.get_or_init(|| self.site(Level::Disk).and_then(open)).as_ref()
+    }
+
+    /// Names the choice among `candidates`, under these budgets and at about this size.
+    fn question(&self, candidates: &[&Arc<Collection>]) -> u64 {
+        let CacheOptions { memory, disk, shared_size, .. } = self.options;
+        let budgets = [memory, disk, shared_size].map(|budget| budget.unwrap_or(u64::MAX));
+        let own = candidates
+            .iter()
+            .flat_map(|each| [each.salt, each.label.entries.max(1).ilog2().into()]);
+        own.chain(budgets).fold(0, combine)
+    }
+
+    /// Which of `candidates` to fill, if this run or an earlier one has found out. It may be none.
+    pub fn chosen(&self, candidates: &[&Arc<Collection>]) -> Option<Option<usize>> {
+        let question = self.question(candidates);
+        if let Some(answer) = self.board.answer(question) {
+            return Some(usize::from(answer).checked_sub(1));
+        }
+        let latest = |is_it: &dyn Fn(&Collection, &Site) -> bool| {
+            candidates.iter().rposition(|each| each.sites().any(|(_, site)| is_it(each, site)))
+        };
+        // What has been fetched from a server is worth more than a better place for the cache.
+        let warmed =
+            latest(&|each, site| each.label.is_remote && site.has_choice(&each.name, WARMED));
+        warmed.or_else(|| latest(&|each, site| site.has_choice(&each.name, question))).map(Some)
+    }
+
+    /// The same, from `trial` if nobody has found out. All processes of a machine then agree.
+    pub fn choose(
+        &self,
+        candidates: &[&Arc<Collection>],
+        trial: impl FnOnce() -> Option<usize>,
+    ) -> Option<usize> {
+        let question = self.question(candidates);
+        let _turn = candidates.last()?.locks().take(question, TRIAL_PATIENCE);
+        let choice = self.chosen(candidates).unwrap_or_else(trial);
+        choice.into_iter().for_each(|at| candidates[at].mark_choice(question));
+        if self.board.answer(question).is_none() {
+            self.board.settle(question, choice.map_or(0, |at| at as u16 + 1));
+        }
+        choice
+    }
+}

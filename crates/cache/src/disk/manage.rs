@@ -1,0 +1,134 @@
+//! Looking at a cache folder, and emptying it. Running jobs go on, and make again what they lose.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use feedline_core::{Error, Result};
+use serde::Serialize;
+
+use super::About;
+use super::folder::{ABOUT, Folder, Ledger, Stock, segment_path};
+use super::index::Progress;
+use crate::now;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// One source after some steps.
+#[derive(Debug, Serialize)]
+pub struct Cached {
+    /// The name of its folder.
+    pub id: String,
+    /// Where the data lies.
+    pub source: String,
+    /// What was done to it.
+    pub steps: Vec<String>,
+    /// The `version` that it was cached under.
+    pub version: Option<String>,
+    /// Its samples, or pieces of remote shards.
+    pub entries: u64,
+    /// The size of its files.
+    pub bytes: u64,
+    /// In seconds since 1970.
+    pub last_used: u64,
+}
+
+/// What was taken out of a folder.
+#[derive(Debug, Default, Serialize)]
+pub struct Removed {
+    /// The datasets that went whole.
+    pub datasets: u64,
+    /// The bytes that went.
+    pub bytes: u64,
+    /// The bytes that stay.
+    pub bytes_left: u64,
+}
+
+fn failure(dir: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::Source(format!("cannot use the cache in {}: {error}", dir.display()))
+}
+
+/// Nothing is made where there is no cache.
+fn existing(dir: &Path) -> Result<Option<Folder>> {
+    let is_there = Folder::path_in(dir).try_exists().map_err(failure(dir))?;
+    is_there.then(|| Folder::open(dir)).transpose().map_err(failure(dir))
+}
+
+/// The datasets in the cache at `dir`, the most recently used first.
+pub fn list(dir: &Path) -> Result<Vec<Cached>> {
+    let stocks = existing(dir)?.map(|folder| folder.stocks()).unwrap_or_default();
+    Ok(stocks.into_iter().rev().filter(|stock| stock.bytes > 0).map(describe).collect())
+}
+
+fn describe(stock: Stock) -> Cached {
+    let about =
+        fs::read(stock.path.join(ABOUT)).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    let About { source, steps, version, .. } =
+        about.unwrap_or(About { source: "unknown".into(), ..About::default() });
+    let (mut ids, mut lines) = (HashSet::new(), Vec::new());
+    for segment in &stock.segments {
+        if let Ok(index) = File::open(segment_path(&stock.path, segment.number, "index")) {
+            Progress::default().read_on(&index, &mut lines);
+            ids.extend(lines.drain(..).map(|line| line.id));
+        }
+    }
+    let Stock { name: id, bytes, last_used, .. } = stock;
+    Cached {
+        id,
+        source,
+        steps,
+        version,
+        entries: ids.len() as u64,
+        bytes,
+        last_used: last_used / 1000,
+    }
+}
+
+/// Removes the datasets whose ids begin with any of `ids`, or all if there are none.
+pub fn clear(dir: &Path, ids: &[String]) -> Result<Removed> {
+    let known = existing(dir)?.map(|folder| folder.stocks()).unwrap_or_default();
+    for id in ids {
+        let count = known.iter().filter(|stock| stock.name.starts_with(id)).count();
+        if count != 1 || id.is_empty() {
+            let dir = dir.display();
+            return Err(Error::Argument(format!(
+                "{id:?} begins the ids of {count} datasets in {dir}; `feedline cache ls` shows them"
+            )));
+        }
+    }
+    let is_named =
+        |stock: &Stock| ids.is_empty() || ids.iter().any(|id| stock.name.starts_with(id));
+    remove(dir, |stock, _| is_named(stock).then_some(0))
+}
+
+/// Removes the datasets that were last used more than `older_than` ago, and then the least recently
+/// used segments until at most `max_size` bytes are left.
+pub fn prune(dir: &Path, max_size: Option<u64>, older_than: Option<Duration>) -> Result<Removed> {
+    let oldest = older_than.map_or(0, |age| now().saturating_sub(age.as_millis() as u64));
+    remove(dir, |stock, ledger| match stock.last_used < oldest {
+        true => Some(0),
+        false => max_size.filter(|&size| ledger.used > size),
+    })
+}
+
+/// `target` says to what size of the whole folder each dataset is to be cut, if at all.
+fn remove(dir: &Path, target: impl Fn(&Stock, Ledger) -> Option<u64>) -> Result<Removed> {
+    let Some(folder) = existing(dir)? else { return Ok(Removed::default()) };
+    let _sizes = folder.lock_sizes(PATIENCE).ok_or_else(|| {
+        failure(dir)(io::Error::other("a process that writes to it is suspended or stuck"))
+    })?;
+    let (mut stocks, mut removed) = (folder.stocks(), Removed::default());
+    let mut ledger = folder.recounted(&stocks);
+    for stock in &mut stocks {
+        let before = stock.bytes;
+        if let Some(target) = target(stock, ledger) {
+            stock.shrink(target, &mut ledger).and(folder.write(ledger)).map_err(failure(dir))?;
+        }
+        removed.datasets += u64::from(before > 0 && stock.bytes == 0);
+        removed.bytes += before - stock.bytes;
+        removed.bytes_left += stock.bytes;
+    }
+    Ok(removed)
+}

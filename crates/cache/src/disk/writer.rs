@@ -1,0 +1,81 @@
+//! Appending to a segment, which only one thread does at a time.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use feedline_core::seed::{combine, hash_bytes};
+
+use super::catalogue::UNIT;
+use super::folder::{Folder, Ledger, private, segment_path};
+use super::index::{self, LINE, Line};
+use crate::locks::Guard;
+
+const MARK: &[u8] = b"feedline segment 1\n";
+/// What a segment and its index take before any record, with room for the seal.
+pub const OVERHEAD: u64 = UNIT + 2 * LINE;
+
+pub struct Writer {
+    pub number: u32,
+    pub segment: File,
+    pub index: File,
+    _own: Option<Guard>,
+}
+
+fn lock_name(collection: &Path, number: u32) -> u64 {
+    combine(
+        hash_bytes(collection.file_name().unwrap_or_default().as_encoded_bytes()),
+        number.into(),
+    )
+}
+
+impl Writer {
+    /// Needs the lock on sizes.
+    pub fn create(folder: &Folder, collection: &Path, ledger: &mut Ledger) -> io::Result<Self> {
+        let (number, segment) = loop {
+            // No number comes twice, so what a reader knows of an earlier segment cannot mislead it.
+            ledger.changes += 1;
+            let number = ledger.changes as u32;
+            match private().create_new(true).open(segment_path(collection, number, "segment")) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => break (number, created?),
+            }
+        };
+        let own = folder.locks.try_take(lock_name(collection, number));
+        segment.write_all_at(MARK, 0)?;
+        let index = private()
+            .create(true)
+            .truncate(true)
+            .open(segment_path(collection, number, "index"))?;
+        index::begin(&index)?;
+        ledger.used += OVERHEAD;
+        Ok(Self { number, segment, index, _own: own })
+    }
+
+    /// Goes on with a segment whose writer has ended, so that short runs leave no small files.
+    pub fn adopt(folder: &Folder, collection: &Path, number: u32) -> Option<Self> {
+        let own = folder
+            .locks
+            .try_take(lock_name(collection, number))
+            .filter(|own| own.excludes_processes)?;
+        let open = |extension| private().open(segment_path(collection, number, extension)).ok();
+        Some(Self { number, segment: open("segment")?, index: open("index")?, _own: Some(own) })
+    }
+
+    /// Whether the segment's last record may be unfinished.
+    pub fn is_at_work(folder: &Folder, collection: &Path, number: u32) -> bool {
+        folder.locks.try_take(lock_name(collection, number)).is_none()
+    }
+
+    /// Where the next record goes, unless the segment has been deleted, or is full and now sealed.
+    pub fn next_offset(&self, len: u64, limit: u64) -> io::Result<Option<u64>> {
+        let found = self.segment.metadata()?;
+        let offset = found.len().max(1).next_multiple_of(UNIT);
+        if offset > UNIT && offset + len > limit {
+            Line::new([0; 5]).append_to(&self.index)?;
+            return Ok(None);
+        }
+        Ok((found.nlink() > 0).then_some(offset))
+    }
+}

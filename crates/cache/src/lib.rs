@@ -1,0 +1,48 @@
+//! Where finished work is kept: in memory, on local disk and in a shared folder.
+//!
+//! A [`Cache`] has the tiers, and a [`Collection`] in it has the entries of one source after some
+//! steps. It knows keys and bytes; the engine says what they stand for.
+
+mod arena;
+mod board;
+mod cache;
+mod collection;
+mod disk;
+mod entry;
+mod hit;
+mod locks;
+mod mapping;
+mod nameless;
+mod options;
+mod pace;
+mod pieces;
+mod sample;
+mod stats;
+mod tier;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use cache::{Cache, Machine};
+pub use collection::{Claim, Collection, Label, Lookup};
+pub use disk::manage::{Cached, Removed, clear, list, prune};
+pub use entry::Key;
+pub use hit::Hit;
+pub use nameless::Ticket;
+pub use options::CacheOptions;
+pub use sample::{Objects, Packed, Unpacked};
+pub use stats::{CacheStats, TierStats};
+
+/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn milliseconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+/// Milliseconds since 1970, which other processes can compare with their own.
+fn now() -> u64 {
+    milliseconds(SystemTime::now())
+}

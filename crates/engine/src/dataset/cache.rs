@@ -1,0 +1,144 @@
+//! Adding a cache to a dataset.
+
+use std::slice;
+use std::sync::Arc;
+
+use feedline_cache::{Cache, CacheOptions, CacheStats, Machine, Ticket};
+use feedline_core::{Access, Progress, Result};
+
+use super::Dataset;
+use crate::machine;
+use crate::pipeline::{Auto, Edit, Mark, Pipeline, Share};
+
+/// So many indices, and so many more for each branch, show how a dataset is made up.
+const PROBES: u64 = 4096;
+const PROBES_PER_BRANCH: u64 = 16;
+const EXAMPLES: usize = 8;
+
+/// A cache for about `entries` samples. With a `ticket` that is still good, it is that one.
+/// `most_memory` limits its default budget.
+#[doc(hidden)]
+pub fn new_cache(
+    options: &CacheOptions,
+    is_automatic: bool,
+    entries: u64,
+    most_memory: Option<u64>,
+    ticket: Option<Ticket>,
+) -> Result<Arc<Cache>> {
+    let (memory, default_budget) = (
+        machine::allowed_memory() as u64,
+        (machine::default_memory() as u64).min(most_memory.unwrap_or(u64::MAX)),
+    );
+    Cache::new(
+        options,
+        is_automatic,
+        entries,
+        Machine { memory, default_budget, cores: machine::workers(None)? },
+        ticket,
+    )
+}
+
+impl Dataset {
+    /// The same samples, each of which is made only once and then kept.
+    ///
+    /// Fails if a step before it is random, unless the options allow that.
+    pub fn cache(&self, options: &CacheOptions) -> Result<Self> {
+        self.cached_in(new_cache(options, false, self.len(), None, None)?)
+    }
+
+    /// The same with any cache. An automatic one leaves the parts that have their own as they are.
+    #[doc(hidden)]
+    pub fn cached_in(&self, cache: Arc<Cache>) -> Result<Self> {
+        Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
+            let (whole, mut branches) = (&parts[0], Vec::new());
+            for (program, share) in whole.pipeline.programs.iter().zip(whole.shares()) {
+                let mut branch = program.branch.clone();
+                if !cache.is_automatic() {
+                    branch.edits.extend(Mark::at_end(&cache, &branch, &share)?.map(Edit::Cache));
+                } else if !program.has_cache() {
+                    branch.auto = Some(Arc::new(Auto::new(&cache, &branch, &share)));
+                }
+                branches.push(branch);
+            }
+            let pipeline = Arc::new(Pipeline::compile(branches)?);
+            pipeline.programs.iter().for_each(|program| program.route_bytes());
+            Ok(Self {
+                pipeline,
+                caches: [&whole.caches[..], slice::from_ref(&cache)].concat(),
+                ..whole.clone()
+            })
+        })
+    }
+
+    fn shares(&self) -> Vec<Share> {
+        let (len, programs) = (self.len(), &self.pipeline.programs);
+        let probes = len.min(PROBES + PROBES_PER_BRANCH * programs.len() as u64);
+        let mut found = vec![Vec::new(); programs.len()];
+        for index in (0..probes)
+            .map(|probe| (u128::from(probe) * u128::from(len) / u128::from(probes)) as u64)
+        {
+            found[self.locate(index).branch].push(index);
+        }
+        let share = |(branch, indices): (usize, Vec<u64>)| {
+            let (source, fraction) =
+                (&programs[branch].branch.source, indices.len() as f64 / probes.max(1) as f64);
+            // Rows that are far apart would each cost a block.
+            let examples: Vec<u64> =
+                match indices.first().filter(|_| source.access() > Access::Objects) {
+                    Some(&first) => (first..len).take(EXAMPLES).collect(),
+                    None => indices.iter().copied().step_by(indices.len() / EXAMPLES + 1).collect(),
+                };
+            let examples = examples
+                .into_iter()
+                .map(|index| self.locate(index))
+                .filter(|at| at.branch == branch);
+            let rows = ((fraction * len as f64).ceil() as u64).min(source.rows()).max(1);
+            Share { branch, rows, fraction, examples: examples.map(|at| at.row).collect() }
+        };
+        found.into_iter().enumerate().map(share).collect()
+    }
+
+    /// The caches of all `parts`, each once.
+    pub(super) fn caches_of(parts: &[Dataset]) -> Vec<Arc<Cache>> {
+        let mut seen = std::collections::HashSet::new();
+        parts
+            .iter()
+            .flat_map(|part| &part.caches)
+            .filter(|cache| seen.insert(Arc::as_ptr(cache)))
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) fn caches(&self) -> &[Arc<Cache>] {
+        &self.caches
+    }
+
+    /// What its caches have done, if it has any.
+    #[doc(hidden)]
+    pub fn cache_stats(&self) -> Option<CacheStats> {
+        self.caches.iter().map(|cache| cache.stats()).reduce(CacheStats::and)
+    }
+
+    /// What its caches have to tell. Each tells once.
+    #[doc(hidden)]
+    pub fn take_cache_warnings(&self) -> impl Iterator<Item = String> {
+        self.caches.iter().filter_map(|cache| cache.take_warning())
+    }
+
+    /// Notes that its caches were filled on purpose, and says whether they outlive this process.
+    #[doc(hidden)]
+    pub fn mark_as_warmed(&self) -> bool {
+        let marks = || self.pipeline.programs.iter().flat_map(|program| program.marks());
+        marks().for_each(|mark| mark.collection.mark_as_warmed());
+        marks().all(|mark| mark.collection.label().persists)
+    }
+
+    /// Where each branch is cached, in words.
+    #[doc(hidden)]
+    pub fn explain_caches(&self) -> Vec<String> {
+        crate::report::distinct(
+            self.pipeline.programs.iter().map(|program| program.explain_caches()),
+        )
+        .concat()
+    }
+}

@@ -1,0 +1,256 @@
+//! Choosing where in a branch to cache, by timing a few samples at every place that is allowed.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use feedline_cache::{Cache, Collection, Hit};
+use feedline_core::{Access, Context, Fault, FilesRead, Step, Value};
+
+use super::mark::{objection, steps_of};
+use super::{Input, Mark, RowKey, Share, Stop};
+use crate::pipeline::stretch::Stretch;
+use crate::pipeline::{Branch, Edit, Program, Row};
+
+/// The trial ends after this with two samples measured, and after eight times as long with one.
+const TRIAL_TIME: Duration = Duration::from_millis(250);
+/// A place must save this many seconds a sample, and this share, more than any earlier one.
+const LEAST_SAVING: f64 = 20e-6;
+const LEAST_SHARE: f64 = 0.1;
+/// Reading ahead hides a server's delay, so only its bytes count, at so many seconds each.
+const REMOTE_READ: f64 = 1e-8;
+const MEMORY_READ: f64 = 1e-10;
+const UNDECIDED: usize = usize::MAX;
+
+/// The places at which a branch might be cached.
+pub struct Auto {
+    pub cache: Arc<Cache>,
+    /// Each after the number of edits that come before it.
+    pub marks: Vec<(usize, Arc<Mark>)>,
+    /// Why there are no later ones.
+    pub end: Option<String>,
+    share: Share,
+    /// One more than the chosen mark's number, or 0 for none.
+    choice: AtomicUsize,
+}
+
+pub struct Candidate {
+    pub stop: Stop,
+    /// From the candidate before it.
+    pub step: Stretch,
+}
+
+/// One sample at one place.
+struct Measure {
+    entry: Arc<Hit>,
+    bytes: f64,
+    bytes_read: f64,
+    /// The seconds from here on, as far as any place could save them.
+    rest: f64,
+}
+
+struct Measured {
+    key: RowKey,
+    uncached: f64,
+    places: Vec<Measure>,
+}
+
+impl Auto {
+    pub fn new(cache: &Arc<Cache>, branch: &Branch, share: &Share) -> Self {
+        let objects_to = |step: &Step| match step {
+            Step::Callable(callable)
+                if callable.is_source() && cache.options().version.is_none() =>
+            {
+                Some(format!(
+                    "{} may be random or change, unless the cache has a version",
+                    step.name()
+                ))
+            }
+            Step::Callable(_) => {
+                objection(step).map(|_| format!("{} is not an fl.pure with a version", step.name()))
+            }
+            _ => objection(step).map(|_| format!("{} is random", step.name())),
+        };
+        let allowed =
+            |len: &usize| steps_of(&branch.edits[..*len]).all(|step| objects_to(step).is_none());
+        let after_steps =
+            (1..=branch.edits.len()).filter(|&len| matches!(branch.edits[len - 1], Edit::Step(_)));
+        // Before the items of a Python dataset, there are only their numbers.
+        let is_source =
+            |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
+        let first = (!steps_of(&branch.edits).any(is_source)).then_some(0);
+        let mark = |len| {
+            Some((len, Mark::new(cache, &*branch.source, &branch.edits[..len], share, false)?))
+        };
+        Self {
+            cache: cache.clone(),
+            marks: first
+                .into_iter()
+                .chain(after_steps)
+                .take_while(allowed)
+                .filter_map(mark)
+                .collect(),
+            end: steps_of(&branch.edits).find_map(objects_to),
+            share: share.clone(),
+            choice: AtomicUsize::new(UNDECIDED),
+        }
+    }
+
+    fn collections(&self) -> Vec<&Arc<Collection>> {
+        self.marks.iter().map(|(_, mark)| &mark.collection).collect()
+    }
+
+    /// The mark to use, if this process knows. It may be none.
+    #[inline]
+    pub fn choice(&self) -> Option<Option<usize>> {
+        Some(self.choice.load(Relaxed))
+            .filter(|&choice| choice != UNDECIDED)
+            .map(|choice| choice.checked_sub(1))
+    }
+
+    /// The same, if another process or an earlier run has chosen.
+    pub fn recall(&self) -> Option<Option<usize>> {
+        let known = || {
+            if self.marks.is_empty() { Some(None) } else { self.cache.chosen(&self.collections()) }
+        };
+        self.choice().or_else(|| known().inspect(|&choice| self.settle(choice)))
+    }
+
+    fn settle(&self, choice: Option<usize>) {
+        self.choice.store(choice.map_or(0, |at| at + 1), Relaxed);
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2]
+}
+
+fn timed(work: impl FnOnce() -> Result<(), Fault>) -> Result<f64, Fault> {
+    let started = Instant::now();
+    work().map(|()| started.elapsed().as_secs_f64())
+}
+
+impl Program {
+    #[cold]
+    pub(super) fn choose(&self, auto: &Auto) -> Option<usize> {
+        let choice = auto.cache.choose(&auto.collections(), || self.hold_trial(auto));
+        auto.settle(choice);
+        self.route_bytes();
+        choice
+    }
+
+    fn hold_trial(&self, auto: &Auto) -> Option<usize> {
+        let source = &self.branch.source;
+        // Whatever it saves, a second run should not fetch the data again.
+        let fallback =
+            (source.has_remote_files() || source.access() == Access::Objects).then_some(0);
+        if fallback.is_some() && auto.marks.len() == 1 {
+            return fallback;
+        }
+        let (started, mut samples) = (Instant::now(), Vec::new());
+        for &row in &auto.share.examples {
+            // A bad sample is reported when its own turn comes.
+            samples.extend(self.measure(row).ok());
+            if started.elapsed() > TRIAL_TIME * if samples.len() < 2 { 8 } else { 1 } {
+                break;
+            }
+        }
+        let places = samples.iter().map(|sample| sample.places.len()).min().unwrap_or(0);
+        let (mut choice, mut best) = (fallback, 0.0);
+        for at in 0..places {
+            let (saving, uncached) = self.saving(auto, at, &samples);
+            if choice == Some(at)
+                || saving > best + LEAST_SAVING.max(LEAST_SHARE * (uncached - best))
+            {
+                (choice, best) = (Some(at), saving);
+            }
+        }
+        let at = choice?;
+        let stop =
+            Some(&self.candidates[at].stop).filter(|stop| stop.mark.bytes.is_none() && at < places);
+        for (stop, sample) in samples.iter().filter_map(|sample| Some((stop?, sample))) {
+            let claim = stop.key(sample.key).and_then(|key| stop.mark.collection.offer(key));
+            claim.into_iter().for_each(|claim| claim.store_copy(&sample.places[at].entry));
+        }
+        choice
+    }
+
+    /// The seconds that the place `at` would save of an average sample, and what one takes without.
+    fn saving(&self, auto: &Auto, at: usize, samples: &[Measured]) -> (f64, f64) {
+        let mean = |of: fn(&Measure) -> f64| {
+            samples.iter().map(|sample| of(&sample.places[at])).sum::<f64>() / samples.len() as f64
+        };
+        let (collection, total) =
+            (&auto.marks[at].1.collection, mean(|place| place.bytes) * auto.share.rows as f64);
+        let [in_memory, on_disk] =
+            collection.room().map(|bytes| bytes as f64 * auto.share.fraction);
+        let is_in_memory =
+            on_disk == 0.0 || auto.cache.options().memory.is_some() && total <= in_memory;
+        let read = mean(|place| place.bytes_read)
+            * if is_in_memory { MEMORY_READ } else { collection.seconds_per_byte_on_disk(total) };
+        let saved =
+            median(samples.iter().map(|sample| sample.uncached - sample.places[at].rest)) - read;
+        (
+            saved * ((in_memory + on_disk) / total).min(1.0),
+            median(samples.iter().map(|sample| sample.uncached)),
+        )
+    }
+
+    /// Only native steps run more than once, and only as far as the next callable.
+    fn measure(&self, number: u64) -> Result<Measured, Fault> {
+        let (source, mut cx, mut row) = (&*self.branch.source, Context::default(), Row::default());
+        let key = self.key_of(number);
+        cx.sample_seed = key.key_hash;
+        let mut read = timed(|| self.read(number, &mut cx, &mut row))?;
+        let is_lazy = row.values.iter().any(|value| matches!(value, Value::Stored(_)));
+        let raw_bytes = source
+            .size(number)
+            .unwrap_or_else(|| row.values.iter().map(|value| value.byte_len() as u64).sum());
+        if source.is_remote() {
+            read = raw_bytes as f64 * REMOTE_READ;
+        } else if source.access() == Access::Blocks {
+            read /= source.blocks().first().map_or(1, |block| block.rows) as f64;
+        }
+        let asks_servers = !self.candidates[0].stop.mark.collection.cache().options().vouches();
+        cx.files_read = Some(FilesRead { asks_servers, files: Vec::new() });
+        let (mut places, mut calls, mut cost) = (Vec::new(), Vec::new(), read);
+        for Candidate { stop, step } in &self.candidates {
+            let seconds = timed(|| step.run(&mut row, &mut cx, None))?;
+            cost += seconds;
+            let Ok(packed) = stop.pack(&row, &cx) else { break };
+            let (entry, bytes) =
+                (packed.to_hit(Duration::from_secs_f64(cost))?, packed.bytes() as f64);
+            let (mut again, mut other) = (Context::default(), Row::default());
+            again.sample_seed = cx.sample_seed;
+            let rest = timed(|| {
+                stop.restore(&entry, source, &Input::Unread(number), &mut again, &mut other)?;
+                stop.rest.run_head(&mut other, &mut again, None)
+            })?;
+            calls.push((!step.hops.is_empty()).then_some(seconds));
+            places.push(Measure { bytes_read: entry.bytes_read() as f64, entry, bytes, rest });
+            row.reopen();
+        }
+        // Each place is also spared the callables that follow its own native steps.
+        let mut beyond = 0.0;
+        for (place, call) in places.iter_mut().zip(calls).rev() {
+            place.rest += beyond;
+            beyond = call.map_or(beyond, |seconds| seconds + place.rest);
+        }
+        // A crop may spare the source most of its reading, so that is timed as it really runs.
+        let uncached =
+            match places.first().filter(|_| self.candidates[0].step.is_empty() && !is_lazy) {
+                Some(raw) => read + raw.rest,
+                None if self.whole.head.is_empty() && !is_lazy => read + beyond,
+                None => {
+                    timed(|| {
+                        self.read(number, &mut cx, &mut row)
+                            .and_then(|()| self.whole.run_head(&mut row, &mut cx, None))
+                    })? + beyond
+                }
+            };
+        Ok(Measured { key, uncached, places })
+    }
+}

@@ -1,0 +1,39 @@
+//! A branch's caches in words.
+
+use super::Mark;
+use crate::pipeline::Program;
+
+impl Mark {
+    fn explain(&self) -> String {
+        let label = self.collection.label();
+        let what = match label.steps.last() {
+            _ if self.bytes.is_some() => "the remote files as they are".into(),
+            Some(step) if self.is_frozen => format!("samples after {step}, with one draw for ever"),
+            Some(step) => format!("samples after {step}"),
+            None => "samples as they are read".into(),
+        };
+        let has_folder = self.collection.cache().dirs().iter().any(Option::is_some);
+        let life = if label.persists || !has_folder {
+            ""
+        } else {
+            "; only for this run, without version= or ttl="
+        };
+        format!("{what}{life}")
+    }
+}
+
+impl Program {
+    pub fn explain_caches(&self) -> Vec<String> {
+        let Some(auto) = &self.branch.auto else {
+            return self.marks().map(Mark::explain).collect();
+        };
+        let choice = match auto.recall() {
+            None => "to be chosen at the first sample".into(),
+            Some(Some(at)) => auto.marks[at].1.explain(),
+            Some(None) if auto.marks.is_empty() => "nothing".into(),
+            Some(None) => "nothing, since that would save no time".into(),
+        };
+        let end = auto.end.as_ref().map(|why| format!("  it could go no further: {why}"));
+        std::iter::once(format!("auto: {choice}")).chain(end).collect()
+    }
+}

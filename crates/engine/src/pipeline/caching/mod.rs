@@ -1,0 +1,214 @@
+//! The places in a branch at which samples are cached, and making a sample by way of them.
+
+mod auto;
+mod explain;
+mod mark;
+mod stop;
+
+use std::ops::Range;
+
+use feedline_cache::{Claim, Lookup};
+use feedline_core::seed::{Purpose, combine, derive};
+use feedline_core::{Context, Fault, FilesRead, Provenance, READ, Value};
+use serde::{Deserialize, Serialize};
+
+pub use self::auto::{Auto, Candidate};
+pub use self::mark::{Mark, Share, describe};
+pub use self::stop::Stop;
+use super::{Edit, Program, Row};
+use crate::batch::Seat;
+
+/// Each tier of each cache may fail once. After so many tries, none is asked.
+const MOST_TRIES: usize = 8;
+
+/// What it takes to find a row in a cache, even in a process that does not know the row.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct RowKey {
+    provenance: Option<Provenance>,
+    key_hash: u64,
+}
+
+/// Where a sample's first values come from, if no cache has it.
+pub enum Input {
+    Unread(u64),
+    Read(Vec<Value>),
+}
+
+/// The failure of one try, and what is to follow.
+enum Setback {
+    /// An entry was of no use, and is forgotten.
+    LookAgain,
+    /// Making all of a sample met damage that its crop may not.
+    GoWithout(Fault),
+    Final(Fault),
+}
+
+impl Program {
+    pub fn has_cache(&self) -> bool {
+        self.branch.auto.is_some() || self.marks().next().is_some()
+    }
+
+    /// The caches that were asked for by name.
+    pub fn marks(&self) -> impl Iterator<Item = &Mark> {
+        self.branch
+            .edits
+            .iter()
+            .filter_map(|edit| if let Edit::Cache(mark) = edit { Some(&**mark) } else { None })
+    }
+
+    /// The places at which samples are kept. If they are still to be chosen, that is done now.
+    #[inline]
+    pub fn stops(&self) -> &[Stop] {
+        match &self.branch.auto {
+            Some(auto) => self.stops_at(auto.choice().unwrap_or_else(|| self.choose(auto))),
+            None => &self.stops,
+        }
+    }
+
+    /// The same, as far as they are known.
+    fn known_stops(&self) -> &[Stop] {
+        self.branch.auto.as_ref().map_or(&self.stops, |auto| self.stops_at(auto.recall().flatten()))
+    }
+
+    fn stops_at(&self, choice: Option<usize>) -> &[Stop] {
+        let stop =
+            choice.map(|at| &self.candidates[at].stop).filter(|stop| stop.mark.bytes.is_none());
+        stop.map_or(&[], std::slice::from_ref)
+    }
+
+    pub fn key_of(&self, row: u64) -> RowKey {
+        let source = &self.branch.source;
+        RowKey { provenance: source.provenance(row), key_hash: source.key_hash(row) }
+    }
+
+    /// Has the source's remote files go through their cache, if they have one.
+    pub fn route_bytes(&self) {
+        let mark = match &self.branch.auto {
+            // What is read ahead of the choice may turn out to be wanted.
+            Some(auto) => auto.recall().unwrap_or(Some(0)).map(|at| &*auto.marks[at].1),
+            None => self.marks().next(),
+        };
+        let bytes = mark.and_then(|mark| mark.bytes.as_ref()).map(std::sync::Arc::downgrade);
+        if bytes.is_some() || self.branch.auto.is_some() {
+            self.branch.source.keep_bytes_in(bytes);
+        }
+    }
+
+    pub fn is_cached(&self, row: u64) -> bool {
+        let stops = self.known_stops();
+        stops.iter().for_each(|stop| stop.mark.collection.catch_up());
+        self.is_in(stops, row)
+    }
+
+    fn is_in(&self, stops: &[Stop], row: u64) -> bool {
+        let has = |key: RowKey| {
+            stops.iter().any(|stop| stop.key(key).is_some_and(|key| stop.mark.collection.has(key)))
+        };
+        !stops.is_empty() && has(self.key_of(row))
+    }
+
+    /// Leaves out of `rows` those that the source need not give.
+    pub fn drop_cached(&self, rows: &mut Vec<Range<u64>>) {
+        let stops = self.known_stops();
+        if !stops.is_empty() {
+            stops.iter().for_each(|stop| stop.mark.collection.catch_up());
+            let missing = rows.drain(..).flatten().filter(|&row| !self.is_in(stops, row));
+            *rows = missing.map(|row| row..row + 1).collect();
+        }
+    }
+
+    /// Makes a sample from the last of `stops` that has it, and leaves it at those that want it.
+    pub fn make_by_stops(
+        &self,
+        stops: &[Stop],
+        (key, mut input): (RowKey, Input),
+        cx: &mut Context,
+        row: &mut Row,
+        mut seat: Option<&mut Seat<'_>>,
+    ) -> Result<(), Fault> {
+        let (seed, mut tries) = (cx.sample_seed, 0);
+        loop {
+            let key = RowKey { provenance: key.provenance.filter(|_| tries < MOST_TRIES), ..key };
+            let result = self.try_stops(stops, (key, &mut input), cx, row, seat.as_deref_mut());
+            (cx.sample_seed, cx.files_read) = (seed, None);
+            tries = match result {
+                Ok(()) => return Ok(()),
+                Err(Setback::LookAgain) => tries + 1,
+                Err(Setback::GoWithout(_))
+                    if tries < MOST_TRIES && matches!(input, Input::Unread(_)) =>
+                {
+                    MOST_TRIES
+                }
+                Err(Setback::GoWithout(fault) | Setback::Final(fault)) => return Err(fault),
+            };
+        }
+    }
+
+    fn try_stops(
+        &self,
+        stops: &[Stop],
+        (key, input): (RowKey, &mut Input),
+        cx: &mut Context,
+        row: &mut Row,
+        seat: Option<&mut Seat<'_>>,
+    ) -> Result<(), Setback> {
+        let (mut claims, mut hit) = (Vec::<Option<Claim>>::new(), None);
+        for stop in stops.iter().rev() {
+            cx.enter(stop.timer);
+            let collection = &stop.mark.collection;
+            let lookup =
+                stop.key(key).map_or_else(|| collection.miss(None), |key| collection.look_up(key));
+            cx.lap(stop.timer);
+            match lookup {
+                Lookup::Miss(claim) => claims.push(claim),
+                Lookup::Hit(found) => {
+                    hit = Some(found);
+                    break;
+                }
+            }
+        }
+        let setback = |fault| match &hit {
+            Some(hit) if hit.has_failed() => Setback::LookAgain,
+            _ => Setback::Final(fault),
+        };
+        let (passed, ahead) = stops.split_at(stops.len() - claims.len());
+        let mut files = Vec::new();
+        match (passed.last().zip(hit.as_ref()), input) {
+            (Some((stop, hit)), input) => {
+                files = stop.restore(hit, &*self.branch.source, input, cx, row).map_err(setback)?;
+                cx.lap(READ);
+            }
+            (None, Input::Unread(number)) => self.read(*number, cx, row).map_err(Setback::Final)?,
+            (None, Input::Read(values)) => row.values = std::mem::take(values),
+        }
+        // A cache that is full is passed at full speed, with the steps on both sides fused.
+        let mut ahead: Vec<_> = ahead.iter().zip(claims.into_iter().rev()).collect();
+        while ahead.pop_if(|(stop, claim)| claim.is_none() && !stop.mark.is_frozen).is_some() {}
+        let asks_servers =
+            ahead.iter().any(|(stop, _)| !stop.mark.collection.cache().options().vouches());
+        let (seed, mut rest) =
+            (cx.sample_seed, passed.last().map_or(&self.whole, |stop| &stop.rest));
+        cx.files_read = Some(FilesRead { asks_servers, files });
+        cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
+        for (stop, claim) in ahead {
+            stop.before.run(row, cx, None).map_err(|fault| match setback(fault) {
+                Setback::Final(fault) if fault.is_bad_data() && stop.before.hops.is_empty() => {
+                    Setback::GoWithout(fault)
+                }
+                other => other,
+            })?;
+            if let Some(claim) = claim {
+                cx.enter(stop.timer);
+                match stop.pack(row, cx) {
+                    Ok(packed) => claim.store(&packed),
+                    Err(why) => claim.refuse(&why),
+                }
+                cx.lap(stop.timer);
+            }
+            row.reopen();
+            rest = &stop.rest;
+        }
+        (cx.sample_seed, cx.files_read) = (seed, None);
+        rest.run(row, cx, seat).map_err(setback)
+    }
+}

@@ -1,0 +1,127 @@
+//! `feedline cache warm`: making every sample once, so that training finds it.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use feedline_core::units::{format_bytes, parse_bytes};
+use serde::Serialize;
+
+use super::data::{self, spinner};
+use crate::{CacheOptions, CacheStats, Error, Progress, Result, Step, recipes};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: data::Arguments,
+    /// Run a recipe's ops up to its first random one, such as imagenet_train or imagenet_eval:256
+    #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
+    recipe: Option<Steps>,
+    /// Run an op after that, such as DecodeImage or 'Resize:{"size": 256}'; once for each
+    #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
+    op: Vec<Step>,
+    /// The limit for the whole folder, such as 200GB. By default half of what is free
+    #[arg(long, value_parser = parse_bytes)]
+    disk: Option<u64>,
+    /// The `version` that training gives its cache
+    #[arg(long)]
+    data_version: Option<String>,
+}
+
+#[derive(Clone)]
+struct Steps(Vec<Step>);
+
+fn recipe(text: &str) -> Result<Steps> {
+    let (name, size) = text.split_once(':').map_or((text, None), |(name, size)| (name, Some(size)));
+    let size = size.map(|size| {
+        size.parse().map_err(|_| Error::Argument(format!("{size:?} is not a size in pixels")))
+    });
+    let steps = recipes::named(name, size.transpose()?)?;
+    Ok(Steps(steps.into_iter().take_while(|step| !step.is_random()).collect()))
+}
+
+fn op(text: &str) -> Result<Step> {
+    let (name, params) = text.split_once(':').unwrap_or((text, "{}"));
+    let params = serde_json::from_str(params).map_err(|error| {
+        Error::Argument(format!("the parameters must be a JSON object: {error}"))
+    })?;
+    feedline_ops::registry::make(name, params)
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    samples: u64,
+    /// What is kept.
+    holds: Vec<String>,
+    cache: CacheStats,
+    /// Whether the budget was too small for all.
+    is_full: bool,
+    /// The samples that could not be made.
+    bad: Vec<String>,
+}
+
+pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
+    let mut options = CacheOptions::default();
+    (options.dir, options.disk, options.version) =
+        (Some(dir), arguments.disk, arguments.data_version);
+    options.memory = Some(0);
+    let steps = arguments.recipe.into_iter().flat_map(|steps| steps.0).chain(arguments.op);
+    let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
+    if dataset.explain_caches().is_empty() {
+        return Err(Error::Argument(
+            "this data is read into memory whole; give --recipe or --op".into(),
+        ));
+    }
+    if !dataset.mark_as_warmed() {
+        return Err(Error::Argument(
+            "its files have no versions, so changes could not be seen; pass --data-version".into(),
+        ));
+    }
+    let progress = Progress::default();
+    let spinner = spinner(
+        &format!("caching: {{count}} of {} samples", dataset.len()),
+        progress.clone(),
+        Progress::samples,
+    );
+    let bad = dataset.scan(&progress, |index| {
+        match (dataset.sample(index, 0, 0), dataset.take_cache_warnings().next()) {
+            (_, Some(warning)) => Err(Error::Resources(warning)),
+            (Err(Error::Sample(error)), _) if error.bad_data => Ok(Some(error.to_string())),
+            (made, _) => made.map(|_| None),
+        }
+    });
+    spinner.finish_and_clear();
+    let (bad, cache) =
+        (bad?.into_iter().map(|(_, why)| why).collect(), dataset.cache_stats().unwrap_or_default());
+    Ok(Report {
+        samples: dataset.len(),
+        holds: dataset.explain_caches(),
+        cache,
+        is_full: cache.disk.refused > 0,
+        bad,
+    })
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        !self.bad.is_empty()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bad.iter().try_for_each(|why| writeln!(f, "bad      {why}"))?;
+        let disk = self.cache.disk;
+        let [written, bytes, budget] =
+            [disk.bytes_written, disk.bytes, disk.budget].map(format_bytes);
+        writeln!(f, "{} samples were read. The cache has {}", self.samples, self.holds.join("; "))?;
+        writeln!(
+            f,
+            "{} entries were there, and {written} were added; the folder has {bytes} of {budget}",
+            disk.hits
+        )?;
+        if self.is_full {
+            writeln!(f, "not all fitted; raise --disk")?;
+        }
+        Ok(())
+    }
+}

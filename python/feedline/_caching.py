@@ -1,0 +1,87 @@
+"""A cache's settings, and the handle that keeps its memory alive."""
+
+import dataclasses
+import datetime
+import numbers
+from typing import Any
+
+from feedline import _checks, _native
+from feedline._errors import ArgumentError
+
+Duration = float | str | datetime.timedelta
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AutoCache:
+    """`cache="auto"` with settings of its own. They mean what they do for `Dataset.cache`.
+
+    There is a local disk tier unless `disk=0`. Without `memory`, only what does not fit there is
+    kept in memory.
+    """
+
+    memory: int | str | None = None
+    dir: _checks.PathLike | None = None
+    disk: int | str | None = None
+    shared: _checks.PathLike | None = None
+    shared_size: int | str | None = None
+    ttl: Duration | None = None
+    version: str | int | None = None
+
+
+class Store:
+    """One cache. A worker process that unpickles it uses the same memory."""
+
+    def __init__(self, settings: dict[str, Any], ticket: tuple[int, int] | None = None) -> None:
+        self._settings = settings
+        self.native = _native.Cache(settings, ticket)
+
+    @classmethod
+    def of(cls, given: AutoCache, entries: int, **more: Any) -> "Store":
+        settings = {"allow_random": False, "automatic": False, "most_memory": None} | more
+        for name, check in _CHECKS.items():
+            settings[name] = _checks.optional(check, name, getattr(given, name))
+        return cls(settings | {"entries": entries})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._settings, self.native.ticket())
+
+
+def automatic(cache: Any, entries: int, most_memory: int | None = None) -> Store | None:
+    """The store for a loader's `cache` argument."""
+    if cache is None or cache is False:
+        return None
+    if isinstance(cache, Store):
+        return cache
+    if isinstance(cache, str) and cache == "auto":
+        cache = AutoCache()
+    if not isinstance(cache, AutoCache):
+        raise ArgumentError(f"cache must be None, 'auto' or an fl.AutoCache(...), not {cache!r}")
+    return Store.of(cache, entries, automatic=True, most_memory=most_memory)
+
+
+def version_text(name: str, version: Any) -> str:
+    if isinstance(version, bool) or not isinstance(version, str | numbers.Integral):
+        raise ArgumentError(f"{name} must be a string or an integer, not {version!r}")
+    return str(version)
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, str):
+        return _native.parse_duration(name, value)
+    seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+        raise ArgumentError(
+            f"{name} must be seconds above 0, a timedelta or a string such as '12h', not {value!r}"
+        )
+    return float(seconds)
+
+
+_CHECKS: dict[str, Any] = {
+    "memory": _checks.size,
+    "dir": _checks.path,
+    "disk": _checks.size,
+    "shared": _checks.path,
+    "shared_size": _checks.size,
+    "ttl": _seconds,
+    "version": version_text,
+}
