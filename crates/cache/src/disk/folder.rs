@@ -1,7 +1,9 @@
 //! A user's part of a cache folder: the names of its files, and the ledger of their size.
 //!
-//!     samples-UID/ledger
-//!     samples-UID/COLLECTION/{about.json, NUMBER.segment, NUMBER.index, QUESTION.choice}
+//! ```text
+//! samples-UID/ledger
+//! samples-UID/COLLECTION/{about.json, NUMBER.segment, NUMBER.index, QUESTION.choice}
+//! ```
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};

@@ -1,5 +1,6 @@
 //! The public Rust API, from outside.
 
+mod cache;
 mod images;
 mod out_of_order;
 mod promises;
