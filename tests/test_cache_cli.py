@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import feedline as fl
-from cache_support import blobs, counts, decoded, files_in, size_of
+from cache_support import blobs, counts, decoded, epoch, files_in, size_of
 from feedline import ops
 from shards import write_shards
 from support import run
@@ -31,11 +31,13 @@ def test_what_is_warmed_is_found_and_listed(photos, tmp_path):
     assert counts(decoded(photos).map(ops.Resize(9)).cache(dir=tmp_path, version=2)) == (24, 0)
 
     small, large = cache(tmp_path, "ls")["datasets"]
-    assert (small["source"], small["steps"]) == (str(photos), ["DecodeImage", "Resize"])
+    decode, resize = small["steps"]
+    assert (small["source"], decode[:11], resize[:7]) == (str(photos), "DecodeImage", "Resize(")
+    assert "size=9" in resize
     assert (small["entries"], small["version"], large["version"]) == (24, "2", None)
     assert 0 <= size_of(tmp_path) - small["bytes"] - large["bytes"] < 100
     text = run([FEEDLINE, "cache", "ls"], env=os.environ | {"FEEDLINE_CACHE_DIR": str(tmp_path)})
-    assert f"{photos} > DecodeImage > Resize (version 2)" in text.stdout
+    assert f"{photos} > {decode} > {resize} (version 2)" in text.stdout
 
 
 def test_warmed_remote_shards_serve_an_automatic_cache(web, tmp_path):
@@ -78,7 +80,7 @@ def test_clear_deletes_only_what_feedline_wrote(tmp_path):
     (a / "00000002.segment").symlink_to(others[0])
     (a.parent / ("f" * 32)).symlink_to(tmp_path / "outside")
 
-    assert "begins the ids of 0" in cache(tmp_path, "clear", "xyz", code=2)["error"]
+    assert "no dataset in" in cache(tmp_path, "clear", "xyz", code=2)["error"]
     assert cache(tmp_path, "clear", b.name[:12])["removed"]["datasets"] == 1
     assert (b.exists(), counts(running)) == (False, (5, 0))
     assert cache(tmp_path, "clear")["removed"]["bytes_left"] == 0
@@ -103,3 +105,14 @@ def test_prune_goes_by_age_and_then_by_size(tmp_path):
     assert size_of(tmp_path) <= 1_600_000
     assert sizes()["new"] == whole["new"]
     assert 10 < counts(blobs(50).cache(dir=tmp_path, version="middle"))[0] < 30
+
+
+def test_prune_keeps_the_part_of_a_file_that_fits(tmp_path):
+    counts(blobs(50).cache(dir=tmp_path, version=1), workers=1)
+    running = blobs(50).cache(dir=tmp_path, version=1)
+    assert counts(running) == (50, 0)
+    assert cache(tmp_path, "prune", "--max-size", "500kB")["removed"]["datasets"] == 0
+    assert 470_000 < size_of(tmp_path) <= 500_000
+    batches, stats = epoch(running)
+    assert (batches, stats["hits"]) == (epoch(blobs(50))[0], 24)
+    assert counts(blobs(50).cache(dir=tmp_path, version=1)) == (50, 0)

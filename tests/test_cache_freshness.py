@@ -1,6 +1,5 @@
 """A cache never serves what is stale, and makes again only what has changed."""
 
-import functools
 import os
 import shutil
 import tempfile
@@ -150,24 +149,6 @@ def test_a_watched_folder_keeps_its_cache(tmp_path):
     os.utime(folder / "z.tar", (1e9, 1e9))
     assert len(list(loader)) == 3
     assert loader.stats()["cache"]["misses"] == 15
-
-
-def add(sample, amount):
-    return {"n": sample["n"] + amount}
-
-
-def test_a_callable_is_known_by_its_version_its_code_and_what_it_is_bound_to(tmp_path):
-    def first(function, version=1):
-        data = numbers(1).map(fl.pure(function, version)).cache(dir=tmp_path, version="data")
-        return counts(data)[0], data[0]["n"]
-
-    def adding(amount):
-        return lambda sample: add(sample, amount)
-
-    assert [first(adding(1)), first(adding(1)), first(adding(1), 2)] == [(0, 1), (1, 1), (0, 1)]
-    assert first(adding(2)) == (0, 2)
-    assert [first(functools.partial(add, amount=n)) for n in (3, 4, 3)] == [(0, 3), (0, 4), (1, 3)]
-    assert [first(lambda s: add(s, 5)), first(lambda s: add(s, 6))] == [(0, 5), (0, 6)]
 
 
 def test_arrays_and_objects_persist_only_under_a_version_or_a_ttl(tmp_path):

@@ -111,12 +111,14 @@ class Callback:
         self.random = not isinstance(function, Pure)
         self.name = _name_of(function)
         self.is_source = isinstance(function, Lender)
-        # What a cache knows it by, if it may be cached.
+        # What a cache knows it by, if it may be cached. It is set whenever a cache is added.
         self.identity: str | None = None
+
+    def identify(self) -> str | None:
+        function = self.function
         if isinstance(function, Pure) and function.version is not None:
-            self.identity = f"{function.version!a} {_identity.of_function(function.function)}"
-        elif isinstance(function, Lender):
-            self.identity = function.identity()
+            return f"{function.version!a} {_identity.digest(function.function)}"
+        return function.identity() if isinstance(function, Lender) else None
 
     def __call__(self, sample: dict[str, Any], seed: int | None, feeds_callable: bool) -> Any:
         """There is no `seed` if the result goes into a cache that allows no draws."""

@@ -37,6 +37,9 @@ class Field:
     nullable: bool = False
 
 
+Identities = list[str | None]
+
+
 class Dataset:
     """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
 
@@ -232,8 +235,28 @@ def _unpickle(
     return dataset
 
 
-def cached_in(dataset: Dataset, store: Store) -> Dataset:
-    return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store)
+def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
+    """Those of `dataset`, after those of the datasets that it came from."""
+    for argument in dataset._recipe[1]:
+        for inner in argument if isinstance(argument, list) else [argument]:
+            if not isinstance(inner, Dataset):
+                break
+            yield from callbacks_in(inner)
+    yield from dataset._callbacks
+
+
+def identify(dataset: Dataset, known: Identities | None = None) -> Identities:
+    """Tells the next cache what the callables are. A copy takes over the original's `known`."""
+    callbacks = list(callbacks_in(dataset))
+    identities = [callback.identify() for callback in callbacks] if known is None else known
+    for callback, identity in zip(callbacks, identities, strict=True):
+        callback.identity = identity
+    return identities
+
+
+def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:
+    known = identify(dataset, known)
+    return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store, known)
 
 
 def _filtered(whole: Dataset, judge: Callback) -> Dataset:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from feedline import _caching, _callables, _device, _members, _native
-from feedline._dataset import Dataset
+from feedline._dataset import Dataset, Identities, callbacks_in, identify
 from feedline._errors import ArgumentError
 from feedline._processes import Processes
 from feedline._stream import Shelf, Stream
@@ -21,12 +21,14 @@ class _Work:
     shelf: Shelf
     device_ops: int
     store: _caching.Store | None
+    identities: Identities
 
     def __call__(self, parent: _native.Parent, number: int) -> None:
         native = self.dataset._native
         for _ in range(self.device_ops):
             native = (native.without_last_op() or [native])[0]
         if self.store is not None:
+            identify(self.dataset, self.identities)
             native = native.cached_in(self.store.native)
         _callables.seed_globals_from_now()
         parent.serve_samples(native, self.shelf.receive)
@@ -56,10 +58,13 @@ class Execution:
             self.mover = _device.JaxMover(device)
         elif device is not None:
             raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
+        identities: Identities = []
         if store is not None:
+            identities = identify(whole)
             self.dataset = self.dataset.cached_in(store.native)
         self._parts = _user_parts(whole)
-        self.processes = Processes(_Work(whole, self.shelf, len(ops), store), self._parts)
+        work = _Work(whole, self.shelf, len(ops), store, identities)
+        self.processes = Processes(work, self._parts)
 
     def warn_of_held_generators(self) -> None:
         for part in self._parts.items():
@@ -69,15 +74,10 @@ class Execution:
 def _user_parts(dataset: Dataset) -> dict[str, Any]:
     """The user's objects and callables in `dataset`, by name."""
     parts = {}
-    for callback in dataset._callbacks:
+    for callback in callbacks_in(dataset):
         function = callback.function
         if isinstance(function, _callables.Lender):
             parts[callback.name.removesuffix(".__getitem__")] = function.obj
         else:
             parts[f"the step {callback.name}"] = function
-    for argument in dataset._recipe[1]:
-        for inner in argument if isinstance(argument, list) else [argument]:
-            if not isinstance(inner, Dataset):
-                break
-            parts = _user_parts(inner) | parts
     return parts

@@ -41,7 +41,7 @@ class GetItem(Lender):
     def identity(self) -> str | None:
         if _identity.seems_random(self.obj):
             return None
-        return f"{self._names!a} {_identity.of_items(self.obj)}"
+        return f"{self._names!a} {_identity.digest(self.obj)}"
 
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
         item, names = self.obj[row["index"]], self._names

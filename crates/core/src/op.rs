@@ -163,7 +163,7 @@ pub trait Callable: Send + Sync {
     }
 
     /// Names its behaviour, if it may be cached.
-    fn identity(&self) -> Option<&str> {
+    fn identity(&self) -> Option<String> {
         None
     }
 

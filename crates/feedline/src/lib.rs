@@ -109,8 +109,8 @@ impl<F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync> feedline_core::
         self.version.is_none()
     }
 
-    fn identity(&self) -> Option<&str> {
-        self.version.as_deref()
+    fn identity(&self) -> Option<String> {
+        self.version.clone()
     }
 }
 

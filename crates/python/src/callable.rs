@@ -19,7 +19,6 @@ pub struct PythonCallable {
     callback: Py<PyWeakrefReference>,
     name: String,
     random: bool,
-    identity: Option<String>,
     is_source: bool,
 }
 
@@ -29,7 +28,6 @@ impl PythonCallable {
             callback: PyWeakrefReference::new(callback)?.unbind(),
             name: callback.getattr(intern!(callback.py(), "name"))?.extract()?,
             random: callback.getattr(intern!(callback.py(), "random"))?.extract()?,
-            identity: callback.getattr(intern!(callback.py(), "identity"))?.extract()?,
             is_source: callback.getattr(intern!(callback.py(), "is_source"))?.extract()?,
         })
     }
@@ -67,8 +65,10 @@ impl Callable for PythonCallable {
         self.random
     }
 
-    fn identity(&self) -> Option<&str> {
-        self.identity.as_deref()
+    fn identity(&self) -> Option<String> {
+        Python::try_attach(|py| {
+            self.callback.bind(py).upgrade()?.getattr(intern!(py, "identity")).ok()?.extract().ok()
+        })?
     }
 
     fn is_source(&self) -> bool {

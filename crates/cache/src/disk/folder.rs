@@ -222,7 +222,7 @@ impl Ledger {
 }
 
 impl Stock {
-    fn at(path: PathBuf, name: String) -> Self {
+    pub fn at(path: PathBuf, name: String) -> Self {
         let (mut last_used, mut bytes, mut segments) = (0, 0, HashMap::<u32, Segment>::new());
         for (entry, number) in own_files(&path) {
             let Ok(file) = entry.metadata() else { continue };

@@ -10,8 +10,9 @@ use feedline_core::{Error, Result};
 use serde::Serialize;
 
 use super::About;
-use super::folder::{ABOUT, Folder, Ledger, Stock, segment_path};
+use super::folder::{ABOUT, Folder, Ledger, Segment, Stock, segment_path};
 use super::index::Progress;
+use super::writer::Writer;
 use crate::now;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -92,9 +93,9 @@ pub fn clear(dir: &Path, ids: &[String]) -> Result<Removed> {
     for id in ids {
         let count = known.iter().filter(|stock| stock.name.starts_with(id)).count();
         if count != 1 || id.is_empty() {
-            let dir = dir.display();
+            let (dir, which) = (dir.display(), if count == 0 { "no" } else { "more than one" });
             return Err(Error::Argument(format!(
-                "{id:?} begins the ids of {count} datasets in {dir}; `feedline cache ls` shows them"
+                "{which} dataset in {dir} has the id {id:?}; `feedline cache ls` shows the ids"
             )));
         }
     }
@@ -104,13 +105,30 @@ pub fn clear(dir: &Path, ids: &[String]) -> Result<Removed> {
 }
 
 /// Removes the datasets that were last used more than `older_than` ago, and then the least recently
-/// used segments until at most `max_size` bytes are left.
+/// used entries until at most `max_size` bytes are left.
 pub fn prune(dir: &Path, max_size: Option<u64>, older_than: Option<Duration>) -> Result<Removed> {
     let oldest = older_than.map_or(0, |age| now().saturating_sub(age.as_millis() as u64));
     remove(dir, |stock, ledger| match stock.last_used < oldest {
         true => Some(0),
         false => max_size.filter(|&size| ledger.used > size),
     })
+}
+
+/// Cuts the segment of which only a part has to go.
+fn cut_to(folder: &Folder, stock: &mut Stock, target: u64, ledger: &mut Ledger) -> io::Result<()> {
+    while let Some(&Segment { number, bytes, .. }) =
+        stock.segments.first().filter(|_| ledger.used > target)
+    {
+        if bytes > ledger.used - target {
+            let others = ledger.used - stock.bytes;
+            Writer::cut(folder, &stock.path, number, ledger.used - target, ledger)?;
+            *stock = Stock::at(stock.path.clone(), stock.name.clone());
+            ledger.used = others + stock.bytes;
+            break;
+        }
+        stock.remove_segment(number, ledger)?;
+    }
+    Ok(())
 }
 
 /// `target` says to what size of the whole folder each dataset is to be cut, if at all.
@@ -124,6 +142,7 @@ fn remove(dir: &Path, target: impl Fn(&Stock, Ledger) -> Option<u64>) -> Result<
     for stock in &mut stocks {
         let before = stock.bytes;
         if let Some(target) = target(stock, ledger) {
+            cut_to(&folder, stock, target, &mut ledger).map_err(failure(dir))?;
             stock.shrink(target, &mut ledger).and(folder.write(ledger)).map_err(failure(dir))?;
         }
         removed.datasets += u64::from(before > 0 && stock.bytes == 0);

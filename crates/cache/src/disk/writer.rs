@@ -1,6 +1,6 @@
 //! Appending to a segment, which only one thread does at a time.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -9,7 +9,7 @@ use feedline_core::seed::{combine, hash_bytes};
 
 use super::catalogue::UNIT;
 use super::folder::{Folder, Ledger, private, segment_path};
-use super::index::{self, LINE, Line};
+use super::index::{self, LINE, Line, Progress};
 use crate::locks::Guard;
 
 const MARK: &[u8] = b"feedline segment 1\n";
@@ -61,6 +61,32 @@ impl Writer {
             .filter(|own| own.excludes_processes)?;
         let open = |extension| private().open(segment_path(collection, number, extension)).ok();
         Some(Self { number, segment: open("segment")?, index: open("index")?, _own: Some(own) })
+    }
+
+    /// Deletes at least `excess` bytes from a segment's end, unless someone is writing to it. What
+    /// stays gets a new number, so that readers start afresh. Needs the lock on sizes.
+    pub fn cut(
+        folder: &Folder,
+        collection: &Path,
+        number: u32,
+        excess: u64,
+        ledger: &mut Ledger,
+    ) -> io::Result<()> {
+        let Some(old) = Self::adopt(folder, collection, number) else { return Ok(()) };
+        let (found, mut lines) = (old.segment.metadata()?, Vec::new());
+        Progress::default().read_on(&old.index, &mut lines);
+        lines.retain(|line| line.offset + line.len + excess + LINE <= found.len());
+        let Some(end) = lines.iter().map(|line| line.offset + line.len).max() else {
+            return Ok(());
+        };
+        fs::remove_file(segment_path(collection, number, "index"))?;
+        old.segment.set_len(end)?;
+        let new = Self::create(folder, collection, ledger)?;
+        let [from, to] = [number, new.number].map(|n| segment_path(collection, n, "segment"));
+        fs::rename(from, to)?;
+        lines.iter().chain([&Line::new([0; 5])]).try_for_each(|line| line.append_to(&new.index))?;
+        // Cutting is no use of it.
+        [old.segment, new.index].iter().try_for_each(|file| file.set_modified(found.modified()?))
     }
 
     /// Whether the segment's last record may be unfinished.

@@ -1,5 +1,6 @@
 //! Adding a cache to a dataset.
 
+use std::collections::{HashMap, HashSet};
 use std::slice;
 use std::sync::Arc;
 
@@ -79,6 +80,7 @@ impl Dataset {
         {
             found[self.locate(index).branch].push(index);
         }
+        let mut places = HashMap::<String, usize>::new();
         let share = |(branch, indices): (usize, Vec<u64>)| {
             let (source, fraction) =
                 (&programs[branch].branch.source, indices.len() as f64 / probes.max(1) as f64);
@@ -93,14 +95,15 @@ impl Dataset {
                 .map(|index| self.locate(index))
                 .filter(|at| at.branch == branch);
             let rows = ((fraction * len as f64).ceil() as u64).min(source.rows()).max(1);
-            Share { branch, rows, fraction, examples: examples.map(|at| at.row).collect() }
+            let twin = *places.entry(source.identity().place).and_modify(|n| *n += 1).or_default();
+            Share { twin, rows, fraction, examples: examples.map(|at| at.row).collect() }
         };
         found.into_iter().enumerate().map(share).collect()
     }
 
     /// The caches of all `parts`, each once.
     pub(super) fn caches_of(parts: &[Dataset]) -> Vec<Arc<Cache>> {
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         parts
             .iter()
             .flat_map(|part| &part.caches)

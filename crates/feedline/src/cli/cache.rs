@@ -87,6 +87,10 @@ pub fn run(Arguments { action, dir }: Arguments, json: bool) -> u8 {
     }
 }
 
+fn counted(datasets: u64) -> String {
+    format!("{datasets} dataset{}", if datasets == 1 { "" } else { "s" })
+}
+
 impl Report for Listing {
     fn has_problems(&self) -> bool {
         false
@@ -121,9 +125,9 @@ impl fmt::Display for Listing {
         }
         writeln!(
             f,
-            "{} datasets take {} in {}",
-            self.datasets.len(),
+            "{} in {} in {}",
             format_bytes(self.bytes),
+            counted(self.datasets.len() as u64),
             self.dir
         )
     }
@@ -141,7 +145,8 @@ impl fmt::Display for Removal {
         let [bytes, left] = [bytes, bytes_left].map(format_bytes);
         writeln!(
             f,
-            "deleted {bytes}, with {datasets} whole datasets; {left} are left in {}",
+            "deleted {bytes} ({} in whole); {left} are left in {}",
+            counted(datasets),
             self.dir
         )
     }

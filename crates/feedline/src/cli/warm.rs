@@ -64,6 +64,10 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     (options.dir, options.disk, options.version) =
         (Some(dir), arguments.disk, arguments.data_version);
     options.memory = Some(0);
+    if let Some(step) = arguments.op.iter().find(|step| step.is_random()) {
+        let name = step.name();
+        return Err(Error::Argument(format!("{name} is random; give only the ops before it")));
+    }
     let steps = arguments.recipe.into_iter().flat_map(|steps| steps.0).chain(arguments.op);
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
     if dataset.explain_caches().is_empty() {

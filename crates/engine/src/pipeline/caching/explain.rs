@@ -6,7 +6,7 @@ use crate::pipeline::Program;
 impl Mark {
     fn explain(&self) -> String {
         let label = self.collection.label();
-        let what = match label.steps.last() {
+        let what = match label.steps.last().and_then(|step| step.split('(').next()) {
             _ if self.bytes.is_some() => "the remote files as they are".into(),
             Some(step) if self.is_frozen => format!("samples after {step}, with one draw for ever"),
             Some(step) => format!("samples after {step}"),

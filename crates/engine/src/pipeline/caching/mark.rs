@@ -23,7 +23,8 @@ pub struct Mark {
 /// A branch's part of its dataset.
 #[derive(Clone, Default)]
 pub struct Share {
-    pub branch: usize,
+    /// How many earlier branches read from the same place.
+    pub twin: usize,
     /// About how many of its rows are used, and what part of all samples they are.
     pub rows: u64,
     pub fraction: f64,
@@ -88,6 +89,18 @@ pub fn steps_of(edits: &[Edit]) -> impl DoubleEndedIterator<Item = &Step> {
     edits.iter().filter_map(|edit| if let Edit::Step(step) = edit { Some(step) } else { None })
 }
 
+/// A step with its arguments, for people.
+fn spelled(step: &Step) -> String {
+    let params = if let Step::Op(op) = step { op.params() } else { Default::default() };
+    let given = params.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let given: Vec<_> = given.map(|(name, value)| format!("{name}={value}")).collect();
+    if given.is_empty() {
+        step.name().into()
+    } else {
+        format!("{}({})", step.name(), given.join(", "))
+    }
+}
+
 impl Mark {
     /// A mark at the end of `branch`, unless there is nothing to keep.
     pub fn at_end(cache: &Arc<Cache>, branch: &Branch, share: &Share) -> Result<Option<Arc<Self>>> {
@@ -111,7 +124,7 @@ impl Mark {
         share: &Share,
         is_frozen: bool,
     ) -> Option<Arc<Self>> {
-        let steps: Vec<String> = steps_of(edits).map(|step| step.name().to_owned()).collect();
+        let steps: Vec<String> = steps_of(edits).map(spelled).collect();
         if steps.is_empty()
             && (0..source.schema().fields.len()).all(|field| source.column(field).is_some())
         {
@@ -126,8 +139,10 @@ impl Mark {
             .iter()
             .enumerate()
             .filter(|(_, edit)| matches!(edit, Edit::Cache(mark) if mark.is_frozen));
-        // Datasets in memory may look alike, so their number in the whole keeps them apart.
-        let context = (is_frozen, frozen.count(), (!is_versioned).then_some(share.branch));
+        // Callables and datasets in memory may look alike and still differ.
+        let may_mislead =
+            !is_versioned || steps_of(edits).any(|step| matches!(step, Step::Callable(_)));
+        let context = (is_frozen, frozen.count(), may_mislead.then_some(share.twin));
         let persists = is_versioned || cache.options().vouches();
         let label = Label {
             identity: if keeps_bytes {
