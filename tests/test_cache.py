@@ -1,6 +1,7 @@
 """The cache's tiers and budgets, what it can hold, and what it refuses."""
 
 import datetime
+import gc
 import os
 import pickle
 import time
@@ -321,3 +322,18 @@ def test_an_iterable_cannot_be_cached():
         fl.from_python(iter([1])).cache()
     with pytest.raises(fl.ArgumentError, match="cache= needs samples by number"):
         fl.Loader(fl.from_python(iter([1])), 1, cache="auto")
+
+
+def test_two_caches_at_one_place_keep_one_copy(photos):
+    data = fl.concat([decoded(photos).cache(dir="local"), decoded(photos)]).cache(dir="local")
+    assert (counts(data), counts(data)) == ((24, 24), (48, 0))
+
+
+def test_default_budgets_are_for_all_caches_of_a_rank(monkeypatch):
+    whole = epoch(blobs(1).cache())[1]["memory"]["budget"]
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(whole // 1_000_000))
+    gc.collect()
+    data = fl.concat([blobs(40, version=n).cache() for n in range(3)])
+    assert 900_000 < epoch(data)[1]["memory"]["bytes"] < 1_100_000
+    spilled = blobs(40).cache(dir="local", disk=whole // 2)
+    assert epoch(spilled)[1]["disk"]["budget"] == pytest.approx(500_000, rel=0.01)

@@ -1,5 +1,7 @@
 """cache="auto", under the loader and under the drop-in DataLoader."""
 
+import functools
+import os
 import time
 
 import numpy as np
@@ -136,3 +138,21 @@ def test_the_drop_in_says_when_it_cannot_cache(caplog):
     for wrong in (True, "disk"):
         with pytest.raises(fl.ArgumentError, match="cache must be"):
             DataLoader([1], cache=wrong)
+
+
+def fatal_first(sample, how):
+    time.sleep(0.03)
+    if sample["n"] == 0:
+        os._exit(1) if how == "crash" else time.sleep(1.5)
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("how", "options"), [("crash", {"executor": "process"}), ("hang", {"timeout": 0.7})]
+)
+def test_a_fatal_sample_among_those_tried_costs_only_itself(how, options):
+    data = numbers(12).map(fl.pure(functools.partial(fatal_first, how=how), version=1))
+    options = {"on_error": "replace", "workers": 2, "shuffle": True, **options}
+    with fl.Loader(data, 4, cache="auto", **options) as loader:
+        assert sorted(n for batch in loader for n in batch["n"][batch.valid]) == [*range(1, 12)]
+        assert "samples after fatal_first" in loader.explain()

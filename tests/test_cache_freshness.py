@@ -254,3 +254,44 @@ def test_a_server_that_gives_no_versions_is_cached_only_for_the_run(tmp_path):
         for options, hits in [({}, 0), ({}, 0), ({"version": 1}, 0), ({"version": 1}, 1)]:
             data = fl.open(f"{server.url}/part-000.tar").cache(dir=tmp_path, **options)
             assert counts(data, batch_size=10, shuffle=False)[0] == hits
+
+
+def test_what_was_vouched_for_is_checked_once_it_no_longer_is(web, tmp_path):
+    def first(**options):
+        data = fl.open(tmp_path / "a.csv").map(ops.ReadFile(field="path"))
+        return bytes(*data.cache(dir=tmp_path / "cache", **options)[0].values())
+
+    write_files(tmp_path, {"a.csv": f"path\n{web.url}/a.bin\n".encode(), "a.bin": b"old"})
+    assert first(ttl="1h") == b"old"
+    (tmp_path / "a.bin").write_bytes(b"newer")
+    assert (first(ttl="1h"), first()) == (b"old", b"newer")
+
+
+@pytest.mark.parametrize("join", [lambda data: data, lambda data: fl.zip([data])])
+def test_an_earlier_cache_s_version_and_ttl_hold_for_a_later_one(photos, tmp_path, join):
+    def chain(**inner):
+        small = decoded(photos).cache(dir=tmp_path, **inner).map(ops.Resize(5))
+        return join(small).cache(dir=tmp_path)
+
+    assert [counts(chain(version=n))[1] for n in (1, 1, 2)] == [48, 0, 48]
+    data = chain(version=2, ttl=0.2)
+    time.sleep(0.25)
+    assert counts(data) == (0, 48)
+
+
+def test_an_entry_expires_with_the_one_that_it_was_made_from():
+    inner = numbers(1).map(fl.pure(lambda _: {"made": time.time()}, 1)).cache(ttl=0.4)
+    inner[0]
+    time.sleep(0.25)
+    outer = inner.map(fl.pure(dict, 1)).cache()
+    outer[0]
+    time.sleep(0.2)
+    assert time.time() - 0.4 <= outer[0]["made"]
+
+
+def test_files_that_a_zipped_part_reads_are_cached_before_the_zip(tmp_path):
+    write_files(tmp_path, {"a.csv": b"path\na.bin\n", "a.bin": b"old"})
+    both = fl.zip([numbers(1), fl.open(tmp_path / "a.csv").map(ops.ReadFile(field="path"))])
+    with pytest.raises(fl.ArgumentError, match="cache that part before the zip"):
+        both.cache()
+    assert "before the zip" in fl.Loader(both, 1, cache="auto").explain()

@@ -169,3 +169,9 @@ def test_it_is_the_same_in_every_run(tmp_path):
         for seed in "12"
     ]
     assert [each.stdout for each in runs] == ["0\n", "2\n"]
+
+
+def test_random_callables_are_told_apart_too(tmp_path):
+    steps = [lambda s: add(s, 1), lambda s: add(s, 2)]
+    options = {"dir": tmp_path, "version": 1, "allow_random": True}
+    assert [numbers(1).map(step).cache(**options)[0]["n"] for step in steps] == [1, 2]

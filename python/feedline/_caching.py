@@ -33,6 +33,7 @@ class Store:
 
     def __init__(self, settings: dict[str, Any], ticket: tuple[int, int] | None = None) -> None:
         self._settings = settings
+        self.allows_random: bool = settings["allow_random"]
         self.native = _native.Cache(settings, ticket)
 
     @classmethod

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _identity
 from feedline._caching import version_text
 from feedline._errors import ArgumentError, Error
 from feedline._generators import seed_globals
@@ -26,8 +25,8 @@ class Lender:
 
     obj: Any
 
-    def identity(self) -> str | None:
-        return None
+    def may_be_cached(self) -> bool:
+        return False
 
 
 class _Running(threading.local):
@@ -111,14 +110,14 @@ class Callback:
         self.random = not isinstance(function, Pure)
         self.name = _name_of(function)
         self.is_source = isinstance(function, Lender)
-        # What a cache knows it by, if it may be cached. It is set whenever a cache is added.
+        # What a cache knows it by. It is set whenever a cache is added.
         self.identity: str | None = None
 
-    def identify(self) -> str | None:
-        function = self.function
-        if isinstance(function, Pure) and function.version is not None:
-            return f"{function.version!a} {_identity.digest(function.function)}"
-        return function.identity() if isinstance(function, Lender) else None
+    @property
+    def may_be_cached(self) -> bool:
+        if isinstance(self.function, Lender):
+            return self.function.may_be_cached()
+        return isinstance(self.function, Pure) and self.function.version is not None
 
     def __call__(self, sample: dict[str, Any], seed: int | None, feeds_callable: bool) -> Any:
         """There is no `seed` if the result goes into a cache that allows no draws."""

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _checks, _native
+from feedline import _checks, _identity, _native
 from feedline._caching import AutoCache, Duration, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, log
@@ -245,17 +245,23 @@ def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
     yield from dataset._callbacks
 
 
-def identify(dataset: Dataset, known: Identities | None = None) -> Identities:
+def identify(dataset: Dataset, store: Store, known: Identities | None = None) -> Identities:
     """Tells the next cache what the callables are. A copy takes over the original's `known`."""
     callbacks = list(callbacks_in(dataset))
-    identities = [callback.identify() for callback in callbacks] if known is None else known
-    for callback, identity in zip(callbacks, identities, strict=True):
+    if known is None:
+        known = [
+            _identity.digest(each.function)
+            if store.allows_random or each.may_be_cached
+            else each.identity
+            for each in callbacks
+        ]
+    for callback, identity in zip(callbacks, known, strict=True):
         callback.identity = identity
-    return identities
+    return known
 
 
 def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:
-    known = identify(dataset, known)
+    known = identify(dataset, store, known)
     return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store, known)
 
 

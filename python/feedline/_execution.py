@@ -28,7 +28,7 @@ class _Work:
         for _ in range(self.device_ops):
             native = (native.without_last_op() or [native])[0]
         if self.store is not None:
-            identify(self.dataset, self.identities)
+            identify(self.dataset, self.store, self.identities)
             native = native.cached_in(self.store.native)
         _callables.seed_globals_from_now()
         parent.serve_samples(native, self.shelf.receive)
@@ -60,7 +60,7 @@ class Execution:
             raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
         identities: Identities = []
         if store is not None:
-            identities = identify(whole)
+            identities = identify(whole, store)
             self.dataset = self.dataset.cached_in(store.native)
         self._parts = _user_parts(whole)
         work = _Work(whole, self.shelf, len(ops), store, identities)

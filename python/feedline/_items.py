@@ -38,10 +38,8 @@ class GetItem(Lender):
         self.obj = obj
         self._names = names
 
-    def identity(self) -> str | None:
-        if _identity.seems_random(self.obj):
-            return None
-        return f"{self._names!a} {_identity.digest(self.obj)}"
+    def may_be_cached(self) -> bool:
+        return not _identity.seems_random(self.obj)
 
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
         item, names = self.obj[row["index"]], self._names

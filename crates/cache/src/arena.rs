@@ -155,7 +155,7 @@ impl Arena {
     }
 
     /// The bytes that it took, or `None` if there is no room.
-    pub fn put(&self, draft: Draft<'_>) -> io::Result<Option<u64>> {
+    pub fn put(&self, draft: Draft<'_>, may_grow: bool) -> io::Result<Option<u64>> {
         let parts = lay_out(draft.parts.iter().map(|part| part.len()));
         let len =
             parts.last().map_or(ALIGNMENT, |last| last.end).next_multiple_of(ALIGNMENT) as u64;
@@ -170,7 +170,7 @@ impl Arena {
             header.revision.fetch_add(1, Release);
             return Ok(Some(len));
         }
-        let grow = |used: u64| Some(used + len).filter(|&end| end <= self.budget());
+        let grow = |used: u64| Some(used + len).filter(|&end| may_grow && end <= self.budget());
         let Ok(offset) = self.front().used.fetch_update(Relaxed, Relaxed, grow) else {
             return Ok(None);
         };
@@ -229,8 +229,9 @@ impl Resident {
     /// The bytes can be trusted if the entry is intact after their last use.
     pub fn part(&self, part: usize) -> &[u8] {
         let Range { start, end } = self.parts[part];
-        // SAFETY: the lengths were read from an intact entry, so they lie in the map. The bytes are
-        // only used as plain numbers, so an overwrite can give wrong numbers and nothing worse.
+        // SAFETY: the lengths were read from an intact entry, so they lie in the map. An overwrite
+        // is a data race, as under any sequence lock. The bytes are only used as plain numbers, and
+        // what was made of them is thrown away unless the entry is still intact.
         unsafe {
             std::slice::from_raw_parts(self.arena.map.start.add(self.offset + start), end - start)
         }

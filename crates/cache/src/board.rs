@@ -38,6 +38,7 @@ pub struct Notices {
     pub damaged: AtomicU64,
     pub unstorable: AtomicU64,
     pub bypassed: AtomicU64,
+    pub is_hurried: AtomicU64,
     warning_state: AtomicU64,
     warning: [AtomicU8; 1024],
     /// Each has a question's high bits, and one more than its answer.

@@ -3,24 +3,18 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, RwLock, Weak};
 
-use feedline_core::seed::combine;
 use feedline_core::{Result, cache_root};
 
 use crate::arena::Arena;
 use crate::board::Board;
-use crate::collection::WARMED;
 use crate::disk::{Folder, Site};
 use crate::tier::Level;
-use crate::{CacheOptions, CacheStats, Collection, Ticket};
-
-/// Another process's trial is awaited this long.
-const TRIAL_PATIENCE: Duration = Duration::from_secs(60);
+use crate::{CacheOptions, CacheStats, Ticket};
 
 /// The caches of this process and of those that it was forked from, by their tokens.
-static LIVING: Mutex<Option<HashMap<u64, Weak<Cache>>>> = Mutex::new(None);
+static LIVING: RwLock<Option<HashMap<u64, Weak<Cache>>>> = RwLock::new(None);
 
 /// What this process may use.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +23,8 @@ pub struct Machine {
     pub memory: u64,
     /// Its budget for a cache in memory, if none is given.
     pub default_budget: u64,
+    /// The ranks that share all of this.
+    pub ranks: u64,
     /// Its share of the cores.
     pub cores: usize,
 }
@@ -64,7 +60,7 @@ impl Cache {
         options.check(is_automatic)?;
         // Never waiting for the lock keeps a forked child safe.
         let living =
-            |ticket: Ticket| LIVING.try_lock().ok()?.as_ref()?.get(&ticket.token)?.upgrade();
+            |ticket: Ticket| LIVING.try_read().ok()?.as_ref()?.get(&ticket.token)?.upgrade();
         if let Some(cache) = ticket.and_then(living) {
             return Ok(cache);
         }
@@ -113,7 +109,7 @@ impl Cache {
             entries,
             spill,
         });
-        if let Ok(mut living) = LIVING.try_lock() {
+        if let Ok(mut living) = LIVING.try_write() {
             let living = living.get_or_insert_default();
             living.retain(|_, cache| cache.strong_count() > 0);
             living.insert(ticket.token, Arc::downgrade(&cache));
@@ -177,12 +173,8 @@ impl Cache {
             let create = || {
                 let folder = Folder::open(&site.dir)?;
                 let file = self.ticket.create_in(&folder.path, "spill")?;
-                Arena::create(
-                    file,
-                    site.budget.unwrap_or(folder.free_bytes() / 2),
-                    self.entries,
-                    true,
-                )
+                let budget = site.budget.unwrap_or(folder.free_bytes() / 2) / self.machine.ranks;
+                Arena::create(file, budget, self.entries, true)
             };
             let arena =
                 self.ticket.find("spill").map_or_else(create, |file| Arena::attach(file, true));
@@ -191,44 +183,19 @@ impl Cache {
         self.spill.get_or_init(|| self.site(Level::Disk).and_then(open)).as_ref()
     }
 
-    /// Names the choice among `candidates`, under these budgets and at about this size.
-    fn question(&self, candidates: &[&Arc<Collection>]) -> u64 {
-        let CacheOptions { memory, disk, shared_size, .. } = self.options;
-        let budgets = [memory, disk, shared_size].map(|budget| budget.unwrap_or(u64::MAX));
-        let own = candidates
-            .iter()
-            .flat_map(|each| [each.salt, each.label.entries.max(1).ilog2().into()]);
-        own.chain(budgets).fold(0, combine)
+    /// Its tier at `level`, if that has a default budget, which is for all caches of a process.
+    fn pooled(&self, level: Level) -> Option<&Arc<Arena>> {
+        match level {
+            Level::Memory => self.memory.as_ref().filter(|_| self.options.memory.is_none()),
+            _ => self.spill.get()?.as_ref().filter(|_| self.options.disk.is_none()),
+        }
     }
 
-    /// Which of `candidates` to fill, if this run or an earlier one has found out. It may be none.
-    pub fn chosen(&self, candidates: &[&Arc<Collection>]) -> Option<Option<usize>> {
-        let question = self.question(candidates);
-        if let Some(answer) = self.board.answer(question) {
-            return Some(usize::from(answer).checked_sub(1));
-        }
-        let latest = |is_it: &dyn Fn(&Collection, &Site) -> bool| {
-            candidates.iter().rposition(|each| each.sites().any(|(_, site)| is_it(each, site)))
-        };
-        // What has been fetched from a server is worth more than a better place for the cache.
-        let warmed =
-            latest(&|each, site| each.label.is_remote && site.has_choice(&each.name, WARMED));
-        warmed.or_else(|| latest(&|each, site| site.has_choice(&each.name, question))).map(Some)
-    }
-
-    /// The same, from `trial` if nobody has found out. All processes of a machine then agree.
-    pub fn choose(
-        &self,
-        candidates: &[&Arc<Collection>],
-        trial: impl FnOnce() -> Option<usize>,
-    ) -> Option<usize> {
-        let question = self.question(candidates);
-        let _turn = candidates.last()?.locks().take(question, TRIAL_PATIENCE);
-        let choice = self.chosen(candidates).unwrap_or_else(trial);
-        choice.into_iter().for_each(|at| candidates[at].mark_choice(question));
-        if self.board.answer(question).is_none() {
-            self.board.settle(question, choice.map_or(0, |at| at as u16 + 1));
-        }
-        choice
+    pub(crate) fn has_room_beside_others(&self, level: Level, bytes: u64) -> bool {
+        let (Some(own), Ok(living)) = (self.pooled(level), LIVING.try_read()) else { return true };
+        let caches = living.iter().flatten().filter_map(|(_, cache)| cache.upgrade());
+        let used: u64 = caches.filter_map(|cache| Some(cache.pooled(level)?.used())).sum();
+        let Machine { memory, ranks, .. } = self.machine;
+        used + bytes <= if level == Level::Memory { memory / 4 / ranks } else { own.budget() }
     }
 }

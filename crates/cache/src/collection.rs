@@ -41,6 +41,8 @@ pub struct Label {
     pub entries: u64,
     /// Whether a miss waits for a server, so that no disk is slower.
     pub is_remote: bool,
+    /// The age at which an entry is made again.
+    pub ttl: Option<Duration>,
 }
 
 /// The entries of one source after some steps.
@@ -142,10 +144,16 @@ impl Collection {
 
     /// The time before which an entry is too old.
     fn oldest(&self) -> u64 {
-        self.cache
-            .options
-            .ttl
-            .map_or(0, |ttl| now().saturating_sub(ttl.as_millis().min(u64::MAX.into()) as u64))
+        self.lifetime().map_or(0, |lifetime| now().saturating_sub(lifetime))
+    }
+
+    fn lifetime(&self) -> Option<u64> {
+        self.label.ttl.map(|ttl| ttl.as_millis().min(u64::MAX.into()) as u64)
+    }
+
+    /// Whether both have the same entries in the same folder.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && Arc::ptr_eq(&self.locks(), &other.locks())
     }
 
     fn salted(&self, key: Key) -> Key {
@@ -307,7 +315,7 @@ impl Collection {
                 _ => DISK_READ,
             };
             let stakes = Stakes { fitting: tier.fill().1 as f64 / self.expected_bytes(), read };
-            match tier.put(draft, stakes, self.oldest()) {
+            match tier.put(draft, stakes, self.oldest(), &self.cache) {
                 Ok(Some(bytes)) => {
                     is_on_disk |= tier.level == Level::Disk;
                     self.board().tiers[tier.level as usize].bytes_written.fetch_add(bytes, Relaxed);
@@ -346,6 +354,15 @@ impl Collection {
 }
 
 impl Claim {
+    /// Lets the entry expire no later than `source`, which it is made from.
+    pub fn expire_with(&mut self, source: &Hit) {
+        let theirs = source.origin.as_ref().and_then(|(collection, _)| collection.lifetime());
+        if let Some((theirs, own)) = theirs.zip(self.collection.lifetime()) {
+            self.time =
+                self.time.min(source.making().time.saturating_add(theirs.saturating_sub(own)));
+        }
+    }
+
     /// Stores `parts`, whose making took `cost`, wherever there is room.
     pub(crate) fn fulfil(self, parts: &[&[u8]], cost: Duration) {
         let draft = Draft { key: self.key, making: Making { time: self.time, cost }, parts };

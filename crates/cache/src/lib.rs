@@ -6,6 +6,7 @@
 mod arena;
 mod board;
 mod cache;
+mod choice;
 mod collection;
 mod disk;
 mod entry;
@@ -24,6 +25,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use cache::{Cache, Machine};
+pub use choice::Question;
 pub use collection::{Claim, Collection, Label, Lookup};
 pub use disk::manage::{Cached, Removed, clear, list, prune};
 pub use entry::Key;

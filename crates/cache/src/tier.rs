@@ -9,7 +9,7 @@ use crate::arena::Arena;
 use crate::disk::{Stakes, Store};
 use crate::entry::{Draft, Found, Key};
 use crate::hit::Held;
-use crate::now;
+use crate::{Cache, now};
 
 /// After so many entries in a row have not fitted, none is offered for so many milliseconds.
 const MOST_REFUSALS: u64 = 8;
@@ -83,9 +83,17 @@ impl Tier {
     }
 
     /// The bytes that it took, or `None` if there is no room. After an error it takes no more.
-    pub fn put(&self, draft: Draft<'_>, stakes: Stakes, oldest: u64) -> io::Result<Option<u64>> {
+    pub fn put(
+        &self,
+        draft: Draft<'_>,
+        stakes: Stakes,
+        oldest: u64,
+        cache: &Cache,
+    ) -> io::Result<Option<u64>> {
         let result = match &self.medium {
-            Medium::Arena(arena) => arena.put(draft),
+            Medium::Arena(arena) => {
+                arena.put(draft, cache.has_room_beside_others(self.level, draft.bytes()))
+            }
             Medium::Files(store) => {
                 store.put(draft, stakes, oldest, self.refusals.load(Relaxed) == 0)
             }

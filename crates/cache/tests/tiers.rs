@@ -16,7 +16,7 @@ use proptest::test_runner::RngSeed;
 fn collection(dir: Option<&Path>, entries: u64) -> Arc<Collection> {
     let mut options = CacheOptions::default();
     (options.dir, options.disk) = (dir.map(Into::into), dir.map(|_| 50 << 20));
-    let machine = Machine { memory: 1 << 30, default_budget: 50 << 20, cores: 2 };
+    let machine = Machine { memory: 1 << 30, default_budget: 50 << 20, ranks: 1, cores: 2 };
     let cache = Cache::new(&options, false, 10, machine, None).unwrap();
     Collection::new(&cache, Label { persists: true, entries, ..Label::default() })
 }

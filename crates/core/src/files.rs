@@ -51,8 +51,9 @@ impl FilesRead {
 
 impl FileRead {
     /// Whether the file is still as it was.
-    pub fn is_current(&self, files: &dyn Files) -> bool {
-        files.stamp(self.root.as_deref(), &self.path, self.asks_servers) == self.stamp
+    pub fn is_current(&self, files: &dyn Files, asks_servers: bool) -> bool {
+        files.stamp(self.root.as_deref(), &self.path, self.asks_servers || asks_servers)
+            == self.stamp
     }
 }
 

@@ -37,7 +37,7 @@ pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
 pub use per_process::PerProcess;
 pub use prefetch::prefetch;
 pub use progress::Progress;
-pub use provenance::{ByteCache, Fetch, Identity, Provenance, cache_root};
+pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
 pub use schema::{Field, Kind, Name, Schema};
 pub use source::{Fingerprint, Source, Summary};
 pub use stored::{Fetched, StoredArray};

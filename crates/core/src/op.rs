@@ -162,9 +162,14 @@ pub trait Callable: Send + Sync {
         true
     }
 
-    /// Names its behaviour, if it may be cached.
+    /// Tells its behaviour from that of others with its name, as far as that is known.
     fn identity(&self) -> Option<String> {
         None
+    }
+
+    /// Whether it gives the same results for as long as it has the same identity.
+    fn may_be_cached(&self) -> bool {
+        !self.is_random() && self.identity().is_some()
     }
 
     /// Whether it gives the items of a dataset, and so stands for data that may change unseen.

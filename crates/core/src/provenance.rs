@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,15 @@ pub struct Identity {
     pub reading: String,
     /// Whether a record's stamp shows every change of it.
     pub is_versioned: bool,
+}
+
+/// What the caches within a source's parts, or their steps, ask of a cache after it.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    /// The age at which a sample must be made again.
+    pub ttl: Option<Duration>,
+    /// Why it must not be cached at all.
+    pub objection: Option<&'static str>,
 }
 
 /// Where one record, or one file, comes from.

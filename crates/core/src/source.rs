@@ -6,7 +6,7 @@ use std::sync::Weak;
 use crate::seed::{combine, hash_bytes};
 use crate::{
     Access, ArrayView, Block, ByteCache, Fault, Gathered, Growth, Hold, Identity, Provenance,
-    Result, Schema, Spares, Traffic, Value,
+    Result, Schema, Spares, Terms, Traffic, Value,
 };
 
 /// Rows that can be read in any order, from any thread.
@@ -88,6 +88,11 @@ pub trait Source: Send + Sync {
             reading: self.rows().to_string(),
             is_versioned: false,
         }
+    }
+
+    /// What it asks of a cache.
+    fn terms(&self) -> Terms {
+        Terms::default()
     }
 
     /// Which record the row is, and which version. `None` keeps it out of caches.

@@ -60,7 +60,7 @@ pub fn env_number(name: &str) -> Result<Option<u64>> {
     })
 }
 
-fn local_ranks() -> usize {
+pub fn local_ranks() -> usize {
     env_number("LOCAL_WORLD_SIZE").ok().flatten().map_or(1, |ranks| ranks.max(1) as usize)
 }
 

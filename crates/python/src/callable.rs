@@ -32,6 +32,10 @@ impl PythonCallable {
         })
     }
 
+    fn ask<T>(&self, name: &str, read: fn(Bound<'_, PyAny>) -> Option<T>) -> Option<T> {
+        Python::try_attach(|py| read(self.callback.bind(py).upgrade()?.getattr(name).ok()?))?
+    }
+
     fn call_attached(&self, py: Python<'_>, sample: Sample, call: Call) -> Result<Sample, Fault> {
         let ours = |error: PyErr| Fault::fatal(error.to_string()).caused_by(error);
         let callback =
@@ -66,9 +70,11 @@ impl Callable for PythonCallable {
     }
 
     fn identity(&self) -> Option<String> {
-        Python::try_attach(|py| {
-            self.callback.bind(py).upgrade()?.getattr(intern!(py, "identity")).ok()?.extract().ok()
-        })?
+        self.ask("identity", |identity| identity.extract().ok())
+    }
+
+    fn may_be_cached(&self) -> bool {
+        self.ask("may_be_cached", |answer| answer.extract().ok()).unwrap_or(false)
     }
 
     fn is_source(&self) -> bool {

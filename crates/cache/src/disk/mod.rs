@@ -107,7 +107,8 @@ impl Site {
     /// The budget, given what the folder has now.
     pub fn budget_in(&self, folder: &Folder) -> u64 {
         let used = || folder.ledger().unwrap_or_else(|| folder.recounted(&folder.stocks())).used;
-        self.budget.unwrap_or_else(|| folder.free_bytes().saturating_add(used()) / 2)
+        // Nothing is deleted for a default, since a larger budget may have been given on purpose.
+        self.budget.unwrap_or_else(|| (folder.free_bytes().saturating_add(used()) / 2).max(used()))
     }
 }
 
@@ -142,7 +143,7 @@ impl Store {
                 Tenant { name: &self.name, horizon: &self.horizon, useful: Default::default() };
             // A folder that cannot be written to says so at the first entry.
             let _ = tenant
-                .make_room(&folder, self.budget, 0)
+                .make_room(&folder, self.site.budget.unwrap_or(u64::MAX), 0)
                 .and_then(|ledger| self.note(&folder, ledger));
         }
     }

@@ -34,7 +34,12 @@ pub fn new_cache(
         options,
         is_automatic,
         entries,
-        Machine { memory, default_budget, cores: machine::workers(None)? },
+        Machine {
+            memory,
+            default_budget,
+            ranks: machine::local_ranks() as u64,
+            cores: machine::workers(None)?,
+        },
         ticket,
     )
 }
@@ -55,7 +60,15 @@ impl Dataset {
             for (program, share) in whole.pipeline.programs.iter().zip(whole.shares()) {
                 let mut branch = program.branch.clone();
                 if !cache.is_automatic() {
-                    branch.edits.extend(Mark::at_end(&cache, &branch, &share)?.map(Edit::Cache));
+                    let mark = Mark::at_end(&cache, &branch, &share)?;
+                    // Otherwise a sample would wait for its own claim.
+                    branch.edits.retain(|edit| match (edit, &mark) {
+                        (Edit::Cache(old), Some(new)) => {
+                            !old.collection.is_same_as(&new.collection)
+                        }
+                        _ => true,
+                    });
+                    branch.edits.extend(mark.map(Edit::Cache));
                 } else if !program.has_cache() {
                     branch.auto = Some(Arc::new(Auto::new(&cache, &branch, &share)));
                 }

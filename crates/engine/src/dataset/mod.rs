@@ -261,9 +261,10 @@ impl Dataset {
     #[doc(hidden)]
     pub fn draw(&self, index: u64, draws: u64) -> Result<Sample> {
         self.check_index(index)?;
-        let mut row = Row::default();
+        let (at, mut row) = (self.locate(index), Row::default());
+        self.pipeline.programs[at.branch].route_bytes();
         self.pipeline
-            .make(self.locate(index), draws, &mut Context::default(), &mut row, None)
+            .make(at, draws, &mut Context::default(), &mut row, None)
             .map_err(|fault| self.blame(index, fault))?;
         Ok(row.take_sample())
     }

@@ -10,11 +10,11 @@ use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, Block, Buffer, Call, Callable, Context, Error, Fault, Field, Fingerprint, Hold,
     Identity, Kind, Progress, Provenance, Result, Sample, Schema, Source, Spares, Step, Summary,
-    Traffic, Value,
+    Terms, Traffic, Value,
 };
 
 use super::Dataset;
-use crate::pipeline::{Edit, Row, describe};
+use crate::pipeline::{Edit, Row, describe, least_ttl};
 
 struct Zipped {
     parts: Vec<Dataset>,
@@ -168,13 +168,25 @@ impl Source for Zipped {
         for branch in self.parts.iter().flat_map(|part| part.pipeline.branches()) {
             let Identity { place, reading, is_versioned } =
                 describe(&*branch.source, &branch.edits);
-            // The files that a part reads are not noted.
-            let reads_files =
-                |edit: &Edit| matches!(edit, Edit::Step(Step::Op(op)) if op.reads_files());
-            whole.is_versioned &= is_versioned && !branch.edits.iter().any(reads_files);
+            whole.is_versioned &= is_versioned;
             whole.reading += &format!("{place:?} {reading:?}\n");
         }
         whole
+    }
+
+    fn terms(&self) -> Terms {
+        let branches = || self.parts.iter().flat_map(|part| part.pipeline.branches());
+        let reads_files =
+            |edit: &Edit| matches!(edit, Edit::Step(Step::Op(op)) if op.reads_files());
+        let is_unseen = branches().any(|branch| {
+            branch.source.terms().objection.is_some() || branch.edits.iter().any(reads_files)
+        });
+        Terms {
+            ttl: branches().filter_map(|branch| least_ttl(&*branch.source, &branch.edits)).min(),
+            objection: is_unseen.then_some(
+                "the files that a zipped part reads could change unseen; cache that part before the zip",
+            ),
+        }
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {

@@ -115,6 +115,9 @@ impl Loader {
             .map(|cache| crate::new_cache(cache, true, dataset.len(), options.memory, None));
         let dataset =
             &cache.map_or_else(|| Ok(dataset.clone()), |cache| dataset.cached_in(cache?))?;
+        if options.timeout.is_some() {
+            dataset.caches().iter().for_each(|cache| cache.hurry());
+        }
         let (planner, mut warnings) = (Planner::new(dataset, options, progress)?, Vec::new());
         let plan = planner.plan.clone();
         let settings = options.settings(&planner, &plan, &mut warnings)?;

@@ -88,9 +88,9 @@ fn run_lanes(
         let seat = seat.as_deref_mut().filter(|seat| seat.is_taken() || last_lane == Some(number));
         let mut output = SeatOrArray { seat, name, array: NewArray::default() };
         cx.enter(lane[0].first_timer);
-        run_lane(lane, input, cx, &mut output)?;
+        let result = run_lane(lane, input, cx, &mut output);
+        stored.iter().try_for_each(|stored| stored.verify()).and(result)?;
         cx.lap(last.timer);
-        stored.iter().try_for_each(|stored| stored.verify())?;
         let used = match std::mem::replace(cell, output.array.finish().map(Value::Array)) {
             Some(Value::Bytes(buffer)) => Some(buffer),
             Some(Value::Array(array)) if stored.is_some() => array.try_into_buffer().ok(),

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use feedline_core::{COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
 
-pub use self::caching::{Auto, Input, Mark, RowKey, Share, describe};
+pub use self::caching::{Auto, Input, Mark, RowKey, Share, describe, least_ttl};
 use self::caching::{Candidate, Stop};
 pub use self::run::{Row, catch_panic};
 use self::stretch::Stretch;
@@ -81,9 +81,9 @@ impl Pipeline {
         self.programs.iter().all(|program| program.whole.hops.is_empty() && !program.random)
     }
 
-    /// Whether any samples go by way of a cache, which may have to be chosen now.
+    /// Whether any samples may go by way of a cache.
     pub fn stops_anywhere(&self) -> bool {
-        self.programs.iter().any(|program| !program.stops().is_empty())
+        self.programs.iter().any(Program::may_stop)
     }
 
     pub fn branches(&self) -> impl Iterator<Item = &Branch> {

@@ -80,7 +80,7 @@ impl Pipeline {
     ) -> Result<(), Fault> {
         let program = &self.programs[at.branch];
         program.seed(at, draws, cx);
-        match program.stops() {
+        match program.stops(Some(at.row)) {
             [] => program.read(at.row, cx, row).and_then(|()| program.whole.run(row, cx, seat)),
             stops => program.make_by_stops(
                 stops,
@@ -108,7 +108,7 @@ impl Pipeline {
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         let program = &self.programs[branch];
-        match program.stops() {
+        match program.stops(None) {
             [] => program.whole.run(row, cx, seat),
             stops => program.make_by_stops(
                 stops,

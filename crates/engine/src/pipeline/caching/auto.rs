@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use feedline_cache::{Cache, Collection, Hit};
+use feedline_cache::{Cache, Hit, Question};
 use feedline_core::{Access, Context, Fault, FilesRead, Step, Value};
 
 use super::mark::{objection, steps_of};
@@ -72,8 +72,11 @@ impl Auto {
             }
             _ => objection(step).map(|_| format!("{} is random", step.name())),
         };
-        let allowed =
-            |len: &usize| steps_of(&branch.edits[..*len]).all(|step| objects_to(step).is_none());
+        let refusal = branch.source.terms().objection;
+        let allowed = |len: &usize| {
+            refusal.is_none()
+                && steps_of(&branch.edits[..*len]).all(|step| objects_to(step).is_none())
+        };
         let after_steps =
             (1..=branch.edits.len()).filter(|&len| matches!(branch.edits[len - 1], Edit::Step(_)));
         // Before the items of a Python dataset, there are only their numbers.
@@ -91,14 +94,14 @@ impl Auto {
                 .take_while(allowed)
                 .filter_map(mark)
                 .collect(),
-            end: steps_of(&branch.edits).find_map(objects_to),
+            end: refusal.map(Into::into).or_else(|| steps_of(&branch.edits).find_map(objects_to)),
             share: share.clone(),
             choice: AtomicUsize::new(UNDECIDED),
         }
     }
 
-    fn collections(&self) -> Vec<&Arc<Collection>> {
-        self.marks.iter().map(|(_, mark)| &mark.collection).collect()
+    fn question(&self) -> Question<'_> {
+        self.cache.question(self.marks.iter().map(|(_, mark)| &mark.collection).collect())
     }
 
     /// The mark to use, if this process knows. It may be none.
@@ -111,10 +114,7 @@ impl Auto {
 
     /// The same, if another process or an earlier run has chosen.
     pub fn recall(&self) -> Option<Option<usize>> {
-        let known = || {
-            if self.marks.is_empty() { Some(None) } else { self.cache.chosen(&self.collections()) }
-        };
-        self.choice().or_else(|| known().inspect(|&choice| self.settle(choice)))
+        self.choice().or_else(|| self.question().answer().inspect(|&choice| self.settle(choice)))
     }
 
     fn settle(&self, choice: Option<usize>) {
@@ -134,46 +134,66 @@ fn timed(work: impl FnOnce() -> Result<(), Fault>) -> Result<f64, Fault> {
 }
 
 impl Program {
+    /// `own` is the row that the caller is to make, if it knows.
     #[cold]
-    pub(super) fn choose(&self, auto: &Auto) -> Option<usize> {
-        let choice = auto.cache.choose(&auto.collections(), || self.hold_trial(auto));
+    pub(super) fn choose(&self, auto: &Auto, own: Option<u64>) -> Option<usize> {
+        let (source, mut question, examples) =
+            (&self.branch.source, auto.question(), &auto.share.examples);
+        // Whatever it saves, a second run should not fetch the data again.
+        let fallback = (source.has_remote_files() || source.access() == Access::Objects)
+            .then_some(0)
+            .filter(|_| !auto.marks.is_empty());
+        let may_try_others = question.begin_trial();
+        let samples = if question.answer().is_some() || fallback.is_some() && auto.marks.len() == 1
+        {
+            Vec::new()
+        } else if may_try_others {
+            self.hold_trial(examples)
+        } else {
+            // A time-out or a crash is then blamed on the right sample, and another tries again.
+            vec![self.measure(own.or(examples.last().copied())?).ok()?]
+        };
+        let choice = question.settle(self.best_place(auto, &samples, fallback), |at| {
+            let stop = &self.candidates[at].stop;
+            for sample in samples.iter().filter(|_| stop.mark.bytes.is_none()) {
+                let claim = stop.key(sample.key).and_then(|key| stop.mark.collection.offer(key));
+                if let Some((claim, place)) = claim.zip(sample.places.get(at)) {
+                    claim.store_copy(&place.entry);
+                }
+            }
+        });
         auto.settle(choice);
         self.route_bytes();
         choice
     }
 
-    fn hold_trial(&self, auto: &Auto) -> Option<usize> {
-        let source = &self.branch.source;
-        // Whatever it saves, a second run should not fetch the data again.
-        let fallback =
-            (source.has_remote_files() || source.access() == Access::Objects).then_some(0);
-        if fallback.is_some() && auto.marks.len() == 1 {
-            return fallback;
-        }
+    fn hold_trial(&self, rows: &[u64]) -> Vec<Measured> {
         let (started, mut samples) = (Instant::now(), Vec::new());
-        for &row in &auto.share.examples {
+        for &row in rows {
             // A bad sample is reported when its own turn comes.
             samples.extend(self.measure(row).ok());
             if started.elapsed() > TRIAL_TIME * if samples.len() < 2 { 8 } else { 1 } {
                 break;
             }
         }
+        samples
+    }
+
+    fn best_place(
+        &self,
+        auto: &Auto,
+        samples: &[Measured],
+        fallback: Option<usize>,
+    ) -> Option<usize> {
         let places = samples.iter().map(|sample| sample.places.len()).min().unwrap_or(0);
         let (mut choice, mut best) = (fallback, 0.0);
         for at in 0..places {
-            let (saving, uncached) = self.saving(auto, at, &samples);
+            let (saving, uncached) = self.saving(auto, at, samples);
             if choice == Some(at)
                 || saving > best + LEAST_SAVING.max(LEAST_SHARE * (uncached - best))
             {
                 (choice, best) = (Some(at), saving);
             }
-        }
-        let at = choice?;
-        let stop =
-            Some(&self.candidates[at].stop).filter(|stop| stop.mark.bytes.is_none() && at < places);
-        for (stop, sample) in samples.iter().filter_map(|sample| Some((stop?, sample))) {
-            let claim = stop.key(sample.key).and_then(|key| stop.mark.collection.offer(key));
-            claim.into_iter().for_each(|claim| claim.store_copy(&sample.places[at].entry));
         }
         choice
     }

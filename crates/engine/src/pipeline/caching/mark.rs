@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use feedline_cache::{Cache, Collection, Label};
 use feedline_core::seed::hash_bytes;
@@ -47,15 +48,25 @@ pub fn describe(source: &dyn Source, edits: &[Edit]) -> Identity {
                 write!(text, "\n{} {} {}", op.name(), op.version(), op.params())
             }
             Edit::Step(Step::Callable(callable)) => {
-                identity.is_versioned &= callable.identity().is_some() && !callable.is_source();
+                identity.is_versioned &= callable.may_be_cached() && !callable.is_source();
                 write!(text, "\n{:?}", (callable.name(), callable.identity()))
             }
             Edit::Step(other) => unreachable!("{other:?} is neither an op nor a callable"),
             Edit::Rename(names) => write!(text, "\n{names:?}"),
-            Edit::Cache(_) => Ok(()),
+            Edit::Cache(mark) => match &mark.collection.cache().options().version {
+                Some(version) => write!(text, "\nversion {version:?}"),
+                None => Ok(()),
+            },
         };
     }
     identity
+}
+
+/// The shortest `ttl` of the caches so far, which holds for later ones too.
+pub fn least_ttl(source: &dyn Source, edits: &[Edit]) -> Option<Duration> {
+    let ttl =
+        |edit: &Edit| if let Edit::Cache(mark) = edit { mark.collection.label().ttl } else { None };
+    edits.iter().filter_map(ttl).chain(source.terms().ttl).min()
 }
 
 /// Why the results of `step` must not be cached, if there is a reason.
@@ -63,7 +74,7 @@ pub fn objection(step: &Step) -> Option<String> {
     const FREEZE: &str = "or pass allow_random=True to keep one draw of each sample for ever";
     let name = step.name();
     Some(match step {
-        Step::Callable(callable) if callable.identity().is_some() => return None,
+        Step::Callable(callable) if callable.may_be_cached() => return None,
         Step::Callable(callable) if callable.is_source() => {
             format!(
                 "{name} seems to apply random transforms; move them into a map after the cache, {FREEZE}"
@@ -108,9 +119,9 @@ impl Mark {
             branch.edits.iter().rposition(|edit| matches!(edit, Edit::Cache(_))).unwrap_or(0);
         let (allows_random, steps) =
             (cache.options().allow_random, || steps_of(&branch.edits[since..]));
-        if let Some(why) =
-            steps().filter(|step| !(allows_random && step.is_random())).find_map(objection)
-        {
+        let of_steps =
+            steps().filter(|step| !(allows_random && step.is_random())).find_map(objection);
+        if let Some(why) = of_steps.or(branch.source.terms().objection.map(Into::into)) {
             return Err(Error::Argument(format!("cache: {why}")));
         }
         let is_frozen = allows_random && steps().any(Step::is_random);
@@ -159,6 +170,7 @@ impl Mark {
                 share.rows
             },
             is_remote: source.is_remote(),
+            ttl: least_ttl(source, edits).into_iter().chain(cache.options().ttl).min(),
         };
         let collection = Collection::new(cache, label);
         let listing = source.growth().filter(|_| !persists).map(|growth| growth.listing());

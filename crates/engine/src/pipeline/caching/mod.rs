@@ -13,7 +13,7 @@ use feedline_core::{Context, Fault, FilesRead, Provenance, READ, Value};
 use serde::{Deserialize, Serialize};
 
 pub use self::auto::{Auto, Candidate};
-pub use self::mark::{Mark, Share, describe};
+pub use self::mark::{Mark, Share, describe, least_ttl};
 pub use self::stop::Stop;
 use super::{Edit, Program, Row};
 use crate::batch::Seat;
@@ -56,16 +56,23 @@ impl Program {
             .filter_map(|edit| if let Edit::Cache(mark) = edit { Some(&**mark) } else { None })
     }
 
-    /// The places at which samples are kept. If they are still to be chosen, that is done now.
+    /// The places at which samples are kept. If they are still to be chosen, that is done now,
+    /// on the way to making `row`.
     #[inline]
-    pub fn stops(&self) -> &[Stop] {
+    pub fn stops(&self, row: Option<u64>) -> &[Stop] {
         match &self.branch.auto {
-            Some(auto) => self.stops_at(auto.choice().unwrap_or_else(|| self.choose(auto))),
+            Some(auto) => self.stops_at(auto.choice().unwrap_or_else(|| self.choose(auto, row))),
             None => &self.stops,
         }
     }
 
-    /// The same, as far as they are known.
+    /// Whether there are any, or still may be.
+    pub fn may_stop(&self) -> bool {
+        self.branch.auto.as_ref().is_some_and(|auto| auto.recall().is_none())
+            || !self.known_stops().is_empty()
+    }
+
+    /// The places, as far as they are known.
     fn known_stops(&self) -> &[Stop] {
         self.branch.auto.as_ref().map_or(&self.stops, |auto| self.stops_at(auto.recall().flatten()))
     }
@@ -197,8 +204,9 @@ impl Program {
                 }
                 other => other,
             })?;
-            if let Some(claim) = claim {
+            if let Some(mut claim) = claim {
                 cx.enter(stop.timer);
+                hit.iter().for_each(|hit| claim.expire_with(hit));
                 match stop.pack(row, cx) {
                     Ok(packed) => claim.store(&packed),
                     Err(why) => claim.refuse(&why),

@@ -127,8 +127,14 @@ impl Stop {
         row: &mut Row,
     ) -> Result<Vec<FileRead>, Fault> {
         let Unpacked { fields, note } = hit.unpack(self.objects(), &mut cx.spares)?;
+        let asks_servers = !self.mark.collection.cache().options().vouches();
         let is_current = |file: &FileRead| {
-            source.schema().home.0.as_deref().is_some_and(|files| file.is_current(files))
+            source
+                .schema()
+                .home
+                .0
+                .as_deref()
+                .is_some_and(|files| file.is_current(files, asks_servers))
         };
         let Some(note) = postcard::from_bytes::<Note>(&note)
             .ok()
