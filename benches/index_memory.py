@@ -19,7 +19,9 @@ size = lambda: psutil.Process().memory_info().rss
 before = size()
 data = fl.open(sys.argv[1])
 opened = peak = size()
-for step, _ in enumerate(fl.Loader(data, 256, shuffle=True, prefetch_next_epoch=False)):
+# With this budget, the smaller dataset fills the shuffle's window too.
+loader = fl.Loader(data, 256, shuffle=True, memory="96MB", prefetch_next_epoch=False)
+for step, _ in enumerate(loader):
     peak = max(peak, size()) if step % 20 == 0 else peak
 print([len(data), opened - before, peak - opened])
 """

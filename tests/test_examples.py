@@ -92,6 +92,13 @@ def test_the_benchmarks_of_shards_run(photos):
     )
 
 
+def test_the_benchmark_of_the_cache_runs(photos):
+    options = ["--workload", "cache-cold", "--rounds", "1", "--samples", "64"]
+    options += ["--peer", "Feedline, no cache"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert re.search(r"^Feedline, no cache +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
+
+
 def test_the_benchmark_of_the_drop_in_runs(photos):
     options = ["--workload", "drop-in", "--rounds", "1", "--samples", "128", "--peer", "torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout

@@ -122,8 +122,8 @@ class Dataset:
         What does not fit is made each time. A sample is made again when its file or a step changes.
 
         Args:
-            memory: The limit in memory, in bytes or as `"8GB"`. By default this rank's share of a
-                quarter of all; or none beside a folder, which the page cache serves.
+            memory: The limit in memory, in bytes or as `"8GB"`. By default 0 if there is a
+                folder, which the page cache serves; or else this rank's share of a quarter of all.
             dir: A folder on a local disk, which all ranks and later runs share.
             disk: The limit for all datasets there. By default half of what is free. Without `dir`,
                 it is for the user's cache folder.
