@@ -91,3 +91,9 @@ def web(tmp_path):
 def no_rank_from_outside(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+
+
+def pytest_collection_modifyitems(items):
+    # The longest files go first, so that no process is left to run one of them alone.
+    longest = ("test_examples.py", "test_dropin.py", "test_dropin_failures.py", "test_lowering.py")
+    items.sort(key=lambda item: item.path.name not in longest)

@@ -14,7 +14,7 @@ import feedline as fl
 from cache_support import epoch, files_in
 from feedline import ops
 from feedline.torch import DataLoader
-from support import Items, frozen, noise, numbers, photograph
+from support import Items, frozen, noise, numbers, photograph, write_files
 from torch_support import epochs
 
 
@@ -156,3 +156,9 @@ def test_a_fatal_sample_among_those_tried_costs_only_itself(how, options):
     with fl.Loader(data, 4, cache="auto", **options) as loader:
         assert sorted(n for batch in loader for n in batch["n"][batch.valid]) == [*range(1, 12)]
         assert "samples after fatal_first" in loader.explain()
+
+
+def test_files_from_a_server_are_kept_even_if_that_saves_no_time(web, tmp_path):
+    write_files(tmp_path, {"paths.txt": f"{web.url}/a.bin\n".encode() * 10, "a.bin": b"tiny"})
+    data = fl.open(tmp_path / "paths.txt").map(ops.ReadFile())
+    assert choice(data, fl.AutoCache(dir=tmp_path, disk=1)) == "samples after ReadFile"

@@ -15,6 +15,9 @@ pub trait Files: Send + Sync {
     /// A hash of that file's place and version, if it has one. Unless it `asks_servers`, that of
     /// every remote file is the same.
     fn stamp(&self, root: Option<&str>, path: &str, asks_servers: bool) -> Option<u64>;
+
+    /// Whether that file lies on a server.
+    fn is_remote(&self, root: Option<&str>, path: &str) -> bool;
 }
 
 /// The files that a sample has been made from, beside its own record.

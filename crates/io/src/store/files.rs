@@ -61,6 +61,10 @@ impl Files for Beside {
         };
         Some(combine(id, stamp))
     }
+
+    fn is_remote(&self, root: Option<&str>, path: &str) -> bool {
+        self.find(root, path).is_ok_and(|address| address.local().is_none())
+    }
 }
 
 /// For a source that has no folder and no `storage_options` of its own.

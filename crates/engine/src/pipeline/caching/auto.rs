@@ -48,6 +48,8 @@ struct Measure {
     bytes_read: f64,
     /// The seconds from here on, as far as any place could save them.
     rest: f64,
+    /// Whether the step before it has read a file from a server.
+    has_fetched: bool,
 }
 
 struct Measured {
@@ -186,8 +188,9 @@ impl Program {
         fallback: Option<usize>,
     ) -> Option<usize> {
         let places = samples.iter().map(|sample| sample.places.len()).min().unwrap_or(0);
-        let (mut choice, mut best) = (fallback, 0.0);
-        for at in 0..places {
+        let has_fetched = |&at: &usize| samples.iter().any(|sample| sample.places[at].has_fetched);
+        let (mut choice, mut best) = ((0..places).rfind(has_fetched).or(fallback), 0.0);
+        for at in choice.unwrap_or(0)..places {
             let (saving, uncached) = self.saving(auto, at, samples);
             if choice == Some(at)
                 || saving > best + LEAST_SAVING.max(LEAST_SHARE * (uncached - best))
@@ -238,7 +241,17 @@ impl Program {
         cx.files_read = Some(FilesRead { asks_servers, files: Vec::new() });
         let (mut places, mut calls, mut cost) = (Vec::new(), Vec::new(), read);
         for Candidate { stop, step } in &self.candidates {
+            let known = cx.files_read.as_ref().map_or(0, |read| read.files.len());
             let seconds = timed(|| step.run(&mut row, &mut cx, None))?;
+            let has_fetched =
+                cx.files_read.iter().flat_map(|read| &read.files[known..]).any(|file| {
+                    source
+                        .schema()
+                        .home
+                        .0
+                        .iter()
+                        .any(|home| home.is_remote(file.root.as_deref(), &file.path))
+                });
             cost += seconds;
             let Ok(packed) = stop.pack(&row, &cx) else { break };
             let (entry, bytes) =
@@ -250,7 +263,13 @@ impl Program {
                 stop.rest.run_head(&mut other, &mut again, None)
             })?;
             calls.push((!step.hops.is_empty()).then_some(seconds));
-            places.push(Measure { bytes_read: entry.bytes_read() as f64, entry, bytes, rest });
+            places.push(Measure {
+                bytes_read: entry.bytes_read() as f64,
+                entry,
+                bytes,
+                rest,
+                has_fetched,
+            });
             row.reopen();
         }
         // Each place is also spared the callables that follow its own native steps.
