@@ -160,7 +160,9 @@ def test_the_budget_holds_back_callables(ragged):
         made.append(sample["n"])
         return {"x": np.zeros(1000 - ragged * (sample["n"] % 2), np.uint8)}
 
-    loader = fl.Loader(numbers(400).map(make), 4, workers=3, memory=3 * 4000)
+    # Samples of the next epoch that seemed slow in this one would start early, and take room.
+    options = {"workers": 3, "memory": 3 * 4000, "prefetch_next_epoch": False}
+    loader = fl.Loader(numbers(400).map(make), 4, **options)
     for taken, _ in enumerate(loader, start=1):
         wait_until(lambda taken=taken: len(made) >= min(4 * (taken + 3), 400))
         assert len(made) <= 4 * (taken + 3)
