@@ -67,6 +67,7 @@ def test_room_for_half_gives_half_the_hits_in_every_later_epoch(budgets, tmp_pat
     data = blobs(400).cache(**budgets, dir="local" if "disk" in budgets else None)
     for seed in range(4):
         _, stats = epoch(data, seed=seed)
+        print(f"epoch {seed}: {stats['hits'] / 400:.1%} hits")
         assert stats["hits"] / 400 >= 0.48 if seed else stats["hits"] == 0
         assert stats["memory"]["bytes"] <= budgets.get("memory", 0)
         assert max(size_of(tmp_path), stats["disk"]["bytes"]) <= budgets.get("disk", 0)

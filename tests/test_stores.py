@@ -217,6 +217,7 @@ def test_four_ranks_each_fetch_little_more_than_their_share(s3, proxy, tmp_path,
         seen += epoch_numbers(
             data, 100, shuffle=True, rank=rank, world_size=4, prefetch_next_epoch=False
         )
+        print(f"rank {rank} fetched {proxy.bytes_sent() / share:.2f} of its share")
         assert proxy.bytes_sent() <= 1.3 * share
     assert sorted(seen) == list(range(28_000))
 
