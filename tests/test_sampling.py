@@ -3,6 +3,7 @@
 import collections
 import json
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -233,6 +234,19 @@ def test_a_block_shuffle_mixes_many_shards_within_memory_and_loads_each_block_on
     assert (stats["io"]["loads"], stats["io"]["unplanned_loads"]) == (36, 0)
     assert stats["io"]["read_ahead_peak"] + stats["memory"]["peak"] <= 30e6
     assert "shuffled by block" in loader.explain()
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_running_ahead_of_a_slow_sample_stays_within_memory(streams, in_order):
+    def sometimes_slow(sample):
+        time.sleep(0.1 * (sample["n"] % 450 == 0))
+        return sample
+
+    data = streams[::3].map(sometimes_slow)
+    with fl.Loader(data, 40, shuffle=True, memory="30MB", workers=3, in_order=in_order) as loader:
+        assert sorted(n for batch in loader for n in batch["n"]) == list(range(0, 3600, 3))
+        stats = loader.stats()
+    assert stats["io"]["read_ahead_peak"] + stats["memory"]["peak"] <= 30e6
 
 
 def test_a_resume_and_a_lookup_read_only_what_is_left(streams):

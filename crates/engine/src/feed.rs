@@ -40,8 +40,14 @@ impl Feed {
     pub fn new(dataset: &Dataset, options: &FeedOptions) -> Result<Self> {
         let &FeedOptions { workers, placement, batches, overtaking, memory } = options;
         let memory = memory.unwrap_or_else(machine::default_memory);
-        let limits =
-            Limits { memory, workers: machine::workers(workers)?, rows: 1, batches, overtaking };
+        let limits = Limits {
+            memory,
+            workers: machine::workers(workers)?,
+            rows: 1,
+            batches,
+            overtaking,
+            span: None,
+        };
         let mut settings = Settings::new(dataset, limits, placement, workers.is_none())?;
         settings.policy.isolates_errors = true;
         let workers = Workers::new(dataset.clone(), settings)?;

@@ -126,8 +126,9 @@ impl LoaderOptions {
         let (dataset, pipeline) = (&planner.dataset, &planner.dataset.pipeline);
         let mut limits = self.limits(dataset, plan)?;
         let reach = planner.reach(plan, limits.memory as u64, warnings);
-        let for_batches =
+        let mut for_batches =
             limits.memory.saturating_sub(reach.map_or(0, |reach| reach.budget as usize));
+        limits.span = planner.span(plan, limits.rows, &mut for_batches);
         limits.memory = for_batches.max(Layout::declared(dataset.schema()).bytes(limits.rows));
         let problem = match self.timeout {
             Some(Duration::ZERO) => Some("timeout must be above 0; leave it out to wait for ever"),
@@ -196,6 +197,6 @@ impl LoaderOptions {
                 )));
             }
         };
-        Ok(Limits { memory, workers, rows, batches: None, overtaking: 0 })
+        Ok(Limits { memory, workers, rows, batches: None, overtaking: 0, span: None })
     }
 }

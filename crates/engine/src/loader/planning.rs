@@ -12,6 +12,9 @@ use crate::Dataset;
 use crate::scheduler::MOST_ROWS;
 use crate::workers::{Placement, Reach};
 
+/// No memory is set aside for more open steps than this.
+const LONGEST_SPAN: f64 = 128.0;
+
 const DEFAULT_WINDOW: u64 = 128 << 20;
 
 /// How each epoch is ordered. `true` and `false` convert into `Auto` and `None`.
@@ -165,6 +168,22 @@ impl Planner {
             _ => self.dataset.len(),
         };
         Ok(Plan { samples, order, weights, ..self.plan.clone() })
+    }
+
+    /// How many steps of `rows` a block shuffle may have open. Behind a slow sample they reach into
+    /// further windows, whose room is taken from `spare`.
+    pub fn span(&self, plan: &Plan, rows: usize, spare: &mut usize) -> Option<usize> {
+        let (Some(layout), Order::Block(_, dealing)) = (&self.layout, &plan.order) else {
+            return None;
+        };
+        let window = layout.window_bytes(*dealing, plan.world_size).max(1) as f64;
+        let steps = window / layout.bytes() as f64 * self.dataset.len() as f64 / rows as f64;
+        let further = (*spare as f64 / 2.0 / window).min(LONGEST_SPAN / steps).floor();
+        (window < layout.bytes() as f64).then(|| {
+            *spare -= (further * window) as usize;
+            // Windows differ a little in size.
+            ((steps * (further + 0.75)) as usize).max(2)
+        })
     }
 
     /// How far to read ahead under `plan`, within `memory`. What is costly is added to `warnings`.

@@ -53,6 +53,8 @@ pub struct Limits {
     pub batches: Option<usize>,
     /// How many whole batches may be handed over before an earlier one.
     pub overtaking: usize,
+    /// The most steps that may be open, if later ones would need more of the source in memory.
+    pub span: Option<usize>,
 }
 
 /// How rows are grouped into pieces of work. A slow row holds up the rest of its chunk.

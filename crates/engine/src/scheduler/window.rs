@@ -94,7 +94,7 @@ impl Window {
     /// Whether the next `count` batches may be opened. With `deeper`, the depth may grow for them.
     pub fn may_open(&self, count: u64, deeper: bool) -> bool {
         let len = (self.entries.len() - self.gone).saturating_add(count as usize);
-        if self.limits.batches.is_some_and(|most| len > most) {
+        if [self.limits.batches, self.limits.span].into_iter().flatten().any(|most| len > most) {
             return false;
         }
         let Some(bytes) = self.forecast() else {
@@ -297,7 +297,7 @@ impl Window {
     /// How many may be within the budget.
     pub fn capacity(&self) -> usize {
         let fitting = self.limits.memory / self.forecast().unwrap_or(0).max(1);
-        self.depth().min(fitting).max(1)
+        self.depth().min(fitting).min(self.limits.span.unwrap_or(usize::MAX)).max(1)
     }
 
     /// The bytes that the next batch will take, if anything is known of that.

@@ -97,6 +97,7 @@ impl World {
     pub fn start(&self, cursor: Cursor) -> Simulation {
         let rows = self.plan.largest_batch() as usize;
         let limits = Limits {
+            span: None,
             memory: self.buffer * rows * ROW_BYTES,
             workers: self.workers,
             rows,
