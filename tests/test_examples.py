@@ -118,7 +118,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     "page",
     ["README.md"]
     + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
-    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache")],
+    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")],
 )
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -26,6 +26,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from feedline._op import Op
+from feedline._statistics import Statistics
 '''
 
 REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not edit. -->
@@ -82,7 +83,7 @@ def paragraphs(text: str) -> list[str]:
 
 
 def parameters(op: dict[str, Any]) -> list[Parameter]:
-    return [
+    declared = [
         Parameter(
             name,
             annotation(schema),
@@ -91,6 +92,12 @@ def parameters(op: dict[str, Any]) -> list[Parameter]:
         )
         for name, schema in op["schema"]["properties"].items()
     ]
+    if not op["takes_statistics"]:
+        return declared
+    mean, std, *rest = declared
+    doc = f"{mean.doc} Or what `Dataset.statistics` gave, with no `std`."
+    mean = mean._replace(annotation=f"{mean.annotation} | Statistics", doc=doc)
+    return [mean, std._replace(annotation=f"{std.annotation} | None", default="None"), *rest]
 
 
 def python_class(op: dict[str, Any]) -> str:

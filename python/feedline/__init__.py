@@ -9,9 +9,10 @@ from feedline._dataset import Dataset, Field
 from feedline._errors import ArgumentError, Error, SampleError, SourceError, StateError
 from feedline._loader import Loader
 from feedline._native import VERSION as _VERSION
-from feedline._opening import from_sql, open
+from feedline._opening import from_sql, open, statistics
 from feedline._shuffle import BlockShuffle
 from feedline._sources import from_arrays, from_python
+from feedline._statistics import FieldStatistics, Statistics
 
 __version__: str = _VERSION
 
@@ -23,10 +24,12 @@ __all__ = [
     "Dataset",
     "Error",
     "Field",
+    "FieldStatistics",
     "Loader",
     "SampleError",
     "SourceError",
     "StateError",
+    "Statistics",
     "concat",
     "from_arrays",
     "from_python",
@@ -37,6 +40,7 @@ __all__ = [
     "pure",
     "recipes",
     "rng",
+    "statistics",
     "zip",
 ]
 

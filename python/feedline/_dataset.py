@@ -15,6 +15,7 @@ from feedline._caching import AutoCache, Duration, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, log
 from feedline._op import Op, spec
+from feedline._statistics import Statistics
 
 Step = Op | Transform
 
@@ -146,6 +147,20 @@ class Dataset:
         )
         allow_random = _checks.flag("allow_random", allow_random)
         return cached_in(self, Store.of(given, len(self), allow_random=allow_random))
+
+    def statistics(
+        self, fields: Iterable[str] | None = None, *, skip_bad: bool = False
+    ) -> Statistics:
+        """Each field's mean, deviation, range, class counts and sizes, from one pass on all cores.
+
+        Encoded images are decoded. Random steps draw as for seed 0 and epoch 0.
+
+        Args:
+            fields: The fields to describe. By default all.
+            skip_bad: Whether bad samples are counted and left out, instead of raising.
+        """
+        names = None if fields is None else _checks.strings("fields", fields)
+        return Statistics(self._native.statistics(names, _checks.flag("skip_bad", skip_bad)))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """The dataset with fields renamed, given as `{old: new}`."""

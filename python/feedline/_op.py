@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline import _native
 from feedline._errors import ArgumentError
+from feedline._statistics import Statistics
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,6 +18,10 @@ class Op:
     """A native step of a pipeline. Pass it to `Dataset.map`."""
 
     def __post_init__(self) -> None:
+        if isinstance(statistics := getattr(self, "mean", None), Statistics):
+            _take_from(statistics, self)
+        elif getattr(self, "std", 1) is None:
+            raise ArgumentError(f"{type(self).__name__} needs a mean and a std, or statistics")
         for field in dataclasses.fields(self):
             plain = _plain(f"{type(self).__name__}: {field.name}", getattr(self, field.name))
             object.__setattr__(self, field.name, plain)
@@ -31,6 +36,15 @@ class Op:
 def spec(op: Op) -> tuple[str, str]:
     """The op's name, and its parameters as JSON."""
     return type(op).__name__, json.dumps(dataclasses.asdict(op))
+
+
+def _take_from(statistics: Statistics, op: Any) -> None:
+    name = type(op).__name__
+    if op.std is not None:
+        raise ArgumentError(f"{name} takes statistics in place of both mean and std")
+    fitted = json.loads(_native.fitted_op(name, statistics.to_json(), op.field))
+    for parameter in ("mean", "std", "field"):
+        object.__setattr__(op, parameter, fitted[parameter])
 
 
 def _plain(name: str, value: Any) -> Any:

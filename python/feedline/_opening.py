@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from feedline import _checks, _native
 from feedline._checks import PathLike
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
+from feedline._statistics import Statistics
 
 Format = Literal[
     "image_folder",
@@ -192,3 +193,13 @@ def _types(name: str, types: Any) -> list[tuple[str, str]]:
     if not isinstance(types, Mapping):
         raise ArgumentError(f"{name} must be a dict such as {{'zip': 'text'}}, not {types!r}")
     return [(str(column), str(getattr(kind, "__name__", kind))) for column, kind in types.items()]
+
+
+def statistics(
+    source: Any, fields: Iterable[str] | None = None, *, skip_bad: bool = False, **options: Any
+) -> Statistics:
+    """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
+    if isinstance(source, Dataset) and options:
+        raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
+    dataset = source if isinstance(source, Dataset) else open(source, **options)
+    return dataset.statistics(fields, skip_bad=skip_bad)

@@ -84,6 +84,9 @@ class Stream(Dataset):
     def split(self, *args: Any, **options: Any) -> NoReturn:
         self.__len__()
 
+    def statistics(self, *args: Any, **options: Any) -> NoReturn:
+        self.__len__()
+
     @property
     def schema(self) -> dict[str, Field]:
         return self._first().schema

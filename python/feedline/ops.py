@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from feedline._op import Op
+from feedline._statistics import Statistics
 
 __all__ = [
     "Cast",
@@ -29,6 +30,7 @@ __all__ = [
     "ReadFile",
     "ResampleVolume",
     "Resize",
+    "Standardize",
 ]
 
 
@@ -184,17 +186,38 @@ class Normalize(Op):
     gains a channel axis. `Normalize(0, 1)` only scales to the range from 0 to 1.
 
     Args:
-        mean: One number, or one for each channel, on the scale from 0 to 1.
+        mean: One number, or one for each channel, on the scale from 0 to 1. Or what
+            `Dataset.statistics` gave, with no `std`.
         std: One number, or one for each channel, on the scale from 0 to 1.
         dtype: The result's type. The 16-bit types are the float32 result, rounded to nearest.
         layout: The order of the result's axes.
         field: The field to change. By default the only image.
     """
 
-    mean: float | Sequence[float]
-    std: float | Sequence[float]
+    mean: float | Sequence[float] | Statistics
+    std: float | Sequence[float] | None = None
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     layout: Literal["CHW", "HWC"] = "CHW"
+    _: KW_ONLY
+    field: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Standardize(Op):
+    """Turns a column, or a row of features, into float32: `(value - mean) / std`.
+
+    It computes in float64, so large values such as timestamps keep their differences. NaN stays
+    NaN.
+
+    Args:
+        mean: One number, or one for each place along the last axis. Or what `Dataset.statistics`
+            gave, with no `std`.
+        std: One number, or one for each place along the last axis.
+        field: The field to change. By default the only one with numbers.
+    """
+
+    mean: float | Sequence[float] | Statistics
+    std: float | Sequence[float] | None = None
     _: KW_ONLY
     field: str | None = None
 

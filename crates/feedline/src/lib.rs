@@ -26,6 +26,7 @@ pub use feedline_core::{
     Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, Result, Sample,
     SampleError, Schema, Step, Summary, Value,
 };
+pub use feedline_curate::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};
 pub use feedline_engine::{
     Batch, Batches, BlockShuffle, Dataset, Exhausted, Grouping, IoStats, Loader, LoaderOptions,
     MemoryStats, MixOptions, OnError, ProcessStats, Shuffle, SlowStats, SplitOptions, StageStats,
@@ -44,6 +45,7 @@ pub mod ops {
         FloatType, Layout, Normalize, NormalizeIntensity, OneOrMany, PadVolume, PaddingMode,
         RandomBrightness, RandomCrop, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
         RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, ResampleVolume, Resize,
+        Standardize,
     };
 }
 

@@ -10,6 +10,8 @@ pub trait Behaviour {
     const VERSION: u32 = 1;
     /// Whether it reads other files than the source's.
     const READS_FILES: bool = false;
+    /// Whether Python may give a dataset's statistics in place of its `mean` and `std`.
+    const TAKES_STATISTICS: bool = false;
 
     /// Checks the parameters alone.
     fn check(&self) -> Result<()> {

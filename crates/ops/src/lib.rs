@@ -8,15 +8,17 @@ mod params;
 mod read_file;
 pub mod recipes;
 pub mod registry;
+mod standardize;
 mod volume;
 
-pub use cast::{Cast, CastType};
+pub use cast::{Cast, CastType, convert};
 pub use image::{
     CenterCrop, ColorMode, DecodeImage, FloatType, Layout, Normalize, PaddingMode, RandomCrop,
     RandomHorizontalFlip, RandomResizedCrop, RandomVerticalFlip, Resize,
 };
 pub use params::OneOrMany;
 pub use read_file::ReadFile;
+pub use standardize::Standardize;
 pub use volume::{
     ChannelsFirst, ClipIntensity, NormalizeIntensity, PadVolume, RandomBrightness,
     RandomGaussianNoise, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume,

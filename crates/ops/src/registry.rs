@@ -18,6 +18,7 @@ const OPS: &[Entry] = &[
     entry::<crate::RandomHorizontalFlip>(),
     entry::<crate::RandomVerticalFlip>(),
     entry::<crate::Normalize>(),
+    entry::<crate::Standardize>(),
     entry::<crate::Cast>(),
     entry::<crate::ChannelsFirst>(),
     entry::<crate::ResampleVolume>(),
@@ -50,7 +51,7 @@ const fn entry<T: Op + Behaviour + Declared + DeserializeOwned + JsonSchema + 's
         describe: || {
             let settings = SchemaSettings::default().with(|s| s.inline_subschemas = true);
             let schema = settings.into_generator().into_root_schema_for::<T>();
-            json!({"name": T::NAME, "random": T::RANDOM, "schema": schema, "defaults": T::defaults()})
+            json!({"name": T::NAME, "random": T::RANDOM, "takes_statistics": T::TAKES_STATISTICS, "schema": schema, "defaults": T::defaults()})
         },
     }
 }

@@ -137,6 +137,15 @@ impl Dataset {
         .map(Self)
     }
 
+    fn statistics(
+        &self,
+        py: Python<'_>,
+        fields: Option<Vec<String>>,
+        skip_bad: bool,
+    ) -> PyResult<String> {
+        crate::statistics::of(py, self.0.clone(), fields, skip_bad)
+    }
+
     /// The indices that the latest `select` or `filter` took.
     fn selection<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<u64>> {
         PyArray1::from_slice(py, self.0.selection())

@@ -12,6 +12,7 @@ mod loader;
 mod plain;
 mod shutdown;
 mod sources;
+mod statistics;
 mod to_python;
 mod waiting;
 mod worker;
@@ -42,6 +43,8 @@ mod _native {
     use super::plain::{pack_plain, unpack_plain};
     #[pymodule_export]
     use super::shutdown::{evict_threads, forget_threads};
+    #[pymodule_export]
+    use super::statistics::{checked_statistics, fitted_op};
     #[pymodule_export]
     use super::worker::Parent;
 

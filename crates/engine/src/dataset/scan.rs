@@ -1,6 +1,6 @@
 //! Going through every sample once, on all cores and in the order that is cheapest to read.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -64,18 +64,42 @@ impl Dataset {
         progress: &Progress,
         visit: impl Fn(u64) -> Result<Option<T>> + Sync,
     ) -> Result<Vec<(u64, T)>> {
+        let mut found = Vec::new();
+        let visit = |own: &mut Vec<_>, index| {
+            own.extend(visit(index)?.map(|value| (index, value)));
+            Ok(())
+        };
+        self.fold(progress, visit, |own| found.extend(own))?;
+        found.sort_unstable_by_key(|&(index, _)| index);
+        Ok(found)
+    }
+
+    /// Has `visit` gather each block's indices into a part, and `merge` take the parts in an order
+    /// that depends on the dataset alone.
+    #[doc(hidden)]
+    pub fn fold<T: Default + Send>(
+        &self,
+        progress: &Progress,
+        visit: impl Fn(&mut T, u64) -> Result<()> + Sync,
+        merge: impl FnMut(T) + Send,
+    ) -> Result<()> {
         let (blocks, indices) = self.blocks();
         let layout = Layout::new(&blocks, indices);
         let scan = Scan { dataset: self, blocks, layout, queue: Mutex::default() };
-        let found = Mutex::new(Vec::new());
+        let merging = Mutex::new((0, BTreeMap::new(), merge));
         let work = || {
             while let Some((block, _held)) = scan.take() {
-                let each = scan.indices(block).filter_map(|index| {
-                    let seen = progress.check().and_then(|()| visit(index)).transpose()?;
-                    Some(seen.map(|value| (index, value)))
-                });
-                match each.collect::<Result<Vec<_>>>() {
-                    Ok(mut values) => lock(&found).append(&mut values),
+                let mut part = T::default();
+                let each = |index| progress.check().and_then(|()| visit(&mut part, index));
+                match scan.indices(block).try_for_each(each) {
+                    Ok(()) => {
+                        let (next, waiting, merge) = &mut *lock(&merging);
+                        waiting.insert(block, part);
+                        while let Some(part) = waiting.remove(next) {
+                            merge(part);
+                            *next += 1;
+                        }
+                    }
                     Err(error) => {
                         let failure = &mut lock(&scan.queue).failure;
                         let earlier = failure.take().filter(|(at, _)| *at < block);
@@ -95,12 +119,8 @@ impl Dataset {
             (0..helpers).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, hosted)));
             hosted();
         });
-        if let Some((_, error)) = lock(&scan.queue).failure.take() {
-            return Err(error);
-        }
-        let mut found = std::mem::take(&mut *lock(&found));
-        found.sort_unstable_by_key(|&(index, _)| index);
-        Ok(found)
+        let failure = lock(&scan.queue).failure.take();
+        failure.map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// The samples for which `keep` is true. It is called once for each, now, from many threads.

@@ -4,6 +4,7 @@ mod cache;
 mod check;
 mod data;
 mod inspect;
+mod statistics;
 mod warm;
 
 use std::ffi::OsString;
@@ -34,6 +35,8 @@ enum Command {
     Inspect(data::Arguments),
     /// Read and decode every sample, and list each bad or odd one
     Check(data::Arguments),
+    /// Compute each field's mean, deviation, range, classes and sizes over all samples
+    Statistics(statistics::Arguments),
     /// List, fill or empty the cache on disk
     Cache(cache::Arguments),
 }
@@ -54,6 +57,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     match command {
         Command::Inspect(data) => finish(inspect::run(data), json),
         Command::Check(data) => finish(check::run(data), json),
+        Command::Statistics(arguments) => finish(statistics::run(arguments), json),
         Command::Cache(arguments) => cache::run(arguments, json),
     }
 }

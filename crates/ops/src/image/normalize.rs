@@ -86,6 +86,8 @@ impl Normalize {
 }
 
 impl Behaviour for Normalize {
+    const TAKES_STATISTICS: bool = true;
+
     fn check(&self) -> Result<()> {
         for (name, values) in self.named_params() {
             ensure(matches!(values.len(), 1..=4) && values.iter().all(|v| v.is_finite()), || {

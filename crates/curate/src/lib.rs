@@ -1,0 +1,5 @@
+//! Work on whole datasets, ahead of training.
+
+mod statistics;
+
+pub use statistics::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};

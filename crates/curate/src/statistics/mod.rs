@@ -1,0 +1,115 @@
+//! The statistics of every field, from one pass over all samples.
+//!
+//! Each block is tallied apart and the tallies are merged in the blocks' order, so the figures are
+//! the same to the last bit for any number of threads.
+
+mod moments;
+mod report;
+mod sizes;
+mod tally;
+
+use feedline_core::{Error, Field, Kind, Progress, Result, Step};
+use feedline_engine::Dataset;
+use feedline_ops::DecodeImage;
+
+pub use self::report::{FieldStatistics, Statistics};
+pub use self::sizes::Sizes;
+use self::tally::Tally;
+
+/// The reasons of so many skipped samples are kept.
+const MOST_REASONS: usize = 100;
+
+/// What [`statistics`] is to do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct StatisticsOptions {
+    /// The fields to describe. By default all.
+    pub fields: Option<Vec<String>>,
+    /// Whether bad samples are counted and left out, instead of ending the pass.
+    pub skip_bad: bool,
+    /// Counts the samples, and can end the pass.
+    pub progress: Progress,
+}
+
+/// What is known of some samples.
+#[derive(Default)]
+struct Part {
+    samples: u64,
+    skipped: u64,
+    reasons: Vec<String>,
+    fields: Vec<(String, Tally)>,
+}
+
+impl Part {
+    /// `hint` is where it probably is, since most samples have their fields in one order.
+    fn tally(&mut self, name: &str, hint: usize) -> &mut Tally {
+        let is_it = |(own, _): &(String, Tally)| own == name;
+        let known = self.fields.get(hint).is_some_and(is_it).then_some(hint);
+        match known.or_else(|| self.fields.iter().position(is_it)) {
+            Some(at) => &mut self.fields[at].1,
+            None => &mut self.fields.push_mut((name.into(), Tally::default())).1,
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.samples += other.samples;
+        self.skipped += other.skipped;
+        self.reasons.extend(other.reasons.into_iter().take(MOST_REASONS - self.reasons.len()));
+        for (at, (name, tally)) in other.fields.into_iter().enumerate() {
+            self.tally(&name, at).merge(tally);
+        }
+    }
+}
+
+/// Reads every sample once, with the draws of seed 0 and epoch 0. Encoded images are decoded.
+pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Statistics> {
+    let is_wanted =
+        |name: &str| options.fields.as_ref().is_none_or(|all| all.iter().any(|own| own == name));
+    let unknown = |has: &dyn Fn(&str) -> bool| match options
+        .fields
+        .iter()
+        .flatten()
+        .find(|name| !has(name))
+    {
+        Some(name) => Err(Error::Argument(format!(
+            "statistics: there is no field {name:?} in {}",
+            dataset.schema()
+        ))),
+        None => Ok(()),
+    };
+    unknown(&|name| dataset.schema().open || dataset.schema().position(name).is_some())?;
+    let is_encoded = |field: &&Field| field.kind == Kind::EncodedImage && is_wanted(&field.name);
+    let decode = |field: &Field| Step::from(DecodeImage::new().field(field.name.to_string()));
+    let decoded = dataset.map(dataset.schema().fields.iter().filter(is_encoded).map(decode))?;
+    let (schema, mut whole) = (decoded.schema(), Part::default());
+    let visit = |part: &mut Part, index| {
+        let sample = match decoded.sample(index, 0, 0) {
+            Err(Error::Sample(error)) if error.bad_data && options.skip_bad => {
+                part.merge(Part {
+                    skipped: 1,
+                    reasons: vec![error.to_string()],
+                    ..Part::default()
+                });
+                return Ok(());
+            }
+            made => made?,
+        };
+        part.samples += 1;
+        for (at, (name, value)) in sample.iter().filter(|(name, _)| is_wanted(name)).enumerate() {
+            let field = schema.fields.get(at).filter(|field| *field.name == **name);
+            let field = field.or_else(|| Some(&schema.fields[schema.position(name)?]));
+            part.tally(name, at).add(value, field);
+        }
+        Ok(())
+    };
+    decoded.fold(&options.progress, visit, |part| whole.merge(part))?;
+    unknown(&|name| whole.samples == 0 || whole.fields.iter().any(|(own, _)| own == name))?;
+    let fields = whole.fields.into_iter().map(|(name, tally)| tally.report(name, whole.samples));
+    Ok(Statistics {
+        version: report::VERSION,
+        samples: whole.samples,
+        skipped: whole.skipped,
+        reasons: whole.reasons,
+        fields: fields.collect(),
+    })
+}

@@ -1,0 +1,105 @@
+//! `feedline statistics`: the mean, deviation, range, classes and sizes of every field.
+
+use std::fmt;
+
+use super::data::{self, spinner};
+use crate::{FieldStatistics, Progress, Result, Statistics, StatisticsOptions};
+
+/// Of channels and classes, the text shows so many.
+const MOST_SHOWN: usize = 8;
+const BAR: u64 = 30;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: data::Arguments,
+    /// Describe only this field; once for each
+    #[arg(long, value_name = "NAME")]
+    field: Vec<String>,
+}
+
+#[derive(serde::Serialize)]
+pub struct Report(Statistics);
+
+pub fn run(Arguments { data, field }: Arguments) -> Result<Report> {
+    let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
+    (options.fields, options.skip_bad) = (Some(field).filter(|all| !all.is_empty()), true);
+    let text = format!("reading: {{count}} of {} samples", dataset.len());
+    let spinner = spinner(&text, options.progress.clone(), Progress::samples);
+    let statistics = crate::statistics(&dataset, &options);
+    spinner.finish_and_clear();
+    statistics.map(Report)
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        self.0.skipped > 0
+    }
+}
+
+fn shortened(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().checked_sub(MOST_SHOWN).filter(|&more| more > 0);
+    let more = more.map(|more| format!("and {more} more"));
+    items.take(MOST_SHOWN).chain(more).collect::<Vec<_>>().join(", ")
+}
+
+fn number(figure: &Option<f64>) -> String {
+    match *figure {
+        None => "none".into(),
+        Some(number) if number.fract() == 0.0 && number.abs() < 1e15 => number.to_string(),
+        Some(number) if (1e-3..1e15).contains(&number.abs()) => format!("{number:.4}"),
+        Some(number) => format!("{number:.3e}"),
+    }
+}
+
+fn write_field(f: &mut fmt::Formatter<'_>, field: &FieldStatistics) -> fmt::Result {
+    let FieldStatistics { name, mean, std, min, max, .. } = field;
+    writeln!(
+        f,
+        "{name}{}",
+        if field.scale == 1.0 { "" } else { " (pixels on the scale from 0 to 1)" }
+    )?;
+    for (title, figures) in [("mean", mean), ("std", std), ("min", min), ("max", max)] {
+        if !figures.is_empty() {
+            writeln!(f, "  {title:11}{}", shortened(figures.iter().map(number)))?;
+        }
+    }
+    for (title, count) in [("missing", field.missing), ("not finite", field.not_finite)] {
+        if count > 0 {
+            writeln!(f, "  {title:11}{count}")?;
+        }
+    }
+    if let Some(mut counts) = field.counts.clone().filter(|counts| !counts.is_empty()) {
+        counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        let (most, least) = (counts[0].1, counts[counts.len() - 1].1);
+        let shown = shortened(counts.iter().map(|(class, count)| format!("{class}: {count}")));
+        writeln!(
+            f,
+            "  {:11}{}, with {least} to {most} samples each: {shown}",
+            "classes",
+            counts.len()
+        )?;
+    }
+    for (title, sizes) in &field.sizes {
+        if sizes.min == sizes.max {
+            writeln!(f, "  {title:11}{}", sizes.min)?;
+            continue;
+        }
+        writeln!(f, "  {title:11}{} to {}, mean {:.1}", sizes.min, sizes.max, sizes.mean)?;
+        let tallest = sizes.histogram.iter().map(|bin| bin[2]).max().unwrap_or(1);
+        for &[from, to, count] in &sizes.histogram {
+            let bar = "#".repeat((count * BAR).div_ceil(tallest) as usize);
+            writeln!(f, "  {:>20} {count:>10} {bar}", format!("{from}-{to}"))?;
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Statistics { samples, skipped, reasons, fields, .. } = &self.0;
+        fields.iter().try_for_each(|field| write_field(f, field))?;
+        reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
+        writeln!(f, "{samples} samples are described, and {skipped} bad ones left out")
+    }
+}
