@@ -111,6 +111,8 @@ def describe_machine() -> str:
         "pyarrow",
         "webdataset",
         "datasets",
+        "datasketch",
+        "rensa",
         "tensorflow-cpu",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -253,7 +253,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.sent.append((self.path, len(body)))
             self.wfile.write(body)
 
-    do_HEAD = do_PUT = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def forwarded(self, body):
         with contextlib.closing(

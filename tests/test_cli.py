@@ -89,3 +89,46 @@ def test_check_and_inspect_take_the_options_of_open(tmp_path, photos, web):
         f'line 2 of {web.url}/a.csv: "value" has NaN' in run([FEEDLINE, "check", *options]).stdout
     )
     assert "value: float64" in run([FEEDLINE, "inspect", *options]).stdout
+
+
+def test_the_life_of_a_packed_dataset(photos, tmp_path):
+    out = tmp_path / "out"
+
+    def feedline(*arguments, code=0):
+        return run([FEEDLINE, *arguments], code=code, cwd=tmp_path).stdout
+
+    assert "0 of 24 samples repeat 0 others, by the method image" in feedline("dedup", photos)
+    leaks = feedline("dedup", photos, "--against", photos / "cat", "--method", "exact", code=1)
+    assert "8 of 24 samples repeat 8 of the other dataset's 8" in leaks
+    options = ["--format", "parquet", "--shards", "4", "--by", "hash", "--parity", "1"]
+    options += ["--column-groups", "pixels=image", "--source-format", "image_folder"]
+    steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": [8, 8]}']
+    text = feedline("pack", photos, out, "--select", "duplicates", *options, *steps)
+    assert f"revision 1 of {out} has 16 samples in 4 shards" in text
+    added = feedline("pack", photos, out, "--append", "--where", "label == 0", "--json", *steps)
+    assert json.loads(added)["added"] == 8
+    text = feedline("inspect", out)
+    assert "packed   revision 2, by hash\nshards   4 of" in text
+    assert "image: uint8[8, 8, 3]" in text
+    assert json.loads(feedline("inspect", out, "--revision", "1", "--json"))["skew"]["count"] == 4
+    text = feedline("reshard", out, "--shards", "5", "--dry-run")
+    assert all(part in text for part in ("before   ", "skew", "to move  ", "nothing was changed"))
+    assert "is at revision 3 now" in feedline("reshard", out, "--shards", "5")
+    assert "removed the revisions [1, 2]" in feedline("gc", out)
+    next(out.glob("pixels/*")).unlink()
+    assert "it is missing" in feedline("verify", out, code=1)
+    assert "made again from parity" in feedline("verify", out, "--repair")
+    assert "all are sound" in feedline("verify", out)
+    assert json.loads(feedline("check", out, "--json"))["samples"] == 24
+    feedline("pack", photos, out, code=2)
+    write_files(tmp_path / "bad", {"a/1.jpg": b"no", "a/2.jpg": encode(photograph(9, 9))})
+    feedline("pack", "bad", "strict", *steps, code=1)
+    assert "1 samples were packed, 1 bad" in feedline(
+        "pack", "bad", "lenient", "--skip-bad", *steps, code=1
+    )
+
+
+def test_inspect_reports_the_skew_of_any_shards(tmp_path):
+    write_files(tmp_path, {"a.txt": b"1\n" * 10, "b.txt": b"1\n" * 30})
+    skew = json.loads(run([FEEDLINE, "inspect", tmp_path, "--json"]).stdout)["skew"]
+    assert skew == {"count": 2, "smallest": 20, "mean": 40, "largest": 60, "ratio": 1.5}

@@ -26,6 +26,8 @@ SOURCES += [
     ("mix", "tar"),
     ("filter", "csv.gz"),
 ]
+SOURCES += [("packed", kind) for kind in ("tar", "parquet", "arrow", "tfrecord")]
+SOURCES += [("packed, no ranges", "tar"), ("packed, azure", "parquet")]
 
 
 def remote(store, kind, folder, request):
@@ -40,6 +42,19 @@ def remote(store, kind, folder, request):
     }.get(store, (f"{server.url}/data/part-{{000..004}}.{kind}", None))
 
 
+def packed(store, kind, root, request):
+    source = write_shards(root / "source", "parquet", COUNTS)
+    fl.pack(source, root / "data", kind, shards=3, column_groups=[["n"]])
+    server = servers.Server(root, takes_ranges=store != "no ranges")
+    request.addfinalizer(server.__exit__)
+    place, options = {
+        "azure": ("az://data", servers.azure_options(server)),
+        "no ranges": (f"{server.url}/data", None),
+    }.get(store, (root / "data", None))
+    moved = shutil.copytree(root / "data", root / "moved")
+    return fl.open(place, storage_options=options), fl.open(moved)
+
+
 @pytest.fixture(scope="module", params=SOURCES, ids=" ".join)
 def opened(request, tmp_path_factory):
     """The dataset, and a copy of it in another place if there can be one."""
@@ -50,6 +65,8 @@ def opened(request, tmp_path_factory):
         database.run(f"CREATE TABLE {table} AS SELECT * FROM (VALUES {rows}) AS t (n, text)")
         arguments = (database.url, f"SELECT * FROM {table}", "n" if kind == "key" else None)
         return fl.from_sql(*arguments), fl.from_sql(*arguments)
+    if store.startswith("packed"):
+        return packed(store.removeprefix("packed, "), kind, tmp_path_factory.mktemp("p"), request)
     counts = [*COUNTS, 20] if store == "filter" else COUNTS
     folder = write_shards(tmp_path_factory.mktemp("conformance") / "data", kind, counts)
     moved = shutil.copytree(folder, folder.with_name("moved"))

@@ -99,6 +99,14 @@ def test_the_benchmark_of_the_cache_runs(photos):
     assert re.search(r"^Feedline, no cache +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+def test_the_benchmarks_of_preparing_run(photos):
+    options = ["--workload", "pack", "--workload", "dedup", "--rounds", "1", "--samples", "20"]
+    options += ["--peer", "ShardWriter", "--peer", "the disk"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert len(re.findall(r"^(ShardWriter|the disk) +[\d,]+ +[\d.]+x", table, re.M)) == 2, table
+    assert re.search(r"^Feedline +[\d,]+ +100.0% +0 ", table, re.M), table
+
+
 def test_the_benchmark_of_the_drop_in_runs(photos):
     options = ["--workload", "drop-in", "--rounds", "1", "--samples", "128", "--peer", "torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
@@ -118,7 +126,8 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     "page",
     ["README.md"]
     + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
-    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")],
+    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")]
+    + ["docs/packing.md", "docs/duplicates.md"],
 )
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

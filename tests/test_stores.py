@@ -132,7 +132,7 @@ def test_a_store_that_stays_down_raises_even_when_errors_are_replaced(tmp_path, 
     loader = fl.Loader(data, 4, on_error="replace")
     steps = iter(loader)
     with pytest.raises(
-        fl.SampleError, match=r"part-000\.tar.*could not be read.*503.*retry_seconds"
+        fl.SampleError, match=r"part-000\.tar.*could not be reached.*503.*retry_seconds"
     ):
         next(steps)
     web.mischief = lambda request: None

@@ -4,8 +4,10 @@ from workloads import (
     cached_images,
     cold_reads,
     drop_in,
+    duplicates,
     images,
     large_photographs,
+    packing,
     remote_images,
     scans,
     slow_samples,
@@ -25,5 +27,7 @@ _ALL = [
     cold_reads.WORKLOAD,
     remote_images.WORKLOAD,
     *cached_images.WORKLOADS,
+    packing.WORKLOAD,
+    duplicates.WORKLOAD,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -9,7 +9,8 @@ from feedline._dataset import Dataset, Field
 from feedline._errors import ArgumentError, Error, SampleError, SourceError, StateError
 from feedline._loader import Loader
 from feedline._native import VERSION as _VERSION
-from feedline._opening import from_sql, open, statistics
+from feedline._opening import from_sql, open
+from feedline._preparing import dedup, gc, pack, reshard, statistics, verify
 from feedline._shuffle import BlockShuffle
 from feedline._sources import from_arrays, from_python
 from feedline._statistics import FieldStatistics, Statistics
@@ -31,16 +32,21 @@ __all__ = [
     "StateError",
     "Statistics",
     "concat",
+    "dedup",
     "from_arrays",
     "from_python",
     "from_sql",
+    "gc",
     "mix",
     "open",
     "ops",
+    "pack",
     "pure",
     "recipes",
+    "reshard",
     "rng",
     "statistics",
+    "verify",
     "zip",
 ]
 

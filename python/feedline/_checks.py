@@ -1,8 +1,9 @@
 """Checks of arguments' types, with messages that say what to pass."""
 
+import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from feedline import _native
 from feedline._errors import ArgumentError, OutOfRangeError
 
 PathLike = str | os.PathLike[str]
+Mirrors = Sequence[PathLike | tuple[PathLike, Mapping[str, Any]]]
 T = TypeVar("T")
 
 
@@ -76,6 +78,42 @@ def path(name: str, value: Any) -> str:
         raise ArgumentError(f"{name} must be a path, not {value!r}")
     text = os.fsdecode(value)
     return text if "://" in text else str(Path(os.path.expanduser(text)).absolute())
+
+
+def storage(options: Any, prefix: str = "") -> list[tuple[str, str]]:
+    """No message here may repeat a value."""
+    if options is None:
+        return []
+    if not isinstance(options, Mapping):
+        raise ArgumentError(f"storage_options must be a dict, not a {type(options).__name__}")
+    pairs = []
+    for name, value in options.items():
+        if name in ("headers", "client_kwargs"):
+            pairs += storage(value, "header." if name == "headers" else "")
+        elif isinstance(value, bool):
+            pairs.append((f"{prefix}{name}", str(value).lower()))
+        elif isinstance(value, str | int | float | os.PathLike):
+            pairs.append((f"{prefix}{name}", str(value)))
+        elif value is not None:
+            kind = type(value).__name__
+            raise ArgumentError(f"storage_options: {name} must be a string or a number, not {kind}")
+    return pairs
+
+
+def mirrors(name: str, places: Any) -> list[tuple[str, list[tuple[str, str]] | None]]:
+    """Each is a place, or a place and its own storage options."""
+    if not isinstance(places, list | tuple):
+        raise ArgumentError(f"{name} must be a list of places, not a {type(places).__name__}")
+    pairs = [own if isinstance(own, tuple) and len(own) == 2 else (own, None) for own in places]
+    if not all(isinstance(place, str | os.PathLike) for place, _ in pairs):
+        raise ArgumentError(f"each of {name} must be a path, a URL, or (URL, storage_options)")
+    return [(path(name, place), None if own is None else storage(own)) for place, own in pairs]
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{name} must be a number, not {value!r}")
+    return float(value)
 
 
 def _integer(value: Any) -> int | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex, overload
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline import _checks, _identity, _native
 from feedline._caching import AutoCache, Duration, Store
 from feedline._callables import Callback, Judge, Transform
-from feedline._errors import ArgumentError, SourceError, StateError, log
+from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
 from feedline._statistics import Statistics
 
@@ -37,6 +38,8 @@ class Field:
     shape: tuple[int | None, ...] | None
     nullable: bool = False
 
+
+_RAISE: Any = object()
 
 Identities = list[str | None]
 
@@ -66,7 +69,7 @@ class Dataset:
         """The sample, with fresh random draws. A slice gives a dataset."""
         if isinstance(index, slice):
             return self.select(index)
-        return self._native.sample(_checks.position("index", index, len(self)), None)
+        return self._sample(index, None)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -74,7 +77,29 @@ class Dataset:
     def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
         """The sample exactly as a loader with `seed` gives it in `epoch`."""
         draws = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
-        return self._native.sample(_checks.position("index", index, len(self)), draws)
+        return self._sample(index, draws)
+
+    def _sample(self, index: SupportsIndex, draws: tuple[int, int] | None) -> dict[str, Any]:
+        sample = self._native.sample(_checks.position("index", index, len(self)), draws)
+        for notice in self._native.take_notices():
+            log.warning("%s", notice)
+        return sample
+
+    def get(self, key: str | int, default: Any = _RAISE) -> Any:
+        """The sample that has `key`. If none has, it raises a KeyError, or gives `default`.
+
+        A packed dataset looks it up with a few small reads. Any other goes through its keys.
+        """
+        is_number = isinstance(key, numbers.Integral)
+        index = self._native.find(str(key) if is_number else _checks.string("key", key))
+        if index is None and default is _RAISE:
+            raise UnknownKeyError(f"no sample has the key {key!r}")
+        return default if index is None else self[index]
+
+    @property
+    def revision(self) -> int | None:
+        """The revision of the packed dataset that it comes from, or None."""
+        return self._native.revision()
 
     def key(self, index: SupportsIndex) -> str:
         """A name for the sample that survives moving the data: a relative path, or a row number."""
@@ -160,6 +185,7 @@ class Dataset:
             skip_bad: Whether bad samples are counted and left out, instead of raising.
         """
         names = None if fields is None else _checks.strings("fields", fields)
+        identify_pure(self)
         return Statistics(self._native.statistics(names, _checks.flag("skip_bad", skip_bad)))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
@@ -169,12 +195,26 @@ class Dataset:
         _checks.strings("the names", [*names, *names.values()])
         return Dataset(self._native.rename(list(names.items())), Dataset.rename, self, dict(names))
 
-    def select(self, indices: ArrayLike | Iterable[int] | slice) -> "Dataset":
+    def select(
+        self,
+        indices: ArrayLike | Iterable[int] | slice | _checks.PathLike,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
         """The samples at `indices`, in that order. A repeated sample gets its own random draws.
 
         Args:
-            indices: Integers, a slice, or a boolean mask as long as the dataset.
+            indices: Integers, a slice, or a boolean mask as long as the dataset. Or else the path
+                or URL of a selection that `dedup` made from this data.
+            storage_options: For that URL.
         """
+        if isinstance(indices, str | os.PathLike):
+            place, storage = (
+                _checks.path("the selection", indices),
+                _checks.storage(storage_options),
+            )
+            native = self._native.select_from(place, storage)
+            return Dataset(native, Dataset.select, self, native.selection())
         rows = _rows(indices, len(self))
         return Dataset(self._native.select(rows), Dataset.select, self, rows)
 
@@ -273,6 +313,13 @@ def identify(dataset: Dataset, store: Store, known: Identities | None = None) ->
     for callback, identity in zip(callbacks, known, strict=True):
         callback.identity = identity
     return known
+
+
+def identify_pure(dataset: Dataset) -> None:
+    """Names the callables, so that a job goes on only with the work of the same ones."""
+    for callback in callbacks_in(dataset):
+        if callback.may_be_cached and not callback.is_source:
+            callback.identity = _identity.digest(callback.function)
 
 
 def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:

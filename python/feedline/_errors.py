@@ -17,6 +17,12 @@ class OutOfRangeError(ArgumentError, IndexError):
     """An index beyond a dataset, or a step beyond an epoch."""
 
 
+class UnknownKeyError(ArgumentError, KeyError):
+    """A key that no sample has."""
+
+    __str__ = Exception.__str__
+
+
 class UnsizedError(ArgumentError, TypeError):
     """A length or a sample by number, asked of something that can only be iterated."""
 

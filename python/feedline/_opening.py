@@ -1,8 +1,7 @@
 """Datasets from files, object stores and databases."""
 
 import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,6 @@ from feedline import _checks, _native
 from feedline._checks import PathLike
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
-from feedline._statistics import Statistics
 
 Format = Literal[
     "image_folder",
@@ -34,6 +32,9 @@ def open(
     columns: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     *,
+    where: str | None = None,
+    revision: int | None = None,
+    mirrors: _checks.Mirrors = (),
     watch: bool | PathLike = False,
     follow: bool = False,
     skip_incomplete: bool = False,
@@ -54,7 +55,7 @@ def open(
     """Opens data where it lies: on a local disk, a web server, S3, GCS or Azure.
 
     It reads image folders, volumes, IDX, WebDataset, TFRecord, Parquet, Arrow, .npy and .npz rows,
-    JSON Lines, CSV and text, also under gzip or zstd.
+    JSON Lines, CSV and text, also under gzip or zstd, and the folders that `pack` writes.
 
     Args:
         source: A file, a folder, a glob or a brace range such as `"s3://b/{000..127}.tar"`, or a
@@ -62,6 +63,11 @@ def open(
         format: The format, if it should not be detected.
         columns: The fields to read, in this order.
         storage_options: Credentials and settings for a remote store.
+        where: Keeps the samples for which it holds, such as `"year >= 2020 and kind == 'a'"`.
+            If the data was packed by that field, the other shards are never read.
+        revision: The revision of a packed dataset. By default the latest.
+        mirrors: Other places with the same files, which are read where the source fails. Each is
+            a path or a URL, or a tuple of that and its own `storage_options`.
         watch: True lets files that arrive join at the next epoch. With several ranks, pass a
             folder or URL that all can write to, where they agree on what has arrived.
         follow: Whether a loader gives the samples as they arrive, in one endless pass.
@@ -95,6 +101,9 @@ def open(
     options = _growing(storage_options, watch, follow) | {
         "format": None if format is None else str(format),
         "columns": optional(_checks.strings, "columns", columns),
+        "condition": optional(_checks.string, "where", where),
+        "revision": optional(_checks.whole_number, "revision", revision),
+        "mirrors": _checks.mirrors("mirrors", mirrors),
         "skip_incomplete": _checks.flag("skip_incomplete", skip_incomplete),
         "max_expansion": optional(_checks.whole_number, "max_expansion", max_expansion),
         "classes": optional(_checks.strings, "classes", classes),
@@ -109,7 +118,10 @@ def open(
 
 
 def _open(paths: list[str], options: dict[str, Any]) -> Dataset:
-    return Dataset(_native.Dataset.open(paths, options), _open, paths, options)
+    native = _native.Dataset.open(paths, options)
+    # A pickle must open the same samples after an append.
+    revision = native.revision() or options["revision"]
+    return Dataset(native, _open, paths, options | {"revision": revision})
 
 
 def from_sql(
@@ -156,30 +168,12 @@ def _with_notes(dataset: Dataset) -> Dataset:
 
 def _growing(storage_options: Any, watch: Any, follow: Any) -> dict[str, Any]:
     return {
-        "storage": _storage({} if storage_options is None else storage_options),
+        "storage": _checks.storage(storage_options),
         "watch": bool(watch)
         if isinstance(watch, bool | np.bool_)
         else _checks.path("watch", watch),
         "follow": _checks.flag("follow", follow),
     }
-
-
-def _storage(options: Any, prefix: str = "") -> list[tuple[str, str]]:
-    """No message here may repeat a value."""
-    if not isinstance(options, Mapping):
-        raise ArgumentError(f"storage_options must be a dict, not a {type(options).__name__}")
-    pairs = []
-    for name, value in options.items():
-        if name in ("headers", "client_kwargs"):
-            pairs += _storage(value, "header." if name == "headers" else "")
-        elif isinstance(value, bool):
-            pairs.append((f"{prefix}{name}", str(value).lower()))
-        elif isinstance(value, str | int | float | os.PathLike):
-            pairs.append((f"{prefix}{name}", str(value)))
-        elif value is not None:
-            kind = type(value).__name__
-            raise ArgumentError(f"storage_options: {name} must be a string or a number, not {kind}")
-    return pairs
 
 
 def _patterns(name: str, patterns: Any) -> list[tuple[str, str]]:
@@ -193,13 +187,3 @@ def _types(name: str, types: Any) -> list[tuple[str, str]]:
     if not isinstance(types, Mapping):
         raise ArgumentError(f"{name} must be a dict such as {{'zip': 'text'}}, not {types!r}")
     return [(str(column), str(getattr(kind, "__name__", kind))) for column, kind in types.items()]
-
-
-def statistics(
-    source: Any, fields: Iterable[str] | None = None, *, skip_bad: bool = False, **options: Any
-) -> Statistics:
-    """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
-    if isinstance(source, Dataset) and options:
-        raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
-    dataset = source if isinstance(source, Dataset) else open(source, **options)
-    return dataset.statistics(fields, skip_bad=skip_bad)

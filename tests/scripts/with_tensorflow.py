@@ -1,4 +1,4 @@
-"""TFRecords that TensorFlow wrote give the values that it reads from them."""
+"""TFRecords that TensorFlow wrote give the values that it reads, and it reads what pack writes."""
 
 import sys
 from pathlib import Path
@@ -72,3 +72,31 @@ assert shapes == {"one": (), "three": (3,), "ragged": (None,), "ids": (None,), "
 )
 for path in public.glob("formats/tfrecord/*"):
     compare(str(path))
+
+# And the other way around.
+columns = {
+    "label": rng.integers(-9, 9, 6),
+    "score": rng.normal(size=(6, 2)).astype(np.float32),
+    "exact": rng.normal(size=6),
+    "pixels": rng.integers(0, 256, (6, 4, 5, 3), np.uint8),
+    "tokens": [np.arange(n, dtype=np.int32) for n in range(6)],
+    "text": [f"é{n}" for n in range(6)],
+}
+one = tf.io.FixedLenFeature
+features = {name: one([], tf.string) for name in ("__key__", "exact", "pixels", "text")}
+features |= {"label": one([], tf.int64), "score": one([2], tf.float32)}
+features |= {"pixels/shape": one([3], tf.int64), "tokens": tf.io.RaggedFeature(tf.int64)}
+for compression in (None, "gzip"):
+    out = folder / f"packed-{compression}"
+    report = fl.pack(fl.from_arrays(columns), out, "tfrecord", shards=2, compression=compression)
+    paths = [str(out / name) for name in report["files"]]
+    records = list(tf.data.TFRecordDataset(paths, (compression or "").upper()))
+    assert len(records) == 6
+    for record in records:
+        parsed = tf.io.parse_single_example(record, features)
+        pixels = tf.reshape(tf.io.decode_raw(parsed["pixels"], tf.uint8), parsed["pixels/shape"])
+        parsed |= {"pixels": pixels, "exact": tf.io.decode_raw(parsed["exact"], tf.float64)[0]}
+        row = int(parsed["__key__"].numpy())
+        assert parsed["text"].numpy().decode() == columns["text"][row]
+        for name in columns.keys() - {"text"}:
+            assert np.array_equal(parsed[name], columns[name][row]), name

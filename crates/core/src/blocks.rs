@@ -63,6 +63,11 @@ pub trait Table: Send + Sync {
     /// One field of one row.
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault>;
 
+    /// Appends all `fields` fields of one row.
+    fn row(&self, fields: usize, row: usize, values: &mut Vec<Value>) -> Result<(), Fault> {
+        (0..fields).try_for_each(|field| self.value(field, row).map(|value| values.push(value)))
+    }
+
     /// Fails if what has been taken from it cannot be trusted.
     fn verify(&self) -> Result<(), Fault> {
         Ok(())
@@ -89,6 +94,8 @@ pub struct Traffic {
     pub retries: u64,
     /// Requests that doubled a slow one.
     pub hedges: u64,
+    /// Reads that one copy failed and another served.
+    pub failovers: u64,
     /// Blocks and ranges that were loaded.
     pub loads: u64,
     /// Those of them that nothing had asked for in advance.
@@ -103,6 +110,7 @@ impl Traffic {
             bytes: how(self.bytes, other.bytes),
             retries: how(self.retries, other.retries),
             hedges: how(self.hedges, other.hedges),
+            failovers: how(self.failovers, other.failovers),
             loads: how(self.loads, other.loads),
             unplanned_loads: how(self.unplanned_loads, other.unplanned_loads),
         }

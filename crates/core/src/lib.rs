@@ -36,7 +36,7 @@ pub use joint::{Fields, JointKernel};
 pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
 pub use per_process::PerProcess;
 pub use prefetch::prefetch;
-pub use progress::Progress;
+pub use progress::{Progress, Stage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
 pub use schema::{Field, Kind, Name, Schema};
 pub use source::{Fingerprint, Source, Summary};

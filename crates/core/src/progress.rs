@@ -1,8 +1,8 @@
-//! A way to watch and stop a slow `open` or `split` from another thread.
+//! A way to watch and stop slow work, such as `open` or `pack`, from another thread.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::{Error, Result};
 
@@ -14,7 +14,22 @@ pub struct Progress(Arc<State>);
 struct State {
     files: AtomicU64,
     samples: AtomicU64,
+    stage: Mutex<Option<Stage>>,
     cancelled: AtomicBool,
+}
+
+/// What a job is doing, and how far it is.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Stage {
+    /// Such as `writing`.
+    pub name: &'static str,
+    /// What is counted, such as `samples`.
+    pub unit: &'static str,
+    /// How many are done.
+    pub done: u64,
+    /// How many there are.
+    pub total: u64,
 }
 
 impl Progress {
@@ -31,6 +46,20 @@ impl Progress {
     #[doc(hidden)]
     pub fn count_samples(&self, samples: u64) {
         self.0.samples.fetch_add(samples, Relaxed);
+    }
+
+    /// The present stage of a job such as `pack`.
+    pub fn stage(&self) -> Option<Stage> {
+        let stage = *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        stage.map(|stage| Stage { done: self.samples(), ..stage })
+    }
+
+    /// Starts a stage, whose units `count_samples` counts.
+    #[doc(hidden)]
+    pub fn begin(&self, name: &'static str, unit: &'static str, total: u64) {
+        self.0.samples.store(0, Relaxed);
+        let stage = Stage { name, unit, done: 0, total };
+        *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner) = Some(stage);
     }
 
     /// Makes the work return an error soon.

@@ -22,6 +22,21 @@ pub trait Source: Send + Sync {
     /// A name for the row that survives moving the data.
     fn key(&self, row: u64) -> String;
 
+    /// The same, unless the key would have to be fetched and cannot be.
+    fn checked_key(&self, row: u64) -> Result<String> {
+        Ok(self.key(row))
+    }
+
+    /// The first row that has `key`.
+    fn find(&self, key: &str) -> Result<Option<u64>> {
+        Ok((0..self.rows()).find(|&row| self.key(row) == key))
+    }
+
+    /// Fails unless `key_hash` is right for every row. One for which it is not cannot be read.
+    fn fetch_key_hashes(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// A hash that depends on the key alone.
     fn key_hash(&self, row: u64) -> u64 {
         hash_bytes(self.key(row).as_bytes())
@@ -76,6 +91,11 @@ pub trait Source: Send + Sync {
         Traffic::default()
     }
 
+    /// What has happened to its storage since the last call, and is worth a warning.
+    fn take_notices(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The way to its other versions, if it grows.
     fn growth(&self) -> Option<&dyn Growth> {
         None
@@ -98,6 +118,11 @@ pub trait Source: Send + Sync {
     /// Which record the row is, and which version. `None` keeps it out of caches.
     fn provenance(&self, row: u64) -> Option<Provenance> {
         Some(Provenance { id: row, ..Provenance::default() })
+    }
+
+    /// A hash of all rows' provenance, if there is a quicker way to it than asking for each.
+    fn version(&self) -> Option<u64> {
+        None
     }
 
     /// Whether its rows lie in remote files, whose bytes a cache can keep as they are.
@@ -147,6 +172,13 @@ pub struct Summary {
     pub location: String,
     /// The size of the records.
     pub bytes: u64,
+    /// The size of each shard. For a packed dataset it is that before compression, and under a
+    /// hash that of each partition.
+    pub shard_sizes: Vec<u64>,
+    /// The revision of a packed dataset.
+    pub revision: Option<u64>,
+    /// What a packed dataset is partitioned by.
+    pub partitioning: Option<String>,
     /// What was passed over or looks odd.
     pub notes: Vec<String>,
     /// Rows that are known to be bad without reading them.

@@ -1,5 +1,23 @@
 //! Work on whole datasets, ahead of training.
 
+mod dedup;
+mod job;
+mod pack;
+mod samples;
 mod statistics;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use dedup::{DedupOptions, DedupReport, Method, Selection, dedup};
+pub use pack::{
+    Damage, GcOptions, GcReport, PackOptions, PackReport, ReshardOptions, ReshardReport, Skew,
+    VerifyOptions, VerifyReport, gc, pack, reshard, verify,
+};
+#[doc(hidden)]
+pub use samples::Reveal;
 pub use statistics::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};
+
+/// A panic ends the job anyway.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

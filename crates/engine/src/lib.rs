@@ -5,6 +5,7 @@ mod dataset;
 mod feed;
 mod job;
 mod loader;
+#[doc(hidden)]
 mod machine;
 mod pipeline;
 #[doc(hidden)]
@@ -18,6 +19,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use batch::{Batch, Values};
 pub use dataset::{Dataset, Exhausted, Grouping, MixOptions, SplitOptions, new_cache};
 #[doc(hidden)]
+pub use dataset::{Portions, Storage};
+#[doc(hidden)]
 pub use feed::{Feed, FeedOptions};
 #[doc(hidden)]
 pub use job::{Draws, Listed};
@@ -25,6 +28,8 @@ pub use loader::{
     Batches, BlockShuffle, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll, Relisted,
     Relisting, Shuffle,
 };
+#[doc(hidden)]
+pub use machine::{default_memory, workers as worker_count};
 #[doc(hidden)]
 pub use report::tiers as explain_tiers;
 pub use report::{IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};

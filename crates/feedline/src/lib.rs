@@ -17,6 +17,7 @@
 
 #[doc(hidden)]
 pub mod cli;
+mod opening;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -24,16 +25,21 @@ use std::sync::Arc;
 pub use feedline_cache::{CacheOptions, CacheStats, TierStats};
 pub use feedline_core::{
     Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, Result, Sample,
-    SampleError, Schema, Step, Summary, Value,
+    SampleError, Schema, Stage, Step, Summary, Value,
 };
-pub use feedline_curate::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};
+pub use feedline_curate::{
+    Damage, DedupOptions, DedupReport, FieldStatistics, GcOptions, GcReport, Method, PackOptions,
+    PackReport, ReshardOptions, ReshardReport, Selection, Sizes, Skew, Statistics,
+    StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
+};
 pub use feedline_engine::{
     Batch, Batches, BlockShuffle, Dataset, Exhausted, Grouping, IoStats, Loader, LoaderOptions,
     MemoryStats, MixOptions, OnError, ProcessStats, Shuffle, SlowStats, SplitOptions, StageStats,
     Stats, Straggler, Values,
 };
+pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{
-    Column, CsvOptions, Format, Header, OpenOptions, SqlOptions, StorageOptions, Watch,
+    Column, CsvOptions, Format, Header, Mirror, OpenOptions, SqlOptions, StorageOptions, Watch,
 };
 pub use feedline_ops::recipes;
 pub use feedline_plan::{Last, State};
@@ -62,7 +68,9 @@ pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Datase
 /// Opens the data at all `paths` as one dataset, in their order.
 pub fn open_all(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<Dataset> {
     let paths: Vec<_> = paths.iter().map(|path| path.as_ref().to_owned()).collect();
-    let parts = feedline_io::open(&paths, options)?.into_iter().map(Dataset::from_source);
+    let parts = feedline_io::open(&paths, options)?
+        .into_iter()
+        .map(|part| opening::dataset(part, &options.progress));
     match &parts.collect::<Result<Vec<_>>>()?[..] {
         [only] => Ok(only.clone()),
         several => Dataset::concat(several),

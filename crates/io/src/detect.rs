@@ -11,6 +11,7 @@ use crate::format::arrow::ipc::{FILE_MARK, MESSAGE_MARK};
 use crate::format::packing::{Compression, Expansion, Packing, take, unpacked_name};
 use crate::format::records::is_tfrecord;
 use crate::format::{image_folder, image_objects, volumes};
+use crate::packed::{self, OWN};
 use crate::store::{Found, Object};
 use crate::{Format, OpenOptions};
 
@@ -26,7 +27,7 @@ const UNFINISHED: [&str; 7] =
     [".tmp", ".temp", ".part", ".partial", ".crdownload", ".incomplete", "._copying_"];
 
 /// The format that a file's name says.
-fn by_name(name: &str) -> Option<Format> {
+pub fn by_name(name: &str) -> Option<Format> {
     let name = unpacked_name(name.rsplit('/').next()?);
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let numbered = name.rsplit_once("-of-").filter(|(_, count)| is_number(count));
@@ -183,6 +184,20 @@ fn saved_shards(found: &Found) -> Result<Option<Vec<String>>> {
     }))
 }
 
+/// Without its manifest, a packed dataset's folder would give old or unfinished shards too.
+fn refuse_packed(found: &Found) -> Result<()> {
+    let own = format!("{OWN}/");
+    let mut folders = found.objects.iter().filter_map(|file| Some(file.name.split_once(&own)?.0));
+    match folders.find(|folder| found.is_folder && (folder.is_empty() || folder.ends_with('/'))) {
+        Some("") => Err(packed::unfinished(&found.root.place())),
+        Some(folder) => Err(Error::Source(format!(
+            "{} holds the packed dataset {folder}; open that folder, or a list of such folders",
+            found.root.place()
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// The format of `found`, from which all that is no data of that format is taken away.
 pub fn choose(
     found: &mut Found,
@@ -190,6 +205,7 @@ pub fn choose(
     options: &OpenOptions,
     notes: &mut Vec<String>,
 ) -> Result<Format> {
+    refuse_packed(found)?;
     if found.is_folder || options.grows() {
         found.objects.retain(|object| !is_aside(object));
     }

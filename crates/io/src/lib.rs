@@ -10,9 +10,13 @@ mod mapped;
 mod network;
 mod open;
 mod options;
-mod parallel;
+#[doc(hidden)]
+pub mod packed;
+#[doc(hidden)]
+pub mod parallel;
 mod sharded;
 mod sql;
+#[doc(hidden)]
 mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -22,10 +26,15 @@ pub use format::arrays::{Column, from_columns};
 pub use format::image_list::from_image_files;
 pub use format::indices::from_indices;
 pub use format::records::{CsvOptions, Header};
-pub use open::open;
+pub use open::{Part, open};
 pub use options::{OpenOptions, Watch};
 pub use sql::{SqlOptions, from_sql};
-pub use store::StorageOptions;
+pub use store::{Mirror, StorageOptions};
+#[doc(hidden)]
+pub use {
+    cache::folder as cache_folder,
+    store::{Address, Object, Places, Replicas, Stores, Upload, write_error},
+};
 
 /// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -9,21 +9,96 @@ use crate::file::open_error;
 use crate::format::opening::Opening;
 use crate::format::projected::project;
 use crate::format::{idx, image_folder, volumes};
+use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
-use crate::store::{Address, Found, Object, Stores, find, home, is_pattern, is_url, shown};
-use crate::{Format, OpenOptions, detect, growth};
+use crate::store::{
+    Address, Found, Object, Places, Replicas, Stores, find, fixed_part, home, is_pattern, is_url,
+    shown,
+};
+use crate::{Format, OpenOptions, detect, growth, parallel};
 
-/// Opens the data at `paths`: as one source if they are shards, or else as one for each.
-pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Arc<dyn Source>>> {
+/// A source, and which of its rows are wanted.
+#[doc(hidden)]
+pub struct Part {
+    pub source: Arc<dyn Source>,
+    /// They rise. `None` stands for all.
+    pub rows: Option<Vec<u64>>,
+    /// What is still to be tested, and the same rows with only the fields for that.
+    pub test: Option<(Arc<dyn Source>, Condition)>,
+}
+
+/// Opens the data at `paths`: as one part if they are shards, or else as one for each.
+pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     options.check()?;
     if paths.is_empty() {
         return Err(Error::Argument("there is no path to open".into()));
     }
+    if paths.len() > 1 && !options.mirrors.is_empty() {
+        return Err(Error::Argument(
+            "mirrors need one source: a folder, a pattern or a file".into(),
+        ));
+    }
     let stores = Stores::new(options.storage.clone());
+    let places = paths.iter().map(|path| Places::new(path, &stores, &options.mirrors));
+    let places = places.collect::<Result<Vec<_>>>()?;
+    let find = |places: &Places| packed::find_manifest(places, options.revision, paths.len() == 1);
+    let manifests = parallel::map(&places, find).into_iter().collect::<Result<Vec<_>>>()?;
+    if manifests.iter().all(Option::is_none) {
+        return open_unpacked(&stores, paths, options);
+    }
+    let mut parts = Vec::new();
+    for (path, manifest) in paths.iter().zip(manifests) {
+        // Each counts its own requests.
+        let stores = Stores::new(options.storage.clone());
+        match manifest {
+            Some((manifest, note)) => {
+                let places = Places::new(path, &stores, &options.mirrors)?;
+                parts.push(packed::open(&places, manifest, options, note.into_iter().collect())?)
+            }
+            None => parts.extend(open_unpacked(&stores, std::slice::from_ref(path), options)?),
+        }
+    }
+    Ok(parts)
+}
+
+fn open_unpacked(
+    stores: &Arc<Stores>,
+    paths: &[PathBuf],
+    options: &OpenOptions,
+) -> Result<Vec<Part>> {
+    let (sources, condition) = (open_sources(stores, paths, options)?, options.condition()?);
+    if options.revision.is_some() {
+        let place = &sources[0].summary().location;
+        return Err(Error::Argument(format!(
+            "{place} has no revisions: feedline pack did not write it"
+        )));
+    }
+    let mut parts: Vec<Part> =
+        sources.into_iter().map(|source| Part { source, rows: None, test: None }).collect();
+    if !condition.0.is_empty() {
+        let narrow = OpenOptions { columns: Some(condition.fields()), ..options.clone() };
+        let narrow = open_sources(stores, paths, &narrow).map_err(|error| error.about("where"))?;
+        for (part, narrow) in parts.iter_mut().zip(narrow) {
+            condition.check(narrow.schema())?;
+            if narrow.fingerprint() != part.source.fingerprint() {
+                let place = &narrow.summary().location;
+                return Err(Error::Source(format!("{place} changed while it was opened")));
+            }
+            part.test = Some((narrow, condition.clone()));
+        }
+    }
+    Ok(parts)
+}
+
+fn open_sources(
+    stores: &Arc<Stores>,
+    paths: &[PathBuf],
+    options: &OpenOptions,
+) -> Result<Vec<Arc<dyn Source>>> {
     let local_formats: Vec<_> =
-        paths.iter().map(|path| local_format(&stores, path, options)).collect::<Result<_>>()?;
+        paths.iter().map(|path| local_format(stores, path, options)).collect::<Result<_>>()?;
     if local_formats.iter().all(Option::is_none) {
-        return Ok(vec![open_shards(stores, paths, options)?]);
+        return Ok(vec![open_shards(stores.clone(), paths, options)?]);
     }
     let each = paths.iter().zip(local_formats).map(|(path, local)| match local {
         Some((format, path)) => open_local(format, path, options),
@@ -38,7 +113,8 @@ fn local_format(
     path: &Path,
     options: &OpenOptions,
 ) -> Result<Option<(Format, PathBuf)>> {
-    if is_pattern(path) || is_url(path) && !path.starts_with("file:") {
+    if !options.mirrors.is_empty() || is_pattern(path) || is_url(path) && !path.starts_with("file:")
+    {
         return Ok(None);
     }
     let Some(path) = stores.address(path)?.local().map(Path::to_owned) else { return Ok(None) };
@@ -78,10 +154,13 @@ fn open_shards(
     let mut files =
         Files { stores, paths: paths.iter().map(whole).collect(), options: options.clone() };
     let mut notes = Vec::new();
-    let (format, found) = files.find(options, &mut notes)?;
+    let (format, found, replicas) = match options.mirrors.is_empty() {
+        true => files.find(options, &mut notes).map(|(format, found)| (format, found, None))?,
+        false => files.find_mirrored(&mut notes)?,
+    };
     if matches!(format, Format::Idx | Format::Volumes) {
         return Err(Error::Source(format!(
-            "{}: the {} format is only read from a local path that is no pattern and is not watched",
+            "{}: the {} format is only read from a local path that is no pattern and is not watched or mirrored",
             files.place(),
             format.name()
         )));
@@ -92,7 +171,7 @@ fn open_shards(
         return growth::watch_files(files, format, options);
     }
     let mut opening = files.opening(options, &found.root);
-    opening.notes = notes;
+    (opening.notes, opening.replicas) = (notes, replicas);
     let (schema, shards) = files.shards(format, found.objects, &mut opening)?;
     let left_out =
         opening.damaged.iter().map(|(_, why)| format!("left out: {why}")).collect::<Vec<_>>();
@@ -125,6 +204,40 @@ impl Files {
             "its server takes no ranges, so each file is copied to local disk when it is first read".into()
         }));
         Ok((format, found))
+    }
+
+    /// The same, from the first copy that can be listed. Each file falls back on the other copies.
+    fn find_mirrored(
+        &self,
+        notes: &mut Vec<String>,
+    ) -> Result<(Format, Found, Option<Arc<Replicas>>)> {
+        let (places, mut failure) =
+            (Places::new(&self.paths[0], &self.stores, &self.options.mirrors)?, None);
+        for (at, (path, stores)) in places.all.iter().enumerate() {
+            let copy = Files {
+                stores: stores.clone(),
+                paths: vec![path.clone()],
+                options: self.options.clone(),
+            };
+            let (format, mut found) = match copy.find(&self.options, notes) {
+                Ok(found) => found,
+                Err(error) => {
+                    failure.get_or_insert(error);
+                    continue;
+                }
+            };
+            notes.extend(
+                failure.map(|why| format!("the files are those of {}, since {why}", copy.place())),
+            );
+            let roots = places.all.iter().map(|(path, stores)| {
+                stores.address(&if found.is_folder { path.clone() } else { fixed_part(path).0 })
+            });
+            let replicas = places.replicas(roots.collect::<Result<_>>()?)?;
+            found.objects =
+                found.objects.into_iter().map(|file| replicas.back_up(file, at)).collect();
+            return Ok((format, found, Some(replicas)));
+        }
+        Err(failure.expect("there is at least the source"))
     }
 
     pub fn opening<'a>(&self, options: &'a OpenOptions, root: &Address) -> Opening<'a> {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use feedline_core::{Error, Progress, Result};
 
-use crate::{CsvOptions, Format, StorageOptions};
+use crate::packed::Condition;
+use crate::{CsvOptions, Format, Mirror, StorageOptions};
 
 /// Whether a dataset takes in what arrives, and where ranks agree on that.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -41,6 +42,12 @@ pub struct OpenOptions {
     pub columns: Option<Vec<String>>,
     /// Credentials and settings for remote stores.
     pub storage: StorageOptions,
+    /// Other places with the same files, which are read where the source fails.
+    pub mirrors: Vec<Mirror>,
+    /// The revision of a packed dataset. By default the latest.
+    pub revision: Option<u64>,
+    /// Keeps only the samples for which it holds, such as `year >= 2020 and kind == 'a'`.
+    pub condition: Option<String>,
     /// Whether files that arrive join at the next epoch.
     pub watch: Watch,
     /// Whether a loader gives the samples as they arrive, in one endless pass.
@@ -118,7 +125,18 @@ impl OpenOptions {
         format!("{:?}", (self.split_at_last_dot, &self.encoding, csv))
     }
 
+    pub(crate) fn condition(&self) -> Result<Condition> {
+        self.condition.as_deref().map_or(Ok(Condition::default()), str::parse)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        if self.grows() && (self.condition.is_some() || !self.mirrors.is_empty()) {
+            return Err(Error::Argument(
+                "a source that is watched or followed takes neither where nor mirrors; use filter"
+                    .into(),
+            ));
+        }
+        self.condition()?;
         self.encoding.as_deref().map(encoding).transpose()?;
         check_columns(self.columns.as_deref()).and(self.csv.check())
     }

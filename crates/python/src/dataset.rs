@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use feedline::{
-    Error, Grouping, OpenOptions, Sample, Schema, SplitOptions, SqlOptions, Step, Value,
+    Error, Grouping, OpenOptions, Sample, Schema, Selection, SplitOptions, SqlOptions, Step, Value,
 };
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -210,7 +210,36 @@ impl Dataset {
     }
 
     fn key(&self, py: Python<'_>, index: u64) -> PyResult<String> {
-        self.0.key(index).or_raise(py)
+        py.detach(|| self.0.key(index)).or_raise(py)
+    }
+
+    fn find(&self, py: Python<'_>, key: String) -> PyResult<Option<u64>> {
+        let dataset = self.0.clone();
+        interruptibly(py, move |_| dataset.find(&key))
+    }
+
+    /// The samples that the selection at `path` keeps.
+    fn select_from(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        storage: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        let dataset = self.0.clone();
+        interruptibly(py, move |_| {
+            Selection::read(path, &storage.into_iter().collect())?.apply(&dataset)
+        })
+        .map(Self)
+    }
+
+    /// That of the only source, if it is packed.
+    fn revision(&self) -> Option<u64> {
+        let mut sources = self.0.sources();
+        sources.next()?.revision.filter(|_| sources.next().is_none())
+    }
+
+    fn take_notices(&self) -> Vec<String> {
+        self.0.take_notices()
     }
 
     /// The sample for a seed and an epoch, or with fresh draws.

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use feedline::{Array, Buffer, Column, DType, Sample, Value};
+use feedline_core::Object;
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use crate::errors::OrRaise;
 use crate::to_python::descriptor;
+
+/// A list may hold itself.
+const MOST_DEPTH: usize = 64;
 
 /// An object that belongs to a dataset, and so is not handed out itself.
 pub struct Stored(pub Py<PyAny>);
@@ -120,4 +124,54 @@ pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
     } else {
         Column::Objects(rows.into_iter().map(|row| Arc::new(Stored(row.unbind())) as _).collect())
     })
+}
+
+/// An object that a dataset has given, as plain values. Otherwise it names what is not plain.
+pub fn revealed(object: &Object) -> Result<Value, String> {
+    let object = object.downcast_ref::<Stored>().map(|stored| &stored.0).or(object.downcast_ref());
+    let reveal = |py: Python<'_>| plain_value(object.ok_or("an opaque object")?.bind(py), 0);
+    Python::try_attach(reveal).unwrap_or_else(|| Err("an object of a Python that has ended".into()))
+}
+
+fn plain_value(object: &Bound<'_, PyAny>, depth: usize) -> Result<Value, String> {
+    static NATIVE_FORM: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+    let inner = |item: PyResult<Bound<'_, PyAny>>| {
+        plain_value(&item.map_err(|error| error.to_string())?, depth + 1)
+    };
+    if depth > MOST_DEPTH {
+        return Err("lists or dicts that are too deep".into());
+    } else if object.is_none() {
+        return Ok(Value::Null);
+    } else if let Ok(dict) = object.cast::<PyDict>() {
+        let item = |(name, item): (Bound<'_, PyAny>, _)| {
+            Ok((
+                name.extract().map_err(|_| format!("a dict with the key {name:?}"))?,
+                inner(Ok(item))?,
+            ))
+        };
+        return dict.iter().map(item).collect::<Result<_, _>>().map(Value::Map);
+    } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+        return object
+            .try_iter()
+            .into_iter()
+            .flatten()
+            .map(inner)
+            .collect::<Result<_, _>>()
+            .map(Value::List);
+    }
+    let native = || match native_value(object)? {
+        None if let Some(large) =
+            object.cast::<PyInt>().ok().and_then(|own| own.extract::<u64>().ok()) =>
+        {
+            Value::scalar(large).map(Some).or_raise(object.py())
+        }
+        None => native_value(
+            &NATIVE_FORM
+                .import(object.py(), "feedline._values", "native_form")?
+                .call1((object,))?,
+        ),
+        known => Ok(known),
+    };
+    let kind = || object.get_type().name().map_or("an object".into(), |name| format!("a {name}"));
+    native().map_err(|error| error.to_string())?.ok_or_else(kind)
 }

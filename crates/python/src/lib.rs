@@ -7,6 +7,7 @@ mod errors;
 mod feed;
 mod fleet;
 mod from_python;
+mod jobs;
 mod lanes;
 mod loader;
 mod plain;
@@ -35,6 +36,8 @@ mod _native {
     use super::feed::{Feed, mix_seeds, row_seeds};
     #[pymodule_export]
     use super::fleet::Fleet;
+    #[pymodule_export]
+    use super::jobs::{dedup, gc, pack, reshard, verify};
     #[pymodule_export]
     use super::lanes::Lanes;
     #[pymodule_export]

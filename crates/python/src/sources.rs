@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use feedline::{Error, OpenOptions, SqlOptions, Watch};
+use feedline::{Error, Mirror, OpenOptions, SqlOptions, Watch};
 use pyo3::prelude::*;
 
 #[derive(FromPyObject)]
@@ -11,11 +11,26 @@ pub enum WatchArgument {
     Place(PathBuf),
 }
 
+/// A place, and its own storage options if it has any.
+#[derive(FromPyObject)]
+pub struct MirrorArgument(PathBuf, Option<Vec<(String, String)>>);
+
+impl From<MirrorArgument> for Mirror {
+    fn from(MirrorArgument(place, storage): MirrorArgument) -> Self {
+        let mut mirror = Mirror::from(place);
+        mirror.storage = storage.map(|pairs| pairs.into_iter().collect());
+        mirror
+    }
+}
+
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct OpenArguments {
     format: Option<String>,
     columns: Option<Vec<String>>,
+    mirrors: Vec<MirrorArgument>,
+    revision: Option<u64>,
+    condition: Option<String>,
     storage: Vec<(String, String)>,
     watch: WatchArgument,
     follow: bool,
@@ -59,6 +74,8 @@ impl TryFrom<OpenArguments> for OpenOptions {
         options.format = given.format.as_deref().map(str::parse).transpose()?;
         (options.columns, options.storage) = (given.columns, given.storage.into_iter().collect());
         (options.watch, options.follow) = (given.watch.into(), given.follow);
+        options.mirrors = given.mirrors.into_iter().map(Into::into).collect();
+        (options.revision, options.condition) = (given.revision, given.condition);
         (options.skip_incomplete, options.max_expansion) =
             (given.skip_incomplete, given.max_expansion);
         (options.classes, options.extensions) = (given.classes, given.extensions);

@@ -1,5 +1,6 @@
 //! Statistics, which cross as JSON.
 
+use feedline::cli::progress::shown;
 use feedline::{Dataset, Error, Statistics, StatisticsOptions};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -16,7 +17,8 @@ pub fn of(
     interruptibly(py, move |progress| {
         let mut options = StatisticsOptions::default();
         (options.fields, options.skip_bad, options.progress) = (fields, skip_bad, progress);
-        Ok(json!(feedline::statistics(&dataset, &options)?).to_string())
+        Ok(json!(shown(&options.progress, || feedline::statistics(&dataset, &options))?)
+            .to_string())
     })
 }
 

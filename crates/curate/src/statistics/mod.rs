@@ -1,6 +1,6 @@
 //! The statistics of every field, from one pass over all samples.
 //!
-//! Each block is tallied apart and the tallies are merged in the blocks' order, so the figures are
+//! Each task tallies its own samples and the tallies are merged in the tasks' order, so the figures are
 //! the same to the last bit for any number of threads.
 
 mod moments;
@@ -11,13 +11,13 @@ mod tally;
 use feedline_core::{Error, Field, Kind, Progress, Result, Step};
 use feedline_engine::Dataset;
 use feedline_ops::DecodeImage;
+use serde::{Deserialize, Serialize};
 
 pub use self::report::{FieldStatistics, Statistics};
 pub use self::sizes::Sizes;
 use self::tally::Tally;
-
-/// The reasons of so many skipped samples are kept.
-const MOST_REASONS: usize = 100;
+use crate::job::{Id, Job};
+use crate::samples::Skipped;
 
 /// What [`statistics`] is to do.
 #[derive(Clone, Debug, Default)]
@@ -32,11 +32,10 @@ pub struct StatisticsOptions {
 }
 
 /// What is known of some samples.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Part {
     samples: u64,
-    skipped: u64,
-    reasons: Vec<String>,
+    skipped: Skipped,
     fields: Vec<(String, Tally)>,
 }
 
@@ -53,8 +52,7 @@ impl Part {
 
     fn merge(&mut self, other: Self) {
         self.samples += other.samples;
-        self.skipped += other.skipped;
-        self.reasons.extend(other.reasons.into_iter().take(MOST_REASONS - self.reasons.len()));
+        self.skipped.merge(other.skipped);
         for (at, (name, tally)) in other.fields.into_iter().enumerate() {
             self.tally(&name, at).merge(tally);
         }
@@ -62,6 +60,8 @@ impl Part {
 }
 
 /// Reads every sample once, with the draws of seed 0 and epoch 0. Encoded images are decoded.
+///
+/// If it is interrupted, the same call goes on where it was.
 pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Statistics> {
     let is_wanted =
         |name: &str| options.fields.as_ref().is_none_or(|all| all.iter().any(|own| own == name));
@@ -82,17 +82,15 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
     let decode = |field: &Field| Step::from(DecodeImage::new().field(field.name.to_string()));
     let decoded = dataset.map(dataset.schema().fields.iter().filter(is_encoded).map(decode))?;
     let (schema, mut whole) = (decoded.schema(), Part::default());
+    let id = Id::new(
+        decoded.version(&options.progress)?,
+        ("statistics", &options.fields, options.skip_bad),
+    );
+    let job = Job::in_cache(id, &options.progress)?;
     let visit = |part: &mut Part, index| {
-        let sample = match decoded.sample(index, 0, 0) {
-            Err(Error::Sample(error)) if error.bad_data && options.skip_bad => {
-                part.merge(Part {
-                    skipped: 1,
-                    reasons: vec![error.to_string()],
-                    ..Part::default()
-                });
-                return Ok(());
-            }
-            made => made?,
+        job.step(1)?;
+        let Some(sample) = part.skipped.sift(decoded.sample(index, 0, 0), options.skip_bad)? else {
+            return Ok(());
         };
         part.samples += 1;
         for (at, (name, value)) in sample.iter().filter(|(name, _)| is_wanted(name)).enumerate() {
@@ -102,14 +100,19 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         }
         Ok(())
     };
-    decoded.fold(&options.progress, visit, |part| whole.merge(part))?;
+    let task = |_, indices: &[u64]| {
+        let mut part = Part::default();
+        indices.iter().try_for_each(|&index| visit(&mut part, index)).map(|()| part)
+    };
+    job.scan("reading", &decoded, task, |part| whole.merge(part))?;
+    job.finish();
     unknown(&|name| whole.samples == 0 || whole.fields.iter().any(|(own, _)| own == name))?;
     let fields = whole.fields.into_iter().map(|(name, tally)| tally.report(name, whole.samples));
     Ok(Statistics {
         version: report::VERSION,
         samples: whole.samples,
-        skipped: whole.skipped,
-        reasons: whole.reasons,
+        skipped: whole.skipped.count,
+        reasons: whole.skipped.reasons,
         fields: fields.collect(),
     })
 }

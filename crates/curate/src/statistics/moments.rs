@@ -1,12 +1,13 @@
 //! The mean, deviation and range of each channel, in a form that merges without cancellation.
 
 use feedline_core::{Array, DType};
+use serde::{Deserialize, Serialize};
 
 /// So many numbers are converted at a time, and stay in the CPU's cache for both passes.
 const CHUNK: usize = 4096;
 
 /// Of the finite numbers only.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Moments {
     pub count: f64,
     pub mean: f64,

@@ -21,7 +21,7 @@ pub struct Sizes {
     pub histogram: Vec<[u64; 3]>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Histogram {
     bins: BTreeMap<u64, [u64; 3]>,
     sum: u128,

@@ -1,8 +1,10 @@
 //! What is gathered of one field's values.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use feedline_core::{Array, DType, Field, Kind, Value};
+use serde::{Deserialize, Serialize};
 
 use super::FieldStatistics;
 use super::moments::{self, Moments};
@@ -14,7 +16,7 @@ const MOST_COLUMNS: usize = 1 << 16;
 const MOST_COLOURS: usize = 4;
 
 /// How an array's numbers are told apart.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Form {
     /// The channels' axis, as NumPy counts: 0 or -1.
     axis: Option<i8>,
@@ -22,13 +24,13 @@ struct Form {
     is_pixels: bool,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Class {
     Number(i128),
     Name(String),
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Tally {
     present: u64,
     numbers: u64,
@@ -37,7 +39,7 @@ pub struct Tally {
     classes: BTreeMap<Class, u64>,
     /// Whether a value was no class, or the classes were too many.
     is_classless: bool,
-    sizes: BTreeMap<&'static str, Histogram>,
+    sizes: BTreeMap<Cow<'static, str>, Histogram>,
 }
 
 impl Form {
@@ -110,7 +112,7 @@ impl Tally {
     }
 
     fn add_size(&mut self, name: &'static str, size: usize) {
-        self.sizes.entry(name).or_default().add(size);
+        self.sizes.entry(name.into()).or_default().add(size);
     }
 
     fn add_array(&mut self, array: &Array, form: Form) {

@@ -113,6 +113,26 @@ impl Index {
         }
     }
 
+    /// The first index that is `row` of `branch`.
+    pub fn position(&self, branch: usize, row: u64) -> Option<u64> {
+        match &self.node {
+            Node::Source => Some(row),
+            Node::Concat(parts) => {
+                let part = &parts[parts.partition_point(|part| part.first_branch <= branch) - 1];
+                Some(part.first_index + part.index.position(branch - part.first_branch, row)?)
+            }
+            Node::Select { from, rows, .. } if from.is_whole() => {
+                let wanted = from.position(branch, row)?;
+                let found = rows.binary_search(&wanted).ok();
+                found.or_else(|| rows.iter().position(|&own| own == wanted)).map(|at| at as u64)
+            }
+            Node::Select { .. } | Node::Mix { .. } => (0..self.len).find(|&index| {
+                let at = self.locate(index);
+                (at.branch, at.row) == (branch, row)
+            }),
+        }
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Access, Block, Hold, Source, Traffic};
+use feedline_core::{Access, Block, Hold, Result, Source, Traffic};
 use feedline_plan::Layout;
 
 use super::Dataset;
 
 impl Dataset {
-    fn each_source(&self) -> impl Iterator<Item = &Arc<dyn Source>> {
+    pub(super) fn each_source(&self) -> impl Iterator<Item = &Arc<dyn Source>> {
         self.pipeline.branches().map(|branch| &branch.source)
     }
 
@@ -30,6 +30,16 @@ impl Dataset {
         let distinct = self.each_source().filter(|source| seen.insert(Arc::as_ptr(source).addr()));
         distinct
             .fold(Traffic::default(), |sum, source| sum.merged(source.traffic(), u64::wrapping_add))
+    }
+
+    /// What has happened to the sources' storage since the last call, and is worth a warning.
+    #[doc(hidden)]
+    pub fn take_notices(&self) -> Vec<String> {
+        self.each_source().flat_map(|source| source.take_notices()).collect()
+    }
+
+    pub(super) fn fetch_key_hashes(&self) -> Result<()> {
+        self.each_source().try_for_each(|source| source.fetch_key_hashes())
     }
 
     pub(crate) fn layout(&self) -> Layout {

@@ -5,6 +5,8 @@ mod growth;
 mod index;
 mod layout;
 mod mix;
+#[doc(hidden)]
+mod portions;
 mod scan;
 mod split;
 mod zip;
@@ -20,8 +22,8 @@ use std::time::SystemTime;
 use feedline_cache::Cache;
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
-    Context, DType, Error, Fault, Fingerprint, Name, Op, Progress, Result, Sample, SampleError,
-    Schema, Source, Step, Summary,
+    ArrayView, Context, DType, Error, Fault, Fingerprint, Name, Op, Progress, Result, Sample,
+    SampleError, Schema, Source, Step, Summary,
 };
 
 pub use self::cache::new_cache;
@@ -29,6 +31,7 @@ use self::growth::Origin;
 use self::index::Index;
 pub(crate) use self::index::Located;
 pub use self::mix::{Exhausted, MixOptions};
+pub use self::portions::{Portions, Storage};
 pub use self::split::{Grouping, SplitOptions};
 use crate::pipeline::{Branch, Edit, Pipeline, Row};
 
@@ -205,16 +208,28 @@ impl Dataset {
     #[doc(hidden)]
     pub fn label_counts(&self, field: &str) -> Option<BTreeMap<i64, u64>> {
         let mut counts = BTreeMap::new();
-        for at in (0..self.len()).map(|index| self.locate(index)) {
-            let column = self
-                .pipeline
-                .source(at)
-                .column(self.pipeline.programs[at.branch].untouched_field(field)?)?;
-            let bytes = column.row(at.row as usize).bytes.try_into().ok();
+        for index in 0..self.len() {
+            let column = self.listed(index, field)?;
+            let bytes = column.bytes.try_into().ok();
             let label = i64::from_ne_bytes(bytes.filter(|_| column.dtype == DType::I64)?);
             *counts.entry(label).or_default() += 1;
         }
         Some(counts)
+    }
+
+    /// The value of `field`, if that is a column which the source has in memory and no step changes.
+    #[doc(hidden)]
+    pub fn listed(&self, index: u64, field: &str) -> Option<ArrayView<'_>> {
+        let at = self.locate(index);
+        let field = self.pipeline.programs[at.branch].untouched_field(field)?;
+        Some(self.pipeline.source(at).column(field)?.row(at.row as usize))
+    }
+
+    /// The sample's bytes in its source, if they are known without reading.
+    #[doc(hidden)]
+    pub fn stored_size(&self, index: u64) -> Option<u64> {
+        let at = self.locate(index);
+        self.pipeline.source(at).size(at.row)
     }
 
     /// What each source is.
@@ -242,7 +257,19 @@ impl Dataset {
     pub fn key(&self, index: u64) -> Result<String> {
         self.check_index(index)?;
         let at = self.locate(index);
-        Ok(self.pipeline.source(at).key(at.row))
+        self.pipeline.source(at).checked_key(at.row)
+    }
+
+    /// The index of the first sample that has `key`. A packed dataset looks it up; any other goes
+    /// through its keys.
+    pub fn find(&self, key: &str) -> Result<Option<u64>> {
+        for (branch, source) in self.each_source().enumerate() {
+            let index = source.find(key)?.and_then(|row| self.index.position(branch, row));
+            if index.is_some() {
+                return Ok(index);
+            }
+        }
+        Ok(None)
     }
 
     /// The sample, with fresh random draws.

@@ -76,8 +76,7 @@ impl Dataset {
 
     /// Has `visit` gather each block's indices into a part, and `merge` take the parts in an order
     /// that depends on the dataset alone.
-    #[doc(hidden)]
-    pub fn fold<T: Default + Send>(
+    fn fold<T: Default + Send>(
         &self,
         progress: &Progress,
         visit: impl Fn(&mut T, u64) -> Result<()> + Sync,
@@ -109,10 +108,7 @@ impl Dataset {
                 progress.count_samples(scan.blocks[block].rows);
             }
         };
-        let hosted = || match self.pipeline.first_callable() {
-            Some(callable) => callable.host_thread(&mut &work),
-            None => work(),
-        };
+        let hosted = || self.host_thread(&mut &work);
         let helpers = machine::workers(None)?.min(scan.blocks.len()).saturating_sub(1);
         thread::scope(|scope| {
             // If the system refuses threads, this one does all the work.

@@ -63,7 +63,10 @@ impl Dataset {
             Some(group) => {
                 self.value_hashes(group, &options.progress).map_err(|error| error.about("group"))?
             }
-            None => self.key_hashes(options.stratify.is_some()),
+            None => {
+                self.fetch_key_hashes()?;
+                self.key_hashes(options.stratify.is_some())
+            }
         };
         let root = derive(Purpose::Split, options.seed, self.splits);
         units.iter_mut().for_each(|unit| *unit = combine(root, *unit));

@@ -93,6 +93,22 @@ impl Source for Zipped {
         source.key(row)
     }
 
+    fn checked_key(&self, row: u64) -> Result<String> {
+        self.parts[0].key(row)
+    }
+
+    fn find(&self, key: &str) -> Result<Option<u64>> {
+        self.parts[0].find(key)
+    }
+
+    fn fetch_key_hashes(&self) -> Result<()> {
+        self.parts[0].fetch_key_hashes()
+    }
+
+    fn take_notices(&self) -> Vec<String> {
+        self.parts.iter().flat_map(Dataset::take_notices).collect()
+    }
+
     fn key_hash(&self, row: u64) -> u64 {
         let (source, row) = self.first(row);
         source.key_hash(row)

@@ -78,7 +78,9 @@ pub fn reading(stats: &Stats) -> Vec<String> {
             io.requests, io.retries, io.hedges
         )
     });
-    ahead.into_iter().chain(requests).collect()
+    let failovers =
+        (io.failovers > 0).then(|| format!("{} reads failed over to another copy", io.failovers));
+    ahead.into_iter().chain(requests).chain(failovers).collect()
 }
 
 /// The tiers of `caches`, and what `stats` says of each.

@@ -70,6 +70,8 @@ pub struct IoStats {
     pub retries: u64,
     /// Requests that doubled a slow one.
     pub hedges: u64,
+    /// Reads that one copy failed and a mirror served.
+    pub failovers: u64,
     /// Blocks and ranges that were loaded, from servers or from local files.
     pub loads: u64,
     /// Those of them that were not read ahead, so that a worker waited for the whole load.
@@ -84,7 +86,7 @@ pub struct IoStats {
 
 impl IoStats {
     fn new(workers: &Workers) -> Self {
-        let Traffic { requests, bytes, retries, hedges, loads, unplanned_loads } =
+        let Traffic { requests, bytes, retries, hedges, failovers, loads, unplanned_loads } =
             workers.traffic();
         let [read_ahead_budget, read_ahead, read_ahead_peak] = workers.read_ahead_bytes();
         Self {
@@ -92,6 +94,7 @@ impl IoStats {
             bytes,
             retries,
             hedges,
+            failovers,
             loads,
             unplanned_loads,
             read_ahead_budget,

@@ -285,7 +285,7 @@ impl Workers {
     pub fn take(&self, reports: &mut Vec<String>) -> Option<(u64, Result<Batch>)> {
         let (now, mut state) = (self.shared.clock(Instant::now()), self.state());
         reports.append(&mut state.reports);
-        reports.extend(self.dataset().take_cache_warnings());
+        reports.extend(self.dataset().take_cache_warnings().chain(self.dataset().take_notices()));
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;

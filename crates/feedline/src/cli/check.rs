@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::data::{Arguments, spinner};
+use super::data::Arguments;
+use super::progress::spinner;
 use crate::ops::DecodeImage;
 use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Value};
 

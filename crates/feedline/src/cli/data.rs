@@ -1,14 +1,31 @@
 //! The arguments that name a dataset, and opening it with a spinner.
 
-use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressState, ProgressStyle};
+use super::progress::spinner;
+use crate::{
+    Dataset, Error, Format, Header, OpenOptions, Progress, Result, Selection, Step, StorageOptions,
+};
 
-use crate::{Dataset, Format, Header, OpenOptions, Progress, Result};
+#[derive(Clone, clap::Args)]
+pub struct Storage {
+    /// A setting of a remote store, such as region=eu-west-1; once for each
+    #[arg(long, value_name = "NAME=VALUE")]
+    storage_option: Vec<String>,
+}
 
-#[derive(clap::Args)]
+impl Storage {
+    pub fn options(&self) -> Result<StorageOptions> {
+        // Clap's own error would repeat the value, which may be a secret.
+        let pairs = self.storage_option.iter().map(|text| pair(text));
+        pairs
+            .collect::<Result<_, _>>()
+            .map_err(|problem| Error::Argument(format!("--storage-option: {problem}")))
+    }
+}
+
+#[derive(Clone, clap::Args)]
+#[group(id = "source")]
 pub struct Arguments {
     /// Files, folders, globs or URLs
     #[arg(required = true)]
@@ -20,9 +37,20 @@ pub struct Arguments {
     /// The fields to read, separated by commas
     #[arg(long, value_delimiter = ',')]
     columns: Option<Vec<String>>,
-    /// A setting of a remote store, such as region=eu-west-1; once for each
-    #[arg(long, value_name = "NAME=VALUE")]
-    storage_option: Vec<String>,
+    /// Only the samples for which this holds, such as "year >= 2020 and kind == 'a'"
+    #[arg(long = "where", value_name = "CONDITION")]
+    condition: Option<String>,
+    /// The revision of a packed dataset. By default the latest
+    #[arg(long)]
+    revision: Option<u64>,
+    /// Another place with the same files, which is read where this fails; once for each
+    #[arg(long, value_name = "PLACE")]
+    mirror: Vec<PathBuf>,
+    /// Only the samples that a selection from `feedline dedup` keeps
+    #[arg(long, value_name = "FILE")]
+    select: Option<PathBuf>,
+    #[command(flatten)]
+    pub storage: Storage,
     /// Leave out damaged shards, and the cases of volumes that lack a file
     #[arg(long)]
     skip_incomplete: bool,
@@ -75,11 +103,9 @@ impl Arguments {
         let mut options = OpenOptions::default();
         (options.format, options.columns, options.max_expansion) =
             (self.format, self.columns, self.max_expansion);
-        // Clap's own error would repeat the value, which may be a secret.
-        let storage = self.storage_option.iter().map(|text| pair(text));
-        options.storage = storage
-            .collect::<Result<_, _>>()
-            .map_err(|problem| crate::Error::Argument(format!("--storage-option: {problem}")))?;
+        (options.storage, options.condition, options.revision) =
+            (self.storage.options()?, self.condition, self.revision);
+        options.mirrors = self.mirror.into_iter().map(Into::into).collect();
         (options.skip_incomplete, options.tolerates_damage) =
             (self.skip_incomplete, tolerates_damage);
         (options.extensions, options.labels, options.patterns) =
@@ -96,18 +122,36 @@ impl Arguments {
         let spinner = spinner("opening: {count} files", options.progress.clone(), Progress::files);
         let opened = crate::open_all(&self.data, &options);
         spinner.finish_and_clear();
-        opened
+        match self.select {
+            Some(path) => Selection::read(path, &options.storage)?.apply(&opened?),
+            None => opened,
+        }
+    }
+
+    /// The same, for a command that does not report the notes itself.
+    pub fn open_and_warn(self) -> Result<Dataset> {
+        self.open(false)
+            .inspect(|dataset| dataset.notes().for_each(|note| eprintln!("warning: {note}")))
+    }
+
+    /// Other data that is read in the same way, whole.
+    pub fn for_other(&self, data: Vec<PathBuf>) -> Self {
+        Self {
+            data,
+            condition: None,
+            revision: None,
+            mirror: Vec::new(),
+            select: None,
+            ..self.clone()
+        }
     }
 }
 
-/// It draws `text`, with what `count` gives in it, only if standard error is a terminal.
-pub fn spinner(text: &str, progress: Progress, count: fn(&Progress) -> u64) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{spinner}} {text}"));
-    let write = move |_: &ProgressState, to: &mut dyn fmt::Write| {
-        let _ = write!(to, "{}", count(&progress));
-    };
-    let style = style.expect("the template is valid").with_key("count", write);
-    let spinner = ProgressBar::new_spinner().with_style(style);
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
+/// An op, such as `DecodeImage` or `Resize:{"size": 256}`.
+pub fn op(text: &str) -> Result<Step> {
+    let (name, params) = text.split_once(':').unwrap_or((text, "{}"));
+    let params = serde_json::from_str(params).map_err(|error| {
+        Error::Argument(format!("the parameters must be a JSON object: {error}"))
+    })?;
+    feedline_ops::registry::make(name, params)
 }

@@ -6,7 +6,7 @@ use feedline_core::units::format_bytes;
 use serde::Serialize;
 
 use super::data::Arguments;
-use crate::{DType, Dataset, Kind, Result};
+use crate::{DType, Dataset, Kind, Result, Skew};
 
 /// More would bury the rest of the report. The JSON has all.
 const CLASSES_SHOWN: usize = 10;
@@ -17,6 +17,9 @@ pub struct Report {
     format: &'static str,
     samples: u64,
     bytes: u64,
+    revision: Option<u64>,
+    partitioning: Option<String>,
+    skew: Option<Skew>,
     schema: Vec<FieldReport>,
     classes: Vec<Class>,
     notes: Vec<String>,
@@ -47,6 +50,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     for other in sources {
         source.location += &format!(", {}", other.location);
         source.bytes += other.bytes;
+        source.shard_sizes.extend(other.shard_sizes);
+        (source.revision, source.partitioning) = (None, None);
         source.notes.extend(other.notes);
         source.problems.extend(other.problems);
     }
@@ -62,6 +67,9 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         format: source.format,
         samples: dataset.len(),
         bytes: source.bytes,
+        revision: source.revision,
+        partitioning: source.partitioning,
+        skew: (!source.shard_sizes.is_empty()).then(|| Skew::of(&source.shard_sizes)),
         schema: schema.collect(),
         classes: classes(&dataset),
         notes: source.notes,
@@ -94,6 +102,10 @@ impl fmt::Display for Report {
         line("format", &self.format)?;
         line("samples", &self.samples)?;
         line("bytes", &format_args!("{} ({})", self.bytes, format_bytes(self.bytes)))?;
+        if let Some((revision, by)) = self.revision.zip(self.partitioning.as_ref()) {
+            line("packed", &format_args!("revision {revision}, by {by}"))?;
+        }
+        self.skew.iter().try_for_each(|skew| line("shards", skew))?;
         for (number, field) in self.schema.iter().enumerate() {
             let title = if number == 0 { "schema" } else { "" };
             line(title, &format_args!("{}: {}", field.name, field.type_name))?;

@@ -3,8 +3,12 @@
 mod cache;
 mod check;
 mod data;
+mod dedup;
 mod inspect;
+mod pack;
+pub mod progress;
 mod statistics;
+mod upkeep;
 mod warm;
 
 use std::ffi::OsString;
@@ -16,7 +20,7 @@ const FINE: u8 = 0;
 const PROBLEMS_IN_DATA: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
 
-/// Look at training data, and manage its cache.
+/// Look at training data, prepare it, and manage its cache.
 ///
 /// Exits with 0 if all is fine, 1 if the data has problems, and 2 if the command could not run.
 #[derive(Parser)]
@@ -37,6 +41,16 @@ enum Command {
     Check(data::Arguments),
     /// Compute each field's mean, deviation, range, classes and sizes over all samples
     Statistics(statistics::Arguments),
+    /// Write a dataset as shards under a manifest, or append to such a dataset
+    Pack(pack::Arguments),
+    /// Give a packed dataset another number of shards, or even them out
+    Reshard(upkeep::Reshard),
+    /// Check every file of a packed dataset, and repair it from mirrors or parity
+    Verify(upkeep::Verify),
+    /// Remove a packed dataset's old revisions
+    Gc(upkeep::Gc),
+    /// Find the samples that repeat others, and write a selection without them
+    Dedup(dedup::Arguments),
     /// List, fill or empty the cache on disk
     Cache(cache::Arguments),
 }
@@ -58,6 +72,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Inspect(data) => finish(inspect::run(data), json),
         Command::Check(data) => finish(check::run(data), json),
         Command::Statistics(arguments) => finish(statistics::run(arguments), json),
+        Command::Pack(arguments) => finish(pack::run(arguments), json),
+        Command::Reshard(arguments) => finish(arguments.run(), json),
+        Command::Verify(arguments) => finish(arguments.run(), json),
+        Command::Gc(arguments) => finish(arguments.run(), json),
+        Command::Dedup(arguments) => finish(dedup::run(arguments), json),
         Command::Cache(arguments) => cache::run(arguments, json),
     }
 }
@@ -77,9 +96,17 @@ fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
             if json {
                 print(serde_json::json!({"error": error.to_string()}).to_string());
             }
-            COULD_NOT_RUN
+            match error {
+                crate::Error::Sample(error) if error.bad_data => PROBLEMS_IN_DATA,
+                _ => COULD_NOT_RUN,
+            }
         }
     }
+}
+
+/// The line for the tasks that an interrupted run had done, if there were any.
+fn write_resumed(f: &mut std::fmt::Formatter<'_>, tasks: u64) -> std::fmt::Result {
+    if tasks > 0 { writeln!(f, "an interrupted run had done {tasks} tasks") } else { Ok(()) }
 }
 
 /// Unlike `println!`, this does not panic when the reader has left, as `head` does.

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::data::{self, spinner};
-use crate::{FieldStatistics, Progress, Result, Statistics, StatisticsOptions};
+use super::{data, progress};
+use crate::{FieldStatistics, Result, Statistics, StatisticsOptions};
 
 /// Of channels and classes, the text shows so many.
 const MOST_SHOWN: usize = 8;
@@ -24,11 +24,7 @@ pub struct Report(Statistics);
 pub fn run(Arguments { data, field }: Arguments) -> Result<Report> {
     let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
     (options.fields, options.skip_bad) = (Some(field).filter(|all| !all.is_empty()), true);
-    let text = format!("reading: {{count}} of {} samples", dataset.len());
-    let spinner = spinner(&text, options.progress.clone(), Progress::samples);
-    let statistics = crate::statistics(&dataset, &options);
-    spinner.finish_and_clear();
-    statistics.map(Report)
+    progress::shown(&options.progress, || crate::statistics(&dataset, &options)).map(Report)
 }
 
 impl super::Report for Report {

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
-use super::data::{self, spinner};
+use super::data::{self, op};
+use super::progress::spinner;
 use crate::{CacheOptions, CacheStats, Error, Progress, Result, Step, recipes};
 
 #[derive(clap::Args)]
@@ -37,14 +38,6 @@ fn recipe(text: &str) -> Result<Steps> {
     });
     let steps = recipes::named(name, size.transpose()?)?;
     Ok(Steps(steps.into_iter().take_while(|step| !step.is_random()).collect()))
-}
-
-fn op(text: &str) -> Result<Step> {
-    let (name, params) = text.split_once(':').unwrap_or((text, "{}"));
-    let params = serde_json::from_str(params).map_err(|error| {
-        Error::Argument(format!("the parameters must be a JSON object: {error}"))
-    })?;
-    feedline_ops::registry::make(name, params)
 }
 
 #[derive(Serialize)]

@@ -12,10 +12,11 @@ use feedline_core::{
 
 use super::opening::{Opened, Opening};
 use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
-use crate::store::{Address, Object, file_provenance};
+use crate::store::{Address, Object, Replicas, file_provenance};
 
 struct Images {
     root: Address,
+    replicas: Option<Arc<Replicas>>,
     names: Texts,
     /// The bytes before each file, and then those of all.
     starts: Vec<u64>,
@@ -59,6 +60,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     let mut classes: Vec<String> = opening.options.classes.clone().unwrap_or_default();
     let mut images = Images {
         root: opening.root.clone(),
+        replicas: opening.replicas.clone(),
         names: Texts::default(),
         starts: vec![0],
         stamps: objects
@@ -106,7 +108,11 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
 
 impl Images {
     fn address(&self, row: u64) -> Address {
-        self.root.join(&*String::from_utf8_lossy(self.key(row).unwrap_or_default()))
+        self.address_in(&self.root, row)
+    }
+
+    fn address_in(&self, root: &Address, row: u64) -> Address {
+        root.join(&*String::from_utf8_lossy(self.key(row).unwrap_or_default()))
     }
 }
 
@@ -177,7 +183,12 @@ impl Shard for Images {
         if !self.fields.contains(&0) {
             return Ok(Loaded::Bytes(Bytes::new()));
         }
-        self.address(rows.start).read_whole().map(Loaded::Bytes)
+        let read = |_, root: &Address| self.address_in(root, rows.start).read_whole();
+        let bytes = match &self.replicas {
+            Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
+            None => read(0, &self.root),
+        };
+        bytes.map(Loaded::Bytes)
     }
 
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {

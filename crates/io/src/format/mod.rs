@@ -7,7 +7,7 @@ pub mod image_folder;
 pub mod image_list;
 pub mod image_objects;
 pub mod indices;
-mod npy_rows;
+pub mod npy_rows;
 pub mod opening;
 pub mod packing;
 pub mod projected;

@@ -8,7 +8,7 @@ use super::packing::Expansion;
 use super::{Format, arrow, image_objects, npy_rows, records};
 use crate::OpenOptions;
 use crate::sharded::Shard;
-use crate::store::{Address, Object};
+use crate::store::{Address, Object, Replicas};
 
 /// Notes and problems beyond so many are only counted.
 const MOST_TOLD: usize = 10;
@@ -20,6 +20,8 @@ pub struct Opening<'a> {
     /// The folder that the objects' names start from.
     pub root: Address,
     pub home: Home,
+    /// That folder and its mirrors, if it has any.
+    pub replicas: Option<Arc<Replicas>>,
     /// Whether a damaged shard is left out, and not an error.
     pub is_lenient: bool,
     /// The name of each that was, and what is wrong with it.
@@ -35,6 +37,7 @@ impl<'a> Opening<'a> {
             options,
             root,
             home,
+            replicas: None,
             is_lenient: options.skip_incomplete || options.tolerates_damage,
             damaged,
             notes,

@@ -43,6 +43,8 @@ pub struct Expansion(pub u64);
 
 impl Expansion {
     pub const DEFAULT: Self = Self(500);
+    /// For blocks that are limited in size by other means.
+    pub const ANY: Self = Self(u64::MAX);
 
     pub fn check(self, packed: u64, unpacked: u64) -> Result<(), Fault> {
         if unpacked <= ANY_EXPANSION_UP_TO.max(packed.saturating_mul(self.0)) {

@@ -72,6 +72,8 @@ impl Sharded {
         });
         let whole = shards.iter().map(|shard| shard.fingerprint()).reduce(Fingerprint::then);
         summary.bytes = shards.iter().map(|shard| shard.size()).sum();
+        let files = shards.iter().filter_map(|shard| shard.object());
+        summary.shard_sizes.extend(files.map(|file| file.size));
         Ok(Self {
             prefixes: prefixes(&shards, &mut summary.notes),
             access: shards.iter().map(|shard| shard.access()).max().unwrap_or_default(),
@@ -114,9 +116,7 @@ impl Sharded {
         match loaded {
             Loaded::Bytes(bytes) => shard.parse(bytes, rows.start, rows.end, values),
             Loaded::Table(table) => {
-                for field in 0..self.schema.fields.len() {
-                    values.push(table.value(field, (rows.end - rows.start) as usize)?);
-                }
+                table.row(self.schema.fields.len(), (rows.end - rows.start) as usize, values)?;
                 table.verify()
             }
         }
@@ -266,6 +266,10 @@ impl Source for Sharded {
         self.stock.counters.traffic()
     }
 
+    fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut crate::lock(self.stock.counters.notices.get()))
+    }
+
     fn growth(&self) -> Option<&dyn Growth> {
         self.growth.as_deref()
     }
@@ -277,6 +281,11 @@ impl Source for Sharded {
     fn provenance(&self, row: u64) -> Option<Provenance> {
         let (shard, row) = self.find(row);
         self.stock.shards[shard].provenance(row)
+    }
+
+    fn version(&self) -> Option<u64> {
+        let mut files = self.stock.shards.iter().map(|shard| shard.object());
+        files.try_fold(0, |hash, file| Some(combine(hash, file?.version()?)))
     }
 
     fn has_remote_files(&self) -> bool {

@@ -12,9 +12,10 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::client::HttpError;
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{
-    ClientOptions, Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    ClientOptions, Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig,
 };
 use percent_encoding::percent_decode_str;
 
@@ -24,8 +25,12 @@ use super::secrets::root_cause;
 use super::{Stat, StorageOptions};
 use crate::listing::is_litter;
 
+pub trait Bucket: ObjectStore + MultipartStore {}
+
+impl<T: ObjectStore + MultipartStore> Bucket for T {}
+
 pub struct Cloud {
-    pub store: Box<dyn ObjectStore>,
+    pub store: Box<dyn Bucket>,
     /// The server or the account, if it is not the cloud's usual one.
     pub endpoint: String,
     pub profile: Option<Arc<Profile>>,
@@ -201,20 +206,9 @@ impl Cloud {
         });
         described.collect()
     }
-
-    pub async fn create(&self, path: &str, contents: &[u8]) -> Result<(), Trouble> {
-        match self
-            .store
-            .put_opts(&key(path)?, contents.to_vec().into(), PutMode::Create.into())
-            .await
-        {
-            Ok(_) | Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => Ok(()),
-            Err(error) => Err(trouble(error)),
-        }
-    }
 }
 
-fn key(path: &str) -> Result<Path, Trouble> {
+pub fn key(path: &str) -> Result<Path, Trouble> {
     Path::parse(path).map_err(|error| Trouble::Lasting(Fault::bad_data(error.to_string())))
 }
 
@@ -228,7 +222,7 @@ fn describe(object: &ObjectMeta) -> (Stat, SystemTime) {
 
 /// object_store keeps the status to itself, except in its message. The answer's body is left out,
 /// since it may repeat the credentials.
-fn trouble(error: Error) -> Trouble {
+pub fn trouble(error: Error) -> Trouble {
     let text = error.to_string();
     let between = |before: &str, after: char| text.split_once(before)?.1.split(after).next();
     let mut causes =

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use feedline_core::{Error, Progress, Result};
 use glob::{MatchOptions, Pattern};
 
-use super::{Address, Object, Store, Stores, is_url, shown};
+use super::{Address, Object, Stores, is_url, shown};
 use crate::listing::readable;
 use crate::parallel;
 
@@ -51,7 +51,7 @@ fn split(path: &Path, at: usize) -> (PathBuf, PathBuf) {
 }
 
 /// The folder that `path` lies in, as far as no pattern has a say in it, and the rest.
-fn fixed_part(path: &Path) -> (PathBuf, PathBuf) {
+pub fn fixed_part(path: &Path) -> (PathBuf, PathBuf) {
     let bytes = path.as_os_str().as_bytes();
     let query = bytes.iter().position(|&byte| byte == b'?' && is_web(path));
     split(path, first_special(path, b"*?[{").or(query).unwrap_or(bytes.len()))
@@ -132,13 +132,9 @@ fn one(
         (from_root(&base), objects, None)
     } else {
         let address = stores.address(path)?;
-        let can_list = match &address.store {
-            Store::Local(_) => address.path.is_dir(),
-            Store::Remote(remote) => remote.can_list(),
-        };
         match address.object(from_root(path))? {
             Some(object) => return Ok((vec![object], None)),
-            None if !can_list => return Err(missing("does not exist; check the path")),
+            None if !address.can_list() => return Err(missing("does not exist; check the path")),
             None => {}
         }
         let objects = address.list(usize::MAX, progress)?;

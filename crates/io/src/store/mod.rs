@@ -4,12 +4,17 @@ mod aws;
 mod cloud;
 mod files;
 mod find;
+mod lazy;
 mod local;
+mod mirrors;
 mod options;
+mod places;
+mod puts;
 mod reader;
 mod remote;
 mod secrets;
 mod web;
+mod write;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -24,13 +29,18 @@ use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{ByteCache, Error, Fault, PerProcess, Progress, Provenance, Result, Traffic};
 
 pub use self::files::{home, local_home};
-pub use self::find::{Found, find, is_pattern};
+pub use self::find::{Found, find, fixed_part, is_pattern};
+pub use self::lazy::Lazy;
 use self::local::Local;
 pub use self::local::{file_provenance, read_at, settled_stamp, stamp};
+use self::mirrors::Relay;
+pub use self::mirrors::{Checks, Mirror, Replicas};
 pub use self::options::StorageOptions;
+pub use self::places::Places;
 pub use self::reader::Reader;
 use self::remote::Remote;
 pub use self::secrets::{root_cause, shown};
+pub use self::write::{Upload, write_error};
 use crate::listing::readable;
 use crate::lock;
 
@@ -41,17 +51,20 @@ pub struct Counters {
     pub bytes: AtomicU64,
     pub retries: AtomicU64,
     pub hedges: AtomicU64,
+    pub failovers: AtomicU64,
     pub loads: AtomicU64,
     pub unplanned_loads: AtomicU64,
+    /// What the user is still to be told.
+    pub notices: PerProcess<Mutex<Vec<String>>>,
 }
 
 impl Counters {
     pub fn traffic(&self) -> Traffic {
-        let Self { requests, bytes, retries, hedges, loads, unplanned_loads } = self;
-        let [requests, bytes, retries, hedges, loads, unplanned_loads] =
-            [requests, bytes, retries, hedges, loads, unplanned_loads]
+        let Self { requests, bytes, retries, hedges, failovers, loads, unplanned_loads, .. } = self;
+        let [requests, bytes, retries, hedges, failovers, loads, unplanned_loads] =
+            [requests, bytes, retries, hedges, failovers, loads, unplanned_loads]
                 .map(|count| count.load(Relaxed));
-        Traffic { requests, bytes, retries, hedges, loads, unplanned_loads }
+        Traffic { requests, bytes, retries, hedges, failovers, loads, unplanned_loads }
     }
 }
 
@@ -111,6 +124,8 @@ pub struct Object {
     stat: Stat,
     /// Whether it is no change if bytes are added.
     pub may_grow: bool,
+    /// It is there if the bytes may come from other copies, or are checked.
+    relay: Option<Arc<Relay>>,
 }
 
 /// What tells the versions of a file apart.
@@ -221,6 +236,13 @@ impl Address {
         }
     }
 
+    pub fn can_list(&self) -> bool {
+        match &self.store {
+            Store::Local(_) => self.path.is_dir(),
+            Store::Remote(remote) => remote.can_list(),
+        }
+    }
+
     fn key(&self) -> &str {
         self.path.to_str().unwrap_or_default()
     }
@@ -267,7 +289,7 @@ impl Address {
 
 impl Object {
     fn new(address: Address, name: String, stat: Stat, modified: SystemTime) -> Self {
-        Self { address, name, size: stat.size, modified, stat, may_grow: false }
+        Self { address, name, size: stat.size, modified, stat, may_grow: false, relay: None }
     }
 
     pub fn place(&self) -> String {
@@ -310,9 +332,28 @@ impl Object {
         }
         match &self.address.store {
             _ if range.is_empty() => Ok(Bytes::new()),
+            _ if let Some(relay) = &self.relay => relay.read(self, range, Ok),
             Store::Local(_) => local::read(self, range),
             Store::Remote(remote) => remote.read(self, range),
         }
+    }
+
+    /// What `parse` makes of `range`, from the first copy whose bytes it finds sound.
+    pub fn read_checked<T>(
+        &self,
+        range: Range<u64>,
+        parse: impl Fn(Bytes) -> Option<T>,
+    ) -> Result<T, Fault> {
+        let damaged = || Fault::bad_data(format!("{} is damaged; run feedline verify", self.name));
+        let accept = |bytes| parse(bytes).ok_or_else(damaged);
+        match &self.relay {
+            Some(relay) => relay.read(self, range, accept),
+            None => self.read(range).and_then(accept),
+        }
+    }
+
+    pub fn checks(&self) -> Option<&Checks> {
+        self.relay.as_ref()?.checks.as_ref()
     }
 
     /// The bytes of each of `ranges`. Neighbours are read together, and all at the same time.

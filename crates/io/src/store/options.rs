@@ -48,6 +48,13 @@ impl StorageOptions {
         std::iter::once(("retry_seconds", "5")).chain(own).collect()
     }
 
+    /// The same, giving up after `most` at the latest.
+    pub(super) fn with_patience(&self, most: Duration) -> Result<Self> {
+        let mut hasty = self.clone();
+        hasty.set("retry_seconds", &self.patience()?.min(most).as_secs_f64().to_string());
+        Ok(hasty)
+    }
+
     pub(super) fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         self.all().filter_map(|(name, value)| Some((name.strip_prefix(HEADER)?, value)))
     }

@@ -158,7 +158,7 @@ impl Remote {
         self.copies.get()
     }
 
-    fn cloud(&self, action: &str) -> Result<&Cloud> {
+    pub(super) fn cloud(&self, action: &str) -> Result<&Cloud> {
         match &self.live()?.backend {
             Backend::Cloud(cloud) => Ok(cloud),
             Backend::Web(_) => Err(Error::Argument(format!(
@@ -202,10 +202,15 @@ impl Remote {
         Ok(Cloud::below(path, found))
     }
 
-    pub fn create(&self, path: &str, contents: &[u8]) -> Result<()> {
-        let cloud = self.cloud("be written to")?;
-        let create = async |_: &mut bool| cloud.create(path, contents).await;
-        block_on(self.persist(&self.live()?.backend, create))
+    /// Repeats `request` about `path` until it gets through. `action` is what a web server cannot.
+    pub(super) fn ask<T>(
+        &self,
+        path: &str,
+        action: &str,
+        request: impl AsyncFn(&Cloud) -> Result<T, Trouble>,
+    ) -> Result<T> {
+        let cloud = self.cloud(action)?;
+        block_on(self.persist(&self.live()?.backend, async |_| request(cloud).await))
             .map_err(|trouble| self.error(path, trouble))
     }
 
@@ -352,7 +357,7 @@ impl Remote {
                 (Err(Trouble::Passing(why)), _) => {
                     let (seconds, hint) = (since.elapsed().as_secs(), backend.hint());
                     return Err(Trouble::Passing(format!(
-                        "it could not be read for {seconds} s: {why}.{hint} \
+                        "it could not be reached for {seconds} s: {why}.{hint} \
                          storage_options={{\"retry_seconds\": ...}} sets how long to try"
                     )));
                 }

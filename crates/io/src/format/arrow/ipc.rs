@@ -26,6 +26,7 @@ use crate::store::{Object, Reader};
 pub const FILE_MARK: &[u8] = b"ARROW1";
 pub const MESSAGE_MARK: &[u8] = &[0xff; 4];
 const LARGEST_HEADER: u64 = 256 << 20;
+const USUAL_HEADER: u64 = 1 << 10;
 const MOST_BATCH_ROWS: u64 = 1 << 32;
 
 #[derive(Serialize, Deserialize)]
@@ -257,23 +258,49 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     schema.home = opening.home.clone();
     let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
     let shards = files.into_iter().map(|(object, (index, own, _))| {
-        let projection = (0..own.fields().len())
-            .filter(|&at| shared.position(own.field(at).name()).is_some())
-            .collect();
-        Box::new(IpcFile {
-            object,
-            index,
-            own,
-            projection,
-            dictionaries: OnceLock::new(),
-            schema: shared.clone(),
-            expansion,
-        }) as Box<dyn Shard>
+        Box::new(IpcFile::new(object, index, own, &shared, expansion)) as Box<dyn Shard>
     });
     Ok((schema, shards.collect()))
 }
 
+/// The record batch at `start` of a file that `pack` wrote, with the schema `own`.
+pub fn batch_at(
+    object: &Arc<Object>,
+    start: u64,
+    own: &SchemaRef,
+    schema: &Arc<Schema>,
+) -> Result<Loaded, Fault> {
+    let mut head = object.read(start..object.size.min(start + USUAL_HEADER))?;
+    let len =
+        head.get(4..).and_then(<[u8]>::first_chunk).ok_or_else(|| damaged("it has no batch"))?;
+    let end = 8 + u32::from_le_bytes(*len) as usize;
+    if head.len() < end {
+        head = object.read(start..start + end as u64)?;
+    }
+    let (header, body) = (ByteBuf::from(&head[8..end]), start + end as u64);
+    let (rows, len) =
+        (batch_header(&header)?.length() as u64, message(&header)?.bodyLength() as u64);
+    let batches = vec![(rows, 0, Part { header, body: body..body + len })];
+    let index = Index { batches, ..Index::default() };
+    IpcFile::new(object.clone(), index, own.clone(), schema, Expansion::ANY)
+        .load(0..rows, &mut None)
+}
+
 impl IpcFile {
+    fn new(
+        object: Arc<Object>,
+        index: Index,
+        own: SchemaRef,
+        schema: &Arc<Schema>,
+        expansion: Expansion,
+    ) -> Self {
+        let projection = (0..own.fields().len())
+            .filter(|&at| schema.position(own.field(at).name()).is_some())
+            .collect();
+        let (dictionaries, schema) = (OnceLock::new(), schema.clone());
+        Self { object, index, own, projection, dictionaries, schema, expansion }
+    }
+
     fn wanted_buffers(&self, part: &Part) -> Result<Vec<Range<u64>>, Fault> {
         let mut columns = columns(&self.own, batch_header(&part.header)?);
         Ok(self.projection.iter().flat_map(|&at| std::mem::take(&mut columns[at].1)).collect())

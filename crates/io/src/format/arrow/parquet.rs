@@ -51,7 +51,12 @@ struct ParquetFile {
 }
 
 fn footer(object: &Arc<Object>) -> Result<ByteBuf, Fault> {
-    let mut tail = object.read(object.size.saturating_sub(TAIL)..object.size)?;
+    footer_after(object, TAIL)
+}
+
+/// The first request is for the last `tail` bytes.
+fn footer_after(object: &Object, tail: u64) -> Result<ByteBuf, Fault> {
+    let mut tail = object.read(object.size.saturating_sub(tail)..object.size)?;
     let len = match tail.last_chunk::<8>().map(|end| end.split_at(4)) {
         Some((len, MAGIC)) => {
             u64::from(u32::from_le_bytes(len.try_into().expect("it has four bytes")))
@@ -146,17 +151,33 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     schema.home = opening.home.clone();
     let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
     let shards = files.into_iter().map(|(object, (metadata, groups))| {
-        let roots =
-            schema.fields.iter().filter_map(|field| metadata.schema().index_of(&field.name).ok());
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), roots);
-        Box::new(ParquetFile { object, metadata, mask, groups, schema: shared.clone(), expansion })
-            as Box<dyn Shard>
+        ParquetFile::boxed(object, (metadata, groups), &shared, expansion)
     });
     let shards = shards.collect();
     Ok((schema, shards))
 }
 
+/// A file that `pack` wrote, whose blocks are its row groups.
+pub fn by_groups(object: &Arc<Object>, schema: &Arc<Schema>) -> Result<Box<dyn Shard>, Fault> {
+    // A longer tail would bring the whole last page, whose checksum is of all of it.
+    let (metadata, mut groups) = describe(&footer_after(object, 8)?)?;
+    groups.iter_mut().for_each(|group| group.slice = group.rows.end - group.rows.start);
+    Ok(ParquetFile::boxed(object.clone(), (metadata, groups), schema, Expansion::ANY))
+}
+
 impl ParquetFile {
+    fn boxed(
+        object: Arc<Object>,
+        (metadata, groups): (ArrowReaderMetadata, Vec<Group>),
+        schema: &Arc<Schema>,
+        expansion: Expansion,
+    ) -> Box<dyn Shard> {
+        let roots =
+            schema.fields.iter().filter_map(|field| metadata.schema().index_of(&field.name).ok());
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), roots);
+        Box::new(Self { object, metadata, mask, groups, schema: schema.clone(), expansion })
+    }
+
     fn chunks(&self, group: usize) -> impl Iterator<Item = &ColumnChunkMetaData> {
         let all = self.metadata.metadata().row_group(group).columns().iter().enumerate();
         all.filter(|&(leaf, _)| self.mask.leaf_included(leaf)).map(|(_, chunk)| chunk)

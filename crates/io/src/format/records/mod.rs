@@ -18,11 +18,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::csv::{Csv, CsvOptions, Header};
+pub use self::example::{Example, Feature};
 use self::index::{Index, Input, Records};
 pub use self::json::{json_value, parse_json};
 pub use self::lines::{Jsonl, Text};
-pub use self::tar::Tar;
-pub use self::tfrecord::{TfRecord, is_tfrecord};
+pub use self::tar::{Decoding, Tar};
+pub use self::tfrecord::{
+    TfRecord, checksum as tfrecord_checksum, data as tfrecord_data, is_tfrecord,
+};
 use super::opening::{Opened, Opening};
 use super::packing::{Expansion, Stream, take_exact};
 use crate::file::stream_fault;

@@ -38,7 +38,7 @@ pub struct Tar {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Decoding {
+pub enum Decoding {
     Integer,
     Text,
     Json,
@@ -49,7 +49,7 @@ enum Decoding {
 
 impl Decoding {
     /// Also whether the member is gzipped.
-    fn of(extension: &str) -> (Self, bool) {
+    pub fn of(extension: &str) -> (Self, bool) {
         let plain = unpacked_name(extension);
         let decoding = match plain.rsplit('.').next().unwrap_or_default() {
             "cls" | "cls2" | "index" | "inx" | "id" => Self::Integer,

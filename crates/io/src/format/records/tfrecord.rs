@@ -33,20 +33,21 @@ pub struct Findings {
     is_raw: bool,
 }
 
-fn checksum(bytes: &[u8]) -> [u8; 4] {
-    let crc = crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, bytes) as u32;
-    crc.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+pub fn checksum(parts: &[&[u8]]) -> [u8; 4] {
+    let mut crc = crc_fast::Digest::new(CrcAlgorithm::Crc32Iscsi);
+    parts.iter().for_each(|part| crc.update(part));
+    (crc.finalize() as u32).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
 /// Whether `head` starts with a length and its checksum.
 pub fn is_tfrecord(head: &[u8]) -> bool {
-    head.get(8..HEADER).is_some_and(|own| own == checksum(&head[..8]))
+    head.get(8..HEADER).is_some_and(|own| own == checksum(&[&head[..8]]))
 }
 
 /// The data of a whole record.
-fn data(record: &[u8]) -> Result<&[u8], Fault> {
+pub fn data(record: &[u8]) -> Result<&[u8], Fault> {
     let (data, own) = record[HEADER..].split_at(record.len() - HEADER - FOOTER);
-    if is_tfrecord(record) && own == checksum(data) {
+    if is_tfrecord(record) && own == checksum(&[data]) {
         Ok(data)
     } else {
         Err(Fault::bad_data("it is damaged: its checksum is wrong"))

@@ -1,0 +1,158 @@
+//! The second stage: each task sorts a part of one band, and writes the pairs that share a bucket.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use feedline_core::Result;
+use feedline_io::{Address, Object};
+
+use super::method::Comparer;
+use super::signatures::{SLICES, Signatures};
+use crate::job::{Job, Stage, own_file, unreadable};
+
+/// All pairs of a bucket this small are passed on as they are.
+const SMALL_BUCKET: usize = 4;
+/// In a larger one, a sample is compared with at most so many others.
+const MOST_COMPARED: usize = 64;
+/// What a task takes for each key: the key with its number, and its pairs.
+const KEY_BYTES: u64 = 32;
+
+pub struct Matching<'a> {
+    pub comparer: &'a Comparer,
+    pub signatures: &'a Signatures,
+    /// If it is there, only the samples before this number are matched, and only with later ones.
+    pub boundary: Option<u32>,
+}
+
+/// A sample that is like none before it in its bucket.
+struct Leader {
+    key: u64,
+    number: u32,
+}
+
+/// A sample's number and an earlier one's, as one number that sorts by the first.
+fn pair(later: u32, earlier: u32) -> u64 {
+    u64::from(later) << 32 | u64::from(earlier)
+}
+
+/// Into how many parts a band is cut, so that the tasks at work fit `memory`.
+pub fn parts(samples: u64, threads: usize, memory: u64) -> usize {
+    ((samples * KEY_BYTES * threads as u64).div_ceil(memory.max(1)).next_power_of_two() as usize)
+        .min(SLICES)
+}
+
+impl Matching<'_> {
+    fn may_lead(&self, number: u32) -> bool {
+        self.boundary.is_none_or(|boundary| number < boundary)
+    }
+
+    fn may_follow(&self, number: u32) -> bool {
+        self.boundary.is_none_or(|boundary| number >= boundary)
+    }
+
+    /// `bucket` is in the order of the samples. A large one costs time in proportion to its size.
+    fn link(&self, bucket: &[(u64, u32)], pairs: &mut Vec<u64>) -> Result<()> {
+        if bucket.len() <= SMALL_BUCKET {
+            for (at, &(key, number)) in
+                bucket.iter().enumerate().filter(|(_, own)| self.may_follow(own.1))
+            {
+                let near = bucket[..at]
+                    .iter()
+                    .filter(|other| self.comparer.are_near(key, other.0) && self.may_lead(other.1));
+                pairs.extend(near.map(|other| pair(number, other.1)));
+            }
+            return Ok(());
+        }
+        // The sketches of the latest leaders are at hand, each in the slot of its place among them.
+        let (mut leaders, mut at_hand) =
+            (Vec::<Leader>::new(), vec![None::<(u32, Vec<u8>)>; MOST_COMPARED]);
+        'samples: for &(key, number) in bucket {
+            let near = leaders
+                .iter()
+                .enumerate()
+                .rev()
+                .filter(|(_, leader)| self.comparer.are_near(key, leader.key));
+            let mut own = None;
+            for (at, leader) in near.take(MOST_COMPARED) {
+                let own = match &own {
+                    Some(own) => own,
+                    None => own.insert(self.signatures.sketch(number)?),
+                };
+                let (_, theirs) = match &mut at_hand[at % MOST_COMPARED] {
+                    Some(held) if held.0 == leader.number => held,
+                    slot => slot.insert((leader.number, self.signatures.sketch(leader.number)?)),
+                };
+                if self.comparer.likeness(own, theirs).is_some() {
+                    pairs.extend(self.may_follow(number).then(|| pair(number, leader.number)));
+                    continue 'samples;
+                }
+            }
+            leaders.extend(self.may_lead(number).then_some(Leader { key, number }));
+        }
+        Ok(())
+    }
+
+    /// Gives the files of pairs, each of which is sorted.
+    pub fn run(&self, job: &Job, scratch: &Address, parts: usize) -> Result<Vec<Object>> {
+        let file_at = |task: usize| scratch.join(format!("{task}.pairs"));
+        let task = |task: usize| {
+            let (band, first) = (task / parts, task % parts * SLICES / parts);
+            let (mut keys, mut pairs) =
+                (self.signatures.keys(band, first..first + SLICES / parts)?, Vec::new());
+            keys.sort_unstable_by_key(|&(key, _)| key);
+            for bucket in keys
+                .chunk_by_mut(|a, b| self.comparer.share_bucket(band, a.0, b.0))
+                .filter(|own| own.len() > 1)
+            {
+                bucket.sort_unstable_by_key(|&(_, number)| number);
+                job.step(0).and_then(|()| self.link(bucket, &mut pairs))?;
+            }
+            pairs.sort_unstable();
+            if !pairs.is_empty() {
+                let mut file = file_at(task).upload(scratch)?;
+                file.add(bytemuck::cast_slice(&pairs)).and_then(|()| file.finish())?;
+            }
+            job.step(1).map(|()| !pairs.is_empty())
+        };
+        let stage = Stage {
+            name: "matching",
+            unit: "parts",
+            amounts: vec![1; self.comparer.bands() * parts],
+        };
+        let written = job.run(stage, None, task)?.into_iter().enumerate().filter(|&(_, any)| any);
+        written.map(|(task, _)| own_file(&file_at(task))).collect()
+    }
+}
+
+/// Gives `visit` each sample that has candidates, with those, both in rising order.
+pub fn merge(
+    files: &[Object],
+    memory: u64,
+    mut visit: impl FnMut(u32, &[u32]) -> Result<()>,
+) -> Result<()> {
+    let piece = (memory / files.len().max(1) as u64).clamp(1 << 12, 1 << 18) / 8 * 8;
+    let mut readers: Vec<(u64, std::vec::IntoIter<u64>)> =
+        files.iter().map(|_| Default::default()).collect();
+    let mut next = |at: usize| -> Result<Option<Reverse<(u64, usize)>>> {
+        let (file, (offset, pairs)) = (&files[at], &mut readers[at]);
+        if pairs.as_slice().is_empty() {
+            let bytes =
+                file.read(*offset..file.size.min(*offset + piece)).map_err(unreadable(file))?;
+            (*offset, *pairs) =
+                (*offset + bytes.len() as u64, bytemuck::pod_collect_to_vec(&bytes).into_iter());
+        }
+        Ok(pairs.next().map(|pair| Reverse((pair, at))))
+    };
+    let mut heads: BinaryHeap<_> =
+        (0..files.len()).filter_map(|at| next(at).transpose()).collect::<Result<_>>()?;
+    let mut candidates = Vec::new();
+    while let Some(Reverse((pair, at))) = heads.pop() {
+        heads.extend(next(at)?);
+        candidates.extend(Some(pair as u32).filter(|own| candidates.last() != Some(own)));
+        if heads.peek().is_none_or(|Reverse((following, _))| following >> 32 != pair >> 32) {
+            visit((pair >> 32) as u32, &candidates)?;
+            candidates.clear();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,317 @@
+//! Finding the samples that repeat others, without comparing all pairs.
+//!
+//! Each sample gets a key in each of several bands, and a sketch. Samples whose keys agree in any
+//! band are candidates, and their sketches decide. Keys, sketches and pairs lie on disk.
+
+mod clusters;
+mod image;
+mod matching;
+mod method;
+mod page;
+mod selection;
+mod signatures;
+mod text;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use feedline_core::seed::combine;
+use feedline_core::units::format_bytes;
+use feedline_core::{Error, Progress, Result};
+use feedline_engine::{Dataset, default_memory};
+use feedline_io::{Address, StorageOptions, Stores, Upload, cache_folder, write_error};
+use serde::Serialize;
+use serde_json::json;
+
+use self::clusters::Duplicate;
+use self::matching::Matching;
+use self::method::Comparer;
+pub use self::method::Method;
+pub use self::selection::Selection;
+use self::signatures::Signatures;
+use crate::job::{Id, Job, sweep};
+use crate::pack::ensure;
+use crate::samples::{Reveal, check_outside};
+
+const CLUSTERS: &str = "clusters.jsonl";
+const SELECTION: &str = "selection.json";
+const PAGE: &str = "report.html";
+const SCRATCH: &str = ".feedline-dedup-";
+const CLUSTERS_VERSION: u32 = 1;
+/// What stays in memory for each sample, if all are duplicates, and what a thread takes to hash.
+const SAMPLE_BYTES: u64 = 24;
+const THREAD_BYTES: u64 = 64 << 20;
+
+/// What a sample is compared by.
+struct Signature {
+    /// One for each band.
+    keys: Vec<u64>,
+    sketch: Vec<u8>,
+}
+
+/// What [`dedup`] is to do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DedupOptions {
+    /// By default the one that suits the field.
+    pub method: Option<Method>,
+    /// The field to compare. By default the image, or else the main text, or else all fields.
+    pub field: Option<String>,
+    /// Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8.
+    pub threshold: Option<f64>,
+    /// Images: the most bits in which the 64-bit perceptual hashes differ. By default 6.
+    pub distance: Option<u32>,
+    /// If it is there, only the samples that repeat one of this dataset are found.
+    pub against: Option<Dataset>,
+    /// The limit in bytes. By default a quarter of the machine's.
+    pub memory: Option<u64>,
+    /// A local folder for what does not fit. By default the output's, if that is local.
+    pub scratch: Option<PathBuf>,
+    /// Whether bad samples are counted and kept uncompared, instead of ending the job.
+    pub skip_bad: bool,
+    /// Credentials and settings for the output's store.
+    pub storage: StorageOptions,
+    /// Shows how far the job is, and can end it.
+    pub progress: Progress,
+    #[doc(hidden)]
+    pub reveal: Reveal,
+}
+
+/// What [`dedup`] has found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DedupReport {
+    /// How samples were compared.
+    pub method: Method,
+    /// By which field. `None` stands for all.
+    pub field: Option<String>,
+    /// All samples of the source.
+    pub samples: u64,
+    /// Those of the other dataset, if there is one.
+    pub against: Option<u64>,
+    /// The samples that the selection drops.
+    pub duplicates: u64,
+    /// The samples that those repeat.
+    pub clusters: u64,
+    /// The bad samples that could not be compared.
+    pub skipped: u64,
+    /// What was wrong with the first 100 of those.
+    pub reasons: Vec<String>,
+    /// The file with a line for each cluster.
+    pub clusters_file: String,
+    /// The file that [`Selection::read`] takes.
+    pub selection: String,
+    /// The HTML page.
+    pub page: String,
+    /// The tasks that an interrupted run had done.
+    pub resumed_tasks: u64,
+}
+
+impl DedupReport {
+    #[doc(hidden)]
+    pub fn summary(&self) -> String {
+        let Self { duplicates, samples, clusters, .. } = self;
+        let repeated = match self.against {
+            Some(others) => format!("{clusters} of the other dataset's {others}"),
+            None => format!("{clusters} others"),
+        };
+        let field = self.field.as_ref().map_or("all fields".into(), |name| format!("{name:?}"));
+        format!(
+            "{duplicates} of {samples} samples repeat {repeated}, by the method {} on {field}",
+            json!(self.method).as_str().unwrap_or("")
+        )
+    }
+}
+
+/// Samples are numbered from the other dataset on, so that its own are the ones that are kept.
+struct Numbering<'a> {
+    source: &'a Dataset,
+    other: Option<&'a Dataset>,
+}
+
+impl Numbering<'_> {
+    fn all(&self) -> impl Iterator<Item = &Dataset> {
+        self.other.into_iter().chain([self.source])
+    }
+
+    fn sample(&self, number: u32) -> (&Dataset, u64) {
+        match self.other {
+            Some(other) if u64::from(number) < other.len() => (other, number.into()),
+            other => (self.source, u64::from(number) - other.map_or(0, Dataset::len)),
+        }
+    }
+}
+
+/// Finds the samples of `dataset` that repeat an earlier one, and writes the clusters, a selection
+/// without them and a page to the folder or URL `out`.
+///
+/// If it is interrupted, the same call goes on where it was.
+pub fn dedup(
+    dataset: &Dataset,
+    out: impl AsRef<Path>,
+    options: &DedupOptions,
+) -> Result<DedupReport> {
+    let (numbering, comparer) = (
+        Numbering { source: dataset, other: options.against.as_ref() },
+        Comparer::new(dataset, options)?,
+    );
+    let out = Stores::new(options.storage.clone()).address(out.as_ref())?;
+    numbering.all().try_for_each(|own| check_outside(own, &out))?;
+    check_output(&out, &options.progress)?;
+    let prepared = numbering.all().map(|own| comparer.prepare(own)).collect::<Result<Vec<_>>>()?;
+    let samples = numbering.all().map(Dataset::len).sum();
+    let spare = spare_memory(samples, options.memory)?;
+    let threads = feedline_engine::worker_count(None)?.clamp(1, (spare / THREAD_BYTES) as usize);
+    let parts = matching::parts(samples, threads, spare / 2);
+    let versions =
+        prepared.iter().map(|own| own.version(&options.progress)).collect::<Result<Vec<_>>>()?;
+    let settings = (
+        comparer.method,
+        &comparer.field,
+        options.threshold,
+        options.distance,
+        options.skip_bad,
+        parts,
+    );
+    let id = Id::new(
+        versions.into_iter().try_fold(0, |hash, own| Some(combine(hash, own?))),
+        ("dedup", settings),
+    );
+    let parent = scratch_parent(&out, options)?;
+    let scratch = Stores::default().address(&parent.join(format!("{SCRATCH}{:016x}", id.hash)))?;
+    let mut job = Job::at(&scratch, id, &options.progress)?;
+    job.threads = threads;
+    let work = || {
+        let mut signatures = Signatures::default();
+        prepared
+            .iter()
+            .try_for_each(|own| signatures.add(&job, &scratch, &comparer, own, options.skip_bad))?;
+        let boundary = numbering.other.map(|other| other.len() as u32);
+        let matching = Matching { comparer: &comparer, signatures: &signatures, boundary };
+        let duplicates =
+            clusters::find(&job, &matching, &matching.run(&job, &scratch, parts)?, spare / 4)?;
+        let (skipped, reasons) =
+            (signatures.skipped.count, std::mem::take(&mut signatures.skipped.reasons));
+        drop(signatures);
+        let [clusters_file, selection, page] =
+            [CLUSTERS, SELECTION, PAGE].map(|name| out.join(name).place());
+        let report = DedupReport {
+            method: comparer.method,
+            field: comparer.field.clone(),
+            samples: dataset.len(),
+            against: numbering.other.map(Dataset::len),
+            duplicates: duplicates.len() as u64,
+            clusters: 0,
+            skipped,
+            reasons,
+            clusters_file,
+            selection,
+            page,
+            resumed_tasks: job.resumed(),
+        };
+        publish(&out, report, (&comparer, &numbering), duplicates, &options.progress)
+    };
+    let report = work();
+    if report.is_ok() || !id.is_lasting {
+        let _ = scratch.remove_folder();
+    }
+    // Other jobs' work is of no use once this output is there, unless they only share the folder.
+    let is_own = report.is_ok() && out.local() == Some(&parent);
+    sweep(&parent, SCRATCH, if is_own { Duration::ZERO } else { crate::job::ABANDONED });
+    report
+}
+
+/// What is left of `memory` for the tasks.
+fn spare_memory(samples: u64, memory: Option<u64>) -> Result<u64> {
+    ensure(samples <= u32::MAX.into(), || {
+        format!("{samples} samples are above the limit of 2^32 - 1")
+    })?;
+    let least = samples * SAMPLE_BYTES + THREAD_BYTES;
+    let memory = memory.unwrap_or((default_memory() as u64).max(least));
+    ensure(memory >= least, || {
+        format!("memory must be at least {} for {samples} samples", format_bytes(least + 99_999))
+    })?;
+    Ok(memory - samples * SAMPLE_BYTES)
+}
+
+fn scratch_parent(out: &Address, options: &DedupOptions) -> Result<PathBuf> {
+    let given = options.scratch.as_deref().or(out.local()).map(Path::to_owned);
+    let folder = given.map_or_else(|| cache_folder("jobs"), Ok);
+    let folder = folder.map_err(|error| {
+        Error::Source(format!("there is no folder for scratch files ({error}); give scratch"))
+    })?;
+    let local = Stores::default()
+        .address(Path::new(&folder))
+        .ok()
+        .and_then(|own| own.local().map(Path::to_owned));
+    local.ok_or_else(|| Error::Argument("scratch must be a local folder".into()))
+}
+
+/// The results of an earlier run may be replaced, but nothing else may be there.
+fn check_output(out: &Address, progress: &Progress) -> Result<()> {
+    let place = out.place();
+    ensure(out.object(String::new())?.is_none(), || format!("{place} is a file, and no folder"))?;
+    let files = if out.local().is_some_and(|path| !path.exists()) {
+        Vec::new()
+    } else {
+        out.list(usize::MAX, progress)?
+    };
+    match files.iter().find(|file| ![CLUSTERS, SELECTION, PAGE].contains(&&*file.name)) {
+        Some(file) => Err(Error::Argument(format!(
+            "{place} holds other data, such as {}; choose a new or empty folder",
+            file.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn write_cluster(
+    numbering: &Numbering<'_>,
+    cluster: &[Duplicate],
+    file: &mut Upload,
+) -> Result<()> {
+    let named = |number| {
+        let (dataset, index) = numbering.sample(number);
+        Ok::<_, Error>(json!({"index": index, "key": dataset.key(index)?}))
+    };
+    let role = if numbering.other.is_some() { "against" } else { "kept" };
+    let mut text = format!(
+        "{{\"version\":{CLUSTERS_VERSION},\"{role}\":{},\"duplicates\":[",
+        named(cluster[0].kept)?
+    );
+    for (at, duplicate) in cluster.iter().enumerate() {
+        let mut member = named(duplicate.number)?;
+        member["similarity"] = ((f64::from(duplicate.likeness) * 1e4).round() / 1e4).into();
+        text += &format!("{member}{}", if at + 1 < cluster.len() { "," } else { "]}\n" });
+        file.add(std::mem::take(&mut text).as_bytes())?;
+    }
+    Ok(())
+}
+
+fn publish(
+    out: &Address,
+    mut report: DedupReport,
+    (comparer, numbering): (&Comparer, &Numbering<'_>),
+    mut duplicates: Vec<Duplicate>,
+    progress: &Progress,
+) -> Result<DedupReport> {
+    progress.begin("writing", "duplicates", report.duplicates);
+    let [mut clusters, mut page, mut selection] = [
+        out.join(CLUSTERS).upload(out)?,
+        out.join(PAGE).upload(out)?,
+        out.join(SELECTION).upload(out)?,
+    ];
+    let dropped = duplicates.iter().map(|own| numbering.sample(own.number).1).collect();
+    let written =
+        serde_json::to_writer(&mut selection, &Selection::without(numbering.source, dropped));
+    written.map_err(Into::into).and_then(|()| writeln!(selection)).map_err(write_error)?;
+    duplicates.sort_unstable_by_key(|own| (own.kept, own.number));
+    for cluster in duplicates.chunk_by(|a, b| a.kept == b.kept) {
+        progress.check().and_then(|()| write_cluster(numbering, cluster, &mut clusters))?;
+        progress.count_samples(cluster.len() as u64);
+        report.clusters += 1;
+    }
+    page.add(page::render(&report, comparer, numbering, &duplicates)?.as_bytes())?;
+    [clusters, page, selection].into_iter().try_for_each(Upload::finish).map(|()| report)
+}

@@ -1,0 +1,144 @@
+//! The first stage: each task writes the signatures of its samples to a scratch file.
+//!
+//! A file has the sketches, each after its length. For each band it then has the offsets at which
+//! the keys' first byte changes, and the keys in order, each with its sample's number.
+
+use std::ops::Range;
+
+use feedline_core::Result;
+use feedline_engine::Dataset;
+use feedline_io::{Address, Object};
+use serde::{Deserialize, Serialize};
+
+use super::Signature;
+use super::method::Comparer;
+use super::text::SKETCHED;
+use crate::job::{Job, own_file, unreadable};
+use crate::samples::Skipped;
+
+/// The values of a key's first byte.
+pub const SLICES: usize = 256;
+const FENCES: u64 = 4 * (SLICES as u64 + 1);
+const ENTRY: u64 = 12;
+const LONGEST_SKETCH: u64 = 4 * SKETCHED as u64;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Signed {
+    /// Each sample's number, and where its sketch starts.
+    starts: Vec<(u32, u32)>,
+    skipped: Skipped,
+}
+
+/// Samples are numbered through all datasets that were added.
+#[derive(Default)]
+pub struct Signatures {
+    /// Each with the number of its samples.
+    files: Vec<(Object, u64)>,
+    /// Each sample's file, and where its sketch starts.
+    places: Vec<(u32, u32)>,
+    bands: u64,
+    pub skipped: Skipped,
+}
+
+fn write_band(entries: &mut [(u64, u32)], into: &mut Vec<u8>) {
+    entries.sort_unstable();
+    into.clear();
+    for slice in 0..=SLICES as u64 {
+        into.extend((entries.partition_point(|(key, _)| key >> 56 < slice) as u32).to_le_bytes());
+    }
+    for (key, number) in entries {
+        into.extend(key.to_le_bytes());
+        into.extend(number.to_le_bytes());
+    }
+}
+
+impl Signatures {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Signs every sample of `dataset`, which must have been prepared.
+    pub fn add(
+        &mut self,
+        job: &Job,
+        scratch: &Address,
+        comparer: &Comparer,
+        dataset: &Dataset,
+        skips_bad: bool,
+    ) -> Result<()> {
+        let (first, first_file) = (self.places.len() as u32, self.files.len());
+        let file_at = |task: usize| scratch.join(format!("{}.signatures", first_file + task));
+        let task = |task, indices: &[u64]| {
+            let (mut file, mut signed) = (file_at(task).upload(scratch)?, Signed::default());
+            let mut keys = Vec::with_capacity(indices.len() * comparer.bands());
+            for &index in indices {
+                job.step(1)?;
+                if let Some(Some(Signature { keys: own, sketch })) =
+                    signed.skipped.sift(comparer.sign(dataset, index), skips_bad)?
+                {
+                    signed.starts.push((first + index as u32, file.bytes() as u32));
+                    file.add(&(sketch.len() as u16).to_le_bytes())
+                        .and_then(|()| file.add(&sketch))?;
+                    keys.extend(own);
+                }
+            }
+            let (mut entries, mut bytes) = (Vec::new(), Vec::new());
+            for band in 0..comparer.bands() {
+                let own = keys.iter().skip(band).step_by(comparer.bands());
+                entries.clear();
+                entries.extend(own.zip(&signed.starts).map(|(&key, &(number, _))| (key, number)));
+                write_band(&mut entries, &mut bytes);
+                file.add(&bytes)?;
+            }
+            file.finish().map(|()| signed)
+        };
+        self.bands = comparer.bands() as u64;
+        self.places.resize(self.places.len() + dataset.len() as usize, (0, 0));
+        let mut counts = Vec::new();
+        job.scan("hashing", dataset, task, |Signed { starts, skipped }| {
+            let file = (first_file + counts.len()) as u32;
+            starts.iter().for_each(|&(number, start)| self.places[number as usize] = (file, start));
+            counts.push(starts.len() as u64);
+            self.skipped.merge(skipped);
+        })?;
+        for (task, count) in counts.into_iter().enumerate() {
+            self.files.push((own_file(&file_at(task))?, count));
+        }
+        Ok(())
+    }
+
+    pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
+        let (file, start) = self.places[number as usize];
+        let (file, start) = (&self.files[file as usize].0, u64::from(start));
+        let bytes = file
+            .read(start..file.size.min(start + 2 + LONGEST_SKETCH))
+            .map_err(unreadable(file))?;
+        Ok(bytes[2..][..u16::from_le_bytes([bytes[0], bytes[1]]).into()].into())
+    }
+
+    /// The keys of `band` whose first byte is in `slices`, each with its sample's number.
+    pub fn keys(&self, band: usize, slices: Range<usize>) -> Result<Vec<(u64, u32)>> {
+        let mut ranges = Vec::new();
+        for (file, count) in &self.files {
+            let start = file.size - (self.bands - band as u64) * (FENCES + ENTRY * count);
+            let fences = file.read(start..start + FENCES).map_err(unreadable(file))?;
+            let at = |slice: usize| {
+                start + FENCES + ENTRY * u64::from(u32::from_le_bytes(fences.as_chunks().0[slice]))
+            };
+            ranges.push(at(slices.start)..at(slices.end));
+        }
+        let mut keys = Vec::with_capacity(
+            ranges.iter().map(|own| (own.end - own.start) / ENTRY).sum::<u64>() as usize,
+        );
+        for ((file, _), range) in self.files.iter().zip(ranges) {
+            let bytes = file.read(range).map_err(unreadable(file))?;
+            keys.extend(bytes.chunks(ENTRY as usize).map(|entry| {
+                (
+                    u64::from_le_bytes(entry.as_chunks().0[0]),
+                    u32::from_le_bytes(entry.as_chunks().0[2]),
+                )
+            }));
+        }
+        Ok(keys)
+    }
+}

@@ -1,0 +1,283 @@
+//! A job: stages of independent tasks, whose results a journal keeps until the job is done.
+//!
+//! A task is a function of its number. It writes its files whole, and gives a small result. The same
+//! job, started again, takes the results that are in the journal and runs only the other tasks.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{Error, Fault, Progress, Result};
+use feedline_engine::{Dataset, worker_count};
+use feedline_io::{Address, Object, Stores, cache_folder};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::lock;
+
+/// It is part of every job's id, so no journal is read by another version.
+const VERSION: &str = concat!("1 ", env!("CARGO_PKG_VERSION"));
+const LOCK: &str = "lock";
+/// A journal in the user's cache is removed after this.
+pub const ABANDONED: Duration = Duration::from_secs(14 * 24 * 3600);
+
+/// What tells a job from all others.
+#[derive(Clone, Copy)]
+pub struct Id {
+    pub hash: u64,
+    /// Whether another run would have the same, and so could go on with this one's work.
+    pub is_lasting: bool,
+}
+
+impl Id {
+    /// `input` is a hash of the data, unless a change of that could go unseen.
+    pub fn new(input: Option<u64>, settings: impl std::fmt::Debug) -> Self {
+        let settings = hash_bytes(format!("{VERSION} {settings:?}").as_bytes());
+        Self { hash: combine(settings, input.unwrap_or_else(random)), is_lasting: input.is_some() }
+    }
+}
+
+pub fn random() -> u64 {
+    // A forked child inherits the hasher's keys, so they are not enough.
+    RandomState::new().hash_one((SystemTime::now(), std::process::id()))
+}
+
+pub struct Stage {
+    /// It names the tasks in the journal too, together with the stage's place in the job.
+    pub name: &'static str,
+    pub unit: &'static str,
+    /// How many units each task has.
+    pub amounts: Vec<u64>,
+}
+
+pub struct Job {
+    journal: Option<Address>,
+    /// Whether the work is worth nothing if the journal cannot be written.
+    needs_journal: bool,
+    done: HashSet<String>,
+    stages: AtomicU64,
+    resumed: AtomicU64,
+    pub threads: usize,
+    pub progress: Progress,
+    _lock: Option<File>,
+}
+
+/// Whether a process on this machine is at work in `folder`.
+pub fn is_running(folder: &Path) -> bool {
+    File::open(folder.join(LOCK))
+        .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
+/// The file at `address`, which the job itself has written.
+pub fn own_file(address: &Address) -> Result<Object> {
+    let missing =
+        || Error::Source(format!("{} has been removed while the job needs it", address.place()));
+    address.object(String::new())?.ok_or_else(missing)
+}
+
+pub fn unreadable(object: &Object) -> impl Fn(Fault) -> Error {
+    move |fault| Error::Source(format!("{}: {}", object.place(), fault.reason()))
+}
+
+impl Job {
+    /// One that keeps no journal.
+    pub fn fleeting(progress: &Progress) -> Result<Self> {
+        Ok(Self {
+            journal: None,
+            needs_journal: false,
+            done: HashSet::new(),
+            stages: 0.into(),
+            resumed: 0.into(),
+            threads: worker_count(None)?.max(1),
+            progress: progress.clone(),
+            _lock: None,
+        })
+    }
+
+    /// One whose journal and scratch files lie in `folder`, which is its own.
+    pub fn at(folder: &Address, id: Id, progress: &Progress) -> Result<Self> {
+        let mut job = Self::fleeting(progress)?;
+        if let Some(path) = folder.local() {
+            let file = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
+            let file = file.map_err(|error| {
+                Error::Source(format!("cannot write {}: {error}", folder.place()))
+            })?;
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                return Err(Error::Source(format!(
+                    "another writer is doing this very job now, in {}",
+                    folder.place()
+                )));
+            }
+            job._lock = Some(file);
+        } else {
+            // Half of them wait for the store.
+            job.threads *= 2;
+        }
+        if id.is_lasting {
+            job.done = folder.list(0, progress)?.into_iter().map(|file| file.name).collect();
+            (job.journal, job.needs_journal) = (Some(folder.clone()), true);
+        }
+        Ok(job)
+    }
+
+    /// One that writes nothing but its journal, into the user's cache folder if it can.
+    pub fn in_cache(id: Id, progress: &Progress) -> Result<Self> {
+        let start = || {
+            let all = cache_folder("jobs").ok().filter(|_| id.is_lasting)?;
+            sweep(&all, "", ABANDONED);
+            let folder = Stores::default().address(&all.join(format!("{:016x}", id.hash))).ok()?;
+            Some(Self { needs_journal: false, ..Self::at(&folder, id, progress).ok()? })
+        };
+        start().map_or_else(|| Self::fleeting(progress), Ok)
+    }
+
+    /// Removes the journal, and says how many tasks an earlier run had done.
+    pub fn finish(self) -> u64 {
+        let _ = self.journal.as_ref().map(Address::remove_folder);
+        self.resumed()
+    }
+
+    pub fn resumed(&self) -> u64 {
+        self.resumed.load(Relaxed)
+    }
+
+    /// Counts `amount` units of the stage as done, and fails if the job was cancelled.
+    pub fn step(&self, amount: u64) -> Result<()> {
+        self.progress.count_samples(amount);
+        self.progress.check()
+    }
+
+    /// The result of each task.
+    pub fn run<T: Serialize + DeserializeOwned + Send>(
+        &self,
+        stage: Stage,
+        host: Option<&Dataset>,
+        task: impl Fn(usize) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let mut results = Vec::new();
+        self.drive(stage, host, |_| (), |number, ()| task(number), |result| results.push(result))?;
+        Ok(results)
+    }
+
+    /// Has a task visit each portion of `dataset`, and `merge` take their results in order.
+    pub fn scan<T: Serialize + DeserializeOwned + Send>(
+        &self,
+        name: &'static str,
+        dataset: &Dataset,
+        task: impl Fn(usize, &[u64]) -> Result<T> + Sync,
+        merge: impl FnMut(T) + Send,
+    ) -> Result<()> {
+        let portions = dataset.portions();
+        let stage = Stage { name, unit: "samples", amounts: portions.sizes() };
+        // A compressed stream is only read once if its parts are asked for in order.
+        let claim = |number| {
+            let indices = portions.indices(number);
+            (dataset.hold_each(indices.iter().copied()), indices)
+        };
+        self.drive(
+            stage,
+            Some(dataset),
+            claim,
+            |number, (_held, indices)| task(number, &indices),
+            merge,
+        )
+    }
+
+    fn recall<T: DeserializeOwned>(&self, entry: &str) -> Option<T> {
+        let bytes = self.journal.as_ref()?.join(entry).read_whole().ok()?;
+        let (body, hash) = bytes.split_last_chunk::<8>()?;
+        postcard::from_bytes(Some(body).filter(|body| hash_bytes(body).to_le_bytes() == *hash)?)
+            .ok()
+    }
+
+    fn record(&self, entry: &str, result: &impl Serialize) -> Result<()> {
+        let Some(journal) = &self.journal else { return Ok(()) };
+        let mut bytes = postcard::to_stdvec(result).expect("a task's result is plain data");
+        bytes.extend(hash_bytes(&bytes).to_le_bytes());
+        journal
+            .join(entry)
+            .jot(&bytes)
+            .or_else(|error| if self.needs_journal { Err(error) } else { Ok(()) })
+    }
+
+    /// `claim` is called for one task at a time, in order. Of several errors, the first task's counts.
+    fn drive<C, T: Serialize + DeserializeOwned + Send>(
+        &self,
+        Stage { name, unit, amounts }: Stage,
+        host: Option<&Dataset>,
+        claim: impl Fn(usize) -> C + Sync,
+        task: impl Fn(usize, C) -> Result<T> + Sync,
+        merge: impl FnMut(T) + Send,
+    ) -> Result<()> {
+        self.progress.begin(name, unit, amounts.iter().sum());
+        let place = self.stages.fetch_add(1, Relaxed);
+        let (waiting, failures) = (Mutex::new(0..amounts.len()), Mutex::new(BTreeMap::new()));
+        let merging = Mutex::new((0, BTreeMap::new(), merge));
+        let take = || {
+            let mut waiting = lock(&waiting);
+            let number = waiting.next().filter(|_| lock(&failures).is_empty())?;
+            let entry = format!("{place}-{name}-{number}.done");
+            let claimed = (!self.done.contains(&entry)).then(|| claim(number));
+            Some((number, entry, claimed))
+        };
+        let settle = |number: usize, entry: &str, claimed: Option<C>| {
+            if let Some(result) = claimed.is_none().then(|| self.recall(entry)).flatten() {
+                self.resumed.fetch_add(1, Relaxed);
+                return self.step(amounts[number]).map(|()| result);
+            }
+            let result = task(number, claimed.unwrap_or_else(|| claim(number)))?;
+            self.record(entry, &result).map(|()| result)
+        };
+        let work = || {
+            while let Some((number, entry, claimed)) = take() {
+                match settle(number, &entry, claimed) {
+                    Ok(result) => {
+                        let (next, early, merge) = &mut *lock(&merging);
+                        early.insert(number, result);
+                        while let Some(result) = early.remove(next) {
+                            merge(result);
+                            *next += 1;
+                        }
+                    }
+                    Err(error) => drop(lock(&failures).insert(number, error)),
+                }
+            }
+        };
+        let hosted = || host.map_or_else(work, |dataset| dataset.host_thread(&mut &work));
+        thread::scope(|scope| {
+            // If the system refuses threads, this one does all the work.
+            let helpers = 1..self.threads.min(amounts.len());
+            helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, hosted)));
+            hosted();
+        });
+        if let Some((_, error)) = lock(&failures).pop_first() {
+            return Err(error);
+        }
+        // A host that is shutting down does not run its work.
+        let is_whole = lock(&merging).0 == amounts.len();
+        is_whole.then_some(()).ok_or_else(|| Error::Stopped("the work was cut off".into()))
+    }
+}
+
+/// Removes the jobs' folders in `parent` that start with `prefix`, and have been idle for `idle`.
+pub fn sweep(parent: &Path, prefix: &str, idle: Duration) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let age = entry
+            .metadata()
+            .and_then(|about| about.modified())
+            .ok()
+            .and_then(|time| time.elapsed().ok());
+        let is_job = entry.file_name().to_string_lossy().starts_with(prefix)
+            && entry.path().join(LOCK).exists();
+        if is_job && age.is_some_and(|age| age >= idle) && !is_running(&entry.path()) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}

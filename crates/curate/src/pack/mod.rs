@@ -1,0 +1,285 @@
+//! Writing a dataset as shards, and looking after those.
+//!
+//! A pack surveys the samples, plans the shards, writes each in a task of its own, and commits.
+
+mod balance;
+mod draft;
+mod gc;
+mod keep;
+mod options;
+mod parity;
+mod partition;
+mod reshard;
+mod skew;
+pub(crate) mod spill;
+mod survey;
+mod verify;
+
+use std::path::Path;
+
+use feedline_core::{Access, Error, Result, Step};
+use feedline_engine::Dataset;
+use feedline_io::packed::{Manifest, Names, OWN, Partitioning, Scalar, partition_of};
+use serde::Serialize;
+
+use self::draft::{Draft, Home};
+pub use self::gc::{GcOptions, GcReport, gc};
+pub use self::options::PackOptions;
+use self::options::count_for;
+pub(crate) use self::options::ensure;
+use self::partition::{bytes, partition};
+pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
+pub use self::skew::Skew;
+use self::survey::{Entry, Input, Survey};
+pub use self::verify::{Damage, VerifyOptions, VerifyReport, verify};
+use crate::job::Id;
+use crate::samples::{Skipped, check_outside};
+
+const MAX_SKEW: f64 = 1.5;
+/// A longer compressed stream is spilled, or each shard would unpack it from its start.
+const LONGEST_RUN: u64 = 64 << 20;
+/// The samples that are measured to guess the bytes of all.
+const SAMPLED: u64 = 64;
+
+/// What [`pack`] has done.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PackReport {
+    /// The destination.
+    pub path: String,
+    /// The revision that it has now.
+    pub revision: u64,
+    /// The samples of that revision.
+    pub samples: u64,
+    /// Those of them that are new.
+    pub added: u64,
+    /// The bad samples that were left out.
+    pub skipped: u64,
+    /// What was wrong with the first 100 of those.
+    pub reasons: Vec<String>,
+    /// The revision's shards.
+    pub shards: usize,
+    /// The bytes of their files.
+    pub bytes: u64,
+    /// How even they are.
+    pub skew: Skew,
+    /// Whether an append has rewritten shards.
+    pub rebalanced: bool,
+    /// The tasks that an interrupted run had done.
+    pub resumed_tasks: u64,
+    /// The shards' files, from the destination.
+    pub files: Vec<String>,
+}
+
+#[derive(Default)]
+struct Added {
+    samples: u64,
+    skipped: Skipped,
+    rebalanced: bool,
+}
+
+/// Writes `dataset` to the folder or URL `destination`, as shards under a manifest.
+///
+/// If it is interrupted, the same call goes on where it was.
+pub fn pack(
+    dataset: &Dataset,
+    destination: impl AsRef<Path>,
+    options: &PackOptions,
+) -> Result<PackReport> {
+    let home = Home::new(destination.as_ref(), &options.storage)?;
+    check_steps(dataset)?;
+    check_outside(dataset, &home.folder.0)?;
+    let start = options.start(base(&home, options)?)?;
+    for field in [start.by.field(), options.key.as_deref()].into_iter().flatten() {
+        dataset.schema().clone().require(field)?;
+    }
+    let input = Input {
+        key_field: options.key.clone(),
+        key_prefix: options.key_prefix.clone(),
+        reveal: options.reveal.clone(),
+        skips_bad: options.skip_bad,
+        ..Input::plain(dataset.clone())
+    };
+    if !dataset.schema().open && start.shards.is_empty() {
+        options.adopt(&mut start.clone(), input.declared())?;
+    }
+    let id =
+        Id::new(dataset.version(&options.progress)?, ("pack", options.settings(), start.writer));
+    let mut added = Added::default();
+    let made = Draft::make(&home, start.clone(), (id, &options.progress), |draft| {
+        added = add(draft, &input, options)?;
+        Ok((added.samples > 0).then_some(()))
+    })?;
+    let (manifest, resumed_tasks) =
+        made.map_or((start, 0), |((), manifest, resumed)| (manifest, resumed));
+    if manifest.shards.is_empty() {
+        let first = added.skipped.reasons.first().map(|why| format!(" that is not bad; {why}"));
+        return Err(Error::BadData(format!(
+            "there is no sample to pack{}",
+            first.unwrap_or_default()
+        )));
+    }
+    Ok(PackReport {
+        path: home.folder.place(),
+        revision: manifest.revision,
+        samples: manifest.samples(),
+        added: added.samples,
+        skipped: added.skipped.count,
+        reasons: added.skipped.reasons,
+        shards: manifest.shards.len(),
+        bytes: manifest.data_files().map(|file| file.bytes).sum(),
+        skew: Skew::of(&manifest.sizes()),
+        rebalanced: added.rebalanced,
+        resumed_tasks,
+        files: manifest.data_files().map(|file| file.path.clone()).collect(),
+    })
+}
+
+fn check_steps(dataset: &Dataset) -> Result<()> {
+    let is_source = |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
+    let Some(step) = dataset.steps().find(|step| step.is_random() && !is_source(step)) else {
+        return Ok(());
+    };
+    let name = step.name();
+    Err(Error::Argument(match step {
+        Step::Callable(_) => format!(
+            "{name} counts as random, and pack keeps one result for ever; if that depends on the \
+             sample alone, wrap it in fl.pure({name})"
+        ),
+        _ => {
+            format!("{name} is random, and pack keeps one result for ever; apply it when training")
+        }
+    }))
+}
+
+/// The revision to append to. Anything else in the destination is refused.
+fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
+    let (folder, place) = (&home.folder, home.folder.place());
+    ensure(folder.0.local().is_some() || folder.0.can_list(), || {
+        format!("{place} is on a web server, which cannot be written to")
+    })?;
+    ensure(folder.0.object(String::new())?.is_none(), || {
+        format!("{place} is a file, and no folder")
+    })?;
+    if let Some(latest) = folder.latest()? {
+        ensure(options.append, || {
+            format!("{place} holds a packed dataset; append to it, or choose another folder")
+        })?;
+        return folder.read(Some(latest)).map(Some);
+    }
+    let files = home.list(&options.progress)?;
+    // Shards without the folder of an unfinished job are another dataset's, which was copied here.
+    let is_unfinished = files.iter().any(|file| file.name.starts_with(OWN));
+    let is_own =
+        |name: &str| is_unfinished && Names::of(name).is_some_and(|names| names.revision == 1);
+    match files.iter().find(|file| !is_own(&file.name)) {
+        Some(file) => Err(Error::Argument(format!(
+            "{place} holds other data, such as {}; choose a new or empty folder",
+            file.name
+        ))),
+        None => Ok(None),
+    }
+}
+
+/// The bytes of all samples, going by a few.
+fn estimate(input: &Input, manifest: &Manifest) -> Result<u64> {
+    let (len, mut sum, mut count) = (input.dataset.len(), 0, 0);
+    // Blocks are costly to load, and a compressed stream can only be read from its start.
+    let step = if input.dataset.storage().access == Access::Blocks {
+        1
+    } else {
+        len.div_ceil(SAMPLED).max(1)
+    };
+    for index in (0..len).step_by(step as usize).take(SAMPLED as usize) {
+        let entry = input
+            .sample(index)
+            .and_then(|(key, sample)| input.measure(manifest, index, &key, &sample));
+        if let Some(entry) = Skipped::default().sift(entry, true)? {
+            (sum, count) = (sum + u64::from(entry.weight), count + 1);
+        }
+    }
+    Ok((sum / count.max(1)).saturating_mul(len))
+}
+
+/// The survey, and whether it has spilled the samples.
+fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Survey, bool)> {
+    let (manifest, storage) = (&draft.manifest, input.dataset.storage());
+    if let Some(survey) = input.listed(manifest) {
+        return Ok((survey?, false));
+    }
+    let is_scattered = manifest.by != Partitioning::Size || !storage.is_in_order;
+    let is_spilled = input.dataset.steps().next().is_some()
+        || storage.longest_run > LONGEST_RUN
+        || storage.access >= Access::Ranges && is_scattered;
+    let count = match (&manifest.by, manifest.partitions.or(shards)) {
+        (Partitioning::Hash(_), None) if is_spilled => {
+            Some(count_for(estimate(input, manifest)?, manifest.shard_size)?)
+        }
+        (Partitioning::Hash(_), count) => count,
+        _ => None,
+    };
+    let order = |entry: &Entry| match count {
+        Some(count) => Scalar::Integer(partition_of(entry.partition_hash(), count).into()),
+        None => entry.value().clone(),
+    };
+    let spills = draft.spills();
+    Ok((input.survey(&draft.job, manifest, is_spilled.then_some((&spills, &order)))?, is_spilled))
+}
+
+fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Added> {
+    let (Survey { entries, columns, skipped }, is_spilled) = survey(draft, input, options.shards)?;
+    let mut added = Added { samples: entries.len() as u64, skipped, rebalanced: false };
+    if entries.is_empty() {
+        return Ok(added);
+    }
+    options.adopt(&mut draft.manifest, columns)?;
+    draft.manifest.by.field().map(|field| draft.manifest.schema().require(field)).transpose()?;
+    check_keys(draft, input, &entries)?;
+    let (manifest, all) = (&mut draft.manifest, entries.iter().collect::<Vec<_>>());
+    let is_first = manifest.shards.is_empty();
+    let given = manifest.partitions.or(options.shards);
+    let count = given.map_or_else(|| count_for(bytes(&all), manifest.shard_size), Ok)?;
+    if is_first && options.shards.is_some() {
+        manifest.shard_size = bytes(&all).div_ceil(count.min(all.len() as u64));
+    }
+    manifest.partitions = matches!(manifest.by, Partitioning::Hash(_)).then_some(count);
+    let plan = partition(&manifest.by, &all, count)?;
+    let written = draft.write(&plan, Some(input).filter(|_| !is_spilled))?;
+    draft.manifest.shards.extend(written);
+    drop((plan, all));
+    drop(entries);
+    added.rebalanced =
+        !is_first && reshard::rebalance(draft, options.max_skew.unwrap_or(MAX_SKEW))?;
+    Ok(added)
+}
+
+/// Refuses a key that two samples have, be they new or in the dataset.
+fn check_keys(draft: &Draft<'_>, input: &Input, entries: &[Entry]) -> Result<()> {
+    let (manifest, old) = (&draft.manifest, draft.manifest.samples());
+    let known = draft.home.indexes(&manifest.shards, |index| index.hashes())?.into_iter().flatten();
+    let mut all: Vec<(u64, u64)> = known.zip(0..).collect();
+    all.extend(entries.iter().map(|entry| (entry.hash, old + entry.index)));
+    all.sort_unstable();
+    let mut twins: Vec<(u64, u64)> = all
+        .windows(2)
+        .filter(|pair| pair[0].0 == pair[1].0)
+        .map(|pair| (pair[1].1, pair[0].1))
+        .collect();
+    twins.sort_unstable();
+    let packed = draft.home.dataset(manifest, &(0..manifest.shards.len()).collect::<Vec<_>>())?;
+    let describe = |at: u64| match at.checked_sub(old) {
+        Some(index) => Ok((input.sample(index)?.0, input.dataset.location(index))),
+        None => Ok::<_, Error>((packed.key(at)?, "a sample that is in the dataset".into())),
+    };
+    for &(later, earlier) in twins.iter().filter(|(later, _)| *later >= old) {
+        let ((key, place), (its_key, its_place)) = (describe(later)?, describe(earlier)?);
+        if key == its_key {
+            return Err(Error::BadData(format!(
+                "keys collide: {key:?} is that of {place} and of {its_place} (repeated keys: {}); \
+                 if these are different samples, give key or key_prefix",
+                twins.len()
+            )));
+        }
+    }
+    Ok(())
+}

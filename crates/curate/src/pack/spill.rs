@@ -1,0 +1,172 @@
+//! Scratch files for samples that are costly to make, or to read in another order than their own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use feedline_core::seed::hash_bytes;
+use feedline_core::{Array, Buffer, DType, Error, Result, Sample, Value};
+use feedline_io::{Address, parallel};
+use serde::{Deserialize, Serialize};
+
+use super::survey::{Entry, Spilling};
+use crate::job::{own_file, unreadable};
+
+/// A task sorts so many bytes at a time.
+const FILE_BYTES: usize = 64 << 20;
+
+/// Where a spilled sample lies.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Spot {
+    /// The task, and which of its files.
+    file: (u32, u32),
+    start: u32,
+    len: u32,
+}
+
+impl Spot {
+    fn range(self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.len as usize
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Node<'a> {
+    Null,
+    Array(DType, Vec<usize>, #[serde(with = "serde_bytes")] &'a [u8]),
+    Bytes(#[serde(with = "serde_bytes")] &'a [u8]),
+    Text(&'a str),
+    List(Vec<Node<'a>>),
+    Map(Vec<(&'a str, Node<'a>)>),
+}
+
+impl<'a> Node<'a> {
+    fn of(value: &'a Value) -> Self {
+        match value {
+            Value::Array(array) => Self::Array(array.dtype(), array.shape().into(), array.bytes()),
+            Value::Bytes(bytes) => Self::Bytes(bytes),
+            Value::Text(text) => Self::Text(text),
+            Value::List(items) => Self::List(items.iter().map(Self::of).collect()),
+            Value::Map(items) => {
+                Self::Map(items.iter().map(|(name, item)| (&**name, Self::of(item))).collect())
+            }
+            _ => Self::Null,
+        }
+    }
+
+    fn value(self) -> Result<Value> {
+        Ok(match self {
+            Self::Null => Value::Null,
+            Self::Array(dtype, shape, bytes) => {
+                Value::Array(Array::from_buffer(dtype, &shape, Buffer::copy_of(bytes)?))
+            }
+            Self::Bytes(bytes) => Value::Bytes(Buffer::copy_of(bytes)?),
+            Self::Text(text) => Value::Text(text.into()),
+            Self::List(items) => {
+                Value::List(items.into_iter().map(Self::value).collect::<Result<_>>()?)
+            }
+            Self::Map(items) => Value::Map(
+                items
+                    .into_iter()
+                    .map(|(name, item)| Ok((name.into(), item.value()?)))
+                    .collect::<Result<_>>()?,
+            ),
+        })
+    }
+}
+
+/// Appends bytes that are the same just if the values are. They must hold no opaque object.
+pub fn flatten<'a>(
+    key: &str,
+    fields: impl Iterator<Item = (&'a str, &'a Value)>,
+    into: &mut Vec<u8>,
+) {
+    let fields: Vec<_> = fields.map(|(name, value)| (name, Node::of(value))).collect();
+    postcard::to_io(&(key, fields), into).expect("a vector takes any bytes");
+}
+
+fn file_at(folder: &Address, (task, number): (u32, u32)) -> Address {
+    folder.join(format!("{task}-{number}.spill"))
+}
+
+pub struct Spiller<'a> {
+    to: Spilling<'a>,
+    file: (u32, u32),
+    bytes: Vec<u8>,
+    /// The task's entries that are in files already.
+    flushed: usize,
+}
+
+impl<'a> Spiller<'a> {
+    pub fn new(to: Spilling<'a>, task: usize) -> Self {
+        Self { to, file: (task as u32, 0), bytes: Vec::new(), flushed: 0 }
+    }
+
+    /// Takes the sample of the last of `entries`.
+    pub fn push(&mut self, key: &str, sample: &Sample, entries: &mut [Entry]) -> Result<()> {
+        let start = self.bytes.len();
+        flatten(key, sample.iter().map(|(name, value)| (&**name, value)), &mut self.bytes);
+        self.bytes.extend(hash_bytes(&self.bytes[start..]).to_le_bytes());
+        let (start, len) = (start as u32, (self.bytes.len() - start) as u32);
+        entries.last_mut().expect("the sample has an entry").spot =
+            Spot { file: self.file, start, len };
+        if self.bytes.len() >= FILE_BYTES { self.flush(entries) } else { Ok(()) }
+    }
+
+    /// Writes what has been pushed, so that the samples of each shard are neighbours.
+    pub fn flush(&mut self, entries: &mut [Entry]) -> Result<()> {
+        let ((folder, order), fresh) = (self.to, &mut entries[self.flushed..]);
+        if fresh.is_empty() {
+            return Ok(());
+        }
+        fresh.sort_by_cached_key(order);
+        let mut file = file_at(folder, self.file).upload(folder)?;
+        for Entry { spot, .. } in fresh {
+            let start = file.bytes() as u32;
+            file.add(&self.bytes[spot.range()])?;
+            spot.start = start;
+        }
+        (self.flushed, self.file.1) = (entries.len(), self.file.1 + 1);
+        self.bytes.clear();
+        file.finish()
+    }
+}
+
+/// Gives `visit` each of `entries` with its key and its sample, in their order.
+pub fn read(
+    folder: &Address,
+    entries: &[&Entry],
+    mut visit: impl FnMut(&Entry, String, Sample) -> Result<()>,
+) -> Result<()> {
+    let mut by_file = BTreeMap::<_, Vec<Range<u64>>>::new();
+    for Entry { spot, .. } in entries {
+        by_file
+            .entry(spot.file)
+            .or_default()
+            .push(spot.range().start as u64..spot.range().end as u64);
+    }
+    let fetch = |(file, ranges): &(_, Vec<_>)| {
+        let object = own_file(&file_at(folder, *file))?;
+        Ok((*file, object.read_ranges(ranges).map_err(unreadable(&object))?.into_iter()))
+    };
+    let by_file: Vec<_> = by_file.into_iter().collect();
+    let mut records =
+        parallel::map(&by_file, fetch).into_iter().collect::<Result<BTreeMap<_, _>>>()?;
+    for entry in entries {
+        let record = records.get_mut(&entry.spot.file).and_then(Iterator::next).unwrap_or_default();
+        let sound = record
+            .split_last_chunk()
+            .filter(|(body, hash)| hash_bytes(body).to_le_bytes() == **hash);
+        let parsed = sound.and_then(|(body, _)| {
+            postcard::from_bytes::<(String, Vec<(&str, Node<'_>)>)>(body).ok()
+        });
+        let (key, fields) = parsed.ok_or_else(|| {
+            let place = file_at(folder, entry.spot.file).place();
+            Error::Source(format!(
+                "{place} is damaged; run feedline gc --unfinished, and then this again"
+            ))
+        })?;
+        let sample = fields.into_iter().map(|(name, node)| Ok((name.into(), node.value()?)));
+        visit(entry, key, sample.collect::<Result<_>>()?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! `feedline dedup`.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use feedline_core::units::parse_bytes;
+
+use super::{data, progress, write_resumed};
+use crate::{DedupOptions, DedupReport, Method, Result};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: data::Arguments,
+    #[command(flatten)]
+    search: Search,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Duplicates")]
+struct Search {
+    /// The folder or URL for the clusters, the selection and the page
+    #[arg(long, default_value = "duplicates")]
+    out: PathBuf,
+    /// exact, text or image. By default the one that suits the field
+    #[arg(long)]
+    method: Option<Method>,
+    /// The field to compare. By default the image, or else the main text, or else all fields
+    #[arg(long)]
+    field: Option<String>,
+    /// Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8
+    #[arg(long)]
+    threshold: Option<f64>,
+    /// Images: the most bits in which the 64-bit perceptual hashes differ. By default 6
+    #[arg(long)]
+    distance: Option<u32>,
+    /// Find only the samples that repeat one of this data, such as a test set; once for each path
+    #[arg(long, value_name = "OTHER")]
+    against: Vec<PathBuf>,
+    /// The limit, such as 512MB. By default a quarter of the machine's
+    #[arg(long, value_parser = parse_bytes)]
+    memory: Option<u64>,
+    /// A local folder for what does not fit. By default the output's
+    #[arg(long, value_name = "FOLDER")]
+    scratch: Option<PathBuf>,
+    /// Count bad samples, and keep them without comparing them
+    #[arg(long)]
+    skip_bad: bool,
+}
+
+#[derive(serde::Serialize)]
+pub struct Report(DedupReport);
+
+pub fn run(Arguments { data, search }: Arguments) -> Result<Report> {
+    let mut options = DedupOptions::default();
+    (options.method, options.field, options.skip_bad) =
+        (search.method, search.field, search.skip_bad);
+    (options.threshold, options.distance) = (search.threshold, search.distance);
+    (options.memory, options.scratch, options.storage) =
+        (search.memory, search.scratch, data.storage.options()?);
+    let other = (!search.against.is_empty()).then(|| data.for_other(search.against));
+    let dataset = data.open_and_warn()?;
+    options.against = other.map(data::Arguments::open_and_warn).transpose()?;
+    progress::shown(&options.progress, || crate::dedup(&dataset, search.out, &options)).map(Report)
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        self.0.duplicates + self.0.skipped > 0
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let DedupReport { skipped, clusters_file, selection, page, .. } = &self.0;
+        self.0.reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
+        if *skipped > 0 {
+            writeln!(f, "{skipped} bad samples could not be compared, and are kept")?;
+        }
+        write_resumed(f, self.0.resumed_tasks)?;
+        writeln!(f, "{}", self.0.summary())?;
+        writeln!(f, "clusters   {clusters_file}\nselection  {selection}\npage       {page}")
+    }
+}

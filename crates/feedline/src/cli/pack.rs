@@ -1,0 +1,112 @@
+//! `feedline pack`.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use feedline_core::units::{format_bytes, parse_bytes};
+
+use super::{data, progress, write_resumed};
+use crate::{Compression, PackOptions, PackReport, Partitioning, Result, ShardFormat, Step};
+
+#[derive(clap::Args)]
+#[command(mut_arg("format", |own| own.long("source-format")))]
+pub struct Arguments {
+    #[command(flatten)]
+    data: data::Arguments,
+    /// A new or empty folder, or the URL of one
+    destination: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Packing")]
+struct Output {
+    /// tar, parquet, arrow or tfrecord. By default tar
+    #[arg(long = "format", value_name = "FORMAT")]
+    shard_format: Option<ShardFormat>,
+    /// How many shards to write
+    #[arg(long)]
+    shards: Option<u64>,
+    /// Or else the size of each before compression. By default 256MB
+    #[arg(long, value_parser = parse_bytes)]
+    shard_size: Option<u64>,
+    /// size, hash, hash:FIELD, range:FIELD or directory:FIELD. By default size
+    #[arg(long)]
+    by: Option<Partitioning>,
+    /// Fields that get files of their own, such as pixels=image,mask; once for each group
+    #[arg(long, value_name = "[NAME=]FIELDS")]
+    column_groups: Option<Vec<String>>,
+    /// gzip, zstd, lz4 or snappy, as far as the format has them
+    #[arg(long)]
+    compression: Option<Compression>,
+    /// Add so many Reed-Solomon shards to each group of up to 16
+    #[arg(long, value_name = "K")]
+    parity: Option<usize>,
+    /// Apply an op first, such as DecodeImage or 'Resize:{"size": 256}'; once for each
+    #[arg(long, value_name = "NAME[:JSON]", value_parser = data::op)]
+    op: Vec<Step>,
+    /// Take each sample's key from this field
+    #[arg(long, value_name = "FIELD")]
+    key: Option<String>,
+    /// Put this before each key
+    #[arg(long, default_value = "", hide_default_value = true)]
+    key_prefix: String,
+    /// Add to the samples that are there, as a new revision
+    #[arg(long)]
+    append: bool,
+    /// An append rebalances if the largest shard is more than so many times the mean. By default 1.5
+    #[arg(long)]
+    max_skew: Option<f64>,
+    /// Count bad samples and leave them out
+    #[arg(long)]
+    skip_bad: bool,
+}
+
+#[derive(serde::Serialize)]
+pub struct Report(PackReport);
+
+/// One that is given no name is named after its first field.
+fn group(text: &str) -> (String, Vec<String>) {
+    let (name, fields) =
+        text.split_once('=').unwrap_or((text.split(',').next().unwrap_or(text), text));
+    (name.into(), fields.split(',').map(Into::into).collect())
+}
+
+pub fn run(Arguments { data, destination, output }: Arguments) -> Result<Report> {
+    let mut options = PackOptions::default();
+    (options.format, options.by, options.compression) =
+        (output.shard_format, output.by, output.compression);
+    (options.shards, options.shard_size, options.parity) =
+        (output.shards, output.shard_size, output.parity);
+    options.column_groups =
+        output.column_groups.map(|all| all.iter().map(|text| group(text)).collect());
+    (options.key, options.key_prefix) = (output.key, output.key_prefix);
+    (options.append, options.max_skew, options.skip_bad) =
+        (output.append, output.max_skew, output.skip_bad);
+    options.storage = data.storage.options()?;
+    let dataset = data.open_and_warn()?.map(output.op)?;
+    progress::shown(&options.progress, || crate::pack(&dataset, destination, &options)).map(Report)
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        self.0.skipped > 0
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let PackReport { path, revision, samples, added, skipped, shards, skew, .. } = &self.0;
+        self.0.reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
+        write_resumed(f, self.0.resumed_tasks)?;
+        let rebalanced = if self.0.rebalanced { ", and shards were rebalanced" } else { "" };
+        writeln!(f, "{added} samples were packed, {skipped} bad ones left out{rebalanced}")?;
+        let bytes = format_bytes(self.0.bytes);
+        writeln!(
+            f,
+            "revision {revision} of {path} has {samples} samples in {shards} shards, {bytes} in all, with skew {:.2}",
+            skew.ratio
+        )
+    }
+}

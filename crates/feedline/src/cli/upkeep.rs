@@ -1,0 +1,193 @@
+//! `feedline reshard`, `verify` and `gc`, which look after a packed dataset.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use feedline_core::units::{format_bytes, parse_bytes};
+use serde::Serialize;
+
+use super::data::Storage;
+use super::{Report, progress, write_resumed};
+use crate::{
+    Damage, GcOptions, GcReport, ReshardOptions, ReshardReport, Result, VerifyOptions, VerifyReport,
+};
+
+#[derive(clap::Args)]
+pub struct Reshard {
+    /// The folder or URL that `feedline pack` wrote
+    dataset: PathBuf,
+    /// How many shards there are to be. By default as many as its shard size gives
+    #[arg(long)]
+    shards: Option<u64>,
+    /// Or else the size of each before compression
+    #[arg(long, value_parser = parse_bytes)]
+    shard_size: Option<u64>,
+    /// A shard may stay if it is within this factor of the mean. By default 1.25
+    #[arg(long)]
+    max_skew: Option<f64>,
+    /// Only show the skew and what would move
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+#[derive(clap::Args)]
+pub struct Verify {
+    /// The folder or URL that `feedline pack` wrote
+    dataset: PathBuf,
+    /// By default the latest
+    #[arg(long)]
+    revision: Option<u64>,
+    /// Make damaged files again, from mirrors and then from parity
+    #[arg(long)]
+    repair: bool,
+    /// A copy to repair from; once for each
+    #[arg(long, value_name = "PLACE")]
+    mirror: Vec<PathBuf>,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+#[derive(clap::Args)]
+pub struct Gc {
+    /// The folder or URL that `feedline pack` wrote
+    dataset: PathBuf,
+    /// How many of the latest revisions stay. By default 1
+    #[arg(long)]
+    keep: Option<u64>,
+    /// Remove the work of interrupted jobs too. On an object store, none may be running
+    #[arg(long)]
+    unfinished: bool,
+    /// Only show what would go
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+#[derive(Serialize)]
+pub struct Done<T>(T);
+
+impl Reshard {
+    pub fn run(self) -> Result<Done<ReshardReport>> {
+        let mut options = ReshardOptions::default();
+        (options.shards, options.shard_size, options.max_skew) =
+            (self.shards, self.shard_size, self.max_skew);
+        (options.dry_run, options.storage) = (self.dry_run, self.storage.options()?);
+        progress::shown(&options.progress, || crate::reshard(self.dataset, &options)).map(Done)
+    }
+}
+
+impl Verify {
+    pub fn run(self) -> Result<Done<VerifyReport>> {
+        let mut options = VerifyOptions::default();
+        (options.revision, options.repair, options.storage) =
+            (self.revision, self.repair, self.storage.options()?);
+        options.mirrors = self.mirror.into_iter().map(Into::into).collect();
+        progress::shown(&options.progress, || crate::verify(self.dataset, &options)).map(Done)
+    }
+}
+
+impl Gc {
+    pub fn run(self) -> Result<Done<GcReport>> {
+        let mut options = GcOptions::default();
+        (options.keep, options.unfinished, options.dry_run) =
+            (self.keep, self.unfinished, self.dry_run);
+        options.storage = self.storage.options()?;
+        progress::shown(&options.progress, || crate::gc(self.dataset, &options)).map(Done)
+    }
+}
+
+impl Report for Done<ReshardReport> {
+    fn has_problems(&self) -> bool {
+        false
+    }
+}
+
+impl Report for Done<VerifyReport> {
+    fn has_problems(&self) -> bool {
+        !self.0.ok
+    }
+}
+
+impl Report for Done<GcReport> {
+    fn has_problems(&self) -> bool {
+        false
+    }
+}
+
+impl fmt::Display for Done<ReshardReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ReshardReport {
+            path,
+            revision,
+            samples,
+            before,
+            after,
+            moved_samples,
+            kept_shards,
+            ..
+        } = &self.0;
+        let [bytes, moved, written] =
+            [self.0.bytes, self.0.moved_bytes, self.0.written_bytes].map(format_bytes);
+        let share = 100.0 * *moved_samples as f64 / *samples as f64;
+        writeln!(f, "before   {before}\nafter    {after}")?;
+        writeln!(f, "to move  {moved_samples} of {samples} samples ({share:.1}%), {moved}")?;
+        writeln!(f, "to write {written} of {bytes}; {kept_shards} shards stay as they are")?;
+        write_resumed(f, self.0.resumed_tasks)?;
+        match self.0.committed {
+            true => writeln!(
+                f,
+                "{path} is at revision {revision} now; feedline gc removes the old shards"
+            ),
+            false => writeln!(f, "nothing was changed; {path} is at revision {revision}"),
+        }
+    }
+}
+
+impl fmt::Display for Done<VerifyReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let VerifyReport { path, revision, files, damaged, .. } = &self.0;
+        for Damage { path, problem, repaired_from, .. } in damaged {
+            match repaired_from {
+                Some(source) => {
+                    writeln!(f, "repaired {path}: {problem}, and was made again from {source}")
+                }
+                None => writeln!(f, "damaged  {path}: {problem}"),
+            }?;
+        }
+        write_resumed(f, self.0.resumed_tasks)?;
+        let verdict = match damaged.iter().filter(|own| own.repaired_from.is_none()).count() {
+            0 => "all are sound".into(),
+            left => format!(
+                "{left} are damaged, and --repair needs a --mirror or enough parity for them"
+            ),
+        };
+        writeln!(
+            f,
+            "revision {revision} of {path} has {files} files of {}: {verdict}",
+            format_bytes(self.0.bytes)
+        )
+    }
+}
+
+impl fmt::Display for Done<GcReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let GcReport { kept, removed, files, .. } = &self.0;
+        let (verb, bytes) =
+            (if self.0.dry_run { "would remove" } else { "removed" }, format_bytes(self.0.bytes));
+        writeln!(
+            f,
+            "{verb} the revisions {removed:?} and {files} files of {bytes}; {kept:?} stay"
+        )?;
+        if self.0.unfinished_bytes > 0 {
+            let bytes = format_bytes(self.0.unfinished_bytes);
+            writeln!(
+                f,
+                "{bytes} stay for jobs that are running or were interrupted; see --unfinished"
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! `where`: comparisons of fields with constants, all of which must hold.
+
+use std::cmp::Ordering;
+use std::str::FromStr;
+
+use feedline_core::{Error, Kind, Result, Schema};
+
+use super::Scalar;
+
+/// Such as `year >= 2020 and country in ('fr', 'de')`.
+#[derive(Clone, Debug, Default)]
+pub struct Condition(pub Vec<Comparison>);
+
+/// It holds if the field stands in one of `orders` to any of `constants`.
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    pub field: String,
+    orders: &'static [Ordering],
+    constants: Vec<Scalar>,
+}
+
+const OPERATORS: [(&str, &[Ordering]); 7] = {
+    use Ordering::{Equal, Greater, Less};
+    [
+        ("==", &[Equal]),
+        ("!=", &[Less, Greater]),
+        ("<=", &[Less, Equal]),
+        (">=", &[Greater, Equal]),
+        ("=", &[Equal]),
+        ("<", &[Less]),
+        (">", &[Greater]),
+    ]
+};
+
+impl Comparison {
+    /// It never holds for a missing value.
+    pub fn holds(&self, value: &Scalar) -> bool {
+        self.constants.iter().any(|constant| {
+            constant.rank() == value.rank() && self.orders.contains(&value.cmp(constant))
+        })
+    }
+
+    /// Whether it could hold for any value from `min` to `max`.
+    pub fn may_hold_within(&self, min: &Scalar, max: &Scalar) -> bool {
+        self.constants.iter().any(|constant| {
+            self.orders.iter().any(|order| (min.cmp(constant)..=max.cmp(constant)).contains(order))
+        })
+    }
+
+    /// The values for which it holds, if it names them.
+    pub fn choices(&self) -> Option<&[Scalar]> {
+        (self.orders == [Ordering::Equal]).then_some(&self.constants)
+    }
+}
+
+impl Condition {
+    /// The fields that it names, each once.
+    pub fn fields(&self) -> Vec<String> {
+        let mut fields: Vec<_> = self.0.iter().map(|each| each.field.clone()).collect();
+        fields.sort();
+        fields.dedup();
+        fields
+    }
+
+    /// Refuses a comparison that could never hold because of its types.
+    pub fn check(&self, schema: &Schema) -> Result<()> {
+        for Comparison { field, constants, .. } in &self.0 {
+            let at = schema.clone().require(field).map_err(|error| error.about("where"))?;
+            let own = &schema.fields[at];
+            let fits = |constant: &Scalar| match (own.kind, own.shape.as_deref()) {
+                (Kind::Text | Kind::Bytes, _) => matches!(constant, Scalar::Text(_)),
+                (Kind::Array, Some([])) => !matches!(constant, Scalar::Text(_)),
+                (kind, _) => kind == Kind::Object,
+            };
+            if let Some(misfit) = constants.iter().find(|constant| !fits(constant)) {
+                let (kind, misfit) = (own.type_name(), misfit.to_json());
+                return Err(Error::Argument(format!(
+                    "where: {field:?} is {kind}, and cannot be compared with {misfit}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What is left to read. Each method takes its part off the front.
+struct Rest<'a>(&'a str);
+
+impl Rest<'_> {
+    fn take(&mut self, token: &str) -> bool {
+        let rest = self.0.trim_start();
+        let found = rest.get(..token.len()).is_some_and(|start| start.eq_ignore_ascii_case(token));
+        self.0 = if found { &rest[token.len()..] } else { rest };
+        found
+    }
+
+    fn word(&mut self) -> Option<String> {
+        let rest = self.0.trim_start();
+        let ends = |letter: char| letter.is_whitespace() || "=!<>(),[]'\"`".contains(letter);
+        let (word, after) = rest.split_at(rest.find(ends).unwrap_or(rest.len()));
+        self.0 = after;
+        (!word.is_empty()).then(|| word.into())
+    }
+
+    fn quoted(&mut self, quotes: &[&str]) -> Option<String> {
+        let quote = quotes.iter().find(|quote| self.take(quote))?;
+        let (mut text, mut letters) = (String::new(), self.0.chars());
+        loop {
+            match letters.next()? {
+                '\\' => text.push(letters.next()?),
+                letter if quote.starts_with(letter) => break,
+                letter => text.push(letter),
+            }
+        }
+        self.0 = letters.as_str();
+        Some(text)
+    }
+
+    fn constant(&mut self) -> Option<Scalar> {
+        if self.0.trim_start().starts_with(['\'', '"']) {
+            return self.quoted(&["'", "\""]).map(Scalar::Text);
+        }
+        let word = self.word()?.to_ascii_lowercase();
+        let integer = word.parse::<bool>().map(i128::from).or(word.parse());
+        let number = integer.map(Scalar::Integer).or(word.parse().map(Scalar::float));
+        number.ok().filter(|number| *number != Scalar::Null)
+    }
+
+    fn comparison(&mut self) -> Option<Comparison> {
+        let field = self.quoted(&["`"]).or_else(|| self.word())?;
+        if let Some((_, orders)) = OPERATORS.iter().find(|(sign, _)| self.take(sign)) {
+            return Some(Comparison { field, orders, constants: vec![self.constant()?] });
+        }
+        self.take("in").then_some(())?;
+        let close = [("(", ")"), ("[", "]")].iter().find(|(open, _)| self.take(open))?.1;
+        let mut constants = Vec::new();
+        while !self.take(close) {
+            constants.push(self.constant()?);
+            (self.take(",") || self.0.starts_with(close)).then_some(())?;
+        }
+        Some(Comparison { field, orders: &[Ordering::Equal], constants })
+    }
+}
+
+impl FromStr for Condition {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (mut rest, mut comparisons) = (Rest(text), Vec::new());
+        while let Some(comparison) = rest.comparison() {
+            comparisons.push(comparison);
+            match rest.word() {
+                None if rest.0.is_empty() => return Ok(Self(comparisons)),
+                Some(word) if word.eq_ignore_ascii_case("and") => {}
+                _ => break,
+            }
+        }
+        Err(Error::Argument(format!(
+            "where: {text:?} is not understood; write comparisons of a field with a number or a \
+             quoted string, joined by and, such as \"year >= 2020 and country in ('fr', 'de')\""
+        )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conditions_are_read_as_people_write_them() {
+        let holds = |text: &str, value: Scalar| {
+            text.parse::<Condition>().unwrap().0.iter().all(|each| each.holds(&value))
+        };
+        assert!(holds("a>=2 AND a<2.5", Scalar::Integer(2)));
+        assert!(holds("`a b` in ['x', \"it's\", 'o\\'k',]", Scalar::Text("o'k".into())));
+        assert!(holds("a = True", Scalar::Integer(1)) && holds("a > -3", Scalar::Float(-2.5)));
+        assert!(!holds("a != 1", Scalar::Null) && !holds("a < 'x'", Scalar::Integer(1)));
+        for text in ["", "a", "a == b", "a > 1 or a < 0", "a > 1 and", "1 < a < 3", "a = 'x"] {
+            assert!(text.parse::<Condition>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Where a packed dataset's files lie, and its revisions.
+//!
+//! A revision is committed by creating its manifest, which only one writer can do. All that is not
+//! a shard lies under a name with an underscore, which table readers pass over.
+
+use feedline_core::{Error, Result};
+
+use super::Manifest;
+use crate::store::Address;
+
+pub const OWN: &str = "_feedline";
+const REVISIONS: &str = "_feedline/revisions";
+pub const JOBS: &str = "_feedline/jobs";
+
+#[derive(Clone)]
+pub struct Folder(pub Address);
+
+/// The names of the files that one job writes for one revision.
+#[derive(Clone, Copy)]
+pub struct Names {
+    pub revision: u64,
+    pub job: u64,
+}
+
+impl Names {
+    fn stem(self, kind: &str, number: usize) -> String {
+        format!("{kind}-r{:04}-{number:05}-{:012x}", self.revision, self.job >> 16)
+    }
+
+    pub fn shard(self, number: usize) -> String {
+        self.stem("shard", number)
+    }
+
+    pub fn parity(self, number: usize) -> String {
+        format!("{OWN}/parity/{}.bin", self.stem("parity", number))
+    }
+
+    pub fn key_directory(self) -> String {
+        format!("{OWN}/index/{}.bin", self.stem("keys", 0))
+    }
+
+    /// The folder of the job's journal and its scratch files.
+    pub fn scratch(self) -> String {
+        format!("{JOBS}/{}", self.stem("job", 0))
+    }
+
+    /// The job that wrote the file at `path`, or `None` if it is not one of Feedline's.
+    pub fn of(path: &str) -> Option<Self> {
+        let name = match path.strip_prefix(JOBS) {
+            Some(inner) => inner.split('/').nth(1)?,
+            None => path.rsplit('/').next()?.split('.').next()?,
+        };
+        let ["shard" | "parity" | "keys" | "job", revision, number, job] =
+            name.split('-').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        number.parse::<u64>().ok().filter(|_| job.len() == 12)?;
+        let revision = revision.strip_prefix('r')?.parse().ok()?;
+        Some(Self { revision, job: u64::from_str_radix(job, 16).ok()? << 16 })
+    }
+
+    pub fn is(self, other: Self) -> bool {
+        (self.revision, self.job >> 16) == (other.revision, other.job >> 16)
+    }
+}
+
+pub fn index_path(shard: &str) -> String {
+    format!("{OWN}/index/{shard}.bin")
+}
+
+pub fn manifest_path(revision: u64) -> String {
+    format!("{REVISIONS}/{revision:06}.json")
+}
+
+pub fn unfinished(place: &str) -> Error {
+    Error::NotFound(format!(
+        "{place} holds no dataset that feedline pack has finished; if one was interrupted, run it again"
+    ))
+}
+
+impl Folder {
+    pub fn place(&self) -> String {
+        self.0.place()
+    }
+
+    fn manifest(&self, revision: u64) -> Address {
+        self.0.join(manifest_path(revision))
+    }
+
+    pub fn has(&self, revision: u64) -> Result<bool> {
+        Ok(self.manifest(revision).object(String::new())?.is_some())
+    }
+
+    /// The number of the latest revision, or `None` if nothing has been committed here.
+    pub fn latest(&self) -> Result<Option<u64>> {
+        let folder = self.0.join(REVISIONS);
+        if folder.local().is_some_and(|path| !path.is_dir()) {
+            return Ok(None);
+        }
+        if folder.can_list() {
+            let files = folder.list(0, &Default::default())?;
+            return Ok(files
+                .iter()
+                .filter_map(|file| file.name.strip_suffix(".json")?.parse().ok())
+                .max());
+        }
+        // The numbers have no gaps. Some web servers refuse a missing file, and do not say 404.
+        let has = |revision| match self.has(revision) {
+            Err(Error::Source(why)) if why.contains("access was refused") => Ok(false),
+            known => known,
+        };
+        let (mut present, mut absent) = (0, 1);
+        while absent < 1 << 20 && has(absent)? {
+            (present, absent) = (absent, 2 * absent);
+        }
+        while absent - present > 1 {
+            let middle = present.midpoint(absent);
+            *if has(middle)? { &mut present } else { &mut absent } = middle;
+        }
+        Ok(Some(present).filter(|&latest| latest > 0))
+    }
+
+    fn text(&self, revision: u64) -> Result<bytes::Bytes> {
+        let address = self.manifest(revision);
+        let Some(object) = address.object(String::new())? else {
+            let latest = self.latest()?.map(|latest| format!("; the latest is {latest}"));
+            let (place, latest) = (self.place(), latest.unwrap_or_default());
+            return Err(Error::NotFound(format!("{place} has no revision {revision}{latest}")));
+        };
+        let unreadable = |why: &str| Error::Source(format!("{}: {why}", address.place()));
+        object.read(0..object.size).map_err(|fault| unreadable(fault.reason()))
+    }
+
+    /// `None` if it has been removed.
+    pub fn read_if_kept(&self, revision: u64) -> Result<Option<Manifest>> {
+        Manifest::read(&self.text(revision)?, &self.manifest(revision).place())
+    }
+
+    /// The manifest of `revision`, or of the latest.
+    pub fn read(&self, revision: Option<u64>) -> Result<Manifest> {
+        let place = self.place();
+        let Some(revision) = revision.map_or_else(|| self.latest(), |given| Ok(Some(given)))?
+        else {
+            return Err(unfinished(&place));
+        };
+        self.read_if_kept(revision)?.ok_or_else(|| {
+            Error::NotFound(format!("revision {revision} of {place} was removed by feedline gc"))
+        })
+    }
+
+    /// Makes `manifest` the latest revision, unless another writer has taken its number.
+    pub fn commit(&self, manifest: &Manifest) -> Result<()> {
+        let groups = manifest.column_groups.iter().map(|group| group.name.clone());
+        let own = ["index", "parity", ""].map(|name| format!("{OWN}/{name}"));
+        groups.chain(own).chain([String::new()]).for_each(|name| self.0.join(name).settle());
+        let text = manifest.to_text();
+        self.manifest(manifest.revision).create(text.as_bytes())?;
+        // A request that was repeated cannot tell whose file it met.
+        if self.text(manifest.revision)? != text {
+            return Err(self.overtaken(manifest.revision));
+        }
+        [REVISIONS, OWN].into_iter().for_each(|name| self.0.join(name).settle());
+        Ok(())
+    }
+
+    pub fn overtaken(&self, revision: u64) -> Error {
+        Error::Source(format!(
+            "another writer has committed revision {revision} of {} first, so nothing of this run \
+             was kept; run it again",
+            self.place()
+        ))
+    }
+
+    /// Marks `revision` as removed, unless it has a manifest.
+    pub fn fill(&self, revision: u64) -> Result<()> {
+        self.manifest(revision).create(Manifest::tombstone().as_bytes())
+    }
+
+    /// Writes `text` in place of a revision's manifest.
+    pub fn replace(&self, revision: u64, text: &str) -> Result<()> {
+        let mut upload = self.manifest(revision).upload(&self.0.join(REVISIONS))?;
+        upload.add(text.as_bytes()).and_then(|()| upload.finish())?;
+        self.0.join(REVISIONS).settle();
+        Ok(())
+    }
+}

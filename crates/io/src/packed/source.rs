@@ -1,0 +1,240 @@
+//! A revision as a source. Its keys are those that the samples were packed with.
+
+use std::convert::Infallible;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{
+    Access, Block, ByteCache, Error, Fault, Fingerprint, Gathered, Hold, Identity, Provenance,
+    Result, Schema, Source, Spares, Summary, Traffic, Value,
+};
+
+use super::index::Index;
+use super::shard::{PackedShard, Reading};
+use super::{Manifest, directory};
+use crate::format::projected::choose;
+use crate::parallel;
+use crate::sharded::{Shard, Sharded, Texts};
+use crate::store::{Lazy, Object, Replicas, Stores, home};
+
+/// A shard that is read.
+struct Part {
+    index: Index,
+    /// The number of its first row here, and among all shards of the revision.
+    start: u64,
+    start_in_revision: u64,
+    rows: u64,
+    /// A failure is kept, so that no sample comes with the draws of a key that was not known.
+    hashes: Lazy<Result<Vec<u64>, Fault>>,
+    keys: Lazy<Texts>,
+}
+
+impl Part {
+    fn hashes(&self) -> Result<&Vec<u64>, Fault> {
+        let Ok(result) = self.hashes.get(|| Ok::<_, Infallible>(self.index.hashes()));
+        result.as_ref().map_err(Clone::clone)
+    }
+
+    fn keys(&self) -> Result<&Texts, Fault> {
+        self.keys.get(|| self.index.keys())
+    }
+
+    fn is_sound(&self) -> Result<(), Fault> {
+        self.hashes.peek().and_then(|hashes| hashes.as_ref().err().cloned()).map_or(Ok(()), Err)
+    }
+}
+
+pub struct Packed {
+    shards: Sharded,
+    parts: Vec<Part>,
+    reading: Arc<Reading>,
+    directory: Object,
+}
+
+impl Packed {
+    /// The shards with the rising `numbers`.
+    pub fn new(
+        manifest: Manifest,
+        numbers: &[usize],
+        columns: Option<&[String]>,
+        (replicas, stores): (&Arc<Replicas>, &Arc<Stores>),
+        notes: Vec<String>,
+    ) -> Result<Self> {
+        let mut schema = manifest.schema();
+        let fields = choose(&mut schema, columns)?;
+        schema.home = home(stores, Some(replicas.first().clone()));
+        let mut summary =
+            Summary::new(manifest.format.as_read().name(), replicas.first().place(), 0);
+        (summary.notes, summary.revision) = (notes, Some(manifest.revision));
+        (summary.shard_sizes, summary.partitioning) =
+            (manifest.sizes(), Some(manifest.by.to_string()));
+        let (mut parts, mut start, mut start_in_revision) = (Vec::new(), 0, 0);
+        for (number, shard) in manifest.shards.iter().enumerate() {
+            if numbers.binary_search(&number).is_ok() {
+                let (index, (hashes, keys)) = (Index::new(replicas, shard), Default::default());
+                parts.push(Part {
+                    index,
+                    start,
+                    start_in_revision,
+                    rows: shard.samples,
+                    hashes,
+                    keys,
+                });
+                start += shard.samples;
+            }
+            start_in_revision += shard.samples;
+        }
+        let file = &manifest.key_directory;
+        let directory = replicas.known(&file.path, (file.bytes, file.xxh3.0), None);
+        let reading = Reading::new(manifest, replicas.clone(), &fields);
+        let shard =
+            |&number: &usize| Box::new(PackedShard::new(&reading, number)) as Box<dyn Shard>;
+        let identity = (summary.location.clone(), "packed".into());
+        let shards = Sharded::new(
+            numbers.iter().map(shard).collect(),
+            None,
+            schema,
+            summary,
+            identity,
+            stores,
+        )?;
+        Ok(Self { shards, parts, reading, directory })
+    }
+
+    /// The part that has `row`, and the row's number there.
+    fn part(&self, row: u64) -> (&Part, usize) {
+        let part = &self.parts[self.parts.partition_point(|part| part.start <= row) - 1];
+        (part, (row - part.start) as usize)
+    }
+
+    fn own_key(&self, row: u64) -> Result<String, Fault> {
+        let (part, row) = self.part(row);
+        Ok(String::from_utf8_lossy(part.keys()?.get(row).unwrap_or_default()).into())
+    }
+
+    fn error(&self, fault: Fault) -> Error {
+        Error::Source(format!("{}: {}", self.summary().location, fault.reason()))
+    }
+}
+
+impl Source for Packed {
+    fn rows(&self) -> u64 {
+        self.shards.rows()
+    }
+
+    fn schema(&self) -> &Schema {
+        self.shards.schema()
+    }
+
+    /// If the index is lost, the sample can still be named by its shard and row.
+    fn key(&self, row: u64) -> String {
+        self.own_key(row).unwrap_or_else(|_| self.shards.key(row))
+    }
+
+    fn checked_key(&self, row: u64) -> Result<String> {
+        self.own_key(row).map_err(|fault| self.error(fault))
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        let (part, row) = self.part(row);
+        part.hashes().map_or(0, |hashes| hashes[row])
+    }
+
+    fn fetch_key_hashes(&self) -> Result<()> {
+        let each = parallel::map(&self.parts, |part| part.hashes().map(drop));
+        each.into_iter().collect::<Result<_, _>>().map_err(|fault| self.error(fault))
+    }
+
+    fn find(&self, key: &str) -> Result<Option<u64>> {
+        let (samples, hash) = (self.reading.manifest.samples(), hash_bytes(key.as_bytes()));
+        for found in
+            directory::find(&self.directory, samples, hash).map_err(|fault| self.error(fault))?
+        {
+            let before =
+                &self.parts[..self.parts.partition_point(|part| part.start_in_revision <= found)];
+            let Some(part) =
+                before.last().filter(|part| found - part.start_in_revision < part.rows)
+            else {
+                continue;
+            };
+            let row = part.start + (found - part.start_in_revision);
+            if self.checked_key(row)? == key {
+                return Ok(Some(row));
+            }
+        }
+        Ok(None)
+    }
+
+    fn location(&self, row: u64) -> String {
+        self.shards.location(row)
+    }
+
+    fn size(&self, row: u64) -> Option<u64> {
+        self.shards.size(row)
+    }
+
+    fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
+        self.part(row).0.is_sound().and_then(|()| self.shards.read(row, values, spares))
+    }
+
+    fn access(&self) -> Access {
+        self.shards.access()
+    }
+
+    fn is_remote(&self) -> bool {
+        self.reading.is_remote()
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        self.shards.blocks()
+    }
+
+    fn hold(&self, rows: &[Range<u64>], holds: &mut Vec<Hold>) {
+        self.shards.hold(rows, holds);
+    }
+
+    fn is_tabular(&self) -> bool {
+        self.shards.is_tabular()
+    }
+
+    fn gather(&self, rows: &[u64], into: &mut Gathered) -> Result<(), Fault> {
+        self.shards.gather(rows, into)
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.shards.traffic()
+    }
+
+    fn take_notices(&self) -> Vec<String> {
+        self.shards.take_notices()
+    }
+
+    fn identity(&self) -> Identity {
+        self.shards.identity()
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        self.part(row).0.is_sound().ok().and_then(|()| self.shards.provenance(row))
+    }
+
+    fn version(&self) -> Option<u64> {
+        Some(self.reading.manifest.data_files().map(|file| file.xxh3.0).fold(0, combine))
+    }
+
+    fn has_remote_files(&self) -> bool {
+        self.is_remote()
+    }
+
+    fn keep_bytes_in(&self, cache: Option<Weak<dyn ByteCache>>) {
+        self.shards.keep_bytes_in(cache);
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        self.shards.fingerprint()
+    }
+
+    fn summary(&self) -> &Summary {
+        self.shards.summary()
+    }
+}

@@ -1,0 +1,249 @@
+"""The jobs that prepare a dataset. Each gives what its command prints with `--json`."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from feedline import _checks, _native
+from feedline._checks import PathLike, flag, optional, string, whole_number
+from feedline._dataset import Dataset, identify_pure
+from feedline._errors import ArgumentError, log
+from feedline._opening import open
+from feedline._statistics import Statistics
+
+Source = Dataset | PathLike | Sequence[PathLike]
+Storage = Mapping[str, Any] | None
+Report = dict[str, Any]
+
+
+def pack(
+    source: Source,
+    destination: PathLike,
+    format: Literal["tar", "parquet", "arrow", "tfrecord"] | None = None,
+    *,
+    shards: int | None = None,
+    shard_size: int | str | None = None,
+    by: str | None = None,
+    column_groups: Mapping[str, Sequence[str]] | Sequence[Sequence[str]] | None = None,
+    compression: Literal["gzip", "zstd", "lz4", "snappy"] | None = None,
+    parity: int | None = None,
+    select: PathLike | None = None,
+    key: str | None = None,
+    key_prefix: str = "",
+    append: bool = False,
+    max_skew: float | None = None,
+    skip_bad: bool = False,
+    storage_options: Storage = None,
+) -> Report:
+    """Writes a dataset as standard shards under a manifest, which `open` then reads at once.
+
+    After an interruption, the same call goes on where it was.
+
+    Args:
+        source: A dataset, whose steps must not be random, or what `open` takes.
+        destination: A new or empty folder, or the URL of one.
+        format: By default tar. An append takes this and the other choices from the dataset.
+        shards: How many shards to write.
+        shard_size: Or else the size of each before compression. By default `"256MB"`.
+        by: `"size"`, `"hash"`, `"hash:FIELD"`, `"range:FIELD"` or `"directory:FIELD"`.
+        column_groups: Lists of fields that get files of their own, by name or in a list. The other
+            fields make one more group.
+        compression: By default none.
+        parity: How many lost shards of each group of up to 16 `verify` can rebuild.
+        select: A selection from `dedup`, if only its samples are to be packed.
+        key: The field whose value is a sample's key from now on.
+        key_prefix: What is put before each key.
+        append: Whether the samples are added to those that are there, as a new revision.
+        max_skew: An append rebalances if the largest shard is more than so many times the mean.
+            By default 1.5.
+        skip_bad: Whether bad samples are counted and left out, instead of raising.
+        storage_options: For the destination, and for a source or a selection given by URL.
+    """
+    options = _sizes(shards, shard_size, max_skew) | {
+        "format": optional(string, "format", format),
+        "by": optional(string, "by", by),
+        "column_groups": optional(_groups, "column_groups", column_groups),
+        "compression": optional(string, "compression", compression),
+        "parity": optional(whole_number, "parity", parity),
+        "key": optional(string, "key", key),
+        "key_prefix": string("key_prefix", key_prefix),
+        "append": flag("append", append),
+        "skip_bad": flag("skip_bad", skip_bad),
+        "storage": _checks.storage(storage_options),
+    }
+    path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
+    if select is not None:
+        dataset = dataset.select(_checks.path("select", select), storage_options=storage_options)
+    return _report(_native.pack(dataset._native, path, options))
+
+
+def reshard(
+    path: PathLike,
+    shards: int | None = None,
+    *,
+    shard_size: int | str | None = None,
+    max_skew: float | None = None,
+    dry_run: bool = False,
+    storage_options: Storage = None,
+) -> Report:
+    """Gives a packed dataset another number of shards, or evens them out, as a new revision.
+
+    Args:
+        path: The folder or URL that `pack` wrote.
+        shards: How many there are to be. By default as many as its shard size gives.
+        shard_size: Or else the size of each before compression.
+        max_skew: A shard may stay if it is within this factor of the mean. By default 1.25.
+        dry_run: Whether it only reports the skew and what would move.
+        storage_options: For a URL.
+    """
+    options = _sizes(shards, shard_size, max_skew) | {
+        "dry_run": flag("dry_run", dry_run),
+        "storage": _checks.storage(storage_options),
+    }
+    return _report(_native.reshard(_checks.path("path", path), options))
+
+
+def verify(
+    path: PathLike,
+    *,
+    revision: int | None = None,
+    repair: bool = False,
+    mirrors: _checks.Mirrors = (),
+    storage_options: Storage = None,
+) -> Report:
+    """Compares every file of a packed dataset with its manifest. The report's `ok` is the verdict.
+
+    Args:
+        path: The folder or URL that `pack` wrote.
+        revision: By default the latest.
+        repair: Whether damaged files are made again, from mirrors and then from parity.
+        mirrors: Copies to repair from, as `open` takes them.
+        storage_options: For a URL.
+    """
+    options = {
+        "revision": optional(whole_number, "revision", revision),
+        "repair": flag("repair", repair),
+        "mirrors": _checks.mirrors("mirrors", mirrors),
+        "storage": _checks.storage(storage_options),
+    }
+    return _report(_native.verify(_checks.path("path", path), options))
+
+
+def gc(
+    path: PathLike,
+    *,
+    keep: int = 1,
+    unfinished: bool = False,
+    dry_run: bool = False,
+    storage_options: Storage = None,
+) -> Report:
+    """Removes a packed dataset's old revisions, and the files that only those need.
+
+    Args:
+        path: The folder or URL that `pack` wrote.
+        keep: How many of the latest revisions stay.
+        unfinished: Whether the work of interrupted jobs goes too. On an object store, none may be
+            running.
+        dry_run: Whether it only reports what would go.
+        storage_options: For a URL.
+    """
+    options = {
+        "keep": whole_number("keep", keep),
+        "unfinished": flag("unfinished", unfinished),
+        "dry_run": flag("dry_run", dry_run),
+        "storage": _checks.storage(storage_options),
+    }
+    return _report(_native.gc(_checks.path("path", path), options))
+
+
+def dedup(
+    source: Source,
+    out: PathLike = "duplicates",
+    *,
+    method: Literal["exact", "text", "image"] | None = None,
+    field: str | None = None,
+    threshold: float | None = None,
+    distance: int | None = None,
+    against: Source | None = None,
+    memory: int | str | None = None,
+    scratch: PathLike | None = None,
+    skip_bad: bool = False,
+    storage_options: Storage = None,
+) -> Report:
+    """Finds the samples that repeat an earlier one. The source is not changed.
+
+    `Dataset.select` and `pack` take the report's `selection`. After an interruption, the same call
+    goes on where it was.
+
+    Args:
+        source: A dataset, or what `open` takes.
+        out: The folder or URL for the clusters, the selection and a page that shows some.
+        method: By default the one that suits the field.
+        field: By default the image, or else the main text, or else all fields.
+        threshold: Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8.
+        distance: Images: the most bits in which the 64-bit perceptual hashes differ. By default 6.
+        against: Other data, such as a test set. Only the samples that repeat one of it are found.
+        memory: The limit, such as `"512MB"`. By default a quarter of the machine's.
+        scratch: A local folder for what does not fit. By default `out`, if that is local.
+        skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
+        storage_options: For whichever of those are given by URL.
+    """
+    options = {
+        "method": optional(string, "method", method),
+        "field": optional(string, "field", field),
+        "threshold": optional(_checks.number, "threshold", threshold),
+        "distance": None if distance is None else whole_number("distance", distance, bits=8),
+        "memory": optional(_checks.size, "memory", memory),
+        "scratch": optional(_checks.path, "scratch", scratch),
+        "skip_bad": flag("skip_bad", skip_bad),
+        "storage": _checks.storage(storage_options),
+    }
+    path, dataset = _checks.path("out", out), _opened(source, storage_options)
+    other = None if against is None else _opened(against, storage_options)
+    natives = {"against": None if other is None else other._native}
+    return _report(_native.dedup(dataset._native, path, options | natives))
+
+
+def statistics(
+    source: Any, fields: Iterable[str] | None = None, *, skip_bad: bool = False, **options: Any
+) -> Statistics:
+    """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
+    if isinstance(source, Dataset) and options:
+        raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
+    dataset = source if isinstance(source, Dataset) else open(source, **options)
+    return dataset.statistics(fields, skip_bad=skip_bad)
+
+
+def _opened(source: Source, storage_options: Storage) -> Dataset:
+    if not isinstance(source, Dataset):
+        return open(source, storage_options=storage_options)
+    identify_pure(source)
+    return source
+
+
+def _sizes(shards: Any, shard_size: Any, max_skew: Any) -> dict[str, Any]:
+    return {
+        "shards": optional(whole_number, "shards", shards),
+        "shard_size": optional(_checks.size, "shard_size", shard_size),
+        "max_skew": optional(_checks.number, "max_skew", max_skew),
+    }
+
+
+def _groups(name: str, groups: Any) -> list[tuple[str, list[str]]]:
+    """One that is given no name is named after its first field."""
+    if isinstance(groups, Mapping):
+        return [(string(name, own), _checks.strings(name, groups[own])) for own in groups]
+    if not isinstance(groups, list | tuple):
+        raise ArgumentError(
+            f"{name} must be a dict such as {{'pixels': ['image']}}, not {groups!r}"
+        )
+    lists = [_checks.strings(f"each of {name}", fields) for fields in groups]
+    return [("".join(fields[:1]), fields) for fields in lists]
+
+
+def _report(text: str) -> Report:
+    report: Report = json.loads(text)
+    if report.get("skipped"):
+        first = report["reasons"][0]
+        log.warning("bad samples were skipped: %d, the first being: %s", report["skipped"], first)
+    return report

@@ -1,0 +1,279 @@
+"""Packing under kills, full disks, rivals and bad keys, on a disk and on S3."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+import servers
+from pack_support import FORMATS, all_files, by_key, ids, manifest, shard_files, table
+from support import Items, keys, run, script, wait_until, write_files
+
+
+def write_table(path, count, start=0, size=1000):
+    rng = np.random.default_rng(start)
+    columns = {
+        "id": np.arange(start, start + count),
+        "blob": [rng.bytes(size) for _ in range(count)],
+    }
+    pq.write_table(pa.table(columns), path, row_group_size=50)
+    return path
+
+
+def test_a_destination_with_other_data_is_refused(tmp_path, photos, web):
+    write_files(tmp_path, {"mine/notes/a.txt": b"a", "file": b"b"})
+    name = fl.pack(table(3), tmp_path / "packed")["files"][0]
+    write_files(tmp_path, {f"copied/{name}": b"c"})
+    before = all_files(tmp_path)
+    for destination, options, message in [
+        (tmp_path / "mine", {}, "holds other data, such as notes/a.txt"),
+        (tmp_path / "mine", {"append": True}, "holds other data"),
+        (tmp_path / "copied", {}, "holds other data"),
+        (tmp_path / "file", {}, "is a file"),
+        (tmp_path / "packed", {}, "holds a packed dataset; append"),
+        (photos / "shards", {}, "lies within the source"),
+        (f"{web.url}/new", {}, "cannot be written to"),
+    ]:
+        with pytest.raises(fl.ArgumentError, match=message):
+            fl.pack(photos, destination, **options)
+    for job in (fl.gc, fl.verify, fl.reshard):
+        with pytest.raises(fl.SourceError, match="no dataset that feedline pack has finished"):
+            job(tmp_path / "copied")
+    assert all_files(tmp_path) == before
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_keys_that_escape_or_collide_are_refused(tmp_path, format):
+    for key in ["../up", "a/../../up", "/etc/x", "..\\up", "", "a\0b", "x" * 5000]:
+        with pytest.raises(fl.SourceError, match=r"(?s)the key .* of row 1"):
+            fl.pack(fl.from_arrays({"k": ["fine", key]}), tmp_path, format, key="k")
+    for source, key in [
+        (fl.from_arrays({"k": ["a", "b", "a"]}), "k"),
+        (table(3).select([0, 1, 0]), None),
+    ]:
+        with pytest.raises(fl.SourceError, match="keys collide"):
+            fl.pack(source, tmp_path, format, key=key)
+    assert list(tmp_path.iterdir()) == []
+    odd = [
+        "a.b",
+        "a_b",
+        "a%2Eb",
+        "a/",
+        "a//b",
+        ".hidden/._x",
+        "__x__",
+        "Thumbs.db",
+        "é\n",
+        "a",
+        "A",
+        ".",
+        "y" * 300,
+    ]
+    report = fl.pack(fl.from_arrays({"k": odd}), tmp_path, format, key="k")
+    assert keys(fl.open(tmp_path)) == odd
+    assert len(fl.open(tmp_path / report["files"][0])) == len(odd)
+    with pytest.raises(fl.SourceError, match=r'"a_b" is that of row 1.*in the dataset.*key_prefix'):
+        fl.pack(fl.from_arrays({"k": ["new", "a_b"]}), tmp_path, append=True, key="k")
+    assert fl.open(tmp_path).revision == 1
+
+
+DYING = """
+import json, signal
+def visit(sample):
+    os.write(1, b".")
+    if sample["id"] == int(os.environ["FATAL"]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
+data = fl.open(sys.argv[1]).map(fl.pure(visit, version=1))
+options = {"storage_options": json.loads(sys.argv[3]), "append": True}
+report = fl.pack(data, sys.argv[2], shards=4, by="hash", key="id", **options)
+print(report["resumed_tasks"])
+"""
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_a_killed_pack_goes_on_where_it_was(tmp_path, store, request):
+    options = request.getfixturevalue("s3").options() if store == "s3" else None
+    destination = "s3://data/killed" if options else tmp_path / "out"
+    source = write_table(tmp_path / "a.parquet", 1000)
+
+    def attempt(fatal, code):
+        command = [*script(DYING), source, destination, json.dumps(options)]
+        return run(command, code, env=os.environ | {"FATAL": str(fatal)}).stdout
+
+    attempt(800, -9)
+    with pytest.raises(fl.SourceError, match="no dataset that feedline pack has finished"):
+        fl.open(destination, storage_options=options)
+    output = attempt(-1, 0)
+    assert int(output.strip(".")) >= 10
+    assert 200 <= output.count(".") <= 500
+    assert ids(fl.open(destination, storage_options=options)) == list(range(1000))
+    # Work on a source that has changed since is not taken over.
+    write_table(source, 500, start=1000)
+    attempt(1400, -9)
+    assert fl.gc(destination, storage_options=options)["unfinished_bytes"] > 0
+    write_table(source, 500, start=2000)
+    assert attempt(-1, 0) == "." * 500 + "0\n"
+    assert ids(fl.open(destination, storage_options=options)) == [*range(1000), *range(2000, 2500)]
+    write_table(source, 500, start=3000)
+    attempt(3400, -9)
+    assert fl.gc(destination, unfinished=True, storage_options=options)["files"] > 5
+    assert fl.gc(destination, storage_options=options)["unfinished_bytes"] == 0
+    assert fl.verify(destination, storage_options=options)["ok"]
+
+
+def killed_after_some_tasks(command, out, delay):
+    def done():
+        with contextlib.suppress(FileNotFoundError):
+            return len(list(out.glob("_feedline/jobs/*/*.done")))
+        return 0
+
+    before, command = done(), [sys.executable, "-m", "feedline", *command]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
+        wait_until(lambda: job.poll() is not None or done() >= before + 4)
+        time.sleep(delay)
+        job.kill()
+    return job.returncode
+
+
+def test_kills_at_any_moment_leave_a_whole_revision(tmp_path):
+    out, rng, expected = tmp_path / "out", random.Random(0), list(range(2000))
+    fl.pack(write_table(tmp_path / "0.parquet", 2000), out, shards=8, parity=1, key="id")
+    commands = [
+        ["pack", write_table(tmp_path / "1.parquet", 3000, 2000), out, "--append", "--key", "id"]
+    ]
+    commands += [["reshard", out, "--shards", "40"], ["reshard", out, "--shards", "7"]]
+    kills = 0
+    for revision, command in enumerate(commands, 2):
+        while fl.open(out).revision < revision:
+            assert ids(fl.open(out)) == expected
+            code = killed_after_some_tasks(command, out, rng.random() / 100)
+            assert code in (0, -9)
+            kills += code == -9
+        expected = list(range(5000))
+    assert kills >= 3
+    fl.gc(out)
+    assert ids(fl.open(out)) == expected
+    assert fl.verify(out)["ok"]
+    assert shard_files(out) == sorted(own["files"][0]["path"] for own in manifest(out)["shards"])
+    assert not (out / "_feedline/jobs").exists()
+
+
+FULL = """
+data, out = fl.open(sys.argv[1]), sys.argv[2]
+fl.pack(data[:100], out, sys.argv[3], key="id")
+with open(f"{out}/../ballast", "wb") as file:
+    file.write(bytes(2_500_000))
+try:
+    fl.pack(data[100:], out, append=True, key="id", shards=4)
+except fl.Error as error:
+    print(error)
+assert fl.verify(out)["ok"] and len(fl.open(out)) == 100
+os.remove(f"{out}/../ballast")
+print(fl.pack(data[100:], out, append=True, key="id", shards=4)["samples"])
+"""
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "parquet", "arrow"])
+def test_a_full_disk_leaves_the_previous_revision(tmp_path, format):
+    (tmp_path / "small").mkdir()
+    mount = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"',
+        tmp_path / "small",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
+        pytest.skip("no small file system can be mounted here")
+    source = write_table(tmp_path / "a.parquet", 2500)
+    error, samples = run(
+        [*mount, *script(FULL), source, tmp_path / "small/out", format]
+    ).stdout.splitlines()
+    assert "No space left on device" in error
+    assert error.endswith("make room and run it again")
+    assert samples == "2500"
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_of_writers_at_once_only_one_commits(tmp_path, store, request):
+    options = {"storage_options": request.getfixturevalue("s3").options()} if store == "s3" else {}
+    out, expected = "s3://data/rivals" if options else tmp_path, []
+    for round in range(5):
+        started = threading.Barrier(4)
+
+        def write(number, started=started, round=round):
+            # None goes on until all have read the same revision.
+            source = fl.from_python(Items(1, lambda _: started.wait(60)))
+            source = source.map(fl.pure(lambda _: {"id": 4 * round + number}))
+            try:
+                return fl.pack(source, out, append=True, key="id", **options)["revision"]
+            except fl.SourceError as error:
+                return str(error)
+
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(write, range(4)))
+        assert results.count(round + 1) == 1, results
+        assert sum("another writer has committed" in str(own) for own in results) == 3, results
+        expected.append(4 * round + results.index(round + 1))
+        assert ids(fl.open(out, **options)) == expected
+    assert fl.gc(out, keep=9, dry_run=True, **options)["files"] == 0
+
+
+def test_a_writer_that_gc_has_overtaken_cannot_commit(tmp_path):
+    fl.pack(fl.from_arrays({"n": [100]}), tmp_path, key="n")
+
+    def meanwhile(_):
+        for n in (101, 102):
+            fl.pack(fl.from_arrays({"n": [n]}), tmp_path, append=True, key="n")
+        fl.gc(tmp_path)
+
+    with pytest.raises(fl.SourceError, match="another writer has committed revision 2"):
+        fl.pack(fl.from_python(Items(1, meanwhile)), tmp_path, append=True)
+    assert keys(fl.open(tmp_path)) == ["100", "101", "102"]
+
+
+def test_gc_spares_a_job_that_is_running(tmp_path):
+    fl.pack(fl.from_arrays({"n": [1000]}), tmp_path, key="n")
+    source = fl.from_python(Items(300, lambda n: n == 299 and fl.gc(tmp_path, unfinished=True)))
+    assert fl.pack(source, tmp_path, append=True)["samples"] == 301
+    assert fl.verify(tmp_path)["ok"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_job_works_from_s3_to_s3_while_requests_fail(tmp_path, s3, format):
+    source = write_table(tmp_path / "a.parquet", 360, size=50_000)
+    url, out, rng = (
+        s3.upload(tmp_path, f"raw-{format}"),
+        f"s3://data/packed.{format}",
+        random.Random(1),
+    )
+    with servers.Server(behind=s3.port) as proxy:
+        proxy.mischief = lambda request: rng.choice([503, "drop", *[None] * 18])
+        options = {"storage_options": s3.options(proxy.port)}
+        # The one shard is uploaded in parts.
+        fl.pack(url, out, format, by="range:id", parity=1, **options)
+        report = fl.reshard(out, 4, **options)
+        assert fl.gc(out, **options)["bytes"] > 2 * report["bytes"] * 0.9
+        lost = fl.pack(fl.open(source)[:0], out, append=True, **options)["files"][1]
+        s3.files.delete_file(f"data/packed.{format}/{lost}")
+        [damage] = fl.verify(out, repair=True, **options)["damaged"]
+        assert (damage["path"], damage["repaired_from"]) == (lost, "parity")
+        packed = fl.open(out, **options)
+        assert [own for batch in fl.Loader(packed, 60) for own in batch["blob"]] == pq.read_table(
+            source
+        )["blob"].to_pylist()
+        assert by_key(fl.open(out, where="id == 7", **options)) == by_key(fl.open(source)[7:8])
