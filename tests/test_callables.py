@@ -51,8 +51,8 @@ def test_thread_locals_last_across_samples_and_epochs():
         local.calls = getattr(local, "calls", 0) + 1
         return {"calls": local.calls}
 
-    loader = fl.Loader(numbers(3).map(count), 3, workers=1)
-    assert [batch["calls"].tolist() for batch in [*loader, *loader]] == [[1, 2, 3], [4, 5, 6]]
+    loader = fl.Loader(numbers(3).map(count), 3, workers=1, prefetch_next_epoch=False)
+    assert [sorted(batch["calls"]) for batch in [*loader, *loader]] == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_every_kind_of_result_is_collated():

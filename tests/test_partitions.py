@@ -149,9 +149,7 @@ def test_ranges_and_columns_skip_the_other_bytes(tmp_path, web, format):
     assert (len(paths), everything > 0.99 * total) == (16, True)
     some, paths = fetched(web, where="year >= 1985 and year < 1995")
     labels, label_paths = fetched(web, columns=["id", "year"])
-    print(
-        f"{format}: an eighth of the years reads {some / total:.1%}, two small columns {labels / total:.1%}"
-    )
+    print(f"{format}: an eighth of the years reads {some / total:.1%}, labels {labels / total:.1%}")
     assert (len(paths), some < 0.27 * total) == (4, True)
     assert all("/rest/" in path for path in label_paths)
     assert labels < 0.08 * total

@@ -47,9 +47,9 @@ pub fn find(
         rivals.extend(candidates.iter().filter_map(|other| heirs.get(other)).flatten());
         rivals.sort_unstable();
         rivals.dedup();
-        let own = signatures.sketch(number)?;
+        let own = matching.sketch(number)?;
         for &kept in &rivals {
-            if let Some(likeness) = comparer.likeness(&own, &signatures.sketch(kept)?) {
+            if let Some(likeness) = comparer.likeness(&own, &matching.sketch(kept)?) {
                 duplicates.push(Duplicate { kept, number, likeness: likeness as f32 });
                 return Ok(());
             }

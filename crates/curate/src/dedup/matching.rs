@@ -42,6 +42,10 @@ pub fn parts(samples: u64, threads: usize, memory: u64) -> usize {
 }
 
 impl Matching<'_> {
+    pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
+        self.signatures.sketch(number).map(|stored| self.comparer.ready(stored))
+    }
+
     fn may_lead(&self, number: u32) -> bool {
         self.boundary.is_none_or(|boundary| number < boundary)
     }
@@ -76,11 +80,11 @@ impl Matching<'_> {
             for (at, leader) in near.take(MOST_COMPARED) {
                 let own = match &own {
                     Some(own) => own,
-                    None => own.insert(self.signatures.sketch(number)?),
+                    None => own.insert(self.sketch(number)?),
                 };
                 let (_, theirs) = match &mut at_hand[at % MOST_COMPARED] {
                     Some(held) if held.0 == leader.number => held,
-                    slot => slot.insert((leader.number, self.signatures.sketch(leader.number)?)),
+                    slot => slot.insert((leader.number, self.sketch(leader.number)?)),
                 };
                 if self.comparer.likeness(own, theirs).is_some() {
                     pairs.extend(self.may_follow(number).then(|| pair(number, leader.number)));

@@ -171,6 +171,11 @@ impl Comparer {
         (a ^ b).count_ones() <= if let How::Image(images) = &self.how { images.distance } else { 0 }
     }
 
+    /// A stored sketch as `likeness` takes it.
+    pub fn ready(&self, sketch: Vec<u8>) -> Vec<u8> {
+        if matches!(self.how, How::Text(_)) { text::sorted(&sketch) } else { sketch }
+    }
+
     /// How alike two sketches are, if they are of duplicates.
     pub fn likeness(&self, a: &[u8], b: &[u8]) -> Option<f64> {
         match &self.how {

@@ -1,7 +1,7 @@
 //! The first stage: each task writes the signatures of its samples to a scratch file.
 //!
 //! A file has the sketches, each after its length. For each band it then has the offsets at which
-//! the keys' first byte changes, and the keys in order, each with its sample's number.
+//! the keys' first byte changes, and the keys by that byte, each with its sample's number.
 
 use std::ops::Range;
 
@@ -40,15 +40,18 @@ pub struct Signatures {
     pub skipped: Skipped,
 }
 
-fn write_band(entries: &mut [(u64, u32)], into: &mut Vec<u8>) {
-    entries.sort_unstable();
+fn write_band(entries: impl Iterator<Item = (u64, u32)> + Clone, into: &mut Vec<u8>) {
+    let (slice, mut starts) = (|key: u64| (key >> 56) as usize, [0u32; SLICES + 1]);
+    entries.clone().for_each(|(key, _)| starts[slice(key) + 1] += 1);
+    (0..SLICES).for_each(|at| starts[at + 1] += starts[at]);
     into.clear();
-    for slice in 0..=SLICES as u64 {
-        into.extend((entries.partition_point(|(key, _)| key >> 56 < slice) as u32).to_le_bytes());
-    }
+    into.extend(starts.iter().flat_map(|start| start.to_le_bytes()));
+    into.resize((FENCES + ENTRY * u64::from(starts[SLICES])) as usize, 0);
     for (key, number) in entries {
-        into.extend(key.to_le_bytes());
-        into.extend(number.to_le_bytes());
+        let entry = &mut into[(FENCES + ENTRY * u64::from(starts[slice(key)])) as usize..];
+        entry[..8].copy_from_slice(&key.to_le_bytes());
+        entry[8..12].copy_from_slice(&number.to_le_bytes());
+        starts[slice(key)] += 1;
     }
 }
 
@@ -82,12 +85,13 @@ impl Signatures {
                     keys.extend(own);
                 }
             }
-            let (mut entries, mut bytes) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
             for band in 0..comparer.bands() {
                 let own = keys.iter().skip(band).step_by(comparer.bands());
-                entries.clear();
-                entries.extend(own.zip(&signed.starts).map(|(&key, &(number, _))| (key, number)));
-                write_band(&mut entries, &mut bytes);
+                write_band(
+                    own.zip(&signed.starts).map(|(&key, &(number, _))| (key, number)),
+                    &mut bytes,
+                );
                 file.add(&bytes)?;
             }
             file.finish().map(|()| signed)

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use feedline_core::seed::{Rng, combine, hash_bytes, scramble};
+use feedline_core::seed::{Rng, hash_bytes, scramble};
 use unicode_normalization::char::{decompose_compatible, is_combining_mark};
 
 use super::Signature;
@@ -23,70 +23,95 @@ pub struct Texts {
     factors: [u32; HASHES],
 }
 
-/// The hash of each word so far, and of the one that is being read.
-#[derive(Default)]
-struct Words {
-    ended: Vec<u64>,
-    open: Option<u64>,
+/// What stands between words once a text is normalised.
+const GAP: u8 = 0;
+
+fn add_decomposed(letter: char, plain: &mut Vec<u8>) {
+    let add =
+        |letter: char, plain: &mut Vec<u8>| plain.extend(letter.encode_utf8(&mut [0; 4]).bytes());
+    match letter {
+        '\u{300}'..='\u{36f}' | '\u{ad}' | '\u{feff}' => {}
+        '\u{3000}'..='\u{303f}' | '\u{fe00}'..='\u{fe0f}' | '\u{fffd}' => plain.push(GAP),
+        // Scripts without spaces, and symbols such as emoji, have a word for each sign.
+        '\u{e00}'..='\u{109f}'
+        | '\u{1780}'..='\u{17ff}'
+        | '\u{2190}'..='\u{2bff}'
+        | '\u{2e80}'..='\u{9fff}'
+        | '\u{1f000}'.. => {
+            plain.push(GAP);
+            add(letter, plain);
+            plain.push(GAP);
+        }
+        _ if letter.is_alphanumeric() || is_combining_mark(letter) => {
+            letter.to_lowercase().for_each(|lower| add(lower, plain))
+        }
+        _ => plain.push(GAP),
+    }
 }
 
-impl Words {
-    #[inline]
-    fn add(&mut self, letter: char) {
-        let hash = self.open.unwrap_or(0xcbf2_9ce4_8422_2325) ^ u64::from(letter);
-        self.open = Some(hash.wrapping_mul(0x0100_0000_01b3));
-    }
-
-    #[inline]
-    fn end(&mut self) {
-        self.ended.extend(self.open.take().map(scramble));
-    }
-
-    fn add_decomposed(&mut self, letter: char) {
-        match letter {
-            '\u{300}'..='\u{36f}' | '\u{ad}' | '\u{feff}' => {}
-            '\u{3000}'..='\u{303f}' | '\u{fe00}'..='\u{fe0f}' | '\u{fffd}' => self.end(),
-            // Scripts without spaces, and symbols such as emoji, have a word for each sign.
-            '\u{e00}'..='\u{109f}'
-            | '\u{1780}'..='\u{17ff}'
-            | '\u{2190}'..='\u{2bff}'
-            | '\u{2e80}'..='\u{9fff}'
-            | '\u{1f000}'.. => {
-                self.end();
-                self.add(letter);
-                self.end();
-            }
-            _ if letter.is_alphanumeric() || is_combining_mark(letter) => {
-                letter.to_lowercase().for_each(|lower| self.add(lower))
-            }
-            _ => self.end(),
+/// The words, without their case, accents and punctuation.
+fn normalised(mut text: &str) -> Vec<u8> {
+    let mut plain = Vec::with_capacity(text.len() + 80);
+    loop {
+        let whole = 16
+            * text.as_bytes().as_chunks::<16>().0.iter().take_while(|some| some.is_ascii()).count();
+        let (ascii, rest) =
+            text.split_at(whole + text.bytes().skip(whole).take_while(u8::is_ascii).count());
+        plain.extend(
+            ascii.bytes().map(|byte| if byte.is_ascii_alphanumeric() { byte | 0x20 } else { GAP }),
+        );
+        let (others, rest) =
+            rest.split_at(rest.bytes().take_while(|byte| !byte.is_ascii()).count());
+        others.chars().for_each(|letter| {
+            decompose_compatible(letter, |part| add_decomposed(part, &mut plain))
+        });
+        if rest.is_empty() {
+            return plain;
         }
+        text = rest;
     }
+}
 
-    /// Case, accents, punctuation and spacing make no difference.
-    fn of(text: &str) -> Vec<u64> {
-        let mut words = Self { ended: Vec::with_capacity(text.len() / 4), open: None };
-        for letter in text.chars() {
-            match letter {
-                'a'..='z' | 'A'..='Z' | '0'..='9' => words.add(letter.to_ascii_lowercase()),
-                '\0'..='\x7f' => words.end(),
-                _ => decompose_compatible(letter, |part| words.add_decomposed(part)),
-            }
-        }
-        words.end();
-        words.ended
+/// A hash of each word. The ends of words are found 64 bytes at a time, since a branch for each
+/// byte would be mispredicted at every one of them.
+fn words(text: &str) -> Vec<u64> {
+    let mut plain = normalised(text);
+    plain.resize((plain.len() + 16).next_multiple_of(64), GAP);
+    let (mut edges, mut before) = (Vec::with_capacity(plain.len() / 2), 0);
+    for (block, bytes) in plain.as_chunks::<64>().0.iter().enumerate() {
+        let flags = bytes.map(|byte| u8::from(byte != GAP));
+        let gathered =
+            |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        let within =
+            flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gathered(eight));
+        let mut changes = within ^ (within << 1 | before);
+        before = within >> 63;
+        edges.extend((0..changes.count_ones()).map(|_| {
+            let at = changes.trailing_zeros() as usize;
+            changes &= changes - 1;
+            64 * block + at
+        }));
     }
+    let hash = |&[start, end]: &[usize; 2]| match plain[start..].first_chunk() {
+        Some(&bytes) if end - start <= 16 => {
+            let word = u128::from_le_bytes(bytes) << (8 * (16 - (end - start)));
+            scramble((word >> 64) as u64 ^ scramble(word as u64))
+        }
+        _ => hash_bytes(&plain[start..end]),
+    };
+    edges.as_chunks().0.iter().map(hash).collect()
 }
 
 /// A text with fewer words than a gram is one gram, and one with none is compared as it is.
 fn grams(text: &str) -> Vec<u32> {
-    let words = Words::of(text);
+    let words = words(text);
     let gram = |words: &[u64]| {
         scramble(words.iter().fold(0, |hash: u64, word| hash.rotate_left(13) ^ word)) as u32
     };
     match words.len() {
         0 => vec![hash_bytes(text.as_bytes()) as u32],
-        count => words.windows(count.min(GRAM)).map(gram).collect(),
+        1..GRAM => vec![gram(&words)],
+        _ => words.array_windows::<GRAM>().map(|words| gram(words)).collect(),
     }
 }
 
@@ -138,14 +163,24 @@ impl Texts {
     pub fn sign(&self, text: &str) -> Signature {
         let mut grams = grams(text);
         let minima = self.minima(&grams);
-        let key = |band: &[u32]| combine(0, hash_bytes(bytemuck::cast_slice(band)));
-        grams.sort_unstable();
-        grams.dedup();
-        Signature {
-            keys: minima.chunks_exact(self.rows).map(key).collect(),
-            sketch: grams.iter().take(SKETCHED).flat_map(|gram| gram.to_le_bytes()).collect(),
+        let key = |band: &[u32]| hash_bytes(bytemuck::cast_slice(band));
+        // Few sketches are ever compared, so a short one is left for `sorted`.
+        if grams.len() > SKETCHED {
+            grams.sort_unstable();
+            grams.dedup();
+            grams.truncate(SKETCHED);
         }
+        let sketch = bytemuck::cast_slice(&grams).into();
+        Signature { keys: minima.chunks_exact(self.rows).map(key).collect(), sketch }
     }
+}
+
+/// A sketch as `jaccard` takes it.
+pub fn sorted(sketch: &[u8]) -> Vec<u8> {
+    let mut grams: Vec<u32> = bytemuck::pod_collect_to_vec(sketch);
+    grams.sort_unstable();
+    grams.dedup();
+    bytemuck::cast_slice(&grams).into()
 }
 
 /// The Jaccard similarity of two sketches, over the range of hashes in which both are whole.
@@ -153,7 +188,7 @@ pub fn jaccard(a: &[u8], b: &[u8]) -> f64 {
     let (a, b) = (a.as_chunks::<4>().0, b.as_chunks::<4>().0);
     let (mut i, mut j, mut shared) = (0, 0, 0);
     while i < a.len() && j < b.len() {
-        let order = u32::from_le_bytes(a[i]).cmp(&u32::from_le_bytes(b[j]));
+        let order = u32::from_ne_bytes(a[i]).cmp(&u32::from_ne_bytes(b[j]));
         shared += usize::from(order == Ordering::Equal);
         (i, j) = (i + usize::from(order.is_le()), j + usize::from(order.is_ge()));
     }
@@ -167,7 +202,7 @@ mod tests {
 
     fn similarity(a: &str, b: &str) -> f64 {
         let texts = Texts::new(0.8);
-        jaccard(&texts.sign(a).sketch, &texts.sign(b).sketch)
+        jaccard(&sorted(&texts.sign(a).sketch), &sorted(&texts.sign(b).sketch))
     }
 
     #[test]
@@ -182,6 +217,15 @@ mod tests {
             [similarity("1 + 1", "2 + 2"), similarity("?", "!"), similarity("ok 😀", "ok 😡")],
             [0.0; 3]
         );
+    }
+
+    #[test]
+    fn a_word_has_one_hash_wherever_it_lies() {
+        let all: Vec<String> =
+            (1..90).map(|len| "aé1".chars().cycle().take(len).collect()).collect();
+        let alone: Vec<u64> = all.iter().flat_map(|word| words(word)).collect();
+        assert_eq!(words(&all.join(" - ")), alone);
+        assert_eq!(alone.iter().collect::<std::collections::HashSet<_>>().len(), all.len());
     }
 
     #[test]

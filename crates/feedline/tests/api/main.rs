@@ -3,5 +3,6 @@
 mod cache;
 mod images;
 mod out_of_order;
+mod preparing;
 mod promises;
 mod volumes;
