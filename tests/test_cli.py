@@ -100,6 +100,11 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     assert "0 of 24 samples repeat 0 others, by the method image" in feedline("dedup", photos)
     leaks = feedline("dedup", photos, "--against", photos / "cat", "--method", "exact", code=1)
     assert "8 of 24 samples repeat 8 of the other dataset's 8" in leaks
+    feedline("dedup", photos, "--select", "duplicates", code=2)
+    feedline("dedup", photos, "--select", "duplicates", "--out", "second")
+    assert "samples  16" in feedline(
+        "inspect", photos, "--select", "duplicates", "--select", "second"
+    )
     options = ["--format", "parquet", "--shards", "4", "--by", "hash", "--parity", "1"]
     options += ["--column-groups", "pixels=image", "--source-format", "image_folder"]
     steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": [8, 8]}']
@@ -110,6 +115,7 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     text = feedline("inspect", out)
     assert "packed   revision 2, by hash\nshards   4 of" in text
     assert "image: uint8[8, 8, 3]" in text
+    assert "classes  3\n         0 cat\n" in text
     assert json.loads(feedline("inspect", out, "--revision", "1", "--json"))["skew"]["count"] == 4
     text = feedline("reshard", out, "--shards", "5", "--dry-run")
     assert all(part in text for part in ("before   ", "skew", "to move  ", "nothing was changed"))

@@ -9,6 +9,8 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -111,7 +113,7 @@ def test_the_result_does_not_depend_on_memory_and_crowds_are_cheap(tmp_path):
         == groups(tight)
         == [list(range(30_000)), *([n, n + 50] for n in range(32_950, 33_000))]
     )
-    with pytest.raises(fl.ArgumentError, match=r"memory must be at least 69\.\d MB"):
+    with pytest.raises(fl.ArgumentError, match=r"memory must be at least 66\.\d MB"):
         fl.dedup(data, tmp_path / "none", memory="10MB")
 
 
@@ -185,8 +187,78 @@ def test_against_finds_only_what_leaked(tmp_path):
     report = fl.dedup(texts(train), tmp_path, against=texts([*test, test[9]]))
     assert groups(report) == [[7, 201], [9, *range(202, 208)]]
     assert (report["against"], len(texts(train).select(report["selection"]))) == (51, 201)
-    with pytest.raises(fl.ArgumentError, match='no field "text"'):
-        fl.dedup(texts(train), tmp_path, against=texts(test).rename({"text": "body"}))
+    with pytest.raises(fl.ArgumentError, match="the other dataset has .body: text"):
+        fl.dedup(texts(train), tmp_path, field="text", against=texts(test).rename({"text": "body"}))
+    renamed = fl.dedup(texts(train), tmp_path, against=texts(test).rename({"text": "body"}))
+    assert renamed["duplicates"] == 7
+    rows = {"a": [1, 2], "b": [3, 4]}
+    for other in (rows | {"split": ["x", "y"]}, rows | {"b": ["3", "4"]}):
+        with pytest.raises(fl.ArgumentError, match="cannot match"):
+            fl.dedup(fl.from_arrays(rows), tmp_path, against=fl.from_arrays(other))
+
+
+def test_against_sees_each_of_many_alike_test_samples(tmp_path):
+    rng = random.Random(5)
+    bases = [document(rng, 200) for _ in range(200)]
+    test = [edited(rng, own, 2) for own in bases for _ in range(8)]
+    train = [edited(rng, own, 2) for own in test[7::8]]
+    assert fl.dedup(texts(train), tmp_path, against=texts(test))["duplicates"] == 200
+
+
+def test_many_short_texts_do_not_collide(tmp_path):
+    data = fl.from_arrays({"text": [f"item number {n}" for n in range(300_000)]})
+    assert fl.dedup(data, tmp_path)["duplicates"] == 0
+
+
+def test_products_on_a_plain_ground_are_told_apart(tmp_path, fashion_mnist):
+    data = fl.open(fashion_mnist / "t10k-images-idx3-ubyte.gz")
+    found = groups(fl.dedup(data, tmp_path))
+    assert len(found) < 20
+    assert all(len({int(data[at]["label"]) for at in own}) == 1 for own in found)
+
+
+def test_what_decodes_flat_must_be_the_same_file(tmp_path):
+    rng = np.random.default_rng(0)
+    icons = [
+        np.dstack([np.zeros((20, 20, 3), "u1"), rng.integers(0, 256, (20, 20), "u1")])
+        for _ in range(3)
+    ]
+    arrays = [
+        *icons,
+        *rng.integers(0, 3, (3, 20, 20), "u1"),
+        *rng.integers(0, 700, (3, 20, 20), "u2"),
+    ]
+    files = [encode(Image.fromarray(own), "PNG") for own in [*arrays, icons[1]]]
+    pq.write_table(pa.table({"png": [None, *files, None]}), tmp_path / "a.parquet")
+    report = fl.dedup(tmp_path / "a.parquet", tmp_path / "out")
+    assert (report["method"], groups(report)) == ("image", [[2, 10]])
+
+
+def test_a_caption_is_never_taken_for_the_content(tmp_path):
+    files = [encode(photograph(40, 40, n % 4)) for n in range(6)]
+    data = fl.from_arrays({"jpg": files, "txt": ["a photo"] * 6})
+    assert groups(fl.dedup(data, tmp_path)) == [[0, 4], [1, 5]]
+    late = data.map(lambda sample: sample if sample["jpg"] != files[0] else 1 / 0)
+    assert groups(fl.dedup(late, tmp_path, skip_bad=True)) == [[1, 5]]
+    for more in (
+        {"mask": files, "jpg": files},
+        {"wav": [b"sound"] * 6},
+        {"x": np.ones((6, 3, 9, 9))},
+    ):
+        with pytest.raises(fl.ArgumentError, match="name it with field"):
+            fl.dedup(fl.from_arrays(more | {"txt": ["a photo"] * 6}), tmp_path)
+    with pytest.raises(fl.ArgumentError, match="RandomResizedCrop is random"):
+        fl.dedup(data.map(fl.ops.DecodeImage(), fl.ops.RandomResizedCrop(8)), tmp_path)
+
+
+def test_a_selection_is_refused_once_rows_have_changed_places(tmp_path):
+    lines = [f"line {n % 50}\n" for n in range(100)]
+    (path := tmp_path / "a.txt").write_text("".join(lines))
+    selection = fl.dedup(path, tmp_path / "out")["selection"]
+    assert len(fl.open(path).map(lambda _: {"other": 1}).select(selection)) == 50
+    path.write_text("".join(sorted(lines)))
+    with pytest.raises(fl.ArgumentError, match='has another "text" now'):
+        fl.open(path).select(selection)
 
 
 def test_the_selection_serves_select_and_pack_and_the_source_stays(tmp_path, photos):

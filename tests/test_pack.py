@@ -427,3 +427,24 @@ def test_a_manifest_that_is_damaged_or_too_new_says_so(tmp_path):
         path.write_text(changed)
         with pytest.raises(fl.SourceError, match=message):
             fl.open(tmp_path / "inner")
+
+
+def test_an_append_keeps_the_key_field_and_may_add_classes(tmp_path, photos):
+    fl.pack(table(8), tmp_path / "t", shards=4, key="id")
+    with pytest.raises(fl.SourceError, match="keys collide"):
+        fl.pack(table(9)[::-1][:2], tmp_path / "t", append=True)
+    assert fl.pack(table(3000, start=8), tmp_path / "t", append=True)["shards"] <= 20
+    assert fl.open(tmp_path / "t").get(3007)["id"] == 3007
+    fl.pack(fl.open(photos, classes=["cat", "dog"]), tmp_path / "p")
+    fl.pack(fl.open(photos, where="label == 2"), tmp_path / "p", append=True)
+    assert fl.open(tmp_path / "p").classes == ["cat", "dog", "owl"]
+
+
+def test_a_value_that_cannot_be_split_does_not_make_appends_rewrite(tmp_path):
+    def days(start, count):
+        day = np.where(np.arange(count) % 5 < 3, 7, np.arange(count))
+        return fl.from_arrays({"id": start + np.arange(count), "day": day})
+
+    files = fl.pack(days(0, 2000), tmp_path, shards=16, by="range:day", key="id")["files"]
+    for start in (2000, 2020, 2040):
+        assert fl.pack(days(start, 20), tmp_path, append=True)["files"][:16] == files

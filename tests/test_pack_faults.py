@@ -277,3 +277,61 @@ def test_every_job_works_from_s3_to_s3_while_requests_fail(tmp_path, s3, format)
             source
         )["blob"].to_pylist()
         assert by_key(fl.open(out, where="id == 7", **options)) == by_key(fl.open(source)[7:8])
+
+
+def test_no_job_removes_a_file_that_is_not_its_datasets(tmp_path):
+    outer = tmp_path / "outer"
+    [name] = fl.pack(table(5), outer, key="id")["files"]
+    with pytest.raises(fl.ArgumentError, match="within the packed dataset"):
+        fl.pack(table(5), outer / "val")
+    for start in (0, 5):
+        fl.pack(table(5, start), tmp_path / "val", append=True, key="id")
+    (tmp_path / "val").rename(outer / "val")
+    write_files(outer, {f"backup/{name}": b"mine", f"{name}.idx": b"mine"})
+    before = all_files(outer)
+    fl.pack(table(5, start=5), outer, append=True)
+    fl.reshard(outer, 1)
+    fl.gc(outer, unfinished=True)
+    gone = before.keys() - all_files(outer).keys()
+    assert {path.partition("/")[0] for path in gone} == {name, "_feedline"}
+
+
+def test_a_lost_manifest_or_shard_makes_no_garbage_of_the_rest(tmp_path):
+    main = tmp_path / "main"
+    for start in (0, 5):
+        report = fl.pack(table(5, start), main, append=True, key="id")
+    mirror = shutil.copytree(main, tmp_path / "mirror")
+    for revision in (2, 1):
+        (main / f"_feedline/revisions/{revision:06}.json").unlink()
+        before = all_files(main)
+        with pytest.raises(fl.ArgumentError, match="whose manifest is missing"):
+            fl.pack(table(5, start=50), main, append=True, key="id")
+        assert (fl.gc(main)["files"], all_files(main)) == (0, before)
+    shutil.copy(mirror / "_feedline/revisions/000001.json", main / "_feedline/revisions")
+    assert not fl.verify(main)["ok"]
+    assert fl.verify(main, repair=True, mirrors=[mirror])["revision"] == 2
+    assert ids(fl.open(main)) == list(range(10))
+    (main / report["files"][1]).unlink()
+    with pytest.raises(fl.SourceError, match="nothing was removed"):
+        fl.gc(main)
+    assert len(fl.open(main, revision=1)) == 5
+
+
+def test_two_runs_of_one_job_on_s3_never_mix(tmp_path, s3):
+    def unsteady(sample):
+        return sample | {"blob": os.urandom(random.randrange(500, 1500))}
+
+    data = fl.open(write_table(tmp_path / "a.parquet", 400)).map(fl.pure(unsteady, version=1))
+    options = {"storage_options": s3.options()}
+
+    def write(out, delay):
+        time.sleep(delay)
+        with contextlib.suppress(fl.Error):
+            return fl.pack(data, out, shards=6, **options)["revision"]
+
+    for round in range(4):
+        out = f"s3://data/twins-{round}"
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(write, [out, out], [0, round / 20])).count(1) == 1
+        assert fl.verify(out, **options)["ok"]
+        assert ids(fl.open(out, **options)) == list(range(400))

@@ -214,3 +214,28 @@ def test_resharding_parts_ranges_that_appends_have_overlapped(tmp_path):
     bounds = [bound for own in manifest(tmp_path)["shards"] for bound in own["range"]]
     assert (len(bounds), bounds) == (16, sorted(bounds))
     assert ids(fl.open(tmp_path)) == list(range(1000))
+
+
+@pytest.mark.parametrize("by", ["size", "hash:text", "range:x", "directory:half"])
+def test_where_takes_constants_as_python_writes_them(tmp_path, by):
+    texts = ["a\nb", "anb", "it's \\ \x00", "long" * 200, "long" * 201]
+    x = np.arange(1, 6) / 10
+    data = fl.from_arrays({"text": texts, "x": x.astype("f4"), "half": x.astype("f2")})
+    fl.pack(data, tmp_path, by=by, shards=2)
+    for at, own in enumerate(data):
+        exact = float(own["x"])
+        for where in [
+            f"text == {texts[at]!r}",
+            f"x == {x[at]}",
+            f"x <= {exact} and x >= {exact}",
+            f"half in [{x[at]}]",
+        ]:
+            assert keys(fl.open(tmp_path, where=where)) == [str(at)], where
+
+
+def test_long_values_are_not_kept(tmp_path):
+    data = table(50, size=5000)
+    fl.pack(data, tmp_path / "hash", by="hash:blob", shards=2)
+    assert all(own["index"]["bytes"] < 2000 for own in manifest(tmp_path / "hash")["shards"])
+    with pytest.raises(fl.ArgumentError, match="of up to 1024 bytes"):
+        fl.pack(data, tmp_path / "range", by="directory:blob")

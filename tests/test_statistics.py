@@ -185,3 +185,19 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(fl.ArgumentError, match=message):
             mistake()
+
+
+def test_images_are_decoded_wherever_they_hide_and_may_be_missing(photos):
+    whole = fl.open(photos)
+    files, expected = [own["image"] for own in whole], whole.statistics()["image"].mean
+    assert whole.map(lambda sample: sample).statistics()["image"].mean == expected
+    assert fl.from_arrays({"jpg": files}).statistics()["jpg"].mean == pytest.approx(expected)
+    some = fl.from_arrays({"jpg": [None, *files]}).map(dict).statistics()["jpg"]
+    assert (some.missing, some.mean) == (1, pytest.approx(expected))
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_channels_axis_can_be_given(axis):
+    bands = np.random.default_rng(0).normal(size=(6, 13, 5, 7))
+    found = fl.from_arrays({"x": bands}).statistics(channel_axis=axis)["x"]
+    assert found.mean == pytest.approx(bands.mean((0, 2, 3) if axis == 0 else (0, 1, 2)))

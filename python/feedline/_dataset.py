@@ -174,7 +174,11 @@ class Dataset:
         return cached_in(self, Store.of(given, len(self), allow_random=allow_random))
 
     def statistics(
-        self, fields: Iterable[str] | None = None, *, skip_bad: bool = False
+        self,
+        fields: Iterable[str] | None = None,
+        *,
+        channel_axis: int | None = None,
+        skip_bad: bool = False,
     ) -> Statistics:
         """Each field's mean, deviation, range, class counts and sizes, from one pass on all cores.
 
@@ -182,11 +186,17 @@ class Dataset:
 
         Args:
             fields: The fields to describe. By default all.
+            channel_axis: The channels' axis in arrays of two or more axes, 0 or -1. By default it
+                is guessed.
             skip_bad: Whether bad samples are counted and left out, instead of raising.
         """
         names = None if fields is None else _checks.strings("fields", fields)
+        if channel_axis not in (None, 0, -1):
+            raise ArgumentError(f"channel_axis must be 0 or -1, not {channel_axis!r}")
         identify_pure(self)
-        return Statistics(self._native.statistics(names, _checks.flag("skip_bad", skip_bad)))
+        return Statistics(
+            self._native.statistics(names, channel_axis, _checks.flag("skip_bad", skip_bad))
+        )
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """The dataset with fields renamed, given as `{old: new}`."""

@@ -188,11 +188,13 @@ def dedup(
         skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
         storage_options: For whichever of those are given by URL.
     """
+    if distance is not None and (not isinstance(distance, int) or not 0 <= distance <= 10):
+        raise ArgumentError(f"distance must be from 0 to 10, not {distance!r}")
     options = {
         "method": optional(string, "method", method),
         "field": optional(string, "field", field),
         "threshold": optional(_checks.number, "threshold", threshold),
-        "distance": None if distance is None else whole_number("distance", distance, bits=8),
+        "distance": distance,
         "memory": optional(_checks.size, "memory", memory),
         "scratch": optional(_checks.path, "scratch", scratch),
         "skip_bad": flag("skip_bad", skip_bad),
@@ -205,13 +207,18 @@ def dedup(
 
 
 def statistics(
-    source: Any, fields: Iterable[str] | None = None, *, skip_bad: bool = False, **options: Any
+    source: Any,
+    fields: Iterable[str] | None = None,
+    *,
+    channel_axis: int | None = None,
+    skip_bad: bool = False,
+    **options: Any,
 ) -> Statistics:
     """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
     if isinstance(source, Dataset) and options:
         raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
     dataset = source if isinstance(source, Dataset) else open(source, **options)
-    return dataset.statistics(fields, skip_bad=skip_bad)
+    return dataset.statistics(fields, channel_axis=channel_axis, skip_bad=skip_bad)
 
 
 def _opened(source: Source, storage_options: Storage) -> Dataset:

@@ -24,7 +24,8 @@ use crate::lock;
 
 /// It is part of every job's id, so no journal is read by another version.
 const VERSION: &str = concat!("1 ", env!("CARGO_PKG_VERSION"));
-const LOCK: &str = "lock";
+/// Every job's folder has it. On a disk it is locked while the job runs.
+pub const LOCK: &str = "lock";
 /// A journal in the user's cache is removed after this.
 pub const ABANDONED: Duration = Duration::from_secs(14 * 24 * 3600);
 
@@ -55,6 +56,18 @@ pub struct Stage {
     pub unit: &'static str,
     /// How many units each task has.
     pub amounts: Vec<u64>,
+    /// A hash of what the tasks take from earlier stages, if two runs could differ in that.
+    pub inputs: u64,
+}
+
+impl Stage {
+    pub fn new(
+        name: &'static str,
+        unit: &'static str,
+        amounts: impl IntoIterator<Item = u64>,
+    ) -> Self {
+        Self { name, unit, amounts: amounts.into_iter().collect(), inputs: 0 }
+    }
 }
 
 pub struct Job {
@@ -117,6 +130,7 @@ impl Job {
             }
             job._lock = Some(file);
         } else {
+            folder.join(LOCK).jot(b"started")?;
             // Half of them wait for the store.
             job.threads *= 2;
         }
@@ -175,7 +189,7 @@ impl Job {
         merge: impl FnMut(T) + Send,
     ) -> Result<()> {
         let portions = dataset.portions();
-        let stage = Stage { name, unit: "samples", amounts: portions.sizes() };
+        let stage = Stage::new(name, "samples", portions.sizes());
         // A compressed stream is only read once if its parts are asked for in order.
         let claim = |number| {
             let indices = portions.indices(number);
@@ -210,7 +224,7 @@ impl Job {
     /// `claim` is called for one task at a time, in order. Of several errors, the first task's counts.
     fn drive<C, T: Serialize + DeserializeOwned + Send>(
         &self,
-        Stage { name, unit, amounts }: Stage,
+        Stage { name, unit, amounts, inputs }: Stage,
         host: Option<&Dataset>,
         claim: impl Fn(usize) -> C + Sync,
         task: impl Fn(usize, C) -> Result<T> + Sync,
@@ -223,7 +237,7 @@ impl Job {
         let take = || {
             let mut waiting = lock(&waiting);
             let number = waiting.next().filter(|_| lock(&failures).is_empty())?;
-            let entry = format!("{place}-{name}-{number}.done");
+            let entry = format!("{place}-{name}-{inputs:x}-{number}.done");
             let claimed = (!self.done.contains(&entry)).then(|| claim(number));
             Some((number, entry, claimed))
         };

@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Error, Fault, Object, Result, Sample, Value};
+use feedline_core::{Error, Fault, Field, Kind, Object, Result, Sample, Schema, Value};
 use feedline_engine::Dataset;
 use feedline_io::Address;
+use feedline_io::packed::Column;
 use serde::{Deserialize, Serialize};
 
 /// The reasons of so many skipped samples are kept.
 const MOST_REASONS: usize = 100;
+const PROBED: u64 = 16;
 
 /// Turns an object of the user's language into plain values, or else names its type.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +52,41 @@ pub fn unfit(dataset: &Dataset, index: u64, field: &str, what: &str) -> Error {
          and dicts of those can be taken",
         dataset.location(index)
     ))
+}
+
+/// The schema, with what the first samples add to it: the fields that a callable hides, and which
+/// bytes are images.
+pub fn probed_schema(dataset: &Dataset) -> Result<Schema> {
+    let mut schema = dataset.schema().clone();
+    let is_vague = |field: &Field| matches!(field.kind, Kind::Bytes | Kind::Unknown);
+    if !schema.open && !schema.fields.iter().any(is_vague) {
+        return Ok(schema);
+    }
+    let mut seen = Vec::<Column>::new();
+    for index in 0..dataset.len().min(PROBED) {
+        for (name, value) in
+            Skipped::default().sift(dataset.sample(index, 0, 0), true)?.into_iter().flatten()
+        {
+            match seen.iter_mut().find(|column| *column.name == *name) {
+                Some(column) => column.see(&value),
+                None => seen
+                    .push_mut(Column { name: name.to_string(), ..Column::default() })
+                    .see(&value),
+            };
+        }
+    }
+    for probed in seen.iter().map(Column::field) {
+        let at = schema.require(&probed.name)?;
+        match &mut schema.fields[at] {
+            field if field.kind == Kind::Unknown => *field = probed,
+            field if is_vague(field) && probed.kind == Kind::EncodedImage => {
+                field.kind = probed.kind
+            }
+            _ => {}
+        }
+    }
+    schema.open &= seen.is_empty();
+    Ok(schema)
 }
 
 /// The error of a sample that is itself at fault in `job`.

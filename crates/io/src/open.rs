@@ -79,12 +79,12 @@ fn open_unpacked(
         let narrow = OpenOptions { columns: Some(condition.fields()), ..options.clone() };
         let narrow = open_sources(stores, paths, &narrow).map_err(|error| error.about("where"))?;
         for (part, narrow) in parts.iter_mut().zip(narrow) {
-            condition.check(narrow.schema())?;
+            let condition = condition.clone().fitted(narrow.schema())?;
             if narrow.fingerprint() != part.source.fingerprint() {
                 let place = &narrow.summary().location;
                 return Err(Error::Source(format!("{place} changed while it was opened")));
             }
-            part.test = Some((narrow, condition.clone()));
+            part.test = Some((narrow, condition));
         }
     }
     Ok(parts)

@@ -141,9 +141,10 @@ impl Dataset {
         &self,
         py: Python<'_>,
         fields: Option<Vec<String>>,
+        channel_axis: Option<i8>,
         skip_bad: bool,
     ) -> PyResult<String> {
-        crate::statistics::of(py, self.0.clone(), fields, skip_bad)
+        crate::statistics::of(py, self.0.clone(), fields, channel_axis, skip_bad)
     }
 
     /// The indices that the latest `select` or `filter` took.

@@ -92,7 +92,9 @@ fn native_value(object: &Bound<'_, PyAny>) -> PyResult<Option<Value>> {
     let scalar = |dtype, bytes: &[u8]| {
         Buffer::copy_of(bytes).map(|buffer| Value::Array(Array::from_buffer(dtype, &[], buffer)))
     };
-    let value = if let Ok(flag) = object.cast::<PyBool>() {
+    let value = if object.is_none() {
+        Some(Ok(Value::Null))
+    } else if let Ok(flag) = object.cast::<PyBool>() {
         Some(scalar(DType::Bool, &[flag.is_true().into()]))
     } else if let Ok(integer) = object.cast::<PyInt>() {
         integer.extract::<i64>().ok().map(|integer| scalar(DType::I64, &integer.to_ne_bytes()))
@@ -140,8 +142,6 @@ fn plain_value(object: &Bound<'_, PyAny>, depth: usize) -> Result<Value, String>
     };
     if depth > MOST_DEPTH {
         return Err("lists or dicts that are too deep".into());
-    } else if object.is_none() {
-        return Ok(Value::Null);
     } else if let Ok(dict) = object.cast::<PyDict>() {
         let item = |(name, item): (Bound<'_, PyAny>, _)| {
             Ok((
@@ -172,6 +172,10 @@ fn plain_value(object: &Bound<'_, PyAny>, depth: usize) -> Result<Value, String>
         ),
         known => Ok(known),
     };
-    let kind = || object.get_type().name().map_or("an object".into(), |name| format!("a {name}"));
+    let kind = || match object.get_type().name().map(|name| name.to_string()).as_deref() {
+        Ok("int") => "an integer beyond 64 bits".into(),
+        Ok("str") => "a string that is not valid Unicode".into(),
+        name => format!("a {}", name.unwrap_or("foreign object")),
+    };
     native().map_err(|error| error.to_string())?.ok_or_else(kind)
 }

@@ -12,11 +12,13 @@ pub fn of(
     py: Python<'_>,
     dataset: Dataset,
     fields: Option<Vec<String>>,
+    channel_axis: Option<i8>,
     skip_bad: bool,
 ) -> PyResult<String> {
     interruptibly(py, move |progress| {
         let mut options = StatisticsOptions::default();
         (options.fields, options.skip_bad, options.progress) = (fields, skip_bad, progress);
+        options.channel_axis = channel_axis;
         Ok(json!(shown(&options.progress, || feedline::statistics(&dataset, &options))?)
             .to_string())
     })

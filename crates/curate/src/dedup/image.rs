@@ -2,8 +2,6 @@
 
 use std::f32::consts::PI;
 
-use feedline_core::seed::scramble;
-
 use super::Signature;
 
 /// The side of the picture that is transformed, of the frequencies kept, and of those in the pHash.
@@ -14,7 +12,9 @@ const FINE_BYTES: usize = FINE * FINE / 8;
 /// Copies differ in at most so many of the 256 fine bits. Unrelated images differ in about 128.
 const MOST_FINE_BITS: u32 = 48;
 const LEAST_CORRELATION: f64 = 0.95;
-/// A picture whose greys are within this is flat. It is a copy of one whose colour is as near.
+/// Objects of one outline on a plain ground correlate well, but differ by more levels than this.
+const MOST_DIFFERENCE: f64 = 4.0;
+/// A picture whose greys are within this is flat.
 const FLAT: u8 = 2;
 
 pub struct Images {
@@ -89,19 +89,16 @@ impl Images {
         waves
     }
 
-    /// `pixels` are 32 × 32, with 1 to 4 channels. The sketch has the fine hash, the mean colour,
-    /// and the greys at half that size.
-    pub fn sign(&self, pixels: &[u8]) -> Signature {
+    /// `pixels` are 32 × 32, with 1 to 4 channels. The sketch has the fine hash, and the greys at
+    /// half that size. `None` if it is flat, so that its frequencies are only noise.
+    pub fn sign(&self, pixels: &[u8]) -> Option<Signature> {
         let channels = pixels.len() / (SIDE * SIDE);
         let colours =
-            || pixels.chunks(channels).map(|own| own.first_chunk().copied().unwrap_or([own[0]; 3]));
-        let grey = colours()
+            pixels.chunks(channels).map(|own| own.first_chunk().copied().unwrap_or([own[0]; 3]));
+        let grey = colours
             .map(|[r, g, b]| 0.299 * f32::from(r) + 0.587 * f32::from(g) + 0.114 * f32::from(b));
         let grey: Vec<f32> = grey.collect();
         let waves = self.frequencies(&grey);
-        let mean = [0, 1, 2].map(|at| {
-            (colours().map(|own| usize::from(own[at])).sum::<usize>() / grey.len()) as u8
-        });
         let halved = (0..FINE * FINE).map(|at| {
             let corner = 2 * (at / FINE * SIDE + at % FINE);
             ([0, 1, SIDE, SIDE + 1].iter().map(|step| grey[corner + step]).sum::<f32>() / 4.0)
@@ -111,17 +108,15 @@ impl Images {
         for (at, bit) in above_median(waves.as_flattened()).enumerate() {
             sketch[at / 8] |= u8::from(bit) << (at % 8);
         }
-        sketch.extend(mean.into_iter().chain(halved));
+        sketch.extend(halved);
         let coarse: Vec<f32> =
             waves[..COARSE].iter().flat_map(|row| &row[..COARSE]).copied().collect();
-        let hash = match is_flat(&sketch[FINE_BYTES + 3..]) {
-            // Its frequencies are only noise.
-            true => {
-                scramble(mean.iter().fold(1, |hash, &own| hash << 8 | (u64::from(own) + 4) >> 3))
-            }
-            false => above_median(&coarse).fold(0, |hash, bit| hash << 1 | u64::from(bit)),
-        };
-        Signature { keys: self.bands.iter().map(|&mask| mask_first(hash, mask)).collect(), sketch }
+        let hash = above_median(&coarse).fold(0, |hash, bit| hash << 1 | u64::from(bit));
+        (!is_flat(&sketch[FINE_BYTES..])).then(|| Signature { keys: self.keys(hash), sketch })
+    }
+
+    pub fn keys(&self, hash: u64) -> Vec<u64> {
+        self.bands.iter().map(|&mask| mask_first(hash, mask)).collect()
     }
 }
 
@@ -140,14 +135,18 @@ fn correlation(a: &[u8], b: &[u8]) -> f64 {
 
 /// The share of the fine bits that agree, if the sketches are of copies.
 pub fn likeness(a: &[u8], b: &[u8]) -> Option<f64> {
-    let ((a_bits, a), (b_bits, b)) = (a.split_at(FINE_BYTES), b.split_at(FINE_BYTES));
-    let ((a_mean, a), (b_mean, b)) = (a.split_at(3), b.split_at(3));
-    if is_flat(a) && is_flat(b) {
-        return a_mean.iter().zip(b_mean).all(|(a, b)| a.abs_diff(*b) <= FLAT).then_some(1.0);
-    }
+    // That of a flat picture is the hash of its bytes.
+    let Some(((a_bits, a), (b_bits, b))) =
+        a.split_at_checked(FINE_BYTES).zip(b.split_at_checked(FINE_BYTES))
+    else {
+        return (a == b).then_some(1.0);
+    };
     let differing: u32 = a_bits.iter().zip(b_bits).map(|(a, b)| (a ^ b).count_ones()).sum();
-    (differing <= MOST_FINE_BITS && correlation(a, b) >= LEAST_CORRELATION)
-        .then(|| 1.0 - f64::from(differing) / (FINE * FINE) as f64)
+    let squares: u32 = a.iter().zip(b).map(|(a, b)| u32::from(a.abs_diff(*b)).pow(2)).sum();
+    let is_copy = differing <= MOST_FINE_BITS
+        && (f64::from(squares) / a.len() as f64).sqrt() <= MOST_DIFFERENCE
+        && correlation(a, b) >= LEAST_CORRELATION;
+    is_copy.then(|| 1.0 - f64::from(differing) / (FINE * FINE) as f64)
 }
 
 #[cfg(test)]

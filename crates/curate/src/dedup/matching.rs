@@ -54,7 +54,7 @@ impl Matching<'_> {
         self.boundary.is_none_or(|boundary| number >= boundary)
     }
 
-    /// `bucket` is in the order of the samples. A large one costs time in proportion to its size.
+    /// `bucket` is in the order of the samples. In a large one, each reads few sketches.
     fn link(&self, bucket: &[(u64, u32)], pairs: &mut Vec<u64>) -> Result<()> {
         if bucket.len() <= SMALL_BUCKET {
             for (at, &(key, number)) in
@@ -78,15 +78,21 @@ impl Matching<'_> {
                 .filter(|(_, leader)| self.comparer.are_near(key, leader.key));
             let mut own = None;
             for (at, leader) in near.take(MOST_COMPARED) {
-                let own = match &own {
-                    Some(own) => own,
-                    None => own.insert(self.sketch(number)?),
+                let mut is_alike = || -> Result<bool> {
+                    let own = match &own {
+                        Some(own) => own,
+                        None => own.insert(self.sketch(number)?),
+                    };
+                    let (_, theirs) = match &mut at_hand[at % MOST_COMPARED] {
+                        Some(held) if held.0 == leader.number => held,
+                        slot => slot.insert((leader.number, self.sketch(leader.number)?)),
+                    };
+                    Ok(self.comparer.likeness(own, theirs).is_some())
                 };
-                let (_, theirs) = match &mut at_hand[at % MOST_COMPARED] {
-                    Some(held) if held.0 == leader.number => held,
-                    slot => slot.insert((leader.number, self.sketch(leader.number)?)),
-                };
-                if self.comparer.likeness(own, theirs).is_some() {
+                // Each sample of the other dataset must lead, or what is like only it would be missed.
+                if self.signatures.look_same(number, leader.number)
+                    || self.may_follow(number) && is_alike()?
+                {
                     pairs.extend(self.may_follow(number).then(|| pair(number, leader.number)));
                     continue 'samples;
                 }
@@ -118,11 +124,7 @@ impl Matching<'_> {
             }
             job.step(1).map(|()| !pairs.is_empty())
         };
-        let stage = Stage {
-            name: "matching",
-            unit: "parts",
-            amounts: vec![1; self.comparer.bands() * parts],
-        };
+        let stage = Stage::new("matching", "parts", vec![1; self.comparer.bands() * parts]);
         let written = job.run(stage, None, task)?.into_iter().enumerate().filter(|&(_, any)| any);
         written.map(|(task, _)| own_file(&file_at(task))).collect()
     }

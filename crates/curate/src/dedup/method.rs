@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use feedline_core::{Error, Field, Kind, Result, Sample, Schema, Step, Value};
+use feedline_core::{Error, Kind, Result, Sample, Step, Value};
 use feedline_engine::Dataset;
 use feedline_io::packed::stored_len;
 use feedline_ops::{DecodeImage, Resize};
@@ -11,14 +11,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::image::{self, Images};
 use super::text::{self, Texts};
-use super::{DedupOptions, Signature};
+use super::{DedupOptions, Signature, field};
 use crate::pack::{ensure, spill};
-use crate::samples::{Reveal, blame, unfit};
+use crate::samples::{Reveal, blame, probed_schema, unfit};
 
 const THRESHOLD: f64 = 0.8;
 const DISTANCE: u32 = 6;
-/// The names that a table's main text goes by.
-const TEXT_NAMES: [&str; 4] = ["text", "txt", "content", "document"];
 
 /// What counts as a duplicate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +47,13 @@ enum How {
     Image(Box<Images>),
 }
 
+/// A dataset as `sign` takes it.
+pub struct Prepared {
+    /// Here images are decoded and shrunk.
+    pub read: Dataset,
+    plain: Dataset,
+}
+
 pub struct Comparer {
     how: How,
     pub method: Method,
@@ -57,37 +62,9 @@ pub struct Comparer {
     reveal: Reveal,
 }
 
-pub fn is_image(field: &Field) -> bool {
-    matches!(field.kind, Kind::EncodedImage | Kind::Image)
-}
-
-/// The field that is the sample, as opposed to its labels.
-fn content(schema: &Schema, method: Option<Method>) -> Option<&Field> {
-    let only = |wanted: &dyn Fn(&Field) -> bool| {
-        let mut fields = schema.fields.iter().filter(|field| wanted(field));
-        fields.next().filter(|_| fields.next().is_none())
-    };
-    let image =
-        only(&is_image).or(only(&|field| field.kind == Kind::Bytes && &*field.name == "image"));
-    let text = only(&|field| field.kind == Kind::Text && TEXT_NAMES.contains(&&*field.name));
-    match method {
-        Some(Method::Image) => image.or(only(&|field| field.kind == Kind::Bytes)),
-        Some(Method::Text) => text.or(only(&|field| field.kind == Kind::Text)),
-        _ => image.or(text).or(only(&|_| true)),
-    }
-}
-
-/// The schema, read off the first sample if a callable hides it.
-pub fn known_schema(dataset: &Dataset) -> Result<Schema> {
-    match dataset.schema().open && !dataset.is_empty() {
-        true => Ok(Schema::of(&dataset.sample(0, 0, 0)?)),
-        false => Ok(dataset.schema().clone()),
-    }
-}
-
 /// `dataset` with the image `field` decoded and then given to `resize`.
 pub fn resized(dataset: &Dataset, field: &str, resize: Resize) -> Result<Dataset> {
-    let mut schema = known_schema(dataset)?;
+    let mut schema = probed_schema(dataset)?;
     let at = schema.require(field)?;
     let decode = (schema.fields[at].kind != Kind::Image)
         .then(|| DecodeImage::new().field(field.to_owned()).into());
@@ -96,25 +73,7 @@ pub fn resized(dataset: &Dataset, field: &str, resize: Resize) -> Result<Dataset
 
 impl Comparer {
     pub fn new(dataset: &Dataset, options: &DedupOptions) -> Result<Self> {
-        let mut schema = known_schema(dataset)?;
-        let given = options.field.as_ref().map(|name| schema.require(name)).transpose()?;
-        let field = given.map(|at| &schema.fields[at]).or(content(&schema, options.method));
-        let method = options.method.unwrap_or(match field {
-            Some(field)
-                if is_image(field) || field.kind == Kind::Bytes && &*field.name == "image" =>
-            {
-                Method::Image
-            }
-            Some(field) if field.kind == Kind::Text => Method::Text,
-            _ => Method::Exact,
-        });
-        ensure(field.is_some() || method == Method::Exact, || {
-            format!("it cannot be told which field of {schema} to compare; name it with field")
-        })?;
-        let is_text = |field: &Field| matches!(field.kind, Kind::Text | Kind::Bytes | Kind::Object);
-        ensure(method != Method::Text || field.is_some_and(is_text), || {
-            format!("the field must be text, in {schema}")
-        })?;
+        let (method, field) = field::choose(&probed_schema(dataset)?, options)?;
         ensure(options.threshold.is_none() || method == Method::Text, || {
             "threshold is only for the method text".into()
         })?;
@@ -130,25 +89,25 @@ impl Comparer {
             Method::Text => How::Text(Box::new(Texts::new(threshold))),
             Method::Image => How::Image(Box::new(Images::new(distance))),
         };
-        Ok(Self {
-            how,
-            method,
-            field: field.map(|field| field.name.to_string()),
-            reveal: options.reveal.clone(),
-        })
+        Ok(Self { how, method, field, reveal: options.reveal.clone() })
     }
 
-    /// `dataset` as `sign` takes it.
-    pub fn prepare(&self, dataset: &Dataset) -> Result<Dataset> {
-        match (&self.how, &self.field) {
-            (How::Image(_), Some(field)) => {
-                resized(dataset, field, Resize::new([image::SIDE as u32; 2]))
-            }
-            (_, Some(field)) if !dataset.is_empty() => {
-                known_schema(dataset)?.require(field).map(|_| dataset.clone())
-            }
-            _ => Ok(dataset.clone()),
+    pub fn prepare(&self, dataset: &Dataset) -> Result<Prepared> {
+        if let Some(op) =
+            dataset.steps().find(|step| matches!(step, Step::Op(_)) && step.is_random())
+        {
+            return Err(Error::Argument(format!(
+                "{} is random, so copies would differ; leave it out",
+                op.name()
+            )));
         }
+        let read = match (&self.how, &self.field) {
+            (How::Image(_), Some(field)) => {
+                resized(dataset, field, Resize::new([image::SIDE as u32; 2]))?
+            }
+            _ => dataset.clone(),
+        };
+        Ok(Prepared { read, plain: dataset.clone() })
     }
 
     pub fn bands(&self) -> usize {
@@ -195,33 +154,59 @@ impl Comparer {
         self.reveal.sample(dataset, index, |name| self.is_compared(name))
     }
 
+    /// A hash of the compared values. `None` if all are missing.
+    fn content_hash(&self, dataset: &Dataset, index: u64) -> Result<Option<u128>> {
+        let (sample, mut bytes) = (self.sample(dataset, index)?, Vec::new());
+        let mut fields: Vec<_> = sample.iter().map(|(name, value)| (&**name, value)).collect();
+        fields.retain(|(name, value)| self.is_compared(name) && !matches!(value, Value::Null));
+        fields.sort_unstable_by_key(|&(name, _)| name);
+        for (name, value) in fields.iter().filter(|(_, value)| value.as_array().is_none()) {
+            stored_len(value).map_err(|what| unfit(dataset, index, name, what))?;
+        }
+        spill::flatten("", fields.iter().copied(), &mut bytes);
+        Ok((!fields.is_empty()).then(|| xxh3_128(&bytes)))
+    }
+
     /// `None` if the value is missing, which is a duplicate of nothing.
-    pub fn sign(&self, dataset: &Dataset, index: u64) -> Result<Option<Signature>> {
-        let sample = self.sample(dataset, index)?;
-        let value = self.field.as_ref().map(|field| sample.get(field).unwrap_or(&Value::Null));
-        Ok(Some(match (&self.how, value) {
-            (_, Some(Value::Null)) => return Ok(None),
-            (How::Exact, _) => {
-                let mut fields: Vec<_> =
-                    sample.iter().map(|(name, value)| (&**name, value)).collect();
-                fields.retain(|(name, _)| self.is_compared(name));
-                fields.sort_unstable_by_key(|&(name, _)| name);
-                for (name, value) in fields.iter().filter(|(_, value)| value.as_array().is_none()) {
-                    stored_len(value).map_err(|what| unfit(dataset, index, name, what))?;
+    pub fn sign(
+        &self,
+        Prepared { read, plain }: &Prepared,
+        index: u64,
+    ) -> Result<Option<Signature>> {
+        let exact = |keys: &dyn Fn(u64) -> Vec<u64>| {
+            let hash = self.content_hash(plain, index)?;
+            Ok(hash.map(|hash| Signature {
+                keys: keys(hash as u64),
+                sketch: hash.to_le_bytes().into(),
+            }))
+        };
+        let field = self.field.as_deref().unwrap_or_default();
+        match &self.how {
+            How::Exact => exact(&|hash| vec![hash]),
+            How::Text(texts) => match self.sample(read, index)?.get(field) {
+                None | Some(Value::Null) => Ok(None),
+                Some(Value::Text(text)) => Ok(Some(texts.sign(text))),
+                Some(Value::Bytes(bytes)) if let Ok(text) = str::from_utf8(bytes) => {
+                    Ok(Some(texts.sign(text)))
                 }
-                let mut bytes = Vec::new();
-                spill::flatten("", fields.into_iter(), &mut bytes);
-                let hash = xxh3_128(&bytes);
-                Signature { keys: vec![hash as u64], sketch: hash.to_le_bytes().into() }
-            }
-            (How::Text(texts), Some(Value::Text(text))) => texts.sign(text),
-            (How::Text(texts), Some(Value::Bytes(bytes)))
-                if let Ok(text) = str::from_utf8(bytes) =>
-            {
-                texts.sign(text)
-            }
-            (How::Image(images), Some(Value::Array(pixels))) => images.sign(pixels.bytes()),
-            _ => return Err(blame(dataset, index, "dedup", "its value is no text".into())),
-        }))
+                _ => Err(blame(read, index, "dedup", "its value is no text".into())),
+            },
+            How::Image(images) => match self.sample(read, index) {
+                Ok(sample) => {
+                    let signed = sample
+                        .get(field)
+                        .and_then(|pixels| images.sign(pixels.as_array()?.bytes()));
+                    signed
+                        .map_or_else(|| exact(&|hash| images.keys(hash)), |signed| Ok(Some(signed)))
+                }
+                Err(Error::Sample(error))
+                    if error.op != "read"
+                        && matches!(self.content_hash(plain, index), Ok(None)) =>
+                {
+                    Ok(None)
+                }
+                Err(error) => Err(error),
+            },
+        }
     }
 }

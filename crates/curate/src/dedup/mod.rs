@@ -4,6 +4,7 @@
 //! band are candidates, and their sketches decide. Keys, sketches and pairs lie on disk.
 
 mod clusters;
+mod field;
 mod image;
 mod matching;
 mod method;
@@ -40,8 +41,8 @@ const PAGE: &str = "report.html";
 const SCRATCH: &str = ".feedline-dedup-";
 const CLUSTERS_VERSION: u32 = 1;
 /// What stays in memory for each sample, if all are duplicates, and what a thread takes to hash.
-const SAMPLE_BYTES: u64 = 24;
-const THREAD_BYTES: u64 = 64 << 20;
+const SAMPLE_BYTES: u64 = 28;
+const THREAD_BYTES: u64 = 64_000_000;
 
 /// What a sample is compared by.
 struct Signature {
@@ -152,10 +153,18 @@ pub fn dedup(
     out: impl AsRef<Path>,
     options: &DedupOptions,
 ) -> Result<DedupReport> {
-    let (numbering, comparer) = (
-        Numbering { source: dataset, other: options.against.as_ref() },
-        Comparer::new(dataset, options)?,
-    );
+    let comparer = Comparer::new(dataset, options)?;
+    let align = |other| {
+        field::align(
+            dataset,
+            other,
+            comparer.method,
+            comparer.field.as_deref(),
+            options.field.is_some(),
+        )
+    };
+    let other = options.against.as_ref().map(align).transpose()?;
+    let numbering = Numbering { source: dataset, other: other.as_ref() };
     let out = Stores::new(options.storage.clone()).address(out.as_ref())?;
     numbering.all().try_for_each(|own| check_outside(own, &out))?;
     check_output(&out, &options.progress)?;
@@ -164,8 +173,10 @@ pub fn dedup(
     let spare = spare_memory(samples, options.memory)?;
     let threads = feedline_engine::worker_count(None)?.clamp(1, (spare / THREAD_BYTES) as usize);
     let parts = matching::parts(samples, threads, spare / 2);
-    let versions =
-        prepared.iter().map(|own| own.version(&options.progress)).collect::<Result<Vec<_>>>()?;
+    let versions = prepared
+        .iter()
+        .map(|own| own.read.version(&options.progress))
+        .collect::<Result<Vec<_>>>()?;
     let settings = (
         comparer.method,
         &comparer.field,
@@ -304,7 +315,7 @@ fn publish(
     ];
     let dropped = duplicates.iter().map(|own| numbering.sample(own.number).1).collect();
     let written =
-        serde_json::to_writer(&mut selection, &Selection::without(numbering.source, dropped));
+        serde_json::to_writer(&mut selection, &Selection::without(numbering.source, dropped)?);
     written.map_err(Into::into).and_then(|()| writeln!(selection)).map_err(write_error)?;
     duplicates.sort_unstable_by_key(|own| (own.kept, own.number));
     for cluster in duplicates.chunk_by(|a, b| a.kept == b.kept) {

@@ -10,8 +10,10 @@ use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder};
 
 use super::clusters::Duplicate;
-use super::method::{Comparer, is_image, known_schema, resized};
+use super::field::is_image;
+use super::method::{Comparer, resized};
 use super::{DedupReport, Method, Numbering};
+use crate::samples::probed_schema;
 
 const CLUSTERS: usize = 20;
 const MEMBERS: usize = 5;
@@ -148,7 +150,7 @@ pub fn render(
     numbering: &Numbering<'_>,
     duplicates: &[Duplicate],
 ) -> Result<String> {
-    let schema = known_schema(numbering.source)?;
+    let schema = probed_schema(numbering.source)?;
     let field =
         comparer.field.as_ref().and_then(|name| Some(&schema.fields[schema.position(name)?]));
     let pictured = field.filter(|field| {

@@ -1,9 +1,10 @@
 //! The samples of a dataset that are to be left out, as a file.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use feedline_core::seed::combine;
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Name, Result};
 use feedline_engine::Dataset;
 use feedline_io::packed::Checksum;
 use feedline_io::{StorageOptions, Stores};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::unreadable;
 
 const VERSION: u32 = 1;
+const WITNESSES: usize = 16;
 
 /// The samples that [`dedup`](crate::dedup) keeps. It only fits the dataset that it was made from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +23,9 @@ pub struct Selection {
     fingerprint: Checksum,
     /// The indices of the others, rising.
     dropped: Vec<u64>,
+    /// A few of those, with a hash of each field as the source has it. Rows without keys can change
+    /// places and leave the fingerprint as it was.
+    witnesses: Vec<(u64, BTreeMap<String, Checksum>)>,
 }
 
 fn fingerprint(dataset: &Dataset) -> Checksum {
@@ -29,13 +34,21 @@ fn fingerprint(dataset: &Dataset) -> Checksum {
 }
 
 impl Selection {
-    pub(super) fn without(dataset: &Dataset, dropped: Vec<u64>) -> Self {
-        Self {
-            version: VERSION,
-            samples: dataset.len(),
-            fingerprint: fingerprint(dataset),
-            dropped,
-        }
+    pub(super) fn without(dataset: &Dataset, dropped: Vec<u64>) -> Result<Self> {
+        // A late row of a compressed stream would cost a pass over it.
+        let step = if dataset.storage().longest_run > 0 {
+            1
+        } else {
+            dropped.len().div_ceil(WITNESSES).max(1)
+        };
+        let witness = |&index: &u64| {
+            let hashes = dataset.stored_hashes(index)?.into_iter();
+            Ok((index, hashes.map(|(name, hash)| (name.to_string(), Checksum(hash))).collect()))
+        };
+        let witnesses =
+            dropped.iter().step_by(step).take(WITNESSES).map(witness).collect::<Result<_>>()?;
+        let (samples, fingerprint) = (dataset.len(), fingerprint(dataset));
+        Ok(Self { version: VERSION, samples, fingerprint, dropped, witnesses })
     }
 
     /// Reads a `selection.json`, or the one in a folder, from a path or a URL.
@@ -93,6 +106,16 @@ impl Selection {
                 self.samples,
                 dataset.len()
             )));
+        }
+        for (index, known) in self.witnesses.iter().filter(|(index, _)| *index < self.samples) {
+            let differs =
+                |(name, hash): &(Name, u64)| known.get(&**name).is_some_and(|own| own.0 != *hash);
+            if let Some((name, _)) = dataset.stored_hashes(*index)?.into_iter().find(differs) {
+                return Err(Error::Argument(format!(
+                    "the selection is of other data, or of this before it changed: sample {index} has \
+                     another {name:?} now; run dedup again"
+                )));
+            }
         }
         dataset.select(self.kept())
     }

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use feedline_core::Result;
-use feedline_engine::Dataset;
+use feedline_core::seed::hash_bytes;
 use feedline_io::{Address, Object};
 use serde::{Deserialize, Serialize};
 
 use super::Signature;
-use super::method::Comparer;
+use super::method::{Comparer, Prepared};
 use super::text::SKETCHED;
 use crate::job::{Job, own_file, unreadable};
 use crate::samples::Skipped;
@@ -24,8 +24,8 @@ const LONGEST_SKETCH: u64 = 4 * SKETCHED as u64;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Signed {
-    /// Each sample's number, and where its sketch starts.
-    starts: Vec<(u32, u32)>,
+    /// Each sample's number, where its sketch starts, and the sketch's hash.
+    starts: Vec<(u32, u32, u32)>,
     skipped: Skipped,
 }
 
@@ -34,8 +34,8 @@ struct Signed {
 pub struct Signatures {
     /// Each with the number of its samples.
     files: Vec<(Object, u64)>,
-    /// Each sample's file, and where its sketch starts.
-    places: Vec<(u32, u32)>,
+    /// Each sample's file, where its sketch starts, and the sketch's hash.
+    places: Vec<(u32, u32, u32)>,
     bands: u64,
     pub skipped: Skipped,
 }
@@ -60,16 +60,17 @@ impl Signatures {
         self.places.len()
     }
 
-    /// Signs every sample of `dataset`, which must have been prepared.
+    /// Signs every sample.
     pub fn add(
         &mut self,
         job: &Job,
         scratch: &Address,
         comparer: &Comparer,
-        dataset: &Dataset,
+        prepared: &Prepared,
         skips_bad: bool,
     ) -> Result<()> {
         let (first, first_file) = (self.places.len() as u32, self.files.len());
+        let dataset = &prepared.read;
         let file_at = |task: usize| scratch.join(format!("{}.signatures", first_file + task));
         let task = |task, indices: &[u64]| {
             let (mut file, mut signed) = (file_at(task).upload(scratch)?, Signed::default());
@@ -77,9 +78,13 @@ impl Signatures {
             for &index in indices {
                 job.step(1)?;
                 if let Some(Some(Signature { keys: own, sketch })) =
-                    signed.skipped.sift(comparer.sign(dataset, index), skips_bad)?
+                    signed.skipped.sift(comparer.sign(prepared, index), skips_bad)?
                 {
-                    signed.starts.push((first + index as u32, file.bytes() as u32));
+                    signed.starts.push((
+                        first + index as u32,
+                        file.bytes() as u32,
+                        hash_bytes(&sketch) as u32,
+                    ));
                     file.add(&(sketch.len() as u16).to_le_bytes())
                         .and_then(|()| file.add(&sketch))?;
                     keys.extend(own);
@@ -89,7 +94,7 @@ impl Signatures {
             for band in 0..comparer.bands() {
                 let own = keys.iter().skip(band).step_by(comparer.bands());
                 write_band(
-                    own.zip(&signed.starts).map(|(&key, &(number, _))| (key, number)),
+                    own.zip(&signed.starts).map(|(&key, &(number, ..))| (key, number)),
                     &mut bytes,
                 );
                 file.add(&bytes)?;
@@ -97,11 +102,13 @@ impl Signatures {
             file.finish().map(|()| signed)
         };
         self.bands = comparer.bands() as u64;
-        self.places.resize(self.places.len() + dataset.len() as usize, (0, 0));
+        self.places.resize(self.places.len() + dataset.len() as usize, (0, 0, 0));
         let mut counts = Vec::new();
         job.scan("hashing", dataset, task, |Signed { starts, skipped }| {
             let file = (first_file + counts.len()) as u32;
-            starts.iter().for_each(|&(number, start)| self.places[number as usize] = (file, start));
+            starts.iter().for_each(|&(number, start, hash)| {
+                self.places[number as usize] = (file, start, hash)
+            });
             counts.push(starts.len() as u64);
             self.skipped.merge(skipped);
         })?;
@@ -111,8 +118,13 @@ impl Signatures {
         Ok(())
     }
 
+    /// Whether two samples have the same sketch, all but surely. Nothing is read.
+    pub fn look_same(&self, a: u32, b: u32) -> bool {
+        self.places[a as usize].2 == self.places[b as usize].2
+    }
+
     pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
-        let (file, start) = self.places[number as usize];
+        let (file, start, _) = self.places[number as usize];
         let (file, start) = (&self.files[file as usize].0, u64::from(start));
         let bytes = file
             .read(start..file.size.min(start + 2 + LONGEST_SKETCH))

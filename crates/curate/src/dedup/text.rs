@@ -13,6 +13,8 @@ const HASHES: usize = 128;
 pub const SKETCHED: usize = 256;
 /// A pair at the threshold becomes a candidate at least this often.
 const LEAST_RECALL: f64 = 0.9;
+/// A text with no more grams keeps all 64 bits of each. Among many such, 32 would collide.
+const MOST_WIDE: usize = 32;
 const MOST_ROWS: usize = 8;
 
 pub struct Texts {
@@ -31,6 +33,10 @@ fn add_decomposed(letter: char, plain: &mut Vec<u8>) {
         |letter: char, plain: &mut Vec<u8>| plain.extend(letter.encode_utf8(&mut [0; 4]).bytes());
     match letter {
         '\u{300}'..='\u{36f}' | '\u{ad}' | '\u{feff}' => {}
+        // The vowel points of Hebrew and Arabic.
+        '\u{591}'..='\u{670}' if is_combining_mark(letter) => {}
+        'ß' | 'ẞ' => plain.extend(b"ss"),
+        'ς' => add('σ', plain),
         '\u{3000}'..='\u{303f}' | '\u{fe00}'..='\u{fe0f}' | '\u{fffd}' => plain.push(GAP),
         // Scripts without spaces, and symbols such as emoji, have a word for each sign.
         '\u{e00}'..='\u{109f}'
@@ -103,13 +109,13 @@ fn words(text: &str) -> Vec<u64> {
 }
 
 /// A text with fewer words than a gram is one gram, and one with none is compared as it is.
-fn grams(text: &str) -> Vec<u32> {
+fn grams(text: &str) -> Vec<u64> {
     let words = words(text);
     let gram = |words: &[u64]| {
-        scramble(words.iter().fold(0, |hash: u64, word| hash.rotate_left(13) ^ word)) as u32
+        scramble(words.iter().fold(0, |hash: u64, word| hash.rotate_left(13) ^ word))
     };
     match words.len() {
-        0 => vec![hash_bytes(text.as_bytes()) as u32],
+        0 => vec![hash_bytes(text.as_bytes())],
         1..GRAM => vec![gram(&words)],
         _ => words.array_windows::<GRAM>().map(|words| gram(words)).collect(),
     }
@@ -161,7 +167,8 @@ impl Texts {
     }
 
     pub fn sign(&self, text: &str) -> Signature {
-        let mut grams = grams(text);
+        let wide = grams(text);
+        let mut grams: Vec<u32> = wide.iter().map(|gram| (gram >> 32) as u32).collect();
         let minima = self.minima(&grams);
         let key = |band: &[u32]| hash_bytes(bytemuck::cast_slice(band));
         // Few sketches are ever compared, so a short one is left for `sorted`.
@@ -170,14 +177,26 @@ impl Texts {
             grams.dedup();
             grams.truncate(SKETCHED);
         }
-        let sketch = bytemuck::cast_slice(&grams).into();
+        // A wide sketch is known by its odd length.
+        let sketch = match wide.len() <= MOST_WIDE {
+            true => [bytemuck::cast_slice(&wide), &[0u8][..]].concat(),
+            false => bytemuck::cast_slice(&grams).into(),
+        };
         Signature { keys: minima.chunks_exact(self.rows).map(key).collect(), sketch }
     }
 }
 
-/// A sketch as `jaccard` takes it.
+/// A sketch as `jaccard` takes it. The low half of a gram is 0 where it is not known.
 pub fn sorted(sketch: &[u8]) -> Vec<u8> {
-    let mut grams: Vec<u32> = bytemuck::pod_collect_to_vec(sketch);
+    let mut grams: Vec<u64> = match sketch.len() % 2 {
+        1 => sketch.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect(),
+        _ => sketch
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&gram| u64::from(u32::from_ne_bytes(gram)) << 32)
+            .collect(),
+    };
     grams.sort_unstable();
     grams.dedup();
     bytemuck::cast_slice(&grams).into()
@@ -185,10 +204,14 @@ pub fn sorted(sketch: &[u8]) -> Vec<u8> {
 
 /// The Jaccard similarity of two sketches, over the range of hashes in which both are whole.
 pub fn jaccard(a: &[u8], b: &[u8]) -> f64 {
-    let (a, b) = (a.as_chunks::<4>().0, b.as_chunks::<4>().0);
+    let (a, b) = (a.as_chunks::<8>().0, b.as_chunks::<8>().0);
+    let is_narrow =
+        |grams: &[[u8; 8]]| grams.iter().all(|&gram| u64::from_ne_bytes(gram) as u32 == 0);
+    let unknown = if is_narrow(a) || is_narrow(b) { 32 } else { 0 };
     let (mut i, mut j, mut shared) = (0, 0, 0);
     while i < a.len() && j < b.len() {
-        let order = u32::from_ne_bytes(a[i]).cmp(&u32::from_ne_bytes(b[j]));
+        let order =
+            (u64::from_ne_bytes(a[i]) >> unknown).cmp(&(u64::from_ne_bytes(b[j]) >> unknown));
         shared += usize::from(order == Ordering::Equal);
         (i, j) = (i + usize::from(order.is_le()), j + usize::from(order.is_ge()));
     }
@@ -211,6 +234,7 @@ mod tests {
             similarity("Déjà vu: the ﬁrst  DAY, again!", "deja vu the first day again"),
             1.0
         );
+        assert_eq!(similarity("STRASSE ΟΔΟΣ كَتَبَ", "Straße οδος كتب"), 1.0);
         assert_eq!(similarity("a b c d e f", "a b c d e g"), 1.0 / 3.0);
         assert_eq!(similarity("一二三四五六", "一二三四五七"), 1.0 / 3.0);
         assert_eq!(
@@ -233,6 +257,7 @@ mod tests {
         let words =
             |range: std::ops::Range<u32>| range.map(|n| format!("w{n} ")).collect::<String>();
         assert!((similarity(&words(0..9000), &words(1000..10_000)) - 0.8).abs() < 0.08);
+        assert_eq!(similarity(&words(0..36), &words(0..44)), 0.8);
         assert!(similarity(&words(0..100), &words(0..10_000)) < 0.05);
     }
 }

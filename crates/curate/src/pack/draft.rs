@@ -1,19 +1,15 @@
 //! A revision in the making. Until its manifest is committed, no reader sees any of it.
 
 use std::collections::HashSet;
-use std::path::Path;
-use std::sync::Arc;
 
+use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Progress, Result, Sample};
-use feedline_engine::Dataset;
-use feedline_io::packed::{
-    Checksum, FileEntry, Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry,
-    ShardWriter, directory,
-};
-use feedline_io::{Address, Object, Places, Replicas, StorageOptions, Stores, Upload, parallel};
+use feedline_io::packed::{Checksum, FileEntry, Manifest, Names, ShardEntry, ShardWriter};
+use feedline_io::{Address, parallel};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::home::{Home, writers};
 use super::partition::Planned;
 use super::survey::{Entry, Input};
 use super::{parity, spill};
@@ -23,85 +19,13 @@ use crate::job::{Id, Job, Stage, random};
 const WINDOW_BYTES: u64 = 32 << 20;
 const WINDOW_SAMPLES: usize = 1 << 16;
 
-/// A packed dataset's folder, with the means to read it.
-pub struct Home {
-    pub folder: Folder,
-    stores: Arc<Stores>,
-    replicas: Arc<Replicas>,
-}
-
-impl Home {
-    pub fn new(path: &Path, storage: &StorageOptions) -> Result<Self> {
-        let stores = Stores::new(storage.clone());
-        let folder = Folder(stores.address(path)?);
-        let replicas = Places::new(path, &stores, &[])?.replicas(vec![folder.0.clone()])?;
-        Ok(Self { folder, stores, replicas })
-    }
-
-    /// All files but the hidden ones.
-    pub fn list(&self, progress: &Progress) -> Result<Vec<Object>> {
-        match self.folder.0.local().is_some_and(|path| !path.exists()) {
-            true => Ok(Vec::new()),
-            false => self.folder.0.list(usize::MAX, progress),
-        }
-    }
-
-    /// The samples of the shards with the rising `numbers`.
-    pub fn dataset(&self, manifest: &Manifest, numbers: &[usize]) -> Result<Dataset> {
-        let source = Packed::new(
-            manifest.clone(),
-            numbers,
-            None,
-            (&self.replicas, &self.stores),
-            Vec::new(),
-        );
-        Dataset::from_source(Arc::new(source?))
-    }
-
-    /// What `read` takes from the index of each of `shards`.
-    pub fn indexes<'a, T: Send>(
-        &self,
-        shards: impl IntoIterator<Item = &'a ShardEntry>,
-        read: impl Fn(Index) -> Result<T, feedline_core::Fault> + Sync,
-    ) -> Result<Vec<T>> {
-        let shards: Vec<_> = shards.into_iter().collect();
-        let each = parallel::map(&shards, |shard| read(Index::new(&self.replicas, shard)));
-        let failed = |fault: feedline_core::Fault| {
-            Error::BadData(format!("{}: {}", self.folder.place(), fault.reason()))
-        };
-        each.into_iter().collect::<Result<_, _>>().map_err(failed)
-    }
-
-    pub fn write_key_directory(&self, manifest: &Manifest, file: &mut Upload) -> Result<()> {
-        let hashes = self.indexes(&manifest.shards, |index| index.hashes())?;
-        directory::write(hashes.into_iter().flatten(), file)
-    }
-
-    /// Removes the `files` that Feedline wrote, and whose job is `finished` with them.
-    pub fn remove(&self, files: &[Object], finished: impl Fn(Names) -> bool) -> Result<()> {
-        let goes = |file: &&Object| Names::of(&file.name).is_some_and(&finished);
-        let files: Vec<_> = files.iter().filter(goes).collect();
-        parallel::map(&files, |file| file.address.remove()).into_iter().collect::<Result<()>>()?;
-        // On a disk, a job's folder also has the hidden files that it did not finish.
-        let Some(root) = self.folder.0.local() else { return Ok(()) };
-        for job in root.join(JOBS).read_dir().into_iter().flatten().flatten() {
-            let name = format!("{JOBS}/{}", job.file_name().to_string_lossy());
-            if Names::of(&name).is_some_and(&finished) {
-                self.folder.0.join(name).remove_folder()?;
-            }
-        }
-        for name in [JOBS, &format!("{OWN}/index"), OWN] {
-            let _ = std::fs::remove_dir(root.join(name));
-        }
-        Ok(())
-    }
-}
-
 pub struct Draft<'a> {
     pub home: &'a Home,
     pub manifest: Manifest,
     pub job: Job,
     pub names: Names,
+    /// A random number for this run of the job.
+    pub run: u64,
     pub scratch: Address,
     shards_written: usize,
     is_committing: bool,
@@ -117,31 +41,42 @@ pub fn from_text<T: DeserializeOwned>(text: &str) -> T {
 }
 
 impl<'a> Draft<'a> {
-    /// Has `change` make the revision after `manifest`, and commits that unless it gives `None`.
-    pub fn make<T>(
+    /// Has `change` make the revision after `manifest`, and commits that if it says so. It gives
+    /// the new manifest, and the number of tasks that an interrupted run had done.
+    pub fn make(
         home: &'a Home,
         mut manifest: Manifest,
         (id, progress): (Id, &Progress),
-        change: impl FnOnce(&mut Self) -> Result<Option<T>>,
-    ) -> Result<Option<(T, Manifest, u64)>> {
-        manifest.revision += 1;
-        let names = Names { revision: manifest.revision, job: id.hash };
+        change: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<Option<(Manifest, u64)>> {
+        let base = Some(&manifest).filter(|own| own.revision > 0);
+        home.refuse_lost(&writers(&home.list(progress)?, base), manifest.revision)?;
+        (manifest.revision, manifest.writer) = (manifest.revision + 1, Checksum(random()));
+        let (names, run) = (Names::new(manifest.revision, id.hash), manifest.writer.0);
         let scratch = home.folder.0.join(names.scratch());
         let job = Job::at(&scratch, id, progress)?;
-        let mut draft =
-            Self { home, manifest, job, names, scratch, shards_written: 0, is_committing: false };
+        let mut draft = Self {
+            home,
+            manifest,
+            job,
+            names,
+            run,
+            scratch,
+            shards_written: 0,
+            is_committing: false,
+        };
         let made = draft.check_turn().and_then(|()| change(&mut draft));
-        let made = made.and_then(|made| made.map(|made| draft.commit().map(|()| made)).transpose());
+        let made = made.and_then(|is_changed| is_changed.then(|| draft.commit()).transpose());
         let is_worth_keeping = |error: &Error| {
             id.is_lasting && !matches!(error, Error::Argument(_) | Error::BadData(_))
         };
         let is_given_up = !draft.is_committing && !made.as_ref().is_err_and(is_worth_keeping);
-        match (draft.tidy(is_given_up), made) {
-            (Some(winner), Err(_)) if winner != draft.manifest.writer => {
-                Err(home.folder.overtaken(names.revision))
-            }
-            (_, made) => Ok(made?.map(|made| (made, draft.manifest, draft.job.resumed()))),
-        }
+        let made = match (draft.tidy(is_given_up), made) {
+            (Some(winner), _) if winner.0 == run => Some(()),
+            (Some(_), Err(_)) => return Err(home.folder.overtaken(names.revision)),
+            (_, made) => made?,
+        };
+        Ok(made.map(|()| (draft.manifest, draft.job.resumed())))
     }
 
     fn check_turn(&self) -> Result<()> {
@@ -159,18 +94,14 @@ impl<'a> Draft<'a> {
         };
         let kept: HashSet<&str> =
             committed.iter().flat_map(Manifest::all_files).map(|file| &*file.path).collect();
-        let mut files = self.home.list(&Progress::default()).unwrap_or_default();
-        files.retain(|file| !kept.contains(&*file.name));
-        let is_over = |names: Names| {
-            names.is(self.names) || committed.is_some() && names.revision == revision
-        };
-        let _ = self.home.remove(&files, is_over);
+        let is_over =
+            |names: Names| names == self.names || committed.is_some() && names.revision == revision;
+        let files = self.home.list(&Progress::default()).unwrap_or_default();
+        let each = files.iter().zip(writers(&files, Some(&self.manifest).filter(|_| revision > 1)));
+        let going =
+            each.filter(|(file, names)| names.is_some_and(is_over) && !kept.contains(&*file.name));
+        let _ = self.home.remove(&going.map(|(file, _)| file).collect::<Vec<_>>(), is_over);
         committed.map(|manifest| manifest.writer)
-    }
-
-    /// The folder for the samples that the next shards are written from.
-    pub fn spills(&self) -> Address {
-        self.scratch.join(format!("spills-{}", self.shards_written))
     }
 
     /// Writes each planned shard, from `input` or else from the spills.
@@ -179,10 +110,14 @@ impl<'a> Draft<'a> {
         plan: &[Planned<'_>],
         input: Option<&Input>,
     ) -> Result<Vec<ShardEntry>> {
-        let amounts = plan.iter().map(|shard| shard.entries.len() as u64).collect();
-        let stage = Stage { name: "writing", unit: "samples", amounts };
+        let stage =
+            Stage::new("writing", "samples", plan.iter().map(|shard| shard.entries.len() as u64));
+        let indices = plan
+            .iter()
+            .flat_map(|shard| shard.entries.iter().map(|entry| entry.index).chain([u64::MAX]));
+        let inputs = indices.fold(hash_bytes(as_text(&self.manifest.columns).as_bytes()), combine);
         let task = |number: usize| {
-            let name = self.names.shard(self.shards_written + number);
+            let name = self.names.shard(self.shards_written + number, self.run);
             let mut writer =
                 ShardWriter::new(&self.manifest, &self.home.folder, &self.scratch, name)?;
             self.visit(&plan[number].entries, input, |entry, key, sample| {
@@ -192,7 +127,8 @@ impl<'a> Draft<'a> {
             })?;
             Ok(as_text(&ShardEntry { partition: plan[number].partition, ..writer.finish()? }))
         };
-        let written = self.job.run(stage, input.map(|input| &input.dataset), task)?;
+        let written =
+            self.job.run(Stage { inputs, ..stage }, input.map(|input| &input.dataset), task)?;
         self.shards_written += plan.len();
         Ok(written.iter().map(|text| from_text(text)).collect())
     }
@@ -210,7 +146,7 @@ impl<'a> Draft<'a> {
             entries.split_off(..len).filter(|window| !window.is_empty())
         });
         let Some(input) = input else {
-            return windows.try_for_each(|window| spill::read(&self.spills(), window, &mut visit));
+            return windows.try_for_each(|window| spill::read(&self.scratch, window, &mut visit));
         };
         let held = windows.map(|window| {
             (window, input.dataset.hold_each(window.iter().map(|entry| entry.index)))
@@ -230,14 +166,13 @@ impl<'a> Draft<'a> {
 
     fn commit(&mut self) -> Result<()> {
         parity::cover(self)?;
-        let path = self.names.key_directory();
+        let path = self.names.key_directory(self.run);
         let mut file = self.home.folder.0.join(&path).upload(&self.scratch)?;
         self.home.write_key_directory(&self.manifest, &mut file)?;
         self.manifest.key_directory = FileEntry::finishing(path, file)?;
         self.check_files()?;
         self.manifest.written =
             chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-        self.manifest.writer = Checksum(random());
         self.job.progress.check()?;
         self.is_committing = true;
         self.home.folder.commit(&self.manifest)
@@ -245,8 +180,7 @@ impl<'a> Draft<'a> {
 
     /// What an interrupted run wrote may have been deleted since.
     fn check_files(&self) -> Result<()> {
-        let is_own =
-            |file: &&FileEntry| Names::of(&file.path).is_some_and(|names| names.is(self.names));
+        let is_own = |file: &&FileEntry| Names::of(&file.path, |_| true) == Some(self.names);
         let own: Vec<_> = self.manifest.all_files().filter(is_own).collect();
         let check = |file: &&FileEntry| {
             let address = self.home.folder.0.join(&file.path);

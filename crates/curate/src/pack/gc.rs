@@ -1,15 +1,15 @@
 //! Removing old revisions, and what unfinished jobs have left.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use feedline_core::{Progress, Result};
+use feedline_core::{Error, Progress, Result};
 use feedline_io::StorageOptions;
-use feedline_io::packed::{Manifest, Names, manifest_path, unfinished};
+use feedline_io::packed::{Folder, Manifest, Names, OWN, manifest_path, unfinished};
 use serde::Serialize;
 
-use super::draft::Home;
 use super::ensure;
+use super::home::{Home, writers};
 use crate::job::is_running;
 
 /// What [`gc`] is to do.
@@ -54,28 +54,25 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
     let keep = options.keep.unwrap_or(1);
     ensure(keep > 0, || "keep must be at least 1".into())?;
     let home = Home::new(path.as_ref(), &options.storage)?;
-    let (folder, mut files) = (&home.folder, home.list(&options.progress)?);
+    let (folder, files) = (&home.folder, home.list(&options.progress)?);
     // A job that has ended by now has committed before the latest revision is looked up.
-    let jobs = files.iter().filter_map(|file| Names::of(&file.name));
-    let scratches: HashSet<String> = jobs.map(Names::scratch).collect();
-    let is_busy = |scratch: &String| folder.0.join(scratch).local().is_some_and(is_running);
-    let busy: HashSet<&String> = scratches.iter().filter(|scratch| is_busy(scratch)).collect();
+    let jobs: HashSet<Names> = writers(&files, None).into_iter().flatten().collect();
+    let is_busy = |names: &Names| folder.0.join(names.scratch()).local().is_some_and(is_running);
+    let busy: HashSet<Names> = jobs.into_iter().filter(is_busy).collect();
     let latest = match folder.latest()? {
-        None if !files.iter().any(|file| file.name.starts_with(feedline_io::packed::OWN)) => {
+        None if !files.iter().any(|file| file.name.starts_with(OWN)) => {
             return Err(unfinished(&folder.place()));
         }
         latest => latest.unwrap_or(0),
     };
     let mut report =
         GcReport { path: folder.place(), dry_run: options.dry_run, ..GcReport::default() };
-    let (mut needed, tombstone) = (HashSet::new(), Manifest::tombstone());
-    let standing: HashSet<&str> = files
-        .iter()
-        .filter(|file| file.size != tombstone.len() as u64)
-        .map(|file| &*file.name)
-        .collect();
+    let sizes: HashMap<&str, u64> = files.iter().map(|file| (&*file.name, file.size)).collect();
+    let (mut needed, mut newest, tombstone) = (HashSet::new(), None, Manifest::tombstone());
     for revision in 1..=latest {
-        let stands = revision == latest || standing.contains(&*manifest_path(revision));
+        let stands = sizes
+            .get(&*manifest_path(revision))
+            .is_some_and(|&size| size != tombstone.len() as u64);
         if latest - revision >= keep {
             report.removed.extend(stands.then_some(revision));
         } else if (stands || folder.has(revision)?)
@@ -83,20 +80,39 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
         {
             needed.extend(manifest.all_files().map(|file| file.path.clone()));
             report.kept.push(revision);
+            newest = Some(manifest);
         }
     }
+    newest.iter().try_for_each(|manifest| check_whole(folder, manifest, &sizes))?;
     // A job for a revision that exists can never commit.
-    let is_over = |names: Names| {
-        names.revision <= latest || options.unfinished && !busy.contains(&names.scratch())
-    };
-    files.retain(|file| !needed.contains(&file.name));
-    for (file, names) in files.iter().filter_map(|file| Some((file, Names::of(&file.name)?))) {
-        report.files += usize::from(is_over(names));
-        *if is_over(names) { &mut report.bytes } else { &mut report.unfinished_bytes } += file.size;
+    let is_over =
+        |names: Names| names.revision <= latest || options.unfinished && !busy.contains(&names);
+    let mut going = Vec::new();
+    for (file, names) in files.iter().zip(writers(&files, newest.as_ref())) {
+        match names.filter(|_| !needed.contains(&file.name)) {
+            Some(names) if is_over(names) => report.bytes += going.push_mut(file).size,
+            Some(_) => report.unfinished_bytes += file.size,
+            None => {}
+        }
     }
+    report.files = going.len();
     if !options.dry_run {
         report.removed.iter().try_for_each(|&revision| folder.replace(revision, &tombstone))?;
-        options.progress.check().and_then(|()| home.remove(&files, is_over))?;
+        options.progress.check().and_then(|()| home.remove(&going, is_over))?;
     }
     Ok(report)
+}
+
+/// An older revision may have the only copy of what the latest has lost.
+fn check_whole(folder: &Folder, latest: &Manifest, sizes: &HashMap<&str, u64>) -> Result<()> {
+    for file in latest.data_files().filter(|file| sizes.get(&*file.path) != Some(&file.bytes)) {
+        let address = folder.0.join(&file.path);
+        if address.object(String::new())?.is_none_or(|own| own.size != file.bytes) {
+            return Err(Error::BadData(format!(
+                "{} is missing or cut short, so nothing was removed; run feedline verify",
+                address.place()
+            )));
+        }
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@
 mod balance;
 mod draft;
 mod gc;
+mod home;
 mod keep;
 mod options;
 mod parity;
@@ -19,14 +20,15 @@ use std::path::Path;
 
 use feedline_core::{Access, Error, Result, Step};
 use feedline_engine::Dataset;
-use feedline_io::packed::{Manifest, Names, OWN, Partitioning, Scalar, partition_of};
+use feedline_io::packed::{Manifest, OWN, Partitioning, Scalar, partition_of};
 use serde::Serialize;
 
-use self::draft::{Draft, Home};
+use self::draft::Draft;
 pub use self::gc::{GcOptions, GcReport, gc};
+use self::home::{Home, writers};
 pub use self::options::PackOptions;
-use self::options::count_for;
 pub(crate) use self::options::ensure;
+use self::options::{SHARD_SIZE, count_for};
 use self::partition::{bytes, partition};
 pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
 pub use self::skew::Skew;
@@ -36,6 +38,7 @@ use crate::job::Id;
 use crate::samples::{Skipped, check_outside};
 
 const MAX_SKEW: f64 = 1.5;
+const MOST_APPENDED: u64 = 16;
 /// A longer compressed stream is spilled, or each shard would unpack it from its start.
 const LONGEST_RUN: u64 = 64 << 20;
 /// The samples that are measured to guess the bytes of all.
@@ -90,11 +93,12 @@ pub fn pack(
     check_steps(dataset)?;
     check_outside(dataset, &home.folder.0)?;
     let start = options.start(base(&home, options)?)?;
-    for field in [start.by.field(), options.key.as_deref()].into_iter().flatten() {
+    let key_field = options.key.clone().or(start.key_field.clone());
+    for field in [start.by.field(), key_field.as_deref()].into_iter().flatten() {
         dataset.schema().clone().require(field)?;
     }
     let input = Input {
-        key_field: options.key.clone(),
+        key_field,
         key_prefix: options.key_prefix.clone(),
         reveal: options.reveal.clone(),
         skips_bad: options.skip_bad,
@@ -108,10 +112,9 @@ pub fn pack(
     let mut added = Added::default();
     let made = Draft::make(&home, start.clone(), (id, &options.progress), |draft| {
         added = add(draft, &input, options)?;
-        Ok((added.samples > 0).then_some(()))
+        Ok(added.samples > 0)
     })?;
-    let (manifest, resumed_tasks) =
-        made.map_or((start, 0), |((), manifest, resumed)| (manifest, resumed));
+    let (manifest, resumed_tasks) = made.unwrap_or((start, 0));
     if manifest.shards.is_empty() {
         let first = added.skipped.reasons.first().map(|why| format!(" that is not bad; {why}"));
         return Err(Error::BadData(format!(
@@ -161,6 +164,13 @@ fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
     ensure(folder.0.object(String::new())?.is_none(), || {
         format!("{place} is a file, and no folder")
     })?;
+    let mut above = folder.0.local().into_iter().flat_map(Path::ancestors).skip(1);
+    if let Some(outer) = above.find(|path| path.join(OWN).is_dir()) {
+        return Err(Error::Argument(format!(
+            "{place} lies within the packed dataset {}; choose another folder",
+            outer.display()
+        )));
+    }
     if let Some(latest) = folder.latest()? {
         ensure(options.append, || {
             format!("{place} holds a packed dataset; append to it, or choose another folder")
@@ -168,11 +178,13 @@ fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
         return folder.read(Some(latest)).map(Some);
     }
     let files = home.list(&options.progress)?;
-    // Shards without the folder of an unfinished job are another dataset's, which was copied here.
-    let is_unfinished = files.iter().any(|file| file.name.starts_with(OWN));
-    let is_own =
-        |name: &str| is_unfinished && Names::of(name).is_some_and(|names| names.revision == 1);
-    match files.iter().find(|file| !is_own(&file.name)) {
+    match files
+        .iter()
+        .zip(writers(&files, None))
+        .find_map(|(file, writer)| writer.is_none().then_some(file))
+    {
+        // Another writer has committed meanwhile.
+        Some(_) if folder.has(1)? => Err(folder.overtaken(1)),
         Some(file) => Err(Error::Argument(format!(
             "{place} holds other data, such as {}; choose a new or empty folder",
             file.name
@@ -222,8 +234,10 @@ fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Surv
         Some(count) => Scalar::Integer(partition_of(entry.partition_hash(), count).into()),
         None => entry.value().clone(),
     };
-    let spills = draft.spills();
-    Ok((input.survey(&draft.job, manifest, is_spilled.then_some((&spills, &order)))?, is_spilled))
+    Ok((
+        input.survey(&draft.job, manifest, is_spilled.then_some((&draft.scratch, &order)))?,
+        is_spilled,
+    ))
 }
 
 fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Added> {
@@ -238,9 +252,15 @@ fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Ad
     let (manifest, all) = (&mut draft.manifest, entries.iter().collect::<Vec<_>>());
     let is_first = manifest.shards.is_empty();
     let given = manifest.partitions.or(options.shards);
+    if manifest.shard_size_is_derived && given.is_none() {
+        // A few small shards at first must not make thousands of a large append.
+        let least = bytes(&all) / (manifest.shards.len() as u64).max(MOST_APPENDED);
+        manifest.shard_size = manifest.shard_size.max(least.min(SHARD_SIZE));
+    }
     let count = given.map_or_else(|| count_for(bytes(&all), manifest.shard_size), Ok)?;
     if is_first && options.shards.is_some() {
         manifest.shard_size = bytes(&all).div_ceil(count.min(all.len() as u64));
+        manifest.shard_size_is_derived = true;
     }
     manifest.partitions = matches!(manifest.by, Partitioning::Hash(_)).then_some(count);
     let plan = partition(&manifest.by, &all, count)?;
@@ -274,9 +294,14 @@ fn check_keys(draft: &Draft<'_>, input: &Input, entries: &[Entry]) -> Result<()>
     for &(later, earlier) in twins.iter().filter(|(later, _)| *later >= old) {
         let ((key, place), (its_key, its_place)) = (describe(later)?, describe(earlier)?);
         if key == its_key {
+            let advice = if earlier < old {
+                "give key or key_prefix"
+            } else {
+                "give key, or append each part with its own key_prefix"
+            };
             return Err(Error::BadData(format!(
                 "keys collide: {key:?} is that of {place} and of {its_place} (repeated keys: {}); \
-                 if these are different samples, give key or key_prefix",
+                 if these are different samples, {advice}",
                 twins.len()
             )));
         }

@@ -2,11 +2,14 @@
 
 use feedline_core::{Error, Progress, Result};
 use feedline_io::StorageOptions;
-use feedline_io::packed::{Column, ColumnGroup, Compression, Manifest, Partitioning, ShardFormat};
+use feedline_io::packed::{
+    Checksum, Column, ColumnGroup, Compression, Manifest, Partitioning, ShardFormat,
+};
 
 use crate::Reveal;
+use crate::job::random;
 
-const SHARD_SIZE: u64 = 256_000_000;
+pub const SHARD_SIZE: u64 = 256_000_000;
 const MOST_SHARDS: u64 = 100_000;
 const MOST_PARITY: usize = 16;
 /// The group of the fields that no other has.
@@ -90,6 +93,8 @@ impl PackOptions {
             compression: self.compression,
             by: self.by.clone().unwrap_or_default(),
             shard_size: SHARD_SIZE,
+            dataset: Checksum(random()),
+            key_field: self.key.clone(),
             ..Manifest::default()
         });
         manifest.format.check(manifest.compression)?;
@@ -106,6 +111,7 @@ impl PackOptions {
             return Err(differs(option));
         }
         manifest.shard_size = self.shard_size.unwrap_or(manifest.shard_size);
+        manifest.shard_size_is_derived &= self.shard_size.is_none();
         manifest.parity = self.parity.unwrap_or(manifest.parity);
         Ok(manifest)
     }
@@ -137,16 +143,19 @@ impl PackOptions {
                 .expect("the names agree");
             let (old, mut both) = (&manifest.columns[at], manifest.columns[at].clone());
             ensure(
-                new.classes.is_none() || old.classes.is_none() || new.classes == old.classes,
+                new.classes.iter().flatten().zip(old.classes.iter().flatten()).all(|(a, b)| a == b),
                 || {
                     format!(
                         "the new samples have other classes, so {:?} would mean two things; open them \
-                     with the dataset's classes=[...]",
+                     with classes=[...] that begin with the dataset's",
                         new.name
                     )
                 },
             )?;
             both.merge(new.clone());
+            if let Some((known, more)) = both.classes.as_mut().zip(new.classes.as_ref()) {
+                known.extend(more.iter().skip(known.len()).cloned());
+            }
             ensure(manifest.stores_alike(old, &both), || {
                 format!(
                     "{:?} is {} in the dataset, which cannot hold the new samples' {}; convert them, \

@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Result};
 use feedline_io::packed::{FileEntry, Folder, Manifest, ParityGroup, ShardEntry};
 use feedline_io::{Address, Object, Upload};
@@ -212,9 +213,12 @@ pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
         bare.chunks(bare.len().div_ceil(bare.len().div_ceil(MOST_IN_GROUP))).collect();
     let (folder, drafts, job, names, parity) =
         (&draft.home.folder, &draft.scratch, &draft.job, draft.names, *parity);
+    let (run, inputs) =
+        (draft.run, bare.iter().map(|own| hash_bytes(own.name.as_bytes())).fold(0, combine));
     let task = |number: usize| {
         let group = Group { folder, drafts, job, shards: groups[number].into() };
-        let paths: Vec<String> = (0..parity).map(|at| names.parity(number * parity + at)).collect();
+        let paths: Vec<String> =
+            (0..parity).map(|at| names.parity(number * parity + at, run)).collect();
         let files = group
             .encode(&paths)?
             .into_iter()
@@ -224,11 +228,8 @@ pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
         let made = ParityGroup { shards, files: files.collect::<Result<_>>()? };
         job.step(made.shards.len() as u64).map(|()| as_text(&made))
     };
-    let stage = Stage {
-        name: "parity",
-        unit: "shards",
-        amounts: groups.iter().map(|group| group.len() as u64).collect(),
-    };
-    parity_groups.extend(job.run(stage, None, task)?.iter().map(|text| from_text(text)));
+    let stage = Stage::new("parity", "shards", groups.iter().map(|group| group.len() as u64));
+    parity_groups
+        .extend(job.run(Stage { inputs, ..stage }, None, task)?.iter().map(|text| from_text(text)));
     Ok(())
 }

@@ -10,7 +10,8 @@ use feedline_io::packed::{Manifest, Partitioning, Scalar};
 use serde::Serialize;
 
 use super::Skew;
-use super::draft::{Draft, Home};
+use super::draft::Draft;
+use super::home::Home;
 use super::keep::{Pool, pools};
 use super::options::{check_count, count_for};
 use super::partition::{Planned, partition};
@@ -84,6 +85,13 @@ struct Plan<'a> {
     new: Vec<Planned<'a>>,
     /// The old shards that stay, each with its partition from now on.
     kept: BTreeMap<usize, Option<u64>>,
+}
+
+impl Plan<'_> {
+    fn skew(&self, manifest: &Manifest) -> Skew {
+        let kept = self.kept.keys().map(|&at| manifest.shards[at].data_bytes);
+        Skew::of(&kept.chain(self.new.iter().map(Planned::bytes)).collect::<Vec<_>>())
+    }
 }
 
 /// Few shards to write anew, after which there are `count`.
@@ -212,8 +220,7 @@ impl Pooled {
         [0, 1].map(|which| flows.iter().map(|(_, amounts)| amounts[which]).sum())
     }
 
-    /// Writes the new shards, and says whether anything has changed.
-    fn apply(&self, draft: &mut Draft<'_>, mut plan: Plan<'_>) -> Result<bool> {
+    fn apply(&self, draft: &mut Draft<'_>, mut plan: Plan<'_>) -> Result<()> {
         let input = Input::plain(draft.home.dataset(&draft.manifest, &self.numbers)?);
         let is_spilled = draft.manifest.by != Partitioning::Size
             && input.dataset.storage().access != Access::Direct
@@ -228,7 +235,7 @@ impl Pooled {
             }
             let order = |entry: &Entry| Scalar::Integer(targets[entry.index as usize].into());
             spilled =
-                input.survey(&draft.job, &draft.manifest, Some((&draft.spills(), &order)))?.entries;
+                input.survey(&draft.job, &draft.manifest, Some((&draft.scratch, &order)))?.entries;
             new.iter_mut()
                 .flat_map(|shard| &mut shard.entries)
                 .for_each(|entry| *entry = &spilled[entry.index as usize]);
@@ -243,7 +250,7 @@ impl Pooled {
         }
         shards.sort_by_cached_key(|(at, shard)| (shard.partition, shard.bounds(), *at));
         draft.manifest.shards = shards.into_iter().map(|(_, shard)| shard).collect();
-        Ok(!new.is_empty())
+        Ok(())
     }
 }
 
@@ -261,7 +268,10 @@ pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     };
     let pooled = Pooled::read(draft.home, manifest, pools)?;
     let plan = pooled.plan(manifest)?;
-    if plan.new.is_empty() { Ok(false) } else { pooled.apply(draft, plan) }
+    // A value that cannot be split keeps the skew high, and must not have every append rewrite all.
+    let (before, after) = (Skew::of(&manifest.sizes()).ratio, plan.skew(manifest).ratio);
+    let helps = manifest.partitions.is_some() || after <= max_skew || after * max_skew <= before;
+    if plan.new.is_empty() || !helps { Ok(false) } else { pooled.apply(draft, plan).map(|()| true) }
 }
 
 /// Gives the packed dataset at `path` another number of shards, or evens them out, as a new revision.
@@ -275,27 +285,18 @@ pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<Resha
     let skew = options.max_skew.unwrap_or(MAX_SKEW);
     let pooled = Pooled::read(&home, &manifest, choose(&manifest, count, skew))?;
     let plan = pooled.plan(&manifest)?;
-    let sizes = |kept: Option<&BTreeMap<usize, _>>| -> Vec<u64> {
-        let old = manifest
-            .shards
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| kept.is_none_or(|kept| kept.contains_key(at)));
-        old.map(|(_, shard)| shard.data_bytes).collect()
-    };
-    let (new, [moved_samples, moved_bytes]): (Vec<u64>, _) =
-        (plan.new.iter().map(Planned::bytes).collect(), pooled.moved(&manifest, &plan));
+    let [moved_samples, moved_bytes] = pooled.moved(&manifest, &plan);
     let mut report = ReshardReport {
         path: home.folder.place(),
         revision: manifest.revision,
         samples: manifest.samples(),
         bytes,
-        before: Skew::of(&sizes(None)),
+        before: Skew::of(&manifest.shards.iter().map(|shard| shard.data_bytes).collect::<Vec<_>>()),
         kept_shards: plan.kept.len(),
         moved_samples,
         moved_bytes,
-        written_bytes: new.iter().sum(),
-        after: Skew::of(&[sizes(Some(&plan.kept)), new].concat()),
+        written_bytes: plan.new.iter().map(Planned::bytes).sum(),
+        after: plan.skew(&manifest),
         ..ReshardReport::default()
     };
     let partitions = manifest.partitions.map(|_| count);
@@ -304,11 +305,13 @@ pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<Resha
     }
     let shard_size = options.shards.map_or(size, |count| bytes.div_ceil(count));
     let id = Id::new(Some(manifest.writer.0), ("reshard", count, skew));
-    let next = Manifest { partitions, shard_size, ..manifest.clone() };
+    let shard_size_is_derived =
+        options.shards.is_some() || manifest.shard_size_is_derived && options.shard_size.is_none();
+    let next = Manifest { partitions, shard_size, shard_size_is_derived, ..manifest.clone() };
     let made = Draft::make(&home, next, (id, &options.progress), |draft| {
-        pooled.apply(draft, plan).map(Some)
+        pooled.apply(draft, plan).map(|()| true)
     })?;
-    if let Some((_, manifest, resumed)) = made {
+    if let Some((manifest, resumed)) = made {
         (report.revision, report.committed, report.resumed_tasks) =
             (manifest.revision, true, resumed);
     }

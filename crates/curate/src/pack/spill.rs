@@ -9,7 +9,7 @@ use feedline_io::{Address, parallel};
 use serde::{Deserialize, Serialize};
 
 use super::survey::{Entry, Spilling};
-use crate::job::{own_file, unreadable};
+use crate::job::{own_file, random, unreadable};
 
 /// A task sorts so many bytes at a time.
 const FILE_BYTES: usize = 64 << 20;
@@ -17,8 +17,8 @@ const FILE_BYTES: usize = 64 << 20;
 /// Where a spilled sample lies.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Spot {
-    /// The task, and which of its files.
-    file: (u32, u32),
+    /// A random number, since two runs of a job may be at work together.
+    file: u64,
     start: u32,
     len: u32,
 }
@@ -84,21 +84,21 @@ pub fn flatten<'a>(
     postcard::to_io(&(key, fields), into).expect("a vector takes any bytes");
 }
 
-fn file_at(folder: &Address, (task, number): (u32, u32)) -> Address {
-    folder.join(format!("{task}-{number}.spill"))
+fn file_at(folder: &Address, file: u64) -> Address {
+    folder.join(format!("{file:016x}.spill"))
 }
 
 pub struct Spiller<'a> {
     to: Spilling<'a>,
-    file: (u32, u32),
+    file: u64,
     bytes: Vec<u8>,
     /// The task's entries that are in files already.
     flushed: usize,
 }
 
 impl<'a> Spiller<'a> {
-    pub fn new(to: Spilling<'a>, task: usize) -> Self {
-        Self { to, file: (task as u32, 0), bytes: Vec::new(), flushed: 0 }
+    pub fn new(to: Spilling<'a>) -> Self {
+        Self { to, file: random(), bytes: Vec::new(), flushed: 0 }
     }
 
     /// Takes the sample of the last of `entries`.
@@ -125,7 +125,7 @@ impl<'a> Spiller<'a> {
             file.add(&self.bytes[spot.range()])?;
             spot.start = start;
         }
-        (self.flushed, self.file.1) = (entries.len(), self.file.1 + 1);
+        (self.flushed, self.file) = (entries.len(), random());
         self.bytes.clear();
         file.finish()
     }

@@ -4,7 +4,9 @@ use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Kind, Result, Sample, Value};
 use feedline_engine::Dataset;
 use feedline_io::Address;
-use feedline_io::packed::{Column, Manifest, Scalar, Type, stays_inside, stored_len, weight};
+use feedline_io::packed::{
+    Column, Manifest, Partitioning, Scalar, Type, stays_inside, stored_len, weight,
+};
 use serde::{Deserialize, Serialize};
 
 use super::spill::{Spiller, Spot};
@@ -12,6 +14,9 @@ use crate::job::Job;
 use crate::samples::{Reveal, Skipped, blame, unfit};
 
 const LONGEST_KEY: usize = 4096;
+/// Values lie in memory and in the indexes. Of a longer one, a hash partition keeps only the hash.
+const LONGEST_HASHED: usize = 64;
+const LONGEST_VALUE: usize = 1024;
 
 /// What the plan knows of a sample.
 #[derive(Serialize, Deserialize)]
@@ -150,14 +155,16 @@ impl Input {
         lens: &[u64],
         value: Option<&Value>,
     ) -> Result<Entry> {
-        let scalar = |value| {
-            Scalar::of(value).map(Box::new).ok_or_else(|| {
-                let place = self.dataset.location(index);
-                Error::Argument(format!(
-                    "by {} needs one number or string, which {place} does not have there",
-                    manifest.by
-                ))
-            })
+        let scalar = |value| match (Scalar::of(value), &manifest.by) {
+            (Some(Scalar::Text(text)), Partitioning::Hash(_)) if text.len() > LONGEST_HASHED => {
+                Ok(Box::new(Scalar::Digest(Scalar::Text(text).hash())))
+            }
+            (Some(scalar), _) if value.byte_len() <= LONGEST_VALUE => Ok(Box::new(scalar)),
+            _ => Err(Error::Argument(format!(
+                "by {} needs one number or string of up to {LONGEST_VALUE} bytes, which {} does not have there",
+                manifest.by,
+                self.dataset.location(index)
+            ))),
         };
         let weight = weight(manifest.format, key, lens.iter().copied());
         Ok(Entry {
@@ -211,8 +218,8 @@ impl Input {
         spilling: Option<Spilling<'_>>,
     ) -> Result<Survey> {
         let start = || Survey { columns: self.declared(), ..Survey::default() };
-        let task = |number, indices: &[u64]| {
-            let (mut part, mut spiller) = (start(), spilling.map(|to| Spiller::new(to, number)));
+        let task = |_, indices: &[u64]| {
+            let (mut part, mut spiller) = (start(), spilling.map(Spiller::new));
             for &index in indices {
                 job.step(1)?;
                 let read = self.sample(index).and_then(|(key, sample)| {

@@ -9,8 +9,8 @@ use feedline_io::packed::{FileEntry, Folder, JOBS, Manifest, manifest_path};
 use feedline_io::{Address, Mirror, StorageOptions, Upload, parallel};
 use serde::Serialize;
 
-use super::draft::Home;
 use super::ensure;
+use super::home::{Home, writers};
 use super::parity::{Group, Joined, members};
 use crate::job::{Id, Job, Stage};
 
@@ -110,11 +110,7 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
             }
             checked => checked.map(|()| None),
         };
-    let stage = Stage {
-        name: "checking",
-        unit: "bytes",
-        amounts: files.iter().map(|file| file.bytes).collect(),
-    };
+    let stage = Stage::new("checking", "bytes", files.iter().map(|file| file.bytes));
     let problems = files.iter().zip(job.run(stage, None, check)?);
     let damage =
         |path: &String, problem| Damage { path: path.clone(), problem, repaired_from: None };
@@ -141,6 +137,13 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
             ..damage(&manifest_path(manifest.revision), problem)
         });
     }
+    if options.revision.is_none() && folder.0.can_list() {
+        let writers = writers(&home.list(&options.progress)?, Some(&manifest));
+        let lost = home.lost_revision(&writers, manifest.revision)?;
+        damaged.extend(lost.map(|revision| {
+            damage(&manifest_path(revision), "it is missing, though its shards are there".into())
+        }));
+    }
     Ok(VerifyReport {
         path: folder.place(),
         revision: manifest.revision,
@@ -159,12 +162,20 @@ struct Borrowed {
     text: String,
 }
 
+/// A mirror of the same dataset may have a revision whose manifest this copy has lost.
+fn latest(folder: &Folder, mirrors: &[Folder]) -> Result<Option<u64>> {
+    let Ok(own) = folder.read(None) else { return folder.latest() };
+    let theirs = mirrors.iter().filter_map(|mirror| mirror.read(None).ok());
+    let later = theirs.filter(|other| other.dataset == own.dataset).map(|other| other.revision);
+    Ok(later.chain([own.revision]).max())
+}
+
 fn manifest(
     folder: &Folder,
     mirrors: &[Folder],
     revision: Option<u64>,
 ) -> Result<(Manifest, Option<Borrowed>)> {
-    let revision = revision.map_or_else(|| folder.latest(), |given| Ok(Some(given)))?;
+    let revision = revision.map_or_else(|| latest(folder, mirrors), |given| Ok(Some(given)))?;
     let is_lost = |error: &Error| match (error, revision) {
         (Error::NotFound(_), Some(revision)) => folder.has(revision).is_ok_and(|has| !has),
         (error, _) => matches!(error, Error::NotFound(_) | Error::BadData(_)),
@@ -223,11 +234,7 @@ impl Repair<'_> {
                 });
                 written.and_then(|()| finish_as(files[number], upload))
             };
-            let stage = Stage {
-                name: "copying",
-                unit: "bytes",
-                amounts: files.iter().map(|file| file.bytes).collect(),
-            };
+            let stage = Stage::new("copying", "bytes", files.iter().map(|file| file.bytes));
             let copied = self.job.run(stage, None, task)?;
             self.note(copied.into_iter().flatten(), &mirror.place());
         }
@@ -248,7 +255,7 @@ impl Repair<'_> {
             mend(&group, &groups[number].files, &self.lost)
                 .and_then(|paths| self.job.step(1).map(|()| paths))
         };
-        let stage = Stage { name: "rebuilding", unit: "groups", amounts: vec![1; groups.len()] };
+        let stage = Stage::new("rebuilding", "groups", vec![1; groups.len()]);
         let mended = self.job.run(stage, None, task)?;
         self.note(mended.concat(), source);
         Ok(())

@@ -8,7 +8,7 @@ mod report;
 mod sizes;
 mod tally;
 
-use feedline_core::{Error, Field, Kind, Progress, Result, Step};
+use feedline_core::{Error, Field, Kind, Name, Progress, Result, Sample, Step, Value};
 use feedline_engine::Dataset;
 use feedline_ops::DecodeImage;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub use self::report::{FieldStatistics, Statistics};
 pub use self::sizes::Sizes;
 use self::tally::Tally;
 use crate::job::{Id, Job};
-use crate::samples::Skipped;
+use crate::samples::{Skipped, probed_schema};
 
 /// What [`statistics`] is to do.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,8 @@ use crate::samples::Skipped;
 pub struct StatisticsOptions {
     /// The fields to describe. By default all.
     pub fields: Option<Vec<String>>,
+    /// The channels' axis in arrays of two or more axes, 0 or -1. By default it is guessed.
+    pub channel_axis: Option<i8>,
     /// Whether bad samples are counted and left out, instead of ending the pass.
     pub skip_bad: bool,
     /// Counts the samples, and can end the pass.
@@ -59,6 +61,38 @@ impl Part {
     }
 }
 
+/// A dataset with its images decoded. Those that may be missing are decoded only where they are not.
+struct Decoding {
+    whole: Dataset,
+    optional: Vec<(Name, Dataset)>,
+}
+
+impl Decoding {
+    fn new(dataset: &Dataset, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let mut images = probed_schema(dataset)?.fields;
+        images.retain(|field| field.kind == Kind::EncodedImage && is_wanted(&field.name));
+        let (optional, certain): (Vec<_>, Vec<_>) = images.iter().partition(|field| field.nullable);
+        let decode = |field: &Field| Step::from(DecodeImage::new().field(field.name.to_string()));
+        let alone = |field: &Field| Ok((field.name.clone(), dataset.map([decode(field)])?));
+        Ok(Self {
+            whole: dataset.map(certain.into_iter().map(decode))?,
+            optional: optional.into_iter().map(alone).collect::<Result<_>>()?,
+        })
+    }
+
+    fn sample(&self, index: u64) -> Result<Sample> {
+        let mut sample = self.whole.sample(index, 0, 0)?;
+        for (name, dataset) in &self.optional {
+            if let Some(Value::Bytes(_)) = sample.get(name) {
+                let decoded =
+                    dataset.sample(index, 0, 0)?.into_iter().filter(|(own, _)| own == name);
+                decoded.for_each(|(name, pixels)| sample.set(name, pixels));
+            }
+        }
+        Ok(sample)
+    }
+}
+
 /// Reads every sample once, with the draws of seed 0 and epoch 0. Encoded images are decoded.
 ///
 /// If it is interrupted, the same call goes on where it was.
@@ -78,25 +112,27 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         None => Ok(()),
     };
     unknown(&|name| dataset.schema().open || dataset.schema().position(name).is_some())?;
-    let is_encoded = |field: &&Field| field.kind == Kind::EncodedImage && is_wanted(&field.name);
-    let decode = |field: &Field| Step::from(DecodeImage::new().field(field.name.to_string()));
-    let decoded = dataset.map(dataset.schema().fields.iter().filter(is_encoded).map(decode))?;
-    let (schema, mut whole) = (decoded.schema(), Part::default());
+    let decoding = Decoding::new(dataset, is_wanted)?;
+    let (decoded, mut whole) = (&decoding.whole, Part::default());
+    let schema = decoded.schema();
+    if !matches!(options.channel_axis, None | Some(0 | -1)) {
+        return Err(Error::Argument("channel_axis must be 0 or -1".into()));
+    }
     let id = Id::new(
         decoded.version(&options.progress)?,
-        ("statistics", &options.fields, options.skip_bad),
+        ("statistics", &options.fields, options.channel_axis, options.skip_bad),
     );
     let job = Job::in_cache(id, &options.progress)?;
     let visit = |part: &mut Part, index| {
         job.step(1)?;
-        let Some(sample) = part.skipped.sift(decoded.sample(index, 0, 0), options.skip_bad)? else {
+        let Some(sample) = part.skipped.sift(decoding.sample(index), options.skip_bad)? else {
             return Ok(());
         };
         part.samples += 1;
         for (at, (name, value)) in sample.iter().filter(|(name, _)| is_wanted(name)).enumerate() {
             let field = schema.fields.get(at).filter(|field| *field.name == **name);
             let field = field.or_else(|| Some(&schema.fields[schema.position(name)?]));
-            part.tally(name, at).add(value, field);
+            part.tally(name, at).add(value, field, options.channel_axis);
         }
         Ok(())
     };
@@ -104,7 +140,7 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         let mut part = Part::default();
         indices.iter().try_for_each(|&index| visit(&mut part, index)).map(|()| part)
     };
-    job.scan("reading", &decoded, task, |part| whole.merge(part))?;
+    job.scan("reading", decoded, task, |part| whole.merge(part))?;
     job.finish();
     unknown(&|name| whole.samples == 0 || whole.fields.iter().any(|(own, _)| own == name))?;
     let fields = whole.fields.into_iter().map(|(name, tally)| tally.report(name, whole.samples));

@@ -43,13 +43,15 @@ pub struct Tally {
 }
 
 impl Form {
-    fn of(array: &Array, field: Option<&Field>) -> Self {
+    fn of(array: &Array, field: Option<&Field>, given: Option<i8>) -> Self {
         let (shape, is_u8) = (array.shape(), array.dtype() == DType::U8);
         let volume = field.filter(|field| field.kind == Kind::Volume);
         let is_pixels =
             is_u8 && volume.is_none() && matches!(shape, [_, _] | [_, _, 1..=MOST_COLOURS]);
         let axis = match (shape, volume) {
             ([1..=MOST_COLUMNS], _) => Some(-1),
+            ([1..=MOST_COLUMNS, _, ..], _) if given == Some(0) => given,
+            ([_, .., 1..=MOST_COLUMNS], _) if given == Some(-1) => given,
             ([_, _, _, _], Some(volume)) => Some(if volume.channels_last { -1 } else { 0 }),
             (_, Some(_)) => None,
             ([_, _, _], _) if is_pixels => Some(-1),
@@ -90,12 +92,12 @@ fn integer(array: &Array) -> Option<i128> {
 }
 
 impl Tally {
-    pub fn add(&mut self, value: &Value, field: Option<&Field>) {
+    pub fn add(&mut self, value: &Value, field: Option<&Field>, channel_axis: Option<i8>) {
         let mut class = None;
         match value {
             Value::Null => return,
             Value::Array(array) => {
-                self.add_array(array, Form::of(array, field));
+                self.add_array(array, Form::of(array, field, channel_axis));
                 class = integer(array).map(Class::Number);
             }
             Value::Text(text) => {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Access, Block, Error, Hold, Progress, Result, Sample, Spares, Value};
+use feedline_core::{Access, Block, Error, Hold, Name, Progress, Result, Sample, Spares, Value};
 use feedline_plan::Layout;
 
 use super::Dataset;
@@ -173,6 +173,24 @@ impl Dataset {
         })
     }
 
+    /// The sample's values as its source has them, before any step.
+    fn stored(&self, index: u64) -> Result<Vec<Value>> {
+        let (at, mut values) = (self.locate(index), Vec::new());
+        catch_panic(|| self.pipeline.source(at).read(at.row, &mut values, &mut Spares::default()))
+            .map_err(|fault| self.blame(index, fault.in_op("read")))?;
+        Ok(values)
+    }
+
+    /// A hash of each of those that is plain, with its name there.
+    #[doc(hidden)]
+    pub fn stored_hashes(&self, index: u64) -> Result<Vec<(Name, u64)>> {
+        let fields = self.pipeline.source(self.locate(index)).schema().fields.iter();
+        let hashed = fields
+            .zip(self.stored(index)?)
+            .filter_map(|(field, value)| Some((field.name.clone(), value_hash(&value)?)));
+        Ok(hashed.collect())
+    }
+
     /// No step runs unless one may change the field.
     fn field_hash(&self, index: u64, name: &str) -> Result<u64> {
         let at = self.locate(index);
@@ -181,12 +199,7 @@ impl Dataset {
             Some(field) if let Some(column) = source.column(field) => {
                 Some(hash_bytes(column.row(at.row as usize).bytes))
             }
-            Some(field) => {
-                let mut values = Vec::new();
-                catch_panic(|| source.read(at.row, &mut values, &mut Spares::default()))
-                    .map_err(|fault| self.blame(index, fault.in_op("read")))?;
-                value_hash(&values[field])
-            }
+            Some(field) => value_hash(&self.stored(index)?[field]),
             None => self.sample(index, 0, 0)?.get(name).and_then(value_hash),
         };
         hash.ok_or_else(|| {

@@ -46,9 +46,10 @@ pub struct Arguments {
     /// Another place with the same files, which is read where this fails; once for each
     #[arg(long, value_name = "PLACE")]
     mirror: Vec<PathBuf>,
-    /// Only the samples that a selection from `feedline dedup` keeps
+    /// Only the samples that a selection from `feedline dedup` keeps; once for each, in the order
+    /// in which they were made
     #[arg(long, value_name = "FILE")]
-    select: Option<PathBuf>,
+    pub select: Vec<PathBuf>,
     #[command(flatten)]
     pub storage: Storage,
     /// Leave out damaged shards, and the cases of volumes that lack a file
@@ -122,10 +123,9 @@ impl Arguments {
         let spinner = spinner("opening: {count} files", options.progress.clone(), Progress::files);
         let opened = crate::open_all(&self.data, &options);
         spinner.finish_and_clear();
-        match self.select {
-            Some(path) => Selection::read(path, &options.storage)?.apply(&opened?),
-            None => opened,
-        }
+        self.select
+            .iter()
+            .try_fold(opened?, |data, path| Selection::read(path, &options.storage)?.apply(&data))
     }
 
     /// The same, for a command that does not report the notes itself.
@@ -141,7 +141,7 @@ impl Arguments {
             condition: None,
             revision: None,
             mirror: Vec::new(),
-            select: None,
+            select: Vec::new(),
             ..self.clone()
         }
     }

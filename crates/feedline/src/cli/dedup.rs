@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use feedline_core::units::parse_bytes;
 
 use super::{data, progress, write_resumed};
-use crate::{DedupOptions, DedupReport, Method, Result};
+use crate::{DedupOptions, DedupReport, Error, Method, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -52,6 +52,12 @@ struct Search {
 pub struct Report(DedupReport);
 
 pub fn run(Arguments { data, search }: Arguments) -> Result<Report> {
+    let whole = |path: &PathBuf| path.canonicalize().unwrap_or(path.clone());
+    if data.select.iter().any(|path| whole(path).starts_with(whole(&search.out))) {
+        return Err(Error::Argument(
+            "the results would replace the selection that they build on; give another --out".into(),
+        ));
+    }
     let mut options = DedupOptions::default();
     (options.method, options.field, options.skip_bad) =
         (search.method, search.field, search.skip_bad);

@@ -40,7 +40,8 @@ struct FieldReport {
 struct Class {
     label: i64,
     name: String,
-    samples: u64,
+    /// In shards, the labels could only be counted by reading them all.
+    samples: Option<u64>,
 }
 
 pub fn run(arguments: Arguments) -> Result<Report> {
@@ -80,13 +81,20 @@ pub fn run(arguments: Arguments) -> Result<Report> {
 /// Every named class, and every label that occurs.
 fn classes(dataset: &Dataset) -> Vec<Class> {
     let names = dataset.classes().unwrap_or_default();
-    // In shards, the labels could only be counted by reading them all.
-    let Some(mut counts) = dataset.label_counts("label") else { return Vec::new() };
+    let counted = dataset.label_counts("label");
+    let (are_counted, mut counts) = (counted.is_some(), counted.unwrap_or_default());
     for label in 0..names.len() as i64 {
         counts.entry(label).or_default();
     }
     let name = |label: i64| names.get(label as usize).cloned().unwrap_or_else(|| label.to_string());
-    counts.into_iter().map(|(label, samples)| Class { label, name: name(label), samples }).collect()
+    counts
+        .into_iter()
+        .map(|(label, samples)| Class {
+            label,
+            name: name(label),
+            samples: are_counted.then_some(samples),
+        })
+        .collect()
 }
 
 impl super::Report for Report {
@@ -110,7 +118,7 @@ impl fmt::Display for Report {
             let title = if number == 0 { "schema" } else { "" };
             line(title, &format_args!("{}: {}", field.name, field.type_name))?;
         }
-        let sizes = || self.classes.iter().map(|class| class.samples);
+        let sizes = || self.classes.iter().filter_map(|class| class.samples);
         match (sizes().min(), sizes().max(), self.classes.len()) {
             (Some(least), Some(most), count) if least < most => {
                 line("classes", &format_args!("{count}, with {least} to {most} samples each"))?;
@@ -118,11 +126,13 @@ impl fmt::Display for Report {
             (Some(each), _, count) => {
                 line("classes", &format_args!("{count}, each of size {each}"))?
             }
-            _ => line("classes", &"none")?,
+            (.., 0) => line("classes", &"none")?,
+            (.., count) => line("classes", &count)?,
         }
         for Class { label, name, samples } in self.classes.iter().take(CLASSES_SHOWN) {
             let name = if *name == label.to_string() { String::new() } else { format!(" {name}") };
-            line("", &format_args!("{label}{name}: {samples}"))?;
+            let samples = samples.map(|count| format!(": {count}")).unwrap_or_default();
+            line("", &format_args!("{label}{name}{samples}"))?;
         }
         if let Some(more @ 1..) = self.classes.len().checked_sub(CLASSES_SHOWN) {
             line("", &format_args!("and {more} more; --json lists all"))?;

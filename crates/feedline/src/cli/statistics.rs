@@ -16,14 +16,18 @@ pub struct Arguments {
     /// Describe only this field; once for each
     #[arg(long, value_name = "NAME")]
     field: Vec<String>,
+    /// The channels' axis in arrays of two or more axes, 0 or -1. By default it is guessed
+    #[arg(long, allow_negative_numbers = true)]
+    channel_axis: Option<i8>,
 }
 
 #[derive(serde::Serialize)]
 pub struct Report(Statistics);
 
-pub fn run(Arguments { data, field }: Arguments) -> Result<Report> {
+pub fn run(Arguments { data, field, channel_axis }: Arguments) -> Result<Report> {
     let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
     (options.fields, options.skip_bad) = (Some(field).filter(|all| !all.is_empty()), true);
+    options.channel_axis = channel_axis;
     progress::shown(&options.progress, || crate::statistics(&dataset, &options)).map(Report)
 }
 

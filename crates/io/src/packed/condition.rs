@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::str::FromStr;
 
-use feedline_core::{Error, Kind, Result, Schema};
+use feedline_core::{DType, Error, Kind, Result, Schema};
 
 use super::Scalar;
 
@@ -16,6 +16,7 @@ pub struct Condition(pub Vec<Comparison>);
 pub struct Comparison {
     pub field: String,
     orders: &'static [Ordering],
+    /// In rising order.
     constants: Vec<Scalar>,
 }
 
@@ -35,6 +36,9 @@ const OPERATORS: [(&str, &[Ordering]); 7] = {
 impl Comparison {
     /// It never holds for a missing value.
     pub fn holds(&self, value: &Scalar) -> bool {
+        if let Some(choices) = self.choices() {
+            return choices.binary_search(value).is_ok();
+        }
         self.constants.iter().any(|constant| {
             constant.rank() == value.rank() && self.orders.contains(&value.cmp(constant))
         })
@@ -62,9 +66,10 @@ impl Condition {
         fields
     }
 
-    /// Refuses a comparison that could never hold because of its types.
-    pub fn check(&self, schema: &Schema) -> Result<()> {
-        for Comparison { field, constants, .. } in &self.0 {
+    /// Rounds each constant to its field's type, so that a float32 0.1 equals 0.1. It refuses a
+    /// comparison that could never hold because of its types.
+    pub fn fitted(mut self, schema: &Schema) -> Result<Self> {
+        for Comparison { field, constants, .. } in &mut self.0 {
             let at = schema.clone().require(field).map_err(|error| error.about("where"))?;
             let own = &schema.fields[at];
             let fits = |constant: &Scalar| match (own.kind, own.shape.as_deref()) {
@@ -78,9 +83,34 @@ impl Condition {
                     "where: {field:?} is {kind}, and cannot be compared with {misfit}"
                 )));
             }
+            for constant in constants.iter_mut() {
+                *constant = match (&*constant, own.dtype) {
+                    (&Scalar::Float(float), Some(DType::F32)) => {
+                        Scalar::float((float as f32).into())
+                    }
+                    (&Scalar::Float(float), Some(DType::F16)) => {
+                        Scalar::float(half::f16::from_f64(float).into())
+                    }
+                    _ => continue,
+                };
+            }
         }
-        Ok(())
+        Ok(self)
     }
+}
+
+/// The letter that follows a backslash, as Python's `repr` writes it.
+fn escaped(letters: &mut std::str::Chars<'_>) -> Option<char> {
+    let digits = match letters.next()? {
+        'n' => return Some('\n'),
+        'r' => return Some('\r'),
+        't' => return Some('\t'),
+        'x' => 2,
+        'u' => 4,
+        'U' => 8,
+        other => return "\\'\"`".contains(other).then_some(other),
+    };
+    char::from_u32(u32::from_str_radix(&letters.take(digits).collect::<String>(), 16).ok()?)
 }
 
 /// What is left to read. Each method takes its part off the front.
@@ -107,7 +137,7 @@ impl Rest<'_> {
         let (mut text, mut letters) = (String::new(), self.0.chars());
         loop {
             match letters.next()? {
-                '\\' => text.push(letters.next()?),
+                '\\' => text.push(escaped(&mut letters)?),
                 letter if quote.starts_with(letter) => break,
                 letter => text.push(letter),
             }
@@ -138,6 +168,7 @@ impl Rest<'_> {
             constants.push(self.constant()?);
             (self.take(",") || self.0.starts_with(close)).then_some(())?;
         }
+        constants.sort();
         Some(Comparison { field, orders: &[Ordering::Equal], constants })
     }
 }

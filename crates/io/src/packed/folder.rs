@@ -11,57 +11,65 @@ use crate::store::Address;
 pub const OWN: &str = "_feedline";
 const REVISIONS: &str = "_feedline/revisions";
 pub const JOBS: &str = "_feedline/jobs";
+const SHARD_ENDINGS: [&str; 7] =
+    [".tar", ".tar.gz", ".tar.zst", ".parquet", ".arrow", ".tfrecord", ".tfrecord.gz"];
 
 #[derive(Clone)]
 pub struct Folder(pub Address);
 
 /// The names of the files that one job writes for one revision.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Names {
     pub revision: u64,
-    pub job: u64,
+    job: u64,
 }
 
 impl Names {
-    fn stem(self, kind: &str, number: usize) -> String {
-        format!("{kind}-r{:04}-{number:05}-{:012x}", self.revision, self.job >> 16)
+    pub fn new(revision: u64, job: u64) -> Self {
+        Self { revision, job: job >> 16 }
     }
 
-    pub fn shard(self, number: usize) -> String {
-        self.stem("shard", number)
+    /// `run` tells two runs of the job apart, so that neither replaces a file of the other's.
+    fn stem(self, kind: &str, number: usize, run: u64) -> String {
+        format!("{kind}-r{:04}-{number:05}-{:012x}{:08x}", self.revision, self.job, run as u32)
     }
 
-    pub fn parity(self, number: usize) -> String {
-        format!("{OWN}/parity/{}.bin", self.stem("parity", number))
+    pub fn shard(self, number: usize, run: u64) -> String {
+        self.stem("shard", number, run)
     }
 
-    pub fn key_directory(self) -> String {
-        format!("{OWN}/index/{}.bin", self.stem("keys", 0))
+    pub fn parity(self, number: usize, run: u64) -> String {
+        format!("{OWN}/parity/{}.bin", self.stem("parity", number, run))
+    }
+
+    pub fn key_directory(self, run: u64) -> String {
+        format!("{OWN}/index/{}.bin", self.stem("keys", 0, run))
     }
 
     /// The folder of the job's journal and its scratch files.
     pub fn scratch(self) -> String {
-        format!("{JOBS}/{}", self.stem("job", 0))
+        format!("{JOBS}/{}", self.stem("job", 0, 0))
     }
 
-    /// The job that wrote the file at `path`, or `None` if it is not one of Feedline's.
-    pub fn of(path: &str) -> Option<Self> {
-        let name = match path.strip_prefix(JOBS) {
-            Some(inner) => inner.split('/').nth(1)?,
-            None => path.rsplit('/').next()?.split('.').next()?,
+    /// The job that wrote the file at `path`, or `None` if it is not one of Feedline's. `is_group`
+    /// says whether a folder is a column group's.
+    pub fn of(path: &str, is_group: impl Fn(&str) -> bool) -> Option<Self> {
+        let shard = |name| SHARD_ENDINGS.iter().find_map(|ending| str::strip_suffix(name, ending));
+        let stem = match path.split('/').collect::<Vec<_>>()[..] {
+            [OWN, "jobs", job, ..] => job,
+            [OWN, "index" | "parity", name] => name.strip_suffix(".bin")?,
+            [name] => shard(name)?,
+            [group, name] if is_group(group) => shard(name)?,
+            _ => return None,
         };
-        let ["shard" | "parity" | "keys" | "job", revision, number, job] =
-            name.split('-').collect::<Vec<_>>()[..]
+        let ["shard" | "parity" | "keys" | "job", revision, number, writer] =
+            stem.split('-').collect::<Vec<_>>()[..]
         else {
             return None;
         };
-        number.parse::<u64>().ok().filter(|_| job.len() == 12)?;
-        let revision = revision.strip_prefix('r')?.parse().ok()?;
-        Some(Self { revision, job: u64::from_str_radix(job, 16).ok()? << 16 })
-    }
-
-    pub fn is(self, other: Self) -> bool {
-        (self.revision, self.job >> 16) == (other.revision, other.job >> 16)
+        number.parse::<u64>().ok().filter(|_| writer.len() == 20)?;
+        let job = (u128::from_str_radix(writer, 16).ok()? >> 32) as u64;
+        Some(Self { revision: revision.strip_prefix('r')?.parse().ok()?, job })
     }
 }
 
@@ -145,7 +153,9 @@ impl Folder {
             return Err(unfinished(&place));
         };
         self.read_if_kept(revision)?.ok_or_else(|| {
-            Error::NotFound(format!("revision {revision} of {place} was removed by feedline gc"))
+            Error::NotFound(format!(
+                "revision {revision} of {place} was removed by feedline gc, or not restored"
+            ))
         })
     }
 

@@ -15,6 +15,8 @@ const CHECKSUM_LINE: &str = "  \"checksum\": ";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
+    /// A random number that all its revisions and copies share.
+    pub dataset: Checksum,
     pub revision: u64,
     /// When it was committed, and a random number by which its writer knows it.
     pub written: String,
@@ -26,6 +28,10 @@ pub struct Manifest {
     pub partitions: Option<u64>,
     /// The `data_bytes` that a new shard should have.
     pub shard_size: u64,
+    /// Whether that only follows from a number of shards that was asked for.
+    pub shard_size_is_derived: bool,
+    /// The field that the keys are taken from.
+    pub key_field: Option<String>,
     /// The lost shards that each parity group can make up for.
     pub parity: usize,
     pub columns: Vec<Column>,

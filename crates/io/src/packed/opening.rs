@@ -83,27 +83,28 @@ fn may_match(manifest: &Manifest, shard: &ShardEntry, comparisons: &[Comparison]
     }
 }
 
-/// The rows of the shards with `numbers` for which all `comparisons` of the partitioning's field hold.
+/// The rows of the shards with `numbers` for which all `comparisons` of the partitioning's field may
+/// hold, and whether they surely do.
 fn matching_rows(
     (manifest, replicas): (&Manifest, &Arc<Replicas>),
     numbers: &[usize],
     comparisons: &[Comparison],
-) -> Result<Vec<u64>> {
+) -> Result<(Vec<u64>, bool)> {
     let each = parallel::map(numbers, |&number| {
         let values = Index::new(replicas, &manifest.shards[number]).measures()?.values;
-        let holds = |value| comparisons.iter().all(|each| each.holds(value));
-        Ok(values.iter().map(holds).collect::<Vec<bool>>())
+        let holds = |value: &Scalar| {
+            (!matches!(value, Scalar::Digest(_)))
+                .then(|| comparisons.iter().all(|each| each.holds(value)))
+        };
+        Ok(values.iter().map(holds).collect::<Vec<_>>())
     });
     let each =
         each.into_iter().collect::<Result<Vec<_>, feedline_core::Fault>>().map_err(|fault| {
             Error::Source(format!("{}: {}", replicas.first().place(), fault.reason()))
         })?;
-    Ok(each
-        .into_iter()
-        .flatten()
-        .zip(0..)
-        .filter_map(|(holds, row)| holds.then_some(row))
-        .collect())
+    let verdicts = || each.iter().flatten();
+    let rows = verdicts().zip(0..).filter_map(|(holds, row)| holds.unwrap_or(true).then_some(row));
+    Ok((rows.collect(), verdicts().all(Option::is_some)))
 }
 
 pub fn open(
@@ -124,13 +125,17 @@ pub fn open(
         )));
     }
     options.check_for(format)?;
-    let condition = options.condition()?;
-    condition.check(&manifest.schema())?;
-    let (own, others): (Vec<_>, Vec<_>) =
+    let condition = options.condition()?.fitted(&manifest.schema())?;
+    let (own, mut others): (Vec<_>, Vec<_>) =
         condition.0.into_iter().partition(|each| Some(&*each.field) == manifest.by.field());
     let is_wanted = |&number: &usize| may_match(&manifest, &manifest.shards[number], &own);
     let numbers: Vec<usize> = (0..manifest.shards.len()).filter(is_wanted).collect();
-    let rows = (!own.is_empty()).then(|| matching_rows((&manifest, &replicas), &numbers, &own));
+    let rows = (!own.is_empty())
+        .then(|| matching_rows((&manifest, &replicas), &numbers, &own))
+        .transpose()?;
+    if rows.as_ref().is_some_and(|(_, is_sure)| !is_sure) {
+        others.extend(own);
+    }
     let open = |columns: Option<&[String]>, notes| {
         let packed =
             Packed::new(manifest.clone(), &numbers, columns, (&replicas, places.stores()), notes);
@@ -140,7 +145,7 @@ pub fn open(
     let judged = (!others.0.is_empty()).then(|| open(Some(&others.fields()), Vec::new()));
     Ok(Part {
         source,
-        rows: rows.transpose()?,
+        rows: rows.map(|(rows, _)| rows),
         test: judged.transpose()?.map(|source| (source, others)),
     })
 }

@@ -3,8 +3,8 @@
 use std::cmp::Ordering;
 use std::fmt;
 
+use feedline_core::Value;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{DType, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -20,6 +20,8 @@ pub enum Scalar {
     Integer(i128),
     Float(f64),
     Text(String),
+    /// The hash of a text, in its place. It is only for hash partitions.
+    Digest(u64),
 }
 
 impl Scalar {
@@ -32,10 +34,6 @@ impl Scalar {
             Value::Array(array) if array.shape().is_empty() => {
                 match numbers(array.view()).next()? {
                     Number::Integer(integer) => Self::Integer(integer),
-                    // As it is printed, so that a float32 0.1 equals the 0.1 of a condition.
-                    Number::Float(float) if array.dtype() == DType::F32 => {
-                        Self::float((float as f32).to_string().parse().ok()?)
-                    }
                     Number::Float(float) => Self::float(float),
                 }
             }
@@ -61,12 +59,13 @@ impl Scalar {
             Self::Integer(integer) => combine(1, *integer as u64),
             Self::Float(float) => combine(2, float.to_bits()),
             Self::Text(text) => hash_bytes(text.as_bytes()),
+            Self::Digest(hash) => *hash,
         }
     }
 
     pub fn to_json(&self) -> Json {
         match self {
-            Self::Null => Json::Null,
+            Self::Null | Self::Digest(_) => Json::Null,
             Self::Integer(integer) => serde_json::Number::from_i128(*integer).into(),
             Self::Float(float) => (*float).into(),
             Self::Text(text) => text.as_str().into(),
@@ -90,6 +89,7 @@ impl Scalar {
             Self::Null => 0,
             Self::Integer(_) | Self::Float(_) => 1,
             Self::Text(_) => 2,
+            Self::Digest(_) => 3,
         }
     }
 }
@@ -104,6 +104,7 @@ impl Ord for Scalar {
             (Self::Integer(a), Self::Float(b)) => a.cmp(&(b.floor() as i128)).then(Ordering::Less),
             (Self::Float(_), Self::Integer(_)) => other.cmp(self).reverse(),
             (Self::Text(a), Self::Text(b)) => a.cmp(b),
+            (Self::Digest(a), Self::Digest(b)) => a.cmp(b),
             _ => self.rank().cmp(&other.rank()),
         }
     }

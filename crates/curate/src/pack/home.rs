@@ -1,0 +1,130 @@
+//! A packed dataset's folder as the jobs see it: which files there are its own, and whose.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use feedline_core::{Error, Fault, Progress, Result};
+use feedline_engine::Dataset;
+use feedline_io::packed::{
+    Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory,
+};
+use feedline_io::{Object, Places, Replicas, StorageOptions, Stores, Upload, parallel};
+
+use crate::job::LOCK;
+
+/// The job that wrote each of `files`, or `None` for one that is not this dataset's. Until there is
+/// a manifest, any folder but another dataset's may be a column group's.
+pub fn writers(files: &[Object], manifest: Option<&Manifest>) -> Vec<Option<Names>> {
+    let inner = format!("/{OWN}/");
+    let nested: HashSet<&str> =
+        files.iter().filter_map(|file| Some(file.name.split_once(&inner)?.0)).collect();
+    let is_group = |folder: &str| {
+        !nested.contains(folder)
+            && manifest.is_none_or(|own| own.column_groups.iter().any(|group| group.name == folder))
+    };
+    files.iter().map(|file| Names::of(&file.name, is_group)).collect()
+}
+
+pub struct Home {
+    pub folder: Folder,
+    stores: Arc<Stores>,
+    replicas: Arc<Replicas>,
+}
+
+impl Home {
+    pub fn new(path: &Path, storage: &StorageOptions) -> Result<Self> {
+        let stores = Stores::new(storage.clone());
+        let folder = Folder(stores.address(path)?);
+        let replicas = Places::new(path, &stores, &[])?.replicas(vec![folder.0.clone()])?;
+        Ok(Self { folder, stores, replicas })
+    }
+
+    /// All files but the hidden ones.
+    pub fn list(&self, progress: &Progress) -> Result<Vec<Object>> {
+        match self.folder.0.local().is_some_and(|path| !path.exists()) {
+            true => Ok(Vec::new()),
+            false => self.folder.0.list(usize::MAX, progress),
+        }
+    }
+
+    /// The samples of the shards with the rising `numbers`.
+    pub fn dataset(&self, manifest: &Manifest, numbers: &[usize]) -> Result<Dataset> {
+        let source = Packed::new(
+            manifest.clone(),
+            numbers,
+            None,
+            (&self.replicas, &self.stores),
+            Vec::new(),
+        );
+        Dataset::from_source(Arc::new(source?))
+    }
+
+    /// What `read` takes from the index of each of `shards`.
+    pub fn indexes<'a, T: Send>(
+        &self,
+        shards: impl IntoIterator<Item = &'a ShardEntry>,
+        read: impl Fn(Index) -> Result<T, Fault> + Sync,
+    ) -> Result<Vec<T>> {
+        let shards: Vec<_> = shards.into_iter().collect();
+        let each = parallel::map(&shards, |shard| read(Index::new(&self.replicas, shard)));
+        let failed =
+            |fault: Fault| Error::BadData(format!("{}: {}", self.folder.place(), fault.reason()));
+        each.into_iter().collect::<Result<_, _>>().map_err(failed)
+    }
+
+    pub fn write_key_directory(&self, manifest: &Manifest, file: &mut Upload) -> Result<()> {
+        let hashes = self.indexes(&manifest.shards, |index| index.hashes())?;
+        directory::write(hashes.into_iter().flatten(), file)
+    }
+
+    /// A revision after `latest` whose shards are there, though no job is or was at work on them.
+    pub fn lost_revision(&self, writers: &[Option<Names>], latest: u64) -> Result<Option<u64>> {
+        let later: HashSet<&Names> =
+            writers.iter().flatten().filter(|names| names.revision > latest).collect();
+        for names in later {
+            // A job removes its folder only after it has committed.
+            let has_job =
+                self.folder.0.join(names.scratch()).join(LOCK).object(String::new())?.is_some();
+            if !has_job && !self.folder.has(names.revision)? {
+                return Ok(Some(names.revision));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Committing that revision anew would make garbage of its shards.
+    pub fn refuse_lost(&self, writers: &[Option<Names>], latest: u64) -> Result<()> {
+        self.lost_revision(writers, latest)?.map_or(Ok(()), |revision| {
+            Err(Error::Argument(format!(
+                "{} holds other data: the shards of a revision {revision} whose manifest is missing; \
+                 restore it with feedline verify --repair --mirror, or remove them with feedline gc --unfinished",
+                self.folder.place()
+            )))
+        })
+    }
+
+    /// Removes `files`, and the folders of the jobs that are `over`.
+    pub fn remove(&self, files: &[&Object], over: impl Fn(Names) -> bool) -> Result<()> {
+        // The jobs' folders go last, or their shards would look like those of a lost revision.
+        let (scratch, data): (Vec<&Object>, Vec<_>) =
+            files.iter().partition(|file| file.name.starts_with(JOBS));
+        for files in [data, scratch] {
+            parallel::map(&files, |file| file.address.remove())
+                .into_iter()
+                .collect::<Result<()>>()?;
+        }
+        // On a disk, a job's folder also has the hidden files that it did not finish.
+        let Some(root) = self.folder.0.local() else { return Ok(()) };
+        for job in root.join(JOBS).read_dir().into_iter().flatten().flatten() {
+            let name = format!("{JOBS}/{}", job.file_name().to_string_lossy());
+            if Names::of(&name, |_| false).is_some_and(&over) {
+                self.folder.0.join(name).remove_folder()?;
+            }
+        }
+        for name in [JOBS, &format!("{OWN}/index"), OWN] {
+            let _ = std::fs::remove_dir(root.join(name));
+        }
+        Ok(())
+    }
+}
