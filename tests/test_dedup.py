@@ -187,7 +187,7 @@ def test_against_finds_only_what_leaked(tmp_path):
     report = fl.dedup(texts(train), tmp_path, against=texts([*test, test[9]]))
     assert groups(report) == [[7, 201], [9, *range(202, 208)]]
     assert (report["against"], len(texts(train).select(report["selection"]))) == (51, 201)
-    with pytest.raises(fl.ArgumentError, match="the other dataset has .body: text"):
+    with pytest.raises(fl.ArgumentError, match=r"the other dataset has .body: text"):
         fl.dedup(texts(train), tmp_path, field="text", against=texts(test).rename({"text": "body"}))
     renamed = fl.dedup(texts(train), tmp_path, against=texts(test).rename({"text": "body"}))
     assert renamed["duplicates"] == 7
