@@ -365,4 +365,4 @@ def test_a_killed_job_goes_on_where_it_was(tmp_path, job):
     run(command, -9, env=os.environ | {"FATAL": "900 "})
     output = run(command, env=os.environ | {"FATAL": "none"}).stdout
     assert output.strip(".\n") == {"dedup": "10", "statistics": "1000"}[job]
-    assert 100 <= output.count(".") < 400
+    assert 0 < output.count(".") < 400

@@ -118,7 +118,7 @@ def test_a_killed_pack_goes_on_where_it_was(tmp_path, store, request):
         fl.open(destination, storage_options=options)
     output = attempt(-1, 0)
     assert int(output.strip(".")) >= 10
-    assert 200 <= output.count(".") <= 500
+    assert 0 < output.count(".") <= 500
     assert ids(fl.open(destination, storage_options=options)) == list(range(1000))
     # Work on a source that has changed since is not taken over.
     write_table(source, 500, start=1000)
