@@ -448,3 +448,19 @@ def test_a_value_that_cannot_be_split_does_not_make_appends_rewrite(tmp_path):
     files = fl.pack(days(0, 2000), tmp_path, shards=16, by="range:day", key="id")["files"]
     for start in (2000, 2020, 2040):
         assert fl.pack(days(start, 20), tmp_path, append=True)["files"][:16] == files
+
+
+@pytest.mark.parametrize("format", ["tar", "parquet"])
+def test_a_cache_keeps_its_shards_across_an_append(tmp_path, web, format):
+    def fetched():
+        web.sent.clear()
+        data = fl.open(f"{web.url}/data").cache(dir=tmp_path / "cache", disk="200MB")
+        found = ids(data)
+        # One byte is how a web server is asked for a file's version.
+        paths = [path for path, size in web.sent if "/data/shard-" in path and size > 1]
+        return found, {path.split("-")[1] for path in paths}
+
+    fl.pack(table(60), tmp_path / "data", format, shards=2, key="id")
+    assert fetched() == (list(range(60)), {"r0001"})
+    fl.pack(table(30, start=60), tmp_path / "data", append=True)
+    assert fetched() == (list(range(90)), {"r0002"})
