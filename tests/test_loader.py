@@ -192,7 +192,8 @@ def test_a_batch_of_unforeseen_size_may_pass_the_budget_but_says_so():
 @pytest.mark.parametrize("steps", [[], [dict]])
 def test_buffers_are_handed_over_without_a_copy_and_reused(output, steps):
     data = fl.from_arrays({"x": noise(1000, 2048)}).map(steps)
-    loader, addresses = fl.Loader(data, 2, output=output), set()
+    # Each worker that "auto" adds on a busy machine would deepen the window.
+    loader, addresses = fl.Loader(data, 2, output=output, workers=2), set()
     for batch in loader:
         addresses.add(np.asarray(batch["x"]).ctypes.data)
         assert output == "torch" or not batch["x"].flags.owndata

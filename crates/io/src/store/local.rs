@@ -84,12 +84,18 @@ pub fn list(
     while let Some((folder, mut ancestors)) = folders.pop() {
         let path = root.join(&folder);
         let unreadable = |error| open_error(&path, error);
-        let own = fs::metadata(&path).map_err(unreadable)?;
+        let (own, entries) = match fs::metadata(&path)
+            .and_then(|own| Ok((own, fs::read_dir(&path)?)))
+        {
+            // A subfolder may be removed while its parent is listed.
+            Err(error) if error.kind() == ErrorKind::NotFound && !ancestors.is_empty() => continue,
+            opened => opened.map_err(unreadable)?,
+        };
         if ancestors.contains(&(own.dev(), own.ino())) {
             continue;
         }
         ancestors.push((own.dev(), own.ino()));
-        for entry in fs::read_dir(&path).map_err(unreadable)? {
+        for entry in entries {
             progress.check()?;
             let entry = entry.map_err(unreadable)?;
             let (name, is_link) =
