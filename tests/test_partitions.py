@@ -134,7 +134,7 @@ def test_where_on_data_that_is_not_packed(tmp_path, photos):
 
 def fetched(web, **options):
     web.sent.clear()
-    for _ in fl.Loader(fl.open(f"{web.url}/data", **options), 32):
+    for _ in fl.Loader(fl.open(f"{web.url}/data", **options), 32, prefetch_next_epoch=False):
         pass
     return web.bytes_sent(), {path for path, _ in web.sent if "_feedline" not in path}
 

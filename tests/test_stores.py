@@ -294,13 +294,14 @@ def test_refusals_name_the_object_and_nothing_shows_a_secret(s3, tmp_path, web, 
     ]:
         web.mischief = lambda request: requests.append(f"{request.path} {request.headers}")
         data = fl.open(url, storage_options=(options or {}) | {"retry_seconds": 0})
-        # Rows that were still on their way for a next epoch would serve the reads below.
         loader = fl.Loader(data, 2, shuffle=True, prefetch_next_epoch=False)
         list(loader)
         assert secret in requests[-1]
         texts += [repr(data), repr(loader), loader.explain(), *keys(data)]
         texts += [json.dumps([loader.state_dict(), loader.stats()])]
         loader.close()
+        # The loader's threads may still hold the first dataset's rows.
+        data = fl.open(url, storage_options=(options or {}) | {"retry_seconds": 0})
         for trouble in (403, 500, 400, "drop"):
             web.mischief = lambda request, trouble=trouble: trouble
             with pytest.raises(fl.SampleError, match=r"data/part-000\.jsonl") as error:
