@@ -171,7 +171,7 @@ def seeded(dataset, **options):
     [
         (Draws(200, LARGE, delay=0.002), {"shuffle": True}),
         (Draws(200, 3), {"persistent_workers": True}),
-        (Draws(60, LARGE, delay=0.002), {"multiprocessing_context": "spawn"}),
+        (Draws(200, LARGE, delay=0.002), {"multiprocessing_context": "spawn"}),
         (Sharded(200, LARGE), {}),
     ],
 )
