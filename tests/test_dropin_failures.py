@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,7 +20,18 @@ from torch.utils import data
 import feedline as fl
 from feedline.torch import DataLoader
 from support import run, script, wait_until
-from torch_support import LARGE, Draws, Killer, Numbers, Sharded, die, epochs, last_parts, plain
+from torch_support import (
+    LARGE,
+    Draws,
+    Killer,
+    Numbers,
+    Sharded,
+    die,
+    epochs,
+    last_parts,
+    plain,
+    sign_in,
+)
 
 TESTS = {"cwd": Path(__file__).parent}
 
@@ -175,13 +187,17 @@ def seeded(dataset, **options):
         (Sharded(200, LARGE), {}),
     ],
 )
-def test_killing_workers_changes_no_batch(dataset, options, caplog):
+def test_killing_workers_changes_no_batch(dataset, options, caplog, tmp_path):
+    options = options | {"worker_init_fn": partial(sign_in, tmp_path)}
     expected = epochs(seeded(dataset, **options | {"multiprocessing_context": "fork"}), 1)[0]
     loader, found = seeded(dataset, **options), []
     for step, batch in enumerate(loader):
         found.append(plain(batch))
         if step in (2, 20, 30):
             for pid in loader.stats()["processes"]["pids"][: 1 + (step == 20)]:
+                # A spawned worker takes seconds to start, and three deaths meanwhile are an error.
+                if step == 20:
+                    wait_until((tmp_path / str(pid)).exists)
                 os.kill(pid, signal.SIGKILL)
     assert found == expected
     assert loader.stats()["processes"]["deaths"] >= 1
