@@ -12,6 +12,7 @@ from workloads import (
     scans,
     slow_samples,
     small_samples,
+    storage,
     unet3d,
 )
 
@@ -29,5 +30,6 @@ _ALL = [
     *cached_images.WORKLOADS,
     packing.WORKLOAD,
     duplicates.WORKLOAD,
+    *storage.WORKLOADS,
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -4,8 +4,10 @@ import json
 import math
 import numbers
 import sys
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from feedline._dataset import Dataset
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
+from feedline._monitoring import Monitor, metrics_options
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
@@ -62,6 +65,9 @@ class Loader:
         device: Where torch or JAX batches are to be. For torch, a last `Normalize` is done there.
         device_resize: Whether a `Resize` before that is done there too, with slightly other pixels.
         valid_field: The name of an extra field that holds `batch.valid`.
+        metrics_port: Serves Prometheus metrics and a health check on this port plus `LOCAL_RANK`.
+            0 takes a free one.
+        metrics_host: The address to serve them on. By default only this machine can ask.
     """
 
     def __init__(
@@ -93,6 +99,8 @@ class Loader:
         device: Any = None,
         device_resize: bool = False,
         valid_field: str | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise ArgumentError(
@@ -124,6 +132,7 @@ class Loader:
             "prefetch_next_epoch": _checks.flag("prefetch_next_epoch", prefetch_next_epoch),
             "record": None if record is None else _checks.path("record", record),
             "replay": None if replay is None else _checks.path("replay", replay),
+            **metrics_options(metrics_port, metrics_host),
         }
         self._dataset = dataset
         self._batch_size: int = int(batch_size)
@@ -141,6 +150,7 @@ class Loader:
             if isinstance(dataset, Stream)
             else _native.Loader(execution.dataset, json.dumps(options), weights)
         )
+        self._monitor = Monitor(self._native.monitor())
         self._is_endless = isinstance(self._native, _native.Loader) and self._native.is_endless()
         # The fields of the next batch, if they are on their way to the device.
         self._ahead: Claim | None = None
@@ -173,6 +183,11 @@ class Loader:
         """The epoch of the running pass. It advances when an epoch's last batch is handed over."""
         return self._native.epoch()
 
+    @property
+    def metrics_port(self) -> int | None:
+        """The port that its metrics are served on, if they are."""
+        return self._monitor.native.metrics_port()
+
     def __len__(self) -> int:
         """The batches in a whole epoch: the same on every rank.
 
@@ -203,6 +218,16 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass `epoch`. Naming the current epoch keeps a loaded position."""
         self._native.set_epoch(_checks.whole_number("epoch", epoch))
+        self._tell()
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Gives the batches from the next one on so many samples, also in the middle of a pass.
+
+        Every rank must call it at the same step. Each sample still comes once an epoch.
+        """
+        batch_size = _checks.whole_number("batch_size", batch_size)
+        self._native.set_batch_size(batch_size)
+        self._batch_size = batch_size
         self._tell()
 
     def batch_at(self, step: int, epoch: int | None = None) -> Batch:
@@ -246,22 +271,33 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Counts, waits, time per stage and memory so far, as a JSON-able dict."""
-        stats: dict[str, Any] = json.loads(self._native.stats())
-        return stats
+        return self._monitor.stats() | {"epoch": self.epoch}
 
     def explain(self) -> str:
         """What runs natively, what was fused, where the time goes and what limits the loop."""
         mover = self._execution.mover
         return self._native.explain() + (f"\n{'Device':8}{mover.describe()}" if mover else "")
 
+    def report(self, path: _checks.PathLike) -> Path | None:
+        """Writes one HTML page with the verdict and charts, or JSON if `path` ends in `.json`.
+
+        A path that cannot be written is logged as a warning, and gives None.
+        """
+        return self._monitor.write(path)
+
+    def trace(self, path: _checks.PathLike) -> Path | None:
+        """Writes what each thread has done of late, for Perfetto. It fails as `report` does."""
+        return self._monitor.write(path, trace=True)
+
     def close(self) -> None:
         """Stops the workers and frees the buffers. Batches that were handed over stay valid."""
         self._ahead = None
+        self._monitor.close()
         self._native.close()
         self._execution.processes.reap()
 
     def __del__(self) -> None:
-        if hasattr(self, "_native"):
+        if hasattr(self, "_monitor"):
             self.close()
 
     def __enter__(self) -> Self:
@@ -275,6 +311,9 @@ class Loader:
 
     def __reduce__(self) -> NoReturn:
         raise Error("a Loader cannot be pickled; pickle its dataset and its state_dict() instead")
+
+    def _check_resizable(self) -> None:
+        self._native.check_resizable()
 
     def _check_fields(self) -> None:
         if not isinstance(self._valid_field, str | None):
@@ -307,10 +346,13 @@ class Loader:
         """`fields` on the device. The engine leaves out those that were taken ahead."""
         if (mover := self._execution.mover) is None:
             return fields
+        started = time.perf_counter()
         claim = self._ahead if self._ahead and not fields else mover.start(fields)
         following = self._native.take_ahead(self._output)
         self._ahead = None if following is None else mover.start(following)
-        return claim()
+        moved = claim()
+        self._monitor.native.add_transfer(time.perf_counter() - started)
+        return moved
 
 
 class _Batches(Iterator[Batch]):
@@ -319,10 +361,12 @@ class _Batches(Iterator[Batch]):
     def __init__(self, loader: Loader, native: Any) -> None:
         self._loader = loader
         self._pass = native
-        self._left = self.__length_hint__()
+        self._left, self._batch_size = self.__length_hint__(), loader.batch_size
 
     def __next__(self) -> Batch:
         loader = self._loader
+        if loader._batch_size != self._batch_size:
+            self._left, self._batch_size = self.__length_hint__(), loader.batch_size
         try:
             parts = loader._native.next(self._pass, loader._output, loader._tell)
         except Error:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -36,8 +37,9 @@ class StreamEngine:
         planned = _native.Loader(dataset, json.dumps(options), None)  # It checks the rest.
         self._rank, self._world_size = planned.rank(), planned.world_size()
         feed = {name: options[name] for name in ("workers", "memory")}
-        feed |= {"placement": options["executor"], "overtaking": 0}
-        self._feed = _native.Feed(dataset, json.dumps(feed))
+        feed |= {"placement": options["executor"], "overtaking": 0, "front": "iterable"}
+        self._monitor = planned.monitor()
+        self._feed = _native.Feed(dataset, json.dumps(feed), self._monitor)
         self._source, self._shelf, self._options = stream.source, shelf, options
         self._epoch = self._position = self._previous = 0
         self._stopped: Reader | None = None
@@ -62,6 +64,7 @@ class StreamEngine:
         if not self._options["prefetch_next_epoch"]:
             self._feed.renew_workers()
         self._feed.begin(self._options["seed"], self._epoch)
+        self._monitor.begin_pass(self._epoch)
         options, self._shelf.items = self._options, {}
         dealing = Dealing(options["batch_size"], self._rank, self._world_size, options["last"])
         inline = options["workers"] == 0
@@ -75,9 +78,12 @@ class StreamEngine:
         if reading is not self._reading:
             return None
         self._was_read = True
+        asked = time.perf_counter()
+        self._monitor.begin_wait()
         if (step := reading.due()) is None:
             self._move_to(self._epoch + 1, 0)
             return None
+        self._monitor.add_aside(time.perf_counter() - asked)
 
         def pass_on(reports: list[str], _: object) -> None:
             self._notices += [(report, True) for report in reports]
@@ -149,13 +155,21 @@ class StreamEngine:
             raise StateError(f"the state has seed={state['seed']}, but this loader has another")
         self._move_to(state["epoch"], state["position"])
 
-    def stats(self) -> str:
-        return self._feed.stats(self._epoch)
+    def check_resizable(self) -> NoReturn:
+        raise ArgumentError("an iterable is read ahead in batches, so their size cannot change")
+
+    def set_batch_size(self, batch_size: int) -> None:
+        if batch_size != self._options["batch_size"]:
+            self.check_resizable()
+
+    def monitor(self) -> _native.Monitor:
+        return self._monitor
 
     def explain(self) -> str:
         data = f"the items of a {type(self._source).__name__}, which one thread reads in order"
         plan = f"rank {self._rank} of {self._world_size}; every rank reads all, and keeps its own"
-        return f"{'Data':8}{data}\n{'Plan':8}{plan}\n{self._feed.explain(True)}"
+        rest = f"{self._feed.explain(True)}\n{self._monitor.explain()}"
+        return f"{'Data':8}{data}\n{'Plan':8}{plan}\n{rest}"
 
     def close(self) -> None:
         self._closed = True
@@ -176,6 +190,7 @@ class StreamEngine:
     def _stop(self) -> None:
         if self._reading is not None:
             self._reading.stop()
+            self._monitor.end_wait(None)
             self._stopped = self._reading
         self._reading = None
 

@@ -73,19 +73,18 @@ def _prepare_loader(accelerator: Any, loader: Any) -> Any:
         prepared = accelerator.prepare_data_loader(stock)
     if not isinstance(loader, DataLoader):
         return _adopt(prepared)
-    return _adopt(prepared, Setup.of(loader).native, Setup.of(loader).cache)
+    setup = Setup.of(loader)
+    return _adopt(prepared, native=setup.native, cache=setup.cache, **setup.measuring.metrics)
 
 
-def _adopt(prepared: Any, native: bool = True, cache: Any = None) -> Any:
+def _adopt(prepared: Any, **options: Any) -> Any:
     """Puts the engine under a loader that Accelerate has prepared, which otherwise stays."""
     if not hasattr(prepared, "base_dataloader"):
         raise ArgumentError(f"Feedline cannot run under Accelerate's {type(prepared).__name__}")
     prepared._is_accelerate_prepared = True
     if isinstance(prepared.base_dataloader, DataLoader):
         return prepared
-    prepared.base_dataloader = _rebuild(
-        DataLoader, prepared.base_dataloader, native=native, cache=cache
-    )
+    prepared.base_dataloader = _rebuild(DataLoader, prepared.base_dataloader, **options)
     # When one rank reads for all, the others have no position, and all would write one file.
     prepared.use_stateful_dataloader = isinstance(prepared, _loaders.DataLoaderShard)
     prepared._update_state_dict()

@@ -17,7 +17,7 @@ class TrainerMixin:
     native = True
 
     def get_train_dataloader(self) -> Any:
-        loader = _adopt(super().get_train_dataloader(), self.native)  # type: ignore[misc]
+        loader = _adopt(super().get_train_dataloader(), native=self.native)  # type: ignore[misc]
         # The Trainer restores torch's generator only after a resumed epoch has begun, so the
         # samples' seeds must not come from that.
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -28,10 +28,10 @@ class TrainerMixin:
         return skip_first_batches(dataloader, num_batches)
 
     def get_eval_dataloader(self, *args: Any, **options: Any) -> Any:
-        return _adopt(super().get_eval_dataloader(*args, **options), self.native)  # type: ignore[misc]
+        return _adopt(super().get_eval_dataloader(*args, **options), native=self.native)  # type: ignore[misc]
 
     def get_test_dataloader(self, *args: Any, **options: Any) -> Any:
-        return _adopt(super().get_test_dataloader(*args, **options), self.native)  # type: ignore[misc]
+        return _adopt(super().get_test_dataloader(*args, **options), native=self.native)  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

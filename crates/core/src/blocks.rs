@@ -100,6 +100,8 @@ pub struct Traffic {
     pub loads: u64,
     /// Those of them that nothing had asked for in advance.
     pub unplanned_loads: u64,
+    /// The time that they took, summed.
+    pub load_nanoseconds: u64,
 }
 
 impl Traffic {
@@ -113,6 +115,7 @@ impl Traffic {
             failovers: how(self.failovers, other.failovers),
             loads: how(self.loads, other.loads),
             unplanned_loads: how(self.unplanned_loads, other.unplanned_loads),
+            load_nanoseconds: how(self.load_nanoseconds, other.load_nanoseconds),
         }
     }
 }

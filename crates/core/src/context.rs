@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::meter::Probe;
 use crate::seed::{Rng, combine};
-use crate::{FilesRead, Spares};
+use crate::{FilesRead, Meter, Spares};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
@@ -22,38 +23,6 @@ pub struct Place {
     pub draw: u64,
 }
 
-/// Time by stage and counts by event.
-#[derive(Clone, Debug, Default)]
-pub struct Meter {
-    /// Time spent, by timer.
-    pub spent: Vec<Duration>,
-    /// Things that happened, by name.
-    pub events: Vec<(&'static str, u64)>,
-}
-
-impl Meter {
-    fn charge(&mut self, timer: usize, time: Duration) {
-        if timer >= self.spent.len() {
-            self.spent.resize(timer + 1, Duration::ZERO);
-        }
-        self.spent[timer] += time;
-    }
-
-    /// Counts `event` so many more `times`.
-    pub fn count(&mut self, event: &'static str, times: u64) {
-        match self.events.iter_mut().find(|(name, _)| *name == event) {
-            Some((_, count)) => *count += times,
-            None => self.events.push((event, times)),
-        }
-    }
-
-    /// Moves everything that `other` has measured into this meter.
-    pub fn absorb(&mut self, other: &mut Meter) {
-        other.spent.drain(..).enumerate().for_each(|(timer, time)| self.charge(timer, time));
-        other.events.drain(..).for_each(|(event, times)| self.count(event, times));
-    }
-}
-
 /// One worker's state, lent to each step that it runs.
 pub struct Context {
     /// The hash of the seed, the epoch, the sample's key and its occurrence.
@@ -66,13 +35,25 @@ pub struct Context {
     pub stage: Arc<dyn Borrow<AtomicUsize> + Send + Sync>,
     /// It is there while a sample is being made for a cache.
     pub files_read: Option<FilesRead>,
+    /// Whether laps are timed. False is only for measuring what that costs.
+    pub times_laps: bool,
     lap_start: Instant,
+    probe: Option<Probe>,
 }
 
 impl Default for Context {
     fn default() -> Self {
         let ((spares, meter), stage) = (Default::default(), Arc::new(AtomicUsize::new(READ)));
-        Self { sample_seed: 0, spares, meter, stage, files_read: None, lap_start: Instant::now() }
+        Self {
+            sample_seed: 0,
+            spares,
+            meter,
+            stage,
+            files_read: None,
+            times_laps: true,
+            lap_start: Instant::now(),
+            probe: None,
+        }
     }
 }
 
@@ -108,15 +89,42 @@ impl Context {
 
     /// Charges the time since the last lap to `timer`.
     pub fn lap(&mut self, timer: usize) {
-        let start = self.lap_start;
-        let time = self.start_lap() - start;
-        self.meter.charge(timer, time);
+        if self.times_laps {
+            let start = self.lap_start;
+            let time = self.start_lap() - start;
+            self.charge(timer, time);
+        }
     }
 
     /// Charges `part` of the running lap to `timer`.
     pub fn lap_of(&mut self, part: Duration, timer: usize) {
         self.lap_start += part;
-        self.meter.charge(timer, part);
+        self.charge(timer, part);
+    }
+
+    fn charge(&mut self, timer: usize, time: Duration) {
+        self.meter.charge(timer, time);
+        if self.probe.as_mut().is_some_and(|probe| !probe.lap(timer, time)) {
+            self.end_probe();
+        }
+    }
+
+    /// When the work so far ended.
+    pub fn end_of_work(&mut self) -> Instant {
+        if self.times_laps { self.lap_start } else { self.start_lap() }
+    }
+
+    /// Starts timing afresh, and has the next laps told apart into computing and waiting.
+    pub fn start_probe(&mut self) {
+        self.probe = Some(Probe::start());
+        self.start_lap();
+    }
+
+    /// Adds what any probe has found to the meter.
+    pub fn end_probe(&mut self) {
+        if let Some(probe) = self.probe.take() {
+            probe.finish(&mut self.meter.usage);
+        }
     }
 
     /// Charges the time since the last lap to the step that was entered last.

@@ -62,3 +62,27 @@ impl fmt::Display for DType {
         f.write_str(self.name())
     }
 }
+
+impl DType {
+    /// The element that `bytes` start with, as nearly as an f32 can hold it.
+    #[doc(hidden)]
+    pub fn read_f32(self, bytes: &[u8]) -> f32 {
+        fn own<T: bytemuck::Pod>(bytes: &[u8]) -> T {
+            bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])
+        }
+        match self {
+            DType::Bool | DType::U8 => bytes[0].into(),
+            DType::I8 => own::<i8>(bytes).into(),
+            DType::U16 => own::<u16>(bytes).into(),
+            DType::I16 => own::<i16>(bytes).into(),
+            DType::U32 => own::<u32>(bytes) as f32,
+            DType::I32 => own::<i32>(bytes) as f32,
+            DType::U64 => own::<u64>(bytes) as f32,
+            DType::I64 => own::<i64>(bytes) as f32,
+            DType::F16 => own::<f16>(bytes).into(),
+            DType::BF16 => own::<bf16>(bytes).into(),
+            DType::F32 => own(bytes),
+            DType::F64 => own::<f64>(bytes) as f32,
+        }
+    }
+}

@@ -6,7 +6,7 @@ use std::sync::Weak;
 use crate::seed::{combine, hash_bytes};
 use crate::{
     Access, ArrayView, Block, ByteCache, Fault, Gathered, Growth, Hold, Identity, Provenance,
-    Result, Schema, Spares, Terms, Traffic, Value,
+    Result, Schema, Shards, Spares, Terms, Traffic, Value,
 };
 
 /// Rows that can be read in any order, from any thread.
@@ -89,6 +89,16 @@ pub trait Source: Send + Sync {
     /// What it has asked of its storage so far.
     fn traffic(&self) -> Traffic {
         Traffic::default()
+    }
+
+    /// Its shards, or those of each source that it is made from.
+    fn shards(&self) -> Vec<&dyn Shards> {
+        Vec::new()
+    }
+
+    /// The number of the row's shard among the first of those, if it lies in just one.
+    fn shard_of(&self, _row: u64) -> Option<usize> {
+        None
     }
 
     /// What has happened to its storage since the last call, and is worth a warning.

@@ -68,6 +68,29 @@ pub fn format_duration(time: Duration) -> String {
     format!("{} {name}", (seconds / unit).floor())
 }
 
+/// Writes seconds with three digits or so, such as `12.5 ms`.
+pub fn format_seconds(seconds: f64) -> String {
+    let (count, unit) = match seconds {
+        ..1e-3 => (seconds * 1e6, "us"),
+        ..1.0 => (seconds * 1e3, "ms"),
+        ..600.0 => (seconds, "s"),
+        ..36_000.0 => (seconds / 60.0, "min"),
+        _ => (seconds / 3600.0, "h"),
+    };
+    format!("{} {unit}", format_number(count))
+}
+
+/// Writes a number with commas, and with three digits if it is small, such as `1,614` or `0.25`.
+pub fn format_number(number: f64) -> String {
+    if number < 99.95 {
+        let text = format!("{number:.*}", if number < 9.995 { 2 } else { 1 });
+        return text.trim_end_matches('0').trim_end_matches('.').into();
+    }
+    let digits = format!("{number:.0}");
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -98,6 +121,18 @@ mod tests {
         for text in ["", "h", "-1h", "1h30m", "1 month", "nan"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn numbers_and_times_are_written_for_people() {
+        assert_eq!(
+            [0.0, 0.25, 10.0, 99.99, 1_234_567.8].map(format_number),
+            ["0", "0.25", "10", "100", "1,234,568"]
+        );
+        assert_eq!(
+            [2e-7, 0.012_54, 3.0, 7200.0].map(format_seconds),
+            ["0.2 us", "12.5 ms", "3 s", "120 min"]
+        );
     }
 
     #[test]

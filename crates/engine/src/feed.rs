@@ -6,11 +6,12 @@ use feedline_core::{Error, Name, Result};
 use serde::Deserialize;
 
 use crate::job::{Draws, Job, Listed};
+use crate::measure::{Front, Monitor};
 use crate::process::Fleet;
-use crate::report::{self, Delivered};
+use crate::report;
 use crate::scheduler::{Limits, MOST_ROWS};
 use crate::workers::{Placement, Settings, Waiter, Workers};
-use crate::{Batch, Dataset, Stats, Values, machine};
+use crate::{Batch, Dataset, Values, machine};
 
 /// How a [`Feed`] works.
 #[derive(Deserialize)]
@@ -25,20 +26,23 @@ pub struct FeedOptions {
     pub overtaking: usize,
     /// The bytes for those batches. By default this rank's share of a quarter of all.
     pub memory: Option<usize>,
+    /// Whose engine it is.
+    pub front: Front,
 }
 
 /// Makes the steps that are pushed. An error fails only its own step.
 pub struct Feed {
     workers: Workers,
     draws: Draws,
-    delivered: Delivered,
+    monitor: Arc<Monitor>,
+    front: Front,
     reports: Vec<String>,
 }
 
 impl Feed {
     /// No thread starts until the first step is pushed.
-    pub fn new(dataset: &Dataset, options: &FeedOptions) -> Result<Self> {
-        let &FeedOptions { workers, placement, batches, overtaking, memory } = options;
+    pub fn new(dataset: &Dataset, options: &FeedOptions, monitor: Arc<Monitor>) -> Result<Self> {
+        let &FeedOptions { workers, placement, batches, overtaking, memory, front } = options;
         let memory = memory.unwrap_or_else(machine::default_memory);
         let limits = Limits {
             memory,
@@ -50,13 +54,9 @@ impl Feed {
         };
         let mut settings = Settings::new(dataset, limits, placement, workers.is_none())?;
         settings.policy.isolates_errors = true;
-        let workers = Workers::new(dataset.clone(), settings)?;
-        Ok(Self {
-            workers,
-            draws: Draws::Fixed(0),
-            delivered: Delivered::default(),
-            reports: Vec::new(),
-        })
+        let workers = Workers::new(dataset.clone(), settings, monitor.journal.clone())?;
+        monitor.watch(&workers, front);
+        Ok(Self { workers, draws: Draws::Fixed(0), monitor, front, reports: Vec::new() })
     }
 
     /// Starts a pass, whose steps count from 0, and gives up what is left of any earlier one.
@@ -64,7 +64,7 @@ impl Feed {
         self.check_process()?;
         self.workers.cancel();
         self.draws = draws;
-        self.delivered.begin_pass();
+        self.monitor.watch(&self.workers, self.front);
         Ok(())
     }
 
@@ -79,6 +79,7 @@ impl Feed {
     pub fn renew_workers(&mut self) {
         if !self.workers.is_inherited() {
             self.workers.renew();
+            self.monitor.watch(&self.workers, self.front);
         }
     }
 
@@ -103,8 +104,11 @@ impl Feed {
     pub fn take(&mut self) -> Result<Option<(u64, Result<Batch>)>> {
         self.check_process()?;
         let taken = self.workers.take(&mut self.reports);
-        if let Some((_, Ok(batch))) = &taken {
-            self.delivered.count(batch);
+        match &taken {
+            _ if self.front == Front::DropIn => {}
+            Some((_, Ok(batch))) => self.monitor.count(batch),
+            Some((_, Err(error))) => self.monitor.end_wait(Some(error.to_string())),
+            None => {}
         }
         Ok(taken)
     }
@@ -141,20 +145,13 @@ impl Feed {
         self.workers.fleet()
     }
 
-    /// What the feed has done so far.
-    pub fn stats(&self, epoch: u64) -> Stats {
-        Stats::new(&self.workers, &self.delivered, epoch)
-    }
-
-    /// The steps that run, the workers, and where the time goes.
+    /// The steps that run, and the workers.
     pub fn explain(&self, with_steps: bool) -> String {
-        let (workers, stats) = (&self.workers, self.stats(0));
+        let (workers, stats) = (&self.workers, self.monitor.stats());
         report::table([
             ("Steps", if with_steps { report::steps(workers) } else { Vec::new() }),
             ("Cache", report::caching(workers.dataset(), &stats)),
             ("Engine", report::engine(workers, &stats)),
-            ("Time", report::time(&stats)),
-            ("Limit", vec![report::limit(&stats)]),
         ])
     }
 

@@ -7,6 +7,7 @@ mod job;
 mod loader;
 #[doc(hidden)]
 mod machine;
+mod measure;
 mod pipeline;
 #[doc(hidden)]
 pub mod process;
@@ -29,10 +30,20 @@ pub use loader::{
     Relisting, Shuffle,
 };
 #[doc(hidden)]
-pub use machine::{default_memory, workers as worker_count};
+pub use machine::{allowed_memory, default_memory, free_bytes, workers as worker_count};
+pub use measure::gpu::GpuStats;
 #[doc(hidden)]
-pub use report::tiers as explain_tiers;
-pub use report::{IoStats, MemoryStats, ProcessStats, SlowStats, StageStats, Stats};
+pub use measure::{Front, Monitor, MonitorOptions};
+pub use measure::{Percentiles, StageKind};
+pub use report::{
+    Bottleneck, IoStats, MachineStats, MemoryStats, ProcessStats, QueueStats, Remedy, ShardStats,
+    SlowSampleStats, SlowStats, StageStats, Stats, TransferStats, TuningStats, Verdict,
+};
+#[doc(hidden)]
+pub use report::{
+    FORMAT_VERSION as REPORT_VERSION, embedded_json, html, table as explain_table,
+    tiers as explain_tiers, verdict_lines,
+};
 #[doc(hidden)]
 pub use workers::Placement;
 pub use workers::{Straggler, Waiter};

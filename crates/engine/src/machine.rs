@@ -1,5 +1,6 @@
 //! What this process may use of the machine, and where it stands among its job's ranks.
 
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::{env, fs, thread};
 
@@ -30,24 +31,26 @@ pub fn allowed_memory() -> usize {
     limit.min(physical_memory())
 }
 
-/// The CPU seconds that this process has used.
-pub fn cpu_seconds() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call only writes to `time`.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) };
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+/// The bytes of this process that are in RAM, where the system tells.
+pub fn resident_bytes() -> Option<u64> {
+    let pages: u64 =
+        fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    // SAFETY: sysconf only reads a setting.
+    Some(pages * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64)
+}
+
+pub fn host_name() -> String {
+    let mut name = [0u8; 256];
+    // SAFETY: the call writes no more than the given length, and the last byte stays 0.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    std::ffi::CStr::from_bytes_until_nul(&name)
+        .map_or(String::new(), |name| name.to_string_lossy().into())
 }
 
 /// Linux's number for the calling thread, and 0 elsewhere.
 pub fn thread_number() -> i32 {
     let link = fs::read_link("/proc/thread-self").unwrap_or_default();
     link.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0)
-}
-
-/// The seconds that a thread of this process has been ready to run and had no core.
-pub fn seconds_queued(thread: i32) -> Option<f64> {
-    let counts = fs::read_to_string(format!("/proc/self/task/{thread}/schedstat")).ok()?;
-    Some(counts.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1e9)
 }
 
 /// A whole number from the environment; `None` if the variable is unset or empty.
@@ -62,6 +65,24 @@ pub fn env_number(name: &str) -> Result<Option<u64>> {
 
 pub fn local_ranks() -> usize {
     env_number("LOCAL_WORLD_SIZE").ok().flatten().map_or(1, |ranks| ranks.max(1) as usize)
+}
+
+/// This process's number among them.
+pub fn local_rank() -> usize {
+    env_number("LOCAL_RANK").ok().flatten().unwrap_or(0) as usize
+}
+
+/// The room on the disk that has `path`, or would have it.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let folder =
+        std::path::absolute(path).ok()?.ancestors().find_map(|path| fs::File::open(path).ok())?;
+    // SAFETY: zeroes are a valid value, and the call only writes to it.
+    let (failed, disk) = unsafe {
+        let mut disk: libc::statvfs = std::mem::zeroed();
+        (libc::fstatvfs(folder.as_raw_fd(), &raw mut disk) != 0, disk)
+    };
+    #[allow(clippy::unnecessary_cast, reason = "the types differ between systems")]
+    (!failed).then(|| disk.f_bavail as u64 * disk.f_frsize as u64)
 }
 
 fn physical_memory() -> usize {

@@ -33,9 +33,11 @@ pub use feedline_curate::{
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
 pub use feedline_engine::{
-    Batch, Batches, BlockShuffle, Dataset, Exhausted, Grouping, IoStats, Loader, LoaderOptions,
-    MemoryStats, MixOptions, OnError, ProcessStats, Shuffle, SlowStats, SplitOptions, StageStats,
-    Stats, Straggler, Values,
+    Batch, Batches, BlockShuffle, Bottleneck, Dataset, Exhausted, GpuStats, Grouping, IoStats,
+    Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Percentiles,
+    ProcessStats, QueueStats, Remedy, ShardStats, Shuffle, SlowSampleStats, SlowStats,
+    SplitOptions, StageKind, StageStats, Stats, Straggler, TransferStats, TuningStats, Values,
+    Verdict,
 };
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{

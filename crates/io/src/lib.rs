@@ -18,6 +18,8 @@ mod sharded;
 mod sql;
 #[doc(hidden)]
 mod store;
+#[doc(hidden)]
+pub mod synthetic;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

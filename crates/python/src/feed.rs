@@ -13,8 +13,9 @@ use pyo3::types::PyDict;
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::fleet::{self, Fleet};
+use crate::monitor::Monitor;
 use crate::to_python::Output;
-use crate::waiting::SLICE;
+use crate::waiting::for_batch;
 
 #[pyclass(module = "feedline._native")]
 pub struct Feed(feedline_engine::Feed);
@@ -34,10 +35,10 @@ pub fn row_seeds(root: u64, position: u64, count: u64) -> Vec<u64> {
 #[pymethods]
 impl Feed {
     #[new]
-    fn new(py: Python<'_>, dataset: &Dataset, options: &str) -> PyResult<Self> {
+    fn new(py: Python<'_>, dataset: &Dataset, options: &str, monitor: &Monitor) -> PyResult<Self> {
         let options = serde_json::from_str::<FeedOptions>(options);
         let options = options.map_err(|error| Error::Argument(error.to_string())).or_raise(py)?;
-        feedline_engine::Feed::new(&dataset.0, &options).or_raise(py).map(Self)
+        feedline_engine::Feed::new(&dataset.0, &options, monitor.0.clone()).or_raise(py).map(Self)
     }
 
     /// With an epoch, samples draw as under a loader with `seed`. Otherwise, by their position.
@@ -80,7 +81,7 @@ impl Feed {
                 None => Self::tell(this, tell)?,
             }
             let waiter = this.try_borrow()?.0.waiter();
-            py.detach(move || waiter.wait(SLICE));
+            for_batch(py, &waiter);
             py.check_signals()?;
         }
     }
@@ -112,10 +113,6 @@ impl Feed {
 
     fn renew_workers(&mut self) {
         self.0.renew_workers();
-    }
-
-    fn stats(&self, epoch: u64) -> String {
-        serde_json::json!(self.0.stats(epoch)).to_string()
     }
 
     fn explain(&self, with_steps: bool) -> String {

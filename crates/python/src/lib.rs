@@ -7,9 +7,11 @@ mod errors;
 mod feed;
 mod fleet;
 mod from_python;
+mod goodput;
 mod jobs;
 mod lanes;
 mod loader;
+mod monitor;
 mod plain;
 mod shutdown;
 mod sources;
@@ -37,11 +39,15 @@ mod _native {
     #[pymodule_export]
     use super::fleet::Fleet;
     #[pymodule_export]
+    use super::goodput::Goodput;
+    #[pymodule_export]
     use super::jobs::{dedup, gc, pack, reshard, verify};
     #[pymodule_export]
     use super::lanes::Lanes;
     #[pymodule_export]
     use super::loader::Loader;
+    #[pymodule_export]
+    use super::monitor::Monitor;
     #[pymodule_export]
     use super::plain::{pack_plain, unpack_plain};
     #[pymodule_export]

@@ -12,8 +12,9 @@ use pyo3::types::PyDict;
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::fleet::{self, Fleet};
+use crate::monitor::Monitor;
 use crate::to_python::{BatchParts, Output};
-use crate::waiting::{SLICE, interruptibly};
+use crate::waiting::{SLICE, for_batch, interruptibly};
 
 #[pyclass(frozen, name = "Pass", module = "feedline._native")]
 pub struct PassHandle(Pass);
@@ -71,7 +72,7 @@ impl Loader {
             }
             match poll.or_raise(py)? {
                 Poll::Ready(batch) => return output.batch(batch).map(Some),
-                Poll::Pending(waiter) => py.detach(move || waiter.wait(SLICE)),
+                Poll::Pending(waiter) => for_batch(py, &waiter),
                 Poll::Starved(task) => relist(this, Some(*task))?,
                 Poll::Ended => return Ok(None),
             }
@@ -161,8 +162,16 @@ impl Loader {
         this.try_borrow_mut()?.0.load_relisted_state(&state).or_raise(py)
     }
 
-    fn stats(&self) -> String {
-        serde_json::json!(self.0.stats()).to_string()
+    fn set_batch_size(&mut self, py: Python<'_>, batch_size: u64) -> PyResult<()> {
+        self.0.set_batch_size(batch_size).or_raise(py)
+    }
+
+    fn check_resizable(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.check_resizable().or_raise(py)
+    }
+
+    fn monitor(&self) -> Monitor {
+        Monitor(self.0.monitor().clone())
     }
 
     fn explain(&self) -> String {

@@ -2,14 +2,24 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use feedline::{Error, Progress};
+use feedline_engine::Waiter;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 
 pub const SLICE: Duration = Duration::from_millis(50);
+
+/// Waits a slice for a batch. How long the GIL then takes shows whether the workers hog it.
+pub fn for_batch(py: Python<'_>, waiter: &Waiter) {
+    let woke = py.detach(|| {
+        waiter.wait(SLICE);
+        Instant::now()
+    });
+    waiter.add_gil_wait(woke.elapsed());
+}
 
 /// Calls `attempt` without the GIL until it gives something, or a signal handler raises.
 fn until<T: Send>(py: Python<'_>, mut attempt: impl FnMut() -> Option<T> + Send) -> PyResult<T> {

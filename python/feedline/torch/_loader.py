@@ -1,10 +1,10 @@
 """The drop-in DataLoader."""
 
-import dataclasses
 import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,7 +12,9 @@ from torch.utils import data
 
 from feedline import _caching, _checks, _lightning
 from feedline._errors import ArgumentError
+from feedline._monitoring import metrics_options
 from feedline.torch import _position
+from feedline.torch._measuring import Measuring
 from feedline.torch._passes import History, Keeper, Pass
 from feedline.torch._route import Route
 from feedline.torch._setup import Setup
@@ -28,6 +30,9 @@ class DataLoader(data.DataLoader[_T_co]):
         device: Where the batches' tensors are to be. They are copied a batch ahead.
         cache: `"auto"` or an `fl.AutoCache` keeps the work on image files that runs natively, or
             on a Feedline dataset, up to the first random transform.
+        metrics_port: Serves Prometheus metrics and a health check on this port plus `LOCAL_RANK`,
+            from the first pass on.
+        metrics_host: The address to serve them on. By default only this machine can ask.
     """
 
     def __init__(
@@ -53,6 +58,8 @@ class DataLoader(data.DataLoader[_T_co]):
         native: bool = True,
         device: Any = None,
         cache: Literal["auto"] | _caching.AutoCache | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -80,7 +87,10 @@ class DataLoader(data.DataLoader[_T_co]):
         # subclass may use these names for its own ends, so the engine does not read them.
         self.native, self.device = getattr(self, "native", native), getattr(self, "device", device)
         self.cache = getattr(self, "cache", cache)
+        self.metrics_port = getattr(self, "metrics_port", metrics_port)
+        self.metrics_host = getattr(self, "metrics_host", metrics_host)
         self._history = History()
+        self._measuring = Measuring(metrics_options(metrics_port, metrics_host))
 
     def __iter__(self) -> Any:
         return super().__iter__() if self._is_datapipe() else self._get_iterator()
@@ -119,9 +129,8 @@ class DataLoader(data.DataLoader[_T_co]):
     def stats(self) -> dict[str, Any]:
         """Counts and waits over all passes, and the engine's figures, as a JSON-able dict."""
         history = self._history
-        totals, route = history.totals, history.route or Route.of(Setup.of(self))
-        rate = totals.samples / totals.seconds if totals.seconds else 0.0
-        stats = dataclasses.asdict(totals) | {"samples_per_second": rate}
+        route = history.route or Route.of(Setup.of(self))
+        stats = self._measuring.monitor.stats() | {"errors": self._measuring.errors}
         stats |= {"epoch": history.order.position.epoch if history.order else 0}
         stats |= {"native": route.extent, "python_fallbacks": 0}
         store = self._added["cache"]
@@ -143,13 +152,22 @@ class DataLoader(data.DataLoader[_T_co]):
         ]
         lines += [history.source.explain()] if history.source else []
         lines += [f"{'Device':8}{history.mover.describe()}"] if history.mover else []
-        return "\n".join(lines)
+        return "\n".join([*lines, self._measuring.monitor.native.explain()])
+
+    def report(self, path: _checks.PathLike) -> Path | None:
+        """Writes one HTML page with the verdict and charts, as `feedline.Loader.report` does."""
+        return self._measuring.monitor.write(path)
+
+    def trace(self, path: _checks.PathLike) -> Path | None:
+        """Writes what each worker has done of late, as `feedline.Loader.trace` does."""
+        return self._measuring.monitor.write(path, trace=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers, and starts afresh unless a state was loaded."""
         history = History()
         history.loaded = self._history.loaded
-        return vars(self) | {"_history": history, "_iterator": None}
+        fresh = {"_history": history, "_measuring": self._measuring.blank_copy()}
+        return vars(self) | fresh | {"_iterator": None}
 
     @property
     def _is_accelerate_prepared(self) -> bool:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import os
 import time
 import warnings
@@ -20,16 +19,6 @@ from feedline.torch._position import Position
 from feedline.torch._route import Route
 from feedline.torch._setup import Setup
 from feedline.torch._sources import Delivery, Source
-
-
-@dataclasses.dataclass
-class Totals:
-    batches: int = 0
-    samples: int = 0
-    errors: int = 0
-    seconds: float = 0.0
-    wait_seconds: float = 0.0
-    first_batch_seconds: float | None = None
 
 
 class Keeper:
@@ -59,7 +48,6 @@ class History:
     """What a loader remembers of its passes."""
 
     def __init__(self) -> None:
-        self.totals = Totals()
         # Where the next pass starts, if that is not simply after the last.
         self.loaded: Position | None = None
         # The pass that was last begun or advanced.
@@ -161,12 +149,14 @@ class Pass(Iterator[Any]):
 
     def __init__(self, setup: Setup, history: History, keeper: Keeper, length: int | None) -> None:
         self._history, self._keeper, self._setup = history, weakref.ref(keeper), setup
-        self._promised, self._latest = length, time.perf_counter()
+        self._promised, self._monitor = length, setup.measuring.monitor.native
+        self._transfer = 0.0
         self._staged: collections.deque[tuple[Delivery, _device.Claim]] = collections.deque()
         if setup.persistent and (earlier := keeper.user and keeper.user()):
             earlier.close()
         spare, keeper.spare, keeper.user = keeper.spare, None, weakref.ref(self)
         position = history.next_position(setup, spare is not None)
+        self._monitor.begin_pass(position.epoch)
         route = Route.of(setup)
         if history.route is None and (obstacle := route.cache_obstacle) is not None:
             log.warning("%s", obstacle)
@@ -183,7 +173,9 @@ class Pass(Iterator[Any]):
         self._order = history.order = source.order
         history.source, history.route, history.mover = source, route, self._mover
         history.open.append(self._order)
-        history.totals.first_batch_seconds = None
+        if not source.has_engine:
+            self._monitor.watch_others(source.stats()["workers"])
+        setup.measuring.monitor.tell()
         _lifetime.close_at_exit(self)
 
     def __next__(self) -> Any:
@@ -196,6 +188,7 @@ class Pass(Iterator[Any]):
         source, asked = self._source, time.perf_counter()
         if source is None:
             raise StopIteration
+        self._monitor.begin_wait()
         if self._staged:
             source.top_up(held=len(self._staged))
         elif not self._stage(source.take()):
@@ -207,14 +200,17 @@ class Pass(Iterator[Any]):
             self._stage(source.take_ready())
         delivery, claim = self._staged[0]
         batch, error = None, delivery.error
+        claimed = time.perf_counter()
         try:
             batch = None if error else source.shape(claim())
         except Exception as failure:
             error = failure
+        self._transfer += time.perf_counter() - claimed
         self._staged.popleft()
         if (store := self._setup.cache) and (warning := store.native.take_warning()):
             log.warning("%s", warning)
-        self._count(delivery, error is None, asked)
+        self._count(delivery)
+        self._measure(delivery.samples, batch, error, asked)
         if isinstance(error, StopIteration):
             raise RuntimeError(
                 "the dataset raised StopIteration, which would end the epoch"
@@ -226,22 +222,26 @@ class Pass(Iterator[Any]):
     def _stage(self, delivery: Delivery | None) -> bool:
         if delivery is not None:
             mover = self._mover if delivery.error is None else None
+            started = time.perf_counter()
             claim = mover.start(delivery.batch) if mover else lambda: delivery.batch
+            self._transfer += time.perf_counter() - started
             self._staged.append((delivery, claim))
         return delivery is not None
 
-    def _count(self, delivery: Delivery, is_good: bool, asked: float) -> None:
-        history, totals, now = self._history, self._history.totals, time.perf_counter()
-        history.loaded, history.order = None, self._order
+    def _measure(self, samples: int, batch: Any, error: BaseException | None, asked: float) -> None:
+        transfer, self._transfer = self._transfer if self._mover else 0.0, 0.0
+        if error is not None:
+            self._setup.measuring.errors += 1
+            self._monitor.end_wait(f"a batch failed with {type(error).__name__}")
+            return
+        self._monitor.hand_over(samples, time.perf_counter() - asked - transfer)
+        if self._mover is not None:
+            self._monitor.add_transfer(transfer)
+        self._setup.measuring.show_once(batch)
+
+    def _count(self, delivery: Delivery) -> None:
+        self._history.loaded, self._history.order = None, self._order
         self._order.hand_over(delivery.step, delivery.worker)
-        totals.batches += is_good
-        totals.errors += not is_good
-        totals.samples += delivery.samples * is_good
-        totals.wait_seconds += now - asked
-        totals.seconds += now - self._latest
-        if totals.first_batch_seconds is None:
-            totals.first_batch_seconds = now - self._latest
-        self._latest = now
         if self._promised is not None and self._order.position.handed == self._promised + 1:
             warnings.warn(
                 f"Length of IterableDataset {self._setup.dataset} was reported to be "
@@ -254,6 +254,7 @@ class Pass(Iterator[Any]):
         if source is None:
             return
         self._staged.clear()
+        self._monitor.end_wait(None)
         history = self._history
         # A peek in the middle of an epoch must not become the position to save.
         earlier = history.open[: history.open.index(self._order)]

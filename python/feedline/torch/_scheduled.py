@@ -33,13 +33,14 @@ def timed_out(setup: Setup) -> RuntimeError:
 
 
 class Scheduled(Source):
+    has_engine = True
     _output = _output.NUMPY
 
     def __init__(self, setup: Setup, dataset: _native.Dataset, placement: str) -> None:
         super().__init__(setup)
-        options = {"workers": setup.workers, "placement": placement}
+        options = {"workers": setup.workers, "placement": placement, "front": "drop_in"}
         options |= {"batches": max(setup.buffer, 1), "overtaking": setup.overtaking}
-        self._feed = _native.Feed(dataset, json.dumps(options))
+        self._feed = _native.Feed(dataset, json.dumps(options), setup.measuring.monitor.native)
         # What the feed has, by its own count of steps, and those of them that are unpacked already.
         self._pending: dict[int, Step] = {}
         self._opened: dict[int, Delivery] = {}
@@ -73,8 +74,7 @@ class Scheduled(Source):
         self._feed.close()
 
     def stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = json.loads(self._feed.stats(0))
-        return {name: stats[name] for name in _ENGINE_STATS}
+        return {}
 
     def explain(self) -> str:
         return self._feed.explain(False)
@@ -118,9 +118,6 @@ class Scheduled(Source):
 
     @abc.abstractmethod
     def _unwrap(self, step: Step, made: Any) -> Any: ...
-
-
-_ENGINE_STATS = ("workers", "ready_batches", "stages", "events", "slow", "memory", "processes")
 
 
 class OnProcesses(Scheduled):

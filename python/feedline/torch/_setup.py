@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from feedline._caching import Store
+from feedline.torch._measuring import Measuring
 
 # Out of order, this many batches may overtake one, or the whole buffer if that is more.
 _LEAST_OVERTAKING = 32
@@ -37,6 +38,7 @@ class Setup:
     pin_memory: bool
     rank: int
     world_size: int
+    measuring: Measuring
 
     @classmethod
     def of(cls, loader: Any) -> "Setup":
@@ -60,6 +62,7 @@ class Setup:
             pin_memory=loader.pin_memory,
             rank=dist.get_rank() if is_distributed else 0,
             world_size=dist.get_world_size() if is_distributed else 1,
+            measuring=loader._measuring,
             **loader._added,
         )
 

@@ -30,6 +30,8 @@ class Source(abc.ABC):
     """It serves one pass at a time."""
 
     order: Order
+    # Whether the engine's workers make its batches, and so measure them.
+    has_engine = False
     # What the device is to do to a batch's fields.
     device_ops: Sequence[Any] = ()
 

@@ -2,12 +2,10 @@
 
 use std::cmp::Reverse;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use feedline_core::{Array, Kind, Result, Value};
 use feedline_engine::Dataset;
+use feedline_engine::html::{self, escaped};
 use feedline_ops::Resize;
-use image::codecs::png::PngEncoder;
-use image::{ExtendedColorType, ImageEncoder};
 
 use super::clusters::Duplicate;
 use super::field::is_image;
@@ -37,27 +35,8 @@ img { min-height: 96px; max-width: 100% }
 </style>
 "#;
 
-fn escaped(text: &str) -> String {
-    let mut safe = String::new();
-    for letter in text.chars() {
-        match letter {
-            '&' | '<' | '>' | '"' | '\'' => safe += &format!("&#{};", u32::from(letter)),
-            '\n' | '\t' => safe.push(letter),
-            _ if letter.is_control() => safe.push('\u{fffd}'),
-            _ => safe.push(letter),
-        }
-    }
-    safe
-}
-
 fn picture(pixels: &Array) -> Option<String> {
-    use ExtendedColorType::{L8, La8, Rgb8, Rgba8};
-    let (shape, mut png) = (pixels.shape(), Vec::new());
-    let colour = *[L8, La8, Rgb8, Rgba8].get(shape.get(2).map_or(0, |channels| channels - 1))?;
-    PngEncoder::new(&mut png)
-        .write_image(pixels.bytes(), shape[1] as u32, shape[0] as u32, colour)
-        .ok()?;
-    Some(format!("<img alt=\"\" src=\"data:image/png;base64,{}\">", BASE64_STANDARD.encode(png)))
+    html::image(pixels.shape()[1], pixels.shape()[0], pixels.bytes())
 }
 
 fn in_words(value: &Value) -> String {

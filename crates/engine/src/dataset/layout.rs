@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Access, Block, Hold, Result, Source, Traffic};
+use feedline_core::{Access, Block, Flight, Hold, Result, Shards, Source, Traffic};
 use feedline_plan::Layout;
 
 use super::Dataset;
@@ -30,6 +30,15 @@ impl Dataset {
         let distinct = self.each_source().filter(|source| seen.insert(Arc::as_ptr(source).addr()));
         distinct
             .fold(Traffic::default(), |sum, source| sum.merged(source.traffic(), u64::wrapping_add))
+    }
+
+    pub(crate) fn shards(&self) -> Vec<&dyn Shards> {
+        self.each_source().flat_map(|source| source.shards()).collect()
+    }
+
+    /// The loads of the source that has most of them waiting.
+    pub(crate) fn flight(&self) -> Option<Flight> {
+        self.shards().iter().filter_map(|shards| shards.flight()).max_by_key(|flight| flight.queued)
     }
 
     /// What has happened to the sources' storage since the last call, and is worth a warning.

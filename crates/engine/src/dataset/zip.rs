@@ -175,6 +175,10 @@ impl Source for Zipped {
         each.fold(Traffic::default(), |sum, part| sum.merged(part, u64::wrapping_add))
     }
 
+    fn shards(&self) -> Vec<&dyn feedline_core::Shards> {
+        self.parts.iter().flat_map(Dataset::shards).collect()
+    }
+
     fn identity(&self) -> Identity {
         let mut whole = Identity {
             place: self.summary.location.clone(),

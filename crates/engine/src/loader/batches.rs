@@ -56,7 +56,7 @@ impl Loader {
         }
         let mut settings = self.settings;
         settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
-        (settings.policy.slip, settings.policy.predicts) = (None, false);
+        (settings.policy.slip, settings.policy.predicts, settings.measures) = (None, false, false);
         let position = match &self.replay {
             Some(replay) => replay.position_of(epoch, step)?,
             None => step * plan.stride(),
@@ -65,7 +65,7 @@ impl Loader {
         let (rows, seed) = (plan.epoch(epoch, position), plan.seed);
         let mut job = Job::planned(rows, recorded.transpose()?, seed, self.options.on_error);
         job.steps = 1;
-        let mut workers = Workers::new(dataset.clone(), settings)?;
+        let mut workers = Workers::new(dataset.clone(), settings, Arc::default())?;
         workers.push(job)?;
         Ok(Lookup(workers))
     }

@@ -11,7 +11,7 @@ impl Loader {
     /// Describes the data, the plan and the steps, and after some batches where the time goes.
     pub fn explain(&self) -> String {
         let stats = self.stats();
-        report::table([
+        let sections = [
             ("Data", self.explain_data()),
             ("Plan", self.explain_plan()),
             ("Steps", report::steps(&self.workers)),
@@ -19,9 +19,8 @@ impl Loader {
             ("Engine", report::engine(&self.workers, &stats)),
             ("Reading", report::reading(&stats)),
             ("Order", self.explain_order(&stats.slow)),
-            ("Time", report::time(&stats)),
-            ("Limit", vec![report::limit(&stats)]),
-        ])
+        ];
+        report::table(sections.into_iter().chain(report::findings(&stats)))
     }
 
     fn explain_data(&self) -> Vec<String> {

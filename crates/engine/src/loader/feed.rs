@@ -6,7 +6,7 @@ use feedline_plan::Cursor;
 use super::Loader;
 use crate::Batch;
 use crate::job::Job;
-use crate::workers::Workers;
+use crate::measure::Front;
 
 impl Loader {
     /// Gives the workers the rest of this epoch and the next, unless they have them already.
@@ -78,7 +78,8 @@ impl Loader {
     /// A forked child has none of its parent's threads, so it gets workers of its own.
     fn adopt_after_fork(&mut self) -> Result<()> {
         if self.workers.is_inherited() {
-            self.workers = Workers::new(self.planner.dataset.clone(), self.settings)?;
+            self.workers.replace(self.planner.dataset.clone(), self.settings)?;
+            self.monitor.watch(&self.workers, Front::Loader);
             // Two processes must not write one record.
             (self.epochs_fed, self.recorder, self.ahead) = (0, None, None);
         }

@@ -7,8 +7,10 @@ mod options;
 mod planning;
 mod record;
 mod relisting;
+mod resizing;
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use feedline_core::units::format_bytes;
@@ -16,13 +18,14 @@ use feedline_core::{Error, Name, Progress, Result};
 use feedline_plan::{Cursor, Plan, Resumed, State};
 
 pub use self::batches::{Batches, Lookup};
+pub(crate) use self::options::DEFAULT_SLIP;
 pub use self::options::{LoaderOptions, OnError};
 use self::planning::Planner;
 pub use self::planning::{BlockShuffle, Shuffle};
 use self::record::{Recorder, Replay};
 pub use self::relisting::{Relisted, Relisting};
+use crate::measure::{Front, Monitor, MonitorOptions};
 use crate::process::Fleet;
-use crate::report::Delivered;
 use crate::workers::{Settings, Waiter, Workers};
 use crate::{Batch, Dataset, Stats, Values};
 
@@ -92,7 +95,9 @@ pub struct Loader {
     passes: u64,
     running: Option<Running>,
     closed: bool,
-    delivered: Delivered,
+    /// An epoch in which the batch size was changed, and the largest stride that it has had.
+    resized: Option<(u64, u64)>,
+    monitor: Arc<Monitor>,
     warn: Warnings,
     notices: Vec<Notice>,
 }
@@ -126,6 +131,16 @@ impl Loader {
             options.record.as_ref().map(|path| Recorder::open(path, &plan, fingerprint, slip));
         let replay = options.replay.as_ref().map(|path| Replay::open(path, &plan, fingerprint));
         let (recorder, replay) = (recorder.transpose()?, replay.transpose()?);
+        let monitor = Monitor::new(MonitorOptions {
+            front: Front::Loader,
+            rank: plan.rank,
+            world_size: plan.world_size,
+            metrics_port: options.metrics_port,
+            metrics_host: options.metrics_host.clone(),
+        });
+        let workers = Workers::new(dataset.clone(), settings, monitor.journal.clone())?;
+        monitor.watch(&workers, Front::Loader);
+        let troubles = monitor.take_warnings().into_iter().map(Notice::Data);
         Ok(Self {
             planner,
             options: options.clone(),
@@ -135,7 +150,7 @@ impl Loader {
             listed: None,
             settings,
             cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
-            workers: Workers::new(dataset.clone(), settings)?,
+            workers,
             ahead: None,
             pass_start: None,
             epochs_fed: 0,
@@ -144,9 +159,10 @@ impl Loader {
             passes: 0,
             running: None,
             closed: false,
-            delivered: Delivered::default(),
+            resized: None,
+            monitor,
             warn: Warnings { abandoned_epoch: true, discarded_state: false, over_budget: true },
-            notices: warnings.into_iter().map(Notice::Usage).collect(),
+            notices: warnings.into_iter().map(Notice::Usage).chain(troubles).collect(),
         })
     }
 
@@ -198,7 +214,8 @@ impl Loader {
     pub fn state(&self) -> State {
         let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
         let (plan, fingerprint) = (self.plan_of(self.epoch()), self.planner.dataset.fingerprint());
-        State::new(plan, fingerprint, &self.cursor, slip.unwrap_or(0)).with_listing(self.listing())
+        State::new(plan, fingerprint, &self.cursor, self.rewind_steps(slip.unwrap_or(0)))
+            .with_listing(self.listing())
     }
 
     /// Makes the next pass go on from `state`, which any batch size or world size may have saved.
@@ -235,11 +252,32 @@ impl Loader {
 
     /// What the loader has done so far, and where the time went.
     pub fn stats(&self) -> Stats {
-        Stats::new(&self.workers, &self.delivered, self.epoch())
+        Stats { epoch: self.epoch(), ..self.monitor.stats() }
+    }
+
+    /// Writes that as one HTML page with charts, or as JSON if `path` ends in `.json`.
+    pub fn report(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.monitor.write_report(path.as_ref())
+    }
+
+    /// Writes what each thread has done of late, as a trace that Perfetto opens.
+    pub fn trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.monitor.write_trace(path.as_ref())
+    }
+
+    /// The port that its metrics are served on, if they are.
+    pub fn metrics_port(&self) -> Option<u16> {
+        self.monitor.metrics_port()
+    }
+
+    #[doc(hidden)]
+    pub fn monitor(&self) -> &Arc<Monitor> {
+        &self.monitor
     }
 
     /// Stops the threads and frees the buffers. Batches that were handed over stay valid.
     pub fn close(&mut self) {
+        self.monitor.close();
         self.end_pass();
         self.recorder = None;
         self.closed = true;
@@ -267,6 +305,7 @@ impl Loader {
         if self.fleet().is_some() && !self.options.prefetch_next_epoch && self.passes > 0 {
             self.drop_work();
             self.workers.renew();
+            self.monitor.watch(&self.workers, Front::Loader);
         }
         self.passes += 1;
         let pass = Pass(self.passes);
@@ -277,7 +316,7 @@ impl Loader {
         }
         self.running = Some(Running { pass, replaced: 0 });
         self.recorder.iter_mut().for_each(Recorder::begin_pass);
-        self.delivered.begin_pass();
+        self.monitor.begin_pass(self.epoch());
         self.feed_workers()?;
         Ok(pass)
     }
@@ -304,6 +343,7 @@ impl Loader {
             }
             Some(Err(error)) => {
                 self.drop_work();
+                self.monitor.end_wait(Some(error.to_string()));
                 Err(error)
             }
         }
@@ -370,7 +410,7 @@ impl Loader {
         self.running.iter_mut().for_each(|running| running.replaced += batch.replaced.len() as u64);
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
-        self.delivered.count(&batch);
+        self.monitor.count(&batch);
         if self.warn.over_budget && bytes > self.settings.limits.memory {
             self.warn.over_budget = false;
             self.notices.push(Notice::Usage(format!(
@@ -394,7 +434,9 @@ impl Loader {
         self.notices.extend(warnings.into_iter().map(Notice::Usage));
         self.drop_work();
         (self.plan, self.resumed_epoch) = (plan, None);
-        self.workers.replace(self.planner.dataset.clone(), self.settings)
+        self.workers.replace(self.planner.dataset.clone(), self.settings)?;
+        self.monitor.watch(&self.workers, Front::Loader);
+        Ok(())
     }
 
     fn move_to(&mut self, cursor: Cursor) {
@@ -404,6 +446,7 @@ impl Loader {
 
     fn end_pass(&mut self) {
         self.running = None;
+        self.monitor.end_wait(None);
         self.drop_work();
     }
 

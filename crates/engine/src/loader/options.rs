@@ -16,7 +16,7 @@ use crate::scheduler::Limits;
 use crate::workers::{Placement, Settings};
 use crate::{Dataset, machine};
 
-pub(super) const DEFAULT_SLIP: u64 = 24;
+pub const DEFAULT_SLIP: u64 = 24;
 
 /// What to do with a sample that cannot be made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -78,6 +78,10 @@ pub struct LoaderOptions {
     /// A cache that finds by itself what is best kept. It has a local disk unless `disk` is 0.
     #[serde(skip)]
     pub cache: Option<CacheOptions>,
+    /// Serves Prometheus metrics and a health check on this port plus `LOCAL_RANK`. 0 takes a free one.
+    pub metrics_port: Option<u16>,
+    /// The address to serve them on. By default only this machine can ask.
+    pub metrics_host: Option<String>,
     /// With processes, the caller must fill the vacancies of `Loader::fleet`.
     #[doc(hidden)]
     pub executor: Placement,
@@ -112,6 +116,8 @@ impl LoaderOptions {
             record: None,
             replay: None,
             cache: None,
+            metrics_port: None,
+            metrics_host: None,
             executor: Placement::Thread,
         }
     }

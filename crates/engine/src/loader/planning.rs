@@ -69,17 +69,9 @@ impl Planner {
         let LoaderOptions { batch_size, seed, last, .. } = *options;
         let (order, weights, samples) = (Order::Kept, None, dataset.len());
         let mut plan = Plan { samples, order, weights, seed, batch_size, rank, world_size, last };
+        check_plan(&plan, dataset)?;
         if dataset.is_followed() {
-            // Rows wait for a whole step, of which there may be none yet.
-            Plan { samples: u32::MAX.into(), last: Last::Keep, ..plan.clone() }.check()?;
             plan.last = Last::Drop;
-        } else {
-            plan.check()?;
-        }
-        if plan.largest_batch() > MOST_ROWS {
-            return Err(Error::Argument(
-                "a batch can have at most 2^28 samples; lower batch_size".into(),
-            ));
         }
         let layout = (dataset.access() != Access::Direct).then(|| Arc::new(dataset.layout()));
         let mut planner = Self { dataset: dataset.clone(), plan, options: options.clone(), layout };
@@ -108,6 +100,19 @@ impl Planner {
             }
             _ => return Ok(self.plan.clone()),
         })
+    }
+
+    /// The same for another batch size. Nothing is read again.
+    pub fn with_batch_size(&self, batch_size: u64) -> Result<Self> {
+        let mut next = self.clone();
+        (next.options.batch_size, next.plan.batch_size) = (batch_size, batch_size);
+        check(&next.dataset, &next.options, next.plan.world_size)?;
+        check_plan(&Plan { samples: next.dataset.len(), ..next.plan.clone() }, &next.dataset)?;
+        if let Order::Balanced(classes, groups) = &self.plan.order {
+            next.plan = next
+                .with_order(Order::Balanced(classes.clone(), Groups { batch_size, ..*groups }))?;
+        }
+        Ok(next)
     }
 
     fn shuffle(&self) -> Shuffle {
@@ -247,6 +252,22 @@ fn shared_lanes(dealing: Dealing, world_size: u64) -> Option<String> {
              divide; it stays exact, but each block is read by {readers} ranks"
         )
     })
+}
+
+fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
+    if dataset.is_followed() {
+        // Rows wait for a whole step, of which there may be none yet.
+        Plan { samples: u32::MAX.into(), last: Last::Keep, ..plan.clone() }.check()?;
+    } else {
+        plan.check()?;
+    }
+    let rows = if dataset.is_followed() { plan.batch_size } else { plan.largest_batch() };
+    if rows > MOST_ROWS {
+        return Err(Error::Argument(
+            "a batch can have at most 2^28 samples; lower batch_size".into(),
+        ));
+    }
+    Ok(())
 }
 
 /// Refuses the options that do not go together, or not with this dataset.

@@ -12,7 +12,9 @@ use std::sync::Arc;
 
 use feedline_core::{COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
 
-pub use self::caching::{Auto, Input, Mark, RowKey, Share, describe, least_ttl, steps_of};
+pub use self::caching::{
+    Auto, Input, Mark, RowKey, Share, describe, least_ttl, objection, steps_of,
+};
 use self::caching::{Candidate, Stop};
 pub use self::run::{Row, catch_panic};
 use self::stretch::Stretch;

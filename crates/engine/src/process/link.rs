@@ -117,7 +117,7 @@ impl Link {
         loop {
             let answer = match channel.receive(idle)? {
                 Reply::Ready => return Ok(Answer::default()),
-                Reply::Done(report) => return self.take_in(report),
+                Reply::Done(report) => return self.take_in(*report),
                 Reply::Allocate(len) => {
                     let buffer = arena.take(len).map_err(|error| error.to_string());
                     let address = buffer.map(|buffer| lent.push_mut(Arc::new(buffer)).address());
@@ -133,7 +133,7 @@ impl Link {
     }
 
     fn take_in(&mut self, report: Report) -> io::Result<Answer> {
-        let Report { made, fault, slow_rows, spent, events, held } = report;
+        let Report { made, fault, slow_rows, spent, events, usage, held } = report;
         let cells = |(time, cells): (Duration, Vec<(String, Cell)>)| {
             let cell = |(name, cell): (String, Cell)| Ok((name.into(), self.value(cell)?));
             Ok((time, cells.into_iter().map(cell).collect::<io::Result<_>>()?))
@@ -149,7 +149,7 @@ impl Link {
             made,
             fault: fault.map(Fault::from),
             slow_rows,
-            meter: Meter { spent, events },
+            meter: Meter { spent, events, usage },
         })
     }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use feedline_core::meter::{Usage, cpu_seconds};
 use feedline_core::{
     Array, Buffer, COLLATE, Cause, Context, Error, Fault, Object, READ, Result, Value,
 };
@@ -26,6 +27,8 @@ use crate::{Dataset, lock};
 
 /// The timer of an [`Items`] service's samples: that of a dataset's first step.
 const ITEM: usize = 2;
+/// A probe costs about a thousandth of this.
+const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 
 /// An object of the worker's language as arrays of bytes: its description, and its large parts.
 pub type Parcel = Vec<Array>;
@@ -128,22 +131,30 @@ impl Parent {
     pub fn serve(&self, service: Service<'_>, host: &dyn Host) {
         let (mut cx, mut reply) = (Context::default(), Reply::Ready);
         cx.stage = self.progress.clone();
+        let (mut cpu, mut next_probe) = (cpu_seconds(), cx.last_lap());
         while let Ok(request) = self.ask(&reply) {
             let mut report = Report::default();
-            cx.start_lap();
+            if cx.start_lap() >= next_probe {
+                next_probe = cx.last_lap() + PROBE_INTERVAL;
+                cx.start_probe();
+            }
             let done = catch_panic(|| self.carry_out(request, service, host, &mut cx, &mut report));
             report.fault = done.err().map(|fault| {
                 let (reason, op, cause, bad_data) = fault.into_parts();
                 let cause = cause.and_then(|cause| host.encode_cause(&cause)).map(ByteBuf::from);
                 Failure { reason, op, cause, bad_data }
             });
+            cx.end_probe();
             host.settle();
             let mut views = lock(&self.views);
             views.retain(|(_, view)| view.strong_count() > 0);
             report.held = views.iter().map(|&(offset, _)| offset).collect();
             report.spent = std::mem::take(&mut cx.meter.spent);
             report.events = cx.meter.events.drain(..).map(|(name, n)| (name.into(), n)).collect();
-            reply = Reply::Done(report);
+            let earlier = std::mem::replace(&mut cpu, cpu_seconds());
+            report.usage =
+                Usage { cpu_elsewhere: cpu - earlier, ..std::mem::take(&mut cx.meter.usage) };
+            reply = Reply::Done(Box::new(report));
         }
     }
 

@@ -141,7 +141,7 @@ pub enum Reply {
     Ready,
     Allocate(usize),
     AskSeat,
-    Done(Report),
+    Done(Box<Report>),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -154,6 +154,7 @@ pub struct Report {
     pub slow_rows: Vec<(usize, Duration)>,
     pub spent: Vec<Duration>,
     pub events: Vec<(String, u64)>,
+    pub usage: feedline_core::meter::Usage,
     /// Offsets in shared memory that the worker still refers to.
     pub held: Vec<u64>,
 }

@@ -3,14 +3,12 @@
 use std::sync::Arc;
 
 use feedline_cache::{Cache, CacheStats};
-use feedline_core::units::format_bytes;
+use feedline_core::units::{format_bytes, format_number, format_seconds};
 
-use super::Stats;
+use super::verdict::percent;
+use super::{Stats, Verdict};
 use crate::Dataset;
-use crate::workers::{Placement, Workers};
-
-/// Below this share of the time, waiting is not worth anyone's attention.
-const NEGLIGIBLE_WAIT: f64 = 0.05;
+use crate::workers::{Placement, Shared};
 
 /// Each section's lines, beside its title.
 pub fn table(sections: impl IntoIterator<Item = (&'static str, Vec<String>)>) -> String {
@@ -21,7 +19,7 @@ pub fn table(sections: impl IntoIterator<Item = (&'static str, Vec<String>)>) ->
     lines.collect::<Vec<_>>().join("\n")
 }
 
-pub fn steps(workers: &Workers) -> Vec<String> {
+pub fn steps(workers: &Shared) -> Vec<String> {
     let in_processes = workers.settings().placement != Placement::Thread;
     let programs = distinct(
         workers.dataset().pipeline.programs.iter().map(|program| program.explain(in_processes)),
@@ -30,7 +28,7 @@ pub fn steps(workers: &Workers) -> Vec<String> {
     if lines.is_empty() { vec!["none".into()] } else { lines }
 }
 
-pub fn engine(workers: &Workers, stats: &Stats) -> Vec<String> {
+pub fn engine(workers: &Shared, stats: &Stats) -> Vec<String> {
     let (one, many) = match workers.settings().placement {
         Placement::Thread => ("thread", "threads"),
         _ => ("process", "processes"),
@@ -78,9 +76,11 @@ pub fn reading(stats: &Stats) -> Vec<String> {
             io.requests, io.retries, io.hedges
         )
     });
+    let flight =
+        stats.tuning.requests.map(|most| format!("up to {most} loads are under way at once"));
     let failovers =
         (io.failovers > 0).then(|| format!("{} reads failed over to another copy", io.failovers));
-    ahead.into_iter().chain(requests).chain(failovers).collect()
+    ahead.into_iter().chain(flight).chain(requests).chain(failovers).collect()
 }
 
 /// The tiers of `caches`, and what `stats` says of each.
@@ -124,36 +124,89 @@ pub fn distinct(items: impl Iterator<Item = Vec<String>>) -> Vec<Vec<String>> {
     items.filter(|item| seen.insert(item.clone())).collect()
 }
 
-fn busy_seconds(stats: &Stats) -> f64 {
-    stats.stages.iter().map(|stage| stage.seconds).sum::<f64>().max(f64::MIN_POSITIVE)
+/// The sections on where the time goes, what limits the loop and what would help.
+pub fn findings(stats: &Stats) -> Vec<(&'static str, Vec<String>)> {
+    let mut sections =
+        vec![("Time", time(stats)), ("Slowest", slowest(stats)), ("Machine", machine(stats))];
+    match &stats.verdict {
+        Some(verdict) => sections.extend(verdict_lines(verdict)),
+        None => {
+            sections.push(("Limit", vec!["not known until some batches have been taken".into()]))
+        }
+    }
+    sections
 }
 
-pub fn time(stats: &Stats) -> Vec<String> {
-    let width = stats.stages.iter().map(|stage| stage.name.len()).max().unwrap_or(0);
-    let timed = stats.stages.iter().filter(|stage| stage.seconds > 0.0);
-    timed
-        .map(|stage| {
-            let (each, share) =
-                (stage.microseconds_per_sample, 100.0 * stage.seconds / busy_seconds(stats));
-            format!("{:width$} {each:9.2} us a sample {share:4.0}%", stage.name)
+/// The sections on the limit, the evidence and the remedies.
+pub fn verdict_lines(verdict: &Verdict) -> [(&'static str, Vec<String>); 3] {
+    let (waited, rate) =
+        (percent(1.0 - verdict.utilisation), format_number(verdict.samples_per_second));
+    let waiting = format!("your loop waited for data {waited} of the time, at {rate} samples/s");
+    let remedies = verdict.remedies.iter().map(|remedy| {
+        let rate = format_number(remedy.samples_per_second);
+        format!("{}: about {:.1}x, or {rate} samples/s", remedy.action, remedy.gain)
+    });
+    [
+        ("Limit", vec![verdict.summary.clone()]),
+        ("Why", std::iter::once(waiting).chain(verdict.evidence.iter().cloned()).collect()),
+        ("Remedy", remedies.collect()),
+    ]
+}
+
+fn time(stats: &Stats) -> Vec<String> {
+    let timed = || stats.stages.iter().filter(|stage| stage.seconds > 0.0);
+    let (width, all) = (
+        timed().map(|stage| stage.name.len()).max().unwrap_or(0),
+        timed().map(|stage| stage.seconds).sum::<f64>(),
+    );
+    let stages = timed().map(|stage| {
+        let (each, share) = (stage.microseconds_per_sample, percent(stage.seconds / all));
+        let [p50, p99] = [stage.latency.p50, stage.latency.p99].map(format_seconds);
+        format!(
+            "{:width$} {each:9.2} us a sample {share:>5}   median {p50}, 99% within {p99}",
+            stage.name
+        )
+    });
+    let transfer = (stats.transfer.seconds > 0.0).then(|| {
+        format!(
+            "the copy to the device kept your loop for a median {}",
+            format_seconds(stats.transfer.latency.p50)
+        )
+    });
+    stages.chain(transfer).collect()
+}
+
+fn slowest(stats: &Stats) -> Vec<String> {
+    let samples = stats.slowest_samples.iter().take(3);
+    samples
+        .map(|sample| {
+            format!(
+                "{:?}: {}, mostly in {}",
+                sample.key,
+                format_seconds(sample.seconds),
+                sample.stage
+            )
         })
         .collect()
 }
 
-pub fn limit(stats: &Stats) -> String {
-    let slowest = stats.stages.iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    let Some(slowest) = slowest.filter(|_| stats.batches > 0) else {
-        return "not known until some batches have been taken".into();
-    };
-    let waited = (stats.wait_seconds / stats.seconds).min(1.0);
-    let (rate, percent) = (stats.samples_per_second, 100.0 * waited);
-    if waited < NEGLIGIBLE_WAIT {
-        return format!("your loop, which waited {percent:.0}% of the time at {rate:.0} samples/s");
-    }
-    format!(
-        "the loader: your loop waited {percent:.0}% of the time at {rate:.0} samples/s, \
-         and {} takes {:.0}% of the work",
-        slowest.name,
-        100.0 * slowest.seconds / busy_seconds(stats)
-    )
+pub fn machine(stats: &Stats) -> Vec<String> {
+    let machine = &stats.machine;
+    let memory = machine
+        .resident_bytes
+        .map(|bytes| format!("; the process has {} in RAM", format_bytes(bytes)));
+    let gpus = machine.gpus.iter().map(|gpu| {
+        let [used, total] = [gpu.memory_used, gpu.memory_total].map(format_bytes);
+        format!(
+            "GPU {} ({}) is {} busy, and has {used} of {total} in use",
+            gpu.index,
+            gpu.name,
+            percent(gpu.utilisation)
+        )
+    });
+    let note = machine.gpu_note.iter().map(|note| format!("GPU use is not measured: {note}"));
+    std::iter::once(format!("{} cores{}", machine.cores, memory.unwrap_or_default()))
+        .chain(gpus)
+        .chain(note)
+        .collect()
 }

@@ -1,19 +1,17 @@
 //! What a loader has done, and where the time went.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
 
 use feedline_cache::CacheStats;
-use feedline_core::Traffic;
 use serde::Serialize;
 
-use crate::Batch;
-use crate::workers::{Straggler, Workers};
-
-const RECENT_ERRORS: usize = 20;
+use super::Verdict;
+use crate::measure::gpu::GpuStats;
+use crate::measure::{Percentiles, StageKind};
+use crate::workers::Straggler;
 
 /// Totals since the loader was made. Times are wall-clock seconds.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// The current epoch.
@@ -32,6 +30,12 @@ pub struct Stats {
     pub seconds: f64,
     /// The part of that which the caller spent waiting for batches.
     pub wait_seconds: f64,
+    /// The share of `seconds` in which the caller waited neither for a batch nor for its transfer.
+    pub utilisation: f64,
+    /// The caller's wait for one batch.
+    pub wait: Percentiles,
+    /// The caller's wait for the copy of batches to their device.
+    pub transfer: TransferStats,
     /// Valid samples over `seconds`.
     pub samples_per_second: f64,
     /// The wait for the first batch of the latest pass.
@@ -46,6 +50,16 @@ pub struct Stats {
     pub ready_batches: usize,
     /// The workers' time, by stage in pipeline order.
     pub stages: Vec<StageStats>,
+    /// The workers' time for one sample.
+    pub sample_seconds: Percentiles,
+    /// The ten samples that took longest, with the slowest first.
+    pub slowest_samples: Vec<SlowSampleStats>,
+    /// Likewise the shards, by their time for a sample.
+    pub slowest_shards: Vec<ShardStats>,
+    /// How much waits between the stages.
+    pub queues: QueueStats,
+    /// What the tuner has arrived at, beside `workers`.
+    pub tuning: TuningStats,
     /// How often each path was taken, such as `images_decoded_in_part`.
     pub events: BTreeMap<&'static str, u64>,
     /// Batch memory.
@@ -56,10 +70,16 @@ pub struct Stats {
     pub cache: Option<CacheStats>,
     /// The worker processes, if samples are made in any.
     pub processes: Option<ProcessStats>,
+    /// The share of the cache's lookups that were hits, once there have been any.
+    pub cache_hit_rate: Option<f64>,
+    /// Cores, memory and GPUs.
+    pub machine: MachineStats,
+    /// What limits the loop, once it has taken a batch.
+    pub verdict: Option<Verdict>,
 }
 
 /// What the dataset has asked of its storage since the loader was made.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct IoStats {
     /// Requests to servers, retries and hedges included.
@@ -76,6 +96,8 @@ pub struct IoStats {
     pub loads: u64,
     /// Those of them that were not read ahead, so that a worker waited for the whole load.
     pub unplanned_loads: u64,
+    /// The time that all loads took, summed.
+    pub load_seconds: f64,
     /// The part of `memory` that is set aside for them.
     pub read_ahead_budget: u64,
     /// The bytes of those that are in memory or on their way.
@@ -84,28 +106,8 @@ pub struct IoStats {
     pub read_ahead_peak: u64,
 }
 
-impl IoStats {
-    fn new(workers: &Workers) -> Self {
-        let Traffic { requests, bytes, retries, hedges, failovers, loads, unplanned_loads } =
-            workers.traffic();
-        let [read_ahead_budget, read_ahead, read_ahead_peak] = workers.read_ahead_bytes();
-        Self {
-            requests,
-            bytes,
-            retries,
-            hedges,
-            failovers,
-            loads,
-            unplanned_loads,
-            read_ahead_budget,
-            read_ahead,
-            read_ahead_peak,
-        }
-    }
-}
-
 /// A loader's worker processes.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct ProcessStats {
     /// Those that are running.
@@ -117,7 +119,7 @@ pub struct ProcessStats {
 }
 
 /// Slow samples, and what was done about them. Prefetched samples count too.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct SlowStats {
     /// The seconds past which a sample counts as slow: a running percentile.
@@ -146,14 +148,20 @@ pub struct SlowStats {
 pub struct StageStats {
     /// The stage's name.
     pub name: String,
+    /// What it does.
+    pub kind: StageKind,
     /// Its time, summed over the workers. An image's fused pass counts towards its last op.
     pub seconds: f64,
     /// That time over the samples made.
     pub microseconds_per_sample: f64,
+    /// The share of that time in which it waited for something other than a core. It is sampled.
+    pub blocked: f64,
+    /// Its time for one sample. Samples that are made as a chunk each count with its mean.
+    pub latency: Percentiles,
 }
 
 /// Batch memory, in bytes. Batches that the caller holds are not counted.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct MemoryStats {
     /// The limit on `prefetched` plus `idle`.
@@ -170,100 +178,82 @@ pub struct MemoryStats {
     pub buffers_reused: u64,
 }
 
-/// What has been handed over.
-#[derive(Default)]
-pub struct Delivered {
-    batches: u64,
-    samples: u64,
-    stand_ins: u64,
-    errors: u64,
-    recent_errors: VecDeque<String>,
-    time: Duration,
-    first_batch: Option<Duration>,
-    /// The start of the pass, or its latest batch.
-    latest: Option<Instant>,
+/// The caller's wait for the copy of batches to their device.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct TransferStats {
+    /// For all batches.
+    pub seconds: f64,
+    /// For one.
+    pub latency: Percentiles,
 }
 
-impl Delivered {
-    pub fn begin_pass(&mut self) {
-        (self.latest, self.first_batch) = (Some(Instant::now()), None);
-    }
-
-    pub fn count(&mut self, batch: &Batch) {
-        let now = Instant::now();
-        let time = self.latest.replace(now).map_or(Duration::ZERO, |before| now - before);
-        self.time += time;
-        self.first_batch.get_or_insert(time);
-        let valid = batch.valid.iter().filter(|&&valid| valid).count();
-        self.batches += 1;
-        self.samples += valid as u64;
-        self.stand_ins += (batch.rows() - valid) as u64;
-        self.errors += batch.replaced.len() as u64;
-        self.recent_errors.extend(batch.replaced.iter().map(ToString::to_string));
-        self.recent_errors.drain(..self.recent_errors.len().saturating_sub(RECENT_ERRORS));
-    }
+/// One of the samples that took longest.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SlowSampleStats {
+    /// Its index in the dataset.
+    pub index: u64,
+    /// Its key.
+    pub key: String,
+    /// The longest that it has taken.
+    pub seconds: f64,
+    /// The stage that it spent most of that in.
+    pub stage: String,
 }
 
-impl Stats {
-    pub(crate) fn new(workers: &Workers, delivered: &Delivered, epoch: u64) -> Self {
-        let timers = &workers.dataset().pipeline.timers;
-        let seconds = delivered.time.as_secs_f64();
-        let mut order: Vec<usize> = (0..timers.len()).collect();
-        order.sort_by_key(|&timer| timers[timer].0);
-        let running_stragglers = workers.stragglers();
-        let processes = workers.fleet().map(|fleet| fleet.stats());
-        let io = IoStats::new(workers);
-        workers.read(|state| {
-            let (counts, window) = (state.scheduler.counts(), state.scheduler.window());
-            let stage = |timer: usize| {
-                let seconds = state.meter.spent.get(timer).map_or(0.0, Duration::as_secs_f64);
-                let microseconds_per_sample = seconds * 1e6 / counts.made.max(1) as f64;
-                StageStats { name: timers[timer].1.clone(), seconds, microseconds_per_sample }
-            };
-            let pool = window.pool().counts();
-            Stats {
-                epoch,
-                batches: delivered.batches,
-                samples: delivered.samples,
-                stand_ins: delivered.stand_ins,
-                errors: delivered.errors,
-                recent_errors: delivered.recent_errors.iter().cloned().collect(),
-                seconds,
-                wait_seconds: state.waited.as_secs_f64(),
-                samples_per_second: if seconds > 0.0 {
-                    delivered.samples as f64 / seconds
-                } else {
-                    0.0
-                },
-                first_batch_seconds: delivered.first_batch.map(|time| time.as_secs_f64()),
-                workers: state.workers(),
-                peak_workers: state.peak_workers,
-                slow: SlowStats {
-                    threshold_seconds: state.scheduler.spread().map(|spread| spread.slow),
-                    samples: counts.slow,
-                    started_early: counts.started_early,
-                    overtaken: counts.overtaken,
-                    largest_slip: counts.largest_slip,
-                    stragglers: state.stragglers_seen,
-                    running_stragglers,
-                    timeouts: state.timeouts,
-                    stuck_threads: state.stuck_threads(),
-                },
-                ready_batches: window.ready(),
-                stages: order.into_iter().map(stage).collect(),
-                events: state.meter.events.iter().copied().collect(),
-                io,
-                cache: workers.caching(),
-                processes,
-                memory: MemoryStats {
-                    budget: workers.settings().limits.memory,
-                    prefetched: window.charged_bytes(),
-                    idle: pool.idle_bytes,
-                    peak: window.peak_bytes(),
-                    buffers_allocated: pool.allocated,
-                    buffers_reused: pool.reused,
-                },
-            }
-        })
-    }
+/// A shard, or a whole source that has none.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ShardStats {
+    /// Its path from the dataset's root, or the source's place.
+    pub name: String,
+    /// The samples of it that were timed by themselves, or else loaded.
+    pub samples: u64,
+    /// The workers' time for one of them, plus its part of the time that loading took.
+    pub seconds_per_sample: f64,
+}
+
+/// How much waits between the stages.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct QueueStats {
+    /// The loads that wait for their turn.
+    pub loads: usize,
+    /// The workers that have work.
+    pub busy_workers: usize,
+    /// The batches that are being filled or are finished.
+    pub open_batches: u64,
+    /// How many workers had work when a batch was handed over, on average.
+    pub mean_busy_workers: f64,
+    /// How many other batches were ready then, on average.
+    pub mean_ready_batches: f64,
+}
+
+/// What the tuner has arrived at.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct TuningStats {
+    /// The loads that may be under way at once, if anything is loaded ahead.
+    pub requests: Option<usize>,
+    /// The samples that a worker takes at a time.
+    pub chunk_rows: usize,
+    /// The batches that may be open or waiting.
+    pub prefetch_batches: usize,
+}
+
+/// What the process uses of its machine.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct MachineStats {
+    /// This rank's share of the cores.
+    pub cores: usize,
+    /// How many the process and its workers have kept busy of late.
+    pub busy_cores: f64,
+    /// The bytes of this process that are in RAM, where the system tells.
+    pub resident_bytes: Option<u64>,
+    /// The GPUs that it may use.
+    pub gpus: Vec<GpuStats>,
+    /// Why there are none.
+    pub gpu_note: Option<String>,
 }

@@ -66,6 +66,7 @@ pub enum Chunks {
     ForProcesses,
     /// For processes that collate, and so can keep a batch's small samples to themselves.
     ForCollating,
+    Fixed(usize),
 }
 
 /// How the scheduler works.
@@ -200,6 +201,11 @@ impl Scheduler {
         lags && self.window.is_low() && self.has_work(now)
     }
 
+    /// Whether a free worker would have nothing to do, only because the budget is used up.
+    pub fn is_short_of_memory(&self, now: f64) -> bool {
+        self.window.steps().end < self.stream.end() && self.window.is_full() && !self.has_work(now)
+    }
+
     /// The next thing for a free worker to do.
     pub fn claim(&mut self, now: f64) -> Option<(Attempt, Work)> {
         if self.policy.predicts {
@@ -229,13 +235,15 @@ impl Scheduler {
         }
     }
 
-    fn chunk_rows(&self) -> usize {
+    /// How many rows the next piece of work may have.
+    pub fn chunk_rows(&self) -> usize {
         let Some((time, spread)) = self.timing.latest().zip(self.spread()) else { return 1 };
         let Limits { rows, workers, .. } = self.window.limits;
         let (batches, usual) = (self.window.capacity(), time.max(spread.p75));
         let is_small = usual < LEAST_SHARED_TIME && !self.window.has_columns();
         let rows = match self.policy.chunks {
             Chunks::Single => 1.0,
+            Chunks::Fixed(rows) => rows as f64,
             Chunks::ForThreads => CHUNK_TIME / time,
             Chunks::ForCollating if is_small && batches >= workers => f64::INFINITY,
             // The open batches must have work for every worker.

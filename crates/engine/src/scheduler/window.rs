@@ -267,6 +267,11 @@ impl Window {
         self.entries.iter().filter(|entry| !entry.overtook)
     }
 
+    /// Whether the budget has no room for another batch.
+    pub fn is_full(&self) -> bool {
+        self.forecast().is_some_and(|bytes| self.charged.saturating_add(bytes) > self.limits.memory)
+    }
+
     /// Whether the user may soon have to wait.
     pub fn is_low(&self) -> bool {
         self.ready() < self.capacity().div_ceil(4)

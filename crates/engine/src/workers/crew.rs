@@ -11,6 +11,7 @@ use super::watchdog::Beacon;
 use super::workbench::Workbench;
 use super::{Placement, Shared, State};
 use crate::batch::Outcome;
+use crate::measure::Task;
 use crate::pipeline::catch_panic;
 use crate::process::{Fleet, News, Proxy, Remote};
 use crate::scheduler::{Attempt, Done, Work};
@@ -18,6 +19,8 @@ use crate::{OnError, lock, machine};
 
 /// As much as a main thread has, since user code runs here.
 const STACK_BYTES: usize = 8 << 20;
+/// A probe costs about a five-hundredth of these seconds.
+const PROBE_INTERVAL: f64 = 0.01;
 
 pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(work);
@@ -79,6 +82,8 @@ impl Shared {
         let beacon = &bench.beacon.clone();
         beacon.thread.store(machine::thread_number(), Ordering::Relaxed);
         let mut state = lock(&self.state);
+        state.hired += 1;
+        (bench.lane, bench.cx.times_laps) = (state.hired, self.settings.measures);
         while !state.stopped {
             let Some(number) = state.crew.iter().position(|other| Arc::ptr_eq(other, beacon))
             else {
@@ -133,7 +138,17 @@ impl Shared {
             state.scheduler.unread_from = read_ahead.covered();
             (read_ahead, state.scheduler.first_unfinished())
         });
+        // A worker process probes itself.
+        let probes = self.clock(started) >= state.next_probe
+            && self.settings.measures
+            && self.fleet.is_none();
+        if probes {
+            state.next_probe = self.clock(started) + PROBE_INTERVAL;
+        }
         self.release_waking(state, self.clock(started));
+        if probes {
+            bench.cx.start_probe();
+        }
         if let (Some((read_ahead, front)), Work::Make(task)) = (read_ahead, &work.1) {
             read_ahead.advance(&self.dataset, &task.job, task.stream_step, front);
         }
@@ -144,23 +159,28 @@ impl Shared {
             chunk
         };
         bench.observations.clear();
+        bench.made = (0, 0);
         let done = catch_panic(|| Ok(bench.run(&self.dataset, work, &mut ask)));
         let done = done.unwrap_or_else(|fault| {
             bench.beacon.rest();
             let error = Error::Stopped(format!("a worker failed, which is a bug: {fault:?}"));
             Done::Loose(Outcome { error: Some(error), ..Outcome::default() })
         });
-        let ended = bench.cx.last_lap();
+        let ended = bench.cx.end_of_work();
         let now = self.clock(ended);
+        if self.settings.measures {
+            bench.cx.end_probe();
+            let ((rows, index), observations) = (bench.made, &bench.observations);
+            let task = Task { lane: bench.lane, started, ended, rows, index, observations };
+            self.journal.open().add_task(&self.dataset, &task, &mut bench.cx.meter);
+        }
 
         let mut state = lock(&self.state);
         state.busy_seconds += (ended - started).as_secs_f64();
         if let Some(unwanted) = state.scheduler.finish(attempt, done, &bench.observations, now) {
             drop((state, unwanted));
-            bench.cx.meter = Default::default();
             return lock(&self.state);
         }
-        state.meter.absorb(&mut bench.cx.meter);
         if state.waiting_users > 0 && state.scheduler.is_worth_waking_user(now) {
             drop(state);
             self.batch_ready.notify_all();

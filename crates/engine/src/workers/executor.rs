@@ -74,7 +74,7 @@ impl Executor for Local {
         let (at, started) = (self.dataset.locate(index), cx.last_lap());
         self.beacon.start(order.attempt, seat.offset, index, started);
         self.dataset.pipeline.make(at, draws, cx, row, Some(seat))?;
-        Ok(cx.last_lap() - started)
+        Ok(cx.end_of_work() - started)
     }
 
     fn finish(

@@ -4,8 +4,8 @@ mod crew;
 mod executor;
 mod read_ahead;
 mod settings;
-mod sizing;
 mod supervisor;
+mod tuner;
 mod watchdog;
 mod workbench;
 
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use feedline_cache::CacheStats;
-use feedline_core::{Context, Meter, Result, SampleError, Traffic};
+use feedline_core::{Context, Result, SampleError, Traffic};
 
 pub use self::crew::spawn;
 pub use self::executor::{Executor, Order};
@@ -25,6 +25,7 @@ pub use self::watchdog::{Beacon, Straggler};
 use self::workbench::Workbench;
 use crate::batch::{Batch, Layout, Pool};
 use crate::job::Job;
+use crate::measure::{Journal, Levels, Picture};
 use crate::process::{Arena, Fleet};
 use crate::scheduler::{Limits, Scheduler};
 use crate::{Dataset, lock};
@@ -32,9 +33,6 @@ use crate::{Dataset, lock};
 /// Everything that the workers and the user's thread share, under one lock.
 pub struct State {
     pub scheduler: Scheduler,
-    pub meter: Meter,
-    /// The time that the user spent waiting for batches.
-    pub waited: Duration,
     pub timeouts: u64,
     pub stragglers_seen: u64,
     /// Threads that were given up and have not returned, each with its time-out.
@@ -43,16 +41,23 @@ pub struct State {
     /// What the watchdog has to tell.
     reports: Vec<String>,
     crew: Vec<Arc<Beacon>>,
+    /// How many threads there have been.
+    hired: u32,
     idle_workers: usize,
     busy_seconds: f64,
+    /// When the next task is probed.
+    next_probe: f64,
     waiting_users: usize,
     supervisor_sleeps: bool,
     stopped: bool,
 }
 
-struct Shared {
+pub struct Shared {
     dataset: Dataset,
     settings: Settings,
+    journal: Arc<Journal>,
+    /// What the sources had asked of their storage before the first workers, and the caches had done.
+    earlier: (Traffic, CacheStats),
     fleet: Option<Arc<Fleet>>,
     read_ahead: Option<ReadAhead>,
     process: u32,
@@ -67,13 +72,41 @@ struct Shared {
 pub struct Workers {
     shared: Arc<Shared>,
     supervised: bool,
-    /// What the sources had asked of their storage before these workers.
-    earlier_traffic: Traffic,
-    /// And what the caches had done.
-    earlier_caching: CacheStats,
+}
+
+impl std::ops::Deref for Workers {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
 }
 
 impl State {
+    fn new(dataset: &Dataset, settings: Settings, fleet: Option<&Arc<Fleet>>) -> Self {
+        let (data, mut cx) = (dataset.clone(), Context::default());
+        let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
+        let Settings { limits, policy, .. } = settings;
+        let layout = Layout::declared(dataset.schema());
+        let pool = Pool::new(fleet.map(|fleet| fleet.arena().clone()));
+        Self {
+            scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
+            timeouts: 0,
+            stragglers_seen: 0,
+            stuck: Vec::new(),
+            peak_workers: limits.workers,
+            reports: Vec::new(),
+            crew: Vec::new(),
+            hired: 0,
+            idle_workers: 0,
+            busy_seconds: 0.0,
+            next_probe: 0.0,
+            waiting_users: 0,
+            supervisor_sleeps: false,
+            stopped: false,
+        }
+    }
+
     /// How many workers there should be.
     pub fn workers(&self) -> usize {
         self.scheduler.window().limits.workers
@@ -83,7 +116,7 @@ impl State {
         self.stuck.len()
     }
 
-    fn busy_workers(&self) -> usize {
+    pub fn busy_workers(&self) -> usize {
         self.crew.len().saturating_sub(self.idle_workers)
     }
 
@@ -101,60 +134,89 @@ impl Shared {
     fn clock(&self, time: Instant) -> f64 {
         time.saturating_duration_since(self.origin).as_secs_f64()
     }
+
+    /// What the sources have asked of their storage since the first workers were made.
+    pub fn traffic(&self) -> Traffic {
+        self.dataset().traffic().merged(self.earlier.0, u64::wrapping_sub)
+    }
+
+    /// What the caches have done since the first workers were made, if there are any.
+    pub fn caching(&self) -> Option<CacheStats> {
+        self.dataset().cache_stats().map(|now| now.since(self.earlier.1))
+    }
+
+    /// The read-ahead's budget, the bytes that it holds, and the most that it has.
+    pub fn read_ahead_bytes(&self) -> [u64; 3] {
+        self.read_ahead.as_ref().filter(|_| !self.is_inherited()).map_or([0; 3], ReadAhead::bytes)
+    }
+
+    pub fn dataset(&self) -> &Dataset {
+        &self.dataset
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The worker processes, if samples are made in any.
+    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
+        self.fleet.as_ref().filter(|_| !self.is_inherited())
+    }
+
+    /// Reads the state. A forked child must not touch its parent's, and reads a blank one.
+    pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        if self.is_inherited() {
+            return read(&State::new(&self.dataset, self.settings, None));
+        }
+        read(&self.state())
+    }
+
+    /// Whether this is a forked child's copy. Its threads are gone, and its locks may be stuck.
+    pub fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
 }
 
 impl Workers {
-    pub fn new(dataset: Dataset, settings: Settings) -> Result<Self> {
-        let Limits { workers, memory, .. } = settings.limits;
-        let fleet = match settings.placement {
-            Placement::Thread => None,
-            _ => Some(Fleet::new(workers, Arena::new(memory)?)),
-        };
-        Ok(Self::with_fleet(dataset, settings, fleet))
+    pub fn new(dataset: Dataset, settings: Settings, journal: Arc<Journal>) -> Result<Self> {
+        let earlier = (dataset.traffic(), dataset.cache_stats().unwrap_or_default());
+        Ok(Self::with_fleet(dataset, settings, Self::fleet_for(settings)?, journal, earlier))
     }
 
-    fn with_fleet(dataset: Dataset, settings: Settings, fleet: Option<Arc<Fleet>>) -> Self {
-        let (data, mut cx, earlier_traffic) =
-            (dataset.clone(), Context::default(), dataset.traffic());
-        let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
-        let Settings { limits, policy, .. } = settings;
-        let layout = Layout::declared(dataset.schema());
-        let pool = Pool::new(fleet.as_ref().map(|fleet| fleet.arena().clone()));
-        let state = Mutex::new(State {
-            scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
-            meter: Meter::default(),
-            waited: Duration::ZERO,
-            timeouts: 0,
-            stragglers_seen: 0,
-            stuck: Vec::new(),
-            peak_workers: limits.workers,
-            reports: Vec::new(),
-            crew: Vec::new(),
-            idle_workers: 0,
-            busy_seconds: 0.0,
-            waiting_users: 0,
-            supervisor_sleeps: false,
-            stopped: false,
-        });
-        let earlier_caching = dataset.cache_stats().unwrap_or_default();
+    fn fleet_for(settings: Settings) -> Result<Option<Arc<Fleet>>> {
+        let Limits { workers, memory, .. } = settings.limits;
+        Ok(match settings.placement {
+            Placement::Thread => None,
+            _ => Some(Fleet::new(workers, Arena::new(memory)?)),
+        })
+    }
+
+    fn with_fleet(
+        dataset: Dataset,
+        settings: Settings,
+        fleet: Option<Arc<Fleet>>,
+        journal: Arc<Journal>,
+        earlier: (Traffic, CacheStats),
+    ) -> Self {
         let shared = Shared {
+            state: Mutex::new(State::new(&dataset, settings, fleet.as_ref())),
             dataset,
             settings,
+            journal,
+            earlier,
             fleet,
             read_ahead: settings.reach.map(ReadAhead::new),
             process: process::id(),
             origin: Instant::now(),
-            state,
             work_available: Condvar::new(),
             batch_ready: Condvar::new(),
             supervisor_wanted: Condvar::new(),
         };
-        Self {
-            shared: Arc::new(shared),
-            supervised: settings.limits.workers == 0,
-            earlier_traffic,
-            earlier_caching,
-        }
+        Self { shared: Arc::new(shared), supervised: settings.limits.workers == 0 }
     }
 
     /// Drops all work, and takes new threads and processes. Buffers, figures and what was learnt
@@ -162,81 +224,32 @@ impl Workers {
     pub fn renew(&mut self) {
         self.cancel();
         let fleet = self.fleet().map(|fleet| fleet.successor());
-        let next = Self::with_fleet(self.dataset().clone(), self.shared.settings, fleet);
+        let next = self.successor(self.dataset.clone(), self.settings, fleet);
         mem::swap(&mut self.state().scheduler, &mut next.state().scheduler);
-        self.hand_over(next).dismiss();
+        mem::replace(self, next).dismiss();
     }
 
     /// Drops all work, and goes on with other data or settings. The figures carry over.
     pub fn replace(&mut self, dataset: Dataset, settings: Settings) -> Result<()> {
-        let next = Self::new(dataset, settings)?;
         if self.is_inherited() {
-            *self = next;
+            *self = Self::new(dataset, settings, self.journal.clone())?;
         } else {
+            let next = self.successor(dataset, settings, Self::fleet_for(settings)?);
             next.state().scheduler.count_from(self.state().scheduler.counts());
-            self.hand_over(next).stop();
+            mem::replace(self, next).stop();
         }
         Ok(())
     }
 
-    /// Gives `next` the figures and the place of these workers, which are returned.
-    fn hand_over(&mut self, mut next: Self) -> Self {
-        next.earlier_traffic = next.earlier_traffic.merged(self.traffic(), u64::wrapping_sub);
-        next.earlier_caching = self.earlier_caching;
+    /// Workers that go on from the figures of these.
+    fn successor(&self, dataset: Dataset, settings: Settings, fleet: Option<Arc<Fleet>>) -> Self {
+        let earlier = (dataset.traffic().merged(self.traffic(), u64::wrapping_sub), self.earlier.1);
+        let next = Self::with_fleet(dataset, settings, fleet, self.journal.clone(), earlier);
         let (mut old, mut new) = (self.state(), next.state());
-        mem::swap(&mut old.meter, &mut new.meter);
         mem::swap(&mut old.reports, &mut new.reports);
-        (new.waited, new.timeouts) = (old.waited, old.timeouts);
-        new.stragglers_seen = old.stragglers_seen;
+        (new.timeouts, new.stragglers_seen) = (old.timeouts, old.stragglers_seen);
         drop((old, new));
-        mem::replace(self, next)
-    }
-
-    /// What the sources have asked of their storage since the first workers were made.
-    pub fn traffic(&self) -> Traffic {
-        self.dataset().traffic().merged(self.earlier_traffic, u64::wrapping_sub)
-    }
-
-    /// What the caches have done since the first workers were made, if there are any.
-    pub fn caching(&self) -> Option<CacheStats> {
-        self.dataset().cache_stats().map(|now| now.since(self.earlier_caching))
-    }
-
-    /// The read-ahead's budget, the bytes that it holds, and the most that it has.
-    pub fn read_ahead_bytes(&self) -> [u64; 3] {
-        self.shared
-            .read_ahead
-            .as_ref()
-            .filter(|_| !self.is_inherited())
-            .map_or([0; 3], ReadAhead::bytes)
-    }
-
-    pub fn dataset(&self) -> &Dataset {
-        &self.shared.dataset
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.shared.settings
-    }
-
-    /// The worker processes, if samples are made in any.
-    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
-        self.shared.fleet.as_ref().filter(|_| !self.is_inherited())
-    }
-
-    /// Reads the state. A forked child must not touch its parent's, and reads a blank one.
-    pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
-        if self.is_inherited() {
-            return read(
-                &Self::with_fleet(self.dataset().clone(), self.shared.settings, None).state(),
-            );
-        }
-        read(&self.state())
-    }
-
-    /// Whether this is a forked child's copy. Its threads are gone, and its locks may be stuck.
-    pub fn is_inherited(&self) -> bool {
-        self.shared.process != process::id()
+        next
     }
 
     /// Takes on `job` after all earlier ones.
@@ -289,24 +302,38 @@ impl Workers {
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
-        let oldest = state.scheduler.window().steps().start;
+        let (window, workers) = (state.scheduler.window(), state.workers());
+        let levels = Levels { workers, running: state.busy_workers(), ready: window.ready() };
+        let oldest = window.steps().start;
         drop(state);
         if wake {
             self.shared.work_available.notify_one();
         }
+        if let Some((_, Ok(batch))) = &batch
+            && self.settings.measures
+        {
+            self.note(batch, levels, reports);
+        }
         if deserted { self.shared.hire().err().map(|error| (oldest, Err(error))) } else { batch }
+    }
+
+    fn note(&self, batch: &Batch, levels: Levels, reports: &mut Vec<String>) {
+        let mut book = self.journal.open();
+        book.levels = levels;
+        reports.append(&mut book.warnings);
+        if book.pictures.is_none() && self.settings.placement != Placement::CollatingProcess {
+            drop(book);
+            let pictures = Picture::all_of(batch);
+            self.journal.open().pictures = Some(pictures);
+        }
     }
 
     pub fn waiter(&self) -> Waiter {
         Waiter(self.shared.clone())
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.shared.state)
-    }
-
-    pub fn stragglers(&self) -> Vec<Straggler> {
-        self.read(|state| self.shared.stragglers(state))
+    pub fn shared(&self) -> &Arc<Shared> {
+        &self.shared
     }
 }
 
@@ -325,9 +352,20 @@ impl Drop for Workers {
 pub struct Waiter(Arc<Shared>);
 
 impl Waiter {
+    /// After the wait, the caller took so long to get the GIL back.
+    pub fn add_gil_wait(&self, time: Duration) {
+        // A free GIL is taken in well under this, and a thread that had to sleep never wakes in it.
+        const LEAST_CONTENDED: Duration = Duration::from_micros(15);
+        let mut book = self.0.journal.open();
+        book.waiting += time.as_secs_f64();
+        book.tally.gil_tries += 1.0;
+        book.tally.gil_held += f64::from(time > LEAST_CONTENDED);
+    }
+
     /// Returns when the next batch is finished, there is news, or `timeout` is over.
     pub fn wait(&self, timeout: Duration) {
         let (shared, started) = (&self.0, Instant::now());
+        shared.journal.open().waiting_since.get_or_insert(started);
         let mut state = lock(&shared.state);
         let pending = |state: &State| {
             state.scheduler.has_steps()
@@ -348,6 +386,7 @@ impl Waiter {
             let Some(work) = work else { break };
             let bench =
                 bench.get_or_insert_with(|| Workbench::local(&shared.dataset, Arc::default()));
+            bench.cx.times_laps = shared.settings.measures;
             bench.cx.start_lap();
             state = shared.carry_out(state, work, bench);
         }
@@ -358,7 +397,7 @@ impl Waiter {
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
             state.waiting_users -= 1;
         }
-        state.waited += started.elapsed();
         drop(state);
+        shared.journal.open().waiting += started.elapsed().as_secs_f64();
     }
 }

@@ -4,14 +4,18 @@ use feedline_core::Result;
 use serde::Deserialize;
 
 use super::Reach;
+use crate::measure::Monitor;
 use crate::scheduler::{Chunks, Limits, Policy};
 use crate::{Dataset, machine};
 
 /// A pool that sizes itself grows to this many, or to so many for each core if that is more.
-const MOST_AUTO_WORKERS: usize = 64;
+const MOST_AUTO_WORKERS: usize = 256;
 const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
 /// Turns prediction off, for measuring what it gains.
 const FIRST_COME: &str = "FEEDLINE_FIRST_COME";
+/// These fix what is otherwise tuned, for comparing the tuner with a search.
+const CHUNK_ROWS: &str = "FEEDLINE_CHUNK_ROWS";
+const PREFETCH_BATCHES: &str = "FEEDLINE_PREFETCH_BATCHES";
 
 /// Where samples are made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -37,16 +41,29 @@ pub struct Settings {
     pub most_workers: Option<usize>,
     /// How far to read ahead, if any source gains from that.
     pub reach: Option<Reach>,
+    pub measures: bool,
 }
 
 impl Settings {
     /// In order, and with no time-out. With `grows`, a pool of threads sizes itself.
-    pub fn new(dataset: &Dataset, limits: Limits, wanted: Placement, grows: bool) -> Result<Self> {
+    pub fn new(
+        dataset: &Dataset,
+        mut limits: Limits,
+        wanted: Placement,
+        grows: bool,
+    ) -> Result<Self> {
         let pipeline = &dataset.pipeline;
         let is_native = pipeline.first_callable().is_none();
         // Native steps have nothing to gain from processes.
         let placement = if is_native || limits.workers == 0 { Placement::Thread } else { wanted };
+        let fixed = |name| {
+            Ok::<_, feedline_core::Error>(
+                machine::env_number(name)?.map(|count| count.max(1) as usize),
+            )
+        };
+        limits.batches = limits.batches.or(fixed(PREFETCH_BATCHES)?);
         let chunks = match placement {
+            _ if let Some(rows) = fixed(CHUNK_ROWS)? => Chunks::Fixed(rows),
             Placement::Thread if is_native => Chunks::ForThreads,
             Placement::Thread => Chunks::Single,
             Placement::Process => Chunks::ForProcesses,
@@ -59,7 +76,15 @@ impl Settings {
         let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
         let most_workers =
             (grows && placement == Placement::Thread).then_some(most.min(machine::MOST_WORKERS));
-        Ok(Self { limits, policy, placement, timeout: None, most_workers, reach: None })
+        Ok(Self {
+            limits,
+            policy,
+            placement,
+            timeout: None,
+            most_workers,
+            reach: None,
+            measures: Monitor::is_switched_on(),
+        })
     }
 
     /// The time-out that the watchdog enforces. A process's own thread does that for it.

@@ -1,10 +1,12 @@
-//! The thread that runs the watchdog and sizes the pool. It sleeps while the workers do.
+//! The thread that runs the watchdog and the tuner. It sleeps while the workers do.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::sizing::{Period, Sizing};
+use feedline_core::meter::{cpu_seconds, seconds_queued};
+
+use super::tuner::{Period, Tuner, Tuning};
 use super::{Shared, State};
 use crate::{lock, machine};
 
@@ -21,22 +23,22 @@ struct Reading {
     made: u64,
     busy: f64,
     cpu: f64,
+    loads: u64,
     /// A worker's thread, and the seconds that it has waited for a core.
     queued: Option<(i32, f64)>,
 }
 
 impl Shared {
     pub(super) fn supervise(self: &Arc<Self>) {
-        let limits = self.settings.limits;
-        let mut sizing = self.settings.most_workers.map(|most| Sizing::new(limits.workers, most));
+        let cores = machine::workers(None).unwrap_or(1);
+        let mut tuner = Tuner::new(cores, self.settings.limits.workers, self.settings.most_workers);
         let mut last = self.start_watching(&lock(&self.state));
         loop {
             let state = lock(&self.state);
             let woken = self.supervisor_wanted.wait_timeout_while(state, TICK, |s| !s.stopped);
             let mut state = woken.unwrap_or_else(PoisonError::into_inner).0;
-            let has_grown = sizing.as_ref().is_some_and(Sizing::has_grown);
             let made = state.scheduler.counts().made;
-            if !has_grown && state.busy_workers() == 0 && made == last.made {
+            if !tuner.has_grown() && state.busy_workers() == 0 && made == last.made {
                 state.supervisor_sleeps = true;
                 let sleeps = |state: &mut State| state.supervisor_sleeps && !state.stopped;
                 let woken = self.supervisor_wanted.wait_while(state, sleeps);
@@ -46,27 +48,32 @@ impl Shared {
             if state.stopped {
                 return;
             }
-            let (mut now, before) = (self.read(&state), (state.timeouts, state.reports.len()));
+            let (mut now, before) = (self.reading(&state), (state.timeouts, state.reports.len()));
             if now.time - last.time > SUSPENSION {
                 state.crew.iter().for_each(|beacon| beacon.excuse(now.time - last.time, now.time));
             }
             self.watch(&mut state, now.time);
             let mut changed = before != (state.timeouts, state.reports.len());
-            if let Some(sizing) = &mut sizing {
-                let mut period = self.period(&state, &last, &now);
-                let thread = state.crew.first().map(|first| first.thread.load(Ordering::Relaxed));
-                drop(state);
-                now.queued = thread
-                    .filter(|_| period.starved > 0.0)
-                    .and_then(|thread| Some((thread, machine::seconds_queued(thread)?)));
-                if let Some(((old, earlier), (new, later))) = last.queued.zip(now.queued) {
-                    period.queued = if old == new { later - earlier } else { 0.0 };
-                }
-                state = lock(&self.state);
-                changed |= state.resize(sizing.observe(period));
-            }
-            last = now;
+            self.note_stall(&state, now.time);
+            let mut period = self.period(&state, &last, &now);
+            let (is_low, first) = (state.scheduler.window().is_low(), state.crew.first());
+            let thread = first.map(|first| first.thread.load(Ordering::Relaxed));
             drop(state);
+            now.queued = thread
+                .filter(|_| period.starved > 0.0 && self.settings.most_workers.is_some())
+                .and_then(|thread| Some((thread, seconds_queued(&format!("self/task/{thread}"))?)));
+            if let Some(((old, earlier), (new, later))) = last.queued.zip(now.queued) {
+                period.queued = if old == new { later - earlier } else { 0.0 };
+            }
+            let flight = self.read_ahead.as_ref().and_then(|_| self.dataset.flight());
+            period.backlog = period.seconds
+                * f64::from(is_low && flight.is_some_and(|flight| flight.queued > 0));
+            let Tuning { workers, requests } = tuner.observe(period, flight);
+            if let Some(requests) = requests {
+                self.dataset.shards().iter().for_each(|shards| shards.allow(requests));
+            }
+            changed |= workers.is_some_and(|workers| lock(&self.state).resize(workers));
+            last = now;
             if changed {
                 // With a worker or more left, the loader goes on; with none, the next poll fails.
                 let _ = self.hire();
@@ -78,14 +85,24 @@ impl Shared {
 
     /// The samples have only just begun, however long the process has been stopped since.
     fn start_watching(&self, state: &State) -> Reading {
-        let now = self.read(state);
+        let now = self.reading(state);
         state.crew.iter().for_each(|beacon| beacon.excuse(now.time - self.origin, now.time));
         now
     }
 
-    fn read(&self, state: &State) -> Reading {
+    fn note_stall(&self, state: &State, now: Instant) {
+        if state.waiting_users > 0 {
+            let tally = &mut self.journal.open().tally;
+            tally.stalls += 1.0;
+            tally.stalls_for_memory +=
+                f64::from(state.scheduler.is_short_of_memory(self.clock(now)));
+        }
+    }
+
+    fn reading(&self, state: &State) -> Reading {
         let (made, busy) = (state.scheduler.counts().made, state.busy_seconds);
-        Reading { time: Instant::now(), made, busy, cpu: machine::cpu_seconds(), queued: None }
+        let loads = self.read_ahead.as_ref().map_or(0, |_| self.dataset.traffic().loads);
+        Reading { time: Instant::now(), made, busy, cpu: cpu_seconds(), loads, queued: None }
     }
 
     fn period(&self, state: &State, last: &Reading, now: &Reading) -> Period {
@@ -105,8 +122,9 @@ impl Shared {
             starved: seconds * f64::from(starved),
             held_by_slow: seconds * f64::from(held_by_slow),
             cpu: now.cpu - last.cpu,
-            queued: 0.0,
-            near_timeout: seconds * f64::from(near_timeout),
+            no_trial: seconds * f64::from(near_timeout),
+            loads: now.loads.saturating_sub(last.loads) as f64,
+            ..Period::default()
         }
     }
 }

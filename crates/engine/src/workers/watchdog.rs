@@ -149,7 +149,7 @@ impl Shared {
     }
 
     /// The reported samples that are still running.
-    pub(super) fn stragglers(&self, state: &State) -> Vec<Straggler> {
+    pub fn stragglers(&self, state: &State) -> Vec<Straggler> {
         let straggler = |beacon: &Arc<Beacon>| {
             let seen = lock(&beacon.sighting).filter(|seen| seen.reported_at.is_some())?;
             let SampleError { index, key, op, .. } = self.blame(beacon, &seen, Fault::bad_data(""));

@@ -26,6 +26,10 @@ pub struct Workbench {
     pub executor: Box<dyn Executor>,
     /// The times of the latest task's samples.
     pub observations: Vec<Observation>,
+    /// How many samples that made, and the index of the first.
+    pub made: (usize, u64),
+    /// Its number in traces.
+    pub lane: u32,
     row: Row,
     located: Vec<Located>,
 }
@@ -44,7 +48,7 @@ impl Workbench {
         let mut cx = Context::default();
         cx.stage = beacon.stage.clone();
         let (observations, row, located) = Default::default();
-        Self { cx, beacon, executor, observations, row, located }
+        Self { cx, beacon, executor, observations, made: (0, 0), lane: 0, row, located }
     }
 
     pub fn local(dataset: &Dataset, beacon: Arc<Beacon>) -> Self {
@@ -59,7 +63,11 @@ impl Workbench {
         ask: &mut dyn FnMut() -> Option<Chunk>,
     ) -> Done {
         let (job, (chunk, outcome)) = match work {
-            Work::Make(task) => (task.job.clone(), self.make(dataset, attempt, task, ask)),
+            Work::Make(task) => {
+                let (job, made) = (task.job.clone(), self.make(dataset, attempt, task, ask));
+                self.made = (made.1.rows(), made.1.indices.first().copied().unwrap_or(0));
+                (job, made)
+            }
             Work::Place(job, mut chunk, mut outcome) => {
                 for (offset, cells) in outcome.cells.iter_mut().enumerate() {
                     chunk.copy_in(offset, cells);

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::progress::spinner;
 use crate::{
     Dataset, Error, Format, Header, OpenOptions, Progress, Result, Selection, Step, StorageOptions,
+    recipes,
 };
 
 #[derive(Clone, clap::Args)]
@@ -154,4 +155,16 @@ pub fn op(text: &str) -> Result<Step> {
         Error::Argument(format!("the parameters must be a JSON object: {error}"))
     })?;
     feedline_ops::registry::make(name, params)
+}
+
+#[derive(Clone)]
+pub struct Recipe(pub Vec<Step>);
+
+/// A recipe, such as `imagenet_train` or `imagenet_eval:256`.
+pub fn recipe(text: &str) -> Result<Recipe> {
+    let (name, size) = text.split_once(':').map_or((text, None), |(name, size)| (name, Some(size)));
+    let size = size.map(|size| {
+        size.parse().map_err(|_| Error::Argument(format!("{size:?} is not a size in pixels")))
+    });
+    recipes::named(name, size.transpose()?).map(Recipe)
 }

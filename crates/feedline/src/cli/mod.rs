@@ -1,12 +1,16 @@
 //! The command line, which the Rust binary and the wheel's script share.
 
+mod accelerator;
+mod bench;
 mod cache;
 mod check;
 mod data;
 mod dedup;
+mod doctor;
 mod inspect;
 mod pack;
 pub mod progress;
+mod report;
 mod statistics;
 mod upkeep;
 mod warm;
@@ -20,7 +24,7 @@ const FINE: u8 = 0;
 const PROBLEMS_IN_DATA: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
 
-/// Look at training data, prepare it, and manage its cache.
+/// Look at training data, prepare it, manage its cache, and find what slows its loading.
 ///
 /// Exits with 0 if all is fine, 1 if the data has problems, and 2 if the command could not run.
 #[derive(Parser)]
@@ -53,6 +57,12 @@ enum Command {
     Dedup(dedup::Arguments),
     /// List, fill or empty the cache on disk
     Cache(cache::Arguments),
+    /// Run a pipeline against a simulated accelerator, and say what limits it and what it needs
+    Doctor(doctor::Arguments),
+    /// Merge the reports of a job's ranks, and name the slowest rank and shard
+    Report(report::Arguments),
+    /// Measure a part of the machine
+    Bench(bench::Arguments),
 }
 
 trait Report: serde::Serialize + std::fmt::Display {
@@ -78,6 +88,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Gc(arguments) => finish(arguments.run(), json),
         Command::Dedup(arguments) => finish(dedup::run(arguments), json),
         Command::Cache(arguments) => cache::run(arguments, json),
+        Command::Doctor(arguments) => finish(doctor::run(arguments), json),
+        Command::Report(arguments) => finish(report::run(arguments), json),
+        Command::Bench(arguments) => bench::run(arguments, json),
     }
 }
 
@@ -107,6 +120,21 @@ fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
 /// The line for the tasks that an interrupted run had done, if there were any.
 fn write_resumed(f: &mut std::fmt::Formatter<'_>, tasks: u64) -> std::fmt::Result {
     if tasks > 0 { writeln!(f, "an interrupted run had done {tasks} tasks") } else { Ok(()) }
+}
+
+/// `rows` under `titles`, in columns.
+fn write_table<const N: usize>(
+    f: &mut std::fmt::Formatter<'_>,
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> std::fmt::Result {
+    let rows: Vec<_> = std::iter::once(titles.map(String::from)).chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
+        writeln!(f, "{}", cells.collect::<String>().trim_end())
+    })
 }
 
 /// Unlike `println!`, this does not panic when the reader has left, as `head` does.

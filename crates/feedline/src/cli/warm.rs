@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
-use super::data::{self, op};
+use super::data::{self, Recipe, op, recipe};
 use super::progress::spinner;
-use crate::{CacheOptions, CacheStats, Error, Progress, Result, Step, recipes};
+use crate::{CacheOptions, CacheStats, Error, Progress, Result, Step};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,7 +16,7 @@ pub struct Arguments {
     data: data::Arguments,
     /// Run a recipe's ops up to its first random one, such as imagenet_train or imagenet_eval:256
     #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
-    recipe: Option<Steps>,
+    recipe: Option<Recipe>,
     /// Run an op after that, such as DecodeImage or 'Resize:{"size": 256}'; once for each
     #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
     op: Vec<Step>,
@@ -26,18 +26,6 @@ pub struct Arguments {
     /// The `version` that training gives its cache
     #[arg(long)]
     data_version: Option<String>,
-}
-
-#[derive(Clone)]
-struct Steps(Vec<Step>);
-
-fn recipe(text: &str) -> Result<Steps> {
-    let (name, size) = text.split_once(':').map_or((text, None), |(name, size)| (name, Some(size)));
-    let size = size.map(|size| {
-        size.parse().map_err(|_| Error::Argument(format!("{size:?} is not a size in pixels")))
-    });
-    let steps = recipes::named(name, size.transpose()?)?;
-    Ok(Steps(steps.into_iter().take_while(|step| !step.is_random()).collect()))
 }
 
 #[derive(Serialize)]
@@ -61,7 +49,8 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
         let name = step.name();
         return Err(Error::Argument(format!("{name} is random; give only the ops before it")));
     }
-    let steps = arguments.recipe.into_iter().flat_map(|steps| steps.0).chain(arguments.op);
+    let fixed = arguments.recipe.into_iter().flat_map(|recipe| recipe.0);
+    let steps = fixed.take_while(|step| !step.is_random()).chain(arguments.op);
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
     if dataset.explain_caches().is_empty() {
         return Err(Error::Argument(

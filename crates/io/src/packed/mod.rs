@@ -19,6 +19,7 @@ mod writer;
 
 pub use self::choices::{Compression, Partitioning, ShardFormat, partition_of};
 pub use self::codec::json::write as to_json_text;
+pub(crate) use self::codec::tfrecord::write as write_tfrecord;
 pub use self::condition::Condition;
 pub use self::folder::{Folder, JOBS, Names, OWN, manifest_path, unfinished};
 pub use self::index::Index;

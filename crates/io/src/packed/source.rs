@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, Block, ByteCache, Error, Fault, Fingerprint, Gathered, Hold, Identity, Provenance,
-    Result, Schema, Source, Spares, Summary, Traffic, Value,
+    Result, Schema, Shards, Source, Spares, Summary, Traffic, Value,
 };
 
 use super::index::Index;
@@ -204,6 +204,14 @@ impl Source for Packed {
 
     fn traffic(&self) -> Traffic {
         self.shards.traffic()
+    }
+
+    fn shards(&self) -> Vec<&dyn Shards> {
+        self.shards.shards()
+    }
+
+    fn shard_of(&self, row: u64) -> Option<usize> {
+        self.shards.shard_of(row)
     }
 
     fn take_notices(&self) -> Vec<String> {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, ArrayView, Block, ByteCache, Fault, Fingerprint, Gathered, Growth, Hold, Identity,
-    PerProcess, Provenance, Result, Schema, Source, Spares, Summary, Traffic, Value,
+    PerProcess, Provenance, Result, Schema, Shards, Source, Spares, Summary, Traffic, Value,
 };
 
 pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks};
@@ -103,7 +103,7 @@ impl Sharded {
     }
 
     fn shelf(&self) -> &Arc<Shelf> {
-        self.shelf.get_or_make(|| Arc::new(Shelf::new(self.stock.clone())))
+        self.shelf.get_or_make(|| Shelf::new(self.stock.clone()))
     }
 
     fn values(
@@ -264,6 +264,14 @@ impl Source for Sharded {
 
     fn traffic(&self) -> Traffic {
         self.stock.counters.traffic()
+    }
+
+    fn shards(&self) -> Vec<&dyn Shards> {
+        vec![&**self.shelf()]
+    }
+
+    fn shard_of(&self, row: u64) -> Option<usize> {
+        Some(self.find(row).0)
     }
 
     fn take_notices(&self) -> Vec<String> {

@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use feedline_core::{Access, Block, Fault, Hold, Result};
+use feedline_core::{Access, Block, Fault, Flight, Hold, Result, Shards};
 
 use super::{Cursor, Loaded, Shard};
 use crate::file::guarded;
@@ -29,12 +30,20 @@ const MOST_CURSORS: usize = 32;
 /// A store may be back by the time that rows which it failed to give are wanted.
 const STALE_FAILURE: Duration = Duration::from_secs(1);
 
+/// The loads from a server that are under way at first, and the most that the tuner may allow.
+const FIRST_REQUESTS: usize = 64;
+const MOST_REQUESTS: usize = 512;
+const MOST_LOCAL_LOADS: usize = 64;
+
 /// The shards, and what never changes about them.
 pub struct Stock {
     pub shards: Vec<Box<dyn Shard>>,
     /// Each shard's blocks, with the row that each ends before.
     blocks: Vec<Vec<(u64, Block)>>,
-    threads: usize,
+    /// The bounds on the loads that are under way at once.
+    flight: Flight,
+    /// For each shard, the nanoseconds that its loads took, and their rows.
+    loaded: Vec<[AtomicU64; 2]>,
     pub counters: Arc<Counters>,
 }
 
@@ -47,13 +56,21 @@ impl Stock {
             });
             ends.collect()
         };
-        let threads = match shards.iter().any(|shard| shard.is_remote()) {
-            true => stores.options.requests()?,
+        let is_remote = shards.iter().any(|shard| shard.is_remote());
+        let fixed = if is_remote { stores.options.requests()? } else { None };
+        let (limit, most) = match fixed {
+            Some(count) => (count, count),
+            None if is_remote => (FIRST_REQUESTS, MOST_REQUESTS.min(most_descriptors() / 4)),
             // Some wait for the disk while the others decode.
-            false => 2 + thread::available_parallelism().map_or(1, usize::from),
+            None => (2 + thread::available_parallelism().map_or(1, usize::from), MOST_LOCAL_LOADS),
         };
-        let blocks = shards.iter().map(|shard| with_ends(shard.blocks())).collect();
-        Ok(Self { shards, blocks, threads, counters: stores.counters.clone() })
+        Ok(Self {
+            blocks: shards.iter().map(|shard| with_ends(shard.blocks())).collect(),
+            flight: Flight { limit, most: most.max(limit), queued: 0, is_fixed: fixed.is_some() },
+            loaded: shards.iter().map(|_| Default::default()).collect(),
+            shards,
+            counters: stores.counters.clone(),
+        })
     }
 
     /// The blocks that have any of `rows`, each with all its rows.
@@ -78,6 +95,12 @@ impl Stock {
     }
 }
 
+/// Each request has a connection of its own.
+fn most_descriptors() -> usize {
+    // SAFETY: sysconf only reads a setting.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(usize::MAX)
+}
+
 /// Rows that are loaded together.
 pub struct Unit {
     shard: usize,
@@ -98,13 +121,14 @@ struct Units {
     sweep_at: usize,
 }
 
-#[derive(Default)]
 struct Queue {
     waiting: VecDeque<Weak<Unit>>,
     threads: usize,
+    limit: usize,
 }
 
 pub struct Shelf {
+    this: Weak<Shelf>,
     stock: Arc<Stock>,
     units: RwLock<Units>,
     recent: Mutex<VecDeque<Arc<Unit>>>,
@@ -138,9 +162,10 @@ impl Units {
 }
 
 impl Shelf {
-    pub fn new(stock: Arc<Stock>) -> Self {
-        let (units, recent, runs, queue) = Default::default();
-        Self { stock, units, recent, runs, queue }
+    pub fn new(stock: Arc<Stock>) -> Arc<Self> {
+        let (units, recent, runs, waiting) = Default::default();
+        let queue = Mutex::new(Queue { waiting, threads: 0, limit: stock.flight.limit });
+        Arc::new_cyclic(|this| Self { this: this.clone(), stock, units, recent, runs, queue })
     }
 
     /// A unit that starts at the first of `wanted`, and takes in as much of the others as pays.
@@ -186,7 +211,7 @@ impl Shelf {
     }
 
     /// Holds the `wanted` rows of each shard, and has those loaded that are not.
-    pub fn hold(self: &Arc<Self>, wanted: &[(usize, Range<u64>)], holds: &mut Vec<Hold>) {
+    pub fn hold(&self, wanted: &[(usize, Range<u64>)], holds: &mut Vec<Hold>) {
         let (mut units, mut fresh) =
             (self.units.write().unwrap_or_else(PoisonError::into_inner), Vec::new());
         let mut latest: Option<Arc<Unit>> = None;
@@ -213,8 +238,12 @@ impl Shelf {
         fresh.sort_by_key(|&(turn, _)| turn);
         let mut queue = lock(&self.queue);
         queue.waiting.extend(fresh.iter().map(|(_, unit)| Arc::downgrade(unit)));
-        for _ in 0..fresh.len().min(self.stock.threads - queue.threads) {
-            let shelf = self.clone();
+        self.hire(&mut queue, fresh.len());
+    }
+
+    fn hire(&self, queue: &mut Queue, wanted: usize) {
+        for _ in 0..wanted.min(queue.limit.saturating_sub(queue.threads)) {
+            let Some(shelf) = self.this.upgrade() else { return };
             // Without a thread, a unit is loaded by the first that needs it.
             let started =
                 thread::Builder::new().name("feedline-load".into()).spawn(move || shelf.work());
@@ -225,7 +254,10 @@ impl Shelf {
     fn work(&self) {
         loop {
             let mut queue = lock(&self.queue);
-            let Some(next) = queue.waiting.pop_front() else { return queue.threads -= 1 };
+            let is_wanted = queue.threads <= queue.limit;
+            let Some(next) = queue.waiting.pop_front_if(|_| is_wanted) else {
+                return queue.threads -= 1;
+            };
             drop(queue);
             next.upgrade().iter().for_each(|unit| self.fill(unit));
         }
@@ -288,7 +320,13 @@ impl Shelf {
 
     fn load(&self, unit: &Unit, cursor: &mut Cursor) -> Result<Loaded, (Fault, Instant)> {
         self.stock.counters.loads.fetch_add(1, Relaxed);
+        let started = Instant::now();
         let loaded = guarded(|| self.stock.shards[unit.shard].load(unit.rows.clone(), cursor));
+        let (time, [nanoseconds, rows]) =
+            (started.elapsed().as_nanos() as u64, &self.stock.loaded[unit.shard]);
+        self.stock.counters.load_nanoseconds.fetch_add(time, Relaxed);
+        nanoseconds.fetch_add(time, Relaxed);
+        rows.fetch_add(unit.rows.end - unit.rows.start, Relaxed);
         loaded.map_err(|fault| (fault, Instant::now())).inspect_err(|_| *cursor = None)
     }
 
@@ -328,5 +366,34 @@ impl Shelf {
         runs.push_front(known.unwrap_or_else(|| ((shard, first_row), Cursors::default())));
         runs.truncate(MOST_RUNS);
         runs[0].1.clone()
+    }
+}
+
+impl Shards for Shelf {
+    fn count(&self) -> usize {
+        self.stock.shards.len()
+    }
+
+    fn name(&self, shard: usize) -> String {
+        self.stock.shards[shard].name().into()
+    }
+
+    fn loaded(&self, shard: usize) -> (f64, u64) {
+        let [nanoseconds, rows] = &self.stock.loaded[shard];
+        (nanoseconds.load(Relaxed) as f64 / 1e9, rows.load(Relaxed))
+    }
+
+    fn flight(&self) -> Option<Flight> {
+        let queue = lock(&self.queue);
+        let flight =
+            Flight { limit: queue.limit, queued: queue.waiting.len(), ..self.stock.flight };
+        (self.stock.counters.loads.load(Relaxed) > 0).then_some(flight)
+    }
+
+    fn allow(&self, loads: usize) {
+        let mut queue = lock(&self.queue);
+        queue.limit = loads.clamp(self.stock.flight.limit, self.stock.flight.most);
+        let waiting = queue.waiting.len();
+        self.hire(&mut queue, waiting);
     }
 }

@@ -54,17 +54,23 @@ pub struct Counters {
     pub failovers: AtomicU64,
     pub loads: AtomicU64,
     pub unplanned_loads: AtomicU64,
+    pub load_nanoseconds: AtomicU64,
     /// What the user is still to be told.
     pub notices: PerProcess<Mutex<Vec<String>>>,
 }
 
 impl Counters {
     pub fn traffic(&self) -> Traffic {
-        let Self { requests, bytes, retries, hedges, failovers, loads, unplanned_loads, .. } = self;
-        let [requests, bytes, retries, hedges, failovers, loads, unplanned_loads] =
-            [requests, bytes, retries, hedges, failovers, loads, unplanned_loads]
-                .map(|count| count.load(Relaxed));
-        Traffic { requests, bytes, retries, hedges, failovers, loads, unplanned_loads }
+        Traffic {
+            requests: self.requests.load(Relaxed),
+            bytes: self.bytes.load(Relaxed),
+            retries: self.retries.load(Relaxed),
+            hedges: self.hedges.load(Relaxed),
+            failovers: self.failovers.load(Relaxed),
+            loads: self.loads.load(Relaxed),
+            unplanned_loads: self.unplanned_loads.load(Relaxed),
+            load_nanoseconds: self.load_nanoseconds.load(Relaxed),
+        }
     }
 }
 

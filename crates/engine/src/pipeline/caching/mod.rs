@@ -13,7 +13,7 @@ use feedline_core::{Context, Fault, FilesRead, Provenance, READ, Value};
 use serde::{Deserialize, Serialize};
 
 pub use self::auto::{Auto, Candidate};
-pub use self::mark::{Mark, Share, describe, least_ttl, steps_of};
+pub use self::mark::{Mark, Share, describe, least_ttl, objection, steps_of};
 pub use self::stop::Stop;
 use super::{Edit, Program, Row};
 use crate::batch::Seat;

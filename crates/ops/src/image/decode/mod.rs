@@ -163,6 +163,8 @@ impl<'a> Opened<'a> {
             }
         };
         cx.count(if in_part { "images_decoded_in_part" } else { "images_decoded_whole" });
+        cx.meter.usage.decoded_bytes +=
+            size.pixels() * if self.mode == ColorMode::Gray { 1 } else { 3 };
         let format = match self.mode {
             ColorMode::Rgb => PixelFormat::PADDED_RGB,
             ColorMode::Gray => {

@@ -3,6 +3,8 @@
 //! The pool grows while the buffer is low, every worker is busy and the cores are not. Growth is
 //! on trial: if the rate does not follow, as under the GIL or on a saturated disk, it is undone.
 
+use super::{FIRST_PAUSE, LONGEST_PAUSE, Period};
+
 /// The rate is judged over at least so many seconds, and samples for each worker.
 const LEAST_PERIOD: f64 = 0.06;
 /// Longer once the cores are half busy, so that a hiccup does not pass for blocking.
@@ -13,41 +15,8 @@ const IDLE_PERIOD: f64 = 1.0;
 /// The cores count as saturated above this share of them, or if workers wait so much for one.
 const BUSY_CORES: f64 = 0.85;
 const LONG_QUEUE: f64 = 0.25;
-/// The seconds without growth after a failed trial, which double with each further one.
-const FIRST_PAUSE: f64 = 1.0;
-const LONGEST_PAUSE: f64 = 120.0;
-
-/// What happened over some seconds. All else is a sum over them, so that periods add up.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Period {
-    pub seconds: f64,
-    pub samples: f64,
-    /// The seconds that workers had work, summed over them.
-    pub busy: f64,
-    /// The seconds in which the buffer was low and work waited for a worker.
-    pub starved: f64,
-    /// The part of those in which every worker had a slow sample.
-    pub held_by_slow: f64,
-    /// The process's CPU seconds.
-    pub cpu: f64,
-    /// The seconds that one worker was ready to run and got no core.
-    pub queued: f64,
-    /// The seconds in which samples came so near their time-out that a trial could pass it.
-    pub near_timeout: f64,
-}
-
-impl Period {
-    fn add(&mut self, more: Period) {
-        self.seconds += more.seconds;
-        self.samples += more.samples;
-        self.busy += more.busy;
-        self.starved += more.starved;
-        self.held_by_slow += more.held_by_slow;
-        self.cpu += more.cpu;
-        self.queued += more.queued;
-        self.near_timeout += more.near_timeout;
-    }
-}
+/// Without a trial that shows a gain, the pool grows no further than this.
+const MOST_FOR_A_JAM: usize = 64;
 
 pub struct Sizing {
     cores: usize,
@@ -87,6 +56,10 @@ impl Sizing {
         self.workers > self.cores
     }
 
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
     /// The number of workers to have after `tick`.
     pub fn observe(&mut self, tick: Period) -> usize {
         self.period.add(tick);
@@ -105,7 +78,8 @@ impl Sizing {
         // Samples that take turns at a lock finish at their usual gaps, and are no jam.
         let workers = if self.jammed >= LEAST_PERIOD.max(2.0 * self.usual_gap) {
             self.trial = None;
-            self.workers + self.workers.div_ceil(4)
+            (self.workers + self.workers.div_ceil(4))
+                .min(MOST_FOR_A_JAM.max(4 * self.cores).max(self.workers))
         } else if seconds < if is_half_busy { LEAST_BUSY_PERIOD } else { LEAST_PERIOD } {
             return self.workers;
         } else if is_starved && samples >= SAMPLES_PER_WORKER * self.workers as f64 {
@@ -140,7 +114,7 @@ impl Sizing {
         if queued > LONG_QUEUE * seconds {
             return self.workers - (self.workers / 8).max(1);
         }
-        let must_wait = self.pause_left > 0.0 || self.period.near_timeout > 0.0;
+        let must_wait = self.pause_left > 0.0 || self.period.no_trial > 0.0;
         if self.is_saturated() || must_wait || self.workers == self.most {
             return self.workers;
         }
@@ -192,7 +166,7 @@ mod tests {
                     held_by_slow: TICK * f64::from(rate == 0.0 && starved),
                     cpu: TICK * rate * self.compute,
                     queued: TICK * f64::from(by_cores) * (1.0 - rate * alone / workers),
-                    near_timeout: 0.0,
+                    ..Period::default()
                 })
             };
             (0..(seconds / TICK) as usize).map(tick).collect()
@@ -234,10 +208,10 @@ mod tests {
 
     #[test]
     fn no_trial_risks_a_time_out() {
-        let [seconds, starved, near_timeout, busy] = [1.0; 4];
+        let [seconds, starved, no_trial, busy] = [1.0; 4];
         let period = Period { seconds, samples: 99.0, busy, starved, ..Period::default() };
         assert_eq!(Sizing::new(1, 64).observe(period), 2);
-        assert_eq!(Sizing::new(1, 64).observe(Period { near_timeout, ..period }), 1);
+        assert_eq!(Sizing::new(1, 64).observe(Period { no_trial, ..period }), 1);
     }
 
     #[test]

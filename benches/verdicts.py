@@ -1,0 +1,170 @@
+"""Plants bottlenecks, applies the first remedy that each verdict offers, and compares the gains.
+
+It also tries the doctor's plan for two cores from a run on one, and its baseline.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import distant
+import feedline as fl
+from harness import FASHION_MNIST, Settings, describe_machine
+from utilisation import Accelerator
+from workloads import remote_images
+
+SECONDS = 4.0
+
+
+class Plant(NamedTuple):
+    expected: str
+    # Takes the storage options.
+    data: Callable[[dict[str, Any]], fl.Dataset]
+    options: dict[str, Any]
+    step: float
+    storage: dict[str, Any] | None = None
+
+
+def count_up(sample: dict[str, Any]) -> dict[str, Any]:
+    return sample | {"sum": sum(n * n for n in range(30_000))}
+
+
+def sleep(sample: dict[str, Any]) -> dict[str, Any]:
+    time.sleep(sample["cost"])
+    return sample | {"features": np.zeros(25_000, np.float32)}
+
+
+def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
+    def images(root: object) -> Callable[[dict[str, Any]], fl.Dataset]:
+        names = f"{root}/{{000..{remote_images.SHARDS - 1:03}}}.tar"
+        recipe = fl.recipes.imagenet_train(224)
+        return lambda storage: fl.open(names, storage_options=storage).map(recipe)
+
+    def costing(costs: Any, step: Any = sleep) -> Callable[[dict[str, Any]], fl.Dataset]:
+        return lambda _: fl.from_arrays({"cost": costs}).map(step)
+
+    even = np.full(100_000, 0.01)
+    uneven = np.where(np.random.default_rng(0).random(100_000) < 0.004, 2.0, 0.002)
+    batches = {"batch_size": 64, "shuffle": True}
+    return {
+        "slow storage": Plant("storage", images(narrow), batches, 0.01),
+        "slow storage, 2 requests": Plant("storage", images(far), batches, 0.06, {"requests": 2}),
+        "slow decode": Plant("compute", images(shards), batches, 0.005),
+        "GIL-bound callable": Plant("gil", costing(even, count_up), {"batch_size": 32}, 0.01),
+        "a few slow samples": Plant("slow_samples", costing(uneven), {"batch_size": 16}, 0.01),
+        "too little memory": Plant(
+            "memory", costing(even), {"batch_size": 8, "memory": "1MB"}, 0.004
+        ),
+        "slow consumer": Plant("loop", images(shards), batches, 0.1),
+    }
+
+
+def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
+    """The rate by this script's own clock after a third of the run, and the verdict."""
+    storage = (plant.storage or {}) | change.get("storage_options", {})
+    options = plant.options | {k: v for k, v in change.items() if k != "storage_options"}
+    data = plant.data({name: value for name, value in storage.items() if value is not None})
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FEEDLINE_CACHE_DIR"] = cache
+        with fl.Loader(data, **options) as loader:
+            if "cache" in change:
+                all(True for _ in loader)
+            accelerator, marks = Accelerator(plant.step), []
+            seconds = SECONDS * (3 if plant.expected == "slow_samples" else 1)
+            while not marks or marks[-1][0] < seconds:
+                for batch in loader:
+                    marks.append((time.perf_counter() - accelerator.started, len(batch.indices)))
+                    if marks[-1][0] >= seconds:
+                        break
+                    accelerator.train([(None, batch.indices)])
+            later = [mark for mark in marks if mark[0] > seconds / 3]
+            rate = sum(rows for _, rows in later[1:]) / (later[-1][0] - later[0][0])
+            return rate, loader.stats()["verdict"]
+
+
+def try_remedies(name: str, plant: Plant, rounds: int) -> None:
+    right, predicted, measured, action = 0, [], [], "none"
+    for _ in range(rounds):
+        before, verdict = train(plant, {})
+        right += verdict["bottleneck"] == plant.expected
+        if verdict["remedies"] and (remedy := verdict["remedies"][0])["change"]:
+            action = remedy["action"]
+            predicted.append(remedy["gain"])
+            measured.append(train(plant, remedy["change"])[0] / before)
+    print(f"{name}: {verdict['summary']!r}, right in {right} of {rounds}; remedy: {action}")
+    if errors := [100 * (a / b - 1) for a, b in zip(predicted, measured, strict=True)]:
+        gains = f"predicted {statistics.median(predicted):.2f}x"
+        gains += f", measured {statistics.median(measured):.2f}x"
+        print(f"    {gains}; off by {', '.join(f'{error:+.0f}%' for error in errors)}", flush=True)
+
+
+def doctor(data: Path, *options: object, cores: int | None = None) -> dict[str, Any]:
+    command = [sys.executable, "-m", "feedline", "doctor", data, "--json", "--step-time", "10ms"]
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    done = subprocess.run(
+        [*command, "--recipe", "imagenet_train", *map(str, options)],
+        stdout=subprocess.PIPE,
+        check=False,
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
+    )
+    return json.loads(done.stdout)
+
+
+def try_plan(shards: Path, rounds: int) -> None:
+    errors = []
+    for _ in range(rounds):
+        plan = doctor(shards, "--gpus", 1, "--cores", 2, cores=1)["plan"]["machine"]
+        real = doctor(shards, cores=2)["verdict"]
+        errors.append(f"{plan['samples_per_second'] / real['samples_per_second'] - 1:+.1%}")
+    print(f"the plan for two cores, from one: off by {', '.join(errors)}", flush=True)
+
+
+def try_baseline(shards: Path, saved: Path, rounds: int) -> None:
+    """The slower data is the same behind a link that carries a fifth less."""
+    results: dict[str, list[str]] = {"computing, unchanged": [], "computing, slower": []}
+    for _ in range(rounds):
+        saved.write_text(json.dumps(doctor(shards)))
+        for name, recipe in zip(results, [[], SLOWER], strict=True):
+            found = doctor(shards, *recipe, "--baseline", saved)["baseline"]
+            outcome = "fails" if found["has_regressed"] else "passes"
+            results[name].append(f"{outcome} ({found['change']:+.0%} of {found['tolerance']:.0%})")
+    for name, outcomes in results.items():
+        print(f"--baseline, {name}: {', '.join(outcomes)}")
+
+
+SLOWER = ["--op", 'Cast:{"dtype": "float16"}']
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="an image folder")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help="a part of a plant's name, or 'plan' or 'baseline'")
+    args = parser.parse_args()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
+        scratch, shards = Path(name), Path(name, "shards")
+        remote_images.make_data(Settings(args.data, Path(FASHION_MNIST), 3000, scratch=scratch))
+        os.environ["FEEDLINE_CACHE_DIR"] = str(scratch / "cache")
+        if args.only in (None, "plan"):
+            try_plan(shards, args.rounds)
+        if args.only in (None, "baseline"):
+            try_baseline(shards, scratch / "run.json", args.rounds)
+        with distant.store(shards, 0.01, 60e6) as narrow, distant.store(shards, 0.15) as far:
+            for title, plant in plants(shards, narrow, far).items():
+                if (args.only or "") in title:
+                    try_remedies(title, plant, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+//! Changing the batch size, also in the middle of a pass.
+
+use feedline_core::{Error, Result};
+use feedline_plan::Plan;
+
+use super::Loader;
+
+impl Loader {
+    /// The samples in one rank's batch.
+    pub fn batch_size(&self) -> u64 {
+        self.options.batch_size
+    }
+
+    /// Gives the batches from the next one on so many samples. Every rank must do so at the same step.
+    ///
+    /// The epoch's order stays, so each sample still comes once, and a state still resumes.
+    pub fn set_batch_size(&mut self, batch_size: u64) -> Result<()> {
+        self.check_open()?;
+        if batch_size == self.batch_size() {
+            return Ok(());
+        }
+        self.check_resizable()?;
+        let (planner, epoch) = (self.planner.with_batch_size(batch_size)?, self.epoch());
+        // A balanced order is made for one batch size, and an epoch that has begun keeps its own.
+        let is_begun = self.cursor.position() > 0;
+        let plan =
+            if is_begun { Plan { batch_size, ..self.plan.clone() } } else { planner.plan.clone() };
+        let mut options = self.options.clone();
+        options.batch_size = batch_size;
+        options.settings(&planner, &plan, &mut Vec::new())?;
+
+        let earlier =
+            self.resized.filter(|&(then, _)| then == epoch).map_or(0, |(_, stride)| stride);
+        self.resized = is_begun.then_some((epoch, earlier.max(self.plan.stride())));
+        let keeps_order = !plan.has_order_of(&planner.plan);
+        (self.planner, self.options) = (planner, options);
+        self.use_plan(plan)?;
+        self.resumed_epoch = keeps_order.then_some(epoch);
+        // Under last="drop", what is left may be less than a step now.
+        if self.running.is_some() && !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
+            self.end_pass();
+        }
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    pub fn check_resizable(&self) -> Result<()> {
+        if self.options.record.is_some() || self.options.replay.is_some() {
+            return Err(Error::Argument(
+                "a record holds batches of one size, so with record or replay it cannot change"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// How many steps back a sample may still be owed. It is more than `slip` after larger batches.
+    pub(super) fn rewind_steps(&self, slip: u64) -> u64 {
+        let (stride, resized) =
+            (self.plan.stride(), self.resized.filter(|&(epoch, _)| epoch == self.epoch()));
+        // What was owed at the change comes first, which may take as long again.
+        resized.map_or(slip, |(_, largest)| slip.saturating_mul(2 * largest.div_ceil(stride)))
+    }
+}

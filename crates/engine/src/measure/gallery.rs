@@ -1,0 +1,110 @@
+//! Small copies of the images in a batch, as the model gets them.
+
+use feedline_core::{ArrayView, DType};
+
+use crate::{Batch, Values};
+
+const MOST_PICTURES: usize = 16;
+const LONGEST_SIDE: usize = 128;
+/// Anything smaller is more likely a table than an image.
+const SHORTEST_SIDE: usize = 8;
+
+#[derive(Clone)]
+pub struct Picture {
+    /// The sample's index, if that is known.
+    pub index: Option<u64>,
+    pub width: usize,
+    pub height: usize,
+    /// Grey or RGB.
+    pub pixels: Vec<u8>,
+}
+
+/// Where an image's pixels lie in an array. Strides count elements.
+struct Frame {
+    first: usize,
+    /// Each a length and a stride.
+    rows: (usize, usize),
+    columns: (usize, usize),
+    channels: (usize, usize),
+}
+
+impl Frame {
+    /// Of a volume or a clip, the middle slice.
+    fn of(shape: &[usize]) -> Option<Self> {
+        let shown = |channels: usize| if channels >= 3 { 3 } else { 1 };
+        let (first, rows, columns, channels) = match *shape {
+            [h, w] => (0, (h, w), (w, 1), (1, 0)),
+            [h, w, c @ 1..=4] => (0, (h, w * c), (w, c), (shown(c), 1)),
+            [c @ 1..=4, h, w] => (0, (h, w), (w, 1), (shown(c), h * w)),
+            [d, h, w] | [_, d, h, w] if !shape.contains(&0) => {
+                (d / 2 * h * w, (h, w), (w, 1), (1, 0))
+            }
+            _ => return None,
+        };
+        (rows.0.min(columns.0) >= SHORTEST_SIDE).then_some(Self { first, rows, columns, channels })
+    }
+}
+
+impl Picture {
+    /// Those of the first field that looks like images.
+    pub fn all_of(batch: &Batch) -> Vec<Picture> {
+        let of_field = |(_, values): &(_, Values)| {
+            let row = |row: usize| match values {
+                Values::Stacked(array) if array.shape().first() == Some(&batch.rows()) => {
+                    Some(array.view().row(row))
+                }
+                Values::Stacked(_) => None,
+                Values::List(list) => Some(list.get(row)?.as_array()?.view()),
+            };
+            let rows =
+                (0..batch.rows().min(MOST_PICTURES)).map(|at| (Some(batch.indices[at]), row(at)));
+            Some(Self::all_from(rows)).filter(|all| !all.is_empty())
+        };
+        batch.fields.iter().find_map(of_field).unwrap_or_default()
+    }
+
+    /// Those of an array whose first dimension is the sample.
+    pub fn all_in(images: ArrayView<'_>) -> Vec<Picture> {
+        let rows = 0..images.shape.first().map_or(0, |&rows| rows.min(MOST_PICTURES));
+        Self::all_from(rows.map(|row| (None, Some(images.row(row)))))
+    }
+
+    /// Other types than uint8 are stretched by channel over all, which about undoes normalising.
+    fn all_from<'a>(
+        rows: impl Iterator<Item = (Option<u64>, Option<ArrayView<'a>>)>,
+    ) -> Vec<Picture> {
+        let mut ranges = [(f32::INFINITY, f32::NEG_INFINITY); 3];
+        let shrink = |(index, image): (Option<u64>, Option<ArrayView<'_>>)| {
+            let ArrayView { dtype, shape, bytes } = image?;
+            let Frame { first, rows, columns, channels } = Frame::of(shape)?;
+            let step = rows.0.max(columns.0).div_ceil(LONGEST_SIDE);
+            let (height, width) = (rows.0.div_ceil(step), columns.0.div_ceil(step));
+            let mut values = Vec::with_capacity(height * width * channels.0);
+            for (row, column) in
+                (0..height).flat_map(|row| (0..width).map(move |column| (row, column)))
+            {
+                let pixel = first + step * (row * rows.1 + column * columns.1);
+                for (channel, range) in ranges[..channels.0].iter_mut().enumerate() {
+                    let value =
+                        dtype.read_f32(&bytes[(pixel + channel * channels.1) * dtype.size()..]);
+                    *range = match dtype {
+                        DType::U8 => (0.0, range.1.max(if value > 16.0 { 255.0 } else { value })),
+                        _ if value.is_finite() => (range.0.min(value), range.1.max(value)),
+                        _ => *range,
+                    };
+                    values.push(value);
+                }
+            }
+            Some((index, width, height, values))
+        };
+        let shrunk: Vec<_> = rows.filter_map(shrink).collect();
+        let picture = |(index, width, height, values): (_, usize, usize, Vec<f32>)| {
+            let ranges = ranges[..values.len() / (width * height)].iter().cycle();
+            let level = |(value, (low, high)): (&f32, &(f32, f32))| {
+                (255.0 * (value - low) / (high - low) + 0.5) as u8
+            };
+            Picture { index, width, height, pixels: values.iter().zip(ranges).map(level).collect() }
+        };
+        shrunk.into_iter().map(picture).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! Verdicts on made-up figures, whose right answers follow by hand.
+
+use serde_json::json;
+
+use super::*;
+use crate::measure::{Stage, Tally};
+
+/// Ten seconds at `rate` on four cores, under a loop that could take 1,000 samples a second.
+/// Each stage has its seconds of computing and of waiting.
+fn facts(rate: f64, workers: usize, stages: &[(&str, StageKind, f64, f64)]) -> Facts {
+    let cost = |&(name, kind, cpu, blocked): &(&str, _, f64, f64)| {
+        let is_cacheable = matches!(name, "read" | "DecodeImage");
+        StageCost {
+            stage: Stage { timer: 0, name: name.into(), kind, is_cacheable },
+            wall: cpu + blocked,
+            cpu,
+            queued: 0.0,
+        }
+    };
+    let (costs, samples): (Vec<StageCost>, f64) = (stages.iter().map(cost).collect(), 10.0 * rate);
+    let recent = Tally {
+        seconds: 10.0,
+        waited: 10.0 - samples / 1000.0,
+        batches: samples / 10.0,
+        samples,
+        made: samples,
+        worker_seconds: 10.0 * workers as f64,
+        cpu: samples * costs.iter().map(|cost| cost.cpu).sum::<f64>(),
+        cpu_span: 10.0,
+        cpu_made: samples,
+        ..Tally::default()
+    };
+    let (batch_bytes, batch_budget, cache_room) = (1_000_000, 1 << 30, 1 << 40);
+    let setup = Setup {
+        workers,
+        in_order: true,
+        rows: 10,
+        batch_bytes,
+        batch_budget,
+        cache_room,
+        samples: 1000,
+        stored_bytes: 1_000_000,
+        ..Setup::default()
+    };
+    Facts { cores: 4, recent, costs, setup, ..Facts::default() }
+}
+
+fn check(facts: &Facts, bottleneck: Bottleneck, change: serde_json::Value, rate: f64) {
+    let verdict = facts.verdict().unwrap();
+    assert_eq!(
+        (verdict.bottleneck, &verdict.remedies[0].change),
+        (bottleneck, &change),
+        "{verdict:#?}"
+    );
+    assert!((verdict.remedies[0].samples_per_second / rate - 1.0).abs() < 0.03, "{verdict:#?}");
+}
+
+#[test]
+fn a_loop_that_hardly_waits_is_its_own_limit() {
+    let verdict = facts(990.0, 4, &[("DecodeImage", StageKind::Op, 1e-3, 0.0)]).verdict().unwrap();
+    assert!(verdict.bottleneck == Bottleneck::Loop && verdict.remedies.is_empty());
+    assert!(Facts::default().verdict().is_none());
+}
+
+#[test]
+fn decoding_is_mended_by_workers_or_a_cache_as_far_as_that_fits() {
+    let stages =
+        [("DecodeImage", StageKind::Op, 12e-3, 0.0), ("Normalize", StageKind::Op, 8e-3, 0.0)];
+    let mut all_cores = facts(200.0, 4, &stages);
+    check(&all_cores, Bottleneck::Compute, json!({"cache": "auto"}), 500.0);
+    all_cores.setup.cache_room = 500_000;
+    check(&all_cores, Bottleneck::Compute, json!({"cache": "auto"}), 4.0 / 14e-3);
+    check(&facts(50.0, 1, &stages), Bottleneck::Compute, json!({"workers": "auto"}), 200.0);
+}
+
+#[test]
+fn the_gil_is_told_from_a_step_that_sleeps_half_the_time() {
+    let mut half = facts(200.0, 2, &[("work", StageKind::Callable, 5e-3, 5e-3)]);
+    half.recent.gil_tries = 100.0;
+    check(&half, Bottleneck::Blocking, json!({"workers": "auto"}), 800.0);
+    (half.recent.gil_held, half.quickest_call) = (95.0, 5e-3);
+    check(&half, Bottleneck::Gil, json!({"executor": "process", "workers": 4}), 800.0);
+    half.quickest_call = 10e-3;
+    check(&half, Bottleneck::Gil, json!({"executor": "process", "workers": 8}), 800.0);
+}
+
+#[test]
+fn idle_workers_are_put_down_to_memory_or_to_slow_samples() {
+    let mut idle = facts(400.0, 16, &[("fetch", StageKind::Callable, 1e-4, 0.01)]);
+    assert_eq!(idle.verdict().unwrap().bottleneck, Bottleneck::HandOver);
+    (idle.recent.stalls, idle.recent.stalls_for_memory, idle.setup.batch_budget) =
+        (10.0, 9.0, 1_000_000);
+    check(&idle, Bottleneck::Memory, json!({"memory": 11_000_000}), 1000.0);
+    idle.setup.batch_budget = 1 << 30;
+    idle.tail = Some(Tail { median: 5e-3, longest: 0.5, share: 0.01, work: 0.5 });
+    check(&idle, Bottleneck::SlowSamples, json!({"in_order": false, "max_slip": 75}), 1000.0);
+}
+
+#[test]
+fn reads_that_wait_are_slow_storage() {
+    let mut slow = facts(
+        100.0,
+        4,
+        &[("read", StageKind::Read, 0.0, 0.032), ("Normalize", StageKind::Op, 8e-3, 0.0)],
+    );
+    (slow.recent.loads, slow.recent.load_seconds) = (1000.0, 40.0);
+    check(&slow, Bottleneck::Storage, json!({"cache": "auto"}), 500.0);
+    slow.setup.flight =
+        Some(feedline_core::Flight { limit: 4, most: 4, queued: 9, is_fixed: true });
+    check(&slow, Bottleneck::Storage, json!({"storage_options": {"requests": null}}), 500.0);
+}

@@ -1,0 +1,123 @@
+//! How many loads may be under way at once.
+//!
+//! The limit doubles while the buffer is low, loads queue and the cores are not busy. If the loads
+//! come no faster for that, as on a full link, it goes back.
+
+use feedline_core::Flight;
+
+use super::{FIRST_PAUSE, LONGEST_PAUSE, Period};
+
+/// The rate is judged over at least so many seconds, and loads for each that may be under way.
+const LEAST_PERIOD: f64 = 0.15;
+const ROUNDS: f64 = 2.0;
+/// A waiting request costs next to nothing, so these are not as strict as for workers.
+const BUSY_CORES: f64 = 0.95;
+const LEAST_GAIN: f64 = 1.1;
+/// After so many seconds without a backlog, the limit falls by a quarter.
+const CALM_PERIOD: f64 = 10.0;
+
+pub struct Requests {
+    cores: usize,
+    period: Period,
+    /// The limit and its rate before the growth that is on trial.
+    trial: Option<(usize, f64)>,
+    /// Whether the loads that a new limit has let start at once are still to be left out.
+    is_settling: bool,
+    pause_left: f64,
+    next_pause: f64,
+}
+
+impl Requests {
+    pub fn new(cores: usize) -> Self {
+        let period = Period::default();
+        Self {
+            cores,
+            period,
+            trial: None,
+            is_settling: false,
+            pause_left: 0.0,
+            next_pause: FIRST_PAUSE,
+        }
+    }
+
+    /// Whether a higher limit is being tried, or is about to be.
+    pub fn could_help(&self, tick: Period, flight: Flight) -> bool {
+        self.trial.is_some()
+            || tick.backlog > 0.0 && flight.limit < flight.most && self.pause_left <= 0.0
+    }
+
+    /// The new limit after `tick`, if there is one.
+    pub fn observe(&mut self, tick: Period, flight: Flight, may_try: bool) -> Option<usize> {
+        self.pause_left -= tick.seconds;
+        if flight.is_fixed || std::mem::take(&mut self.is_settling) {
+            return None;
+        }
+        self.period.add(tick);
+        let (Period { seconds, loads, backlog, cpu, .. }, limit) = (self.period, flight.limit);
+        if seconds < LEAST_PERIOD || loads < ROUNDS * limit as f64 && seconds < CALM_PERIOD {
+            return None;
+        }
+        let (rate, is_behind) = (loads / seconds, backlog > seconds / 2.0);
+        let trial = self.trial.take();
+        if backlog == 0.0 && seconds < CALM_PERIOD {
+            return None;
+        }
+        self.period = Period::default();
+        match trial {
+            _ if !is_behind => {
+                return (seconds >= CALM_PERIOD && backlog == 0.0).then_some(limit - limit / 4);
+            }
+            Some((fewer, earlier_rate)) if rate < LEAST_GAIN * earlier_rate => {
+                self.pause_left = self.next_pause;
+                self.next_pause = (2.0 * self.next_pause).min(LONGEST_PAUSE);
+                return Some(fewer);
+            }
+            Some(_) => self.next_pause = FIRST_PAUSE,
+            None => {}
+        }
+        let is_saturated = cpu > BUSY_CORES * self.cores as f64 * seconds;
+        if is_saturated || self.pause_left > 0.0 || limit >= flight.most || !may_try {
+            return None;
+        }
+        (self.trial, self.is_settling) = (Some((limit, rate)), true);
+        Some((2 * limit).min(flight.most))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: f64 = 0.02;
+    const FLIGHT: Flight = Flight { limit: 64, most: 512, queued: 0, is_fixed: false };
+
+    /// The limit after each tick, for loads of 0.1 s over a link that carries `most` a second.
+    fn limits(mut flight: Flight, most: f64, demand: f64, seconds: f64) -> Vec<usize> {
+        let mut requests = Requests::new(4);
+        let tick = |_| {
+            let supply = most.min(flight.limit as f64 / 0.1);
+            let (loads, backlog) = (TICK * supply.min(demand), TICK * f64::from(supply < demand));
+            let tick = Period { seconds: TICK, loads, backlog, ..Period::default() };
+            flight.limit =
+                requests.observe(tick, flight, true).unwrap_or(flight.limit).max(FLIGHT.limit);
+            flight.limit
+        };
+        (0..(seconds / TICK) as usize).map(tick).collect()
+    }
+
+    #[test]
+    fn a_distant_store_gets_as_many_as_keep_the_loop_fed() {
+        assert_eq!(limits(FLIGHT, 1e9, 2000.0, 1.0).last(), Some(&256));
+        assert_eq!(limits(FLIGHT, 1e9, 1e9, 1.0).last(), Some(&512));
+        assert_eq!(limits(Flight { limit: 512, ..FLIGHT }, 1e9, 100.0, 100.0).last(), Some(&64));
+    }
+
+    #[test]
+    fn a_full_link_is_rarely_tried_again_and_a_fixed_limit_never() {
+        let all = limits(FLIGHT, 600.0, 1e9, 300.0);
+        assert!(all.iter().all(|&limit| limit <= 128));
+        assert!(all.iter().filter(|&&limit| limit > 64).count() < all.len() / 50);
+        let fixed = Flight { is_fixed: true, ..FLIGHT };
+        assert!(limits(fixed, 1e9, 1e9, 5.0).iter().all(|&limit| limit == 64));
+    }
+}

@@ -1,0 +1,144 @@
+//! The checkpoint workload: ranks save a model for good, again and again, and then read each back.
+
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use feedline_core::units::{format_bytes, format_seconds};
+use feedline_io::parallel;
+use feedline_io::synthetic::{Container, MadeFile};
+use serde::Serialize;
+
+use super::{Options, Site, validity};
+use crate::cli::{self, progress};
+use crate::{Error, Progress, Result};
+
+/// MLPerf's smallest model.
+const BYTES: f64 = 105e9;
+const RANKS: u64 = 8;
+const CHECKPOINTS: u64 = 10;
+const PAUSE: Duration = Duration::from_secs(5);
+const PIECE: u64 = 32 << 20;
+
+#[derive(Serialize)]
+pub struct Report {
+    workload: &'static str,
+    ranks: u64,
+    /// Those of one checkpoint.
+    bytes: u64,
+    write_seconds: Vec<f64>,
+    read_seconds: Vec<f64>,
+    write_bytes_per_second: f64,
+    read_bytes_per_second: f64,
+    bytes_read: u64,
+    counts: bool,
+    objections: Vec<String>,
+}
+
+/// The seconds that `work` takes on all `files` at once.
+fn timed(files: &[MadeFile], work: impl Fn(&MadeFile) -> Result<()> + Sync) -> Result<f64> {
+    let started = Instant::now();
+    parallel::map(files, work)
+        .into_iter()
+        .collect::<Result<()>>()
+        .map(|()| started.elapsed().as_secs_f64())
+}
+
+fn read(site: &Site, file: &MadeFile, progress: &Progress) -> Result<()> {
+    let address = site.folder.join(&file.name);
+    let failed = |why: &str| Error::Source(format!("cannot read {}: {why}", address.place()));
+    let object = address
+        .object(file.name.clone())?
+        .filter(|object| file.fits(object))
+        .ok_or_else(|| failed("it is gone or changed"))?;
+    (0..object.size).step_by(PIECE as usize).try_for_each(|start| {
+        let piece = site
+            .reader
+            .read(&object, start..object.size.min(start + PIECE))
+            .map_err(|fault| failed(fault.reason()))?;
+        progress.count_samples(piece.len() as u64);
+        Ok(())
+    })
+}
+
+pub fn run(options: &Options) -> Result<Report> {
+    let (site, progress) = (Site::new(options, "checkpoint")?, Progress::default());
+    let record_bytes = (options.scale * BYTES) as u64 / RANKS;
+    let bytes = RANKS * record_bytes;
+    let file = |number, rank| MadeFile {
+        name: format!("{number}-rank{rank}.bin"),
+        container: Container::Raw,
+        records: 1,
+        record_bytes,
+    };
+    let checkpoints: Vec<Vec<MadeFile>> = (0..CHECKPOINTS)
+        .map(|number| (0..RANKS).map(|rank| file(number, rank)).collect())
+        .collect();
+    let all: Vec<&MadeFile> = checkpoints.iter().flatten().collect();
+    // A run that was killed has left its own.
+    site.remove(&all)?;
+    site.check_room(CHECKPOINTS * bytes)?;
+    let measured = progress::shown(&progress, || -> Result<_> {
+        progress.begin("writing checkpoints", "bytes", CHECKPOINTS * bytes);
+        let write = |(number, files): (usize, &Vec<MadeFile>)| {
+            thread::sleep(PAUSE.mul_f64(if number == 0 { 0.0 } else { options.scale.min(1.0) }));
+            timed(files, |file| file.write(&site.folder, &progress))
+        };
+        let writes = checkpoints.iter().enumerate().map(write).collect::<Result<Vec<_>>>()?;
+        progress.begin("reading them", "bytes", CHECKPOINTS * bytes);
+        let reads =
+            checkpoints.iter().map(|files| timed(files, |file| read(&site, file, &progress)));
+        Ok((writes, reads.collect::<Result<Vec<_>>>()?))
+    });
+    let removed = site.remove(&all);
+    let (write_seconds, read_seconds) = measured.and_then(|times| removed.map(|()| times))?;
+    let rate = |seconds: &[f64]| (CHECKPOINTS * bytes) as f64 / seconds.iter().sum::<f64>();
+    let small = (options.scale < 1.0).then(|| {
+        format!("it is too small, with {} of {}", format_bytes(bytes), format_bytes(BYTES as u64))
+    });
+    let objections: Vec<String> = small.into_iter().chain(site.objection()).collect();
+    Ok(Report {
+        workload: "checkpoint",
+        ranks: RANKS,
+        bytes,
+        write_bytes_per_second: rate(&write_seconds),
+        read_bytes_per_second: rate(&read_seconds),
+        write_seconds,
+        read_seconds,
+        bytes_read: site.reader.bytes_read(),
+        counts: objections.is_empty(),
+        objections,
+    })
+}
+
+impl cli::Report for Report {
+    fn has_problems(&self) -> bool {
+        false
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "checkpoint: {CHECKPOINTS} of {} each, from {} ranks",
+            format_bytes(self.bytes),
+            self.ranks
+        )?;
+        let row = |(what, seconds, rate): (&str, &[f64], f64)| {
+            let (mean, longest) =
+                (self.bytes as f64 / rate, seconds.iter().copied().fold(0.0, f64::max));
+            [
+                what.into(),
+                format_bytes(rate as u64) + "/s",
+                format_seconds(mean),
+                format_seconds(longest),
+            ]
+        };
+        let rows = [
+            ("write", &*self.write_seconds, self.write_bytes_per_second),
+            ("read", &self.read_seconds, self.read_bytes_per_second),
+        ];
+        cli::write_table(f, ["", "Rate", "Mean", "Longest"], rows.map(row))?;
+        writeln!(f, "{}", validity(&self.objections))
+    }
+}

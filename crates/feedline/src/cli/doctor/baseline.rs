@@ -1,0 +1,160 @@
+//! A run's throughput, and whether it has fallen since an earlier run by more than the noise.
+
+use std::fs;
+use std::path::Path;
+
+use feedline_core::units::format_number;
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT_VERSION, Report};
+use crate::{Error, Result};
+
+const SLICES: usize = 15;
+/// The share of a run in which the tuner and the caches may still settle.
+const WARM_UP: f64 = 0.15;
+/// Two runs of one pipeline may differ by this much, however steady each is.
+const LEAST_TOLERANCE: f64 = 0.1;
+const STANDARD_ERRORS: f64 = 3.0;
+
+#[derive(Serialize, Deserialize)]
+pub struct Throughput {
+    pub samples_per_second: f64,
+    /// The upper quartile of the rates over slices of the run. Other programs only ever slow a
+    /// slice down, so it varies less than the mean.
+    undisturbed: f64,
+    /// Its standard error, as a share of it.
+    noise: f64,
+}
+
+impl Throughput {
+    /// `batches` has at least three, each with its time and its samples.
+    pub fn of(batches: &[(f64, usize)]) -> Self {
+        let end = batches[batches.len() - 1].0;
+        let warm = &batches
+            [batches.partition_point(|&(time, _)| time < WARM_UP * end).min(batches.len() / 2)..];
+        let rate = |part: &[(f64, usize)]| {
+            part[1..].iter().map(|&(_, rows)| rows).sum::<usize>() as f64
+                / (part[part.len() - 1].0 - part[0].0).max(1e-9)
+        };
+        // Batches that come in bursts are evened out by slices of several.
+        let (steps, slices) = (warm.len() - 1, SLICES.min((warm.len() - 1) / 4).max(1));
+        let mut rates: Vec<f64> = (0..slices)
+            .map(|at| rate(&warm[at * steps / slices..=(at + 1) * steps / slices]))
+            .collect();
+        rates.sort_by(f64::total_cmp);
+        let (median, undisturbed) = (rates[slices / 2], rates[slices * 3 / 4]);
+        // For a normal distribution the quartile is 0.67 deviations out, and its error 1.36 of them.
+        let noise = (1.0 - median / undisturbed) / 0.67 * 1.36 / (slices as f64).sqrt();
+        Self { samples_per_second: rate(warm), undisturbed, noise }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Baseline {
+    samples: u64,
+    batch_size: u64,
+    cores: usize,
+    throughput: Throughput,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    earlier_samples_per_second: f64,
+    /// Both as shares of that.
+    change: f64,
+    tolerance: f64,
+    pub has_regressed: bool,
+}
+
+impl Baseline {
+    pub fn read(path: &Path) -> Result<Self> {
+        let refused = |why: &str| {
+            Error::Argument(format!("cannot use {} as a baseline: {why}", path.display()))
+        };
+        let text = fs::read(path).map_err(|error| refused(&error.to_string()))?;
+        let json: serde_json::Value =
+            serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+                .unwrap_or_default();
+        if json["feedline_doctor"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
+            return Err(refused("it is from a newer Feedline; upgrade to read it"));
+        }
+        let is_sound = |own: &Self| own.throughput.undisturbed > 0.0 && own.throughput.noise >= 0.0;
+        serde_json::from_value(json)
+            .ok()
+            .filter(is_sound)
+            .ok_or_else(|| refused("it is not what `feedline doctor --json` prints"))
+    }
+
+    /// What makes the two runs hard to compare.
+    pub fn differences(&self, now: &Report) -> Vec<String> {
+        let pairs = [
+            ("samples", self.samples, now.samples),
+            ("samples a batch", self.batch_size, now.batch_size),
+            ("cores", self.cores as u64, now.cores as u64),
+        ];
+        let differing = pairs.into_iter().filter(|(_, then, now)| then != now);
+        differing
+            .map(|(what, then, now)| {
+                format!("the baseline had {then} {what}, and this run has {now}")
+            })
+            .collect()
+    }
+
+    pub fn compare(&self, now: &Throughput) -> Comparison {
+        let (then, change) =
+            (&self.throughput, now.undisturbed / self.throughput.undisturbed - 1.0);
+        let tolerance = LEAST_TOLERANCE.max(STANDARD_ERRORS * then.noise.hypot(now.noise));
+        Comparison {
+            earlier_samples_per_second: then.undisturbed,
+            change,
+            tolerance,
+            has_regressed: change < -tolerance,
+        }
+    }
+}
+
+impl Comparison {
+    pub fn line(&self) -> String {
+        let outcome =
+            if self.has_regressed { "the throughput has regressed" } else { "no regression" };
+        let (change, earlier, tolerance) = (
+            100.0 * self.change,
+            format_number(self.earlier_samples_per_second),
+            100.0 * self.tolerance,
+        );
+        format!(
+            "{outcome}: {change:+.1}% against the baseline's {earlier} samples/s, with {tolerance:.0}% allowed for noise"
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use feedline_core::seed::Rng;
+
+    use super::*;
+
+    /// Batches that take `each` seconds give or take a tenth, on a machine that is busy now and then.
+    fn run(each: f64, seed: u64) -> Throughput {
+        let (mut rng, mut now) = (Rng::new(seed), 0.0);
+        let busy_from = rng.below(150);
+        let batches = (0..200).map(|step| {
+            now += each
+                * rng.uniform(0.9, 1.1)
+                * if (busy_from..busy_from + 50).contains(&step) { 2.0 } else { 1.0 };
+            (now, 64)
+        });
+        Throughput::of(&batches.collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_fifth_less_is_a_regression_and_a_busy_spell_is_none() {
+        for seed in 0..100 {
+            let baseline =
+                Baseline { samples: 1, batch_size: 64, cores: 1, throughput: run(0.04, seed) };
+            assert!(!baseline.compare(&run(0.04, seed + 100)).has_regressed);
+            assert!(baseline.compare(&run(0.05, seed + 200)).has_regressed);
+        }
+        assert_eq!(Throughput::of(&[(1.0, 8), (2.0, 8), (3.0, 8)]).samples_per_second, 8.0);
+    }
+}

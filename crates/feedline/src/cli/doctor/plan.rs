@@ -1,0 +1,121 @@
+//! What a machine needs to keep its accelerators fed, from the CPU time of a sample here.
+
+use std::collections::BTreeSet;
+
+use feedline_core::units::{format_bytes, format_number, format_seconds};
+use serde::Serialize;
+
+use crate::{Bottleneck, Verdict};
+
+/// A loader that only just keeps up leaves the accelerator waiting after each hiccup.
+const HEADROOM: f64 = 1.1;
+const HOURS_A_MONTH: f64 = 730.0;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Demand {
+    pub gpus: u32,
+    pub samples_per_second: f64,
+    /// Of one accelerator, for an hour.
+    pub price: Option<f64>,
+}
+
+/// What a machine with so many cores would do.
+#[derive(Serialize)]
+struct Forecast {
+    cores: u64,
+    samples_per_second: f64,
+    utilisation: f64,
+    epoch_seconds: f64,
+    idle_cost_per_hour: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Plan {
+    demand: Demand,
+    cores_needed: u64,
+    storage_bytes_per_second: u64,
+    /// The rate of this store, if that is what held the run back.
+    storage_limit_samples_per_second: Option<f64>,
+    cache_bytes: u64,
+    cores_needed_with_cache: u64,
+    cache_bytes_per_second: u64,
+    machine: Forecast,
+    by_cores: Vec<Forecast>,
+}
+
+impl Plan {
+    /// `flat_out` is the verdict on a run without an accelerator.
+    pub fn new(
+        demand: Demand,
+        cores: u64,
+        flat_out: &Verdict,
+        (samples, bytes): (u64, u64),
+    ) -> Self {
+        let (rate, cpu) = (demand.samples_per_second, flat_out.cpu_seconds_per_sample);
+        let store =
+            (flat_out.bottleneck == Bottleneck::Storage).then_some(flat_out.samples_per_second);
+        let forecast = |cores: u64| {
+            let samples_per_second = (cores as f64 / cpu).min(store.unwrap_or(rate)).min(rate);
+            let (utilisation, epoch_seconds) =
+                (samples_per_second / rate, samples as f64 / samples_per_second);
+            let idle_cost_per_hour =
+                demand.price.map(|price| f64::from(demand.gpus) * price * (1.0 - utilisation));
+            Forecast { cores, samples_per_second, utilisation, epoch_seconds, idle_cost_per_hour }
+        };
+        let cores_for = |cpu: f64| (HEADROOM * rate * cpu).ceil().max(1.0) as u64;
+        let doublings = std::iter::successors(Some(cores), |cores| cores.checked_mul(2))
+            .take_while(|&count| count < cores_for(cpu));
+        let counts: BTreeSet<u64> = doublings.chain([cores, cores_for(cpu)]).collect();
+        Self {
+            demand,
+            cores_needed: cores_for(cpu),
+            storage_bytes_per_second: (rate * bytes as f64 / samples as f64) as u64,
+            storage_limit_samples_per_second: store,
+            cache_bytes: (flat_out.cached_bytes_per_sample * samples as f64) as u64,
+            cores_needed_with_cache: cores_for(flat_out.cached_cpu_seconds_per_sample),
+            cache_bytes_per_second: (rate * flat_out.cached_bytes_per_sample) as u64,
+            machine: forecast(cores),
+            by_cores: counts.into_iter().map(forecast).collect(),
+        }
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let [storage, cache, cache_rate] =
+            [self.storage_bytes_per_second, self.cache_bytes, self.cache_bytes_per_second]
+                .map(format_bytes);
+        let (gpus, rate) = (self.demand.gpus, format_number(self.demand.samples_per_second));
+        let mut lines = vec![
+            format!(
+                "{gpus} accelerators take {rate} samples/s, which needs {} cores and {storage}/s from storage",
+                self.cores_needed
+            ),
+            format!(
+                "with a cache of {cache} that gives {cache_rate}/s, later epochs need {} cores",
+                self.cores_needed_with_cache
+            ),
+        ];
+        lines.extend(self.storage_limit_samples_per_second.map(|rate| {
+            format!(
+                "this store gave only {} samples/s, which no number of cores mends",
+                format_number(rate)
+            )
+        }));
+        lines.extend(self.by_cores.iter().map(|one| {
+            let (rate, epoch) =
+                (format_number(one.samples_per_second), format_seconds(one.epoch_seconds));
+            let cost = one.idle_cost_per_hour.filter(|&cost| cost > 0.0).map(|cost| {
+                format!(
+                    "; idling costs {cost:.2} an hour, or {} a month",
+                    format_number(cost * HOURS_A_MONTH)
+                )
+            });
+            let busy = 100.0 * one.utilisation;
+            format!(
+                "{:>4} cores: {rate} samples/s, {busy:.0}% busy, {epoch} an epoch{}",
+                one.cores,
+                cost.unwrap_or_default()
+            )
+        }));
+        lines
+    }
+}

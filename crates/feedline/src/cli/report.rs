@@ -1,0 +1,369 @@
+//! `feedline report`: the reports of a job's ranks side by side.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use feedline_core::units::{format_number, format_seconds};
+use feedline_engine::html::{self, card, escaped};
+use feedline_engine::{REPORT_VERSION, embedded_json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::{Error, Result};
+
+const SHOWN: usize = 5;
+/// Ranks that wait less than this share of their time are told apart by their work instead.
+const NEGLIGIBLE_WAIT: f64 = 0.01;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What `loader.report` or FEEDLINE_REPORT wrote, as pages or JSON, or folders of those
+    #[arg(required = true)]
+    reports: Vec<PathBuf>,
+    /// Also write the comparison as a page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Saved {
+    rank: u64,
+    world_size: u64,
+    loader: u64,
+    host: String,
+    stats: SavedStats,
+}
+
+#[derive(Deserialize)]
+struct SavedStats {
+    samples: u64,
+    samples_per_second: f64,
+    utilisation: f64,
+    stages: Vec<SavedStage>,
+    slowest_samples: Vec<Sample>,
+    slowest_shards: Vec<Shard>,
+    verdict: Option<SavedVerdict>,
+}
+
+#[derive(Deserialize)]
+struct SavedStage {
+    microseconds_per_sample: f64,
+}
+
+#[derive(Deserialize)]
+struct SavedVerdict {
+    summary: String,
+    remedies: Vec<SavedRemedy>,
+}
+
+#[derive(Deserialize)]
+struct SavedRemedy {
+    action: String,
+    gain: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sample {
+    key: String,
+    seconds: f64,
+    stage: String,
+    #[serde(default)]
+    rank: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Shard {
+    name: String,
+    samples: u64,
+    seconds_per_sample: f64,
+    /// The ranks that have it among their slowest.
+    #[serde(default)]
+    ranks: Vec<u64>,
+}
+
+#[derive(Serialize)]
+struct Rank {
+    rank: u64,
+    host: String,
+    samples: u64,
+    samples_per_second: f64,
+    /// The share of its time in which it waited for data.
+    waited: f64,
+    seconds_per_sample: f64,
+    limit: Option<String>,
+    remedy: Option<String>,
+}
+
+/// One loader, such as that for training, over all ranks.
+#[derive(Serialize)]
+struct Merged {
+    loader: u64,
+    samples_per_second: f64,
+    slowest_rank: u64,
+    missing_ranks: Vec<u64>,
+    ranks: Vec<Rank>,
+    slowest_shards: Vec<Shard>,
+    slowest_samples: Vec<Sample>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    loaders: Vec<Merged>,
+}
+
+/// `None` if it is no report.
+fn read(path: &Path) -> Result<Option<Saved>> {
+    let refused = |why: String| Error::Source(format!("cannot read {}: {why}", path.display()));
+    let text = fs::read(path).map_err(|error| refused(error.to_string()))?;
+    let text = String::from_utf8_lossy(&text);
+    let text = embedded_json(text.trim_start_matches('\u{feff}'));
+    if !text.contains("\"feedline_report\"") {
+        return Ok(None);
+    }
+    let damaged = |error| refused(format!("the report is damaged: {error}"));
+    let json: Json = serde_json::from_str(text).map_err(damaged)?;
+    match json["feedline_report"].as_u64() {
+        None => Ok(None),
+        Some(..=REPORT_VERSION) => serde_json::from_value(json).map(Some).map_err(damaged),
+        Some(_) => Err(refused("it is from a newer Feedline; upgrade to read it".into())),
+    }
+}
+
+fn read_all(path: &Path) -> Result<Vec<(PathBuf, Saved)>> {
+    let mut files = match fs::read_dir(path) {
+        Ok(entries) => {
+            let may_be_one = |path: &PathBuf| {
+                path.extension().is_some_and(|ending| {
+                    ["html", "htm", "json"].iter().any(|own| ending.eq_ignore_ascii_case(own))
+                })
+            };
+            entries
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| may_be_one(path) && path.is_file())
+                .collect()
+        }
+        Err(_) => vec![path.to_owned()],
+    };
+    files.sort();
+    let found = files
+        .into_iter()
+        .filter_map(|file| read(&file).map(|saved| Some((file, saved?))).transpose());
+    Some(found.collect::<Result<Vec<_>>>()?).filter(|all| !all.is_empty()).ok_or_else(|| {
+        Error::Argument(format!(
+            "{} has no report; write some with loader.report(path) or FEEDLINE_REPORT",
+            path.display()
+        ))
+    })
+}
+
+pub fn run(arguments: Arguments) -> Result<Report> {
+    let mut by_loader = BTreeMap::<u64, BTreeMap<u64, (PathBuf, Saved)>>::new();
+    for path in &arguments.reports {
+        for (file, saved) in read_all(path)? {
+            let (ranks, rank) = (by_loader.entry(saved.loader).or_default(), saved.rank);
+            let is_rival = |(other, earlier): &&(PathBuf, Saved)| {
+                earlier.world_size != saved.world_size
+                    || earlier.rank == rank && other.with_extension("") != file.with_extension("")
+            };
+            if let Some((other, _)) = ranks.values().find(is_rival) {
+                let (other, file) = (other.display(), file.display());
+                return Err(Error::Argument(format!(
+                    "{other} and {file} are not of different ranks of one run; name the files of one"
+                )));
+            }
+            ranks.insert(rank, (file, saved));
+        }
+    }
+    let loaders = by_loader.into_iter().map(|(loader, ranks)| {
+        merge(loader, ranks.into_values().map(|(_, saved)| saved).collect())
+    });
+    let report = Report { loaders: loaders.collect() };
+    arguments.html.map_or(Ok(()), |path| html::save(&path, &report.page()))?;
+    Ok(report)
+}
+
+fn merge(loader: u64, all: Vec<Saved>) -> Merged {
+    const MOST_MISSING: usize = 1 << 16;
+    let is_missing = |rank: &u64| all.binary_search_by_key(rank, |saved| saved.rank).is_err();
+    let missing_ranks = (0..all[0].world_size).filter(is_missing).take(MOST_MISSING).collect();
+    let (mut ranks, mut shards, mut samples) =
+        (Vec::new(), BTreeMap::<String, Shard>::new(), Vec::new());
+    for Saved { rank, host, stats, .. } in all {
+        for shard in stats.slowest_shards {
+            let name = shard.name.clone();
+            let sum = shards.entry(shard.name).or_insert(Shard {
+                name,
+                samples: 0,
+                seconds_per_sample: 0.0,
+                ranks: Vec::new(),
+            });
+            sum.samples = sum.samples.saturating_add(shard.samples);
+            sum.seconds_per_sample += (shard.seconds_per_sample - sum.seconds_per_sample)
+                * shard.samples as f64
+                / sum.samples.max(1) as f64;
+            sum.ranks.push(rank);
+        }
+        samples.extend(stats.slowest_samples.into_iter().map(|sample| Sample { rank, ..sample }));
+        let remedy = stats.verdict.as_ref().and_then(|verdict| verdict.remedies.first());
+        ranks.push(Rank {
+            rank,
+            host,
+            samples: stats.samples,
+            samples_per_second: stats.samples_per_second,
+            waited: 1.0 - stats.utilisation,
+            seconds_per_sample: stats
+                .stages
+                .iter()
+                .map(|stage| stage.microseconds_per_sample / 1e6)
+                .sum(),
+            remedy: remedy.map(|remedy| format!("{}: about {:.1}x", remedy.action, remedy.gain)),
+            limit: stats.verdict.map(|verdict| verdict.summary),
+        });
+    }
+    let mut shards: Vec<Shard> = shards.into_values().collect();
+    shards.sort_by(|a, b| b.seconds_per_sample.total_cmp(&a.seconds_per_sample));
+    samples.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    shards.truncate(SHOWN);
+    samples.truncate(SHOWN);
+    // Ranks that step together have the same rate, and the one that waits for data holds up the rest.
+    // Those that do not are told apart by the seconds that they wait for a sample.
+    let any_waits = ranks.iter().any(|rank| rank.waited >= NEGLIGIBLE_WAIT);
+    let slowness = |rank: &Rank| {
+        if any_waits {
+            rank.waited / rank.samples_per_second.max(1e-9)
+        } else {
+            rank.seconds_per_sample
+        }
+    };
+    Merged {
+        loader,
+        samples_per_second: ranks.iter().map(|rank| rank.samples_per_second).sum(),
+        slowest_rank: ranks
+            .iter()
+            .max_by(|a, b| slowness(a).total_cmp(&slowness(b)))
+            .map_or(0, |rank| rank.rank),
+        missing_ranks,
+        ranks,
+        slowest_shards: shards,
+        slowest_samples: samples,
+    }
+}
+
+impl Rank {
+    const TITLES: [&str; 6] = ["Rank", "Host", "Samples/s", "Waited", "Work a sample", "Limit"];
+
+    fn cells(&self) -> [String; 6] {
+        let (rate, waited) =
+            (format_number(self.samples_per_second), format!("{:.0}%", 100.0 * self.waited));
+        let (work, limit) =
+            (format_seconds(self.seconds_per_sample), self.limit.clone().unwrap_or_default());
+        [self.rank.to_string(), self.host.clone(), rate, waited, work, limit]
+    }
+}
+
+impl Merged {
+    fn findings(&self) -> Vec<String> {
+        let slowest =
+            self.ranks.iter().filter(|rank| rank.rank == self.slowest_rank).flat_map(|rank| {
+                let line = format!(
+                    "the slowest rank is {} on {}, which waited for data {:.0}% of the time",
+                    rank.rank,
+                    rank.host,
+                    100.0 * rank.waited
+                );
+                std::iter::once(line)
+                    .chain(rank.remedy.iter().map(|remedy| format!("its remedy: {remedy}")))
+            });
+        let shard = self.slowest_shards.first().map(|shard| {
+            let next = self.slowest_shards.get(1).map(|next| {
+                format!("; the next takes {}", format_seconds(next.seconds_per_sample))
+            });
+            format!(
+                "the slowest shard is {:?}, at {} a sample{}",
+                shard.name,
+                format_seconds(shard.seconds_per_sample),
+                next.unwrap_or_default()
+            )
+        });
+        let sample = self.slowest_samples.first().map(|Sample { key, seconds, stage, rank }| {
+            format!(
+                "the slowest sample is {key:?}, on rank {rank}: {}, mostly in {stage}",
+                format_seconds(*seconds)
+            )
+        });
+        let missing = self.missing_ranks.first().map(|first| {
+            format!(
+                "no report is here for {} of the ranks, the first being {first}",
+                self.missing_ranks.len()
+            )
+        });
+        slowest.chain(shard).chain(sample).chain(missing).collect()
+    }
+
+    fn title(&self) -> String {
+        format!(
+            "Loader {}: {} ranks, {} samples/s in all",
+            self.loader,
+            self.ranks.len(),
+            format_number(self.samples_per_second)
+        )
+    }
+}
+
+impl Report {
+    fn page(&self) -> String {
+        let cards = self.loaders.iter().map(|merged| {
+            let findings: String = merged
+                .findings()
+                .iter()
+                .map(|line| format!("<li>{}</li>", escaped(line)))
+                .collect();
+            let shards = merged
+                .slowest_shards
+                .iter()
+                .map(|shard| [shard.name.clone(), format_seconds(shard.seconds_per_sample)]);
+            let samples = merged
+                .slowest_samples
+                .iter()
+                .map(|one| [one.key.clone(), one.rank.to_string(), format_seconds(one.seconds)]);
+            [
+                card("wide", &merged.title(), &format!("<ul>{findings}</ul>")),
+                card(
+                    "wide",
+                    "Ranks",
+                    &html::table(Rank::TITLES, merged.ranks.iter().map(Rank::cells)),
+                ),
+                card("", "Slowest shards", &html::table(["Shard", "Time a sample"], shards)),
+                card("", "Slowest samples", &html::table(["Key", "Rank", "Time"], samples)),
+            ]
+            .concat()
+        });
+        html::page(
+            "Feedline's ranks",
+            &format!(
+                "<header><b>Feedline</b><span>all ranks</span></header>\n{}",
+                cards.collect::<String>()
+            ),
+        )
+    }
+}
+
+impl super::Report for Report {
+    fn has_problems(&self) -> bool {
+        false
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for merged in &self.loaders {
+            writeln!(f, "{}", merged.title())?;
+            super::write_table(f, Rank::TITLES, merged.ranks.iter().map(Rank::cells))?;
+            merged.findings().iter().try_for_each(|line| writeln!(f, "{line}"))?;
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

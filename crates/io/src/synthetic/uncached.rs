@@ -1,0 +1,129 @@
+//! Reading from the disk itself, into memory that is used again.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use feedline_core::Fault;
+use memmap2::MmapMut;
+
+use crate::lock;
+use crate::store::Object;
+
+/// Direct reads must start and end on the disk's sectors, and none is larger.
+const SECTOR: u64 = 4096;
+
+#[derive(Default)]
+pub struct Uncached {
+    /// By their length, a power of two.
+    idle: Mutex<HashMap<usize, Vec<MmapMut>>>,
+    bytes_read: AtomicU64,
+    was_refused: AtomicBool,
+}
+
+struct Lent {
+    memory: Option<MmapMut>,
+    home: Arc<Uncached>,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        self.memory.as_deref().unwrap_or_default()
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory.take() {
+            lock(&self.home.idle).entry(memory.len()).or_default().push(memory);
+        }
+    }
+}
+
+impl Uncached {
+    /// The bytes that the store has given.
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.load(Relaxed)
+    }
+
+    /// Whether some local reads went through the page cache, since the file system allows no others.
+    pub fn was_refused(&self) -> bool {
+        self.was_refused.load(Relaxed)
+    }
+
+    /// The bytes of `range`.
+    pub fn read(self: &Arc<Self>, object: &Object, range: Range<u64>) -> Result<Bytes, Fault> {
+        self.bytes_read.fetch_add(range.end - range.start, Relaxed);
+        match object.address.local() {
+            Some(path) => {
+                self.read_local(path, range).map_err(|error| Fault::fatal(error.to_string()))
+            }
+            None => object.read(range),
+        }
+    }
+
+    fn read_local(self: &Arc<Self>, path: &Path, range: Range<u64>) -> io::Result<Bytes> {
+        let start = range.start / SECTOR * SECTOR;
+        let [skipped, wanted, len] = [range.start, range.end, range.end.next_multiple_of(SECTOR)]
+            .map(|at| (at - start) as usize);
+        let idle = lock(&self.idle).get_mut(&len.next_power_of_two()).and_then(Vec::pop);
+        let mut memory = idle.map_or_else(|| new_memory(len.next_power_of_two()), Ok)?;
+        let file = File::open(path)?;
+        let is_direct = bypass_page_cache(&file);
+        let mut filled = 0;
+        while filled < wanted {
+            match file.read_at(&mut memory[filled..len], start + filled as u64) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.was_refused.fetch_or(!is_direct, Relaxed);
+        Ok(Bytes::from_owner(Lent { memory: Some(memory), home: self.clone() })
+            .slice(skipped..wanted))
+    }
+}
+
+fn new_memory(len: usize) -> io::Result<MmapMut> {
+    let memory = MmapMut::map_anon(len)?;
+    // The kernel pins each page that it reads into.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
+}
+
+/// Says whether that is possible. If not, what the cache has of the file is dropped.
+#[cfg(target_os = "linux")]
+fn bypass_page_cache(file: &File) -> bool {
+    let descriptor = file.as_raw_fd();
+    // SAFETY: zeroes are a valid `statfs`, and no call takes other memory.
+    unsafe {
+        let mut system: libc::statfs = std::mem::zeroed();
+        // A file system in memory may accept the flag, and is all cache.
+        let is_in_memory =
+            libc::fstatfs(descriptor, &raw mut system) == 0 && system.f_type == libc::TMPFS_MAGIC;
+        let is_direct =
+            !is_in_memory && libc::fcntl(descriptor, libc::F_SETFL, libc::O_DIRECT) == 0;
+        if !is_direct {
+            libc::posix_fadvise(descriptor, 0, 0, libc::POSIX_FADV_DONTNEED);
+        }
+        is_direct
+    }
+}
+
+/// macOS then caches nothing more, but still serves what it has.
+#[cfg(not(target_os = "linux"))]
+fn bypass_page_cache(file: &File) -> bool {
+    // SAFETY: the call takes no memory.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, 1) };
+    false
+}

@@ -1,0 +1,49 @@
+"""A loader's measurements, as files and as served metrics."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from feedline import _checks, _lifetime, _native
+from feedline._errors import Error, log
+
+
+def metrics_options(port: Any, host: Any) -> dict[str, Any]:
+    if port is not None:
+        port = _checks.whole_number("metrics_port", port, "None or a port", bits=16)
+    return {
+        "metrics_port": port,
+        "metrics_host": _checks.optional(_checks.string, "metrics_host", host),
+    }
+
+
+class Monitor:
+    """No trouble with an output stops training: each is logged as a warning."""
+
+    def __init__(self, native: _native.Monitor) -> None:
+        self.native = native
+        self.tell()
+        _lifetime.close_at_exit(self)
+
+    def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = json.loads(self.native.stats())
+        return stats
+
+    def write(self, path: _checks.PathLike, *, trace: bool = False) -> Path | None:
+        text = _checks.path("path", path)
+        try:
+            (self.native.write_trace if trace else self.native.write_report)(text)
+        except Error as error:
+            log.warning("%s", error)
+            return None
+        return Path(text)
+
+    def tell(self) -> None:
+        for warning in self.native.take_warnings():
+            log.warning("%s", warning)
+
+    def close(self) -> None:
+        self.native.close()
+        self.tell()
+
+    __del__ = close

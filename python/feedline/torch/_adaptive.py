@@ -1,0 +1,223 @@
+"""A batch size that grows with the gradients' noise."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from feedline import _checks, _native
+from feedline._errors import ArgumentError, StateError
+from feedline._loader import Loader
+
+# The first steps of a pass or of a size allocate and wait, and say little about the later ones.
+_UNTIMED_STEPS = 2
+
+
+def _square(tensors: list[torch.Tensor]) -> torch.Tensor:
+    dense = [(each.coalesce().values() if each.is_sparse else each) for each in tensors]
+    norms = [torch.linalg.vector_norm(each, dtype=_wide(each)) for each in dense]
+    return torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms]).square().sum()
+
+
+def _wide(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+class AdaptiveBatchSize:
+    """Gives a loader the batch size that makes most progress in a second, the same on every rank.
+
+    Call `step()` in place of `optimizer.step()`. The loss must be a mean over the batch.
+
+    Args:
+        loader: A `feedline.Loader`. Its batch size is the smallest, and the one that the learning
+            rate was chosen for.
+        optimizer: Its parameters' gradients are measured.
+        max_batch_size: The most samples that one rank's batch may have.
+        accumulation: How many batches' gradients you add up for one step.
+        scaling: Whether the learning rate follows the gain (`"linear"`) or its root (`"sqrt"`). By
+            default the former for SGD, and the latter for any other optimizer.
+        interval: The steps between two decisions. Each is one collective call.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        optimizer: torch.optim.Optimizer,
+        max_batch_size: int,
+        *,
+        accumulation: int = 1,
+        scaling: Literal["auto", "linear", "sqrt"] = "auto",
+        interval: int = 20,
+    ) -> None:
+        if not (isinstance(loader, Loader) and isinstance(optimizer, torch.optim.Optimizer)):
+            raise ArgumentError("AdaptiveBatchSize needs a feedline.Loader and a torch optimizer")
+        loader._check_resizable()
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        if loader.world_size not in (1, ranks):
+            raise ArgumentError(
+                f"the loader has {loader.world_size} ranks, and torch.distributed has {ranks}"
+            )
+        counts = {"accumulation": accumulation, "interval": interval}
+        for name, count in counts.items():
+            if _checks.whole_number(name, count, bits=16) == 0:
+                raise ArgumentError(f"{name} must be at least 1")
+        if _checks.choice("scaling", scaling, ("auto", "linear", "sqrt")) == "auto":
+            scaling = "linear" if isinstance(optimizer, torch.optim.SGD) else "sqrt"
+        self._loader, self._optimizer = loader, optimizer
+        self._accumulation, self._interval = accumulation, interval
+        self._power = 1.0 if scaling == "linear" else 0.5
+        self._parts = loader.world_size * accumulation
+        largest = _checks.whole_number("max_batch_size", max_batch_size, bits=32)
+        self._goodput = _native.Goodput(loader.batch_size, largest, self._parts)
+        self._factor, self._steps = 1.0, 0
+        # Since the last decision: the mean of the parts' squared norms and their mean's, by step.
+        self._norms: list[torch.Tensor] = []
+        self._times: list[tuple[float, float]] = []
+        self._parts_seen: list[torch.Tensor] = []
+        self._start_afresh()
+        # A hook sees a gradient before it is added to others, here or on other ranks.
+        hooked: list[Any] = self._parameters() if self._parts > 1 else []
+        self._hooks = [each.register_hook(self._see_part) for each in hooked]
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in one rank's next batch."""
+        return self._loader.batch_size
+
+    @property
+    def lr_factor(self) -> float:
+        """What to multiply the learning rate by, for the gradients of the latest `update()`."""
+        return self._factor
+
+    @property
+    def noise_scale(self) -> float | None:
+        """The samples, over all ranks, at which a gradient has as much noise as signal."""
+        return self._goodput.noise_scale()
+
+    def step(self) -> None:
+        """Does `update()`, and then the optimizer's step at the scaled learning rate."""
+        self.update()
+        with self.scaled_lr():
+            self._optimizer.step()
+
+    @contextlib.contextmanager
+    def scaled_lr(self) -> Iterator[None]:
+        """Multiplies the learning rates by `lr_factor` for a while, unseen by any scheduler."""
+        rates = [(group, group["lr"]) for group in self._optimizer.param_groups]
+        for group, rate in rates:
+            group["lr"] = rate * self._factor
+        try:
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
+
+    @torch.no_grad()
+    def update(self, loss_scale: float = 1.0) -> None:
+        """Measures the gradients, and may change the batch size. Every rank must call it.
+
+        Call it after a step's last `backward()`, before the gradients are unscaled or clipped.
+
+        Args:
+            loss_scale: What the loss was multiplied by, as a `GradScaler` does.
+        """
+        gradients = [each.grad for each in self._parameters() if each.grad is not None]
+        if not gradients:
+            raise ArgumentError("no parameter has a gradient; call update() after backward()")
+        parts, self._parts_seen = self._parts_seen, []
+        # An epoch's last batch may be short, and whatever follows it is no step.
+        if (self._loader.epoch, self.batch_size) != self._circumstances:
+            self._start_afresh()
+        else:
+            self._measure(gradients, parts, loss_scale)
+            self._time()
+        self._factor = self._goodput.gain(self.batch_size) ** self._power
+        self._steps += 1
+        if self._steps % self._interval == 0:
+            self._decide(gradients[0].device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What is known of the gradients, and the batch size. It is the same on every rank."""
+        state: dict[str, Any] = json.loads(self._goodput.state(self.batch_size))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from `state`, on any number of ranks, and sets the loader's batch size."""
+        try:
+            text = json.dumps(state)
+        except TypeError as error:
+            raise StateError(f"this is not the state of an AdaptiveBatchSize: {error}") from None
+        self._loader.set_batch_size(self._goodput.load_state(text))
+        self._start_afresh()
+
+    def close(self) -> None:
+        """Removes its hooks from the parameters."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def _parameters(self) -> list[torch.Tensor]:
+        groups = self._optimizer.param_groups
+        return [each for group in groups for each in group["params"] if each.requires_grad]
+
+    def _see_part(self, gradient: torch.Tensor) -> None:
+        self._parts_seen.append(_square([gradient.detach()]))
+
+    def _start_afresh(self) -> None:
+        if getattr(self, "_circumstances", (0, 0))[1] != self.batch_size:
+            self._norms, self._times = [], []
+        self._circumstances: tuple[int, int] = (self._loader.epoch, self.batch_size)
+        self._untimed, self._clock = _UNTIMED_STEPS, (0.0, 0.0)
+        self._earlier: list[torch.Tensor] | None = None
+
+    def _measure(
+        self, gradients: list[torch.Tensor], parts: list[torch.Tensor], scale: float
+    ) -> None:
+        if self._parts > 1:
+            whole = _square(gradients)
+            each = self._accumulation * sum(part.to(whole.device) for part in parts)
+            self._norms.append(torch.stack([torch.as_tensor(each).to(whole), whole]) / scale**2)
+        elif self._earlier is None or [g.shape for g in gradients] != [
+            g.shape for g in self._earlier
+        ]:
+            # With one gradient a step, two steps are taken for the halves of one.
+            self._earlier = [gradient / scale for gradient in gradients]
+        else:
+            sums, self._earlier = self._earlier, None
+            each = (_square(sums) + _square(gradients) / scale**2) / 2
+            for total, gradient in zip(sums, gradients, strict=True):
+                total.add_(gradient, alpha=1 / scale)
+            self._norms.append(torch.stack([each, _square(sums) / 4]))
+
+    def _time(self) -> None:
+        now, stalled = time.perf_counter(), self._loader._monitor.native.stalled_seconds()
+        if self._untimed:
+            self._untimed -= 1
+        else:
+            stall = stalled - self._clock[1]
+            self._times.append((now - self._clock[0] - stall, stall))
+        self._clock = (now, stalled)
+
+    def _decide(self, device: torch.device) -> None:
+        norms, times, size = self._norms, self._times, self.batch_size
+        self._norms, self._times = [], []
+        means = [sum(column) / len(times) for column in zip(*times, strict=True)] or [0.0, 0.0]
+        rows = torch.stack([torch.tensor(means, device=device), *(n.to(device) for n in norms)])
+        ranks = [rows]
+        if self._loader.world_size > 1:
+            ranks = [torch.empty_like(rows) for _ in range(self._loader.world_size)]
+            dist.all_gather(ranks, rows)
+        # From here on every rank has the same numbers, and so comes to the same size.
+        figures = torch.stack(ranks).cpu().double()
+        for each, whole in figures[:, 1:].mean(0).tolist():
+            self._goodput.add_gradients(size, max(self._parts, 2), each, whole)
+        if times:
+            # A rank that waits for another's data seems to compute meanwhile.
+            stall = float(figures[:, 0, 1].max())
+            self._goodput.add_time(size, float(figures[:, 0].sum(1).max()) - stall, stall)
+        if (chosen := self._goodput.choose(size)) != size:
+            self._loader.set_batch_size(chosen)
+            self._start_afresh()
