@@ -5,6 +5,7 @@ It also tries the doctor's plan for two cores from a run on one, and its baselin
 
 import argparse
 import json
+import logging
 import os
 import statistics
 import subprocess
@@ -55,7 +56,8 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
 
     even = np.full(100_000, 0.01)
     uneven = np.where(np.random.default_rng(0).random(100_000) < 0.004, 2.0, 0.002)
-    batches = {"batch_size": 64, "shuffle": True}
+    # With a small window, a short run is not all spent on what was read ahead at its start.
+    batches = {"batch_size": 64, "shuffle": fl.BlockShuffle(window="16MB")}
     return {
         "slow storage": Plant("storage", images(narrow), batches, 0.01),
         "slow storage, 2 requests": Plant("storage", images(far), batches, 0.06, {"requests": 2}),
@@ -151,6 +153,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", help="a part of a plant's name, or 'plan' or 'baseline'")
     args = parser.parse_args()
+    logging.disable()
     print(describe_machine())
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
         scratch, shards = Path(name), Path(name, "shards")

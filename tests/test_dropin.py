@@ -40,7 +40,7 @@ Pair = collections.namedtuple("Pair", "left right")
 
 def test_it_is_a_generic_subclass_with_torchs_arguments_as_attributes():
     ours, theirs = (inspect.signature(kind).parameters for kind in (DataLoader, data.DataLoader))
-    assert list(ours) == [*theirs, "native", "device", "cache"]
+    assert list(ours) == [*theirs, "native", "device", "cache", "metrics_port", "metrics_host"]
     assert all((ours[n].default, ours[n].kind) == (p.default, p.kind) for n, p in theirs.items())
     loader = DataLoader[int](Numbers(), 4, native=False, device="cpu")
     assert isinstance(loader, data.DataLoader)

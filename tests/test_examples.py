@@ -127,7 +127,7 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     ["README.md"]
     + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
     + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")]
-    + ["docs/packing.md", "docs/duplicates.md"],
+    + ["docs/packing.md", "docs/duplicates.md", "docs/bottlenecks.md", "docs/batch-size.md"],
 )
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

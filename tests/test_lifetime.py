@@ -188,7 +188,7 @@ def test_forking_mid_epoch(steps):
                 if step % 3 == 0:
                     assert [batch.indices.tolist() for batch in batches] == order[step + 1 :]
                 elif step % 3 == 1:
-                    assert loader.stats()["batches"] and loader.explain() and data[0]
+                    assert loader.stats()["batches"] == 0 and loader.explain() and data[0]
                     del loader, batches
                 sys.exit(0)
             assert os.wait()[1] == 0

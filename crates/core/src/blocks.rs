@@ -102,6 +102,8 @@ pub struct Traffic {
     pub unplanned_loads: u64,
     /// The time that they took, summed.
     pub load_nanoseconds: u64,
+    /// The rows that they brought.
+    pub loaded_rows: u64,
 }
 
 impl Traffic {
@@ -116,6 +118,7 @@ impl Traffic {
             loads: how(self.loads, other.loads),
             unplanned_loads: how(self.unplanned_loads, other.unplanned_loads),
             load_nanoseconds: how(self.load_nanoseconds, other.load_nanoseconds),
+            loaded_rows: how(self.loaded_rows, other.loaded_rows),
         }
     }
 }

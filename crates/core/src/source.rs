@@ -27,6 +27,11 @@ pub trait Source: Send + Sync {
         Ok(self.key(row))
     }
 
+    /// The same, or another name for the row if its key would have to be asked of a server.
+    fn key_at_hand(&self, row: u64) -> String {
+        self.key(row)
+    }
+
     /// The first row that has `key`.
     fn find(&self, key: &str) -> Result<Option<u64>> {
         Ok((0..self.rows()).find(|&row| self.key(row) == key))

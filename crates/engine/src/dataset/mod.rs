@@ -260,6 +260,12 @@ impl Dataset {
         self.pipeline.source(at).checked_key(at.row)
     }
 
+    /// The same for reports, which must never wait for a server.
+    pub(crate) fn key_at_hand(&self, index: u64) -> Option<String> {
+        let at = (index < self.len()).then(|| self.locate(index))?;
+        Some(self.pipeline.source(at).key_at_hand(at.row))
+    }
+
     /// The index of the first sample that has `key`. A packed dataset looks it up; any other goes
     /// through its keys.
     pub fn find(&self, key: &str) -> Result<Option<u64>> {

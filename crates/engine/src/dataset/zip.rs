@@ -97,6 +97,11 @@ impl Source for Zipped {
         self.parts[0].key(row)
     }
 
+    fn key_at_hand(&self, row: u64) -> String {
+        let (source, row) = self.first(row);
+        source.key_at_hand(row)
+    }
+
     fn find(&self, key: &str) -> Result<Option<u64>> {
         self.parts[0].find(key)
     }

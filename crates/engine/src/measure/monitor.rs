@@ -142,6 +142,7 @@ impl Monitor {
         Tally {
             loads: traffic.loads as f64,
             load_seconds: traffic.load_nanoseconds as f64 / 1e9,
+            loaded_rows: traffic.loaded_rows as f64,
             fetched_bytes: traffic.bytes as f64,
             cache_hits: cache.hits as f64,
             cache_misses: cache.misses as f64,

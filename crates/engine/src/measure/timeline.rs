@@ -68,6 +68,7 @@ tally! {
     decoded_bytes,
     loads,
     load_seconds,
+    loaded_rows,
     fetched_bytes,
     cache_hits,
     cache_misses,

@@ -79,7 +79,7 @@ pub fn timeline(points: &[Point]) -> String {
     rates.sort_by(f64::total_cmp);
     // A burst of batches that were ready must not flatten the rest.
     let highest = rates[rates.len() - 1].min(2.0 * rates[rates.len() * 9 / 10]).max(1e-3);
-    let step = round_step(highest, 2.0);
+    let step = round_step(highest, 3.0);
     let top = step * (highest / step).ceil();
     let rate = |rate: f64| 185.0 - 60.0 * (rate / top).min(1.0);
     for level in (0..=(top / step).round() as usize).map(|count| count as f64 * step) {

@@ -42,11 +42,9 @@ impl Stats {
         if let Some(engine) = &engine {
             stats.add_engine(engine);
             let dataset = engine.dataset();
-            let known = slowest.iter().filter(|sample| sample.index < dataset.len());
-            let described = known.filter_map(|sample| {
-                let (at, stage) =
-                    (dataset.locate(sample.index), stats.stages.get(sample.stage)?.name.clone());
-                let key = dataset.pipeline.source(at).key(at.row);
+            let described = slowest.iter().filter_map(|sample| {
+                let key = dataset.key_at_hand(sample.index)?;
+                let stage = stats.stages.get(sample.stage)?.name.clone();
                 Some(SlowSampleStats { index: sample.index, key, seconds: sample.seconds, stage })
             });
             stats.slowest_samples = described.collect();
@@ -163,6 +161,7 @@ impl IoStats {
             loads,
             unplanned_loads,
             load_nanoseconds,
+            ..
         } = engine.traffic();
         let [read_ahead_budget, read_ahead, read_ahead_peak] = engine.read_ahead_bytes();
         let load_seconds = load_nanoseconds as f64 / 1e9;

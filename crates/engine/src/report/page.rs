@@ -173,8 +173,10 @@ fn stages(stats: &Stats) -> String {
 
 fn gallery(pictures: &[Picture], engine: Option<&Shared>) -> String {
     let figure = |picture: &Picture| {
-        let key =
-            picture.index.zip(engine).and_then(|(index, engine)| engine.dataset().key(index).ok());
+        let key = picture
+            .index
+            .zip(engine)
+            .and_then(|(index, engine)| engine.dataset().key_at_hand(index));
         let (image, key) = (
             html::image(picture.width, picture.height, &picture.pixels)?,
             escaped(&key.unwrap_or_default()),

@@ -14,14 +14,7 @@ pub fn render(monitor: &Monitor) -> String {
     let (spans, stages) = (book.spans.0.clone(), book.stages.clone());
     drop(book);
     let (engine, rank) = (monitor.engine(), monitor.options.rank);
-    let key = |index: u64| {
-        let dataset = engine
-            .as_ref()
-            .map(|engine| engine.dataset())
-            .filter(|dataset| index < dataset.len())?;
-        let at = dataset.locate(index);
-        Some(dataset.pipeline.source(at).key(at.row))
-    };
+    let key = |index: u64| engine.as_ref()?.dataset().key_at_hand(index);
     let pid = rank + 1;
     let name = |what: &str, tid: u32, name: String| json!({"ph": "M", "name": what, "pid": pid, "tid": tid, "args": {"name": name}});
     let mut lines = vec![name("process_name", LOOP, format!("Feedline, rank {rank}")).to_string()];

@@ -146,7 +146,9 @@ impl Scheduler {
         let notable = [LEAST_NOTABLE, pace / 2.0, spread.slow, MARGIN * spread.mean];
         let notable = notable.into_iter().fold(0.0, f64::max);
         self.queue.set_apart(stream, |sample| {
-            Some(self.costs.predict(sample.index, &sample.effort)).filter(|&cost| cost > notable)
+            self.costs
+                .predict_if_odd(sample.index, &sample.effort, MARGIN)
+                .filter(|&cost| cost > notable)
         });
     }
 }

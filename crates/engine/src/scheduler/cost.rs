@@ -70,8 +70,16 @@ impl CostModel {
         }
     }
 
-    pub fn predict(&self, index: u64, effort: &Effort) -> f64 {
+    fn predict(&self, index: u64, effort: &Effort) -> f64 {
         self.recall(index, effort).unwrap_or_else(|| self.fitted(effort))
+    }
+
+    /// The same, unless all that is known is that the sample is like any other. Among a few very
+    /// slow samples, the mean alone would make every one look slow.
+    pub fn predict_if_odd(&self, index: u64, effort: &Effort, margin: f64) -> Option<f64> {
+        let mean = self.targets[0] / self.products[0][0];
+        let is_odd = self.history.contains_key(&index) || self.fitted(effort) > margin * mean;
+        is_odd.then(|| self.predict(index, effort))
     }
 
     /// What the sample took before, corrected for the difference that its draws make.
@@ -137,6 +145,17 @@ mod tests {
         assert!(is_near(model.predict(1000, &effort(0, 0.0)), 0.07));
         (0..8).for_each(|_| model.observe(1000, effort(0, 0.0), 0.002));
         assert!(is_near(model.predict(1000, &effort(0, 0.0)), 0.002));
+    }
+
+    #[test]
+    fn a_few_slow_samples_do_not_make_unseen_ones_odd() {
+        let mut model = CostModel::default();
+        (0..1000).for_each(|index| {
+            model.observe(index, Effort::default(), if index % 100 == 0 { 2.0 } else { 0.002 })
+        });
+        model.refit();
+        assert_eq!(model.predict_if_odd(5000, &Effort::default(), 1.25), None);
+        assert_eq!(model.predict_if_odd(900, &Effort::default(), 1.25), Some(2.0));
     }
 
     #[test]

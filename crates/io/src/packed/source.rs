@@ -136,6 +136,11 @@ impl Source for Packed {
         self.own_key(row).map_err(|fault| self.error(fault))
     }
 
+    fn key_at_hand(&self, row: u64) -> String {
+        let is_at_hand = !self.is_remote() || self.part(row).0.keys.peek().is_some();
+        if is_at_hand { self.key(row) } else { self.shards.key(row) }
+    }
+
     fn key_hash(&self, row: u64) -> u64 {
         let (part, row) = self.part(row);
         part.hashes().map_or(0, |hashes| hashes[row])

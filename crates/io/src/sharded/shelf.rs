@@ -325,6 +325,7 @@ impl Shelf {
         let (time, [nanoseconds, rows]) =
             (started.elapsed().as_nanos() as u64, &self.stock.loaded[unit.shard]);
         self.stock.counters.load_nanoseconds.fetch_add(time, Relaxed);
+        self.stock.counters.loaded_rows.fetch_add(unit.rows.end - unit.rows.start, Relaxed);
         nanoseconds.fetch_add(time, Relaxed);
         rows.fetch_add(unit.rows.end - unit.rows.start, Relaxed);
         loaded.map_err(|fault| (fault, Instant::now())).inspect_err(|_| *cursor = None)

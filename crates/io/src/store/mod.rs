@@ -55,6 +55,7 @@ pub struct Counters {
     pub loads: AtomicU64,
     pub unplanned_loads: AtomicU64,
     pub load_nanoseconds: AtomicU64,
+    pub loaded_rows: AtomicU64,
     /// What the user is still to be told.
     pub notices: PerProcess<Mutex<Vec<String>>>,
 }
@@ -70,6 +71,7 @@ impl Counters {
             loads: self.loads.load(Relaxed),
             unplanned_loads: self.unplanned_loads.load(Relaxed),
             load_nanoseconds: self.load_nanoseconds.load(Relaxed),
+            loaded_rows: self.loaded_rows.load(Relaxed),
         }
     }
 }

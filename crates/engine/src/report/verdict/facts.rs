@@ -272,6 +272,18 @@ impl Facts {
             + self.sum(|cost| if is_left(cost) { part(cost) } else { 0.0 })
     }
 
+    /// The rate of a store that was asked for all it could give, and fell behind the workers.
+    pub fn rate_of_store(&self) -> Option<f64> {
+        let (recent, setup) = (&self.recent, &self.setup);
+        let is_busy =
+            setup.flight.is_some_and(|flight| self.loads_in_flight() > 0.8 * flight.limit as f64);
+        (is_busy
+            && setup.is_remote
+            && setup.cache.is_none()
+            && recent.loaded_rows < 0.8 * recent.made)
+            .then(|| recent.loaded_rows / recent.seconds)
+    }
+
     /// The loads that were under way, on average.
     pub fn loads_in_flight(&self) -> f64 {
         self.recent.load_seconds / self.recent.seconds

@@ -69,6 +69,8 @@ pub struct Verdict {
     pub samples_per_second: f64,
     /// The share of the time in which the loop did not wait for data.
     pub utilisation: f64,
+    /// The rate that the store allows, if it is known to be the lowest ceiling.
+    pub storage_samples_per_second: Option<f64>,
     /// The loop's own time for a batch.
     pub step_seconds: f64,
     /// The CPU time of the whole process and its workers.
@@ -120,8 +122,12 @@ impl Facts {
             Self::blocking,
             Self::compute,
         ];
-        let Finding { bottleneck, stage, summary, evidence, remedies } =
+        let Finding { bottleneck, stage, summary, mut evidence, remedies } =
             tests.iter().find_map(|test| test(self))?;
+        let draining = self.rate_of_store().filter(|_| bottleneck != Bottleneck::Storage);
+        evidence.extend(draining.map(|rate| {
+            format!("but the store gives only {} samples/s, which is the limit once what was read ahead is used up", format_number(rate))
+        }));
         let mut remedies: Vec<Remedy> = remedies.into_iter().flatten().collect();
         let is_argument =
             |remedy: &Remedy| remedy.change.as_object().is_some_and(|all| !all.is_empty());
@@ -136,6 +142,8 @@ impl Facts {
             seconds: recent.seconds,
             samples_per_second: recent.rate(),
             utilisation: 1.0 - recent.stalled_share(),
+            storage_samples_per_second: draining
+                .or((bottleneck == Bottleneck::Storage).then(|| recent.rate())),
             step_seconds: self.step(),
             cpu_seconds_per_sample: self.cpu(),
             cached_cpu_seconds_per_sample: (self.after_cache(|cost| cost.cpu) + self.loop_cpu())
@@ -159,6 +167,7 @@ impl Facts {
             .then_some(", and other programs kept the workers from more");
         let workers = match self.recent.worker_seconds / self.recent.seconds {
             0.0 => "there are no workers".into(),
+            ..1.5 => format!("the one worker had work {} of the time", percent(self.worker_use())),
             count => {
                 format!("{count:.0} workers had work {} of the time", percent(self.worker_use()))
             }
@@ -213,10 +222,11 @@ impl Facts {
     fn gil(&self) -> Option<Finding<'_>> {
         let (recent, calls) =
             (&self.recent, |part: fn(&StageCost) -> f64| self.sum_of(StageKind::Callable, part));
-        let running = calls(|cost| cost.cpu + cost.queued) * recent.made / recent.seconds;
+        let [computing, queued] = [calls(|cost| cost.cpu), calls(|cost| cost.queued)]
+            .map(|time| time * recent.made / recent.seconds);
         let is_held = recent.gil_tries > 0.0 && recent.gil_held >= 0.5 * recent.gil_tries;
-        let takes_turns =
-            calls(StageCost::blocked) > 0.2 * self.work() && (0.5..1.3).contains(&running);
+        let uses_one_core = computing + queued > 0.5 && computing < 1.3;
+        let takes_turns = calls(StageCost::blocked) > 0.2 * self.work() && uses_one_core;
         let cost = self
             .largest(|cost| if cost.stage.kind == StageKind::Callable { cost.cpu } else { -1.0 })?;
         (is_held && takes_turns && !self.setup.in_processes && self.cores > 1).then(|| {
@@ -316,9 +326,14 @@ impl Facts {
     }
 
     fn slow_samples(&self) -> Option<Finding<'_>> {
-        let tail = self.tail?;
-        let remedies =
-            [self.overtaking(false), self.overtaking(true).filter(|_| tail.work >= LARGE_SHARE)];
+        let tail = self.tail.filter(|_| !self.is_saturated())?;
+        let could_overtake = self.setup.most_workers.is_some() || self.worker_use() < 0.9;
+        let holds_workers =
+            tail.work >= LARGE_SHARE && self.sum(StageCost::blocked) >= LARGE_SHARE * self.work();
+        let remedies = [
+            self.overtaking(false).filter(|_| could_overtake),
+            self.overtaking(true).filter(|_| holds_workers),
+        ];
         let [median, longest] = [tail.median, tail.longest].map(format_seconds);
         let (share, work) = (format_number(100.0 * tail.share), percent(tail.work));
         let mut evidence = vec![format!(

@@ -108,7 +108,9 @@ impl Facts {
     pub fn cache(&self) -> Option<Remedy> {
         let (setup, needed) = (&self.setup, self.cached_bytes() * self.setup.samples as f64);
         let is_python_dataset = self.front == Front::DropIn && setup.in_processes;
-        if self.front == Front::Iterable || is_python_dataset || setup.cache == Some(false) {
+        let spared = self.sum(|cost| if cost.stage.is_cacheable { cost.wall } else { 0.0 });
+        let is_of_use = setup.cache != Some(false) && spared > 0.1 * self.work();
+        if self.front == Front::Iterable || is_python_dataset || !is_of_use {
             return None;
         }
         let cached = (self.usable_cores() / (self.after_cache(|cost| cost.cpu) + self.loop_cpu()))

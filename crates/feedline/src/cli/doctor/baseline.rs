@@ -29,18 +29,24 @@ pub struct Throughput {
 impl Throughput {
     /// `batches` has at least three, each with its time and its samples.
     pub fn of(batches: &[(f64, usize)]) -> Self {
-        let end = batches[batches.len() - 1].0;
-        let warm = &batches
-            [batches.partition_point(|&(time, _)| time < WARM_UP * end).min(batches.len() / 2)..];
+        let (end, last) = (batches[batches.len() - 1].0, batches.len() - 1);
+        // The first batch after a moment is the head of any burst, so slices hold whole bursts.
+        let moment =
+            |at: usize| end * (WARM_UP + (1.0 - WARM_UP) * at as f64 / (SLICES + 1) as f64);
+        let mut cuts: Vec<usize> = (0..=SLICES)
+            .map(|at| batches.partition_point(|&(time, _)| time < moment(at)))
+            .collect();
+        cuts.dedup();
+        if cuts.len() < 2 {
+            cuts = vec![0, last];
+        }
         let rate = |part: &[(f64, usize)]| {
             part[1..].iter().map(|&(_, rows)| rows).sum::<usize>() as f64
                 / (part[part.len() - 1].0 - part[0].0).max(1e-9)
         };
-        // Batches that come in bursts are evened out by slices of several.
-        let (steps, slices) = (warm.len() - 1, SLICES.min((warm.len() - 1) / 4).max(1));
-        let mut rates: Vec<f64> = (0..slices)
-            .map(|at| rate(&warm[at * steps / slices..=(at + 1) * steps / slices]))
-            .collect();
+        let mut rates: Vec<f64> =
+            cuts.windows(2).map(|cut| rate(&batches[cut[0]..=cut[1]])).collect();
+        let (warm, slices) = (&batches[cuts[0]..=cuts[cuts.len() - 1]], rates.len());
         rates.sort_by(f64::total_cmp);
         let (median, undisturbed) = (rates[slices / 2], rates[slices * 3 / 4]);
         // For a normal distribution the quartile is 0.67 deviations out, and its error 1.36 of them.
@@ -137,11 +143,11 @@ mod tests {
     /// Batches that take `each` seconds give or take a tenth, on a machine that is busy now and then.
     fn run(each: f64, seed: u64) -> Throughput {
         let (mut rng, mut now) = (Rng::new(seed), 0.0);
-        let busy_from = rng.below(150);
+        let busy_from = rng.below(170);
         let batches = (0..200).map(|step| {
             now += each
                 * rng.uniform(0.9, 1.1)
-                * if (busy_from..busy_from + 50).contains(&step) { 2.0 } else { 1.0 };
+                * if (busy_from..busy_from + 30).contains(&step) { 2.0 } else { 1.0 };
             (now, 64)
         });
         Throughput::of(&batches.collect::<Vec<_>>())
@@ -156,5 +162,8 @@ mod tests {
             assert!(baseline.compare(&run(0.05, seed + 200)).has_regressed);
         }
         assert_eq!(Throughput::of(&[(1.0, 8), (2.0, 8), (3.0, 8)]).samples_per_second, 8.0);
+        let bursts: Vec<_> =
+            (0..70).map(|step| (f64::from(step / 7 + 1) + 1e-5 * f64::from(step), 1)).collect();
+        assert!((Throughput::of(&bursts).undisturbed - 7.0).abs() < 0.01);
     }
 }

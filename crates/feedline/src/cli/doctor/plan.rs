@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use feedline_core::units::{format_bytes, format_number, format_seconds};
 use serde::Serialize;
 
-use crate::{Bottleneck, Verdict};
+use crate::Verdict;
 
 /// A loader that only just keeps up leaves the accelerator waiting after each hiccup.
 const HEADROOM: f64 = 1.1;
@@ -52,8 +52,7 @@ impl Plan {
         (samples, bytes): (u64, u64),
     ) -> Self {
         let (rate, cpu) = (demand.samples_per_second, flat_out.cpu_seconds_per_sample);
-        let store =
-            (flat_out.bottleneck == Bottleneck::Storage).then_some(flat_out.samples_per_second);
+        let store = flat_out.storage_samples_per_second;
         let forecast = |cores: u64| {
             let samples_per_second = (cores as f64 / cpu).min(store.unwrap_or(rate)).min(rate);
             let (utilisation, epoch_seconds) =
