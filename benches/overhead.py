@@ -6,20 +6,34 @@ import statistics
 import time
 from pathlib import Path
 
+import feedline as fl
 from harness import CORES, FASHION_MNIST, Epochs, Settings
 from workloads import images, small_samples
 
 # A new pair every so many turns, since a loader's threads and buffers may be lucky for good.
-PAIRS, TURNS, TURN_SECONDS = 10, 12, 0.25
+PAIRS, TURNS = 10, {"images": 12, "small": 80}
 
 
 def rate(epochs: Epochs) -> float:
-    samples, started = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < TURN_SECONDS:
-        samples += sum(len(labels) for _, labels in epochs())
-    # What the loader prefetches meanwhile must not fall into the other's turn.
-    time.sleep(0.2 if seconds / samples > 1e-4 else 0.005)
-    return samples / seconds
+    """Of one epoch."""
+    started = time.perf_counter()
+    samples = sum(len(labels) for _, labels in epochs())
+    return samples / (time.perf_counter() - started)
+
+
+def build(name: str, settings: Settings) -> Epochs:
+    """Neither loader works during the other's turn."""
+    if name == "images":
+        data, size = (
+            images.repeated(settings).map(fl.recipes.imagenet_train(images.SIZE)),
+            images.BATCH,
+        )
+    else:
+        normalize = fl.ops.Normalize(small_samples.MEAN, small_samples.STD)
+        data = fl.open(small_samples.images_file(settings)).map(normalize)
+        size = small_samples.BATCH
+    loader = fl.Loader(data, size, shuffle=True, workers=CORES, prefetch_next_epoch=False)
+    return lambda: ((batch["image"], batch.indices) for batch in loader)
 
 
 def main() -> None:
@@ -27,7 +41,7 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, help="an image folder")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     args = parser.parse_args()
-    settings = Settings(args.data, args.fashion_mnist, samples=800)
+    settings = Settings(args.data, args.fashion_mnist, samples=400)
     for module in (images, small_samples):
         if reason := module.WORKLOAD.absence(settings):
             print(f"{module.WORKLOAD.name}: skipped, {reason}")
@@ -37,8 +51,8 @@ def main() -> None:
             loaders = {}
             for switch in ("01", "10")[pair % 2]:
                 os.environ["FEEDLINE_MEASURE"] = switch
-                rate(loaders.setdefault(switch, module.feedline(settings, CORES)()))
-            for turn in range(TURNS):
+                rate(loaders.setdefault(switch, build(module.WORKLOAD.name, settings)))
+            for turn in range(TURNS[module.WORKLOAD.name]):
                 rates = {switch: rate(loaders[switch]) for switch in ("01", "10")[turn % 2]}
                 costs.append(1 - rates["1"] / rates["0"])
         low, median, high = statistics.quantiles(costs)

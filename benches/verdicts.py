@@ -25,6 +25,9 @@ from utilisation import Accelerator
 from workloads import remote_images
 
 SECONDS = 4.0
+NAMES = f"{{000..{remote_images.SHARDS - 1:03}}}.tar"
+# The recipe makes about a fifth fewer samples a second at this size than at 224.
+LARGER_CROP = 320
 
 
 class Plant(NamedTuple):
@@ -47,9 +50,8 @@ def sleep(sample: dict[str, Any]) -> dict[str, Any]:
 
 def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
     def images(root: object) -> Callable[[dict[str, Any]], fl.Dataset]:
-        names = f"{root}/{{000..{remote_images.SHARDS - 1:03}}}.tar"
         recipe = fl.recipes.imagenet_train(224)
-        return lambda storage: fl.open(names, storage_options=storage).map(recipe)
+        return lambda storage: fl.open(f"{root}/{NAMES}", storage_options=storage).map(recipe)
 
     def costing(costs: Any, step: Any = sleep) -> Callable[[dict[str, Any]], fl.Dataset]:
         return lambda _: fl.from_arrays({"cost": costs}).map(step)
@@ -57,7 +59,7 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
     even = np.full(100_000, 0.01)
     uneven = np.where(np.random.default_rng(0).random(100_000) < 0.004, 2.0, 0.002)
     # With a small window, a short run is not all spent on what was read ahead at its start.
-    batches = {"batch_size": 64, "shuffle": fl.BlockShuffle(window="16MB")}
+    batches = {"batch_size": 64, "shuffle": fl.BlockShuffle(window="40MB")}
     return {
         "slow storage": Plant("storage", images(narrow), batches, 0.01),
         "slow storage, 2 requests": Plant("storage", images(far), batches, 0.06, {"requests": 2}),
@@ -82,7 +84,7 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
             if "cache" in change:
                 all(True for _ in loader)
             accelerator, marks = Accelerator(plant.step), []
-            seconds = SECONDS * (3 if plant.expected == "slow_samples" else 1)
+            seconds = SECONDS * {"slow_samples": 3, "storage": 2}.get(plant.expected, 1)
             while not marks or marks[-1][0] < seconds:
                 for batch in loader:
                     marks.append((time.perf_counter() - accelerator.started, len(batch.indices)))
@@ -110,11 +112,11 @@ def try_remedies(name: str, plant: Plant, rounds: int) -> None:
         print(f"    {gains}; off by {', '.join(f'{error:+.0f}%' for error in errors)}", flush=True)
 
 
-def doctor(data: Path, *options: object, cores: int | None = None) -> dict[str, Any]:
-    command = [sys.executable, "-m", "feedline", "doctor", data, "--json", "--step-time", "10ms"]
+def doctor(*arguments: object, cores: int | None = None) -> dict[str, Any]:
+    command = [sys.executable, "-m", "feedline", "doctor", "--json", "--step-time", "10ms"]
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     done = subprocess.run(
-        [*command, "--recipe", "imagenet_train", *map(str, options)],
+        [*command, *map(str, arguments)],
         stdout=subprocess.PIPE,
         check=False,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
@@ -123,28 +125,33 @@ def doctor(data: Path, *options: object, cores: int | None = None) -> dict[str, 
 
 
 def try_plan(shards: Path, rounds: int) -> None:
-    errors = []
+    errors, run = [], [shards, "--recipe", "imagenet_train"]
     for _ in range(rounds):
-        plan = doctor(shards, "--gpus", 1, "--cores", 2, cores=1)["plan"]["machine"]
-        real = doctor(shards, cores=2)["verdict"]
+        plan = doctor(*run, "--gpus", 1, "--cores", 2, cores=1)["plan"]["machine"]
+        real = doctor(*run, cores=2)["verdict"]
         errors.append(f"{plan['samples_per_second'] / real['samples_per_second'] - 1:+.1%}")
     print(f"the plan for two cores, from one: off by {', '.join(errors)}", flush=True)
 
 
-def try_baseline(shards: Path, saved: Path, rounds: int) -> None:
-    """The slower data is the same behind a link that carries a fifth less."""
-    results: dict[str, list[str]] = {"computing, unchanged": [], "computing, slower": []}
+def try_baseline(name: str, runs: list[list[object]], saved: Path, rounds: int) -> None:
+    """`runs` has the arguments of the baseline's run, and of the slower one."""
+    results: dict[str, list[str]] = {"unchanged": [], "slower": []}
     for _ in range(rounds):
-        saved.write_text(json.dumps(doctor(shards)))
-        for name, recipe in zip(results, [[], SLOWER], strict=True):
-            found = doctor(shards, *recipe, "--baseline", saved)["baseline"]
+        saved.write_text(json.dumps(doctor(*runs[0])))
+        for outcomes, run in zip(results.values(), runs, strict=True):
+            found = doctor(*run, "--baseline", saved)["baseline"]
             outcome = "fails" if found["has_regressed"] else "passes"
-            results[name].append(f"{outcome} ({found['change']:+.0%} of {found['tolerance']:.0%})")
-    for name, outcomes in results.items():
-        print(f"--baseline, {name}: {', '.join(outcomes)}")
+            outcomes.append(f"{outcome} ({found['change']:+.0%} of {found['tolerance']:.0%})")
+    for kind, outcomes in results.items():
+        print(f"--baseline, {name}, {kind}: {', '.join(outcomes)}", flush=True)
 
 
-SLOWER = ["--op", 'Cast:{"dtype": "float16"}']
+def try_baselines(shards: Path, saved: Path, rounds: int) -> None:
+    crops = [[shards, "--recipe", f"imagenet_train:{size}"] for size in (224, LARGER_CROP)]
+    try_baseline("a larger crop", crops, saved, rounds)
+    with distant.store(shards, 0.01, 100e6) as link, distant.store(shards, 0.01, 80e6) as narrower:
+        links = [[f"{url}/{NAMES}", "--memory", "48MB"] for url in (link, narrower)]
+        try_baseline("a link that carries a fifth less", links, saved, rounds)
 
 
 def main() -> None:
@@ -162,7 +169,7 @@ def main() -> None:
         if args.only in (None, "plan"):
             try_plan(shards, args.rounds)
         if args.only in (None, "baseline"):
-            try_baseline(shards, scratch / "run.json", args.rounds)
+            try_baselines(shards, scratch / "run.json", args.rounds)
         with distant.store(shards, 0.01, 60e6) as narrow, distant.store(shards, 0.15) as far:
             for title, plant in plants(shards, narrow, far).items():
                 if (args.only or "") in title:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -138,9 +139,9 @@ def points(noise, count=100_000):
     return fl.from_arrays({"x": cloud}), cloud.var(0).sum() / np.square(cloud.mean(0)).sum()
 
 
-def fit(loader, steps, step_seconds=0.0, loss_scale=1.0, rate=0.0, **options):
+def fit(loader, steps, loss_scale=1.0, **options):
     centre = torch.zeros(16, requires_grad=True)
-    optimizer = torch.optim.SGD([centre], rate)
+    optimizer = torch.optim.SGD([centre], 0.0)
     adaptive, parts = (
         AdaptiveBatchSize(loader, optimizer, **options),
         options.get("accumulation", 1),
@@ -150,7 +151,6 @@ def fit(loader, steps, step_seconds=0.0, loss_scale=1.0, rate=0.0, **options):
         optimizer.zero_grad()
         for batch in itertools.islice(batches, parts):
             (loss_scale * (batch["x"] - centre).square().sum(1).mean() / 2 / parts).backward()
-        time.sleep(step_seconds)
         adaptive.update(loss_scale)
     return adaptive
 
@@ -166,25 +166,51 @@ def test_the_noise_scale_of_a_known_problem(noise, options):
     assert found == pytest.approx(expected, rel=0.15)
 
 
-def test_noisy_gradients_get_large_batches_unless_the_data_is_slow():
+@pytest.fixture
+def steady_steps(monkeypatch):
+    """The helper's clock goes on by a second a step, whatever the machine does."""
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr("feedline.torch._adaptive.time", clock)
+
+
+def test_noisy_gradients_get_large_batches(steady_steps):
+    adaptive = fit(
+        fl.Loader(points(30)[0], 8, shuffle=True, output="torch"), 200, max_batch_size=256
+    )
+    assert adaptive.batch_size == 256
+    noise = min(adaptive.noise_scale, 1e12) / 8
+    assert adaptive.lr_factor == pytest.approx((noise + 1) / (noise / 32 + 1), rel=0.2)
+
+
+def test_a_slow_loader_keeps_them_small():
     def slowly(sample):
-        time.sleep(0.002)
+        time.sleep(0.01)
         return sample
 
-    data, options = points(30)[0], {"max_batch_size": 256, "interval": 10}
-    quick = fit(fl.Loader(data, 8, shuffle=True, output="torch"), 150, 0.004, **options)
-    assert quick.batch_size >= 128
-    scale = quick.batch_size / 8
-    noise = min(quick.noise_scale, 1e12) / 8
-    assert quick.lr_factor == pytest.approx((noise + 1) / (noise / scale + 1), rel=0.2)
-    slow = fl.Loader(data.map(slowly), 8, shuffle=True, output="torch", workers=1)
-    assert fit(slow, 60, 0.001, **options).batch_size == 8
+    loader = fl.Loader(points(30)[0].map(slowly), 8, shuffle=True, output="torch", workers=1)
+    assert fit(loader, 40, max_batch_size=256, interval=10).batch_size == 8
+
+
+def test_a_short_last_batch_is_not_scaled_and_a_dropped_helper_leaves_no_hook(steady_steps):
+    loader = fl.Loader(points(30, 4003)[0], 8, shuffle=True, output="torch")
+    centre, factors = torch.zeros(16, requires_grad=True), []
+    adaptive = AdaptiveBatchSize(loader, optimizer := torch.optim.SGD([centre], 0.0), 64)
+    for batch in loader:
+        optimizer.zero_grad()
+        (batch["x"] - centre).square().mean().backward()
+        adaptive.step()
+        factors.append(adaptive.lr_factor)
+    assert factors[-2] > 2 > factors[-1] == 1
+    adaptive = AdaptiveBatchSize(loader, optimizer, 64, accumulation=2)
+    assert centre._backward_hooks
+    del adaptive
+    assert not centre._backward_hooks
 
 
 @pytest.mark.parametrize(("kind", "power"), [(torch.optim.SGD, 1), (torch.optim.Adam, 0.5)])
-def test_a_step_is_scaled_unseen_and_a_state_brings_the_size_back(kind, power):
+def test_a_step_is_scaled_unseen_and_a_state_brings_the_size_back(kind, power, steady_steps):
     data = points(8)[0]
-    first = fit(fl.Loader(data, 8, shuffle=True, output="torch"), 100, 0.002, max_batch_size=64)
+    first = fit(fl.Loader(data, 8, shuffle=True, output="torch"), 100, max_batch_size=64)
     weight, loader = torch.zeros(1, requires_grad=True), fl.Loader(data, 8)
     adaptive = AdaptiveBatchSize(loader, optimizer := kind([weight], 0.1), 64)
     adaptive.load_state_dict(json.loads(json.dumps(first.state_dict())))
@@ -203,6 +229,7 @@ def test_misuse_is_named():
         (torch.utils.data.DataLoader([1]), {}, "needs a feedline.Loader"),
         (fl.Loader(data, 32), {}, "below the loader's batch size"),
         (fl.Loader(data, 4, rank=0, world_size=2), {}, "torch.distributed has 1"),
+        (fl.Loader(data, 4, memory=100), {}, "one batch takes 128 B"),
         (fl.Loader(data, 4), {"accumulation": 0}, "at least 1"),
     ]:
         with pytest.raises(fl.ArgumentError, match=why):

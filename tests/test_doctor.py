@@ -33,7 +33,7 @@ def test_a_slow_accelerator_is_its_own_limit(photos, tmp_path):
 def test_the_plan_follows_from_the_demand_and_the_cost_of_a_sample(photos):
     options = ["--recipe", "imagenet_train:16", "--step-time", "0.1ms", "--batch-size", "24"]
     options += ["--gpus", "8", "--gpu-price", "2.5", "--cores", "16"]
-    report = json.loads(doctor(photos, *options, "--json").stdout)
+    report = json.loads(doctor(photos, *options, "--json", duration="2s").stdout)
     assert report["verdict"]["stage"] == "DecodeImage"
     plan, size = report["plan"], sum(path.stat().st_size for path in photos.glob("*/*"))
     demand, machine = 8 * 24 / 1e-4, plan["machine"]

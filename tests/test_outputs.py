@@ -172,12 +172,13 @@ def test_the_trace_nests_stages_in_samples_on_each_workers_track(executor, tmp_p
 
 
 def test_a_trace_keeps_only_the_latest_spans(tmp_path):
-    loader = fl.Loader(numbers(60_000), 1)
+    loader = fl.Loader(numbers(60_000), 1, workers=0)
     list(loader)
     events = json.loads(loader.trace(tmp_path / "trace.json").read_text())["traceEvents"]
     batches = [event["args"]["batch"] for event in events if event["name"] == "wait"]
-    assert batches[0] > 0
-    assert batches == list(range(batches[0], 60_000))
+    assert 4096 < batches[0] < 59_900 < batches[-1]
+    assert batches == sorted(batches)
+    assert sum(event["ph"] == "X" for event in events) == 65_536
 
 
 def test_promtool_passes_the_metrics_and_their_labels_are_escaped(nasty):
@@ -255,11 +256,12 @@ def test_a_port_in_use_is_a_warning(caplog):
 def test_an_unwritable_path_is_a_warning(what, tmp_path, caplog):
     (tmp_path / "file").write_text("mine")
     loader = fl.Loader(numbers(8), 4)
-    for path in (tmp_path / "file/x.html", tmp_path, "/dev/full"):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "file/x.html", tmp_path, "/dev/full", tmp_path / "pipe"):
         assert getattr(loader, what)(path) is None
         assert f"cannot write the {what} to {path}: " in caplog.text
     assert len(list(loader)) == 2
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "pipe"]
 
 
 UNMODIFIED = """
@@ -267,7 +269,7 @@ UNMODIFIED = """
     from feedline.torch import DataLoader
     data = fl.from_arrays({"n": np.arange(40)})
     train, test, unused = fl.Loader(data, 4), DataLoader(range(9), 3), fl.Loader(data, 4)
-    list(train), list(test)
+    list(train), list(test), list(fl.Loader(data, 4, world_size=1))
     os.chdir("..")
     if os.fork() == 0:
         list(train)
@@ -286,11 +288,12 @@ def test_the_environment_switches_each_output_on(tmp_path):
     source += f"    print(opener.open('http://127.0.0.1:{port}/metrics').read().decode())"
     env = os.environ | switches | {"RANK": "1", "WORLD_SIZE": "2"}
     done = run(script(source), env=env, cwd=tmp_path)
-    names = ["r.rank1.html", "r.rank1.loader2.html", "t1.json", "t1.loader2.json"]
+    marks = ("", ".loader2", ".loader3")
+    names = [f"r.rank1{mark}.html" for mark in marks] + [f"t1{mark}.json" for mark in marks]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == names
     assert "20 samples in 5 batches" in (tmp_path / "out/r.rank1.html").read_text("utf-8")
     assert 'feedline_samples_total{rank="1",loader="2"} 9' in done.stdout
-    assert done.stderr.count("\nLimit ") == 2
+    assert done.stderr.count("\nLimit ") == 3
 
 
 def test_bad_switches_are_warnings(tmp_path):

@@ -72,8 +72,7 @@ def test_slow_decoding(photos):
     verdict = train(loader, 40)
     assert (verdict["bottleneck"], verdict["stage"]) == ("compute", "DecodeImage")
     assert verdict["remedies"][0]["change"] == {"cache": "auto"}
-    pixels = np.mean([(40 + 13 * n) * (300 - 9 * n) * 3 for n in range(24)])
-    assert verdict["cached_bytes_per_sample"] == pytest.approx(pixels, rel=0.1)
+    assert verdict["cached_bytes_per_sample"] == 8 * 8 * 3 + 8
     assert re.search(r'cache="auto".*: about [\d.]+x', section(loader, "Remedy"))
 
 
@@ -140,6 +139,17 @@ def test_a_slow_iterable():
     assert train(loader, 15)["bottleneck"] == "source"
     assert "the iterable" in section(loader, "Limit")
     assert loader.stats()["wait_seconds"] > 0.5
+
+
+def test_a_followed_source_that_grows_slowly(tmp_path):
+    (path := tmp_path / "log.jsonl").write_text('{"n": 0}\n')
+    loader = fl.Loader(fl.open(path, follow=True), 1)
+    batches = iter(loader)
+    next(batches)
+    with path.open("ab", buffering=0) as file:
+        threading.Timer(0.5, file.write, [b'{"n": 1}\n']).start()
+        next(batches)
+    assert "the followed source" in section(loader, "Limit")
 
 
 @pytest.mark.parametrize(("workers", "bottleneck"), [(0, "source"), (1, "blocking")])

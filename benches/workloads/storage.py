@@ -84,7 +84,12 @@ def fio(settings: Settings) -> Callable[[], float]:
     options = "--name=read --readonly --output-format=json --rw=read --openfiles=16"
     options += " --direct=1 --ioengine=libaio --iodepth=64 --bs=512k"
     run = ["fio", *options.split(), f"--opendir={folder}"]
-    return lambda: json.loads(subprocess.check_output(run))["jobs"][0]["read"]["bw_bytes"]
+
+    def read_all() -> float:
+        text = subprocess.check_output(run, text=True)
+        return json.loads(text[text.index("{") :])["jobs"][0]["read"]["bw_bytes"]
+
+    return read_all
 
 
 def workload(name: str) -> Workload:

@@ -312,9 +312,6 @@ class Loader:
     def __reduce__(self) -> NoReturn:
         raise Error("a Loader cannot be pickled; pickle its dataset and its state_dict() instead")
 
-    def _check_resizable(self) -> None:
-        self._native.check_resizable()
-
     def _check_fields(self) -> None:
         if not isinstance(self._valid_field, str | None):
             raise ArgumentError(f"valid_field must be a name, not {self._valid_field!r}")

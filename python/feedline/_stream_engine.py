@@ -155,12 +155,12 @@ class StreamEngine:
             raise StateError(f"the state has seed={state['seed']}, but this loader has another")
         self._move_to(state["epoch"], state["position"])
 
-    def check_resizable(self) -> NoReturn:
+    def check_batch_size(self, batch_size: int) -> NoReturn:
         raise ArgumentError("an iterable is read ahead in batches, so their size cannot change")
 
     def set_batch_size(self, batch_size: int) -> None:
         if batch_size != self._options["batch_size"]:
-            self.check_resizable()
+            self.check_batch_size(batch_size)
 
     def monitor(self) -> _native.Monitor:
         return self._monitor

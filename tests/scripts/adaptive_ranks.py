@@ -26,7 +26,7 @@ adaptive, found = AdaptiveBatchSize(loader, optimizer, 64), {"seen": [], "sizes"
 for batch in loader:
     optimizer.zero_grad()
     ((batch["x"] - model(torch.ones(1))).square().sum(1).mean() / 2).backward()
-    time.sleep(0.001 * rank)
+    time.sleep(0.002 * rank)
     adaptive.step()
     found["seen"] += batch.indices[batch.valid].tolist()
     found["sizes"].append(adaptive.batch_size)

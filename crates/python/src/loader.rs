@@ -166,8 +166,8 @@ impl Loader {
         self.0.set_batch_size(batch_size).or_raise(py)
     }
 
-    fn check_resizable(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.check_resizable().or_raise(py)
+    fn check_batch_size(&self, py: Python<'_>, batch_size: u64) -> PyResult<()> {
+        self.0.check_batch_size(batch_size).or_raise(py)
     }
 
     fn monitor(&self) -> Monitor {

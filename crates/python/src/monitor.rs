@@ -82,7 +82,7 @@ impl Monitor {
         self.0.take_warnings()
     }
 
-    fn close(&self) {
-        self.0.close();
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
     }
 }

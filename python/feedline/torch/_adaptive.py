@@ -1,8 +1,10 @@
 """A batch size that grows with the gradients' noise."""
 
 import contextlib
+import functools
 import json
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -25,6 +27,15 @@ def _square(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _see_part(seen: list[torch.Tensor], gradient: torch.Tensor) -> None:
+    seen.append(_square([gradient.detach()]))
+
+
+def _remove(hooks: list[Any]) -> None:
+    for hook in hooks:
+        hook.remove()
 
 
 class AdaptiveBatchSize:
@@ -55,11 +66,11 @@ class AdaptiveBatchSize:
     ) -> None:
         if not (isinstance(loader, Loader) and isinstance(optimizer, torch.optim.Optimizer)):
             raise ArgumentError("AdaptiveBatchSize needs a feedline.Loader and a torch optimizer")
-        loader._check_resizable()
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        if loader.world_size not in (1, ranks):
+        if loader.world_size != ranks:
             raise ArgumentError(
-                f"the loader has {loader.world_size} ranks, and torch.distributed has {ranks}"
+                f"the loader has {loader.world_size} ranks, and torch.distributed has {ranks}; "
+                "they must be the same, so that all take one batch size"
             )
         counts = {"accumulation": accumulation, "interval": interval}
         for name, count in counts.items():
@@ -73,15 +84,18 @@ class AdaptiveBatchSize:
         self._parts = loader.world_size * accumulation
         largest = _checks.whole_number("max_batch_size", max_batch_size, bits=32)
         self._goodput = _native.Goodput(loader.batch_size, largest, self._parts)
+        loader._native.check_batch_size(largest - largest % loader.batch_size)
         self._factor, self._steps = 1.0, 0
         # Since the last decision: the mean of the parts' squared norms and their mean's, by step.
         self._norms: list[torch.Tensor] = []
         self._times: list[tuple[float, float]] = []
         self._parts_seen: list[torch.Tensor] = []
+        self._circumstances = (loader.epoch, loader.batch_size)
         self._start_afresh()
         # A hook sees a gradient before it is added to others, here or on other ranks.
         hooked: list[Any] = self._parameters() if self._parts > 1 else []
-        self._hooks = [each.register_hook(self._see_part) for each in hooked]
+        see = functools.partial(_see_part, self._parts_seen)
+        self._unhook = weakref.finalize(self, _remove, [each.register_hook(see) for each in hooked])
 
     @property
     def batch_size(self) -> int:
@@ -128,14 +142,15 @@ class AdaptiveBatchSize:
         gradients = [each.grad for each in self._parameters() if each.grad is not None]
         if not gradients:
             raise ArgumentError("no parameter has a gradient; call update() after backward()")
-        parts, self._parts_seen = self._parts_seen, []
         # An epoch's last batch may be short, and whatever follows it is no step.
         if (self._loader.epoch, self.batch_size) != self._circumstances:
+            self._factor = 1.0
             self._start_afresh()
         else:
-            self._measure(gradients, parts, loss_scale)
+            self._factor = self._goodput.gain(self.batch_size) ** self._power
+            self._measure(gradients, self._parts_seen, loss_scale)
             self._time()
-        self._factor = self._goodput.gain(self.batch_size) ** self._power
+        self._parts_seen.clear()
         self._steps += 1
         if self._steps % self._interval == 0:
             self._decide(gradients[0].device)
@@ -155,21 +170,17 @@ class AdaptiveBatchSize:
         self._start_afresh()
 
     def close(self) -> None:
-        """Removes its hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+        """Removes its hooks from the parameters, as dropping it does."""
+        self._unhook()
 
     def _parameters(self) -> list[torch.Tensor]:
         groups = self._optimizer.param_groups
         return [each for group in groups for each in group["params"] if each.requires_grad]
 
-    def _see_part(self, gradient: torch.Tensor) -> None:
-        self._parts_seen.append(_square([gradient.detach()]))
-
     def _start_afresh(self) -> None:
-        if getattr(self, "_circumstances", (0, 0))[1] != self.batch_size:
+        if self._circumstances[1] != self.batch_size:
             self._norms, self._times = [], []
-        self._circumstances: tuple[int, int] = (self._loader.epoch, self.batch_size)
+        self._circumstances = (self._loader.epoch, self.batch_size)
         self._untimed, self._clock = _UNTIMED_STEPS, (0.0, 0.0)
         self._earlier: list[torch.Tensor] | None = None
 

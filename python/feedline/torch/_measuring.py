@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +16,6 @@ _IMAGES_SHOWN = 16
 _DEEPEST_IMAGE = 3
 
 
-def _number(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else default
-
-
 class Measuring:
     """Frameworks make loaders that they never use, so nothing starts until it is needed."""
 
@@ -32,7 +26,7 @@ class Measuring:
 
     @functools.cached_property
     def monitor(self) -> Monitor:
-        options = {"rank": _number("RANK", 0), "world_size": _number("WORLD_SIZE", 1)}
+        options = {"rank": 0, "world_size": 1}
         if dist.is_available() and dist.is_initialized():
             options = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
         return Monitor(_native.Monitor(json.dumps(options | self.metrics | {"front": "drop_in"})))

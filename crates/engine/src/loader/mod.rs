@@ -12,6 +12,7 @@ mod resizing;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Name, Progress, Result};
@@ -57,6 +58,8 @@ pub enum Poll {
 struct Running {
     pass: Pass,
     replaced: u64,
+    /// When the loop was last told that a followed source must grow first.
+    starved_since: Option<Instant>,
 }
 
 /// Which warnings are still to be given.
@@ -314,7 +317,7 @@ impl Loader {
             self.end_pass();
             return Ok(pass);
         }
-        self.running = Some(Running { pass, replaced: 0 });
+        self.running = Some(Running { pass, replaced: 0, starved_since: None });
         self.recorder.iter_mut().for_each(Recorder::begin_pass);
         self.monitor.begin_pass(self.epoch());
         self.feed_workers()?;
@@ -328,7 +331,15 @@ impl Loader {
         if self.running.as_ref().is_none_or(|running| running.pass != pass) {
             return Ok(Poll::Ended);
         }
+        if let Some(since) = self.running.as_mut().and_then(|running| running.starved_since.take())
+        {
+            self.monitor.add_aside(since.elapsed().as_secs_f64());
+        }
         if self.is_starved() {
+            self.running
+                .iter_mut()
+                .for_each(|running| running.starved_since = Some(Instant::now()));
+            self.monitor.begin_wait();
             return Ok(self.relisting().map_or(Poll::Ended, |task| Poll::Starved(Box::new(task))));
         }
         self.feed_workers()?;

@@ -3,7 +3,8 @@
 use feedline_core::{Error, Result};
 use feedline_plan::Plan;
 
-use super::Loader;
+use super::planning::Planner;
+use super::{Loader, LoaderOptions};
 
 impl Loader {
     /// The samples in one rank's batch.
@@ -19,16 +20,8 @@ impl Loader {
         if batch_size == self.batch_size() {
             return Ok(());
         }
-        self.check_resizable()?;
-        let (planner, epoch) = (self.planner.with_batch_size(batch_size)?, self.epoch());
-        // A balanced order is made for one batch size, and an epoch that has begun keeps its own.
+        let ((planner, plan, options), epoch) = (self.resized_to(batch_size)?, self.epoch());
         let is_begun = self.cursor.position() > 0;
-        let plan =
-            if is_begun { Plan { batch_size, ..self.plan.clone() } } else { planner.plan.clone() };
-        let mut options = self.options.clone();
-        options.batch_size = batch_size;
-        options.settings(&planner, &plan, &mut Vec::new())?;
-
         let earlier =
             self.resized.filter(|&(then, _)| then == epoch).map_or(0, |(_, stride)| stride);
         self.resized = is_begun.then_some((epoch, earlier.max(self.plan.stride())));
@@ -43,15 +36,29 @@ impl Loader {
         Ok(())
     }
 
+    /// Fails if `set_batch_size` would, for any size but the present one.
     #[doc(hidden)]
-    pub fn check_resizable(&self) -> Result<()> {
+    pub fn check_batch_size(&self, batch_size: u64) -> Result<()> {
+        self.resized_to(batch_size).map(drop)
+    }
+
+    /// The planner, the current epoch's plan and the options for that size.
+    fn resized_to(&self, batch_size: u64) -> Result<(Planner, Plan, LoaderOptions)> {
         if self.options.record.is_some() || self.options.replay.is_some() {
             return Err(Error::Argument(
                 "a record holds batches of one size, so with record or replay it cannot change"
                     .into(),
             ));
         }
-        Ok(())
+        let planner = self.planner.with_batch_size(batch_size)?;
+        // A balanced order is made for one batch size, and an epoch that has begun keeps its own.
+        let plan = if self.cursor.position() > 0 { &self.plan } else { &planner.plan };
+        let (plan, options) = (
+            Plan { batch_size, ..plan.clone() },
+            LoaderOptions { batch_size, ..self.options.clone() },
+        );
+        options.settings(&planner, &plan, &mut Vec::new())?;
+        Ok((planner, plan, options))
     }
 
     /// How many steps back a sample may still be owed. It is more than `slip` after larger batches.

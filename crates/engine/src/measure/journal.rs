@@ -19,6 +19,33 @@ const SLOWEST_KEPT: usize = 10;
 /// What the process computes in a longer pause between passes is not the loader's doing.
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
+/// Tasks and batches quicker than this are thinned out, once there have been many.
+const QUICK: Duration = Duration::from_micros(300);
+const QUICK_IN_FULL: u64 = 4096;
+const QUICK_KEPT_OF: u64 = 16;
+
+/// Lets only some of many quick things into the histograms and the spans, each with the weight of
+/// those that were left out. Recording all would cost them several percent.
+#[derive(Default)]
+struct Thinning {
+    seen: u64,
+    skipped: u64,
+}
+
+impl Thinning {
+    /// The weight to record `count` with, if it is to be recorded.
+    #[inline]
+    fn weigh(&mut self, time: Duration, count: u64) -> Option<u64> {
+        if time >= QUICK {
+            return Some(count);
+        }
+        self.seen += 1;
+        self.skipped += count;
+        let is_kept = self.seen <= QUICK_IN_FULL || self.seen.is_multiple_of(QUICK_KEPT_OF);
+        is_kept.then(|| std::mem::take(&mut self.skipped))
+    }
+}
+
 /// A forked child starts a blank one.
 #[derive(Default)]
 pub struct Journal(PerProcess<Mutex<Book>>);
@@ -103,6 +130,8 @@ pub struct Book {
     /// The start of the pass, or its latest batch.
     latest: Option<Instant>,
     clocks: Option<Clocks>,
+    quick_tasks: Thinning,
+    quick_batches: Thinning,
 }
 
 struct Origin(Instant);
@@ -124,12 +153,29 @@ impl Book {
         if stages != self.stages {
             self.stage_times = vec![Times::default(); stages.len()];
             (self.stages, self.meter, self.spans) = (stages, Meter::default(), Spans::default());
-            self.timeline.points.iter_mut().for_each(|point| point.tally.stages.clear());
+            let Timeline { points, latest, .. } = &mut self.timeline;
+            let earlier = points.iter_mut().map(|point| &mut point.tally).chain(latest);
+            earlier.for_each(|tally| tally.stages.clear());
         }
     }
 
     /// Takes in `meter`, which has what `task` has measured.
     pub fn add_task(&mut self, dataset: &Dataset, task: &Task<'_>, meter: &mut Meter) {
+        // A chunk's rows are alike, unless some were slow enough to be timed by themselves.
+        let time = if task.rows > 1 && task.observations.is_empty() {
+            task.ended - task.started
+        } else {
+            QUICK
+        };
+        if let Some(weight) = self.quick_tasks.weigh(time, task.rows as u64) {
+            self.add_details(dataset, task, meter, weight);
+        }
+        self.tally.made += task.rows as f64;
+        self.meter.absorb(meter);
+    }
+
+    /// The task stands for `weight` samples.
+    fn add_details(&mut self, dataset: &Dataset, task: &Task<'_>, meter: &Meter, weight: u64) {
         let &Task { lane, rows, index, observations, .. } = task;
         let (mut start, end) = (self.nanoseconds(task.started), self.nanoseconds(task.ended));
         self.spans.add(Activity::Task { rows: rows as u32, index }, lane, start, end);
@@ -141,7 +187,7 @@ impl Book {
             let (until, time) = (end.min(start + time.as_nanos() as u64), time.as_secs_f64());
             self.spans.add(Activity::Stage(number as u32), lane, start, until);
             if rows > 0 {
-                times.add(time / rows as f64, rows as u64);
+                times.add(time / rows as f64, weight);
             }
             (start, seconds) = (until, seconds + time);
             longest = if time > longest.0 { (time, number) } else { longest };
@@ -151,10 +197,9 @@ impl Book {
             seconds -= time;
         }
         if let quick @ 1.. = rows.saturating_sub(observations.len()) {
-            self.sample_times.add(seconds.max(0.0) / quick as f64, quick as u64);
+            self.sample_times
+                .add(seconds.max(0.0) / quick as f64, weight - observations.len() as u64);
         }
-        self.tally.made += rows as f64;
-        self.meter.absorb(meter);
     }
 
     fn add_sample(&mut self, dataset: &Dataset, sample: SlowSample) {
@@ -197,7 +242,8 @@ impl Book {
     /// The loop has got a batch of `samples`, and its wait is over.
     pub fn hand_over(&mut self, samples: u64, in_detail: bool) {
         let now = Instant::now();
-        let seconds = self.latest.replace(now).map_or(0.0, |before| (now - before).as_secs_f64());
+        let time = self.latest.replace(now).map_or(Duration::ZERO, |before| now - before);
+        let seconds = time.as_secs_f64();
         let waited = std::mem::take(&mut self.waiting).min(seconds);
         let aside = std::mem::take(&mut self.waiting_aside).min(seconds - waited);
         let (tally, Levels { workers, running, ready }) = (&mut self.tally, self.levels);
@@ -211,8 +257,8 @@ impl Book {
         tally.running += running as f64;
         self.first_batch.get_or_insert(seconds);
         (self.waiting_since, self.failure) = (None, None);
-        if in_detail {
-            self.waits.add(waited + aside, 1);
+        if let Some(weight) = self.quick_batches.weigh(time, 1).filter(|_| in_detail) {
+            self.waits.add(waited + aside, weight);
             let end = self.nanoseconds(now);
             let [began, asked] =
                 [seconds, waited + aside].map(|back| end.saturating_sub((back * 1e9) as u64));

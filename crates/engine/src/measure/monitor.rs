@@ -58,8 +58,13 @@ pub struct Monitor {
 
 impl Monitor {
     /// It serves metrics at once, if the options or the environment ask for that.
-    pub fn new(options: MonitorOptions) -> Arc<Self> {
+    pub fn new(mut options: MonitorOptions) -> Arc<Self> {
         static MADE: AtomicU64 = AtomicU64::new(0);
+        // A loader of the whole dataset still belongs to one rank of its job.
+        let job = ["RANK", "WORLD_SIZE"].map(|name| machine::env_number(name).ok().flatten());
+        if let (1, [Some(rank), Some(world_size)]) = (options.world_size, job) {
+            (options.rank, options.world_size) = (rank, world_size);
+        }
         let (journal, engine, outputs) = Default::default();
         let (number, is_on) = (MADE.fetch_add(1, Ordering::Relaxed), Self::is_switched_on());
         let monitor = Arc::new(Self { options, number, journal, is_on, engine, outputs });
@@ -109,7 +114,7 @@ impl Monitor {
 
     /// The loop has asked for a batch that no workers of the engine's may make.
     pub fn begin_wait(&self) {
-        self.journal.open().waiting_since = Some(Instant::now());
+        self.journal.open().waiting_since.get_or_insert_with(Instant::now);
     }
 
     /// The loop has got `samples`, after so many seconds in all, the copy to a device aside.

@@ -1,5 +1,7 @@
 //! Running totals, and what they were at moments spread over the whole run.
 
+use std::collections::VecDeque;
+
 use feedline_core::meter::Probed;
 
 use super::Levels;
@@ -10,6 +12,7 @@ const FIRST_INTERVAL: f64 = 0.02;
 /// A verdict leaves out this share of the run, as warming up, and looks no further back than that.
 const WARM_UP: f64 = 0.25;
 const LONGEST_LOOK_BACK: f64 = 300.0;
+const LATEST_INTERVAL: f64 = 10.0;
 
 macro_rules! tally {
     ($($(#[$doc:meta])* $name:ident,)*) => {
@@ -100,24 +103,37 @@ pub struct Point {
 pub struct Timeline {
     pub points: Vec<Point>,
     interval: f64,
+    /// Totals of the last minutes, of which `points` has too few in a long run.
+    pub latest: VecDeque<Tally>,
+    due: f64,
 }
 
 impl Default for Timeline {
     fn default() -> Self {
-        Self { points: Vec::new(), interval: FIRST_INTERVAL }
+        Self { points: Vec::new(), interval: FIRST_INTERVAL, latest: VecDeque::new(), due: 0.0 }
     }
 }
 
 impl Timeline {
+    /// Whether it wants a point. That is at least once a second, though it keeps fewer.
     #[inline]
     pub fn is_due(&self, seconds: f64) -> bool {
-        self.points.last().is_none_or(|last| seconds >= last.tally.seconds + self.interval)
+        seconds >= self.due
     }
 
     pub fn add(&mut self, point: Point) {
+        let seconds = point.tally.seconds;
+        self.due = seconds + self.interval.min(1.0);
+        if self.latest.back().is_none_or(|last| seconds >= last.seconds + LATEST_INTERVAL) {
+            self.latest.push_back(point.tally.clone());
+            self.latest.pop_front_if(|first| first.seconds < seconds - 2.0 * LONGEST_LOOK_BACK);
+        }
+        if self.points.last().is_some_and(|last| seconds < last.tally.seconds + self.interval) {
+            return;
+        }
         if self.points.len() == MOST_POINTS {
             self.points = std::mem::take(&mut self.points).into_iter().step_by(2).collect();
-            self.interval = (2.0 * self.interval).max(point.tally.seconds / MOST_POINTS as f64);
+            self.interval = (2.0 * self.interval).max(seconds / MOST_POINTS as f64);
         }
         self.points.push(point);
     }
@@ -125,9 +141,10 @@ impl Timeline {
     /// What `now` has added of late. The first batch counts only if it is the only one.
     pub fn recent(&self, now: &Tally) -> Tally {
         let from = (WARM_UP * now.seconds).max(now.seconds - LONGEST_LOOK_BACK);
-        let mut earlier =
-            self.points.iter().map(|point| &point.tally).filter(|then| then.batches < now.batches);
-        let start = earlier.clone().rfind(|then| then.seconds <= from).or(earlier.next());
+        let all = self.points.iter().map(|point| &point.tally).chain(&self.latest);
+        let mut earlier = all.filter(|then| then.batches < now.batches);
+        let before = earlier.clone().filter(|then| then.seconds <= from);
+        let start = before.max_by(|a, b| a.seconds.total_cmp(&b.seconds)).or(earlier.next());
         start.map_or_else(|| now.clone(), |then| now.since(then))
     }
 }
@@ -139,10 +156,10 @@ mod tests {
     #[test]
     fn a_long_run_keeps_few_points_and_is_judged_by_its_latest_minutes() {
         let (mut timeline, mut now) = (Timeline::default(), Tally::default());
-        for step in 0..360_000 {
-            now.seconds += 0.01;
+        for step in 0..2_000_000 {
+            now.seconds += 0.5;
             now.batches += 1.0;
-            now.waited += if step < 300_000 { 0.009 } else { 0.001 };
+            now.waited += if step < 1_999_300 { 0.45 } else { 0.05 };
             if timeline.is_due(now.seconds) {
                 timeline.add(Point { tally: now.clone(), levels: Levels::default(), gpu: None });
             }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Result};
@@ -66,24 +66,34 @@ fn unwritable(what: &str, path: &Path, error: &io::Error) -> Error {
 
 /// Fails if the file could not be written now.
 pub fn check_writable(what: &str, path: &Path) -> Result<()> {
-    if is_stream(path) {
-        Ok(())
-    } else {
-        draft_for(path).map(drop).map_err(|error| unwritable(what, path, &error))
-    }
+    let draft = if is_stream(path) { Ok(()) } else { draft_for(path).map(drop) };
+    draft.map_err(|error| unwritable(what, path, &error))
 }
 
-/// A device, a pipe or a link must be written to, and not replaced.
+/// A device or a pipe must be written to, and not replaced.
 fn is_stream(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|file| !file.is_file()) && !path.is_dir()
+    let is_special = |file: fs::Metadata| {
+        !file.is_dir()
+            && (!file.is_file()
+                || path.starts_with("/dev/stdout")
+                || path.starts_with("/dev/stderr"))
+    };
+    path.metadata().is_ok_and(is_special)
 }
 
 pub fn write(what: &str, path: &Path, text: &str) -> Result<()> {
     let replace = || {
-        let mut draft = draft_for(path)?;
+        // A link stays, and what it points to is replaced.
+        let path = path.canonicalize().unwrap_or(path.into());
+        let mut draft = draft_for(&path)?;
         draft.write_all(text.as_bytes())?;
         draft.persist(path).map(drop).map_err(|failure| failure.error)
     };
-    if is_stream(path) { fs::write(path, text) } else { replace() }
+    let stream = || {
+        // This fails at once for a pipe that nobody reads, where a plain open would wait.
+        let _probe = fs::File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        fs::File::options().append(true).open(path)?.write_all(text.as_bytes())
+    };
+    if is_stream(path) { stream() } else { replace() }
         .map_err(|error| unwritable(what, path, &error))
 }

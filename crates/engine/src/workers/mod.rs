@@ -30,6 +30,8 @@ use crate::process::{Arena, Fleet};
 use crate::scheduler::{Limits, Scheduler};
 use crate::{Dataset, lock};
 
+const NOTE_INTERVAL: f64 = 1e-3;
+
 /// Everything that the workers and the user's thread share, under one lock.
 pub struct State {
     pub scheduler: Scheduler,
@@ -47,6 +49,8 @@ pub struct State {
     busy_seconds: f64,
     /// When the next task is probed.
     next_probe: f64,
+    /// When the levels are next noted.
+    next_note: f64,
     waiting_users: usize,
     supervisor_sleeps: bool,
     stopped: bool,
@@ -101,6 +105,7 @@ impl State {
             idle_workers: 0,
             busy_seconds: 0.0,
             next_probe: 0.0,
+            next_note: 0.0,
             waiting_users: 0,
             supervisor_sleeps: false,
             stopped: false,
@@ -303,15 +308,24 @@ impl Workers {
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
         let (window, workers) = (state.scheduler.window(), state.workers());
-        let levels = Levels { workers, running: state.busy_workers(), ready: window.ready() };
+        // Tiny batches come too often for each to be worth the journal's lock.
+        let is_noted = batch.is_some()
+            && self.settings.measures
+            && (now >= state.next_note || !self.settings.policy.columnar);
+        let levels = is_noted.then(|| Levels {
+            workers,
+            running: state.busy_workers(),
+            ready: window.ready(),
+        });
         let oldest = window.steps().start;
+        if is_noted {
+            state.next_note = now + NOTE_INTERVAL;
+        }
         drop(state);
         if wake {
             self.shared.work_available.notify_one();
         }
-        if let Some((_, Ok(batch))) = &batch
-            && self.settings.measures
-        {
+        if let (Some((_, Ok(batch))), Some(levels)) = (&batch, levels) {
             self.note(batch, levels, reports);
         }
         if deserted { self.shared.hire().err().map(|error| (oldest, Err(error))) } else { batch }

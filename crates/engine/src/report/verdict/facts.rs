@@ -1,9 +1,10 @@
 //! What a verdict is drawn from, and the rates that the loader could reach at best.
 
-use feedline_core::{Access, Flight, cache_root};
+use feedline_core::{Access, Flight, byte_len, cache_root};
 
 use crate::machine;
 use crate::measure::{Front, Stage, StageKind, Tally, Times};
+use crate::pipeline::{Branch, Edit, Pipeline, objection};
 use crate::workers::{Placement, Shared};
 
 /// A sample is in the tail past so many times the median, and at least so many seconds.
@@ -79,6 +80,8 @@ pub struct Setup {
     /// Whether it has a cache, and whether that has run out of room.
     pub cache: Option<bool>,
     pub cache_room: u64,
+    /// The bytes of a sample after the last step that can be cached, if its schema says.
+    pub declared_cached_bytes: Option<usize>,
 }
 
 impl Setup {
@@ -110,9 +113,29 @@ impl Setup {
             samples: dataset.len(),
             stored_bytes: dataset.sources().map(|source| source.bytes).sum(),
             cache: engine.caching().map(is_full),
+            declared_cached_bytes: dataset
+                .pipeline
+                .branches()
+                .next()
+                .and_then(declared_cached_bytes),
             cache_room: free.unwrap_or(0) / 2,
         }
     }
+}
+
+fn declared_cached_bytes(branch: &Branch) -> Option<usize> {
+    let is_fixed = |edit: &&Edit| !matches!(edit, Edit::Step(step) if objection(step).is_some());
+    let edits =
+        branch.edits.iter().take_while(is_fixed).filter(|edit| !matches!(edit, Edit::Cache(_)));
+    let prefix =
+        Branch { source: branch.source.clone(), edits: edits.cloned().collect(), auto: None };
+    let schema =
+        Some(Pipeline::compile(vec![prefix]).ok()?.schema).filter(|schema| !schema.open)?;
+    schema
+        .fields
+        .iter()
+        .map(|field| field.fixed_layout().map(|(dtype, shape)| byte_len(dtype, &shape)))
+        .sum()
 }
 
 #[derive(Clone, Debug, Default)]
@@ -255,7 +278,8 @@ impl Facts {
             .iter()
             .any(|cost| cost.stage.is_cacheable && cost.stage.name == "DecodeImage");
         let decoded = if decodes { self.recent.decoded_bytes / self.missed() } else { 0.0 };
-        decoded.max(self.setup.stored_bytes as f64 / self.setup.samples.max(1) as f64)
+        let stored = self.setup.stored_bytes as f64 / self.setup.samples.max(1) as f64;
+        self.setup.declared_cached_bytes.map_or(decoded.max(stored), |bytes| bytes as f64)
     }
 
     fn missed(&self) -> f64 {

@@ -215,7 +215,10 @@ impl Facts {
             Front::Iterable => {
                 finding("the iterable, which one thread reads; move its work into a map")
             }
-            _ => finding("the sampler and the unpacking of batches, on the training thread"),
+            Front::Loader => finding("the followed source, whose samples arrive no faster"),
+            Front::DropIn => {
+                finding("the sampler and the unpacking of batches, on the training thread")
+            }
         }
     }
 

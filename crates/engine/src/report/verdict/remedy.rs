@@ -147,7 +147,10 @@ impl Facts {
         let flight = self.setup.flight.filter(|flight| flight.is_fixed)?;
         let in_flight =
             Some(self.loads_in_flight()).filter(|&loads| loads > 0.7 * flight.limit as f64)?;
-        let rate = (self.recent.rate() * AUTO_REQUESTS / in_flight)
+        // About half of what is read ahead has arrived, and is in use.
+        let room =
+            self.setup.read_ahead.0 as f64 / 2.0 / (self.recent.fetched_bytes / self.recent.loads);
+        let rate = (self.recent.rate() * AUTO_REQUESTS.min(room) / in_flight)
             .min(self.cpu_ceiling())
             .min(self.demand());
         let action = format!(
@@ -179,7 +182,10 @@ impl Facts {
             .setup
             .flight
             .is_some_and(|flight| self.loads_in_flight() < 0.5 * flight.limit as f64);
+        // A block shuffle's window may keep the budget small too, which no memory would change.
+        let is_by_memory = 5 * budget > 2 * (budget + self.setup.batch_budget);
         self.setup.is_remote
+            && is_by_memory
             && (1..MEMORY_FOR_READING / 12).contains(&budget)
             && 2 * peak > budget
             && has_idle_requests
