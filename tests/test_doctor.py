@@ -61,9 +61,10 @@ def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, 
     saved = json.loads((tmp_path / "run.json").read_text())
     assert saved["plan"]["storage_limit_samples_per_second"] < 1000
     # The figure is the run's own, and only its noise is not left to this machine's load.
-    saved["throughput"]["noise"] = 0
+    saved["throughput"]["noise"], saved["ops"] = 0, ["Cast"]
     (tmp_path / "run.json").write_text(json.dumps(saved))
-    assert "no regression" in with_delay(0.002, "--baseline", tmp_path / "run.json")
+    quicker = with_delay(0.002, "--baseline", tmp_path / "run.json")
+    assert ("no regression" in quicker, "had other ops" in quicker) == (True, True)
     assert "has regressed" in with_delay(0.1, "--baseline", tmp_path / "run.json", code=1)
 
 
@@ -72,6 +73,7 @@ def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, 
     [
         (["--step-time", "0"], "must be above 0"),
         (["--step-time", "fast"], "is not a duration"),
+        (["--step-time", "100"], "give it a unit"),
         (["--recipe", "cifar"], "there is no recipe"),
         (["--gpu-price", "2"], "--gpus"),
         (["--gpus", "1", "--gpu-price", "nan"], "write a number"),
@@ -127,7 +129,7 @@ def test_the_training_workloads(workload, batch, record, step, tmp_path):
     assert np.mean(sizes) / report["step_seconds"] == pytest.approx(record / step, rel=0.15)
     demand = report["passes_at"] * batch * report["bytes"] / report["samples"]
     supported = report["most_bytes_per_second"] * report["step_seconds"] / demand
-    assert report["accelerators_supported"] == math.floor(supported)
+    assert report["accelerators_supported"] == max(math.floor(supported), 2 * report["passes"])
 
     files[0].write_bytes(b"cut")
     (mine := files[0].with_name("notes.txt")).touch()

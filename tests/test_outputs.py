@@ -257,7 +257,13 @@ def test_an_unwritable_path_is_a_warning(what, tmp_path, caplog):
     (tmp_path / "file").write_text("mine")
     loader = fl.Loader(numbers(8), 4)
     os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path / "file/x.html", tmp_path, "/dev/full", tmp_path / "pipe"):
+    for path in (
+        tmp_path / "file/x.html",
+        tmp_path,
+        f"{tmp_path}/new/",
+        "/dev/full",
+        tmp_path / "pipe",
+    ):
         assert getattr(loader, what)(path) is None
         assert f"cannot write the {what} to {path}: " in caplog.text
     assert len(list(loader)) == 2

@@ -99,6 +99,13 @@ def test_a_callable_that_sleeps_needs_workers_and_is_not_taken_for_the_gil(execu
     assert loader.stats()["stages"][1]["blocked"] > 0.5
 
 
+def test_no_cache_is_offered_that_would_keep_nothing():
+    loader = fl.Loader(fl.from_python(Items(500, lambda _: time.sleep(0.02))), 4, workers=2)
+    assert [remedy["change"] for remedy in train(loader, 15, 0.005)["remedies"]] == [
+        {"workers": "auto"}
+    ]
+
+
 def test_a_few_slow_samples_are_named_by_key():
     costs = np.full(2000, 0.001)
     costs[[150, 550, 950]] = 0.7, 0.9, 0.8

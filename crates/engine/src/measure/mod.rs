@@ -13,6 +13,6 @@ pub use self::gallery::Picture;
 pub use self::journal::{Book, Journal, Levels, Task};
 pub use self::monitor::{Front, Monitor, MonitorOptions};
 pub use self::spans::Activity;
-pub use self::stages::{Stage, StageKind};
+pub use self::stages::{Stage, StageKind, is_cached_unasked};
 pub use self::timeline::{Point, Tally};
 pub use self::times::{Percentiles, Times};

@@ -31,6 +31,11 @@ pub struct Stage {
     pub is_cacheable: bool,
 }
 
+/// Whether `cache="auto"` would keep its results. Those of a Python dataset need a version.
+pub fn is_cached_unasked(step: &Step) -> bool {
+    objection(step).is_none() && !matches!(step, Step::Callable(callable) if callable.is_source())
+}
+
 impl Stage {
     /// All of `pipeline`, in the order in which they run.
     pub fn all_of(pipeline: &Pipeline) -> Vec<Stage> {
@@ -39,7 +44,7 @@ impl Stage {
                 let steps: Vec<&Step> = steps_of(&branch.edits).take(*position).collect();
                 let own =
                     *steps.get(position.checked_sub(1)?).filter(|step| step.name() == name)?;
-                Some((own, steps.iter().all(|step| objection(step).is_none())))
+                Some((own, steps.iter().all(|step| is_cached_unasked(step))))
             });
             let (kind, is_cacheable) = match (timer, step) {
                 (READ, _) => (StageKind::Read, true),

@@ -49,7 +49,10 @@ pub fn write_trace(monitor: &Monitor, path: &Path) -> Result<()> {
 }
 
 fn draft_for(path: &Path) -> io::Result<tempfile::NamedTempFile> {
-    if path.is_dir() || path.file_name().is_none() {
+    if path.is_dir()
+        || path.file_name().is_none()
+        || path.as_os_str().as_encoded_bytes().ends_with(b"/")
+    {
         return Err(io::Error::other("it is a folder; name a file"));
     }
     let folder = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();

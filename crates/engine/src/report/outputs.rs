@@ -54,11 +54,11 @@ fn own_path(pattern: &str, monitor: &Monitor) -> PathBuf {
         }
         text = text.replace(&place, &number.to_string());
     }
-    let ending = Path::new(&text)
-        .extension()
-        .filter(|_| !text.ends_with('/'))
-        .map_or(0, |ending| ending.len() + 1);
-    text.insert_str(text.len() - ending, &marks);
+    if !text.ends_with('/') {
+        let ending = Path::new(&text).extension().map_or(0, |ending| ending.len() + 1);
+        let at = text.floor_char_boundary(text.len() - ending);
+        text.insert_str(at, &marks);
+    }
     // The program may change its working directory before the file is written.
     std::path::absolute(&text).unwrap_or(text.into())
 }

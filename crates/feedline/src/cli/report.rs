@@ -217,7 +217,7 @@ fn merge(loader: u64, all: Vec<Saved>) -> Merged {
                 .stages
                 .iter()
                 .map(|stage| stage.microseconds_per_sample / 1e6)
-                .sum(),
+                .fold(0.0, |sum, time| sum + time),
             remedy: remedy.map(|remedy| format!("{}: about {:.1}x", remedy.action, remedy.gain)),
             limit: stats.verdict.map(|verdict| verdict.summary),
         });
@@ -276,15 +276,11 @@ impl Merged {
                 std::iter::once(line)
                     .chain(rank.remedy.iter().map(|remedy| format!("its remedy: {remedy}")))
             });
-        let shard = self.slowest_shards.first().map(|shard| {
-            let next = self.slowest_shards.get(1).map(|next| {
-                format!("; the next takes {}", format_seconds(next.seconds_per_sample))
-            });
+        let shard = self.slowest_shards.first_chunk().map(|[first, next]| {
+            let [time, next] = [first, next].map(|shard| format_seconds(shard.seconds_per_sample));
             format!(
-                "the slowest shard is {:?}, at {} a sample{}",
-                shard.name,
-                format_seconds(shard.seconds_per_sample),
-                next.unwrap_or_default()
+                "the slowest shard is {:?}, at {time} a sample; the next takes {next}",
+                first.name
             )
         });
         let sample = self.slowest_samples.first().map(|Sample { key, seconds, stage, rank }| {
@@ -304,10 +300,11 @@ impl Merged {
 
     fn title(&self) -> String {
         format!(
-            "Loader {}: {} ranks, {} samples/s in all",
+            "Loader {}: {} samples/s over {} of {} ranks",
             self.loader,
+            format_number(self.samples_per_second),
             self.ranks.len(),
-            format_number(self.samples_per_second)
+            self.ranks.len() + self.missing_ranks.len()
         )
     }
 }

@@ -3,8 +3,8 @@
 use feedline_core::{Access, Flight, byte_len, cache_root};
 
 use crate::machine;
-use crate::measure::{Front, Stage, StageKind, Tally, Times};
-use crate::pipeline::{Branch, Edit, Pipeline, objection};
+use crate::measure::{Front, Stage, StageKind, Tally, Times, is_cached_unasked};
+use crate::pipeline::{Branch, Edit, Pipeline};
 use crate::workers::{Placement, Shared};
 
 /// A sample is in the tail past so many times the median, and at least so many seconds.
@@ -124,7 +124,7 @@ impl Setup {
 }
 
 fn declared_cached_bytes(branch: &Branch) -> Option<usize> {
-    let is_fixed = |edit: &&Edit| !matches!(edit, Edit::Step(step) if objection(step).is_some());
+    let is_fixed = |edit: &&Edit| !matches!(edit, Edit::Step(step) if !is_cached_unasked(step));
     let edits =
         branch.edits.iter().take_while(is_fixed).filter(|edit| !matches!(edit, Edit::Cache(_)));
     let prefix =
@@ -240,7 +240,7 @@ impl Facts {
         let (cpu, queued, cores) =
             (self.sum(|cost| cost.cpu), self.sum(|cost| cost.queued), self.cores as f64);
         // Threads that wake for a moment queue briefly on any machine.
-        let is_crowded = queued > 0.25 * cpu && queued > 0.1 * self.work();
+        let is_crowded = queued > 0.25 * cpu && cpu + queued > 0.3 * self.work();
         let share = if is_crowded { cpu / (cpu + queued) } else { 1.0 };
         (share * cores).max(self.busy_cores()).min(cores)
     }
@@ -279,7 +279,17 @@ impl Facts {
             .any(|cost| cost.stage.is_cacheable && cost.stage.name == "DecodeImage");
         let decoded = if decodes { self.recent.decoded_bytes / self.missed() } else { 0.0 };
         let stored = self.setup.stored_bytes as f64 / self.setup.samples.max(1) as f64;
-        self.setup.declared_cached_bytes.map_or(decoded.max(stored), |bytes| bytes as f64)
+        // What a callable gives is known only from the batches.
+        let has_callable = self
+            .costs
+            .iter()
+            .any(|cost| cost.stage.is_cacheable && cost.stage.kind == StageKind::Callable);
+        let made = if has_callable {
+            self.setup.batch_bytes as f64 / self.setup.rows.max(1) as f64
+        } else {
+            decoded.max(stored)
+        };
+        self.setup.declared_cached_bytes.map_or(made, |bytes| bytes as f64)
     }
 
     fn missed(&self) -> f64 {

@@ -156,6 +156,10 @@ impl Facts {
         self.busy_cores() > BUSY_CORES * self.usable_cores()
     }
 
+    fn is_crowded(&self) -> bool {
+        self.usable_cores() < BUSY_CORES * self.cores as f64
+    }
+
     /// The share of their time in which the workers had work.
     fn worker_use(&self) -> f64 {
         (self.work() * self.recent.made / self.recent.worker_seconds).min(1.0)
@@ -163,7 +167,7 @@ impl Facts {
 
     fn use_of_machine(&self) -> String {
         let (busy, cores) = (format_number(self.busy_cores()), self.cores);
-        let crowding = (self.usable_cores() < BUSY_CORES * cores as f64)
+        let crowding = (self.is_crowded() && self.recent.stalled_share() >= NEGLIGIBLE_WAIT)
             .then_some(", and other programs kept the workers from more");
         let workers = match self.recent.worker_seconds / self.recent.seconds {
             0.0 => "there are no workers".into(),
@@ -330,9 +334,10 @@ impl Facts {
 
     fn slow_samples(&self) -> Option<Finding<'_>> {
         let tail = self.tail.filter(|_| !self.is_saturated())?;
-        let could_overtake = self.setup.most_workers.is_some() || self.worker_use() < 0.9;
-        let holds_workers =
-            tail.work >= LARGE_SHARE && self.sum(StageCost::blocked) >= LARGE_SHARE * self.work();
+        let blocks = self.sum(StageCost::blocked) >= LARGE_SHARE * self.work();
+        // Busy workers gain nothing from another order, unless the pool can grow to hide their waits.
+        let could_overtake = self.worker_use() < 0.9 || blocks && self.setup.most_workers.is_some();
+        let holds_workers = blocks && tail.work >= LARGE_SHARE;
         let remedies = [
             self.overtaking(false).filter(|_| could_overtake),
             self.overtaking(true).filter(|_| holds_workers),
@@ -358,7 +363,11 @@ impl Facts {
     }
 
     fn idling(&self) -> Option<Finding<'_>> {
-        (self.setup.workers > 0 && self.worker_use() < 0.6 && !self.is_saturated()).then(|| {
+        (self.setup.workers > 0
+            && self.worker_use() < 0.6
+            && !self.is_saturated()
+            && !self.is_crowded())
+        .then(|| {
             let evidence = vec![
                 self.use_of_machine(),
                 format!(

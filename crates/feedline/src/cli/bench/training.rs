@@ -189,13 +189,14 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
             )
         }),
         (options.epochs < VALID_EPOCHS)
-            .then(|| format!("it has {} epochs of {VALID_EPOCHS}", options.epochs)),
+            .then(|| format!("it has {} of {VALID_EPOCHS} epochs", options.epochs)),
         site.objection(),
     ];
     let objections: Vec<String> = objections.into_iter().flatten().collect();
     let utilisation =
         epochs.iter().map(|epoch| epoch.utilisation).sum::<f64>() / epochs.len() as f64;
     let needed_by_one = spec.passes_at * spec.batch_size as f64 / scaled.step_seconds;
+    let estimate = (flat_out.samples_per_second / needed_by_one) as u64;
     Ok(Report {
         workload: spec.name,
         accelerator: options.accelerator,
@@ -213,7 +214,8 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
         passes: utilisation >= spec.passes_at,
         most_bytes_per_second: flat_out.bytes_per_second,
         bytes_read: site.reader.bytes_read(),
-        accelerators_supported: (flat_out.samples_per_second / needed_by_one) as u64,
+        // A tiny epoch is mostly its start, which utilisation leaves out.
+        accelerators_supported: estimate.max(if utilisation >= spec.passes_at { ranks } else { 0 }),
         counts: objections.is_empty(),
         objections,
     })

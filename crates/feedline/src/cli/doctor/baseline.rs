@@ -60,6 +60,7 @@ pub struct Baseline {
     samples: u64,
     batch_size: u64,
     cores: usize,
+    ops: Vec<String>,
     throughput: Throughput,
 }
 
@@ -103,6 +104,7 @@ impl Baseline {
             .map(|(what, then, now)| {
                 format!("the baseline had {then} {what}, and this run has {now}")
             })
+            .chain((self.ops != now.ops).then(|| "the baseline had other ops than this run".into()))
             .collect()
     }
 
@@ -129,7 +131,7 @@ impl Comparison {
             100.0 * self.tolerance,
         );
         format!(
-            "{outcome}: {change:+.1}% against the baseline's {earlier} samples/s, with {tolerance:.0}% allowed for noise"
+            "{outcome}: the undisturbed rate is {change:+.1}% from the baseline's {earlier} samples/s; noise may make {tolerance:.0}%"
         )
     }
 }
@@ -156,8 +158,13 @@ mod tests {
     #[test]
     fn a_fifth_less_is_a_regression_and_a_busy_spell_is_none() {
         for seed in 0..100 {
-            let baseline =
-                Baseline { samples: 1, batch_size: 64, cores: 1, throughput: run(0.04, seed) };
+            let baseline = Baseline {
+                samples: 1,
+                batch_size: 64,
+                cores: 1,
+                ops: Vec::new(),
+                throughput: run(0.04, seed),
+            };
             assert!(!baseline.compare(&run(0.04, seed + 100)).has_regressed);
             assert!(baseline.compare(&run(0.05, seed + 200)).has_regressed);
         }

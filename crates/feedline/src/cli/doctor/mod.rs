@@ -7,7 +7,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use feedline_core::units::{format_bytes, format_number, parse_bytes, parse_duration};
+use feedline_core::units::{
+    format_bytes, format_number, format_seconds, parse_bytes, parse_duration,
+};
 use feedline_engine::{explain_table, html, verdict_lines};
 use serde::Serialize;
 
@@ -86,6 +88,7 @@ pub struct Report {
     feedline_doctor: u64,
     samples: u64,
     bytes: u64,
+    ops: Vec<String>,
     batch_size: u64,
     step_seconds: f64,
     cores: usize,
@@ -139,9 +142,21 @@ impl Phase {
 }
 
 pub fn run(arguments: Arguments) -> Result<Report> {
+    if arguments.step_time > arguments.duration / 2 {
+        return Err(Error::Argument(format!(
+            "a step of {} is longer than half the run; give it a unit, as in 100ms, or raise --duration",
+            format_seconds(arguments.step_time.as_secs_f64())
+        )));
+    }
     let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
     arguments.html.as_deref().map_or(Ok(()), html::check_path)?;
-    let steps = arguments.recipe.into_iter().flat_map(|recipe| recipe.0).chain(arguments.op);
+    let steps: Vec<Step> =
+        arguments.recipe.into_iter().flat_map(|recipe| recipe.0).chain(arguments.op).collect();
+    let spec = |step: &Step| match step {
+        Step::Op(op) => format!("{}:{}", op.name(), op.params()),
+        other => other.name().into(),
+    };
+    let ops = steps.iter().map(spec).collect();
     let dataset = arguments.data.open_and_warn()?.map(steps)?;
     let mut options = LoaderOptions::new(arguments.batch_size);
     (options.shuffle, options.in_order, options.world_size) =
@@ -191,6 +206,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         feedline_doctor: FORMAT_VERSION,
         samples,
         bytes,
+        ops,
         batch_size,
         step_seconds,
         cores,

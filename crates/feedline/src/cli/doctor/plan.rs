@@ -99,6 +99,7 @@ impl Plan {
                 format_number(rate)
             )
         }));
+        lines.push("with so many cores for the loader alone, and no cache:".into());
         lines.extend(self.by_cores.iter().map(|one| {
             let (rate, epoch) =
                 (format_number(one.samples_per_second), format_seconds(one.epoch_seconds));
