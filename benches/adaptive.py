@@ -1,7 +1,7 @@
 """The seconds of training until 88% on Fashion-MNIST, with fixed batch sizes and an adaptive one.
 
-Each fixed size has its best of several learning rates. The adaptive one starts from the smallest
-size, at that size's best rate. Testing is not timed.
+Each has its best of several learning rates, found on another seed. The adaptive one starts from the
+smallest size. Testing is not timed.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from harness import FASHION_MNIST, describe_machine
 
 SIZES = (32, 64, 128, 256, 512, 1024, 2048)
 RATES = (0.0005, 0.001, 0.002, 0.004)
-TARGET, TEST_EVERY, MOST_SECONDS = 0.88, 8192, 30.0
+TARGET, TEST_EVERY, MOST_SECONDS = 0.88, 8192, 20.0
 
 
 def network() -> nn.Module:
@@ -29,7 +29,9 @@ def network() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
 
 
-def train(folder: Path, size: int, rate: float, seed: int, adapts: bool) -> tuple[float, int]:
+def train(
+    folder: Path, size: int, rate: float, adapts: bool, seed: int, limit: float = MOST_SECONDS
+) -> tuple[float, int]:
     """The seconds, which are infinite if it takes too long, and the last batch size."""
     normalize = ops.Normalize(mean=0.286, std=0.353)
     data = fl.open(folder / "train-images-idx3-ubyte.gz").map(normalize)
@@ -41,7 +43,7 @@ def train(folder: Path, size: int, rate: float, seed: int, adapts: bool) -> tupl
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
     stepper = AdaptiveBatchSize(loader, optimizer, SIZES[-1]) if adapts else optimizer
     seconds, untested, started = 0.0, 0, time.perf_counter()
-    while seconds < MOST_SECONDS:
+    while seconds < min(limit, MOST_SECONDS):
         for batch in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
@@ -67,12 +69,14 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)
     runs = []
-    for size in SIZES:
-        times = {rate: train(folder, size, rate, 99, False)[0] for rate in RATES}
+    for size, adapts in [*((size, False) for size in SIZES), (SIZES[0], True)]:
+        times: dict[float, float] = {}
+        for rate in RATES:
+            limit = min(times.values(), default=MOST_SECONDS)
+            times[rate] = train(folder, size, rate, adapts, 99, limit)[0]
         print(size, {rate: round(time, 1) for rate, time in times.items()}, file=sys.stderr)
-        runs.append((size, min(times, key=times.__getitem__), False))
-    runs.append((*runs[0][:2], True))
-    rounds = [[train(folder, *run[:2], seed, run[2]) for run in runs] for seed in range(args.seeds)]
+        runs.append((size, min(times, key=times.__getitem__), adapts))
+    rounds = [[train(folder, *run, seed) for run in runs] for seed in range(args.seeds)]
     for (size, rate, adapts), results in zip(runs, zip(*rounds, strict=True), strict=True):
         times, sizes = sorted(time for time, _ in results), sorted(size for _, size in results)
         name = f"adaptive, from {size} to {sizes[0]}-{sizes[-1]}" if adapts else size

@@ -1,6 +1,7 @@
 """A loader's measurements, as files and as served metrics."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ class Monitor:
         return stats
 
     def write(self, path: _checks.PathLike, *, trace: bool = False) -> Path | None:
-        text = _checks.path("path", path)
+        # A path that ends in a slash names a folder, which is refused.
+        text = _checks.path("path", path) + "/" * os.fsdecode(path).endswith("/")
         try:
             (self.native.write_trace if trace else self.native.write_report)(text)
         except Error as error:

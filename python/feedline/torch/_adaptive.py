@@ -20,13 +20,14 @@ _UNTIMED_STEPS = 2
 
 
 def _square(tensors: list[torch.Tensor]) -> torch.Tensor:
-    dense = [(each.coalesce().values() if each.is_sparse else each) for each in tensors]
-    norms = [torch.linalg.vector_norm(each, dtype=_wide(each)) for each in dense]
-    return torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms]).square().sum()
-
-
-def _wide(tensor: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    """The squared norm of all. A dot product is several times quicker than a norm on a CPU."""
+    squares = []
+    for tensor in tensors:
+        flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).reshape(-1)
+        flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+        flat = flat.float()
+        squares.append(flat.dot(flat).to(tensors[0].device))
+    return torch.stack(squares).sum()
 
 
 def _see_part(seen: list[torch.Tensor], gradient: torch.Tensor) -> None:

@@ -336,7 +336,13 @@ impl Facts {
         let tail = self.tail.filter(|_| !self.is_saturated())?;
         let blocks = self.sum(StageCost::blocked) >= LARGE_SHARE * self.work();
         // Busy workers gain nothing from another order, unless the pool can grow to hide their waits.
-        let could_overtake = self.worker_use() < 0.9 || blocks && self.setup.most_workers.is_some();
+        let has_spare = self.setup.workers > 1 && self.worker_use() < 0.9;
+        // On a crowded machine, samples are slow because they wait for a core.
+        let could_overtake = if blocks {
+            has_spare || self.setup.most_workers.is_some()
+        } else {
+            has_spare && !self.is_crowded()
+        };
         let holds_workers = blocks && tail.work >= LARGE_SHARE;
         let remedies = [
             self.overtaking(false).filter(|_| could_overtake),
