@@ -119,7 +119,13 @@ impl Phase {
         let (mut loader, mut batches, started) =
             (Loader::new(dataset, options)?, Vec::new(), Instant::now());
         loop {
-            for batch in loader.iter() {
+            let (steps, mut pass) = (loader.steps(), loader.iter());
+            for _ in 0..steps {
+                // The step on an epoch's last batch must fall within the next pass, to be measured.
+                if !(step.is_zero() || batches.is_empty()) {
+                    accelerator::step(step);
+                }
+                let Some(batch) = pass.next() else { break };
                 let (rows, now) = (batch?.rows(), started.elapsed());
                 let earlier = batches.last().map_or(0, |&(then, _)| then as u64);
                 progress.count_samples(now.as_secs() - earlier);
@@ -128,9 +134,6 @@ impl Phase {
                     || batches.len() > 2 && now >= MOST_OVERTIME * time;
                 if now >= time && is_enough {
                     return Ok(Self { loader, batches });
-                }
-                if !step.is_zero() {
-                    accelerator::step(step);
                 }
             }
         }
