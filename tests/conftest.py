@@ -69,6 +69,16 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def large_photos(tmp_path_factory):
+    """Two JPEGs that take so long to decode that the engine probes nearly every sample."""
+    root = tmp_path_factory.mktemp("large_photos")
+    (root / "cat").mkdir()
+    for number in range(2):
+        photograph(1200, 1600, seed=number).save(root / f"cat/{number}.jpg", quality=95)
+    return root
+
+
+@pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as bucket:
         yield bucket

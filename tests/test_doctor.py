@@ -30,15 +30,16 @@ def test_a_slow_accelerator_is_its_own_limit(photos, tmp_path):
     assert (tmp_path / "r.html").read_text("utf-8").count("<img") == 4
 
 
-def test_the_plan_follows_from_the_demand_and_the_cost_of_a_sample(photos):
-    options = ["--recipe", "imagenet_train:16", "--step-time", "0.1ms", "--batch-size", "24"]
+def test_the_plan_follows_from_the_demand_and_the_cost_of_a_sample(large_photos):
+    photos = large_photos
+    options = ["--recipe", "imagenet_train:16", "--step-time", "0.1ms", "--batch-size", "2"]
     options += ["--gpus", "8", "--gpu-price", "2.5", "--cores", "16"]
     report = json.loads(doctor(photos, *options, "--json", duration="2s").stdout)
     assert report["verdict"]["stage"] == "DecodeImage"
     plan, size = report["plan"], sum(path.stat().st_size for path in photos.glob("*/*"))
-    demand, machine = 8 * 24 / 1e-4, plan["machine"]
-    assert plan["storage_bytes_per_second"] == pytest.approx(demand * size / 24)
-    pixels = sum((40 + 13 * n) * (300 - 9 * n) * 3 for n in range(24))
+    demand, machine = 8 * 2 / 1e-4, plan["machine"]
+    assert plan["storage_bytes_per_second"] == pytest.approx(demand * size / 2)
+    pixels = 2 * 1200 * 1600 * 3
     assert plan["cache_bytes"] == pytest.approx(pixels, rel=0.1)
     assert machine["utilisation"] == pytest.approx(machine["samples_per_second"] / demand)
     assert machine["idle_cost_per_hour"] == pytest.approx(20 * (1 - machine["utilisation"]))

@@ -65,11 +65,11 @@ def test_slow_storage(tmp_path, web):
     assert re.search(r"a load takes .*; [\d.]+ are under way", section(loader, "Why"))
 
 
-def test_slow_decoding(photos):
-    data = fl.open(photos).map(fl.ops.DecodeImage(), fl.ops.Resize([8, 8]))
-    data = data.map(fl.ops.RandomHorizontalFlip()).select(list(range(24)) * 50)
-    loader = fl.Loader(data, 48, workers=1)
-    verdict = train(loader, 40)
+def test_slow_decoding(large_photos):
+    data = fl.open(large_photos).map(fl.ops.DecodeImage(), fl.ops.Resize([8, 8]))
+    data = data.map(fl.ops.RandomHorizontalFlip()).select([0, 1] * 100)
+    loader = fl.Loader(data, 2, workers=1)
+    verdict = train(loader, 30)
     assert (verdict["bottleneck"], verdict["stage"]) == ("compute", "DecodeImage")
     assert verdict["remedies"][0]["change"] == {"cache": "auto"}
     assert verdict["cached_bytes_per_sample"] == 8 * 8 * 3 + 8
