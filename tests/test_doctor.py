@@ -58,15 +58,14 @@ def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, 
         web.mischief = lambda _: time.sleep(seconds)
         return doctor(f"{web.url}/0.tar", *options, *more, code=code, duration="1s").stdout
 
-    (tmp_path / "run.json").write_text(with_delay(0.03, "--json", "--gpus", "1"))
-    saved = json.loads((tmp_path / "run.json").read_text())
-    assert saved["plan"]["storage_limit_samples_per_second"] < 1000
-    # The figure is the run's own, and only its noise is not left to this machine's load.
-    saved["throughput"]["noise"], saved["ops"] = 0, ["Cast"]
-    (tmp_path / "run.json").write_text(json.dumps(saved))
-    quicker = with_delay(0.002, "--baseline", tmp_path / "run.json")
-    assert ("no regression" in quicker, "had other ops" in quicker) == (True, True)
-    assert "has regressed" in with_delay(0.1, "--baseline", tmp_path / "run.json", code=1)
+    slow = json.loads(with_delay(0.2, "--json", "--gpus", "1"))
+    assert slow["plan"]["storage_limit_samples_per_second"] < 100
+    (saved := tmp_path / "run.json").write_text(json.dumps(slow | {"ops": ["Cast"]}))
+    saved.write_text(with_delay(0, "--json", "--baseline", saved))
+    quick = json.loads(saved.read_text())
+    assert quick["baseline"]["has_regressed"] is False
+    assert "the baseline had other ops than this run" in quick["notes"]
+    assert "has regressed" in with_delay(0.2, "--baseline", saved, code=1)
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,13 @@ pub struct Machine {
 
 impl Machine {
     pub(crate) fn keeps_in_page_cache(&self, bytes: f64) -> bool {
-        bytes < self.memory as f64 / 2.0
+        bytes < page_cache_share(self.memory) as f64
     }
+}
+
+/// How much of its files a cache may expect to stay in RAM, on a machine with so much `memory`.
+pub fn page_cache_share(memory: u64) -> u64 {
+    memory / 2
 }
 
 /// The tiers that one call of `cache` has set up.

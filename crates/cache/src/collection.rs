@@ -19,8 +19,9 @@ use crate::{Cache, Hit, now};
 /// How long to wait for another's work on an entry: at least this, or so many times the usual.
 const LEAST_PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_FACTOR: u32 = 10;
-/// Typical seconds for a byte from a disk, and from a shared folder.
-const DISK_READ: f64 = 1e-9;
+/// Typical seconds for a byte from a disk.
+pub const DISK_READ: f64 = 1e-9;
+/// The same from a shared folder.
 const SHARED_READ: f64 = 5e-9;
 
 /// The question that a collection answers if it was filled by hand.

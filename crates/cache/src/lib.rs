@@ -24,9 +24,9 @@ mod tier;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use cache::{Cache, Machine};
+pub use cache::{Cache, Machine, page_cache_share};
 pub use choice::Question;
-pub use collection::{Claim, Collection, Label, Lookup};
+pub use collection::{Claim, Collection, DISK_READ, Label, Lookup};
 pub use disk::manage::{Cached, Removed, clear, list, prune};
 pub use entry::Key;
 pub use hit::Hit;

@@ -1,5 +1,6 @@
 //! Time by stage, and how much of it was computing.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub struct Meter {
 pub struct Usage {
     /// By timer, the laps that were probed.
     pub probed: Vec<Probed>,
+    /// The seconds that probed threads have waited for a core, between their probes too.
+    pub queued: f64,
     /// The CPU seconds of worker processes.
     pub cpu_elsewhere: f64,
     /// What the decoded images would take whole, as a cache keeps them.
@@ -74,6 +77,7 @@ impl Meter {
         other.events.drain(..).for_each(|(event, times)| self.count(event, times));
         let (own, other) = (&mut self.usage, &mut other.usage);
         other.probed.drain(..).enumerate().for_each(|(timer, laps)| own.add(timer, laps));
+        own.queued += std::mem::take(&mut other.queued);
         own.cpu_elsewhere += std::mem::take(&mut other.cpu_elsewhere);
         own.decoded_bytes += std::mem::take(&mut other.decoded_bytes);
     }
@@ -112,7 +116,11 @@ impl Probe {
 
     /// The wait for a core is known only for all laps together. It goes to those that computed.
     pub fn finish(self, usage: &mut Usage) {
-        let queued = seconds_queued("thread-self").map_or(0.0, |now| now - self.queued);
+        thread_local!(static QUEUED_BY_LAST_PROBE: Cell<Option<f64>> = const { Cell::new(None) });
+        let now = seconds_queued("thread-self").unwrap_or(self.queued);
+        let earlier = QUEUED_BY_LAST_PROBE.replace(Some(now)).unwrap_or(self.queued);
+        usage.queued += (now - earlier).max(0.0);
+        let queued = now - self.queued;
         let weight = |laps: &Probed| (laps.wall - laps.cpu).min(16.0 * laps.cpu);
         let total: f64 = self.laps.iter().map(|(_, laps)| weight(laps)).sum();
         for (timer, laps) in self.laps {

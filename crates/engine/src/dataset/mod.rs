@@ -237,6 +237,14 @@ impl Dataset {
         self.pipeline.branches().map(|branch| branch.source.summary())
     }
 
+    /// About how many different samples it has, and the mean size of its sources' records.
+    #[doc(hidden)]
+    pub fn footprint(&self) -> (u64, f64) {
+        let rows: u64 = self.pipeline.branches().map(|branch| branch.source.rows()).sum();
+        let bytes: u64 = self.sources().map(|source| source.bytes).sum();
+        (self.len().min(rows), bytes as f64 / rows.max(1) as f64)
+    }
+
     /// What the sources passed over or found odd, each with its place.
     #[doc(hidden)]
     pub fn notes(&self) -> impl Iterator<Item = String> {

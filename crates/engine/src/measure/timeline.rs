@@ -62,6 +62,8 @@ tally! {
     cpu_span,
     cpu_made,
     cpu_elsewhere,
+    /// The seconds that workers were ready to run, and had no core.
+    queued,
     /// The looks that found the loop waiting, and those that found the budget used up too.
     stalls,
     stalls_for_memory,

@@ -60,7 +60,10 @@ impl Shared {
             let thread = first.map(|first| first.thread.load(Ordering::Relaxed));
             drop(state);
             now.queued = thread
-                .filter(|_| period.starved > 0.0 && self.settings.most_workers.is_some())
+                .filter(|_| {
+                    tuner.has_grown()
+                        || period.starved > 0.0 && self.settings.most_workers.is_some()
+                })
                 .and_then(|thread| Some((thread, seconds_queued(&format!("self/task/{thread}"))?)));
             if let Some(((old, earlier), (new, later))) = last.queued.zip(now.queued) {
                 period.queued = if old == new { later - earlier } else { 0.0 };

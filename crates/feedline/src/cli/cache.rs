@@ -28,7 +28,7 @@ pub struct Arguments {
 enum Action {
     /// List the cached datasets, the most recently used first
     Ls,
-    /// Read a dataset, and cache all of it
+    /// Read a dataset, and cache all of it. A recipe runs up to its first random op
     Warm(Box<warm::Arguments>),
     /// Delete cached datasets, and no other file
     Clear {

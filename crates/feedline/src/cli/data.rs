@@ -157,11 +157,27 @@ pub fn op(text: &str) -> Result<Step> {
     feedline_ops::registry::make(name, params)
 }
 
+#[derive(clap::Args)]
+pub struct Steps {
+    /// The ops of a recipe, such as imagenet_train or imagenet_eval:256
+    #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
+    recipe: Option<Recipe>,
+    /// An op after those, such as DecodeImage or 'Resize:{"size": 256}'; once for each
+    #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
+    pub op: Vec<Step>,
+}
+
+impl Steps {
+    pub fn of_recipe(&self) -> impl Iterator<Item = Step> {
+        self.recipe.iter().flat_map(|recipe| recipe.0.clone())
+    }
+}
+
 #[derive(Clone)]
-pub struct Recipe(pub Vec<Step>);
+struct Recipe(Vec<Step>);
 
 /// A recipe, such as `imagenet_train` or `imagenet_eval:256`.
-pub fn recipe(text: &str) -> Result<Recipe> {
+fn recipe(text: &str) -> Result<Recipe> {
     let (name, size) = text.split_once(':').map_or((text, None), |(name, size)| (name, Some(size)));
     let size = size.map(|size| {
         size.parse().map_err(|_| Error::Argument(format!("{size:?} is not a size in pixels")))

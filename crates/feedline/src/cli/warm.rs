@@ -6,20 +6,16 @@ use std::path::PathBuf;
 use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
-use super::data::{self, Recipe, op, recipe};
+use super::data;
 use super::progress::spinner;
-use crate::{CacheOptions, CacheStats, Error, Progress, Result, Step};
+use crate::{CacheOptions, CacheStats, Error, Progress, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     data: data::Arguments,
-    /// Run a recipe's ops up to its first random one, such as imagenet_train or imagenet_eval:256
-    #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
-    recipe: Option<Recipe>,
-    /// Run an op after that, such as DecodeImage or 'Resize:{"size": 256}'; once for each
-    #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
-    op: Vec<Step>,
+    #[command(flatten)]
+    steps: data::Steps,
     /// The limit for the whole folder, such as 200GB. By default half of what is free
     #[arg(long, value_parser = parse_bytes)]
     disk: Option<u64>,
@@ -45,12 +41,12 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     (options.dir, options.disk, options.version) =
         (Some(dir), arguments.disk, arguments.data_version);
     options.memory = Some(0);
-    if let Some(step) = arguments.op.iter().find(|step| step.is_random()) {
+    if let Some(step) = arguments.steps.op.iter().find(|step| step.is_random()) {
         let name = step.name();
         return Err(Error::Argument(format!("{name} is random; give only the ops before it")));
     }
-    let fixed = arguments.recipe.into_iter().flat_map(|recipe| recipe.0);
-    let steps = fixed.take_while(|step| !step.is_random()).chain(arguments.op);
+    let fixed = arguments.steps.of_recipe().take_while(|step| !step.is_random());
+    let steps = fixed.chain(arguments.steps.op.clone());
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
     if dataset.explain_caches().is_empty() {
         return Err(Error::Argument(

@@ -30,6 +30,22 @@ impl StageCost {
     }
 }
 
+/// What a cache holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kept {
+    /// The samples as they are stored.
+    Records,
+    /// The samples after the last step that can be cached.
+    Prefix,
+}
+
+impl Kept {
+    fn spares(self, stage: &Stage) -> bool {
+        stage.kind == StageKind::Cache
+            || stage.is_cacheable && (self == Self::Prefix || stage.kind == StageKind::Read)
+    }
+}
+
 /// The few samples that take far longer than the rest.
 #[derive(Clone, Copy, Debug)]
 pub struct Tail {
@@ -75,11 +91,14 @@ pub struct Setup {
     pub flight: Option<Flight>,
     pub reads_directly: bool,
     pub is_remote: bool,
+    /// The samples without their repeats, and the stored size of one.
     pub samples: u64,
-    pub stored_bytes: u64,
+    pub stored_bytes: f64,
     /// Whether it has a cache, and whether that has run out of room.
     pub cache: Option<bool>,
+    /// The disk that a new one may take, and how much of it would stay in the page cache.
     pub cache_room: u64,
+    pub page_cache: u64,
     /// The bytes of a sample after the last step that can be cached, if its schema says.
     pub declared_cached_bytes: Option<usize>,
 }
@@ -92,6 +111,7 @@ impl Setup {
             let window = state.scheduler.window();
             (state.workers(), window.limits, window.forecast().unwrap_or(0) as u64)
         });
+        let (samples, stored_bytes) = dataset.footprint();
         let free = cache_root().ok().and_then(|root| machine::free_bytes(&root));
         let is_full = |stats: feedline_cache::CacheStats| {
             stats.disk.refused > 0 || stats.disk.budget == 0 && stats.memory.refused > 0
@@ -110,8 +130,8 @@ impl Setup {
             flight: dataset.flight(),
             reads_directly: dataset.access() == Access::Direct,
             is_remote: dataset.is_remote(),
-            samples: dataset.len(),
-            stored_bytes: dataset.sources().map(|source| source.bytes).sum(),
+            samples,
+            stored_bytes,
             cache: engine.caching().map(is_full),
             declared_cached_bytes: dataset
                 .pipeline
@@ -119,6 +139,7 @@ impl Setup {
                 .next()
                 .and_then(declared_cached_bytes),
             cache_room: free.unwrap_or(0) / 2,
+            page_cache: feedline_cache::page_cache_share(machine::allowed_memory() as u64),
         }
     }
 }
@@ -166,13 +187,17 @@ pub fn costs(stages: &[Stage], recent: &Tally) -> Vec<StageCost> {
         }
     };
     let mut costs: Vec<StageCost> = stages.iter().zip(&recent.stages).map(cost).collect();
-    // The probes may have missed a few long waits, but the process's clock misses nothing.
-    let share = measured_cpu(recent)
-        .map_or(1.0, |all| all / costs.iter().map(|cost| cost.cpu).sum::<f64>());
+    // The probes may have missed a few long waits, but the system's clocks miss nothing.
+    let sum = |part: fn(&StageCost) -> f64| costs.iter().map(part).sum::<f64>();
+    let (cpu, queued) = (sum(|cost| cost.cpu), sum(|cost| cost.queued));
+    let share = measured_cpu(recent).map_or(1.0, |all| all / cpu);
     if share < 0.8 {
-        costs
-            .iter_mut()
-            .for_each(|cost| (cost.cpu, cost.queued) = (share * cost.cpu, share * cost.queued));
+        let missed = (1.0 - share) * (cpu + queued);
+        let for_a_core = (recent.queued / recent.made - share * queued).max(0.0).min(missed);
+        for cost in &mut costs {
+            let part = (cost.cpu + cost.queued) / (cpu + queued);
+            (cost.cpu, cost.queued) = (share * cost.cpu, share * cost.queued + part * for_a_core);
+        }
     }
     costs
 }
@@ -278,7 +303,6 @@ impl Facts {
             .iter()
             .any(|cost| cost.stage.is_cacheable && cost.stage.name == "DecodeImage");
         let decoded = if decodes { self.recent.decoded_bytes / self.missed() } else { 0.0 };
-        let stored = self.setup.stored_bytes as f64 / self.setup.samples.max(1) as f64;
         // What a callable gives is known only from the batches.
         let has_callable = self
             .costs
@@ -287,7 +311,7 @@ impl Facts {
         let made = if has_callable {
             self.setup.batch_bytes as f64 / self.setup.rows.max(1) as f64
         } else {
-            decoded.max(stored)
+            decoded.max(self.setup.stored_bytes)
         };
         self.setup.declared_cached_bytes.map_or(made, |bytes| bytes as f64)
     }
@@ -297,13 +321,17 @@ impl Facts {
         if self.setup.cache.is_some() { cache_misses.min(made) } else { made }.max(1.0)
     }
 
-    /// The part of a sample's time that is left when a cache has it, beside the hit itself.
-    pub fn after_cache(&self, part: impl Fn(&StageCost) -> f64) -> f64 {
-        let is_left =
-            |cost: &StageCost| !cost.stage.is_cacheable && cost.stage.kind != StageKind::Cache;
-        HIT_SECONDS
-            + HIT_SECONDS_PER_BYTE * self.cached_bytes()
-            + self.sum(|cost| if is_left(cost) { part(cost) } else { 0.0 })
+    /// The part of a sample's time that is left when a cache has it, with the hit itself.
+    pub fn after_cache(&self, kept: Kept, part: impl Fn(&StageCost) -> f64) -> f64 {
+        let left = self.sum(|cost| if kept.spares(&cost.stage) { 0.0 } else { part(cost) });
+        HIT_SECONDS + HIT_SECONDS_PER_BYTE * self.bytes_of(kept) + left
+    }
+
+    pub fn bytes_of(&self, kept: Kept) -> f64 {
+        match kept {
+            Kept::Records => self.setup.stored_bytes,
+            Kept::Prefix => self.cached_bytes(),
+        }
     }
 
     /// The rate of a store that was asked for all it could give, and fell behind the workers.

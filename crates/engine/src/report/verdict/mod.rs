@@ -11,8 +11,8 @@ mod tests;
 use feedline_core::units::{format_bytes, format_number, format_seconds};
 use serde::Serialize;
 
-use self::facts::StageCost;
 pub use self::facts::{Facts, Setup, Tail, costs};
+use self::facts::{Kept, StageCost};
 pub use self::remedy::Remedy;
 use crate::measure::{Front, StageKind};
 
@@ -146,8 +146,9 @@ impl Facts {
                 .or((bottleneck == Bottleneck::Storage).then(|| recent.rate())),
             step_seconds: self.step(),
             cpu_seconds_per_sample: self.cpu(),
-            cached_cpu_seconds_per_sample: (self.after_cache(|cost| cost.cpu) + self.loop_cpu())
-                .min(self.cpu()),
+            cached_cpu_seconds_per_sample: (self.after_cache(Kept::Prefix, |cost| cost.cpu)
+                + self.loop_cpu())
+            .min(self.cpu()),
             cached_bytes_per_sample: self.cached_bytes(),
         })
     }

@@ -1,10 +1,11 @@
 //! What the user could change, and the rate that it should give.
 
+use feedline_cache::DISK_READ;
 use feedline_core::units::{format_bytes, format_number};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use super::facts::{Facts, StageCost};
+use super::facts::{Facts, Kept, StageCost};
 use crate::measure::{Front, StageKind};
 
 /// A smaller gain is within the error of the prediction.
@@ -106,31 +107,62 @@ impl Facts {
     }
 
     pub fn cache(&self) -> Option<Remedy> {
-        let (setup, needed) = (&self.setup, self.cached_bytes() * self.setup.samples as f64);
+        let setup = &self.setup;
         let is_python_dataset = self.front == Front::DropIn && setup.in_processes;
         let spared = self.sum(|cost| if cost.stage.is_cacheable { cost.wall } else { 0.0 });
         let is_of_use = setup.cache != Some(false) && spared > 0.1 * self.work();
         if self.front == Front::Iterable || is_python_dataset || !is_of_use {
             return None;
         }
-        let cached = (self.usable_cores() / (self.after_cache(|cost| cost.cpu) + self.loop_cpu()))
-            .min(self.allowed_workers() as f64 / self.after_cache(|cost| cost.wall - cost.queued));
-        let size = format_bytes(needed as u64);
         if setup.cache.is_some() {
+            let size = format_bytes(self.cache_size(Kept::Prefix) as u64);
             let action = format!("give the cache room for all samples, about {size}");
-            return self.remedy(action, json!({}), cached.min(self.demand()));
+            return self.remedy(
+                action,
+                json!({}),
+                self.rate_of_hits(Kept::Prefix).min(self.demand()),
+            );
         }
-        let fitting = (setup.cache_room as f64 / needed).min(1.0);
-        let rate = 1.0 / (fitting / cached + (1.0 - fitting) / self.recent.rate());
-        let room = if fitting < 1.0 {
-            format!(", of which {:.0}% fit", 100.0 * fitting)
-        } else {
-            String::new()
-        };
-        let action = format!(
-            "pass cache=\"auto\", for the second epoch on; it takes about {size} of disk{room}"
+        // As the cache itself does, it takes the place that saves most.
+        let places = [Kept::Prefix].into_iter().chain(setup.is_remote.then_some(Kept::Records));
+        places.filter_map(|kept| self.new_cache(kept)).max_by(|a, b| a.gain.total_cmp(&b.gain))
+    }
+
+    fn new_cache(&self, kept: Kept) -> Option<Remedy> {
+        let needed = self.cache_size(kept);
+        let fitting = (self.setup.cache_room as f64 / needed).min(1.0);
+        let rate = 1.0 / (fitting / self.rate_of_hits(kept) + (1.0 - fitting) / self.recent.rate());
+        let mut action = format!(
+            "pass cache=\"auto\", for the second epoch on; it takes about {} of disk",
+            format_bytes(needed as u64)
         );
+        if fitting < 1.0 {
+            action += &format!(", of which {:.0}% fit", 100.0 * fitting);
+        }
+        if self.rate_of_disk(kept) < self.demand().min(1.01 * self.rate_of_hits(kept)) {
+            let speed = format_bytes(DISK_READ.recip().round() as u64);
+            action += &format!(", and a disk of {speed}/s is then the limit");
+        }
         self.remedy(action, json!({"cache": "auto"}), rate.min(self.demand()))
+    }
+
+    fn cache_size(&self, kept: Kept) -> f64 {
+        self.bytes_of(kept) * self.setup.samples as f64
+    }
+
+    /// The rate if a cache had every sample.
+    fn rate_of_hits(&self, kept: Kept) -> f64 {
+        let cpu = self.after_cache(kept, |cost| cost.cpu) + self.loop_cpu();
+        let work = self.after_cache(kept, |cost| cost.wall - cost.queued);
+        (self.usable_cores() / cpu)
+            .min(self.allowed_workers() as f64 / work)
+            .min(self.rate_of_disk(kept))
+    }
+
+    /// Shuffled epochs find next to nothing in the page cache of files that outgrow it.
+    fn rate_of_disk(&self, kept: Kept) -> f64 {
+        let stays_in_ram = self.cache_size(kept) < self.setup.page_cache as f64;
+        if stays_in_ram { f64::INFINITY } else { (DISK_READ * self.bytes_of(kept)).recip() }
     }
 
     pub fn more_cores(&self) -> Option<Remedy> {

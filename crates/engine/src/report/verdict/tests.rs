@@ -38,8 +38,9 @@ fn facts(rate: f64, workers: usize, stages: &[(&str, StageKind, f64, f64)]) -> F
         batch_bytes,
         batch_budget,
         cache_room,
+        page_cache: 1 << 30,
         samples: 1000,
-        stored_bytes: 1_000_000,
+        stored_bytes: 1000.0,
         ..Setup::default()
     };
     Facts { cores: 4, recent, costs, setup, ..Facts::default() }
@@ -108,4 +109,31 @@ fn reads_that_wait_are_slow_storage() {
     slow.setup.flight =
         Some(feedline_core::Flight { limit: 4, most: 4, queued: 9, is_fixed: true });
     check(&slow, Bottleneck::Storage, json!({"storage_options": {"requests": null}}), 500.0);
+}
+
+#[test]
+fn a_cache_that_outgrows_the_ram_is_as_quick_as_a_disk_or_keeps_the_records() {
+    let stages = [("read", StageKind::Read, 0.0, 0.07), ("DecodeImage", StageKind::Op, 10e-3, 0.0)];
+    let (mut slow, change) = (facts(50.0, 4, &stages), json!({"cache": "auto"}));
+    (slow.recent.loads, slow.recent.load_seconds) = (500.0, 40.0);
+    (slow.setup.is_remote, slow.setup.declared_cached_bytes) = (true, Some(1_000_000));
+    check(&slow, Bottleneck::Storage, change.clone(), 1000.0);
+    slow.setup.declared_cached_bytes = Some(2_000_000);
+    check(&slow, Bottleneck::Storage, change.clone(), 500.0);
+    assert!(slow.cache().unwrap().action.ends_with("a disk of 1.0 GB/s is then the limit"));
+    slow.setup.declared_cached_bytes = Some(5_000_000);
+    check(&slow, Bottleneck::Storage, change, 400.0);
+    assert!(slow.cache().unwrap().action.ends_with("about 1.0 MB of disk"));
+}
+
+#[test]
+fn waits_that_the_probes_missed_are_for_a_core_as_far_as_the_system_says_so() {
+    let mut facts = facts(500.0, 2, &[("DecodeImage", StageKind::Op, 1e-3, 0.0)]);
+    let probed = feedline_core::meter::Probed { wall: 0.01, cpu: 0.01, queued: 0.0 };
+    facts.recent.stages = vec![(20.0, probed)];
+    for (queued, blocked) in [(0.0, 3e-3), (10.0, 1e-3), (99.0, 0.0)] {
+        facts.recent.queued = queued;
+        let cost = &costs(&[facts.costs[0].stage.clone()], &facts.recent)[0];
+        assert!((cost.cpu - 1e-3).abs() + (cost.blocked() - blocked).abs() < 1e-9, "{cost:?}");
+    }
 }

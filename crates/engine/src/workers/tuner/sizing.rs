@@ -84,6 +84,11 @@ impl Sizing {
             return self.workers;
         } else if is_starved && samples >= SAMPLES_PER_WORKER * self.workers as f64 {
             self.while_starved()
+        } else if let Some(fewer) =
+            self.without_queue().filter(|_| !is_starved && self.fills_cores())
+        {
+            self.trial = None;
+            fewer
         } else if !is_starved && (seconds >= IDLE_PERIOD || tick.starved > 0.0) {
             self.while_fed()
         } else {
@@ -94,13 +99,24 @@ impl Sizing {
         self.workers
     }
 
+    fn fills_cores(&self) -> bool {
+        self.period.cpu > BUSY_CORES * self.cores as f64 * self.period.seconds
+    }
+
     fn is_saturated(&self) -> bool {
-        let Period { seconds, cpu, queued, .. } = self.period;
-        cpu > BUSY_CORES * self.cores as f64 * seconds || queued > LONG_QUEUE * seconds
+        self.fills_cores() || self.period.queued > LONG_QUEUE * self.period.seconds
+    }
+
+    /// Fewer workers, if they spend much of their work waiting for a core. The surplus ones only
+    /// push each other's data out of the processor's caches.
+    fn without_queue(&self) -> Option<usize> {
+        let (Period { busy, queued, .. }, workers) = (self.period, self.workers as f64);
+        let surplus = Some(workers * queued / busy - LONG_QUEUE).filter(|&share| share > 0.0)?;
+        Some(self.workers - ((workers * surplus.clamp(0.125, 0.5)) as usize).max(1))
     }
 
     fn while_starved(&mut self) -> usize {
-        let Period { seconds, samples, cpu, queued, .. } = self.period;
+        let Period { seconds, samples, cpu, .. } = self.period;
         let (workers, rate) = (self.workers as f64, samples / seconds);
         if let Some((fewer, earlier_rate)) = self.trial.take() {
             let hoped_gain = workers / fewer as f64 - 1.0;
@@ -111,8 +127,8 @@ impl Sizing {
             }
             self.next_pause = FIRST_PAUSE;
         }
-        if queued > LONG_QUEUE * seconds {
-            return self.workers - (self.workers / 8).max(1);
+        if let Some(fewer) = self.without_queue() {
+            return fewer;
         }
         let must_wait = self.pause_left > 0.0 || self.period.no_trial > 0.0;
         if self.is_saturated() || must_wait || self.workers == self.most {
@@ -188,7 +204,26 @@ mod tests {
             (Sizing::new(CORES, 256), World { compute: 0.01, block: 0.0, ..BLOCKING });
         assert!(computing.run(&mut sizing, 10.0).iter().all(|&size| size == CORES));
         BLOCKING.run(&mut sizing, 2.0);
-        assert!(computing.run(&mut sizing, 10.0).last() <= Some(&(CORES + 1)));
+        assert!(computing.run(&mut sizing, 2.5).last() <= Some(&(CORES + 1)));
+    }
+
+    #[test]
+    fn workers_that_queue_for_the_cores_go_although_some_idle() {
+        let mut sizing = Sizing { workers: 64, ..Sizing::new(2, 256) };
+        for _ in 0..150 {
+            let busy = (sizing.workers as f64 / 2.0).max(2.0);
+            let queued = TICK * (busy - 2.0) / sizing.workers as f64;
+            let (seconds, samples, cpu) = (TICK, 20.0, 2.0 * TICK);
+            sizing.observe(Period {
+                seconds,
+                samples,
+                busy: TICK * busy,
+                cpu,
+                queued,
+                ..Period::default()
+            });
+        }
+        assert!(sizing.workers <= 6, "{}", sizing.workers);
     }
 
     #[test]

@@ -14,6 +14,8 @@ const SLICES: usize = 15;
 const WARM_UP: f64 = 0.15;
 /// Two runs of one pipeline may differ by this much, however steady each is.
 const LEAST_TOLERANCE: f64 = 0.1;
+/// However unsteady they are, half the rate is a regression.
+const MOST_TOLERANCE: f64 = 0.5;
 const STANDARD_ERRORS: f64 = 3.0;
 
 #[derive(Serialize, Deserialize)]
@@ -111,7 +113,8 @@ impl Baseline {
     pub fn compare(&self, now: &Throughput) -> Comparison {
         let (then, change) =
             (&self.throughput, now.undisturbed / self.throughput.undisturbed - 1.0);
-        let tolerance = LEAST_TOLERANCE.max(STANDARD_ERRORS * then.noise.hypot(now.noise));
+        let tolerance =
+            (STANDARD_ERRORS * then.noise.hypot(now.noise)).clamp(LEAST_TOLERANCE, MOST_TOLERANCE);
         Comparison {
             earlier_samples_per_second: then.undisturbed,
             change,

@@ -15,8 +15,7 @@ use serde::Serialize;
 
 use self::baseline::{Baseline, Comparison, Throughput};
 use self::plan::{Demand, Plan};
-use super::data::{self, Recipe, op, recipe};
-use super::{accelerator, progress};
+use super::{accelerator, data, progress};
 use crate::{Dataset, Error, Loader, LoaderOptions, Progress, Result, Step, Verdict};
 
 /// The layout of the JSON, which `--baseline` reads again.
@@ -29,12 +28,8 @@ const MOST_OVERTIME: u32 = 6;
 pub struct Arguments {
     #[command(flatten)]
     data: data::Arguments,
-    /// The ops of a recipe, such as imagenet_train or imagenet_eval:256
-    #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
-    recipe: Option<Recipe>,
-    /// An op after those, such as DecodeImage or 'Resize:{"size": 256}'; once for each
-    #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
-    op: Vec<Step>,
+    #[command(flatten)]
+    steps: data::Steps,
     /// How long the accelerator takes for one batch, such as 100ms
     #[arg(long, value_parser = above_zero)]
     step_time: Duration,
@@ -153,8 +148,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     }
     let baseline = arguments.baseline.as_deref().map(Baseline::read).transpose()?;
     arguments.html.as_deref().map_or(Ok(()), html::check_path)?;
-    let steps: Vec<Step> =
-        arguments.recipe.into_iter().flat_map(|recipe| recipe.0).chain(arguments.op).collect();
+    let steps: Vec<Step> = arguments.steps.of_recipe().chain(arguments.steps.op.clone()).collect();
     let spec = |step: &Step| match step {
         Step::Op(op) => format!("{}:{}", op.name(), op.params()),
         other => other.name().into(),
@@ -185,8 +179,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     let (flat_out, throughput) = (free.verdict()?, Throughput::of(&free.batches));
     read += free.loader.stats().samples;
 
-    let (samples, bytes) =
-        (dataset.len(), dataset.sources().map(|source| source.bytes).sum::<u64>());
+    let (samples, (distinct, record_bytes)) = (dataset.len(), dataset.footprint());
+    let bytes = (distinct as f64 * record_bytes).round() as u64;
     let (batch_size, step_seconds) =
         (arguments.batch_size.min(samples), arguments.step_time.as_secs_f64());
     let plan = arguments.gpus.map(|gpus| {
@@ -195,12 +189,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
             samples_per_second: f64::from(gpus) * batch_size as f64 / step_seconds,
             price: arguments.gpu_price,
         };
-        Plan::new(
-            demand,
-            arguments.cores.map_or(cores as u64, u64::from),
-            &flat_out,
-            (samples, bytes),
-        )
+        Plan::new(demand, arguments.cores.map_or(cores as u64, u64::from), &flat_out, &dataset)
     });
     let notes = (read > samples && !dataset.is_remote()).then(|| {
         "the data was read more than once, so the page cache served it; `feedline bench storage` measures the disk".to_owned()

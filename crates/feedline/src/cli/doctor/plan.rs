@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use feedline_core::units::{format_bytes, format_number, format_seconds};
 use serde::Serialize;
 
-use crate::Verdict;
+use crate::{Dataset, Verdict};
 
 /// A loader that only just keeps up leaves the accelerator waiting after each hiccup.
 const HEADROOM: f64 = 1.1;
@@ -45,12 +45,8 @@ pub struct Plan {
 
 impl Plan {
     /// `flat_out` is the verdict on a run without an accelerator.
-    pub fn new(
-        demand: Demand,
-        cores: u64,
-        flat_out: &Verdict,
-        (samples, bytes): (u64, u64),
-    ) -> Self {
+    pub fn new(demand: Demand, cores: u64, flat_out: &Verdict, dataset: &Dataset) -> Self {
+        let (samples, (distinct, record_bytes)) = (dataset.len(), dataset.footprint());
         let (rate, cpu) = (demand.samples_per_second, flat_out.cpu_seconds_per_sample);
         let store = flat_out.storage_samples_per_second;
         let forecast = |cores: u64| {
@@ -68,9 +64,9 @@ impl Plan {
         Self {
             demand,
             cores_needed: cores_for(cpu),
-            storage_bytes_per_second: (rate * bytes as f64 / samples as f64) as u64,
+            storage_bytes_per_second: (rate * record_bytes) as u64,
             storage_limit_samples_per_second: store,
-            cache_bytes: (flat_out.cached_bytes_per_sample * samples as f64) as u64,
+            cache_bytes: (flat_out.cached_bytes_per_sample * distinct as f64) as u64,
             cores_needed_with_cache: cores_for(flat_out.cached_cpu_seconds_per_sample),
             cache_bytes_per_second: (rate * flat_out.cached_bytes_per_sample) as u64,
             machine: forecast(cores),
