@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,8 +27,7 @@ from workloads import remote_images
 
 SECONDS = 4.0
 NAMES = f"{{000..{remote_images.SHARDS - 1:03}}}.tar"
-# The recipe makes about a fifth fewer samples a second at this size than at 224.
-LARGER_CROP = 320
+CROPS = range(224, 640, 32)
 
 
 class Plant(NamedTuple):
@@ -62,7 +62,7 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
     batches = {"batch_size": 64, "shuffle": fl.BlockShuffle(window="40MB")}
     return {
         "slow storage": Plant("storage", images(narrow), batches, 0.01),
-        "slow storage, 2 requests": Plant("storage", images(far), batches, 0.06, {"requests": 2}),
+        "slow storage, 4 requests": Plant("storage", images(far), batches, 0.06, {"requests": 4}),
         "slow decode": Plant("compute", images(shards), batches, 0.005),
         "GIL-bound callable": Plant("gil", costing(even, count_up), {"batch_size": 32}, 0.01),
         "a few slow samples": Plant("slow_samples", costing(uneven), {"batch_size": 16}, 0.01),
@@ -85,6 +85,9 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
                 all(True for _ in loader)
             accelerator, marks = Accelerator(plant.step), []
             seconds = SECONDS * {"slow_samples": 3, "storage": 2}.get(plant.expected, 1)
+            if "cache" in change:
+                # The disk is still writing the first epoch when the second begins.
+                seconds = 3 * SECONDS
             while not marks or marks[-1][0] < seconds:
                 for batch in loader:
                     marks.append((time.perf_counter() - accelerator.started, len(batch.indices)))
@@ -146,9 +149,27 @@ def try_baseline(name: str, runs: list[list[object]], saved: Path, rounds: int) 
         print(f"--baseline, {name}, {kind}: {', '.join(outcomes)}", flush=True)
 
 
+def slower_crop(shards: Path) -> tuple[int, float]:
+    """The size that comes nearest to a fifth fewer samples a second, and how many fewer."""
+    data = fl.open(shards).select(range(512))
+    loaders = [
+        fl.Loader(data.map(fl.recipes.imagenet_train(size)), 64, prefetch_next_epoch=False)
+        for size in CROPS
+    ]
+    times = np.array(
+        [
+            [timeit.timeit(lambda one=one: sum(1 for _ in one), number=1) for one in loaders]
+            for _ in range(9)
+        ]
+    )
+    losses = 1 - np.median(times[:, :1] / times, axis=0)
+    return min(zip(CROPS, losses, strict=True), key=lambda crop: abs(crop[1] - 0.2))
+
+
 def try_baselines(shards: Path, saved: Path, rounds: int) -> None:
-    crops = [[shards, "--recipe", f"imagenet_train:{size}"] for size in (224, LARGER_CROP)]
-    try_baseline("a larger crop", crops, saved, rounds)
+    larger, loss = slower_crop(shards)
+    crops = [[shards, "--recipe", f"imagenet_train:{size}"] for size in (CROPS[0], larger)]
+    try_baseline(f"a crop of {larger}, which costs {loss:.0%}", crops, saved, rounds)
     with distant.store(shards, 0.01, 100e6) as link, distant.store(shards, 0.01, 80e6) as narrower:
         links = [[f"{url}/{NAMES}", "--memory", "48MB"] for url in (link, narrower)]
         try_baseline("a link that carries a fifth less", links, saved, rounds)

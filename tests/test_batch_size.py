@@ -161,7 +161,9 @@ def fit(loader, steps, loss_scale=1.0, **options):
 def test_the_noise_scale_of_a_known_problem(noise, options):
     data, expected = points(noise)
     loader = fl.Loader(data, 64, shuffle=True, output="torch")
-    found = fit(loader, 1500, max_batch_size=64, **options).noise_scale
+    found = fit(
+        loader, 6000 // options.get("accumulation", 1), max_batch_size=64, **options
+    ).noise_scale
     print(f"noise scale {found:.1f} against {expected:.1f}")
     assert found == pytest.approx(expected, rel=0.15)
 

@@ -162,6 +162,23 @@ def test_requests_overlap_and_neighbours_are_merged(tmp_path, web):
     assert (io["requests"] - io["hedges"], io["retries"], io["unplanned_loads"]) == (12, 0, 0)
 
 
+def test_a_limit_on_requests_holds_for_any_number_of_workers(tmp_path, web):
+    write_shards(tmp_path, "tar", [2] * 24)
+    data = fl.open(f"{web.url}/part-{{000..023}}.tar", storage_options={"requests": 2})
+    inside, crowds = [], []
+
+    def linger(request):
+        inside.append(request)
+        crowds.append(len(inside))
+        time.sleep(0.02)
+        inside.remove(request)
+
+    web.mischief = linger
+    _, io = batches(data, workers=16)
+    assert len(crowds) >= 24
+    assert max(crowds) <= 2 + io["hedges"]
+
+
 def test_a_request_that_hangs_is_hedged(tmp_path, web):
     write_shards(tmp_path, "tar", [2] * 30)
     data = fl.open(f"{web.url}/part-{{000..029}}.tar", storage_options={"timeout": 500})

@@ -18,6 +18,8 @@ from harness import Column, Contender, Figures, Settings, Workload
 # Each workload's batch size, and the bytes of its records.
 SHAPES = {"unet3d": (7, 146_600_628), "resnet50": (400, 114_660), "cosmoflow": (1, 2_828_486)}
 BYTES_A_SAMPLE = 1_000_000
+# Its jobs, the reads that each has in flight, and their size.
+FIO = [(2, 2, "1m"), (4, 4, "512k"), (4, 16, "1m")]
 
 
 def command(name: str, settings: Settings) -> dict[str, Any]:
@@ -79,14 +81,15 @@ def torch_loader(settings: Settings, name: str, workers: int) -> Callable[[], fl
     return read_all
 
 
-def fio(settings: Settings) -> Callable[[], float]:
-    folder = paths(settings)[0].parent
-    options = "--name=read --readonly --output-format=json --rw=read --openfiles=16"
-    options += " --direct=1 --ioengine=libaio --iodepth=64 --bs=512k"
-    run = ["fio", *options.split(), f"--opendir={folder}"]
+def fio(settings: Settings, jobs: int, options: str) -> Callable[[], float]:
+    common = "--readonly --output-format=json --group_reporting --rw=read --direct=1"
+    common += f" --ioengine=libaio --file_service_type=sequential --openfiles=8 {options}"
+    run, files = ["fio", *common.split()], paths(settings)
+    for job in range(jobs):
+        run += [f"--name={job}", f"--filename={':'.join(path.name for path in files[job::jobs])}"]
 
     def read_all() -> float:
-        text = subprocess.check_output(run, text=True)
+        text = subprocess.check_output(run, text=True, cwd=files[0].parent)
         return json.loads(text[text.index("{") :])["jobs"][0]["read"]["bw_bytes"]
 
     return read_all
@@ -100,6 +103,10 @@ def workload(name: str) -> Workload:
         prepare = functools.partial(torch_loader, name=name, workers=workers)
         return Contender(f"torch, {workers} workers", ("torch",), prepare)
 
+    def with_fio(jobs: int, depth: int, size: str) -> Contender:
+        prepare = functools.partial(fio, jobs=jobs, options=f"--iodepth={depth} --bs={size}")
+        return Contender(f"fio, {jobs} x {depth} x {size}", (), prepare)
+
     return Workload(
         f"storage-{name}",
         f"MLPerf Storage's {name} files, from the disk, with no steps to wait for",
@@ -108,7 +115,7 @@ def workload(name: str) -> Workload:
         [
             Contender("Feedline", (), feedline),
             *map(with_torch, (2, 4, 16)),
-            *([Contender("fio", (), fio)] if shutil.which("fio") else []),
+            *(with_fio(*setup) for setup in FIO if shutil.which("fio")),
         ],
         make_data=lambda settings: command(name, settings) and None,
     )

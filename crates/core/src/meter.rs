@@ -21,7 +21,8 @@ pub struct Meter {
 pub struct Usage {
     /// By timer, the laps that were probed.
     pub probed: Vec<Probed>,
-    /// The seconds that probed threads have waited for a core, between their probes too.
+    /// The seconds that probed threads have computed and waited for a core, between probes too.
+    pub computed: f64,
     pub queued: f64,
     /// The CPU seconds of worker processes.
     pub cpu_elsewhere: f64,
@@ -77,6 +78,7 @@ impl Meter {
         other.events.drain(..).for_each(|(event, times)| self.count(event, times));
         let (own, other) = (&mut self.usage, &mut other.usage);
         other.probed.drain(..).enumerate().for_each(|(timer, laps)| own.add(timer, laps));
+        own.computed += std::mem::take(&mut other.computed);
         own.queued += std::mem::take(&mut other.queued);
         own.cpu_elsewhere += std::mem::take(&mut other.cpu_elsewhere);
         own.decoded_bytes += std::mem::take(&mut other.decoded_bytes);
@@ -116,9 +118,12 @@ impl Probe {
 
     /// The wait for a core is known only for all laps together. It goes to those that computed.
     pub fn finish(self, usage: &mut Usage) {
-        thread_local!(static QUEUED_BY_LAST_PROBE: Cell<Option<f64>> = const { Cell::new(None) });
+        thread_local!(static LAST_PROBE: Cell<Option<(f64, f64)>> = const { Cell::new(None) });
         let now = seconds_queued("thread-self").unwrap_or(self.queued);
-        let earlier = QUEUED_BY_LAST_PROBE.replace(Some(now)).unwrap_or(self.queued);
+        let probed: f64 = self.laps.iter().map(|(_, laps)| laps.cpu).sum();
+        let (earlier_cpu, earlier) =
+            LAST_PROBE.replace(Some((self.cpu, now))).unwrap_or((self.cpu - probed, self.queued));
+        usage.computed += (self.cpu - earlier_cpu).max(0.0);
         usage.queued += (now - earlier).max(0.0);
         let queued = now - self.queued;
         let weight = |laps: &Probed| (laps.wall - laps.cpu).min(16.0 * laps.cpu);

@@ -42,6 +42,7 @@ pub struct Goodput {
     parts: u64,
     /// The latest seconds of computing for a step, by batch size.
     times: BTreeMap<u64, VecDeque<f64>>,
+    times_added: u64,
     /// The loader's seconds for each sample of a batch, once it has been too slow.
     data_seconds: f64,
 }
@@ -65,6 +66,7 @@ impl Goodput {
             largest,
             parts,
             times: BTreeMap::new(),
+            times_added: 0,
             data_seconds: 0.0,
         })
     }
@@ -98,6 +100,11 @@ impl Goodput {
 
     /// Learns that steps with `batch_size` computed for so many seconds, and waited for data beside.
     pub fn add_time(&mut self, batch_size: u64, computing: f64, stalled: f64) {
+        // A larger size may have met a slow moment, so it gets another chance, ever more rarely.
+        self.times_added += 1;
+        if self.times_added.is_power_of_two() {
+            self.times.retain(|&size, _| size <= batch_size);
+        }
         let times = self.times.entry(batch_size).or_default();
         times.truncate(TIMES_KEPT - 1);
         times.push_front(computing.max(1e-9));
@@ -228,6 +235,19 @@ mod tests {
                 |size: f64| 1.0 / (1.0 + noise_scale / 2.0 / size) / (0.01 + 1e-5 * size);
             assert!(progress(size as f64) > 0.94 * progress(best), "{size} against {best}");
         }
+    }
+
+    #[test]
+    fn a_size_that_was_slow_once_is_tried_again() {
+        let (mut goodput, mut size) = (Goodput::new(32, 256, 2).unwrap(), 32);
+        let mut is_unlucky = true;
+        for _ in 0..40 {
+            goodput.add_gradients(size, 2, 1.0 + 1e4 / size as f64, 1.0 + 5e3 / size as f64);
+            let is_slow = size > 32 && std::mem::take(&mut is_unlucky);
+            goodput.add_time(size, if is_slow { 0.05 } else { 0.01 }, 0.0);
+            size = goodput.choose(size);
+        }
+        assert_eq!((size, is_unlucky), (256, false));
     }
 
     #[test]

@@ -17,6 +17,9 @@ from feedline._loader import Loader
 
 # The first steps of a pass or of a size allocate and wait, and say little about the later ones.
 _UNTIMED_STEPS = 2
+# Copying gradients slows a quick step by up to a fifth, and such steps come in plenty. So after the
+# first ones, some go unmeasured between two pairs.
+_QUICK_STEP, _FIRST_STEPS, _UNMEASURED_STEPS = 0.02, 100, 8
 
 
 def _square(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -86,7 +89,7 @@ class AdaptiveBatchSize:
         largest = _checks.whole_number("max_batch_size", max_batch_size, bits=32)
         self._goodput = _native.Goodput(loader.batch_size, largest, self._parts)
         loader._native.check_batch_size(largest - largest % loader.batch_size)
-        self._factor, self._steps = 1.0, 0
+        self._factor, self._steps, self._unmeasured = 1.0, 0, 0
         # Since the last decision: the mean of the parts' squared norms and their mean's, by step.
         self._norms: list[torch.Tensor] = []
         self._times: list[tuple[float, float]] = []
@@ -192,6 +195,8 @@ class AdaptiveBatchSize:
             whole = _square(gradients)
             each = self._accumulation * sum(part.to(whole.device) for part in parts)
             self._norms.append(torch.stack([torch.as_tensor(each).to(whole), whole]) / scale**2)
+        elif self._unmeasured:
+            self._unmeasured -= 1
         elif self._earlier is None or [g.shape for g in gradients] != [
             g.shape for g in self._earlier
         ]:
@@ -203,6 +208,8 @@ class AdaptiveBatchSize:
             for total, gradient in zip(sums, gradients, strict=True):
                 total.add_(gradient, alpha=1 / scale)
             self._norms.append(torch.stack([each, _square(sums) / 4]))
+            if self._steps > _FIRST_STEPS and time.perf_counter() - self._clock[0] < _QUICK_STEP:
+                self._unmeasured = _UNMEASURED_STEPS
 
     def _time(self) -> None:
         now, stalled = time.perf_counter(), self._loader._monitor.native.stalled_seconds()

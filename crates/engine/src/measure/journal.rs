@@ -303,6 +303,7 @@ impl Book {
         Tally {
             stages: self.stages.iter().map(stage).collect(),
             cpu_elsewhere: usage.cpu_elsewhere,
+            computed: usage.computed,
             queued: usage.queued,
             decoded_bytes: usage.decoded_bytes as f64,
             ..self.tally.clone()

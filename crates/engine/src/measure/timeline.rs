@@ -62,7 +62,8 @@ tally! {
     cpu_span,
     cpu_made,
     cpu_elsewhere,
-    /// The seconds that workers were ready to run, and had no core.
+    /// The seconds that the threads which make samples computed, and were ready to but had no core.
+    computed,
     queued,
     /// The looks that found the loop waiting, and those that found the budget used up too.
     stalls,

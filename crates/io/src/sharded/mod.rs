@@ -2,6 +2,7 @@
 
 mod shard;
 mod shelf;
+mod turnstile;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use feedline_core::{Access, Block, Fault, Flight, Hold, Result, Shards};
 
+use super::turnstile::Turnstile;
 use super::{Cursor, Loaded, Shard};
 use crate::file::guarded;
 use crate::lock;
@@ -134,6 +135,8 @@ pub struct Shelf {
     recent: Mutex<VecDeque<Arc<Unit>>>,
     runs: Mutex<VecDeque<((usize, u64), Cursors)>>,
     queue: Mutex<Queue>,
+    /// A limit that the user has set holds for the workers that load for themselves too.
+    turnstile: Option<Turnstile>,
 }
 
 impl Units {
@@ -165,7 +168,16 @@ impl Shelf {
     pub fn new(stock: Arc<Stock>) -> Arc<Self> {
         let (units, recent, runs, waiting) = Default::default();
         let queue = Mutex::new(Queue { waiting, threads: 0, limit: stock.flight.limit });
-        Arc::new_cyclic(|this| Self { this: this.clone(), stock, units, recent, runs, queue })
+        let turnstile = stock.flight.is_fixed.then(|| Turnstile::new(stock.flight.limit));
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            stock,
+            units,
+            recent,
+            runs,
+            queue,
+            turnstile,
+        })
     }
 
     /// A unit that starts at the first of `wanted`, and takes in as much of the others as pays.
@@ -319,6 +331,7 @@ impl Shelf {
     }
 
     fn load(&self, unit: &Unit, cursor: &mut Cursor) -> Result<Loaded, (Fault, Instant)> {
+        let _turn = self.turnstile.as_ref().map(Turnstile::enter);
         self.stock.counters.loads.fetch_add(1, Relaxed);
         let started = Instant::now();
         let loaded = guarded(|| self.stock.shards[unit.shard].load(unit.rows.clone(), cursor));

@@ -199,6 +199,13 @@ pub fn costs(stages: &[Stage], recent: &Tally) -> Vec<StageCost> {
             (cost.cpu, cost.queued) = (share * cost.cpu, share * cost.queued + part * for_a_core);
         }
     }
+    // Or they met too many, as under the GIL. Without workers, the thread is the loop's as well.
+    let share = recent.computed / recent.made / cpu;
+    if share > 1.25 && share.is_finite() && recent.worker_seconds > 0.0 {
+        for cost in &mut costs {
+            cost.cpu = (share * cost.cpu).min(cost.wall - cost.queued);
+        }
+    }
     costs
 }
 

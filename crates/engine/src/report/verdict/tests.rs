@@ -137,3 +137,15 @@ fn waits_that_the_probes_missed_are_for_a_core_as_far_as_the_system_says_so() {
         assert!((cost.cpu - 1e-3).abs() + (cost.blocked() - blocked).abs() < 1e-9, "{cost:?}");
     }
 }
+
+#[test]
+fn probes_that_met_too_many_waits_yield_to_the_workers_own_clocks() {
+    let mut facts = facts(500.0, 2, &[("count_up", StageKind::Callable, 2e-3, 2e-3)]);
+    let probed = feedline_core::meter::Probed { wall: 0.04, cpu: 0.008, queued: 0.0 };
+    facts.recent.stages = vec![(20.0, probed)];
+    for (computed, cpu) in [(0.0, 0.8e-3), (10.0, 2e-3), (99.0, 4e-3)] {
+        facts.recent.computed = computed;
+        let cost = &costs(&[facts.costs[0].stage.clone()], &facts.recent)[0];
+        assert!((cost.cpu - cpu).abs() < 1e-9, "{cost:?}");
+    }
+}
