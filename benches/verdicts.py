@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 import distant
 import feedline as fl
@@ -83,6 +84,7 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
         with fl.Loader(data, **options) as loader:
             if "cache" in change:
                 all(True for _ in loader)
+            read_before = psutil.Process().io_counters().read_bytes
             accelerator, marks = Accelerator(plant.step), []
             seconds = SECONDS * {"slow_samples": 3, "storage": 2}.get(plant.expected, 1)
             if "cache" in change:
@@ -96,6 +98,9 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
                     accelerator.train([(None, batch.indices)])
             later = [mark for mark in marks if mark[0] > seconds / 3]
             rate = sum(rows for _, rows in later[1:]) / (later[-1][0] - later[0][0])
+            if "cache" in change:
+                read = (psutil.Process().io_counters().read_bytes - read_before) / 1e6
+                print(f"    the cached epochs read {read:,.0f} MB from the disk", file=sys.stderr)
             return rate, loader.stats()["verdict"]
 
 

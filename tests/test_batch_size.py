@@ -158,7 +158,9 @@ def fit(loader, steps, loss_scale=1.0, **options):
 @pytest.mark.parametrize(
     ("noise", "options"), [(2, {}), (8, {"loss_scale": 1024.0}), (5, {"accumulation": 4})]
 )
-def test_the_noise_scale_of_a_known_problem(noise, options):
+def test_the_noise_scale_of_a_known_problem(noise, options, monkeypatch):
+    quick = types.SimpleNamespace(perf_counter=itertools.count(0, 0.001).__next__)
+    monkeypatch.setattr("feedline.torch._adaptive.time", quick)
     data, expected = points(noise)
     loader = fl.Loader(data, 64, shuffle=True, output="torch")
     found = fit(
@@ -223,6 +225,19 @@ def test_a_step_is_scaled_unseen_and_a_state_brings_the_size_back(kind, power, s
     assert gain > 1.5
     assert weight.item() == pytest.approx(-0.1 * gain**power, rel=1e-4)
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
+def test_gradients_of_any_type_are_measured(dtype):
+    weight = torch.zeros(4, dtype=dtype, requires_grad=True)
+    adaptive = AdaptiveBatchSize(
+        fl.Loader(numbers(99), 4), torch.optim.SGD([weight], 0.0), 4, interval=2
+    )
+    # Their squares are too large for float16. The signal is 4 * 512 * 256, the variance a quarter.
+    for value in (512, 256):
+        weight.grad = torch.full_like(weight, value)
+        adaptive.update()
+    assert adaptive.noise_scale == pytest.approx(1.0)
 
 
 def test_misuse_is_named():

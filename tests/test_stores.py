@@ -176,6 +176,7 @@ def test_a_limit_on_requests_holds_for_any_number_of_workers(tmp_path, web):
     web.mischief = linger
     _, io = batches(data, workers=16)
     assert len(crowds) >= 24
+    # The server goes on with a request that has lost a race.
     assert max(crowds) <= 2 + io["hedges"]
 
 

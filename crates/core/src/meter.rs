@@ -21,8 +21,9 @@ pub struct Meter {
 pub struct Usage {
     /// By timer, the laps that were probed.
     pub probed: Vec<Probed>,
-    /// The seconds that probed threads have computed and waited for a core, between probes too.
+    /// The CPU seconds of probed threads, between their probes too.
     pub computed: f64,
+    /// The same of their waits for a core.
     pub queued: f64,
     /// The CPU seconds of worker processes.
     pub cpu_elsewhere: f64,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// The layout of the saved state.
 const FORMAT_VERSION: u64 = 1;
-/// The weight that the past keeps with each initial batch's worth of samples.
+/// The weight that the past keeps with each initial batch's worth of measured samples.
 const DECAY: f64 = 0.999;
 const LEAST_OBSERVATIONS: u64 = 10;
 /// Another size must promise so much more.

@@ -28,8 +28,12 @@ def _square(tensors: list[torch.Tensor]) -> torch.Tensor:
     for tensor in tensors:
         flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).reshape(-1)
         flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
-        flat = flat.float()
-        squares.append(flat.dot(flat).to(tensors[0].device))
+        if flat.is_cpu and flat.dtype == torch.float32:
+            square = flat.dot(flat)
+        else:
+            wide = torch.promote_types(flat.dtype, torch.float32)
+            square = torch.linalg.vector_norm(flat, dtype=wide).square().float()
+        squares.append(square.to(tensors[0].device))
     return torch.stack(squares).sum()
 
 

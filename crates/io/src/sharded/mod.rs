@@ -2,7 +2,6 @@
 
 mod shard;
 mod shelf;
-mod turnstile;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;

@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 
 use feedline_core::{Access, Block, Fault, Flight, Hold, Result, Shards};
 
-use super::turnstile::Turnstile;
 use super::{Cursor, Loaded, Shard};
 use crate::file::guarded;
 use crate::lock;
@@ -135,8 +134,6 @@ pub struct Shelf {
     recent: Mutex<VecDeque<Arc<Unit>>>,
     runs: Mutex<VecDeque<((usize, u64), Cursors)>>,
     queue: Mutex<Queue>,
-    /// A limit that the user has set holds for the workers that load for themselves too.
-    turnstile: Option<Turnstile>,
 }
 
 impl Units {
@@ -168,16 +165,7 @@ impl Shelf {
     pub fn new(stock: Arc<Stock>) -> Arc<Self> {
         let (units, recent, runs, waiting) = Default::default();
         let queue = Mutex::new(Queue { waiting, threads: 0, limit: stock.flight.limit });
-        let turnstile = stock.flight.is_fixed.then(|| Turnstile::new(stock.flight.limit));
-        Arc::new_cyclic(|this| Self {
-            this: this.clone(),
-            stock,
-            units,
-            recent,
-            runs,
-            queue,
-            turnstile,
-        })
+        Arc::new_cyclic(|this| Self { this: this.clone(), stock, units, recent, runs, queue })
     }
 
     /// A unit that starts at the first of `wanted`, and takes in as much of the others as pays.
@@ -331,7 +319,6 @@ impl Shelf {
     }
 
     fn load(&self, unit: &Unit, cursor: &mut Cursor) -> Result<Loaded, (Fault, Instant)> {
-        let _turn = self.turnstile.as_ref().map(Turnstile::enter);
         self.stock.counters.loads.fetch_add(1, Relaxed);
         let started = Instant::now();
         let loaded = guarded(|| self.stock.shards[unit.shard].load(unit.rows.clone(), cursor));

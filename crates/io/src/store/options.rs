@@ -66,7 +66,7 @@ impl StorageOptions {
         })
     }
 
-    /// How many loads may be under way at once, if the user has fixed that.
+    /// How many requests may be under way at once, if the user has fixed that.
     pub(crate) fn requests(&self) -> Result<Option<usize>> {
         let given = self.get("requests").map(|_| self.number("requests", 1.0, 1.0));
         Ok(given.transpose()?.map(|count| count.min(1024.0) as usize))

@@ -84,6 +84,8 @@ struct Live {
     times: Mutex<[VecDeque<Duration>; 16]>,
     /// Keeps threads from copying the same object side by side.
     copying: [Mutex<()>; 32],
+    /// A permit for each request that may be under way, if the user has set a limit.
+    turns: Option<tokio::sync::Semaphore>,
 }
 
 impl Trouble {
@@ -114,7 +116,7 @@ impl Remote {
         counters: Arc<Counters>,
         keeper: Arc<Keeper>,
     ) -> Result<Self> {
-        let (patience, _) = (options.patience()?, options.requests()?);
+        let patience = options.patience()?;
         let (has_answered, live, copies) = Default::default();
         let remote = Self { root, options, patience, counters, keeper, has_answered, live, copies };
         remote.live()?;
@@ -136,7 +138,8 @@ impl Remote {
                     scrubbed(&problem, &self.options)
                 ))
             })?;
-            Ok(Live { backend, times: Mutex::default(), copying: Default::default() })
+            let turns = self.options.requests()?.map(tokio::sync::Semaphore::new);
+            Ok(Live { backend, times: Mutex::default(), copying: Default::default(), turns })
         };
         self.live.get_or_make(connect).as_ref().map_err(Clone::clone)
     }
@@ -327,10 +330,13 @@ impl Remote {
         mut attempt: impl AsyncFnMut(&mut bool) -> Result<T, Trouble>,
     ) -> Result<T, Trouble> {
         let (mut since, mut pause, mut refreshed) = (Instant::now(), FIRST_PAUSE, false);
+        let turns = self.live().ok().and_then(|live| live.turns.as_ref());
         loop {
             let mut gained = false;
+            let turn = future::OptionFuture::from(turns.map(|turns| turns.acquire())).await;
             self.counters.requests.fetch_add(1, Relaxed);
             let result = attempt(&mut gained).await;
+            drop(turn);
             if gained {
                 (since, pause) = (Instant::now(), FIRST_PAUSE);
             }

@@ -91,6 +91,7 @@ pub struct Setup {
     pub flight: Option<Flight>,
     pub reads_directly: bool,
     pub is_remote: bool,
+    pub is_sql: bool,
     /// The samples without their repeats, and the stored size of one.
     pub samples: u64,
     pub stored_bytes: f64,
@@ -130,6 +131,7 @@ impl Setup {
             flight: dataset.flight(),
             reads_directly: dataset.access() == Access::Direct,
             is_remote: dataset.is_remote(),
+            is_sql: dataset.sources().any(|source| source.format == "sql"),
             samples,
             stored_bytes,
             cache: engine.caching().map(is_full),
@@ -190,18 +192,21 @@ pub fn costs(stages: &[Stage], recent: &Tally) -> Vec<StageCost> {
     // The probes may have missed a few long waits, but the system's clocks miss nothing.
     let sum = |part: fn(&StageCost) -> f64| costs.iter().map(part).sum::<f64>();
     let (cpu, queued) = (sum(|cost| cost.cpu), sum(|cost| cost.queued));
+    // Without workers, the thread's clocks count the loop's step as well.
+    let has_workers = recent.worker_seconds > 0.0;
     let share = measured_cpu(recent).map_or(1.0, |all| all / cpu);
     if share < 0.8 {
         let missed = (1.0 - share) * (cpu + queued);
-        let for_a_core = (recent.queued / recent.made - share * queued).max(0.0).min(missed);
+        let all_queued = if has_workers { recent.queued / recent.made } else { 0.0 };
+        let for_a_core = (all_queued - share * queued).max(0.0).min(missed);
         for cost in &mut costs {
             let part = (cost.cpu + cost.queued) / (cpu + queued);
             (cost.cpu, cost.queued) = (share * cost.cpu, share * cost.queued + part * for_a_core);
         }
     }
-    // Or they met too many, as under the GIL. Without workers, the thread is the loop's as well.
+    // Or they met too many, as under the GIL.
     let share = recent.computed / recent.made / cpu;
-    if share > 1.25 && share.is_finite() && recent.worker_seconds > 0.0 {
+    if share > 1.25 && share.is_finite() && has_workers {
         for cost in &mut costs {
             cost.cpu = (share * cost.cpu).min(cost.wall - cost.queued);
         }

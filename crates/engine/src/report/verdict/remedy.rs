@@ -177,19 +177,23 @@ impl Facts {
 
     pub fn more_requests(&self) -> Option<Remedy> {
         let flight = self.setup.flight.filter(|flight| flight.is_fixed)?;
-        let in_flight =
-            Some(self.loads_in_flight()).filter(|&loads| loads > 0.7 * flight.limit as f64)?;
+        // Loads beyond the limit only wait for their turn.
+        let limit = flight.limit as f64;
+        let in_flight = Some(self.loads_in_flight().min(limit)).filter(|&n| n > 0.7 * limit)?;
+        let (action, change, allowed) = if self.setup.is_sql {
+            let action = format!("pass connections={} to from_sql", (2 * flight.limit).min(256));
+            (action, json!({}), (2.0 * limit).min(256.0))
+        } else {
+            let action = format!("leave out the storage option requests={}", flight.limit);
+            (action, json!({"storage_options": {"requests": null}}), AUTO_REQUESTS)
+        };
         // About half of what is read ahead has arrived, and is in use.
         let room =
             self.setup.read_ahead.0 as f64 / 2.0 / (self.recent.fetched_bytes / self.recent.loads);
-        let rate = (self.recent.rate() * AUTO_REQUESTS.min(room) / in_flight)
+        let rate = (self.recent.rate() * allowed.min(room) / in_flight)
             .min(self.cpu_ceiling())
             .min(self.demand());
-        let action = format!(
-            "leave out the storage option requests={}, if the store answers more at once as quickly",
-            flight.limit
-        );
-        self.remedy(action, json!({"storage_options": {"requests": null}}), rate)
+        self.remedy(action + ", if the store answers more at once as quickly", change, rate)
     }
 
     /// The memory for enough batches to keep the workers busy at `rate`, if that is more.

@@ -82,7 +82,9 @@ impl Tuner {
         let may_try = !self.sizing.as_ref().is_some_and(Sizing::is_on_trial);
         let requests = flight.and_then(|flight| self.requests.observe(tick, flight, may_try));
         // Workers that wait for loads gain nothing from more of their kind.
-        if flight.is_some_and(|flight| self.requests.could_help(tick, flight)) {
+        let is_capped = |flight: Flight| flight.is_fixed && tick.backlog > 0.0;
+        if flight.is_some_and(|flight| is_capped(flight) || self.requests.could_help(tick, flight))
+        {
             (tick.no_trial, tick.held_by_slow) = (tick.seconds, 0.0);
         }
         Tuning { workers: self.sizing.as_mut().map(|sizing| sizing.observe(tick)), requests }
