@@ -1,7 +1,7 @@
 """The seconds of training until 88% on Fashion-MNIST, with fixed batch sizes and an adaptive one.
 
-Each has its best of several learning rates, found on another seed. The adaptive one starts from the
-smallest size. Testing is not timed.
+Each fixed size has its best of several learning rates, found on another seed. The adaptive one
+starts from the smallest size, with that size's rate. Testing is not timed.
 """
 
 import argparse
@@ -58,24 +58,29 @@ def train(
     return math.inf, loader.batch_size
 
 
+def best_rate(folder: Path, size: int) -> float:
+    times: dict[float, float] = {}
+    for rate in RATES:
+        limit = min(times.values(), default=MOST_SECONDS)
+        times[rate] = train(folder, size, rate, False, 99, limit)[0]
+    print(size, {rate: round(time, 1) for rate, time in times.items()}, file=sys.stderr)
+    return min(times, key=times.__getitem__)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--rates", type=float, nargs=len(SIZES), help="in place of the search")
     args = parser.parse_args()
     folder = args.fashion_mnist
     print(describe_machine())
     # Values so small that a CPU handles them slowly pile up in Adam's averages.
     torch.set_flush_denormal(True)
     torch.set_num_threads(1)
-    runs = []
-    for size, adapts in [*((size, False) for size in SIZES), (SIZES[0], True)]:
-        times: dict[float, float] = {}
-        for rate in RATES:
-            limit = min(times.values(), default=MOST_SECONDS)
-            times[rate] = train(folder, size, rate, adapts, 99, limit)[0]
-        print(size, {rate: round(time, 1) for rate, time in times.items()}, file=sys.stderr)
-        runs.append((size, min(times, key=times.__getitem__), adapts))
+    rates = args.rates or [best_rate(folder, size) for size in SIZES]
+    runs = [(size, rate, False) for size, rate in zip(SIZES, rates, strict=True)]
+    runs.append((SIZES[0], rates[0], True))
     rounds = [[train(folder, *run, seed) for run in runs] for seed in range(args.seeds)]
     for (size, rate, adapts), results in zip(runs, zip(*rounds, strict=True), strict=True):
         times, sizes = sorted(time for time, _ in results), sorted(size for _, size in results)
