@@ -14,8 +14,8 @@ const SLICES: usize = 15;
 const WARM_UP: f64 = 0.15;
 /// Two runs of one pipeline may differ by this much, however steady each is.
 const LEAST_TOLERANCE: f64 = 0.1;
-/// However unsteady they are, half the rate is a regression.
-const MOST_TOLERANCE: f64 = 0.5;
+/// Blocks from a store come in bursts, so slices differ far more than whole runs do.
+const MOST_TOLERANCE: f64 = 0.15;
 const STANDARD_ERRORS: f64 = 3.0;
 
 #[derive(Serialize, Deserialize)]
