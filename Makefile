@@ -18,6 +18,7 @@ demo: develop-release $(VENV)/has-demo
 test: lint develop
 	cargo test --locked --profile quick --workspace
 	$(PYTEST)
+	$(PYTEST) -n 0 -m alone
 
 # Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras, and
 # files that TensorFlow and Hugging Face's datasets write.

@@ -9,7 +9,6 @@ import subprocess
 import threading
 import time
 import traceback
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -30,7 +29,6 @@ from torch_support import (
     epochs,
     last_parts,
     plain,
-    sign_in,
 )
 
 TESTS = {"cwd": Path(__file__).parent}
@@ -187,17 +185,14 @@ def seeded(dataset, **options):
         (Sharded(200, LARGE), {}),
     ],
 )
-def test_killing_workers_changes_no_batch(dataset, options, caplog, tmp_path):
-    options = options | {"worker_init_fn": partial(sign_in, tmp_path)}
+def test_killing_workers_changes_no_batch(dataset, options, caplog):
     expected = epochs(seeded(dataset, **options | {"multiprocessing_context": "fork"}), 1)[0]
     loader, found = seeded(dataset, **options), []
     for step, batch in enumerate(loader):
         found.append(plain(batch))
-        if step in (2, 20, 30):
+        # A spawned worker takes seconds to start, and three deaths meanwhile would be an error.
+        if step in (2, 20):
             for pid in loader.stats()["processes"]["pids"][: 1 + (step == 20)]:
-                # A spawned worker takes seconds to start, and three deaths meanwhile are an error.
-                if step == 20:
-                    wait_until((tmp_path / str(pid)).exists)
                 os.kill(pid, signal.SIGKILL)
     assert found == expected
     assert loader.stats()["processes"]["deaths"] >= 1

@@ -16,6 +16,7 @@ from feedline.torch import DataLoader
 from shards import tar_bytes
 from support import Items, numbers, wait_until, write_files
 
+pytestmark = pytest.mark.alone
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is only one core")
 
 

@@ -54,11 +54,6 @@ class Killer(Draws):
         return super().__getitem__(index)
 
 
-def sign_in(folder, _number):
-    """A `worker_init_fn` that leaves a file named after the worker's process."""
-    (folder / str(os.getpid())).touch()
-
-
 def die(unless=None):
     if unless is None or not unless.exists():
         if unless is not None:

@@ -23,6 +23,7 @@ MODULE_HEAD = '''"""Native ops, for `Dataset.map`."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 from typing import Literal
 
 from feedline._op import Op
@@ -36,10 +37,11 @@ REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not ed
 Ops are the native steps of `Dataset.map`, in `feedline.ops`. They check their parameters when they
 are made, and their order when they are mapped.
 
-Each image op changes one field. The geometric ones and `Normalize` take uint8 pixels: height x
-width, or height x width x 1 to 4 channels. So the order is `DecodeImage`, then geometry, then
-`Normalize` or `Cast`. Two random ops never share a draw, even on different fields. A `dtype` may
-also be NumPy's or torch's own.
+The [image ops](vision.md) before `Normalize` in this list take uint8 pixels: height x width, height x
+width x 1 to 4 channels, or a clip of such frames. So the order is `DecodeImage`, then those, then
+`Normalize` or `Cast`. Boxes and masks move with their image. Two random ops never share a draw, even
+on different fields. A `dtype` may also be NumPy's or torch's own. [Text](text.md) and
+[speech](speech.md) have pages of their own.
 
 The ops from `ChannelsFirst` on are for [volumes](volumes.md). Those that move voxels change every
 array of three or more axes alike, and take its last three axes as depth, height and width.
@@ -64,12 +66,15 @@ def annotation(schema: dict[str, Any]) -> str:
         return f"Literal[{', '.join(map(json.dumps, values))}]"
     if "anyOf" in schema:
         return " | ".join(map(annotation, schema["anyOf"]))
-    if "prefixItems" in schema:
+    if isinstance(schema["type"], list):
+        return " | ".join(annotation(schema | {"type": kind}) for kind in schema["type"])
+    if schema["type"] == "array" and "prefixItems" in schema:
         return f"tuple[{', '.join(map(annotation, schema['prefixItems']))}]"
     if schema["type"] == "array":
         return f"Sequence[{annotation(schema['items'])}]"
-    kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-    return " | ".join(SCALARS[kind] for kind in kinds)
+    if schema.get("format") == "path":
+        return "str | PathLike[str]"
+    return str(schema["title"] if schema["type"] == "object" else SCALARS[schema["type"]])
 
 
 def literal(value: Any) -> str:
@@ -125,7 +130,7 @@ def python_module(ops: list[dict[str, Any]]) -> str:
 
 def reference_section(op: dict[str, Any]) -> str:
     text = paragraphs(op["schema"]["description"])
-    if op["random"]:
+    if op["random"] and "random" not in f"{op['name']} {text[0]}".lower():
         text[0] += " It is random."
     rows = ["| Parameter | Type | Default | Meaning |", "|---|---|---|---|"]
     for name, kind, default, doc in parameters(op):
@@ -135,17 +140,27 @@ def reference_section(op: dict[str, Any]) -> str:
     return "\n\n".join([f"## {op['name']}", *filled, "\n".join(rows)])
 
 
+def call(op: str, params: dict[str, Any], defaults: dict[str, dict[str, Any]]) -> str:
+    def spelled(value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return f"[{', '.join(call(**inner, defaults=defaults) for inner in value)}]"
+        return literal(value)
+
+    given = [
+        f"{key}={spelled(value)}" if key in defaults[op] else spelled(value)
+        for key, value in params.items()
+        if key not in defaults[op] or value != defaults[op][key]
+    ]
+    return f"{op}({', '.join(given)})"
+
+
 def recipe_row(name: str, ops: list[dict[str, Any]]) -> str:
     defaults = {op["name"]: op["defaults"] for op in ops}
-    size, calls = inspect.signature(getattr(recipes, name)).parameters["size"].default, []
-    for op, params in _native.recipe(name, size):
-        given = [
-            f"{key}={literal(value)}" if key in defaults[op] else literal(value)
-            for key, value in json.loads(params).items()
-            if key not in defaults[op] or value != defaults[op][key]
-        ]
-        calls.append(f"`{op}({', '.join(given)})`")
-    return f"| `{name}(size={size})` | {', '.join(calls)} |\n"
+    parameters = list(inspect.signature(getattr(recipes, name)).parameters.values())
+    specs = _native.recipe(name, parameters[0].default, None)
+    calls = ", ".join(f"`{call(op, json.loads(params), defaults)}`" for op, params in specs)
+    arguments = ", ".join(f"{own.name}={own.default}" for own in parameters)
+    return f"| `{name}({arguments})` | {calls} |\n"
 
 
 def reference(ops: list[dict[str, Any]]) -> str:

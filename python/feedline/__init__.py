@@ -1,7 +1,8 @@
 """Feedline feeds training jobs: every sample once, reproducible, resumable, and fast."""
 
-from feedline import ops, recipes
+from feedline import ops, recipes, video
 from feedline._batch import Batch
+from feedline._batching import Buckets, Pad
 from feedline._caching import AutoCache
 from feedline._callables import pure, rng
 from feedline._combining import concat, mix, zip
@@ -22,11 +23,13 @@ __all__ = [
     "AutoCache",
     "Batch",
     "BlockShuffle",
+    "Buckets",
     "Dataset",
     "Error",
     "Field",
     "FieldStatistics",
     "Loader",
+    "Pad",
     "SampleError",
     "SourceError",
     "StateError",
@@ -47,6 +50,7 @@ __all__ = [
     "rng",
     "statistics",
     "verify",
+    "video",
     "zip",
 ]
 

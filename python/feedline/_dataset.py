@@ -6,7 +6,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex, overload
+from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,8 +26,8 @@ class Field:
     """What is known of one field.
 
     Attributes:
-        kind: `"encoded_image"`, `"image"`, `"volume"`, `"array"`, `"bytes"`, `"text"` or
-            `"object"`.
+        kind: `"encoded_image"`, `"image"`, `"boxes"`, `"mask"`, `"frames"`, `"volume"`, `"audio"`,
+            `"tokens"`, `"array"`, `"bytes"`, `"text"` or `"object"`.
         dtype: The name of an image's or array's element type.
         shape: Its dimensions, with None for one that varies among samples.
         nullable: Whether the value may be None.
@@ -123,7 +123,8 @@ class Dataset:
 
         Args:
             steps: Native ops, callables that take and return a dict of fields, or lists of those,
-                such as a recipe. Callables run on several threads at once.
+                such as a recipe. Callables run on several threads at once. Ops on batches, such
+                as MixUp, come last: a loader applies them, and single samples are without them.
         """
         flat = list(_flatten(steps))
         native_steps = [spec(step) if isinstance(step, Op) else Callback(step) for step in flat]
@@ -172,6 +173,43 @@ class Dataset:
         )
         allow_random = _checks.flag("allow_random", allow_random)
         return cached_in(self, Store.of(given, len(self), allow_random=allow_random))
+
+    def pack_sequences(
+        self,
+        length: int,
+        method: Literal["concat", "best_fit"] = "concat",
+        *,
+        field: str = "input_ids",
+        shift_labels: bool = True,
+        pad_id: int = 0,
+        skip_bad: bool = False,
+    ) -> "Dataset":
+        """Rows of `length` tokens that hold each token of each sample once.
+
+        A row has `input_ids`, `labels`, `position_ids` and `segment_ids`. The steps so far run now,
+        with the draws of seed 0, and their tokens are kept in the user's cache folder.
+
+        Args:
+            length: The tokens in a row.
+            method: `"concat"` lays the documents end to end, and cuts wherever a row ends.
+                `"best_fit"` cuts only those that are longer than a row, and pads a little.
+            field: The field with each document's tokens.
+            shift_labels: Whether a label is the next token. Pass False for a model that shifts
+                them itself, as those of transformers do.
+            pad_id: What fills the rest of a row.
+            skip_bad: Whether bad documents are counted and left out, instead of raising.
+        """
+        options = {
+            "method": _checks.choice("method", method, ("concat", "best_fit")),
+            "field": _checks.string("field", field),
+            "shift_labels": _checks.flag("shift_labels", shift_labels),
+            "pad_id": _checks.whole_number("pad_id", pad_id, bits=32),
+            "skip_bad": _checks.flag("skip_bad", skip_bad),
+        }
+        packed = _packed(self, _checks.whole_number("length", length), json.dumps(options))
+        for problem in packed._native.problems():
+            log.warning("pack_sequences: %s", problem)
+        return packed
 
     def statistics(
         self,
@@ -335,6 +373,12 @@ def identify_pure(dataset: Dataset) -> None:
 def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:
     known = identify(dataset, store, known)
     return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store, known)
+
+
+def _packed(documents: Dataset, length: int, options: str) -> Dataset:
+    identify_pure(documents)
+    native = documents._native.pack_sequences(length, options)
+    return Dataset(native, _packed, documents, length, options)
 
 
 def _filtered(whole: Dataset, judge: Callback) -> Dataset:

@@ -31,12 +31,19 @@ def split_off(dataset: _native.Dataset, resize: bool) -> tuple[_native.Dataset, 
     ops: list[DeviceOp] = []
     for kind in (DeviceNormalize, DeviceResize) if resize else (DeviceNormalize,):
         last = dataset.without_last_op()
+        if kind is DeviceResize and _has_annotations(dataset):
+            raise ArgumentError("device_resize would leave the boxes and masks as they are")
         if last is not None and last[1] == kind.name:
             dataset = last[0]
             ops.insert(0, kind(json.loads(last[2])))
         elif kind is DeviceResize:
             raise ArgumentError("device_resize needs a Resize as the last op, or before Normalize")
     return dataset, ops
+
+
+def _has_annotations(dataset: _native.Dataset) -> bool:
+    fields = json.loads(dataset.schema(True))
+    return any({name, kind} & {"boxes", "mask", "masks"} for name, kind, *_ in fields)
 
 
 def torch_device(device: Any) -> Any:

@@ -9,9 +9,9 @@ from feedline._errors import ArgumentError
 
 
 def _is_image(value: Any) -> bool:
-    """Whether one sample's value is uint8 height × width, with or without 1 to 4 channels."""
+    """Whether one sample's value is a uint8 image, with or without 1 to 4 channels, or a clip."""
     shape = list(getattr(value, "shape", ()))
-    has_image_shape = len(shape) == 2 or (len(shape) == 3 and 1 <= shape[2] <= 4)
+    has_image_shape = len(shape) == 2 or (len(shape) in (3, 4) and 1 <= shape[-1] <= 4)
     return has_image_shape and str(value.dtype) == "torch.uint8"
 
 
@@ -26,11 +26,16 @@ class DeviceOp(abc.ABC):
 
         name = self._find(fields)
         if not isinstance(fields[name], list):
-            fields[name] = self._run(fields[name])
+            fields[name] = self._on_frames(fields[name])
             return
-        images = [self._run(image[None])[0] for image in fields[name]]
+        images = [self._on_frames(image[None])[0] for image in fields[name]]
         is_even = all(image.shape == images[0].shape for image in images)
         fields[name] = torch.stack(images) if is_even else images
+
+    def _on_frames(self, images: Any) -> Any:
+        if images.ndim < 5:
+            return self._run(images)
+        return self._run(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 
     def _find(self, fields: dict[str, Any]) -> str:
         """The field that the native op would take. After a callable, only a batch can tell."""
@@ -40,6 +45,8 @@ class DeviceOp(abc.ABC):
             if all(map(_is_image, values if isinstance(values, list) else values[:1]))
         ]
         wanted = self._params["field"]
+        if wanted is None:
+            images = [name for name in images if name not in ("mask", "masks")] or images
         if wanted is None and len(images) == 1 and ("image" in images or "image" not in fields):
             return images[0]
         if wanted not in images:
@@ -95,10 +102,10 @@ class DeviceResize(DeviceOp):
         import torch
 
         planes = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)
+        if (mode := self._params["interpolation"]) == "nearest":
+            raise ArgumentError("device_resize needs a bilinear or a bicubic Resize")
         size = self._size(*planes.shape[2:])
-        planes = torch.nn.functional.interpolate(
-            planes.float(), size, mode="bilinear", antialias=True
-        )
+        planes = torch.nn.functional.interpolate(planes.float(), size, mode=mode, antialias=True)
         planes = planes.round_().clamp_(0, 255).to(torch.uint8)
         return planes[:, 0] if images.ndim == 3 else planes.permute(0, 2, 3, 1).contiguous()
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from feedline import _caching, _callables, _device, _members, _native
+from feedline import _batching, _caching, _callables, _device, _members, _native
 from feedline._dataset import Dataset, Identities, callbacks_in, identify
 from feedline._errors import ArgumentError
 from feedline._processes import Processes
@@ -42,15 +42,22 @@ class Execution:
         device: Any,
         device_resize: bool,
         store: _caching.Store | None,
+        collate: Any,
+        batch_ops: Any,
     ) -> None:
         self.shelf = Shelf()
         whole = dataset.over(self.shelf) if isinstance(dataset, Stream) else dataset
         # What the workers make.
-        self.dataset = whole._native
+        self.dataset = whole._native.with_batch_ops(_batching.native_batch_ops(batch_ops))
+        if (pad := _batching.native_pad(collate)) is not None:
+            self.dataset = self.dataset.padded(pad)
         self.mover: _device.Mover | None = None
         ops: list[Any] = []
         if device is not None and output == "torch":
-            self.dataset, ops = _device.split_off(self.dataset, device_resize)
+            if collate is None:
+                self.dataset, ops = _device.split_off(self.dataset, device_resize)
+            elif device_resize:
+                raise ArgumentError("device_resize cannot go with collate, which comes after it")
             self.mover = _device.TorchMover(device, ops)
         elif device_resize:
             raise ArgumentError("device_resize needs output='torch' and a device")

@@ -13,13 +13,15 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline import _caching, _checks, _lifetime, _lightning, _native, _output
+from feedline import _batching, _caching, _checks, _lifetime, _lightning, _native, _output
 from feedline._batch import Batch, register_pytree
-from feedline._dataset import Dataset
+from feedline._batching import Buckets, Pad
+from feedline._dataset import Dataset, identify_pure
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
 from feedline._monitoring import Monitor, metrics_options
+from feedline._op import Op
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
@@ -32,12 +34,14 @@ class Loader:
 
     Args:
         dataset: What to load.
-        batch_size: The samples in one rank's batch.
+        batch_size: The samples in one rank's batch, or `Buckets` for batches by length.
         shuffle: Gives each epoch its own random order: `"full"`, or by `"block"` (or a
             `BlockShuffle`) where a sample is costly to read by itself. True chooses between them.
         sample_weights: For each sample, how often it comes, in any unit. It implies a shuffle.
         balance: A field whose values all come equally often in each batch. It implies a shuffle.
         per_class: With `balance`, each class in a batch has at least so many samples there.
+        repeats: How often each sample comes in a row, with its own draws, so that the copies go to
+            several ranks. An epoch keeps its length, and so has only some. It implies a shuffle.
         seed: Decides the order and every random draw. Give all ranks the same.
         in_order: False lets ready samples overtake slow ones. Each sample stays the same, but its
             batch may differ from run to run.
@@ -61,6 +65,9 @@ class Loader:
         record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
             path stands for the rank, or else `.rank0` and so on is appended.
         replay: Such a path, whose batches are given again.
+        collate: `"pad"` or a `Pad` pads the arrays whose shapes differ, which otherwise come as
+            lists. A callable gets the list of samples on the training thread, and gives the batch.
+        batch_ops: Ops on whole batches, such as MixUp, after those that end the dataset's steps.
         output: The library whose arrays the batches hold. None needs a copy.
         device: Where torch or JAX batches are to be. For torch, a last `Normalize` is done there.
         device_resize: Whether a `Resize` before that is done there too, with slightly other pixels.
@@ -73,12 +80,13 @@ class Loader:
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int,
+        batch_size: int | Buckets,
         *,
         shuffle: bool | Literal["full", "block"] | BlockShuffle = False,
         sample_weights: ArrayLike | None = None,
         balance: str | None = None,
         per_class: int | None = None,
+        repeats: int = 1,
         seed: int = 0,
         in_order: bool = True,
         max_slip: int = 24,
@@ -95,6 +103,8 @@ class Loader:
         prefetch_next_epoch: bool = True,
         record: _checks.PathLike | None = None,
         replay: _checks.PathLike | None = None,
+        collate: Literal["pad"] | Pad | _batching.Collate | None = None,
+        batch_ops: Op | Sequence[Op] | None = None,
         output: Literal["numpy", "torch", "jax", "tensorflow"] = "numpy",
         device: Any = None,
         device_resize: bool = False,
@@ -113,7 +123,8 @@ class Loader:
         self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
         options = {
-            "batch_size": _checks.whole_number("batch_size", batch_size),
+            **_batching.size_options(batch_size),
+            "repeats": _checks.whole_number("repeats", repeats, bits=32),
             "shuffle": native_shuffle(shuffle),
             "balance": _checks.optional(_checks.string, "balance", balance),
             "per_class": _checks.optional(_checks.whole_number, "per_class", per_class),
@@ -135,20 +146,25 @@ class Loader:
             **metrics_options(metrics_port, metrics_host),
         }
         self._dataset = dataset
-        self._batch_size: int = int(batch_size)
+        self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
+        lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
+        self._collate = collate if callable(collate) else None
         self._output = _output.named(output)
         self._valid_field = valid_field
         self._check_fields()
         if cache and isinstance(dataset, Stream):
             raise ArgumentError("cache= needs samples by number, which an iterable lacks")
         store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
+        resizes = _checks.flag("device_resize", device_resize)
         self._execution = execution = Execution(
-            dataset, output, device, _checks.flag("device_resize", device_resize), store
+            dataset, output, device, resizes, store, collate, batch_ops
         )
+        if isinstance(batch_size, Buckets) and not isinstance(dataset, Stream):
+            identify_pure(dataset)
         self._native: Engine = (
             StreamEngine(dataset, execution.shelf, execution.dataset, options)
             if isinstance(dataset, Stream)
-            else _native.Loader(execution.dataset, json.dumps(options), weights)
+            else _native.Loader(execution.dataset, json.dumps(options), weights, lengths)
         )
         self._monitor = Monitor(self._native.monitor())
         self._is_endless = isinstance(self._native, _native.Loader) and self._native.is_endless()
@@ -164,8 +180,8 @@ class Loader:
         return self._dataset
 
     @property
-    def batch_size(self) -> int:
-        """The samples in one rank's batch."""
+    def batch_size(self) -> int | Buckets:
+        """The samples in one rank's batch, or the buckets that decide them."""
         return self._batch_size
 
     @property
@@ -241,7 +257,9 @@ class Loader:
         step = _checks.position("step", step, self._native.steps())
         mover, tell = self._execution.mover, self._execution.processes.tell
         fields, *rows = self._native.batch_at(step, epoch, self._output, tell)
-        return self._batch(fields if mover is None else mover.start(fields)(), *rows)
+        fields = self._collated(fields)
+        batch: Batch = self._batch(fields if mover is None else mover.start(fields)(), *rows)
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over so far, as small JSON.
@@ -321,7 +339,14 @@ class Loader:
             if dtype == "bfloat16":  # Fails now, if the output cannot hold that type.
                 self._output.wrap_bfloat16(np.zeros(1, np.int16))
 
-    def _batch(self, fields: dict[str, Any], indices: Any, valid: Any) -> Batch:
+    def _collated(self, fields: dict[str, Any]) -> Any:
+        return fields if self._collate is None else _batching.collated(self._collate, fields)
+
+    def _batch(self, fields: Any, indices: Any, valid: Any) -> Any:
+        if self._collate is not None and not isinstance(fields, Mapping):
+            if self._valid_field is not None:
+                raise ArgumentError("valid_field needs collate to give a dict")
+            return fields
         batch = Batch(fields)
         batch.indices, batch.valid = indices, valid
         if self._valid_field is not None:
@@ -342,7 +367,9 @@ class Loader:
     def _on_device(self, fields: dict[str, Any]) -> Any:
         """`fields` on the device. The engine leaves out those that were taken ahead."""
         if (mover := self._execution.mover) is None:
-            return fields
+            return self._collated(fields)
+        if self._collate is not None:  # An error of user code belongs to its own step.
+            return mover.start(self._collated(fields))()
         started = time.perf_counter()
         claim = self._ahead if self._ahead and not fields else mover.start(fields)
         following = self._native.take_ahead(self._output)
@@ -377,7 +404,8 @@ class _Batches(Iterator[Batch]):
             raise StopIteration
         self._left -= 1
         loader._tell()
-        return loader._batch(loader._on_device(parts[0]), *parts[1:])
+        batch: Batch = loader._batch(loader._on_device(parts[0]), *parts[1:])
+        return batch
 
     def __length_hint__(self) -> int:
         return self._loader._native.steps_left(self._pass)

@@ -1,14 +1,16 @@
 """The base of the generated op classes."""
 
 import dataclasses
+import enum
 import json
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline import _native
+from feedline import _checks, _native
 from feedline._errors import ArgumentError
 from feedline._statistics import Statistics
 
@@ -35,7 +37,12 @@ class Op:
 
 def spec(op: Op) -> tuple[str, str]:
     """The op's name, and its parameters as JSON."""
-    return type(op).__name__, json.dumps(dataclasses.asdict(op))
+    return type(op).__name__, json.dumps(_nested(op)["params"], default=_nested)
+
+
+def _nested(op: Op) -> dict[str, Any]:
+    params = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
+    return {"op": type(op).__name__, "params": params}
 
 
 def _take_from(statistics: Statistics, op: Any) -> None:
@@ -53,12 +60,17 @@ def _plain(name: str, value: Any) -> Any:
         return np.dtype(value).name
     if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
         return str(value).removeprefix("torch.")
+    if isinstance(value, os.PathLike) or name == "Tokenize: tokenizer":
+        return _checks.path(name, value)
+    if isinstance(value, enum.Enum):  # Such as torchvision's InterpolationMode.
+        value = value.value
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         raise ArgumentError(f"{name} must be finite, not {value}")
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | int | float | Op):
         return value
     if isinstance(value, Sequence):
         return tuple(_plain(name, item) for item in value)
-    raise ArgumentError(f"{name} cannot be {value!r}; pass a number, a string or a tuple")
+    wanted = "native ops" if name.endswith("transforms") else "a number, a string or a tuple"
+    raise ArgumentError(f"{name} cannot be {value!r}; pass {wanted}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from feedline import _checks, _native
 from feedline._checks import PathLike
@@ -23,6 +24,11 @@ Format = Literal[
     "jsonl",
     "csv",
     "text",
+    "audio_folder",
+    "video_folder",
+    "frame_folder",
+    "coco",
+    "tokens",
 ]
 
 
@@ -43,6 +49,11 @@ def open(
     extensions: Sequence[str] | None = None,
     labels: PathLike | None = None,
     patterns: Mapping[str, str] | None = None,
+    images: PathLike | None = None,
+    masks: bool = False,
+    window: int | None = None,
+    dtype: DTypeLike | None = None,
+    shift_labels: bool = True,
     split_at_last_dot: bool = False,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -54,8 +65,9 @@ def open(
 ) -> Dataset:
     """Opens data where it lies: on a local disk, a web server, S3, GCS or Azure.
 
-    It reads image folders, volumes, IDX, WebDataset, TFRecord, Parquet, Arrow, .npy and .npz rows,
-    JSON Lines, CSV and text, also under gzip or zstd, and the folders that `pack` writes.
+    It reads folders of images, audio, videos or frames, COCO, volumes, IDX, token files,
+    WebDataset, TFRecord, Parquet, Arrow, .npy and .npz rows, JSON Lines, CSV and text, also under
+    gzip or zstd, and the folders that `pack` writes.
 
     Args:
         source: A file, a folder, a glob or a brace range such as `"s3://b/{000..127}.tar"`, or a
@@ -74,11 +86,18 @@ def open(
         skip_incomplete: Whether a damaged shard, or a case of volumes that lacks a file, is left
             out with a warning, and not an error.
         max_expansion: How many times its size compressed data may unpack to. By default 500.
-        classes: Image folders: the subfolders to read, in the order that numbers them.
-        extensions: Image folders: the extensions of samples; `""` stands for none.
+        classes: Folders of images, audio or videos: the subfolders to read, in the order that
+            numbers them.
+        extensions: The same, and folders of frames: the extensions of samples; `""` stands for none.
         labels: IDX: the labels file, if its name does not follow from the images file's.
         patterns: Volumes: for each field, the pattern of its files' paths from the folder, such as
             `"*/ct.nii.gz"`. Files whose `*` stand for the same text make one sample.
+        images: COCO: the folder or URL of the images, if it is not a usual one.
+        masks: COCO: whether samples have `masks`.
+        window: Token files: the tokens in a sample. Without it, a sample is a document of Megatron.
+        dtype: Token files: the type of the ids, if no index says it.
+        shift_labels: Token files: whether a label is the next token. Pass False for a model that
+            shifts them itself, as those of transformers do.
         split_at_last_dot: WebDataset: whether a key ends at a name's last dot, not at its first.
         encoding: Text, JSON Lines and CSV: the encoding, if it should not be detected.
         delimiter: CSV: the character between cells.
@@ -110,6 +129,11 @@ def open(
         "extensions": optional(_checks.strings, "extensions", extensions),
         "labels": optional(_checks.path, "labels", labels),
         "patterns": optional(_patterns, "patterns", patterns),
+        "images": optional(_checks.path, "images", images),
+        "masks": _checks.flag("masks", masks),
+        "window": optional(_checks.whole_number, "window", window),
+        "dtype": optional(_dtype_name, "dtype", dtype),
+        "shift_labels": _checks.flag("shift_labels", shift_labels),
         "split_at_last_dot": _checks.flag("split_at_last_dot", split_at_last_dot),
         "encoding": optional(_checks.string, "encoding", encoding),
         "csv": json.dumps(csv),
@@ -174,6 +198,14 @@ def _growing(storage_options: Any, watch: Any, follow: Any) -> dict[str, Any]:
         else _checks.path("watch", watch),
         "follow": _checks.flag("follow", follow),
     }
+
+
+def _dtype_name(name: str, dtype: Any) -> str:
+    try:
+        known = np.dtype(dtype)
+    except TypeError:
+        raise ArgumentError(f"{name} must be such as 'uint16', not {dtype!r}") from None
+    return str(known)
 
 
 def _patterns(name: str, patterns: Any) -> list[tuple[str, str]]:

@@ -19,7 +19,7 @@ class Output(NamedTuple):
     wrap_bfloat16: Callable[[NDArray[np.int16]], Any]
 
 
-def _require(module: str, problem: str) -> ModuleType:
+def require(module: str, problem: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -28,19 +28,19 @@ def _require(module: str, problem: str) -> ModuleType:
 
 def _numpy_bfloat16(bits: NDArray[np.int16]) -> Any:
     problem = "NumPy needs ml_dtypes for bfloat16: pip install ml_dtypes, or use output='torch'"
-    return bits.view(_require("ml_dtypes", problem).bfloat16)
+    return bits.view(require("ml_dtypes", problem).bfloat16)
 
 
 NUMPY = Output(None, _numpy_bfloat16)
 
 
 def _torch() -> Output:
-    torch = _require("torch", "output='torch' needs PyTorch: pip install torch")
+    torch = require("torch", "output='torch' needs PyTorch: pip install torch")
     return Output(torch.from_numpy, lambda bits: torch.from_numpy(bits).view(torch.bfloat16))
 
 
 def _jax() -> Output:
-    jax = _require("jax", "output='jax' needs JAX: pip install jax")
+    jax = require("jax", "output='jax' needs JAX: pip install jax")
 
     def wrap(array: NDArray[Any]) -> Any:
         # Unless 64-bit types are enabled, JAX narrows them, and would wrap large integers around.
@@ -59,7 +59,7 @@ def _jax() -> Output:
 
 
 def _tensorflow() -> Output:
-    tf = _require("tensorflow", "output='tensorflow' needs TensorFlow: pip install tensorflow")
+    tf = require("tensorflow", "output='tensorflow' needs TensorFlow: pip install tensorflow")
 
     def wrap(array: NDArray[Any]) -> Any:
         # Its kernels abort on memory that is less aligned than batches are, as `indices` may be.

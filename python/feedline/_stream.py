@@ -81,6 +81,9 @@ class Stream(Dataset):
     def filter(self, fn: Any) -> NoReturn:
         self.__len__()
 
+    def pack_sequences(self, *args: Any, **options: Any) -> NoReturn:
+        self.__len__()
+
     def split(self, *args: Any, **options: Any) -> NoReturn:
         self.__len__()
 

@@ -18,6 +18,8 @@ _VERSION = 1
 _UNSUPPORTED = {
     "shuffle": "none",
     "balance": None,
+    "buckets": None,
+    "repeats": 1,
     "on_error": "raise",
     "timeout": None,
     "record": None,
@@ -34,7 +36,7 @@ class StreamEngine:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
                 raise ArgumentError(f"{name}= needs samples by number, which an iterable lacks")
-        planned = _native.Loader(dataset, json.dumps(options), None)  # It checks the rest.
+        planned = _native.Loader(dataset, json.dumps(options), None, None)  # It checks the rest.
         self._rank, self._world_size = planned.rank(), planned.world_size()
         feed = {name: options[name] for name in ("workers", "memory")}
         feed |= {"placement": options["executor"], "overtaking": 0, "front": "iterable"}

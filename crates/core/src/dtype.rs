@@ -64,6 +64,30 @@ impl fmt::Display for DType {
 }
 
 impl DType {
+    /// The bytes of one element, unless it is an integer that cannot be `value`.
+    #[doc(hidden)]
+    pub fn element(self, value: f64) -> Option<Vec<u8>> {
+        fn whole<T: TryFrom<i128> + bytemuck::Pod>(value: f64) -> Option<Vec<u8>> {
+            let own = T::try_from(value as i128).ok().filter(|_| value.fract() == 0.0)?;
+            Some(bytemuck::bytes_of(&own).into())
+        }
+        match self {
+            DType::Bool => whole::<u8>(value).filter(|_| value <= 1.0),
+            DType::U8 => whole::<u8>(value),
+            DType::I8 => whole::<i8>(value),
+            DType::U16 => whole::<u16>(value),
+            DType::I16 => whole::<i16>(value),
+            DType::U32 => whole::<u32>(value),
+            DType::I32 => whole::<i32>(value),
+            DType::U64 => whole::<u64>(value),
+            DType::I64 => whole::<i64>(value),
+            DType::F16 => Some(f16::from_f64(value).to_ne_bytes().into()),
+            DType::BF16 => Some(bf16::from_f64(value).to_ne_bytes().into()),
+            DType::F32 => Some((value as f32).to_ne_bytes().into()),
+            DType::F64 => Some(value.to_ne_bytes().into()),
+        }
+    }
+
     /// The element that `bytes` start with, as nearly as an f32 can hold it.
     #[doc(hidden)]
     pub fn read_f32(self, bytes: &[u8]) -> f32 {

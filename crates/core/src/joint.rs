@@ -12,13 +12,17 @@ pub trait JointKernel: Any + Send + Sync {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault>;
 
     /// Takes over the work of `next` if it can give the very same bytes; otherwise returns it.
-    fn absorb(&mut self, next: Box<dyn JointKernel>) -> Option<Box<dyn JointKernel>>;
+    fn absorb(&mut self, next: Box<dyn JointKernel>) -> Option<Box<dyn JointKernel>> {
+        Some(next)
+    }
 
     /// Sentences on what was fused or pushed down.
-    fn explain(&self) -> Vec<String>;
+    fn explain(&self) -> Vec<String> {
+        Vec::new()
+    }
 
     /// Adds what the context's draws say of the work to come.
-    fn estimate(&self, cx: &Context, effort: &mut Effort);
+    fn estimate(&self, _cx: &Context, _effort: &mut Effort) {}
 }
 
 /// A sample's fields, by their position in the schema.

@@ -2,6 +2,7 @@
 //! that sources and ops implement.
 
 mod array;
+mod batch_op;
 mod blocks;
 mod buffer;
 mod context;
@@ -26,6 +27,7 @@ pub mod units;
 mod value;
 
 pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
+pub use batch_op::{BatchKernel, Columns};
 pub use blocks::{Access, Block, Gathered, Hold, Table, Traffic};
 pub use buffer::{Buffer, Recycler, Spares};
 pub use context::{COLLATE, Context, Place, READ};
@@ -41,7 +43,7 @@ pub use per_process::PerProcess;
 pub use prefetch::prefetch;
 pub use progress::{Progress, Stage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
-pub use schema::{Field, Kind, Name, Schema};
+pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
 pub use shards::{Flight, Shards};
 pub use source::{Fingerprint, Source, Summary};
 pub use stored::{Fetched, StoredArray};

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{
-    Array, ArrayView, Buffer, Context, DType, Effort, Fault, Field, JointKernel, Place, Result,
-    Sample, Schema, Shape, Value, byte_len,
+    Array, ArrayView, BatchKernel, Buffer, Context, DType, Effort, Fault, Field, JointKernel,
+    Place, Result, Sample, Schema, Shape, Value, byte_len,
 };
 
 /// A native transformation: its parameters, before it meets any data.
@@ -27,6 +27,9 @@ pub trait Op: fmt::Debug + Send + Sync {
     /// Whether it reads other files than the source's.
     fn reads_files(&self) -> bool;
 
+    /// Whether it works on whole batches.
+    fn is_for_batches(&self) -> bool;
+
     /// Checks the parameters alone.
     fn check(&self) -> Result<()>;
 
@@ -45,8 +48,10 @@ pub enum Binding {
         /// The code that does it.
         kernel: Box<dyn Kernel>,
     },
-    /// It replaces several at once, and has changed their descriptions in the schema.
+    /// It replaces several at once or adds some, and has described them in the schema.
     Joint(Box<dyn JointKernel>),
+    /// It works on whole batches.
+    Batch(Box<dyn BatchKernel>),
 }
 
 /// A borrowed value that a kernel can read.
@@ -56,6 +61,8 @@ pub enum View<'a> {
     Bytes(&'a [u8]),
     /// Numbers.
     Array(ArrayView<'a>),
+    /// Values in order, such as the frames of a clip.
+    List(&'a [Value]),
 }
 
 impl<'a> View<'a> {
@@ -64,6 +71,7 @@ impl<'a> View<'a> {
         match value {
             Value::Array(array) => Some(View::Array(array.view())),
             Value::Bytes(bytes) => Some(View::Bytes(bytes)),
+            Value::List(items) => Some(View::List(items)),
             _ => None,
         }
     }

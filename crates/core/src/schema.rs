@@ -10,6 +10,12 @@ use crate::{DType, Error, Home, Result, Sample, Shape, Value};
 /// A field's name.
 pub type Name = Arc<str>;
 
+/// Beside `boxes`, the fields that by their name have one entry for each box.
+pub const PER_OBJECT: [&str; 4] = ["labels", "masks", "iscrowd", "area"];
+
+/// The label of a token or a box that is only padding. torch's losses skip it.
+pub const IGNORED_LABEL: i64 = -100;
+
 /// What a field means, which decides the ops that apply to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,6 +25,16 @@ pub enum Kind {
     EncodedImage,
     /// uint8 pixels: height × width, or height × width × 1 to 4 channels.
     Image,
+    /// Rows of (left, top, right, bottom), in an image's pixels.
+    Boxes,
+    /// A number for each pixel of an image, in the last two axes.
+    Mask,
+    /// A list of a video's frames, each a path or the bytes of an image file.
+    Frames,
+    /// A waveform, whose last axis is time.
+    Audio,
+    /// The numbers that a tokenizer gives.
+    Tokens,
     /// Numbers on a grid in space, such as a CT scan or its labels.
     Volume,
     /// Any other numbers.
@@ -58,6 +74,9 @@ pub struct Field {
     /// For a volume, whether any axes beyond its three in space come last, as in a NIfTI file.
     #[doc(hidden)]
     pub channels_last: bool,
+    /// For a waveform or a spectrogram, the steps of its last axis in a second.
+    #[doc(hidden)]
+    pub rate: Option<f64>,
 }
 
 impl Field {
@@ -72,7 +91,19 @@ impl Field {
             nullable: false,
             classes: None,
             channels_last: false,
+            rate: None,
         }
+    }
+
+    /// An array field of `kind`, in which `None` marks a dimension that varies.
+    #[doc(hidden)]
+    pub fn ragged(
+        name: impl Into<Name>,
+        kind: Kind,
+        dtype: DType,
+        shape: &[Option<usize>],
+    ) -> Self {
+        Self { dtype: Some(dtype), shape: Some(shape.into()), ..Self::new(name, kind) }
     }
 
     /// An array field, which counts as an image if it looks like one.
@@ -109,6 +140,7 @@ impl Field {
     #[doc(hidden)]
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
         self.nullable |= other.nullable;
+        self.rate = self.rate.filter(|_| self.rate == other.rate);
         if self.kind == Kind::Volume && other.kind == Kind::Volume {
             return Some(self.volume_in_common(other));
         }
@@ -120,10 +152,13 @@ impl Field {
                     .zip(theirs)
                     .filter(|(a, b)| *a != *b)
                     .for_each(|(dim, _)| *dim = None);
-                self.kind = Self::array_kind(dtype, ours);
+                if self.kind != other.kind || matches!(self.kind, Kind::Image | Kind::Array) {
+                    self.kind = Self::array_kind(dtype, ours);
+                }
                 Some(self)
             }
             (_, None, None) if self.kind == other.kind => Some(self),
+            (None, ours, theirs) if self.kind == other.kind && ours == theirs => Some(self),
             _ if [self.kind, other.kind].iter().all(Kind::is_bytes) => {
                 Some(Self { kind: Kind::Bytes, ..self })
             }
@@ -158,6 +193,7 @@ impl Field {
             }
             (_, Some(dtype), _) => dtype.to_string(),
             (Kind::EncodedImage, ..) => "encoded image".into(),
+            (Kind::Frames, ..) => "frames".into(),
             (Kind::Volume, ..) => "volume".into(),
             (Kind::Bytes, ..) => "bytes".into(),
             (Kind::Text, ..) => "text".into(),

@@ -20,6 +20,8 @@ pub enum Purpose {
     Split = 4,
     /// The samples that weights or a mix choose.
     Choice = 5,
+    /// The draws of ops on batches.
+    Batches = 6,
 }
 
 /// SplitMix64's finaliser: a bijection in which every input bit affects every output bit.

@@ -63,6 +63,16 @@ pub trait Source: Send + Sync {
         None
     }
 
+    /// The row's tokens, if it is nothing else, and any part of them is quick to read.
+    fn token_count(&self, _row: u64) -> Option<u64> {
+        None
+    }
+
+    /// Fills `output` with those, from `start` on.
+    fn copy_tokens(&self, _row: u64, _start: u64, _output: &mut [i64]) -> Result<(), Fault> {
+        Err(Fault::fatal("the source has no tokens"))
+    }
+
     /// What it takes to read one row by itself.
     fn access(&self) -> Access {
         Access::Direct

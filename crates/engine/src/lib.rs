@@ -17,8 +17,10 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use batch::{Batch, Values};
-pub use dataset::{Dataset, Exhausted, Grouping, MixOptions, SplitOptions, new_cache};
+pub use batch::{Batch, Pad, Values};
+pub use dataset::{
+    Dataset, Exhausted, Grouping, MixOptions, SequenceOptions, SplitOptions, new_cache,
+};
 #[doc(hidden)]
 pub use dataset::{Portions, Storage};
 #[doc(hidden)]
@@ -26,8 +28,8 @@ pub use feed::{Feed, FeedOptions};
 #[doc(hidden)]
 pub use job::{Draws, Listed};
 pub use loader::{
-    Batches, BlockShuffle, Loader, LoaderOptions, Lookup, Notice, OnError, Pass, Poll, Relisted,
-    Relisting, Shuffle,
+    Batches, BlockShuffle, Buckets, Budget, Loader, LoaderOptions, Lookup, Notice, OnError, Pass,
+    Poll, Relisted, Relisting, Shuffle,
 };
 #[doc(hidden)]
 pub use machine::{allowed_memory, default_memory, free_bytes, workers as worker_count};

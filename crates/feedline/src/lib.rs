@@ -33,27 +33,34 @@ pub use feedline_curate::{
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
 pub use feedline_engine::{
-    Batch, Batches, BlockShuffle, Bottleneck, Dataset, Exhausted, GpuStats, Grouping, IoStats,
-    Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Percentiles,
-    ProcessStats, QueueStats, Remedy, ShardStats, Shuffle, SlowSampleStats, SlowStats,
-    SplitOptions, StageKind, StageStats, Stats, Straggler, TransferStats, TuningStats, Values,
-    Verdict,
+    Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted, GpuStats,
+    Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Pad,
+    Percentiles, ProcessStats, QueueStats, Remedy, SequenceOptions, ShardStats, Shuffle,
+    SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats, Stats, Straggler,
+    TransferStats, TuningStats, Values, Verdict,
 };
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{
     Column, CsvOptions, Format, Header, Mirror, OpenOptions, SqlOptions, StorageOptions, Watch,
 };
 pub use feedline_ops::recipes;
-pub use feedline_plan::{Last, State};
+pub use feedline_plan::{Last, Packing, State};
 
 /// Native ops. Each converts into a [`Step`] with `.into()`.
 pub mod ops {
     pub use feedline_ops::{
-        Cast, CastType, CenterCrop, ChannelsFirst, ClipIntensity, ColorMode, DecodeImage,
-        FloatType, Layout, Normalize, NormalizeIntensity, OneOrMany, PadVolume, PaddingMode,
-        RandomBrightness, RandomCrop, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
-        RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, ResampleVolume, Resize,
-        Standardize,
+        AutoAugment, AutoAugmentPolicy, Cast, CastType, CenterCrop, ChannelsFirst, ClipIntensity,
+        ColorJitter, ColorMode, CutMix, DecodeAudio, DecodeImage, ErasingValue, FloatType,
+        FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, LogMelSpectrogram, LogScale,
+        MelScale, MixUp, Normalize, NormalizeIntensity, OneOrMany, OpList, PadOrTrim, PadVolume,
+        PaddingMode, RandAugment, RandomAdjustSharpness, RandomAffine, RandomApply,
+        RandomAutocontrast, RandomBrightness, RandomChoice, RandomCrop, RandomEqualize,
+        RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
+        RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
+        RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, Resample,
+        ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter, SpecAugment,
+        SpeedPerturbation, Standardize, ToMono, Tokenize, TrimPosition, TrivialAugmentWide,
+        WhisperLogMel,
     };
 }
 

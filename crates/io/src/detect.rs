@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 use crate::format::arrow::ipc::{FILE_MARK, MESSAGE_MARK};
 use crate::format::packing::{Compression, Expansion, Packing, take, unpacked_name};
 use crate::format::records::is_tfrecord;
-use crate::format::{image_folder, image_objects, volumes};
+use crate::format::{coco, image_folder, media_files, volumes};
 use crate::packed::{self, OWN};
 use crate::store::{Found, Object};
 use crate::{Format, OpenOptions};
@@ -41,6 +41,9 @@ pub fn by_name(name: &str) -> Option<Format> {
         "parquet" | "parq" | "pq" => Format::Parquet,
         "arrow" | "arrows" | "feather" | "ipc" => Format::Arrow,
         "npy" | "npz" => Format::Npy,
+        "json" if coco::is_coco(&name) => Format::Coco,
+        "wav" | "wave" | "flac" | "mp3" | "ogg" | "oga" => Format::AudioFolder,
+        "mp4" | "m4v" | "mov" | "mkv" | "webm" | "avi" | "mpg" | "mpeg" => Format::VideoFolder,
         "jsonl" | "ndjson" | "json" => Format::Jsonl,
         "csv" | "tsv" | "tab" => Format::Csv,
         "txt" | "text" => Format::Text,
@@ -83,6 +86,7 @@ fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
 pub fn glance(root: &Path) -> Option<Format> {
     let (mut folders, mut volumes, mut images, mut shards, mut others) =
         (vec![root.to_owned()], 0, 0, 0, 0);
+    let mut recordings = 0;
     for _ in 0..MOST_FOLDERS {
         let Some(folder) = folders.pop() else { break };
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES) {
@@ -93,6 +97,7 @@ pub fn glance(root: &Path) -> Option<Format> {
                 Some(Format::ImageFolder) => images += 1,
                 _ if path.is_dir() => folders.push(path),
                 Some(format) if SHARD_FORMATS.contains(&format) => shards += 1,
+                Some(format) if format.is_media() => recordings += 1,
                 Some(_) => others += 1,
                 None => {}
             }
@@ -102,6 +107,7 @@ pub fn glance(root: &Path) -> Option<Format> {
         () if shards > 0 && shards >= volumes + images || others > 0 && volumes + images == 0 => {
             None
         }
+        () if recordings > images + volumes => None,
         () if volumes > VOLUMES_PER_IMAGE * images => Some(Format::Volumes),
         () => Some(Format::ImageFolder),
     }
@@ -143,19 +149,28 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
     };
     let lines = found.objects.iter().any(is_lines).then_some(Format::Jsonl);
     let present = |formats: &[Format]| formats.iter().copied().find(|&format| count(format) > 0);
+    let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder]
+        .into_iter()
+        .max_by_key(|&format| count(format));
     let named = shards
         .first()
         .copied()
-        .or(present(&[Format::ImageFolder, Format::Volumes, Format::Npy]))
+        .or(present(media.as_slice()))
+        .or(present(&[Format::Volumes, Format::Npy]))
         .or(lines);
-    let named = named.or(present(&[Format::Csv, Format::Jsonl, Format::Text]));
+    let has_tokens = |object: &Object| {
+        let index = object.name.strip_suffix(".bin").map(|stem| format!("{stem}.idx"));
+        index.is_some_and(|index| found.objects.iter().any(|other| other.name == index))
+    };
+    let named = named.or(found.objects.iter().any(has_tokens).then_some(Format::Tokens));
+    let named = named.or(present(&[Format::Coco, Format::Csv, Format::Jsonl, Format::Text]));
     let Some(first) = found.objects.first() else {
         return Err(Error::NotFound(format!("{} holds no data yet", place())));
     };
     let is_sure =
         named.is_some_and(|format| format != Format::TfRecord || first.name.contains(".tfrec"));
     let format = if is_sure { named } else { by_bytes(first, options)?.or(named) };
-    format.ok_or_else(|| {
+    format.or(first.name.ends_with(".bin").then_some(Format::Tokens)).ok_or_else(|| {
         Error::Source(format!(
             "{}: its format cannot be told from its name or its first bytes; pass format=, or for \
              images, open their folder",
@@ -231,14 +246,17 @@ pub fn choose(
                 .iter()
                 .any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
         }
+        None if format == Format::Tokens => object.name.ends_with(".bin"),
+        None if format == Format::Coco => object.name.ends_with(".json"),
+        None if format == Format::FrameFolder => by_name(&object.name) == Some(Format::ImageFolder),
         None => {
             by_name(&object.name) == Some(format)
                 && !(has_lines && unpacked_name(&object.name).ends_with(".json"))
         }
     };
     let is_mixed = found.objects.iter().any(is_data)
-        && (found.is_folder || found.is_listed && given.is_none());
-    if is_mixed || format == Format::ImageFolder {
+        && (found.is_folder || found.is_listed && (given.is_none() || format == Format::Tokens));
+    if is_mixed || format.is_media() || format == Format::FrameFolder {
         // Notes in JSON or Markdown lie beside most datasets, and are not worth a word.
         let is_note = |name: &str| {
             [".json", ".md", ".yaml", ".yml", ".idx", ".index", ".crc"]
@@ -259,8 +277,8 @@ pub fn choose(
             )
         }));
     }
-    if format == Format::ImageFolder {
-        image_objects::sort(&mut found.objects, options.classes.as_deref(), notes);
+    if format.is_media() {
+        media_files::sort(&mut found.objects, format, options.classes.as_deref(), notes);
     }
     let has = |splits: &[&str]| {
         found.objects.iter().any(|object| {

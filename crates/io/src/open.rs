@@ -8,7 +8,7 @@ use feedline_core::{Error, Result, Source, Summary};
 use crate::file::open_error;
 use crate::format::opening::Opening;
 use crate::format::projected::project;
-use crate::format::{idx, image_folder, volumes};
+use crate::format::{idx, image_folder, tokens, volumes};
 use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
 use crate::store::{
@@ -66,6 +66,9 @@ fn open_unpacked(
     paths: &[PathBuf],
     options: &OpenOptions,
 ) -> Result<Vec<Part>> {
+    let options = &OpenOptions { format: options.implied_format(), ..options.clone() };
+    let paths: &Vec<PathBuf> =
+        &paths.iter().map(|path| tokens::named_by(path).unwrap_or_else(|| path.clone())).collect();
     let (sources, condition) = (open_sources(stores, paths, options)?, options.condition()?);
     if options.revision.is_some() {
         let place = &sources[0].summary().location;
@@ -172,6 +175,8 @@ fn open_shards(
     }
     let mut opening = files.opening(options, &found.root);
     (opening.notes, opening.replicas) = (notes, replicas);
+    opening.images =
+        options.images.as_ref().map(|path| files.stores.address(&whole(path))).transpose()?;
     let (schema, shards) = files.shards(format, found.objects, &mut opening)?;
     let left_out =
         opening.damaged.iter().map(|(_, why)| format!("left out: {why}")).collect::<Vec<_>>();

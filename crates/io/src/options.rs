@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{DType, Error, Progress, Result};
 
 use crate::packed::Condition;
 use crate::{CsvOptions, Format, Mirror, StorageOptions};
@@ -60,15 +60,25 @@ pub struct OpenOptions {
     pub tolerates_damage: bool,
     /// How many times its size compressed data may unpack to, beyond 256 MiB. By default 500.
     pub max_expansion: Option<u64>,
-    /// Image folders: the subfolders to read, in the order that numbers them.
+    /// Folders of images, audio or video: the subfolders to read, in the order that numbers them.
     pub classes: Option<Vec<String>>,
-    /// Image folders: the extensions of samples; `""` stands for none.
+    /// The same, and folders of frames: the extensions of samples; `""` stands for none.
     pub extensions: Option<Vec<String>>,
     /// IDX: the labels file, if its name does not follow from the images file's.
     pub labels: Option<PathBuf>,
     /// Volumes: each field, and the pattern of its files' paths from the folder. Files whose `*`
     /// stand for the same text make one sample.
     pub patterns: Option<Vec<(String, String)>>,
+    /// COCO: the folder or URL of the images, if it is not a usual one.
+    pub images: Option<PathBuf>,
+    /// COCO: whether samples have `masks`.
+    pub masks: bool,
+    /// Token files: the tokens in a sample. Without it, a sample is one of Megatron's documents.
+    pub window: Option<u64>,
+    /// Token files: the type of the ids, if no index says it.
+    pub dtype: Option<DType>,
+    /// Token files: whether a window's labels are its own tokens, for a model that shifts them.
+    pub unshifted_labels: bool,
     /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
     pub split_at_last_dot: bool,
     /// Text, JSON Lines and CSV: the encoding, if it should not be detected.
@@ -122,7 +132,16 @@ impl OpenOptions {
     pub(crate) fn parsing(&self) -> String {
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
         let csv = (delimiter, quote, header, skip_rows, decimal, types);
-        format!("{:?}", (self.split_at_last_dot, &self.encoding, csv))
+        let tokens = (self.window, self.dtype, self.unshifted_labels);
+        format!("{:?}", (self.split_at_last_dot, &self.encoding, csv, tokens))
+    }
+
+    /// The format that was given, or that alone has some option which was.
+    pub(crate) fn implied_format(&self) -> Option<Format> {
+        let coco = (self.images.is_some() || self.masks).then_some(Format::Coco);
+        self.format
+            .or(coco)
+            .or((self.window.is_some() || self.dtype.is_some()).then_some(Format::Tokens))
     }
 
     pub(crate) fn condition(&self) -> Result<Condition> {
@@ -142,10 +161,25 @@ impl OpenOptions {
     }
 
     pub(crate) fn check_for(&self, format: Format) -> Result<()> {
+        if self.grows() && !format.can_grow() {
+            return Err(Error::Argument(format!(
+                "the {} format cannot be watched or followed",
+                format.name()
+            )));
+        }
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
         let given = [
-            ("classes", self.classes.is_some(), Format::ImageFolder),
-            ("extensions", self.extensions.is_some(), Format::ImageFolder),
+            ("classes", self.classes.is_some() && !format.is_media(), Format::ImageFolder),
+            (
+                "extensions",
+                self.extensions.is_some() && !format.is_media() && format != Format::FrameFolder,
+                Format::ImageFolder,
+            ),
+            ("images", self.images.is_some(), Format::Coco),
+            ("masks", self.masks, Format::Coco),
+            ("window", self.window.is_some(), Format::Tokens),
+            ("dtype", self.dtype.is_some(), Format::Tokens),
+            ("shift_labels", self.unshifted_labels, Format::Tokens),
             ("labels", self.labels.is_some(), Format::Idx),
             ("patterns", self.patterns.is_some(), Format::Volumes),
             (

@@ -8,10 +8,28 @@ pub trait Behaviour {
     const RANDOM: bool = false;
     /// Raise it with any change of the op's results, or caches will go on serving the old ones.
     const VERSION: u32 = 1;
-    /// Whether it reads other files than the source's.
-    const READS_FILES: bool = false;
     /// Whether Python may give a dataset's statistics in place of its `mean` and `std`.
     const TAKES_STATISTICS: bool = false;
+
+    /// Whether it does with its present parameters.
+    fn draws(&self) -> bool {
+        Self::RANDOM
+    }
+
+    /// Its version, for an op whose results depend on more than its parameters.
+    fn results_version(&self) -> u32 {
+        Self::VERSION
+    }
+
+    /// Whether it reads other files than the source's.
+    fn opens_files(&self) -> bool {
+        false
+    }
+
+    /// Whether it works on whole batches.
+    fn needs_batches(&self) -> bool {
+        false
+    }
 
     /// Checks the parameters alone.
     fn check(&self) -> Result<()> {
@@ -35,6 +53,20 @@ pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Argument(problem())) }
 }
 
+pub fn check_probability(name: &str, p: f64) -> Result<()> {
+    ensure((0.0..=1.0).contains(&p), || format!("{name} must be from 0 to 1, not {p}"))
+}
+
+/// An argument error unless `least <= low <= high <= most`.
+pub fn check_range(name: &str, (low, high): (f64, f64), least: f64, most: f64) -> Result<()> {
+    ensure(least <= low && low <= high && high <= most, || {
+        format!(
+            "{name} must be (low, high) with {least} <= low <= high <= {most}, not {:?}",
+            (low, high)
+        )
+    })
+}
+
 /// Declares an op: required parameters in parentheses, then optional ones with their defaults.
 ///
 /// It gives the struct, `new` for the required parameters and a setter for each optional one.
@@ -42,7 +74,7 @@ pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
 macro_rules! define_op {
     (
         $(#[doc = $doc:literal])*
-        $name:ident($($(#[doc = $required_doc:literal])* $required:ident: $required_type:ty),* $(,)?) {
+        $name:ident($($(#[$required_doc:meta])* $required:ident: $required_type:ty),* $(,)?) {
             $($(#[doc = $optional_doc:literal])* $optional:ident: $optional_type:ty = $default:expr,)*
         }
     ) => {
@@ -50,7 +82,7 @@ macro_rules! define_op {
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
-            $($(#[doc = $required_doc])* $required: $required_type,)*
+            $($(#[$required_doc])* $required: $required_type,)*
             $($(#[doc = $optional_doc])* $optional: $optional_type,)*
         }
 
@@ -92,15 +124,19 @@ macro_rules! define_op {
             }
 
             fn is_random(&self) -> bool {
-                <Self as $crate::define::Behaviour>::RANDOM
+                $crate::define::Behaviour::draws(self)
             }
 
             fn version(&self) -> u32 {
-                <Self as $crate::define::Behaviour>::VERSION
+                $crate::define::Behaviour::results_version(self)
             }
 
             fn reads_files(&self) -> bool {
-                <Self as $crate::define::Behaviour>::READS_FILES
+                $crate::define::Behaviour::opens_files(self)
+            }
+
+            fn is_for_batches(&self) -> bool {
+                $crate::define::Behaviour::needs_batches(self)
             }
 
             fn check(&self) -> feedline_core::Result<()> {

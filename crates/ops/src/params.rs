@@ -34,6 +34,17 @@ impl<T> OneOrMany<T> {
     }
 }
 
+impl OneOrMany<f64> {
+    /// The two numbers, or what `around` makes of one.
+    pub(crate) fn range(&self, around: impl FnOnce(f64) -> (f64, f64)) -> (f64, f64) {
+        match *self.as_slice() {
+            [one] => around(one),
+            [low, high] => (low, high),
+            _ => (f64::NAN, f64::NAN),
+        }
+    }
+}
+
 macro_rules! from_numbers {
     ($($number:ty),*) => {$(
         impl From<$number> for OneOrMany<$number> {

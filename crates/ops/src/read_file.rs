@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use feedline_core::{
-    Binding, Context, Effort, Error, Fault, Field, Fields, Files, JointKernel, Kind, Place, Result,
-    Schema, Value,
+    Binding, Context, Error, Fault, Field, Fields, Files, JointKernel, Kind, Place, Result, Schema,
+    Value,
 };
 
 use crate::define::{Behaviour, define_op, ensure};
@@ -46,7 +46,9 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
 }
 
 impl Behaviour for ReadFile {
-    const READS_FILES: bool = true;
+    fn opens_files(&self) -> bool {
+        true
+    }
 
     fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
         let field = match &self.field {
@@ -80,14 +82,4 @@ impl JointKernel for Read {
             _ => Err(Fault::bad_data("it has no path")),
         }
     }
-
-    fn absorb(&mut self, next: Box<dyn JointKernel>) -> Option<Box<dyn JointKernel>> {
-        Some(next)
-    }
-
-    fn explain(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn estimate(&self, _: &Context, _: &mut Effort) {}
 }

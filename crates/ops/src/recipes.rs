@@ -3,28 +3,36 @@
 use feedline_core::{DType, Error, Result, Step};
 
 use crate::{
-    Cast, CenterCrop, ChannelsFirst, ClipIntensity, DecodeImage, Normalize, NormalizeIntensity,
-    PadVolume, RandomBrightness, RandomGaussianNoise, RandomHorizontalFlip, RandomResizedCrop,
-    RandomVolumeCrop, RandomVolumeFlip, ResampleVolume, Resize,
+    Cast, CenterCrop, ChannelsFirst, ClipIntensity, ColorJitter, CutMix, DecodeAudio, DecodeImage,
+    GaussianBlur, Interpolation, MixUp, Normalize, NormalizeIntensity, OneOrMany, PadVolume,
+    RandomBrightness, RandomChoice, RandomErasing, RandomGaussianNoise, RandomGrayscale,
+    RandomHorizontalFlip, RandomResizedCrop, RandomShortestSize, RandomSolarize, RandomVolumeCrop,
+    RandomVolumeFlip, ResampleVolume, Resize, SanitizeBoundingBoxes, TrivialAugmentWide,
+    WhisperLogMel,
 };
 
-type Recipe = (&'static str, fn(u32) -> Vec<Step>, u32);
+/// It is made from a size and a number of classes.
+type Recipe = (&'static str, fn(u32, Option<u32>) -> Vec<Step>, u32);
 
 /// Each with its usual size.
-const RECIPES: [Recipe; 4] = [
-    ("imagenet_train", imagenet_train, 224),
-    ("imagenet_eval", imagenet_eval, 224),
-    ("unet3d_prepare", unet3d_prepare, 128),
-    ("unet3d_train", unet3d_train, 128),
+const RECIPES: [Recipe; 8] = [
+    ("imagenet_train", |size, _| imagenet_train(size), 224),
+    ("imagenet_eval", |size, _| imagenet_eval(size), 224),
+    ("torchvision_v2", torchvision_v2, 176),
+    ("deit3", deit3, 224),
+    ("detection_train", |size, _| detection_train(size), 800),
+    ("whisper", |mels, _| whisper(mels), 80),
+    ("unet3d_prepare", |size, _| unet3d_prepare(size), 128),
+    ("unet3d_train", |size, _| unet3d_train(size), 128),
 ];
 
 #[doc(hidden)]
-pub fn named(name: &str, size: Option<u32>) -> Result<Vec<Step>> {
+pub fn named(name: &str, size: Option<u32>, num_classes: Option<u32>) -> Result<Vec<Step>> {
     let (_, recipe, usual) = RECIPES.iter().find(|recipe| recipe.0 == name).ok_or_else(|| {
         let names = RECIPES.map(|recipe| recipe.0).join(", ");
         Error::Argument(format!("there is no recipe {name:?}; there are {names}"))
     })?;
-    Ok(recipe(size.unwrap_or(*usual)))
+    Ok(recipe(size.unwrap_or(*usual), num_classes))
 }
 
 fn imagenet_normalize() -> Step {
@@ -49,6 +57,65 @@ pub fn imagenet_eval(size: u32) -> Vec<Step> {
         CenterCrop::new(size).into(),
         imagenet_normalize(),
     ]
+}
+
+fn mixup_or_cutmix(mixup_alpha: f64, num_classes: Option<u32>) -> Step {
+    let mixup = MixUp::new().alpha(mixup_alpha).num_classes(num_classes);
+    RandomChoice::new([mixup.into(), CutMix::new().num_classes(num_classes).into()]).into()
+}
+
+/// torchvision's v2 reference: `imagenet_train` with TrivialAugmentWide, erasing, and MixUp or CutMix.
+///
+/// By default there are as many classes as the dataset names.
+pub fn torchvision_v2(size: u32, num_classes: Option<u32>) -> Vec<Step> {
+    vec![
+        DecodeImage::new().into(),
+        RandomResizedCrop::new(size).into(),
+        RandomHorizontalFlip::new().into(),
+        TrivialAugmentWide::new().interpolation(Interpolation::Bilinear).into(),
+        imagenet_normalize(),
+        RandomErasing::new().p(0.1).into(),
+        mixup_or_cutmix(0.2, num_classes),
+    ]
+}
+
+/// DeiT III on ImageNet-1k: a bicubic crop, a flip, 3-Augment, colour jitter, and MixUp or CutMix.
+///
+/// By default there are as many classes as the dataset names.
+pub fn deit3(size: u32, num_classes: Option<u32>) -> Vec<Step> {
+    let three_augment = [
+        RandomGrayscale::new().p(1.0).into(),
+        RandomSolarize::new(128.0).p(1.0).into(),
+        GaussianBlur::new(13).into(),
+    ];
+    vec![
+        DecodeImage::new().into(),
+        RandomResizedCrop::new(size).interpolation(Interpolation::Bicubic).into(),
+        RandomHorizontalFlip::new().into(),
+        RandomChoice::new(three_augment).into(),
+        ColorJitter::new().brightness(0.3).contrast(0.3).saturation(0.3).into(),
+        imagenet_normalize(),
+        mixup_or_cutmix(0.8, num_classes),
+    ]
+}
+
+/// torchvision's multi-scale detection: a shorter side from 0.6 to 1 times `size`, a flip,
+/// ImageNet's normalisation, and no crowds or empty boxes.
+pub fn detection_train(size: u32) -> Vec<Step> {
+    let share = |part: u64, whole: u64| (u64::from(size) * part / whole) as u32;
+    let sides = OneOrMany::Many((15..=25).map(|part| share(part, 25)).collect());
+    vec![
+        DecodeImage::new().into(),
+        RandomShortestSize::new(sides).max_size(share(1333, 800)).into(),
+        RandomHorizontalFlip::new().into(),
+        imagenet_normalize(),
+        SanitizeBoundingBoxes::new().drop_crowds(true).into(),
+    ]
+}
+
+/// Decode to mono at 16 kHz, and Whisper's features for 30 seconds.
+pub fn whisper(n_mels: u32) -> Vec<Step> {
+    vec![DecodeAudio::new().sample_rate(16_000).into(), WhisperLogMel::new().n_mels(n_mels).into()]
 }
 
 /// MLPerf's once-only steps for KiTS19: resample, clip, normalise, and pad to at least `size`³.

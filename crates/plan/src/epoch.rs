@@ -4,7 +4,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use crate::order::Sequence;
-use crate::{Backlog, Cursor, Plan};
+use crate::{Backlog, Cursor, Order, Plan};
 
 /// One row of one batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +63,11 @@ impl Epoch {
         self.number
     }
 
+    /// Whether its batches are of samples of like length.
+    pub fn is_bucketed(&self) -> bool {
+        matches!(self.plan.order, Order::Bucketed(..))
+    }
+
     /// The number of steps.
     pub fn steps(&self) -> u64 {
         self.plan.steps_from(self.start)
@@ -70,7 +75,11 @@ impl Epoch {
 
     /// The number of rows in this rank's batch at `step`.
     pub fn rows(&self, step: u64) -> usize {
-        self.plan.rows_from(self.plan.first_from(self.start + step * self.plan.stride())) as usize
+        let first = self.plan.first_from(self.start + step * self.plan.stride());
+        match self.sequence.bucketed(first) {
+            Some(batch) if first < self.plan.samples => batch.rows as usize,
+            _ => self.plan.rows_from(first) as usize,
+        }
     }
 
     /// The rows of this rank's batch at `step`, from row `from` on.
@@ -81,10 +90,21 @@ impl Epoch {
     /// One row of this rank's batch at `step`.
     #[inline]
     pub fn row(&self, step: u64, row: usize) -> Planned {
+        if let Order::Bucketed(..) = self.plan.order {
+            return self.bucketed_row(self.position(step, 0), row as u64);
+        }
         let position = self.position(step, row);
         Planned {
             position,
             index: self.sequence.index(position),
+            valid: position < self.plan.samples,
+        }
+    }
+
+    fn bucketed_row(&self, position: u64, row: u64) -> Planned {
+        Planned {
+            position: position * Plan::ROWS_PER_POSITION + row,
+            index: self.sequence.bucketed(position).map_or(0, |batch| batch.index(row)),
             valid: position < self.plan.samples,
         }
     }

@@ -7,8 +7,9 @@ use feedline_core::seed::{Purpose, Rng, combine, derive};
 
 use crate::balance::Turn;
 use crate::blocks::common_divisor;
+use crate::buckets::Batch;
 use crate::lanes::Lanes;
-use crate::{Classes, Dealing, Groups, Layout, Permutation, Plan};
+use crate::{Classes, Dealing, Groups, Layout, LengthBuckets, Permutation, Plan, Steps};
 
 /// Stand-ins that are tried from a bad sample's own window, whose blocks are in memory already.
 const NEARBY_STAND_INS: u64 = 50;
@@ -24,6 +25,10 @@ pub enum Order {
     Block(Arc<Layout>, Dealing),
     /// Classes come equally often.
     Balanced(Arc<Classes>, Groups),
+    /// The start of a full shuffle, with each sample so many times in a row.
+    Repeated(u64),
+    /// Each position is a whole batch of samples of like length.
+    Bucketed(Arc<LengthBuckets>, Steps),
 }
 
 /// The order of one epoch.
@@ -33,7 +38,7 @@ pub struct Sequence {
     epoch: u64,
     order: Permutation,
     lanes: Option<Arc<Lanes>>,
-    /// The key of the weights' choices.
+    /// The key of the weights' choices, and of the buckets' order.
     choice: u64,
 }
 
@@ -65,8 +70,16 @@ impl Sequence {
         match &self.plan.order {
             Order::Kept => position,
             Order::Balanced(classes, groups) => self.balanced(classes, *groups, position).0,
+            Order::Repeated(times) => self.order.get(position / times),
             _ => self.index_in(self.slot(position)),
         }
+    }
+
+    /// Under buckets, the batch at `position`, which may be padding.
+    #[inline]
+    pub(crate) fn bucketed(&self, position: u64) -> Option<Batch<'_>> {
+        let Order::Bucketed(buckets, steps) = &self.plan.order else { return None };
+        Some(buckets.batch(*steps, self.choice, self.unpadded(position)))
     }
 
     /// Tells apart the repeats of a sample that weights or balancing make. It is 0 for the first.
@@ -76,6 +89,7 @@ impl Sequence {
             (Order::Balanced(classes, groups), _) => {
                 self.balanced(classes, *groups, self.unpadded(position)).1
             }
+            (Order::Repeated(times), _) => self.unpadded(position) % times,
             (_, Some(weights)) => {
                 let slot = self.slot(self.unpadded(position));
                 slot - weights.first_slot(weights.place(slot, self.choice), self.choice)
@@ -96,11 +110,15 @@ impl Sequence {
                 .map(move |at| self.index(first + order.get(at) * lanes.count()))
         });
         let order = Permutation::new(samples, key);
-        let anywhere = (0..samples).map(move |attempt| match &self.plan.order {
-            Order::Balanced(..) => self.index(order.get(attempt)),
-            _ => self.index_in(order.get(attempt)),
-        });
-        nearby.chain(anywhere)
+        let likes = self.bucketed(position / Plan::ROWS_PER_POSITION).map(|batch| batch.likes(key));
+        let anywhere =
+            (0..if likes.is_some() { 0 } else { samples }).map(move |attempt| {
+                match &self.plan.order {
+                    Order::Balanced(..) => self.index(order.get(attempt)),
+                    _ => self.index_in(order.get(attempt)),
+                }
+            });
+        nearby.chain(likes.into_iter().flatten()).chain(anywhere)
     }
 
     /// Under a block shuffle, [`Lanes::windows`] of all lanes that this rank draws on.

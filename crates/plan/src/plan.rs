@@ -24,7 +24,7 @@ pub enum Last {
 /// Everything that decides one rank's batches.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// The positions in an epoch: the dataset's length, which balancing rounds up.
+    /// The positions in an epoch: the dataset's length, which balancing rounds up, or its buckets' batches.
     pub samples: u64,
     /// How each epoch is ordered.
     pub order: Order,
@@ -32,7 +32,7 @@ pub struct Plan {
     pub weights: Option<Arc<Weights>>,
     /// The user's seed.
     pub seed: u64,
-    /// Samples in one rank's batch.
+    /// The positions in one rank's batch.
     pub batch_size: u64,
     /// This rank.
     pub rank: u64,
@@ -45,6 +45,9 @@ pub struct Plan {
 impl Plan {
     /// Leaves room for a step's positions to pass the end without overflow.
     const MOST_POSITIONS: u64 = 1 << 62;
+
+    /// Where a position is a batch, its rows are numbered from so many times that.
+    pub(crate) const ROWS_PER_POSITION: u64 = 1 << 28;
 
     /// Refuses a plan that could deliver nothing.
     pub fn check(&self) -> Result<()> {
@@ -59,6 +62,10 @@ impl Plan {
             format!("rank must be below world_size ({world_size}), but is {rank}")
         } else if samples.max(batch_size.saturating_mul(world_size)) > Self::MOST_POSITIONS {
             "the dataset's length and batch_size × world_size must each be at most 2^62".into()
+        } else if self.steps_from(0) == 0 && matches!(self.order, Order::Bucketed(..)) {
+            format!(
+                "last=\"drop\" would drop all {samples} batches, since there are {world_size} ranks"
+            )
         } else if self.steps_from(0) == 0 {
             format!(
                 "last=\"drop\" would drop all {samples} samples, since a step takes {}; \
@@ -77,6 +84,8 @@ impl Plan {
             (Order::Kept, Order::Kept) | (Order::Full, Order::Full) => true,
             (Order::Block(_, ours), Order::Block(_, theirs)) => ours == theirs,
             (Order::Balanced(_, ours), Order::Balanced(_, theirs)) => ours == theirs,
+            (Order::Repeated(ours), Order::Repeated(theirs)) => ours == theirs,
+            (Order::Bucketed(_, ours), Order::Bucketed(_, theirs)) => ours == theirs,
             _ => false,
         }
     }
@@ -97,7 +106,10 @@ impl Plan {
 
     /// The most rows that any batch has.
     pub fn largest_batch(&self) -> u64 {
-        self.rows_from(0)
+        match &self.order {
+            Order::Bucketed(buckets, _) => buckets.batch_sizes().1,
+            _ => self.rows_from(0),
+        }
     }
 
     /// The rows of a batch whose first position is `first`.

@@ -4,7 +4,7 @@ use feedline_core::{Error, Fingerprint, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{Backlog, Cursor, Dealing, Groups, Order, Plan};
+use crate::{Backlog, Cursor, Dealing, Groups, Order, Plan, Steps};
 
 /// The layout of the JSON.
 const FORMAT_VERSION: u64 = 1;
@@ -46,6 +46,7 @@ pub enum SavedOrder {
     Full,
     Block(Dealing),
     Balanced(Groups),
+    Bucketed(Steps),
 }
 
 /// A part that may be absent, as null or as JSON within a string.
@@ -111,20 +112,46 @@ struct SavedPlan {
     balance: Option<(Groups, String)>,
     /// A hash of the weights.
     weights: Option<String>,
+    repeats: Option<u64>,
+    /// What the steps were laid out for, and a hash of the buckets.
+    #[serde(with = "as_text")]
+    buckets: Option<(Steps, String)>,
 }
 
 impl SavedPlan {
     fn new(plan: &Plan) -> Self {
-        let (shuffle, blocks, balance) = match &plan.order {
-            Order::Kept => ("none", None, None),
-            Order::Full => ("full", None, None),
-            Order::Block(layout, dealing) => ("block", Some((*dealing, hex(layout.hash()))), None),
+        let (mut blocks, mut balance, mut repeats, mut buckets) = (None, None, None, None);
+        let shuffle = match &plan.order {
+            Order::Kept => "none",
+            Order::Full => "full",
+            Order::Block(layout, dealing) => {
+                blocks = Some((*dealing, hex(layout.hash())));
+                "block"
+            }
             Order::Balanced(classes, groups) => {
-                ("balanced", None, Some((*groups, hex(classes.hash()))))
+                balance = Some((*groups, hex(classes.hash())));
+                "balanced"
+            }
+            Order::Repeated(times) => {
+                repeats = Some(*times);
+                "full"
+            }
+            Order::Bucketed(own, steps) => {
+                buckets = Some((*steps, hex(own.hash())));
+                if steps.is_shuffled { "shuffled buckets" } else { "buckets" }
             }
         };
         let (seed, weights) = (plan.seed, plan.weights.as_ref().map(|weights| hex(weights.hash())));
-        Self { version: PLAN_VERSION, shuffle: shuffle.into(), seed, blocks, balance, weights }
+        Self {
+            version: PLAN_VERSION,
+            shuffle: shuffle.into(),
+            seed,
+            blocks,
+            balance,
+            weights,
+            repeats,
+            buckets,
+        }
     }
 }
 
@@ -155,10 +182,15 @@ impl State {
         let resumed = Some(origin.then(&Backlog::at(settled))).filter(|left| !left.is_plain());
         let Fingerprint { keys, sizes, selection } = fingerprint;
         let [keys, sizes, selection] = [keys, sizes, selection].map(hex);
+        let samples = if let Order::Bucketed(buckets, _) = &plan.order {
+            buckets.samples()
+        } else {
+            plan.samples
+        };
         Self {
             version: FORMAT_VERSION,
             plan: SavedPlan::new(plan),
-            fingerprint: Data { samples: plan.samples, keys, sizes, selection },
+            fingerprint: Data { samples, keys, sizes, selection },
             epoch: cursor.epoch(),
             position,
             resumed,
@@ -213,6 +245,11 @@ impl State {
                 if is_sane(&[groups.per_class, groups.batch_size, groups.world_size]) =>
             {
                 SavedOrder::Balanced(groups)
+            }
+            _ if let Some((steps, _)) = self.plan.buckets
+                && is_sane(&[steps.world_size]) =>
+            {
+                SavedOrder::Bucketed(steps)
             }
             (other, ..) => return Err(unreadable(format!("its shuffle {other:?} is not usable"))),
         })
@@ -317,6 +354,10 @@ impl State {
             "it had other sample_weights".into()
         } else if saved.balance != plan.balance {
             "it was balanced by other labels, or with another per_class".into()
+        } else if saved.repeats != plan.repeats {
+            format!("it had repeats={}", saved.repeats.unwrap_or(1))
+        } else if saved.buckets != plan.buckets && self.position > 0 {
+            "it had other Buckets or lengths, which can change only between epochs".into()
         } else if saved.blocks != plan.blocks {
             "its blocks were laid out or dealt differently".into()
         } else {

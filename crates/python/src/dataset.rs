@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use feedline::{
-    Error, Grouping, OpenOptions, Sample, Schema, Selection, SplitOptions, SqlOptions, Step, Value,
+    Error, Grouping, OpenOptions, Sample, Schema, Selection, SequenceOptions, SplitOptions,
+    SqlOptions, Step, Value,
 };
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -23,6 +24,10 @@ pub fn make_op(name: &str, params: &str) -> feedline::Result<Step> {
     let params = serde_json::from_str(params)
         .map_err(|error| Error::Argument(format!("{name}: {error}")))?;
     feedline_ops::registry::make(name, params)
+}
+
+pub fn from_json<T: serde::de::DeserializeOwned>(json: &str) -> feedline::Result<T> {
+    serde_json::from_str(json).map_err(|error| Error::Argument(error.to_string()))
 }
 
 #[derive(FromPyObject)]
@@ -116,9 +121,7 @@ impl Dataset {
     /// The options are JSON.
     #[staticmethod]
     fn mix(py: Python<'_>, parts: Vec<Bound<'_, Self>>, options: &str) -> PyResult<Self> {
-        let options =
-            serde_json::from_str(options).map_err(|error| Error::Argument(error.to_string()));
-        options
+        from_json(options)
             .and_then(|options| feedline::Dataset::mix(&natives(&parts), &options))
             .or_raise(py)
             .map(Self)
@@ -172,6 +175,27 @@ impl Dataset {
             Err(_) => Ok(Step::Callable(Arc::new(PythonCallable::new(step)?))),
         };
         self.0.map(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
+    }
+
+    /// Each is an op's name and JSON parameters.
+    fn with_batch_ops(&self, py: Python<'_>, ops: Vec<(String, String)>) -> PyResult<Self> {
+        let steps =
+            ops.iter().map(|(name, params)| make_op(name, params)).collect::<Result<_, _>>();
+        steps.and_then(|steps| self.0.with_batch_ops(steps)).or_raise(py).map(Self)
+    }
+
+    fn padded(&self, py: Python<'_>, pad: &str) -> PyResult<Self> {
+        from_json(pad).and_then(|pad| self.0.padded(pad)).or_raise(py).map(Self)
+    }
+
+    fn pack_sequences(&self, py: Python<'_>, length: u64, options: &str) -> PyResult<Self> {
+        let (dataset, mut options) =
+            (self.0.clone(), from_json::<SequenceOptions>(options).or_raise(py)?);
+        interruptibly(py, move |progress| {
+            options.progress = progress;
+            dataset.pack_sequences(length, &options)
+        })
+        .map(Self)
     }
 
     fn cached_in(&self, py: Python<'_>, cache: &Cache) -> PyResult<Self> {
@@ -294,6 +318,11 @@ impl Dataset {
     /// What the sources passed over or found odd.
     fn notes(&self) -> Vec<String> {
         self.0.notes().collect()
+    }
+
+    /// Those of the notes that are about lost data.
+    fn problems(&self) -> Vec<String> {
+        self.0.sources().flat_map(|source| source.problems.iter().cloned()).collect()
     }
 
     fn fingerprint(&self) -> [u64; 4] {

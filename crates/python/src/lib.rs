@@ -74,14 +74,21 @@ mod _native {
 
     /// The name and the JSON parameters of each op of a recipe.
     #[pyfunction]
-    fn recipe(name: &str, size: u32) -> Vec<(&'static str, String)> {
-        let steps =
-            recipes::named(name, Some(size)).expect("Python names only the recipes that there are");
+    fn recipe(name: &str, size: u32, num_classes: Option<u32>) -> Vec<(&'static str, String)> {
+        let steps = recipes::named(name, Some(size), num_classes)
+            .expect("Python names only the recipes that there are");
         let spec = |step| match step {
             Step::Op(op) => (op.name(), op.params().to_string()),
             other => unreachable!("a recipe holds only ops, not {other:?}"),
         };
         steps.into_iter().map(spec).collect()
+    }
+
+    /// The frames that SampleFrames with the JSON `params` takes of `total`.
+    #[pyfunction]
+    fn clip_frames(py: Python<'_>, params: &str, total: u64, seed: u64) -> PyResult<Vec<u64>> {
+        let op: feedline::ops::SampleFrames = super::dataset::from_json(params).or_raise(py)?;
+        Ok(op.choose(total.max(1), &mut feedline_core::seed::Rng::new(seed)).0)
     }
 
     #[pyfunction]

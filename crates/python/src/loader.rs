@@ -3,13 +3,13 @@
 //! The loader is borrowed only while the GIL is held and never while waiting. So other threads
 //! can read its state meanwhile, and a fork cannot catch it half changed.
 
-use feedline::{Error, LoaderOptions, State};
+use feedline::{LoaderOptions, State};
 use feedline_engine::{Notice, Pass, Poll, Relisting};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, from_json};
 use crate::errors::OrRaise;
 use crate::fleet::{self, Fleet};
 use crate::monitor::Monitor;
@@ -30,17 +30,20 @@ impl Loader {
         dataset: &Dataset,
         options: &str,
         weights: Option<PyReadonlyArray1<'_, f64>>,
+        lengths: Option<PyReadonlyArray1<'_, f64>>,
     ) -> PyResult<Self> {
-        let options = serde_json::from_str::<LoaderOptions>(options)
-            .map_err(|e| Error::Argument(e.to_string()));
-        let (dataset, mut options) = (dataset.0.clone(), options.or_raise(py)?);
-        options.sample_weights =
-            weights.map(|weights| weights.as_array().iter().copied().collect());
-        match options.balance {
-            Some(_) => interruptibly(py, move |progress| {
+        let (dataset, mut options) =
+            (dataset.0.clone(), from_json::<LoaderOptions>(options).or_raise(py)?);
+        let numbers = |array: PyReadonlyArray1<'_, f64>| array.as_array().iter().copied().collect();
+        options.sample_weights = weights.map(numbers);
+        if let Some(buckets) = &mut options.buckets {
+            buckets.lengths = lengths.map(numbers);
+        }
+        match options.balance.is_some() || options.buckets.is_some() {
+            true => interruptibly(py, move |progress| {
                 feedline::Loader::prepare(&dataset, &options, &progress)
             }),
-            None => feedline::Loader::new(&dataset, &options).or_raise(py),
+            false => feedline::Loader::new(&dataset, &options).or_raise(py),
         }
         .map(Self)
     }

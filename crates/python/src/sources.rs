@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use feedline::{Error, Mirror, OpenOptions, SqlOptions, Watch};
+use feedline::{DType, Error, Mirror, OpenOptions, SqlOptions, Watch};
 use pyo3::prelude::*;
 
 #[derive(FromPyObject)]
@@ -40,6 +40,11 @@ pub struct OpenArguments {
     extensions: Option<Vec<String>>,
     labels: Option<PathBuf>,
     patterns: Option<Vec<(String, String)>>,
+    images: Option<PathBuf>,
+    masks: bool,
+    window: Option<u64>,
+    dtype: Option<String>,
+    shift_labels: bool,
     split_at_last_dot: bool,
     encoding: Option<String>,
     /// As JSON.
@@ -81,6 +86,13 @@ impl TryFrom<OpenArguments> for OpenOptions {
         (options.classes, options.extensions) = (given.classes, given.extensions);
         (options.labels, options.patterns) = (given.labels, given.patterns);
         (options.split_at_last_dot, options.encoding) = (given.split_at_last_dot, given.encoding);
+        (options.images, options.masks) = (given.images, given.masks);
+        (options.window, options.unshifted_labels) = (given.window, !given.shift_labels);
+        let dtype = |name: String| {
+            let known = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
+            known.ok_or_else(|| Error::Argument(format!("dtype cannot be {name}")))
+        };
+        options.dtype = given.dtype.map(dtype).transpose()?;
         options.csv =
             serde_json::from_str(&given.csv).map_err(|error| Error::Argument(error.to_string()))?;
         Ok(options)

@@ -91,14 +91,14 @@ class AdaptiveBatchSize:
         self._power = 1.0 if scaling == "linear" else 0.5
         self._parts = loader.world_size * accumulation
         largest = _checks.whole_number("max_batch_size", max_batch_size, bits=32)
-        self._goodput = _native.Goodput(loader.batch_size, largest, self._parts)
-        loader._native.check_batch_size(largest - largest % loader.batch_size)
+        self._goodput = _native.Goodput(self.batch_size, largest, self._parts)
+        loader._native.check_batch_size(largest - largest % self.batch_size)
         self._factor, self._steps, self._unmeasured = 1.0, 0, 0
         # Since the last decision: the mean of the parts' squared norms and their mean's, by step.
         self._norms: list[torch.Tensor] = []
         self._times: list[tuple[float, float]] = []
         self._parts_seen: list[torch.Tensor] = []
-        self._circumstances = (loader.epoch, loader.batch_size)
+        self._circumstances = (loader.epoch, self.batch_size)
         self._start_afresh()
         # A hook sees a gradient before it is added to others, here or on other ranks.
         hooked: list[Any] = self._parameters() if self._parts > 1 else []
@@ -108,7 +108,9 @@ class AdaptiveBatchSize:
     @property
     def batch_size(self) -> int:
         """The samples in one rank's next batch."""
-        return self._loader.batch_size
+        if not isinstance(size := self._loader.batch_size, int):
+            raise ArgumentError("with Buckets, their budget decides the batch size")
+        return size
 
     @property
     def lr_factor(self) -> float:

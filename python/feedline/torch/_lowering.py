@@ -17,7 +17,8 @@ from feedline._errors import Error, SampleError, log
 from feedline._items import by_index
 from feedline._sources import from_arrays
 from feedline.torch import _transforms
-from feedline.torch._transforms import Obstacle, Prefix
+from feedline.torch._equivalents import Obstacle
+from feedline.torch._transforms import Prefix
 
 # The classes whose `__getitem__` is known, and whether their images are files.
 _KNOWN = {
@@ -40,6 +41,8 @@ class Lowering:
     has_files: bool = False
     prefix: Prefix = dataclasses.field(default_factory=Prefix)
     ops: list[Any] = dataclasses.field(default_factory=list)
+    # What the loader's `collate_fn` does to whole batches. They count only if all is native.
+    batch_ops: list[Any] = dataclasses.field(default_factory=list)
     # Why not all of it is native.
     obstacle: str | None = None
 
@@ -72,7 +75,7 @@ class Lowering:
             is_tensor = isinstance(labels, torch.Tensor)
             if labels.dtype != torch.int64 if is_tensor else set(map(type, labels)) != {int}:
                 raise TypeError
-            return source.map(self.ops)
+            return source.map(self.ops, self.batch_ops)
         except Error as error:
             raise Obstacle(str(error)) from None
         except (TypeError, ValueError, OverflowError):
@@ -82,6 +85,7 @@ class Lowering:
         lines = []
         if self.ops:
             names = ["decoding"] * self.has_files + self.prefix.names
+            names += ["collate_fn"] * (bool(self.batch_ops) and self.obstacle is None)
             lines.append(f"native: {' > '.join(names)}")
         if self.ops and self.prefix.rest:
             lines.append(f"Python: {' > '.join(map(_transforms.name_of, self.prefix.rest))}")
@@ -105,7 +109,7 @@ def lower(dataset: Any) -> Lowering:
         lowering.obstacle = str(obstacle)
         return lowering
     prefix = lowering.prefix = _transforms.lower(lowering.base.transform)
-    steps = prefix.geometry + [prefix.normalize] * (prefix.normalize is not None)
+    steps = prefix.steps()
     lowering.obstacle = prefix.obstacle
     if prefix.obstacle is None and prefix.form == "pil":
         lowering.obstacle = "the transform gives a PIL image"

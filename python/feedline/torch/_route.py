@@ -5,13 +5,13 @@ import dataclasses
 from torch.utils.data import default_collate
 
 from feedline._dataset import Dataset
-from feedline.torch import _lowering
+from feedline.torch import _lowering, _mixing
+from feedline.torch._equivalents import Obstacle
 from feedline.torch._lanes import OnLanes
 from feedline.torch._lowering import Lowering
 from feedline.torch._scheduled import OnProcesses, OnThreads
 from feedline.torch._setup import Setup
 from feedline.torch._sources import Gathered, Inline, InlineIterable, Source
-from feedline.torch._transforms import Obstacle
 
 
 @dataclasses.dataclass
@@ -26,7 +26,9 @@ class Route:
         lowering = _lowering.lower(setup.dataset)
         if Gathered.suits(lowering.base):
             lowering.obstacle = None
-        lowering.obstacle = lowering.obstacle or _needs_python(setup)
+        elif lowering.obstacle is None:
+            lowering.batch_ops = _mixing.lower(setup.collate_fn)
+        lowering.obstacle = lowering.obstacle or _needs_python(setup, bool(lowering.batch_ops))
         return cls(setup, lowering)
 
     @property
@@ -87,10 +89,10 @@ class Route:
         return OnProcesses(setup) if setup.workers else Inline(setup)
 
 
-def _needs_python(setup: Setup) -> str | None:
+def _needs_python(setup: Setup, collates_natively: bool) -> str | None:
     if not setup.batched:
         return "batch_size is None"
-    if setup.collate_fn is not default_collate:
+    if setup.collate_fn is not default_collate and not collates_natively:
         return "the loader has a collate_fn"
     if setup.worker_init_fn is not None:
         return "the loader has a worker_init_fn, after which each worker lowers its own copy"

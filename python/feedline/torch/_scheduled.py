@@ -229,6 +229,7 @@ class OnThreads(Scheduled):
     def is_current(self, lowering: Lowering) -> bool:
         """Whether it has the same files and ops. A change within an array could not be seen."""
         is_same = lowering.has_files and lowering.ops == self.lowering.ops
+        is_same &= lowering.batch_ops == self.lowering.batch_ops
         return is_same and lowering.base.samples == self._files
 
     def shape(self, batch: Any) -> Any:
@@ -237,7 +238,7 @@ class OnThreads(Scheduled):
         images = batch["image"]
         if self.lowering.prefix.form == "uint8":
             images = channels_first(images, images.ndim == 3).contiguous()
-        return [images, batch["label"]]
+        return (images, batch["label"]) if self.lowering.batch_ops else [images, batch["label"]]
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | {"python_fallbacks": self._fallbacks}

@@ -1,33 +1,32 @@
 """torchvision's transforms as native ops, for as long as there are equivalents."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
 
 from feedline import ops
 from feedline._errors import ArgumentError
-
-_V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
-
-
-class Obstacle(Exception):
-    """Why something has no native equivalent."""
+from feedline.torch._equivalents import EQUIVALENTS, V1, V2, Obstacle
 
 
 @dataclasses.dataclass
 class Prefix:
     """The transforms that were lowered, and what they make of a PIL image."""
 
-    geometry: list[ops.Op] = dataclasses.field(default_factory=list)
+    on_pixels: list[ops.Op] = dataclasses.field(default_factory=list)
     form: Literal["pil", "uint8", "scaled", "normalized"] = "pil"
     normalize: ops.Op | None = None
+    after_normalize: list[ops.Op] = dataclasses.field(default_factory=list)
     # Whether the tensor is a `tv_tensors.Image`.
     is_tagged: bool = False
     names: list[str] = dataclasses.field(default_factory=list)
     rest: list[Callable[[Any], Any]] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
+
+    def steps(self) -> list[ops.Op]:
+        return [*self.on_pixels, *filter(None, [self.normalize]), *self.after_normalize]
 
 
 def name_of(transform: Any) -> str:
@@ -46,10 +45,14 @@ def lower(transform: Any) -> Prefix:
     return prefix
 
 
+def _is_v1(kind: type) -> bool:
+    return kind.__module__ in (V1, "torchvision.transforms.autoaugment")
+
+
 def _stock_name(transform: Any) -> str | None:
     """Its class's name, if it is torchvision's or torch's own, with nothing put into its way."""
     kind = type(transform)
-    is_stock = kind.__module__ == _V1 or kind.__module__.startswith(_V2)
+    is_stock = _is_v1(kind) or kind.__module__.startswith(V2)
     if not (is_stock or kind in (torch.nn.Sequential, torch.nn.Identity)):
         return None
     attributes = vars(transform)
@@ -67,21 +70,42 @@ def _flatten(transform: Any) -> Iterator[Any]:
         yield transform
 
 
+def equivalents(
+    transform: Any, form: str, known: Mapping[str | None, Callable[[Any, str], ops.Op]]
+) -> list[ops.Op]:
+    """The ops for a transform that is `known`, or that only chooses among those."""
+
+    def one(step: Any) -> ops.Op:
+        name = _stock_name(step)
+        if name in known:
+            return known[name](step, form)
+        if name not in ("RandomApply", "RandomChoice"):
+            raise Obstacle(f"{name_of(step)} within it has no native equivalent")
+        inner = [equivalents(each, form, known) for each in step.transforms]
+        if name == "RandomApply":
+            return ops.RandomApply([op for each in inner for op in each], step.p)
+        branches = [each[0] if len(each) == 1 else ops.RandomApply(each, 1) for each in inner]
+        return ops.RandomChoice(branches, step.p)
+
+    return list(map(one, _flatten(transform)))
+
+
 def _add(prefix: Prefix, step: Any) -> None:
     """Changes `prefix` only if it raises nothing."""
-    name, is_v1 = _stock_name(step), type(step).__module__ == _V1
-    if name is None and any(
-        _V1 in kind.__module__ or _V2 in kind.__module__ for kind in type(step).__mro__
-    ):
+    name, is_v1 = _stock_name(step), _is_v1(type(step))
+    if name is None and any(_is_v1(kind) or V2 in kind.__module__ for kind in type(step).__mro__):
         raise Obstacle("it is a subclass of torchvision's transform, or has been changed")
     if is_v1 and prefix.is_tagged:
         raise Obstacle("it is a v1 transform after ToImage")
     if name == "ToTensor" and torch.get_default_dtype() != torch.float32:
         raise Obstacle("torch's default type is not float32")
-    if name in _GEOMETRY:
-        if prefix.form == "normalized":
+    if name in EQUIVALENTS or name in ("RandomApply", "RandomChoice"):
+        if prefix.form != "normalized":
+            prefix.on_pixels += equivalents(step, prefix.form, EQUIVALENTS)
+        elif name == "RandomErasing":
+            prefix.after_normalize += equivalents(step, prefix.form, EQUIVALENTS)
+        else:
             raise Obstacle("it comes after Normalize")
-        prefix.geometry.append(_GEOMETRY[name](step, prefix.form))
     elif name in ("ToTensor", "PILToTensor") and prefix.form == "pil":
         prefix.form = "scaled" if name == "ToTensor" else "uint8"
     elif name == "ToImage":
@@ -99,48 +123,3 @@ def _add(prefix: Prefix, step: Any) -> None:
         raise Obstacle("it has no native equivalent")
     if prefix.form == "scaled":
         prefix.normalize = ops.Normalize(0, 1)
-
-
-def _check_filter(step: Any, form: str) -> None:
-    interpolation = getattr(step.interpolation, "value", step.interpolation)
-    if interpolation not in ("bilinear", 2):
-        raise Obstacle(f"only bilinear resizing is native, not {interpolation}")
-    if form != "pil" and step.antialias is not True:
-        raise Obstacle("the native resize always antialiases")
-
-
-def _size(size: Any) -> Any:
-    if size is None:
-        raise Obstacle("it has no size")
-    return size[0] if isinstance(size, list | tuple) and len(size) == 1 else size
-
-
-def _resize(step: Any, form: str) -> ops.Op:
-    _check_filter(step, form)
-    return ops.Resize(_size(step.size), max_size=step.max_size)
-
-
-def _random_resized_crop(step: Any, form: str) -> ops.Op:
-    _check_filter(step, form)
-    return ops.RandomResizedCrop(step.size, scale=step.scale, ratio=step.ratio)
-
-
-def _random_crop(step: Any, form: str) -> ops.Op:
-    padding: Any = step.padding or 0
-    if padding and type(step).__module__ != _V1:
-        left, right, top, bottom = padding
-        padding = left, top, right, bottom
-    if form == "scaled" and step.fill != 0:
-        raise Obstacle("its fill is a float")
-    options = {"pad_if_needed": step.pad_if_needed, "padding_mode": step.padding_mode}
-    return ops.RandomCrop(step.size, padding=_size(padding), fill=step.fill, **options)
-
-
-_GEOMETRY: dict[str | None, Callable[[Any, str], ops.Op]] = {
-    "Resize": _resize,
-    "RandomResizedCrop": _random_resized_crop,
-    "RandomCrop": _random_crop,
-    "CenterCrop": lambda step, _: ops.CenterCrop(step.size),
-    "RandomHorizontalFlip": lambda step, _: ops.RandomHorizontalFlip(step.p),
-    "RandomVerticalFlip": lambda step, _: ops.RandomVerticalFlip(step.p),
-}

@@ -2,7 +2,9 @@
 
 mod assembly;
 mod collate;
+mod finishing;
 mod outcome;
+mod padding;
 mod pool;
 mod slots;
 
@@ -11,7 +13,9 @@ use std::sync::Arc;
 use feedline_core::{Array, Name, SampleError, Value};
 
 pub use self::assembly::{Assembly, ColumnLayout, Layout};
+pub use self::finishing::Finishing;
 pub use self::outcome::{Cells, Outcome};
+pub use self::padding::Pad;
 pub use self::pool::Pool;
 pub use self::slots::{Chunk, Claims, Seat};
 

@@ -1,13 +1,18 @@
 //! The immutable, lazy dataset.
 
 mod cache;
+mod documents;
+mod finishing;
 mod growth;
 mod index;
 mod layout;
+mod lengths;
 mod mix;
 #[doc(hidden)]
 mod portions;
+mod prepared;
 mod scan;
+mod sequences;
 mod split;
 mod zip;
 
@@ -27,12 +32,15 @@ use feedline_core::{
 };
 
 pub use self::cache::new_cache;
+use self::finishing::is_for_batches;
 use self::growth::Origin;
 use self::index::Index;
 pub(crate) use self::index::Located;
 pub use self::mix::{Exhausted, MixOptions};
 pub use self::portions::{Portions, Storage};
+pub use self::sequences::SequenceOptions;
 pub use self::split::{Grouping, SplitOptions};
+use crate::batch::Finishing;
 use crate::pipeline::{Branch, Edit, Pipeline, Row};
 
 /// Samples by index. A dataset never changes, reads nothing until asked, and is cheap to clone.
@@ -47,6 +55,8 @@ pub struct Dataset {
     pub(crate) pipeline: Arc<Pipeline>,
     /// Those of its pipeline, and of the parts of a zip.
     caches: Vec<Arc<Cache>>,
+    /// What a loader does to its batches.
+    pub(crate) finishing: Arc<Finishing>,
 }
 
 impl Dataset {
@@ -63,6 +73,7 @@ impl Dataset {
                 auto: None,
             }])?),
             caches: Vec::new(),
+            finishing: Arc::default(),
         })
     }
 
@@ -80,6 +91,12 @@ impl Dataset {
         let indices = parts.iter().map(|part| (part.index.clone(), part.pipeline.programs.len()));
         let branches = parts.iter().flat_map(|part| part.pipeline.branches()).cloned().collect();
         let pipeline = Arc::new(Pipeline::compile(branches)?);
+        let has_others = |part: &&Dataset| !part.finishing.has_ops_of(&parts[0].finishing);
+        if let Some(odd) = parts.iter().find(has_others) {
+            odd.finishing
+                .refuse("concat and mix")
+                .and(parts[0].finishing.refuse("concat and mix"))?;
+        }
         let splits = parts.iter().map(|part| part.splits).max().unwrap_or(0);
         Ok(Self {
             index: Arc::new(Index::concat(indices)),
@@ -88,20 +105,25 @@ impl Dataset {
             origin: None,
             pipeline,
             caches: Self::caches_of(parts),
+            finishing: parts[0].finishing.clone(),
         })
     }
 
     /// The dataset with `steps` applied to every sample, in order.
     ///
+    /// Ops on batches must come last. A loader applies them, and single samples are without them.
+    ///
     /// Fails at once if an op's parameters are wrong or it cannot follow the steps before it.
     pub fn map(&self, steps: impl IntoIterator<Item = Step>) -> Result<Self> {
-        let steps: Vec<Step> = steps.into_iter().collect();
+        let mut steps: Vec<Step> = steps.into_iter().collect();
         for step in &steps {
             if let Step::Op(op) = step {
                 op.check()?;
             }
         }
-        self.edited(steps.into_iter().map(Edit::Step).collect())
+        let for_samples = steps.iter().take_while(|step| !is_for_batches(step)).count();
+        let for_batches = steps.split_off(for_samples);
+        self.edited(steps.into_iter().map(Edit::Step).collect())?.with_batch_ops(for_batches)
     }
 
     /// The dataset with fields renamed, given as (old, new). All are renamed at the same time.
@@ -111,6 +133,11 @@ impl Dataset {
     }
 
     fn edited(&self, edits: Vec<Edit>) -> Result<Self> {
+        match edits.first() {
+            Some(Edit::Step(step)) => self.finishing.refuse(step.name())?,
+            Some(_) => self.finishing.refuse("rename")?,
+            None => {}
+        }
         Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
             let mut branches: Vec<Branch> = parts[0].pipeline.branches().cloned().collect();
             branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(&edits));
@@ -121,7 +148,7 @@ impl Dataset {
     /// The dataset without its last step, and that step, if it is the same op in every part.
     #[doc(hidden)]
     pub fn without_last_op(&self) -> Option<(Self, Arc<dyn Op>)> {
-        let (rest, op) = self.split_off_op()?;
+        let (rest, op) = self.split_off_op().filter(|_| self.finishing.is_empty())?;
         let again = |parts: &[Dataset], _: &Progress| {
             let rest = parts[0].split_off_op().map(|(rest, _)| rest);
             rest.ok_or_else(|| Error::Source("the steps no longer fit the data".into()))
@@ -166,7 +193,7 @@ impl Dataset {
             0 => self.index.clone(),
             _ => Arc::new(Index::select(self.index.clone(), indices.collect())),
         };
-        Self { index, origin: None, ..self.clone() }
+        Self { index, origin: None, finishing: Arc::default(), ..self.clone() }
     }
 
     /// The indices that the latest `select` or `filter` took, unless others were joined since.

@@ -76,7 +76,7 @@ impl Dataset {
 
     /// Has `visit` gather each block's indices into a part, and `merge` take the parts in an order
     /// that depends on the dataset alone.
-    fn fold<T: Default + Send>(
+    pub(super) fn fold<T: Default + Send>(
         &self,
         progress: &Progress,
         visit: impl Fn(&mut T, u64) -> Result<()> + Sync,
@@ -174,7 +174,7 @@ impl Dataset {
     }
 
     /// The sample's values as its source has them, before any step.
-    fn stored(&self, index: u64) -> Result<Vec<Value>> {
+    pub(super) fn stored(&self, index: u64) -> Result<Vec<Value>> {
         let (at, mut values) = (self.locate(index), Vec::new());
         catch_panic(|| self.pipeline.source(at).read(at.row, &mut values, &mut Spares::default()))
             .map_err(|fault| self.blame(index, fault.in_op("read")))?;

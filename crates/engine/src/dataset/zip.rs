@@ -32,6 +32,7 @@ impl Dataset {
     /// They must be equally long, and their fields' names must differ. The keys are the first's.
     pub fn zip(parts: &[Dataset]) -> Result<Self> {
         Self::refuse_followed(parts, "zip")?;
+        parts.iter().try_for_each(|part| part.finishing.refuse("zip"))?;
         Self::derived(parts, &Progress::default(), |parts, _| {
             let zipped = Zipped::new(parts)?;
             let finish = zipped.defers.then(|| Step::Callable(Arc::new(Finish(parts.to_vec()))));

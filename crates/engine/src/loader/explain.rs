@@ -39,8 +39,22 @@ impl Loader {
         lines
     }
 
+    pub(super) fn batch_sizes(&self) -> String {
+        match &self.plan.order {
+            Order::Bucketed(buckets, _)
+                if let (fewest, most) = buckets.batch_sizes()
+                    && fewest < most =>
+            {
+                format!("{fewest} to {most}")
+            }
+            Order::Bucketed(..) => self.plan.largest_batch().to_string(),
+            _ => self.plan.batch_size.to_string(),
+        }
+    }
+
     fn explain_plan(&self) -> Vec<String> {
-        let Plan { samples, seed, batch_size, rank, world_size, last, .. } = self.plan;
+        let Plan { samples, seed, rank, world_size, last, .. } = self.plan;
+        let batch_size = self.batch_sizes();
         let (order, detail) = match &self.plan.order {
             Order::Kept => ("not shuffled", None),
             Order::Full => ("shuffled", None),
@@ -53,6 +67,16 @@ impl Loader {
                     dealing.window.min(blocks as u64)
                 );
                 ("shuffled by block", Some(detail))
+            }
+            Order::Repeated(times) => (
+                "shuffled",
+                Some(format!("each sample that an epoch has comes {times} times in a row")),
+            ),
+            Order::Bucketed(buckets, steps) => {
+                let (count, padding) = (buckets.count(), 100.0 * buckets.padding);
+                let detail =
+                    format!("{count} buckets of like length, with at most {padding:.1}% padding");
+                (if steps.is_shuffled { "shuffled" } else { "shortest first" }, Some(detail))
             }
             Order::Balanced(classes, groups) => {
                 let (classes, count) = (classes.count(), groups.per_class);
@@ -80,7 +104,8 @@ impl Loader {
                 Last::Drop => "dropped",
                 _ => "delivered as a short step",
             };
-            lines.push(format!("the last {left} samples of each epoch are {fate}"));
+            let unit = if self.options.buckets.is_some() { "batches" } else { "samples" };
+            lines.push(format!("the last {left} {unit} of each epoch are {fate}"));
         }
         lines
     }

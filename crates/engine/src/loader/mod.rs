@@ -1,6 +1,7 @@
 //! The loader: epochs, passes over them, and the position that can be saved.
 
 mod batches;
+mod buckets;
 mod explain;
 mod feed;
 mod options;
@@ -19,6 +20,7 @@ use feedline_core::{Error, Name, Progress, Result};
 use feedline_plan::{Cursor, Plan, Resumed, State};
 
 pub use self::batches::{Batches, Lookup};
+pub use self::buckets::{Buckets, Budget};
 pub(crate) use self::options::DEFAULT_SLIP;
 pub use self::options::{LoaderOptions, OnError};
 use self::planning::Planner;
@@ -106,7 +108,7 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Checks the options. Nothing is read until the first pass, except the field for `balance`.
+    /// Checks the options. Nothing is read until the first pass, except what `balance` and `buckets` need.
     pub fn new(dataset: &Dataset, options: &LoaderOptions) -> Result<Self> {
         Self::prepare(dataset, options, &Progress::default())
     }
@@ -117,6 +119,9 @@ impl Loader {
         options: &LoaderOptions,
         progress: &Progress,
     ) -> Result<Self> {
+        let dataset = dataset.with_batch_ops(options.batch_ops.clone())?;
+        let dataset =
+            options.collate.iter().try_fold(dataset, |data, pad| data.padded(pad.clone()))?;
         let cache = options
             .cache
             .as_ref()
@@ -471,7 +476,8 @@ impl Loader {
 
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Plan { batch_size, rank, world_size, .. } = self.plan;
+        let Plan { rank, world_size, .. } = self.plan;
+        let batch_size = self.batch_sizes();
         let (steps, epoch) = (self.steps(), self.epoch());
         write!(
             f,

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use feedline_cache::CacheOptions;
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, Step};
 use feedline_plan::{Last, Plan};
 use serde::{Deserialize, Deserializer};
 
+use super::Buckets;
 use super::planning::{Planner, Shuffle};
-use crate::batch::Layout;
+use crate::batch::{Layout, Pad};
 use crate::scheduler::Limits;
 use crate::workers::{Placement, Settings};
 use crate::{Dataset, machine};
@@ -34,8 +35,19 @@ pub enum OnError {
 #[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct LoaderOptions {
-    /// The samples in one rank's batch.
+    /// The samples in one rank's batch. With `buckets`, the most.
     pub batch_size: u64,
+    /// Makes batches of samples of like length.
+    pub buckets: Option<Buckets>,
+    /// Pads the arrays whose shapes differ, which otherwise come as lists.
+    #[serde(skip)]
+    pub collate: Option<Pad>,
+    /// Ops on whole batches, such as MixUp, after those that end the dataset's steps.
+    #[serde(skip)]
+    pub batch_ops: Vec<Step>,
+    /// How often each sample comes in a row, with its own draws. An epoch keeps its length, and so
+    /// has only some of the samples. Above 1, it implies a full shuffle.
+    pub repeats: u64,
     /// How each epoch is ordered.
     pub shuffle: Shuffle,
     /// For each sample, how often it comes in an epoch, in any unit. It implies a shuffle.
@@ -97,6 +109,10 @@ impl LoaderOptions {
     pub fn new(batch_size: u64) -> Self {
         Self {
             batch_size,
+            buckets: None,
+            collate: None,
+            batch_ops: Vec::new(),
+            repeats: 1,
             shuffle: Shuffle::None,
             sample_weights: None,
             balance: None,

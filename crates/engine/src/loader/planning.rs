@@ -67,6 +67,8 @@ impl Planner {
         let (rank, world_size) = options.place()?;
         check(dataset, options, world_size)?;
         let LoaderOptions { batch_size, seed, last, .. } = *options;
+        // Buckets have far fewer steps than samples, and are checked when that is known.
+        let batch_size = if options.buckets.is_some() { batch_size.min(1) } else { batch_size };
         let (order, weights, samples) = (Order::Kept, None, dataset.len());
         let mut plan = Plan { samples, order, weights, seed, batch_size, rank, world_size, last };
         check_plan(&plan, dataset)?;
@@ -76,6 +78,7 @@ impl Planner {
         let layout = (dataset.access() != Access::Direct).then(|| Arc::new(dataset.layout()));
         let mut planner = Self { dataset: dataset.clone(), plan, options: options.clone(), layout };
         planner.plan = planner.with_order(planner.own_order(progress)?)?;
+        check_plan(&planner.plan, dataset)?;
         Ok(planner)
     }
 
@@ -97,6 +100,11 @@ impl Planner {
                 if groups.per_class == own.per_class =>
             {
                 Order::Balanced(classes.clone(), groups)
+            }
+            (SavedOrder::Bucketed(steps), Order::Bucketed(buckets, own))
+                if steps.is_shuffled == own.is_shuffled =>
+            {
+                Order::Bucketed(buckets.clone(), steps)
             }
             _ => return Ok(self.plan.clone()),
         })
@@ -132,6 +140,12 @@ impl Planner {
 
     fn own_order(&self, progress: &Progress) -> Result<Order> {
         let Plan { batch_size, world_size, .. } = self.plan;
+        if let Some(buckets) = &self.options.buckets {
+            return buckets.order(&self.dataset, &self.options, world_size, progress);
+        }
+        if self.options.repeats > 1 {
+            return Ok(Order::Repeated(self.options.repeats));
+        }
         if let Some(field) = &self.options.balance {
             let labels = self
                 .dataset
@@ -170,6 +184,7 @@ impl Planner {
         let weights = weights.transpose()?.map(Arc::new);
         let samples = match &order {
             Order::Balanced(classes, groups) => classes.positions(*groups),
+            Order::Bucketed(buckets, _) => buckets.batches(),
             _ => self.dataset.len(),
         };
         Ok(Plan { samples, order, weights, ..self.plan.clone() })
@@ -197,6 +212,14 @@ impl Planner {
             && let bad @ 1.. = self.dataset.len() - classes.samples()
         {
             warnings.push(format!("{bad} samples cannot be read, so they have no class and are left out; feedline check lists them"));
+        }
+        if let Order::Bucketed(buckets, _) = &plan.order {
+            if let bad @ 1.. = self.dataset.len() - buckets.samples() {
+                warnings.push(format!("{bad} samples cannot be read, so they have no length and are left out; feedline check lists them"));
+            }
+            if let count @ 1.. = buckets.oversized {
+                warnings.push(format!("{count} samples are longer than the whole budget of Buckets, so each is a batch by itself"));
+            }
         }
         let layout = self.layout.as_ref()?;
         let row_bytes = (layout.bytes() / self.dataset.len().max(1)).max(1);
@@ -273,8 +296,13 @@ fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
 /// Refuses the options that do not go together, or not with this dataset.
 fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<()> {
     let LoaderOptions { balance, per_class, sample_weights, shuffle, batch_size, .. } = options;
-    let is_drawn = balance.is_some() || sample_weights.is_some();
-    let problem = if balance.is_some() && sample_weights.is_some() {
+    let (is_weighed, repeats) = (balance.is_some() || sample_weights.is_some(), options.repeats);
+    let is_drawn = is_weighed || repeats > 1;
+    let problem = if repeats == 0 {
+        "repeats must be at least 1".into()
+    } else if repeats > 1 && (is_weighed || matches!(shuffle, Shuffle::Block(_))) {
+        "repeats needs a plain full shuffle; leave out balance, sample_weights and the block shuffle".into()
+    } else if balance.is_some() && sample_weights.is_some() {
         "pass balance or sample_weights, not both".into()
     } else if balance.is_some() && matches!(shuffle, Shuffle::Block(_)) {
         "balance draws from the whole dataset, so it cannot go with a block shuffle; \

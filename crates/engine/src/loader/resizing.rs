@@ -44,6 +44,11 @@ impl Loader {
 
     /// The planner, the current epoch's plan and the options for that size.
     fn resized_to(&self, batch_size: u64) -> Result<(Planner, Plan, LoaderOptions)> {
+        if self.options.buckets.is_some() {
+            return Err(Error::Argument(
+                "with Buckets, their budget decides the batch size".into(),
+            ));
+        }
         if self.options.record.is_some() || self.options.replay.is_some() {
             return Err(Error::Argument(
                 "a record holds batches of one size, so with record or replay it cannot change"

@@ -15,6 +15,8 @@ impl Segment {
         cx: &mut Context,
         mut seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
+        let added = self.schema.fields.iter().skip(cells.len());
+        cells.extend(added.map(|field| (field.name.clone(), Some(Value::Null))));
         let ends_in_lanes = self.lanes.iter().any(|lane| !lane.is_empty());
         for (number, (lanes, joint)) in self.stages.iter().enumerate() {
             run_lanes(lanes, cells, cx, None)?;

@@ -23,7 +23,7 @@ pub type Joint = Fused<dyn JointKernel>;
 pub type Lanes = Vec<Vec<Unit>>;
 
 pub struct Segment {
-    /// The fields that come out. Ops replace fields in place, so positions never change.
+    /// The fields that come out. Ops replace fields in place or add some, so positions never change.
     pub schema: Schema,
     /// Each joint kernel, after the lanes that come before it.
     pub stages: Vec<(Lanes, Joint)>,
@@ -80,6 +80,7 @@ impl Segment {
                 lane.extend(unfused.map(|kernel| Unit::new(kernel, place)));
                 lane.last_mut().into_iter().for_each(|unit| unit.add(op, place));
             }
+            Binding::Batch(_) => unreachable!("a dataset keeps the ops on batches apart"),
             Binding::Joint(kernel) => {
                 let adjacent = self.lanes.iter().all(Vec::is_empty);
                 let unfused = match self.stages.last_mut().filter(|_| adjacent) {

@@ -24,7 +24,8 @@ pub fn steps(workers: &Shared) -> Vec<String> {
     let programs = distinct(
         workers.dataset().pipeline.programs.iter().map(|program| program.explain(in_processes)),
     );
-    let lines = programs.join(&"and for other parts of the dataset:".to_owned());
+    let mut lines = programs.join(&"and for other parts of the dataset:".to_owned());
+    lines.extend(workers.dataset().finishing.explain());
     if lines.is_empty() { vec!["none".into()] } else { lines }
 }
 

@@ -76,7 +76,9 @@ impl Workbench {
             }
         };
         let Some(chunk) = chunk else { return Done::Loose(outcome) };
-        let finish = |assembly| self.executor.finish(assembly, attempt, &job, &mut self.cx);
+        let finish = |assembly| {
+            dataset.finish(self.executor.finish(assembly, attempt, &job, &mut self.cx)?, &job)
+        };
         let done = Done::seated(chunk, outcome, finish);
         for (index, time) in self.executor.take_slow_samples() {
             self.observations.push(Observation {

@@ -182,5 +182,5 @@ fn recipe(text: &str) -> Result<Recipe> {
     let size = size.map(|size| {
         size.parse().map_err(|_| Error::Argument(format!("{size:?} is not a size in pixels")))
     });
-    recipes::named(name, size.transpose()?).map(Recipe)
+    recipes::named(name, size.transpose()?, None).map(Recipe)
 }

@@ -2,17 +2,20 @@
 
 pub mod arrays;
 pub mod arrow;
+pub mod coco;
+pub mod frame_folder;
 pub mod idx;
 pub mod image_folder;
 pub mod image_list;
-pub mod image_objects;
 pub mod indices;
+pub mod media_files;
 pub mod npy_rows;
 pub mod opening;
 pub mod packing;
 pub mod projected;
 pub mod records;
 pub mod survey;
+pub mod tokens;
 pub mod volumes;
 
 use std::str::FromStr;
@@ -45,11 +48,21 @@ pub enum Format {
     Csv,
     /// A sample on each line.
     Text,
+    /// A folder of audio files, perhaps with a subfolder for each class.
+    AudioFolder,
+    /// The same of video files.
+    VideoFolder,
+    /// The same of videos that are each a folder of images.
+    FrameFolder,
+    /// COCO's JSON file of boxes and masks, with its folder of images.
+    Coco,
+    /// Files of token ids, bare or with Megatron's index.
+    Tokens,
 }
 
 impl Format {
     /// Each format's name, and then others that it goes by.
-    const NAMES: [(Format, &[&str]); 11] = [
+    const NAMES: [(Format, &[&str]); 16] = [
         (Format::ImageFolder, &["image_folder"]),
         (Format::Idx, &["idx"]),
         (Format::Volumes, &["volumes"]),
@@ -61,11 +74,27 @@ impl Format {
         (Format::Jsonl, &["jsonl"]),
         (Format::Csv, &["csv", "tsv"]),
         (Format::Text, &["text"]),
+        (Format::AudioFolder, &["audio_folder"]),
+        (Format::VideoFolder, &["video_folder"]),
+        (Format::FrameFolder, &["frame_folder"]),
+        (Format::Coco, &["coco"]),
+        (Format::Tokens, &["tokens"]),
     ];
 
     /// The name by which Python and the command line know the format.
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize].1[0]
+    }
+
+    /// Whether each file is a sample, whose class is its folder.
+    pub(crate) fn is_media(self) -> bool {
+        matches!(self, Format::ImageFolder | Format::AudioFolder | Format::VideoFolder)
+    }
+
+    /// Whether it can be told when a file of it is whole.
+    pub(crate) fn can_grow(self) -> bool {
+        use Format::{AudioFolder, Coco, FrameFolder, Tokens, VideoFolder};
+        !matches!(self, AudioFolder | VideoFolder | FrameFolder | Coco | Tokens)
     }
 
     pub(crate) fn is_text(self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use feedline_core::{Error, Fault, Home, Result, Schema};
 
 use super::packing::Expansion;
-use super::{Format, arrow, image_objects, npy_rows, records};
+use super::{Format, arrow, coco, frame_folder, media_files, npy_rows, records, tokens};
 use crate::OpenOptions;
 use crate::sharded::Shard;
 use crate::store::{Address, Object, Replicas};
@@ -22,6 +22,8 @@ pub struct Opening<'a> {
     pub home: Home,
     /// That folder and its mirrors, if it has any.
     pub replicas: Option<Arc<Replicas>>,
+    /// The folder of a COCO file's images, if it was given.
+    pub images: Option<Address>,
     /// Whether a damaged shard is left out, and not an error.
     pub is_lenient: bool,
     /// The name of each that was, and what is wrong with it.
@@ -38,6 +40,7 @@ impl<'a> Opening<'a> {
             root,
             home,
             replicas: None,
+            images: None,
             is_lenient: options.skip_incomplete || options.tolerates_damage,
             damaged,
             notes,
@@ -57,7 +60,12 @@ impl<'a> Opening<'a> {
             Format::Parquet => arrow::parquet::open(&objects, self),
             Format::Arrow => arrow::ipc::open(&objects, self),
             Format::Npy => npy_rows::open(&objects, self),
-            Format::ImageFolder => image_objects::open(&objects, self),
+            Format::ImageFolder | Format::AudioFolder | Format::VideoFolder => {
+                media_files::open(format, &objects, self)
+            }
+            Format::FrameFolder => frame_folder::open(&objects, self),
+            Format::Coco => coco::open(&objects, self),
+            Format::Tokens => tokens::open(&objects, self),
             Format::Idx | Format::Volumes => unreachable!("{format:?} has no shards"),
         }?;
         schema.home = self.home.clone();

@@ -197,6 +197,16 @@ impl Source for Sharded {
         only.column(field)
     }
 
+    fn token_count(&self, row: u64) -> Option<u64> {
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].token_count(row)
+    }
+
+    fn copy_tokens(&self, row: u64, start: u64, output: &mut [i64]) -> Result<(), Fault> {
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].copy_tokens(row, start, output)
+    }
+
     fn access(&self) -> Access {
         self.access
     }

@@ -113,6 +113,15 @@ pub trait Shard: Send + Sync {
         None
     }
 
+    /// As [`feedline_core::Source::token_count`].
+    fn token_count(&self, _row: u64) -> Option<u64> {
+        None
+    }
+
+    fn copy_tokens(&self, _row: u64, _start: u64, _output: &mut [i64]) -> Result<(), Fault> {
+        unreachable!("this shard counts no tokens")
+    }
+
     /// All rows of a field, if the index has them.
     fn column(&self, _field: usize) -> Option<ArrayView<'_>> {
         None

@@ -224,6 +224,11 @@ impl Address {
         Self { store: self.store.clone(), path: self.path.join(name) }
     }
 
+    /// The folder that it lies in. The top one lies in itself.
+    pub fn parent(&self) -> Self {
+        Self { store: self.store.clone(), path: self.path.parent().unwrap_or(&self.path).into() }
+    }
+
     /// The path, if it is a local one.
     pub fn local(&self) -> Option<&Path> {
         matches!(self.store, Store::Local(_)).then_some(&self.path)

@@ -4,9 +4,11 @@ use feedline_core::seed::Rng;
 use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::field::{bind_geometry, channels};
-use super::geometry::{Effect, Geometry, Move, Moves, Rect, Size, Window};
+use super::field::{bind_moves, check_fill};
+use super::geometry::{Rect, Size, Window};
+use super::moves::{Effect, ImageOp, Move, Moves};
 use super::pad::{Border, PaddingMode};
+use super::resample::Interpolation;
 use crate::OneOrMany;
 use crate::define::{Behaviour, define_op, ensure};
 
@@ -27,11 +29,11 @@ impl Behaviour for CenterCrop {
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_geometry(self, self.field.as_deref(), schema, place)
+        bind_moves(self, self.field.as_deref(), schema, place)
     }
 }
 
-impl Geometry for CenterCrop {
+impl ImageOp for CenterCrop {
     fn effect(&self) -> Effect {
         Effect::Crop
     }
@@ -68,6 +70,8 @@ define_op! {
         /// What the padding holds: `fill`, the edge pixel, or the image mirrored without
         /// (`reflect`) or with (`symmetric`) its edge pixel.
         padding_mode: PaddingMode = PaddingMode::Constant,
+        /// The value of constant padding in `mask`, such as 255 for pixels that are to be ignored.
+        mask_fill: u8 = 0,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -77,33 +81,20 @@ impl Behaviour for RandomCrop {
     const RANDOM: bool = true;
 
     fn check(&self) -> Result<()> {
-        let (padding, fill) = (self.padding.as_slice(), self.fill.as_slice());
+        let padding = self.padding.as_slice();
         ensure(matches!(padding.len(), 1 | 2 | 4), || {
             format!("padding must be 1, 2 or 4 integers, not {padding:?}")
         })?;
-        ensure(matches!(fill.len(), 1..=4), || {
-            format!("fill must be 1 to 4 integers, not {fill:?}")
-        })?;
+        check_fill(self.fill.as_slice())?;
         Size::check(&self.size)
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        let binding = bind_geometry(self, self.field.as_deref(), schema, place)?;
-        let given = self.fill.as_slice().len();
-        let channels = match &binding {
-            Binding::Field { output, .. } => channels(output).unwrap_or(given),
-            Binding::Joint(_) => given,
-        };
-        ensure(given == 1 || given == channels, || {
-            format!(
-                "fill has {given} values for an image of {channels} channels; give 1 or {channels}"
-            )
-        })?;
-        Ok(binding)
+        bind_moves(self, self.field.as_deref(), schema, place)
     }
 }
 
-impl Geometry for RandomCrop {
+impl ImageOp for RandomCrop {
     fn effect(&self) -> Effect {
         Effect::Crop
     }
@@ -124,8 +115,13 @@ impl Geometry for RandomCrop {
         };
         let top = start(image.height, size.height, top, bottom)?;
         let left = start(image.width, size.width, left, right)?;
-        let border = Border { mode: self.padding_mode, fill: self.fill.cycled() };
+        let border =
+            Border { mode: self.padding_mode, fill: self.fill.cycled(), mask_fill: self.mask_fill };
         Ok(smallvec![Move::cut(Window { top, left, size, border }, image)])
+    }
+
+    fn fill_values(&self) -> &[u8] {
+        self.fill.as_slice()
     }
 
     fn fixed_size(&self) -> Option<Size> {
@@ -134,7 +130,7 @@ impl Geometry for RandomCrop {
 }
 
 define_op! {
-    /// Cuts out a part of random area and aspect ratio, and resizes it (bilinear, antialiased).
+    /// Cuts out a part of random area and aspect ratio, and resizes it as `Resize` does.
     ///
     /// The part is drawn as torchvision draws it: ten tries, and then a central crop.
     RandomResizedCrop(
@@ -145,6 +141,8 @@ define_op! {
         scale: (f64, f64) = (0.08, 1.0),
         /// The least and greatest width of the part over its height.
         ratio: (f64, f64) = (3.0 / 4.0, 4.0 / 3.0),
+        /// The filter.
+        interpolation: Interpolation = Interpolation::Bilinear,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -166,7 +164,7 @@ impl Behaviour for RandomResizedCrop {
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_geometry(self, self.field.as_deref(), schema, place)
+        bind_moves(self, self.field.as_deref(), schema, place)
     }
 }
 
@@ -192,13 +190,14 @@ impl RandomResizedCrop {
     }
 }
 
-impl Geometry for RandomResizedCrop {
+impl ImageOp for RandomResizedCrop {
     fn effect(&self) -> Effect {
         Effect::Crop
     }
 
     fn draw(&self, image: Size, rng: &mut Rng) -> Result<Moves, String> {
-        Ok(smallvec![Move::Crop(self.draw_part(image, rng)), Move::Resize(Size::of(&self.size))])
+        let resize = Move::Resize(Size::of(&self.size), self.interpolation);
+        Ok(smallvec![Move::Crop(self.draw_part(image, rng)), resize])
     }
 
     fn fixed_size(&self) -> Option<Size> {

@@ -3,10 +3,20 @@
 use feedline_core::seed::Rng;
 use feedline_core::{Binding, DType, Error, Field, Kind, Op, Place, Result, Schema};
 
+use super::annotated::{self, is_annotation};
 use super::chain::Chain;
-use super::geometry::{Effect, Geometry, Size};
+use super::geometry::Size;
+use super::moves::{Effect, ImageOp, draw};
+use crate::define::ensure;
 
-/// The position of the uint8 image called `wanted`, or of the only one.
+/// Whether it is uint8 frames × height × width × channels.
+pub fn is_clip(field: &Field) -> bool {
+    field.kind == Kind::Array
+        && field.dtype == Some(DType::U8)
+        && matches!(field.shape.as_deref(), Some([_, _, _, Some(1..=4)]))
+}
+
+/// The position of the uint8 image or clip called `wanted`, or of the only one.
 pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let position = match wanted {
         Some(name) => schema.require(name)?,
@@ -15,7 +25,8 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let field = &schema.fields[position];
     let advice = match (field.kind, field.dtype) {
         (Kind::Image | Kind::Unknown, _) => return Ok(position),
-        (Kind::EncodedImage | Kind::Bytes, _) => "put DecodeImage() before it",
+        _ if is_clip(field) => return Ok(position),
+        (Kind::EncodedImage | Kind::Bytes | Kind::Frames, _) => "put DecodeImage() before it",
         (_, Some(DType::U8)) => "give height × width, or height × width × 1 to 4 channels",
         (_, Some(_)) if field.shape.as_ref().is_none_or(|shape| shape.len() > 1) => {
             "put it before Normalize and Cast, and start from uint8"
@@ -28,7 +39,12 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
 
 /// The only image; or else the field that was probably meant, for the sake of the error.
 fn likeliest(schema: &mut Schema) -> Result<usize> {
-    let images: Vec<usize> = positions_of(schema, Kind::Image);
+    let is_picture = |field: &Field| field.kind == Kind::Image || is_clip(field);
+    let mut images: Vec<usize> =
+        (0..schema.fields.len()).filter(|&at| is_picture(&schema.fields[at])).collect();
+    if images.iter().any(|&at| !is_annotation(&schema.fields[at])) {
+        images.retain(|&at| !is_annotation(&schema.fields[at]));
+    }
     match (schema.position("image"), &images[..]) {
         (Some(named), _) if !images.contains(&named) => Ok(named),
         (_, &[only]) => Ok(only),
@@ -39,7 +55,7 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
         _ => {
             let could_be_meant = |field: &Field| match &field.shape {
                 Some(shape) => shape.len() > 1,
-                None => matches!(field.kind, Kind::EncodedImage | Kind::Bytes),
+                None => matches!(field.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames),
             };
             let position = schema.fields.iter().position(could_be_meant);
             position.ok_or_else(|| Error::Argument(format!("there is no image in {schema}")))
@@ -47,39 +63,85 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
     }
 }
 
+/// The position of the image or clip of any type that is called `wanted`, or else was meant.
+pub fn default_picture(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
+    let named = ["image", "video"].into_iter().find(|name| schema.position(name).is_some());
+    let position = match wanted.or(named) {
+        Some(name) => schema.require(name)?,
+        None => likeliest(schema)?,
+    };
+    let field = &schema.fields[position];
+    let has_pixels = field.shape.as_ref().is_some_and(|shape| matches!(shape.len(), 2..=4));
+    ensure(has_pixels || field.kind == Kind::Unknown, || {
+        format!("it needs pixels, but {:?} is {}", field.name, field.type_name())
+    })?;
+    Ok(position)
+}
+
 pub fn positions_of(schema: &Schema, kind: Kind) -> Vec<usize> {
     (0..schema.fields.len()).filter(|&at| schema.fields[at].kind == kind).collect()
 }
 
-/// An image's number of channels, if it is known.
-pub fn channels(image: &Field) -> Option<usize> {
-    image.shape.as_ref()?.get(2).copied().unwrap_or(Some(1))
+/// How many axes come before the height: one for a clip.
+pub fn leading_axes(image: &Field) -> usize {
+    usize::from(image.shape.as_ref().is_some_and(|shape| shape.len() == 4))
 }
 
-/// Binds any geometric op.
-pub fn bind_geometry<G: Geometry + Op + Clone>(
-    op: &G,
+/// An image's or a clip's number of channels, if it is known.
+pub fn channels(image: &Field) -> Option<usize> {
+    image.shape.as_ref()?.get(2 + leading_axes(image)).copied().unwrap_or(Some(1))
+}
+
+/// Binds any op that draws moves.
+pub fn bind_moves<T: ImageOp + Op + Clone>(
+    op: &T,
     wanted: Option<&str>,
     schema: &mut Schema,
     place: Place,
 ) -> Result<Binding> {
     let field = find_image(schema, wanted)?;
     let mut output = schema.fields[field].clone();
-    if let Some([height, width, ..]) = output.shape.as_deref_mut() {
-        let size = match (*height, *width) {
-            // A trial draw finds the size, and any misfit, before the first sample does.
-            (Some(height), Some(width)) => {
-                let size = Size { height, width };
-                let moves =
-                    super::chain::draw(op, size, &mut Rng::new(0)).map_err(Error::Argument)?;
-                Some(moves.iter().fold(size, |size, step| step.size_after(size)))
-            }
-            _ => op.fixed_size(),
-        };
-        if size.is_some() || op.effect() != Effect::Flip {
-            (*height, *width) = (size.map(|size| size.height), size.map(|size| size.width));
+    if let Some(channels) = channels(&output) {
+        check_channels(op, channels)?;
+    }
+    let leading = leading_axes(&output);
+    if let Some(shape) = &mut output.shape {
+        let sides = sides_after(op, [shape[leading], shape[leading + 1]])?;
+        shape[leading..leading + 2].copy_from_slice(&sides);
+        if let Some(channels) = op.channels() {
+            shape.truncate(leading + 2);
+            shape.extend((channels > 1 || leading > 0).then_some(Some(channels)));
         }
     }
-    let kernel = Box::new(Chain::geometric(op.name(), place, Box::new(op.clone())));
-    Ok(Binding::Field { field, output, kernel })
+    let chain = Chain::of(op.name(), place, Box::new(op.clone()));
+    annotated::bind(chain, schema, field, output, wanted)
+}
+
+fn check_channels(op: &dyn ImageOp, channels: usize) -> Result<()> {
+    let given = op.fill_values().len();
+    ensure(given == 1 || given == channels, || {
+        format!("fill has {given} values for an image of {channels} channels; give 1 or {channels}")
+    })?;
+    ensure(matches!(channels, 1 | 3) || !op.needs_colors(), || {
+        format!("it needs a grey or an RGB image, not one of {channels} channels")
+    })
+}
+
+fn sides_after(op: &dyn ImageOp, sides: [Option<usize>; 2]) -> Result<[Option<usize>; 2]> {
+    let size = match sides {
+        _ if matches!(op.effect(), Effect::Flip | Effect::Warp | Effect::Tone) => return Ok(sides),
+        _ if op.draws_size() => None,
+        // A trial draw finds the size, and any misfit, before the first sample does.
+        [Some(height), Some(width)] => {
+            let size = Size { height, width };
+            let moves = draw(op, size, &[], &mut Rng::new(0)).map_err(Error::Argument)?;
+            Some(moves.iter().fold(size, |size, step| step.size_after(size)))
+        }
+        _ => op.fixed_size(),
+    };
+    Ok([size.map(|size| size.height), size.map(|size| size.width)])
+}
+
+pub fn check_fill(fill: &[u8]) -> Result<()> {
+    ensure(matches!(fill.len(), 1..=4), || format!("fill must be 1 to 4 integers, not {fill:?}"))
 }

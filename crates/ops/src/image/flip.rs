@@ -3,9 +3,10 @@
 use feedline_core::seed::Rng;
 use feedline_core::{Binding, Place, Result, Schema};
 
-use super::field::bind_geometry;
-use super::geometry::{Effect, Geometry, Move, Moves, Size};
-use crate::define::{Behaviour, define_op, ensure};
+use super::field::bind_moves;
+use super::geometry::Size;
+use super::moves::{Effect, ImageOp, Move, Moves};
+use crate::define::{Behaviour, check_probability, define_op};
 
 define_op! {
     /// Swaps left and right, at random.
@@ -33,16 +34,15 @@ macro_rules! flips {
             const RANDOM: bool = true;
 
             fn check(&self) -> Result<()> {
-                let p = self.p;
-                ensure((0.0..=1.0).contains(&p), || format!("p must be from 0 to 1, not {p}"))
+                check_probability("p", self.p)
             }
 
             fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-                bind_geometry(self, self.field.as_deref(), schema, place)
+                bind_moves(self, self.field.as_deref(), schema, place)
             }
         }
 
-        impl Geometry for $op {
+        impl ImageOp for $op {
             fn effect(&self) -> Effect {
                 Effect::Flip
             }

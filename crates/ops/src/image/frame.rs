@@ -98,6 +98,28 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// Whether it shows all of its own memory, which is in a format that vectorises.
+    pub fn is_editable(&self) -> bool {
+        matches!(self.memory, Memory::Scratch(_))
+            && self.size() == self.stored
+            && self.format.step != 3
+    }
+
+    /// All pixels of a frame that is editable.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match &mut self.memory {
+            Memory::Scratch(buffer) => buffer,
+            Memory::Borrowed(_) => unreachable!("borrowed pixels are not editable"),
+        }
+    }
+
+    /// The same view of other pixels.
+    pub fn replaced(self, buffer: Buffer, format: PixelFormat, spares: &mut Spares) -> Self {
+        let next = Self { memory: Memory::Scratch(buffer), format, ..self };
+        self.release(spares);
+        next
+    }
+
     /// The pixels shown in row `y`, in stored order: mirroring is left to the caller.
     #[inline]
     pub fn row(&self, y: usize) -> &[u8] {

@@ -1,10 +1,8 @@
-//! Sizes, regions, and the moves that geometric ops draw.
+//! Sizes and regions.
 
 use std::fmt;
 
 use feedline_core::Result;
-use feedline_core::seed::Rng;
-use smallvec::SmallVec;
 
 use super::pad::Border;
 use crate::OneOrMany;
@@ -68,63 +66,4 @@ pub struct Window {
     pub left: isize,
     pub size: Size,
     pub border: Border,
-}
-
-/// One change to an image, with all that was random already drawn.
-#[derive(Clone, Copy, Debug)]
-pub enum Move {
-    Crop(Rect),
-    Pad(Window),
-    Resize(Size),
-    Mirror,
-    UpsideDown,
-}
-
-impl Move {
-    /// A plain crop if `window` stays inside an image of `size`, and padding otherwise.
-    pub fn cut(window: Window, size: Size) -> Self {
-        let inside =
-            |start: isize, len, limit| usize::try_from(start).ok().filter(|s| s + len <= limit);
-        let top = inside(window.top, window.size.height, size.height);
-        match (top, inside(window.left, window.size.width, size.width)) {
-            (Some(top), Some(left)) => Move::Crop(Rect { top, left, size: window.size }),
-            _ => Move::Pad(window),
-        }
-    }
-
-    /// The size that an image of `size` has afterwards.
-    pub fn size_after(&self, size: Size) -> Size {
-        match self {
-            Move::Crop(Rect { size, .. }) | Move::Pad(Window { size, .. }) | Move::Resize(size) => {
-                *size
-            }
-            Move::Mirror | Move::UpsideDown => size,
-        }
-    }
-}
-
-pub type Moves = SmallVec<[Move; 2]>;
-
-/// What a chain can make of an op without touching pixels.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    /// It starts by taking a region, which a decoder can be told.
-    Crop,
-    /// It reorders pixels, which the last pass does for free.
-    Flip,
-    /// It needs every pixel.
-    Resample,
-}
-
-/// An op that moves pixels. It decides how, and leaves the doing to its chain.
-pub trait Geometry: Send + Sync + 'static {
-    fn effect(&self) -> Effect;
-
-    /// The moves for an image of `size`, or why there are none.
-    fn draw(&self, size: Size, rng: &mut Rng) -> Result<Moves, String>;
-
-    /// The size that every image gets, whatever it had.
-    fn fixed_size(&self) -> Option<Size> {
-        None
-    }
 }

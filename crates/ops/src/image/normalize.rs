@@ -4,8 +4,9 @@ use feedline_core::{Binding, DType, Kind, Place, Result, Schema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::annotated;
 use super::chain::Chain;
-use super::field::{channels, find_image};
+use super::field::{channels, find_image, leading_axes};
 use crate::OneOrMany;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 
@@ -48,7 +49,7 @@ define_op! {
     /// Turns uint8 pixels into floats, `(pixel / 255 - mean) / std`, with the channels first.
     ///
     /// It does the work of torchvision's `ToTensor` and `Normalize`. A grey image of height × width
-    /// gains a channel axis. `Normalize(0, 1)` only scales to the range from 0 to 1.
+    /// gains a channel axis, and a clip keeps its frames first. `Normalize(0, 1)` only scales to the range from 0 to 1.
     Normalize(
         /// One number, or one for each channel, on the scale from 0 to 1.
         mean: OneOrMany<f64>,
@@ -120,12 +121,13 @@ impl Behaviour for Normalize {
                 )
             })?;
         }
-        output.shape = output.shape.map(|shape| match self.layout {
-            Layout::Chw => vec![channels, shape[0], shape[1]],
-            Layout::Hwc => vec![shape[0], shape[1], channels],
-        });
+        let leading = leading_axes(&output);
+        if let Some(shape) = &mut output.shape {
+            shape.truncate(leading + 2);
+            shape.insert(if self.layout == Layout::Chw { leading } else { leading + 2 }, channels);
+        }
         (output.kind, output.dtype) = (Kind::Array, Some(self.dtype.into()));
-        let kernel = Box::new(Chain::normalizing(Self::NAME, place, self.affine()));
-        Ok(Binding::Field { field, output, kernel })
+        let chain = Chain::normalizing(Self::NAME, place, self.affine());
+        annotated::bind(chain, schema, field, output, self.field.as_deref())
     }
 }

@@ -28,11 +28,12 @@ pub enum PaddingMode {
 pub struct Border {
     pub mode: PaddingMode,
     pub fill: [u8; 4],
+    pub mask_fill: u8,
 }
 
 impl PaddingMode {
     /// The place in `0..len` whose pixel shows at `at`; `None` for the fill value.
-    fn source(self, at: isize, len: usize) -> Option<usize> {
+    pub(crate) fn source(self, at: isize, len: usize) -> Option<usize> {
         let last = len as isize - 1;
         let folded = |period: isize, turn: isize| {
             let phase = at.rem_euclid(period.max(1));
@@ -68,7 +69,7 @@ pub fn apply<'a>(
 }
 
 fn copy<const STEP: usize>(frame: &Frame<'_>, window: &Window, output: &mut [u8]) {
-    let (image, Border { mode, fill }) = (frame.size(), window.border);
+    let (image, Border { mode, fill, .. }) = (frame.size(), window.border);
     let fill: [u8; STEP] = std::array::from_fn(|channel| fill[channel]);
     let width = window.size.width;
     let column = |x: isize| (x - window.left).clamp(0, width as isize) as usize;

@@ -4,19 +4,26 @@ use feedline_core::seed::Rng;
 use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::field::bind_geometry;
-use super::geometry::{Effect, Geometry, Move, Moves, Size};
+use super::field::bind_moves;
+use super::geometry::Size;
+use super::moves::{Effect, ImageOp, Move, Moves};
+use super::resample::Interpolation;
 use crate::OneOrMany;
 use crate::define::{Behaviour, define_op, ensure};
 
 define_op! {
-    /// Resizes an image with a bilinear, antialiased filter, within 2 of 255 of Pillow's.
+    /// Resizes an image, with antialiasing.
+    ///
+    /// `bilinear` and `bicubic` are within 2 of 255 of Pillow's. `nearest` gives Pillow's bytes, which
+    /// torchvision calls `nearest-exact` on tensors.
     Resize(
         /// The new length of the shorter side, keeping the aspect ratio; or (height, width).
         size: OneOrMany<u32>,
     ) {
         /// The greatest length of the longer side, if `size` is one number.
         max_size: Option<u32> = None,
+        /// The filter.
+        interpolation: Interpolation = Interpolation::Bilinear,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -32,7 +39,7 @@ impl Behaviour for Resize {
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_geometry(self, self.field.as_deref(), schema, place)
+        bind_moves(self, self.field.as_deref(), schema, place)
     }
 }
 
@@ -55,13 +62,14 @@ impl Resize {
     }
 }
 
-impl Geometry for Resize {
+impl ImageOp for Resize {
     fn effect(&self) -> Effect {
         Effect::Resample
     }
 
     fn draw(&self, image: Size, _: &mut Rng) -> Result<Moves, String> {
-        Ok(smallvec![Move::Resize(self.fixed_size().unwrap_or_else(|| self.keeping_ratio(image)))])
+        let size = self.fixed_size().unwrap_or_else(|| self.keeping_ratio(image));
+        Ok(smallvec![Move::Resize(size, self.interpolation)])
     }
 
     fn fixed_size(&self) -> Option<Size> {

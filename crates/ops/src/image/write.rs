@@ -9,6 +9,7 @@ use half::{bf16, f16};
 
 use super::frame::{Frame, PixelFormat};
 use super::normalize::{Affine, FloatType, Layout};
+use crate::simd::vectorised;
 
 /// The vector instructions that the last pass uses on this CPU.
 pub fn instruction_set() -> &'static str {
@@ -23,18 +24,10 @@ pub fn normalized(frame: &Frame<'_>, affine: &Affine, output: &mut [u8]) {
     if output.is_empty() {
         return;
     }
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the CPU has AVX2, which is all that the function asks for.
-        return unsafe { normalized_avx2(frame, affine, output) };
-    }
-    normalized_anywhere(frame, affine, output);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn normalized_avx2(frame: &Frame<'_>, affine: &Affine, output: &mut [u8]) {
-    normalized_anywhere(frame, affine, output);
+    vectorised(
+        #[inline(always)]
+        || normalized_anywhere(frame, affine, output),
+    );
 }
 
 #[inline(always)]
@@ -107,9 +100,13 @@ fn map<I, O>(input: &[I], reversed: bool, output: &mut [O], convert: impl Fn(&I)
 
 /// Writes what `frame` shows as bytes, `step` to a pixel: its channels, or its own step.
 pub fn pixels(frame: &Frame<'_>, step: usize, output: &mut [u8]) {
+    if output.is_empty() {
+        return;
+    }
     match (frame.format.step, step) {
         (1, _) => pixels_of::<1, 1>(frame, output),
         (2, _) => pixels_of::<2, 2>(frame, output),
+        (3, 4) => pixels_of::<3, 4>(frame, output),
         (3, _) => pixels_of::<3, 3>(frame, output),
         (_, 3) => pixels_of::<4, 3>(frame, output),
         _ => pixels_of::<4, 4>(frame, output),
@@ -126,7 +123,9 @@ fn pixels_of<const FROM: usize, const TO: usize>(frame: &Frame<'_>, output: &mut
             0
         };
         let pixels = &pixels.as_chunks::<FROM>().0[done..];
-        map(pixels, mirrored, &mut output[done..], |pixel| std::array::from_fn(|c| pixel[c]));
+        map(pixels, mirrored, &mut output[done..], |pixel| {
+            std::array::from_fn(|c| pixel[c % FROM])
+        });
     }
 }
 
@@ -167,6 +166,26 @@ pub fn settle_flips<'a>(frame: Frame<'a>, spares: &mut Spares) -> Result<Frame<'
     let settled = Frame::own(buffer, frame.size(), frame.format);
     frame.release(spares);
     Ok(settled)
+}
+
+/// What `frame` shows, in memory that may be changed. Its flips may stay noted.
+pub fn editable<'a>(frame: Frame<'a>, spares: &mut Spares) -> Result<Frame<'a>, Fault> {
+    if frame.is_editable() {
+        return Ok(frame);
+    }
+    let format = if frame.format.step == 3 { PixelFormat::PADDED_RGB } else { frame.format };
+    let mut buffer = spares.take(frame.size().pixels() as usize * format.step)?;
+    pixels(&frame, format.step, &mut buffer);
+    let copy = Frame::own(buffer, frame.size(), format);
+    frame.release(spares);
+    Ok(copy)
+}
+
+/// The grey of a little-endian RGB pixel, with BT.601's weights in 16-bit fixed point.
+#[inline(always)]
+pub fn luma(pixel: u32) -> u32 {
+    ((pixel & 255) * 19595 + (pixel >> 8 & 255) * 38470 + (pixel >> 16 & 255) * 7471 + (1 << 15))
+        >> 16
 }
 
 /// Rounding to nearest, ties to even, in a form that vectorises. The input is never NaN.

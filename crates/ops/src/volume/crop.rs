@@ -7,12 +7,10 @@ use feedline_core::{Binding, Effort, Fault, Place, Result, Schema};
 
 use super::boxes::foreground;
 use super::chain::{Action, Chain, Turn};
-use super::fields::{
-    change_grids, check_probability, check_size, common_grid, find_volumes, grid_of,
-};
+use super::fields::{change_grids, check_size, common_grid, find_volumes, grid_of};
 use super::lazy::{Grid, Volume};
 use crate::OneOrMany;
-use crate::define::{Behaviour, define_op, ensure};
+use crate::define::{Behaviour, check_probability, define_op, ensure};
 
 define_op! {
     /// Cuts the same part out of every volume: anywhere, or around a piece of the label's foreground.

@@ -97,7 +97,3 @@ pub fn grid_of(size: &OneOrMany<u32>) -> Grid {
 pub fn voxels(shape: &[usize]) -> usize {
     shape.iter().fold(1, |count, &side| count.saturating_mul(side))
 }
-
-pub fn check_probability(name: &str, p: f64) -> Result<()> {
-    ensure((0.0..=1.0).contains(&p), || format!("{name} must be from 0 to 1, not {p}"))
-}

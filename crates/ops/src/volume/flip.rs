@@ -3,10 +3,10 @@
 use feedline_core::{Binding, Fault, Place, Result, Schema};
 
 use super::chain::{Action, Chain, Turn};
-use super::fields::{change_grids, check_probability, common_grid, find_volumes};
+use super::fields::{change_grids, common_grid, find_volumes};
 use super::lazy::Volume;
 use crate::OneOrMany;
-use crate::define::{Behaviour, define_op, ensure};
+use crate::define::{Behaviour, check_probability, define_op, ensure};
 
 define_op! {
     /// Reverses each of the three axes at random, the same ones in every volume.

@@ -4,10 +4,9 @@ use feedline_core::seed::Rng;
 use feedline_core::{Binding, DType, Effort, Fault, Kind, Op, Place, Result, Schema};
 
 use super::chain::{Action, Chain, Turn};
-use super::fields::check_probability;
 use super::lazy::Volume;
 use super::pointwise::Change;
-use crate::define::{Behaviour, Declared, define_op, ensure};
+use crate::define::{Behaviour, Declared, check_probability, define_op, ensure};
 
 define_op! {
     /// Limits a volume's values to a range, and gives float32.

@@ -10,7 +10,6 @@ mod fields;
 mod flip;
 mod intensity;
 mod lazy;
-mod noise;
 mod plane;
 mod pointwise;
 mod resample;

@@ -5,9 +5,9 @@ use feedline_core::seed::combine;
 use feedline_core::{Buffer, COLLATE, Context, DType, Fault, Spares};
 use smallvec::SmallVec;
 
-use super::noise;
 use super::plane::Plane;
 use crate::cast::convert;
+use crate::noise;
 
 /// All but a cast work on float32.
 #[derive(Clone, Copy, Debug)]

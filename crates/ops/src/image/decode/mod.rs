@@ -11,10 +11,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::jpeg::Jpeg;
+use super::annotated;
 use super::chain::Chain;
 use super::field::positions_of;
 use super::frame::{Frame, PixelFormat, Viewport};
 use super::geometry::{PIXEL_LIMIT, Size};
+use super::write::luma;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 
 /// The colours that [`DecodeImage`] gives.
@@ -35,7 +37,7 @@ define_op! {
     ///
     /// The format is told from the bytes, never from the name. Grey, palette and CMYK images become
     /// RGB, alpha is dropped, 16-bit samples keep their high byte, and an animation gives its first
-    /// frame. Colour profiles are ignored.
+    /// frame. Colour profiles are ignored. The frames of a clip become frames × height × width × 3.
     DecodeImage() {
         /// `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
         mode: ColorMode = ColorMode::Rgb,
@@ -59,30 +61,44 @@ impl Behaviour for DecodeImage {
             None => only_encoded(schema)?,
         };
         let mut output = schema.fields[field].clone();
-        ensure(matches!(output.kind, Kind::EncodedImage | Kind::Bytes | Kind::Unknown), || {
-            let (name, found) = (&output.name, output.type_name());
-            format!("it needs the bytes of an image file, but {name:?} is {found}; leave it out")
-        })?;
-        if self.field.is_none() {
+        ensure(
+            matches!(output.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames | Kind::Unknown),
+            || {
+                let (name, found) = (&output.name, output.type_name());
+                format!(
+                    "it needs the bytes of an image file, but {name:?} is {found}; leave it out"
+                )
+            },
+        )?;
+        if self.field.is_none() && output.kind != Kind::Frames {
             ensure(schema.position("image").is_none_or(|image| image == field), || {
                 format!("its result would replace \"image\"; pass field={:?}", output.name)
             })?;
             output.name = "image".into();
         }
-        (output.kind, output.dtype) = (Kind::Image, Some(DType::U8));
-        output.shape = Some(match self.mode {
-            ColorMode::Rgb => vec![None, None, Some(3)],
-            ColorMode::Gray => vec![None, None],
-        });
-        let kernel = Box::new(Chain::decoding(Self::NAME, place, self.clone()));
-        Ok(Binding::Field { field, output, kernel })
+        let is_gray = self.mode == ColorMode::Gray;
+        let (kind, shape) = match output.kind {
+            Kind::Frames => {
+                let frames = output.shape.as_ref().and_then(|shape| shape[0]);
+                (Kind::Array, vec![frames, None, None, Some(if is_gray { 1 } else { 3 })])
+            }
+            _ if is_gray => (Kind::Image, vec![None, None]),
+            _ => (Kind::Image, vec![None, None, Some(3)]),
+        };
+        (output.kind, output.dtype, output.shape) = (kind, Some(DType::U8), Some(shape));
+        let chain = Chain::decoding(Self::NAME, place, self.clone());
+        annotated::bind(chain, schema, field, output, self.field.as_deref())
     }
 }
 
 fn only_encoded(schema: &mut Schema) -> Result<usize> {
-    let mut encoded = positions_of(schema, Kind::EncodedImage);
+    let mut encoded =
+        [Kind::EncodedImage, Kind::Frames].map(|kind| positions_of(schema, kind)).concat();
     if encoded.is_empty() {
         encoded = positions_of(schema, Kind::Bytes);
+    }
+    if encoded.len() > 1 {
+        encoded.retain(|&at| !annotated::is_annotation(&schema.fields[at]));
     }
     match encoded[..] {
         [only] => Ok(only),
@@ -180,10 +196,9 @@ impl<'a> Opened<'a> {
     }
 }
 
-/// Packs padded RGB into its own first quarter, with BT.601's weights in 16-bit fixed point.
+/// Packs padded RGB into its own first quarter.
 fn to_gray(pixels: &mut [u8]) {
     for at in 0..pixels.len() / 4 {
-        let [r, g, b] = [0, 1, 2].map(|channel| u32::from(pixels[4 * at + channel]));
-        pixels[at] = ((r * 19595 + g * 38470 + b * 7471 + (1 << 15)) >> 16) as u8;
+        pixels[at] = luma(u32::from_le_bytes(pixels.as_chunks().0[at])) as u8;
     }
 }

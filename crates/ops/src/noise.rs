@@ -1,26 +1,20 @@
 //! Gaussian noise that vectorises, and is the same on every CPU.
 //!
-//! Each pair of voxels hashes its own place into two uniform numbers, which Box and Muller's
+//! Each pair of values hashes its own place into two uniform numbers, which Box and Muller's
 //! transform makes normal. The logarithm and the sine are series in plain float32 arithmetic.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, PI};
+use std::f32::consts::PI;
 
 use feedline_core::seed::scramble;
 
+use crate::simd::{logarithm, vectorised};
+
 /// Adds noise with the deviation `std`, which `seed` decides, to `values`.
 pub fn add(values: &mut [f32], std: f32, seed: u64) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the CPU has AVX2.
-        return unsafe { add_with_avx2(values, std, seed) };
-    }
-    add_portably(values, std, seed);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn add_with_avx2(values: &mut [f32], std: f32, seed: u64) {
-    add_portably(values, std, seed);
+    vectorised(
+        #[inline(always)]
+        || add_portably(values, std, seed),
+    );
 }
 
 #[inline(always)]
@@ -60,17 +54,6 @@ fn normal_pair(place: u32, keys: [u32; 3]) -> (f32, f32) {
     let sine = angle * series([6.0, 20.0, 42.0, 72.0, 110.0]);
     let cosine = series([2.0, 12.0, 30.0, 56.0, 90.0]);
     (radius * sine, radius * f32::from_bits(cosine.to_bits() ^ (for_angle << 31)))
-}
-
-/// The natural logarithm of a positive, normal number.
-#[inline(always)]
-fn logarithm(x: f32) -> f32 {
-    let exponent = (x.to_bits() as i32).wrapping_sub(FRAC_1_SQRT_2.to_bits() as i32) >> 23;
-    let near_one = f32::from_bits((x.to_bits() as i32).wrapping_sub(exponent << 23) as u32);
-    let ratio = (near_one - 1.0) / (near_one + 1.0);
-    let square = ratio * ratio;
-    let series = 2.0 + square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0)));
-    exponent as f32 * LN_2 + ratio * series
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! An image folder from a listing: in an object store, of a glob, or while it grows.
+//! A file for each sample, in a folder for each class: audio, video, or images that were listed in
+//! an object store, by a glob, or while they grow.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,11 +11,12 @@ use feedline_core::{
     Result, Schema, Value,
 };
 
+use super::Format;
 use super::opening::{Opened, Opening};
 use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
 use crate::store::{Address, Object, Replicas, file_provenance};
 
-struct Images {
+struct Media {
     root: Address,
     replicas: Option<Arc<Replicas>>,
     names: Texts,
@@ -24,7 +26,9 @@ struct Images {
     stamps: Vec<u64>,
     is_versioned: bool,
     labels: Option<Array>,
-    /// The fields: 0 for the image and 1 for the label.
+    /// Whether a sample has its file's path, and not its bytes.
+    gives_paths: bool,
+    /// The fields: 0 for the file and 1 for the label.
     fields: Vec<usize>,
 }
 
@@ -32,9 +36,16 @@ fn class_of(name: &str) -> Option<&str> {
     Some(name.split_once('/')?.0)
 }
 
-/// Orders images as torchvision does, and leaves out those of no class if others have one.
-pub fn sort(objects: &mut Vec<Object>, classes: Option<&[String]>, notes: &mut Vec<String>) {
-    if objects.iter().any(|object| class_of(&object.name).is_some()) {
+/// Orders files as torchvision does, and leaves out the images of no class if others have one.
+pub fn sort(
+    objects: &mut Vec<Object>,
+    format: Format,
+    classes: Option<&[String]>,
+    notes: &mut Vec<String>,
+) {
+    if format == Format::ImageFolder
+        && objects.iter().any(|object| class_of(&object.name).is_some())
+    {
         let strays = objects.extract_if(.., |object| class_of(&object.name).is_none()).count();
         notes.extend(
             (strays > 0).then(|| format!("images outside any class folder were skipped: {strays}")),
@@ -56,9 +67,9 @@ pub fn sort(objects: &mut Vec<Object>, classes: Option<&[String]>, notes: &mut V
 }
 
 /// Classes are numbered as `classes` says, or else as they first come.
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let mut classes: Vec<String> = opening.options.classes.clone().unwrap_or_default();
-    let mut images = Images {
+    let mut media = Media {
         root: opening.root.clone(),
         replicas: opening.replicas.clone(),
         names: Texts::default(),
@@ -72,12 +83,14 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
             .iter()
             .all(|object| !object.is_remote() || object.version().is_some()),
         labels: None,
+        // A clip needs only a part of its file.
+        gives_paths: format == Format::VideoFolder && opening.root.local().is_some(),
         fields: Vec::new(),
     };
     let mut labels = Vec::new();
     for object in objects {
-        images.names.push(object.name.as_bytes());
-        images.starts.push(images.starts[images.starts.len() - 1] + object.size);
+        media.names.push(object.name.as_bytes());
+        media.starts.push(media.starts[media.starts.len() - 1] + object.size);
         if let Some(class) = class_of(&object.name) {
             let latest =
                 labels.last().map(|&label| label as usize).filter(|&label| classes[label] == class);
@@ -87,26 +100,33 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
                     as i64);
         }
     }
-    let mut schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
+    let mut schema = Schema::new(vec![match format {
+        Format::AudioFolder => Field::new("audio", Kind::Bytes),
+        Format::VideoFolder => {
+            Field::new("video", if media.gives_paths { Kind::Text } else { Kind::Bytes })
+        }
+        _ => Field::new("image", Kind::EncodedImage),
+    }]);
     match labels.len() {
         0 => {}
         count if count == objects.len() => {
             schema.fields.push_mut(Field::array("label", DType::I64, &[])).classes =
                 Some(classes.into());
-            images.labels = Some(Array::from_vec(labels, &[count])?);
+            media.labels = Some(Array::from_vec(labels, &[count])?);
         }
+        _ if format != Format::ImageFolder => {}
         _ => {
             return Err(Error::Source(format!(
                 "{} has images both in class folders and outside them",
-                images.root.place()
+                media.root.place()
             )));
         }
     }
-    images.fields = super::projected::choose(&mut schema, opening.columns())?;
-    Ok((schema, vec![Box::new(images)]))
+    media.fields = super::projected::choose(&mut schema, opening.columns())?;
+    Ok((schema, vec![Box::new(media)]))
 }
 
-impl Images {
+impl Media {
     fn address(&self, row: u64) -> Address {
         self.address_in(&self.root, row)
     }
@@ -116,7 +136,7 @@ impl Images {
     }
 }
 
-impl Shard for Images {
+impl Shard for Media {
     fn object(&self) -> Option<&Object> {
         None
     }
@@ -180,7 +200,7 @@ impl Shard for Images {
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        if !self.fields.contains(&0) {
+        if self.gives_paths || !self.fields.contains(&0) {
             return Ok(Loaded::Bytes(Bytes::new()));
         }
         let read = |_, root: &Address| self.address_in(root, rows.start).read_whole();
@@ -195,6 +215,7 @@ impl Shard for Images {
         for field in 0..self.fields.len() {
             values.push(match self.column(field) {
                 Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
+                None if self.gives_paths => Value::Text(self.address(row).place()),
                 None => bytes_value(bytes, || bytes.clone())?,
             });
         }

@@ -1,0 +1,22 @@
+//! Kernels that work on a whole batch, such as MixUp.
+
+use crate::seed::Rng;
+use crate::{Array, Fault};
+
+/// The running form of an op on batches. Its output must depend only on the batch and on `rng`.
+pub trait BatchKernel: Send + Sync {
+    /// Takes the fields that it changes, and puts each back.
+    fn run(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault>;
+}
+
+/// A batch's fields, by name.
+pub trait Columns {
+    /// False for each row that is a stand-in, which must not be mixed into any other.
+    fn valid(&self) -> &[bool];
+
+    /// Removes a field's array, whose first dimension is the sample.
+    fn take(&mut self, name: &str) -> Result<Array, Fault>;
+
+    /// Sets a field that was taken.
+    fn put(&mut self, name: &str, array: Array);
+}

@@ -1,0 +1,65 @@
+//! What a dataset has a loader do to its batches.
+
+use std::slice;
+use std::sync::Arc;
+
+use feedline_core::{Error, Progress, Result, Step};
+
+use super::Dataset;
+use crate::batch::{Batch, Guess, Layout, Pad};
+use crate::job::Job;
+
+pub fn is_for_batches(step: &Step) -> bool {
+    matches!(step, Step::Op(op) if op.is_for_batches())
+}
+
+impl Dataset {
+    /// The dataset whose batches get `steps` too.
+    #[doc(hidden)]
+    pub fn with_batch_ops(&self, steps: Vec<Step>) -> Result<Self> {
+        let op = |step: &Step| match step {
+            Step::Op(op) if op.is_for_batches() => op.check().map(|()| op.clone()),
+            _ => Err(Error::Argument(format!(
+                "{} works on samples, so it belongs in map, before any op on batches",
+                step.name()
+            ))),
+        };
+        let ops = steps.iter().map(op).collect::<Result<Vec<_>>>()?;
+        if ops.is_empty() {
+            return Ok(self.clone());
+        }
+        Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
+            let finishing = parts[0].finishing.then(ops.iter().cloned(), parts[0].schema())?;
+            Ok(Self { finishing: Arc::new(finishing), ..parts[0].clone() })
+        })
+    }
+
+    /// The dataset whose batches are padded.
+    #[doc(hidden)]
+    pub fn padded(&self, pad: Pad) -> Result<Self> {
+        pad.check(self.schema()).map_err(|error| error.about("Pad"))?;
+        Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
+            let mut padded = parts[0].clone();
+            Arc::make_mut(&mut padded.finishing).pad = Some(pad.clone());
+            Ok(padded)
+        })
+    }
+
+    /// Pads a batch of `job`, and runs the ops on it.
+    #[inline]
+    pub(crate) fn finish(&self, mut batch: Batch, job: &Job) -> Result<Batch> {
+        // Where shapes vary, one that stacks does so by luck.
+        if self.finishing.pad.is_some() || job.epoch().is_some_and(|epoch| epoch.is_bucketed()) {
+            batch.guess = Guess::Unchanged;
+        } else if !self.finishing.is_empty() {
+            batch.guess = Guess::Columns(Arc::new(Layout::like(&batch)));
+        }
+        if !self.finishing.is_empty() {
+            let draws = job.draws_at(batch.positions[0]);
+            self.finishing.apply(&mut batch, self.schema(), draws).map_err(|fault| {
+                self.blame(batch.indices[0], fault.about("in the batch that it begins"))
+            })?;
+        }
+        Ok(batch)
+    }
+}

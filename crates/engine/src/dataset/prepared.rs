@@ -1,0 +1,132 @@
+//! What a pass over a whole dataset has found, kept in the user's cache folder for later runs.
+//!
+//! A file has a body of any size, a table in postcard's encoding, and a trailer: the body's length,
+//! the dataset's version, a checksum of the table, and a mark that ends in the format's version. It
+//! gets its name only when it is whole. One that does not match is made again.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{Error, Progress, Result, Step, cache_root};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Dataset;
+use crate::pipeline::describe;
+
+const MARK: &[u8; 16] = b"feedline pass  \x01";
+const TRAILER: usize = 24 + MARK.len();
+const LOCK_POLL: Duration = Duration::from_millis(20);
+
+pub struct Prepared<T> {
+    /// It begins with the body.
+    pub file: File,
+    pub table: T,
+    /// The dataset's, if every change of it can be seen.
+    pub version: Option<u64>,
+}
+
+pub fn unwritable(error: io::Error) -> Error {
+    Error::Resources(format!("cannot write to the cache folder: {error}; set FEEDLINE_CACHE_DIR"))
+}
+
+fn folder() -> io::Result<PathBuf> {
+    let folder = cache_root()?.join("prepared");
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+fn trailer(body: u64, version: u64, table: &[u8]) -> Vec<u8> {
+    [[body, version, hash_bytes(table)].map(u64::to_le_bytes).as_flattened(), MARK].concat()
+}
+
+fn read<T: DeserializeOwned>(path: &Path, version: u64) -> Option<Prepared<T>> {
+    let (file, mut found) = (File::open(path).ok()?, [0; TRAILER]);
+    let end = file.metadata().ok()?.len().checked_sub(TRAILER as u64)?;
+    file.read_exact_at(&mut found, end).ok().filter(|()| found.ends_with(MARK))?;
+    let body = u64::from_le_bytes(*found.first_chunk()?);
+    let mut table = vec![0; end.checked_sub(body)? as usize];
+    file.read_exact_at(&mut table, body)
+        .ok()
+        .filter(|()| found[..] == trailer(body, version, &table))?;
+    Some(Prepared { table: postcard::from_bytes(&table).ok()?, file, version: Some(version) })
+}
+
+fn write<T: Serialize>(
+    file: File,
+    version: Option<u64>,
+    build: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>,
+) -> Result<Prepared<T>> {
+    let mut writer = BufWriter::with_capacity(1 << 20, &file);
+    let table = build(&mut writer)?;
+    let mut finish = || {
+        let (body, encoded) =
+            (writer.stream_position()?, postcard::to_stdvec(&table).map_err(io::Error::other)?);
+        writer.write_all(&encoded)?;
+        writer.write_all(&trailer(body, version.unwrap_or(0), &encoded))?;
+        writer.flush()
+    };
+    finish().map_err(unwritable)?;
+    drop(writer);
+    Ok(Prepared { file, table, version })
+}
+
+impl Dataset {
+    /// What `build` writes and gives. It runs once for each version of the dataset and each `purpose`,
+    /// whichever processes want it together; or each time, if a change could go unseen.
+    pub(super) fn prepared<T: Serialize + DeserializeOwned>(
+        &self,
+        purpose: &str,
+        progress: &Progress,
+        build: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>,
+    ) -> Result<Prepared<T>> {
+        let reads_files = self.steps().any(|step| matches!(step, Step::Op(op) if op.reads_files()));
+        let version = if reads_files { None } else { self.version(progress)? };
+        let place =
+            folder().ok().map(|folder| folder.join(format!("{:016x}", self.name_for(purpose))));
+        if let Some(found) =
+            place.as_ref().zip(version).and_then(|(path, version)| read(path, version))
+        {
+            return Ok(found);
+        }
+        let lock = place.as_ref().and_then(|path| create(&path.with_extension("lock")).ok());
+        let (Some(path), Some(lock), Some(known)) = (&place, lock, version) else {
+            let scratch =
+                folder().and_then(tempfile::tempfile_in).or_else(|_| tempfile::tempfile());
+            return write(scratch.map_err(unwritable)?, version, build);
+        };
+        while let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            thread::sleep(LOCK_POLL);
+            progress.check()?;
+        }
+        let part = path.with_extension("part");
+        let make = || {
+            // Where locks do not work, two writers must still not share a file.
+            let _ = fs::remove_file(&part);
+            let made = write(create(&part).map_err(unwritable)?, version, build)?;
+            let _ = made.file.sync_data().and_then(|()| fs::rename(&part, path));
+            Ok(made)
+        };
+        let made =
+            read(path, known).map_or_else(make, Ok).inspect_err(|_| drop(fs::remove_file(&part)));
+        // Closing is not enough if the process has forked meanwhile.
+        let _ = lock.unlock();
+        made
+    }
+
+    /// It stays the same when files change, so that a new version takes the old one's place.
+    fn name_for(&self, purpose: &str) -> u64 {
+        let identities =
+            self.pipeline.branches().map(|branch| describe(&*branch.source, &branch.edits));
+        let words = identities.flat_map(|own| [own.place, own.reading]).chain([purpose.into()]);
+        words.map(|word| hash_bytes(word.as_bytes())).fold(self.fingerprint.selection, combine)
+    }
+}

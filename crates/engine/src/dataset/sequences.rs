@@ -1,0 +1,241 @@
+//! Documents packed into rows of one length.
+
+use std::slice;
+use std::sync::Arc;
+
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{
+    Array, Buffer, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL, Identity, Kind,
+    Progress, Provenance, Result, Schema, Source, Spares, Summary, Value,
+};
+use feedline_plan::{PackedRows, Packing};
+use serde::Deserialize;
+
+use super::Dataset;
+use super::documents::{Census, Documents};
+
+const FIELDS: [&str; 4] = ["input_ids", "labels", "position_ids", "segment_ids"];
+const LONGEST_ROW: u64 = 1 << 26;
+
+/// How [`Dataset::pack_sequences`] works.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct SequenceOptions {
+    /// How documents are laid into rows.
+    pub method: Packing,
+    /// The field with each document's tokens.
+    pub field: String,
+    /// Whether a label is the next token. Otherwise it is the same one, for a model that shifts them.
+    pub shift_labels: bool,
+    /// What fills the rest of a row.
+    pub pad_id: u32,
+    /// Whether bad documents are counted and left out, instead of failing.
+    pub skip_bad: bool,
+    /// Lets another thread watch or stop the work.
+    #[serde(skip)]
+    pub progress: Progress,
+}
+
+impl Default for SequenceOptions {
+    fn default() -> Self {
+        let (method, progress) = Default::default();
+        Self {
+            method,
+            field: FIELDS[0].into(),
+            shift_labels: true,
+            pad_id: 0,
+            skip_bad: false,
+            progress,
+        }
+    }
+}
+
+struct Sequences {
+    documents: Documents,
+    rows: PackedRows,
+    length: usize,
+    options: SequenceOptions,
+    version: Option<u64>,
+    fingerprint: Fingerprint,
+    schema: Schema,
+    summary: Summary,
+}
+
+impl Dataset {
+    /// Rows of `length` tokens that hold each token of each sample once, with `labels`, `position_ids`
+    /// and `segment_ids`.
+    ///
+    /// The steps so far run now, and their tokens are kept in the user's cache folder.
+    pub fn pack_sequences(&self, length: u64, options: &SequenceOptions) -> Result<Self> {
+        if !(1..=LONGEST_ROW).contains(&length) {
+            return Err(Error::Argument(format!("length must be from 1 to 2^26, not {length}")));
+        }
+        Self::refuse_followed(slice::from_ref(self), "pack_sequences")?;
+        self.finishing.refuse("pack_sequences")?;
+        let mut schema = self.schema().clone();
+        let field = schema
+            .require(&options.field)
+            .map_err(|error| error.about("pack_sequences needs tokens, as Tokenize gives them"))?;
+        if matches!(schema.fields[field].kind, Kind::Text | Kind::Bytes) {
+            return Err(Error::Argument(format!(
+                "{:?} must hold tokens; put Tokenize before pack_sequences",
+                options.field
+            )));
+        }
+        let own = options.clone();
+        Self::derived(slice::from_ref(self), &options.progress, move |parts, progress| {
+            Dataset::from_source(Arc::new(Sequences::new(
+                &parts[0],
+                length,
+                own.clone(),
+                progress,
+            )?))
+        })
+    }
+}
+
+impl Sequences {
+    fn new(
+        dataset: &Dataset,
+        length: u64,
+        options: SequenceOptions,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let (documents, census, version) =
+            Documents::of(dataset, &options.field, options.skip_bad, progress)?;
+        let rows = PackedRows::new(census.lengths.iter().copied(), length, options.method);
+        if rows.rows() == 0 {
+            return Err(Error::BadData(format!(
+                "none of the {} samples has a token",
+                dataset.len()
+            )));
+        }
+        let places: Vec<&str> = dataset.sources().map(|source| &*source.location).collect();
+        let mut summary = Summary::new("sequences", places.join(" + "), 4 * rows.tokens());
+        summary.notes = notes(&rows, length, &census);
+        summary.problems = problems(&census);
+        let Fingerprint { keys, sizes, selection } = dataset.fingerprint;
+        let fingerprint = Fingerprint {
+            keys,
+            sizes: census.lengths.iter().copied().fold(sizes, combine),
+            selection: combine(combine(selection, length), options.method as u64),
+        };
+        let length = length as usize;
+        let mut schema =
+            Schema::new(FIELDS.map(|name| Field::array(name, DType::I64, &[length])).into());
+        schema.fields[0].kind = Kind::Tokens;
+        schema.home = dataset.schema().home.clone();
+        Ok(Self { documents, rows, length, options, version, fingerprint, schema, summary })
+    }
+}
+
+fn notes(rows: &PackedRows, length: u64, census: &Census) -> Vec<String> {
+    let (tokens, empty) =
+        (rows.tokens(), census.lengths.iter().filter(|&&len| len == 0).count() as u64);
+    vec![format!(
+        "{tokens} tokens of {} documents, with {:.2}% padding; {} documents go on in another row, and {} are empty",
+        census.lengths.len() as u64 - census.skipped,
+        100.0 * (1.0 - tokens as f64 / (rows.rows() * length) as f64),
+        rows.split_documents(),
+        empty - census.skipped
+    )]
+}
+
+fn problems(census: &Census) -> Vec<String> {
+    let events = census
+        .events
+        .iter()
+        .filter(|(_, times)| **times > 0)
+        .map(|(event, times)| format!("{event}: {times}"));
+    events
+        .chain(
+            (census.skipped > 0)
+                .then(|| format!("bad documents were left out: {}", census.skipped)),
+        )
+        .collect()
+}
+
+impl Source for Sequences {
+    fn rows(&self) -> u64 {
+        self.rows.rows()
+    }
+
+    fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    fn key(&self, row: u64) -> String {
+        row.to_string()
+    }
+
+    fn key_hash(&self, row: u64) -> u64 {
+        row
+    }
+
+    fn location(&self, row: u64) -> String {
+        format!("packed row {row} of {}", self.summary.location)
+    }
+
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
+        // One more, for the label of a document that goes on.
+        let new = || Buffer::zeroed(8 * (self.length + 1));
+        let mut buffers = [new()?, new()?, new()?, new()?];
+        let [ids, labels, positions, segments] =
+            buffers.each_mut().map(|own| bytemuck::cast_slice_mut::<_, i64>(own));
+        let mut at = 0;
+        for (number, piece) in (1..).zip(self.rows.pieces(row)) {
+            let (end, goes_on) = (
+                at + piece.len as usize,
+                piece.start + piece.len < self.rows.length_of(piece.document),
+            );
+            ids[end] = IGNORED_LABEL;
+            self.documents.copy(piece, &mut ids[at..end + usize::from(goes_on)])?;
+            let shift = usize::from(self.options.shift_labels);
+            labels[at..end].copy_from_slice(&ids[at + shift..end + shift]);
+            if !self.options.shift_labels {
+                labels[at] = IGNORED_LABEL;
+            }
+            positions[at..end].iter_mut().zip(0..).for_each(|(to, position)| *to = position);
+            segments[at..end].fill(number);
+            at = end;
+        }
+        ids[at..].fill(self.options.pad_id.into());
+        labels[at..].fill(IGNORED_LABEL);
+        positions[at..].iter_mut().zip(0..).for_each(|(to, position)| *to = position);
+        values
+            .extend(buffers.map(|buffer| {
+                Value::Array(Array::from_buffer(DType::I64, &[self.length], buffer))
+            }));
+        Ok(())
+    }
+
+    fn identity(&self) -> Identity {
+        let SequenceOptions { method, field, shift_labels, pad_id, .. } = &self.options;
+        let reading = format!("{:?}", (self.length, method, field, shift_labels, pad_id));
+        Identity {
+            place: self.summary.location.clone(),
+            reading,
+            is_versioned: self.version.is_some(),
+        }
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        Some(Provenance {
+            id: row,
+            stamp: self.version.unwrap_or(self.fingerprint.sizes),
+            listed: 0,
+        })
+    }
+
+    fn version(&self) -> Option<u64> {
+        self.version.map(|version| combine(version, hash_bytes(self.identity().reading.as_bytes())))
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    fn summary(&self) -> &Summary {
+        &self.summary
+    }
+}

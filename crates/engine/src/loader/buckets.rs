@@ -1,0 +1,124 @@
+//! The options of batching by length, and the order that they give.
+
+use std::sync::Arc;
+
+use feedline_core::{Error, Progress, Result};
+use feedline_plan::{LengthBuckets, Order, Steps};
+use serde::Deserialize;
+
+use super::{LoaderOptions, OnError, Shuffle};
+use crate::Dataset;
+
+const MOST_BUCKETS: usize = 1024;
+const TICKS_PER_SECOND: f64 = 1e6;
+
+/// What a batch may hold, counting each sample as long as the batch's longest.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Budget {
+    /// Tokens, or any other steps of a last axis.
+    Tokens(u64),
+    /// Seconds of audio.
+    Seconds(f64),
+}
+
+/// Batches of samples of like length, each with as many as fit a budget.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Buckets {
+    /// What a batch may hold.
+    pub budget: Budget,
+    /// How many ranges of length there are. Their bounds are those that pad least.
+    pub buckets: usize,
+    /// The field whose last axis is the length, or which has it as a number.
+    pub by: Option<String>,
+    /// Each sample's length in the budget's unit, which saves going through the dataset.
+    #[serde(skip)]
+    pub lengths: Option<Arc<[f64]>>,
+}
+
+impl Buckets {
+    /// Sixteen buckets, by the length of `input_ids` or `audio`.
+    pub fn new(budget: Budget) -> Self {
+        Self { budget, buckets: 16, by: None, lengths: None }
+    }
+
+    fn check(&self, dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
+        let clashes = [
+            ("in_order=False", !options.in_order),
+            ("a block shuffle", matches!(options.shuffle, Shuffle::Block(_))),
+            ("balance", options.balance.is_some()),
+            ("sample_weights", options.sample_weights.is_some()),
+            ("repeats", options.repeats > 1),
+            ("record or replay", options.record.is_some() || options.replay.is_some()),
+            ("a dataset that is followed", dataset.is_followed()),
+        ];
+        let is_length = |length: &f64| length.is_finite() && *length >= 0.0;
+        Err(Error::Argument(
+            match (clashes.iter().find(|(_, is_given)| *is_given), self.budget, &self.lengths) {
+                (Some((what, _)), ..) => {
+                    format!("it decides each batch's samples, so it cannot go with {what}")
+                }
+                (_, Budget::Tokens(0), _) => "tokens must be at least 1".into(),
+                (_, Budget::Seconds(seconds), _) if !(seconds > 0.0 && seconds.is_finite()) => {
+                    format!("seconds must be above 0, not {seconds}")
+                }
+                _ if !(1..=MOST_BUCKETS).contains(&self.buckets) => {
+                    format!("buckets must be from 1 to {MOST_BUCKETS}, not {}", self.buckets)
+                }
+                (.., Some(_)) if self.by.is_some() || dataset.grows() => {
+                    "lengths goes neither with by nor with a dataset that is watched".into()
+                }
+                (.., Some(lengths))
+                    if lengths.len() as u64 != dataset.len() || !lengths.iter().all(is_length) =>
+                {
+                    format!(
+                        "lengths must be {} finite numbers of at least 0, one for each sample",
+                        dataset.len()
+                    )
+                }
+                _ => return Ok(()),
+            },
+        ))
+    }
+
+    pub(super) fn order(
+        &self,
+        dataset: &Dataset,
+        options: &LoaderOptions,
+        world_size: u64,
+        progress: &Progress,
+    ) -> Result<Order> {
+        self.check(dataset, options).map_err(|error| error.about("Buckets"))?;
+        let (in_seconds, skips_bad) =
+            (matches!(self.budget, Budget::Seconds(_)), options.on_error == OnError::Replace);
+        let lengths = match &self.lengths {
+            Some(lengths) => (0..).zip(lengths.iter().copied()).collect(),
+            None => dataset
+                .lengths(self.by.as_deref(), in_seconds, skips_bad, progress)
+                .map_err(|error| error.about("Buckets"))?,
+        };
+        if lengths.is_empty() {
+            return Err(Error::BadData("Buckets: no sample could be read".into()));
+        }
+        let (budget, scale, step) = match self.budget {
+            Budget::Tokens(tokens) => {
+                (tokens, 1.0, dataset.finishing.pad.as_ref().and_then(|pad| pad.multiple_of))
+            }
+            Budget::Seconds(seconds) => {
+                ((seconds * TICKS_PER_SECOND).round() as u64, TICKS_PER_SECOND, None)
+            }
+        };
+        let whole = |length: f64| {
+            ((length * scale).ceil() as u64).min(1 << 62).next_multiple_of(step.unwrap_or(1) as u64)
+        };
+        let lengths: Vec<(u64, u64)> =
+            lengths.into_iter().map(|(index, length)| (index, whole(length))).collect();
+        let buckets = LengthBuckets::new(&lengths, self.buckets, budget, options.batch_size);
+        Ok(Order::Bucketed(
+            Arc::new(buckets),
+            Steps { world_size, is_shuffled: options.shuffle != Shuffle::None },
+        ))
+    }
+}

@@ -1,0 +1,136 @@
+//! A COCO file's annotations, by image.
+
+use std::collections::HashMap;
+
+use feedline_core::Fault;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use super::shapes::{Segmentation, Shape};
+
+#[derive(Serialize, Deserialize)]
+pub struct Index {
+    /// By rising id, as torchvision has them.
+    pub pictures: Vec<Picture>,
+    pub categories: Vec<(i64, String)>,
+    /// How many annotations belong to no picture.
+    pub orphans: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Picture {
+    pub id: i64,
+    pub file: String,
+    pub height: u32,
+    pub width: u32,
+    pub objects: Vec<Thing>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Thing {
+    pub corners: [f32; 4],
+    pub category: i64,
+    pub is_crowd: bool,
+    pub shape: Shape,
+}
+
+#[derive(Deserialize)]
+struct File<S> {
+    images: Vec<Image>,
+    /// A test set has none.
+    #[serde(default = "Vec::new")]
+    annotations: Vec<Annotation<S>>,
+    #[serde(default)]
+    categories: Vec<Category>,
+}
+
+#[derive(Deserialize)]
+struct Image {
+    id: i64,
+    file_name: String,
+    #[serde(default)]
+    height: f64,
+    #[serde(default)]
+    width: f64,
+}
+
+#[derive(Deserialize)]
+struct Annotation<S> {
+    image_id: i64,
+    category_id: i64,
+    /// Left, top, width and height.
+    bbox: [f64; 4],
+    iscrowd: Option<Flag>,
+    segmentation: Option<S>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "0 or 1 for iscrowd")]
+enum Flag {
+    Number(u8),
+    Word(bool),
+}
+
+#[derive(Deserialize)]
+struct Category {
+    id: i64,
+    #[serde(default)]
+    name: String,
+}
+
+/// Takes its compact form while the file is read, since all polygons as they are would be large.
+#[derive(Deserialize)]
+#[serde(from = "Segmentation")]
+struct Compact(Shape);
+
+impl From<Segmentation> for Compact {
+    fn from(segmentation: Segmentation) -> Self {
+        Self(segmentation.into())
+    }
+}
+
+impl Index {
+    pub fn parse(json: &[u8], has_masks: bool) -> Result<Self, Fault> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        if has_masks {
+            Self::of(json, |Compact(shape)| shape)
+        } else {
+            Self::of(json, |IgnoredAny| Shape::Missing)
+        }
+    }
+
+    fn of<S: DeserializeOwned>(json: &[u8], shape_of: fn(S) -> Shape) -> Result<Self, Fault> {
+        let mut file: File<S> = serde_json::from_slice(json)
+            .map_err(|error| Fault::bad_data(format!("it is not COCO's JSON in UTF-8: {error}")))?;
+        file.images.sort_by_key(|image| image.id);
+        if let Some(pair) = file.images.windows(2).find(|pair| pair[0].id == pair[1].id) {
+            return Err(Fault::bad_data(format!("two images have the id {}", pair[0].id)));
+        }
+        let rows: HashMap<i64, usize> = file.images.iter().map(|image| image.id).zip(0..).collect();
+        let picture = |Image { id, file_name, height, width }| Picture {
+            id,
+            file: file_name.replace('\\', "/"),
+            height: height as u32,
+            width: width as u32,
+            objects: Vec::new(),
+        };
+        let (mut pictures, mut orphans) =
+            (file.images.into_iter().map(picture).collect::<Vec<_>>(), 0);
+        for Annotation { image_id, category_id, bbox, iscrowd, segmentation } in file.annotations {
+            let Some(&row) = rows.get(&image_id) else {
+                orphans += 1;
+                continue;
+            };
+            let [left, top, width, height] = bbox.map(|number| number as f32);
+            pictures[row].objects.push(Thing {
+                corners: [left, top, left + width, top + height],
+                category: category_id,
+                is_crowd: matches!(iscrowd, Some(Flag::Number(1..) | Flag::Word(true))),
+                shape: segmentation.map_or(Shape::Missing, shape_of),
+            });
+        }
+        let categories =
+            file.categories.into_iter().map(|category| (category.id, category.name)).collect();
+        Ok(Self { pictures, categories, orphans })
+    }
+}

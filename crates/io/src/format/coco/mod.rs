@@ -1,0 +1,257 @@
+//! COCO's detection format: one JSON file of annotations, and a folder of images.
+
+mod index;
+mod shapes;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{
+    Access, Array, Block, Buffer, DType, Error, Fault, Field, Fingerprint, Kind, Provenance,
+    Result, Schema, Value,
+};
+
+use self::index::{Index, Picture};
+use super::opening::{Opened, Opening};
+use crate::cache;
+use crate::file::{LARGEST_RECORD, check_size};
+use crate::sharded::{Cursor, Loaded, Shard, bytes_value};
+use crate::store::{Address, Object, file_provenance};
+
+/// Category ids above this are too sparse to list their names by number.
+const MOST_CLASSES: i64 = 100_000;
+/// Stands for the files' sizes, which are not asked for.
+const TYPICAL_IMAGE: u64 = 160_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Image,
+    Boxes,
+    Labels,
+    Crowds,
+    ImageId,
+    Masks,
+}
+
+struct Coco {
+    annotations: Arc<Object>,
+    folder: Address,
+    index: Index,
+    parts: Vec<Part>,
+}
+
+/// The annotation files that are known by their name.
+pub fn is_coco(name: &str) -> bool {
+    name.ends_with(".coco.json") || name.starts_with("instances_") && name.ends_with(".json")
+}
+
+pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let [annotations] = objects else {
+        let (place, count) = (opening.root.place(), objects.len());
+        return Err(Error::Source(format!(
+            "{place} has {count} JSON files; open one, and join several with concat"
+        )));
+    };
+    let (has_masks, progress) = (opening.options.masks, &opening.options.progress);
+    let kind = if has_masks { "coco with masks" } else { "coco" };
+    let build = |object: &Arc<Object>| Index::parse(&object.read(0..object.size)?, has_masks);
+    let indexes = cache::indexes(objects, kind, progress, &mut opening.notes, build);
+    let (_, index) = opening.sound(objects, indexes)?.remove(0);
+    let folder = find_images(annotations, &index, opening)?;
+    let orphans = index.orphans;
+    opening.problems.extend((orphans > 0).then(|| {
+        format!("annotations name an image that is not listed, and were left out: {orphans}")
+    }));
+
+    let list = |name: &str| Field::ragged(name, Kind::Array, DType::I64, &[None]);
+    let mut all = vec![
+        (Part::Image, Field::new("image", Kind::EncodedImage)),
+        (Part::Boxes, Field::ragged("boxes", Kind::Boxes, DType::F32, &[None, Some(4)])),
+        (Part::Labels, list("labels")),
+        (Part::Crowds, list("iscrowd")),
+        (Part::ImageId, Field::array("image_id", DType::I64, &[])),
+    ];
+    all[2].1.classes = class_names(&index.categories);
+    all.extend(
+        has_masks.then(|| (Part::Masks, Field::ragged("masks", Kind::Mask, DType::U8, &[None; 3]))),
+    );
+    let mut schema = Schema::new(all.iter().map(|(_, field)| field.clone()).collect());
+    let parts = super::projected::choose(&mut schema, opening.columns())?
+        .into_iter()
+        .map(|at| all[at].0)
+        .collect();
+    Ok((schema, vec![Box::new(Coco { annotations: annotations.clone(), folder, index, parts })]))
+}
+
+/// By category id. An id that is not in use has an empty name.
+fn class_names(categories: &[(i64, String)]) -> Option<Arc<[String]>> {
+    let ids = || categories.iter().map(|&(id, _)| id);
+    let largest = ids().max().filter(|_| ids().all(|id| (0..MOST_CLASSES).contains(&id)))?;
+    let mut names = vec![String::new(); largest as usize + 1];
+    categories.iter().for_each(|(id, name)| names[*id as usize].clone_from(name));
+    Some(names.into())
+}
+
+/// The folder that was given, or else the usual one that has the first image.
+fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Result<Address> {
+    let Some(first) = index.pictures.first() else {
+        return Err(Error::Source(format!("{} lists no images", annotations.place())));
+    };
+    let own = opening.root.join(&annotations.name).parent();
+    let name = annotations.name.rsplit('/').next().unwrap_or_default();
+    let split = name.trim_start_matches("instances_").trim_end_matches(".json");
+    let usual = [
+        own.parent().join(split),
+        own.parent().join("images").join(split),
+        own.join("images"),
+        own.parent().join("images"),
+        own,
+    ];
+    let candidates = opening.images.as_ref().map_or(&usual[..], std::slice::from_ref);
+    for folder in candidates {
+        // A folder beside the data may well be closed to us.
+        if folder
+            .join(&first.file)
+            .object(String::new())
+            .or_else(|error| opening.images.as_ref().map_or(Ok(None), |_| Err(error)))?
+            .is_some()
+        {
+            return Ok(folder.clone());
+        }
+    }
+    match &opening.images {
+        // One missing file is a bad sample.
+        Some(given) if given.local().is_none_or(|path| path.is_dir()) => Ok(given.clone()),
+        _ => Err(Error::NotFound(format!(
+            "{} names the image {}, which is not in {}; pass images= their folder",
+            annotations.place(),
+            first.file,
+            candidates.iter().map(Address::place).collect::<Vec<_>>().join(" or ")
+        ))),
+    }
+}
+
+impl Coco {
+    fn picture(&self, row: u64) -> &Picture {
+        &self.index.pictures[row as usize]
+    }
+
+    fn masks(&self, picture: &Picture) -> Result<Value, Fault> {
+        let (shape, id) =
+            ([picture.objects.len(), picture.height as usize, picture.width as usize], picture.id);
+        let len = feedline_core::byte_len(DType::U8, &shape);
+        check_size("its masks", len as u64, LARGEST_RECORD)?;
+        let mut buffer = Buffer::zeroed(len)?;
+        for (number, (object, plane)) in picture
+            .objects
+            .iter()
+            .zip(buffer.chunks_exact_mut((shape[1] * shape[2]).max(1)))
+            .enumerate()
+        {
+            let blame = |problem| {
+                Fault::bad_data(format!("the mask of object {number} of image {id} {problem}"))
+            };
+            object.shape.draw(picture.height, picture.width, plane).map_err(blame)?;
+        }
+        Ok(Value::Array(Array::from_buffer(DType::U8, &shape, buffer)))
+    }
+}
+
+impl Shard for Coco {
+    fn object(&self) -> Option<&Object> {
+        None
+    }
+
+    fn size(&self) -> u64 {
+        self.rows() * TYPICAL_IMAGE
+    }
+
+    fn is_remote(&self) -> bool {
+        self.folder.local().is_none()
+    }
+
+    fn locate(&self, row: u64) -> String {
+        self.folder.join(&self.picture(row).file).place()
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let pictures = self.index.pictures.iter();
+        Fingerprint {
+            keys: pictures
+                .clone()
+                .map(|picture| hash_bytes(picture.file.as_bytes()))
+                .fold(0, combine),
+            sizes: pictures.map(|picture| picture.objects.len() as u64).fold(0, combine),
+            selection: 0,
+        }
+    }
+
+    fn is_versioned(&self) -> bool {
+        !self.is_remote() && self.annotations.version().is_some()
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        let (Picture { file, id, .. }, annotations) =
+            (self.picture(row), self.annotations.provenance());
+        let image = match self.folder.join(file).local() {
+            Some(path) => file_provenance(path, 0)?,
+            None => Provenance { id: hash_bytes(file.as_bytes()), ..Provenance::default() },
+        };
+        let id = combine(combine(annotations.id, *id as u64), image.id);
+        Some(Provenance { id, stamp: combine(annotations.stamp, image.stamp), listed: 0 })
+    }
+
+    fn rows(&self) -> u64 {
+        self.index.pictures.len() as u64
+    }
+
+    fn access(&self) -> Access {
+        if self.is_remote() { Access::Objects } else { Access::Direct }
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        Block::even(self.rows(), self.size())
+    }
+
+    fn span(&self, rows: Range<u64>) -> Option<u64> {
+        Some((rows.end - rows.start) * TYPICAL_IMAGE)
+    }
+
+    fn key(&self, row: u64) -> Option<&[u8]> {
+        Some(self.index.pictures.get(row as usize)?.file.as_bytes())
+    }
+
+    fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
+        if !self.parts.contains(&Part::Image) {
+            return Ok(Loaded::Bytes(Bytes::new()));
+        }
+        self.folder.join(&self.picture(rows.start).file).read_whole().map(Loaded::Bytes)
+    }
+
+    fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
+        let picture = self.picture(row);
+        let (objects, count) = (picture.objects.iter(), picture.objects.len());
+        for part in &self.parts {
+            let objects = objects.clone();
+            values.push(match part {
+                Part::Image => bytes_value(bytes, || bytes.clone())?,
+                Part::Boxes => Value::array(
+                    &objects.flat_map(|own| own.corners).collect::<Vec<_>>(),
+                    &[count, 4],
+                )?,
+                Part::Labels => {
+                    Value::array(&objects.map(|own| own.category).collect::<Vec<_>>(), &[count])?
+                }
+                Part::Crowds => Value::array(
+                    &objects.map(|own| i64::from(own.is_crowd)).collect::<Vec<_>>(),
+                    &[count],
+                )?,
+                Part::ImageId => Value::scalar(picture.id)?,
+                Part::Masks => self.masks(picture)?,
+            });
+        }
+        Ok(())
+    }
+}

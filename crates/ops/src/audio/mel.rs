@@ -1,0 +1,277 @@
+//! The ops that turn a waveform into log-mel features.
+
+use std::cell::RefCell;
+use std::f32::consts::LOG10_E;
+use std::sync::Arc;
+
+use bytemuck::cast_slice_mut;
+use feedline_core::{
+    Binding, Context, DType, Error, Fault, Fields, JointKernel, Kind, Place, Result, Schema,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::length::TRIMMED;
+use super::spectrogram::{Settings, Spectrogram};
+use super::waveform::{Rate, SAMPLE_LIMIT, Waveform, check_rate, find_waveform};
+use crate::define::{Behaviour, define_op, ensure};
+use crate::fields::take_loaded;
+use crate::simd::vectorised;
+
+const WHISPER_RATE: u32 = 16_000;
+const WHISPER_HOP: usize = 160;
+const MOST_POINTS: u32 = 1 << 16;
+
+/// How frequencies are spaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum MelScale {
+    /// As in HTK, and by default in torchaudio.
+    Htk,
+    /// Evenly up to 1 kHz, as by default in librosa.
+    Slaney,
+}
+
+/// Which logarithm is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LogScale {
+    /// The natural one.
+    Ln,
+    /// That to base 10.
+    Log10,
+    /// Decibels.
+    Db,
+}
+
+define_op! {
+    /// Turns a waveform into the logarithm of its mel spectrogram, as mels × frames.
+    ///
+    /// It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm.
+    /// A waveform that is known to have another rate is an error.
+    LogMelSpectrogram() {
+        /// The waveform's rate.
+        sample_rate: u32 = 16_000,
+        /// The points of each transform.
+        n_fft: u32 = 400,
+        /// The window's length. By default `n_fft`.
+        win_length: Option<u32> = None,
+        /// From one frame to the next. By default half the window.
+        hop_length: Option<u32> = None,
+        /// The lowest frequency.
+        f_min: f64 = 0.0,
+        /// The highest. By default half the rate.
+        f_max: Option<f64> = None,
+        /// How many filters there are.
+        n_mels: u32 = 80,
+        /// 2 for power, or 1 for magnitude.
+        power: f64 = 2.0,
+        /// Whether frames are centred on their times, with the waveform's ends mirrored.
+        center: bool = true,
+        /// Whether all filters have the same area, which torchaudio calls `norm="slaney"`.
+        even_areas: bool = false,
+        /// How the filters are spaced.
+        mel_scale: MelScale = MelScale::Htk,
+        /// The logarithm.
+        log: LogScale = LogScale::Ln,
+        /// Less than this is raised to it first.
+        floor: f64 = 1e-10,
+        /// The field to change. By default `audio`.
+        field: Option<String> = None,
+    }
+}
+
+impl LogMelSpectrogram {
+    fn settings(&self) -> Settings {
+        let window = self.win_length.unwrap_or(self.n_fft);
+        Settings {
+            rate: self.sample_rate,
+            n_fft: self.n_fft as usize,
+            window: window as usize,
+            hop: self.hop_length.unwrap_or(window / 2) as usize,
+            mels: self.n_mels as usize,
+            hertz: (self.f_min, self.f_max.unwrap_or((self.sample_rate / 2).into())),
+            scale: self.mel_scale,
+            has_even_areas: self.even_areas,
+            is_power: self.power == 2.0,
+            is_centred: self.center,
+            floor: self.floor as f32,
+            factor: match self.log {
+                LogScale::Ln => 1.0,
+                LogScale::Log10 => LOG10_E,
+                LogScale::Db => 20.0 / self.power as f32 * LOG10_E,
+            },
+        }
+    }
+}
+
+impl Behaviour for LogMelSpectrogram {
+    fn check(&self) -> Result<()> {
+        let Settings { n_fft, window, hop, mels, hertz: (low, high), floor, .. } = self.settings();
+        check_rate("sample_rate", self.sample_rate)?;
+        let most = MOST_POINTS as usize;
+        ensure((2..=n_fft).contains(&window) && n_fft <= most && hop > 0, || {
+            format!("it needs 2 <= win_length <= n_fft <= {most}, and a hop_length of at least 1")
+        })?;
+        ensure((1..=most).contains(&mels), || {
+            format!("n_mels must be from 1 to {most}, not {mels}")
+        })?;
+        ensure(0.0 <= low && low < high && high <= f64::from(self.sample_rate) / 2.0, || {
+            format!("it needs 0 <= f_min < f_max <= half of sample_rate, not {low} and {high}")
+        })?;
+        ensure([1.0, 2.0].contains(&self.power), || {
+            format!("power must be 1 or 2, not {}", self.power)
+        })?;
+        ensure(floor.is_normal() && floor > 0.0, || {
+            format!("floor must be above 0, not {}", self.floor)
+        })
+    }
+
+    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
+        let field = find_waveform(schema, self.field.as_deref())?;
+        bind(self.settings(), None, schema, field)
+    }
+}
+
+define_op! {
+    /// Turns a waveform of 16 kHz into Whisper's features, within 1e-4 of `WhisperFeatureExtractor`'s.
+    ///
+    /// It is padded with silence or trimmed first, which is counted as `samples_trimmed`.
+    WhisperLogMel() {
+        /// 80, or 128 for large-v3.
+        n_mels: u32 = 80,
+        /// How long the model's input is. Each second gives 100 frames.
+        seconds: u32 = 30,
+        /// The field to change in place. By default `audio`, which becomes `input_features`.
+        field: Option<String> = None,
+    }
+}
+
+impl WhisperLogMel {
+    fn general(&self) -> LogMelSpectrogram {
+        let op = LogMelSpectrogram::new().hop_length(WHISPER_HOP as u32).n_mels(self.n_mels);
+        op.even_areas(true).mel_scale(MelScale::Slaney).log(LogScale::Log10)
+    }
+}
+
+impl Behaviour for WhisperLogMel {
+    fn check(&self) -> Result<()> {
+        let seconds = self.seconds;
+        ensure((1..=3600).contains(&seconds), || {
+            format!("seconds must be from 1 to 3600, not {seconds}")
+        })?;
+        Behaviour::check(&self.general())
+    }
+
+    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
+        let field = find_waveform(schema, self.field.as_deref())?;
+        if self.field.is_none() && schema.position("input_features").is_none() {
+            schema.fields[field].name = "input_features".into();
+        }
+        bind(self.general().settings(), Some((self.seconds * WHISPER_RATE) as usize), schema, field)
+    }
+}
+
+struct Features {
+    spectrogram: Arc<Spectrogram>,
+    /// For Whisper, the length that every waveform is given.
+    whisper_len: Option<usize>,
+    field: usize,
+    rate: Rate,
+}
+
+/// After a callable an op is bound for each sample, which must not plan a transform.
+fn planned(settings: Settings) -> Arc<Spectrogram> {
+    thread_local!(static LATEST: RefCell<Vec<Arc<Spectrogram>>> = const { RefCell::new(Vec::new()) });
+    LATEST.with_borrow_mut(|latest| {
+        latest.iter().find(|known| known.settings == settings).cloned().unwrap_or_else(|| {
+            latest.truncate(3);
+            latest.insert(0, Arc::new(Spectrogram::new(settings)));
+            latest[0].clone()
+        })
+    })
+}
+
+fn wrong_rate(found: u32, wanted: u32) -> String {
+    format!(
+        "the waveform has {found} Hz, not {wanted}; use DecodeAudio(sample_rate={wanted}) or Resample"
+    )
+}
+
+fn bind(
+    settings: Settings,
+    whisper_len: Option<usize>,
+    schema: &mut Schema,
+    field: usize,
+) -> Result<Binding> {
+    let rate = Rate::of(schema, field);
+    if let Rate::Fixed(found) = rate
+        && found != settings.rate
+    {
+        return Err(Error::Argument(wrong_rate(found, settings.rate)));
+    }
+    let output = &mut schema.fields[field];
+    if let Some(shape) = &mut output.shape {
+        let len = shape.pop().flatten();
+        let frames =
+            whisper_len.map(|len| len / WHISPER_HOP).or(len.map(|len| settings.frames(len)));
+        shape.extend([Some(settings.mels), frames]);
+        output.kind = Kind::Array;
+    }
+    output.rate = Some(f64::from(settings.rate) / settings.hop as f64);
+    Ok(Binding::Joint(Box::new(Features {
+        spectrogram: planned(settings),
+        whisper_len,
+        field,
+        rate,
+    })))
+}
+
+/// Whisper keeps the loudest 80 dB, and brings them to about -1 to 1.
+fn compress(features: &mut [f32]) {
+    vectorised(
+        #[inline(always)]
+        || {
+            let (blocks, rest) = features.as_chunks::<16>();
+            let mut peaks = [f32::MIN; 16];
+            for block in blocks {
+                peaks = std::array::from_fn(|lane| {
+                    if block[lane] > peaks[lane] { block[lane] } else { peaks[lane] }
+                });
+            }
+            let least = peaks.iter().chain(rest).copied().fold(f32::MIN, f32::max) - 8.0;
+            for feature in features {
+                *feature = (feature.max(least) + 4.0) / 4.0;
+            }
+        },
+    );
+}
+
+impl JointKernel for Features {
+    fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
+        let settings = &self.spectrogram.settings;
+        if let Some(found) = self.rate.read(fields)?.filter(|&found| found != settings.rate) {
+            return Err(Fault::fatal(wrong_rate(found, settings.rate)));
+        }
+        let value = take_loaded(fields, self.field)?;
+        let waveform = Waveform::in_value(&value)?;
+        let len = self.whisper_len.unwrap_or(waveform.len);
+        let frames = self.whisper_len.map_or(settings.frames(len), |len| len / WHISPER_HOP);
+        if frames == 0 || frames * settings.mels > SAMPLE_LIMIT {
+            return Err(Fault::bad_data(format!("{len} values would make {frames} frames")));
+        }
+        let output =
+            fields.claim(self.field, DType::F32, &waveform.shape_with(&[settings.mels, frames]))?;
+        let outputs = cast_slice_mut(output).chunks_exact_mut(settings.mels * frames);
+        for (values, output) in waveform.each_channel().zip(outputs) {
+            self.spectrogram.write(&values[..len.min(values.len())], len, output);
+            self.whisper_len.into_iter().for_each(|_| compress(output));
+        }
+        self.whisper_len
+            .into_iter()
+            .for_each(|_| cx.meter.count(TRIMMED, (waveform.len > len).into()));
+        Ok(())
+    }
+}

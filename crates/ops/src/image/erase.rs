@@ -1,0 +1,171 @@
+//! The RandomErasing op.
+
+use std::borrow::Cow;
+
+use feedline_core::seed::Rng;
+use feedline_core::{Binding, Context, DType, Fault, Kernel, Place, Result, Schema, Sink, View};
+use schemars::{JsonSchema, SchemaGenerator, json_schema};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::field::default_picture;
+use super::geometry::{Rect, Size};
+use super::planes::Planes;
+use crate::define::{Behaviour, Declared, check_probability, check_range, define_op, ensure};
+use crate::{OneOrMany, convert, noise};
+
+/// What [`RandomErasing`] writes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum ErasingValue {
+    /// One number, or one for each channel.
+    Fixed(OneOrMany<f64>),
+    /// Noise.
+    Random,
+}
+
+impl<T: Into<OneOrMany<f64>>> From<T> for ErasingValue {
+    fn from(values: T) -> Self {
+        Self::Fixed(values.into())
+    }
+}
+
+impl Serialize for ErasingValue {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Fixed(values) => values.serialize(to),
+            Self::Random => "random".serialize(to),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for ErasingValue {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        match serde_json::Value::deserialize(from)? {
+            word if word == "random" => Ok(Self::Random),
+            other => serde_json::from_value(other)
+                .map(Self::Fixed)
+                .map_err(|_| D::Error::custom("expected numbers or \"random\"")),
+        }
+    }
+}
+
+impl JsonSchema for ErasingValue {
+    fn schema_name() -> Cow<'static, str> {
+        "ErasingValue".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> schemars::Schema {
+        json_schema!({"anyOf": [OneOrMany::<f64>::json_schema(generator), {"enum": ["random"]}]})
+    }
+}
+
+define_op! {
+    /// Overwrites a random rectangle, which is drawn as torchvision draws it.
+    ///
+    /// It usually comes after `Normalize`, so that 0 is the mean colour. It takes pixels of any type.
+    RandomErasing() {
+        /// The probability that it does.
+        p: f64 = 0.5,
+        /// The least and greatest area of the rectangle, as fractions of the image's.
+        scale: (f64, f64) = (0.02, 0.33),
+        /// The least and greatest height of the rectangle over its width.
+        ratio: (f64, f64) = (0.3, 3.3),
+        /// One number, one for each channel, or `"random"`: normal noise, or for uint8 uniform.
+        value: ErasingValue = 0.0.into(),
+        /// The field to change. By default the only image.
+        field: Option<String> = None,
+    }
+}
+
+impl Behaviour for RandomErasing {
+    const RANDOM: bool = true;
+
+    fn check(&self) -> Result<()> {
+        check_probability("p", self.p)?;
+        check_range("scale", self.scale, 0.0, 1.0)?;
+        check_range("ratio", self.ratio, 1e-6, 1e6)?;
+        let is_empty =
+            matches!(&self.value, ErasingValue::Fixed(values) if values.as_slice().is_empty());
+        ensure(!is_empty, || "value must have at least one number".into())
+    }
+
+    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
+        let field = default_picture(schema, self.field.as_deref())?;
+        let kernel = Box::new(Eraser { op: self.clone(), place });
+        Ok(Binding::Field { field, output: schema.fields[field].clone(), kernel })
+    }
+}
+
+impl RandomErasing {
+    fn draw_part(&self, image: Size, rng: &mut Rng) -> Option<Rect> {
+        let round = |side: f64| side.round_ties_even() as usize;
+        (0..10).find_map(|_| {
+            let area = image.pixels() as f64 * rng.uniform(self.scale.0, self.scale.1);
+            let ratio = libm::exp(rng.uniform(libm::log(self.ratio.0), libm::log(self.ratio.1)));
+            let (height, width) = (round((area * ratio).sqrt()), round((area / ratio).sqrt()));
+            (height < image.height && width < image.width).then(|| Rect {
+                top: rng.below((image.height - height + 1) as u64) as usize,
+                left: rng.below((image.width - width + 1) as u64) as usize,
+                size: Size { height, width },
+            })
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct Eraser {
+    op: RandomErasing,
+    place: Place,
+}
+
+impl Eraser {
+    /// Works on `pixels` where they are.
+    pub fn erase(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        pixels: &mut [u8],
+        cx: &Context,
+    ) -> Result<(), Fault> {
+        let refuse = |problem: String| Fault::fatal(problem).in_op(RandomErasing::NAME);
+        let planes = Planes::of(dtype, shape)
+            .ok_or_else(|| refuse(format!("{shape:?} is no image's shape")))?;
+        if let ErasingValue::Fixed(values) = &self.op.value
+            && ![1, planes.channels].contains(&values.as_slice().len())
+        {
+            return Err(refuse(format!("value must have 1 or {} numbers", planes.channels)));
+        }
+        let mut rng = cx.rng(self.place);
+        let part = rng.chance(self.op.p).then(|| self.op.draw_part(planes.size, &mut rng));
+        let Some(part) = part.flatten() else { return Ok(()) };
+        let mut row = vec![0.0f32; part.size.width * planes.depth];
+        for (channel, run) in planes.runs(part) {
+            match &self.op.value {
+                ErasingValue::Fixed(values) => {
+                    let values = values.as_slice().iter().cycle().skip(channel).take(planes.depth);
+                    row.iter_mut().zip(values.cycle()).for_each(|(to, &value)| *to = value as f32);
+                }
+                ErasingValue::Random if dtype == DType::U8 => {
+                    row.fill_with(|| rng.below(256) as f32)
+                }
+                ErasingValue::Random => {
+                    row.fill(0.0);
+                    noise::add(&mut row, 1.0, rng.bits());
+                }
+            }
+            let output = &mut pixels[run.start * dtype.size()..run.end * dtype.size()];
+            convert(DType::F32, bytemuck::cast_slice(&row), dtype, output)?;
+        }
+        Ok(())
+    }
+}
+
+impl Kernel for Eraser {
+    fn run(&self, input: View<'_>, cx: &mut Context, output: &mut dyn Sink) -> Result<(), Fault> {
+        let View::Array(input) = input else { return Err(Fault::fatal("the field is no array")) };
+        let pixels = output.claim(input.dtype, input.shape)?;
+        pixels.copy_from_slice(input.bytes);
+        self.erase(input.dtype, input.shape, pixels, cx)
+    }
+}

@@ -1,0 +1,48 @@
+//! Where the pixels lie in an image or a clip of any type and layout.
+
+use std::ops::Range;
+
+use feedline_core::DType;
+
+use super::geometry::{Rect, Size};
+
+/// An array as planes of one size, whose pixels have `depth` elements.
+#[derive(Clone, Copy)]
+pub struct Planes {
+    count: usize,
+    pub size: Size,
+    pub depth: usize,
+    pub channels: usize,
+}
+
+impl Planes {
+    /// The channels are last if the pixels are uint8, or if only that axis is short enough.
+    pub fn of(dtype: DType, shape: &[usize]) -> Option<Self> {
+        let (leading, height, width, depth, channels) = match *shape {
+            [height, width] => (0, height, width, 1, 1),
+            [.., height, width, depth @ 1..=4] if dtype == DType::U8 || height > 4 => {
+                (shape.len() - 3, height, width, depth, depth)
+            }
+            [.., channels, height, width] => (shape.len() - 2, height, width, 1, channels),
+            _ => return None,
+        };
+        Some(Self {
+            count: shape[..leading].iter().product(),
+            size: Size { height, width },
+            depth,
+            channels,
+        })
+    }
+
+    /// The elements of each row of `part` in each plane, with the channel of the first.
+    pub fn runs(self, part: Rect) -> impl Iterator<Item = (usize, Range<usize>)> {
+        (0..self.count).flat_map(move |plane| {
+            (part.top..part.top + part.size.height).map(move |y| {
+                let start =
+                    ((plane * self.size.height + y) * self.size.width + part.left) * self.depth;
+                let channel = if self.depth == 1 { plane % self.channels } else { 0 };
+                (channel, start..start + part.size.width * self.depth)
+            })
+        })
+    }
+}

@@ -1,0 +1,210 @@
+//! Carrying out a chain's moves on an image, or on every frame of a clip.
+
+use feedline_core::{ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
+
+use super::chain::{Chain, Drawn, Guarded, Link};
+use super::decode::{ColorMode, Opened};
+use super::frame::{Frame, Viewport};
+use super::geometry::Size;
+use super::moves::Move;
+use super::normalize::Layout;
+use super::tone::Tone;
+use super::{pad, resample, tone, warp, write};
+
+/// Gives the moves, once the image's size is known.
+pub type Draw<'a, 'c> = &'a mut dyn FnMut(Size, &Context) -> Result<Drawn<'c>, Fault>;
+
+/// An image whose size is known.
+#[allow(clippy::large_enum_variant, reason = "a box would be allocated for every sample")]
+enum Picture<'a> {
+    Encoded(Opened<'a>),
+    Pixels(ArrayView<'a>),
+}
+
+impl Picture<'_> {
+    fn size(&self) -> Size {
+        match self {
+            Picture::Encoded(opened) => opened.size(),
+            Picture::Pixels(array) => Size { height: array.shape[0], width: array.shape[1] },
+        }
+    }
+}
+
+/// An image that only lacks its last pass.
+struct Moved<'a> {
+    frame: Frame<'a>,
+    has_channel_axis: bool,
+    /// Reading the clock would cost as much as a tiny image does.
+    is_timed: bool,
+}
+
+impl Chain {
+    #[inline]
+    pub(super) fn render(
+        &self,
+        input: View<'_>,
+        draw: Draw<'_, '_>,
+        cx: &mut Context,
+        output: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        match input {
+            View::List(frames) => {
+                let open = |at: usize| match &frames[at] {
+                    Value::Bytes(bytes) => self.open(View::Bytes(bytes)),
+                    _ => Err(Fault::bad_data("it is no image file; put SampleFrames before it")),
+                };
+                self.render_clip(frames.len(), &open, draw, cx, output)
+            }
+            View::Array(clip) if clip.shape.len() == 4 => {
+                let open = |at| self.open(View::Array(clip.row(at)));
+                self.render_clip(clip.shape[0], &open, draw, cx, output)
+            }
+            single => {
+                let picture = self.open(single)?;
+                let drawn = draw(picture.size(), cx)?;
+                let moved = self.apply(picture, &drawn, cx)?;
+                let (dtype, shape) = self.layout_of(&moved);
+                let memory = output.claim(dtype, &shape)?;
+                self.finish(moved, memory, cx);
+                self.erasers.iter().try_for_each(|eraser| eraser.erase(dtype, &shape, memory, cx))
+            }
+        }
+    }
+
+    /// All frames get the same moves.
+    fn render_clip<'a>(
+        &self,
+        frames: usize,
+        open: &dyn Fn(usize) -> Result<Picture<'a>, Fault>,
+        draw: Draw<'_, '_>,
+        cx: &mut Context,
+        output: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        if frames == 0 {
+            return Err(Fault::bad_data("the clip has no frames"));
+        }
+        let blame = |at: usize| move |fault: Fault| fault.about(&format!("the clip's frame {at}"));
+        let first = open(0).map_err(blame(0))?;
+        let (size, drawn) = (first.size(), draw(first.size(), cx)?);
+        let first = self.apply(first, &drawn, cx).map_err(blame(0))?;
+        let (dtype, mut shape) = self.layout_of(&first);
+        let len = byte_len(dtype, &shape);
+        shape.insert(0, frames);
+        // A clip always has its channel axis, or it would look like one image.
+        shape.resize(4, 1);
+        let memory = output.claim(dtype, &shape)?;
+        self.finish(first, &mut memory[..len], cx);
+        for at in 1..frames {
+            let picture = open(at).map_err(blame(at))?;
+            if picture.size() != size {
+                let problem = format!("it is {}, but the first is {size}", picture.size());
+                return Err(blame(at)(Fault::bad_data(problem)));
+            }
+            let moved = self.apply(picture, &drawn, cx).map_err(blame(at))?;
+            self.finish(moved, &mut memory[at * len..][..len], cx);
+        }
+        self.erasers.iter().try_for_each(|eraser| eraser.erase(dtype, &shape, memory, cx))
+    }
+
+    #[inline]
+    fn open<'a>(&self, input: View<'a>) -> Result<Picture<'a>, Fault> {
+        match (input, &self.decode) {
+            (View::Bytes(bytes), Some(decode)) => Opened::new(bytes, &decode.action)
+                .map(Picture::Encoded)
+                .map_err(|fault| fault.in_op(decode.name)),
+            (View::Array(array), None) => Ok(Picture::Pixels(array)),
+            _ => Err(Fault::fatal("the field does not hold what its schema says")),
+        }
+    }
+
+    #[inline]
+    fn apply<'a>(
+        &self,
+        picture: Picture<'a>,
+        mut drawn: &[(Move, &Link<Guarded>)],
+        cx: &mut Context,
+    ) -> Result<Moved<'a>, Fault> {
+        let (mut frame, mut has_channel_axis) = match (picture, &self.decode) {
+            (Picture::Encoded(opened), Some(decode)) => {
+                let mut view = Viewport::whole(opened.size());
+                drawn =
+                    &drawn[drawn.iter().take_while(|(step, _)| note(&mut view, step)).count()..];
+                cx.enter(decode.place.timer);
+                let frame = opened.decode(view, cx).map_err(|fault| fault.in_op(decode.name))?;
+                cx.lap(decode.place.timer);
+                (frame, decode.action.color_mode() == ColorMode::Rgb)
+            }
+            (Picture::Pixels(array), _) => (Frame::borrow(array), array.shape.len() == 3),
+            (Picture::Encoded(_), None) => unreachable!("only a decoder opens files"),
+        };
+        let mut is_timed = self.decode.is_some();
+        for (step, link) in drawn {
+            if note(&mut frame.view, step) {
+                continue;
+            }
+            cx.enter(link.place.timer);
+            let spares = &mut cx.spares;
+            frame = match step {
+                Move::Pad(window) => pad::apply(frame, window, spares),
+                Move::Resize(size, filter) => resample::resize(frame, *size, *filter, spares),
+                Move::Warp(warp) => warp::apply(frame, warp, spares),
+                Move::Tone(tone) => tone::apply(frame, *tone, spares),
+                _ => unreachable!("{step:?} needs no pixels"),
+            }
+            .map_err(|fault| fault.in_op(link.name))?;
+            if let Move::Tone(Tone::Gray(Some(channels))) = step {
+                has_channel_axis = *channels > 1;
+            }
+            cx.lap(link.place.timer);
+            is_timed = true;
+        }
+        Ok(Moved { frame, has_channel_axis, is_timed })
+    }
+
+    #[inline]
+    fn layout_of(&self, moved: &Moved<'_>) -> (DType, Shape) {
+        let (Size { height, width }, channels) = (moved.frame.size(), moved.frame.format.channels);
+        let (dtype, shape, axes) = match self.normalize.as_ref().map(|link| &link.action) {
+            Some(affine) if affine.layout == Layout::Chw => {
+                (affine.dtype.into(), [channels, height, width, 0], 3)
+            }
+            Some(affine) => (affine.dtype.into(), [height, width, channels, 0], 3),
+            None => {
+                (DType::U8, [height, width, channels, 0], 2 + usize::from(moved.has_channel_axis))
+            }
+        };
+        (dtype, Shape::from_buf_and_len(shape, axes))
+    }
+
+    /// The last pass: flips, normalisation and layout at once.
+    #[inline]
+    fn finish(
+        &self,
+        Moved { frame, is_timed, .. }: Moved<'_>,
+        output: &mut [u8],
+        cx: &mut Context,
+    ) {
+        match &self.normalize {
+            Some(link) => write::normalized(&frame, &link.action, output),
+            None => write::pixels(&frame, frame.format.channels, output),
+        }
+        frame.release(&mut cx.spares);
+        if is_timed {
+            cx.lap(self.last_place().timer);
+        }
+    }
+}
+
+/// Notes `step` in `view` if it needs no pixels, and says whether it did.
+#[inline]
+pub fn note(view: &mut Viewport, step: &Move) -> bool {
+    match step {
+        Move::Crop(part) => view.crop(*part),
+        Move::Mirror => view.mirrored ^= true,
+        Move::UpsideDown => view.upside_down ^= true,
+        Move::Focus(_) => {}
+        Move::Resize(size, _) => return *size == view.rect.size,
+        Move::Pad(_) | Move::Warp(_) | Move::Tone(_) => return false,
+    }
+    true
+}

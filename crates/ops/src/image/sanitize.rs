@@ -1,0 +1,158 @@
+//! The SanitizeBoundingBoxes op.
+
+use feedline_core::{
+    Array, Binding, Buffer, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, Name,
+    PER_OBJECT, Place, Result, Schema, Shape, Value,
+};
+
+use super::annotated::is_boxes;
+use super::boxes::{self, Corners};
+use super::field::default_picture;
+use super::planes::Planes;
+use crate::OneOrMany;
+use crate::define::{Behaviour, define_op, ensure};
+use crate::fields::take_loaded;
+
+define_op! {
+    /// Drops the boxes that are too small or reach beyond the image, with their labels and masks.
+    ///
+    /// They are counted as `boxes_dropped` in the loader's statistics. It may come before or after
+    /// `Normalize`. It keeps the same boxes as torchvision.
+    SanitizeBoundingBoxes() {
+        /// The least width and height, in pixels.
+        min_size: f64 = 1.0,
+        /// The least area.
+        min_area: f64 = 1.0,
+        /// Whether the boxes of crowds go too, as the field `iscrowd` marks them.
+        drop_crowds: bool = false,
+        /// More fields with an entry for each box, beside `labels`, `masks`, `iscrowd` and `area`.
+        per_box: Option<OneOrMany<String>> = None,
+        /// The image. By default the only one.
+        field: Option<String> = None,
+    }
+}
+
+struct Sanitizer {
+    op: SanitizeBoundingBoxes,
+    image: usize,
+    boxes: usize,
+    crowds: Option<usize>,
+    others: Vec<(usize, Name)>,
+}
+
+impl Behaviour for SanitizeBoundingBoxes {
+    fn check(&self) -> Result<()> {
+        ensure(self.min_size >= 0.0 && self.min_area >= 0.0, || {
+            "min_size and min_area must be at least 0".into()
+        })
+    }
+
+    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
+        let image = default_picture(schema, self.field.as_deref())?;
+        let boxes =
+            schema.fields.iter().position(is_boxes).map_or_else(|| schema.require("boxes"), Ok)?;
+        let named = self.per_box.iter().flat_map(OneOrMany::as_slice);
+        let named: Vec<usize> = named.map(|name| schema.require(name)).collect::<Result<_>>()?;
+        let mut others = Vec::new();
+        for (at, field) in schema.fields.iter_mut().enumerate() {
+            if at == boxes {
+                *field =
+                    Field::ragged(field.name.clone(), Kind::Boxes, DType::F32, &[None, Some(4)]);
+            } else if named.contains(&at)
+                || PER_OBJECT.contains(&&*field.name)
+                || field.kind == Kind::Mask
+            {
+                match field.shape.as_deref_mut() {
+                    Some([count, ..]) => *count = None,
+                    None if matches!(field.kind, Kind::Object | Kind::Unknown) => {}
+                    _ => {
+                        let (name, found) = (&field.name, field.type_name());
+                        return Err(Error::Argument(format!(
+                            "{name:?} must have an entry for each box, but is {found}"
+                        )));
+                    }
+                }
+                others.push((at, field.name.clone()));
+            }
+        }
+        let crowds = schema.position("iscrowd").filter(|_| self.drop_crowds);
+        Ok(Binding::Joint(Box::new(Sanitizer { op: self.clone(), image, boxes, crowds, others })))
+    }
+}
+
+/// The entries of `value` for which `keep` is true.
+fn filtered(value: Value, keep: &[bool]) -> Result<Value, Fault> {
+    let kept = || (0..keep.len()).filter(|&at| keep[at]);
+    match value {
+        Value::Array(array) if array.shape().first() == Some(&keep.len()) => {
+            if !keep.contains(&false) {
+                return Ok(Value::Array(array));
+            }
+            let (dtype, mut shape) = (array.dtype(), Shape::from(array.shape()));
+            let len = array.bytes().len() / keep.len();
+            let mut buffer =
+                array.try_into_buffer().or_else(|shared| Buffer::copy_of(shared.bytes()))?;
+            for (to, from) in kept().enumerate().filter(|(to, from)| to != from) {
+                buffer.copy_within(from * len..(from + 1) * len, to * len);
+            }
+            shape[0] = kept().count();
+            Ok(Value::Array(Array::from_buffer(dtype, &shape, buffer)))
+        }
+        Value::List(items) if items.len() == keep.len() => Ok(Value::List(
+            items.into_iter().zip(keep).filter_map(|(item, keep)| keep.then_some(item)).collect(),
+        )),
+        Value::Null => Ok(Value::Null),
+        _ => Err(Fault::bad_data(format!(
+            "it must have an entry for each of the {} boxes",
+            keep.len()
+        ))),
+    }
+}
+
+fn is_set(flags: &Value, at: usize) -> bool {
+    let is_nonzero = |bytes: &[u8]| bytes.iter().any(|&byte| byte != 0);
+    match flags {
+        Value::Array(all) => {
+            all.shape().first().is_some_and(|&len| at < len) && is_nonzero(all.view().row(at).bytes)
+        }
+        Value::List(all) => {
+            all.get(at).and_then(Value::as_array).is_some_and(|flag| is_nonzero(flag.bytes()))
+        }
+        _ => false,
+    }
+}
+
+impl JointKernel for Sanitizer {
+    fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
+        let image = take_loaded(fields, self.image)?;
+        let planes = image.as_array().and_then(|array| Planes::of(array.dtype(), array.shape()));
+        let size = planes.ok_or_else(|| Fault::bad_data("the image has no pixels"))?.size;
+        fields.put(self.image, image);
+        let mut corners =
+            boxes::read(&take_loaded(fields, self.boxes)?).map_err(|fault| fault.about("boxes"))?;
+        let is_sound = |corners @ &[left, top, right, bottom]: &Corners| {
+            let (width, height) = (f64::from(right - left), f64::from(bottom - top));
+            width.min(height) >= self.op.min_size
+                && width * height >= self.op.min_area
+                && corners.iter().all(|&side| side >= 0.0)
+                && right <= size.width as f32
+                && bottom <= size.height as f32
+        };
+        let mut keep: Vec<bool> = corners.iter().map(is_sound).collect();
+        if let Some(field) = self.crowds {
+            let flags = take_loaded(fields, field)?;
+            keep.iter_mut().enumerate().for_each(|(at, keep)| *keep &= !is_set(&flags, at));
+            fields.put(field, flags);
+        }
+        for (field, name) in &self.others {
+            let value =
+                filtered(take_loaded(fields, *field)?, &keep).map_err(|fault| fault.about(name))?;
+            fields.put(*field, value);
+        }
+        let mut verdicts = keep.iter();
+        corners.retain(|_| verdicts.next() == Some(&true));
+        cx.meter.count("boxes_dropped", (keep.len() - corners.len()) as u64);
+        fields.put(self.boxes, Value::array(corners.as_flattened(), &[corners.len(), 4])?);
+        Ok(())
+    }
+}

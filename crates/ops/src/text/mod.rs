@@ -1,0 +1,6 @@
+//! Text ops.
+
+mod loading;
+mod tokenize;
+
+pub use tokenize::Tokenize;

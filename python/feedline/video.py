@@ -1,0 +1,128 @@
+"""Clips from video files, through PyAV: `pip install feedline[video]`."""
+
+import bisect
+import dataclasses
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline import _native, ops
+from feedline._callables import Misfit, rng
+from feedline._op import spec
+from feedline._output import require
+
+__all__ = ["DecodeVideo"]
+
+_USUAL_NAMES = ("video", "mp4", "webm", "mkv", "mov", "avi")
+# A playlist that poses as a video must not make FFmpeg fetch anything.
+_OPTIONS = {"protocol_whitelist": "file"}
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeVideo:
+    """A step that turns a video file into a uint8 clip of frames × height × width × 3.
+
+    It takes the frames that `ops.SampleFrames` would, and decodes only from the keyframe before
+    each. The image ops can follow it.
+
+    Attributes:
+        num_frames: How many frames a clip has. A video that is too short repeats its last.
+        stride: From one frame to the next, under `random` and `center`.
+        sampling: One stretch at a `random` place or in the `center`; or one frame from each of as
+            many equal parts: the middle one (`uniform`) or a random one (`segments`).
+        field: The field with a local path or the file's bytes, to decode in place. By default
+            `video`, or else `mp4` or the like, which becomes `video`.
+    """
+
+    num_frames: int
+    stride: int = 1
+    sampling: Literal["random", "center", "uniform", "segments"] = "random"
+    _: dataclasses.KW_ONLY
+    field: str | None = None
+
+    def __post_init__(self) -> None:
+        _av()
+        self._params()
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        name = self.field or next((name for name in _USUAL_NAMES if name in sample), "video")
+        if not isinstance(file := sample.get(name), str | bytes | os.PathLike):
+            if name in sample and file is None:
+                raise ValueError(f"the field {name!r} has no value")
+            raise Misfit(f"it needs a path or bytes in {name!r}; the fields are {list(sample)}")
+        source = io.BytesIO(file) if isinstance(file, bytes) else f"file:{os.fspath(file)}"
+        with _av().open(source, options=_OPTIONS, metadata_errors="replace") as container:
+            video = _Video(container)
+            draws = self.sampling in ("random", "segments")
+            seed = int(rng().integers(1 << 63)) if draws else 0
+            clip = video.frames(_native.clip_frames(self._params(), len(video.times), seed))
+        new_name = self.field or "video"
+        return {
+            (new_name if own == name else own): (clip if own == name else value)
+            for own, value in sample.items()
+        }
+
+    def _params(self) -> str:
+        return spec(ops.SampleFrames(self.num_frames, self.stride, self.sampling))[1]
+
+
+def _av() -> Any:
+    return require("av", "video files need PyAV: pip install av")
+
+
+class _Video:
+    """The first video stream of a file. Its packets are listed, without decoding any."""
+
+    def __init__(self, container: Any) -> None:
+        if not container.streams.video:
+            raise ValueError("the file has no video")
+        self._container, self._stream = container, container.streams.video[0]
+        self._stream.thread_count = 1  # The loader's workers have the cores.
+        packets = [
+            (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
+            for packet in container.demux(self._stream)
+            if packet.size
+        ]
+        # AVI counts the frames that were dropped too.
+        stated = 0 if container.format.name == "avi" else self._stream.frames
+        if not packets or len(packets) < stated or any(packet[3] for packet in packets):
+            raise ValueError("the video is empty, damaged or cut short")
+        self._has_times = container.format.name != "avi" and all(
+            packet[0] is not None for packet in packets
+        )
+        if self._has_times:
+            self.times = sorted(time for time, _, is_hidden, _ in packets if not is_hidden)
+            self._keyframes = sorted(time for time, is_key, *_ in packets if is_key)
+        else:
+            self.times, self._keyframes = list(range(len(packets))), []
+
+    def frames(self, numbers: list[int]) -> NDArray[np.uint8]:
+        """`numbers` never fall."""
+        decoded: Iterator[tuple[int, Any]] | None = None
+        pixels, reached = [], None
+        for wanted in (self.times[number] for number in numbers):
+            if reached is not None and wanted <= reached:
+                pixels.append(pixels[-1])
+                continue
+            earlier = bisect.bisect_right(self._keyframes, wanted)
+            start = self._keyframes[earlier - 1] if earlier else None
+            if decoded is None or (start is not None and reached is not None and start > reached):
+                decoded = self._decode_from(start)
+            reached, frame = next((pair for pair in decoded if pair[0] >= wanted), (None, None))
+            if reached != wanted:  # Some containers seek to the keyframe after the one asked for.
+                decoded = self._decode_from(None)
+                reached, frame = next((pair for pair in decoded if pair[0] >= wanted), (None, None))
+            if frame is None:
+                raise ValueError("the video is damaged: some of its frames cannot be decoded")
+            pixels.append(frame.to_ndarray(format="rgb24"))
+        return np.stack(pixels)
+
+    def _decode_from(self, keyframe: int | None) -> Iterator[tuple[int, Any]]:
+        start = min(0, self.times[0]) if keyframe is None else keyframe
+        self._container.seek(start, stream=self._stream)
+        frames = self._container.decode(self._stream)
+        return ((frame.pts, frame) for frame in frames) if self._has_times else enumerate(frames)
