@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     seed: int = 0
     # Shortens the workloads that sleep, to try the harness.
     time_scale: float = 1.0
+    tokenizer: Path | None = None
 
 
 class Contender(NamedTuple):
@@ -113,6 +114,8 @@ def describe_machine() -> str:
         "datasets",
         "datasketch",
         "rensa",
+        "tokenizers",
+        "transformers",
         "tensorflow-cpu",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -86,6 +86,9 @@ def parse_arguments() -> argparse.Namespace:
     add("data", nargs="?", type=Path, help="an image folder")
     add("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     add("--kits19", type=Path, metavar="FOLDER", help="label volumes; by default beside the images")
+    add(
+        "--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json; by default one is trained"
+    )
     add("--scratch", type=Path, metavar="FOLDER", help="where to write data for a while; on a disk")
     add("--workload", choices=WORKLOADS, action="append", help="by default all")
     add("--peer", choices=dict.fromkeys(peers), action="append", help="by default all")
@@ -101,7 +104,7 @@ def main() -> None:
     args = parse_arguments()
     kits19 = args.kits19 or (args.data and args.data.parent / "kits19")
     settings = Settings(args.data, args.fashion_mnist, args.samples, kits19)
-    settings = settings._replace(time_scale=args.time_scale)
+    settings = settings._replace(time_scale=args.time_scale, tokenizer=args.tokenizer)
     if args.child:
         run_as_child(args.child, settings)
         return

@@ -15,10 +15,12 @@ COLUMNS = [
 ]
 
 
-def measure(shape: tuple[int, ...], contender: Contender, settings: Settings) -> Figures:
+def measure(
+    shape: tuple[int, ...], contender: Contender, settings: Settings, dtype: str = "float32"
+) -> Figures:
     """A first epoch gives the start-up time and the memory; later ones give the speed.
 
-    The first batch's float32 images must have `shape`, so that all do the same job.
+    The first batch must have `dtype` and a shape that begins as `shape`, so all do the same job.
     """
     build = contender.prepare(settings)
     before = memory()
@@ -28,8 +30,8 @@ def measure(shape: tuple[int, ...], contender: Contender, settings: Settings) ->
     batches = iter(epochs())
     images, labels = next(batches)
     first_batch = time.perf_counter() - started
-    found = tuple(images.shape), str(images.dtype).removeprefix("torch."), len(labels)
-    if found != (shape, "float32", shape[0]):
+    found = tuple(images.shape)[: len(shape)], str(images.dtype).removeprefix("torch."), len(labels)
+    if found != (shape, dtype, shape[0]):
         raise RuntimeError(f"its first batch is {found}")
     del images
     peak, checked = memory(), time.perf_counter()

@@ -57,6 +57,12 @@ def fashion_mnist():
 
 
 @pytest.fixture(scope="session")
+def speech():
+    """Debian's asterisk-core-sounds-en-wav."""
+    return present(Path("/usr/share/asterisk/sounds/en_US_f_Allison"))
+
+
+@pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """24 JPEGs of many sizes, in three classes. Tests must not change it."""
     root = tmp_path_factory.mktemp("photos")

@@ -44,6 +44,12 @@ def apply(image, *steps, seed=0):
     return fl.from_arrays({"image": [image]}).map(*steps).sample(0, seed)["image"]
 
 
+def many(image, count, *steps):
+    """`count` draws of `steps` on one image, as a batch."""
+    data = fl.from_arrays({"image": [image] * count}).map(*steps)
+    return next(iter(fl.Loader(data, count, prefetch_next_epoch=False)))["image"]
+
+
 def numbers(count):
     return fl.from_arrays({"n": np.arange(count)})
 

@@ -11,8 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from coco_support import write_coco
+from media_support import sound_file, video_file, voice, write_frames, write_tokenizer
 from shards import tar_bytes
 from support import ROOT, run, write_files
+
+LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def last_percentage(text):
@@ -27,6 +31,20 @@ def write_scans(folder):
         for name, array in {"imaging": label * np.int16(300), "segmentation": label}.items():
             scan = nibabel.Nifti1Image(array, np.diag([3, 2, 2, 1]))
             nibabel.save(scan, folder / case / f"{name}.nii.gz")
+
+
+def write_media(root, page):
+    if page == "docs/vision.md":
+        write_coco(root / "coco", 4)
+        write_frames(root / "frames", {"run/a": 9})
+        write_files(root, {f"videos/run/{name}.mp4": video_file(20) for name in "ab"})
+    elif page == "docs/text.md":
+        write_tokenizer(root)
+        write_files(
+            root, {"corpus.jsonl": b'{"text": "some words"}\n' * 99, "train.bin": bytes(2000)}
+        )
+    elif page == "docs/speech.md":
+        write_files(root, {f"speech/{n}.wav": sound_file(voice(9000 + n), 8000) for n in range(4)})
 
 
 def test_the_demo_learns_without_torch():
@@ -45,8 +63,7 @@ def test_the_demo_takes_a_folder(photos, tmp_path):
 
 def test_fashion_mnist_reaches_88_percent_on_two_ranks(fashion_mnist):
     example = [sys.executable, ROOT / "examples/fashion_mnist.py", "--data", fashion_mnist]
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    assert last_percentage(run([*example, "--ranks", "2"], env=loopback).stdout) >= 88
+    assert last_percentage(run([*example, "--ranks", "2"], env=LOOPBACK).stdout) >= 88
 
 
 def test_fashion_mnist_does_so_on_one_rank_out_of_order_with_a_slow_class(fashion_mnist):
@@ -54,6 +71,16 @@ def test_fashion_mnist_does_so_on_one_rank_out_of_order_with_a_slow_class(fashio
     output = run([*example, "--slow-class", "6", "--out-of-order"]).stdout
     assert last_percentage(output) >= 88
     assert re.search(r"[1-9][\d,]* samples overtaken", output)
+
+
+def test_the_tiny_gpt_sees_the_same_tokens_after_a_resume_on_fewer_ranks():
+    output = run(
+        [sys.executable, ROOT / "examples/tiny_gpt.py", "--steps", "40"], env=LOOPBACK
+    ).stdout
+    assert "40 of 40 steps had the same tokens" in output
+    (first, unbroken), (_, resumed) = re.findall(r"([\d.]+) at first, ([\d.]+) at step 40", output)
+    assert float(resumed) == pytest.approx(float(unbroken), abs=0.01)
+    assert float(unbroken) < 0.9 * float(first)
 
 
 def test_the_benchmarks_of_slow_samples_and_volumes_run(tmp_path):
@@ -113,6 +140,14 @@ def test_the_benchmark_of_the_drop_in_runs(photos):
     assert re.search(r"^torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+def test_the_benchmarks_of_recipes_run(photos, speech):
+    names = ["masks", "whisper", "token-windows"]
+    options = [word for name in names for word in ("--workload", name)]
+    options += ["--rounds", "1", "--samples", "20", "--peer", "memmap loop"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert len(re.findall(r"^(Feedline|memmap loop) +[\d,]+ ", table, re.M)) == 4, table
+
+
 def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     write_scans(tmp_path / "scans")
     shutil.copy(tmp_path / "scans/case_00000/segmentation.nii.gz", tmp_path / "case_00000.nii.gz")
@@ -127,7 +162,8 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     ["README.md"]
     + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
     + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")]
-    + ["docs/packing.md", "docs/duplicates.md", "docs/bottlenecks.md", "docs/batch-size.md"],
+    + ["docs/packing.md", "docs/duplicates.md", "docs/bottlenecks.md", "docs/batch-size.md"]
+    + [f"docs/{name}.md" for name in ("vision", "text", "speech", "batching")],
 )
 def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
@@ -145,5 +181,6 @@ def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     pq.write_table(
         pa.table({"text": ["words"] * 20, "label": [0, 1] * 10}), tmp_path / "tables/0.parquet"
     )
+    write_media(tmp_path, page)
     source = "def train_step(*args): pass\n" + "\n".join(blocks)
     run([sys.executable, "-W", "error", "-c", source], cwd=tmp_path)

@@ -8,11 +8,14 @@ import torch
 from PIL import Image, ImageFile, UnidentifiedImageError
 from scipy import stats
 from torch.utils import data
+from torch.utils.data import default_collate
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from feedline import ops
 from feedline.torch import DataLoader
+from feedline.torch._lowering import lower
 from support import MEAN, STD, noise, photograph
 from torch_support import epochs
 
@@ -80,6 +83,25 @@ for number, crop in enumerate(
     ]
 ):
     DETERMINISTIC[f"padding {number}"] = [v1.CenterCrop(10), crop, v1.PILToTensor()], 0
+for kind in (v1, v2):
+    for name, step, levels in [
+        ("bicubic", kind.Resize(30, v1.InterpolationMode.BICUBIC), 2),
+        ("nearest", kind.Resize(30, v1.InterpolationMode.NEAREST), 0),
+        ("rotation", kind.RandomRotation((30, 30), expand=True, fill=(1, 2, 3)), 0),
+        ("affine", kind.RandomAffine((9, 9), None, (0.9, 0.9), (4, 4), Image.BILINEAR), 1),
+        ("jitter", kind.ColorJitter(contrast=(1.3, 1.3)), 0),
+        ("grey", kind.Grayscale(), 0),
+        ("blur", kind.GaussianBlur((3, 7), 1.5), 1),
+        ("posterize", kind.RandomPosterize(3, 1), 0),
+        ("solarize", kind.RandomSolarize(99, 1), 0),
+        ("autocontrast", kind.RandomAutocontrast(1), 0),
+        ("equalize", kind.RandomEqualize(1), 0),
+        ("sharpness", kind.RandomAdjustSharpness(2, 1), 0),
+        ("apply", kind.RandomApply([kind.RandomInvert(1), kind.RandomGrayscale(1)], 1), 0),
+        ("choice", kind.RandomChoice([kind.RandomInvert(0), kind.RandomInvert(1)], [0, 1]), 0),
+    ]:
+        steps = [v1.CenterCrop(40), step, v1.PILToTensor()]
+        DETERMINISTIC[f"{kind.__name__} {name}"] = steps, levels
 
 
 @pytest.mark.parametrize("name", DETERMINISTIC)
@@ -102,9 +124,7 @@ def test_datasets_in_memory_are_lowered(kind, shape):
     images = noise(23, *shape)
     compare(in_memory(kind, images, v1.ToTensor(), v1.Normalize((0.3,), (0.4,))), "whole", 1e-6)
     compare(in_memory(kind, images, v1.PILToTensor()), "whole", 0, num_workers=2)
-    compare(
-        in_memory(kind, images, v1.CenterCrop(9), v1.RandomInvert(1), v1.ToTensor()), "prefix", 0
-    )
+    compare(in_memory(kind, images, v1.CenterCrop(9), v1.Pad(1), v1.ToTensor()), "prefix", 0)
 
 
 def test_real_fashion_mnist(fashion_mnist, tmp_path):
@@ -152,6 +172,57 @@ def test_random_pipelines_have_torchvisions_distribution(tmp_path, kind):
             assert stats.ks_2samp(theirs, ours).pvalue > 0.001
 
 
+@pytest.mark.parametrize("kind", [v1, v2])
+def test_policies_and_erasing_are_lowered_with_their_arguments(photos, kind):
+    options = {"interpolation": v1.InterpolationMode.BILINEAR, "fill": 7}
+    steps = [
+        kind.RandAugment(3, 5, **options),
+        kind.TrivialAugmentWide(11),
+        kind.AutoAugment(v1.AutoAugmentPolicy.SVHN),
+        kind.ColorJitter(0.5, hue=0.1),
+        v1.ToTensor(),
+        kind.Normalize(MEAN, STD),
+        kind.RandomErasing(0.3, value="random"),
+    ]
+    lowering = lower(folder(photos, *steps))
+    assert lowering.obstacle is None
+    assert lowering.ops[1:] == [
+        ops.RandAugment(3, 5, interpolation="bilinear", fill=7),
+        ops.TrivialAugmentWide(11),
+        ops.AutoAugment("svhn"),
+        ops.ColorJitter((0.5, 1.5), hue=(-0.1, 0.1)),
+        ops.Normalize(MEAN, STD),
+        ops.RandomErasing(0.3, value="random"),
+    ]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchvisions_way_of_mixing_in_collate_fn_is_lowered(photos, workers):
+    mix = v2.RandomChoice([v2.MixUp(num_classes=3), v2.CutMix(num_classes=3)])
+    dataset = folder(photos, v2.RandomResizedCrop(16), *TO_FLOAT, v2.ToPureTensor())
+
+    def usual(batch):
+        return mix(*data.default_collate(batch))
+
+    def named(batch):
+        return mix(*default_collate(batch))
+
+    def reversed_first(batch):
+        return mix(*default_collate(batch[::-1]))
+
+    expected = next(iter(data.DataLoader(dataset, 8, collate_fn=named)))
+    for collate, extent in [(usual, "whole"), (named, "whole"), (reversed_first, "prefix")]:
+        batches = list(
+            loader := DataLoader(dataset, 8, True, num_workers=workers, collate_fn=collate)
+        )
+        assert loader.stats()["native"] == extent
+        assert type(batches[0]) is type(expected)
+        assert [(own.dtype, own.shape) for own in batches[0]] == [
+            (own.dtype, own.shape) for own in expected
+        ]
+        assert any((labels.max(1).values < 1).any() for _, labels in batches)
+
+
 def test_lowered_draws_do_not_depend_on_who_runs_them(photos):
     steps = [
         v1.RandomResizedCrop(20),
@@ -190,8 +261,12 @@ def hooked():
 @pytest.mark.parametrize(
     ("rest", "reason"),
     [
-        ([v1.RandomInvert(1), v1.ToTensor()], "RandomInvert: it has no native equivalent"),
-        ([v1.Resize(8, v1.InterpolationMode.BICUBIC), v1.ToTensor()], "not bicubic"),
+        ([v1.Pad(1), v1.ToTensor()], "Pad: it has no native equivalent"),
+        (
+            [v1.Resize(8, v1.InterpolationMode.LANCZOS), v1.ToTensor()],
+            "lanczos interpolation is not",
+        ),
+        ([v1.RandomApply([v1.Pad(1)], 1), v1.ToTensor()], "Pad within it has no"),
         ([v1.ToTensor(), v1.Resize(8, antialias=False)], "always antialiases"),
         ([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.CenterCrop(20)], "after Normalize"),
         ([v1.ToTensor(), v1.Normalize(120, 60)], "divide them by 255"),

@@ -1,8 +1,10 @@
 """The workloads. To add one, write a module with a `WORKLOAD` and list it here."""
 
 from workloads import (
+    augmented,
     cached_images,
     cold_reads,
+    detection,
     drop_in,
     duplicates,
     images,
@@ -13,12 +15,18 @@ from workloads import (
     slow_samples,
     small_samples,
     storage,
+    text,
     unet3d,
+    whisper,
 )
 
 _ALL = [
     images.WORKLOAD,
     small_samples.WORKLOAD,
+    augmented.WORKLOAD,
+    *detection.WORKLOADS,
+    whisper.WORKLOAD,
+    *text.WORKLOADS,
     *slow_samples.WORKLOADS,
     large_photographs.WORKLOAD,
     unet3d.WARM,

@@ -55,11 +55,11 @@ class Files:
         return self.load(path), label
 
 
-def data_loader(dataset: Files, **options: Any) -> Any:
+def data_loader(dataset: Any, batch: int = BATCH, **options: Any) -> Any:
     from torch.utils.data import DataLoader
 
     workers = {"num_workers": CORES, "persistent_workers": True, "multiprocessing_context": "fork"}
-    return DataLoader(dataset, BATCH, shuffle=True, **workers, **options)
+    return DataLoader(dataset, batch, shuffle=True, **workers, **options)
 
 
 def stock_torch(settings: Settings) -> Callable[[], Epochs]:
@@ -73,7 +73,7 @@ def stock_torch(settings: Settings) -> Callable[[], Epochs]:
     return lambda: data_loader(dataset).__iter__
 
 
-def uint8_loading() -> Callable[[str], Any]:
+def uint8_loading(size: int = SIZE) -> Callable[[str], Any]:
     """torchvision's own decoder and its SIMD resize, with the crop drawn in plain Python."""
     import math
 
@@ -93,21 +93,21 @@ def uint8_loading() -> Callable[[str], Any]:
 
     def load(path: str) -> Any:
         image = decode_image(path, mode="RGB")
-        image = resized_crop(image, *draw(*image.shape[1:]), [SIZE, SIZE], antialias=True)
+        image = resized_crop(image, *draw(*image.shape[1:]), [size, size], antialias=True)
         image = image.contiguous()
         return image.flip(-1) if random.random() < 0.5 else image
 
     return load
 
 
-def normalizing(buffers: int) -> Callable[[Any], Any]:
+def normalizing(buffers: int, size: int = SIZE) -> Callable[[Any], Any]:
     """Normalises uint8 images into a ring of reused batches, each while it is in the cache."""
     import torch
 
     torch.set_num_threads(1)
     std = torch.tensor(STD).view(3, 1, 1)
     scale, bias = 1 / (255 * std), -torch.tensor(MEAN).view(3, 1, 1) / std
-    ring = itertools.cycle([torch.empty(BATCH, 3, SIZE, SIZE) for _ in range(buffers)])
+    ring = itertools.cycle([torch.empty(BATCH, 3, size, size) for _ in range(buffers)])
 
     def normalize(images: Any) -> Any:
         batch = next(ring)[: len(images)]
@@ -189,6 +189,10 @@ def dali(settings: Settings) -> Callable[[], Epochs]:
     return build
 
 
+def needs_images(settings: Settings) -> str | None:
+    return None if settings.images else "no image folder was given (DATA=folder)"
+
+
 OURS = ("torch",) if is_installed("torch") else ()
 
 WORKLOAD = Workload(
@@ -204,5 +208,5 @@ WORKLOAD = Workload(
         Contender("DALI (CPU)", ("nvidia.dali",), dali),
         Contender("SPDL", (*TORCH, "spdl.pipeline"), spdl),
     ],
-    lambda settings: None if settings.images else "no image folder was given (DATA=folder)",
+    needs_images,
 )

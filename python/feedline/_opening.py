@@ -88,7 +88,7 @@ def open(
         max_expansion: How many times its size compressed data may unpack to. By default 500.
         classes: Folders of images, audio or videos: the subfolders to read, in the order that
             numbers them.
-        extensions: The same, and folders of frames: the extensions of samples; `""` stands for none.
+        extensions: Those, and frame folders: the extensions of samples; `""` stands for none.
         labels: IDX: the labels file, if its name does not follow from the images file's.
         patterns: Volumes: for each field, the pattern of its files' paths from the folder, such as
             `"*/ct.nii.gz"`. Files whose `*` stand for the same text make one sample.

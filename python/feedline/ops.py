@@ -907,7 +907,7 @@ class SpecAugment(Op):
         time_mask_param: Each has fewer frames than this.
         n_freq_masks: How many bands are masked.
         freq_mask_param: Each has fewer rows than this.
-        p: The greatest share of the frames in one stretch.
+        p: The greatest share of the frames or rows in one mask.
         zero_masking: Whether masks hold 0. Otherwise they hold the spectrogram's mean.
         field: The field to change. By default `audio` or `input_features`.
     """

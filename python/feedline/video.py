@@ -104,6 +104,8 @@ class _Video:
         """`numbers` never fall."""
         decoded: Iterator[tuple[int, Any]] | None = None
         pixels, reached = [], None
+        # PyAV's own has threads, and hangs in a process that was forked after its first use.
+        converter = _av().video.reformatter.VideoReformatter()
         for wanted in (self.times[number] for number in numbers):
             if reached is not None and wanted <= reached:
                 pixels.append(pixels[-1])
@@ -118,7 +120,7 @@ class _Video:
                 reached, frame = next((pair for pair in decoded if pair[0] >= wanted), (None, None))
             if frame is None:
                 raise ValueError("the video is damaged: some of its frames cannot be decoded")
-            pixels.append(frame.to_ndarray(format="rgb24"))
+            pixels.append(converter.reformat(frame, format="rgb24", threads=1).to_ndarray())
         return np.stack(pixels)
 
     def _decode_from(self, keyframe: int | None) -> Iterator[tuple[int, Any]]:

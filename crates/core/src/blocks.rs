@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{ArrayView, Fault, Value};
+use crate::{ArrayView, Fault, Sink, Value};
 
 /// What it takes to read one row by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +62,11 @@ pub trait Table: Send + Sync {
 
     /// One field of one row.
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault>;
+
+    /// Writes that value into `output` if it is an array that must be computed, and says whether.
+    fn write(&self, _field: usize, _row: usize, _output: &mut dyn Sink) -> Result<bool, Fault> {
+        Ok(false)
+    }
 
     /// Appends all `fields` fields of one row.
     fn row(&self, fields: usize, row: usize, values: &mut Vec<Value>) -> Result<(), Fault> {

@@ -1,6 +1,7 @@
 //! Aligned byte buffers that can find their way back to a pool.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
 use std::{fmt, mem};
@@ -15,6 +16,21 @@ const ALIGNMENT: usize = 64;
 pub trait Recycler: Send + Sync {
     /// Receives a dropped buffer, which no longer has a home.
     fn recycle(&self, buffer: Buffer);
+
+    /// A buffer of `len` bytes or somewhat more, which comes back when it is dropped.
+    fn lend(self: Arc<Self>, len: usize) -> Result<Buffer>;
+}
+
+/// The allocator reuses smaller buffers by itself. A larger one would fault in every page anew.
+const LEAST_RECYCLED: usize = 256 << 10;
+
+thread_local! {
+    static RECYCLER: RefCell<Option<Weak<dyn Recycler>>> = const { RefCell::new(None) };
+}
+
+/// Makes [`Buffer::at_least`] draw on `recycler`, on this thread.
+pub fn recycle_through(recycler: Weak<dyn Recycler>) {
+    RECYCLER.set(Some(recycler));
 }
 
 /// Initialised bytes. Those that it allocates itself are aligned to 64.
@@ -60,6 +76,15 @@ impl Buffer {
             })?;
         let start = memory.as_mut_ptr().wrapping_add(memory.as_ptr().align_offset(ALIGNMENT));
         Ok(Self { start, len, owner: Owner::Own(memory), home: None })
+    }
+
+    /// `len` bytes or more, with arbitrary contents, for a result whose size varies.
+    pub fn at_least(len: usize) -> Result<Self> {
+        let recycler = || RECYCLER.with_borrow(|own| own.as_ref()?.upgrade());
+        match (len >= LEAST_RECYCLED).then(recycler).flatten() {
+            Some(recycler) => recycler.lend(len),
+            None => Self::zeroed(len),
+        }
     }
 
     /// Memory that `lender` keeps alive, such as a part of a shared mapping.

@@ -25,11 +25,12 @@ mod source;
 mod stored;
 pub mod units;
 mod value;
+mod vectorised;
 
 pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
 pub use batch_op::{BatchKernel, Columns};
 pub use blocks::{Access, Block, Gathered, Hold, Table, Traffic};
-pub use buffer::{Buffer, Recycler, Spares};
+pub use buffer::{Buffer, Recycler, Spares, recycle_through};
 pub use context::{COLLATE, Context, Place, READ};
 pub use dtype::{DType, Element};
 pub use effort::Effort;
@@ -48,3 +49,4 @@ pub use shards::{Flight, Shards};
 pub use source::{Fingerprint, Source, Summary};
 pub use stored::{Fetched, StoredArray};
 pub use value::{Object, Sample, Value};
+pub use vectorised::vectorised;

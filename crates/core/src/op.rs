@@ -131,9 +131,14 @@ impl NewArray {
 
 impl Sink for NewArray {
     fn claim(&mut self, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault> {
-        self.buffer.reset(byte_len(dtype, shape))?;
+        let len = byte_len(dtype, shape);
+        if len > self.buffer.capacity() {
+            self.buffer = Buffer::at_least(len)?;
+        } else {
+            self.buffer.reset(len)?;
+        }
         self.layout = Some((dtype, shape.into()));
-        Ok(&mut self.buffer)
+        Ok(&mut self.buffer[..len])
     }
 }
 

@@ -244,7 +244,10 @@ impl Mixer {
                 Fault::fatal("the number of classes is not known; pass num_classes=")
             })?,
             _ => {
-                return Err(Fault::fatal(format!("the labels have the shape {:?}", labels.shape())));
+                return Err(Fault::fatal(format!(
+                    "the labels have the shape {:?}",
+                    labels.shape()
+                )));
             }
         };
         let mut numbers = vec![0.0f64; labels.shape()[0]];

@@ -63,7 +63,7 @@ def _color_jitter(step: Any, _: str) -> ops.Op:
 
 
 def _erasing(step: Any, form: str) -> ops.Op:
-    value = "random" if step.value is None else _size(step.value)
+    value: Any = "random" if step.value is None else _size(step.value)
     # Before Normalize, native pixels are uint8 whatever torchvision's are.
     if form != "normalized" and value != 0 and (form == "scaled" or value == "random"):
         raise Obstacle("before Normalize, only its plain values are native")

@@ -98,7 +98,7 @@ fn collate(values: Vec<Option<Value>>, column: Option<Array>) -> Result<Values> 
             if arrays.iter().all(|a| (a.dtype, a.shape) == (first.dtype, first.shape)) =>
         {
             let row_bytes = byte_len(first.dtype, first.shape);
-            let mut buffer = Buffer::zeroed(row_bytes * arrays.len())?;
+            let mut buffer = Buffer::at_least(row_bytes * arrays.len())?;
             for (row, array) in arrays.iter().enumerate() {
                 buffer[row * row_bytes..][..row_bytes].copy_from_slice(array.bytes);
             }

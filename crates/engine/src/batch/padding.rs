@@ -120,7 +120,7 @@ impl Pad {
             ))
         })?;
         let len = byte_len(dtype, shape);
-        let mut buffer = Buffer::zeroed(len.saturating_mul(rows.len()))?;
+        let mut buffer = Buffer::at_least(len.saturating_mul(rows.len()))?;
         let line = element.repeat(shape[shape.len() - 1]);
         for (row, output) in rows.iter().zip(buffer.chunks_exact_mut(len.max(1))) {
             self.place(row.bytes, row.shape, shape, &line, output);

@@ -1,6 +1,7 @@
 //! Batch buffers that the user has dropped, kept for the next batches.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
 use feedline_core::{Buffer, Recycler, Result};
@@ -38,11 +39,17 @@ impl Pool {
 
     /// A buffer of `len` bytes with arbitrary contents, which comes back when it is dropped.
     pub fn take(self: &Arc<Self>, len: usize) -> Result<Buffer> {
+        self.take_within(len..=len, len)
+    }
+
+    /// The shortest idle buffer that `suits`, or else a new one of `len` bytes.
+    fn take_within(self: &Arc<Self>, suits: RangeInclusive<usize>, len: usize) -> Result<Buffer> {
         let mut state = lock(&self.state);
-        let found = state.idle.iter().rposition(|buffer| buffer.len() == len);
-        let mut buffer = match found.and_then(|at| state.idle.remove(at)) {
+        let lengths = state.idle.iter().map(Buffer::len).enumerate().rev();
+        let found = lengths.filter(|(_, len)| suits.contains(len)).min_by_key(|&(_, len)| len);
+        let mut buffer = match found.and_then(|(at, _)| state.idle.remove(at)) {
             Some(buffer) => {
-                state.counts.idle_bytes -= len;
+                state.counts.idle_bytes -= buffer.len();
                 state.counts.reused += 1;
                 buffer
             }
@@ -80,6 +87,11 @@ impl State {
 }
 
 impl Recycler for Pool {
+    /// The pages beyond `len` of a new buffer take no memory until a longer result needs them.
+    fn lend(self: Arc<Self>, len: usize) -> Result<Buffer> {
+        self.take_within(len..=len.saturating_mul(2), len.saturating_add(len / 4))
+    }
+
     fn recycle(&self, buffer: Buffer) {
         // In a forked child, the lock may be held by a thread that no longer exists.
         if self.process == std::process::id() {

@@ -36,6 +36,10 @@ impl Frame {
             [h, w] => (0, (h, w), (w, 1), (1, 0)),
             [h, w, c @ 1..=4] => (0, (h, w * c), (w, c), (shown(c), 1)),
             [c @ 1..=4, h, w] => (0, (h, w), (w, 1), (shown(c), h * w)),
+            [frames, a, b, c] if frames > 0 && (a == 3 || c == 3) => {
+                return Self::of(&[a, b, c])
+                    .map(|own| Self { first: frames / 2 * a * b * c, ..own });
+            }
             [d, h, w] | [_, d, h, w] if !shape.contains(&0) => {
                 (d / 2 * h * w, (h, w), (w, 1), (1, 0))
             }

@@ -50,8 +50,15 @@ impl Pipeline {
                 let (program, table) = (&self.programs[at.branch], &found.tables[table]);
                 let (lane, input) =
                     (&program.whole.head.lanes[field], table.column(field).map(|all| all.row(row)));
-                let slot = column.map(|column| chunk.slot(column, offset));
+                let mut slot = column.map(|column| chunk.slot(column, offset));
+                let is_written = match &mut slot {
+                    Some(slot) if input.is_none() && lane.is_empty() && layout.certain => {
+                        table.write(field, row, slot)?
+                    }
+                    _ => false,
+                };
                 let value = match (input, slot, lane.last()) {
+                    _ if is_written => None,
                     (Some(input), Some(mut slot), None) if slot.fits(input.dtype, input.shape) => {
                         slot.copy_from(input.bytes);
                         None

@@ -290,7 +290,7 @@ impl Window {
         !self.layout.columns.is_empty()
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
     }
 

@@ -5,12 +5,12 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Instant;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, recycle_through};
 
 use super::watchdog::Beacon;
 use super::workbench::Workbench;
 use super::{Placement, Shared, State};
-use crate::batch::Outcome;
+use crate::batch::{Outcome, Pool};
 use crate::measure::Task;
 use crate::pipeline::catch_panic;
 use crate::process::{Fleet, News, Proxy, Remote};
@@ -82,6 +82,9 @@ impl Shared {
         let beacon = &bench.beacon.clone();
         beacon.thread.store(machine::thread_number(), Ordering::Relaxed);
         let mut state = lock(&self.state);
+        if self.fleet.is_none() {
+            recycle_through(Arc::<Pool>::downgrade(state.scheduler.window().pool()));
+        }
         state.hired += 1;
         (bench.lane, bench.cx.times_laps) = (state.hired, self.settings.measures);
         while !state.stopped {

@@ -27,7 +27,7 @@ define_op! {
         n_freq_masks: u32 = 2,
         /// Each has fewer rows than this.
         freq_mask_param: u32 = 27,
-        /// The greatest share of the frames in one stretch.
+        /// The greatest share of the frames or rows in one mask.
         p: f64 = 1.0,
         /// Whether masks hold 0. Otherwise they hold the spectrogram's mean.
         zero_masking: bool = false,
@@ -63,7 +63,7 @@ impl Behaviour for SpecAugment {
 }
 
 fn draw_mask(len: usize, widest: usize, rng: &mut Rng) -> Range<usize> {
-    let width = rng.uniform(0.0, widest.min(len) as f64);
+    let width = rng.uniform(0.0, widest as f64);
     let start = rng.uniform(0.0, len as f64 - width) as usize;
     start..start + width as usize
 }
@@ -89,13 +89,13 @@ impl Kernel for Masking {
         convert(input.dtype, input.bytes, DType::F32, output)?;
         let (values, mut rng) = (cast_slice_mut::<_, f32>(output), cx.rng(self.1));
         let fill = if op.zero_masking { 0.0 } else { mean(values) };
-        let longest = (op.time_mask_param as usize).min((op.p * frames as f64) as usize);
+        let most = |param: u32, len: usize| (param as usize).min((op.p * len as f64) as usize);
         for _ in 0..op.n_time_masks {
-            let stretch = draw_mask(frames, longest, &mut rng);
+            let stretch = draw_mask(frames, most(op.time_mask_param, frames), &mut rng);
             values.chunks_exact_mut(frames).for_each(|row| row[stretch.clone()].fill(fill));
         }
         for _ in 0..op.n_freq_masks {
-            let band = draw_mask(rows, op.freq_mask_param as usize, &mut rng);
+            let band = draw_mask(rows, most(op.freq_mask_param, rows), &mut rng);
             for plane in values.chunks_exact_mut(rows * frames) {
                 plane[band.start * frames..band.end * frames].fill(fill);
             }

@@ -7,7 +7,9 @@ use std::time::SystemTime;
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, PerProcess, Result};
-use tokenizers::{ModelWrapper, Tokenizer};
+use tokenizers::{Encoding, ModelWrapper, Token, Tokenizer};
+
+use super::words::Words;
 
 const MOST_KEPT: usize = 8;
 
@@ -16,6 +18,24 @@ pub struct Loaded {
     pub tokenizer: Tokenizer,
     /// Of the file.
     pub hash: u64,
+    /// The special ids that it puts around a text's, which `None` stands for.
+    pub frame: Vec<Option<u32>>,
+    words: Option<Words>,
+}
+
+impl Loaded {
+    /// The ids of `text`, without the frame.
+    pub fn ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let encode = |text: &str, ids: &mut Vec<u32>| {
+            self.tokenizer.encode_fast(text, false).map(|own| ids.extend_from_slice(own.get_ids()))
+        };
+        let mut ids = Vec::with_capacity(text.len() / 2);
+        match &self.words {
+            Some(words) => words.encode(text, &mut ids, encode)?,
+            None => encode(text, &mut ids)?,
+        }
+        Ok(ids)
+    }
 }
 
 type Version = (PathBuf, u64, Option<SystemTime>);
@@ -42,21 +62,23 @@ pub fn load(path: &str) -> Result<Arc<Loaded>> {
         return Ok(loaded.clone());
     }
     let bytes = fs::read(&path).map_err(unreadable)?;
-    let tokenizer = parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    let loaded = parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
         .map_err(|error| Error::Argument(format!("{} cannot be used: {error}", path.display())))?;
     kept.truncate(MOST_KEPT - 1);
-    kept.insert(0, (version, Arc::new(Loaded { tokenizer, hash: hash_bytes(&bytes) })));
+    kept.insert(0, (version, Arc::new(loaded)));
     Ok(kept[0].1.clone())
 }
 
-fn parse(json: &[u8]) -> tokenizers::Result<Tokenizer> {
+fn parse(json: &[u8]) -> tokenizers::Result<Loaded> {
     let parsed = std::panic::catch_unwind(|| Tokenizer::from_bytes(json));
     let mut tokenizer = parsed.map_err(|_| "it is no tokenizer.json")??;
     tokenizer.with_padding(None).with_truncation(None)?;
-    match tokenizer.get_model() {
-        ModelWrapper::BPE(model) if model.dropout.is_some_and(|share| share > 0.0) => {
-            Err("its BPE has dropout, whose draws no seed decides".into())
-        }
-        _ => Ok(tokenizer),
+    if matches!(tokenizer.get_model(), ModelWrapper::BPE(own) if own.dropout > Some(0.0)) {
+        return Err("its BPE has dropout, whose draws no seed decides".into());
     }
+    let marker = Encoding::from_tokens(vec![Token::new(u32::MAX, "text".into(), (0, 4))], 0);
+    let framed = tokenizer.post_process(marker, None, true)?;
+    let frame = framed.get_ids().iter().map(|&id| (id != u32::MAX).then_some(id)).collect();
+    let hash = hash_bytes(json);
+    Ok(Loaded { words: Words::of(&tokenizer, hash), tokenizer, hash, frame })
 }

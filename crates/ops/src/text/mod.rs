@@ -2,5 +2,6 @@
 
 mod loading;
 mod tokenize;
+mod words;
 
 pub use tokenize::Tokenize;

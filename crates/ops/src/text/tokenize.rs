@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use bytemuck::cast_slice_mut;
 use feedline_core::{
     Binding, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, Place, Result, Schema,
     Value,
 };
-use tokenizers::{PostProcessor, TruncationDirection};
 
 use super::loading::{Loaded, load};
 use crate::define::{Behaviour, define_op, ensure};
@@ -37,8 +35,8 @@ define_op! {
 struct Encoder {
     loaded: Arc<Loaded>,
     field: usize,
-    adds_special: bool,
-    eos: Option<u32>,
+    /// The ids around the text's, which `None` stands for.
+    frame: Vec<Option<u32>>,
     /// The most tokens of the text itself.
     room: usize,
 }
@@ -51,19 +49,14 @@ impl Tokenize {
             loaded.tokenizer.token_to_id(token).ok_or_else(missing)
         };
         let eos = self.eos.as_deref().map(id_of).transpose()?;
-        let processor = loaded.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
-        let added = processor.map_or(0, |own| own.added_tokens(false)) + usize::from(eos.is_some());
+        let mut frame = if self.add_special_tokens { loaded.frame.clone() } else { vec![None] };
+        frame.extend(eos.map(Some));
+        let added = frame.iter().flatten().count();
         let most = self.max_length.map_or(usize::MAX, |most| most as usize);
         ensure(most > added, || {
             format!("max_length must be above the {added} special tokens, not {most}")
         })?;
-        Ok(Encoder {
-            loaded,
-            field,
-            adds_special: self.add_special_tokens,
-            eos,
-            room: most - added,
-        })
+        Ok(Encoder { loaded, field, frame, room: most - added })
     }
 }
 
@@ -95,7 +88,7 @@ impl Behaviour for Tokenize {
 
 impl JointKernel for Encoder {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
-        let (value, tokenizer) = (fields.take(self.field)?, &self.loaded.tokenizer);
+        let value = fields.take(self.field)?;
         let text = match &value {
             Value::Text(text) => text,
             Value::Bytes(bytes) => str::from_utf8(bytes).map_err(|error| {
@@ -106,24 +99,16 @@ impl JointKernel for Encoder {
             })?,
             _ => return Err(Fault::bad_data("it has no text")),
         };
-        let failed = |error: tokenizers::Error| Fault::bad_data(error.to_string());
-        let mut encoding = tokenizer.encode_fast(text, false).map_err(failed)?;
+        let mut own = self.loaded.ids(text).map_err(|error| Fault::bad_data(error.to_string()))?;
         if self.room < u32::MAX as usize {
-            cx.meter.count("texts_truncated", (encoding.len() > self.room).into());
-            encoding.truncate(self.room, 0, TruncationDirection::Right);
-            encoding.take_overflowing();
+            cx.meter.count("texts_truncated", (own.len() > self.room).into());
+            own.truncate(self.room);
         }
-        if self.adds_special {
-            encoding = tokenizer.post_process(encoding, None, true).map_err(failed)?;
-        }
-        let len = encoding.len() + usize::from(self.eos.is_some());
-        let output = fields.claim(self.field, DType::I64, &[len])?;
-        if len > 0 {
-            let ids = encoding.get_ids().iter().chain(&self.eos);
-            cast_slice_mut::<_, i64>(output)
-                .iter_mut()
-                .zip(ids)
-                .for_each(|(to, &id)| *to = id.into());
+        let parts = self.frame.iter().map(|id| id.as_ref().map_or(&own[..], std::slice::from_ref));
+        let output =
+            fields.claim(self.field, DType::I64, &[parts.clone().map(<[u32]>::len).sum()])?;
+        for (to, &id) in output.as_chunks_mut().0.iter_mut().zip(parts.flatten()) {
+            *to = i64::from(id).to_ne_bytes();
         }
         Ok(())
     }

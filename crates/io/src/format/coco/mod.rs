@@ -143,7 +143,8 @@ impl Coco {
             ([picture.objects.len(), picture.height as usize, picture.width as usize], picture.id);
         let len = feedline_core::byte_len(DType::U8, &shape);
         check_size("its masks", len as u64, LARGEST_RECORD)?;
-        let mut buffer = Buffer::zeroed(len)?;
+        let mut buffer = Buffer::at_least(len)?;
+        buffer[..len].fill(0);
         for (number, (object, plane)) in picture
             .objects
             .iter()

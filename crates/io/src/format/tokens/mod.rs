@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::{
-    Access, Array, ArrayView, Block, Buffer, DType, Error, Fault, Field, IGNORED_LABEL, Kind,
-    Result, Schema, Table, Value,
+    Access, ArrayView, Block, DType, Error, Fault, Field, IGNORED_LABEL, Kind, NewArray, Result,
+    Schema, Sink, Table, Value, vectorised,
 };
 
 use super::opening::{Opened, Opening};
@@ -142,7 +142,9 @@ impl Tokens {
     }
 
     /// Fills the start of `output` with the ids in `bytes`, and says how many there were room for.
+    #[inline(always)]
     fn widen(&self, bytes: &[u8], output: &mut [i64]) -> usize {
+        #[inline(always)]
         fn each<const N: usize>(bytes: &[u8], output: &mut [i64], id: impl Fn([u8; N]) -> i64) {
             output.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, &own)| *to = id(own));
         }
@@ -157,20 +159,35 @@ impl Tokens {
         output.len().min(bytes.len() / self.dtype.size())
     }
 
-    /// One field of the row whose bytes are `own`.
-    fn field(&self, field: usize, own: &[u8]) -> Result<Value, Fault> {
+    /// Writes one field of the row whose bytes are `own`.
+    fn write_field(&self, field: usize, own: &[u8], output: &mut dyn Sink) -> Result<(), Fault> {
         let is_labels = self.fields[field] == 1;
         let (len, skipped) = match self.cut {
             Cut::Window(len, is_shifted) => (len as usize, usize::from(is_shifted && is_labels)),
             Cut::Documents(_) => (own.len() / self.dtype.size(), 0),
         };
-        let mut buffer = Buffer::zeroed(8 * len)?;
+        let output = output.claim(DType::I64, &[len])?;
         if len > 0 {
-            let output = bytemuck::cast_slice_mut(&mut buffer);
-            let filled = self.widen(&own[skipped * self.dtype.size()..], output);
+            let output = bytemuck::cast_slice_mut(output);
+            let filled = vectorised(
+                #[inline(always)]
+                || self.widen(&own[skipped * self.dtype.size()..], output),
+            );
             output[filled..].fill(if is_labels { IGNORED_LABEL } else { 0 });
         }
-        Ok(Value::Array(Array::from_buffer(DType::I64, &[len], buffer)))
+        Ok(())
+    }
+
+    fn field(&self, field: usize, own: &[u8]) -> Result<Value, Fault> {
+        let mut array = NewArray::default();
+        self.write_field(field, own, &mut array)?;
+        Ok(Value::Array(array.finish().expect("it has been written")))
+    }
+
+    fn mapped(&self, row: usize) -> &[u8] {
+        let Range { start, end } = self.bytes_of(row as u64..row as u64 + 1);
+        &self.map.as_ref().expect("only a mapped file is a table").bytes()
+            [start as usize..end as usize]
     }
 }
 
@@ -180,9 +197,11 @@ impl Table for Tokens {
     }
 
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
-        let Range { start, end } = self.bytes_of(row as u64..row as u64 + 1);
-        let map = self.map.as_ref().expect("only a mapped file is a table");
-        self.field(field, &map.bytes()[start as usize..end as usize])
+        self.field(field, self.mapped(row))
+    }
+
+    fn write(&self, field: usize, row: usize, output: &mut dyn Sink) -> Result<bool, Fault> {
+        self.write_field(field, self.mapped(row), output).map(|()| true)
     }
 
     fn verify(&self) -> Result<(), Fault> {
@@ -237,6 +256,10 @@ impl Shard for TokenFile {
         let own = &bytes[(start - origin) as usize..(end - origin) as usize];
         (0..self.0.fields.len())
             .try_for_each(|field| self.0.field(field, own).map(|value| values.push(value)))
+    }
+
+    fn is_tabular(&self) -> bool {
+        self.0.map.is_some()
     }
 
     fn resident(&self) -> Option<Arc<dyn Table>> {
