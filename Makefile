@@ -16,7 +16,7 @@ demo: develop-release $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(data)
 
 test: lint develop
-	cargo test --locked --profile quick --workspace
+	FEEDLINE_CACHE_DIR=$(CURDIR)/target/tmp/cache cargo test --locked --profile quick --workspace
 	$(PYTEST)
 	$(PYTEST) -n 0 -m alone
 

@@ -87,6 +87,13 @@ def test_resizing_matches_pillows_filters(picture, height, width, name):
     assert difference(found, expected).max() <= (0 if name == "nearest" else 2)
 
 
+@pytest.mark.parametrize("size", [(24, 30), (150, 170)])
+def test_bicubic_matches_pillow_on_edges_that_overshoot(size):
+    picture = Image.fromarray(np.kron(noise(9, 11, 3) // 128 * 255, np.ones((7, 7, 1), np.uint8)))
+    expected = np.asarray(picture.resize(size[::-1], Image.BICUBIC))
+    assert difference(ours(picture, ops.Resize(size, interpolation="bicubic")), expected).max() <= 2
+
+
 @given(pictures(), st.floats(-360, 360) | st.sampled_from([90, 180, -90]), filters, st.booleans())
 def test_rotation_matches_pillow(picture, angle, name, expand):
     fill = (9, 80, 200) if picture.mode == "RGB" else 77

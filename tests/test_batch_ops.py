@@ -79,8 +79,39 @@ def test_misplaced_batch_ops_are_refused():
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):
             make()
-    with pytest.raises(fl.SampleError, match="label 3 is not one of 3 classes"):
+    with pytest.raises(fl.SampleError, match="label 3 of sample 3 is not one of 3 classes"):
         list(fl.Loader(data.map(ops.MixUp(num_classes=3)), 4))
+
+
+def test_labels_and_annotations_that_cannot_be_mixed_are_refused():
+    images = np.zeros((4, 3, 8, 8), np.float32)
+    for fields, problem in [
+        ({"label": np.arange(4)[:, None]}, "class number or float probabilities"),
+        ({"label": np.eye(4)}, "a probability for each class"),
+        ({"label": np.arange(4), "mask": np.zeros((4, 8, 8))}, "boxes and masks"),
+    ]:
+        with pytest.raises(fl.Error, match=problem):
+            list(
+                fl.Loader(
+                    fl.from_arrays({"image": images} | fields), 4, batch_ops=ops.CutMix(1, 10)
+                )
+            )
+
+
+def test_batches_that_are_not_mixed_get_probabilities_too():
+    data = pictures(80, 2).map(ops.RandomApply([ops.MixUp(5, 2)], 0.5))
+    labels = np.stack([batch["label"] for batch in fl.Loader(data, 2)])
+    assert 8 < (labels == np.eye(2)).all((1, 2)).sum() < 32
+
+
+def test_no_sample_is_mixed_with_its_own_repeat():
+    for batch in fl.Loader(pictures(48, 48).map(ops.MixUp(5, 48)), 12, repeats=3):
+        assert ((batch["label"] > 0).sum(1) == 2).all()
+
+
+def test_pack_refuses_to_leave_out_a_batch_op(tmp_path):
+    with pytest.raises(fl.ArgumentError, match="MixUp works on whole batches"):
+        fl.pack(pictures(4, 2).map(ops.MixUp(1, 2)), tmp_path / "packed")
 
 
 def test_repeats_go_to_several_ranks_with_their_own_draws():
@@ -126,9 +157,45 @@ def test_only_the_axes_that_vary_are_rounded_up():
     np.testing.assert_array_equal(batch["image"][1], expected)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    "shapes", [[(3, 900, 701), (2, 650, 1333)], [(0, 5, 2), (4, 0, 2), (1, 3, 2)]]
+)
+def test_large_and_empty_arrays_are_padded_on_every_axis(shapes, side):
+    arrays = [noise(*shape).astype(np.int16) for shape in shapes]
+    loader = fl.Loader(
+        fl.from_arrays({"x": arrays}), 3, collate=fl.Pad(values={"x": -2}, side=side)
+    )
+    for batch in (*loader, *loader):
+        for found, array in zip(batch["x"], arrays, strict=True):
+            widths = [
+                (0, n) if side == "right" else (n, 0) for n in np.subtract(found.shape, array.shape)
+            ]
+            np.testing.assert_array_equal(found, np.pad(array, widths, constant_values=-2))
+
+
 def test_fields_that_are_not_named_stay_lists():
     (batch,) = fl.Loader(sequences([2, 3]), 2, collate=fl.Pad(["labels"]))
     assert (type(batch["input_ids"]), batch["labels"].shape) == (list, (2, 3))
+
+
+def test_after_a_callable_only_sequences_and_the_sides_of_pictures_are_rounded_up():
+    shapes = {
+        "input_ids": (5,),
+        "types": (5,),
+        "labels": (3,),
+        "video": (6, 3, 9, 9),
+        "image": (9, 9, 3),
+    }
+    data = fl.from_arrays({name: np.ones((2, *shape)) for name, shape in shapes.items()}).map(dict)
+    (batch,) = fl.Loader(data, 2, collate=fl.Pad(multiple_of=8))
+    assert [batch[name].shape[1:] for name in shapes] == [
+        (8,),
+        (8,),
+        (3,),
+        (6, 3, 16, 16),
+        (16, 16, 3),
+    ]
 
 
 def test_a_callable_gets_the_samples():

@@ -100,6 +100,17 @@ def test_given_or_stored_lengths_need_no_step_to_run():
     assert [batch.indices.tolist() for batch in loader] == expected
 
 
+def test_seconds_are_those_of_the_audio_and_never_of_tokens_or_frames():
+    fields = {"audio": [np.zeros(900, np.float32)] * 6, "sample_rate": [100] * 6}
+    data = fl.from_arrays(fields | {"input_ids": [np.arange(n) for n in range(6)]})
+    for own in (data, data.map(dict)):
+        assert [len(batch.indices) for batch in fl.Loader(own, fl.Buckets(seconds=20))] == [2] * 3
+    features = data.map(ops.LogMelSpectrogram(100, n_mels=20), dict)
+    for own, by in [(features, None), (data, "input_ids")]:
+        with pytest.raises(fl.ArgumentError, match="rate"):
+            fl.Loader(own, fl.Buckets(seconds=20, by=by))
+
+
 def test_rounding_up_counts_against_the_budget():
     loader = fl.Loader(
         documents([9, 10] * 10), fl.Buckets(tokens=64), collate=fl.Pad(multiple_of=8)
@@ -123,6 +134,8 @@ def test_bad_samples_raise_or_are_counted():
     data = documents(lengths).map(check)
     with pytest.raises(fl.SampleError, match="seven"):
         fl.Loader(data, fl.Buckets(tokens=24))
+    with pytest.raises(fl.Error, match=r"more than max_errors=0\. The first is.* 2"):
+        fl.Loader(data, fl.Buckets(tokens=24), on_error="replace", max_errors=0)
     with pytest.warns(UserWarning, match="1 samples cannot be read"):
         batches = list(fl.Loader(data, fl.Buckets(tokens=24), on_error="replace"))
     assert sorted(delivered(batches)) == [0, 1, 3, 4, 5]

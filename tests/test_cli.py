@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import feedline as fl
+from media_support import sound_file, voice, write_frames
 from shards import tar_bytes
 from support import encode, photograph, run, write_files
 
@@ -138,3 +139,20 @@ def test_inspect_reports_the_skew_of_any_shards(tmp_path):
     write_files(tmp_path, {"a.txt": b"1\n" * 10, "b.txt": b"1\n" * 30})
     skew = json.loads(run([FEEDLINE, "inspect", tmp_path, "--json"]).stdout)["skew"]
     assert skew == {"count": 2, "smallest": 20, "mean": 40, "largest": 60, "ratio": 1.5}
+
+
+def test_check_decodes_audio_and_frames(tmp_path):
+    sound = sound_file(voice(900))
+    write_files(tmp_path / "sounds", {"a.wav": sound, "b.wav": sound[:500]})
+    text = run([FEEDLINE, "check", tmp_path / "sounds"], code=1).stdout
+    assert 'b.wav: "audio" cannot be decoded: the audio file is cut short' in text
+    write_files(write_frames(tmp_path / "frames", {"a": 2, "b": 2}), {"b/1.png": b"no"})
+    text = run([FEEDLINE, "check", tmp_path / "frames", "--format", "frame_folder"], code=1).stdout
+    assert '"frame 1" cannot be decoded' in text
+    assert "2 samples were read: 1 bad" in text
+
+
+def test_token_files_take_their_options(tmp_path):
+    write_files(tmp_path, {"train.bin": bytes(66)})
+    options = ["--dtype", "uint16", "--window", "8", "--json"]
+    assert json.loads(run([FEEDLINE, "inspect", tmp_path, *options]).stdout)["samples"] == 4

@@ -17,7 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 import feedline as fl
 from coco_support import write_coco
 from feedline import ops
-from support import MEAN, STD, frozen, keys, noise
+from support import MEAN, STD, encode, frozen, keys, noise, photograph
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 HEIGHT, WIDTH = 40, 56
@@ -59,10 +59,22 @@ def test_coco_is_read_from_a_server(web, tmp_path):
     assert list(map(frozen, fl.Loader(remote, 2))) == list(map(frozen, fl.Loader(local, 2)))
 
 
+def test_ids_may_be_floats_or_strings(coco, tmp_path):
+    def respell(file):
+        for own in file["annotations"]:
+            own.update(image_id=str(own["image_id"]), category_id=own["category_id"] / 1)
+            own["iscrowd"] /= 1
+
+    path, images = changed(coco, tmp_path, respell)
+    found, expected = (fl.Loader(fl.open(own, images=images), 40) for own in (path, coco))
+    assert list(map(frozen, found)) == list(map(frozen, expected))
+
+
 def test_faults_of_a_coco_file_are_named(coco, tmp_path, caplog):
     for change, problem in [
         (lambda file: file["images"].append(file["images"][0]), "two images have the id"),
         (lambda file: file["annotations"][0].pop("bbox"), "missing field `bbox`"),
+        (lambda file: file["images"][0].update(id="a1"), 'the id "a1" is no whole number'),
         (lambda file: file["images"].clear(), "lists no images"),
     ]:
         path, images = changed(coco, tmp_path, change)
@@ -189,6 +201,34 @@ def test_what_lies_beyond_a_mask_can_be_marked():
     sample = {"image": noise(4, 4, 3), "mask": np.ones((4, 4), np.uint8)}
     found = ours(sample, ops.RandomCrop(6, padding=1, mask_fill=255))[0]
     np.testing.assert_array_equal(found["mask"], np.pad(sample["mask"], 1, constant_values=255))
+    for op in (ops.CenterCrop(6, mask_fill=255), ops.RandAugment(9, 30, mask_fill=255)):
+        assert np.unique([own["mask"] for own in ours(sample, op, count=20)]).tolist() == [1, 255]
+
+
+@pytest.mark.parametrize("classes", [2, 4, 16, 200])
+def test_a_mask_file_gives_its_class_numbers(classes):
+    numbers = noise(9, 13) % classes
+    (palette := Image.fromarray(numbers).convert("P")).putpalette(noise(3 * classes).tobytes())
+    steps = ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask"), ops.RandomVerticalFlip(1)
+    image, grey = encode(photograph(9, 13)), Image.fromarray(numbers)
+    for file in (encode(palette, "PNG"), encode(grey, "PNG"), encode(grey, "TIFF")):
+        np.testing.assert_array_equal(
+            ours({"image": image, "mask": file}, steps)[0]["mask"], numbers[::-1]
+        )
+    for file in (encode(grey), encode(photograph(9, 13), "PNG")):
+        with pytest.raises(fl.SampleError, match="needs a PNG with a palette"):
+            ours({"image": image, "mask": file}, steps)[0]
+
+
+def test_boxes_follow_the_only_image_by_any_name_and_no_second_one(coco):
+    steps = ops.DecodeImage(field="img"), ops.Resize((9, 9), field="img")
+    data = fl.open(coco).rename({"image": "img", "labels": "class_labels"}).map(steps)
+    assert 0 < data[4]["boxes"].max() <= 9
+    assert len(data.map(ops.SanitizeBoundingBoxes(99))[4]["class_labels"]) == 0
+    found = ours(scene() | {"depth": noise(HEIGHT, WIDTH)}, ops.Resize(9, field="depth"))[0]
+    np.testing.assert_array_equal(found["boxes"], BOXES)
+    with pytest.raises(fl.SampleError, match="away from its boxes"):
+        list(fl.Loader(data, 2, collate=fl.Pad(side="left")))
 
 
 @pytest.mark.parametrize(

@@ -266,6 +266,7 @@ def hooked():
             [v1.Resize(8, v1.InterpolationMode.LANCZOS), v1.ToTensor()],
             "lanczos interpolation is not",
         ),
+        ([v1.RandomApply([v1.Grayscale()], 1), v1.ToTensor()], "differ in their channels"),
         ([v1.RandomApply([v1.Pad(1)], 1), v1.ToTensor()], "Pad within it has no"),
         ([v1.ToTensor(), v1.Resize(8, antialias=False)], "always antialiases"),
         ([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.CenterCrop(20)], "after Normalize"),

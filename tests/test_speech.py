@@ -79,9 +79,23 @@ def test_empty_and_cut_files_are_bad_samples(tmp_path, format):
         after(sound_file(voice(0)), ops.DecodeAudio())
 
 
-def test_a_wav_file_that_was_streamed_has_no_length_and_is_read_whole():
+def test_a_damaged_page_of_an_ogg_file_is_not_skipped():
+    file = bytearray(sound_file(voice(90_000), format="OGG"))
+    file[len(file) // 2] ^= 255
+    with pytest.raises(fl.SampleError, match="checksum"):
+        after(bytes(file), ops.DecodeAudio())
+
+
+def test_a_tag_after_a_flac_file_is_ignored():
+    file = sound_file(voice(5000), format="FLAC")
+    found = after(file + b"TAG" + bytes(125), ops.DecodeAudio())["audio"]
+    np.testing.assert_array_equal(found, read(file)[0])
+
+
+@pytest.mark.parametrize("length", [0xFFFFFFFF, 0x7FFFF000, 0x7FFFFFFF, 0x80000000])
+def test_a_wav_file_that_was_streamed_has_no_length_and_is_read_whole(length):
     file = sound_file(voice(5000))
-    streamed = file[:4] + b"\xff" * 4 + file[8:40] + b"\xff" * 4 + file[44:]
+    streamed = length.to_bytes(4, "little").join([file[:4], file[8:40], file[44:]])
     np.testing.assert_array_equal(after(streamed, ops.DecodeAudio())["audio"], read(file)[0])
 
 
@@ -129,6 +143,8 @@ def test_speeds_match_torchaudio_and_are_equally_likely():
         {},
         {"n_fft": 512, "win_length": 400, "hop_length": 160, "f_min": 20, "f_max": 7600},
         {"sample_rate": 22050, "n_fft": 1024, "power": 1, "center": False, "mel_scale": "slaney"},
+        {"n_fft": 420, "n_mels": 30},
+        {"n_fft": 375, "hop_length": 500, "n_mels": 30},
         {"n_fft": 401, "hop_length": 77, "n_mels": 40, "even_areas": True},
     ],
 )
@@ -160,6 +176,14 @@ def test_they_do_so_on_real_speech(speech):
         values = torchaudio.functional.resample(values, 8000, 16000).numpy()
         (expected,) = extract(values, sampling_rate=16000)["input_features"]
         assert difference(data[index]["input_features"], expected).max() <= 1e-3
+
+
+def test_log_mel_matches_torchaudio_on_real_speech_down_to_50_decibels(speech):
+    data = fl.open(speech / "digits").map(ops.DecodeAudio(16000))
+    theirs = torchaudio.transforms.MelSpectrogram(n_mels=80)
+    for sound, features in zip(data, data.map(ops.LogMelSpectrogram()), strict=True):
+        mels = theirs(torch.from_numpy(sound["audio"])).clamp(1e-10).numpy()
+        assert difference(features["audio"], np.log(mels))[mels > 1e-5 * mels.max(0)].max() <= 1e-3
 
 
 def test_spec_augment_has_torchaudios_distribution():
@@ -194,8 +218,14 @@ def test_padding_and_trimming():
 
 def test_a_wrong_rate_or_order_is_an_error():
     file = sound_file(voice(900), 8000)
-    with pytest.raises(fl.SampleError, match="8000 Hz, not 16000"):
-        after(file, ops.DecodeAudio(), ops.WhisperLogMel())
+    for steps in ([ops.DecodeAudio()], [ops.DecodeAudio(8000), dict]):
+        with pytest.raises(fl.SampleError, match="8000 Hz, not 16000"):
+            after(file, steps, ops.WhisperLogMel())
+    with pytest.raises(fl.SampleError, match="time must be its last axis"):
+        after(voice(900, 2), ops.ToMono())
+    both = fl.from_arrays({"a": [file], "b": [file]})
+    with pytest.raises(fl.ArgumentError, match='has the rate of "a"'):
+        both.map(ops.DecodeAudio(field="a"), ops.DecodeAudio(16000, field="b"))
     for steps, problem in [
         ([ops.DecodeAudio(8000), ops.LogMelSpectrogram()], "8000 Hz, not 16000"),
         ([ops.WhisperLogMel()], "put DecodeAudio"),

@@ -152,7 +152,7 @@ def test_windows_of_several_files_and_of_a_server_are_the_same(web, tmp_path):
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32])
 def test_megatron_files_give_documents_windows_and_packed_rows(tmp_path, dtype):
     stem = write_megatron(tmp_path / "books", [[[1, 2], [3]], [[4]], [[5, 6, 7, 8, 9]]], dtype)
-    for name in (stem, stem.with_suffix(".bin"), stem.with_suffix(".idx")):
+    for name in (tmp_path, stem, stem.with_suffix(".bin"), stem.with_suffix(".idx")):
         found = [sample["input_ids"].tolist() for sample in fl.open(name)]
         assert found == [[1, 2, 3], [4], [5, 6, 7, 8, 9]]
     assert fl.open(stem, window=4)[1]["labels"].tolist() == [6, 7, 8, 9]
@@ -183,6 +183,16 @@ def test_bad_token_files_are_named(tmp_path):
     os.truncate(stem.with_suffix(".idx"), 40)
     with pytest.raises(fl.SourceError, match="cut short"):
         fl.open(stem)
+
+
+def test_other_windows_cannot_resume_and_a_header_is_not_taken_for_tokens(tmp_path):
+    np.arange(1000, dtype=np.uint16).tofile(path := tmp_path / "train.bin")
+    first, second = (fl.Loader(fl.open(path, window=own, dtype="uint16"), 2) for own in (128, 140))
+    with pytest.raises(fl.StateError):
+        second.load_state_dict(first.state_dict())
+    np.save(tmp_path / "train.npy", np.arange(1000, dtype=np.uint16))
+    with pytest.raises(fl.Error, match="header"):
+        fl.open(tmp_path / "train.npy", window=8, dtype="uint16")
 
 
 def test_a_token_file_that_shrinks_is_an_error_and_no_crash(tmp_path):
@@ -239,6 +249,22 @@ def test_unshifted_labels_never_cross_a_boundary():
     assert row["labels"].tolist() == [-100, 2, -100, 4, 5, -100]
 
 
+def test_tokens_that_a_documents_labels_ignore_stay_ignored():
+    fields = {
+        "input_ids": [[1, 2, 3, 4], [5, 6, 7]],
+        "labels": [[-100, -100, 3, 4], [-100, -100, 7]],
+    }
+    data = fl.from_arrays({name: list(map(np.array, rows)) for name, rows in fields.items()})
+    (batch,) = fl.Loader(data.pack_sequences(5), 2, collate="pad")
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 4, 5], [6, 7, 0, 0, 0]]
+    assert batch["labels"].tolist() == [[-100, 3, 4, -100, -100], [7, -100, -100, -100, -100]]
+    assert "attention_mask" not in batch
+    (row,) = data.pack_sequences(7, shift_labels=False)
+    assert row["labels"].tolist() == [-100, -100, 3, 4, -100, -100, 7]
+    with pytest.raises(fl.SampleError, match="each token itself or -100"):
+        fl.from_arrays({"input_ids": [[1, 2]], "labels": [[2, 3]]}).pack_sequences(4)
+
+
 def test_best_fit_wastes_little_of_real_text(tokenizers):
     definitions = [part for text in library_texts()[::3] for part in text.split("\n\n\n")]
     data = fl.from_arrays({"text": definitions}).map(ops.Tokenize(tokenizers["bpe"], eos=END))
@@ -269,7 +295,9 @@ def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
     assert not calls
     write_lines(path, ["other text"])
     assert packed() == trained().encode("other text").ids
+    earlier = fl.open(path).map(watch, ops.Tokenize(tmp_path))
     write_tokenizer(tmp_path, "wordpiece")
+    earlier.pack_sequences(64)
     assert packed() == trained("wordpiece").encode("other text").ids
 
 

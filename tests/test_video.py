@@ -140,3 +140,37 @@ def test_a_video_that_is_cut_short_is_a_bad_sample(tmp_path, keep, flags):
     with pytest.raises(fl.SampleError, match=r"DecodeVideo failed on .*cut\.mp4"):
         data[0]
     assert next(iter(fl.Loader(data, 2, on_error="replace"))).valid.tolist() == [False, True]
+
+
+def test_a_matroska_file_that_is_cut_short_is_a_bad_sample():
+    file = video_file(100, "webm", "libvpx-vp9")
+    with pytest.raises(fl.SampleError, match="cut short"):
+        fl.from_arrays({"video": [file[: len(file) // 2]]}).map(DecodeVideo(2))[0]
+
+
+def test_short_videos_are_logged_and_clips_can_be_erased_and_mixed(caplog):
+    data = fl.from_arrays({"video": [video_file(5)] * 2, "label": [0, 1]})
+    data = data.map(DecodeVideo(7), ops.Normalize(-1, 1), ops.RandomErasing(1), ops.CutMix(1, 2))
+    (batch,) = fl.Loader(data, 2)
+    assert (batch["video"].shape, batch["label"].shape) == ((2, 7, 3, 48, 64), (2, 2))
+    assert (batch["video"] == 0).any()
+    assert caplog.text.count("too short") == 1
+
+
+def test_videos_are_packed_only_with_their_contents(frames, tmp_path):
+    files = fl.open(write_files(tmp_path / "videos", {"run/a.mp4": video_file(9)}))
+    for name, data, steps in [
+        ("files", files, [DecodeVideo(2, 1, "center")]),
+        (
+            "clips",
+            fl.open(frames, "frame_folder"),
+            [ops.SampleFrames(2, 1, "center"), ops.DecodeImage()],
+        ),
+    ]:
+        with pytest.raises(fl.ArgumentError, match="ReadFile"):
+            fl.pack(data, tmp_path / name, format="parquet")
+        fl.pack(data.map(ops.ReadFile()), tmp_path / name, format="parquet", shards=1)
+        packed = fl.open(tmp_path / name).map(steps)
+        for index, key in enumerate(keys(packed)):
+            expected = data.map(steps)[keys(data).index(key)]["video"]
+            np.testing.assert_array_equal(packed[index]["video"], expected)

@@ -43,7 +43,7 @@ class Buckets:
 class Pad:
     """Pads the arrays of a batch to the largest among them, for `Loader(collate=...)`.
 
-    If `input_ids` is padded and there is no `attention_mask`, one is added.
+    If `input_ids` is padded and there is no `attention_mask` or `segment_ids`, a mask is added.
 
     Attributes:
         fields: The fields to pad. By default every array. Others whose shapes differ are lists.

@@ -71,7 +71,7 @@ __all__ = [
 
 @dataclass(frozen=True, repr=False)
 class ReadFile(Op):
-    """Replaces a path or a URL by the bytes of its file.
+    """Replaces a path or a URL by the bytes of its file, and so each frame of a video.
 
     A relative path starts from the folder of the table that has it, or for data that was not opened
     from files, from the working directory. URLs use the dataset's `storage_options`.
@@ -96,6 +96,8 @@ class DecodeImage(Op):
 
     Args:
         mode: `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
+            `INDEX` gives the class numbers of a mask so: a PNG's places in its palette, or grey
+            levels.
         apply_exif_orientation: Whether to turn the image upright by its EXIF tag. Pillow and
             torchvision do not.
         max_pixels: An image whose header claims more pixels is refused before memory is taken for
@@ -103,7 +105,7 @@ class DecodeImage(Op):
         field: The field to decode in place. By default the only encoded one, which becomes `image`.
     """
 
-    mode: Literal["RGB", "GRAY"] = "RGB"
+    mode: Literal["RGB", "GRAY", "INDEX"] = "RGB"
     apply_exif_orientation: bool = False
     max_pixels: int = 178956970
     _: KW_ONLY
@@ -137,10 +139,12 @@ class CenterCrop(Op):
 
     Args:
         size: The side of a square, or (height, width).
+        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
         field: The field to change. By default the only image.
     """
 
     size: int | Sequence[int]
+    mask_fill: int = 0
     _: KW_ONLY
     field: str | None = None
 
@@ -449,6 +453,7 @@ class RandAugment(Op):
         num_magnitude_bins: How many strengths there are.
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
+        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
         field: The field to change. By default the only image.
     """
 
@@ -457,6 +462,7 @@ class RandAugment(Op):
     num_magnitude_bins: int = 31
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     fill: int | Sequence[int] = 0
+    mask_fill: int = 0
     _: KW_ONLY
     field: str | None = None
 
@@ -471,12 +477,14 @@ class TrivialAugmentWide(Op):
         num_magnitude_bins: How many strengths there are.
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
+        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
         field: The field to change. By default the only image.
     """
 
     num_magnitude_bins: int = 31
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     fill: int | Sequence[int] = 0
+    mask_fill: int = 0
     _: KW_ONLY
     field: str | None = None
 
@@ -491,12 +499,14 @@ class AutoAugment(Op):
         policy: The dataset that they were learnt for.
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
+        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
         field: The field to change. By default the only image.
     """
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     fill: int | Sequence[int] = 0
+    mask_fill: int = 0
     _: KW_ONLY
     field: str | None = None
 
@@ -554,7 +564,7 @@ class MixUp(Op):
     does.
 
     It works on batches, after `Normalize`. Labels become float32 rows of class probabilities.
-    Stand-ins are left out of the blend.
+    Stand-ins are left out of the blend, and the repeats of a sample are kept apart.
 
     Args:
         alpha: The share of an image's own pixels is drawn from Beta(alpha, alpha), once for each
@@ -758,12 +768,12 @@ class DecodeAudio(Op):
     """Decodes WAV, FLAC, MP3 or Ogg Vorbis into float32 from -1 to 1.
 
     The format is told from the bytes. WAV and FLAC give soundfile's values, and the others are
-    within 1e-4 of them. A file that is empty, damaged or cut short is a bad sample, except that an
-    MP3 without a header that states its length ends at its last whole frame.
+    within 1e-4 of them. Ogg with over two channels has them in WAV's order. A file that is empty or
+    cut short is a bad sample, as is damage that its format can show.
 
     Args:
         sample_rate: The rate to resample to, as `Resample` does. By default each file keeps its
-            own, which goes into the field `sample_rate`.
+            own. Either goes into the field `sample_rate`.
         mono: Whether to give the mean of the channels. Otherwise the result is channels × time.
         field: The field to decode in place. By default the only one that could be, which becomes
             `audio`.
@@ -780,7 +790,7 @@ class Resample(Op):
     """Changes a waveform's sample rate, within 1e-5 of torchaudio's default filter.
 
     Args:
-        sample_rate: The new rate.
+        sample_rate: The new rate, which also goes into the field `sample_rate`.
         orig_freq: The old rate. By default the one that `DecodeAudio` found, or the field
             `sample_rate`.
         field: The field to change. By default `audio`.
@@ -840,12 +850,13 @@ class PadOrTrim(Op):
 class LogMelSpectrogram(Op):
     """Turns a waveform into the logarithm of its mel spectrogram, as mels × frames.
 
-    It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm. A
+    It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm,
+    down to 50 dB below a frame's loudest mel. Below that, float32's rounding shows in both. A
     waveform that is known to have another rate is an error.
 
     Args:
         sample_rate: The waveform's rate.
-        n_fft: The points of each transform.
+        n_fft: The points of each transform. A large prime factor makes it slow.
         win_length: The window's length. By default `n_fft`.
         hop_length: From one frame to the next. By default half the window.
         f_min: The lowest frequency.

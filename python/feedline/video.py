@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import io
 import os
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from feedline import _native, ops
 from feedline._callables import Misfit, rng
+from feedline._errors import log
 from feedline._op import spec
 from feedline._output import require
 
@@ -20,6 +22,7 @@ __all__ = ["DecodeVideo"]
 _USUAL_NAMES = ("video", "mp4", "webm", "mkv", "mov", "avi")
 # A playlist that poses as a video must not make FFmpeg fetch anything.
 _OPTIONS = {"protocol_whitelist": "file"}
+_SLACK_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,11 @@ class DecodeVideo:
             video = _Video(container)
             draws = self.sampling in ("random", "segments")
             seed = int(rng().integers(1 << 63)) if draws else 0
-            clip = video.frames(_native.clip_frames(self._params(), len(video.times), seed))
+            numbers = _native.clip_frames(self._params(), len(video.times), seed)
+            clip = video.frames(numbers)
+        stride = self.stride if self.sampling in ("random", "center") else 1
+        if len(video.times) <= (self.num_frames - 1) * stride:
+            _tell_of_short_videos(self)
         new_name = self.field or "video"
         return {
             (new_name if own == name else own): (clip if own == name else value)
@@ -68,6 +75,11 @@ class DecodeVideo:
 
     def _params(self) -> str:
         return spec(ops.SampleFrames(self.num_frames, self.stride, self.sampling))[1]
+
+
+@functools.cache
+def _tell_of_short_videos(step: DecodeVideo) -> None:
+    log.warning("some videos are too short for %s, so their clips repeat frames", step)
 
 
 def _av() -> Any:
@@ -82,14 +94,23 @@ class _Video:
             raise ValueError("the file has no video")
         self._container, self._stream = container, container.streams.video[0]
         self._stream.thread_count = 1  # The loader's workers have the cores.
-        packets = [
-            (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
-            for packet in container.demux(self._stream)
-            if packet.size
-        ]
+        packets, end = [], 0.0
+        for packet in filter(lambda packet: packet.size, container.demux()):
+            end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
+            if packet.stream is self._stream:
+                packets.append(
+                    (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
+                )
+        is_matroska = "matroska" in container.format.name
+        lacks_end = is_matroska and end + _SLACK_SECONDS < (container.duration or 0) / 1e6
         # AVI counts the frames that were dropped too.
         stated = 0 if container.format.name == "avi" else self._stream.frames
-        if not packets or len(packets) < stated or any(packet[3] for packet in packets):
+        if (
+            not packets
+            or lacks_end
+            or len(packets) < stated
+            or any(packet[3] for packet in packets)
+        ):
             raise ValueError("the video is empty, damaged or cut short")
         self._has_times = container.format.name != "avi" and all(
             packet[0] is not None for packet in packets

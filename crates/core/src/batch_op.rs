@@ -7,12 +7,21 @@ use crate::{Array, Fault};
 pub trait BatchKernel: Send + Sync {
     /// Takes the fields that it changes, and puts each back.
     fn run(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault>;
+
+    /// Gives a batch that it is not applied to the types of one that it is.
+    fn skip(&self, batch: &mut dyn Columns) -> Result<(), Fault>;
 }
 
 /// A batch's fields, by name.
 pub trait Columns {
     /// False for each row that is a stand-in, which must not be mixed into any other.
     fn valid(&self) -> &[bool];
+
+    /// Each row's index in the dataset.
+    fn indices(&self) -> &[u64];
+
+    /// Whether it has that field.
+    fn has(&self, name: &str) -> bool;
 
     /// Removes a field's array, whose first dimension is the sample.
     fn take(&mut self, name: &str) -> Result<Array, Fault>;

@@ -99,6 +99,7 @@ pub fn glance(root: &Path) -> Option<Format> {
                 Some(format) if SHARD_FORMATS.contains(&format) => shards += 1,
                 Some(format) if format.is_media() => recordings += 1,
                 Some(_) => others += 1,
+                None if name.as_encoded_bytes().ends_with(b".bin") => others += 1,
                 None => {}
             }
         }

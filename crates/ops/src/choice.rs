@@ -141,6 +141,9 @@ fn bind(branches: &Branches<'_>, schema: &mut Schema, place: Place) -> Result<Bi
             bindings.push(binding);
         }
         bound.push(bindings);
+        if ops.is_empty() && branches[0].1.iter().any(|op| op.is_for_batches()) {
+            continue;
+        }
         common = Some(match common {
             Some(common) if !own.open => merged(common, &own)?,
             Some(common) if common.fields.len() >= own.fields.len() => common,
@@ -203,7 +206,14 @@ struct OnBatches {
 
 impl BatchKernel for OnBatches {
     fn run(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault> {
-        self.branches[self.gate.pick(rng)].iter().try_for_each(|kernel| kernel.run(batch, rng))
+        match &self.branches[self.gate.pick(rng)][..] {
+            [] => self.skip(batch),
+            kernels => kernels.iter().try_for_each(|kernel| kernel.run(batch, rng)),
+        }
+    }
+
+    fn skip(&self, batch: &mut dyn Columns) -> Result<(), Fault> {
+        self.branches[0].iter().try_for_each(|kernel| kernel.skip(batch))
     }
 }
 

@@ -14,17 +14,18 @@ use half::{bf16, f16};
 use crate::convert;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 use crate::fields::find_field;
-use crate::image::{Planes, Rect, Size, default_picture};
+use crate::image::{Planes, Rect, Size, default_picture, is_annotation};
 use crate::simd::vectorised;
 
 /// So many elements of two rows stay in the nearest cache.
 const STRIP: usize = 2048;
+const NO_ANNOTATIONS: &str = "it would leave the boxes and masks as they are";
 
 define_op! {
     /// Blends each image of a batch with the one before it, and their labels alike, as torchvision does.
     ///
     /// It works on batches, after `Normalize`. Labels become float32 rows of class probabilities.
-    /// Stand-ins are left out of the blend.
+    /// Stand-ins are left out of the blend, and the repeats of a sample are kept apart.
     MixUp() {
         /// The share of an image's own pixels is drawn from Beta(alpha, alpha), once for each batch.
         alpha: f64 = 1.0,
@@ -185,6 +186,20 @@ fn blend_rows(
     Ok(())
 }
 
+fn is_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+}
+
+/// The valid rows, each after the one that is mixed into it. The repeats of a sample are put apart.
+fn mixing_order(batch: &dyn Columns) -> Vec<usize> {
+    let rows: Vec<usize> = (0..batch.valid().len()).filter(|&row| batch.valid()[row]).collect();
+    let repeats = rows.chunk_by(|&a, &b| batch.indices()[a] == batch.indices()[b]);
+    let mut numbered: Vec<(usize, &usize)> =
+        repeats.flat_map(|own| own.iter().enumerate()).collect();
+    numbered.sort_unstable();
+    numbered.into_iter().map(|(_, &row)| row).collect()
+}
+
 fn needs_floats(dtype: DType) -> String {
     format!("it blends floats, not {dtype}; put Normalize before it")
 }
@@ -205,15 +220,15 @@ fn draw_part(image: Size, own: f64, rng: &mut Rng) -> Rect {
 
 impl Mixer {
     fn bind(mut self, schema: &mut Schema, image: usize, label: usize) -> Result<Binding> {
-        let floats = [DType::F16, DType::BF16, DType::F32, DType::F64];
         if let Some(dtype) =
-            schema.fields[image].dtype.filter(|dtype| !self.cuts && !floats.contains(dtype))
+            schema.fields[image].dtype.filter(|&dtype| !self.cuts && !is_float(dtype))
         {
             return Err(Error::Argument(needs_floats(dtype)));
         }
+        ensure(!schema.fields.iter().any(is_annotation), || NO_ANNOTATIONS.into())?;
         let field = &mut schema.fields[label];
         self.classes = match field.shape.as_deref() {
-            Some([classes]) => *classes,
+            Some([classes]) if field.dtype.is_some_and(is_float) => self.classes.or(*classes),
             Some([]) | None if matches!(field.kind, Kind::Array | Kind::Unknown) => {
                 let classes = self.classes.or(field.classes.as_ref().map(|names| names.len()));
                 ensure(classes.is_some() || field.kind == Kind::Unknown, || {
@@ -224,7 +239,7 @@ impl Mixer {
             _ => {
                 let (name, found) = (&field.name, field.type_name());
                 return Err(Error::Argument(format!(
-                    "it needs class numbers, but {name:?} is {found}"
+                    "it needs a class number or float probabilities, but {name:?} is {found}"
                 )));
             }
         };
@@ -233,9 +248,12 @@ impl Mixer {
     }
 
     /// A row of float32 for each label, and its length.
-    fn probabilities(&self, labels: &Array) -> Result<(Buffer, usize), Fault> {
+    fn probabilities(&self, batch: &mut dyn Columns) -> Result<(Buffer, usize), Fault> {
+        let labels = batch.take(&self.label)?;
         let classes = match *labels.shape() {
-            [rows, classes] => {
+            [rows, classes]
+                if is_float(labels.dtype()) && self.classes.is_none_or(|own| own == classes) =>
+            {
                 let mut buffer = Buffer::zeroed(rows * classes * 4)?;
                 convert(labels.dtype(), labels.bytes(), DType::F32, &mut buffer)?;
                 return Ok((buffer, classes));
@@ -245,7 +263,8 @@ impl Mixer {
             })?,
             _ => {
                 return Err(Fault::fatal(format!(
-                    "the labels have the shape {:?}",
+                    "the labels are {}{:?}, and so neither a number nor a probability for each class",
+                    labels.dtype(),
                     labels.shape()
                 )));
             }
@@ -253,12 +272,11 @@ impl Mixer {
         let mut numbers = vec![0.0f64; labels.shape()[0]];
         convert(labels.dtype(), labels.bytes(), DType::F64, cast_slice_mut(&mut numbers))?;
         let mut buffer = Buffer::zeroed(numbers.len() * classes * 4)?;
-        for (row, class) in
-            cast_slice_mut::<_, f32>(&mut buffer).chunks_exact_mut(classes).zip(numbers)
-        {
+        let rows = cast_slice_mut::<_, f32>(&mut buffer).chunks_exact_mut(classes);
+        for ((row, class), index) in rows.zip(numbers).zip(batch.indices()) {
             if !(0.0..classes as f64).contains(&class) || class.fract() != 0.0 {
                 return Err(Fault::fatal(format!(
-                    "the label {class} is not one of {classes} classes"
+                    "the label {class} of sample {index} is not one of {classes} classes"
                 )));
             }
             row[class as usize] = 1.0;
@@ -267,10 +285,15 @@ impl Mixer {
     }
 
     fn mix(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault> {
-        let count = batch.valid().len();
-        let rows: Vec<usize> = (0..count).filter(|&row| batch.valid()[row]).collect();
-        let (mut labels, classes) = self.probabilities(&batch.take(&self.label)?)?;
-        let images = batch.take(&self.image)?;
+        if ["boxes", "mask", "masks"].into_iter().any(|name| batch.has(name)) {
+            return Err(Fault::fatal(NO_ANNOTATIONS));
+        }
+        let (count, rows) = (batch.valid().len(), mixing_order(batch));
+        let (mut labels, classes) = self.probabilities(batch)?;
+        // After a callable, `image` was a guess.
+        let image =
+            if !batch.has(&self.image) && batch.has("video") { "video" } else { &self.image };
+        let images = batch.take(image)?;
         let (dtype, shape, len) =
             (images.dtype(), Shape::from(images.shape()), images.bytes().len());
         let mut pixels =
@@ -295,7 +318,7 @@ impl Mixer {
             blend_rows(dtype, &mut pixels[..len], count, &rows, own)?;
         }
         blend_rows(DType::F32, &mut labels, count, &rows, own)?;
-        batch.put(&self.image, Array::from_buffer(dtype, &shape, pixels));
+        batch.put(image, Array::from_buffer(dtype, &shape, pixels));
         batch.put(&self.label, Array::from_buffer(DType::F32, &[count, classes], labels));
         Ok(())
     }
@@ -304,5 +327,13 @@ impl Mixer {
 impl BatchKernel for Mixer {
     fn run(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault> {
         self.mix(batch, rng).map_err(|fault| fault.in_op(self.name))
+    }
+
+    fn skip(&self, batch: &mut dyn Columns) -> Result<(), Fault> {
+        let (labels, classes) =
+            self.probabilities(batch).map_err(|fault| fault.in_op(self.name))?;
+        let shape = [batch.valid().len(), classes];
+        batch.put(&self.label, Array::from_buffer(DType::F32, &shape, labels));
+        Ok(())
     }
 }

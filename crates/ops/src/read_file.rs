@@ -14,7 +14,7 @@ const USUAL_NAMES: [&str; 7] =
     ["path", "file_name", "filename", "filepath", "file_path", "file", "url"];
 
 define_op! {
-    /// Replaces a path or a URL by the bytes of its file.
+    /// Replaces a path or a URL by the bytes of its file, and so each frame of a video.
     ///
     /// A relative path starts from the folder of the table that has it, or for data that was not
     /// opened from files, from the working directory. URLs use the dataset's `storage_options`.
@@ -33,8 +33,9 @@ struct Read {
 }
 
 fn likeliest(schema: &mut Schema) -> Result<usize> {
-    let texts: Vec<usize> =
-        (0..schema.fields.len()).filter(|&at| schema.fields[at].kind == Kind::Text).collect();
+    let texts: Vec<usize> = (0..schema.fields.len())
+        .filter(|&at| matches!(schema.fields[at].kind, Kind::Text | Kind::Frames))
+        .collect();
     let usual = texts.iter().copied().filter(|&at| USUAL_NAMES.contains(&&*schema.fields[at].name));
     match (&texts[..], &usual.collect::<Vec<_>>()[..]) {
         (&[only], _) | (_, &[only]) => Ok(only),
@@ -56,7 +57,7 @@ impl Behaviour for ReadFile {
             None => likeliest(schema)?,
         };
         let old = &schema.fields[field];
-        ensure(matches!(old.kind, Kind::Text | Kind::Unknown), || {
+        ensure(matches!(old.kind, Kind::Text | Kind::Frames | Kind::Unknown), || {
             format!("it needs a path, but {:?} is {}", old.name, old.type_name())
         })?;
         let files = schema
@@ -64,22 +65,36 @@ impl Behaviour for ReadFile {
             .0
             .clone()
             .ok_or_else(|| Error::Argument("this source cannot read files".into()))?;
-        schema.fields[field] = Field::new(old.name.clone(), Kind::Bytes);
+        if old.kind != Kind::Frames {
+            schema.fields[field] = Field::new(old.name.clone(), Kind::Bytes);
+        }
         Ok(Binding::Joint(Box::new(Read { field, root: self.root.clone(), files })))
+    }
+}
+
+impl Read {
+    fn read(&self, path: Value, cx: &mut Context) -> Result<Value, Fault> {
+        match path {
+            Value::Text(path) if !path.is_empty() => {
+                if let Some(read) = &mut cx.files_read {
+                    read.add(&*self.files, self.root.as_deref(), &path);
+                }
+                self.files.read(self.root.as_deref(), &path).map(Value::Bytes)
+            }
+            Value::List(paths) => paths
+                .into_iter()
+                .map(|path| self.read(path, cx))
+                .collect::<Result<_, _>>()
+                .map(Value::List),
+            _ => Err(Fault::bad_data("it has no path")),
+        }
     }
 }
 
 impl JointKernel for Read {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
-        match fields.take(self.field)? {
-            Value::Text(path) if !path.is_empty() => {
-                if let Some(read) = &mut cx.files_read {
-                    read.add(&*self.files, self.root.as_deref(), &path);
-                }
-                fields.put(self.field, Value::Bytes(self.files.read(self.root.as_deref(), &path)?));
-                Ok(())
-            }
-            _ => Err(Fault::bad_data("it has no path")),
-        }
+        let contents = self.read(fields.take(self.field)?, cx)?;
+        fields.put(self.field, contents);
+        Ok(())
     }
 }

@@ -82,6 +82,8 @@ def equivalents(
         if name not in ("RandomApply", "RandomChoice"):
             raise Obstacle(f"{name_of(step)} within it has no native equivalent")
         inner = [equivalents(each, form, known) for each in step.transforms]
+        if ops.Grayscale() in (op for each in inner for op in each):
+            raise Obstacle("its results would differ in their channels")
         if name == "RandomApply":
             return ops.RandomApply([op for each in inner for op in each], step.p)
         branches = [each[0] if len(each) == 1 else ops.RandomApply(each, 1) for each in inner]

@@ -18,7 +18,7 @@ mod verify;
 
 use std::path::Path;
 
-use feedline_core::{Access, Error, Result, Step};
+use feedline_core::{Access, Error, Kind, Result, Step};
 use feedline_engine::Dataset;
 use feedline_io::packed::{Manifest, OWN, Partitioning, Scalar, partition_of};
 use serde::Serialize;
@@ -138,7 +138,24 @@ pub fn pack(
     })
 }
 
+/// A folder of videos gives only their paths, since a clip needs just a part of each.
+fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
+    let has_videos =
+        dataset.sources().any(|own| matches!(own.format, "video_folder" | "frame_folder"));
+    let has_paths =
+        dataset.schema().fields.iter().any(|field| matches!(field.kind, Kind::Text | Kind::Frames));
+    if has_videos && has_paths && dataset.steps().next().is_none() {
+        return Err(Error::Argument(
+            "the shards would hold only the videos' paths; apply ReadFile first (--op ReadFile)"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
 fn check_steps(dataset: &Dataset) -> Result<()> {
+    dataset.refuse_batch_ops("pack")?;
+    check_videos_are_read(dataset)?;
     let is_source = |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
     let Some(step) = dataset.steps().find(|step| step.is_random() && !is_source(step)) else {
         return Ok(());

@@ -80,6 +80,14 @@ impl Columns for Batch {
         &self.valid
     }
 
+    fn indices(&self) -> &[u64] {
+        &self.indices
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
     fn take(&mut self, name: &str) -> Result<Array, Fault> {
         let taken = self
             .values_mut(name)

@@ -7,6 +7,7 @@ mod outcome;
 mod padding;
 mod pool;
 mod slots;
+mod streaming;
 
 use std::sync::Arc;
 

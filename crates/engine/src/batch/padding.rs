@@ -8,14 +8,16 @@ use feedline_core::{
 };
 use serde::Deserialize;
 
-use super::{Batch, Values};
+use super::{Batch, Values, streaming};
 
 const TOKENS: &str = "input_ids";
 const ATTENTION: &str = "attention_mask";
+const PICTURES: [&str; 4] = ["image", "video", "mask", "masks"];
+const LEAST_STREAMED: usize = 8 << 20;
 
 /// How the arrays of a batch are padded to the largest among them.
 ///
-/// If `input_ids` is padded and there is no `attention_mask`, one is added.
+/// If `input_ids` is padded and there is no `attention_mask` or `segment_ids`, a mask is added.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[non_exhaustive]
 pub struct Pad {
@@ -45,9 +47,17 @@ impl Pad {
     }
 
     pub(crate) fn apply(&self, batch: &mut Batch, schema: &Schema) -> Result<(), Fault> {
-        let (has_boxes, has_attention) =
-            (batch.get("boxes").is_some(), batch.get(ATTENTION).is_some());
+        let (has_boxes, has_attention) = (
+            batch.get("boxes").is_some(),
+            batch.get(ATTENTION).or(batch.get("segment_ids")).is_some(),
+        );
         let (count, mut added) = (batch.rows(), Vec::<(Name, Array)>::new());
+        let tokens = batch.get(TOKENS).and_then(|tokens| rows_of(tokens, count).ok());
+        let token_counts: Option<Vec<usize>> =
+            tokens.map(|rows| rows.iter().flat_map(|row| row.shape).copied().collect());
+        if self.left && has_boxes {
+            return Err(Fault::fatal("side=\"left\" would move the image away from its boxes"));
+        }
         for (name, values) in &mut batch.fields {
             let is_among = |names: &[String]| names.iter().any(|own| **own == **name);
             let is_padded = self.fields.as_deref().is_none_or(is_among);
@@ -73,7 +83,24 @@ impl Pad {
             }
             let counts_objects = has_boxes && (&**name == "boxes" || PER_OBJECT.contains(&&**name));
             let declared = schema.position(name).and_then(|at| schema.fields[at].shape.as_deref());
-            let shape = self.shape_for(&rows, declared, counts_objects);
+            let (first, axes) = (rows[0].shape, rows[0].shape.len());
+            let is_sequence = self.fields.is_some()
+                || &**name == "audio"
+                || token_counts
+                    .as_ref()
+                    .is_some_and(|counts| rows.iter().map(|row| row.shape).eq(counts.chunks(1)));
+            let shape =
+                self.shape_for(&rows, |axis| match declared.filter(|own| own.len() == axes) {
+                    _ if counts_objects && axis == 0 => false,
+                    Some(declared) => declared[axis].is_none(),
+                    // After a callable, the axes that may vary must be told from the rows and the name.
+                    None if rows.iter().any(|row| row.shape[axis] != first[axis]) => true,
+                    None if PICTURES.contains(&&**name) => {
+                        let end = axes - usize::from(axes > 2 && first[axes - 1] <= 4);
+                        axis < end && axis + 2 >= end
+                    }
+                    None => is_sequence && axis + 1 == axes,
+                });
             if &**name == TOKENS && !has_attention && shape.len() == 1 {
                 added.push((ATTENTION.into(), self.attention(&rows, shape[0])?));
             }
@@ -85,26 +112,12 @@ impl Pad {
         Ok(())
     }
 
-    /// After a callable nothing is declared, and the axes that vary must be told from the rows.
-    fn shape_for(
-        &self,
-        rows: &[ArrayView<'_>],
-        declared: Option<&[Option<usize>]>,
-        counts_objects: bool,
-    ) -> Shape {
-        let axes = rows[0].shape.len();
+    fn shape_for(&self, rows: &[ArrayView<'_>], is_rounded: impl Fn(usize) -> bool) -> Shape {
         let side = |axis: usize| {
-            let largest = rows.iter().map(|row| row.shape[axis]).max().unwrap_or(0);
-            let may_vary = match declared.filter(|shape| shape.len() == axes) {
-                _ if counts_objects && axis == 0 => false,
-                Some(shape) => shape[axis].is_none(),
-                None => {
-                    axes == 1 || largest > 4 || rows.iter().any(|row| row.shape[axis] != largest)
-                }
-            };
-            if may_vary { largest.next_multiple_of(self.multiple_of.unwrap_or(1)) } else { largest }
+            let step = self.multiple_of.filter(|_| is_rounded(axis)).unwrap_or(1);
+            rows.iter().map(|row| row.shape[axis]).max().unwrap_or(0).next_multiple_of(step)
         };
-        (0..axes).map(side).collect()
+        (0..rows[0].shape.len()).map(side).collect()
     }
 
     fn padded(&self, name: &str, rows: &[ArrayView<'_>], shape: &[usize]) -> Result<Array, Fault> {
@@ -121,29 +134,15 @@ impl Pad {
         })?;
         let len = byte_len(dtype, shape);
         let mut buffer = Buffer::at_least(len.saturating_mul(rows.len()))?;
-        let line = element.repeat(shape[shape.len() - 1]);
+        let padding = element.repeat(shape[shape.len() - 1]);
+        let is_large = len * rows.len() >= LEAST_STREAMED && padding.len() >= 256;
+        let mut lines = Lines { left: self.left, is_large, staged: padding.clone(), padding };
         for (row, output) in rows.iter().zip(buffer.chunks_exact_mut(len.max(1))) {
-            self.place(row.bytes, row.shape, shape, &line, output);
+            lines.place(row.bytes, row.shape, shape, output);
         }
+        streaming::finish();
         let shape: Shape = std::iter::once(rows.len()).chain(shape.iter().copied()).collect();
         Ok(Array::from_buffer(dtype, &shape, buffer))
-    }
-
-    /// Writes `input` of the shape `own` into `output` of `shape`. `line` is padding for its last axis.
-    fn place(&self, input: &[u8], own: &[usize], shape: &[usize], line: &[u8], output: &mut [u8]) {
-        let used = output.len() / shape[0] * own[0];
-        let (first, second) =
-            output.split_at_mut(if self.left { output.len() - used } else { used });
-        let (kept, padding) = if self.left { (second, first) } else { (first, second) };
-        padding.chunks_mut(line.len()).for_each(|part| part.copy_from_slice(&line[..part.len()]));
-        if own[1..] == shape[1..] {
-            kept.copy_from_slice(input);
-        } else if let Some(to) = kept.len().checked_div(own[0]).filter(|&to| to > 0) {
-            let from = input.len() / own[0];
-            for (at, output) in kept.chunks_exact_mut(to).enumerate() {
-                self.place(&input[at * from..][..from], &own[1..], &shape[1..], line, output);
-            }
-        }
     }
 
     fn attention(&self, rows: &[ArrayView<'_>], len: usize) -> Result<Array> {
@@ -153,6 +152,48 @@ impl Pad {
         };
         Array::from_vec(rows.iter().flat_map(of_row).collect(), &[rows.len(), len])
     }
+}
+
+/// Writes padded arrays, one line along the last axis at a time.
+struct Lines {
+    left: bool,
+    is_large: bool,
+    /// A line of it.
+    padding: Vec<u8>,
+    staged: Vec<u8>,
+}
+
+impl Lines {
+    /// Writes `input` of the shape `own` into `output` of `shape`.
+    fn place(&mut self, input: &[u8], own: &[usize], shape: &[usize], output: &mut [u8]) {
+        if let [_] = shape {
+            let line = if self.is_large { &mut self.staged[..] } else { &mut *output };
+            let (kept, padding) = split(line, input.len(), self.left);
+            kept.copy_from_slice(input);
+            padding.copy_from_slice(&self.padding[..padding.len()]);
+            if self.is_large {
+                streaming::copy(&self.staged, output);
+            }
+            return;
+        }
+        let (from, to) = (input.len() / own[0].max(1), output.len() / shape[0]);
+        let (kept, padding) = split(output, to * own[0], self.left);
+        for line in padding.chunks_exact_mut(self.padding.len()) {
+            self.place(&[], &[0], &shape[shape.len() - 1..], line);
+        }
+        if own[1..] == shape[1..] {
+            return kept.copy_from_slice(input);
+        }
+        for (at, output) in kept.chunks_exact_mut(to).enumerate() {
+            self.place(&input[at * from..][..from], &own[1..], &shape[1..], output);
+        }
+    }
+}
+
+/// The `used` bytes for values, and those for padding.
+fn split(output: &mut [u8], used: usize, pads_left: bool) -> (&mut [u8], &mut [u8]) {
+    let (first, second) = output.split_at_mut(if pads_left { output.len() - used } else { used });
+    if pads_left { (second, first) } else { (first, second) }
 }
 
 /// Each row's array. It fails with a reason if they are arrays that cannot be one.

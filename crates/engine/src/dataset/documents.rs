@@ -6,7 +6,9 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 
 use feedline_core::seed::{Purpose, derive};
-use feedline_core::{Context, DType, Error, Fault, Progress, Result, Sample};
+use feedline_core::{
+    Array, Context, DType, Error, Fault, IGNORED_LABEL, Progress, Result, Sample, Value,
+};
 use feedline_plan::Piece;
 use serde::{Deserialize, Serialize};
 
@@ -41,35 +43,48 @@ struct Part {
     cx: Context,
 }
 
+/// Marks a token that the document's own labels leave out of the loss.
+pub const UNLEARNT: i64 = 1 << 31;
+
+fn integers(array: &Array) -> impl Iterator<Item = Option<i64>> {
+    let dtype = array.dtype();
+    array.bytes().chunks_exact(dtype.size()).map(move |element| match dtype {
+        DType::I64 | DType::U64 => Some(i64::from_ne_bytes(element.try_into().ok()?)),
+        DType::I32 => Some(i32::from_ne_bytes(element.try_into().ok()?).into()),
+        DType::U32 => Some(u32::from_ne_bytes(element.try_into().ok()?).into()),
+        DType::U8 | DType::U16 | DType::I8 | DType::I16 => Some(dtype.read_f32(element) as i64),
+        _ => None,
+    })
+}
+
 /// Adds the ids in `field` to `bytes`, and says how many.
 fn add_ids(sample: &Sample, field: &str, bytes: &mut Vec<u8>) -> Result<u64, Fault> {
-    let array = sample
-        .get(field)
-        .and_then(|value| value.as_array())
-        .filter(|array| array.shape().len() == 1);
-    let array =
-        array.ok_or_else(|| Fault::bad_data(format!("{field:?} is no NumPy array of one axis")))?;
-    let (dtype, start) = (array.dtype(), bytes.len());
-    let id = |element: &[u8]| match dtype {
-        DType::I64 => u32::try_from(i64::from_ne_bytes(element.try_into().ok()?)).ok(),
-        DType::U64 => u32::try_from(u64::from_ne_bytes(element.try_into().ok()?)).ok(),
-        DType::I32 => u32::try_from(i32::from_ne_bytes(element.try_into().ok()?)).ok(),
-        DType::U32 => Some(u32::from_ne_bytes(element.try_into().ok()?)),
-        DType::U8 | DType::U16 | DType::I8 | DType::I16 => {
-            u32::try_from(dtype.read_f32(element) as i32).ok()
-        }
-        _ => None,
-    };
-    for element in array.bytes().chunks_exact(dtype.size()) {
-        let Some(id) = id(element) else {
-            bytes.truncate(start);
-            return Err(Fault::bad_data(format!(
-                "{field:?} must hold integers from 0 to 2^32 - 1"
-            )));
+    let listed = |name: &str| sample.get(name)?.as_array().filter(|array| array.shape().len() == 1);
+    let array = listed(field)
+        .ok_or_else(|| Fault::bad_data(format!("{field:?} is no NumPy array of one axis")))?;
+    let ids = integers(array).map(|id| id.filter(|id| (0..UNLEARNT).contains(id)));
+    let mut ids: Vec<i64> = ids.collect::<Option<_>>().ok_or_else(|| {
+        Fault::bad_data(format!("{field:?} must hold integers from 0 to 2^31 - 1"))
+    })?;
+    let is_class = |value: &Value| value.as_array().is_some_and(|own| own.shape().is_empty());
+    if sample.get("labels").is_some_and(|labels| !is_class(labels)) {
+        let misfit = || {
+            Fault::fatal(
+                "\"labels\" must be a NumPy array with each token itself or -100; rename it to leave it out",
+            )
         };
-        bytes.extend_from_slice(&id.to_le_bytes());
+        let labels =
+            listed("labels").filter(|own| own.shape() == [ids.len()]).ok_or_else(misfit)?;
+        for (id, label) in ids.iter_mut().zip(integers(labels)) {
+            match label {
+                Some(IGNORED_LABEL) => *id |= UNLEARNT,
+                _ if label == Some(*id) => {}
+                _ => return Err(misfit()),
+            }
+        }
     }
-    Ok(array.shape()[0] as u64)
+    bytes.extend(ids.iter().flat_map(|&id| (id as u32).to_le_bytes()));
+    Ok(ids.len() as u64)
 }
 
 impl Documents {
@@ -80,7 +95,8 @@ impl Documents {
         skips_bad: bool,
         progress: &Progress,
     ) -> Result<(Self, Census, Option<u64>)> {
-        if let Some(lengths) = dataset.token_counts(field) {
+        let has_labels = dataset.schema().position("labels").is_some();
+        if let Some(lengths) = dataset.token_counts(field).filter(|_| !has_labels) {
             let census = Census { lengths, ..Census::default() };
             return Ok((Self::InSources(dataset.clone()), census, dataset.version(progress)?));
         }

@@ -14,6 +14,12 @@ pub fn is_for_batches(step: &Step) -> bool {
 }
 
 impl Dataset {
+    /// Fails if it ends in an op on batches, which `action` would leave out.
+    #[doc(hidden)]
+    pub fn refuse_batch_ops(&self, action: &str) -> Result<()> {
+        self.finishing.refuse(action)
+    }
+
     /// The dataset whose batches get `steps` too.
     #[doc(hidden)]
     pub fn with_batch_ops(&self, steps: Vec<Step>) -> Result<Self> {

@@ -1,11 +1,13 @@
 //! Each sample's length, for batching by it.
 
-use feedline_core::{Error, Field, Kind, Progress, Result, Sample, Step, Value};
+use feedline_core::{DType, Error, Field, Kind, Progress, Result, Sample, Step, Value};
 
 use super::Dataset;
 
-/// Without a name, the length is that of one of these.
+/// Without a name, the length is that of one of these. The first has no seconds.
 const USUAL_NAMES: [&str; 3] = ["input_ids", "audio", "input_features"];
+/// An array with more rows is no waveform.
+const MOST_CHANNELS: usize = 8;
 
 fn number(value: &Value) -> Option<f64> {
     let array = value.as_array().filter(|array| array.shape().is_empty())?;
@@ -26,7 +28,7 @@ impl Dataset {
         skips_bad: bool,
         progress: &Progress,
     ) -> Result<Vec<(u64, f64)>> {
-        let field = self.length_field(by, progress)?;
+        let field = self.length_field(by, &USUAL_NAMES[usize::from(in_seconds)..], progress)?;
         if !in_seconds && let Some(counts) = self.token_counts(&field.name) {
             return Ok((0..).zip(counts).map(|(index, count)| (index, count as f64)).collect());
         }
@@ -54,18 +56,18 @@ impl Dataset {
         Ok(self.prepared(&purpose, progress, |_| self.scan(progress, or_skip))?.table)
     }
 
-    fn length_field(&self, by: Option<&str>, progress: &Progress) -> Result<Field> {
+    fn length_field(&self, by: Option<&str>, usual: &[&str], progress: &Progress) -> Result<Field> {
         let mut schema = self.schema().clone();
         if by.is_none() && schema.open {
             progress.check()?;
             let first = self.sample(0, 0, 0)?;
-            let usual = USUAL_NAMES.into_iter().find(|name| first.get(name).is_some());
+            let usual = usual.iter().find(|name| first.get(name).is_some());
             usual.map(|name| schema.require(name)).transpose()?;
         }
         let varies =
             |field: &&Field| field.shape.as_ref().is_some_and(|shape| shape.last() == Some(&None));
         let varying: Vec<&Field> = schema.fields.iter().filter(varies).collect();
-        let usual = USUAL_NAMES.into_iter().find(|name| schema.position(name).is_some());
+        let usual = usual.iter().copied().find(|name| schema.position(name).is_some());
         match (by.or(usual), &varying[..]) {
             (Some(name), _) => schema.require(name).map(|at| schema.fields[at].clone()),
             (None, [only]) => Ok((*only).clone()),
@@ -106,7 +108,7 @@ fn length_in(sample: &Sample, field: &Field, in_seconds: bool) -> Result<Option<
         Some(Value::List(items)) => items.len(),
         Some(Value::Text(_) | Value::Bytes(_) | Value::Object(_)) => {
             return Err(Error::Argument(format!(
-                "{:?} must be an array or a number; tokenise or decode it first",
+                "{:?} must be a NumPy array or a number; tokenise, decode or convert it first",
                 field.name
             )));
         }
@@ -115,10 +117,15 @@ fn length_in(sample: &Sample, field: &Field, in_seconds: bool) -> Result<Option<
     if !in_seconds {
         return Ok(Some(steps as f64));
     }
-    match field.rate.or_else(|| sample.get("sample_rate").and_then(number)) {
+    let is_waveform = sample.get(&field.name).and_then(Value::as_array).is_some_and(|array| {
+        let is_float = matches!(array.dtype(), DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+        is_float && array.shape().iter().rev().skip(1).product::<usize>() <= MOST_CHANNELS
+    });
+    let stated = sample.get("sample_rate").and_then(number).filter(|_| is_waveform);
+    match field.rate.or(stated) {
         Some(rate) => Ok(Some(steps as f64 / rate)),
         None => Err(Error::Argument(format!(
-            "the rate of {:?} is not known; give the samples a field sample_rate, or name one with their seconds in by=",
+            "the rate of {:?} is not known; a waveform needs a field sample_rate, and anything else tokens= or a field with its seconds in by=",
             field.name
         ))),
     }

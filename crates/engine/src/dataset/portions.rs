@@ -114,6 +114,9 @@ impl Dataset {
 
     /// A hash that changes whenever any sample may have. `None` if that could go unseen.
     pub fn version(&self, progress: &Progress) -> Result<Option<u64>> {
+        if self.pipeline.is_outdated() {
+            return Ok(None);
+        }
         let own = self.fingerprint;
         let mut hash = [own.keys, own.sizes, own.selection].into_iter().fold(self.len(), combine);
         for branch in self.pipeline.branches() {

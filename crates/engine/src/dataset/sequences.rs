@@ -12,7 +12,7 @@ use feedline_plan::{PackedRows, Packing};
 use serde::Deserialize;
 
 use super::Dataset;
-use super::documents::{Census, Documents};
+use super::documents::{Census, Documents, UNLEARNT};
 
 const FIELDS: [&str; 4] = ["input_ids", "labels", "position_ids", "segment_ids"];
 const LONGEST_ROW: u64 = 1 << 26;
@@ -198,6 +198,13 @@ impl Source for Sequences {
             positions[at..end].iter_mut().zip(0..).for_each(|(to, position)| *to = position);
             segments[at..end].fill(number);
             at = end;
+        }
+        if let Documents::Spooled(..) = self.documents {
+            ids[..at].iter_mut().for_each(|id| *id &= !UNLEARNT);
+            labels[..at]
+                .iter_mut()
+                .filter(|label| **label >= UNLEARNT)
+                .for_each(|label| *label = IGNORED_LABEL);
         }
         ids[at..].fill(self.options.pad_id.into());
         labels[at..].fill(IGNORED_LABEL);

@@ -99,6 +99,15 @@ impl Buckets {
                 .lengths(self.by.as_deref(), in_seconds, skips_bad, progress)
                 .map_err(|error| error.about("Buckets"))?,
         };
+        let (bad, most) =
+            (dataset.len() - lengths.len() as u64, options.max_errors.unwrap_or(u64::MAX));
+        if bad > most {
+            let first = (0..).zip(&lengths).take_while(|(index, own)| *index == own.0).count();
+            return Err(Error::BadData(format!(
+                "Buckets: {bad} samples are bad, which is more than max_errors={most}. The first is {}",
+                dataset.location(first as u64)
+            )));
+        }
         if lengths.is_empty() {
             return Err(Error::BadData("Buckets: no sample could be read".into()));
         }

@@ -215,7 +215,7 @@ impl Planner {
         }
         if let Order::Bucketed(buckets, _) = &plan.order {
             if let bad @ 1.. = self.dataset.len() - buckets.samples() {
-                warnings.push(format!("{bad} samples cannot be read, so they have no length and are left out; feedline check lists them"));
+                warnings.push(format!("{bad} samples cannot be read, so they have no length and are left out; on_error=\"raise\" says why"));
             }
             if let count @ 1.. = buckets.oversized {
                 warnings.push(format!("{count} samples are longer than the whole budget of Buckets, so each is a batch by itself"));

@@ -37,6 +37,15 @@ pub struct Branch {
     pub auto: Option<Arc<Auto>>,
 }
 
+impl Branch {
+    fn op_versions(&self) -> Vec<u32> {
+        let version = |edit: &Edit| {
+            if let Edit::Step(Step::Op(op)) = edit { Some(op.version()) } else { None }
+        };
+        self.edits.iter().filter_map(version).collect()
+    }
+}
+
 /// A branch, ready to run.
 pub struct Program {
     pub branch: Branch,
@@ -47,6 +56,7 @@ pub struct Program {
     /// One for each mark of an automatic cache.
     candidates: Vec<Candidate>,
     random: bool,
+    op_versions: Vec<u32>,
 }
 
 /// All branches of a dataset, ready to run.
@@ -76,6 +86,11 @@ impl Pipeline {
         let columnar = fixed && programs.iter().all(|program| program.gives_columns(&schema));
         let tabular = !columnar && programs.iter().all(|program| program.gives_tables(&schema));
         Ok(Self { programs, schema, timers, columnar, tabular })
+    }
+
+    /// Whether a file that an op has loaded, such as a tokenizer, has changed since.
+    pub fn is_outdated(&self) -> bool {
+        self.programs.iter().any(|program| program.op_versions != program.branch.op_versions())
     }
 
     /// Whether all steps are native and draw nothing.
@@ -145,7 +160,14 @@ impl Program {
             });
             from = *at;
         }
-        Ok(Self { whole, stops, candidates, random: draws > 0, branch })
+        Ok(Self {
+            whole,
+            stops,
+            candidates,
+            random: draws > 0,
+            op_versions: branch.op_versions(),
+            branch,
+        })
     }
 
     fn schema(&self) -> &Schema {

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::data::Arguments;
 use super::progress::spinner;
-use crate::ops::DecodeImage;
-use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Value};
+use crate::ops::{DecodeAudio, DecodeImage, ReadFile};
+use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Step, Value};
 
 /// Kinds of image: the name, the first bytes, and the extensions.
 const IMAGES: [(&str, &[u8], &[&str]); 4] = [
@@ -16,6 +16,8 @@ const IMAGES: [(&str, &[u8], &[&str]); 4] = [
     ("GIF", b"GIF8", &["gif"]),
     ("WebP", b"RIFF", &["webp"]),
 ];
+
+const SOUNDS: [&str; 5] = ["audio", "wav", "flac", "mp3", "ogg"];
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -48,6 +50,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         }
         opened => opened?,
     };
+    let has_frames = dataset.schema().fields.iter().any(|field| field.kind == Kind::Frames);
+    let dataset = if has_frames { dataset.map([ReadFile::new().into()])? } else { dataset };
     let progress = Progress::default();
     let spinner = spinner(
         &format!("checking: {{count}} of {} samples", dataset.len()),
@@ -75,6 +79,9 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     }
     for source in dataset.sources() {
         report.notes.extend_from_slice(&source.notes);
+        if source.format == "video_folder" {
+            report.notes.push("video files are not decoded, so damage in them goes unseen".into());
+        }
         report.problems.extend_from_slice(&source.problems);
     }
     Ok(report)
@@ -88,17 +95,32 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
                 if field.kind == Kind::EncodedImage
                     || IMAGES[..3].iter().any(|(_, mark, _)| bytes.starts_with(mark)) =>
             {
-                let alone = crate::from_arrays([("image", Column::Bytes(vec![bytes.to_vec()]))])?;
-                match alone.map([DecodeImage::new().into()])?.sample(0, 0, 0) {
-                    Err(Error::Sample(error)) => {
-                        return Ok(Some(Verdict::Bad(format!(
-                            "{name:?} cannot be decoded: {}",
-                            error.reason
-                        ))));
-                    }
-                    decoded => decoded?,
-                };
+                if let Some(verdict) = undecodable(name, bytes, DecodeImage::new().into())? {
+                    return Ok(Some(verdict));
+                }
                 misnamed(bytes, name).or(misnamed(bytes, &dataset.key(index)?))
+            }
+            Value::Bytes(bytes)
+                if SOUNDS.iter().any(|own| name.rsplit('.').next() == Some(own)) =>
+            {
+                match undecodable(name, bytes, DecodeAudio::new().into())? {
+                    None => None,
+                    verdict => return Ok(verdict),
+                }
+            }
+            Value::List(frames) if field.kind == Kind::Frames => {
+                for (number, frame) in frames.iter().enumerate() {
+                    if let Value::Bytes(bytes) = frame
+                        && let bad @ Some(_) = undecodable(
+                            &format!("frame {number}"),
+                            bytes,
+                            DecodeImage::new().into(),
+                        )?
+                    {
+                        return Ok(bad);
+                    }
+                }
+                None
             }
             Value::Null => Some("has no value".into()),
             Value::Text(text) if text.trim().is_empty() => Some("is empty".into()),
@@ -109,6 +131,16 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
         oddities.extend(oddity.map(|oddity| format!("{name:?} {oddity}")));
     }
     Ok((!oddities.is_empty()).then(|| Verdict::Odd(oddities.join("; "))))
+}
+
+fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Verdict>> {
+    let alone = crate::from_arrays([("file", Column::Bytes(vec![file.to_vec()]))])?;
+    match alone.map([decode])?.sample(0, 0, 0) {
+        Err(Error::Sample(error)) => {
+            Ok(Some(Verdict::Bad(format!("{name:?} cannot be decoded: {}", error.reason))))
+        }
+        decoded => decoded.map(|_| None),
+    }
 }
 
 fn misnamed(bytes: &[u8], name: &str) -> Option<String> {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::progress::spinner;
 use crate::{
-    Dataset, Error, Format, Header, OpenOptions, Progress, Result, Selection, Step, StorageOptions,
-    recipes,
+    DType, Dataset, Error, Format, Header, OpenOptions, Progress, Result, Selection, Step,
+    StorageOptions, recipes,
 };
 
 #[derive(Clone, clap::Args)]
@@ -31,8 +31,8 @@ pub struct Arguments {
     /// Files, folders, globs or URLs
     #[arg(required = true)]
     data: Vec<PathBuf>,
-    /// image_folder, volumes, idx, webdataset, tfrecord, parquet, arrow, npy, jsonl, csv or text,
-    /// if it should not be detected
+    /// image_folder, audio_folder, video_folder, frame_folder, coco, volumes, idx, tokens,
+    /// webdataset, tfrecord, parquet, arrow, npy, jsonl, csv or text, if it should not be detected
     #[arg(long)]
     format: Option<Format>,
     /// The fields to read, separated by commas
@@ -68,6 +68,18 @@ pub struct Arguments {
     /// Volumes: a field and the pattern of its files, such as image='*/ct.nii'; once for each field
     #[arg(long, value_name = "FIELD=PATTERN", value_parser = pair)]
     pattern: Option<Vec<(String, String)>>,
+    /// COCO: the folder or URL of the images, if it is not a usual one
+    #[arg(long)]
+    images: Option<PathBuf>,
+    /// COCO: read the masks too
+    #[arg(long)]
+    masks: bool,
+    /// Token files: the tokens in a sample
+    #[arg(long)]
+    window: Option<u64>,
+    /// Token files: the type of the ids, such as uint16, if no index says it
+    #[arg(long, value_parser = dtype)]
+    dtype: Option<DType>,
     /// WebDataset: a key ends at the last dot of a name, and not at the first
     #[arg(long)]
     split_at_last_dot: bool,
@@ -99,6 +111,10 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.into(), value.into()))
 }
 
+fn dtype(name: &str) -> serde_json::Result<DType> {
+    serde_json::from_value(name.into())
+}
+
 impl Arguments {
     /// With `tolerates_damage`, a damaged shard is one of the source's problems.
     pub fn open(self, tolerates_damage: bool) -> Result<Dataset> {
@@ -113,6 +129,8 @@ impl Arguments {
         (options.extensions, options.labels, options.patterns) =
             (self.extensions, self.labels, self.pattern);
         (options.split_at_last_dot, options.encoding) = (self.split_at_last_dot, self.encoding);
+        (options.images, options.masks) = (self.images, self.masks);
+        (options.window, options.dtype) = (self.window, self.dtype);
         let csv = &mut options.csv;
         (csv.delimiter, csv.quote, csv.skip_rows) =
             (self.delimiter.map(|text| text.replace("\\t", "\t")), self.quote, self.skip_rows);

@@ -73,8 +73,16 @@ fn pixels_are_the_same_on_every_cpu() {
         ops::RandomCrop::new(20).padding(4).padding_mode(ops::PaddingMode::Reflect).into(),
         ops::Normalize::new(0.5, 0.3).dtype(ops::FloatType::Float16).into(),
     ];
-    let hashes =
-        [recipes::imagenet_train(37), recipes::imagenet_eval(24), grey_halves].map(|steps| {
+    let augmented: Vec<Step> = vec![
+        ops::DecodeImage::new().into(),
+        ops::Resize::new([30, 35]).interpolation(ops::Interpolation::Bicubic).into(),
+        ops::RandAugment::new().interpolation(ops::Interpolation::Bicubic).into(),
+        ops::TrivialAugmentWide::new().interpolation(ops::Interpolation::Bilinear).into(),
+        ops::ColorJitter::new().hue(0.2).into(),
+        ops::GaussianBlur::new(5).into(),
+    ];
+    let hashes = [recipes::imagenet_train(37), recipes::imagenet_eval(24), grey_halves, augmented]
+        .map(|steps| {
             let mut loader =
                 Loader::new(&files.map(steps).unwrap(), &LoaderOptions::new(16)).unwrap();
             let each = loader
@@ -82,5 +90,5 @@ fn pixels_are_the_same_on_every_cpu() {
                 .map(|batch| hash_bytes(batch.unwrap().array("image").unwrap().bytes()));
             each.fold(0, combine)
         });
-    assert_eq!(hashes, [16620809777351004500, 3362208242233071344, 4037571597818457778]);
+    assert_eq!(hashes, [16620809777351004500, 3362208242233071344, 4037571597818457778, 0]);
 }

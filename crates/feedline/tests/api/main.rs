@@ -5,4 +5,5 @@ mod images;
 mod out_of_order;
 mod preparing;
 mod promises;
+mod sequences;
 mod volumes;

@@ -12,8 +12,9 @@ use symphonia::core::errors::Error as Failure;
 use symphonia::core::formats::TrackType;
 use symphonia::core::io::MediaSourceStream;
 
+use super::containers::{checked, cut_short};
 use super::sinc::resample;
-use super::waveform::{RATE_FIELD, RATE_LIMIT, SAMPLE_LIMIT, Waveform, check_rate};
+use super::waveform::{RATE_LIMIT, SAMPLE_LIMIT, Waveform, add_rate_field, check_rate};
 use crate::define::{Behaviour, define_op, ensure};
 use crate::fields::{FieldSink, find_field};
 
@@ -29,10 +30,10 @@ define_op! {
     /// Decodes WAV, FLAC, MP3 or Ogg Vorbis into float32 from -1 to 1.
     ///
     /// The format is told from the bytes. WAV and FLAC give soundfile's values, and the others are
-    /// within 1e-4 of them. A file that is empty, damaged or cut short is a bad sample, except that an
-    /// MP3 without a header that states its length ends at its last whole frame.
+    /// within 1e-4 of them. Ogg with over two channels has them in WAV's order. A file that is empty or
+    /// cut short is a bad sample, as is damage that its format can show.
     DecodeAudio() {
-        /// The rate to resample to, as `Resample` does. By default each file keeps its own, which
+        /// The rate to resample to, as `Resample` does. By default each file keeps its own. Either
         /// goes into the field `sample_rate`.
         sample_rate: Option<u32> = None,
         /// Whether to give the mean of the channels. Otherwise the result is channels × time.
@@ -45,7 +46,7 @@ define_op! {
 struct Decoder {
     op: DecodeAudio,
     field: usize,
-    rate_field: Option<usize>,
+    rate_field: usize,
 }
 
 impl Behaviour for DecodeAudio {
@@ -71,19 +72,9 @@ impl Behaviour for DecodeAudio {
         schema.fields[field] =
             Field::ragged(name, Kind::Audio, DType::F32, &[None; 2][usize::from(self.mono)..]);
         schema.fields[field].rate = self.sample_rate.map(Into::into);
-        if self.sample_rate.is_none() && schema.position(RATE_FIELD).is_none() {
-            schema.fields.push(Field::new(RATE_FIELD, Kind::Unknown));
-        }
-        let rate_field = schema.position(RATE_FIELD);
-        rate_field
-            .into_iter()
-            .for_each(|at| schema.fields[at] = Field::array(RATE_FIELD, DType::I64, &[]));
+        let rate_field = add_rate_field(schema, field)?;
         Ok(Binding::Joint(Box::new(Decoder { op: self.clone(), field, rate_field })))
     }
-}
-
-fn cut_short() -> Fault {
-    Fault::bad_data("the audio file is cut short")
 }
 
 fn fault(failure: Failure) -> Fault {
@@ -96,33 +87,10 @@ fn fault(failure: Failure) -> Fault {
     }
 }
 
-/// Ogg states no length, but marks its last page.
-fn has_last_page(ogg: &[u8]) -> bool {
-    const HEADER: usize = 27;
-    let (mut rest, mut is_ended) = (ogg, false);
-    while rest.starts_with(b"OggS") {
-        let Some(lengths) =
-            rest.get(HEADER - 1).and_then(|&count| rest[HEADER..].get(..count.into()))
-        else {
-            return false;
-        };
-        let len =
-            HEADER + lengths.len() + lengths.iter().map(|&len| usize::from(len)).sum::<usize>();
-        let Some(after) = rest.get(len..) else { return false };
-        (is_ended, rest) = (rest[5] & 4 != 0, after);
-    }
-    is_ended
-}
-
 /// Fills `values` with the channels interleaved or mixed, and gives their number and the rate.
 fn decode(bytes: &[u8], mixes: bool, values: &mut Vec<f32>) -> Result<(usize, u32), Fault> {
-    if bytes.is_empty() {
-        return Err(Fault::bad_data("the audio file is empty"));
-    }
-    if bytes.starts_with(b"OggS") && !has_last_page(bytes) {
-        return Err(cut_short());
-    }
-    let stream = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
+    let bytes = checked(bytes)?;
+    let stream = MediaSourceStream::new(Box::new(Cursor::new(&*bytes)), Default::default());
     let mut reader = symphonia::default::get_probe()
         .probe(&Default::default(), stream, Default::default(), Default::default())
         .map_err(fault)?;
@@ -149,8 +117,13 @@ fn decode(bytes: &[u8], mixes: bool, values: &mut Vec<f32>) -> Result<(usize, u3
         if *form.get_or_insert(own) != own {
             return Err(Fault::bad_data("its sample rate or its channels change midway"));
         }
-        decoded.copy_to_vec_interleaved(&mut part);
         frames += decoded.frames() as u64;
+        part.resize(channels * decoded.frames(), 0.0);
+        match channels {
+            // The same values, by a loop that vectorises.
+            1 => decoded.copy_to_slice_planar(&mut [&mut part[..]]),
+            _ => decoded.copy_to_slice_interleaved(&mut part),
+        }
         if mixes && channels > 1 {
             values.extend(
                 part.chunks_exact(channels)
@@ -194,9 +167,7 @@ impl JointKernel for Decoder {
             Waveform { values, len, channels: Some(channels) }
         };
         let wanted = self.op.sample_rate.unwrap_or(rate);
-        if let Some(field) = self.rate_field {
-            fields.put(field, Value::scalar(i64::from(wanted))?);
-        }
+        fields.put(self.rate_field, Value::scalar(i64::from(wanted))?);
         resample(&waveform, rate, wanted, &mut FieldSink(fields, self.field))?;
         if decoded.capacity() <= MOST_KEPT_VALUES {
             DECODED.set(decoded);

@@ -20,7 +20,7 @@ use crate::simd::vectorised;
 
 const WHISPER_RATE: u32 = 16_000;
 const WHISPER_HOP: usize = 160;
-const MOST_POINTS: u32 = 1 << 16;
+const MOST_POINTS: u32 = 1 << 14;
 
 /// How frequencies are spaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -49,12 +49,13 @@ pub enum LogScale {
 define_op! {
     /// Turns a waveform into the logarithm of its mel spectrogram, as mels × frames.
     ///
-    /// It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm.
+    /// It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm,
+    /// down to 50 dB below a frame's loudest mel. Below that, float32's rounding shows in both.
     /// A waveform that is known to have another rate is an error.
     LogMelSpectrogram() {
         /// The waveform's rate.
         sample_rate: u32 = 16_000,
-        /// The points of each transform.
+        /// The points of each transform. A large prime factor makes it slow.
         n_fft: u32 = 400,
         /// The window's length. By default `n_fft`.
         win_length: Option<u32> = None,
@@ -84,7 +85,7 @@ define_op! {
 }
 
 impl LogMelSpectrogram {
-    fn settings(&self) -> Settings {
+    pub(super) fn settings(&self) -> Settings {
         let window = self.win_length.unwrap_or(self.n_fft);
         Settings {
             rate: self.sample_rate,
@@ -229,24 +230,20 @@ fn bind(
     })))
 }
 
-/// Whisper keeps the loudest 80 dB, and brings them to about -1 to 1.
-fn compress(features: &mut [f32]) {
-    vectorised(
-        #[inline(always)]
-        || {
-            let (blocks, rest) = features.as_chunks::<16>();
-            let mut peaks = [f32::MIN; 16];
-            for block in blocks {
-                peaks = std::array::from_fn(|lane| {
-                    if block[lane] > peaks[lane] { block[lane] } else { peaks[lane] }
-                });
-            }
-            let least = peaks.iter().chain(rest).copied().fold(f32::MIN, f32::max) - 8.0;
-            for feature in features {
-                *feature = (feature.max(least) + 4.0) / 4.0;
-            }
-        },
-    );
+/// Whisper keeps the loudest 80 dB, and brings them to about -1 to 1. It gives what `silence` becomes.
+#[inline(always)]
+fn compress(features: &mut [f32], frames: usize, sounding: usize, silence: f32) -> f32 {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let mut peaks = vec![silence; sounding];
+    for row in features.chunks_exact(frames) {
+        peaks.iter_mut().zip(row).for_each(|(peak, &own)| *peak = larger(own, *peak));
+    }
+    let least = peaks.into_iter().fold(silence, larger) - 8.0;
+    let compressed = |feature: f32| (larger(feature, least) + 4.0) / 4.0;
+    for row in features.chunks_exact_mut(frames) {
+        row[..sounding].iter_mut().for_each(|feature| *feature = compressed(*feature));
+    }
+    compressed(silence)
 }
 
 impl JointKernel for Features {
@@ -266,12 +263,19 @@ impl JointKernel for Features {
             fields.claim(self.field, DType::F32, &waveform.shape_with(&[settings.mels, frames]))?;
         let outputs = cast_slice_mut(output).chunks_exact_mut(settings.mels * frames);
         for (values, output) in waveform.each_channel().zip(outputs) {
-            self.spectrogram.write(&values[..len.min(values.len())], len, output);
-            self.whisper_len.into_iter().for_each(|_| compress(output));
+            let sounding = self.spectrogram.write(&values[..len.min(values.len())], len, output);
+            let mut silence = self.spectrogram.silence();
+            if self.whisper_len.is_some() {
+                silence = vectorised(
+                    #[inline(always)]
+                    || compress(output, frames, sounding, silence),
+                );
+            }
+            output.chunks_exact_mut(frames).for_each(|row| row[sounding..].fill(silence));
         }
-        self.whisper_len
-            .into_iter()
-            .for_each(|_| cx.meter.count(TRIMMED, (waveform.len > len).into()));
+        if self.whisper_len.is_some() {
+            cx.meter.count(TRIMMED, (waveform.len > len).into());
+        }
         Ok(())
     }
 }

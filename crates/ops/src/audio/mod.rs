@@ -1,6 +1,9 @@
 //! Audio ops. A waveform is float32, with time as its last axis and any channels before it.
 
+mod containers;
 mod decode;
+mod fourier;
+mod lanes;
 mod length;
 mod mel;
 mod resample;

@@ -2,12 +2,14 @@
 
 use bytemuck::cast_slice_mut;
 use feedline_core::{
-    Binding, Context, DType, Error, Fault, Field, Fields, JointKernel, Kernel, Place, Result,
-    Schema, Sink, Value, View,
+    Binding, Context, DType, Error, Fault, Fields, JointKernel, Kernel, Place, Result, Schema,
+    Sink, Value, View,
 };
 
 use super::sinc::resample;
-use super::waveform::{RATE_FIELD, Rate, Waveform, check_rate, find_waveform, set_length};
+use super::waveform::{
+    RATE_FIELD, Rate, Waveform, add_rate_field, check_rate, find_waveform, set_length,
+};
 use crate::OneOrMany;
 use crate::define::{Behaviour, define_op, ensure};
 use crate::fields::{FieldSink, take_loaded};
@@ -18,7 +20,7 @@ const SPEED_STEPS: u32 = 1000;
 define_op! {
     /// Changes a waveform's sample rate, within 1e-5 of torchaudio's default filter.
     Resample(
-        /// The new rate.
+        /// The new rate, which also goes into the field `sample_rate`.
         sample_rate: u32,
     ) {
         /// The old rate. By default the one that `DecodeAudio` found, or the field `sample_rate`.
@@ -32,7 +34,7 @@ struct Resampler {
     field: usize,
     from: Rate,
     to: u32,
-    rate_field: Option<usize>,
+    rate_field: usize,
 }
 
 impl Behaviour for Resample {
@@ -58,10 +60,7 @@ impl Behaviour for Resample {
         };
         set_length(&mut schema.fields[field], None);
         schema.fields[field].rate = Some(self.sample_rate.into());
-        let rate_field = schema.position(RATE_FIELD);
-        rate_field
-            .into_iter()
-            .for_each(|at| schema.fields[at] = Field::array(RATE_FIELD, DType::I64, &[]));
+        let rate_field = add_rate_field(schema, field)?;
         Ok(Binding::Joint(Box::new(Resampler { field, from, to: self.sample_rate, rate_field })))
     }
 }
@@ -70,9 +69,7 @@ impl JointKernel for Resampler {
     fn run(&self, fields: &mut dyn Fields, _: &mut Context) -> Result<(), Fault> {
         let from = self.from.read(fields)?.ok_or_else(|| Fault::fatal("the rate is not known"))?;
         let value = take_loaded(fields, self.field)?;
-        if let Some(field) = self.rate_field {
-            fields.put(field, Value::scalar(i64::from(self.to))?);
-        }
+        fields.put(self.rate_field, Value::scalar(i64::from(self.to))?);
         resample(&Waveform::in_value(&value)?, from, self.to, &mut FieldSink(fields, self.field))
     }
 }

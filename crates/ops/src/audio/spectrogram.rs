@@ -1,15 +1,12 @@
 //! The logarithm of a mel spectrogram, some frames at a time so that it vectorises.
 
 use std::f64::consts::TAU;
-use std::sync::Arc;
 
-use realfft::{RealFftPlanner, RealToComplex};
-
+use super::fourier::Fourier;
+use super::lanes::{LANES, Lanes, has_avx2};
 use super::mel::MelScale;
 use crate::image::PaddingMode;
 use crate::simd::{logarithm, vectorised};
-
-const BLOCK: usize = 16;
 
 #[derive(Clone, PartialEq)]
 pub struct Settings {
@@ -31,7 +28,7 @@ pub struct Settings {
 
 pub struct Spectrogram {
     pub settings: Settings,
-    fft: Arc<dyn RealToComplex<f32>>,
+    fourier: Fourier,
     window: Vec<f32>,
     /// Each one's first bin, and its weights from there.
     filters: Vec<(usize, Vec<f32>)>,
@@ -95,23 +92,38 @@ impl Spectrogram {
             _ => 0.0,
         };
         Self {
-            fft: RealFftPlanner::new().plan_fft_forward(n_fft),
+            fourier: Fourier::new(n_fft),
             window: (0..n_fft).map(hann).collect(),
             filters: (0..settings.mels).map(|number| settings.filter(number)).collect(),
             settings,
         }
     }
 
-    /// Fills `output`, which is mels × frames, for `values` and then silence up to `len`.
-    pub fn write(&self, values: &[f32], len: usize, output: &mut [f32]) {
+    /// What a frame of silence gives.
+    pub fn silence(&self) -> f32 {
+        self.settings.factor * logarithm(self.settings.floor)
+    }
+
+    /// Writes `output`, which is mels × frames, for `values` and then silence up to `len`.
+    ///
+    /// It says how many frames it wrote. The rest are silent.
+    pub fn write(&self, values: &[f32], len: usize, output: &mut [f32]) -> usize {
+        if !has_avx2() {
+            return self.write_blocks::<false>(values, len, output);
+        }
         vectorised(
             #[inline(always)]
-            || self.write_blocks(values, len, output),
-        );
+            || self.write_blocks::<true>(values, len, output),
+        )
     }
 
     #[inline(always)]
-    fn write_blocks(&self, values: &[f32], len: usize, output: &mut [f32]) {
+    fn write_blocks<const AVX: bool>(
+        &self,
+        values: &[f32],
+        len: usize,
+        output: &mut [f32],
+    ) -> usize {
         let Settings { n_fft, hop, mels, is_power, floor, factor, .. } = self.settings;
         let (frames, lead) =
             (output.len() / mels, if self.settings.is_centred { n_fft / 2 } else { 0 });
@@ -119,61 +131,77 @@ impl Spectrogram {
             true => frames.min((values.len() + lead).div_ceil(hop)),
             false => frames,
         };
-        let (mut frame, mut bins, mut scratch) =
-            (self.fft.make_input_vec(), self.fft.make_output_vec(), self.fft.make_scratch_vec());
-        let (mut strengths, mut block) =
-            (vec![0.0f32; bins.len()], vec![[0.0f32; BLOCK]; bins.len()]);
-        for first in (0..sounding).step_by(BLOCK) {
-            let count = BLOCK.min(sounding - first);
-            for lane in 0..count {
-                self.cut(values, len, ((first + lane) * hop) as isize - lead as isize, &mut frame);
-                let done = self.fft.process_with_scratch(&mut frame, &mut bins, &mut scratch);
-                done.expect("the buffers are the transform's own");
-                strengths
-                    .iter_mut()
-                    .zip(&bins)
-                    .for_each(|(to, bin)| *to = bin.re * bin.re + bin.im * bin.im);
-                if !is_power {
-                    strengths.iter_mut().for_each(|strength| *strength = strength.sqrt());
-                }
-                block
-                    .iter_mut()
-                    .zip(&strengths)
-                    .for_each(|(to, &strength)| to[lane % BLOCK] = strength);
+        let (mut block, mut scratch) =
+            (vec![Lanes::<AVX>::default(); n_fft], self.fourier.scratch());
+        let mut strengths = vec![Lanes::default(); n_fft / 2 + 1];
+        let mut edges = vec![0.0; LANES * n_fft];
+        for first in (0..sounding).step_by(LANES) {
+            let mut cuts: [&[f32]; LANES] = Default::default();
+            for ((cut, frame), edge) in
+                cuts.iter_mut().zip(first..).zip(edges.chunks_exact_mut(n_fft))
+            {
+                *cut =
+                    &mirrored(values, len, (frame * hop) as isize - lead as isize, edge)[..n_fft];
+            }
+            for (at, (to, &weight)) in block.iter_mut().zip(&self.window).enumerate() {
+                *to = Lanes(std::array::from_fn(|lane| cuts[lane][at])) * weight;
+            }
+            self.fourier.powers(&block, &mut scratch, &mut strengths);
+            if !is_power {
+                strengths.iter_mut().for_each(|own| own.0 = own.0.map(f32::sqrt));
             }
             for ((start, weights), row) in self.filters.iter().zip(output.chunks_exact_mut(frames))
             {
-                let mut sums = [0.0f32; BLOCK];
-                for (weight, strengths) in weights.iter().zip(&block[*start..]) {
-                    sums = std::array::from_fn(|lane| sums[lane] + weight * strengths[lane]);
+                let mut sums = Lanes::default();
+                for (&weight, &strengths) in weights.iter().zip(&strengths[*start..]) {
+                    sums = sums + strengths * weight;
                 }
-                for sum in &mut sums {
-                    *sum = factor * logarithm(sum.max(floor));
+                match row[first..].first_chunk_mut() {
+                    Some(to) => *to = sums.0,
+                    None => write_last(sums.0, &mut row[first..]),
                 }
-                row[first..][..count].copy_from_slice(&sums[..count]);
             }
         }
-        let silence = factor * logarithm(floor);
-        output.chunks_exact_mut(frames).for_each(|row| row[sounding..].fill(silence));
+        for row in output.chunks_exact_mut(frames) {
+            for sum in &mut row[..sounding] {
+                *sum = factor * logarithm(if *sum > floor { *sum } else { floor });
+            }
+        }
+        sounding
     }
+}
 
-    /// The windowed frame from `start` on. Beyond its ends, the waveform is mirrored.
-    #[inline(always)]
-    fn cut(&self, values: &[f32], len: usize, start: isize, frame: &mut [f32]) {
-        let inside =
-            usize::try_from(start).ok().and_then(|start| values.get(start..start + frame.len()));
-        match inside {
-            Some(inside) => {
-                for ((to, value), weight) in frame.iter_mut().zip(inside).zip(&self.window) {
-                    *to = value * weight;
-                }
-            }
-            None => {
-                for ((to, at), weight) in frame.iter_mut().zip(start..).zip(&self.window) {
-                    let value = PaddingMode::Reflect.source(at, len).and_then(|at| values.get(at));
-                    *to = value.map_or(0.0, |value| value * weight);
-                }
-            }
+#[cold]
+#[inline(never)]
+fn write_last(values: [f32; LANES], output: &mut [f32]) {
+    output.copy_from_slice(&values[..output.len()]);
+}
+
+/// As many values from `start` on as `edge` has room for. Beyond its ends, the waveform is mirrored.
+#[inline(always)]
+fn mirrored<'a>(values: &'a [f32], len: usize, start: isize, edge: &'a mut [f32]) -> &'a [f32] {
+    let inside =
+        usize::try_from(start).ok().and_then(|start| values.get(start..start + edge.len()));
+    inside.unwrap_or_else(|| {
+        for (to, at) in edge.iter_mut().zip(start..) {
+            let value = PaddingMode::Reflect.source(at, len).and_then(|at| values.get(at));
+            *to = value.copied().unwrap_or(0.0);
         }
+        edge
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_portable_path_gives_the_same_bits() {
+        let spectrogram = Spectrogram::new(crate::LogMelSpectrogram::new().settings());
+        let values: Vec<f32> = (0..4000).map(|at| (at * at % 97) as f32 / 97.0).collect();
+        let [mut chosen, mut portable] = [0; 2].map(|_| vec![0.0; 80 * 21]);
+        assert_eq!(spectrogram.write(&values, 4000, &mut chosen), 21);
+        spectrogram.write_blocks::<false>(&values, 4000, &mut portable);
+        assert_eq!(chosen, portable);
     }
 }

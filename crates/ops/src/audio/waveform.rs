@@ -9,11 +9,12 @@ use crate::convert;
 use crate::define::ensure;
 use crate::fields::find_field;
 
-/// The field that has each sample's rate, if they may differ.
+/// The field that has each sample's rate, which outlasts callables and packing.
 pub const RATE_FIELD: &str = "sample_rate";
 /// No waveform may have more values, so that a wrong header is an error and not an allocation.
 pub const SAMPLE_LIMIT: usize = 1 << 30;
 pub const RATE_LIMIT: u32 = 1_000_000;
+const MOST_CHANNELS: usize = 64;
 
 pub fn check_rate(name: &str, rate: u32) -> Result<()> {
     ensure((1..=RATE_LIMIT).contains(&rate), || {
@@ -58,6 +59,24 @@ pub fn find_waveform(schema: &mut Schema, wanted: Option<&str>) -> Result<usize>
         (field.kind, field.dtype, field.nullable) = (Kind::Audio, Some(DType::F32), false);
     }
     Ok(position)
+}
+
+/// The position of the field for the rate of `waveform`, which no other may rely on.
+pub fn add_rate_field(schema: &mut Schema, waveform: usize) -> Result<usize> {
+    let relies = |(at, own): &(usize, &Field)| {
+        *at != waveform && own.kind == Kind::Audio && own.rate.is_none()
+    };
+    let other = schema.fields.iter().enumerate().find(relies).map(|(_, own)| &own.name);
+    ensure(other.is_none(), || {
+        format!(
+            "{RATE_FIELD:?} has the rate of {:?}; decode that with sample_rate=",
+            other.cloned().unwrap_or_default()
+        )
+    })?;
+    let field = Field::array(RATE_FIELD, DType::I64, &[]);
+    let at = schema.position(RATE_FIELD).unwrap_or(schema.fields.len());
+    schema.fields.splice(at..schema.fields.len().min(at + 1), [field]);
+    Ok(at)
 }
 
 /// Sets the length of the last axis.
@@ -109,6 +128,12 @@ impl<'a> Waveform<'a> {
     pub fn of(array: ArrayView<'a>) -> Result<Self, Fault> {
         let (channels, len) = match *array.shape {
             [len] if len > 0 => (None, len),
+            [channels, len] if channels > len.max(MOST_CHANNELS) => {
+                let shape = array.shape;
+                return Err(Fault::fatal(format!(
+                    "the waveform is {shape:?}, but time must be its last axis"
+                )));
+            }
             [channels, len] if channels * len > 0 => (Some(channels), len),
             _ => {
                 return Err(Fault::bad_data(format!(

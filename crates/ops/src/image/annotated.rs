@@ -44,7 +44,14 @@ pub fn bind(
     mut output: Field,
     wanted: Option<&str>,
 ) -> Result<Binding> {
-    let is_main = wanted.is_none_or(|name| matches!(name, "image" | "video"));
+    let is_rival = |(at, other): (usize, &Field)| {
+        let is_picture = matches!(other.kind, Kind::Image | Kind::EncodedImage | Kind::Frames)
+            || other.shape.as_ref().is_some_and(|shape| shape.len() > 2)
+            || matches!(&*other.name, "image" | "video");
+        if at == field { is_annotation(other) } else { is_picture && !is_annotation(other) }
+    };
+    let is_main = wanted.is_none_or(|name| matches!(name, "image" | "video"))
+        || !schema.fields.iter().enumerate().any(is_rival);
     let mut targets = Targets { image: field, boxes: Vec::new(), masks: Vec::new() };
     let sides = output.shape.as_ref().map_or([None; 2], |shape| {
         let leading = leading_axes(&output);

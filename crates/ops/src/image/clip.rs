@@ -142,6 +142,11 @@ impl JointKernel for Sampler {
         let total = match &video {
             Value::List(frames) => frames.len(),
             Value::Array(array) => array.shape().first().copied().unwrap_or(0),
+            Value::Object(_) => {
+                return Err(Fault::fatal(
+                    "it cannot take a list from a callable; put it before that",
+                ));
+            }
             _ => 0,
         };
         if total == 0 {

@@ -18,6 +18,8 @@ define_op! {
         /// The side of a square, or (height, width).
         size: OneOrMany<u32>,
     ) {
+        /// What lies beyond `mask`, such as 255 for pixels that are to be ignored.
+        mask_fill: u8 = 0,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -46,7 +48,8 @@ impl ImageOp for CenterCrop {
         };
         let size = Size::of(&self.size);
         let (top, left) = (start(image.height, size.height), start(image.width, size.width));
-        Ok(smallvec![Move::cut(Window { top, left, size, border: Border::default() }, image)])
+        let border = Border { mask_fill: self.mask_fill, ..Border::default() };
+        Ok(smallvec![Move::cut(Window { top, left, size, border }, image)])
     }
 
     fn fixed_size(&self) -> Option<Size> {

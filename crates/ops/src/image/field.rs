@@ -71,7 +71,8 @@ pub fn default_picture(schema: &mut Schema, wanted: Option<&str>) -> Result<usiz
         None => likeliest(schema)?,
     };
     let field = &schema.fields[position];
-    let has_pixels = field.shape.as_ref().is_some_and(|shape| matches!(shape.len(), 2..=4));
+    let has_pixels =
+        field.shape.as_ref().map_or(field.dtype.is_some(), |shape| matches!(shape.len(), 2..=4));
     ensure(has_pixels || field.kind == Kind::Unknown, || {
         format!("it needs pixels, but {:?} is {}", field.name, field.type_name())
     })?;

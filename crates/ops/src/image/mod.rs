@@ -33,6 +33,7 @@ mod write;
 
 pub use affine::{RandomAffine, RandomRotation};
 pub use annotated::fuse_branches;
+pub use annotated::is_annotation;
 pub use clip::{FrameSampling, SampleFrames};
 pub use color::{
     ColorJitter, GaussianBlur, Grayscale, RandomAdjustSharpness, RandomAutocontrast,

@@ -40,6 +40,11 @@ pub fn resize<'a>(
     filter: Interpolation,
     spares: &mut Spares,
 ) -> Result<Frame<'a>, Fault> {
+    // The library goes down first. Pillow's order matters only where a pass overshoots and is cut.
+    let across = Size { height: frame.size().height, ..size };
+    if filter == Interpolation::Bicubic && across != size && across != frame.size() {
+        return resize(resize(frame, across, filter, spares)?, size, filter, spares);
+    }
     frame.prefetch();
     // Rounding is not symmetric, so a flip cannot be put off until after a resize.
     let frame = write::settle_flips(frame, spares)?;

@@ -61,6 +61,7 @@ impl Behaviour for SanitizeBoundingBoxes {
             } else if named.contains(&at)
                 || PER_OBJECT.contains(&&*field.name)
                 || field.kind == Kind::Mask
+                || field.classes.is_some() && field.shape.as_deref() == Some(&[None])
             {
                 match field.shape.as_deref_mut() {
                     Some([count, ..]) => *count = None,

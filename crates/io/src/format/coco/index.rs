@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use feedline_core::Fault;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value as Json;
 
 use super::shapes::{Segmentation, Shape};
 
@@ -46,6 +47,7 @@ struct File<S> {
 
 #[derive(Deserialize)]
 struct Image {
+    #[serde(deserialize_with = "any_id")]
     id: i64,
     file_name: String,
     #[serde(default)]
@@ -56,7 +58,9 @@ struct Image {
 
 #[derive(Deserialize)]
 struct Annotation<S> {
+    #[serde(deserialize_with = "any_id")]
     image_id: i64,
+    #[serde(deserialize_with = "any_id")]
     category_id: i64,
     /// Left, top, width and height.
     bbox: [f64; 4],
@@ -67,15 +71,23 @@ struct Annotation<S> {
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "0 or 1 for iscrowd")]
 enum Flag {
-    Number(u8),
+    Number(f64),
     Word(bool),
 }
 
 #[derive(Deserialize)]
 struct Category {
+    #[serde(deserialize_with = "any_id")]
     id: i64,
-    #[serde(default)]
-    name: String,
+    name: Option<String>,
+}
+
+/// Converters also write 7 as `7.0` or `"7"`.
+fn any_id<'de, D: Deserializer<'de>>(from: D) -> Result<i64, D::Error> {
+    let given = Json::deserialize(from)?;
+    let whole = given.as_f64().filter(|id| id.fract() == 0.0 && id.abs() < 9e15);
+    let id = given.as_i64().or(whole.map(|id| id as i64)).or_else(|| given.as_str()?.parse().ok());
+    id.ok_or_else(|| D::Error::custom(format!("the id {given} is no whole number")))
 }
 
 /// Takes its compact form while the file is read, since all polygons as they are would be large.
@@ -125,12 +137,15 @@ impl Index {
             pictures[row].objects.push(Thing {
                 corners: [left, top, left + width, top + height],
                 category: category_id,
-                is_crowd: matches!(iscrowd, Some(Flag::Number(1..) | Flag::Word(true))),
+                is_crowd: matches!(iscrowd, Some(Flag::Number(1.0..) | Flag::Word(true))),
                 shape: segmentation.map_or(Shape::Missing, shape_of),
             });
         }
-        let categories =
-            file.categories.into_iter().map(|category| (category.id, category.name)).collect();
+        let categories = file
+            .categories
+            .into_iter()
+            .map(|category| (category.id, category.name.unwrap_or_default()))
+            .collect();
         Ok(Self { pictures, categories, orphans })
     }
 }

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, ArrayView, Block, DType, Error, Fault, Field, IGNORED_LABEL, Kind, NewArray, Result,
-    Schema, Sink, Table, Value, vectorised,
+    Access, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL, Kind,
+    NewArray, Result, Schema, Sink, Table, Value, vectorised,
 };
 
 use super::opening::{Opened, Opening};
@@ -80,6 +81,9 @@ impl Tokens {
         fields: Vec<usize>,
     ) -> Result<Self, Fault> {
         let OpenOptions { window, dtype, unshifted_labels, .. } = *opening.options;
+        if object.name.ends_with(".npy") {
+            return Err(Fault::fatal("it has a header; write the bare ids with array.tofile"));
+        }
         let beside = object.name.strip_suffix(".bin").map(|stem| format!("{stem}.idx"));
         let beside =
             beside.map(|name| opening.root.join(&name).object(name)).transpose()?.flatten();
@@ -216,6 +220,12 @@ impl Table for Tokens {
 impl Shard for TokenFile {
     fn object(&self) -> Option<&Object> {
         Some(&self.0.object)
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let window = if let Cut::Window(len, _) = self.0.cut { len } else { 0 };
+        let keys = combine(hash_bytes(self.name().as_bytes()), self.rows());
+        Fingerprint { keys: combine(keys, window), sizes: self.size(), selection: 0 }
     }
 
     fn rows(&self) -> u64 {

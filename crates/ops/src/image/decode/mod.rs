@@ -1,5 +1,6 @@
 //! The DecodeImage op.
 
+mod indexed;
 mod jpeg;
 mod other;
 mod rare_tiff;
@@ -30,6 +31,9 @@ pub enum ColorMode {
     /// Height × width.
     #[serde(alias = "gray", alias = "L")]
     Gray,
+    /// Height × width: the numbers of a label image.
+    #[serde(alias = "index", alias = "P")]
+    Index,
 }
 
 define_op! {
@@ -39,7 +43,8 @@ define_op! {
     /// RGB, alpha is dropped, 16-bit samples keep their high byte, and an animation gives its first
     /// frame. Colour profiles are ignored. The frames of a clip become frames × height × width × 3.
     DecodeImage() {
-        /// `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
+        /// `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`. `INDEX`
+        /// gives the class numbers of a mask so: a PNG's places in its palette, or grey levels.
         mode: ColorMode = ColorMode::Rgb,
         /// Whether to turn the image upright by its EXIF tag. Pillow and torchvision do not.
         apply_exif_orientation: bool = false,
@@ -76,7 +81,7 @@ impl Behaviour for DecodeImage {
             })?;
             output.name = "image".into();
         }
-        let is_gray = self.mode == ColorMode::Gray;
+        let is_gray = self.mode != ColorMode::Rgb;
         let (kind, shape) = match output.kind {
             Kind::Frames => {
                 let frames = output.shape.as_ref().and_then(|shape| shape[0]);
@@ -141,7 +146,9 @@ enum Pending<'a> {
 
 impl<'a> Opened<'a> {
     pub fn new(bytes: &'a [u8], op: &DecodeImage) -> Result<Self, Fault> {
-        let (mut image, orientation) = if bytes.starts_with(&jpeg::MAGIC) {
+        let (mut image, orientation) = if op.mode == ColorMode::Index {
+            indexed::decode(bytes, op)?
+        } else if bytes.starts_with(&jpeg::MAGIC) {
             let jpeg = Jpeg::open(bytes)?;
             op.admit(jpeg.size())?;
             let orientation = op.apply_exif_orientation.then(|| jpeg.orientation()).flatten();
@@ -180,10 +187,10 @@ impl<'a> Opened<'a> {
         };
         cx.count(if in_part { "images_decoded_in_part" } else { "images_decoded_whole" });
         cx.meter.usage.decoded_bytes +=
-            size.pixels() * if self.mode == ColorMode::Gray { 1 } else { 3 };
+            size.pixels() * if self.mode == ColorMode::Rgb { 3 } else { 1 };
         let format = match self.mode {
             ColorMode::Rgb => PixelFormat::PADDED_RGB,
-            ColorMode::Gray => {
+            ColorMode::Gray | ColorMode::Index => {
                 to_gray(&mut buffer);
                 buffer.reset(stored.pixels() as usize)?;
                 PixelFormat::packed(1)

@@ -32,6 +32,8 @@ define_op! {
         interpolation: Interpolation = Interpolation::Nearest,
         /// What lies beyond the image: one number, or one for each channel.
         fill: OneOrMany<u8> = 0.into(),
+        /// What lies beyond `mask`, such as 255 for pixels that are to be ignored.
+        mask_fill: u8 = 0,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -48,6 +50,8 @@ define_op! {
         interpolation: Interpolation = Interpolation::Nearest,
         /// What lies beyond the image: one number, or one for each channel.
         fill: OneOrMany<u8> = 0.into(),
+        /// What lies beyond `mask`, such as 255 for pixels that are to be ignored.
+        mask_fill: u8 = 0,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -64,6 +68,8 @@ define_op! {
         interpolation: Interpolation = Interpolation::Nearest,
         /// What lies beyond the image: one number, or one for each channel.
         fill: OneOrMany<u8> = 0.into(),
+        /// What lies beyond `mask`, such as 255 for pixels that are to be ignored.
+        mask_fill: u8 = 0,
         /// The field to change. By default the only image.
         field: Option<String> = None,
     }
@@ -144,7 +150,7 @@ macro_rules! policies {
             }
 
             fn draw(&self, size: Size, rng: &mut Rng) -> Result<Moves, String> {
-                Ok(self.choose(Canvas { size, filter: self.interpolation, fill: self.fill.cycled() }, rng))
+                Ok(self.choose(Canvas { size, filter: self.interpolation, fill: self.fill.cycled(), mask_fill: self.mask_fill }, rng))
             }
 
             fn fill_values(&self) -> &[u8] {

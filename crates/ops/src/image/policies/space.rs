@@ -46,6 +46,7 @@ pub struct Canvas {
     pub size: Size,
     pub filter: Interpolation,
     pub fill: [u8; 4],
+    pub mask_fill: u8,
 }
 
 /// How far each augmentation goes at the greatest strength.
@@ -77,18 +78,16 @@ impl Space {
         let shear = libm::atan(sign * scaled(self.shear)).to_degrees();
         let [x, y] = self.shift.map(|most| sign * scaled(most).trunc());
         let factor = (1.0 + sign * scaled(self.enhancement)) as f32;
-        let Canvas { size, filter, fill } = self.canvas;
-        let warp = |motion| Move::Warp(Warp::new(motion, size, filter, fill));
+        let Canvas { size, filter, fill, mask_fill } = self.canvas;
+        let warp_with = |motion, filter| {
+            let mut warp = Warp::new(motion, size, filter, fill);
+            warp.mask_fill = mask_fill;
+            Move::Warp(warp)
+        };
+        let warp = |motion| warp_with(motion, filter);
         let sheared = |shear| warp(Motion { shear, centre: Some([0.0; 2]), ..Motion::NONE });
         // Whole pixels need no filter.
-        let shifted = |shift| {
-            Move::Warp(Warp::new(
-                Motion { shift, ..Motion::NONE },
-                size,
-                Interpolation::Nearest,
-                fill,
-            ))
-        };
+        let shifted = |shift| warp_with(Motion { shift, ..Motion::NONE }, Interpolation::Nearest);
         Some(match augmentation {
             Identity => return None,
             ShearX => sheared([shear, 0.0]),
