@@ -261,7 +261,7 @@ def test_random_sizes_and_crops_have_torchvisions_distribution(name, arguments):
 def test_boxes_outside_the_image_are_cut_by_a_move_or_dropped_and_counted():
     odd = [[-5, 2, 10, 10], [50, 30, 70, 50], [9, 9, 3, 3], [80, 80, 90, 90], [1, 1, 1.5, 9]]
     sample = scene(np.concatenate([BOXES, odd], dtype=np.float32))
-    loader = fl.Loader(ours(sample, ops.SanitizeBoundingBoxes()), 1)
+    loader = fl.Loader(ours(sample, ops.SanitizeBoundingBoxes()), 1, prefetch_next_epoch=False)
     (batch,), expected = loader, theirs(sample, v2.SanitizeBoundingBoxes())
     for name in ("boxes", "labels", "masks"):
         np.testing.assert_array_equal(batch[name][0], expected[name].numpy())

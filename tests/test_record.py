@@ -84,7 +84,8 @@ def test_a_replay_finds_steps_that_a_resume_has_shifted(tmp_path):
 
 VERSION_1 = [
     '{"feedline_record":1,"rank":1,"world_size":2,"batch_size":2,"last":"pad","start":{"version":1,'
-    '"plan":{"version":1,"shuffle":"none","seed":0,"blocks":null,"balance":null,"weights":null},'
+    '"plan":{"version":1,"shuffle":"none","seed":0,"blocks":null,"balance":null,"weights":null,'
+    '"repeats":null,"buckets":null},'
     '"fingerprint":{"samples":7,"keys":"KEYS",'
     '"sizes":"SIZES","selection":"0000000000000000"},"epoch":0,"position":0,'
     '"resumed":null,"out_of_order":null,"listing":null}}',

@@ -141,7 +141,7 @@ fn a_batch_that_is_not_due_is_refused() {
 fn version_1_of_an_out_of_order_state_is_pinned() {
     let text = concat!(
         r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7,"blocks":null,"#,
-        r#""balance":null,"weights":null},"fingerprint":{"samples":20,"#,
+        r#""balance":null,"weights":null,"repeats":null,"buckets":null},"fingerprint":{"samples":20,"#,
         r#""keys":"0000000000000000","sizes":"0000000000000000","selection":"0000000000000000"},"#,
         r#""epoch":4,"position":4,"resumed":"{\"position\":2,\"owed\":[1],\"early\":[9]}","#,
         r#""out_of_order":"{\"world_size\":1,\"settled\":2,"#,

@@ -150,7 +150,7 @@ fn version_1_of_the_order_is_pinned() {
 fn version_1_of_the_state_is_pinned() {
     let text = concat!(
         r#"{"version":1,"plan":{"version":1,"shuffle":"full","seed":7,"blocks":null,"#,
-        r#""balance":null,"weights":null},"fingerprint":{"samples":10,"#,
+        r#""balance":null,"weights":null,"repeats":null,"buckets":null},"fingerprint":{"samples":10,"#,
         r#""keys":"0000000000000001","sizes":"0000000000000002","selection":"0000000000000003"},"#,
         r#""epoch":4,"position":6,"resumed":null,"out_of_order":null,"listing":null}"#
     );

@@ -90,5 +90,8 @@ fn pixels_are_the_same_on_every_cpu() {
                 .map(|batch| hash_bytes(batch.unwrap().array("image").unwrap().bytes()));
             each.fold(0, combine)
         });
-    assert_eq!(hashes, [16620809777351004500, 3362208242233071344, 4037571597818457778, 0]);
+    assert_eq!(
+        hashes,
+        [16620809777351004500, 3362208242233071344, 4037571597818457778, 17204639568322463750]
+    );
 }
