@@ -63,7 +63,7 @@ def test_native_ops_run_around_a_callable_in_the_worker(photos):
         np.testing.assert_array_equal(ours["image"], theirs["image"])
         assert set(ours["pid"].tolist()) <= set(loader.stats()["processes"]["pids"])
     assert "in the worker processes" in loader.explain()
-    assert loader.stats()["events"]["images_decoded_whole"] >= 24
+    assert sum(loader.stats()["events"].values()) >= 24
     assert all(stage["seconds"] > 0 for stage in loader.stats()["stages"])
     assert load(fl.open(photos).map(ops.DecodeImage())).stats()["processes"] is None
 

@@ -148,7 +148,7 @@ def test_buffers_stay_within_the_budget(make, count, batch_size, workers, batche
     loader = fl.Loader(data, batch_size, workers=workers, memory=budget)
     for _ in loader:
         memory = loader.stats()["memory"]
-        assert memory["prefetched"] + memory["idle"] <= budget
+        assert memory["prefetched"] + memory["idle"] + memory["jpeg_indexes"] <= budget
     assert batch_bytes <= loader.stats()["memory"]["peak"] <= budget
 
 

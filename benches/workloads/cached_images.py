@@ -29,7 +29,8 @@ def make_data(settings: Settings) -> None:
     for number, (path, label) in enumerate(images.files(settings)):
         copy = settings.scratch / f"images/{label:04}/{number:07}{Path(path).suffix}"
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+        # A trailer keeps the copies from sharing an index.
+        copy.write_bytes(Path(path).read_bytes() + b"%d" % number)
     os.sync()
 
 
@@ -145,3 +146,14 @@ WORKLOADS = [
         ("fill", "in the epoch that fills the cache", None, [NONE, MEMORY, DISK, AUTO]),
     ]
 ]
+WORKLOADS.append(
+    Workload(
+        "images-first",
+        "the image training recipe, in a first epoch of distinct files, with its start",
+        functools.partial(measure, later=None),
+        [FIRST],
+        [NONE._replace(name="Feedline"), TUNED_TORCH],
+        images.WORKLOAD.absence,
+        make_data,
+    )
+)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::meter::Probe;
 use crate::seed::{Rng, combine};
-use crate::{FilesRead, Meter, Spares};
+use crate::{FilesRead, Meter, Shortcuts, Spares};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
@@ -29,6 +29,8 @@ pub struct Context {
     pub sample_seed: u64,
     /// Buffers left from earlier samples.
     pub spares: Spares,
+    /// Where decoders keep what makes a file quicker the next time, if there is such a place.
+    pub shortcuts: Option<Arc<Shortcuts>>,
     /// What has been measured since it was last collected.
     pub meter: Meter,
     /// The timer of the step that is running, for a watchdog to read, even in another process.
@@ -49,6 +51,7 @@ impl Default for Context {
             spares,
             meter,
             stage,
+            shortcuts: None,
             files_read: None,
             times_laps: true,
             lap_start: Instant::now(),

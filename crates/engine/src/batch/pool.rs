@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
-use feedline_core::{Buffer, Recycler, Result};
+use feedline_core::{Buffer, Recycler, Result, Shortcuts};
 
 use crate::lock;
 use crate::process::Arena;
@@ -13,6 +13,8 @@ use crate::process::Arena;
 pub struct Pool {
     state: Mutex<State>,
     process: u32,
+    /// They share the budget.
+    pub shortcuts: Arc<Shortcuts>,
     /// Where buffers come from, if worker processes must reach them.
     arena: Option<Arc<Arena>>,
 }
@@ -34,7 +36,12 @@ pub struct Counts {
 
 impl Pool {
     pub fn new(arena: Option<Arc<Arena>>) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), process: std::process::id(), arena })
+        Arc::new(Self {
+            state: Mutex::default(),
+            process: std::process::id(),
+            shortcuts: Arc::default(),
+            arena,
+        })
     }
 
     /// A buffer of `len` bytes with arbitrary contents, which comes back when it is dropped.

@@ -142,6 +142,7 @@ impl Stats {
                 budget: engine.settings().limits.memory,
                 prefetched: window.charged_bytes(),
                 idle: pool.idle_bytes,
+                jpeg_indexes: window.pool().shortcuts.bytes(),
                 peak: window.peak_bytes(),
                 buffers_allocated: pool.allocated,
                 buffers_reused: pool.reused,

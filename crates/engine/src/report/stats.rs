@@ -164,12 +164,14 @@ pub struct StageStats {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// The limit on `prefetched` plus `idle`.
+    /// The limit on `prefetched`, `idle` and `jpeg_indexes` together.
     pub budget: usize,
     /// In batches that are being filled or wait to be handed over.
     pub prefetched: usize,
     /// In buffers that wait to be used again.
     pub idle: usize,
+    /// In the indexes by which JPEGs are decoded again.
+    pub jpeg_indexes: usize,
     /// The most that `prefetched` has been.
     pub peak: usize,
     /// How many buffers were allocated.

@@ -88,7 +88,7 @@ impl Window {
     /// Whether a sample of the open `step` may start. The oldest batch always goes on, or nothing
     /// would ever free memory.
     pub fn may_fill(&self, step: u64) -> bool {
-        step <= self.front || self.charged <= self.limits.memory
+        step <= self.front || self.charged <= self.budget()
     }
 
     /// Whether the next `count` batches may be opened. With `deeper`, the depth may grow for them.
@@ -107,8 +107,7 @@ impl Window {
         let released = || self.early.range(..opened).map(|(_, charge)| charge).sum::<usize>();
         let needed = bytes.saturating_mul(count as usize);
         len == 1
-            || len <= depth
-                && (self.charged - released()).saturating_add(needed) <= self.limits.memory
+            || len <= depth && (self.charged - released()).saturating_add(needed) <= self.budget()
     }
 
     /// Opens the next batch.
@@ -269,7 +268,7 @@ impl Window {
 
     /// Whether the budget has no room for another batch.
     pub fn is_full(&self) -> bool {
-        self.forecast().is_some_and(|bytes| self.charged.saturating_add(bytes) > self.limits.memory)
+        self.forecast().is_some_and(|bytes| self.charged.saturating_add(bytes) > self.budget())
     }
 
     /// Whether the user may soon have to wait.
@@ -299,9 +298,14 @@ impl Window {
         self.limits.batches.unwrap_or(self.base_depth() + self.added_depth)
     }
 
+    /// The bytes that batches may take.
+    fn budget(&self) -> usize {
+        self.limits.memory.saturating_sub(self.pool.shortcuts.bytes())
+    }
+
     /// How many may be within the budget.
     pub fn capacity(&self) -> usize {
-        let fitting = self.limits.memory / self.forecast().unwrap_or(0).max(1);
+        let fitting = self.budget() / self.forecast().unwrap_or(0).max(1);
         self.depth().min(fitting).min(self.limits.span.unwrap_or(usize::MAX)).max(1)
     }
 
@@ -336,6 +340,11 @@ impl Window {
     fn settle(&mut self) {
         self.peak = self.peak.max(self.charged);
         let useful = self.forecast().unwrap_or(0).saturating_mul(self.depth() + 2);
-        self.pool.set_room(useful.min(self.limits.memory).saturating_sub(self.charged));
+        self.pool.set_room(useful.min(self.budget()).saturating_sub(self.charged));
+        // Indexes get only what batches have no use for, which the first of those shows.
+        let needed = self.forecast().map_or(usize::MAX, |_| useful.max(self.peak));
+        self.pool
+            .shortcuts
+            .set_room(self.limits.memory.saturating_sub(needed).min(self.limits.memory / 2));
     }
 }

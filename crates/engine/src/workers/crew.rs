@@ -137,6 +137,7 @@ impl Shared {
         bench: &mut Workbench,
     ) -> MutexGuard<'a, State> {
         let (attempt, started) = (work.0, bench.cx.last_lap());
+        bench.cx.shortcuts.get_or_insert_with(|| state.scheduler.window().pool().shortcuts.clone());
         let read_ahead = self.read_ahead.as_ref().map(|read_ahead| {
             state.scheduler.unread_from = read_ahead.covered();
             (read_ahead, state.scheduler.first_unfinished())

@@ -148,13 +148,12 @@ impl Kernel for Chain {
         }
     }
 
-    /// Decoding ends at the crop's last row, and resizing reads the crop. The true size is in the
-    /// file, but a crop drawn for a typical one covers about the same share.
+    /// Decoding and resizing take longer for a larger crop. The true size is in the file, but a crop
+    /// drawn for a typical one covers about the same share.
     fn estimate(&self, cx: &Context, effort: &mut Effort) {
         const TYPICAL: Size = Size { height: 750, width: 1000 };
         if self.decode.is_some() {
             let view = self.view_of(TYPICAL, cx);
-            effort.add_share(view.rows().end as f32 / TYPICAL.height as f32);
             effort.add_share(view.rect.size.pixels() as f32 / TYPICAL.pixels() as f32);
         }
     }

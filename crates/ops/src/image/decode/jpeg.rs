@@ -1,4 +1,4 @@
-//! JPEG, decoded no further down than a crop needs.
+//! Every other kind of JPEG, by the library. It reads to the end, so that no crop hides damage.
 
 use std::ops::Range;
 
@@ -14,13 +14,11 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus, ScanlineStatus};
 use crate::image::geometry::Size;
 
 pub const MAGIC: [u8; 3] = [0xff, 0xd8, 0xff];
-const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
 
 /// A JPEG whose headers have been read.
 pub struct Jpeg<'a> {
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
     size: Size,
-    has_end_marker: bool,
     /// False for the rare kinds that the library cannot give row by row as padded RGB.
     streams: bool,
 }
@@ -40,8 +38,7 @@ impl<'a> Jpeg<'a> {
             && !decoder.info().is_some_and(|info| info.sof.is_lossless());
         let colors = if streams { ColorSpace::RGBA } else { ColorSpace::RGB };
         decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(colors));
-        let has_end_marker = bytes.ends_with(&END_OF_IMAGE);
-        Ok(Self { decoder, size: Size { height, width }, has_end_marker, streams })
+        Ok(Self { decoder, size: Size { height, width }, streams })
     }
 
     /// Whether `decode_rows` may be used.
@@ -69,8 +66,8 @@ impl<'a> Jpeg<'a> {
         Ok(image.into())
     }
 
-    /// Writes `rows` as padded RGB, and says whether the rows below them were left undecoded.
-    pub fn decode_rows(&mut self, rows: Range<usize>, output: &mut [u8]) -> Result<bool, Fault> {
+    /// Writes `rows` as padded RGB.
+    pub fn decode_rows(&mut self, rows: Range<usize>, output: &mut [u8]) -> Result<(), Fault> {
         let stride = self.size.width * 4;
         let mut session = self.decoder.scanline_output();
         if session.start().map_err(fault)? != ScanlineStatus::Ready {
@@ -85,12 +82,8 @@ impl<'a> Jpeg<'a> {
                 return Err(truncated());
             }
         }
-        if self.has_end_marker {
-            return Ok(rows.end < self.size.height);
-        }
-        // The file is cut short or has a trailer. Which, must not depend on where the crop fell.
         match session.finish().map_err(fault)? {
-            ScanlineStatus::Complete => Ok(false),
+            ScanlineStatus::Complete => Ok(()),
             _ => Err(truncated()),
         }
     }

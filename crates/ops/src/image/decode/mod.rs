@@ -4,6 +4,7 @@ mod indexed;
 mod jpeg;
 mod other;
 mod rare_tiff;
+mod region;
 
 use feedline_core::{Binding, Context, DType, Error, Fault, Kind, Place, Result, Schema};
 use image::DynamicImage;
@@ -140,12 +141,24 @@ pub struct Opened<'a> {
 
 #[allow(clippy::large_enum_variant, reason = "a box would be allocated for every sample")]
 enum Pending<'a> {
+    Baseline(&'a [u8], feedline_jpeg::Jpeg<'a>),
     Jpeg(Jpeg<'a>),
     Decoded(DynamicImage),
 }
 
 impl<'a> Opened<'a> {
     pub fn new(bytes: &'a [u8], op: &DecodeImage) -> Result<Self, Fault> {
+        let is_upright = || {
+            let orientation = Jpeg::open(bytes).ok().and_then(|jpeg| jpeg.orientation());
+            orientation.is_none_or(|own| own == Orientation::NoTransforms)
+        };
+        if let Some(jpeg) = feedline_jpeg::Jpeg::open(bytes)
+            && op.mode != ColorMode::Index
+            && (!op.apply_exif_orientation || is_upright())
+        {
+            let opened = Self { pending: Pending::Baseline(bytes, jpeg), mode: op.mode };
+            return op.admit(opened.size()).map(|()| opened);
+        }
         let (mut image, orientation) = if op.mode == ColorMode::Index {
             indexed::decode(bytes, op)?
         } else if bytes.starts_with(&jpeg::MAGIC) {
@@ -166,6 +179,7 @@ impl<'a> Opened<'a> {
 
     pub fn size(&self) -> Size {
         match &self.pending {
+            Pending::Baseline(_, jpeg) => Size { height: jpeg.height(), width: jpeg.width() },
             Pending::Jpeg(jpeg) => jpeg.size(),
             Pending::Decoded(image) => {
                 Size { height: image.height() as usize, width: image.width() as usize }
@@ -173,19 +187,27 @@ impl<'a> Opened<'a> {
         }
     }
 
-    /// A frame that shows `view`. Rows outside it may never be decoded.
+    /// A frame that shows `view`. Pixels outside it may never be decoded.
     pub fn decode(self, mut view: Viewport, cx: &mut Context) -> Result<Frame<'static>, Fault> {
         let (size, rows) = (self.size(), view.rows());
-        let stored = Size { height: rows.len(), ..size };
+        let (part, mut stored) = (view.rect, Size { height: rows.len(), ..size });
+        if let Pending::Baseline(..) = self.pending {
+            (stored, view.rect.left) = (part.size, 0);
+        }
         let mut buffer = cx.spares.take(stored.pixels() as usize * 4)?;
-        let in_part = match self.pending {
-            Pending::Jpeg(mut jpeg) => jpeg.decode_rows(rows, &mut buffer)?,
+        let event = match self.pending {
+            Pending::Baseline(file, jpeg) => {
+                region::decode(file, &jpeg, part, buffer.as_chunks_mut().0, cx)?
+            }
+            Pending::Jpeg(mut jpeg) => {
+                jpeg.decode_rows(rows, &mut buffer).map(|()| "jpegs_decoded_by_library")?
+            }
             Pending::Decoded(image) => {
                 other::copy_rows(image, rows, buffer.as_chunks_mut().0);
-                false
+                "images_decoded_whole"
             }
         };
-        cx.count(if in_part { "images_decoded_in_part" } else { "images_decoded_whole" });
+        cx.count(event);
         cx.meter.usage.decoded_bytes +=
             size.pixels() * if self.mode == ColorMode::Rgb { 3 } else { 1 };
         let format = match self.mode {

@@ -1,0 +1,59 @@
+//! What a decoder has learnt of each file, by which it is quicker the next time.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// So many locks keep workers from waiting for one another.
+const SHELVES: usize = 64;
+/// What the table and the allocator add to each entry.
+const OVERHEAD: usize = 96;
+
+/// Bytes by the hash of their file's contents, so that none is ever stale.
+///
+/// Once it is full it keeps what it has: under a shuffle, evicting would only lose hits.
+pub struct Shortcuts {
+    shelves: [Mutex<HashMap<u64, Arc<[u8]>>>; SHELVES],
+    bytes: AtomicUsize,
+    room: AtomicUsize,
+}
+
+impl Default for Shortcuts {
+    fn default() -> Self {
+        Self { shelves: std::array::from_fn(|_| Mutex::default()), bytes: 0.into(), room: 0.into() }
+    }
+}
+
+impl Shortcuts {
+    /// Those of the file with `hash`.
+    pub fn get(&self, hash: u64) -> Option<Arc<[u8]>> {
+        self.shelves[hash as usize % SHELVES]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(&hash)
+            .cloned()
+    }
+
+    /// Keeps `bytes` if there is room.
+    pub fn offer(&self, hash: u64, bytes: &[u8]) {
+        let mut shelf =
+            self.shelves[hash as usize % SHELVES].lock().unwrap_or_else(PoisonError::into_inner);
+        let room = self.room.load(Ordering::Relaxed);
+        let grown = |used: usize| Some(used + bytes.len() + OVERHEAD).filter(|&used| used <= room);
+        if !shelf.contains_key(&hash)
+            && self.bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grown).is_ok()
+        {
+            shelf.insert(hash, bytes.into());
+        }
+    }
+
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Limits how far it may grow.
+    pub fn set_room(&self, room: usize) {
+        self.room.store(room, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,123 @@
+//! From a block's coefficients to its pixels, with the integers of libjpeg's accurate transform.
+
+/// Coefficients, or their scales. Those that are multiplied together lie side by side.
+#[derive(Clone, Copy)]
+#[repr(C, align(32))]
+pub struct Block(pub [i16; 64]);
+
+impl Default for Block {
+    fn default() -> Self {
+        Self([0; 64])
+    }
+}
+
+/// The frequencies, in pairs.
+const ORDER: [usize; 8] = [0, 4, 2, 6, 1, 3, 5, 7];
+
+/// Where the coefficient of the `down`th and the `across`th frequency in `ORDER` lies.
+const fn place(down: usize, across: usize) -> usize {
+    down / 2 * 16 + across * 2 + down % 2
+}
+
+/// Where each coefficient lies, in a file's zigzag order.
+pub const PLACES: [u8; 64] = {
+    let (mut places, mut at) = ([0; 64], 0);
+    while at < 64 {
+        let (row, column) = (ORDER[at / 8], ORDER[at % 8]);
+        let (diagonal, along) = (row + column, if (row + column) % 2 == 0 { column } else { row });
+        let number = match diagonal {
+            ..8 => diagonal * (diagonal + 1) / 2 + along,
+            _ => 63 - (14 - diagonal) * (15 - diagonal) / 2 - (7 - along),
+        };
+        places[number] = place(at / 8, at % 8) as u8;
+        at += 1;
+    }
+    places
+};
+
+/// What each frequency in `ORDER` adds to the first four pixels, in 8192ths. The last four mirror
+/// them, with the odd frequencies negated.
+const WEIGHTS: [[i16; 8]; 4] = [
+    [8192, 8192, 10703, 4433, 11363, 9633, 6437, 2260],
+    [8192, -8192, 4433, -10704, 9633, -2259, -11362, -6436],
+    [8192, -8192, -4433, 10704, 6437, -11362, 2261, 9633],
+    [8192, 8192, -10703, -4433, 2260, -6436, 9633, -11363],
+];
+/// The bits that the pass down and the pass across drop.
+const SHIFTS: [i32; 2] = [11, 18];
+
+fn pass(values: [i16; 8], shift: i32) -> [i16; 8] {
+    let mut output = [0; 8];
+    for (pixel, weights) in WEIGHTS.iter().enumerate() {
+        let term = |at: usize| i32::from(values[at]) * i32::from(weights[at]);
+        let even = (0..4).map(term).fold(1 << (shift - 1), i32::wrapping_add);
+        let odd = (4..8).map(term).fold(0, i32::wrapping_add);
+        let narrowed = |sum: i32| (sum >> shift).clamp(i16::MIN.into(), i16::MAX.into()) as i16;
+        output[pixel] = narrowed(even.wrapping_add(odd));
+        output[7 - pixel] = narrowed(even.wrapping_sub(odd));
+    }
+    output
+}
+
+pub fn portable(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
+    use std::array::from_fn;
+
+    let scaled = |at: usize| block.0[at].wrapping_mul(scales.0[at]);
+    let columns: [_; 8] =
+        from_fn(|across| pass(from_fn(|down| scaled(place(down, across))), SHIFTS[0]));
+    let level = |value: i16| (value.clamp(-128, 127) + 128) as u8;
+    from_fn(|row| pass(from_fn(|across| columns[across][row]), SHIFTS[1]).map(level))
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    use super::{Block, SHIFTS, WEIGHTS};
+
+    /// Each of `pairs` has two frequencies for eight lines. It gives the lines' pixels two by two.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn pass<const SHIFT: i32>(pairs: [__m256i; 4]) -> [__m256i; 4] {
+        let mut pixels = [_mm256_setzero_si256(); 8];
+        for (pixel, weights) in WEIGHTS.into_iter().enumerate() {
+            let weights: [i32; 4] = cast(weights);
+            let term = |at: usize| _mm256_madd_epi16(pairs[at], _mm256_set1_epi32(weights[at]));
+            let half = _mm256_set1_epi32(1 << (SHIFT - 1));
+            let even = _mm256_add_epi32(_mm256_add_epi32(term(0), half), term(1));
+            let odd = _mm256_add_epi32(term(2), term(3));
+            pixels[pixel] = _mm256_srai_epi32::<SHIFT>(_mm256_add_epi32(even, odd));
+            pixels[7 - pixel] = _mm256_srai_epi32::<SHIFT>(_mm256_sub_epi32(even, odd));
+        }
+        let two = |first: usize| _mm256_packs_epi32(pixels[first], pixels[first + 1]);
+        [two(0), two(2), two(4), two(6)]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn transform(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
+        let (block, scales): ([__m256i; 4], [__m256i; 4]) = (cast(block.0), cast(scales.0));
+        let scaled = |at: usize| _mm256_mullo_epi16(block[at], scales[at]);
+        let rows: [__m256; 4] =
+            cast(pass::<{ SHIFTS[0] }>([scaled(0), scaled(1), scaled(2), scaled(3)]));
+        let firsts = |at: usize| _mm256_shuffle_ps::<0x88>(rows[at], rows[at + 1]);
+        let seconds = |at: usize| _mm256_shuffle_ps::<0xdd>(rows[at], rows[at + 1]);
+        let columns = pass::<{ SHIFTS[1] }>(cast([
+            _mm256_permute2f128_ps::<0x20>(firsts(0), firsts(2)),
+            _mm256_permute2f128_ps::<0x20>(seconds(0), seconds(2)),
+            _mm256_permute2f128_ps::<0x31>(firsts(0), firsts(2)),
+            _mm256_permute2f128_ps::<0x31>(seconds(0), seconds(2)),
+        ]));
+        let turn = cast([[0u8, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]; 2]);
+        let half = |at: usize| {
+            let levels = _mm256_packs_epi16(columns[at], columns[at + 1]);
+            _mm256_shuffle_epi8(_mm256_xor_si256(levels, _mm256_set1_epi8(-128)), turn)
+        };
+        let (left, right) = (half(0), half(2));
+        let [a, b, e, f, c, d, g, h]: [[u8; 8]; 8] =
+            cast([_mm256_unpacklo_epi32(left, right), _mm256_unpackhi_epi32(left, right)]);
+        [a, b, c, d, e, f, g, h]
+    }
+}

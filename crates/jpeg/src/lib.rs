@@ -1,0 +1,124 @@
+//! Decodes a region of a baseline JPEG into the very pixels that libjpeg-turbo gives.
+//!
+//! The blocks outside the region are only stepped over. The first decode of a file steps through all
+//! of them, which finds any damage, and yields an index by which later ones jump to their region.
+
+mod bits;
+mod colors;
+mod headers;
+mod huffman;
+mod idct;
+mod scan;
+mod walk;
+
+use std::fmt;
+use std::ops::Range;
+
+use self::colors::Plane;
+pub use self::headers::Jpeg;
+use self::huffman::Table;
+use self::scan::Scan;
+
+/// Some pixels of an image.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// From the top.
+    pub rows: Range<usize>,
+    /// From the left.
+    pub columns: Range<usize>,
+}
+
+/// What is wrong with a file's pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    /// They end too early.
+    Truncated,
+    /// They have a code that means nothing, or markers out of order.
+    Garbled,
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Damage::Truncated => "the JPEG is truncated",
+            Damage::Garbled => "the JPEG is damaged: its pixels cannot be decoded",
+        })
+    }
+}
+
+/// The memory that decoding needs, for one thread to use again and again.
+#[derive(Default)]
+pub struct Decoder {
+    /// Keeps to the code for any CPU, which gives the same bytes.
+    pub is_portable: bool,
+    scan: Scan,
+    /// Each component's, for its first coefficient and for the others.
+    tables: [[Table; 2]; 3],
+    planes: [Plane; 3],
+    index: Vec<u8>,
+}
+
+impl Decoder {
+    /// Writes `region`, which must lie within the image, as RGB with a fourth byte.
+    ///
+    /// `index` is what an earlier call gave for this file. Without one that has the right length, it
+    /// gives one. Any other bytes may give wrong pixels or a false report of damage, but no worse.
+    pub fn decode(
+        &mut self,
+        jpeg: &Jpeg<'_>,
+        region: &Region,
+        index: Option<&[u8]>,
+        output: &mut [[u8; 4]],
+    ) -> Result<Option<&[u8]>, Damage> {
+        let Region { rows, columns } = region;
+        assert!(rows.end <= jpeg.height() && columns.end <= jpeg.width());
+        assert!(!output.is_empty() && output.len() == rows.len() * columns.len());
+        let index = index.filter(|index| index.len() == jpeg.index_len());
+        self.scan.read(jpeg)?;
+        for (number, component) in jpeg.components.iter().enumerate() {
+            self.tables[number][0].fill(component.codes[0], false);
+            self.tables[number][1].fill(component.codes[1], true);
+            self.planes[number].cover(jpeg, number, region);
+        }
+        self.run(jpeg, region, index, output)?;
+        Ok(index.is_none().then_some(&self.index))
+    }
+
+    /// The bytes that it keeps between calls.
+    pub fn kept_bytes(&self) -> usize {
+        self.scan.bytes.capacity()
+            + self.planes.iter().map(|own| own.pixels.capacity()).sum::<usize>()
+    }
+
+    fn run(
+        &mut self,
+        jpeg: &Jpeg<'_>,
+        region: &Region,
+        index: Option<&[u8]>,
+        output: &mut [[u8; 4]],
+    ) -> Result<(), Damage> {
+        #[cfg(target_arch = "x86_64")]
+        if !self.is_portable && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2")
+        {
+            // SAFETY: the CPU has both, which is all that the function asks for.
+            return unsafe { self.run_with_avx2(jpeg, region, index, output) };
+        }
+        self.walk(jpeg, index, idct::portable)?;
+        colors::write(jpeg, &self.planes, region, output);
+        Ok(())
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,bmi2")]
+    fn run_with_avx2(
+        &mut self,
+        jpeg: &Jpeg<'_>,
+        region: &Region,
+        index: Option<&[u8]>,
+        output: &mut [[u8; 4]],
+    ) -> Result<(), Damage> {
+        self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))?;
+        colors::write(jpeg, &self.planes, region, output);
+        Ok(())
+    }
+}

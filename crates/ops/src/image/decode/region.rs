@@ -1,0 +1,51 @@
+//! Baseline JPEGs, of which only the crop is decoded.
+
+use std::cell::RefCell;
+
+use feedline_core::seed::hash_bytes;
+use feedline_core::{Context, Fault};
+use feedline_jpeg::{Decoder, Jpeg, Region};
+
+use crate::image::geometry::Rect;
+
+/// A smaller file has little to jump over.
+const LEAST_INDEXED: usize = 4096;
+/// A rare huge image must not pin its memory for the rest of the run.
+const MOST_KEPT: usize = 32 << 20;
+
+thread_local! {
+    static DECODER: RefCell<Decoder> = RefCell::default();
+}
+
+/// Writes `part` of `file` as padded RGB, and says which event that counts as.
+pub fn decode(
+    file: &[u8],
+    jpeg: &Jpeg<'_>,
+    part: Rect,
+    output: &mut [[u8; 4]],
+    cx: &Context,
+) -> Result<&'static str, Fault> {
+    let Rect { top, left, size } = part;
+    let region = Region { rows: top..top + size.height, columns: left..left + size.width };
+    let is_whole = (size.height, size.width) == (jpeg.height(), jpeg.width());
+    let shortcuts = cx.shortcuts.as_ref().filter(|_| !is_whole && file.len() >= LEAST_INDEXED);
+    let shortcuts = shortcuts.map(|all| (all, hash_bytes(file)));
+    let index = shortcuts.and_then(|(all, hash)| all.get(hash));
+    DECODER.with_borrow_mut(|decoder| {
+        let event = decoder.decode(jpeg, &region, index.as_deref(), output).map(|new_index| {
+            shortcuts
+                .zip(new_index)
+                .into_iter()
+                .for_each(|((all, hash), new)| all.offer(hash, new));
+            match new_index {
+                None => "images_decoded_by_index",
+                Some(_) if is_whole => "images_decoded_whole",
+                Some(_) => "images_decoded_in_part",
+            }
+        });
+        if decoder.kept_bytes() > MOST_KEPT {
+            *decoder = Decoder::default();
+        }
+        event.map_err(|damage| Fault::bad_data(damage.to_string()))
+    })
+}

@@ -1,0 +1,87 @@
+"""Regions of JPEGs against Pillow's whole image, with and without the index."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import feedline as fl
+from feedline import ops
+from support import apply, encode, frozen, noise, photograph, pillow_pixels
+
+DECODE = ops.DecodeImage()
+
+
+def crops(image, steps, count):
+    """Every sample has the same file, so all but the first find its index."""
+    data = fl.from_arrays({"image": [image] * count}).map(steps)
+    (batch,) = loader = fl.Loader(data, count, workers=0, prefetch_next_epoch=False)
+    return batch["image"], loader.stats()["events"]
+
+
+@settings(max_examples=300)
+@given(
+    sides=st.tuples(*[st.integers(1, 6) | st.integers(1, 150)] * 2),
+    shares=st.tuples(*[st.floats(0, 1)] * 2),
+    kind=st.sampled_from(["photograph", "noise", "grey"]),
+    subsampling=st.sampled_from([0, 1, 2]),
+    quality=st.integers(1, 100),
+    optimize=st.booleans(),
+    restart_marker_blocks=st.sampled_from([0, 0, 1, 3, 40]),
+)
+def test_a_region_is_pillows_bit_for_bit(sides, shares, kind, **options):
+    image = Image.fromarray(noise(*sides, 3)) if kind == "noise" else photograph(*sides)
+    # A comment makes any file large enough for an index.
+    file = encode(image.convert("L" if kind == "grey" else "RGB"), comment=bytes(4096), **options)
+    size = tuple(max(int(side * share), 1) for side, share in zip(sides, shares, strict=True))
+    crop = ops.RandomHorizontalFlip(), ops.RandomCrop(size)
+    found, events = crops(file, [DECODE, crop], 8)
+    np.testing.assert_array_equal(found, crops(pillow_pixels(file), crop, 8)[0])
+    partial = {"images_decoded_in_part": 1, "images_decoded_by_index": 7}
+    assert events == ({"images_decoded_whole": 8} if size == sides else partial)
+
+
+def test_regions_of_real_photographs_are_pillows(public_data):
+    for sample in fl.open(public_data / "imagenet-200"):
+        pixels = pillow_pixels(sample["image"])
+        crop = ops.RandomCrop([side * 2 // 5 for side in pixels.shape[:2]])
+        found, events = crops(sample["image"], [DECODE, crop], 4)
+        np.testing.assert_array_equal(found, crops(pixels, crop, 4)[0])
+        assert "jpegs_decoded_by_library" not in events
+
+
+def test_other_kinds_go_to_the_library_and_are_counted():
+    file = encode(photograph(50, 50), progressive=True)
+    assert crops(file, [DECODE, ops.RandomCrop(9)], 3)[1] == {"jpegs_decoded_by_library": 3}
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"subsampling": 0}])
+def test_damage_below_the_crop_is_reported_in_every_epoch_and_with_a_cache(options):
+    file = encode(photograph(400, 100), **options)
+    files = fl.from_arrays({"image": [file[:-900] + file[-2:], file]})
+    data = files.map(DECODE, ops.CenterCrop(2), ops.RandomHorizontalFlip())
+    for loader in (fl.Loader(data, 2, on_error="replace", cache=own) for own in (None, "auto")):
+        assert [batch.valid.tolist() for _ in range(3) for batch in loader] == [[False, True]] * 3
+
+
+def test_a_file_that_changes_gets_a_new_index(tmp_path):
+    path, crop = tmp_path / "a.jpg", ops.CenterCrop(30)
+    data = fl.from_arrays({"path": [str(path)]}).map(ops.ReadFile(), DECODE, crop)
+    loader = fl.Loader(data, 1, prefetch_next_epoch=False)
+    for seed in (0, 0, 1, 1):
+        path.write_bytes(file := encode(photograph(200, 200, seed)))
+        (batch,) = loader
+        np.testing.assert_array_equal(batch["image"][0], apply(pillow_pixels(file), crop))
+    assert loader.stats()["events"] == {"images_decoded_in_part": 2, "images_decoded_by_index": 2}
+
+
+def test_indexes_stay_within_the_budget_and_change_no_batch():
+    files = [encode(photograph(200, 200, seed), quality=95) for seed in range(60)]
+    data = fl.from_arrays({"image": files}).map(DECODE, ops.RandomCrop(8))
+    ample, tight = (fl.Loader(data, 2, memory=own) for own in ("1GB", 50_000))
+    for _ in range(2):
+        assert list(map(frozen, ample)) == list(map(frozen, tight))
+    assert 0.02 < ample.stats()["memory"]["jpeg_indexes"] / sum(map(len, files)) < 0.04
+    assert 20_000 < tight.stats()["memory"]["jpeg_indexes"] <= 25_000
+    assert tight.stats()["events"]["images_decoded_by_index"] > 10
