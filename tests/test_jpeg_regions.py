@@ -51,8 +51,16 @@ def test_regions_of_real_photographs_are_pillows(public_data):
         assert "jpegs_decoded_by_library" not in events
 
 
-def test_other_kinds_go_to_the_library_and_are_counted():
-    file = encode(photograph(50, 50), progressive=True)
+def test_a_file_whose_end_was_never_written_is_reported():
+    file = encode(photograph(240, 320), quality=90)
+    for length in (len(file) // 2, len(file) - 100, len(file) - 2):
+        with pytest.raises(fl.SampleError, match="truncated"):
+            apply(file[:length].ljust(len(file), b"\0"), DECODE, ops.CenterCrop(2))
+
+
+@pytest.mark.parametrize("kind", ["progressive", "keep_rgb"])
+def test_other_kinds_go_to_the_library_and_are_counted(kind):
+    file = encode(photograph(50, 50), **{kind: True})
     assert crops(file, [DECODE, ops.RandomCrop(9)], 3)[1] == {"jpegs_decoded_by_library": 3}
 
 

@@ -26,7 +26,9 @@ impl Scan {
                     }
                     self.ends.push(self.bytes.len());
                 }
-                _ => break,
+                Some(_) => break,
+                // The zeros that an interrupted download leaves would pass as codes.
+                None => return Err(Damage::Truncated),
             }
             rest = &marker[1..];
         }

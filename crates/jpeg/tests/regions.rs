@@ -86,7 +86,7 @@ proptest! {
 #[test]
 fn a_cut_anywhere_is_found_from_the_first_pixel() {
     for file in FILES {
-        for jpeg in (0..file.len() - 2).filter_map(|len| Jpeg::open(&file[..len])) {
+        for jpeg in (0..file.len()).filter_map(|len| Jpeg::open(&file[..len])) {
             assert!(decode(&jpeg, &Region { rows: 0..1, columns: 0..1 }, None, false).is_err());
         }
     }

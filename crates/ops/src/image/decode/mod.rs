@@ -21,6 +21,8 @@ use super::geometry::{PIXEL_LIMIT, Size};
 use super::write::luma;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 
+const BY_LIBRARY: &str = "jpegs_decoded_by_library";
+
 /// The colours that [`DecodeImage`] gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
@@ -143,7 +145,8 @@ pub struct Opened<'a> {
 enum Pending<'a> {
     Baseline(&'a [u8], feedline_jpeg::Jpeg<'a>),
     Jpeg(Jpeg<'a>),
-    Decoded(DynamicImage),
+    /// With the event that it counts as.
+    Decoded(DynamicImage, &'static str),
 }
 
 impl<'a> Opened<'a> {
@@ -174,14 +177,16 @@ impl<'a> Opened<'a> {
             other::decode(bytes, op)?
         };
         image.apply_orientation(orientation);
-        Ok(Self { pending: Pending::Decoded(image), mode: op.mode })
+        let event =
+            if bytes.starts_with(&jpeg::MAGIC) { BY_LIBRARY } else { "images_decoded_whole" };
+        Ok(Self { pending: Pending::Decoded(image, event), mode: op.mode })
     }
 
     pub fn size(&self) -> Size {
         match &self.pending {
             Pending::Baseline(_, jpeg) => Size { height: jpeg.height(), width: jpeg.width() },
             Pending::Jpeg(jpeg) => jpeg.size(),
-            Pending::Decoded(image) => {
+            Pending::Decoded(image, _) => {
                 Size { height: image.height() as usize, width: image.width() as usize }
             }
         }
@@ -199,12 +204,10 @@ impl<'a> Opened<'a> {
             Pending::Baseline(file, jpeg) => {
                 region::decode(file, &jpeg, part, buffer.as_chunks_mut().0, cx)?
             }
-            Pending::Jpeg(mut jpeg) => {
-                jpeg.decode_rows(rows, &mut buffer).map(|()| "jpegs_decoded_by_library")?
-            }
-            Pending::Decoded(image) => {
+            Pending::Jpeg(mut jpeg) => jpeg.decode_rows(rows, &mut buffer).map(|()| BY_LIBRARY)?,
+            Pending::Decoded(image, event) => {
                 other::copy_rows(image, rows, buffer.as_chunks_mut().0);
-                "images_decoded_whole"
+                event
             }
         };
         cx.count(event);
