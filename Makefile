@@ -9,7 +9,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 data = $(if $(DATA),"$(DATA)")
 
-.PHONY: demo test test-all lint bench peers develop develop-release generate format wheel clean
+.PHONY: demo test test-all lint fuzz bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
 demo: develop-release $(VENV)/has-demo
@@ -31,6 +31,13 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+# Needs cargo-fuzz and a C++ compiler. The parsers are safe Rust, so no sanitizer slows them.
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_SECONDS ?= 600
+fuzz: develop $(VENV)/has-test
+	$(BIN)/python fuzz/seeds.py
+	for target in $(FUZZ_TARGETS); do fuzz/run $$target $(FUZZ_SECONDS) || exit 1; done
 
 # Runs beside whichever peers are installed; `make peers` installs them all.
 bench: develop-release $(VENV)/has-bench

@@ -50,6 +50,8 @@ class Column(NamedTuple):
     figure: str
     format: str
     summary: Callable[[Iterable[float]], float] = statistics.median
+    # Whether Feedline's lead follows it, as it always follows the first column.
+    has_lead: bool = False
 
 
 class Workload(NamedTuple):
@@ -117,6 +119,8 @@ def describe_machine() -> str:
         "tokenizers",
         "transformers",
         "tensorflow-cpu",
+        "grain",
+        "opencv-python-headless",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{name} {importlib.metadata.version(name)}")

@@ -18,6 +18,7 @@ from harness import FASHION_MNIST, Contender, Figures, Settings, Workload, descr
 from workloads import WORKLOADS
 
 Results = dict[str, list[Figures] | str]
+LEAD = "Feedline's lead (range)"
 
 
 def run_once(workload: Workload, contender: Contender, settings: Settings) -> Figures | str:
@@ -55,28 +56,31 @@ def run_workload(workload: Workload, settings: Settings, rounds: int) -> Results
 
 def print_table(workload: Workload, results: Results) -> None:
     print(f"\n{workload.name}: {workload.description}\n")
-    titles = [column.title for column in workload.columns]
-    titles.insert(1, "Feedline's lead (range)")
+    columns = [workload.columns[0]._replace(has_lead=True), *workload.columns[1:]]
+    titles = [title for own in columns for title in [own.title] + own.has_lead * [LEAD]]
 
     def print_row(name: str, cells: list[str]) -> None:
         padded = (cell.rjust(max(len(title), 9)) for cell, title in zip(cells, titles, strict=True))
         print(name.ljust(max(map(len, results))), *padded, sep="  ", flush=True)
 
     print_row("", titles)
-    ours, headline = next(iter(results.values())), workload.columns[0].figure
+    ours = next(iter(results.values()))
+
+    def lead(runs: list[Figures], figure: str) -> str:
+        if runs is ours or isinstance(ours, str):
+            return ""
+        ratios = [a[figure] / b[figure] for a, b in zip(ours, runs, strict=True)]
+        return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
     for name, runs in results.items():
         if isinstance(runs, str):
             print(f"{name}  {runs}")
             continue
-        lead = ""
-        if runs is not ours and not isinstance(ours, str):
-            ratios = [a[headline] / b[headline] for a, b in zip(ours, runs, strict=True)]
-            lead = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        first, *others = (
-            format(column.summary([run[column.figure] for run in runs]), column.format)
-            for column in workload.columns
-        )
-        print_row(name, [first, lead, *others])
+        cells = []
+        for column in columns:
+            cells += [format(column.summary([run[column.figure] for run in runs]), column.format)]
+            cells += [lead(runs, column.figure)] if column.has_lead else []
+        print_row(name, cells)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -93,3 +93,57 @@ def test_indexes_stay_within_the_budget_and_change_no_batch():
     assert 0.02 < ample.stats()["memory"]["jpeg_indexes"] / sum(map(len, files)) < 0.04
     assert 20_000 < tight.stats()["memory"]["jpeg_indexes"] <= 25_000
     assert tight.stats()["events"]["images_decoded_by_index"] > 10
+
+
+def run_with_cache(folder, cache, **options):
+    """The batches and the statistics of one epoch, with the files cached as they are."""
+    data = fl.open(folder).cache(**cache) if cache else fl.open(folder)
+    data = data.map(DECODE, ops.RandomCrop(20))
+    with fl.Loader(data, 4, prefetch_next_epoch=False, **options) as loader:
+        return list(map(frozen, loader)), loader.stats()
+
+
+@pytest.fixture
+def photographs(tmp_path):
+    (folder := tmp_path / "photographs").mkdir()
+    for seed in range(8):
+        (folder / f"{seed}.jpg").write_bytes(encode(photograph(200, 200, seed), quality=95))
+    return folder
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+@pytest.mark.parametrize("tier", ["dir", "shared"])
+def test_indexes_outlive_the_loader_in_a_caches_folder(photographs, tmp_path, tier, executor):
+    cache, (expected, _) = {tier: tmp_path / "cache"}, run_with_cache(photographs, None)
+    for event, hits in [("images_decoded_in_part", 0), ("images_decoded_by_index", 8)]:
+        batches, stats = run_with_cache(photographs, cache, executor=executor, workers=2)
+        assert (batches, stats["events"]) == (expected, {event: 8})
+        assert (stats["cache"]["hits"], stats["cache"]["misses"]) == (hits, 8 - hits)
+
+
+def test_stored_indexes_that_are_damaged_or_outdated_are_made_again(photographs, tmp_path):
+    cache = {"dir": tmp_path / "cache"}
+    run_with_cache(photographs, cache)
+    (photographs / "0.jpg").write_bytes(encode(photograph(200, 200, 99), quality=95))
+    expected, _ = run_with_cache(photographs, None)
+    batches, stats = run_with_cache(photographs, cache)
+    assert batches == expected
+    assert stats["events"] == {"images_decoded_in_part": 1, "images_decoded_by_index": 7}
+
+    (about,) = (p for p in tmp_path.rglob("*.json") if "JPEG indexes" in p.read_text())
+    for segment in about.parent.glob("*.segment"):
+        stored = np.fromfile(segment, np.uint8)
+        stored[100::128] ^= 1
+        stored.tofile(segment)
+    for event in ("images_decoded_in_part", "images_decoded_by_index"):
+        batches, stats = run_with_cache(photographs, cache)
+        assert (batches, stats["events"]) == (expected, {event: 8})
+
+
+def test_an_automatic_cache_with_no_room_for_pixels_keeps_the_indexes(photographs, tmp_path):
+    data = fl.open(photographs).map(DECODE, ops.RandomCrop(20))
+    cache = {"dir": tmp_path / "cache", "disk": 30_000, "memory": 0}
+    for event in ("images_decoded_in_part", "images_decoded_by_index"):
+        with fl.Loader(data, 4, cache=cache, prefetch_next_epoch=False) as loader:
+            assert len(list(loader)) == 2
+            assert loader.stats()["events"] == {event: 8}

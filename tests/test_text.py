@@ -311,6 +311,20 @@ def test_kept_tokens_that_are_cut_short_are_made_again(tmp_path, monkeypatch, to
     assert list(map(frozen, fl.Loader(data.pack_sequences(16), 4))) == expected
 
 
+def test_kept_tokens_that_are_damaged_are_never_given(tmp_path, monkeypatch, tokenizers):
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
+    data = fl.open(write_lines(tmp_path / "a.jsonl", ["some words"] * 500))
+    data = data.map(ops.Tokenize(tokenizers["bpe"]))
+    expected = list(map(frozen, fl.Loader(data.pack_sequences(16), 4)))
+    (kept,) = [path for path in (tmp_path / "cache/prepared").iterdir() if not path.suffix]
+    stored = np.fromfile(kept, np.uint8)
+    stored[3000] ^= 1
+    stored.tofile(kept)
+    with pytest.raises(fl.Error, match="they are damaged"):
+        list(fl.Loader(data.pack_sequences(16), 4))
+    assert list(map(frozen, fl.Loader(data.pack_sequences(16), 4))) == expected
+
+
 def test_bad_documents_raise_or_are_counted(tokenizers, caplog):
     data = fl.from_arrays({"text": [b"fine words", b"\xff"]})
     data = data.map(ops.Tokenize(tokenizers["bpe"], max_length=2))

@@ -5,6 +5,7 @@ from workloads import (
     cached_images,
     cold_reads,
     detection,
+    distinct_images,
     drop_in,
     duplicates,
     images,
@@ -22,6 +23,7 @@ from workloads import (
 
 _ALL = [
     images.WORKLOAD,
+    *distinct_images.WORKLOADS,
     small_samples.WORKLOAD,
     augmented.WORKLOAD,
     *detection.WORKLOADS,

@@ -82,6 +82,20 @@ def feedline(settings: Settings, tier: str | None, **options: Any) -> Callable[[
     return build
 
 
+def draw_tf_crop(shape: Any) -> tuple[Any, Any]:
+    """Its start and its size."""
+    import tensorflow as tf
+
+    return tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([1, 0, 4]),
+        min_object_covered=0,
+        area_range=(0.08, 1.0),
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )[:2]
+
+
 def tf_data(settings: Settings, on_disk: bool) -> Callable[[], Epochs]:
     """It resizes without antialiasing, and from disk it shuffles only 1,000 samples at a time."""
     import tensorflow as tf
@@ -93,14 +107,7 @@ def tf_data(settings: Settings, on_disk: bool) -> Callable[[], Epochs]:
         return tf.io.decode_jpeg(tf.io.read_file(path), 3), label
 
     def augment(image: Any, label: Any) -> tuple[Any, Any]:
-        start, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.shape(image),
-            tf.zeros([1, 0, 4]),
-            min_object_covered=0,
-            area_range=(0.08, 1.0),
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
+        start, size = draw_tf_crop(tf.shape(image))
         image = tf.image.resize(tf.slice(image, start, size), [SIZE, SIZE])
         return (tf.image.random_flip_left_right(image) - mean) * scale, label
 
@@ -146,14 +153,3 @@ WORKLOADS = [
         ("fill", "in the epoch that fills the cache", None, [NONE, MEMORY, DISK, AUTO]),
     ]
 ]
-WORKLOADS.append(
-    Workload(
-        "images-first",
-        "the image training recipe, in a first epoch of distinct files, with its start",
-        functools.partial(measure, later=None),
-        [FIRST],
-        [NONE._replace(name="Feedline"), TUNED_TORCH],
-        images.WORKLOAD.absence,
-        make_data,
-    )
-)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -73,27 +74,26 @@ def stock_torch(settings: Settings) -> Callable[[], Epochs]:
     return lambda: data_loader(dataset).__iter__
 
 
+def draw_crop(height: int, width: int) -> tuple[int, int, int, int]:
+    # torchvision's own draw makes several tensors a try, which costs more than the flip.
+    for _ in range(10):
+        area = height * width * random.uniform(0.08, 1.0)
+        ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
+        h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < h <= height and 0 < w <= width:
+            return random.randint(0, height - h), random.randint(0, width - w), h, w
+    h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    return (height - h) // 2, (width - w) // 2, h, w
+
+
 def uint8_loading(size: int = SIZE) -> Callable[[str], Any]:
     """torchvision's own decoder and its SIMD resize, with the crop drawn in plain Python."""
-    import math
-
     from torchvision.io import decode_image
     from torchvision.transforms.v2.functional import resized_crop
 
-    def draw(height: int, width: int) -> tuple[int, int, int, int]:
-        # torchvision's own draw makes several tensors a try, which costs more than the flip.
-        for _ in range(10):
-            area = height * width * random.uniform(0.08, 1.0)
-            ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
-            h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < h <= height and 0 < w <= width:
-                return random.randint(0, height - h), random.randint(0, width - w), h, w
-        h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
-        return (height - h) // 2, (width - w) // 2, h, w
-
     def load(path: str) -> Any:
         image = decode_image(path, mode="RGB")
-        image = resized_crop(image, *draw(*image.shape[1:]), [size, size], antialias=True)
+        image = resized_crop(image, *draw_crop(*image.shape[1:]), [size, size], antialias=True)
         image = image.contiguous()
         return image.flip(-1) if random.random() < 0.5 else image
 
@@ -129,12 +129,12 @@ def tuned_torch(settings: Settings) -> Callable[[], Epochs]:
     return build
 
 
-def spdl(settings: Settings) -> Callable[[], Epochs]:
-    """Threads that each make a whole batch, with the same kernels as tuned torch."""
+def spdl(settings: Settings, loading: Callable[[str], Any] | None = None) -> Callable[[], Epochs]:
+    """Threads that each make a whole batch, by default with the kernels of tuned torch."""
     import torch
     from spdl.pipeline import PipelineBuilder
 
-    samples, load = files(settings), uint8_loading()
+    samples, load = files(settings), loading or uint8_loading()
 
     def build() -> Epochs:
         normalize = normalizing(buffers=CORES + 4)
@@ -156,7 +156,7 @@ def spdl(settings: Settings) -> Callable[[], Epochs]:
     return build
 
 
-def dali(settings: Settings) -> Callable[[], Epochs]:
+def dali(settings: Settings, smooth: bool = True) -> Callable[[], Epochs]:
     """DALI on the CPU, with its fused decode and crop, and its own outputs without a copy."""
     import numpy as np
     from nvidia.dali import fn, pipeline_def, types
@@ -171,7 +171,7 @@ def dali(settings: Settings) -> Callable[[], Epochs]:
         image = fn.decoders.image_random_crop(
             encoded, device="cpu", random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
         )
-        image = fn.resize(image, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR, antialias=True)
+        image = fn.resize(image, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR, antialias=smooth)
         mean, std = ([255 * value for value in values] for values in (MEAN, STD))
         mirror = fn.random.coin_flip()
         return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=mirror), label

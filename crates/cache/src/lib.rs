@@ -18,6 +18,7 @@ mod options;
 mod pace;
 mod pieces;
 mod sample;
+mod shortcuts;
 mod stats;
 mod tier;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::meter::Probe;
 use crate::seed::{Rng, combine};
-use crate::{FilesRead, Meter, Shortcuts, Spares};
+use crate::{FilesRead, Meter, ShortcutStore, Shortcuts, Spares};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
@@ -31,6 +31,8 @@ pub struct Context {
     pub spares: Spares,
     /// Where decoders keep what makes a file quicker the next time, if there is such a place.
     pub shortcuts: Option<Arc<Shortcuts>>,
+    /// The same in the folder of the sample's cache, where other processes and runs find it.
+    pub filed_shortcuts: Option<Arc<dyn ShortcutStore>>,
     /// What has been measured since it was last collected.
     pub meter: Meter,
     /// The timer of the step that is running, for a watchdog to read, even in another process.
@@ -52,6 +54,7 @@ impl Default for Context {
             meter,
             stage,
             shortcuts: None,
+            filed_shortcuts: None,
             files_read: None,
             times_laps: true,
             lap_start: Instant::now(),
@@ -71,6 +74,26 @@ impl Context {
     #[inline]
     pub fn rng(&self, place: Place) -> Rng {
         Rng::new(self.seed_at(place))
+    }
+
+    /// Whether there is any place for shortcuts.
+    pub fn keeps_shortcuts(&self) -> bool {
+        self.shortcuts.is_some() || self.filed_shortcuts.is_some()
+    }
+
+    /// The shortcuts of the file with `hash`, from the nearest place that has them.
+    pub fn shortcuts_of(&self, hash: u128) -> Option<Arc<[u8]>> {
+        self.shortcuts.as_ref().and_then(|near| near.get(hash)).or_else(|| {
+            let filed = self.filed_shortcuts.as_ref()?.get(hash)?;
+            self.shortcuts.iter().for_each(|near| near.offer(hash, &filed));
+            Some(filed)
+        })
+    }
+
+    /// Keeps them wherever there is room.
+    pub fn keep_shortcuts(&self, hash: u128, bytes: &[u8]) {
+        self.shortcuts.iter().for_each(|near| near.offer(hash, bytes));
+        self.filed_shortcuts.iter().for_each(|filed| filed.offer(hash, bytes));
     }
 
     /// Starts timing afresh, and says when.

@@ -47,7 +47,7 @@ pub use progress::{Progress, Stage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
 pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
 pub use shards::{Flight, Shards};
-pub use shortcuts::Shortcuts;
+pub use shortcuts::{ShortcutStore, Shortcuts};
 pub use source::{Fingerprint, Source, Summary};
 pub use stored::{Fetched, StoredArray};
 pub use value::{Object, Sample, Value};

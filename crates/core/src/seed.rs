@@ -3,7 +3,7 @@
 //! Saved states and reproducible runs depend on these exact bits, which is why they are
 //! spelled out here rather than left to a library that may change its streams.
 
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -47,6 +47,11 @@ pub fn derive(purpose: Purpose, seed: u64, epoch: u64) -> u64 {
 /// A stable hash of a key or a value.
 pub fn hash_bytes(bytes: &[u8]) -> u64 {
     xxh3_64(bytes)
+}
+
+/// A hash that is wide enough to stand for a file among billions.
+pub fn hash_contents(bytes: &[u8]) -> u128 {
+    xxh3_128(bytes)
 }
 
 /// A SplitMix64 generator: the same draws on every machine.

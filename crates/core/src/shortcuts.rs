@@ -10,10 +10,19 @@ const SHELVES: usize = 64;
 const OVERHEAD: usize = 96;
 
 /// Bytes by the hash of their file's contents, so that none is ever stale.
+pub trait ShortcutStore: Send + Sync {
+    /// Those of the file with `hash`.
+    fn get(&self, hash: u128) -> Option<Arc<[u8]>>;
+
+    /// Keeps `bytes` if there is room.
+    fn offer(&self, hash: u128, bytes: &[u8]);
+}
+
+/// Those that a loader has in memory.
 ///
 /// Once it is full it keeps what it has: under a shuffle, evicting would only lose hits.
 pub struct Shortcuts {
-    shelves: [Mutex<HashMap<u64, Arc<[u8]>>>; SHELVES],
+    shelves: [Mutex<HashMap<u128, Arc<[u8]>>>; SHELVES],
     bytes: AtomicUsize,
     room: AtomicUsize,
 }
@@ -24,9 +33,8 @@ impl Default for Shortcuts {
     }
 }
 
-impl Shortcuts {
-    /// Those of the file with `hash`.
-    pub fn get(&self, hash: u64) -> Option<Arc<[u8]>> {
+impl ShortcutStore for Shortcuts {
+    fn get(&self, hash: u128) -> Option<Arc<[u8]>> {
         self.shelves[hash as usize % SHELVES]
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -34,8 +42,7 @@ impl Shortcuts {
             .cloned()
     }
 
-    /// Keeps `bytes` if there is room.
-    pub fn offer(&self, hash: u64, bytes: &[u8]) {
+    fn offer(&self, hash: u128, bytes: &[u8]) {
         let mut shelf =
             self.shelves[hash as usize % SHELVES].lock().unwrap_or_else(PoisonError::into_inner);
         let room = self.room.load(Ordering::Relaxed);
@@ -46,7 +53,9 @@ impl Shortcuts {
             shelf.insert(hash, bytes.into());
         }
     }
+}
 
+impl Shortcuts {
     /// The memory that it takes.
     pub fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)

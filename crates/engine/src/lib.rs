@@ -43,8 +43,8 @@ pub use report::{
 };
 #[doc(hidden)]
 pub use report::{
-    FORMAT_VERSION as REPORT_VERSION, embedded_json, html, table as explain_table,
-    tiers as explain_tiers, verdict_lines,
+    FORMAT_VERSION as REPORT_VERSION, embedded_json, html, response as http_response,
+    table as explain_table, tiers as explain_tiers, verdict_lines,
 };
 #[doc(hidden)]
 pub use workers::Placement;

@@ -14,6 +14,8 @@ mod options;
 pub mod packed;
 #[doc(hidden)]
 pub mod parallel;
+#[doc(hidden)]
+pub mod parsers;
 mod sharded;
 mod sql;
 #[doc(hidden)]

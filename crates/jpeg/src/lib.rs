@@ -18,6 +18,7 @@ use self::colors::Plane;
 pub use self::headers::Jpeg;
 use self::huffman::Table;
 use self::scan::Scan;
+pub use self::walk::INDEX_VERSION;
 
 /// Some pixels of an image.
 #[derive(Clone, Debug)]

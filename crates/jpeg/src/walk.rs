@@ -8,6 +8,8 @@ use crate::idct::Block;
 use crate::scan::Scan;
 use crate::{Damage, Decoder, Jpeg};
 
+/// Indexes are stored. This must rise when their layout changes, or which files count as damaged.
+pub const INDEX_VERSION: u8 = 1;
 const ENTRY_BYTES: usize = 10;
 /// So that an index takes 3% of its file.
 const BYTES_PER_ENTRY: usize = 333;

@@ -1,9 +1,9 @@
 //! The tokens of a dataset's samples, any part of which is quick to read.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 
 use feedline_core::seed::{Purpose, derive};
 use feedline_core::{
@@ -13,14 +13,15 @@ use feedline_plan::Piece;
 use serde::{Deserialize, Serialize};
 
 use super::Dataset;
+use super::pages::{self, PageWriter};
 use super::prepared::{Prepared, unwritable};
 use crate::pipeline::Row;
 
 pub enum Documents {
     /// The sources have them, as token files do.
     InSources(Dataset),
-    /// They were made once, and lie in a file as uint32, each from its offset on.
-    Spooled(File, Vec<u64>),
+    /// They were made once, and lie in the pages of a file as uint32, each from its offset on.
+    Spooled { file: File, path: Option<PathBuf>, offsets: Vec<u64> },
 }
 
 /// What going through the documents has found.
@@ -101,11 +102,15 @@ impl Documents {
             return Ok((Self::InSources(dataset.clone()), census, dataset.version(progress)?));
         }
         let purpose = format!("tokens {:?}", (field, skips_bad));
-        let Prepared { file, mut table, version } =
+        let Prepared { file, path, mut table, version } =
             dataset.prepared(&purpose, progress, |file| {
                 spool(dataset, field, skips_bad, progress, file)
             })?;
-        Ok((Self::Spooled(file, std::mem::take(&mut table.offsets)), table, version))
+        Ok((
+            Self::Spooled { file, path, offsets: std::mem::take(&mut table.offsets) },
+            table,
+            version,
+        ))
     }
 
     /// Fills `output` with the tokens of a document from the start of `piece` on.
@@ -119,15 +124,15 @@ impl Documents {
                 let at = dataset.locate(document);
                 dataset.pipeline.source(at).copy_tokens(at.row, start, output)
             }
-            Self::Spooled(file, offsets) => {
-                let mut bytes = vec![0; 4 * output.len()];
-                file.read_exact_at(&mut bytes, 4 * (offsets[document as usize] + start)).map_err(
-                    |error| {
-                        Fault::fatal(format!(
-                            "its tokens cannot be read from the cache folder: {error}"
-                        ))
-                    },
-                )?;
+            Self::Spooled { file, path, offsets } => {
+                let from = 4 * (offsets[document as usize] + start);
+                let bytes = pages::read(file, from, 4 * output.len()).map_err(|error| {
+                    let is_removed = error.kind() == ErrorKind::InvalidData
+                        && path.as_ref().is_none_or(|path| fs::remove_file(path).is_ok());
+                    let remedy = if is_removed { "; the next run makes them again" } else { "" };
+                    let place = path.as_deref().unwrap_or("the cache folder".as_ref()).display();
+                    Fault::fatal(format!("its tokens cannot be read from {place}: {error}{remedy}"))
+                })?;
                 output
                     .iter_mut()
                     .zip(bytes.as_chunks().0)
@@ -145,6 +150,7 @@ fn spool(
     progress: &Progress,
     file: &mut (dyn Write + Send),
 ) -> Result<Census> {
+    let mut pages = PageWriter::new(file);
     let zeros = vec![0; dataset.len() as usize];
     let mut census = Census { lengths: zeros.clone(), offsets: zeros, ..Census::default() };
     let (draws, mut written, mut outcome) = (derive(Purpose::Draws, 0, 0), 0, Ok(()));
@@ -173,9 +179,9 @@ fn spool(
             .iter()
             .for_each(|(event, times)| *census.events.entry((*event).into()).or_default() += times);
         if outcome.is_ok() {
-            outcome = file.write_all(&bytes).inspect_err(|_| progress.cancel());
+            outcome = pages.add(&bytes).inspect_err(|_| progress.cancel());
         }
     };
     let folded = dataset.fold(progress, visit, merge);
-    outcome.map_err(unwritable).and(folded).map(|()| census)
+    outcome.and_then(|()| pages.finish()).map_err(unwritable).and(folded).map(|()| census)
 }

@@ -8,6 +8,7 @@ mod index;
 mod layout;
 mod lengths;
 mod mix;
+mod pages;
 #[doc(hidden)]
 mod portions;
 mod prepared;

@@ -26,6 +26,8 @@ const LOCK_POLL: Duration = Duration::from_millis(20);
 pub struct Prepared<T> {
     /// It begins with the body.
     pub file: File,
+    /// Where later runs find it, if they do.
+    pub path: Option<PathBuf>,
     pub table: T,
     /// The dataset's, if every change of it can be seen.
     pub version: Option<u64>,
@@ -57,7 +59,12 @@ fn read<T: DeserializeOwned>(path: &Path, version: u64) -> Option<Prepared<T>> {
     file.read_exact_at(&mut table, body)
         .ok()
         .filter(|()| found[..] == trailer(body, version, &table))?;
-    Some(Prepared { table: postcard::from_bytes(&table).ok()?, file, version: Some(version) })
+    Some(Prepared {
+        table: postcard::from_bytes(&table).ok()?,
+        file,
+        path: Some(path.into()),
+        version: Some(version),
+    })
 }
 
 fn write<T: Serialize>(
@@ -76,7 +83,7 @@ fn write<T: Serialize>(
     };
     finish().map_err(unwritable)?;
     drop(writer);
-    Ok(Prepared { file, table, version })
+    Ok(Prepared { file, path: None, table, version })
 }
 
 impl Dataset {
@@ -113,7 +120,7 @@ impl Dataset {
             let _ = fs::remove_file(&part);
             let made = write(create(&part).map_err(unwritable)?, version, build)?;
             let _ = made.file.sync_data().and_then(|()| fs::rename(&part, path));
-            Ok(made)
+            Ok(Prepared { path: Some(path.clone()), ..made })
         };
         let made =
             read(path, known).map_or_else(make, Ok).inspect_err(|_| drop(fs::remove_file(&part)));

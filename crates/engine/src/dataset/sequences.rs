@@ -199,7 +199,7 @@ impl Source for Sequences {
             segments[at..end].fill(number);
             at = end;
         }
-        if let Documents::Spooled(..) = self.documents {
+        if let Documents::Spooled { .. } = self.documents {
             ids[..at].iter_mut().for_each(|id| *id &= !UNLEARNT);
             labels[..at]
                 .iter_mut()

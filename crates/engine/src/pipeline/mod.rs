@@ -10,7 +10,9 @@ mod tables;
 
 use std::sync::Arc;
 
-use feedline_core::{COLLATE, Callable, Error, Name, Place, READ, Result, Schema, Source, Step};
+use feedline_core::{
+    COLLATE, Callable, Error, Name, Place, READ, Result, Schema, ShortcutStore, Source, Step,
+};
 
 pub use self::caching::{
     Auto, Input, Mark, RowKey, Share, describe, least_ttl, objection, steps_of,
@@ -55,6 +57,8 @@ pub struct Program {
     stops: Vec<Stop>,
     /// One for each mark of an automatic cache.
     candidates: Vec<Candidate>,
+    /// Where one of its caches keeps the indexes of its files.
+    shortcuts: Option<Arc<dyn ShortcutStore>>,
     random: bool,
     op_versions: Vec<u32>,
 }
@@ -164,6 +168,7 @@ impl Program {
             whole,
             stops,
             candidates,
+            shortcuts: branch.shortcut_store(),
             random: draws > 0,
             op_versions: branch.op_versions(),
             branch,

@@ -80,6 +80,7 @@ impl Pipeline {
     ) -> Result<(), Fault> {
         let program = &self.programs[at.branch];
         program.seed(at, draws, cx);
+        program.lend_shortcuts(cx);
         match program.stops(Some(at.row)) {
             [] => program.read(at.row, cx, row).and_then(|()| program.whole.run(row, cx, seat)),
             stops => program.make_by_stops(
@@ -108,6 +109,7 @@ impl Pipeline {
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         let program = &self.programs[branch];
+        program.lend_shortcuts(cx);
         match program.stops(None) {
             [] => program.whole.run(row, cx, seat),
             stops => program.make_by_stops(

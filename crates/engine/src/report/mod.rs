@@ -18,6 +18,7 @@ pub use self::explain::{
 };
 pub use self::files::{FORMAT_VERSION, embedded_json, write_report, write_trace};
 pub use self::outputs::Outputs;
+pub use self::server::response;
 pub use self::stats::{
     IoStats, MachineStats, MemoryStats, ProcessStats, QueueStats, ShardStats, SlowSampleStats,
     SlowStats, StageStats, Stats, TransferStats, TuningStats,

@@ -109,6 +109,18 @@ fn answer(mut stream: &TcpStream, members: &Weak<Members>) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
+    let monitors = || {
+        let all = members.upgrade().map_or(Vec::new(), |members| lock(&members).clone());
+        all.iter().filter_map(Weak::upgrade).collect()
+    };
+    stream.write_all(response(stream, monitors)?.as_bytes())
+}
+
+/// The answer to the HTTP request in `stream`. The `monitors` are held only once that has come.
+pub fn response(
+    stream: impl Read,
+    monitors: impl FnOnce() -> Vec<Arc<Monitor>>,
+) -> io::Result<String> {
     let mut lines = BufReader::new(stream.take(LONGEST_REQUEST)).split(b'\n');
     let request = String::from_utf8_lossy(&lines.next().unwrap_or(Ok(Vec::new()))?).into_owned();
     // Closing with headers unread would reset the connection.
@@ -116,22 +128,19 @@ fn answer(mut stream: &TcpStream, members: &Weak<Members>) -> io::Result<()> {
     let mut words = request.split_whitespace();
     let (method, target) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    let all: Vec<Weak<Monitor>> =
-        members.upgrade().map_or(Vec::new(), |members| lock(&members).clone());
-    let monitors: Vec<Arc<Monitor>> = all.iter().filter_map(Weak::upgrade).collect();
+    let monitors = monitors();
     let (status, body) = match (method, path) {
         ("GET" | "HEAD", "/metrics") => ("200 OK", metrics::render(&monitors)),
         ("GET" | "HEAD", "/healthz") => health(&monitors, query),
         ("GET" | "HEAD", _) => ("404 Not Found", "there are /metrics and /healthz\n".into()),
         _ => ("405 Method Not Allowed", "only GET and HEAD are served\n".into()),
     };
-    drop(monitors);
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
          X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    stream.write_all((head + if method == "HEAD" { "" } else { &body }).as_bytes())
+    Ok(head + if method == "HEAD" { "" } else { &body })
 }
 
 fn health(monitors: &[Arc<Monitor>], query: &str) -> (&'static str, String) {

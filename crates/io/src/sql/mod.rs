@@ -4,7 +4,7 @@ mod connect;
 mod keyed;
 mod spooled;
 mod tls;
-mod types;
+pub(crate) mod types;
 
 use std::sync::Arc;
 

@@ -225,7 +225,7 @@ impl fmt::Debug for Profile {
 }
 
 /// The settings under `[name]` or `[profile name]`. Those nested under `s3 =` count as its own.
-fn section(text: &str, name: &str) -> Section {
+pub fn section(text: &str, name: &str) -> Section {
     let (mut settings, mut is_inside) = (Section::new(), false);
     for line in text
         .trim_start_matches('\u{feff}')

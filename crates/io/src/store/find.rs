@@ -153,7 +153,7 @@ fn one(
 }
 
 /// Adds each name that `{000..127}` and `{a,b}` in `text` stand for.
-fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
+pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     let too_many =
         || Error::Argument(format!("{} stands for over {MOST_NAMES} files", shown(text)));
     let braces = text.match_indices('{').find_map(|(open, _)| {

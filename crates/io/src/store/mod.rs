@@ -28,8 +28,9 @@ use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{ByteCache, Error, Fault, PerProcess, Progress, Provenance, Result, Traffic};
 
+pub use self::aws::section as aws_section;
 pub use self::files::{home, local_home};
-pub use self::find::{Found, find, fixed_part, is_pattern};
+pub use self::find::{Found, expand, find, fixed_part, is_pattern};
 pub use self::lazy::Lazy;
 use self::local::Local;
 pub use self::local::{file_provenance, read_at, settled_stamp, stamp};

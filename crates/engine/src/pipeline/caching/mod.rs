@@ -6,16 +6,17 @@ mod mark;
 mod stop;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use feedline_cache::{Claim, Lookup};
 use feedline_core::seed::{Purpose, combine, derive};
-use feedline_core::{Context, Fault, FilesRead, Provenance, READ, Value};
+use feedline_core::{Context, Fault, FilesRead, Provenance, READ, ShortcutStore, Value};
 use serde::{Deserialize, Serialize};
 
 pub use self::auto::{Auto, Candidate};
 pub use self::mark::{Mark, Share, describe, least_ttl, objection, steps_of};
 pub use self::stop::Stop;
-use super::{Edit, Program, Row};
+use super::{Branch, Edit, Program, Row};
 use crate::batch::Seat;
 
 /// Each tier of each cache may fail once. After so many tries, none is asked.
@@ -43,6 +44,24 @@ enum Setback {
     Final(Fault),
 }
 
+impl Branch {
+    fn marks(&self) -> impl Iterator<Item = &Mark> {
+        self.edits
+            .iter()
+            .filter_map(|edit| if let Edit::Cache(mark) = edit { Some(&**mark) } else { None })
+    }
+
+    /// It is in the first of its caches that has a folder, and may leave anything there.
+    pub(super) fn shortcut_store(&self) -> Option<Arc<dyn ShortcutStore>> {
+        let named = self.marks().map(|mark| mark.collection.cache());
+        named.chain(self.auto.iter().map(|auto| &auto.cache)).find_map(|cache| {
+            let identity = self.source.identity();
+            let persists = identity.is_versioned || cache.options().vouches();
+            persists.then(|| cache.for_shortcuts(identity.place, self.source.rows()))?
+        })
+    }
+}
+
 impl Program {
     pub fn has_cache(&self) -> bool {
         self.branch.auto.is_some() || self.marks().next().is_some()
@@ -50,10 +69,18 @@ impl Program {
 
     /// The caches that were asked for by name.
     pub fn marks(&self) -> impl Iterator<Item = &Mark> {
-        self.branch
-            .edits
-            .iter()
-            .filter_map(|edit| if let Edit::Cache(mark) = edit { Some(&**mark) } else { None })
+        self.branch.marks()
+    }
+
+    /// Workers would contend for its count if it were cloned for each sample.
+    #[inline]
+    pub(super) fn lend_shortcuts(&self, cx: &mut Context) {
+        let address = |store: &Option<Arc<dyn ShortcutStore>>| {
+            store.as_ref().map(|store| Arc::as_ptr(store).cast::<()>())
+        };
+        if address(&cx.filed_shortcuts) != address(&self.shortcuts) {
+            cx.filed_shortcuts.clone_from(&self.shortcuts);
+        }
     }
 
     /// The places at which samples are kept. If they are still to be chosen, that is done now,
@@ -95,7 +122,7 @@ impl Program {
             Some(auto) => auto.recall().unwrap_or(Some(0)).map(|at| &*auto.marks[at].1),
             None => self.marks().next(),
         };
-        let bytes = mark.and_then(|mark| mark.bytes.as_ref()).map(std::sync::Arc::downgrade);
+        let bytes = mark.and_then(|mark| mark.bytes.as_ref()).map(Arc::downgrade);
         if bytes.is_some() || self.branch.auto.is_some() {
             self.branch.source.keep_bytes_in(bytes);
         }

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use feedline_core::seed::hash_bytes;
+use feedline_core::seed::hash_contents;
 use feedline_core::{Context, Fault};
-use feedline_jpeg::{Decoder, Jpeg, Region};
+use feedline_jpeg::{Decoder, INDEX_VERSION, Jpeg, Region};
 
 use crate::image::geometry::Rect;
 
@@ -28,15 +28,14 @@ pub fn decode(
     let Rect { top, left, size } = part;
     let region = Region { rows: top..top + size.height, columns: left..left + size.width };
     let is_whole = (size.height, size.width) == (jpeg.height(), jpeg.width());
-    let shortcuts = cx.shortcuts.as_ref().filter(|_| !is_whole && file.len() >= LEAST_INDEXED);
-    let shortcuts = shortcuts.map(|all| (all, hash_bytes(file)));
-    let index = shortcuts.and_then(|(all, hash)| all.get(hash));
+    let is_indexed = cx.keeps_shortcuts() && !is_whole && file.len() >= LEAST_INDEXED;
+    let hash = is_indexed.then(|| hash_contents(file) ^ u128::from(INDEX_VERSION));
+    let index = hash.and_then(|hash| cx.shortcuts_of(hash));
     DECODER.with_borrow_mut(|decoder| {
         let event = decoder.decode(jpeg, &region, index.as_deref(), output).map(|new_index| {
-            shortcuts
-                .zip(new_index)
-                .into_iter()
-                .for_each(|((all, hash), new)| all.offer(hash, new));
+            if let Some((hash, new_index)) = hash.zip(new_index) {
+                cx.keep_shortcuts(hash, new_index);
+            }
             match new_index {
                 None => "images_decoded_by_index",
                 Some(_) if is_whole => "images_decoded_whole",
