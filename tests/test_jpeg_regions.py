@@ -142,7 +142,7 @@ def test_stored_indexes_that_are_damaged_or_outdated_are_made_again(photographs,
 
 def test_an_automatic_cache_with_no_room_for_pixels_keeps_the_indexes(photographs, tmp_path):
     data = fl.open(photographs).map(DECODE, ops.RandomCrop(20))
-    cache = {"dir": tmp_path / "cache", "disk": 30_000, "memory": 0}
+    cache = fl.AutoCache(dir=tmp_path / "cache", disk=30_000, memory=0)
     for event in ("images_decoded_in_part", "images_decoded_by_index"):
         with fl.Loader(data, 4, cache=cache, prefetch_next_epoch=False) as loader:
             assert len(list(loader)) == 2

@@ -1,4 +1,4 @@
-"""The image recipe's first and later epochs on distinct files, against peers that skip antialiasing.
+"""The image recipe's first and later epochs on distinct files, beside peers without antialiasing.
 
 That spares them work, and gives rougher pixels than Feedline's or torchvision's.
 """

@@ -171,7 +171,9 @@ def dali(settings: Settings, smooth: bool = True) -> Callable[[], Epochs]:
         image = fn.decoders.image_random_crop(
             encoded, device="cpu", random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
         )
-        image = fn.resize(image, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR, antialias=smooth)
+        image = fn.resize(
+            image, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR, antialias=smooth
+        )
         mean, std = ([255 * value for value in values] for values in (MEAN, STD))
         mirror = fn.random.coin_flip()
         return fn.crop_mirror_normalize(image, mean=mean, std=std, mirror=mirror), label

@@ -1,6 +1,6 @@
 //! Reading bits, the highest first. Beyond the end there are zeros.
 
-/// It always shows at least 29 bits, which is more than a code and its value take.
+/// After `refill`, it shows 56 bits.
 #[derive(Clone, Copy)]
 pub struct Bits<'a> {
     bytes: &'a [u8],
@@ -14,7 +14,8 @@ impl<'a> Bits<'a> {
     #[inline(always)]
     pub fn at(bytes: &'a [u8], position: usize) -> Self {
         let mut bits = Self { bytes, next: (position / 8) as u32, window: 0, count: 0 };
-        bits.take(position as u32 % 8);
+        bits.refill();
+        bits.pass(position as u8 % 8);
         bits
     }
 
@@ -28,9 +29,9 @@ impl<'a> Bits<'a> {
         self.window
     }
 
-    /// Passes at most 27 bits. It refills first, so that the load need not wait for `count`.
+    /// Callers look up what is left first, so that neither load waits for the other.
     #[inline(always)]
-    pub fn take(&mut self, count: u32) {
+    pub fn refill(&mut self) {
         if let Some(&word) =
             self.bytes.get(self.next as usize..self.next as usize + 8).and_then(<[u8]>::first_chunk)
         {
@@ -39,7 +40,12 @@ impl<'a> Bits<'a> {
             std::hint::cold_path();
         }
         self.next = self.next.wrapping_add((63 ^ self.count) >> 3);
-        self.window = self.window.wrapping_shl(count);
-        self.count = (self.count | 56).wrapping_sub(count);
+        self.count |= 56;
+    }
+
+    #[inline(always)]
+    pub fn pass(&mut self, count: u8) {
+        self.window = self.window.wrapping_shl(count.into());
+        self.count = self.count.wrapping_sub(count.into());
     }
 }

@@ -1,114 +1,4 @@
-//! Each component's pixels around a region, and libjpeg's way from them to RGB.
-
-use std::ops::Range;
-
-use crate::{Jpeg, Region};
-
-#[derive(Default)]
-pub struct Plane {
-    pub pixels: Vec<u8>,
-    /// The rows and the columns of blocks that it holds.
-    pub blocks: [Range<usize>; 2],
-    /// The whole component's height and width.
-    size: [usize; 2],
-}
-
-impl Plane {
-    /// Makes room for what `region` needs of the component `number`.
-    pub fn cover(&mut self, jpeg: &Jpeg<'_>, number: usize, region: &Region) {
-        let sides = [(jpeg.height(), &region.rows), (jpeg.width(), &region.columns)];
-        for (axis, (side, wanted)) in sides.into_iter().enumerate() {
-            let step = if number == 0 { 1 } else { jpeg.sampling[axis] };
-            self.size[axis] = side.div_ceil(step);
-            let first = wanted.start.saturating_sub(step - 1) / step;
-            let last = ((wanted.end + step - 2) / step).min(self.size[axis] - 1);
-            self.blocks[axis] = first / 8..last / 8 + 1;
-        }
-        let len = 64 * self.blocks[0].len() * self.blocks[1].len();
-        self.pixels.resize(len.max(self.pixels.len()), 0);
-    }
-
-    #[inline(always)]
-    fn stride(&self) -> usize {
-        8 * (self.blocks[1].end - self.blocks[1].start)
-    }
-
-    /// Where a block begins, if it is wanted.
-    #[inline(always)]
-    pub fn block_at(&self, row: usize, column: usize) -> Option<usize> {
-        let [rows, columns] = &self.blocks;
-        (rows.contains(&row) && columns.contains(&column))
-            .then(|| 8 * ((row - rows.start) * self.stride() + column - columns.start))
-    }
-
-    #[inline(always)]
-    pub fn put(&mut self, start: usize, block: [[u8; 8]; 8]) {
-        let stride = self.stride();
-        for (row, pixels) in block.iter().enumerate() {
-            self.pixels[start + row * stride..][..8].copy_from_slice(pixels);
-        }
-    }
-
-    #[inline(always)]
-    fn row(&self, row: usize, columns: &Range<usize>) -> &[u8] {
-        let start = (row - 8 * self.blocks[0].start) * self.stride() + columns.start
-            - 8 * self.blocks[1].start;
-        &self.pixels[start..][..columns.len()]
-    }
-
-    /// One row of the image from a component of half its width, and if `is_short` of half its height.
-    ///
-    /// Each pixel is three parts of the nearest and one of the next, along each halved axis.
-    #[inline(always)]
-    fn doubled<'a>(
-        &self,
-        row: usize,
-        columns: &Range<usize>,
-        is_short: bool,
-        scratch: &'a mut Doubling,
-    ) -> &'a [u8] {
-        let (Doubling { sums, pairs }, [height, width]) = (scratch, self.size);
-        let own = columns.start / 2..columns.end.div_ceil(2);
-        let near = if is_short { row / 2 } else { row };
-        pairs.resize(own.len(), [0; 2]);
-        if width <= 2 {
-            pairs.iter_mut().zip(self.row(near, &own)).for_each(|(to, &level)| *to = [level; 2]);
-        } else {
-            let far = match row % 2 {
-                _ if !is_short => near,
-                0 => near.saturating_sub(1),
-                _ => (near + 1).min(height - 1),
-            };
-            // At the image's edges, a pixel is its own neighbour. Elsewhere one may just not be needed.
-            let known = columns.start.saturating_sub(1) / 2..(columns.end / 2 + 1).min(width);
-            let (lead, len) = (1 + known.start - own.start, own.len() + 2);
-            sums.resize(len, 0);
-            for ((to, &near), &far) in
-                sums[lead..].iter_mut().zip(self.row(near, &known)).zip(self.row(far, &known))
-            {
-                *to = u16::from(near).wrapping_mul(3).wrapping_add(far.into());
-            }
-            sums[0] = sums[lead];
-            sums[len - 1] = sums[lead + known.len() - 1];
-            let [for_left, for_right] = if is_short { [8, 7] } else { [4, 8] };
-            for (to, ((&left, &middle), &right)) in
-                pairs.iter_mut().zip(sums.iter().zip(&sums[1..]).zip(&sums[2..]))
-            {
-                let mixed = |next: u16, bias| {
-                    middle.wrapping_mul(3).wrapping_add(next).wrapping_add(bias) >> 4
-                };
-                *to = (mixed(left, for_left) | mixed(right, for_right) << 8).to_le_bytes();
-            }
-        }
-        &pairs.as_flattened()[columns.start % 2..]
-    }
-}
-
-#[derive(Default)]
-struct Doubling {
-    sums: Vec<u16>,
-    pairs: Vec<[u8; 2]>,
-}
+//! From a row of YCbCr to RGB with a fourth byte, with libjpeg's integers.
 
 #[inline(always)]
 fn to_rgb(luma: u8, blue: u8, red: u8) -> [u8; 4] {
@@ -123,30 +13,77 @@ fn to_rgb(luma: u8, blue: u8, red: u8) -> [u8; 4] {
 }
 
 #[inline(always)]
-pub fn write(
-    jpeg: &Jpeg<'_>,
-    planes: &[Plane; 3],
-    Region { rows, columns }: &Region,
-    output: &mut [[u8; 4]],
-) {
-    let (mut for_blue, mut for_red) = Default::default();
-    for (row, output) in rows.clone().zip(output.chunks_exact_mut(columns.len())) {
-        let pixels = output.iter_mut().zip(planes[0].row(row, columns));
-        if jpeg.components.len() == 1 {
-            pixels.for_each(|(to, &luma)| {
-                *to = ((u32::from(luma) * 0x01_0101) | 255 << 24).to_le_bytes()
-            });
-            continue;
-        }
-        let (blue, red) = match jpeg.sampling {
-            [_, 1] => (planes[1].row(row, columns), planes[2].row(row, columns)),
-            [tall, _] => (
-                planes[1].doubled(row, columns, tall == 2, &mut for_blue),
-                planes[2].doubled(row, columns, tall == 2, &mut for_red),
-            ),
+pub fn portable([luma, blue, red]: [&[u8]; 3], output: &mut [[u8; 4]]) {
+    for (((to, &luma), &blue), &red) in output.iter_mut().zip(luma).zip(blue).zip(red) {
+        *to = to_rgb(luma, blue, red);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn sixteen([luma, blue, red]: [[u8; 16]; 3]) -> [[u8; 4]; 16] {
+        let wide = |levels| _mm256_cvtepu8_epi16(cast(levels));
+        let centred = |levels| _mm256_sub_epi16(wide(levels), _mm256_set1_epi16(128));
+        let (luma, blue, red) = (wide(luma), centred(blue), centred(red));
+        // These halves of the factors round every level as the factors do.
+        let part = |levels, half| _mm256_mulhrs_epi16(levels, _mm256_set1_epi16(half));
+        let mixed = |pairs| {
+            let sums = _mm256_madd_epi16(pairs, cast([[-22554i16, 18734]; 8]));
+            _mm256_srai_epi32::<16>(_mm256_add_epi32(sums, _mm256_set1_epi32(32768)))
         };
-        for (((to, &luma), &blue), &red) in pixels.zip(blue).zip(red) {
-            *to = to_rgb(luma, blue, red);
+        let green = _mm256_packs_epi32(
+            mixed(_mm256_unpacklo_epi16(blue, red)),
+            mixed(_mm256_unpackhi_epi16(blue, red)),
+        );
+        let level = |whole, part| _mm256_add_epi16(_mm256_add_epi16(luma, whole), part);
+        let red_blue = _mm256_packus_epi16(
+            level(red, part(red, 13173)),
+            level(_mm256_add_epi16(blue, blue), part(blue, -7471)),
+        );
+        let green = _mm256_sub_epi16(_mm256_add_epi16(luma, green), red);
+        let green_full = _mm256_packus_epi16(green, _mm256_set1_epi16(255));
+        let firsts = _mm256_unpacklo_epi8(red_blue, green_full);
+        let lasts = _mm256_unpackhi_epi8(red_blue, green_full);
+        let [a, c, b, d]: [__m128i; 4] =
+            cast([_mm256_unpacklo_epi16(firsts, lasts), _mm256_unpackhi_epi16(firsts, lasts)]);
+        cast([a, b, c, d])
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn convert(rows: [&[u8]; 3], output: &mut [[u8; 4]]) {
+        let len = output.len();
+        let (luma, blue, red) = (&rows[0][..len], &rows[1][..len], &rows[2][..len]);
+        let (Some(&a), Some(&b), Some(&c), Some(last)) =
+            (luma.last_chunk(), blue.last_chunk(), red.last_chunk(), output.last_chunk_mut())
+        else {
+            return super::portable(rows, output);
+        };
+        *last = sixteen([a, b, c]);
+        let inputs = luma.as_chunks().0.iter().zip(blue.as_chunks().0).zip(red.as_chunks().0);
+        for (to, ((&a, &b), &c)) in output.as_chunks_mut().0.iter_mut().zip(inputs) {
+            *to = sixteen([a, b, c]);
+        }
+    }
+
+    #[test]
+    fn every_colour_is_the_portable_one() {
+        let levels: [u8; 256] = std::array::from_fn(|level| level as u8);
+        let (mut found, mut expected) = ([[0; 4]; 256], [[0; 4]; 256]);
+        for [blue, red] in (0..=u16::MAX).map(u16::to_le_bytes) {
+            let rows = [&levels[..], &[blue; 256], &[red; 256]];
+            super::portable(rows, &mut expected);
+            if is_x86_feature_detected!("avx2") {
+                // SAFETY: the CPU has AVX2, which is all that the function asks for.
+                unsafe { convert(rows, &mut found) };
+                assert_eq!(found, expected);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The segments before the pixels, and whether they describe a file that this crate decodes.
 
 use crate::huffman::Codes;
-use crate::idct::{Block, PLACES};
+use crate::idct::{Block, NUMBERS};
 
 /// Places in the scan are counted in bits, in a uint32.
 const LONGEST_FILE: usize = 1 << 28;
@@ -78,10 +78,12 @@ impl<'a> Segments<'a> {
     fn add_scales(&mut self, mut body: &[u8]) -> Option<()> {
         while let Some(&kind) = body.split_off_first() {
             let width = [1, 2].get(usize::from(kind >> 4))?;
-            let mut scales = Block::default();
-            for (place, value) in PLACES.iter().zip(body.split_off(..64 * width)?.chunks(*width)) {
-                scales.0[usize::from(*place)] = number(value).unwrap_or(value[0].into()) as i16;
-            }
+            let values = body.split_off(..64 * width)?;
+            let scale = |at: usize| {
+                let value = &values[at * width..][..*width];
+                number(value).unwrap_or(value[0].into()) as i16
+            };
+            let scales = Block(NUMBERS.map(scale));
             *self.scales.get_mut(usize::from(kind & 15))? = Some(scales);
         }
         Some(())

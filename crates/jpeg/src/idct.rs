@@ -1,6 +1,6 @@
 //! From a block's coefficients to its pixels, with the integers of libjpeg's accurate transform.
 
-/// Coefficients, or their scales. Those that are multiplied together lie side by side.
+/// Coefficients in a file's zigzag order, or their scales in that of `NUMBERS`.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 pub struct Block(pub [i16; 64]);
@@ -19,20 +19,19 @@ const fn place(down: usize, across: usize) -> usize {
     down / 2 * 16 + across * 2 + down % 2
 }
 
-/// Where each coefficient lies, in a file's zigzag order.
-pub const PLACES: [u8; 64] = {
-    let (mut places, mut at) = ([0; 64], 0);
+/// The zigzag's coefficients, rearranged so that those that are multiplied together lie side by side.
+pub const NUMBERS: [usize; 64] = {
+    let (mut numbers, mut at) = ([0; 64], 0);
     while at < 64 {
         let (row, column) = (ORDER[at / 8], ORDER[at % 8]);
         let (diagonal, along) = (row + column, if (row + column) % 2 == 0 { column } else { row });
-        let number = match diagonal {
+        numbers[place(at / 8, at % 8)] = match diagonal {
             ..8 => diagonal * (diagonal + 1) / 2 + along,
             _ => 63 - (14 - diagonal) * (15 - diagonal) / 2 - (7 - along),
         };
-        places[number] = place(at / 8, at % 8) as u8;
         at += 1;
     }
-    places
+    numbers
 };
 
 /// What each frequency in `ORDER` adds to the first four pixels, in 8192ths. The last four mirror
@@ -59,10 +58,16 @@ fn pass(values: [i16; 8], shift: i32) -> [i16; 8] {
     output
 }
 
+/// Every pixel of a block that has only its first coefficient.
+#[inline(always)]
+pub fn flat(first: i16, scales: &Block) -> u8 {
+    (((i32::from(first.wrapping_mul(scales.0[0])) + 4) >> 3).clamp(-128, 127) + 128) as u8
+}
+
 pub fn portable(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
     use std::array::from_fn;
 
-    let scaled = |at: usize| block.0[at].wrapping_mul(scales.0[at]);
+    let scaled = |at: usize| block.0[NUMBERS[at]].wrapping_mul(scales.0[at]);
     let columns: [_; 8] =
         from_fn(|across| pass(from_fn(|down| scaled(place(down, across))), SHIFTS[0]));
     let level = |value: i16| (value.clamp(-128, 127) + 128) as u8;
@@ -75,7 +80,32 @@ pub mod avx2 {
 
     use bytemuck::cast;
 
-    use super::{Block, SHIFTS, WEIGHTS};
+    use super::{Block, NUMBERS, SHIFTS, WEIGHTS};
+
+    /// For each sixteen of `NUMBERS`, the shuffles that pick them out of each eight of the zigzag.
+    const PICKS: [[[u16; 16]; 8]; 4] = {
+        let (mut picks, mut at) = ([[[0x8080; 16]; 8]; 4], 0);
+        while at < 64 {
+            picks[at / 16][NUMBERS[at] / 8][at % 16] = 0x0100 + 0x0202 * (NUMBERS[at] % 8) as u16;
+            at += 1;
+        }
+        picks
+    };
+
+    /// It takes less time here than placing each coefficient as it is read.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn rearranged(block: &Block) -> [__m256i; 4] {
+        let eights: [__m128i; 8] = cast(block.0);
+        let mut sixteens = [_mm256_setzero_si256(); 4];
+        for (to, picks) in sixteens.iter_mut().zip(PICKS) {
+            for (eight, pick) in eights.into_iter().zip(picks) {
+                let picked = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(eight), cast(pick));
+                *to = _mm256_or_si256(*to, picked);
+            }
+        }
+        sixteens
+    }
 
     /// Each of `pairs` has two frequencies for eight lines. It gives the lines' pixels two by two.
     #[inline]
@@ -98,7 +128,7 @@ pub mod avx2 {
     #[inline]
     #[target_feature(enable = "avx2")]
     pub fn transform(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
-        let (block, scales): ([__m256i; 4], [__m256i; 4]) = (cast(block.0), cast(scales.0));
+        let (block, scales): ([__m256i; 4], [__m256i; 4]) = (rearranged(block), cast(scales.0));
         let scaled = |at: usize| _mm256_mullo_epi16(block[at], scales[at]);
         let rows: [__m256; 4] =
             cast(pass::<{ SHIFTS[0] }>([scaled(0), scaled(1), scaled(2), scaled(3)]));
@@ -119,5 +149,14 @@ pub mod avx2 {
         let [a, b, e, f, c, d, g, h]: [[u8; 8]; 8] =
             cast([_mm256_unpacklo_epi32(left, right), _mm256_unpackhi_epi32(left, right)]);
         [a, b, c, d, e, f, g, h]
+    }
+}
+
+#[test]
+fn a_flat_block_is_what_the_transform_gives() {
+    let (mut block, scales) = (Block::default(), Block([3; 64]));
+    for first in i16::MIN..=i16::MAX {
+        block.0[0] = first;
+        assert_eq!(portable(&block, &scales), [[flat(first, &scales); 8]; 8]);
     }
 }

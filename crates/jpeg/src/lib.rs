@@ -8,15 +8,16 @@ mod colors;
 mod headers;
 mod huffman;
 mod idct;
+mod planes;
 mod scan;
 mod walk;
 
 use std::fmt;
 use std::ops::Range;
 
-use self::colors::Plane;
 pub use self::headers::Jpeg;
 use self::huffman::Table;
+use self::planes::Plane;
 use self::scan::Scan;
 pub use self::walk::INDEX_VERSION;
 
@@ -105,7 +106,7 @@ impl Decoder {
             return unsafe { self.run_with_avx2(jpeg, region, index, output) };
         }
         self.walk(jpeg, index, idct::portable)?;
-        colors::write(jpeg, &self.planes, region, output);
+        planes::write(jpeg, &self.planes, region, output, colors::portable);
         Ok(())
     }
 
@@ -119,7 +120,9 @@ impl Decoder {
         output: &mut [[u8; 4]],
     ) -> Result<(), Damage> {
         self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))?;
-        colors::write(jpeg, &self.planes, region, output);
+        planes::write(jpeg, &self.planes, region, output, |rows, to| {
+            colors::avx2::convert(rows, to)
+        });
         Ok(())
     }
 }

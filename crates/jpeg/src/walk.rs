@@ -3,8 +3,11 @@
 //! An index has an entry for every so many units: the place of its first bit as a uint32, and each
 //! component's latest first coefficient as an int16, all little-endian.
 
+use std::ops::Range;
+
 use crate::bits::Bits;
-use crate::idct::Block;
+use crate::huffman::Table;
+use crate::idct::{Block, flat};
 use crate::scan::Scan;
 use crate::{Damage, Decoder, Jpeg};
 
@@ -58,6 +61,20 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// One of a unit's blocks, along a row of units.
+struct Part<'a> {
+    /// Its component's.
+    number: usize,
+    for_first: &'a Table,
+    for_rest: &'a Table,
+    scales: &'a Block,
+    /// The units in which it is wanted.
+    units: Range<usize>,
+    /// Where the first goes in the plane, and how far on each next one.
+    start: usize,
+    step: usize,
+}
+
 impl Decoder {
     /// Fills the planes.
     #[inline(always)]
@@ -79,7 +96,8 @@ impl Decoder {
         let [tall, wide] = jpeg.sampling;
         let first = (0..tall * wide).map(|at| (0, jpeg.sampling, [at / wide, at % wide]));
         let others = (1..jpeg.components.len()).map(|number| (number, [1, 1], [0, 0]));
-        let parts: Vec<_> = first.chain(others).collect();
+        let layout: Vec<_> = first.chain(others).collect();
+        let mut parts = Vec::with_capacity(layout.len());
         let mut cursor = Cursor::at(scan, [0; ENTRY_BYTES], 0, 0);
         let mut next_entry = if index.is_some() { usize::MAX } else { 0 };
         new_index.clear();
@@ -89,7 +107,14 @@ impl Decoder {
                 let unit = entry * per_entry;
                 cursor = Cursor::at(scan, index.as_chunks().0[entry], unit, unit / per_interval);
             }
-            let (mut y, mut x) = (cursor.unit / across, cursor.unit % across);
+            parts.clear();
+            parts.extend(layout.iter().map(|&(number, [tall, wide], [top, left])| {
+                let (units, start) = planes[number].wanted(row * tall + top, left, wide);
+                let ([for_first, for_rest], scales) =
+                    (&tables[number], &jpeg.components[number].scales);
+                let units = row * across + units.start..row * across + units.end;
+                Part { number, for_first, for_rest, scales, units, start, step: wide }
+            }));
             while cursor.unit < row * across + columns.end {
                 if cursor.unit == (cursor.interval + 1) * per_interval {
                     cursor.bits = Bits::at(&scan.bytes, cursor.end(scan)?);
@@ -99,23 +124,27 @@ impl Decoder {
                     new_index.extend_from_slice(&cursor.entry());
                     next_entry += per_entry;
                 }
-                for &(number, [tall, wide], [top, left]) in &parts {
-                    let ([for_first, for_rest], first) =
-                        (&tables[number], &mut cursor.firsts[number]);
-                    *first = first.wrapping_add(for_first.read_first(&mut cursor.bits)?);
-                    match planes[number].block_at(y * tall + top, x * wide + left) {
-                        None => for_rest.skip_rest(&mut cursor.bits)?,
-                        Some(start) => {
-                            let mut block = Block::default();
-                            block.0[0] = *first;
-                            for_rest.read_rest(&mut cursor.bits, &mut block)?;
-                            planes[number]
-                                .put(start, transform(&block, &jpeg.components[number].scales));
-                        }
+                for part in &parts {
+                    let (bits, first) = (&mut cursor.bits, &mut cursor.firsts[part.number]);
+                    *first = first.wrapping_add(part.for_first.read_first(bits)?);
+                    if !part.units.contains(&cursor.unit) {
+                        part.for_rest.read_rest(bits, |_, _| {})?;
+                        continue;
+                    }
+                    let (plane, start) = (
+                        &mut planes[part.number],
+                        part.start + (cursor.unit - part.units.start) * part.step,
+                    );
+                    if part.for_rest.passes_end(bits) {
+                        plane.put(start, [[flat(*first, part.scales); 8]; 8]);
+                    } else {
+                        let mut block = Block::default();
+                        block.0[0] = *first;
+                        part.for_rest.read_rest(bits, |at, value| block.0[at % 64] = value)?;
+                        plane.put(start, transform(&block, part.scales));
                     }
                 }
                 cursor.unit += 1;
-                (y, x) = if x + 1 == across { (y + 1, 0) } else { (y, x + 1) };
             }
             cursor.end(scan)?;
         }
