@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use feedline_core::Result;
 use feedline_core::seed::hash_bytes;
+use feedline_core::{Error, Result};
 use feedline_io::{Address, Object};
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +53,24 @@ fn write_band(entries: impl Iterator<Item = (u64, u32)> + Clone, into: &mut Vec<
         entry[8..12].copy_from_slice(&number.to_le_bytes());
         starts[slice(key)] += 1;
     }
+}
+
+/// The sketch that `bytes` begin with, if it has that hash.
+fn sketch_in(bytes: &[u8], hash: u32) -> Option<&[u8]> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    rest.get(..u16::from_le_bytes(*len).into()).filter(|own| hash_bytes(own) as u32 == hash)
+}
+
+/// Where the keys of `slices` lie in a band of `count` keys.
+fn span_in(fences: &[u8], slices: &Range<usize>, count: u64) -> Option<Range<u64>> {
+    let at =
+        |slice| fences.as_chunks().0.get(slice).copied().map(u32::from_le_bytes).map(u64::from);
+    let (start, end) = (at(slices.start)?, at(slices.end)?);
+    (start <= end && end <= count).then(|| FENCES + ENTRY * start..FENCES + ENTRY * end)
+}
+
+fn damaged(file: &Object) -> Error {
+    Error::Source(format!("{} is damaged; delete its folder, and run again", file.place()))
 }
 
 impl Signatures {
@@ -124,37 +142,51 @@ impl Signatures {
     }
 
     pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
-        let (file, start, _) = self.places[number as usize];
+        let (file, start, hash) = self.places[number as usize];
         let (file, start) = (&self.files[file as usize].0, u64::from(start));
         let bytes = file
-            .read(start..file.size.min(start + 2 + LONGEST_SKETCH))
+            .read(file.size.min(start)..file.size.min(start + 2 + LONGEST_SKETCH))
             .map_err(unreadable(file))?;
-        Ok(bytes[2..][..u16::from_le_bytes([bytes[0], bytes[1]]).into()].into())
+        sketch_in(&bytes, hash).map(Vec::from).ok_or_else(|| damaged(file))
     }
 
     /// The keys of `band` whose first byte is in `slices`, each with its sample's number.
     pub fn keys(&self, band: usize, slices: Range<usize>) -> Result<Vec<(u64, u32)>> {
         let mut ranges = Vec::new();
         for (file, count) in &self.files {
-            let start = file.size - (self.bands - band as u64) * (FENCES + ENTRY * count);
+            let from_end = (self.bands - band as u64) * (FENCES + ENTRY * count);
+            let start = file.size.checked_sub(from_end).ok_or_else(|| damaged(file))?;
             let fences = file.read(start..start + FENCES).map_err(unreadable(file))?;
-            let at = |slice: usize| {
-                start + FENCES + ENTRY * u64::from(u32::from_le_bytes(fences.as_chunks().0[slice]))
-            };
-            ranges.push(at(slices.start)..at(slices.end));
+            let span = span_in(&fences, &slices, *count).ok_or_else(|| damaged(file))?;
+            ranges.push(start + span.start..start + span.end);
         }
         let mut keys = Vec::with_capacity(
             ranges.iter().map(|own| (own.end - own.start) / ENTRY).sum::<u64>() as usize,
         );
         for ((file, _), range) in self.files.iter().zip(ranges) {
             let bytes = file.read(range).map_err(unreadable(file))?;
-            keys.extend(bytes.chunks(ENTRY as usize).map(|entry| {
-                (
-                    u64::from_le_bytes(entry.as_chunks().0[0]),
-                    u32::from_le_bytes(entry.as_chunks().0[2]),
-                )
-            }));
+            for &[key @ .., a, b, c, d] in bytes.as_chunks::<{ ENTRY as usize }>().0 {
+                let number = u32::from_le_bytes([a, b, c, d]);
+                if number as usize >= self.places.len() {
+                    return Err(damaged(file));
+                }
+                keys.push((u64::from_le_bytes(key), number));
+            }
         }
         Ok(keys)
     }
+}
+
+#[test]
+fn damaged_sketches_and_fences_are_refused() {
+    let (stored, hash) = (b"\x02\0abc", hash_bytes(b"ab") as u32);
+    assert_eq!(sketch_in(stored, hash), Some(&b"ab"[..]));
+    for damaged in [&stored[..1], &stored[..3], b"\x02\0ac", b"\xff\xffab"] {
+        assert_eq!(sketch_in(damaged, hash), None);
+    }
+    let mut band = Vec::new();
+    write_band([(0, 0), (u64::MAX, 1)].into_iter(), &mut band);
+    assert_eq!(span_in(&band, &(1..SLICES), 2), Some(FENCES + ENTRY..FENCES + 2 * ENTRY));
+    band[4] = 3;
+    assert_eq!([0..1, 1..2].map(|slices| span_in(&band, &slices, 2)), [None, None]);
 }
