@@ -118,7 +118,8 @@ impl Shared {
         let near_timeout = times.is_some_and(|(spread, timeout)| 4.0 * spread.p90 > timeout);
         Period {
             seconds,
-            samples: (now.made - last.made) as f64,
+            // `renew` takes the counts away before it dismisses this supervisor.
+            samples: now.made.saturating_sub(last.made) as f64,
             // Long samples are counted while they run, and short ones when they end.
             busy: (state.busy_workers() as f64 * seconds)
                 .max((now.busy - last.busy).min(seconds * workers as f64)),
