@@ -80,6 +80,8 @@ def tables(_: Path) -> Seeds:
         yield from ((choice + 4 * option, file) for option in range(7))
         yield choice, file.decode().encode("utf-16")
         yield from ((choice, shards.shard_bytes(f"{kind}.{own}", ROWS)) for own in ("gz", "zst"))
+    yield from ((28, shards.shard_bytes(own, ROWS)) for own in ("jsonl.gz", "tfrecord", "parquet"))
+    yield 29, '{"_data_files": [{"filename": "rows"}]}'
     yield 0, '\ufeffsep=;\r\n# note\r\nid;text;x;ok\r\n007;"a ""b""\r\nc";1,5;true\r\n8;;NA;false'
     yield 2, '{"a": [[1, 2], [3, 4.5]], "b": {"c": null}}\n\n{"a": NaN, "d": ["\\ud83d", 1e400]}'
 
@@ -145,6 +147,9 @@ def settings(folder: Path) -> Seeds:
     yield 1, "n >= 2.5 and `n` in ('a\\u00e9', \"b\", 3,)"
     yield 2, "[profile default]\nregion = a\ns3 =\n  endpoint_url = b"
     yield 2, "https://user:secret@[::1]:80/a-{08..10}{b,c}.tar?signature=x"
+    yield 10, "postgresql+psycopg://a:b@c:5/d?sslmode=disable&connect_timeout=3"
+    yield from ((4, text) for text in ("bytes 0-9/10", "status code: 403 <Code>Denied</Code>"))
+    yield 4, '<!DOCTYPE html><script type="application/json" id="measurements">{}</script>'
     yield 3, struct.pack(">Hiq", 20, 8, 7)
     yield 3, struct.pack(">Hi", 3802, 7) + b'{"a":1}'
     yield from ((3, struct.pack(">H8i", oid, 28, 1, 0, 23, 1, 1, 4, 9)) for oid in (1007, 1009))

@@ -35,6 +35,16 @@ fn one_file(name: &str, bytes: &[u8], options: &OpenOptions) {
     open_and_read(write(emptied().join(name), bytes), options);
 }
 
+/// A file whose name says nothing, alone or as one that `save_to_disk`'s state may list.
+fn unnamed(choice: usize, bytes: &[u8]) {
+    let folder = emptied().join("data");
+    let path = write(folder.join("rows"), if choice % 2 == 1 { b"{\"a\": 1}" } else { bytes });
+    if choice % 2 == 1 {
+        write(folder.join("state.json"), bytes);
+    }
+    open_and_read(if choice % 2 == 1 { folder } else { path }, &OpenOptions::default());
+}
+
 pub fn tar(choice: usize, bytes: &[u8]) {
     // A fuzzer cannot guess checksums.
     let mut bytes = bytes.to_vec();
@@ -68,6 +78,9 @@ pub fn tfrecord(choice: usize, bytes: &[u8]) {
 }
 
 pub fn tables(choice: usize, bytes: &[u8]) {
+    if choice / 4 % 8 == 7 {
+        return unnamed(choice, bytes);
+    }
     let formats = [
         ("csv", Format::Csv),
         ("tsv", Format::Csv),

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use feedline::{Array, Dataset, Loader, LoaderOptions, Partitioning, Selection, State};
 use feedline_core::units::{parse_bytes, parse_duration};
 use feedline_io::packed::Condition;
-use feedline_io::parsers::{read_place, read_sql_row};
+use feedline_io::parsers::{read_answer, read_place, read_sql_row, read_sql_url};
 
 use crate::scratch::{emptied, write};
 
@@ -52,13 +52,18 @@ pub fn check(choice: usize, bytes: &[u8]) {
     match choice % 8 {
         0 => drop((parse_bytes(text), parse_duration(text), text.parse::<Partitioning>())),
         1 => drop(text.parse::<Condition>().and_then(|own| own.fitted(NUMBERS.schema()))),
-        2 => read_place(text),
+        2 if rest % 2 == 0 => read_place(text),
+        2 => read_sql_url(text),
         3 => {
             if let Some((oid, row)) = bytes.split_first_chunk() {
                 read_sql_row(u16::from_be_bytes(*oid).into(), row);
             }
         }
-        4 => drop(feedline_engine::http_response(bytes, Vec::new)),
+        4 => {
+            read_answer(text);
+            feedline_engine::embedded_json(text);
+            drop(feedline_engine::http_response(bytes, Vec::new));
+        }
         5 => drop(resume(rest, text)),
         6 => drop(replay(rest, bytes)),
         _ => drop(select(bytes)),

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use tokio_postgres::types::Type;
 
+use crate::sql::connect::Database;
 use crate::sql::types::{Column, cell_starts, first_value};
 use crate::store;
 
@@ -11,6 +12,19 @@ pub fn read_place(text: &str) {
     store::aws_section(text, "default");
     store::shown(text);
     let _ = store::expand(text, &mut Vec::new());
+}
+
+/// Reads `text` as a server's `Content-Range`, and as a store's error.
+pub fn read_answer(text: &str) {
+    store::web::content_range(text);
+    store::cloud::trouble(object_store::Error::Generic { store: "S3", source: text.into() });
+}
+
+/// Reads `url` as PostgreSQL's, unless it names files to read.
+pub fn read_sql_url(url: &str) {
+    if !["cert=", "key="].iter().any(|file| url.contains(file)) {
+        let _ = Database::new(url, 1, &store::Stores::default());
+    }
 }
 
 /// Reads each cell of a PostgreSQL row as the built-in type `oid`.

@@ -1,6 +1,6 @@
 //! The rows of a PostgreSQL query: by ranges of a key from one snapshot, or spooled to local disk.
 
-mod connect;
+pub(crate) mod connect;
 mod keyed;
 mod spooled;
 mod tls;

@@ -1,7 +1,7 @@
 //! Where bytes lie: local files, web servers and object stores, behind one interface.
 
 mod aws;
-mod cloud;
+pub(crate) mod cloud;
 mod files;
 mod find;
 mod lazy;
@@ -13,7 +13,7 @@ mod puts;
 mod reader;
 mod remote;
 mod secrets;
-mod web;
+pub(crate) mod web;
 mod write;
 
 use std::collections::HashMap;

@@ -62,10 +62,7 @@ impl Web {
         let (start, size) = match head.status.as_u16() {
             200 => (None, header(CONTENT_LENGTH).and_then(|size| size.parse().ok())),
             206 => {
-                let parts = header(CONTENT_RANGE).and_then(|range| {
-                    let (part, size) = range.strip_prefix("bytes ")?.split_once('/')?;
-                    Some((Some(part.split_once('-')?.0.parse().ok()?), size.parse().ok()))
-                });
+                let parts = header(CONTENT_RANGE).and_then(content_range);
                 parts.ok_or_else(|| {
                     Trouble::Lasting(Fault::fatal("the server sent a part without saying which"))
                 })?
@@ -102,4 +99,10 @@ impl Web {
             modified,
         ))
     }
+}
+
+/// Where a part starts, and the whole's size if the server knows it.
+pub fn content_range(header: &str) -> Option<(Option<u64>, Option<u64>)> {
+    let (part, size) = header.strip_prefix("bytes ")?.split_once('/')?;
+    Some((Some(part.split_once('-')?.0.parse().ok()?), size.parse().ok()))
 }
