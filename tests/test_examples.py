@@ -120,10 +120,11 @@ def test_the_benchmarks_of_shards_run(photos):
 
 
 def test_the_benchmark_of_the_cache_runs(photos):
-    options = ["--workload", "cache-cold", "--rounds", "1", "--samples", "64"]
-    options += ["--peer", "Feedline, no cache"]
+    options = ["--workload", "cache-cold", "--rounds", "1", "--samples", "64", "--time-scale", "0"]
+    options += ["--peer", "Feedline, no cache", "--workload", "images-420"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
     assert re.search(r"^Feedline, no cache +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
+    assert re.search(r"^Feedline +[\d,]+ ", table, re.MULTILINE), table
 
 
 def test_the_benchmarks_of_preparing_run(photos):

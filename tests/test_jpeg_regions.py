@@ -51,6 +51,14 @@ def test_regions_of_real_photographs_are_pillows(public_data):
         assert "jpegs_decoded_by_library" not in events
 
 
+def test_a_grey_file_with_adobes_segment_is_decoded_in_part():
+    file = encode(photograph(60, 60).convert("L"))
+    file = file[:2] + b"\xff\xee\0\x0eAdobe\0\x64" + bytes(5) + file[2:]
+    found, events = crops(file, [DECODE, ops.CenterCrop(9)], 1)
+    np.testing.assert_array_equal(found, crops(pillow_pixels(file), ops.CenterCrop(9), 1)[0])
+    assert events == {"images_decoded_in_part": 1}
+
+
 def test_a_file_whose_end_was_never_written_is_reported():
     file = encode(photograph(240, 320), quality=90)
     for length in (len(file) // 2, len(file) - 100, len(file) - 2):
@@ -95,10 +103,15 @@ def test_indexes_stay_within_the_budget_and_change_no_batch():
     assert tight.stats()["events"]["images_decoded_by_index"] > 10
 
 
+def unchanged(sample):
+    return sample
+
+
 def run_with_cache(folder, cache, **options):
     """The batches and the statistics of one epoch, with the files cached as they are."""
     data = fl.open(folder).cache(**cache) if cache else fl.open(folder)
-    data = data.map(DECODE, ops.RandomCrop(20))
+    # Without a callable, no process would be started.
+    data = data.map(DECODE, ops.RandomCrop(20), fl.pure(unchanged))
     with fl.Loader(data, 4, prefetch_next_epoch=False, **options) as loader:
         return list(map(frozen, loader)), loader.stats()
 
@@ -135,9 +148,22 @@ def test_stored_indexes_that_are_damaged_or_outdated_are_made_again(photographs,
         stored = np.fromfile(segment, np.uint8)
         stored[100::128] ^= 1
         stored.tofile(segment)
-    for event in ("images_decoded_in_part", "images_decoded_by_index"):
+    for event, damaged in [("images_decoded_in_part", 8), ("images_decoded_by_index", 0)]:
         batches, stats = run_with_cache(photographs, cache)
         assert (batches, stats["events"]) == (expected, {event: 8})
+        assert stats["cache"]["damaged"] == damaged
+
+
+def test_a_dataset_that_overflows_its_folder_spares_its_own_indexes(photographs, tmp_path):
+    size = sum(path.stat().st_size for path in photographs.iterdir())
+    cache = {"dir": tmp_path / "cache", "disk": size // 2}
+    run_with_cache(photographs, cache, workers=0)
+    data = fl.open(photographs).cache(**cache).map(DECODE, ops.RandomCrop(20))
+    # The misses come first, and want room.
+    for _ in range(2):
+        with fl.Loader(data.select(range(7, -1, -1)), 8, workers=0) as loader:
+            next(iter(loader))
+            assert loader.stats()["events"]["images_decoded_by_index"] >= 3
 
 
 def test_an_automatic_cache_with_no_room_for_pixels_keeps_the_indexes(photographs, tmp_path):

@@ -1,6 +1,7 @@
 //! The indexes that decoders make of files, in a cache's folders. They count as neither hits nor misses.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use feedline_core::{Buffer, ShortcutStore};
 
@@ -9,6 +10,8 @@ use crate::entry::{Draft, Found, Key, Making};
 use crate::tier::Tier;
 use crate::{Cache, Collection, Hit, Label, now};
 
+/// What tells their collections from those of samples.
+pub const STEP: &str = "JPEG indexes";
 /// Too small to gain from compressing.
 const STAKES: Stakes = Stakes { fitting: f64::INFINITY, read: 0.0 };
 
@@ -25,7 +28,7 @@ impl Cache {
             identity: format!("{source:?} as shortcuts"),
             persists: true,
             source,
-            steps: vec!["JPEG indexes".into()],
+            steps: vec![STEP.into()],
             entries,
             ..Label::default()
         };
@@ -45,8 +48,17 @@ impl Filed {
 
     fn find(&self, key: Key) -> Option<Buffer> {
         self.folders().find_map(|tier| {
-            let Found::Entry(held) = tier.find(key, 0) else { return None };
-            Hit::new(held, key.stamp, None).copy(0, Buffer::default()).ok()
+            let whole = match tier.find(key, 0) {
+                Found::Entry(held) => {
+                    Hit::new(held, key.stamp, None).copy(0, Buffer::default()).ok()
+                }
+                Found::Damaged => None,
+                Found::Stale | Found::Nothing => return None,
+            };
+            if whole.is_none() {
+                self.0.board().damaged.fetch_add(1, Relaxed);
+            }
+            whole
         })
     }
 }

@@ -30,6 +30,8 @@ struct Segments<'a> {
     scales: [Option<Block>; 4],
     codes: [[Option<Codes<'a>>; 4]; 2],
     restart_interval: usize,
+    /// Adobe's segment may say that three components are not YCbCr.
+    denies_ycc: bool,
 }
 
 fn number(bytes: &[u8]) -> Option<usize> {
@@ -50,8 +52,9 @@ impl<'a> Jpeg<'a> {
                 0xda => return segments.finish(body, rest),
                 0xdb => segments.add_scales(body)?,
                 0xdd if body.len() == 2 => segments.restart_interval = number(body)?,
-                // Adobe's segment may say that three components are not YCbCr.
-                0xee if body.starts_with(b"Adobe") && body.get(11) != Some(&1) => return None,
+                0xee if body.starts_with(b"Adobe") => {
+                    segments.denies_ycc |= body.get(11) != Some(&1)
+                }
                 0xe0..=0xef | 0xfe => {}
                 _ => return None,
             }
@@ -110,7 +113,7 @@ impl<'a> Segments<'a> {
         };
         let sampling = match described {
             [[_, 0x11 | 0x12 | 0x21 | 0x22, _]] => [1, 1],
-            [[b'R', ..], ..] => return None,
+            [[first, ..], ..] if *first == b'R' || self.denies_ycc => return None,
             [[_, own @ (0x11 | 0x21 | 0x22), _], [_, 0x11, _], [_, 0x11, _]] => {
                 [own & 15, own >> 4].map(usize::from)
             }

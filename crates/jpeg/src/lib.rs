@@ -89,6 +89,8 @@ impl Decoder {
     /// The bytes that it keeps between calls.
     pub fn kept_bytes(&self) -> usize {
         self.scan.bytes.capacity()
+            + self.scan.ends.capacity() * size_of::<usize>()
+            + self.index.capacity()
             + self.planes.iter().map(|own| own.pixels.capacity()).sum::<usize>()
     }
 

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use feedline_core::PerProcess;
 
+use super::About;
 use super::record::checksum;
 use crate::locks::{Guard, Locks};
 use crate::{lock, milliseconds};
@@ -222,6 +223,10 @@ impl Ledger {
 }
 
 impl Stock {
+    pub fn about(&self) -> Option<About> {
+        serde_json::from_slice(&fs::read(self.path.join(ABOUT)).ok()?).ok()
+    }
+
     pub fn at(path: PathBuf, name: String) -> Self {
         let (mut last_used, mut bytes, mut segments) = (0, 0, HashMap::<u32, Segment>::new());
         for (entry, number) in own_files(&path) {

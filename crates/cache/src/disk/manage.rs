@@ -1,7 +1,7 @@
 //! Looking at a cache folder, and emptying it. Running jobs go on, and make again what they lose.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use feedline_core::{Error, Result};
 use serde::Serialize;
 
 use super::About;
-use super::folder::{ABOUT, Folder, Ledger, Segment, Stock, segment_path};
+use super::folder::{Folder, Ledger, Segment, Stock, segment_path};
 use super::index::Progress;
 use super::writer::Writer;
 use crate::now;
@@ -64,10 +64,8 @@ pub fn list(dir: &Path) -> Result<Vec<Cached>> {
 }
 
 fn describe(stock: Stock) -> Cached {
-    let about =
-        fs::read(stock.path.join(ABOUT)).ok().and_then(|text| serde_json::from_slice(&text).ok());
     let About { source, steps, version, .. } =
-        about.unwrap_or(About { source: "unknown".into(), ..About::default() });
+        stock.about().unwrap_or(About { source: "unknown".into(), ..About::default() });
     let (mut ids, mut lines) = (HashSet::new(), Vec::new());
     for segment in &stock.segments {
         if let Ok(index) = File::open(segment_path(&stock.path, segment.number, "index")) {

@@ -11,6 +11,7 @@ mod record;
 mod room;
 mod writer;
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -139,13 +140,16 @@ impl Store {
     fn settle_in(&self) {
         let folder = self.folder();
         if let Some(_sizes) = folder.lock_sizes(SIZES_PATIENCE) {
-            let tenant =
-                Tenant { name: &self.name, horizon: &self.horizon, useful: Default::default() };
+            let tenant = self.tenant(HashMap::new());
             // A folder that cannot be written to says so at the first entry.
             let _ = tenant
                 .make_room(&folder, self.site.budget.unwrap_or(u64::MAX), 0)
                 .and_then(|ledger| self.note(&folder, ledger));
         }
+    }
+
+    fn tenant(&self, useful: HashMap<u32, u64>) -> Tenant<'_> {
+        Tenant { name: &self.name, about: &self.about, horizon: &self.horizon, useful }
     }
 
     fn folder(&self) -> Arc<Folder> {
@@ -286,11 +290,7 @@ impl Store {
                     useful.remove(&number);
                 }
             }
-            ledger = Tenant { name: &self.name, horizon: &self.horizon, useful }.make_room(
-                &folder,
-                self.budget,
-                needed,
-            )?;
+            ledger = self.tenant(useful).make_room(&folder, self.budget, needed)?;
             self.note(&folder, ledger)?;
         }
         if ledger.used + needed > self.budget {

@@ -8,8 +8,10 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::About;
 use super::catalogue::TOUCH_INTERVAL;
-use super::folder::{Folder, Ledger, Segment};
+use super::folder::{Folder, Ledger, Segment, Stock};
+use crate::shortcuts;
 
 /// A span has as many lookups as this many passes over the source.
 const PASSES_PER_SPAN: u64 = 3;
@@ -50,6 +52,7 @@ impl Horizon {
 /// A collection that wants room.
 pub struct Tenant<'a> {
     pub name: &'a str,
+    pub about: &'a About,
     pub horizon: &'a Horizon,
     /// The bytes that can still be hit, in each of its segments that nobody is writing to.
     pub useful: HashMap<u32, u64>,
@@ -77,7 +80,7 @@ impl Tenant<'_> {
         // What has been used since this one began, such as a validation set, would only come back.
         let unused_since = self.horizon.opened.max(idle_since);
         for stock in stocks.iter_mut().filter(|stock| stock.last_used <= unused_since) {
-            if ledger.used > target {
+            if ledger.used > target && !self.needs(stock, budget) {
                 stock.shrink(target, &mut ledger)?;
             }
         }
@@ -88,5 +91,14 @@ impl Tenant<'_> {
             own.remove_segment(own.segments[0].number, &mut ledger)?;
         }
         Ok(ledger)
+    }
+
+    /// Its source's indexes are first asked for only after a miss has wanted room.
+    fn needs(&self, stock: &Stock, budget: u64) -> bool {
+        let is_own_indexes = |about: About| {
+            about.steps == [shortcuts::STEP]
+                && (&about.source, &about.version) == (&self.about.source, &self.about.version)
+        };
+        stock.bytes <= budget / 2 && stock.about().is_some_and(is_own_indexes)
     }
 }
