@@ -151,7 +151,9 @@ def test_speeds_match_torchaudio_and_are_equally_likely():
 def test_log_mel_matches_torchaudio(options):
     values, own = voice(9000, 2).T.copy(), {"n_mels": 80} | options
     own["norm"] = "slaney" if own.pop("even_areas", False) else None
-    mels = torchaudio.transforms.MelSpectrogram(**own)(torch.from_numpy(values)).clamp(1e-10)
+    # In float32, torch's own error in the faintest bands depends on the CPU, and can exceed ours.
+    transform = torchaudio.transforms.MelSpectrogram(**own).double()
+    mels = transform(torch.from_numpy(values).double()).clamp(1e-10)
     decibels = 20 / options.get("power", 2) * mels.log10()
     for log, expected, tolerance in [("ln", mels.log(), 1e-3), ("db", decibels, 5e-3)]:
         found = after(values, ops.LogMelSpectrogram(**options, log=log))["audio"]
