@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Many tests wait for processes or servers, so there are more at once than a small machine has cores.
@@ -23,7 +24,7 @@ test: lint develop
 # Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras, and
 # files that TensorFlow and Hugging Face's datasets write.
 test-all: test $(VENV)/has-frameworks
-	$(PYTEST) -m heavy
+	$(PYTEST) --dist load -m heavy
 
 lint: $(VENV)/has-test
 	cargo fmt --all --check
@@ -75,5 +76,5 @@ $(VENV)/ready:
 
 # A dependency group of pyproject.toml.
 $(VENV)/has-%: pyproject.toml $(VENV)/ready
-	$(BIN)/python -m pip install --quiet --group build --group $*
+	$(INSTALL) --quiet --group build --group $*
 	@touch $@
