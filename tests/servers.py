@@ -36,12 +36,22 @@ def program(name, *folders):
     return found
 
 
+def _unclaimed_ports():
+    """Below those that the system gives to any connection, and apart from other workers'."""
+    first = 20_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 24)
+    for port in range(first, first + 500):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
+_PORTS = _unclaimed_ports()
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [own.getsockname()[1] for own in sockets]
+    return [next(_PORTS) for _ in range(count)]
 
 
 class Bucket:
