@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import feedline as fl
 from feedline import ops
-from support import frozen, noise, numbers, run, script
+from support import encode, frozen, noise, numbers, photograph, run, script
 
 
 def order(batches):
@@ -240,6 +240,15 @@ def test_stats_time_every_stage(photos):
     assert sum(stats["events"].values()) == 25
     assert stats["events"]["images_decoded_in_part"] > 0
     assert 0 < stats["first_batch_seconds"] <= stats["seconds"]
+
+
+def test_a_batchs_events_are_counted_before_it_is_handed_over():
+    data = fl.from_arrays({"image": [encode(photograph(64, 64))] * 8}).map(ops.DecodeImage())
+    # Workers that outnumber the cores are often interrupted between two steps.
+    with fl.Loader(data.map(ops.CenterCrop(9)), 8, workers=8, prefetch_next_epoch=False) as loader:
+        for epoch in range(1, 1000):
+            (_,) = loader
+            assert sum(loader.stats()["events"].values()) == 8 * epoch
 
 
 def test_explain_says_what_runs_where(photos):

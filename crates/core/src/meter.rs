@@ -73,10 +73,15 @@ impl Meter {
         }
     }
 
+    /// Moves the events that `other` has counted into this meter.
+    pub fn absorb_events(&mut self, other: &mut Meter) {
+        other.events.drain(..).for_each(|(event, times)| self.count(event, times));
+    }
+
     /// Moves everything that `other` has measured into this meter.
     pub fn absorb(&mut self, other: &mut Meter) {
         other.spent.drain(..).enumerate().for_each(|(timer, time)| self.charge(timer, time));
-        other.events.drain(..).for_each(|(event, times)| self.count(event, times));
+        self.absorb_events(other);
         let (own, other) = (&mut self.usage, &mut other.usage);
         other.probed.drain(..).enumerate().for_each(|(timer, laps)| own.add(timer, laps));
         own.computed += std::mem::take(&mut other.computed);

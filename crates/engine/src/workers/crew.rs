@@ -164,7 +164,7 @@ impl Shared {
         };
         bench.observations.clear();
         bench.made = (0, 0);
-        let done = catch_panic(|| Ok(bench.run(&self.dataset, work, &mut ask)));
+        let done = catch_panic(|| Ok(bench.run(&self.dataset, work, &mut ask, &self.journal)));
         let done = done.unwrap_or_else(|fault| {
             bench.beacon.rest();
             let error = Error::Stopped(format!("a worker failed, which is a bug: {fault:?}"));

@@ -10,6 +10,7 @@ use super::watchdog::Beacon;
 use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
 use crate::job::Job;
+use crate::measure::Journal;
 use crate::pipeline::{Row, catch_panic};
 use crate::scheduler::{Attempt, Destination, Done, Observation, Task, Work};
 use crate::{Dataset, OnError};
@@ -55,12 +56,13 @@ impl Workbench {
         Self::new(Box::new(Local { dataset: dataset.clone(), beacon: beacon.clone() }), beacon)
     }
 
-    /// Does `work`. `ask` gets a seat from the scheduler.
+    /// Does `work`. `ask` gets a seat from the scheduler, and `journal` the events.
     pub fn run(
         &mut self,
         dataset: &Dataset,
         (attempt, work): (Attempt, Work),
         ask: &mut dyn FnMut() -> Option<Chunk>,
+        journal: &Journal,
     ) -> Done {
         let (job, (chunk, outcome)) = match work {
             Work::Make(task) => {
@@ -76,6 +78,10 @@ impl Workbench {
             }
         };
         let Some(chunk) = chunk else { return Done::Loose(outcome) };
+        // Once the chunk is released, another worker may hand its batch to the user at any moment.
+        if !self.cx.meter.events.is_empty() {
+            journal.open().meter.absorb_events(&mut self.cx.meter);
+        }
         let finish = |assembly| {
             dataset.finish(self.executor.finish(assembly, attempt, &job, &mut self.cx)?, &job)
         };
