@@ -10,7 +10,7 @@ use feedline_core::{Fault, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Scalar, ShardEntry};
+use super::{Manifest, Scalar, ShardEntry, ShardFormat};
 use crate::sharded::Texts;
 use crate::store::{Checks, Object, Replicas, Upload, write_error};
 
@@ -20,7 +20,7 @@ const HASHES: usize = 0;
 const MEASURES: usize = 1;
 const KEYS: usize = 2;
 /// A map follows for each column group.
-pub const FIRST_MAP: usize = 3;
+const FIRST_MAP: usize = 3;
 
 /// What a partitioning goes by.
 #[derive(Default, Serialize, Deserialize)]
@@ -38,6 +38,30 @@ pub struct Map {
     pub blocks: Vec<u64>,
     /// In a compressed file of records, the same for each sample once it is unpacked.
     pub samples: Vec<u64>,
+}
+
+impl Map {
+    /// Whether it has a place for all that `manifest` says of a file of `shard`, `bytes` long.
+    pub fn fits(&self, manifest: &Manifest, shard: &ShardEntry, bytes: u64) -> bool {
+        let has_blocks = self.blocks.len() == shard.blocks.len() + 1;
+        let has_places = match (manifest.format, manifest.compression) {
+            (ShardFormat::Parquet, _) => true,
+            (ShardFormat::Arrow, _) => has_blocks,
+            (_, Some(_)) => has_blocks && self.samples.len() as u64 == shard.samples + 1,
+            (_, None) => self.checks.ends.len() as u64 >= shard.samples,
+        };
+        has_places && self.checks.start(self.checks.ends.len()) == bytes
+    }
+}
+
+/// Whether the sections of the index of `shard` are those that its files and samples call for.
+pub fn fits(shard: &ShardEntry) -> bool {
+    // The count before the hashes takes less than a word, and the section's hash takes one.
+    let words = |end: u64| end.saturating_sub(MARK.len() as u64) / 8;
+    shard.sections.len() == FIRST_MAP + shard.files.len()
+        && shard.sections.is_sorted()
+        && shard.sections.last() == Some(&shard.index.bytes)
+        && words(shard.sections[HASHES]).checked_sub(1) == Some(shard.samples)
 }
 
 #[derive(Default)]

@@ -125,6 +125,10 @@ pub fn stays_inside(path: &str) -> bool {
         && !path.split(['/', '\\']).any(|part| part == "..")
 }
 
+fn total(mut counts: impl Iterator<Item = u64>) -> Option<u64> {
+    counts.try_fold(0, u64::checked_add)
+}
+
 impl Manifest {
     pub fn samples(&self) -> u64 {
         self.shards.iter().map(|shard| shard.samples).sum()
@@ -171,15 +175,27 @@ impl Manifest {
         !self.format.is_tabular() && self.compression.is_none()
     }
 
+    /// A checksum does not vouch for a manifest that another program wrote.
     fn is_coherent(&self) -> bool {
         let is_whole = |shard: &ShardEntry| {
-            let blocks = shard.blocks.iter().try_fold(0u64, |sum, &rows| sum.checked_add(rows));
-            shard.files.len() == self.column_groups.len()
-                && shard.sections.len() == super::index::FIRST_MAP + shard.files.len()
-                && (self.is_plain() || blocks == Some(shard.samples) && !shard.blocks.contains(&0))
+            let has_its_blocks = match self.is_plain() {
+                true => shard.blocks.is_empty(),
+                false => total(shard.blocks.iter().copied()) == Some(shard.samples),
+            };
+            has_its_blocks
+                && !shard.blocks.contains(&0)
+                && shard.files.len() == self.column_groups.len()
+                && super::index::fits(shard)
         };
+        let has_one_group = |column: &Column| {
+            let groups = self.column_groups.iter();
+            groups.filter(|group| group.fields.contains(&column.name)).count() == 1
+        };
+        let counts = self.shards.iter().flat_map(|shard| [shard.samples, shard.data_bytes]);
         let is_known = |name: &String| self.shards.iter().any(|shard| shard.name == *name);
         self.all_files().all(|file| stays_inside(&file.path))
+            && total(counts.chain(self.all_files().map(|file| file.bytes))).is_some()
+            && self.columns.iter().all(has_one_group)
             && self.shards.iter().all(is_whole)
             && self.parity_groups.iter().all(|group| group.shards.first().is_some_and(is_known))
     }

@@ -113,6 +113,10 @@ impl PackedShard {
             let Group { number, wanted, .. } = &groups[at];
             let (file, mut map) =
                 (&entry.files[*number], Index::new(replicas, entry).map(*number)?);
+            if !map.fits(manifest, entry, file.bytes) {
+                let reason = format!("the manifest and the index of {} disagree", file.path);
+                return Err(Fault::bad_data(reason));
+            }
             let checks = Some(std::mem::take(&mut map.checks));
             let object = Arc::new(replicas.known(&file.path, (file.bytes, file.xxh3.0), checks));
             let is_parquet = manifest.format == ShardFormat::Parquet;

@@ -373,7 +373,8 @@ impl Object {
     /// The bytes of each of `ranges`. Neighbours are read together, and all at the same time.
     pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>, Fault> {
         // A request costs about as much as these bytes, but what was not asked for must stay small.
-        let wanted: u64 = ranges.iter().map(|range| range.end.saturating_sub(range.start)).sum();
+        let lens = ranges.iter().map(|range| range.end.saturating_sub(range.start));
+        let wanted = lens.fold(0, u64::saturating_add);
         let gap = (wanted / 10 / ranges.len().max(1) as u64).clamp(1 << 10, 1 << 20);
         let mut merged = ranges.to_vec();
         merged.sort_unstable_by_key(|range| range.start);

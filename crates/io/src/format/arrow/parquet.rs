@@ -271,7 +271,8 @@ impl Shard for ParquetFile {
                 let len = (rows.end - start).min(*slice);
                 Block {
                     rows: len,
-                    bytes: self.bytes(number, len, 1.0),
+                    // A larger one is refused when it is read, and must not overflow sums before.
+                    bytes: self.bytes(number, len, 1.0).min(LARGEST_RECORD),
                     continues: start > rows.start,
                 }
             })

@@ -46,11 +46,9 @@ pub fn is_tfrecord(head: &[u8]) -> bool {
 
 /// The data of a whole record.
 pub fn data(record: &[u8]) -> Result<&[u8], Fault> {
-    let (data, own) = record[HEADER..].split_at(record.len() - HEADER - FOOTER);
-    if is_tfrecord(record) && own == checksum(&[data]) {
-        Ok(data)
-    } else {
-        Err(Fault::bad_data("it is damaged: its checksum is wrong"))
+    match record.get(HEADER..).and_then(<[u8]>::split_last_chunk::<FOOTER>) {
+        Some((data, own)) if is_tfrecord(record) && *own == checksum(&[data]) => Ok(data),
+        _ => Err(Fault::bad_data("it is damaged: its checksum is wrong")),
     }
 }
 
