@@ -42,11 +42,16 @@ def drop_page_cache(folder: Path) -> None:
 
 
 def measure(contender: Contender, settings: Settings, later: str | None) -> Figures:
-    """The first epoch fills an empty cache. `later` ones are "warm" or "cold", if there are any."""
+    """The first epoch fills an empty cache. `later` ones are "warm" or "cold", if there are any.
+
+    Where they are cold, so is the first.
+    """
     (cache := settings.scratch / "cache").mkdir()
     os.environ["FEEDLINE_CACHE_DIR"] = str(cache)
     build = contender.prepare(settings._replace(images=settings.scratch / "images"))
     try:
+        if later == "cold":
+            drop_page_cache(settings.scratch)
         started, epochs = time.perf_counter(), build()
         first = sum(len(labels) for _, labels in epochs()) / (time.perf_counter() - started)
         if later == "cold":

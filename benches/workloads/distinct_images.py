@@ -96,7 +96,7 @@ WORKLOADS = [
     Workload(
         name,
         f"the image training recipe on {files}; only Feedline and torch antialias",
-        functools.partial(cached_images.measure, later="warm"),
+        functools.partial(cached_images.measure, later=later),
         [*cached_images.LATER[:2], cached_images.FIRST._replace(has_lead=True)],
         [
             cached_images.NONE._replace(name="Feedline"),
@@ -109,8 +109,9 @@ WORKLOADS = [
         images.WORKLOAD.absence,
         make_data,
     )
-    for name, files, make_data in [
-        ("images-distinct", "distinct copies of the files", cached_images.make_data),
-        ("images-420", "distinct copies with 4:2:0 subsampling", make_subsampled),
+    for name, files, later, make_data in [
+        ("images-distinct", "distinct copies of the files", "warm", cached_images.make_data),
+        ("images-cold", "distinct copies, page cache dropped", "cold", cached_images.make_data),
+        ("images-420", "distinct copies with 4:2:0 subsampling", "warm", make_subsampled),
     ]
 ]
