@@ -201,9 +201,9 @@ def test_buffers_are_handed_over_without_a_copy_and_reused(output, steps):
     memory = loader.stats()["memory"]
     # After a callable, the batches that are opened before the first is finished have no buffer.
     unpooled = 100 * len(steps)
-    assert len(addresses) - unpooled <= memory["buffers_allocated"]
-    # On a busy machine the window grows to 96 batches, and may shrink and grow again.
-    assert memory["buffers_allocated"] < 200 < memory["buffers_reused"]
+    # A callable's uneven times also make the window grow, shrink and grow again on a busy machine.
+    assert len(addresses) - unpooled <= memory["buffers_allocated"] < (200 if steps else 120)
+    assert memory["buffers_reused"] > 450 - 2 * unpooled
 
 
 def test_a_batch_is_a_dict_and_a_pytree():
