@@ -91,6 +91,16 @@ pub trait Source: Send + Sync {
     /// Starts to load `rows`, which rise, without waiting. They stay while `holds` do.
     fn hold(&self, _rows: &[Range<u64>], _holds: &mut Vec<Hold>) {}
 
+    /// Whether `hint` is of use.
+    fn takes_hints(&self) -> bool {
+        false
+    }
+
+    /// Has the system start to read the row's local file, and says whether it had to.
+    fn hint(&self, _row: u64) -> bool {
+        false
+    }
+
     /// Whether `gather` is of use.
     fn is_tabular(&self) -> bool {
         false

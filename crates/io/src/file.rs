@@ -21,6 +21,37 @@ pub fn read_record(path: &Path, spares: &mut Spares) -> Result<Buffer, Fault> {
     Ok(buffer)
 }
 
+/// Has the system start to read the file at `path`, and says whether it had to go to the disk.
+#[cfg(target_os = "linux")]
+pub fn hint(path: &Path) -> bool {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    /// The system reads further by itself, once a file is read in order.
+    const MOST_BYTES: libc::off_t = 8 << 20;
+
+    let blocks_read = || {
+        // SAFETY: zeros are a valid `rusage`, and the call only writes to it.
+        unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            usage.ru_inblock
+        }
+    };
+    let before = blocks_read();
+    // What is wrong with a file is reported when it is read. A pipe must not block before that.
+    if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+        // SAFETY: it takes only numbers.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, MOST_BYTES, libc::POSIX_FADV_WILLNEED) };
+    }
+    blocks_read() > before
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn hint(_: &Path) -> bool {
+    false
+}
+
 pub fn check_size(what: &str, len: u64, limit: u64) -> Result<(), Fault> {
     if len > limit {
         let (len, limit) = (format_bytes(len), format_bytes(limit));

@@ -142,6 +142,7 @@ impl Shared {
             state.scheduler.unread_from = read_ahead.covered();
             (read_ahead, state.scheduler.first_unfinished())
         });
+        bench.hints.workers = state.workers();
         // A worker process probes itself.
         let probes = self.clock(started) >= state.next_probe
             && self.settings.measures

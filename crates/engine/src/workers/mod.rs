@@ -2,6 +2,7 @@
 
 mod crew;
 mod executor;
+mod hints;
 mod read_ahead;
 mod settings;
 mod supervisor;

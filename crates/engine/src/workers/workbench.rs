@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{COLLATE, Context, Effort, Error, Result, SampleError};
+use feedline_core::{COLLATE, Context, Effort, Error, READ, Result, SampleError};
 
 use super::executor::{Executor, Local, Order};
+use super::hints::Hints;
 use super::watchdog::Beacon;
 use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
@@ -31,6 +32,7 @@ pub struct Workbench {
     pub made: (usize, u64),
     /// Its number in traces.
     pub lane: u32,
+    pub hints: Hints,
     row: Row,
     located: Vec<Located>,
 }
@@ -48,8 +50,8 @@ impl Workbench {
     pub fn new(executor: Box<dyn Executor>, beacon: Arc<Beacon>) -> Self {
         let mut cx = Context::default();
         cx.stage = beacon.stage.clone();
-        let (observations, row, located) = Default::default();
-        Self { cx, beacon, executor, observations, made: (0, 0), lane: 0, row, located }
+        let (observations, hints, row, located) = Default::default();
+        Self { cx, beacon, executor, observations, made: (0, 0), lane: 0, hints, row, located }
     }
 
     pub fn local(dataset: &Dataset, beacon: Arc<Beacon>) -> Self {
@@ -124,6 +126,10 @@ impl Workbench {
         if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
                 turn.seat.offset = offset;
+                self.hints.give(dataset, &job, (step, rows.start + offset), || {
+                    self.cx.enter(READ);
+                    self.beacon.start(attempt, offset, outcome.indices[offset], self.cx.last_lap());
+                });
                 if let Err(error) = self.make_row(dataset, &mut turn, &mut outcome) {
                     // A listed step's error is its batch's alone, which needs all its rows to end.
                     if job.epoch().is_some() {

@@ -11,7 +11,7 @@ use feedline_core::{
     Schema, Source, Spares, Summary, Value,
 };
 
-use crate::file::read_record;
+use crate::file::{hint, read_record};
 use crate::listing::{FileIndex, Lister, Listing, Skipped, note, readable};
 use crate::store::file_provenance;
 use crate::{Format, OpenOptions};
@@ -202,6 +202,14 @@ impl Source for ImageFolder {
             values.push(Value::Array(labels.row(row as usize)?));
         }
         Ok(())
+    }
+
+    fn takes_hints(&self) -> bool {
+        true
+    }
+
+    fn hint(&self, row: u64) -> bool {
+        hint(&self.files.path(&self.root, row as usize))
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -11,7 +11,7 @@ use feedline_core::{
     Source, Spares, Summary, Value,
 };
 
-use crate::file::read_record;
+use crate::file::{hint, read_record};
 use crate::listing::readable;
 use crate::store::file_provenance;
 
@@ -74,6 +74,14 @@ impl Source for ImageList {
         values.push(Value::Bytes(read_record(self.path(row), spares)?));
         values.push(Value::Array(self.labels.row(row as usize)?));
         Ok(())
+    }
+
+    fn takes_hints(&self) -> bool {
+        true
+    }
+
+    fn hint(&self, row: u64) -> bool {
+        hint(self.path(row))
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -131,6 +131,10 @@ impl Media {
         self.address_in(&self.root, row)
     }
 
+    fn reads_files(&self) -> bool {
+        !self.gives_paths && self.fields.contains(&0)
+    }
+
     fn address_in(&self, root: &Address, row: u64) -> Address {
         root.join(&*String::from_utf8_lossy(self.key(row).unwrap_or_default()))
     }
@@ -199,8 +203,12 @@ impl Shard for Media {
         self.names.get(row as usize)
     }
 
+    fn own_file(&self, row: u64) -> Option<Address> {
+        self.reads_files().then(|| self.address_in(&self.root, row))
+    }
+
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        if self.gives_paths || !self.fields.contains(&0) {
+        if !self.reads_files() {
             return Ok(Loaded::Bytes(Bytes::new()));
         }
         let read = |_, root: &Address| self.address_in(root, rows.start).read_whole();

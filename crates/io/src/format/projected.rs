@@ -60,6 +60,14 @@ impl Source for Projected {
         Ok(())
     }
 
+    fn takes_hints(&self) -> bool {
+        self.whole.takes_hints()
+    }
+
+    fn hint(&self, row: u64) -> bool {
+        self.whole.hint(row)
+    }
+
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
         self.whole.column(self.fields[field])
     }

@@ -15,6 +15,7 @@ use feedline_core::{
 
 pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks};
 use self::shelf::{Shelf, Stock};
+use crate::file::hint;
 use crate::listing::readable_bytes;
 use crate::store::{Keeper, Stores};
 
@@ -35,6 +36,7 @@ pub struct Sharded {
     prefixes: Vec<Option<u64>>,
     access: Access,
     is_remote: bool,
+    takes_hints: bool,
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
@@ -78,6 +80,9 @@ impl Sharded {
             prefixes: prefixes(&shards, &mut summary.notes),
             access: shards.iter().map(|shard| shard.access()).max().unwrap_or_default(),
             is_remote: shards.iter().any(|shard| shard.is_remote()),
+            takes_hints: segments.iter().any(|Segment { shard, rows }| {
+                shards[*shard].own_file(rows.start).is_some_and(|file| file.local().is_some())
+            }),
             fingerprint: Fingerprint { selection, ..whole.unwrap_or_default() },
             identity: Identity {
                 place,
@@ -190,6 +195,15 @@ impl Source for Sharded {
                 self.values(shard, &self.shelf().loaded(&unit)?, unit.rows.start..row, values)
             }
         }
+    }
+
+    fn takes_hints(&self) -> bool {
+        self.takes_hints
+    }
+
+    fn hint(&self, row: u64) -> bool {
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].own_file(row).is_some_and(|file| file.local().is_some_and(hint))
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -11,7 +11,7 @@ use feedline_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::store::Object;
+use crate::store::{Address, Object};
 
 /// Fewer bytes are quicker to copy than to share.
 const LEAST_SHARED: usize = 4 << 10;
@@ -86,6 +86,11 @@ pub trait Shard: Send + Sync {
 
     /// The row's own key, if rows have any.
     fn key(&self, _row: u64) -> Option<&[u8]> {
+        None
+    }
+
+    /// The file that loading `row` reads whole, if each row has its own.
+    fn own_file(&self, _row: u64) -> Option<Address> {
         None
     }
 

@@ -224,11 +224,13 @@ impl Shard for Coco {
         Some(self.index.pictures.get(row as usize)?.file.as_bytes())
     }
 
+    fn own_file(&self, row: u64) -> Option<Address> {
+        self.parts.contains(&Part::Image).then(|| self.folder.join(&self.picture(row).file))
+    }
+
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        if !self.parts.contains(&Part::Image) {
-            return Ok(Loaded::Bytes(Bytes::new()));
-        }
-        self.folder.join(&self.picture(rows.start).file).read_whole().map(Loaded::Bytes)
+        let file = self.own_file(rows.start);
+        file.map_or(Ok(Bytes::new()), |file| file.read_whole()).map(Loaded::Bytes)
     }
 
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {

@@ -1,0 +1,52 @@
+//! Having the system read the coming samples' local files, so that no worker waits for the disk.
+
+use crate::Dataset;
+use crate::job::Job;
+
+/// How many rows ahead, for each worker.
+const LEAD_PER_WORKER: usize = 16;
+/// After so many files that were in memory already, only one row in so many is tried.
+const PATIENCE: usize = 64;
+
+/// One worker's hints. Each row that it makes names one row of a later step.
+#[derive(Default)]
+pub struct Hints {
+    /// The rows since one was found on the disk.
+    warm: usize,
+    /// How many workers there are.
+    pub workers: usize,
+}
+
+impl Hints {
+    /// `before` is called ahead of each hint, which may block as a read does.
+    #[inline]
+    pub fn give(
+        &mut self,
+        dataset: &Dataset,
+        job: &Job,
+        (step, row): (u64, usize),
+        mut before: impl FnMut(),
+    ) {
+        self.warm += 1;
+        if self.warm > PATIENCE && !self.warm.is_multiple_of(PATIENCE) {
+            return;
+        }
+        let rows = job.rows(step);
+        let later = step + (LEAD_PER_WORKER * self.workers.max(1)).div_ceil(rows) as u64;
+        if later >= job.steps {
+            return;
+        }
+        // Under buckets the later step may be longer or shorter.
+        let share = |row: usize| row * job.rows(later) / rows;
+        for row in share(row)..share(row + 1) {
+            let at = dataset.locate(job.row(later, row).index);
+            let program = &dataset.pipeline.programs[at.branch];
+            if program.branch.source.takes_hints() {
+                before();
+                if !program.is_cached(at.row) && program.branch.source.hint(at.row) {
+                    self.warm = 0;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+"""Files that are not in the page cache are asked for before their turn."""
+
+import os
+import sys
+
+import psutil
+import pytest
+
+import feedline as fl
+from support import write_files
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is given hints")
+
+SIZE = 64 << 10
+
+
+def bytes_read_by(work, root):
+    for path in filter(os.path.isfile, root.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = psutil.Process().io_counters().read_bytes
+    work()
+    return psutil.Process().io_counters().read_bytes - before
+
+
+def write_folder(root, extension):
+    write_files(root, {f"a/{number:03}.{extension}": bytes(SIZE) for number in range(200)})
+    if bytes_read_by((root / f"a/000.{extension}").read_bytes, root) < SIZE:
+        pytest.skip("this file system keeps its files in memory")
+    return root
+
+
+def files_read_for(steps, dataset, root):
+    def take():
+        batches = iter(fl.Loader(dataset, 4, shuffle=True, workers=0))
+        for _ in range(steps):
+            next(batches)
+
+    take()  # The code that it runs may have to be read too.
+    return bytes_read_by(take, root) // SIZE
+
+
+@pytest.mark.parametrize("extension", ["jpg", "wav"])
+def test_later_files_are_read_ahead(tmp_path, extension):
+    data = fl.open(write_folder(tmp_path, extension))
+    # The lead of one worker is 16 files. It lasts for longer than the patience with warm ones.
+    assert files_read_for(30, data, tmp_path) == 30 * 4 + 16
+
+
+def test_files_that_are_not_needed_are_not_read(tmp_path):
+    root = write_folder(tmp_path / "data", "jpg")
+    cached = fl.open(root).cache()
+    list(cached)
+    assert files_read_for(10, cached, root) == 0
+    assert (
+        files_read_for(10, fl.open(write_folder(root, "wav"), "audio_folder", ["label"]), root) == 0
+    )
