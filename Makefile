@@ -21,10 +21,10 @@ test: lint develop
 	$(PYTEST)
 	$(PYTEST) -n 0 -m alone
 
-# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras, and
-# files that TensorFlow and Hugging Face's datasets write.
+# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras,
+# files that TensorFlow and Hugging Face's datasets write, and a Ray cluster of several nodes.
 test-all: test $(VENV)/has-frameworks
-	$(PYTEST) --dist load -m heavy
+	$(PYTEST) --dist loadgroup -m heavy
 
 lint: $(VENV)/has-test
 	cargo fmt --all --check

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import servers
+from ray_support import local_ray
 from support import photograph
 
 settings.register_profile(
@@ -94,6 +95,12 @@ def s3(tmp_path_factory):
 def postgres():
     with servers.postgres() as database:
         yield database
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with local_ray["cluster"](2, 2) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Feedline feeds training jobs: every sample once, reproducible, resumable, and fast."""
 
-from feedline import ops, recipes, video
+from feedline import ops, ray, recipes, video
 from feedline._batch import Batch
 from feedline._batching import Buckets, Pad
 from feedline._caching import AutoCache
@@ -45,6 +45,7 @@ __all__ = [
     "ops",
     "pack",
     "pure",
+    "ray",
     "recipes",
     "reshard",
     "rng",

@@ -28,13 +28,22 @@ class AutoCache:
     version: str | int | None = None
 
 
+_shares_memory = True
+
+
+def share_no_memory() -> None:
+    """From now on an unpickled cache is this process's own, even on the machine of the original."""
+    global _shares_memory
+    _shares_memory = False
+
+
 class Store:
     """One cache. A worker process that unpickles it uses the same memory."""
 
     def __init__(self, settings: dict[str, Any], ticket: tuple[int, int] | None = None) -> None:
         self._settings = settings
         self.allows_random: bool = settings["allow_random"]
-        self.native = _native.Cache(settings, ticket)
+        self.native = _native.Cache(settings, ticket if _shares_memory else None)
 
     @classmethod
     def of(cls, given: AutoCache, entries: int, **more: Any) -> "Store":
@@ -66,15 +75,15 @@ def version_text(name: str, version: Any) -> str:
     return str(version)
 
 
-def _seconds(name: str, value: Any) -> float:
+def seconds(name: str, value: Any) -> float:
     if isinstance(value, str):
         return _native.parse_duration(name, value)
-    seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
-    if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+    number = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if isinstance(number, bool) or not (isinstance(number, numbers.Real) and float(number) > 0):
         raise ArgumentError(
             f"{name} must be seconds above 0, a timedelta or a string such as '12h', not {value!r}"
         )
-    return float(seconds)
+    return float(number)
 
 
 _CHECKS: dict[str, Any] = {
@@ -83,6 +92,6 @@ _CHECKS: dict[str, Any] = {
     "disk": _checks.size,
     "shared": _checks.path,
     "shared_size": _checks.size,
-    "ttl": _seconds,
+    "ttl": seconds,
     "version": version_text,
 }

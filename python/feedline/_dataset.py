@@ -13,10 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _identity, _native
 from feedline._caching import AutoCache, Duration, Store
-from feedline._callables import Callback, Judge, Transform
+from feedline._callables import Callback, Judge, Lender, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
 from feedline._statistics import Statistics
+from feedline.ray._tasks import tasks_on
+from feedline.ray._workers import Workers
 
 Step = Op | Transform
 
@@ -217,6 +219,7 @@ class Dataset:
         *,
         channel_axis: int | None = None,
         skip_bad: bool = False,
+        executor: Workers | None = None,
     ) -> Statistics:
         """Each field's mean, deviation, range, class counts and sizes, from one pass on all cores.
 
@@ -227,14 +230,15 @@ class Dataset:
             channel_axis: The channels' axis in arrays of two or more axes, 0 or -1. By default it
                 is guessed.
             skip_bad: Whether bad samples are counted and left out, instead of raising.
+            executor: A Ray cluster to read them on.
         """
         names = None if fields is None else _checks.strings("fields", fields)
         if channel_axis not in (None, 0, -1):
             raise ArgumentError(f"channel_axis must be 0 or -1, not {channel_axis!r}")
         identify_pure(self)
-        return Statistics(
-            self._native.statistics(names, channel_axis, _checks.flag("skip_bad", skip_bad))
-        )
+        skips = _checks.flag("skip_bad", skip_bad)
+        with tasks_on(executor, [self], user_parts(self)) as tasks:
+            return Statistics(self._native.statistics(names, channel_axis, skips, tasks))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """The dataset with fields renamed, given as `{old: new}`."""
@@ -346,6 +350,18 @@ def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
                 break
             yield from callbacks_in(inner)
     yield from dataset._callbacks
+
+
+def user_parts(dataset: Dataset) -> dict[str, Any]:
+    """The user's objects and callables in `dataset`, by name."""
+    parts = {}
+    for callback in callbacks_in(dataset):
+        function = callback.function
+        if isinstance(function, Lender):
+            parts[callback.name.removesuffix(".__getitem__")] = function.obj
+        else:
+            parts[f"the step {callback.name}"] = function
+    return parts
 
 
 def identify(dataset: Dataset, store: Store, known: Identities | None = None) -> Identities:

@@ -4,18 +4,20 @@ import dataclasses
 from typing import Any
 
 from feedline import _batching, _caching, _callables, _device, _members, _native
-from feedline._dataset import Dataset, Identities, callbacks_in, identify
+from feedline._dataset import Dataset, Identities, identify, user_parts
 from feedline._errors import ArgumentError
 from feedline._processes import Processes
 from feedline._stream import Shelf, Stream
 from feedline._stream_engine import StreamEngine
+from feedline.ray._actors import Actors
+from feedline.ray._workers import Workers
 
 Engine = _native.Loader | StreamEngine
 
 
 @dataclasses.dataclass
 class _Work:
-    """What a worker process does."""
+    """What a worker process or an actor does."""
 
     dataset: Dataset
     shelf: Shelf
@@ -23,13 +25,22 @@ class _Work:
     store: _caching.Store | None
     identities: Identities
 
-    def __call__(self, parent: _native.Parent, number: int) -> None:
+    def native(self, *, travels: bool = False) -> _native.Dataset:
         native = self.dataset._native
         for _ in range(self.device_ops):
             native = (native.without_last_op() or [native])[0]
+        if travels:
+            native = native.for_travel()
         if self.store is not None:
             identify(self.dataset, self.store, self.identities)
             native = native.cached_in(self.store.native)
+        return native
+
+    def for_actor(self) -> list[_native.Dataset]:
+        return [self.native(travels=True)]
+
+    def __call__(self, parent: _native.Parent, number: int) -> None:
+        native = self.native()
         _callables.seed_globals_from_now()
         parent.serve_samples(native, self.shelf.receive)
 
@@ -44,6 +55,7 @@ class Execution:
         store: _caching.Store | None,
         collate: Any,
         batch_ops: Any,
+        cluster: Workers | None,
     ) -> None:
         self.shelf = Shelf()
         whole = dataset.over(self.shelf) if isinstance(dataset, Stream) else dataset
@@ -65,26 +77,19 @@ class Execution:
             self.mover = _device.JaxMover(device)
         elif device is not None:
             raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
+        if cluster is not None:
+            self.dataset = self.dataset.for_travel()
         identities: Identities = []
         if store is not None:
             identities = identify(whole, store)
             self.dataset = self.dataset.cached_in(store.native)
-        self._parts = _user_parts(whole)
+        self._parts = user_parts(whole)
         work = _Work(whole, self.shelf, len(ops), store, identities)
         self.processes = Processes(work, self._parts)
+        self.actors = (
+            None if cluster is None else Actors(cluster, work.for_actor, self.dataset, self._parts)
+        )
 
     def warn_of_held_generators(self) -> None:
         for part in self._parts.items():
             _members.warn_of_held_generator(*part)
-
-
-def _user_parts(dataset: Dataset) -> dict[str, Any]:
-    """The user's objects and callables in `dataset`, by name."""
-    parts = {}
-    for callback in callbacks_in(dataset):
-        function = callback.function
-        if isinstance(function, _callables.Lender):
-            parts[callback.name.removesuffix(".__getitem__")] = function.obj
-        else:
-            parts[f"the step {callback.name}"] = function
-    return parts

@@ -40,4 +40,10 @@ def _close_all() -> None:
     _native.evict_threads()
 
 
+def close_before_later_imports() -> None:
+    """Loaders must close before a library that they use, and whose exit hook is newer than ours."""
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+
+
 os.register_at_fork(after_in_child=_native.forget_threads)

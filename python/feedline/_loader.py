@@ -3,6 +3,7 @@
 import json
 import math
 import numbers
+import os
 import sys
 import time
 import warnings
@@ -25,6 +26,7 @@ from feedline._op import Op
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
+from feedline.ray._workers import Workers
 
 
 class Loader:
@@ -50,9 +52,10 @@ class Loader:
         rank: By default from `torch.distributed` if it is up, or else from `RANK`.
         world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
         workers: `"auto"` is this rank's share of the cores, and more threads while steps block.
-            0 uses the calling thread.
+            0 uses the calling thread, or beside actors leaves all samples to those.
         executor: `"process"` runs callables and Python datasets in worker processes, which the GIL
-            does not hold back, and seeds the global random generators for each call.
+            does not hold back, and seeds the global random generators for each call. With
+            `fl.ray.Workers`, actors on a Ray cluster make samples beside the local threads.
         memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
             rank's share of a quarter of the memory allowed.
         cache: `"auto"` keeps the results of the steps before the first random one, at the place
@@ -94,7 +97,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         workers: int | Literal["auto"] = "auto",
-        executor: Literal["thread", "process"] = "thread",
+        executor: Literal["thread", "process"] | Workers = "thread",
         memory: int | str = "auto",
         cache: Literal["auto"] | _caching.AutoCache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
@@ -120,6 +123,9 @@ class Loader:
         weights = _checks.optional(native_weights, "sample_weights", sample_weights)
         if weights is not None and isinstance(dataset, Stream):
             raise ArgumentError("sample_weights= needs samples by number, which an iterable lacks")
+        cluster = executor if isinstance(executor, Workers) else None
+        if cluster is not None and isinstance(dataset, Stream):
+            raise ArgumentError("actors need samples by number, which an iterable lacks")
         self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
         options = {
@@ -135,7 +141,7 @@ class Loader:
             "rank": _number_unless(None, "rank", rank),
             "world_size": _number_unless(None, "world_size", world_size),
             "workers": _number_unless("auto", "workers", workers),
-            "executor": _checks.choice("executor", executor, ("thread", "process")),
+            "executor": "thread" if cluster else _executor(executor),
             "memory": _memory(memory),
             "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
             "max_errors": _number_unless(None, "max_errors", max_errors),
@@ -157,8 +163,10 @@ class Loader:
         store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
         resizes = _checks.flag("device_resize", device_resize)
         self._execution = execution = Execution(
-            dataset, output, device, resizes, store, collate, batch_ops
+            dataset, output, device, resizes, store, collate, batch_ops, cluster
         )
+        if execution.actors is not None:
+            options["cluster"] = execution.actors.options(_world_size(options["world_size"]))
         if isinstance(batch_size, Buckets) and not isinstance(dataset, Stream):
             identify_pure(dataset)
         self._native: Engine = (
@@ -173,6 +181,12 @@ class Loader:
         if executor == "process":
             execution.warn_of_held_generators()
         _lifetime.close_at_exit(self)
+        if execution.actors is not None and isinstance(self._native, _native.Loader):
+            try:
+                execution.actors.start(self._native.dispatch())
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def dataset(self) -> Dataset:
@@ -313,6 +327,8 @@ class Loader:
         self._monitor.close()
         self._native.close()
         self._execution.processes.reap()
+        if self._execution.actors is not None:
+            self._execution.actors.close()
 
     def __del__(self) -> None:
         if hasattr(self, "_monitor"):
@@ -418,6 +434,20 @@ def _with_torch_defaults(rank: int | None, size: int | None) -> tuple[int | None
     if rank is None and size != 1:
         rank = distributed.get_rank()
     return rank, distributed.get_world_size() if size is None else size
+
+
+def _executor(executor: Any) -> str:
+    if not (isinstance(executor, str) and executor in ("thread", "process")):
+        raise ArgumentError(
+            f"executor must be 'thread', 'process' or an fl.ray.Workers(...), not {executor!r}"
+        )
+    return executor
+
+
+def _world_size(given: Any) -> int:
+    """The engine refuses one that makes no sense."""
+    named = os.environ.get("WORLD_SIZE", "").strip()
+    return max(given or (int(named) if named.isdigit() else 1), 1)
 
 
 def _number_unless(automatic: str | None, name: str, value: Any) -> int | None:

@@ -5,7 +5,7 @@ import itertools
 import pickle
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline import _generators
@@ -54,15 +54,21 @@ def warn_of_held_generator(path: str, value: Any) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def unpicklable(path: str, value: Any, depth: int = 2 * _DEEPEST) -> str | None:
+def _dump(value: Any) -> None:
+    pickle.Pickler(_Nowhere(), 5, buffer_callback=lambda _: False).dump(value)
+
+
+def unpicklable(
+    path: str, value: Any, depth: int = 2 * _DEEPEST, dump: Callable[[Any], object] = _dump
+) -> str | None:
     """The innermost member of `value` that cannot be pickled, if there is one."""
     try:
-        pickle.Pickler(_Nowhere(), 5, buffer_callback=lambda _: False).dump(value)
+        dump(value)
     except Exception as error:
         # Locks and queues of multiprocessing can be pickled only while a process starts.
         if "through inheritance" in str(error):
             return None
-        inner = (unpicklable(*member, depth - 1) for member in _members(path, value) if depth)
+        inner = (unpicklable(*member, depth - 1, dump) for member in _members(path, value) if depth)
         name = getattr(value, "__qualname__", type(value).__qualname__)
         return next(filter(None, inner), f"{path} ({name})")
     return None

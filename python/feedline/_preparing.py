@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from feedline import _checks, _native
 from feedline._checks import PathLike, flag, optional, string, whole_number
-from feedline._dataset import Dataset, identify_pure
+from feedline._dataset import Dataset, identify_pure, user_parts
 from feedline._errors import ArgumentError, log
 from feedline._opening import open
 from feedline._statistics import Statistics
+from feedline.ray._tasks import tasks_on
+from feedline.ray._workers import Workers
 
 Source = Dataset | PathLike | Sequence[PathLike]
 Storage = Mapping[str, Any] | None
@@ -34,6 +36,7 @@ def pack(
     max_skew: float | None = None,
     skip_bad: bool = False,
     storage_options: Storage = None,
+    executor: Workers | None = None,
 ) -> Report:
     """Writes a dataset as standard shards under a manifest, which `open` then reads at once.
 
@@ -58,6 +61,7 @@ def pack(
             By default 1.5.
         skip_bad: Whether bad samples are counted and left out, instead of raising.
         storage_options: For the destination, and for a source or a selection given by URL.
+        executor: A Ray cluster to run the tasks on.
     """
     options = _sizes(shards, shard_size, max_skew) | {
         "format": optional(string, "format", format),
@@ -74,7 +78,8 @@ def pack(
     path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
     if select is not None:
         dataset = dataset.select(_checks.path("select", select), storage_options=storage_options)
-    return _report(_native.pack(dataset._native, path, options))
+    with tasks_on(executor, [dataset], user_parts(dataset)) as tasks:
+        return _report(_native.pack(dataset._native, path, options, tasks))
 
 
 def reshard(
@@ -85,6 +90,7 @@ def reshard(
     max_skew: float | None = None,
     dry_run: bool = False,
     storage_options: Storage = None,
+    executor: Workers | None = None,
 ) -> Report:
     """Gives a packed dataset another number of shards, or evens them out, as a new revision.
 
@@ -95,12 +101,14 @@ def reshard(
         max_skew: A shard may stay if it is within this factor of the mean. By default 1.25.
         dry_run: Whether it only reports the skew and what would move.
         storage_options: For a URL.
+        executor: A Ray cluster to run the tasks on.
     """
     options = _sizes(shards, shard_size, max_skew) | {
         "dry_run": flag("dry_run", dry_run),
         "storage": _checks.storage(storage_options),
     }
-    return _report(_native.reshard(_checks.path("path", path), options))
+    with tasks_on(executor, [], {}) as tasks:
+        return _report(_native.reshard(_checks.path("path", path), options, tasks))
 
 
 def verify(
@@ -110,6 +118,7 @@ def verify(
     repair: bool = False,
     mirrors: _checks.Mirrors = (),
     storage_options: Storage = None,
+    executor: Workers | None = None,
 ) -> Report:
     """Compares every file of a packed dataset with its manifest. The report's `ok` is the verdict.
 
@@ -119,6 +128,7 @@ def verify(
         repair: Whether damaged files are made again, from mirrors and then from parity.
         mirrors: Copies to repair from, as `open` takes them.
         storage_options: For a URL.
+        executor: A Ray cluster to read the files on. Repairs are made here.
     """
     options = {
         "revision": optional(whole_number, "revision", revision),
@@ -126,7 +136,8 @@ def verify(
         "mirrors": _checks.mirrors("mirrors", mirrors),
         "storage": _checks.storage(storage_options),
     }
-    return _report(_native.verify(_checks.path("path", path), options))
+    with tasks_on(executor, [], {}) as tasks:
+        return _report(_native.verify(_checks.path("path", path), options, tasks))
 
 
 def gc(
@@ -169,6 +180,7 @@ def dedup(
     scratch: PathLike | None = None,
     skip_bad: bool = False,
     storage_options: Storage = None,
+    executor: Workers | None = None,
 ) -> Report:
     """Finds the samples that repeat an earlier one. The source is not changed.
 
@@ -187,6 +199,7 @@ def dedup(
         scratch: A local folder for what does not fit. By default `out`, if that is local.
         skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
         storage_options: For whichever of those are given by URL.
+        executor: A Ray cluster to run the tasks on.
     """
     if distance is not None and (not isinstance(distance, int) or not 0 <= distance <= 10):
         raise ArgumentError(f"distance must be from 0 to 10, not {distance!r}")
@@ -202,8 +215,10 @@ def dedup(
     }
     path, dataset = _checks.path("out", out), _opened(source, storage_options)
     other = None if against is None else _opened(against, storage_options)
+    both = [dataset] if other is None else [dataset, other]
     natives = {"against": None if other is None else other._native}
-    return _report(_native.dedup(dataset._native, path, options | natives))
+    with tasks_on(executor, both, user_parts(dataset)) as tasks:
+        return _report(_native.dedup(dataset._native, path, options | natives, tasks))
 
 
 def statistics(
@@ -212,13 +227,16 @@ def statistics(
     *,
     channel_axis: int | None = None,
     skip_bad: bool = False,
+    executor: Workers | None = None,
     **options: Any,
 ) -> Statistics:
     """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
     if isinstance(source, Dataset) and options:
         raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
     dataset = source if isinstance(source, Dataset) else open(source, **options)
-    return dataset.statistics(fields, channel_axis=channel_axis, skip_bad=skip_bad)
+    return dataset.statistics(
+        fields, channel_axis=channel_axis, skip_bad=skip_bad, executor=executor
+    )
 
 
 def _opened(source: Source, storage_options: Storage) -> Dataset:

@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::board::{Notices, TierCounts};
 
 /// Lookups of samples, or of pieces of remote shards. Prefetched ones count too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CacheStats {
     /// Those that any tier answered.
@@ -31,7 +31,7 @@ pub struct CacheStats {
 }
 
 /// One tier. All is 0 if there is none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TierStats {
     /// The lookups that it answered.
@@ -88,6 +88,12 @@ impl CacheStats {
     #[doc(hidden)]
     pub fn and(self, other: Self) -> Self {
         self.merged(other, u64::wrapping_add, [u64::saturating_add, u64::max])
+    }
+
+    /// The same counts, for a cache that is gone.
+    #[doc(hidden)]
+    pub fn emptied(self) -> Self {
+        self.merged(self, |count, _| count, [|_, _| 0; 2])
     }
 
     /// What has happened since `earlier`.

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ArrayView, Fault, Sink, Value};
 
 /// What it takes to read one row by itself.
@@ -89,7 +91,7 @@ pub struct Gathered {
 }
 
 /// What a source has asked of its storage.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     /// Requests to a server, retries and hedges included.
     pub requests: u64,

@@ -30,6 +30,9 @@ pub trait Op: fmt::Debug + Send + Sync {
     /// Whether it works on whole batches.
     fn is_for_batches(&self) -> bool;
 
+    /// Whether it does little but make a sample larger, and so is best left until that has travelled.
+    fn widens(&self) -> bool;
+
     /// Checks the parameters alone.
     fn check(&self) -> Result<()>;
 

@@ -20,6 +20,7 @@ use feedline_io::{Address, Object, Stores, cache_folder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::errand::Elsewhere;
 use crate::lock;
 
 /// It is part of every job's id, so no journal is read by another version.
@@ -58,6 +59,8 @@ pub struct Stage {
     pub amounts: Vec<u64>,
     /// A hash of what the tasks take from earlier stages, if two runs could differ in that.
     pub inputs: u64,
+    /// Whether its tasks only send their work to another machine, and wait.
+    pub is_sent_out: bool,
 }
 
 impl Stage {
@@ -66,7 +69,7 @@ impl Stage {
         unit: &'static str,
         amounts: impl IntoIterator<Item = u64>,
     ) -> Self {
-        Self { name, unit, amounts: amounts.into_iter().collect(), inputs: 0 }
+        Self { name, unit, amounts: amounts.into_iter().collect(), inputs: 0, is_sent_out: false }
     }
 }
 
@@ -79,6 +82,7 @@ pub struct Job {
     resumed: AtomicU64,
     pub threads: usize,
     pub progress: Progress,
+    pub elsewhere: Elsewhere,
     _lock: Option<File>,
 }
 
@@ -110,6 +114,7 @@ impl Job {
             resumed: 0.into(),
             threads: worker_count(None)?.max(1),
             progress: progress.clone(),
+            elsewhere: Elsewhere::default(),
             _lock: None,
         })
     }
@@ -181,6 +186,8 @@ impl Job {
     }
 
     /// Has a task visit each portion of `dataset`, and `merge` take their results in order.
+    ///
+    /// The tasks must send their work out if the job has anywhere to send it.
     pub fn scan<T: Serialize + DeserializeOwned + Send>(
         &self,
         name: &'static str,
@@ -189,11 +196,12 @@ impl Job {
         merge: impl FnMut(T) + Send,
     ) -> Result<()> {
         let portions = dataset.portions();
-        let stage = Stage::new(name, "samples", portions.sizes());
+        let is_sent_out = self.elsewhere.0.is_some();
+        let stage = Stage { is_sent_out, ..Stage::new(name, "samples", portions.sizes()) };
         // A compressed stream is only read once if its parts are asked for in order.
         let claim = |number| {
             let indices = portions.indices(number);
-            (dataset.hold_each(indices.iter().copied()), indices)
+            ((!is_sent_out).then(|| dataset.hold_each(indices.iter().copied())), indices)
         };
         self.drive(
             stage,
@@ -224,7 +232,7 @@ impl Job {
     /// `claim` is called for one task at a time, in order. Of several errors, the first task's counts.
     fn drive<C, T: Serialize + DeserializeOwned + Send>(
         &self,
-        Stage { name, unit, amounts, inputs }: Stage,
+        Stage { name, unit, amounts, inputs, is_sent_out }: Stage,
         host: Option<&Dataset>,
         claim: impl Fn(usize) -> C + Sync,
         task: impl Fn(usize, C) -> Result<T> + Sync,
@@ -264,10 +272,12 @@ impl Job {
                 }
             }
         };
+        let executor = self.elsewhere.0.as_ref().filter(|_| is_sent_out);
+        let threads = executor.map_or(self.threads, |executor| executor.width());
         let hosted = || host.map_or_else(work, |dataset| dataset.host_thread(&mut &work));
         thread::scope(|scope| {
             // If the system refuses threads, this one does all the work.
-            let helpers = 1..self.threads.min(amounts.len());
+            let helpers = 1..threads.min(amounts.len());
             helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, hosted)));
             hosted();
         });

@@ -1,6 +1,7 @@
 //! Work on whole datasets, ahead of training.
 
 mod dedup;
+mod errand;
 mod job;
 mod pack;
 mod samples;
@@ -9,6 +10,8 @@ mod statistics;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dedup::{DedupOptions, DedupReport, Method, Selection, dedup};
+#[doc(hidden)]
+pub use errand::{Elsewhere, Executor, Helper};
 pub use pack::{
     Damage, GcOptions, GcReport, PackOptions, PackReport, ReshardOptions, ReshardReport, Skew,
     VerifyOptions, VerifyReport, gc, pack, reshard, verify,

@@ -1,6 +1,8 @@
 //! Datasets, and the engine that turns them into batches. It knows traits, not codecs or formats.
 
 mod batch;
+#[doc(hidden)]
+pub mod cluster;
 mod dataset;
 mod feed;
 mod job;
@@ -18,6 +20,7 @@ mod workers;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use batch::{Batch, Pad, Values};
+pub use cluster::{ActorStats, RemoteStats};
 pub use dataset::{
     Dataset, Exhausted, Grouping, MixOptions, SequenceOptions, SplitOptions, new_cache,
 };

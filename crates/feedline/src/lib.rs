@@ -33,11 +33,11 @@ pub use feedline_curate::{
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
 pub use feedline_engine::{
-    Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted, GpuStats,
-    Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Pad,
-    Percentiles, ProcessStats, QueueStats, Remedy, SequenceOptions, ShardStats, Shuffle,
-    SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats, Stats, Straggler,
-    TransferStats, TuningStats, Values, Verdict,
+    ActorStats, Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted,
+    GpuStats, Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions,
+    OnError, Pad, Percentiles, ProcessStats, QueueStats, Remedy, RemoteStats, SequenceOptions,
+    ShardStats, Shuffle, SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats, Stats,
+    Straggler, TransferStats, TuningStats, Values, Verdict,
 };
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{

@@ -1,5 +1,5 @@
 //! The `feedline` command.
 
 fn main() -> std::process::ExitCode {
-    feedline::cli::run(std::env::args_os()).into()
+    feedline::cli::run(std::env::args_os(), None).into()
 }

@@ -10,6 +10,8 @@ pub trait Behaviour {
     const VERSION: u32 = 1;
     /// Whether Python may give a dataset's statistics in place of its `mean` and `std`.
     const TAKES_STATISTICS: bool = false;
+    /// Whether it does little but make a sample larger.
+    const WIDENS: bool = false;
 
     /// Whether it does with its present parameters.
     fn draws(&self) -> bool {
@@ -133,6 +135,10 @@ macro_rules! define_op {
 
             fn reads_files(&self) -> bool {
                 $crate::define::Behaviour::opens_files(self)
+            }
+
+            fn widens(&self) -> bool {
+                <Self as $crate::define::Behaviour>::WIDENS
             }
 
             fn is_for_batches(&self) -> bool {

@@ -146,8 +146,18 @@ impl Dataset {
         fields: Option<Vec<String>>,
         channel_axis: Option<i8>,
         skip_bad: bool,
+        tasks: Option<Py<PyAny>>,
     ) -> PyResult<String> {
-        crate::statistics::of(py, self.0.clone(), fields, channel_axis, skip_bad)
+        crate::statistics::of(py, self.0.clone(), fields, channel_axis, skip_bad, tasks)
+    }
+
+    fn for_travel(&self, py: Python<'_>) -> PyResult<Self> {
+        self.0.for_travel().or_raise(py).map(Self)
+    }
+
+    /// Its local paths, and a hash that another machine's copy must have too.
+    fn for_sharing(&self, py: Python<'_>) -> PyResult<(Vec<String>, u64)> {
+        self.0.check_shareable().or_raise(py).map(|()| (self.0.local_paths(), self.0.likeness()))
     }
 
     /// The indices that the latest `select` or `filter` took.

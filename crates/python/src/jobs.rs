@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use serde::Serialize;
 
 use crate::dataset::Dataset;
+use crate::errands::elsewhere;
 use crate::from_python::revealed;
 use crate::sources::MirrorArgument;
 use crate::waiting::interruptibly;
@@ -52,7 +53,9 @@ pub fn pack(
     dataset: &Dataset,
     path: PathBuf,
     given: PackArguments,
+    tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
+    let elsewhere = elsewhere(py, tasks)?;
     let dataset = dataset.0.clone();
     report(py, move |progress| {
         let mut options = PackOptions::default();
@@ -66,6 +69,7 @@ pub fn pack(
             (given.append, given.max_skew, given.skip_bad);
         (options.storage, options.progress, options.reveal.0) =
             (given.storage.into_iter().collect(), progress, Some(revealed as _));
+        options.elsewhere = elsewhere;
         feedline::pack(&dataset, path, &options)
     })
 }
@@ -81,13 +85,20 @@ pub struct ReshardArguments {
 }
 
 #[pyfunction]
-pub fn reshard(py: Python<'_>, path: PathBuf, given: ReshardArguments) -> PyResult<String> {
+pub fn reshard(
+    py: Python<'_>,
+    path: PathBuf,
+    given: ReshardArguments,
+    tasks: Option<Py<PyAny>>,
+) -> PyResult<String> {
+    let elsewhere = elsewhere(py, tasks)?;
     report(py, move |progress| {
         let mut options = ReshardOptions::default();
         (options.shards, options.shard_size, options.max_skew) =
             (given.shards, given.shard_size, given.max_skew);
         (options.dry_run, options.storage, options.progress) =
             (given.dry_run, given.storage.into_iter().collect(), progress);
+        options.elsewhere = elsewhere;
         feedline::reshard(path, &options)
     })
 }
@@ -102,12 +113,19 @@ pub struct VerifyArguments {
 }
 
 #[pyfunction]
-pub fn verify(py: Python<'_>, path: PathBuf, given: VerifyArguments) -> PyResult<String> {
+pub fn verify(
+    py: Python<'_>,
+    path: PathBuf,
+    given: VerifyArguments,
+    tasks: Option<Py<PyAny>>,
+) -> PyResult<String> {
+    let elsewhere = elsewhere(py, tasks)?;
     report(py, move |progress| {
         let mut options = VerifyOptions::default();
         (options.revision, options.repair) = (given.revision, given.repair);
         options.mirrors = given.mirrors.into_iter().map(Into::into).collect();
         (options.storage, options.progress) = (given.storage.into_iter().collect(), progress);
+        options.elsewhere = elsewhere;
         feedline::verify(path, &options)
     })
 }
@@ -152,7 +170,9 @@ pub fn dedup(
     dataset: &Dataset,
     path: PathBuf,
     mut given: DedupArguments,
+    tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
+    let elsewhere = elsewhere(py, tasks)?;
     let (dataset, against) =
         (dataset.0.clone(), given.against.take().map(|other| other.get().0.clone()));
     report(py, move |progress| {
@@ -164,6 +184,7 @@ pub fn dedup(
         (options.memory, options.scratch) = (given.memory, given.scratch);
         (options.storage, options.progress, options.reveal.0) =
             (given.storage.into_iter().collect(), progress, Some(revealed as _));
+        options.elsewhere = elsewhere;
         feedline::dedup(&dataset, path, &options)
     })
 }

@@ -1,8 +1,10 @@
 //! `feedline._native`: the engine as the Python package sees it. None of this is public API.
 
+mod actors;
 mod cache;
 mod callable;
 mod dataset;
+mod errands;
 mod errors;
 mod feed;
 mod fleet;
@@ -30,9 +32,14 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use super::actors::{Dispatch, Server};
+    #[pymodule_export]
     use super::cache::Cache;
     #[pymodule_export]
     use super::dataset::Dataset;
+    #[pymodule_export]
+    use super::errands::{Helper, command_datasets};
+    use super::errands::{attached, elsewhere};
     use super::errors::OrRaise;
     #[pymodule_export]
     use super::feed::{Feed, mix_seeds, row_seeds};
@@ -102,8 +109,13 @@ mod _native {
         time.or_raise(py).map(|time| time.as_secs_f64())
     }
 
+    /// `connect` is given the address of `--ray` and the command's datasets, and gives their tasks.
     #[pyfunction]
-    fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| feedline::cli::run(arguments))
+    fn run_command(py: Python<'_>, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
+        let connect = |address: &str, datasets: &[feedline::Dataset]| {
+            let datasets: Vec<Dataset> = datasets.iter().cloned().map(Dataset).collect();
+            attached(|py| elsewhere(py, Some(connect.call1(py, (address, datasets))?)))
+        };
+        py.detach(|| feedline::cli::run(arguments, Some(&connect)))
     }
 }

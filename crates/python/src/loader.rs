@@ -9,6 +9,7 @@ use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::actors::Dispatch;
 use crate::dataset::{Dataset, from_json};
 use crate::errors::OrRaise;
 use crate::fleet::{self, Fleet};
@@ -90,6 +91,10 @@ impl Loader {
     ) -> PyResult<Option<Bound<'py, PyDict>>> {
         let fields = this.try_borrow_mut()?.0.take_ahead();
         fields.map(|fields| output.fields(fields)).transpose()
+    }
+
+    fn dispatch(&self) -> Option<Dispatch> {
+        self.0.dispatch().map(Dispatch)
     }
 
     /// The fleet, if it has a place to fill.

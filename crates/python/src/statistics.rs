@@ -5,6 +5,7 @@ use feedline::{Dataset, Error, Statistics, StatisticsOptions};
 use pyo3::prelude::*;
 use serde_json::json;
 
+use crate::errands::elsewhere;
 use crate::errors::OrRaise;
 use crate::waiting::interruptibly;
 
@@ -14,11 +15,13 @@ pub fn of(
     fields: Option<Vec<String>>,
     channel_axis: Option<i8>,
     skip_bad: bool,
+    tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
+    let elsewhere = elsewhere(py, tasks)?;
     interruptibly(py, move |progress| {
         let mut options = StatisticsOptions::default();
         (options.fields, options.skip_bad, options.progress) = (fields, skip_bad, progress);
-        options.channel_axis = channel_axis;
+        (options.channel_axis, options.elsewhere) = (channel_axis, elsewhere);
         Ok(json!(shown(&options.progress, || feedline::statistics(&dataset, &options))?)
             .to_string())
     })

@@ -54,7 +54,7 @@ impl Parent {
 
 struct Handler(Py<PyAny>);
 
-fn as_array(py: Python<'_>, bytes: Buffer) -> PyResult<Bound<'_, PyAny>> {
+pub fn as_array(py: Python<'_>, bytes: Buffer) -> PyResult<Bound<'_, PyAny>> {
     Output::numpy(py)?.value(Value::Array(Array::from_buffer(DType::U8, &[bytes.len()], bytes)))
 }
 
@@ -116,6 +116,14 @@ fn encode(py: Python<'_>, function: &str, object: &Bound<'_, PyAny>) -> PyResult
     Ok(bytes.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 
+/// The exception behind a fault, in a form that another process can raise.
+pub fn encode_cause(cause: &Cause) -> Option<Vec<u8>> {
+    let error = cause.downcast_ref::<PyErr>()?;
+    Python::attach(|py| {
+        encode(py, "dump_exception", error.clone_ref(py).into_value(py).bind(py)).ok()
+    })
+}
+
 impl Host for Handler {
     fn encode_object(&self, object: &Object) -> Result<Vec<u8>, Fault> {
         let encoded = Python::attach(|py| {
@@ -128,10 +136,7 @@ impl Host for Handler {
     }
 
     fn encode_cause(&self, cause: &Cause) -> Option<Vec<u8>> {
-        let error = cause.downcast_ref::<PyErr>()?;
-        Python::attach(|py| {
-            encode(py, "dump_exception", error.clone_ref(py).into_value(py).bind(py)).ok()
-        })
+        encode_cause(cause)
     }
 
     fn receive(&self, index: u64, key: &[u8]) -> Result<(), Fault> {

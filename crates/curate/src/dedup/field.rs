@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use feedline_core::{Error, Field, Kind, Result, Schema};
 use feedline_engine::Dataset;
 
+use super::method::Settings;
 use super::{DedupOptions, Method};
 use crate::pack::ensure;
 use crate::samples::probed_schema;
@@ -68,13 +69,9 @@ pub fn choose(schema: &Schema, options: &DedupOptions) -> Result<(Method, Option
 
 /// `other` with the compared `field` under the source's name for it. It is refused if nothing in it
 /// could match.
-pub fn align(
-    source: &Dataset,
-    other: &Dataset,
-    method: Method,
-    field: Option<&str>,
-    is_given: bool,
-) -> Result<Dataset> {
+pub fn align(source: &Dataset, other: &Dataset, settings: &Settings) -> Result<Dataset> {
+    let (method, field, is_given) =
+        (settings.method, settings.field.as_deref(), settings.is_field_given);
     let (ours, theirs) = (probed_schema(source)?, probed_schema(other)?);
     let misfit = || {
         Error::Argument(format!(

@@ -6,8 +6,10 @@ use std::collections::BinaryHeap;
 use feedline_core::Result;
 use feedline_io::{Address, Object};
 
+use super::errands::Pairing;
 use super::method::Comparer;
 use super::signatures::{SLICES, Signatures};
+use crate::errand::Courier;
 use crate::job::{Job, Stage, own_file, unreadable};
 
 /// All pairs of a bucket this small are passed on as they are.
@@ -33,6 +35,10 @@ struct Leader {
 /// A sample's number and an earlier one's, as one number that sorts by the first.
 fn pair(later: u32, earlier: u32) -> u64 {
     u64::from(later) << 32 | u64::from(earlier)
+}
+
+fn file_in(scratch: &Address, task: usize) -> Address {
+    scratch.join(format!("{task}.pairs"))
 }
 
 /// Into how many parts a band is cut, so that the tasks at work fit `memory`.
@@ -102,31 +108,62 @@ impl Matching<'_> {
         Ok(())
     }
 
+    /// Does one of the tasks, and says whether it has found any pair.
+    pub fn pair(&self, job: &Job, scratch: &Address, parts: usize, task: usize) -> Result<bool> {
+        let (band, first) = (task / parts, task % parts * SLICES / parts);
+        let (mut keys, mut pairs) =
+            (self.signatures.keys(band, first..first + SLICES / parts)?, Vec::new());
+        keys.sort_unstable_by_key(|&(key, _)| key);
+        for bucket in keys
+            .chunk_by_mut(|a, b| self.comparer.share_bucket(band, a.0, b.0))
+            .filter(|own| own.len() > 1)
+        {
+            bucket.sort_unstable_by_key(|&(_, number)| number);
+            job.step(0).and_then(|()| self.link(bucket, &mut pairs))?;
+        }
+        pairs.sort_unstable();
+        if !pairs.is_empty() {
+            let mut file = file_in(scratch, task).upload(scratch)?;
+            file.add(bytemuck::cast_slice(&pairs)).and_then(|()| file.finish())?;
+        }
+        job.step(1).map(|()| !pairs.is_empty())
+    }
+
+    /// It is there if the job has helpers, and they can all read the signatures.
+    fn courier<'a>(
+        &self,
+        job: &'a Job,
+        scratch: &Address,
+        parts: usize,
+    ) -> Result<Option<Courier<'a, Pairing>>> {
+        let Some((executor, path)) = job.elsewhere.0.as_ref().zip(scratch.local()) else {
+            return Ok(None);
+        };
+        if let Some(problem) = executor.blind_to(path)? {
+            executor.warn(&format!("{problem}, so the hashes are matched on this machine; a scratch folder that all nodes share avoids that"));
+            return Ok(None);
+        }
+        let (settings, signatures) = (self.comparer.settings.clone(), self.signatures.outline());
+        job.courier(|| Pairing {
+            settings,
+            scratch: path.into(),
+            signatures,
+            boundary: self.boundary,
+            parts,
+        })
+    }
+
     /// Gives the files of pairs, each of which is sorted.
     pub fn run(&self, job: &Job, scratch: &Address, parts: usize) -> Result<Vec<Object>> {
-        let file_at = |task: usize| scratch.join(format!("{task}.pairs"));
-        let task = |task: usize| {
-            let (band, first) = (task / parts, task % parts * SLICES / parts);
-            let (mut keys, mut pairs) =
-                (self.signatures.keys(band, first..first + SLICES / parts)?, Vec::new());
-            keys.sort_unstable_by_key(|&(key, _)| key);
-            for bucket in keys
-                .chunk_by_mut(|a, b| self.comparer.share_bucket(band, a.0, b.0))
-                .filter(|own| own.len() > 1)
-            {
-                bucket.sort_unstable_by_key(|&(_, number)| number);
-                job.step(0).and_then(|()| self.link(bucket, &mut pairs))?;
-            }
-            pairs.sort_unstable();
-            if !pairs.is_empty() {
-                let mut file = file_at(task).upload(scratch)?;
-                file.add(bytemuck::cast_slice(&pairs)).and_then(|()| file.finish())?;
-            }
-            job.step(1).map(|()| !pairs.is_empty())
+        let courier = self.courier(job, scratch, parts)?;
+        let task = |task: usize| match &courier {
+            Some(courier) => courier.run(&task, 1),
+            None => self.pair(job, scratch, parts, task),
         };
         let stage = Stage::new("matching", "parts", vec![1; self.comparer.bands() * parts]);
+        let stage = Stage { is_sent_out: courier.is_some(), ..stage };
         let written = job.run(stage, None, task)?.into_iter().enumerate().filter(|&(_, any)| any);
-        written.map(|(task, _)| own_file(&file_at(task))).collect()
+        written.map(|(task, _)| own_file(&file_in(scratch, task))).collect()
     }
 }
 

@@ -54,11 +54,20 @@ pub struct Prepared {
     plain: Dataset,
 }
 
-pub struct Comparer {
-    how: How,
+/// How samples are compared, with every default filled in.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings {
     pub method: Method,
     /// `None` stands for all.
     pub field: Option<String>,
+    pub is_field_given: bool,
+    threshold: f64,
+    distance: u32,
+}
+
+pub struct Comparer {
+    how: How,
+    pub settings: Settings,
     reveal: Reveal,
 }
 
@@ -84,12 +93,23 @@ impl Comparer {
             (options.threshold.unwrap_or(THRESHOLD), options.distance.unwrap_or(DISTANCE));
         ensure((0.3..=1.0).contains(&threshold), || "threshold must be from 0.3 to 1".into())?;
         ensure(distance <= 10, || "distance must be from 0 to 10".into())?;
-        let how = match method {
-            Method::Exact => How::Exact,
-            Method::Text => How::Text(Box::new(Texts::new(threshold))),
-            Method::Image => How::Image(Box::new(Images::new(distance))),
+        let settings = Settings {
+            method,
+            field,
+            is_field_given: options.field.is_some(),
+            threshold,
+            distance,
         };
-        Ok(Self { how, method, field, reveal: options.reveal.clone() })
+        Ok(Self::with(settings, options.reveal.clone()))
+    }
+
+    pub fn with(settings: Settings, reveal: Reveal) -> Self {
+        let how = match settings.method {
+            Method::Exact => How::Exact,
+            Method::Text => How::Text(Box::new(Texts::new(settings.threshold))),
+            Method::Image => How::Image(Box::new(Images::new(settings.distance))),
+        };
+        Self { how, settings, reveal }
     }
 
     pub fn prepare(&self, dataset: &Dataset) -> Result<Prepared> {
@@ -101,7 +121,7 @@ impl Comparer {
                 op.name()
             )));
         }
-        let read = match (&self.how, &self.field) {
+        let read = match (&self.how, &self.settings.field) {
             (How::Image(_), Some(field)) => {
                 resized(dataset, field, Resize::new([image::SIDE as u32; 2]))?
             }
@@ -147,7 +167,7 @@ impl Comparer {
     }
 
     pub fn is_compared(&self, name: &str) -> bool {
-        self.field.as_ref().is_none_or(|field| field == name)
+        self.settings.field.as_ref().is_none_or(|field| field == name)
     }
 
     pub fn sample(&self, dataset: &Dataset, index: u64) -> Result<Sample> {
@@ -180,7 +200,7 @@ impl Comparer {
                 sketch: hash.to_le_bytes().into(),
             }))
         };
-        let field = self.field.as_deref().unwrap_or_default();
+        let field = self.settings.field.as_deref().unwrap_or_default();
         match &self.how {
             How::Exact => exact(&|hash| vec![hash]),
             How::Text(texts) => match self.sample(read, index)?.get(field) {

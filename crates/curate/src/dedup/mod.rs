@@ -4,6 +4,7 @@
 //! band are candidates, and their sketches decide. Keys, sketches and pairs lie on disk.
 
 mod clusters;
+pub(crate) mod errands;
 mod field;
 mod image;
 mod matching;
@@ -31,6 +32,7 @@ use self::method::Comparer;
 pub use self::method::Method;
 pub use self::selection::Selection;
 use self::signatures::Signatures;
+use crate::errand::Elsewhere;
 use crate::job::{Id, Job, sweep};
 use crate::pack::ensure;
 use crate::samples::{Reveal, check_outside};
@@ -75,6 +77,8 @@ pub struct DedupOptions {
     pub storage: StorageOptions,
     /// Shows how far the job is, and can end it.
     pub progress: Progress,
+    #[doc(hidden)]
+    pub elsewhere: Elsewhere,
     #[doc(hidden)]
     pub reveal: Reveal,
 }
@@ -154,15 +158,7 @@ pub fn dedup(
     options: &DedupOptions,
 ) -> Result<DedupReport> {
     let comparer = Comparer::new(dataset, options)?;
-    let align = |other| {
-        field::align(
-            dataset,
-            other,
-            comparer.method,
-            comparer.field.as_deref(),
-            options.field.is_some(),
-        )
-    };
+    let align = |other| field::align(dataset, other, &comparer.settings);
     let other = options.against.as_ref().map(align).transpose()?;
     let numbering = Numbering { source: dataset, other: other.as_ref() };
     let out = Stores::new(options.storage.clone()).address(out.as_ref())?;
@@ -178,8 +174,8 @@ pub fn dedup(
         .map(|own| own.read.version(&options.progress))
         .collect::<Result<Vec<_>>>()?;
     let settings = (
-        comparer.method,
-        &comparer.field,
+        comparer.settings.method,
+        &comparer.settings.field,
         options.threshold,
         options.distance,
         options.skip_bad,
@@ -192,12 +188,13 @@ pub fn dedup(
     let parent = scratch_parent(&out, options)?;
     let scratch = Stores::default().address(&parent.join(format!("{SCRATCH}{:016x}", id.hash)))?;
     let mut job = Job::at(&scratch, id, &options.progress)?;
-    job.threads = threads;
+    (job.threads, job.elsewhere) = (threads, options.elsewhere.clone());
     let work = || {
         let mut signatures = Signatures::default();
-        prepared
-            .iter()
-            .try_for_each(|own| signatures.add(&job, &scratch, &comparer, own, options.skip_bad))?;
+        for (at, own) in prepared.iter().enumerate() {
+            let is_other = at + 1 < prepared.len();
+            signatures.add(&job, &scratch, (&comparer, own), is_other, options.skip_bad)?;
+        }
         let boundary = numbering.other.map(|other| other.len() as u32);
         let matching = Matching { comparer: &comparer, signatures: &signatures, boundary };
         let duplicates =
@@ -208,8 +205,8 @@ pub fn dedup(
         let [clusters_file, selection, page] =
             [CLUSTERS, SELECTION, PAGE].map(|name| out.join(name).place());
         let report = DedupReport {
-            method: comparer.method,
-            field: comparer.field.clone(),
+            method: comparer.settings.method,
+            field: comparer.settings.field.clone(),
             samples: dataset.len(),
             against: numbering.other.map(Dataset::len),
             duplicates: duplicates.len() as u64,

@@ -68,7 +68,7 @@ impl Page<'_> {
                 .find_map(|(_, value)| picture(value.as_array()?))
                 .unwrap_or_default());
         }
-        let lines = fields.map(|(name, value)| match self.comparer.field {
+        let lines = fields.map(|(name, value)| match self.comparer.settings.field {
             Some(_) => in_words(value),
             None => format!("{name}: {}\n", in_words(value)),
         });
@@ -130,10 +130,13 @@ pub fn render(
     duplicates: &[Duplicate],
 ) -> Result<String> {
     let schema = probed_schema(numbering.source)?;
-    let field =
-        comparer.field.as_ref().and_then(|name| Some(&schema.fields[schema.position(name)?]));
+    let field = comparer
+        .settings
+        .field
+        .as_ref()
+        .and_then(|name| Some(&schema.fields[schema.position(name)?]));
     let pictured = field.filter(|field| {
-        is_image(field) || comparer.method == Method::Image && field.kind == Kind::Bytes
+        is_image(field) || comparer.settings.method == Method::Image && field.kind == Kind::Bytes
     });
     let small = |dataset: Option<&Dataset>| {
         let resize = Resize::new(THUMBNAIL).max_size(2 * THUMBNAIL);

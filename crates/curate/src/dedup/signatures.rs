@@ -11,6 +11,7 @@ use feedline_io::{Address, Object};
 use serde::{Deserialize, Serialize};
 
 use super::Signature;
+use super::errands::Signing;
 use super::method::{Comparer, Prepared};
 use super::text::SKETCHED;
 use crate::job::{Job, own_file, unreadable};
@@ -23,7 +24,7 @@ const ENTRY: u64 = 12;
 const LONGEST_SKETCH: u64 = 4 * SKETCHED as u64;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Signed {
+pub struct Signed {
     /// Each sample's number, where its sketch starts, and the sketch's hash.
     starts: Vec<(u32, u32, u32)>,
     skipped: Skipped,
@@ -38,6 +39,14 @@ pub struct Signatures {
     places: Vec<(u32, u32, u32)>,
     bands: u64,
     pub skipped: Skipped,
+}
+
+/// All of that but the files themselves.
+#[derive(Serialize, Deserialize)]
+pub struct Outline {
+    counts: Vec<u64>,
+    places: Vec<(u32, u32, u32)>,
+    bands: u64,
 }
 
 fn write_band(entries: impl Iterator<Item = (u64, u32)> + Clone, into: &mut Vec<u8>) {
@@ -73,50 +82,85 @@ fn damaged(file: &Object) -> Error {
     Error::Source(format!("{} is damaged; delete its folder, and run again", file.place()))
 }
 
+fn file_in(scratch: &Address, number: usize) -> Address {
+    scratch.join(format!("{number}.signatures"))
+}
+
+/// Gives `add` the file for the samples at `indices`, whose numbers start at `first`.
+pub fn sign(
+    job: &Job,
+    (comparer, prepared): (&Comparer, &Prepared),
+    (first, indices): (u32, &[u64]),
+    skips_bad: bool,
+    mut add: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<Signed> {
+    let (mut signed, mut written) = (Signed::default(), 0);
+    let mut keys = Vec::with_capacity(indices.len() * comparer.bands());
+    for &index in indices {
+        job.step(1)?;
+        if let Some(Some(Signature { keys: own, sketch })) =
+            signed.skipped.sift(comparer.sign(prepared, index), skips_bad)?
+        {
+            signed.starts.push((first + index as u32, written as u32, hash_bytes(&sketch) as u32));
+            add(&(sketch.len() as u16).to_le_bytes()).and_then(|()| add(&sketch))?;
+            written += 2 + sketch.len();
+            keys.extend(own);
+        }
+    }
+    let mut bytes = Vec::new();
+    for band in 0..comparer.bands() {
+        let own = keys.iter().skip(band).step_by(comparer.bands());
+        write_band(own.zip(&signed.starts).map(|(&key, &(number, ..))| (key, number)), &mut bytes);
+        add(&bytes)?;
+    }
+    Ok(signed)
+}
+
 impl Signatures {
     pub fn len(&self) -> usize {
         self.places.len()
     }
 
-    /// Signs every sample.
+    pub fn outline(&self) -> Outline {
+        let counts = self.files.iter().map(|&(_, count)| count).collect();
+        Outline { counts, places: self.places.clone(), bands: self.bands }
+    }
+
+    /// Those that another machine has left in `scratch`.
+    pub fn open(Outline { counts, places, bands }: Outline, scratch: &Address) -> Result<Self> {
+        let file = |(number, count)| Ok((own_file(&file_in(scratch, number))?, count));
+        let files = counts.into_iter().enumerate().map(file).collect::<Result<_>>()?;
+        Ok(Self { files, places, bands, skipped: Skipped::default() })
+    }
+
+    /// Signs every sample of the source, or of the other dataset.
     pub fn add(
         &mut self,
         job: &Job,
         scratch: &Address,
-        comparer: &Comparer,
-        prepared: &Prepared,
+        (comparer, prepared): (&Comparer, &Prepared),
+        is_other: bool,
         skips_bad: bool,
     ) -> Result<()> {
         let (first, first_file) = (self.places.len() as u32, self.files.len());
         let dataset = &prepared.read;
-        let file_at = |task: usize| scratch.join(format!("{}.signatures", first_file + task));
+        let file_at = |task: usize| file_in(scratch, first_file + task);
+        let courier = job.courier(|| Signing {
+            settings: comparer.settings.clone(),
+            is_other,
+            first,
+            skips_bad,
+        })?;
         let task = |task, indices: &[u64]| {
-            let (mut file, mut signed) = (file_at(task).upload(scratch)?, Signed::default());
-            let mut keys = Vec::with_capacity(indices.len() * comparer.bands());
-            for &index in indices {
-                job.step(1)?;
-                if let Some(Some(Signature { keys: own, sketch })) =
-                    signed.skipped.sift(comparer.sign(prepared, index), skips_bad)?
-                {
-                    signed.starts.push((
-                        first + index as u32,
-                        file.bytes() as u32,
-                        hash_bytes(&sketch) as u32,
-                    ));
-                    file.add(&(sketch.len() as u16).to_le_bytes())
-                        .and_then(|()| file.add(&sketch))?;
-                    keys.extend(own);
-                }
-            }
-            let mut bytes = Vec::new();
-            for band in 0..comparer.bands() {
-                let own = keys.iter().skip(band).step_by(comparer.bands());
-                write_band(
-                    own.zip(&signed.starts).map(|(&key, &(number, ..))| (key, number)),
-                    &mut bytes,
-                );
-                file.add(&bytes)?;
-            }
+            let sent =
+                courier.as_ref().map(|courier| courier.run(&indices.into(), indices.len() as u64));
+            let (sent, mut file) = (sent.transpose()?, file_at(task).upload(scratch)?);
+            let signed = match sent {
+                Some((signed, bytes)) => file.add(&bytes).map(|()| signed)?,
+                None => sign(job, (comparer, prepared), (first, indices), skips_bad, |bytes| {
+                    file.add(bytes)
+                })?,
+            };
             file.finish().map(|()| signed)
         };
         self.bands = comparer.bands() as u64;

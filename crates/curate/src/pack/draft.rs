@@ -4,16 +4,18 @@ use std::collections::HashSet;
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Progress, Result, Sample};
-use feedline_io::packed::{Checksum, FileEntry, Manifest, Names, ShardEntry, ShardWriter};
+use feedline_io::packed::{Checksum, FileEntry, Folder, Manifest, Names, ShardEntry, ShardWriter};
 use feedline_io::{Address, parallel};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::errands::{InputRecipe, Revision, Writing};
 use super::home::{Home, writers};
 use super::partition::Planned;
 use super::survey::{Entry, Input};
 use super::{parity, spill};
-use crate::job::{Id, Job, Stage, random};
+use crate::errand::Elsewhere;
+use crate::job::{Id, Job, LOCK, Stage, random};
 
 /// A shard's samples are fetched so many at a time.
 const WINDOW_BYTES: u64 = 32 << 20;
@@ -46,7 +48,7 @@ impl<'a> Draft<'a> {
     pub fn make(
         home: &'a Home,
         mut manifest: Manifest,
-        (id, progress): (Id, &Progress),
+        (id, progress, elsewhere): (Id, &Progress, &Elsewhere),
         change: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<Option<(Manifest, u64)>> {
         let base = Some(&manifest).filter(|own| own.revision > 0);
@@ -54,7 +56,8 @@ impl<'a> Draft<'a> {
         (manifest.revision, manifest.writer) = (manifest.revision + 1, Checksum(random()));
         let (names, run) = (Names::new(manifest.revision, id.hash), manifest.writer.0);
         let scratch = home.folder.0.join(names.scratch());
-        let job = Job::at(&scratch, id, progress)?;
+        let mut job = Job::at(&scratch, id, progress)?;
+        job.elsewhere = elsewhere.clone();
         let mut draft = Self {
             home,
             manifest,
@@ -65,7 +68,10 @@ impl<'a> Draft<'a> {
             shards_written: 0,
             is_committing: false,
         };
-        let made = draft.check_turn().and_then(|()| change(&mut draft));
+        let made = draft
+            .check_turn()
+            .and_then(|()| elsewhere.check_sees(draft.scratch.join(LOCK).local()));
+        let made = made.and_then(|()| change(&mut draft));
         let made = made.and_then(|is_changed| is_changed.then(|| draft.commit()).transpose());
         let is_worth_keeping = |error: &Error| {
             id.is_lasting && !matches!(error, Error::Argument(_) | Error::BadData(_))
@@ -77,6 +83,15 @@ impl<'a> Draft<'a> {
             (_, made) => made?,
         };
         Ok(made.map(|()| (draft.manifest, draft.job.resumed())))
+    }
+
+    /// What another machine needs to work on it.
+    pub fn revision(&self) -> Revision {
+        Revision {
+            home: self.home.whereabouts.clone(),
+            scratch: self.names.scratch(),
+            manifest: as_text(&self.manifest),
+        }
     }
 
     fn check_turn(&self) -> Result<()> {
@@ -116,52 +131,30 @@ impl<'a> Draft<'a> {
             .iter()
             .flat_map(|shard| shard.entries.iter().map(|entry| entry.index).chain([u64::MAX]));
         let inputs = indices.fold(hash_bytes(as_text(&self.manifest.columns).as_bytes()), combine);
-        let task = |number: usize| {
-            let name = self.names.shard(self.shards_written + number, self.run);
-            let mut writer =
-                ShardWriter::new(&self.manifest, &self.home.folder, &self.scratch, name)?;
-            self.visit(&plan[number].entries, input, |entry, key, sample| {
-                self.job
-                    .step(1)
-                    .and_then(|()| writer.push(key, sample, entry.weight, entry.value()))
-            })?;
-            Ok(as_text(&ShardEntry { partition: plan[number].partition, ..writer.finish()? }))
+        let courier = self
+            .job
+            .courier(|| Writing { revision: self.revision(), input: input.map(InputRecipe::of) })?;
+        let desk = Desk {
+            folder: &self.home.folder,
+            scratch: &self.scratch,
+            manifest: &self.manifest,
+            job: &self.job,
         };
-        let written =
-            self.job.run(Stage { inputs, ..stage }, input.map(|input| &input.dataset), task)?;
+        let task = |number: usize| {
+            let Planned { entries, partition } = &plan[number];
+            let name = self.names.shard(self.shards_written + number, self.run);
+            let Some(courier) = &courier else {
+                return desk.write(name, *partition, entries, input);
+            };
+            courier.run(
+                &(name, *partition, entries.iter().copied().cloned().collect()),
+                entries.len() as u64,
+            )
+        };
+        let stage = Stage { inputs, is_sent_out: courier.is_some(), ..stage };
+        let written = self.job.run(stage, input.map(|input| &input.dataset), task)?;
         self.shards_written += plan.len();
         Ok(written.iter().map(|text| from_text(text)).collect())
-    }
-
-    fn visit(
-        &self,
-        mut entries: &[&Entry],
-        input: Option<&Input>,
-        mut visit: impl FnMut(&Entry, String, Sample) -> Result<()>,
-    ) -> Result<()> {
-        let mut windows = std::iter::from_fn(|| {
-            let mut bytes = 0;
-            let fits = |entry: &&&Entry| (bytes < WINDOW_BYTES, bytes += u64::from(entry.weight)).0;
-            let len = entries.iter().take(WINDOW_SAMPLES).take_while(fits).count();
-            entries.split_off(..len).filter(|window| !window.is_empty())
-        });
-        let Some(input) = input else {
-            return windows.try_for_each(|window| spill::read(&self.scratch, window, &mut visit));
-        };
-        let held = windows.map(|window| {
-            (window, input.dataset.hold_each(window.iter().map(|entry| entry.index)))
-        });
-        let mut held = held.peekable();
-        while let Some((window, _held)) = held.next() {
-            // The next window loads while this one is written.
-            held.peek();
-            for entry in window {
-                let (key, sample) = input.sample(entry.index)?;
-                input.check_unchanged(&self.manifest, entry, &key, &sample)?;
-                visit(entry, key, sample)?;
-            }
-        }
-        Ok(())
     }
 
     fn commit(&mut self) -> Result<()> {
@@ -193,5 +186,61 @@ impl<'a> Draft<'a> {
             }
         };
         parallel::map(&own, check).into_iter().collect()
+    }
+}
+
+/// What it takes to write shards.
+pub struct Desk<'a> {
+    pub folder: &'a Folder,
+    pub scratch: &'a Address,
+    pub manifest: &'a Manifest,
+    pub job: &'a Job,
+}
+
+impl Desk<'_> {
+    /// Writes one, from `input` or else from the spills, and gives its entry as text.
+    pub fn write(
+        &self,
+        name: String,
+        partition: Option<u64>,
+        entries: &[&Entry],
+        input: Option<&Input>,
+    ) -> Result<String> {
+        let mut writer = ShardWriter::new(self.manifest, self.folder, self.scratch, name)?;
+        self.visit(entries, input, |entry, key, sample| {
+            self.job.step(1).and_then(|()| writer.push(key, sample, entry.weight, entry.value()))
+        })?;
+        Ok(as_text(&ShardEntry { partition, ..writer.finish()? }))
+    }
+
+    fn visit(
+        &self,
+        mut entries: &[&Entry],
+        input: Option<&Input>,
+        mut visit: impl FnMut(&Entry, String, Sample) -> Result<()>,
+    ) -> Result<()> {
+        let mut windows = std::iter::from_fn(|| {
+            let mut bytes = 0;
+            let fits = |entry: &&&Entry| (bytes < WINDOW_BYTES, bytes += u64::from(entry.weight)).0;
+            let len = entries.iter().take(WINDOW_SAMPLES).take_while(fits).count();
+            entries.split_off(..len).filter(|window| !window.is_empty())
+        });
+        let Some(input) = input else {
+            return windows.try_for_each(|window| spill::read(self.scratch, window, &mut visit));
+        };
+        let held = windows.map(|window| {
+            (window, input.dataset.hold_each(window.iter().map(|entry| entry.index)))
+        });
+        let mut held = held.peekable();
+        while let Some((window, _held)) = held.next() {
+            // The next window loads while this one is written.
+            held.peek();
+            for entry in window {
+                let (key, sample) = input.sample(entry.index)?;
+                input.check_unchanged(self.manifest, entry, &key, &sample)?;
+                visit(entry, key, sample)?;
+            }
+        }
+        Ok(())
     }
 }

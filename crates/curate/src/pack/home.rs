@@ -1,6 +1,7 @@
 //! A packed dataset's folder as the jobs see it: which files there are its own, and whose.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use feedline_io::packed::{
     Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory,
 };
 use feedline_io::{Object, Places, Replicas, StorageOptions, Stores, Upload, parallel};
+use serde::{Deserialize, Serialize};
 
 use crate::job::LOCK;
 
@@ -26,8 +28,22 @@ pub fn writers(files: &[Object], manifest: Option<&Manifest>) -> Vec<Option<Name
     files.iter().map(|file| Names::of(&file.name, is_group)).collect()
 }
 
+/// What another machine needs to open a [`Home`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Whereabouts {
+    path: OsString,
+    storage: Vec<(String, String)>,
+}
+
+impl Whereabouts {
+    pub fn open(&self) -> Result<Home> {
+        Home::new(Path::new(&self.path), &self.storage.iter().cloned().collect())
+    }
+}
+
 pub struct Home {
     pub folder: Folder,
+    pub whereabouts: Whereabouts,
     stores: Arc<Stores>,
     replicas: Arc<Replicas>,
 }
@@ -37,7 +53,11 @@ impl Home {
         let stores = Stores::new(storage.clone());
         let folder = Folder(stores.address(path)?);
         let replicas = Places::new(path, &stores, &[])?.replicas(vec![folder.0.clone()])?;
-        Ok(Self { folder, stores, replicas })
+        let whereabouts = Whereabouts {
+            path: folder.0.local().unwrap_or(path).into(),
+            storage: storage.all().map(|(name, value)| (name.into(), value.into())).collect(),
+        };
+        Ok(Self { folder, whereabouts, stores, replicas })
     }
 
     /// All files but the hidden ones.

@@ -4,6 +4,7 @@
 
 mod balance;
 mod draft;
+pub(crate) mod errands;
 mod gc;
 mod home;
 mod keep;
@@ -20,7 +21,7 @@ use std::path::Path;
 
 use feedline_core::{Access, Error, Kind, Result, Step};
 use feedline_engine::Dataset;
-use feedline_io::packed::{Manifest, OWN, Partitioning, Scalar, partition_of};
+use feedline_io::packed::{Manifest, OWN, Partitioning};
 use serde::Serialize;
 
 use self::draft::Draft;
@@ -32,6 +33,7 @@ use self::options::{SHARD_SIZE, count_for};
 use self::partition::{bytes, partition};
 pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
 pub use self::skew::Skew;
+use self::spill::SpillOrder;
 use self::survey::{Entry, Input, Survey};
 pub use self::verify::{Damage, VerifyOptions, VerifyReport, verify};
 use crate::job::Id;
@@ -110,10 +112,11 @@ pub fn pack(
     let id =
         Id::new(dataset.version(&options.progress)?, ("pack", options.settings(), start.writer));
     let mut added = Added::default();
-    let made = Draft::make(&home, start.clone(), (id, &options.progress), |draft| {
-        added = add(draft, &input, options)?;
-        Ok(added.samples > 0)
-    })?;
+    let made =
+        Draft::make(&home, start.clone(), (id, &options.progress, &options.elsewhere), |draft| {
+            added = add(draft, &input, options)?;
+            Ok(added.samples > 0)
+        })?;
     let (manifest, resumed_tasks) = made.unwrap_or((start, 0));
     if manifest.shards.is_empty() {
         let first = added.skipped.reasons.first().map(|why| format!(" that is not bad; {why}"));
@@ -247,14 +250,8 @@ fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Surv
         (Partitioning::Hash(_), count) => count,
         _ => None,
     };
-    let order = |entry: &Entry| match count {
-        Some(count) => Scalar::Integer(partition_of(entry.partition_hash(), count).into()),
-        None => entry.value().clone(),
-    };
-    Ok((
-        input.survey(&draft.job, manifest, is_spilled.then_some((&draft.scratch, &order)))?,
-        is_spilled,
-    ))
+    let order = count.map_or(SpillOrder::Value, SpillOrder::Partition);
+    Ok((input.survey(draft, is_spilled.then_some(&order))?, is_spilled))
 }
 
 fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Added> {

@@ -7,6 +7,7 @@ use feedline_io::packed::{
 };
 
 use crate::Reveal;
+use crate::errand::Elsewhere;
 use crate::job::random;
 
 pub const SHARD_SIZE: u64 = 256_000_000;
@@ -47,6 +48,8 @@ pub struct PackOptions {
     pub storage: StorageOptions,
     /// Shows how far the job is, and can end it.
     pub progress: Progress,
+    #[doc(hidden)]
+    pub elsewhere: Elsewhere,
     #[doc(hidden)]
     pub reveal: Reveal,
 }

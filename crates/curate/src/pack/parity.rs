@@ -13,6 +13,7 @@ use reed_solomon_simd::{ReedSolomonDecoder, ReedSolomonEncoder};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::draft::{Draft, as_text, from_text};
+use super::errands::Coding;
 use crate::job::{Job, Stage, unreadable};
 
 const MOST_IN_GROUP: usize = 16;
@@ -103,6 +104,18 @@ impl Group<'_> {
 
     pub fn upload(&self, path: &str) -> Result<Upload> {
         self.folder.0.join(path).upload(self.drafts)
+    }
+
+    /// Writes its parity to `paths`, and gives its entry as text.
+    pub fn cover(&self, paths: Vec<String>) -> Result<String> {
+        let files = self
+            .encode(&paths)?
+            .into_iter()
+            .zip(paths)
+            .map(|(file, path)| FileEntry::finishing(path, file));
+        let shards = self.shards.iter().map(|shard| shard.name.clone()).collect();
+        let made = ParityGroup { shards, files: files.collect::<Result<_>>()? };
+        self.job.step(made.shards.len() as u64).map(|()| as_text(&made))
     }
 
     /// The parity files at `paths`, which are still to be finished.
@@ -215,21 +228,18 @@ pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
         (&draft.home.folder, &draft.scratch, &draft.job, draft.names, *parity);
     let (run, inputs) =
         (draft.run, bare.iter().map(|own| hash_bytes(own.name.as_bytes())).fold(0, combine));
+    let courier =
+        job.courier(|| Coding { home: draft.home.whereabouts.clone(), scratch: names.scratch() })?;
     let task = |number: usize| {
-        let group = Group { folder, drafts, job, shards: groups[number].into() };
-        let paths: Vec<String> =
-            (0..parity).map(|at| names.parity(number * parity + at, run)).collect();
-        let files = group
-            .encode(&paths)?
-            .into_iter()
-            .zip(paths)
-            .map(|(file, path)| FileEntry::finishing(path, file));
-        let shards = group.shards.iter().map(|shard| shard.name.clone()).collect();
-        let made = ParityGroup { shards, files: files.collect::<Result<_>>()? };
-        job.step(made.shards.len() as u64).map(|()| as_text(&made))
+        let shards = groups[number];
+        let paths = (0..parity).map(|at| names.parity(number * parity + at, run)).collect();
+        match &courier {
+            Some(courier) => courier.run(&(as_text(&shards), paths), shards.len() as u64),
+            None => Group { folder, drafts, job, shards: shards.into() }.cover(paths),
+        }
     };
     let stage = Stage::new("parity", "shards", groups.iter().map(|group| group.len() as u64));
-    parity_groups
-        .extend(job.run(Stage { inputs, ..stage }, None, task)?.iter().map(|text| from_text(text)));
+    let stage = Stage { inputs, is_sent_out: courier.is_some(), ..stage };
+    parity_groups.extend(job.run(stage, None, task)?.iter().map(|text| from_text(text)));
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use feedline_core::{Access, Progress, Result};
 use feedline_io::StorageOptions;
-use feedline_io::packed::{Manifest, Partitioning, Scalar};
+use feedline_io::packed::{Manifest, Partitioning};
 use serde::Serialize;
 
 use super::Skew;
@@ -15,7 +15,9 @@ use super::home::Home;
 use super::keep::{Pool, pools};
 use super::options::{check_count, count_for};
 use super::partition::{Planned, partition};
+use super::spill::SpillOrder;
 use super::survey::{Entry, Input};
+use crate::errand::Elsewhere;
 use crate::job::Id;
 
 const MAX_SKEW: f64 = 1.25;
@@ -40,6 +42,8 @@ pub struct ReshardOptions {
     pub storage: StorageOptions,
     /// Shows how far the job is, and can end it.
     pub progress: Progress,
+    #[doc(hidden)]
+    pub elsewhere: Elsewhere,
 }
 
 /// What [`reshard`] has done, or would do. Bytes are those before compression.
@@ -221,7 +225,8 @@ impl Pooled {
     }
 
     fn apply(&self, draft: &mut Draft<'_>, mut plan: Plan<'_>) -> Result<()> {
-        let input = Input::plain(draft.home.dataset(&draft.manifest, &self.numbers)?);
+        let dataset = draft.home.dataset(&draft.manifest, &self.numbers)?;
+        let input = Input { shards: Some(self.numbers.clone()), ..Input::plain(dataset) };
         let is_spilled = draft.manifest.by != Partitioning::Size
             && input.dataset.storage().access != Access::Direct
             && self.flows(&plan).len() > MOST_READS * self.numbers.len();
@@ -233,9 +238,7 @@ impl Pooled {
             for (to, shard) in (0u32..).zip(&new) {
                 shard.entries.iter().for_each(|entry| targets[entry.index as usize] = to);
             }
-            let order = |entry: &Entry| Scalar::Integer(targets[entry.index as usize].into());
-            spilled =
-                input.survey(&draft.job, &draft.manifest, Some((&draft.scratch, &order)))?.entries;
+            spilled = input.survey(draft, Some(&SpillOrder::Shard(targets)))?.entries;
             new.iter_mut()
                 .flat_map(|shard| &mut shard.entries)
                 .for_each(|entry| *entry = &spilled[entry.index as usize]);
@@ -308,7 +311,7 @@ pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<Resha
     let shard_size_is_derived =
         options.shards.is_some() || manifest.shard_size_is_derived && options.shard_size.is_none();
     let next = Manifest { partitions, shard_size, shard_size_is_derived, ..manifest.clone() };
-    let made = Draft::make(&home, next, (id, &options.progress), |draft| {
+    let made = Draft::make(&home, next, (id, &options.progress, &options.elsewhere), |draft| {
         pooled.apply(draft, plan).map(|()| true)
     })?;
     if let Some((manifest, resumed)) = made {

@@ -5,14 +5,40 @@ use std::ops::Range;
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Array, Buffer, DType, Error, Result, Sample, Value};
+use feedline_io::packed::{Scalar, partition_of};
 use feedline_io::{Address, parallel};
 use serde::{Deserialize, Serialize};
 
-use super::survey::{Entry, Spilling};
+use super::survey::Entry;
 use crate::job::{own_file, random, unreadable};
 
 /// A task sorts so many bytes at a time.
 const FILE_BYTES: usize = 64 << 20;
+
+/// The order in which spilled samples will be wanted.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum SpillOrder {
+    Value,
+    /// By which of so many hash partitions they are in.
+    Partition(u64),
+    /// By the shard that is given for each index.
+    Shard(Vec<u32>),
+}
+
+impl SpillOrder {
+    fn key(&self, entry: &Entry) -> Scalar {
+        match self {
+            Self::Value => entry.value().clone(),
+            Self::Partition(count) => {
+                Scalar::Integer(partition_of(entry.partition_hash(), *count).into())
+            }
+            Self::Shard(shards) => Scalar::Integer(shards[entry.index as usize].into()),
+        }
+    }
+}
+
+/// Where samples are spilled to, and in which order.
+pub type Spilling<'a> = (&'a Address, &'a SpillOrder);
 
 /// Where a spilled sample lies.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -118,7 +144,7 @@ impl<'a> Spiller<'a> {
         if fresh.is_empty() {
             return Ok(());
         }
-        fresh.sort_by_cached_key(order);
+        fresh.sort_by_cached_key(|entry| order.key(entry));
         let mut file = file_at(folder, self.file).upload(folder)?;
         for Entry { spot, .. } in fresh {
             let start = file.bytes() as u32;

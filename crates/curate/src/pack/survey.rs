@@ -3,13 +3,14 @@
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Kind, Result, Sample, Value};
 use feedline_engine::Dataset;
-use feedline_io::Address;
 use feedline_io::packed::{
     Column, Manifest, Partitioning, Scalar, Type, stays_inside, stored_len, weight,
 };
 use serde::{Deserialize, Serialize};
 
-use super::spill::{Spiller, Spot};
+use super::draft::Draft;
+use super::errands::{InputRecipe, Surveying};
+use super::spill::{SpillOrder, Spiller, Spilling, Spot};
 use crate::job::Job;
 use crate::samples::{Reveal, Skipped, blame, unfit};
 
@@ -19,7 +20,7 @@ const LONGEST_HASHED: usize = 64;
 const LONGEST_VALUE: usize = 1024;
 
 /// What the plan knows of a sample.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub index: u64,
     /// That of its key.
@@ -45,6 +46,8 @@ impl Entry {
 /// The samples that are to be written, with their keys.
 pub struct Input {
     pub dataset: Dataset,
+    /// The numbers of the destination's own shards, if the samples are theirs.
+    pub shards: Option<Vec<usize>>,
     pub key_field: Option<String>,
     pub key_prefix: String,
     pub reveal: Reveal,
@@ -59,13 +62,10 @@ pub struct Survey {
     pub skipped: Skipped,
 }
 
-/// Where samples are spilled to, and the order in which they will be wanted.
-pub type Spilling<'a> = (&'a Address, &'a (dyn Fn(&Entry) -> Scalar + Sync));
-
 impl Input {
     pub fn plain(dataset: Dataset) -> Self {
-        let (key_field, key_prefix, reveal, skips_bad) = Default::default();
-        Self { dataset, key_field, key_prefix, reveal, skips_bad }
+        let (shards, key_field, key_prefix, reveal, skips_bad) = Default::default();
+        Self { dataset, shards, key_field, key_prefix, reveal, skips_bad }
     }
 
     fn checked_key(&self, index: u64, own: &str) -> Result<String> {
@@ -210,34 +210,45 @@ impl Input {
         })
     }
 
-    /// Reads every sample.
-    pub fn survey(
+    /// Reads the samples at `indices`.
+    pub fn survey_part(
         &self,
         job: &Job,
         manifest: &Manifest,
         spilling: Option<Spilling<'_>>,
+        indices: &[u64],
     ) -> Result<Survey> {
-        let start = || Survey { columns: self.declared(), ..Survey::default() };
-        let task = |_, indices: &[u64]| {
-            let (mut part, mut spiller) = (start(), spilling.map(Spiller::new));
-            for &index in indices {
-                job.step(1)?;
-                let read = self.sample(index).and_then(|(key, sample)| {
-                    Ok((self.measure(manifest, index, &key, &sample)?, key, sample))
-                });
-                let Some((entry, key, sample)) = part.skipped.sift(read, self.skips_bad)? else {
-                    continue;
-                };
-                part.see(&sample);
-                part.entries.push(entry);
-                spiller
-                    .iter_mut()
-                    .try_for_each(|own| own.push(&key, &sample, &mut part.entries))?;
-            }
-            spiller.iter_mut().try_for_each(|own| own.flush(&mut part.entries))?;
-            Ok(part)
+        let mut part = Survey { columns: self.declared(), ..Survey::default() };
+        let mut spiller = spilling.map(Spiller::new);
+        for &index in indices {
+            job.step(1)?;
+            let read = self.sample(index).and_then(|(key, sample)| {
+                Ok((self.measure(manifest, index, &key, &sample)?, key, sample))
+            });
+            let Some((entry, key, sample)) = part.skipped.sift(read, self.skips_bad)? else {
+                continue;
+            };
+            part.see(&sample);
+            part.entries.push(entry);
+            spiller.iter_mut().try_for_each(|own| own.push(&key, &sample, &mut part.entries))?;
+        }
+        spiller.iter_mut().try_for_each(|own| own.flush(&mut part.entries))?;
+        Ok(part)
+    }
+
+    /// Reads every sample. With an `order`, they are spilled.
+    pub fn survey(&self, draft: &Draft<'_>, order: Option<&SpillOrder>) -> Result<Survey> {
+        let (job, spilling) = (&draft.job, order.map(|order| (&draft.scratch, order)));
+        let courier = job.courier(|| Surveying {
+            revision: draft.revision(),
+            input: InputRecipe::of(self),
+            order: order.cloned(),
+        })?;
+        let task = |_, indices: &[u64]| match &courier {
+            Some(courier) => courier.run(&indices.into(), indices.len() as u64),
+            None => self.survey_part(job, &draft.manifest, spilling, indices),
         };
-        let mut whole = start();
+        let mut whole = Survey { columns: self.declared(), ..Survey::default() };
         job.scan("reading", &self.dataset, task, |part| whole.merge(part))?;
         whole.entries.sort_unstable_by_key(|entry| entry.index);
         // A callable hides which field the classes are of.

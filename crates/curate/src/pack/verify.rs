@@ -5,13 +5,15 @@ use std::path::Path;
 
 use feedline_core::seed::combine;
 use feedline_core::{Error, Progress, Result};
-use feedline_io::packed::{FileEntry, Folder, JOBS, Manifest, manifest_path};
+use feedline_io::packed::{FileEntry, Folder, JOBS, Manifest, OWN, manifest_path};
 use feedline_io::{Address, Mirror, StorageOptions, Upload, parallel};
 use serde::Serialize;
 
 use super::ensure;
+use super::errands::Checking;
 use super::home::{Home, writers};
 use super::parity::{Group, Joined, members};
+use crate::errand::Elsewhere;
 use crate::job::{Id, Job, Stage};
 
 const PIECE: u64 = 4 << 20;
@@ -30,6 +32,8 @@ pub struct VerifyOptions {
     pub storage: StorageOptions,
     /// Shows how far the job is, and can end it.
     pub progress: Progress,
+    #[doc(hidden)]
+    pub elsewhere: Elsewhere,
 }
 
 /// A file that is not as it was written.
@@ -79,6 +83,21 @@ fn stream(
     }
 }
 
+/// What is wrong with `file`, if anything is.
+pub fn problem(folder: &Folder, file: &FileEntry, job: &Job) -> Result<Option<String>> {
+    match stream(folder, file, |bytes| job.step(bytes.len() as u64)) {
+        Err(Error::BadData(why)) => {
+            let place = folder.0.join(&file.path).place();
+            Ok(Some(format!("it{}", why.trim_start_matches(&place))))
+        }
+        // A bad sector is damage too, but a store that is down says nothing of its files.
+        Err(Error::Source(why)) if why.contains("Input/output error") => {
+            Ok(Some("it cannot be read".into()))
+        }
+        checked => checked.map(|()| None),
+    }
+}
+
 /// Reads every file of the packed dataset at `path`, and compares it with the manifest.
 pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyReport> {
     ensure(options.repair || options.mirrors.is_empty(), || {
@@ -97,20 +116,16 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     let stamps = parallel::map(&files, stamp).into_iter().collect::<Result<Vec<_>>>()?;
     let version =
         stamps.into_iter().try_fold(manifest.writer.0, |hash, stamp| Some(combine(hash, stamp?)));
-    let job = Job::in_cache(Id::new(version, ("verify", folder.place())), &options.progress)?;
-    let check =
-        |number: usize| match stream(folder, files[number], |bytes| job.step(bytes.len() as u64)) {
-            Err(Error::BadData(why)) => {
-                let place = folder.0.join(&files[number].path).place();
-                Ok(Some(format!("it{}", why.trim_start_matches(&place))))
-            }
-            // A bad sector is damage too, but a store that is down says nothing of its files.
-            Err(Error::Source(why)) if why.contains("Input/output error") => {
-                Ok(Some("it cannot be read".into()))
-            }
-            checked => checked.map(|()| None),
-        };
+    options.elsewhere.check_sees(folder.0.join(OWN).local().filter(|path| path.exists()))?;
+    let mut job = Job::in_cache(Id::new(version, ("verify", folder.place())), &options.progress)?;
+    job.elsewhere = options.elsewhere.clone();
+    let courier = job.courier(|| Checking(home.whereabouts.clone()))?;
+    let check = |number: usize| match &courier {
+        Some(courier) => courier.run(files[number], files[number].bytes),
+        None => problem(folder, files[number], &job),
+    };
     let stage = Stage::new("checking", "bytes", files.iter().map(|file| file.bytes));
+    let stage = Stage { is_sent_out: courier.is_some(), ..stage };
     let problems = files.iter().zip(job.run(stage, None, check)?);
     let damage =
         |path: &String, problem| Damage { path: path.clone(), problem, repaired_from: None };

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::report::{FieldStatistics, Statistics};
 pub use self::sizes::Sizes;
 use self::tally::Tally;
+use crate::errand::{Elsewhere, Errand, Site};
 use crate::job::{Id, Job};
 use crate::samples::{Skipped, probed_schema};
 
@@ -31,11 +32,13 @@ pub struct StatisticsOptions {
     pub skip_bad: bool,
     /// Counts the samples, and can end the pass.
     pub progress: Progress,
+    #[doc(hidden)]
+    pub elsewhere: Elsewhere,
 }
 
 /// What is known of some samples.
 #[derive(Default, Serialize, Deserialize)]
-struct Part {
+pub struct Part {
     samples: u64,
     skipped: Skipped,
     fields: Vec<(String, Tally)>,
@@ -93,12 +96,65 @@ impl Decoding {
     }
 }
 
+/// What every task is to do.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tallying {
+    fields: Option<Vec<String>>,
+    channel_axis: Option<i8>,
+    skips_bad: bool,
+}
+
+impl Tallying {
+    fn is_wanted(&self, name: &str) -> bool {
+        self.fields.as_ref().is_none_or(|all| all.iter().any(|own| own == name))
+    }
+
+    fn tally(&self, job: &Job, decoding: &Decoding, indices: &[u64]) -> Result<Part> {
+        let (schema, mut part) = (decoding.whole.schema(), Part::default());
+        for &index in indices {
+            job.step(1)?;
+            let Some(sample) = part.skipped.sift(decoding.sample(index), self.skips_bad)? else {
+                continue;
+            };
+            part.samples += 1;
+            for (at, (name, value)) in
+                sample.iter().filter(|(name, _)| self.is_wanted(name)).enumerate()
+            {
+                let field = schema.fields.get(at).filter(|field| *field.name == **name);
+                let field = field.or_else(|| Some(&schema.fields[schema.position(name)?]));
+                part.tally(name, at).add(value, field, self.channel_axis);
+            }
+        }
+        Ok(part)
+    }
+}
+
+impl Errand for Tallying {
+    const NAME: &'static str = "tally";
+    type Task = Vec<u64>;
+    type Output = Part;
+
+    fn prepare(
+        self,
+        site: &Site,
+    ) -> Result<impl Fn(Vec<u64>, &Job) -> Result<Part> + Send + Sync + 'static> {
+        let decoding = Decoding::new(site.dataset(0)?, |name| self.is_wanted(name))?;
+        Ok(move |indices: Vec<u64>, job: &Job| {
+            let _held = decoding.whole.hold_each(indices.iter().copied());
+            self.tally(job, &decoding, &indices)
+        })
+    }
+}
+
 /// Reads every sample once, with the draws of seed 0 and epoch 0. Encoded images are decoded.
 ///
 /// If it is interrupted, the same call goes on where it was.
 pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Statistics> {
-    let is_wanted =
-        |name: &str| options.fields.as_ref().is_none_or(|all| all.iter().any(|own| own == name));
+    let tallying = Tallying {
+        fields: options.fields.clone(),
+        channel_axis: options.channel_axis,
+        skips_bad: options.skip_bad,
+    };
     let unknown = |has: &dyn Fn(&str) -> bool| match options
         .fields
         .iter()
@@ -112,9 +168,8 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         None => Ok(()),
     };
     unknown(&|name| dataset.schema().open || dataset.schema().position(name).is_some())?;
-    let decoding = Decoding::new(dataset, is_wanted)?;
+    let decoding = Decoding::new(dataset, |name| tallying.is_wanted(name))?;
     let (decoded, mut whole) = (&decoding.whole, Part::default());
-    let schema = decoded.schema();
     if !matches!(options.channel_axis, None | Some(0 | -1)) {
         return Err(Error::Argument("channel_axis must be 0 or -1".into()));
     }
@@ -122,23 +177,12 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         decoded.version(&options.progress)?,
         ("statistics", &options.fields, options.channel_axis, options.skip_bad),
     );
-    let job = Job::in_cache(id, &options.progress)?;
-    let visit = |part: &mut Part, index| {
-        job.step(1)?;
-        let Some(sample) = part.skipped.sift(decoding.sample(index), options.skip_bad)? else {
-            return Ok(());
-        };
-        part.samples += 1;
-        for (at, (name, value)) in sample.iter().filter(|(name, _)| is_wanted(name)).enumerate() {
-            let field = schema.fields.get(at).filter(|field| *field.name == **name);
-            let field = field.or_else(|| Some(&schema.fields[schema.position(name)?]));
-            part.tally(name, at).add(value, field, options.channel_axis);
-        }
-        Ok(())
-    };
-    let task = |_, indices: &[u64]| {
-        let mut part = Part::default();
-        indices.iter().try_for_each(|&index| visit(&mut part, index)).map(|()| part)
+    let mut job = Job::in_cache(id, &options.progress)?;
+    job.elsewhere = options.elsewhere.clone();
+    let courier = job.courier(|| tallying.clone())?;
+    let task = |_, indices: &[u64]| match &courier {
+        Some(courier) => courier.run(&indices.into(), indices.len() as u64),
+        None => tallying.tally(&job, &decoding, indices),
     };
     job.scan("reading", decoded, task, |part| whole.merge(part))?;
     job.finish();

@@ -126,18 +126,30 @@ impl Dataset {
             });
         }
         let mut holds = Vec::new();
-        for (program, mut scattered) in self.pipeline.programs.iter().zip(rows) {
-            let source = &program.branch.source;
-            program.route_bytes();
-            if skips_cached && source.access() != Access::Direct {
-                program.drop_cached(&mut scattered);
-            }
-            scattered.sort_unstable_by_key(|range| range.start);
-            let mut rising = Vec::new();
-            scattered.into_iter().for_each(|range| extend(&mut rising, range));
-            source.hold(&rising, &mut holds);
+        for (branch, scattered) in rows.into_iter().enumerate() {
+            self.hold_rows(branch, scattered, skips_cached, &mut holds);
         }
         holds
+    }
+
+    /// The same for rows of one branch's source.
+    pub(crate) fn hold_rows(
+        &self,
+        branch: usize,
+        mut scattered: Vec<Range<u64>>,
+        skips_cached: bool,
+        holds: &mut Vec<Hold>,
+    ) {
+        let program = &self.pipeline.programs[branch];
+        let source = &program.branch.source;
+        program.route_bytes();
+        if skips_cached && source.access() != Access::Direct {
+            program.drop_cached(&mut scattered);
+        }
+        scattered.sort_unstable_by_key(|range| range.start);
+        let mut rising = Vec::new();
+        scattered.into_iter().for_each(|range| extend(&mut rising, range));
+        source.hold(&rising, holds);
     }
 }
 

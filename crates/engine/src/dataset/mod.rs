@@ -72,6 +72,7 @@ impl Dataset {
                 source,
                 edits: Vec::new(),
                 auto: None,
+                travels: false,
             }])?),
             caches: Vec::new(),
             finishing: Arc::default(),
@@ -144,6 +145,14 @@ impl Dataset {
             branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(&edits));
             Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..parts[0].clone() })
         })
+    }
+
+    /// The same samples, which actors make up to their widening steps. An automatic cache comes after this.
+    #[doc(hidden)]
+    pub fn for_travel(&self) -> Result<Self> {
+        self.check_shareable()?;
+        let branches = self.pipeline.branches().map(|own| Branch { travels: true, ..own.clone() });
+        Ok(Self { pipeline: Arc::new(Pipeline::compile(branches.collect())?), ..self.clone() })
     }
 
     /// The dataset without its last step, and that step, if it is the same op in every part.

@@ -9,7 +9,7 @@ use super::{Loader, Notice, Pass, Poll};
 use crate::Batch;
 use crate::job::Job;
 use crate::process::Fleet;
-use crate::workers::Workers;
+use crate::workers::{Settings, Workers};
 
 /// Only a bound: waiting ends as soon as a batch is finished.
 const LONG_WAIT: Duration = Duration::from_secs(60);
@@ -54,7 +54,7 @@ impl Loader {
                 "step {step} is out of range for {steps} batches"
             )));
         }
-        let mut settings = self.settings;
+        let mut settings = Settings { cluster: None, ..self.settings };
         settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
         (settings.policy.slip, settings.policy.predicts, settings.measures) = (None, false, false);
         let position = match &self.replay {

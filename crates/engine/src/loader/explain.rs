@@ -17,6 +17,7 @@ impl Loader {
             ("Steps", report::steps(&self.workers)),
             ("Cache", report::caching(self.workers.dataset(), &stats)),
             ("Engine", report::engine(&self.workers, &stats)),
+            ("Actors", report::actors(self.workers.dataset(), &stats)),
             ("Reading", report::reading(&stats)),
             ("Order", self.explain_order(&stats.slow)),
         ];

@@ -29,7 +29,7 @@ use self::record::{Recorder, Replay};
 pub use self::relisting::{Relisted, Relisting};
 use crate::measure::{Front, Monitor, MonitorOptions};
 use crate::process::Fleet;
-use crate::workers::{Settings, Waiter, Workers};
+use crate::workers::{Dispatch, Settings, Waiter, Workers};
 use crate::{Batch, Dataset, Stats, Values};
 
 /// Something that the user should hear of.
@@ -390,6 +390,12 @@ impl Loader {
     #[doc(hidden)]
     pub fn fleet(&self) -> Option<&Arc<Fleet>> {
         self.workers.fleet()
+    }
+
+    /// The way to its actors, if it may have any.
+    #[doc(hidden)]
+    pub fn dispatch(&self) -> Option<Dispatch> {
+        Dispatch::of(self.workers.shared())
     }
 
     /// The batches that `pass` has yet to give.

@@ -7,17 +7,21 @@ use std::time::Duration;
 use feedline_cache::CacheOptions;
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Result, Step};
-use feedline_plan::{Last, Plan};
+use feedline_plan::{Last, Order, Plan};
 use serde::{Deserialize, Deserializer};
 
 use super::Buckets;
 use super::planning::{Planner, Shuffle};
 use crate::batch::{Layout, Pad};
+use crate::cluster::{self, ClusterOptions, Holding};
 use crate::scheduler::Limits;
-use crate::workers::{Placement, Settings};
+use crate::workers::{Placement, Reach, Settings};
 use crate::{Dataset, machine};
 
 pub const DEFAULT_SLIP: u64 = 24;
+/// Beside actors, the rows that the local threads read ahead: of local files, and at most.
+const DIRECT_REACH: usize = 32;
+const LONGEST_REACH: usize = 256;
 
 /// What to do with a sample that cannot be made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -97,6 +101,9 @@ pub struct LoaderOptions {
     /// With processes, the caller must fill the vacancies of `Loader::fleet`.
     #[doc(hidden)]
     pub executor: Placement,
+    /// With this, the dataset must be one that travels, and the caller must serve `Loader::dispatch`.
+    #[doc(hidden)]
+    pub cluster: Option<ClusterOptions>,
 }
 
 fn seconds<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Duration>, D::Error> {
@@ -135,6 +142,7 @@ impl LoaderOptions {
             metrics_port: None,
             metrics_host: None,
             executor: Placement::Thread,
+            cluster: None,
         }
     }
 
@@ -150,7 +158,12 @@ impl LoaderOptions {
         let reach = planner.reach(plan, limits.memory as u64, warnings);
         let mut for_batches =
             limits.memory.saturating_sub(reach.map_or(0, |reach| reach.budget as usize));
-        limits.span = planner.span(plan, limits.rows, &mut for_batches);
+        let cluster =
+            self.cluster.map(|own| self.with_actors(own, dataset, plan, reach, for_batches / 2));
+        match cluster {
+            Some(cluster) => for_batches -= cluster.memory,
+            None => limits.span = planner.span(plan, limits.rows, &mut for_batches),
+        }
         limits.memory = for_batches.max(Layout::declared(dataset.schema()).bytes(limits.rows));
         let problem = match self.timeout {
             Some(Duration::ZERO) => Some("timeout must be above 0; leave it out to wait for ever"),
@@ -168,12 +181,35 @@ impl LoaderOptions {
         // Rows that are gathered from memory have nothing slow to overtake.
         let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
         let mut settings = Settings::new(dataset, limits, self.executor, self.workers.is_none())?;
-        settings.reach = reach;
+        (settings.reach, settings.cluster) = (reach, cluster);
+        settings.policy.predicts &= cluster.is_none();
         settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
         settings.policy.has_timeout = settings.thread_timeout().is_some();
         settings.policy.slip =
             may_slip.then(|| self.max_slip.unwrap_or(DEFAULT_SLIP)).filter(|&slip| slip > 0);
         Ok(settings)
+    }
+
+    /// `memory` is what samples may take between the actors and their batches.
+    fn with_actors(
+        &self,
+        options: ClusterOptions,
+        dataset: &Dataset,
+        plan: &Plan,
+        reach: Option<Reach>,
+        memory: usize,
+    ) -> cluster::Settings {
+        let rows: u64 = dataset.pipeline.branches().map(|branch| branch.source.rows()).sum();
+        // Most rows of a sparse selection's blocks are not wanted.
+        let takes_blocks = matches!(plan.order, Order::Block(..)) && dataset.len() >= rows / 4;
+        let fitting = reach.map(|reach| (reach.budget / reach.row_bytes / 4) as usize);
+        cluster::Settings {
+            options,
+            holding: Holding { budget: reach.map_or(0, |reach| reach.budget), takes_blocks },
+            reach: fitting.unwrap_or(DIRECT_REACH).clamp(1, LONGEST_REACH),
+            works_here: self.workers != Some(0),
+            memory: memory.min(options.most_bytes as usize),
+        }
     }
 
     /// The rank and the world size.
@@ -204,7 +240,9 @@ impl LoaderOptions {
     }
 
     fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
-        let workers = machine::workers(self.workers)?;
+        // Even with no share of their own, threads must finish what the actors make.
+        let workers =
+            machine::workers(self.workers.filter(|&count| count > 0 || self.cluster.is_none()))?;
         let rows = plan.largest_batch().max(1) as usize;
         let one_batch = Layout::declared(dataset.schema()).bytes(rows);
         let memory = match self.memory {

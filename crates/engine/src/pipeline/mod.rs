@@ -2,11 +2,13 @@
 
 mod caching;
 mod cells;
+mod description;
 mod gather;
 mod run;
 mod segment;
 mod stretch;
 mod tables;
+mod travel;
 
 use std::sync::Arc;
 
@@ -18,8 +20,10 @@ pub use self::caching::{
     Auto, Input, Mark, RowKey, Share, describe, least_ttl, objection, steps_of,
 };
 use self::caching::{Candidate, Stop};
+pub use self::description::Description;
 pub use self::run::{Row, catch_panic};
 use self::stretch::Stretch;
+pub use self::travel::Arrival;
 use crate::dataset::Located;
 
 /// One thing that was done to a dataset's samples.
@@ -37,10 +41,12 @@ pub struct Branch {
     pub edits: Vec<Edit>,
     /// A cache that chooses its own place among them.
     pub auto: Option<Arc<Auto>>,
+    /// Whether its samples may be made on another machine.
+    pub travels: bool,
 }
 
 impl Branch {
-    fn op_versions(&self) -> Vec<u32> {
+    pub fn op_versions(&self) -> Vec<u32> {
         let version = |edit: &Edit| {
             if let Edit::Step(Step::Op(op)) = edit { Some(op.version()) } else { None }
         };
@@ -51,8 +57,10 @@ impl Branch {
 /// A branch, ready to run.
 pub struct Program {
     pub branch: Branch,
-    /// All its edits, as they run without any cache.
+    /// All its edits before any journey, as they run without any cache.
     whole: Stretch,
+    /// The others, if there are any.
+    on_arrival: Option<Stretch>,
     /// The caches of samples that were asked for by name.
     stops: Vec<Stop>,
     /// One for each mark of an automatic cache.
@@ -142,7 +150,11 @@ impl Program {
         let all: Vec<(Edit, Place)> =
             branch.edits.iter().map(|edit| (edit.clone(), place(edit))).collect();
         let (source, start) = (&*branch.source, (0, branch.source.schema()));
-        let whole = Stretch::compile(&all, 0..all.len(), source.schema())?;
+        let whole = Stretch::compile(&all, 0..branch.departure(), source.schema())?;
+        let rest = Some(branch.departure()..all.len()).filter(|rest| !rest.is_empty());
+        let on_arrival =
+            rest.map(|rest| Stretch::compile(&all, rest, whole.schema())).transpose()?;
+        let all = &all[..branch.departure()];
         let (mut stops, mut candidates, mut from) =
             (Vec::<Stop>::new(), Vec::<Candidate>::new(), 0);
         for (at, edit) in branch.edits.iter().enumerate() {
@@ -150,22 +162,23 @@ impl Program {
                 && mark.bytes.is_none()
             {
                 let input = stops.last().map_or(start, |last| (from, last.before.schema()));
-                stops.push(Stop::compile(source, &all, input, at, mark, timer(0, "cache"))?);
+                stops.push(Stop::compile(source, all, input, at, mark, timer(0, "cache"))?);
                 from = at;
             }
         }
         for (at, mark) in branch.auto.iter().flat_map(|auto| &auto.marks) {
             let input = candidates.last().map_or(source.schema(), |last| last.step.schema());
-            let mut step = Stretch::compile(&all, from..*at, input)?;
+            let mut step = Stretch::compile(all, from..*at, input)?;
             step.must_not_draw = true;
             candidates.push(Candidate {
-                stop: Stop::compile(source, &all, start, *at, mark, timer(0, "cache"))?,
+                stop: Stop::compile(source, all, start, *at, mark, timer(0, "cache"))?,
                 step,
             });
             from = *at;
         }
         Ok(Self {
             whole,
+            on_arrival,
             stops,
             candidates,
             shortcuts: branch.shortcut_store(),
@@ -176,7 +189,7 @@ impl Program {
     }
 
     fn schema(&self) -> &Schema {
-        self.whole.schema()
+        self.on_arrival.as_ref().unwrap_or(&self.whole).schema()
     }
 
     fn is_lanes_only(&self) -> bool {
@@ -186,7 +199,10 @@ impl Program {
     fn is_lanes_of(&self, merged: &Schema) -> bool {
         let names =
             |schema: &Schema| schema.fields.iter().map(|f| f.name.clone()).collect::<Vec<_>>();
-        self.stops.is_empty() && self.is_lanes_only() && names(self.schema()) == names(merged)
+        self.stops.is_empty()
+            && !self.branch.travels
+            && self.is_lanes_only()
+            && names(self.schema()) == names(merged)
     }
 
     fn gives_columns(&self, merged: &Schema) -> bool {
@@ -207,18 +223,27 @@ impl Program {
 
     /// The source's number for the field now called `name`, if no step can have changed it.
     pub fn untouched_field(&self, name: &str) -> Option<usize> {
-        let field = self.whole.head.schema.position(name)?;
-        (self.is_lanes_only() && self.whole.head.lanes[field].is_empty()).then_some(field)
+        let field = self.schema().position(name).filter(|_| self.is_lanes_only())?;
+        let is_untouched = |own: &Stretch| {
+            own.hops.is_empty() && own.head.stages.is_empty() && own.head.lanes[field].is_empty()
+        };
+        self.on_arrival.iter().chain([&self.whole]).all(is_untouched).then_some(field)
     }
 
     /// A line for each thing that runs, in order; indented lines give details.
     pub fn explain(&self, in_processes: bool) -> Vec<String> {
-        let place = if in_processes { "in the worker processes" } else { "on the worker threads" };
-        let mut lines = self.whole.head.explain(self.whole.hops.is_empty());
+        let place = match in_processes {
+            true => "in the worker processes",
+            false if self.branch.travels => "on the actors and the worker threads",
+            false => "on the worker threads",
+        };
+        let last = self.on_arrival.is_none().then_some(self.whole.hops.len());
+        let mut lines = self.whole.head.explain(last == Some(0));
         for (number, hop) in self.whole.hops.iter().enumerate() {
             lines.push(format!("callable: {}, {place}", hop.callable().name()));
-            lines.extend(hop.preview.explain(number + 1 == self.whole.hops.len()));
+            lines.extend(hop.preview.explain(last == Some(number + 1)));
         }
+        lines.extend(self.on_arrival.iter().flat_map(|rest| rest.head.explain(true)));
         lines
     }
 }

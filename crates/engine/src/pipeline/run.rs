@@ -58,6 +58,30 @@ impl Program {
         Ok(())
     }
 
+    /// Makes the sample `at`, as far as any journey.
+    #[inline]
+    pub(super) fn make(
+        &self,
+        at: Located,
+        draws: u64,
+        cx: &mut Context,
+        row: &mut Row,
+        seat: Option<&mut Seat<'_>>,
+    ) -> Result<(), Fault> {
+        self.seed(at, draws, cx);
+        self.lend_shortcuts(cx);
+        match self.stops(Some(at.row)) {
+            [] => self.read(at.row, cx, row).and_then(|()| self.whole.run(row, cx, seat)),
+            stops => self.make_by_stops(
+                stops,
+                (self.key_of(at.row), Input::Unread(at.row)),
+                cx,
+                row,
+                seat,
+            ),
+        }
+    }
+
     /// Sets the seed that the sample's random draws come from.
     #[inline]
     pub fn seed(&self, at: Located, draws: u64, cx: &mut Context) {
@@ -79,18 +103,10 @@ impl Pipeline {
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         let program = &self.programs[at.branch];
-        program.seed(at, draws, cx);
-        program.lend_shortcuts(cx);
-        match program.stops(Some(at.row)) {
-            [] => program.read(at.row, cx, row).and_then(|()| program.whole.run(row, cx, seat)),
-            stops => program.make_by_stops(
-                stops,
-                (program.key_of(at.row), Input::Unread(at.row)),
-                cx,
-                row,
-                seat,
-            ),
+        if program.on_arrival.is_none() {
+            return program.make(at, draws, cx, row, seat);
         }
+        program.make(at, draws, cx, row, None).and_then(|()| program.arrive(row, cx, seat))
     }
 
     /// The first half of that: reads the values of `row`, and gives what a cache would know it by.

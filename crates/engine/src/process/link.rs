@@ -196,7 +196,7 @@ impl From<Failure> for Fault {
 }
 
 /// The names of events are a handful of constants.
-fn interned(name: String) -> &'static str {
+pub fn interned(name: String) -> &'static str {
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut names = lock(&NAMES);
     names.get(&*name).copied().unwrap_or_else(|| {

@@ -62,6 +62,39 @@ pub fn engine(workers: &Shared, stats: &Stats) -> Vec<String> {
     vec![format!("{who} {how}{}", growth.unwrap_or_default()), prefetch]
 }
 
+pub fn actors(dataset: &Dataset, stats: &Stats) -> Vec<String> {
+    let Some(remote) = &stats.remote else { return Vec::new() };
+    let nodes: std::collections::HashSet<_> =
+        remote.actors.iter().map(|actor| &actor.node).collect();
+    let mut lines = vec![
+        format!(
+            "{} of at most {} on {} nodes; {} have been added, {} released and {} lost",
+            remote.actors.len(),
+            remote.max,
+            nodes.len(),
+            remote.added,
+            remote.released,
+            remote.lost
+        ),
+        format!(
+            "they have made {} samples of {} each, and the local threads {}",
+            remote.samples,
+            format_bytes(remote.received_bytes / remote.samples.max(1)),
+            remote.local_samples
+        ),
+    ];
+    let ops = dataset.pipeline.ops_on_arrival();
+    lines.extend((!ops.is_empty()).then(|| format!("{} runs here, on arrival", ops.join(" > "))));
+    let troubles = [
+        (remote.redone, "were lost with an actor, and made again"),
+        (remote.reissued, "were issued a second time, since their actor was late"),
+        (remote.failed, "failed on an actor, and were tried again here"),
+    ];
+    let troubles = troubles.into_iter().filter(|&(count, _)| count > 0);
+    lines.extend(troubles.map(|(count, what)| format!("{count} samples {what}")));
+    lines
+}
+
 pub fn reading(stats: &Stats) -> Vec<String> {
     let io = &stats.io;
     let [budget, bytes] = [io.read_ahead_budget, io.bytes].map(format_bytes);

@@ -112,7 +112,8 @@ impl Stats {
 
     fn add_engine(&mut self, engine: &Shared) {
         let flight = engine.dataset().flight();
-        self.processes = engine.fleet().map(|fleet| fleet.stats());
+        (self.processes, self.remote) =
+            (engine.fleet().map(|fleet| fleet.stats()), engine.remote_stats());
         (self.io, self.cache) = (IoStats::new(engine), engine.caching());
         self.queues.loads = flight.map_or(0, |flight| flight.queued);
         engine.read(|state| {

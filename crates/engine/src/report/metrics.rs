@@ -129,6 +129,21 @@ fn add_loader(out: &mut Families, monitor: &Monitor) {
         ),
     ];
     counts.into_iter().for_each(|(name, help, count)| out.add(name, help, &[], count as f64));
+    let of_actors = stats.remote.iter().flat_map(|remote| {
+        [
+            ("actors", "Actors that are at work.", remote.actors.len() as u64),
+            ("starting_actors", "Actors that have been asked for.", remote.starting as u64),
+            ("lost_actors_total", "Actors that died, hung or kept failing.", remote.lost),
+            ("remote_samples_total", "Samples that actors have made.", remote.samples),
+            ("received_bytes_total", "The bytes that actors have sent.", remote.received_bytes),
+            (
+                "reissued_samples_total",
+                "Samples whose actor was late or lost.",
+                remote.reissued + remote.redone,
+            ),
+        ]
+    });
+    of_actors.for_each(|(name, help, count)| out.add(name, help, &[], count as f64));
     let optional = [
         ("pass_seconds_total", "The time within passes.", Some(stats.seconds)),
         (

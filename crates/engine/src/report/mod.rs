@@ -14,7 +14,7 @@ mod trace;
 mod verdict;
 
 pub use self::explain::{
-    caching, distinct, engine, findings, reading, steps, table, tiers, verdict_lines,
+    actors, caching, distinct, engine, findings, reading, steps, table, tiers, verdict_lines,
 };
 pub use self::files::{FORMAT_VERSION, embedded_json, write_report, write_trace};
 pub use self::outputs::Outputs;

@@ -74,6 +74,7 @@ pub fn render(monitor: &Monitor, stats: &Stats) -> String {
             &html::table(["Key", "Mostly in", "Time"], samples),
         ),
         card("", "Slowest shards", &shards),
+        card("wide", "Actors", &actors(stats)),
         card("wide", "Details", &format!("<pre>{}</pre>", escaped(&details(stats, engine)))),
     ];
     html::page("Feedline report", &body.concat())
@@ -123,6 +124,7 @@ fn tiles(stats: &Stats) -> String {
         ("99% of waits within", Some(format_seconds(stats.wait.p99))),
         ("Cores busy", Some(format!("{:.1} of {}", machine.busy_cores, machine.cores))),
         ("Workers", Some(stats.workers.to_string())),
+        ("Actors", stats.remote.as_ref().map(|remote| remote.actors.len().to_string())),
         ("Cache hits", stats.cache_hit_rate.map(percent)),
         ("Retries", (stats.io.requests > 0).then(|| format_number(stats.io.retries as f64))),
         ("Memory in RAM", machine.resident_bytes.map(format_bytes)),
@@ -171,6 +173,24 @@ fn stages(stats: &Stats) -> String {
     format!("<table id=\"stages\" class=\"stages\">{titles}\n{}</table>", rows.collect::<String>())
 }
 
+fn actors(stats: &Stats) -> String {
+    let rows = stats.remote.iter().flat_map(|remote| &remote.actors).map(|actor| {
+        [
+            format!("{} on {} ({:.8})", actor.number, actor.address, actor.node),
+            percent(actor.share),
+            format_number(actor.samples as f64),
+            format_seconds(actor.seconds_per_sample),
+            percent(actor.busy),
+            format_bytes(actor.fetched_bytes),
+            actor.cache_hit_rate.map_or(String::new(), percent),
+        ]
+    });
+    html::table(
+        ["Actor", "Share", "Samples", "Time a sample", "Busy", "Fetched", "Cache hits"],
+        rows,
+    )
+}
+
 fn gallery(pictures: &[Picture], engine: Option<&Shared>) -> String {
     let figure = |picture: &Picture| {
         let key = picture
@@ -197,6 +217,7 @@ fn details(stats: &Stats, engine: Option<&Shared>) -> String {
             ("Steps", explain::steps(engine)),
             ("Cache", explain::caching(engine.dataset(), stats)),
             ("Engine", explain::engine(engine, stats)),
+            ("Actors", explain::actors(engine.dataset(), stats)),
             ("Reading", explain::reading(stats)),
         ]
     });

@@ -6,6 +6,7 @@ use feedline_cache::CacheStats;
 use serde::Serialize;
 
 use super::Verdict;
+use crate::cluster::RemoteStats;
 use crate::measure::gpu::GpuStats;
 use crate::measure::{Percentiles, StageKind};
 use crate::workers::Straggler;
@@ -70,6 +71,8 @@ pub struct Stats {
     pub cache: Option<CacheStats>,
     /// The worker processes, if samples are made in any.
     pub processes: Option<ProcessStats>,
+    /// The actors, if samples are made on any.
+    pub remote: Option<RemoteStats>,
     /// The share of the cache's lookups that were hits, once there have been any.
     pub cache_hit_rate: Option<f64>,
     /// Cores, memory and GPUs.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value as Json, json};
 
+use crate::cluster::FIRST_LANE;
 use crate::measure::{Activity, Monitor};
 
 /// The loop's track. A worker's is its lane plus one more.
@@ -56,6 +57,7 @@ pub fn render(monitor: &Monitor) -> String {
         let title = match tid - LOOP {
             0 => "your loop".into(),
             1 => "your thread, as a worker".into(),
+            lane if lane > FIRST_LANE => format!("actor {}", lane - 1 - FIRST_LANE),
             lane => format!("worker {}", lane - 1),
         };
         name("thread_name", tid, title).to_string()

@@ -27,6 +27,10 @@ pub enum Choice {
     Again,
     Slow(Ticket),
     Next,
+    /// Finish what an actor has made.
+    Arrived,
+    /// Make a row that was dealt to the local threads.
+    Local(Ticket),
     Open,
 }
 
@@ -39,6 +43,9 @@ impl Scheduler {
         }
         if self.queue.again.first_key_value().is_some_and(|(&ticket, _)| ticket < stop) {
             return Some(Choice::Again);
+        }
+        if let Some(dealing) = &self.dealing {
+            return self.choose_dealt(&dealing.dealer);
         }
         let (step, opened) = (stream.step_of(self.queue.next()), self.window.steps().end);
         // A user who waits for one sample, while workers are idle, needs a deeper buffer.

@@ -4,6 +4,7 @@
 
 mod choice;
 mod cost;
+mod dealing;
 mod queue;
 mod running;
 mod seating;
@@ -22,16 +23,17 @@ use feedline_core::{Effort, Error, Result};
 use self::choice::Choice;
 use self::cost::CostModel;
 pub use self::cost::LEAST_NOTABLE;
+pub use self::dealing::Dealing;
 use self::queue::Queue;
 pub use self::running::Counts;
 use self::running::Running;
 use self::seating::Seating;
-pub use self::stream::MOST_ROWS;
-use self::stream::{Stream, Ticket};
+use self::stream::Stream;
+pub use self::stream::{MOST_ROWS, Ticket};
 pub use self::timing::Spread;
 use self::timing::Timing;
 use self::window::Window;
-pub use self::work::{Attempt, Destination, Done, Observation, Task, Work};
+pub use self::work::{Attempt, Dealt, Destination, Done, Observation, Task, Work};
 use crate::batch::{Batch, Layout, Outcome, Pool};
 use crate::job::Job;
 
@@ -117,6 +119,8 @@ pub struct Scheduler {
     user_waits: bool,
     /// No sample of this step or a later one starts early, since its data is not on its way yet.
     pub unread_from: u64,
+    /// It is there if actors make some of the rows.
+    pub dealing: Option<Dealing>,
 }
 
 impl Scheduler {
@@ -146,6 +150,7 @@ impl Scheduler {
             handed_over_at: None,
             user_waits: false,
             unread_from: u64::MAX,
+            dealing: None,
         }
     }
 
@@ -159,7 +164,8 @@ impl Scheduler {
         self.stream = Stream::default();
         (self.order, self.handed_over_at, self.user_waits) = (Order::new(self.policy), None, false);
         let samples = (self.window.clear(), take(&mut self.parked), self.failure.take());
-        (samples, take(&mut self.queue), take(&mut self.running))
+        let arrived = self.dealing.as_mut().map(|dealing| dealing.dealer.clear());
+        (samples, arrived, take(&mut self.queue), take(&mut self.running))
     }
 
     /// Adds the steps of `job` after all others.
@@ -211,9 +217,12 @@ impl Scheduler {
         if self.policy.predicts {
             self.renew_predictions();
         }
+        self.deal();
         loop {
             let (tickets, timed_out, is_slow) = match self.choose(now)? {
                 Choice::Place => return self.start_placing(now),
+                Choice::Arrived => return self.start_arrived(now),
+                Choice::Local(ticket) => return self.start_local(ticket, now),
                 Choice::Open => {
                     self.open();
                     continue;
@@ -231,7 +240,7 @@ impl Scheduler {
                     (self.queue.take_next(self.chunk_rows(), &self.stream), Vec::new(), false)
                 }
             };
-            return Some(self.start_making(tickets, timed_out, is_slow, now));
+            return Some(self.start_making(tickets, timed_out, is_slow, Dealt::No, now));
         }
     }
 
@@ -287,8 +296,11 @@ impl Scheduler {
     fn due_failure(&self) -> Option<&Error> {
         let (failed, error) = self.failure.as_ref()?;
         let unfinished = self.running.iter().map(|running| running.tickets.start);
-        let mut unfinished =
-            unfinished.chain(self.parked.keys().take(1).copied()).chain([self.queue.first()]);
+        let dealt = self.dealing.as_ref().and_then(|dealing| dealing.dealer.first());
+        let mut unfinished = unfinished
+            .chain(dealt)
+            .chain(self.parked.keys().take(1).copied())
+            .chain([self.queue.first()]);
         unfinished.all(|ticket| ticket >= *failed).then_some(error)
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use feedline_core::SampleError;
 
 use super::stream::Ticket;
-use super::{Attempt, Destination, Done, Observation, Order, Scheduler, Task, Work};
+use super::{Attempt, Dealt, Destination, Done, Observation, Order, Scheduler, Task, Work};
 use crate::OnError;
 use crate::batch::Chunk;
 
@@ -19,7 +19,7 @@ pub struct Running {
     started: f64,
     /// The step of its seats, once it has any.
     seated_at: Option<u64>,
-    /// False for copying.
+    /// False for copying, and for finishing what an actor has made.
     is_making: bool,
     predicted_slow: bool,
     timed_out: Vec<SampleError>,
@@ -42,6 +42,7 @@ impl Scheduler {
         tickets: Range<Ticket>,
         timed_out: Vec<SampleError>,
         predicted_slow: bool,
+        dealt: Dealt,
         now: f64,
     ) -> (Attempt, Work) {
         let (step, count) = (self.stream.step_of(tickets.start), tickets.end - tickets.start);
@@ -60,6 +61,7 @@ impl Scheduler {
         let (job, rows) = (job.clone(), row..row + count as usize);
         let running = self.add_running(tickets, now);
         running.seated_at = matches!(destination, Destination::Seats(_)).then_some(step);
+        running.is_making = !matches!(dealt, Dealt::Arrived(_));
         (running.predicted_slow, running.timed_out) = (predicted_slow, timed_out.clone());
         (
             running.attempt,
@@ -70,6 +72,7 @@ impl Scheduler {
                 rows,
                 destination,
                 timed_out,
+                dealt,
             }),
         )
     }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use feedline_core::{Effort, Error, Result, SampleError};
 
 use crate::batch::{Assembly, Batch, Chunk, Outcome};
+use crate::cluster::Id;
 use crate::job::Job;
+use crate::pipeline::Arrival;
 
 /// Names one piece of work. Once the scheduler has given it up, all that it reports is ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +30,20 @@ pub struct Task {
     pub destination: Destination,
     /// The samples that have timed out, and are not to be tried again.
     pub timed_out: Vec<SampleError>,
+    pub dealt: Dealt,
+}
+
+/// How rows came to a worker of a loader that has actors.
+pub enum Dealt {
+    No,
+    /// An actor has made them.
+    Arrived(Vec<Arrival>),
+    Here {
+        /// The indices to read ahead.
+        coming: Vec<u64>,
+        /// The actor on which the row has failed, and how.
+        failure: Option<(Id, String)>,
+    },
 }
 
 pub enum Destination {

@@ -11,10 +11,10 @@ use super::watchdog::Beacon;
 use super::workbench::Workbench;
 use super::{Placement, Shared, State};
 use crate::batch::{Outcome, Pool};
-use crate::measure::Task;
+use crate::measure;
 use crate::pipeline::catch_panic;
 use crate::process::{Fleet, News, Proxy, Remote};
-use crate::scheduler::{Attempt, Done, Work};
+use crate::scheduler::{Attempt, Dealt, Done, Task, Work};
 use crate::{OnError, lock, machine};
 
 /// As much as a main thread has, since user code runs here.
@@ -133,7 +133,7 @@ impl Shared {
     pub(super) fn carry_out<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
-        work: (Attempt, Work),
+        mut work: (Attempt, Work),
         bench: &mut Workbench,
     ) -> MutexGuard<'a, State> {
         let (attempt, started) = (work.0, bench.cx.last_lap());
@@ -142,7 +142,7 @@ impl Shared {
             state.scheduler.unread_from = read_ahead.covered();
             (read_ahead, state.scheduler.first_unfinished())
         });
-        bench.hints.workers = state.workers();
+        bench.hints.workers = if self.post.is_some() { 0 } else { state.workers().max(1) };
         // A worker process probes itself.
         let probes = self.clock(started) >= state.next_probe
             && self.settings.measures
@@ -156,6 +156,14 @@ impl Shared {
         }
         if let (Some((read_ahead, front)), Work::Make(task)) = (read_ahead, &work.1) {
             read_ahead.advance(&self.dataset, &task.job, task.stream_step, front);
+        }
+        let (mut failure, mut planned) = (None, 0);
+        if let (Some(post), Work::Make(Task { job, step, rows, dealt, .. })) =
+            (&self.post, &mut work.1)
+            && let Dealt::Here { coming, failure: elsewhere } = dealt
+        {
+            post.read_ahead(coming);
+            (failure, planned) = (elsewhere.take(), job.row(*step, rows.start).index);
         }
         let mut ask = || {
             let mut state = lock(&self.state);
@@ -176,12 +184,19 @@ impl Shared {
         if self.settings.measures {
             bench.cx.end_probe();
             let ((rows, index), observations) = (bench.made, &bench.observations);
-            let task = Task { lane: bench.lane, started, ended, rows, index, observations };
+            let task =
+                measure::Task { lane: bench.lane, started, ended, rows, index, observations };
             self.journal.open().add_task(&self.dataset, &task, &mut bench.cx.meter);
         }
 
         let mut state = lock(&self.state);
         state.busy_seconds += (ended - started).as_secs_f64();
+        // Only a sample that was made is observed.
+        if let Some((actor, error)) =
+            failure.filter(|_| bench.observations.iter().any(|seen| seen.index == planned))
+        {
+            state.disprove(actor, &error, now);
+        }
         if let Some(unwanted) = state.scheduler.finish(attempt, done, &bench.observations, now) {
             drop((state, unwanted));
             return lock(&self.state);

@@ -9,11 +9,11 @@ const LEAD_PER_WORKER: usize = 16;
 const PATIENCE: usize = 64;
 
 /// One worker's hints. Each row that it makes names one row of a later step.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Hints {
     /// The rows since one was found on the disk.
     warm: usize,
-    /// How many workers there are.
+    /// How many workers there are. With 0, later rows may not be made here, and get no hints.
     pub workers: usize,
 }
 
@@ -27,25 +27,41 @@ impl Hints {
         (step, row): (u64, usize),
         mut before: impl FnMut(),
     ) {
-        self.warm += 1;
-        if self.warm > PATIENCE && !self.warm.is_multiple_of(PATIENCE) {
+        if self.workers == 0 || !self.is_due() {
             return;
         }
         let rows = job.rows(step);
-        let later = step + (LEAD_PER_WORKER * self.workers.max(1)).div_ceil(rows) as u64;
+        let later = step + (LEAD_PER_WORKER * self.workers).div_ceil(rows) as u64;
         if later >= job.steps {
             return;
         }
         // Under buckets the later step may be longer or shorter.
         let share = |row: usize| row * job.rows(later) / rows;
         for row in share(row)..share(row + 1) {
-            let at = dataset.locate(job.row(later, row).index);
-            let program = &dataset.pipeline.programs[at.branch];
-            if program.branch.source.takes_hints() {
-                before();
-                if !program.is_cached(at.row) && program.branch.source.hint(at.row) {
-                    self.warm = 0;
-                }
+            self.hint(dataset, job.row(later, row).index, &mut before);
+        }
+    }
+
+    /// For a sample that is known to be made here soon.
+    pub fn give_for(&mut self, dataset: &Dataset, index: u64) {
+        if self.is_due() {
+            self.hint(dataset, index, || {});
+        }
+    }
+
+    #[inline]
+    fn is_due(&mut self) -> bool {
+        self.warm += 1;
+        self.warm <= PATIENCE || self.warm.is_multiple_of(PATIENCE)
+    }
+
+    fn hint(&mut self, dataset: &Dataset, index: u64, before: impl FnOnce()) {
+        let at = dataset.locate(index);
+        let program = &dataset.pipeline.programs[at.branch];
+        if program.branch.source.takes_hints() {
+            before();
+            if !program.is_cached(at.row) && program.branch.source.hint(at.row) {
+                self.warm = 0;
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The worker threads, and the meeting point between them and the user's thread.
 
 mod crew;
+mod dispatch;
 mod executor;
 mod hints;
 mod read_ahead;
@@ -18,13 +19,17 @@ use feedline_cache::CacheStats;
 use feedline_core::{Context, Result, SampleError, Traffic};
 
 pub use self::crew::spawn;
+pub use self::dispatch::Dispatch;
+use self::dispatch::Post;
 pub use self::executor::{Executor, Order};
+pub use self::hints::Hints;
 pub use self::read_ahead::Reach;
 use self::read_ahead::ReadAhead;
 pub use self::settings::{Placement, Settings};
 pub use self::watchdog::{Beacon, Straggler};
 use self::workbench::Workbench;
 use crate::batch::{Batch, Layout, Pool};
+use crate::cluster::Roster;
 use crate::job::Job;
 use crate::measure::{Journal, Levels, Picture};
 use crate::process::{Arena, Fleet};
@@ -44,6 +49,7 @@ pub struct State {
     /// What the watchdog has to tell.
     reports: Vec<String>,
     crew: Vec<Arc<Beacon>>,
+    roster: Option<Roster>,
     /// How many threads there have been.
     hired: u32,
     idle_workers: usize,
@@ -65,6 +71,7 @@ pub struct Shared {
     earlier: (Traffic, CacheStats),
     fleet: Option<Arc<Fleet>>,
     read_ahead: Option<ReadAhead>,
+    post: Option<Post>,
     process: u32,
     origin: Instant,
     state: Mutex<State>,
@@ -102,6 +109,7 @@ impl State {
             peak_workers: limits.workers,
             reports: Vec::new(),
             crew: Vec::new(),
+            roster: None,
             hired: 0,
             idle_workers: 0,
             busy_seconds: 0.0,
@@ -143,12 +151,19 @@ impl Shared {
 
     /// What the sources have asked of their storage since the first workers were made.
     pub fn traffic(&self) -> Traffic {
-        self.dataset().traffic().merged(self.earlier.0, u64::wrapping_sub)
+        let own = self.dataset().traffic().merged(self.earlier.0, u64::wrapping_sub);
+        self.of_actors(|roster| Some(roster.totals().traffic))
+            .map_or(own, |more| own.merged(more, u64::wrapping_add))
+    }
+
+    fn of_actors<T>(&self, read: impl FnOnce(&Roster) -> Option<T>) -> Option<T> {
+        self.post.as_ref().and_then(|_| self.read(|state| read(state.roster.as_ref()?)))
     }
 
     /// What the caches have done since the first workers were made, if there are any.
     pub fn caching(&self) -> Option<CacheStats> {
-        self.dataset().cache_stats().map(|now| now.since(self.earlier.1))
+        let own = self.dataset().cache_stats()?.since(self.earlier.1);
+        Some(self.of_actors(|roster| roster.totals().cache).map_or(own, |more| own.and(more)))
     }
 
     /// The read-ahead's budget, the bytes that it holds, and the most that it has.
@@ -208,14 +223,17 @@ impl Workers {
         journal: Arc<Journal>,
         earlier: (Traffic, CacheStats),
     ) -> Self {
+        let mut state = State::new(&dataset, settings, fleet.as_ref());
+        let post = settings.cluster.map(|cluster| Post::open(&dataset, cluster, &mut state));
         let shared = Shared {
-            state: Mutex::new(State::new(&dataset, settings, fleet.as_ref())),
+            state: Mutex::new(state),
             dataset,
             settings,
             journal,
             earlier,
             fleet,
-            read_ahead: settings.reach.map(ReadAhead::new),
+            read_ahead: settings.reach.filter(|_| post.is_none()).map(ReadAhead::new),
+            post,
             process: process::id(),
             origin: Instant::now(),
             work_available: Condvar::new(),
@@ -238,8 +256,14 @@ impl Workers {
     /// Drops all work, and goes on with other data or settings. The figures carry over.
     pub fn replace(&mut self, dataset: Dataset, settings: Settings) -> Result<()> {
         if self.is_inherited() {
-            *self = Self::new(dataset, settings, self.journal.clone())?;
+            // The actors are the parent's.
+            *self =
+                Self::new(dataset, Settings { cluster: None, ..settings }, self.journal.clone())?;
+        } else if self.post.is_some() {
+            // The data stays the same, and actors read ahead in one way for any order.
+            self.cancel();
         } else {
+            let settings = Settings { cluster: None, ..settings };
             let next = self.successor(dataset, settings, Self::fleet_for(settings)?);
             next.state().scheduler.count_from(self.state().scheduler.counts());
             mem::replace(self, next).stop();
@@ -262,7 +286,14 @@ impl Workers {
     pub fn push(&mut self, job: Job) -> Result<()> {
         let job = Arc::new(job);
         self.shared.read_ahead.iter().for_each(|read_ahead| read_ahead.push(job.clone()));
+        let is_fresh = !self.state().scheduler.has_steps();
         self.state().scheduler.push(job);
+        if let Some(post) = &self.post {
+            if is_fresh {
+                post.forget();
+            }
+            post.wanted.notify_one();
+        }
         self.shared.work_available.notify_one();
         self.shared.hire()?;
         if !self.supervised {
@@ -298,6 +329,7 @@ impl Workers {
         state.scheduler.window().pool().set_room(0);
         self.shared.work_available.notify_all();
         self.shared.supervisor_wanted.notify_all();
+        self.post.iter().for_each(|post| post.wanted.notify_all());
     }
 
     /// The next batch and its step, if it is finished. What there is to tell is added to `reports`.
@@ -308,7 +340,10 @@ impl Workers {
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
         let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
-        let (window, workers) = (state.scheduler.window(), state.workers());
+        let remote = state.roster.as_ref().map(Roster::threads).filter(|&threads| threads > 0);
+        let idles = remote.is_some() && self.settings.cluster.is_some_and(|own| !own.works_here);
+        let workers = remote.unwrap_or(0) + if idles { 0 } else { state.workers() };
+        let window = state.scheduler.window();
         // Tiny batches come too often for each to be worth the journal's lock.
         let is_noted = batch.is_some()
             && self.settings.measures

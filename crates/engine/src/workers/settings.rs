@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::Reach;
 use crate::measure::Monitor;
 use crate::scheduler::{Chunks, Limits, Policy};
-use crate::{Dataset, machine};
+use crate::{Dataset, cluster, machine};
 
 /// A pool that sizes itself grows to this many, or to so many for each core if that is more.
 const MOST_AUTO_WORKERS: usize = 256;
@@ -42,6 +42,8 @@ pub struct Settings {
     /// How far to read ahead, if any source gains from that.
     pub reach: Option<Reach>,
     pub measures: bool,
+    /// It is there if actors make some of the samples.
+    pub(crate) cluster: Option<cluster::Settings>,
 }
 
 impl Settings {
@@ -84,6 +86,7 @@ impl Settings {
             most_workers,
             reach: None,
             measures: Monitor::is_switched_on(),
+            cluster: None,
         })
     }
 

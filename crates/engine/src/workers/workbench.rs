@@ -12,8 +12,8 @@ use crate::batch::{Chunk, Outcome, Seat};
 use crate::dataset::Located;
 use crate::job::Job;
 use crate::measure::Journal;
-use crate::pipeline::{Row, catch_panic};
-use crate::scheduler::{Attempt, Destination, Done, Observation, Task, Work};
+use crate::pipeline::{Arrival, Row, catch_panic};
+use crate::scheduler::{Attempt, Dealt, Destination, Done, Observation, Task, Work};
 use crate::{Dataset, OnError};
 
 /// If this many samples in a row are bad, it is not the samples.
@@ -44,6 +44,8 @@ struct Turn<'a, 'b> {
     timed_out: &'a [SampleError],
     is_alone: bool,
     seat: Seat<'b>,
+    /// What an actor has made of it.
+    arrival: Option<Arrival>,
 }
 
 impl Workbench {
@@ -68,8 +70,10 @@ impl Workbench {
     ) -> Done {
         let (job, (chunk, outcome)) = match work {
             Work::Make(task) => {
+                let is_counted = matches!(task.dealt, Dealt::Arrived(_));
                 let (job, made) = (task.job.clone(), self.make(dataset, attempt, task, ask));
-                self.made = (made.1.rows(), made.1.indices.first().copied().unwrap_or(0));
+                let rows = if is_counted { 0 } else { made.1.rows() };
+                self.made = (rows, made.1.indices.first().copied().unwrap_or(0));
                 (job, made)
             }
             Work::Place(job, mut chunk, mut outcome) => {
@@ -106,7 +110,9 @@ impl Workbench {
         task: Task,
         ask: &mut dyn FnMut() -> Option<Chunk>,
     ) -> (Option<Chunk>, Outcome) {
-        let Task { job, step, rows, destination, timed_out, .. } = task;
+        let Task { job, step, rows, destination, timed_out, dealt, .. } = task;
+        let mut arrivals =
+            if let Dealt::Arrived(all) = dealt { all } else { Vec::new() }.into_iter();
         let mut outcome = Outcome::planned(rows.clone().map(|row| job.row(step, row)));
         let seat = match destination {
             Destination::Seats(chunk) if self.executor.makes_at_finish(&job, Some(&chunk)) => {
@@ -117,15 +123,21 @@ impl Workbench {
             Destination::AskLater => Seat::on_demand(ask),
             Destination::Loose => Seat::default(),
         };
-        let mut turn =
-            Turn { attempt, job: &job, timed_out: &timed_out, is_alone: rows.len() == 1, seat };
+        let mut turn = Turn {
+            attempt,
+            job: &job,
+            timed_out: &timed_out,
+            is_alone: rows.len() == 1,
+            seat,
+            arrival: None,
+        };
         // After a fault, going row by row finds the sample and applies the error policy.
         let by_column =
             dataset.pipeline.columnar || dataset.pipeline.tabular && turn.seat.is_taken();
         let by_column = by_column && !dataset.pipeline.stops_anywhere();
         if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
-                turn.seat.offset = offset;
+                (turn.seat.offset, turn.arrival) = (offset, arrivals.next());
                 self.hints.give(dataset, &job, (step, rows.start + offset), || {
                     self.cx.enter(READ);
                     self.beacon.start(attempt, offset, outcome.indices[offset], self.cx.last_lap());
@@ -206,11 +218,20 @@ impl Workbench {
             return Err(Error::Stopped("the batch was given up".into()));
         }
         if let Some(error) = turn.timed_out.iter().find(|error| error.index == index) {
+            turn.arrival = None;
             return Ok(Some(error.clone()));
         }
         let (order, cx) =
             (Order { attempt: turn.attempt, job: turn.job, positions, indices }, &mut self.cx);
-        let time = match self.executor.make(&order, &mut turn.seat, cx, &mut self.row) {
+        let made = match turn.arrival.take() {
+            Some(arrival) => {
+                self.beacon.start(turn.attempt, turn.seat.offset, index, cx.last_lap());
+                let arrival = (dataset.locate(index), arrival);
+                dataset.pipeline.finish(arrival, cx, &mut self.row, &mut turn.seat).map(|()| None)
+            }
+            None => self.executor.make(&order, &mut turn.seat, cx, &mut self.row).map(Some),
+        };
+        let time = match made {
             Ok(time) => time,
             Err(fault) => {
                 // The next sample's clock must not include this one's time.
@@ -220,7 +241,7 @@ impl Workbench {
                 return if replaceable { Ok(Some(error)) } else { Err(error.into()) };
             }
         };
-        if turn.is_alone || time >= LEAST_OBSERVED {
+        if let Some(time) = time.filter(|&time| turn.is_alone || time >= LEAST_OBSERVED) {
             let effort =
                 dataset.pipeline.effort(dataset.locate(index), turn.job.draws_at(positions[0]), cx);
             self.observations.push(Observation { index, effort, time: time.as_secs_f64() });

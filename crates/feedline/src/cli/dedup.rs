@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use feedline_core::units::parse_bytes;
 
+use super::ray::{Connect, Ray};
 use super::{data, progress, write_resumed};
 use crate::{DedupOptions, DedupReport, Error, Method, Result};
 
@@ -12,6 +13,8 @@ use crate::{DedupOptions, DedupReport, Error, Method, Result};
 pub struct Arguments {
     #[command(flatten)]
     data: data::Arguments,
+    #[command(flatten)]
+    ray: Ray,
     #[command(flatten)]
     search: Search,
 }
@@ -51,7 +54,17 @@ struct Search {
 #[derive(serde::Serialize)]
 pub struct Report(DedupReport);
 
-pub fn run(Arguments { data, search }: Arguments) -> Result<Report> {
+impl Arguments {
+    /// The source, and then any data that it is compared against.
+    pub fn sources(&self) -> Vec<data::Arguments> {
+        let other = (!self.search.against.is_empty())
+            .then(|| self.data.for_other(self.search.against.clone()));
+        std::iter::once(self.data.clone()).chain(other).collect()
+    }
+}
+
+pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
+    let (sources, Arguments { data, ray, search }) = (arguments.sources(), arguments);
     let whole = |path: &PathBuf| path.canonicalize().unwrap_or(path.clone());
     if data.select.iter().any(|path| whole(path).starts_with(whole(&search.out))) {
         return Err(Error::Argument(
@@ -64,10 +77,12 @@ pub fn run(Arguments { data, search }: Arguments) -> Result<Report> {
     (options.threshold, options.distance) = (search.threshold, search.distance);
     (options.memory, options.scratch, options.storage) =
         (search.memory, search.scratch, data.storage.options()?);
-    let other = (!search.against.is_empty()).then(|| data.for_other(search.against));
-    let dataset = data.open_and_warn()?;
-    options.against = other.map(data::Arguments::open_and_warn).transpose()?;
-    progress::shown(&options.progress, || crate::dedup(&dataset, search.out, &options)).map(Report)
+    let datasets =
+        sources.into_iter().map(data::Arguments::open_and_warn).collect::<Result<Vec<_>>>()?;
+    (options.against, options.elsewhere) =
+        (datasets.get(1).cloned(), ray.elsewhere(connect, &datasets)?);
+    progress::shown(&options.progress, || crate::dedup(&datasets[0], search.out, &options))
+        .map(Report)
 }
 
 impl super::Report for Report {

@@ -10,6 +10,7 @@ mod doctor;
 mod inspect;
 mod pack;
 pub mod progress;
+mod ray;
 mod report;
 mod statistics;
 mod upkeep;
@@ -19,6 +20,9 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+
+pub use self::ray::Connect;
+use crate::{Dataset, Error};
 
 const FINE: u8 = 0;
 const PROBLEMS_IN_DATA: u8 = 1;
@@ -70,7 +74,7 @@ trait Report: serde::Serialize + std::fmt::Display {
 }
 
 /// Runs the command in `arguments`, the first of which is the program, and gives its exit code.
-pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) -> u8 {
     let Arguments { command, json } = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments,
         Err(error) => {
@@ -81,16 +85,28 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     match command {
         Command::Inspect(data) => finish(inspect::run(data), json),
         Command::Check(data) => finish(check::run(data), json),
-        Command::Statistics(arguments) => finish(statistics::run(arguments), json),
-        Command::Pack(arguments) => finish(pack::run(arguments), json),
-        Command::Reshard(arguments) => finish(arguments.run(), json),
-        Command::Verify(arguments) => finish(arguments.run(), json),
+        Command::Statistics(arguments) => finish(statistics::run(arguments, connect), json),
+        Command::Pack(arguments) => finish(pack::run(arguments, connect), json),
+        Command::Reshard(arguments) => finish(arguments.run(connect), json),
+        Command::Verify(arguments) => finish(arguments.run(connect), json),
         Command::Gc(arguments) => finish(arguments.run(), json),
-        Command::Dedup(arguments) => finish(dedup::run(arguments), json),
+        Command::Dedup(arguments) => finish(dedup::run(arguments, connect), json),
         Command::Cache(arguments) => cache::run(arguments, json),
         Command::Doctor(arguments) => finish(doctor::run(arguments), json),
         Command::Report(arguments) => finish(report::run(arguments), json),
         Command::Bench(arguments) => bench::run(arguments, json),
+    }
+}
+
+/// The datasets that such a command opens, for a helper on another machine.
+pub fn datasets(arguments: impl IntoIterator<Item = OsString>) -> crate::Result<Vec<Dataset>> {
+    let parsed = Arguments::try_parse_from(arguments);
+    let open = |data: &data::Arguments| data.clone().open(false);
+    match parsed.map_err(|error| Error::Argument(error.to_string()))?.command {
+        Command::Statistics(arguments) => Ok(vec![open(&arguments.data)?]),
+        Command::Pack(arguments) => Ok(vec![open(&arguments.data)?.map(arguments.output.op)?]),
+        Command::Dedup(arguments) => arguments.sources().iter().map(open).collect(),
+        _ => Ok(Vec::new()),
     }
 }
 
@@ -110,7 +126,7 @@ fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
                 print(serde_json::json!({"error": error.to_string()}).to_string());
             }
             match error {
-                crate::Error::Sample(error) if error.bad_data => PROBLEMS_IN_DATA,
+                Error::Sample(error) if error.bad_data => PROBLEMS_IN_DATA,
                 _ => COULD_NOT_RUN,
             }
         }

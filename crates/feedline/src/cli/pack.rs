@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use feedline_core::units::{format_bytes, parse_bytes};
 
+use super::ray::{Connect, Ray};
 use super::{data, progress, write_resumed};
 use crate::{Compression, PackOptions, PackReport, Partitioning, Result, ShardFormat, Step};
 
@@ -12,16 +13,18 @@ use crate::{Compression, PackOptions, PackReport, Partitioning, Result, ShardFor
 #[command(mut_arg("format", |own| own.long("source-format")))]
 pub struct Arguments {
     #[command(flatten)]
-    data: data::Arguments,
+    pub data: data::Arguments,
     /// A new or empty folder, or the URL of one
     destination: PathBuf,
     #[command(flatten)]
-    output: Output,
+    ray: Ray,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Packing")]
-struct Output {
+pub struct Output {
     /// tar, parquet, arrow or tfrecord. By default tar
     #[arg(long = "format", value_name = "FORMAT")]
     shard_format: Option<ShardFormat>,
@@ -45,7 +48,7 @@ struct Output {
     parity: Option<usize>,
     /// Apply an op first, such as DecodeImage or 'Resize:{"size": 256}'; once for each
     #[arg(long, value_name = "NAME[:JSON]", value_parser = data::op)]
-    op: Vec<Step>,
+    pub op: Vec<Step>,
     /// Take each sample's key from this field
     #[arg(long, value_name = "FIELD")]
     key: Option<String>,
@@ -73,7 +76,10 @@ fn group(text: &str) -> (String, Vec<String>) {
     (name.into(), fields.split(',').map(Into::into).collect())
 }
 
-pub fn run(Arguments { data, destination, output }: Arguments) -> Result<Report> {
+pub fn run(
+    Arguments { data, destination, ray, output }: Arguments,
+    connect: Connect<'_>,
+) -> Result<Report> {
     let mut options = PackOptions::default();
     (options.format, options.by, options.compression) =
         (output.shard_format, output.by, output.compression);
@@ -86,6 +92,7 @@ pub fn run(Arguments { data, destination, output }: Arguments) -> Result<Report>
         (output.append, output.max_skew, output.skip_bad);
     options.storage = data.storage.options()?;
     let dataset = data.open_and_warn()?.map(output.op)?;
+    options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
     progress::shown(&options.progress, || crate::pack(&dataset, destination, &options)).map(Report)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::ray::{Connect, Ray};
 use super::{data, progress};
 use crate::{FieldStatistics, Result, Statistics, StatisticsOptions};
 
@@ -12,22 +13,28 @@ const BAR: u64 = 30;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    data: data::Arguments,
+    pub data: data::Arguments,
     /// Describe only this field; once for each
     #[arg(long, value_name = "NAME")]
     field: Vec<String>,
     /// The channels' axis in arrays of two or more axes, 0 or -1. By default it is guessed
     #[arg(long, allow_negative_numbers = true)]
     channel_axis: Option<i8>,
+    #[command(flatten)]
+    ray: Ray,
 }
 
 #[derive(serde::Serialize)]
 pub struct Report(Statistics);
 
-pub fn run(Arguments { data, field, channel_axis }: Arguments) -> Result<Report> {
+pub fn run(
+    Arguments { data, field, channel_axis, ray }: Arguments,
+    connect: Connect<'_>,
+) -> Result<Report> {
     let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
     (options.fields, options.skip_bad) = (Some(field).filter(|all| !all.is_empty()), true);
     options.channel_axis = channel_axis;
+    options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
     progress::shown(&options.progress, || crate::statistics(&dataset, &options)).map(Report)
 }
 

@@ -7,6 +7,7 @@ use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
 use super::data::Storage;
+use super::ray::{Connect, Ray};
 use super::{Report, progress, write_resumed};
 use crate::{
     Damage, GcOptions, GcReport, ReshardOptions, ReshardReport, Result, VerifyOptions, VerifyReport,
@@ -30,6 +31,8 @@ pub struct Reshard {
     dry_run: bool,
     #[command(flatten)]
     storage: Storage,
+    #[command(flatten)]
+    ray: Ray,
 }
 
 #[derive(clap::Args)]
@@ -47,6 +50,8 @@ pub struct Verify {
     mirror: Vec<PathBuf>,
     #[command(flatten)]
     storage: Storage,
+    #[command(flatten)]
+    ray: Ray,
 }
 
 #[derive(clap::Args)]
@@ -70,21 +75,23 @@ pub struct Gc {
 pub struct Done<T>(T);
 
 impl Reshard {
-    pub fn run(self) -> Result<Done<ReshardReport>> {
+    pub fn run(self, connect: Connect<'_>) -> Result<Done<ReshardReport>> {
         let mut options = ReshardOptions::default();
         (options.shards, options.shard_size, options.max_skew) =
             (self.shards, self.shard_size, self.max_skew);
         (options.dry_run, options.storage) = (self.dry_run, self.storage.options()?);
+        options.elsewhere = self.ray.elsewhere(connect, &[])?;
         progress::shown(&options.progress, || crate::reshard(self.dataset, &options)).map(Done)
     }
 }
 
 impl Verify {
-    pub fn run(self) -> Result<Done<VerifyReport>> {
+    pub fn run(self, connect: Connect<'_>) -> Result<Done<VerifyReport>> {
         let mut options = VerifyOptions::default();
         (options.revision, options.repair, options.storage) =
             (self.revision, self.repair, self.storage.options()?);
         options.mirrors = self.mirror.into_iter().map(Into::into).collect();
+        options.elsewhere = self.ray.elsewhere(connect, &[])?;
         progress::shown(&options.progress, || crate::verify(self.dataset, &options)).map(Done)
     }
 }

@@ -34,7 +34,8 @@ impl StorageOptions {
         self.all().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = (&str, &str)> {
+    #[doc(hidden)]
+    pub fn all(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 

@@ -88,6 +88,7 @@ impl Normalize {
 
 impl Behaviour for Normalize {
     const TAKES_STATISTICS: bool = true;
+    const WIDENS: bool = true;
 
     fn check(&self) -> Result<()> {
         for (name, values) in self.named_params() {

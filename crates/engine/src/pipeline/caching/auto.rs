@@ -80,7 +80,7 @@ impl Auto {
                 && steps_of(&branch.edits[..*len]).all(|step| objects_to(step).is_none())
         };
         let after_steps =
-            (1..=branch.edits.len()).filter(|&len| matches!(branch.edits[len - 1], Edit::Step(_)));
+            (1..=branch.departure()).filter(|&len| matches!(branch.edits[len - 1], Edit::Step(_)));
         // Before the items of a Python dataset, there are only their numbers.
         let is_source =
             |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());

@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use feedline_cache::{Hit, Key, Objects, Packed, Unpacked};
 use feedline_core::seed::combine;
-use feedline_core::{
-    Context, DType, Fault, Field, FileRead, Kind, Place, Result, Schema, Source, Value,
-};
+use feedline_core::{Context, Fault, FileRead, Place, Result, Schema, Source, Value};
 use serde::{Deserialize, Serialize};
 
 use super::{Input, Mark, RowKey};
 use crate::pipeline::stretch::Stretch;
-use crate::pipeline::{Edit, Row};
+use crate::pipeline::{Description, Edit, Row};
 
 pub struct Stop {
     pub mark: Arc<Mark>,
@@ -28,9 +26,6 @@ pub struct Stop {
     /// Whether a callable's results pass it as they are, on their way to another.
     is_opaque: bool,
 }
-
-/// A field's kind, type, shape and `channels_last`.
-type Description = (Kind, Option<DType>, Option<Vec<Option<usize>>>, bool);
 
 /// What an entry has beside its values.
 #[derive(Serialize, Deserialize)]
@@ -101,13 +96,8 @@ impl Stop {
                 "a file that ReadFile has read has no version; pass version= or ttl=".into()
             );
         }
-        let describe =
-            |field: &Field| (field.kind, field.dtype, field.shape.clone(), field.channels_last);
         let schema = row.schema.as_ref().filter(|_| self.before.schema().open);
-        let note = Note {
-            fields: schema.map(|schema| schema.fields.iter().map(describe).collect()),
-            files,
-        };
+        let note = Note { fields: schema.map(Description::all_of), files };
         let stored = row.cells.iter().enumerate().filter(|(at, _)| !self.fresh.contains(at));
         let fields = stored.filter_map(|(_, (name, value))| Some((name, value.as_ref()?)));
         Packed::new(
@@ -143,14 +133,7 @@ impl Stop {
             hit.reject();
             return Err(Fault::fatal("its entry in the cache is stale"));
         };
-        row.schema = note.fields.map(|described| {
-            let field = |((name, _), description): (&(_, Value), Description)| {
-                let mut field = Field::new(Arc::clone(name), description.0);
-                (_, field.dtype, field.shape, field.channels_last) = description;
-                field
-            };
-            Schema::new(fields.iter().zip(described).map(field).collect())
-        });
+        row.schema = note.fields.map(|described| Description::schema(&fields, described));
         row.values.clear();
         row.values.extend(fields.into_iter().map(|(_, value)| value));
         for &field in &self.fresh {

@@ -2,10 +2,10 @@
 
 use feedline_core::{Access, Flight, byte_len, cache_root};
 
-use crate::machine;
 use crate::measure::{Front, Stage, StageKind, Tally, Times, is_cached_unasked};
 use crate::pipeline::{Branch, Edit, Pipeline};
 use crate::workers::{Placement, Shared};
+use crate::{RemoteStats, machine};
 
 /// A sample is in the tail past so many times the median, and at least so many seconds.
 const TAIL_FACTOR: f64 = 8.0;
@@ -80,6 +80,7 @@ pub struct Setup {
     /// It is there if the pool sizes itself.
     pub most_workers: Option<usize>,
     pub in_processes: bool,
+    pub remote: Option<RemoteStats>,
     pub slip: Option<u64>,
     pub in_order: bool,
     pub rows: usize,
@@ -121,6 +122,7 @@ impl Setup {
             workers,
             most_workers: settings.most_workers,
             in_processes: settings.placement != Placement::Thread,
+            remote: engine.remote_stats(),
             slip: settings.policy.slip,
             in_order: settings.policy.slip.is_none() && limits.overtaking == 0,
             rows: limits.rows,
@@ -150,8 +152,12 @@ fn declared_cached_bytes(branch: &Branch) -> Option<usize> {
     let is_fixed = |edit: &&Edit| !matches!(edit, Edit::Step(step) if !is_cached_unasked(step));
     let edits =
         branch.edits.iter().take_while(is_fixed).filter(|edit| !matches!(edit, Edit::Cache(_)));
-    let prefix =
-        Branch { source: branch.source.clone(), edits: edits.cloned().collect(), auto: None };
+    let prefix = Branch {
+        source: branch.source.clone(),
+        edits: edits.cloned().collect(),
+        auto: None,
+        travels: false,
+    };
     let schema =
         Some(Pipeline::compile(vec![prefix]).ok()?.schema).filter(|schema| !schema.open)?;
     schema
@@ -265,7 +271,8 @@ impl Facts {
 
     pub fn busy_cores(&self) -> f64 {
         let Tally { cpu, cpu_span, cpu_elsewhere, seconds, .. } = self.recent;
-        [(cpu, cpu_span), (cpu_elsewhere, seconds)]
+        // Actors have cores of their own.
+        [(cpu, cpu_span), (if self.setup.remote.is_some() { 0.0 } else { cpu_elsewhere }, seconds)]
             .iter()
             .filter(|(_, span)| *span > 0.0)
             .map(|(cpu, span)| cpu / span)

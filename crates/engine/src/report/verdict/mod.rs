@@ -3,6 +3,7 @@
 //! The loop's own step, the cores, the GIL and the workers each put a ceiling on the rate. If the
 //! rate is at one, that is the limit. If it is well below all, something makes the workers idle.
 
+mod cluster;
 mod facts;
 mod remedy;
 #[cfg(test)]
@@ -114,6 +115,7 @@ impl Facts {
         let tests = [
             Self::the_loop,
             Self::outside,
+            Self::cluster,
             Self::gil,
             Self::memory,
             Self::storage,

@@ -34,7 +34,7 @@ pub struct Remedy {
 }
 
 impl Facts {
-    fn remedy(&self, action: String, change: Json, rate: f64) -> Option<Remedy> {
+    pub(super) fn remedy(&self, action: String, change: Json, rate: f64) -> Option<Remedy> {
         let gain = rate / self.recent.rate();
         (gain >= LEAST_GAIN && gain.is_finite()).then_some(Remedy {
             action,

@@ -1,0 +1,90 @@
+//! What the dealer knows of an actor, or of the local threads.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::scheduler::Ticket;
+
+/// Long enough to hide the cost of a call, and short enough for its loss to be made up quickly.
+const REQUEST_SECONDS: f64 = 0.04;
+const MOST_ROWS_PER_THREAD: usize = 1024;
+const MOST_REQUEST_BYTES: usize = 32 << 20;
+/// One is being made, one is being read, and one is on its way there or back.
+pub const MOST_FLIGHTS: usize = 3;
+
+/// A request that has not been answered.
+pub struct Flight {
+    /// It is empty if they are no longer wanted.
+    pub tickets: Vec<Ticket>,
+    pub indices: Vec<u64>,
+    pub sent: f64,
+    pub is_reissued: bool,
+}
+
+pub struct Member {
+    pub name: u64,
+    pub threads: usize,
+    pub lane: BTreeSet<Ticket>,
+    pub flights: BTreeMap<u64, Flight>,
+    /// The rows of a whole request.
+    pub chunk: usize,
+    /// One thread's seconds for a row, and the seconds that a request is away.
+    pub pace: Option<f64>,
+    pub latency: Option<f64>,
+    answers: u64,
+    /// Whether it has a request that is far overdue.
+    pub is_late: bool,
+    /// Since when it has been late, or much slower than the others.
+    pub lags_since: Option<f64>,
+    /// The share of recent time in which it had nothing to do, and others too much.
+    pub idle: f64,
+}
+
+impl Member {
+    pub fn new(name: u64, threads: usize) -> Self {
+        Self {
+            name,
+            threads,
+            lane: BTreeSet::new(),
+            flights: BTreeMap::new(),
+            chunk: threads.max(1),
+            pace: None,
+            latency: None,
+            answers: 0,
+            is_late: false,
+            lags_since: None,
+            idle: 0.0,
+        }
+    }
+
+    pub fn forget_rows(&mut self) {
+        self.lane.clear();
+        self.flights.values_mut().for_each(|flight| flight.tickets.clear());
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.flights.len() < if self.lags_since.is_some() { 1 } else { MOST_FLIGHTS }
+    }
+
+    /// A request of so many `rows` has taken `work`, and was away for `latency`.
+    pub fn learn(&mut self, work: f64, rows: usize, latency: f64) {
+        self.answers += 1;
+        // The first ones have paid for connections and imports.
+        let weight = if self.answers <= MOST_FLIGHTS as u64 { 1.0 } else { 0.2 };
+        let blend =
+            |old: Option<f64>, new: f64| Some(old.map_or(new, |old| old + weight * (new - old)));
+        self.pace = blend(self.pace, work / rows.max(1) as f64);
+        self.latency = blend(self.latency, latency);
+    }
+
+    /// The rows that it makes in a second, as far as that is known.
+    pub fn rate(&self) -> f64 {
+        self.pace.map_or(0.0, |pace| self.threads as f64 / pace.max(1e-7))
+    }
+
+    pub fn resize(&mut self, row_bytes: Option<usize>, most: usize) {
+        let by_time =
+            ((REQUEST_SECONDS * self.rate()) as usize).min(MOST_ROWS_PER_THREAD * self.threads);
+        let by_size = MOST_REQUEST_BYTES / row_bytes.unwrap_or(0).max(1);
+        self.chunk = by_time.min(by_size).max(self.threads).min(most).max(1);
+    }
+}

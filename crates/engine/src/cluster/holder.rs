@@ -1,0 +1,106 @@
+//! Reading ahead for one member, which knows only the samples that were dealt to it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use feedline_core::{Access, Hold};
+use serde::{Deserialize, Serialize};
+
+use super::slots::Slots;
+use crate::workers::Hints;
+use crate::{Dataset, lock};
+
+/// Blocks that a cache has take no memory, but their entries do.
+const MOST_BLOCKS: usize = 1 << 16;
+
+/// How a member reads ahead.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Holding {
+    /// The memory for blocks.
+    pub budget: u64,
+    /// Whether a block's other rows will soon be wanted too, even where a row could be read alone.
+    pub takes_blocks: bool,
+}
+
+/// What keeps some samples in memory.
+pub type Held = Vec<Arc<Vec<Hold>>>;
+
+/// What keeps a block, and the call that last wanted it.
+type Block = (Arc<Vec<Hold>>, u64);
+
+pub struct Holder {
+    dataset: Dataset,
+    slots: Arc<Slots>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By branch and first row.
+    blocks: HashMap<(usize, u64), Block>,
+    bytes: u64,
+    calls: u64,
+    hints: Hints,
+}
+
+fn bytes(holds: &[Hold]) -> u64 {
+    holds.iter().map(|hold| hold.bytes).sum()
+}
+
+impl Holder {
+    pub fn new(dataset: Dataset, slots: Arc<Slots>) -> Self {
+        Self { dataset, slots, state: Mutex::default() }
+    }
+
+    /// Starts to load the samples at `indices`. The latest blocks outlast the result.
+    pub fn hold(&self, indices: &[u64], holding: Holding) -> Held {
+        let (dataset, mut guard) = (&self.dataset, lock(&self.state));
+        let (state, mut held, mut alone) = (&mut *guard, Held::new(), Vec::new());
+        state.calls += 1;
+        for &index in indices {
+            let at = dataset.locate(index);
+            let access = dataset.pipeline.source(at).access();
+            let block =
+                self.slots.block(at).filter(|_| holding.takes_blocks || access == Access::Blocks);
+            let Some(rows) = block else {
+                alone.push(index);
+                continue;
+            };
+            let (holds, wanted) =
+                state.blocks.entry((at.branch, rows.start)).or_insert_with(|| {
+                    let mut holds = Vec::new();
+                    dataset.hold_rows(at.branch, vec![rows], true, &mut holds);
+                    state.bytes += bytes(&holds);
+                    (Arc::new(holds), 0)
+                });
+            if std::mem::replace(wanted, state.calls) != state.calls {
+                held.push(holds.clone());
+            }
+        }
+        state.trim(holding.budget);
+        // A hint may block, and the other threads must not wait for that.
+        let mut hints = state.hints;
+        drop(guard);
+        alone.iter().for_each(|&index| hints.give_for(dataset, index));
+        lock(&self.state).hints = hints;
+        held.push(Arc::new(dataset.hold_each(alone.into_iter())));
+        held
+    }
+}
+
+impl State {
+    fn trim(&mut self, budget: u64) {
+        if self.bytes <= budget && self.blocks.len() <= MOST_BLOCKS {
+            return;
+        }
+        let mut by_age: Vec<_> = self.blocks.iter().map(|(&key, &(_, call))| (call, key)).collect();
+        by_age.sort_unstable();
+        for (call, key) in by_age {
+            let fits = self.bytes <= budget - budget / 8 && self.blocks.len() <= MOST_BLOCKS / 2;
+            if fits || call == self.calls {
+                break;
+            }
+            self.bytes -= self.blocks.remove(&key).map_or(0, |(holds, _)| bytes(&holds));
+        }
+    }
+}

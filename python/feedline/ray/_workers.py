@@ -1,0 +1,55 @@
+"""What a user asks of a cluster."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from feedline import _caching, _checks
+from feedline._errors import ArgumentError, Error
+
+# Ray's other options would break what a loader or a job counts on.
+_OPTIONS = ("resources", "memory", "label_selector", "runtime_env", "scheduling_strategy")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workers:
+    """An `executor` for a loader, or for `pack`, `reshard`, `verify`, `statistics` and `dedup`.
+
+    Each loader that is given it has actors of its own. A job runs up to `max * cpus` tasks at once.
+
+    Args:
+        min: The actors that a loader starts with and keeps.
+        max: The most that it may have. By default this rank's share of the cluster's CPUs.
+        cpus: The CPUs of one actor, each of which gets a thread. Keep it at 1 for callables that
+            hold the GIL.
+        idle: How long the loop must not have waited before spare actors go: seconds, a timedelta,
+            or as `"5m"`. Their caches in memory go with them.
+        address: The cluster, unless this process has called `ray.init`. By default `RAY_ADDRESS`,
+            or the one that runs on this machine. None is ever started.
+        options: For Ray's `options`: `resources`, `memory`, `label_selector`, `runtime_env` or
+            `scheduling_strategy`.
+    """
+
+    min: int = 1
+    max: int | None = None
+    cpus: int = 1
+    idle: _caching.Duration = 60
+    address: str | None = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        least = _checks.whole_number("min", self.min, bits=16)
+        most = None if self.max is None else _checks.whole_number("max", self.max, bits=16)
+        if most is not None and most < max(least, 1):
+            raise ArgumentError(f"max must be at least 1 and at least min ({least}), not {most}")
+        if not 1 <= _checks.whole_number("cpus", self.cpus) <= 1024:
+            raise ArgumentError(f"cpus must be from 1 to 1024, not {self.cpus}")
+        _caching.seconds("idle", self.idle)
+        _checks.optional(_checks.string, "address", self.address)
+        if not isinstance(self.options, Mapping):
+            raise ArgumentError(f"options must be a dict, not {self.options!r}")
+        if unknown := [name for name in self.options if name not in _OPTIONS]:
+            raise ArgumentError(f"options may have {', '.join(_OPTIONS)}, but not {unknown[0]!r}")
+        if importlib.util.find_spec("ray") is None:
+            raise Error("Ray is not installed on this machine; pip install 'feedline[ray]'")

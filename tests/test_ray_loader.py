@@ -1,0 +1,220 @@
+"""Loaders whose samples are made by actors, on a cluster of two or more nodes."""
+
+import collections
+import itertools
+import json
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import feedline as fl
+from feedline import ops
+from feedline.ray import Workers
+from ray_support import ON_RAY, endless, epochs, extra_node, remote, sleeping, until
+from shards import tar_bytes
+from support import MEAN, STD, frozen, numbers, wait_until, write_files
+
+pytestmark = [*ON_RAY, pytest.mark.usefixtures("ray_cluster")]
+
+ONE, TWO = Workers(min=1, max=1), Workers(min=2, max=2)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
+    steps = [*fl.recipes.imagenet_train(64), ops.RandomErasing(), ops.MixUp(num_classes=3)]
+    data = fl.open(photos).select(np.arange(480) % 24).map(steps)
+    local = fl.Loader(data, 16, shuffle=True)
+    expected = epochs(local, 2)
+    with fl.Loader(data, 16, shuffle=True, workers=1, executor=TWO) as loader:
+        assert epochs(loader, 2) == expected
+        stats = loader.stats()
+        actors = stats["remote"]["actors"]
+        assert len({actor["node"] for actor in actors}) == 2
+        assert all(actor["samples"] > 0 for actor in actors)
+        assert stats["remote"]["local_samples"] > 0
+        assert stats["remote"]["local_share"] == pytest.approx(1 / 3, abs=0.1)
+        assert stats["remote"]["received_bytes"] / stats["remote"]["samples"] < 2 * 64 * 64 * 3
+        # The actors' work is in the loader's own figures.
+        assert stats["events"]["images_decoded_in_part"] > stats["remote"]["local_samples"]
+        assert "Normalize > RandomErasing runs here, on arrival" in loader.explain()
+        assert actors[0]["node"][:8] in loader.report(tmp_path / "report.html").read_text()
+        assert '"actor 1"' in loader.trace(tmp_path / "trace.json").read_text()
+        json.dumps(stats)
+
+        # A state is the same with and without actors, and so is going on from it.
+        for own in (local, loader):
+            own.set_epoch(1)
+            collections.deque(itertools.islice(own, 7))
+        assert loader.state_dict() == local.state_dict()
+        loader.load_state_dict(local.state_dict())
+        assert epochs(loader) == expected[37:]
+        assert frozen(loader.batch_at(3, epoch=0)) == expected[3]
+    wait_until(lambda: all(is_gone(actor["pid"]) for actor in actors))
+
+
+def test_callables_objects_and_bad_samples_fare_as_they_do_here(photos):
+    class Note:
+        def __init__(self, number):
+            self.number = number
+
+        def __eq__(self, other):
+            return self.number == other.number
+
+    def step(sample):
+        if (draw := int(fl.rng().integers(40))) == 0:
+            raise KeyError("unlucky")
+        extras = {"note": Note(draw), "ragged": np.arange(100 * draw), "text": str(draw)}
+        return sample | extras | {"mask": sample["image"][..., 0] // 64}
+
+    data = fl.open(photos).select(np.arange(240) % 24).map(ops.DecodeImage(), step)
+    data = data.map(ops.RandomResizedCrop(48), ops.Normalize(MEAN, STD))
+    options = {"shuffle": True, "on_error": "replace", "rank": 1, "world_size": 2}
+    local = fl.Loader(data, 7, **options)
+    with fl.Loader(data, 7, workers=0, executor=Workers(cpus=2, max=1), **options) as loader:
+        assert epochs(loader, 2) == epochs(local, 2)
+        assert remote(loader)["failed"] >= loader.stats()["errors"] == local.stats()["errors"] > 0
+        assert remote(loader)["samples"] > 200
+    with fl.Loader(data, 7, workers=0, executor=ONE) as loader:
+        with pytest.raises(fl.SampleError) as raised:
+            epochs(loader)
+        with pytest.raises(fl.SampleError) as expected:
+            epochs(fl.Loader(data, 7))
+    assert str(raised.value) == str(expected.value)
+    assert isinstance(raised.value.__cause__, KeyError)
+
+
+def test_batches_stay_the_same_when_actors_and_nodes_come_and_go(ray_cluster, caplog):
+    data = numbers(4000).map(sleeping(0.002))
+    got = []
+
+    def go_on_until(condition):
+        got.extend(map(frozen, until(lambda: condition(remote(loader)), batches)))
+
+    def works_on(node, stats):
+        return any(actor["node"] == node and actor["samples"] for actor in stats["actors"])
+
+    # The fifth actor has no room until a node joins.
+    workers = Workers(min=4, max=5)
+    with fl.Loader(data, 20, shuffle=True, workers=1, executor=workers) as loader:
+        batches = endless(loader)
+        go_on_until(lambda stats: stats["starting"] == 1)
+        os.kill(remote(loader)["actors"][0]["pid"], signal.SIGKILL)
+        go_on_until(lambda stats: stats["lost"] == 1)
+        assert remote(loader)["redone"] + remote(loader)["reissued"] > 0
+        with extra_node(ray_cluster) as node:
+            go_on_until(lambda stats: works_on(node.node_id, stats))
+            ray_cluster.remove_node(node, allow_graceful=False)
+            go_on_until(lambda stats: stats["lost"] == 2)
+            got.extend(map(frozen, itertools.islice(batches, 50)))
+    local = fl.Loader(numbers(4000).map(sleeping(0)), 20, shuffle=True)
+    assert got == list(map(frozen, itertools.islice(endless(local), len(got))))
+    assert f"({node.node_id[:8]}) was lost" in caplog.text
+
+
+def test_with_no_actor_left_the_loader_goes_on_and_says_so(caplog):
+    with fl.Loader(numbers(600).map(sleeping(0.001)), 10, workers=0, executor=ONE) as loader:
+        batches = iter(loader)
+        first = [frozen(next(batches)) for _ in range(5)]
+        os.kill(remote(loader)["actors"][0]["pid"], signal.SIGKILL)
+        assert first + list(map(frozen, batches)) == epochs(fl.Loader(loader.dataset, 10))
+        assert remote(loader)["local_samples"] > 0
+        collections.deque(until(lambda: remote(loader)["actors"], endless(loader)), 0)
+    assert "No actor is left, so the loader goes on locally" in caplog.text
+
+
+def test_actors_are_added_under_a_fast_loop_and_released_under_a_slow_one():
+    data, workers = numbers(100_000).map(sleeping(0.02)), Workers(min=0, max=3, idle=1)
+    with fl.Loader(data, 4, workers=1, executor=workers) as loader:
+        batches = iter(loader)
+        got = list(until(lambda: len(remote(loader)["actors"]) == 3, batches))
+        pids = [actor["pid"] for actor in remote(loader)["actors"]]
+        for batch in until(lambda: not remote(loader)["actors"], batches):
+            got.append(batch)
+            time.sleep(0.3)
+        assert (remote(loader)["released"], remote(loader)["lost"]) == (3, 0)
+        wait_until(lambda: all(map(is_gone, pids)))
+        got.extend(itertools.islice(batches, 5))
+    assert [n for batch in got for n in batch["n"]] == list(range(4 * len(got)))
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_the_work_of_an_actor_that_stands_still_is_issued_again(in_order):
+    data = numbers(1500).map(sleeping(0.002))
+    with fl.Loader(data, 10, workers=0, in_order=in_order, executor=TWO) as loader:
+        batches = iter(loader)
+        got = list(until(lambda: all(own["samples"] for own in remote(loader)["actors"]), batches))
+        os.kill(remote(loader)["actors"][0]["pid"], signal.SIGSTOP)
+        try:
+            got.extend(batches)
+            assert (remote(loader)["reissued"] > 0, remote(loader)["lost"]) == (True, 0)
+        finally:
+            os.kill(remote(loader)["actors"][0]["pid"], signal.SIGCONT)
+    assert (list if in_order else sorted)(n for own in got for n in own["n"]) == list(range(1500))
+
+
+def test_a_sample_that_hangs_everywhere_times_out(tmp_path):
+    def hang(sample):
+        while sample["n"] == 17 and not (tmp_path / "over").exists():
+            time.sleep(0.05)
+        return sample
+
+    options = {"timeout": 1, "on_error": "replace", "workers": 0, "prefetch_next_epoch": False}
+    with fl.Loader(numbers(200).map(hang), 10, executor=TWO, **options) as loader:
+        valid = [n for batch in loader for n in batch["n"][batch.valid]]
+        (tmp_path / "over").touch()
+    assert valid == [n for n in range(200) if n != 17]
+
+
+def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplog):
+    def step(sample):
+        if "BROKEN" in os.environ:
+            raise OSError("no such codec")
+        return sample
+
+    workers = Workers(max=1, options={"resources": {"extra": 1}})
+    with (
+        extra_node(ray_cluster, env_vars={"BROKEN": "1"}) as node,
+        fl.Loader(numbers(500).map(step), 10, workers=0, executor=workers) as loader,
+    ):
+        assert [n for batch in loader for n in batch["n"]] == list(range(500))
+        assert remote(loader)["lost"] == 1
+    assert f"({node.node_id[:8]}) failed on a sample that could be made here" in caplog.text
+    assert "no such codec" in caplog.text
+    assert "its node is no longer used" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["shards", "files"])
+def test_a_second_epoch_fetches_next_to_nothing_again(s3, tmp_path, layout):
+    rng = np.random.default_rng(0)
+    files = {f"{n:04}.jpg": rng.bytes(60_000) for n in range(800)}
+    if layout == "shards":
+        members = list(files.items())
+        files = {f"{n}.tar": tar_bytes(members[n::8]) for n in range(8)}
+    url = s3.upload(write_files(tmp_path, files), f"ray/{layout}")
+    data = fl.open(url, storage_options=s3.options()).map(sleeping(0.002))
+    options = {"shuffle": True, "memory": "24MB", "prefetch_next_epoch": False}
+    expected = epochs(fl.Loader(data, 20, **options), 2)
+    cache = fl.AutoCache(memory="100MB", disk=0)
+    workers = Workers(min=3, max=3)
+    with fl.Loader(data, 20, cache=cache, workers=0, executor=workers, **options) as loader:
+        got, first = epochs(loader), remote(loader)
+        got, second = got + epochs(loader), loader.stats()
+    assert got == expected
+    size, again = 800 * 60_000, second["remote"]["fetched_bytes"] - first["fetched_bytes"]
+    print(f"{first['fetched_bytes'] / size:.1%} fetched at first, and {again / size:.1%} again")
+    assert again < 0.05 * size
+    # Each has fetched its own part, and nobody else's.
+    assert 0.9 * size < first["fetched_bytes"] < 1.5 * size
+    assert all(0.1 * size < actor["fetched_bytes"] < 0.7 * size for actor in first["actors"])
+    assert second["io"]["bytes"] >= second["remote"]["fetched_bytes"]
+    assert second["cache"]["hits"] > 0
