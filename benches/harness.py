@@ -120,6 +120,7 @@ def describe_machine() -> str:
         "transformers",
         "tensorflow-cpu",
         "grain",
+        "ray",
         "opencv-python-headless",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

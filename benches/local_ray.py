@@ -55,6 +55,8 @@ def cluster(*cpus: int, store_bytes: int = 300 << 20) -> Iterator[Any]:
             # The nodes share a few cores, which idle workers would take long to start on.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # A dead node is missed sooner. One that is short of cores still has time to answer.
+            "RAY_health_check_period_ms": "500",
         }
         stack.enter_context(mock.patch.dict(os.environ, environment))
         import ray

@@ -26,8 +26,7 @@ GLOBAL_BATCH = 256
 
 def work(config: dict[str, Any]) -> None:
     """One rank's part of the epoch: up to `stop`, and from the checkpoint `start` if it has one."""
-    ranks = train.get_context().get_world_size()
-    data = fl.open(config["data"]).map(ops.RandomHorizontalFlip(), ops.Normalize(0.286, 0.353))
+    data, ranks = config["data"], train.get_context().get_world_size()
     loader = fl.Loader(data, GLOBAL_BATCH // ranks, shuffle=True, output="torch")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
@@ -85,7 +84,10 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs=2, default=[2, 1], metavar=("FIRST", "THEN"))
     args = parser.parse_args()
     ray.init(args.address, logging_level="ERROR")
-    data, (first, then) = args.data.absolute() / "train-images-idx3-ubyte.gz", args.workers
+    # A dataset is pickled as the way to open it, so each worker reads the files itself.
+    data = fl.open(args.data / "train-images-idx3-ubyte.gz")
+    data = data.map(ops.RandomHorizontalFlip(), ops.Normalize(0.286, 0.353))
+    first, then = args.workers
     with tempfile.TemporaryDirectory() as scratch:
         storage = args.storage or scratch
         checkpoint = run(first, storage, data=data, start=None, stop=100)

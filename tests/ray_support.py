@@ -8,7 +8,7 @@ import time
 import pytest
 
 import feedline as fl
-from support import ROOT, frozen
+from support import ROOT, frozen, wait_until
 
 local_ray = runpy.run_path(str(ROOT / "benches/local_ray.py"))
 # They share one cluster, and so one process. Ray leaves its log files open, and warns a lot.
@@ -18,6 +18,12 @@ ON_RAY = [
     pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
+
+
+def on_ray(test):
+    for mark in [*ON_RAY, pytest.mark.usefixtures("ray_cluster")]:
+        test = mark(test)
+    return test
 
 
 def sleeping(seconds):
@@ -51,9 +57,15 @@ def until(condition, batches):
 @contextlib.contextmanager
 def extra_node(cluster, cpus=1, **options):
     """Only workers that ask for the resource `extra` are sure to run on it."""
+    import ray
+
     node = local_ray["add_node"](cluster, cpus, 100 << 20, resources={"extra": 100}, **options)
     try:
         yield node
     finally:
         if node in cluster.worker_nodes:
             cluster.remove_node(node)
+        # Until Ray knows that it is gone, the next test's workers would be sent there.
+        wait_until(
+            lambda: not any("extra" in own["Resources"] for own in ray.nodes() if own["Alive"])
+        )

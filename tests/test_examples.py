@@ -13,6 +13,7 @@ import pytest
 
 from coco_support import write_coco
 from media_support import sound_file, video_file, voice, write_frames, write_tokenizer
+from ray_support import on_ray
 from shards import tar_bytes
 from support import ROOT, run, write_files
 
@@ -185,3 +186,13 @@ def test_the_python_in_the_docs_runs(page, photos, tmp_path):
     write_media(tmp_path, page)
     source = "def train_step(*args): pass\n" + "\n".join(blocks)
     run([sys.executable, "-W", "error", "-c", source], cwd=tmp_path)
+
+
+@on_ray
+def test_the_python_on_the_page_about_ray_runs(photos, tmp_path):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text("utf-8"), re.DOTALL
+    )
+    shutil.copytree(photos, tmp_path / "imagenet/train")
+    source = "def train_step(*args): pass\n" + "\n".join(blocks)
+    assert "'seconds_per_sample'" in run([sys.executable, "-c", source], cwd=tmp_path).stdout

@@ -15,6 +15,7 @@ import feedline as fl
 from feedline import ops
 from feedline.ray import Workers
 from ray_support import ON_RAY, endless, epochs, extra_node, remote, sleeping, until
+from servers import google_options
 from shards import tar_bytes
 from support import MEAN, STD, frozen, numbers, wait_until, write_files
 
@@ -45,7 +46,7 @@ def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
         assert stats["remote"]["local_share"] == pytest.approx(1 / 3, abs=0.1)
         assert stats["remote"]["received_bytes"] / stats["remote"]["samples"] < 2 * 64 * 64 * 3
         # The actors' work is in the loader's own figures.
-        assert stats["events"]["images_decoded_in_part"] > stats["remote"]["local_samples"]
+        assert sum(n for name, n in stats["events"].items() if "decoded" in name) >= 960
         assert "Normalize > RandomErasing runs here, on arrival" in loader.explain()
         assert actors[0]["node"][:8] in loader.report(tmp_path / "report.html").read_text()
         assert '"actor 1"' in loader.trace(tmp_path / "trace.json").read_text()
@@ -194,27 +195,29 @@ def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplo
 
 
 @pytest.mark.parametrize("layout", ["shards", "files"])
-def test_a_second_epoch_fetches_next_to_nothing_again(s3, tmp_path, layout):
+def test_a_second_epoch_fetches_next_to_nothing_again(web, tmp_path, layout):
     rng = np.random.default_rng(0)
-    files = {f"{n:04}.jpg": rng.bytes(60_000) for n in range(800)}
+    files = {f"data/{n:04}.jpg": rng.bytes(60_000) for n in range(600)}
     if layout == "shards":
         members = list(files.items())
-        files = {f"{n}.tar": tar_bytes(members[n::8]) for n in range(8)}
-    url = s3.upload(write_files(tmp_path, files), f"ray/{layout}")
-    data = fl.open(url, storage_options=s3.options()).map(sleeping(0.002))
-    options = {"shuffle": True, "memory": "24MB", "prefetch_next_epoch": False}
-    expected = epochs(fl.Loader(data, 20, **options), 2)
+        files = {f"data/{n}.tar": tar_bytes(members[n::8]) for n in range(8)}
+    write_files(tmp_path, files)
+    data = fl.open("gs://data", storage_options=google_options(web)).map(sleeping(0.002))
+    # The window is too small for the blocks that are read ahead to stand in for the cache.
+    shuffle = fl.BlockShuffle(window="3MB") if layout == "shards" else True
+    options = {"shuffle": shuffle, "prefetch_next_epoch": False}
+    expected = epochs(fl.Loader(data, 20, workers=8, **options), 2)
     cache = fl.AutoCache(memory="100MB", disk=0)
     workers = Workers(min=3, max=3)
     with fl.Loader(data, 20, cache=cache, workers=0, executor=workers, **options) as loader:
-        got, first = epochs(loader), remote(loader)
+        got, first, sent = epochs(loader), remote(loader), web.bytes_sent()
         got, second = got + epochs(loader), loader.stats()
     assert got == expected
-    size, again = 800 * 60_000, second["remote"]["fetched_bytes"] - first["fetched_bytes"]
+    size, again = 600 * 60_000, web.bytes_sent() - sent
     print(f"{first['fetched_bytes'] / size:.1%} fetched at first, and {again / size:.1%} again")
     assert again < 0.05 * size
     # Each has fetched its own part, and nobody else's.
     assert 0.9 * size < first["fetched_bytes"] < 1.5 * size
     assert all(0.1 * size < actor["fetched_bytes"] < 0.7 * size for actor in first["actors"])
     assert second["io"]["bytes"] >= second["remote"]["fetched_bytes"]
-    assert second["cache"]["hits"] > 0
+    assert second["cache"]["hits"] > 0.95 * size / (128 << 10)

@@ -8,15 +8,9 @@ import pytest
 
 import feedline as fl
 from feedline.ray import Workers
-from ray_support import ON_RAY, extra_node
+from ray_support import extra_node, on_ray
 from servers import free_ports
 from support import ROOT, numbers, run, script, write_files
-
-
-def on_ray(test):
-    for mark in [*ON_RAY, pytest.mark.usefixtures("ray_cluster")]:
-        test = mark(test)
-    return test
 
 
 @pytest.mark.parametrize(
