@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::scheduler::Ticket;
 
-/// Long enough to hide the cost of a call, and short enough for its loss to be made up quickly.
-const REQUEST_SECONDS: f64 = 0.04;
+/// A call whose answer comes from another node costs some milliseconds on each side.
+const REQUEST_SECONDS: f64 = 0.25;
 const MOST_ROWS_PER_THREAD: usize = 1024;
 const MOST_REQUEST_BYTES: usize = 32 << 20;
-/// One is being made, one is being read, and one is on its way there or back.
-pub const MOST_FLIGHTS: usize = 3;
+/// While one is being made, the other is on its way or being read.
+pub const MOST_FLIGHTS: usize = 2;
 
 /// A request that has not been answered.
 pub struct Flight {
@@ -68,12 +68,13 @@ impl Member {
     /// A request of so many `rows` has taken `work`, and was away for `latency`.
     pub fn learn(&mut self, work: f64, rows: usize, latency: f64) {
         self.answers += 1;
-        // The first ones have paid for connections and imports.
-        let weight = if self.answers <= MOST_FLIGHTS as u64 { 1.0 } else { 0.2 };
-        let blend =
-            |old: Option<f64>, new: f64| Some(old.map_or(new, |old| old + weight * (new - old)));
-        self.pace = blend(self.pace, work / rows.max(1) as f64);
-        self.latency = blend(self.latency, latency);
+        let blend = |old: Option<f64>, new: f64| {
+            // The first ones have paid for connections and imports. A great change is no chance.
+            let old = old.filter(|_| self.answers > MOST_FLIGHTS as u64).unwrap_or(new);
+            Some(old + (new - old) * if new > 2.0 * old || old > 2.0 * new { 0.5 } else { 0.2 })
+        };
+        (self.pace, self.latency) =
+            (blend(self.pace, work / rows.max(1) as f64), blend(self.latency, latency));
     }
 
     /// The rows that it makes in a second, as far as that is known.

@@ -22,6 +22,8 @@ const LASTING_LAG: f64 = 2.0;
 /// So does any to one that has idled for this share of about so many seconds.
 const IDLE_SHARE: f64 = 0.08;
 const IDLE_MEMORY: f64 = 5.0;
+/// It gets only a part of a request at a time, since the slots stay with it.
+const STEPS_PER_REQUEST: usize = 4;
 /// So many rows at the head of a lane are looked through for slots that may move.
 const MOST_SEARCHED: usize = 512;
 
@@ -72,7 +74,7 @@ impl<T> Dealer<T> {
             if !(is_idle && self.reissue_to(id, now - overdue, situation.is_low))
                 && let Some(giver) = giver
             {
-                self.take_over(id, giver, now);
+                self.take_over((id, is_idle), giver, now);
             }
         }
         let since = now - LEAST_HOPELESS.max(TIMES_OVERDUE * overdue);
@@ -136,13 +138,13 @@ impl<T> Dealer<T> {
         laggards.iter().copied().filter(needs_help).min_by_key(|&id| self.head(id))
     }
 
-    fn take_over(&mut self, taker: Id, giver: Id, now: f64) {
+    fn take_over(&mut self, (taker, is_idle): (Id, bool), giver: Id, now: f64) {
         let (own, other) = (&self.members[&taker], &self.members[&giver]);
         let (wanted, lane) = (own.chunk, &other.lane);
         let slot_of = |ticket: &Ticket| usize::from(self.rows[ticket].sample.slot);
-        let may_take_any = own.idle > IDLE_SHARE
-            || own.lags_since.is_none()
-                && other.lags_since.is_some_and(|since| now - since > LASTING_LAG);
+        let is_relief = own.lags_since.is_none()
+            && other.lags_since.is_some_and(|since| now - since > LASTING_LAG);
+        let may_take_any = is_relief || is_idle && own.idle > IDLE_SHARE;
         let is_cold = |slot: usize| match (self.slots[slot].latest, self.terms.locality) {
             (Some(latest), Locality::Blocks) => latest + 2 * (self.lead as u64) < self.dealt,
             (latest, _) => latest.is_none(),
@@ -158,8 +160,9 @@ impl<T> Dealer<T> {
         let lends_rows = self.terms.locality == Locality::Free
             || own.threads == 0
             || other.is_late && !may_take_any;
-        let may_move =
-            |slot| lends_rows || may_take_any || is_cold(slot) || self.slots[slot].is_shared;
+        let may_move = |slot| {
+            lends_rows || may_take_any || is_idle && is_cold(slot) || self.slots[slot].is_shared
+        };
         let first =
             in_order().take(MOST_SEARCHED.max(wanted)).filter(|ticket| may_move(slot_of(ticket)));
         let mut moving: Vec<Ticket> = first.take(wanted).copied().collect();
@@ -171,6 +174,7 @@ impl<T> Dealer<T> {
                 moving.retain(|ticket| slot_of(ticket) == first);
                 self.slots[first].is_shared = true;
             } else {
+                let wanted = if is_relief { wanted } else { wanted.div_ceil(STEPS_PER_REQUEST) };
                 slots.extend(moving.iter().take(wanted.div_ceil(rows)).map(slot_of));
                 moving = lane
                     .iter()

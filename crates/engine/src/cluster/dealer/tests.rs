@@ -165,7 +165,7 @@ fn a_slow_or_stuck_actor_costs_little_more_than_its_share() {
             world.run(SAMPLES);
             world.actors.get_mut(&3).unwrap().pace *= factor;
             let (rate, _) = world.run(2 * SAMPLES);
-            assert!(rate > 6.2, "{locality:?}, {factor}: {rate}");
+            assert!(rate > 6.5, "{locality:?}, {factor}: {rate}");
         }
     }
 }
