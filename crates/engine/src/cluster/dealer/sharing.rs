@@ -9,10 +9,10 @@ use super::member::Member;
 use super::{Dealer, Id, LOCAL, Locality};
 use crate::scheduler::Ticket;
 
-/// A request is overdue after so many times the usual, and at least so many seconds.
+/// A request is overdue after so many times the usual, and at least so many seconds, since the
+/// usual ones may have been far shorter than whole.
 const TIMES_THE_USUAL: f64 = 3.0;
-const LEAST_OVERDUE: f64 = 0.1;
-const LEAST_OVERDUE_IF_COSTLY: f64 = 1.0;
+const LEAST_OVERDUE: f64 = 1.0;
 const FIRST_OVERDUE: f64 = 5.0;
 /// An actor that others have stood in for is given up after so long, or so many times overdue.
 const LEAST_HOPELESS: f64 = 60.0;
@@ -90,13 +90,9 @@ impl<T> Dealer<T> {
     fn judge(&mut self, now: f64) -> f64 {
         let working = || self.members.values().filter(|member| member.threads > 0);
         let pace = lower_median(working().filter_map(|member| member.pace));
-        let least = if self.terms.locality == Locality::Free {
-            LEAST_OVERDUE
-        } else {
-            LEAST_OVERDUE_IF_COSTLY
-        };
         let usual = lower_median(working().filter_map(|member| member.latency));
-        let overdue = usual.map_or(FIRST_OVERDUE, |usual| least.max(TIMES_THE_USUAL * usual));
+        let overdue =
+            usual.map_or(FIRST_OVERDUE, |usual| LEAST_OVERDUE.max(TIMES_THE_USUAL * usual));
         for member in self.members.values_mut() {
             member.is_late = member.flights.values().any(|flight| now - flight.sent > overdue);
             let is_slow =
