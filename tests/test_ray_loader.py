@@ -2,10 +2,11 @@
 
 import collections
 import itertools
-import json
 import os
+import re
 import signal
 import time
+from urllib.request import urlopen
 
 import numpy as np
 import psutil
@@ -15,9 +16,9 @@ import feedline as fl
 from feedline import ops
 from feedline.ray import Workers
 from ray_support import ON_RAY, endless, epochs, extra_node, remote, sleeping, until
-from servers import google_options
+from servers import google_options, program
 from shards import tar_bytes
-from support import MEAN, STD, frozen, numbers, wait_until, write_files
+from support import MEAN, STD, frozen, numbers, run, wait_until, write_files
 
 pytestmark = [*ON_RAY, pytest.mark.usefixtures("ray_cluster")]
 
@@ -36,7 +37,7 @@ def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
     data = fl.open(photos).select(np.arange(480) % 24).map(steps)
     local = fl.Loader(data, 16, shuffle=True)
     expected = epochs(local, 2)
-    with fl.Loader(data, 16, shuffle=True, workers=1, executor=TWO) as loader:
+    with fl.Loader(data, 16, shuffle=True, workers=1, executor=TWO, metrics_port=0) as loader:
         assert epochs(loader, 2) == expected
         stats = loader.stats()
         actors = stats["remote"]["actors"]
@@ -51,7 +52,10 @@ def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
         assert "Normalize > RandomErasing runs here, on arrival" in loader.explain()
         assert actors[0]["node"][:8] in loader.report(tmp_path / "report.html").read_text()
         assert '"actor 1"' in loader.trace(tmp_path / "trace.json").read_text()
-        json.dumps(stats)
+        with urlopen(f"http://127.0.0.1:{loader.metrics_port}/metrics") as page:
+            metrics = page.read().decode()
+        assert re.search(r"^feedline_actors{.*} 2$", metrics, re.MULTILINE)
+        assert run([program("promtool"), "check", "metrics"], input=metrics).stderr == ""
 
         # A state is the same with and without actors, and so is going on from it.
         for own in (local, loader):

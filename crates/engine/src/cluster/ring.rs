@@ -31,11 +31,12 @@ pub fn assign(weights: &[u32], members: &[(u64, usize)]) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 24, ..ProptestConfig::default() })]
 
         #[test]
         fn loads_are_bounded_and_a_newcomer_moves_little(

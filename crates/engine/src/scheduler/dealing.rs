@@ -48,8 +48,16 @@ impl Scheduler {
     pub(super) fn choose_dealt(&self, dealer: &Dealer<Arrival>) -> Option<Choice> {
         let (stream, stop, opened) = (&self.stream, self.stop(), self.window.steps().end);
         let is_wanted = |ticket: &Ticket| *ticket < stop;
-        let seat = dealer.first_arrived().filter(is_wanted).and_then(|ticket| self.offer(ticket));
-        if seat.is_some_and(|step| self.window.may_fill(step)) {
+        let has_memory = |ticket: &Ticket| match stream.step_of(*ticket) {
+            step if step < opened => self.window.may_fill(step),
+            _ => self.window.may_start_early(),
+        };
+        if dealer
+            .first_arrived()
+            .filter(is_wanted)
+            .filter(has_memory)
+            .is_some_and(|ticket| self.offer(ticket).is_some())
+        {
             return Some(Choice::Arrived);
         }
         // Out of order, rows after a failure may have taken the seats of rows before it.
@@ -58,10 +66,6 @@ impl Scheduler {
         if is_needed && opened < stream.end() && self.window.may_open(1, false) {
             return Some(Choice::Open);
         }
-        let has_memory = |ticket: &Ticket| match stream.step_of(*ticket) {
-            step if step < opened => self.window.may_fill(step),
-            _ => self.window.may_start_early(),
-        };
         dealer.first_local().filter(is_wanted).filter(has_memory).map(Choice::Local)
     }
 

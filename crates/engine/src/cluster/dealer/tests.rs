@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use feedline_core::seed::{Rng, combine};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -187,7 +188,7 @@ fn a_stuck_actor_is_given_up_and_the_local_threads_stand_in() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 48, ..ProptestConfig::default() })]
 
     #[test]
     fn every_row_comes_once_whatever_happens_to_the_actors(

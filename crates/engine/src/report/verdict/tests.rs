@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::measure::{Stage, Tally};
+use crate::{ActorStats, RemoteStats};
 
 /// Ten seconds at `rate` on four cores, under a loop that could take 1,000 samples a second.
 /// Each stage has its seconds of computing and of waiting.
@@ -149,5 +150,23 @@ fn probes_that_met_too_many_waits_yield_to_the_workers_own_clocks() {
         facts.recent.computed = computed;
         let cost = &costs(&[facts.costs[0].stage.clone()], &facts.recent)[0];
         assert!((cost.cpu - cpu).abs() < 1e-9, "{cost:?}");
+    }
+}
+
+#[test]
+fn busy_actors_are_mended_by_more_and_idle_ones_blame_the_way_here() {
+    let with_actors = |rate: f64, own_cpu: f64| {
+        let mut facts = facts(rate, 8, &[("DecodeImage", StageKind::Op, 0.02, 0.0)]);
+        let actors = vec![ActorStats { threads: 2, ..ActorStats::default() }; 4];
+        facts.setup.remote = Some(RemoteStats { actors, max: 4, ..RemoteStats::default() });
+        (facts.recent.cpu_elsewhere, facts.recent.cpu) =
+            (facts.recent.cpu, own_cpu * facts.recent.samples);
+        facts
+    };
+    check(&with_actors(400.0, 1e-3), Bottleneck::Compute, json!({}), 800.0);
+    assert!(with_actors(400.0, 1e-3).verdict().unwrap().remedies[0].action.contains("max=8"));
+    for (own_cpu, cause) in [(0.039, "this machine's cores"), (1e-3, "time to spare")] {
+        let verdict = with_actors(100.0, own_cpu).verdict().unwrap();
+        assert!(verdict.bottleneck == Bottleneck::HandOver && verdict.summary.contains(cause));
     }
 }

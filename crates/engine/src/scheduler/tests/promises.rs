@@ -38,6 +38,7 @@ fn random_world(seed: u64, trouble: f64) -> World {
             *fate = if times_out { Fate::TimesOutAfter(0.3) } else { Fate::FailsAfter(scale) };
         }
     }
+    world.actors = rng.chance(0.25).then_some(seed);
     world
 }
 
@@ -121,6 +122,9 @@ proptest! {
         run.run(2 * world.plan.steps_from(0));
         let budget = world.buffer * world.plan.largest_batch() as usize * ROW_BYTES;
         prop_assert!(run.scheduler.window().peak_bytes() <= budget);
+        if world.actors.is_some() {
+            return Ok(()); // What they lose is started again.
+        }
         // Two epochs were delivered, and up to two more are under way.
         let mut starts = vec![0; world.fates.len()];
         run.starts.iter().for_each(|&(_, index)| starts[index as usize] += 1);

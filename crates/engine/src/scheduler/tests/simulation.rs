@@ -5,11 +5,12 @@ use std::sync::Arc;
 use feedline_core::{Array, DType, Effort, Error, Fault, Field, SampleError, Schema, Value};
 use feedline_plan::{Cursor, Last, Order, Plan};
 
+use super::actors::Actors;
 use crate::OnError;
 use crate::batch::{Layout, Outcome, Pool};
 use crate::job::Job;
 use crate::scheduler::{
-    Attempt, Destination, Done, Limits, Observation, Policy, Scheduler, Task, Work,
+    Attempt, Dealt, Destination, Done, Limits, Observation, Policy, Scheduler, Task, Work,
 };
 
 /// Each sample is its own index, in so many bytes.
@@ -38,6 +39,8 @@ pub struct World {
     pub fates: Vec<Fate>,
     /// By index; empty if unknown.
     pub sizes: Arc<Vec<u64>>,
+    /// It decides the lives of actors, if there are any.
+    pub actors: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +65,7 @@ pub struct Simulation {
     pub cursor: Cursor,
     pub now: f64,
     busy: Vec<Busy>,
+    actors: Option<Actors>,
     pub deliveries: Vec<Delivery>,
     pub errors: Vec<u64>,
     /// The time and the index of each sample that was started.
@@ -91,6 +95,7 @@ impl World {
             user_step: 1.15 * batch_size as f64 * mean / workers as f64,
             fates: costs.into_iter().map(Fate::Takes).collect(),
             sizes: Arc::default(),
+            actors: None,
         }
     }
 
@@ -108,9 +113,13 @@ impl World {
         let layout = Layout::declared(&if self.declared { known } else { Schema::unknown() });
         let sizes = self.sizes.clone();
         let estimate = Box::new(move |index, _| effort(&sizes, index));
+        let policy =
+            Policy { predicts: self.policy.predicts && self.actors.is_none(), ..self.policy };
+        let mut scheduler = Scheduler::new(limits, policy, layout, Pool::new(None), estimate);
         let mut simulation = Simulation {
             world: self.clone(),
-            scheduler: Scheduler::new(limits, self.policy, layout, Pool::new(None), estimate),
+            actors: self.actors.map(|seed| Actors::for_scheduler(&mut scheduler, seed)),
+            scheduler,
             cursor,
             now: 0.0,
             busy: Vec::new(),
@@ -157,7 +166,9 @@ impl Simulation {
     }
 
     fn take(&mut self) {
+        let asked = self.now;
         let batch = loop {
+            assert!(self.actors.is_none() || self.now < asked + 600.0, "the dealer is stuck");
             let was_ready = self.scheduler.is_ready();
             let taken = self.scheduler.take(self.now).map(|(_, result)| result);
             assert_eq!(was_ready, taken.is_some());
@@ -185,11 +196,21 @@ impl Simulation {
 
     /// Gives free workers work, and ends the first work that ends by `limit`, if any does.
     fn work_until(&mut self, limit: f64) -> bool {
+        if let Some(actors) = &mut self.actors {
+            actors.act(
+                &mut self.scheduler,
+                &self.world.fates,
+                self.busy.len() < self.world.workers,
+                self.now,
+            );
+        }
         while self.busy.len() < self.world.workers
             && let Some((attempt, work)) = self.scheduler.claim(self.now)
         {
             let mut until = self.now;
-            if let Work::Make(task) = &work {
+            if let Work::Make(task @ Task { dealt: Dealt::Arrived(arrivals), .. }) = &work {
+                assert!(arrivals.iter().map(|own| own.seed).eq(self.outcome_of(task).indices));
+            } else if let Work::Make(task) = &work {
                 for index in self.outcome_of(task).indices {
                     self.starts.push((until, index));
                     let (Fate::Takes(time) | Fate::FailsAfter(time) | Fate::TimesOutAfter(time)) =
@@ -200,6 +221,13 @@ impl Simulation {
             self.busy.push(Busy { until, attempt, work });
         }
         let first = self.busy.iter().enumerate().min_by(|a, b| a.1.until.total_cmp(&b.1.until));
+        let of_actors = self.actors.as_ref().and_then(|actors| actors.next_event(&self.scheduler));
+        if let Some(time) =
+            of_actors.filter(|&time| time <= first.map_or(limit, |(_, busy)| busy.until.min(limit)))
+        {
+            self.now = self.now.max(time);
+            return true;
+        }
         let Some((first, _)) = first.filter(|(_, busy)| busy.until <= limit) else { return false };
         let Busy { until, attempt, work } = self.busy.remove(first);
         self.now = until;
