@@ -114,15 +114,15 @@ def ray_data(folder: Path, block: int, in_actors: bool) -> tuple[Epochs, Callabl
     return epoch, lambda: None
 
 
-def measure_epoch(epoch: Epochs, head: psutil.Process, nodes: psutil.Process) -> dict[str, float]:
+def measure_epoch(epoch: Epochs, head: psutil.Process) -> dict[str, float]:
     """The clock starts after the first batches, so that no start of a process counts."""
 
     def clocks() -> np.ndarray:
-        everything = [nodes, *nodes.children(recursive=True)]
-        spent = [sum(own.cpu_times()[:2]) for own in (nodes, head)]
-        return np.array(
-            [time.perf_counter(), *spent, sum(sum(own.cpu_times()[:2]) for own in everything)]
-        )
+        # Ray's processes come and go, so the whole machine is counted.
+        machine = psutil.cpu_times()
+        busy = machine.user + machine.nice + machine.system + getattr(machine, "softirq", 0)
+        spent = [sum(own.cpu_times()[:2]) for own in (psutil.Process(), head)]
+        return np.array([time.perf_counter(), *spent, busy])
 
     batches, samples = iter(epoch()), 0
     for _ in range(2 * CORES):
@@ -162,9 +162,7 @@ def image_recipe(args: argparse.Namespace, scratch: Path) -> None:
         for _ in range(args.rounds):
             for name, build in contenders.items():
                 epoch, close = build(scratch / "images")
-                results[name].append(
-                    [measure_epoch(epoch, head, psutil.Process()) for _ in range(2)]
-                )
+                results[name].append([measure_epoch(epoch, head) for _ in range(2)])
                 close()
     print(
         f"\nimages: the training recipe on {args.samples:,} distinct files, on {CORES} remote CPUs"

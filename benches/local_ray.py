@@ -60,7 +60,11 @@ def cluster(*cpus: int, store_bytes: int = 300 << 20) -> Iterator[Any]:
         }
         stack.enter_context(mock.patch.dict(os.environ, environment))
         import ray
+        from ray._private.ray_constants import ENABLE_RAY_CLUSTER
         from ray.cluster_utils import Cluster
+
+        if ENABLE_RAY_CLUSTER:
+            raise RuntimeError("Ray reads its settings once; import it only inside this block")
 
         nodes = Cluster()
         stack.callback(nodes.shutdown)

@@ -22,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("data", help="labelled images: a folder or a URL, packed or not")
     parser.add_argument("--checkpoint", type=Path, required=True, help="a file that all ranks see")
     parser.add_argument("--actors", type=int, default=0, help="the most Ray actors for each rank")
+    parser.add_argument("--actor-cpus", type=int, default=4)
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument("--epochs", type=int, default=90)
     parser.add_argument("--batch-size", type=int, default=256)
@@ -43,7 +44,7 @@ def main() -> None:
         # Each rank keeps its part of the data, so that its machine's cache has it next time.
         shuffle=fl.BlockShuffle(keep_blocks=True),
         cache="auto",
-        executor=fl.ray.Workers(min=0, max=args.actors, cpus=4) if args.actors else "thread",
+        executor=fl.ray.Workers(max=args.actors, cpus=args.actor_cpus) if args.actors else "thread",
         last="drop",
         output="torch",
         device=device,
@@ -71,10 +72,10 @@ def main() -> None:
                 save()
         save()
         if loader.rank == 0:
-            print(
-                f"epoch {epoch + 1}: the limit is {loader.stats()['verdict']['summary']}",
-                flush=True,
-            )
+            stats = loader.stats()
+            actors = len(stats["remote"]["actors"]) if stats["remote"] else 0
+            limit = stats["verdict"]["summary"]
+            print(f"epoch {epoch + 1}: {actors} actors; the limit is {limit}", flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -31,6 +31,7 @@ os.environ |= {
     "AWS_METADATA_ENDPOINT": "http://127.0.0.1:9",
     "NO_GCE_CHECK": "true",
     "HF_HUB_OFFLINE": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 
 

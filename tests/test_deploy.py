@@ -85,4 +85,4 @@ def test_the_ray_job_trains_on_a_cluster(photos, tmp_path):
     command = here(
         shlex.split(documents("ray-job.yaml")[0]["spec"]["entrypoint"]), photos, tmp_path
     )
-    assert "epoch 1: " in run([*command, "--epochs=1"]).stdout
+    assert re.search("epoch 1: [1-9]", run([*command, "--epochs=1", "--actor-cpus=1"]).stdout)

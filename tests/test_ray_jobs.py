@@ -1,5 +1,6 @@
 """pack, reshard, verify, statistics and dedup on a cluster give what they give on one machine."""
 
+import gzip
 import json
 import os
 import signal
@@ -94,6 +95,22 @@ def test_statistics_are_the_local_ones_to_the_bit(photos, tmp_path):
     data = fl.open(photos).map(witnessed(tmp_path))
     assert data.statistics(executor=RAY) == data.statistics()
     assert others(tmp_path)
+
+
+def test_a_long_compressed_stream_is_warned_of(tmp_path, caplog):
+    rows = (json.dumps({"n": n, "text": "a" * 400_000}) + "\n" for n in range(100))
+    (tmp_path / "data.jsonl.gz").write_bytes(gzip.compress("".join(rows).encode(), 1))
+    data = fl.open(tmp_path / "data.jsonl.gz")
+    assert data.statistics(executor=RAY) == data.statistics()
+    assert "each worker must decode a compressed stream from its start" in caplog.text
+
+
+def test_tasks_leave_the_environment_of_rays_workers_as_it_was():
+    import ray
+
+    numbers(500).statistics(executor=Workers())
+    look = ray.remote(lambda: os.environ.get("LOCAL_WORLD_SIZE"))
+    assert set(ray.get([look.remote() for _ in range(40)])) == {None}
 
 
 def test_a_bad_sample_is_named_with_its_node_or_skipped():

@@ -41,7 +41,7 @@ def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
         assert epochs(loader, 2) == expected
         stats = loader.stats()
         actors = stats["remote"]["actors"]
-        assert len({actor["node"] for actor in actors}) == 2
+        assert len(actors) == 2
         assert all(actor["samples"] > 0 for actor in actors)
         assert stats["remote"]["local_samples"] > 0
         assert stats["remote"]["local_share"] == pytest.approx(1 / 3, abs=0.1)
@@ -100,8 +100,55 @@ def test_callables_objects_and_bad_samples_fare_as_they_do_here(photos):
     assert isinstance(raised.value.__cause__, KeyError)
 
 
+def test_actors_see_what_is_changed_between_passes():
+    class Data:
+        epoch = 0
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return {"epoch": self.epoch}
+
+    data, options = Data(), {"workers": 0, "prefetch_next_epoch": False}
+    with fl.Loader(fl.from_python(data), 8, executor=ONE, **options) as loader:
+        data.epoch = 1
+        assert {n for batch in loader for n in batch["epoch"]} == {1}
+        for data.epoch in (1, 2):
+            made, batches = remote(loader)["samples"], endless(loader)
+            got = until(lambda made=made: remote(loader)["samples"] > made + 128, batches)
+            assert {n for batch in got for n in batch["epoch"]} == {data.epoch}
+            loader.set_epoch(loader.epoch + 1)
+        assert remote(loader)["added"] == 3
+
+
+def test_blocks_in_little_memory_another_batch_size_and_a_fork(tmp_path, caplog):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng = np.random.default_rng(0)
+    table = pa.table({"n": range(400), "blob": [rng.bytes(20_000) for _ in range(400)]})
+    pq.write_table(table, tmp_path / "data.parquet", row_group_size=10)
+    data, options = fl.open(tmp_path / "data.parquet").map(sleeping(0)), {"memory": "16MB"}
+    local = fl.Loader(data, 100, shuffle=True, **options)
+    with fl.Loader(data, 100, shuffle=True, workers=0, executor=ONE, **options) as loader:
+        assert epochs(loader) == epochs(local)
+        for own in (local, loader):
+            own.set_batch_size(4)
+        assert epochs(loader) == epochs(local)
+        assert remote(loader)["samples"] >= 400
+        assert remote(loader)["waiting_bytes"] <= remote(loader)["budget"]
+        # Batches that were still charged for 100 rows would leave no room to work ahead.
+        wait_until(lambda: loader.stats()["queues"]["ready"] > 2)
+        expected = epochs(local)
+        if (pid := os.fork()) == 0:
+            os._exit(0 if epochs(loader) == expected and "forked process" in caplog.text else 1)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert epochs(loader) == expected
+
+
 def test_batches_stay_the_same_when_actors_and_nodes_come_and_go(ray_cluster, caplog):
-    data = numbers(4000).map(sleeping(0.002))
+    data = numbers(4000).map(sleeping(0.005))
     got = []
 
     def go_on_until(condition):
@@ -115,6 +162,7 @@ def test_batches_stay_the_same_when_actors_and_nodes_come_and_go(ray_cluster, ca
     with fl.Loader(data, 20, shuffle=True, workers=1, executor=workers) as loader:
         batches = endless(loader)
         go_on_until(lambda stats: stats["starting"] == 1)
+        assert len({actor["node"] for actor in remote(loader)["actors"]}) == 2
         os.kill(remote(loader)["actors"][0]["pid"], signal.SIGKILL)
         go_on_until(lambda stats: stats["lost"] == 1)
         assert remote(loader)["redone"] + remote(loader)["reissued"] > 0
@@ -130,10 +178,11 @@ def test_batches_stay_the_same_when_actors_and_nodes_come_and_go(ray_cluster, ca
 
 def test_with_no_actor_left_the_loader_goes_on_and_says_so(caplog):
     with fl.Loader(numbers(600).map(sleeping(0.001)), 10, workers=0, executor=ONE) as loader:
-        batches = iter(loader)
+        # However far ahead the actor is, it cannot have made all of these.
+        batches = itertools.islice(endless(loader), 180)
         first = [frozen(next(batches)) for _ in range(5)]
         os.kill(remote(loader)["actors"][0]["pid"], signal.SIGKILL)
-        assert first + list(map(frozen, batches)) == epochs(fl.Loader(loader.dataset, 10))
+        assert first + list(map(frozen, batches)) == epochs(fl.Loader(loader.dataset, 10), 3)
         assert remote(loader)["local_samples"] > 0
         collections.deque(until(lambda: remote(loader)["actors"], endless(loader)), 0)
     assert "No actor is left, so the loader goes on locally" in caplog.text
@@ -209,11 +258,11 @@ def test_a_second_epoch_fetches_next_to_nothing_again(web, tmp_path, monkeypatch
         members = list(files.items())
         files = {f"data/{n}.tar": tar_bytes(members[n::8]) for n in range(8)}
     write_files(tmp_path, files)
-    data = fl.open("gs://data", storage_options=google_options(web)).map(sleeping(0.002))
+    data = fl.open("gs://data", storage_options=google_options(web)).map(sleeping(0.01))
     # The window is too small for the blocks that are read ahead to stand in for the cache.
     shuffle = fl.BlockShuffle(window="3MB") if layout == "shards" else True
     options = {"shuffle": shuffle, "prefetch_next_epoch": False}
-    expected = epochs(fl.Loader(data, 20, workers=8, **options), 2)
+    expected = epochs(fl.Loader(data, 20, workers=32, **options), 2)
     cache = fl.AutoCache(memory="100MB", disk=0)
     workers = Workers(min=3, max=3)
     with fl.Loader(data, 20, cache=cache, workers=0, executor=workers, **options) as loader:

@@ -1,5 +1,6 @@
 """What cannot run on Ray fails at the start, with its cause and its node."""
 
+import os
 import sys
 import threading
 from pathlib import Path
@@ -22,6 +23,10 @@ from support import ROOT, numbers, run, script, write_files
         ({"cpus": 0}, "cpus must be from 1"),
         ({"idle": "soon"}, "idle"),
         ({"address": 6379}, "address must be"),
+        ({"address": ""}, "is empty"),
+        ({"cpus": 0.5}, "cpus must be from 1"),
+        ({"options": {"runtime_env": 5}}, "runtime_env must be a dict"),
+        ({"options": {"resources": {"a": "x"}}}, "a number for each name"),
         ({"options": {"num_cpus": 2}}, "but not 'num_cpus'"),
     ],
 )
@@ -120,3 +125,22 @@ def test_data_that_only_one_machine_can_have(photos, postgres, tmp_path):
             fl.Loader(data, 2, executor=Workers())
     with pytest.raises(fl.ArgumentError, match="leave out watch"):
         fl.pack(fl.open(photos, watch=True), tmp_path, executor=Workers())
+
+
+@on_ray
+def test_a_request_that_the_cluster_cannot_meet_is_logged(caplog):
+    with fl.Loader(numbers(4), 4, executor=Workers(min=0, cpus=64, address="127.0.0.1:1")):
+        assert "127.0.0.1:1 is not used, since this process is connected to" in caplog.text
+        assert "no node has the 64 CPUs" in caplog.text
+
+
+@on_ray
+def test_a_fork_of_a_connected_process():
+    if (pid := os.fork()) == 0:
+        try:
+            fl.Loader(numbers(4), 4, executor=Workers())
+        except fl.Error as error:
+            os._exit(0 if "use the start method 'spawn'" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0

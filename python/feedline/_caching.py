@@ -1,8 +1,10 @@
 """A cache's settings, and the handle that keeps its memory alive."""
 
+import contextlib
 import dataclasses
 import datetime
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 from feedline import _checks, _native
@@ -31,10 +33,15 @@ class AutoCache:
 _shares_memory = True
 
 
-def share_no_memory() -> None:
-    """From now on an unpickled cache is this process's own, even on the machine of the original."""
+@contextlib.contextmanager
+def sharing_no_memory() -> Iterator[None]:
+    """Meanwhile an unpickled cache is this process's own, even on the machine of the original."""
     global _shares_memory
-    _shares_memory = False
+    earlier, _shares_memory = _shares_memory, False
+    try:
+        yield
+    finally:
+        _shares_memory = earlier
 
 
 class Store:

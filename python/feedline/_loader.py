@@ -125,7 +125,10 @@ class Loader:
             raise ArgumentError("sample_weights= needs samples by number, which an iterable lacks")
         cluster = executor if isinstance(executor, Workers) else None
         if cluster is not None and isinstance(dataset, Stream):
-            raise ArgumentError("actors need samples by number, which an iterable lacks")
+            raise ArgumentError(
+                "actors need samples by number, which an iterable lacks; pack it first, or pass "
+                "executor='process'"
+            )
         self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
         options = {
@@ -152,6 +155,8 @@ class Loader:
             **metrics_options(metrics_port, metrics_host),
         }
         self._dataset = dataset
+        # Whether the next pass starts from the user's objects as they then are.
+        self._is_fresh, self._prefetches = True, prefetch_next_epoch
         self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
@@ -241,6 +246,10 @@ class Loader:
                 "this loader was made before torch.distributed was up, so it does not know its "
                 "rank; make it after init_process_group, or pass rank= and world_size="
             )
+        actors, is_fresh = self._execution.actors, self._is_fresh
+        if is_fresh and actors is not None and isinstance(self._native, _native.Loader):
+            actors.refresh(self._native)
+        self._is_fresh = not self._prefetches
         batches = _Batches(self, self._native.begin())
         self._tell()
         return batches

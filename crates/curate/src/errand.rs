@@ -9,7 +9,6 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use feedline_core::seed::hash_bytes;
 use feedline_core::{Cause, Error, Fault, Progress, Result};
 use feedline_engine::Dataset;
 use feedline_engine::process::Encoded;
@@ -183,7 +182,7 @@ pub struct Helper {
     /// Where it is, for people.
     place: String,
     encode_cause: fn(&Cause) -> Option<Vec<u8>>,
-    /// The latest errand, after its hash.
+    /// The latest errand, after its number.
     ready: Mutex<Option<(u64, Ready)>>,
 }
 
@@ -198,16 +197,21 @@ impl Helper {
         Self { site: Site { datasets, reveal }, place, encode_cause, ready: Mutex::default() }
     }
 
-    /// Does `task` of `errand`.
-    pub fn answer(&self, errand: &[u8], task: &[u8]) -> Vec<u8> {
+    /// Whether the errand with this `number` is ready, so that it need not be sent again.
+    pub fn knows(&self, number: u64) -> bool {
+        lock(&self.ready).as_ref().is_some_and(|&(known, _)| known == number)
+    }
+
+    /// Does `task` of an errand, which follows the executor's number for it.
+    pub fn answer(&self, errand: (u64, &[u8]), task: &[u8]) -> Vec<u8> {
         let output =
             self.ready(errand).and_then(|ready| ready(task, &Job::fleeting(&Progress::default())?));
         encode(&output.map(ByteBuf::from).map_err(|error| Failure::of(error, self)))
     }
 
-    fn ready(&self, errand: &[u8]) -> Result<Ready> {
-        let (hash, mut latest) = (hash_bytes(errand), lock(&self.ready));
-        if let Some((_, ready)) = latest.as_ref().filter(|(known, _)| *known == hash) {
+    fn ready(&self, (number, errand): (u64, &[u8])) -> Result<Ready> {
+        let mut latest = lock(&self.ready);
+        if let Some((_, ready)) = latest.as_ref().filter(|(known, _)| *known == number) {
             return Ok(ready.clone());
         }
         *latest = None;
@@ -222,7 +226,7 @@ impl Helper {
             dedup::errands::Pairing::NAME => Self::prepare::<dedup::errands::Pairing>,
             _ => return Err(garbled()),
         };
-        Ok(latest.insert((hash, prepare(self, rest)?)).1.clone())
+        Ok(latest.insert((number, prepare(self, rest)?)).1.clone())
     }
 
     fn prepare<E: Errand>(&self, errand: &[u8]) -> Result<Ready> {

@@ -29,6 +29,8 @@ const VERSION: &str = concat!("1 ", env!("CARGO_PKG_VERSION"));
 pub const LOCK: &str = "lock";
 /// A journal in the user's cache is removed after this.
 pub const ABANDONED: Duration = Duration::from_secs(14 * 24 * 3600);
+/// A compressed stream of so many bytes is worth a warning, if helpers must each decode it.
+const LONG_STREAM: u64 = 32 << 20;
 
 /// What tells a job from all others.
 #[derive(Clone, Copy)]
@@ -197,6 +199,13 @@ impl Job {
     ) -> Result<()> {
         let portions = dataset.portions();
         let is_sent_out = self.elsewhere.0.is_some();
+        if let Some(executor) = &self.elsewhere.0
+            && dataset.storage().longest_run > LONG_STREAM
+        {
+            executor.warn(
+                "each worker must decode a compressed stream from its start, so one machine may be quicker",
+            );
+        }
         let stage = Stage { is_sent_out, ..Stage::new(name, "samples", portions.sizes()) };
         // A compressed stream is only read once if its parts are asked for in order.
         let claim = |number| {

@@ -53,6 +53,10 @@ impl Dispatch {
         py.detach(|| self.0.lose(id, why));
     }
 
+    fn renew(&self, py: Python<'_>) {
+        py.detach(|| self.0.renew());
+    }
+
     fn abandon(&self, py: Python<'_>, why: &str) {
         py.detach(|| self.0.abandon(why));
     }

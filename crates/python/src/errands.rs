@@ -77,8 +77,12 @@ impl Helper {
         Self(feedline_curate::Helper::new(datasets, Reveal(Some(revealed)), place, encode_cause))
     }
 
-    fn answer(&self, py: Python<'_>, errand: &[u8], task: &[u8]) -> Vec<u8> {
-        py.detach(|| self.0.answer(errand, task))
+    fn knows(&self, number: u64) -> bool {
+        self.0.knows(number)
+    }
+
+    fn answer(&self, py: Python<'_>, number: u64, errand: &[u8], task: &[u8]) -> Vec<u8> {
+        py.detach(|| self.0.answer((number, errand), task))
     }
 }
 

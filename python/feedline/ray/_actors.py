@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from feedline import _caching, _native
-from feedline._errors import log
-from feedline.ray._cluster import NODE_LABEL, Cluster, doorman, node_name, reason, refusal
+from feedline._errors import ArgumentError, log
+from feedline.ray._cluster import NODE_LABEL, Cluster, digest, doorman, node_name, reason, refusal
 from feedline.ray._far import Opener
 from feedline.ray._workers import Workers
 
@@ -55,7 +55,9 @@ class Actors:
     ) -> None:
         self._paths, likeness = dataset.for_sharing()
         self._workers, self._cluster = workers, Cluster(workers)
-        self._parcel = self._cluster.ship((opener, [likeness]), parts)
+        self._work, self._parts = (opener, [likeness]), parts
+        parcel = self._cluster.wrap(self._work, parts)
+        self._parcel, self._digest = self._cluster.ray.put(parcel), digest(parcel) if parts else b""
         self._cluster.check(self._paths, workers.cpus)
         self._class = self._cluster.ray.remote(_actor_class())
         self._handles: dict[int, Any] = {}
@@ -101,6 +103,20 @@ class Actors:
                 self._changed.wait(0.1)
         if problem := next(filter(None, self._first), None):
             raise refusal(problem)
+
+    def refresh(self, loader: _native.Loader) -> None:
+        """Replaces the actors if the user's objects have changed since they were sent."""
+        if not (self._parts and self._owner == os.getpid() and self._cluster.is_connected()):
+            return
+        try:
+            parcel = self._cluster.wrap(self._work, self._parts)
+        except ArgumentError as error:
+            log.warning("the actors see no later change to your objects, since %s", error)
+            self._parts = {}
+            return
+        if (latest := digest(parcel)) != self._digest:
+            self._parcel, self._digest = self._cluster.ray.put(parcel), latest
+            loader.dispatch().renew()
 
     def close(self) -> None:
         """Waits for the actors to be ended, once the engine is closed."""

@@ -1,10 +1,12 @@
 """Reaching a cluster, and finding out at the start whether its nodes can do the work."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +29,19 @@ _LEAST_APART = 1 << 20
 _connecting = threading.Lock()
 
 Parcel = tuple[bytes, list[Any]]
+
+# The process that was connected when it, or a child of it, last forked.
+_connected_parent: int | None = None
+
+
+def _note_fork() -> None:
+    global _connected_parent
+    if _connected_parent in (None, os.getpid()):
+        is_connected = getattr(sys.modules.get("ray"), "is_initialized", bool)()
+        _connected_parent = os.getpid() if is_connected else None
+
+
+os.register_at_fork(before=_note_fork)
 
 
 def node_name(address: str, node: str) -> str:
@@ -66,9 +81,13 @@ class Cluster:
 
         self.ray: Any = ray
         self.workers = workers
+        if _connected_parent not in (None, os.getpid()):
+            raise Error("Ray hangs in a fork of a connected process; use the start method 'spawn'")
         with _connecting:
             if not ray.is_initialized():
                 self._connect(workers.address or os.environ.get("RAY_ADDRESS") or "auto", is_quiet)
+            elif workers.address not in (None, "auto"):
+                self._compare_address(str(workers.address))
         self._job = self.ray.get_runtime_context().get_job_id()
         _lifetime.close_before_later_imports()
 
@@ -85,6 +104,12 @@ class Cluster:
             self.ray.init(address, logging_level=logging.ERROR, log_to_driver=not is_quiet)
         except Exception as error:
             raise Error(f"cannot reach the Ray cluster at {address}: {reason(error)}") from None
+
+    def _compare_address(self, wanted: str) -> None:
+        # A head has many names, but one port.
+        actual = self.ray.get_runtime_context().gcs_address
+        if not wanted.startswith("ray://") and wanted.split(":")[-1] != actual.split(":")[-1]:
+            log.warning("%s is not used, since this process is connected to %s", wanted, actual)
 
     def is_connected(self) -> bool:
         """Ask this first: without a connection, any call would start a cluster of Ray's own."""
@@ -142,11 +167,13 @@ class Cluster:
         return None
 
     def check(self, paths: Sequence[str], cpus: int) -> None:
+        if not self.nodes(cpus):
+            log.warning("no node has the %d CPUs and all else that one worker asks for", cpus)
         if problem := self.objection(paths, cpus):
             raise refusal(problem)
 
-    def ship(self, work: Any, parts: Mapping[str, Any]) -> Any:
-        """A reference to `work`, for `unpack`. `parts` names what it holds of the user's."""
+    def wrap(self, work: Any, parts: Mapping[str, Any]) -> Parcel:
+        """`work`, for `unpack`. `parts` names what it holds of the user's."""
         apart: list[Any] = []
 
         def stays_within(buffer: pickle.PickleBuffer) -> bool:
@@ -163,7 +190,14 @@ class Cluster:
                 f"{next(filter(None, culprits), 'the dataset')} cannot be pickled, which Ray "
                 f"needs: {error}. Open files and connections on first use"
             ) from error
-        return self.ray.put((outline, apart))
+        return outline, apart
+
+
+def digest(parcel: Parcel) -> bytes:
+    hasher = hashlib.sha256(parcel[0])
+    for buffer in parcel[1]:
+        hasher.update(buffer)
+    return hasher.digest()
 
 
 def unpack(parcel: Parcel) -> Any:

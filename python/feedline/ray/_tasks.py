@@ -17,7 +17,7 @@ from feedline.ray._workers import Workers
 
 # A task is tried again so often if its process or its node is lost.
 _RETRIES = 5
-_NOTICE_SECONDS = 60
+_NOTICE_SECONDS = 30
 _CLOSE_SECONDS = 5
 _MOST_AT_ONCE = 2048
 
@@ -27,7 +27,7 @@ def _task() -> Callable[..., Any]:
     objection = doorman()
 
     def feedline_task(
-        job: str, parcel: list[Any], paths: list[str], errand: bytes, task: bytes
+        job: str, parcel: list[Any], paths: list[str], errand: tuple[int, Any], task: bytes
     ) -> Any:
         import ray
 
@@ -40,7 +40,9 @@ def _task() -> Callable[..., Any]:
             ready = helper(job, parcel, place)
         except Exception as error:
             return place, f"cannot open the dataset: {type(error).__name__}: {error}"
-        return place, ready.answer(errand, task)
+        # An errand may be large, so only a process's first task of it fetches it.
+        number, stored = errand
+        return place, ready.answer(number, b"" if ready.knows(number) else ray.get(stored), task)
 
     return feedline_task
 
@@ -58,7 +60,8 @@ class Tasks:
         shared, workers = [dataset.for_sharing() for dataset in datasets], cluster.workers
         self._cluster, self._name = cluster, uuid.uuid4().hex
         self._paths = [path for paths, _ in shared for path in paths]
-        self._parcel = cluster.ship((opener, [likeness for _, likeness in shared]), parts)
+        work = opener, [likeness for _, likeness in shared]
+        self._parcel = cluster.ray.put(cluster.wrap(work, parts))
         cluster.check(self._paths, 1)
         # Tasks that wait keep the workers fed, and make a cluster that can grow do so.
         wanted = workers.max * workers.cpus if workers.max else 2 * cluster.room_for(1)
@@ -66,7 +69,7 @@ class Tasks:
         self._task = cluster.ray.remote(num_cpus=1, max_retries=_RETRIES, **workers.options)(
             _task()
         )
-        self._errand: Any = None
+        self._errand: tuple[int, Any] = (0, None)
         self._running, self._is_closed = 0, False
         self._changed = threading.Condition()
         self._notice_at = time.monotonic() + _NOTICE_SECONDS
@@ -83,7 +86,7 @@ class Tasks:
 
     def begin(self, errand: bytes) -> None:
         with self._call():
-            self._errand = self._cluster.ray.put(errand)
+            self._errand = self._errand[0] + 1, self._cluster.ray.put(errand)
 
     def run(self, task: bytes) -> bytes:
         ray = self._cluster.ray

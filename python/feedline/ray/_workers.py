@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,13 +44,20 @@ class Workers:
         most = None if self.max is None else _checks.whole_number("max", self.max, bits=16)
         if most is not None and most < max(least, 1):
             raise ArgumentError(f"max must be at least 1 and at least min ({least}), not {most}")
-        if not 1 <= _checks.whole_number("cpus", self.cpus) <= 1024:
-            raise ArgumentError(f"cpus must be from 1 to 1024, not {self.cpus}")
+        if isinstance(self.cpus, bool | float) or self.cpus not in range(1, 1025):
+            raise ArgumentError(f"cpus must be from 1 to 1024, and whole, not {self.cpus!r}")
         _caching.seconds("idle", self.idle)
-        _checks.optional(_checks.string, "address", self.address)
+        if _checks.optional(_checks.string, "address", self.address) == "":
+            raise ArgumentError("address must be HOST:PORT or auto, but is empty")
         if not isinstance(self.options, Mapping):
             raise ArgumentError(f"options must be a dict, not {self.options!r}")
         if unknown := [name for name in self.options if name not in _OPTIONS]:
             raise ArgumentError(f"options may have {', '.join(_OPTIONS)}, but not {unknown[0]!r}")
+        for name in ("resources", "label_selector", "runtime_env"):
+            if not isinstance(given := self.options.get(name), Mapping | None):
+                raise ArgumentError(f"{name} must be a dict, not {given!r}")
+        resources = self.options.get("resources") or {}
+        if not all(isinstance(amount, numbers.Real) for amount in resources.values()):
+            raise ArgumentError(f"resources must have a number for each name, not {resources!r}")
         if importlib.util.find_spec("ray") is None:
             raise Error("Ray is not installed on this machine; pip install 'feedline[ray]'")

@@ -7,7 +7,6 @@ use feedline_core::{Access, Hold};
 use serde::{Deserialize, Serialize};
 
 use super::slots::Slots;
-use crate::workers::Hints;
 use crate::{Dataset, lock};
 
 /// Blocks that a cache has take no memory, but their entries do.
@@ -16,7 +15,7 @@ const MOST_BLOCKS: usize = 1 << 16;
 /// How a member reads ahead.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Holding {
-    /// The memory for blocks.
+    /// The memory for blocks. With 0, the order is such that none is worth holding.
     pub budget: u64,
     /// Whether a block's other rows will soon be wanted too, even where a row could be read alone.
     pub takes_blocks: bool,
@@ -40,7 +39,6 @@ struct State {
     blocks: HashMap<(usize, u64), Block>,
     bytes: u64,
     calls: u64,
-    hints: Hints,
 }
 
 fn bytes(holds: &[Hold]) -> u64 {
@@ -60,6 +58,9 @@ impl Holder {
         for &index in indices {
             let at = dataset.locate(index);
             let access = dataset.pipeline.source(at).access();
+            if access == Access::Blocks && holding.budget == 0 {
+                continue;
+            }
             let block =
                 self.slots.block(at).filter(|_| holding.takes_blocks || access == Access::Blocks);
             let Some(rows) = block else {
@@ -78,13 +79,13 @@ impl Holder {
             }
         }
         state.trim(holding.budget);
-        // A hint may block, and the other threads must not wait for that.
-        let mut hints = state.hints;
         drop(guard);
-        alone.iter().for_each(|&index| hints.give_for(dataset, index));
-        lock(&self.state).hints = hints;
         held.push(Arc::new(dataset.hold_each(alone.into_iter())));
         held
+    }
+
+    pub fn clear(&self) {
+        *lock(&self.state) = State::default();
     }
 }
 

@@ -16,6 +16,8 @@ const LONGEST_PAUSE: f64 = 300.0;
 const START_PATIENCE: f64 = 60.0;
 /// An actor goes once it has failed on so many sound samples, if those are a good part of its own.
 const MOST_FALSE_FAILURES: u64 = 16;
+/// If so many have gone for that and none is sound, it is not the nodes.
+const MOST_UNFIT: u32 = 3;
 
 /// What the caller is to do.
 pub enum Command {
@@ -68,6 +70,7 @@ pub struct Roster {
     /// No actor starts before this.
     paused_until: f64,
     next_pause: f64,
+    unfit: u32,
     /// The actors' work since the last tick.
     work: f64,
     of_the_gone: Totals,
@@ -96,6 +99,7 @@ impl Roster {
             latest: LOCAL,
             paused_until: 0.0,
             next_pause: FIRST_PAUSE,
+            unfit: 0,
             work: 0.0,
             of_the_gone: Totals::default(),
             counts: RemoteStats::default(),
@@ -136,7 +140,7 @@ impl Roster {
         if now >= self.report_at && !self.starting.is_empty() {
             self.report_at = f64::INFINITY;
             self.reports.push(format!(
-                "{} actors have not started after {START_PATIENCE} s; the cluster may have no room for them. The loader goes on with {}",
+                "{} of its actors did not start within {START_PATIENCE} s; the cluster may have no room. The loader goes on with {}",
                 self.starting.len(),
                 self.actors.len()
             ));
@@ -189,7 +193,7 @@ impl Roster {
         self.counts.lost += u64::from(actor.is_some());
         // One that never did anything may be followed by more of its kind.
         if actor.as_ref().is_none_or(|actor| actor.samples == 0) {
-            self.paused_until = now + self.next_pause;
+            self.paused_until = self.paused_until.max(now + self.next_pause);
             self.next_pause = (2.0 * self.next_pause).min(LONGEST_PAUSE);
         }
         self.reports.push(match (actor, self.actors.len()) {
@@ -197,6 +201,12 @@ impl Roster {
             (_, 0) => format!("{name} {why}. No actor is left, so the loader goes on locally until another has started"),
             _ => format!("{name} {why}; others do its work again"),
         });
+    }
+
+    /// Lets all actors go. Others are started in their place.
+    pub fn renew<T>(&mut self, dealer: &mut Dealer<T>, now: f64) {
+        let all: Vec<Id> = self.actors.keys().chain(&self.starting).copied().collect();
+        all.into_iter().for_each(|id| self.part(dealer, id, Parting::Idle, now));
     }
 
     /// Lets all actors go for good, since they can no longer be reached.
@@ -246,6 +256,14 @@ impl Roster {
                 actor.false_failures
             );
             self.part(dealer, id, Parting::Unfit(why), now);
+            let is_sound = |actor: &Actor| actor.samples > 0 && actor.false_failures == 0;
+            self.unfit = if self.actors.values().any(is_sound) { 0 } else { self.unfit + 1 };
+            if self.unfit == MOST_UNFIT {
+                self.paused_until = f64::INFINITY;
+                self.reports.push(format!(
+                    "samples fail on every actor, so no more are started. The latest error: {error}"
+                ));
+            }
         }
     }
 
@@ -287,4 +305,31 @@ impl Roster {
             ..self.counts.clone()
         }
     }
+}
+
+#[test]
+fn no_more_actors_start_once_sound_samples_have_failed_on_every_one() {
+    use super::{Locality, Terms};
+
+    let options =
+        ClusterOptions { least: 1, most: 1, threads: 1, idle_seconds: 1.0, most_bytes: 1 };
+    let terms = Terms {
+        locality: Locality::Free,
+        weights: vec![1],
+        local_threads: 0,
+        memory: 1,
+        batch_rows: 1,
+    };
+    let (mut roster, mut dealer) = (Roster::new(options), Dealer::<()>::new(terms));
+    for hour in 0..10 {
+        let now = 3600.0 * f64::from(hour);
+        roster.staff(&mut dealer, Period::default(), 0, now);
+        let (id, node) = (roster.latest, hour.to_string());
+        roster.join(&mut dealer, id, Whereabouts { address: node.clone(), node, pid: 1 }, now);
+        (0..MOST_FALSE_FAILURES).for_each(|_| roster.disprove(&mut dealer, id, "no codec", now));
+    }
+    assert_eq!(roster.latest, MOST_UNFIT);
+    assert!(
+        roster.reports.last().unwrap().ends_with("no more are started. The latest error: no codec")
+    );
 }

@@ -12,7 +12,7 @@ use super::slots::Slots;
 use super::wire::{Encode, Reply, Request, Totals, garbled};
 use crate::batch::Pool;
 use crate::pipeline::{Row, catch_panic};
-use crate::workers::spawn;
+use crate::workers::{Hints, spawn};
 use crate::{Dataset, lock, machine};
 
 /// A probe costs about a thousandth of this.
@@ -24,6 +24,7 @@ const IDLE_BYTES: usize = 128 << 20;
 pub struct Server {
     shop: Arc<Shop>,
     holder: Holder,
+    hints: Mutex<Hints>,
     /// The process's CPU seconds at the latest reply.
     cpu: Mutex<f64>,
 }
@@ -55,7 +56,7 @@ impl Server {
         let holder = Holder::new(dataset.clone(), Arc::new(Slots::of(&dataset)));
         let (waiting, work_available) = (Mutex::new(Some(VecDeque::new())), Condvar::new());
         let shop = Arc::new(Shop { dataset, pool, waiting, work_available });
-        let server = Self { shop, holder, cpu: Mutex::new(cpu_seconds()) };
+        let server = Self { shop, holder, hints: Mutex::default(), cpu: Mutex::new(cpu_seconds()) };
         for number in 0..threads {
             let shop = server.shop.clone();
             spawn(format!("feedline-{number}"), move || {
@@ -80,6 +81,10 @@ impl Server {
         let each = (0..indices.len()).map(|at| (order.clone(), at));
         lock(waiting).get_or_insert_default().extend(each);
         work_available.notify_all();
+        // A hint may block, and the other request must not wait for that.
+        let mut hints = *lock(&self.hints);
+        indices.iter().for_each(|&index| hints.give_for(dataset, index));
+        *lock(&self.hints) = hints;
         let whole = order.finished.wait_while(lock(&order.progress), |(_, missing)| *missing > 0);
         let mut reply = std::mem::take(&mut whole.unwrap_or_else(PoisonError::into_inner).0);
         let mut cpu = lock(&self.cpu);

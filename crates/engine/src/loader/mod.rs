@@ -309,9 +309,12 @@ impl Loader {
             )));
         }
         self.warn.discarded_state = false;
-        // New processes see what the user has changed since the last pass.
-        if self.fleet().is_some() && !self.options.prefetch_next_epoch && self.passes > 0 {
+        // New processes or actors see what the user has changed since the last pass.
+        let is_fresh = !self.options.prefetch_next_epoch && self.passes > 0;
+        if is_fresh && (self.fleet().is_some() || self.settings.cluster.is_some()) {
             self.drop_work();
+        }
+        if is_fresh && self.fleet().is_some() {
             self.workers.renew();
             self.monitor.watch(&self.workers, Front::Loader);
         }

@@ -68,10 +68,11 @@ pub fn actors(dataset: &Dataset, stats: &Stats) -> Vec<String> {
         remote.actors.iter().map(|actor| &actor.node).collect();
     let mut lines = vec![
         format!(
-            "{} of at most {} on {} nodes; {} have been added, {} released and {} lost",
+            "{} of at most {} on {} node{}; so far {} added, {} released and {} lost",
             remote.actors.len(),
             remote.max,
             nodes.len(),
+            if nodes.len() == 1 { "" } else { "s" },
             remote.added,
             remote.released,
             remote.lost

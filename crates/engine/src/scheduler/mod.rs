@@ -184,6 +184,11 @@ impl Scheduler {
         self.window.limits.workers = workers;
     }
 
+    /// Sets the rows of the largest batch and the budget, while there is no work.
+    pub fn set_batches(&mut self, rows: usize, memory: usize) {
+        self.window.set_limits(Limits { rows, memory, ..self.window.limits });
+    }
+
     /// Whether `claim` would do anything.
     pub fn has_work(&self, now: f64) -> bool {
         self.choose(now).is_some()

@@ -228,6 +228,14 @@ impl Scheduler {
         self.fail(stuck, error.into());
     }
 
+    /// Gives up `attempt`, which is stuck on none of its own rows. All are made again.
+    pub fn start_over(&mut self, attempt: Attempt) {
+        let Some(at) = self.position_of(attempt) else { return };
+        let Running { tickets, seated_at, timed_out, .. } = self.running.swap_remove(at);
+        debug_assert!(seated_at.is_none(), "a worker that may be given up holds no seat");
+        self.queue.again.extend(tickets.map(|ticket| (ticket, timed_out.clone())));
+    }
+
     /// How many workers have a sample that was predicted to be slow, or has turned out so.
     pub fn running_slow(&self, now: f64) -> usize {
         let limit = self.timing.spread().map_or(0.0, |spread| spread.slow);

@@ -80,6 +80,12 @@ impl Window {
         std::mem::take(&mut self.entries)
     }
 
+    /// What was learnt of a batch's size is forgotten.
+    pub fn set_limits(&mut self, limits: Limits) {
+        (self.limits, self.listed_bytes) = (limits, self.layout.certain.then_some(0));
+        self.settle();
+    }
+
     /// The steps that are open.
     pub fn steps(&self) -> Range<u64> {
         self.front..self.front + self.entries.len() as u64

@@ -108,7 +108,9 @@ impl Shared {
                 continue;
             }
             let now = self.clock(bench.cx.start_lap());
-            if let Some(mut work) = state.scheduler.claim(now) {
+            let claimed = state.scheduler.claim(now);
+            self.post.iter().for_each(|post| post.wake_if_dealt(&mut state));
+            if let Some(mut work) = claimed {
                 if let (_, Work::Make(task)) = &mut work
                     && task.job.on_error == OnError::Replace
                 {
@@ -142,7 +144,7 @@ impl Shared {
             state.scheduler.unread_from = read_ahead.covered();
             (read_ahead, state.scheduler.first_unfinished())
         });
-        bench.hints.workers = if self.post.is_some() { 0 } else { state.workers().max(1) };
+        bench.hints.workers = if state.gives_hints { state.workers().max(1) } else { 0 };
         // A worker process probes itself.
         let probes = self.clock(started) >= state.next_probe
             && self.settings.measures

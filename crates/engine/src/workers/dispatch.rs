@@ -13,7 +13,7 @@ use crate::cluster::{
 };
 use crate::measure::Task;
 use crate::pipeline::Arrival;
-use crate::scheduler::{Dealing, Observation};
+use crate::scheduler::{Dealing, Limits, Observation};
 use crate::{Dataset, lock};
 
 /// How often the members are looked at while rows are under way, and otherwise.
@@ -24,7 +24,7 @@ const LONGEST_TICK: f64 = 0.5;
 
 /// What a loader with actors has beside its state.
 pub struct Post {
-    settings: cluster::Settings,
+    settings: Mutex<cluster::Settings>,
     /// It reads ahead for the local threads.
     holder: Holder,
     /// What that has loaded of late, each with its number of rows.
@@ -47,7 +47,29 @@ impl Post {
         let slot_of = Box::new(move |index| slots.slot(data.locate(index)));
         state.scheduler.dealing = Some(Dealing { dealer, slot_of, reach: settings.reach });
         state.roster = Some(Roster::new(settings.options));
-        Self { settings, holder, held: Mutex::default(), wanted: Condvar::new() }
+        Self { settings: settings.into(), holder, held: Mutex::default(), wanted: Condvar::new() }
+    }
+
+    fn settings(&self) -> cluster::Settings {
+        *lock(&self.settings)
+    }
+
+    /// Suits `state`, which has no work, to another batch size or order.
+    pub fn adjust(&self, limits: Limits, settings: cluster::Settings, state: &mut State) {
+        *lock(&self.settings) = settings;
+        state.scheduler.set_batches(limits.rows, limits.memory);
+        if let Some(dealing) = &mut state.scheduler.dealing {
+            dealing.reach = settings.reach;
+            dealing.dealer.set_room(limits.rows, settings.memory);
+        }
+    }
+
+    /// A worker deals rows when it has made room for them.
+    pub fn wake_if_dealt(&self, state: &mut State) {
+        if state.dispatch_sleeps && state.cluster().1.is_busy() {
+            state.dispatch_sleeps = false;
+            self.wanted.notify_one();
+        }
     }
 
     /// Starts to load the local threads' next samples, and lets go of those that they are past.
@@ -55,14 +77,21 @@ impl Post {
         if coming.is_empty() {
             return;
         }
-        let (fresh, mut held) = (self.holder.hold(coming, self.settings.holding), lock(&self.held));
+        let cluster::Settings { holding, reach, .. } = self.settings();
+        let (fresh, mut held) = (self.holder.hold(coming, holding), lock(&self.held));
         held.push_front((coming.len(), fresh));
         let mut rows = 0;
-        held.retain(|(count, _)| (rows < 2 * self.settings.reach, rows += count).0);
+        held.retain(|(count, _)| (rows < 2 * reach, rows += count).0);
     }
 
     pub fn forget(&self) {
         lock(&self.held).clear();
+    }
+
+    /// Frees all that was read ahead.
+    pub fn let_go(&self) {
+        self.forget();
+        self.holder.clear();
     }
 }
 
@@ -87,7 +116,7 @@ impl Shared {
                 state.roster.as_ref()?.stats(&state.scheduler.dealing.as_ref()?.dealer, now);
             Some(RemoteStats {
                 local_samples: state.scheduler.counts().made,
-                budget: post.settings.memory,
+                budget: post.settings().memory,
                 ..stats
             })
         })
@@ -123,7 +152,7 @@ impl Dispatch {
             while let Some((id, number, samples)) = dealer.request(now, is_urgent) {
                 let rows = samples.iter().map(|sample| (sample.index, sample.draws)).collect();
                 let request =
-                    postcard::to_stdvec(&Request { rows, holding: post.settings.holding });
+                    postcard::to_stdvec(&Request { rows, holding: post.settings().holding });
                 roster.commands.push(Command::Ask(
                     id,
                     number,
@@ -132,6 +161,7 @@ impl Dispatch {
             }
             let pause = if dealer.is_busy() { TICK } else { IDLE_TICK };
             let commands = std::mem::take(&mut roster.commands);
+            state.dispatch_sleeps = pause == IDLE_TICK;
             self.wake_others(&mut state, now);
             if !commands.is_empty() {
                 return Some(commands);
@@ -151,7 +181,7 @@ impl Dispatch {
         let situation = Situation {
             is_low: state.scheduler.window().is_low(),
             has_idle_thread: state.idle_workers > 0,
-            local_threads: if self.post().settings.works_here { state.workers() } else { 0 },
+            local_threads: if self.post().settings().works_here { state.workers() } else { 0 },
             local_pace: state.scheduler.spread().map(|spread| spread.mean),
         };
         let (seconds, work) = ((now - then).min(LONGEST_TICK), state.busy_seconds - worked);
@@ -196,6 +226,11 @@ impl Dispatch {
         self.change(|roster, dealer, now| roster.part(dealer, id, Parting::Lost(why), now));
     }
 
+    /// The actors have an outdated dataset.
+    pub fn renew(&self) {
+        self.change(Roster::renew);
+    }
+
     /// No more commands will be carried out.
     pub fn abandon(&self, why: &str) {
         self.change(|roster, dealer, _| roster.abandon(dealer, why));
@@ -220,7 +255,7 @@ impl Dispatch {
             let observe = |(&index, &time)| Observation { index, effort: Effort::default(), time };
             let observations = &indices.iter().zip(&times).map(observe).collect::<Vec<_>>();
             // The actor's clock is not this one, so its work is drawn as if it had just ended.
-            let started = earlier.max(now - work / self.post().settings.options.threads as f64);
+            let started = earlier.max(now - work / self.post().settings().options.threads as f64);
             let [started, ended] =
                 [started, now].map(|time| shared.origin + Duration::from_secs_f64(time));
             let (lane, rows, index) = (FIRST_LANE + id, observations.len(), indices[0]);

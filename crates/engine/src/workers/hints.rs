@@ -13,19 +13,19 @@ const PATIENCE: usize = 64;
 pub struct Hints {
     /// The rows since one was found on the disk.
     warm: usize,
-    /// How many workers there are. With 0, later rows may not be made here, and get no hints.
+    /// How many workers there are. With 0, no hints are given.
     pub workers: usize,
 }
 
 impl Hints {
-    /// `before` is called ahead of each hint, which may block as a read does.
+    /// `before` gets each sample's index ahead of its hint, which may block as a read does.
     #[inline]
     pub fn give(
         &mut self,
         dataset: &Dataset,
         job: &Job,
         (step, row): (u64, usize),
-        mut before: impl FnMut(),
+        mut before: impl FnMut(u64),
     ) {
         if self.workers == 0 || !self.is_due() {
             return;
@@ -45,7 +45,7 @@ impl Hints {
     /// For a sample that is known to be made here soon.
     pub fn give_for(&mut self, dataset: &Dataset, index: u64) {
         if self.is_due() {
-            self.hint(dataset, index, || {});
+            self.hint(dataset, index, drop);
         }
     }
 
@@ -55,11 +55,11 @@ impl Hints {
         self.warm <= PATIENCE || self.warm.is_multiple_of(PATIENCE)
     }
 
-    fn hint(&mut self, dataset: &Dataset, index: u64, before: impl FnOnce()) {
+    fn hint(&mut self, dataset: &Dataset, index: u64, before: impl FnOnce(u64)) {
         let at = dataset.locate(index);
         let program = &dataset.pipeline.programs[at.branch];
         if program.branch.source.takes_hints() {
-            before();
+            before(index);
             if !program.is_cached(at.row) && program.branch.source.hint(at.row) {
                 self.warm = 0;
             }

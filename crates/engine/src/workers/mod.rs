@@ -60,6 +60,9 @@ pub struct State {
     next_note: f64,
     waiting_users: usize,
     supervisor_sleeps: bool,
+    dispatch_sleeps: bool,
+    /// Not with actors, who may make the later rows, and not once a hint has hung.
+    gives_hints: bool,
     stopped: bool,
 }
 
@@ -117,6 +120,8 @@ impl State {
             next_note: 0.0,
             waiting_users: 0,
             supervisor_sleeps: false,
+            dispatch_sleeps: false,
+            gives_hints: settings.cluster.is_none(),
             stopped: false,
         }
     }
@@ -256,12 +261,16 @@ impl Workers {
     /// Drops all work, and goes on with other data or settings. The figures carry over.
     pub fn replace(&mut self, dataset: Dataset, settings: Settings) -> Result<()> {
         if self.is_inherited() {
-            // The actors are the parent's.
+            let had_actors = self.post.is_some();
             *self =
                 Self::new(dataset, Settings { cluster: None, ..settings }, self.journal.clone())?;
-        } else if self.post.is_some() {
-            // The data stays the same, and actors read ahead in one way for any order.
+            let notice =
+                "a forked process makes its samples itself, since the actors are its parent's";
+            self.state().reports.extend(had_actors.then(|| notice.into()));
+        } else if let Some((post, cluster)) = self.post.as_ref().zip(settings.cluster) {
+            // The data stays the same, and so can the actors.
             self.cancel();
+            post.adjust(settings.limits, cluster, &mut self.state());
         } else {
             let settings = Settings { cluster: None, ..settings };
             let next = self.successor(dataset, settings, Self::fleet_for(settings)?);
@@ -324,6 +333,7 @@ impl Workers {
     fn dismiss(&self) {
         self.cancel();
         self.fleet().into_iter().for_each(|fleet| fleet.dismiss());
+        self.post.iter().for_each(Post::let_go);
         let mut state = self.state();
         state.stopped = true;
         state.scheduler.window().pool().set_room(0);

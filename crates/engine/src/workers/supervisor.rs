@@ -48,12 +48,13 @@ impl Shared {
             if state.stopped {
                 return;
             }
-            let (mut now, before) = (self.reading(&state), (state.timeouts, state.reports.len()));
+            let (mut now, before) =
+                (self.reading(&state), (state.stuck.len(), state.reports.len()));
             if now.time - last.time > SUSPENSION {
                 state.crew.iter().for_each(|beacon| beacon.excuse(now.time - last.time, now.time));
             }
             self.watch(&mut state, now.time);
-            let mut changed = before != (state.timeouts, state.reports.len());
+            let mut changed = before != (state.stuck.len(), state.reports.len());
             self.note_stall(&state, now.time);
             let mut period = self.period(&state, &last, &now);
             let (is_low, first) = (state.scheduler.window().is_low(), state.crew.first());

@@ -38,8 +38,8 @@ pub struct Beacon {
 #[derive(Clone, Copy)]
 struct Sighting {
     attempt: Attempt,
-    /// The row within the attempt.
-    offset: usize,
+    /// The row within the attempt, unless this is a hint for a later one.
+    offset: Option<usize>,
     index: u64,
     since: Instant,
     /// How long it had run when it was last reported.
@@ -48,6 +48,14 @@ struct Sighting {
 
 impl Beacon {
     pub fn start(&self, attempt: Attempt, offset: usize, index: u64, since: Instant) {
+        self.show(attempt, Some(offset), index, since);
+    }
+
+    pub fn start_hint(&self, attempt: Attempt, index: u64, since: Instant) {
+        self.show(attempt, None, index, since);
+    }
+
+    fn show(&self, attempt: Attempt, offset: Option<usize>, index: u64, since: Instant) {
         *lock(&self.sighting) = Some(Sighting { attempt, offset, index, since, reported_at: None });
     }
 
@@ -104,7 +112,6 @@ impl Shared {
                 self.settings.thread_timeout().filter(|&timeout| seconds > timeout)
             {
                 state.crew.swap_remove(number);
-                state.timeouts += 1;
                 let reason = format!("it was still running after timeout={timeout} seconds");
                 let fault = match state.stuck.len() + 1 {
                     ..=MOST_STUCK_THREADS => Fault::bad_data(reason),
@@ -114,7 +121,14 @@ impl Shared {
                 };
                 let error = self.blame(&beacon, seen, fault);
                 state.stuck.push((beacon.clone(), error.clone()));
-                state.scheduler.time_out(seen.attempt, seen.offset, error);
+                if let Some(offset) = seen.offset {
+                    state.timeouts += 1;
+                    state.scheduler.time_out(seen.attempt, offset, error);
+                } else {
+                    // The sample that hangs is judged in its own turn.
+                    state.gives_hints = false;
+                    state.scheduler.start_over(seen.attempt);
+                }
                 continue;
             }
             let due = match seen.reported_at {

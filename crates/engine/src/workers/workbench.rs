@@ -70,9 +70,9 @@ impl Workbench {
     ) -> Done {
         let (job, (chunk, outcome)) = match work {
             Work::Make(task) => {
-                let is_counted = matches!(task.dealt, Dealt::Arrived(_));
+                let is_an_actors = matches!(task.dealt, Dealt::Arrived(_));
                 let (job, made) = (task.job.clone(), self.make(dataset, attempt, task, ask));
-                let rows = if is_counted { 0 } else { made.1.rows() };
+                let rows = if is_an_actors { 0 } else { made.1.rows() };
                 self.made = (rows, made.1.indices.first().copied().unwrap_or(0));
                 (job, made)
             }
@@ -138,9 +138,9 @@ impl Workbench {
         if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
                 (turn.seat.offset, turn.arrival) = (offset, arrivals.next());
-                self.hints.give(dataset, &job, (step, rows.start + offset), || {
+                self.hints.give(dataset, &job, (step, rows.start + offset), |later| {
                     self.cx.enter(READ);
-                    self.beacon.start(attempt, offset, outcome.indices[offset], self.cx.last_lap());
+                    self.beacon.start_hint(attempt, later, self.cx.last_lap());
                 });
                 if let Err(error) = self.make_row(dataset, &mut turn, &mut outcome) {
                     // A listed step's error is its batch's alone, which needs all its rows to end.

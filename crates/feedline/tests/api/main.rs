@@ -1,6 +1,7 @@
 //! The public Rust API, from outside.
 
 mod cache;
+mod hints;
 mod images;
 mod out_of_order;
 mod preparing;

@@ -142,6 +142,12 @@ impl<T> Dealer<T> {
         std::mem::take(&mut self.arrived)
     }
 
+    /// Changes those two of its terms.
+    pub fn set_room(&mut self, batch_rows: usize, memory: usize) {
+        (self.terms.batch_rows, self.terms.memory) = (batch_rows, memory);
+        self.resize();
+    }
+
     /// How many more rows it would take.
     pub fn room(&self) -> usize {
         self.lead.saturating_sub(self.rows.len() + self.arrived.len())

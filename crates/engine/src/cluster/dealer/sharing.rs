@@ -24,6 +24,8 @@ const IDLE_SHARE: f64 = 0.08;
 const IDLE_MEMORY: f64 = 5.0;
 /// It gets only a part of a request at a time, since the slots stay with it.
 const STEPS_PER_REQUEST: usize = 4;
+/// Threads that have no share of their own take so many rows at a time, when they must stand in.
+const STAND_IN_ROWS: usize = 64;
 /// So many rows at the head of a lane are looked through for slots that may move.
 const MOST_SEARCHED: usize = 512;
 
@@ -136,7 +138,8 @@ impl<T> Dealer<T> {
 
     fn take_over(&mut self, (taker, is_idle): (Id, bool), giver: Id, now: f64) {
         let (own, other) = (&self.members[&taker], &self.members[&giver]);
-        let (wanted, lane) = (own.chunk, &other.lane);
+        let (wanted, lane) =
+            (if own.threads == 0 { STAND_IN_ROWS } else { own.chunk }, &other.lane);
         let slot_of = |ticket: &Ticket| usize::from(self.rows[ticket].sample.slot);
         let is_relief = own.lags_since.is_none()
             && other.lags_since.is_some_and(|since| now - since > LASTING_LAG);
