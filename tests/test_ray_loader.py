@@ -139,7 +139,7 @@ def test_blocks_in_little_memory_another_batch_size_and_a_fork(tmp_path, caplog)
         assert remote(loader)["samples"] >= 400
         assert remote(loader)["waiting_bytes"] <= remote(loader)["budget"]
         # Batches that were still charged for 100 rows would leave no room to work ahead.
-        wait_until(lambda: loader.stats()["queues"]["ready"] > 2)
+        wait_until(lambda: loader.stats()["queues"]["open_batches"] > 2)
         expected = epochs(local)
         if (pid := os.fork()) == 0:
             os._exit(0 if epochs(loader) == expected and "forked process" in caplog.text else 1)
