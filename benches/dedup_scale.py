@@ -37,7 +37,16 @@ def write_pictures(path: Path, count: int) -> None:
 
 def run(path: Path, count: int, *options: str) -> None:
     start, out = time.perf_counter(), path.with_suffix(".out")
-    command = [sys.executable, "-c", COMMAND, path.parent / "cache", path, "--out", out, *options]
+    command = [
+        sys.executable,
+        "-c",
+        COMMAND,
+        path.parent / "cache",
+        path,
+        "--destination",
+        out,
+        *options,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     seconds, dropped = (
         time.perf_counter() - start,

@@ -50,7 +50,7 @@ def main() -> None:
         for pair in range(PAIRS):
             loaders = {}
             for switch in ("01", "10")[pair % 2]:
-                os.environ["FEEDLINE_MEASURE"] = switch
+                os.environ["_FEEDLINE_MEASURE"] = switch
                 rate(loaders.setdefault(switch, build(module.WORKLOAD.name, settings)))
             for turn in range(TURNS[module.WORKLOAD.name]):
                 rates = {switch: rate(loaders[switch]) for switch in ("01", "10")[turn % 2]}

@@ -22,7 +22,7 @@ from harness import CORES, FASHION_MNIST, Settings, describe_machine
 from utilisation import Accelerator
 from workloads import images, scans
 
-VARIABLES = {"chunk": "FEEDLINE_CHUNK_ROWS", "depth": "FEEDLINE_PREFETCH_BATCHES"}
+VARIABLES = {"chunk": "_FEEDLINE_CHUNK_ROWS", "depth": "FEEDLINE_PREFETCH_BATCHES"}
 SEARCH, FINAL = (0.7, 2.0), (5.0, 7.0)
 
 

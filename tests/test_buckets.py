@@ -96,7 +96,7 @@ def test_given_or_stored_lengths_need_no_step_to_run():
     expected = [[1, 3, 5], [0, 2], [4]]
     assert [batch.indices.tolist() for batch in loader] == expected
     table = fl.from_arrays({"duration": np.array(lengths) / 2})
-    loader = fl.Loader(table, fl.Buckets(seconds=5, by="duration"))
+    loader = fl.Loader(table, fl.Buckets(seconds=5, field="duration"))
     assert [batch.indices.tolist() for batch in loader] == expected
 
 
@@ -108,7 +108,7 @@ def test_seconds_are_those_of_the_audio_and_never_of_tokens_or_frames():
     features = data.map(ops.LogMelSpectrogram(100, n_mels=20), dict)
     for own, by in [(features, None), (data, "input_ids")]:
         with pytest.raises(fl.ArgumentError, match="rate"):
-            fl.Loader(own, fl.Buckets(seconds=20, by=by))
+            fl.Loader(own, fl.Buckets(seconds=20, field=by))
 
 
 def test_rounding_up_counts_against_the_budget():

@@ -102,7 +102,7 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     leaks = feedline("dedup", photos, "--against", photos / "cat", "--method", "exact", code=1)
     assert "8 of 24 samples repeat 8 of the other dataset's 8" in leaks
     feedline("dedup", photos, "--select", "duplicates", code=2)
-    feedline("dedup", photos, "--select", "duplicates", "--out", "second")
+    feedline("dedup", photos, "--select", "duplicates", "--destination", "second")
     assert "samples  16" in feedline(
         "inspect", photos, "--select", "duplicates", "--select", "second"
     )

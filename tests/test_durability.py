@@ -150,13 +150,49 @@ def test_a_lost_copy_is_read_from_its_mirror_and_made_again(tmp_path, web, caplo
     assert ids(fl.open(lost)) == ids(fl.open(f"{web.url}/lost")) == list(range(60))
 
 
+def drawing(sample):
+    return sample | {"draw": fl.rng().random()}
+
+
+def retrying(batches):
+    """Batches that were prefetched during an outage may each fail once."""
+    for _ in range(100):
+        try:
+            yield from batches
+            return
+        except fl.SampleError:
+            continue
+
+
 def test_a_lost_index_never_changes_a_draw_or_a_split(tmp_path):
     fl.pack(table(20), tmp_path, "parquet")
     spoil(tmp_path / manifest(tmp_path)["shards"][0]["index"]["path"], 30)
     with pytest.raises(fl.SampleError, match="is damaged"):
-        fl.open(tmp_path).map(lambda _: {"draw": fl.rng().random()})[0]
+        fl.open(tmp_path).map(drawing)[0]
     with pytest.raises(fl.SourceError, match="is damaged"):
         fl.open(tmp_path).split({"a": 0.5, "b": 0.5})
+
+
+@pytest.mark.parametrize("cache", [None, fl.AutoCache(disk=0)], ids=["no cache", "cache"])
+def test_an_outage_before_an_index_has_come_blocks_nothing_and_loses_nothing(tmp_path, web, cache):
+    fl.pack(table(40), tmp_path / "data", shards=4)
+    options = {"batch_size": 4, "shuffle": "full", "cache": cache}
+    expected = list(map(frozen, fl.Loader(fl.open(tmp_path / "data").map(drawing), **options)))
+    data = fl.open(f"{web.url}/data", storage_options={"retry_seconds": 0.5})
+    answered = []
+
+    def fail(request):
+        # It would wait for ever if the request were made under the engine's lock.
+        answered.append(loader.stats()["batches"])
+        return 503
+
+    with fl.Loader(data.map(drawing), **options) as loader:
+        web.mischief = fail
+        with pytest.raises(fl.Error, match="503"):
+            next(batches := iter(loader))
+        web.mischief = lambda request: None
+        assert list(map(frozen, retrying(batches))) == expected
+    assert set(answered) == {0}
 
 
 @pytest.mark.parametrize("kind", ["packed", "tar", "parquet"])

@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline import ops
-from support import encode, noise, numbers, write_files
+from support import encode, noise, numbers, photograph, write_files
 
 TRAIN = fl.recipes.imagenet_train(16)
 DAMAGE = {
@@ -199,3 +199,25 @@ def images(*shape, **more):
 def test_a_wrong_argument_says_what_to_change(call, message):
     with pytest.raises(fl.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("field", ["image", "jpg"])
+@pytest.mark.parametrize("source", ["arrays", "python"])
+def test_a_missing_value_is_a_bad_sample_wherever_it_comes_from(source, field):
+    files = [encode(photograph(9, 9)), None, encode(photograph(9, 9, 1))]
+    data = {
+        "arrays": fl.from_arrays({field: files, "note": [None, None, "a"]}),
+        "python": fl.from_python([{"note": None, field: file} for file in files]),
+    }[source]
+    assert data[1][field] is None
+    decoded = data.map(ops.DecodeImage())
+    with pytest.raises(fl.SampleError, match=r"DecodeImage failed on .* 1 .* has no value"):
+        decoded[1]
+    (batch,) = fl.Loader(decoded, 3, on_error="replace")
+    assert batch.valid.tolist() == [True, False, True]
+
+
+def test_a_missing_value_elsewhere_hides_no_mistake():
+    data = fl.from_python([{"note": None, "image": 1.5}]).map(ops.DecodeImage())
+    with pytest.raises(fl.SampleError, match="does not fit what follows"):
+        list(fl.Loader(data, 1, on_error="replace"))

@@ -160,7 +160,7 @@ def test_bad_samples_raise_or_are_counted(photos, tmp_path):
     text = run(command, code=1).stdout
     assert f"{stats['image'].mean[0]:.4f}" in text
     assert "23 samples are described, and 1 bad" in text
-    assert "classes" in run([*command, "--field", "label"]).stdout
+    assert "classes" in run([*command, "--fields", "label"]).stdout
 
 
 def test_mistakes_are_named():

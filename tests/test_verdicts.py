@@ -246,8 +246,8 @@ def test_the_tuner_raises_the_requests_and_changes_no_batch(tmp_path, web):
 def test_fixed_chunks_and_depths_change_no_batch(chunk, depth, monkeypatch):
     data = numbers(200).map(lambda sample: {"draw": fl.rng().random()})
     expected = [batch["draw"].tolist() for batch in fl.Loader(data, 16, shuffle=True)]
-    monkeypatch.setenv("FEEDLINE_CHUNK_ROWS", str(chunk))
-    monkeypatch.setenv("FEEDLINE_PREFETCH_BATCHES", str(depth))
+    monkeypatch.setenv("_FEEDLINE_CHUNK_ROWS", str(chunk))
+    monkeypatch.setenv("_FEEDLINE_PREFETCH_BATCHES", str(depth))
     loader = fl.Loader(data, 16, shuffle=True)
     assert [batch["draw"].tolist() for batch in loader] == expected
     tuning = {"requests": None, "chunk_rows": chunk, "prefetch_batches": depth}

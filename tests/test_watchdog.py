@@ -43,7 +43,7 @@ def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
     finally:
         logging.getLogger("feedline").removeFilter(on_report)
     assert 'fetch_remote is still running on row 5 of the arrays (sample 5, key "5")' in caplog.text
-    assert waiting is not list or (running[0]["key"], running[0]["op"]) == ("5", "fetch_remote")
+    assert waiting is not list or (running[0]["key"], running[0]["stage"]) == ("5", "fetch_remote")
 
 
 @pytest.mark.parametrize("in_order", [True, False])

@@ -56,7 +56,7 @@ def measure(contender: Contender, settings: Settings) -> Figures:
 def feedline(
     settings: Settings, in_order: bool = True, first_come: bool = False
 ) -> Callable[[], Epochs]:
-    os.environ["FEEDLINE_FIRST_COME"] = str(int(first_come))
+    os.environ["_FEEDLINE_FIRST_COME"] = str(int(first_come))
     data = fl.open(settings.images).map(fl.recipes.imagenet_train(images.SIZE))
     options = {"seed": settings.seed, "in_order": in_order, "memory": BUFFER * BATCH_BYTES}
 

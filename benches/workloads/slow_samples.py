@@ -78,7 +78,7 @@ def measure(shape: Shape, contender: Contender, settings: Settings) -> Figures:
 
 
 def feedline(data: Sleepy, in_order: bool, first_come: bool = False) -> Callable[[], Epochs]:
-    os.environ["FEEDLINE_FIRST_COME"] = str(int(first_come))
+    os.environ["_FEEDLINE_FIRST_COME"] = str(int(first_come))
     dataset = fl.from_python(data, fields=["x", "number"])
     options = {"shuffle": True, "seed": data.seed, "in_order": in_order, "workers": WORKERS}
 

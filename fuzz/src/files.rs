@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crc_fast::CrcAlgorithm;
-use feedline::{DType, Dataset, Format, Header, Loader, LoaderOptions, OnError, OpenOptions};
+use feedline::{CsvHeader, DType, Dataset, Format, Loader, LoaderOptions, OnError, OpenOptions};
 
 use crate::scratch::{emptied, write};
 
@@ -92,7 +92,7 @@ pub fn tables(choice: usize, bytes: &[u8]) {
     match choice / 4 % 8 {
         1 => options.encoding = Some("shift_jis".into()),
         2 => options.encoding = Some("utf-16".into()),
-        3 => options.csv.header = Some(Header::Present(true)),
+        3 => options.csv.header = Some(CsvHeader::Present(true)),
         4 => options.csv.skip_rows = Some(2),
         5 => (options.csv.delimiter, options.csv.decimal) = (Some(";".into()), Some(",".into())),
         6 => options.csv.quote = Some(String::new()),

@@ -24,7 +24,7 @@ class Buckets:
         tokens: The budget of one rank's batch in tokens, or in any other steps of a last axis.
         seconds: Or its budget in seconds of audio.
         buckets: How many ranges of length there are. Their bounds are those that pad least.
-        by: The field whose last axis is the length, or which has it as a number. By default
+        field: The one whose last axis is the length, or which has it as a number. By default
             `input_ids`, `audio`, or the only field whose length varies.
         lengths: Each sample's length in the budget's unit. Without it, the loader goes through the
             dataset once, and keeps what it finds in the user's cache folder.
@@ -34,7 +34,7 @@ class Buckets:
     tokens: int | None = None
     seconds: float | None = None
     buckets: int = 16
-    by: str | None = None
+    field: str | None = None
     lengths: ArrayLike | None = dataclasses.field(default=None, repr=False)
     max_batch_size: int = 65536
 
@@ -76,7 +76,7 @@ def size_options(batch_size: Any) -> dict[str, Any]:
     buckets = {
         "budget": budget,
         "buckets": _checks.whole_number("buckets", batch_size.buckets),
-        "by": _checks.optional(_checks.string, "by", batch_size.by),
+        "field": _checks.optional(_checks.string, "field", batch_size.field),
     }
     most = _checks.whole_number("max_batch_size", batch_size.max_batch_size)
     return {"batch_size": most, "buckets": buckets}
@@ -95,7 +95,7 @@ def native_pad(collate: Any) -> str | None:
         "fields": _checks.optional(_checks.strings, "fields", pad.fields),
         "values": {name: _finite(name, values[name]) for name in _checks.strings("values", values)},
         "multiple_of": _checks.optional(_checks.whole_number, "multiple_of", pad.multiple_of),
-        "left": _checks.choice("side", pad.side, ("right", "left")) == "left",
+        "side": _checks.choice("side", pad.side, ("right", "left")),
         "sizes": _checks.strings("sizes", pad.sizes),
     }
     return json.dumps(settings)

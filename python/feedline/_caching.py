@@ -2,15 +2,12 @@
 
 import contextlib
 import dataclasses
-import datetime
 import numbers
 from collections.abc import Iterator
 from typing import Any
 
 from feedline import _checks, _native
 from feedline._errors import ArgumentError
-
-Duration = float | str | datetime.timedelta
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +23,7 @@ class AutoCache:
     disk: int | str | None = None
     shared: _checks.PathLike | None = None
     shared_size: int | str | None = None
-    ttl: Duration | None = None
+    ttl: _checks.Duration | None = None
     version: str | int | None = None
 
 
@@ -82,23 +79,12 @@ def version_text(name: str, version: Any) -> str:
     return str(version)
 
 
-def seconds(name: str, value: Any) -> float:
-    if isinstance(value, str):
-        return _native.parse_duration(name, value)
-    number = value.total_seconds() if isinstance(value, datetime.timedelta) else value
-    if isinstance(number, bool) or not (isinstance(number, numbers.Real) and float(number) > 0):
-        raise ArgumentError(
-            f"{name} must be seconds above 0, a timedelta or a string such as '12h', not {value!r}"
-        )
-    return float(number)
-
-
 _CHECKS: dict[str, Any] = {
     "memory": _checks.size,
     "dir": _checks.path,
     "disk": _checks.size,
     "shared": _checks.path,
     "shared_size": _checks.size,
-    "ttl": seconds,
+    "ttl": _checks.seconds,
     "version": version_text,
 }

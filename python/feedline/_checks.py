@@ -1,5 +1,6 @@
 """Checks of arguments' types, with messages that say what to pass."""
 
+import datetime
 import numbers
 import operator
 import os
@@ -13,6 +14,7 @@ from feedline import _native
 from feedline._errors import ArgumentError, OutOfRangeError
 
 PathLike = str | os.PathLike[str]
+Duration = float | str | datetime.timedelta
 Mirrors = Sequence[PathLike | tuple[PathLike, Mapping[str, Any]]]
 T = TypeVar("T")
 
@@ -50,6 +52,17 @@ def size(name: str, value: Any, expected: str = "a size or a whole number") -> i
     if isinstance(value, str | float):
         return _native.parse_bytes(name, value if isinstance(value, str) else f"{value:f}")
     return whole_number(name, value, expected)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, str):
+        return _native.parse_duration(name, value)
+    number = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if isinstance(number, bool) or not (isinstance(number, numbers.Real) and float(number) > 0):
+        raise ArgumentError(
+            f"{name} must be seconds above 0, a timedelta or a string such as '12h', not {value!r}"
+        )
+    return float(number)
 
 
 def string(name: str, value: Any) -> str:

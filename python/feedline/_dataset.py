@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _identity, _native
-from feedline._caching import AutoCache, Duration, Store
+from feedline._caching import AutoCache, Store
 from feedline._callables import Callback, Judge, Lender, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
@@ -142,7 +142,7 @@ class Dataset:
         disk: int | str | None = None,
         shared: _checks.PathLike | None = None,
         shared_size: int | str | None = None,
-        ttl: Duration | None = None,
+        ttl: _checks.Duration | None = None,
         version: str | int | None = None,
         allow_random: bool = False,
     ) -> "Dataset":

@@ -2,7 +2,6 @@
 
 import json
 import math
-import numbers
 import os
 import sys
 import time
@@ -62,7 +61,8 @@ class Loader:
             that saves most time, in the user's cache folder. An `AutoCache` has other settings.
         on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
         max_errors: The most samples that this rank may replace in an epoch before it raises.
-        timeout: The seconds after which a sample is given up, as an error under `on_error`.
+        timeout: The time after which a sample is given up, as an error under `on_error`: seconds, a
+            timedelta, or as `"5m"`.
         prefetch_next_epoch: Whether the next epoch is started on before this one ends. Turn it off
             if you change what your dataset or callables do between epochs.
         record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
@@ -102,7 +102,7 @@ class Loader:
         cache: Literal["auto"] | _caching.AutoCache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
-        timeout: float | None = None,
+        timeout: _checks.Duration | None = None,
         prefetch_next_epoch: bool = True,
         record: _checks.PathLike | None = None,
         replay: _checks.PathLike | None = None,
@@ -472,11 +472,8 @@ def _memory(memory: Any) -> int | None:
 
 
 def _timeout(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        raise ArgumentError(f"timeout must be None or a number of seconds above 0, not {timeout!r}")
-    return None if math.isinf(timeout) else float(timeout)
+    seconds = _checks.optional(_checks.seconds, "timeout", timeout)
+    return None if seconds == math.inf else seconds
 
 
 def _name_taken(name: str) -> ArgumentError:

@@ -169,7 +169,7 @@ def gc(
 
 def dedup(
     source: Source,
-    out: PathLike = "duplicates",
+    destination: PathLike = "duplicates",
     *,
     method: Literal["exact", "text", "image"] | None = None,
     field: str | None = None,
@@ -189,14 +189,14 @@ def dedup(
 
     Args:
         source: A dataset, or what `open` takes.
-        out: The folder or URL for the clusters, the selection and a page that shows some.
+        destination: The folder or URL for the clusters, the selection and a page that shows some.
         method: By default the one that suits the field.
         field: By default the image, or else the main text, or else all fields.
         threshold: Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8.
         distance: Images: the most bits in which the 64-bit perceptual hashes differ. By default 6.
         against: Other data, such as a test set. Only the samples that repeat one of it are found.
         memory: The limit, such as `"512MB"`. By default a quarter of the machine's.
-        scratch: A local folder for what does not fit. By default `out`, if that is local.
+        scratch: A local folder for what does not fit. By default `destination`, if that is local.
         skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
         storage_options: For whichever of those are given by URL.
         executor: A Ray cluster to run the tasks on.
@@ -213,7 +213,7 @@ def dedup(
         "skip_bad": flag("skip_bad", skip_bad),
         "storage": _checks.storage(storage_options),
     }
-    path, dataset = _checks.path("out", out), _opened(source, storage_options)
+    path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
     other = None if against is None else _opened(against, storage_options)
     both = [dataset] if other is None else [dataset, other]
     natives = {"against": None if other is None else other._native}

@@ -79,6 +79,7 @@ impl Buffer {
     }
 
     /// `len` bytes or more, with arbitrary contents, for a result whose size varies.
+    #[doc(hidden)]
     pub fn at_least(len: usize) -> Result<Self> {
         let recycler = || RECYCLER.with_borrow(|own| own.as_ref()?.upgrade());
         match (len >= LEAST_RECYCLED).then(recycler).flatten() {
@@ -131,6 +132,7 @@ impl Buffer {
     }
 
     /// The greatest length that needs no new allocation.
+    #[doc(hidden)]
     pub fn capacity(&self) -> usize {
         match &self.owner {
             Owner::Own(memory) => memory.len().saturating_sub(ALIGNMENT),
@@ -139,6 +141,7 @@ impl Buffer {
     }
 
     /// Sets the length. The contents are kept only if the capacity suffices.
+    #[doc(hidden)]
     pub fn reset(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
             *self = Self::zeroed(len)?;
@@ -148,6 +151,7 @@ impl Buffer {
     }
 
     /// Makes the buffer go to `home` when it is dropped, if `home` still exists.
+    #[doc(hidden)]
     pub fn set_home(&mut self, home: Weak<dyn Recycler>) {
         self.home = Some(home);
     }

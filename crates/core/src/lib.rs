@@ -43,7 +43,7 @@ pub use meter::Meter;
 pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
 pub use per_process::PerProcess;
 pub use prefetch::prefetch;
-pub use progress::{Progress, Stage};
+pub use progress::{Progress, ProgressStage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
 pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
 pub use shards::{Flight, Shards};

@@ -152,6 +152,7 @@ pub struct Call {
     /// The seed for this sample's random draws in this step.
     pub seed: u64,
     /// Whether the result goes to another callable, so that its values need no native form.
+    #[doc(hidden)]
     pub feeds_callable: bool,
     /// Whether the result goes into a cache that allows no random draws.
     #[doc(hidden)]
@@ -204,8 +205,10 @@ pub trait Callable: Send + Sync {
 #[non_exhaustive]
 pub enum Step {
     /// A native op.
+    #[doc(hidden)]
     Op(Arc<dyn Op>),
     /// User code.
+    #[doc(hidden)]
     Callable(Arc<dyn Callable>),
 }
 

@@ -14,14 +14,14 @@ pub struct Progress(Arc<State>);
 struct State {
     files: AtomicU64,
     samples: AtomicU64,
-    stage: Mutex<Option<Stage>>,
+    stage: Mutex<Option<ProgressStage>>,
     cancelled: AtomicBool,
 }
 
 /// What a job is doing, and how far it is.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Stage {
+pub struct ProgressStage {
     /// Such as `writing`.
     pub name: &'static str,
     /// What is counted, such as `samples`.
@@ -49,16 +49,16 @@ impl Progress {
     }
 
     /// The present stage of a job such as `pack`.
-    pub fn stage(&self) -> Option<Stage> {
+    pub fn stage(&self) -> Option<ProgressStage> {
         let stage = *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner);
-        stage.map(|stage| Stage { done: self.samples(), ..stage })
+        stage.map(|stage| ProgressStage { done: self.samples(), ..stage })
     }
 
     /// Starts a stage, whose units `count_samples` counts.
     #[doc(hidden)]
     pub fn begin(&self, name: &'static str, unit: &'static str, total: u64) {
         self.0.samples.store(0, Relaxed);
-        let stage = Stage { name, unit, done: 0, total };
+        let stage = ProgressStage { name, unit, done: 0, total };
         *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner) = Some(stage);
     }
 

@@ -185,6 +185,7 @@ impl Field {
     }
 
     /// The field's type in words, such as `uint8[?, ?, 3]`.
+    #[doc(hidden)]
     pub fn type_name(&self) -> String {
         let dimension = |dim: &Option<usize>| dim.map_or("?".into(), |dim| dim.to_string());
         match (self.kind, self.dtype, &self.shape) {

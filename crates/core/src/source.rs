@@ -37,7 +37,7 @@ pub trait Source: Send + Sync {
         Ok((0..self.rows()).find(|&row| self.key(row) == key))
     }
 
-    /// Fails unless `key_hash` is right for every row. One for which it is not cannot be read.
+    /// Fails unless `key_hash` is right for every row from now on.
     fn fetch_key_hashes(&self) -> Result<()> {
         Ok(())
     }
@@ -45,6 +45,16 @@ pub trait Source: Send + Sync {
     /// A hash that depends on the key alone.
     fn key_hash(&self, row: u64) -> u64 {
         hash_bytes(self.key(row).as_bytes())
+    }
+
+    /// The same, unless it would have to be fetched and cannot be.
+    fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
+        Ok(self.key_hash(row))
+    }
+
+    /// The same, unless it would have to be asked of a server. It may be called under a lock.
+    fn key_hash_at_hand(&self, row: u64) -> Option<u64> {
+        Some(self.key_hash(row))
     }
 
     /// Where to find the row, for error messages.

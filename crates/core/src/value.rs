@@ -25,6 +25,7 @@ pub enum Value {
     /// Values by name, as in a JSON object or an Arrow struct.
     Map(Vec<(String, Value)>),
     /// Anything else.
+    #[doc(hidden)]
     Object(Object),
     /// An array that is still in its file. None leaves the engine.
     #[doc(hidden)]
@@ -61,6 +62,7 @@ impl Value {
     }
 
     /// The bytes of data held; an opaque object counts as none.
+    #[doc(hidden)]
     pub fn byte_len(&self) -> usize {
         match self {
             Value::Array(array) => array.bytes().len(),

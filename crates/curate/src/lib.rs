@@ -9,7 +9,7 @@ mod statistics;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use dedup::{DedupOptions, DedupReport, Method, Selection, dedup};
+pub use dedup::{DedupMethod, DedupOptions, DedupReport, Selection, dedup};
 #[doc(hidden)]
 pub use errand::{Elsewhere, Executor, Helper};
 pub use pack::{

@@ -19,7 +19,7 @@ mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use batch::{Batch, Pad, Values};
+pub use batch::{Batch, Pad, Side, Values};
 pub use cluster::{ActorStats, RemoteStats};
 pub use dataset::{
     Dataset, Exhausted, Grouping, MixOptions, SequenceOptions, SplitOptions, new_cache,

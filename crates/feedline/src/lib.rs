@@ -24,27 +24,27 @@ use std::sync::Arc;
 
 pub use feedline_cache::{CacheOptions, CacheStats, TierStats};
 pub use feedline_core::{
-    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, Result, Sample,
-    SampleError, Schema, Stage, Step, Summary, Value,
+    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, ProgressStage,
+    Result, Sample, SampleError, Schema, Step, Summary, Value,
 };
 pub use feedline_curate::{
-    Damage, DedupOptions, DedupReport, FieldStatistics, GcOptions, GcReport, Method, PackOptions,
-    PackReport, ReshardOptions, ReshardReport, Selection, Sizes, Skew, Statistics,
+    Damage, DedupMethod, DedupOptions, DedupReport, FieldStatistics, GcOptions, GcReport,
+    PackOptions, PackReport, ReshardOptions, ReshardReport, Selection, Sizes, Skew, Statistics,
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
 pub use feedline_engine::{
     ActorStats, Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted,
     GpuStats, Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions,
     OnError, Pad, Percentiles, ProcessStats, QueueStats, Remedy, RemoteStats, SequenceOptions,
-    ShardStats, Shuffle, SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats, Stats,
-    Straggler, TransferStats, TuningStats, Values, Verdict,
+    ShardStats, Shuffle, Side, SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats,
+    Stats, Straggler, TransferStats, TuningStats, Values, Verdict,
 };
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{
-    Column, CsvOptions, Format, Header, Mirror, OpenOptions, SqlOptions, StorageOptions, Watch,
+    Column, CsvHeader, CsvOptions, Format, Mirror, OpenOptions, SqlOptions, StorageOptions, Watch,
 };
 pub use feedline_ops::recipes;
-pub use feedline_plan::{Last, Packing, State};
+pub use feedline_plan::{Last, SequenceMethod, State};
 
 /// Native ops. Each converts into a [`Step`] with `.into()`.
 pub mod ops {

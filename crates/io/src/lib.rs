@@ -29,7 +29,7 @@ pub use format::Format;
 pub use format::arrays::{Column, from_columns};
 pub use format::image_list::from_image_files;
 pub use format::indices::from_indices;
-pub use format::records::{CsvOptions, Header};
+pub use format::records::{CsvHeader, CsvOptions};
 pub use open::{Part, open};
 pub use options::{OpenOptions, Watch};
 pub use sql::{SqlOptions, from_sql};

@@ -77,8 +77,8 @@ pub struct OpenOptions {
     pub window: Option<u64>,
     /// Token files: the type of the ids, if no index says it.
     pub dtype: Option<DType>,
-    /// Token files: whether a window's labels are its own tokens, for a model that shifts them.
-    pub unshifted_labels: bool,
+    /// Token files: whether a label is the next token, as by default. False is for a model that shifts them.
+    pub shift_labels: Option<bool>,
     /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
     pub split_at_last_dot: bool,
     /// Text, JSON Lines and CSV: the encoding, if it should not be detected.
@@ -128,11 +128,15 @@ impl OpenOptions {
         self.follow || self.watch != Watch::No
     }
 
+    pub(crate) fn shifts_labels(&self) -> bool {
+        self.shift_labels.unwrap_or(true)
+    }
+
     /// The options that a record's values depend on, beside its fields' names and types.
     pub(crate) fn parsing(&self) -> String {
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
         let csv = (delimiter, quote, header, skip_rows, decimal, types);
-        let tokens = (self.window, self.dtype, self.unshifted_labels);
+        let tokens = (self.window, self.dtype, self.shifts_labels());
         format!("{:?}", (self.split_at_last_dot, &self.encoding, csv, tokens))
     }
 
@@ -179,7 +183,7 @@ impl OpenOptions {
             ("masks", self.masks, Format::Coco),
             ("window", self.window.is_some(), Format::Tokens),
             ("dtype", self.dtype.is_some(), Format::Tokens),
-            ("shift_labels", self.unshifted_labels, Format::Tokens),
+            ("shift_labels", !self.shifts_labels(), Format::Tokens),
             ("labels", self.labels.is_some(), Format::Idx),
             ("patterns", self.patterns.is_some(), Format::Volumes),
             (

@@ -24,7 +24,7 @@ pub use cursor::Cursor;
 pub use epoch::{Epoch, Planned, Window};
 pub use goodput::Goodput;
 pub use order::Order;
-pub use packing::{PackedRows, Packing, Piece};
+pub use packing::{PackedRows, Piece, SequenceMethod};
 pub use permutation::Permutation;
 pub use plan::{Last, Plan};
 pub use state::{Listing, Resumed, SavedOrder, State};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Packing {
+pub enum SequenceMethod {
     /// End to end, and cut wherever a row ends.
     #[default]
     Concat,
@@ -38,7 +38,7 @@ pub struct PackedRows {
 
 impl PackedRows {
     /// For documents of `lengths`, and rows of `length`, which is above 0.
-    pub fn new(lengths: impl Iterator<Item = u64>, length: u64, packing: Packing) -> Self {
+    pub fn new(lengths: impl Iterator<Item = u64>, length: u64, method: SequenceMethod) -> Self {
         let ends = lengths.scan(0, |end, len| {
             *end += len;
             Some(*end)
@@ -46,7 +46,7 @@ impl PackedRows {
         let starts: Vec<u64> = std::iter::once(0).chain(ends).collect();
         Self {
             length,
-            fitted: (packing == Packing::BestFit).then(|| best_fit(&starts, length)),
+            fitted: (method == SequenceMethod::BestFit).then(|| best_fit(&starts, length)),
             starts,
         }
     }

@@ -116,16 +116,26 @@ pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
         return Ok(Column::Array(array));
     }
     let rows: Vec<Bound<'_, PyAny>> = object.extract()?;
+    let gaps: Vec<bool> = rows.iter().map(|row| row.is_none()).collect();
+    // A value that costs no memory holds the place of a missing one, so the column keeps its type.
+    let filler = rows.iter().find(|row| !row.is_none()).map(|row| match row {
+        _ if row.is_instance_of::<PyString>() => PyString::new(object.py(), "").into_any(),
+        _ if row.is_instance_of::<PyBytes>() => PyBytes::new(object.py(), b"").into_any(),
+        _ => row.clone(),
+    });
+    let filled = || rows.iter().map(|row| filler.as_ref().filter(|_| row.is_none()).unwrap_or(row));
     let bytes = |row: &Bound<'_, PyAny>| Some(row.cast::<PyBytes>().ok()?.as_bytes().to_vec());
-    Ok(if let Some(texts) = rows.iter().map(|row| row.extract().ok()).collect() {
+    let column = if let Some(texts) = filled().map(|row| row.extract().ok()).collect() {
         Column::Text(texts)
-    } else if let Some(bytes) = rows.iter().map(bytes).collect() {
+    } else if let Some(bytes) = filled().map(bytes).collect() {
         Column::Bytes(bytes)
-    } else if let Some(arrays) = rows.iter().map(borrow_array).collect::<PyResult<_>>()? {
+    } else if let Some(arrays) = filled().map(borrow_array).collect::<PyResult<_>>()? {
         Column::Ragged(arrays)
     } else {
-        Column::Objects(rows.into_iter().map(|row| Arc::new(Stored(row.unbind())) as _).collect())
-    })
+        let objects = rows.into_iter().map(|row| Arc::new(Stored(row.unbind())) as _);
+        return Ok(Column::Objects(objects.collect()));
+    };
+    Ok(if gaps.contains(&true) { Column::WithGaps(Box::new(column), gaps) } else { column })
 }
 
 /// An object that a dataset has given, as plain values. Otherwise it names what is not plain.

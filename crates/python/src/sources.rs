@@ -87,7 +87,7 @@ impl TryFrom<OpenArguments> for OpenOptions {
         (options.labels, options.patterns) = (given.labels, given.patterns);
         (options.split_at_last_dot, options.encoding) = (given.split_at_last_dot, given.encoding);
         (options.images, options.masks) = (given.images, given.masks);
-        (options.window, options.unshifted_labels) = (given.window, !given.shift_labels);
+        (options.window, options.shift_labels) = (given.window, Some(given.shift_labels));
         let dtype = |name: String| {
             let known = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
             known.ok_or_else(|| Error::Argument(format!("dtype cannot be {name}")))

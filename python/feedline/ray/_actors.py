@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from feedline import _caching, _native
+from feedline import _checks, _native
 from feedline._errors import ArgumentError, log
 from feedline.ray._cluster import NODE_LABEL, Cluster, digest, doorman, node_name, reason, refusal
 from feedline.ray._far import Opener
@@ -80,7 +80,7 @@ class Actors:
             "least": int(workers.min),
             "most": int(max(most, workers.min, 1)),
             "threads": int(workers.cpus),
-            "idle_seconds": _caching.seconds("idle", workers.idle),
+            "idle_seconds": _checks.seconds("idle", workers.idle),
             "most_bytes": store // 3,
         }
 

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from feedline import _caching, _checks
+from feedline import _checks
 from feedline._errors import ArgumentError, Error
 
 # Ray's other options would break what a loader or a job counts on.
@@ -35,7 +35,7 @@ class Workers:
     min: int = 1
     max: int | None = None
     cpus: int = 1
-    idle: _caching.Duration = 60
+    idle: _checks.Duration = 60
     address: str | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -46,7 +46,7 @@ class Workers:
             raise ArgumentError(f"max must be at least 1 and at least min ({least}), not {most}")
         if isinstance(self.cpus, bool | float) or self.cpus not in range(1, 1025):
             raise ArgumentError(f"cpus must be from 1 to 1024, and whole, not {self.cpus!r}")
-        _caching.seconds("idle", self.idle)
+        _checks.seconds("idle", self.idle)
         if _checks.optional(_checks.string, "address", self.address) == "":
             raise ArgumentError("address must be HOST:PORT or auto, but is empty")
         if not isinstance(self.options, Mapping):

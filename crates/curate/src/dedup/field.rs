@@ -6,7 +6,7 @@ use feedline_core::{Error, Field, Kind, Result, Schema};
 use feedline_engine::Dataset;
 
 use super::method::Settings;
-use super::{DedupOptions, Method};
+use super::{DedupMethod, DedupOptions};
 use crate::pack::ensure;
 use crate::samples::probed_schema;
 
@@ -24,7 +24,7 @@ fn is_heavy(field: &Field) -> bool {
 }
 
 /// The field that is the sample, as opposed to its labels. `None` stands for all fields.
-fn content(schema: &Schema, method: Option<Method>) -> Result<Option<&Field>> {
+fn content(schema: &Schema, method: Option<DedupMethod>) -> Result<Option<&Field>> {
     let all = |wanted: fn(&Field) -> bool| {
         schema.fields.iter().filter(|field| wanted(field)).collect::<Vec<_>>()
     };
@@ -32,10 +32,10 @@ fn content(schema: &Schema, method: Option<Method>) -> Result<Option<&Field>> {
     let named = all(|field| field.kind == Kind::Text && TEXT_NAMES.contains(&&*field.name));
     let candidates = match method {
         _ if schema.fields.len() == 1 => all(|_| true),
-        Some(Method::Image) if images.is_empty() => heavy,
-        Some(Method::Image) => images,
-        Some(Method::Text) if named.is_empty() => all(|field| field.kind == Kind::Text),
-        Some(Method::Text) => named,
+        Some(DedupMethod::Image) if images.is_empty() => heavy,
+        Some(DedupMethod::Image) => images,
+        Some(DedupMethod::Text) if named.is_empty() => all(|field| field.kind == Kind::Text),
+        Some(DedupMethod::Text) => named,
         _ if images.len() == 1 => images,
         _ if heavy.is_empty() && named.len() == 1 => named,
         None if !images.is_empty() || !named.is_empty() => Vec::new(),
@@ -50,18 +50,18 @@ fn content(schema: &Schema, method: Option<Method>) -> Result<Option<&Field>> {
     }
 }
 
-pub fn choose(schema: &Schema, options: &DedupOptions) -> Result<(Method, Option<String>)> {
+pub fn choose(schema: &Schema, options: &DedupOptions) -> Result<(DedupMethod, Option<String>)> {
     let mut schema = schema.clone();
     let given = options.field.as_ref().map(|name| schema.require(name)).transpose()?;
     let field = given
         .map_or_else(|| content(&schema, options.method), |at| Ok(Some(&schema.fields[at])))?;
     let method = options.method.unwrap_or(match field {
-        Some(field) if is_image(field) => Method::Image,
-        Some(field) if field.kind == Kind::Text => Method::Text,
-        _ => Method::Exact,
+        Some(field) if is_image(field) => DedupMethod::Image,
+        Some(field) if field.kind == Kind::Text => DedupMethod::Text,
+        _ => DedupMethod::Exact,
     });
     let is_text = |field: &Field| field.dtype.is_none() && field.kind != Kind::EncodedImage;
-    ensure(method != Method::Text || field.is_some_and(is_text), || {
+    ensure(method != DedupMethod::Text || field.is_some_and(is_text), || {
         format!("the field must be text, in {schema}")
     })?;
     Ok((method, field.map(|field| field.name.to_string())))
@@ -91,7 +91,7 @@ pub fn align(source: &Dataset, other: &Dataset, settings: &Settings) -> Result<D
     let named = |schema: &Schema| schema.position(name).map(|at| schema.fields[at].clone());
     let guessed = || content(&theirs, Some(method)).ok().flatten().filter(|_| !is_given).cloned();
     match (named(&ours), named(&theirs).or_else(guessed)) {
-        (Some(own), Some(twin)) if method == Method::Exact && form(&own) != form(&twin) => {
+        (Some(own), Some(twin)) if method == DedupMethod::Exact && form(&own) != form(&twin) => {
             Err(misfit())
         }
         (_, Some(twin)) if *twin.name != *name => other.rename(&[(&twin.name, name)]),

@@ -22,7 +22,7 @@ const DISTANCE: u32 = 6;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Method {
+pub enum DedupMethod {
     /// The same bytes.
     Exact,
     /// Nearly the same words.
@@ -31,7 +31,7 @@ pub enum Method {
     Image,
 }
 
-impl FromStr for Method {
+impl FromStr for DedupMethod {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
@@ -57,7 +57,7 @@ pub struct Prepared {
 /// How samples are compared, with every default filled in.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
-    pub method: Method,
+    pub method: DedupMethod,
     /// `None` stands for all.
     pub field: Option<String>,
     pub is_field_given: bool,
@@ -83,10 +83,10 @@ pub fn resized(dataset: &Dataset, field: &str, resize: Resize) -> Result<Dataset
 impl Comparer {
     pub fn new(dataset: &Dataset, options: &DedupOptions) -> Result<Self> {
         let (method, field) = field::choose(&probed_schema(dataset)?, options)?;
-        ensure(options.threshold.is_none() || method == Method::Text, || {
+        ensure(options.threshold.is_none() || method == DedupMethod::Text, || {
             "threshold is only for the method text".into()
         })?;
-        ensure(options.distance.is_none() || method == Method::Image, || {
+        ensure(options.distance.is_none() || method == DedupMethod::Image, || {
             "distance is only for the method image".into()
         })?;
         let (threshold, distance) =
@@ -105,9 +105,9 @@ impl Comparer {
 
     pub fn with(settings: Settings, reveal: Reveal) -> Self {
         let how = match settings.method {
-            Method::Exact => How::Exact,
-            Method::Text => How::Text(Box::new(Texts::new(settings.threshold))),
-            Method::Image => How::Image(Box::new(Images::new(settings.distance))),
+            DedupMethod::Exact => How::Exact,
+            DedupMethod::Text => How::Text(Box::new(Texts::new(settings.threshold))),
+            DedupMethod::Image => How::Image(Box::new(Images::new(settings.distance))),
         };
         Self { how, settings, reveal }
     }

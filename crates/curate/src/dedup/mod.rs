@@ -29,7 +29,7 @@ use serde_json::json;
 use self::clusters::Duplicate;
 use self::matching::Matching;
 use self::method::Comparer;
-pub use self::method::Method;
+pub use self::method::DedupMethod;
 pub use self::selection::Selection;
 use self::signatures::Signatures;
 use crate::errand::Elsewhere;
@@ -58,7 +58,7 @@ struct Signature {
 #[non_exhaustive]
 pub struct DedupOptions {
     /// By default the one that suits the field.
-    pub method: Option<Method>,
+    pub method: Option<DedupMethod>,
     /// The field to compare. By default the image, or else the main text, or else all fields.
     pub field: Option<String>,
     /// Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8.
@@ -88,7 +88,7 @@ pub struct DedupOptions {
 #[non_exhaustive]
 pub struct DedupReport {
     /// How samples were compared.
-    pub method: Method,
+    pub method: DedupMethod,
     /// By which field. `None` stands for all.
     pub field: Option<String>,
     /// All samples of the source.
@@ -149,21 +149,21 @@ impl Numbering<'_> {
 }
 
 /// Finds the samples of `dataset` that repeat an earlier one, and writes the clusters, a selection
-/// without them and a page to the folder or URL `out`.
+/// without them and a page to the folder or URL `destination`.
 ///
 /// If it is interrupted, the same call goes on where it was.
 pub fn dedup(
     dataset: &Dataset,
-    out: impl AsRef<Path>,
+    destination: impl AsRef<Path>,
     options: &DedupOptions,
 ) -> Result<DedupReport> {
     let comparer = Comparer::new(dataset, options)?;
     let align = |other| field::align(dataset, other, &comparer.settings);
     let other = options.against.as_ref().map(align).transpose()?;
     let numbering = Numbering { source: dataset, other: other.as_ref() };
-    let out = Stores::new(options.storage.clone()).address(out.as_ref())?;
-    numbering.all().try_for_each(|own| check_outside(own, &out))?;
-    check_output(&out, &options.progress)?;
+    let destination = Stores::new(options.storage.clone()).address(destination.as_ref())?;
+    numbering.all().try_for_each(|own| check_outside(own, &destination))?;
+    check_output(&destination, &options.progress)?;
     let prepared = numbering.all().map(|own| comparer.prepare(own)).collect::<Result<Vec<_>>>()?;
     let samples = numbering.all().map(Dataset::len).sum();
     let spare = spare_memory(samples, options.memory)?;
@@ -185,7 +185,7 @@ pub fn dedup(
         versions.into_iter().try_fold(0, |hash, own| Some(combine(hash, own?))),
         ("dedup", settings),
     );
-    let parent = scratch_parent(&out, options)?;
+    let parent = scratch_parent(&destination, options)?;
     let scratch = Stores::default().address(&parent.join(format!("{SCRATCH}{:016x}", id.hash)))?;
     let mut job = Job::at(&scratch, id, &options.progress)?;
     (job.threads, job.elsewhere) = (threads, options.elsewhere.clone());
@@ -203,7 +203,7 @@ pub fn dedup(
             (signatures.skipped.count, std::mem::take(&mut signatures.skipped.reasons));
         drop(signatures);
         let [clusters_file, selection, page] =
-            [CLUSTERS, SELECTION, PAGE].map(|name| out.join(name).place());
+            [CLUSTERS, SELECTION, PAGE].map(|name| destination.join(name).place());
         let report = DedupReport {
             method: comparer.settings.method,
             field: comparer.settings.field.clone(),
@@ -218,14 +218,14 @@ pub fn dedup(
             page,
             resumed_tasks: job.resumed(),
         };
-        publish(&out, report, (&comparer, &numbering), duplicates, &options.progress)
+        publish(&destination, report, (&comparer, &numbering), duplicates, &options.progress)
     };
     let report = work();
     if report.is_ok() || !id.is_lasting {
         let _ = scratch.remove_folder();
     }
     // Other jobs' work is of no use once this output is there, unless they only share the folder.
-    let is_own = report.is_ok() && out.local() == Some(&parent);
+    let is_own = report.is_ok() && destination.local() == Some(&parent);
     sweep(&parent, SCRATCH, if is_own { Duration::ZERO } else { crate::job::ABANDONED });
     report
 }
@@ -243,8 +243,8 @@ fn spare_memory(samples: u64, memory: Option<u64>) -> Result<u64> {
     Ok(memory - samples * SAMPLE_BYTES)
 }
 
-fn scratch_parent(out: &Address, options: &DedupOptions) -> Result<PathBuf> {
-    let given = options.scratch.as_deref().or(out.local()).map(Path::to_owned);
+fn scratch_parent(destination: &Address, options: &DedupOptions) -> Result<PathBuf> {
+    let given = options.scratch.as_deref().or(destination.local()).map(Path::to_owned);
     let folder = given.map_or_else(|| cache_folder("jobs"), Ok);
     let folder = folder.map_err(|error| {
         Error::Source(format!("there is no folder for scratch files ({error}); give scratch"))
@@ -257,13 +257,15 @@ fn scratch_parent(out: &Address, options: &DedupOptions) -> Result<PathBuf> {
 }
 
 /// The results of an earlier run may be replaced, but nothing else may be there.
-fn check_output(out: &Address, progress: &Progress) -> Result<()> {
-    let place = out.place();
-    ensure(out.object(String::new())?.is_none(), || format!("{place} is a file, and no folder"))?;
-    let files = if out.local().is_some_and(|path| !path.exists()) {
+fn check_output(destination: &Address, progress: &Progress) -> Result<()> {
+    let place = destination.place();
+    ensure(destination.object(String::new())?.is_none(), || {
+        format!("{place} is a file, and no folder")
+    })?;
+    let files = if destination.local().is_some_and(|path| !path.exists()) {
         Vec::new()
     } else {
-        out.list(usize::MAX, progress)?
+        destination.list(usize::MAX, progress)?
     };
     match files.iter().find(|file| ![CLUSTERS, SELECTION, PAGE].contains(&&*file.name)) {
         Some(file) => Err(Error::Argument(format!(
@@ -298,7 +300,7 @@ fn write_cluster(
 }
 
 fn publish(
-    out: &Address,
+    destination: &Address,
     mut report: DedupReport,
     (comparer, numbering): (&Comparer, &Numbering<'_>),
     mut duplicates: Vec<Duplicate>,
@@ -306,9 +308,9 @@ fn publish(
 ) -> Result<DedupReport> {
     progress.begin("writing", "duplicates", report.duplicates);
     let [mut clusters, mut page, mut selection] = [
-        out.join(CLUSTERS).upload(out)?,
-        out.join(PAGE).upload(out)?,
-        out.join(SELECTION).upload(out)?,
+        destination.join(CLUSTERS).upload(destination)?,
+        destination.join(PAGE).upload(destination)?,
+        destination.join(SELECTION).upload(destination)?,
     ];
     let dropped = duplicates.iter().map(|own| numbering.sample(own.number).1).collect();
     let written =

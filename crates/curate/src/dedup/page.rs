@@ -10,7 +10,7 @@ use feedline_ops::Resize;
 use super::clusters::Duplicate;
 use super::field::is_image;
 use super::method::{Comparer, resized};
-use super::{DedupReport, Method, Numbering};
+use super::{DedupMethod, DedupReport, Numbering};
 use crate::samples::probed_schema;
 
 const CLUSTERS: usize = 20;
@@ -136,7 +136,8 @@ pub fn render(
         .as_ref()
         .and_then(|name| Some(&schema.fields[schema.position(name)?]));
     let pictured = field.filter(|field| {
-        is_image(field) || comparer.settings.method == Method::Image && field.kind == Kind::Bytes
+        is_image(field)
+            || comparer.settings.method == DedupMethod::Image && field.kind == Kind::Bytes
     });
     let small = |dataset: Option<&Dataset>| {
         let resize = Resize::new(THUMBNAIL).max_size(2 * THUMBNAIL);

@@ -23,6 +23,7 @@ pub struct Skew {
 
 impl Skew {
     /// That of `sizes`.
+    #[doc(hidden)]
     pub fn of(sizes: &[u64]) -> Self {
         let (count, total) = (sizes.len(), sizes.iter().sum::<u64>());
         let [smallest, largest] =

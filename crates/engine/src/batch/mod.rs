@@ -16,7 +16,7 @@ use feedline_core::{Array, Name, SampleError, Value};
 pub use self::assembly::{Assembly, ColumnLayout, Layout};
 pub use self::finishing::Finishing;
 pub use self::outcome::{Cells, Outcome};
-pub use self::padding::Pad;
+pub use self::padding::{Pad, Side};
 pub use self::pool::Pool;
 pub use self::slots::{Chunk, Claims, Seat};
 

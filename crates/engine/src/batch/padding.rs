@@ -27,13 +27,28 @@ pub struct Pad {
     pub values: BTreeMap<String, f64>,
     /// The lengths that vary are rounded up to a multiple of this.
     pub multiple_of: Option<usize>,
-    /// Whether padding comes first, as generating from a prompt needs.
-    pub left: bool,
+    /// Where the padding goes.
+    pub side: Side,
     /// For each of these, a field `NAME_size` has every row's length, or its shape, before padding.
     pub sizes: Vec<String>,
 }
 
+/// An end of a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    /// After the values.
+    #[default]
+    Right,
+    /// Before them, as generating from a prompt needs.
+    Left,
+}
+
 impl Pad {
+    fn is_left(&self) -> bool {
+        self.side == Side::Left
+    }
+
     pub(crate) fn check(&self, schema: &Schema) -> Result<()> {
         if self.multiple_of.is_some_and(|step| !(1..=1 << 20).contains(&step)) {
             return Err(Error::Argument("multiple_of must be from 1 to 2^20".into()));
@@ -55,7 +70,7 @@ impl Pad {
         let tokens = batch.get(TOKENS).and_then(|tokens| rows_of(tokens, count).ok());
         let token_counts: Option<Vec<usize>> =
             tokens.map(|rows| rows.iter().flat_map(|row| row.shape).copied().collect());
-        if self.left && has_boxes {
+        if self.is_left() && has_boxes {
             return Err(Fault::fatal("side=\"left\" would move the image away from its boxes"));
         }
         for (name, values) in &mut batch.fields {
@@ -136,7 +151,7 @@ impl Pad {
         let mut buffer = Buffer::at_least(len.saturating_mul(rows.len()))?;
         let padding = element.repeat(shape[shape.len() - 1]);
         let is_large = len * rows.len() >= LEAST_STREAMED && padding.len() >= 256;
-        let mut lines = Lines { left: self.left, is_large, staged: padding.clone(), padding };
+        let mut lines = Lines { left: self.is_left(), is_large, staged: padding.clone(), padding };
         for (row, output) in rows.iter().zip(buffer.chunks_exact_mut(len.max(1))) {
             lines.place(row.bytes, row.shape, shape, output);
         }
@@ -147,7 +162,7 @@ impl Pad {
 
     fn attention(&self, rows: &[ArrayView<'_>], len: usize) -> Result<Array> {
         let of_row = |row: &ArrayView<'_>| {
-            let tokens = if self.left { len - row.shape[0]..len } else { 0..row.shape[0] };
+            let tokens = if self.is_left() { len - row.shape[0]..len } else { 0..row.shape[0] };
             (0..len).map(move |at| i64::from(tokens.contains(&at)))
         };
         Array::from_vec(rows.iter().flat_map(of_row).collect(), &[rows.len(), len])

@@ -23,12 +23,12 @@ impl Dataset {
     /// length of its last axis: in steps, or `in_seconds`. Random steps draw as for seed 0 and epoch 0.
     pub(crate) fn lengths(
         &self,
-        by: Option<&str>,
+        named: Option<&str>,
         in_seconds: bool,
         skips_bad: bool,
         progress: &Progress,
     ) -> Result<Vec<(u64, f64)>> {
-        let field = self.length_field(by, &USUAL_NAMES[usize::from(in_seconds)..], progress)?;
+        let field = self.length_field(named, &USUAL_NAMES[usize::from(in_seconds)..], progress)?;
         if !in_seconds && let Some(counts) = self.token_counts(&field.name) {
             return Ok((0..).zip(counts).map(|(index, count)| (index, count as f64)).collect());
         }
@@ -56,9 +56,14 @@ impl Dataset {
         Ok(self.prepared(&purpose, progress, |_| self.scan(progress, or_skip))?.table)
     }
 
-    fn length_field(&self, by: Option<&str>, usual: &[&str], progress: &Progress) -> Result<Field> {
+    fn length_field(
+        &self,
+        named: Option<&str>,
+        usual: &[&str],
+        progress: &Progress,
+    ) -> Result<Field> {
         let mut schema = self.schema().clone();
-        if by.is_none() && schema.open {
+        if named.is_none() && schema.open {
             progress.check()?;
             let first = self.sample(0, 0, 0)?;
             let usual = usual.iter().find(|name| first.get(name).is_some());
@@ -68,11 +73,11 @@ impl Dataset {
             |field: &&Field| field.shape.as_ref().is_some_and(|shape| shape.last() == Some(&None));
         let varying: Vec<&Field> = schema.fields.iter().filter(varies).collect();
         let usual = usual.iter().copied().find(|name| schema.position(name).is_some());
-        match (by.or(usual), &varying[..]) {
+        match (named.or(usual), &varying[..]) {
             (Some(name), _) => schema.require(name).map(|at| schema.fields[at].clone()),
             (None, [only]) => Ok((*only).clone()),
             _ => Err(Error::Argument(format!(
-                "it is not clear which field of {schema} has the length; pass by="
+                "it is not clear which field of {schema} has the length; pass field="
             ))),
         }
     }
@@ -125,7 +130,7 @@ fn length_in(sample: &Sample, field: &Field, in_seconds: bool) -> Result<Option<
     match field.rate.or(stated) {
         Some(rate) => Ok(Some(steps as f64 / rate)),
         None => Err(Error::Argument(format!(
-            "the rate of {:?} is not known; a waveform needs a field sample_rate, and anything else tokens= or a field with its seconds in by=",
+            "the rate of {:?} is not known; a waveform needs a field sample_rate, and anything else tokens= or a field= with its seconds",
             field.name
         ))),
     }

@@ -65,6 +65,7 @@ fn version_of(source: &dyn Source, progress: &Progress) -> Result<Option<u64>> {
     progress.check().map(|()| version)
 }
 
+#[doc(hidden)]
 impl Dataset {
     pub fn portions(&self) -> Portions {
         let (blocks, indices) = self.blocks();

@@ -8,7 +8,7 @@ use feedline_core::{
     Array, Buffer, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL, Identity, Kind,
     Progress, Provenance, Result, Schema, Source, Spares, Summary, Value,
 };
-use feedline_plan::{PackedRows, Packing};
+use feedline_plan::{PackedRows, SequenceMethod};
 use serde::Deserialize;
 
 use super::Dataset;
@@ -22,7 +22,7 @@ const LONGEST_ROW: u64 = 1 << 26;
 #[non_exhaustive]
 pub struct SequenceOptions {
     /// How documents are laid into rows.
-    pub method: Packing,
+    pub method: SequenceMethod,
     /// The field with each document's tokens.
     pub field: String,
     /// Whether a label is the next token. Otherwise it is the same one, for a model that shifts them.

@@ -120,6 +120,16 @@ impl Source for Zipped {
         source.key_hash(row)
     }
 
+    fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
+        let (source, row) = self.first(row);
+        source.checked_key_hash(row)
+    }
+
+    fn key_hash_at_hand(&self, row: u64) -> Option<u64> {
+        let (source, row) = self.first(row);
+        source.key_hash_at_hand(row)
+    }
+
     fn location(&self, row: u64) -> String {
         let place = |part: &Dataset| {
             let at = part.locate(row);

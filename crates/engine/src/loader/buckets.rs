@@ -32,7 +32,7 @@ pub struct Buckets {
     /// How many ranges of length there are. Their bounds are those that pad least.
     pub buckets: usize,
     /// The field whose last axis is the length, or which has it as a number.
-    pub by: Option<String>,
+    pub field: Option<String>,
     /// Each sample's length in the budget's unit, which saves going through the dataset.
     #[serde(skip)]
     pub lengths: Option<Arc<[f64]>>,
@@ -41,7 +41,7 @@ pub struct Buckets {
 impl Buckets {
     /// Sixteen buckets, by the length of `input_ids` or `audio`.
     pub fn new(budget: Budget) -> Self {
-        Self { budget, buckets: 16, by: None, lengths: None }
+        Self { budget, buckets: 16, field: None, lengths: None }
     }
 
     fn check(&self, dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
@@ -67,8 +67,8 @@ impl Buckets {
                 _ if !(1..=MOST_BUCKETS).contains(&self.buckets) => {
                     format!("buckets must be from 1 to {MOST_BUCKETS}, not {}", self.buckets)
                 }
-                (.., Some(_)) if self.by.is_some() || dataset.grows() => {
-                    "lengths goes neither with by nor with a dataset that is watched".into()
+                (.., Some(_)) if self.field.is_some() || dataset.grows() => {
+                    "lengths goes neither with field nor with a dataset that is watched".into()
                 }
                 (.., Some(lengths))
                     if lengths.len() as u64 != dataset.len() || !lengths.iter().all(is_length) =>
@@ -96,7 +96,7 @@ impl Buckets {
         let lengths = match &self.lengths {
             Some(lengths) => (0..).zip(lengths.iter().copied()).collect(),
             None => dataset
-                .lengths(self.by.as_deref(), in_seconds, skips_bad, progress)
+                .lengths(self.field.as_deref(), in_seconds, skips_bad, progress)
                 .map_err(|error| error.about("Buckets"))?,
         };
         let (bad, most) =

@@ -131,7 +131,7 @@ impl Loader {
             ));
         }
         lines.extend(slow.running_stragglers.iter().map(|sample| {
-            format!("{:?} has been in {} for {:.1} s", sample.key, sample.op, sample.seconds)
+            format!("{:?} has been in {} for {:.1} s", sample.key, sample.stage, sample.seconds)
         }));
         lines
     }

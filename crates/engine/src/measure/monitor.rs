@@ -14,7 +14,7 @@ use crate::workers::{Shared, Workers};
 use crate::{Batch, Stats, lock, machine};
 
 /// Turns off all that is not needed to run, for measuring what it costs.
-const SWITCH: &str = "FEEDLINE_MEASURE";
+const SWITCH: &str = "_FEEDLINE_MEASURE";
 /// A shorter run is not worth waking the GPU's driver for.
 const LEAST_SECONDS_FOR_GPU: f64 = 1.0;
 

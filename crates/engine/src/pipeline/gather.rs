@@ -36,7 +36,7 @@ impl Pipeline {
                     if lane.is_empty() {
                         slot.copy_from(input.bytes);
                     } else {
-                        program.seed(at, draws(offset + number), cx);
+                        program.seed(at, draws(offset + number), cx)?;
                         run_lane(lane, View::Array(input), cx, &mut slot)?;
                     }
                 }

@@ -68,13 +68,13 @@ impl Program {
         row: &mut Row,
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
-        self.seed(at, draws, cx);
+        self.seed(at, draws, cx)?;
         self.lend_shortcuts(cx);
         match self.stops(Some(at.row)) {
             [] => self.read(at.row, cx, row).and_then(|()| self.whole.run(row, cx, seat)),
             stops => self.make_by_stops(
                 stops,
-                (self.key_of(at.row), Input::Unread(at.row)),
+                (self.key_of(at.row)?, Input::Unread(at.row)),
                 cx,
                 row,
                 seat,
@@ -84,12 +84,22 @@ impl Program {
 
     /// Sets the seed that the sample's random draws come from.
     #[inline]
-    pub fn seed(&self, at: Located, draws: u64, cx: &mut Context) {
+    pub fn seed(&self, at: Located, draws: u64, cx: &mut Context) -> Result<(), Fault> {
         if self.random {
-            let key = self.branch.source.key_hash(at.row);
-            cx.sample_seed = combine(combine(draws, key), at.occurrence);
+            cx.sample_seed = sample_seed(draws, self.key_hash(at.row)?, at);
         }
+        Ok(())
     }
+
+    #[inline]
+    pub(super) fn key_hash(&self, row: u64) -> Result<u64, Fault> {
+        self.branch.source.checked_key_hash(row).map_err(|fault| fault.in_op("read"))
+    }
+}
+
+#[inline]
+fn sample_seed(draws: u64, key_hash: u64, at: Located) -> u64 {
+    combine(combine(draws, key_hash), at.occurrence)
 }
 
 impl Pipeline {
@@ -112,7 +122,7 @@ impl Pipeline {
     /// The first half of that: reads the values of `row`, and gives what a cache would know it by.
     pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<RowKey, Fault> {
         let program = &self.programs[at.branch];
-        let key = if program.has_cache() { program.key_of(at.row) } else { RowKey::default() };
+        let key = if program.has_cache() { program.key_of(at.row)? } else { RowKey::default() };
         program.read(at.row, cx, row).map(|()| key)
     }
 
@@ -141,7 +151,11 @@ impl Pipeline {
     /// What the size and the draws of the sample `at` say of its work. Nothing is read.
     pub fn effort(&self, at: Located, draws: u64, cx: &mut Context) -> Effort {
         let program = &self.programs[at.branch];
-        program.seed(at, draws, cx);
+        if program.random {
+            // The scheduler asks under its lock, so other draws must do if the key is far away.
+            let key_hash = program.branch.source.key_hash_at_hand(at.row).unwrap_or(at.row);
+            cx.sample_seed = sample_seed(draws, key_hash, at);
+        }
         let mut effort = Effort::of_size(program.branch.source.size(at.row).unwrap_or(0));
         program.whole.head.estimate(cx, &mut effort);
         program.whole.hops.iter().for_each(|hop| hop.preview.estimate(cx, &mut effort));

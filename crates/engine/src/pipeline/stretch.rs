@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Call, Callable, Context, Fault, Place, Result, Schema, Step};
+use feedline_core::{Call, Callable, Context, Fault, Kind, Place, Result, Schema, Step, Value};
 
 use super::Edit;
 use super::run::{Row, catch_panic};
@@ -56,15 +56,40 @@ impl Late {
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         schema.home = preview.schema.home.clone();
-        // The program is at fault here, and would be for any replacement too.
+        let has_gaps = row.values.iter().any(|value| matches!(value, Value::Null));
+        let with_gaps = has_gaps.then(|| schema.clone());
         let segment = Segment::bind(schema, &self.edits).map_err(|error| {
-            Fault::fatal(format!("its result does not fit what follows. {error}"))
-                .in_op(self.callable.name())
+            with_gaps.and_then(|schema| self.missing_value(&schema, &row.values)).unwrap_or_else(
+                || {
+                    // The program is at fault here, and would be for any replacement too.
+                    Fault::fatal(format!("its result does not fit what follows. {error}"))
+                        .in_op(self.callable.name())
+                },
+            )
         })?;
         row.name_values(&segment.schema);
         segment.run(&mut row.cells, cx, seat)?;
         row.schema = Some(segment.schema);
         Ok(())
+    }
+
+    /// The fault of the first op that cannot be bound, if that is for lack of one of `values`.
+    fn missing_value(&self, schema: &Schema, values: &[Value]) -> Option<Fault> {
+        let binds =
+            |schema: &Schema, last| Segment::bind(schema.clone(), &self.edits[..=last]).is_ok();
+        let failed = (0..self.edits.len()).find(|&last| !binds(schema, last))?;
+        let Edit::Step(Step::Op(op)) = &self.edits[failed].0 else { return None };
+        let mut gaps = (0..values.len()).filter(|&at| matches!(values[at], Value::Null));
+        let gap = gaps.find(|&at| {
+            let mut filled = schema.clone();
+            let usual = [Kind::Unknown, Kind::Bytes, Kind::Text];
+            usual.into_iter().any(|kind| {
+                filled.fields[at].kind = kind;
+                binds(&filled, failed)
+            })
+        })?;
+        let name = &schema.fields[gap].name;
+        Some(Fault::bad_data(format!("the field {name:?} has no value")).in_op(op.name()))
     }
 }
 

@@ -64,7 +64,7 @@ impl Pipeline {
                         None
                     }
                     (Some(input), Some(mut slot), Some(last)) => {
-                        program.seed(at, draws(offset), cx);
+                        program.seed(at, draws(offset), cx)?;
                         run_lane(lane, View::Array(input), cx, &mut slot)?;
                         timer = last.timer;
                         None

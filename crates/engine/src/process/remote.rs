@@ -114,7 +114,7 @@ impl Remote {
         }
         let mut row = Row::default();
         self.beacon.start(attempt, offset, order.index, cx.last_lap());
-        pipeline.programs[at.branch].seed(at, order.draws, cx);
+        pipeline.programs[at.branch].seed(at, order.draws, cx)?;
         let key = pipeline.read(at, cx, &mut row)?;
         let values = row.values.into_iter().map(Plain::of).collect::<Option<_>>();
         Ok(values.map(|values| ReadRow {

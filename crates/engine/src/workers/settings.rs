@@ -12,10 +12,10 @@ use crate::{Dataset, cluster, machine};
 const MOST_AUTO_WORKERS: usize = 256;
 const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
 /// Turns prediction off, for measuring what it gains.
-const FIRST_COME: &str = "FEEDLINE_FIRST_COME";
+const FIRST_COME: &str = "_FEEDLINE_FIRST_COME";
 /// These fix what is otherwise tuned, for comparing the tuner with a search.
-const CHUNK_ROWS: &str = "FEEDLINE_CHUNK_ROWS";
-const PREFETCH_BATCHES: &str = "FEEDLINE_PREFETCH_BATCHES";
+const CHUNK_ROWS: &str = "_FEEDLINE_CHUNK_ROWS";
+const PREFETCH_BATCHES: &str = "_FEEDLINE_PREFETCH_BATCHES";
 
 /// Where samples are made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

@@ -77,8 +77,8 @@ pub struct Straggler {
     pub index: u64,
     /// The sample's key.
     pub key: String,
-    /// The op that it is in.
-    pub op: String,
+    /// The stage that it is in.
+    pub stage: String,
     /// How long it has been running.
     pub seconds: f64,
 }
@@ -167,13 +167,15 @@ impl Shared {
         let straggler = |beacon: &Arc<Beacon>| {
             let seen = lock(&beacon.sighting).filter(|seen| seen.reported_at.is_some())?;
             let SampleError { index, key, op, .. } = self.blame(beacon, &seen, Fault::bad_data(""));
-            Some(Straggler { index, key, op, seconds: seen.since.elapsed().as_secs_f64() })
+            Some(Straggler { index, key, stage: op, seconds: seen.since.elapsed().as_secs_f64() })
         };
         state.crew.iter().filter_map(straggler).collect()
     }
 
     fn blame(&self, beacon: &Beacon, seen: &Sighting, fault: Fault) -> SampleError {
         let (_, op) = &self.dataset.pipeline.timers[beacon.stage.load(Ordering::Relaxed)];
-        self.dataset.blame(seen.index, fault.in_op(op))
+        // It holds the engine's lock, and the store may be what hangs.
+        let key = self.dataset.key_at_hand(seen.index).unwrap_or_default();
+        fault.in_op(op).at(seen.index, key, self.dataset.location(seen.index))
     }
 }

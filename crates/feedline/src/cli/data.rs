@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::progress::spinner;
 use crate::{
-    DType, Dataset, Error, Format, Header, OpenOptions, Progress, Result, Selection, Step,
+    CsvHeader, DType, Dataset, Error, Format, OpenOptions, Progress, Result, Selection, Step,
     StorageOptions, recipes,
 };
 
@@ -135,9 +135,9 @@ impl Arguments {
         (csv.delimiter, csv.quote, csv.skip_rows) =
             (self.delimiter.map(|text| text.replace("\\t", "\t")), self.quote, self.skip_rows);
         (csv.decimal, csv.types) = (self.decimal, self.types);
-        let names = |text: &str| Header::Names(text.split(',').map(Into::into).collect());
+        let names = |text: &str| CsvHeader::Names(text.split(',').map(Into::into).collect());
         csv.header = self.header.map(|text| {
-            text.to_ascii_lowercase().parse().map_or_else(|_| names(&text), Header::Present)
+            text.to_ascii_lowercase().parse().map_or_else(|_| names(&text), CsvHeader::Present)
         });
         let spinner = spinner("opening: {count} files", options.progress.clone(), Progress::files);
         let opened = crate::open_all(&self.data, &options);

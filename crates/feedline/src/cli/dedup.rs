@@ -7,7 +7,7 @@ use feedline_core::units::parse_bytes;
 
 use super::ray::{Connect, Ray};
 use super::{data, progress, write_resumed};
-use crate::{DedupOptions, DedupReport, Error, Method, Result};
+use crate::{DedupMethod, DedupOptions, DedupReport, Error, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,10 +24,10 @@ pub struct Arguments {
 struct Search {
     /// The folder or URL for the clusters, the selection and the page
     #[arg(long, default_value = "duplicates")]
-    out: PathBuf,
+    destination: PathBuf,
     /// exact, text or image. By default the one that suits the field
     #[arg(long)]
-    method: Option<Method>,
+    method: Option<DedupMethod>,
     /// The field to compare. By default the image, or else the main text, or else all fields
     #[arg(long)]
     field: Option<String>,
@@ -66,9 +66,9 @@ impl Arguments {
 pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
     let (sources, Arguments { data, ray, search }) = (arguments.sources(), arguments);
     let whole = |path: &PathBuf| path.canonicalize().unwrap_or(path.clone());
-    if data.select.iter().any(|path| whole(path).starts_with(whole(&search.out))) {
+    if data.select.iter().any(|path| whole(path).starts_with(whole(&search.destination))) {
         return Err(Error::Argument(
-            "the results would replace the selection that they build on; give another --out".into(),
+            "the results would replace the selection that they build on; give another --destination".into(),
         ));
     }
     let mut options = DedupOptions::default();
@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
         sources.into_iter().map(data::Arguments::open_and_warn).collect::<Result<Vec<_>>>()?;
     (options.against, options.elsewhere) =
         (datasets.get(1).cloned(), ray.elsewhere(connect, &datasets)?);
-    progress::shown(&options.progress, || crate::dedup(&datasets[0], search.out, &options))
+    progress::shown(&options.progress, || crate::dedup(&datasets[0], search.destination, &options))
         .map(Report)
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use feedline_core::units::format_bytes;
 use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
-use crate::{Progress, Stage};
+use crate::{Progress, ProgressStage};
 
 fn drawing(text: impl Fn() -> String + Clone + Send + Sync + 'static) -> ProgressBar {
     if !io::stderr().is_terminal() {
@@ -32,10 +32,12 @@ pub(super) fn spinner(text: &str, progress: Progress, count: fn(&Progress) -> u6
 pub fn shown<T>(progress: &Progress, job: impl FnOnce() -> T) -> T {
     let progress = progress.clone();
     let spinner = drawing(move || match progress.stage() {
-        Some(Stage { name, unit: "bytes", done, total, .. }) => {
+        Some(ProgressStage { name, unit: "bytes", done, total, .. }) => {
             format!("{name}: {} of {}", format_bytes(done), format_bytes(total))
         }
-        Some(Stage { name, unit, done, total, .. }) => format!("{name}: {done} of {total} {unit}"),
+        Some(ProgressStage { name, unit, done, total, .. }) => {
+            format!("{name}: {done} of {total} {unit}")
+        }
         None => "starting".into(),
     });
     let result = job();

@@ -14,9 +14,9 @@ const BAR: u64 = 30;
 pub struct Arguments {
     #[command(flatten)]
     pub data: data::Arguments,
-    /// Describe only this field; once for each
-    #[arg(long, value_name = "NAME")]
-    field: Vec<String>,
+    /// Describe only these fields
+    #[arg(long, value_delimiter = ',')]
+    fields: Option<Vec<String>>,
     /// The channels' axis in arrays of two or more axes, 0 or -1. By default it is guessed
     #[arg(long, allow_negative_numbers = true)]
     channel_axis: Option<i8>,
@@ -28,11 +28,11 @@ pub struct Arguments {
 pub struct Report(Statistics);
 
 pub fn run(
-    Arguments { data, field, channel_axis, ray }: Arguments,
+    Arguments { data, fields, channel_axis, ray }: Arguments,
     connect: Connect<'_>,
 ) -> Result<Report> {
     let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
-    (options.fields, options.skip_bad) = (Some(field).filter(|all| !all.is_empty()), true);
+    (options.fields, options.skip_bad) = (fields, true);
     options.channel_axis = channel_axis;
     options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
     progress::shown(&options.progress, || crate::statistics(&dataset, &options)).map(Report)

@@ -1,7 +1,8 @@
 //! Packing, padding and buckets, without Python.
 
 use feedline::{
-    Buckets, Budget, DType, Loader, LoaderOptions, OpenOptions, Packing, Pad, SequenceOptions,
+    Buckets, Budget, DType, Loader, LoaderOptions, OpenOptions, Pad, SequenceMethod,
+    SequenceOptions,
 };
 
 #[test]
@@ -25,7 +26,7 @@ fn windows_of_a_token_file_are_batched_by_a_budget_and_packed() {
     assert_eq!(batches, [(1..=12).collect::<Vec<_>>(), (13..=24).collect()]);
 
     let mut options = SequenceOptions::default();
-    options.method = Packing::BestFit;
+    options.method = SequenceMethod::BestFit;
     let rows = windows.pack_sequences(9, &options).unwrap();
     let first = Loader::new(&rows, &LoaderOptions::new(1)).unwrap().iter().map(ids_of).next();
     assert_eq!((rows.len(), first), (3, Some(vec![1, 2, 3, 4, 5, 6, 7, 8, 0])));

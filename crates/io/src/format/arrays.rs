@@ -20,7 +20,11 @@ pub enum Column {
     /// A string for each row.
     Text(Vec<String>),
     /// An opaque value for each row.
+    #[doc(hidden)]
     Objects(Vec<Object>),
+    /// A column, and for each row whether its value is missing.
+    #[doc(hidden)]
+    WithGaps(Box<Column>, Vec<bool>),
 }
 
 impl From<Array> for Column {
@@ -37,6 +41,7 @@ impl Column {
             Column::Bytes(rows) => Some(rows.len()),
             Column::Text(rows) => Some(rows.len()),
             Column::Objects(rows) => Some(rows.len()),
+            Column::WithGaps(column, _) => column.rows(),
         }
     }
 
@@ -54,6 +59,11 @@ impl Column {
             Column::Bytes(_) => Field::new(name, Kind::Bytes),
             Column::Text(_) => Field::new(name, Kind::Text),
             Column::Objects(_) => Field::new(name, Kind::Object),
+            Column::WithGaps(column, _) => {
+                let mut field = column.field(name)?;
+                field.nullable = true;
+                field
+            }
         })
     }
 
@@ -64,6 +74,7 @@ impl Column {
             Column::Bytes(rows) => rows.iter().map(Vec::len).sum(),
             Column::Text(rows) => rows.iter().map(String::len).sum(),
             Column::Objects(_) => 0,
+            Column::WithGaps(column, _) => return column.bytes(),
         };
         bytes as u64
     }
@@ -75,6 +86,7 @@ impl Column {
             Column::Bytes(rows) => &rows[row],
             Column::Text(rows) => rows[row].as_bytes(),
             Column::Objects(_) => &[],
+            Column::WithGaps(column, _) => return column.hash(row),
         })
     }
 
@@ -85,7 +97,20 @@ impl Column {
             Column::Bytes(rows) => Value::Bytes(Buffer::copy_of(&rows[row])?),
             Column::Text(rows) => Value::Text(rows[row].clone()),
             Column::Objects(rows) => Value::Object(rows[row].clone()),
+            Column::WithGaps(_, gaps) if gaps[row] => Value::Null,
+            Column::WithGaps(column, _) => column.value(row)?,
         })
+    }
+
+    /// The bytes of a row, if they vary.
+    fn size(&self, row: usize) -> Option<usize> {
+        match self {
+            Column::Ragged(rows) => Some(rows[row].bytes().len()),
+            Column::Bytes(rows) => Some(rows[row].len()),
+            Column::Text(rows) => Some(rows[row].len()),
+            Column::WithGaps(column, _) => column.size(row),
+            Column::Array(_) | Column::Objects(_) => None,
+        }
     }
 }
 
@@ -154,12 +179,7 @@ impl Source for Arrays {
     }
 
     fn size(&self, row: u64) -> Option<u64> {
-        let varying = self.columns.iter().filter_map(|column| match column {
-            Column::Ragged(rows) => Some(rows[row as usize].bytes().len()),
-            Column::Bytes(rows) => Some(rows[row as usize].len()),
-            Column::Text(rows) => Some(rows[row as usize].len()),
-            Column::Array(_) | Column::Objects(_) => None,
-        });
+        let varying = self.columns.iter().filter_map(|column| column.size(row as usize));
         varying.reduce(|a, b| a + b).map(|bytes| bytes as u64)
     }
 

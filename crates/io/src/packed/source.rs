@@ -1,6 +1,5 @@
 //! A revision as a source. Its keys are those that the samples were packed with.
 
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -25,23 +24,17 @@ struct Part {
     start: u64,
     start_in_revision: u64,
     rows: u64,
-    /// A failure is kept, so that no sample comes with the draws of a key that was not known.
-    hashes: Lazy<Result<Vec<u64>, Fault>>,
+    hashes: Lazy<Vec<u64>>,
     keys: Lazy<Texts>,
 }
 
 impl Part {
     fn hashes(&self) -> Result<&Vec<u64>, Fault> {
-        let Ok(result) = self.hashes.get(|| Ok::<_, Infallible>(self.index.hashes()));
-        result.as_ref().map_err(Clone::clone)
+        self.hashes.get(|| self.index.hashes())
     }
 
     fn keys(&self) -> Result<&Texts, Fault> {
         self.keys.get(|| self.index.keys())
-    }
-
-    fn is_sound(&self) -> Result<(), Fault> {
-        self.hashes.peek().and_then(|hashes| hashes.as_ref().err().cloned()).map_or(Ok(()), Err)
     }
 }
 
@@ -142,8 +135,17 @@ impl Source for Packed {
     }
 
     fn key_hash(&self, row: u64) -> u64 {
+        self.checked_key_hash(row).unwrap_or(0)
+    }
+
+    fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
         let (part, row) = self.part(row);
-        part.hashes().map_or(0, |hashes| hashes[row])
+        part.hashes().map(|hashes| hashes[row])
+    }
+
+    fn key_hash_at_hand(&self, row: u64) -> Option<u64> {
+        let is_at_hand = !self.is_remote() || self.part(row).0.hashes.peek().is_some();
+        is_at_hand.then(|| self.checked_key_hash(row).ok())?
     }
 
     fn fetch_key_hashes(&self) -> Result<()> {
@@ -180,7 +182,7 @@ impl Source for Packed {
     }
 
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
-        self.part(row).0.is_sound().and_then(|()| self.shards.read(row, values, spares))
+        self.shards.read(row, values, spares)
     }
 
     fn access(&self) -> Access {
@@ -228,7 +230,7 @@ impl Source for Packed {
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
-        self.part(row).0.is_sound().ok().and_then(|()| self.shards.provenance(row))
+        self.shards.provenance(row)
     }
 
     fn version(&self) -> Option<u64> {

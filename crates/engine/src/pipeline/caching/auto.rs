@@ -225,7 +225,7 @@ impl Program {
     /// Only native steps run more than once, and only as far as the next callable.
     fn measure(&self, number: u64) -> Result<Measured, Fault> {
         let (source, mut cx, mut row) = (&*self.branch.source, Context::default(), Row::default());
-        let key = self.key_of(number);
+        let key = self.key_of(number)?;
         cx.sample_seed = key.key_hash;
         let mut read = timed(|| self.read(number, &mut cx, &mut row))?;
         let is_lazy = row.values.iter().any(|value| matches!(value, Value::Stored(_)));

@@ -110,9 +110,8 @@ impl Program {
         stop.map_or(&[], std::slice::from_ref)
     }
 
-    pub fn key_of(&self, row: u64) -> RowKey {
-        let source = &self.branch.source;
-        RowKey { provenance: source.provenance(row), key_hash: source.key_hash(row) }
+    pub fn key_of(&self, row: u64) -> Result<RowKey, Fault> {
+        Ok(RowKey { provenance: self.branch.source.provenance(row), key_hash: self.key_hash(row)? })
     }
 
     /// Has the source's remote files go through their cache, if they have one.
@@ -135,10 +134,14 @@ impl Program {
     }
 
     fn is_in(&self, stops: &[Stop], row: u64) -> bool {
+        let source = &self.branch.source;
         let has = |key: RowKey| {
             stops.iter().any(|stop| stop.key(key).is_some_and(|key| stop.mark.collection.has(key)))
         };
-        !stops.is_empty() && has(self.key_of(row))
+        // Only frozen draws depend on the hash, and a wrong miss costs no more than a read.
+        let key_hash = || source.key_hash_at_hand(row).unwrap_or(0);
+        !stops.is_empty()
+            && has(RowKey { provenance: source.provenance(row), key_hash: key_hash() })
     }
 
     /// Leaves out of `rows` those that the source need not give.

@@ -17,7 +17,7 @@ use feedline_core::{Access, Block, Fault, Field, Result, Schema, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::csv::{Csv, CsvOptions, Header};
+pub use self::csv::{Csv, CsvHeader, CsvOptions};
 pub use self::example::{Example, Feature};
 use self::index::{Index, Input, Records};
 pub use self::json::{json_value, parse_json};

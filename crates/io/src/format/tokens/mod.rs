@@ -80,7 +80,7 @@ impl Tokens {
         opening: &Opening<'_>,
         fields: Vec<usize>,
     ) -> Result<Self, Fault> {
-        let OpenOptions { window, dtype, unshifted_labels, .. } = *opening.options;
+        let OpenOptions { window, dtype, .. } = *opening.options;
         if object.name.ends_with(".npy") {
             return Err(Fault::fatal("it has a header; write the bare ids with array.tofile"));
         }
@@ -116,7 +116,7 @@ impl Tokens {
             )));
         }
         let cut = match (window, index) {
-            (Some(window), _) => Cut::Window(window, !unshifted_labels),
+            (Some(window), _) => Cut::Window(window, opening.options.shifts_labels()),
             (None, Some(index)) => Cut::Documents(index.starts),
             (None, None) => {
                 return Err(Fault::fatal(

@@ -20,7 +20,7 @@ use crate::format::survey::{Survey, settle};
 /// What a table's first row is.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(untagged)]
-pub enum Header {
+pub enum CsvHeader {
     /// Whether it names the columns. If not, they are `"0"`, `"1"` and so on.
     Present(bool),
     /// It is data, and the columns have these names.
@@ -37,7 +37,7 @@ pub struct CsvOptions {
     /// The character around cells that hold a delimiter or a line break. `""` stands for none.
     pub quote: Option<String>,
     /// What the first row is.
-    pub header: Option<Header>,
+    pub header: Option<CsvHeader>,
     /// The lines above that row.
     pub skip_rows: Option<u64>,
     /// The decimal mark: `"."` or `","`.

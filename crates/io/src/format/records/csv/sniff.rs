@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::{Dialect, Rows};
 use super::types::{is_null, is_number};
-use super::{CsvOptions, Header};
+use super::{CsvHeader, CsvOptions};
 use crate::format::packing::unpacked_name;
 use crate::format::records::index::{Input, Records, UTF8_MARK};
 
@@ -147,8 +147,10 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     records.see_text(&head[..first.end as usize]);
     let pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
     let names = match &options.header {
-        Some(Header::Names(names)) => names.clone(),
-        Some(Header::Present(false)) => (0..first.cells.len()).map(|at| at.to_string()).collect(),
+        Some(CsvHeader::Names(names)) => names.clone(),
+        Some(CsvHeader::Present(false)) => {
+            (0..first.cells.len()).map(|at| at.to_string()).collect()
+        }
         given => {
             if given.is_none() {
                 refuse_data_as_header(first, &lines[1..])?;
@@ -182,7 +184,7 @@ fn titles(lines: &[Line], delimiter: u8, options: &CsvOptions) -> Result<usize, 
             && (line.reach() >= reach || 2 * line.filled() > reach)
     };
     let mut first = lines.iter().position(fits).unwrap_or(0);
-    let has_header = matches!(options.header, None | Some(Header::Present(true)));
+    let has_header = matches!(options.header, None | Some(CsvHeader::Present(true)));
     let is_surely_header = |at: usize| {
         has_header && !lines[at].has_numbers() && !numeric_columns(&lines[at + 1..]).is_empty()
     };
