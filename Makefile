@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 data = $(if $(DATA),"$(DATA)")
 
-.PHONY: demo test test-all lint fuzz bench peers develop develop-release generate format wheel clean
+.PHONY: demo test test-all soak lint fuzz bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
 demo: develop-release $(VENV)/has-demo
@@ -25,6 +25,10 @@ test: lint develop
 # files that TensorFlow and Hugging Face's datasets write, and a Ray cluster of several nodes.
 test-all: test $(VENV)/has-frameworks
 	$(PYTEST) --dist loadgroup -m heavy
+
+# Twenty minutes of training under faults, or as many as ARGS="--minutes 60" says.
+soak: develop $(VENV)/has-test
+	$(BIN)/python tests/soak.py $(ARGS)
 
 lint: $(VENV)/has-test
 	cargo fmt --all --check
@@ -54,6 +58,7 @@ develop-release: $(VENV)/has-build
 
 generate: develop $(VENV)/has-test
 	$(BIN)/python tools/generate_ops.py
+	$(BIN)/python tools/surface.py
 
 format: $(VENV)/has-test
 	cargo fmt --all

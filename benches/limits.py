@@ -1,4 +1,4 @@
-"""Measures what must not grow with the data: start-up, index memory, and the answer to Ctrl-C."""
+"""Measures what must not grow with the data: the start of a plan, and the answer to Ctrl-C."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 import feedline as fl
+import scale
 
 
 def resident_bytes() -> int:
@@ -26,23 +27,6 @@ def plan_start(samples: int) -> None:
     next(iter(loader))
     seconds, grown = time.perf_counter() - started, resident_bytes() - before
     print(f"{samples:>13,} samples: first batch in {seconds * 1e3:.2f} ms, {grown / 1e6:+.1f} MB")
-
-
-def write_folder(root: Path, classes: int, files_each: int) -> None:
-    """Names like ImageNet's. Each class's files are links to one, since only listing is timed."""
-    for label in range(classes):
-        folder = root / f"n{label:08}"
-        folder.mkdir()
-        (first := folder / f"{folder.name}_0.JPEG").write_bytes(b"x")
-        for number in range(1, files_each):
-            os.link(first, folder / f"{folder.name}_{number}.JPEG")
-
-
-def folder_index(root: Path) -> None:
-    before, started = resident_bytes(), time.perf_counter()
-    data = fl.open(root)
-    seconds, grown = time.perf_counter() - started, resident_bytes() - before
-    print(f"{len(data):>13,} files: open in {seconds:.2f} s, {grown / len(data):.0f} bytes each")
 
 
 def ctrl_c(name: str, wait: Callable[[], object]) -> None:
@@ -64,15 +48,14 @@ def ctrl_c(name: str, wait: Callable[[], object]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--classes", type=int, default=1000, help="of 1000 files each")
+    parser.add_argument("--files", type=int, default=10**6)
     args = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for samples in (10**6, 10**9, 10**12):
         plan_start(samples)
     with tempfile.TemporaryDirectory() as root:
-        write_folder(Path(root), args.classes, 1000)
-        folder_index(Path(root))
-        ctrl_c("opening that folder", lambda: fl.open(root))
+        scale.files(Path(root), args.files)
+        ctrl_c("opening a large folder", lambda: fl.open(root))
 
     images = fl.from_arrays({"image": np.zeros((1, 3000, 3000, 3), np.uint8)}).select([0] * 4096)
     busy = images.map(fl.ops.Resize((8, 8)))
