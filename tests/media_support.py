@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import av
+import nibabel
 import numpy as np
 import soundfile
 from PIL import Image
@@ -99,3 +100,13 @@ def write_megatron(stem, documents, dtype=np.uint16):
     stem.with_suffix(".idx").write_bytes(head + b"".join(part.tobytes() for part in parts))
     np.concatenate(sequences).tofile(stem.with_suffix(".bin"))
     return stem
+
+
+def write_scans(folder):
+    label = np.zeros((40, 50, 60), np.uint8)
+    label[5:20, 10:30, 20:25] = 1
+    for case in ("case_00000", "case_00001"):
+        (folder / case).mkdir(parents=True)
+        for name, array in {"imaging": label * np.int16(300), "segmentation": label}.items():
+            scan = nibabel.Nifti1Image(array, np.diag([3, 2, 2, 1]))
+            nibabel.save(scan, folder / case / f"{name}.nii.gz")

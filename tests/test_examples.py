@@ -1,51 +1,20 @@
-"""The examples, the benchmark harness and the code in the docs."""
+"""The examples and the benchmark harness."""
 
 import os
 import re
 import shutil
 import sys
 
-import nibabel
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from coco_support import write_coco
-from media_support import sound_file, video_file, voice, write_frames, write_tokenizer
-from ray_support import on_ray
-from shards import tar_bytes
-from support import ROOT, run, write_files
+from media_support import write_scans
+from support import ROOT, run
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def last_percentage(text):
     return float(re.findall(r"([\d.]+)%", text)[-1])
-
-
-def write_scans(folder):
-    label = np.zeros((40, 50, 60), np.uint8)
-    label[5:20, 10:30, 20:25] = 1
-    for case in ("case_00000", "case_00001"):
-        (folder / case).mkdir(parents=True)
-        for name, array in {"imaging": label * np.int16(300), "segmentation": label}.items():
-            scan = nibabel.Nifti1Image(array, np.diag([3, 2, 2, 1]))
-            nibabel.save(scan, folder / case / f"{name}.nii.gz")
-
-
-def write_media(root, page):
-    if page == "docs/vision.md":
-        write_coco(root / "coco", 4)
-        write_frames(root / "frames", {"run/a": 9})
-        write_files(root, {f"videos/run/{name}.mp4": video_file(20) for name in "ab"})
-    elif page == "docs/text.md":
-        write_tokenizer(root)
-        write_files(
-            root, {"corpus.jsonl": b'{"text": "some words"}\n' * 99, "train.bin": bytes(2000)}
-        )
-    elif page == "docs/speech.md":
-        write_files(root, {f"speech/{n}.wav": sound_file(voice(9000 + n), 8000) for n in range(4)})
 
 
 def test_the_demo_learns_without_torch():
@@ -157,42 +126,3 @@ def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     bench = [sys.executable, ROOT / "benches/gpu.py", photos, "--kits19", tmp_path]
     table = run([*bench, *options]).stdout
     assert len(re.findall(r"^(Feedline|torch).* [\d.]+% GPU use", table, re.MULTILINE)) == 5, table
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["README.md"]
-    + [f"docs/{name}.md" for name in ("datasets", "loader", "slow-samples", "volumes")]
-    + [f"docs/{name}.md" for name in ("formats", "growing", "sampling", "cache", "statistics")]
-    + ["docs/packing.md", "docs/duplicates.md", "docs/bottlenecks.md", "docs/batch-size.md"]
-    + [f"docs/{name}.md" for name in ("vision", "text", "speech", "batching")],
-)
-def test_the_python_in_the_docs_runs(page, photos, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    shutil.copytree(photos, tmp_path / "imagenet/train")
-    write_scans(tmp_path / "kits19/data")
-    paths = sorted(photos.glob("*/*"))
-    labels = "".join(f"train/{path.relative_to(photos)},{path.parent.name}\n" for path in paths)
-    files = {
-        f"shards/train-{n:03}.tar": tar_bytes([(f"{n}.jpg", paths[n].read_bytes())])
-        for n in range(4)
-    }
-    write_files(tmp_path, files | {"imagenet/labels.csv": f"path,label\n{labels}".encode()})
-    (tmp_path / "tables").mkdir()
-    pq.write_table(
-        pa.table({"text": ["words"] * 20, "label": [0, 1] * 10}), tmp_path / "tables/0.parquet"
-    )
-    write_media(tmp_path, page)
-    source = "def train_step(*args): pass\n" + "\n".join(blocks)
-    run([sys.executable, "-W", "error", "-c", source], cwd=tmp_path)
-
-
-@on_ray
-def test_the_python_on_the_page_about_ray_runs(photos, tmp_path):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text("utf-8"), re.DOTALL
-    )
-    shutil.copytree(photos, tmp_path / "imagenet/train")
-    source = "def train_step(*args): pass\n" + "\n".join(blocks)
-    assert "'seconds_per_sample'" in run([sys.executable, "-c", source], cwd=tmp_path).stdout

@@ -32,7 +32,7 @@ from feedline._statistics import Statistics
 
 REFERENCE_HEAD = """<!-- Generated from crates/ops by `make generate`. Do not edit. -->
 
-# Ops
+# Ops and recipes
 
 Ops are the native steps of `Dataset.map`, in `feedline.ops`. They check their parameters when they
 are made, and their order when they are mapped.
@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     ops = json.loads(_native.describe_ops())
-    files = {"python/feedline/ops.py": python_module(ops), "docs/ops.md": reference(ops)}
+    files = {"python/feedline/ops.py": python_module(ops), "docs/reference/ops.md": reference(ops)}
     for name, text in files.items():
         if not check:
             (ROOT / name).write_text(text, encoding="utf-8")
