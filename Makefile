@@ -56,7 +56,7 @@ develop: $(VENV)/has-build
 develop-release: $(VENV)/has-build
 	$(BIN)/maturin develop --locked --release
 
-generate: develop $(VENV)/has-test
+generate: develop $(VENV)/has-frameworks
 	$(BIN)/python tools/generate_ops.py
 	$(BIN)/python tools/surface.py
 

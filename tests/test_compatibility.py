@@ -1,20 +1,22 @@
 """What every later release must keep: the public names, the stored formats, and the order."""
 
 import json
-import runpy
+import sys
 
 import pytest
 
 import stored_formats
-from support import ROOT
+from support import ROOT, run
 
 RELEASES = sorted(path.parent for path in stored_formats.GOLDEN.glob("*/expected.json"))
 
 
-def test_the_public_surface_is_that_of_the_snapshot():
+@pytest.mark.heavy
+def test_the_public_surface_is_that_of_the_snapshot(tmp_path):
     """After adding to it, run `make generate`. No line may go, and a signature may only grow."""
-    tool = runpy.run_path(str(ROOT / "tools/surface.py"))
-    assert tool["surface"]().splitlines() == tool["SNAPSHOT"].read_text("utf-8").splitlines()
+    run([sys.executable, ROOT / "tools/surface.py", tmp_path / "surface.txt"])
+    now, kept = (folder / "surface.txt" for folder in (tmp_path, stored_formats.GOLDEN))
+    assert now.read_text("utf-8").splitlines() == kept.read_text("utf-8").splitlines()
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_a_time_out_is_replaced_and_its_late_result_is_not_used(go, caplog, in_o
 
 
 def test_a_sample_that_always_hangs_does_not_take_a_thread_every_epoch(go):
-    options = {"timeout": 0.5, "on_error": "replace", "prefetch_next_epoch": False}
+    options = {"timeout": "500ms", "on_error": "replace", "prefetch_next_epoch": False}
     loader = fl.Loader(numbers(4).map(stuck_on({2}, go)), 4, workers=2, **options)
     for _ in range(6):
         assert valid_numbers(loader) == [0, 1, 3]

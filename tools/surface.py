@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def parameters(function: Any) -> str:
 def python_class(name: str, cls: type) -> Iterator[str]:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("feedline")]
     bases = [base.__name__ for base in cls.__mro__[1:] if base.__name__[0] != "_"]
-    has_arguments = any("__init__" in vars(base) for base in ours)
+    # Datasets come from functions, such as `open`.
+    has_arguments = name != "feedline.Dataset" and any("__init__" in vars(base) for base in ours)
     yield f"{name}{parameters(cls.__init__) if has_arguments else ''}: {', '.join(bases[:2])}"  # type: ignore[misc]
     members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
     fields = {own.name for own in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
@@ -148,4 +150,6 @@ def surface() -> str:
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text(surface(), "utf-8")
+    # TensorFlow would otherwise ask a cloud's metadata service where it runs.
+    os.environ["NO_GCE_CHECK"] = "true"
+    Path(sys.argv[1] if sys.argv[1:] else SNAPSHOT).write_text(surface(), "utf-8")
