@@ -139,6 +139,9 @@ def test_bad_samples_raise_or_are_counted():
     with pytest.warns(UserWarning, match="1 samples cannot be read"):
         batches = list(fl.Loader(data, fl.Buckets(tokens=24), on_error="replace"))
     assert sorted(delivered(batches)) == [0, 1, 3, 4, 5]
+    with pytest.warns(UserWarning, match="1 samples cannot be read"):
+        bad_first = fl.Loader(data[2:], fl.Buckets(tokens=24), on_error="replace")
+    assert sorted(delivered(bad_first)) == [1, 2, 3]
     buckets = fl.Buckets(tokens=24, buckets=2, lengths=lengths)
     _, long = fl.Loader(data, buckets, on_error="replace")
     assert (long["input_ids"].shape, long.valid.tolist()) == ((3, 8), [False, True, True])
@@ -162,7 +165,7 @@ def test_other_buckets_cannot_resume_within_an_epoch():
         ({}, {}, "one budget"),
         ({"tokens": 0}, {}, "at least 1"),
         ({"seconds": 5}, {}, "rate"),
-        ({"tokens": 9, "by": "text"}, {}, "text"),
+        ({"tokens": 9, "field": "text"}, {}, "text"),
         ({"tokens": 9, "lengths": [1]}, {}, "one for each sample"),
         ({"tokens": 9}, {"in_order": False}, "in_order=False"),
         ({"tokens": 9}, {"sample_weights": [1, 2]}, "sample_weights"),

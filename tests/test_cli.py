@@ -107,7 +107,7 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
         "inspect", photos, "--select", "duplicates", "--select", "second"
     )
     options = ["--format", "parquet", "--shards", "4", "--by", "hash", "--parity", "1"]
-    options += ["--column-groups", "pixels=image", "--source-format", "image_folder"]
+    options += ["--column-group", "pixels=image", "--source-format", "image_folder"]
     steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": [8, 8]}']
     text = feedline("pack", photos, out, "--select", "duplicates", *options, *steps)
     assert f"revision 1 of {out} has 16 samples in 4 shards" in text

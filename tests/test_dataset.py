@@ -9,6 +9,7 @@ import torch
 
 import feedline as fl
 from feedline import ops
+from shards import write_shards
 from support import frozen, keys, noise, numbers, write_files
 
 TRAIN = fl.recipes.imagenet_train(16)
@@ -81,6 +82,35 @@ def test_a_part_can_be_split_again_and_still_survives_growth():
 def test_an_empty_part_is_pointed_out():
     with pytest.warns(UserWarning, match="is empty"):
         numbers(30).split({"a": 0.5, "b": 0.5}, group=[0] * 30)
+
+
+def test_splitting_a_stored_part_with_the_same_seed_is_pointed_out(tmp_path):
+    fl.pack(numbers(4000).split({"train": 0.8, "test": 0.2})["train"], tmp_path)
+    fractions = {"train": 0.7, "val": 0.3}
+    with pytest.warns(UserWarning, match="far from its share.*another seed"):
+        fl.open(tmp_path).split(fractions)
+    assert len(fl.open(tmp_path).split(fractions, seed=1)["val"]) == pytest.approx(960, abs=100)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "parquet", "jsonl", "tar"])
+def test_packing_moves_no_sample_to_another_part(kind, tmp_path):
+    if kind != "arrays":
+        write_shards(tmp_path / "data", kind, [50, 50])
+    data = numbers(100) if kind == "arrays" else fl.open(tmp_path / "data")
+    fl.pack(data, tmp_path / "packed", by="hash", shards=3)
+    packed, fractions = fl.open(tmp_path / "packed"), {"train": 0.7, "val": 0.3}
+    assert set(keys(packed.split(fractions)["val"])) == set(keys(data.split(fractions)["val"]))
+
+
+def test_no_dataset_passes_the_limit_of_its_length():
+    longest = fl.from_python(range(2**62))
+    for make in (
+        lambda: fl.from_python(range(2**62 + 1)),
+        lambda: fl.concat([longest, longest]),
+        lambda: fl.mix([numbers(3)], length=2**62 + 1),
+    ):
+        with pytest.raises(fl.ArgumentError, match=r"over 2\^62 samples"):
+            make()
 
 
 def test_stratifying_tells_sources_apart_but_keeps_repeats_together():

@@ -196,7 +196,8 @@ def images(*shape, **more):
         (lambda: fl.Loader(numbers(2), 1).set_epoch(-1), "epoch must be"),
     ],
 )
-def test_a_wrong_argument_says_what_to_change(call, message):
+def test_a_wrong_argument_says_what_to_change(call, message, photos, monkeypatch):
+    monkeypatch.chdir(photos)
     with pytest.raises(fl.ArgumentError, match=message):
         call()
 

@@ -187,7 +187,7 @@ def test_an_error_in_the_next_epoch_waits_for_its_turn():
         {"in_order": "no"},
         {"max_slip": -1},
         {"timeout": 0},
-        {"timeout": "1"},
+        {"timeout": "soon"},
         {"timeout": float("nan")},
         {"timeout": 1, "workers": 0},
         {"record": 3},

@@ -347,3 +347,18 @@ def test_servers_that_a_row_names_get_no_headers_and_spoil_only_that_row(tmp_pat
             True,
             False,
         ]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_a_table_may_be_as_wide_as_the_limit_and_no_wider(kind, tmp_path):
+    def table(width):
+        row = {f"c{n}": n for n in range(width)}
+        lines = [",".join(row), ",".join(map(str, row.values()))]
+        (path := tmp_path / f"{width}.{kind}").write_text(
+            "\n".join(lines if kind == "csv" else [json.dumps(row)]) + "\n"
+        )
+        return fl.open(path)
+
+    assert table(100_000)[0]["c99999"] == 99_999
+    with pytest.raises(fl.SourceError, match="limit of 100000 columns"):
+        table(100_001)

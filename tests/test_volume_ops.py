@@ -82,9 +82,9 @@ def test_resampling_does_not_guess_which_volumes_hold_classes():
     with pytest.raises(fl.ArgumentError, match='"mask" may hold classes'):
         data.map(ops.ResampleVolume(0.4))
     with pytest.raises(fl.ArgumentError, match='no field "msak"'):
-        data.map(ops.ResampleVolume(0.4, label="msak"))
-    assert set(data.map(ops.ResampleVolume(0.4, label="mask"))[0]["mask"].flat) == {0, 9}
-    assert len(set(data.map(ops.ResampleVolume(0.4, label=()))[0]["mask"].flat)) > 2
+        data.map(ops.ResampleVolume(0.4, label_field="msak"))
+    assert set(data.map(ops.ResampleVolume(0.4, label_field="mask"))[0]["mask"].flat) == {0, 9}
+    assert len(set(data.map(ops.ResampleVolume(0.4, label_field=()))[0]["mask"].flat)) > 2
 
 
 @given(sides, sides)

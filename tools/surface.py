@@ -35,6 +35,11 @@ def python_class(name: str, cls: type) -> Iterator[str]:
     yield f"{name}{parameters(cls.__init__) if has_arguments else ''}: {', '.join(bases[:2])}"  # type: ignore[misc]
     members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
     fields = {own.name for own in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
+    if "__init__" in vars(cls) and not fields and cls.__name__[0] != "_":
+        own = re.findall(
+            r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .*)? = )", inspect.getsource(cls)
+        )
+        members |= {key: None for key in own if key not in members}
     for key, value in sorted(members.items()):
         if (key[0] != "_" or key in SPECIAL_METHODS) and key not in fields:
             yield f"{name}.{key}{parameters(value) if inspect.isfunction(value) else ''}"
@@ -104,7 +109,10 @@ def rust_item(name: str, source: str) -> Iterator[str]:
         start = {"struct": "pub ", "enum": "", "trait": "(?:fn|const) "}[kind]
         for member in re.findall(rf"^    {start}(\w.*\n(?:     .*\n|    [)}}].*\n)*)", body, re.M):
             yield f"{name}::{one_line(member.partition(' {')[0] if kind == 'trait' else member)}"
-    for body in re.findall(rf"^impl(?:<.*>)? {name}(?:<.*>)? \{{\n(.*?)^\}}", source, re.M | re.S):
+    generic = r"(?:<[^\n]*>)?"
+    for own in re.findall(rf"^impl{generic} (\S+) for {name}{generic} \{{", source, re.M):
+        yield f"{name}: impl {own}"
+    for body in re.findall(rf"^impl{generic} {name}{generic} \{{\n(.*?)^\}}", source, re.M | re.S):
         yield from (f"{name}::{own}{rest}" for own, rest in signatures(body, "    "))
     yield from (own + rest for own, rest in signatures(source, "") if own == name)
 

@@ -315,9 +315,8 @@ class Dataset:
         parts = {}
         for at, (name, part) in enumerate(zip(fractions, self._native.split(*args), strict=True)):
             parts[name] = Dataset(part, _split_part, self, args, at)
-            if shares[at] > 0 and part.len() == 0:
-                advice = "there are too few samples or groups for its share"
-                warnings.warn(f"the split's part {name!r} is empty: {advice}", stacklevel=2)
+            if doubt := _doubt(part.len(), shares[at], len(self), is_grouped=group is not None):
+                warnings.warn(f"the split's part {name!r} {doubt}", stacklevel=2)
         return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -399,6 +398,17 @@ def _packed(documents: Dataset, length: int, options: str) -> Dataset:
 
 def _filtered(whole: Dataset, judge: Callback) -> Dataset:
     return Dataset(whole._native.filter(judge), _filtered, whole, judge)
+
+
+def _doubt(size: int, share: float, total: int, is_grouped: bool) -> str | None:
+    """What is amiss with a part of a split. Groups can explain any size but 0."""
+    again = "if the samples are a part of an earlier split, pass another seed"
+    if share > 0 and size == 0:
+        return f"is empty: there may be too few samples or groups for its share; {again}"
+    expected = share * total
+    if not is_grouped and abs(size - expected) > max(5 * expected**0.5, 0.05 * expected, 5):
+        return f"has {size / total:.1%} of the samples, which is far from its share; {again}"
+    return None
 
 
 def _split_part(whole: Dataset, args: tuple[Any, ...], at: int) -> Dataset:

@@ -74,8 +74,8 @@ class Stream(Dataset):
 
     def __len__(self) -> NoReturn:
         raise UnsizedError(
-            f"a {type(self.source).__name__} can only be iterated, so this dataset has no length "
-            "and no samples by number"
+            f"this needs samples by number, or their count, but the dataset's "
+            f"{type(self.source).__name__} can only be iterated"
         )
 
     def filter(self, fn: Any) -> NoReturn:

@@ -35,7 +35,8 @@ class StreamEngine:
     ) -> None:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
-                raise ArgumentError(f"{name}= needs samples by number, which an iterable lacks")
+                given = "Buckets" if name == "buckets" else f"{name}="
+                raise ArgumentError(f"{given} needs samples by number, which an iterable lacks")
         planned = _native.Loader(dataset, json.dumps(options), None, None)  # It checks the rest.
         self._rank, self._world_size = planned.rank(), planned.world_size()
         feed = {name: options[name] for name in ("workers", "memory")}

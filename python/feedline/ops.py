@@ -1008,13 +1008,13 @@ class ResampleVolume(Op):
 
     Args:
         spacing: The new voxel size: one number, or one for each axis.
-        label: The volume or volumes that hold classes; `()` for none. By default `label`, if there
-            is one. It must be given if any volume but that and `image` has integers.
+        label_field: The volume or volumes that hold classes; `()` for none. By default `label`, if
+            there is one. It must be given if any volume but that and `image` has integers.
         field: The field or fields to change. By default every volume.
     """
 
     spacing: float | Sequence[float]
-    label: str | Sequence[str] | None = None
+    label_field: str | Sequence[str] | None = None
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 
@@ -1046,13 +1046,13 @@ class RandomVolumeCrop(Op):
     Args:
         size: The side of a cube, or (depth, height, width). No volume may be smaller.
         foreground: The probability of a crop around foreground.
-        label: The volume that holds the classes.
+        label_field: The volume that holds the classes.
         field: The field or fields to change. By default every volume.
     """
 
     size: int | Sequence[int]
     foreground: float = 0.0
-    label: str = "label"
+    label_field: str = "label"
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 

@@ -22,7 +22,7 @@ mod shortcuts;
 mod stats;
 mod tier;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use feedline_core::lock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use cache::{Cache, Machine, page_cache_share};
@@ -35,11 +35,6 @@ pub use nameless::Ticket;
 pub use options::CacheOptions;
 pub use sample::{Objects, Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
-
-/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn milliseconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)

@@ -44,20 +44,7 @@ impl Ticket {
         fs::remove_file(path).map(|()| file)
     }
 
-    #[cfg(target_os = "linux")]
     pub(crate) fn create_in_memory(self, role: &str) -> io::Result<File> {
-        use std::os::fd::FromRawFd;
-        let name = std::ffi::CString::new(self.name(role))?;
-        // SAFETY: the name is a C string.
-        match unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) } {
-            -1 => Err(io::Error::last_os_error()),
-            // SAFETY: the descriptor is new, and nothing else owns it.
-            descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
-        }
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    pub(crate) fn create_in_memory(self, role: &str) -> io::Result<File> {
-        self.create_in(&std::env::temp_dir(), role)
+        feedline_core::memory_file(&self.name(role))
     }
 }

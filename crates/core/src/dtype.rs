@@ -1,14 +1,21 @@
 //! Element types, named as NumPy names them.
 
 use std::fmt;
+use std::str::FromStr;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use crate::{Error, Result};
+
 /// A Rust type that arrays can hold.
-pub trait Element: bytemuck::Pod + Send + Sync {
+pub trait Element: sealed::Sealed + Send + Sync {
     /// The element type that stands for `Self`.
     const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! dtypes {
@@ -45,6 +52,8 @@ macro_rules! dtypes {
             }
         }
 
+        $(impl sealed::Sealed for $rust {})*
+
         $(impl Element for $rust {
             const DTYPE: DType = DType::$variant;
         })*
@@ -56,6 +65,15 @@ dtypes!(
     U32 "uint32" u32, I32 "int32" i32, U64 "uint64" u64, I64 "int64" i64,
     F16 "float16" f16, BF16 "bfloat16" bf16, F32 "float32" f32, F64 "float64" f64
 );
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::ALL.iter().copied().find(|dtype| dtype.name() == name);
+        known.ok_or_else(|| Error::Argument(format!("dtype cannot be {name}")))
+    }
+}
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

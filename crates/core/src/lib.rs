@@ -19,6 +19,7 @@ mod prefetch;
 mod progress;
 mod provenance;
 mod schema;
+mod scratch;
 pub mod seed;
 mod shards;
 mod shortcuts;
@@ -27,6 +28,8 @@ mod stored;
 pub mod units;
 mod value;
 mod vectorised;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
 pub use batch_op::{BatchKernel, Columns};
@@ -44,11 +47,17 @@ pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
 pub use per_process::PerProcess;
 pub use prefetch::prefetch;
 pub use progress::{Progress, ProgressStage};
-pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms, cache_root};
+pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms};
 pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
+pub use scratch::{cache_folder, cache_root, lock_file, memory_file, scratch_file};
 pub use shards::{Flight, Shards};
 pub use shortcuts::{ShortcutStore, Shortcuts};
 pub use source::{Fingerprint, Source, Summary};
 pub use stored::{Fetched, StoredArray};
 pub use value::{Object, Sample, Value};
 pub use vectorised::vectorised;
+
+/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

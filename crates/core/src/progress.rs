@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 /// Counts the files that `open` has found, and can stop the work. Clones share one state.
 #[derive(Clone, Debug, Default)]
@@ -50,7 +50,7 @@ impl Progress {
 
     /// The present stage of a job such as `pack`.
     pub fn stage(&self) -> Option<ProgressStage> {
-        let stage = *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        let stage = *lock(&self.0.stage);
         stage.map(|stage| ProgressStage { done: self.samples(), ..stage })
     }
 
@@ -59,7 +59,7 @@ impl Progress {
     pub fn begin(&self, name: &'static str, unit: &'static str, total: u64) {
         self.0.samples.store(0, Relaxed);
         let stage = ProgressStage { name, unit, done: 0, total };
-        *self.0.stage.lock().unwrap_or_else(PoisonError::into_inner) = Some(stage);
+        *lock(&self.0.stage) = Some(stage);
     }
 
     /// Makes the work return an error soon.

@@ -1,8 +1,6 @@
 //! What a cache must know of a source: which data it is, and which version of each record.
 
-use std::io;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -54,12 +52,4 @@ pub trait ByteCache: Send + Sync {
         into: &mut [u8],
         fetch: Fetch<'_>,
     ) -> Result<(), Fault>;
-}
-
-/// The user's cache folder. It may not exist.
-pub fn cache_root() -> io::Result<PathBuf> {
-    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let shared = || set("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let root = set("FEEDLINE_CACHE_DIR").or_else(|| Some(shared()?.join("feedline")));
-    root.ok_or_else(|| io::Error::other("there is no home folder"))
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use crate::lock;
 
 /// So many locks keep workers from waiting for one another.
 const SHELVES: usize = 64;
@@ -35,16 +37,11 @@ impl Default for Shortcuts {
 
 impl ShortcutStore for Shortcuts {
     fn get(&self, hash: u128) -> Option<Arc<[u8]>> {
-        self.shelves[hash as usize % SHELVES]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(&hash)
-            .cloned()
+        lock(&self.shelves[hash as usize % SHELVES]).get(&hash).cloned()
     }
 
     fn offer(&self, hash: u128, bytes: &[u8]) {
-        let mut shelf =
-            self.shelves[hash as usize % SHELVES].lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shelf = lock(&self.shelves[hash as usize % SHELVES]);
         let room = self.room.load(Ordering::Relaxed);
         let grown = |used: usize| Some(used + bytes.len() + OVERHEAD).filter(|&used| used <= room);
         if !shelf.contains_key(&hash)

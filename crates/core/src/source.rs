@@ -37,17 +37,22 @@ pub trait Source: Send + Sync {
         Ok((0..self.rows()).find(|&row| self.key(row) == key))
     }
 
-    /// Fails unless `key_hash` is right for every row from now on.
+    /// Fails unless the hashes of keys are right for every row from now on.
     fn fetch_key_hashes(&self) -> Result<()> {
         Ok(())
     }
 
-    /// A hash that depends on the key alone.
+    /// A hash that depends on the key alone, and is quick enough to seed each sample.
     fn key_hash(&self, row: u64) -> u64 {
+        self.key_text_hash(row)
+    }
+
+    /// The hash of the key's text, which is alike in every kind of source, as `key_hash` is not.
+    fn key_text_hash(&self, row: u64) -> u64 {
         hash_bytes(self.key(row).as_bytes())
     }
 
-    /// The same, unless it would have to be fetched and cannot be.
+    /// `key_hash`, unless it would have to be fetched and cannot be.
     fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
         Ok(self.key_hash(row))
     }

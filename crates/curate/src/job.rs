@@ -13,10 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use feedline_core::cache_folder;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Fault, Progress, Result};
 use feedline_engine::{Dataset, worker_count};
-use feedline_io::{Address, Object, Stores, cache_folder};
+use feedline_io::{Address, Object, Stores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

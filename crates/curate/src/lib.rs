@@ -7,7 +7,7 @@ mod pack;
 mod samples;
 mod statistics;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use feedline_core::lock;
 
 pub use dedup::{DedupMethod, DedupOptions, DedupReport, Selection, dedup};
 #[doc(hidden)]
@@ -19,8 +19,3 @@ pub use pack::{
 #[doc(hidden)]
 pub use samples::Reveal;
 pub use statistics::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};
-
-/// A panic ends the job anyway.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

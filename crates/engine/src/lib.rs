@@ -17,7 +17,7 @@ mod report;
 mod scheduler;
 mod workers;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use feedline_core::lock;
 
 pub use batch::{Batch, Pad, Side, Values};
 pub use cluster::{ActorStats, RemoteStats};
@@ -52,8 +52,3 @@ pub use report::{
 #[doc(hidden)]
 pub use workers::Placement;
 pub use workers::{Straggler, Waiter};
-
-/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

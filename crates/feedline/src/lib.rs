@@ -24,8 +24,8 @@ use std::sync::Arc;
 
 pub use feedline_cache::{CacheOptions, CacheStats, TierStats};
 pub use feedline_core::{
-    Array, Buffer, Call, DType, Element, Error, Fault, Field, Kind, Name, Progress, ProgressStage,
-    Result, Sample, SampleError, Schema, Step, Summary, Value,
+    Array, Buffer, Call, Cause, DType, Element, Error, Fault, Field, Kind, Name, Progress,
+    ProgressStage, Result, Sample, SampleError, Schema, Step, Summary, Value,
 };
 pub use feedline_curate::{
     Damage, DedupMethod, DedupOptions, DedupReport, FieldStatistics, GcOptions, GcReport,
@@ -33,11 +33,11 @@ pub use feedline_curate::{
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
 pub use feedline_engine::{
-    ActorStats, Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted,
-    GpuStats, Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions,
-    OnError, Pad, Percentiles, ProcessStats, QueueStats, Remedy, RemoteStats, SequenceOptions,
-    ShardStats, Shuffle, Side, SlowSampleStats, SlowStats, SplitOptions, StageKind, StageStats,
-    Stats, Straggler, TransferStats, TuningStats, Values, Verdict,
+    Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted, GpuStats,
+    Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Pad,
+    Percentiles, QueueStats, Remedy, SequenceOptions, ShardStats, Shuffle, Side, SlowSampleStats,
+    SlowStats, SplitOptions, StageKind, StageStats, Stats, Straggler, TransferStats, TuningStats,
+    Values, Verdict,
 };
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{

@@ -3,16 +3,14 @@
 //! A file has a mark with the format's version, a hash of the object's version, a checksum, and the
 //! index. Whatever does not match is built again, so a file that was cut short does no harm.
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::thread;
-use std::time::Duration;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Fault, Progress};
+use feedline_core::{Fault, Progress, cache_folder, lock_file};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,20 +20,6 @@ use crate::store::Object;
 
 /// Its last byte is the version of every index's layout and meaning.
 const MARK: &[u8; 16] = b"feedline index \x01";
-const LOCK_POLL: Duration = Duration::from_millis(20);
-
-/// A folder of the cache, which only this user can read.
-pub fn folder(name: &str) -> io::Result<PathBuf> {
-    let folder = feedline_core::cache_root()?.join(name);
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-    made.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", folder.display())))?;
-    Ok(folder)
-}
-
-/// A file with no name, which goes with the process.
-pub fn scratch_file() -> io::Result<File> {
-    folder("scratch").and_then(tempfile::tempfile_in).or_else(|_| tempfile::tempfile())
-}
 
 /// Each object's index, built in parallel where it is not in the cache.
 ///
@@ -48,7 +32,7 @@ pub fn indexes<T: Serialize + DeserializeOwned + Send>(
     notes: &mut Vec<String>,
     build: impl Fn(&Arc<Object>) -> Result<T, Fault> + Sync,
 ) -> Vec<Result<T, Fault>> {
-    let (folder, trouble) = (folder("indexes"), OnceLock::new());
+    let (folder, trouble) = (cache_folder("indexes"), OnceLock::new());
     let build = |object: &Arc<Object>| guarded(|| build(object));
     let get = |object: &Arc<Object>, waits: bool| {
         if let Err(stop) = progress.check() {
@@ -107,14 +91,11 @@ impl Entry {
             return Some(Ok(index));
         }
         // A file system without locks only costs the work twice.
-        while let Err(TryLockError::WouldBlock) = self.file.try_lock() {
-            if !waits {
-                return None;
-            }
-            thread::sleep(LOCK_POLL);
-            if let Err(stop) = progress.check() {
-                return Some(Err(stop.into()));
-            }
+        if !waits && matches!(self.file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return None;
+        }
+        if let Err(stop) = lock_file(&self.file, progress) {
+            return Some(Err(stop.into()));
         }
         let keep =
             |index: &T| drop(self.write(index).map_err(|error| trouble.set(error.to_string())));

@@ -55,7 +55,8 @@ pub fn hint(_: &Path) -> bool {
 pub fn check_size(what: &str, len: u64, limit: u64) -> Result<(), Fault> {
     if len > limit {
         let (len, limit) = (format_bytes(len), format_bytes(limit));
-        return Err(Fault::bad_data(format!("{what} has {len}, above the limit of {limit}")));
+        let size = if len == limit { "is".into() } else { format!("has {len},") };
+        return Err(Fault::bad_data(format!("{what} {size} above the limit of {limit}")));
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ mod store;
 #[doc(hidden)]
 pub mod synthetic;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use feedline_core::lock;
 
 pub use format::Format;
 pub use format::arrays::{Column, from_columns};
@@ -33,14 +33,6 @@ pub use format::records::{CsvHeader, CsvOptions};
 pub use open::{Part, open};
 pub use options::{OpenOptions, Watch};
 pub use sql::{SqlOptions, from_sql};
-pub use store::{Mirror, StorageOptions};
 #[doc(hidden)]
-pub use {
-    cache::folder as cache_folder,
-    store::{Address, Object, Places, Replicas, Stores, Upload, write_error},
-};
-
-/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use store::{Address, Object, Places, Replicas, Stores, Upload, write_error};
+pub use store::{Mirror, StorageOptions};

@@ -286,7 +286,7 @@ impl Dataset {
     ) -> PyResult<Bound<'py, PyDict>> {
         let make = move |dataset: &feedline::Dataset| match draws {
             Some((seed, epoch)) => dataset.sample(index, seed, epoch),
-            None => dataset.get(index),
+            None => dataset.at(index),
         };
         // A store that is down keeps a request waiting for minutes.
         let sample = match self.0.is_remote().then(|| self.0.clone()) {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use feedline::{DType, Error, Mirror, OpenOptions, SqlOptions, Watch};
+use feedline::{Error, Mirror, OpenOptions, SqlOptions, Watch};
 use pyo3::prelude::*;
 
 #[derive(FromPyObject)]
@@ -88,11 +88,7 @@ impl TryFrom<OpenArguments> for OpenOptions {
         (options.split_at_last_dot, options.encoding) = (given.split_at_last_dot, given.encoding);
         (options.images, options.masks) = (given.images, given.masks);
         (options.window, options.shift_labels) = (given.window, Some(given.shift_labels));
-        let dtype = |name: String| {
-            let known = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
-            known.ok_or_else(|| Error::Argument(format!("dtype cannot be {name}")))
-        };
-        options.dtype = given.dtype.map(dtype).transpose()?;
+        options.dtype = given.dtype.map(|name| name.parse()).transpose()?;
         options.csv =
             serde_json::from_str(&given.csv).map_err(|error| Error::Argument(error.to_string()))?;
         Ok(options)

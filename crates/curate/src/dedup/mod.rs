@@ -18,11 +18,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use feedline_core::cache_folder;
 use feedline_core::seed::combine;
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Progress, Result};
 use feedline_engine::{Dataset, default_memory};
-use feedline_io::{Address, StorageOptions, Stores, Upload, cache_folder, write_error};
+use feedline_io::{Address, StorageOptions, Stores, Upload, write_error};
 use serde::Serialize;
 use serde_json::json;
 

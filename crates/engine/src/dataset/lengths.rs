@@ -19,7 +19,7 @@ fn number(value: &Value) -> Option<f64> {
 }
 
 impl Dataset {
-    /// Each index, with its sample's value of the field `by` if that is a number, and otherwise the
+    /// Each index, with its sample's value of the `named` field if that is a number, and otherwise the
     /// length of its last axis: in steps, or `in_seconds`. Random steps draw as for seed 0 and epoch 0.
     pub(crate) fn lengths(
         &self,
@@ -28,7 +28,8 @@ impl Dataset {
         skips_bad: bool,
         progress: &Progress,
     ) -> Result<Vec<(u64, f64)>> {
-        let field = self.length_field(named, &USUAL_NAMES[usize::from(in_seconds)..], progress)?;
+        let usual = &USUAL_NAMES[usize::from(in_seconds)..];
+        let field = self.length_field(named, usual, skips_bad, progress)?;
         if !in_seconds && let Some(counts) = self.token_counts(&field.name) {
             return Ok((0..).zip(counts).map(|(index, count)| (index, count as f64)).collect());
         }
@@ -60,12 +61,17 @@ impl Dataset {
         &self,
         named: Option<&str>,
         usual: &[&str],
+        skips_bad: bool,
         progress: &Progress,
     ) -> Result<Field> {
         let mut schema = self.schema().clone();
         if named.is_none() && schema.open {
-            progress.check()?;
-            let first = self.sample(0, 0, 0)?;
+            let is_skipped = |made: &Result<Sample>| {
+                skips_bad && matches!(made, Err(Error::Sample(error)) if error.bad_data)
+            };
+            let make = |index| progress.check().and_then(|()| self.sample(index, 0, 0));
+            let first = (0..self.len()).map(make).find(|made| !is_skipped(made));
+            let first = first.unwrap_or_else(|| make(0))?;
             let usual = usual.iter().find(|name| first.get(name).is_some());
             usual.map(|name| schema.require(name)).transpose()?;
         }

@@ -6,10 +6,8 @@ use feedline_core::seed::{Purpose, Rng, combine, derive};
 use feedline_core::{Error, Fingerprint, Progress, Result};
 use serde::Deserialize;
 
-use super::Dataset;
 use super::index::Index;
-
-const LONGEST: u64 = 1 << 62;
+use super::{Dataset, LONGEST};
 
 /// What a mix does when a source has given all its samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -185,7 +183,7 @@ fn phase_quotas(
         .filter(|(share, _)| **share > 0.0)
         .map(|(share, &left)| left as f64 / share);
     let scale = lasts.reduce(if repeats { f64::max } else { f64::min }).unwrap_or(0.0);
-    if wanted.map_or(scale * sum, |wanted| wanted as f64) > LONGEST as f64 {
+    if wanted.unwrap_or((scale * sum) as u64) > LONGEST {
         return Err(Error::Argument(
             "it would have over 2^62 samples; pass a smaller length=".into(),
         ));

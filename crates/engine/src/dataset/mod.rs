@@ -44,6 +44,8 @@ pub use self::split::{Grouping, SplitOptions};
 use crate::batch::Finishing;
 use crate::pipeline::{Branch, Edit, Pipeline, Row};
 
+const LONGEST: u64 = 1 << 62;
+
 /// Samples by index. A dataset never changes, reads nothing until asked, and is cheap to clone.
 #[derive(Clone)]
 pub struct Dataset {
@@ -64,7 +66,7 @@ impl Dataset {
     #[doc(hidden)]
     pub fn from_source(source: Arc<dyn Source>) -> Result<Self> {
         Ok(Self {
-            index: Arc::new(Index::source(source.rows())),
+            index: within_limit(Index::source(source.rows()))?,
             fingerprint: source.fingerprint(),
             splits: 0,
             origin: source.growth().map(|_| Arc::new(Origin::Source(source.clone()))),
@@ -101,7 +103,7 @@ impl Dataset {
         }
         let splits = parts.iter().map(|part| part.splits).max().unwrap_or(0);
         Ok(Self {
-            index: Arc::new(Index::concat(indices)),
+            index: within_limit(Index::concat(indices))?,
             fingerprint,
             splits,
             origin: None,
@@ -324,7 +326,7 @@ impl Dataset {
     }
 
     /// The sample, with fresh random draws.
-    pub fn get(&self, index: u64) -> Result<Sample> {
+    pub fn at(&self, index: u64) -> Result<Sample> {
         // A forked child inherits the hasher's keys, so they are not enough.
         let seed = RandomState::new().hash_one((SystemTime::now(), std::process::id()));
         self.sample(index, seed, 0)
@@ -376,4 +378,11 @@ impl fmt::Debug for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Dataset({} samples of {})", self.len(), self.schema())
     }
+}
+
+fn within_limit(index: Index) -> Result<Arc<Index>> {
+    if index.len() > LONGEST {
+        return Err(Error::Argument("a dataset cannot have over 2^62 samples".into()));
+    }
+    Ok(Arc::new(index))
 }

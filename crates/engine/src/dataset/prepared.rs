@@ -4,15 +4,13 @@
 //! the dataset's version, a checksum of the table, and a mark that ends in the format's version. It
 //! gets its name only when it is whole. One that does not match is made again.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::Duration;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Progress, Result, Step, cache_root};
+use feedline_core::{Error, Progress, Result, Step, cache_folder, lock_file, scratch_file};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,7 +19,6 @@ use crate::pipeline::describe;
 
 const MARK: &[u8; 16] = b"feedline pass  \x01";
 const TRAILER: usize = 24 + MARK.len();
-const LOCK_POLL: Duration = Duration::from_millis(20);
 
 pub struct Prepared<T> {
     /// It begins with the body.
@@ -35,11 +32,6 @@ pub struct Prepared<T> {
 
 pub fn unwritable(error: io::Error) -> Error {
     Error::Resources(format!("cannot write to the cache folder: {error}; set FEEDLINE_CACHE_DIR"))
-}
-
-fn folder() -> io::Result<PathBuf> {
-    let folder = cache_root()?.join("prepared");
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
 }
 
 fn create(path: &Path) -> io::Result<File> {
@@ -97,8 +89,9 @@ impl Dataset {
     ) -> Result<Prepared<T>> {
         let reads_files = self.steps().any(|step| matches!(step, Step::Op(op) if op.reads_files()));
         let version = if reads_files { None } else { self.version(progress)? };
-        let place =
-            folder().ok().map(|folder| folder.join(format!("{:016x}", self.name_for(purpose))));
+        let place = cache_folder("prepared")
+            .ok()
+            .map(|folder| folder.join(format!("{:016x}", self.name_for(purpose))));
         if let Some(found) =
             place.as_ref().zip(version).and_then(|(path, version)| read(path, version))
         {
@@ -106,14 +99,9 @@ impl Dataset {
         }
         let lock = place.as_ref().and_then(|path| create(&path.with_extension("lock")).ok());
         let (Some(path), Some(lock), Some(known)) = (&place, lock, version) else {
-            let scratch =
-                folder().and_then(tempfile::tempfile_in).or_else(|_| tempfile::tempfile());
-            return write(scratch.map_err(unwritable)?, version, build);
+            return write(scratch_file().map_err(unwritable)?, version, build);
         };
-        while let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            thread::sleep(LOCK_POLL);
-            progress.check()?;
-        }
+        lock_file(&lock, progress)?;
         let part = path.with_extension("part");
         let make = || {
             // Where locks do not work, two writers must still not share a file.

@@ -100,7 +100,7 @@ impl Dataset {
             .collect();
         let hash = |index| {
             let at = self.locate(index);
-            let key = self.pipeline.source(at).key_hash(at.row);
+            let key = self.pipeline.source(at).key_text_hash(at.row);
             if by_source { combine(key, sources[at.branch]) } else { key }
         };
         (0..self.len()).map(hash).collect()

@@ -120,6 +120,11 @@ impl Source for Zipped {
         source.key_hash(row)
     }
 
+    fn key_text_hash(&self, row: u64) -> u64 {
+        let (source, row) = self.first(row);
+        source.key_text_hash(row)
+    }
+
     fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
         let (source, row) = self.first(row);
         source.checked_key_hash(row)

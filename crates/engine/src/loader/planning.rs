@@ -320,7 +320,8 @@ fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<
         format!("{} sample_weights for {} samples", weights.len(), dataset.len())
     } else if dataset.is_followed() && (is_drawn || *shuffle != Shuffle::None || !options.in_order)
     {
-        "a followed dataset comes in its order of arrival; leave out shuffle, balance and in_order"
+        "a followed dataset comes in its order of arrival, so it takes no shuffle, balance, \
+         repeats or in_order=False"
             .into()
     } else if dataset.grows() && (options.record.is_some() || options.replay.is_some()) {
         "record and replay need a dataset that stays as it is; leave out watch and follow".into()

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, memory_file};
 use memmap2::{MmapOptions, MmapRaw};
 
 /// Each segment is twice as long as the one before, so few are needed and none ever moves.
@@ -29,7 +29,7 @@ pub fn refused(error: io::Error) -> Error {
 
 impl Mapping {
     pub fn create() -> Result<Self> {
-        nameless_file().map(Self::of).map_err(refused)
+        memory_file("feedline").map(Self::of).map_err(refused)
     }
 
     pub fn of(file: File) -> Self {
@@ -74,24 +74,4 @@ impl Mapping {
         #[cfg(not(target_os = "linux"))]
         let _ = (offset, len);
     }
-}
-
-/// It does not count against /dev/shm, and is gone when its last user is.
-#[cfg(target_os = "linux")]
-fn nameless_file() -> io::Result<File> {
-    use std::os::fd::FromRawFd;
-    // SAFETY: the name is a C string.
-    match unsafe { libc::memfd_create(c"feedline".as_ptr(), libc::MFD_CLOEXEC) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn nameless_file() -> io::Result<File> {
-    use std::hash::{BuildHasher, RandomState};
-    let path = std::env::temp_dir().join(format!("feedline-{:x}", RandomState::new().hash_one(0)));
-    let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-    std::fs::remove_file(path).map(|()| file)
 }

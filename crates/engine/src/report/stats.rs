@@ -70,8 +70,10 @@ pub struct Stats {
     /// Hits, misses and bytes by tier, if the dataset has a cache.
     pub cache: Option<CacheStats>,
     /// The worker processes, if samples are made in any.
+    #[doc(hidden)]
     pub processes: Option<ProcessStats>,
     /// The actors, if samples are made on any.
+    #[doc(hidden)]
     pub remote: Option<RemoteStats>,
     /// The share of the cache's lookups that were hits, once there have been any.
     pub cache_hit_rate: Option<f64>,

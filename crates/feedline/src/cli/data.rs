@@ -78,7 +78,7 @@ pub struct Arguments {
     #[arg(long)]
     window: Option<u64>,
     /// Token files: the type of the ids, such as uint16, if no index says it
-    #[arg(long, value_parser = dtype)]
+    #[arg(long)]
     dtype: Option<DType>,
     /// WebDataset: a key ends at the last dot of a name, and not at the first
     #[arg(long)]
@@ -109,10 +109,6 @@ pub struct Arguments {
 fn pair(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write a name, an = and a value")?;
     Ok((name.into(), value.into()))
-}
-
-fn dtype(name: &str) -> serde_json::Result<DType> {
-    serde_json::from_value(name.into())
 }
 
 impl Arguments {

@@ -38,7 +38,7 @@ pub struct Output {
     #[arg(long)]
     by: Option<Partitioning>,
     /// Fields that get files of their own, such as pixels=image,mask; once for each group
-    #[arg(long, value_name = "[NAME=]FIELDS")]
+    #[arg(long = "column-group", value_name = "[NAME=]FIELDS")]
     column_groups: Option<Vec<String>>,
     /// gzip, zstd, lz4 or snappy, as far as the format has them
     #[arg(long)]

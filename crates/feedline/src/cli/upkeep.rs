@@ -167,9 +167,9 @@ impl fmt::Display for Done<VerifyReport> {
         write_resumed(f, self.0.resumed_tasks)?;
         let verdict = match damaged.iter().filter(|own| own.repaired_from.is_none()).count() {
             0 => "all are sound".into(),
-            left => format!(
-                "{left} are damaged, and --repair needs a --mirror or enough parity for them"
-            ),
+            left => {
+                format!("{left} are damaged; --repair mends those that parity or a --mirror covers")
+            }
         };
         writeln!(
             f,

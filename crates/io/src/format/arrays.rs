@@ -86,6 +86,7 @@ impl Column {
             Column::Bytes(rows) => &rows[row],
             Column::Text(rows) => rows[row].as_bytes(),
             Column::Objects(_) => &[],
+            Column::WithGaps(_, gaps) if gaps[row] => return 0,
             Column::WithGaps(column, _) => return column.hash(row),
         })
     }

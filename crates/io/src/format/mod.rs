@@ -9,6 +9,7 @@ pub mod image_folder;
 pub mod image_list;
 pub mod indices;
 pub mod media_files;
+pub mod npy;
 pub mod npy_rows;
 pub mod opening;
 pub mod packing;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::{
-    Access, Array, ArrayView, Block, Buffer, DType, Fault, Progress, Result, Shape, Table, Value,
-    byte_len,
+    Access, Array, ArrayView, Block, DType, Fault, Progress, Result, Shape, Table, Value, byte_len,
 };
 use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive};
 
+use super::npy::{is_transposed, tidy};
 use super::opening::{Opened, Opening};
 use super::packing::{Compression, Expansion, take, take_exact};
 use super::survey::{Guess, Survey, settle};
@@ -144,41 +144,6 @@ fn members(
 
 fn row_bytes(header: &Header) -> usize {
     byte_len(header.stored, header.shape.get(1..).unwrap_or_default())
-}
-
-fn is_transposed(header: &Header) -> bool {
-    header.fortran_order && header.shape.iter().filter(|&&len| len > 1).count() > 1
-}
-
-/// `stored` in this machine's byte order and in row-major order, as an array of `shape`.
-fn tidy(header: &Header, shape: &[usize], stored: &[u8]) -> Result<Array, Fault> {
-    let (size, mut buffer) = (header.stored.size(), Buffer::copy_of(stored)?);
-    if is_transposed(header) {
-        let strides: Shape =
-            (0..shape.len()).map(|axis| byte_len(header.stored, &shape[axis + 1..])).collect();
-        let (mut place, mut offset) = (vec![0; shape.len()], 0);
-        for element in stored.chunks_exact(size) {
-            buffer[offset..offset + size].copy_from_slice(element);
-            for axis in 0..shape.len() {
-                (place[axis], offset) = (place[axis] + 1, offset + strides[axis]);
-                if place[axis] < shape[axis] {
-                    break;
-                }
-                (place[axis], offset) = (0, offset - shape[axis] * strides[axis]);
-            }
-        }
-    }
-    if header.swapped {
-        buffer.chunks_exact_mut(size).for_each(<[u8]>::reverse);
-    }
-    Ok(Array::from_buffer(header.stored, shape, buffer))
-}
-
-/// The array of a whole .npy file.
-pub fn npy_value(mut file: &[u8]) -> Result<Value, Fault> {
-    let header = read_npy_header(&mut file)?;
-    let stored = file.get(..header.data_bytes()).ok_or_else(|| header.too_short("it has fewer"))?;
-    tidy(&header, &header.shape, stored).map(Value::Array)
 }
 
 pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {

@@ -1,5 +1,7 @@
 //! What the records of a shard hold, and the one schema that fits all shards.
 
+use std::collections::{HashMap, HashSet};
+
 use feedline_core::{DType, Error, Field, Kind, Result, Schema};
 use serde::{Deserialize, Serialize};
 
@@ -42,9 +44,12 @@ pub struct Survey {
     /// Where the next name is likeliest to be.
     #[serde(skip)]
     next: usize,
+    /// Where each name is, once one was not there.
+    #[serde(skip)]
+    places: HashMap<String, usize>,
 }
 
-/// The most names that the records of one shard may have among them.
+/// The most names that the records of a dataset may have among them.
 pub const MOST_COLUMNS: usize = 100_000;
 
 impl Guess {
@@ -134,16 +139,22 @@ impl Survey {
         Self { records: rows, columns: columns.collect(), ..Self::default() }
     }
 
+    /// It keeps one column more than the limit, for `settle` to refuse.
     fn column(&mut self, name: &str) -> Option<&mut Column> {
         let count = self.columns.len();
-        let found = (self.next..count)
-            .chain(0..self.next.min(count))
-            .find(|&at| self.columns[at].name == name);
-        if found.is_none() && count < MOST_COLUMNS {
+        let likely = if self.next < count { self.next } else { 0 };
+        let at = if self.columns.get(likely).is_some_and(|column| column.name == name) {
+            likely
+        } else {
+            let unplaced = self.columns.iter().enumerate().skip(self.places.len());
+            self.places.extend(unplaced.map(|(at, column)| (column.name.clone(), at)));
+            self.places.get(name).copied().unwrap_or(count)
+        };
+        if at == count && count <= MOST_COLUMNS {
             self.columns.push(Column { name: name.into(), ..Column::default() });
         }
-        self.next = found.unwrap_or(count) + 1;
-        self.columns.get_mut(self.next - 1)
+        self.next = at + 1;
+        self.columns.get_mut(at)
     }
 
     /// Takes in one value of a record. `Nothing` stands for a null.
@@ -157,11 +168,10 @@ impl Survey {
             }
         }
     }
-
-    fn get(&self, name: &str) -> Option<&Column> {
-        self.columns.iter().find(|column| column.name == name)
-    }
 }
+
+/// A shard's place, its survey, and its columns by name.
+type Surveyed<'a> = (&'a str, &'a Survey, HashMap<&'a str, &'a Column>);
 
 /// The schema of the `wanted` columns, or of all, over `surveys` of shards with their places.
 pub fn settle(
@@ -171,14 +181,27 @@ pub fn settle(
 ) -> Result<Schema> {
     // A shard without records says nothing, unless all are so.
     let any_records = surveys.iter().any(|(_, survey)| survey.records > 0);
-    let surveys: Vec<_> =
-        surveys.iter().filter(|(_, survey)| survey.records > 0 || !any_records).collect();
+    let surveys: Vec<Surveyed<'_>> = (surveys.iter())
+        .filter(|(_, survey)| survey.records > 0 || !any_records)
+        .map(|(place, survey)| {
+            let named = survey.columns.iter().rev().map(|column| (&*column.name, column));
+            (&**place, *survey, named.collect())
+        })
+        .collect();
     let mut all = Survey::default();
-    for column in surveys.iter().flat_map(|(_, survey)| &survey.columns) {
-        all.column(&column.name);
+    for (place, survey, _) in &surveys {
+        for column in &survey.columns {
+            all.column(&column.name);
+        }
+        if all.columns.len() > MOST_COLUMNS {
+            return Err(Error::Source(format!(
+                "{place}: the data has more than the limit of {MOST_COLUMNS} columns"
+            )));
+        }
     }
     let names: Vec<String> = all.columns.into_iter().map(|column| column.name).collect();
-    if let Some(unknown) = wanted.into_iter().flatten().find(|name| !names.contains(name)) {
+    let known: HashSet<&String> = names.iter().collect();
+    if let Some(unknown) = wanted.into_iter().flatten().find(|name| !known.contains(name)) {
         let some = &names[..names.len().min(50)];
         return Err(Error::Argument(format!(
             "there is no column {unknown:?}; the columns are {some:?}"
@@ -188,15 +211,11 @@ pub fn settle(
     Ok(Schema::new(fields.collect::<Result<_>>()?))
 }
 
-fn settle_column(
-    surveys: &[&(String, &Survey)],
-    name: &str,
-    notes: &mut Vec<String>,
-) -> Result<Field> {
+fn settle_column(surveys: &[Surveyed<'_>], name: &str, notes: &mut Vec<String>) -> Result<Field> {
     let (mut guess, mut since, mut nullable) = (Guess::Nothing, "", false);
     let (mut always_in, mut never_in, mut is_optional) = (None, None, false);
-    for (place, survey) in surveys {
-        let Some(column) = survey.get(name) else {
+    for &(place, survey, ref columns) in surveys {
+        let Some(column) = columns.get(name) else {
             (never_in, nullable) = (never_in.or(Some(place)), true);
             continue;
         };

@@ -16,9 +16,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::files::watch_files;
+use crate::Watch;
 use crate::sharded::Sharded;
 use crate::store::{Address, Stores};
-use crate::{Watch, cache};
 
 const FORMAT_VERSION: u64 = 1;
 /// How often, and how far apart, a choice is tried while another rank's is being written.
@@ -78,7 +78,7 @@ pub fn grow<V: Versions>(
     };
     let folder = match watch {
         Watch::Shared(place) => stores.address(place)?,
-        _ => stores.address(&cache::folder("listings").map_err(unusable)?)?,
+        _ => stores.address(&feedline_core::cache_folder("listings").map_err(unusable)?)?,
     };
     let source = format!(
         "{:08x}-{}",

@@ -134,7 +134,7 @@ impl Source for Packed {
         if is_at_hand { self.key(row) } else { self.shards.key(row) }
     }
 
-    fn key_hash(&self, row: u64) -> u64 {
+    fn key_text_hash(&self, row: u64) -> u64 {
         self.checked_key_hash(row).unwrap_or(0)
     }
 

@@ -10,7 +10,6 @@ use feedline_core::{Access, Block, Fault, Fingerprint, Progress, Result, Value};
 
 use super::Query;
 use super::types::{Column, cell_starts, cells, first_value, select_list};
-use crate::cache;
 use crate::sharded::{Cursor, Loaded, Shard, Sharded, cut_into_blocks};
 use crate::store::{Object, read_at};
 
@@ -58,7 +57,7 @@ impl Query {
         };
         let (mut starts, mut contents, mut has_nulls) = (vec![0], 0, vec![false; columns.len()]);
         let mut copy = || {
-            let mut file = BufWriter::new(cache::scratch_file().map_err(unwritable)?);
+            let mut file = BufWriter::new(feedline_core::scratch_file().map_err(unwritable)?);
             snapshot.scan(&query, progress, |row| {
                 starts.push(starts[starts.len() - 1] + row.len() as u64);
                 contents = combine(contents, hash_bytes(row));

@@ -154,8 +154,12 @@ fn one(
 
 /// Adds each name that `{000..127}` and `{a,b}` in `text` stand for.
 pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
+    expand_partly_done(text, text, names)
+}
+
+fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     let too_many =
-        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", shown(text)));
+        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", shown(given)));
     let braces = text.match_indices('{').find_map(|(open, _)| {
         let (inside, after) = text[open + 1..].split_once('}')?;
         (inside.contains(',') || inside.contains("..")).then_some((&text[..open], inside, after))
@@ -165,9 +169,9 @@ pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
         return if names.len() > MOST_NAMES { Err(too_many()) } else { Ok(()) };
     };
     let Some((first, last)) = inside.split_once("..").filter(|_| !inside.contains(',')) else {
-        return inside
-            .split(',')
-            .try_for_each(|choice| expand(&format!("{before}{choice}{after}"), names));
+        return inside.split(',').try_for_each(|choice| {
+            expand_partly_done(&format!("{before}{choice}{after}"), given, names)
+        });
     };
     let range =
         first.parse::<u64>().ok().zip(last.parse::<u64>().ok()).filter(|(from, to)| from <= to);
@@ -181,7 +185,9 @@ pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     }
     let width =
         if first.len() > 1 && first.starts_with('0') { first.len().max(last.len()) } else { 0 };
-    (from..=to).try_for_each(|number| expand(&format!("{before}{number:0width$}{after}"), names))
+    (from..=to).try_for_each(|number| {
+        expand_partly_done(&format!("{before}{number:0width$}{after}"), given, names)
+    })
 }
 
 #[cfg(test)]

@@ -24,8 +24,8 @@ use super::secrets::{scrubbed, shown};
 use super::web::Web;
 use super::{Counters, Keeper, Object, Stat, StorageOptions, replaced};
 use crate::file::{LARGEST_RECORD, check_size, room_for};
+use crate::lock;
 use crate::network::block_on;
-use crate::{cache, lock};
 
 /// The root of the remote whose paths are whole URLs.
 pub const ANY_SERVER: &str = "http";
@@ -257,7 +257,7 @@ impl Remote {
         let id = combine(object.identity(), object.version().unwrap_or(0));
         let _turn = lock(&live.copying[id as usize % live.copying.len()]);
         kept_open(self.copies(), id, || {
-            let mut file = cache::scratch_file()
+            let mut file = feedline_core::scratch_file()
                 .map_err(|error| Fault::fatal(format!("cannot copy it: {error}")))?;
             let part = Some((0..object.size, object.stat));
             block_on(self.fetch(&live.backend, object.address.key(), part, &mut file))

@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 
 use feedline_core::seed::{Rng, hash_bytes};
-use feedline_core::{Buffer, Progress, Result, Value};
+use feedline_core::{Buffer, DType, Progress, Result, Value};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
+use crate::format::npy::npy_header;
 use crate::packed::{Column, Type, write_tfrecord};
 use crate::store::{Address, Object, write_error};
 
@@ -107,13 +108,7 @@ impl MadeFile {
             "x.npy",
             SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
         )?;
-        let header = format!(
-            "{{'descr': '|u1', 'fortran_order': False, 'shape': ({},), }}",
-            self.record_bytes
-        );
-        // Version 1.0, and a header that ends at byte 128.
-        archive.write_all(b"\x93NUMPY\x01\x00\x76\x00")?;
-        archive.write_all(format!("{header:117}\n").as_bytes())?;
+        archive.write_all(&npy_header(DType::U8, &[self.record_bytes as usize]))?;
         self.write_noise(&mut archive, rng, progress)?;
         archive.finish().map(drop).map_err(Into::into)
     }

@@ -36,6 +36,7 @@ impl From<FloatType> for DType {
 /// The order of an image's axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
 pub enum Layout {
     /// Channels, height, width.
     #[serde(alias = "chw")]

@@ -26,7 +26,7 @@ define_op! {
         /// The probability of a crop around foreground.
         foreground: f64 = 0.0,
         /// The volume that holds the classes.
-        label: String = "label".into(),
+        label_field: String = "label".into(),
         /// The field or fields to change. By default every volume.
         field: Option<OneOrMany<String>> = None,
     }
@@ -40,11 +40,15 @@ impl Behaviour for RandomVolumeCrop {
     }
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        let label = (self.foreground > 0.0).then(|| schema.require(&self.label)).transpose()?;
+        let label =
+            (self.foreground > 0.0).then(|| schema.require(&self.label_field)).transpose()?;
         let fields = find_volumes(schema, self.field.as_ref())?;
         let label_at = fields.iter().position(|&field| Some(field) == label);
         ensure(label.is_some() == label_at.is_some(), || {
-            format!("foreground needs {:?} to be one of the volumes that are cropped", self.label)
+            format!(
+                "foreground needs {:?} to be one of the volumes that are cropped",
+                self.label_field
+            )
         })?;
         let size = grid_of(&self.size);
         change_grids(schema, &fields, |_, axis| Some(size[axis]))?;

@@ -26,7 +26,7 @@ define_op! {
     ) {
         /// The volume or volumes that hold classes; `()` for none. By default `label`, if there is
         /// one. It must be given if any volume but that and `image` has integers.
-        label: Option<OneOrMany<String>> = None,
+        label_field: Option<OneOrMany<String>> = None,
         /// The field or fields to change. By default every volume.
         field: Option<OneOrMany<String>> = None,
     }
@@ -44,10 +44,10 @@ impl Behaviour for ResampleVolume {
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
         let named =
-            self.label.iter().flat_map(OneOrMany::as_slice).map(|name| schema.require(name));
+            self.label_field.iter().flat_map(OneOrMany::as_slice).map(|name| schema.require(name));
         let named = named.collect::<Result<Vec<usize>>>()?;
         let fields = find_volumes(schema, self.field.as_ref())?;
-        let is_label = |&at: &usize| match self.label {
+        let is_label = |&at: &usize| match self.label_field {
             Some(_) => Ok(named.contains(&at)),
             None => is_label_by_name(&schema.fields[at]),
         };
@@ -81,7 +81,7 @@ fn is_label_by_name(field: &Field) -> Result<bool> {
     ensure(is_clear, || {
         format!(
             "{name:?} may hold classes, which must not be interpolated; rename it to \"label\" or \
-             \"image\", or say with label= which volumes do"
+             \"image\", or say with label_field= which volumes do"
         )
     })?;
     Ok(name == "label")

@@ -15,7 +15,7 @@ use super::json::{json_value, parse_json};
 use crate::OpenOptions;
 use crate::file::{LARGEST_RECORD, carry, check_size, stream_fault};
 use crate::format::image_folder::is_image;
-use crate::format::npy_rows::npy_value;
+use crate::format::npy::npy_value;
 use crate::format::opening::Opening;
 use crate::format::packing::{Compression, Expansion, take, unpacked_name};
 use crate::format::survey::{Column, Guess, Survey, settle};

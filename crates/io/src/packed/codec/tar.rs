@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::io;
 
 use bytes::Bytes;
-use feedline_core::{Array, DType, Error, Fault, Result, Value};
+use feedline_core::{DType, Error, Fault, Result, Value};
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{json, misfit, text};
 use crate::file::stream_fault;
-use crate::format::npy_rows::npy_value;
+use crate::format::npy::{npy_header, npy_value};
 use crate::format::records::Decoding;
 use crate::listing::is_litter;
 use crate::packed::{Column, Type};
@@ -118,22 +118,6 @@ fn path_of(key: &str) -> String {
     path
 }
 
-fn npy_header(array: &Array) -> Vec<u8> {
-    let dtype = array.dtype();
-    let code = match dtype {
-        DType::Bool => "b",
-        _ => &dtype.name()[..1],
-    };
-    let shape: String = array.shape().iter().map(|len| format!("{len},")).collect();
-    let about = format!(
-        "{{'descr': '<{code}{}', 'fortran_order': False, 'shape': ({shape})}}",
-        dtype.size()
-    );
-    let len = (about.len() + 11).next_multiple_of(64) - 10;
-    let padded = format!("{about:0$}\n", len - 1);
-    [b"\x93NUMPY\x01\0", &(len as u16).to_le_bytes()[..], padded.as_bytes()].concat()
-}
-
 type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 fn write_member(kind: tar::EntryType, path: &str, data: [&[u8]; 2], sink: Sink<'_>) -> Result<()> {
@@ -175,7 +159,9 @@ pub fn write<'a>(
             (Decoding::Integer | Decoding::Json, _) => {
                 (json::write(value).into_bytes().into(), &[])
             }
-            (_, Value::Array(array)) => (npy_header(array).into(), array.bytes()),
+            (_, Value::Array(array)) => {
+                (npy_header(array.dtype(), array.shape()).into(), array.bytes())
+            }
             (_, Value::Text(text)) => (text.as_bytes().into(), &[]),
             (_, Value::Bytes(bytes)) => {
                 let start = bytes.strip_prefix(b"RIFF").and_then(|rest| rest.get(4..));

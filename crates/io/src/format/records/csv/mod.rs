@@ -4,6 +4,8 @@ mod rows;
 mod sniff;
 mod types;
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 use feedline_core::{Error, Fault, Field, Result, Schema, Value};
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,7 @@ use crate::format::survey::{Survey, settle};
 /// What a table's first row is.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(untagged)]
+#[non_exhaustive]
 pub enum CsvHeader {
     /// Whether it names the columns. If not, they are `"0"`, `"1"` and so on.
     Present(bool),
@@ -208,6 +211,8 @@ impl RecordFormat for Csv {
             .iter()
             .map(|(_, found)| Self { table: found.table.clone(), cells: Vec::new() })
             .collect();
+        let named: Vec<HashMap<_, _>> =
+            named.into_iter().map(|named| named.into_iter().rev().collect()).collect();
         for field in &mut schema.fields {
             let forced = options
                 .types
@@ -217,7 +222,7 @@ impl RecordFormat for Csv {
                 .and_then(|(_, name)| Type::named(name));
             let mut each = Vec::new();
             for (((place, found), named), &mark) in shards.iter().zip(&named).zip(&marks) {
-                let at = named.iter().find(|(name, _)| *name == *field.name).map(|&(_, at)| at);
+                let at = named.get(&*field.name).copied();
                 let cells = at.map(|at| found.columns[at].clone()).unwrap_or_default();
                 let reading =
                     cells.reading(found.table.dialect.delimiter, mark, given.is_some(), forced);
