@@ -140,7 +140,7 @@ def test_bad_samples_raise_or_are_counted():
         batches = list(fl.Loader(data, fl.Buckets(tokens=24), on_error="replace"))
     assert sorted(delivered(batches)) == [0, 1, 3, 4, 5]
     with pytest.warns(UserWarning, match="1 samples cannot be read"):
-        bad_first = fl.Loader(data[2:], fl.Buckets(tokens=24), on_error="replace")
+        bad_first = list(fl.Loader(data[2:], fl.Buckets(tokens=24), on_error="replace"))
     assert sorted(delivered(bad_first)) == [1, 2, 3]
     buckets = fl.Buckets(tokens=24, buckets=2, lengths=lengths)
     _, long = fl.Loader(data, buckets, on_error="replace")

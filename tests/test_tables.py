@@ -227,7 +227,7 @@ def test_bombs_and_endless_lines_are_refused_at_their_limits(tmp_path):
         opened(tmp_path, lines, "a.txt.zst")
     assert len(opened(tmp_path, lines, "a.txt.zst", max_expansion=10**6)) == 260
     line = pa.compress(b"a" * (260 << 20), "zstd", asbytes=True)
-    with pytest.raises(fl.SourceError, match=r"line 1: a line has .* above the limit of 268"):
+    with pytest.raises(fl.SourceError, match=r"line 1: a line is above the limit of 268"):
         opened(tmp_path, line, "a.txt.zst", max_expansion=10**6)
 
 
