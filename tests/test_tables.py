@@ -359,6 +359,7 @@ def test_a_table_may_be_as_wide_as_the_limit_and_no_wider(kind, tmp_path):
         )
         return fl.open(path)
 
-    assert table(100_000)[0]["c99999"] == 99_999
+    widest = table(100_000)
+    assert widest[0]["c99999"] == next(iter(fl.Loader(widest, 1)))["c99999"] == 99_999
     with pytest.raises(fl.SourceError, match="limit of 100000 columns"):
         table(100_001)

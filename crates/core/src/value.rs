@@ -1,6 +1,7 @@
 //! The values that a sample's fields hold.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{Array, Buffer, Element, Name, Result, StoredArray};
@@ -104,7 +105,17 @@ impl Sample {
 
 impl FromIterator<(Name, Value)> for Sample {
     fn from_iter<I: IntoIterator<Item = (Name, Value)>>(fields: I) -> Self {
-        let mut sample = Self::default();
+        /// Beyond so many fields, hashing their names is quicker than comparing them all.
+        const FEW: usize = 32;
+        let (fields, mut sample) = (Vec::from_iter(fields), Self::default());
+        let names = || fields.iter().map(|(name, _)| name);
+        let are_distinct = match fields.len() {
+            ..=FEW => names().enumerate().all(|(at, name)| names().take(at).all(|own| own != name)),
+            len => names().collect::<HashSet<_>>().len() == len,
+        };
+        if are_distinct {
+            return Self { fields };
+        }
         fields.into_iter().for_each(|(name, value)| sample.set(name, value));
         sample
     }

@@ -24,6 +24,15 @@ pub struct Layout {
     pub certain: bool,
 }
 
+/// Fields mostly come in one order, so trying the `likely` place first keeps wide tables linear.
+pub(super) fn position_from<T>(
+    likely: usize,
+    all: &[T],
+    is_it: impl Fn(&T) -> bool,
+) -> Option<usize> {
+    all.get(likely).is_some_and(&is_it).then_some(likely).or_else(|| all.iter().position(is_it))
+}
+
 impl Layout {
     /// A column for each field whose type and shape are declared.
     pub fn declared(schema: &Schema) -> Self {
@@ -49,7 +58,11 @@ impl Layout {
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| &*column.name == name)
+        self.position_from(0, name)
+    }
+
+    pub fn position_from(&self, likely: usize, name: &str) -> Option<usize> {
+        position_from(likely, &self.columns, |column| &*column.name == name)
     }
 
     /// The memory that the columns take for `rows` rows.

@@ -1,9 +1,12 @@
 //! Turning a filled assembly into a batch.
 
+use std::collections::HashMap;
+
 use feedline_core::{
     Array, ArrayView, Buffer, DType, Fault, Name, Result, SampleError, Shape, Value, byte_len,
 };
 
+use super::assembly::position_from;
 use super::{Assembly, Batch, Cells, Guess, Outcome, Values};
 
 impl Assembly {
@@ -24,13 +27,13 @@ impl Assembly {
             columns.map(|(name, array)| (name, Values::Stacked(array))).collect()
         } else {
             let names = common_names(&cells).map_err(|(row, fault)| blame(indices[row], fault))?;
-            let mut columns: Vec<(Name, Array)> = columns.collect();
-            let field = |name: Name| {
-                let column = columns.iter().position(|(column, _)| *column == name);
-                let values = cells.iter_mut().map(|row| take_cell(row, &name)).collect();
-                Ok((name, collate(values, column.map(|at| columns.swap_remove(at).1))?))
+            let mut columns: HashMap<Name, Array> = columns.collect();
+            let field = |(at, name): (usize, Name)| {
+                let values = cells.iter_mut().map(|row| take_cell(row, at, &name)).collect();
+                let values = collate(values, columns.remove(&name))?;
+                Ok((name, values))
             };
-            names.into_iter().map(field).collect::<Result<_>>()?
+            names.into_iter().enumerate().map(field).collect::<Result<_>>()?
         };
         let replaced = replaced.into_iter().map(|(_, error)| error).collect();
         Ok(Batch { fields, indices, valid, replaced, positions, guess: Guess::LikeFields })
@@ -47,7 +50,9 @@ fn common_names(rows: &[Cells]) -> Result<Vec<Name>, (usize, Fault)> {
     let names_of = |cells: &Cells| cells.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
     let names = rows.first().map(names_of).unwrap_or_default();
     let differs = |cells: &Cells| {
-        cells.len() != names.len() || cells.iter().any(|(name, _)| !names.contains(name))
+        cells.len() != names.len()
+            || (cells.iter().enumerate())
+                .any(|(at, (name, _))| position_from(at, &names, |own| own == name).is_none())
     };
     match rows.iter().position(differs) {
         None => Ok(names),
@@ -62,8 +67,9 @@ fn common_names(rows: &[Cells]) -> Result<Vec<Name>, (usize, Fault)> {
     }
 }
 
-fn take_cell(cells: &mut Cells, name: &Name) -> Option<Value> {
-    cells.iter_mut().find(|(field, _)| field == name)?.1.take()
+fn take_cell(cells: &mut Cells, likely: usize, name: &Name) -> Option<Value> {
+    let at = position_from(likely, cells, |(field, _)| field == name)?;
+    cells[at].1.take()
 }
 
 /// A scalar as a float64, if that is exact. Python code mixes `0` and `0.5` freely.

@@ -106,13 +106,17 @@ impl Chunk {
 
     /// Moves the arrays that fit into the row at `offset`, and says whether any did.
     pub fn copy_in(&mut self, offset: usize, cells: &mut Cells) -> bool {
-        let mut copied = false;
+        let (mut copied, mut next) = (false, 0);
         for (name, cell) in cells {
             if let Some(Value::Array(array)) = cell
-                && let Some(memory) = self.memory(offset, name, array.dtype(), array.shape())
+                && let Some(column) = self.assembly.layout.position_from(next, name)
             {
-                memory.copy_from_slice(array.bytes());
-                (*cell, copied) = (None, true);
+                let slot = self.slot(column, offset);
+                next = column + 1;
+                if slot.fits(array.dtype(), array.shape()) {
+                    slot.bytes.copy_from_slice(array.bytes());
+                    (*cell, copied) = (None, true);
+                }
             }
         }
         copied

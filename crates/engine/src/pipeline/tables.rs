@@ -37,7 +37,7 @@ impl Pipeline {
             // A copy of its own keeps the workers from sharing one reference count.
             let (name, column) = (
                 std::sync::Arc::<str>::from(&*description.name),
-                layout.position(&description.name),
+                layout.position_from(field, &description.name),
             );
             let mut timer = READ;
             for (offset, (&at, &(table, row))) in rows.iter().zip(&found.places).enumerate() {
