@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import dis
 import functools
 import importlib
 import inspect
@@ -35,11 +36,9 @@ def python_class(name: str, cls: type) -> Iterator[str]:
     yield f"{name}{parameters(cls.__init__) if has_arguments else ''}: {', '.join(bases[:2])}"  # type: ignore[misc]
     members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
     fields = {own.name for own in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
-    if "__init__" in vars(cls) and not fields and cls.__name__[0] != "_":
-        own = re.findall(
-            r"self\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: .*)? = )", inspect.getsource(cls)
-        )
-        members |= {key: None for key in own if key not in members}
+    if inspect.isfunction(start := vars(cls).get("__init__")) and not fields:
+        steps = dis.get_instructions(start)
+        members = {own.argval: None for own in steps if own.opname == "STORE_ATTR"} | members
     for key, value in sorted(members.items()):
         if (key[0] != "_" or key in SPECIAL_METHODS) and key not in fields:
             yield f"{name}.{key}{parameters(value) if inspect.isfunction(value) else ''}"
