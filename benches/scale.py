@@ -25,14 +25,15 @@ START = """
 import json, resource, sys, time
 import numpy, psutil, feedline as fl
 size, now = lambda: psutil.Process().memory_info().rss, time.perf_counter
+kind, shuffle = ("npy", "block") if sys.argv[2] == "photo-rows" else (None, True)
 before, started = size(), now()
-data = fl.open(sys.argv[1])
+data = fl.open(sys.argv[1], kind)
 opened, index = now(), size() - before
-loader = fl.Loader(data, 256, shuffle=True, rank=3, world_size=8)
+loader = fl.Loader(data, 256, shuffle=shuffle, rank=3, world_size=8)
 next(iter(loader))
 first, state = now(), loader.state_dict()
 loader.close()
-loader = fl.Loader(data, 256, shuffle=True, rank=3, world_size=8)
+loader = fl.Loader(data, 256, shuffle=shuffle, rank=3, world_size=8)
 loader.load_state_dict(state | {"position": len(data) * 9 // 10 // 2048 * 2048})
 next(iter(loader))
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -80,18 +81,25 @@ def lines(root: Path, rows: int) -> None:
     copies(root, rows, ".jsonl", lambda path: path.write_text(text))
 
 
+def photos(root: Path, rows: int) -> None:
+    """Rows as large as photographs, in a sparse file, for a block shuffle of many terabytes."""
+    shape = (FILE_ROWS, 110_000)
+    copies(root, rows, ".npy", lambda path: np.lib.format.open_memmap(path, "w+", "u1", shape))
+
+
 CASES: dict[str, tuple[Callable[[Path, int], None], int]] = {
     "files": (files, 10**6),
     "tars": (tars, 10**4),
     "packed-shards": (packed, 10**4),
     "parquet-rows": (parquet, 10**8),
     "jsonl-rows": (lines, 10**8),
+    "photo-rows": (photos, 10**8),
 }
 
 
-def start(root: Path) -> list[float]:
+def start(root: Path, name: str) -> list[float]:
     environment = os.environ | {"FEEDLINE_CACHE_DIR": str(root / "cache")}
-    command = [sys.executable, "-c", START, str(root / "data")]
+    command = [sys.executable, "-c", START, str(root / "data"), name]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -108,8 +116,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
                 (Path(folder) / "data").mkdir()
                 write(Path(folder) / "data", count)
-                first_open = start(Path(folder))[0]
-                *seconds, index, peak = start(Path(folder))
+                first_open = start(Path(folder), name)[0]
+                *seconds, index, peak = start(Path(folder), name)
             cells = [f"{own:.3f} s" for own in (first_open, *seconds)]
             cells += [f"{own / 1e6:.0f} MB" for own in (index, peak)]
             print(f"{count:11,} {name:14}{''.join(f'{cell:>15}' for cell in cells)}", flush=True)
