@@ -115,10 +115,13 @@ def test_data_that_only_one_machine_can_have(photos, postgres, tmp_path):
 
     step = Locking()
     step.lock = threading.Lock()
+    tokens = "SELECT ARRAY[1, 2, 3] AS input_ids"
     for data, problem in [
         (fl.from_python(iter([1])), "an iterable lacks"),
         (fl.open(photos, watch=True), "leave out watch"),
         (fl.from_sql(postgres.url, "SELECT 1 AS n"), "its own snapshot"),
+        (fl.zip([numbers(1), fl.from_sql(postgres.url, "SELECT 1 AS m")]), "its own snapshot"),
+        (fl.from_sql(postgres.url, tokens).pack_sequences(2), "its own snapshot"),
         (numbers(4).map(step), r"the step Locking\.lock \(lock\) cannot be pickled"),
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):

@@ -233,6 +233,9 @@ pub struct Summary {
     pub notes: Vec<String>,
     /// Rows that are known to be bad without reading them.
     pub problems: Vec<String>,
+    /// Whether its rows come from a query, be it through other sources.
+    #[doc(hidden)]
+    pub has_query: bool,
 }
 
 impl Summary {

@@ -76,7 +76,7 @@ impl Dataset {
     pub fn check_shareable(&self) -> Result<()> {
         let problem = if self.grows() {
             "each machine would see a dataset that grows at another moment; leave out watch and follow"
-        } else if self.sources().any(|source| source.format == "sql") {
+        } else if self.sources().any(|source| source.has_query) {
             "each machine would read its own snapshot of a query; pack the query on one machine first"
         } else {
             return Ok(());

@@ -112,6 +112,7 @@ impl Sequences {
         }
         let places: Vec<&str> = dataset.sources().map(|source| &*source.location).collect();
         let mut summary = Summary::new("sequences", places.join(" + "), 4 * rows.tokens());
+        summary.has_query = dataset.sources().any(|source| source.has_query);
         summary.notes = notes(&rows, length, &census);
         summary.problems = problems(&census);
         let Fingerprint { keys, sizes, selection } = dataset.fingerprint;

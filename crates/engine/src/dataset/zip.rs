@@ -69,8 +69,9 @@ impl Zipped {
         schema.home = parts[0].schema().home.clone();
         let sources = || parts.iter().flat_map(Dataset::sources);
         let places: Vec<&str> = sources().map(|source| &*source.location).collect();
-        let summary =
+        let mut summary =
             Summary::new("zip", places.join(" + "), sources().map(|source| source.bytes).sum());
+        summary.has_query = sources().any(|source| source.has_query);
         Ok(Self { parts: parts.to_vec(), defers, schema, summary })
     }
 

@@ -116,11 +116,13 @@ impl Query {
             columns.iter().zip(has_nulls).map(|(column, &nulls)| column.field(nulls)).collect(),
         );
         schema.home = home(&self.stores, None);
+        let mut summary = Summary::new("sql", self.database.place.clone(), 0);
+        summary.has_query = true;
         Sharded::new(
             vec![Box::new(shard)],
             None,
             schema,
-            Summary::new("sql", self.database.place.clone(), 0),
+            summary,
             (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text)),
             &self.stores,
         )

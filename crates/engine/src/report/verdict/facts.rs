@@ -133,7 +133,7 @@ impl Setup {
             flight: dataset.flight(),
             reads_directly: dataset.access() == Access::Direct,
             is_remote: dataset.is_remote(),
-            is_sql: dataset.sources().any(|source| source.format == "sql"),
+            is_sql: dataset.sources().any(|source| source.has_query),
             samples,
             stored_bytes,
             cache: engine.caching().map(is_full),
