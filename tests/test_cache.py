@@ -319,7 +319,7 @@ def test_bad_arguments(options, message):
 
 
 def test_an_iterable_cannot_be_cached():
-    with pytest.raises(fl.Error, match="needs samples by number.*can only be iterated"):
+    with pytest.raises(fl.Error, match=r"needs samples by number.*can only be iterated"):
         fl.from_python(iter([1])).cache()
     with pytest.raises(fl.ArgumentError, match="cache= needs samples by number"):
         fl.Loader(fl.from_python(iter([1])), 1, cache="auto")
