@@ -13,7 +13,8 @@ use super::{Input, Mark, RowKey, Share, Stop};
 use crate::pipeline::stretch::Stretch;
 use crate::pipeline::{Branch, Edit, Program, Row};
 
-/// The trial ends after this with two samples measured, and after eight times as long with one.
+/// The trial ends after this with three samples measured, which outvote one whose thread was set
+/// aside. With fewer, it ends after eight times as long.
 const TRIAL_TIME: Duration = Duration::from_millis(250);
 /// A place must save this many seconds a sample, and this share, more than any earlier one.
 const LEAST_SAVING: f64 = 20e-6;
@@ -174,7 +175,7 @@ impl Program {
         for &row in rows {
             // A bad sample is reported when its own turn comes.
             samples.extend(self.measure(row).ok());
-            if started.elapsed() > TRIAL_TIME * if samples.len() < 2 { 8 } else { 1 } {
+            if started.elapsed() > TRIAL_TIME * if samples.len() < 3 { 8 } else { 1 } {
                 break;
             }
         }
