@@ -87,9 +87,10 @@ def test_an_empty_part_is_pointed_out():
 def test_splitting_a_stored_part_with_the_same_seed_is_pointed_out(tmp_path):
     fl.pack(numbers(4000).split({"train": 0.8, "test": 0.2})["train"], tmp_path)
     fractions = {"train": 0.7, "val": 0.3}
+    bare = fl.open(sorted(tmp_path.rglob("*.tar")))
     with pytest.warns(UserWarning, match="far from its share.*another seed"):
-        fl.open(tmp_path).split(fractions)
-    assert len(fl.open(tmp_path).split(fractions, seed=1)["val"]) == pytest.approx(960, abs=100)
+        bare.split(fractions)
+    assert len(bare.split(fractions, seed=1)["val"]) == pytest.approx(960, abs=100)
 
 
 @pytest.mark.parametrize("kind", ["arrays", "parquet", "jsonl", "tar"])

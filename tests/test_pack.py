@@ -139,6 +139,20 @@ def test_an_image_folder_keeps_its_keys_classes_and_draws(tmp_path, photos, form
     assert set(keys(packed.split(halves)["a"])) == set(keys(source.split(halves)["a"]))
 
 
+def test_a_part_splits_alike_after_zipping_packing_and_appending(tmp_path):
+    halves = {"a": 0.5, "b": 0.5}
+    part = fl.from_arrays({"n": np.arange(400)}).split(halves)["a"]
+    expected = set(keys(part.split(halves)["b"]))
+    assert 70 < len(expected) < 130
+    zipped = fl.zip([part, fl.from_arrays({"m": np.arange(len(part))})])
+    assert set(keys(zipped.split(halves)["b"])) == expected
+    fl.pack(part, tmp_path)
+    assert set(keys(fl.open(tmp_path).split(halves)["b"])) == expected
+    fl.pack(fl.from_arrays({"n": np.arange(9)}), tmp_path, append=True, key_prefix="new/")
+    after = keys(fl.open(tmp_path).split(halves)["b"])
+    assert {key for key in after if not key.startswith("new/")} == expected
+
+
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )

@@ -407,7 +407,8 @@ def _doubt(size: int, share: float, total: int, is_grouped: bool) -> str | None:
         return f"is empty: there may be too few samples or groups for its share; {again}"
     expected = share * total
     if not is_grouped and abs(size - expected) > max(5 * expected**0.5, 0.05 * expected, 5):
-        return f"has {size / total:.1%} of the samples, which is far from its share; {again}"
+        found = f"has {size / total:.1%} of the samples, which is far from its share"
+        return f"{found}: samples with one key stay together, and {again}"
     return None
 
 

@@ -6,6 +6,11 @@ use std::sync::Arc;
 /// A result whose error is Feedline's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// An argument error unless `holds`.
+pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Argument(problem())) }
+}
+
 /// The error behind a fault, such as a callable's exception.
 pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
 

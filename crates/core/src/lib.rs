@@ -38,7 +38,7 @@ pub use buffer::{Buffer, Recycler, Spares, recycle_through};
 pub use context::{COLLATE, Context, Place, READ};
 pub use dtype::{DType, Element};
 pub use effort::Effort;
-pub use error::{Cause, Error, Fault, Result, SampleError};
+pub use error::{Cause, Error, Fault, Result, SampleError, ensure};
 pub use files::{FileRead, Files, FilesRead, Home};
 pub use growth::Growth;
 pub use joint::{Fields, JointKernel};
@@ -60,4 +60,9 @@ pub use vectorised::vectorised;
 /// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The greatest number that divides both.
+pub fn common_divisor(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }

@@ -52,6 +52,11 @@ pub trait Source: Send + Sync {
         hash_bytes(self.key(row).as_bytes())
     }
 
+    /// How many splits by these keys the rows have come through already.
+    fn splits(&self) -> u64 {
+        0
+    }
+
     /// `key_hash`, unless it would have to be fetched and cannot be.
     fn checked_key_hash(&self, row: u64) -> Result<u64, Fault> {
         Ok(self.key_hash(row))

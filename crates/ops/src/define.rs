@@ -1,6 +1,7 @@
 //! The macro that declares an op, and the traits behind it.
 
-use feedline_core::{Binding, Error, Place, Result, Schema};
+pub use feedline_core::ensure;
+use feedline_core::{Binding, Place, Result, Schema};
 
 /// What an op does. `define_op!` supplies the rest of [`feedline_core::Op`].
 pub trait Behaviour {
@@ -48,11 +49,6 @@ pub trait Declared {
 
     /// The optional parameters, with their defaults.
     fn defaults() -> serde_json::Map<String, serde_json::Value>;
-}
-
-/// An argument error unless `holds`.
-pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Argument(problem())) }
 }
 
 pub fn check_probability(name: &str, p: f64) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use feedline_core::Block;
 use feedline_core::seed::combine;
+use feedline_core::{Block, common_divisor};
 use serde::{Deserialize, Serialize};
 
 /// A window has at least so many blocks, however large they are.
@@ -125,8 +125,4 @@ impl Dealing {
 
 fn lanes_of_a_rank(lanes: u64, world: u64) -> u64 {
     lanes / common_divisor(lanes, world)
-}
-
-pub(crate) fn common_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { common_divisor(b, a % b) }
 }

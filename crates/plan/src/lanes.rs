@@ -6,17 +6,40 @@
 //! places unless weights repeat or skip some.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use feedline_core::seed::{Rng, combine};
 
 use crate::spread::spread;
-use crate::{Dealing, Layout, Permutation};
+use crate::{Dealing, Layout, Permutation, Weights};
 
 /// A lane reads at most so many long runs side by side, since each needs a decoder.
 const MOST_STREAMS: u64 = 16;
 
+/// A lane is built when it is first asked for, since a rank of many draws on few.
 #[derive(Debug)]
-pub struct Lanes(Vec<Lane>);
+pub struct Lanes {
+    deck: Deck,
+    dealing: Dealing,
+    key: u64,
+    lanes: Vec<(Cut, OnceLock<Lane>)>,
+}
+
+/// The runs, in the order in which they are dealt.
+#[derive(Debug)]
+struct Deck {
+    layout: Arc<Layout>,
+    /// With the key of their choices.
+    weights: Option<(Arc<Weights>, u64)>,
+    runs: Vec<usize>,
+}
+
+/// A point in the deck: what is left of one run, and where the whole ones start.
+#[derive(Clone, Debug, Default)]
+struct Cut {
+    rest: Option<Part>,
+    next: usize,
+}
 
 #[derive(Debug, Default)]
 struct Lane {
@@ -34,42 +57,47 @@ struct Window {
 }
 
 /// The part of a run that one lane has.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Part {
     blocks: Range<usize>,
     slots: Range<u64>,
 }
 
 impl Lanes {
-    /// `slot_of` gives the first slot of each place, and of the one after the last.
-    pub fn new(layout: &Layout, dealing: Dealing, key: u64, slot_of: impl Fn(u64) -> u64) -> Self {
-        let start = |block: usize| slot_of(layout.start(block));
-        let (total, count) = (start(layout.blocks()), layout.runs());
-        let order =
+    /// `weights` come with the key of their choices.
+    pub fn new(
+        layout: Arc<Layout>,
+        dealing: Dealing,
+        key: u64,
+        weights: Option<(Arc<Weights>, u64)>,
+    ) -> Self {
+        let count = layout.runs();
+        let runs =
             if dealing.keep { (0..count).collect() } else { spread(count, &mut Rng::new(key)) };
-        let mut runs = order.into_iter().map(|run| {
-            let blocks = layout.run(run);
-            Part { slots: start(blocks.start)..start(blocks.end), blocks }
-        });
-        let mut rest = None;
+        let (deck, mut cut) = (Deck { layout, weights, runs }, Cut::default());
         let lanes = (0..dealing.lanes).map(|lane| {
-            let (mut wanted, mut parts) =
-                (total.saturating_sub(lane).div_ceil(dealing.lanes), vec![]);
-            while wanted > 0 {
-                let run = rest.take().or_else(|| runs.next()).expect("the runs hold every slot");
-                let part;
-                (part, rest) = run.split(wanted, &start);
-                wanted -= part.slots.end - part.slots.start;
-                parts.extend(Some(part).filter(|part| !part.slots.is_empty()));
+            if let Some(before) = lane.checked_sub(1) {
+                deck.deal(&mut cut, deck.share(before, dealing.lanes), drop);
             }
-            let mut rng = Rng::new(combine(key, lane));
-            if dealing.keep {
-                parts =
-                    spread(parts.len(), &mut rng).into_iter().map(|at| parts[at].clone()).collect();
-            }
-            Lane::new(&parts, dealing.window, &mut rng, &start)
+            (cut.clone(), OnceLock::new())
         });
-        Self(lanes.collect())
+        Self { lanes: lanes.collect(), deck, dealing, key }
+    }
+
+    #[inline]
+    fn lane(&self, lane: u64) -> &Lane {
+        let (cut, built) = &self.lanes[lane as usize];
+        built.get_or_init(|| self.build(lane, cut.clone()))
+    }
+
+    fn build(&self, lane: u64, mut cut: Cut) -> Lane {
+        let (deck, mut parts) = (&self.deck, Vec::new());
+        deck.deal(&mut cut, deck.share(lane, self.count()), |part| parts.push(part));
+        let mut rng = Rng::new(combine(self.key, lane));
+        if self.dealing.keep {
+            parts = spread(parts.len(), &mut rng).into_iter().map(|at| parts[at].clone()).collect();
+        }
+        Lane::new(&parts, self.dealing.window, &mut rng, &|block| deck.start(block))
     }
 
     /// The slot at `position`.
@@ -84,7 +112,7 @@ impl Lanes {
 
     /// The number of lanes.
     pub fn count(&self) -> u64 {
-        self.0.len() as u64
+        self.dealing.lanes
     }
 
     /// The positions that share a window with `position`: the first, and how many.
@@ -96,7 +124,7 @@ impl Lanes {
     /// The first position, the last, and the length of each window of `lane`.
     pub fn windows(&self, lane: u64) -> impl Iterator<Item = (u64, u64, u64)> {
         let position = move |offset| offset * self.count() + lane;
-        let windows = self.0[lane as usize].windows.iter();
+        let windows = self.lane(lane).windows.iter();
         windows.map(move |Window { offsets, .. }| {
             (position(offsets.start), position(offsets.end - 1), offsets.end - offsets.start)
         })
@@ -113,9 +141,40 @@ impl Lanes {
 
     #[inline]
     fn find(&self, position: u64) -> (&Lane, &Window, u64) {
-        let (lane, offset) = (&self.0[(position % self.count()) as usize], position / self.count());
+        let (lane, offset) = (self.lane(position % self.count()), position / self.count());
         let at = lane.windows.partition_point(|window| window.offsets.end <= offset);
         (lane, &lane.windows[at], offset)
+    }
+}
+
+impl Deck {
+    /// The first slot of `block`, which may be the one after the last.
+    #[inline]
+    fn start(&self, block: usize) -> u64 {
+        let place = self.layout.start(block);
+        self.weights.as_ref().map_or(place, |(weights, key)| weights.first_slot(place, *key))
+    }
+
+    /// The number of slots in `lane`.
+    fn share(&self, lane: u64, lanes: u64) -> u64 {
+        self.start(self.layout.blocks()).saturating_sub(lane).div_ceil(lanes)
+    }
+
+    /// Gives the parts that hold the `wanted` slots after `cut`, and moves it past them.
+    fn deal(&self, cut: &mut Cut, mut wanted: u64, mut take: impl FnMut(Part)) {
+        while wanted > 0 {
+            let run = cut.rest.take().unwrap_or_else(|| {
+                let blocks = self.layout.run(self.runs[cut.next]);
+                cut.next += 1;
+                Part { slots: self.start(blocks.start)..self.start(blocks.end), blocks }
+            });
+            let part;
+            (part, cut.rest) = run.split(wanted, &|block| self.start(block));
+            wanted -= part.slots.end - part.slots.start;
+            if !part.slots.is_empty() {
+                take(part);
+            }
+        }
     }
 }
 

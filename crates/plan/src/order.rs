@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use feedline_core::common_divisor;
 use feedline_core::seed::{Purpose, Rng, combine, derive};
 
 use crate::balance::Turn;
-use crate::blocks::common_divisor;
 use crate::buckets::Batch;
 use crate::lanes::Lanes;
 use crate::{Classes, Dealing, Groups, Layout, LengthBuckets, Permutation, Plan, Steps};
@@ -46,11 +46,10 @@ impl Sequence {
     pub(crate) fn new(plan: &Plan, epoch: u64) -> Self {
         let [key, choice] =
             [Purpose::Shuffle, Purpose::Choice].map(|of| derive(of, plan.seed, epoch));
-        let slot_of =
-            |place| plan.weights.as_ref().map_or(place, |by| by.first_slot(place, choice));
         let lanes = match &plan.order {
             Order::Block(layout, dealing) => {
-                Some(Arc::new(Lanes::new(layout, *dealing, key, slot_of)))
+                let weights = plan.weights.clone().map(|weights| (weights, choice));
+                Some(Arc::new(Lanes::new(layout.clone(), *dealing, key, weights)))
             }
             _ => None,
         };

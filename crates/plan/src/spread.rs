@@ -3,6 +3,8 @@
 //! Shards are often sorted by class or by time. A window of blocks from a plain permutation would
 //! then have too many of some kinds and none of others.
 
+use std::hint::select_unpredictable;
+
 use feedline_core::seed::Rng;
 
 /// The numbers below `count`. Each half is ordered in this way, and the two take turns.
@@ -24,7 +26,8 @@ fn interleave(items: &mut [usize], merged: &mut Vec<usize>, rng: &mut Rng) {
         if first.len() <= second.len() { (&*first, &*second) } else { (&*second, &*first) };
     merged.clear();
     for (&a, &b) in shorter.iter().zip(longer) {
-        merged.extend(if rng.below(2) == 0 { [a, b] } else { [b, a] });
+        // A branch here would be mispredicted half of the time.
+        merged.extend(select_unpredictable(rng.below(2) == 0, [a, b], [b, a]));
     }
     if let Some(&odd) = longer.get(shorter.len()) {
         merged.insert(rng.below(count as u64) as usize, odd);

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use feedline_core::{Error, Field, Kind, Result, Schema};
+use feedline_core::{Error, Field, Kind, Result, Schema, ensure};
 use feedline_engine::Dataset;
 
 use super::method::Settings;
 use super::{DedupMethod, DedupOptions};
-use crate::pack::ensure;
 use crate::samples::probed_schema;
 
 /// The names that a table's main text goes by.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use feedline_core::{Error, Kind, Result, Sample, Step, Value};
+use feedline_core::{Error, Kind, Result, Sample, Step, Value, ensure};
 use feedline_engine::Dataset;
 use feedline_io::packed::stored_len;
 use feedline_ops::{DecodeImage, Resize};
@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::image::{self, Images};
 use super::text::{self, Texts};
 use super::{DedupOptions, Signature, field};
-use crate::pack::{ensure, spill};
+use crate::pack::spill;
 use crate::samples::{Reveal, blame, probed_schema, unfit};
 
 const THRESHOLD: f64 = 0.8;

@@ -21,7 +21,7 @@ use std::time::Duration;
 use feedline_core::cache_folder;
 use feedline_core::seed::combine;
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 use feedline_engine::{Dataset, default_memory};
 use feedline_io::{Address, StorageOptions, Stores, Upload, write_error};
 use serde::Serialize;
@@ -35,7 +35,6 @@ pub use self::selection::Selection;
 use self::signatures::Signatures;
 use crate::errand::Elsewhere;
 use crate::job::{Id, Job, sweep};
-use crate::pack::ensure;
 use crate::samples::{Reveal, check_outside};
 
 const CLUSTERS: &str = "clusters.jsonl";

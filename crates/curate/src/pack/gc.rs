@@ -3,12 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 use feedline_io::StorageOptions;
 use feedline_io::packed::{Folder, Manifest, Names, OWN, manifest_path, unfinished};
 use serde::Serialize;
 
-use super::ensure;
 use super::home::{Home, writers};
 use crate::job::is_running;
 

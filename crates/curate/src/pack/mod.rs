@@ -19,7 +19,7 @@ mod verify;
 
 use std::path::Path;
 
-use feedline_core::{Access, Error, Kind, Result, Step};
+use feedline_core::{Access, Error, Kind, Result, Step, ensure};
 use feedline_engine::Dataset;
 use feedline_io::packed::{Manifest, OWN, Partitioning};
 use serde::Serialize;
@@ -28,7 +28,6 @@ use self::draft::Draft;
 pub use self::gc::{GcOptions, GcReport, gc};
 use self::home::{Home, writers};
 pub use self::options::PackOptions;
-pub(crate) use self::options::ensure;
 use self::options::{SHARD_SIZE, count_for};
 use self::partition::{bytes, partition};
 pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
@@ -94,7 +93,7 @@ pub fn pack(
     let home = Home::new(destination.as_ref(), &options.storage)?;
     check_steps(dataset)?;
     check_outside(dataset, &home.folder.0)?;
-    let start = options.start(base(&home, options)?)?;
+    let start = options.start(base(&home, options)?, dataset.splits())?;
     let key_field = options.key.clone().or(start.key_field.clone());
     for field in [start.by.field(), key_field.as_deref()].into_iter().flatten() {
         dataset.schema().clone().require(field)?;

@@ -1,6 +1,6 @@
 //! What `pack` is to do, and the manifest that follows from that.
 
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 use feedline_io::StorageOptions;
 use feedline_io::packed::{
     Checksum, Column, ColumnGroup, Compression, Manifest, Partitioning, ShardFormat,
@@ -54,10 +54,6 @@ pub struct PackOptions {
     pub reveal: Reveal,
 }
 
-pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Argument(problem())) }
-}
-
 /// `shards` and `shard_size` are two ways to say the same.
 pub fn check_count(shards: Option<u64>, size: Option<u64>, skew: Option<f64>) -> Result<()> {
     ensure(shards.is_none() || size.is_none(), || "give shards or shard_size, not both".into())?;
@@ -86,7 +82,7 @@ impl PackOptions {
     }
 
     /// The manifest to add to: `base`, or else one with no shard and no column.
-    pub(super) fn start(&self, base: Option<Manifest>) -> Result<Manifest> {
+    pub(super) fn start(&self, base: Option<Manifest>, splits: u64) -> Result<Manifest> {
         check_count(self.shards, self.shard_size, self.max_skew)?;
         ensure(self.parity.unwrap_or(0) <= MOST_PARITY, || {
             format!("parity must be at most {MOST_PARITY}")
@@ -98,6 +94,7 @@ impl PackOptions {
             shard_size: SHARD_SIZE,
             dataset: Checksum(random()),
             key_field: self.key.clone(),
+            splits,
             ..Manifest::default()
         });
         manifest.format.check(manifest.compression)?;

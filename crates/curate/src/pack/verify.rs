@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use feedline_core::seed::combine;
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 use feedline_io::packed::{FileEntry, Folder, JOBS, Manifest, OWN, manifest_path};
 use feedline_io::{Address, Mirror, StorageOptions, Upload, parallel};
 use serde::Serialize;
 
-use super::ensure;
 use super::errands::Checking;
 use super::home::{Home, writers};
 use super::parity::{Group, Joined, members};

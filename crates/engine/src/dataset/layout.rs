@@ -60,7 +60,12 @@ impl Dataset {
     pub(super) fn blocks(&self) -> (Vec<Block>, Option<Vec<u64>>) {
         let by_branch: Vec<Vec<Block>> = self.each_source().map(|source| source.blocks()).collect();
         if self.index.is_whole() {
-            return (by_branch.concat(), None);
+            // Unlike `concat`, this does not copy a single source's millions of blocks.
+            let joined = by_branch.into_iter().reduce(|mut all, more| {
+                all.extend(more);
+                all
+            });
+            return (joined.unwrap_or_default(), None);
         }
         let mut count = 0;
         let ends: Vec<(usize, Vec<u64>)> = (by_branch.iter())

@@ -68,7 +68,7 @@ impl Dataset {
         Ok(Self {
             index: within_limit(Index::source(source.rows()))?,
             fingerprint: source.fingerprint(),
-            splits: 0,
+            splits: source.splits(),
             origin: source.growth().map(|_| Arc::new(Origin::Source(source.clone()))),
             pipeline: Arc::new(Pipeline::compile(vec![Branch {
                 source,

@@ -57,6 +57,12 @@ impl Dataset {
         Ok(parts.collect())
     }
 
+    /// How many splits it has come through.
+    #[doc(hidden)]
+    pub fn splits(&self) -> u64 {
+        self.splits
+    }
+
     fn divide(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
         let cuts = Cuts::new(fractions)?;
         let mut units = match &options.group {

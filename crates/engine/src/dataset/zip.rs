@@ -121,6 +121,10 @@ impl Source for Zipped {
         source.key_hash(row)
     }
 
+    fn splits(&self) -> u64 {
+        self.parts[0].splits
+    }
+
     fn key_text_hash(&self, row: u64) -> u64 {
         let (source, row) = self.first(row);
         source.key_text_hash(row)

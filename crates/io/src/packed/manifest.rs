@@ -32,6 +32,8 @@ pub struct Manifest {
     pub shard_size_is_derived: bool,
     /// The field that the keys are taken from.
     pub key_field: Option<String>,
+    /// How many splits the first samples had come through, so that a further one hashes afresh.
+    pub splits: u64,
     /// The lost shards that each parity group can make up for.
     pub parity: usize,
     pub columns: Vec<Column>,

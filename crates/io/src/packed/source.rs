@@ -134,6 +134,10 @@ impl Source for Packed {
         if is_at_hand { self.key(row) } else { self.shards.key(row) }
     }
 
+    fn splits(&self) -> u64 {
+        self.reading.manifest.splits
+    }
+
     fn key_text_hash(&self, row: u64) -> u64 {
         self.checked_key_hash(row).unwrap_or(0)
     }

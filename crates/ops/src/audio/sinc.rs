@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use std::rc::Rc;
 
 use bytemuck::cast_slice_mut;
-use feedline_core::{DType, Fault, Sink};
+use feedline_core::{DType, Fault, Sink, common_divisor};
 
 use super::waveform::{SAMPLE_LIMIT, Waveform};
 use crate::simd::vectorised;
@@ -29,10 +29,6 @@ struct Filter {
 
 thread_local! {
     static FILTERS: RefCell<Vec<Rc<Filter>>> = const { RefCell::new(Vec::new()) };
-}
-
-fn common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
 impl Filter {
@@ -108,7 +104,7 @@ pub fn resample(
     to: u32,
     output: &mut dyn Sink,
 ) -> Result<(), Fault> {
-    let divisor = common_divisor(from as usize, to as usize);
+    let divisor = common_divisor(from.into(), to.into()) as usize;
     let (from, to) = (from as usize / divisor, to as usize / divisor);
     let len = (waveform.len * to).div_ceil(from);
     if len * waveform.channels.unwrap_or(1) > SAMPLE_LIMIT {
