@@ -12,6 +12,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 SNAPSHOT = ROOT / "tests/golden/surface.txt"
 EXPORT = r"^ *pub use ([\w:]+)::\{?([^;}]+)"
+DTYPES = r"^macro_rules! dtypes .*?=> \{\n(.*?)^    \};.*?^dtypes!\((.*?)\);"
 SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__", "__call__", "__enter__")
 
 
@@ -81,10 +83,17 @@ def environment() -> list[str]:
     return sorted({name for names in found for name in names})
 
 
+def expanded(macro: re.Match[str]) -> str:
+    """What the macro that declares `DType` gives, as far as it is listed."""
+    variants = "".join(f"    {name},\n" for name in re.findall(r'(\w+) "', macro[2]))
+    return re.sub(r"^ *\$\(#.*\n", variants, textwrap.dedent(macro[1]), flags=re.M)
+
+
 @functools.cache
 def visible(path: Path) -> str:
     """A Rust file without comments and hidden items. It relies on rustfmt's indentation."""
     source = re.sub(r"^ *//.*\n", "", path.read_text("utf-8"), flags=re.M)
+    source = re.sub(DTYPES, expanded, source, flags=re.M | re.S)
     item = r"(?:\1#.*\n)*\1\S.*\n(?:\1 .*\n|\n(?=\1 )|\1[)}\]{].*\n|\1where\n)*"
     return re.sub(rf"^( *)#\[doc\(hidden\)\]\n{item}", "", source, flags=re.M)
 
