@@ -122,10 +122,10 @@ impl JointKernel for Annotated {
             }
         }
         let mut trail = None;
-        let mut draw = |size: Size, cx: &Context| {
-            let drawn = chain.draw_all(size, &mut corners, cx)?;
+        let mut draw = |size: Size, cx: &Context, drawn: &mut _| {
+            chain.draw_all(size, &mut corners, cx, drawn)?;
             trail = Some(Trail { size, moves: drawn.iter().map(|(step, _)| *step).collect() });
-            Ok(drawn)
+            Ok(())
         };
         chain.render(input, &mut draw, cx, &mut FieldSink(fields, targets.image))?;
         let trail = trail.expect("a chain draws before it writes");

@@ -84,15 +84,15 @@ impl Chain {
         fits
     }
 
-    /// The moves for an image of `size`, which are applied to `boxes` at once.
+    /// Adds the moves for an image of `size` to `drawn`, and applies them to `boxes` at once.
     #[inline]
-    pub fn draw_all(
-        &self,
+    pub fn draw_all<'c>(
+        &'c self,
         mut size: Size,
         boxes: &mut [Corners],
         cx: &Context,
-    ) -> Result<Drawn<'_>, Fault> {
-        let mut drawn = Drawn::new();
+        drawn: &mut Drawn<'c>,
+    ) -> Result<(), Fault> {
         for link in &self.links {
             let Guarded { op, gates } = &link.action;
             if gates.iter().any(|(gate, branch)| gate.choice(cx) != *branch) {
@@ -106,7 +106,7 @@ impl Chain {
                 drawn.push((step, link));
             }
         }
-        Ok(drawn)
+        Ok(())
     }
 
     pub(super) fn last_place(&self) -> Place {
@@ -117,16 +117,22 @@ impl Chain {
 
     /// What the leading crops show of an image of `size`.
     fn view_of(&self, size: Size, cx: &Context) -> Viewport {
-        let mut view = Viewport::whole(size);
-        let drawn = self.draw_all(size, &mut [], cx).unwrap_or_default();
-        let _ = drawn.iter().all(|(step, _)| note(&mut view, step));
+        let (mut view, mut drawn) = (Viewport::whole(size), Drawn::new());
+        if self.draw_all(size, &mut [], cx, &mut drawn).is_ok() {
+            let _ = drawn.iter().all(|(step, _)| note(&mut view, step));
+        }
         view
     }
 }
 
 impl Kernel for Chain {
     fn run(&self, input: View<'_>, cx: &mut Context, output: &mut dyn Sink) -> Result<(), Fault> {
-        self.render(input, &mut |size, cx| self.draw_all(size, &mut [], cx), cx, output)
+        self.render(
+            input,
+            &mut |size, cx, drawn| self.draw_all(size, &mut [], cx, drawn),
+            cx,
+            output,
+        )
     }
 
     fn absorb(&mut self, mut next: Box<dyn Kernel>) -> Option<Box<dyn Kernel>> {

@@ -1,8 +1,8 @@
 //! Carrying out a chain's moves on an image, or on every frame of a clip.
 
-use feedline_core::{ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
+use feedline_core::{Context, DType, Fault, Shape, Sink, Value, View, byte_len};
 
-use super::chain::{Chain, Drawn, Guarded, Link};
+use super::chain::{Chain, Drawn};
 use super::decode::{ColorMode, Opened};
 use super::frame::{Frame, Viewport};
 use super::geometry::Size;
@@ -11,24 +11,8 @@ use super::normalize::Layout;
 use super::tone::Tone;
 use super::{pad, resample, tone, warp, write};
 
-/// Gives the moves, once the image's size is known.
-pub type Draw<'a, 'c> = &'a mut dyn FnMut(Size, &Context) -> Result<Drawn<'c>, Fault>;
-
-/// An image whose size is known.
-#[allow(clippy::large_enum_variant, reason = "a box would be allocated for every sample")]
-enum Picture<'a> {
-    Encoded(Opened<'a>),
-    Pixels(ArrayView<'a>),
-}
-
-impl Picture<'_> {
-    fn size(&self) -> Size {
-        match self {
-            Picture::Encoded(opened) => opened.size(),
-            Picture::Pixels(array) => Size { height: array.shape[0], width: array.shape[1] },
-        }
-    }
-}
+/// Adds the moves to a list, once the image's size is known.
+pub type Draw<'a, 'c> = &'a mut dyn FnMut(Size, &Context, &mut Drawn<'c>) -> Result<(), Fault>;
 
 /// An image that only lacks its last pass.
 struct Moved<'a> {
@@ -49,20 +33,18 @@ impl Chain {
     ) -> Result<(), Fault> {
         match input {
             View::List(frames) => {
-                let open = |at: usize| match &frames[at] {
-                    Value::Bytes(bytes) => self.open(View::Bytes(bytes)),
+                let frame = |at: usize| match &frames[at] {
+                    Value::Bytes(bytes) => Ok(View::Bytes(bytes)),
                     _ => Err(Fault::bad_data("it is no image file; put SampleFrames before it")),
                 };
-                self.render_clip(frames.len(), &open, draw, cx, output)
+                self.render_clip(frames.len(), &frame, draw, cx, output)
             }
             View::Array(clip) if clip.shape.len() == 4 => {
-                let open = |at| self.open(View::Array(clip.row(at)));
-                self.render_clip(clip.shape[0], &open, draw, cx, output)
+                let frame = |at| Ok(View::Array(clip.row(at)));
+                self.render_clip(clip.shape[0], &frame, draw, cx, output)
             }
             single => {
-                let picture = self.open(single)?;
-                let drawn = draw(picture.size(), cx)?;
-                let moved = self.apply(picture, &drawn, cx)?;
+                let moved = self.apply(single, draw, &mut Drawn::new(), cx)?;
                 let (dtype, shape) = self.layout_of(&moved);
                 let memory = output.claim(dtype, &shape)?;
                 self.finish(moved, memory, cx);
@@ -72,21 +54,29 @@ impl Chain {
     }
 
     /// All frames get the same moves.
-    fn render_clip<'a>(
+    fn render_clip<'a, 'c>(
         &self,
         frames: usize,
-        open: &dyn Fn(usize) -> Result<Picture<'a>, Fault>,
-        draw: Draw<'_, '_>,
+        frame: &dyn Fn(usize) -> Result<View<'a>, Fault>,
+        draw: Draw<'_, 'c>,
         cx: &mut Context,
         output: &mut dyn Sink,
     ) -> Result<(), Fault> {
         if frames == 0 {
             return Err(Fault::bad_data("the clip has no frames"));
         }
-        let blame = |at: usize| move |fault: Fault| fault.about(&format!("the clip's frame {at}"));
-        let first = open(0).map_err(blame(0))?;
-        let (size, drawn) = (first.size(), draw(first.size(), cx)?);
-        let first = self.apply(first, &drawn, cx).map_err(blame(0))?;
+        let (mut drawn, mut first_size) = (Drawn::new(), None);
+        let mut draw_once = |size: Size, cx: &Context, drawn: &mut Drawn<'c>| match first_size {
+            None => draw(*first_size.insert(size), cx, drawn),
+            Some(first) if first == size => Ok(()),
+            Some(first) => Err(Fault::bad_data(format!("it is {size}, but the first is {first}"))),
+        };
+        let mut moved = |at: usize, cx: &mut Context| {
+            frame(at)
+                .and_then(|input| self.apply(input, &mut draw_once, &mut drawn, cx))
+                .map_err(|fault| fault.about(&format!("the clip's frame {at}")))
+        };
+        let first = moved(0, cx)?;
         let (dtype, mut shape) = self.layout_of(&first);
         let len = byte_len(dtype, &shape);
         shape.insert(0, frames);
@@ -95,50 +85,42 @@ impl Chain {
         let memory = output.claim(dtype, &shape)?;
         self.finish(first, &mut memory[..len], cx);
         for at in 1..frames {
-            let picture = open(at).map_err(blame(at))?;
-            if picture.size() != size {
-                let problem = format!("it is {}, but the first is {size}", picture.size());
-                return Err(blame(at)(Fault::bad_data(problem)));
-            }
-            let moved = self.apply(picture, &drawn, cx).map_err(blame(at))?;
-            self.finish(moved, &mut memory[at * len..][..len], cx);
+            self.finish(moved(at, cx)?, &mut memory[at * len..][..len], cx);
         }
         self.erasers.iter().try_for_each(|eraser| eraser.erase(dtype, &shape, memory, cx))
     }
 
+    /// An opened file takes kilobytes. Passing it around in a value that may also hold plain pixels
+    /// would cost a tiny image more than its last pass does.
     #[inline]
-    fn open<'a>(&self, input: View<'a>) -> Result<Picture<'a>, Fault> {
-        match (input, &self.decode) {
-            (View::Bytes(bytes), Some(decode)) => Opened::new(bytes, &decode.action)
-                .map(Picture::Encoded)
-                .map_err(|fault| fault.in_op(decode.name)),
-            (View::Array(array), None) => Ok(Picture::Pixels(array)),
-            _ => Err(Fault::fatal("the field does not hold what its schema says")),
-        }
-    }
-
-    #[inline]
-    fn apply<'a>(
+    fn apply<'a, 'c>(
         &self,
-        picture: Picture<'a>,
-        mut drawn: &[(Move, &Link<Guarded>)],
+        input: View<'a>,
+        draw: Draw<'_, 'c>,
+        drawn: &mut Drawn<'c>,
         cx: &mut Context,
     ) -> Result<Moved<'a>, Fault> {
-        let (mut frame, mut has_channel_axis) = match (picture, &self.decode) {
-            (Picture::Encoded(opened), Some(decode)) => {
+        let (mut frame, mut has_channel_axis, noted) = match (input, &self.decode) {
+            (View::Bytes(bytes), Some(decode)) => {
+                let blame = |fault: Fault| fault.in_op(decode.name);
+                let opened = Opened::new(bytes, &decode.action).map_err(blame)?;
+                draw(opened.size(), cx, drawn)?;
                 let mut view = Viewport::whole(opened.size());
-                drawn =
-                    &drawn[drawn.iter().take_while(|(step, _)| note(&mut view, step)).count()..];
+                let noted = drawn.iter().take_while(|(step, _)| note(&mut view, step)).count();
                 cx.enter(decode.place.timer);
-                let frame = opened.decode(view, cx).map_err(|fault| fault.in_op(decode.name))?;
+                let frame = opened.decode(view, cx).map_err(blame)?;
                 cx.lap(decode.place.timer);
-                (frame, decode.action.color_mode() == ColorMode::Rgb)
+                (frame, decode.action.color_mode() == ColorMode::Rgb, noted)
             }
-            (Picture::Pixels(array), _) => (Frame::borrow(array), array.shape.len() == 3),
-            (Picture::Encoded(_), None) => unreachable!("only a decoder opens files"),
+            (View::Array(array), None) => {
+                let frame = Frame::borrow(array);
+                draw(frame.size(), cx, drawn)?;
+                (frame, array.shape.len() == 3, 0)
+            }
+            _ => return Err(Fault::fatal("the field does not hold what its schema says")),
         };
         let mut is_timed = self.decode.is_some();
-        for (step, link) in drawn {
+        for (step, link) in &drawn[noted..] {
             if note(&mut frame.view, step) {
                 continue;
             }
