@@ -57,7 +57,8 @@ fn floats_of<T: Float, const STEP: usize, const CHANNELS: usize>(
     output: &mut [T],
 ) {
     let (scale, bias) = (affine.scale, affine.bias);
-    let value = |pixel: &[u8; STEP], c: usize| T::round(channel(pixel, c) * scale[c] + bias[c]);
+    let value =
+        |pixel: &[u8; STEP], c, scale: f32, bias: f32| T::round(channel(pixel, c) * scale + bias);
     let (size, mirrored) = (frame.size(), frame.view.mirrored);
     // One long run is much faster than many short rows, which is all that a tiny image has.
     let (runs, rows) = if frame.is_contiguous() { (1, size.height) } else { (size.height, 1) };
@@ -66,11 +67,15 @@ fn floats_of<T: Float, const STEP: usize, const CHANNELS: usize>(
         let pixels = frame.rows_from(run, rows).as_chunks::<STEP>().0;
         if affine.layout == Layout::Hwc {
             let output = &mut output.as_chunks_mut::<CHANNELS>().0[run * len..][..len];
-            map(pixels, mirrored, output, |pixel| std::array::from_fn(|c| value(pixel, c)));
+            map(pixels, mirrored, output, move |pixel| {
+                std::array::from_fn(|c| value(pixel, c, scale[c], bias[c]))
+            });
         } else {
             for c in 0..CHANNELS {
                 let output = &mut output[(c * runs + run) * len..][..len];
-                map(pixels, mirrored, output, |pixel| value(pixel, c));
+                // Behind references they might change with each store, so nothing would vectorise.
+                let (scale, bias) = (scale[c], bias[c]);
+                map(pixels, mirrored, output, move |pixel| value(pixel, c, scale, bias));
             }
         }
     }
