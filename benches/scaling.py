@@ -16,6 +16,9 @@ TURNS, TURN_SECONDS = 25, 0.5
 
 
 def rate(epochs: Epochs) -> float:
+    # An untimed epoch uses up what was prefetched, and lets the other loaders finish prefetching.
+    for _ in epochs():
+        pass
     samples, started = 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < TURN_SECONDS:
         samples += sum(len(labels) for _, labels in epochs())
