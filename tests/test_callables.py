@@ -109,18 +109,32 @@ def test_objects_pass_unchanged_from_one_callable_to_the_next():
     assert data[0]["image"].shape == (6, 4)
 
 
-def test_a_callable_may_reuse_its_own_buffer():
-    buffer = np.zeros(3)
+# Arrays of megabytes are copied without the GIL.
+SMALL_AND_LARGE = pytest.mark.parametrize("length", [3, 1 << 20])
+
+
+@SMALL_AND_LARGE
+def test_a_callable_may_reuse_its_own_buffer(length):
+    buffer = np.zeros(length)
 
     def fill(sample):
         buffer[:] = sample["n"]
         return {"x": buffer}
 
-    assert fl.Loader(numbers(3).map(fill), 3, workers=1).batch_at(0)["x"][:, 0].tolist() == [
-        0,
-        1,
-        2,
-    ]
+    rows = fl.Loader(numbers(3).map(fill), 3, workers=1).batch_at(0)["x"]
+    assert rows.min(axis=1).tolist() == rows.max(axis=1).tolist() == [0, 1, 2]
+
+
+@SMALL_AND_LARGE
+def test_a_callable_may_write_to_the_array_that_it_is_given(length):
+    source = np.arange(4.0 * length).reshape(4, length)
+
+    def negate(sample):
+        return {"x": np.negative(sample["x"], out=sample["x"])}
+
+    (batch,) = fl.Loader(fl.from_arrays({"x": source}).map(negate), 4, workers=3)
+    assert np.array_equal(source.ravel(), np.arange(4.0 * length))
+    assert np.array_equal(batch["x"], -source)
 
 
 def draw(sample, name="a"):

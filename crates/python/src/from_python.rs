@@ -9,6 +9,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
+use crate::copying::copy_of;
 use crate::errors::OrRaise;
 use crate::to_python::descriptor;
 
@@ -105,7 +106,10 @@ fn native_value(object: &Bound<'_, PyAny>) -> PyResult<Option<Value>> {
     } else if let Ok(text) = object.cast::<PyString>() {
         text.to_str().ok().map(|text| Ok(Value::Text(text.to_owned())))
     } else {
-        borrow_array(object)?.map(|array| array.view().to_array().map(Value::Array))
+        borrow_array(object)?.map(|array| {
+            let buffer = copy_of(object.py(), array.bytes())?;
+            Ok(Value::Array(Array::from_buffer(array.dtype(), array.shape(), buffer)))
+        })
     };
     value.transpose().or_raise(object.py())
 }

@@ -3,6 +3,7 @@
 mod actors;
 mod cache;
 mod callable;
+mod copying;
 mod dataset;
 mod errands;
 mod errors;

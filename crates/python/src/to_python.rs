@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 
+use crate::copying::copy_of;
 use crate::errors::OrRaise;
 use crate::from_python::Stored;
 
@@ -167,7 +168,7 @@ pub fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let descriptor = descriptor(py, array.dtype())?;
     let mut shape: Vec<npy_intp> = array.shape().iter().map(|&dim| dim as npy_intp).collect();
     let buffer =
-        array.try_into_buffer().or_else(|shared| Buffer::copy_of(shared.bytes())).or_raise(py)?;
+        array.try_into_buffer().or_else(|shared| copy_of(py, shared.bytes())).or_raise(py)?;
     let data = buffer.address();
     let owner = Bound::new(py, Memory { _buffer: buffer })?;
     // SAFETY: `data` is aligned and long enough for the type and shape, as every Array's is, and
