@@ -7,7 +7,7 @@ use feedline_core::units::format_number;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Report};
-use crate::{Error, Result};
+use crate::{Bottleneck, Error, Result};
 
 const SLICES: usize = 15;
 /// The share of a run in which the tuner and the caches may still settle.
@@ -87,7 +87,9 @@ impl Baseline {
         if json["feedline_doctor"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
             return Err(refused("it is from a newer Feedline; upgrade to read it"));
         }
-        let is_sound = |own: &Self| own.throughput.undisturbed > 0.0 && own.throughput.noise >= 0.0;
+        let is_sound = |Self { throughput: own, .. }: &Self| {
+            own.samples_per_second > 0.0 && own.undisturbed > 0.0 && own.noise >= 0.0
+        };
         serde_json::from_value(json)
             .ok()
             .filter(is_sound)
@@ -110,13 +112,19 @@ impl Baseline {
             .collect()
     }
 
-    pub fn compare(&self, now: &Throughput) -> Comparison {
-        let (then, change) =
-            (&self.throughput, now.undisturbed / self.throughput.undisturbed - 1.0);
+    /// `limit` is what held back the run of `now`.
+    pub fn compare(&self, now: &Throughput, limit: Bottleneck) -> Comparison {
+        // A run that waits for blocks has lucky slices, and other programs hardly slow it down.
+        let rate = |run: &Throughput| match limit {
+            Bottleneck::Storage | Bottleneck::Memory => run.samples_per_second,
+            _ => run.undisturbed,
+        };
+        let then = &self.throughput;
+        let change = rate(now) / rate(then) - 1.0;
         let tolerance =
             (STANDARD_ERRORS * then.noise.hypot(now.noise)).clamp(LEAST_TOLERANCE, MOST_TOLERANCE);
         Comparison {
-            earlier_samples_per_second: then.undisturbed,
+            earlier_samples_per_second: rate(then),
             change,
             tolerance,
             has_regressed: change < -tolerance,
@@ -134,7 +142,7 @@ impl Comparison {
             100.0 * self.tolerance,
         );
         format!(
-            "{outcome}: the undisturbed rate is {change:+.1}% from the baseline's {earlier} samples/s; noise may make {tolerance:.0}%"
+            "{outcome}: the rate is {change:+.1}% from the baseline's {earlier} samples/s; noise may make {tolerance:.0}%"
         )
     }
 }
@@ -158,18 +166,37 @@ mod tests {
         Throughput::of(&batches.collect::<Vec<_>>())
     }
 
+    fn baseline(throughput: Throughput) -> Baseline {
+        Baseline { samples: 1, batch_size: 64, cores: 1, ops: Vec::new(), throughput }
+    }
+
+    /// A link brings a batch in `each` seconds, and they are handed over in bursts of any size.
+    fn run_in_bursts(each: f64, seed: u64) -> Throughput {
+        let (mut rng, mut now) = (Rng::new(seed), 0.0_f64);
+        let batches = (1..100).map(|step| {
+            now = now.max(each * (f64::from(step) + rng.uniform(0.0, 4.0))) + 1e-4;
+            (now, 64)
+        });
+        Throughput::of(&batches.collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_narrower_link_is_a_regression_and_lucky_bursts_are_none() {
+        for seed in 0..100 {
+            let before = baseline(run_in_bursts(0.064, seed));
+            let compare = |run| before.compare(&run, Bottleneck::Storage);
+            assert!(compare(run_in_bursts(0.064, seed + 100)).change.abs() < 0.09);
+            assert!(compare(run_in_bursts(0.08, seed + 200)).has_regressed);
+        }
+    }
+
     #[test]
     fn a_fifth_less_is_a_regression_and_a_busy_spell_is_none() {
         for seed in 0..100 {
-            let baseline = Baseline {
-                samples: 1,
-                batch_size: 64,
-                cores: 1,
-                ops: Vec::new(),
-                throughput: run(0.04, seed),
-            };
-            assert!(!baseline.compare(&run(0.04, seed + 100)).has_regressed);
-            assert!(baseline.compare(&run(0.05, seed + 200)).has_regressed);
+            let before = baseline(run(0.04, seed));
+            let compare = |run| before.compare(&run, Bottleneck::Compute);
+            assert!(!compare(run(0.04, seed + 100)).has_regressed);
+            assert!(compare(run(0.05, seed + 200)).has_regressed);
         }
         assert_eq!(Throughput::of(&[(1.0, 8), (2.0, 8), (3.0, 8)]).samples_per_second, 8.0);
         let bursts: Vec<_> =

@@ -211,7 +211,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     };
     if let Some(baseline) = baseline {
         report.notes.extend(baseline.differences(&report));
-        report.baseline = Some(baseline.compare(&report.throughput));
+        report.baseline = Some(baseline.compare(&report.throughput, flat_out.bottleneck));
     }
     Ok(report)
 }
