@@ -334,9 +334,6 @@ def read_results(root):
     )
     command = doctor(root, "--baseline", root / "doctor.json", "--json")
     compared = json.loads(subprocess.run(command, capture_output=True).stdout)
-    # Which of the stored rates is compared depends on what limits this run.
-    stored = json.loads((root / "doctor.json").read_text())["throughput"]
-    earlier = round(compared["baseline"]["earlier_samples_per_second"])
     return {
         "selection": keys(photos.select(root / "duplicates")),
         "statistics": [
@@ -345,7 +342,7 @@ def read_results(root):
             list(stats["label"].counts.items()),
         ],
         "report": feedline("report", root / "report.json")["loaders"][0]["samples_per_second"],
-        "doctor": earlier in {round(stored["undisturbed"]), round(stored["samples_per_second"])},
+        "doctor": compared["baseline"]["earlier_samples_per_second"],
     }
 
 

@@ -114,7 +114,7 @@ SMALL_AND_LARGE = pytest.mark.parametrize("length", [3, 1 << 20])
 
 
 @SMALL_AND_LARGE
-def test_a_callable_may_reuse_its_own_buffer(length):
+def test_a_callable_may_reuse_a_buffer_on_one_thread(length):
     buffer = np.zeros(length)
 
     def fill(sample):

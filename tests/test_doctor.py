@@ -65,7 +65,7 @@ def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, 
     quick = json.loads(saved.read_text())
     assert quick["baseline"]["has_regressed"] is False
     assert "the baseline had other ops than this run" in quick["notes"]
-    assert "has regressed" in with_delay(0.2, "--baseline", saved, code=1)
+    assert "has regressed: the mean rate" in with_delay(0.2, "--baseline", saved, code=1)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ impl AsRef<[u8]> for Borrowed {
             return &[];
         }
         // SAFETY: the array is contiguous, and NumPy neither frees nor resizes one that is
-        // referenced. `from_arrays` asks its caller not to write to it.
+        // referenced. `from_arrays` asks its caller not to write to it, and a callable's result
+        // is copied before its thread calls again.
         unsafe { std::slice::from_raw_parts(self.data, self.len) }
     }
 }

@@ -7,7 +7,7 @@ use feedline_core::units::format_number;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT_VERSION, Report};
-use crate::{Bottleneck, Error, Result};
+use crate::{Error, Result};
 
 const SLICES: usize = 15;
 /// The share of a run in which the tuner and the caches may still settle.
@@ -66,8 +66,18 @@ pub struct Baseline {
     throughput: Throughput,
 }
 
+/// Which figure of two runs is compared.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rate {
+    Undisturbed,
+    /// For a run that waits for a store: it has lucky slices, and a busy core hardly slows it.
+    Mean,
+}
+
 #[derive(Serialize)]
 pub struct Comparison {
+    rate: Rate,
     earlier_samples_per_second: f64,
     /// Both as shares of that.
     change: f64,
@@ -112,18 +122,17 @@ impl Baseline {
             .collect()
     }
 
-    /// `limit` is what held back the run of `now`.
-    pub fn compare(&self, now: &Throughput, limit: Bottleneck) -> Comparison {
-        // A run that waits for blocks has lucky slices, and other programs hardly slow it down.
-        let rate = |run: &Throughput| match limit {
-            Bottleneck::Storage | Bottleneck::Memory => run.samples_per_second,
-            _ => run.undisturbed,
+    pub fn compare(&self, now: &Throughput, compared: Rate) -> Comparison {
+        let rate = |run: &Throughput| match compared {
+            Rate::Undisturbed => run.undisturbed,
+            Rate::Mean => run.samples_per_second,
         };
         let then = &self.throughput;
         let change = rate(now) / rate(then) - 1.0;
         let tolerance =
             (STANDARD_ERRORS * then.noise.hypot(now.noise)).clamp(LEAST_TOLERANCE, MOST_TOLERANCE);
         Comparison {
+            rate: compared,
             earlier_samples_per_second: rate(then),
             change,
             tolerance,
@@ -141,8 +150,12 @@ impl Comparison {
             format_number(self.earlier_samples_per_second),
             100.0 * self.tolerance,
         );
+        let rate = match self.rate {
+            Rate::Undisturbed => "undisturbed",
+            Rate::Mean => "mean",
+        };
         format!(
-            "{outcome}: the rate is {change:+.1}% from the baseline's {earlier} samples/s; noise may make {tolerance:.0}%"
+            "{outcome}: the {rate} rate is {change:+.1}% from the baseline's {earlier} samples/s; noise may make {tolerance:.0}%"
         )
     }
 }
@@ -184,7 +197,7 @@ mod tests {
     fn a_narrower_link_is_a_regression_and_lucky_bursts_are_none() {
         for seed in 0..100 {
             let before = baseline(run_in_bursts(0.064, seed));
-            let compare = |run| before.compare(&run, Bottleneck::Storage);
+            let compare = |run| before.compare(&run, Rate::Mean);
             assert!(compare(run_in_bursts(0.064, seed + 100)).change.abs() < 0.09);
             assert!(compare(run_in_bursts(0.08, seed + 200)).has_regressed);
         }
@@ -194,7 +207,7 @@ mod tests {
     fn a_fifth_less_is_a_regression_and_a_busy_spell_is_none() {
         for seed in 0..100 {
             let before = baseline(run(0.04, seed));
-            let compare = |run| before.compare(&run, Bottleneck::Compute);
+            let compare = |run| before.compare(&run, Rate::Undisturbed);
             assert!(!compare(run(0.04, seed + 100)).has_regressed);
             assert!(compare(run(0.05, seed + 200)).has_regressed);
         }

@@ -13,10 +13,10 @@ use feedline_core::units::{
 use feedline_engine::{explain_table, html, verdict_lines};
 use serde::Serialize;
 
-use self::baseline::{Baseline, Comparison, Throughput};
+use self::baseline::{Baseline, Comparison, Rate, Throughput};
 use self::plan::{Demand, Plan};
 use super::{accelerator, data, progress};
-use crate::{Dataset, Error, Loader, LoaderOptions, Progress, Result, Step, Verdict};
+use crate::{Bottleneck, Dataset, Error, Loader, LoaderOptions, Progress, Result, Step, Verdict};
 
 /// The layout of the JSON, which `--baseline` reads again.
 const FORMAT_VERSION: u64 = 1;
@@ -211,7 +211,9 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     };
     if let Some(baseline) = baseline {
         report.notes.extend(baseline.differences(&report));
-        report.baseline = Some(baseline.compare(&report.throughput, flat_out.bottleneck));
+        let waits = matches!(flat_out.bottleneck, Bottleneck::Storage | Bottleneck::Memory);
+        let rate = if waits && dataset.is_remote() { Rate::Mean } else { Rate::Undisturbed };
+        report.baseline = Some(baseline.compare(&report.throughput, rate));
     }
     Ok(report)
 }
