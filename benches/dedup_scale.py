@@ -14,9 +14,14 @@ from workloads.duplicates import EVERY, write_documents
 
 # The whole process counts, with Python and the index of the source.
 COMMAND = """
-import os, re, sys, feedline._native as native
+import os, re, sys
+from feedline.__main__ import main
 os.environ["FEEDLINE_CACHE_DIR"] = sys.argv[1]
-native.run_command(["feedline", "dedup", "--json", *sys.argv[2:]])
+sys.argv[:2] = ["feedline", "dedup", "--json"]
+try:
+    main()
+except SystemExit as end:
+    assert end.code == 1, "it found no duplicates, or could not run"
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
 """
 
