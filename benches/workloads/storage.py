@@ -86,7 +86,8 @@ def fio(settings: Settings, jobs: int, options: str) -> Callable[[], float]:
     common += f" --ioengine=libaio --file_service_type=sequential --openfiles=8 {options}"
     run, files = ["fio", *common.split()], paths(settings)
     for job in range(jobs):
-        run += [f"--name={job}", f"--filename={':'.join(path.name for path in files[job::jobs])}"]
+        # One option holds at most 4,096 characters.
+        run += [f"--name={job}", *(f"--filename={path.name}" for path in files[job::jobs])]
 
     def read_all() -> float:
         text = subprocess.check_output(run, text=True, cwd=files[0].parent)
