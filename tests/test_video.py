@@ -1,7 +1,9 @@
 """Clips from folders of frames and from video files."""
 
 import io
+import logging
 import pickle
+import time
 
 import av
 import numpy as np
@@ -154,6 +156,17 @@ def test_short_videos_are_logged_and_clips_can_be_erased_and_mixed(caplog):
     (batch,) = fl.Loader(data, 2)
     assert (batch["video"].shape, batch["label"].shape) == ((2, 7, 3, 48, 64), (2, 2))
     assert (batch["video"] == 0).any()
+    assert caplog.text.count("too short") == 1
+
+
+def test_short_videos_are_logged_once_by_workers_that_meet_them_together(caplog, monkeypatch):
+    def dawdle(record):
+        time.sleep(0.2)
+        return True
+
+    monkeypatch.setattr(logging.getLogger("feedline"), "filters", [dawdle])
+    data = fl.from_arrays({"video": [video_file(5)] * 8}).map(DecodeVideo(11))
+    list(fl.Loader(data, 1, workers=4))
     assert caplog.text.count("too short") == 1
 
 

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import functools
 import io
 import os
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ _USUAL_NAMES = ("video", "mp4", "webm", "mkv", "mov", "avi")
 # A playlist that poses as a video must not make FFmpeg fetch anything.
 _OPTIONS = {"protocol_whitelist": "file"}
 _SLACK_SECONDS = 0.5
+_told: dict[str, object] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +77,11 @@ class DecodeVideo:
         return spec(ops.SampleFrames(self.num_frames, self.stride, self.sampling))[1]
 
 
-@functools.cache
 def _tell_of_short_videos(step: DecodeVideo) -> None:
-    log.warning("some videos are too short for %s, so their clips repeat frames", step)
+    # Of workers that come together, only one gets its own token back.
+    token = object()
+    if _told.setdefault(repr(step), token) is token:
+        log.warning("some videos are too short for %s, so their clips repeat frames", step)
 
 
 def _av() -> Any:
