@@ -101,11 +101,13 @@ def test_a_query_keeps_its_own_order(postgres, table):
 
 
 def test_lost_connections(postgres, table):
+    # A block that is fetched for the next epoch may stay with the dataset, and need no connection.
+    once = {"batch_size": 500, "prefetch_next_epoch": False}
     data = fl.from_sql(f"{postgres.url}?application_name={table}", f"SELECT * FROM {table}", "id")
-    assert epoch_numbers(data, 500) == list(range(4000))
+    assert epoch_numbers(data, **once) == list(range(4000))
     ours = f"SELECT pid {OURS} '{table}' ORDER BY backend_start"
     postgres.run(f"SELECT pg_terminate_backend(pid, 5000) FROM ({ours} OFFSET 1) readers")
-    assert epoch_numbers(data, 500) == list(range(4000))
+    assert epoch_numbers(data, **once) == list(range(4000))
     postgres.run(f"SELECT pg_terminate_backend(pid, 5000) FROM ({ours}) everyone")
     with pytest.raises(
         fl.SampleError, match=r"the row with the key 0 of postgresql://.*snapshot was lost"
