@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 import feedline as fl
-from support import write_files
+from cache_support import AUGMENT
+from feedline import ops
+from support import frozen, photograph, write_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is given hints")
 
@@ -56,3 +58,36 @@ def test_files_that_are_not_needed_are_not_read(tmp_path):
     assert (
         files_read_for(10, fl.open(write_folder(root, "wav"), "audio_folder", ["label"]), root) == 0
     )
+
+
+def test_files_on_the_disk_of_an_automatic_cache_are_not_copied(tmp_path):
+    data = fl.open(write_folder(tmp_path / "data", "jpg"))
+    loader = fl.Loader(data, 4, cache=fl.AutoCache(dir=tmp_path / "cache"))
+    bytes_read_by(lambda: list(loader), tmp_path)
+    assert "auto: nothing" in loader.explain()
+
+
+def test_a_cold_automatic_cache_gives_the_same_batches_from_either_side(tmp_path):
+    photograph(400, 500, 0).save(tmp_path / "photo.jpg", quality=95)
+    photo = (tmp_path / "photo.jpg").read_bytes()
+    root = tmp_path / "data"
+    write_files(root, {f"a/{number:03}.jpg": photo + b"%d" % number for number in range(120)})
+    data = fl.open(root).map(ops.DecodeImage(), *AUGMENT)
+    options = {"shuffle": True, "workers": 1, "prefetch_next_epoch": False}
+    plain = fl.Loader(data, 5, **options)
+    cached = fl.Loader(data, 5, cache=fl.AutoCache(dir=tmp_path / "cache"), **options)
+
+    def compare():
+        assert [*map(frozen, cached)] == [*map(frozen, plain)]
+
+    compare()
+    filled = cached.stats()
+    assert "samples after DecodeImage" in cached.explain()
+    for _ in range(2):
+        bytes_read_by(compare, tmp_path)
+    stats = cached.stats()
+    hits = stats["cache"]["hits"] - filled["cache"]["hits"]
+    assert hits + stats["cache"]["bypassed"] == 240
+    # Filling has left the indexes, so what is made again takes only its crop.
+    assert filled["memory"]["jpeg_indexes"] > 0
+    assert stats["events"].get("images_decoded_in_part", 0) <= 8

@@ -11,6 +11,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::locks::Locks;
 
 const MOST_CHOICES: usize = 4096;
+/// Far more than are foreseen at once.
+const MOST_PASSED: usize = 1 << 14;
 const CHOICE_BITS: u64 = 0xffff;
 
 /// The states of the warning, after 0.
@@ -43,6 +45,8 @@ pub struct Notices {
     warning: [AtomicU8; 1024],
     /// Each has a question's high bits, and one more than its answer.
     choices: [AtomicU64; MOST_CHOICES],
+    /// The ids of the entries that their next lookup is to pass over.
+    passed: [AtomicU64; MOST_PASSED],
 }
 
 pub struct Board {
@@ -99,6 +103,15 @@ impl Notices {
         let is_new = self.warning_state.load(Relaxed) == WRITTEN
             && self.warning_state.compare_exchange(WRITTEN, TOLD, AcqRel, Acquire).is_ok();
         is_new.then(|| self.warning())?
+    }
+
+    pub fn pass_over(&self, id: u64) {
+        self.passed[id as usize % MOST_PASSED].store(id, Relaxed);
+    }
+
+    /// Whether `id` was to be passed over, which it then no longer is.
+    pub fn take_passed(&self, id: u64) -> bool {
+        self.passed[id as usize % MOST_PASSED].compare_exchange(id, 0, Relaxed, Relaxed).is_ok()
     }
 
     fn slots_for(&self, question: u64) -> impl Iterator<Item = &AtomicU64> {

@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, OnceLock, RwLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
-use feedline_core::{Result, cache_root};
+use feedline_core::{PerProcess, Result, cache_root};
 
 use crate::arena::Arena;
+use crate::backlog::Backlog;
 use crate::board::Board;
-use crate::disk::{Folder, Site};
+use crate::disk::{Extent, Folder, Site};
 use crate::tier::Level;
 use crate::{CacheOptions, CacheStats, Ticket};
 
@@ -48,6 +50,7 @@ pub struct Cache {
     pub(crate) board: Board,
     pub(crate) memory: Option<Arc<Arena>>,
     pub(crate) sites: Vec<(Level, Site)>,
+    pub(crate) backlog: PerProcess<Mutex<Backlog<Extent>>>,
     ticket: Ticket,
     entries: u64,
     spill: OnceLock<Option<Arc<Arena>>>,
@@ -110,6 +113,7 @@ impl Cache {
             board,
             memory,
             sites,
+            backlog: PerProcess::new(),
             ticket,
             entries,
             spill,
@@ -155,6 +159,13 @@ impl Cache {
     /// The folder of each tier that has one: the local one, and the shared one.
     pub fn dirs(&self) -> [Option<&Path>; 2] {
         [Level::Disk, Level::Shared].map(|level| self.site(level).map(|site| &*site.dir))
+    }
+
+    /// Whether `file` is on the disk of its local folder, so that a copy there is no quicker to read.
+    pub fn shares_disk_with(&self, file: &Path) -> bool {
+        let device = |path: &Path| Some(path.metadata().ok()?.dev());
+        let own = self.site(Level::Disk).and_then(|site| site.dir.ancestors().find_map(device));
+        own.is_some() && own == device(file)
     }
 
     fn site(&self, level: Level) -> Option<&Site> {

@@ -144,7 +144,7 @@ impl Collection {
     }
 
     /// The time before which an entry is too old.
-    fn oldest(&self) -> u64 {
+    pub(crate) fn oldest(&self) -> u64 {
         self.lifetime().map_or(0, |lifetime| now().saturating_sub(lifetime))
     }
 
@@ -157,7 +157,7 @@ impl Collection {
         self.name == other.name && Arc::ptr_eq(&self.locks(), &other.locks())
     }
 
-    fn salted(&self, key: Key) -> Key {
+    pub(crate) fn salted(&self, key: Key) -> Key {
         Key {
             id: combine(self.salt, key.id),
             stamp: combine(combine(key.id, key.stamp), self.salt),
@@ -188,8 +188,7 @@ impl Collection {
     /// `None` if someone is still making it after `patience`.
     pub(crate) fn look_up_within(self: &Arc<Self>, key: Key, patience: Duration) -> Option<Lookup> {
         let key = self.salted(key);
-        let avoids_disk =
-            self.cache.is_automatic && !self.label.is_remote && self.pace.avoids_disk();
+        let avoids_disk = self.avoids_disk(key);
         if let Some(hit) = self.find(key, avoids_disk) {
             return Some(Lookup::Hit(hit));
         } else if avoids_disk {
@@ -266,7 +265,7 @@ impl Collection {
         if nearer.is_empty() {
             return true;
         }
-        self.see((0..).map_while(|part| hit.len(part)).sum::<usize>() as u64, hit.making().cost);
+        self.see(hit.bytes(), hit.making().cost);
         let wants = |tier: &Tier| {
             tier.wants(key.id) && (tier.level != Level::Memory || self.memory_mirrors())
         };

@@ -85,6 +85,11 @@ impl Hit {
         }
     }
 
+    /// Those of all parts.
+    pub(crate) fn bytes(&self) -> u64 {
+        (0..).map_while(|part| self.len(part)).sum::<usize>() as u64
+    }
+
     /// The part where it lies, unless that is in a file. Call `verify` after its last use.
     pub(crate) fn in_place(&self, part: usize) -> Option<&[u8]> {
         match &self.held {
@@ -158,6 +163,7 @@ impl Drop for Hit {
         collection.count(Some(*level), self.bytes_read());
         if *level != Level::Memory {
             collection.pace.observe(self.nanoseconds.load(Relaxed), self.making().cost);
+            collection.pace.observe_use(self.bytes_read(), self.bytes());
         }
     }
 }

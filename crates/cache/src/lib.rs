@@ -4,6 +4,7 @@
 //! steps. It knows keys and bytes; the engine says what they stand for.
 
 mod arena;
+mod backlog;
 mod board;
 mod cache;
 mod choice;
@@ -15,6 +16,7 @@ mod locks;
 mod mapping;
 mod nameless;
 mod options;
+mod outlook;
 mod pace;
 mod pieces;
 mod sample;
@@ -33,6 +35,7 @@ pub use entry::Key;
 pub use hit::Hit;
 pub use nameless::Ticket;
 pub use options::CacheOptions;
+pub use outlook::Outlook;
 pub use sample::{Objects, Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
 

@@ -4,26 +4,54 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::DISK_READ;
+
 /// The means follow about so many of the latest hits.
 const MEMORY: u64 = 16;
 /// While the disk is too slow, one lookup in so many tries it again.
 const PROBE_EVERY: u64 = 32;
+/// A read that only warms the page cache costs so many credits, and at most so many are saved up.
+const WARMING_COST: u64 = 8;
+const MOST_CREDITS: u64 = 16 * WARMING_COST;
 
+/// A running mean. Values that arrive at the same moment may be lost.
+#[derive(Default)]
+struct Mean {
+    value: AtomicU64,
+    count: AtomicU64,
+}
+
+impl Mean {
+    fn add(&self, value: u64) {
+        let weight = (self.count.fetch_add(1, Relaxed) + 1).min(MEMORY);
+        self.value.store((self.value.load(Relaxed) * (weight - 1) + value) / weight, Relaxed);
+    }
+
+    /// `None` until it has enough values.
+    fn get(&self) -> Option<u64> {
+        (self.count.load(Relaxed) >= MEMORY).then(|| self.value.load(Relaxed))
+    }
+}
+
+#[derive(Default)]
 pub struct Pace {
     cores: u64,
     /// The reads that are under way.
     pub readers: AtomicU64,
-    /// Running means, in nanoseconds.
-    read: AtomicU64,
-    cost: AtomicU64,
-    hits: AtomicU64,
+    /// In nanoseconds: reading an entry, having made it, and a whole sample without it.
+    read: Mean,
+    cost: Mean,
+    uncached: Mean,
+    /// The bytes that a hit reads, and those that it has.
+    used: Mean,
+    size: Mean,
     lookups: AtomicU64,
+    credits: AtomicU64,
 }
 
 impl Pace {
     pub fn new(cores: usize) -> Self {
-        let (readers, read, cost, hits, lookups) = Default::default();
-        Self { cores: cores as u64, readers, read, cost, hits, lookups }
+        Self { cores: cores as u64, ..Self::default() }
     }
 
     /// What a read of `time` counts for. More reads than cores can wait side by side.
@@ -33,18 +61,62 @@ impl Pace {
 
     /// A hit took `read` nanoseconds, and making it had taken `cost`.
     pub fn observe(&self, read: u64, cost: Duration) {
-        let weight = (self.hits.fetch_add(1, Relaxed) + 1).min(MEMORY);
         let cost = cost.as_nanos() as u64;
         // One thread that was set aside says nothing of the disk.
-        for (mean, value) in [(&self.read, read.min(4 * cost)), (&self.cost, cost)] {
-            mean.store((mean.load(Relaxed) * (weight - 1) + value) / weight, Relaxed);
-        }
+        self.read.add(read.min(4 * cost));
+        self.cost.add(cost);
+    }
+
+    /// A hit read `used` of its `size` bytes.
+    pub fn observe_use(&self, used: u64, size: u64) {
+        self.used.add(used);
+        self.size.add(size);
+    }
+
+    /// A sample took `time` with no entry read or made.
+    pub fn observe_uncached(&self, time: Duration) {
+        self.uncached.add(time.as_nanos() as u64);
+    }
+
+    /// What a hit spares at most. Its crop alone may be quicker to make than all of the entry was.
+    fn spared(&self) -> Option<u64> {
+        Some(self.cost.get()?.min(self.uncached.get().unwrap_or(u64::MAX)))
+    }
+
+    /// The time that doing without an entry takes of all cores together, if entries are worth
+    /// reading ahead. They are not if most of each goes unused.
+    pub fn alternative(&self) -> Option<Duration> {
+        let is_used = 2 * self.used.get()? >= self.size.get()?;
+        self.spared().filter(|_| is_used).map(|time| Duration::from_nanos(time / self.cores.max(1)))
+    }
+
+    fn earn(&self, credits: u64) {
+        self.credits.update(Relaxed, Relaxed, |had| (had + credits).min(MOST_CREDITS));
+    }
+
+    /// An entry was found in the page cache. What it saves pays for bringing another there.
+    pub fn note_warm(&self) {
+        self.earn(WARMING_COST + 1);
+    }
+
+    /// Whether to bring `bytes` into the page cache. That takes time of the cores too, and if it is
+    /// about as much as a hit spares, only later epochs gain. Such reads are rationed.
+    pub fn affords(&self, bytes: u64) -> bool {
+        let read = Duration::from_secs_f64(bytes as f64 * DISK_READ).as_nanos() as u64;
+        self.earn(1);
+        self.spared().is_none_or(|spared| 2 * read < spared)
+            || self
+                .credits
+                .try_update(Relaxed, Relaxed, |had| had.checked_sub(WARMING_COST))
+                .is_ok()
+    }
+
+    pub fn is_disk_slower(&self) -> bool {
+        self.read.get().zip(self.spared()).is_some_and(|(read, spared)| read > spared)
     }
 
     pub fn avoids_disk(&self) -> bool {
-        self.hits.load(Relaxed) >= MEMORY
-            && self.read.load(Relaxed) > self.cost.load(Relaxed)
-            && !self.lookups.fetch_add(1, Relaxed).is_multiple_of(PROBE_EVERY)
+        self.is_disk_slower() && !self.lookups.fetch_add(1, Relaxed).is_multiple_of(PROBE_EVERY)
     }
 }
 
@@ -62,5 +134,25 @@ mod tests {
         assert_eq!(reads(3, 16), 3200, "sixteen reads of 3 ms beat two cores at 1 ms");
         assert!(reads(3, 2) < 120);
         assert!(reads(0, 2) > 2500);
+    }
+
+    #[test]
+    fn reads_that_spare_little_warm_a_growing_share() {
+        let cold_after_each_epoch = |uncached| {
+            let (pace, mut is_warm) = (Pace::new(2), [false; 1000]);
+            for _ in 0..MEMORY {
+                pace.observe(0, Duration::from_secs(1));
+                pace.observe_uncached(Duration::from_micros(uncached));
+            }
+            [(); 4].map(|()| {
+                for is_warm in &mut is_warm {
+                    if *is_warm { pace.note_warm() } else { *is_warm = pace.affords(600_000) }
+                }
+                is_warm.iter().filter(|&&is_warm| !is_warm).count()
+            })
+        };
+        assert_eq!(cold_after_each_epoch(5000), [0; 4]);
+        let [first, second, _, last] = cold_after_each_epoch(700);
+        assert!(first == 875 && second < 650 && last == 0, "{first} {second} {last}");
     }
 }

@@ -39,6 +39,8 @@ pub struct Context {
     pub stage: Arc<dyn Borrow<AtomicUsize> + Send + Sync>,
     /// It is there while a sample is being made for a cache.
     pub files_read: Option<FilesRead>,
+    /// Whether what is now decoded whole for a cache may later be decoded again, in part.
+    pub may_crop_later: bool,
     /// Whether laps are timed. False is only for measuring what that costs.
     pub times_laps: bool,
     lap_start: Instant,
@@ -56,6 +58,7 @@ impl Default for Context {
             shortcuts: None,
             filed_shortcuts: None,
             files_read: None,
+            may_crop_later: false,
             times_laps: true,
             lap_start: Instant::now(),
             probe: None,

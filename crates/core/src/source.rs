@@ -1,6 +1,7 @@
 //! The contract between the engine and the places that samples come from.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Weak;
 
 use crate::seed::{combine, hash_bytes};
@@ -119,6 +120,11 @@ pub trait Source: Send + Sync {
     /// Has the system start to read the row's local file, and says whether it had to.
     fn hint(&self, _row: u64) -> bool {
         false
+    }
+
+    /// The file on this machine that the row is read from, if there is one.
+    fn local_file(&self, _row: u64) -> Option<PathBuf> {
+        None
     }
 
     /// Whether `gather` is of use.

@@ -3,6 +3,7 @@
 //! Nothing is synced, and nothing is trusted: a record is used only if its checksums hold.
 
 mod catalogue;
+mod extent;
 mod folder;
 mod index;
 pub mod manage;
@@ -23,6 +24,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use self::catalogue::{Catalogue, Place, UNIT};
+pub use self::extent::Extent;
 pub use self::folder::Folder;
 use self::folder::{ABOUT, Ledger, choice_path, make_private_folder, private};
 use self::index::{LINE, Line};
@@ -186,10 +188,19 @@ impl Store {
         if relists || !self.site.is_shared { self.catalogue.catch_up(relists) } else { 0 }
     }
 
+    fn place_of(&self, key: Key, oldest: u64) -> Option<Place> {
+        self.catalogue.get(key.id).filter(|place| place.stamp == key.stamp && place.time >= oldest)
+    }
+
     pub fn has(&self, key: Key, oldest: u64) -> bool {
-        self.catalogue
-            .get(key.id)
-            .is_some_and(|place| place.stamp == key.stamp && place.time >= oldest)
+        self.place_of(key, oldest).is_some()
+    }
+
+    /// Where the entry lies. None of it is read.
+    pub fn extent(&self, key: Key, oldest: u64) -> Option<Extent> {
+        let place = self.place_of(key, oldest)?;
+        let file = self.catalogue.open(place.segment, now())?;
+        Some(Extent { file, offset: place.offset(), len: place.len() })
     }
 
     /// What was made before `oldest` is stale.

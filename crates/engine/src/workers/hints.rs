@@ -58,9 +58,9 @@ impl Hints {
     fn hint(&mut self, dataset: &Dataset, index: u64, before: impl FnOnce(u64)) {
         let at = dataset.locate(index);
         let program = &dataset.pipeline.programs[at.branch];
-        if program.branch.source.takes_hints() {
+        if program.takes_hints() {
             before(index);
-            if !program.is_cached(at.row) && program.branch.source.hint(at.row) {
+            if program.hint(at.row) {
                 self.warm = 0;
             }
         }

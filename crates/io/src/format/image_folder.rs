@@ -212,6 +212,10 @@ impl Source for ImageFolder {
         hint(&self.files.path(&self.root, row as usize))
     }
 
+    fn local_file(&self, row: u64) -> Option<PathBuf> {
+        Some(self.files.path(&self.root, row as usize))
+    }
+
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
         self.labels.as_ref().filter(|_| field == 1).map(Array::view)
     }

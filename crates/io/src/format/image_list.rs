@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use feedline_core::seed::{combine, hash_bytes, scramble};
@@ -82,6 +82,10 @@ impl Source for ImageList {
 
     fn hint(&self, row: u64) -> bool {
         hint(self.path(row))
+    }
+
+    fn local_file(&self, row: u64) -> Option<PathBuf> {
+        Some(self.path(row).into())
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

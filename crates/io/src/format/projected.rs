@@ -1,5 +1,6 @@
 //! `columns`, for the formats that have no cheaper way than to read all and leave some out.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use feedline_core::{
@@ -66,6 +67,10 @@ impl Source for Projected {
 
     fn hint(&self, row: u64) -> bool {
         self.whole.hint(row)
+    }
+
+    fn local_file(&self, row: u64) -> Option<PathBuf> {
+        self.whole.local_file(row)
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -1,6 +1,7 @@
 //! A revision as a source. Its keys are those that the samples were packed with.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use feedline_core::seed::{combine, hash_bytes};
@@ -187,6 +188,10 @@ impl Source for Packed {
 
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault> {
         self.shards.read(row, values, spares)
+    }
+
+    fn local_file(&self, row: u64) -> Option<PathBuf> {
+        self.shards.local_file(row)
     }
 
     fn access(&self) -> Access {

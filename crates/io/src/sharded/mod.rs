@@ -5,6 +5,7 @@ mod shelf;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use feedline_core::seed::{combine, hash_bytes};
@@ -204,6 +205,13 @@ impl Source for Sharded {
     fn hint(&self, row: u64) -> bool {
         let (shard, row) = self.find(row);
         self.stock.shards[shard].own_file(row).is_some_and(|file| file.local().is_some_and(hint))
+    }
+
+    fn local_file(&self, row: u64) -> Option<PathBuf> {
+        let (number, row) = self.find(row);
+        let shard = &self.stock.shards[number];
+        let file = shard.own_file(row).or_else(|| Some(shard.object()?.address.clone()))?;
+        file.local().map(PathBuf::from)
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -16,6 +16,8 @@ use crate::pipeline::{Branch, Edit, Program, Row};
 /// The trial ends after this with three samples measured, which outvote one whose thread was set
 /// aside. With fewer, it ends after eight times as long.
 const TRIAL_TIME: Duration = Duration::from_millis(250);
+/// Work of more seconds is timed only once, unless it leaves shortcuts.
+const LONGEST_REPEAT: f64 = 5e-3;
 /// A place must save this many seconds a sample, and this share, more than any earlier one.
 const LEAST_SAVING: f64 = 20e-6;
 const LEAST_SHARE: f64 = 0.1;
@@ -136,6 +138,20 @@ fn timed(work: impl FnOnce() -> Result<(), Fault>) -> Result<f64, Fault> {
     work().map(|()| started.elapsed().as_secs_f64())
 }
 
+/// A first run also pays for fresh buffers, and has no shortcuts yet.
+fn timed_as_in_later_epochs(
+    cx: &mut Context,
+    mut work: impl FnMut(&mut Context) -> Result<(), Fault>,
+) -> Result<f64, Fault> {
+    let shortcuts = cx.shortcuts.insert(Arc::default()).clone();
+    shortcuts.set_room(usize::MAX);
+    let first = timed(|| work(cx))?;
+    let is_repeated = shortcuts.bytes() > 0 || first < LONGEST_REPEAT;
+    let best = if is_repeated { timed(|| work(cx))?.min(first) } else { first };
+    cx.shortcuts = None;
+    Ok(best)
+}
+
 impl Program {
     /// `own` is the row that the caller is to make, if it knows.
     #[cold]
@@ -151,10 +167,10 @@ impl Program {
         {
             Vec::new()
         } else if may_try_others {
-            self.hold_trial(examples)
+            self.hold_trial(auto)
         } else {
             // A time-out or a crash is then blamed on the right sample, and another tries again.
-            vec![self.measure(own.or(examples.last().copied())?).ok()?]
+            vec![self.measure(auto, own.or(examples.last().copied())?).ok()?]
         };
         let choice = question.settle(self.best_place(auto, &samples, fallback), |at| {
             let stop = &self.candidates[at].stop;
@@ -170,11 +186,11 @@ impl Program {
         choice
     }
 
-    fn hold_trial(&self, rows: &[u64]) -> Vec<Measured> {
+    fn hold_trial(&self, auto: &Auto) -> Vec<Measured> {
         let (started, mut samples) = (Instant::now(), Vec::new());
-        for &row in rows {
+        for &row in &auto.share.examples {
             // A bad sample is reported when its own turn comes.
-            samples.extend(self.measure(row).ok());
+            samples.extend(self.measure(auto, row).ok());
             if started.elapsed() > TRIAL_TIME * if samples.len() < 3 { 8 } else { 1 } {
                 break;
             }
@@ -224,7 +240,7 @@ impl Program {
     }
 
     /// Only native steps run more than once, and only as far as the next callable.
-    fn measure(&self, number: u64) -> Result<Measured, Fault> {
+    fn measure(&self, auto: &Auto, number: u64) -> Result<Measured, Fault> {
         let (source, mut cx, mut row) = (&*self.branch.source, Context::default(), Row::default());
         let key = self.key_of(number)?;
         cx.sample_seed = key.key_hash;
@@ -237,6 +253,11 @@ impl Program {
             read = raw_bytes as f64 * REMOTE_READ;
         } else if source.access() == Access::Blocks {
             read /= source.blocks().first().map_or(1, |block| block.rows) as f64;
+        } else if source.local_file(number).is_some_and(|file| auto.cache.shares_disk_with(&file)) {
+            // The wait for a cold file is hidden by reading ahead, and a copy would have the same.
+            // A file that is read as it is leaves nothing else for a copy to save.
+            let is_plain = source.takes_hints();
+            read = if is_plain { 0.0 } else { timed(|| self.read(number, &mut cx, &mut row))? };
         }
         let asks_servers = !self.candidates[0].stop.mark.collection.cache().options().vouches();
         cx.files_read = Some(FilesRead { asks_servers, files: Vec::new() });
@@ -259,18 +280,16 @@ impl Program {
                 (packed.to_hit(Duration::from_secs_f64(cost))?, packed.bytes() as f64);
             let (mut again, mut other) = (Context::default(), Row::default());
             again.sample_seed = cx.sample_seed;
-            let rest = timed(|| {
-                stop.restore(&entry, source, &Input::Unread(number), &mut again, &mut other)?;
-                stop.rest.run_head(&mut other, &mut again, None)
+            let mut bytes_read = 0;
+            let rest = timed_as_in_later_epochs(&mut again, |cx| {
+                let before = entry.bytes_read();
+                stop.restore(&entry, source, &Input::Unread(number), cx, &mut other)?;
+                stop.rest.run_head(&mut other, cx, None)?;
+                bytes_read = entry.bytes_read() - before;
+                Ok(())
             })?;
             calls.push((!step.hops.is_empty()).then_some(seconds));
-            places.push(Measure {
-                bytes_read: entry.bytes_read() as f64,
-                entry,
-                bytes,
-                rest,
-                has_fetched,
-            });
+            places.push(Measure { bytes_read: bytes_read as f64, entry, bytes, rest, has_fetched });
             row.reopen();
         }
         // Each place is also spared the callables that follow its own native steps.
@@ -285,9 +304,9 @@ impl Program {
                 Some(raw) => read + raw.rest,
                 None if self.whole.head.is_empty() && !is_lazy => read + beyond,
                 None => {
-                    timed(|| {
-                        self.read(number, &mut cx, &mut row)
-                            .and_then(|()| self.whole.run_head(&mut row, &mut cx, None))
+                    timed_as_in_later_epochs(&mut cx, |cx| {
+                        self.read(number, cx, &mut row)?;
+                        self.whole.run_head(&mut row, cx, None)
                     })? + beyond
                 }
             };

@@ -7,10 +7,11 @@ mod stop;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use feedline_cache::{Claim, Lookup};
+use feedline_cache::{Claim, Lookup, Outlook};
 use feedline_core::seed::{Purpose, combine, derive};
-use feedline_core::{Context, Fault, FilesRead, Provenance, READ, ShortcutStore, Value};
+use feedline_core::{Access, Context, Fault, FilesRead, Provenance, READ, ShortcutStore, Value};
 use serde::{Deserialize, Serialize};
 
 pub use self::auto::{Auto, Candidate};
@@ -133,15 +134,45 @@ impl Program {
         self.is_in(stops, row)
     }
 
-    fn is_in(&self, stops: &[Stop], row: u64) -> bool {
+    /// Whether `hint` is of use.
+    pub fn takes_hints(&self) -> bool {
+        self.branch.source.takes_hints() || self.may_bypass()
+    }
+
+    /// Whether a cached sample may be made again, with no block to be loaded for it.
+    fn may_bypass(&self) -> bool {
+        self.branch.auto.is_some() && self.branch.source.access() == Access::Direct
+    }
+
+    /// Has the system start to read what `row` will be made from, and says whether any of it is
+    /// only on a disk.
+    pub fn hint(&self, row: u64) -> bool {
+        let outlook = match self.known_stops() {
+            [stop] if self.may_bypass() => stop
+                .key(self.key_at_hand(row))
+                .map_or(Outlook::Absent, |key| stop.mark.collection.foresee(key)),
+            _ if self.is_cached(row) => Outlook::Ready,
+            _ => Outlook::Absent,
+        };
+        let needs_source = matches!(outlook, Outlook::Absent | Outlook::PassedOver);
+        let is_source_cold = needs_source && self.branch.source.hint(row);
+        is_source_cold || matches!(outlook, Outlook::Coming | Outlook::PassedOver)
+    }
+
+    /// Only frozen draws depend on the hash, and a wrong miss costs no more than a read.
+    fn key_at_hand(&self, row: u64) -> RowKey {
         let source = &self.branch.source;
+        RowKey {
+            provenance: source.provenance(row),
+            key_hash: source.key_hash_at_hand(row).unwrap_or(0),
+        }
+    }
+
+    fn is_in(&self, stops: &[Stop], row: u64) -> bool {
         let has = |key: RowKey| {
             stops.iter().any(|stop| stop.key(key).is_some_and(|key| stop.mark.collection.has(key)))
         };
-        // Only frozen draws depend on the hash, and a wrong miss costs no more than a read.
-        let key_hash = || source.key_hash_at_hand(row).unwrap_or(0);
-        !stops.is_empty()
-            && has(RowKey { provenance: source.provenance(row), key_hash: key_hash() })
+        !stops.is_empty() && has(self.key_at_hand(row))
     }
 
     /// Leaves out of `rows` those that the source need not give.
@@ -167,7 +198,7 @@ impl Program {
         loop {
             let key = RowKey { provenance: key.provenance.filter(|_| tries < MOST_TRIES), ..key };
             let result = self.try_stops(stops, (key, &mut input), cx, row, seat.as_deref_mut());
-            (cx.sample_seed, cx.files_read) = (seed, None);
+            (cx.sample_seed, cx.files_read, cx.may_crop_later) = (seed, None, false);
             tries = match result {
                 Ok(()) => return Ok(()),
                 Err(Setback::LookAgain) => tries + 1,
@@ -208,6 +239,8 @@ impl Program {
             Some(hit) if hit.has_failed() => Setback::LookAgain,
             _ => Setback::Final(fault),
         };
+        let goes_without = hit.is_none() && claims.iter().all(Option::is_none);
+        let uncached_since = (goes_without && self.branch.auto.is_some()).then(Instant::now);
         let (passed, ahead) = stops.split_at(stops.len() - claims.len());
         let mut files = Vec::new();
         match (passed.last().zip(hit.as_ref()), input) {
@@ -226,6 +259,7 @@ impl Program {
         let (seed, mut rest) =
             (cx.sample_seed, passed.last().map_or(&self.whole, |stop| &stop.rest));
         cx.files_read = Some(FilesRead { asks_servers, files });
+        cx.may_crop_later = self.may_bypass();
         cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
         for (stop, claim) in ahead {
             stop.before.run(row, cx, None).map_err(|fault| match setback(fault) {
@@ -246,7 +280,11 @@ impl Program {
             row.reopen();
             rest = &stop.rest;
         }
-        (cx.sample_seed, cx.files_read) = (seed, None);
-        rest.run(row, cx, seat).map_err(setback)
+        (cx.sample_seed, cx.files_read, cx.may_crop_later) = (seed, None, false);
+        rest.run(row, cx, seat).map_err(setback)?;
+        if let Some(started) = uncached_since {
+            stops[0].mark.collection.note_uncached(started.elapsed());
+        }
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use feedline_core::seed::hash_contents;
-use feedline_core::{Context, Fault};
+use feedline_core::{Context, Fault, ShortcutStore};
 use feedline_jpeg::{Decoder, INDEX_VERSION, Jpeg, Region};
 
 use crate::image::geometry::Rect;
@@ -28,13 +28,19 @@ pub fn decode(
     let Rect { top, left, size } = part;
     let region = Region { rows: top..top + size.height, columns: left..left + size.width };
     let is_whole = (size.height, size.width) == (jpeg.height(), jpeg.width());
-    let is_indexed = cx.keeps_shortcuts() && !is_whole && file.len() >= LEAST_INDEXED;
+    let is_indexed =
+        cx.keeps_shortcuts() && (!is_whole || cx.may_crop_later) && file.len() >= LEAST_INDEXED;
     let hash = is_indexed.then(|| hash_contents(file) ^ u128::from(INDEX_VERSION));
-    let index = hash.and_then(|hash| cx.shortcuts_of(hash));
+    let index = hash.filter(|_| !is_whole).and_then(|hash| cx.shortcuts_of(hash));
     DECODER.with_borrow_mut(|decoder| {
         let event = decoder.decode(jpeg, &region, index.as_deref(), output).map(|new_index| {
-            if let Some((hash, new_index)) = hash.zip(new_index) {
-                cx.keep_shortcuts(hash, new_index);
+            match hash.zip(new_index) {
+                // The folder's room is for the pixels.
+                Some((hash, new)) if is_whole => {
+                    cx.shortcuts.iter().for_each(|near| near.offer(hash, new))
+                }
+                Some((hash, new)) => cx.keep_shortcuts(hash, new),
+                None => {}
             }
             match new_index {
                 None => "images_decoded_by_index",
