@@ -3,6 +3,8 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use feedline_core::meter::seconds_queued;
+
 use crate::backlog::Backlog;
 use crate::disk::Extent;
 use crate::tier::Level;
@@ -38,9 +40,17 @@ impl Collection {
             && (self.board().take_passed(salted.id) || self.pace.avoids_disk() && !is_in_ram())
     }
 
-    /// Notes that a whole sample took `time`, with no entry read or made.
-    pub fn note_uncached(&self, time: Duration) {
-        self.pace.observe_uncached(time);
+    /// Begins a sample that has no entry read or made. Call the result when it is done.
+    pub fn time_uncached(&self) -> Option<impl FnOnce()> {
+        // The wait for a core grows with the number of workers, and says nothing of the sample.
+        let queued = || Duration::from_secs_f64(seconds_queued("thread-self").unwrap_or(0.0));
+        (self.may_bypass() && self.pace.wants_uncached()).then(|| {
+            let (started, before) = (Instant::now(), queued());
+            move || {
+                let wait = queued().saturating_sub(before);
+                self.pace.observe_uncached(started.elapsed().saturating_sub(wait));
+            }
+        })
     }
 
     /// Prepares for a lookup of `key` that is soon to come.
@@ -66,7 +76,8 @@ impl Collection {
                 Outlook::Ready
             }
             (Some((missing, extent)), Some(work)) => {
-                if self.pace.affords(missing) && self.request(extent, missing, work) {
+                let share = missing as f64 / extent.len as f64;
+                if self.pace.affords(share) && self.request(extent, missing, work) {
                     return Outlook::Coming;
                 }
                 self.board().pass_over(salted.id);

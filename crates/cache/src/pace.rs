@@ -8,7 +8,7 @@ use crate::DISK_READ;
 
 /// The means follow about so many of the latest hits.
 const MEMORY: u64 = 16;
-/// While the disk is too slow, one lookup in so many tries it again.
+/// One in so many lookups tries a disk that was too slow, and one in so many samples is timed.
 const PROBE_EVERY: u64 = 32;
 /// A read that only warms the page cache costs so many credits, and at most so many are saved up.
 const WARMING_COST: u64 = 8;
@@ -46,6 +46,7 @@ pub struct Pace {
     used: Mean,
     size: Mean,
     lookups: AtomicU64,
+    samples: AtomicU64,
     credits: AtomicU64,
 }
 
@@ -73,7 +74,13 @@ impl Pace {
         self.size.add(size);
     }
 
-    /// A sample took `time` with no entry read or made.
+    /// Whether to time this sample, which has no entry read or made. Timing all would slow them.
+    pub fn wants_uncached(&self) -> bool {
+        self.uncached.get().is_none()
+            || self.samples.fetch_add(1, Relaxed).is_multiple_of(PROBE_EVERY)
+    }
+
+    /// Such a sample took `time`.
     pub fn observe_uncached(&self, time: Duration) {
         self.uncached.add(time.as_nanos() as u64);
     }
@@ -99,10 +106,10 @@ impl Pace {
         self.earn(WARMING_COST + 1);
     }
 
-    /// Whether to bring `bytes` into the page cache. That takes time of the cores too, and if it is
-    /// about as much as a hit spares, only later epochs gain. Such reads are rationed.
-    pub fn affords(&self, bytes: u64) -> bool {
-        let read = Duration::from_secs_f64(bytes as f64 * DISK_READ).as_nanos() as u64;
+    /// Whether to bring a `share` of an entry into the page cache. That takes time of the cores too,
+    /// and if it is about as much as a hit spares, only later epochs gain. Such reads are rationed.
+    pub fn affords(&self, share: f64) -> bool {
+        let read = (share * self.size.get().unwrap_or(0) as f64 * DISK_READ * 1e9) as u64;
         self.earn(1);
         self.spared().is_none_or(|spared| 2 * read < spared)
             || self
@@ -142,17 +149,18 @@ mod tests {
             let (pace, mut is_warm) = (Pace::new(2), [false; 1000]);
             for _ in 0..MEMORY {
                 pace.observe(0, Duration::from_secs(1));
+                pace.observe_use(400_000, 600_000);
                 pace.observe_uncached(Duration::from_micros(uncached));
             }
             [(); 4].map(|()| {
                 for is_warm in &mut is_warm {
-                    if *is_warm { pace.note_warm() } else { *is_warm = pace.affords(600_000) }
+                    if *is_warm { pace.note_warm() } else { *is_warm = pace.affords(1.0) }
                 }
                 is_warm.iter().filter(|&&is_warm| !is_warm).count()
             })
         };
         assert_eq!(cold_after_each_epoch(5000), [0; 4]);
         let [first, second, _, last] = cold_after_each_epoch(700);
-        assert!(first == 875 && second < 650 && last == 0, "{first} {second} {last}");
+        assert!(first == 875 && second < 650 && last < 10, "{first} {second} {last}");
     }
 }

@@ -7,7 +7,6 @@ mod stop;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use feedline_cache::{Claim, Lookup, Outlook};
 use feedline_core::seed::{Purpose, combine, derive};
@@ -240,7 +239,10 @@ impl Program {
             _ => Setback::Final(fault),
         };
         let goes_without = hit.is_none() && claims.iter().all(Option::is_none);
-        let uncached_since = (goes_without && self.branch.auto.is_some()).then(Instant::now);
+        let timer = stops
+            .first()
+            .filter(|_| goes_without)
+            .and_then(|stop| stop.mark.collection.time_uncached());
         let (passed, ahead) = stops.split_at(stops.len() - claims.len());
         let mut files = Vec::new();
         match (passed.last().zip(hit.as_ref()), input) {
@@ -282,8 +284,8 @@ impl Program {
         }
         (cx.sample_seed, cx.files_read, cx.may_crop_later) = (seed, None, false);
         rest.run(row, cx, seat).map_err(setback)?;
-        if let Some(started) = uncached_since {
-            stops[0].mark.collection.note_uncached(started.elapsed());
+        if let Some(finish) = timer {
+            finish();
         }
         Ok(())
     }
