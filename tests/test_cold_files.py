@@ -60,8 +60,12 @@ def test_files_that_are_not_needed_are_not_read(tmp_path):
     )
 
 
-def test_files_on_the_disk_of_an_automatic_cache_are_not_copied(tmp_path):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_files_on_the_disk_of_an_automatic_cache_are_not_copied(tmp_path, is_packed):
     data = fl.open(write_folder(tmp_path / "data", "jpg"))
+    if is_packed:
+        fl.pack(data, tmp_path / "packed")
+        data = fl.open(tmp_path / "packed")
     loader = fl.Loader(data, 4, cache=fl.AutoCache(dir=tmp_path / "cache"))
     bytes_read_by(lambda: list(loader), tmp_path)
     assert "auto: nothing" in loader.explain()

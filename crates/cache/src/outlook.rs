@@ -35,9 +35,12 @@ impl Collection {
 
     /// Whether this lookup is to make its sample again sooner than wait for a disk.
     pub(crate) fn avoids_disk(&self, salted: Key) -> bool {
-        let is_in_ram = || self.local_extent(salted).and_then(|extent| extent.missing()) == Some(0);
+        let is_cold = || {
+            self.tiers().iter().any(|tier| tier.has(salted, self.oldest()))
+                && self.local_extent(salted).and_then(|extent| extent.missing()) != Some(0)
+        };
         self.may_bypass()
-            && (self.board().take_passed(salted.id) || self.pace.avoids_disk() && !is_in_ram())
+            && (self.board().take_passed(salted.id) || self.pace.avoids_disk() && is_cold())
     }
 
     /// Begins a sample that has no entry read or made. Call the result when it is done.
@@ -53,8 +56,9 @@ impl Collection {
         })
     }
 
-    /// Prepares for a lookup of `key` that is soon to come.
-    pub fn foresee(&self, key: Key) -> Outlook {
+    /// Prepares for a lookup of `key` that is soon to come. Up to `makers` samples could be made
+    /// again side by side.
+    pub fn foresee(&self, key: Key, makers: usize) -> Outlook {
         let (key, oldest) = (self.salted(key), self.oldest());
         let nearest = || self.tiers().iter().find(|tier| tier.has(key, oldest));
         let nearest = nearest().or_else(|| {
@@ -64,13 +68,13 @@ impl Collection {
         match nearest {
             None => Outlook::Absent,
             Some(tier) if tier.level == Level::Memory || !self.may_bypass() => Outlook::Ready,
-            Some(_) => self.foresee_on_disk(key),
+            Some(_) => self.foresee_on_disk(key, makers),
         }
     }
 
-    fn foresee_on_disk(&self, salted: Key) -> Outlook {
+    fn foresee_on_disk(&self, salted: Key, makers: usize) -> Outlook {
         let found = self.local_extent(salted).and_then(|extent| Some((extent.missing()?, extent)));
-        match (found, self.pace.alternative()) {
+        match (found, self.pace.alternative(makers)) {
             (Some((0, _)), _) => {
                 self.pace.note_warm();
                 Outlook::Ready

@@ -90,11 +90,12 @@ impl Pace {
         Some(self.cost.get()?.min(self.uncached.get().unwrap_or(u64::MAX)))
     }
 
-    /// The time that doing without an entry takes of all cores together, if entries are worth
+    /// The time that doing without an entry takes of all `makers` together, if entries are worth
     /// reading ahead. They are not if most of each goes unused.
-    pub fn alternative(&self) -> Option<Duration> {
+    pub fn alternative(&self, makers: usize) -> Option<Duration> {
         let is_used = 2 * self.used.get()? >= self.size.get()?;
-        self.spared().filter(|_| is_used).map(|time| Duration::from_nanos(time / self.cores.max(1)))
+        let makers = self.cores.min(makers as u64).max(1);
+        self.spared().filter(|_| is_used).map(|time| Duration::from_nanos(time / makers))
     }
 
     fn earn(&self, credits: u64) {
@@ -111,7 +112,9 @@ impl Pace {
     pub fn affords(&self, share: f64) -> bool {
         let read = (share * self.size.get().unwrap_or(0) as f64 * DISK_READ * 1e9) as u64;
         self.earn(1);
-        self.spared().is_none_or(|spared| 2 * read < spared)
+        // Until some samples have gone without their entries, a crop's advantage is unknown.
+        let margin = if self.uncached.get().is_some() { 2 } else { 8 };
+        self.spared().is_none_or(|spared| margin * read < spared)
             || self
                 .credits
                 .try_update(Relaxed, Relaxed, |had| had.checked_sub(WARMING_COST))

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -23,10 +23,16 @@ fn key(id: u64) -> Key {
     Key { id, stamp: 0 }
 }
 
-fn drop_pages(path: &Path) {
-    if path.is_dir() {
-        fs::read_dir(path).unwrap().for_each(|entry| drop_pages(&entry.unwrap().path()));
-    } else if path.extension().is_some_and(|ending| ending == "segment") {
+fn segments(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| segments(&entry.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|ending| ending == "segment") => vec![path.into()],
+        Err(_) => Vec::new(),
+    }
+}
+
+fn drop_pages(dir: &Path) {
+    for path in segments(dir) {
         let file = File::open(path).unwrap();
         file.sync_all().unwrap();
         // SAFETY: it is only advice, on an open descriptor.
@@ -58,17 +64,18 @@ fn cold(cost: Duration, used: usize) -> (Arc<Collection>, TempDir) {
         collection.offer(key(id)).unwrap().store_copy(&packed.to_hit(cost).unwrap());
         read(&collection, id, used);
     }
+    collection.catch_up();
     drop_pages(dir.path());
     (collection, dir)
 }
 
-/// Some file systems keep everything in memory.
+/// Some file systems keep everything in memory, or do not tell what they keep.
 fn stays_warm() -> bool {
-    cold(Duration::from_secs(60), BYTES).0.foresee(key(0)) == Outlook::Ready
+    cold(Duration::from_secs(60), BYTES).0.foresee(key(0), 2) == Outlook::Ready
 }
 
 fn wait_until_ready(collection: &Collection, id: u64) {
-    let has_come = || collection.foresee(key(id)) == Outlook::Ready;
+    let has_come = || collection.foresee(key(id), 2) == Outlook::Ready;
     assert!((0..6000).any(|_| has_come() || (thread::sleep(Duration::from_millis(10)), false).1));
 }
 
@@ -78,16 +85,16 @@ fn entries_that_were_costly_to_make_are_all_read_ahead() {
         return;
     }
     let (collection, _dir) = cold(Duration::from_secs(60), BYTES);
-    assert!((0..ENTRIES).all(|id| collection.foresee(key(id)) == Outlook::Coming));
+    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Coming));
     wait_until_ready(&collection, 0);
     assert!((0..ENTRIES).all(|id| read(&collection, id, BYTES)));
-    assert_eq!(collection.foresee(key(ENTRIES)), Outlook::Absent);
+    assert_eq!(collection.foresee(key(ENTRIES), 2), Outlook::Absent);
 }
 
 #[test]
 fn an_entry_is_not_read_ahead_for_a_small_part_of_it() {
     let (collection, _dir) = cold(Duration::from_secs(60), BYTES / 10);
-    assert!((0..ENTRIES).all(|id| collection.foresee(key(id)) == Outlook::Ready));
+    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Ready));
 }
 
 #[test]
@@ -98,7 +105,7 @@ fn cheap_entries_are_made_again_but_for_a_few_which_then_stay_hits() {
     let (collection, _dir) = cold(Duration::from_nanos(1), BYTES);
     let before = collection.cache().stats().bypassed;
     let (coming, passed): (Vec<u64>, Vec<u64>) =
-        (0..ENTRIES).partition(|&id| collection.foresee(key(id)) == Outlook::Coming);
+        (0..ENTRIES).partition(|&id| collection.foresee(key(id), 2) == Outlook::Coming);
     assert!((1..=ENTRIES as usize / 8).contains(&coming.len()), "{coming:?}");
     assert!(passed.iter().all(|&id| !read(&collection, id, BYTES)));
     assert_eq!(collection.cache().stats().bypassed - before, passed.len() as u64);
@@ -107,4 +114,38 @@ fn cheap_entries_are_made_again_but_for_a_few_which_then_stay_hits() {
         // Having been asked about on its way, it may be passed over once.
         assert!(read(&collection, id, BYTES) || read(&collection, id, BYTES));
     }
+}
+
+#[test]
+fn an_entry_that_is_cut_off_is_found_damaged() {
+    let (collection, dir) = cold(Duration::from_secs(60), BYTES);
+    for path in segments(dir.path()) {
+        File::options().write(true).open(path).unwrap().set_len(100).unwrap();
+    }
+    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Ready));
+    assert!((0..ENTRIES).all(|id| !read(&collection, id, BYTES)));
+    assert_eq!(collection.cache().stats().damaged, ENTRIES);
+}
+
+#[test]
+fn reading_ahead_keeps_no_segment_open() {
+    let (collection, dir) = cold(Duration::from_secs(60), BYTES);
+    let is_open = || {
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap();
+        let mut paths = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let root = dir.path().canonicalize().unwrap();
+        paths.any(|path| path.starts_with(&root) && path.to_string_lossy().contains(".segment"))
+    };
+    collection.foresee(key(0), 2);
+    let _cache = collection.cache().clone();
+    assert!(is_open());
+    drop(collection);
+    assert!(!is_open());
+}
+
+#[test]
+fn a_new_entry_is_stored_however_slow_the_disk() {
+    let (collection, _dir) = cold(Duration::from_nanos(1), BYTES);
+    let is_wanted = |id| matches!(collection.look_up(key(id)), Lookup::Miss(Some(_)));
+    assert!((ENTRIES..2 * ENTRIES).all(is_wanted));
 }

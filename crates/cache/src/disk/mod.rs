@@ -18,7 +18,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -93,6 +93,7 @@ pub struct Store {
     /// As of the latest look: the ledger's changes, or for a shared folder the time.
     listed: Mutex<Option<u64>>,
     last_use: AtomicU64,
+    shows_reads: OnceLock<bool>,
     /// The folder's bytes at the latest look.
     pub used: AtomicU64,
 }
@@ -119,7 +120,7 @@ impl Store {
     /// The source has `rows` rows. Nothing is made for the collection until its first entry.
     pub fn open(site: &Site, name: &str, about: &About, rows: u64) -> io::Result<Arc<Self>> {
         let folder = Folder::open(&site.dir)?;
-        let (writers, packer, listed, last_use, used) = Default::default();
+        let (writers, packer, listed, last_use, shows_reads, used) = Default::default();
         let store = Self {
             site: site.clone(),
             name: name.into(),
@@ -132,6 +133,7 @@ impl Store {
             packer,
             listed,
             last_use,
+            shows_reads,
             used,
         };
         store.settle_in();
@@ -196,11 +198,16 @@ impl Store {
         self.place_of(key, oldest).is_some()
     }
 
-    /// Where the entry lies. None of it is read.
+    /// Where the entry lies, if the system tells what is in memory.
     pub fn extent(&self, key: Key, oldest: u64) -> Option<Extent> {
         let place = self.place_of(key, oldest)?;
         let file = self.catalogue.open(place.segment, now())?;
-        Some(Extent { file, offset: place.offset(), len: place.len() })
+        let extent =
+            Extent { file: Arc::downgrade(&file), offset: place.offset(), len: place.len() };
+        if self.shows_reads.get().is_none() {
+            let _ = self.shows_reads.set(extent.shows_reads()?);
+        }
+        self.shows_reads.get()?.then_some(extent)
     }
 
     /// What was made before `oldest` is stale.

@@ -56,7 +56,10 @@ impl Server {
         let holder = Holder::new(dataset.clone(), Arc::new(Slots::of(&dataset)));
         let (waiting, work_available) = (Mutex::new(Some(VecDeque::new())), Condvar::new());
         let shop = Arc::new(Shop { dataset, pool, waiting, work_available });
-        let server = Self { shop, holder, hints: Mutex::default(), cpu: Mutex::new(cpu_seconds()) };
+        let mut hints = Hints::default();
+        hints.workers = threads;
+        let server =
+            Self { shop, holder, hints: Mutex::new(hints), cpu: Mutex::new(cpu_seconds()) };
         for number in 0..threads {
             let shop = server.shop.clone();
             spawn(format!("feedline-{number}"), move || {

@@ -140,7 +140,10 @@ pub fn tiers(caches: &[Arc<Cache>], stats: &CacheStats) -> Vec<String> {
     let troubles = [
         (stats.stale, "entries were stale, and were made again"),
         (stats.damaged, "entries were damaged, and were made again"),
-        (stats.bypassed, "samples were made again, since the disk was slower than that"),
+        (
+            stats.bypassed,
+            "samples were made again, since that was quicker than reading them from disk",
+        ),
     ];
     let troubles = troubles
         .into_iter()

@@ -60,7 +60,7 @@ impl Hints {
         let program = &dataset.pipeline.programs[at.branch];
         if program.takes_hints() {
             before(index);
-            if program.hint(at.row) {
+            if program.hint(at.row, self.workers) {
                 self.warm = 0;
             }
         }

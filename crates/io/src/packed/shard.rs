@@ -15,7 +15,7 @@ use super::index::{Index, Map};
 use super::{Column, Manifest, ShardEntry, ShardFormat};
 use crate::format::arrow::{ipc, parquet};
 use crate::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
-use crate::store::{Lazy, Object, Replicas};
+use crate::store::{Address, Lazy, Object, Replicas};
 
 /// What all shards of an opened dataset share.
 pub struct Reading {
@@ -162,6 +162,11 @@ impl PackedShard {
         let within = |row| (start(row) - from) as usize;
         Ok(rows.map(|row| bytes.slice(within(row)..within(row + 1))).collect())
     }
+
+    fn first_file(&self) -> Address {
+        let file = &self.entry().files[self.reading.groups.first().map_or(0, |first| first.number)];
+        self.reading.replicas.first().join(&file.path)
+    }
 }
 
 impl Shard for PackedShard {
@@ -182,8 +187,11 @@ impl Shard for PackedShard {
     }
 
     fn locate(&self, row: u64) -> String {
-        let file = &self.entry().files[self.reading.groups.first().map_or(0, |first| first.number)];
-        format!("sample {row} of {}", self.reading.replicas.first().join(&file.path).place())
+        format!("sample {row} of {}", self.first_file().place())
+    }
+
+    fn file_of(&self, _: u64) -> Option<Address> {
+        Some(self.first_file())
     }
 
     fn fingerprint(&self) -> Fingerprint {

@@ -208,10 +208,8 @@ impl Source for Sharded {
     }
 
     fn local_file(&self, row: u64) -> Option<PathBuf> {
-        let (number, row) = self.find(row);
-        let shard = &self.stock.shards[number];
-        let file = shard.own_file(row).or_else(|| Some(shard.object()?.address.clone()))?;
-        file.local().map(PathBuf::from)
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].file_of(row)?.local().map(PathBuf::from)
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

@@ -94,6 +94,11 @@ pub trait Shard: Send + Sync {
         None
     }
 
+    /// A file that `row` is read from.
+    fn file_of(&self, row: u64) -> Option<Address> {
+        self.own_file(row).or_else(|| Some(self.object()?.address.clone()))
+    }
+
     /// Loads `rows`. A `cursor` is from the same run, and has not passed them.
     fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault>;
 

@@ -255,8 +255,10 @@ impl Program {
             read /= source.blocks().first().map_or(1, |block| block.rows) as f64;
         } else if source.local_file(number).is_some_and(|file| auto.cache.shares_disk_with(&file)) {
             // The wait for a cold file is hidden by reading ahead, and a copy would have the same.
-            // A file that is read as it is leaves nothing else for a copy to save.
-            let is_plain = source.takes_hints();
+            // Bytes that are passed on as they are leave nothing else for a copy to save.
+            let is_bulk = |value: &Value| 2 * value.byte_len() as u64 >= raw_bytes;
+            let is_plain =
+                row.values.iter().any(|value| matches!(value, Value::Bytes(_)) && is_bulk(value));
             read = if is_plain { 0.0 } else { timed(|| self.read(number, &mut cx, &mut row))? };
         }
         let asks_servers = !self.candidates[0].stop.mark.collection.cache().options().vouches();

@@ -144,12 +144,15 @@ impl Program {
     }
 
     /// Has the system start to read what `row` will be made from, and says whether any of it is
-    /// only on a disk.
-    pub fn hint(&self, row: u64) -> bool {
+    /// only on a disk. There are so many `workers`.
+    pub fn hint(&self, row: u64, workers: usize) -> bool {
         let outlook = match self.known_stops() {
-            [stop] if self.may_bypass() => stop
-                .key(self.key_at_hand(row))
-                .map_or(Outlook::Absent, |key| stop.mark.collection.foresee(key)),
+            [stop] if self.may_bypass() => {
+                // Callables may hold the GIL.
+                let makers = if stop.before.hops.is_empty() { workers } else { 1 };
+                let key = stop.key(self.key_at_hand(row));
+                key.map_or(Outlook::Absent, |key| stop.mark.collection.foresee(key, makers))
+            }
             _ if self.is_cached(row) => Outlook::Ready,
             _ => Outlook::Absent,
         };
