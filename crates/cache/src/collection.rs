@@ -12,7 +12,7 @@ use crate::board::Notices;
 use crate::disk::{About, FORMAT, Site, Stakes, Store};
 use crate::entry::{Draft, Found, Key, Making};
 use crate::locks::{Guard, Locks};
-use crate::pace::Pace;
+use crate::pace::{Pace, READ_MARGIN, is_read_whole};
 use crate::tier::{Level, Medium, Tier};
 use crate::{Cache, Hit, now};
 
@@ -347,9 +347,14 @@ impl Collection {
             .map(|in_memory| budgets(in_memory).map(|tier| tier.fill().1).max().unwrap_or(0))
     }
 
-    /// About the seconds that a byte takes to come from disk, if the collection has `bytes` in all.
-    pub fn seconds_per_byte_on_disk(&self, bytes: f64) -> f64 {
-        if self.cache.machine.keeps_in_page_cache(bytes) { DISK_READ / 8.0 } else { DISK_READ }
+    /// The seconds that a hit on disk must spare to be of use, if it uses so many bytes of an entry
+    /// of `size`, and the collection has `total` in all.
+    pub fn price_on_disk(&self, used: f64, size: f64, total: f64) -> f64 {
+        if self.cache.machine.keeps_in_page_cache(total) {
+            return used * DISK_READ / 8.0;
+        }
+        let read = if is_read_whole(used, size) { size } else { used };
+        READ_MARGIN as f64 * read * DISK_READ
     }
 }
 

@@ -72,6 +72,11 @@ impl Collection {
         }
     }
 
+    /// Notes that the source of a sample which was passed over is in the page cache.
+    pub fn note_warm_source(&self) {
+        self.pace.note_warm_source();
+    }
+
     fn foresee_on_disk(&self, salted: Key, makers: usize) -> Outlook {
         let found = self.local_extent(salted).and_then(|extent| Some((extent.missing()?, extent)));
         match (found, self.pace.alternative(makers)) {

@@ -10,9 +10,16 @@ use crate::DISK_READ;
 const MEMORY: u64 = 16;
 /// One in so many lookups tries a disk that was too slow, and one in so many samples is timed.
 const PROBE_EVERY: u64 = 32;
+/// A cold read clearly pays if it spares so many times its own time.
+pub const READ_MARGIN: u64 = 2;
 /// A read that only warms the page cache costs so many credits, and at most so many are saved up.
 const WARMING_COST: u64 = 8;
 const MOST_CREDITS: u64 = 16 * WARMING_COST;
+
+/// Whether an entry is read ahead, and so whole. It is not if most of it goes unused.
+pub fn is_read_whole(used: f64, size: f64) -> bool {
+    2.0 * used >= size
+}
 
 /// A running mean. Values that arrive at the same moment may be lost.
 #[derive(Default)]
@@ -90,10 +97,10 @@ impl Pace {
         Some(self.cost.get()?.min(self.uncached.get().unwrap_or(u64::MAX)))
     }
 
-    /// The time that doing without an entry takes of all `makers` together, if entries are worth
-    /// reading ahead. They are not if most of each goes unused.
+    /// The time that doing without an entry takes of all `makers` together, if entries are
+    /// read ahead.
     pub fn alternative(&self, makers: usize) -> Option<Duration> {
-        let is_used = 2 * self.used.get()? >= self.size.get()?;
+        let is_used = is_read_whole(self.used.get()? as f64, self.size.get()? as f64);
         let makers = self.cores.min(makers as u64).max(1);
         self.spared().filter(|_| is_used).map(|time| Duration::from_nanos(time / makers))
     }
@@ -107,13 +114,17 @@ impl Pace {
         self.earn(WARMING_COST + 1);
     }
 
+    /// A sample that is made again needs no disk, which is thus free to bring entries.
+    pub fn note_warm_source(&self) {
+        self.earn(1);
+    }
+
     /// Whether to bring a `share` of an entry into the page cache. That takes time of the cores too,
     /// and if it is about as much as a hit spares, only later epochs gain. Such reads are rationed.
     pub fn affords(&self, share: f64) -> bool {
         let read = (share * self.size.get().unwrap_or(0) as f64 * DISK_READ * 1e9) as u64;
-        self.earn(1);
         // Until some samples have gone without their entries, a crop's advantage is unknown.
-        let margin = if self.uncached.get().is_some() { 2 } else { 8 };
+        let margin = if self.uncached.get().is_some() { READ_MARGIN } else { 4 * READ_MARGIN };
         self.spared().is_none_or(|spared| margin * read < spared)
             || self
                 .credits
@@ -157,7 +168,12 @@ mod tests {
             }
             [(); 4].map(|()| {
                 for is_warm in &mut is_warm {
-                    if *is_warm { pace.note_warm() } else { *is_warm = pace.affords(1.0) }
+                    if *is_warm {
+                        pace.note_warm();
+                    } else {
+                        pace.note_warm_source();
+                        *is_warm = pace.affords(1.0);
+                    }
                 }
                 is_warm.iter().filter(|&&is_warm| !is_warm).count()
             })

@@ -104,11 +104,14 @@ fn cheap_entries_are_made_again_but_for_a_few_which_then_stay_hits() {
     }
     let (collection, _dir) = cold(Duration::from_nanos(1), BYTES);
     let before = collection.cache().stats().bypassed;
+    let is_coming = |&id: &u64| collection.foresee(key(id), 2) == Outlook::Coming;
+    assert!(!(0..ENTRIES).any(|id| is_coming(&id)), "their sources may need the disk");
+    assert!((0..ENTRIES).all(|id| !read(&collection, id, BYTES)));
     let (coming, passed): (Vec<u64>, Vec<u64>) =
-        (0..ENTRIES).partition(|&id| collection.foresee(key(id), 2) == Outlook::Coming);
+        (0..ENTRIES).inspect(|_| collection.note_warm_source()).partition(is_coming);
     assert!((1..=ENTRIES as usize / 8).contains(&coming.len()), "{coming:?}");
     assert!(passed.iter().all(|&id| !read(&collection, id, BYTES)));
-    assert_eq!(collection.cache().stats().bypassed - before, passed.len() as u64);
+    assert_eq!(collection.cache().stats().bypassed - before, ENTRIES + passed.len() as u64);
     for id in coming {
         wait_until_ready(&collection, id);
         // Having been asked about on its way, it may be passed over once.
@@ -148,4 +151,13 @@ fn a_new_entry_is_stored_however_slow_the_disk() {
     let (collection, _dir) = cold(Duration::from_nanos(1), BYTES);
     let is_wanted = |id| matches!(collection.look_up(key(id)), Lookup::Miss(Some(_)));
     assert!((ENTRIES..2 * ENTRIES).all(is_wanted));
+}
+
+#[test]
+fn entries_that_cannot_stay_in_memory_are_priced_by_what_is_read() {
+    let (collection, _dir) = cold(Duration::from_secs(60), BYTES);
+    let price = |used, total| collection.price_on_disk(used, 6e5, total);
+    assert!(price(4e5, 1e8) < 1e-4, "a decoded photograph pays from the page cache");
+    assert!(price(4e5, 1e10) > 1e-3, "and not from the disk");
+    assert!(price(4e4, 1e10) < 1e-4, "unless little of it is read");
 }

@@ -223,14 +223,17 @@ impl Program {
         let mean = |of: fn(&Measure) -> f64| {
             samples.iter().map(|sample| of(&sample.places[at])).sum::<f64>() / samples.len() as f64
         };
-        let (collection, total) =
-            (&auto.marks[at].1.collection, mean(|place| place.bytes) * auto.share.rows as f64);
+        let (used, size) = (mean(|place| place.bytes_read), mean(|place| place.bytes));
+        let (collection, total) = (&auto.marks[at].1.collection, size * auto.share.rows as f64);
         let [in_memory, on_disk] =
             collection.room().map(|bytes| bytes as f64 * auto.share.fraction);
         let is_in_memory =
             on_disk == 0.0 || auto.cache.options().memory.is_some() && total <= in_memory;
-        let read = mean(|place| place.bytes_read)
-            * if is_in_memory { MEMORY_READ } else { collection.seconds_per_byte_on_disk(total) };
+        let read = if is_in_memory {
+            used * MEMORY_READ
+        } else {
+            collection.price_on_disk(used, size, total)
+        };
         let saved =
             median(samples.iter().map(|sample| sample.uncached - sample.places[at].rest)) - read;
         (

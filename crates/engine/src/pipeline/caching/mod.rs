@@ -146,7 +146,8 @@ impl Program {
     /// Has the system start to read what `row` will be made from, and says whether any of it is
     /// only on a disk. There are so many `workers`.
     pub fn hint(&self, row: u64, workers: usize) -> bool {
-        let outlook = match self.known_stops() {
+        let stops = self.known_stops();
+        let outlook = match stops {
             [stop] if self.may_bypass() => {
                 // Callables may hold the GIL.
                 let makers = if stop.before.hops.is_empty() { workers } else { 1 };
@@ -158,6 +159,9 @@ impl Program {
         };
         let needs_source = matches!(outlook, Outlook::Absent | Outlook::PassedOver);
         let is_source_cold = needs_source && self.branch.source.hint(row);
+        if outlook == Outlook::PassedOver && !is_source_cold {
+            stops[0].mark.collection.note_warm_source();
+        }
         is_source_cold || matches!(outlook, Outlook::Coming | Outlook::PassedOver)
     }
 
