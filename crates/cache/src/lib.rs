@@ -36,6 +36,7 @@ pub use hit::Hit;
 pub use nameless::Ticket;
 pub use options::CacheOptions;
 pub use outlook::Outlook;
+pub use pace::READ_MARGIN;
 pub use sample::{Objects, Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
 

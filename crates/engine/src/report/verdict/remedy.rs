@@ -1,6 +1,6 @@
 //! What the user could change, and the rate that it should give.
 
-use feedline_cache::DISK_READ;
+use feedline_cache::{DISK_READ, READ_MARGIN};
 use feedline_core::units::{format_bytes, format_number};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
@@ -125,7 +125,12 @@ impl Facts {
         }
         // As the cache itself does, it takes the place that saves most.
         let places = [Kept::Prefix].into_iter().chain(setup.is_remote.then_some(Kept::Records));
-        places.filter_map(|kept| self.new_cache(kept)).max_by(|a, b| a.gain.total_cmp(&b.gain))
+        let pays =
+            |&kept: &Kept| setup.is_remote || spared > READ_MARGIN as f64 / self.rate_of_disk(kept);
+        places
+            .filter(pays)
+            .filter_map(|kept| self.new_cache(kept))
+            .max_by(|a, b| a.gain.total_cmp(&b.gain))
     }
 
     fn new_cache(&self, kept: Kept) -> Option<Remedy> {

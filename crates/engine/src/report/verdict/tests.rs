@@ -130,6 +130,15 @@ fn a_cache_that_outgrows_the_ram_is_as_quick_as_a_disk_or_keeps_the_records() {
 }
 
 #[test]
+fn no_cache_is_advised_where_reading_it_would_spare_little() {
+    let mut local = facts(1000.0, 1, &[("DecodeImage", StageKind::Op, 1e-3, 0.0)]);
+    local.setup.declared_cached_bytes = Some(600_000);
+    assert!(local.cache().is_some());
+    local.setup.samples = 100_000;
+    assert!(local.cache().is_none());
+}
+
+#[test]
 fn waits_that_the_probes_missed_are_for_a_core_as_far_as_the_system_says_so() {
     let mut facts = facts(500.0, 2, &[("DecodeImage", StageKind::Op, 1e-3, 0.0)]);
     let probed = feedline_core::meter::Probed { wall: 0.01, cpu: 0.01, queued: 0.0 };
