@@ -131,8 +131,8 @@ fn a_cache_that_outgrows_the_ram_is_as_quick_as_a_disk_or_keeps_the_records() {
 
 #[test]
 fn no_cache_is_advised_where_reading_it_would_spare_little() {
-    let mut local = facts(1000.0, 1, &[("DecodeImage", StageKind::Op, 1e-3, 0.0)]);
-    local.setup.declared_cached_bytes = Some(600_000);
+    let mut local = facts(500.0, 1, &[("DecodeImage", StageKind::Op, 2e-3, 0.0)]);
+    (local.setup.samples, local.setup.declared_cached_bytes) = (100, Some(1_200_000));
     assert!(local.cache().is_some());
     local.setup.samples = 100_000;
     assert!(local.cache().is_none());
