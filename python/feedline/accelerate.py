@@ -1,5 +1,6 @@
 """Keeping Feedline's engine under Hugging Face Accelerate."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,7 @@ def prepare(accelerator: Any, *objects: Any) -> Any:
     Accelerate shards a DataLoader as usual, unless it has a DistributedSampler. A `feedline.Loader`
     shards itself. Either is saved by `accelerator.save_state`, and resumes where it was.
     """
+    _save_from_one_rank(accelerator)
     return accelerator.prepare(*(_prepare_loader(accelerator, each) for each in objects))
 
 
@@ -85,12 +87,42 @@ def _adopt(prepared: Any, **options: Any) -> Any:
     if isinstance(prepared.base_dataloader, DataLoader):
         return prepared
     prepared.base_dataloader = _rebuild(DataLoader, prepared.base_dataloader, **options)
-    # When one rank reads for all, the others have no position, and all would write one file.
-    prepared.use_stateful_dataloader = isinstance(prepared, _loaders.DataLoaderShard)
+    prepared.use_stateful_dataloader = _has_position(prepared)
     prepared._update_state_dict()
     saving = _Saving(prepared)
     prepared.state_dict, prepared.load_state_dict = saving.state_dict, saving.load_state_dict
     return prepared
+
+
+def _has_position(prepared: Any) -> bool:
+    # When one rank reads for all, Accelerate uses another class, and the others have none.
+    if isinstance(prepared, _loaders.DataLoaderShard):
+        return isinstance(prepared.base_dataloader, DataLoader)
+    return isinstance(prepared, _PreparedLoader)
+
+
+def _save_from_one_rank(accelerator: Any) -> None:
+    """Accelerate has all ranks write a loader's state to one file, which unequal states can tear.
+
+    The ranks cannot exchange their states first, since many scripts save on the main one alone.
+    """
+    if not hasattr(accelerator, "_feedline_hooks"):
+        accelerator._feedline_hooks = [
+            accelerator.register_save_state_pre_hook(functools.partial(_before_save, accelerator)),
+            accelerator.register_load_state_pre_hook(functools.partial(_before_load, accelerator)),
+        ]
+
+
+def _before_save(accelerator: Any, *_: Any) -> None:
+    each_node = accelerator.project_configuration.save_on_each_node
+    is_writer = accelerator.is_local_main_process if each_node else accelerator.is_main_process
+    for prepared in filter(_has_position, accelerator._dataloaders):
+        prepared.use_stateful_dataloader = is_writer
+
+
+def _before_load(accelerator: Any, *_: Any) -> None:
+    for prepared in filter(_has_position, accelerator._dataloaders):
+        prepared.use_stateful_dataloader = True
 
 
 def _rebuild(kind: Any, loader: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from feedline.accelerate import _adopt, skip_first_batches
+from feedline.accelerate import _adopt, _save_from_one_rank, skip_first_batches
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -12,12 +12,14 @@ __all__ = ["Trainer", "TrainerMixin"]
 class TrainerMixin:
     """Put it before any subclass of Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer)`."""
 
+    accelerator: Any
     args: Any
     # The `native` argument of its DataLoaders.
     native = True
 
     def get_train_dataloader(self) -> Any:
         loader = _adopt(super().get_train_dataloader(), native=self.native)  # type: ignore[misc]
+        _save_from_one_rank(self.accelerator)
         # The Trainer restores torch's generator only after a resumed epoch has begun, so the
         # samples' seeds must not come from that.
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed

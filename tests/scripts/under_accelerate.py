@@ -1,5 +1,7 @@
 """Training under Accelerate: sharding, gradient syncs, metrics and checkpoints."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,14 @@ def start(make, seedable=False):
     return accelerator, *prepare(accelerator, model, optimizer, make())
 
 
+def save(accelerator, path):
+    """Ranks that write one file together can tear it, so one alone must."""
+    with mock.patch("torch.save", wraps=torch.save) as saving:
+        accelerator.save_state(path)
+    written = of_all_ranks([call.args[1].name for call in saving.call_args_list])
+    assert written.count("dl_state_dict.bin") == 1, written
+
+
 def train(accelerator, model, optimizer, loader, epochs, saves=()):
     seen, syncs = [], []
     for _ in range(epochs):
@@ -34,8 +44,7 @@ def train(accelerator, model, optimizer, loader, epochs, saves=()):
                 optimizer.step(), optimizer.zero_grad()
             seen += rows(batch)
             if len(syncs) in saves:
-                accelerator.save_state(folder / str(len(syncs)))
-                accelerator.wait_for_everyone()
+                save(accelerator, folder / str(len(syncs)))
     return seen, syncs
 
 
@@ -67,6 +76,23 @@ for make, seedable in [(shuffled, False), (shuffled, True), (sharded, False), (n
         *parts, loader = start(make, seedable)
         parts[0].load_state(folder / str(step))
         assert train(*parts, loader, 3 - step // 6)[0] == whole[4 * step :], (make, seedable, step)
+
+# A rank that has left the saving to another still loads, and the main one can save alone.
+for make in (sharded, native):
+    accelerator, *parts, loader = start(make)
+    whole, _ = train(accelerator, *parts, loader, 2, saves=(2,))
+    accelerator.load_state(folder / "2")
+    assert [n for n, _ in train(accelerator, *parts, loader, 1)[0]] == [n for n, _ in whole[8:24]]
+    if accelerator.is_main_process:
+        accelerator.save_state(folder / make.__name__)
+    accelerator.wait_for_everyone()
+    assert (folder / make.__name__ / "dl_state_dict.bin").exists()
+
+# Here each rank passes for the first of a node with its own disk.
+accelerator.project_configuration.save_on_each_node = True
+with mock.patch.object(Accelerator, "is_local_main_process", True):
+    accelerator.save_state(own := folder / f"node{accelerator.process_index}")
+assert (own / "dl_state_dict.bin").exists()
 
 runs = []
 for skipped in (0, 4):

@@ -40,6 +40,9 @@ for workers in (0, 1):
         assert trainer.callback_handler.train_dataloader.stats()["samples"] == 48 - 8 * step
         assert all(map(torch.equal, weights, trainer.model.parameters()))
 
+trainer.accelerator.save_state(own := folder / f"rank{trainer.args.process_index}")
+assert (own / "dl_state_dict.bin").exists() == trainer.is_world_process_zero()
+
 
 class Shuffled(torch.utils.data.IterableDataset):
     def __iter__(self):
