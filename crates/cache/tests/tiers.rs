@@ -90,10 +90,13 @@ proptest! {
     }
 }
 
+fn version(stamp: u64) -> Array {
+    Array::from_vec(vec![stamp as u8; 100_000], &[100_000]).unwrap()
+}
+
 #[test]
 fn an_entry_that_is_overwritten_while_it_is_read_is_never_trusted() {
     let (collection, trusted) = (collection(None, 1), AtomicU64::new(0));
-    let version = |stamp: u64| Array::from_vec(vec![stamp as u8; 100_000], &[100_000]).unwrap();
     std::thread::scope(|scope| {
         for stamp in 1..4 {
             let (collection, trusted, key) = (&collection, &trusted, Key { id: 0, stamp });
@@ -109,8 +112,12 @@ fn an_entry_that_is_overwritten_while_it_is_read_is_never_trusted() {
         }
     });
     assert!(trusted.into_inner() > 0);
+}
 
-    let key = |stamp| Key { id: 1, stamp };
+// Not in the cache above, which may be full: writers that collide each take a new place.
+#[test]
+fn an_entry_that_is_overwritten_after_it_was_found_does_not_load() {
+    let (collection, key) = (collection(None, 1), |stamp| Key { id: 1, stamp });
     store(&collection, key(1), version(1), Duration::ZERO);
     let held = find(&collection, key(1)).unwrap();
     store(&collection, key(2), version(2), Duration::ZERO);
