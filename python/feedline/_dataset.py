@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _checks, _identity, _native
+from feedline import _checks, _identity, _native, _sequences
 from feedline._caching import AutoCache, Store
 from feedline._callables import Callback, Judge, Lender, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
@@ -182,8 +182,8 @@ class Dataset:
         method: Literal["concat", "best_fit"] = "concat",
         *,
         field: str = "input_ids",
-        shift_labels: bool = True,
-        pad_id: int = 0,
+        shift_labels: bool | None = None,
+        pad_id: int | None = None,
         skip_bad: bool = False,
     ) -> "Dataset":
         """Rows of `length` tokens that hold each token of each sample once.
@@ -201,14 +201,8 @@ class Dataset:
             pad_id: What fills the rest of a row.
             skip_bad: Whether bad documents are counted and left out, instead of raising.
         """
-        options = {
-            "method": _checks.choice("method", method, ("concat", "best_fit")),
-            "field": _checks.string("field", field),
-            "shift_labels": _checks.flag("shift_labels", shift_labels),
-            "pad_id": _checks.whole_number("pad_id", pad_id, bits=32),
-            "skip_bad": _checks.flag("skip_bad", skip_bad),
-        }
-        packed = _packed(self, _checks.whole_number("length", length), json.dumps(options))
+        options = _sequences.packing_options(method, field, shift_labels, pad_id, skip_bad)
+        packed = _packed(self, _checks.whole_number("length", length), options)
         for problem in packed._native.problems():
             log.warning("pack_sequences: %s", problem)
         return packed
