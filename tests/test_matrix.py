@@ -105,6 +105,12 @@ def sources(request, tmp_path_factory):
         yield own
 
 
+def executor(draw):
+    if draw.executor == "ray":
+        return fl.ray.Workers(max=1)
+    return ["process", "auto"][draw.seed % 2] if draw.executor == "process" else "thread"
+
+
 class Run:
     """Makes the datasets and the loaders of a draw."""
 
@@ -164,9 +170,7 @@ class Run:
                 "max_slip": 2,
                 "prefetch_next_epoch": draw.prefetch_next_epoch,
                 "workers": {"none": 0, "ray": draw.seed % 2}.get(draw.executor, 2),
-                "executor": {"process": "process", "ray": fl.ray.Workers(max=1)}.get(
-                    draw.executor, "thread"
-                ),
+                "executor": executor(draw),
                 "cache": fl.AutoCache(dir=self.folder / "cache") if draw.cache == "auto" else None,
             }
         size = fl.Buckets(tokens=60, buckets=3) if draw.shape == "buckets" else batch_size

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from feedline import _checks
+from feedline import _callables, _checks, _native
 from feedline._errors import ArgumentError
 from feedline._op import Op, spec
+from feedline._seeding import Seeder
 
 Collate = Callable[[list[dict[str, Any]]], Any]
 
@@ -108,9 +109,13 @@ def native_batch_ops(ops: Any) -> list[tuple[str, str]]:
     return [spec(op) for op in ops]
 
 
-def collated(collate: Collate, fields: dict[str, Any]) -> Any:
-    rows = zip(*fields.values(), strict=True)
-    return collate([dict(zip(fields, row, strict=True)) for row in rows])
+def collated(collate: Collate, fields: dict[str, Any], seed: int, seeder: Seeder) -> Any:
+    """What `collate` makes of a batch's samples, with its random generators seeded."""
+    if (samples := fields.get(_native.SAMPLES_FIELD)) is None:
+        rows = zip(*fields.values(), strict=True)
+        samples = [dict(zip(fields, row, strict=True)) for row in rows]
+    with seeder:
+        return _callables.call(collate, samples, seed, collate, seeder)
 
 
 def _finite(name: str, value: Any) -> float:

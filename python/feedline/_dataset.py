@@ -1,5 +1,6 @@
 """The immutable, lazy dataset."""
 
+import contextlib
 import dataclasses
 import json
 import numbers
@@ -11,16 +12,19 @@ from typing import Any, Literal, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _checks, _identity, _native, _sequences
+from feedline import _callables, _checks, _identity, _native, _runners, _sequences
 from feedline._caching import AutoCache, Store
-from feedline._callables import Callback, Judge, Lender, Transform
+from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
 from feedline._statistics import Statistics
-from feedline.ray._tasks import tasks_on
+from feedline.ray._tasks import Tasks, tasks_on
 from feedline.ray._workers import Workers
 
 Step = Op | Transform
+LocalExecutor = Literal["auto", "process", "thread"]
+Executor = LocalExecutor | Workers
+LOCAL_EXECUTORS = ("auto", "process", "thread")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Dataset:
         # How to make it again. This also keeps alive the callbacks of the datasets it came from.
         self._recipe = (make, args)
         self._callbacks: list[Callback] = []
+        self._has_users_memory = False
 
     def __len__(self) -> int:
         return self._native.len()
@@ -79,7 +84,8 @@ class Dataset:
     def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
         """The sample exactly as a loader with `seed` gives it in `epoch`."""
         draws = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
-        return self._sample(index, draws)
+        with _seeded(self):
+            return self._sample(index, draws)
 
     def _sample(self, index: SupportsIndex, draws: tuple[int, int] | None) -> dict[str, Any]:
         sample = self._native.sample(_checks.position("index", index, len(self)), draws)
@@ -110,9 +116,11 @@ class Dataset:
     @property
     def schema(self) -> dict[str, Field]:
         """The fields by name. After a Python callable, they are read off the first sample."""
+        with _seeded(self):
+            fields = json.loads(self._native.schema(True))
         return {
             name: Field(kind, dtype, None if shape is None else tuple(shape), nullable)
-            for name, kind, dtype, shape, nullable in json.loads(self._native.schema(True))
+            for name, kind, dtype, shape, nullable in fields
         }
 
     @property
@@ -125,7 +133,7 @@ class Dataset:
 
         Args:
             steps: Native ops, callables that take and return a dict of fields, or lists of those,
-                such as a recipe. Callables run on several threads at once. Ops on batches, such
+                such as a recipe. A loader runs callables in worker processes. Ops on batches, such
                 as MixUp, come last: a loader applies them, and single samples are without them.
         """
         flat = list(_flatten(steps))
@@ -213,7 +221,7 @@ class Dataset:
         *,
         channel_axis: int | None = None,
         skip_bad: bool = False,
-        executor: Workers | None = None,
+        executor: Executor | None = "auto",
     ) -> Statistics:
         """Each field's mean, deviation, range, class counts and sizes, from one pass on all cores.
 
@@ -224,14 +232,14 @@ class Dataset:
             channel_axis: The channels' axis in arrays of two or more axes, 0 or -1. By default it
                 is guessed.
             skip_bad: Whether bad samples are counted and left out, instead of raising.
-            executor: A Ray cluster to read them on.
+            executor: Where Python code runs, as for a `Loader`; or a Ray cluster to read them on.
         """
         names = None if fields is None else _checks.strings("fields", fields)
         if channel_axis not in (None, 0, -1):
             raise ArgumentError(f"channel_axis must be 0 or -1, not {channel_axis!r}")
         identify_pure(self)
         skips = _checks.flag("skip_bad", skip_bad)
-        with tasks_on(executor, [self], user_parts(self)) as tasks:
+        with job_on(executor, [self]) as tasks:
             return Statistics(self._native.statistics(names, channel_axis, skips, tasks))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
@@ -264,16 +272,31 @@ class Dataset:
         rows = _rows(indices, len(self))
         return Dataset(self._native.select(rows), Dataset.select, self, rows)
 
-    def filter(self, fn: Callable[[dict[str, Any]], object]) -> "Dataset":
+    def filter(
+        self, fn: Callable[[dict[str, Any]], object], *, executor: LocalExecutor = "auto"
+    ) -> "Dataset":
         """The samples for which `fn` is true.
 
-        It is called now, once for each sample and on several threads, so that `len` stays true.
-        Filter before `map` where you can, or the steps run for this too.
+        It is called now, once for each sample, so that `len` stays true. Filter before `map` where
+        you can, or the steps run for this too.
+
+        Args:
+            fn: Takes a sample.
+            executor: By default `fn` runs in this process, on one sample at a time. For a slow one,
+                pass `"process"`, or `"thread"` if it and the callables before it are thread-safe.
         """
         if not callable(fn):
             raise ArgumentError(f"filter needs a callable, not {fn!r}")
         judge = Callback(Judge(fn))
-        native = self._native.filter(judge)
+        executor = _checks.choice("executor", executor, LOCAL_EXECUTORS)
+        # Most predicates take less time than a trip to another process.
+        judging = (
+            _runners.in_turns([judge])
+            if executor == "auto"
+            else _runners.running([judge], {judge.name: fn}, executor)
+        )
+        with isolated([self], executor), judging:
+            native = self._native.filter(judge)
         if native.listings():  # It is called again for what arrives, and so must stay alive.
             return Dataset(native, _filtered, self, judge)
         return Dataset(native, Dataset.select, self, native.selection())
@@ -307,7 +330,7 @@ class Dataset:
         seed = _checks.whole_number("seed", seed)
         args = (shares, seed, _grouping("stratify", stratify), _grouping("group", group))
         parts = {}
-        for at, (name, part) in enumerate(zip(fractions, self._native.split(*args), strict=True)):
+        for at, (name, part) in enumerate(zip(fractions, _split(self, args), strict=True)):
             parts[name] = Dataset(part, _split_part, self, args, at)
             if doubt := _doubt(part.len(), shares[at], len(self), is_grouped=group is not None):
                 warnings.warn(f"the split's part {name!r} {doubt}", stacklevel=2)
@@ -335,26 +358,81 @@ def _unpickle(
     return dataset
 
 
-def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
-    """Those of `dataset`, after those of the datasets that it came from."""
+def _lineage(dataset: Dataset) -> Iterator[Dataset]:
+    """`dataset`, after the datasets that it came from."""
     for argument in dataset._recipe[1]:
         for inner in argument if isinstance(argument, list) else [argument]:
             if not isinstance(inner, Dataset):
                 break
-            yield from callbacks_in(inner)
-    yield from dataset._callbacks
+            yield from _lineage(inner)
+    yield dataset
+
+
+def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
+    """Those of `dataset`, after those of the datasets that it came from."""
+    return (callback for each in _lineage(dataset) for callback in each._callbacks)
 
 
 def user_parts(dataset: Dataset) -> dict[str, Any]:
     """The user's objects and callables in `dataset`, by name."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for callback in callbacks_in(dataset):
-        function = callback.function
-        if isinstance(function, Lender):
-            parts[callback.name.removesuffix(".__getitem__")] = function.obj
-        else:
-            parts[f"the step {callback.name}"] = function
+        name = callback.name.removesuffix(".__getitem__")
+        name = name if callback.is_source else f"the step {name}"
+        while name in parts:  # Every lambda has the same name.
+            name += "'"
+        parts[name] = callback.holder
     return parts
+
+
+def may_change(dataset: Dataset) -> bool:
+    """Whether the program can change its samples: they come from its code or its memory."""
+    return runs_user_code(dataset) or any(each._has_users_memory for each in _lineage(dataset))
+
+
+def runs_user_code(dataset: Dataset) -> bool:
+    """Whether loading a sample calls Python code that Feedline knows nothing of."""
+    callbacks = callbacks_in(dataset) if dataset._native.has_callables() else ()
+    return not all(callback.is_thread_safe for callback in callbacks)
+
+
+def isolated(
+    datasets: Sequence[Dataset], executor: str = "auto"
+) -> contextlib.AbstractContextManager[None]:
+    """Within it, the engine may go through `datasets` on many threads."""
+    datasets = [dataset for dataset in datasets if runs_user_code(dataset)]
+    callbacks = [callback for dataset in datasets for callback in callbacks_in(dataset)]
+    return _runners.running(callbacks, _parts_of(datasets), executor)
+
+
+@contextlib.contextmanager
+def job_on(executor: Any, datasets: Sequence[Dataset]) -> Iterator[Tasks | None]:
+    """The tasks of a job on `datasets`, unless it runs on this machine."""
+    executor = checked_executor("auto" if executor is None else executor)
+    if isinstance(executor, Workers):
+        with tasks_on(executor, datasets, _parts_of(datasets)) as tasks:
+            yield tasks
+    else:
+        with isolated(datasets, executor):
+            yield None
+
+
+def checked_executor(executor: Any) -> Any:
+    if isinstance(executor, Workers) or (isinstance(executor, str) and executor in LOCAL_EXECUTORS):
+        return executor
+    raise ArgumentError(
+        f"executor must be 'auto', 'process', 'thread' or an fl.ray.Workers(...), not {executor!r}"
+    )
+
+
+def _parts_of(datasets: Sequence[Dataset]) -> dict[str, Any]:
+    return {name: part for dataset in datasets for name, part in user_parts(dataset).items()}
+
+
+def _seeded(dataset: Dataset) -> contextlib.AbstractContextManager[None]:
+    """Within it, callables draw on this thread what they would in a loader."""
+    is_needed = dataset._native.has_callables() and not _callables.is_inside()
+    return _callables.Seeded() if is_needed else contextlib.nullcontext()
 
 
 def identify(dataset: Dataset, store: Store, known: Identities | None = None) -> Identities:
@@ -386,7 +464,8 @@ def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -
 
 def _packed(documents: Dataset, length: int, options: str) -> Dataset:
     identify_pure(documents)
-    native = documents._native.pack_sequences(length, options)
+    with isolated([documents]):
+        native = documents._native.pack_sequences(length, options)
     return Dataset(native, _packed, documents, length, options)
 
 
@@ -406,8 +485,14 @@ def _doubt(size: int, share: float, total: int, is_grouped: bool) -> str | None:
     return None
 
 
+def _split(whole: Dataset, args: tuple[Any, ...]) -> list[_native.Dataset]:
+    reads_fields = any(isinstance(argument, str) for argument in args)
+    with isolated([whole] if reads_fields else []):
+        return whole._native.split(*args)
+
+
 def _split_part(whole: Dataset, args: tuple[Any, ...], at: int) -> Dataset:
-    return Dataset(whole._native.split(*args)[at], _split_part, whole, args, at)
+    return Dataset(_split(whole, args)[at], _split_part, whole, args, at)
 
 
 def _flatten(steps: Iterable[Any]) -> Iterator[Step]:

@@ -1,11 +1,21 @@
 """Where a loader's steps run: on its workers, and for the last ones on its device."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
-from feedline import _batching, _caching, _callables, _device, _members, _native
-from feedline._dataset import Dataset, Identities, identify, user_parts
-from feedline._errors import ArgumentError
+from feedline import _batching, _caching, _callables, _device, _forking, _native
+from feedline._dataset import (
+    Dataset,
+    Executor,
+    Identities,
+    identify,
+    isolated,
+    may_change,
+    runs_user_code,
+    user_parts,
+)
+from feedline._errors import ArgumentError, log
 from feedline._processes import Processes
 from feedline._stream import Shelf, Stream
 from feedline._stream_engine import StreamEngine
@@ -41,7 +51,7 @@ class _Work:
 
     def __call__(self, parent: _native.Parent, number: int) -> None:
         native = self.native()
-        _callables.seed_globals_from_now()
+        _callables.seed_from_now()
         parent.serve_samples(native, self.shelf.receive)
 
 
@@ -55,14 +65,17 @@ class Execution:
         store: _caching.Store | None,
         collate: Any,
         batch_ops: Any,
-        cluster: Workers | None,
+        executor: Executor,
     ) -> None:
+        cluster = executor if isinstance(executor, Workers) else None
         self.shelf = Shelf()
         whole = dataset.over(self.shelf) if isinstance(dataset, Stream) else dataset
         # What the workers make.
         self.dataset = whole._native.with_batch_ops(_batching.native_batch_ops(batch_ops))
         if (pad := _batching.native_pad(collate)) is not None:
             self.dataset = self.dataset.padded(pad)
+        elif callable(collate):
+            self.dataset = self.dataset.collated_by_user()
         self.mover: _device.Mover | None = None
         ops: list[Any] = []
         if device is not None and output == "torch":
@@ -85,11 +98,48 @@ class Execution:
             self.dataset = self.dataset.cached_in(store.native)
         self._parts = user_parts(whole)
         work = _Work(whole, self.shelf, len(ops), store, identities)
-        self.processes = Processes(work, self._parts)
+        self._whole, self._executor = whole, executor
+        self.runs_user_code = runs_user_code(whole)
+        self.may_change = may_change(whole)
+        # Why Python code runs on the calling thread, if that was not asked for.
+        self.obstacle: str | None = None
+        context = None
+        if executor == "auto" and self.runs_user_code:
+            context = _forking.default_context(self._parts)
+            self.obstacle = _forking.obstacle(self._parts) if context is _forking.FORK else None
+        self.processes = Processes(work, self._parts, context)
+        self._beside_actors = contextlib.ExitStack()
         self.actors = (
             None if cluster is None else Actors(cluster, work.for_actor, self.dataset, self._parts)
         )
 
-    def warn_of_held_generators(self) -> None:
-        for part in self._parts.items():
-            _members.warn_of_held_generator(*part)
+    def options(self, workers: int | None, timeout: float | None) -> dict[str, Any]:
+        """The engine's `executor` and `workers`."""
+        if self.obstacle is not None and workers != 0:
+            advice = "if it is thread-safe, pass executor='thread'"
+            if timeout is not None:
+                raise ArgumentError(f"timeout needs workers, but {self.obstacle}; {advice}")
+            log.warning(
+                "%s, so samples are loaded on the training thread; %s", self.obstacle, advice
+            )
+            workers = 0
+        is_chosen = self._executor == "auto" and self.runs_user_code
+        in_processes = is_chosen or self._executor == "process"
+        return {"executor": "process" if in_processes else "thread", "workers": workers}
+
+    def scanning(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the engine may go through the dataset for its lengths or its classes."""
+        return isolated([self._whole], self._executor if self.actors is None else "auto")
+
+    def refresh_actors(self, loader: _native.Loader) -> None:
+        """Lets the actors, and the threads beside them, see the user's objects as they are now."""
+        if self.actors is not None:
+            self._beside_actors.close()
+            self._beside_actors.enter_context(isolated([self._whole]))
+            self.actors.refresh(loader)
+
+    def close(self) -> None:
+        self.processes.reap()
+        self._beside_actors.close()
+        if self.actors is not None:
+            self.actors.close()

@@ -3,9 +3,14 @@
 import base64
 import random
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+# Code that reads `torch.initial_seed()` puts it into int64 tensors.
+_TORCH_SEED_MASK = (1 << 63) - 1
+_KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def seed_globals(seed: int) -> None:
@@ -13,7 +18,21 @@ def seed_globals(seed: int) -> None:
     # NumPy and torch would make the same stream from the same 32 bits.
     np.random.seed(seed >> 32)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes far longer.
+        # torch.manual_seed takes far longer.
+        torch.default_generator.manual_seed(seed & _TORCH_SEED_MASK)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif not isinstance(generator, np.random.RandomState):
+        generator.manual_seed(seed & _TORCH_SEED_MASK)
+    elif (kind := type(generator._bit_generator)) is np.random.MT19937:
+        generator.seed(seed >> 32)
+    else:
+        generator.set_state(np.random.RandomState(kind(seed)).get_state(False))
 
 
 def global_generators() -> dict[str, Any]:
@@ -24,23 +43,60 @@ def global_generators() -> dict[str, Any]:
 
 
 def is_generator(value: Any) -> bool:
-    kinds = (random.Random, np.random.RandomState, np.random.Generator)
+    kind = type(value)
     of_torch = getattr(sys.modules.get("torch"), "Generator", ())
-    return isinstance(value, (*kinds, of_torch)) and not isinstance(value, random.SystemRandom)
+    return issubclass(kind, (*_KINDS, of_torch)) and not issubclass(kind, random.SystemRandom)
+
+
+def is_held_generator(value: Any) -> bool:
+    """Whether it is a generator on the CPU, and none of the global ones."""
+    if not is_generator(value) or str(getattr(value, "device", "cpu")) != "cpu":
+        return False
+    behind_modules = random.seed.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+    return not any(value is own for own in (*behind_modules, *global_generators().values()))
 
 
 class Borrowed:
     """Within it the global generators may be used freely. Afterwards they are as they were."""
 
     def __enter__(self) -> None:
-        torch = sys.modules["torch"]
+        torch = sys.modules.get("torch")
         # NumPy restores a list several times faster than an array.
-        self._states = random.getstate(), save(np.random), torch.get_rng_state()
+        self._states = random.getstate(), save(np.random), torch and torch.get_rng_state()
+        self._added: list[tuple[Any, Any]] = []
+
+    def add(self, generators: Iterable[Any]) -> None:
+        """These are restored too."""
+        self._added += [(generator, save(generator)) for generator in generators]
 
     def __exit__(self, *exception: object) -> None:
         random.setstate(self._states[0])
         np.random.set_state(self._states[1])
-        sys.modules["torch"].set_rng_state(self._states[2])
+        if self._states[2] is not None:
+            sys.modules["torch"].set_rng_state(self._states[2])
+        for generator, state in reversed(self._added):
+            restore(generator, state)
+
+
+class OwnStream:
+    """Within it, the global generators start from `seed`, or go on from its last use."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._outer = Borrowed()
+        self._own: Borrowed | None = None
+
+    def __enter__(self) -> None:
+        self._outer.__enter__()
+        if self._own is None:
+            seed_globals(self._seed)
+        else:
+            self._own.__exit__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._own = Borrowed()
+        self._own.__enter__()
+        self._outer.__exit__()
 
 
 def save(generator: Any) -> Any:

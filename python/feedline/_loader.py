@@ -1,5 +1,6 @@
 """The loader."""
 
+import contextlib
 import json
 import math
 import os
@@ -16,12 +17,15 @@ from numpy.typing import ArrayLike
 from feedline import _batching, _caching, _checks, _lifetime, _lightning, _native, _output
 from feedline._batch import Batch, register_pytree
 from feedline._batching import Buckets, Pad
-from feedline._dataset import Dataset, identify_pure
+from feedline._callables import Seeded
+from feedline._dataset import Dataset, Executor, checked_executor, identify_pure
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
 from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
+from feedline._pass_starts import PassStarts
+from feedline._seeding import Seeder
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
@@ -29,7 +33,7 @@ from feedline.ray._workers import Workers
 
 
 class Loader:
-    """Gives a dataset's samples in batches, prepared ahead on native threads.
+    """Gives a dataset's samples in batches, prepared ahead by its workers.
 
     Each `for` loop over it is one epoch. Over all ranks, an epoch delivers every sample once.
 
@@ -52,9 +56,10 @@ class Loader:
         world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
         workers: `"auto"` is this rank's share of the cores, and more threads while steps block.
             0 uses the calling thread, or beside actors leaves all samples to those.
-        executor: `"process"` runs callables and Python datasets in worker processes, which the GIL
-            does not hold back, and seeds the global random generators for each call. With
-            `fl.ray.Workers`, actors on a Ray cluster make samples beside the local threads.
+        executor: `"auto"` runs native ops on threads, and a dataset with Python code in worker
+            processes, whose random generators are seeded for each sample. Pass `"thread"` only for
+            code that is thread-safe and draws from `fl.rng()` alone. With `fl.ray.Workers`, actors
+            on a Ray cluster make samples beside the local threads.
         memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
             rank's share of a quarter of the memory allowed.
         cache: `"auto"` keeps the results of the steps before the first random one, at the place
@@ -63,8 +68,9 @@ class Loader:
         max_errors: The most samples that this rank may replace in an epoch before it raises.
         timeout: The time after which a sample is given up, as an error under `on_error`: seconds, a
             timedelta, or as `"5m"`.
-        prefetch_next_epoch: Whether the next epoch is started on before this one ends. Turn it off
-            if you change what your dataset or callables do between epochs.
+        prefetch_next_epoch: Whether the next epoch is started on before this one ends, by the
+            same workers. `"auto"` does so unless samples come from your code or your arrays. With
+            True, what you change in those between epochs is not seen.
         record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
             path stands for the rank, or else `.rank0` and so on is appended.
         replay: Such a path, whose batches are given again.
@@ -97,13 +103,13 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         workers: int | Literal["auto"] = "auto",
-        executor: Literal["thread", "process"] | Workers = "thread",
+        executor: Executor = "auto",
         memory: int | str = "auto",
         cache: Literal["auto"] | _caching.AutoCache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int | None = None,
         timeout: _checks.Duration | None = None,
-        prefetch_next_epoch: bool = True,
+        prefetch_next_epoch: bool | Literal["auto"] = "auto",
         record: _checks.PathLike | None = None,
         replay: _checks.PathLike | None = None,
         collate: Literal["pad"] | Pad | _batching.Collate | None = None,
@@ -123,15 +129,13 @@ class Loader:
         weights = _checks.optional(native_weights, "sample_weights", sample_weights)
         if weights is not None and isinstance(dataset, Stream):
             raise ArgumentError("sample_weights= needs samples by number, which an iterable lacks")
-        cluster = executor if isinstance(executor, Workers) else None
-        if cluster is not None and isinstance(dataset, Stream):
+        if isinstance(checked_executor(executor), Workers) and isinstance(dataset, Stream):
             raise ArgumentError(
-                "actors need samples by number, which an iterable lacks; pack it first, or pass "
-                "executor='process'"
+                "actors need samples by number, which an iterable lacks; pack it first"
             )
         self._has_own_world = world_size is not None
         rank, world_size = _with_torch_defaults(rank, world_size)
-        options = {
+        options: dict[str, Any] = {
             **_batching.size_options(batch_size),
             "repeats": _checks.whole_number("repeats", repeats, bits=32),
             "shuffle": native_shuffle(shuffle),
@@ -144,19 +148,16 @@ class Loader:
             "rank": _number_unless(None, "rank", rank),
             "world_size": _number_unless(None, "world_size", world_size),
             "workers": _number_unless("auto", "workers", workers),
-            "executor": "thread" if cluster else _executor(executor),
             "memory": _memory(memory),
             "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
             "max_errors": _number_unless(None, "max_errors", max_errors),
             "timeout": _timeout(timeout),
-            "prefetch_next_epoch": _checks.flag("prefetch_next_epoch", prefetch_next_epoch),
             "record": None if record is None else _checks.path("record", record),
             "replay": None if replay is None else _checks.path("replay", replay),
             **metrics_options(metrics_port, metrics_host),
         }
         self._dataset = dataset
-        # Whether the next pass starts from the user's objects as they then are.
-        self._is_fresh, self._prefetches = True, prefetch_next_epoch
+        self._seed = options["seed"]
         self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
@@ -168,23 +169,37 @@ class Loader:
         store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
         resizes = _checks.flag("device_resize", device_resize)
         self._execution = execution = Execution(
-            dataset, output, device, resizes, store, collate, batch_ops, cluster
+            dataset, output, device, resizes, store, collate, batch_ops, executor
         )
+        options |= execution.options(options["workers"], options["timeout"])
+        if isinstance(prefetch_next_epoch, str) and prefetch_next_epoch == "auto":
+            prefetch_next_epoch = not execution.may_change
+        options["prefetch_next_epoch"] = _checks.flag("prefetch_next_epoch", prefetch_next_epoch)
+        self._prefetches = prefetch_next_epoch
+        # Whether the next pass starts from the user's objects as they then are.
+        self._is_fresh = True
+        self._calls_user_code_here = options["workers"] == 0 and execution.runs_user_code
+        self._starts = PassStarts()
         if execution.actors is not None:
             options["cluster"] = execution.actors.options(_world_size(options["world_size"]))
         if isinstance(batch_size, Buckets) and not isinstance(dataset, Stream):
             identify_pure(dataset)
-        self._native: Engine = (
-            StreamEngine(dataset, execution.shelf, execution.dataset, options)
-            if isinstance(dataset, Stream)
-            else _native.Loader(execution.dataset, json.dumps(options), weights, lengths)
-        )
+        self._native: Engine
+        if isinstance(dataset, Stream):
+            on_threads = executor == "thread"
+            self._native = StreamEngine(
+                dataset, execution.shelf, execution.dataset, options, on_threads
+            )
+        else:
+            scans = balance is not None or (isinstance(batch_size, Buckets) and lengths is None)
+            with execution.scanning() if scans else contextlib.nullcontext():
+                self._native = _native.Loader(
+                    execution.dataset, json.dumps(options), weights, lengths
+                )
         self._monitor = Monitor(self._native.monitor())
         self._is_endless = isinstance(self._native, _native.Loader) and self._native.is_endless()
         # The fields of the next batch, if they are on their way to the device.
         self._ahead: Claim | None = None
-        if executor == "process":
-            execution.warn_of_held_generators()
         _lifetime.close_at_exit(self)
         if execution.actors is not None and isinstance(self._native, _native.Loader):
             try:
@@ -236,7 +251,11 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        """Starts a pass over the current epoch. An earlier pass ends, and is not continued."""
+        """Starts a pass, and ends any earlier one.
+
+        After a pass that ended early comes the next epoch, unless `set_epoch` has chosen one, or
+        that pass was only a first peek at one batch.
+        """
         register_pytree()
         if not self._has_own_world and _with_torch_defaults(0, None)[1] not in (
             None,
@@ -246,12 +265,13 @@ class Loader:
                 "this loader was made before torch.distributed was up, so it does not know its "
                 "rank; make it after init_process_group, or pass rank= and world_size="
             )
-        actors, is_fresh = self._execution.actors, self._is_fresh
-        if is_fresh and actors is not None and isinstance(self._native, _native.Loader):
-            actors.refresh(self._native)
+        started = time.perf_counter()
+        if self._is_fresh and isinstance(self._native, _native.Loader):
+            self._execution.refresh_actors(self._native)
         self._is_fresh = not self._prefetches
         batches = _Batches(self, self._native.begin())
         self._tell()
+        self._starts.begin(started)
         return batches
 
     def set_epoch(self, epoch: int) -> None:
@@ -279,8 +299,10 @@ class Loader:
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
         step = _checks.position("step", step, self._native.steps())
         mover, tell = self._execution.mover, self._execution.processes.tell
-        fields, *rows = self._native.batch_at(step, epoch, self._output, tell)
-        fields = self._collated(fields)
+        seeder = Seeder()
+        with Seeded(seeder) if self._calls_user_code_here else contextlib.nullcontext():
+            fields, *rows, position = self._native.batch_at(step, epoch, self._output, tell)
+        fields = self._collated(fields, epoch, position, seeder)
         batch: Batch = self._batch(fields if mover is None else mover.start(fields)(), *rows)
         return batch
 
@@ -317,7 +339,13 @@ class Loader:
     def explain(self) -> str:
         """What runs natively, what was fused, where the time goes and what limits the loop."""
         mover = self._execution.mover
-        return self._native.explain() + (f"\n{'Device':8}{mover.describe()}" if mover else "")
+        lines = [self._native.explain()]
+        lines += [f"{'Device':8}{mover.describe()}"] if mover else []
+        if self._execution.obstacle is not None:
+            lines.append(f"{'Python':8}on the training thread, since {self._execution.obstacle}")
+        if not self._prefetches and not isinstance(self._native, StreamEngine):
+            lines += [f"{'Epochs':8}{advice}" for advice in self._starts.advice()]
+        return "\n".join(lines)
 
     def report(self, path: _checks.PathLike) -> Path | None:
         """Writes one HTML page with the verdict and charts, or JSON if `path` ends in `.json`.
@@ -335,9 +363,7 @@ class Loader:
         self._ahead = None
         self._monitor.close()
         self._native.close()
-        self._execution.processes.reap()
-        if self._execution.actors is not None:
-            self._execution.actors.close()
+        self._execution.close()
 
     def __del__(self) -> None:
         if hasattr(self, "_monitor"):
@@ -364,8 +390,11 @@ class Loader:
             if dtype == "bfloat16":  # Fails now, if the output cannot hold that type.
                 self._output.wrap_bfloat16(np.zeros(1, np.int16))
 
-    def _collated(self, fields: dict[str, Any]) -> Any:
-        return fields if self._collate is None else _batching.collated(self._collate, fields)
+    def _collated(self, fields: dict[str, Any], epoch: int, position: int, seeder: Seeder) -> Any:
+        if self._collate is None:
+            return fields
+        seed = _native.mix_seeds([self._seed, epoch, position])
+        return _batching.collated(self._collate, fields, seed, seeder)
 
     def _batch(self, fields: Any, indices: Any, valid: Any) -> Any:
         if self._collate is not None and not isinstance(fields, Mapping):
@@ -389,12 +418,12 @@ class Loader:
                 warnings.warn(message, stacklevel=3)
         self._execution.processes.fill(self._native.short_fleet())
 
-    def _on_device(self, fields: dict[str, Any]) -> Any:
+    def _on_device(self, fields: Any) -> Any:
         """`fields` on the device. The engine leaves out those that were taken ahead."""
         if (mover := self._execution.mover) is None:
-            return self._collated(fields)
+            return fields
         if self._collate is not None:  # An error of user code belongs to its own step.
-            return mover.start(self._collated(fields))()
+            return mover.start(fields)()
         started = time.perf_counter()
         claim = self._ahead if self._ahead and not fields else mover.start(fields)
         following = self._native.take_ahead(self._output)
@@ -411,25 +440,48 @@ class _Batches(Iterator[Batch]):
         self._loader = loader
         self._pass = native
         self._left, self._batch_size = self.__length_hint__(), loader.batch_size
+        self._epoch, self._received, self._seeder = loader.epoch, 0, Seeder()
 
     def __next__(self) -> Batch:
         loader = self._loader
+        try:
+            batch = self._next()
+        except BaseException as error:
+            # After an interrupt, or an exception in `collate`, the batch has not reached the loop.
+            loader._native.take_back(self._pass, self._received)
+            if isinstance(error, Error):
+                _lifetime.end_thread_if_exiting()
+            raise
+        # No signal handler runs between here and the caller.
+        self._left -= 1
+        self._received += 1
+        return batch
+
+    def _next(self) -> Batch:
+        loader = self._loader
         if loader._batch_size != self._batch_size:
             self._left, self._batch_size = self.__length_hint__(), loader.batch_size
-        try:
+        asked = 0.0 if self._received else time.perf_counter()
+        if loader._calls_user_code_here:
+            with Seeded(self._seeder):
+                parts = loader._native.next(self._pass, loader._output, loader._tell)
+        else:
             parts = loader._native.next(self._pass, loader._output, loader._tell)
-        except Error:
-            _lifetime.end_thread_if_exiting()
-            raise
         if parts is None:
             if (left := self._left) > 0 and not loader._is_endless:
                 self._left = 0
                 message = "a later iter(), set_epoch() or load_state_dict() on its loader"
-                warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=2)
+                warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=3)
             raise StopIteration
-        self._left -= 1
+        if asked:
+            loader._starts.add_wait(asked)
         loader._tell()
-        batch: Batch = loader._batch(loader._on_device(parts[0]), *parts[1:])
+        fields, indices, valid, position = parts
+        try:
+            fields = loader._collated(fields, self._epoch, position, self._seeder)
+        except StopIteration as error:
+            raise RuntimeError("collate raised StopIteration, which would end the epoch") from error
+        batch: Batch = loader._batch(loader._on_device(fields), indices, valid)
         return batch
 
     def __length_hint__(self) -> int:
@@ -443,14 +495,6 @@ def _with_torch_defaults(rank: int | None, size: int | None) -> tuple[int | None
     if rank is None and size != 1:
         rank = distributed.get_rank()
     return rank, distributed.get_world_size() if size is None else size
-
-
-def _executor(executor: Any) -> str:
-    if not (isinstance(executor, str) and executor in ("thread", "process")):
-        raise ArgumentError(
-            f"executor must be 'thread', 'process' or an fl.ray.Workers(...), not {executor!r}"
-        )
-    return executor
 
 
 def _world_size(given: Any) -> int:

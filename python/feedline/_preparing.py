@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 from feedline import _checks, _native
 from feedline._checks import PathLike, flag, optional, string, whole_number
-from feedline._dataset import Dataset, identify_pure, user_parts
+from feedline._dataset import Dataset, Executor, identify_pure, job_on
 from feedline._errors import ArgumentError, log
 from feedline._opening import open
 from feedline._statistics import Statistics
-from feedline.ray._tasks import tasks_on
 from feedline.ray._workers import Workers
 
 Source = Dataset | PathLike | Sequence[PathLike]
@@ -36,7 +35,7 @@ def pack(
     max_skew: float | None = None,
     skip_bad: bool = False,
     storage_options: Storage = None,
-    executor: Workers | None = None,
+    executor: Executor | None = "auto",
 ) -> Report:
     """Writes a dataset as standard shards under a manifest, which `open` then reads at once.
 
@@ -61,7 +60,7 @@ def pack(
             By default 1.5.
         skip_bad: Whether bad samples are counted and left out, instead of raising.
         storage_options: For the destination, and for a source or a selection given by URL.
-        executor: A Ray cluster to run the tasks on.
+        executor: Where Python code runs, as for a `Loader`; or a Ray cluster to run the tasks on.
     """
     options = _sizes(shards, shard_size, max_skew) | {
         "format": optional(string, "format", format),
@@ -78,7 +77,7 @@ def pack(
     path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
     if select is not None:
         dataset = dataset.select(_checks.path("select", select), storage_options=storage_options)
-    with tasks_on(executor, [dataset], user_parts(dataset)) as tasks:
+    with job_on(executor, [dataset]) as tasks:
         return _report(_native.pack(dataset._native, path, options, tasks))
 
 
@@ -107,7 +106,7 @@ def reshard(
         "dry_run": flag("dry_run", dry_run),
         "storage": _checks.storage(storage_options),
     }
-    with tasks_on(executor, [], {}) as tasks:
+    with job_on(executor, []) as tasks:
         return _report(_native.reshard(_checks.path("path", path), options, tasks))
 
 
@@ -136,7 +135,7 @@ def verify(
         "mirrors": _checks.mirrors("mirrors", mirrors),
         "storage": _checks.storage(storage_options),
     }
-    with tasks_on(executor, [], {}) as tasks:
+    with job_on(executor, []) as tasks:
         return _report(_native.verify(_checks.path("path", path), options, tasks))
 
 
@@ -180,7 +179,7 @@ def dedup(
     scratch: PathLike | None = None,
     skip_bad: bool = False,
     storage_options: Storage = None,
-    executor: Workers | None = None,
+    executor: Executor | None = "auto",
 ) -> Report:
     """Finds the samples that repeat an earlier one. The source is not changed.
 
@@ -199,7 +198,7 @@ def dedup(
         scratch: A local folder for what does not fit. By default `destination`, if that is local.
         skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
         storage_options: For whichever of those are given by URL.
-        executor: A Ray cluster to run the tasks on.
+        executor: Where Python code runs, as for a `Loader`; or a Ray cluster to run the tasks on.
     """
     if distance is not None and (not isinstance(distance, int) or not 0 <= distance <= 10):
         raise ArgumentError(f"distance must be from 0 to 10, not {distance!r}")
@@ -217,7 +216,7 @@ def dedup(
     other = None if against is None else _opened(against, storage_options)
     both = [dataset] if other is None else [dataset, other]
     natives = {"against": None if other is None else other._native}
-    with tasks_on(executor, both, user_parts(dataset)) as tasks:
+    with job_on(executor, both) as tasks:
         return _report(_native.dedup(dataset._native, path, options | natives, tasks))
 
 
@@ -227,7 +226,7 @@ def statistics(
     *,
     channel_axis: int | None = None,
     skip_bad: bool = False,
-    executor: Workers | None = None,
+    executor: Executor | None = "auto",
     **options: Any,
 ) -> Statistics:
     """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""

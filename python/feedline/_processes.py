@@ -1,26 +1,21 @@
 """Starting worker processes. Once one runs, the engine does the talking."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
-import signal
 import socket
 import struct
 import sys
-import threading
-import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from feedline import _members, _native
+from feedline import _forking, _members, _native
 from feedline._errors import ArgumentError, Error, log
 
 # What a worker does, given its link and its number. Under spawn it is pickled.
 Work = Callable[[_native.Parent, int], None]
 
-_BRIEF_SECONDS = 0.2
 # Forking a training process takes long, so it forks only so many, and those fork the rest.
 _MOST_FORKS = 2
 
@@ -70,9 +65,8 @@ class Processes:
                 fleet.fill(number, end.detach(), process.pid if number == numbers[-1] else None)
 
     def _start(self, *args: Any) -> Any:
-        process = self._context.Process(target=_main, args=args, daemon=True)
         try:
-            process.start()
+            return _forking.start(self._context, _main, *args)
         except Exception as error:
             method = self._context.get_start_method()
             culprits = (_members.unpicklable(*part) for part in self._parts.items())
@@ -83,39 +77,20 @@ class Processes:
                 "Define functions and classes at the top of a module, and open files and "
                 "connections on first use; or use the start method 'fork'"
             ) from error
-        return process
 
     def reap(self, patiently: bool = False) -> None:
         """Collects dismissed workers. One that is busy ends by itself within a few seconds."""
         started, self._started = self._started, []
-        if self._owner != os.getpid():
-            return
-        deadline = time.monotonic() + _BRIEF_SECONDS
-        for process in started:
-            process.join(None if patiently else max(deadline - time.monotonic(), 0))
-        if lingering := [process for process in started if process.is_alive()]:
-            with contextlib.suppress(RuntimeError):  # At exit, multiprocessing ends them.
-                threading.Thread(target=_join, args=[lingering], daemon=True).start()
-
-
-def _join(processes: list[Any]) -> None:
-    for process in processes:
-        process.join()
+        if self._owner == os.getpid():
+            _forking.reap(started, patiently)
 
 
 def _main(
     work: Work, numbers: list[int], links: dict[int, Connection], memory: Connection, loader: int
 ) -> None:
-    # Ctrl-C reaches the whole group, and is the parent's to answer.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-    gc.freeze()  # Collecting inherited objects would copy their pages.
     for number in links.keys() - numbers:
         links.pop(number).close()
     siblings = [_fork(work, number, links, memory, loader) for number in numbers[:-1]]
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     try:
         with links[numbers[-1]] as link, memory:
             parent = _native.Parent(os.dup(link.fileno()), os.dup(memory.fileno()), loader)
@@ -123,15 +98,11 @@ def _main(
         pass
     else:
         work(parent, numbers[-1])
-    _join(siblings)
+    _forking.reap(siblings, patiently=True)
 
 
 def _fork(work: Work, number: int, links: dict[int, Connection], *args: Any) -> Any:
-    context, this = multiprocessing.get_context("fork"), multiprocessing.current_process()
-    process = context.Process(target=_main, args=(work, [number], links, *args), daemon=True)
-    this.daemon = False  # A daemon may have no children, lest they be orphaned. These watch out.
-    process.start()
-    this.daemon = True
+    process = _forking.start(_forking.FORK, _main, work, [number], links, *args)
     with links.pop(number) as link:
         os.write(link.fileno(), struct.pack("i", process.pid))
     return process

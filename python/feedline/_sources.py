@@ -16,7 +16,8 @@ from feedline._stream import Stream
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     """A dataset whose sample `i` has row `i` of each array.
 
-    Contiguous NumPy arrays, memory maps included, are not copied: do not write to them afterwards.
+    Contiguous NumPy arrays, memory maps included, are not copied. A pass sees what you have written
+    to them before it began.
 
     Args:
         arrays: For each field, a NumPy array, a torch tensor, or a list with a value per sample
@@ -31,7 +32,9 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
 
 
 def _from_columns(columns: list[tuple[str, Any]]) -> Dataset:
-    return Dataset(_native.Dataset.from_arrays(columns), _from_columns, columns)
+    dataset = Dataset(_native.Dataset.from_arrays(columns), _from_columns, columns)
+    dataset._has_users_memory = True
+    return dataset
 
 
 def from_python(
@@ -39,8 +42,8 @@ def from_python(
 ) -> Dataset:
     """A dataset whose sample `i` is `obj[i]`, such as a torch Dataset or a list of dicts.
 
-    Items are fetched by the loader's workers, several at once, and may draw from `feedline.rng()`.
-    An object that can only be iterated is read in order, by one thread.
+    Items are fetched by the loader's worker processes, with the random generators seeded for each.
+    An object that can only be iterated is read in order, in the training process.
 
     Args:
         obj: Anything with `__len__` and `__getitem__`, whose length stays; or an iterable.

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from feedline import _native
+from feedline._callables import Stateless
 from feedline._dataset import Dataset, Field, Step
 from feedline._errors import UnsizedError
 from feedline._items import GetItem, by_index
@@ -14,7 +15,7 @@ from feedline._items import GetItem, by_index
 ENDLESS = 1 << 62
 
 
-class Shelf:
+class Shelf(Stateless):
     """The items that have been read and are not yet in a batch, by their position."""
 
     def __init__(self) -> None:
@@ -38,6 +39,7 @@ class Stream(Dataset):
         self, source: Iterable[Any], names: list[str] | None, edits: Sequence[tuple[str, Any]] = ()
     ) -> None:
         self.source, self._names, self._edits = source, names, edits
+        self.has_steps = any(method == "map" for method, _ in edits)
         self._template = self.over(Shelf())
         self._native: _native.Dataset = self._template._native
 
@@ -78,7 +80,7 @@ class Stream(Dataset):
             f"{type(self.source).__name__} can only be iterated"
         )
 
-    def filter(self, fn: Any) -> NoReturn:
+    def filter(self, *args: Any, **options: Any) -> NoReturn:
         self.__len__()
 
     def pack_sequences(self, *args: Any, **options: Any) -> NoReturn:

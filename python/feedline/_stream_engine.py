@@ -12,7 +12,7 @@ from feedline import _native
 from feedline._errors import ArgumentError, Error, SourceError, StateError, UnsizedError
 from feedline._output import Output
 from feedline._stream import Shelf, Stream
-from feedline._stream_reader import Dealing, Reader
+from feedline._stream_reader import Dealing, Reader, Step
 
 _VERSION = 1
 _UNSUPPORTED = {
@@ -31,7 +31,12 @@ class StreamEngine:
     """Stands in for `_native.Loader`."""
 
     def __init__(
-        self, stream: Stream, shelf: Shelf, dataset: _native.Dataset, options: dict[str, Any]
+        self,
+        stream: Stream,
+        shelf: Shelf,
+        dataset: _native.Dataset,
+        options: dict[str, Any],
+        on_threads: bool,
     ) -> None:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
@@ -49,11 +54,16 @@ class StreamEngine:
         self._reading: Reader | None = None
         self._notices: list[tuple[str, bool]] = []
         self._was_read = self._closed = False
+        self._reads_on_thread = on_threads and options["workers"] != 0
+        # How many batches the latest pass has yielded, and whether the last of them comes again.
+        self._batches, self._repeats_last = 0, False
+        self._last: Any = None
+        self._has_steps = stream.has_steps
+        self._follows_peek = self._is_epoch_chosen = False
 
     def begin(self) -> Reader:
         self._check_open()
-        self._position = self._position if self._reading is None else self._reading.start
-        self._stop()
+        self._leave_pass()
         if self._was_read and isinstance(self._source, Iterator):
             raise SourceError(
                 f"a {type(self._source).__name__} can be read only once; for more passes, give "
@@ -64,23 +74,39 @@ class StreamEngine:
         self._previous = self._position
         if callable(set_epoch := getattr(self._source, "set_epoch", None)):
             set_epoch(self._epoch)
-        if not self._options["prefetch_next_epoch"]:
+        if not self._options["prefetch_next_epoch"] and self._stopped is not None:
             self._feed.renew_workers()
         self._feed.begin(self._options["seed"], self._epoch)
         self._monitor.begin_pass(self._epoch)
         options, self._shelf.items = self._options, {}
         dealing = Dealing(options["batch_size"], self._rank, self._world_size, options["last"])
-        inline = options["workers"] == 0
+        # An iterable that shuffles itself must do so alike on every rank.
+        seed = None if self._reads_on_thread else _native.mix_seeds([options["seed"], self._epoch])
+        reads_ahead = self._has_steps and options["workers"] != 0
         self._reading = Reader(
-            self._source, self._position, dealing, self._feed, self._shelf, inline
+            self._source, self._position, dealing, self._feed, self._shelf, seed, reads_ahead
         )
         return self._reading
+
+    def _leave_pass(self) -> None:
+        """Moves to where the next pass begins, as the native loader does."""
+        is_peek = self._batches == 1
+        restarts = self._is_epoch_chosen or (is_peek and not self._follows_peek)
+        if self._reading is not None and (restarts or not self._batches):
+            self._move_to(self._epoch, self._reading.start)
+        elif self._reading is not None:
+            self._move_to(self._epoch + 1, 0)
+        self._follows_peek = is_peek if self._batches else self._follows_peek
+        self._batches, self._is_epoch_chosen = 0, False
 
     def next(self, reading: Reader, output: Output, tell: Callable[[], None]) -> Any:
         self._check_open()
         if reading is not self._reading:
             return None
         self._was_read = True
+        if self._repeats_last:
+            self._repeats_last = False
+            return self._yield(*self._last)
         asked = time.perf_counter()
         self._monitor.begin_wait()
         if (step := reading.due()) is None:
@@ -96,10 +122,22 @@ class StreamEngine:
         if isinstance(batch, BaseException):
             reading.fail(batch)
             raise batch
-        self._previous, self._position = self._position, step.end
+        self._last, self._repeats_last = (batch, step, output), True
         reading.advance(step)
+        self._repeats_last = False
+        return self._yield(batch, step, output)
+
+    def _yield(self, batch: Any, step: Step, output: Output) -> Any:
+        self._previous, self._position = self._position, step.end
+        self._batches += 1
+        self._is_epoch_chosen = False
         wrap = output.wrap or np.asarray
-        return batch, wrap(np.array(step.positions)), wrap(np.array(step.valid))
+        indices, valid = wrap(np.array(step.positions)), wrap(np.array(step.valid))
+        return batch, indices, valid, step.positions[0]
+
+    def take_back(self, reading: Reader, received: int) -> None:
+        if reading is self._reading and self._batches > received:
+            self._position, self._batches, self._repeats_last = self._previous, received, True
 
     def take_ahead(self, output: Output) -> None:
         return None
@@ -109,7 +147,7 @@ class StreamEngine:
         return notices
 
     def short_fleet(self) -> _native.Fleet | None:
-        return self._feed.fleet()
+        return None if self._reading is None else self._feed.fleet()
 
     def steps(self) -> NoReturn:
         raise UnsizedError("a loader of an iterable has no length, and no batches by number")
@@ -130,6 +168,7 @@ class StreamEngine:
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
+        self._is_epoch_chosen = True
         if epoch != self._epoch:
             self._move_to(epoch, 0)
 
@@ -195,7 +234,7 @@ class StreamEngine:
             self._reading.stop()
             self._monitor.end_wait(None)
             self._stopped = self._reading
-        self._reading = None
+        self._reading, self._last, self._repeats_last = None, None, False
 
     def _check_open(self) -> None:
         if self._closed:

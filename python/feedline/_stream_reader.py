@@ -1,4 +1,4 @@
-"""One pass over an iterable: a thread reads it, and gives this rank's items to the workers."""
+"""One pass over an iterable, which gives this rank's items to the workers."""
 
 import itertools
 import queue
@@ -6,14 +6,20 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from feedline import _native, _parcels
-from feedline._errors import ArgumentError, log
+from feedline import _generators, _native, _parcels
+from feedline._errors import ArgumentError, SourceError, log
 from feedline._stream import Shelf
 from feedline._values import own_copy
 
 _STEPS_AHEAD = 8
+# The training thread reads this far ahead, and further only while it has to wait anyway.
+_MIN_STEPS_AHEAD = 3
 # A longer wait is reported, and again each time it has lasted five times longer.
 _PATIENCE_SECONDS = 30
+_INTERRUPTED = (
+    "the iterable was interrupted and cannot go on; "
+    "to resume, call loader.load_state_dict(loader.state_dict()) and iterate again"
+)
 
 
 class Dealing(NamedTuple):
@@ -61,8 +67,12 @@ class Reader:
         dealing: Dealing,
         feed: _native.Feed,
         shelf: Shelf,
-        inline: bool,
+        seed: int | None,
+        reads_ahead: bool,
     ) -> None:
+        """With `seed`, the training thread reads, and the iterable has global generators of its
+        own. Without, a thread reads beside the training loop, and shares its generators.
+        """
         self.start = start
         self._steps, self._feed, self._items = (
             _deal(self._until_stopped(source), start, dealing),
@@ -73,14 +83,17 @@ class Reader:
         self._read: queue.SimpleQueue[Step | BaseException | None] = queue.SimpleQueue()
         self._due: list[Step | BaseException | None] = []
         self._room, self._pushing = threading.Semaphore(_STEPS_AHEAD), threading.Lock()
-        self._inline, self._stopped = inline, False
+        self._generators = None if seed is None else _generators.OwnStream(seed)
+        self._reads_ahead, self._stopped, self._has_more = reads_ahead, False, True
         self._thread: threading.Thread | None = None
 
     def due(self) -> Step | None:
         """The next step, which the feed has been given."""
-        if self._inline and not self._due:
-            self._read_step()
-        elif self._thread is None and not self._inline:
+        if self._generators is not None:
+            with self._generators:
+                while self._has_more and self._wants_step():
+                    self._has_more = self._read_step()
+        elif self._thread is None:
             self._thread = threading.Thread(None, self._read_all, "feedline-read", daemon=True)
             self._thread.start()
         waited = 0
@@ -123,6 +136,12 @@ class Reader:
                 return
             yield item
 
+    def _wants_step(self) -> bool:
+        steps = len(self._due) + self._read.qsize()
+        if not self._reads_ahead:
+            return steps == 0
+        return steps < (_MIN_STEPS_AHEAD if self._feed.is_ready() else _STEPS_AHEAD)
+
     def _read_all(self) -> None:
         while self._room.acquire() and not self._stopped and self._read_step():
             pass
@@ -133,6 +152,10 @@ class Reader:
             step, items = next(self._steps, (None, []))
             if step is not None:
                 self._push(step, items)
+        except KeyboardInterrupt:
+            self._has_more = False
+            self._read.put(SourceError(_INTERRUPTED))
+            raise
         except BaseException as error:
             self._read.put(error)
             return False
@@ -148,7 +171,8 @@ class Reader:
                 keys = [_parcels.dump_object(item) for item in items]
             except Exception as error:
                 raise ArgumentError(
-                    f"executor='process' needs items that can be pickled, but {error}"
+                    f"a worker process needs items that can be pickled, but {error}; "
+                    "if your callables are thread-safe, pass executor='thread'"
                 ) from error
         with self._pushing:
             if not self._stopped:

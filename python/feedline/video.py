@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import _native, ops
-from feedline._callables import Misfit, rng
+from feedline._callables import Misfit, Stateless, rng
 from feedline._errors import log
 from feedline._op import spec
 from feedline._output import require
@@ -26,7 +26,7 @@ _told: dict[str, object] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class DecodeVideo:
+class DecodeVideo(Stateless):
     """A step that turns a video file into a uint8 clip of frames × height × width × 3.
 
     It takes the frames that `ops.SampleFrames` would, and decodes only from the keyframe before

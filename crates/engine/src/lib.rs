@@ -50,5 +50,5 @@ pub use report::{
     table as explain_table, tiers as explain_tiers, verdict_lines,
 };
 #[doc(hidden)]
-pub use workers::Placement;
+pub use workers::{Placement, callables_are_thread_safe};
 pub use workers::{Straggler, Waiter};

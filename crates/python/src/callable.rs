@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyWeakrefReference};
 use pyo3::{IntoPyObjectExt, intern};
 
 use crate::from_python;
+use crate::isolation::mark_engine_thread;
 use crate::shutdown::{call_or_park, hosting};
 use crate::to_python::Output;
 
@@ -88,6 +89,7 @@ impl Callable for PythonCallable {
 
     /// One thread state for the thread's whole life, so that `threading.local` values last.
     fn host_thread(&self, work: &mut (dyn FnMut() + Send)) {
+        mark_engine_thread();
         hosting(|| Python::try_attach(|py| py.detach(work)));
     }
 }

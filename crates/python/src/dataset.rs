@@ -198,6 +198,14 @@ impl Dataset {
         from_json(pad).and_then(|pad| self.0.padded(pad)).or_raise(py).map(Self)
     }
 
+    fn collated_by_user(&self, py: Python<'_>) -> PyResult<Self> {
+        self.0.collated_by_user().or_raise(py).map(Self)
+    }
+
+    fn has_callables(&self) -> bool {
+        self.0.has_callables()
+    }
+
     fn pack_sequences(&self, py: Python<'_>, length: u64, options: &str) -> PyResult<Self> {
         let (dataset, mut options) =
             (self.0.clone(), from_json::<SequenceOptions>(options).or_raise(py)?);

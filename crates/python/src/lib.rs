@@ -11,6 +11,7 @@ mod feed;
 mod fleet;
 mod from_python;
 mod goodput;
+mod isolation;
 mod jobs;
 mod lanes;
 mod loader;
@@ -49,6 +50,8 @@ mod _native {
     #[pymodule_export]
     use super::goodput::Goodput;
     #[pymodule_export]
+    use super::isolation::{forget_engine_thread, must_isolate};
+    #[pymodule_export]
     use super::jobs::{dedup, gc, pack, reshard, verify};
     #[pymodule_export]
     use super::lanes::Lanes;
@@ -63,10 +66,13 @@ mod _native {
     #[pymodule_export]
     use super::statistics::{checked_statistics, fitted_op};
     #[pymodule_export]
-    use super::worker::Parent;
+    use super::worker::{Parent, watch_parent};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const SAMPLES_FIELD: &str = feedline::Batch::SAMPLES;
 
     /// Every op's name, JSON schema and defaults.
     #[pyfunction]

@@ -50,6 +50,7 @@ impl Loader {
     }
 
     fn begin(this: &Bound<'_, Self>) -> PyResult<PassHandle> {
+        this.try_borrow_mut()?.0.leave_pass();
         let relisting = this.try_borrow()?.0.relisting_to_begin();
         relist(this, relisting)?;
         this.try_borrow_mut()?.0.begin().or_raise(this.py()).map(PassHandle)
@@ -84,6 +85,10 @@ impl Loader {
         }
     }
 
+    fn take_back(&mut self, py: Python<'_>, pass: &PassHandle, received: u64) -> PyResult<()> {
+        self.0.take_back(pass.0, received).or_raise(py)
+    }
+
     /// The next batch's fields, if it is finished. `next` then gives that batch without them.
     fn take_ahead<'py>(
         this: &Bound<'py, Self>,
@@ -97,9 +102,10 @@ impl Loader {
         self.0.dispatch().map(Dispatch)
     }
 
-    /// The fleet, if it has a place to fill.
+    /// The fleet, if it has a place to fill. A worker that was started before the pass would miss
+    /// what the user changes until then.
     fn short_fleet(&self) -> Option<Fleet> {
-        fleet::if_short(self.0.fleet())
+        fleet::if_short(self.0.fleet().filter(|_| self.0.is_running()))
     }
 
     /// `tell` is given reports and the messages of replaced samples, and a fleet to fill.

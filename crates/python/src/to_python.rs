@@ -36,8 +36,8 @@ struct Memory {
     _buffer: Buffer,
 }
 
-/// A batch's fields, indices and validity.
-pub type BatchParts<'py> = (Bound<'py, PyDict>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+/// A batch's fields, indices and validity, and its first row's position in the epoch.
+pub type BatchParts<'py> = (Bound<'py, PyDict>, Bound<'py, PyAny>, Bound<'py, PyAny>, u64);
 
 /// The Python functions that turn NumPy arrays into what the user asked for.
 #[derive(FromPyObject)]
@@ -80,10 +80,12 @@ impl<'py> Output<'py> {
     }
 
     pub fn batch(&self, batch: Batch) -> PyResult<BatchParts<'py>> {
+        let position = batch.position();
         let (py, fields) = (self.py(), self.fields(batch.fields)?);
         let indices = batch.indices.into_iter().map(|index| index as i64).collect();
         let indices = self.wrapped(PyArray1::from_vec(py, indices).into_any())?;
-        Ok((fields, indices, self.wrapped(PyArray1::from_vec(py, batch.valid).into_any())?))
+        let valid = self.wrapped(PyArray1::from_vec(py, batch.valid).into_any())?;
+        Ok((fields, indices, valid, position))
     }
 
     pub fn value(&self, value: Value) -> PyResult<Bound<'py, PyAny>> {

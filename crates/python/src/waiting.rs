@@ -9,6 +9,7 @@ use feedline_engine::Waiter;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
+use crate::isolation::mark_engine_thread;
 
 pub const SLICE: Duration = Duration::from_millis(50);
 
@@ -38,9 +39,10 @@ pub fn interruptibly<T: Send + 'static>(
 ) -> PyResult<T> {
     let ((sender, receiver), progress) = (mpsc::channel(), Progress::default());
     let theirs = progress.clone();
-    thread::Builder::new()
-        .name("feedline-task".into())
-        .spawn(move || drop(sender.send(work(theirs))))?;
+    thread::Builder::new().name("feedline-task".into()).spawn(move || {
+        mark_engine_thread();
+        drop(sender.send(work(theirs)));
+    })?;
     let result = until(py, move || match receiver.recv_timeout(SLICE) {
         Ok(result) => Some(result),
         Err(RecvTimeoutError::Timeout) => None,

@@ -52,6 +52,14 @@ impl Parent {
     }
 }
 
+/// From here on, this process exits if the process `pid` does, or hangs up `socket`, which it takes over.
+#[pyfunction]
+pub fn watch_parent(socket: i32, pid: i32) -> PyResult<()> {
+    // SAFETY: the caller has made the descriptor for this call.
+    process::watch_parent(unsafe { UnixStream::from_raw_fd(socket) }, pid)?;
+    Ok(())
+}
+
 struct Handler(Py<PyAny>);
 
 pub fn as_array(py: Python<'_>, bytes: Buffer) -> PyResult<Bound<'_, PyAny>> {

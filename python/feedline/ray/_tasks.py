@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline import _native
-from feedline._errors import ArgumentError, Error, log
+from feedline._errors import Error, log
 from feedline.ray._cluster import Cluster, doorman, node_name, reason, refusal
 from feedline.ray._far import Opener
 from feedline.ray._workers import Workers
@@ -144,14 +144,9 @@ class Tasks:
 
 @contextlib.contextmanager
 def tasks_on(
-    executor: Any, datasets: Sequence[Any], parts: Mapping[str, Any]
-) -> Iterator[Tasks | None]:
-    """The tasks of a job on `datasets`, unless they are to run here."""
-    if executor is None:
-        yield None
-        return
-    if not isinstance(executor, Workers):
-        raise ArgumentError(f"executor must be None or an fl.ray.Workers(...), not {executor!r}")
+    executor: Workers, datasets: Sequence[Any], parts: Mapping[str, Any]
+) -> Iterator[Tasks]:
+    """The tasks of a job on `datasets`."""
     opener = _Given(list(datasets))
     natives = opener()
     for native in natives:

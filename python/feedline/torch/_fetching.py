@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.utils.data import Subset, default_collate
 
-from feedline import _callables, _generators
+from feedline import _callables
 from feedline._caching import Store
 from feedline._dataset import Dataset, cached_in
+from feedline._seeding import Seeder
 from feedline.torch import _lowering
 from feedline.torch._setup import Setup
 
@@ -70,40 +71,35 @@ class Fetcher:
             self._get = lambda key, seed: ours.sample(key, seed)
         elif native and (lowering := _lowering.lower(dataset)).ops:
             self._get = _lowering.Getter(lowering, cache)
+        self._seeder = Seeder()
         self.has_default_collate = collate_fn is default_collate
 
     def item(self, key: Any, seed: int) -> Any:
         if key is NoSample:
             return NoSample
-        _generators.seed_globals(seed)
-        outer = _callables.swap_draws(seed)
         try:
-            return self._get(key, seed)
+            return _callables.call(
+                lambda key: self._get(key, seed), key, seed, self._dataset, self._seeder
+            )
         except Exception as error:
             if not hasattr(error, "dataset_index"):
                 with contextlib.suppress(Exception):  # Some exceptions are frozen.
                     error.dataset_index = key  # type: ignore[attr-defined]
                     blame(error, f"at dataset index {reprlib.repr(key)}")
             raise
-        finally:
-            _callables.swap_draws(outer)
 
     def collate(self, items: list[Any], keys: list[Any], first_seed: int) -> Any:
         seed = (first_seed * 0x9E3779B97F4A7C15 + 1) & _MASK
-        _generators.seed_globals(seed)
-        outer = _callables.swap_draws(seed)
         samples = items[0] if self._whole else [] if items[0] is NoSample else items
         try:
-            return self._collate_fn(samples)
+            return _callables.call(self._collate_fn, samples, seed, self._collate_fn, self._seeder)
         except Exception as error:
             blame_collating(error, samples, keys[0] if self._whole else keys)
             raise
-        finally:
-            _callables.swap_draws(outer)
 
     def batch(self, keys: list[Any], seeds: list[int]) -> Any:
         """A whole step on the training thread, whose generators are left as they were."""
-        with _generators.Borrowed():
+        with self._seeder:
             # Not `map`, which would take a dataset's StopIteration for its own end.
             items = [self.item(key, seed) for key, seed in zip(keys, seeds, strict=True)]
             return self.collate(items, keys, seeds[0])

@@ -5,7 +5,7 @@ import math
 import warnings
 from typing import Any
 
-from feedline import _members, _native, _parcels
+from feedline import _generators, _members, _native, _parcels
 from feedline._errors import SampleError
 from feedline._processes import Processes
 from feedline.torch._position import Position
@@ -21,7 +21,8 @@ class OnLanes(Source):
         self._lanes = _native.Lanes(setup.workers, setup.prefetch_factor, setup.in_order)
         self._processes: Processes | None = None
         self._may_warn = setup.workers > 1
-        _members.warn_of_held_generator("dataset", setup.dataset)
+        if setup.worker_init_fn is None:
+            _warn_of_held_generator(setup.dataset)
 
     def begin(self, position: Position) -> None:
         setup = self.setup
@@ -100,6 +101,17 @@ class OnLanes(Source):
                 f"{setup.workers} workers gives all of its samples",
                 stacklevel=2,
             )
+
+
+def _warn_of_held_generator(dataset: Any) -> None:
+    """It is left as under torch, since workers may rely on it to shuffle their shards alike."""
+    for path, _ in _members.find("dataset", dataset, _generators.is_held_generator):
+        warnings.warn(
+            f"{path} is a random generator of which each worker has a copy, so its draws repeat. "
+            "For augmentation, draw from the global generators, or seed it in worker_init_fn",
+            stacklevel=2,
+        )
+        break
 
 
 def _own_error(error: BaseException, worker: int) -> BaseException:

@@ -151,6 +151,8 @@ class Pass(Iterator[Any]):
         self._history, self._keeper, self._setup = history, weakref.ref(keeper), setup
         self._promised, self._monitor = length, setup.measuring.monitor.native
         self._transfer = 0.0
+        # A batch that has raised. It counts as consumed only once the loop goes on past it.
+        self._failed: Delivery | None = None
         self._staged: collections.deque[tuple[Delivery, _device.Claim]] = collections.deque()
         if setup.persistent and (earlier := keeper.user and keeper.user()):
             earlier.close()
@@ -188,6 +190,9 @@ class Pass(Iterator[Any]):
         source, asked = self._source, time.perf_counter()
         if source is None:
             raise StopIteration
+        if (failed := self._failed) is not None:
+            self._failed = None
+            self._count(failed)
         self._monitor.begin_wait()
         if self._staged:
             source.top_up(held=len(self._staged))
@@ -206,11 +211,14 @@ class Pass(Iterator[Any]):
         except Exception as failure:
             error = failure
         self._transfer += time.perf_counter() - claimed
-        self._staged.popleft()
         if (store := self._setup.cache) and (warning := store.native.take_warning()):
             log.warning("%s", warning)
-        self._count(delivery)
         self._measure(delivery.samples, batch, error, asked)
+        self._staged.popleft()
+        if error is None:
+            self._count(delivery)
+        else:
+            self._failed = delivery
         if isinstance(error, StopIteration):
             raise RuntimeError(
                 "the dataset raised StopIteration, which would end the epoch"

@@ -7,7 +7,7 @@ import reprlib
 import time
 from typing import Any
 
-from feedline import _device, _members, _native, _output, _parcels
+from feedline import _device, _native, _output, _parcels
 from feedline._dataset import Dataset
 from feedline._errors import Error, SampleError, log
 from feedline._items import by_index
@@ -127,7 +127,6 @@ class OnProcesses(Scheduled):
         self._dataset = by_index(_ENDLESS, owner, None).map(_Named(f"{owner}.__getitem__"))
         super().__init__(setup, self._dataset._native, "collating_process")
         self._processes: Processes | None = None
-        _members.warn_of_held_generator("dataset", setup.dataset)
 
     def begin(self, position: Position) -> None:
         setup = self.setup

@@ -11,7 +11,7 @@ from feedline import _native
 from feedline.torch import _fetching
 from feedline.torch._fetching import Batches, Fetcher
 from feedline.torch._lowering import Lowering
-from feedline.torch._order import Order
+from feedline.torch._order import Order, Step
 from feedline.torch._position import Position
 from feedline.torch._setup import Setup
 
@@ -90,15 +90,19 @@ class Inline(Source):
     def begin(self, position: Position) -> None:
         super().begin(position)
         setup = self.setup
+        self._due: Step | None = None
         self._fetcher = Fetcher(
             setup.dataset, setup.collate_fn, setup.batched, setup.native, setup.cache
         )
 
     def take(self) -> Delivery | None:
-        if (step := self.order.pull()) is None:
+        if (step := self._due or self.order.pull()) is None:
             return None
+        self._due = step  # After an interrupt, it is still due.
         samples = count(self.setup, step.keys, self._whole)
-        return deliver(step.number, samples, lambda: self._make(step.position, step.keys))
+        delivery = deliver(step.number, samples, lambda: self._make(step.position, step.keys))
+        self._due = None
+        return delivery
 
     def _make(self, position: int, keys: list[Any]) -> Any:
         return self._fetcher.batch(keys, _native.row_seeds(self.order.seed, position, len(keys)))

@@ -15,8 +15,6 @@ from torch.utils.data._utils import worker
 
 from feedline import _generators, _native
 from feedline._caching import Store
-from feedline._errors import log
-from feedline._members import held_generator
 from feedline._parcels import Part, pack, unpack
 from feedline.torch._fetching import Batches, Fetcher, blame
 from feedline.torch._setup import Setup
@@ -57,19 +55,12 @@ class Work:
         handler: object
         try:
             if self.worker_init_fn is not None:
-                self._initialise(self.worker_init_fn, number)
+                self.worker_init_fn(number)
             handler = _Stream(self, stacker) if self.is_iterable else _Map(self, parent, stacker)
         except Exception as error:
             blame(error, f"in the worker_init_fn of worker {number}")
             handler = _Failed(error)
         parent.serve_items(handler)
-
-    def _initialise(self, function: Callable[[int], None], number: int) -> None:
-        # The loader has warned of a generator that was there before.
-        checks = not (number or self.is_iterable or held_generator("dataset", self.dataset))
-        function(number)
-        if checks and (message := held_generator("dataset", self.dataset)):
-            log.warning("after worker_init_fn, %s", message)
 
     def _seed_as_torch(self, number: int) -> None:
         seed = self.base_seed + number

@@ -11,7 +11,11 @@ use super::{Assembly, Batch, Cells, Guess, Outcome, Values};
 
 impl Assembly {
     /// The batch. Whether a field is stacked depends on its values alone, never on the layout.
-    pub fn finish(self, blame: impl FnOnce(u64, Fault) -> SampleError) -> Result<Batch> {
+    pub fn finish(
+        self,
+        fields_may_differ: bool,
+        blame: impl FnOnce(u64, Fault) -> SampleError,
+    ) -> Result<Batch> {
         let Outcome { positions, indices, valid, mut cells, replaced, error } =
             self.merge_outcomes();
         if let Some(error) = error {
@@ -26,18 +30,38 @@ impl Assembly {
         let fields = if self.layout.certain {
             columns.map(|(name, array)| (name, Values::Stacked(array))).collect()
         } else {
-            let names = common_names(&cells).map_err(|(row, fault)| blame(indices[row], fault))?;
             let mut columns: HashMap<Name, Array> = columns.collect();
-            let field = |(at, name): (usize, Name)| {
-                let values = cells.iter_mut().map(|row| take_cell(row, at, &name)).collect();
-                let values = collate(values, columns.remove(&name))?;
-                Ok((name, values))
-            };
-            names.into_iter().enumerate().map(field).collect::<Result<_>>()?
+            match common_names(&cells) {
+                Ok(names) => {
+                    let field = |(at, name): (usize, Name)| {
+                        let values =
+                            cells.iter_mut().map(|row| take_cell(row, at, &name)).collect();
+                        let values = collate(values, columns.remove(&name))?;
+                        Ok((name, values))
+                    };
+                    names.into_iter().enumerate().map(field).collect::<Result<_>>()?
+                }
+                Err(_) if fields_may_differ => {
+                    vec![(Batch::SAMPLES.into(), whole_samples(cells, &columns)?)]
+                }
+                Err((row, fault)) => return Err(blame(indices[row], fault).into()),
+            }
         };
         let replaced = replaced.into_iter().map(|(_, error)| error).collect();
         Ok(Batch { fields, indices, valid, replaced, positions, guess: Guess::LikeFields })
     }
+}
+
+/// Each row as a map of its own fields.
+fn whole_samples(rows: Vec<Cells>, columns: &HashMap<Name, Array>) -> Result<Values> {
+    let sample = |(row, cells): (usize, Cells)| {
+        let field = |(name, value): (Name, Option<Value>)| {
+            let in_column = || columns[&name].view().row(row).to_array().map(Value::Array);
+            Ok((name.to_string(), value.map_or_else(in_column, Ok)?))
+        };
+        cells.into_iter().map(field).collect::<Result<_>>().map(Value::Map)
+    };
+    rows.into_iter().enumerate().map(sample).collect::<Result<_>>().map(Values::List)
 }
 
 fn stack(dtype: DType, rows: usize, row_shape: &[usize], buffer: Buffer) -> Array {
@@ -59,7 +83,8 @@ fn common_names(rows: &[Cells]) -> Result<Vec<Name>, (usize, Fault)> {
         Some(row) => {
             let reason = format!(
                 "it has the fields {:?}, but its batch's first sample has {names:?}; \
-                 give every sample the same fields, using None for a missing value",
+                 give every sample the same fields, using None for a missing value, \
+                 or pass a callable as collate=",
                 names_of(&rows[row])
             );
             Err((row, Fault::fatal(reason).in_op("collate")))

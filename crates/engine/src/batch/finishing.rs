@@ -13,6 +13,8 @@ use crate::pipeline::catch_panic;
 #[derive(Clone, Default)]
 pub struct Finishing {
     pub pad: Option<Pad>,
+    /// Whether user code collates the samples, whose fields may then differ.
+    pub is_collated_by_user: bool,
     ops: Vec<(Arc<dyn Op>, Arc<dyn BatchKernel>)>,
 }
 
@@ -26,7 +28,7 @@ impl Finishing {
             Err(error) => Err(error.about(op.name())),
         };
         let ops = self.ops.iter().map(|(op, _)| op.clone()).chain(more).map(bind);
-        Ok(Self { pad: self.pad.clone(), ops: ops.collect::<Result<_>>()? })
+        Ok(Self { ops: ops.collect::<Result<_>>()?, ..self.clone() })
     }
 
     pub fn is_empty(&self) -> bool {

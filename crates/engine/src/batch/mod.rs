@@ -58,6 +58,16 @@ pub(crate) enum Guess {
 }
 
 impl Batch {
+    /// The name of a list of whole samples, which no field can have.
+    #[doc(hidden)]
+    pub const SAMPLES: &str = "\0samples";
+
+    /// The first row's position in the epoch's order.
+    #[doc(hidden)]
+    pub fn position(&self) -> u64 {
+        self.positions[0]
+    }
+
     /// The number of rows, stand-ins included.
     pub fn rows(&self) -> usize {
         self.indices.len()

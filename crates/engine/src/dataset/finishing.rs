@@ -6,7 +6,7 @@ use std::sync::Arc;
 use feedline_core::{Error, Progress, Result, Step};
 
 use super::Dataset;
-use crate::batch::{Batch, Guess, Layout, Pad};
+use crate::batch::{Assembly, Batch, Guess, Layout, Pad};
 use crate::job::Job;
 
 pub fn is_for_batches(step: &Step) -> bool {
@@ -49,6 +49,23 @@ impl Dataset {
             Arc::make_mut(&mut padded.finishing).pad = Some(pad.clone());
             Ok(padded)
         })
+    }
+
+    /// The dataset whose samples user code collates. A batch whose samples have different fields
+    /// has only the field [`Batch::SAMPLES`].
+    #[doc(hidden)]
+    pub fn collated_by_user(&self) -> Result<Self> {
+        Self::derived(slice::from_ref(self), &Progress::default(), |parts, _| {
+            let mut collated = parts[0].clone();
+            Arc::make_mut(&mut collated.finishing).is_collated_by_user = true;
+            Ok(collated)
+        })
+    }
+
+    /// Turns a filled assembly into a batch.
+    pub(crate) fn collate(&self, assembly: Assembly) -> Result<Batch> {
+        let fields_may_differ = self.finishing.is_collated_by_user && self.finishing.is_empty();
+        assembly.finish(fields_may_differ, |index, fault| self.blame(index, fault))
     }
 
     /// Pads a batch of `job`, and runs the ops on it.

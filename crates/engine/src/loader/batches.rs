@@ -15,7 +15,8 @@ use crate::workers::{Settings, Workers};
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
 impl Loader {
-    /// Starts a pass over the current epoch. An unfinished epoch starts again.
+    /// Starts a pass. If the last one ended early, this one is the next epoch, unless that was only
+    /// a first peek at one batch.
     ///
     /// Replaced samples and warnings go to the `log` crate.
     pub fn iter(&mut self) -> Batches<'_> {

@@ -56,18 +56,6 @@ impl Loader {
         Ok(())
     }
 
-    /// Goes back to where the pass began, and says whether that gives anything up.
-    pub(super) fn rewind(&mut self) -> bool {
-        let start = self.pass_start.take().filter(|start| start.epoch() == self.epoch());
-        let start = start.unwrap_or_else(|| self.cursor.clone());
-        let rewound = start.position() != self.cursor.position();
-        if rewound {
-            self.drop_work();
-        }
-        (self.cursor, self.pass_start) = (start.clone(), Some(start));
-        rewound
-    }
-
     pub(super) fn drop_work(&mut self) {
         if !self.workers.is_inherited() {
             self.workers.cancel();

@@ -5,6 +5,7 @@ mod buckets;
 mod explain;
 mod feed;
 mod options;
+mod passes;
 mod planning;
 mod record;
 mod relisting;
@@ -23,6 +24,7 @@ pub use self::batches::{Batches, Lookup};
 pub use self::buckets::{Buckets, Budget};
 pub(crate) use self::options::DEFAULT_SLIP;
 pub use self::options::{LoaderOptions, OnError};
+use self::passes::PassLog;
 use self::planning::Planner;
 pub use self::planning::{BlockShuffle, Shuffle};
 use self::record::{Recorder, Replay};
@@ -57,6 +59,7 @@ pub enum Poll {
     Ended,
 }
 
+#[derive(Clone, Copy)]
 struct Running {
     pass: Pass,
     replaced: u64,
@@ -66,7 +69,6 @@ struct Running {
 
 /// Which warnings are still to be given.
 struct Warnings {
-    abandoned_epoch: bool,
     discarded_state: bool,
     over_budget: bool,
 }
@@ -74,7 +76,7 @@ struct Warnings {
 /// Gives a dataset's samples in batches, prepared ahead on worker threads.
 ///
 /// Each call of [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last
-/// batch is handed over, and the next pass is then the next epoch.
+/// batch is handed over, or when the next pass begins.
 pub struct Loader {
     planner: Planner,
     options: LoaderOptions,
@@ -88,8 +90,7 @@ pub struct Loader {
     listed: Option<u64>,
     settings: Settings,
     cursor: Cursor,
-    /// Where the latest pass began.
-    pass_start: Option<Cursor>,
+    pass_log: PassLog,
     workers: Workers,
     /// The next batch, if `take_ahead` has taken it from the workers, and its size.
     ahead: Option<(Result<Batch>, usize)>,
@@ -160,7 +161,7 @@ impl Loader {
             cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
             workers,
             ahead: None,
-            pass_start: None,
+            pass_log: PassLog::default(),
             epochs_fed: 0,
             recorder,
             replay,
@@ -169,7 +170,7 @@ impl Loader {
             closed: false,
             resized: None,
             monitor,
-            warn: Warnings { abandoned_epoch: true, discarded_state: false, over_budget: true },
+            warn: Warnings { discarded_state: false, over_budget: true },
             notices: warnings.into_iter().map(Notice::Usage).chain(troubles).collect(),
         })
     }
@@ -204,7 +205,7 @@ impl Loader {
 
     /// Makes the next pass `epoch`. Naming the current epoch keeps a loaded position.
     pub fn set_epoch(&mut self, epoch: u64) {
-        self.warn.abandoned_epoch = false;
+        self.pass_log.is_next_epoch_chosen = true;
         if epoch == self.epoch() || self.follows {
             return;
         }
@@ -296,22 +297,15 @@ impl Loader {
     #[doc(hidden)]
     pub fn begin(&mut self) -> Result<Pass> {
         self.check_open()?;
+        self.leave_pass();
         if self.resumed_epoch.is_some_and(|epoch| epoch != self.epoch()) {
             self.use_plan(self.planner.plan.clone())?;
         }
         self.relist(self.relisting_to_begin())?;
-        let rewound = !self.follows && self.rewind();
-        if rewound && std::mem::take(&mut self.warn.abandoned_epoch) {
-            self.notices.push(Notice::Usage(format!(
-                "epoch {} was left unfinished, so it starts again; \
-                 call set_epoch before each pass to choose the epoch",
-                self.epoch()
-            )));
-        }
         self.warn.discarded_state = false;
-        // New processes or actors see what the user has changed since the last pass.
+        // New work, processes and actors see what the user has changed since the last pass.
         let is_fresh = !self.options.prefetch_next_epoch && self.passes > 0;
-        if is_fresh && (self.fleet().is_some() || self.settings.cluster.is_some()) {
+        if is_fresh {
             self.drop_work();
         }
         if is_fresh && self.fleet().is_some() {
@@ -326,6 +320,7 @@ impl Loader {
             return Ok(pass);
         }
         self.running = Some(Running { pass, replaced: 0, starved_since: None });
+        self.log_new_pass();
         self.recorder.iter_mut().for_each(Recorder::begin_pass);
         self.monitor.begin_pass(self.epoch());
         self.feed_workers()?;
@@ -431,7 +426,11 @@ impl Loader {
                 &format!(". That is more bad samples in this epoch than max_errors={most}");
             return Err(error.into());
         }
+        let cursor = self.cursor.clone();
         self.advance(&batch)?;
+        if let Some(running) = self.running {
+            self.pass_log.count(cursor, running);
+        }
         self.running.iter_mut().for_each(|running| running.replaced += batch.replaced.len() as u64);
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
@@ -466,7 +465,8 @@ impl Loader {
 
     fn move_to(&mut self, cursor: Cursor) {
         self.end_pass();
-        (self.cursor, self.pass_start) = (cursor, None);
+        self.cursor = cursor;
+        self.pass_log = PassLog::default();
     }
 
     fn end_pass(&mut self) {

@@ -182,6 +182,7 @@ impl LoaderOptions {
         let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
         let mut settings = Settings::new(dataset, limits, self.executor, self.workers.is_none())?;
         (settings.reach, settings.cluster) = (reach, cluster);
+        settings.is_thread_safe = cluster.is_none();
         settings.policy.predicts &= cluster.is_none();
         settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
         settings.policy.has_timeout = settings.thread_timeout().is_some();

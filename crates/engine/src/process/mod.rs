@@ -20,6 +20,7 @@ pub use self::arena::Arena;
 pub use self::fleet::Fleet;
 pub use self::lanes::{Lanes, LanesPosition, Turn};
 pub(crate) use self::link::interned;
+pub use self::orphan::watch as watch_parent;
 pub(crate) use self::proxy::{News, Proxy};
 pub(crate) use self::remote::Remote;
 pub use self::serve::{Host, Items, Parcel, Parent, Service};

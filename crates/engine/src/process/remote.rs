@@ -308,7 +308,7 @@ impl Executor for Remote {
         cx: &mut Context,
     ) -> Result<Batch> {
         if !self.collates {
-            return assembly.finish(|index, fault| self.dataset.blame(index, fault));
+            return self.dataset.collate(assembly);
         }
         let layout = assembly.layout.clone();
         let (mut rows, columns) = assembly.into_parts();

@@ -1,5 +1,6 @@
 //! A worker thread's life: starting, taking work from the scheduler, and leaving.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::thread;
@@ -22,6 +23,15 @@ const STACK_BYTES: usize = 8 << 20;
 /// A probe costs about a five-hundredth of these seconds.
 const PROBE_INTERVAL: f64 = 0.01;
 
+thread_local! {
+    static IS_THREAD_SAFE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread works for a loader whose callables may run on several threads at once.
+pub fn callables_are_thread_safe() -> bool {
+    IS_THREAD_SAFE.get()
+}
+
 pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(work);
     started.map(drop).map_err(|error| {
@@ -43,6 +53,7 @@ impl Shared {
             drop(state);
             let (name, own) = (format!("feedline-{number}"), beacon.clone());
             let work = move || {
+                IS_THREAD_SAFE.set(shared.settings.is_thread_safe);
                 let local = || Workbench::local(&shared.dataset, own.clone());
                 match (shared.fleet.clone(), shared.dataset.pipeline.first_callable()) {
                     (Some(fleet), _) => {

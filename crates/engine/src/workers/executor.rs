@@ -84,6 +84,6 @@ impl Executor for Local {
         _: &Job,
         _: &mut Context,
     ) -> Result<Batch> {
-        assembly.finish(|index, fault| self.dataset.blame(index, fault))
+        self.dataset.collate(assembly)
     }
 }

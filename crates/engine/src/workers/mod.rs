@@ -18,7 +18,7 @@ use std::{mem, process};
 use feedline_cache::CacheStats;
 use feedline_core::{Context, Result, SampleError, Traffic};
 
-pub use self::crew::spawn;
+pub use self::crew::{callables_are_thread_safe, spawn};
 pub use self::dispatch::Dispatch;
 use self::dispatch::Post;
 pub use self::executor::{Executor, Order};

@@ -35,6 +35,8 @@ pub struct Settings {
     pub limits: Limits,
     pub policy: Policy,
     pub placement: Placement,
+    /// Whether the user has chosen threads, and so vouches that the callables are thread-safe.
+    pub is_thread_safe: bool,
     /// The seconds after which a sample is given up.
     pub timeout: Option<f64>,
     /// How far the pool may grow, if it sizes itself.
@@ -82,6 +84,7 @@ impl Settings {
             limits,
             policy,
             placement,
+            is_thread_safe: true,
             timeout: None,
             most_workers,
             reach: None,

@@ -21,6 +21,8 @@ pub struct Recorder {
     slip: u64,
     /// False until the pass has its first batch, so that an empty pass supersedes nothing.
     pass_written: bool,
+    /// The file's length and `pass_written` before the last batch was added.
+    before_last_batch: Option<(u64, bool)>,
 }
 
 impl Recorder {
@@ -38,7 +40,14 @@ impl Recorder {
             Header::check(&first, &path, plan, fingerprint)?;
             end_last_line(&file).map_err(failed)?;
         }
-        let mut recorder = Self { path, file, stride: plan.stride(), slip, pass_written: false };
+        let mut recorder = Self {
+            path,
+            file,
+            stride: plan.stride(),
+            slip,
+            pass_written: false,
+            before_last_batch: None,
+        };
         if first.is_empty() {
             recorder.write(&[Header::new(plan, fingerprint)])?;
         }
@@ -66,17 +75,25 @@ impl Recorder {
             positions: batch.positions.clone(),
             stand_ins: (0..batch.rows()).filter(|&row| !batch.valid[row]).collect(),
         });
-        self.write(&lines)?;
+        self.before_last_batch = Some((self.write(&lines)?, self.pass_written));
         self.pass_written = true;
         Ok(())
     }
 
+    /// Undoes the latest `add`, whose batch did not reach the user.
+    pub fn remove_last_batch(&mut self) -> Result<()> {
+        let Some((length, pass_written)) = self.before_last_batch.take() else { return Ok(()) };
+        self.pass_written = pass_written;
+        self.file.set_len(length).map_err(|error| file_error(&self.path, error))
+    }
+
     /// Writes at once, so that a run that is killed has recorded all that it was given.
-    fn write(&mut self, lines: &[impl serde::Serialize]) -> Result<()> {
+    /// Returns the file's earlier length.
+    fn write(&mut self, lines: &[impl serde::Serialize]) -> Result<u64> {
         let json = |line| serde_json::to_string(line).expect("a line holds only plain data") + "\n";
         let text: String = lines.iter().map(json).collect();
         let written = self.file.metadata().and_then(|before| {
-            self.file.write_all(text.as_bytes()).inspect_err(|_| {
+            self.file.write_all(text.as_bytes()).map(|()| before.len()).inspect_err(|_| {
                 // A part of a line must not stay in front of the next try.
                 let _ = self.file.set_len(before.len());
             })

@@ -326,13 +326,14 @@ impl Facts {
         }));
         evidence.push(self.use_of_machine());
         let more_workers = self.more_workers().filter(|_| recent.loads == 0.0);
-        Some(
-            Finding::new(Bottleneck::Storage, "slow storage", evidence).in_stage(cost).mended_by([
+        Some(Finding::new(Bottleneck::Storage, "slow storage", evidence).in_stage(cost).mended_by(
+            [
                 self.more_requests(),
                 more_workers,
+                self.threads().filter(|_| recent.loads == 0.0),
                 self.cache(),
-            ]),
-        )
+            ],
+        ))
     }
 
     fn slow_samples(&self) -> Option<Finding<'_>> {
@@ -407,11 +408,11 @@ impl Facts {
             self.use_of_machine(),
         ];
         let summary = format!("{}, which waits for something", named(cost));
-        Some(
-            Finding::new(Bottleneck::Blocking, summary, evidence)
-                .in_stage(cost)
-                .mended_by([self.more_workers(), self.cache()]),
-        )
+        Some(Finding::new(Bottleneck::Blocking, summary, evidence).in_stage(cost).mended_by([
+            self.more_workers(),
+            self.threads(),
+            self.cache(),
+        ]))
     }
 
     fn compute(&self) -> Option<Finding<'_>> {

@@ -106,6 +106,19 @@ impl Facts {
         self.remedy(action, json!({"executor": "process", "workers": count}), rate)
     }
 
+    /// Threads are opt-in for Python code, but only they are added while steps block.
+    pub fn threads(&self) -> Option<Remedy> {
+        if !self.setup.in_processes || self.front == Front::DropIn {
+            return None;
+        }
+        // The callables then take turns at the GIL.
+        let under_gil = self.sum_of(StageKind::Callable, |cost| cost.cpu).recip();
+        let rate = self.rate_with(AUTO_WORKERS).min(under_gil);
+        let action =
+            "if your Python code is thread-safe, pass executor=\"thread\", workers=\"auto\"";
+        self.remedy(action.into(), json!({"executor": "thread", "workers": "auto"}), rate)
+    }
+
     pub fn cache(&self) -> Option<Remedy> {
         let setup = &self.setup;
         let is_python_dataset = self.front == Front::DropIn && setup.in_processes;

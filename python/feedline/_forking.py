@@ -1,0 +1,125 @@
+"""Starting and reaping child processes that run user code."""
+
+import contextlib
+import fcntl
+import gc
+import multiprocessing
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from feedline import _members
+
+FORK = multiprocessing.get_context("fork")
+
+_BRIEF_SECONDS = 0.2
+_DESCRIPTORS = "/proc/self/fd"
+# Their runtimes have threads, without which a forked child waits for ever.
+_UNSAFE_AFTER_FORK = ("jax", "jaxlib", "keras", "tensorflow")
+
+
+def default_context(parts: Mapping[str, Any]) -> Any:
+    """The start method that the program has chosen, if `parts` can be pickled. Otherwise fork."""
+    method = multiprocessing.get_start_method(allow_none=sys.platform == "linux")
+    if method in (None, "fork") or any(_members.unpicklable(*part) for part in parts.items()):
+        return FORK
+    return multiprocessing.get_context(method)
+
+
+def obstacle(parts: Mapping[str, Any]) -> str | None:
+    """Why `parts` cannot run in a forked process, if they use JAX, TensorFlow or a GPU."""
+    cuda = sys.modules.get("torch.cuda")
+    if not (sys.modules.keys() & _UNSAFE_AFTER_FORK or (cuda and cuda.is_initialized())):
+        return None
+    for name, part in parts.items():
+        for path, value in _members.find(name, part, lambda value: bool(_runtime_of(value))):
+            return f"{path} uses {_runtime_of(value)}, which does not work in a forked process"
+    return None
+
+
+def _runtime_of(value: Any) -> str | None:
+    kind = type(value)
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return "CUDA" if value.is_cuda else None
+    if issubclass(kind, types.ModuleType):
+        module = vars(value).get("__name__")
+    else:
+        module = (value if issubclass(kind, type | types.FunctionType) else kind).__module__
+    package = str(module).partition(".")[0]
+    return package if package in _UNSAFE_AFTER_FORK else None
+
+
+def start(context: Any, target: Callable[..., None], *args: Any) -> Any:
+    """Starts `target(*args)` in a process, which must see to it that it exits with its parent."""
+    offsets = _read_only_offsets() if context.get_start_method() == "fork" else {}
+    process = context.Process(target=_main, args=(offsets, target, args), daemon=True)
+    # A daemon may have no children, lest they be orphaned.
+    this = multiprocessing.current_process()
+    was_daemon, this.daemon = this.daemon, False
+    try:
+        with warnings.catch_warnings():
+            # JAX and Python warn of every fork beside threads. `obstacle` finds those that matter.
+            warnings.filterwarnings("ignore", r".*\bfork\(\)")
+            process.start()
+    finally:
+        this.daemon = was_daemon
+    return process
+
+
+def reap(processes: list[Any], patiently: bool = False) -> None:
+    """Collects dismissed processes. One that is busy ends by itself within a few seconds."""
+    deadline = time.monotonic() + _BRIEF_SECONDS
+    for process in processes:
+        process.join(None if patiently else max(deadline - time.monotonic(), 0))
+    if lingering := [process for process in processes if process.is_alive()]:
+        with contextlib.suppress(RuntimeError):  # At exit, multiprocessing ends them.
+            threading.Thread(target=reap, args=[lingering, True], daemon=True).start()
+
+
+def _main(offsets: dict[int, int], target: Callable[..., None], args: tuple[Any, ...]) -> None:
+    # Ctrl-C reaches the whole group, and is the parent's to answer.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    gc.freeze()  # Collecting inherited objects would copy their pages.
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError):  # Another thread may have closed it before the fork.
+            _reopen(descriptor, offset)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
+    target(*args)
+
+
+def _read_only_offsets() -> dict[int, int]:
+    """Where each read-only file stands. After the fork, the parent may move that."""
+    offsets = {}
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError):
+            if _is_read_only_file(descriptor):
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
+
+
+def _is_read_only_file(descriptor: int) -> bool:
+    is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    return is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode)
+
+
+def _reopen(descriptor: int, offset: int) -> None:
+    """Gives this process its own offset in a file. An inherited one is shared with all others."""
+    if not _is_read_only_file(descriptor):
+        return
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_NOFOLLOW
+    own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
+    try:
+        os.lseek(own, offset, os.SEEK_SET)
+        os.dup2(own, descriptor, os.get_inheritable(descriptor))
+    finally:
+        os.close(own)
