@@ -8,9 +8,10 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Many tests wait for processes or servers, so there are more at once than a small machine has cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+SKIPPED := target/skipped-tests.txt
 data = $(if $(DATA),"$(DATA)")
 
-.PHONY: demo test test-all soak lint fuzz bench peers develop develop-release generate format wheel clean
+.PHONY: demo test test-rest test-all soak lint fuzz bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
 demo: develop-release $(VENV)/has-demo
@@ -18,13 +19,17 @@ demo: develop-release $(VENV)/has-demo
 
 test: lint develop
 	FEEDLINE_CACHE_DIR=$(CURDIR)/target/tmp/cache cargo test --locked --profile quick --workspace
-	$(PYTEST)
+	rm -f $(SKIPPED)
+	$(PYTEST) --log-skipped=$(SKIPPED)
 	$(PYTEST) -n 0 -m alone
 
-# Also short training runs under Lightning, Accelerate, the Trainer, timm and Keras,
-# files that TensorFlow and Hugging Face's datasets write, and a Ray cluster of several nodes.
-test-all: test $(VENV)/has-frameworks
-	$(PYTEST) --dist loadgroup -m heavy
+# What `make test` has skipped, and short training runs under Lightning, Accelerate, the Trainer,
+# timm and Keras, files that TensorFlow and Hugging Face's datasets write,
+# and a Ray cluster of several nodes.
+test-rest: develop $(VENV)/has-frameworks
+	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED)
+
+test-all: test test-rest
 
 # Twenty minutes of training under faults, or as many as ARGS="--minutes 60" says.
 soak: develop $(VENV)/has-test

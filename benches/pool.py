@@ -1,4 +1,4 @@
-"""What `workers="auto"` does with steps that block or compute, and with a slow loop."""
+"""What `workers="auto"` does on threads with steps that block or compute, and with a slow loop."""
 
 import hashlib
 import itertools
@@ -19,7 +19,7 @@ def hold_the_gil() -> None:
 
 def observe(name: str, work: Callable[[], object], step_seconds: float = 0.0) -> None:
     data = fl.from_python(range(10**6)).map(lambda sample: (work(), sample)[1])
-    with fl.Loader(data, 8) as loader:
+    with fl.Loader(data, 8, executor="thread") as loader:
         batches = iter(loader)
         # The first pass lets the pool settle.
         for _ in range(2):

@@ -38,7 +38,8 @@ def rate(case: Case, setting: dict[str, int], window: tuple[float, float]) -> fl
     for name, variable in VARIABLES.items():
         os.environ[variable] = str(setting.get(name, ""))
     data = case.data({"requests": setting["requests"]} if "requests" in setting else {})
-    with fl.Loader(data, case.batch, shuffle="full", workers=setting.get("workers", "auto")) as one:
+    options = {"workers": setting.get("workers", "auto"), "executor": "thread"}
+    with fl.Loader(data, case.batch, shuffle="full", prefetch_next_epoch=True, **options) as one:
         accelerator, batches = Accelerator(case.step), 0
         for batch in itertools.chain.from_iterable(itertools.repeat(one)):
             if (now := time.perf_counter() - accelerator.started) >= window[1]:

@@ -77,7 +77,8 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
 def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
     """The rate by this script's own clock after a third of the run, and the verdict."""
     storage = (plant.storage or {}) | change.get("storage_options", {})
-    options = plant.options | {k: v for k, v in change.items() if k != "storage_options"}
+    options = {"executor": "thread"} | plant.options
+    options |= {k: v for k, v in change.items() if k != "storage_options"}
     data = plant.data({name: value for name, value in storage.items() if value is not None})
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FEEDLINE_CACHE_DIR"] = cache

@@ -30,6 +30,7 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_METADATA_ENDPOINT": "http://127.0.0.1:9",
     "NO_GCE_CHECK": "true",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
     "HF_HUB_OFFLINE": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
@@ -117,7 +118,21 @@ def no_rank_from_outside(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--log-skipped", type=Path, help="list the skipped tests in this file")
+    parser.addoption("--heavy-and", type=Path, help="run the heavy tests and those in such a list")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--log-skipped"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        path.write_text("".join(f"{report.nodeid}\n" for report in skipped))
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--heavy-and"):
+        listed = set(path.read_text().splitlines()) if path.exists() else set()
+        items[:] = [own for own in items if own.nodeid in listed or own.get_closest_marker("heavy")]
     # The longest files go first, so that no process is left to run one of them alone.
     longest = ("test_examples.py", "test_dropin.py", "test_dropin_failures.py", "test_lowering.py")
     items.sort(key=lambda item: item.path.name not in longest)

@@ -13,7 +13,7 @@ RELEASES = sorted(path.parent for path in stored_formats.GOLDEN.glob("*/expected
 
 @pytest.mark.heavy
 def test_the_public_surface_is_that_of_the_snapshot(tmp_path):
-    """After adding to it, run `make generate`. No line may go, and a signature may only grow."""
+    """After changing it, run `make generate`. A documented name that goes needs an upgrade step."""
     run([sys.executable, ROOT / "tools/surface.py", tmp_path / "surface.txt"])
     now, kept = (folder / "surface.txt" for folder in (tmp_path, stored_formats.GOLDEN))
     assert now.read_text("utf-8").splitlines() == kept.read_text("utf-8").splitlines()

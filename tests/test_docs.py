@@ -20,7 +20,7 @@ from ray_support import on_ray
 from shards import tar_bytes
 from support import ROOT, write_files
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The lines on the page about frameworks are parts of the runs in tests/scripts.
 RAY, FRAMEWORKS = (ROOT / f"docs/reference/{name}.md" for name in ("ray", "frameworks"))
 

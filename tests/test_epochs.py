@@ -48,7 +48,7 @@ def test_every_sample_sees_what_was_written_to_its_array():
 def test_files_are_prefetched_across_epochs(photos):
     loader = fl.Loader(fl.open(photos), 4)
     list(loader)
-    wait_until(lambda: loader.stats()["queue"]["ready"] > 0)
+    wait_until(lambda: loader.stats()["ready_batches"] > 0)
 
 
 def test_explain_recommends_keeping_the_workers():

@@ -152,7 +152,6 @@ def test_collate_gets_samples_whose_fields_differ(source, executor):
 @pytest.mark.parametrize("load", [native, drop_in])
 @pytest.mark.filterwarnings("ignore")
 def test_monai_and_albumentations(load, monkeypatch):
-    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     monkeypatch.setattr(torch.jit, "interface", lambda kind: kind, raising=False)
     import albumentations
     from monai import transforms

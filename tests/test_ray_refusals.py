@@ -39,7 +39,7 @@ def test_an_executor_of_another_kind(tmp_path):
     with pytest.raises(fl.ArgumentError, match=r"or an fl\.ray\.Workers"):
         fl.Loader(numbers(4), 2, executor="ray")
     with pytest.raises(fl.ArgumentError, match=r"or an fl\.ray\.Workers"):
-        fl.pack(numbers(4), tmp_path, executor="process")
+        fl.pack(numbers(4), tmp_path, executor="ray")
 
 
 def test_ray_is_not_installed(photos):

@@ -19,11 +19,13 @@ from workloads import (
     text,
     unet3d,
     whisper,
+    with_python,
 )
 
 _ALL = [
     images.WORKLOAD,
     *distinct_images.WORKLOADS,
+    with_python.WORKLOAD,
     small_samples.WORKLOAD,
     augmented.WORKLOAD,
     *detection.WORKLOADS,

@@ -77,14 +77,16 @@ def measure(shape: Shape, contender: Contender, settings: Settings) -> Figures:
     return figures
 
 
-def feedline(data: Sleepy, in_order: bool, first_come: bool = False) -> Callable[[], Epochs]:
+def feedline(
+    data: Sleepy, in_order: bool, first_come: bool = False, **opt_ins: Any
+) -> Callable[[], Epochs]:
     os.environ["_FEEDLINE_FIRST_COME"] = str(int(first_come))
     dataset = fl.from_python(data, fields=["x", "number"])
     options = {"shuffle": True, "seed": data.seed, "in_order": in_order, "workers": WORKERS}
 
     def build() -> Epochs:
         memory = data.buffer * data.batch * SAMPLE_BYTES
-        loader = fl.Loader(dataset, data.batch, memory=memory, **options)
+        loader = fl.Loader(dataset, data.batch, memory=memory, **options, **opt_ins)
         return lambda: ((batch["x"], batch["number"]) for batch in loader)
 
     return build
@@ -143,6 +145,11 @@ IN_ORDER = Contender("Feedline, in order", (), functools.partial(feedline, in_or
 FIRST_COME = Contender(
     "Feedline, first come", (), functools.partial(feedline, in_order=True, first_come=True)
 )
+on_threads = functools.partial(feedline, executor="thread", prefetch_next_epoch=True)
+OPTED_IN = [
+    Contender("Feedline, threads, out of order", (), functools.partial(on_threads, in_order=False)),
+    Contender("Feedline, threads, in order", (), functools.partial(on_threads, in_order=True)),
+]
 ORDERED_PEERS = [
     Contender("torch", ("torch",), functools.partial(torch_loader, in_order=True)),
     Contender("SPDL, in order", ("spdl.pipeline",), spdl_in_order),
@@ -150,6 +157,7 @@ ORDERED_PEERS = [
 ALL = [
     OUT_OF_ORDER,
     IN_ORDER,
+    *OPTED_IN,
     *ORDERED_PEERS,
     Contender("torch, out of order", ("torch",), functools.partial(torch_loader, in_order=False)),
     Contender("torchdata, out of order", ("torchdata.nodes",), torchdata_unordered),
@@ -171,7 +179,7 @@ WORKLOADS = [
         "heavy-tail-again",
         f"the second epoch of {TAIL}",
         Shape(heavy_tail, 24, unmeasured_epochs=1, buffer=8),
-        [IN_ORDER, FIRST_COME, *ORDERED_PEERS],
+        [IN_ORDER, OPTED_IN[1], FIRST_COME, *ORDERED_PEERS],
     ),
     workload("volumes", "10 epochs of 168, lognormal around 50 ms", Shape(volumes, 2, 10), ALL),
 ]
