@@ -160,5 +160,5 @@ def test_a_fatal_sample_among_those_tried_costs_only_itself(how, options):
 
 def test_files_from_a_server_are_kept_even_if_that_saves_no_time(web, tmp_path):
     write_files(tmp_path, {"paths.txt": f"{web.url}/a.bin\n".encode() * 10, "a.bin": b"tiny"})
-    data = fl.open(tmp_path / "paths.txt").map(ops.ReadFile())
+    data = fl.open(tmp_path / "paths.txt").map(ops.ReadFile(allow=web.url))
     assert choice(data, fl.AutoCache(dir=tmp_path, disk=1)) == "samples after ReadFile"

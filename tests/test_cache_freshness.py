@@ -225,7 +225,7 @@ def test_a_second_run_over_s3_fetches_no_sample_data(s3, photos, tmp_path, kind,
 
     def one_run(seed, cached=True):
         data = fl.open(source, storage_options=s3.options(proxy.port))
-        data = data.map([ops.ReadFile()] * (kind == "paths"))
+        data = data.map([ops.ReadFile(allow="s3://data")] * (kind == "paths"))
         data = data.cache(dir=cache) if how == "raw" and cached else data
         data = data.map(ops.DecodeImage())
         data = data.cache(dir=cache) if how == "decoded" and cached else data
@@ -258,7 +258,7 @@ def test_a_server_that_gives_no_versions_is_cached_only_for_the_run(tmp_path):
 
 def test_what_was_vouched_for_is_checked_once_it_no_longer_is(web, tmp_path):
     def first(**options):
-        data = fl.open(tmp_path / "a.csv").map(ops.ReadFile(field="path"))
+        data = fl.open(tmp_path / "a.csv").map(ops.ReadFile(field="path", allow=web.url))
         return bytes(*data.cache(dir=tmp_path / "cache", **options)[0].values())
 
     write_files(tmp_path, {"a.csv": f"path\n{web.url}/a.bin\n".encode(), "a.bin": b"old"})

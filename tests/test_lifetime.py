@@ -27,7 +27,8 @@ STUCK = """
         "next(iter(fl.Loader(data, 1, workers=0, on_error='replace')))",
         "fl.Loader(data, 1).batch_at(0)",
         "data.split({'all': 1}, group='n')",
-        "os.mkfifo('pipe'); print('waiting', flush=True); fl.open('pipe')",
+        "import socket; silent = socket.create_server(('127.0.0.1', 0)); "
+        "print('waiting', flush=True); fl.open('http://%s:%d/a.txt' % silent.getsockname())",
     ],
 )
 def test_ctrl_c_ends_any_wait(waiting, tmp_path):

@@ -298,7 +298,8 @@ def test_a_column_of_paths_is_loaded_as_files(tmp_path, web):
         tmp_path, "file_name,kind\n" + "".join(f"{path},cat\n" for path in paths), "set/a.csv"
     )
     for data in (table, fl.open(f"{web.url}/set/a.csv"), table.map(dict)):
-        data = data.map(ops.ReadFile(field="file_name"), ops.DecodeImage(field="file_name"))
+        read = ops.ReadFile(field="file_name", allow=[web.url, tmp_path])
+        data = data.map(read, ops.DecodeImage(field="file_name"))
         assert all((data[n]["file_name"] == pillow_pixels(pictures[n])).all() for n in range(3))
         with pytest.raises(fl.SampleError, match=r"ReadFile failed on line 5 of .*set/gone\.jpg"):
             data[3]
@@ -336,7 +337,7 @@ def test_servers_that_a_row_names_get_no_headers_and_spoil_only_that_row(tmp_pat
             tmp_path, {"a.csv": f"url\n{web.url}/one\n{other.url}/one\n{other.url}/no\n".encode()}
         )
         data = fl.open(f"{web.url}/a.csv", storage_options={"headers": {"Token": "mine"}}).map(
-            ops.ReadFile()
+            ops.ReadFile(allow=[other.url])
         )
         assert ((data[0], tokens[-1]), (data[1], tokens[-1])) == (
             ({"url": b"1"}, "mine"),

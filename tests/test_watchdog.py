@@ -1,7 +1,6 @@
 """Samples that hang, and the pool that sizes itself."""
 
 import logging
-import os
 import signal
 import subprocess
 import threading
@@ -101,15 +100,20 @@ def test_a_pause_of_the_whole_process_is_no_time_out():
     assert child.returncode == 0
 
 
-def test_a_read_that_hangs_times_out(tmp_path):
+def test_a_read_that_hangs_times_out(tmp_path, web):
     for name in "abc":
         (tmp_path / f"{name}.jpg").write_bytes(encode(photograph(16, 16)))
-    data = fl.open(tmp_path).map(fl.ops.DecodeImage())
-    (tmp_path / "b.jpg").unlink()
-    os.mkfifo(tmp_path / "b.jpg")
+    data = fl.open(f"{web.url}/{{a,b,c}}.jpg").map(fl.ops.DecodeImage())
+    released = threading.Event()
+
+    def hang(request):
+        if "b.jpg" in request.path:
+            released.wait()
+
+    web.mischief = hang
     with pytest.raises(fl.SampleError, match=r"read failed on .*b\.jpg.*timeout"):
         list(fl.Loader(data, 3, timeout=1))
-    os.close(os.open(tmp_path / "b.jpg", os.O_WRONLY))
+    released.set()
 
 
 @pytest.mark.parametrize("hang", ["threading.Event().wait()", "spin()"])

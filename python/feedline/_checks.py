@@ -88,7 +88,9 @@ def flag(name: str, value: Any) -> bool:
 def path(name: str, value: Any) -> str:
     """An absolute path, so that a pickle opens the same data from any working directory."""
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
-        raise ArgumentError(f"{name} must be a path, not {value!r}")
+        # A URL in it may hold a password.
+        given = f"a {type(value).__name__}" if "://" in repr(value) else repr(value)
+        raise ArgumentError(f"{name} must be a path, not {given}")
     text = os.fsdecode(value)
     return text if "://" in text else str(Path(os.path.expanduser(text)).absolute())
 

@@ -14,6 +14,8 @@ from feedline import _checks, _native
 from feedline._errors import ArgumentError
 from feedline._statistics import Statistics
 
+_PLACES = ("ReadFile: root", "ReadFile: allow")
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Op:
@@ -31,8 +33,19 @@ class Op:
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        given = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+        given = (
+            f"{field.name}={_redacted(value)!r}"
+            for field, value in values
+            if value != field.default
+        )
         return f"{type(self).__name__}({', '.join(given)})"
+
+
+def _redacted(value: Any) -> Any:
+    """`value` without the passwords and queries of its URLs."""
+    if isinstance(value, tuple):
+        return tuple(map(_redacted, value))
+    return _native.redact_url(value) if isinstance(value, str) and "://" in value else value
 
 
 def spec(op: Op) -> tuple[str, str]:
@@ -62,6 +75,11 @@ def _plain(name: str, value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, os.PathLike) or name == "Tokenize: tokenizer":
         return _checks.path(name, value)
+    if name in _PLACES and isinstance(value, str):
+        return _checks.path(name, value)
+    if name in _PLACES and not isinstance(value, list | tuple | None):
+        # Its repr may hold a password.
+        raise ArgumentError(f"{name} takes folders and URLs, not a {type(value).__name__}")
     if isinstance(value, enum.Enum):  # Such as torchvision's InterpolationMode.
         value = value.value
     if hasattr(value, "tolist") and not isinstance(value, type):

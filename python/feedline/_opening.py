@@ -1,6 +1,7 @@
 """Datasets from files, object stores and databases."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -38,6 +39,7 @@ def open(
     columns: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     *,
+    allow: PathLike | Sequence[PathLike] = (),
     where: str | None = None,
     revision: int | None = None,
     mirrors: _checks.Mirrors = (),
@@ -75,6 +77,8 @@ def open(
         format: The format, if it should not be detected.
         columns: The fields to read, in this order.
         storage_options: Credentials and settings for a remote store.
+        allow: Folders and URL prefixes that paths in the data may point to, beside the dataset's
+            own folder. `"https://"` stands for any such URL.
         where: Keeps the samples for which it holds, such as `"year >= 2020 and kind == 'a'"`.
             If the data was packed by that field, the other shards are never read.
         revision: The revision of a packed dataset. By default the latest.
@@ -120,6 +124,7 @@ def open(
     options = _growing(storage_options, watch, follow) | {
         "format": None if format is None else str(format),
         "columns": optional(_checks.strings, "columns", columns),
+        "allow": _prefixes(allow),
         "condition": optional(_checks.string, "where", where),
         "revision": optional(_checks.whole_number, "revision", revision),
         "mirrors": _checks.mirrors("mirrors", mirrors),
@@ -198,6 +203,14 @@ def _growing(storage_options: Any, watch: Any, follow: Any) -> dict[str, Any]:
         else _checks.path("watch", watch),
         "follow": _checks.flag("follow", follow),
     }
+
+
+def _prefixes(allow: Any) -> list[str]:
+    prefixes = allow if isinstance(allow, list | tuple) else [allow]
+    if not all(isinstance(prefix, str | os.PathLike) for prefix in prefixes):
+        # Its repr may hold a password.
+        raise ArgumentError("allow must be a list of folders and URL prefixes")
+    return [_checks.path("allow", prefix) for prefix in prefixes]
 
 
 def _dtype_name(name: str, dtype: Any) -> str:

@@ -53,7 +53,7 @@ pub mod ops {
         ColorJitter, ColorMode, CutMix, DecodeAudio, DecodeImage, ErasingValue, FloatType,
         FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, LogMelSpectrogram, LogScale,
         MelScale, MixUp, Normalize, NormalizeIntensity, OneOrMany, OpList, PadOrTrim, PadVolume,
-        PaddingMode, RandAugment, RandomAdjustSharpness, RandomAffine, RandomApply,
+        PaddingMode, PathOrUrl, RandAugment, RandomAdjustSharpness, RandomAffine, RandomApply,
         RandomAutocontrast, RandomBrightness, RandomChoice, RandomCrop, RandomEqualize,
         RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
         RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,

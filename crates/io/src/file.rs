@@ -1,11 +1,10 @@
 //! Reading local files, and saying what went wrong.
 
-use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use feedline_core::units::format_bytes;
-use feedline_core::{Buffer, Error, Fault, Spares};
+use feedline_core::{Buffer, Error, Fault, Spares, open_regular};
 
 /// The most that a record, or a block that must be loaded whole, may take. No image within the
 /// default pixel limit needs more.
@@ -13,8 +12,8 @@ pub const LARGEST_RECORD: u64 = 2_000_000_000;
 
 /// Reads a whole file as one record.
 pub fn read_record(path: &Path, spares: &mut Spares) -> Result<Buffer, Fault> {
-    let mut file = File::open(path).map_err(read_fault)?;
-    let len = file.metadata().map_err(read_fault)?.len();
+    let (mut file, metadata) = open_regular(path).map_err(read_fault)?;
+    let len = metadata.len();
     check_size("the file", len, LARGEST_RECORD)?;
     let mut buffer = spares.take(len as usize)?;
     file.read_exact(&mut buffer).map_err(read_fault)?;
@@ -25,7 +24,6 @@ pub fn read_record(path: &Path, spares: &mut Spares) -> Result<Buffer, Fault> {
 #[cfg(target_os = "linux")]
 pub fn hint(path: &Path) -> bool {
     use std::os::fd::AsRawFd;
-    use std::os::unix::fs::OpenOptionsExt;
 
     /// The system reads further by itself, once a file is read in order.
     const MOST_BYTES: libc::off_t = 8 << 20;
@@ -39,8 +37,8 @@ pub fn hint(path: &Path) -> bool {
         }
     };
     let before = blocks_read();
-    // What is wrong with a file is reported when it is read. A pipe must not block before that.
-    if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+    // What is wrong with a file is reported when it is read.
+    if let Ok((file, _)) = open_regular(path) {
         // SAFETY: it takes only numbers.
         unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, MOST_BYTES, libc::POSIX_FADV_WILLNEED) };
     }
@@ -89,6 +87,7 @@ pub fn stream_fault(error: io::Error) -> Fault {
     match (error.get_ref().and_then(|inner| inner.downcast_ref()), error.kind()) {
         (Some(Carried(fault)), _) => fault.clone(),
         (_, ErrorKind::UnexpectedEof) => Fault::bad_data("it is cut short"),
+        (_, ErrorKind::OutOfMemory) => Fault::fatal("there is not enough memory to read it"),
         _ if error.raw_os_error().is_none() => Fault::bad_data(format!("it is damaged: {error}")),
         _ => read_fault(error),
     }
@@ -96,11 +95,14 @@ pub fn stream_fault(error: io::Error) -> Fault {
 
 /// Trouble with one file may be replaced. Trouble with the disk or the process may not.
 pub fn read_fault(error: io::Error) -> Fault {
-    use ErrorKind::{IsADirectory, NotADirectory, NotFound, PermissionDenied, UnexpectedEof};
+    use ErrorKind::{
+        InvalidFilename, InvalidInput, IsADirectory, NotADirectory, NotFound, PermissionDenied,
+        UnexpectedEof,
+    };
     match error.kind() {
-        NotFound | PermissionDenied | IsADirectory | NotADirectory | UnexpectedEof => {
-            Fault::bad_data(error.to_string())
-        }
+        NotFound | PermissionDenied | IsADirectory | NotADirectory | UnexpectedEof
+        | InvalidInput | InvalidFilename => Fault::bad_data(error.to_string()),
+        _ if error.raw_os_error() == Some(libc::ELOOP) => Fault::bad_data(error.to_string()),
         _ => Fault::fatal(error.to_string()),
     }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Error, Result, Source, Summary};
+use feedline_core::{Error, Result, Source, Summary, redact_url};
 
 use crate::file::open_error;
 use crate::format::opening::Opening;
@@ -12,8 +12,7 @@ use crate::format::{idx, image_folder, tokens, volumes};
 use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
 use crate::store::{
-    Address, Found, Object, Places, Replicas, Stores, find, fixed_part, home, is_pattern, is_url,
-    shown,
+    Found, Object, Origin, Places, Replicas, Stores, find, fixed_part, is_pattern, is_url,
 };
 use crate::{Format, OpenOptions, detect, growth, parallel};
 
@@ -38,7 +37,7 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
             "mirrors need one source: a folder, a pattern or a file".into(),
         ));
     }
-    let stores = Stores::new(options.storage.clone());
+    let stores = Stores::of_dataset(options);
     let places = paths.iter().map(|path| Places::new(path, &stores, &options.mirrors));
     let places = places.collect::<Result<Vec<_>>>()?;
     let find = |places: &Places| packed::find_manifest(places, options.revision, paths.len() == 1);
@@ -49,7 +48,7 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for (path, manifest) in paths.iter().zip(manifests) {
         // Each counts its own requests.
-        let stores = Stores::new(options.storage.clone());
+        let stores = Stores::of_dataset(options);
         match manifest {
             Some((manifest, note)) => {
                 let places = Places::new(path, &stores, &options.mirrors)?;
@@ -173,7 +172,7 @@ fn open_shards(
         files.options.format = Some(format);
         return growth::watch_files(files, format, options);
     }
-    let mut opening = files.opening(options, &found.root);
+    let mut opening = files.opening(options, format, &found)?;
     (opening.notes, opening.replicas) = (notes, replicas);
     opening.images =
         options.images.as_ref().map(|path| files.stores.address(&whole(path))).transpose()?;
@@ -193,7 +192,7 @@ pub struct Files {
 
 impl Files {
     pub fn place(&self) -> String {
-        let first = shown(&crate::listing::readable(&self.paths[0]));
+        let first = redact_url(&crate::listing::readable(&self.paths[0]));
         if self.paths.len() > 1 {
             format!("{first} and {} more", self.paths.len() - 1)
         } else {
@@ -245,8 +244,21 @@ impl Files {
         Err(failure.expect("there is at least the source"))
     }
 
-    pub fn opening<'a>(&self, options: &'a OpenOptions, root: &Address) -> Opening<'a> {
-        Opening::new(options, root.clone(), home(&self.stores, Some(root.clone())))
+    pub fn opening<'a>(
+        &self,
+        options: &'a OpenOptions,
+        format: Format,
+        found: &Found,
+    ) -> Result<Opening<'a>> {
+        let mut copies =
+            self.paths.iter().chain(options.mirrors.iter().map(|mirror| &mirror.place));
+        let has_server = copies.any(|path| is_url(path) && !path.starts_with("file:"));
+        let origin = Origin::files(&self.stores, found.root.clone(), found.folders.clone())
+            .with_remote_mirror(has_server)
+            .listed(format == Format::FrameFolder);
+        // A prefix that is of no use is an error now, and not when a path is first read.
+        origin.resolver(&Default::default())?;
+        Ok(Opening::new(options, found.root.clone(), origin))
     }
 
     pub fn shards(

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use feedline_core::{DType, Error, Progress, Result};
 
+use crate::format::packing::Expansion;
 use crate::packed::Condition;
 use crate::{CsvOptions, Format, Mirror, StorageOptions};
 
@@ -26,7 +27,7 @@ impl std::fmt::Debug for Watch {
             Watch::No => f.write_str("No"),
             Watch::Alone => f.write_str("Alone"),
             Watch::Shared(place) => {
-                write!(f, "Shared({})", crate::store::shown(&place.to_string_lossy()))
+                write!(f, "Shared({})", feedline_core::redact_url(&place.to_string_lossy()))
             }
         }
     }
@@ -42,6 +43,8 @@ pub struct OpenOptions {
     pub columns: Option<Vec<String>>,
     /// Credentials and settings for remote stores.
     pub storage: StorageOptions,
+    /// Folders and URL prefixes that paths in the data may point to, beside the dataset's folder.
+    pub allow: Vec<PathBuf>,
     /// Other places with the same files, which are read where the source fails.
     pub mirrors: Vec<Mirror>,
     /// The revision of a packed dataset. By default the latest.
@@ -126,6 +129,10 @@ pub fn check_columns(columns: Option<&[String]>) -> Result<()> {
 impl OpenOptions {
     pub(crate) fn grows(&self) -> bool {
         self.follow || self.watch != Watch::No
+    }
+
+    pub(crate) fn expansion(&self) -> Expansion {
+        self.max_expansion.map_or(Expansion::DEFAULT, Expansion)
     }
 
     pub(crate) fn shifts_labels(&self) -> bool {

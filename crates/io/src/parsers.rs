@@ -10,7 +10,7 @@ use crate::store;
 /// Reads `text` as an AWS configuration, a brace range, and a URL whose secrets are to be hidden.
 pub fn read_place(text: &str) {
     store::aws_section(text, "default");
-    store::shown(text);
+    feedline_core::redact_url(text);
     let _ = store::expand(text, &mut Vec::new());
 }
 

@@ -37,7 +37,7 @@ pub use image::{
 pub use mixing::{CutMix, MixUp};
 pub use nested::OpList;
 pub use params::OneOrMany;
-pub use read_file::ReadFile;
+pub use read_file::{PathOrUrl, ReadFile};
 pub use standardize::Standardize;
 pub use text::Tokenize;
 pub use volume::{

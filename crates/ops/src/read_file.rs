@@ -1,35 +1,82 @@
 //! The ReadFile op.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
 
+use feedline_core::seed::hash_bytes;
 use feedline_core::{
-    Binding, Context, Error, Fault, Field, Fields, Files, JointKernel, Kind, Place, Result, Schema,
-    Value,
+    Binding, Context, Error, Fault, Field, Fields, FileReader, JointKernel, Kind, Place, Result,
+    Schema, Scope, Value, redact_url,
 };
+use schemars::{JsonSchema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::define::{Behaviour, define_op, ensure};
+use crate::params::OneOrMany;
 
 /// Without `field`, a table with several strings may have one of these.
 const USUAL_NAMES: [&str; 7] =
     ["path", "file_name", "filename", "filepath", "file_path", "file", "url"];
 
+/// A folder or a URL. It is printed and serialised without its password and its query.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub struct PathOrUrl(String);
+
+impl<T: Into<String>> From<T> for PathOrUrl {
+    fn from(text: T) -> Self {
+        Self(text.into())
+    }
+}
+
+impl fmt::Debug for PathOrUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&redact_url(&self.0), f)
+    }
+}
+
+impl Serialize for PathOrUrl {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let redacted = redact_url(&self.0);
+        // Another query may select other files, so caches must tell two of them apart.
+        match self.0.split_once('?').filter(|_| redacted != self.0) {
+            Some((_, query)) => format!("{redacted}?{:016x}", hash_bytes(query.as_bytes())),
+            None => redacted,
+        }
+        .serialize(to)
+    }
+}
+
+impl JsonSchema for PathOrUrl {
+    fn schema_name() -> Cow<'static, str> {
+        "PathOrUrl".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> schemars::Schema {
+        json_schema!({"anyOf": [{"type": "string", "format": "path"}]})
+    }
+}
+
 define_op! {
     /// Replaces a path or a URL by the bytes of its file, and so each frame of a video.
     ///
     /// A relative path starts from the folder of the table that has it, or for data that was not
-    /// opened from files, from the working directory. URLs use the dataset's `storage_options`.
+    /// opened from files, from the working directory. A local table may name any local file, and a
+    /// remote one only files in its own folder. Any other place needs `root` or `allow`.
     ReadFile() {
         /// The field with the path. By default the only string, or the one named like `path`.
         field: Option<String> = None,
-        /// The folder or URL that relative paths start from instead.
-        root: Option<String> = None,
+        /// The folder or URL that relative paths start from instead. Paths must stay under it.
+        root: Option<PathOrUrl> = None,
+        /// Further folders and URL prefixes that paths may point to. `https://` stands for any such URL.
+        allow: Option<OneOrMany<PathOrUrl>> = None,
     }
 }
 
 struct Read {
     field: usize,
-    root: Option<String>,
-    files: Arc<dyn Files>,
+    files: Arc<dyn FileReader>,
 }
 
 fn likeliest(schema: &mut Schema) -> Result<usize> {
@@ -65,10 +112,18 @@ impl Behaviour for ReadFile {
             .0
             .clone()
             .ok_or_else(|| Error::Argument("this source cannot read files".into()))?;
+        let allowed = self.allow.iter().flat_map(OneOrMany::as_slice);
+        let scope = Scope {
+            root: self.root.as_ref().map(|root| root.0.clone()),
+            allow: allowed.map(|prefix| prefix.0.clone()).collect(),
+            // `feedline check` reads frames without being asked to.
+            is_explicit: old.kind != Kind::Frames,
+        };
+        let files = files.reader(&old.name, &scope)?;
         if old.kind != Kind::Frames {
             schema.fields[field] = Field::new(old.name.clone(), Kind::Bytes);
         }
-        Ok(Binding::Joint(Box::new(Read { field, root: self.root.clone(), files })))
+        Ok(Binding::Joint(Box::new(Read { field, files })))
     }
 }
 
@@ -77,9 +132,9 @@ impl Read {
         match path {
             Value::Text(path) if !path.is_empty() => {
                 if let Some(read) = &mut cx.files_read {
-                    read.add(&*self.files, self.root.as_deref(), &path);
+                    read.add(&*self.files, &path);
                 }
-                self.files.read(self.root.as_deref(), &path).map(Value::Bytes)
+                self.files.read(&path).map(Value::Bytes)
             }
             Value::List(paths) => paths
                 .into_iter()

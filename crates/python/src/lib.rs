@@ -105,6 +105,19 @@ mod _native {
         Ok(op.choose(total.max(1), &mut feedline_core::seed::Rng::new(seed)).0)
     }
 
+    /// Whether some of the dataset's rows come from another machine.
+    #[pyfunction]
+    fn has_remote_rows(dataset: &Bound<'_, Dataset>) -> bool {
+        let dataset = &dataset.get().0;
+        dataset.is_remote() || dataset.schema().home.0.iter().any(|files| files.has_remote_rows())
+    }
+
+    /// `url` without its password and its query.
+    #[pyfunction]
+    fn redact_url(url: &str) -> String {
+        feedline_core::redact_url(url)
+    }
+
     #[pyfunction]
     fn parse_bytes(py: Python<'_>, name: &str, text: &str) -> PyResult<u64> {
         feedline_core::units::parse_bytes(text).map_err(|error| error.about(name)).or_raise(py)

@@ -28,6 +28,7 @@ impl From<MirrorArgument> for Mirror {
 pub struct OpenArguments {
     format: Option<String>,
     columns: Option<Vec<String>>,
+    allow: Vec<PathBuf>,
     mirrors: Vec<MirrorArgument>,
     revision: Option<u64>,
     condition: Option<String>,
@@ -79,6 +80,7 @@ impl TryFrom<OpenArguments> for OpenOptions {
         options.format = given.format.as_deref().map(str::parse).transpose()?;
         (options.columns, options.storage) = (given.columns, given.storage.into_iter().collect());
         (options.watch, options.follow) = (given.watch.into(), given.follow);
+        options.allow = given.allow;
         options.mirrors = given.mirrors.into_iter().map(Into::into).collect();
         (options.revision, options.condition) = (given.revision, given.condition);
         (options.skip_incomplete, options.max_expansion) =

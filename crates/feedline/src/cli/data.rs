@@ -47,6 +47,9 @@ pub struct Arguments {
     /// Another place with the same files, which is read where this fails; once for each
     #[arg(long, value_name = "PLACE")]
     mirror: Vec<PathBuf>,
+    /// A folder or URL prefix outside the dataset that paths in the data may point to; once for each
+    #[arg(long, value_name = "PREFIX")]
+    allow: Vec<PathBuf>,
     /// Only the samples that a selection from `feedline dedup` keeps; once for each, in the order
     /// in which they were made
     #[arg(long, value_name = "FILE")]
@@ -119,6 +122,7 @@ impl Arguments {
             (self.format, self.columns, self.max_expansion);
         (options.storage, options.condition, options.revision) =
             (self.storage.options()?, self.condition, self.revision);
+        options.allow = self.allow;
         options.mirrors = self.mirror.into_iter().map(Into::into).collect();
         (options.skip_incomplete, options.tolerates_damage) =
             (self.skip_incomplete, tolerates_damage);
@@ -171,13 +175,33 @@ pub fn op(text: &str) -> Result<Step> {
     feedline_ops::registry::make(name, params)
 }
 
+/// Parses an op. Clap's own error would repeat its parameters, which may hold a password.
+#[derive(Clone)]
+pub struct OpParser;
+
+impl clap::builder::TypedValueParser for OpParser {
+    type Value = Step;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &std::ffi::OsStr,
+    ) -> Result<Step, clap::Error> {
+        op(&text.to_string_lossy()).map_err(|error| {
+            let message = format!("invalid value for '--op': {error}");
+            command.clone().error(clap::error::ErrorKind::ValueValidation, message)
+        })
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Steps {
     /// The ops of a recipe, such as imagenet_train or imagenet_eval:256
     #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
     recipe: Option<Recipe>,
     /// An op after those, such as DecodeImage or 'Resize:{"size": 256}'; once for each
-    #[arg(long, value_name = "NAME[:JSON]", value_parser = op)]
+    #[arg(long, value_name = "NAME[:JSON]", value_parser = OpParser)]
     pub op: Vec<Step>,
 }
 

@@ -1,12 +1,11 @@
 //! IDX, the format of MNIST: two zero bytes, a type code, the number of dimensions, each
 //! dimension as a big-endian u32, then the big-endian elements.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Array, DType, Error, Progress, Result, byte_len};
+use feedline_core::{Array, DType, Error, Result, byte_len, open_regular};
 use flate2::bufread::MultiGzDecoder;
 
 use super::arrays::Arrays;
@@ -29,7 +28,7 @@ pub fn is_idx(path: &Path) -> bool {
 
 /// Reads an IDX file into memory, with its labels file if it has one.
 pub fn open(path: &Path, options: &OpenOptions) -> Result<Arrays> {
-    let data = read_array(path, &options.progress)?;
+    let data = read_array(path, options)?;
     let mut notes = Vec::new();
     let columns = if data.shape().len() == 1 && options.labels.is_none() {
         match as_labels(&data) {
@@ -42,7 +41,7 @@ pub fn open(path: &Path, options: &OpenOptions) -> Result<Arrays> {
         let mut columns = vec![(name.into(), data.into())];
         match options.labels.clone().or_else(|| labels_beside(path)) {
             Some(labels) => {
-                let labels = read_labels(&labels, rows, &options.progress)?;
+                let labels = read_labels(&labels, rows, options)?;
                 columns.push(("label".into(), labels.into()));
             }
             None => notes.push("no labels file lies beside it; name one with labels=".into()),
@@ -62,11 +61,11 @@ fn labels_beside(images: &Path) -> Option<PathBuf> {
     ["", ".gz"]
         .into_iter()
         .map(|suffix| images.with_file_name(format!("{before}labels{after}{suffix}")))
-        .find(|path| path.is_file())
+        .find(|path| path.exists() && !path.is_dir())
 }
 
-fn read_labels(path: &Path, rows: usize, progress: &Progress) -> Result<Array> {
-    let labels = read_array(path, progress)?;
+fn read_labels(path: &Path, rows: usize, options: &OpenOptions) -> Result<Array> {
+    let labels = read_array(path, options)?;
     if labels.shape()[0] != rows {
         let (path, count) = (path.display(), labels.shape()[0]);
         return Err(Error::Source(format!("{path} has {count} labels for {rows} samples")));
@@ -84,7 +83,7 @@ fn as_labels(array: &Array) -> Option<Result<Array>> {
     Some(Array::from_vec(labels, array.shape()))
 }
 
-fn read_array(path: &Path, progress: &Progress) -> Result<Array> {
+fn read_array(path: &Path, options: &OpenOptions) -> Result<Array> {
     let damaged = |problem: String| Error::Source(format!("{}: {problem}", path.display()));
     let unreadable =
         |error: io::Error| damaged(format!("the file is cut short or damaged ({error})"));
@@ -95,10 +94,16 @@ fn read_array(path: &Path, progress: &Progress) -> Result<Array> {
         ));
     };
     let len = byte_len(dtype, &shape);
+    let packed = path.metadata().map_err(|error| open_error(path, error))?.len();
     // Memory grows with the data that is really there, not with what the header claims.
     let mut bytes = Vec::new();
     while bytes.len() <= len {
-        progress.check()?;
+        options.progress.check()?;
+        let unpacked = bytes.len() as u64;
+        options
+            .expansion()
+            .check(packed, unpacked)
+            .map_err(|fault| damaged(fault.reason().into()))?;
         if reader.by_ref().take(4 << 20).read_to_end(&mut bytes).map_err(unreadable)? == 0 {
             break;
         }
@@ -121,7 +126,7 @@ fn read_array(path: &Path, progress: &Progress) -> Result<Array> {
 }
 
 fn open_maybe_gzipped(path: &Path) -> io::Result<Box<dyn Read>> {
-    let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    let mut file = BufReader::with_capacity(1 << 16, open_regular(path)?.0);
     if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
         return Ok(Box::new(MultiGzDecoder::new(file)));
     }

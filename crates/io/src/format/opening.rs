@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Fault, Home, Result, Schema};
+use feedline_core::{Error, Fault, Result, Schema};
 
 use super::packing::Expansion;
 use super::{Format, arrow, coco, frame_folder, media_files, npy_rows, records, tokens};
 use crate::OpenOptions;
 use crate::sharded::Shard;
-use crate::store::{Address, Object, Replicas};
+use crate::store::{Address, Object, Origin, Replicas};
 
 /// Notes and problems beyond so many are only counted.
 const MOST_TOLD: usize = 10;
@@ -19,7 +19,7 @@ pub struct Opening<'a> {
     pub options: &'a OpenOptions,
     /// The folder that the objects' names start from.
     pub root: Address,
-    pub home: Home,
+    pub origin: Origin,
     /// That folder and its mirrors, if it has any.
     pub replicas: Option<Arc<Replicas>>,
     /// The folder of a COCO file's images, if it was given.
@@ -33,12 +33,12 @@ pub struct Opening<'a> {
 }
 
 impl<'a> Opening<'a> {
-    pub fn new(options: &'a OpenOptions, root: Address, home: Home) -> Self {
+    pub fn new(options: &'a OpenOptions, root: Address, origin: Origin) -> Self {
         let (damaged, notes, problems) = Default::default();
         Self {
             options,
             root,
-            home,
+            origin,
             replicas: None,
             images: None,
             is_lenient: options.skip_incomplete || options.tolerates_damage,
@@ -68,13 +68,13 @@ impl<'a> Opening<'a> {
             Format::Tokens => tokens::open(&objects, self),
             Format::Idx | Format::Volumes => unreachable!("{format:?} has no shards"),
         }?;
-        schema.home = self.home.clone();
+        schema.home = self.origin.home();
         [&mut self.notes, &mut self.problems].into_iter().for_each(shorten);
         Ok((schema, shards))
     }
 
     pub fn expansion(&self) -> Expansion {
-        self.options.max_expansion.map_or(Expansion::DEFAULT, Expansion)
+        self.options.expansion()
     }
 
     pub fn columns(&self) -> Option<&'a [String]> {

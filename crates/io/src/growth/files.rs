@@ -13,7 +13,7 @@ use super::{Versions, grow};
 use crate::format::opening::{Opened, Opening};
 use crate::open::Files;
 use crate::sharded::{Segment, Sharded};
-use crate::store::{Address, Found, Object};
+use crate::store::{Found, Object};
 use crate::{Format, OpenOptions, lock, parallel};
 
 const MOST_WAITING_TOLD: usize = 10;
@@ -148,11 +148,11 @@ impl Watched {
         &self,
         ready: &mut Vec<(Object, Option<usize>)>,
         earlier: &Listing,
-        root: &Address,
+        found: &Found,
         options: &'a OpenOptions,
     ) -> Result<(Opened, Opening<'a>)> {
         loop {
-            let mut opening = self.files.opening(options, root);
+            let mut opening = self.files.opening(options, self.format, found)?;
             opening.is_lenient = true;
             let objects = ready.iter().map(|(object, _)| object.clone()).collect();
             let opened = self.files.shards(self.format, objects, &mut opening);
@@ -220,8 +220,9 @@ impl Versions for Watched {
     ) -> Result<Option<(Listing, Sharded)>> {
         let (mut options, mut notes, empty) =
             (self.options(progress), Vec::new(), Listing::default());
-        let (found, earlier) = (self.present(&options, &mut notes)?, known.unwrap_or(&empty));
-        let mut ready = self.ready(found.objects, earlier, &mut notes)?;
+        let mut found = self.present(&options, &mut notes)?;
+        let earlier = known.unwrap_or(&empty);
+        let mut ready = self.ready(std::mem::take(&mut found.objects), earlier, &mut notes)?;
         let hashes = ready.iter().map(|(object, number)| {
             combine(hash_bytes(object.name.as_bytes()), object.size ^ number.map_or(!0, |_| 0))
         });
@@ -239,7 +240,7 @@ impl Versions for Watched {
             }));
         }
         options.classes = options.classes.or(earlier.classes.clone());
-        let (opened, mut opening) = self.open_whole(&mut ready, earlier, &found.root, &options)?;
+        let (opened, mut opening) = self.open_whole(&mut ready, earlier, &found, &options)?;
         opening.notes.extend(notes);
         let file = |(object, _): &(Object, _)| {
             Ok(File {
@@ -277,6 +278,9 @@ impl Versions for Watched {
     }
 
     fn open(&self, listing: &Listing, progress: &Progress) -> Result<Sharded> {
+        if listing.parts.iter().any(|&(file, _)| file >= listing.files.len()) {
+            return Err(Error::State(format!("a listing of {} is damaged", self.files.place())));
+        }
         let mut options = self.options(progress);
         let found = self.present(&options, &mut Vec::new())?;
         let present: HashMap<&str, &Object> =
@@ -292,7 +296,7 @@ impl Versions for Watched {
             Ok(object)
         });
         options.classes = listing.classes.clone();
-        let mut opening = self.files.opening(&options, &found.root);
+        let mut opening = self.files.opening(&options, self.format, &found)?;
         opening.is_lenient = false;
         let opened = self.files.shards(
             self.format,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::{Column, Compression, Partitioning, Scalar, ShardFormat};
+use crate::store::climbs_on_the_web;
 
 pub const VERSION: u32 = 1;
 const CHECKSUM_LINE: &str = "  \"checksum\": ";
@@ -195,7 +196,12 @@ impl Manifest {
         };
         let counts = self.shards.iter().flat_map(|shard| [shard.samples, shard.data_bytes]);
         let is_known = |name: &String| self.shards.iter().any(|shard| shard.name == *name);
-        self.all_files().all(|file| stays_inside(&file.path))
+        let is_inside = |path: &str| stays_inside(path) && !climbs_on_the_web(path);
+        // Appending and repairing write files under these names.
+        let groups = self.column_groups.iter().map(|group| &group.name);
+        let mut names = groups.chain(self.shards.iter().map(|shard| &shard.name));
+        self.all_files().all(|file| is_inside(&file.path))
+            && names.all(|name| name.is_empty() || is_inside(name))
             && total(counts.chain(self.all_files().map(|file| file.bytes))).is_some()
             && self.columns.iter().all(has_one_group)
             && self.shards.iter().all(is_whole)

@@ -16,7 +16,7 @@ use super::{Manifest, directory};
 use crate::format::projected::choose;
 use crate::parallel;
 use crate::sharded::{Shard, Sharded, Texts};
-use crate::store::{Lazy, Object, Replicas, Stores, home};
+use crate::store::{Lazy, Object, Origin, Replicas, Stores};
 
 /// A shard that is read.
 struct Part {
@@ -57,7 +57,8 @@ impl Packed {
     ) -> Result<Self> {
         let mut schema = manifest.schema();
         let fields = choose(&mut schema, columns)?;
-        schema.home = home(stores, Some(replicas.first().clone()));
+        let origin = Origin::folder(stores, replicas.first().clone());
+        schema.home = origin.with_remote_mirror(replicas.any_is_remote()).home();
         let mut summary =
             Summary::new(manifest.format.as_read().name(), replicas.first().place(), 0);
         (summary.notes, summary.revision) = (notes, Some(manifest.revision));

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use feedline_core::{Access, Block, Fault, Flight, Hold, Result, Shards};
+use feedline_core::{Access, Block, Fault, Flight, Hold, Result, Shards, descriptor_budget};
 
 use super::{Cursor, Loaded, Shard};
 use crate::file::guarded;
@@ -60,7 +60,7 @@ impl Stock {
         let fixed = if is_remote { stores.options.requests()? } else { None };
         let (limit, most) = match fixed {
             Some(count) => (count, count),
-            None if is_remote => (FIRST_REQUESTS, MOST_REQUESTS.min(most_descriptors() / 4)),
+            None if is_remote => (FIRST_REQUESTS, MOST_REQUESTS.min(descriptor_budget())),
             // Some wait for the disk while the others decode.
             None => (2 + thread::available_parallelism().map_or(1, usize::from), MOST_LOCAL_LOADS),
         };
@@ -96,11 +96,6 @@ impl Stock {
 }
 
 /// Each request has a connection of its own.
-fn most_descriptors() -> usize {
-    // SAFETY: sysconf only reads a setting.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(usize::MAX)
-}
-
 /// Rows that are loaded together.
 pub struct Unit {
     shard: usize,

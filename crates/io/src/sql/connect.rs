@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use feedline_core::{Error, Fault, PerProcess, Progress, Result};
+use feedline_core::{Error, Fault, PerProcess, Progress, Result, redact_url};
 use futures_util::TryStreamExt;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
@@ -14,7 +14,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::tls;
 use crate::lock;
 use crate::network::block_on;
-use crate::store::{Counters, Stores, root_cause, shown};
+use crate::store::{Counters, Stores, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(250);
@@ -117,7 +117,7 @@ impl Database {
         }
         let tls = tls::configure(&own, &mut config)?;
         let place =
-            shown(&format!("postgresql://{}", address.rsplit('@').next().unwrap_or_default()));
+            redact_url(&format!("postgresql://{}", address.rsplit('@').next().unwrap_or_default()));
         Ok(Self {
             place,
             config,

@@ -13,7 +13,7 @@ use feedline_core::{Error, Fault, Progress, Result, Schema, Source, Summary};
 use self::connect::{Database, Snapshot};
 use self::types::Column;
 use crate::sharded::{Shard, Sharded};
-use crate::store::{Stores, home};
+use crate::store::{Origin, Stores};
 use crate::{StorageOptions, Watch, growth};
 
 /// How to read a query.
@@ -115,7 +115,7 @@ impl Query {
         let mut schema = Schema::new(
             columns.iter().zip(has_nulls).map(|(column, &nulls)| column.field(nulls)).collect(),
         );
-        schema.home = home(&self.stores, None);
+        schema.home = Origin::database(&self.stores).home();
         let mut summary = Summary::new("sql", self.database.place.clone(), 0);
         summary.has_query = true;
         Sharded::new(

@@ -44,9 +44,12 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
     let unusable = |name: &str, error: &dyn std::fmt::Display| {
         Error::Argument(format!("{name} cannot be used: {error}"))
     };
-    let certificates = |name, path: &str| {
-        CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+    let read = |name: &str, path: &str| {
+        feedline_core::read_regular(path.as_ref()).map_err(|error| unusable(name, &error))
+    };
+    let certificates = |name: &str, path: &str| {
+        CertificateDer::pem_slice_iter(&read(name, path)?)
+            .collect::<Result<Vec<_>, _>>()
             .map_err(|error| unusable(name, &error))
     };
     let mode = mode.as_deref().unwrap_or("prefer");
@@ -87,8 +90,8 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     Ok(MakeRustlsConnect::new(match certificate.zip(key) {
         Some((certificate, key)) => {
-            let key =
-                PrivateKeyDer::from_pem_file(key).map_err(|error| unusable("sslkey", &error))?;
+            let key = PrivateKeyDer::from_pem_slice(&read("sslkey", &key)?)
+                .map_err(|error| unusable("sslkey", &error))?;
             builder
                 .with_client_auth_cert(certificates("sslcert", &certificate)?, key)
                 .map_err(|error| unusable("sslkey", &error))?

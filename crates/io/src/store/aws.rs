@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
 use futures_util::future::BoxFuture;
 use object_store::CredentialProvider;
@@ -13,6 +13,7 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential
 use serde::Deserialize;
 
 use super::StorageOptions;
+use super::client::Connector;
 use super::cloud::{Cloud, client_options, is_true, keys, no_retries};
 use crate::lock;
 
@@ -84,6 +85,7 @@ pub fn connect(bucket: &str, options: &StorageOptions) -> Result<Cloud, String> 
     }
     let store = builder
         .with_bucket_name(bucket)
+        .with_http_connector(Connector)
         .with_retry(no_retries())
         .build()
         .map_err(|error| error.to_string())?;
@@ -116,7 +118,8 @@ impl Profile {
             let path = env::var_os(variable)
                 .map(PathBuf::from)
                 .or_else(|| Some(env::home_dir()?.join(".aws").join(name)));
-            path.and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default()
+            let bytes = path.and_then(|path| feedline_core::read_regular(&path).ok());
+            bytes.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
         };
         let files =
             [read("AWS_CONFIG_FILE", "config"), read("AWS_SHARED_CREDENTIALS_FILE", "credentials")];

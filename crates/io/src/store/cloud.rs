@@ -20,6 +20,7 @@ use object_store::{
 use percent_encoding::percent_decode_str;
 
 use super::aws::{self, Profile};
+use super::client::Connector;
 use super::remote::{Reply, Trouble, tag_of};
 use super::secrets::root_cause;
 use super::{Stat, StorageOptions};
@@ -82,7 +83,16 @@ pub fn keys<'a, K: std::str::FromStr>(
 }
 
 pub fn is_true(value: Option<String>) -> bool {
-    value.is_some_and(|value| ["true", "1", "yes", "on"].contains(&&*value.to_ascii_lowercase()))
+    value.is_some_and(|value| {
+        ["true", "1", "yes", "y", "on"].contains(&&*value.to_ascii_lowercase())
+    })
+}
+
+/// object_store would block on a named pipe in place of a file of credentials.
+fn refuse_special_file(path: Option<String>) -> Result<(), String> {
+    let Some(path) = path else { return Ok(()) };
+    let Ok(found) = std::fs::metadata(&path) else { return Ok(()) };
+    feedline_core::require_regular(found.file_type()).map_err(|error| format!("{path}: {error}"))
 }
 
 impl Cloud {
@@ -104,6 +114,9 @@ impl Cloud {
         for (key, value) in keys(options, "Google Cloud Storage")? {
             builder = builder.with_config(key, value);
         }
+        for key in [GoogleConfigKey::ServiceAccount, GoogleConfigKey::ApplicationCredentials] {
+            refuse_special_file(builder.get_config_value(&key))?;
+        }
         let has = |key| builder.get_config_value(&key).is_some();
         let lacks_credentials = !is_true(builder.get_config_value(&GoogleConfigKey::SkipSignature))
             && ![
@@ -117,6 +130,7 @@ impl Cloud {
         let endpoint = builder.get_config_value(&GoogleConfigKey::BaseUrl).unwrap_or_default();
         let store = builder
             .with_bucket_name(bucket)
+            .with_http_connector(Connector)
             .with_retry(no_retries())
             .build()
             .map_err(|error| error.to_string())?;
@@ -133,6 +147,7 @@ impl Cloud {
             .map(|key| builder.get_config_value(&key).unwrap_or_default());
         let store = builder
             .with_url(root)
+            .with_http_connector(Connector)
             .with_retry(no_retries())
             .build()
             .map_err(|error| error.to_string())?;

@@ -1,13 +1,14 @@
 //! From paths, folders, globs and brace ranges to the files that they name.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, redact_url};
 use glob::{MatchOptions, Pattern};
 
-use super::{Address, Object, Stores, is_url, shown};
+use super::{Address, Object, Stores, is_url};
 use crate::listing::readable;
 use crate::parallel;
 
@@ -17,6 +18,8 @@ const MOST_NAMES: usize = 1_000_000;
 pub struct Found {
     /// The folder that their names start from.
     pub root: Address,
+    /// For each path that was given, the folder that it is or lies in.
+    pub folders: Vec<Address>,
     pub objects: Vec<Object>,
     /// Whether they came from a folder, so that some may be no data.
     pub is_folder: bool,
@@ -89,15 +92,18 @@ pub fn find(
         }
     });
     let (mut objects, mut folder) = (Vec::new(), None);
-    for found in each {
+    let mut folders = BTreeSet::new();
+    for (name, found) in names.iter().zip(each) {
         let (mut more, its_folder) = found?;
+        folders.insert(if its_folder.is_some() { name.clone() } else { fixed_part(name).0 });
         objects.append(&mut more);
         folder = folder.or(its_folder);
     }
     let is_folder = folder.is_some();
     let root = folder.filter(|_| names.len() == 1).map_or_else(|| stores.address(&root), Ok)?;
     let is_listed = is_folder || names.iter().any(|name| first_special(name, b"*?[").is_some());
-    Ok(Found { root, objects, is_folder, is_listed })
+    let folders = folders.iter().map(|folder| stores.address(folder)).collect::<Result<_>>()?;
+    Ok(Found { root, folders, objects, is_folder, is_listed })
 }
 
 /// The files of a path without braces, and the path itself if it is a folder.
@@ -113,9 +119,10 @@ fn one(
             readable(inner).split('?').next().unwrap_or_default().to_owned()
         }
         Ok(inner) => readable(inner),
-        Err(_) => shown(&readable(path)),
+        Err(_) => redact_url(&readable(path)),
     };
-    let missing = |problem: &str| Error::NotFound(format!("{} {problem}", shown(&readable(path))));
+    let missing =
+        |problem: &str| Error::NotFound(format!("{} {problem}", redact_url(&readable(path))));
     let (prefix, mut objects, folder) = if let Some(at) = first_special(path, b"*?[") {
         let (base, pattern) = split(path, at);
         let pattern = pattern.to_string_lossy();
@@ -159,7 +166,7 @@ pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
 
 fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     let too_many =
-        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", shown(given)));
+        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", redact_url(given)));
     let braces = text.match_indices('{').find_map(|(open, _)| {
         let (inside, after) = text[open + 1..].split_once('}')?;
         (inside.contains(',') || inside.contains("..")).then_some((&text[..open], inside, after))

@@ -1,31 +1,26 @@
 //! Local files.
 
-use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Fault, PerProcess, Progress, Provenance, Result};
+use feedline_core::{
+    Error, Fault, Progress, Provenance, Reopening, Result, open_regular, require_regular,
+};
 
 use super::{Object, Stat, replaced};
-use crate::file::{open_error, room_for};
+use crate::file::{open_error, read_fault, room_for};
 use crate::listing::is_litter;
-use crate::lock;
 
-/// A quarter of the descriptors that many systems allow a process.
-const MOST_OPEN_FILES: usize = 256;
 const FINE_TICK: Duration = Duration::from_millis(10);
 const COARSE_TICK: Duration = Duration::from_secs(2);
-
-/// The files that are open, by a hash of their path and version.
-pub type OpenFiles = Mutex<HashMap<u64, Arc<File>>>;
 
 /// A hash that changes when the file is written or replaced.
 pub fn stamp(file: &Metadata) -> u64 {
@@ -69,7 +64,11 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
 
 pub fn stat(path: &Path) -> Result<Option<(Stat, SystemTime)>> {
     match fs::metadata(path) {
-        Ok(file) => Ok(file.is_file().then(|| describe(&file))),
+        Ok(file) if file.is_dir() => Ok(None),
+        Ok(file) => {
+            require_regular(file.file_type()).map_err(|error| open_error(path, error))?;
+            Ok(Some(describe(&file)))
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(open_error(path, error)),
     }
@@ -109,8 +108,9 @@ pub fn list(
                 Ok(file) if file.is_dir() && ancestors.len() <= depth => {
                     folders.push((folder.join(name), ancestors.clone()))
                 }
-                // A broken link stays, so that it is reported if it was to be read.
-                Err(_) if is_link => {
+                Ok(file) if file.is_dir() => {}
+                // A broken link or a pipe stays, so that it is reported if it was to be read.
+                unusable if is_link || unusable.is_ok() => {
                     let stat = Stat { size: 1, tag: None, written: (0, 0), takes_ranges: true };
                     found.push((folder.join(name), stat, SystemTime::UNIX_EPOCH));
                 }
@@ -124,35 +124,19 @@ pub fn list(
     Ok(found)
 }
 
-/// The file with `id` in `files`, from `open` if it is not there.
-pub fn kept_open(
-    files: &OpenFiles,
-    id: u64,
-    open: impl FnOnce() -> Result<File, Fault>,
-) -> Result<Arc<File>, Fault> {
-    if let Some(file) = lock(files).get(&id) {
-        return Ok(file.clone());
-    }
-    let (file, mut files) = (Arc::new(open()?), lock(files));
-    if let Some(&any) = files.keys().next().filter(|_| files.len() >= MOST_OPEN_FILES) {
-        files.remove(&any);
-    }
-    files.insert(id, file.clone());
-    Ok(file)
-}
-
 fn unchecked(object: &Object) -> Result<Arc<File>, Fault> {
-    let open = || match File::open(&object.address.path) {
+    let open = || match open_regular(&object.address.path) {
+        Ok((file, _)) => Ok(file),
         Err(error) if error.kind() == ErrorKind::NotFound && object.stat.tag.is_some() => {
             Err(replaced())
         }
-        opened => opened.map_err(|error| Fault::fatal(error.to_string())),
+        Err(error) if error.kind() == ErrorKind::InvalidInput && object.stat.tag.is_none() => {
+            Err(read_fault(error))
+        }
+        Err(error) => Err(Fault::fatal(error.to_string())),
     };
-    kept_open(
-        object.address.open_files(),
-        combine(object.stat.written.0, object.stat.tag.unwrap_or(0)),
-        open,
-    )
+    let id = combine(object.stat.written.0, object.stat.tag.unwrap_or(0));
+    object.address.open_files().get_or_open(id, Reopening::Cheap, open)
 }
 
 fn check(object: &Object, file: &File) -> Result<(), Fault> {
@@ -214,7 +198,3 @@ pub fn create(path: &Path, contents: &[u8]) -> Result<()> {
         _ => Ok(()),
     }
 }
-
-/// What the local files of one source share. They are closed with it.
-#[derive(Default)]
-pub struct Local(pub PerProcess<OpenFiles>);

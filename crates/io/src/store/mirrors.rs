@@ -10,10 +10,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use crc_fast::CrcAlgorithm;
-use feedline_core::{Fault, Result};
+use feedline_core::{Fault, Result, redact_url};
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Counters, Lazy, Object, Stat, StorageOptions, Stores, shown};
+use super::{Address, Counters, Lazy, Object, Stat, StorageOptions, Stores};
 use crate::lock;
 
 /// A store that does not answer is given so long, before the next is asked.
@@ -39,7 +39,7 @@ impl<P: Into<PathBuf>> From<P> for Mirror {
 
 impl fmt::Debug for Mirror {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&shown(&self.place.to_string_lossy()))
+        f.write_str(&redact_url(&self.place.to_string_lossy()))
     }
 }
 
@@ -63,6 +63,10 @@ impl Replicas {
         let replica = |root| Replica { root, rests_until: 0.into(), is_told: false.into() };
         let (all, counters) = (roots.into_iter().map(replica).collect(), stores.counters.clone());
         Arc::new(Self { all, patience, opened: Instant::now(), counters })
+    }
+
+    pub fn any_is_remote(&self) -> bool {
+        self.all.iter().any(|replica| replica.root.local().is_none())
     }
 
     pub fn first(&self) -> &Address {

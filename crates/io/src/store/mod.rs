@@ -1,7 +1,9 @@
 //! Where bytes lie: local files, web servers and object stores, behind one interface.
 
 mod aws;
+mod client;
 pub(crate) mod cloud;
+mod confine;
 mod files;
 mod find;
 mod lazy;
@@ -21,18 +23,21 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{ByteCache, Error, Fault, PerProcess, Progress, Provenance, Result, Traffic};
+use feedline_core::{
+    ByteCache, Error, Fault, OpenFiles, PerProcess, Progress, Provenance, Result, Traffic,
+    has_broken_login,
+};
 
 pub use self::aws::section as aws_section;
-pub use self::files::{home, local_home};
+pub use self::confine::climbs_on_the_web;
+pub use self::files::{Origin, Resolver, local_home};
 pub use self::find::{Found, expand, find, fixed_part, is_pattern};
 pub use self::lazy::Lazy;
-use self::local::Local;
 pub use self::local::{file_provenance, read_at, settled_stamp, stamp};
 use self::mirrors::Relay;
 pub use self::mirrors::{Checks, Mirror, Replicas};
@@ -40,7 +45,7 @@ pub use self::options::StorageOptions;
 pub use self::places::Places;
 pub use self::reader::Reader;
 use self::remote::Remote;
-pub use self::secrets::{root_cause, shown};
+pub use self::secrets::root_cause;
 pub use self::write::{Upload, write_error};
 use crate::listing::readable;
 use crate::lock;
@@ -82,20 +87,20 @@ impl Counters {
 pub struct Keeper(Mutex<Option<Weak<dyn ByteCache>>>);
 
 impl Keeper {
-    /// Nothing waits long for the lock, which a fork may have left taken.
-    fn with<T>(&self, act: impl FnOnce(&mut Option<Weak<dyn ByteCache>>) -> T) -> Option<T> {
-        let mut tries =
-            (0..1000).map(|_| self.0.try_lock().inspect_err(|_| std::thread::yield_now()));
-        tries.find_map(Result::ok).map(|mut cache| act(&mut cache))
-    }
-
     pub fn set(&self, cache: Option<Weak<dyn ByteCache>>) {
-        self.with(|own| *own = cache);
+        if let Some(mut own) = try_lock(&self.0) {
+            *own = cache;
+        }
     }
 
     fn get(&self) -> Option<Arc<dyn ByteCache>> {
-        self.with(|own| own.as_ref()?.upgrade())?
+        try_lock(&self.0)?.as_ref()?.upgrade()
     }
+}
+
+/// Does not wait long for the lock, which a fork may have left taken.
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..1000).find_map(|_| mutex.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
 }
 
 /// The stores that one source uses, each made when it is first named.
@@ -104,13 +109,15 @@ pub struct Stores {
     pub options: StorageOptions,
     pub counters: Arc<Counters>,
     pub keeper: Arc<Keeper>,
-    local: Arc<Local>,
+    /// Further folders and URL prefixes that paths in the data may point to.
+    pub allow: Vec<PathBuf>,
+    open_files: Arc<OpenFiles>,
     remotes: PerProcess<Mutex<HashMap<String, Arc<Remote>>>>,
 }
 
 #[derive(Clone)]
 pub enum Store {
-    Local(Arc<Local>),
+    Local(Arc<OpenFiles>),
     Remote(Arc<Remote>),
 }
 
@@ -160,13 +167,19 @@ impl Stores {
         Arc::new(Self { options, ..Self::default() })
     }
 
+    /// The stores of a dataset that is opened with `options`.
+    pub fn of_dataset(options: &crate::OpenOptions) -> Arc<Self> {
+        let allow = options.allow.clone();
+        Arc::new(Self { options: options.storage.clone(), allow, ..Self::default() })
+    }
+
     /// The store that a path or a URL names, and the place in it. No request is made.
     pub fn address(&self, path: &Path) -> Result<Address> {
         let Some((scheme, rest)) =
             path.to_str().filter(|_| is_url(path)).and_then(|url| url.split_once("://"))
         else {
             return Ok(Address {
-                store: Store::Local(self.local.clone()),
+                store: Store::Local(self.open_files.clone()),
                 path: local::absolute(path)?,
             });
         };
@@ -174,27 +187,22 @@ impl Stores {
             let path = percent_encoding::percent_decode_str(rest).decode_utf8_lossy();
             return self.address(Path::new(&*path));
         }
-        if secrets::has_broken_login(rest) {
+        if has_broken_login(rest) {
             return Err(Error::Argument(format!(
                 "a {scheme} URL has a password with a /, ? or # in it; percent-encode it, or use storage_options"
             )));
         }
-        let (authority, inner) = rest.split_once('/').unwrap_or((rest, ""));
+        // On a web server, a query may follow the host.
+        let is_web = scheme.to_ascii_lowercase().starts_with("http");
+        let end = rest.find(|letter| letter == '/' || is_web && letter == '?');
+        let (authority, inner) = rest.split_at(end.unwrap_or(rest.len()));
+        let inner = inner.strip_prefix('/').unwrap_or(inner);
         self.in_remote(format!("{}://{authority}", scheme.to_ascii_lowercase()), inner)
     }
 
-    /// The same for a path that a row names. A web server that the user has not named gets no
-    /// headers, and all those share one client.
-    fn address_from_data(&self, path: &str) -> Result<Address> {
-        let root = path.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-        let is_web = ["http://", "https://"]
-            .iter()
-            .any(|scheme| root.to_ascii_lowercase().starts_with(scheme));
-        if is_web && !lock(self.remotes.get()).contains_key(&root) {
-            self.in_remote(remote::ANY_SERVER.into(), path)
-        } else {
-            self.address(path.as_ref())
-        }
+    /// A file on a web server that gets no credentials. All those share one client.
+    fn anonymous_address(&self, url: &str) -> Result<Address> {
+        self.in_remote(remote::ANY_SERVER.into(), url)
     }
 
     fn in_remote(&self, root: String, path: &str) -> Result<Address> {
@@ -243,10 +251,20 @@ impl Address {
         }
     }
 
-    fn open_files(&self) -> &local::OpenFiles {
+    /// The whole URL with its secrets, if it is remote.
+    fn url(&self) -> Option<String> {
+        let Store::Remote(remote) = &self.store else { return None };
+        Some(remote.url(self.key()))
+    }
+
+    fn in_same_store(&self, key: &str) -> Self {
+        Self { store: self.store.clone(), path: key.into() }
+    }
+
+    fn open_files(&self) -> &OpenFiles {
         match &self.store {
-            Store::Local(local) => local.0.get(),
-            Store::Remote(remote) => remote.copies(),
+            Store::Local(files) => files,
+            Store::Remote(remote) => &remote.copies,
         }
     }
 

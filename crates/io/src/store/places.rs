@@ -19,7 +19,8 @@ impl Places {
         let hasty = |options: &StorageOptions| -> Result<_> {
             let options = options.with_patience(TURN)?;
             let (counters, keeper) = (stores.counters.clone(), stores.keeper.clone());
-            Ok(Arc::new(Stores { options, counters, keeper, ..Stores::default() }))
+            let allow = stores.allow.clone();
+            Ok(Arc::new(Stores { options, counters, keeper, allow, ..Stores::default() }))
         };
         let own = if mirrors.is_empty() { stores.clone() } else { hasty(&stores.options)? };
         let mut all = vec![(source.to_owned(), own.clone())];

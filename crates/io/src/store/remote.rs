@@ -13,14 +13,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Buffer, Error, Fault, PerProcess, Progress, Result, SharedBytes};
+use feedline_core::{
+    Buffer, Error, Fault, OpenFiles, PerProcess, Progress, Reopening, Result, SharedBytes,
+    descriptor_budget, redact_url,
+};
 use futures_util::StreamExt;
 use futures_util::future;
 use futures_util::stream::BoxStream;
+use tokio::sync::Semaphore;
 
 use super::cloud::Cloud;
-use super::local::{OpenFiles, kept_open, read_at};
-use super::secrets::{scrubbed, shown};
+use super::local::read_at;
+use super::secrets::scrubbed;
 use super::web::Web;
 use super::{Counters, Keeper, Object, Stat, StorageOptions, replaced};
 use crate::file::{LARGEST_RECORD, check_size, room_for};
@@ -75,7 +79,8 @@ pub struct Remote {
     keeper: Arc<Keeper>,
     has_answered: AtomicBool,
     live: PerProcess<Result<Live>>,
-    copies: PerProcess<OpenFiles>,
+    /// Local copies of objects whose server takes no ranges.
+    pub(super) copies: OpenFiles,
 }
 
 struct Live {
@@ -85,7 +90,7 @@ struct Live {
     /// Keeps threads from copying the same object side by side.
     copying: [Mutex<()>; 32],
     /// A permit for each request that may be under way, if the user has set a limit.
-    turns: Option<tokio::sync::Semaphore>,
+    turns: Option<Semaphore>,
 }
 
 impl Trouble {
@@ -102,6 +107,12 @@ impl Trouble {
             _ => Trouble::Lasting(Fault::fatal(answer)),
         }
     }
+}
+
+/// A permit for each request that this process may have in flight, over all its datasets.
+fn sockets() -> &'static Semaphore {
+    static SOCKETS: PerProcess<Semaphore> = PerProcess::new();
+    SOCKETS.get_or_make(|| Semaphore::new(descriptor_budget().min(Semaphore::MAX_PERMITS)))
 }
 
 /// A hash of an ETag. Listings and headers differ in its quotes.
@@ -134,18 +145,22 @@ impl Remote {
             let backend = backend.map_err(|problem| {
                 Error::Argument(format!(
                     "cannot use {}: {}",
-                    shown(&self.root),
+                    redact_url(&self.root),
                     scrubbed(&problem, &self.options)
                 ))
             })?;
-            let turns = self.options.requests()?.map(tokio::sync::Semaphore::new);
+            let turns = self.options.requests()?.map(Semaphore::new);
             Ok(Live { backend, times: Mutex::default(), copying: Default::default(), turns })
         };
         self.live.get_or_make(connect).as_ref().map_err(Clone::clone)
     }
 
+    pub(super) fn url(&self, path: &str) -> String {
+        if self.root == ANY_SERVER { path.into() } else { format!("{}/{path}", self.root) }
+    }
+
     pub fn place(&self, path: &str) -> String {
-        if self.root == ANY_SERVER { shown(path) } else { shown(&format!("{}/{path}", self.root)) }
+        redact_url(&self.url(path))
     }
 
     /// A hash of the bucket and of the server that has it.
@@ -154,11 +169,7 @@ impl Remote {
             Ok(Backend::Cloud(cloud)) => cloud.endpoint.as_str(),
             _ => "",
         };
-        combine(hash_bytes(shown(&self.root).as_bytes()), hash_bytes(endpoint.as_bytes()))
-    }
-
-    pub fn copies(&self) -> &OpenFiles {
-        self.copies.get()
+        combine(hash_bytes(redact_url(&self.root).as_bytes()), hash_bytes(endpoint.as_bytes()))
     }
 
     pub(super) fn cloud(&self, action: &str) -> Result<&Cloud> {
@@ -166,7 +177,7 @@ impl Remote {
             Backend::Cloud(cloud) => Ok(cloud),
             Backend::Web(_) => Err(Error::Argument(format!(
                 "{} is a web server, which cannot {action}",
-                shown(&self.root)
+                redact_url(&self.root)
             ))),
         }
     }
@@ -256,7 +267,7 @@ impl Remote {
     fn copy(&self, live: &Live, object: &Object) -> Result<Arc<std::fs::File>, Fault> {
         let id = combine(object.identity(), object.version().unwrap_or(0));
         let _turn = lock(&live.copying[id as usize % live.copying.len()]);
-        kept_open(self.copies(), id, || {
+        self.copies.get_or_open(id, Reopening::Costly, || {
             let mut file = feedline_core::scratch_file()
                 .map_err(|error| Fault::fatal(format!("cannot copy it: {error}")))?;
             let part = Some((0..object.size, object.stat));
@@ -334,8 +345,10 @@ impl Remote {
         loop {
             let mut gained = false;
             let turn = future::OptionFuture::from(turns.map(|turns| turns.acquire())).await;
+            let socket = sockets().acquire().await;
             self.counters.requests.fetch_add(1, Relaxed);
             let result = attempt(&mut gained).await;
+            drop(socket);
             drop(turn);
             if gained {
                 (since, pause) = (Instant::now(), FIRST_PAUSE);

@@ -8,11 +8,10 @@ use std::time::SystemTime;
 use feedline_core::Fault;
 use futures_util::{StreamExt, TryStreamExt};
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
-use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequestBody, ReqwestConnector,
-};
+use object_store::client::{HttpClient, HttpConnector, HttpError, HttpRequestBody};
 use url::Url;
 
+use super::client::Connector;
 use super::cloud::client_options;
 use super::remote::{ANY_SERVER, Reply, Trouble, tag_of};
 use super::secrets::root_cause;
@@ -44,8 +43,7 @@ impl Web {
             let _ = (url.set_username(""), url.set_password(None));
             url.into()
         };
-        let client =
-            ReqwestConnector::default().connect(&settings).map_err(|error| error.to_string())?;
+        let client = Connector.connect(&settings).map_err(|error| error.to_string())?;
         Ok(Self { root: url.map(without_login).unwrap_or_default(), client })
     }
 

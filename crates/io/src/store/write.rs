@@ -98,7 +98,7 @@ impl Address {
 
     /// Makes the names in this folder outlast a power cut, where the file system can.
     pub fn settle(&self) {
-        if let Some(Ok(folder)) = self.local().map(File::open) {
+        if let Some(Ok(folder)) = self.local().filter(|path| path.is_dir()).map(File::open) {
             let _ = folder.sync_all();
         }
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use feedline_core::seed::Rng;
 use feedline_core::{
-    Binding, Buffer, Context, Error, Fault, Field, Fields, Files, JointKernel, Kind, Place, Result,
-    Schema, Shape, Value,
+    Binding, Buffer, Context, Error, Fault, Field, Fields, FileReader, Files, JointKernel, Kind,
+    Place, Result, Schema, Scope, Shape, Value,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -78,7 +78,7 @@ struct Sampler {
     op: SampleFrames,
     place: Place,
     field: usize,
-    files: Option<Arc<dyn Files>>,
+    files: Option<Arc<dyn FileReader>>,
 }
 
 impl Behaviour for SampleFrames {
@@ -118,7 +118,9 @@ impl Behaviour for SampleFrames {
             }
         }
         video.nullable = false;
-        let files = schema.home.0.clone();
+        let reader =
+            |files: &Arc<dyn Files>| files.reader(&schema.fields[field].name, &Scope::default());
+        let files = schema.home.0.as_ref().map(reader).transpose()?;
         Ok(Binding::Joint(Box::new(Sampler { op: self.clone(), place, field, files })))
     }
 }
@@ -128,8 +130,8 @@ impl Sampler {
         match (frame, &self.files) {
             (Value::Bytes(bytes), _) => Ok(Value::Bytes(Buffer::copy_of(bytes)?)),
             (Value::Text(path), Some(files)) => {
-                cx.files_read.iter_mut().for_each(|read| read.add(&**files, None, path));
-                files.read(None, path).map(Value::Bytes)
+                cx.files_read.iter_mut().for_each(|read| read.add(&**files, path));
+                files.read(path).map(Value::Bytes)
             }
             _ => Err(Fault::bad_data("a frame is neither a path nor an image file")),
         }

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Error, Fingerprint, Result};
+use feedline_core::{Error, Fingerprint, Result, open_regular};
 use feedline_plan::{Backlog, Cursor, Plan, Planned};
 
 use super::{Header, Line, file_error, path_of_rank};
@@ -33,7 +33,7 @@ impl Replay {
     pub fn open(path: &Path, plan: &Plan, fingerprint: Fingerprint) -> Result<Self> {
         let path = path_of_rank(path, plan)?;
         let failed = |error| file_error(&path, error);
-        let file = File::open(&path).map_err(failed)?;
+        let (file, _) = open_regular(&path).map_err(failed)?;
         let (mut reader, mut text) =
             (BufReader::new(file.try_clone().map_err(failed)?), Vec::new());
         let mut offset = reader.read_until(b'\n', &mut text).map_err(failed)? as u64;

@@ -2,10 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Fingerprint, Result};
+use feedline_core::{Fingerprint, Result, require_regular};
 use feedline_plan::{Cursor, Plan};
 
 use super::{Header, Line, file_error, path_of_rank};
@@ -33,8 +33,13 @@ impl Recorder {
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
         let file =
             File::options().read(true).append(true).create(true).open(&path).map_err(failed)?;
+        let metadata = file.metadata().map_err(failed)?;
+        // A named pipe would block training once it is full. /dev/null is of use.
+        if metadata.file_type().is_fifo() {
+            require_regular(metadata.file_type()).map_err(failed)?;
+        }
         let mut first = Vec::new();
-        if file.metadata().map_err(failed)?.len() > 0 {
+        if metadata.len() > 0 {
             let mut reader = BufReader::new(&file).take(LONGEST_HEADER);
             reader.read_until(b'\n', &mut first).map_err(failed)?;
             Header::check(&first, &path, plan, fingerprint)?;

@@ -9,7 +9,9 @@ use arrow_array::types::{
 use arrow_array::{Array as _, ArrayRef};
 use arrow_buffer::{ArrowNativeType, NullBuffer};
 use arrow_schema::DataType;
-use feedline_core::{Array, ArrayView, Buffer, DType, Fault, Field, Home, Shape, Value, byte_len};
+use feedline_core::{
+    Array, ArrayView, Buffer, DType, Fault, Field, Home, Scope, Shape, Value, byte_len,
+};
 
 use super::types::{is_file, number_type, tensor_shape};
 use crate::sharded::bytes_value;
@@ -224,7 +226,7 @@ impl Column {
             Values::Dictionary(keys, values) => values.value(keys[row])?,
             Values::File(parts, home) => match (parts[0].value(row)?, &home.0) {
                 (Value::Null, Some(files)) if let Value::Text(path) = parts[1].value(row)? => {
-                    Value::Bytes(files.read(None, &path)?)
+                    Value::Bytes(files.reader("", &Scope::default())?.read(&path)?)
                 }
                 (bytes, _) => bytes,
             },

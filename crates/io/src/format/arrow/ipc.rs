@@ -15,6 +15,7 @@ use feedline_core::{Access, Block, Buffer, Fault, Progress, Result, Schema};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::types::is_file;
 use super::{Described, damaged, loaded, settle_schema};
 use crate::cache;
 use crate::file::{LARGEST_RECORD, check_size, guarded, stream_fault};
@@ -186,6 +187,39 @@ fn extent(kind: &DataType, data_buffers: &mut impl Iterator<Item = i64>) -> (usi
         .fold((1, buffers), |sum, child| (sum.0 + child.0, sum.1 + child.1))
 }
 
+/// Whether a `{bytes, path}` struct in a column of `kind` may have only its path. It takes the
+/// column's `nodes`.
+fn has_bare_paths<'a>(
+    kind: &DataType,
+    nodes: &mut impl Iterator<Item = &'a arrow_ipc::FieldNode>,
+) -> bool {
+    use DataType as T;
+    nodes.next();
+    match kind {
+        T::Struct(fields) if is_file(fields) => {
+            let mut is_possible = true;
+            for (field, node) in fields.iter().zip(&mut *nodes) {
+                is_possible &= match &**field.name() {
+                    "bytes" => node.null_count() > 0,
+                    _ => node.null_count() < node.length(),
+                };
+            }
+            is_possible
+        }
+        T::Struct(fields) => {
+            fields.iter().filter(|field| has_bare_paths(field.data_type(), nodes)).count() > 0
+        }
+        T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) | T::Map(item, _) => {
+            has_bare_paths(item.data_type(), nodes)
+        }
+        _ => {
+            let (count, _) = extent(kind, &mut std::iter::empty());
+            nodes.take(count - 1).for_each(drop);
+            false
+        }
+    }
+}
+
 /// For each column, whether it has nulls, and where its buffers lie in the body.
 fn columns(
     schema: &arrow_schema::Schema,
@@ -255,7 +289,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         has_nulls: has_nulls.clone(),
     });
     let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
-    schema.home = opening.home.clone();
+    schema.home = opening.origin.home();
     let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
     let shards = files.into_iter().map(|(object, (index, own, _))| {
         Box::new(IpcFile::new(object, index, own, &shared, expansion)) as Box<dyn Shard>
@@ -399,6 +433,19 @@ fn total(ranges: &[Range<u64>]) -> u64 {
 impl Shard for IpcFile {
     fn object(&self) -> Option<&Object> {
         Some(&self.object)
+    }
+
+    /// The file's version says nothing of the files that its rows name.
+    fn is_versioned(&self) -> bool {
+        let names_files = |(.., part): &(u64, usize, Part)| {
+            let Ok(batch) = batch_header(&part.header) else { return false };
+            let mut nodes = batch.nodes().into_iter().flatten();
+            let mut columns = self.own.fields().iter().enumerate();
+            columns.any(|(at, field)| {
+                has_bare_paths(field.data_type(), &mut nodes) && self.projection.contains(&at)
+            })
+        };
+        self.object.version().is_some() && !self.index.batches.iter().any(names_files)
     }
 
     fn rows(&self) -> u64 {

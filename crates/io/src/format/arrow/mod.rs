@@ -1,6 +1,7 @@
 //! Formats whose rows decode to Arrow arrays: Parquet, and Arrow's own files and streams.
 
 mod columns;
+mod int96;
 pub mod ipc;
 mod pages;
 pub mod parquet;

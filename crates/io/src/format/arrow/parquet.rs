@@ -15,7 +15,7 @@ use serde_bytes::ByteBuf;
 
 use super::pages::Pages;
 use super::types::with_views;
-use super::{Described, damaged, loaded, settle_schema};
+use super::{Described, damaged, int96, loaded, settle_schema};
 use crate::file::{LARGEST_RECORD, check_size, guarded};
 use crate::format::opening::{Opened, Opening};
 use crate::format::packing::Expansion;
@@ -32,6 +32,8 @@ const SLICE_BYTES: u64 = 4 << 20;
 const SLICE_ROWS: u64 = 1024;
 const MOST_SLICE_ROWS: u64 = 1 << 18;
 const MOST_GROUP_ROWS: u64 = 1 << 32;
+/// A file may have so many slices whatever its size. Each further one needs a few bytes of it.
+const MIN_SLICES_PERMITTED: u64 = 1024;
 /// While a value is decoded, it takes at least so many bytes with its levels.
 const DECODING_WIDTH: f64 = 8.0;
 
@@ -112,6 +114,16 @@ fn describe(footer: &[u8]) -> Result<(ArrowReaderMetadata, Vec<Group>), Fault> {
     Ok((metadata.unwrap_or(plain), groups))
 }
 
+/// Each slice takes memory once the file is open, and a footer can claim billions.
+fn check_slices(groups: &[Group], file_size: u64) -> Result<(), Fault> {
+    let slices = |group: &Group| (group.rows.end - group.rows.start).div_ceil(group.slice);
+    if groups.iter().map(slices).sum::<u64>() <= MIN_SLICES_PERMITTED + file_size / 8 {
+        return Ok(());
+    }
+    let rows = groups.last().map_or(0, |last| last.rows.end);
+    Err(damaged(format!("its footer claims {rows} rows, which {file_size} bytes cannot hold")))
+}
+
 pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let footers = match objects.iter().any(|object| object.is_remote()) {
         true => cache::indexes(
@@ -123,8 +135,10 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         ),
         false => parallel::map(objects, footer),
     };
-    let described = parallel::map(&footers, |footer| {
-        guarded(|| describe(footer.as_ref().map_err(Clone::clone)?))
+    let sized: Vec<_> = footers.iter().zip(objects.iter().map(|object| object.size)).collect();
+    let described = parallel::map(&sized, |&(footer, size)| {
+        let (metadata, groups) = guarded(|| describe(footer.as_ref().map_err(Clone::clone)?))?;
+        check_slices(&groups, size).map(|()| (metadata, groups))
     });
     let files = opening.sound(objects, described)?;
     let summaries = files.iter().map(|(object, (metadata, groups))| {
@@ -148,7 +162,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         }
     });
     let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
-    schema.home = opening.home.clone();
+    schema.home = opening.origin.home();
     let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
     let shards = files.into_iter().map(|(object, (metadata, groups))| {
         ParquetFile::boxed(object, (metadata, groups), &shared, expansion)
@@ -183,6 +197,18 @@ impl ParquetFile {
         all.filter(|&(leaf, _)| self.mask.leaf_included(leaf)).map(|(_, chunk)| chunk)
     }
 
+    /// Whether a `{bytes, path}` struct of the group may have only its path.
+    fn names_files(&self, group: usize) -> bool {
+        let nulls = |chunk: &ColumnChunkMetaData| chunk.statistics()?.null_count_opt();
+        let is_named = |chunk: &ColumnChunkMetaData, name: &str| matches!(chunk.column_path().parts(), [_, .., last] if last == name);
+        let lacks_bytes =
+            |chunk: &ColumnChunkMetaData| is_named(chunk, "bytes") && nulls(chunk) != Some(0);
+        let has_paths = |chunk: &ColumnChunkMetaData| {
+            is_named(chunk, "path") && nulls(chunk) != Some(chunk.num_values() as u64)
+        };
+        self.chunks(group).any(lacks_bytes) && self.chunks(group).any(has_paths)
+    }
+
     /// About the memory that `rows` of a group's rows take when decoded, at `least` bytes a value or more.
     fn bytes(&self, group: usize, rows: u64, least: f64) -> u64 {
         let decoded = |chunk: &ColumnChunkMetaData| {
@@ -215,7 +241,11 @@ impl ParquetFile {
                 chunk.compressed_size() as u64,
             );
             self.expansion.check(len, chunk.uncompressed_size() as u64)?;
-            ranges.push(start..start.saturating_add(len));
+            let range = start..start.saturating_add(len);
+            if int96::may_wrap(chunk, self.metadata.schema()) {
+                int96::check_range(&self.object, chunk, range.clone(), rows.end - rows.start)?;
+            }
+            ranges.push(range);
         }
         let pages = Pages::new(self.object.clone(), ranges);
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(
@@ -251,6 +281,11 @@ struct Decoder {
 impl Shard for ParquetFile {
     fn object(&self) -> Option<&Object> {
         Some(&self.object)
+    }
+
+    /// The file's version says nothing of the files that its rows name.
+    fn is_versioned(&self) -> bool {
+        self.object.version().is_some() && !(0..self.groups.len()).any(|at| self.names_files(at))
     }
 
     fn rows(&self) -> u64 {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, Array, Block, Buffer, DType, Error, Fault, Field, Fingerprint, Kind, Provenance,
-    Result, Schema, Value,
+    Result, Schema, Scope, Value,
 };
 
 use self::index::{Index, Picture};
@@ -18,7 +18,7 @@ use super::opening::{Opened, Opening};
 use crate::cache;
 use crate::file::{LARGEST_RECORD, check_size};
 use crate::sharded::{Cursor, Loaded, Shard, bytes_value};
-use crate::store::{Address, Object, file_provenance};
+use crate::store::{Address, Object, Resolver, file_provenance};
 
 /// Category ids above this are too sparse to list their names by number.
 const MOST_CLASSES: i64 = 100_000;
@@ -38,6 +38,7 @@ enum Part {
 struct Coco {
     annotations: Arc<Object>,
     folder: Address,
+    images: Resolver,
     index: Index,
     parts: Vec<Part>,
 }
@@ -60,6 +61,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     let indexes = cache::indexes(objects, kind, progress, &mut opening.notes, build);
     let (_, index) = opening.sound(objects, indexes)?.remove(0);
     let folder = find_images(annotations, &index, opening)?;
+    let images = resolver(&folder, opening)?;
     let orphans = index.orphans;
     opening.problems.extend((orphans > 0).then(|| {
         format!("annotations name an image that is not listed, and were left out: {orphans}")
@@ -82,7 +84,10 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         .into_iter()
         .map(|at| all[at].0)
         .collect();
-    Ok((schema, vec![Box::new(Coco { annotations: annotations.clone(), folder, index, parts })]))
+    Ok((
+        schema,
+        vec![Box::new(Coco { annotations: annotations.clone(), folder, images, index, parts })],
+    ))
 }
 
 /// By category id. An id that is not in use has an empty name.
@@ -92,6 +97,10 @@ fn class_names(categories: &[(i64, String)]) -> Option<Arc<[String]>> {
     let mut names = vec![String::new(); largest as usize + 1];
     categories.iter().for_each(|(id, name)| names[*id as usize].clone_from(name));
     Some(names.into())
+}
+
+fn resolver(folder: &Address, opening: &Opening<'_>) -> Result<Resolver> {
+    opening.origin.moved_to(folder).resolver(&Scope::default())
 }
 
 /// The folder that was given, or else the usual one that has the first image.
@@ -110,24 +119,33 @@ fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Re
         own,
     ];
     let candidates = opening.images.as_ref().map_or(&usual[..], std::slice::from_ref);
+    let mut refusal = None;
     for folder in candidates {
-        // A folder beside the data may well be closed to us.
-        if folder
-            .join(&first.file)
-            .object(String::new())
-            .or_else(|error| opening.images.as_ref().map_or(Ok(None), |_| Err(error)))?
-            .is_some()
-        {
-            return Ok(folder.clone());
+        let file = match resolver(folder, opening)?.resolve(&first.file) {
+            Ok(file) => file,
+            Err(fault) => {
+                let exists = folder.local().is_none_or(|path| path.is_dir());
+                refusal = refusal.or(exists.then_some(fault));
+                continue;
+            }
+        };
+        match file.object(String::new()) {
+            Ok(Some(_)) => return Ok(folder.clone()),
+            Err(error) if opening.images.is_some() => return Err(error),
+            // A folder beside the data may well be closed to us.
+            _ => {}
         }
     }
     match &opening.images {
         // One missing file is a bad sample.
         Some(given) if given.local().is_none_or(|path| path.is_dir()) => Ok(given.clone()),
+        _ if let Some(fault) = refusal => {
+            Err(Error::BadData(format!("{}: {}", annotations.place(), fault.reason())))
+        }
         _ => Err(Error::NotFound(format!(
             "{} names the image {}, which is not in {}; pass images= their folder",
             annotations.place(),
-            first.file,
+            feedline_core::redact_url(&first.file),
             candidates.iter().map(Address::place).collect::<Vec<_>>().join(" or ")
         ))),
     }
@@ -136,6 +154,10 @@ fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Re
 impl Coco {
     fn picture(&self, row: u64) -> &Picture {
         &self.index.pictures[row as usize]
+    }
+
+    fn image(&self, row: u64) -> Option<Result<Address, Fault>> {
+        self.parts.contains(&Part::Image).then(|| self.images.resolve(&self.picture(row).file))
     }
 
     fn masks(&self, picture: &Picture) -> Result<Value, Fault> {
@@ -174,7 +196,8 @@ impl Shard for Coco {
     }
 
     fn locate(&self, row: u64) -> String {
-        self.folder.join(&self.picture(row).file).place()
+        let file = &self.picture(row).file;
+        self.images.resolve(file).unwrap_or_else(|_| self.annotations.address.clone()).place()
     }
 
     fn fingerprint(&self) -> Fingerprint {
@@ -196,7 +219,7 @@ impl Shard for Coco {
     fn provenance(&self, row: u64) -> Option<Provenance> {
         let (Picture { file, id, .. }, annotations) =
             (self.picture(row), self.annotations.provenance());
-        let image = match self.folder.join(file).local() {
+        let image = match self.images.resolve(file).ok()?.local() {
             Some(path) => file_provenance(path, 0)?,
             None => Provenance { id: hash_bytes(file.as_bytes()), ..Provenance::default() },
         };
@@ -225,11 +248,11 @@ impl Shard for Coco {
     }
 
     fn own_file(&self, row: u64) -> Option<Address> {
-        self.parts.contains(&Part::Image).then(|| self.folder.join(&self.picture(row).file))
+        self.image(row)?.ok()
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        let file = self.own_file(rows.start);
+        let file = self.image(rows.start).transpose()?;
         file.map_or(Ok(Bytes::new()), |file| file.read_whole()).map(Loaded::Bytes)
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Buffer, Fault};
+use feedline_core::{Buffer, Fault, open_regular};
 use flate2::CrcReader;
 use flate2::read::{DeflateDecoder, MultiGzDecoder};
 use zip::{CompressionMethod, ZipArchive};
@@ -83,14 +83,13 @@ fn arrays_in(archive: &ZipArchive<BufReader<&File>>) -> Vec<String> {
 
 /// The names of the arrays in an .npz file.
 pub fn members(path: &Path) -> Result<Vec<String>, Fault> {
-    Ok(arrays_in(&open_archive(&File::open(path).map_err(read_fault)?)?))
+    Ok(arrays_in(&open_archive(&open_regular(path).map_err(read_fault)?.0)?))
 }
 
 impl Found {
     /// Reads the header. In an archive it takes `member`, or with `or_only`, the only one.
     pub fn open(path: PathBuf, member: &str, or_only: bool) -> Result<(Self, File), Fault> {
-        let file = File::open(&path).map_err(read_fault)?;
-        let metadata = file.metadata().map_err(read_fault)?;
+        let (file, metadata) = open_regular(&path).map_err(read_fault)?;
         let kind = FileType::of(&path.to_string_lossy()).map(|(kind, _)| kind);
         let (packing, start, len) = if kind == Some(FileType::Npz) {
             let (packing, start, len) = find_member(&file, member, or_only)?;
@@ -125,7 +124,7 @@ impl Found {
 
     /// All elements as they are stored. The stream is read to its end, where its checksum is.
     pub fn unpack(&self) -> Result<Buffer, Fault> {
-        let file = File::open(&self.path).map_err(read_fault)?;
+        let (file, _) = open_regular(&self.path).map_err(read_fault)?;
         let mut stream = CrcReader::new(unpacked(&file, self.packing, self.start, self.len)?);
         let mut elements = Buffer::zeroed(self.header.data_bytes())?;
         io::copy(&mut (&mut stream).take(self.header.offset), &mut io::sink())

@@ -1,0 +1,53 @@
+//! Keeping the passwords and tokens of URLs out of messages and stored files.
+
+/// `url` without its login and its query, which may be a signature. A local path is unchanged.
+pub fn redact_url(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
+    // In a bucket's path a question mark is a pattern, and Azure has its container before an @.
+    let lower = scheme.to_ascii_lowercase();
+    let is_bucket = !lower.contains("http") && !lower.contains("postgres");
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
+    let login = match authority.rfind('@') {
+        _ if has_broken_login(rest) => rest.rfind('@'),
+        at => at.filter(|&at| !is_bucket || authority[..at].contains(':')),
+    };
+    let rest = &rest[login.map_or(0, |at| at + 1)..];
+    let end = if is_bucket { query_in_key(rest) } else { rest.find(['?', '#']) };
+    format!("{scheme}://{}", &rest[..end.unwrap_or(rest.len())])
+}
+
+/// Where `?name=` starts. Users paste signed URLs with a bucket's scheme too.
+fn query_in_key(key: &str) -> Option<usize> {
+    let is_name_letter = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(is_name_letter);
+    let mut marks = key.match_indices('?').map(|(at, _)| at);
+    marks.find(|&at| key[at + 1..].split_once('=').is_some_and(|(name, _)| is_name(name)))
+}
+
+/// Whether what follows a URL's scheme starts with a password that has a bare `/`, `?` or `#`.
+pub fn has_broken_login(rest: &str) -> bool {
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let port = authority.rsplit(['@', ']']).next().and_then(|host| Some(host.split_once(':')?.1));
+    port.is_some_and(|port| port.parse::<u16>().is_err()) && path.contains('@')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logins_and_queries_are_hidden() {
+        let cases = [
+            ("https://me:p@ss@host/a/b.tar?sig=1#x", "https://host/a/b.tar"),
+            ("HTTPS://token@host/a?1", "HTTPS://host/a"),
+            ("s3://id:secret@bucket/a?.tar", "s3://bucket/a?.tar"),
+            ("abfs://data@me.dfs.core.windows.net/a", "abfs://data@me.dfs.core.windows.net/a"),
+            ("az://data/a?/year=1/b?sv=2&sig=3", "az://data/a?/year=1/b"),
+            ("s3://id:sec/ret@bucket/a", "s3://bucket/a"),
+            ("https://me:p#w@host:80/a@b", "https://b"),
+        ];
+        for (url, redacted) in cases {
+            assert_eq!(redact_url(url), redacted);
+        }
+    }
+}
