@@ -117,7 +117,10 @@ impl Entry {
     }
 
     fn write(&self, index: &impl Serialize) -> io::Result<()> {
-        let body = postcard::to_stdvec(index).map_err(io::Error::other)?;
+        let mut body = Vec::new();
+        let size = postcard::serialize_with_flavor(index, postcard::ser_flavors::Size::default());
+        body.try_reserve_exact(size.map_err(io::Error::other)?)?;
+        let body = postcard::to_extend(index, body).map_err(io::Error::other)?;
         let header = self.header(&body);
         self.file.set_len(0)?;
         self.file.write_all_at(&body, header.len() as u64)?;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 /// Network folders gain from more threads than cores.
-const THREADS: usize = 16;
+pub const THREADS: usize = 16;
 
 /// The result of `work` for each of `items`, in their order.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {

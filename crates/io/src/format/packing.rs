@@ -14,7 +14,7 @@ use crate::file::{carry, room_for, stream_fault};
 use crate::store::{Object, Reader};
 
 /// Up to this, data may unpack to any multiple of its size.
-const ANY_EXPANSION_UP_TO: u64 = 256 << 20;
+pub const ANY_EXPANSION_UP_TO: u64 = 256 << 20;
 const BUFFER: usize = 128 << 10;
 const ENDINGS: [&str; 5] = [".gz", ".gzip", ".zst", ".zstd", ".zz"];
 

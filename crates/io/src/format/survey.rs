@@ -47,6 +47,9 @@ pub struct Survey {
     /// Where each name is, once one was not there.
     #[serde(skip)]
     places: HashMap<String, usize>,
+    /// The memory that new columns have taken since it was last asked for.
+    #[serde(skip)]
+    growth: usize,
 }
 
 /// The most names that the records of a dataset may have among them.
@@ -151,10 +154,16 @@ impl Survey {
             self.places.get(name).copied().unwrap_or(count)
         };
         if at == count && count <= MOST_COLUMNS {
+            self.growth += size_of::<Column>() + 2 * name.len();
             self.columns.push(Column { name: name.into(), ..Column::default() });
         }
         self.next = at + 1;
         self.columns.get_mut(at)
+    }
+
+    /// The memory that new columns have taken since the last call.
+    pub fn take_growth(&mut self) -> usize {
+        std::mem::take(&mut self.growth)
     }
 
     /// Takes in one value of a record. `Nothing` stands for a null.

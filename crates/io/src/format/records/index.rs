@@ -6,6 +6,7 @@ use feedline_core::{Fault, Progress};
 use serde::{Deserialize, Serialize};
 
 use super::RecordFormat;
+use super::limits::{MemoryLimits, try_push};
 use crate::OpenOptions;
 use crate::format::packing::{Compression, Expansion, Packing, Stream, take};
 use crate::listing::readable_bytes;
@@ -27,6 +28,7 @@ pub struct Input<'a> {
     pub options: &'a OpenOptions,
     pub packing: Packing,
     pub expansion: Expansion,
+    pub limits: MemoryLimits,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -44,6 +46,11 @@ pub struct Records {
     /// Whether any record is not UTF-8, and whether any has a letter that surely is.
     #[serde(skip)]
     utf8: (bool, bool),
+    #[serde(skip)]
+    limits: MemoryLimits,
+    /// The memory that the index and the findings take so far.
+    #[serde(skip)]
+    memory: u64,
 }
 
 impl Input<'_> {
@@ -62,8 +69,10 @@ impl Input<'_> {
 }
 
 impl<T> Index<T> {
+    /// `object` is one of so many `files`.
     pub fn build<F: RecordFormat<Findings = T>>(
         object: &Arc<Object>,
+        files: usize,
         options: &OpenOptions,
         expansion: Expansion,
     ) -> Result<Self, Fault> {
@@ -75,14 +84,15 @@ impl<T> Index<T> {
         // A TFRecord starts with a length, which may look like any mark.
         let compression =
             if super::is_tfrecord(&head) { Compression::None } else { Compression::of(&head)? };
-        let mut input =
-            Input { object, options, packing: Packing { compression, encoding: None }, expansion };
+        let limits = MemoryLimits::new(object.size, files, expansion);
+        let packing = Packing { compression, encoding: None };
+        let mut input = Input { object, options, packing, expansion, limits };
         if F::IS_TEXT {
             let head = if compression == Compression::None { head } else { input.head(HEAD)? };
             input.packing.encoding = encoding(&head, options.encoding.as_deref())?;
         }
         let pass = |input: &mut Input<'_>| {
-            let mut records = Records::default();
+            let mut records = Records { limits, ..Records::default() };
             let findings = F::scan(input, &mut records);
             records.packing = input.packing.clone();
             (records, findings)
@@ -128,13 +138,26 @@ pub fn as_text(bytes: &[u8]) -> Result<&str, Fault> {
 }
 
 impl Records {
+    /// Counts `bytes` of memory that stay until the dataset is open.
+    pub fn charge(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.memory += bytes as u64;
+        self.limits.check_index(self.memory)
+    }
+
+    /// Adds the start of a record, or the end of the last one.
+    pub fn push(&mut self, offset: u64) -> Result<(), Fault> {
+        self.charge(size_of::<u64>())?;
+        try_push(&mut self.starts, offset)
+    }
+
     /// Adds a record of text that starts at `offset`, on `line`.
-    pub fn push_line(&mut self, offset: u64, line: u64) {
+    pub fn push_line(&mut self, offset: u64, line: u64) -> Result<(), Fault> {
         let row = self.starts.len() as u64;
         if self.line(row) != Some(line) {
-            self.lines.push((row, line));
+            self.charge(size_of::<(u64, u64)>())?;
+            try_push(&mut self.lines, (row, line))?;
         }
-        self.starts.push(offset);
+        self.push(offset)
     }
 
     /// Takes note of the encoding of `bytes`.

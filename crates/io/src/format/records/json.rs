@@ -4,13 +4,42 @@ use feedline_core::{DType, Fault, Field, Value};
 use serde_json::Value as Json;
 
 use super::index::as_text;
+use crate::file::check_size;
 use crate::format::survey::Guess;
 
 /// Python writes these numbers, which JSON lacks. They are carried as strings that begin with this.
 const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 const CARRIED: &str = "\u{fdd0}";
 
+/// A parsed value takes about so many bytes, and a list or a dict so many more.
+const VALUE_BYTES: u64 = 80;
+const CONTAINER_BYTES: u64 = 320;
+/// The most memory that the values of one document may take.
+const MAX_PARSED_BYTES: u64 = 512 << 20;
+
+/// About the memory that the values in `json` take once parsed, if that is above `limit`.
+pub fn memory_if_above(json: &[u8], limit: u64) -> Option<u64> {
+    if json.len() as u64 <= limit / (VALUE_BYTES + CONTAINER_BYTES) {
+        return None;
+    }
+    let mut memory = 0;
+    let mut in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b':' if !in_string => memory += VALUE_BYTES,
+            b'[' | b'{' if !in_string => memory += VALUE_BYTES + CONTAINER_BYTES,
+            _ => {}
+        }
+    }
+    (memory > limit).then_some(memory)
+}
+
 pub fn parse_json(bytes: &[u8]) -> Result<Json, Fault> {
+    let memory = memory_if_above(bytes, MAX_PARSED_BYTES).unwrap_or(0);
+    check_size("its JSON, once parsed,", memory, MAX_PARSED_BYTES)?;
     let text = as_text(bytes)?.trim_start_matches('\u{feff}');
     serde_json::from_str(text).or_else(|error| {
         let reason = error.to_string().replace(" at line 1 column ", " at column ");

@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json};
 
 use super::RecordFormat;
 use super::index::{Input, Records, UTF8_MARK, as_text};
-use super::json::{column_value, guess, parse_json};
+use super::json::{column_value, guess, memory_if_above, parse_json};
 use crate::file::{check_size, stream_fault};
 use crate::format::opening::Opening;
 use crate::format::survey::{Guess, Survey, settle};
@@ -28,12 +28,14 @@ fn each_line(
     mut visit: impl FnMut(&[u8], u64, u64) -> Result<(), Fault>,
 ) -> Result<u64, Fault> {
     let (mut stream, mut line, mut offset) = (input.stream()?, Vec::new(), 0);
+    let longest = LONGEST_LINE.min(input.limits.max_record());
     for number in 1.. {
         line.clear();
         let len =
-            (&mut stream).take(LONGEST_LINE + 1).read_until(end, &mut line).map_err(stream_fault)?
+            (&mut stream).take(longest + 1).read_until(end, &mut line).map_err(stream_fault)?
                 as u64;
         check_size("a line", len, LONGEST_LINE)
+            .and_then(|()| input.limits.check_record(len))
             .map_err(|fault| fault.about(&format!("line {number}")))?;
         let mark = if offset == 0 && line.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 };
         if line.len() == mark {
@@ -72,7 +74,7 @@ impl RecordFormat for Text {
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Self::Findings, Fault> {
         let end = line_end(input)?;
         let len = each_line(input, end, |line, offset, number| {
-            records.push_line(offset, number);
+            records.push_line(offset, number)?;
             records.see_text(line);
             as_text(line).err().inspect(|fault| records.blame(fault));
             Ok(())
@@ -81,7 +83,7 @@ impl RecordFormat for Text {
             records.starts.len() as u64,
             [("text".into(), Guess::Text, false)].into_iter(),
         );
-        records.starts.push(len);
+        records.push(len)?;
         Ok((end, survey))
     }
 
@@ -126,12 +128,15 @@ impl RecordFormat for Jsonl {
                      convert it, as with jq -c '.[]'",
                 ));
             }
-            records.push_line(offset, number);
+            records.push_line(offset, number)?;
             records.see_text(line);
+            let limit = input.limits.max_record();
+            input.limits.check_record(memory_if_above(line, limit).unwrap_or(0))?;
             match object(line) {
                 Ok(fields) => {
                     survey.records += 1;
                     fields.iter().for_each(|(name, value)| survey.see(name, &guess(value)));
+                    records.charge(survey.take_growth())?;
                 }
                 Err(fault) => {
                     cut_at = (!line.ends_with(&[end]) && !text.ends_with(b"}")).then_some(number);
@@ -140,7 +145,7 @@ impl RecordFormat for Jsonl {
             }
             Ok(())
         })?;
-        records.starts.push(len);
+        records.push(len)?;
         match cut_at {
             Some(line) => {
                 Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")))

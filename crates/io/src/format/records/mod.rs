@@ -4,6 +4,7 @@ mod csv;
 mod example;
 mod index;
 mod json;
+mod limits;
 mod lines;
 mod tar;
 mod tfrecord;
@@ -69,7 +70,7 @@ struct RecordFile<F> {
 pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let (options, expansion) = (opening.options, opening.expansion());
     let kind = format!("{} {:?} {expansion:?} {}", F::NAME, options.encoding, F::settings(options));
-    let build = |object: &Arc<Object>| Index::build::<F>(object, options, expansion);
+    let build = |object: &Arc<Object>| Index::build::<F>(object, objects.len(), options, expansion);
     let indexes = cache::indexes(objects, &kind, &options.progress, &mut opening.notes, build);
     let (mut files, mut findings) = (Vec::new(), Vec::new());
     for (object, Index { mut records, findings: found }) in opening.sound(objects, indexes)? {

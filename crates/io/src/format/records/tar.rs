@@ -161,7 +161,9 @@ impl Grouping {
             return Ok(());
         };
         if records.starts.is_empty() || key != self.key {
-            records.starts.push(start);
+            records.push(start)?;
+            // The key, its end, and its hash.
+            records.charge(key.len() + 20)?;
             records.keys.push(key);
             self.repeated_keys += u64::from(!self.keys.insert(hash_bytes(key)));
             self.survey.records += 1;
@@ -193,7 +195,7 @@ impl Grouping {
         };
         self.survey.see(&extension, &guess);
         self.extensions.push(extension);
-        Ok(())
+        records.charge(self.survey.take_growth())
     }
 }
 
@@ -252,7 +254,7 @@ impl RecordFormat for Tar {
                 )));
             }
         }
-        records.starts.push(grouping.end);
+        records.push(grouping.end)?;
         records.notes.extend(grouping.strays.map(|(count, first)| {
             format!("links and files without an extension were skipped: {count}, the first being {first}")
         }));

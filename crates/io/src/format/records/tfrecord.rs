@@ -1,5 +1,6 @@
 //! TFRecord: each record is a length, its checksum, the data and its checksum.
 
+use std::borrow::Cow;
 use std::io::Read;
 
 use bytes::Bytes;
@@ -62,6 +63,14 @@ fn guess(feature: &Feature<'_>) -> Guess {
     }
 }
 
+/// The field of a feature list, which may have the name of a context feature.
+fn list_field<'a>(name: &'a str, features: &[(&str, Feature<'_>)]) -> Cow<'a, str> {
+    match features.binary_search_by_key(&name, |&(name, _)| name) {
+        Ok(_) => format!("feature_lists/{name}").into(),
+        Err(_) => name.into(),
+    }
+}
+
 /// Steps of equally many numbers make a matrix.
 fn list_guess(steps: &[Feature<'_>]) -> Guess {
     let Some(first) = steps.first().map(guess) else { return Guess::EmptyList };
@@ -78,6 +87,11 @@ impl RecordFormat for TfRecord {
     const IS_TEXT: bool = false;
     type Findings = Findings;
 
+    /// Older indexes lack the feature lists that have the name of a context feature.
+    fn settings(_options: &crate::OpenOptions) -> String {
+        "with all feature lists".into()
+    }
+
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let head = input.head(HEADER as u64)?;
         if input.packing.is_plain() && !is_tfrecord(&head) && head.first() == Some(&0x78) {
@@ -93,7 +107,8 @@ impl RecordFormat for TfRecord {
                 (&mut stream).take(len).read_to_end(record).map_err(stream_fault)
             };
             record.clear();
-            records.starts.push(offset);
+            records.charge(found.survey.take_growth())?;
+            records.push(offset)?;
             match read(HEADER as u64, &mut record)? {
                 0 => break,
                 HEADER if is_tfrecord(&record) => {}
@@ -106,6 +121,8 @@ impl RecordFormat for TfRecord {
             }
             let len = u64::from_le_bytes(*record.first_chunk().expect("the header is whole"));
             check_size(&format!("record {number}"), len, LARGEST_RECORD)?;
+            // A number of one byte takes eight once it is parsed.
+            input.limits.check_record(8 * len)?;
             if read(len + FOOTER as u64, &mut record)? < len as usize + FOOTER {
                 return Err(cut());
             }
@@ -118,10 +135,9 @@ impl RecordFormat for TfRecord {
                     features
                         .iter()
                         .for_each(|(name, feature)| found.survey.see(name, &guess(feature)));
-                    let own = lists
-                        .iter()
-                        .filter(|(name, _)| features.iter().all(|(other, _)| other != name));
-                    own.for_each(|(name, steps)| found.survey.see(name, &list_guess(steps)));
+                    for (name, steps) in &lists {
+                        found.survey.see(&list_field(name, &features), &list_guess(steps));
+                    }
                 }
                 Ok(Err(fault)) | Err(fault) => records.blame(&fault),
             }
@@ -166,7 +182,8 @@ impl RecordFormat for TfRecord {
         for field in fields {
             let feature =
                 features.iter().find(|(name, _)| **name == *field.name).map(|(_, feature)| feature);
-            values.push(match (feature, lists.iter().find(|(name, _)| **name == *field.name)) {
+            let list = lists.iter().find(|(name, _)| *list_field(name, &features) == *field.name);
+            values.push(match (feature, list) {
                 (Some(feature), _) => {
                     let is_single = field.kind != Kind::Object
                         && field.shape.as_ref().is_none_or(Vec::is_empty);

@@ -107,7 +107,8 @@ impl RecordFormat for Csv {
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let table = sniff(input, records)?;
-        let mut rows = Rows::new(input.stream()?, table.dialect);
+        records.charge(table.names.len() * size_of::<(Cells, String)>())?;
+        let mut rows = Rows::new(input.stream()?, table.dialect).within(input.limits);
         rows.skip(table.data_start)?;
         let (mut columns, mut sound, mut headers, mut last_is_short) =
             (vec![Cells::default(); table.names.len()], 0, 0, None);
@@ -131,7 +132,7 @@ impl RecordFormat for Csv {
                 headers += 1;
                 continue;
             }
-            records.push_line(row.start, row.line);
+            records.push_line(row.start, row.line)?;
             last_is_short =
                 (!row.is_ended && cells.len() < table.names.len() && sound > 0).then_some(row.line);
             let texts = table.check_width(&cells).and_then(|()| {
@@ -151,7 +152,7 @@ impl RecordFormat for Csv {
         if let Some(line) = last_is_short {
             return Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")));
         }
-        records.starts.push(rows.offset());
+        records.push(rows.offset())?;
         records
             .notes
             .extend((blank > 0).then(|| format!("{blank} rows of empty cells were skipped")));

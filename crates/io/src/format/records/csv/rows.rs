@@ -8,6 +8,7 @@ use feedline_core::Fault;
 use serde::{Deserialize, Serialize};
 
 use crate::file::{check_size, stream_fault};
+use crate::format::records::limits::MemoryLimits;
 use crate::format::records::lines::LONGEST_LINE;
 use crate::format::survey::MOST_COLUMNS;
 
@@ -25,6 +26,8 @@ struct Splitter {
     ends: Vec<usize>,
     /// How much of the two the latest row has.
     used: (usize, usize),
+    /// Those of the file that is being indexed.
+    limits: Option<MemoryLimits>,
 }
 
 pub struct Rows<R> {
@@ -57,6 +60,7 @@ impl Splitter {
             text: vec![0; 1024],
             ends: vec![0; 64],
             used: (0, 0),
+            limits: None,
         }
     }
 
@@ -75,6 +79,9 @@ impl Splitter {
                         self.text.len() as u64 + 1,
                         LONGEST_LINE,
                     )?;
+                    if let Some(limits) = &self.limits {
+                        limits.check_record(self.text.len() as u64 + 1)?;
+                    }
                     self.text.resize(2 * self.text.len(), 0);
                 }
                 ReadRecordResult::OutputEndsFull if self.ends.len() > MOST_COLUMNS => {
@@ -158,6 +165,11 @@ fn line_breaks(bytes: &[u8], before: u8) -> u64 {
 impl<R: BufRead> Rows<R> {
     pub fn new(stream: R, dialect: Dialect) -> Self {
         Self { stream, splitter: Splitter::new(dialect), offset: 0, line: 1, last: 0 }
+    }
+
+    pub fn within(mut self, limits: MemoryLimits) -> Self {
+        self.splitter.limits = Some(limits);
+        self
     }
 
     pub fn offset(&self) -> u64 {
