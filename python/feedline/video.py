@@ -1,11 +1,14 @@
 """Clips from video files, through PyAV: `pip install feedline[video]`."""
 
 import bisect
+import copy
 import dataclasses
 import io
 import os
+import stat
+import uuid
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +22,14 @@ from feedline._output import require
 __all__ = ["DecodeVideo"]
 
 _USUAL_NAMES = ("video", "mp4", "webm", "mkv", "mov", "avi")
-# A playlist that poses as a video must not make FFmpeg fetch anything.
-_OPTIONS = {"protocol_whitelist": "file"}
+_CONTAINERS = (
+    "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf,nut,dv,rm,ivf,obu,gif,apng,yuv4mpegpipe,"
+    "h264,hevc,m4v,mpegvideo,mjpeg"
+)
+# A playlist that poses as a video must not make FFmpeg read any other file.
+_OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
+_ASF_HEADER = uuid.UUID("75b22630-668e-11cf-a6d9-00aa0062ce6c").bytes_le
+_ASF_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _SLACK_SECONDS = 0.5
 _told: dict[str, object] = {}
 
@@ -46,6 +55,7 @@ class DecodeVideo(Stateless):
     sampling: Literal["random", "center", "uniform", "segments"] = "random"
     _: dataclasses.KW_ONLY
     field: str | None = None
+    _opens_paths = True
 
     def __post_init__(self) -> None:
         _av()
@@ -57,6 +67,11 @@ class DecodeVideo(Stateless):
             if name in sample and file is None:
                 raise ValueError(f"the field {name!r} has no value")
             raise Misfit(f"it needs a path or bytes in {name!r}; the fields are {list(sample)}")
+        if not isinstance(file, bytes):
+            self._check_path(file)
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as contents:
+            if _lacks_its_end(contents):
+                raise ValueError("the video is cut short")
         source = io.BytesIO(file) if isinstance(file, bytes) else f"file:{os.fspath(file)}"
         with _av().open(source, options=_OPTIONS, metadata_errors="replace") as container:
             video = _Video(container)
@@ -73,8 +88,40 @@ class DecodeVideo(Stateless):
             for own, value in sample.items()
         }
 
+    def _check_path(self, path: str | os.PathLike[str]) -> None:
+        if not self._opens_paths:
+            raise Misfit("remote data may not name a local file; put ops.ReadFile() before it")
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError(f"{os.fspath(path)} is not a regular file")
+
     def _params(self) -> str:
         return spec(ops.SampleFrames(self.num_frames, self.stride, self.sampling))[1]
+
+
+def _confined(step: Any, dataset: _native.Dataset) -> Any:
+    """`step` as it may run on `dataset`: remote data never reads a local file."""
+    if isinstance(step, DecodeVideo) and _native.has_remote_rows(dataset):
+        step = copy.copy(step)
+        object.__setattr__(step, "_opens_paths", False)
+    return step
+
+
+def _lacks_its_end(file: IO[bytes]) -> bool:
+    """Whether an AVI or WMV file is shorter than its header says, which FFmpeg does not report."""
+    head = file.read(4096)
+    size = file.seek(0, os.SEEK_END)
+    if head.startswith(_ASF_HEADER) and (at := head.find(_ASF_PROPERTIES)) > 0:
+        is_live = int.from_bytes(head[at + 88 : at + 92], "little") & 1
+        return not is_live and size < int.from_bytes(head[at + 40 : at + 48], "little")
+    end = 0
+    # A large AVI file has several chunks. One that was written to a pipe has no length.
+    while head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
+        length = int.from_bytes(head[4:8], "little")
+        if end + 8 + length > size:
+            return True
+        end = file.seek(end + 8 + length + length % 2)
+        head = file.read(8)
+    return False
 
 
 def _tell_of_short_videos(step: DecodeVideo) -> None:
