@@ -1,17 +1,20 @@
 //! The memory tier: one mapped file with a hash table and entries that are never evicted.
 //!
 //! Worker processes share it without locks, so one may die at any point. An entry is linked in only
-//! when it is whole. A stale one is overwritten in place, so a reader checks after its last use
-//! that the entry's revision is still the one that it saw.
+//! when it is whole. A reader pins the entry for as long as it borrows its bytes, and a stale entry
+//! is overwritten in place only if nobody has it pinned. So a process that dies with a pin costs
+//! only the reuse of that entry's room.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
+
+use feedline_core::PerProcess;
 
 use crate::entry::{Draft, Found, Key, Making};
 use crate::mapping::Mapping;
@@ -21,6 +24,7 @@ const WORD: usize = size_of::<u64>();
 const LARGEST: u64 = 1 << 44;
 /// The table takes at most one byte in so many.
 const BYTES_PER_TABLE_BYTE: u64 = 64;
+const BEING_WRITTEN: u64 = u64::MAX;
 
 #[repr(C)]
 struct Front {
@@ -32,8 +36,8 @@ struct Front {
 #[repr(C)]
 struct Header {
     next: AtomicU64,
-    /// It is odd while the entry is being written.
-    revision: AtomicU64,
+    /// The number of readers, or `BEING_WRITTEN`.
+    pins: AtomicU64,
     capacity: AtomicU64,
     id: AtomicU64,
     stamp: AtomicU64,
@@ -47,15 +51,17 @@ pub struct Arena {
     file: File,
     /// A store into a map cannot fail, so a disk that may fill up is written by calls.
     is_on_disk: bool,
+    process: PerProcess<u32>,
 }
 
-/// An entry as it was found.
+/// A pinned entry. Its bytes do not change until this is dropped.
 pub struct Resident {
     arena: Arc<Arena>,
     offset: usize,
-    revision: u64,
+    /// The process that holds the pin. A forked child must not release it.
+    process: u32,
     pub making: Making,
-    pub parts: Vec<Range<usize>>,
+    parts: Vec<Range<usize>>,
 }
 
 /// Where each part lies, counted from the entry's start.
@@ -93,7 +99,16 @@ impl Arena {
 
     /// Uses a file that another process has laid out.
     pub fn attach(file: File, is_on_disk: bool) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { map: Mapping::new(&file)?, file, is_on_disk }))
+        Ok(Arc::new(Self {
+            map: Mapping::new(&file)?,
+            file,
+            is_on_disk,
+            process: PerProcess::new(),
+        }))
+    }
+
+    fn process(&self) -> u32 {
+        *self.process.get_or_make(std::process::id)
     }
 
     pub fn used(&self) -> u64 {
@@ -137,21 +152,26 @@ impl Arena {
     /// What was made before `oldest` is stale.
     pub fn find(self: &Arc<Self>, key: Key, oldest: u64) -> Found<Resident> {
         let Some((offset, header)) = self.locate(key.id) else { return Found::Nothing };
-        let (revision, time) = (header.revision.load(Acquire), header.time.load(Relaxed));
-        if revision % 2 == 1 || time == 0 {
+        let pin = |pins: u64| (pins != BEING_WRITTEN).then(|| pins + 1);
+        if header.pins.fetch_update(Acquire, Relaxed, pin).is_err() {
+            return Found::Nothing;
+        }
+        let time = header.time.load(Relaxed);
+        let making = Making { time, cost: Duration::from_nanos(header.nanoseconds.load(Relaxed)) };
+        let process = self.process();
+        let mut found =
+            Resident { arena: self.clone(), offset, process, making, parts: Vec::new() };
+        if time == 0 {
             return Found::Nothing;
         }
         if header.stamp.load(Relaxed) != key.stamp || time < oldest {
-            header.time.store(0, Relaxed);
+            found.forget();
             return Found::Stale;
         }
-        // Every count that is ever stored fits the capacity, even if the lengths then do not.
         let len = |part| self.at::<AtomicU64>(offset + size_of::<Header>() + WORD * part);
         let count = header.parts.load(Relaxed) as usize;
-        let parts = lay_out((0..count).map(|part| len(part).load(Relaxed) as usize));
-        let making = Making { time, cost: Duration::from_nanos(header.nanoseconds.load(Relaxed)) };
-        let found = Resident { arena: self.clone(), offset, revision, making, parts };
-        if found.is_intact() { Found::Entry(found) } else { Found::Nothing }
+        found.parts = lay_out((0..count).map(|part| len(part).load(Relaxed) as usize));
+        Found::Entry(found)
     }
 
     /// The bytes that it took, or `None` if there is no room.
@@ -160,14 +180,12 @@ impl Arena {
         let len =
             parts.last().map_or(ALIGNMENT, |last| last.end).next_multiple_of(ALIGNMENT) as u64;
         let reusable = self.locate(draft.key.id).filter(|(_, header)| {
-            let begin = |revision| (revision % 2 == 0).then_some(revision + 1);
             len <= header.capacity.load(Relaxed)
-                && header.revision.fetch_update(AcqRel, Acquire, begin).is_ok()
+                && header.pins.compare_exchange(0, BEING_WRITTEN, Acquire, Relaxed).is_ok()
         });
         if let Some((offset, header)) = reusable {
-            fence(Release);
             self.fill(offset, draft, &parts)?;
-            header.revision.fetch_add(1, Release);
+            header.pins.store(0, Release);
             return Ok(Some(len));
         }
         let grow = |used: u64| Some(used + len).filter(|&end| may_grow && end <= self.budget());
@@ -215,7 +233,7 @@ impl Arena {
             return self.file.write_all_at(bytes, offset as u64);
         }
         assert!(offset + bytes.len() <= self.map.len);
-        // SAFETY: the range is in the map, and belongs to an entry that only this thread writes.
+        // SAFETY: the range is in the map, and belongs to an entry that no other thread can pin.
         unsafe { self.map.start.add(offset).copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
@@ -226,26 +244,27 @@ impl Resident {
         self.arena.at(self.offset)
     }
 
-    /// The bytes can be trusted if the entry is intact after their last use.
-    pub fn part(&self, part: usize) -> &[u8] {
-        let Range { start, end } = self.parts[part];
-        // SAFETY: the lengths were read from an intact entry, so they lie in the map. An overwrite
-        // is a data race, as under any sequence lock. The bytes are only used as plain numbers, and
-        // what was made of them is thrown away unless the entry is still intact.
-        unsafe {
-            std::slice::from_raw_parts(self.arena.map.start.add(self.offset + start), end - start)
-        }
-    }
-
-    pub fn is_intact(&self) -> bool {
-        fence(Acquire);
-        self.header().revision.load(Relaxed) == self.revision
+    /// `None` if there is no such part.
+    pub fn part(&self, part: usize) -> Option<&[u8]> {
+        let range = self.parts.get(part)?;
+        assert!(self.offset.saturating_add(range.end) <= self.arena.map.len);
+        // SAFETY: the range is in the map, and nobody writes to an entry while it is pinned.
+        Some(unsafe {
+            let start = self.arena.map.start.add(self.offset + range.start);
+            std::slice::from_raw_parts(start, range.len())
+        })
     }
 
     /// Makes it a miss from now on. Its place stays, for its successor.
     pub fn forget(&self) {
-        if self.is_intact() {
-            self.header().time.store(0, Relaxed);
+        self.header().time.store(0, Relaxed);
+    }
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        if self.process == self.arena.process() {
+            self.header().pins.fetch_sub(1, Release);
         }
     }
 }

@@ -79,7 +79,7 @@ impl Hit {
     /// `None` if there is no such part.
     pub(crate) fn len(&self, part: usize) -> Option<usize> {
         match &self.held {
-            Held::Resident(resident) => resident.parts.get(part).map(Range::len),
+            Held::Resident(resident) => resident.part(part).map(<[u8]>::len),
             Held::Filed(filed) => filed.record.parts.get(part).map(|&(len, _)| len),
             Held::Loose(_, parts) => parts.get(part).map(Buffer::len),
         }
@@ -90,10 +90,10 @@ impl Hit {
         (0..).map_while(|part| self.len(part)).sum::<usize>() as u64
     }
 
-    /// The part where it lies, unless that is in a file. Call `verify` after its last use.
+    /// The part where it lies, unless that is in a file.
     pub(crate) fn in_place(&self, part: usize) -> Option<&[u8]> {
         match &self.held {
-            Held::Resident(resident) => Some(resident.part(part)),
+            Held::Resident(resident) => resident.part(part),
             Held::Filed(_) => None,
             Held::Loose(_, parts) => Some(&parts[part]),
         }
@@ -101,13 +101,6 @@ impl Hit {
 
     pub(crate) fn count_read(&self, bytes: usize) {
         self.bytes_read.fetch_add(bytes as u64, Relaxed);
-    }
-
-    pub(crate) fn verify(&self) -> Result<(), Lost> {
-        match &self.held {
-            Held::Resident(resident) if !resident.is_intact() => Err(self.fail(false)),
-            _ => Ok(()),
-        }
     }
 
     /// The range that costs no more to read than `range`.
@@ -123,7 +116,7 @@ impl Hit {
         self.count_read(into.len());
         let Held::Filed(filed) = &self.held else {
             into.copy_from_slice(&self.in_place(part).unwrap_or_default()[start..][..into.len()]);
-            return self.verify();
+            return Ok(());
         };
         let pace = self.origin.as_ref().map(|(collection, _)| &collection.pace);
         let (started, readers) =

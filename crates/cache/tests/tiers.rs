@@ -95,7 +95,7 @@ fn version(stamp: u64) -> Array {
 }
 
 #[test]
-fn an_entry_that_is_overwritten_while_it_is_read_is_never_trusted() {
+fn readers_never_see_an_entry_that_is_half_overwritten() {
     let (collection, trusted) = (collection(None, 1), AtomicU64::new(0));
     std::thread::scope(|scope| {
         for stamp in 1..4 {
@@ -116,10 +116,16 @@ fn an_entry_that_is_overwritten_while_it_is_read_is_never_trusted() {
 
 // Not in the cache above, which may be full: writers that collide each take a new place.
 #[test]
-fn an_entry_that_is_overwritten_after_it_was_found_does_not_load() {
+fn an_entry_is_not_overwritten_while_its_bytes_are_lent() {
     let (collection, key) = (collection(None, 1), |stamp| Key { id: 1, stamp });
+    let used = || collection.cache().stats().memory.bytes;
     store(&collection, key(1), version(1), Duration::ZERO);
-    let held = find(&collection, key(1)).unwrap();
+    let lent = find(&collection, key(1)).unwrap().lend(0..100_000, &mut Spares::default()).unwrap();
     store(&collection, key(2), version(2), Duration::ZERO);
-    assert!(held.load().is_err());
+    assert!(lent == version(1));
+    assert!(find(&collection, key(2)).unwrap().load().unwrap() == version(2));
+
+    let before = used();
+    store(&collection, key(3), version(3), Duration::ZERO);
+    assert_eq!(used(), before, "an entry that nobody reads is overwritten in place");
 }

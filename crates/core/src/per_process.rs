@@ -9,11 +9,26 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// A value that is made on first use in each process. A child leaks its parent's.
+///
+/// One thread may make the value and another drop it, so sharing requires `T: Send` too:
+///
+/// ```compile_fail,E0277
+/// fn shared(_: &impl Sync) {}
+/// shared(&feedline_core::PerProcess::<std::sync::MutexGuard<'static, u8>>::new());
+/// ```
+///
+/// ```
+/// fn shared(_: &impl Sync) {}
+/// shared(&feedline_core::PerProcess::<std::sync::Mutex<u8>>::new());
+/// ```
 pub struct PerProcess<T> {
     /// The count of forks when the value was made, and the value.
     latest: AtomicPtr<(u64, T)>,
     owns: PhantomData<T>,
 }
+
+// SAFETY: threads share `&T`, and the thread that drops the value need not be the one that made it.
+unsafe impl<T: Send + Sync> Sync for PerProcess<T> {}
 
 impl<T> Default for PerProcess<T> {
     fn default() -> Self {
