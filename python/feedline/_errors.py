@@ -2,11 +2,40 @@
 
 import logging
 
+# What a terminal would obey: the controls but tab and newline, and the bidirectional overrides.
+_CONTROLS = [
+    range(0x09),
+    range(0x0B, 0x20),
+    range(0x7F, 0xA0),
+    range(0x202A, 0x202F),
+    range(0x2066, 0x206A),
+]
+_ESCAPES = {code: f"\\u{code:04x}" for codes in _CONTROLS for code in codes}
+
+
+def printable(text: str) -> str:
+    """`text` in a form that cannot control a terminal, whatever names from the data it holds."""
+    return text.translate(_ESCAPES)
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (safe := printable(message)) != message:
+        record.msg = safe
+        record.args = ()
+    return True
+
+
 log = logging.getLogger("feedline")
+log.addFilter(_escape_record)
 
 
 class Error(Exception):
     """The base of every error that Feedline raises."""
+
+    def __str__(self) -> str:
+        # KeyError's own would put the message in quotes.
+        return printable(Exception.__str__(self))
 
 
 class ArgumentError(Error, ValueError):
@@ -19,8 +48,6 @@ class OutOfRangeError(ArgumentError, IndexError):
 
 class UnknownKeyError(ArgumentError, KeyError):
     """A key that no sample has."""
-
-    __str__ = Exception.__str__
 
 
 class UnsizedError(ArgumentError, TypeError):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from feedline import _native
+from feedline._errors import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,4 +76,4 @@ class Statistics(Mapping[str, FieldStatistics]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        return f"<Statistics of {self.samples} samples: {', '.join(self)}>"
+        return f"<Statistics of {self.samples} samples: {printable(', '.join(self))}>"

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::units::printable;
+
 /// A result whose error is Feedline's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,33 +16,33 @@ pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
 /// The error behind a fault, such as a callable's exception.
 pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
 
-/// Everything that can go wrong.
+/// Everything that can go wrong. Its message is safe to print, whatever names the data has.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A wrong argument, or ops that cannot follow one another.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     Argument(String),
     /// A path that does not exist.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     NotFound(String),
     /// Data that cannot be opened as a dataset.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     Source(String),
     /// Data that cannot be opened because it is damaged, or disagrees with itself.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     BadData(String),
     /// A saved state that does not fit the loader.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     State(String),
     /// One sample could not be made.
     #[error(transparent)]
     Sample(Box<SampleError>),
     /// The system refused memory or a thread.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     Resources(String),
     /// The work was stopped from outside.
-    #[error("{0}")]
+    #[error("{}", printable(.0))]
     Stopped(String),
 }
 
@@ -156,11 +158,8 @@ pub struct SampleError {
 
 impl fmt::Display for SampleError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} failed on {} (sample {}): {}",
-            self.op, self.location, self.index, self.reason
-        )
+        let Self { op, location, index, reason, .. } = self;
+        f.write_str(&printable(&format!("{op} failed on {location} (sample {index}): {reason}")))
     }
 }
 

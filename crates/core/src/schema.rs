@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::units::printable;
 use crate::{DType, Error, Home, Result, Sample, Shape, Value};
 
 /// A field's name.
@@ -264,6 +265,6 @@ impl fmt::Display for Schema {
         if self.open {
             fields.push("...".into());
         }
-        write!(f, "{{{}}}", fields.join(", "))
+        write!(f, "{{{}}}", printable(&fields.join(", ")))
     }
 }

@@ -1,10 +1,25 @@
-//! Byte sizes and durations as people write them.
+//! Byte sizes, durations and text as people write and read them.
 
 use std::time::Duration;
 
 use crate::{Error, Result};
 
 const PREFIXES: [&str; 5] = ["", "k", "M", "G", "T"];
+
+/// `text` with the characters that a terminal would obey written as `\u001b`, which is also their
+/// form in JSON. Those are the controls other than newline and tab, and the bidirectional overrides.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for letter in text.chars() {
+        let is_override = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if is_override || letter.is_control() && !matches!(letter, '\n' | '\t') {
+            safe += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
+}
 
 /// Reads sizes such as `2GB` (powers of 1000), `512 MiB` (powers of 1024) and `1.5g`.
 pub fn parse_bytes(text: &str) -> Result<u64> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use feedline_cache::{Cache, CacheStats};
-use feedline_core::units::{format_bytes, format_number, format_seconds};
+use feedline_core::units::{format_bytes, format_number, format_seconds, printable};
 
 use super::verdict::percent;
 use super::{Stats, Verdict};
@@ -16,7 +16,7 @@ pub fn table(sections: impl IntoIterator<Item = (&'static str, Vec<String>)>) ->
         let titles = std::iter::once(title).chain(std::iter::repeat(""));
         titles.zip(lines).map(|(title, line)| format!("{title:8}{line}"))
     });
-    lines.collect::<Vec<_>>().join("\n")
+    printable(&lines.collect::<Vec<_>>().join("\n"))
 }
 
 pub fn steps(workers: &Shared) -> Vec<String> {

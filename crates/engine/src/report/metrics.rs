@@ -5,6 +5,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use feedline_core::units::printable;
 use serde::Serialize;
 
 use crate::measure::{Monitor, Times};
@@ -41,7 +42,8 @@ impl Families {
         let text = &mut self.texts[at].1;
         let _ = write!(text, "feedline_{name}{suffix}{{{}", self.own);
         for (label, value) in labels {
-            let value = value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let value =
+                printable(value).replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
             let _ = write!(text, ",{label}=\"{value}\"");
         }
         let _ = writeln!(text, "}} {value}");

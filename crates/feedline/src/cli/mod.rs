@@ -1,5 +1,13 @@
 //! The command line, which the Rust binary and the wheel's script share.
 
+/// Takes the place of the standard macro in all commands, so that no warning or error can bring a
+/// name from the data to the terminal unescaped.
+macro_rules! eprintln {
+    ($($arguments:tt)*) => {
+        std::eprintln!("{}", feedline_core::units::printable(&format!($($arguments)*)))
+    };
+}
+
 mod accelerator;
 mod bench;
 mod cache;
@@ -20,6 +28,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+use feedline_core::units::printable;
 
 pub use self::ray::Connect;
 use crate::{Dataset, Error};
@@ -75,10 +84,17 @@ trait Report: serde::Serialize + std::fmt::Display {
 
 /// Runs the command in `arguments`, the first of which is the program, and gives its exit code.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) -> u8 {
-    let Arguments { command, json } = match Arguments::try_parse_from(arguments) {
+    let arguments: Vec<OsString> = arguments.into_iter().collect();
+    let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments,
         Err(error) => {
-            let _ = error.print();
+            // The message quotes arguments, which a shell's glob may have taken from file names.
+            let is_plain = |text: &str| printable(text) == text;
+            if arguments.iter().all(|own| is_plain(&own.to_string_lossy())) {
+                let _ = error.print();
+            } else {
+                eprintln!("{}", error.to_string().trim_end());
+            }
             return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
         }
     };
@@ -153,7 +169,8 @@ fn write_table<const N: usize>(
     })
 }
 
-/// Unlike `println!`, this does not panic when the reader has left, as `head` does.
+/// All results go through this, so that no name in the data can control the terminal. Unlike
+/// `println!`, it does not panic when the reader has left, as `head` does.
 fn print(text: String) {
-    let _ = writeln!(io::stdout(), "{}", text.trim_end());
+    let _ = writeln!(io::stdout(), "{}", printable(text.trim_end()));
 }

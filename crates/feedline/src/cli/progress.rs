@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use feedline_core::units::format_bytes;
+use feedline_core::units::{format_bytes, printable};
 use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
 use crate::{Progress, ProgressStage};
@@ -15,7 +15,7 @@ fn drawing(text: impl Fn() -> String + Clone + Send + Sync + 'static) -> Progres
     }
     let style = ProgressStyle::with_template("{spinner} {text}").expect("the template is valid");
     let write = move |_: &ProgressState, to: &mut dyn fmt::Write| {
-        let _ = to.write_str(&text());
+        let _ = to.write_str(&printable(&text()));
     };
     let spinner = ProgressBar::new_spinner().with_style(style.with_key("text", write));
     spinner.enable_steady_tick(Duration::from_millis(100));
