@@ -291,9 +291,6 @@ def test_a_python_dataset_that_draws_is_refused():
     with pytest.raises(fl.SampleError, match="its items cannot be cached"):
         epoch(drawing.cache(), on_error="replace")
     assert counts(drawing.cache(allow_random=True)) == (0, 3)
-    (items := Items(3, id)).transform = ops.RandomCrop(3)
-    with pytest.raises(fl.ArgumentError, match="seems to apply random transforms"):
-        fl.from_python(items).cache()
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,9 @@ def test_ranks_and_jobs_never_do_the_work_twice(tmp_path):
             os.write(1, b"%d\\n" % sample["n"])
             return sample
         data = fl.from_arrays({{"n": np.arange(200)}}).map(fl.pure(work, version=1))
-        loader = fl.Loader(data.cache(dir="{tmp_path}", version=1), 10, shuffle=True)
+        # With allow_random, no sample is recomputed as a check.
+        data = data.cache(dir="{tmp_path}", version=1, allow_random=True)
+        loader = fl.Loader(data, 10, shuffle=True)
         print("ready", file=sys.stderr, flush=True)
         sys.stdin.read()
         assert sorted(n for batch in loader for n in batch["n"]) == list(range(200))

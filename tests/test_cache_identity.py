@@ -104,30 +104,14 @@ def test_all_that_it_holds_counts(tmp_path, form):
     assert [[hits(make(n)) for n in (1, 2, 1)] for make in HELD] == [[0, 0, 1]] * len(HELD)
 
 
-class Counter:
-    def __init__(self):
-        self.calls, self.seen, self.lock = 0, {}, threading.Lock()
+def test_what_it_writes_to_counts_as_it_is_when_the_cache_is_added(tmp_path):
+    def hits(table):
+        def step(sample):
+            return {"n": table.setdefault(int(sample["n"]), 0)}
 
-    def count(self, key):
-        with self.lock:
-            self.calls += 1
-            self.seen[key] = True
+        return counts(numbers(3).map(fl.pure(step, 1)).cache(dir=tmp_path, version=1))[0]
 
-
-def test_what_it_writes_to_does_not_count(tmp_path):
-    log, tally, counter, calls = [], {"calls": 0}, Counter(), 0
-
-    def step(sample):
-        nonlocal calls
-        calls += 1
-        log.append(calls)
-        tally["calls"] += 1
-        counter.count(calls)
-        return sample
-
-    for hits in (0, 3):
-        assert counts(numbers(3).map(fl.pure(step, 1)).cache(dir=tmp_path, version=1))[0] == hits
-    assert len(log) == counter.calls == 3
+    assert [hits({}), hits({}), hits({7: 1})] == [0, 3, 0]
 
 
 def test_each_new_cache_looks_again_and_a_copy_does_not(tmp_path):

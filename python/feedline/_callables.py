@@ -132,8 +132,8 @@ def pure(fn: Transform, version: str | int | None = None) -> Transform:
 
     Args:
         fn: A callable whose result depends on its sample alone.
-        version: Names this version of `fn`'s behaviour. With one, its results can be cached, and
-            it must be changed whenever they do.
+        version: Names this version of `fn`'s behaviour. With one, its results can be cached.
+            Change it to discard them.
     """
     if not callable(fn):
         raise ArgumentError(f"pure needs a callable, not {fn!r}")

@@ -79,6 +79,7 @@ class Dataset:
         return self._sample(index, None)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        _native.Cache.begin_pass()
         return (self[index] for index in range(len(self)))
 
     def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
@@ -157,6 +158,7 @@ class Dataset:
         """The same samples, each of which is made only once and then kept. By default in memory.
 
         What does not fit is made each time. A sample is made again when its file or a step changes.
+        Python code is run again for a few samples, to see whether it is random or has changed.
 
         Args:
             memory: The limit in memory, in bytes or as `"8GB"`. By default 0 if there is a
@@ -197,7 +199,7 @@ class Dataset:
         """Rows of `length` tokens that hold each token of each sample once.
 
         A row has `input_ids`, `labels`, `position_ids` and `segment_ids`. The steps so far run now,
-        with the draws of seed 0, and their tokens are kept in the user's cache folder.
+        and their tokens are kept in the user's cache folder, so those must not be random.
 
         Args:
             length: The tokens in a row.
@@ -210,6 +212,7 @@ class Dataset:
             skip_bad: Whether bad documents are counted and left out, instead of raising.
         """
         options = _sequences.packing_options(method, field, shift_labels, pad_id, skip_bad)
+        _native.Cache.refuse_random(self._native, "pack_sequences", [field, "labels"])
         packed = _packed(self, _checks.whole_number("length", length), options)
         for problem in packed._native.problems():
             log.warning("pack_sequences: %s", problem)

@@ -1,46 +1,50 @@
-"""What tells one callable or Python dataset from another, beside the version that it was given.
+"""A hash of a callable or a Python dataset: its code, and all that it holds or names.
 
-None of this can see every change. It only keeps a forgotten version from doing harm more often.
+The engine also recomputes a few cached samples and compares them. That finds what cannot be seen
+here, such as a file that the code reads. This finds what a few samples miss, such as one changed
+row of a table, and gives jobs with different settings separate entries.
 """
 
+import argparse
 import collections.abc
 import copyreg
 import dis
-import functools
 import hashlib
 import itertools
+import sys
+import sysconfig
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 _PLAIN = (type(None), bool, int, float, complex, str, range, np.generic, np.dtype)
-_UNSEEN = (types.ModuleType, collections.abc.Iterator)
 _DEEPEST = 32
 _MOST_VALUES = 200_000
 # Of a larger container, array or buffer, only a spread of this size is looked at.
 _MOST_ITEMS = 1000
 _MOST_BYTES = 1 << 20
-_CHANGING_METHODS = frozenset({"append", "extend", "add", "update", "setdefault", "put"})
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + "/", "/site-packages/", "/dist-packages/")
 
 
 def digest(value: Any) -> str:
-    """A hash of the code of `value` and of all that it holds, which is the same in every run."""
+    """A hash of the code of `value` and of all that it uses, which is the same in every run."""
     walk = _Walk()
     walk.visit(value, _DEEPEST)
+    walk.visit_named_members()
     return walk.hash.hexdigest()
 
 
-def seems_random(obj: Any) -> bool:
-    """Whether it is a dataset in torchvision's style, with a random transform."""
-    for _ in range(_DEEPEST):
-        attributes = getattr(obj, "__dict__", {})
-        text = "".join(repr(attributes.get(name)) for name in ("transform", "transforms"))
-        if any(word in text for word in ("Random", "Augment", "Jitter")):
-            return True
-        obj = attributes.get("dataset")
-    return False
+def _library_of(module: Any) -> Any:
+    """The installed package that has the module of this name, or None if the user wrote it."""
+    package = sys.modules.get(str(module).partition(".")[0])
+    if package is None or package.__name__ in ("__main__", "__mp_main__"):
+        return None
+    file = getattr(sys.modules.get(module, package), "__file__", None)
+    is_installed = isinstance(file, str) and any(folder in file for folder in _LIBRARY_FOLDERS)
+    is_built_in = package.__name__ in sys.builtin_module_names
+    return package if is_installed or is_built_in or package.__name__ == "feedline" else None
 
 
 class _Walk:
@@ -49,8 +53,10 @@ class _Walk:
         self._values_left = _MOST_VALUES
         # By id, each with its turn. They are held so that no id comes twice.
         self._seen: dict[int, tuple[int, Any]] = {}
-        # The methods that the code met so far may call.
-        self._called = {"__call__", "__getitem__", "forward"}
+        # The attributes that the code met so far may read.
+        self._names = {"__call__", "__getattr__", "__getitem__", "forward"}
+        # By the id of each class, module or namespace, the members that have not been visited.
+        self._scopes: dict[int, dict[str, Any]] = {}
 
     def _note(self, *parts: Any) -> None:
         self.hash.update(ascii(parts).encode())
@@ -59,19 +65,30 @@ class _Walk:
         self._values_left -= 1
         if isinstance(value, _PLAIN):
             self._note(value)
-        elif isinstance(value, type):
-            self._note(value.__qualname__)
         elif id(value) in self._seen:
             self._note("again", self._seen[id(value)][0])
         else:
-            self._note(type(value).__qualname__)
+            self._note((value if isinstance(value, type) else type(value)).__qualname__)
             if not isinstance(value, tuple | bytes | frozenset):
                 self._seen[id(value)] = (len(self._seen), value)
-            if depth > 0 and self._values_left > 0 and not isinstance(value, _UNSEEN):
+            if (
+                depth > 0
+                and self._values_left > 0
+                and not isinstance(value, collections.abc.Iterator)
+            ):
                 try:
                     self._visit_all(self._parts(value), depth - 1)
                 except Exception:  # Locks, connections and the like are known by their type.
                     self._note("opaque")
+
+    def visit_named_members(self) -> None:
+        """Visits the members that any code names, including the code of those members."""
+        while named := [
+            (name, scope.pop(name))
+            for scope in self._scopes.values()
+            for name in sorted(self._names & scope.keys())
+        ]:
+            self._visit_all(named, _DEEPEST)
 
     def _visit_all(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
@@ -82,11 +99,23 @@ class _Walk:
         if kind is types.FunctionType:
             yield from self._function_parts(value)
         elif kind is types.CodeType:
-            self._called.update(value.co_names)
+            self._names.update(value.co_names)
             yield from (value.co_code, value.co_names, value.co_consts)
         elif kind is types.MethodType:
-            self._called.add(value.__name__)
-            yield from (value.__name__, value.__self__)
+            yield from (value.__func__, value.__self__)
+        elif kind in (staticmethod, classmethod):
+            yield value.__func__
+        elif kind is property:
+            yield value.fget
+        elif isinstance(value, type):
+            self._add_class(value)
+            yield None if _library_of(value.__module__) else vars(value).get("__init__")
+        elif isinstance(value, types.ModuleType):
+            yield value.__name__
+            if library := _library_of(value.__name__):
+                yield vars(library).get("__version__")
+            else:
+                self._add_scope(value, {k: v for k, v in vars(value).items() if k[:2] != "__"})
         elif kind in (list, tuple, dict):
             yield len(value)
             yield from _spread(value.items() if kind is dict else value)
@@ -103,40 +132,52 @@ class _Walk:
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
         code = function.__code__
         yield from (function.__qualname__, code, function.__defaults__, function.__kwdefaults__)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if cell != types.CellType() and not _is_state(name, cell.cell_contents, [code]):
-                yield cell.cell_contents
+        yield from (
+            cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
+        )
+        # A library's globals hold its caches and registries, which differ from run to run.
+        if library := _library_of(function.__globals__.get("__name__")):
+            yield vars(library).get("__version__")
+            return
+        for name in sorted(set(_global_names(code)) & function.__globals__.keys()):
+            value = function.__globals__[name]
+            if type(value) is argparse.Namespace:
+                # Most of a script's arguments, such as the learning rate, are for other code.
+                self._add_scope(value, vars(value))
+            else:
+                yield value
 
     def _object_parts(self, obj: Any) -> Iterator[Any]:
-        """Its methods that may run, and what pickling would keep of it."""
-        methods = self._methods(type(obj))
-        yield from methods
+        """What pickling would keep of it."""
+        self._add_class(type(obj))
         reduced = copyreg.dispatch_table.get(type(obj), lambda obj: obj.__reduce_ex__(5))(obj)
         if isinstance(reduced, str):
-            yield reduced
+            # A decorator such as `functools.cache` is pickled by its name.
+            yield from (reduced, getattr(obj, "__wrapped__", None))
             return
         _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-        yield from (arguments, list(items or ()), list(pairs or ()))
-        codes = [method.__code__ for method in methods]
-        # An object with slots has two dicts.
-        for part in state if type(state) is tuple else [state]:
-            if type(part) is dict:
-                part = {name: it for name, it in part.items() if not _is_state(name, it, codes)}
-            yield part
+        yield from (arguments, list(items or ()), list(pairs or ()), state)
 
-    def _methods(self, kind: type) -> list[types.FunctionType]:
-        known = {
-            name: member
-            for base in reversed(kind.__mro__)
-            for name, member in vars(base).items()
-            if isinstance(member, types.FunctionType) and name != "__init__"
-        }
-        found: list[types.FunctionType] = []
-        names = self._called
-        while more := [known.pop(name) for name in sorted(names & known.keys())]:
-            found += more
-            names = {name for method in more for name in method.__code__.co_names}
-        return found
+    def _add_class(self, kind: type) -> None:
+        for base in (base for base in kind.__mro__ if id(base) not in self._scopes):
+            is_own = _library_of(base.__module__) is None
+            members = {
+                name: member
+                for name, member in vars(base).items()
+                if name != "__init__" and (is_own or isinstance(member, types.FunctionType))
+            }
+            self._add_scope(base, members)
+
+    def _add_scope(self, owner: Any, members: Mapping[str, Any]) -> None:
+        self._scopes.setdefault(id(owner), dict(members))
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    """The globals that `code` and the functions within it read."""
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
 
 
 def _spread(items: Collection[Any]) -> Iterator[Any]:
@@ -152,32 +193,3 @@ def _array_parts(array: Any) -> Iterator[Any]:
         flat = array.flat if is_ours else array.reshape(-1)
         some = flat[:: len(flat) // _MOST_ITEMS + 1].tolist()
         yield some if is_ours and array.dtype.hasobject else ascii(some)
-
-
-def _is_state(name: Any, value: Any, codes: Iterable[types.CodeType]) -> bool:
-    """Whether `codes` change this variable or attribute, as they would a count of calls."""
-    # An array's `add` gives a new one.
-    is_container = not hasattr(type(value), "reshape")
-    changes = map(_changes, codes)
-    return any(name in written or (is_container and name in grown) for written, grown in changes)
-
-
-@functools.lru_cache(maxsize=256)
-def _changes(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The names that `code` assigns to or into, and those that it calls a changing method of."""
-    written, grown = set(), set()
-    # For each place in the source, the last name of the expression that starts there.
-    names: dict[Any, str] = {}
-    for op in dis.get_instructions(code):
-        start = op.positions and (op.positions.lineno, op.positions.col_offset)
-        if op.opname == "STORE_DEREF":
-            written.add(op.argval)
-        elif op.opname == "STORE_ATTR":
-            written.update([op.argval, names.get(start, "")])
-        elif op.opname == "STORE_SUBSCR":
-            written.add(names.get(start, ""))
-        elif op.opname in ("LOAD_METHOD", "LOAD_ATTR") and op.argval in _CHANGING_METHODS:
-            grown.add(names.get(start, ""))
-        elif op.opname in ("LOAD_DEREF", "LOAD_ATTR") and start and start[1] is not None:
-            names[start] = op.argval
-    return frozenset(written), frozenset(grown)

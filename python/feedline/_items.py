@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _identity, _native
+from feedline import _native
 from feedline._callables import Lender, Misfit
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError
@@ -39,7 +39,7 @@ class GetItem(Lender):
         self._names = names
 
     def may_be_cached(self) -> bool:
-        return not _identity.seems_random(self.obj)
+        return True
 
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
         item, names = self.obj[row["index"]], self._names

@@ -9,10 +9,12 @@ use feedline_core::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::locks::Locks;
+use crate::validation::Validation;
 
 const MOST_CHOICES: usize = 4096;
 /// Far more than are foreseen at once.
 const MOST_PASSED: usize = 1 << 14;
+const MAX_VALIDATIONS: usize = 1 << 12;
 const CHOICE_BITS: u64 = 0xffff;
 
 /// The states of the warning, after 0.
@@ -41,12 +43,15 @@ pub struct Notices {
     pub unstorable: AtomicU64,
     pub bypassed: AtomicU64,
     pub is_hurried: AtomicU64,
+    /// How many passes over any data have begun.
+    pub passes: AtomicU64,
     warning_state: AtomicU64,
     warning: [AtomicU8; 1024],
     /// Each has a question's high bits, and one more than its answer.
     choices: [AtomicU64; MOST_CHOICES],
     /// The ids of the entries that their next lookup is to pass over.
     passed: [AtomicU64; MOST_PASSED],
+    validations: [Validation; MAX_VALIDATIONS],
 }
 
 pub struct Board {
@@ -112,6 +117,21 @@ impl Notices {
     /// Whether `id` was to be passed over, which it then no longer is.
     pub fn take_passed(&self, id: u64) -> bool {
         self.passed[id as usize % MOST_PASSED].compare_exchange(id, 0, Relaxed, Relaxed).is_ok()
+    }
+
+    /// The slot of the collection with `salt`, unless too many others have taken theirs.
+    pub fn validation_slot(&self, salt: u64) -> Option<usize> {
+        let owner = salt | 1;
+        let mut slots =
+            (0..16).map(|step| (salt as usize % MAX_VALIDATIONS + step) % MAX_VALIDATIONS);
+        slots.find(|&slot| {
+            let taken = self.validations[slot].owner.compare_exchange(0, owner, Relaxed, Relaxed);
+            taken.is_ok() || taken == Err(owner)
+        })
+    }
+
+    pub fn validation(&self, slot: usize) -> &Validation {
+        &self.validations[slot]
     }
 
     fn slots_for(&self, question: u64) -> impl Iterator<Item = &AtomicU64> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 use feedline_core::{PerProcess, Result, cache_root};
@@ -40,6 +41,15 @@ impl Machine {
 /// How much of its files a cache may expect to stay in RAM, on a machine with so much `memory`.
 pub fn page_cache_share(memory: u64) -> u64 {
     memory / 2
+}
+
+/// Tells all caches of this process that a pass over some data begins. User code may have changed
+/// since the last one, so they validate their next hits again.
+pub fn begin_pass() {
+    let Ok(living) = LIVING.try_read() else { return };
+    for cache in living.iter().flatten().filter_map(|(_, cache)| cache.upgrade()) {
+        cache.board.passes.fetch_add(1, Relaxed);
+    }
 }
 
 /// The tiers that one call of `cache` has set up.

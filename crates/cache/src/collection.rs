@@ -14,6 +14,7 @@ use crate::entry::{Draft, Found, Key, Making};
 use crate::locks::{Guard, Locks};
 use crate::pace::{Pace, READ_MARGIN, is_read_whole};
 use crate::tier::{Level, Medium, Tier};
+use crate::validation::Validation;
 use crate::{Cache, Hit, now};
 
 /// How long to wait for another's work on an entry: at least this, or so many times the usual.
@@ -44,6 +45,8 @@ pub struct Label {
     pub is_remote: bool,
     /// The age at which an entry is made again.
     pub ttl: Option<Duration>,
+    /// Whether user code makes its entries, so that some must be recomputed and compared.
+    pub needs_validation: bool,
 }
 
 /// The entries of one source after some steps.
@@ -53,6 +56,9 @@ pub struct Collection {
     pub(crate) name: String,
     pub(crate) salt: u64,
     pub(crate) pace: Pace,
+    /// Its slot on the board, and what it uses if the board has none left.
+    pub(crate) validation_slot: Option<usize>,
+    pub(crate) local_validation: Validation,
     /// The count, the bytes and the microseconds of the entries that this process has seen whole.
     seen: [AtomicU64; 3],
     tiers: PerProcess<OnceLock<Vec<Tier>>>,
@@ -86,7 +92,21 @@ impl Collection {
         }
         let (name, pace) = (format!("{hash:032x}"), Pace::new(cache.machine.cores));
         let (seen, tiers) = Default::default();
-        Arc::new(Self { cache: cache.clone(), label, name, salt: hash as u64, pace, seen, tiers })
+        let salt = hash as u64;
+        Arc::new(Self {
+            cache: cache.clone(),
+            validation_slot: label
+                .needs_validation
+                .then(|| cache.board.validation_slot(salt))
+                .flatten(),
+            local_validation: Validation::default(),
+            label,
+            name,
+            salt,
+            pace,
+            seen,
+            tiers,
+        })
     }
 
     /// The cache that it is in.
@@ -145,7 +165,8 @@ impl Collection {
 
     /// The time before which an entry is too old.
     pub(crate) fn oldest(&self) -> u64 {
-        self.lifetime().map_or(0, |lifetime| now().saturating_sub(lifetime))
+        let valid_since = self.validation().map_or(0, |own| own.valid_since.load(Relaxed));
+        self.lifetime().map_or(0, |lifetime| now().saturating_sub(lifetime)).max(valid_since)
     }
 
     fn lifetime(&self) -> Option<u64> {

@@ -9,6 +9,7 @@ mod board;
 mod cache;
 mod choice;
 mod collection;
+mod derived;
 mod disk;
 mod entry;
 mod hit;
@@ -23,14 +24,16 @@ mod sample;
 mod shortcuts;
 mod stats;
 mod tier;
+mod validation;
 
 use feedline_core::lock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use cache::{Cache, Machine, page_cache_share};
+pub use cache::{Cache, Machine, begin_pass, page_cache_share};
 pub use choice::Question;
 pub use collection::{Claim, Collection, DISK_READ, Label, Lookup};
-pub use disk::manage::{Cached, Removed, clear, list, prune};
+pub use derived::{DerivedKind, JOB_LOCK, JOB_MAGIC, is_job_folder};
+pub use disk::manage::{Cached, DerivedFiles, Removed, clear, list, list_derived, prune};
 pub use entry::Key;
 pub use hit::Hit;
 pub use nameless::Ticket;
@@ -39,6 +42,7 @@ pub use outlook::Outlook;
 pub use pace::READ_MARGIN;
 pub use sample::{Objects, Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
+pub use validation::REPEATS;
 
 fn milliseconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)

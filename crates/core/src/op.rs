@@ -194,6 +194,12 @@ pub trait Callable: Send + Sync {
         false
     }
 
+    /// An opaque object of its results as bytes, for comparing them. `None` if it has no such form.
+    #[doc(hidden)]
+    fn serialize(&self, _object: &crate::Object) -> Option<Vec<u8>> {
+        None
+    }
+
     /// Wraps the whole life of a worker thread, for runtimes that keep state per thread.
     fn host_thread(&self, work: &mut (dyn FnMut() + Send)) {
         work();

@@ -29,6 +29,8 @@ pub use dataset::{Portions, Storage};
 #[doc(hidden)]
 pub use feed::{Feed, FeedOptions};
 #[doc(hidden)]
+pub use feedline_cache::{JOB_LOCK, JOB_MAGIC, is_job_folder};
+#[doc(hidden)]
 pub use job::{Draws, Listed};
 pub use loader::{
     Batches, BlockShuffle, Buckets, Budget, Loader, LoaderOptions, Lookup, Notice, OnError, Pass,

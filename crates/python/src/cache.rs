@@ -9,9 +9,11 @@ use feedline_cache::{Objects, Ticket};
 use feedline_core::Object;
 use pyo3::prelude::*;
 
+use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::from_python::Stored;
 use crate::plain;
+use crate::waiting::interruptibly;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -30,7 +32,7 @@ pub struct CacheArguments {
 }
 
 #[derive(Debug)]
-struct PythonObjects;
+pub struct PythonObjects;
 
 impl Objects for PythonObjects {
     fn flatten(&self, object: &Object) -> Result<Vec<u8>, String> {
@@ -45,6 +47,12 @@ impl Objects for PythonObjects {
 
     fn revive(&self, bytes: &[u8]) -> Option<Object> {
         Python::try_attach(|py| Some(Arc::new(plain::revive(py, bytes)?.unbind()) as Object))?
+    }
+
+    fn copy(&self, object: &Object) -> Option<Object> {
+        // Only a callable's result is handed out itself. Any other object is copied on its way.
+        let is_result = object.is::<Py<PyAny>>();
+        if is_result { self.revive(&self.flatten(object).ok()?) } else { Some(object.clone()) }
     }
 }
 
@@ -72,6 +80,27 @@ impl Cache {
         )
         .or_raise(py)
         .map(Self)
+    }
+
+    /// Has all caches validate their next hits again.
+    #[staticmethod]
+    fn begin_pass() {
+        feedline_cache::begin_pass();
+    }
+
+    /// Raises if `job` would keep one draw of random `fields` for all epochs.
+    #[staticmethod]
+    fn refuse_random(
+        py: Python<'_>,
+        dataset: &Dataset,
+        job: String,
+        fields: Vec<String>,
+    ) -> PyResult<()> {
+        let dataset = dataset.0.clone();
+        interruptibly(py, move |progress| {
+            let fields: Vec<&str> = fields.iter().map(String::as_str).collect();
+            dataset.refuse_random(&job, &fields, &progress)
+        })
     }
 
     fn ticket(&self) -> (u32, u64) {

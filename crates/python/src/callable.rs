@@ -1,13 +1,15 @@
 //! Python callables as steps, run on the engine's threads.
 
 use feedline::{Call, Fault, Sample};
-use feedline_core::Callable;
+use feedline_cache::Objects;
+use feedline_core::{Callable, Object};
 use pyo3::exceptions::{PyException, PyImportError, PyMemoryError, PyNameError, PyOSError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyWeakrefReference};
 use pyo3::{IntoPyObjectExt, intern};
 
+use crate::cache::PythonObjects;
 use crate::from_python;
 use crate::isolation::mark_engine_thread;
 use crate::shutdown::{call_or_park, hosting};
@@ -85,6 +87,10 @@ impl Callable for PythonCallable {
     fn call(&self, sample: Sample, call: Call) -> Result<Sample, Fault> {
         Python::try_attach(|py| self.call_attached(py, sample, call))
             .unwrap_or_else(|| Err(Fault::fatal("Python is shutting down")))
+    }
+
+    fn serialize(&self, object: &Object) -> Option<Vec<u8>> {
+        PythonObjects.flatten(object).ok()
     }
 
     /// One thread state for the thread's whole life, so that `threading.local` values last.

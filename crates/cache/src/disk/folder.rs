@@ -76,7 +76,7 @@ pub fn choice_path(collection: &Path, question: u64) -> PathBuf {
     collection.join(format!("{question:016x}.choice"))
 }
 
-fn is_hex(text: &str, len: usize) -> bool {
+pub fn is_hex(text: &str, len: usize) -> bool {
     text.len() == len && text.bytes().all(|letter| matches!(letter, b'0'..=b'9' | b'a'..=b'f'))
 }
 
@@ -275,7 +275,7 @@ impl Stock {
     }
 }
 
-fn remove_if_there(path: &Path) -> io::Result<()> {
+pub fn remove_if_there(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -13,6 +13,7 @@ use super::About;
 use super::folder::{Folder, Ledger, Segment, Stock, segment_path};
 use super::index::Progress;
 use super::writer::Writer;
+use crate::derived::{Derived, DerivedKind};
 use crate::now;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -33,6 +34,19 @@ pub struct Cached {
     /// The size of its files.
     pub bytes: u64,
     /// In seconds since 1970.
+    pub last_used: u64,
+}
+
+/// All derived files of one kind.
+#[derive(Debug, Serialize)]
+pub struct DerivedFiles {
+    /// Their kind, whose name is their id.
+    pub id: DerivedKind,
+    /// How many files or jobs there are.
+    pub entries: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// The latest use of any, in seconds since 1970.
     pub last_used: u64,
 }
 
@@ -63,6 +77,21 @@ pub fn list(dir: &Path) -> Result<Vec<Cached>> {
     Ok(stocks.into_iter().rev().filter(|stock| stock.bytes > 0).map(describe).collect())
 }
 
+/// What the cache at `dir` holds beside samples.
+pub fn list_derived(dir: &Path) -> Vec<DerivedFiles> {
+    let all = Derived::all_in(dir);
+    let describe = |kind| {
+        let files = all.iter().filter(move |file| file.kind == kind && file.bytes > 0);
+        Some(DerivedFiles {
+            id: kind,
+            entries: files.clone().count() as u64,
+            bytes: files.clone().map(|file| file.bytes).sum(),
+            last_used: files.map(|file| file.last_used).max()? / 1000,
+        })
+    };
+    DerivedKind::ALL.into_iter().filter_map(describe).collect()
+}
+
 fn describe(stock: Stock) -> Cached {
     let About { source, steps, version, .. } =
         stock.about().unwrap_or(About { source: "unknown".into(), ..About::default() });
@@ -85,10 +114,12 @@ fn describe(stock: Stock) -> Cached {
     }
 }
 
-/// Removes the datasets whose ids begin with any of `ids`, or all if there are none.
+/// Removes the datasets whose ids begin with any of `ids` and the kinds of derived files that `ids`
+/// name, or everything if there are none.
 pub fn clear(dir: &Path, ids: &[String]) -> Result<Removed> {
     let known = existing(dir)?.map(|folder| folder.stocks()).unwrap_or_default();
-    for id in ids {
+    let is_kind = |id: &str| DerivedKind::ALL.iter().any(|kind| kind.name() == id);
+    for id in ids.iter().filter(|id| !is_kind(id)) {
         let count = known.iter().filter(|stock| stock.name.starts_with(id)).count();
         if count != 1 || id.is_empty() {
             let (dir, which) = (dir.display(), if count == 0 { "no" } else { "more than one" });
@@ -99,17 +130,59 @@ pub fn clear(dir: &Path, ids: &[String]) -> Result<Removed> {
     }
     let is_named =
         |stock: &Stock| ids.is_empty() || ids.iter().any(|id| stock.name.starts_with(id));
-    remove(dir, |stock, _| is_named(stock).then_some(0))
+    let mut removed = remove(dir, |stock, _| is_named(stock).then_some(0))?;
+    for file in Derived::all_in(dir) {
+        let goes = ids.is_empty() || ids.iter().any(|id| id == file.kind.name());
+        removed.settle(&file, goes).map_err(failure(dir))?;
+    }
+    Ok(removed)
 }
 
-/// Removes the datasets that were last used more than `older_than` ago, and then the least recently
-/// used entries until at most `max_size` bytes are left.
+/// Removes the entries of one collection.
+pub fn remove_collection(dir: &Path, name: &str) -> Result<()> {
+    remove(dir, |stock, _| (stock.name == name).then_some(0)).map(drop)
+}
+
+/// Removes what was last used more than `older_than` ago, and then the least recently used entries
+/// and files until at most `max_size` bytes are left.
 pub fn prune(dir: &Path, max_size: Option<u64>, older_than: Option<Duration>) -> Result<Removed> {
     let oldest = older_than.map_or(0, |age| now().saturating_sub(age.as_millis() as u64));
-    remove(dir, |stock, ledger| match stock.last_used < oldest {
+    let stocks = existing(dir)?.map(|folder| folder.stocks()).unwrap_or_default();
+    // A listing cannot be made again, so it is the last to go for lack of room.
+    let priority = |file: &Derived| (file.kind == DerivedKind::Listings, file.last_used);
+    let mut files = Derived::all_in(dir);
+    files.sort_by_key(priority);
+    let mut later_bytes: u64 = files.iter().map(|file| file.bytes).sum();
+    let mut derived = Removed::default();
+    for file in &files {
+        // It stays if there is room for it and for all that would go after it.
+        let later_stocks = stocks.iter().filter(|stock| (false, stock.last_used) > priority(file));
+        let needed =
+            derived.bytes_left + later_bytes + later_stocks.map(|own| own.bytes).sum::<u64>();
+        let goes = file.last_used < oldest || max_size.is_some_and(|size| needed > size);
+        derived.settle(file, goes).map_err(failure(dir))?;
+        later_bytes -= file.bytes;
+    }
+    let max_size = max_size.map(|size| size.saturating_sub(derived.bytes_left));
+    let mut removed = remove(dir, |stock, ledger| match stock.last_used < oldest {
         true => Some(0),
         false => max_size.filter(|&size| ledger.used > size),
-    })
+    })?;
+    removed.bytes += derived.bytes;
+    removed.bytes_left += derived.bytes_left;
+    Ok(removed)
+}
+
+impl Removed {
+    /// Deletes `file` if it `goes` and is not in use, and counts it either way.
+    fn settle(&mut self, file: &Derived, goes: bool) -> io::Result<()> {
+        if goes && file.remove()? {
+            self.bytes += file.bytes;
+        } else {
+            self.bytes_left += file.bytes;
+        }
+        Ok(())
+    }
 }
 
 /// Cuts the segment of which only a part has to go.

@@ -25,8 +25,8 @@ use serde::{Deserialize, Serialize};
 
 use self::catalogue::{Catalogue, Place, UNIT};
 pub use self::extent::Extent;
-pub use self::folder::Folder;
 use self::folder::{ABOUT, Ledger, choice_path, make_private_folder, private};
+pub use self::folder::{Folder, is_hex, remove_if_there};
 use self::index::{LINE, Line};
 use self::packing::Packer;
 pub use self::packing::Stakes;

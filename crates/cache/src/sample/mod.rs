@@ -9,6 +9,7 @@ use std::time::Duration;
 use feedline_core::{Array, Buffer, DType, Fault, Name, Object, Spares, Value, byte_len};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use xxhash_rust::xxh3::Xxh3;
 
 use self::stored::CachedArray;
 use crate::entry::Making;
@@ -25,6 +26,11 @@ pub trait Objects: fmt::Debug + Send + Sync {
 
     /// `None` if the bytes are not from `flatten`.
     fn revive(&self, bytes: &[u8]) -> Option<Object>;
+
+    /// An equal object that user code can change without changing `object`, if there is one.
+    fn copy(&self, object: &Object) -> Option<Object> {
+        self.revive(&self.flatten(object).ok()?)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -99,6 +105,21 @@ impl<'a> Packer<'a, '_> {
     }
 }
 
+/// A hash of the values of an entry with these `parts`. Its note is left out.
+fn digest(parts: &[&[u8]]) -> u128 {
+    let mut hasher = Xxh3::new();
+    if let Some((outline, large)) = parts.split_first() {
+        let fields = postcard::take_from_bytes::<Vec<(String, Node)>>(outline);
+        let note = fields.map_or(0, |(_, note)| note.len());
+        hasher.update(&outline[..outline.len() - note]);
+        for part in large {
+            hasher.update(&part.len().to_le_bytes());
+            hasher.update(part);
+        }
+    }
+    hasher.digest128()
+}
+
 impl<'a> Packed<'a> {
     /// Otherwise it says which field cannot be stored.
     pub fn new(
@@ -121,6 +142,11 @@ impl<'a> Packed<'a> {
 
     fn parts(&self) -> Vec<&[u8]> {
         std::iter::once(&self.outline[..]).chain(self.large.iter().copied()).collect()
+    }
+
+    /// A hash of its values.
+    pub fn digest(&self) -> u128 {
+        digest(&self.parts())
     }
 
     /// About the bytes that it takes in a tier.
@@ -155,6 +181,12 @@ impl Claim {
 }
 
 impl Hit {
+    /// The [`Packed::digest`] of the sample that was stored.
+    pub fn digest(&self) -> Result<u128, Fault> {
+        let parts = self.copy_all()?;
+        Ok(digest(&parts.iter().map(|part| &part[..]).collect::<Vec<_>>()))
+    }
+
     /// The sample. If this fails, the hit has failed or there was no memory.
     pub fn unpack(
         self: &Arc<Self>,

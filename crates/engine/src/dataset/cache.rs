@@ -84,7 +84,7 @@ impl Dataset {
         })
     }
 
-    fn shares(&self) -> Vec<Share> {
+    pub(super) fn shares(&self) -> Vec<Share> {
         let (len, programs) = (self.len(), &self.pipeline.programs);
         let probes = len.min(PROBES + PROBES_PER_BRANCH * programs.len() as u64);
         let mut found = vec![Vec::new(); programs.len()];

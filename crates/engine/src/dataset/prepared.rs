@@ -4,17 +4,19 @@
 //! the dataset's version, a checksum of the table, and a mark that ends in the format's version. It
 //! gets its name only when it is whole. One that does not match is made again.
 
-use std::fs::{self, File};
+use std::fs::{self, File, FileTimes};
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use feedline_core::seed::{combine, hash_bytes};
+use feedline_cache::REPEATS;
+use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
 use feedline_core::{Error, Progress, Result, Step, cache_folder, lock_file, scratch_file};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Dataset;
+use super::{Dataset, Located};
 use crate::pipeline::describe;
 
 const MARK: &[u8; 16] = b"feedline pass  \x01";
@@ -51,6 +53,8 @@ fn read<T: DeserializeOwned>(path: &Path, version: u64) -> Option<Prepared<T>> {
     file.read_exact_at(&mut table, body)
         .ok()
         .filter(|()| found[..] == trailer(body, version, &table))?;
+    // `feedline cache prune` goes by this time, which a file system may not keep by itself.
+    let _ = file.set_times(FileTimes::new().set_accessed(SystemTime::now()));
     Some(Prepared {
         table: postcard::from_bytes(&table).ok()?,
         file,
@@ -79,6 +83,76 @@ fn write<T: Serialize>(
 }
 
 impl Dataset {
+    /// The version under which a job's results may be kept, or `None` if a change could go unseen.
+    ///
+    /// It covers what user code now gives for a few samples, since its identity may not show an edit.
+    #[doc(hidden)]
+    pub fn results_version(&self, progress: &Progress) -> Result<Option<u64>> {
+        // Every job starts here.
+        feedline_cache::begin_pass();
+        let reads_files = self.steps().any(|step| matches!(step, Step::Op(op) if op.reads_files()))
+            || self.pipeline.branches().any(|branch| branch.source.terms().objection.is_some());
+        if reads_files {
+            return Ok(None);
+        }
+        let Some(mut version) = self.version(progress)? else { return Ok(None) };
+        for at in self.examples() {
+            progress.check()?;
+            let program = &self.pipeline.programs[at.branch];
+            // The job itself reports a sample that fails.
+            if let Ok(Some(digest)) =
+                program.fresh_digest(at, derive(Purpose::Draws, 0, 0), |_| true)
+            {
+                version = combine(version, digest as u64);
+            }
+        }
+        Ok(Some(version))
+    }
+
+    /// Refuses user code that gives random `fields`, since `job` would keep one draw for all epochs.
+    #[doc(hidden)]
+    pub fn refuse_random(&self, job: &str, fields: &[&str], progress: &Progress) -> Result<()> {
+        let examples = self.examples();
+        for &at in &examples {
+            let program = &self.pipeline.programs[at.branch];
+            if program.marks().any(|mark| mark.collection.cache().options().allow_random) {
+                continue;
+            }
+            let digest = |epoch| {
+                let draws = derive(Purpose::Draws, 0, epoch);
+                program.fresh_digest(at, draws, |name| fields.contains(&name)).ok().flatten()
+            };
+            let Some(first) = digest(0) else { continue };
+            let rows = examples.iter().filter(|other| other.branch == at.branch).count();
+            for epoch in 1..=REPEATS.div_ceil(rows as u64) {
+                progress.check()?;
+                if digest(epoch).is_some_and(|again| again != first) {
+                    return Err(Error::Argument(format!(
+                        "{job}: the steps gave two different results for {}, so they are random, and \
+                         every epoch would repeat one draw; apply the random part in a map after \
+                         {job}, or put .cache(allow_random=True) before it to keep one draw",
+                        program.branch.source.location(at.row)
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A few samples of each branch that are cheap to read, if there is any user code.
+    fn examples(&self) -> Vec<Located> {
+        let shares = if self.has_callables() { self.shares() } else { Vec::new() };
+        let mut examples = Vec::new();
+        for (branch, share) in shares.into_iter().enumerate() {
+            examples.extend(share.examples.into_iter().map(|row| Located {
+                branch,
+                row,
+                occurrence: 0,
+            }));
+        }
+        examples
+    }
+
     /// What `build` writes and gives. It runs once for each version of the dataset and each `purpose`,
     /// whichever processes want it together; or each time, if a change could go unseen.
     pub(super) fn prepared<T: Serialize + DeserializeOwned>(
@@ -87,8 +161,7 @@ impl Dataset {
         progress: &Progress,
         build: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>,
     ) -> Result<Prepared<T>> {
-        let reads_files = self.steps().any(|step| matches!(step, Step::Op(op) if op.reads_files()));
-        let version = if reads_files { None } else { self.version(progress)? };
+        let version = self.results_version(progress)?;
         let place = cache_folder("prepared")
             .ok()
             .map(|folder| folder.join(format!("{:016x}", self.name_for(purpose))));

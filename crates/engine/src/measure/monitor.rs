@@ -103,8 +103,9 @@ impl Monitor {
         lock(self.engine.get()).as_ref().map_or(self.options.front, |(_, front)| *front)
     }
 
-    /// The time until now does not count.
+    /// Every kind of loader calls this before each pass. The time until now does not count.
     pub fn begin_pass(&self, epoch: u64) {
+        feedline_cache::begin_pass();
         self.journal.open().begin_pass(epoch);
     }
 

@@ -157,15 +157,27 @@ impl Stretch {
     }
 
     /// Turns the values of `row` into its cells. Those that fit a slot of `seat` are written there.
+    #[inline]
     pub fn run(
         &self,
+        row: &mut Row,
+        cx: &mut Context,
+        seat: Option<&mut Seat<'_>>,
+    ) -> Result<(), Fault> {
+        self.run_with(self.must_not_draw, row, cx, seat)
+    }
+
+    /// The same, with or without seeds for the callables.
+    pub fn run_with(
+        &self,
+        must_not_draw: bool,
         row: &mut Row,
         cx: &mut Context,
         mut seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Fault> {
         self.run_head(row, cx, seat.take_if(|_| self.hops.is_empty()))?;
         for (number, hop) in self.hops.iter().enumerate() {
-            let call = Call::new(cx.seed_at(hop.place), hop.feeds_callable, self.must_not_draw);
+            let call = Call::new(cx.seed_at(hop.place), hop.feeds_callable, must_not_draw);
             cx.enter(hop.place.timer);
             let sample = catch_panic(|| hop.callable().call(row.take_sample(), call))
                 .map_err(|fault| fault.in_op(hop.callable().name()))?;

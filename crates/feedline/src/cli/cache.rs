@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use feedline_cache::{Cached, Removed};
+use feedline_cache::{Cached, DerivedFiles, DerivedKind, Removed};
 use feedline_core::cache_root;
 use feedline_core::units::{format_bytes, format_duration, parse_bytes, parse_duration};
 use serde::Serialize;
@@ -26,11 +26,11 @@ pub struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List the cached datasets, the most recently used first
+    /// List the cached datasets, the most recently used first, and all else that Feedline keeps
     Ls,
     /// Read a dataset, and cache all of it. A recipe runs up to its first random op
     Warm(Box<warm::Arguments>),
-    /// Delete cached datasets, and no other file
+    /// Delete what `ls` shows, and no other file
     Clear {
         /// The ids that `ls` shows. By default all
         ids: Vec<String>,
@@ -41,7 +41,7 @@ enum Action {
         /// Leave at most this much, such as 50GB
         #[arg(long, group = "limit", value_parser = parse_bytes)]
         max_size: Option<u64>,
-        /// Delete the datasets that were last used before this long ago, such as 30d or 12h
+        /// Delete what was last used before this long ago, such as 30d or 12h
         #[arg(long, group = "limit", value_parser = parse_duration)]
         older_than: Option<Duration>,
     },
@@ -52,6 +52,7 @@ struct Listing {
     dir: String,
     bytes: u64,
     datasets: Vec<Cached>,
+    derived: Vec<DerivedFiles>,
 }
 
 #[derive(Serialize)]
@@ -72,10 +73,13 @@ pub fn run(Arguments { action, dir }: Arguments, json: bool) -> u8 {
         |removed: Result<Removed>| removed.map(|removed| Removal { dir: shown.clone(), removed });
     match action {
         Action::Ls => {
+            let derived = feedline_cache::list_derived(&dir);
+            let derived_bytes: u64 = derived.iter().map(|each| each.bytes).sum();
             let listing = |datasets: Vec<Cached>| Listing {
                 dir: shown.clone(),
-                bytes: datasets.iter().map(|each| each.bytes).sum(),
+                bytes: derived_bytes + datasets.iter().map(|each| each.bytes).sum::<u64>(),
                 datasets,
+                derived,
             };
             finish(feedline_cache::list(&dir).map(listing), json)
         }
@@ -91,6 +95,17 @@ fn counted(datasets: u64) -> String {
     format!("{datasets} dataset{}", if datasets == 1 { "" } else { "s" })
 }
 
+fn write_row(
+    f: &mut fmt::Formatter<'_>,
+    id: &str,
+    [entries, bytes, last_used]: [u64; 3],
+    contents: &str,
+) -> fmt::Result {
+    let age = SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_secs(last_used));
+    let age = format_duration(age.unwrap_or_default());
+    writeln!(f, "{id:SHORT_ID$} {entries:>10} {:>9} {age:>6} ago  {contents}", format_bytes(bytes))
+}
+
 impl Report for Listing {
     fn has_problems(&self) -> bool {
         false
@@ -99,7 +114,7 @@ impl Report for Listing {
 
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.datasets.is_empty() {
+        if !self.datasets.is_empty() || !self.derived.is_empty() {
             writeln!(
                 f,
                 "{:SHORT_ID$} {:>10} {:>9} {:>10}  data",
@@ -107,9 +122,6 @@ impl fmt::Display for Listing {
             )?;
         }
         for Cached { id, source, steps, version, entries, bytes, last_used } in &self.datasets {
-            let age =
-                SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_secs(*last_used));
-            let (size, age) = (format_bytes(*bytes), format_duration(age.unwrap_or_default()));
             let data = std::iter::once(source)
                 .chain(steps)
                 .map(String::as_str)
@@ -117,18 +129,23 @@ impl fmt::Display for Listing {
                 .join(" > ");
             let version =
                 version.as_ref().map(|version| format!(" (version {version})")).unwrap_or_default();
-            writeln!(
-                f,
-                "{} {entries:>10} {size:>9} {age:>6} ago  {data}{version}",
-                &id[..SHORT_ID]
-            )?;
+            write_row(f, &id[..SHORT_ID], [*entries, *bytes, *last_used], &(data + &version))?;
+        }
+        for DerivedFiles { id, entries, bytes, last_used } in &self.derived {
+            let contents = match id {
+                DerivedKind::Indexes => "indexes of shards and tables",
+                DerivedKind::Prepared => "tokens for pack_sequences, and lengths for Buckets",
+                DerivedKind::Jobs => "the work of interrupted jobs",
+                DerivedKind::Listings => "listings of watched data, which saved states need",
+            };
+            write_row(f, id.name(), [*entries, *bytes, *last_used], contents)?;
         }
         writeln!(
             f,
-            "{} in {} in {}",
+            "{} in {}, with {}",
             format_bytes(self.bytes),
-            counted(self.datasets.len() as u64),
-            self.dir
+            self.dir,
+            counted(self.datasets.len() as u64)
         )
     }
 }

@@ -28,17 +28,24 @@ fn two_epochs(data: &Dataset, cache: Option<CacheOptions>) -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn a_pure_step_runs_once_for_all_epochs_and_runs() {
+fn a_pure_step_is_cached_for_all_epochs_and_runs() {
     let (expected, calls) = (two_epochs(&counted(&Arc::default()), None), Arc::default());
     let (dir, mut options) = (tempfile::tempdir().unwrap(), CacheOptions::default());
     (options.dir, options.version) = (Some(dir.path().into()), Some("first".into()));
+    // With this, no sample is recomputed as a check.
+    options.allow_random = true;
     assert_eq!(two_epochs(&counted(&calls).cache(&options).unwrap(), None), expected);
     assert_eq!(two_epochs(&counted(&calls).cache(&options).unwrap(), None), expected);
     assert_eq!(calls.load(Ordering::Relaxed), 16);
 
     options.version = Some("second".into());
+    options.allow_random = false;
     assert_eq!(two_epochs(&counted(&calls), Some(options.clone())), expected);
-    assert_eq!(calls.load(Ordering::Relaxed), 32);
+    let before = calls.load(Ordering::Relaxed);
+    assert!(before >= 32);
+    let cached = counted(&calls).cache(&options).unwrap();
+    assert_eq!(two_epochs(&cached, None), expected);
+    assert_eq!(cached.cache_stats().unwrap().misses, 0);
 
     let unknown = counted(&calls).map([step_fn("unknown", |sample, _| Ok(sample))]).unwrap();
     assert!(unknown.cache(&options).unwrap_err().to_string().contains("counts as random"));

@@ -29,6 +29,9 @@ impl Program {
         };
         let choice = match auto.recall() {
             None => "to be chosen at the first sample".into(),
+            Some(Some(at)) if auto.marks[at].1.collection.is_random() => {
+                "nothing, since a step gave two different results for one sample".into()
+            }
             Some(Some(at)) => auto.marks[at].1.explain(),
             Some(None) if auto.marks.is_empty() => "nothing".into(),
             Some(None) => "nothing, since that would save no time".into(),

@@ -75,11 +75,6 @@ pub fn objection(step: &Step) -> Option<String> {
     let name = step.name();
     Some(match step {
         Step::Callable(callable) if callable.may_be_cached() => return None,
-        Step::Callable(callable) if callable.is_source() => {
-            format!(
-                "{name} seems to apply random transforms; move them into a map after the cache, {FREEZE}"
-            )
-        }
         Step::Callable(callable) if callable.is_random() => format!(
             "{name} counts as random. If its result depends on its sample alone, wrap it in \
              fl.pure({name}, version=1). Otherwise cache before it, {FREEZE}"
@@ -151,8 +146,8 @@ impl Mark {
             .enumerate()
             .filter(|(_, edit)| matches!(edit, Edit::Cache(mark) if mark.is_frozen));
         // Callables and datasets in memory may look alike and still differ.
-        let may_mislead =
-            !is_versioned || steps_of(edits).any(|step| matches!(step, Step::Callable(_)));
+        let has_callables = steps_of(edits).any(|step| matches!(step, Step::Callable(_)));
+        let may_mislead = !is_versioned || has_callables;
         let context = (is_frozen, frozen.count(), may_mislead.then_some(share.twin));
         let persists = is_versioned || cache.options().vouches();
         let label = Label {
@@ -171,6 +166,7 @@ impl Mark {
             },
             is_remote: source.is_remote(),
             ttl: least_ttl(source, edits).into_iter().chain(cache.options().ttl).min(),
+            needs_validation: has_callables && !cache.options().allow_random,
         };
         let collection = Collection::new(cache, label);
         let listing = source.growth().filter(|_| !persists).map(|growth| growth.listing());

@@ -4,11 +4,12 @@ mod auto;
 mod explain;
 mod mark;
 mod stop;
+mod validation;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_cache::{Claim, Lookup, Outlook};
+use feedline_cache::{Claim, Hit, Lookup, Outlook};
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{Access, Context, Fault, FilesRead, Provenance, READ, ShortcutStore, Value};
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,14 @@ enum Setback {
     /// Making all of a sample met damage that its crop may not.
     GoWithout(Fault),
     Final(Fault),
+}
+
+/// What is done at a stop that the sample is computed up to.
+enum Action {
+    Pass,
+    Store(Claim),
+    /// The result is compared with a hit, which has this digest.
+    Check(Arc<Hit>, u128),
 }
 
 impl Branch {
@@ -226,31 +235,26 @@ impl Program {
         row: &mut Row,
         seat: Option<&mut Seat<'_>>,
     ) -> Result<(), Setback> {
-        let (mut claims, mut hit) = (Vec::<Option<Claim>>::new(), None);
-        for stop in stops.iter().rev() {
-            cx.enter(stop.timer);
-            let collection = &stop.mark.collection;
-            let lookup =
-                stop.key(key).map_or_else(|| collection.miss(None), |key| collection.look_up(key));
-            cx.lap(stop.timer);
-            match lookup {
-                Lookup::Miss(claim) => claims.push(claim),
-                Lookup::Hit(found) => {
-                    hit = Some(found);
-                    break;
-                }
-            }
-        }
+        let (actions, hit) = self.look_up(stops, (key, input), cx)?;
         let setback = |fault| match &hit {
             Some(hit) if hit.has_failed() => Setback::LookAgain,
             _ => Setback::Final(fault),
         };
-        let goes_without = hit.is_none() && claims.iter().all(Option::is_none);
+        let goes_without = hit.is_none() && actions.iter().all(|own| matches!(own, Action::Pass));
         let timer = stops
             .first()
             .filter(|_| goes_without)
             .and_then(|stop| stop.mark.collection.time_uncached());
-        let (passed, ahead) = stops.split_at(stops.len() - claims.len());
+        let (passed, ahead) = stops.split_at(stops.len() - actions.len());
+        let mut ahead: Vec<_> = ahead.iter().zip(actions.into_iter().rev()).collect();
+        // A cache that is full is passed at full speed, with the steps on both sides fused.
+        while ahead
+            .pop_if(|(stop, own)| matches!(own, Action::Pass) && !stop.mark.is_frozen)
+            .is_some()
+        {}
+        let may_start_again = ahead
+            .iter()
+            .any(|(stop, own)| matches!(own, Action::Check(..)) || stop.wants_repeats());
         let mut files = Vec::new();
         match (passed.last().zip(hit.as_ref()), input) {
             (Some((stop, hit)), input) => {
@@ -258,11 +262,11 @@ impl Program {
                 cx.lap(READ);
             }
             (None, Input::Unread(number)) => self.read(*number, cx, row).map_err(Setback::Final)?,
+            (None, Input::Read(values)) if may_start_again => {
+                row.values = validation::duplicate(values).map_err(Setback::Final)?;
+            }
             (None, Input::Read(values)) => row.values = std::mem::take(values),
         }
-        // A cache that is full is passed at full speed, with the steps on both sides fused.
-        let mut ahead: Vec<_> = ahead.iter().zip(claims.into_iter().rev()).collect();
-        while ahead.pop_if(|(stop, claim)| claim.is_none() && !stop.mark.is_frozen).is_some() {}
         let asks_servers =
             ahead.iter().any(|(stop, _)| !stop.mark.collection.cache().options().vouches());
         let (seed, mut rest) =
@@ -270,22 +274,26 @@ impl Program {
         cx.files_read = Some(FilesRead { asks_servers, files });
         cx.may_crop_later = self.may_bypass();
         cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
-        for (stop, claim) in ahead {
+        for (stop, action) in ahead {
+            let repeats =
+                may_start_again && matches!(action, Action::Store(_)) && stop.wants_repeats();
+            let snapshot = if repeats { stop.snapshot(row).map_err(setback)? } else { None };
             stop.before.run(row, cx, None).map_err(|fault| match setback(fault) {
                 Setback::Final(fault) if fault.is_bad_data() && stop.before.hops.is_empty() => {
                     Setback::GoWithout(fault)
                 }
                 other => other,
             })?;
-            if let Some(mut claim) = claim {
-                cx.enter(stop.timer);
-                hit.iter().for_each(|hit| claim.expire_with(hit));
-                match stop.pack(row, cx) {
-                    Ok(packed) => claim.store(&packed),
-                    Err(why) => claim.refuse(&why),
+            cx.enter(stop.timer);
+            match action {
+                Action::Pass => {}
+                Action::Store(mut claim) => {
+                    hit.iter().for_each(|hit| claim.expire_with(hit));
+                    stop.store(claim, row, snapshot.as_ref(), cx)?;
                 }
-                cx.lap(stop.timer);
+                Action::Check(found, digest) => stop.check(&found, digest, row, cx)?,
             }
+            cx.lap(stop.timer);
             row.reopen();
             rest = &stop.rest;
         }
@@ -295,5 +303,47 @@ impl Program {
             finish();
         }
         Ok(())
+    }
+
+    /// The last hit that can be trusted, and an action for each later stop, the last one first.
+    fn look_up(
+        &self,
+        stops: &[Stop],
+        (key, input): (RowKey, &Input),
+        cx: &mut Context,
+    ) -> Result<(Vec<Action>, Option<Arc<Hit>>), Setback> {
+        let mut actions = Vec::new();
+        // A check is of no use if it starts from an unchecked entry of an earlier cache.
+        let mut is_checking = false;
+        for stop in stops.iter().rev() {
+            cx.enter(stop.timer);
+            let collection = &stop.mark.collection;
+            let is_random = collection.is_random();
+            if is_random && !collection.cache().is_automatic() {
+                return Err(Setback::Final(stop.randomness_fault()));
+            }
+            let key = stop.key(key).filter(|_| !is_random);
+            let lookup = key.map_or_else(|| collection.miss(None), |key| collection.look_up(key));
+            cx.lap(stop.timer);
+            let hit = match lookup {
+                Lookup::Hit(hit) => hit,
+                Lookup::Miss(claim) => {
+                    actions.push(claim.map_or(Action::Pass, Action::Store));
+                    continue;
+                }
+            };
+            if !(collection.label().needs_validation && (is_checking || collection.wants_check())) {
+                return Ok((actions, Some(hit)));
+            }
+            is_checking = true;
+            // An entry that is damaged, or whose files have changed, says nothing about the code.
+            let restored = stop.restore(&hit, &*self.branch.source, input, cx, &mut Row::default());
+            match restored.and_then(|_| hit.digest()) {
+                Ok(digest) => actions.push(Action::Check(hit, digest)),
+                Err(_) if hit.has_failed() => return Err(Setback::LookAgain),
+                Err(fault) => return Err(Setback::Final(fault)),
+            }
+        }
+        Ok((actions, None))
     }
 }
