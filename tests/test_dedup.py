@@ -180,6 +180,37 @@ def test_plain_pictures_are_told_apart(tmp_path):
     assert groups(fl.dedup(data, tmp_path)) == [[3, 63], [5, 64]]
 
 
+@pytest.mark.parametrize(
+    ("pair", "are_copies"),
+    [
+        (("a + b", "a - b"), False),
+        (("What is 12 * 3?", "What is 12 / 3?"), False),
+        (("if (a != b) return -1;", "if (a = b) return -1;"), False),
+        (("(a + b) * c", "a + (b * c)"), False),
+        (("x ≠ y", "x = y"), False),
+        (("2² = 4", "22 = 4"), False),
+        (("It costs $5", "It costs €5"), False),
+        (("1.500", "1,500"), False),
+        (("5! = x", "5 = x"), False),
+        (("f'(x)", "f(x)"), False),
+        (("má", "mà"), False),
+        (("a+b", "A  +  B"), True),
+        (("a \u2212 b", "a - b"), True),
+        (("má", "ma\u0301"), True),
+        (("He said: \u201cdon\u2019t go, now!\u201d", "he said 'don't go now'..."), True),
+    ],
+)
+def test_symbols_and_accents_count_and_presentation_does_not(tmp_path, pair, are_copies):
+    assert fl.dedup(fl.from_arrays({"text": list(pair)}), tmp_path)["duplicates"] == are_copies
+
+
+def test_pictures_that_differ_only_in_colour_are_told_apart(tmp_path):
+    grey = np.asarray(photograph(60, 80).convert("L"))[..., None] // 2 + 64
+    tints = [(0, 0, 0), (50, -25, 0), (-18, 0, 47), (0, 0, 0)]
+    images = np.stack([(grey + np.array(tint)).astype("u1") for tint in tints])
+    assert groups(fl.dedup(fl.from_arrays({"image": images}), tmp_path)) == [[0, 3]]
+
+
 def test_against_finds_only_what_leaked(tmp_path):
     rng = random.Random(4)
     test, train = [document(rng) for _ in range(50)], [document(rng) for _ in range(200)]

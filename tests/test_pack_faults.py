@@ -125,7 +125,8 @@ def test_a_killed_pack_goes_on_where_it_was(tmp_path, store, request):
     attempt(1400, -9)
     assert fl.gc(destination, storage_options=options)["unfinished_bytes"] > 0
     write_table(source, 500, start=2000)
-    assert attempt(-1, 0) == "." * 500 + "0\n"
+    # Eight samples show whether the step has changed.
+    assert attempt(-1, 0) == "." * 508 + "0\n"
     assert ids(fl.open(destination, storage_options=options)) == [*range(1000), *range(2000, 2500)]
     write_table(source, 500, start=3000)
     attempt(3400, -9)
@@ -306,7 +307,9 @@ def test_a_lost_manifest_or_shard_makes_no_garbage_of_the_rest(tmp_path):
         before = all_files(main)
         with pytest.raises(fl.ArgumentError, match="whose manifest is missing"):
             fl.pack(table(5, start=50), main, append=True, key="id")
-        assert (fl.gc(main)["files"], all_files(main)) == (0, before)
+        with pytest.raises(fl.ArgumentError, match="whose manifest is missing"):
+            fl.gc(main)
+        assert all_files(main) == before
     shutil.copy(mirror / "_feedline/revisions/000001.json", main / "_feedline/revisions")
     assert not fl.verify(main)["ok"]
     assert fl.verify(main, repair=True, mirrors=[mirror])["revision"] == 2
@@ -319,6 +322,8 @@ def test_a_lost_manifest_or_shard_makes_no_garbage_of_the_rest(tmp_path):
 
 def test_two_runs_of_one_job_on_s3_never_mix(tmp_path, s3):
     def unsteady(sample):
+        if sample["id"] < 8:  # These samples identify the job.
+            return sample | {"blob": b""}
         return sample | {"blob": os.urandom(random.randrange(500, 1500))}
 
     data = fl.open(write_table(tmp_path / "a.parquet", 400)).map(fl.pure(unsteady, version=1))

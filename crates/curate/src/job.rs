@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -16,7 +17,7 @@ use std::time::{Duration, SystemTime};
 use feedline_core::cache_folder;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Fault, Progress, Result};
-use feedline_engine::{Dataset, worker_count};
+use feedline_engine::{Dataset, JOB_LOCK, JOB_MAGIC, is_job_folder, worker_count};
 use feedline_io::{Address, Object, Stores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -26,8 +27,6 @@ use crate::lock;
 
 /// It is part of every job's id, so no journal is read by another version.
 const VERSION: &str = concat!("1 ", env!("CARGO_PKG_VERSION"));
-/// Every job's folder has it. On a disk it is locked while the job runs.
-pub const LOCK: &str = "lock";
 /// A journal in the user's cache is removed after this.
 pub const ABANDONED: Duration = Duration::from_secs(14 * 24 * 3600);
 /// A compressed stream of so many bytes is worth a warning, if helpers must each decode it.
@@ -91,7 +90,7 @@ pub struct Job {
 
 /// Whether a process on this machine is at work in `folder`.
 pub fn is_running(folder: &Path) -> bool {
-    File::open(folder.join(LOCK))
+    File::open(folder.join(JOB_LOCK))
         .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
@@ -126,19 +125,22 @@ impl Job {
     pub fn at(folder: &Address, id: Id, progress: &Progress) -> Result<Self> {
         let mut job = Self::fleeting(progress)?;
         if let Some(path) = folder.local() {
-            let file = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
-            let file = file.map_err(|error| {
-                Error::Source(format!("cannot write {}: {error}", folder.place()))
-            })?;
+            let unwritable =
+                |error| Error::Source(format!("cannot write {}: {error}", folder.place()));
+            fs::create_dir_all(path).map_err(unwritable)?;
+            let file =
+                File::options().write(true).create(true).truncate(false).open(path.join(JOB_LOCK));
+            let file = file.map_err(unwritable)?;
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
                 return Err(Error::Source(format!(
                     "another writer is doing this very job now, in {}",
                     folder.place()
                 )));
             }
+            file.write_all_at(JOB_MAGIC, 0).map_err(unwritable)?;
             job._lock = Some(file);
         } else {
-            folder.join(LOCK).jot(b"started")?;
+            folder.join(JOB_LOCK).jot(JOB_MAGIC)?;
             // Half of them wait for the store.
             job.threads *= 2;
         }
@@ -308,8 +310,8 @@ pub fn sweep(parent: &Path, prefix: &str, idle: Duration) {
             .and_then(|about| about.modified())
             .ok()
             .and_then(|time| time.elapsed().ok());
-        let is_job = entry.file_name().to_string_lossy().starts_with(prefix)
-            && entry.path().join(LOCK).exists();
+        let is_job =
+            entry.file_name().to_string_lossy().starts_with(prefix) && is_job_folder(&entry.path());
         if is_job && age.is_some_and(|age| age >= idle) && !is_running(&entry.path()) {
             let _ = fs::remove_dir_all(entry.path());
         }

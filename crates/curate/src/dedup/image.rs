@@ -14,6 +14,9 @@ const MOST_FINE_BITS: u32 = 48;
 const LEAST_CORRELATION: f64 = 0.95;
 /// Objects of one outline on a plain ground correlate well, but differ by more levels than this.
 const MOST_DIFFERENCE: f64 = 4.0;
+/// Colour is compared in a grid with this side, and may differ by this many levels in any cell.
+const COLOUR_GRID: usize = 4;
+const MAX_COLOUR_DIFFERENCE: u8 = 8;
 /// A picture whose greys are within this is flat.
 const FLAT: u8 = 2;
 
@@ -89,12 +92,13 @@ impl Images {
         waves
     }
 
-    /// `pixels` are 32 × 32, with 1 to 4 channels. The sketch has the fine hash, and the greys at
-    /// half that size. `None` if it is flat, so that its frequencies are only noise.
+    /// `pixels` are 32 × 32, with 1 to 4 channels. The sketch has the fine hash, the greys at
+    /// half that size, and the colours. `None` if it is flat, so that its frequencies are only noise.
     pub fn sign(&self, pixels: &[u8]) -> Option<Signature> {
         let channels = pixels.len() / (SIDE * SIDE);
         let colours =
             pixels.chunks(channels).map(|own| own.first_chunk().copied().unwrap_or([own[0]; 3]));
+        let chroma = chroma(colours.clone());
         let grey = colours
             .map(|[r, g, b]| 0.299 * f32::from(r) + 0.587 * f32::from(g) + 0.114 * f32::from(b));
         let grey: Vec<f32> = grey.collect();
@@ -112,12 +116,30 @@ impl Images {
         let coarse: Vec<f32> =
             waves[..COARSE].iter().flat_map(|row| &row[..COARSE]).copied().collect();
         let hash = above_median(&coarse).fold(0, |hash, bit| hash << 1 | u64::from(bit));
-        (!is_flat(&sketch[FINE_BYTES..])).then(|| Signature { keys: self.keys(hash), sketch })
+        let has_detail = !is_flat(&sketch[FINE_BYTES..]);
+        sketch.extend(chroma);
+        has_detail.then(|| Signature { keys: self.keys(hash), sketch })
     }
 
     pub fn keys(&self, hash: u64) -> Vec<u64> {
         self.bands.iter().map(|&mask| mask_first(hash, mask)).collect()
     }
+}
+
+/// The mean blue and red differences of each cell of the grid, as in JPEG's YCbCr.
+fn chroma(colours: impl Iterator<Item = [u8; 3]>) -> Vec<u8> {
+    const CELL: usize = SIDE / COLOUR_GRID;
+    let mut sums = [[0.0; 2]; COLOUR_GRID * COLOUR_GRID];
+    for (at, colour) in colours.enumerate() {
+        let [r, g, b] = colour.map(f32::from);
+        let cell = &mut sums[at / SIDE / CELL * COLOUR_GRID + at % SIDE / CELL];
+        cell[0] += 0.5 * b - 0.169 * r - 0.331 * g;
+        cell[1] += 0.5 * r - 0.419 * g - 0.081 * b;
+    }
+    sums.as_flattened()
+        .iter()
+        .map(|sum| (128.0 + sum / (CELL * CELL) as f32).round() as u8)
+        .collect()
 }
 
 fn is_flat(greys: &[u8]) -> bool {
@@ -141,11 +163,14 @@ pub fn likeness(a: &[u8], b: &[u8]) -> Option<f64> {
     else {
         return (a == b).then_some(1.0);
     };
+    let (a, a_chroma) = a.split_at_checked(FINE * FINE)?;
+    let (b, b_chroma) = b.split_at_checked(FINE * FINE)?;
     let differing: u32 = a_bits.iter().zip(b_bits).map(|(a, b)| (a ^ b).count_ones()).sum();
     let squares: u32 = a.iter().zip(b).map(|(a, b)| u32::from(a.abs_diff(*b)).pow(2)).sum();
     let is_copy = differing <= MOST_FINE_BITS
         && (f64::from(squares) / a.len() as f64).sqrt() <= MOST_DIFFERENCE
-        && correlation(a, b) >= LEAST_CORRELATION;
+        && correlation(a, b) >= LEAST_CORRELATION
+        && a_chroma.iter().zip(b_chroma).all(|(a, b)| a.abs_diff(*b) <= MAX_COLOUR_DIFFERENCE);
     is_copy.then(|| 1.0 - f64::from(differing) / (FINE * FINE) as f64)
 }
 

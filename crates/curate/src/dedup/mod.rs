@@ -22,8 +22,8 @@ use feedline_core::cache_folder;
 use feedline_core::seed::combine;
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Progress, Result, ensure};
-use feedline_engine::{Dataset, default_memory};
-use feedline_io::{Address, StorageOptions, Stores, Upload, write_error};
+use feedline_engine::{Dataset, default_memory, html};
+use feedline_io::{Address, Object, StorageOptions, Stores, Upload, write_error};
 use serde::Serialize;
 use serde_json::json;
 
@@ -34,7 +34,7 @@ pub use self::method::DedupMethod;
 pub use self::selection::Selection;
 use self::signatures::Signatures;
 use crate::errand::Elsewhere;
-use crate::job::{Id, Job, sweep};
+use crate::job::{Id, Job, sweep, unreadable};
 use crate::samples::{Reveal, check_outside};
 
 const CLUSTERS: &str = "clusters.jsonl";
@@ -42,6 +42,8 @@ const SELECTION: &str = "selection.json";
 const PAGE: &str = "report.html";
 const SCRATCH: &str = ".feedline-dedup-";
 const CLUSTERS_VERSION: u32 = 1;
+/// It rises when samples are signed differently, so that no earlier journal is used.
+const SIGNATURE_VERSION: u32 = 2;
 /// What stays in memory for each sample, if all are duplicates, and what a thread takes to hash.
 const SAMPLE_BYTES: u64 = 28;
 const THREAD_BYTES: u64 = 64_000_000;
@@ -171,7 +173,7 @@ pub fn dedup(
     let parts = matching::parts(samples, threads, spare / 2);
     let versions = prepared
         .iter()
-        .map(|own| own.read.version(&options.progress))
+        .map(|own| own.read.results_version(&options.progress))
         .collect::<Result<Vec<_>>>()?;
     let settings = (
         comparer.settings.method,
@@ -183,7 +185,7 @@ pub fn dedup(
     );
     let id = Id::new(
         versions.into_iter().try_fold(0, |hash, own| Some(combine(hash, own?))),
-        ("dedup", settings),
+        ("dedup", SIGNATURE_VERSION, settings),
     );
     let parent = scratch_parent(&destination, options)?;
     let scratch = Stores::default().address(&parent.join(format!("{SCRATCH}{:016x}", id.hash)))?;
@@ -267,13 +269,26 @@ fn check_output(destination: &Address, progress: &Progress) -> Result<()> {
     } else {
         destination.list(usize::MAX, progress)?
     };
-    match files.iter().find(|file| ![CLUSTERS, SELECTION, PAGE].contains(&&*file.name)) {
-        Some(file) => Err(Error::Argument(format!(
-            "{place} holds other data, such as {}; choose a new or empty folder",
-            file.name
-        ))),
-        None => Ok(()),
+    for file in &files {
+        ensure(is_result(file)?, || {
+            format!("{place} holds other data, such as {}; choose a new or empty folder", file.name)
+        })?;
     }
+    Ok(())
+}
+
+/// Whether `file` has the name of a result, and begins as this job writes it.
+fn is_result(file: &Object) -> Result<bool> {
+    let page = format!("{}{}", html::START, page::TITLE);
+    let starts: &[&str] = match &*file.name {
+        CLUSTERS if file.size == 0 => return Ok(true),
+        CLUSTERS => &[r#"{"version":1,"kept":{"index":"#, r#"{"version":1,"against":{"index":"#],
+        SELECTION => &[r#"{"version":1,"samples":"#],
+        PAGE => &[&page],
+        _ => return Ok(false),
+    };
+    let found = file.read(0..file.size.min(page.len() as u64)).map_err(unreadable(file))?;
+    Ok(starts.iter().any(|start| found.starts_with(start.as_bytes())))
 }
 
 fn write_cluster(
@@ -323,5 +338,7 @@ fn publish(
         report.clusters += 1;
     }
     page.add(page::render(&report, comparer, numbering, &duplicates)?.as_bytes())?;
+    // Hours may have passed since the first look.
+    check_output(destination, progress)?;
     [clusters, page, selection].into_iter().try_for_each(Upload::finish).map(|()| report)
 }

@@ -17,13 +17,8 @@ const CLUSTERS: usize = 20;
 const MEMBERS: usize = 5;
 const LETTERS: usize = 1500;
 const THUMBNAIL: u32 = 160;
-const HEAD: &str = r#"<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width">
-<title>Duplicates</title>
-<style>
+pub const TITLE: &str = "<title>Duplicates</title>\n";
+const STYLE: &str = r#"<style>
 :root { color-scheme: light dark; font: 15px system-ui, sans-serif }
 body { margin: 2em }
 section { display: flex; gap: 1em; overflow-x: auto; padding: 1em 0; border-top: 1px solid #8886 }
@@ -159,8 +154,11 @@ pub fn render(
         |cluster: &&[Duplicate]| largest.iter().all(|shown| shown[0].kept != cluster[0].kept);
     let loosest = first_by(clusters().filter(is_new), least);
     let place = escaped(numbering.source.sources().next().map_or("", |source| &source.location));
-    let mut html =
-        format!("{HEAD}<h1>Duplicates in {place}</h1>\n<p>{}.</p>\n", escaped(&report.summary()));
+    let mut html = format!(
+        "{}{TITLE}{STYLE}<h1>Duplicates in {place}</h1>\n<p>{}.</p>\n",
+        html::START,
+        escaped(&report.summary())
+    );
     for (title, shown) in
         [("The largest clusters", largest), ("The least similar of the others", loosest)]
     {

@@ -28,54 +28,117 @@ pub struct Texts {
 /// What stands between words once a text is normalised.
 const GAP: u8 = 0;
 
+/// Whether this byte of a normalised text is a word by itself, as `+` and `(` are.
+fn is_symbol(byte: u8) -> bool {
+    byte.is_ascii_punctuation()
+}
+
+fn normalised_ascii(byte: u8) -> u8 {
+    if byte.is_ascii_graphic() { byte.to_ascii_lowercase() } else { GAP }
+}
+
+fn add(letter: char, plain: &mut Vec<u8>) {
+    plain.extend(letter.encode_utf8(&mut [0; 4]).bytes());
+}
+
+fn add_as_word(letter: char, plain: &mut Vec<u8>) {
+    plain.push(GAP);
+    add(letter, plain);
+    plain.push(GAP);
+}
+
 fn add_decomposed(letter: char, plain: &mut Vec<u8>) {
-    let add =
-        |letter: char, plain: &mut Vec<u8>| plain.extend(letter.encode_utf8(&mut [0; 4]).bytes());
     match letter {
-        '\u{300}'..='\u{36f}' | '\u{ad}' | '\u{feff}' => {}
+        '\0'..='\u{7f}' => plain.push(normalised_ascii(letter as u8)),
+        '\u{ad}' | '\u{feff}' => {}
         // The vowel points of Hebrew and Arabic.
         '\u{591}'..='\u{670}' if is_combining_mark(letter) => {}
         'ß' | 'ẞ' => plain.extend(b"ss"),
         'ς' => add('σ', plain),
-        '\u{3000}'..='\u{303f}' | '\u{fe00}'..='\u{fe0f}' | '\u{fffd}' => plain.push(GAP),
+        '\u{2010}'..='\u{2015}' | '\u{2212}' => plain.push(b'-'),
+        '\u{2018}'..='\u{201b}' => plain.push(b'\''),
+        // Quotation marks, the sentence punctuation of other scripts, and what is invisible.
+        '\u{201c}'..='\u{201f}' | '«' | '»' | '¡' | '¿' | '،' | '؛' | '؟' | '।' | '॥' => {
+            plain.push(GAP)
+        }
+        '\u{200b}'..='\u{200f}'
+        | '\u{2060}'
+        | '\u{3000}'..='\u{303f}'
+        | '\u{fe00}'..='\u{fe0f}'
+        | '\u{fffd}' => plain.push(GAP),
         // Scripts without spaces, and symbols such as emoji, have a word for each sign.
         '\u{e00}'..='\u{109f}'
         | '\u{1780}'..='\u{17ff}'
         | '\u{2190}'..='\u{2bff}'
         | '\u{2e80}'..='\u{9fff}'
-        | '\u{1f000}'.. => {
-            plain.push(GAP);
-            add(letter, plain);
-            plain.push(GAP);
-        }
+        | '\u{1f000}'.. => add_as_word(letter, plain),
         _ if letter.is_alphanumeric() || is_combining_mark(letter) => {
             letter.to_lowercase().for_each(|lower| add(lower, plain))
         }
-        _ => plain.push(GAP),
+        _ if letter.is_whitespace() || letter.is_control() => plain.push(GAP),
+        _ => add_as_word(letter, plain),
     }
 }
 
-/// The words, without their case, accents and punctuation.
+/// Blanks quotation marks, and the punctuation that ends a word or a sentence. Within `1.5`, `a != b`
+/// or `f'(x)` it stays, and so does the factorial of `5!`.
+fn blank_punctuation(plain: &mut [u8]) {
+    let mut next = GAP;
+    for at in (0..plain.len()).rev() {
+        let previous = || plain[..at].last().copied().unwrap_or(GAP);
+        let is_blank = match plain[at] {
+            b'"' => true,
+            b'\'' => next == GAP || previous() == GAP,
+            b'!' => next == GAP && !previous().is_ascii_digit(),
+            b'.' | b',' | b';' | b':' | b'?' => next == GAP,
+            _ => false,
+        };
+        next = if is_blank { GAP } else { plain[at] };
+        plain[at] = next;
+    }
+}
+
+/// The words and symbols, without their case, spacing and sentence punctuation.
 fn normalised(mut text: &str) -> Vec<u8> {
     let mut plain = Vec::with_capacity(text.len() + 80);
-    loop {
+    while !text.is_empty() {
         let whole = 16
             * text.as_bytes().as_chunks::<16>().0.iter().take_while(|some| some.is_ascii()).count();
         let (ascii, rest) =
             text.split_at(whole + text.bytes().skip(whole).take_while(u8::is_ascii).count());
-        plain.extend(
-            ascii.bytes().map(|byte| if byte.is_ascii_alphanumeric() { byte | 0x20 } else { GAP }),
-        );
+        plain.extend(ascii.bytes().map(normalised_ascii));
         let (others, rest) =
             rest.split_at(rest.bytes().take_while(|byte| !byte.is_ascii()).count());
-        others.chars().for_each(|letter| {
-            decompose_compatible(letter, |part| add_decomposed(part, &mut plain))
-        });
-        if rest.is_empty() {
-            return plain;
+        for letter in others.chars() {
+            match letter {
+                // Decomposed, `2²` would be `22`.
+                '²' | '³' | '¹' | '¼'..='¾' | '\u{2070}'..='\u{209f}' => {
+                    add_as_word(letter, &mut plain)
+                }
+                _ => decompose_compatible(letter, |part| add_decomposed(part, &mut plain)),
+            }
         }
         text = rest;
     }
+    blank_punctuation(&mut plain);
+    plain
+}
+
+/// A bit for each of `bytes` that passes `test`.
+fn mask_of(bytes: &[u8; 64], test: impl Fn(u8) -> bool) -> u64 {
+    let flags = bytes.map(|byte| u8::from(test(byte)));
+    let gathered =
+        |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gathered(eight))
+}
+
+/// The place of each bit of `mask`, counted from `start`.
+fn places(start: usize, mut mask: u64) -> impl Iterator<Item = usize> {
+    (0..mask.count_ones()).map(move |_| {
+        let at = mask.trailing_zeros() as usize;
+        mask &= mask - 1;
+        start + at
+    })
 }
 
 /// A hash of each word. The ends of words are found 64 bytes at a time, since a branch for each
@@ -83,29 +146,27 @@ fn normalised(mut text: &str) -> Vec<u8> {
 fn words(text: &str) -> Vec<u64> {
     let mut plain = normalised(text);
     plain.resize((plain.len() + 16).next_multiple_of(64), GAP);
-    let (mut edges, mut before) = (Vec::with_capacity(plain.len() / 2), 0);
+    let mut starts = Vec::with_capacity(plain.len() / 4);
+    let mut ends = Vec::with_capacity(plain.len() / 4);
+    let (mut last_letter, mut last_symbol) = (0, 0);
     for (block, bytes) in plain.as_chunks::<64>().0.iter().enumerate() {
-        let flags = bytes.map(|byte| u8::from(byte != GAP));
-        let gathered =
-            |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-        let within =
-            flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | gathered(eight));
-        let mut changes = within ^ (within << 1 | before);
-        before = within >> 63;
-        edges.extend((0..changes.count_ones()).map(|_| {
-            let at = changes.trailing_zeros() as usize;
-            changes &= changes - 1;
-            64 * block + at
-        }));
+        let symbols = mask_of(bytes, is_symbol);
+        let letters = mask_of(bytes, |byte| byte != GAP) & !symbols;
+        let after_letters = letters << 1 | last_letter;
+        let after_symbols = symbols << 1 | last_symbol;
+        starts.extend(places(64 * block, letters & !after_letters | symbols));
+        ends.extend(places(64 * block, after_letters & !letters | after_symbols));
+        last_letter = letters >> 63;
+        last_symbol = symbols >> 63;
     }
-    let hash = |&[start, end]: &[usize; 2]| match plain[start..].first_chunk() {
+    let hash = |(start, end): (usize, usize)| match plain[start..].first_chunk() {
         Some(&bytes) if end - start <= 16 => {
             let word = u128::from_le_bytes(bytes) << (8 * (16 - (end - start)));
             scramble((word >> 64) as u64 ^ scramble(word as u64))
         }
         _ => hash_bytes(&plain[start..end]),
     };
-    edges.as_chunks().0.iter().map(hash).collect()
+    starts.into_iter().zip(ends).map(hash).collect()
 }
 
 /// A text with fewer words than a gram is one gram, and one with none is compared as it is.
@@ -231,15 +292,20 @@ mod tests {
     #[test]
     fn spelling_counts_and_presentation_does_not() {
         assert_eq!(
-            similarity("Déjà vu: the ﬁrst  DAY, again!", "deja vu the first day again"),
+            similarity("Déjà vu: the ﬁrst  DAY, again!", "de\u{301}jà vu the first day again"),
             1.0
         );
         assert_eq!(similarity("STRASSE ΟΔΟΣ كَتَبَ", "Straße οδος كتب"), 1.0);
         assert_eq!(similarity("a b c d e f", "a b c d e g"), 1.0 / 3.0);
         assert_eq!(similarity("一二三四五六", "一二三四五七"), 1.0 / 3.0);
         assert_eq!(
-            [similarity("1 + 1", "2 + 2"), similarity("?", "!"), similarity("ok 😀", "ok 😡")],
-            [0.0; 3]
+            [
+                similarity("1 + 1", "2 + 2"),
+                similarity("?", "!"),
+                similarity("ok 😀", "ok 😡"),
+                similarity("a + b", "a - b")
+            ],
+            [0.0; 4]
         );
     }
 
@@ -248,7 +314,7 @@ mod tests {
         let all: Vec<String> =
             (1..90).map(|len| "aé1".chars().cycle().take(len).collect()).collect();
         let alone: Vec<u64> = all.iter().flat_map(|word| words(word)).collect();
-        assert_eq!(words(&all.join(" - ")), alone);
+        assert_eq!(words(&all.join(" , ")), alone);
         assert_eq!(alone.iter().collect::<std::collections::HashSet<_>>().len(), all.len());
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Progress, Result, Sample};
+use feedline_engine::JOB_LOCK;
 use feedline_io::packed::{Checksum, FileEntry, Folder, Manifest, Names, ShardEntry, ShardWriter};
 use feedline_io::{Address, parallel};
 use serde::Serialize;
@@ -15,7 +16,7 @@ use super::partition::Planned;
 use super::survey::{Entry, Input};
 use super::{parity, spill};
 use crate::errand::Elsewhere;
-use crate::job::{Id, Job, LOCK, Stage, random};
+use crate::job::{Id, Job, Stage, random};
 
 /// A shard's samples are fetched so many at a time.
 const WINDOW_BYTES: u64 = 32 << 20;
@@ -70,7 +71,7 @@ impl<'a> Draft<'a> {
         };
         let made = draft
             .check_turn()
-            .and_then(|()| elsewhere.check_sees(draft.scratch.join(LOCK).local()));
+            .and_then(|()| elsewhere.check_sees(draft.scratch.join(JOB_LOCK).local()));
         let made = made.and_then(|()| change(&mut draft));
         let made = made.and_then(|is_changed| is_changed.then(|| draft.commit()).transpose());
         let is_worth_keeping = |error: &Error| {

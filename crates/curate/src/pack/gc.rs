@@ -4,12 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use feedline_core::{Error, Progress, Result, ensure};
-use feedline_io::StorageOptions;
-use feedline_io::packed::{Folder, Manifest, Names, OWN, manifest_path, unfinished};
+use feedline_io::packed::{
+    FileEntry, Folder, JOBS, Manifest, Names, OWN, manifest_path, unfinished,
+};
+use feedline_io::{Object, StorageOptions};
 use serde::Serialize;
 
 use super::home::{Home, writers};
-use crate::job::is_running;
+use super::verify::problem;
+use crate::job::{Job, Stage, is_running};
 
 /// What [`gc`] is to do.
 #[derive(Clone, Debug, Default)]
@@ -48,7 +51,8 @@ pub struct GcReport {
 }
 
 /// Removes all but the latest revisions of the packed dataset at `path`, and the files that only
-/// those need. It removes nothing that Feedline did not write.
+/// those need. It removes nothing that Feedline did not write, and nothing at all while the latest
+/// revision is damaged or a manifest is lost.
 pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
     let keep = options.keep.unwrap_or(1);
     ensure(keep > 0, || "keep must be at least 1".into())?;
@@ -82,17 +86,37 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
             newest = Some(manifest);
         }
     }
+    let file_writers = writers(&files, newest.as_ref());
+    home.refuse_lost(&file_writers, latest)?;
+    if latest > 0 && report.kept.last() != Some(&latest) {
+        // Only a later revision's gc removes one, and that revision may need any of these files.
+        return Err(Error::BadData(format!(
+            "{} is missing, so nothing was removed; restore it from a copy",
+            folder.0.join(manifest_path(latest + 1)).place()
+        )));
+    }
     newest.iter().try_for_each(|manifest| check_whole(folder, manifest, &sizes))?;
     // A job for a revision that exists can never commit.
     let is_over =
         |names: Names| names.revision <= latest || options.unfinished && !busy.contains(&names);
     let mut going = Vec::new();
-    for (file, names) in files.iter().zip(writers(&files, newest.as_ref())) {
+    for (file, names) in files.iter().zip(file_writers) {
         match names.filter(|_| !needed.contains(&file.name)) {
             Some(names) if is_over(names) => report.bytes += going.push_mut(file).size,
             Some(_) => report.unfinished_bytes += file.size,
             None => {}
         }
+    }
+    let has_data = |file: &&Object| {
+        let is_committed =
+            Names::of(&file.name, |_| true).is_some_and(|own| own.revision <= latest);
+        is_committed && !file.name.starts_with(JOBS)
+    };
+    if let Some(manifest) = &newest
+        && (!report.removed.is_empty() || going.iter().any(has_data))
+    {
+        let files = files_at_risk(folder, manifest, &report.removed);
+        check_contents(folder, &files, &options.progress)?;
     }
     report.files = going.len();
     if !options.dry_run {
@@ -114,4 +138,34 @@ fn check_whole(folder: &Folder, latest: &Manifest, sizes: &HashMap<&str, u64>) -
         }
     }
     Ok(())
+}
+
+/// The files of `latest` whose damage a `removed` revision could make up for. That is all but those
+/// which each of them has too, and has no parity of its own for.
+fn files_at_risk<'a>(folder: &Folder, latest: &'a Manifest, removed: &[u64]) -> Vec<&'a FileEntry> {
+    let own: HashSet<&str> = latest.all_files().map(|file| &*file.path).collect();
+    let mut shared = if removed.is_empty() { HashSet::new() } else { own.clone() };
+    for &revision in removed {
+        let Ok(earlier) = folder.read(Some(revision)) else { return latest.all_files().collect() };
+        let mut parity = earlier.parity_groups.iter().flat_map(|group| &group.files);
+        let loses_parity = parity.any(|file| !own.contains(&*file.path));
+        let theirs: HashSet<&str> = earlier.all_files().map(|file| &*file.path).collect();
+        shared.retain(|path| !loses_parity && theirs.contains(path));
+    }
+    latest.all_files().filter(|file| !shared.contains(&*file.path)).collect()
+}
+
+/// Reads `files`, and fails unless each matches its checksum.
+fn check_contents(folder: &Folder, files: &[&FileEntry], progress: &Progress) -> Result<()> {
+    let job = Job::fleeting(progress)?;
+    let check = |number: usize| match problem(folder, files[number], &job)? {
+        None => Ok(()),
+        Some(problem) => Err(Error::BadData(format!(
+            "{} of the latest revision is damaged ({problem}), so nothing was removed; run \
+             feedline verify --repair, or read an earlier revision",
+            folder.0.join(&files[number].path).place()
+        ))),
+    };
+    let stage = Stage::new("checking", "bytes", files.iter().map(|file| file.bytes));
+    job.run(stage, None, check).map(drop)
 }

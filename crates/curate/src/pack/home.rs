@@ -6,14 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use feedline_core::{Error, Fault, Progress, Result};
-use feedline_engine::Dataset;
+use feedline_engine::{Dataset, JOB_LOCK};
 use feedline_io::packed::{
-    Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory,
+    Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory, manifest_path,
 };
 use feedline_io::{Object, Places, Replicas, StorageOptions, Stores, Upload, parallel};
 use serde::{Deserialize, Serialize};
-
-use crate::job::LOCK;
 
 /// The job that wrote each of `files`, or `None` for one that is not this dataset's. Until there is
 /// a manifest, any folder but another dataset's may be a column group's.
@@ -105,7 +103,7 @@ impl Home {
         for names in later {
             // A job removes its folder only after it has committed.
             let has_job =
-                self.folder.0.join(names.scratch()).join(LOCK).object(String::new())?.is_some();
+                self.folder.0.join(names.scratch()).join(JOB_LOCK).object(String::new())?.is_some();
             if !has_job && !self.folder.has(names.revision)? {
                 return Ok(Some(names.revision));
             }
@@ -113,13 +111,16 @@ impl Home {
         Ok(None)
     }
 
-    /// Committing that revision anew would make garbage of its shards.
+    /// Committing that revision anew, or collecting garbage without it, would lose its shards.
     pub fn refuse_lost(&self, writers: &[Option<Names>], latest: u64) -> Result<()> {
         self.lost_revision(writers, latest)?.map_or(Ok(()), |revision| {
             Err(Error::Argument(format!(
                 "{} holds other data: the shards of a revision {revision} whose manifest is missing; \
-                 restore it with feedline verify --repair --mirror, or remove them with feedline gc --unfinished",
-                self.folder.place()
+                 nothing was changed. Restore {} from a copy, as feedline verify --repair --mirror does. \
+                 Without one, the shards still open by a glob; to give that revision up, move the \
+                 files named *-r{revision:04}-* out of the folder and its subfolders",
+                self.folder.place(),
+                manifest_path(revision)
             )))
         })
     }

@@ -108,8 +108,10 @@ pub fn pack(
     if !dataset.schema().open && start.shards.is_empty() {
         options.adopt(&mut start.clone(), input.declared())?;
     }
-    let id =
-        Id::new(dataset.version(&options.progress)?, ("pack", options.settings(), start.writer));
+    let id = Id::new(
+        dataset.results_version(&options.progress)?,
+        ("pack", options.settings(), start.writer),
+    );
     let mut added = Added::default();
     let made =
         Draft::make(&home, start.clone(), (id, &options.progress, &options.elsewhere), |draft| {

@@ -174,7 +174,7 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
         return Err(Error::Argument("channel_axis must be 0 or -1".into()));
     }
     let id = Id::new(
-        decoded.version(&options.progress)?,
+        decoded.results_version(&options.progress)?,
         ("statistics", &options.fields, options.channel_axis, options.skip_bad),
     );
     let mut job = Job::in_cache(id, &options.progress)?;

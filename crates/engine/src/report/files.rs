@@ -1,19 +1,22 @@
 //! A loader's report and its trace as files. A reader never sees half of one.
 
 use std::fs::{self, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Result};
 use serde_json::json;
 
-use super::{page, trace};
+use super::{html, page, trace};
 use crate::machine;
 use crate::measure::Monitor;
 
 /// The layout of a report's JSON. A key may be added to it, but none changed.
 pub const FORMAT_VERSION: u64 = 1;
+/// How a report's JSON and a trace begin.
+const REPORT_START: &str = "{\n  \"feedline_report\":";
+const TRACE_START: &str = "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n";
 const JSON_START: &str = "<script type=\"application/json\" id=\"measurements\">";
 
 /// The figures in a report's page, or all of `text` if it is no such page.
@@ -48,12 +51,26 @@ pub fn write_trace(monitor: &Monitor, path: &Path) -> Result<()> {
     write("trace", path, &trace::render(monitor))
 }
 
+/// Whether the file at `path` is empty, or is a report, a trace or a page of Feedline's.
+fn is_replaceable(path: &Path) -> io::Result<bool> {
+    let mut start = Vec::new();
+    fs::File::open(path)?.take(512).read_to_end(&mut start)?;
+    let start = String::from_utf8_lossy(&start);
+    let magics = [REPORT_START, TRACE_START, html::START];
+    Ok(start.is_empty() || magics.iter().any(|magic| start.starts_with(magic)))
+}
+
 fn draft_for(path: &Path) -> io::Result<tempfile::NamedTempFile> {
     if path.is_dir()
         || path.file_name().is_none()
         || path.as_os_str().as_encoded_bytes().ends_with(b"/")
     {
         return Err(io::Error::other("it is a folder; name a file"));
+    }
+    if path.is_file() && !is_replaceable(path)? {
+        return Err(io::Error::other(
+            "a file that Feedline did not write is there; remove it, or choose another path",
+        ));
     }
     let folder = std::path::absolute(path)?.parent().map(PathBuf::from).unwrap_or_default();
     fs::create_dir_all(&folder)?;

@@ -6,6 +6,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use feedline_core::Result;
 
 const STYLE: &str = include_str!("page.css");
+/// How every page begins.
+pub const START: &str = r#"<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width">
+"#;
 
 /// `text` for use in an element or a quoted attribute.
 pub fn escaped(text: &str) -> String {
@@ -34,10 +41,7 @@ pub fn image(width: usize, height: usize, pixels: &[u8]) -> Option<String> {
 /// A whole page around `body`, which is HTML.
 pub fn page(title: &str, body: &str) -> String {
     format!(
-        "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n\
-         <meta name=\"viewport\" content=\"width=device-width\">\n\
-         <title>{}</title>\n<style>\n{STYLE}</style>\n<main>\n{body}</main>\n",
+        "{START}<title>{}</title>\n<style>\n{STYLE}</style>\n<main>\n{body}</main>\n",
         escaped(title)
     )
 }
