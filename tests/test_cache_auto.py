@@ -64,7 +64,7 @@ def test_it_leaves_alone_what_it_cannot_speed_up(tmp_path):
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-def test_no_sample_is_made_twice_not_even_those_that_were_measured(executor, tmp_path):
+def test_no_sample_misses_twice_not_even_those_that_were_measured(executor, tmp_path):
     def logged(sample):
         time.sleep(0.003)
         with (tmp_path / "log").open("a") as log:
@@ -72,11 +72,16 @@ def test_no_sample_is_made_twice_not_even_those_that_were_measured(executor, tmp
         return sample
 
     data = numbers(60).map(fl.pure(logged, version=1))[10:40]
+    misses = []
     for _ in range(2):
         cache = fl.AutoCache(dir=tmp_path, version=1)
         with fl.Loader(data, 5, shuffle=True, cache=cache, executor=executor, workers=2) as loader:
             assert len([*loader, *loader]) == 12
-    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(10, 40))
+            misses.append(loader.stats()["cache"]["misses"])
+    # The trial's samples are no misses, and it takes at least one.
+    assert misses[0] < 30
+    assert misses[1] == 0
+    assert set(map(int, (tmp_path / "log").read_text().split())) == set(range(10, 40))
 
 
 @pytest.fixture(scope="module")

@@ -192,7 +192,7 @@ def test_what_is_older_than_the_ttl_is_made_again_in_the_same_room(tmp_path, tie
         calls.append(time.time())
         return {"made": calls[-1], "blob": noise(20_000, seed=len(calls))}
 
-    data = numbers(20).map(fl.pure(counted, version=1)).cache(ttl=0.3, **options)
+    data = numbers(20).map(fl.pure(counted, version=1)).cache(ttl=0.3, allow_random=True, **options)
     for _ in range(3):
         started = time.time()
         assert min(sample["made"] for sample in data) >= started - 0.3
@@ -280,10 +280,11 @@ def test_an_earlier_cache_s_version_and_ttl_hold_for_a_later_one(photos, tmp_pat
 
 
 def test_an_entry_expires_with_the_one_that_it_was_made_from():
-    inner = numbers(1).map(fl.pure(lambda _: {"made": time.time()}, 1)).cache(ttl=0.4)
+    stamped = numbers(1).map(fl.pure(lambda _: {"made": time.time()}, 1))
+    inner = stamped.cache(ttl=0.4, allow_random=True)
     inner[0]
     time.sleep(0.25)
-    outer = inner.map(fl.pure(dict, 1)).cache()
+    outer = inner.map(fl.pure(dict, 1)).cache(allow_random=True)
     outer[0]
     time.sleep(0.2)
     assert time.time() - 0.4 <= outer[0]["made"]

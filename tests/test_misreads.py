@@ -2,12 +2,14 @@
 
 import datetime
 
+import nibabel
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
+from feedline import ops
 from feedline.video import DecodeVideo
 from media_support import video_file
 from shards import _part, example, framed, samples
@@ -59,3 +61,11 @@ def test_a_playlist_that_poses_as_a_video_reads_no_other_file(tmp_path):
     assert len(data[1]["video"]) == 2
     with pytest.raises(fl.SampleError, match=r"DecodeVideo failed on .*a\.mp4"):
         data[0]
+
+
+@pytest.mark.parametrize("op", [ops.ChannelsFirst(), ops.RandomVolumeCrop((2, 2, 2))])
+def test_a_callable_does_not_turn_a_nifti_file_s_channels_into_an_axis(tmp_path, op):
+    nibabel.Nifti1Image(np.zeros((4, 5, 6, 3), np.float32), np.eye(4)).to_filename(tmp_path / "a.nii")
+    with pytest.raises(fl.ArgumentError, match="before any callable"):
+        fl.open(tmp_path).map(dict, op)
+    assert fl.open(tmp_path).map(ops.ChannelsFirst(), dict, op)[0]["image"].shape[0] == 3

@@ -14,7 +14,8 @@ import pytest
 import feedline as fl
 from cache_support import counts
 from feedline import ops
-from media_support import write_frames
+from feedline.video import DecodeVideo
+from media_support import video_file, write_frames
 from servers import Server, google_options
 from support import run, write_files
 
@@ -244,6 +245,26 @@ def test_remote_rows_among_local_ones_read_no_local_file(folder, web):
     path = listed(folder, folder / "files/a.bin")
     data = fl.open([path, f"{web.url}/set/a.jsonl"]).map(ops.ReadFile())
     assert_all_refused(data.select([1]))
+
+
+def test_each_part_of_a_zip_reads_its_own_paths(folder, web, tmp_path):
+    listed(folder, "files/a.bin", folder / "files/a.bin")
+    write_files(tmp_path, {"names.txt": b"one\ntwo\n"})
+    both = fl.zip([fl.open(tmp_path / "names.txt"), fl.open(f"{web.url}/set/a.jsonl")])
+    for data in (both, both.map(dict)):
+        data = data.map(ops.ReadFile(field="path"))
+        assert data[0]["path"] == INSIDE
+        assert_all_refused(data.select([1]))
+
+
+def test_decode_video_opens_no_path_of_remote_data(folder, web):
+    table = listed(folder, write_files(folder, {"a.mp4": video_file(4)}) / "a.mp4")
+    step = DecodeVideo(2, field="path")
+    assert len(fl.open(table).map(step)[0]["path"]) == 2
+    remote = fl.open(f"{web.url}/set/a.jsonl").map(step)
+    for data in (remote, pickle.loads(pickle.dumps(remote))):
+        with pytest.raises(fl.Error, match="remote data may not name a local file"):
+            data[0]
 
 
 def test_a_query_reads_local_files_only_under_a_root(folder, postgres):

@@ -97,6 +97,7 @@ def test_pipes_beside_the_data_and_in_options(tmp_path):
         lambda: fl.open("a-images-idx3-ubyte"),
         lambda: fl.open("a-images-idx3-ubyte", labels="pipe"),
         lambda: numbers(2).select("pipe"),
+        lambda: fl.from_arrays({"text": ["a"]}).map(ops.Tokenize("pipe")),
         lambda: fl.Loader(numbers(2), 1, replay="pipe"),
         lambda: fl.Loader(numbers(2), 1, record="pipe"),
         lambda: fl.open("gs://bucket/a.txt", storage_options=google),

@@ -20,6 +20,7 @@ from feedline._op import Op, spec
 from feedline._statistics import Statistics
 from feedline.ray._tasks import Tasks, tasks_on
 from feedline.ray._workers import Workers
+from feedline.video import _confined
 
 Step = Op | Transform
 LocalExecutor = Literal["auto", "process", "thread"]
@@ -137,7 +138,7 @@ class Dataset:
                 such as a recipe. A loader runs callables in worker processes. Ops on batches, such
                 as MixUp, come last: a loader applies them, and single samples are without them.
         """
-        flat = list(_flatten(steps))
+        flat = [_confined(step, self._native) for step in _flatten(steps)]
         native_steps = [spec(step) if isinstance(step, Op) else Callback(step) for step in flat]
         mapped = Dataset(self._native.map(native_steps), Dataset.map, self, flat)
         mapped._callbacks = [step for step in native_steps if isinstance(step, Callback)]

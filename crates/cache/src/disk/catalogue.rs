@@ -8,13 +8,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+use feedline_core::{OpenFiles, Reopening};
+
 use super::folder::{segment_numbers, segment_path};
 use super::index::{LINE, Line, Progress};
 use crate::lock;
 
 /// Records start and end at multiples of this.
 pub const UNIT: u64 = 64;
-const MOST_OPEN_FILES: usize = 128;
 /// A segment that is read gets a new time this often, in milliseconds.
 pub const TOUCH_INTERVAL: u64 = 30_000;
 
@@ -48,16 +49,17 @@ pub struct Catalogue {
     pub path: PathBuf,
     places: RwLock<HashMap<u64, Place>>,
     indexes: Mutex<BTreeMap<u32, Reading>>,
-    /// Each open segment, and when it was last given a new time.
-    files: Mutex<HashMap<u32, (Arc<File>, u64)>>,
+    files: OpenFiles,
+    /// When each segment that has been read was last given a new time.
+    touched: Mutex<HashMap<u32, u64>>,
     /// The bytes that have become useless since this was last cleared.
     pub wasted: AtomicU64,
 }
 
 impl Catalogue {
     pub fn new(path: PathBuf) -> Self {
-        let (places, indexes, files, wasted) = Default::default();
-        Self { path, places, indexes, files, wasted }
+        let (places, indexes, files, touched, wasted) = Default::default();
+        Self { path, places, indexes, files, touched, wasted }
     }
 
     pub fn get(&self, id: u64) -> Option<Place> {
@@ -116,7 +118,8 @@ impl Catalogue {
             let is_there = |number: &u32| numbers.binary_search(number).is_ok();
             if indexes.extract_if(.., |number, _| !is_there(number)).count() > 0 {
                 self.change(|places| places.retain(|_, place| is_there(&place.segment)));
-                lock(&self.files).retain(|number, _| is_there(number));
+                self.files.retain(|number| is_there(&(number as u32)));
+                lock(&self.touched).retain(|number, _| is_there(number));
             }
             // Over a network, only opening a file again shows what others have added.
             numbers.into_iter().for_each(|number| indexes.entry(number).or_default().file = None);
@@ -138,21 +141,16 @@ impl Catalogue {
 
     /// The segment's file, unless it has been deleted.
     pub fn open(&self, segment: u32, now: u64) -> Option<Arc<File>> {
-        let mut files = lock(&self.files);
-        if !files.contains_key(&segment) {
-            let file = File::open(segment_path(&self.path, segment, "segment")).ok()?;
-            read_at_random(&file);
-            if let Some(&any) = files.keys().next().filter(|_| files.len() >= MOST_OPEN_FILES) {
-                files.remove(&any);
-            }
-            let touched =
-                file.metadata().and_then(|file| file.modified()).map_or(0, crate::milliseconds);
-            files.insert(segment, (Arc::new(file), touched));
-        }
-        let (file, touched) = files.get_mut(&segment)?;
-        let (file, is_due) = (file.clone(), now > *touched + TOUCH_INTERVAL);
+        let open =
+            || File::open(segment_path(&self.path, segment, "segment")).inspect(read_at_random);
+        let file = self.files.get_or_open(segment.into(), Reopening::Cheap, open).ok()?;
+        let modified =
+            || file.metadata().and_then(|file| file.modified()).map_or(0, crate::milliseconds);
+        let mut times = lock(&self.touched);
+        let touched = times.entry(segment).or_insert_with(modified);
+        let is_due = now > *touched + TOUCH_INTERVAL;
         *touched = if is_due { now } else { *touched };
-        drop(files);
+        drop(times);
         if is_due {
             let _ = file.set_modified(std::time::SystemTime::now());
         }

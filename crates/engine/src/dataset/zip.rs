@@ -66,7 +66,7 @@ impl Zipped {
             schema.fields =
                 (0..parts.len()).map(|at| Field::new(at.to_string(), Kind::Object)).collect();
         }
-        schema.home = parts[0].schema().home.clone();
+        schema.home = feedline_core::Home::zipped(parts.iter().map(Dataset::schema));
         let sources = || parts.iter().flat_map(Dataset::sources);
         let places: Vec<&str> = sources().map(|source| &*source.location).collect();
         let mut summary =

@@ -93,6 +93,18 @@ impl Late {
     }
 }
 
+/// A callable's result does not say where its channels are, so the volume ops among the `later`
+/// edits would take the channels of a NIfTI file for an axis in space.
+fn refuse_lost_channel_axis(input: &Schema, later: &[(Edit, Place)]) -> Result<()> {
+    let Some(field) = input.fields.iter().find(|field| field.channels_last) else { return Ok(()) };
+    let needs_grid = |(edit, _): &(Edit, Place)| {
+        matches!(edit, Edit::Step(Step::Op(op)) if op.name().contains("Volume") || op.name() == "ChannelsFirst")
+    };
+    feedline_core::ensure(!later.iter().any(needs_grid), || {
+        format!("{:?} has its channels last; put ChannelsFirst() before any callable", field.name)
+    })
+}
+
 impl Stretch {
     /// The edits in `range` of `all`, for samples of `input`.
     pub fn compile(all: &[(Edit, Place)], range: Range<usize>, input: &Schema) -> Result<Self> {
@@ -106,6 +118,9 @@ impl Stretch {
             edits: native_from(start).to_vec(),
         };
         let head = Segment::bind(input.clone(), native_from(range.start))?;
+        if let Some(at) = range.clone().find(|&at| callable_of(&all[at]).is_some()) {
+            refuse_lost_channel_axis(&head.schema, &all[at..])?;
+        }
         let hops = range.clone().filter_map(|at| Some((at, callable_of(&all[at])?))).map(
             |(at, callable)| {
                 let mut unknown = Schema::unknown();

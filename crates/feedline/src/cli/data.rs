@@ -167,7 +167,7 @@ impl Arguments {
 }
 
 /// An op, such as `DecodeImage` or `Resize:{"size": 256}`.
-pub fn op(text: &str) -> Result<Step> {
+fn op(text: &str) -> Result<Step> {
     let (name, params) = text.split_once(':').unwrap_or((text, "{}"));
     let params = serde_json::from_str(params).map_err(|error| {
         Error::Argument(format!("the parameters must be a JSON object: {error}"))

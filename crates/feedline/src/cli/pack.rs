@@ -47,7 +47,7 @@ pub struct Output {
     #[arg(long, value_name = "K")]
     parity: Option<usize>,
     /// Apply an op first, such as DecodeImage or 'Resize:{"size": 256}'; once for each
-    #[arg(long, value_name = "NAME[:JSON]", value_parser = data::op)]
+    #[arg(long, value_name = "NAME[:JSON]", value_parser = data::OpParser)]
     pub op: Vec<Step>,
     /// Take each sample's key from this field
     #[arg(long, value_name = "FIELD")]

@@ -1,6 +1,5 @@
 //! A run's throughput, and whether it has fallen since an earlier run by more than the noise.
 
-use std::fs;
 use std::path::Path;
 
 use feedline_core::units::format_number;
@@ -90,7 +89,7 @@ impl Baseline {
         let refused = |why: &str| {
             Error::Argument(format!("cannot use {} as a baseline: {why}", path.display()))
         };
-        let text = fs::read(path).map_err(|error| refused(&error.to_string()))?;
+        let text = feedline_core::read_regular(path).map_err(|error| refused(&error.to_string()))?;
         let json: serde_json::Value =
             serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
                 .unwrap_or_default();

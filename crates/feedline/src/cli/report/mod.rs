@@ -115,7 +115,7 @@ pub struct Report {
 /// `None` if it is no report.
 fn read(path: &Path) -> Result<Option<Saved>> {
     let refused = |why: String| Error::Source(format!("cannot read {}: {why}", path.display()));
-    let text = fs::read(path).map_err(|error| refused(error.to_string()))?;
+    let text = feedline_core::read_regular(path).map_err(|error| refused(error.to_string()))?;
     let text = String::from_utf8_lossy(&text);
     let text = embedded_json(text.trim_start_matches('\u{feff}'));
     if !text.contains("\"feedline_report\"") {
