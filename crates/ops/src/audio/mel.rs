@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
 use feedline_core::{
-    Binding, Context, DType, Error, Fault, Fields, JointKernel, Kind, Place, Result, Schema,
+    Binding, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, Place, Result, Schema,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ use crate::simd::vectorised;
 const WHISPER_RATE: u32 = 16_000;
 const WHISPER_HOP: usize = 160;
 const MOST_POINTS: u32 = 1 << 14;
+const TRANSCRIPT_NAMES: [&str; 6] =
+    ["text", "txt", "sentence", "transcript", "transcription", "labels"];
 
 /// How frequencies are spaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -139,7 +141,8 @@ impl Behaviour for LogMelSpectrogram {
 define_op! {
     /// Turns a waveform of 16 kHz into Whisper's features, within 1e-4 of `WhisperFeatureExtractor`'s.
     ///
-    /// It is padded with silence or trimmed first, which is counted as `samples_trimmed`.
+    /// It is padded with silence or trimmed first, which is counted as `samples_trimmed`. A recording
+    /// that is too long and has a transcript is a bad sample, since the two would no longer match.
     WhisperLogMel() {
         /// 80, or 128 for large-v3.
         n_mels: u32 = 80,
@@ -158,6 +161,8 @@ impl WhisperLogMel {
 }
 
 impl Behaviour for WhisperLogMel {
+    const VERSION: u32 = 2;
+
     fn check(&self) -> Result<()> {
         let seconds = self.seconds;
         ensure((1..=3600).contains(&seconds), || {
@@ -179,6 +184,7 @@ struct Features {
     spectrogram: Arc<Spectrogram>,
     /// For Whisper, the length that every waveform is given.
     whisper_len: Option<usize>,
+    has_transcript: bool,
     field: usize,
     rate: Rate,
 }
@@ -193,6 +199,11 @@ fn planned(settings: Settings) -> Arc<Spectrogram> {
             latest[0].clone()
         })
     })
+}
+
+fn is_transcript(field: &Field) -> bool {
+    let is_class = field.shape.as_ref().is_some_and(Vec::is_empty);
+    field.kind == Kind::Tokens || (TRANSCRIPT_NAMES.contains(&&*field.name) && !is_class)
 }
 
 fn wrong_rate(found: u32, wanted: u32) -> String {
@@ -225,6 +236,7 @@ fn bind(
     Ok(Binding::Joint(Box::new(Features {
         spectrogram: planned(settings),
         whisper_len,
+        has_transcript: schema.fields.iter().any(is_transcript),
         field,
         rate,
     })))
@@ -255,6 +267,16 @@ impl JointKernel for Features {
         let value = take_loaded(fields, self.field)?;
         let waveform = Waveform::in_value(&value)?;
         let len = self.whisper_len.unwrap_or(waveform.len);
+        if self.has_transcript && waveform.len > len {
+            let seconds = |values: usize| values as f64 / f64::from(settings.rate);
+            return Err(Fault::bad_data(format!(
+                "the recording has {:.2} s and Whisper takes {} s, so its transcript would have \
+                 words that the model does not hear; filter out or split long recordings, or put \
+                 PadOrTrim({len}) first to trim them anyway",
+                seconds(waveform.len),
+                seconds(len)
+            )));
+        }
         let frames = self.whisper_len.map_or(settings.frames(len), |len| len / WHISPER_HOP);
         if frames == 0 || frames * settings.mels > SAMPLE_LIMIT {
             return Err(Fault::bad_data(format!("{len} values would make {frames} frames")));

@@ -42,7 +42,14 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
     let is_picture = |field: &Field| field.kind == Kind::Image || is_clip(field);
     let mut images: Vec<usize> =
         (0..schema.fields.len()).filter(|&at| is_picture(&schema.fields[at])).collect();
-    if images.iter().any(|&at| !is_annotation(&schema.fields[at])) {
+    let could_be_meant = |field: &Field| match &field.shape {
+        Some(shape) => shape.len() > 1,
+        None => matches!(field.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames),
+    };
+    let is_subject =
+        |field: &Field| (is_picture(field) || could_be_meant(field)) && !is_annotation(field);
+    // A mask is not the image just because the image beside it is no uint8.
+    if schema.fields.iter().any(is_subject) {
         images.retain(|&at| !is_annotation(&schema.fields[at]));
     }
     match (schema.position("image"), &images[..]) {
@@ -53,11 +60,8 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
         }
         _ if schema.open => schema.require("image"),
         _ => {
-            let could_be_meant = |field: &Field| match &field.shape {
-                Some(shape) => shape.len() > 1,
-                None => matches!(field.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames),
-            };
-            let position = schema.fields.iter().position(could_be_meant);
+            let position = schema.fields.iter().position(is_subject);
+            let position = position.or(schema.fields.iter().position(could_be_meant));
             position.ok_or_else(|| Error::Argument(format!("there is no image in {schema}")))
         }
     }
