@@ -21,6 +21,11 @@ pub trait JointKernel: Any + Send + Sync {
         Vec::new()
     }
 
+    /// If it tokenises: the position of the field, and the id that the tokenizer pads with.
+    fn pad_id(&self) -> Option<(usize, u32)> {
+        None
+    }
+
     /// Adds what the context's draws say of the work to come.
     fn estimate(&self, _cx: &Context, _effort: &mut Effort) {}
 }

@@ -6,8 +6,8 @@ use std::sync::Weak;
 
 use crate::seed::{combine, hash_bytes};
 use crate::{
-    Access, ArrayView, Block, ByteCache, Fault, Gathered, Growth, Hold, Identity, Provenance,
-    Result, Schema, Shards, Spares, Terms, Traffic, Value,
+    Access, ArrayView, Block, ByteCache, Error, Fault, Gathered, Growth, Hold, Identity, Name,
+    Provenance, Result, Schema, Shards, Spares, Terms, Traffic, Value,
 };
 
 /// Rows that can be read in any order, from any thread.
@@ -247,6 +247,27 @@ pub struct Summary {
     /// Whether its rows come from a query, be it through other sources.
     #[doc(hidden)]
     pub has_query: bool,
+    /// For packed sequences, whether a label is the next token.
+    #[doc(hidden)]
+    pub shift_labels: Option<bool>,
+    /// The fields that were tokenised inside the source, each with its tokenizer's pad id.
+    #[doc(hidden)]
+    pub pad_ids: Vec<(Name, u32)>,
+}
+
+impl Error {
+    /// The refusal of a source that makes labels from tokens, and was not told which kind.
+    #[doc(hidden)]
+    pub fn shift_labels_required() -> Self {
+        Error::Argument(
+            "shift_labels is required, because the wrong choice trains without any error. Pass \
+             shift_labels=False if the model shifts the labels itself, as model(**batch) and the \
+             Trainer of transformers do. Pass shift_labels=True if your loss compares each \
+             position's logits with the label at that position, as nanoGPT and Megatron do; each \
+             label is then the next token. On the command line, the flag is --shift-labels"
+                .into(),
+        )
+    }
 }
 
 impl Summary {

@@ -1,17 +1,28 @@
 //! Tokenizers, each read once for as long as its file stays the same.
 
 use std::fs;
+use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use feedline_core::seed::hash_bytes;
-use feedline_core::{Error, PerProcess, Result};
+use feedline_core::units::format_bytes;
+use feedline_core::{Buffer, Error, Fault, PerProcess, Result, lock};
 use tokenizers::{Encoding, ModelWrapper, Token, Tokenizer};
 
+use super::padding::pad_id;
 use super::words::Words;
 
 const MOST_KEPT: usize = 8;
+/// The most bytes of text that the tokenizers library is given at once.
+const MAX_PIECE: usize = 8 << 20;
+/// Its peak memory for each of those bytes, if each becomes a word. It aborts the process if an allocation fails.
+const MEMORY_PER_BYTE: usize = 600;
+/// Larger pieces are encoded one at a time, so that their memory does not grow with the workers.
+const LARGE_PIECE: usize = 256 << 10;
+
+static ENCODING_LARGE_PIECE: PerProcess<Mutex<()>> = PerProcess::new();
 
 pub struct Loaded {
     /// It neither pads nor truncates, whatever its file says.
@@ -20,15 +31,18 @@ pub struct Loaded {
     pub hash: u64,
     /// The special ids that it puts around a text's, which `None` stands for.
     pub frame: Vec<Option<u32>>,
+    /// The id that it pads with, if its files name one.
+    pub pad_id: Option<u32>,
     words: Option<Words>,
 }
 
 impl Loaded {
     /// The ids of `text`, without the frame.
-    pub fn ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
-        let encode = |text: &str, ids: &mut Vec<u32>| {
-            self.tokenizer.encode_fast(text, false).map(|own| ids.extend_from_slice(own.get_ids()))
-        };
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>, Fault> {
+        if text.len() > LARGE_PIECE {
+            check_memory(text, size_of::<i64>())?;
+        }
+        let encode = |piece: &str, ids: &mut Vec<u32>| self.encode(piece, ids);
         let mut ids = Vec::with_capacity(text.len() / 2);
         match &self.words {
             Some(words) => words.encode(text, &mut ids, encode)?,
@@ -36,6 +50,37 @@ impl Loaded {
         }
         Ok(ids)
     }
+
+    fn encode(&self, piece: &str, ids: &mut Vec<u32>) -> Result<(), Fault> {
+        if piece.len() > MAX_PIECE {
+            return Err(Fault::bad_data(format!(
+                "{} of the text would have to be tokenised in one piece, and the limit is 8 MiB; \
+                 cut the text into shorter samples, or filter it out",
+                format_bytes(piece.len() as u64)
+            )));
+        }
+        let turn = (piece.len() > LARGE_PIECE).then(|| lock(ENCODING_LARGE_PIECE.get()));
+        if turn.is_some() {
+            check_memory(piece, MEMORY_PER_BYTE)?;
+        }
+        let encoded = self.tokenizer.encode_fast(piece, false);
+        let encoded = encoded.map_err(|error| Fault::bad_data(error.to_string()))?;
+        ids.extend_from_slice(encoded.get_ids());
+        Ok(())
+    }
+}
+
+/// Fails unless the process may allocate `per_byte` times the size of `text`. No page is touched.
+fn check_memory(text: &str, per_byte: usize) -> Result<(), Fault> {
+    let needed = text.len().saturating_mul(per_byte);
+    black_box(Buffer::zeroed(needed)).map(drop).map_err(|_| {
+        Fault::fatal(format!(
+            "tokenising {} of text needs up to {} of memory, which this process cannot allocate; \
+             cut the text into shorter samples, or raise the memory limit",
+            format_bytes(text.len() as u64),
+            format_bytes(needed as u64)
+        ))
+    })
 }
 
 type Version = (PathBuf, u64, Option<SystemTime>);
@@ -62,16 +107,17 @@ pub fn load(path: &str) -> Result<Arc<Loaded>> {
         return Ok(loaded.clone());
     }
     let bytes = fs::read(&path).map_err(unreadable)?;
-    let loaded = parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    let loaded = parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes), &path)
         .map_err(|error| Error::Argument(format!("{} cannot be used: {error}", path.display())))?;
     kept.truncate(MOST_KEPT - 1);
     kept.insert(0, (version, Arc::new(loaded)));
     Ok(kept[0].1.clone())
 }
 
-fn parse(json: &[u8]) -> tokenizers::Result<Loaded> {
+fn parse(json: &[u8], path: &Path) -> tokenizers::Result<Loaded> {
     let parsed = std::panic::catch_unwind(|| Tokenizer::from_bytes(json));
     let mut tokenizer = parsed.map_err(|_| "it is no tokenizer.json")??;
+    let pad_id = pad_id(&tokenizer, path);
     tokenizer.with_padding(None).with_truncation(None)?;
     if matches!(tokenizer.get_model(), ModelWrapper::BPE(own) if own.dropout > Some(0.0)) {
         return Err("its BPE has dropout, whose draws no seed decides".into());
@@ -80,5 +126,5 @@ fn parse(json: &[u8]) -> tokenizers::Result<Loaded> {
     let framed = tokenizer.post_process(marker, None, true)?;
     let frame = framed.get_ids().iter().map(|&id| (id != u32::MAX).then_some(id)).collect();
     let hash = hash_bytes(json);
-    Ok(Loaded { words: Words::of(&tokenizer, hash), tokenizer, hash, frame })
+    Ok(Loaded { words: Words::of(&tokenizer, hash), tokenizer, hash, frame, pad_id })
 }

@@ -71,7 +71,11 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     let fields = super::projected::choose(&mut schema, opening.columns())?;
     let files = parallel::map(objects, |object| Tokens::open(object, opening, fields.clone()));
     let shard = |(_, tokens)| Box::new(TokenFile(Arc::new(tokens))) as Box<dyn Shard>;
-    Ok((schema, opening.sound(objects, files)?.into_iter().map(shard).collect()))
+    let shards = opening.sound(objects, files)?.into_iter().map(shard).collect();
+    if schema.position("labels").is_some() && opening.options.shift_labels.is_none() {
+        return Err(Error::shift_labels_required());
+    }
+    Ok((schema, shards))
 }
 
 impl Tokens {
