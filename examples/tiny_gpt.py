@@ -50,7 +50,7 @@ def write_corpora(folder: Path) -> None:
 def mixed_rows(folder: Path) -> fl.Dataset:
     tokenize = fl.ops.Tokenize(folder / "tokenizer.json", eos=END)
     corpora = [fl.open(folder / f"{name}.jsonl").map(tokenize) for name in WEIGHTS]
-    packed = [corpus.pack_sequences(LENGTH, "best_fit") for corpus in corpora]
+    packed = [corpus.pack_sequences(LENGTH, "best_fit", shift_labels=True) for corpus in corpora]
     return fl.mix(packed, weights=list(WEIGHTS.values()), length=10_000)
 
 

@@ -87,7 +87,7 @@ def loaders(root):
         "repeats": (table, {"repeats": 3}),
         "mix": (fl.mix([table, table[:7]], [3, 1], 50, seed=1), {"shuffle": True}),
         "split": (table.split({"a": 0.7, "b": 0.3}, seed=2)["a"], {"shuffle": True}),
-        "packed rows": (tokens.pack_sequences(8, "best_fit"), {"shuffle": True}),
+        "packed rows": (tokens.pack_sequences(8, "best_fit", shift_labels=True), {"shuffle": True}),
         "buckets": (tokens, {"batch_size": fl.Buckets(tokens=30, buckets=3), "shuffle": True}),
         "iterable": (fl.from_python(dict.fromkeys(range(40)).keys()), {}),
     }
@@ -219,7 +219,7 @@ def derived(root):
     with Server(root / "data/parquet") as server:
         yield "indexes/remote parquet", lambda: samples(fl.open(f"{server.url}/part-000.parquet"))
     tokens = root / "data/tokens.jsonl"
-    yield "prepared/tokens", lambda: samples(fl.open(tokens).pack_sequences(8))
+    yield "prepared/tokens", lambda: samples(fl.open(tokens).pack_sequences(8, shift_labels=True))
     yield "prepared/lengths", lambda: order(fl.Loader(fl.open(tokens), fl.Buckets(tokens=30)))
 
 

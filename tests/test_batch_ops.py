@@ -193,9 +193,12 @@ def test_after_a_callable_only_sequences_and_the_sides_of_pictures_are_rounded_u
         (8,),
         (8,),
         (3,),
-        (6, 3, 16, 16),
-        (16, 16, 3),
+        (6, 3, 9, 9),
+        (9, 9, 3),
     ]
+    pictures = data.map(lambda sample: {name: sample[name] for name in ("video", "image")})
+    (batch,) = fl.Loader(pictures, 2, collate=fl.Pad(multiple_of=8))
+    assert [own.shape[1:] for own in batch.values()] == [(6, 3, 16, 16), (16, 16, 3)]
 
 
 def test_a_callable_gets_the_samples():

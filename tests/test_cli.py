@@ -154,5 +154,5 @@ def test_check_decodes_audio_and_frames(tmp_path):
 
 def test_token_files_take_their_options(tmp_path):
     write_files(tmp_path, {"train.bin": bytes(66)})
-    options = ["--dtype", "uint16", "--window", "8", "--json"]
+    options = ["--dtype", "uint16", "--window", "8", "--shift-labels", "true", "--json"]
     assert json.loads(run([FEEDLINE, "inspect", tmp_path, *options]).stdout)["samples"] == 4

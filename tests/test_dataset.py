@@ -178,7 +178,7 @@ def test_concat_of_other_shapes_gives_lists_until_resized():
 def test_concat_refuses_labels_that_mean_different_things(photos):
     with pytest.raises(fl.ArgumentError, match="same classes="):
         fl.concat([fl.open(photos, classes=["cat"]), fl.open(photos, classes=["dog"])])
-    with pytest.warns(UserWarning, match="same classes="):
+    with pytest.raises(fl.ArgumentError, match="same classes="):
         fl.concat([fl.open(photos, classes=[name]).map(dict) for name in ("cat", "dog")])
     assert fl.concat([fl.open(photos)] * 2).classes == ["cat", "dog", "owl"]
 

@@ -128,7 +128,8 @@ class Run:
             data = data.cache(dir=self.folder / "cache")
         data = data.map(self.sources.first_steps(draw.payload))
         if draw.shape == "packed rows":
-            data = data.pack_sequences(ROW, ["concat", "best_fit"][draw.seed % 2], skip_bad=True)
+            method = ["concat", "best_fit"][draw.seed % 2]
+            data = data.pack_sequences(ROW, method, shift_labels=True, skip_bad=True)
         tiers = {"memory": {}, "disk": {"dir": self.folder / "cache"}, "tiny": {"memory": 30_000}}
         if cache in tiers:
             data = data.cache(**tiers[cache])

@@ -121,7 +121,10 @@ def test_data_that_only_one_machine_can_have(photos, postgres, tmp_path):
         (fl.open(photos, watch=True), "leave out watch"),
         (fl.from_sql(postgres.url, "SELECT 1 AS n"), "its own snapshot"),
         (fl.zip([numbers(1), fl.from_sql(postgres.url, "SELECT 1 AS m")]), "its own snapshot"),
-        (fl.from_sql(postgres.url, tokens).pack_sequences(2), "its own snapshot"),
+        (
+            fl.from_sql(postgres.url, tokens).pack_sequences(2, shift_labels=True),
+            "its own snapshot",
+        ),
         (numbers(4).map(step), r"the step Locking\.lock \(lock\) cannot be pickled"),
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):

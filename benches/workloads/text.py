@@ -45,7 +45,8 @@ def write_texts(settings: Settings) -> None:
 def pack_with_feedline(folder: Path, cache: str) -> Iterable[Any]:
     os.environ["FEEDLINE_CACHE_DIR"] = cache
     data = fl.open(folder / "texts.jsonl").map(fl.ops.Tokenize(folder, eos=END))
-    return (batch["input_ids"] for batch in fl.Loader(data.pack_sequences(LENGTH), BATCH))
+    rows = data.pack_sequences(LENGTH, shift_labels=True)
+    return (batch["input_ids"] for batch in fl.Loader(rows, BATCH))
 
 
 def pack_with_datasets(folder: Path, cache: str, processes: int | None) -> Iterable[Any]:
@@ -91,7 +92,7 @@ def tokens(settings: Settings) -> Path:
 
 
 def windows(settings: Settings) -> Callable[[], Epochs]:
-    data = fl.open(tokens(settings), window=LENGTH, dtype="uint16")
+    data = fl.open(tokens(settings), window=LENGTH, dtype="uint16", shift_labels=True)
 
     def build() -> Epochs:
         loader = fl.Loader(data, BATCH, shuffle=True, workers=CORES)

@@ -118,6 +118,7 @@ pub fn arrays(choice: usize, bytes: &[u8]) {
         Format::Volumes => open_and_read(folder.join("cases"), &options),
         Format::Tokens => {
             options.window = (choice / 8 % 2 == 1).then_some(4);
+            options.shift_labels = Some(true);
             options.dtype = (choice / 16 % 4 == 3).then_some(DType::U16);
             open_and_read(write(folder.join("data.bin"), &[1; 24]), &options);
         }

@@ -53,7 +53,9 @@ fn open(kind: usize, folder: &Path, condition: Option<&str>) -> Result<Dataset> 
         options.condition = condition.map(Into::into);
         return feedline::open_with(folder.join("packed"), &options);
     } else if kind == PACKED.len() {
-        return source()?.pack_sequences(8, &SequenceOptions::default());
+        let mut options = SequenceOptions::default();
+        options.shift_labels = Some(true);
+        return source()?.pack_sequences(8, &options);
     }
     let mut options = CacheOptions::default();
     (options.dir, options.disk) = (Some(folder.join("cache")), Some(1 << 24));

@@ -48,7 +48,8 @@ class Pad:
 
     Attributes:
         fields: The fields to pad. By default every array. Others whose shapes differ are lists.
-        values: What some fields are padded with. By default 0, and -100 for `labels`.
+        values: What some fields are padded with. By default the tokenizer's pad id for the
+            result of `Tokenize`, -100 for `labels`, and otherwise 0.
         multiple_of: The lengths that vary are rounded up to a multiple of this.
         side: Where the padding goes.
         sizes: For each of these, a field `NAME_size` has every row's length, or its shape, before

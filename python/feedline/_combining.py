@@ -17,7 +17,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The samples of each dataset after those of the one before. Each keeps its own steps."""
     parts = _parts("concat", datasets)
     joined = _concat(parts)
-    _warn_of_different_classes(parts)
+    _check_classes(parts)
     return joined
 
 
@@ -41,7 +41,9 @@ def mix(
 ) -> Dataset:
     """The datasets' samples, evenly interleaved in exact proportions. Each keeps its own steps.
 
-    A dataset gives all its samples before it repeats one, and each repeat gets its own draws.
+    A dataset gives all its samples before it repeats one, and each repeat gets its own draws. One
+    that an epoch uses only in part gives its other samples in the following epochs; `mixed[i]` is
+    then the sample of epoch 0.
 
     Args:
         datasets: Their fields must agree.
@@ -50,7 +52,7 @@ def mix(
         temperature: The weights are raised to the power of one over this, which evens them out.
         exhausted: When a dataset runs out, it may `"repeat"` until all have run out once, the mix
             may `"stop"`, or the others may `"continue"` without it.
-        seed: Chooses the samples of a dataset that is only used in part.
+        seed: Chooses which epoch has which samples of a dataset that is only used in part.
     """
     parts = _parts("mix", datasets)
     shares = list(weights) if isinstance(weights, Iterable) else weights
@@ -67,7 +69,7 @@ def mix(
         "seed": _checks.whole_number("seed", seed),
     }
     mixed = _mix(parts, json.dumps(options))
-    _warn_of_different_classes(parts)
+    _check_classes(parts)
     return mixed
 
 
@@ -81,9 +83,14 @@ def _parts(action: str, datasets: Any) -> list[Dataset]:
     return parts
 
 
-def _warn_of_different_classes(parts: list[Dataset]) -> None:
+def _check_classes(parts: list[Dataset]) -> None:
     # The engine refuses this, unless a callable may have renumbered the labels.
     if len({tuple(classes) for part in parts if (classes := part.classes)}) > 1:
+        if all(part._native.keeps_classes() for part in parts):
+            raise ArgumentError(
+                "the datasets have different classes and no callable renumbers them, so a label "
+                "would mean two things; open each with the same classes=[...]"
+            )
         warnings.warn(
             "the datasets have different classes, so a label means two things unless your "
             "callables renumber it; open each with the same classes=[...]",

@@ -12,8 +12,8 @@ def packing_options(
     options = {
         "method": _checks.choice("method", method, ("concat", "best_fit")),
         "field": _checks.string("field", field),
-        "shift_labels": shift_labels is None or _checks.flag("shift_labels", shift_labels),
-        "pad_id": _checks.whole_number("pad_id", pad_id or 0, bits=32),
+        "shift_labels": _checks.optional(_checks.flag, "shift_labels", shift_labels),
+        "pad_id": None if pad_id is None else _checks.whole_number("pad_id", pad_id, bits=32),
         "skip_bad": _checks.flag("skip_bad", skip_bad),
     }
     return json.dumps(options)

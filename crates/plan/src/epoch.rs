@@ -38,6 +38,8 @@ pub struct Epoch {
     origin: Arc<Backlog>,
     /// What this rank has left of its own places, each divided by the world size.
     own: Backlog,
+    /// What is added to every index.
+    first_index: u64,
 }
 
 impl Plan {
@@ -53,11 +55,23 @@ impl Plan {
         own.position = self.first_from(start) / self.world_size;
         own.owed.iter_mut().chain(&mut own.early).for_each(|place| *place /= self.world_size);
         let (sequence, origin) = (Sequence::new(self, number), cursor.origin().clone());
-        Epoch { plan: self.clone(), number, start, sequence, origin, own }
+        Epoch { plan: self.clone(), number, start, sequence, origin, own, first_index: 0 }
     }
 }
 
 impl Epoch {
+    /// The same order over the indices from `first_index` on, for a dataset whose samples differ
+    /// from epoch to epoch.
+    #[must_use]
+    pub fn with_first_index(self, first_index: u64) -> Self {
+        Self { first_index, ..self }
+    }
+
+    /// The lowest index that it can have.
+    pub fn first_index(&self) -> u64 {
+        self.first_index
+    }
+
     /// The epoch's number.
     pub fn number(&self) -> u64 {
         self.number
@@ -96,7 +110,7 @@ impl Epoch {
         let position = self.position(step, row);
         Planned {
             position,
-            index: self.sequence.index(position),
+            index: self.first_index + self.sequence.index(position),
             valid: position < self.plan.samples,
         }
     }
@@ -130,7 +144,8 @@ impl Epoch {
 
     /// The indices of the samples in `window`.
     pub fn indices_in(&self, window: &Window) -> Vec<Range<u64>> {
-        self.sequence.window(window.position)
+        let ranges = self.sequence.window(window.position).into_iter();
+        ranges.map(|range| self.first_index + range.start..self.first_index + range.end).collect()
     }
 
     /// The steps that may deliver a row, if none may be more than `slip` from its place in the order.
@@ -149,7 +164,7 @@ impl Epoch {
 
     /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
     pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
-        self.sequence.stand_ins(position)
+        self.sequence.stand_ins(position).map(|index| self.first_index + index)
     }
 
     #[inline]

@@ -226,8 +226,13 @@ impl Dataset {
     }
 
     fn select(&self, py: Python<'_>, indices: PyReadonlyArray1<'_, u64>) -> PyResult<Self> {
-        let (dataset, indices) = (self.0.clone(), indices.as_array().to_vec());
-        interruptibly(py, move |_| dataset.select(indices)).map(Self)
+        let dataset = self.0.clone();
+        let mut rows = Vec::new();
+        let count = indices.as_array().len();
+        let no_room = |_| Error::Resources(format!("select has no memory for {count} indices"));
+        rows.try_reserve_exact(count).map_err(no_room).or_raise(py)?;
+        rows.extend(indices.as_array().iter().copied());
+        interruptibly(py, move |_| dataset.select(rows)).map(Self)
     }
 
     fn split(
@@ -252,8 +257,14 @@ impl Dataset {
         self.0.len()
     }
 
-    fn key(&self, py: Python<'_>, index: u64) -> PyResult<String> {
-        py.detach(|| self.0.key(index)).or_raise(py)
+    /// Whether a label is the next token, if its samples are packed sequences.
+    fn shift_labels(&self) -> Option<bool> {
+        self.0.shift_labels()
+    }
+
+    #[pyo3(signature = (index, epoch = 0))]
+    fn key(&self, py: Python<'_>, index: u64, epoch: u64) -> PyResult<String> {
+        py.detach(|| self.0.key_in_epoch(index, epoch)).or_raise(py)
     }
 
     fn find(&self, py: Python<'_>, key: String) -> PyResult<Option<u64>> {
@@ -331,6 +342,10 @@ impl Dataset {
 
     fn classes(&self) -> Option<&[String]> {
         self.0.classes()
+    }
+
+    fn keeps_classes(&self, py: Python<'_>) -> PyResult<bool> {
+        py.detach(|| self.0.keeps_classes()).or_raise(py)
     }
 
     /// What the sources passed over or found odd.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use feedline_core::{
     Array, ArrayView, Buffer, DType, Error, Fault, IGNORED_LABEL, Name, PER_OBJECT, Result, Schema,
-    Shape, byte_len,
+    Shape, Value, byte_len,
 };
 use serde::Deserialize;
 
@@ -23,7 +23,8 @@ const LEAST_STREAMED: usize = 8 << 20;
 pub struct Pad {
     /// The fields to pad. By default every array.
     pub fields: Option<Vec<String>>,
-    /// What some fields are padded with. By default 0, and -100 for `labels`.
+    /// What some fields are padded with. By default the tokenizer's pad id for tokens, -100 for
+    /// `labels`, and otherwise 0.
     pub values: BTreeMap<String, f64>,
     /// The lengths that vary are rounded up to a multiple of this.
     pub multiple_of: Option<usize>,
@@ -70,6 +71,8 @@ impl Pad {
         let tokens = batch.get(TOKENS).and_then(|tokens| rows_of(tokens, count).ok());
         let token_counts: Option<Vec<usize>> =
             tokens.map(|rows| rows.iter().flat_map(|row| row.shape).copied().collect());
+        let has_sequence =
+            batch.fields.iter().any(|(name, values)| is_sequence_field(name, values, has_boxes));
         if self.is_left() && has_boxes {
             return Err(Fault::fatal("side=\"left\" would move the image away from its boxes"));
         }
@@ -104,6 +107,9 @@ impl Pad {
                 || token_counts
                     .as_ref()
                     .is_some_and(|counts| rows.iter().map(|row| row.shape).eq(counts.chunks(1)));
+            // Beside a sequence, `multiple_of` is meant for that, and pictures of one size stay as they are.
+            let rounds_sides =
+                !has_sequence || self.fields.is_some() || rows.iter().any(|row| row.shape != first);
             let shape =
                 self.shape_for(&rows, |axis| match declared.filter(|own| own.len() == axes) {
                     _ if counts_objects && axis == 0 => false,
@@ -112,7 +118,7 @@ impl Pad {
                     None if rows.iter().any(|row| row.shape[axis] != first[axis]) => true,
                     None if PICTURES.contains(&&**name) => {
                         let end = axes - usize::from(axes > 2 && first[axes - 1] <= 4);
-                        axis < end && axis + 2 >= end
+                        rounds_sides && axis < end && axis + 2 >= end
                     }
                     None => is_sequence && axis + 1 == axes,
                 });
@@ -167,6 +173,18 @@ impl Pad {
         };
         Array::from_vec(rows.iter().flat_map(of_row).collect(), &[rows.len(), len])
     }
+}
+
+/// Whether it holds tokens or a waveform, as far as its name and its first row tell.
+fn is_sequence_field(name: &str, values: &Values, has_boxes: bool) -> bool {
+    let first = match values {
+        Values::Stacked(array) => Some(array.view().row(0)),
+        Values::List(list) => list.first().and_then(Value::as_array).map(Array::view),
+    };
+    let is_ids = first
+        .is_some_and(|row| row.shape.len() == 1 && matches!(row.dtype, DType::I32 | DType::I64));
+    let describes_picture = has_boxes || name.ends_with("size") || name.ends_with("shape");
+    name == TOKENS || name == "audio" || (is_ids && !describes_picture)
 }
 
 /// Writes padded arrays, one line along the last axis at a time.

@@ -74,7 +74,7 @@ impl Server {
         let Request { rows, holding } = postcard::from_bytes(request).map_err(|_| garbled())?;
         let Shop { dataset, pool, waiting, work_available } = &*self.shop;
         let indices: Vec<u64> = rows.iter().map(|&(index, _)| index).collect();
-        if indices.iter().any(|&index| index >= dataset.len()) {
+        if indices.iter().any(|&index| !dataset.has_index(index)) {
             return Err(garbled());
         }
         let _held = self.holder.hold(&indices, holding);

@@ -47,6 +47,20 @@ struct Part {
 /// Marks a token that the document's own labels leave out of the loss.
 pub const UNLEARNT: i64 = 1 << 31;
 
+/// Fields that are 0 for each token that stays out of the loss, as transformers and TRL name them.
+const LOSS_MASKS: [&str; 3] = ["assistant_masks", "completion_mask", "loss_mask"];
+/// It is 0 for the padding that a document came with, which is not packed.
+const ATTENTION_MASK: &str = "attention_mask";
+const ALL_IGNORED: &str = "documents with no token in the loss";
+
+impl Census {
+    /// Whether no document has a token that counts in the loss.
+    pub fn is_all_ignored(&self) -> bool {
+        let documents = self.lengths.iter().filter(|&&len| len > 0).count() as u64;
+        self.events.get(ALL_IGNORED) == Some(&documents)
+    }
+}
+
 fn integers(array: &Array) -> impl Iterator<Item = Option<i64>> {
     let dtype = array.dtype();
     array.bytes().chunks_exact(dtype.size()).map(move |element| match dtype {
@@ -54,12 +68,28 @@ fn integers(array: &Array) -> impl Iterator<Item = Option<i64>> {
         DType::I32 => Some(i32::from_ne_bytes(element.try_into().ok()?).into()),
         DType::U32 => Some(u32::from_ne_bytes(element.try_into().ok()?).into()),
         DType::U8 | DType::U16 | DType::I8 | DType::I16 => Some(dtype.read_f32(element) as i64),
+        DType::Bool => Some(element[0].into()),
         _ => None,
     })
 }
 
-/// Adds the ids in `field` to `bytes`, and says how many.
-fn add_ids(sample: &Sample, field: &str, bytes: &mut Vec<u8>) -> Result<u64, Fault> {
+/// Whether each of `len` tokens is set in the mask called `name`, if the sample has that.
+fn mask(sample: &Sample, name: &str, len: usize) -> Result<Option<Vec<bool>>, Fault> {
+    let Some(value) = sample.get(name).filter(|value| !matches!(value, Value::Null)) else {
+        return Ok(None);
+    };
+    let array = value.as_array().filter(|array| array.shape() == [len]);
+    let flags = array.and_then(|array| integers(array).map(|flag| Some(flag? != 0)).collect());
+    flags.map(Some).ok_or_else(|| {
+        Fault::fatal(format!(
+            "{name:?} must be a NumPy array with an integer or a boolean for each of the {len} \
+             tokens; rename it to leave it out"
+        ))
+    })
+}
+
+/// Adds the ids in `field` to the part's bytes, and says how many.
+fn add_ids(sample: &Sample, field: &str, part: &mut Part) -> Result<u64, Fault> {
     let listed = |name: &str| sample.get(name)?.as_array().filter(|array| array.shape().len() == 1);
     let array = listed(field)
         .ok_or_else(|| Fault::bad_data(format!("{field:?} is no NumPy array of one axis")))?;
@@ -84,7 +114,20 @@ fn add_ids(sample: &Sample, field: &str, bytes: &mut Vec<u8>) -> Result<u64, Fau
             }
         }
     }
-    bytes.extend(ids.iter().flat_map(|&id| (id as u32).to_le_bytes()));
+    for name in LOSS_MASKS {
+        let flags = mask(sample, name, ids.len())?.unwrap_or_default();
+        for (id, _) in ids.iter_mut().zip(flags).filter(|(_, is_in_loss)| !is_in_loss) {
+            *id |= UNLEARNT;
+        }
+    }
+    if let Some(flags) = mask(sample, ATTENTION_MASK, ids.len())? {
+        ids =
+            ids.into_iter().zip(flags).filter_map(|(id, is_real)| is_real.then_some(id)).collect();
+    }
+    if !ids.is_empty() && ids.iter().all(|&id| id >= UNLEARNT) {
+        part.cx.count(ALL_IGNORED);
+    }
+    part.bytes.extend(ids.iter().flat_map(|&id| (id as u32).to_le_bytes()));
     Ok(ids.len() as u64)
 }
 
@@ -96,12 +139,17 @@ impl Documents {
         skips_bad: bool,
         progress: &Progress,
     ) -> Result<(Self, Census, Option<u64>)> {
-        let has_labels = dataset.schema().position("labels").is_some();
-        if let Some(lengths) = dataset.token_counts(field).filter(|_| !has_labels) {
+        let has = |name: &str| dataset.schema().position(name).is_some();
+        let has_masks =
+            dataset.schema().open || has(ATTENTION_MASK) || LOSS_MASKS.into_iter().any(has);
+        if let Some(lengths) = dataset.token_counts(field).filter(|_| !has("labels") && !has_masks)
+        {
             let census = Census { lengths, ..Census::default() };
             return Ok((Self::InSources(dataset.clone()), census, dataset.version(progress)?));
         }
-        let purpose = format!("tokens {:?}", (field, skips_bad));
+        // Tokens that were stored without regard to the masks must not be found.
+        let kind = if has_masks { "masked tokens" } else { "tokens" };
+        let purpose = format!("{kind} {:?}", (field, skips_bad));
         let Prepared { file, path, mut table, version } =
             dataset.prepared(&purpose, progress, |file| {
                 spool(dataset, field, skips_bad, progress, file)
@@ -158,7 +206,7 @@ fn spool(
         let mut row = Row::default();
         let made =
             dataset.pipeline.make(dataset.locate(index), draws, &mut part.cx, &mut row, None);
-        let added = made.and_then(|()| add_ids(&row.take_sample(), field, &mut part.bytes));
+        let added = made.and_then(|()| add_ids(&row.take_sample(), field, part));
         match added {
             Ok(len) => part.documents.push((index, len)),
             Err(fault) if skips_bad && fault.is_bad_data() => part.skipped += 1,

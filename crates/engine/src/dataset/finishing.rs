@@ -3,7 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use feedline_core::{Error, Progress, Result, Step};
+use feedline_core::{Error, Name, Progress, Result, Step};
 
 use super::Dataset;
 use crate::batch::{Assembly, Batch, Guess, Layout, Pad};
@@ -46,7 +46,7 @@ impl Dataset {
         pad.check(self.schema()).map_err(|error| error.about("Pad"))?;
         Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
             let mut padded = parts[0].clone();
-            Arc::make_mut(&mut padded.finishing).pad = Some(pad.clone());
+            Arc::make_mut(&mut padded.finishing).pad = Some(parts[0].with_pad_ids(pad.clone())?);
             Ok(padded)
         })
     }
@@ -68,7 +68,21 @@ impl Dataset {
         assembly.finish(fields_may_differ, |index, fault| self.blame(index, fault))
     }
 
-    /// Pads a batch of `job`, and runs the ops on it.
+    /// `pad`, with the tokenizer's pad id for each field of tokens that it has no value for.
+    fn with_pad_ids(&self, mut pad: Pad) -> Result<Pad> {
+        let mut names: Vec<Name> = self.pad_ids().into_iter().map(|(name, _)| name).collect();
+        if self.schema().open || self.schema().position("input_ids").is_some() {
+            names.push("input_ids".into());
+        }
+        for name in names {
+            if &*name != "labels" && !pad.values.contains_key(&*name) {
+                pad.values.extend(self.pad_id(&name)?.map(|id| (name.to_string(), f64::from(id))));
+            }
+        }
+        Ok(pad)
+    }
+
+    /// Pads a batch of `job`, runs the ops on it, and gives it the indices that users know.
     #[inline]
     pub(crate) fn finish(&self, mut batch: Batch, job: &Job) -> Result<Batch> {
         // Where shapes vary, one that stacks does so by luck.
@@ -77,11 +91,15 @@ impl Dataset {
         } else if !self.finishing.is_empty() {
             batch.guess = Guess::Columns(Arc::new(Layout::like(&batch)));
         }
+        let first = batch.indices[0];
+        if self.rotates() {
+            batch.indices.iter_mut().for_each(|index| *index = self.public_index(*index));
+        }
         if !self.finishing.is_empty() {
             let draws = job.draws_at(batch.positions[0]);
-            self.finishing.apply(&mut batch, self.schema(), draws).map_err(|fault| {
-                self.blame(batch.indices[0], fault.about("in the batch that it begins"))
-            })?;
+            self.finishing
+                .apply(&mut batch, self.schema(), draws)
+                .map_err(|fault| self.blame(first, fault.about("in the batch that it begins")))?;
         }
         Ok(batch)
     }

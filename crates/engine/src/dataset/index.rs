@@ -23,6 +23,8 @@ pub struct Index {
     len: u64,
     /// The number of nodes below this one, which keeps their occurrences apart from its own.
     height: u64,
+    /// Whether an index has other samples in later epochs.
+    rotates: bool,
     node: Node,
 }
 
@@ -41,13 +43,13 @@ struct Part {
 
 impl Index {
     pub fn source(len: u64) -> Self {
-        Self { len, height: 0, node: Node::Source }
+        Self { len, height: 0, rotates: false, node: Node::Source }
     }
 
-    /// The samples of `from` at `rows`, which must be in range.
+    /// The samples of `from` at `rows`, which must be in range. They are those of its first epoch.
     pub fn select(from: Arc<Index>, rows: Vec<u64>) -> Self {
         let (len, height, repeats) = (rows.len() as u64, from.height + 1, count_repeats(&rows));
-        Self { len, height, node: Node::Select { from, rows, repeats } }
+        Self { len, height, rotates: false, node: Node::Select { from, rows, repeats } }
     }
 
     /// Each index after the one before. The number beside it is how many branches it has.
@@ -60,12 +62,18 @@ impl Index {
             branches += own_branches;
             parts.push(Part { first_index, first_branch, index });
         }
-        Self { len, height, node: Node::Concat(parts) }
+        let rotates = parts.iter().any(|part| part.index.rotates);
+        Self { len, height, rotates, node: Node::Concat(parts) }
     }
 
     /// The samples of `from`, a concatenation, as `blend` interleaves them.
     pub fn mix(from: Arc<Index>, blend: Blend) -> Self {
-        Self { len: blend.len(), height: from.height + 1, node: Node::Mix { from, blend } }
+        let rotates = blend.rotates() || from.rotates;
+        Self { len: blend.len(), height: from.height + 1, rotates, node: Node::Mix { from, blend } }
+    }
+
+    pub fn rotates(&self) -> bool {
+        self.rotates
     }
 
     pub fn selection(&self) -> &[u64] {
@@ -90,7 +98,7 @@ impl Index {
     ) {
         match &self.node {
             Node::Source => found(first_branch, indices),
-            Node::Concat(parts) => {
+            Node::Concat(parts) if !self.rotates => {
                 let first = parts.partition_point(|part| part.first_index <= indices.start) - 1;
                 for part in parts[first..].iter().take_while(|part| part.first_index < indices.end)
                 {
@@ -105,7 +113,7 @@ impl Index {
                     }
                 }
             }
-            Node::Select { .. } | Node::Mix { .. } => {
+            _ => {
                 indices
                     .map(|index| self.locate(index))
                     .for_each(|at| found(first_branch + at.branch, at.row..at.row + 1));
@@ -137,8 +145,11 @@ impl Index {
         self.len
     }
 
+    /// If it rotates, `index` may be that of a later epoch: see [`super::rotation`].
     #[inline]
     pub fn locate(&self, index: u64) -> Located {
+        let (mut epoch, index) =
+            if self.rotates { (index / self.len, index % self.len) } else { (0, index) };
         let (mut at, mut found) = (self, Located { branch: 0, row: index, occurrence: 0 });
         loop {
             let (below, repeat) = match &at.node {
@@ -146,6 +157,7 @@ impl Index {
                 Node::Select { from, rows, repeats } => {
                     let place = found.row as usize;
                     found.row = rows[place];
+                    epoch = 0;
                     (from, repeats.get(place).map_or(0, |&repeat| repeat.into()))
                 }
                 Node::Concat(parts) => {
@@ -155,9 +167,10 @@ impl Index {
                     (&parts[number].index, number as u64)
                 }
                 Node::Mix { from, blend } => {
-                    let repeat;
-                    (found.row, repeat) = blend.get(found.row);
-                    (from, repeat)
+                    let choice = blend.get(found.row, epoch);
+                    found.row = choice.index;
+                    epoch = choice.epoch;
+                    (from, choice.repeat)
                 }
             };
             if repeat > 0 {

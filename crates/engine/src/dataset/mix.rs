@@ -1,4 +1,9 @@
 //! A blend of datasets with exact quotas. It is computed, and stores nothing for a sample.
+//!
+//! A source whose quota is below its length is cut into as many even stretches, and each index takes
+//! one sample of its stretch: the next one in each epoch. So an index stays in about the same block
+//! of its source, and one layout serves the block shuffle of every epoch. After a cycle of epochs has
+//! covered the source, the stretches move, since the samples of the shorter ones come more often.
 
 use std::sync::Arc;
 
@@ -47,7 +52,24 @@ pub struct Blend {
     key: u64,
 }
 
-/// A stretch in which the shares stay the same.
+/// The sample of a part that a mix takes.
+pub struct Choice {
+    /// Its index among all parts' samples.
+    pub index: u64,
+    /// How often it has come before in this epoch.
+    pub repeat: u64,
+    /// The part's own epoch, which matters if it is a mix too.
+    pub epoch: u64,
+}
+
+/// A part's `len` rows, cut into `count` even stretches of which an epoch takes one row each.
+struct Stretches {
+    len: u64,
+    count: u64,
+    key: u64,
+}
+
+/// A range of indices in which the shares stay the same.
 struct Phase {
     first: u64,
     /// How many samples each part has given before.
@@ -60,6 +82,7 @@ impl Dataset {
     /// The datasets' samples, evenly interleaved in exact proportions. Their fields must agree.
     ///
     /// A source gives all its samples before it repeats one, and each repeat gets its own draws.
+    /// One that an epoch uses only in part gives its other samples in the following epochs.
     pub fn mix(parts: &[Dataset], options: &MixOptions) -> Result<Self> {
         Self::refuse_followed(parts, "mix")?;
         let options = options.clone();
@@ -115,9 +138,14 @@ impl Blend {
         self.quotas.iter().sum()
     }
 
-    /// The index among all parts' samples, and how often that one has come before.
+    /// Whether an epoch has some samples of a part, but not all.
+    pub fn rotates(&self) -> bool {
+        self.quotas.iter().zip(&self.lens).any(|(quota, &len)| (1..len).contains(quota))
+    }
+
+    /// The sample at `index` in `epoch`.
     #[inline]
-    pub fn get(&self, index: u64) -> (u64, u64) {
+    pub fn get(&self, index: u64, epoch: u64) -> Choice {
         let phase = &self.phases[self.phases.partition_point(|phase| phase.first <= index) - 1];
         let (mut low, mut high, mut turn) = (0, self.lens.len(), index - phase.first);
         // The two halves of the parts take turns as evenly as can be, and so on within each.
@@ -131,13 +159,42 @@ impl Blend {
             }
         }
         let (len, turn) = (self.lens[low], phase.given[low] + turn);
-        let (round, mut row) = (turn / len, turn % len);
-        // A last round that is not whole takes one sample from each of as many even stretches.
-        if round == self.quotas[low] / len {
-            let [from, to] = [row, row + 1].map(|at| scaled(at, len, self.quotas[low] % len));
-            row = from + Rng::new(combine(combine(self.key, low as u64), row)).below(to - from);
-        }
-        (self.lens[..low].iter().sum::<u64>() + row, round)
+        let quota = self.quotas[low];
+        let key = combine(self.key, low as u64);
+        let round = turn / len;
+        let (row, epoch) = if quota < len {
+            let stretches = Stretches { len, count: quota, key };
+            (stretches.row(turn, epoch), epoch / stretches.epochs_per_cycle())
+        } else if round == quota / len {
+            (Stretches { len, count: quota % len, key }.row(turn % len, 0), epoch)
+        } else {
+            (turn % len, epoch)
+        };
+        Choice { index: self.lens[..low].iter().sum::<u64>() + row, repeat: round, epoch }
+    }
+}
+
+impl Stretches {
+    fn epochs_per_cycle(&self) -> u64 {
+        self.len.div_ceil(self.count)
+    }
+
+    /// The row that stretch `number` gives in `epoch`.
+    #[inline]
+    fn row(&self, number: u64, epoch: u64) -> u64 {
+        let (key, phase) = match epoch / self.epochs_per_cycle() {
+            0 => (self.key, self.count - 1),
+            cycle => {
+                let key = derive(Purpose::Choice, self.key, cycle);
+                (key, Rng::new(key).below(self.len))
+            }
+        };
+        let [from, to] = [number, number + 1].map(|at| {
+            let scaled = u128::from(at) * u128::from(self.len) + u128::from(phase);
+            (scaled / u128::from(self.count)) as u64
+        });
+        let first = Rng::new(combine(key, number)).below(to - from);
+        (from + (first + epoch % self.epochs_per_cycle()) % (to - from)) % self.len
     }
 }
 

@@ -1,20 +1,24 @@
 //! The immutable, lazy dataset.
 
 mod cache;
+mod classes;
 mod documents;
 mod finishing;
 mod growth;
 mod index;
 mod layout;
 mod lengths;
+mod memory;
 mod mix;
 mod pages;
 #[doc(hidden)]
 mod portions;
 mod prepared;
+mod rotation;
 mod scan;
 mod sequences;
 mod split;
+mod tokens;
 mod zip;
 
 use std::collections::BTreeMap;
@@ -37,6 +41,7 @@ use self::finishing::is_for_batches;
 use self::growth::Origin;
 use self::index::Index;
 pub(crate) use self::index::Located;
+use self::memory::check_room;
 pub use self::mix::{Exhausted, MixOptions};
 pub use self::portions::{Portions, Storage};
 pub use self::sequences::SequenceOptions;
@@ -45,6 +50,8 @@ use crate::batch::Finishing;
 use crate::pipeline::{Branch, Edit, Pipeline, Row};
 
 const LONGEST: u64 = 1 << 62;
+/// The peak memory for each index of a selection that is not in order.
+const COUNTING_REPEATS_BYTES: u64 = 64;
 
 /// Samples by index. A dataset never changes, reads nothing until asked, and is cheap to clone.
 #[derive(Clone)]
@@ -92,6 +99,7 @@ impl Dataset {
         let Some(fingerprint) = fingerprints.reduce(Fingerprint::then) else {
             return Err(Error::Argument("concat needs at least one dataset".into()));
         };
+        Self::refuse_mixed_labels(parts)?;
         let indices = parts.iter().map(|part| (part.index.clone(), part.pipeline.programs.len()));
         let branches = parts.iter().flat_map(|part| part.pipeline.branches()).cloned().collect();
         let pipeline = Arc::new(Pipeline::compile(branches)?);
@@ -185,9 +193,14 @@ impl Dataset {
 
     /// The samples at `indices`, in that order. A repeated sample gets its own random draws.
     ///
-    /// A selection does not grow with its source.
+    /// A selection does not grow with its source, and has the same samples of a mix in every epoch.
     pub fn select(&self, indices: impl IntoIterator<Item = u64>) -> Result<Self> {
-        let rows: Vec<u64> = indices.into_iter().collect();
+        let indices = indices.into_iter();
+        check_room("select", indices.size_hint().0 as u64, size_of::<u64>() as u64)?;
+        let rows: Vec<u64> = indices.collect();
+        if !rows.is_sorted_by(|a, b| a < b) {
+            check_room("select", rows.len() as u64, COUNTING_REPEATS_BYTES)?;
+        }
         rows.iter().try_for_each(|&index| self.check_index(index))?;
         let start = combine(self.fingerprint.selection, self.len());
         let selection = rows.iter().fold(start, |hash, &row| combine(hash, row));
@@ -302,14 +315,20 @@ impl Dataset {
 
     /// A name for the sample that survives moving the data: a relative path, or a row number.
     pub fn key(&self, index: u64) -> Result<String> {
+        self.key_in_epoch(index, 0)
+    }
+
+    /// The key of the sample at `index` in `epoch`. Only a mix that uses part of a source has
+    /// other samples in later epochs.
+    pub fn key_in_epoch(&self, index: u64, epoch: u64) -> Result<String> {
         self.check_index(index)?;
-        let at = self.locate(index);
+        let at = self.locate(self.first_index(epoch) + index);
         self.pipeline.source(at).checked_key(at.row)
     }
 
     /// The same for reports, which must never wait for a server.
     pub(crate) fn key_at_hand(&self, index: u64) -> Option<String> {
-        let at = (index < self.len()).then(|| self.locate(index))?;
+        let at = self.has_index(index).then(|| self.locate(index))?;
         Some(self.pipeline.source(at).key_at_hand(at.row))
     }
 
@@ -334,13 +353,18 @@ impl Dataset {
 
     /// The sample exactly as a loader with `seed` gives it in `epoch`.
     pub fn sample(&self, index: u64, seed: u64, epoch: u64) -> Result<Sample> {
-        self.draw(index, derive(Purpose::Draws, seed, epoch))
+        self.check_index(index)?;
+        self.make(self.first_index(epoch) + index, derive(Purpose::Draws, seed, epoch))
     }
 
     /// The sample under the root of some draws.
     #[doc(hidden)]
     pub fn draw(&self, index: u64, draws: u64) -> Result<Sample> {
         self.check_index(index)?;
+        self.make(index, draws)
+    }
+
+    fn make(&self, index: u64, draws: u64) -> Result<Sample> {
         let (at, mut row) = (self.locate(index), Row::default());
         self.pipeline.programs[at.branch].route_bytes();
         self.pipeline
@@ -363,7 +387,7 @@ impl Dataset {
     pub(crate) fn blame(&self, index: u64, fault: Fault) -> SampleError {
         let at = self.locate(index);
         let source = self.pipeline.source(at);
-        fault.at(index, source.key(at.row), source.location(at.row))
+        fault.at(self.public_index(index), source.key(at.row), source.location(at.row))
     }
 
     fn check_index(&self, index: u64) -> Result<()> {

@@ -134,6 +134,8 @@ impl Dataset {
         keep: impl Fn(&Sample) -> bool + Send + Sync + 'static,
         progress: &Progress,
     ) -> Result<Self> {
+        self.check_pass("filter", 32)?;
+        self.refuse_rotation("filter")?;
         let judged = Arc::new(Mutex::new(Judged::default()));
         Self::derived(std::slice::from_ref(self), progress, move |parts, progress| {
             let (data, earlier) = (&parts[0], lock(&judged).valid_for(&parts[0]));

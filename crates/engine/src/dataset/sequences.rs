@@ -16,6 +16,8 @@ use super::documents::{Census, Documents, UNLEARNT};
 
 const FIELDS: [&str; 4] = ["input_ids", "labels", "position_ids", "segment_ids"];
 const LONGEST_ROW: u64 = 1 << 26;
+/// About the peak memory of packing, for each document.
+const BYTES_PER_DOCUMENT: u64 = 64;
 
 /// How [`Dataset::pack_sequences`] works.
 #[derive(Clone, Debug, Deserialize)]
@@ -25,10 +27,11 @@ pub struct SequenceOptions {
     pub method: SequenceMethod,
     /// The field with each document's tokens.
     pub field: String,
-    /// Whether a label is the next token. Otherwise it is the same one, for a model that shifts them.
-    pub shift_labels: bool,
-    /// What fills the rest of a row.
-    pub pad_id: u32,
+    /// Whether a label is the next token. Otherwise it is the same one, for a model that shifts
+    /// them. It must be given.
+    pub shift_labels: Option<bool>,
+    /// What fills the rest of a row. By default the tokenizer's pad id, or 0 if none is known.
+    pub pad_id: Option<u32>,
     /// Whether bad documents are counted and left out, instead of failing.
     pub skip_bad: bool,
     /// Lets another thread watch or stop the work.
@@ -42,8 +45,8 @@ impl Default for SequenceOptions {
         Self {
             method,
             field: FIELDS[0].into(),
-            shift_labels: true,
-            pad_id: 0,
+            shift_labels: None,
+            pad_id: None,
             skip_bad: false,
             progress,
         }
@@ -55,6 +58,8 @@ struct Sequences {
     rows: PackedRows,
     length: usize,
     options: SequenceOptions,
+    shift_labels: bool,
+    pad_id: u32,
     version: Option<u64>,
     fingerprint: Fingerprint,
     schema: Schema,
@@ -101,6 +106,13 @@ impl Sequences {
         options: SequenceOptions,
         progress: &Progress,
     ) -> Result<Self> {
+        dataset.check_pass("pack_sequences", BYTES_PER_DOCUMENT)?;
+        dataset.refuse_rotation("pack_sequences")?;
+        let shift_labels = options.shift_labels.ok_or_else(Error::shift_labels_required)?;
+        let pad_id = match options.pad_id {
+            Some(given) => given,
+            None => dataset.pad_id(&options.field)?.unwrap_or(0),
+        };
         let (documents, census, version) =
             Documents::of(dataset, &options.field, options.skip_bad, progress)?;
         let rows = PackedRows::new(census.lengths.iter().copied(), length, options.method);
@@ -110,9 +122,18 @@ impl Sequences {
                 dataset.len()
             )));
         }
+        if census.is_all_ignored() {
+            return Err(Error::BadData(
+                "the documents' labels or masks leave every token out of the loss. assistant_masks \
+                 is all zeros if the chat template has no {% generation %} tags"
+                    .into(),
+            ));
+        }
         let places: Vec<&str> = dataset.sources().map(|source| &*source.location).collect();
         let mut summary = Summary::new("sequences", places.join(" + "), 4 * rows.tokens());
         summary.has_query = dataset.sources().any(|source| source.has_query);
+        summary.shift_labels = Some(shift_labels);
+        summary.pad_ids = vec![(FIELDS[0].into(), pad_id)];
         summary.notes = notes(&rows, length, &census);
         summary.problems = problems(&census);
         let Fingerprint { keys, sizes, selection } = dataset.fingerprint;
@@ -126,7 +147,18 @@ impl Sequences {
             Schema::new(FIELDS.map(|name| Field::array(name, DType::I64, &[length])).into());
         schema.fields[0].kind = Kind::Tokens;
         schema.home = dataset.schema().home.clone();
-        Ok(Self { documents, rows, length, options, version, fingerprint, schema, summary })
+        Ok(Self {
+            documents,
+            rows,
+            length,
+            options,
+            shift_labels,
+            pad_id,
+            version,
+            fingerprint,
+            schema,
+            summary,
+        })
     }
 }
 
@@ -191,9 +223,9 @@ impl Source for Sequences {
             );
             ids[end] = IGNORED_LABEL;
             self.documents.copy(piece, &mut ids[at..end + usize::from(goes_on)])?;
-            let shift = usize::from(self.options.shift_labels);
+            let shift = usize::from(self.shift_labels);
             labels[at..end].copy_from_slice(&ids[at + shift..end + shift]);
-            if !self.options.shift_labels {
+            if !self.shift_labels {
                 labels[at] = IGNORED_LABEL;
             }
             positions[at..end].iter_mut().zip(0..).for_each(|(to, position)| *to = position);
@@ -207,7 +239,7 @@ impl Source for Sequences {
                 .filter(|label| **label >= UNLEARNT)
                 .for_each(|label| *label = IGNORED_LABEL);
         }
-        ids[at..].fill(self.options.pad_id.into());
+        ids[at..].fill(self.pad_id.into());
         labels[at..].fill(IGNORED_LABEL);
         positions[at..].iter_mut().zip(0..).for_each(|(to, position)| *to = position);
         values
@@ -218,8 +250,8 @@ impl Source for Sequences {
     }
 
     fn identity(&self) -> Identity {
-        let SequenceOptions { method, field, shift_labels, pad_id, .. } = &self.options;
-        let reading = format!("{:?}", (self.length, method, field, shift_labels, pad_id));
+        let SequenceOptions { method, field, .. } = &self.options;
+        let reading = format!("{:?}", (self.length, method, field, self.shift_labels, self.pad_id));
         Identity {
             place: self.summary.location.clone(),
             reading,

@@ -32,12 +32,26 @@ pub struct SplitOptions {
     pub progress: Progress,
 }
 
+impl SplitOptions {
+    /// About the peak memory of the split, for each sample.
+    fn bytes_per_sample(&self) -> u64 {
+        match (&self.stratify, &self.group) {
+            (Some(_), _) => 96,
+            (None, Some(_)) => 48,
+            (None, None) => 32,
+        }
+    }
+}
+
 impl Dataset {
     /// Divides the samples into parts, whose `fractions` must add up to 1.
     ///
-    /// Without `stratify`, a sample's part depends only on the seed and its key (or group), so
-    /// it stays when the dataset grows, and the sizes are as near the fractions as chance allows.
+    /// Without `stratify`, a sample's part depends only on the seed and its group, or else its
+    /// key, and the sizes are as near the fractions as chance allows. A key changes when a file
+    /// moves or a row shifts, so group by an id for a split that survives changes of the data.
     pub fn split(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
+        self.check_pass("split", options.bytes_per_sample())?;
+        self.refuse_rotation("split")?;
         let is_listed = |by: &Option<Grouping>| matches!(by, Some(Grouping::Values(_)));
         if self.grows() && (is_listed(&options.group) || options.stratify.is_some()) {
             return Err(Error::Argument(

@@ -33,7 +33,10 @@ impl Dataset {
     pub fn zip(parts: &[Dataset]) -> Result<Self> {
         Self::refuse_followed(parts, "zip")?;
         parts.iter().try_for_each(|part| part.finishing.refuse("zip"))?;
+        parts.iter().try_for_each(|part| part.refuse_rotation("zip"))?;
         Self::derived(parts, &Progress::default(), |parts, _| {
+            // Its blocks are found from those of each part.
+            parts.iter().try_for_each(|part| part.check_pass("zip", 0))?;
             let zipped = Zipped::new(parts)?;
             let finish = zipped.defers.then(|| Step::Callable(Arc::new(Finish(parts.to_vec()))));
             Dataset { caches: Self::caches_of(parts), ..Dataset::from_source(Arc::new(zipped))? }
@@ -72,6 +75,8 @@ impl Zipped {
         let mut summary =
             Summary::new("zip", places.join(" + "), sources().map(|source| source.bytes).sum());
         summary.has_query = sources().any(|source| source.has_query);
+        summary.shift_labels = parts.iter().find_map(Dataset::shift_labels);
+        summary.pad_ids = parts.iter().flat_map(Dataset::pad_ids).collect();
         Ok(Self { parts: parts.to_vec(), defers, schema, summary })
     }
 

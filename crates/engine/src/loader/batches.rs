@@ -7,7 +7,6 @@ use feedline_core::{Error, Result};
 
 use super::{Loader, Notice, Pass, Poll};
 use crate::Batch;
-use crate::job::Job;
 use crate::process::Fleet;
 use crate::workers::{Settings, Workers};
 
@@ -63,8 +62,7 @@ impl Loader {
             None => step * plan.stride(),
         };
         let recorded = self.replay.as_ref().map(|replay| replay.batches(epoch, position, 1));
-        let (rows, seed) = (plan.epoch(epoch, position), plan.seed);
-        let mut job = Job::planned(rows, recorded.transpose()?, seed, self.options.on_error);
+        let mut job = self.job(plan.epoch(epoch, position), recorded.transpose()?);
         job.steps = 1;
         let mut workers = Workers::new(dataset.clone(), settings, Arc::default())?;
         workers.push(job)?;

@@ -35,7 +35,7 @@ impl Loader {
         let replay = self.replay.as_ref();
         let recorded =
             replay.map(|replay| replay.batches(cursor.epoch(), cursor.position(), epoch.steps()));
-        Ok(Job::planned(epoch, recorded.transpose()?, self.plan.seed, self.options.on_error))
+        Ok(self.job(epoch, recorded.transpose()?))
     }
 
     /// Moves the cursor past `batch`, and records that.

@@ -10,6 +10,7 @@ mod planning;
 mod record;
 mod relisting;
 mod resizing;
+mod rotation;
 
 use std::fmt;
 use std::path::Path;
@@ -29,6 +30,7 @@ use self::planning::Planner;
 pub use self::planning::{BlockShuffle, Shuffle};
 use self::record::{Recorder, Replay};
 pub use self::relisting::{Relisted, Relisting};
+use self::rotation::Rotation;
 use crate::measure::{Front, Monitor, MonitorOptions};
 use crate::process::Fleet;
 use crate::workers::{Dispatch, Settings, Waiter, Workers};
@@ -84,6 +86,7 @@ pub struct Loader {
     plan: Plan,
     /// The epoch that keeps a loaded state's order, which the loader would not have chosen.
     resumed_epoch: Option<u64>,
+    rotation: Rotation,
     /// Whether there is one endless pass, over a source that is followed.
     follows: bool,
     /// The number of the version of a growing dataset that is in use.
@@ -135,10 +138,12 @@ impl Loader {
         let (planner, mut warnings) = (Planner::new(dataset, options, progress)?, Vec::new());
         let plan = planner.plan.clone();
         let settings = options.settings(&planner, &plan, &mut warnings)?;
-        let (fingerprint, slip) = (dataset.fingerprint(), settings.policy.slip.unwrap_or(0));
+        let mut rotation = Rotation::default();
+        let fingerprint = rotation.fingerprint(dataset, 0);
+        let slip = settings.policy.slip.unwrap_or(0);
         let recorder =
             options.record.as_ref().map(|path| Recorder::open(path, &plan, fingerprint, slip));
-        let replay = options.replay.as_ref().map(|path| Replay::open(path, &plan, fingerprint));
+        let replay = options.replay.as_ref().map(|path| rotation.open_replay(path, &plan, dataset));
         let (recorder, replay) = (recorder.transpose()?, replay.transpose()?);
         let monitor = Monitor::new(MonitorOptions {
             front: Front::Loader,
@@ -155,6 +160,7 @@ impl Loader {
             options: options.clone(),
             plan,
             resumed_epoch: None,
+            rotation,
             follows: dataset.is_followed(),
             listed: None,
             settings,
@@ -222,7 +228,8 @@ impl Loader {
     /// The position after the batches handed over so far. In order, it is the same on every rank.
     pub fn state(&self) -> State {
         let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
-        let (plan, fingerprint) = (self.plan_of(self.epoch()), self.planner.dataset.fingerprint());
+        let plan = self.plan_of(self.epoch());
+        let fingerprint = self.rotation.fingerprint(&self.planner.dataset, self.epoch());
         State::new(plan, fingerprint, &self.cursor, self.rewind_steps(slip.unwrap_or(0)))
             .with_listing(self.listing())
     }
@@ -240,8 +247,12 @@ impl Loader {
     #[doc(hidden)]
     pub fn load_relisted_state(&mut self, state: &State) -> Result<()> {
         self.check_open()?;
-        let (plan, fingerprint) =
-            (self.planner.resuming(state.order()?)?, self.planner.dataset.fingerprint());
+        let plan = self.planner.resuming(state.order()?)?;
+        let rotation = match self.replay {
+            Some(_) => self.rotation.clone(),
+            None => Rotation::of_state(state, &plan, &self.planner.dataset),
+        };
+        let fingerprint = rotation.fingerprint(&self.planner.dataset, state.epoch());
         let for_any_data =
             self.is_between_listings(state).then(|| state.for_data(&plan, fingerprint));
         let Resumed { cursor, warning } =
@@ -251,6 +262,7 @@ impl Loader {
             self.use_plan(if keeps_order { plan } else { self.planner.plan.clone() })?;
         }
         self.resumed_epoch = keeps_order.then_some(cursor.epoch());
+        self.rotation = rotation;
         // A state of fixed data that fits has the samples which are there now.
         self.listed = state.listing().map_or(Some(cursor.epoch()), |listing| listing.number);
         self.notices.extend(warning.map(Notice::Usage));

@@ -66,6 +66,7 @@ impl Planner {
     pub fn new(dataset: &Dataset, options: &LoaderOptions, progress: &Progress) -> Result<Self> {
         let (rank, world_size) = options.place()?;
         check(dataset, options, world_size)?;
+        check_tables(dataset, options)?;
         let LoaderOptions { batch_size, seed, last, .. } = *options;
         // Buckets have far fewer steps than samples, and are checked when that is known.
         let batch_size = if options.buckets.is_some() { batch_size.min(1) } else { batch_size };
@@ -289,6 +290,23 @@ fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
         return Err(Error::Argument(
             "a batch can have at most 2^28 samples; lower batch_size".into(),
         ));
+    }
+    Ok(())
+}
+
+/// Refuses an order whose tables would not fit in memory, or would hold for the first epoch only.
+fn check_tables(dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
+    let by_sample = [
+        ("Buckets", options.buckets.is_some(), 64),
+        ("balance", options.balance.is_some(), 48),
+        ("sample_weights", options.sample_weights.is_some(), 8),
+    ];
+    for (name, _, bytes_each) in by_sample.into_iter().filter(|&(_, is_given, _)| is_given) {
+        dataset.check_pass(name, bytes_each)?;
+        dataset.refuse_rotation(name)?;
+    }
+    if dataset.access() != Access::Direct || matches!(options.shuffle, Shuffle::Block(_)) {
+        dataset.check_pass("reading by block", 0)?;
     }
     Ok(())
 }

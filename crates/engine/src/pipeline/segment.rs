@@ -5,8 +5,8 @@ use feedline_core::{
     Result, Schema, Sink, Step, View,
 };
 
-use super::Edit;
 use super::run::catch_panic;
+use super::{Edit, Program};
 
 /// A kernel, with the ops that were fused into it.
 pub struct Fused<K: ?Sized> {
@@ -147,6 +147,19 @@ impl Segment {
                 }
             }
         }
+    }
+}
+
+impl Program {
+    /// Each field that one of its ops tokenises, with the tokenizer's pad id.
+    pub fn pad_ids(&self) -> Vec<(Name, u32)> {
+        let previews = self.whole.hops.iter().map(|hop| &hop.preview);
+        let mut found = Vec::new();
+        for segment in std::iter::once(&self.whole.head).chain(previews) {
+            let own = segment.stages.iter().filter_map(|(_, joint)| joint.kernel.pad_id());
+            found.extend(own.map(|(field, id)| (segment.schema.fields[field].name.clone(), id)));
+        }
+        found
     }
 }
 

@@ -45,7 +45,8 @@ impl Stats {
             let described = slowest.iter().filter_map(|sample| {
                 let key = dataset.key_at_hand(sample.index)?;
                 let stage = stats.stages.get(sample.stage)?.name.clone();
-                Some(SlowSampleStats { index: sample.index, key, seconds: sample.seconds, stage })
+                let index = dataset.public_index(sample.index);
+                Some(SlowSampleStats { index, key, seconds: sample.seconds, stage })
             });
             stats.slowest_samples = described.collect();
             stats.slowest_shards = slowest_shards(dataset, &shards);

@@ -16,6 +16,8 @@ pub fn render(monitor: &Monitor) -> String {
     drop(book);
     let (engine, rank) = (monitor.engine(), monitor.options.rank);
     let key = |index: u64| engine.as_ref()?.dataset().key_at_hand(index);
+    let public =
+        |index| engine.as_ref().map_or(index, |engine| engine.dataset().public_index(index));
     let pid = rank + 1;
     let name = |what: &str, tid: u32, name: String| json!({"ph": "M", "name": what, "pid": pid, "tid": tid, "args": {"name": name}});
     let mut lines = vec![name("process_name", LOOP, format!("Feedline, rank {rank}")).to_string()];
@@ -27,10 +29,10 @@ pub fn render(monitor: &Monitor) -> String {
         let (name, cat, tid, args): (&str, _, _, Json) = match span.activity {
             Activity::Task { rows: 0, .. } => ("copy", "task", worker, json!({})),
             Activity::Task { rows: 1, index } => {
-                ("sample", "task", worker, json!({"index": index, "key": key(index)}))
+                ("sample", "task", worker, json!({"index": public(index), "key": key(index)}))
             }
             Activity::Task { rows, index } => {
-                ("chunk", "task", worker, json!({"samples": rows, "first_index": index}))
+                ("chunk", "task", worker, json!({"samples": rows, "first_index": public(index)}))
             }
             Activity::Stage(number) => (
                 stages.get(number as usize).map_or("", |stage| &stage.name),

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use feedline_core::Hold;
-use feedline_plan::Window;
+use feedline_plan::{Epoch, Window};
 
 use crate::job::Job;
 use crate::{Dataset, lock};
@@ -177,7 +177,9 @@ impl Walk {
         let fits = |rows: u64| rows.saturating_mul(reach.row_bytes) <= room;
         if reach.keeps_all && job.steps > 1 {
             (self.step, self.windows) = (job.steps, None);
-            return Some((self.first + job.steps + 1, std::iter::once(0..dataset.len()).collect()));
+            let first = job.epoch().map_or(0, Epoch::first_index);
+            let all = first..first + dataset.len();
+            return Some((self.first + job.steps + 1, std::iter::once(all).collect()));
         }
         if let Some((windows, epoch)) = self.windows.as_mut().zip(job.epoch()) {
             let window = windows.pop_front_if(|window| fits(window.samples))?;

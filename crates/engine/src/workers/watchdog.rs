@@ -176,6 +176,7 @@ impl Shared {
         let (_, op) = &self.dataset.pipeline.timers[beacon.stage.load(Ordering::Relaxed)];
         // It holds the engine's lock, and the store may be what hangs.
         let key = self.dataset.key_at_hand(seen.index).unwrap_or_default();
-        fault.in_op(op).at(seen.index, key, self.dataset.location(seen.index))
+        let index = self.dataset.public_index(seen.index);
+        fault.in_op(op).at(index, key, self.dataset.location(seen.index))
     }
 }

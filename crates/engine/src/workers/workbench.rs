@@ -217,7 +217,12 @@ impl Workbench {
         if turn.job.is_cancelled() {
             return Err(Error::Stopped("the batch was given up".into()));
         }
-        if let Some(error) = turn.timed_out.iter().find(|error| error.index == index) {
+        // In a mix, an index may have had another sample in the epoch that the error is from.
+        let is_this = |error: &&SampleError| {
+            error.index == dataset.public_index(index)
+                && (!dataset.rotates() || error.location == dataset.location(index))
+        };
+        if let Some(error) = turn.timed_out.iter().find(is_this) {
             turn.arrival = None;
             return Ok(Some(error.clone()));
         }

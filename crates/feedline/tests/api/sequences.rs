@@ -27,6 +27,8 @@ fn windows_of_a_token_file_are_batched_by_a_budget_and_packed() {
 
     let mut options = SequenceOptions::default();
     options.method = SequenceMethod::BestFit;
+    assert!(windows.pack_sequences(9, &options).unwrap_err().to_string().contains("shift_labels"));
+    options.shift_labels = Some(true);
     let rows = windows.pack_sequences(9, &options).unwrap();
     let first = Loader::new(&rows, &LoaderOptions::new(1)).unwrap().iter().map(ids_of).next();
     assert_eq!((rows.len(), first), (3, Some(vec![1, 2, 3, 4, 5, 6, 7, 8, 0])));
