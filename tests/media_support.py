@@ -89,6 +89,18 @@ def write_tokenizer(folder, kind="bpe"):
     return path
 
 
+def write_whisper_tokenizer(folder):
+    """As on the Hub, its template has neither a language nor a task. Gives the tokens' ids."""
+    names = ["startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]
+    tokenizer = Tokenizer.from_str(trained().to_str())
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
+    template = ["<|startoftranscript|>", "<|notimestamps|>", "$A", END]
+    special = [(token, tokenizer.token_to_id(token)) for token in template if token != "$A"]
+    tokenizer.post_processor = processors.TemplateProcessing(template, None, special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return {name: tokenizer.token_to_id(f"<|{name}|>") for name in names}
+
+
 def write_megatron(stem, documents, dtype=np.uint16):
     """Each document is a list of sequences."""
     sequences = [np.asarray(own, dtype) for document in documents for own in document]

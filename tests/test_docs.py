@@ -15,6 +15,7 @@ from media_support import (
     write_frames,
     write_scans,
     write_tokenizer,
+    write_whisper_tokenizer,
 )
 from ray_support import on_ray
 from shards import tar_bytes
@@ -39,7 +40,7 @@ def write_data(root, page, photos):
     }
     write_files(root, files | {"imagenet/labels.csv": f"path,label\n{labels}".encode()})
     (root / "tables").mkdir()
-    table = pa.table({"text": ["words"] * 20, "label": [0, 1] * 10})
+    table = pa.table({"id": range(20), "text": ["words"] * 20, "label": [0, 1] * 10})
     pq.write_table(table, root / "tables/0.parquet")
     if page.stem == "volumes":
         write_scans(root / "kits19/data")
@@ -53,6 +54,8 @@ def write_data(root, page, photos):
         write_files(root, {"corpus.jsonl": corpus, "train.bin": bytes(2000)})
     elif page.stem == "speech":
         write_files(root, {f"speech/{n}.wav": sound_file(voice(9000 + n), 8000) for n in range(4)})
+        write_whisper_tokenizer(root)
+        write_files(root, {"transcripts.csv": b"path,text\nspeech/0.wav,one\nspeech/1.wav,two\n"})
 
 
 @pytest.fixture
