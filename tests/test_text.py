@@ -115,7 +115,7 @@ def test_bad_texts_and_tokenizers_are_named(tokenizers, tmp_path):
         (lambda: ops.Tokenize(tmp_path / "cut.json"), "cannot be used"),
         (lambda: ops.Tokenize(tokenizers["bpe"], eos="</s>"), "no token"),
         (lambda: ops.Tokenize(tokenizers["unigram"], max_length=2), "2 special tokens"),
-        (lambda: fl.from_arrays({"text": ["a"]}).pack_sequences(4), "Tokenize"),
+        (lambda: fl.from_arrays({"text": ["a"]}).pack_sequences(4, shift_labels=True), "Tokenize"),
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):
             make()
@@ -125,7 +125,7 @@ def test_bad_texts_and_tokenizers_are_named(tokenizers, tmp_path):
 def test_windows_have_each_token_once_as_a_label(tmp_path_factory, count, window, dtype):
     tokens = np.iinfo(dtype).max - np.arange(count, dtype=dtype)
     tokens.tofile(path := tmp_path_factory.mktemp("tokens") / "train.bin")
-    batches = list(fl.Loader(fl.open(path, window=window, dtype=dtype), 3))
+    batches = list(fl.Loader(fl.open(path, window=window, dtype=dtype, shift_labels=True), 3))
     inputs, labels = (np.concatenate([own[name] for own in batches]) for name in batches[0])
     assert (inputs.dtype, inputs.shape) == (np.int64, (-(-(count - 1) // window), window))
     assert inputs[labels != -100].tolist() == tokens[:-1].tolist()
@@ -140,7 +140,7 @@ def test_windows_of_several_files_and_of_a_server_are_the_same(web, tmp_path):
             tmp_path / f"{number}.bin"
         )
     local, remote = (
-        fl.Loader(fl.open(place, window=8, dtype=np.uint16), 4, shuffle="full")
+        fl.Loader(fl.open(place, window=8, dtype=np.uint16, shift_labels=True), 4, shuffle="full")
         for place in (tmp_path, f"{web.url}/{{0..2}}.bin")
     )
     batches = list(local)
@@ -155,8 +155,8 @@ def test_megatron_files_give_documents_windows_and_packed_rows(tmp_path, dtype):
     for name in (tmp_path, stem, stem.with_suffix(".bin"), stem.with_suffix(".idx")):
         found = [sample["input_ids"].tolist() for sample in fl.open(name)]
         assert found == [[1, 2, 3], [4], [5, 6, 7, 8, 9]]
-    assert fl.open(stem, window=4)[1]["labels"].tolist() == [6, 7, 8, 9]
-    row = fl.open(stem).pack_sequences(6)[0]
+    assert fl.open(stem, window=4, shift_labels=True)[1]["labels"].tolist() == [6, 7, 8, 9]
+    row = fl.open(stem).pack_sequences(6, shift_labels=True)[0]
     assert {name: value.tolist() for name, value in row.items()} == {
         "input_ids": [1, 2, 3, 4, 5, 6],
         "labels": [2, 3, -100, -100, 6, 7],
@@ -187,17 +187,20 @@ def test_bad_token_files_are_named(tmp_path):
 
 def test_other_windows_cannot_resume_and_a_header_is_not_taken_for_tokens(tmp_path):
     np.arange(1000, dtype=np.uint16).tofile(path := tmp_path / "train.bin")
-    first, second = (fl.Loader(fl.open(path, window=own, dtype="uint16"), 2) for own in (128, 140))
+    first, second = (
+        fl.Loader(fl.open(path, window=own, dtype="uint16", shift_labels=True), 2)
+        for own in (128, 140)
+    )
     with pytest.raises(fl.StateError):
         second.load_state_dict(first.state_dict())
     np.save(tmp_path / "train.npy", np.arange(1000, dtype=np.uint16))
     with pytest.raises(fl.Error, match="header"):
-        fl.open(tmp_path / "train.npy", window=8, dtype="uint16")
+        fl.open(tmp_path / "train.npy", window=8, dtype="uint16", shift_labels=True)
 
 
 def test_a_token_file_that_shrinks_is_an_error_and_no_crash(tmp_path):
     np.arange(50_000, dtype=np.uint16).tofile(path := tmp_path / "train.bin")
-    data = fl.open(path, window=100, dtype="uint16")
+    data = fl.open(path, window=100, dtype="uint16", shift_labels=True)
     os.truncate(path, 100)
     with pytest.raises(fl.Error, match=r"train\.bin"):
         list(fl.Loader(data, 50))
@@ -217,7 +220,9 @@ def numbered(lengths):
 )
 def test_packing_gives_each_token_once_with_its_boundaries(lengths, length, method, world):
     documents = numbered(lengths)
-    data = fl.from_arrays({"input_ids": documents}).pack_sequences(length, method)
+    data = fl.from_arrays({"input_ids": documents}).pack_sequences(
+        length, method, shift_labels=True
+    )
     owner = {token: number for number, own in enumerate(documents) for token in own.tolist()}
     ranks = [list(fl.Loader(data, 2, shuffle=True, rank=r, world_size=world)) for r in range(world)]
     assert len(set(map(len, ranks))) == 1
@@ -255,20 +260,24 @@ def test_tokens_that_a_documents_labels_ignore_stay_ignored():
         "labels": [[-100, -100, 3, 4], [-100, -100, 7]],
     }
     data = fl.from_arrays({name: list(map(np.array, rows)) for name, rows in fields.items()})
-    (batch,) = fl.Loader(data.pack_sequences(5), 2, collate="pad")
+    (batch,) = fl.Loader(data.pack_sequences(5, shift_labels=True), 2, collate="pad")
     assert batch["input_ids"].tolist() == [[1, 2, 3, 4, 5], [6, 7, 0, 0, 0]]
     assert batch["labels"].tolist() == [[-100, 3, 4, -100, -100], [7, -100, -100, -100, -100]]
     assert "attention_mask" not in batch
     (row,) = data.pack_sequences(7, shift_labels=False)
     assert row["labels"].tolist() == [-100, -100, 3, 4, -100, -100, 7]
     with pytest.raises(fl.SampleError, match="each token itself or -100"):
-        fl.from_arrays({"input_ids": [[1, 2]], "labels": [[2, 3]]}).pack_sequences(4)
+        fl.from_arrays({"input_ids": [[1, 2]], "labels": [[2, 3]]}).pack_sequences(
+            4, shift_labels=True
+        )
 
 
 def test_best_fit_wastes_little_of_real_text(tokenizers):
     definitions = [part for text in library_texts()[::3] for part in text.split("\n\n\n")]
     data = fl.from_arrays({"text": definitions}).map(ops.Tokenize(tokenizers["bpe"], eos=END))
-    (batch,) = fl.Loader(packed := data.pack_sequences(2048, "best_fit"), len(packed))
+    (batch,) = fl.Loader(
+        packed := data.pack_sequences(2048, "best_fit", shift_labels=True), len(packed)
+    )
     print(
         f"best fit wastes {(waste := (batch['segment_ids'] == 0).mean()):.2%} of {len(packed)} rows"
     )
@@ -288,7 +297,9 @@ def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
 
     def packed():
         calls.clear()
-        data = fl.open(path).map(watch, ops.Tokenize(tmp_path)).pack_sequences(64)
+        data = (
+            fl.open(path).map(watch, ops.Tokenize(tmp_path)).pack_sequences(64, shift_labels=True)
+        )
         return data[0]["input_ids"][data[0]["segment_ids"] == 1].tolist()
 
     assert packed() == packed() == trained().encode("some words").ids
@@ -298,7 +309,7 @@ def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
     assert packed() == trained().encode("other text").ids
     earlier = fl.open(path).map(watch, ops.Tokenize(tmp_path))
     write_tokenizer(tmp_path, "wordpiece")
-    earlier.pack_sequences(64)
+    earlier.pack_sequences(64, shift_labels=True)
     assert packed() == trained("wordpiece").encode("other text").ids
 
 
@@ -306,44 +317,44 @@ def test_kept_tokens_that_are_cut_short_are_made_again(tmp_path, monkeypatch, to
     monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
     data = fl.open(write_lines(tmp_path / "a.jsonl", ["some words"] * 50))
     data = data.map(ops.Tokenize(tokenizers["bpe"]))
-    expected = list(map(frozen, fl.Loader(data.pack_sequences(16), 4)))
+    expected = list(map(frozen, fl.Loader(data.pack_sequences(16, shift_labels=True), 4)))
     (kept,) = [path for path in (tmp_path / "cache/prepared").iterdir() if not path.suffix]
     os.truncate(kept, kept.stat().st_size - 9)
-    assert list(map(frozen, fl.Loader(data.pack_sequences(16), 4))) == expected
+    assert list(map(frozen, fl.Loader(data.pack_sequences(16, shift_labels=True), 4))) == expected
 
 
 def test_kept_tokens_that_are_damaged_are_never_given(tmp_path, monkeypatch, tokenizers):
     monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
     data = fl.open(write_lines(tmp_path / "a.jsonl", ["some words"] * 500))
     data = data.map(ops.Tokenize(tokenizers["bpe"]))
-    expected = list(map(frozen, fl.Loader(data.pack_sequences(16), 4)))
+    expected = list(map(frozen, fl.Loader(data.pack_sequences(16, shift_labels=True), 4)))
     (kept,) = [path for path in (tmp_path / "cache/prepared").iterdir() if not path.suffix]
     stored = np.fromfile(kept, np.uint8)
     stored[3000] ^= 1
     stored.tofile(kept)
     with pytest.raises(fl.Error, match="they are damaged"):
-        list(fl.Loader(data.pack_sequences(16), 4))
-    assert list(map(frozen, fl.Loader(data.pack_sequences(16), 4))) == expected
+        list(fl.Loader(data.pack_sequences(16, shift_labels=True), 4))
+    assert list(map(frozen, fl.Loader(data.pack_sequences(16, shift_labels=True), 4))) == expected
 
 
 def test_bad_documents_raise_or_are_counted(tokenizers, caplog):
     data = fl.from_arrays({"text": [b"fine words", b"\xff"]})
     data = data.map(ops.Tokenize(tokenizers["bpe"], max_length=2))
     with pytest.raises(fl.SampleError, match="UTF-8"):
-        data.pack_sequences(8)
-    assert data.pack_sequences(8, skip_bad=True)[0]["segment_ids"].sum() == 2
+        data.pack_sequences(8, shift_labels=True)
+    assert data.pack_sequences(8, skip_bad=True, shift_labels=True)[0]["segment_ids"].sum() == 2
     assert "bad documents were left out: 1" in caplog.text
     assert "texts_truncated: 1" in caplog.text
 
 
 def test_packed_rows_pickle_and_resume_but_not_as_other_rows():
     documents = fl.from_arrays({"input_ids": numbered([7] * 40)})
-    data = documents.pack_sequences(10)
+    data = documents.pack_sequences(10, shift_labels=True)
     whole, loader = (fl.Loader(data, 4, shuffle=True) for _ in range(2))
     next(iter(loader))
     resumed = fl.Loader(pickle.loads(pickle.dumps(data)), 4, shuffle=True)
     resumed.load_state_dict(loader.state_dict())
     assert list(map(frozen, resumed)) == list(map(frozen, whole))[1:]
-    other = fl.Loader(documents.pack_sequences(10, "best_fit"), 4, shuffle=True)
+    other = fl.Loader(documents.pack_sequences(10, "best_fit", shift_labels=True), 4, shuffle=True)
     with pytest.raises(fl.StateError):
         other.load_state_dict(loader.state_dict())

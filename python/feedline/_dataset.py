@@ -17,6 +17,7 @@ from feedline._caching import AutoCache, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
+from feedline._packed_rows import as_packed_row
 from feedline._statistics import Statistics
 from feedline.ray._tasks import Tasks, tasks_on
 from feedline.ray._workers import Workers
@@ -93,7 +94,7 @@ class Dataset:
         sample = self._native.sample(_checks.position("index", index, len(self)), draws)
         for notice in self._native.take_notices():
             log.warning("%s", notice)
-        return sample
+        return as_packed_row(sample) if self._native.shift_labels() is False else sample
 
     def get(self, key: str | int, default: Any = _RAISE) -> Any:
         """The sample that has `key`. If none has, it raises a KeyError, or gives `default`.
@@ -111,9 +112,13 @@ class Dataset:
         """The revision of the packed dataset that it comes from, or None."""
         return self._native.revision()
 
-    def key(self, index: SupportsIndex) -> str:
-        """A name for the sample that survives moving the data: a relative path, or a row number."""
-        return self._native.key(_checks.position("index", index, len(self)))
+    def key(self, index: SupportsIndex, epoch: int = 0) -> str:
+        """A name for the sample that survives moving the data: a relative path, or a row number.
+
+        `epoch` matters only for a mix that uses part of a source.
+        """
+        index = _checks.position("index", index, len(self))
+        return self._native.key(index, _checks.whole_number("epoch", epoch))
 
     @property
     def schema(self) -> dict[str, Field]:
@@ -314,8 +319,9 @@ class Dataset:
     ) -> dict[str, "Dataset"]:
         """Divides the samples into named parts, such as `{"train": 0.9, "val": 0.1}`.
 
-        A sample's part depends only on the seed and a hash of its key, so it stays when the
-        dataset grows; the sizes are as near the fractions as chance allows.
+        A sample's part depends only on the seed and its `group`, or else its key; the sizes are as
+        near the fractions as chance allows. A key changes when a file moves, a row shifts or a
+        glob's root widens. For a split that survives changes of the data, pass `group="id"`.
 
         Args:
             fractions: Each part's share. They must add up to 1.

@@ -24,6 +24,7 @@ from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
 from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
+from feedline._packed_rows import add_use_cache
 from feedline._pass_starts import PassStarts
 from feedline._seeding import Seeder
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
@@ -162,6 +163,8 @@ class Loader:
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
         self._output = _output.named(output)
+        is_unshifted = dataset._native.shift_labels() is False
+        self._adds_use_cache = is_unshifted and output in ("numpy", "torch")
         self._valid_field = valid_field
         self._check_fields()
         if cache and isinstance(dataset, Stream):
@@ -403,6 +406,8 @@ class Loader:
             return fields
         batch = Batch(fields)
         batch.indices, batch.valid = indices, valid
+        if self._adds_use_cache:
+            add_use_cache(batch, self._output)
         if self._valid_field is not None:
             if self._valid_field in batch:
                 raise _name_taken(self._valid_field)

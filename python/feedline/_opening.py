@@ -55,7 +55,7 @@ def open(
     masks: bool = False,
     window: int | None = None,
     dtype: DTypeLike | None = None,
-    shift_labels: bool = True,
+    shift_labels: bool | None = None,
     split_at_last_dot: bool = False,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -100,8 +100,8 @@ def open(
         masks: COCO: whether samples have `masks`.
         window: Token files: the tokens in a sample. Without it, a sample is a document of Megatron.
         dtype: Token files: the type of the ids, if no index says it.
-        shift_labels: Token files: whether a label is the next token. Pass False for a model that
-            shifts them itself, as those of transformers do.
+        shift_labels: Token files: whether a label is the next token. Required with `window`. Pass
+            False for a model that shifts the labels itself, as those of transformers do.
         split_at_last_dot: WebDataset: whether a key ends at a name's last dot, not at its first.
         encoding: Text, JSON Lines and CSV: the encoding, if it should not be detected.
         delimiter: CSV: the character between cells.
@@ -138,7 +138,7 @@ def open(
         "masks": _checks.flag("masks", masks),
         "window": optional(_checks.whole_number, "window", window),
         "dtype": optional(_dtype_name, "dtype", dtype),
-        "shift_labels": _checks.flag("shift_labels", shift_labels),
+        "shift_labels": optional(_checks.flag, "shift_labels", shift_labels),
         "split_at_last_dot": _checks.flag("split_at_last_dot", split_at_last_dot),
         "encoding": optional(_checks.string, "encoding", encoding),
         "csv": json.dumps(csv),

@@ -80,7 +80,8 @@ pub struct OpenOptions {
     pub window: Option<u64>,
     /// Token files: the type of the ids, if no index says it.
     pub dtype: Option<DType>,
-    /// Token files: whether a label is the next token, as by default. False is for a model that shifts them.
+    /// Token files: whether a label is the next token. False is for a model that shifts them.
+    /// Windows with labels require it.
     pub shift_labels: Option<bool>,
     /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
     pub split_at_last_dot: bool,
@@ -190,7 +191,7 @@ impl OpenOptions {
             ("masks", self.masks, Format::Coco),
             ("window", self.window.is_some(), Format::Tokens),
             ("dtype", self.dtype.is_some(), Format::Tokens),
-            ("shift_labels", !self.shifts_labels(), Format::Tokens),
+            ("shift_labels", self.shift_labels.is_some(), Format::Tokens),
             ("labels", self.labels.is_some(), Format::Idx),
             ("patterns", self.patterns.is_some(), Format::Volumes),
             (

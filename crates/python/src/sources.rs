@@ -45,7 +45,7 @@ pub struct OpenArguments {
     masks: bool,
     window: Option<u64>,
     dtype: Option<String>,
-    shift_labels: bool,
+    shift_labels: Option<bool>,
     split_at_last_dot: bool,
     encoding: Option<String>,
     /// As JSON.
@@ -89,7 +89,7 @@ impl TryFrom<OpenArguments> for OpenOptions {
         (options.labels, options.patterns) = (given.labels, given.patterns);
         (options.split_at_last_dot, options.encoding) = (given.split_at_last_dot, given.encoding);
         (options.images, options.masks) = (given.images, given.masks);
-        (options.window, options.shift_labels) = (given.window, Some(given.shift_labels));
+        (options.window, options.shift_labels) = (given.window, given.shift_labels);
         options.dtype = given.dtype.map(|name| name.parse()).transpose()?;
         options.csv =
             serde_json::from_str(&given.csv).map_err(|error| Error::Argument(error.to_string()))?;

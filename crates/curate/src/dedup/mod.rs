@@ -159,6 +159,7 @@ pub fn dedup(
     destination: impl AsRef<Path>,
     options: &DedupOptions,
 ) -> Result<DedupReport> {
+    dataset.check_pass("dedup", 0)?;
     let comparer = Comparer::new(dataset, options)?;
     let align = |other| field::align(dataset, other, &comparer.settings);
     let other = options.against.as_ref().map(align).transpose()?;

@@ -159,6 +159,7 @@ fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
 
 fn check_steps(dataset: &Dataset) -> Result<()> {
     dataset.refuse_batch_ops("pack")?;
+    dataset.check_pass("pack", 0)?;
     check_videos_are_read(dataset)?;
     let is_source = |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
     let Some(step) = dataset.steps().find(|step| step.is_random() && !is_source(step)) else {

@@ -150,6 +150,7 @@ impl Errand for Tallying {
 ///
 /// If it is interrupted, the same call goes on where it was.
 pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Statistics> {
+    dataset.check_pass("statistics", 0)?;
     let tallying = Tallying {
         fields: options.fields.clone(),
         channel_axis: options.channel_axis,

@@ -83,6 +83,10 @@ pub struct Arguments {
     /// Token files: the type of the ids, such as uint16, if no index says it
     #[arg(long)]
     dtype: Option<DType>,
+    /// Token files: true if a label is the next token; false for a model that shifts the labels
+    /// itself, as those of transformers do
+    #[arg(long, value_name = "BOOL")]
+    shift_labels: Option<bool>,
     /// WebDataset: a key ends at the last dot of a name, and not at the first
     #[arg(long)]
     split_at_last_dot: bool,
@@ -131,6 +135,7 @@ impl Arguments {
         (options.split_at_last_dot, options.encoding) = (self.split_at_last_dot, self.encoding);
         (options.images, options.masks) = (self.images, self.masks);
         (options.window, options.dtype) = (self.window, self.dtype);
+        options.shift_labels = self.shift_labels;
         let csv = &mut options.csv;
         (csv.delimiter, csv.quote, csv.skip_rows) =
             (self.delimiter.map(|text| text.replace("\\t", "\t")), self.quote, self.skip_rows);
