@@ -114,8 +114,9 @@ def web(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_rank_from_outside(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
+    launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "SLURM_", "OMPI_", "PMI_", "MPI_", "MV2_")
+    for name in [name for name in os.environ if name.startswith(launchers)]:
+        monkeypatch.delenv(name)
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,7 @@
 """Real, short training runs. Each script makes its own assertions."""
 
+import socket
+
 import pytest
 
 from ranks import launch
@@ -33,6 +35,17 @@ def test_keras(tmp_path):
 
 def test_jax(tmp_path):
     launch("under_jax.py", tmp_path, ranks=1)
+
+
+def test_jax_on_several_processes(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch("jax_processes.py", tmp_path, str(port))
+
+
+def test_ranks_that_disagree(tmp_path):
+    launch("disagreeing_ranks.py", tmp_path)
 
 
 def test_torch_distributed_checkpoint(tmp_path):

@@ -205,16 +205,20 @@ class Dataset:
         """Rows of `length` tokens that hold each token of each sample once.
 
         A row has `input_ids`, `labels`, `position_ids` and `segment_ids`. The steps so far run now,
-        and their tokens are kept in the user's cache folder, so those must not be random.
+        and their tokens are kept in the user's cache folder, so those must not be random. A token
+        stays out of the loss where a document's `labels` are -100, or where its `assistant_masks`,
+        `completion_mask` or `loss_mask` is 0.
 
         Args:
             length: The tokens in a row.
             method: `"concat"` lays the documents end to end, and cuts wherever a row ends.
                 `"best_fit"` cuts only those that are longer than a row, and pads a little.
             field: The field with each document's tokens.
-            shift_labels: Whether a label is the next token. Pass False for a model that shifts
-                them itself, as those of transformers do.
-            pad_id: What fills the rest of a row.
+            shift_labels: Required. False is for a model that shifts the labels itself, as those of
+                transformers do; batches then also have `use_cache`, so that `model(**batch)` keeps
+                the documents apart. True makes each label the next token, for a loss of your own.
+            pad_id: What fills the rest of a row. By default the pad id of `Tokenize`'s tokenizer,
+                or else 0.
             skip_bad: Whether bad documents are counted and left out, instead of raising.
         """
         options = _sequences.packing_options(method, field, shift_labels, pad_id, skip_bad)

@@ -185,32 +185,3 @@ class TorchMover:
             return value
 
         return map_leaves(adopt, batch)
-
-
-class JaxMover:
-    """JAX's transfers are asynchronous by themselves."""
-
-    def __init__(self, device: Any) -> None:
-        import jax
-
-        if isinstance(device, str):
-            platform, _, number = device.partition(":")
-            try:
-                device = jax.local_devices(backend=platform)[int(number or 0)]
-            except (RuntimeError, IndexError, ValueError) as error:
-                raise ArgumentError(f"device={device!r} cannot be used: {error}") from None
-        if not isinstance(device, jax.Device | jax.sharding.Sharding):
-            raise ArgumentError(f"device must be a JAX device, sharding or name, not {device!r}")
-        self._device = device
-
-    def start(self, batch: Any) -> Claim:
-        moved = map_leaves(self.move, batch)
-        return lambda: moved
-
-    def move(self, array: Any) -> Any:
-        import jax
-
-        return jax.device_put(array, self._device) if isinstance(array, jax.Array) else array
-
-    def describe(self) -> str:
-        return f"batches go to {self._device}, one ahead"

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from feedline import _batching, _caching, _callables, _device, _forking, _native
+from feedline import _batching, _caching, _callables, _device, _forking, _jax, _native
 from feedline._dataset import (
     Dataset,
     Executor,
@@ -87,7 +87,7 @@ class Execution:
         elif device_resize:
             raise ArgumentError("device_resize needs output='torch' and a device")
         elif device is not None and output == "jax":
-            self.mover = _device.JaxMover(device)
+            self.mover = _jax.JaxMover(device)
         elif device is not None:
             raise ArgumentError(f"device needs output='torch' or 'jax', not {output!r}")
         if cluster is not None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline import _batching, _caching, _checks, _lifetime, _lightning, _native, _output
+from feedline._agreement import Agreement
 from feedline._batch import Batch, register_pytree
 from feedline._batching import Buckets, Pad
 from feedline._callables import Seeded
@@ -22,11 +22,13 @@ from feedline._dataset import Dataset, Executor, checked_executor, identify_pure
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
+from feedline._jax import JaxMover
 from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
 from feedline._packed_rows import add_use_cache
 from feedline._pass_starts import PassStarts
 from feedline._seeding import Seeder
+from feedline._ranks import Ranks
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
@@ -53,8 +55,10 @@ class Loader:
             batch may differ from run to run.
         max_slip: Out of order, the most batches that a sample may be from its own.
         last: The final, short step: `"keep"` it, `"pad"` it with stand-ins, or `"drop"` it.
-        rank: By default from `torch.distributed` if it is up, or else from `RANK`.
+        rank: The data-parallel rank. By default from `torch.distributed` and its device mesh, from
+            JAX, or else from `RANK`. Model-parallel peers have the same.
         world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
+        group: In place of those two, the data-parallel process group or one-dimensional DeviceMesh.
         workers: `"auto"` is this rank's share of the cores, and more threads while steps block.
             0 uses the calling thread, or beside actors leaves all samples to those.
         executor: `"auto"` runs native ops on threads, and a dataset with Python code in worker
@@ -103,6 +107,7 @@ class Loader:
         last: Literal["keep", "pad", "drop"] = "keep",
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         workers: int | Literal["auto"] = "auto",
         executor: Executor = "auto",
         memory: int | str = "auto",
@@ -134,8 +139,7 @@ class Loader:
             raise ArgumentError(
                 "actors need samples by number, which an iterable lacks; pack it first"
             )
-        self._has_own_world = world_size is not None
-        rank, world_size = _with_torch_defaults(rank, world_size)
+        self._ranks = Ranks(rank, world_size, group, output, device)
         options: dict[str, Any] = {
             **_batching.size_options(batch_size),
             "repeats": _checks.whole_number("repeats", repeats, bits=32),
@@ -146,8 +150,8 @@ class Loader:
             "in_order": _checks.flag("in_order", in_order),
             "max_slip": _number_unless(None, "max_slip", max_slip),
             "last": _checks.choice("last", last, ("keep", "pad", "drop")),
-            "rank": _number_unless(None, "rank", rank),
-            "world_size": _number_unless(None, "world_size", world_size),
+            "rank": self._ranks.rank,
+            "world_size": self._ranks.world_size,
             "workers": _number_unless("auto", "workers", workers),
             "memory": _memory(memory),
             "on_error": _checks.choice("on_error", on_error, ("raise", "replace")),
@@ -157,12 +161,14 @@ class Loader:
             "replay": None if replay is None else _checks.path("replay", replay),
             **metrics_options(metrics_port, metrics_host),
         }
+        self._ranks.fit(options)
+        self._agreement = Agreement(self._ranks, last)
         self._dataset = dataset
         self._seed = options["seed"]
         self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
-        self._output = _output.named(output)
+        self._output = _output.named(output, device)
         is_unshifted = dataset._native.shift_labels() is False
         self._adds_use_cache = is_unshifted and output in ("numpy", "torch")
         self._valid_field = valid_field
@@ -183,6 +189,9 @@ class Loader:
         self._is_fresh = True
         self._calls_user_code_here = options["workers"] == 0 and execution.runs_user_code
         self._starts = PassStarts()
+        if isinstance(execution.mover, JaxMover):
+            samples = None if isinstance(dataset, Stream) else len(dataset)
+            execution.mover.join_ranks(options, collate, samples)
         if execution.actors is not None:
             options["cluster"] = execution.actors.options(_world_size(options["world_size"]))
         if isinstance(batch_size, Buckets) and not isinstance(dataset, Stream):
@@ -260,19 +269,13 @@ class Loader:
         that pass was only a first peek at one batch.
         """
         register_pytree()
-        if not self._has_own_world and _with_torch_defaults(0, None)[1] not in (
-            None,
-            self.world_size,
-        ):
-            raise ArgumentError(
-                "this loader was made before torch.distributed was up, so it does not know its "
-                "rank; make it after init_process_group, or pass rank= and world_size="
-            )
+        self._ranks.check(self.rank, self.world_size, self.epoch)
         started = time.perf_counter()
         if self._is_fresh and isinstance(self._native, _native.Loader):
             self._execution.refresh_actors(self._native)
         self._is_fresh = not self._prefetches
         batches = _Batches(self, self._native.begin())
+        self._agreement.begin(self._native, self._batch_size, self._is_endless)
         self._tell()
         self._starts.begin(started)
         return batches
@@ -290,6 +293,7 @@ class Loader:
         batch_size = _checks.whole_number("batch_size", batch_size)
         self._native.set_batch_size(batch_size)
         self._batch_size = batch_size
+        self._agreement.note_change()
         self._tell()
 
     def batch_at(self, step: int, epoch: int | None = None) -> Batch:
@@ -299,6 +303,7 @@ class Loader:
         this is the batch that was planned, unless the loader replays a record.
         """
         register_pytree()
+        self._ranks.check(self.rank, self.world_size, None)
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
         step = _checks.position("step", step, self._native.steps())
         mover, tell = self._execution.mover, self._execution.processes.tell
@@ -333,6 +338,7 @@ class Loader:
         except (TypeError, ValueError) as error:
             raise StateError(f"this is not a Feedline loader's state: {error}") from None
         self._native.load_state(text)
+        self._agreement.note_change(loads=True)
         self._tell()
 
     def stats(self) -> dict[str, Any]:
@@ -464,6 +470,7 @@ class _Batches(Iterator[Batch]):
 
     def _next(self) -> Batch:
         loader = self._loader
+        loader._agreement.step()
         if loader._batch_size != self._batch_size:
             self._left, self._batch_size = self.__length_hint__(), loader.batch_size
         asked = 0.0 if self._received else time.perf_counter()
@@ -493,13 +500,6 @@ class _Batches(Iterator[Batch]):
         return self._loader._native.steps_left(self._pass)
 
 
-def _with_torch_defaults(rank: int | None, size: int | None) -> tuple[int | None, int | None]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
-        return rank, size
-    if rank is None and size != 1:
-        rank = distributed.get_rank()
-    return rank, distributed.get_world_size() if size is None else size
 
 
 def _world_size(given: Any) -> int:

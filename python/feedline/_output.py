@@ -1,6 +1,8 @@
 """The array libraries that batches can be handed to, without a copy."""
 
+import functools
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -39,23 +41,25 @@ def _torch() -> Output:
     return Output(torch.from_numpy, lambda bits: torch.from_numpy(bits).view(torch.bfloat16))
 
 
+def require_jax() -> ModuleType:
+    return require("jax", "output='jax' needs JAX: pip install jax")
+
+
+def _narrowed(array: NDArray[Any]) -> NDArray[Any]:
+    """Unless 64-bit types are enabled, JAX narrows them, and would wrap large integers around."""
+    dtype = sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    narrow = array.astype(dtype)
+    if narrow.dtype.kind in "iu" and not np.array_equal(array, narrow):
+        raise ArgumentError(f"a batch has integers that do not fit {dtype}; set jax_enable_x64")
+    return narrow
+
+
 def _jax() -> Output:
-    jax = require("jax", "output='jax' needs JAX: pip install jax")
-
-    def wrap(array: NDArray[Any]) -> Any:
-        # Unless 64-bit types are enabled, JAX narrows them, and would wrap large integers around.
-        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-        if narrow != array.dtype:
-            wide, array = array, array.astype(narrow)
-            if array.dtype.kind in "iu" and not np.array_equal(wide, array):
-                raise ArgumentError(
-                    f"a batch has integers that do not fit {narrow}; set jax_enable_x64"
-                )
-        return jax.dlpack.from_dlpack(array)
-
-    # NumPy cannot name bfloat16 to DLPack, but JAX adopts an aligned array on the CPU anyway.
-    host = jax.local_devices(backend="cpu")[0]
-    return Output(wrap, lambda bits: jax.device_put(_numpy_bfloat16(bits), host, may_alias=True))
+    """Uncommitted arrays on the default device, which `jit` may move to its other arguments."""
+    put = functools.partial(require_jax().device_put, may_alias=True)
+    return Output(lambda array: put(_narrowed(array)), lambda bits: put(_numpy_bfloat16(bits)))
 
 
 def _tensorflow() -> Output:
@@ -73,5 +77,8 @@ def _tensorflow() -> Output:
 _OUTPUTS = {"numpy": lambda: NUMPY, "torch": _torch, "jax": _jax, "tensorflow": _tensorflow}
 
 
-def named(name: str) -> Output:
-    return _OUTPUTS[_checks.choice("output", name, list(_OUTPUTS))]()
+def named(name: str, device: Any = None) -> Output:
+    output = _OUTPUTS[_checks.choice("output", name, list(_OUTPUTS))]()
+    if name == "jax" and device is not None:  # They go there straight from the host.
+        return Output(_narrowed, _numpy_bfloat16)
+    return output

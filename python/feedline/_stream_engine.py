@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline import _native
 from feedline._errors import ArgumentError, Error, SourceError, StateError, UnsizedError
+from feedline._first_items import FirstItems
 from feedline._output import Output
 from feedline._stream import Shelf, Stream
 from feedline._stream_reader import Dealing, Reader, Step
@@ -60,6 +61,7 @@ class StreamEngine:
         self._last: Any = None
         self._has_steps = stream.has_steps
         self._follows_peek = self._is_epoch_chosen = False
+        self.first_items = FirstItems(options["batch_size"], self._world_size)
 
     def begin(self) -> Reader:
         self._check_open()
@@ -83,8 +85,9 @@ class StreamEngine:
         # An iterable that shuffles itself must do so alike on every rank.
         seed = None if self._reads_on_thread else _native.mix_seeds([options["seed"], self._epoch])
         reads_ahead = self._has_steps and options["workers"] != 0
+        source = self.first_items.watch(self._source)
         self._reading = Reader(
-            self._source, self._position, dealing, self._feed, self._shelf, seed, reads_ahead
+            source, self._position, dealing, self._feed, self._shelf, seed, reads_ahead
         )
         return self._reading
 

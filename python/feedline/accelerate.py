@@ -3,12 +3,15 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate import data_loader as _loaders
 from accelerate.state import GradientState
-from accelerate.utils import send_to_device
+from accelerate.utils import gather_object, send_to_device
+from torch.utils import _pytree as pytree
 from torch.utils import data
 
 from feedline._batch import Batch
@@ -57,15 +60,13 @@ def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
 
 def _prepare_loader(accelerator: Any, loader: Any) -> Any:
     if isinstance(loader, Loader):
+        accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
         accelerator._dataloaders.append(prepared := _PreparedLoader(loader, accelerator))
         return prepared
     if not isinstance(loader, data.DataLoader) or hasattr(loader, "base_dataloader"):
         return loader
     stock = _rebuild(data.DataLoader, loader)
-    samplers = Setup.of(_rebuild(DataLoader, loader)).samplers()
-    if any(
-        isinstance(each, data.DistributedSampler) and each.num_replicas > 1 for each in samplers
-    ):
+    if Setup.of(_rebuild(DataLoader, loader)).is_sharded:
         device = accelerator.device if accelerator.device_placement else None
         options = {"put_on_device": device is not None, "num_processes": 1, "process_index": 0}
         prepared = _loaders.prepare_data_loader(stock, device, **options)
@@ -77,6 +78,31 @@ def _prepare_loader(accelerator: Any, loader: Any) -> Any:
         return _adopt(prepared)
     setup = Setup.of(loader)
     return _adopt(prepared, native=setup.native, cache=setup.cache, **setup.measuring.metrics)
+
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own expects a last batch that is full on all ranks, with its padding last."""
+    loader = GradientState().active_dataloader
+    if not (isinstance(loader, _PreparedLoader) and loader.end_of_dataloader):
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    gathered = gather_object([(send_to_device(input_data, "cpu"), loader.last_valid)])
+    parts, masks = zip(*gathered, strict=True)
+
+    def valid_rows(columns: Sequence[Any]) -> list[Any]:
+        # Anything but one value for each row, such as a mean loss, is kept whole.
+        if list(map(len, columns)) != list(map(len, masks)):
+            return [row for column in columns for row in column]
+        return list(itertools.compress(itertools.chain(*columns), itertools.chain(*masks)))
+
+    def join(*tensors: torch.Tensor) -> torch.Tensor:
+        whole = torch.cat([tensor if tensor.ndim else tensor[None] for tensor in tensors])
+        if tensors[0].ndim and list(map(len, tensors)) == list(map(len, masks)):
+            whole = whole[list(itertools.chain(*masks))]
+        return whole.to(accelerator.device)
+
+    if use_gather_object or not all(map(torch.is_tensor, pytree.tree_leaves(input_data))):
+        return valid_rows(parts)
+    return pytree.tree_map(join, *parts)
 
 
 def _adopt(prepared: Any, **options: Any) -> Any:
@@ -187,15 +213,15 @@ class _PreparedLoader:
 
     use_stateful_dataloader = True
     end_of_dataloader = False
-    # Stand-ins are marked in `batch.valid`, so gather_for_metrics has nothing to trim.
     remainder = 0
+    # `batch.valid` of an epoch's last batch.
+    last_valid: Sequence[bool] = ()
 
     def __init__(self, loader: Loader, accelerator: Any) -> None:
-        if loader.world_size not in (1, accelerator.num_processes):
-            warnings.warn(
-                f"the loader has world_size={loader.world_size}, but Accelerate has "
-                f"{accelerator.num_processes} processes",
-                stacklevel=4,
+        if accelerator.num_processes % loader.world_size:
+            raise ArgumentError(
+                f"the loader has world_size={loader.world_size}, which Accelerate's "
+                f"{accelerator.num_processes} processes cannot cover; leave world_size out"
             )
         self._loader = loader
         self._device = accelerator.device if accelerator.device_placement else None
@@ -213,6 +239,8 @@ class _PreparedLoader:
         try:
             for batch in batches:
                 self.end_of_dataloader = self._loader.epoch != epoch
+                if self.end_of_dataloader:
+                    self.last_valid = np.asarray(getattr(batch, "valid", ())).tolist()
                 batch.update(send_to_device(dict(batch), self._device) if self._device else {})
                 yield batch
         finally:

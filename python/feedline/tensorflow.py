@@ -1,6 +1,8 @@
 """A loader as a `tf.data.Dataset`, which Keras's `fit` accepts."""
 
+import json
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,6 +35,12 @@ def as_dataset(
         raise ArgumentError(f"as_dataset needs a feedline.Loader, not {type(loader).__name__}")
     if weigh_valid and y is None:
         raise ArgumentError("weigh_valid needs y, since Keras reads the second part as the targets")
+    if loader.world_size == 1 and not loader._ranks.is_given and (workers := _workers()) > 1:
+        raise ArgumentError(
+            f"TF_CONFIG names {workers} workers, but the loader does not know its rank, so each "
+            f"would read the same data; pass it rank= and world_size={workers}, or world_size=1 "
+            "to read everything on each"
+        )
     specs = _specs(loader)
     targets = [y] if isinstance(y, str) else list(y or ())
     inputs = [name for name in specs if name not in targets] if x is None else x
@@ -72,6 +80,12 @@ def as_dataset(
     if steps is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))
     return dataset.with_options(options)
+
+
+def _workers() -> int:
+    """The processes that train together under tf.distribute."""
+    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+    return sum(len(cluster.get(job, ())) for job in ("chief", "worker"))
 
 
 def _specs(loader: Loader) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
 from torch.utils import data
 
 import feedline as fl
@@ -108,6 +108,17 @@ assert [n for batch in loader for n in accelerator.gather_for_metrics(batch["n"]
     range(45)
 )
 
+# The last step is uneven, leaves a rank empty, or is padded.
+for count, last in [(45, "keep"), (41, "keep"), (45, "pad")]:
+    points = fl.from_arrays({"n": np.arange(count)})
+    tensors, objects = [], []
+    for batch in prepare(accelerator, fl.Loader(points, 4, last=last, output="torch")):
+        found = accelerator.gather_for_metrics({"n": batch["n"], "loss": torch.tensor(1.0)})
+        assert found["loss"].tolist() == [1.0, 1.0]
+        tensors += found["n"].tolist()
+        objects += accelerator.gather_for_metrics(batch["n"].tolist())
+    assert sorted(tensors) == sorted(objects) == list(range(count))
+
 
 class Stream(data.IterableDataset):
     def __iter__(self):
@@ -118,5 +129,16 @@ accelerator, _, _, loader = start(lambda: DataLoader(Stream(), 4, num_workers=1)
 assert sorted(of_all_ranks([n for batch in loader for n in batch.tolist()])) == list(range(48))
 assert loader.stats()["samples"] == (48 if accelerator.is_main_process else 0)
 
-with pytest.warns(UserWarning, match="replaces this DataLoader with torch's, and shards it again"):
+with pytest.warns(UserWarning, match="replaces this DataLoader with torch's"):
+    accelerator.prepare(shuffled())
+with pytest.raises(fl.ArgumentError, match="would shard this DataLoader again"):
     accelerator.prepare(sharded())
+with pytest.raises(fl.ArgumentError, match="2 processes cannot cover"):
+    prepare(accelerator, fl.Loader(native().dataset, 4, rank=0, world_size=4))
+# Accelerate's own prepare leaves a feedline.Loader to shard itself.
+assert_each_once([row for batch in accelerator.prepare(native()) for row in rows(batch)])
+
+mesh = ParallelismConfig(tp_size=2).get_device_mesh("cpu")
+seen = [row for batch in prepare(accelerator, native()) for row in rows(batch)]
+assert of_all_ranks([seen]) == [seen, seen]
+assert sorted(n for n, _ in seen) == list(range(48))

@@ -1,6 +1,7 @@
 """A jitted training loop on JAX batches, over two devices."""
 
 import os
+from unittest import mock
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 
@@ -28,6 +29,22 @@ for dtype in ("float32", "bfloat16"):
 output, aligned = fl._output.named("jax"), next(iter(fl.Loader(data, 8)))["image"]
 assert output.wrap(aligned).unsafe_buffer_pointer() == aligned.ctypes.data
 assert output.wrap_bfloat16(aligned.view("i2")).unsafe_buffer_pointer() == aligned.ctypes.data
+# A batch goes to the default device, and jit may move it on to the weights'.
+with jax.default_device(jax.devices()[1]):
+    assert next(iter(fl.Loader(data, 8, output="jax")))["y"].devices() == {jax.devices()[1]}
+batch = next(iter(fl.Loader(data, 8, output="jax")))
+elsewhere = jax.device_put(1.0, jax.devices()[1])
+assert jax.jit(jnp.add)(elsewhere, batch["y"]).devices() == {jax.devices()[1]}
+
+# As under JAX_PLATFORMS=cuda, where asking for the CPU is an error.
+with (
+    mock.patch("jax.local_devices", side_effect=RuntimeError("Unknown backend cpu")),
+    mock.patch("jax.dlpack.from_dlpack", side_effect=RuntimeError("Unknown backend cpu")),
+):
+    for device in (None, jax.devices()[1]):
+        batches = fl.Loader(normalized, 48, output="jax", device=device)
+        assert next(iter(batches))["n"].tolist() == list(range(48))
+
 with pytest.raises(fl.ArgumentError, match="do not fit int32; set jax_enable_x64"):
     next(iter(fl.Loader(fl.from_arrays({"id": np.array([2**40])}), 1, output="jax")))
 

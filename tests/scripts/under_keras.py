@@ -1,5 +1,7 @@
 """TensorFlow batches, and Keras's fit on a loader."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -73,3 +75,9 @@ rest = as_dataset(resumed, "n")
 assert len(rest) == len(list(rest)) == 4
 with pytest.raises(Exception, match="call as_dataset again"):
     list(rest)
+
+os.environ["TF_CONFIG"] = '{"cluster": {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2"]}}'
+with pytest.raises(fl.ArgumentError, match="TF_CONFIG names 2 workers"):
+    as_dataset(loader, "n")
+assert len(as_dataset(fl.Loader(data, 8, rank=1, world_size=2), "n")) == 3
+assert len(as_dataset(fl.Loader(data, 8, world_size=1), "n")) == 6

@@ -1,14 +1,17 @@
 """Two epochs under Lightning's Trainer and Fabric, and the same again from checkpoints."""
 
+import os
+
 import lightning
 import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies.model_parallel import _setup_device_mesh
 
 import feedline as fl
 from feedline.torch import DataLoader
-from ranks import Points, assert_each_once, join, rows
+from ranks import Points, assert_each_once, join, of_all_ranks, rows
 
 folder = join()
 ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -103,3 +106,23 @@ fabric.launch()
 loader = fabric.setup_dataloaders(drop_in(num_workers=1))
 for _ in range(2):
     assert_each_once([row for batch in loader for row in rows(batch)])
+
+# After a restart, Fabric counts epochs from 0 again.
+if ranks > 1:
+    batches = map(rows, loader)
+    next(batches)
+    state = loader._dataloader.state_dict()
+    expected = [list(batches), [batch["n"].tolist() for batch in loader]]
+    loader = fabric.setup_dataloaders(drop_in(num_workers=1))
+    loader._dataloader.load_state_dict(state)
+    assert [list(map(rows, loader)), [batch["n"].tolist() for batch in loader]] == expected
+
+    # Lightning's own launchers do not say how many ranks share the machine.
+    shared = native().stats()["memory"]["budget"]
+    del os.environ["LOCAL_WORLD_SIZE"]
+    assert native().stats()["memory"]["budget"] == shared
+
+    mesh = _setup_device_mesh(1, ranks, ranks, torch.device("cpu"))
+    seen = [row for batch in native() for row in rows(batch)]
+    assert of_all_ranks([seen]) == [seen] * ranks
+    assert len(seen) == 48

@@ -56,7 +56,7 @@ impl Feed {
         settings.policy.isolates_errors = true;
         let workers = Workers::new(dataset.clone(), settings, monitor.journal.clone())?;
         monitor.watch(&workers, front);
-        Ok(Self { workers, draws: Draws::Fixed(0), monitor, front, reports: Vec::new() })
+        Ok(Self { workers, draws: Draws::default(), monitor, front, reports: Vec::new() })
     }
 
     /// Starts a pass, whose steps count from 0, and gives up what is left of any earlier one.

@@ -16,6 +16,8 @@ pub struct Listed {
     pub indices: Vec<u64>,
     /// For each row, what a worker process needs beside its index. It may be empty.
     pub keys: Vec<Vec<u8>>,
+    /// For each row, the root of its draws, in place of the pass's. It may be empty.
+    pub seeds: Vec<u64>,
     /// Whether only the worker that collates the rows can make them.
     pub whole: bool,
 }
@@ -28,27 +30,13 @@ enum Rows {
 }
 
 /// What keys a sample's random draws, beside its own key.
-#[derive(Clone, Copy, Debug)]
-pub enum Draws {
-    /// One root for all rows.
-    Fixed(u64),
-    /// A sampler may name a sample twice, so its place in the stream counts too.
-    ByPosition(u64),
-}
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Draws(u64);
 
 impl Draws {
     /// Those of a loader with `seed`.
     pub fn of_epoch(seed: u64, epoch: u64) -> Self {
-        Draws::Fixed(derive(Purpose::Draws, seed, epoch))
-    }
-
-    /// The root for the row at `position`.
-    #[inline]
-    pub fn at(self, position: u64) -> u64 {
-        match self {
-            Draws::Fixed(root) => root,
-            Draws::ByPosition(root) => combine(root, position),
-        }
+        Self(derive(Purpose::Draws, seed, epoch))
     }
 }
 
@@ -111,9 +99,15 @@ impl Job {
     /// The root of the draws for the row at `position`.
     #[inline]
     pub fn draws_at(&self, position: u64) -> u64 {
-        match self.epoch().map_or(0, |epoch| epoch.occurrence(position)) {
-            0 => self.draws.at(position),
-            occurrence => combine(self.draws.at(position), occurrence),
+        let Draws(root) = self.draws;
+        match &self.rows {
+            Rows::Planned(epoch) | Rows::Recorded(epoch, _) => match epoch.occurrence(position) {
+                0 => root,
+                occurrence => combine(root, occurrence),
+            },
+            Rows::Listed(listed) => {
+                listed.seeds.get((position - listed.position) as usize).copied().unwrap_or(root)
+            }
         }
     }
 

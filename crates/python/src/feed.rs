@@ -26,10 +26,14 @@ pub fn mix_seeds(words: Vec<u64>) -> u64 {
     words.into_iter().fold(0, combine)
 }
 
-/// The seeds that a feed gives `count` rows from `position` on.
+/// The seeds of a sampler's rows, from `position` on. Both a row's place and its key count, since
+/// a sampler may name a sample twice, and other ranks have other samples at the same place.
 #[pyfunction]
-pub fn row_seeds(root: u64, position: u64, count: u64) -> Vec<u64> {
-    (position..position + count).map(|position| Draws::ByPosition(root).at(position)).collect()
+pub fn row_seeds(root: u64, position: u64, keys: Vec<Option<u64>>) -> Vec<u64> {
+    let seed = |(position, key): (u64, Option<u64>)| {
+        key.into_iter().fold(combine(root, position), combine)
+    };
+    (position..).zip(keys).map(seed).collect()
 }
 
 #[pymethods]
@@ -41,12 +45,13 @@ impl Feed {
         feedline_engine::Feed::new(&dataset.0, &options, monitor.0.clone()).or_raise(py).map(Self)
     }
 
-    /// With an epoch, samples draw as under a loader with `seed`. Otherwise, by their position.
+    /// With an epoch, samples draw as under a loader with `seed`. Otherwise, `push` gives seeds.
     fn begin(&mut self, py: Python<'_>, seed: u64, epoch: Option<u64>) -> PyResult<()> {
-        let draws = epoch.map_or(Draws::ByPosition(seed), |epoch| Draws::of_epoch(seed, epoch));
-        self.0.begin(draws).or_raise(py)
+        let draws = epoch.map(|epoch| Draws::of_epoch(seed, epoch));
+        self.0.begin(draws.unwrap_or_default()).or_raise(py)
     }
 
+    #[pyo3(signature = (position, indices, keys, whole, seeds=Vec::new()))]
     fn push(
         &mut self,
         py: Python<'_>,
@@ -54,9 +59,10 @@ impl Feed {
         indices: Vec<u64>,
         keys: Vec<PyBackedBytes>,
         whole: bool,
+        seeds: Vec<u64>,
     ) -> PyResult<()> {
         let keys = keys.iter().map(|key| key.to_vec()).collect();
-        self.0.push(Listed { position, indices, keys, whole }).or_raise(py)
+        self.0.push(Listed { position, indices, keys, seeds, whole }).or_raise(py)
     }
 
     /// A step's number, with its fields or its exception; or `None` after `timeout`.

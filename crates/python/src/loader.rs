@@ -56,6 +56,16 @@ impl Loader {
         this.try_borrow_mut()?.0.begin().or_raise(this.py()).map(PassHandle)
     }
 
+    #[staticmethod]
+    fn set_job(ranks: usize, local_ranks: Option<usize>) {
+        LoaderOptions::set_job(ranks, local_ranks);
+    }
+
+    #[staticmethod]
+    fn local_ranks() -> usize {
+        LoaderOptions::local_ranks()
+    }
+
     fn is_endless(&self) -> bool {
         self.0.is_endless()
     }

@@ -71,11 +71,9 @@ class Actors:
 
     def options(self, world_size: int) -> dict[str, Any]:
         """What the engine must know."""
-        workers, ranks_here = self._workers, os.environ.get("LOCAL_WORLD_SIZE", "")
+        workers = self._workers
         most = workers.max or self._cluster.room_for(workers.cpus) // world_size
-        store = self._cluster.store_bytes() // (
-            max(int(ranks_here), 1) if ranks_here.isdigit() else 1
-        )
+        store = self._cluster.store_bytes() // _native.Loader.local_ranks()
         return {
             "least": int(workers.min),
             "most": int(max(most, workers.min, 1)),

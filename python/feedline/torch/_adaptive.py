@@ -41,6 +41,12 @@ def _see_part(seen: list[torch.Tensor], gradient: torch.Tensor) -> None:
     seen.append(_square([gradient.detach()]))
 
 
+def _is_sharded(parameter: torch.Tensor) -> bool:
+    """By FSDP, in either version, or by tensor parallelism."""
+    marks = ("_is_flat_param", "_fsdp_flattened", "device_mesh")
+    return any(hasattr(parameter, mark) for mark in marks)
+
+
 def _remove(hooks: list[Any]) -> None:
     for hook in hooks:
         hook.remove()
@@ -79,6 +85,11 @@ class AdaptiveBatchSize:
             raise ArgumentError(
                 f"the loader has {loader.world_size} ranks, and torch.distributed has {ranks}; "
                 "they must be the same, so that all take one batch size"
+            )
+        if any(_is_sharded(each) for group in optimizer.param_groups for each in group["params"]):
+            raise ArgumentError(
+                "AdaptiveBatchSize requires whole gradients on each rank, as under DDP, but these "
+                "parameters are sharded by FSDP or tensor parallelism; use a fixed batch size"
             )
         counts = {"accumulation": accumulation, "interval": interval}
         for name, count in counts.items():

@@ -93,6 +93,10 @@ class DataLoader(data.DataLoader[_T_co]):
         self._measuring = Measuring(metrics_options(metrics_port, metrics_host))
 
     def __iter__(self) -> Any:
+        if self._history.loaded is not None and (wrapper := _lightning.fabric_wrapper()):
+            # Fabric has set the sampler's epoch from its own count, which starts at 0 in each run.
+            epoch = self._history.set_loaded_epoch(Setup.of(self))
+            wrapper._num_iter_calls = wrapper._num_iter_calls if epoch is None else epoch + 1
         return super().__iter__() if self._is_datapipe() else self._get_iterator()
 
     def _get_iterator(self) -> Any:
@@ -174,13 +178,15 @@ class DataLoader(data.DataLoader[_T_co]):
         """Accelerate asks this just before it puts a loader of its own in this one's place."""
         if self.__dict__.get("_is_kept_by_accelerate", False):
             return True
-        sharded = any(
-            isinstance(each, data.DistributedSampler) for each in Setup.of(self).samplers()
-        )
+        if Setup.of(self).is_sharded:
+            raise ArgumentError(
+                "Accelerate's prepare() would shard this DataLoader again beside its "
+                "DistributedSampler, and most samples would never be loaded; remove the sampler, "
+                "or use feedline.accelerate.prepare(accelerator, ...)"
+            )
         warnings.warn(
-            "Accelerate's prepare() replaces this DataLoader with torch's"
-            + (", and shards it again beside its DistributedSampler" if sharded else "")
-            + "; use feedline.accelerate.prepare(accelerator, ...) to keep Feedline's engine",
+            "Accelerate's prepare() replaces this DataLoader with torch's; use "
+            "feedline.accelerate.prepare(accelerator, ...) to keep Feedline's engine",
             stacklevel=2,
         )
         return False

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from feedline import _native
 from feedline._monitoring import Monitor
+from feedline._ranks import share_machine
 
 _IMAGES_SHOWN = 16
 _DEEPEST_IMAGE = 3
@@ -26,6 +27,7 @@ class Measuring:
 
     @functools.cached_property
     def monitor(self) -> Monitor:
+        share_machine()
         options = {"rank": 0, "world_size": 1}
         if dist.is_available() and dist.is_initialized():
             options = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}

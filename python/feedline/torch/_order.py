@@ -17,6 +17,7 @@ from torch.utils import data
 
 from feedline import _generators, _native
 from feedline._errors import StateError
+from feedline.torch import _seeds
 from feedline.torch._position import Position
 from feedline.torch._setup import Setup
 
@@ -63,11 +64,9 @@ class Order:
         is_stock = all(type(each) in _FORESEEABLE for each in self._samplers)
         self._ends_with_a_draw = is_stock and not self.is_foreseeable
 
-    @property
-    def seed(self) -> int:
-        """The root of the samples' seeds."""
-        position = self.position
-        return _native.mix_seeds([position.base_seed or 0, self._setup.rank, position.reuse])
+    def seeds(self, step: Step) -> list[int]:
+        """One for each of the step's keys."""
+        return _seeds.of_rows(self.position, self._setup.rank, step.position, step.keys)
 
     @property
     def may_be_redirected(self) -> bool:
@@ -143,6 +142,7 @@ class Order:
         else:
             position.finished, position.sampler_epoch = False, epoch
             position.sampler_states = self._sampler_states()
+            _seeds.begin(position)
         position.overtaking = self._setup.overtaking
         with self._drawing(position.opening):
             # These are torch's calls in torch's order, so that one seed gives the same indices.

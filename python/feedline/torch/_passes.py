@@ -84,10 +84,17 @@ class History:
             sampler.load_state_dict(copy.deepcopy(own))
         if position.finished:
             _order.restore(_order.own_generators(setup), position.opening)
-        if position.sampler_epoch is not None:
-            for sampler in (each for each in samplers if hasattr(each, "set_epoch")):
-                sampler.set_epoch(position.sampler_epoch + position.finished)
         self.loaded = position
+        self.set_loaded_epoch(setup)
+
+    def set_loaded_epoch(self, setup: Setup) -> int | None:
+        """Sets the samplers to the epoch that the loaded state goes on in, if they have epochs."""
+        if self.loaded is None or self.loaded.sampler_epoch is None:
+            return None
+        epoch = self.loaded.sampler_epoch + self.loaded.finished
+        for sampler in (each for each in setup.samplers() if hasattr(each, "set_epoch")):
+            sampler.set_epoch(epoch)
+        return epoch
 
     def next_position(self, setup: Setup, has_workers: bool) -> Position:
         """Persistent workers keep their base seed, as in torch."""

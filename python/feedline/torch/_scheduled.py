@@ -49,7 +49,7 @@ class Scheduled(Source):
         super().begin(position)
         self._pending, self._opened, self._pushed = {}, {}, 0
         self._foreseeable = self.setup.workers > 0 and self.order.is_foreseeable
-        self._feed.begin(self.order.seed, None)
+        self._feed.begin(0, None)
         if not self.order.may_be_redirected:
             self._top_up(self.setup.buffer)
 
@@ -163,12 +163,13 @@ class OnProcesses(Scheduled):
             self._processes.tell(reports, fleet)
 
     def _push(self, step: Step) -> None:
+        seeds = self.order.seeds(step)
         if _go_bare(step.keys):
-            self._feed.push(step.position, step.keys, [], self._whole)
+            self._feed.push(step.position, step.keys, [], self._whole, seeds)
         else:
             places = list(range(step.position, step.position + len(step.keys)))
             keys = [_parcels.dump_object(key) for key in step.keys]
-            self._feed.push(step.position, places, keys, self._whole)
+            self._feed.push(step.position, places, keys, self._whole, seeds)
 
     def _unwrap(self, step: Step, made: Any) -> Any:
         if not isinstance(made, BaseException):
@@ -243,7 +244,8 @@ class OnThreads(Scheduled):
         return super().stats() | {"python_fallbacks": self._fallbacks}
 
     def _push(self, step: Step) -> None:
-        self._feed.push(step.position, self.lowering.base_indices(step.keys) or [0], [], False)
+        indices = self.lowering.base_indices(step.keys) or [0]
+        self._feed.push(step.position, indices, [], False, self.order.seeds(step))
 
     def _unwrap(self, step: Step, made: Any) -> Any:
         is_made = not isinstance(made, BaseException) and not isinstance(made["image"], list)
@@ -251,6 +253,4 @@ class OnThreads(Scheduled):
             return made
         self._fallbacks += 1
         fetcher = Fetcher(self.setup.dataset, self.setup.collate_fn, batched=True, native=True)
-        return fetcher.batch(
-            step.keys, _native.row_seeds(self.order.seed, step.position, len(step.keys))
-        )
+        return fetcher.batch(step.keys, self.order.seeds(step))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from feedline._caching import Store
 from feedline.torch._measuring import Measuring
@@ -69,6 +69,14 @@ class Setup:
     @property
     def is_iterable(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its sampler gives only this rank's samples."""
+        samplers = self.samplers()
+        return any(
+            isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers
+        )
 
     @property
     def buffer(self) -> int:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import TensorDataset
 
-from feedline import _native
 from feedline.torch import _fetching
 from feedline.torch._fetching import Batches, Fetcher
 from feedline.torch._lowering import Lowering
@@ -100,12 +99,12 @@ class Inline(Source):
             return None
         self._due = step  # After an interrupt, it is still due.
         samples = count(self.setup, step.keys, self._whole)
-        delivery = deliver(step.number, samples, lambda: self._make(step.position, step.keys))
+        delivery = deliver(step.number, samples, lambda: self._make(step))
         self._due = None
         return delivery
 
-    def _make(self, position: int, keys: list[Any]) -> Any:
-        return self._fetcher.batch(keys, _native.row_seeds(self.order.seed, position, len(keys)))
+    def _make(self, step: Step) -> Any:
+        return self._fetcher.batch(step.keys, self.order.seeds(step))
 
 
 class Gathered(Inline):
@@ -122,9 +121,9 @@ class Gathered(Inline):
             for tensor in dataset.tensors
         )
 
-    def _make(self, position: int, keys: list[Any]) -> Any:
-        if (rows := self._lowering.base_indices(keys)) is None:
-            return super()._make(position, keys)
+    def _make(self, step: Step) -> Any:
+        if (rows := self._lowering.base_indices(step.keys)) is None:
+            return super()._make(step)
         indices = torch.tensor(rows, device="cpu")
         tensors = self._lowering.base.tensors
         return [tensor.index_select(0, indices.to(tensor.device)) for tensor in tensors]

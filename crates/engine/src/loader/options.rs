@@ -71,7 +71,8 @@ pub struct LoaderOptions {
     pub last: Last,
     /// This process's rank. By default `RANK`, or 0.
     pub rank: Option<u64>,
-    /// The number of ranks. By default `WORLD_SIZE`, or 1.
+    /// The number of ranks. By default `WORLD_SIZE`, or 1. One of several tasks of srun or mpirun
+    /// must have one or the other.
     pub world_size: Option<u64>,
     /// Worker threads; 0 works on the calling thread. By default this rank's share of the cores,
     /// and more while steps block.
@@ -111,6 +112,16 @@ fn seconds<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Duration>, D::Er
     Ok(Option::<f64>::deserialize(json)?.map(duration))
 }
 
+fn unranked(tasks: &machine::Tasks) -> String {
+    let machine::Tasks { launcher, count, rank_variable } = tasks;
+    format!(
+        "{launcher} has started {count} tasks, but the loader does not know its rank, so each \
+         would read the same data. Make the loader after torch.distributed.init_process_group or \
+         jax.distributed.initialize, or pass rank= (from {rank_variable}) and world_size={count}. \
+         If the tasks are independent, pass world_size=1"
+    )
+}
+
 impl LoaderOptions {
     /// Batches of `batch_size`, in the dataset's order, with everything else automatic.
     pub fn new(batch_size: u64) -> Self {
@@ -144,6 +155,18 @@ impl LoaderOptions {
             executor: Placement::Thread,
             cluster: None,
         }
+    }
+
+    /// Tells all automatic settings the job's ranks, in all and on this machine.
+    #[doc(hidden)]
+    pub fn set_job(ranks: usize, local_ranks: Option<usize>) {
+        machine::set_job(ranks, local_ranks);
+    }
+
+    /// The ranks among which the automatic settings divide this machine.
+    #[doc(hidden)]
+    pub fn local_ranks() -> usize {
+        machine::local_ranks()
     }
 
     /// What is costly about them is added to `warnings`.
@@ -227,7 +250,10 @@ impl LoaderOptions {
             Some(1) if self.rank.is_none() => (0, 1),
             world_size => match (or_env(self.rank, "RANK")?, world_size) {
                 (Some(rank), Some(world_size)) => (rank, world_size),
-                (None | Some(0), None) => (0, 1),
+                (None | Some(0), None) => match machine::tasks() {
+                    Some(tasks) => return refuse(&unranked(&tasks)),
+                    None => (0, 1),
+                },
                 (Some(_), None) => {
                     return refuse(
                         "a rank is set but no world size; pass world_size= or set WORLD_SIZE",

@@ -1,17 +1,26 @@
 //! What this process may use of the machine, and where it stands among its job's ranks.
 
+mod launcher;
+mod share;
+
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fs, thread};
 
 use feedline_core::{Error, Result};
 
+pub use launcher::{Tasks, tasks};
+use share::Host;
+
 pub const MOST_WORKERS: usize = 1024;
 
-/// `wanted`, or else the cores that the affinity mask and the cgroup allow, shared among this
-/// machine's ranks.
+/// What `set_job` was told, with 0 for unknown.
+static JOB_RANKS: AtomicUsize = AtomicUsize::new(0);
+static JOB_LOCAL_RANKS: AtomicUsize = AtomicUsize::new(0);
+
+/// `wanted`, or else this rank's share of the cores.
 pub fn workers(wanted: Option<usize>) -> Result<usize> {
-    let cores = || thread::available_parallelism().map_or(1, usize::from) / local_ranks();
     match wanted.unwrap_or_else(|| cores().clamp(1, MOST_WORKERS)) {
         workers @ ..=MOST_WORKERS => Ok(workers),
         workers => {
@@ -20,15 +29,20 @@ pub fn workers(wanted: Option<usize>) -> Result<usize> {
     }
 }
 
-/// A quarter of the memory allowed, shared among this machine's ranks.
-pub fn default_memory() -> usize {
-    allowed_memory() / 4 / local_ranks()
+fn cores() -> usize {
+    let ranks = local_ranks();
+    let share = if ranks > 1 { Host::current().cores(ranks) } else { None };
+    share.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from) / ranks)
 }
 
+/// A quarter of this rank's share of the memory.
+pub fn default_memory() -> usize {
+    Host::current().memory(local_ranks(), physical_memory()) / 4
+}
+
+/// The most that this process could take, if no other rank took any.
 pub fn allowed_memory() -> usize {
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limit = cgroup_memory(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX);
-    limit.min(physical_memory())
+    Host::current().memory(1, physical_memory())
 }
 
 /// The bytes of this process that are in RAM, where the system tells.
@@ -63,13 +77,32 @@ pub fn env_number(name: &str) -> Result<Option<u64>> {
     })
 }
 
+/// Records what a framework knows of the job: its ranks in all, and on this machine.
+pub fn set_job(ranks: usize, local_ranks: Option<usize>) {
+    JOB_RANKS.store(ranks, Ordering::Relaxed);
+    JOB_LOCAL_RANKS.store(local_ranks.unwrap_or(0), Ordering::Relaxed);
+}
+
+/// The job's ranks on this machine: at least 1.
 pub fn local_ranks() -> usize {
-    env_number("LOCAL_WORLD_SIZE").ok().flatten().map_or(1, |ranks| ranks.max(1) as usize)
+    let of_framework = Some(JOB_LOCAL_RANKS.load(Ordering::Relaxed)).filter(|&ranks| ranks > 0);
+    // A single task may have started several ranks.
+    let of_tasks = || launcher::local_tasks().filter(|&tasks| tasks > 1);
+    launcher::local_ranks().or(of_framework).or_else(of_tasks).unwrap_or_else(count_ranks).max(1)
+}
+
+/// For launchers that do not tell, such as `torch.multiprocessing.spawn`.
+fn count_ranks() -> usize {
+    let in_all = JOB_RANKS.load(Ordering::Relaxed).max(launcher::world_size().unwrap_or(0));
+    if in_all <= 1 {
+        return 1;
+    }
+    Host::current().running_copies().max(local_rank().saturating_add(1)).min(in_all)
 }
 
 /// This process's number among them.
 pub fn local_rank() -> usize {
-    env_number("LOCAL_RANK").ok().flatten().unwrap_or(0) as usize
+    launcher::local_rank().unwrap_or(0)
 }
 
 /// The room on the disk that has `path`, or would have it.
@@ -90,43 +123,4 @@ fn physical_memory() -> usize {
     let [pages, size] =
         [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
     usize::try_from(pages.saturating_mul(size)).unwrap_or(usize::MAX)
-}
-
-/// The tightest limit on the way up from this process's cgroup, of version 1 or 2.
-fn cgroup_memory(mount: &Path, groups: &str) -> Option<usize> {
-    let limits = groups.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (top, file) = match controllers {
-            "" => (mount.to_owned(), "memory.max"),
-            "memory" => (mount.join("memory"), "memory.limit_in_bytes"),
-            _ => return None,
-        };
-        let read =
-            |group: &Path| fs::read_to_string(top.join(group).join(file)).ok()?.trim().parse().ok();
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
-    });
-    limits.min()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tightest_cgroup_limit_counts() {
-        let mount = tempfile::tempdir().unwrap();
-        for (file, limit) in [
-            ("job/task/memory.max", "max\n"),
-            ("job/memory.max", "4000\n"),
-            ("memory.max", "9000\n"),
-            ("memory/memory.limit_in_bytes", "7000\n"),
-        ] {
-            let path = mount.path().join(file);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, limit).unwrap();
-        }
-        assert_eq!(cgroup_memory(mount.path(), "0::/job/task\n"), Some(4000));
-        assert_eq!(cgroup_memory(mount.path(), "5:cpu:/job\n4:memory:/unseen\n"), Some(7000));
-        assert_eq!(cgroup_memory(mount.path(), ""), None);
-    }
 }

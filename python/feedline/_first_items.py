@@ -1,0 +1,47 @@
+"""A summary of an iterable's first items, which shows whether ranks read the same ones."""
+
+import collections
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+_MAX_ITEMS = 16
+
+
+class FirstItems:
+    """Only strings and integers count. They name samples, while arrays may be augmented."""
+
+    def __init__(self, batch_size: int, world_size: int) -> None:
+        self._count = min(batch_size * world_size, _MAX_ITEMS)
+        self._is_wanted = world_size > 1
+        # Once those items are read: a hash of each field that varies among them.
+        self.hashes: dict[str, int] | None = None
+
+    def watch(self, source: Iterable[Any]) -> Iterable[Any]:
+        """The same items. Only the first pass is looked at."""
+        if not self._is_wanted:
+            return source
+        self._is_wanted = False
+        return self._read(source)
+
+    def _read(self, source: Iterable[Any]) -> Iterator[Any]:
+        columns = collections.defaultdict(list)
+        for number, item in enumerate(source, 1):
+            if number <= self._count:
+                for name, value in _fields(item):
+                    if isinstance(value, str | Integral):
+                        columns[str(name)].append(zlib.crc32(ascii(value).encode()))
+            if number == self._count:
+                self.hashes = {
+                    name: zlib.crc32(str(values).encode())
+                    for name, values in columns.items()
+                    if len(set(values)) > 1
+                }
+            yield item
+
+
+def _fields(item: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(item, Mapping):
+        return item.items()
+    return enumerate(item) if isinstance(item, tuple) else [("item", item)]
