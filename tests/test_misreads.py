@@ -65,7 +65,9 @@ def test_a_playlist_that_poses_as_a_video_reads_no_other_file(tmp_path):
 
 @pytest.mark.parametrize("op", [ops.ChannelsFirst(), ops.RandomVolumeCrop((2, 2, 2))])
 def test_a_callable_does_not_turn_a_nifti_file_s_channels_into_an_axis(tmp_path, op):
-    nibabel.Nifti1Image(np.zeros((4, 5, 6, 3), np.float32), np.eye(4)).to_filename(tmp_path / "a.nii")
+    nibabel.Nifti1Image(np.zeros((4, 5, 6, 3), np.float32), np.eye(4)).to_filename(
+        tmp_path / "a.nii"
+    )
     with pytest.raises(fl.ArgumentError, match="before any callable"):
         fl.open(tmp_path).map(dict, op)
     assert fl.open(tmp_path).map(ops.ChannelsFirst(), dict, op)[0]["image"].shape[0] == 3

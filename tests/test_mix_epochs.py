@@ -5,10 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.torch import DataLoader
 from ray_support import on_ray, remote
 from shards import write_shards
 from stored_formats import GOLDEN, load
@@ -190,3 +192,11 @@ def test_a_split_by_id_survives_shifted_rows_and_a_wider_glob(tmp_path):
     write_shards(tmp_path / "a", "jsonl", [203], lambda n: {"id": n - 3})
     write_shards(tmp_path / "b", "jsonl", [50], lambda n: {"id": 200 + n})
     assert validation("*/*.jsonl") == before != set()
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, DataLoader])
+def test_a_loader_that_gives_no_epoch_is_refused(kind):
+    mixed = partial(numbers(100))
+    with pytest.raises(fl.ArgumentError, match=r"unlike fl\.Loader, requires the same samples"):
+        list(kind(mixed, 8))
+    assert len(list(kind(mixed[:], 8))) == 5

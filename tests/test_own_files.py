@@ -161,3 +161,13 @@ def test_gc_removes_nothing_while_a_manifest_is_lost(history, unfinished, tmp_pa
         fl.gc(tmp_path, unfinished=unfinished)
     assert "--unfinished" not in str(refusal.value)
     assert all_files(tmp_path) == before
+
+
+def test_a_pattern_does_not_read_two_revisions_of_a_packed_dataset(tmp_path):
+    fl.pack(numbers(40), tmp_path, format="parquet", shards=4)
+    assert len(fl.open(tmp_path / "*.parquet")) == 40
+    fl.reshard(tmp_path, 1)
+    with pytest.raises(fl.SourceError, match="several revisions"):
+        fl.open(tmp_path / "*.parquet")
+    fl.gc(tmp_path)
+    assert len(fl.open(tmp_path / "*.parquet")) == 40

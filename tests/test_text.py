@@ -304,7 +304,7 @@ def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
 
     assert packed() == packed() == trained().encode("some words").ids
     # Only the checks for randomness and for edits have run.
-    assert len(calls) == 72 + 8
+    assert len(calls) == 8
     write_lines(path, ["other text"])
     assert packed() == trained().encode("other text").ids
     earlier = fl.open(path).map(watch, ops.Tokenize(tmp_path))

@@ -191,6 +191,14 @@ def test_ranks_share_out_an_iterable_that_shuffles_itself():
     assert first != second
 
 
+def test_an_iterable_with_data_of_its_own_draws_as_the_program_was_seeded():
+    def epoch(seed):
+        torch.manual_seed(seed)
+        return [b["n"].tolist() for b in fl.Loader(fl.from_python(Drawing()), 4, world_size=1)]
+
+    assert epoch(0) == epoch(0) != epoch(1)
+
+
 def test_a_loader_may_fork_after_an_epoch_of_another():
     source = """
         import torch

@@ -63,6 +63,8 @@ class Agreement:
         self._steps = 0
         self._next_poll = 0
         self._pass_start = 0
+        # Until it is compared: the epoch of the pass, and the collectives that came before it.
+        self._epoch: tuple[int, int] | None = None
 
     def note_change(self, *, loads: bool = False) -> None:
         self._changes += 1
@@ -92,6 +94,9 @@ class Agreement:
             self._compare("resumed", resumed)
         if isinstance(engine, StreamEngine) and not self._has_begun:
             self._first_items = (engine.first_items, state["epoch"])
+        # Unshuffled epochs differ only in their draws, which only peers must agree on.
+        matters = plan.get("shuffle") != "none" or self._ranks.has_peers
+        self._epoch = (state["epoch"], self._collectives()) if matters else None
         self._has_begun = True
         self._pass_start = self._steps
         self._next_poll = self._steps
@@ -131,6 +136,27 @@ class Agreement:
                 "it does if it shards itself or shuffles without a common seed"
             )
 
+    def _collectives(self) -> int:
+        """The collectives so far, which are a clock that all ranks share."""
+        group = self._ranks.group or torch_distributed().group.WORLD
+        try:
+            return int(group._get_sequence_number_for_group())
+        except RuntimeError:  # Some backends do not count them.
+            return 0
+
+    def _compare_epoch(self, epoch: int, collectives: int) -> None:
+        """A pass within which collectives happen is one that all ranks take part in."""
+        if self._collectives() == collectives:
+            return
+        self._epoch = None
+        own = {"rank": torch_distributed().get_rank(), "plan": {"epoch": epoch}}
+        first = self._exchange(f"epoch/{collectives}", own) or own
+        if first["plan"] != own["plan"]:
+            self._fail(
+                f"{_difference(first, own)}, as after a pass that only some ranks made; "
+                "call set_epoch before each pass"
+            )
+
     def _poll(self) -> None:
         if torch_distributed() is None:
             return
@@ -138,6 +164,8 @@ class Agreement:
             self._fail(found)
         if self._first_items is not None:
             self._compare_items(*self._first_items)
+        if self._epoch is not None:
+            self._compare_epoch(*self._epoch)
         is_fresh = not self._has_loaded and self._steps >= _MIN_TRAINING_STEPS
         if is_fresh and (other := self._exchange("resumed")) is not None:
             rank = torch_distributed().get_rank()

@@ -80,6 +80,11 @@ class Dataset:
             return self.select(index)
         return self._sample(index, None)
 
+    @property
+    def __getitems__(self) -> None:
+        """A torch DataLoader looks this up before it loads by index, which names no epoch."""
+        self._native.refuse_rotation("a DataLoader, unlike fl.Loader,")
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         _native.Cache.begin_pass()
         return (self[index] for index in range(len(self)))
@@ -222,7 +227,6 @@ class Dataset:
             skip_bad: Whether bad documents are counted and left out, instead of raising.
         """
         options = _sequences.packing_options(method, field, shift_labels, pad_id, skip_bad)
-        _native.Cache.refuse_random(self._native, "pack_sequences", [field, "labels"])
         packed = _packed(self, _checks.whole_number("length", length), options)
         for problem in packed._native.problems():
             log.warning("pack_sequences: %s", problem)

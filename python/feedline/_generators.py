@@ -3,7 +3,7 @@
 import base64
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,17 @@ def seed_globals(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         # torch.manual_seed takes far longer.
         torch.default_generator.manual_seed(seed & _TORCH_SEED_MASK)
+
+
+def branch_globals(number: int) -> None:
+    """Seeds each global generator from its own state and `number`.
+
+    Generators that were equal in two processes stay so, and those that differed still do.
+    """
+    random.seed(random.getrandbits(63) + number)
+    np.random.seed([*np.random.randint(1 << 31, size=2), number])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int(torch.randint(1 << 62, ())) + number)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -79,17 +90,17 @@ class Borrowed:
 
 
 class OwnStream:
-    """Within it, the global generators start from `seed`, or go on from its last use."""
+    """Within it, the global generators are seeded by `start`, or go on from its last use."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, start: Callable[[], None]) -> None:
+        self._start = start
         self._outer = Borrowed()
         self._own: Borrowed | None = None
 
     def __enter__(self) -> None:
         self._outer.__enter__()
         if self._own is None:
-            seed_globals(self._seed)
+            self._start()
         else:
             self._own.__exit__()
 

@@ -27,8 +27,8 @@ from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
 from feedline._packed_rows import add_use_cache
 from feedline._pass_starts import PassStarts
-from feedline._seeding import Seeder
 from feedline._ranks import Ranks
+from feedline._seeding import Seeder
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
@@ -200,7 +200,7 @@ class Loader:
         if isinstance(dataset, Stream):
             on_threads = executor == "thread"
             self._native = StreamEngine(
-                dataset, execution.shelf, execution.dataset, options, on_threads
+                dataset, execution.shelf, execution.dataset, options, on_threads, world_size == 1
             )
         else:
             scans = balance is not None or (isinstance(batch_size, Buckets) and lengths is None)
@@ -498,8 +498,6 @@ class _Batches(Iterator[Batch]):
 
     def __length_hint__(self) -> int:
         return self._loader._native.steps_left(self._pass)
-
-
 
 
 def _world_size(given: Any) -> int:

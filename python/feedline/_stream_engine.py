@@ -1,5 +1,6 @@
 """The epochs and the position of a loader whose dataset is an iterable."""
 
+import functools
 import json
 import math
 import time
@@ -11,6 +12,7 @@ import numpy as np
 from feedline import _native
 from feedline._errors import ArgumentError, Error, SourceError, StateError, UnsizedError
 from feedline._first_items import FirstItems
+from feedline._generators import OwnStream, branch_globals, seed_globals
 from feedline._output import Output
 from feedline._stream import Shelf, Stream
 from feedline._stream_reader import Dealing, Reader, Step
@@ -38,6 +40,7 @@ class StreamEngine:
         dataset: _native.Dataset,
         options: dict[str, Any],
         on_threads: bool,
+        has_own_data: bool,
     ) -> None:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
@@ -59,6 +62,7 @@ class StreamEngine:
         # How many batches the latest pass has yielded, and whether the last of them comes again.
         self._batches, self._repeats_last = 0, False
         self._last: Any = None
+        self._has_own_data = has_own_data
         self._has_steps = stream.has_steps
         self._follows_peek = self._is_epoch_chosen = False
         self.first_items = FirstItems(options["batch_size"], self._world_size)
@@ -82,14 +86,28 @@ class StreamEngine:
         self._monitor.begin_pass(self._epoch)
         options, self._shelf.items = self._options, {}
         dealing = Dealing(options["batch_size"], self._rank, self._world_size, options["last"])
-        # An iterable that shuffles itself must do so alike on every rank.
-        seed = None if self._reads_on_thread else _native.mix_seeds([options["seed"], self._epoch])
         reads_ahead = self._has_steps and options["workers"] != 0
         source = self.first_items.watch(self._source)
         self._reading = Reader(
-            source, self._position, dealing, self._feed, self._shelf, seed, reads_ahead
+            source,
+            self._position,
+            dealing,
+            self._feed,
+            self._shelf,
+            self._generators(),
+            reads_ahead,
         )
         return self._reading
+
+    def _generators(self) -> OwnStream | None:
+        """The global generators that the iterable draws from in this epoch."""
+        if self._reads_on_thread:
+            return None
+        if self._has_own_data:  # Only the program knows which ranks should draw alike.
+            return OwnStream(functools.partial(branch_globals, self._epoch))
+        # An iterable that shuffles itself must do so alike on every rank.
+        seed = _native.mix_seeds([self._options["seed"], self._epoch])
+        return OwnStream(functools.partial(seed_globals, seed))
 
     def _leave_pass(self) -> None:
         """Moves to where the next pass begins, as the native loader does."""

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from feedline import _generators, _native, _parcels
+from feedline import _native, _parcels
 from feedline._errors import ArgumentError, SourceError, log
+from feedline._generators import OwnStream
 from feedline._stream import Shelf
 from feedline._values import own_copy
 
@@ -67,11 +68,11 @@ class Reader:
         dealing: Dealing,
         feed: _native.Feed,
         shelf: Shelf,
-        seed: int | None,
+        generators: OwnStream | None,
         reads_ahead: bool,
     ) -> None:
-        """With `seed`, the training thread reads, and the iterable has global generators of its
-        own. Without, a thread reads beside the training loop, and shares its generators.
+        """With `generators`, the training thread reads, and the iterable draws from those.
+        Without, a thread reads beside the training loop, and shares its generators.
         """
         self.start = start
         self._steps, self._feed, self._items = (
@@ -83,7 +84,7 @@ class Reader:
         self._read: queue.SimpleQueue[Step | BaseException | None] = queue.SimpleQueue()
         self._due: list[Step | BaseException | None] = []
         self._room, self._pushing = threading.Semaphore(_STEPS_AHEAD), threading.Lock()
-        self._generators = None if seed is None else _generators.OwnStream(seed)
+        self._generators = generators
         self._reads_ahead, self._stopped, self._has_more = reads_ahead, False, True
         self._thread: threading.Thread | None = None
 

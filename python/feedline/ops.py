@@ -74,16 +74,20 @@ class ReadFile(Op):
     """Replaces a path or a URL by the bytes of its file, and so each frame of a video.
 
     A relative path starts from the folder of the table that has it, or for data that was not opened
-    from files, from the working directory. URLs use the dataset's `storage_options`.
+    from files, from the working directory. A local table may name any local file, and a remote one
+    only files in its own folder. Any other place needs `root` or `allow`.
 
     Args:
         field: The field with the path. By default the only string, or the one named like `path`.
-        root: The folder or URL that relative paths start from instead.
+        root: The folder or URL that relative paths start from instead. Paths must stay under it.
+        allow: Further folders and URL prefixes that paths may point to. `https://` stands for any
+            such URL.
     """
 
     _: KW_ONLY
     field: str | None = None
-    root: str | None = None
+    root: str | PathLike[str] | None = None
+    allow: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -744,6 +748,8 @@ class Tokenize(Op):
     """Turns a string, or bytes in UTF-8, into the int64 ids that Hugging Face's tokenizers gives.
 
     The file's own padding and truncation are not used. Bytes that are no UTF-8 are a bad sample.
+    With Whisper's tokenizer, the result is the model's `labels`: with the language and the task,
+    and without the start token.
 
     Args:
         tokenizer: The path of a `tokenizer.json`, or of its folder.
@@ -751,8 +757,10 @@ class Tokenize(Op):
         eos: A token to put after each text, such as `"<|endoftext|>"`.
         max_length: The most tokens, special ones included. A text that loses its end is counted as
             `texts_truncated` in the loader's statistics.
-        field: The field to change in place. By default `text` or the only string, which becomes
-            `input_ids`.
+        field: The field to change in place. By default `text`, or the only string unless it may be
+            metadata such as an id. That becomes `input_ids`, or `labels` for Whisper.
+        language: For a multilingual Whisper, the code of the spoken language, such as `"en"`.
+        task: For Whisper, `"transcribe"` (the default) or `"translate"`.
     """
 
     tokenizer: str | PathLike[str]
@@ -761,6 +769,8 @@ class Tokenize(Op):
     max_length: int | None = None
     _: KW_ONLY
     field: str | None = None
+    language: str | None = None
+    task: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -893,7 +903,8 @@ class WhisperLogMel(Op):
     """Turns a waveform of 16 kHz into Whisper's features, within 1e-4 of
     `WhisperFeatureExtractor`'s.
 
-    It is padded with silence or trimmed first, which is counted as `samples_trimmed`.
+    It is padded with silence or trimmed first, which is counted as `samples_trimmed`. A recording
+    that is too long and has a transcript is a bad sample, since the two would no longer match.
 
     Args:
         n_mels: 80, or 128 for large-v3.

@@ -117,6 +117,20 @@ assert_whole_epoch(train, 40)
 train.load_state_dict(state)
 assert_whole_epoch(train, 40)
 
+# A short pass of one rank alone leaves it an epoch ahead.
+ahead = fl.Loader(data, 2, shuffle=True)
+if rank == 0:
+    list(itertools.islice(ahead, 3))
+batches, errors = iter(ahead), []
+for _ in range(8):
+    try:
+        next(batches)
+    except fl.ArgumentError as error:
+        errors.append(str(error))
+    dist.barrier()
+assert "epoch=1" in errors[0]
+assert "call set_epoch" in errors[0]
+
 # The same data in another folder, and data of a rank's own.
 assert_whole_epoch(fl.Loader(files("copy", "ab"), 1, shuffle=True), 4)
 assert len(list(fl.Loader(numbers(4 + rank), 1, world_size=1))) == 4 + rank

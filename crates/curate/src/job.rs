@@ -90,8 +90,8 @@ pub struct Job {
 
 /// Whether a process on this machine is at work in `folder`.
 pub fn is_running(folder: &Path) -> bool {
-    File::open(folder.join(JOB_LOCK))
-        .is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    feedline_core::open_regular(&folder.join(JOB_LOCK))
+        .is_ok_and(|(file, _)| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
 /// The file at `address`, which the job itself has written.

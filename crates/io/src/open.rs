@@ -1,5 +1,6 @@
 //! From paths and URLs to sources.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -145,6 +146,25 @@ fn open_local(format: Format, path: PathBuf, options: &OpenOptions) -> Result<Ar
     project(source, options.columns.as_deref())
 }
 
+/// A packed folder keeps the shards of old revisions and of unfinished jobs, whose samples a
+/// pattern would then match twice.
+fn refuse_mixed_revisions(found: &Found) -> Result<()> {
+    let mut jobs = HashMap::new();
+    for object in found.objects.iter().filter(|_| found.is_listed) {
+        let (folder, name) = object.name.rsplit_once('/').unwrap_or(("", &object.name));
+        if let Some(job) = packed::Names::of(name, |_| false)
+            && *jobs.entry(folder).or_insert(job) != job
+        {
+            return Err(Error::Source(
+                "it matches shards of several revisions of a packed dataset, so samples could come \
+                 twice; open the dataset's folder itself"
+                    .into(),
+            ));
+        }
+    }
+    Ok(())
+}
+
 fn open_shards(
     stores: Arc<Stores>,
     paths: &[PathBuf],
@@ -168,6 +188,7 @@ fn open_shards(
         )));
     }
     options.check_for(format)?;
+    refuse_mixed_revisions(&found).map_err(|error| error.about(&files.place()))?;
     if options.grows() {
         files.options.format = Some(format);
         return growth::watch_files(files, format, options);

@@ -9,11 +9,9 @@ use feedline_cache::{Objects, Ticket};
 use feedline_core::Object;
 use pyo3::prelude::*;
 
-use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::from_python::Stored;
 use crate::plain;
-use crate::waiting::interruptibly;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -86,21 +84,6 @@ impl Cache {
     #[staticmethod]
     fn begin_pass() {
         feedline_cache::begin_pass();
-    }
-
-    /// Raises if `job` would keep one draw of random `fields` for all epochs.
-    #[staticmethod]
-    fn refuse_random(
-        py: Python<'_>,
-        dataset: &Dataset,
-        job: String,
-        fields: Vec<String>,
-    ) -> PyResult<()> {
-        let dataset = dataset.0.clone();
-        interruptibly(py, move |progress| {
-            let fields: Vec<&str> = fields.iter().map(String::as_str).collect();
-            dataset.refuse_random(&job, &fields, &progress)
-        })
     }
 
     fn ticket(&self) -> (u32, u64) {

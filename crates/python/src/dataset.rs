@@ -202,6 +202,10 @@ impl Dataset {
         self.0.collated_by_user().or_raise(py).map(Self)
     }
 
+    fn refuse_rotation(&self, py: Python<'_>, action: &str) -> PyResult<()> {
+        self.0.refuse_rotation(action).or_raise(py)
+    }
+
     fn has_callables(&self) -> bool {
         self.0.has_callables()
     }

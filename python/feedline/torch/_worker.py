@@ -183,6 +183,4 @@ class _Stream:
         for generator, state in self._start:
             _generators.restore(generator, state)
         if epoch:  # Each follows from its own first state, which worker_init_fn may have set.
-            random.seed(random.getrandbits(63) + epoch)
-            np.random.seed([*np.random.randint(1 << 31, size=2), epoch])
-            torch.manual_seed(int(torch.randint(1 << 62, ())) + epoch)
+            _generators.branch_globals(epoch)

@@ -198,6 +198,8 @@ fn spool(
     progress: &Progress,
     file: &mut (dyn Write + Send),
 ) -> Result<Census> {
+    let packed = [field, "labels", ATTENTION_MASK].into_iter().chain(LOSS_MASKS);
+    dataset.refuse_random("pack_sequences", &packed.collect::<Vec<_>>(), progress)?;
     let mut pages = PageWriter::new(file);
     let zeros = vec![0; dataset.len() as usize];
     let mut census = Census { lengths: zeros.clone(), offsets: zeros, ..Census::default() };

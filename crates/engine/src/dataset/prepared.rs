@@ -110,8 +110,12 @@ impl Dataset {
     }
 
     /// Refuses user code that gives random `fields`, since `job` would keep one draw for all epochs.
-    #[doc(hidden)]
-    pub fn refuse_random(&self, job: &str, fields: &[&str], progress: &Progress) -> Result<()> {
+    pub(super) fn refuse_random(
+        &self,
+        job: &str,
+        fields: &[&str],
+        progress: &Progress,
+    ) -> Result<()> {
         let examples = self.examples();
         for &at in &examples {
             let program = &self.pipeline.programs[at.branch];

@@ -29,7 +29,8 @@ impl Dataset {
     }
 
     /// Fails if it rotates, since `action` would only ever see the samples of the first epoch.
-    pub(crate) fn refuse_rotation(&self, action: &str) -> Result<()> {
+    #[doc(hidden)]
+    pub fn refuse_rotation(&self, action: &str) -> Result<()> {
         if !self.rotates() {
             return Ok(());
         }

@@ -107,8 +107,11 @@ pub fn local_rank() -> usize {
 
 /// The room on the disk that has `path`, or would have it.
 pub fn free_bytes(path: &Path) -> Option<u64> {
-    let folder =
-        std::path::absolute(path).ok()?.ancestors().find_map(|path| fs::File::open(path).ok())?;
+    let folder = std::path::absolute(path)
+        .ok()?
+        .ancestors()
+        .filter(|path| path.is_dir())
+        .find_map(|path| fs::File::open(path).ok())?;
     // SAFETY: zeroes are a valid value, and the call only writes to it.
     let (failed, disk) = unsafe {
         let mut disk: libc::statvfs = std::mem::zeroed();

@@ -97,9 +97,7 @@ impl Late {
 /// edits would take the channels of a NIfTI file for an axis in space.
 fn refuse_lost_channel_axis(input: &Schema, later: &[(Edit, Place)]) -> Result<()> {
     let Some(field) = input.fields.iter().find(|field| field.channels_last) else { return Ok(()) };
-    let needs_grid = |(edit, _): &(Edit, Place)| {
-        matches!(edit, Edit::Step(Step::Op(op)) if op.name().contains("Volume") || op.name() == "ChannelsFirst")
-    };
+    let needs_grid = |(edit, _): &(Edit, Place)| matches!(edit, Edit::Step(Step::Op(op)) if op.name().contains("Volume") || op.name() == "ChannelsFirst");
     feedline_core::ensure(!later.iter().any(needs_grid), || {
         format!("{:?} has its channels last; put ChannelsFirst() before any callable", field.name)
     })

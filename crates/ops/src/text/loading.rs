@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::units::format_bytes;
-use feedline_core::{Buffer, Error, Fault, PerProcess, Result, lock};
+use feedline_core::{Buffer, Error, Fault, PerProcess, Result, lock, read_regular};
 use tokenizers::{Encoding, ModelWrapper, Token, Tokenizer};
 
 use super::padding::pad_id;
@@ -106,7 +106,7 @@ pub fn load(path: &str) -> Result<Arc<Loaded>> {
     if let Some((_, loaded)) = kept.iter().find(|(known, _)| *known == version) {
         return Ok(loaded.clone());
     }
-    let bytes = fs::read(&path).map_err(unreadable)?;
+    let bytes = read_regular(&path).map_err(unreadable)?;
     let loaded = parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes), &path)
         .map_err(|error| Error::Argument(format!("{} cannot be used: {error}", path.display())))?;
     kept.truncate(MOST_KEPT - 1);

@@ -1,8 +1,8 @@
 //! The id that a tokenizer pads with.
 
-use std::fs;
 use std::path::Path;
 
+use feedline_core::read_regular;
 use serde_json::Value as Json;
 use tokenizers::Tokenizer;
 
@@ -14,7 +14,7 @@ const USUAL_PAD_TOKENS: [&str; 5] = ["[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|pa
 /// end-of-text token, which is what such models are padded with.
 pub fn pad_id(tokenizer: &Tokenizer, path: &Path) -> Option<u32> {
     let read =
-        |name: &&str| serde_json::from_slice(&fs::read(path.with_file_name(name)).ok()?).ok();
+        |name: &&str| serde_json::from_slice(&read_regular(&path.with_file_name(name)).ok()?).ok();
     let configs: Vec<Json> = CONFIG_FILES.iter().filter_map(read).collect();
     let configured = |role: &str| {
         configs.iter().find_map(|config| {

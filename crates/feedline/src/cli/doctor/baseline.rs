@@ -89,7 +89,8 @@ impl Baseline {
         let refused = |why: &str| {
             Error::Argument(format!("cannot use {} as a baseline: {why}", path.display()))
         };
-        let text = feedline_core::read_regular(path).map_err(|error| refused(&error.to_string()))?;
+        let text =
+            feedline_core::read_regular(path).map_err(|error| refused(&error.to_string()))?;
         let json: serde_json::Value =
             serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
                 .unwrap_or_default();
