@@ -54,6 +54,11 @@ def numbers(count):
     return fl.from_arrays({"n": np.arange(count)})
 
 
+def on_threads(*args, **options):
+    """A loader whose callables share the test's own objects."""
+    return fl.Loader(*args, executor="thread", **options)
+
+
 class Items:
     """A map-style dataset of numbers, which calls `visit` with each that is fetched."""
 

@@ -57,6 +57,7 @@ def test_any_sizes_give_the_epochs_own_order(sizes, world_size, shuffle, pads):
 @given(SIZES, SIZES, st.integers(1, 3), st.integers(1, 3), st.booleans(), st.booleans())
 def test_a_state_resumes_after_any_sizes(before, after, ranks, new_ranks, in_order, has_all):
     data, options = uneven(300), {"shuffle": True, "in_order": in_order, "max_slip": 2}
+    options["executor"] = "thread"
     loaders = ranks_of(data, 5, ranks, workers=4, **options)
     found = take(loaders, before)
     states = [loader.state_dict() for loader in loaders]

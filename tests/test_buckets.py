@@ -91,7 +91,7 @@ def test_16_buckets_pad_little_of_real_speech(speech):
 def test_given_or_stored_lengths_need_no_step_to_run():
     lengths, calls = [5, 1, 5, 1, 9, 1], []
     data = documents(lengths).map(lambda sample: calls.append(1) or sample)
-    loader = fl.Loader(data, fl.Buckets(tokens=10, lengths=lengths))
+    loader = fl.Loader(data, fl.Buckets(tokens=10, lengths=lengths), executor="thread")
     assert not calls
     expected = [[1, 3, 5], [0, 2], [4]]
     assert [batch.indices.tolist() for batch in loader] == expected

@@ -112,7 +112,7 @@ TRAINING = """
     data = blobs(100).cache(dir=sys.argv[1], disk="1GB", {options})
     for _ in range(3):
         batches, stats = epoch(data, executor="{executor}", workers=2)
-        assert batches == epoch(blobs(100))[0]
+        assert batches == epoch(blobs(100), workers=0)[0]
     print(stats["hits"])
 """
 

@@ -196,7 +196,10 @@ def test_what_is_older_than_the_ttl_is_made_again_in_the_same_room(tmp_path, tie
     for _ in range(3):
         started = time.time()
         assert min(sample["made"] for sample in data) >= started - 0.3
-        assert epoch(data)[1][tier]["bytes_written"] == 0 or time.time() > started + 0.3
+        assert (
+            epoch(data, executor="thread")[1][tier]["bytes_written"] == 0
+            or time.time() > started + 0.3
+        )
         assert len(calls) < 25 or time.time() > started + 0.3
         calls.clear()
         time.sleep(0.35)

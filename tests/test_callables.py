@@ -11,7 +11,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline import ops
-from support import noise, numbers
+from support import noise, numbers, on_threads
 
 
 def test_callables_and_ops_mix(photos):
@@ -34,7 +34,7 @@ def test_a_callable_may_come_before_decoding(photos):
 def test_callables_run_on_several_threads_at_once():
     barrier = threading.Barrier(3, timeout=60)
     data = numbers(3).map(lambda sample: {"place": barrier.wait()})
-    (batch,) = fl.Loader(data, 3, workers=3)
+    (batch,) = on_threads(data, 3, workers=3)
     assert sorted(batch["place"]) == [0, 1, 2]
 
 
@@ -51,7 +51,7 @@ def test_thread_locals_last_across_samples_and_epochs():
         local.calls = getattr(local, "calls", 0) + 1
         return {"calls": local.calls}
 
-    loader = fl.Loader(numbers(3).map(count), 3, workers=1, prefetch_next_epoch=False)
+    loader = on_threads(numbers(3).map(count), 3, workers=1, prefetch_next_epoch=False)
     assert [sorted(batch["calls"]) for batch in [*loader, *loader]] == [[1, 2, 3], [4, 5, 6]]
 
 
@@ -176,12 +176,12 @@ def test_an_exception_names_its_sample_and_keeps_its_traceback():
     with pytest.raises(
         fl.SampleError, match=r"invert failed on row 2.*ZeroDivisionError"
     ) as caught:
-        list(fl.Loader(numbers(5).map(invert), 2))
+        list(on_threads(numbers(5).map(invert), 2))
     error = caught.value
     assert (error.key, error.index, error.op) == ("2", 2, "invert")
     assert isinstance(error.__cause__, ZeroDivisionError)
     assert error.__cause__.__traceback__.tb_next.tb_frame.f_code is invert.__code__
-    (batch,) = fl.Loader(numbers(5).map(invert), 5, on_error="replace")
+    (batch,) = on_threads(numbers(5).map(invert), 5, on_error="replace")
     assert batch.valid.tolist() == [True, True, False, True, True]
 
 
@@ -225,8 +225,11 @@ def test_failures_of_the_machine_or_the_program_are_not_replaced(error):
         return sample
 
     with pytest.raises(fl.SampleError) as caught:
-        list(fl.Loader(numbers(4).map(failing), 4, on_error="replace"))
+        list(on_threads(numbers(4).map(failing), 4, on_error="replace"))
     assert caught.value.__cause__ is error
+    with pytest.raises(fl.SampleError) as caught:
+        list(fl.Loader(numbers(4).map(failing), 4, on_error="replace"))
+    assert repr(caught.value.__cause__) == repr(error)
 
 
 def test_ints_among_floats_become_floats():

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import feedline as fl
-from support import numbers, run, script, wait_until
+from support import numbers, on_threads, run, script, wait_until
 
 STUCK = """
     def stuck(sample):
@@ -25,6 +25,7 @@ STUCK = """
     [
         "next(iter(fl.Loader(data, 1)))",
         "next(iter(fl.Loader(data, 1, workers=0, on_error='replace')))",
+        "next(iter(fl.Loader(data, 1, executor='thread')))",
         "fl.Loader(data, 1).batch_at(0)",
         "data.split({'all': 1}, group='n')",
         "import socket; silent = socket.create_server(('127.0.0.1', 0)); "
@@ -55,7 +56,7 @@ def test_a_pass_goes_on_after_ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         data = fl.concat([numbers(1).map(interrupt), numbers(2)])
-        loader = fl.Loader(data, 1, workers=1, prefetch_next_epoch=False)
+        loader = on_threads(data, 1, workers=1, prefetch_next_epoch=False)
         batches = []
         with pytest.raises(KeyboardInterrupt):
             batches.append(iter(loader)) or next(batches[0])
@@ -82,7 +83,7 @@ def test_dropping_a_loader_mid_epoch_ends_its_threads(photos, steps):
 
 def test_dropping_a_loader_does_not_wait_for_a_stuck_callable():
     inside, proceed = threading.Event(), threading.Event()
-    loader = fl.Loader(numbers(4).map(lambda s: inside.set() or (proceed.wait() and s)), 1)
+    loader = on_threads(numbers(4).map(lambda s: inside.set() or (proceed.wait() and s)), 1)
     iter(loader)
     inside.wait()
     alive = weakref.ref(loader)
@@ -119,14 +120,15 @@ def test_a_callable_that_leads_back_to_its_loader_is_collected():
     ],
     ids=["native", "quick", "blocked", "sleeping", "spinning", "torch"],
 )
-def test_exiting_with_a_loader_at_work(step):
+@pytest.mark.parametrize("executor", ["auto", "thread"])
+def test_exiting_with_a_loader_at_work(step, executor):
     source = f"""
         class SlowShutdown:
             def __del__(self, sleep=time.sleep):
                 sleep(0.05)
         sys.keep = SlowShutdown()
         data = fl.from_arrays({{"image": np.zeros((9999, 9, 9), "u1"), "n": range(9999)}})
-        batches = iter(fl.Loader(data.map({step}), 1, workers=4))
+        batches = iter(fl.Loader(data.map({step}), 1, workers=4, executor={executor!r}))
         batch = next(batches)
         sys.exit(7)
     """
@@ -146,7 +148,7 @@ def test_a_callable_that_will_not_end_cannot_abort_the_exit():
                     time.sleep(0.001)
                 except BaseException:
                     pass
-        batches = iter(fl.Loader(fl.from_arrays({"n": [1]}).map(stubborn), 1))
+        batches = iter(fl.Loader(fl.from_arrays({"n": [1]}).map(stubborn), 1, executor='thread'))
         inside.wait()
     """
     assert run(script(source)).stderr == ""

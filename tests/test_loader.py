@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import feedline as fl
 from feedline import ops
-from support import encode, frozen, noise, numbers, photograph, run, script
+from support import encode, frozen, noise, numbers, on_threads, photograph, run, script
 
 
 def order(batches):
@@ -51,15 +51,14 @@ def test_an_epoch_ends_with_its_last_batch():
     assert next(batches, None) is None
 
 
-def test_a_peek_restarts_the_epoch_and_warns_once():
+def test_a_peek_restarts_the_epoch_and_ends_the_earlier_pass():
     loader = shuffled()
     earlier = iter(loader)
     next(earlier)
-    with pytest.warns(UserWarning, match="left unfinished"):
-        next(iter(loader))
+    later = iter(loader)
     with pytest.warns(UserWarning, match="ends 4 batches early"):
         assert list(earlier) == []
-    assert order(loader) == order(shuffled())
+    assert order(later) == order(shuffled())
 
 
 def test_a_peek_after_resuming_goes_back_to_the_resumed_position():
@@ -280,7 +279,7 @@ def test_another_thread_can_read_the_loader_while_it_waits():
         proceed.wait()
         return sample
 
-    loader, result = fl.Loader(numbers(2).map(held), 1), []
+    loader, result = on_threads(numbers(2).map(held), 1), []
     thread = threading.Thread(target=lambda: result.extend(loader))
     thread.start()
     inside.wait()

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from support import Items, numbers, uneven, valid_numbers, wait_until
+from support import Items, numbers, on_threads, uneven, valid_numbers, wait_until
 
 runs = st.fixed_dictionaries(
     {
@@ -28,7 +28,7 @@ runs = st.fixed_dictionaries(
 
 def ranks(data, run, **options):
     options |= {"shuffle": True, "in_order": False, **run}
-    return [fl.Loader(data, rank=rank, **options) for rank in range(run["world_size"])]
+    return [on_threads(data, rank=rank, **options) for rank in range(run["world_size"])]
 
 
 def despite_errors(loader):
@@ -48,7 +48,7 @@ def test_others_overtake_a_slow_sample_as_far_as_allowed(max_slip):
     go, calls = threading.Event(), collections.Counter()
     items = Items(40, lambda n: calls.update([n]) or n != 5 or go.wait())
     options = {"max_slip": max_slip, "workers": 2, "prefetch_next_epoch": False}
-    loader = fl.Loader(fl.from_python(items), 4, in_order=False, **options)
+    loader = on_threads(fl.from_python(items), 4, in_order=False, **options)
     batches, deadline = iter(loader), min(1 + max_slip, 9)
     before = [next(batches) for _ in range(deadline)]
     wait_until(lambda: len(calls) == 40)
@@ -66,7 +66,7 @@ def test_every_sample_comes_once_and_unchanged_within_its_slip(count, run, seed)
     data, stride = uneven(count, seed, failing=0.05), run["batch_size"] * run["world_size"]
     loaders = ranks(data, run, seed=seed)
     for epoch in range(2):
-        whole = fl.Loader(uneven(count), count, shuffle=True, seed=seed).batch_at(0, epoch)
+        whole = on_threads(uneven(count), count, shuffle=True, seed=seed).batch_at(0, epoch)
         places, seen = {n: place for place, n in enumerate(whole["n"].tolist())}, []
         for loader in loaders:
             batches = list(despite_errors(loader))
@@ -136,7 +136,7 @@ def test_a_slow_sample_starts_before_its_turn(known_by):
     items = Items(200, lambda n: calls.append(n) or time.sleep(costs[n]))
     data = fl.from_python(items, sizes=costs if known_by == "size" else None)
     options = {"workers": 4, "memory": 3 * 4 * 8, "prefetch_next_epoch": False}
-    loader = fl.Loader(data, 4, **options)
+    loader = on_threads(data, 4, **options)
     for _ in range(1 if known_by == "size" else 2):
         calls.clear()
         assert valid_numbers(loader) == list(range(200))
@@ -147,12 +147,14 @@ def test_a_slow_sample_starts_before_its_turn(known_by):
 
 def test_the_next_epoch_is_prefetched_and_no_further():
     calls = []
-    loader = fl.Loader(fl.from_python(Items(8, calls.append)), 4, shuffle=True)
+    loader = on_threads(
+        fl.from_python(Items(8, calls.append)), 4, shuffle=True, prefetch_next_epoch=True
+    )
     list(loader)
     wait_until(lambda: loader.stats()["ready_batches"] == 2)
     assert len(calls) == 16
     loader.set_epoch(1)
-    expected = fl.Loader(numbers(8), 8, shuffle=True)
+    expected = on_threads(numbers(8), 8, shuffle=True)
     assert valid_numbers(loader) == expected.batch_at(0, 1)["n"].tolist()
     wait_until(lambda: loader.stats()["ready_batches"] == 2)
     assert len(calls) == 24
@@ -170,8 +172,11 @@ def test_without_that_a_dataset_may_change_between_epochs():
 
 def test_an_error_in_the_next_epoch_waits_for_its_turn():
     calls = []
-    loader = fl.Loader(
-        fl.from_python(Items(4, lambda n: calls.append(n) or 1 / (len(calls) != 5))), 2, workers=1
+    loader = on_threads(
+        fl.from_python(Items(4, lambda n: calls.append(n) or 1 / (len(calls) != 5))),
+        2,
+        workers=1,
+        prefetch_next_epoch=True,
     )
     batches = iter(loader)
     wait_until(lambda: len(calls) >= 5)

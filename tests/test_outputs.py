@@ -23,7 +23,17 @@ import feedline as fl
 from feedline.torch import DataLoader
 from servers import free_ports, program
 from shards import tar_bytes
-from support import Items, encode, numbers, photograph, run, script, wait_until, write_files
+from support import (
+    Items,
+    encode,
+    numbers,
+    on_threads,
+    photograph,
+    run,
+    script,
+    wait_until,
+    write_files,
+)
 
 FEEDLINE = Path(sys.executable).with_name("feedline")
 NASTY = '<img src=x onerror="document.title=1">\'&amp;\\ \n<!--<script>.png'
@@ -223,7 +233,7 @@ def test_the_health_check_sees_a_long_wait_and_a_failure():
         if n in bad:
             raise OSError("no such luck")
 
-    with fl.Loader(fl.from_python(Items(8, visit)), 4, metrics_port=0) as loader:
+    with on_threads(fl.from_python(Items(8, visit)), 4, metrics_port=0) as loader:
         port, batches = loader.metrics_port, iter(loader)
         assert get(port, "/healthz?max_wait=1ms") == (200, "ok\n")
         (asking := threading.Thread(target=next, args=[batches])).start()

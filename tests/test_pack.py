@@ -247,7 +247,7 @@ def test_ops_run_once_for_each_sample(tmp_path, photos, format):
     calls = []
     count = fl.pure(lambda sample: calls.append(1) or sample)
     source = fl.open(photos).map(count, ops.DecodeImage(), ops.Resize(24))
-    fl.pack(source, tmp_path, format, shards=3, by="directory:label")
+    fl.pack(source, tmp_path, format, shards=3, by="directory:label", executor="thread")
     assert len(calls) == 24
     packed = fl.open(tmp_path)
     assert by_key(packed) == by_key(source)

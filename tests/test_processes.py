@@ -4,7 +4,6 @@ import gc
 import itertools
 import multiprocessing
 import os
-import random
 import signal
 import threading
 import time
@@ -19,7 +18,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline import ops
-from support import Items, frozen, numbers, uneven, valid_numbers, wait_until
+from support import Items, frozen, numbers, on_threads, uneven, valid_numbers, wait_until
 from torch_support import LARGE, Draws, Killer
 
 
@@ -49,7 +48,7 @@ def varied(sample):
 )
 def test_batches_are_those_of_threads(count, batch_size, workers, last, memory):
     dataset, options = numbers(count).map(varied), {"shuffle": True, "last": last, "memory": memory}
-    threads = fl.Loader(dataset, batch_size, **options)
+    threads = on_threads(dataset, batch_size, **options)
     with load(dataset, batch_size, workers=workers, **options) as processes:
         for _ in range(2):
             assert list(map(frozen, processes)) == list(map(frozen, threads))
@@ -59,7 +58,7 @@ def test_native_ops_run_around_a_callable_in_the_worker(photos):
     dataset = fl.open(photos).map(ops.DecodeImage(), lambda sample: sample | {"pid": os.getpid()})
     dataset = dataset.map(ops.RandomResizedCrop(64), ops.Normalize(0.5, 0.2, dtype="float16"))
     loader = load(dataset)
-    for ours, theirs in zip(loader, fl.Loader(dataset, 4), strict=True):
+    for ours, theirs in zip(loader, on_threads(dataset, 4), strict=True):
         np.testing.assert_array_equal(ours["image"], theirs["image"])
         assert set(ours["pid"].tolist()) <= set(loader.stats()["processes"]["pids"])
     assert "in the worker processes" in loader.explain()
@@ -115,7 +114,7 @@ def test_errors_name_the_sample_and_are_replaced_as_on_threads():
     assert "in fail_at_seven" in "".join(traceback.format_exception(caught.value))
     options = {"on_error": "replace", "shuffle": True}
     assert list(map(frozen, load(dataset, 50, **options))) == list(
-        map(frozen, fl.Loader(dataset, 50, **options))
+        map(frozen, on_threads(dataset, 50, **options))
     )
 
 
@@ -164,13 +163,6 @@ def test_without_prefetching_each_pass_has_fresh_copies(prefetch):
     list(loader)
     state["scale"] = 2
     assert {n for batch in loader for n in batch["scale"]} == {1 if prefetch else 2}
-
-
-def test_a_held_generator_is_warned_of():
-    dataset = Draws()
-    dataset.rng = random.Random(0)
-    with pytest.warns(UserWarning, match="Draws.rng is a random generator"):
-        load(fl.from_python(dataset))
 
 
 def test_batches_outlive_their_loader_and_nothing_else_does():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline import ops
-from support import encode, frozen, noise, numbers, photograph, run, script, wait_until
+from support import encode, frozen, noise, numbers, on_threads, photograph, run, script, wait_until
 
 counts = st.integers(1, 90)
 batch_sizes = st.integers(1, 12)
@@ -129,10 +129,10 @@ def test_resume_at_other_world_sizes_completes_the_epoch(make, count, legs):
 
 @given(counts, batch_sizes, st.integers(0, 90), worker_counts)
 def test_resume_reads_nothing_that_was_consumed(count, batch_size, stop, workers):
-    first, read = fl.Loader(numbers(count), batch_size, shuffle=True), []
+    first, read = on_threads(numbers(count), batch_size, shuffle=True), []
     consumed = [n for batch in itertools.islice(first, stop % len(first)) for n in batch["n"]]
     watched = numbers(count).map(lambda sample: read.append(sample["n"]) or sample)
-    second = fl.Loader(
+    second = on_threads(
         watched, batch_size, shuffle=True, workers=workers, prefetch_next_epoch=False
     )
     second.load_state_dict(first.state_dict())
@@ -162,7 +162,7 @@ def test_the_budget_holds_back_callables(ragged):
 
     # Samples of the next epoch that seemed slow in this one would start early, and take room.
     options = {"workers": 3, "memory": 3 * 4000, "prefetch_next_epoch": False}
-    loader = fl.Loader(numbers(400).map(make), 4, **options)
+    loader = on_threads(numbers(400).map(make), 4, **options)
     for taken, _ in enumerate(loader, start=1):
         wait_until(lambda taken=taken: len(made) >= min(4 * (taken + 3), 400))
         assert len(made) <= 4 * (taken + 3)

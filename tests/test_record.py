@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from support import Items, frozen, numbers, uneven, valid_numbers
+from support import Items, frozen, numbers, on_threads, uneven, valid_numbers
 
 ORDER = {"shuffle": True, "in_order": False, "max_slip": 3, "workers": 4}
 
@@ -24,7 +24,7 @@ def test_a_replay_gives_the_batches_of_a_run_that_crashed_and_resumed(
 ):
     def ranks(**options):
         options |= {"world_size": world_size, "last": "pad" if pad else "keep"}
-        return [fl.Loader(data, batch_size, rank=rank, **options) for rank in range(world_size)]
+        return [on_threads(data, batch_size, rank=rank, **options) for rank in range(world_size)]
 
     data, path = uneven(count, count), tmp_path_factory.mktemp("record") / "order.jsonl"
     loaders, states, expected = ranks(record=path, **ORDER), [], []

@@ -291,20 +291,27 @@ def write_lines(path, texts):
 
 
 def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
-    calls, path = [], write_lines(tmp_path / "a.jsonl", ["some words", *["and more of them"] * 199])
+    calls = tmp_path / "calls"
+    path = write_lines(tmp_path / "a.jsonl", ["some words", *["and more of them"] * 199])
     write_tokenizer(tmp_path)
-    watch = fl.pure(lambda sample: calls.append(1) or sample, version="1")
+
+    def count(sample):
+        with open(calls, "a") as file:
+            file.write(".")
+        return sample
+
+    watch = fl.pure(count, version="1")
 
     def packed():
-        calls.clear()
+        calls.write_text("")
         data = (
             fl.open(path).map(watch, ops.Tokenize(tmp_path)).pack_sequences(64, shift_labels=True)
         )
         return data[0]["input_ids"][data[0]["segment_ids"] == 1].tolist()
 
     assert packed() == packed() == trained().encode("some words").ids
-    # Only the checks for randomness and for edits have run.
-    assert len(calls) == 8
+    # Only the check for edits has run.
+    assert len(calls.read_text()) == 8
     write_lines(path, ["other text"])
     assert packed() == trained().encode("other text").ids
     earlier = fl.open(path).map(watch, ops.Tokenize(tmp_path))

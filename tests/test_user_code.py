@@ -1,4 +1,4 @@
-"""Code that is right under torch's DataLoader is right under the defaults, wherever it is called."""
+"""Code that is right under torch's DataLoader is right by default, wherever it is called."""
 
 import multiprocessing
 import os
@@ -217,7 +217,8 @@ def test_a_loader_may_fork_after_an_epoch_of_another():
             train = fl.Loader(fl.from_python(Locked()), 2, executor=executor)
             for _ in range(3):
                 list(train)
-                print(len(list(torch.utils.data.DataLoader(Locked(), 4, num_workers=1, timeout=20))))
+                val = torch.utils.data.DataLoader(Locked(), 4, num_workers=1, timeout=20)
+                print(len(list(val)))
     """
     assert run(script(source)).stdout.split() == ["4"] * 6
 

@@ -9,7 +9,17 @@ import time
 import pytest
 
 import feedline as fl
-from support import Items, encode, numbers, photograph, run, script, valid_numbers, wait_until
+from support import (
+    Items,
+    encode,
+    numbers,
+    on_threads,
+    photograph,
+    run,
+    script,
+    valid_numbers,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -29,7 +39,7 @@ def stuck_on(numbers, go):
 
 @pytest.mark.parametrize("waiting", [list, lambda loader: [loader.batch_at(0)]])
 def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
-    loader, running = fl.Loader(numbers(8).map(dict, stuck_on({5}, go)), 8, workers=2), []
+    loader, running = on_threads(numbers(8).map(dict, stuck_on({5}, go)), 8, workers=2), []
 
     def on_report(record):
         running.extend(loader.stats()["slow"]["running_stragglers"])
@@ -48,7 +58,7 @@ def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
 @pytest.mark.parametrize("in_order", [True, False])
 def test_a_time_out_raises_and_the_pass_can_go_on(go, in_order):
     data = numbers(12).map(stuck_on({5}, go))
-    loader, seen = fl.Loader(data, 2, timeout=1, workers=1, in_order=in_order), []
+    loader, seen = on_threads(data, 2, timeout=1, workers=1, in_order=in_order), []
     batches = iter(loader)
     with pytest.raises(fl.SampleError, match="still running after timeout=1 s") as caught:
         seen.extend(batches)
@@ -62,7 +72,7 @@ def test_a_time_out_raises_and_the_pass_can_go_on(go, in_order):
 def test_a_time_out_is_replaced_and_its_late_result_is_not_used(go, caplog, in_order):
     data = numbers(20).map(stuck_on({3, 4, 17}, go))
     options = {"timeout": 1, "on_error": "replace", "prefetch_next_epoch": False}
-    loader = fl.Loader(data, 4, workers=2, in_order=in_order, **options)
+    loader = on_threads(data, 4, workers=2, in_order=in_order, **options)
     batches = list(loader)
     assert loader.stats()["errors"] == 3 <= loader.stats()["slow"]["stuck_threads"]
     assert caplog.text.count("replaced: fetch_remote failed") == 3
@@ -75,7 +85,7 @@ def test_a_time_out_is_replaced_and_its_late_result_is_not_used(go, caplog, in_o
 
 def test_a_sample_that_always_hangs_does_not_take_a_thread_every_epoch(go):
     options = {"timeout": "500ms", "on_error": "replace", "prefetch_next_epoch": False}
-    loader = fl.Loader(numbers(4).map(stuck_on({2}, go)), 4, workers=2, **options)
+    loader = on_threads(numbers(4).map(stuck_on({2}, go)), 4, workers=2, **options)
     for _ in range(6):
         assert valid_numbers(loader) == [0, 1, 3]
     assert (loader.stats()["errors"], loader.stats()["slow"]["stuck_threads"]) == (6, 2)
@@ -88,7 +98,7 @@ def test_a_pause_of_the_whole_process_is_no_time_out():
             sys.stdin.readline()
             time.sleep(0.2)
             return sample
-        loader = fl.Loader(fl.from_python([1]).map(pause), 1, timeout=2, prefetch_next_epoch=False)
+        loader = fl.Loader(fl.from_python([1]).map(pause), 1, timeout=2, executor='thread')
         list(loader)
     """
     with subprocess.Popen(script(source), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
@@ -116,22 +126,24 @@ def test_a_read_that_hangs_times_out(tmp_path, web):
     released.set()
 
 
+@pytest.mark.parametrize("executor", ["auto", "thread"])
 @pytest.mark.parametrize("hang", ["threading.Event().wait()", "spin()"])
-def test_the_process_exits_with_a_sample_still_stuck(hang):
+def test_the_process_exits_with_a_sample_still_stuck(hang, executor):
     source = f"""
         def spin():
             while True: pass
         data = fl.from_arrays({{"n": [0, 1, 2]}}).map(lambda s: {hang} if s["n"] == 1 else s)
-        print(next(iter(fl.Loader(data, 3, timeout=1, on_error="replace"))).valid.tolist())
+        loader = fl.Loader(data, 3, timeout=1, on_error="replace", executor={executor!r})
+        print(next(iter(loader)).valid.tolist())
     """
     assert run(script(source)).stdout == "[True, False, True]\n"
 
 
 def test_the_pool_grows_while_steps_block_and_shrinks_when_idle():
     # No sample can finish until so many are under way.
-    cores = fl.Loader(numbers(1), 1).stats()["workers"]
+    cores = on_threads(numbers(1), 1).stats()["workers"]
     crowd = threading.Barrier(cores + 6)
-    loader = fl.Loader(
+    loader = on_threads(
         fl.from_python(Items(crowd.parties, lambda _: crowd.wait())), 1, prefetch_next_epoch=False
     )
     assert valid_numbers(loader) == list(range(crowd.parties))
@@ -148,7 +160,7 @@ def test_a_given_number_of_workers_is_never_exceeded():
         most[0] = max(most[0], len(inside))
         inside.remove(n)
 
-    list(fl.Loader(fl.from_python(Items(30, visit)), 2, workers=3, in_order=False))
+    list(on_threads(fl.from_python(Items(30, visit)), 2, workers=3, in_order=False))
     assert most[0] <= 3
 
 

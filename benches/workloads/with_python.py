@@ -1,4 +1,4 @@
-"""What the safe default costs: the image recipe and one small lambda, in processes or on threads."""
+"""What the default costs: the image recipe and one small lambda, in processes or on threads."""
 
 import functools
 from collections.abc import Callable

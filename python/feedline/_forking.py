@@ -12,6 +12,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,16 @@ _BRIEF_SECONDS = 0.2
 _DESCRIPTORS = "/proc/self/fd"
 # Their runtimes have threads, without which a forked child waits for ever.
 _UNSAFE_AFTER_FORK = ("jax", "jaxlib", "keras", "tensorflow")
+
+_started: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """Or multiprocessing would end this process's workers when a child of `os.fork` exits."""
+    multiprocessing.process._children.difference_update(_started)  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def default_context(parts: Mapping[str, Any]) -> Any:
@@ -70,6 +81,7 @@ def start(context: Any, target: Callable[..., None], *args: Any) -> Any:
             process.start()
     finally:
         this.daemon = was_daemon
+    _started.add(process)
     return process
 
 

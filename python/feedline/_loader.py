@@ -82,7 +82,7 @@ class Loader:
         collate: `"pad"` or a `Pad` pads the arrays whose shapes differ, which otherwise come as
             lists. A callable gets the list of samples on the training thread, and gives the batch.
         batch_ops: Ops on whole batches, such as MixUp, after those that end the dataset's steps.
-        output: The library whose arrays the batches hold. None needs a copy.
+        output: The library whose arrays the batches hold. None needs a copy on the CPU.
         device: Where torch or JAX batches are to be. For torch, a last `Normalize` is done there.
         device_resize: Whether a `Resize` before that is done there too, with slightly other pixels.
         valid_field: The name of an extra field that holds `batch.valid`.
@@ -90,6 +90,8 @@ class Loader:
             0 takes a free one.
         metrics_host: The address to serve them on. By default only this machine can ask.
     """
+
+    _is_closed = False
 
     def __init__(
         self,
@@ -373,9 +375,11 @@ class Loader:
         self._monitor.close()
         self._native.close()
         self._execution.close()
+        self._is_closed = True
 
     def __del__(self) -> None:
-        if hasattr(self, "_monitor"):
+        # At exit it was closed already, and the modules that closing needs may be gone.
+        if hasattr(self, "_monitor") and not self._is_closed:
             self.close()
 
     def __enter__(self) -> Self:

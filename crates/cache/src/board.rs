@@ -8,7 +8,10 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use feedline_core::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::Cache;
+use crate::disk::Usage;
 use crate::locks::Locks;
+use crate::tier::Level;
 use crate::validation::Validation;
 
 const MOST_CHOICES: usize = 4096;
@@ -52,6 +55,8 @@ pub struct Notices {
     /// The ids of the entries that their next lookup is to pass over.
     passed: [AtomicU64; MOST_PASSED],
     validations: [Validation; MAX_VALIDATIONS],
+    /// For the collection in the same slot of `validations`, and each tier.
+    usages: [[Usage; 3]; MAX_VALIDATIONS],
 }
 
 pub struct Board {
@@ -81,6 +86,21 @@ impl std::ops::Deref for Board {
     fn deref(&self) -> &Notices {
         // SAFETY: the map is aligned and long enough, and any bytes are valid atomics.
         unsafe { &*self.map.as_ptr().cast() }
+    }
+}
+
+/// One tier's usage of one collection, on the board of its cache.
+pub struct UsageOnBoard {
+    pub cache: Arc<Cache>,
+    pub slot: usize,
+    pub level: Level,
+}
+
+impl std::ops::Deref for UsageOnBoard {
+    type Target = Usage;
+
+    fn deref(&self) -> &Usage {
+        &self.cache.board.usages[self.slot][self.level as usize]
     }
 }
 

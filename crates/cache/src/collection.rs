@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use feedline_core::PerProcess;
 use feedline_core::seed::combine;
 
-use crate::board::Notices;
-use crate::disk::{About, FORMAT, Site, Stakes, Store};
+use crate::board::{Notices, UsageOnBoard};
+use crate::disk::{About, FORMAT, SharedUsage, Site, Stakes, Store, Usage};
 use crate::entry::{Draft, Found, Key, Making};
 use crate::locks::{Guard, Locks};
 use crate::pace::{Pace, READ_MARGIN, is_read_whole};
@@ -95,10 +95,7 @@ impl Collection {
         let salt = hash as u64;
         Arc::new(Self {
             cache: cache.clone(),
-            validation_slot: label
-                .needs_validation
-                .then(|| cache.board.validation_slot(salt))
-                .flatten(),
+            validation_slot: cache.board.validation_slot(salt),
             local_validation: Validation::default(),
             label,
             name,
@@ -141,7 +138,13 @@ impl Collection {
                 version: cache.options.version.clone(),
             };
             let stores = self.sites().filter_map(|(level, site)| {
-                let store = Store::open(site, &self.name, &about, label.entries);
+                let usage: SharedUsage = match self.validation_slot {
+                    Some(slot) => {
+                        Box::new(UsageOnBoard { cache: cache.clone(), slot, level: *level })
+                    }
+                    None => Box::new(Box::<Usage>::default()),
+                };
+                let store = Store::open(site, &self.name, &about, label.entries, usage);
                 let store = store.map_err(|error| cache.warn_of(&site.dir, &error)).ok()?;
                 cache.board.damaged.fetch_add(store.catch_up(), Relaxed);
                 Some(Tier::new(*level, Medium::Files(store)))

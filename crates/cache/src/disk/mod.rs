@@ -33,6 +33,7 @@ pub use self::packing::Stakes;
 use self::record::Encoded;
 pub use self::record::Record;
 use self::room::{Horizon, Tenant};
+pub use self::room::{SharedUsage, Usage};
 use self::writer::{OVERHEAD, Writer};
 use crate::entry::{Draft, Found, Key};
 use crate::locks::Locks;
@@ -118,7 +119,13 @@ impl Site {
 
 impl Store {
     /// The source has `rows` rows. Nothing is made for the collection until its first entry.
-    pub fn open(site: &Site, name: &str, about: &About, rows: u64) -> io::Result<Arc<Self>> {
+    pub fn open(
+        site: &Site,
+        name: &str,
+        about: &About,
+        rows: u64,
+        usage: SharedUsage,
+    ) -> io::Result<Arc<Self>> {
         let folder = Folder::open(&site.dir)?;
         let (writers, packer, listed, last_use, shows_reads, used) = Default::default();
         let store = Self {
@@ -127,7 +134,7 @@ impl Store {
             about: about.clone(),
             budget: site.budget_in(&folder),
             catalogue: Catalogue::new(folder.path.join(name)),
-            horizon: Horizon::new(rows, now()),
+            horizon: Horizon::new(rows, now(), usage),
             folder: Mutex::new(Arc::new(folder)),
             writers,
             packer,

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,34 +19,45 @@ const PASSES_PER_SPAN: u64 = 3;
 /// Times are only noted now and then, so a span lasts at least this long, in milliseconds.
 const SHORTEST_SPAN: u64 = 4 * TOUCH_INTERVAL;
 
-/// Tells what is in use from what is not, by this process's own progress.
-pub struct Horizon {
-    opened: u64,
-    span: u64,
+/// How far the use of a collection has come. All zeros is the initial state.
+#[derive(Default)]
+#[repr(C)]
+pub struct Usage {
+    opened: AtomicU64,
     lookups: AtomicU64,
     /// When the running span began, and the one before it.
     starts: [AtomicU64; 2],
 }
 
+/// A `Usage`, which may lie in memory that worker processes share, since they last for one pass.
+pub type SharedUsage = Box<dyn Deref<Target = Usage> + Send + Sync>;
+
+/// Tells what is in use from what is not, by this rank's own progress.
+pub struct Horizon {
+    span: u64,
+    usage: SharedUsage,
+}
+
 impl Horizon {
-    pub fn new(rows: u64, now: u64) -> Self {
-        let (span, starts) = (rows.saturating_mul(PASSES_PER_SPAN), [now, 0].map(AtomicU64::new));
-        Self { opened: now, span, lookups: AtomicU64::new(0), starts }
+    pub fn new(rows: u64, now: u64, usage: SharedUsage) -> Self {
+        for time in [&usage.opened, &usage.starts[0]] {
+            let _ = time.compare_exchange(0, now, Relaxed, Relaxed);
+        }
+        Self { span: rows.saturating_mul(PASSES_PER_SPAN), usage }
     }
 
     pub fn count_lookup(&self, now: u64) {
-        let [running, earlier] = &self.starts;
-        if self.lookups.fetch_add(1, Relaxed) >= self.span
-            && now > running.load(Relaxed) + SHORTEST_SPAN
+        let Usage { lookups, starts: [running, earlier], .. } = &**self.usage;
+        if lookups.fetch_add(1, Relaxed) >= self.span && now > running.load(Relaxed) + SHORTEST_SPAN
         {
-            self.lookups.store(0, Relaxed);
+            lookups.store(0, Relaxed);
             earlier.store(running.swap(now, Relaxed), Relaxed);
         }
     }
 
     /// What was last used before this has not been wanted for a whole span.
     fn idle_since(&self) -> u64 {
-        self.starts[1].load(Relaxed).saturating_sub(TOUCH_INTERVAL)
+        self.usage.starts[1].load(Relaxed).saturating_sub(TOUCH_INTERVAL)
     }
 }
 
@@ -78,7 +90,7 @@ impl Tenant<'_> {
             }
         }
         // What has been used since this one began, such as a validation set, would only come back.
-        let unused_since = self.horizon.opened.max(idle_since);
+        let unused_since = self.horizon.usage.opened.load(Relaxed).max(idle_since);
         for stock in stocks.iter_mut().filter(|stock| stock.last_used <= unused_since) {
             if ledger.used > target && !self.needs(stock, budget) {
                 stock.shrink(target, &mut ledger)?;

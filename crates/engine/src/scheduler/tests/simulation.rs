@@ -287,7 +287,7 @@ impl Simulation {
                 for (offset, cells) in outcome.cells.iter_mut().enumerate() {
                     chunk.copy_in(offset, cells);
                 }
-                Done::seated(chunk, outcome, |assembly| assembly.finish(blame))
+                Done::seated(chunk, outcome, |assembly| assembly.finish(false, blame))
             }
             None => Done::Loose(outcome),
         };
