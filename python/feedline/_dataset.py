@@ -305,7 +305,7 @@ class Dataset:
         if not callable(fn):
             raise ArgumentError(f"filter needs a callable, not {fn!r}")
         judge = Callback(Judge(fn))
-        executor = _checks.choice("executor", executor, LOCAL_EXECUTORS)
+        _checks.choice("executor", executor, LOCAL_EXECUTORS)
         # Most predicates take less time than a trip to another process.
         judging = (
             _runners.in_turns([judge])

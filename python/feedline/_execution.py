@@ -129,7 +129,8 @@ class Execution:
 
     def scanning(self) -> contextlib.AbstractContextManager[None]:
         """Within it, the engine may go through the dataset for its lengths or its classes."""
-        return isolated([self._whole], self._executor if self.actors is None else "auto")
+        local = "auto" if isinstance(self._executor, Workers) else self._executor
+        return isolated([self._whole], local)
 
     def refresh_actors(self, loader: _native.Loader) -> None:
         """Lets the actors, and the threads beside them, see the user's objects as they are now."""
