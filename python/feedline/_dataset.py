@@ -1,7 +1,7 @@
 """The immutable, lazy dataset."""
 
-import contextlib
 import dataclasses
+import itertools
 import json
 import numbers
 import os
@@ -12,21 +12,27 @@ from typing import Any, Literal, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline import _callables, _checks, _identity, _native, _runners, _sequences
+from feedline import _checks, _native, _runners, _sequences
 from feedline._caching import AutoCache, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
 from feedline._packed_rows import as_packed_row
 from feedline._statistics import Statistics
-from feedline.ray._tasks import Tasks, tasks_on
-from feedline.ray._workers import Workers
+from feedline._user_code import (
+    LOCAL_EXECUTORS,
+    Executor,
+    Identities,
+    LocalExecutor,
+    identify,
+    identify_pure,
+    isolated,
+    job_on,
+    seeded,
+)
 from feedline.video import _confined
 
 Step = Op | Transform
-LocalExecutor = Literal["auto", "process", "thread"]
-Executor = LocalExecutor | Workers
-LOCAL_EXECUTORS = ("auto", "process", "thread")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +55,6 @@ class Field:
 
 _RAISE: Any = object()
 
-Identities = list[str | None]
-
 
 class Dataset:
     """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
@@ -66,6 +70,7 @@ class Dataset:
         self._recipe = (make, args)
         self._callbacks: list[Callback] = []
         self._has_users_memory = False
+        self._parents = list(_datasets_among(args))
 
     def __len__(self) -> int:
         return self._native.len()
@@ -92,7 +97,7 @@ class Dataset:
     def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
         """The sample exactly as a loader with `seed` gives it in `epoch`."""
         draws = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
-        with _seeded(self):
+        with seeded(self):
             return self._sample(index, draws)
 
     def _sample(self, index: SupportsIndex, draws: tuple[int, int] | None) -> dict[str, Any]:
@@ -128,7 +133,7 @@ class Dataset:
     @property
     def schema(self) -> dict[str, Field]:
         """The fields by name. After a Python callable, they are read off the first sample."""
-        with _seeded(self):
+        with seeded(self):
             fields = json.loads(self._native.schema(True))
         return {
             name: Field(kind, dtype, None if shape is None else tuple(shape), nullable)
@@ -376,103 +381,10 @@ def _unpickle(
     return dataset
 
 
-def _lineage(dataset: Dataset) -> Iterator[Dataset]:
-    """`dataset`, after the datasets that it came from."""
-    for argument in dataset._recipe[1]:
-        for inner in argument if isinstance(argument, list) else [argument]:
-            if not isinstance(inner, Dataset):
-                break
-            yield from _lineage(inner)
-    yield dataset
-
-
-def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
-    """Those of `dataset`, after those of the datasets that it came from."""
-    return (callback for each in _lineage(dataset) for callback in each._callbacks)
-
-
-def user_parts(dataset: Dataset) -> dict[str, Any]:
-    """The user's objects and callables in `dataset`, by name."""
-    parts: dict[str, Any] = {}
-    for callback in callbacks_in(dataset):
-        name = callback.name.removesuffix(".__getitem__")
-        name = name if callback.is_source else f"the step {name}"
-        while name in parts:  # Every lambda has the same name.
-            name += "'"
-        parts[name] = callback.holder
-    return parts
-
-
-def may_change(dataset: Dataset) -> bool:
-    """Whether the program can change its samples: they come from its code or its memory."""
-    return runs_user_code(dataset) or any(each._has_users_memory for each in _lineage(dataset))
-
-
-def runs_user_code(dataset: Dataset) -> bool:
-    """Whether loading a sample calls Python code that Feedline knows nothing of."""
-    callbacks = callbacks_in(dataset) if dataset._native.has_callables() else ()
-    return not all(callback.is_thread_safe for callback in callbacks)
-
-
-def isolated(
-    datasets: Sequence[Dataset], executor: str = "auto"
-) -> contextlib.AbstractContextManager[None]:
-    """Within it, the engine may go through `datasets` on many threads."""
-    datasets = [dataset for dataset in datasets if runs_user_code(dataset)]
-    callbacks = [callback for dataset in datasets for callback in callbacks_in(dataset)]
-    return _runners.running(callbacks, _parts_of(datasets), executor)
-
-
-@contextlib.contextmanager
-def job_on(executor: Any, datasets: Sequence[Dataset]) -> Iterator[Tasks | None]:
-    """The tasks of a job on `datasets`, unless it runs on this machine."""
-    executor = checked_executor("auto" if executor is None else executor)
-    if isinstance(executor, Workers):
-        with tasks_on(executor, datasets, _parts_of(datasets)) as tasks:
-            yield tasks
-    else:
-        with isolated(datasets, executor):
-            yield None
-
-
-def checked_executor(executor: Any) -> Any:
-    if isinstance(executor, Workers) or (isinstance(executor, str) and executor in LOCAL_EXECUTORS):
-        return executor
-    raise ArgumentError(
-        f"executor must be 'auto', 'process', 'thread' or an fl.ray.Workers(...), not {executor!r}"
-    )
-
-
-def _parts_of(datasets: Sequence[Dataset]) -> dict[str, Any]:
-    return {name: part for dataset in datasets for name, part in user_parts(dataset).items()}
-
-
-def _seeded(dataset: Dataset) -> contextlib.AbstractContextManager[None]:
-    """Within it, callables draw on this thread what they would in a loader."""
-    is_needed = dataset._native.has_callables() and not _callables.is_inside()
-    return _callables.Seeded() if is_needed else contextlib.nullcontext()
-
-
-def identify(dataset: Dataset, store: Store, known: Identities | None = None) -> Identities:
-    """Tells the next cache what the callables are. A copy takes over the original's `known`."""
-    callbacks = list(callbacks_in(dataset))
-    if known is None:
-        known = [
-            _identity.digest(each.function)
-            if store.allows_random or each.may_be_cached
-            else each.identity
-            for each in callbacks
-        ]
-    for callback, identity in zip(callbacks, known, strict=True):
-        callback.identity = identity
-    return known
-
-
-def identify_pure(dataset: Dataset) -> None:
-    """Names the callables, so that a job goes on only with the work of the same ones."""
-    for callback in callbacks_in(dataset):
-        if callback.may_be_cached and not callback.is_source:
-            callback.identity = _identity.digest(callback.function)
+def _datasets_among(arguments: tuple[Any, ...]) -> Iterator[Dataset]:
+    for argument in arguments:
+        items = argument if isinstance(argument, list) else [argument]
+        yield from itertools.takewhile(lambda item: isinstance(item, Dataset), items)
 
 
 def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:

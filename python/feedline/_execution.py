@@ -5,8 +5,12 @@ import dataclasses
 from typing import Any
 
 from feedline import _batching, _caching, _callables, _device, _forking, _jax, _native
-from feedline._dataset import (
-    Dataset,
+from feedline._dataset import Dataset
+from feedline._errors import ArgumentError, log
+from feedline._processes import Processes
+from feedline._stream import Shelf, Stream
+from feedline._stream_engine import StreamEngine
+from feedline._user_code import (
     Executor,
     Identities,
     identify,
@@ -15,10 +19,6 @@ from feedline._dataset import (
     runs_user_code,
     user_parts,
 )
-from feedline._errors import ArgumentError, log
-from feedline._processes import Processes
-from feedline._stream import Shelf, Stream
-from feedline._stream_engine import StreamEngine
 from feedline.ray._actors import Actors
 from feedline.ray._workers import Workers
 

@@ -18,7 +18,7 @@ from feedline._agreement import Agreement
 from feedline._batch import Batch, register_pytree
 from feedline._batching import Buckets, Pad
 from feedline._callables import Seeded
-from feedline._dataset import Dataset, Executor, checked_executor, identify_pure
+from feedline._dataset import Dataset
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
@@ -32,6 +32,7 @@ from feedline._seeding import Seeder
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
 from feedline._stream import Stream
 from feedline._stream_engine import StreamEngine
+from feedline._user_code import Executor, checked_executor, identify_pure
 from feedline.ray._workers import Workers
 
 

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from feedline import _checks, _native
 from feedline._checks import PathLike, flag, optional, string, whole_number
-from feedline._dataset import Dataset, Executor, identify_pure, job_on
+from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
 from feedline._opening import open
 from feedline._statistics import Statistics
+from feedline._user_code import Executor, identify_pure, job_on
 from feedline.ray._workers import Workers
 
 Source = Dataset | PathLike | Sequence[PathLike]
