@@ -45,6 +45,14 @@ def test_every_sample_sees_what_was_written_to_its_array():
         time.sleep(0.01)
 
 
+def test_a_python_dataset_whose_length_has_changed_is_refused():
+    loader = fl.Loader(fl.from_python(items := list(range(8))), 4)
+    list(loader)
+    items.append(8)
+    with pytest.raises(fl.SourceError, match=r"had 8 items .* now has 9"):
+        iter(loader)
+
+
 def test_files_are_prefetched_across_epochs(photos):
     loader = fl.Loader(fl.open(photos), 4)
     list(loader)

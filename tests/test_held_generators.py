@@ -33,6 +33,13 @@ class OnTheClass:
         return self.R.rand()
 
 
+class Shadowing(OnTheClass):
+    """As a transform of MONAI is after `set_random_state`."""
+
+    def __init__(self):
+        self.R = np.random.RandomState(1)
+
+
 class InASlot:
     __slots__ = ("rng",)
 
@@ -72,6 +79,7 @@ HOLDERS = {
     ),
     "module": lambda: lambda: MODULE_RNG.random(),
     "class": OnTheClass,
+    "shadowing": Shadowing,
     "slot": InASlot,
     "first use": OnFirstUse,
     "closure": in_a_closure,
@@ -155,6 +163,7 @@ def test_monai_and_albumentations(load, monkeypatch):
     monkeypatch.setattr(torch.jit, "interface", lambda kind: kind, raising=False)
     import albumentations
     from monai import transforms
+    from monai.data import ArrayDataset
 
     picture, keys = np.arange(1 << 18, dtype=np.float32).reshape(1, 512, 512), ["image", "mask"]
     monai = transforms.Compose([transforms.RandSpatialCropd(keys, 4), transforms.RandFlipd(keys)])
@@ -165,7 +174,10 @@ def test_monai_and_albumentations(load, monkeypatch):
         assert np.array_equal(result["image"], result["mask"])
         return result["image"].min()
 
+    pair = [transforms.Compose([transforms.RandSpatialCrop(4)]) for _ in keys]
+    arrays = ArrayDataset([picture], pair[0], [picture], pair[1])
     for transform in (
+        lambda: dict(zip(keys, arrays[0], strict=True)),
         lambda: monai(dict.fromkeys(keys, picture)),
         lambda: crop(image=picture[0], mask=picture[0]),
     ):

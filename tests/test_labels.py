@@ -72,18 +72,29 @@ def test_a_plain_call_gives_the_loss_of_each_document_alone(kind, attention):
     assert model(**batch).loss.item() == loss_of_each_alone(model)
 
 
-@pytest.mark.parametrize("route", ["mixed and padded", "collated", "torch", "drop-in"])
-def test_so_it_does_by_any_route(route):
+@pytest.mark.parametrize(
+    "route",
+    ["mixed and padded", "collated", "torch", "drop-in", "stored", "stored, torch", "wrapped"],
+)
+def test_so_it_does_by_any_route(route, tmp_path):
     from feedline.torch import DataLoader
 
     model = tiny_model()
     rows = packed(shift_labels=False)
     collate = transformers.default_data_collator
+
+    def stored():
+        fl.pack(rows, tmp_path, "parquet")
+        return fl.open(tmp_path)
+
     (batch,) = {
         "mixed and padded": lambda: fl.Loader(fl.mix([rows]).map(dict), 8, collate="pad"),
         "collated": lambda: fl.Loader(rows, 8, collate=collate, executor="thread"),
         "torch": lambda: torch.utils.data.DataLoader(rows, 8),
         "drop-in": lambda: DataLoader(rows, 8, num_workers=1),
+        "stored": lambda: fl.Loader(stored(), 8),
+        "stored, torch": lambda: torch.utils.data.DataLoader(stored(), 8),
+        "wrapped": lambda: fl.Loader(fl.from_python(list(rows)), 8),
     }[route]()
     moved = {name: torch.as_tensor(value).to("cpu") for name, value in batch.items()}
     assert model(**moved).loss.item() == loss_of_each_alone(model)

@@ -200,3 +200,5 @@ def test_a_loader_that_gives_no_epoch_is_refused(kind):
     with pytest.raises(fl.ArgumentError, match=r"unlike fl\.Loader, requires the same samples"):
         list(kind(mixed, 8))
     assert len(list(kind(mixed[:], 8))) == 5
+    with pytest.raises(fl.ArgumentError, match="from_python requires the same samples"):
+        fl.from_python(mixed)

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sqlite3
+import tempfile
 import threading
 import time
 
@@ -147,6 +148,21 @@ def test_a_predicate_keeps_its_effects_and_its_draws_are_reproducible():
 def test_the_drop_in_gives_each_worker_its_own_offset(unsafe):
     loader = DataLoader(unsafe, 8, num_workers=4)
     assert sum(batch["is_right"].sum() for batch in loader) == COUNT
+
+
+@pytest.mark.parametrize("count_right", [by_loader, by_statistics])
+def test_a_held_file_that_is_open_for_updating(count_right, tmp_path):
+    with tempfile.TemporaryFile() as file:
+        file.write(b"".join(b"%04d" % n for n in range(COUNT)))
+        file.flush()
+        with open(file.fileno(), "r+b", buffering=0, closefd=False) as unbuffered:
+            assert count_right(fl.from_python(OneOpenFile(unbuffered)), tmp_path) == COUNT
+
+
+def test_workers_add_to_one_log(tmp_path):
+    with open(tmp_path / "log", "w+", buffering=1) as log:
+        list(fl.Loader(numbers(40).map(lambda s: print(s["n"], file=log) or s), 4, workers=4))
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(40))
 
 
 def test_a_worker_goes_on_from_where_the_file_stood(tmp_path):

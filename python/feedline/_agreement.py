@@ -11,14 +11,19 @@ import collections
 import hashlib
 import json
 import os
+import sys
 import traceback
 from typing import Any
 
+import numpy as np
+
+from feedline._dataset import Dataset
 from feedline._errors import ArgumentError
 from feedline._execution import Engine
 from feedline._first_items import FirstItems
 from feedline._ranks import Ranks, torch_distributed
 from feedline._stream_engine import StreamEngine
+from feedline._user_code import callbacks_in
 
 # A rank that takes fewer batches may only be looking at them, before it loads its state too.
 _MIN_TRAINING_STEPS = 16
@@ -27,6 +32,7 @@ _DIFFERENCES = {
     "keys": "the samples' keys differ (files or rows were renamed, added or removed)",
     "sizes": "the samples' keys are the same, but their sizes or contents differ",
     "selection": "the selections differ (another select, split or mix of the same data)",
+    "subsets": "the indices of a torch Subset differ (another random_split, or a shard)",
     "weights": "sample_weights differ",
     "balance": "the labels of balance=, or per_class, differ",
     "buckets": "the Buckets or the samples' lengths differ",
@@ -48,9 +54,10 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Agreement:
-    def __init__(self, ranks: Ranks, last: str) -> None:
+    def __init__(self, ranks: Ranks, last: str, dataset: Dataset) -> None:
         self._ranks = ranks
         self._last = last
+        self._dataset = dataset
         self._name = None if ranks.is_given and ranks.world_size == 1 else _name(ranks.group)
         self._is_shared = False
         self._has_loaded = False
@@ -84,6 +91,7 @@ class Agreement:
             "world_size": engine.world_size(),
             "batch_size": batch_size if isinstance(batch_size, int) else "Buckets",
             "last": self._last,
+            "subsets": _subsets(self._dataset),
         }
         topic = f"plan{self._changes}/{state['epoch'] if state.get('listing') else ''}"
         if topic != self._compared:
@@ -207,6 +215,19 @@ def _name(group: Any) -> str:
     site = hashlib.sha256(repr((stack, members)).encode()).hexdigest()[:16]
     _made[site] += 1
     return f"{site}-{_made[site]}"
+
+
+def _subsets(dataset: Dataset) -> str:
+    """A hash of which items its torch datasets take. Their lengths alone may well be equal."""
+    data, digest = sys.modules["torch.utils.data"], hashlib.sha256()
+    parts = [callback.holder for callback in callbacks_in(dataset) if callback.is_source]
+    for part in parts:
+        if isinstance(part, data.Subset):
+            digest.update(np.asarray(part.indices, np.int64).tobytes())
+            parts.append(part.dataset)
+        elif isinstance(part, data.ConcatDataset):
+            parts += part.datasets
+    return digest.hexdigest()[:16]
 
 
 def _difference(first: dict[str, Any], second: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from feedline._caching import AutoCache, Store
 from feedline._callables import Callback, Judge, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
-from feedline._packed_rows import as_packed_row
+from feedline._packed_rows import are_unshifted, as_packed_row
 from feedline._statistics import Statistics
 from feedline._user_code import (
     LOCAL_EXECUTORS,
@@ -88,7 +88,7 @@ class Dataset:
     @property
     def __getitems__(self) -> None:
         """A torch DataLoader looks this up before it loads by index, which names no epoch."""
-        self._native.refuse_rotation("a DataLoader, unlike fl.Loader,")
+        self._native.refuse_rotation("a DataLoader or a Trainer, unlike fl.Loader,")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         _native.Cache.begin_pass()
@@ -104,7 +104,9 @@ class Dataset:
         sample = self._native.sample(_checks.position("index", index, len(self)), draws)
         for notice in self._native.take_notices():
             log.warning("%s", notice)
-        return as_packed_row(sample) if self._native.shift_labels() is False else sample
+        shifts = self._native.shift_labels()
+        is_unshifted = are_unshifted(sample) if shifts is None else not shifts
+        return as_packed_row(sample) if is_unshifted else sample
 
     def get(self, key: str | int, default: Any = _RAISE) -> Any:
         """The sample that has `key`. If none has, it raises a KeyError, or gives `default`.

@@ -10,7 +10,7 @@ _MAX_ITEMS = 16
 
 
 class FirstItems:
-    """Only strings and integers count. They name samples, while arrays may be augmented."""
+    """Only strings and integers count. They name samples, while pixels may be augmented."""
 
     def __init__(self, batch_size: int, world_size: int) -> None:
         self._count = min(batch_size * world_size, _MAX_ITEMS)
@@ -30,8 +30,8 @@ class FirstItems:
         for number, item in enumerate(source, 1):
             if number <= self._count:
                 for name, value in _fields(item):
-                    if isinstance(value, str | Integral):
-                        columns[str(name)].append(zlib.crc32(ascii(value).encode()))
+                    if (summary := _summary(value)) is not None:
+                        columns[str(name)].append(summary)
             if number == self._count:
                 self.hashes = {
                     name: zlib.crc32(str(values).encode())
@@ -39,6 +39,17 @@ class FirstItems:
                     if len(set(values)) > 1
                 }
             yield item
+
+
+def _summary(value: Any) -> int | None:
+    if isinstance(value, str | Integral):
+        return zlib.crc32(ascii(value).encode())
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        return zlib.crc32(ascii(value).encode())
+    # Token ids and labels, as arrays or tensors.
+    if str(getattr(value, "dtype", "")).endswith(("int32", "int64")):
+        return zlib.crc32(ascii(value.tolist()).encode())
+    return None
 
 
 def _fields(item: Any) -> Iterable[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -13,8 +14,8 @@ import time
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from feedline import _members
 
@@ -25,7 +26,15 @@ _DESCRIPTORS = "/proc/self/fd"
 # Their runtimes have threads, without which a forked child waits for ever.
 _UNSAFE_AFTER_FORK = ("jax", "jaxlib", "keras", "tensorflow")
 
+
+class _Offset(NamedTuple):
+    inode: int
+    position: int
+
+
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
+# The descriptors that this process was given its own offset in, as its children will be.
+_reopened: set[int] = set()
 
 
 def _disown() -> None:
@@ -67,9 +76,13 @@ def _runtime_of(value: Any) -> str | None:
     return package if package in _UNSAFE_AFTER_FORK else None
 
 
-def start(context: Any, target: Callable[..., None], *args: Any) -> Any:
-    """Starts `target(*args)` in a process, which must see to it that it exits with its parent."""
-    offsets = _read_only_offsets() if context.get_start_method() == "fork" else {}
+def start(context: Any, holders: Iterable[Any], target: Callable[..., None], *args: Any) -> Any:
+    """Starts `target(*args)` in a process, which must see to it that it exits with its parent.
+
+    `holders` are the user's objects that it runs.
+    """
+    is_forked = context.get_start_method() == "fork" and sys.platform == "linux"
+    offsets = _offsets(holders) if is_forked else {}
     process = context.Process(target=_main, args=(offsets, target, args), daemon=True)
     # A daemon may have no children, lest they be orphaned.
     this = multiprocessing.current_process()
@@ -95,7 +108,7 @@ def reap(processes: list[Any], patiently: bool = False) -> None:
             threading.Thread(target=reap, args=[lingering, True], daemon=True).start()
 
 
-def _main(offsets: dict[int, int], target: Callable[..., None], args: tuple[Any, ...]) -> None:
+def _main(offsets: dict[int, _Offset], target: Callable[..., None], args: tuple[Any, ...]) -> None:
     # Ctrl-C reaches the whole group, and is the parent's to answer.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -104,34 +117,45 @@ def _main(offsets: dict[int, int], target: Callable[..., None], args: tuple[Any,
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):  # Another thread may have closed it before the fork.
             _reopen(descriptor, offset)
+            _reopened.add(descriptor)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     target(*args)
 
 
-def _read_only_offsets() -> dict[int, int]:
-    """Where each read-only file stands. After the fork, the parent may move that."""
+def _offsets(holders: Iterable[Any]) -> dict[int, _Offset]:
+    """Where each file that a child may read stands. After the fork, the parent may move that.
+
+    A file that is open for writing too counts only if `holders` have it, and do not append to it.
+    The processes must share the offset of a log.
+    """
+    held = set(_reopened)
+    for holder in holders:
+        for _, file in _members.find("", holder, _is_file):
+            with contextlib.suppress(OSError, ValueError):  # It is closed.
+                held.add(file.fileno())
     offsets = {}
-    for descriptor in map(int, os.listdir(_DESCRIPTORS) if sys.platform == "linux" else ()):
+    for descriptor in map(int, os.listdir(_DESCRIPTORS)):
         with contextlib.suppress(OSError):
-            if _is_read_only_file(descriptor):
-                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            is_read = mode == os.O_RDONLY or (mode == os.O_RDWR and descriptor in held)
+            if is_read and stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
+                offsets[descriptor] = _Offset(about.st_ino, os.lseek(descriptor, 0, os.SEEK_CUR))
     return offsets
 
 
-def _is_read_only_file(descriptor: int) -> bool:
-    is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-    return is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode)
+def _is_file(value: Any) -> bool:
+    return type(value) in (io.FileIO, io.BufferedRandom)
 
 
-def _reopen(descriptor: int, offset: int) -> None:
+def _reopen(descriptor: int, offset: _Offset) -> None:
     """Gives this process its own offset in a file. An inherited one is shared with all others."""
-    if not _is_read_only_file(descriptor):
+    if os.fstat(descriptor).st_ino != offset.inode:
         return
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_NOFOLLOW
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
     own = os.open(f"{_DESCRIPTORS}/{descriptor}", flags)
     try:
-        os.lseek(own, offset, os.SEEK_SET)
+        os.lseek(own, offset.position, os.SEEK_SET)
         os.dup2(own, descriptor, os.get_inheritable(descriptor))
     finally:
         os.close(own)

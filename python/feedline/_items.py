@@ -9,16 +9,28 @@ from numpy.typing import ArrayLike, NDArray
 from feedline import _native
 from feedline._callables import Lender, Misfit
 from feedline._dataset import Dataset
-from feedline._errors import ArgumentError
+from feedline._errors import ArgumentError, SourceError
+from feedline._user_code import callbacks_in
 
 
 def from_items(obj: Any, names: list[str] | None, sizes: NDArray[np.float64] | None) -> Dataset:
     items = by_index(len(obj), type(obj).__name__, sizes).map(
-        GetItem(obj, names, f"{type(obj).__name__}.__getitem__")
+        GetItem(obj, names, f"{type(obj).__name__}.__getitem__", len(obj))
     )
     dataset = Dataset(items._native, from_items, obj, names, sizes)
     dataset._callbacks = items._callbacks
     return dataset
+
+
+def check_lengths(dataset: Dataset) -> None:
+    """Raises if a Python object in `dataset` is no longer as long as it was."""
+    for getter in (callback.function for callback in callbacks_in(dataset)):
+        if isinstance(getter, GetItem) and (now := len(getter.obj)) != getter.length:
+            raise SourceError(
+                f"the {type(getter.obj).__name__} had {getter.length} items when from_python was "
+                f"called, and now has {now}; make a new dataset and loader, or use "
+                "feedline.torch.DataLoader, which asks for the length in each pass"
+            )
 
 
 def by_index(*args: Any) -> Dataset:
@@ -33,8 +45,11 @@ def as_sizes(sizes: ArrayLike | None) -> NDArray[np.float64] | None:
 
 
 class GetItem(Lender):
-    def __init__(self, obj: Any, names: list[str] | None, name: str) -> None:
+    def __init__(
+        self, obj: Any, names: list[str] | None, name: str, length: int | None = None
+    ) -> None:
         self.__name__ = name
+        self.length = length
         self.obj = obj
         self._names = names
 

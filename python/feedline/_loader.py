@@ -22,10 +22,11 @@ from feedline._dataset import Dataset
 from feedline._device import Claim
 from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
 from feedline._execution import Engine, Execution
+from feedline._items import check_lengths
 from feedline._jax import JaxMover
 from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
-from feedline._packed_rows import add_use_cache
+from feedline._packed_rows import add_use_cache, are_unshifted
 from feedline._pass_starts import PassStarts
 from feedline._ranks import Ranks
 from feedline._seeding import Seeder
@@ -165,15 +166,16 @@ class Loader:
             **metrics_options(metrics_port, metrics_host),
         }
         self._ranks.fit(options)
-        self._agreement = Agreement(self._ranks, last)
+        self._agreement = Agreement(self._ranks, last, dataset)
         self._dataset = dataset
         self._seed = options["seed"]
         self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
         self._output = _output.named(output, device)
-        is_unshifted = dataset._native.shift_labels() is False
-        self._adds_use_cache = is_unshifted and output in ("numpy", "torch")
+        # None until a batch has shown whether it is of packed rows.
+        shifts = dataset._native.shift_labels() if output in ("numpy", "torch") else True
+        self._adds_use_cache = None if shifts is None else not shifts
         self._valid_field = valid_field
         self._check_fields()
         if cache and isinstance(dataset, Stream):
@@ -272,6 +274,11 @@ class Loader:
         that pass was only a first peek at one batch.
         """
         register_pytree()
+        # Lightning makes a new loader after a checkpoint or a reload, and calls no set_epoch.
+        if (epoch := _lightning.starting_epoch()) is not None and epoch > self.epoch:
+            self.set_epoch(epoch)
+        if not isinstance(self._dataset, Stream):
+            check_lengths(self._dataset)
         self._ranks.check(self.rank, self.world_size, self.epoch)
         started = time.perf_counter()
         if self._is_fresh and isinstance(self._native, _native.Loader):
@@ -417,6 +424,8 @@ class Loader:
             return fields
         batch = Batch(fields)
         batch.indices, batch.valid = indices, valid
+        if self._adds_use_cache is None:
+            self._adds_use_cache = are_unshifted(batch)
         if self._adds_use_cache:
             add_use_cache(batch, self._output)
         if self._valid_field is not None:

@@ -25,7 +25,7 @@ Member = tuple[str, Any]
 def find(
     path: str, root: Any, is_wanted: Callable[[Any], bool], depth: int = _MAX_DEPTH
 ) -> Iterator[Member]:
-    """The wanted objects that `root` leads to, nearest first, each with an expression for it.
+    """The wanted objects that `root` leads to, nearest first, each with a path of its own.
 
     It follows attributes, containers, closures and classes, and the globals that the user's own
     functions name. It runs none of the user's code.
@@ -53,7 +53,7 @@ class _Walk:
             yield from self._of_function(value)
         elif kind in (types.MethodType, types.BuiltinFunctionType):
             yield ".__self__", value.__self__
-            yield "", getattr(value, "__func__", None)
+            yield ".__func__", getattr(value, "__func__", None)
         elif kind in (staticmethod, classmethod):
             yield "", value.__func__
         elif kind is property:
@@ -63,7 +63,7 @@ class _Walk:
         elif not issubclass(kind, types.ModuleType):
             yield from _attributes(value)
             yield from _items(value, self._item_count(value, depth))
-            yield "", kind
+            yield ".__class__", kind
 
     def _item_count(self, value: Any, depth: int) -> int:
         first = list(_items(value, _MAX_ITEMS + 1))
@@ -78,7 +78,7 @@ class _Walk:
         for name, member in list(vars(kind).items()):
             if is_followed or self._is_wanted(member):
                 yield f".{name}", member
-        yield from (("", base) for base in kind.__bases__)
+        yield from ((f".__bases__[{at}]", base) for at, base in enumerate(kind.__bases__))
 
     def _of_function(self, function: Any) -> Iterator[Member]:
         for name, cell in zip(

@@ -14,9 +14,25 @@ import numpy as np
 
 from feedline._output import Output
 
+IGNORED_LABEL = -100
+
 
 class PackedRow(dict[str, Any]):
     """A sample of sequences that were packed with `shift_labels=False`."""
+
+
+def are_unshifted(fields: Mapping[str, Any]) -> bool | None:
+    """Whether these are rows packed with `shift_labels=False`, or None if they cannot show it.
+
+    It is for rows that no longer know their origin, as after they were stored.
+    """
+    if "segment_ids" not in fields or not fields.keys() >= {"input_ids", "labels", "position_ids"}:
+        return False
+    ids, labels = fields["input_ids"], fields["labels"]
+    if not hasattr(labels, "shape") or getattr(ids, "shape", None) != labels.shape:
+        return False
+    counts = labels != IGNORED_LABEL
+    return bool((labels[counts] == ids[counts]).all()) if counts.any() else None
 
 
 def as_packed_row(sample: dict[str, Any]) -> PackedRow:

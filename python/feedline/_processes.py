@@ -66,7 +66,7 @@ class Processes:
 
     def _start(self, *args: Any) -> Any:
         try:
-            return _forking.start(self._context, _main, *args)
+            return _forking.start(self._context, self._parts.values(), _main, *args)
         except Exception as error:
             method = self._context.get_start_method()
             culprits = (_members.unpicklable(*part) for part in self._parts.items())
@@ -102,7 +102,7 @@ def _main(
 
 
 def _fork(work: Work, number: int, links: dict[int, Connection], *args: Any) -> Any:
-    process = _forking.start(_forking.FORK, _main, work, [number], links, *args)
+    process = _forking.start(_forking.FORK, (), _main, work, [number], links, *args)
     with links.pop(number) as link:
         os.write(link.fileno(), struct.pack("i", process.pid))
     return process

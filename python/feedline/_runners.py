@@ -35,7 +35,12 @@ class InProcesses:
         self._server, theirs = _socket_pair()
         with theirs:
             self._process = _forking.start(
-                _forking.FORK, _fork_on_request, theirs, callbacks, os.getpid()
+                _forking.FORK,
+                [callback.holder for callback in callbacks],
+                _fork_on_request,
+                theirs,
+                callbacks,
+                os.getpid(),
             )
         self._owner = os.getpid()
         self._sockets = [self._server]
@@ -125,7 +130,7 @@ def _fork_on_request(server: socket.socket, callbacks: Sequence[Callback], paren
     workers = []
     while descriptors := socket.recv_fds(server, 1, 1)[1]:
         with Connection(descriptors[0]) as link:
-            workers.append(_forking.start(_forking.FORK, _serve, link, callbacks, parent))
+            workers.append(_forking.start(_forking.FORK, (), _serve, link, callbacks, parent))
     _forking.reap(workers, patiently=True)
 
 

@@ -67,6 +67,8 @@ def from_python(
     names = None if fields is None else _checks.strings("fields", fields)
     if names is not None and not 0 < len(set(names)) == len(names):
         raise ArgumentError(f"fields must be one or more different names, not {names}")
+    if isinstance(obj, Dataset):
+        obj._native.refuse_rotation("from_python")
     if is_indexed:
         return from_items(obj, names, as_sizes(sizes))
     if sizes is not None:

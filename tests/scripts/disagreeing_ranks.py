@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch.distributed as dist
+from torch.utils.data import Subset
 
 import feedline as fl
 from ranks import join, of_all_ranks
@@ -57,6 +58,7 @@ for loader, difference in [
         fl.Loader(files("more", "abc"[: 2 + rank]), 1),
         "rank 0 has samples=4, but rank 1 has samples=6",
     ),
+    (fl.Loader(fl.from_python(Subset(range(8), range(rank, 8, 2))), 1), "Subset differ"),
     (fl.Loader(files("other", ["a", "bc"[rank]]), 1), "keys differ"),
     (fl.Loader(data, 4, shuffle=True, seed=rank), "rank 0 has seed=0, but rank 1 has seed=1"),
     (fl.Loader(data, 4, shuffle=rank == 1), "shuffle='none', but rank 1 has shuffle='full'"),

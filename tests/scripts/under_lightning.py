@@ -80,6 +80,33 @@ for make in (lambda: drop_in(num_workers=1, persistent_workers=True), drop_in, n
         assert all(map(torch.equal, weights, resumed))
 
 
+def by_epoch(make, checkpoint=None, **options):
+    """The rows of a run that saves at the end of each epoch."""
+
+    class Reloading(Model):
+        def train_dataloader(self):
+            return make()
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "{epoch}", save_top_k=-1, enable_version_counter=False
+    )
+    options |= {"logger": False, "enable_progress_bar": False}
+    options["enable_checkpointing"] = not checkpoint
+    trainer = lightning.Trainer(
+        max_epochs=3, callbacks=[] if checkpoint else [saving], **options, **placement()
+    )
+    trainer.fit(model := Reloading(), ckpt_path=checkpoint)
+    return model.seen
+
+
+for make, limit in [(native, 1.0), (native, 1), (drop_in, 1.0), (drop_in, 2)]:
+    whole = by_epoch(make, limit_train_batches=limit)
+    first, second = whole[: len(whole) // 3], whole[len(whole) // 3 :]
+    assert first != second[: len(first)]
+    assert by_epoch(make, folder / "epoch=0.ckpt", limit_train_batches=limit) == second
+assert by_epoch(native, reload_dataloaders_every_n_epochs=1) == by_epoch(native)
+
+
 class Unsized(torch.utils.data.IterableDataset):
     def __iter__(self):
         return ({"n": n, "x": torch.full([4], n / 48)} for n in range(4 * steps))

@@ -21,7 +21,9 @@ class OnLanes(Source):
         self._lanes = _native.Lanes(setup.workers, setup.prefetch_factor, setup.in_order)
         self._processes: Processes | None = None
         self._may_warn = setup.workers > 1
-        if setup.worker_init_fn is None:
+        # The generators of Hugging Face's iterables only shuffle.
+        is_known = type(setup.dataset).__module__.startswith("datasets.")
+        if setup.worker_init_fn is None and not is_known:
             _warn_of_held_generator(setup.dataset)
 
     def begin(self, position: Position) -> None:

@@ -108,6 +108,8 @@ class DataLoader(data.DataLoader[_T_co]):
             )
         if self.num_workers and self.prefetch_factor == 0:
             raise ArgumentError("prefetch_factor must be above 0")
+        if (state := _lightning.unloaded_state(self)) is not None:
+            self.load_state_dict(state)
         if self._history.is_at_end_of(setup := Setup.of(self)):
             return iter(())
         keeper: Any = self._iterator
@@ -120,7 +122,7 @@ class DataLoader(data.DataLoader[_T_co]):
         options: dict[str, Any] = {}
         if _lightning.is_saving():
             try:
-                options["length"] = len(self)
+                options["length"] = int(min(len(self), _lightning.steps_per_epoch()))
             except (TypeError, NotImplementedError):
                 options["unused"] = True
         return _position.dump(self._history.position(**options), Setup.of(self).rank)
