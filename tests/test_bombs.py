@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -109,3 +110,54 @@ def test_honest_files_that_compress_well_open_and_max_expansion_admits_more(tmp_
     with pytest.raises(fl.SourceError, match=r"0\.txt\.zst.*max_expansion"):
         fl.open(tmp_path / "many")
     assert len(fl.open(tmp_path / "many", max_expansion=10**6)) == MIB + 63
+
+
+def copies(value, count, kind=None):
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count, "int32"), pa.array([value], kind))
+
+
+def one_list(items):
+    return pa.ListArray.from_arrays([0, len(items)], items)
+
+
+def table_file(column, format):
+    sink = pa.BufferOutputStream()
+    table = pa.table({"x": column})
+    if format == "arrow":
+        pa.feather.write_feather(table, sink, compression="zstd")
+    else:
+        options = {"dictionary_pagesize_limit": 64 * MIB, "write_statistics": False}
+        pq.write_table(table, sink, compression="zstd", store_schema=format == "typed", **options)
+    return {f"a.{'arrow' if format == 'arrow' else 'parquet'}": sink.getvalue().to_pybytes()}
+
+
+REPEATS = {
+    "list": lambda: one_list(copies("a" * MIB, 20_000)),
+    "structs": lambda: one_list(pa.StructArray.from_arrays([copies(b"a" * MIB, 20_000)], ["y"])),
+    "rows": lambda: copies("a" * (16 * MIB), 1000),
+}
+
+
+@pytest.mark.parametrize("format", ["parquet", "typed", "arrow"])
+@pytest.mark.parametrize("shape", REPEATS)
+def test_copies_of_a_dictionary_s_value(tmp_path, shape, format):
+    assert "max_expansion" in refusal(tmp_path, table_file(REPEATS[shape](), format))
+
+
+def test_copies_of_a_list_in_an_arrow_dictionary(tmp_path):
+    files = table_file(one_list(copies([0] * 100_000, 20_000)), "arrow")
+    assert "max_expansion" in refusal(tmp_path, files)
+
+
+def test_copies_of_a_fixed_size_value(tmp_path):
+    files = table_file(one_list(copies(b"a" * MIB, 300, pa.binary(MIB))), "parquet")
+    assert "max_expansion" in refusal(tmp_path, files)
+
+
+@pytest.mark.parametrize("format", ["parquet", "typed", "arrow"])
+def test_one_prompt_in_every_row_is_no_bomb(tmp_path, format):
+    prompt = "Answer briefly. " * 1000
+    data = fl.open(write_files(tmp_path / "a", table_file(copies(prompt, 60_000), format)))
+    assert data[59_999] == {"x": prompt}
+    large = write_files(tmp_path / "b", table_file(copies("a" * (5 * MIB), 64), format))
+    assert len(fl.open(large, max_expansion=10**7)[0]["x"]) == 5 * MIB

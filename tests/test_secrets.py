@@ -76,7 +76,7 @@ def test_a_signed_url_in_a_row_stays_out_of_the_cache(tmp_path, web):
         data = fl.open(tmp_path / "a.csv").map(ops.ReadFile(root=web.url))
         return data.cache(dir=tmp_path / "cache", **options)
 
-    rows = f"path\n{web.url}/a.bin?t={SECRET}\na.bin?t={SECRET}\n"
+    rows = f"path\n{web.url}/a.bin?t={SECRET}\n{web.url}/a.bin?u={SECRET}\n"
     write_files(tmp_path, {"a.bin": b"a", "a.csv": rows.encode()})
     assert list(cached()) == [{"path": b"a"}] * 2
     assert [counts(cached(version=1))[0] for _ in range(2)] == [0, 2]
@@ -135,3 +135,46 @@ def test_endless_redirects_are_an_error():
         server.RequestHandlerClass, server.target, server.seen = Redirecting, server.url, []
         with pytest.raises(fl.SourceError, match="307"):
             fl.open(f"{server.url}/data/a.txt")
+
+
+URL = f"http://me:{SECRET}@127.0.0.1:9/set"
+
+
+@pytest.mark.parametrize(
+    "url", [Path(URL), Path(URL).absolute(), f" {URL}", f" {URL}".replace("http", "htp")]
+)
+def test_a_mistyped_url_is_refused_without_its_password(url, tmp_path):
+    write_files(tmp_path, {"a.csv": b"path\na.bin\n"})
+    calls = [
+        lambda: fl.open(url),
+        lambda: fl.open(tmp_path / "a.csv").map(ops.ReadFile(root=url)),
+        lambda: fl.open(tmp_path / "a.csv", mirrors=[url]),
+        lambda: fl.verify(url),
+    ]
+    for call in calls:
+        with pytest.raises(fl.ArgumentError, match="URL") as error:
+            call()
+        assert_hidden([str(error.value)])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["verify", "a", URL], ["verify", "a", f"--revision={URL}"], ["inspect", str(Path(URL))]],
+)
+def test_a_mistaken_command_does_not_echo_a_password(arguments):
+    message = run([*FEEDLINE, *arguments], code=2).stderr
+    assert "127.0.0.1" in message
+    assert_hidden([message])
+
+
+@pytest.mark.parametrize("password", ["a*b", "a{b,c}"])
+def test_a_password_is_no_pattern(tmp_path, web, password):
+    write_files(tmp_path, {"a.txt": b"one\n", "b.txt": b"two\n"})
+    root = web.url.replace("://", f"://me:{password}@")
+    assert len(fl.open(f"{root}/a.txt")) == 1
+    assert len(fl.open(f"{root}/{{a,b}}.txt")) == 2
+
+
+def test_a_local_folder_may_be_named_like_a_scheme(tmp_path):
+    write_files(tmp_path, {"http:/host/a.txt": b"one\n"})
+    assert len(fl.open(tmp_path / "http:/host/*.txt")) == 1

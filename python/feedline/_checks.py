@@ -4,6 +4,7 @@ import datetime
 import numbers
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from feedline import _native
 from feedline._errors import ArgumentError, OutOfRangeError
 
 PathLike = str | os.PathLike[str]
+# What pathlib makes of a URL, up to its scheme.
+_COLLAPSED_URL = re.compile(r"(.*/)?\s*(https?|s3a?|gs|gcs|az|azure|abfss?):(?=/[^/])", re.I)
 Duration = float | str | datetime.timedelta
 Mirrors = Sequence[PathLike | tuple[PathLike, Mapping[str, Any]]]
 T = TypeVar("T")
@@ -89,9 +92,15 @@ def path(name: str, value: Any) -> str:
     """An absolute path, so that a pickle opens the same data from any working directory."""
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
         # A URL in it may hold a password.
-        given = f"a {type(value).__name__}" if "://" in repr(value) else repr(value)
+        given = f"a {type(value).__name__}" if ":/" in repr(value) else repr(value)
         raise ArgumentError(f"{name} must be a path, not {given}")
     text = os.fsdecode(value)
+    url = _COLLAPSED_URL.match(text)
+    if url and "://" not in text and not os.path.exists(url[0]):
+        raise ArgumentError(
+            f"{name} is a URL with one slash after its scheme, as pathlib.Path leaves it; "
+            "pass the URL as a str"
+        )
     return text if "://" in text else str(Path(os.path.expanduser(text)).absolute())
 
 

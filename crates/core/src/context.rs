@@ -39,6 +39,8 @@ pub struct Context {
     pub stage: Arc<dyn Borrow<AtomicUsize> + Send + Sync>,
     /// It is there while a sample is being made for a cache.
     pub files_read: Option<FilesRead>,
+    /// The folder of the table that has the sample's row. It is set for steps that read files.
+    pub table_folder: Option<String>,
     /// Whether what is now decoded whole for a cache may later be decoded again, in part.
     pub may_crop_later: bool,
     /// Whether laps are timed. False is only for measuring what that costs.
@@ -58,6 +60,7 @@ impl Default for Context {
             shortcuts: None,
             filed_shortcuts: None,
             files_read: None,
+            table_folder: None,
             may_crop_later: false,
             times_laps: true,
             lap_start: Instant::now(),

@@ -1,11 +1,12 @@
 //! Files that a source's rows name.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Buffer, Fault, Name, Result, Schema, redact_url};
+use crate::{Buffer, Context, Fault, Name, Result, Schema, redact_url};
 
 /// Where a reader's paths start from, and where they may point beyond what the source permits.
 #[derive(Clone, Default, PartialEq)]
@@ -40,6 +41,9 @@ pub trait FileReader: Send + Sync {
     /// What caches know it by. It has no secret in it, and is `None` for the default scope.
     fn name(&self) -> Option<&str>;
 
+    /// What to read for `path`, which is in a table that lies in `table_folder`.
+    fn locate<'a>(&self, path: &'a str, table_folder: Option<&str>) -> Result<Cow<'a, str>, Fault>;
+
     /// The file's bytes.
     fn read(&self, path: &str) -> Result<Buffer, Fault>;
 
@@ -49,6 +53,17 @@ pub trait FileReader: Send + Sync {
 
     /// Whether the file lies on a server.
     fn is_remote(&self, path: &str) -> bool;
+}
+
+impl dyn FileReader {
+    /// The file that `path` of the current sample names. A cache learns that it was read.
+    pub fn read_for_sample(&self, path: &str, cx: &mut Context) -> Result<Buffer, Fault> {
+        let path = self.locate(path, cx.table_folder.as_deref())?;
+        if let Some(read) = &mut cx.files_read {
+            read.add(self, &path);
+        }
+        self.read(&path)
+    }
 }
 
 /// The files that a sample has been made from, beside its own record.
@@ -74,11 +89,7 @@ pub struct FileRead {
 impl FilesRead {
     /// Notes a file that is about to be read.
     pub fn add(&mut self, reader: &dyn FileReader, path: &str) {
-        let mut redacted = redact_url(path);
-        // A relative path on a web server may have a query too.
-        if let Some(query) = redacted.find('?').filter(|_| reader.is_remote(path)) {
-            redacted.truncate(query);
-        }
+        let redacted = redact_url(path);
         // Without its login or its query, the file's version could not be asked for again.
         let has_version = redacted == path || !self.asks_servers;
         self.files.push(FileRead {
@@ -105,10 +116,11 @@ pub struct Home(pub Option<Arc<dyn Files>>);
 
 impl Home {
     /// For datasets side by side. Each field's paths are read as its own dataset reads them.
-    pub fn zipped<'a>(parts: impl Iterator<Item = &'a Schema>) -> Self {
-        let part = |schema: &Schema| {
+    /// Each schema comes with whether its dataset joins sources in different places.
+    pub fn zipped<'a>(parts: impl Iterator<Item = (&'a Schema, bool)>) -> Self {
+        let part = |(schema, is_mixed): (&Schema, bool)| {
             let fields = schema.fields.iter().map(|field| field.name.clone()).collect();
-            Some(ZippedPart { fields, files: schema.home.0.clone()? })
+            Some(ZippedPart { fields, files: schema.home.0.clone()?, is_mixed })
         };
         let parts: Vec<_> = parts.filter_map(part).collect();
         if parts.is_empty() { Self(None) } else { Self(Some(Arc::new(Zipped(parts)))) }
@@ -130,6 +142,7 @@ impl fmt::Debug for Home {
 struct ZippedPart {
     fields: Vec<Name>,
     files: Arc<dyn Files>,
+    is_mixed: bool,
 }
 
 struct Zipped(Vec<ZippedPart>);
@@ -139,7 +152,10 @@ impl Files for Zipped {
         let owner = self.0.iter().find(|part| part.fields.iter().any(|name| **name == *field));
         // A field that was renamed or made later may be any part's.
         let remote = || self.0.iter().find(|part| part.files.has_remote_rows());
-        owner.or_else(remote).unwrap_or(&self.0[0]).files.reader(field, scope)
+        let part = owner.or_else(remote).unwrap_or(&self.0[0]);
+        let reader = part.files.reader(field, scope)?;
+        let has_one_base = !part.is_mixed || scope.root.is_some();
+        Ok(if has_one_base { reader } else { Arc::new(AbsoluteOnly(reader)) })
     }
 
     fn named(&self, name: Option<&str>) -> Option<Arc<dyn FileReader>> {
@@ -149,4 +165,52 @@ impl Files for Zipped {
     fn has_remote_rows(&self) -> bool {
         self.0.iter().any(|part| part.files.has_remote_rows())
     }
+}
+
+/// Refuses relative paths, for rows that may be from any of several folders.
+struct AbsoluteOnly(Arc<dyn FileReader>);
+
+impl FileReader for AbsoluteOnly {
+    fn name(&self) -> Option<&str> {
+        self.0.name()
+    }
+
+    fn locate<'a>(&self, path: &'a str, _: Option<&str>) -> Result<Cow<'a, str>, Fault> {
+        if is_absolute_path(path) { Ok(path.into()) } else { Err(unknown_table(path)) }
+    }
+
+    fn read(&self, path: &str) -> Result<Buffer, Fault> {
+        self.0.read(path)
+    }
+
+    fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64> {
+        self.0.stamp(path, asks_servers)
+    }
+
+    fn is_remote(&self, path: &str) -> bool {
+        self.0.is_remote(path)
+    }
+}
+
+/// Whether `text` starts with a scheme and `://`.
+#[doc(hidden)]
+pub fn has_scheme(text: &str) -> bool {
+    let is_scheme_letter = |letter: char| letter.is_ascii_alphanumeric() || letter == '+';
+    text.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(is_scheme_letter))
+}
+
+/// Whether a path in the data is an absolute path or a URL.
+#[doc(hidden)]
+pub fn is_absolute_path(path: &str) -> bool {
+    path.starts_with('/') || has_scheme(path)
+}
+
+/// The fault for a relative path whose table is one of several in different folders.
+#[doc(hidden)]
+pub fn unknown_table(path: &str) -> Fault {
+    Fault::fatal(format!(
+        "the tables lie in several folders, and after a zip it is not known which of them has {:?}; \
+         read the files before the zip, or pass ReadFile(root=)",
+        redact_url(path)
+    ))
 }

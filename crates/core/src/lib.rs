@@ -45,7 +45,10 @@ pub use descriptors::{
 pub use dtype::{DType, Element};
 pub use effort::Effort;
 pub use error::{Cause, Error, Fault, Result, SampleError, ensure};
-pub use files::{FileRead, FileReader, Files, FilesRead, Home, Scope};
+pub use files::{
+    FileRead, FileReader, Files, FilesRead, Home, Scope, has_scheme, is_absolute_path,
+    unknown_table,
+};
 pub use growth::Growth;
 pub use joint::{Fields, JointKernel};
 pub use meter::Meter;
@@ -54,7 +57,7 @@ pub use per_process::PerProcess;
 pub use prefetch::prefetch;
 pub use progress::{Progress, ProgressStage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms};
-pub use redact::{has_broken_login, redact_url};
+pub use redact::{has_broken_login, is_malformed_url, login_end, redact_url};
 pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
 pub use scratch::{cache_folder, cache_root, lock_file, memory_file, scratch_file};
 pub use shards::{Flight, Shards};

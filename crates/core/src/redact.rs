@@ -1,18 +1,60 @@
 //! Keeping the passwords and tokens of URLs out of messages and stored files.
 
-/// `url` without its login and its query, which may be a signature. A local path is unchanged.
-pub fn redact_url(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
-    // In a bucket's path a question mark is a pattern, and Azure has its container before an @.
-    let lower = scheme.to_ascii_lowercase();
-    let is_bucket = !lower.contains("http") && !lower.contains("postgres");
+const SCHEMES: [&str; 12] = [
+    "http",
+    "https",
+    "s3",
+    "s3a",
+    "gs",
+    "gcs",
+    "az",
+    "azure",
+    "abfs",
+    "abfss",
+    "postgres",
+    "postgresql",
+];
+
+/// The parts around the `:/` of a URL that has lost a slash, as it does in a path type.
+fn split_collapsed(text: &str) -> Option<(&str, &str)> {
+    let (before, rest) = text.split_once(":/")?;
+    let scheme = before.rsplit(|letter: char| !letter.is_ascii_alphanumeric()).next()?;
+    SCHEMES.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some((before, rest))
+}
+
+/// Whether `text` is no URL, but one with a slash missing or with something before its scheme.
+#[doc(hidden)]
+pub fn is_malformed_url(text: &str) -> bool {
+    !crate::has_scheme(text) && split_collapsed(text).is_some()
+}
+
+/// Where the host starts, if `url` has a login. Otherwise 0.
+#[doc(hidden)]
+pub fn login_end(url: &str) -> usize {
+    let Some((scheme, rest)) = url.split_once("://") else { return 0 };
     let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
     let login = match authority.rfind('@') {
         _ if has_broken_login(rest) => rest.rfind('@'),
-        at => at.filter(|&at| !is_bucket || authority[..at].contains(':')),
+        // Azure has its container before an @.
+        at => at.filter(|&at| !is_bucket(scheme) || authority[..at].contains(':')),
     };
-    let rest = &rest[login.map_or(0, |at| at + 1)..];
-    let end = if is_bucket { query_in_key(rest) } else { rest.find(['?', '#']) };
+    login.map_or(0, |at| url.len() - rest.len() + at + 1)
+}
+
+fn is_bucket(scheme: &str) -> bool {
+    let lower = scheme.to_ascii_lowercase();
+    !lower.contains("http") && !lower.contains("postgres")
+}
+
+/// `url` without its login and its query, which may be a signature. A local path is unchanged.
+pub fn redact_url(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else {
+        let Some((scheme, rest)) = split_collapsed(url) else { return url.into() };
+        return redact_url(&format!("{scheme}://{rest}")).replacen("://", ":/", 1);
+    };
+    let rest = &url[login_end(url).max(url.len() - rest.len())..];
+    // In a bucket's path a question mark is a pattern.
+    let end = if is_bucket(scheme) { query_in_key(rest) } else { rest.find(['?', '#']) };
     format!("{scheme}://{}", &rest[..end.unwrap_or(rest.len())])
 }
 
@@ -45,6 +87,8 @@ mod tests {
             ("az://data/a?/year=1/b?sv=2&sig=3", "az://data/a?/year=1/b"),
             ("s3://id:sec/ret@bucket/a", "s3://bucket/a"),
             ("https://me:p#w@host:80/a@b", "https://b"),
+            ("/home/http:/me:pw@host/a?b", "/home/http:/host/a"),
+            ("/data/c:/a:b@c", "/data/c:/a:b@c"),
         ];
         for (url, redacted) in cases {
             assert_eq!(redact_url(url), redacted);

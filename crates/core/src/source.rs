@@ -147,6 +147,12 @@ pub trait Source: Send + Sync {
         Vec::new()
     }
 
+    /// The folder or URL of the file that has `row`, where its relative paths may start.
+    #[doc(hidden)]
+    fn table_folder(&self, _row: u64) -> Option<&str> {
+        None
+    }
+
     /// The number of the row's shard among the first of those, if it lies in just one.
     fn shard_of(&self, _row: u64) -> Option<usize> {
         None

@@ -14,6 +14,7 @@ use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
 use crate::store::{
     Found, Object, Origin, Places, Replicas, Stores, find, fixed_part, is_pattern, is_url,
+    refuse_malformed_url,
 };
 use crate::{Format, OpenOptions, detect, growth, parallel};
 
@@ -33,6 +34,8 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     if paths.is_empty() {
         return Err(Error::Argument("there is no path to open".into()));
     }
+    let mirrors = options.mirrors.iter().map(|mirror| &mirror.place);
+    paths.iter().chain(mirrors).try_for_each(|path| refuse_malformed_url(path))?;
     if paths.len() > 1 && !options.mirrors.is_empty() {
         return Err(Error::Argument(
             "mirrors need one source: a folder, a pattern or a file".into(),

@@ -61,9 +61,10 @@ impl JsonSchema for PathOrUrl {
 define_op! {
     /// Replaces a path or a URL by the bytes of its file, and so each frame of a video.
     ///
-    /// A relative path starts from the folder of the table that has it, or for data that was not
-    /// opened from files, from the working directory. A local table may name any local file, and a
-    /// remote one only files in its own folder. Any other place needs `root` or `allow`.
+    /// A relative path starts from the folder of the table that has it, or from the folder that was
+    /// opened. It is an error if both have such a file. For data that was not opened from files, it
+    /// starts from the working directory. A local table may name any local file, and a remote one
+    /// only files in the dataset's folder. Any other place needs `root` or `allow`.
     ReadFile() {
         /// The field with the path. By default the only string, or the one named like `path`.
         field: Option<String> = None,
@@ -131,10 +132,7 @@ impl Read {
     fn read(&self, path: Value, cx: &mut Context) -> Result<Value, Fault> {
         match path {
             Value::Text(path) if !path.is_empty() => {
-                if let Some(read) = &mut cx.files_read {
-                    read.add(&*self.files, &path);
-                }
-                self.files.read(&path).map(Value::Bytes)
+                self.files.read_for_sample(&path, cx).map(Value::Bytes)
             }
             Value::List(paths) => paths
                 .into_iter()

@@ -57,6 +57,12 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
     let keep = options.keep.unwrap_or(1);
     ensure(keep > 0, || "keep must be at least 1".into())?;
     let home = Home::new(path.as_ref(), &options.storage)?;
+    ensure(home.folder.0.local().is_some() || home.folder.0.can_list(), || {
+        format!(
+            "{} is on a web server, which cannot be written to; run gc on the folder or the bucket that it serves",
+            home.folder.place()
+        )
+    })?;
     let (folder, files) = (&home.folder, home.list(&options.progress)?);
     // A job that has ended by now has committed before the latest revision is looked up.
     let jobs: HashSet<Names> = writers(&files, None).into_iter().flatten().collect();

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use feedline_core::{Error, Fault, Progress, Result};
-use feedline_engine::{Dataset, JOB_LOCK};
+use feedline_engine::Dataset;
 use feedline_io::packed::{
     Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory, manifest_path,
 };
@@ -101,10 +101,7 @@ impl Home {
         let later: HashSet<&Names> =
             writers.iter().flatten().filter(|names| names.revision > latest).collect();
         for names in later {
-            // A job removes its folder only after it has committed.
-            let has_job =
-                self.folder.0.join(names.scratch()).join(JOB_LOCK).object(String::new())?.is_some();
-            if !has_job && !self.folder.has(names.revision)? {
+            if self.folder.is_lost(*names)? {
                 return Ok(Some(names.revision));
             }
         }

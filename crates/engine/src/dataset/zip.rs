@@ -69,7 +69,12 @@ impl Zipped {
             schema.fields =
                 (0..parts.len()).map(|at| Field::new(at.to_string(), Kind::Object)).collect();
         }
-        schema.home = feedline_core::Home::zipped(parts.iter().map(Dataset::schema));
+        let is_mixed = |part: &Dataset| {
+            let mut places = part.pipeline.branches().map(|own| own.source.identity().place);
+            places.next().is_some_and(|first| places.any(|place| place != first))
+        };
+        let homes = parts.iter().map(|part| (part.schema(), is_mixed(part)));
+        schema.home = feedline_core::Home::zipped(homes);
         let sources = || parts.iter().flat_map(Dataset::sources);
         let places: Vec<&str> = sources().map(|source| &*source.location).collect();
         let mut summary =
@@ -159,8 +164,8 @@ impl Source for Zipped {
             let at = part.locate(index);
             if self.defers {
                 let key = part.pipeline.read(at, &mut cx, &mut row)?;
-                let place = postcard::to_stdvec(&(at.branch, at.occurrence, key))
-                    .expect("they are plain numbers");
+                let place = (at.branch, at.occurrence, key, cx.table_folder.take());
+                let place = postcard::to_stdvec(&place).expect("they are plain values");
                 row.values.push(Value::Bytes(Buffer::copy_of(&place)?));
                 values.push(Value::List(std::mem::take(&mut row.values)));
                 continue;
@@ -227,10 +232,8 @@ impl Source for Zipped {
 
     fn terms(&self) -> Terms {
         let branches = || self.parts.iter().flat_map(|part| part.pipeline.branches());
-        let reads_files =
-            |edit: &Edit| matches!(edit, Edit::Step(Step::Op(op)) if op.reads_files());
         let is_unseen = branches().any(|branch| {
-            branch.source.terms().objection.is_some() || branch.edits.iter().any(reads_files)
+            branch.source.terms().objection.is_some() || branch.edits.iter().any(Edit::reads_files)
         });
         Terms {
             ttl: branches().filter_map(|branch| least_ttl(&*branch.source, &branch.edits)).min(),
@@ -281,8 +284,9 @@ impl Callable for Finish {
             let Some(Value::Bytes(place)) = values.pop() else {
                 unreachable!("a part's row ends in its place")
             };
-            let (branch, occurrence, key) =
+            let (branch, occurrence, key, table_folder) =
                 postcard::from_bytes(&place).expect("a place is read as it was written");
+            cx.table_folder = table_folder;
             (row.values, cx.sample_seed) =
                 (values, combine(combine(call.seed, number), occurrence));
             part.pipeline.transform((branch, key), &mut cx, &mut row, None)?;

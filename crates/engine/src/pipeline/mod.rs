@@ -68,6 +68,8 @@ pub struct Program {
     /// Where one of its caches keeps the indexes of its files.
     shortcuts: Option<Arc<dyn ShortcutStore>>,
     random: bool,
+    /// Whether a step reads files that the rows name.
+    reads_files: bool,
     op_versions: Vec<u32>,
 }
 
@@ -129,6 +131,13 @@ impl Pipeline {
     }
 }
 
+impl Edit {
+    /// Whether it is an op that reads files which the rows name.
+    pub fn reads_files(&self) -> bool {
+        matches!(self, Edit::Step(Step::Op(op)) if op.reads_files())
+    }
+}
+
 impl Program {
     fn compile(branch: Branch, timers: &mut Vec<(usize, String)>) -> Result<Self> {
         // Branches with the same step in the same position share its timer.
@@ -183,6 +192,7 @@ impl Program {
             candidates,
             shortcuts: branch.shortcut_store(),
             random: draws > 0,
+            reads_files: branch.edits.iter().any(Edit::reads_files),
             op_versions: branch.op_versions(),
             branch,
         })

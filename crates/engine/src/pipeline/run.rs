@@ -51,6 +51,7 @@ impl Program {
     #[inline]
     pub(super) fn read(&self, number: u64, cx: &mut Context, row: &mut Row) -> Result<(), Fault> {
         row.values.clear();
+        self.set_table_folder(number, cx);
         cx.enter(READ);
         catch_panic(|| self.branch.source.read(number, &mut row.values, &mut cx.spares))
             .map_err(|fault| fault.in_op("read"))?;
@@ -72,13 +73,19 @@ impl Program {
         self.lend_shortcuts(cx);
         match self.stops(Some(at.row)) {
             [] => self.read(at.row, cx, row).and_then(|()| self.whole.run(row, cx, seat)),
-            stops => self.make_by_stops(
-                stops,
-                (self.key_of(at.row)?, Input::Unread(at.row)),
-                cx,
-                row,
-                seat,
-            ),
+            stops => {
+                // After a cache hit the row is not read, but a later step may read its files.
+                self.set_table_folder(at.row, cx);
+                let input = (self.key_of(at.row)?, Input::Unread(at.row));
+                self.make_by_stops(stops, input, cx, row, seat)
+            }
+        }
+    }
+
+    #[inline]
+    fn set_table_folder(&self, row: u64, cx: &mut Context) {
+        if self.reads_files {
+            cx.table_folder = self.branch.source.table_folder(row).map(Into::into);
         }
     }
 

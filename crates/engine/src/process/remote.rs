@@ -121,6 +121,7 @@ impl Remote {
             branch: at.branch,
             key,
             sample_seed: cx.sample_seed,
+            table_folder: cx.table_folder.take(),
             values,
         }))
     }

@@ -334,10 +334,11 @@ fn make(
             order.key.iter().try_for_each(|key| host.receive(order.index, key))?;
             let (mut row, pipeline) = (Row::default(), &dataset.pipeline);
             match order.read {
-                Some(ReadRow { branch, key, sample_seed, values }) => {
+                Some(ReadRow { branch, key, sample_seed, table_folder, values }) => {
                     row.values =
                         values.into_iter().map(Plain::into_value).collect::<Result<_>>()?;
                     cx.sample_seed = sample_seed;
+                    cx.table_folder = table_folder;
                     pipeline.transform((branch, key), cx, &mut row, Some(seat))?;
                 }
                 None => pipeline.make(

@@ -54,6 +54,7 @@ pub struct ReadRow {
     pub branch: usize,
     pub key: RowKey,
     pub sample_seed: u64,
+    pub table_folder: Option<String>,
     pub values: Vec<Plain>,
 }
 

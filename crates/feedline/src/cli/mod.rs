@@ -28,6 +28,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+use feedline_core::redact_url;
 use feedline_core::units::printable;
 
 pub use self::ray::Connect;
@@ -90,10 +91,13 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) 
         Err(error) => {
             // The message quotes arguments, which a shell's glob may have taken from file names.
             let is_plain = |text: &str| printable(text) == text;
-            if arguments.iter().all(|own| is_plain(&own.to_string_lossy())) {
+            let message = without_secrets(&error, &arguments);
+            if message == error.to_string()
+                && arguments.iter().all(|own| is_plain(&own.to_string_lossy()))
+            {
                 let _ = error.print();
             } else {
-                eprintln!("{}", error.to_string().trim_end());
+                eprintln!("{}", message.trim_end());
             }
             return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
         }
@@ -114,11 +118,26 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) 
     }
 }
 
+/// The parser's message, which quotes arguments, without the logins and queries of their URLs.
+fn without_secrets(error: &clap::Error, arguments: &[OsString]) -> String {
+    let mut message = error.to_string();
+    for argument in arguments {
+        let argument = argument.to_string_lossy();
+        // Of `--name=value`, only the value is quoted.
+        let value = argument.split_once('=').map(|(_, value)| value);
+        for text in [&*argument].into_iter().chain(value) {
+            message = message.replace(text, &redact_url(text));
+        }
+    }
+    message
+}
+
 /// The datasets that such a command opens, for a helper on another machine.
 pub fn datasets(arguments: impl IntoIterator<Item = OsString>) -> crate::Result<Vec<Dataset>> {
-    let parsed = Arguments::try_parse_from(arguments);
+    let arguments: Vec<OsString> = arguments.into_iter().collect();
+    let parsed = Arguments::try_parse_from(&arguments);
     let open = |data: &data::Arguments| data.clone().open(false);
-    match parsed.map_err(|error| Error::Argument(error.to_string()))?.command {
+    match parsed.map_err(|error| Error::Argument(without_secrets(&error, &arguments)))?.command {
         Command::Statistics(arguments) => Ok(vec![open(&arguments.data)?]),
         Command::Pack(arguments) => Ok(vec![open(&arguments.data)?.map(arguments.output.op)?]),
         Command::Dedup(arguments) => arguments.sources().iter().map(open).collect(),

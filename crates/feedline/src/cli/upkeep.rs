@@ -74,6 +74,14 @@ pub struct Gc {
 #[derive(Serialize)]
 pub struct Done<T>(T);
 
+#[derive(Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    report: VerifyReport,
+    #[serde(skip)]
+    tried_repair: bool,
+}
+
 impl Reshard {
     pub fn run(self, connect: Connect<'_>) -> Result<Done<ReshardReport>> {
         let mut options = ReshardOptions::default();
@@ -86,13 +94,14 @@ impl Reshard {
 }
 
 impl Verify {
-    pub fn run(self, connect: Connect<'_>) -> Result<Done<VerifyReport>> {
+    pub fn run(self, connect: Connect<'_>) -> Result<Verified> {
         let mut options = VerifyOptions::default();
         (options.revision, options.repair, options.storage) =
             (self.revision, self.repair, self.storage.options()?);
         options.mirrors = self.mirror.into_iter().map(Into::into).collect();
         options.elsewhere = self.ray.elsewhere(connect, &[])?;
-        progress::shown(&options.progress, || crate::verify(self.dataset, &options)).map(Done)
+        let report = progress::shown(&options.progress, || crate::verify(self.dataset, &options))?;
+        Ok(Verified { report, tried_repair: self.repair })
     }
 }
 
@@ -112,9 +121,9 @@ impl Report for Done<ReshardReport> {
     }
 }
 
-impl Report for Done<VerifyReport> {
+impl Report for Verified {
     fn has_problems(&self) -> bool {
-        !self.0.ok
+        !self.report.ok
     }
 }
 
@@ -153,9 +162,10 @@ impl fmt::Display for Done<ReshardReport> {
     }
 }
 
-impl fmt::Display for Done<VerifyReport> {
+impl fmt::Display for Verified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let VerifyReport { path, revision, files, damaged, .. } = &self.0;
+        let VerifyReport { path, revision, files, bytes, damaged, resumed_tasks, .. } =
+            &self.report;
         for Damage { path, problem, repaired_from, .. } in damaged {
             match repaired_from {
                 Some(source) => {
@@ -164,9 +174,12 @@ impl fmt::Display for Done<VerifyReport> {
                 None => writeln!(f, "damaged  {path}: {problem}"),
             }?;
         }
-        write_resumed(f, self.0.resumed_tasks)?;
+        write_resumed(f, *resumed_tasks)?;
         let verdict = match damaged.iter().filter(|own| own.repaired_from.is_none()).count() {
             0 => "all are sound".into(),
+            left if self.tried_repair => format!(
+                "{left} are damaged, and no parity or mirror covers them; give a sound copy as --mirror, or pack the data again"
+            ),
             left => {
                 format!("{left} are damaged; --repair mends those that parity or a --mirror covers")
             }
@@ -174,7 +187,7 @@ impl fmt::Display for Done<VerifyReport> {
         writeln!(
             f,
             "revision {revision} of {path} has {files} files of {}: {verdict}",
-            format_bytes(self.0.bytes)
+            format_bytes(*bytes)
         )
     }
 }

@@ -51,6 +51,17 @@ impl<'a> Opening<'a> {
     /// Indexes `objects`, which are files of `format`.
     pub fn open(&mut self, format: Format, objects: Vec<Object>) -> Result<Opened> {
         let objects: Vec<Arc<Object>> = objects.into_iter().map(Arc::new).collect();
+        let is_media = matches!(
+            format,
+            Format::ImageFolder
+                | Format::AudioFolder
+                | Format::VideoFolder
+                | Format::FrameFolder
+                | Format::Coco
+        );
+        if !is_media {
+            self.origin.set_tables(objects.iter().map(|object| &object.address));
+        }
         let (mut schema, shards) = match format {
             Format::WebDataset => records::open::<records::Tar>(&objects, self),
             Format::TfRecord => records::open::<records::TfRecord>(&objects, self),

@@ -10,6 +10,9 @@ use crate::store::Address;
 
 pub const OWN: &str = "_feedline";
 const REVISIONS: &str = "_feedline/revisions";
+const INDEX: &str = "_feedline/index";
+/// The file that a job has in its folder from its start.
+const JOB_LOCK: &str = "lock";
 pub const JOBS: &str = "_feedline/jobs";
 const SHARD_ENDINGS: [&str; 7] =
     [".tar", ".tar.gz", ".tar.zst", ".parquet", ".arrow", ".tfrecord", ".tfrecord.gz"];
@@ -43,7 +46,7 @@ impl Names {
     }
 
     pub fn key_directory(self, run: u64) -> String {
-        format!("{OWN}/index/{}.bin", self.stem("keys", 0, run))
+        format!("{INDEX}/{}.bin", self.stem("keys", 0, run))
     }
 
     /// The folder of the job's journal and its scratch files.
@@ -74,11 +77,20 @@ impl Names {
 }
 
 pub fn index_path(shard: &str) -> String {
-    format!("{OWN}/index/{shard}.bin")
+    format!("{INDEX}/{shard}.bin")
 }
 
 pub fn manifest_path(revision: u64) -> String {
     format!("{REVISIONS}/{revision:06}.json")
+}
+
+/// What to do when the manifest of `revision` is damaged or missing.
+fn recovery(revision: u64) -> String {
+    let restore = "restore it from a copy, as feedline verify --repair --mirror COPY does";
+    match revision {
+        ..=1 => format!("{restore}; without one, the shards still open by a glob"),
+        _ => format!("{restore}, or open the older data with revision={}", revision - 1),
+    }
 }
 
 pub fn unfinished(place: &str) -> Error {
@@ -142,7 +154,41 @@ impl Folder {
 
     /// `None` if it has been removed.
     pub fn read_if_kept(&self, revision: u64) -> Result<Option<Manifest>> {
-        Manifest::read(&self.text(revision)?, &self.manifest(revision).place())
+        let read = Manifest::read(&self.text(revision)?, &self.manifest(revision).place());
+        read.map_err(|error| match error {
+            Error::BadData(why) => Error::BadData(format!("{why}; {}", recovery(revision))),
+            other => other,
+        })
+    }
+
+    /// Whether the files with these `names` have no manifest, though no job is or was left at work
+    /// on them.
+    pub fn is_lost(&self, names: Names) -> Result<bool> {
+        // A job removes its folder only after it has committed.
+        let lock = self.0.join(names.scratch()).join(JOB_LOCK);
+        Ok(lock.object(String::new())?.is_none() && !self.has(names.revision)?)
+    }
+
+    /// Fails if a revision after `latest` has lost its manifest. Each has one key directory, so
+    /// only those are listed.
+    pub fn refuse_lost_after(&self, latest: u64) -> Result<()> {
+        for name in self.0.join(INDEX).names_starting_with("keys-")? {
+            let path = format!("{INDEX}/{name}");
+            let names = Names::of(&path, |_| false).filter(|names| names.revision > latest);
+            // A job that has given up since the listing has removed this file before its folder.
+            if let Some(names) = names
+                && self.is_lost(names)?
+                && self.0.join(&path).object(String::new())?.is_some()
+            {
+                return Err(Error::BadData(format!(
+                    "{} is missing, though the files of that revision are there; if the folder is \
+                     being copied, wait for that, or else {}",
+                    self.manifest(names.revision).place(),
+                    recovery(latest + 1)
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The manifest of `revision`, or of the latest.

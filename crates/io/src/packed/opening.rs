@@ -45,6 +45,9 @@ pub fn find_manifest(
         }
         let folder = Folder(stores.address(path)?);
         let Some(latest) = latest(path, &folder, is_alone)? else { return Ok(None) };
+        if revision.is_none() {
+            folder.refuse_lost_after(latest)?;
+        }
         folder.read(revision.or(Some(latest))).map(|manifest| Some((manifest, folder.place())))
     };
     let mut failure = match read(&places.all[0]) {

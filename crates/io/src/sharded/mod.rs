@@ -18,7 +18,7 @@ pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks
 use self::shelf::{Shelf, Stock};
 use crate::file::hint;
 use crate::listing::readable_bytes;
-use crate::store::{Keeper, Stores};
+use crate::store::{Keeper, Stores, table_folder};
 
 /// Some consecutive rows of a shard. A shard that was added to while it was watched has several.
 #[derive(Clone)]
@@ -35,6 +35,8 @@ pub struct Sharded {
     starts: Vec<u64>,
     /// For each shard, the hash of its name if its keys begin with that.
     prefixes: Vec<Option<u64>>,
+    /// For each shard, the folder of its file.
+    folders: Vec<Option<String>>,
     access: Access,
     is_remote: bool,
     takes_hints: bool,
@@ -79,6 +81,7 @@ impl Sharded {
         summary.shard_sizes.extend(files.map(|file| file.size));
         Ok(Self {
             prefixes: prefixes(&shards, &mut summary.notes),
+            folders: shards.iter().map(|shard| table_folder(&shard.object()?.address)).collect(),
             access: shards.iter().map(|shard| shard.access()).max().unwrap_or_default(),
             is_remote: shards.iter().any(|shard| shard.is_remote()),
             takes_hints: segments.iter().any(|Segment { shard, rows }| {
@@ -298,6 +301,10 @@ impl Source for Sharded {
 
     fn shards(&self) -> Vec<&dyn Shards> {
         vec![&**self.shelf()]
+    }
+
+    fn table_folder(&self, row: u64) -> Option<&str> {
+        self.folders[self.find(row).0].as_deref()
     }
 
     fn shard_of(&self, row: u64) -> Option<usize> {

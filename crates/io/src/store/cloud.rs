@@ -187,6 +187,25 @@ impl Cloud {
         if found.0.size == 0 { Err(Trouble::Missing) } else { Ok(found) }
     }
 
+    /// The names in `folder` that start with `start`. Only those cost requests, if the store lists
+    /// in order.
+    pub async fn names_starting_with(
+        &self,
+        folder: &str,
+        start: &str,
+    ) -> Result<Vec<String>, Trouble> {
+        let offset = key(&format!("{folder}/{start}"))?;
+        let mut objects = self.store.list_with_offset(Some(&key(folder)?), &offset);
+        let mut names = Vec::new();
+        while let Some(object) = objects.try_next().await.map_err(trouble)? {
+            match object.location.filename().filter(|name| name.starts_with(start)) {
+                Some(name) => names.push(name.to_owned()),
+                None => break,
+            }
+        }
+        Ok(names)
+    }
+
     /// Adds the objects below `path` that come after those in `found`.
     pub async fn list(
         &self,

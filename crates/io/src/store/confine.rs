@@ -6,10 +6,13 @@
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
 use super::is_url;
+
+/// What a file's name may have, but a URL would take for something else.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'#').add(b'?').add(b'\\');
 
 /// A local path or a URL.
 #[derive(Clone)]
@@ -73,6 +76,8 @@ impl Location {
     }
 
     /// The file at the `relative` path from this folder. It gets the folder's query.
+    ///
+    /// The path is a file's name and no URL, so it means the same in every store.
     pub fn join(&self, relative: &str) -> Option<Self> {
         let folder = match self {
             Self::Local(folder) => {
@@ -84,9 +89,25 @@ impl Location {
         };
         let query = folder.key.find('?').filter(|_| folder.is_web());
         let (path, query) = folder.key.split_at(query.unwrap_or(folder.key.len()));
-        let query = if relative.contains('?') { "" } else { query };
+        let relative = match folder.is_web() {
+            true => utf8_percent_encode(relative, ESCAPED).to_string(),
+            false => relative.to_owned(),
+        };
         let slash = if path.is_empty() || path.ends_with('/') { "" } else { "/" };
         Self::parse(&format!("{}/{path}{slash}{relative}{query}", folder.origin))
+    }
+
+    /// The path or the URL, without a query or a final slash.
+    pub fn plain_text(&self) -> String {
+        let mut text = match self {
+            Self::Local(path) => path.components().collect::<PathBuf>().to_string_lossy().into(),
+            Self::Remote(remote) => remote.url(),
+        };
+        if matches!(self, Self::Remote(remote) if remote.is_web()) {
+            text.truncate(text.find('?').unwrap_or(text.len()));
+        }
+        text.truncate(text.trim_end_matches('/').len());
+        text
     }
 }
 

@@ -1,12 +1,17 @@
 //! Reading the files that a source's rows name, within the places that are permitted.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use feedline_core::seed::combine;
-use feedline_core::{Buffer, Error, Fault, FileReader, Files, Home, Result, Scope, redact_url};
+use feedline_core::{
+    Buffer, Error, Fault, FileReader, Files, Home, Result, Scope, is_absolute_path, redact_url,
+};
 
 use super::confine::{Location, Prefix, RemotePath, escape};
+use super::relative::{Bases, Lookup, table_folder};
 use super::{Address, Stores, file_provenance, is_url, try_lock};
 use crate::file::read_fault;
 use crate::listing::readable;
@@ -19,6 +24,8 @@ pub struct Origin {
     base: Option<Address>,
     /// The folders of the dataset.
     folders: Vec<Address>,
+    /// The folders that hold its tables.
+    table_folders: Arc<HashSet<String>>,
     is_remote: bool,
     /// Whether the paths are Feedline's or the user's own, and not the contents of a file.
     is_trusted: bool,
@@ -42,6 +49,7 @@ impl Origin {
             stores: stores.clone(),
             base: None,
             folders: Vec::new(),
+            table_folders: Arc::default(),
             is_remote: true,
             is_trusted: false,
             working_folder: std::env::current_dir().unwrap_or_default(),
@@ -63,6 +71,11 @@ impl Origin {
     /// The same for paths that start from another folder, and stay in it.
     pub fn moved_to(&self, folder: &Address) -> Self {
         Self { base: Some(folder.clone()), folders: vec![folder.clone()], ..self.clone() }
+    }
+
+    /// Lets relative paths start from the folders of these files too.
+    pub fn set_tables<'a>(&mut self, tables: impl Iterator<Item = &'a Address>) {
+        self.table_folders = Arc::new(tables.filter_map(table_folder).collect());
     }
 
     pub fn home(&self) -> Home {
@@ -120,7 +133,12 @@ impl Origin {
             let places = scope.root.iter().chain(&scope.allow).map(|place| redact_url(place));
             format!("{} {boundary} {:?}", scope.is_explicit, places.collect::<Vec<_>>())
         });
-        Ok(Resolver { stores: self.stores.clone(), base, prefixes, servers, boundary, name })
+        let mut bases = None;
+        if root.is_none() && !self.table_folders.is_empty() {
+            let opened = self.folders.iter().map(location).collect::<Result<Vec<_>>>()?;
+            bases = Some(Bases::new(&base, &opened, self.table_folders.clone()));
+        }
+        Ok(Resolver { stores: self.stores.clone(), base, bases, prefixes, servers, boundary, name })
     }
 }
 
@@ -129,7 +147,7 @@ pub fn local_home() -> Home {
     Origin { is_remote: false, is_trusted: true, ..Origin::database(&Arc::default()) }.home()
 }
 
-fn location(address: &Address) -> Result<Location> {
+pub(super) fn location(address: &Address) -> Result<Location> {
     let unusable = || Error::Argument(format!("{} is not a usable URL", address.place()));
     match address.local() {
         Some(path) => Ok(Location::Local(path.into())),
@@ -141,6 +159,8 @@ fn location(address: &Address) -> Result<Location> {
 pub struct Resolver {
     stores: Arc<Stores>,
     base: Location,
+    /// It is there if paths come from tables, and no root replaces their folders.
+    bases: Option<Bases>,
     prefixes: Vec<Prefix>,
     /// The servers that the user has named as the source or the root. Only they get credentials.
     servers: Vec<(String, Address)>,
@@ -152,10 +172,9 @@ pub struct Resolver {
 impl Resolver {
     /// The file that `path` names, unless that is outside the permitted places.
     pub fn resolve(&self, path: &str) -> Result<Address, Fault> {
-        let is_absolute = path.starts_with('/') || is_url(path.as_ref());
-        match if is_absolute { Location::parse(path) } else { self.base.join(path) } {
+        match if is_absolute_path(path) { Location::parse(path) } else { self.base.join(path) } {
             Some(Location::Local(file)) => match escape(&file, &self.prefixes) {
-                Ok(None) => Ok(self.stores.address(&file)?),
+                Ok(None) => Ok(self.stores.local_address(&file)?),
                 Ok(Some(target)) => {
                     let folder = target.parent().unwrap_or(&target);
                     Err(self.refusal(path, &readable(&target), &readable(folder)))
@@ -172,6 +191,25 @@ impl Resolver {
                 redact_url(path),
                 self.boundary
             ))),
+        }
+    }
+
+    /// Whether the absolute `path` is a file that may be read.
+    fn look_up(&self, path: &str) -> Result<Lookup, Fault> {
+        if path.starts_with('/') && Path::new(path).symlink_metadata().is_err() {
+            return Ok(Lookup::Missing);
+        }
+        let address = match self.resolve(path) {
+            Ok(address) if address.local().is_some() => return Ok(Lookup::Found),
+            Ok(address) => address,
+            Err(fault) => return Ok(Lookup::Refused(fault)),
+        };
+        match address.object(String::new()) {
+            Ok(Some(_)) => Ok(Lookup::Found),
+            Ok(None) | Err(Error::NotFound(_)) => Ok(Lookup::Missing),
+            // Some servers refuse a missing file, and do not say 404.
+            Err(Error::Source(why)) if why.contains("access was refused") => Ok(Lookup::Missing),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -203,9 +241,26 @@ impl FileReader for Resolver {
         self.name.as_deref()
     }
 
+    fn locate<'a>(&self, path: &'a str, table_folder: Option<&str>) -> Result<Cow<'a, str>, Fault> {
+        match &self.bases {
+            Some(bases) if !is_absolute_path(path) => {
+                bases.locate(path, table_folder, |file| self.look_up(file))
+            }
+            _ => Ok(path.into()),
+        }
+    }
+
     fn read(&self, path: &str) -> Result<Buffer, Fault> {
         let address = self.resolve(path)?;
-        let bytes = address.read_whole().map_err(|fault| fault.about(&address.place()))?;
+        let bytes = address.read_whole().map_err(|fault| {
+            let is_missing = || matches!(address.object(String::new()), Ok(None));
+            match &self.bases {
+                Some(bases) if fault.is_bad_data() && !is_absolute_path(path) && is_missing() => {
+                    bases.missing_from_base(path)
+                }
+                _ => fault.about(&address.place()),
+            }
+        })?;
         Ok(Buffer::sharing(Arc::new(bytes)))
     }
 

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Error, Progress, Result, redact_url};
+use feedline_core::{Error, Progress, Result, login_end, redact_url};
 use glob::{MatchOptions, Pattern};
 
 use super::{Address, Object, Stores, is_url};
@@ -33,10 +33,13 @@ fn is_web(path: &Path) -> bool {
 
 fn first_special(path: &Path, specials: &[u8]) -> Option<usize> {
     let bytes = path.as_os_str().as_bytes();
-    let end = bytes.iter().position(|&byte| byte == b'?' && is_web(path)).unwrap_or(bytes.len());
+    let start = path.to_str().map_or(0, login_end);
+    let rest = &bytes[start..];
+    let end = rest.iter().position(|&byte| byte == b'?' && is_web(path)).unwrap_or(rest.len());
     // A host may be an IPv6 address in brackets.
     let is_special = |byte: &u8| specials.contains(byte) && !(is_web(path) && *byte == b'[');
-    bytes[..end].iter().position(is_special).filter(|_| is_url(path) || !path.exists())
+    let first = rest[..end].iter().position(is_special)?;
+    (is_url(path) || !path.exists()).then_some(start + first)
 }
 
 /// Whether `path` stands for several. A local file whose name only looks so does not.
@@ -167,7 +170,8 @@ pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
 fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     let too_many =
         || Error::Argument(format!("{} stands for over {MOST_NAMES} files", redact_url(given)));
-    let braces = text.match_indices('{').find_map(|(open, _)| {
+    let host = login_end(text);
+    let braces = text.match_indices('{').filter(|&(open, _)| open >= host).find_map(|(open, _)| {
         let (inside, after) = text[open + 1..].split_once('}')?;
         (inside.contains(',') || inside.contains("..")).then_some((&text[..open], inside, after))
     });

@@ -13,6 +13,7 @@ mod options;
 mod places;
 mod puts;
 mod reader;
+mod relative;
 mod remote;
 mod secrets;
 pub(crate) mod web;
@@ -30,7 +31,7 @@ use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     ByteCache, Error, Fault, OpenFiles, PerProcess, Progress, Provenance, Result, Traffic,
-    has_broken_login,
+    has_broken_login, has_scheme, is_malformed_url,
 };
 
 pub use self::aws::section as aws_section;
@@ -44,6 +45,7 @@ pub use self::mirrors::{Checks, Mirror, Replicas};
 pub use self::options::StorageOptions;
 pub use self::places::Places;
 pub use self::reader::Reader;
+pub use self::relative::table_folder;
 use self::remote::Remote;
 pub use self::secrets::root_cause;
 pub use self::write::{Upload, write_error};
@@ -156,10 +158,23 @@ pub struct Stat {
 }
 
 pub fn is_url(path: &Path) -> bool {
-    let scheme = path.to_str().and_then(|text| Some(text.split_once("://")?.0));
-    scheme.is_some_and(|scheme| {
-        scheme.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '+')
-    })
+    path.to_str().is_some_and(has_scheme)
+}
+
+/// Refuses a mistyped URL, which would be taken for a local path and shown with its password.
+pub fn refuse_malformed_url(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    // A local folder may be named like a scheme.
+    let is_local =
+        |above: &Path| is_malformed_url(&format!("{}/", above.to_string_lossy())) && above.exists();
+    let is_malformed = is_malformed_url(&text) || !is_url(path) && text.contains("://");
+    if !is_malformed || path.exists() || path.ancestors().any(is_local) {
+        return Ok(());
+    }
+    Err(Error::Argument(format!(
+        "{:?} is neither a URL nor an existing path; a URL starts with scheme://, with nothing before it",
+        feedline_core::redact_url(&text)
+    )))
 }
 
 impl Stores {
@@ -178,10 +193,8 @@ impl Stores {
         let Some((scheme, rest)) =
             path.to_str().filter(|_| is_url(path)).and_then(|url| url.split_once("://"))
         else {
-            return Ok(Address {
-                store: Store::Local(self.open_files.clone()),
-                path: local::absolute(path)?,
-            });
+            refuse_malformed_url(path)?;
+            return self.local_address(path);
         };
         if scheme == "file" {
             let path = percent_encoding::percent_decode_str(rest).decode_utf8_lossy();
@@ -198,6 +211,10 @@ impl Stores {
         let (authority, inner) = rest.split_at(end.unwrap_or(rest.len()));
         let inner = inner.strip_prefix('/').unwrap_or(inner);
         self.in_remote(format!("{}://{authority}", scheme.to_ascii_lowercase()), inner)
+    }
+
+    fn local_address(&self, path: &Path) -> Result<Address> {
+        Ok(Address { store: Store::Local(self.open_files.clone()), path: local::absolute(path)? })
     }
 
     /// A file on a web server that gets no credentials. All those share one client.
@@ -298,6 +315,24 @@ impl Address {
             Object::new(self.join(&path), readable(&path), stat, time)
         };
         Ok(found.into_iter().map(object).collect())
+    }
+
+    /// The names of the files in this folder that start with `start`, without listing the others
+    /// in a bucket. A web server gives none.
+    pub fn names_starting_with(&self, start: &str) -> Result<Vec<String>> {
+        match &self.store {
+            Store::Local(_) => {
+                let entries = self.path.read_dir().into_iter().flatten().flatten();
+                let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+                Ok(names.filter(|name| name.starts_with(start)).collect())
+            }
+            Store::Remote(remote) if remote.can_list() => {
+                remote.ask(self.key(), "list its files", async |cloud| {
+                    cloud.names_starting_with(self.key(), start).await
+                })
+            }
+            Store::Remote(_) => Ok(Vec::new()),
+        }
     }
 
     /// The whole file, whatever its version. That it is missing is the sample's fault.

@@ -129,10 +129,7 @@ impl Sampler {
     fn read(&self, frame: &Value, cx: &mut Context) -> Result<Value, Fault> {
         match (frame, &self.files) {
             (Value::Bytes(bytes), _) => Ok(Value::Bytes(Buffer::copy_of(bytes)?)),
-            (Value::Text(path), Some(files)) => {
-                cx.files_read.iter_mut().for_each(|read| read.add(&**files, path));
-                files.read(path).map(Value::Bytes)
-            }
+            (Value::Text(path), Some(files)) => files.read_for_sample(path, cx).map(Value::Bytes),
             _ => Err(Fault::bad_data("a frame is neither a path nor an image file")),
         }
     }

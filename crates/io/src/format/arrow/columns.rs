@@ -1,6 +1,7 @@
 //! Arrow arrays in a form from which a row's value is quick to take.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{
@@ -34,7 +35,13 @@ enum Values {
     Pairs(Box<[Column; 2]>),
     Dictionary(Vec<usize>, Box<Column>),
     /// The bytes of a file, or else its path.
-    File(Box<[Column; 2]>, Home),
+    File(Box<[Column; 2]>, Arc<NamedFiles>),
+}
+
+/// What it takes to read the files that a table's structs name.
+pub struct NamedFiles {
+    pub home: Home,
+    pub table_folder: Option<String>,
 }
 
 /// Keeps an array alive for one of its values.
@@ -60,6 +67,24 @@ fn text_at(array: &ArrayRef, row: usize) -> &str {
         DataType::Utf8View => array.as_string_view().value(row),
         DataType::Utf8 => array.as_string::<i32>().value(row),
         _ => array.as_string::<i64>().value(row),
+    }
+}
+
+/// The bytes of some strings or binary values, together.
+fn total_len(array: &ArrayRef, rows: Range<usize>) -> u64 {
+    fn between<T: ArrowNativeType>(offsets: &[T], rows: Range<usize>) -> u64 {
+        (offsets[rows.end].as_usize() - offsets[rows.start].as_usize()) as u64
+    }
+    // A view starts with its length.
+    let viewed = |views: &[u128]| views.iter().map(|&view| u64::from(view as u32)).sum::<u64>();
+    match array.data_type() {
+        DataType::Utf8View => viewed(&array.as_string_view().views()[rows]),
+        DataType::BinaryView => viewed(&array.as_binary_view().views()[rows]),
+        DataType::Utf8 => between(array.as_string::<i32>().value_offsets(), rows),
+        DataType::LargeUtf8 => between(array.as_string::<i64>().value_offsets(), rows),
+        DataType::Binary => between(array.as_binary::<i32>().value_offsets(), rows),
+        DataType::LargeBinary => between(array.as_binary::<i64>().value_offsets(), rows),
+        _ => rows.len() as u64 * array.as_fixed_size_binary().value_length() as u64,
     }
 }
 
@@ -106,7 +131,7 @@ impl Column {
         array: &ArrayRef,
         own: &arrow_schema::Field,
         field: &Field,
-        home: &Home,
+        home: &Arc<NamedFiles>,
     ) -> Result<Self, Fault> {
         if !field.nullable && array.logical_null_count() > 0 {
             return Err(Fault::bad_data(format!(
@@ -122,7 +147,7 @@ impl Column {
         Ok(column)
     }
 
-    fn new(array: &ArrayRef, home: &Home) -> Self {
+    fn new(array: &ArrayRef, home: &Arc<NamedFiles>) -> Self {
         let inner = |array: &ArrayRef| Self::new(array, home);
         let list = |starts, items: &ArrayRef| Values::List(starts, Box::new(inner(items)));
         let values = match array.data_type() {
@@ -224,13 +249,60 @@ impl Column {
             ),
             Values::Pairs(pair) => Value::List(vec![pair[0].value(row)?, pair[1].value(row)?]),
             Values::Dictionary(keys, values) => values.value(keys[row])?,
-            Values::File(parts, home) => match (parts[0].value(row)?, &home.0) {
+            Values::File(parts, named) => match (parts[0].value(row)?, &named.home.0) {
                 (Value::Null, Some(files)) if let Value::Text(path) = parts[1].value(row)? => {
-                    Value::Bytes(files.reader("", &Scope::default())?.read(&path)?)
+                    let reader = files.reader("", &Scope::default())?;
+                    let path = reader.locate(&path, named.table_folder.as_deref())?;
+                    Value::Bytes(reader.read(&path)?)
                 }
                 (bytes, _) => bytes,
             },
         })
+    }
+
+    /// About the memory that the values of `rows` take once each has its own copy. Numbers count
+    /// only if they `may_repeat`: otherwise the decoded block is as large as they are.
+    pub fn expanded_size(&self, rows: Range<usize>, may_repeat: bool) -> u64 {
+        let size = |part: &Column| part.expanded_size(rows.clone(), may_repeat);
+        let each = |bytes: usize| (rows.len() as u64).saturating_mul(bytes as u64);
+        match &self.values {
+            Values::Numbers(dtype, shape, _) if may_repeat => each(byte_len(*dtype, &shape[1..])),
+            Values::Nulls | Values::Numbers(..) => 0,
+            Values::Text(array) | Values::Bytes(array) => total_len(array, rows),
+            Values::List(starts, items) => {
+                let inner = starts[rows.start]..starts[rows.end];
+                let values = match (&items.values, &items.nulls) {
+                    (Values::Numbers(..), None) => 0,
+                    // Only a row with a null among its numbers is a list of values.
+                    (Values::Numbers(..), Some(nulls)) => rows
+                        .map(|row| starts[row]..starts[row + 1])
+                        .filter(|own| own.clone().any(|at| nulls.is_null(at)))
+                        .map(|own| own.len())
+                        .sum(),
+                    _ => inner.len(),
+                };
+                let overhead = (values as u64).saturating_mul(size_of::<Value>() as u64);
+                overhead.saturating_add(items.expanded_size(inner, may_repeat))
+            }
+            Values::Struct(parts) => parts
+                .iter()
+                .map(|(name, part)| {
+                    size(part).saturating_add(each(name.len() + size_of::<Value>()))
+                })
+                .fold(0, u64::saturating_add),
+            Values::Pairs(parts) | Values::File(parts, _) => {
+                size(&parts[0]).saturating_add(size(&parts[1]))
+            }
+            Values::Dictionary(keys, values) => {
+                let size = |key: usize| values.expanded_size(key..key + 1, true);
+                // A few values are measured once, and not for each of their rows.
+                let count = keys[rows.clone()].iter().max().map_or(0, |last| last + 1);
+                let sizes: Vec<u64> = (0..count.min(rows.len())).map(size).collect();
+                rows.filter(|&row| self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)))
+                    .map(|row| sizes.get(keys[row]).copied().unwrap_or_else(|| size(keys[row])))
+                    .fold(0, u64::saturating_add)
+            }
+        }
     }
 
     /// Numbers make an array, unless one of them is missing.

@@ -485,6 +485,6 @@ impl Shard for IpcFile {
             Some(&self.projection),
             &version,
         );
-        loaded(&batch.map_err(damaged)?, &self.schema)
+        loaded(&batch.map_err(damaged)?, &self.schema, &self.object, self.expansion)
     }
 }

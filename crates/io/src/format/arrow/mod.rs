@@ -13,11 +13,15 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use feedline_core::{ArrayView, Error, Fault, Field, Result, Schema, Table, Value};
 
-use self::columns::Column;
+use self::columns::{Column, NamedFiles};
 use super::opening::Opening;
+use super::packing::Expansion;
 use super::survey::{Survey, schemas_differ, settle};
 use crate::sharded::Loaded;
-use crate::store::Object;
+use crate::store::{Object, table_folder};
+
+/// So many rows must fit the limit on expansion together, since a batch copies each one's values.
+const TYPICAL_BATCH_ROWS: u64 = 64;
 
 /// What is known of one file before any row is read.
 struct Described<'a> {
@@ -104,12 +108,49 @@ fn damaged(error: impl std::fmt::Display) -> Fault {
 /// A decoded block, with a column for each field.
 struct Batch(Vec<Column>);
 
-fn loaded(batch: &RecordBatch, schema: &Schema) -> Result<Loaded, Fault> {
+fn loaded(
+    batch: &RecordBatch,
+    schema: &Schema,
+    file: &Object,
+    expansion: Expansion,
+) -> Result<Loaded, Fault> {
+    let named = Arc::new(NamedFiles {
+        home: schema.home.clone(),
+        table_folder: table_folder(&file.address),
+    });
     let column = |field: &Field| match batch.schema_ref().column_with_name(&field.name) {
-        Some((at, own)) => Column::of_field(batch.column(at), own, field, &schema.home),
+        Some((at, own)) => Column::of_field(batch.column(at), own, field, &named),
         None => Ok(Column::nulls()),
     };
-    Ok(Loaded::Table(Arc::new(Batch(schema.fields.iter().map(column).collect::<Result<_, _>>()?))))
+    let table = Batch(schema.fields.iter().map(column).collect::<Result<_, _>>()?);
+    table.check_expansion(batch.num_rows(), file.size, expansion)?;
+    Ok(Loaded::Table(Arc::new(table)))
+}
+
+impl Batch {
+    /// A dictionary or a view stores a value once, but each use of it in a sample is a copy.
+    fn check_expansion(
+        &self,
+        rows: usize,
+        file_size: u64,
+        expansion: Expansion,
+    ) -> Result<(), Fault> {
+        let size = |rows: std::ops::Range<usize>| {
+            let sizes = self.0.iter().map(|column| column.expanded_size(rows.clone(), false));
+            sizes.fold(0, u64::saturating_add)
+        };
+        let total = size(0..rows);
+        if expansion.check(file_size, total).is_ok() {
+            return Ok(());
+        }
+        let batch = total / (rows as u64).div_ceil(TYPICAL_BATCH_ROWS).max(1);
+        expansion
+            .check(file_size, batch)
+            .and_then(|()| {
+                (0..rows).try_for_each(|row| expansion.check(file_size, size(row..row + 1)))
+            })
+            .map_err(|fault| fault.about("with a copy of each repeated value"))
+    }
 }
 
 impl Table for Batch {

@@ -9,7 +9,7 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
 };
-use parquet::basic::{ConvertedType, Type};
+use parquet::basic::{ConvertedType, Encoding, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
 use serde_bytes::ByteBuf;
 
@@ -241,6 +241,8 @@ impl ParquetFile {
                 chunk.compressed_size() as u64,
             );
             self.expansion.check(len, chunk.uncompressed_size() as u64)?;
+            let share = (*slice as f64 / (rows.end - rows.start) as f64).min(1.0);
+            self.expansion.check(self.object.size, (copied_bytes(chunk) * share) as u64)?;
             let range = start..start.saturating_add(len);
             if int96::may_wrap(chunk, self.metadata.schema()) {
                 int96::check_range(&self.object, chunk, range.clone(), rows.end - rows.start)?;
@@ -267,6 +269,20 @@ impl ParquetFile {
             pages,
             knows_place: row == rows.start,
         })
+    }
+}
+
+/// The bytes of a chunk's values, if the decoder makes a copy of each that repeats.
+fn copied_bytes(chunk: &ColumnChunkMetaData) -> f64 {
+    let shares_prefixes = chunk.encodings().any(|encoding| encoding == Encoding::DELTA_BYTE_ARRAY);
+    let width = chunk.column_descr().type_length();
+    match chunk.column_type() {
+        // Narrower ones are numbers.
+        Type::FIXED_LEN_BYTE_ARRAY if width > 32 => f64::from(width) * chunk.num_values() as f64,
+        Type::BYTE_ARRAY if shares_prefixes => {
+            chunk.unencoded_byte_array_data_bytes().unwrap_or(0) as f64
+        }
+        _ => 0.0,
     }
 }
 
@@ -343,7 +359,7 @@ impl Shard for ParquetFile {
                 Some(_) if decoder.row <= rows.start => {}
                 Some(batch) if (start..decoder.row) == rows => {
                     *cursor = Some(decoder);
-                    return loaded(&batch, &self.schema);
+                    return loaded(&batch, &self.schema, &self.object, self.expansion);
                 }
                 _ => {
                     return Err(damaged("a row group does not have the rows that the footer says"));

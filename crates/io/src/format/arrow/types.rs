@@ -150,7 +150,17 @@ pub fn with_views(field: &Arc<Field>) -> Arc<Field> {
     let kind = match field.data_type() {
         DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
         DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
+        // A chunk whose dictionary overflowed would otherwise get a copy of each repeated value.
+        DataType::Dictionary(_, values) => match **values {
+            DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
+            DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
+            _ => return field.clone(),
+        },
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_views).collect()),
+        DataType::List(item) => DataType::List(with_views(item)),
+        DataType::LargeList(item) => DataType::LargeList(with_views(item)),
+        DataType::FixedSizeList(item, len) => DataType::FixedSizeList(with_views(item), *len),
+        DataType::Map(entries, is_sorted) => DataType::Map(with_views(entries), *is_sorted),
         _ => return field.clone(),
     };
     Arc::new(Field::clone(field).with_data_type(kind))
