@@ -66,7 +66,7 @@ def test_paths_may_start_from_the_folder_that_was_opened(tmp_path, web, format):
     assert contents(opened(tmp_path / "ds", format)) == [b"a"] * 40
     remote = opened("gs://ds", format, storage_options=google_options(web))
     assert contents(remote) == [b"a"] * 40
-    with pytest.raises(fl.SampleError, match=r"/ds/data, where relative paths start.*root="):
+    with pytest.raises(fl.SampleError, match=r"paths start from \S*/ds/data; .*root="):
         opened(table, format)[0]
     write_table(tmp_path / f"ds/t.{format}", "img/0.bin")
     assert contents(opened(tmp_path / "ds", format)) == [b"a"] * 41

@@ -174,11 +174,12 @@ fn join(folder: &str, path: &str) -> Result<String, Fault> {
 }
 
 fn missing(path: &str, folders: &[&str]) -> Fault {
+    let files: Vec<_> = folders.iter().map(|folder| format!("{folder}/{path}")).collect();
     Fault::bad_data(format!(
-        "{:?} does not exist in {}, where relative paths start; if they start from a folder \
+        "{}: it does not exist. Relative paths start from {}; if they should start from a folder \
          above, open that folder or a pattern such as \"FOLDER/**/train.parquet\", or pass \
          ReadFile(root=FOLDER)",
-        redact_url(path),
+        files.iter().map(|file| redact_url(file)).collect::<Vec<_>>().join(" or "),
         folders.join(" or ")
     ))
 }
