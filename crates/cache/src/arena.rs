@@ -5,7 +5,6 @@
 //! is overwritten in place only if nobody has it pinned. So a process that dies with a pin costs
 //! only the reuse of that entry's room.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -18,6 +17,7 @@ use feedline_core::PerProcess;
 
 use crate::entry::{Draft, Found, Key, Making};
 use crate::mapping::Mapping;
+use crate::nameless::{Region, Role};
 
 const ALIGNMENT: usize = 64;
 const WORD: usize = size_of::<u64>();
@@ -48,7 +48,7 @@ struct Header {
 
 pub struct Arena {
     map: Mapping,
-    file: File,
+    pub region: Region,
     /// A store into a map cannot fail, so a disk that may fill up is written by calls.
     is_on_disk: bool,
     process: PerProcess<u32>,
@@ -76,33 +76,28 @@ fn lay_out(lens: impl ExactSizeIterator<Item = usize>) -> Vec<Range<usize>> {
 }
 
 impl Arena {
-    /// Lays out an empty `file` for about `entries` entries in `budget` bytes.
-    pub fn create(
-        file: File,
-        budget: u64,
-        entries: u64,
-        is_on_disk: bool,
-    ) -> io::Result<Arc<Self>> {
+    /// An empty one for about `entries` entries in `budget` bytes.
+    pub fn create(role: &Role, budget: u64, entries: u64) -> io::Result<Arc<Self>> {
         let budget = budget.min(LARGEST);
         // A source that grows may bring many more.
         let buckets = entries.max(1 << 14).min(budget / BYTES_PER_TABLE_BYTE / WORD as u64).max(1);
         let table_end = (ALIGNMENT + WORD * buckets as usize).next_multiple_of(ALIGNMENT);
-        file.set_len(budget.max(table_end as u64))?;
-        if is_on_disk {
-            file.write_all_at(&vec![0; table_end], 0)?;
+        let region = Region::create(role.clone(), budget.max(table_end as u64))?;
+        let arena = Self::attach(role, region)?;
+        if arena.is_on_disk {
+            arena.write(0, &vec![0; table_end])?;
         }
-        let arena = Self::attach(file, is_on_disk)?;
         arena.front().buckets.store(buckets, Relaxed);
         arena.front().used.store(table_end as u64, Relaxed);
         Ok(arena)
     }
 
-    /// Uses a file that another process has laid out.
-    pub fn attach(file: File, is_on_disk: bool) -> io::Result<Arc<Self>> {
+    /// Uses a region that another process has laid out.
+    pub fn attach(role: &Role, region: Region) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            map: Mapping::new(&file)?,
-            file,
-            is_on_disk,
+            map: Mapping::new(&region)?,
+            region,
+            is_on_disk: matches!(role, Role::Spill(_)),
             process: PerProcess::new(),
         }))
     }
@@ -207,7 +202,7 @@ impl Arena {
     /// Gets the pages of a new entry, so that storing into them neither faults nor fails.
     fn make_ready(&self, offset: usize, len: usize) -> io::Result<()> {
         if self.is_on_disk {
-            return self.file.write_all_at(&[0; size_of::<Header>()], offset as u64);
+            return self.write(offset, &[0; size_of::<Header>()]);
         }
         self.map.populate(offset..offset + len);
         Ok(())
@@ -230,7 +225,7 @@ impl Arena {
 
     fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         if self.is_on_disk {
-            return self.file.write_all_at(bytes, offset as u64);
+            return self.region.file.write_all_at(bytes, self.region.offset + offset as u64);
         }
         assert!(offset + bytes.len() <= self.map.len);
         // SAFETY: the range is in the map, and belongs to an entry that no other thread can pin.

@@ -1,6 +1,5 @@
 //! What a cache's processes all see: its counts, its one warning, and the choices that were made.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
@@ -11,6 +10,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::Cache;
 use crate::disk::Usage;
 use crate::locks::Locks;
+use crate::nameless::{Region, Role};
 use crate::tier::Level;
 use crate::validation::Validation;
 
@@ -48,6 +48,8 @@ pub struct Notices {
     pub is_hurried: AtomicU64,
     /// How many passes over any data have begun.
     pub passes: AtomicU64,
+    /// The file id, offset and length of the memory tier and of the nameless disk tier.
+    regions: [[AtomicU64; 3]; 2],
     warning_state: AtomicU64,
     warning: [AtomicU8; 1024],
     /// Each has a question's high bits, and one more than its answer.
@@ -65,12 +67,14 @@ pub struct Board {
 }
 
 impl Board {
-    /// Without a usable file, only this process sees it.
-    pub fn new(file: Option<File>) -> Result<Self> {
+    pub const LEN: u64 = size_of::<Notices>() as u64;
+
+    /// Without a usable region, only this process sees it.
+    pub fn new(region: Option<Region>) -> Result<Self> {
         let len = size_of::<Notices>();
-        let shared = file.and_then(|file| {
-            let map = file.set_len(len as u64).and_then(|()| MmapOptions::new().map_raw(&file));
-            Some((map.ok()?, Some(Arc::new(file))))
+        let shared = region.and_then(|region| {
+            let map = MmapOptions::new().offset(region.offset).len(len).map_raw(&*region.file);
+            Some((map.ok()?, Some(region.file)))
         });
         let private = || MmapOptions::new().len(len).map_anon().map(|map| (map.into(), None));
         let (map, file) = shared.map_or_else(private, Ok).map_err(|error| {
@@ -105,6 +109,26 @@ impl std::ops::Deref for UsageOnBoard {
 }
 
 impl Notices {
+    fn region_of(&self, role: &Role) -> &[AtomicU64; 3] {
+        &self.regions[usize::from(matches!(role, Role::Spill(_)))]
+    }
+
+    /// Tells other processes where the tier with `role` lies.
+    pub fn publish_region(&self, role: &Role, region: &Region) {
+        let [file_id, offset, len] = self.region_of(role);
+        offset.store(region.offset, Relaxed);
+        len.store(region.len, Relaxed);
+        file_id.store(region.file_id, Release);
+    }
+
+    /// The region that was published for `role`, if `process` still has it.
+    pub fn find_region(&self, role: &Role, process: u32) -> Option<Region> {
+        let [file_id, offset, len] = self.region_of(role);
+        let file_id = Some(file_id.load(Acquire)).filter(|&id| id != 0)?;
+        let file = role.find_file(process, file_id)?;
+        Some(Region { file, file_id, offset: offset.load(Relaxed), len: len.load(Relaxed) })
+    }
+
     /// Only the first is kept.
     pub fn warn(&self, text: &str) {
         if self.warning_state.compare_exchange(0, BEING_WRITTEN, AcqRel, Acquire).is_ok() {

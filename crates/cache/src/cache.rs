@@ -13,6 +13,7 @@ use crate::arena::Arena;
 use crate::backlog::Backlog;
 use crate::board::Board;
 use crate::disk::{Extent, Folder, Site};
+use crate::nameless::Role;
 use crate::tier::Level;
 use crate::{CacheOptions, CacheStats, Ticket};
 
@@ -52,6 +53,24 @@ pub fn begin_pass() {
     }
 }
 
+/// The arena with `role` that the process of `ticket` has, or else a new one.
+fn open_arena(
+    board: &Board,
+    ticket: Ticket,
+    role: &Role,
+    budget: u64,
+    entries: u64,
+) -> io::Result<Arc<Arena>> {
+    if let Some(region) = board.find_region(role, ticket.process) {
+        return Arena::attach(role, region);
+    }
+    let arena = Arena::create(role, budget, entries)?;
+    if ticket.process == std::process::id() {
+        board.publish_region(role, &arena.region);
+    }
+    Ok(arena)
+}
+
 /// The tiers that one call of `cache` has set up.
 pub struct Cache {
     pub(crate) options: CacheOptions,
@@ -61,7 +80,7 @@ pub struct Cache {
     pub(crate) memory: Option<Arc<Arena>>,
     pub(crate) sites: Vec<(Level, Site)>,
     pub(crate) backlog: PerProcess<Mutex<Backlog<Extent>>>,
-    ticket: Ticket,
+    pub(crate) ticket: Ticket,
     entries: u64,
     spill: OnceLock<Option<Arc<Arena>>>,
 }
@@ -82,13 +101,10 @@ impl Cache {
         if let Some(cache) = ticket.and_then(living) {
             return Ok(cache);
         }
-        let (ticket, file) = ticket
-            .and_then(|ticket| Some((ticket, Some(ticket.find("board")?))))
-            .unwrap_or_else(|| {
-                let ticket = Ticket::fresh();
-                (ticket, ticket.create_in_memory("board").ok())
-            });
-        let (board, mut sites) = (Board::new(file)?, Vec::new());
+        let (ticket, region) = ticket
+            .and_then(|ticket| Some((ticket, Some(ticket.find_board(Board::LEN)?))))
+            .unwrap_or_else(|| Ticket::with_board(Board::LEN));
+        let (board, mut sites) = (Board::new(region)?, Vec::new());
         if options.has_disk(is_automatic) {
             match options.dir.clone().map_or_else(cache_root, Ok).and_then(std::path::absolute) {
                 Ok(dir) => {
@@ -107,11 +123,7 @@ impl Cache {
         let memory = Some(options.memory.unwrap_or(by_default))
             .filter(|&budget| budget > 0)
             .and_then(|budget| {
-                let create =
-                    || Arena::create(ticket.create_in_memory("memory")?, budget, entries, false);
-                let arena =
-                    ticket.find("memory").map_or_else(create, |file| Arena::attach(file, false));
-                arena
+                open_arena(&board, ticket, &Role::Memory, budget, entries)
                     .map_err(|error| board.warn(&format!("nothing is cached in memory: {error}")))
                     .ok()
             });
@@ -196,14 +208,11 @@ impl Cache {
     /// The disk tier of what must not outlive this run: a file with no name.
     pub(crate) fn spill(&self) -> Option<&Arc<Arena>> {
         let open = |site: &Site| {
-            let create = || {
-                let folder = Folder::open(&site.dir)?;
-                let file = self.ticket.create_in(&folder.path, "spill")?;
+            let arena = Folder::open(&site.dir).and_then(|folder| {
                 let budget = site.budget.unwrap_or(folder.free_bytes() / 2) / self.machine.ranks;
-                Arena::create(file, budget, self.entries, true)
-            };
-            let arena =
-                self.ticket.find("spill").map_or_else(create, |file| Arena::attach(file, true));
+                let role = Role::Spill(folder.path);
+                open_arena(&self.board, self.ticket, &role, budget, self.entries)
+            });
             arena.map_err(|error| self.warn_of(&site.dir, &error)).ok()
         };
         self.spill.get_or_init(|| self.site(Level::Disk).and_then(open)).as_ref()

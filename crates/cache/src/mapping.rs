@@ -1,13 +1,14 @@
-//! A shared map of a whole file, placed so that the system can give it huge pages.
+//! A shared map of a region of a file, placed so that the system can give it huge pages.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::AtomicU32;
 
-const HUGE_PAGE: usize = 2 << 20;
+use crate::nameless::Region;
+
+pub const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Mapping {
     /// The addresses that were reserved, of which the file has an aligned part.
@@ -24,17 +25,17 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(file: &File) -> io::Result<Self> {
-        let len = file.metadata()?.len() as usize;
-        let map = |address, len, protection, flags, descriptor| {
+    pub fn new(region: &Region) -> io::Result<Self> {
+        let len = region.len as usize;
+        let map = |address, len, protection, flags, descriptor, offset| {
             // SAFETY: it takes either new addresses, or a part of those that it has just reserved.
-            match unsafe { libc::mmap(address, len, protection, flags, descriptor, 0) } {
+            match unsafe { libc::mmap(address, len, protection, flags, descriptor, offset) } {
                 libc::MAP_FAILED => Err(io::Error::last_os_error()),
                 address => Ok(address),
             }
         };
         let (padded, unused) = (len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANON);
-        let reserved = map(ptr::null_mut(), padded, libc::PROT_NONE, unused, -1)?;
+        let reserved = map(ptr::null_mut(), padded, libc::PROT_NONE, unused, -1, 0)?;
         let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
         let mapping = Self {
             reserved: (reserved, padded),
@@ -44,7 +45,8 @@ impl Mapping {
         };
         let (protection, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        map(start, len, protection, flags, file.as_raw_fd()).map(|_| mapping)
+        let offset = region.offset as libc::off_t;
+        map(start, len, protection, flags, region.file.as_raw_fd(), offset).map(|_| mapping)
     }
 
     /// Gets the memory of `range` at once, which is much quicker than a fault for each page. Ranges

@@ -38,17 +38,12 @@ impl Place {
     }
 }
 
-#[derive(Default)]
-struct Reading {
-    progress: Progress,
-    /// It stays open while the index may grow.
-    file: Option<File>,
-}
-
 pub struct Catalogue {
     pub path: PathBuf,
     places: RwLock<HashMap<u64, Place>>,
-    indexes: Mutex<BTreeMap<u32, Reading>>,
+    indexes: Mutex<BTreeMap<u32, Progress>>,
+    /// The indexes that may still grow.
+    index_files: OpenFiles,
     files: OpenFiles,
     /// When each segment that has been read was last given a new time.
     touched: Mutex<HashMap<u32, u64>>,
@@ -58,8 +53,8 @@ pub struct Catalogue {
 
 impl Catalogue {
     pub fn new(path: PathBuf) -> Self {
-        let (places, indexes, files, touched, wasted) = Default::default();
-        Self { path, places, indexes, files, touched, wasted }
+        let (places, indexes, index_files, files, touched, wasted) = Default::default();
+        Self { path, places, indexes, index_files, files, touched, wasted }
     }
 
     pub fn get(&self, id: u64) -> Option<Place> {
@@ -102,11 +97,7 @@ impl Catalogue {
     /// The segments that may be added to.
     pub fn unsealed(&self) -> Vec<u32> {
         let indexes = lock(&self.indexes);
-        indexes
-            .iter()
-            .filter(|(_, index)| index.progress.is_open())
-            .map(|(&number, _)| number)
-            .collect()
+        indexes.iter().filter(|(_, index)| index.is_open()).map(|(&number, _)| number).collect()
     }
 
     /// Reads what the indexes have gained, and counts their damaged lines. With `relists`, it also
@@ -122,16 +113,19 @@ impl Catalogue {
                 lock(&self.touched).retain(|number, _| is_there(number));
             }
             // Over a network, only opening a file again shows what others have added.
-            numbers.into_iter().for_each(|number| indexes.entry(number).or_default().file = None);
+            self.index_files.retain(|_| false);
+            for number in numbers {
+                indexes.entry(number).or_default();
+            }
         }
         let (mut damaged, mut lines) = (0, Vec::new());
-        for (&number, Reading { progress, file }) in
-            indexes.iter_mut().filter(|(_, index)| !index.progress.is_sealed)
-        {
-            let index =
-                file.take().or_else(|| File::open(segment_path(&self.path, number, "index")).ok());
-            damaged += index.as_ref().map_or(0, |index| progress.read_on(index, &mut lines));
-            *file = index.filter(|_| !progress.is_sealed);
+        for (&number, progress) in indexes.iter_mut().filter(|(_, index)| !index.is_sealed) {
+            let open = || File::open(segment_path(&self.path, number, "index"));
+            let index = self.index_files.get_or_open(number.into(), Reopening::Cheap, open);
+            damaged += index.map_or(0, |index| progress.read_on(&index, &mut lines));
+            if progress.is_sealed {
+                self.index_files.retain(|other| other != u64::from(number));
+            }
             if !lines.is_empty() {
                 self.add(number, &std::mem::take(&mut lines));
             }

@@ -19,6 +19,7 @@ use feedline_core::PerProcess;
 use super::About;
 use super::record::checksum;
 use crate::locks::{Guard, Locks};
+use crate::nameless::pinned_budget;
 use crate::{lock, milliseconds};
 
 pub const ABOUT: &str = "about.json";
@@ -26,6 +27,9 @@ const LEDGER: &str = "ledger";
 const LEDGER_MARK: u64 = u64::from_le_bytes(*b"FLedger\x01");
 /// The name of the lock under which sizes change.
 const SIZES: u64 = 0;
+
+/// The ledgers that this process uses, by their paths.
+static LEDGERS: PerProcess<Mutex<HashMap<PathBuf, Weak<Locks>>>> = PerProcess::new();
 
 pub struct Folder {
     pub path: PathBuf,
@@ -133,22 +137,29 @@ impl Folder {
 
     /// All users of a folder in one process share one descriptor, as its locks need.
     fn locks_of(ledger: PathBuf) -> Arc<Locks> {
-        static OPEN: PerProcess<Mutex<HashMap<PathBuf, Weak<Locks>>>> = PerProcess::new();
-        let mut open = lock(OPEN.get());
+        let mut open = lock(LEDGERS.get());
         open.retain(|_, locks| locks.strong_count() > 0);
-        open.get(&ledger).and_then(Weak::upgrade).filter(|locks| is_linked(locks)).unwrap_or_else(
-            || {
-                let file = private().create(true).open(&ledger).or_else(|_| File::open(&ledger));
-                let locks = Locks::new(file.ok().map(Arc::new));
-                open.insert(ledger, Arc::downgrade(&locks));
-                locks
-            },
-        )
+        let known = open.get(&ledger).and_then(Weak::upgrade);
+        if let Some(locks) = known.filter(|locks| is_linked(locks)) {
+            return locks;
+        }
+        let path = ledger.clone();
+        let reopen = move || private().open(&path).or_else(|_| File::open(&path));
+        let _ = private().create_new(true).open(&ledger);
+        let locks =
+            if ledger.exists() { Locks::pooled(Box::new(reopen)) } else { Locks::new(None) };
+        open.insert(ledger, Arc::downgrade(&locks));
+        locks
+    }
+
+    /// Whether this process uses so many folders that it cannot keep a lock in each.
+    pub fn are_too_many() -> bool {
+        lock(LEDGERS.get()).len() > pinned_budget()
     }
 
     /// Whether someone has deleted the folder, so that it must be opened again.
     pub fn is_gone(&self) -> bool {
-        self.locks.file.is_some() && !is_linked(&self.locks)
+        self.locks.had_file() && !is_linked(&self.locks)
     }
 
     /// The bytes that this user may still write to its disk.
@@ -171,13 +182,13 @@ impl Folder {
     /// `None` if it is new or damaged.
     pub fn ledger(&self) -> Option<Ledger> {
         let mut words = [0u64; 4];
-        self.locks.file.as_ref()?.read_exact_at(bytemuck::bytes_of_mut(&mut words), 0).ok()?;
+        self.locks.file()?.read_exact_at(bytemuck::bytes_of_mut(&mut words), 0).ok()?;
         let ledger = Ledger { used: words[1], changes: words[2] };
         (words == ledger.words()).then_some(ledger)
     }
 
     pub fn write(&self, ledger: Ledger) -> io::Result<()> {
-        match &self.locks.file {
+        match self.locks.file() {
             Some(file) => file.write_all_at(bytemuck::bytes_of(&ledger.words()), 0),
             // This gives the reason why it could not be opened.
             None => private()
@@ -212,7 +223,7 @@ impl Folder {
 }
 
 fn is_linked(locks: &Locks) -> bool {
-    locks.file.as_ref().is_some_and(|file| file.metadata().is_ok_and(|file| file.nlink() > 0))
+    locks.file().is_some_and(|file| file.metadata().is_ok_and(|file| file.nlink() > 0))
 }
 
 impl Ledger {

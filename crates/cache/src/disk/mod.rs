@@ -34,7 +34,7 @@ use self::record::Encoded;
 pub use self::record::Record;
 use self::room::{Horizon, Tenant};
 pub use self::room::{SharedUsage, Usage};
-use self::writer::{OVERHEAD, Writer};
+use self::writer::{Files, OVERHEAD, Writer};
 use crate::entry::{Draft, Found, Key};
 use crate::locks::Locks;
 use crate::{lock, now};
@@ -273,28 +273,35 @@ impl Store {
             .iter()
             .find_map(|own| own.try_lock().ok())
             .unwrap_or_else(|| lock(&self.writers[0]));
-        let Some((writer, offset)) = self.reserve(&mut own, len, may_evict.then_some(oldest))?
+        let Some((number, files, offset)) =
+            self.reserve(&mut own, len, may_evict.then_some(oldest))?
         else {
             return Ok(None);
         };
         let line = Line::new([draft.key.id, draft.key.stamp, draft.making.time, offset, len]);
         if let Err(error) =
-            record.write(&writer.segment, offset).and_then(|()| line.append_to(&writer.index))
+            record.write(&files.segment, offset).and_then(|()| line.append_to(&files.index))
         {
-            let _ = writer.segment.set_len(offset);
+            let _ = files.segment.set_len(offset);
             return Err(error);
         }
-        self.catalogue.add(writer.number, &[line]);
+        self.catalogue.add(number, &[line]);
+        if !self.site.is_shared && Folder::are_too_many() {
+            // A writer's lock keeps the ledger open. The next entry adopts the segment again.
+            self.catch_up();
+            *own = None;
+        }
         Ok(Some(len))
     }
 
-    /// Lengthens a segment by `len`, within the budget. With `oldest`, it may make room.
-    fn reserve<'a>(
+    /// Lengthens a segment by `len`, within the budget, and gives its number, its files and the
+    /// offset. With `oldest`, it may make room.
+    fn reserve(
         &self,
-        own: &'a mut Option<Writer>,
+        own: &mut Option<Writer>,
         len: u64,
         oldest: Option<u64>,
-    ) -> io::Result<Option<(&'a Writer, u64)>> {
+    ) -> io::Result<Option<(u32, Files, u64)>> {
         let mut folder = self.folder();
         if folder.is_gone() {
             folder = Arc::new(Folder::open(&self.site.dir)?);
@@ -322,7 +329,7 @@ impl Store {
             return Ok(None);
         }
         let mut orphans = None;
-        let (writer, offset) = loop {
+        let (writer, files, offset) = loop {
             let writer = match own.take() {
                 Some(writer) => writer,
                 None => {
@@ -339,14 +346,14 @@ impl Store {
                     }
                 }
             };
-            if let Some(offset) = writer.next_offset(len, self.segment_limit())? {
-                break (writer, offset);
+            if let Some((files, offset)) = writer.next_offset(len, self.segment_limit())? {
+                break (writer, files, offset);
             }
         };
         ledger.used += len + LINE;
         self.note(&folder, ledger)?;
-        writer.segment.set_len(offset + len)?;
-        Ok(Some((own.insert(writer), offset)))
+        files.segment.set_len(offset + len)?;
+        Ok(Some((own.insert(writer).number, files, offset)))
     }
 
     /// Makes the collection's folder and its description, unless they are there.

@@ -3,9 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{OpenFiles, Reopening};
 
 use super::catalogue::UNIT;
 use super::folder::{Folder, Ledger, private, segment_path};
@@ -18,9 +20,15 @@ pub const OVERHEAD: u64 = UNIT + 2 * LINE;
 
 pub struct Writer {
     pub number: u32,
-    pub segment: File,
-    pub index: File,
+    collection: PathBuf,
+    pool: OpenFiles,
     _own: Option<Guard>,
+}
+
+/// A writer's files, which stay open for as long as this is held.
+pub struct Files {
+    pub segment: Arc<File>,
+    pub index: Arc<File>,
 }
 
 fn lock_name(collection: &Path, number: u32) -> u64 {
@@ -31,6 +39,18 @@ fn lock_name(collection: &Path, number: u32) -> u64 {
 }
 
 impl Writer {
+    fn new(collection: &Path, number: u32, own: Option<Guard>) -> Self {
+        Self { number, collection: collection.into(), pool: OpenFiles::default(), _own: own }
+    }
+
+    fn files(&self) -> io::Result<Files> {
+        let file = |id, extension| {
+            let open = || private().open(segment_path(&self.collection, self.number, extension));
+            self.pool.get_or_open(id, Reopening::Cheap, open)
+        };
+        Ok(Files { segment: file(0, "segment")?, index: file(1, "index")? })
+    }
+
     /// Needs the lock on sizes.
     pub fn create(folder: &Folder, collection: &Path, ledger: &mut Ledger) -> io::Result<Self> {
         let (number, segment) = loop {
@@ -50,7 +70,7 @@ impl Writer {
             .open(segment_path(collection, number, "index"))?;
         index::begin(&index)?;
         ledger.used += OVERHEAD;
-        Ok(Self { number, segment, index, _own: own })
+        Ok(Self::new(collection, number, own))
     }
 
     /// Goes on with a segment whose writer has ended, so that short runs leave no small files.
@@ -58,9 +78,8 @@ impl Writer {
         let own = folder
             .locks
             .try_take(lock_name(collection, number))
-            .filter(|own| own.excludes_processes)?;
-        let open = |extension| private().open(segment_path(collection, number, extension)).ok();
-        Some(Self { number, segment: open("segment")?, index: open("index")?, _own: Some(own) })
+            .filter(Guard::excludes_processes)?;
+        Some(Self::new(collection, number, Some(own))).filter(|writer| writer.files().is_ok())
     }
 
     /// Deletes at least `excess` bytes from a segment's end, unless someone is writing to it. What
@@ -72,7 +91,8 @@ impl Writer {
         excess: u64,
         ledger: &mut Ledger,
     ) -> io::Result<()> {
-        let Some(old) = Self::adopt(folder, collection, number) else { return Ok(()) };
+        let Some(adopted) = Self::adopt(folder, collection, number) else { return Ok(()) };
+        let old = adopted.files()?;
         let (found, mut lines) = (old.segment.metadata()?, Vec::new());
         Progress::default().read_on(&old.index, &mut lines);
         lines.retain(|line| line.offset + line.len + excess + LINE <= found.len());
@@ -84,6 +104,7 @@ impl Writer {
         let new = Self::create(folder, collection, ledger)?;
         let [from, to] = [number, new.number].map(|n| segment_path(collection, n, "segment"));
         fs::rename(from, to)?;
+        let new = new.files()?;
         lines.iter().chain([&Line::new([0; 5])]).try_for_each(|line| line.append_to(&new.index))?;
         // Cutting is no use of it.
         [old.segment, new.index].iter().try_for_each(|file| file.set_modified(found.modified()?))
@@ -95,13 +116,17 @@ impl Writer {
     }
 
     /// Where the next record goes, unless the segment has been deleted, or is full and now sealed.
-    pub fn next_offset(&self, len: u64, limit: u64) -> io::Result<Option<u64>> {
-        let found = self.segment.metadata()?;
+    pub fn next_offset(&self, len: u64, limit: u64) -> io::Result<Option<(Files, u64)>> {
+        let files = match self.files() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            files => files?,
+        };
+        let found = files.segment.metadata()?;
         let offset = found.len().max(1).next_multiple_of(UNIT);
         if offset > UNIT && offset + len > limit {
-            Line::new([0; 5]).append_to(&self.index)?;
+            Line::new([0; 5]).append_to(&files.index)?;
             return Ok(None);
         }
-        Ok((found.nlink() > 0).then_some(offset))
+        Ok((found.nlink() > 0).then_some((files, offset)))
     }
 }

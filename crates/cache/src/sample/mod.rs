@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 use self::stored::CachedArray;
 use crate::entry::Making;
 use crate::hit::Held;
-use crate::{Claim, Hit, Ticket};
+use crate::{Claim, Hit};
 
 /// Fewer bytes lie in the outline.
 const LEAST_APART: usize = 4 << 10;
@@ -159,7 +159,7 @@ impl<'a> Packed<'a> {
         let parts = self.parts().into_iter().map(Buffer::copy_of).collect::<Result<_, _>>()?;
         Ok(Arc::new(Hit::new(
             Held::Loose(Making { time: 0, cost }, parts),
-            Ticket::fresh().token,
+            crate::nameless::fresh_id(),
             None,
         )))
     }
