@@ -22,6 +22,7 @@ import numpy as np
 _PLAIN = (type(None), bool, int, float, complex, str, range, np.generic, np.dtype)
 _DEEPEST = 32
 _MOST_VALUES = 200_000
+_LONGEST_NAME = 200
 # Of a larger container, array or buffer, only a spread of this size is looked at.
 _MOST_ITEMS = 1000
 _MOST_BYTES = 1 << 20
@@ -65,6 +66,7 @@ class _Walk:
         self._values_left -= 1
         if isinstance(value, _PLAIN):
             self._note(value)
+            self._add_names(value)
         elif id(value) in self._seen:
             self._note("again", self._seen[id(value)][0])
         else:
@@ -80,6 +82,11 @@ class _Walk:
                     self._visit_all(self._parts(value), depth - 1)
                 except Exception:  # Locks, connections and the like are known by their type.
                     self._note("opaque")
+
+    def _add_names(self, value: Any) -> None:
+        """Any string may reach `getattr`, be it a constant, an attribute or an item."""
+        if isinstance(value, str) and len(value) <= _LONGEST_NAME:
+            self._names.update(value.split("."))
 
     def visit_named_members(self) -> None:
         """Visits the members that any code names, including the code of those members."""
@@ -115,11 +122,13 @@ class _Walk:
             if library := _library_of(value.__name__):
                 yield vars(library).get("__version__")
             else:
-                self._add_scope(value, {k: v for k, v in vars(value).items() if k[:2] != "__"})
+                self._add_scope(value, _without_dunders(vars(value)))
         elif kind in (list, tuple, dict):
             yield len(value)
             yield from _spread(value.items() if kind is dict else value)
         elif kind in (set, frozenset):
+            for item in value:
+                self._add_names(item)
             yield sorted(map(ascii, value))
         elif hasattr(kind, "reshape") and hasattr(kind, "tolist"):
             yield from _array_parts(value)
@@ -139,7 +148,10 @@ class _Walk:
         if library := _library_of(function.__globals__.get("__name__")):
             yield vars(library).get("__version__")
             return
-        for name in sorted(set(_global_names(code)) & function.__globals__.keys()):
+        names = set(_global_names(code))
+        if "globals" in names:
+            self._add_scope(function.__globals__, _without_dunders(function.__globals__))
+        for name in sorted(names & function.__globals__.keys()):
             value = function.__globals__[name]
             if type(value) is argparse.Namespace:
                 # Most of a script's arguments, such as the learning rate, are for other code.
@@ -170,6 +182,10 @@ class _Walk:
 
     def _add_scope(self, owner: Any, members: Mapping[str, Any]) -> None:
         self._scopes.setdefault(id(owner), dict(members))
+
+
+def _without_dunders(members: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: member for name, member in members.items() if name[:2] != "__"}
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
