@@ -7,6 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 import feedline as fl
 from cache_support import blobs, counts, decoded, epoch, files_in, size_of
 from feedline import ops
@@ -46,6 +49,17 @@ def test_warmed_remote_shards_serve_an_automatic_cache(web, tmp_path):
     data = fl.open(url).map(fl.pure(lambda sample: time.sleep(0.002) or sample, version=1))
     web.sent.clear()
     assert counts(data, cache=fl.AutoCache(dir=tmp_path / "cache"))[1] == web.bytes_sent() == 0
+
+
+def test_warming_says_why_a_table_of_paths_needs_a_version(photos, tmp_path):
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    shutil.copy(photos / "cat/00.jpg", tmp_path)
+    table = pa.table({"image": pa.array([{"bytes": None, "path": "00.jpg"}], kind)})
+    features = json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})
+    pq.write_table(table.replace_schema_metadata({"huggingface": features}), tmp_path / "a.parquet")
+    warm = (tmp_path / "cache", "warm", tmp_path / "a.parquet", "--op", "DecodeImage")
+    assert "its rows name other files" in cache(*warm, code=2)["error"]
+    assert cache(*warm, "--data-version", "1")["samples"] == 1
 
 
 def test_warming_tells_of_bad_samples_and_of_what_stops_it(photos, tmp_path):

@@ -118,6 +118,13 @@ EDITS = {
     "nested": "K = {k}\ndef step(s): return [change(s, K) for _ in 'a'][0]",
     "arguments": "args = argparse.Namespace(k={k})\ndef step(s): return change(s, args.k)",
     "module": "own = types.ModuleType('own')\nown.k = {k}\ndef step(s): return change(s, own.k)",
+    "getattr": "class C: k = {k}\ndef step(s): return change(s, getattr(C, 'k', 0))",
+    "getattr of a module": """
+        own = types.ModuleType('own')
+        own.G, NAME = {k}, 'G'
+        def step(s): return change(s, getattr(own, NAME))
+    """,
+    "globals()": "K = {k}\ndef step(s): return change(s, globals()['K'])",
     "class attribute": """
         class Step:
             k = {k}
@@ -193,6 +200,67 @@ def test_a_hidden_change_between_epochs_is_seen_by_every_sample(
     for shift in (0, 0, 5, 0):
         monkeypatch.setenv("SHIFT", str(shift))
         assert values(data, **options) == list(range(shift, shift + 60))
+
+
+class Partly:
+    """Only a tenth of it, from `start` on, depends on `part`."""
+
+    def __init__(self, part, start):
+        self.part = part
+        self.changing = range(start, start + 100)
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return {"x": self.part() if index in self.changing else 0.0}
+
+
+@EXECUTORS
+@pytest.mark.parametrize("start", [430, 900])
+def test_randomness_that_starts_late_is_refused_in_the_first_epoch(start, executor):
+    with pytest.raises(fl.SampleError, match="is random"):
+        values(fl.from_python(Partly(random.random, start)).cache(), executor=executor)
+
+
+@EXECUTORS
+@pytest.mark.parametrize("start", [430, 900])
+def test_a_change_to_a_late_tenth_is_found_before_it_is_served(start, executor, monkeypatch):
+    cached = fl.from_python(Partly(lambda: float(os.environ["SHIFT"]), start)).cache()
+    for shift in (1, 2, 3):
+        monkeypatch.setenv("SHIFT", str(shift))
+        assert sum(values(cached, executor=executor)) == 100 * shift
+
+
+def test_each_pass_checks_other_samples():
+    seen = []
+    cached = numbers(1000).map(fl.pure(lambda own: seen.append(int(own["n"])) or own, 1)).cache()
+    passes = []
+    for _ in range(4):
+        seen.clear()
+        epoch(cached, 100, shuffle=False, executor="thread")
+        passes.append(frozenset(seen))
+    assert len(set(passes[1:])) > 1
+    assert all({n // 100 for n in rows} == set(range(10)) for rows in passes)
+
+
+def test_late_rows_of_a_table_are_checked_too(tmp_path, monkeypatch):
+    def late(sample):
+        return {"input_ids": np.full(1, int(os.environ["SHIFT"]) * (sample["n"] >= 360))}
+
+    def late_draw(sample):
+        return {"input_ids": np.full(1, random.randrange(99) * (sample["n"] >= 360))}
+
+    pq.write_table(pa.table({"n": np.arange(400)}), tmp_path / "a.parquet", row_group_size=20)
+    table = fl.open(tmp_path / "a.parquet")
+    data = table.map(fl.pure(late, 1))
+    cached = data.cache()
+    for shift in (1, 2):
+        monkeypatch.setenv("SHIFT", str(shift))
+        for rows in (cached, data.pack_sequences(8, shift_labels=False)):
+            assert sum(row["input_ids"].sum() for row in rows) == 40 * shift
+    with pytest.raises(fl.ArgumentError, match="are random"):
+        table.map(late_draw).pack_sequences(8, shift_labels=False)
 
 
 def test_every_way_to_begin_a_pass_looks_again(monkeypatch):

@@ -284,6 +284,22 @@ impl Collection {
         None
     }
 
+    /// The entry of `key`, without waiting for it, counting it or copying it to another tier.
+    pub fn peek(self: &Arc<Self>, key: Key) -> Option<Arc<Hit>> {
+        let (key, oldest) = (self.salted(key), self.oldest());
+        let tier = self.tiers().iter().find(|tier| tier.has(key, oldest))?;
+        match tier.find(key, oldest) {
+            Found::Entry(held) => {
+                let mut hit = Hit::new(held, key.stamp, Some((self.clone(), tier.level)));
+                hit.is_peeked = true;
+                return Some(Arc::new(hit));
+            }
+            Found::Damaged => _ = self.board().damaged.fetch_add(1, Relaxed),
+            Found::Stale | Found::Nothing => {}
+        }
+        None
+    }
+
     /// Copies `hit` into the `nearer` tiers that want it, and says whether it is sound.
     fn promote(&self, key: Key, hit: &Hit, nearer: &[Tier]) -> bool {
         if nearer.is_empty() {

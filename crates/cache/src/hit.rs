@@ -27,6 +27,8 @@ pub struct Hit {
     pub(crate) origin: Option<(Arc<Collection>, Level)>,
     /// Tells it from every other entry, together with its time.
     pub(crate) stamp: u64,
+    /// Whether it is only compared, and counts as no lookup.
+    pub(crate) is_peeked: bool,
     has_failed: AtomicBool,
     bytes_read: AtomicU64,
     nanoseconds: AtomicU64,
@@ -35,7 +37,7 @@ pub struct Hit {
 impl Hit {
     pub(crate) fn new(held: Held, stamp: u64, origin: Option<(Arc<Collection>, Level)>) -> Self {
         let (has_failed, bytes_read, nanoseconds) = Default::default();
-        Self { held, origin, stamp, has_failed, bytes_read, nanoseconds }
+        Self { held, origin, stamp, is_peeked: false, has_failed, bytes_read, nanoseconds }
     }
 
     /// Whether it has turned out to be of no use. The next lookup will not find it.
@@ -150,7 +152,8 @@ impl Hit {
 
 impl Drop for Hit {
     fn drop(&mut self) {
-        let Some((collection, level)) = self.origin.as_ref().filter(|_| !self.has_failed()) else {
+        let counts = !self.is_peeked && !self.has_failed();
+        let Some((collection, level)) = self.origin.as_ref().filter(|_| counts) else {
             return;
         };
         collection.count(Some(*level), self.bytes_read());

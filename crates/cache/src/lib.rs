@@ -4,6 +4,7 @@
 //! steps. It knows keys and bytes; the engine says what they stand for.
 
 mod arena;
+mod audit;
 mod backlog;
 mod board;
 mod cache;
@@ -29,6 +30,7 @@ mod validation;
 use feedline_core::lock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use audit::{MIN_PROBES, Probe, spread_row};
 pub use cache::{Cache, Machine, begin_pass, page_cache_share};
 pub use choice::Question;
 pub use collection::{Claim, Collection, DISK_READ, Label, Lookup};

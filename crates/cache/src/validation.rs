@@ -1,28 +1,31 @@
 //! Deciding when the results of user code are recomputed and compared with the cache.
 //!
-//! User code can be random, and can change in ways that its identity does not show. So the first
-//! misses are computed more than once, and the first hits of every pass are computed again. The
-//! counts are shared by all processes of a cache.
+//! User code can be random, and can change in ways that its identity does not show. So some
+//! misses are computed more than once, every pass begins with an audit, and some of its hits are
+//! computed again. The counts are shared by all processes of a cache.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::audit::{Audit, PassCount};
 use crate::disk::manage;
 use crate::{Claim, Collection, Hit, now};
 
-/// No hit of a pass is trusted until this many have matched their recomputed samples.
-const CHECKED_HITS: u64 = 8;
+/// No hit of a pass is trusted until this many entries have matched their recomputed samples.
+const CHECKED_HITS: u32 = 8;
 /// After those, hits are checked at this interval, or at this many times a sample's cost.
 const MIN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_INTERVAL_FACTOR: u32 = 100;
 /// Code is deterministic once this many repeated runs have matched. A transform that fires with
 /// probability 0.1 passes them all at most once in 900 times.
 pub const REPEATS: u64 = 64;
+/// After those, about this many later misses are repeated, and at least one in `MAX_REPEAT_GAP`.
+const LATER_REPEATS: u64 = 32;
+const MAX_REPEAT_GAP: u64 = 100;
 /// The time for repeating one sample, without and with a timeout on samples.
 const MAX_REPEAT_TIME: Duration = Duration::from_secs(1);
-const MAX_HURRIED_REPEAT_TIME: Duration = Duration::from_millis(50);
-const COUNT_BITS: u32 = 8;
+pub const MAX_HURRIED_REPEAT_TIME: Duration = Duration::from_millis(50);
 
 /// What has been validated of one collection. All zeros is the initial state.
 #[derive(Default)]
@@ -30,8 +33,9 @@ const COUNT_BITS: u32 = 8;
 pub struct Validation {
     /// The salt of the collection that uses this slot of the board.
     pub owner: AtomicU64,
-    /// The number of a pass, and in the low bits the hits that have matched in it.
-    matched_hits: AtomicU64,
+    pub audit: Audit,
+    matched_hits: PassCount,
+    misses: AtomicU64,
     matched_repeats: AtomicU64,
     /// When the next periodic check is due, in milliseconds since 1970.
     next_check: AtomicU64,
@@ -48,15 +52,12 @@ impl Collection {
         self.label.needs_validation.then(own)
     }
 
-    fn hits_matched_in(&self, state: u64) -> u64 {
-        let is_this_pass = state >> COUNT_BITS == self.board().passes.load(Relaxed);
-        if is_this_pass { state % (1 << COUNT_BITS) } else { 0 }
-    }
-
-    /// Whether the next hit must be compared with a recomputed sample.
-    pub fn wants_check(&self) -> bool {
+    /// Counts a hit, and says whether it must be compared with a recomputed sample.
+    pub fn picks_for_check(&self) -> bool {
+        let pass = self.pass();
         self.validation().is_some_and(|own| {
-            self.hits_matched_in(own.matched_hits.load(Relaxed)) < CHECKED_HITS
+            own.audit.picks_hit(pass, self.label.entries)
+                || own.matched_hits.get(pass) < CHECKED_HITS
                 || now() >= own.next_check.load(Relaxed)
         })
     }
@@ -64,10 +65,7 @@ impl Collection {
     /// Records that `hit` equals its recomputed sample.
     pub fn confirm(&self, hit: &Hit) {
         let Some(own) = self.validation() else { return };
-        let pass = self.board().passes.load(Relaxed);
-        let count =
-            |state| Some(pass << COUNT_BITS | CHECKED_HITS.min(self.hits_matched_in(state) + 1));
-        let _ = own.matched_hits.fetch_update(Relaxed, Relaxed, count);
+        own.matched_hits.increment(self.pass());
         let interval = hit.making().cost.saturating_mul(CHECK_INTERVAL_FACTOR);
         let interval = interval.max(MIN_CHECK_INTERVAL).as_millis() as u64;
         own.next_check.store(now().saturating_add(interval), Relaxed);
@@ -77,14 +75,26 @@ impl Collection {
     pub fn refute(&self, hit: &Hit) {
         hit.reject();
         // Another worker may have found the same change already.
-        if self.validation().is_some_and(|own| hit.making().time >= own.valid_since.load(Relaxed)) {
+        if !self.has_discarded(hit) {
             self.discard_entries();
         }
+    }
+
+    /// Whether `hit` is from before the latest change of the code that has been found.
+    pub fn has_discarded(&self, hit: &Hit) -> bool {
+        self.validation().is_some_and(|own| hit.making().time < own.valid_since.load(Relaxed))
     }
 
     /// Whether it is still unknown if the code is deterministic.
     pub fn wants_repeats(&self) -> bool {
         self.validation().is_some_and(|own| own.matched_repeats.load(Relaxed) < REPEATS)
+    }
+
+    /// Counts a miss, and says whether it is to be computed more than once.
+    pub fn picks_for_repeat(&self) -> bool {
+        let gap = (self.label.entries / LATER_REPEATS).clamp(1, MAX_REPEAT_GAP);
+        let is_turn = |own: &Validation| own.misses.fetch_add(1, Relaxed) % gap == gap - 1;
+        self.validation().is_some_and(is_turn) || self.wants_repeats()
     }
 
     /// Records that a repeated run gave the same result.

@@ -5,7 +5,7 @@ use std::slice;
 use std::sync::Arc;
 
 use feedline_cache::{Cache, CacheOptions, CacheStats, Machine, Ticket};
-use feedline_core::{Access, Progress, Result};
+use feedline_core::{Access, Progress, Result, Source};
 
 use super::Dataset;
 use crate::machine;
@@ -42,6 +42,25 @@ pub fn new_cache(
         },
         ticket,
     )
+}
+
+/// Why a change of `source` could go unseen.
+fn why_unversioned(source: &dyn Source) -> &'static str {
+    match (&*source.summary().format, source.is_remote()) {
+        ("sql", _) => "a database does not say when its rows change",
+        ("parquet" | "arrow", false) => {
+            "its rows name other files by their paths, and a change to those would not be seen"
+        }
+        ("parquet" | "arrow", true) => {
+            "its rows name other files by their paths, or its server sends neither an ETag nor a \
+             modification time, so a change would not be seen"
+        }
+        ("coco", true) => "a change to its remote images would not be seen",
+        (_, true) => {
+            "its server sends neither an ETag nor a modification time, so a change would not be seen"
+        }
+        (_, false) => "it is read as arrays, in which a change would not be seen",
+    }
 }
 
 impl Dataset {
@@ -84,7 +103,8 @@ impl Dataset {
         })
     }
 
-    pub(super) fn shares(&self) -> Vec<Share> {
+    /// For each branch, the indices that it has among an even spread of the dataset's.
+    pub(super) fn indices_by_branch(&self) -> Vec<Vec<u64>> {
         let (len, programs) = (self.len(), &self.pipeline.programs);
         let probes = len.min(PROBES + PROBES_PER_BRANCH * programs.len() as u64);
         let mut found = vec![Vec::new(); programs.len()];
@@ -93,6 +113,13 @@ impl Dataset {
         {
             found[self.locate(index).branch].push(index);
         }
+        found
+    }
+
+    fn shares(&self) -> Vec<Share> {
+        let (len, programs) = (self.len(), &self.pipeline.programs);
+        let found = self.indices_by_branch();
+        let probes: usize = found.iter().map(Vec::len).sum();
         let mut places = HashMap::<String, usize>::new();
         let share = |(branch, indices): (usize, Vec<u64>)| {
             let (source, fraction) =
@@ -141,12 +168,18 @@ impl Dataset {
         self.caches.iter().filter_map(|cache| cache.take_warning())
     }
 
-    /// Notes that its caches were filled on purpose, and says whether they outlive this process.
+    /// Notes that its caches were filled on purpose. If they cannot outlive this process, it says why.
     #[doc(hidden)]
-    pub fn mark_as_warmed(&self) -> bool {
-        let marks = || self.pipeline.programs.iter().flat_map(|program| program.marks());
-        marks().for_each(|mark| mark.collection.mark_as_warmed());
-        marks().all(|mark| mark.collection.label().persists)
+    pub fn mark_as_warmed(&self) -> std::result::Result<(), &'static str> {
+        for program in &self.pipeline.programs {
+            for mark in program.marks() {
+                if !mark.collection.label().persists {
+                    return Err(why_unversioned(&*program.branch.source));
+                }
+                mark.collection.mark_as_warmed();
+            }
+        }
+        Ok(())
     }
 
     /// Where each branch is cached, in words.

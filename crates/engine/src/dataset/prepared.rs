@@ -4,13 +4,14 @@
 //! the dataset's version, a checksum of the table, and a mark that ends in the format's version. It
 //! gets its name only when it is whole. One that does not match is made again.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, FileTimes};
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use feedline_cache::REPEATS;
+use feedline_cache::{MIN_PROBES, REPEATS, spread_row};
 use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
 use feedline_core::{Error, Progress, Result, Step, cache_folder, lock_file, scratch_file};
 use serde::Serialize;
@@ -143,16 +144,26 @@ impl Dataset {
         Ok(())
     }
 
-    /// A few samples of each branch that are cheap to read, if there is any user code.
+    /// A few samples from all over each branch, if there is any user code. They are the same in
+    /// every run, since they go into a version.
     fn examples(&self) -> Vec<Located> {
-        let shares = if self.has_callables() { self.shares() } else { Vec::new() };
+        let by_branch = if self.has_callables() { self.indices_by_branch() } else { Vec::new() };
         let mut examples = Vec::new();
-        for (branch, share) in shares.into_iter().enumerate() {
-            examples.extend(share.examples.into_iter().map(|row| Located {
-                branch,
-                row,
-                occurrence: 0,
-            }));
+        for (branch, known) in by_branch.into_iter().enumerate() {
+            let count = known.len() as u64;
+            let places = self.pipeline.programs[branch].affordable_reads().clamp(1, MIN_PROBES);
+            // Where few places can be reached, each gives several neighbouring rows.
+            let rows_at = |place| {
+                let first = known[spread_row(place, 0, count) as usize];
+                (first..self.len()).take((MIN_PROBES / places) as usize)
+            };
+            let indices: BTreeSet<u64> = match count <= places {
+                true => known.iter().copied().collect(),
+                false => (0..places).flat_map(rows_at).collect(),
+            };
+            let located = indices.into_iter().map(|index| self.locate(index));
+            let own = located.filter(|at| at.branch == branch);
+            examples.extend(own.map(|at| Located { occurrence: 0, ..at }));
         }
         examples
     }

@@ -53,11 +53,12 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
             "this data is read into memory whole; give --recipe or --op".into(),
         ));
     }
-    if !dataset.mark_as_warmed() {
-        return Err(Error::Argument(
-            "its files have no versions, so changes could not be seen; pass --data-version".into(),
-        ));
-    }
+    dataset.mark_as_warmed().map_err(|why| {
+        Error::Argument(format!(
+            "this data cannot be cached across runs: {why}; pass --data-version here and the same \
+             version= to the cache in training, and change both whenever the data changes"
+        ))
+    })?;
     let progress = Progress::default();
     let spinner = spinner(
         &format!("caching: {{count}} of {} samples", dataset.len()),

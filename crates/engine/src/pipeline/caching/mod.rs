@@ -1,5 +1,6 @@
 //! The places in a branch at which samples are cached, and making a sample by way of them.
 
+mod audit;
 mod auto;
 mod explain;
 mod mark;
@@ -49,6 +50,8 @@ enum Setback {
 enum Action {
     Pass,
     Store(Claim),
+    /// It is stored if computing it again gives the same.
+    RepeatAndStore(Claim),
     /// The result is compared with a hit, which has this digest.
     Check(Arc<Hit>, u128),
 }
@@ -254,7 +257,7 @@ impl Program {
         {}
         let may_start_again = ahead
             .iter()
-            .any(|(stop, own)| matches!(own, Action::Check(..)) || stop.wants_repeats());
+            .any(|(_, own)| matches!(own, Action::Check(..) | Action::RepeatAndStore(_)));
         let mut files = Vec::new();
         match (passed.last().zip(hit.as_ref()), input) {
             (Some((stop, hit)), input) => {
@@ -271,12 +274,9 @@ impl Program {
             ahead.iter().any(|(stop, _)| !stop.mark.collection.cache().options().vouches());
         let (seed, mut rest) =
             (cx.sample_seed, passed.last().map_or(&self.whole, |stop| &stop.rest));
-        cx.files_read = Some(FilesRead { asks_servers, files });
-        cx.may_crop_later = self.may_bypass();
-        cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
+        self.begin_cached_steps(key, FilesRead { asks_servers, files }, cx);
         for (stop, action) in ahead {
-            let repeats =
-                may_start_again && matches!(action, Action::Store(_)) && stop.wants_repeats();
+            let repeats = matches!(action, Action::RepeatAndStore(_));
             let snapshot = if repeats { stop.snapshot(row).map_err(setback)? } else { None };
             stop.before.run(row, cx, None).map_err(|fault| match setback(fault) {
                 Setback::Final(fault) if fault.is_bad_data() && stop.before.hops.is_empty() => {
@@ -287,7 +287,7 @@ impl Program {
             cx.enter(stop.timer);
             match action {
                 Action::Pass => {}
-                Action::Store(mut claim) => {
+                Action::Store(mut claim) | Action::RepeatAndStore(mut claim) => {
                     hit.iter().for_each(|hit| claim.expire_with(hit));
                     stop.store(claim, row, snapshot.as_ref(), cx)?;
                 }
@@ -305,6 +305,13 @@ impl Program {
         Ok(())
     }
 
+    /// Sets up `cx` for steps whose results go into a cache, and so are the same in every epoch.
+    fn begin_cached_steps(&self, key: RowKey, files: FilesRead, cx: &mut Context) {
+        cx.files_read = Some(files);
+        cx.may_crop_later = self.may_bypass();
+        cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
+    }
+
     /// The last hit that can be trusted, and an action for each later stop, the last one first.
     fn look_up(
         &self,
@@ -315,7 +322,7 @@ impl Program {
         let mut actions = Vec::new();
         // A check is of no use if it starts from an unchecked entry of an earlier cache.
         let mut is_checking = false;
-        for stop in stops.iter().rev() {
+        for (at, stop) in stops.iter().enumerate().rev() {
             cx.enter(stop.timer);
             let collection = &stop.mark.collection;
             let is_random = collection.is_random();
@@ -328,11 +335,25 @@ impl Program {
             let hit = match lookup {
                 Lookup::Hit(hit) => hit,
                 Lookup::Miss(claim) => {
-                    actions.push(claim.map_or(Action::Pass, Action::Store));
+                    actions.push(match claim {
+                        Some(claim) if stop.picks_for_repeat() => Action::RepeatAndStore(claim),
+                        claim => claim.map_or(Action::Pass, Action::Store),
+                    });
                     continue;
                 }
             };
-            if !(collection.label().needs_validation && (is_checking || collection.wants_check())) {
+            if !collection.label().needs_validation {
+                return Ok((actions, Some(hit)));
+            }
+            if !is_checking && collection.wants_audit() {
+                self.audit(&stops[..=at], &hit, cx).map_err(Setback::Final)?;
+                cx.lap(stop.timer);
+            }
+            if collection.has_discarded(&hit) {
+                hit.reject();
+                return Err(Setback::LookAgain);
+            }
+            if !(is_checking || collection.picks_for_check()) {
                 return Ok((actions, Some(hit)));
             }
             is_checking = true;

@@ -43,9 +43,9 @@ impl Row {
 }
 
 impl Stop {
-    /// Whether its own callables have yet to prove deterministic.
-    pub fn wants_repeats(&self) -> bool {
-        !self.before.hops.is_empty() && self.mark.collection.wants_repeats()
+    /// Counts a miss, and says whether its own callables are to run more than once for it.
+    pub(super) fn picks_for_repeat(&self) -> bool {
+        !self.before.hops.is_empty() && self.mark.collection.picks_for_repeat()
     }
 
     /// A copy of the input of the steps before it, which they cannot change.
@@ -112,7 +112,7 @@ impl Stop {
     ) -> Result<bool, Fault> {
         let collection = &self.mark.collection;
         let expected = first.digest();
-        for repeat in (0..repeats).take_while(|_| collection.wants_repeats()) {
+        for repeat in (0..repeats).take_while(|&repeat| repeat == 0 || collection.wants_repeats()) {
             let Some(mut row) = input.restore()? else { break };
             let mut again = Context::default();
             again.stage = cx.stage.clone();
