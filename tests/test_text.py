@@ -311,7 +311,7 @@ def test_tokens_are_kept_until_the_data_or_the_tokenizer_changes(tmp_path):
 
     assert packed() == packed() == trained().encode("some words").ids
     # Only the check for edits has run.
-    assert len(calls.read_text()) == 8
+    assert len(calls.read_text()) == 16
     write_lines(path, ["other text"])
     assert packed() == trained().encode("other text").ids
     earlier = fl.open(path).map(watch, ops.Tokenize(tmp_path))
