@@ -56,6 +56,11 @@ impl Hit {
     }
 
     pub(crate) fn fail(&self, is_damaged: bool) -> Lost {
+        // The sample's own lookup counts and forgets the entry.
+        if self.is_peeked {
+            self.has_failed.store(true, Relaxed);
+            return Lost;
+        }
         match &self.held {
             Held::Resident(resident) => resident.forget(),
             Held::Filed(filed) => filed.forget(),
