@@ -125,8 +125,8 @@ def test_a_killed_pack_goes_on_where_it_was(tmp_path, store, request):
     attempt(1400, -9)
     assert fl.gc(destination, storage_options=options)["unfinished_bytes"] > 0
     write_table(source, 500, start=2000)
-    # Eight samples show whether the step has changed.
-    assert attempt(-1, 0) == "." * 508 + "0\n"
+    # 16 samples show whether the step has changed.
+    assert attempt(-1, 0) == "." * 516 + "0\n"
     assert ids(fl.open(destination, storage_options=options)) == [*range(1000), *range(2000, 2500)]
     write_table(source, 500, start=3000)
     attempt(3400, -9)
