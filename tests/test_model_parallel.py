@@ -91,6 +91,7 @@ def test_a_group_or_a_mesh_says_which_ranks_are_data_parallel():
         for options, message in [
             ({"group": mesh}, "one-dimensional DeviceMesh"),
             ({"group": dist.new_group([0, 1])}, "rank 6 is not in the group"),
+            ({"group": mesh_of(dp=2, tp=4)["tp"]}, "'tp' is a model-parallel one"),
             ({"group": "dp"}, "a process group or a DeviceMesh, not str"),
             ({"group": mesh["rows"], "rank": 0}, "not both"),
         ]:

@@ -94,8 +94,10 @@ import json, signal
 def visit(sample):
     os.write(1, b".")
     if sample["id"] == int(os.environ["FATAL"]):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(job, signal.SIGKILL)
+        time.sleep(60)
     return sample
+job = os.getpid()
 data = fl.open(sys.argv[1]).map(fl.pure(visit, version=1))
 options = {"storage_options": json.loads(sys.argv[3]), "append": True}
 report = fl.pack(data, sys.argv[2], shards=4, by="hash", key="id", **options)
@@ -221,7 +223,9 @@ def test_of_writers_at_once_only_one_commits(tmp_path, store, request):
             source = fl.from_python(Items(1, lambda _: started.wait(60)))
             source = source.map(fl.pure(lambda _: {"id": 4 * round + number}))
             try:
-                return fl.pack(source, out, append=True, key="id", **options)["revision"]
+                return fl.pack(source, out, append=True, key="id", executor="thread", **options)[
+                    "revision"
+                ]
             except fl.SourceError as error:
                 return str(error)
 

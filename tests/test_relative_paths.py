@@ -85,6 +85,7 @@ def test_the_table_is_known_in_workers_and_after_caches(tmp_path, executor):
     table = fl.open(own_files(tmp_path, ["ds", "ds/more"]))
     read = ops.ReadFile(field="path")
     each = [table.map(dict, read), table.cache().map(read), table.map(read).cache()]
+    each += [table.map(read, fl.pure(dict, version=1)).cache()]
     for data in each * 2:
         with fl.Loader(data, 2, shuffle=False, executor=executor, workers=1) as loader:
             assert [list(batch["path"]) for batch in loader] == [[b"ds", b"ds/more"]]

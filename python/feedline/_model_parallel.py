@@ -99,6 +99,10 @@ def _groups_of(mesh: Any) -> list[Any]:
     return list(getattr(root, "_pg_registry", {}).values())
 
 
+def is_model_dimension(name: str) -> bool:
+    return _plain(name) in _MODEL
+
+
 def _plain(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 

@@ -132,6 +132,12 @@ def _process_group(group: Any) -> Any:
                 f"group= requires a one-dimensional DeviceMesh, but this one has {group.ndim} "
                 "dimensions; pass its data-parallel one, as in mesh['dp']"
             )
+        from feedline._model_parallel import is_model_dimension
+
+        if is_model_dimension(name := (group.mesh_dim_names or [""])[0]):
+            raise ArgumentError(
+                f"group= requires the data-parallel dimension, but {name!r} is a model-parallel one"
+            )
         is_member = group.get_coordinate() is not None
         group = group.get_group() if is_member else dist.GroupMember.NON_GROUP_MEMBER
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:

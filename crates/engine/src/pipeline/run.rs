@@ -83,7 +83,7 @@ impl Program {
     }
 
     #[inline]
-    fn set_table_folder(&self, row: u64, cx: &mut Context) {
+    pub(super) fn set_table_folder(&self, row: u64, cx: &mut Context) {
         if self.reads_files {
             cx.table_folder = self.branch.source.table_folder(row).map(Into::into);
         }

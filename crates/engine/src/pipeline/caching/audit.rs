@@ -36,6 +36,7 @@ impl Program {
         number: u64,
         cx: &mut Context,
     ) -> Result<Probe, Fault> {
+        self.set_table_folder(number, cx);
         let (source, input, mut row) =
             (&*self.branch.source, Input::Unread(number), Row::default());
         let Ok(key) = self.key_of(number) else { return Ok(Probe::Absent) };

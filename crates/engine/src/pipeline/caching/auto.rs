@@ -285,6 +285,7 @@ impl Program {
                 (packed.to_hit(Duration::from_secs_f64(cost))?, packed.bytes() as f64);
             let (mut again, mut other) = (Context::default(), Row::default());
             again.sample_seed = cx.sample_seed;
+            again.table_folder.clone_from(&cx.table_folder);
             let mut bytes_read = 0;
             let rest = timed_as_in_later_epochs(&mut again, |cx| {
                 let before = entry.bytes_read();

@@ -116,6 +116,7 @@ impl Stop {
             let Some(mut row) = input.restore()? else { break };
             let mut again = Context::default();
             again.stage = cx.stage.clone();
+            again.table_folder.clone_from(&cx.table_folder);
             // The first run had no seed. This also exposes code that derives its draws from one.
             again.sample_seed = combine(cx.sample_seed, repeat);
             match self.before.run_with(false, &mut row, &mut again, None) {
