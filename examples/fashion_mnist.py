@@ -63,7 +63,9 @@ def train(args: argparse.Namespace) -> None:
     test_data = fl.open(folder / "t10k-images-idx3-ubyte.gz").map(normalize)
     # Each loader finds its rank from torch.distributed.
     order = {"shuffle": True, "seed": args.seed, "in_order": not args.out_of_order}
-    loader = fl.Loader(train_data, GLOBAL_BATCH // ranks, output="torch", **order)
+    # The only Python code is `delay`, which is thread-safe, and threads are added while it waits.
+    options = {"output": "torch", "executor": "thread", **order}
+    loader = fl.Loader(train_data, GLOBAL_BATCH // ranks, **options)
     test_loader = fl.Loader(test_data, 500, output="torch")
 
     torch.manual_seed(args.seed)

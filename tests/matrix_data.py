@@ -138,6 +138,7 @@ class Sources(contextlib.ExitStack):
                     return f"decode('{value.hex()}', 'hex')"
                 return "NULL" if value is None else f"'{value}'"
 
+            database.run(f"DROP TABLE IF EXISTS {table}")
             for at in range(0, COUNT, 20):
                 values = ", ".join(f"({r['n']}, {literal(r[payload])})" for r in rows[at : at + 20])
                 start = f"INSERT INTO {table}" if at else f"CREATE TABLE {table} (n, {payload}) AS"

@@ -3,6 +3,7 @@
 import errno
 import functools
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -180,7 +181,7 @@ def test_an_exception_names_its_sample_and_keeps_its_traceback():
     error = caught.value
     assert (error.key, error.index, error.op) == ("2", 2, "invert")
     assert isinstance(error.__cause__, ZeroDivisionError)
-    assert error.__cause__.__traceback__.tb_next.tb_frame.f_code is invert.__code__
+    assert traceback.extract_tb(error.__cause__.__traceback__)[-1].name == "invert"
     (batch,) = on_threads(numbers(5).map(invert), 5, on_error="replace")
     assert batch.valid.tolist() == [True, True, False, True, True]
 

@@ -79,7 +79,8 @@ def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, 
         (["--gpus", "1", "--gpu-price", "nan"], "write a number"),
         (["--batch-size", "0"], "batch_size must be at least 1"),
         (["--html", "/dev/null/r.html"], "cannot write the page"),
-        (["--baseline", "/dev/null"], "not what `feedline doctor --json` prints"),
+        (["--baseline", "/dev/null"], "it is a device, not a regular file"),
+        (["--baseline", __file__], "not what `feedline doctor --json` prints"),
     ],
 )
 def test_bad_arguments_are_named(photos, options, message):

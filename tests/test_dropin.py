@@ -400,11 +400,11 @@ def test_without_workers_the_training_loops_generators_are_left_alone():
 
 
 @pytest.mark.parametrize("generator", [np.random.default_rng(), random.Random(), torch.Generator()])
-def test_a_generator_that_the_dataset_holds_is_warned_of(generator):
-    dataset = Numbers()
+def test_a_generator_that_an_iterable_holds_is_warned_of(generator):
+    dataset = data.ChainDataset([])
     dataset.transforms = [Cut(generator)]
-    with pytest.warns(UserWarning, match=r"dataset.dataset.transforms\[0\].name is a random"):
-        iter(DataLoader(data.Subset(dataset, [0]), num_workers=1))
+    with pytest.warns(UserWarning, match=r"dataset.transforms\[0\].name is a random"):
+        iter(DataLoader(dataset, num_workers=1))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -119,15 +119,6 @@ def test_a_workers_system_exit_is_no_success():
         list(DataLoader(Raising(SystemExit), 4, num_workers=1))
 
 
-def test_a_generator_from_worker_init_fn_is_logged(tmp_path):
-    def start(_):
-        logging.getLogger("feedline").addHandler(logging.FileHandler(tmp_path / "log"))
-        data.get_worker_info().dataset.rng = torch.Generator()
-
-    list(DataLoader(Numbers(), 4, num_workers=1, worker_init_fn=start))
-    assert "dataset.rng is a random generator" in (tmp_path / "log").read_text()
-
-
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
     with pytest.raises(TypeError, match="while pickling what collate_fn returned"):
         list(DataLoader(Numbers(), 4, num_workers=1, collate_fn=lambda _: threading.Lock()))

@@ -130,6 +130,7 @@ def test_blocks_in_little_memory_another_batch_size_and_a_fork(tmp_path, caplog)
     table = pa.table({"n": range(400), "blob": [rng.bytes(20_000) for _ in range(400)]})
     pq.write_table(table, tmp_path / "data.parquet", row_group_size=10)
     data, options = fl.open(tmp_path / "data.parquet").map(sleeping(0)), {"memory": "16MB"}
+    options["prefetch_next_epoch"] = True
     local = fl.Loader(data, 100, shuffle=True, **options)
     with fl.Loader(data, 100, shuffle=True, workers=0, executor=ONE, **options) as loader:
         assert epochs(loader) == epochs(local)
@@ -240,7 +241,9 @@ def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplo
     workers = Workers(max=1, options={"resources": {"extra": 1}})
     with (
         extra_node(ray_cluster, env_vars={"BROKEN": "1"}) as node,
-        fl.Loader(numbers(500).map(step), 10, workers=0, executor=workers) as loader,
+        fl.Loader(
+            numbers(500).map(step), 10, workers=0, executor=workers, prefetch_next_epoch=True
+        ) as loader,
     ):
         assert [n for batch in loader for n in batch["n"]] == list(range(500))
         assert remote(loader)["lost"] == 1
@@ -262,7 +265,7 @@ def test_a_second_epoch_fetches_next_to_nothing_again(web, tmp_path, monkeypatch
     # The window is too small for the blocks that are read ahead to stand in for the cache.
     shuffle = fl.BlockShuffle(window="3MB") if layout == "shards" else True
     options = {"shuffle": shuffle, "prefetch_next_epoch": False}
-    expected = epochs(fl.Loader(data, 20, workers=32, **options), 2)
+    expected = epochs(fl.Loader(data, 20, workers=32, executor="thread", **options), 2)
     cache = fl.AutoCache(memory="100MB", disk=0)
     workers = Workers(min=3, max=3)
     with fl.Loader(data, 20, cache=cache, workers=0, executor=workers, **options) as loader:

@@ -1,5 +1,6 @@
 """Code that is right under torch's DataLoader is right by default, wherever it is called."""
 
+import dataclasses
 import multiprocessing
 import os
 import random
@@ -293,6 +294,16 @@ def test_a_job_names_what_cannot_leave_its_process_and_threads_take_it():
     with pytest.raises(fl.SampleError, match=r"must be picklable.*executor='thread'"):
         data.statistics(skip_bad=True)
     assert data.statistics(executor="thread").samples == 4
+
+
+def test_objects_of_a_local_class_leave_their_worker():
+    @dataclasses.dataclass
+    class Note:
+        number: int
+
+    data = numbers(4).map(lambda sample: {"note": Note(sample["n"])})
+    assert next(iter(fl.Loader(data, 4)))["note"] == [Note(n) for n in range(4)]
+    assert len(data.filter(lambda sample: sample["note"] == Note(2))) == 1
 
 
 def test_a_job_reports_a_worker_that_dies():

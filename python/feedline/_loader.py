@@ -277,8 +277,7 @@ class Loader:
         # Lightning makes a new loader after a checkpoint or a reload, and calls no set_epoch.
         if (epoch := _lightning.starting_epoch()) is not None and epoch > self.epoch:
             self.set_epoch(epoch)
-        if not isinstance(self._dataset, Stream):
-            check_lengths(self._dataset)
+        check_lengths(self._dataset)
         self._ranks.check(self.rank, self.world_size, self.epoch)
         started = time.perf_counter()
         if self._is_fresh and isinstance(self._native, _native.Loader):

@@ -46,7 +46,7 @@ def unpack(parts: Sequence[Part]) -> Any:
 
 def dump_object(value: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, 5).dump(value)
+    _ForkPickler(file, 5).dump(value)
     return file.getvalue()
 
 
@@ -94,6 +94,25 @@ class _Pickler(pickle.Pickler):
         array = numbers.shape, numbers.dtype.char, pickle.PickleBuffer(numbers)
         is_plain = not (view or axes or attributes) and kind is torch.Tensor
         return _tensor, (array,) if is_plain else (array, view, axes, kind, attributes)
+
+
+class _ForkPickler(_Pickler):
+    """A class from within a function has no name to import, but a fork leaves it where it was."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            return _local_class, (id(value), value.__qualname__)
+        return super().reducer_override(value)
+
+
+@functools.lru_cache(64)
+def _local_class(address: int, name: str) -> type:
+    for kind in _family(object):
+        if id(kind) == address and kind.__qualname__ == name:
+            return kind
+    raise pickle.UnpicklingError(
+        f"the class {name} exists only in another process; define it at the top of a module"
+    )
 
 
 def _reduce_sparse(tensor: Any) -> Any:
@@ -166,7 +185,7 @@ def load_exception(data: bytes) -> BaseException:
     return error
 
 
-def _family(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+def _family(kind: type) -> Iterator[Any]:
     yield kind
     for child in type.__subclasses__(kind):
         yield from _family(child)

@@ -42,6 +42,7 @@ class Stream(Dataset):
         self.has_steps = any(method == "map" for method, _ in edits)
         self._template = self.over(Shelf())
         self._native: _native.Dataset = self._template._native
+        self._parents, self._callbacks = [], []
 
     def over(self, shelf: Shelf) -> Dataset:
         """The same steps, on the items of `shelf`."""

@@ -73,9 +73,10 @@ __all__ = [
 class ReadFile(Op):
     """Replaces a path or a URL by the bytes of its file, and so each frame of a video.
 
-    A relative path starts from the folder of the table that has it, or for data that was not opened
-    from files, from the working directory. A local table may name any local file, and a remote one
-    only files in its own folder. Any other place needs `root` or `allow`.
+    A relative path starts from the folder of the table that has it, or from the folder that was
+    opened. It is an error if both have such a file. For data that was not opened from files, it
+    starts from the working directory. A local table may name any local file, and a remote one only
+    files in the dataset's folder. Any other place needs `root` or `allow`.
 
     Args:
         field: The field with the path. By default the only string, or the one named like `path`.
