@@ -378,10 +378,10 @@ import signal
 def visit(sample):
     os.write(1, b".")
     if sample["text"].startswith(os.environ["FATAL"]):
-        os.kill(job, signal.SIGKILL)
+        os.kill(int(os.environ["JOB"]), signal.SIGKILL)
         time.sleep(60)
     return sample
-job = os.getpid()
+os.environ["JOB"] = str(os.getpid())
 data = fl.open(sys.argv[1]).map(fl.pure(visit, version=1))
 if sys.argv[2] == "dedup":
     print(fl.dedup(data, sys.argv[3])["duplicates"])

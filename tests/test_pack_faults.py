@@ -94,10 +94,10 @@ import json, signal
 def visit(sample):
     os.write(1, b".")
     if sample["id"] == int(os.environ["FATAL"]):
-        os.kill(job, signal.SIGKILL)
+        os.kill(int(os.environ["JOB"]), signal.SIGKILL)
         time.sleep(60)
     return sample
-job = os.getpid()
+os.environ["JOB"] = str(os.getpid())
 data = fl.open(sys.argv[1]).map(fl.pure(visit, version=1))
 options = {"storage_options": json.loads(sys.argv[3]), "append": True}
 report = fl.pack(data, sys.argv[2], shards=4, by="hash", key="id", **options)
