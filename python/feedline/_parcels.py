@@ -7,7 +7,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from feedline import _native
 
 Part = NDArray[np.uint8]
+_T = TypeVar("_T")
 
 # Smaller arrays stay within the outline. The engine puts larger parts in shared memory.
 LEAST_APART = 32 << 10
@@ -185,7 +186,7 @@ def load_exception(data: bytes) -> BaseException:
     return error
 
 
-def _family(kind: type) -> Iterator[Any]:
+def _family(kind: type[_T]) -> Iterator[type[_T]]:
     yield kind
     for child in type.__subclasses__(kind):
         yield from _family(child)

@@ -57,7 +57,7 @@ def fit(make, checkpoint=None):
 
 def drop_in(**options):
     generator = torch.Generator().manual_seed(0)
-    return DataLoader(Points(), 4, True, generator=generator, native=False, **options)
+    return DataLoader(Points(), 4, shuffle=True, generator=generator, native=False, **options)
 
 
 def native():
