@@ -209,11 +209,14 @@ class OneAtATime:
 
     def __init__(self, seeder: Seeder | None = None) -> None:
         """The owner of `seeder` restores the generators. Without one, each call does."""
-        self._turn, self._seeder = threading.Lock(), seeder or Seeder()
-        self._restoring = contextlib.nullcontext() if seeder else self._seeder
+        self._turn, self._seeder = threading.Lock(), seeder
+        self._own_seeders: weakref.WeakKeyDictionary[Callback, Seeder] = weakref.WeakKeyDictionary()
 
     def run(self, callback: Callback, *arguments: Any) -> Any:
-        with self._turn, self._restoring:
+        with self._turn:
+            if self._seeder is None:
+                with Seeded(self._own_seeders.setdefault(callback, Seeder())):
+                    return callback.run(*arguments)
             _running.seeder = self._seeder
             try:
                 return callback.run(*arguments)
