@@ -46,7 +46,7 @@ pub fn new_cache(
 
 /// Why a change of `source` could go unseen.
 fn why_unversioned(source: &dyn Source) -> &'static str {
-    match (&*source.summary().format, source.is_remote()) {
+    match (source.summary().format, source.is_remote()) {
         ("sql", _) => "a database does not say when its rows change",
         ("parquet" | "arrow", false) => {
             "its rows name other files by their paths, and a change to those would not be seen"
