@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -34,6 +35,10 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+
+# All their tests are heavy, and they name workers when they are imported.
+if importlib.util.find_spec("ray") is None:
+    collect_ignore = ["test_ray_jobs.py", "test_ray_loader.py"]
 
 
 def pytest_unconfigure():
