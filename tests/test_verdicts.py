@@ -82,7 +82,7 @@ def test_a_callable_that_holds_the_gil_is_named():
     def count_up(sample):
         return {"sum": sum(n * n for n in range(30_000))}
 
-    loader = fl.Loader(numbers(10_000).map(count_up), 16, workers=4)
+    loader = fl.Loader(numbers(10_000).map(count_up), 16, workers=4, executor="thread")
     verdict = train(loader, 40, 0.001)
     assert (verdict["bottleneck"], verdict["stage"]) == ("gil", "count_up"), loader.explain()
     assert section(loader, "Limit") == "the Python step count_up, which holds the GIL"
@@ -101,7 +101,10 @@ def test_a_callable_that_sleeps_needs_workers_and_is_not_taken_for_the_gil(execu
 
 
 def test_no_cache_is_offered_that_would_keep_nothing():
-    loader = fl.Loader(fl.from_python(Items(500, lambda _: time.sleep(0.02))), 4, workers=2)
+    data = fl.from_python(Items(500, lambda _: time.sleep(0.02)))
+    remedies = train(fl.Loader(data, 4, workers=2), 15, 0.005)["remedies"]
+    assert {"executor": "thread", "workers": "auto"} in [remedy["change"] for remedy in remedies]
+    loader = fl.Loader(data, 4, workers=2, executor="thread")
     assert [remedy["change"] for remedy in train(loader, 15, 0.005)["remedies"]] == [
         {"workers": "auto"}
     ]
