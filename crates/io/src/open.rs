@@ -9,7 +9,7 @@ use feedline_core::{Error, Result, Source, Summary, redact_url};
 use crate::file::open_error;
 use crate::format::opening::Opening;
 use crate::format::projected::project;
-use crate::format::{idx, image_folder, tokens, volumes};
+use crate::format::{idx, image_folder, paired, tokens, volumes};
 use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
 use crate::store::{
@@ -101,6 +101,9 @@ fn open_sources(
     paths: &[PathBuf],
     options: &OpenOptions,
 ) -> Result<Vec<Arc<dyn Source>>> {
+    if let Some(source) = paired::open(stores, paths, options)? {
+        return Ok(vec![source]);
+    }
     let local_formats: Vec<_> =
         paths.iter().map(|path| local_format(stores, path, options)).collect::<Result<_>>()?;
     if local_formats.iter().all(Option::is_none) {

@@ -13,6 +13,7 @@ pub mod npy;
 pub mod npy_rows;
 pub mod opening;
 pub mod packing;
+pub mod paired;
 pub mod projected;
 pub mod records;
 pub mod survey;
