@@ -75,7 +75,7 @@ def test_a_callable_that_gives_no_pixels_is_an_error(device):
     dataset = fl.from_arrays({"n": np.arange(4)}).map(
         lambda _: {"image": np.ones((4, 4))}, ops.Normalize(0, 1)
     )
-    with pytest.raises(fl.ArgumentError, match="Normalize needs one field of uint8 pixels"):
+    with pytest.raises(fl.ArgumentError, match="Normalize needs one field of pixels"):
         list(fl.Loader(dataset, 2, output="torch", device=device))
 
 

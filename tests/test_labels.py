@@ -231,8 +231,8 @@ def test_tokenize_still_finds_a_plain_text(tmp_path, fields):
 
 
 def test_an_image_op_does_not_take_the_mask_for_the_image():
-    data = fl.from_arrays({"pixels": np.zeros((2, 8, 8, 3), np.float32), "mask": noise(2, 8, 8)})
-    with pytest.raises(fl.ArgumentError, match='needs uint8 pixels, but "pixels"'):
+    data = fl.from_arrays({"pixels": np.zeros((2, 3, 8, 8), np.float32), "mask": noise(2, 8, 8)})
+    with pytest.raises(fl.ArgumentError, match='needs an image, but "pixels"'):
         data.map(ops.RandomHorizontalFlip())
 
 

@@ -134,7 +134,10 @@ class Dataset:
 
     @property
     def schema(self) -> dict[str, Field]:
-        """The fields by name. After a Python callable, they are read off the first sample."""
+        """The fields by name.
+
+        After a Python callable, they are read off the first sample. So is a decoded image's type.
+        """
         with seeded(self):
             fields = json.loads(self._native.schema(True))
         return {

@@ -1,4 +1,4 @@
-"""Normalize and Resize in torch, for a batch of uint8 images that is on its device."""
+"""Normalize and Resize in torch, for a batch of images that is on its device."""
 
 import abc
 from typing import Any, ClassVar
@@ -8,11 +8,28 @@ import numpy as np
 from feedline._errors import ArgumentError
 
 
+def _white(dtype: Any) -> int:
+    """The value of a white pixel."""
+    import torch
+
+    return 1 if dtype.is_floating_point or dtype == torch.bool else int(torch.iinfo(dtype).max)
+
+
 def _is_image(value: Any) -> bool:
-    """Whether one sample's value is a uint8 image, with or without 1 to 4 channels, or a clip."""
+    """Whether one sample's value is an image with any channels last, or a clip."""
     shape = list(getattr(value, "shape", ()))
-    has_image_shape = len(shape) == 2 or (len(shape) in (3, 4) and 1 <= shape[-1] <= 4)
-    return has_image_shape and str(value.dtype) == "torch.uint8"
+    if len(shape) not in (2, 3, 4) or value.dtype.itemsize > 4:
+        return False
+    if len(shape) == 2:
+        return True
+    height, width, channels = shape[-3:]
+    if channels > 4:
+        return len(shape) == 3 and channels < min(height, width)
+    return channels > 0 and (height > 4 or _is_uint8(value))
+
+
+def _is_uint8(value: Any) -> bool:
+    return str(value.dtype) == "torch.uint8"
 
 
 class DeviceOp(abc.ABC):
@@ -47,11 +64,13 @@ class DeviceOp(abc.ABC):
         wanted = self._params["field"]
         if wanted is None:
             images = [name for name in images if name not in ("mask", "masks")] or images
+            # Any table may have a matrix of floats, so it is an image only where nothing else is.
+            images = [n for n in images if n == "image" or _is_uint8(fields[n][0])] or images
         if wanted is None and len(images) == 1 and ("image" in images or "image" not in fields):
             return images[0]
         if wanted not in images:
             raise ArgumentError(
-                f"{self.name} needs one field of uint8 pixels, or field= naming one, but of the "
+                f"{self.name} needs one field of pixels, or field= naming one, but of the "
                 f"fields {list(fields)}, those with pixels are {images}"
             )
         return str(wanted)
@@ -64,19 +83,23 @@ class DeviceNormalize(DeviceOp):
     """The same bits as the native op, since the multiply and the add are not fused in either."""
 
     name = "Normalize"
-    _constants: tuple[Any, Any] | None = None
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(params)
+        self._constants: dict[float, tuple[Any, Any]] = {}
 
     def _run(self, images: Any) -> Any:
         import torch
 
-        if self._constants is None:
+        white = self._params["max_value"] or _white(images.dtype)
+        if white not in self._constants:
             mean, std = (np.array(self._params[name], float, ndmin=1) for name in ("mean", "std"))
             scale, bias = (
                 torch.tensor(numbers, dtype=torch.float32, device=images.device)
-                for numbers in (1 / (255 * std), -mean / std)
+                for numbers in (1 / (white * std), -mean / std)
             )
-            self._constants = scale, bias
-        scale, bias = self._constants
+            self._constants[white] = scale, bias
+        scale, bias = self._constants[white]
         images = images[..., None] if images.ndim == 3 else images
         if not {len(scale), len(bias)} <= {1, images.shape[3]}:
             raise ArgumentError(
@@ -89,7 +112,7 @@ class DeviceNormalize(DeviceOp):
                 scale.view(-1, 1, 1),
                 bias.view(-1, 1, 1),
             )
-        floats = images.to(torch.float32, memory_format=torch.contiguous_format)
+        floats = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         return floats.mul_(scale).add_(bias).to(getattr(torch, self._params["dtype"]))
 
 
@@ -106,7 +129,10 @@ class DeviceResize(DeviceOp):
             raise ArgumentError("device_resize needs a bilinear or a bicubic Resize")
         size = self._size(*planes.shape[2:])
         planes = torch.nn.functional.interpolate(planes.float(), size, mode=mode, antialias=True)
-        planes = planes.round_().clamp_(0, 255).to(torch.uint8)
+        if not images.dtype.is_floating_point:
+            limits = torch.iinfo(images.dtype)
+            planes = planes.round_().clamp_(limits.min, limits.max)
+        planes = planes.to(images.dtype)
         return planes[:, 0] if images.ndim == 3 else planes.permute(0, 2, 3, 1).contiguous()
 
     def _size(self, height: int, width: int) -> list[int]:

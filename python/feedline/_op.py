@@ -65,6 +65,10 @@ def _take_from(statistics: Statistics, op: Any) -> None:
     fitted = json.loads(_native.fitted_op(name, statistics.to_json(), op.field))
     for parameter in ("mean", "std", "field"):
         object.__setattr__(op, parameter, fitted[parameter])
+    if "max_value" in fitted:
+        if op.max_value is not None:
+            raise ArgumentError(f"{name} takes its max_value from the statistics; leave it out")
+        object.__setattr__(op, "max_value", fitted["max_value"])
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -18,7 +18,8 @@ class FieldStatistics:
         not_finite: Its numbers that are NaN or infinite, and were left out.
         mean: The mean of all numbers, so that a large image weighs more than a small one.
         std: Their standard deviation, with their count as the divisor.
-        scale: What `mean`, `std`, `min` and `max` were divided by: 255 for uint8 images, else 1.
+        scale: What `mean`, `std`, `min` and `max` were divided by: 255 for uint8 images, 65535 for
+            uint16 images, else 1.
         channel_axis: 0 or -1, or None if all numbers were taken together.
         counts: The count of each value, if they are integers or short strings of at most
             100,000 kinds.

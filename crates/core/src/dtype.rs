@@ -82,6 +82,23 @@ impl fmt::Display for DType {
 }
 
 impl DType {
+    /// Whether it is a floating-point type.
+    #[doc(hidden)]
+    pub fn is_float(self) -> bool {
+        matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+    }
+
+    /// The value of a white pixel, as torchvision has it: the largest integer, or 1.
+    #[doc(hidden)]
+    pub fn white(self) -> f64 {
+        let bits = 8 * self.size() as u32;
+        match self {
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => (u64::MAX >> (64 - bits)) as f64,
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => (i64::MAX >> (64 - bits)) as f64,
+            DType::Bool | DType::F16 | DType::BF16 | DType::F32 | DType::F64 => 1.0,
+        }
+    }
+
     /// The bytes of one element, unless it is an integer that cannot be `value`.
     #[doc(hidden)]
     pub fn element(self, value: f64) -> Option<Vec<u8>> {

@@ -58,7 +58,7 @@ pub use prefetch::prefetch;
 pub use progress::{Progress, ProgressStage};
 pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms};
 pub use redact::{has_broken_login, is_malformed_url, login_end, redact_url};
-pub use schema::{Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
+pub use schema::{Depth, Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
 pub use scratch::{cache_folder, cache_root, lock_file, memory_file, scratch_file};
 pub use shards::{Flight, Shards};
 pub use shortcuts::{ShortcutStore, Shortcuts};

@@ -24,7 +24,7 @@ pub const IGNORED_LABEL: i64 = -100;
 pub enum Kind {
     /// The bytes of an image file.
     EncodedImage,
-    /// uint8 pixels: height × width, or height × width × 1 to 4 channels.
+    /// Pixels: height × width, or height × width × channels.
     Image,
     /// Rows of (left, top, right, bottom), in an image's pixels.
     Boxes,
@@ -56,6 +56,19 @@ impl Kind {
     }
 }
 
+/// Where the element type of a field's pixels comes from.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Depth {
+    /// Every sample has the field's type.
+    #[default]
+    Declared,
+    /// Each sample has the type of its file. The field's type, uint8, is only the likeliest.
+    OfFile,
+    /// An op converted them, so their type no longer says which value is white.
+    Converted,
+}
+
 /// The description of one field.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -78,6 +91,8 @@ pub struct Field {
     /// For a waveform or a spectrogram, the steps of its last axis in a second.
     #[doc(hidden)]
     pub rate: Option<f64>,
+    #[doc(hidden)]
+    pub depth: Depth,
 }
 
 impl Field {
@@ -93,6 +108,7 @@ impl Field {
             classes: None,
             channels_last: false,
             rate: None,
+            depth: Depth::Declared,
         }
     }
 
@@ -142,6 +158,9 @@ impl Field {
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
         self.nullable |= other.nullable;
         self.rate = self.rate.filter(|_| self.rate == other.rate);
+        if other.depth == Depth::OfFile {
+            self.depth = Depth::OfFile;
+        }
         if self.kind == Kind::Volume && other.kind == Kind::Volume {
             return Some(self.volume_in_common(other));
         }
@@ -181,6 +200,12 @@ impl Field {
     /// The type and shape, if every sample has the same.
     #[doc(hidden)]
     pub fn fixed_layout(&self) -> Option<(DType, Shape)> {
+        self.likely_layout().filter(|_| self.depth != Depth::OfFile)
+    }
+
+    /// The same, if only a file of more than 8 bits would have another.
+    #[doc(hidden)]
+    pub fn likely_layout(&self) -> Option<(DType, Shape)> {
         let dtype = self.dtype.filter(|_| !self.nullable)?;
         Some((dtype, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
     }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use feedline_core::{
-    Binding, Context, DType, Error, Fault, Field, Kernel, Kind, Place, Result, Schema, Sink, View,
+    Binding, Context, DType, Depth, Error, Fault, Field, Kernel, Kind, Place, Result, Schema, Sink,
+    View,
 };
 use half::{bf16, f16};
 use schemars::{JsonSchema, SchemaGenerator};
@@ -65,6 +66,9 @@ impl Behaviour for Cast {
         })?;
         let mut output = input.clone();
         output.dtype = Some(to);
+        let was_image = input.kind == Kind::Image || input.depth != Depth::Declared;
+        output.depth =
+            if was_image && to != DType::U8 { Depth::Converted } else { Depth::Declared };
         output.kind = match input.shape.as_deref() {
             Some(shape) => Field::array_kind(to, shape),
             None => Kind::Unknown,

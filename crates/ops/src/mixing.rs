@@ -186,10 +186,6 @@ fn blend_rows(
     Ok(())
 }
 
-fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
-}
-
 /// The valid rows, each after the one that is mixed into it. The repeats of a sample are put apart.
 fn mixing_order(batch: &dyn Columns) -> Vec<usize> {
     let rows: Vec<usize> = (0..batch.valid().len()).filter(|&row| batch.valid()[row]).collect();
@@ -221,14 +217,16 @@ fn draw_part(image: Size, own: f64, rng: &mut Rng) -> Rect {
 impl Mixer {
     fn bind(mut self, schema: &mut Schema, image: usize, label: usize) -> Result<Binding> {
         if let Some(dtype) =
-            schema.fields[image].dtype.filter(|&dtype| !self.cuts && !is_float(dtype))
+            schema.fields[image].dtype.filter(|&dtype| !self.cuts && !dtype.is_float())
         {
             return Err(Error::Argument(needs_floats(dtype)));
         }
         ensure(!schema.fields.iter().any(is_annotation), || NO_ANNOTATIONS.into())?;
         let field = &mut schema.fields[label];
         self.classes = match field.shape.as_deref() {
-            Some([classes]) if field.dtype.is_some_and(is_float) => self.classes.or(*classes),
+            Some([classes]) if field.dtype.is_some_and(DType::is_float) => {
+                self.classes.or(*classes)
+            }
             Some([]) | None if matches!(field.kind, Kind::Array | Kind::Unknown) => {
                 let classes = self.classes.or(field.classes.as_ref().map(|names| names.len()));
                 ensure(classes.is_some() || field.kind == Kind::Unknown, || {
@@ -252,7 +250,7 @@ impl Mixer {
         let labels = batch.take(&self.label)?;
         let classes = match *labels.shape() {
             [rows, classes]
-                if is_float(labels.dtype()) && self.classes.is_none_or(|own| own == classes) =>
+                if labels.dtype().is_float() && self.classes.is_none_or(|own| own == classes) =>
             {
                 let mut buffer = Buffer::zeroed(rows * classes * 4)?;
                 convert(labels.dtype(), labels.bytes(), DType::F32, &mut buffer)?;

@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 use feedline_core::{
-    Binding, Context, DType, Error, Fault, Kernel, Kind, Place, Result, Schema, Sink, View,
+    Binding, Context, DType, Depth, Error, Fault, Kernel, Kind, Place, Result, Schema, Sink, View,
 };
 
 use crate::OneOrMany;
@@ -68,6 +68,7 @@ impl Behaviour for Standardize {
             return Err(Error::Argument(problem));
         }
         output.dtype = Some(DType::F32);
+        output.depth = Depth::Converted;
         output.kind = if output.shape.is_some() { Kind::Array } else { Kind::Unknown };
         Ok(Binding::Field { field, output, kernel: Box::new(self.clone()) })
     }

@@ -332,11 +332,21 @@ impl Dataset {
         Some((Self(rest), op.name(), op.params().to_string()))
     }
 
-    /// The fields as JSON. With `probe`, what a callable hides is read off the first sample.
+    /// The fields as JSON. With `probe`, what a callable or a file hides is read off the first sample.
     fn schema(&self, py: Python<'_>, probe: bool) -> PyResult<String> {
         let mut schema = self.0.schema().clone();
         if probe && schema.open && !self.0.is_empty() {
             schema = Schema::of(&py.detach(|| self.0.sample(0, 0, 0)).or_raise(py)?);
+        }
+        if probe && schema.fields.iter().any(|field| field.depth == feedline_core::Depth::OfFile) {
+            // A bad first sample is for the loader to report.
+            let first = py.detach(|| self.0.sample(0, 0, 0)).map(|first| Schema::of(&first));
+            let found = first.iter().flat_map(|first| &first.fields);
+            for (field, found) in schema.fields.iter_mut().zip(found) {
+                if field.depth == feedline_core::Depth::OfFile {
+                    field.dtype = found.dtype;
+                }
+            }
         }
         let fields = schema.fields.iter().map(|field| {
             json!([&*field.name, field.kind, field.dtype, field.shape, field.nullable])

@@ -51,6 +51,17 @@ impl Moments {
         }
     }
 
+    /// Of the same numbers, each divided by `divisor`, which is positive.
+    pub fn divided(self, divisor: f64) -> Self {
+        Self {
+            count: self.count,
+            mean: self.mean / divisor,
+            squares: self.squares / (divisor * divisor),
+            min: self.min / divisor,
+            max: self.max / divisor,
+        }
+    }
+
     pub fn std(&self) -> f64 {
         (self.squares / self.count).sqrt()
     }

@@ -70,9 +70,18 @@ impl Statistics {
 
     /// The op that gives the image `field` a mean of 0 and a deviation of 1. By default the only image.
     pub fn normalize(&self, field: Option<&str>) -> Result<Normalize> {
-        let own = self.only("Normalize", field, "uint8 images", |own| own.scale == 255.0)?;
+        let is_scaled = |own: &FieldStatistics| own.scale > 1.0;
+        let is_picture = |own: &FieldStatistics| {
+            let has = |size: &str| own.sizes.contains_key(size);
+            has("height") && !has("depth") && own.channel_axis != Some(0)
+        };
+        // Any table may have a matrix of floats, so it is an image only where nothing else is.
+        let takes_any = field.is_some() || !self.fields.iter().any(is_scaled);
+        let fits = |own: &FieldStatistics| is_scaled(own) || takes_any && is_picture(own);
+        let own = self.only("Normalize", field, "images", fits)?;
         let [mean, std] = own.moments(1.0)?;
-        Ok(Normalize::new(mean, std).field(field.map(String::from)))
+        let max_value = (!is_scaled(own)).then_some(1.0);
+        Ok(Normalize::new(mean, std).field(field.map(String::from)).max_value(max_value))
     }
 
     /// The same for a column, or a row of features. By default the only one.

@@ -21,7 +21,8 @@ struct Form {
     /// The channels' axis, as NumPy counts: 0 or -1.
     axis: Option<i8>,
     channels: usize,
-    is_pixels: bool,
+    /// The value of a white pixel, for an image of uint8 or uint16.
+    white: Option<f64>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,19 +49,21 @@ impl Form {
         let volume = field.filter(|field| field.kind == Kind::Volume);
         let is_pixels =
             is_u8 && volume.is_none() && matches!(shape, [_, _] | [_, _, 1..=MOST_COLOURS]);
+        let is_image = is_pixels || field.is_some_and(|field| field.kind == Kind::Image);
         let axis = match (shape, volume) {
             ([1..=MOST_COLUMNS], _) => Some(-1),
             ([1..=MOST_COLUMNS, _, ..], _) if given == Some(0) => given,
             ([_, .., 1..=MOST_COLUMNS], _) if given == Some(-1) => given,
             ([_, _, _, _], Some(volume)) => Some(if volume.channels_last { -1 } else { 0 }),
             (_, Some(_)) => None,
-            ([_, _, _], _) if is_pixels => Some(-1),
+            ([_, _, _], _) if is_image => Some(-1),
             ([1..=MOST_COLOURS, _, _, ..], _) => Some(0),
             ([_, _, .., 1..=MOST_COLOURS], _) => Some(-1),
             _ => None,
         };
         let channels = axis.map_or(1, |axis| shape[if axis == 0 { 0 } else { shape.len() - 1 }]);
-        Self { axis, channels: channels.max(1), is_pixels }
+        let has_white = is_image && matches!(array.dtype(), DType::U8 | DType::U16);
+        Self { axis, channels: channels.max(1), white: has_white.then(|| array.dtype().white()) }
     }
 
     /// The names of the axes other than the channels', which a list of numbers has too.
@@ -81,8 +84,7 @@ impl Form {
 }
 
 fn integer(array: &Array) -> Option<i128> {
-    let is_float = matches!(array.dtype(), DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-    if is_float || !array.shape().is_empty() {
+    if array.dtype().is_float() || !array.shape().is_empty() {
         return None;
     }
     let mut number = [0i64];
@@ -120,25 +122,40 @@ impl Tally {
     fn add_array(&mut self, array: &Array, form: Form) {
         form.sizes(array.shape()).for_each(|(name, size)| self.add_size(name, size));
         self.numbers += array.shape().iter().product::<usize>() as u64;
-        self.adopt(form);
-        moments::add(&mut self.channels, array, form.axis != Some(0));
+        let divisor = self.adopt(form);
+        let are_last = form.axis != Some(0);
+        if divisor == 1.0 {
+            return moments::add(&mut self.channels, array, are_last);
+        }
+        let mut own = vec![Moments::default(); self.channels.len()];
+        moments::add(&mut own, array, are_last);
+        self.channels.iter_mut().zip(own).for_each(|(all, own)| all.merge(own.divided(divisor)));
     }
 
-    /// Arrays that differ in their channels are all taken as one channel.
-    fn adopt(&mut self, form: Form) {
-        match self.form {
-            None => {
-                (self.form, self.channels) = (Some(form), vec![Moments::default(); form.channels])
-            }
-            Some(own) if own == form => {}
-            Some(own) => {
-                let mut all = Moments::default();
-                self.channels.drain(..).for_each(|channel| all.merge(channel));
-                self.channels.push(all);
-                let is_pixels = own.is_pixels && form.is_pixels;
-                self.form = Some(Form { axis: None, channels: 1, is_pixels });
-            }
+    /// Arrays that differ in their channels are all taken as one channel, and images of 8 and 16
+    /// bits on the scale of 8. It returns what the numbers of `form` must be divided by for that.
+    fn adopt(&mut self, form: Form) -> f64 {
+        let Some(own) = &mut self.form else {
+            self.form = Some(form);
+            self.channels = vec![Moments::default(); form.channels];
+            return 1.0;
+        };
+        if (own.axis, own.channels) != (form.axis, form.channels) {
+            let mut all = Moments::default();
+            self.channels.drain(..).for_each(|channel| all.merge(channel));
+            self.channels.push(all);
+            own.axis = None;
+            own.channels = 1;
         }
+        let Some((ours, theirs)) = own.white.zip(form.white) else {
+            own.white = None;
+            return 1.0;
+        };
+        if theirs < ours {
+            self.channels.iter_mut().for_each(|channel| *channel = channel.divided(ours / theirs));
+            own.white = Some(theirs);
+        }
+        theirs / ours.min(theirs)
     }
 
     fn count_classes(
@@ -158,10 +175,10 @@ impl Tally {
     pub fn merge(&mut self, other: Self) {
         self.present += other.present;
         self.numbers += other.numbers;
-        other.form.into_iter().for_each(|form| self.adopt(form));
+        let divisor = other.form.map_or(1.0, |form| self.adopt(form));
         let width = self.channels.len();
         for (at, channel) in other.channels.into_iter().enumerate() {
-            self.channels[at % width].merge(channel);
+            self.channels[at % width].merge(channel.divided(divisor));
         }
         self.count_classes(other.is_classless, other.classes);
         for (name, sizes) in other.sizes {
@@ -170,7 +187,7 @@ impl Tally {
     }
 
     pub fn report(self, name: String, samples: u64) -> FieldStatistics {
-        let scale = if self.form.is_some_and(|form| form.is_pixels) { 255.0 } else { 1.0 };
+        let scale = self.form.and_then(|form| form.white).unwrap_or(1.0);
         let each = |figure: fn(&Moments) -> f64| {
             let of = |own: &Moments| {
                 Some(figure(own) / scale).filter(|n| own.count > 0.0 && n.is_finite())

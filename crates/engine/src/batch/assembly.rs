@@ -39,11 +39,12 @@ impl Layout {
         let known = schema.fields.iter().filter(|_| !schema.open);
         let columns: Vec<ColumnLayout> = known
             .filter_map(|field| {
-                let (dtype, shape) = field.fixed_layout()?;
+                let (dtype, shape) = field.likely_layout()?;
                 Some(ColumnLayout::new(&field.name, dtype, &shape))
             })
             .collect();
-        Self { certain: !schema.open && columns.len() == schema.fields.len(), columns }
+        let is_fixed = schema.fields.iter().all(|field| field.fixed_layout().is_some());
+        Self { certain: !schema.open && is_fixed, columns }
     }
 
     /// The guess that later batches will stack as `batch` did. A wrong guess only costs a copy.

@@ -15,6 +15,8 @@ pub struct Finishing {
     pub pad: Option<Pad>,
     /// Whether user code collates the samples, whose fields may then differ.
     pub is_collated_by_user: bool,
+    /// Whether a device runs the last ops, which bring images of different depths to one scale.
+    pub has_device_ops: bool,
     ops: Vec<(Arc<dyn Op>, Arc<dyn BatchKernel>)>,
 }
 

@@ -3,10 +3,10 @@
 use std::slice;
 use std::sync::Arc;
 
-use feedline_core::{Error, Name, Progress, Result, Step};
+use feedline_core::{DType, Depth, Error, Fault, Name, Progress, Result, Step, Value};
 
 use super::Dataset;
-use crate::batch::{Assembly, Batch, Guess, Layout, Pad};
+use crate::batch::{Assembly, Batch, Guess, Layout, Pad, Values};
 use crate::job::Job;
 
 pub fn is_for_batches(step: &Step) -> bool {
@@ -65,7 +65,34 @@ impl Dataset {
     /// Turns a filled assembly into a batch.
     pub(crate) fn collate(&self, assembly: Assembly) -> Result<Batch> {
         let fields_may_differ = self.finishing.is_collated_by_user && self.finishing.is_empty();
-        assembly.finish(fields_may_differ, |index, fault| self.blame(index, fault))
+        let batch = assembly.finish(fields_may_differ, |index, fault| self.blame(index, fault))?;
+        if !self.finishing.has_device_ops {
+            self.refuse_mixed_depths(&batch)?;
+        }
+        Ok(batch)
+    }
+
+    /// A training step would take a 16-bit image among 8-bit ones for one that is far too bright.
+    fn refuse_mixed_depths(&self, batch: &Batch) -> Result<()> {
+        let fields = self.schema().fields.iter();
+        // With mode="UNCHANGED" the shape is unknown, and the user has asked for the differences.
+        for field in fields.filter(|field| field.depth == Depth::OfFile && field.shape.is_some()) {
+            let Some(Values::List(values)) = batch.get(&field.name) else { continue };
+            let dtypes: Vec<DType> =
+                values.iter().filter_map(Value::as_array).map(|array| array.dtype()).collect();
+            let Some(deep) = dtypes.iter().position(|&dtype| dtype != DType::U8) else { continue };
+            if let Some(other) = dtypes.iter().find(|&&other| other != dtypes[deep]) {
+                let reason = format!(
+                    "its {:?} is {}, but another sample of its batch has {other}; bring them to \
+                     one scale with Normalize, or pass DecodeImage(dtype=\"uint8\"), or for \
+                     labels, add Cast(\"int64\")",
+                    field.name, dtypes[deep]
+                );
+                let fault = Fault::fatal(reason).in_op("collate");
+                return Err(self.blame(batch.indices[deep], fault).into());
+            }
+        }
+        Ok(())
     }
 
     /// `pad`, with the tokenizer's pad id for each field of tokens that it has no value for.

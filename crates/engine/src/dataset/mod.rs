@@ -188,7 +188,9 @@ impl Dataset {
             return None;
         }
         let pipeline = Arc::new(Pipeline::compile(branches).ok()?);
-        Some((Self { pipeline, ..self.clone() }, last))
+        let mut rest = Self { pipeline, ..self.clone() };
+        Arc::make_mut(&mut rest.finishing).has_device_ops |= last.widens();
+        Some((rest, last))
     }
 
     /// The samples at `indices`, in that order. A repeated sample gets its own random draws.

@@ -142,7 +142,7 @@ impl Segment {
             for (number, unit) in lane.iter().enumerate() {
                 lines.push(format!("{}, on {:?}", unit.heading(), field.name));
                 lines.extend(unit.kernel.explain().into_iter().map(|note| format!("  {note}")));
-                if is_last && number + 1 == lane.len() && field.fixed_layout().is_some() {
+                if is_last && number + 1 == lane.len() && field.likely_layout().is_some() {
                     lines.push("  written straight into the batch".into());
                 }
             }

@@ -71,7 +71,7 @@ define_op! {
         scale: (f64, f64) = (0.02, 0.33),
         /// The least and greatest height of the rectangle over its width.
         ratio: (f64, f64) = (0.3, 3.3),
-        /// One number, one for each channel, or `"random"`: normal noise, or for uint8 uniform.
+        /// One number, one for each channel, or `"random"`: normal noise, or for integers uniform.
         value: ErasingValue = 0.0.into(),
         /// The field to change. By default the only image.
         field: Option<String> = None,
@@ -146,8 +146,8 @@ impl Eraser {
                     let values = values.as_slice().iter().cycle().skip(channel).take(planes.depth);
                     row.iter_mut().zip(values.cycle()).for_each(|(to, &value)| *to = value as f32);
                 }
-                ErasingValue::Random if dtype == DType::U8 => {
-                    row.fill_with(|| rng.below(256) as f32)
+                ErasingValue::Random if !dtype.is_float() => {
+                    row.fill_with(|| rng.below((dtype.white() + 1.0) as u64) as f32)
                 }
                 ErasingValue::Random => {
                     row.fill(0.0);

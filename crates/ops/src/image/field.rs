@@ -1,12 +1,13 @@
 //! Finding the field that an image op works on, and saying what to change when there is none.
 
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, DType, Error, Field, Kind, Op, Place, Result, Schema};
+use feedline_core::{Binding, DType, Depth, Error, Field, Kind, Op, Place, Result, Schema};
 
 use super::annotated::{self, is_annotation};
 use super::chain::Chain;
 use super::geometry::Size;
 use super::moves::{Effect, ImageOp, draw};
+use super::planes::are_channels_last;
 use crate::define::ensure;
 
 /// Whether it is uint8 frames × height × width × channels.
@@ -16,7 +17,21 @@ pub fn is_clip(field: &Field) -> bool {
         && matches!(field.shape.as_deref(), Some([_, _, _, Some(1..=4)]))
 }
 
-/// The position of the uint8 image or clip called `wanted`, or of the only one.
+/// Whether it is numbers of any type that can only be height × width, with any channels last.
+fn has_image_shape(field: &Field) -> bool {
+    let Some(dtype) = field.dtype.filter(|_| field.kind == Kind::Array) else { return false };
+    // A side that varies is no axis of channels.
+    let side = |side: Option<usize>| side.unwrap_or(usize::MAX);
+    match field.shape.as_deref() {
+        Some([_, _]) => true,
+        Some(&[height, width, Some(channels)]) => {
+            are_channels_last(dtype, side(height), side(width), channels)
+        }
+        _ => false,
+    }
+}
+
+/// The position of the image or clip called `wanted`, or of the only one.
 pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let position = match wanted {
         Some(name) => schema.require(name)?,
@@ -25,16 +40,16 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let field = &schema.fields[position];
     let advice = match (field.kind, field.dtype) {
         (Kind::Image | Kind::Unknown, _) => return Ok(position),
-        _ if is_clip(field) => return Ok(position),
+        _ if is_clip(field) || has_image_shape(field) => return Ok(position),
         (Kind::EncodedImage | Kind::Bytes | Kind::Frames, _) => "put DecodeImage() before it",
-        (_, Some(DType::U8)) => "give height × width, or height × width × 1 to 4 channels",
+        _ if field.depth == Depth::Converted => "put it before Normalize",
         (_, Some(_)) if field.shape.as_ref().is_none_or(|shape| shape.len() > 1) => {
-            "put it before Normalize and Cast, and start from uint8"
+            "give height × width, or height × width × channels"
         }
         _ => "name an image with field=",
     };
     let (name, found) = (&field.name, field.type_name());
-    Err(Error::Argument(format!("it needs uint8 pixels, but {name:?} is {found}; {advice}")))
+    Err(Error::Argument(format!("it needs an image, but {name:?} is {found}; {advice}")))
 }
 
 /// The only image; or else the field that was probably meant, for the sake of the error.
@@ -51,6 +66,16 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
     // A mask is not the image just because the image beside it is no uint8.
     if schema.fields.iter().any(is_subject) {
         images.retain(|&at| !is_annotation(&schema.fields[at]));
+    }
+    // Any table may have a matrix of floats, so it is an image only where nothing else is.
+    if !schema
+        .fields
+        .iter()
+        .any(|field| is_subject(field) && field.dtype.is_none_or(|dtype| dtype == DType::U8))
+        && images.is_empty()
+    {
+        let is_deep = |field: &Field| has_image_shape(field) && !is_annotation(field);
+        images.extend((0..schema.fields.len()).filter(|&at| is_deep(&schema.fields[at])));
     }
     match (schema.position("image"), &images[..]) {
         (Some(named), _) if !images.contains(&named) => Ok(named),

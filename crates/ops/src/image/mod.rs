@@ -11,6 +11,7 @@ mod clip;
 mod color;
 mod crop;
 mod decode;
+mod deep;
 mod detection;
 mod erase;
 mod field;

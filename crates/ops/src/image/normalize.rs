@@ -1,6 +1,6 @@
 //! The Normalize op.
 
-use feedline_core::{Binding, DType, Kind, Place, Result, Schema};
+use feedline_core::{Binding, DType, Depth, Error, Kind, Place, Result, Schema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +47,7 @@ pub enum Layout {
 }
 
 define_op! {
-    /// Turns uint8 pixels into floats, `(pixel / 255 - mean) / std`, with the channels first.
+    /// Turns pixels into floats, `(pixel / max_value - mean) / std`, with the channels first.
     ///
     /// It does the work of torchvision's `ToTensor` and `Normalize`. A grey image of height × width
     /// gains a channel axis, and a clip keeps its frames first. `Normalize(0, 1)` only scales to the range from 0 to 1.
@@ -63,27 +63,56 @@ define_op! {
         layout: Layout = Layout::Chw,
         /// The field to change. By default the only image.
         field: Option<String> = None,
+        /// The pixel value that becomes 1, such as 4095 for a 12-bit scan. By default that of each
+        /// image's type: 255 for uint8, 65535 for uint16 and 1 for floats.
+        max_value: Option<f64> = None,
     }
 }
 
 /// `pixel * scale + bias` for each channel, and the form to store it in.
 pub struct Affine {
+    /// For uint8 pixels.
     pub scale: [f32; 4],
     pub bias: [f32; 4],
     pub dtype: FloatType,
     pub layout: Layout,
+    pub op: Normalize,
+}
+
+impl Affine {
+    /// The scale and the bias for one channel of pixels of any type.
+    pub fn of_channel(&self, channel: usize, pixels: DType) -> [f32; 2] {
+        self.op.of_channel(channel, pixels)
+    }
 }
 
 impl Normalize {
-    fn affine(&self) -> Affine {
-        let (mean, std) = (self.mean.cycled::<4>(), self.std.cycled::<4>());
-        let scale = std.map(|std| (1.0 / (255.0 * std)) as f32);
-        let bias = std::array::from_fn(|channel| (-mean[channel] / std[channel]) as f32);
-        Affine { scale, bias, dtype: self.dtype, layout: self.layout }
+    pub(super) fn affine(&self) -> Affine {
+        let [scale, bias] = [0, 1]
+            .map(|part| std::array::from_fn(|channel| self.of_channel(channel, DType::U8)[part]));
+        Affine { scale, bias, dtype: self.dtype, layout: self.layout, op: self.clone() }
+    }
+
+    fn of_channel(&self, channel: usize, pixels: DType) -> [f32; 2] {
+        let [mean, std] = self.named_params().map(|(_, values)| values[channel % values.len()]);
+        let white = self.max_value.unwrap_or(pixels.white());
+        [(1.0 / (white * std)) as f32, (-mean / std) as f32]
     }
 
     fn named_params(&self) -> [(&str, &[f64]); 2] {
         [("mean", self.mean.as_slice()), ("std", self.std.as_slice())]
+    }
+
+    /// Why it does not fit an image of so many channels, if it does not.
+    #[inline]
+    pub(super) fn misfit(&self, channels: usize) -> Option<String> {
+        let is_misfit = |(_, values): &(&str, &[f64])| ![1, channels].contains(&values.len());
+        let (name, values) = self.named_params().into_iter().find(is_misfit)?;
+        Some(format!(
+            "{name} has {} values, but the image has {channels} channels; give one, or one for \
+             each channel",
+            values.len()
+        ))
     }
 }
 
@@ -93,19 +122,28 @@ impl Behaviour for Normalize {
 
     fn check(&self) -> Result<()> {
         for (name, values) in self.named_params() {
-            ensure(matches!(values.len(), 1..=4) && values.iter().all(|v| v.is_finite()), || {
-                format!("{name} must be 1 to 4 finite numbers, not {values:?}")
+            ensure(!values.is_empty() && values.iter().all(|v| v.is_finite()), || {
+                format!("{name} must be one or more finite numbers, not {values:?}")
             })?;
         }
-        let (Affine { scale, bias, .. }, std) = (self.affine(), self.std.as_slice());
-        ensure(
-            scale.iter().all(|&s| s > 0.0) && scale.iter().chain(&bias).all(|v| v.is_finite()),
-            || format!("std must be above 0, not {std:?}"),
-        )?;
+        if let Some(max_value) = self.max_value {
+            ensure(max_value > 0.0, || format!("max_value must be above 0, not {max_value}"))?;
+        }
+        let [(_, mean), (_, std)] = self.named_params();
+        let is_usable = |channel| {
+            let [scale, bias] = self.of_channel(channel, DType::U8);
+            scale > 0.0 && scale.is_finite() && bias.is_finite()
+        };
+        ensure((0..mean.len().max(std.len())).all(is_usable), || {
+            format!("std must be above 0, not {std:?}")
+        })?;
         // Means on the scale of 0 to 255 are a common slip, and would ruin training quietly.
-        let mean = self.mean.as_slice();
-        ensure(!(mean.iter().all(|&m| m > 1.0) && std.iter().all(|&s| s > 1.0)), || {
-            format!("mean {mean:?} and std {std:?} apply after scaling to 0..1; divide them by 255")
+        let is_unscaled = mean.iter().chain(std).all(|&value| value > 1.0);
+        ensure(!is_unscaled || self.max_value.is_some(), || {
+            format!(
+                "mean {mean:?} and std {std:?} apply after scaling to 0..1; divide them by 255, or \
+                 pass max_value=1 to give them in the pixels' own units"
+            )
         })
     }
 
@@ -113,22 +151,24 @@ impl Behaviour for Normalize {
         let field = find_image(schema, self.field.as_deref())?;
         let mut output = schema.fields[field].clone();
         let channels = channels(&output);
-        for (name, values) in self.named_params() {
-            let (given, channels) = (values.len(), channels.unwrap_or(values.len()));
-            ensure(given == 1 || given == channels, || {
-                format!(
-                    "{name} has {given} values, but {:?} is {}; give one, or one for each channel",
-                    output.name,
-                    output.type_name()
-                )
-            })?;
+        if let Some(problem) = channels.and_then(|channels| self.misfit(channels)) {
+            return Err(Error::Argument(problem));
         }
+        ensure(output.depth != Depth::Converted || self.max_value.is_some(), || {
+            format!(
+                "{:?} was converted to {}, so its range is unknown; start from uint8 or the \
+                 file's own type, or pass max_value=",
+                output.name,
+                output.type_name()
+            )
+        })?;
         let leading = leading_axes(&output);
         if let Some(shape) = &mut output.shape {
             shape.truncate(leading + 2);
             shape.insert(if self.layout == Layout::Chw { leading } else { leading + 2 }, channels);
         }
         (output.kind, output.dtype) = (Kind::Array, Some(self.dtype.into()));
+        output.depth = Depth::Converted;
         let chain = Chain::normalizing(Self::NAME, place, self.affine());
         annotated::bind(chain, schema, field, output, self.field.as_deref())
     }

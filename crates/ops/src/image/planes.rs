@@ -15,12 +15,20 @@ pub struct Planes {
     pub channels: usize,
 }
 
+/// Whether an array that ends in these three axes is height × width × channels, and not channels first.
+pub fn are_channels_last(dtype: DType, height: usize, width: usize, channels: usize) -> bool {
+    match channels {
+        0 => false,
+        1..=4 => dtype == DType::U8 || height > 4,
+        _ => channels < height && channels < width,
+    }
+}
+
 impl Planes {
-    /// The channels are last if the pixels are uint8, or if only that axis is short enough.
     pub fn of(dtype: DType, shape: &[usize]) -> Option<Self> {
         let (leading, height, width, depth, channels) = match *shape {
             [height, width] => (0, height, width, 1, 1),
-            [.., height, width, depth @ 1..=4] if dtype == DType::U8 || height > 4 => {
+            [.., height, width, depth] if are_channels_last(dtype, height, width, depth) => {
                 (shape.len() - 3, height, width, depth, depth)
             }
             [.., channels, height, width] => (shape.len() - 2, height, width, 1, channels),

@@ -1,9 +1,10 @@
 //! Carrying out a chain's moves on an image, or on every frame of a clip.
 
-use feedline_core::{Context, DType, Fault, Shape, Sink, Value, View, byte_len};
+use feedline_core::{ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
 
-use super::chain::{Chain, Drawn};
+use super::chain::{Chain, Drawn, Link};
 use super::decode::{ColorMode, Opened};
+use super::deep::{DeepImage, is_deep};
 use super::frame::{Frame, Viewport};
 use super::geometry::Size;
 use super::moves::Move;
@@ -16,10 +17,15 @@ pub type Draw<'a, 'c> = &'a mut dyn FnMut(Size, &Context, &mut Drawn<'c>) -> Res
 
 /// An image that only lacks its last pass.
 struct Moved<'a> {
-    frame: Frame<'a>,
+    pixels: Pixels<'a>,
     has_channel_axis: bool,
     /// Reading the clock would cost as much as a tiny image does.
     is_timed: bool,
+}
+
+enum Pixels<'a> {
+    Narrow(Frame<'a>),
+    Deep(DeepImage),
 }
 
 impl Chain {
@@ -45,9 +51,9 @@ impl Chain {
             }
             single => {
                 let moved = self.apply(single, draw, &mut Drawn::new(), cx)?;
-                let (dtype, shape) = self.layout_of(&moved);
+                let (dtype, shape) = self.layout_of(&moved)?;
                 let memory = output.claim(dtype, &shape)?;
-                self.finish(moved, memory, cx);
+                self.finish(moved, memory, cx)?;
                 self.erasers.iter().try_for_each(|eraser| eraser.erase(dtype, &shape, memory, cx))
             }
         }
@@ -77,15 +83,24 @@ impl Chain {
                 .map_err(|fault| fault.about(&format!("the clip's frame {at}")))
         };
         let first = moved(0, cx)?;
-        let (dtype, mut shape) = self.layout_of(&first);
-        let len = byte_len(dtype, &shape);
+        let (dtype, frame_shape) = self.layout_of(&first)?;
+        let len = byte_len(dtype, &frame_shape);
+        let mut shape = frame_shape.clone();
         shape.insert(0, frames);
         // A clip always has its channel axis, or it would look like one image.
         shape.resize(4, 1);
         let memory = output.claim(dtype, &shape)?;
-        self.finish(first, &mut memory[..len], cx);
+        self.finish(first, &mut memory[..len], cx)?;
         for at in 1..frames {
-            self.finish(moved(at, cx)?, &mut memory[at * len..][..len], cx);
+            let next = moved(at, cx)?;
+            let (own_dtype, own_shape) = self.layout_of(&next)?;
+            if own_dtype != dtype || own_shape != frame_shape {
+                return Err(Fault::bad_data(format!(
+                    "the clip's frame {at} is {own_dtype}{own_shape:?}, but its first is \
+                     {dtype}{frame_shape:?}"
+                )));
+            }
+            self.finish(next, &mut memory[at * len..][..len], cx)?;
         }
         self.erasers.iter().try_for_each(|eraser| eraser.erase(dtype, &shape, memory, cx))
     }
@@ -111,6 +126,10 @@ impl Chain {
                 let frame = opened.decode(view, cx).map_err(blame)?;
                 cx.lap(decode.place.timer);
                 (frame, decode.action.color_mode() == ColorMode::Rgb, noted)
+            }
+            (View::Array(array), None) if is_deep(array) => {
+                draw(Size { height: array.shape[0], width: array.shape[1] }, cx, drawn)?;
+                return self.apply_deep(array, drawn, cx);
             }
             (View::Array(array), None) => {
                 let frame = Frame::borrow(array);
@@ -140,40 +159,74 @@ impl Chain {
             cx.lap(link.place.timer);
             is_timed = true;
         }
-        Ok(Moved { frame, has_channel_axis, is_timed })
+        Ok(Moved { pixels: Pixels::Narrow(frame), has_channel_axis, is_timed })
+    }
+
+    #[inline(never)]
+    fn apply_deep(
+        &self,
+        array: ArrayView<'_>,
+        drawn: &Drawn<'_>,
+        cx: &mut Context,
+    ) -> Result<Moved<'static>, Fault> {
+        let mut view = Viewport::whole(Size { height: array.shape[0], width: array.shape[1] });
+        let noted = drawn.iter().take_while(|(step, _)| note(&mut view, step)).count();
+        let mut image = DeepImage::copy_of(array, view, &mut cx.spares)?;
+        let mut has_channel_axis = array.shape.len() == 3;
+        for (step, link) in &drawn[noted..] {
+            cx.enter(link.place.timer);
+            image = image.apply(step, &mut cx.spares).map_err(|fault| fault.in_op(link.name))?;
+            if let Move::Tone(Tone::Gray(Some(channels))) = step {
+                has_channel_axis = *channels > 1;
+            }
+            cx.lap(link.place.timer);
+        }
+        Ok(Moved { pixels: Pixels::Deep(image), has_channel_axis, is_timed: true })
     }
 
     #[inline]
-    fn layout_of(&self, moved: &Moved<'_>) -> (DType, Shape) {
-        let (Size { height, width }, channels) = (moved.frame.size(), moved.frame.format.channels);
-        let (dtype, shape, axes) = match self.normalize.as_ref().map(|link| &link.action) {
-            Some(affine) if affine.layout == Layout::Chw => {
-                (affine.dtype.into(), [channels, height, width, 0], 3)
-            }
-            Some(affine) => (affine.dtype.into(), [height, width, channels, 0], 3),
-            None => {
-                (DType::U8, [height, width, channels, 0], 2 + usize::from(moved.has_channel_axis))
-            }
+    fn layout_of(&self, moved: &Moved<'_>) -> Result<(DType, Shape), Fault> {
+        let (own, Size { height, width }, channels) = match &moved.pixels {
+            Pixels::Narrow(frame) => (DType::U8, frame.size(), frame.format.channels),
+            Pixels::Deep(image) => (image.dtype, image.size(), image.channels()),
         };
-        (dtype, Shape::from_buf_and_len(shape, axes))
+        let Some(Link { name, action: affine, .. }) = &self.normalize else {
+            let axes = 2 + usize::from(moved.has_channel_axis);
+            return Ok((own, Shape::from_buf_and_len([height, width, channels, 0], axes)));
+        };
+        if let Some(problem) = affine.op.misfit(channels) {
+            return Err(Fault::bad_data(problem).in_op(name));
+        }
+        let shape = match affine.layout {
+            Layout::Chw => [channels, height, width, 0],
+            Layout::Hwc => [height, width, channels, 0],
+        };
+        Ok((affine.dtype.into(), Shape::from_buf_and_len(shape, 3)))
     }
 
     /// The last pass: flips, normalisation and layout at once.
     #[inline]
     fn finish(
         &self,
-        Moved { frame, is_timed, .. }: Moved<'_>,
+        Moved { pixels, is_timed, .. }: Moved<'_>,
         output: &mut [u8],
         cx: &mut Context,
-    ) {
-        match &self.normalize {
-            Some(link) => write::normalized(&frame, &link.action, output),
-            None => write::pixels(&frame, frame.format.channels, output),
+    ) -> Result<(), Fault> {
+        let affine = self.normalize.as_ref().map(|link| &link.action);
+        match pixels {
+            Pixels::Narrow(frame) => {
+                match affine {
+                    Some(affine) => write::normalized(&frame, affine, output),
+                    None => write::pixels(&frame, frame.format.channels, output),
+                }
+                frame.release(&mut cx.spares);
+            }
+            Pixels::Deep(image) => image.write(affine, output, &mut cx.spares)?,
         }
-        frame.release(&mut cx.spares);
         if is_timed {
             cx.lap(self.last_place().timer);
         }
+        Ok(())
     }
 }
 

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 
 use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x2, U8x3, U8x4};
+use fast_image_resize::pixels::{F32, U8, U8x2, U8x3, U8x4};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
-use feedline_core::{Fault, Spares};
+use feedline_core::{Buffer, Fault, Spares};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +63,23 @@ pub fn resize<'a>(
     let resized = Frame::own(buffer, size, frame.format);
     frame.release(spares);
     Ok(resized)
+}
+
+/// Interpolates a frame whose pixels are each one float32, and which has no flips.
+pub fn resize_floats(
+    frame: &Frame<'_>,
+    size: Size,
+    filter: Interpolation,
+    spares: &mut Spares,
+) -> Result<Buffer, Fault> {
+    let mut buffer = spares.take(size.pixels() as usize * size_of::<f32>())?;
+    let filter = match filter {
+        Interpolation::Bicubic => FilterType::CatmullRom,
+        _ => FilterType::Bilinear,
+    };
+    convolve::<F32>(frame, size, filter, &mut buffer)
+        .map_err(|error| Fault::fatal(error.to_string()))?;
+    Ok(buffer)
 }
 
 /// The nearest of `from` places for each of `to`. The steps are summed, as Pillow rounds them.

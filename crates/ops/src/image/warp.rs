@@ -1,6 +1,6 @@
 //! Affine maps of an image, in Pillow's coordinates and with its treatment of the edges.
 
-use feedline_core::{Fault, Spares};
+use feedline_core::{Buffer, Fault, Spares};
 
 use super::frame::Frame;
 use super::geometry::Size;
@@ -32,8 +32,8 @@ pub struct Warp {
     matrix: [[f64; 3]; 2],
     /// The result's.
     pub size: Size,
-    filter: Interpolation,
-    fill: [u8; 4],
+    pub filter: Interpolation,
+    pub fill: [u8; 4],
     pub mask_fill: u8,
 }
 
@@ -121,6 +121,37 @@ pub fn apply<'a>(frame: Frame<'a>, warp: &Warp, spares: &mut Spares) -> Result<F
     Ok(warped)
 }
 
+/// Interpolates a frame whose pixels are each one float32, and which shows all of its memory.
+pub fn apply_to_floats(
+    frame: &Frame<'_>,
+    warp: &Warp,
+    fill: f32,
+    spares: &mut Spares,
+) -> Result<Buffer, Fault> {
+    let mut buffer = spares.take(warp.size.pixels() as usize * size_of::<f32>())?;
+    let input: &[[f32; 1]] = bytemuck::cast_slice(frame.bytes());
+    let output = bytemuck::cast_slice_mut(&mut buffer);
+    let size = frame.size();
+    if warp.filter == Interpolation::Bicubic {
+        warp.each::<_, 32>(size, [fill], output, |x, y| bicubic(input, size, x, y));
+    } else {
+        warp.each::<_, 32>(size, [fill], output, |x, y| {
+            let (columns, across) = around::<2>(x, size.width);
+            let (rows, down) = around::<2>(y, size.height);
+            let lerp = |[from, to]: [f32; 2], share| from + (to - from) * fraction(share);
+            let row = |y: usize| lerp(columns.map(|x| input[y * size.width + x][0]), across);
+            [lerp(rows.map(row), down)]
+        });
+    }
+    Ok(buffer)
+}
+
+/// The fractional part of a fixed-point place.
+#[inline(always)]
+fn fraction(bits: u32) -> f32 {
+    (bits >> 8) as f32 / (1 << 24) as f32
+}
+
 fn run<const N: usize>(input: &[u8], size: Size, warp: &Warp, output: &mut [u8]) {
     let (input, output) = (input.as_chunks::<N>().0, output.as_chunks_mut::<N>().0);
     let fill = std::array::from_fn(|channel| warp.fill[channel]);
@@ -137,7 +168,7 @@ fn run<const N: usize>(input: &[u8], size: Size, warp: &Warp, output: &mut [u8])
                     fill,
                     output,
                     #[inline(always)]
-                    |x, y| bicubic(input, size, x, y),
+                    |x, y| bicubic(input, size, x, y).map(|value| floor_to_byte(value) as u8),
                 )
             },
         ),
@@ -179,10 +210,15 @@ fn bilinear<const N: usize>(input: &[[u8; N]], size: Size, x: i64, y: i64) -> [u
 }
 
 #[inline(always)]
-fn bicubic<const N: usize>(input: &[[u8; N]], size: Size, x: i64, y: i64) -> [u8; N] {
+fn bicubic<T: Copy + Into<f32>, const N: usize>(
+    input: &[[T; N]],
+    size: Size,
+    x: i64,
+    y: i64,
+) -> [f32; N] {
     #[inline(always)]
-    fn cubic<const N: usize>([a, b, c, d]: [[f32; N]; 4], fraction: u32) -> [f32; N] {
-        let t = (fraction >> 8) as f32 / (1 << 24) as f32;
+    fn cubic<const N: usize>([a, b, c, d]: [[f32; N]; 4], share: u32) -> [f32; N] {
+        let t = fraction(share);
         std::array::from_fn(|at| {
             let (a, b, c, d) = (a[at], b[at], c[at], d[at]);
             b + t * (c - a + t * (2.0 * (a - b) + c - d + t * (b - a + d - c)))
@@ -193,7 +229,7 @@ fn bicubic<const N: usize>(input: &[[u8; N]], size: Size, x: i64, y: i64) -> [u8
     let mut across_rows = [[0.0; N]; 4];
     for (to, row) in across_rows.iter_mut().zip(rows) {
         let row = &input[row * size.width..];
-        *to = cubic(columns.map(|column| row[column].map(f32::from)), across);
+        *to = cubic(columns.map(|column| row[column].map(T::into)), across);
     }
-    cubic(across_rows, down).map(|value| floor_to_byte(value) as u8)
+    cubic(across_rows, down)
 }

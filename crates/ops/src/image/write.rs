@@ -166,6 +166,14 @@ pub fn settle_flips<'a>(frame: Frame<'a>, spares: &mut Spares) -> Result<Frame<'
     if !frame.view.mirrored && !frame.view.upside_down {
         return Ok(frame);
     }
+    settle(frame, spares)
+}
+
+/// The same for its crop too, so that it shows all of its memory in order.
+pub fn settle<'a>(frame: Frame<'a>, spares: &mut Spares) -> Result<Frame<'a>, Fault> {
+    if frame.is_contiguous() && frame.size() == frame.stored {
+        return Ok(frame);
+    }
     let mut buffer = spares.take(frame.size().pixels() as usize * frame.format.step)?;
     pixels(&frame, frame.format.step, &mut buffer);
     let settled = Frame::own(buffer, frame.size(), frame.format);
@@ -269,6 +277,7 @@ mod tests {
                 bias: [(); 4].map(|()| rng.uniform(-3.0, 0.0) as f32),
                 dtype: [FloatType::Float32, FloatType::Float16, FloatType::BFloat16][case % 3],
                 layout: [Layout::Chw, Layout::Hwc][case % 2],
+                ..crate::Normalize::new(0.0, 1.0).affine()
             };
             let len =
                 frame.size().pixels() as usize * format.channels * DType::from(affine.dtype).size();

@@ -99,6 +99,7 @@ fn bind(
     field.dtype = Some(DType::F32);
     if field.kind == Kind::Image {
         field.kind = Kind::Array;
+        field.depth = feedline_core::Depth::Converted;
     }
     let may_add_noise = op.name() == RandomGaussianNoise::NAME;
     Ok(Chain::bind(

@@ -163,7 +163,7 @@ fn declared_cached_bytes(branch: &Branch) -> Option<usize> {
     schema
         .fields
         .iter()
-        .map(|field| field.fixed_layout().map(|(dtype, shape)| byte_len(dtype, &shape)))
+        .map(|field| field.likely_layout().map(|(dtype, shape)| byte_len(dtype, &shape)))
         .sum()
 }
 

@@ -43,7 +43,7 @@ pub fn sharpen<'a>(frame: Frame<'a>, factor: f32, spares: &mut Spares) -> Result
 }
 
 /// The weights from the middle outwards, as far as they matter.
-fn weights(sigma: f64, reach: usize) -> Vec<f32> {
+pub fn weights(sigma: f64, reach: usize) -> Vec<f32> {
     let heights: Vec<f64> = (0..=reach)
         .map(|tap| libm::exp(-0.5 * (tap as f64 / sigma) * (tap as f64 / sigma)))
         .collect();

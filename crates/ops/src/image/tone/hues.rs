@@ -63,29 +63,35 @@ pub fn saturate(bytes: &mut [u8], factor: f32) {
     );
 }
 
-/// Keeps each pixel's greatest and least channel, as a turn in HSV does.
 pub fn turn(bytes: &mut [u8], turn: f32) {
     each_pixel(
         bytes,
         #[inline(always)]
         |pixel| {
-            let [red, green, blue] = split(pixel);
-            let most = red.max(green).max(blue);
-            let chroma = most - red.min(green).min(blue);
-            let (sector, lean) = match () {
-                () if most == red => (0.0, green - blue),
-                () if most == green => (2.0, blue - red),
-                () => (4.0, red - green),
-            };
-            let sixths = sector + lean / chroma.max(1.0) + 6.0 * turn;
-            let channel = |offset: f32| {
-                let place = sixths + offset;
-                let place = place - 6.0 * (place * (1.0 / 6.0)).floor();
-                round_to_byte(most - chroma * place.min(4.0 - place).clamp(0.0, 1.0))
-            };
-            join(channel(5.0), channel(3.0), channel(1.0))
+            let [red, green, blue] = turned(split(pixel), turn, 1.0);
+            join(round_to_byte(red), round_to_byte(green), round_to_byte(blue))
         },
     );
+}
+
+/// Keeps the greatest and least channel, as a turn in HSV does. Channels that differ at all differ
+/// by `min_chroma` or more.
+#[inline(always)]
+pub fn turned([red, green, blue]: [f32; 3], turn: f32, min_chroma: f32) -> [f32; 3] {
+    let most = red.max(green).max(blue);
+    let chroma = most - red.min(green).min(blue);
+    let (sector, lean) = match () {
+        () if most == red => (0.0, green - blue),
+        () if most == green => (2.0, blue - red),
+        () => (4.0, red - green),
+    };
+    let sixths = sector + lean / chroma.max(min_chroma) + 6.0 * turn;
+    let channel = |offset: f32| {
+        let place = sixths + offset;
+        let place = place - 6.0 * (place * (1.0 / 6.0)).floor();
+        most - chroma * place.min(4.0 - place).clamp(0.0, 1.0)
+    };
+    [channel(5.0), channel(3.0), channel(1.0)]
 }
 
 pub fn gray<'a>(

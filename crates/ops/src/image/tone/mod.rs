@@ -8,6 +8,8 @@ mod levels;
 
 use feedline_core::{Fault, Spares};
 
+pub use self::filters::weights as blur_weights;
+pub use self::hues::turned as turned_hue;
 use super::frame::Frame;
 use super::write;
 use crate::simd::{floor_to_byte, vectorised};
