@@ -300,7 +300,10 @@ def test_recipes_run_natively_and_reproducibly(photos, recipe):
         (lambda: ops.RandomChoice([ops.RandomInvert()], [1, 2]), "p "),
         (lambda: ops.RandomApply([abs]), "native ops"),
         (lambda: apply(noise(4, 4, 4), ops.ColorJitter(0.5)), "channels"),
-        (lambda: apply(noise(4, 4, 3), ops.Normalize(0, 1), ops.RandAugment()), "uint8"),
+        (
+            lambda: apply(noise(4, 4, 3), ops.Normalize(0, 1), ops.RandAugment()),
+            "put it before Normalize",
+        ),
     ],
 )
 def test_bad_arguments_are_named(make, problem):

@@ -145,7 +145,7 @@ def images(*shape, **more):
         (lambda: ops.Normalize(0, 1, dtype="int8"), "dtype: .*`bfloat16`"),
         (lambda: fl.recipes.imagenet_train(0), "size must be"),
         (lambda: images(4, 4).map(ops.RandomCrop(8)), "too small for a crop"),
-        (lambda: images(3, 8, 8).map(NORMALIZE), "1 to 4 channels"),
+        (lambda: images(3, 8, 8).map(NORMALIZE), "height × width × channels"),
         (lambda: images(4, 4).map(TRAIN), "leave it out"),
         (lambda: images(4, 4, depth=noise(2, 4, 4)).map(NORMALIZE), "several images"),
         (lambda: numbers(2).map(NORMALIZE), "there is no image"),

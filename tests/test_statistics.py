@@ -173,7 +173,7 @@ def test_mistakes_are_named():
         (lambda: data.statistics("a"), "list of strings"),
         (lambda: fl.statistics(data, columns=["a"]), "columns can only be given with a path"),
         (lambda: fl.from_python(iter([1])).statistics(), "only be iterated"),
-        (lambda: ops.Normalize(stats), "uint8 images, and these have none"),
+        (lambda: ops.Normalize(stats), "of images, and these have none"),
         (lambda: ops.Normalize(0.5), "needs a mean and a std"),
         (lambda: ops.Standardize(stats), "name one with field="),
         (lambda: ops.Standardize(stats, 1, field="a"), "in place of both"),
