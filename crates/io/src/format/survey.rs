@@ -1,9 +1,13 @@
 //! What the records of a shard hold, and the one schema that fits all shards.
 
+pub mod promotion;
+
 use std::collections::{HashMap, HashSet};
 
 use feedline_core::{DType, Error, Field, Kind, Result, Schema};
 use serde::{Deserialize, Serialize};
+
+use self::promotion::common_type;
 
 /// What is true of all values of a column so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +45,9 @@ pub struct Survey {
     pub columns: Vec<Column>,
     /// Whether integers may turn into floats, as in formats that do not tell them apart.
     pub widens: bool,
+    /// Whether the reader converts this shard's numbers to the type that all shards have in common.
+    #[serde(skip)]
+    pub promotes: bool,
     /// Where the next name is likeliest to be.
     #[serde(skip)]
     next: usize,
@@ -54,6 +61,8 @@ pub struct Survey {
 
 /// The most names that the records of a dataset may have among them.
 pub const MOST_COLUMNS: usize = 100_000;
+/// The column that holds each record's key, in formats that have keys.
+pub const KEY_FIELD: &str = "__key__";
 
 impl Guess {
     pub fn scalar(dtype: DType) -> Self {
@@ -99,6 +108,19 @@ impl Guess {
                 }
             }
             _ => Guess::Mixed,
+        }
+    }
+
+    /// The same for columns of two shards whose readers convert numbers.
+    fn promoted(&self, other: &Guess) -> Guess {
+        match (self, other) {
+            (Guess::Numbers(a, ours), Guess::Numbers(b, theirs))
+                if let Some(dtype) = common_type(*a, *b) =>
+            {
+                let theirs = Guess::Numbers(dtype, theirs.clone());
+                Guess::Numbers(dtype, ours.clone()).merged(&theirs, false)
+            }
+            _ => self.merged(other, false),
         }
     }
 
@@ -208,6 +230,7 @@ pub fn settle(
             )));
         }
     }
+    check_related(&surveys)?;
     let names: Vec<String> = all.columns.into_iter().map(|column| column.name).collect();
     let known: HashSet<&String> = names.iter().collect();
     if let Some(unknown) = wanted.into_iter().flatten().find(|name| !known.contains(name)) {
@@ -220,12 +243,44 @@ pub fn settle(
     Ok(Schema::new(fields.collect::<Result<_>>()?))
 }
 
+/// Refuses a shard that has no column in common with the first, directly or through a third shard.
+fn check_related(surveys: &[Surveyed<'_>]) -> Result<()> {
+    fn names<'a>(shard: &Surveyed<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+        shard.1.columns.iter().map(|column| &*column.name).filter(|&name| name != KEY_FIELD)
+    }
+    let Some(first) = surveys.iter().find(|shard| names(shard).next().is_some()) else {
+        return Ok(());
+    };
+    let mut related: HashSet<&str> = names(first).collect();
+    for shard in surveys {
+        if names(shard).any(|name| related.contains(name)) {
+            related.extend(names(shard));
+        }
+    }
+    let is_unrelated = |shard: &&Surveyed<'_>| {
+        names(shard).all(|name| !related.contains(name))
+            && names(shard).any(|name| shard.2[name].present >= shard.1.records)
+    };
+    let Some(other) = surveys.iter().find(is_unrelated) else { return Ok(()) };
+    let some = |shard| names(shard).take(10).collect::<Vec<_>>();
+    Err(Error::BadData(format!(
+        "the shards' schemas differ: {} has {:?} and {} has {:?}, with no column in common; open \
+         them separately, or pass header= if a CSV file has none",
+        first.0,
+        some(first),
+        other.0,
+        some(other)
+    )))
+}
+
 fn settle_column(surveys: &[Surveyed<'_>], name: &str, notes: &mut Vec<String>) -> Result<Field> {
-    let (mut guess, mut since, mut nullable) = (Guess::Nothing, "", false);
-    let (mut always_in, mut never_in, mut is_optional) = (None, None, false);
+    let mut guess = Guess::Nothing;
+    let mut since = "";
+    let mut has_nulls = false;
+    let mut is_optional = false;
     for &(place, survey, ref columns) in surveys {
         let Some(column) = columns.get(name) else {
-            (never_in, nullable) = (never_in.or(Some(place)), true);
+            is_optional = true;
             continue;
         };
         if let Guess::Unsupported(kind) = &column.guess {
@@ -233,22 +288,25 @@ fn settle_column(surveys: &[Surveyed<'_>], name: &str, notes: &mut Vec<String>) 
                 "{place}: the column {name:?} is {kind}, which cannot be read; leave it out with columns=[...]"
             )));
         }
-        let merged = guess.merged(&column.guess, survey.widens);
-        if merged == Guess::Mixed && ![&guess, &column.guess].contains(&&Guess::Mixed) {
-            let (earlier, own) = (guess.in_words(), column.guess.in_words());
+        let merged = match survey.promotes {
+            true => guess.promoted(&column.guess),
+            false => guess.merged(&column.guess, survey.widens),
+        };
+        let both = [&guess, &column.guess];
+        // JSON values, and numbers that no one type holds, keep their types as within a shard.
+        let is_allowed = survey.widens
+            || both.contains(&&Guess::Mixed)
+            || both.iter().all(|own| matches!(own, Guess::Numbers(..)));
+        if merged == Guess::Mixed && !is_allowed {
+            let [earlier, own] = both.map(Guess::in_words);
             return Err(schemas_differ(format!(
                 "{name:?} is {earlier} in {since}, but {own} in {place}"
             )));
         }
         since = if guess == Guess::Nothing { place } else { since };
-        always_in = always_in.or((column.present >= survey.records).then_some(place));
         is_optional |= column.present < survey.records;
-        (guess, nullable) = (merged, nullable || column.has_nulls || is_optional);
-    }
-    if let Some((has, lacks)) = always_in.zip(never_in).filter(|_| !is_optional) {
-        return Err(schemas_differ(format!(
-            "every record of {has} has {name:?}, but none of {lacks}"
-        )));
+        has_nulls |= column.has_nulls;
+        guess = merged;
     }
     notes.extend(is_optional.then(|| format!("some records lack {name:?}, and have None there")));
     notes.extend(
@@ -256,7 +314,7 @@ fn settle_column(surveys: &[Surveyed<'_>], name: &str, notes: &mut Vec<String>) 
             .then(|| format!("{name:?} has values of several types, which are given as they are")),
     );
     let mut field = guess.field(name);
-    field.nullable = nullable;
+    field.nullable = has_nulls || is_optional;
     Ok(field)
 }
 
