@@ -1,5 +1,7 @@
 //! Reading local files, and saying what went wrong.
 
+pub mod magic;
+
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
