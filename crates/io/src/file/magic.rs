@@ -7,16 +7,16 @@ pub const HEAD: u64 = 512;
 
 /// The offset of the magic bytes, the bytes, what the file is, and what to do with it.
 const FORMATS: [(usize, &[u8], &str, &str); 19] = [
-    (0, b"version https://git-lfs", "only a pointer of Git LFS", "run git lfs pull"),
-    (0, b"PK\x03\x04", "a zip archive", "unpack it, or pass format=\"npy\" if it is an .npz file"),
+    (0, GIT_LFS, "only a pointer of Git LFS", "run git lfs pull"),
+    (0, b"PK\x03\x04", ZIP, "unpack it, or pass format=\"npy\" if it is an .npz file"),
     (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive", "unpack it"),
     (0, b"Rar!\x1a\x07", "a RAR archive", "unpack it"),
-    (0, b"\x1f\x8b\x08", GZIP, "unpack it"),
-    (0, b"\x28\xb5\x2f\xfd", ZSTD, "unpack it"),
+    (0, b"\x1f\x8b\x08", "compressed with gzip as a whole", "unpack it"),
+    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd as a whole", "unpack it"),
     (0, b"PAR1", PARQUET, "pass format=\"parquet\""),
     (0, b"ARROW1", "an Arrow file", "pass format=\"arrow\""),
     (0, b"FEA1", "a Feather 1 file, which is not supported", "rewrite it with pyarrow.feather"),
-    (0, b"\x93NUMPY", NPY, "pass format=\"npy\""),
+    (0, b"\x93NUMPY", "a .npy file", "pass format=\"npy\""),
     (0, b"\x89HDF\r\n", "an HDF5 file, which is not supported", "read it with h5py"),
     (0, b"Obj\x01", "an Avro file, which is not supported", "convert it to Parquet"),
     (0, b"NRRD000", "a NRRD volume, which is not supported", "convert it to NIfTI with SimpleITK"),
@@ -28,11 +28,10 @@ const FORMATS: [(usize, &[u8], &str, &str); 19] = [
     (344, b"ni1\0", "the .hdr of a NIfTI pair, which is not supported", CONVERT_PAIR),
 ];
 
-pub const GZIP: &str = "compressed with gzip as a whole";
-pub const ZSTD: &str = "compressed with zstd as a whole";
-pub const NPY: &str = "a .npy file";
-pub const PARQUET: &str = "a Parquet file";
+pub const GIT_LFS: &[u8] = b"version https://git-lfs";
 pub const TAR: &str = "a tar archive";
+pub const ZIP: &str = "a zip archive";
+pub const PARQUET: &str = "a Parquet file";
 pub const CONVERT_PAIR: &str = "convert it with nibabel.save(nibabel.load(\"x.hdr\"), \"x.nii\")";
 
 /// What a file that starts with `head` is, and what to do with it, if it is of a known format.

@@ -10,7 +10,8 @@ use flate2::bufread::MultiGzDecoder;
 
 use super::arrays::Arrays;
 use super::records::is_tfrecord;
-use crate::file::open_error;
+use crate::file::{magic, open_error};
+use crate::format::packing::Compression;
 use crate::{Format, OpenOptions};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -89,9 +90,14 @@ fn read_array(path: &Path, options: &OpenOptions) -> Result<Array> {
         |error: io::Error| damaged(format!("the file is cut short or damaged ({error})"));
     let mut reader = open_maybe_gzipped(path).map_err(|error| open_error(path, error))?;
     let Some((dtype, shape)) = read_header(&mut reader).map_err(unreadable)? else {
-        return Err(damaged(
-            "this file is not an IDX dataset; for images, open their folder".into(),
-        ));
+        let mut head = Vec::new();
+        let file = open_maybe_gzipped(path).map_err(|error| open_error(path, error))?;
+        file.take(magic::HEAD).read_to_end(&mut head).map_err(unreadable)?;
+        let other = Compression::of(&head).err().or_else(|| magic::other_format(&head, &[]));
+        return Err(damaged(other.map_or_else(
+            || "this file is not an IDX dataset; for images, open their folder".into(),
+            |fault| fault.reason().into(),
+        )));
     };
     let len = byte_len(dtype, &shape);
     let packed = path.metadata().map_err(|error| open_error(path, error))?.len();

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::{
-    Access, Array, ArrayView, Block, DType, Fault, Progress, Result, Shape, Table, Value, byte_len,
+    Access, Array, ArrayView, Block, DType, Fault, Field, Progress, Result, Schema, Shape, Table,
+    Value, byte_len,
 };
 use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
@@ -15,8 +16,8 @@ use zip::{CompressionMethod, ZipArchive};
 use super::npy::{is_transposed, tidy};
 use super::opening::{Opened, Opening};
 use super::packing::{Compression, Expansion, take, take_exact};
-use super::survey::{Guess, Survey, settle};
-use super::volumes::{Header, read_npy_header, zip_fault};
+use super::survey::{Guess, Survey, schemas_differ, settle};
+use super::volumes::{Header, read_npy_header, unsupported_zip, zip_fault};
 use crate::file::{LARGEST_RECORD, check_size, stream_fault};
 use crate::mapped::{Map, install_handler};
 use crate::parallel;
@@ -83,9 +84,7 @@ fn places(object: &Arc<Object>) -> Result<Vec<(String, Place)>, Fault> {
         let deflated = match member.compression() {
             CompressionMethod::STORE if !member.encrypted() => None,
             CompressionMethod::DEFLATE if !member.encrypted() => Some(member.crc32()),
-            _ => {
-                return Err(Fault::bad_data("it is packed in a way that NumPy's savez never uses"));
-            }
+            _ => return Err(unsupported_zip()),
         };
         let start = member.data_start().unwrap_or(0);
         let place = Place {
@@ -166,6 +165,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     let surveys: Vec<Survey> = files.iter().map(|(_, members)| survey(members)).collect();
     let places: Vec<_> = files.iter().map(|(object, _)| object.place()).zip(&surveys).collect();
     let schema = settle(&places, wanted, &mut opening.notes)?;
+    check_alike(&files, &schema)?;
     let shards = files.into_iter().map(|(object, mut members)| {
         members.sort_by_key(|member| schema.position(&member.name));
         let mut file = ArrayFile { object, members, mapped: None, expansion };
@@ -174,6 +174,33 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     });
     let shards = shards.collect();
     Ok((schema, shards))
+}
+
+/// Rows are copied as they are stored, so every file must have each array, with one type and rank.
+fn check_alike(files: &[(Arc<Object>, Vec<Member>)], schema: &Schema) -> Result<()> {
+    let layout = |members: &[Member], name: &str| {
+        let member = members.iter().find(|member| member.name == name);
+        member.map(|member| (member.header.stored, member.header.shape.len()))
+    };
+    let in_words = |layout: Option<(DType, usize)>| {
+        layout.map_or("missing".into(), |(dtype, rank)| format!("{dtype} with {rank} axes"))
+    };
+    let mut files = files.iter().filter(|(_, members)| members[0].header.shape[0] > 0);
+    let Some((first, ours)) = files.next() else { return Ok(()) };
+    for (object, theirs) in files {
+        for Field { name, .. } in &schema.fields {
+            if layout(ours, name) != layout(theirs, name) {
+                return Err(schemas_differ(format!(
+                    "{name:?} is {} in {}, but {} in {}",
+                    in_words(layout(ours, name)),
+                    first.place(),
+                    in_words(layout(theirs, name)),
+                    object.place()
+                )));
+            }
+        }
+    }
+    Ok(())
 }
 
 impl ArrayFile {

@@ -14,8 +14,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::header::Header;
 use super::{nifti, npy};
-use crate::file::read_fault;
-use crate::file::stream_fault;
+use crate::file::{magic, read_fault, stream_fault};
 use crate::store::stamp;
 
 /// Deflate can do no better, so a header that claims more is wrong.
@@ -67,7 +66,18 @@ pub struct Found {
 }
 
 fn open_archive(file: &File) -> Result<ZipArchive<BufReader<&File>>, Fault> {
-    ZipArchive::new(BufReader::new(file)).map_err(zip_fault)
+    ZipArchive::new(BufReader::new(file)).map_err(|error| {
+        let mut head = [0; magic::HEAD as usize];
+        let len = file.read_at(&mut head, 0).unwrap_or(0);
+        magic::other_format(&head[..len], &[magic::ZIP]).unwrap_or_else(|| zip_fault(error))
+    })
+}
+
+pub fn unsupported_zip() -> Fault {
+    Fault::bad_data(
+        "it is encrypted, or packed in a way that NumPy's savez never uses, which is not \
+         supported; save it again with numpy.savez_compressed",
+    )
 }
 
 pub fn zip_fault(error: zip::result::ZipError) -> Fault {
@@ -159,7 +169,7 @@ fn find_member(file: &File, wanted: &str, or_only: bool) -> Result<(Packing, u64
         CompressionMethod::DEFLATE if !member.encrypted() => {
             Packing::Deflate { checksum: member.crc32() }
         }
-        _ => return Err(Fault::bad_data("it is packed in a way that NumPy's savez never uses")),
+        _ => return Err(unsupported_zip()),
     };
     Ok((packing, member.data_start().unwrap_or(0), member.compressed_size()))
 }

@@ -1,6 +1,20 @@
 //! What a file's header says of its array, in any of the formats.
 
+use std::io::Read;
+
 use feedline_core::{DType, Fault, Shape, byte_len};
+
+use crate::file::{magic, stream_fault};
+
+/// The matrix from voxel indices to world coordinates, by rows.
+pub type Affine = [[f64; 4]; 4];
+
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub affine: Affine,
+    /// Whether the file states it. Otherwise it is nibabel's default for the shape and spacing.
+    pub is_stated: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct Header {
@@ -17,6 +31,8 @@ pub struct Header {
     pub scaling: Option<(f64, f64)>,
     /// A NIfTI file's voxel size.
     pub spacing: Option<[f64; 3]>,
+    /// Where a NIfTI file's voxels lie in space.
+    pub placement: Option<Placement>,
 }
 
 impl Header {
@@ -48,4 +64,15 @@ impl Header {
             "it is shorter than its header says: {dtype}{shape:?} needs {needed} bytes, and {found}"
         ))
     }
+}
+
+/// The error for a file that starts with `head`, goes on with `rest`, and is not what was `expected`.
+pub fn wrong_format(mut head: Vec<u8>, rest: &mut dyn Read, expected: &str) -> Fault {
+    if let Err(error) = rest.take(magic::HEAD).read_to_end(&mut head) {
+        return stream_fault(error);
+    }
+    Fault::bad_data(match magic::identify(&head) {
+        Some((what, advice)) => format!("it is not {expected}, but {what}; {advice}"),
+        None => format!("it is not {expected}: its first bytes are wrong"),
+    })
 }

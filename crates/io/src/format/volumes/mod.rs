@@ -4,6 +4,7 @@ mod container;
 mod header;
 mod nifti;
 mod npy;
+mod orientation;
 mod pairing;
 mod parts;
 mod region;
@@ -14,22 +15,24 @@ use std::path::{Path, PathBuf};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Array, DType, Error, Fault, Field, Fingerprint, Identity, Kind, Provenance, Result, Schema,
-    Source, Spares, Summary, Value,
+    DType, Error, Fault, Field, Fingerprint, Identity, Kind, Provenance, Result, Schema, Source,
+    Spares, Summary, Value,
 };
 
-pub use self::container::zip_fault;
 use self::container::{FileType, Found};
+pub use self::container::{unsupported_zip, zip_fault};
 pub use self::header::Header;
 pub use self::npy::read_header as read_npy_header;
+use self::orientation::Reorientation;
 use self::pairing::Case;
 use self::parts::{Part, parts};
-use self::stored::{Kept, in_file};
+use self::stored::{Kept, Reoriented, in_file};
 use crate::listing::{Lister, readable};
 use crate::store::settled_stamp;
 use crate::{Format, OpenOptions, parallel};
 
 const MOST_PROBLEMS_NAMED: usize = 10;
+const LABEL_NAMES: [&str; 5] = ["label", "labels", "mask", "seg", "segmentation"];
 
 /// A row's key is its case's name, or an unpaired file's path from the root.
 pub struct Volumes {
@@ -110,9 +113,9 @@ impl Volumes {
             else {
                 continue;
             };
-            has_spacing &= headers[0].spacing.is_some();
-            let own =
-                self.parts.iter().zip(&headers).map(|(part, header)| describe(&part.field, header));
+            has_spacing &= headers[self.reference()].spacing.is_some();
+            let own = (self.parts.iter().zip(&headers))
+                .map(|(part, header)| describe(&part.field, header, &header.shape));
             fields = match fields {
                 None => Some(own.collect()),
                 Some(earlier) => {
@@ -126,8 +129,10 @@ impl Volumes {
                 problems[0]
             )));
         };
-        if has_spacing && fields.iter().all(|field| &*field.name != "spacing") {
-            fields.push(Field::array("spacing", DType::F64, &[3]));
+        for (name, shape) in [("spacing", &[3][..]), ("affine", &[4, 4])] {
+            if has_spacing && fields.iter().all(|field| &*field.name != name) {
+                fields.push(Field::array(name, DType::F64, shape));
+            }
         }
         if let Some(more @ 1..) = problems.len().checked_sub(MOST_PROBLEMS_NAMED) {
             problems.truncate(MOST_PROBLEMS_NAMED);
@@ -143,6 +148,7 @@ impl Volumes {
         self.root.join(&case.files[self.parts[part].file])
     }
 
+    /// The case's headers, each with the shape that it has in the image's orientation.
     fn headers(&self, case: &Case) -> Result<Vec<Header>, Fault> {
         let header = |(number, part): (usize, &Part)| {
             let path = self.path(case, number);
@@ -150,35 +156,51 @@ impl Volumes {
                 Found::open(path.clone(), &part.member, part.or_only).map_err(in_file(&path))?;
             Ok(found.0.header)
         };
-        let headers =
+        let mut headers =
             self.parts.iter().enumerate().map(header).collect::<Result<Vec<_>, Fault>>()?;
-        self.check_grids(case, headers.iter()).map(|()| headers)
+        let changes = self.align(case, &Vec::from_iter(&headers))?;
+        for (header, change) in headers.iter_mut().zip(changes) {
+            if let Some(change) = change {
+                header.shape = change.shape(&header.shape);
+            }
+        }
+        Ok(headers)
     }
 
-    fn check_grids<'a>(
-        &self,
-        case: &Case,
-        headers: impl Iterator<Item = &'a Header>,
-    ) -> Result<(), Fault> {
-        let mut volumes = headers.enumerate().filter(|(_, header)| header.grid().is_some());
-        let Some((first, ours)) = volumes.next() else { return Ok(()) };
-        let Some((other, theirs)) = volumes.find(|(_, header)| header.grid() != ours.grid()) else {
-            return Ok(());
+    /// The part whose orientation, spacing and affine the sample has.
+    fn reference(&self) -> usize {
+        let names = || self.parts.iter().map(|part| &*part.field);
+        let image = names().position(|name| name == "image");
+        image.or_else(|| names().position(|name| !LABEL_NAMES.contains(&name))).unwrap_or(0)
+    }
+
+    /// For each part, what brings it to the image's orientation. It fails if their grids differ.
+    fn align(&self, case: &Case, headers: &[&Header]) -> Result<Vec<Option<Reorientation>>, Fault> {
+        let is_spatial =
+            |at: &usize| headers[*at].grid().is_some() || headers[*at].spacing.is_some();
+        let image = std::iter::once(self.reference()).chain(0..headers.len()).find(is_spatial);
+        let align = |(part, header): (usize, &&Header)| {
+            let Some(image) = image.filter(|&image| image != part) else { return Ok(None) };
+            orientation::align(header, headers[image]).map_err(|mismatch| {
+                let reason = format!(
+                    "the {} differ: this {} is {}, but the {} in {} is {}{}",
+                    mismatch.what,
+                    self.parts[part].field,
+                    mismatch.own,
+                    self.parts[image].field,
+                    readable(&self.path(case, image)),
+                    mismatch.image,
+                    mismatch.advice
+                );
+                in_file(&self.path(case, part))(Fault::bad_data(reason))
+            })
         };
-        let reason = format!(
-            "the shapes differ: this {} is {:?}, but the {} in {} is {:?}",
-            self.parts[other].field,
-            &theirs.shape[..],
-            self.parts[first].field,
-            readable(&self.path(case, first)),
-            &ours.shape[..]
-        );
-        Err(in_file(&self.path(case, other))(Fault::bad_data(reason)))
+        headers.iter().enumerate().map(align).collect()
     }
 }
 
-fn describe(name: &str, header: &Header) -> Field {
-    let mut field = Field::array(name, header.dtype(), &header.shape);
+fn describe(name: &str, header: &Header, shape: &[usize]) -> Field {
+    let mut field = Field::array(name, header.dtype(), shape);
     (field.kind, field.channels_last) =
         (Kind::Volume, header.spacing.is_some() && header.shape.len() > 3);
     field
@@ -210,40 +232,49 @@ impl Source for Volumes {
     }
 
     fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
-        let (case, mut volumes) = (&self.cases[row as usize], Vec::with_capacity(self.parts.len()));
-        for (number, (part, field)) in self.parts.iter().zip(&self.schema.fields).enumerate() {
-            let (path, kept) =
-                (self.path(case, number), &self.kept[row as usize * self.parts.len() + number]);
-            let volume = kept.open(&path, &part.member, part.or_only)?;
-            let found = describe(&part.field, volume.header());
-            if field.clone().common_with(&found).as_ref() != Some(field) {
+        let case = &self.cases[row as usize];
+        let kept = &self.kept[row as usize * self.parts.len()..];
+        let open = |(number, part): (usize, &Part)| {
+            kept[number].open(&self.path(case, number), &part.member, part.or_only)
+        };
+        let volumes = self.parts.iter().enumerate().map(open).collect::<Result<Vec<_>, Fault>>()?;
+        let headers: Vec<&Header> = volumes.iter().map(stored::Volume::header).collect();
+        let changes = self.align(case, &headers)?;
+        for (number, (header, field)) in headers.iter().zip(&self.schema.fields).enumerate() {
+            let shape = changes[number].map(|change| change.shape(&header.shape));
+            let found = describe(&field.name, header, shape.as_ref().unwrap_or(&header.shape));
+            let reason = if field.clone().common_with(&found).as_ref() != Some(field) {
                 let (found, expected) = (found.type_name(), field.type_name());
-                let reason = format!(
-                    "it is {found}, but the dataset was opened with {expected}; open it again"
-                );
-                return Err(in_file(&path)(Fault::bad_data(reason)));
-            }
-            if field.channels_last && !found.channels_last && volume.header().shape.len() > 3 {
-                let reason =
-                    "it has its channels first, but the NIfTI files beside it have theirs last";
-                return Err(in_file(&path)(Fault::bad_data(reason)));
-            }
-            volumes.push(volume);
+                format!("it is {found}, but the dataset was opened with {expected}; open it again")
+            } else if field.channels_last && !found.channels_last && header.shape.len() > 3 {
+                "it has its channels first, but the NIfTI files beside it have theirs last".into()
+            } else {
+                continue;
+            };
+            return Err(in_file(&self.path(case, number))(Fault::bad_data(reason)));
         }
-        self.check_grids(case, volumes.iter().map(stored::Volume::header))?;
-        let spacing = volumes[0].header().spacing.unwrap_or([f64::NAN; 3]);
-        values.extend(volumes.into_iter().map(|volume| Value::Stored(Box::new(volume))));
-        if self.schema.fields.len() > self.parts.len() {
-            values.push(Value::Array(Array::from_vec(spacing.into(), &[3])?));
+        let image = headers[self.reference()];
+        let spacing = image.spacing.unwrap_or([f64::NAN; 3]);
+        let affine = image.placement.as_ref().map_or([[f64::NAN; 4]; 4], |own| own.affine);
+        values.extend(volumes.into_iter().zip(changes).map(|(volume, change)| match change {
+            Some(change) => Value::Stored(Box::new(Reoriented::new(volume, change))),
+            None => Value::Stored(Box::new(volume)),
+        }));
+        for field in &self.schema.fields[self.parts.len()..] {
+            values.push(match &*field.name {
+                "spacing" => Value::array(&spacing, &[3])?,
+                _ => Value::array(affine.as_flattened(), &[4, 4])?,
+            });
         }
         Ok(())
     }
 
     fn identity(&self) -> Identity {
         let members: Vec<_> = self.parts.iter().map(|part| (&part.member, part.or_only)).collect();
+        let has_affine = self.schema.fields.len() > self.parts.len();
         Identity {
             place: readable(&self.root),
-            reading: format!("volumes {members:?}"),
+            reading: format!("volumes {members:?}{}", if has_affine { " aligned" } else { "" }),
             is_versioned: true,
         }
     }

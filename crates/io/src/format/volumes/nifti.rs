@@ -4,8 +4,8 @@ use std::io::Read;
 
 use feedline_core::{DType, Fault, Shape};
 
-use super::header::Header;
-use crate::file::stream_fault;
+use super::header::{Affine, Header, Placement, wrong_format};
+use crate::file::{magic, stream_fault};
 
 /// Where a version has its fields. The second has 64-bit numbers where the first has short ones.
 struct Version {
@@ -17,6 +17,10 @@ struct Version {
     vox_offset: usize,
     /// The intercept follows.
     slope: usize,
+    /// `sform_code` follows.
+    qform_code: usize,
+    /// Three parts of a quaternion, the qform's offset, and the sform's three rows.
+    quatern: usize,
 }
 
 const ONE: Version = Version {
@@ -27,6 +31,8 @@ const ONE: Version = Version {
     pixdim: 76,
     vox_offset: 108,
     slope: 112,
+    qform_code: 252,
+    quatern: 256,
 };
 const TWO: Version = Version {
     len: 540,
@@ -36,6 +42,8 @@ const TWO: Version = Version {
     pixdim: 104,
     vox_offset: 168,
     slope: 176,
+    qform_code: 344,
+    quatern: 352,
 };
 
 struct Numbers {
@@ -66,6 +74,54 @@ impl Numbers {
             false => f32::from_ne_bytes(self.at(start, number)).into(),
         }
     }
+
+    /// Whether a transform's code is set, and is one that the standard knows.
+    fn is_coded(&self, start: usize, number: usize) -> bool {
+        let code = match self.wide {
+            true => i32::from_ne_bytes(self.at(start, number)),
+            false => i16::from_ne_bytes(self.at(start, number)).into(),
+        };
+        (1..=5).contains(&code)
+    }
+
+    /// The sform, or else the qform, or else nibabel's default: centred, with the first axis flipped.
+    fn placement(&self, version: &Version, shape: &[usize], spacing: [f64; 3]) -> Placement {
+        let number = |at: usize| self.float(version.quatern, at);
+        let mut affine: Affine = [[0.0; 4], [0.0; 4], [0.0; 4], [0.0, 0.0, 0.0, 1.0]];
+        let has_qform = self.is_coded(version.qform_code, 0);
+        let has_sform = self.is_coded(version.qform_code, 1);
+        if has_sform {
+            for (axis, row) in affine[..3].iter_mut().enumerate() {
+                *row = std::array::from_fn(|column| number(6 + 4 * axis + column));
+            }
+        } else if has_qform {
+            let epsilon = if self.wide { f64::EPSILON } else { f32::EPSILON.into() };
+            let qfac = if self.float(version.pixdim, 0) == -1.0 { -1.0 } else { 1.0 };
+            let [x, y, z] = spacing;
+            for (axis, own) in rotation([0, 1, 2].map(number), epsilon).into_iter().enumerate() {
+                affine[axis] = [own[0] * x, own[1] * y, own[2] * z * qfac, number(3 + axis)];
+            }
+        } else {
+            for (axis, sign) in [-1.0, 1.0, 1.0].into_iter().enumerate() {
+                let (len, size) = shape.get(axis).map_or((1, 1.0), |&len| (len, spacing[axis]));
+                affine[axis][axis] = sign * size;
+                affine[axis][3] = -(len as f64 - 1.0) / 2.0 * sign * size;
+            }
+        }
+        Placement { affine, is_stated: has_sform || has_qform }
+    }
+}
+
+/// The rotation by the unit quaternion whose last three parts are given, to within `epsilon`.
+fn rotation([b, c, d]: [f64; 3], epsilon: f64) -> [[f64; 3]; 3] {
+    let norm = b * b + c * c + d * d;
+    let a = if 1.0 - norm < 3.0 * epsilon { 0.0 } else { (1.0 - norm).sqrt() };
+    let s = 2.0 / (a * a + norm);
+    [
+        [1.0 - s * (c * c + d * d), s * (b * c - a * d), s * (b * d + a * c)],
+        [s * (b * c + a * d), 1.0 - s * (b * b + d * d), s * (c * d - a * b)],
+        [s * (b * d - a * c), s * (c * d + a * b), 1.0 - s * (b * b + c * c)],
+    ]
 }
 
 pub fn read_header(file: &mut dyn Read) -> Result<Header, Fault> {
@@ -74,12 +130,14 @@ pub fn read_header(file: &mut dyn Read) -> Result<Header, Fault> {
     let len = u32::from_ne_bytes(first);
     let is_it = |version: &Version| [len, len.swap_bytes()].contains(&(version.len as u32));
     let version = [ONE, TWO].into_iter().find(is_it);
-    let version = version
-        .ok_or_else(|| Fault::bad_data("it is not a NIfTI file: its first bytes are wrong"))?;
+    let version = version.ok_or_else(|| wrong_format(first.into(), file, "a NIfTI file"))?;
     let mut bytes = vec![0; version.len];
     file.read_exact(&mut bytes[4..]).map_err(stream_fault)?;
     if !bytes[version.magic.0..].starts_with(version.magic.1) {
-        return Err(Fault::bad_data("it is not a single-file NIfTI volume; convert it to one"));
+        return Err(Fault::bad_data(format!(
+            "it is not a single-file NIfTI volume, and Analyze and .hdr/.img pairs are not supported; {}",
+            magic::CONVERT_PAIR
+        )));
     }
     let numbers =
         Numbers { bytes, swapped: len as usize != version.len, wide: version.len == TWO.len };
@@ -104,16 +162,19 @@ pub fn read_header(file: &mut dyn Read) -> Result<Header, Fault> {
         return Err(damaged("scl_inter"));
     }
     let spacing = [1, 2, 3].map(|axis| numbers.float(version.pixdim, axis).abs());
+    // A size that was left 0 counts as 1, as in nibabel.
+    let spacing = spacing.map(|size| if size == 0.0 { 1.0 } else { size });
+    let shape = shape.ok_or_else(|| damaged("dim"))?;
     let stored = element_type(i16::from_ne_bytes(numbers.at(version.datatype, 0)))?;
     Ok(Header {
         stored,
         swapped: numbers.swapped && stored.size() > 1,
-        shape: shape.ok_or_else(|| damaged("dim"))?,
+        placement: Some(numbers.placement(&version, &shape, spacing)),
+        shape,
         fortran_order: true,
         offset: offset as u64,
         scaling: is_scaled.then_some(scaling),
-        // A size that was left 0 counts as 1, as in nibabel.
-        spacing: Some(spacing.map(|size| if size == 0.0 { 1.0 } else { size })),
+        spacing: Some(spacing),
     })
 }
 
@@ -130,8 +191,16 @@ fn element_type(code: i16) -> Result<DType, Fault> {
         1024 => DType::I64,
         1280 => DType::U64,
         _ => {
+            let name = match code {
+                1 => " (bits)",
+                32 | 1792 | 2048 => " (complex)",
+                128 | 2304 => " (RGB)",
+                1536 => " (float128)",
+                _ => "",
+            };
             return Err(Fault::bad_data(format!(
-                "its NIfTI datatype {code} is no integer or float"
+                "its NIfTI datatype {code} is no integer or float of at most 64 bits, and is not \
+                 supported{name}; convert it with nibabel"
             )));
         }
     })

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use feedline_core::{DType, Fault, Shape};
 
-use super::header::Header;
+use super::header::{Header, wrong_format};
 use crate::file::stream_fault;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
@@ -14,17 +14,22 @@ const LONGEST_HEADER: usize = 1 << 20;
 const MOST_AXES: usize = 32;
 
 pub fn read_header(file: &mut dyn Read) -> Result<Header, Fault> {
+    let mut head = Vec::new();
+    file.take(8).read_to_end(&mut head).map_err(stream_fault)?;
+    if !MAGIC.starts_with(&head[..head.len().min(MAGIC.len())]) {
+        return Err(wrong_format(head, file, "a .npy file"));
+    }
     let mut read = |len: usize| {
         let mut bytes = vec![0; len];
         file.read_exact(&mut bytes).map(|()| bytes).map_err(stream_fault)
     };
-    let len_bytes = match read(8)?.strip_prefix(MAGIC) {
+    let len_bytes = match head.strip_prefix(MAGIC).filter(|version| version.len() == 2) {
         Some([1, _]) => 2,
         Some([2 | 3, _]) => 4,
         Some(version) => {
-            return Err(Fault::bad_data(format!(".npy version {version:?} is unknown")));
+            return Err(Fault::bad_data(format!(".npy version {version:?} is not supported")));
         }
-        None => return Err(Fault::bad_data("it is not a .npy file: its first bytes are wrong")),
+        None => return Err(Fault::bad_data("it is cut short")),
     };
     let len = read(len_bytes)?.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte));
     let damaged = || Fault::bad_data("its .npy header is damaged");
@@ -39,7 +44,16 @@ pub fn read_header(file: &mut dyn Read) -> Result<Header, Fault> {
     };
     let shape = value_of(&text, "shape").and_then(shape).ok_or_else(damaged)?;
     let offset = (8 + len_bytes + len) as u64;
-    Ok(Header { stored, swapped, shape, fortran_order, offset, scaling: None, spacing: None })
+    Ok(Header {
+        stored,
+        swapped,
+        shape,
+        fortran_order,
+        offset,
+        scaling: None,
+        spacing: None,
+        placement: None,
+    })
 }
 
 /// The text from the value of `key` on, in the header's Python dict.
@@ -59,7 +73,8 @@ fn shape(value: &str) -> Option<Shape> {
 fn element_type(value: &str) -> Result<(DType, bool), Fault> {
     let Some((descr, _)) = value.strip_prefix('\'').and_then(|rest| rest.split_once('\'')) else {
         return Err(Fault::bad_data(
-            "it holds records, not plain numbers; save each field by itself",
+            "it holds records (a structured array), which are not supported; save each field by \
+             itself with numpy.savez",
         ));
     };
     let dtype = match descr.trim_start_matches(['<', '>', '|', '=']) {
@@ -83,7 +98,8 @@ fn element_type(value: &str) -> Result<(DType, bool), Fault> {
         }
         _ => {
             return Err(Fault::bad_data(format!(
-                "its type {descr:?} is no integer, float or bool"
+                "its type {descr:?} is no integer, float or bool of at most 64 bits, and is not \
+                 supported; convert numbers with astype, and store text as Parquet or JSON Lines"
             )));
         }
     };

@@ -6,10 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use feedline_core::seed::combine;
 use feedline_core::{Array, Buffer, DType, Fault, Fetched, Shape, StoredArray};
 
 use super::container::Found;
 use super::header::Header;
+use super::orientation::Reorientation;
 use super::region;
 use crate::file::read_fault;
 use crate::listing::readable;
@@ -148,6 +150,45 @@ impl StoredArray for Volume {
             None => Fault::bad_data("it was cut short while it was being read"),
         };
         Err(in_file(&found.path)(fault))
+    }
+}
+
+/// A volume in the orientation of its sample's image.
+#[derive(Debug)]
+pub struct Reoriented {
+    stored: Volume,
+    change: Reorientation,
+    shape: Shape,
+}
+
+impl Reoriented {
+    pub fn new(stored: Volume, change: Reorientation) -> Self {
+        Self { shape: change.shape(stored.shape()), stored, change }
+    }
+}
+
+impl StoredArray for Reoriented {
+    fn dtype(&self) -> DType {
+        self.stored.dtype()
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn version(&self) -> u64 {
+        combine(self.stored.version(), self.change.id())
+    }
+
+    fn fetch(&self, part: &[Range<usize>]) -> Result<Fetched, Fault> {
+        // A NIfTI file is in Fortran order, so this is exactly the region, and never the whole map.
+        let region = self.stored.fetch(&self.change.stored_region(part, &self.shape))?.array;
+        let origin = part.iter().map(|range| range.start).collect();
+        Ok(Fetched { array: self.change.apply(region.view())?, origin })
+    }
+
+    fn verify(&self) -> Result<(), Fault> {
+        self.stored.verify()
     }
 }
 
