@@ -7,6 +7,7 @@ use feedline_core::{
     Binding, COLLATE, Context, Effort, Fault, Fields, JointKernel, Name, Op, Place, READ, Schema,
 };
 
+use super::affine::{Motion, Tracker};
 use super::lazy::Volume;
 
 /// What one op does to the volumes of a sample.
@@ -48,6 +49,7 @@ struct Link {
     place: Place,
     targets: Vec<Target>,
     action: Box<dyn Action>,
+    affine: Option<Tracker>,
 }
 
 pub struct Chain(Vec<Link>);
@@ -66,7 +68,14 @@ impl Chain {
             Target { field, name: described.name.clone(), channels_last: described.channels_last }
         };
         let (targets, action) = (fields.iter().map(target).collect(), Box::new(action));
-        Binding::Joint(Box::new(Self(vec![Link { name: op.name(), place, targets, action }])))
+        let affine = Tracker::find(schema, fields);
+        Binding::Joint(Box::new(Self(vec![Link {
+            name: op.name(),
+            place,
+            targets,
+            action,
+            affine,
+        }])))
     }
 }
 
@@ -79,10 +88,11 @@ impl Link {
         cx: &mut Context,
     ) -> Result<(), Fault> {
         for Target { field, name, channels_last } in &self.targets {
-            let volume = match held.iter().position(|volume| volume.field == *field) {
+            let mut volume = match held.iter().position(|volume| volume.field == *field) {
                 Some(at) => held.remove(at),
                 None => Volume::new(*field, name.clone(), fields.take(*field)?, *channels_last)?,
             };
+            volume.motion = Motion::NONE;
             held.push(volume);
         }
         let first = held.len() - self.targets.len();
@@ -91,6 +101,9 @@ impl Link {
             &mut held[first..],
             Turn { rng: cx.rng(self.place), timer: self.place.timer, cx, fields },
         )?;
+        if let Some(affine) = &self.affine {
+            affine.update(&held[first..], fields)?;
+        }
         cx.lap(self.place.timer);
         Ok(())
     }

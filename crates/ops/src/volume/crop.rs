@@ -34,6 +34,7 @@ define_op! {
 
 impl Behaviour for RandomVolumeCrop {
     const RANDOM: bool = true;
+    const VERSION: u32 = 2;
 
     fn check(&self) -> Result<()> {
         check_probability("foreground", self.foreground).and(check_size(&self.size))

@@ -20,6 +20,7 @@ define_op! {
 
 impl Behaviour for RandomVolumeFlip {
     const RANDOM: bool = true;
+    const VERSION: u32 = 2;
 
     fn check(&self) -> Result<()> {
         let p = self.p.as_slice();

@@ -7,6 +7,7 @@ use feedline_core::{
     byte_len,
 };
 
+use super::affine::Motion;
 use super::plane::Plane;
 use super::pointwise::{Change, Changes};
 
@@ -29,6 +30,8 @@ pub struct Volume {
     window: [Range<usize>; 3],
     flipped: [bool; 3],
     changes: Changes,
+    /// How the current op has moved the grid.
+    pub motion: Motion,
 }
 
 /// The last three of `values`, with `missing` before them if there are fewer.
@@ -59,6 +62,7 @@ impl Volume {
             window: last_three(&shape, 1).map(|len| 0..len),
             flipped: [false; 3],
             changes: Changes::new(dtype),
+            motion: Motion::NONE,
         })
     }
 
@@ -109,6 +113,7 @@ impl Volume {
                 false => window.start + start[axis],
             };
             *window = first..first + size[axis];
+            self.motion.then(axis, 1.0, start[axis] as f64);
         }
         Ok(())
     }
@@ -116,6 +121,7 @@ impl Volume {
     pub fn flip(&mut self, axis: usize, cx: &mut Context) -> Result<(), Fault> {
         self.prepare_to_move(cx)?;
         self.flipped[axis] ^= true;
+        self.motion.then(axis, -1.0, self.window[axis].len() as f64 - 1.0);
         Ok(())
     }
 
@@ -153,9 +159,11 @@ impl Volume {
         self.verify().and(result)
     }
 
-    /// Makes `array` the voxels, and forgets all that was noted.
+    /// Makes `array` the voxels, and forgets the crops, flips and changes that were noted.
     pub fn replace(&mut self, array: Array) -> Result<(), Fault> {
-        *self = Self::new(self.field, self.name.clone(), Value::Array(array), self.channels_last)?;
+        let new =
+            Self::new(self.field, self.name.clone(), Value::Array(array), self.channels_last)?;
+        *self = Self { motion: self.motion, ..new };
         Ok(())
     }
 

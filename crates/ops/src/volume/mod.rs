@@ -3,6 +3,7 @@
 //! Every op here binds to a one-link [`chain::Chain`], and neighbouring chains fuse. An op changes
 //! a [`lazy::Volume`], which notes crops, flips and changes of value until its voxels are needed.
 
+mod affine;
 mod boxes;
 mod chain;
 mod crop;

@@ -33,6 +33,8 @@ define_op! {
 }
 
 impl Behaviour for ResampleVolume {
+    const VERSION: u32 = 2;
+
     fn check(&self) -> Result<()> {
         let spacing = self.spacing.as_slice();
         ensure(
@@ -122,6 +124,11 @@ impl Action for Resample {
                 }
                 false => trilinear(input, grid, new, &shape),
             })?;
+            for (axis, (old, new)) in grid.into_iter().zip(new).enumerate() {
+                let aligns_corners = !is_label && old > 1 && new > 1;
+                let ends = usize::from(aligns_corners);
+                volume.motion.then(axis, (old - ends) as f64 / (new - ends) as f64, 0.0);
+            }
             volume.replace(array)?;
         }
         Ok(())

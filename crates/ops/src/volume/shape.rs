@@ -20,6 +20,8 @@ define_op! {
 }
 
 impl Behaviour for PadVolume {
+    const VERSION: u32 = 2;
+
     fn check(&self) -> Result<()> {
         check_size(&self.size)
     }
@@ -37,12 +39,15 @@ impl Action for Pad {
     fn apply(&self, volumes: &mut [Volume], turn: Turn<'_>) -> Result<(), Fault> {
         let grid = common_grid(volumes)?;
         let padded: Grid = std::array::from_fn(|axis| grid[axis].max(self.0[axis]));
+        let before: Grid = std::array::from_fn(|axis| (padded[axis] - grid[axis]) / 2);
         let sources = std::array::from_fn(|axis| {
-            let before = (padded[axis] - grid[axis]) / 2;
-            (0..padded[axis]).map(|at| at.saturating_sub(before).min(grid[axis] - 1)).collect()
+            (0..padded[axis])
+                .map(|at| at.saturating_sub(before[axis]).min(grid[axis] - 1))
+                .collect()
         });
         volumes.iter_mut().filter(|_| padded != grid).try_for_each(|volume| {
             let array = volume.read_all(turn.cx, |input| take_voxels(input, &sources))?;
+            (0..3).for_each(|axis| volume.motion.then(axis, 1.0, -(before[axis] as f64)));
             volume.replace(array)
         })
     }
