@@ -86,19 +86,17 @@ def test_long_names_and_litter(tmp_path, format, caplog):
     assert "were skipped: 1, the first being README" in caplog.text
 
 
-def test_names_split_at_the_first_dot_unless_told(tmp_path):
+def test_names_split_at_the_last_dot_if_told(tmp_path):
     members = [("v1.0.txt", b"a"), ("v1.0.cls", b"1"), ("v1.5.txt", b"b"), ("v1.5.cls", b"2")]
-    assert samples(opened(tmp_path, members)) == [
-        {"0.txt": "a", "0.cls": 1, "5.txt": "b", "5.cls": 2}
-    ]
+    fields = {"0.txt": "a", "0.cls": 1, "5.txt": "b", "5.cls": 2}
+    assert samples(opened(tmp_path, members, columns=list(fields))) == [fields]
     assert keys(opened(tmp_path, members, split_at_last_dot=True)) == ["v1.0", "v1.5"]
 
 
-def test_columns_choose_among_extensions_and_may_ask_for_the_key(tmp_path, caplog):
+def test_columns_choose_among_extensions_and_may_ask_for_the_key(tmp_path):
     png = encode(photograph(8, 8), "PNG")
     members = [("a.jpg", PICTURE), ("a.cls", b"0"), ("b.png", png), ("b.cls", b"1")]
-    assert opened(tmp_path, members)[1] == {"jpg": None, "cls": 1, "png": png}
-    assert 'pass columns=["jpg;png", ...]' in caplog.text
+    assert opened(tmp_path, members)[1] == {"image": png, "cls": 1}
     with pytest.raises(fl.SampleError, match=r'sample "b" of .*a\.tar.*"image" has no value'):
         opened(tmp_path, members, columns=["jpg"]).map(ops.DecodeImage())[1]
     data = opened(tmp_path, members, columns=["__key__", "jpg;png"])

@@ -1,24 +1,30 @@
 //! WebDataset: a tar whose neighbouring files share a name up to the first dot, and make a sample.
 
-use std::collections::HashSet;
+mod alternatives;
+mod layout;
+
+use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use feedline_core::seed::hash_bytes;
-use feedline_core::{DType, Fault, Field, Kind, Result, Schema, Value};
+use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::{DType, Error, Fault, Field, Result, Schema, Value};
+use serde::{Deserialize, Serialize};
 
+use self::alternatives::Alternatives;
+use self::layout::{Layout, check_dots, split_infix};
 use super::RecordFormat;
-use super::index::{Input, Records, as_text};
+use super::index::{Input, Records};
 use super::json::{json_value, parse_json};
 use crate::OpenOptions;
-use crate::file::{LARGEST_RECORD, carry, check_size, stream_fault};
+use crate::file::{LARGEST_RECORD, carry, check_size, magic, stream_fault};
 use crate::format::image_folder::is_image;
 use crate::format::npy::npy_value;
 use crate::format::opening::Opening;
 use crate::format::packing::{Compression, Expansion, take, unpacked_name};
-use crate::format::survey::{Column, Guess, Survey, settle};
+use crate::format::survey::{Guess, KEY_FIELD, Survey, settle};
 use crate::format::volumes::read_npy_header;
 use crate::listing::{is_litter, readable_bytes};
 use crate::sharded::bytes_value;
@@ -27,7 +33,6 @@ use crate::store::Reader;
 const BLOCK: u64 = 512;
 /// The tar library reads a long name or a PAX header whole, whatever length it claims.
 const LONGEST_HEADERS: u64 = 16 << 20;
-const KEY_FIELD: &str = "__key__";
 
 #[derive(Clone)]
 pub struct Tar {
@@ -128,20 +133,89 @@ impl Seek for Tape<'_> {
     }
 }
 
+#[derive(Default, Serialize, Deserialize)]
+pub struct Findings {
+    survey: Survey,
+    layouts: Vec<Layout>,
+    /// The first key whose members are not neighbours.
+    scattered: Option<String>,
+}
+
 /// The samples of a tar, as its members come.
 #[derive(Default)]
 struct Grouping {
-    survey: Survey,
+    found: Findings,
     key: Vec<u8>,
     extensions: Vec<String>,
-    keys: HashSet<u64>,
+    /// The position of each layout, by the hash of its extensions and by that of each key.
+    layouts: HashMap<u64, usize>,
+    keys: HashMap<u64, usize>,
     repeated_keys: u64,
     /// The members that are no part of a sample, and the first of them.
     strays: Option<(u64, String)>,
     end: u64,
 }
 
+/// Whether a member of this type is a sample's file. A link is one that cannot be read.
+fn is_member(kind: tar::EntryType) -> bool {
+    kind.is_file() || kind.is_contiguous() || is_link(kind)
+}
+
+fn is_link(kind: tar::EntryType) -> bool {
+    kind.is_hard_link() || kind.is_symlink()
+}
+
+fn link_fault(extension: &str) -> Fault {
+    Fault::bad_data(format!(
+        "its .{extension} is a link, which is not supported; create the tar with tar --dereference \
+         --hard-dereference"
+    ))
+}
+
+/// A sparse member's data is a map of its holes and the bytes between them.
+fn refuse_sparse(entry: &mut tar::Entry<'_, impl Read>) -> Result<(), Fault> {
+    let kind = entry.header().entry_type();
+    let is_sparse = kind.is_gnu_sparse()
+        || kind.is_file()
+            && (entry.pax_extensions().map_err(stream_fault)?.into_iter().flatten().flatten())
+                .any(|record| record.key_bytes().starts_with(b"GNU.sparse."));
+    if !is_sparse {
+        return Ok(());
+    }
+    Err(Fault::bad_data(format!(
+        "its member {} is sparse, which is not supported; create the tar without --sparse, or \
+         with bsdtar --no-read-sparse",
+        readable_bytes(&entry.path_bytes())
+    )))
+}
+
 impl Grouping {
+    /// Records the layout of the sample whose last member has come.
+    fn end_sample(&mut self, records: &mut Records) -> Result<(), Fault> {
+        if self.extensions.is_empty() {
+            return Ok(());
+        }
+        let mut extensions = std::mem::take(&mut self.extensions);
+        extensions.sort_unstable();
+        let hash = extensions.iter().map(|own| hash_bytes(own.as_bytes())).fold(0, combine);
+        let layouts = &mut self.found.layouts;
+        let at = *self.layouts.entry(hash).or_insert(layouts.len());
+        if at == layouts.len() {
+            let names: usize = extensions.iter().map(|own| size_of::<String>() + own.len()).sum();
+            records.charge(size_of::<Layout>() + self.key.len() + names)?;
+            layouts.push(Layout { extensions, samples: 0, key: readable_bytes(&self.key) });
+        }
+        layouts[at].samples += 1;
+        if let Some(earlier) = self.keys.insert(hash_bytes(&self.key), at) {
+            self.repeated_keys += 1;
+            let is_new = |own: &String| layouts[earlier].extensions.binary_search(own).is_err();
+            if layouts[at].extensions.iter().all(is_new) {
+                self.found.scattered.get_or_insert_with(|| readable_bytes(&self.key));
+            }
+        }
+        Ok(())
+    }
+
     fn add(
         &mut self,
         entry: &mut tar::Entry<'_, impl Read>,
@@ -149,11 +223,10 @@ impl Grouping {
         input: &Input<'_>,
         records: &mut Records,
     ) -> Result<(), Fault> {
+        refuse_sparse(entry)?;
         let (path, kind) = (entry.path_bytes().into_owned(), entry.header().entry_type());
         let named = split_name(&path, input.options.split_at_last_dot);
-        let Some((key, extension)) =
-            named.clone().filter(|_| kind.is_file() || kind.is_contiguous())
-        else {
+        let Some((key, extension)) = named.clone().filter(|_| is_member(kind)) else {
             let is_plain = split_name(&[&path[..], b".x"].concat(), true).is_some();
             if named.is_some() && !kind.is_dir() || kind.is_file() && is_plain {
                 self.strays.get_or_insert_with(|| (0, readable_bytes(&path))).0 += 1;
@@ -161,25 +234,33 @@ impl Grouping {
             return Ok(());
         };
         if records.starts.is_empty() || key != self.key {
+            self.end_sample(records)?;
             records.push(start)?;
-            // The key, its end, and its hash.
-            records.charge(key.len() + 20)?;
+            // The key, its end, its hash and its layout.
+            records.charge(key.len() + 28)?;
             records.keys.push(key);
-            self.repeated_keys += u64::from(!self.keys.insert(hash_bytes(key)));
-            self.survey.records += 1;
-            self.survey.see(KEY_FIELD, &Guess::Text);
-            (self.key, self.extensions) = (key.to_vec(), Vec::new());
+            self.found.survey.records += 1;
+            self.found.survey.see(KEY_FIELD, &Guess::Text);
+            self.key = key.to_vec();
         }
         self.end = entry.raw_file_position().saturating_add(entry.size()).saturating_add(BLOCK - 1)
             / BLOCK
             * BLOCK;
         let size = self.end - records.starts[records.starts.len() - 1];
-        check_size(&format!("the sample of {}", readable_bytes(&path)), size, LARGEST_RECORD)?;
+        check_size(&format!("the sample of {}", readable_bytes(&path)), size, LARGEST_RECORD)
+            .map_err(|fault| match split_infix(&extension).0 {
+                "" => fault,
+                _ => fault.about("if its base names have dots, pass split_at_last_dot=True"),
+            })?;
         if self.extensions.contains(&extension) {
             records.blame(&twice(&extension));
             return Ok(());
         }
+        if is_link(kind) {
+            records.blame(&link_fault(&extension));
+        }
         let guess = match Decoding::of(&extension) {
+            (Decoding::Npy, false) if is_link(kind) => Guess::Nothing,
             (Decoding::Integer, _) => Guess::scalar(DType::I64),
             (Decoding::Text, _) => Guess::Text,
             (Decoding::Npy, false) => match read_npy_header(entry) {
@@ -193,10 +274,25 @@ impl Grouping {
             (Decoding::Image, _) => Guess::Image,
             (Decoding::None, _) => Guess::Bytes,
         };
-        self.survey.see(&extension, &guess);
+        self.found.survey.see(&extension, &guess);
         self.extensions.push(extension);
-        records.charge(self.survey.take_growth())
+        records.charge(self.found.survey.take_growth())
     }
+}
+
+/// The error for a file that is of another known format.
+fn other_format(input: &Input<'_>) -> Option<Fault> {
+    let head = input.head(magic::HEAD).ok()?;
+    magic::other_format(&head, &[magic::TAR])
+}
+
+fn utf8(bytes: &[u8]) -> Result<&str, Fault> {
+    std::str::from_utf8(bytes).map_err(|error| {
+        Fault::bad_data(format!(
+            "it is not UTF-8 at byte {}; convert it, or give it the extension .bin to get its bytes",
+            error.valid_up_to()
+        ))
+    })
 }
 
 fn twice(extension: &str) -> Fault {
@@ -206,13 +302,13 @@ fn twice(extension: &str) -> Fault {
 impl RecordFormat for Tar {
     const NAME: &'static str = "webdataset";
     const IS_TEXT: bool = false;
-    type Findings = Survey;
+    type Findings = Findings;
 
     fn settings(options: &OpenOptions) -> String {
-        options.split_at_last_dot.to_string()
+        format!("with layouts {}", options.split_at_last_dot)
     }
 
-    fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Survey, Fault> {
+    fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let stream = match input.packing.is_plain() {
             true => Skipping::BySeeking(Reader::whole(input.object, input.progress())),
             false => Skipping::ByReading(input.stream()?),
@@ -221,6 +317,7 @@ impl RecordFormat for Tar {
         let mut archive = tar::Archive::new(Tape { stream, at: 0, limit: &limit });
         for entry in archive.entries_with_seek().map_err(stream_fault)? {
             let mut entry = entry.map_err(|error| match (error.kind(), records.starts.len()) {
+                _ if start == 0 && let Some(fault) = other_format(input) => fault,
                 (io::ErrorKind::UnexpectedEof, samples) => {
                     Fault::bad_data(format!("it is cut short: it ends in or after sample {samples}, without a tar's end mark"))
                 }
@@ -254,57 +351,56 @@ impl RecordFormat for Tar {
                 )));
             }
         }
+        grouping.end_sample(records)?;
         records.push(grouping.end)?;
         records.notes.extend(grouping.strays.map(|(count, first)| {
-            format!("links and files without an extension were skipped: {count}, the first being {first}")
+            format!("files without an extension and special files were skipped: {count}, the first being {first}")
         }));
-        records.notes.extend((grouping.repeated_keys > 0).then(|| {
-            format!("{} samples repeat an earlier key; a sample's files must be neighbours, as tar --sort=name makes them", grouping.repeated_keys)
-        }));
-        Ok(grouping.survey)
+        records.notes.extend(
+            (grouping.repeated_keys > 0)
+                .then(|| format!("{} samples repeat an earlier key", grouping.repeated_keys)),
+        );
+        Ok(grouping.found)
     }
 
     fn settle(
-        mut shards: Vec<(String, Survey)>,
+        mut shards: Vec<(String, Findings)>,
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
-        for (_, survey) in &mut shards {
-            survey.columns.retain(|column| column.name != KEY_FIELD || opening.columns().is_some());
-            let choices = opening.columns().into_iter().flatten().filter(|name| name.contains(';'));
-            choices.for_each(|name| add_choice(survey, name));
+        let columns = opening.columns();
+        let layouts: Vec<(&str, &Layout)> = (shards.iter())
+            .flat_map(|(place, found)| found.layouts.iter().map(move |layout| (&**place, layout)))
+            .collect();
+        check_dots(&layouts, columns)?;
+        check_neighbours(&shards)?;
+        let choices = choices(alternatives::find(&layouts), columns);
+        for (_, Findings { survey, .. }) in &mut shards {
+            survey.columns.retain(|column| column.name != KEY_FIELD || columns.is_some());
+            choices.iter().for_each(|choice| choice.add_to(survey, columns.is_some()));
         }
         let surveys: Vec<_> =
-            shards.iter().map(|(place, survey)| (place.clone(), survey)).collect();
-        let mut schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
-        let extensions: Arc<[Vec<String>]> = schema
-            .fields
-            .iter()
-            .map(|field| field.name.split(';').map(Into::into).collect())
-            .collect();
-        schema
-            .fields
-            .iter_mut()
-            .zip(&*extensions)
-            .for_each(|(field, choices)| field.name = choices[0].as_str().into());
-        let rare_images =
-            schema.fields.iter().filter(|field| field.kind == Kind::EncodedImage && field.nullable);
-        if let names @ [_, _, ..] = &rare_images.map(|field| &*field.name).collect::<Vec<_>>()[..] {
-            opening.notes.push(format!(
-                "to take whichever image a sample has, pass columns=[{:?}, ...]",
-                names.join(";")
-            ));
+            shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
+        let mut schema = settle(&surveys, columns, &mut opening.notes)?;
+        let mut choices: HashMap<String, Vec<String>> =
+            choices.into_iter().map(|choice| (choice.name, choice.extensions)).collect();
+        let mut extensions = Vec::new();
+        for field in &mut schema.fields {
+            extensions.push(choices.remove(&*field.name).unwrap_or(vec![field.name.to_string()]));
+            field.name = field.name.split(';').next().unwrap_or_default().into();
         }
         let format = Self {
             last_dot: opening.options.split_at_last_dot,
             expansion: opening.expansion(),
-            extensions,
+            extensions: extensions.into(),
         };
         Ok((schema, vec![format; shards.len()]))
     }
 
     fn parse(&self, record: &Bytes, _: &[Field], values: &mut Vec<Value>) -> Result<(), Fault> {
-        let (mut archive, mut members) =
-            (tar::Archive::new(io::Cursor::new(&record[..])), Vec::<(String, Bytes)>::new());
+        let (mut archive, mut members) = (
+            tar::Archive::new(io::Cursor::new(&record[..])),
+            Vec::<(String, Option<Bytes>)>::new(),
+        );
         for entry in archive.entries_with_seek().map_err(stream_fault)? {
             let entry = entry.map_err(stream_fault)?;
             let (path, kind, start) = (
@@ -313,7 +409,7 @@ impl RecordFormat for Tar {
                 entry.raw_file_position() as usize,
             );
             let Some((key, extension)) =
-                split_name(&path, self.last_dot).filter(|_| kind.is_file() || kind.is_contiguous())
+                split_name(&path, self.last_dot).filter(|_| is_member(kind))
             else {
                 continue;
             };
@@ -321,20 +417,18 @@ impl RecordFormat for Tar {
                 return Err(twice(&extension));
             }
             if members.is_empty() {
-                members.push((KEY_FIELD.into(), readable_bytes(key).into()));
+                members.push((KEY_FIELD.into(), Some(readable_bytes(key).into())));
             }
             let data = record.get(start..start.saturating_add(entry.size() as usize));
-            members.push((
-                extension,
-                record.slice_ref(data.ok_or_else(|| Fault::bad_data("it is cut short"))?),
-            ));
+            let data = data.ok_or_else(|| Fault::bad_data("it is cut short"))?;
+            members.push((extension, (!is_link(kind)).then(|| record.slice_ref(data))));
         }
         for choices in self.extensions.iter() {
             let found = choices
                 .iter()
                 .find_map(|choice| members.iter().find(|(extension, _)| extension == choice));
             let decoded = found.map(|(extension, data)| {
-                self.decode(extension, data)
+                self.decode(extension, data.as_ref().ok_or_else(|| link_fault(extension))?)
                     .map_err(|fault| fault.about(&format!("its .{extension}")))
             });
             values.push(decoded.transpose()?.unwrap_or(Value::Null));
@@ -343,21 +437,29 @@ impl RecordFormat for Tar {
     }
 }
 
-/// Adds the column `jpg;png`, which is the first of those that a sample has.
-fn add_choice(survey: &mut Survey, name: &str) {
-    let parts: Vec<&Column> = survey
-        .columns
-        .iter()
-        .filter(|column| name.split(';').any(|part| part == column.name))
-        .collect();
-    let Some(first) = parts.first() else { return };
-    let guess = if parts.iter().all(|part| part.guess == first.guess) {
-        first.guess.clone()
-    } else {
-        Guess::Mixed
+/// A sample whose files lie apart would become several samples, each with a part of its fields.
+fn check_neighbours(shards: &[(String, Findings)]) -> Result<()> {
+    match shards.iter().find_map(|(place, found)| Some((place, found.scattered.as_ref()?))) {
+        Some((place, key)) => Err(Error::Source(format!(
+            "{place}: the files of the sample {key:?} are not neighbours, as WebDataset requires; \
+             create the tar with tar --sort=name"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The fields that are no single extension: of those that were `found`, and any such as `jpg;png`.
+fn choices(mut found: Vec<Alternatives>, columns: Option<&[String]>) -> Vec<Alternatives> {
+    let Some(columns) = columns else {
+        found.retain(|choice| choice.extensions.len() > 1);
+        return found;
     };
-    let present = parts.iter().map(|part| part.present).sum();
-    survey.columns.push(Column { name: name.into(), guess, present, has_nulls: false });
+    found.retain(|choice| columns.contains(&choice.name) && choice.name != choice.extensions[0]);
+    found.extend(columns.iter().filter(|name| name.contains(';')).map(|name| Alternatives {
+        name: name.clone(),
+        extensions: name.split(';').map(Into::into).collect(),
+    }));
+    found
 }
 
 impl Tar {
@@ -375,7 +477,7 @@ impl Tar {
         }
         match decoding {
             Decoding::Integer => {
-                let text = as_text(&data)?.trim_start_matches('\u{feff}').trim();
+                let text = utf8(&data)?.trim_start_matches('\u{feff}').trim();
                 let integer = text.parse::<i64>().map_err(|_| {
                     Fault::bad_data(format!(
                         "{:?} is not an integer",
@@ -384,7 +486,7 @@ impl Tar {
                 })?;
                 Ok(Value::scalar(integer)?)
             }
-            Decoding::Text => Ok(Value::Text(as_text(&data)?.into())),
+            Decoding::Text => Ok(Value::Text(utf8(&data)?.into())),
             Decoding::Json => json_value(parse_json(&data)?),
             Decoding::Npy => npy_value(&data),
             Decoding::Image | Decoding::None => bytes_value(&data, || data.clone()),
