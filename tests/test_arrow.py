@@ -222,16 +222,14 @@ def test_a_stream_may_replace_its_dictionaries(tmp_path):
 @each_format
 def test_shards_that_differ_are_named(tmp_path, kind):
     WRITERS[kind](pa.table({"n": [1], "x": [1]}), tmp_path / f"a.{kind}")
-    for columns, problem in [
-        ({"n": [2], "x": ["one"]}, rf'"x" is int64 in .*a\.{kind}, but text in .*b\.{kind}'),
-        ({"n": [2]}, rf'every record of .*a\.{kind} has "x", but none of .*b\.{kind}'),
-    ]:
+    WRITERS[kind](pa.table({"n": [2], "x": ["one"]}), tmp_path / f"b.{kind}")
+    problem = rf'"x" is int64 in .*a\.{kind}, but text in .*b\.{kind}'
+    with pytest.raises(fl.SourceError, match=problem):
+        fl.open(tmp_path)
+    assert samples(fl.open(tmp_path, columns=["n"])) == [{"n": 1}, {"n": 2}]
+    for columns in ({"x": [None], "n": [2]}, {"n": [2]}):
         WRITERS[kind](pa.table(columns), tmp_path / f"b.{kind}")
-        with pytest.raises(fl.SourceError, match=problem):
-            fl.open(tmp_path)
-        assert samples(fl.open(tmp_path, columns=["n"])) == [{"n": 1}, {"n": 2}]
-    WRITERS[kind](pa.table({"x": [None], "n": [2]}), tmp_path / f"b.{kind}")
-    assert samples(fl.open(tmp_path)) == [{"n": 1, "x": 1}, {"n": 2, "x": None}]
+        assert samples(fl.open(tmp_path)) == [{"n": 1, "x": 1}, {"n": 2, "x": None}]
 
 
 def test_a_type_with_no_form_is_named(tmp_path):
@@ -295,7 +293,7 @@ def test_columns_that_would_mean_two_things_are_refused(tmp_path):
     for first, second, problem in [
         (*times, r"Timestamp\(ms\) in .*a\.parquet, but Timestamp\(ns\)"),
         (labelled(["cat", "dog"]), labelled(["dog", "cat"]), r"other classes in .*a\.parquet than"),
-        (pa.table({"x": [{"a": 1}]}), pa.table({"x": [{"b": "one"}]}), "is Struct"),
+        (pa.table({"x": [{"a": 1}]}), pa.table({"x": [{"a": "one"}]}), "is Struct"),
         (pa.table({"x": [1]}), pa.table([[1], [2]], names=["x", "x"]), 'two columns named "x"'),
     ]:
         pq.write_table(first, tmp_path / "a.parquet")

@@ -15,11 +15,14 @@ use feedline_core::{
 };
 
 use super::types::{is_file, number_type, tensor_shape};
+use crate::format::survey::promotion::{common_type, exact_float, inexact, promote};
 use crate::sharded::bytes_value;
 
 pub struct Column {
     nulls: Option<NullBuffer>,
     values: Values,
+    /// Among numbers, each row that has an integer which their type cannot hold, with its digits.
+    inexact: Vec<(usize, String)>,
 }
 
 enum Values {
@@ -88,27 +91,47 @@ fn total_len(array: &ArrayRef, rows: Range<usize>) -> u64 {
     }
 }
 
-/// Going through the text rounds once, as Python's `float` of a `Decimal` does.
+/// Decimals as int64 if they have no places, and else as float64. A fraction is rounded once, as
+/// by Python's `float`, since it goes through its text. A whole number is exact or in `inexact`.
 fn decimals<T: DecimalType<Native: std::fmt::Display>>(
     array: &ArrayRef,
     scale: i8,
+    inexact: &mut Vec<(usize, String)>,
 ) -> arrow_buffer::Buffer {
-    let float =
-        |units: &T::Native| format!("{units}e{}", -i32::from(scale)).parse().unwrap_or(f64::NAN);
-    arrow_buffer::Buffer::from_vec(
-        array.as_primitive::<T>().values().iter().map(float).collect::<Vec<f64>>(),
-    )
+    let zeros = "0".repeat(scale.unsigned_abs().into());
+    let convert = |(row, units): (usize, &T::Native)| {
+        if scale <= 0 {
+            let digits = format!("{units}{zeros}");
+            let integer = digits.parse::<i64>();
+            inexact.extend(integer.is_err().then_some((row, digits)));
+            return integer.unwrap_or(0) as u64;
+        }
+        let float: f64 = format!("{units}e-{scale}").parse().unwrap_or(f64::NAN);
+        if float.abs() >= (1u64 << f64::MANTISSA_DIGITS) as f64
+            && let Some(whole) = units.to_string().strip_suffix(&zeros)
+            && whole.parse().ok().and_then(exact_float).is_none()
+        {
+            inexact.push((row, whole.into()));
+        }
+        float.to_bits()
+    };
+    let units = array.as_primitive::<T>().values().iter().enumerate();
+    arrow_buffer::Buffer::from_vec(units.map(convert).collect::<Vec<u64>>())
 }
 
-fn numbers(array: &ArrayRef, dtype: DType) -> arrow_buffer::Buffer {
+fn numbers(
+    array: &ArrayRef,
+    dtype: DType,
+    inexact: &mut Vec<(usize, String)>,
+) -> arrow_buffer::Buffer {
     match *array.data_type() {
         DataType::Boolean => arrow_buffer::Buffer::from_vec(
             array.as_boolean().values().iter().map(u8::from).collect::<Vec<u8>>(),
         ),
-        DataType::Decimal32(_, scale) => decimals::<Decimal32Type>(array, scale),
-        DataType::Decimal64(_, scale) => decimals::<Decimal64Type>(array, scale),
-        DataType::Decimal128(_, scale) => decimals::<Decimal128Type>(array, scale),
-        DataType::Decimal256(_, scale) => decimals::<Decimal256Type>(array, scale),
+        DataType::Decimal32(_, scale) => decimals::<Decimal32Type>(array, scale, inexact),
+        DataType::Decimal64(_, scale) => decimals::<Decimal64Type>(array, scale, inexact),
+        DataType::Decimal128(_, scale) => decimals::<Decimal128Type>(array, scale, inexact),
+        DataType::Decimal256(_, scale) => decimals::<Decimal256Type>(array, scale, inexact),
         _ => {
             let data = array.to_data();
             data.buffers()[0]
@@ -123,7 +146,7 @@ fn offsets<T: ArrowNativeType>(offsets: &[T]) -> Vec<usize> {
 
 impl Column {
     pub fn nulls() -> Self {
-        Self { nulls: None, values: Values::Nulls }
+        Self { nulls: None, values: Values::Nulls, inexact: Vec::new() }
     }
 
     /// The column for `field`, which the file describes as `own`.
@@ -139,7 +162,13 @@ impl Column {
                 field.name
             )));
         }
+        if array.logical_null_count() == array.len() {
+            return Ok(Self::nulls());
+        }
         let mut column = Self::new(array, home);
+        if let Some(dtype) = field.dtype {
+            column.promote(dtype);
+        }
         if let (Values::Numbers(_, shape, _), Some(inner)) = (&mut column.values, tensor_shape(own))
         {
             *shape = std::iter::once(array.len()).chain(inner).collect();
@@ -147,12 +176,43 @@ impl Column {
         Ok(column)
     }
 
+    /// Converts its numbers to the type that they have in common with those of other shards.
+    fn promote(&mut self, to: DType) {
+        match &mut self.values {
+            Values::Numbers(dtype, shape, bytes)
+                if *dtype != to && common_type(*dtype, to) == Some(to) =>
+            {
+                let promoted = promote(bytes, *dtype, to);
+                let width: usize = shape[1..].iter().product();
+                let rows = promoted.inexact.iter().map(|(at, own)| (at / width, own.to_string()));
+                self.inexact.extend(rows);
+                self.inexact.sort_unstable();
+                // Arrow's own allocation is aligned for any type.
+                *bytes = arrow_buffer::Buffer::from_slice_ref(&promoted.bytes);
+                *dtype = to;
+            }
+            Values::List(_, items) | Values::Dictionary(_, items) => items.promote(to),
+            _ => {}
+        }
+    }
+
+    /// Fails if any of `rows` has an integer that would be rounded.
+    #[inline]
+    fn check_exact(&self, rows: Range<usize>, dtype: DType) -> Result<(), Fault> {
+        match self.inexact.get(self.inexact.partition_point(|(row, _)| *row < rows.start)) {
+            Some((row, integer)) if *row < rows.end => Err(inexact(integer, dtype)),
+            _ => Ok(()),
+        }
+    }
+
     fn new(array: &ArrayRef, home: &Arc<NamedFiles>) -> Self {
+        let mut inexact = Vec::new();
         let inner = |array: &ArrayRef| Self::new(array, home);
         let list = |starts, items: &ArrayRef| Values::List(starts, Box::new(inner(items)));
         let values = match array.data_type() {
             kind if let Some(dtype) = number_type(kind) => {
-                Values::Numbers(dtype, [array.len()][..].into(), numbers(array, dtype))
+                let bytes = numbers(array, dtype, &mut inexact);
+                Values::Numbers(dtype, [array.len()][..].into(), bytes)
             }
             DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => {
                 Values::Text(array.clone())
@@ -173,9 +233,12 @@ impl Column {
                     (0..array.len() * len).all(|at| nulls.is_valid(at) || array.is_null(at / len))
                 };
                 match items {
-                    Column { nulls, values: Values::Numbers(dtype, shape, bytes) }
-                        if nulls.as_ref().is_none_or(only_in_null_rows) =>
-                    {
+                    Column {
+                        nulls,
+                        values: Values::Numbers(dtype, shape, bytes),
+                        inexact: own,
+                    } if nulls.as_ref().is_none_or(only_in_null_rows) => {
+                        inexact.extend(own.into_iter().map(|(at, own)| (at / len.max(1), own)));
                         Values::Numbers(
                             dtype,
                             [array.len(), len].iter().chain(&shape[1..]).copied().collect(),
@@ -191,8 +254,8 @@ impl Column {
             DataType::Map(..) => {
                 let map = array.as_map();
                 let pairs = Column {
-                    nulls: None,
                     values: Values::Pairs(Box::new([inner(map.keys()), inner(map.values())])),
+                    ..Self::nulls()
                 };
                 Values::List(offsets(map.offsets()), Box::new(pairs))
             }
@@ -217,11 +280,15 @@ impl Column {
             }
             _ => Values::Nulls,
         };
-        Self { nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(), values }
+        Self {
+            nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
+            values,
+            inexact,
+        }
     }
 
     pub fn dense(&self) -> Option<ArrayView<'_>> {
-        self.numbers().filter(|_| self.nulls.is_none())
+        self.numbers().filter(|_| self.nulls.is_none() && self.inexact.is_empty())
     }
 
     fn numbers(&self) -> Option<ArrayView<'_>> {
@@ -236,6 +303,7 @@ impl Column {
         Ok(match &self.values {
             Values::Nulls => Value::Null,
             Values::Numbers(dtype, shape, bytes) => {
+                self.check_exact(row..row + 1, *dtype)?;
                 Value::Array(ArrayView { dtype: *dtype, shape, bytes }.row(row).to_array()?)
             }
             Values::Text(array) => Value::Text(text_at(array, row).into()),
@@ -312,6 +380,7 @@ impl Column {
         let Some(ArrayView { dtype, shape, bytes }) = self.numbers().filter(|_| is_whole) else {
             return Ok(Value::List(rows.map(|row| self.value(row)).collect::<Result<_, _>>()?));
         };
+        self.check_exact(rows.clone(), dtype)?;
         let (each, own): (_, Shape) = (
             byte_len(dtype, &shape[1..]),
             std::iter::once(rows.len()).chain(shape[1..].iter().copied()).collect(),

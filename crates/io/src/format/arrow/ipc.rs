@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::types::is_file;
-use super::{Described, damaged, loaded, settle_schema};
+use super::{Described, Nulls, damaged, loaded, settle_schema};
 use crate::cache;
-use crate::file::{LARGEST_RECORD, check_size, guarded, stream_fault};
+use crate::file::{LARGEST_RECORD, check_size, guarded, magic, stream_fault};
 use crate::format::opening::{Opened, Opening};
 use crate::format::packing::{Compression, Expansion, take, take_exact};
 use crate::sharded::{Cursor, Loaded, Shard};
@@ -68,13 +68,12 @@ fn batch_header(header: &[u8]) -> Result<arrow_ipc::RecordBatch<'_>, Fault> {
 
 fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
     let (mut reader, mut index) = (Reader::whole(object, progress), Index::default());
-    let head = take(&mut reader, 8)?;
-    if head.starts_with(b"FEA1") || Compression::of(&head)? != Compression::None {
-        return Err(Fault::bad_data(
-            "it is Feather 1, or is compressed as a whole; write it as Arrow IPC, which can compress its batches",
-        ));
-    }
+    let head = take(&mut reader, magic::HEAD)?;
     let is_file = head.starts_with(FILE_MARK);
+    if !is_file && !head.starts_with(MESSAGE_MARK) {
+        Compression::of(&head)?;
+        magic::other_format(&head, &[]).map_or(Ok(()), Err)?;
+    }
     let mut end = object.size;
     if is_file {
         let tail = object.read(object.size.saturating_sub(10)..object.size)?;
@@ -116,6 +115,11 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
             MessageHeader::Schema => index.schema = header,
             MessageHeader::DictionaryBatch => {
                 index.dictionaries.push(Part { header, body: start..at })
+            }
+            MessageHeader::Tensor | MessageHeader::SparseTensor => {
+                return Err(Fault::bad_data(
+                    "it is an Arrow tensor, which is not supported; save it with numpy.save",
+                ));
             }
             _ => match batch_header(&header)?.length() as u64 {
                 0 => {}
@@ -220,22 +224,26 @@ fn has_bare_paths<'a>(
     }
 }
 
-/// For each column, whether it has nulls, and where its buffers lie in the body.
+/// For each column, its nulls, and where its buffers lie in the body.
 fn columns(
     schema: &arrow_schema::Schema,
     batch: arrow_ipc::RecordBatch<'_>,
-) -> Vec<(bool, Vec<Range<u64>>)> {
+) -> Vec<(Nulls, Vec<Range<u64>>)> {
     let (mut nodes, mut buffers) =
         (batch.nodes().into_iter().flatten(), batch.buffers().into_iter().flatten());
     let mut data_buffers = batch.variadicBufferCounts().into_iter().flatten();
     let column = |field: &arrow_schema::FieldRef| {
         let (node_count, buffer_count) = extent(field.data_type(), &mut data_buffers);
-        let nulls = nodes.by_ref().take(node_count).filter(|node| node.null_count() != 0).count();
+        let own: Vec<_> = nodes.by_ref().take(node_count).collect();
+        let nulls = Nulls {
+            any: own.iter().any(|node| node.null_count() != 0),
+            all: own.first().is_some_and(|node| node.null_count() == node.length()),
+        };
         let range = |buffer: &arrow_ipc::Buffer| {
             buffer.offset() as u64..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
         };
         (
-            nulls > 0,
+            nulls,
             buffers
                 .by_ref()
                 .take(buffer_count)
@@ -247,32 +255,34 @@ fn columns(
     schema.fields().iter().map(column).collect()
 }
 
-fn describe(index: Index) -> Result<(Index, SchemaRef, Vec<bool>), Fault> {
+fn describe(index: Index) -> Result<(Index, SchemaRef, Vec<Nulls>), Fault> {
     let header =
         message(&index.schema)?.header_as_schema().ok_or_else(|| damaged("it has no schema"))?;
     if !header.endianness().equals_to_target_endianness() {
-        return Err(Fault::bad_data("it has another byte order than this machine"));
+        return Err(Fault::bad_data(
+            "it has another byte order than this machine, which is not supported; rewrite it here with pyarrow",
+        ));
     }
     let schema = arrow_ipc::convert::try_fb_to_schema(header).map_err(damaged)?;
-    let mut has_nulls: Vec<bool> =
-        schema.fields().iter().map(|field| matches!(field.data_type(), DataType::Null)).collect();
+    let mut nulls: Vec<Nulls> = (schema.fields().iter())
+        .map(|field| Nulls { any: field.data_type().is_null(), ..Nulls::EMPTY })
+        .collect();
     for (.., part) in &index.batches {
-        has_nulls
+        nulls
             .iter_mut()
             .zip(columns(&schema, batch_header(&part.header)?))
-            .for_each(|(has, column)| *has |= column.0);
+            .for_each(|(nulls, column)| nulls.add(column.0));
     }
     let dictionary_nulls = |part: &Part| {
         let nodes = message(&part.header).ok()?.header_as_dictionary_batch()?.data()?.nodes()?;
         Some(nodes.iter().any(|node| node.null_count() != 0))
     };
     if index.dictionaries.iter().any(|part| dictionary_nulls(part) == Some(true)) {
-        has_nulls
-            .iter_mut()
-            .zip(schema.fields())
-            .for_each(|(has, field)| *has |= matches!(field.data_type(), DataType::Dictionary(..)));
+        nulls.iter_mut().zip(schema.fields()).for_each(|(nulls, field)| {
+            nulls.any |= matches!(field.data_type(), DataType::Dictionary(..))
+        });
     }
-    Ok((index, Arc::new(schema), has_nulls))
+    Ok((index, Arc::new(schema), nulls))
 }
 
 pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
@@ -282,11 +292,11 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     });
     let files = opening
         .sound(objects, indexes.into_iter().map(|index| guarded(|| describe(index?))).collect())?;
-    let summaries = files.iter().map(|(object, (index, schema, has_nulls))| Described {
+    let summaries = files.iter().map(|(object, (index, schema, nulls))| Described {
         object,
         schema,
         rows: index.batches.last().map_or(0, |last| last.0),
-        has_nulls: has_nulls.clone(),
+        nulls: nulls.clone(),
     });
     let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
     schema.home = opening.origin.home();

@@ -16,7 +16,8 @@ use feedline_core::{ArrayView, Error, Fault, Field, Result, Schema, Table, Value
 use self::columns::{Column, NamedFiles};
 use super::opening::Opening;
 use super::packing::Expansion;
-use super::survey::{Survey, schemas_differ, settle};
+use super::survey::{Guess, Survey, schemas_differ, settle};
+use crate::file::magic;
 use crate::sharded::Loaded;
 use crate::store::{Object, table_folder};
 
@@ -28,50 +29,88 @@ struct Described<'a> {
     object: &'a Object,
     schema: &'a arrow_schema::Schema,
     rows: u64,
-    /// For each column, whether it may have a null anywhere.
-    has_nulls: Vec<bool>,
+    /// One for each column.
+    nulls: Vec<Nulls>,
+}
+
+/// What a file's counts say of the nulls in a column.
+#[derive(Clone, Copy)]
+struct Nulls {
+    /// Whether there may be any, at any depth.
+    any: bool,
+    /// Whether every row is null.
+    all: bool,
+}
+
+impl Nulls {
+    /// Of a column without rows.
+    const EMPTY: Self = Self { any: false, all: true };
+
+    fn add(&mut self, other: Self) {
+        self.any |= other.any;
+        self.all &= other.all;
+    }
+}
+
+impl Described<'_> {
+    fn columns(&self) -> impl Iterator<Item = (&arrow_schema::Field, Nulls)> {
+        self.schema.fields().iter().map(|field| &**field).zip(self.nulls.iter().copied())
+    }
 }
 
 fn settle_schema(files: &[Described<'_>], opening: &mut Opening<'_>) -> Result<Schema> {
+    // Writers guess the type of a column that has only nulls, so it yields to any other file's.
+    let has_values: HashSet<&String> = (files.iter().flat_map(Described::columns))
+        .filter(|(field, nulls)| !nulls.all && !field.data_type().is_null())
+        .map(|(field, _)| field.name())
+        .collect();
+    let mut first_types = HashMap::new();
+    for (field, _) in files.iter().filter(|file| file.rows > 0).flat_map(Described::columns) {
+        first_types.entry(field.name()).or_insert(field.data_type());
+    }
+    let is_disputed = |field: &arrow_schema::Field| {
+        first_types.get(field.name()).is_some_and(|&first| first != field.data_type())
+    };
     let survey = |file: &Described<'_>| {
         let features = types::features(file.schema);
-        let columns = file.schema.fields().iter().zip(&file.has_nulls);
-        Survey::of_table(
-            file.rows,
-            columns.map(|(field, &nulls)| {
-                (field.name().clone(), types::guess(field, &features), nulls)
-            }),
-        )
+        let columns = file.columns().map(|(field, nulls)| {
+            let yields = nulls.all && (has_values.contains(field.name()) || is_disputed(field));
+            let guess = if yields { Guess::Nothing } else { types::guess(field, &features) };
+            (field.name().clone(), guess, nulls.any)
+        });
+        let mut survey = Survey::of_table(file.rows, columns);
+        survey.promotes = true;
+        survey
     };
     let surveys: Vec<Survey> = files.iter().map(survey).collect();
     let places: Vec<_> = files.iter().map(|file| file.object.place()).zip(&surveys).collect();
     let mut schema = settle(&places, opening.columns(), &mut opening.notes)?;
     check_alike(files, &schema)?;
-    let features = types::features(files[0].schema);
-    schema
-        .fields
-        .iter_mut()
-        .for_each(|field| field.classes = types::classes(&features, &field.name));
-    let folders = files[0].object.name.rsplit('/').skip(1);
-    let partitions = folders
-        .filter_map(|folder| Some(folder.split_once('=')?.0))
-        .filter(|name| schema.position(name).is_none());
-    opening.notes.extend(partitions.map(|name| {
-        format!("{name:?} is only in the folders' names, and is no field; the keys have it")
-    }));
+    let mut unnamed: HashMap<_, _> =
+        schema.fields.iter_mut().map(|field| (field.name.clone(), &mut field.classes)).collect();
+    for file in files {
+        let features = types::features(file.schema);
+        for name in features.as_object().into_iter().flat_map(|features| features.keys()) {
+            if let Some(classes) = types::classes(&features, name)
+                && let Some(slot) = unnamed.remove(&**name)
+            {
+                *slot = Some(classes);
+            }
+        }
+    }
     Ok(schema)
 }
 
 /// Refuses what would share a field and yet mean two things.
 fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
     let mut first: HashMap<&str, (&Described<'_>, &arrow_schema::Field, _)> = HashMap::new();
+    let wanted: HashSet<&str> = schema.fields.iter().map(|field| &*field.name).collect();
     for file in files.iter().filter(|file| file.rows > 0) {
         let (features, mut names) = (types::features(file.schema), HashSet::new());
-        for field in
-            file.schema.fields().iter().filter(|field| {
-                schema.position(field.name()).is_some() && !field.data_type().is_null()
-            })
-        {
+        for (field, nulls) in file.columns() {
+            if !wanted.contains(&**field.name()) {
+                continue;
+            }
             let (name, classes, place) =
                 (field.name(), types::classes(&features, field.name()), || file.object.place());
             if !names.insert(name) {
@@ -79,6 +118,9 @@ fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
                     "{} has two columns named {name:?}; leave it out with columns=[...]",
                     place()
                 )));
+            }
+            if nulls.all || field.data_type().is_null() {
+                continue;
             }
             let (other, its_field, its_classes) =
                 first.entry(name).or_insert((file, field, classes.clone()));
@@ -93,12 +135,19 @@ fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
             } else if classes.is_some() && its_classes.is_some() && classes != *its_classes {
                 format!("has other classes in {} than in {}", other.object.place(), place())
             } else {
+                *its_classes = its_classes.take().or(classes);
                 continue;
             };
             return Err(schemas_differ(format!("{name:?} {how}")));
         }
     }
     Ok(())
+}
+
+/// The error for a file of another known format than `expected`, or else `fault`.
+fn unless_other_format(object: &Object, expected: &[&str], fault: Fault) -> Fault {
+    let head = object.read(0..object.size.min(magic::HEAD)).ok();
+    head.and_then(|head| magic::other_format(&head, expected)).unwrap_or(fault)
 }
 
 fn damaged(error: impl std::fmt::Display) -> Fault {

@@ -3,20 +3,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Access, Block, Fault, Result, Schema};
+use feedline_core::{Access, Block, Error, Fault, Result, Schema};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
 };
-use parquet::basic::{ConvertedType, Encoding, Type};
+use parquet::basic::{Compression, ConvertedType, Encoding, Type};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader};
 use serde_bytes::ByteBuf;
 
 use super::pages::Pages;
 use super::types::with_views;
-use super::{Described, damaged, int96, loaded, settle_schema};
-use crate::file::{LARGEST_RECORD, check_size, guarded};
+use super::{Described, Nulls, damaged, int96, loaded, settle_schema, unless_other_format};
+use crate::file::{LARGEST_RECORD, check_size, guarded, magic};
 use crate::format::opening::{Opened, Opening};
 use crate::format::packing::Expansion;
 use crate::sharded::{Cursor, Loaded, Shard};
@@ -24,6 +24,8 @@ use crate::store::Object;
 use crate::{cache, parallel};
 
 const MAGIC: &[u8] = b"PAR1";
+/// The bytes of a nonce and a tag.
+const FOOTER_SIGNATURE: usize = 28;
 const LARGEST_FOOTER: u64 = 256 << 20;
 /// Most footers come with one request of this size.
 const TAIL: u64 = 16 << 10;
@@ -52,6 +54,13 @@ struct ParquetFile {
     expansion: Expansion,
 }
 
+fn encrypted() -> Fault {
+    Fault::bad_data(
+        "it is encrypted, which is not supported; read it with pyarrow.parquet's \
+         decryption_properties, and write it without encryption",
+    )
+}
+
 fn footer(object: &Arc<Object>) -> Result<ByteBuf, Fault> {
     footer_after(object, TAIL)
 }
@@ -64,12 +73,12 @@ fn footer_after(object: &Object, tail: u64) -> Result<ByteBuf, Fault> {
             u64::from(u32::from_le_bytes(len.try_into().expect("it has four bytes")))
         }
         Some((_, b"PARE")) => {
-            return Err(Fault::bad_data("it is encrypted, which is not supported"));
+            return Err(encrypted());
         }
         _ => {
-            return Err(Fault::bad_data(
-                "it is cut short, or is no Parquet file: it does not end in PAR1",
-            ));
+            let fault =
+                Fault::bad_data("it is cut short, or is no Parquet file: it does not end in PAR1");
+            return Err(unless_other_format(object, &[magic::PARQUET], fault));
         }
     };
     check_size("its footer", len, LARGEST_FOOTER)?;
@@ -142,33 +151,55 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     });
     let files = opening.sound(objects, described)?;
     let summaries = files.iter().map(|(object, (metadata, groups))| {
-        let (mut has_nulls, leaves) =
-            (vec![false; metadata.schema().fields().len()], metadata.parquet_schema());
+        let (mut nulls, leaves) =
+            (vec![Nulls::EMPTY; metadata.schema().fields().len()], metadata.parquet_schema());
         for (leaf, chunk) in metadata
             .metadata()
             .row_groups()
             .iter()
             .flat_map(|group| group.columns().iter().enumerate())
         {
-            let is_full = chunk.column_descr().max_def_level() == 0
-                || chunk.statistics().and_then(|stats| stats.null_count_opt()) == Some(0);
-            has_nulls[leaves.get_column_root_idx(leaf)] |= !is_full;
+            let column = chunk.column_descr();
+            let count = chunk.statistics().and_then(|stats| stats.null_count_opt());
+            // A nested column's count has its empty lists and null items too.
+            let is_flat = column.path().parts().len() == 1 && column.max_rep_level() == 0;
+            nulls[leaves.get_column_root_idx(leaf)].add(Nulls {
+                any: column.max_def_level() > 0 && count != Some(0),
+                all: is_flat && count.unwrap_or(0) == chunk.num_values() as u64,
+            });
         }
         Described {
             object,
             schema: metadata.schema(),
             rows: groups.last().map_or(0, |last| last.rows.end),
-            has_nulls,
+            nulls,
         }
     });
     let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
     schema.home = opening.origin.home();
     let (shared, expansion) = (Arc::new(schema.clone()), opening.expansion());
+    files.iter().try_for_each(|(object, (metadata, _))| check_codecs(object, metadata, &schema))?;
     let shards = files.into_iter().map(|(object, (metadata, groups))| {
         ParquetFile::boxed(object, (metadata, groups), &shared, expansion)
     });
     let shards = shards.collect();
     Ok((schema, shards))
+}
+
+/// Refuses a column of `schema` whose compression has no decoder.
+fn check_codecs(object: &Object, metadata: &ArrowReaderMetadata, schema: &Schema) -> Result<()> {
+    let chunks = metadata.metadata().row_groups().iter().flat_map(|group| group.columns());
+    let mut names = chunks
+        .filter(|chunk| chunk.compression() == Compression::LZO)
+        .filter_map(|chunk| chunk.column_path().parts().first());
+    match names.find(|name| schema.position(name).is_some()) {
+        Some(name) => Err(Error::Source(format!(
+            "{}: the column {name:?} is compressed with LZO, which is not supported; rewrite the \
+             file with zstd or Snappy, using Spark or fastparquet",
+            object.place()
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// A file that `pack` wrote, whose blocks are its row groups.
@@ -228,6 +259,15 @@ impl ParquetFile {
             / (whole.end - whole.start) as f64) as u64
     }
 
+    /// A file with encrypted columns may have a plain footer, which then ends in a signature.
+    fn undecodable(&self, error: impl std::fmt::Display) -> Fault {
+        let is_signed = footer(&self.object).is_ok_and(|footer| {
+            let unsigned = &footer[..footer.len().saturating_sub(FOOTER_SIGNATURE)];
+            ParquetMetaDataReader::decode_metadata(unsigned).is_ok()
+        });
+        if is_signed { encrypted() } else { damaged(error) }
+    }
+
     fn start(&self, group: usize, row: u64) -> Result<Decoder, Fault> {
         let (mut ranges, Group { rows, slice }) = (Vec::new(), &self.groups[group]);
         check_size(
@@ -264,7 +304,7 @@ impl ParquetFile {
             builder
         };
         Ok(Decoder {
-            reader: builder.build().map_err(damaged)?,
+            reader: builder.build().map_err(|error| self.undecodable(error))?,
             row,
             pages,
             knows_place: row == rows.start,
@@ -348,10 +388,9 @@ impl Shard for ParquetFile {
         }
         decoder.knows_place = true;
         loop {
-            let batch =
-                decoder.reader.next().transpose().map_err(|error| {
-                    decoder.pages.take_failure().unwrap_or_else(|| damaged(error))
-                })?;
+            let batch = decoder.reader.next().transpose().map_err(|error| {
+                decoder.pages.take_failure().unwrap_or_else(|| self.undecodable(error))
+            })?;
             let (start, len) =
                 (decoder.row, batch.as_ref().map_or(0, |batch| batch.num_rows() as u64));
             decoder.row += len;

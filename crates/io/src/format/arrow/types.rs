@@ -7,6 +7,7 @@ use feedline_core::DType;
 use serde_json::Value as Json;
 
 use crate::format::survey::Guess;
+use crate::format::survey::promotion::common_type;
 
 /// The element type that a column of single numbers gets. Times stay counts of their unit.
 pub fn number_type(kind: &DataType) -> Option<DType> {
@@ -23,6 +24,10 @@ pub fn number_type(kind: &DataType) -> Option<DType> {
         T::UInt64 => DType::U64,
         T::Float16 => DType::F16,
         T::Float32 => DType::F32,
+        T::Decimal32(_, ..=0)
+        | T::Decimal64(_, ..=0)
+        | T::Decimal128(_, ..=0)
+        | T::Decimal256(_, ..=0) => DType::I64,
         T::Float64
         | T::Decimal32(..)
         | T::Decimal64(..)
@@ -100,12 +105,13 @@ pub fn are_alike(a: &DataType, b: &DataType) -> bool {
         _ if a.is_temporal() || b.is_temporal() => a == b,
         _ if let Some((a, b)) = item(a).zip(item(b)) => are_alike(a.data_type(), b.data_type()),
         (T::Struct(a), T::Struct(b)) => {
-            let has_twin = |field: &Arc<Field>| {
+            let agrees = |field: &Arc<Field>| {
                 b.find(field.name())
-                    .is_some_and(|(_, twin)| are_alike(field.data_type(), twin.data_type()))
+                    .is_none_or(|(_, twin)| are_alike(field.data_type(), twin.data_type()))
             };
-            a.len() == b.len() && a.iter().all(has_twin)
+            is_file(a) == is_file(b) && a.iter().all(agrees)
         }
+        _ if let Some((a, b)) = number_type(a).zip(number_type(b)) => common_type(a, b).is_some(),
         _ => of_type(a) == of_type(b) && a.is_nested() == b.is_nested(),
     }
 }

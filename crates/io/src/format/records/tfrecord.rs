@@ -5,15 +5,16 @@ use std::io::Read;
 
 use bytes::Bytes;
 use crc_fast::CrcAlgorithm;
-use feedline_core::{DType, Fault, Field, Kind, Result, Schema, Value};
+use feedline_core::{DType, Error, Fault, Field, Kind, Result, Schema, Value};
 use serde::{Deserialize, Serialize};
 
 use super::RecordFormat;
 use super::example::{Example, Feature};
 use super::index::{Input, Records};
-use crate::file::{LARGEST_RECORD, check_size, stream_fault};
+use crate::file::{LARGEST_RECORD, check_size, magic, stream_fault};
 use crate::format::opening::Opening;
 use crate::format::packing::Compression;
+use crate::format::survey::promotion::{exact_float, inexact};
 use crate::format::survey::{Guess, Survey, settle};
 use crate::sharded::bytes_value;
 
@@ -93,9 +94,14 @@ impl RecordFormat for TfRecord {
     }
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
-        let head = input.head(HEADER as u64)?;
+        let head = input.head(magic::HEAD)?;
         if input.packing.is_plain() && !is_tfrecord(&head) && head.first() == Some(&0x78) {
             input.packing.compression = Compression::Zlib;
+        }
+        if !is_tfrecord(&head)
+            && let Some(fault) = magic::other_format(&head, &[])
+        {
+            return Err(fault);
         }
         let (mut stream, mut record, mut offset, mut found) =
             (input.stream()?, Vec::new(), 0, Findings::default());
@@ -155,9 +161,18 @@ impl RecordFormat for TfRecord {
     }
 
     fn settle(
-        shards: Vec<(String, Findings)>,
+        mut shards: Vec<(String, Findings)>,
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
+        let find = |is_raw: bool| {
+            shards.iter().find(|(_, found)| found.is_raw == is_raw && found.survey.records > 0)
+        };
+        if let Some(((raw, _), (parsed, _))) = find(true).zip(find(false)) {
+            return Err(Error::BadData(format!(
+                "{parsed} holds Examples, but {raw} holds other records; open them separately"
+            )));
+        }
+        shards.iter_mut().for_each(|(_, found)| found.survey.promotes = true);
         let surveys: Vec<_> =
             shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
         let mut schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
@@ -187,7 +202,13 @@ impl RecordFormat for TfRecord {
                 (Some(feature), _) => {
                     let is_single = field.kind != Kind::Object
                         && field.shape.as_ref().is_none_or(Vec::is_empty);
-                    value(feature, is_single, record)?
+                    match field.dtype {
+                        Some(DType::F64) => {
+                            let is_scalar = is_single && feature.len() == 1;
+                            promoted(feature, &[feature.len()][usize::from(is_scalar)..])?
+                        }
+                        _ => value(feature, is_single, record)?,
+                    }
                 }
                 (None, Some((_, steps))) => list_value(steps, field, record)?,
                 (None, None) => Value::Null,
@@ -195,6 +216,30 @@ impl RecordFormat for TfRecord {
         }
         Ok(())
     }
+}
+
+/// A feature that is integers in one shard and floats in another is float64 in all.
+fn push_doubles(feature: &Feature<'_>, doubles: &mut Vec<f64>) -> Result<(), Fault> {
+    match feature {
+        Feature::Floats(all) => doubles.extend(all.iter().copied().map(f64::from)),
+        Feature::Integers(all) => {
+            for &integer in all {
+                let unfit = || inexact(&integer.to_string(), DType::F64);
+                doubles.push(exact_float(integer.into()).ok_or_else(unfit)?);
+            }
+        }
+        _ => return Err(Fault::bad_data("a feature holds no numbers, unlike in other records")),
+    }
+    Ok(())
+}
+
+fn promoted(feature: &Feature<'_>, shape: &[usize]) -> Result<Value, Fault> {
+    if matches!(feature, Feature::Empty) {
+        return Ok(Value::Null);
+    }
+    let mut doubles = Vec::new();
+    push_doubles(feature, &mut doubles)?;
+    Ok(Value::array(&doubles, shape)?)
 }
 
 fn value(feature: &Feature<'_>, is_single: bool, record: &Bytes) -> Result<Value, Fault> {
@@ -221,8 +266,10 @@ fn list_value(steps: &[Feature<'_>], field: &Field, record: &Bytes) -> Result<Va
     };
     let width = steps.first().map_or(known.get(1).copied().flatten().unwrap_or(0), Feature::len);
     let (mut floats, mut integers, shape) = (Vec::new(), Vec::new(), [steps.len(), width]);
+    let mut doubles = Vec::new();
     for step in steps {
         match (step, dtype) {
+            (_, DType::F64) if step.len() == width => push_doubles(step, &mut doubles)?,
             (Feature::Floats(all), DType::F32) if all.len() == width => {
                 floats.extend_from_slice(all)
             }
@@ -238,9 +285,9 @@ fn list_value(steps: &[Feature<'_>], field: &Field, record: &Bytes) -> Result<Va
         }
     }
     let shape = if known.len() == 1 && width <= 1 { &shape[..1] } else { &shape };
-    Ok(if dtype == DType::F32 {
-        Value::array(&floats, shape)?
-    } else {
-        Value::array(&integers, shape)?
+    Ok(match dtype {
+        DType::F32 => Value::array(&floats, shape)?,
+        DType::F64 => Value::array(&doubles, shape)?,
+        _ => Value::array(&integers, shape)?,
     })
 }
