@@ -194,8 +194,8 @@ def test_other_windows_cannot_resume_and_a_header_is_not_taken_for_tokens(tmp_pa
     with pytest.raises(fl.StateError):
         second.load_state_dict(first.state_dict())
     np.save(tmp_path / "train.npy", np.arange(1000, dtype=np.uint16))
-    with pytest.raises(fl.Error, match="header"):
-        fl.open(tmp_path / "train.npy", window=8, dtype="uint16", shift_labels=True)
+    windows = fl.open(tmp_path / "train.npy", window=8, dtype="uint16", shift_labels=True)
+    assert windows[0]["input_ids"].tolist() == list(range(8))
 
 
 def test_a_token_file_that_shrinks_is_an_error_and_no_crash(tmp_path):

@@ -1,5 +1,6 @@
-//! Files of token ids, bare or with Megatron's index, as windows or as documents.
+//! Files of token ids, bare, after a header or with Megatron's index, as windows or as documents.
 
+mod header;
 mod megatron;
 
 use std::ops::Range;
@@ -13,6 +14,7 @@ use feedline_core::{
     NewArray, Result, Schema, Sink, Table, Value, vectorised,
 };
 
+use self::header::Header;
 use super::opening::{Opened, Opening};
 use crate::mapped::{Map, install_handler};
 use crate::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
@@ -20,6 +22,8 @@ use crate::store::{Object, is_url};
 use crate::{OpenOptions, parallel};
 
 const LONGEST_WINDOW: u64 = 1 << 26;
+const ID_TYPES: [DType; 6] =
+    [DType::U8, DType::U16, DType::I16, DType::U32, DType::I32, DType::I64];
 
 /// What a sample is.
 enum Cut {
@@ -32,6 +36,9 @@ enum Cut {
 struct Tokens {
     object: Arc<Object>,
     dtype: DType,
+    /// The bytes before the first token, and the number of tokens.
+    offset: u64,
+    count: u64,
     cut: Cut,
     /// The fields: 0 for the ids and 1 for the labels.
     fields: Vec<usize>,
@@ -57,9 +64,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     if window.is_some_and(|window| !(1..=LONGEST_WINDOW).contains(&window)) {
         return Err(Error::Argument("window must be from 1 to 2^26".into()));
     }
-    if let Some(odd) = dtype.filter(|own| {
-        !matches!(own, DType::U8 | DType::U16 | DType::I16 | DType::U32 | DType::I32 | DType::I64)
-    }) {
+    if let Some(odd) = dtype.filter(|own| !ID_TYPES.contains(own)) {
         return Err(Error::Argument(format!(
             "dtype must be uint16, uint32, uint8, int16, int32 or int64, not {odd}"
         )));
@@ -85,22 +90,22 @@ impl Tokens {
         fields: Vec<usize>,
     ) -> Result<Self, Fault> {
         let OpenOptions { window, dtype, .. } = *opening.options;
-        if object.name.ends_with(".npy") {
-            return Err(Fault::fatal("it has a header; write the bare ids with array.tofile"));
-        }
         let beside = object.name.strip_suffix(".bin").map(|stem| format!("{stem}.idx"));
         let beside =
             beside.map(|name| opening.root.join(&name).object(name)).transpose()?.flatten();
         let index = beside.map(|index| index.read(0..index.size)).transpose()?;
         let index = index.filter(|bytes| bytes.starts_with(megatron::MARK));
         let index = index.map(|bytes| megatron::Index::parse(&bytes)).transpose()?;
-        let dtype = match (index.as_ref().map(|index| index.dtype), dtype) {
-            (Some(own), Some(given)) if own != given => {
+        let header = if index.is_some() { None } else { Header::read(object, dtype)? };
+        let stated = (index.as_ref().map(|index| (".idx file", index.dtype)))
+            .or(header.as_ref().map(|header| ("header", header.dtype)));
+        let dtype = match (stated, dtype) {
+            (Some((source, own)), Some(given)) if own != given => {
                 return Err(Fault::fatal(format!(
-                    "its .idx file says {own}, not {given}; leave out dtype"
+                    "its {source} says {own}, not {given}; leave out dtype"
                 )));
             }
-            (Some(dtype), _) | (_, Some(dtype)) => dtype,
+            (Some((_, dtype)), _) | (_, Some(dtype)) => dtype,
             _ => {
                 return Err(Fault::fatal(
                     "if it has token ids, pass their dtype=, such as \"uint16\", and window=",
@@ -114,11 +119,12 @@ impl Tokens {
                 "it has {size} bytes, but its .idx file lists {listed}"
             )));
         }
-        if size % each != 0 || size == 0 {
+        if header.is_none() && (size % each != 0 || size == 0) {
             return Err(Fault::bad_data(format!(
                 "its {size} bytes are no whole number of {dtype} tokens; it is empty or cut short, or has another dtype"
             )));
         }
+        let (offset, count) = header.map_or((0, size / each), |own| (own.offset, own.count));
         let cut = match (window, index) {
             (Some(window), _) => Cut::Window(window, opening.options.shifts_labels()),
             (None, Some(index)) => Cut::Documents(index.starts),
@@ -130,11 +136,7 @@ impl Tokens {
         };
         let map = (!object.is_remote())
             .then(|| Map::of_whole(&*object.open().ok()?).ok().filter(Map::may_stay));
-        Ok(Self { object: object.clone(), dtype, cut, fields, map: map.flatten() })
-    }
-
-    fn count(&self) -> u64 {
-        self.object.size / self.dtype.size() as u64
+        Ok(Self { object: object.clone(), dtype, offset, count, cut, fields, map: map.flatten() })
     }
 
     /// The bytes that `rows` need.
@@ -145,7 +147,7 @@ impl Tokens {
             }
             Cut::Documents(starts) => (starts[rows.start as usize], starts[rows.end as usize]),
         };
-        let byte = |token: u64| token.min(self.count()) * self.dtype.size() as u64;
+        let byte = |token: u64| self.offset + token.min(self.count) * self.dtype.size() as u64;
         byte(start)..byte(end)
     }
 
@@ -229,13 +231,14 @@ impl Shard for TokenFile {
     fn fingerprint(&self) -> Fingerprint {
         let window = if let Cut::Window(len, _) = self.0.cut { len } else { 0 };
         let keys = combine(hash_bytes(self.name().as_bytes()), self.rows());
-        Fingerprint { keys: combine(keys, window), sizes: self.size(), selection: 0 }
+        let sizes = self.0.count * self.0.dtype.size() as u64;
+        Fingerprint { keys: combine(keys, window), sizes, selection: 0 }
     }
 
     fn rows(&self) -> u64 {
         match &self.0.cut {
             Cut::Window(len, is_shifted) => {
-                (self.0.count() - u64::from(*is_shifted)).div_ceil(*len)
+                self.0.count.saturating_sub(u64::from(*is_shifted)).div_ceil(*len)
             }
             Cut::Documents(starts) => starts.len() as u64 - 1,
         }
