@@ -1,22 +1,29 @@
 //! Compression and text encodings, which make a file readable only from its start.
 
+mod decode;
+mod unsupported;
+
 use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 
 use encoding_rs::Encoding;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use feedline_core::units::format_bytes;
 use feedline_core::{Fault, Progress};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use serde::{Deserialize, Serialize};
 
+pub use self::decode::{Decoded, wrong_encoding};
 use crate::file::{carry, room_for, stream_fault};
 use crate::store::{Object, Reader};
 
 /// Up to this, data may unpack to any multiple of its size.
 pub const ANY_EXPANSION_UP_TO: u64 = 256 << 20;
 const BUFFER: usize = 128 << 10;
-const ENDINGS: [&str; 5] = [".gz", ".gzip", ".zst", ".zstd", ".zz"];
+const ENDINGS: [&str; 6] = [".gz", ".gzip", ".bgz", ".zst", ".zstd", ".zz"];
+/// The window of `zstd --long=31`, which is the largest. Its pages are only touched as they fill.
+const MAX_WINDOW_LOG: u32 = 31;
+/// The largest window that zstd uses unless it is told to.
+const USUAL_WINDOW_LOG: u32 = 27;
 
 pub type Stream = Box<dyn BufRead + Send>;
 
@@ -69,19 +76,11 @@ pub fn unpacked_name(name: &str) -> String {
 impl Compression {
     /// The compression of a file that starts with `head`.
     pub fn of(head: &[u8]) -> Result<Self, Fault> {
-        let other = match head {
-            [0x1f, 0x8b, 8, ..] => return Ok(Self::Gzip),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                return Ok(Self::Zstd);
-            }
-            [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, 0x26, ..] => "bzip2",
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
-            [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
-            _ => return Ok(Self::None),
-        };
-        Err(Fault::bad_data(format!(
-            "it is compressed with {other}, and only gzip and zstd are read; unpack it"
-        )))
+        match head {
+            [0x1f, 0x8b, 8, ..] => Ok(Self::Gzip),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Ok(Self::Zstd),
+            _ => unsupported::refuse(head).map(|()| Self::None),
+        }
     }
 
     /// `packed`, which has `size` bytes, unpacked.
@@ -95,7 +94,11 @@ impl Compression {
             Self::None => return Ok(Box::new(packed)),
             Self::Gzip => Box::new(MultiGzDecoder::new(packed)),
             Self::Zlib => Box::new(ZlibDecoder::new(packed)),
-            Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed).map_err(stream_fault)?),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(packed).map_err(stream_fault)?;
+                decoder.window_log_max(MAX_WINDOW_LOG).map_err(stream_fault)?;
+                Box::new(decoder)
+            }
         };
         Ok(Box::new(BufReader::with_capacity(
             BUFFER,
@@ -123,10 +126,32 @@ impl Packing {
         else {
             return Ok(stream);
         };
-        let text =
-            DecodeReaderBytesBuilder::new().encoding(Some(encoding)).strip_bom(true).build(stream);
-        Ok(Box::new(BufReader::with_capacity(BUFFER, text)))
+        Ok(Box::new(Decoded::new(stream, encoding.new_decoder_with_bom_removal())))
     }
+}
+
+/// Whether a file that starts with `head` is zstd that may take gigabytes to unpack.
+pub fn has_long_window(head: &[u8]) -> bool {
+    const SINGLE_SEGMENT: u8 = 0x20;
+    let &[0x28, 0xb5, 0x2f, 0xfd, flags, window, ..] = head else { return false };
+    if flags & SINGLE_SEGMENT == 0 {
+        return 10 + u32::from(window >> 3) > USUAL_WINDOW_LOG;
+    }
+    let size = zstd::zstd_safe::get_frame_content_size(head).ok().flatten();
+    size.is_some_and(|size| size > 1 << USUAL_WINDOW_LOG)
+}
+
+/// Words the errors of zstd that are no sign of damage. It gives them only as text.
+fn explain(error: io::Error) -> io::Error {
+    carry(match &*error.to_string() {
+        "Dictionary mismatch" => Fault::bad_data(
+            "it is compressed with a zstd dictionary, which is not supported; unpack it with zstd -d -D",
+        ),
+        "Allocation error : not enough memory" => Fault::fatal(
+            "there is not enough memory for its zstd window; recompress it without --long",
+        ),
+        _ => return error,
+    })
 }
 
 struct Bounded<'a> {
@@ -138,7 +163,7 @@ struct Bounded<'a> {
 
 impl Read for Bounded<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(into)?;
+        let count = self.inner.read(into).map_err(explain)?;
         self.unpacked += count as u64;
         self.limit.check(self.packed, self.unpacked).map(|()| count).map_err(carry)
     }

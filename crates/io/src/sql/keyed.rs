@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Query;
 use super::connect::{Snapshot, literal};
-use super::types::{Column, cell_starts, cells, first_value, quoted, select_list};
+use super::types::{Column, cell_starts, cells, first_value, quoted, select_list, text};
 use crate::growth::Versions;
 use crate::sharded::{Cursor, Loaded, Shard, Sharded, Texts};
 use crate::store::Object;
@@ -38,6 +38,10 @@ struct KeyRanges {
     blocks: Vec<Block>,
 }
 
+fn key_text(keys: &Texts, at: usize) -> &str {
+    text(keys.get(at).unwrap_or_default()).expect("keys are checked as they are listed")
+}
+
 fn hash_of(keys: &Texts, count: usize) -> u64 {
     (0..count).filter_map(|at| keys.get(at)).map(hash_bytes).fold(0, combine)
 }
@@ -57,7 +61,7 @@ impl Query {
             .database
             .snapshot(listing.map(|listing| &*listing.snapshot))
             .map_err(|fault| self.error(fault))?;
-        let (columns, key, table) = (self.columns(&snapshot)?, self.key(), self.table());
+        let (columns, key, table) = (self.columns(&snapshot, progress)?, self.key(), self.table());
         if columns.iter().all(|column| quoted(&column.name) != key) {
             let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
             return Err(Error::Argument(format!(
@@ -89,10 +93,10 @@ impl Query {
                     "the key is null in some rows; choose another, or leave key= out",
                 ));
             };
+            let key_text = text(key)?;
             if keys.len().checked_sub(1).and_then(|last| keys.get(last)) == Some(key) {
                 return Err(Fault::fatal(format!(
-                    "two rows have the key {}; choose another, or leave key= out",
-                    String::from_utf8_lossy(key)
+                    "two rows have the key {key_text}; choose another, or leave key= out"
                 )));
             }
             keys.push(key);
@@ -113,11 +117,7 @@ impl Query {
         keys.shrink_to_fit();
         let own = Listing {
             snapshot: snapshot.id.clone(),
-            last_key: keys
-                .len()
-                .checked_sub(1)
-                .and_then(|last| keys.get(last))
-                .map(|key| String::from_utf8_lossy(key).into()),
+            last_key: keys.len().checked_sub(1).map(|last| key_text(&keys, last).into()),
             rows: keys.len() as u64,
             keys: format!("{:016x}", hash_of(&keys, keys.len())),
         };
@@ -185,8 +185,8 @@ impl Versions for Query {
 }
 
 impl KeyRanges {
-    fn key_text(&self, row: u64) -> String {
-        String::from_utf8_lossy(self.key(row).unwrap_or_default()).into()
+    fn key_text(&self, row: u64) -> &str {
+        key_text(&self.keys, row as usize)
     }
 }
 
@@ -229,7 +229,7 @@ impl Shard for KeyRanges {
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
         let ([first, last], key) =
-            ([rows.start, rows.end - 1].map(|row| literal(&self.key_text(row))), &self.key);
+            ([rows.start, rows.end - 1].map(|row| literal(self.key_text(row))), &self.key);
         let bytes = Bytes::from(self.snapshot.fetch(&format!(
             "{} WHERE {key} >= {first} AND {key} <= {last} ORDER BY {key}",
             self.select

@@ -88,7 +88,7 @@ impl Query {
         format!("({}\n) AS q", self.text)
     }
 
-    fn columns(&self, snapshot: &Snapshot) -> Result<Vec<Column>> {
+    fn columns(&self, snapshot: &Snapshot, progress: &Progress) -> Result<Vec<Column>> {
         let described =
             snapshot.describe(&format!("SELECT * FROM {}", self.table())).map_err(|fault| {
                 match fault.reason().contains("syntax error") {
@@ -99,11 +99,34 @@ impl Query {
                     false => self.error(fault),
                 }
             })?;
-        let columns: Vec<Column> =
+        let mut columns: Vec<Column> =
             described.iter().map(|(name, kind)| Column::new(name, kind)).collect();
         let names: Vec<String> = described.into_iter().map(|(name, _)| name).collect();
         crate::options::check_columns(Some(&names)).map_err(|error| error.about("the query"))?;
+        self.keep_integers_exact(&mut columns, snapshot, progress)?;
         Ok(columns)
+    }
+
+    /// Changes the type of each `numeric` column with integers that float64 would round.
+    fn keep_integers_exact(
+        &self,
+        columns: &mut [Column],
+        snapshot: &Snapshot,
+        progress: &Progress,
+    ) -> Result<()> {
+        let mut numeric: Vec<_> = columns.iter_mut().filter(|column| column.is_numeric).collect();
+        if numeric.is_empty() {
+            return Ok(());
+        }
+        let exact: Vec<String> = numeric.iter().map(|column| column.exact_type()).collect();
+        let query = format!("SELECT {} FROM {}", exact.join(", "), self.table());
+        let scanned = snapshot.scan(&query, progress, |row| {
+            for (column, name) in numeric.iter_mut().zip(types::cells(row)) {
+                column.cast(name.unwrap_or_default());
+            }
+            Ok(())
+        });
+        scanned.map_err(|fault| self.error(fault))
     }
 
     fn source(
@@ -123,7 +146,7 @@ impl Query {
             None,
             schema,
             summary,
-            (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text)),
+            (self.database.place.clone(), format!("v2 {:?} {}", self.options.key, self.text)),
             &self.stores,
         )
     }

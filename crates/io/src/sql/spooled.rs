@@ -41,7 +41,7 @@ fn is_ordered(query: &str) -> bool {
 impl Query {
     pub(super) fn spooled(&self, progress: &Progress) -> Result<Sharded> {
         let snapshot = self.database.snapshot(None).map_err(|fault| self.error(fault))?;
-        let columns = self.columns(&snapshot)?;
+        let columns = self.columns(&snapshot, progress)?;
         // Left to itself, the server may give each rank another order.
         let numbers: Vec<String> = (1..=columns.len()).map(|number| number.to_string()).collect();
         let order = if is_ordered(&self.text) {

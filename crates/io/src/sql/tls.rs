@@ -34,16 +34,18 @@ struct Verifier {
 }
 
 pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnect> {
-    let [mode, root, certificate, key] = SETTINGS.map(|name| {
-        let given = pairs.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-        let given = given.map(|value| {
-            percent_encoding::percent_decode_str(value).decode_utf8_lossy().into_owned()
-        });
-        given.or_else(|| env::var(format!("PG{}", name.to_ascii_uppercase())).ok())
-    });
     let unusable = |name: &str, error: &dyn std::fmt::Display| {
         Error::Argument(format!("{name} cannot be used: {error}"))
     };
+    let [mode, root, certificate, key] = SETTINGS.map(|name| {
+        match pairs.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')) {
+            Some(given) => (percent_encoding::percent_decode_str(given).decode_utf8())
+                .map(|given| Some(given.into_owned()))
+                .map_err(|error| unusable(name, &error)),
+            None => Ok(env::var(format!("PG{}", name.to_ascii_uppercase())).ok()),
+        }
+    });
+    let [mode, root, certificate, key] = [mode?, root?, certificate?, key?];
     let read = |name: &str, path: &str| {
         feedline_core::read_regular(path.as_ref()).map_err(|error| unusable(name, &error))
     };

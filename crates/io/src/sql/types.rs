@@ -4,7 +4,7 @@ use bytes::Bytes;
 use feedline_core::{Array, Buffer, DType, Fault, Field, Kind, Value};
 use tokio_postgres::types::{Kind as TypeKind, Type};
 
-use crate::format::records::{json_value, parse_json};
+use crate::format::records::{MAX_EXACT_INTEGER, json_value, parse_json};
 use crate::sharded::bytes_value;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,6 +20,8 @@ pub struct Column {
     pub name: String,
     item: Item,
     is_array: bool,
+    /// Whether it is `numeric`, whose values decide how it is read.
+    pub is_numeric: bool,
     /// What to select, so that the server sends a form that is read here.
     pub expression: String,
 }
@@ -71,7 +73,36 @@ impl Column {
             }
             _ => (item(kind).0, false, format!("{own}::{}", item(kind).1)),
         };
-        Self { name: name.into(), item, is_array, expression }
+        let is_numeric = [Type::NUMERIC, Type::NUMERIC_ARRAY].contains(kind);
+        Self { name: name.into(), item, is_array, is_numeric, expression }
+    }
+
+    /// For a `numeric` column, an aggregate that names the type which rounds none of its integers.
+    pub fn exact_type(&self) -> String {
+        let any = |condition: &str| {
+            let own = quoted(&self.name);
+            format!("bool_or((SELECT bool_or({condition}) FROM unnest(ARRAY[{own}]) v))")
+        };
+        let is_finite = "v::text NOT IN ('NaN', 'Infinity', '-Infinity')";
+        let is_large =
+            any(&format!("abs(v) > {MAX_EXACT_INTEGER} AND v = trunc(v) AND {is_finite}"));
+        let is_no_int8 =
+            any(&format!("v <> trunc(v) OR v NOT BETWEEN {} AND {}", i64::MIN, i64::MAX));
+        format!(
+            "CASE WHEN {is_large} IS NOT TRUE THEN 'float8' WHEN {is_no_int8} THEN 'text' ELSE 'int8' END"
+        )
+    }
+
+    /// Reads it as the type that `exact_type` named.
+    pub fn cast(&mut self, name: &[u8]) {
+        let kind = match (name, self.is_array) {
+            (b"int8", false) => Type::INT8,
+            (b"int8", true) => Type::INT8_ARRAY,
+            (b"text", false) => Type::TEXT,
+            (b"text", true) => Type::TEXT_ARRAY,
+            _ => return,
+        };
+        *self = Self::new(&self.name, &kind);
     }
 
     /// About its bytes. For long values, the server knows this without reading them.
@@ -124,6 +155,15 @@ fn garbled() -> Fault {
     Fault::fatal("the server sent a row that cannot be read")
 }
 
+/// The connection asks for UTF-8, to which the server converts its own encoding.
+pub fn text(cell: &[u8]) -> Result<&str, Fault> {
+    str::from_utf8(cell).map_err(|_| {
+        Fault::bad_data(
+            "the server sent text that is not UTF-8; select it as bytea, or use convert_from",
+        )
+    })
+}
+
 fn numbers(dtype: DType, shape: &[usize], big_endian: &[u8]) -> Result<Value, Fault> {
     let mut buffer = Buffer::copy_of(
         Some(big_endian)
@@ -141,7 +181,7 @@ impl Item {
         let Some(cell) = cell else { return Ok(Value::Null) };
         match self {
             Item::Number(dtype) => numbers(dtype, &[], cell),
-            Item::Text => Ok(Value::Text(String::from_utf8_lossy(cell).into())),
+            Item::Text => Ok(Value::Text(text(cell)?.into())),
             Item::Bytes => bytes_value(cell, || whole.slice_ref(cell)),
             Item::Json => json_value(parse_json(cell)?),
         }

@@ -1,6 +1,6 @@
 //! The pass over a file of records, and what it leaves.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use feedline_core::{Fault, Progress};
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::RecordFormat;
 use super::limits::{MemoryLimits, try_push};
 use crate::OpenOptions;
-use crate::format::packing::{Compression, Expansion, Packing, Stream, take};
+use crate::format::packing::{
+    Compression, Expansion, Packing, Stream, has_long_window, take, wrong_encoding,
+};
 use crate::listing::readable_bytes;
 use crate::sharded::Texts;
 use crate::store::{Object, Reader};
@@ -43,14 +45,21 @@ pub struct Records {
     pub notes: Vec<String>,
     bad: u64,
     first_bad: Option<String>,
-    /// Whether any record is not UTF-8, and whether any has a letter that surely is.
     #[serde(skip)]
-    utf8: (bool, bool),
+    utf8: Utf8Check,
     #[serde(skip)]
     limits: MemoryLimits,
     /// The memory that the index and the findings take so far.
     #[serde(skip)]
     memory: u64,
+}
+
+/// The texts beyond ASCII that a file has had so far.
+#[derive(Default)]
+struct Utf8Check {
+    valid: u64,
+    invalid: u64,
+    first_invalid_line: u64,
 }
 
 impl Input<'_> {
@@ -69,12 +78,13 @@ impl Input<'_> {
 }
 
 impl<T> Index<T> {
-    /// `object` is one of so many `files`.
+    /// `object` is one of so many `files`, which take turns at `long_window` if they need one.
     pub fn build<F: RecordFormat<Findings = T>>(
         object: &Arc<Object>,
         files: usize,
         options: &OpenOptions,
         expansion: Expansion,
+        long_window: &Mutex<()>,
     ) -> Result<Self, Fault> {
         let head =
             take(&mut Reader::new(object, 0..object.size.min(HEAD), &options.progress), HEAD)?;
@@ -84,6 +94,8 @@ impl<T> Index<T> {
         // A TFRecord starts with a length, which may look like any mark.
         let compression =
             if super::is_tfrecord(&head) { Compression::None } else { Compression::of(&head)? };
+        let _turn = has_long_window(&head)
+            .then(|| long_window.lock().unwrap_or_else(PoisonError::into_inner));
         let limits = MemoryLimits::new(object.size, files, expansion);
         let packing = Packing { compression, encoding: None };
         let mut input = Input { object, options, packing, expansion, limits };
@@ -91,50 +103,52 @@ impl<T> Index<T> {
             let head = if compression == Compression::None { head } else { input.head(HEAD)? };
             input.packing.encoding = encoding(&head, options.encoding.as_deref())?;
         }
-        let pass = |input: &mut Input<'_>| {
-            let mut records = Records { limits, ..Records::default() };
-            let findings = F::scan(input, &mut records);
-            records.packing = input.packing.clone();
-            (records, findings)
-        };
-        let (mut records, mut findings) = pass(&mut input);
-        // A damaged byte in UTF-8 must not turn all its other letters into nonsense.
-        if records.utf8 == (true, false) && options.encoding.is_none() {
-            input.packing.encoding = Some("windows-1252".into());
-            (records, findings) = pass(&mut input);
-            records.notes.push(
-                "it is not UTF-8, and was read as Windows-1252; if it is neither, pass encoding="
-                    .into(),
-            );
+        let mut records = Records { limits, ..Records::default() };
+        let findings = F::scan(&mut input, &mut records);
+        records.packing = input.packing;
+        // A damaged byte spoils only its record, but the wrong encoding spoils the file.
+        if records.utf8.invalid > records.utf8.valid {
+            return Err(not_utf8(records.utf8.first_invalid_line));
         }
         Ok(Self { records, findings: findings? })
     }
 }
 
-/// The name of the encoding, unless it is UTF-8 for all that `head` shows.
+/// The encoding that the BOM names, or else the `given` one. `None` stands for UTF-8.
 fn encoding(head: &[u8], given: Option<&str>) -> Result<Option<String>, Fault> {
-    let zeros = |parity| head.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
-    let found = match (encoding_rs::Encoding::for_bom(head), given) {
-        _ if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") => {
-            return Err(Fault::bad_data("it is UTF-32, which is not read; save it as UTF-8"));
-        }
+    if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
+        return Err(Fault::bad_data(
+            "it is UTF-32, which is not supported; convert it with iconv -f utf-32 -t utf-8",
+        ));
+    }
+    let encoding = match (encoding_rs::Encoding::for_bom(head), given) {
         (Some((marked, _)), _) => marked,
         (None, Some(label)) => crate::options::encoding(label)?,
-        _ if zeros(1) > head.len() / 4 && zeros(0) < head.len() / 16 + 1 => encoding_rs::UTF_16LE,
-        _ if zeros(0) > head.len() / 4 && zeros(1) < head.len() / 16 + 1 => encoding_rs::UTF_16BE,
-        _ if zeros(0) + zeros(1) > head.len() / 100 + 1 => {
-            return Err(Fault::bad_data("it is not text: it has zero bytes"));
-        }
-        _ => encoding_rs::UTF_8,
+        (None, None) => return refuse_nul(head).map(|()| None),
     };
-    Ok((found != encoding_rs::UTF_8).then(|| found.name().into()))
+    Ok((encoding != encoding_rs::UTF_8).then(|| encoding.name().into()))
+}
+
+/// UTF-16 is often valid as UTF-8. The NUL of its line feed is then in the first line, or starts
+/// the next.
+fn refuse_nul(head: &[u8]) -> Result<(), Fault> {
+    let mut lines = head.split(|&byte| byte == b'\n').enumerate();
+    match lines.find(|(at, line)| line.starts_with(b"\0") || *at == 0 && line.contains(&0)) {
+        Some((at, _)) => Err(Fault::bad_data(format!(
+            "line {} has a NUL byte, so it is not text, or is UTF-16 without a byte-order mark; \
+             pass encoding=\"utf-16-le\" or \"utf-16-be\", or \"utf-8\" if the NUL belongs to the text",
+            at + 1
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub fn not_utf8(line: u64) -> Fault {
+    wrong_encoding(encoding_rs::UTF_8).about(&format!("line {line}"))
 }
 
 pub fn as_text(bytes: &[u8]) -> Result<&str, Fault> {
-    std::str::from_utf8(bytes).map_err(|error| {
-        let byte = bytes[error.valid_up_to()];
-        Fault::bad_data(format!("it is not UTF-8 (it has the byte {byte:#04x}); if the file has another encoding, pass encoding="))
-    })
+    str::from_utf8(bytes).map_err(|_| wrong_encoding(encoding_rs::UTF_8))
 }
 
 impl Records {
@@ -160,12 +174,19 @@ impl Records {
         self.push(offset)
     }
 
-    /// Takes note of the encoding of `bytes`.
-    pub fn see_text(&mut self, bytes: &[u8]) {
-        if !bytes.is_ascii() {
-            let is_valid = std::str::from_utf8(bytes).is_ok();
-            self.utf8 = (self.utf8.0 || !is_valid, self.utf8.1 || is_valid);
+    /// Takes note of whether `bytes`, which are on `line`, are UTF-8.
+    pub fn see_text(&mut self, bytes: &[u8], line: u64) {
+        if bytes.is_ascii() {
+            return;
         }
+        if str::from_utf8(bytes).is_ok() {
+            self.utf8.valid += 1;
+            return;
+        }
+        if self.utf8.invalid == 0 {
+            self.utf8.first_invalid_line = line;
+        }
+        self.utf8.invalid += 1;
     }
 
     /// Takes note that the latest record will fail when it is read.

@@ -11,6 +11,9 @@ use crate::format::survey::Guess;
 const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 const CARRIED: &str = "\u{fdd0}";
 
+/// Up to this, float64 holds every integer.
+pub const MAX_EXACT_INTEGER: u64 = 1 << f64::MANTISSA_DIGITS;
+
 /// A parsed value takes about so many bytes, and a list or a dict so many more.
 const VALUE_BYTES: u64 = 80;
 const CONTAINER_BYTES: u64 = 320;
@@ -41,27 +44,69 @@ pub fn parse_json(bytes: &[u8]) -> Result<Json, Fault> {
     let memory = memory_if_above(bytes, MAX_PARSED_BYTES).unwrap_or(0);
     check_size("its JSON, once parsed,", memory, MAX_PARSED_BYTES)?;
     let text = as_text(bytes)?.trim_start_matches('\u{feff}');
-    serde_json::from_str(text).or_else(|error| {
-        let reason = error.to_string().replace(" at line 1 column ", " at column ");
-        serde_json::from_str(&with_words_quoted(text))
-            .map_err(|_| Fault::bad_data(format!("it is not valid JSON: {reason}")))
-    })
+    let reparse = || serde_json::from_str(&with_numbers_quoted(text));
+    match serde_json::from_str(text) {
+        Ok(json) if may_be_rounded(&json) => Ok(reparse().unwrap_or(json)),
+        Ok(json) => Ok(json),
+        Err(error) => reparse().map_err(|_| {
+            let reason = error.to_string().replace(" at line 1 column ", " at column ");
+            Fault::bad_data(format!("it is not valid JSON: {reason}"))
+        }),
+    }
 }
 
-fn with_words_quoted(mut text: &str) -> String {
-    let (mut quoted, mut in_string, mut escaped) = (String::new(), false, false);
+/// The parser turns an integer beyond 64 bits into a float.
+fn may_be_rounded(json: &Json) -> bool {
+    match json {
+        Json::Number(number) if number.is_f64() => {
+            number.as_f64().is_some_and(|float| float.abs() >= i64::MAX as f64)
+        }
+        Json::Array(items) => items.iter().any(may_be_rounded),
+        Json::Object(items) => items.values().any(may_be_rounded),
+        _ => false,
+    }
+}
+
+fn is_oversized_integer(token: &str) -> bool {
+    let digits = token.strip_prefix('-').unwrap_or(token);
+    !digits.is_empty()
+        && digits.bytes().all(|byte| byte.is_ascii_digit())
+        && token.parse::<i64>().is_err()
+        && token.parse::<u64>().is_err()
+}
+
+/// `text` with Python's words, and integers beyond 64 bits, as strings.
+fn with_numbers_quoted(mut text: &str) -> String {
+    let is_in_token = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
+    let mut quoted = String::new();
+    let mut in_string = false;
+    let mut is_escaped = false;
     while let Some(letter) = text.chars().next() {
-        if let Some(word) = WORDS.iter().find(|word| !in_string && text.starts_with(*word)) {
-            quoted.extend(["\"", CARRIED, word, "\""]);
-            text = &text[word.len()..];
+        if !in_string && is_in_token(letter) {
+            let token;
+            (token, text) = text.split_at(text.find(|it| !is_in_token(it)).unwrap_or(text.len()));
+            if WORDS.contains(&token) {
+                quoted.extend(["\"", CARRIED, token, "\""]);
+            } else if is_oversized_integer(token) {
+                quoted.extend(["\"", token, "\""]);
+            } else {
+                quoted.push_str(token);
+            }
             continue;
         }
-        (in_string, escaped) =
-            (in_string != (letter == '"' && !escaped), letter == '\\' && !escaped);
+        in_string ^= letter == '"' && !is_escaped;
+        is_escaped = letter == '\\' && !is_escaped;
         quoted.push(letter);
         text = &text[letter.len_utf8()..];
     }
     quoted
+}
+
+/// Whether `json`, or an item of it, is an integer that float64 may round.
+pub fn has_large_integer(json: &Json) -> bool {
+    let is_large =
+        |json: &Json| json.as_i64().is_some_and(|it| it.unsigned_abs() > MAX_EXACT_INTEGER);
+    json.as_array().map_or_else(|| is_large(json), |items| items.iter().any(is_large))
 }
 
 fn as_float(json: &Json) -> Option<f64> {

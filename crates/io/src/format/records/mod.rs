@@ -1,17 +1,19 @@
 //! Formats whose records lie one after another. One pass finds where each starts, and what all hold.
 
 mod csv;
+mod document;
 mod example;
 mod index;
 mod json;
 mod limits;
 mod lines;
+mod objects;
 mod tar;
 mod tfrecord;
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use feedline_core::{Access, Block, Fault, Field, Result, Schema, Value};
@@ -21,8 +23,9 @@ use serde::de::DeserializeOwned;
 pub use self::csv::{Csv, CsvHeader, CsvOptions};
 pub use self::example::{Example, Feature};
 use self::index::{Index, Input, Records};
-pub use self::json::{json_value, parse_json};
-pub use self::lines::{Jsonl, Text};
+pub use self::json::{MAX_EXACT_INTEGER, json_value, parse_json};
+pub use self::lines::Text;
+pub use self::objects::Jsonl;
 pub use self::tar::{Decoding, Tar};
 pub use self::tfrecord::{
     TfRecord, checksum as tfrecord_checksum, data as tfrecord_data, is_tfrecord,
@@ -33,6 +36,9 @@ use crate::file::stream_fault;
 use crate::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
 use crate::store::Object;
 use crate::{OpenOptions, cache};
+
+/// Raised when the layout or the meaning of a cached index changes.
+const INDEX_VERSION: u32 = 2;
 
 pub trait RecordFormat: Send + Sync + Sized + 'static {
     const NAME: &'static str;
@@ -69,8 +75,16 @@ struct RecordFile<F> {
 
 pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let (options, expansion) = (opening.options, opening.expansion());
-    let kind = format!("{} {:?} {expansion:?} {}", F::NAME, options.encoding, F::settings(options));
-    let build = |object: &Arc<Object>| Index::build::<F>(object, objects.len(), options, expansion);
+    let kind = format!(
+        "{} {INDEX_VERSION} {:?} {expansion:?} {}",
+        F::NAME,
+        options.encoding,
+        F::settings(options)
+    );
+    let long_window = Mutex::new(());
+    let build = |object: &Arc<Object>| {
+        Index::build::<F>(object, objects.len(), options, expansion, &long_window)
+    };
     let indexes = cache::indexes(objects, &kind, &options.progress, &mut opening.notes, build);
     let (mut files, mut findings) = (Vec::new(), Vec::new());
     for (object, Index { mut records, findings: found }) in opening.sound(objects, indexes)? {

@@ -1,5 +1,7 @@
 //! CSV and TSV, as people and spreadsheets save them.
 
+mod header;
+mod quotes;
 mod rows;
 mod sniff;
 mod types;
@@ -10,6 +12,7 @@ use bytes::Bytes;
 use feedline_core::{Error, Fault, Field, Result, Schema, Value};
 use serde::{Deserialize, Serialize};
 
+use self::quotes::Quoting;
 use self::rows::{Dialect, Rows, with_cells};
 use self::sniff::{Table, sniff};
 use self::types::{Cells, Reading, Type, decimal_mark};
@@ -109,12 +112,19 @@ impl RecordFormat for Csv {
         let table = sniff(input, records)?;
         records.charge(table.names.len() * size_of::<(Cells, String)>())?;
         let mut rows = Rows::new(input.stream()?, table.dialect).within(input.limits);
-        rows.skip(table.data_start)?;
+        rows.skip(table.start)?;
+        let mut quoting = input.options.csv.quote.is_none().then(Quoting::default);
         let (mut columns, mut sound, mut headers, mut last_is_short) =
             (vec![Cells::default(); table.names.len()], 0, 0, None);
         let (mut blank, mut total) = (0, None);
         while let Some(row) = rows.next()? {
             let cells = row.cells();
+            if let Some(quoting) = &mut quoting {
+                quoting.see(&row, &cells, &table)?;
+            }
+            if row.start < table.data_start {
+                continue;
+            }
             // A pair of quotes alone is how a missing value is written in a table of one column.
             let is_null = table.names.len() == 1 && cells == [b""];
             if !is_null && cells.iter().all(|cell| cell.trim_ascii().is_empty())
@@ -127,7 +137,7 @@ impl RecordFormat for Csv {
                 .iter()
                 .any(|word| cells[0].trim_ascii().eq_ignore_ascii_case(word))
                 .then_some(row.line);
-            cells.iter().for_each(|cell| records.see_text(cell));
+            cells.iter().for_each(|cell| records.see_text(cell, row.line));
             if table.is_header(&cells) {
                 headers += 1;
                 continue;
@@ -149,8 +159,13 @@ impl RecordFormat for Csv {
                 Err(fault) => records.blame(&fault),
             }
         }
+        if let Some(quoting) = quoting {
+            quoting.check(&table)?;
+        }
         if let Some(line) = last_is_short {
-            return Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")));
+            return Err(Fault::bad_data(format!(
+                "its last line has too few cells: it is a footer to remove, or the file is cut short, in the middle of line {line}"
+            )));
         }
         records.push(rows.offset())?;
         records
@@ -242,6 +257,16 @@ impl RecordFormat for Csv {
                         .map(|(_, _, reading, _)| reading.kind),
                 )
             });
+            let rounded = (each.iter())
+                .find_map(|(place, _, _, cells)| Some((place, cells.large_integer()?)))
+                .filter(|_| kind == Type::Float && forced.is_none());
+            if let Some((place, (line, text))) = rounded {
+                return Err(Error::Source(format!(
+                    "{place}: the column {:?} has floats, but line {line} has the integer {text}, which \
+                     float64 may round; in types=, give it \"text\" to keep the digits, or \"float64\"",
+                    field.name
+                )));
+            }
             let odd = each
                 .iter()
                 .find_map(|(place, _, _, cells)| Some((place, cells.stray_text()?)))

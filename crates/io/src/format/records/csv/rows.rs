@@ -42,6 +42,8 @@ pub struct Rows<R> {
 pub struct Row<'a> {
     pub start: u64,
     pub line: u64,
+    pub last_line: u64,
+    pub quotes: Quotes,
     /// Whether a line break follows it.
     pub is_ended: bool,
     splitter: &'a Splitter,
@@ -75,7 +77,7 @@ impl Splitter {
             match result {
                 ReadRecordResult::OutputFull => {
                     check_size(
-                        "a row, perhaps after a quote that is never closed,",
+                        "a row, perhaps after a quote that is never closed (see quote=),",
                         self.text.len() as u64 + 1,
                         LONGEST_LINE,
                     )?;
@@ -118,30 +120,48 @@ impl Splitter {
 }
 
 /// Where in a cell a byte is. The parser takes a stray quote in its stride, and then joins rows.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Place {
+    #[default]
     CellStart,
     Plain,
     Quoted,
     AfterQuote,
+    /// In the spaces after a closing quote.
+    Closed,
 }
 
-impl Place {
+/// How a row uses quotes.
+#[derive(Clone, Copy, Default)]
+pub struct Quotes {
+    place: Place,
+    pub encloses_cell: bool,
+    /// Whether an unquoted cell has one.
+    pub is_bare: bool,
+}
+
+impl Quotes {
     fn pass(&mut self, bytes: &[u8], Dialect { delimiter, quote }: Dialect) -> Result<(), Fault> {
-        for &byte in bytes.iter().filter(|_| quote.is_some()) {
-            *self = match (*self, Some(byte) == quote) {
-                (Place::CellStart | Place::AfterQuote, true) | (Place::Quoted, false) => {
+        let Some(quote) = quote else { return Ok(()) };
+        for &byte in bytes {
+            self.place = match (self.place, byte == quote) {
+                (Place::CellStart, true) => {
+                    self.encloses_cell = true;
                     Place::Quoted
                 }
+                (Place::AfterQuote, true) | (Place::Quoted, false) => Place::Quoted,
                 (Place::Quoted, true) => Place::AfterQuote,
                 _ if byte == delimiter => Place::CellStart,
-                (Place::AfterQuote, _) if !b" \r\n".contains(&byte) => {
+                (Place::AfterQuote | Place::Closed, _) if b" \r\n".contains(&byte) => Place::Closed,
+                (Place::AfterQuote | Place::Closed, _) => {
                     return Err(Fault::bad_data(
                         "a quoted cell goes on after its closing quote; if quotes are ordinary letters here, pass quote=\"\"",
                     ));
                 }
-                (Place::AfterQuote, _) => Place::AfterQuote,
-                _ => Place::Plain,
+                (_, is_quote) => {
+                    self.is_bare |= is_quote;
+                    Place::Plain
+                }
             };
         }
         Ok(())
@@ -209,13 +229,13 @@ impl<R: BufRead> Rows<R> {
             if fault.is_bad_data() { fault.about(&format!("line {line}")) } else { fault }
         };
         self.splitter.used = (0, 0);
-        let mut place = Place::CellStart;
+        let mut quotes = Quotes::default();
         while !is_ended
             && self
                 .pass(|splitter, waiting| {
                     let taken;
                     (taken, is_ended) = splitter.feed(waiting)?;
-                    place.pass(&waiting[..taken], splitter.dialect).map(|()| taken)
+                    quotes.pass(&waiting[..taken], splitter.dialect).map(|()| taken)
                 })
                 .map_err(at_line)?
         {}
@@ -225,7 +245,8 @@ impl<R: BufRead> Rows<R> {
         if !is_ended {
             self.splitter.finish().map_err(at_line)?;
         }
-        Ok(Some(Row { start, line, is_ended, splitter: &self.splitter }))
+        let last_line = self.line - u64::from(is_ended);
+        Ok(Some(Row { start, line, last_line, quotes, is_ended, splitter: &self.splitter }))
     }
 }
 

@@ -3,11 +3,12 @@
 use feedline_core::Fault;
 use serde::{Deserialize, Serialize};
 
+use super::header::resemblance;
 use super::rows::{Dialect, Rows};
 use super::types::{is_null, is_number};
 use super::{CsvHeader, CsvOptions};
 use crate::format::packing::unpacked_name;
-use crate::format::records::index::{Input, Records, UTF8_MARK};
+use crate::format::records::index::{Input, Records, UTF8_MARK, not_utf8};
 
 const HEAD: u64 = 1 << 20;
 const MOST_ROWS: usize = 200;
@@ -20,14 +21,20 @@ pub struct Table {
     pub names: Vec<String>,
     /// The header's cells as they are written, if there is one.
     header: Option<Vec<String>>,
+    /// Where the header starts, or else the data.
+    pub start: u64,
     pub data_start: u64,
+    /// Those of the first rows.
+    pub numeric_columns: Vec<usize>,
     /// Whether a space follows each delimiter.
     pub pads: bool,
 }
 
 /// A row that is not blank.
 struct Line {
+    /// One that is not UTF-8 is escaped. Only a header that is UTF-8 gives names.
     cells: Vec<String>,
+    is_utf8: bool,
     start: u64,
     end: u64,
     number: u64,
@@ -67,12 +74,23 @@ fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> 
     while lines.len() < MOST_ROWS
         && let Ok(Some(row)) = rows.next()
     {
-        let cells: Vec<String> =
-            row.cells().iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
+        let mut is_utf8 = true;
+        let mut decode = |cell: &[u8]| {
+            let text = str::from_utf8(cell);
+            is_utf8 &= text.is_ok();
+            text.map_or_else(|_| cell.escape_ascii().to_string(), String::from)
+        };
+        let cells: Vec<String> = row.cells().into_iter().map(&mut decode).collect();
         let (start, number, counts) =
             (row.start, row.line, row.is_ended || is_whole || lines.is_empty());
-        let line =
-            Line { cells, start, end: rows.offset(), number, follows_blank: number > next_line };
+        let line = Line {
+            cells,
+            is_utf8,
+            start,
+            end: rows.offset(),
+            number,
+            follows_blank: number > next_line,
+        };
         if line.filled() > 0 && counts && line.cells != ["\x1a"] {
             next_line = number
                 + 1
@@ -121,15 +139,27 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let read = |delimiter| lines(&head, from as u64, is_whole, Dialect::new(delimiter, options));
     let name = unpacked_name(&input.object.name);
     let usual = if name.ends_with(".tsv") || name.ends_with(".tab") { b'\t' } else { b',' };
-    let delimiter = delimiter.unwrap_or_else(|| {
-        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width(&read(delimiter))));
+    let best = |width_of: &dyn Fn(u8) -> (usize, i64)| {
+        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width_of(delimiter)));
         let best = each.filter(|&(_, (width, score))| width > 1 && score > 0);
         best.max_by_key(|&(delimiter, (width, score))| {
             (score, delimiter == b'\t', width, delimiter == usual)
         })
-        .map_or(usual, |best| best.0)
-    });
+        .map(|best| best.0)
+    };
+    // A stray quote in the first row leaves no rows to judge by. The scan will report it.
+    let despite_quotes = |delimiter| match read(delimiter).is_empty() {
+        true => width(&lines(&head, from as u64, is_whole, Dialect { delimiter, quote: None })),
+        false => (1, 0),
+    };
+    let delimiter = delimiter
+        .or_else(|| best(&|delimiter| width(&read(delimiter))))
+        .or_else(|| best(&despite_quotes))
+        .unwrap_or(usual);
     let (dialect, mut lines) = (Dialect::new(delimiter, options), read(delimiter));
+    if let Some(first) = lines.first().filter(|first| !first.is_utf8) {
+        return Err(not_utf8(first.number));
+    }
     let titles = if options.skip_rows.is_some() { 0 } else { titles(&lines, delimiter, options)? };
     if let Some(last) = lines.drain(..titles).next_back() {
         let (text, count) = (last.cells[0].chars().take(60).collect::<String>(), last.number);
@@ -140,11 +170,17 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
             dialect,
             names: Vec::new(),
             header: None,
+            start: from as u64,
             data_start: from as u64,
+            numeric_columns: Vec::new(),
             pads: false,
         });
     };
-    records.see_text(&head[..first.end as usize]);
+    if !first.is_utf8 {
+        return Err(not_utf8(first.number));
+    }
+    let start = first.start;
+    let numeric_columns = numeric_columns(&lines[usize::from(lines.len() > 1)..]);
     let pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
     let names = match &options.header {
         Some(CsvHeader::Names(names)) => names.clone(),
@@ -156,10 +192,18 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
                 refuse_data_as_header(first, &lines[1..])?;
             }
             let (names, header) = (header_names(first, records), Some(first.cells.clone()));
-            return Ok(Table { dialect, names, header, data_start: first.end, pads });
+            return Ok(Table {
+                dialect,
+                names,
+                header,
+                start,
+                data_start: first.end,
+                numeric_columns,
+                pads,
+            });
         }
     };
-    Ok(Table { dialect, names, header: None, data_start: first.start, pads })
+    Ok(Table { dialect, names, header: None, start, data_start: start, numeric_columns, pads })
 }
 
 /// The columns in which `lines` have numbers, and nearly nothing else.
@@ -220,27 +264,46 @@ fn titles(lines: &[Line], delimiter: u8, options: &CsvOptions) -> Result<usize, 
     )))
 }
 
-fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
-    let named = || first.cells.iter().map(|cell| cell.trim()).filter(|cell| !cell.is_empty());
-    // pandas numbers the columns that have no name.
-    let is_numbered =
-        named().count() > 1 && named().enumerate().all(|(at, cell)| cell == at.to_string());
-    let numeric = numeric_columns(if rest.is_empty() { std::slice::from_ref(first) } else { rest });
-    let mut over_numbers = numeric
-        .iter()
-        .filter_map(|&at| first.cells.get(at))
-        .filter(|cell| !cell.trim().is_empty())
-        .peekable();
-    match over_numbers.peek().copied() {
-        Some(cell) if !is_numbered && over_numbers.all(|cell| is_number(cell) || is_null(cell)) => {
-            Err(Fault::bad_data(format!(
-                "line {} could be a header or data, since it has {cell:?} above numbers; \
-             pass header=True, header=False, or header=[the columns' names]",
-                first.number
-            )))
-        }
-        _ => Ok(()),
+/// The first row's cell that looks like data, and why.
+fn data_in_header<'a>(first: &'a Line, rest: &[Line]) -> Option<(&'a str, &'static str)> {
+    let named = || {
+        let cells = first.cells.iter().map(|cell| cell.trim()).enumerate();
+        cells.filter(|(_, cell)| !cell.is_empty())
+    };
+    let below = |at: usize| -> Vec<&str> {
+        let rows = rest.iter().filter(|line| line.cells != first.cells);
+        let cells = rows.filter_map(|line| line.cells.get(at));
+        cells.map(|cell| cell.trim()).filter(|cell| !cell.is_empty()).collect()
+    };
+    // pandas numbers the columns that have no name. Only above integers could those be data.
+    let is_numbered = named().count() > 1
+        && named().enumerate().all(|(number, (_, cell))| cell == number.to_string());
+    let has_only_integers = |at: usize| below(at).iter().all(|cell| cell.parse::<i64>().is_ok());
+    let has_index = first.cells[0].trim().is_empty();
+    if is_numbered && (has_index || !named().all(|(at, _)| has_only_integers(at))) {
+        return None;
     }
+    let numeric = numeric_columns(if rest.is_empty() { std::slice::from_ref(first) } else { rest });
+    let over_numbers = || named().filter(|(at, _)| numeric.binary_search(at).is_ok());
+    if over_numbers().any(|(_, cell)| !is_number(cell) && !is_null(cell)) {
+        return None;
+    }
+    if let Some((_, cell)) = over_numbers().next() {
+        return Some((cell, "above numbers"));
+    }
+    named().find_map(|(at, cell)| Some((cell, resemblance(cell, &below(at))?)))
+}
+
+fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
+    let Some((cell, reason)) = data_in_header(first, rest) else { return Ok(()) };
+    let has_spaces = first.cells.len() == 1 && cell.contains(' ');
+    Err(Fault::bad_data(format!(
+        "line {} could be a header or data, since it has {:?} {reason}; pass header=True, \
+         header=False, or header=[the columns' names]{}",
+        first.number,
+        cell.chars().take(60).collect::<String>(),
+        if has_spaces { ", and delimiter=\" \" if spaces separate them" } else { "" }
+    )))
 }
 
 fn header_names(header: &Line, records: &mut Records) -> Vec<String> {

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use feedline_core::{DType, Fault, Field, Kind, Value};
 use serde::{Deserialize, Serialize};
 
+use crate::format::records::MAX_EXACT_INTEGER;
+
 const NULLS: [&str; 9] = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"];
 /// Beside the other of point and comma, these may set thousands apart.
 const GROUP_MARKS: [char; 4] = ['\'', '\u{2019}', '\u{a0}', '\u{202f}'];
@@ -27,6 +29,8 @@ pub struct Reading {
 #[derive(Clone, Copy, PartialEq)]
 enum Number {
     Integer(i64),
+    /// An integer beyond int64, rounded.
+    Oversized(f64),
     Float(f64),
 }
 
@@ -45,6 +49,8 @@ pub struct Cells {
     /// The line and the text of the first that depends on the mark, and of the first non-number.
     doubtful: Option<(u64, String)>,
     stray: Option<(u64, String)>,
+    /// The same of the first integer that float64 may round.
+    large_integer: Option<(u64, String)>,
 }
 
 pub fn is_null(cell: &str) -> bool {
@@ -89,16 +95,19 @@ fn number(cell: &str, decimal_comma: bool) -> Option<Number> {
             .map_or_else(|| groups.concat(), |fraction| format!("{}.{fraction}", groups.concat()))
             .into();
     }
-    plain.parse().map(Number::Integer).or_else(|_| plain.parse().map(Number::Float)).ok()
+    if let Ok(integer) = plain.parse() {
+        return Some(Number::Integer(integer));
+    }
+    let float = plain.parse().ok()?;
+    let is_integer = plain.trim_start_matches(['-', '+']).bytes().all(|byte| byte.is_ascii_digit());
+    Some(if is_integer { Number::Oversized(float) } else { Number::Float(float) })
 }
 
 fn is_identifier(cell: &str) -> bool {
     let digits = cell.trim_start_matches(['-', '+']).as_bytes();
-    let is_too_long =
-        digits.len() > 18 && digits.iter().all(u8::is_ascii_digit) && cell.parse::<i64>().is_err();
     let is_telephone =
         cell.starts_with('+') && digits.len() > 6 && digits.iter().all(u8::is_ascii_digit);
-    is_too_long || is_telephone || matches!(digits, [b'0', b'0'..=b'9', ..])
+    is_telephone || matches!(digits, [b'0', b'0'..=b'9', ..])
 }
 
 /// Whether a file has decimal commas, if any of its `columns` shows that.
@@ -125,11 +134,18 @@ impl Cells {
         self.flags += u64::from(flag(cell).is_some());
         let with_point = number(cell, false);
         let with_comma = if cell.contains([',', '.']) { number(cell, true) } else { with_point };
+        let sample = || Some((line, cell.chars().take(40).collect()));
         for (at, reading) in [with_point, with_comma].into_iter().enumerate() {
             self.numbers[at] += u64::from(reading.is_some());
-            self.has_floats[at] |= matches!(reading, Some(Number::Float(_)));
+            match reading {
+                Some(Number::Float(_)) => self.has_floats[at] = true,
+                Some(Number::Oversized(_)) => self.has_identifiers = true,
+                Some(Number::Integer(integer)) if integer.unsigned_abs() > MAX_EXACT_INTEGER => {
+                    self.large_integer = self.large_integer.take().or_else(sample);
+                }
+                _ => {}
+            }
         }
-        let sample = || Some((line, cell.chars().take(40).collect()));
         if with_point.or(with_comma).is_none() {
             self.stray = self.stray.take().or_else(sample);
         } else if cell.contains([',', '.']) {
@@ -145,6 +161,10 @@ impl Cells {
 
     pub fn has_nulls(&self) -> bool {
         self.nulls > 0
+    }
+
+    pub fn large_integer(&self) -> Option<&(u64, String)> {
+        self.large_integer.as_ref()
     }
 
     /// The first text in a column that is mostly numbers.
@@ -247,7 +267,9 @@ impl Reading {
             kind => match (number(trimmed, self.decimal_comma), kind) {
                 (Some(Number::Integer(integer)), Type::Integer) => Some(Value::scalar(integer)),
                 (Some(Number::Integer(integer)), _) => Some(Value::scalar(integer as f64)),
-                (Some(Number::Float(float)), Type::Float) => Some(Value::scalar(float)),
+                (Some(Number::Float(float) | Number::Oversized(float)), Type::Float) => {
+                    Some(Value::scalar(float))
+                }
                 _ => None,
             },
         };
