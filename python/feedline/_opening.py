@@ -94,8 +94,8 @@ def open(
             numbers them.
         extensions: Those, and frame folders: the extensions of samples; `""` stands for none.
         labels: IDX: the labels file, if its name does not follow from the images file's.
-        patterns: Volumes: for each field, the pattern of its files' paths from the folder, such as
-            `"*/ct.nii.gz"`. Files whose `*` stand for the same text make one sample.
+        patterns: For each field, the pattern of its files' paths from the folder; files whose `*`
+            stand for the same text make one sample.
         images: COCO: the folder or URL of the images, if it is not a usual one.
         masks: COCO: whether samples have `masks`.
         window: Token files: the tokens in a sample. Without it, a sample is a document of Megatron.
@@ -103,7 +103,8 @@ def open(
         shift_labels: Token files: whether a label is the next token. Required with `window`. Pass
             False for a model that shifts the labels itself, as those of transformers do.
         split_at_last_dot: WebDataset: whether a key ends at a name's last dot, not at its first.
-        encoding: Text, JSON Lines and CSV: the encoding, if it should not be detected.
+        encoding: Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order
+            mark.
         delimiter: CSV: the character between cells.
         quote: CSV: the character around cells; `""` stands for none.
         header: CSV: whether the first row names the columns, or their names if it does not.

@@ -69,8 +69,8 @@ pub struct OpenOptions {
     pub extensions: Option<Vec<String>>,
     /// IDX: the labels file, if its name does not follow from the images file's.
     pub labels: Option<PathBuf>,
-    /// Volumes: each field, and the pattern of its files' paths from the folder. Files whose `*`
-    /// stand for the same text make one sample.
+    /// For each field, the pattern of its files' paths from the folder; files whose `*` stand for
+    /// the same text make one sample.
     pub patterns: Option<Vec<(String, String)>>,
     /// COCO: the folder or URL of the images, if it is not a usual one.
     pub images: Option<PathBuf>,
@@ -85,7 +85,7 @@ pub struct OpenOptions {
     pub shift_labels: Option<bool>,
     /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
     pub split_at_last_dot: bool,
-    /// Text, JSON Lines and CSV: the encoding, if it should not be detected.
+    /// Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
     pub encoding: Option<String>,
     /// CSV: what settles an ambiguous file.
     pub csv: CsvOptions,
@@ -193,12 +193,6 @@ impl OpenOptions {
             ("dtype", self.dtype.is_some(), Format::Tokens),
             ("shift_labels", self.shift_labels.is_some(), Format::Tokens),
             ("labels", self.labels.is_some(), Format::Idx),
-            ("patterns", self.patterns.is_some(), Format::Volumes),
-            (
-                "skip_incomplete",
-                self.skip_incomplete && matches!(format, Format::ImageFolder | Format::Idx),
-                Format::Volumes,
-            ),
             ("split_at_last_dot", self.split_at_last_dot, Format::WebDataset),
             ("encoding", self.encoding.is_some() && !format.is_text(), Format::Text),
             ("delimiter", delimiter.is_some(), Format::Csv),

@@ -68,7 +68,8 @@ pub struct Arguments {
     /// IDX: the labels file, if its name does not follow from the images file's
     #[arg(long)]
     labels: Option<PathBuf>,
-    /// Volumes: a field and the pattern of its files, such as image='*/ct.nii'; once for each field
+    /// A field and the pattern of its files' paths from the folder, such as mask='masks/*.png'; once
+    /// for each field. Files whose * stand for the same text make one sample
     #[arg(long, value_name = "FIELD=PATTERN", value_parser = pair)]
     pattern: Option<Vec<(String, String)>>,
     /// COCO: the folder or URL of the images, if it is not a usual one
@@ -90,7 +91,7 @@ pub struct Arguments {
     /// WebDataset: a key ends at the last dot of a name, and not at the first
     #[arg(long)]
     split_at_last_dot: bool,
-    /// Text, JSON Lines and CSV: the encoding
+    /// Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order mark
     #[arg(long)]
     encoding: Option<String>,
     /// CSV: the character between cells
