@@ -103,8 +103,7 @@ def open(
         shift_labels: Token files: whether a label is the next token. Required with `window`. Pass
             False for a model that shifts the labels itself, as those of transformers do.
         split_at_last_dot: WebDataset: whether a key ends at a name's last dot, not at its first.
-        encoding: Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order
-            mark.
+        encoding: Text, JSON and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
         delimiter: CSV: the character between cells.
         quote: CSV: the character around cells; `""` stands for none.
         header: CSV: whether the first row names the columns, or their names if it does not.

@@ -323,6 +323,7 @@ impl Files {
         (summary.notes, summary.problems) = (opening.notes, opening.problems);
         let reading = match format {
             Format::ImageFolder => String::new(),
+            _ if format.is_text() => format!("{} v2 {}", format.name(), self.options.parsing()),
             _ => format!("{} {}", format.name(), self.options.parsing()),
         };
         Sharded::new(

@@ -85,7 +85,7 @@ pub struct OpenOptions {
     pub shift_labels: Option<bool>,
     /// WebDataset: whether a key ends at the last dot of a name, and not at the first.
     pub split_at_last_dot: bool,
-    /// Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
+    /// Text, JSON and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
     pub encoding: Option<String>,
     /// CSV: what settles an ambiguous file.
     pub csv: CsvOptions,
@@ -98,6 +98,11 @@ pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
     let plain = label
         .to_ascii_lowercase()
         .replace("-sig", "")
+        .replace("us-ascii", "ascii")
+        .replace("ascii", "utf-8")
+        .replace("mac_roman", "macintosh")
+        .replace("cp936", "gbk")
+        .replace("cp950", "big5")
         .replace("cp932", "sjis")
         .replace("cp949", "euc-kr");
     let spellings = [
@@ -111,7 +116,8 @@ pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
         .find_map(|label| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()));
     found.ok_or_else(|| {
         Error::Argument(format!(
-            "there is no encoding {label:?}; try \"utf-8\", \"cp1252\" or \"shift_jis\""
+            "the encoding {label:?} is not supported; try \"utf-8\", \"cp1252\" or \"shift_jis\", \
+             or convert the file with iconv"
         ))
     })
 }

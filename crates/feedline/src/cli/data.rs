@@ -91,7 +91,7 @@ pub struct Arguments {
     /// WebDataset: a key ends at the last dot of a name, and not at the first
     #[arg(long)]
     split_at_last_dot: bool,
-    /// Text, JSON Lines and CSV: the encoding, if it is not UTF-8 and has no byte-order mark
+    /// Text, JSON and CSV: the encoding, if it is not UTF-8 and has no byte-order mark
     #[arg(long)]
     encoding: Option<String>,
     /// CSV: the character between cells
