@@ -61,8 +61,8 @@ pub struct Findings {
 
 pub struct Csv {
     table: Table,
-    /// For each field, its cell and how to read that.
-    cells: Vec<(usize, Reading)>,
+    /// For each field, its cell if this file has one, and how to read that.
+    cells: Vec<(Option<usize>, Reading)>,
 }
 
 impl CsvOptions {
@@ -248,7 +248,7 @@ impl RecordFormat for Csv {
                         field.name
                     ))
                 })?;
-                each.push((place, at.unwrap_or(usize::MAX), reading, cells));
+                each.push((place, at, reading, cells));
             }
             let kind = forced.unwrap_or_else(|| {
                 Type::common(
@@ -274,7 +274,9 @@ impl RecordFormat for Csv {
             opening.notes.extend(odd.map(|(place, (line, text))| {
                 format!("{:?} is mostly numbers, but is read as text since line {line} of {place} has {text:?}; types= can say otherwise", field.name)
             }));
+            let is_missing_somewhere = field.nullable;
             *field = kind.field(&field.name, each.iter().any(|(.., cells)| cells.has_nulls()));
+            field.nullable |= is_missing_somewhere;
             formats.iter_mut().zip(each).for_each(|(format, (_, at, reading, _))| {
                 format.cells.push((at, Reading { kind, ..reading }))
             });
@@ -291,7 +293,11 @@ impl RecordFormat for Csv {
         with_cells(record, self.table.dialect, |cells| {
             self.table.check_width(cells)?;
             for (field, (at, reading)) in fields.iter().zip(&self.cells) {
-                let text = as_text(cells.get(*at).copied().unwrap_or_default())?;
+                let Some(at) = *at else {
+                    values.push(Value::Null);
+                    continue;
+                };
+                let text = as_text(cells[at])?;
                 let text = if self.table.pads { text.trim_start_matches(' ') } else { text };
                 values.push(
                     reading
