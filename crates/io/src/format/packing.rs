@@ -1,6 +1,7 @@
 //! Compression and text encodings, which make a file readable only from its start.
 
 mod decode;
+mod gzip;
 mod unsupported;
 
 use std::io::{self, BufRead, BufReader, Read};
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use encoding_rs::Encoding;
 use feedline_core::units::format_bytes;
 use feedline_core::{Fault, Progress};
-use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
+use flate2::bufread::ZlibDecoder;
 use serde::{Deserialize, Serialize};
 
 pub use self::decode::{Decoded, wrong_encoding};
@@ -92,7 +93,7 @@ impl Compression {
     ) -> Result<Box<dyn BufRead + Send + 'a>, Fault> {
         let inner: Box<dyn Read + Send> = match self {
             Self::None => return Ok(Box::new(packed)),
-            Self::Gzip => Box::new(MultiGzDecoder::new(packed)),
+            Self::Gzip => Box::new(gzip::Members::new(packed)),
             Self::Zlib => Box::new(ZlibDecoder::new(packed)),
             Self::Zstd => {
                 let mut decoder = zstd::Decoder::with_buffer(packed).map_err(stream_fault)?;
