@@ -239,6 +239,11 @@ fn check_single_objects(shards: &[(String, Findings)]) -> Result<()> {
                      if it is JSON Lines, name it .jsonl"
                 )
             }
+            (Shape::Sample, ..) if shards.len() == 1 && !is_one_line => {
+                "it is one JSON object, perhaps metadata, but a dataset is an array of objects or \
+                 JSON Lines; convert it with jq -c . to a .jsonl file if it is one sample"
+                    .into()
+            }
             (Shape::Wrapper { .. }, ..) | (_, Some(_), _) | (Shape::Sample, _, None) => continue,
             (_, _, Some((other, _))) => format!(
                 "it is one JSON object, perhaps metadata, but {other} has the samples; name the \

@@ -22,11 +22,10 @@ fn has_digit(cell: &str) -> bool {
     cell.contains(|letter: char| letter.is_ascii_digit())
 }
 
-/// The first word, with each run of digits as one zero: `LJ0-0` for `LJ001-0002`.
+/// `cell` with each run of digits as one zero: `LJ0-0` for `LJ001-0002`.
 fn pattern(cell: &str) -> Vec<char> {
-    let word = cell.split_whitespace().next().unwrap_or_default();
     let mut letters: Vec<char> =
-        word.chars().map(|letter| if letter.is_ascii_digit() { '0' } else { letter }).collect();
+        cell.chars().map(|letter| if letter.is_ascii_digit() { '0' } else { letter }).collect();
     letters.dedup_by(|a, b| *a == '0' && *b == '0');
     letters
 }
@@ -51,7 +50,7 @@ pub fn resemblance(cell: &str, below: &[&str]) -> Option<&'static str> {
     let is_path = top_folder(cell).is_some_and(|own| any(&|other| top_folder(other) == Some(own)));
     let is_id = has_digit(cell) && {
         let own = pattern(cell);
-        own.contains(&'0') && most(&|other| pattern(other) == own)
+        most(&|other| pattern(other) == own)
             || cell.len() >= MIN_ID_LEN
                 && !cell.contains(' ')
                 && below.len() > 1
@@ -62,7 +61,7 @@ pub fn resemblance(cell: &str, below: &[&str]) -> Option<&'static str> {
     } else if is_id {
         Some("which has the form of the values below it")
     } else if below.contains(&cell) {
-        Some("which is also a value below it")
+        Some("which recurs below it")
     } else if is_sentence(cell) && most(&|other| other.ends_with(['.', '!', '?', '。'])) {
         Some("which is a sentence, as the values below it are")
     } else {

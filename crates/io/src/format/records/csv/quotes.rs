@@ -23,7 +23,7 @@ pub struct Quoting {
 const REMEDY: &str =
     "pass quote=\"\" if quotes are ordinary letters here, or quote='\"' if they enclose cells";
 
-fn swallows_rows((first, last): (u64, u64)) -> Fault {
+pub fn swallows_rows((first, last): (u64, u64)) -> Fault {
     Fault::bad_data(format!(
         "line {first}: a quote opens and only closes on line {last}, but these lines look like \
          rows of their own; {REMEDY}"
@@ -56,10 +56,10 @@ fn looks_like_row(cells: &[&[u8]], table: &Table) -> bool {
         return false;
     }
     let delimiter = table.dialect.delimiter;
-    // In prose, a space follows a comma or a semicolon.
-    let is_prose = b",;".contains(&delimiter)
-        && !table.pads
-        && cells.iter().skip(1).any(|cell| cell.starts_with(b" "));
+    // In prose, a space or the line's end follows a comma or a semicolon.
+    let has_space = !table.pads && cells.iter().skip(1).any(|cell| cell.starts_with(b" "));
+    let ends_early = !table.has_empty_ends && matches!(cells, [.., []]);
+    let is_prose = b",;".contains(&delimiter) && (has_space || ends_early);
     // With one column every line would do, and only TSV is often written without quoting.
     if is_prose || table.names.len() == 1 && delimiter != b'\t' {
         return false;

@@ -4,6 +4,7 @@ use feedline_core::Fault;
 use serde::{Deserialize, Serialize};
 
 use super::header::resemblance;
+use super::quotes::swallows_rows;
 use super::rows::{Dialect, Rows};
 use super::types::{is_null, is_number};
 use super::{CsvHeader, CsvOptions};
@@ -24,8 +25,9 @@ pub struct Table {
     /// Where the header starts, or else the data.
     pub start: u64,
     pub data_start: u64,
-    /// Those of the first rows.
+    /// The columns with numbers in the first rows, and whether any of those ends in an empty cell.
     pub numeric_columns: Vec<usize>,
+    pub has_empty_ends: bool,
     /// Whether a space follows each delimiter.
     pub pads: bool,
 }
@@ -38,6 +40,7 @@ struct Line {
     start: u64,
     end: u64,
     number: u64,
+    last_number: u64,
     follows_blank: bool,
 }
 
@@ -63,6 +66,10 @@ impl Line {
         self.cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |last| last + 1)
     }
 
+    fn has_line_break(&self) -> bool {
+        self.last_number > self.number
+    }
+
     fn has_numbers(&self) -> bool {
         self.cells.iter().any(|cell| is_number(cell))
     }
@@ -81,6 +88,7 @@ fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> 
             text.map_or_else(|_| cell.escape_ascii().to_string(), String::from)
         };
         let cells: Vec<String> = row.cells().into_iter().map(&mut decode).collect();
+        let last_number = row.last_line;
         let (start, number, counts) =
             (row.start, row.line, row.is_ended || is_whole || lines.is_empty());
         let line = Line {
@@ -89,12 +97,11 @@ fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> 
             start,
             end: rows.offset(),
             number,
+            last_number,
             follows_blank: number > next_line,
         };
         if line.filled() > 0 && counts && line.cells != ["\x1a"] {
-            next_line = number
-                + 1
-                + line.cells.iter().map(|cell| cell.matches('\n').count() as u64).sum::<u64>();
+            next_line = last_number + 1;
             lines.push(line);
         }
     }
@@ -113,6 +120,13 @@ fn width(lines: &[Line]) -> (usize, i64) {
         .map(|width| (width, score(width)))
         .max_by_key(|&(width, score)| (score, width))
         .unwrap_or((1, 0))
+}
+
+/// Whether there are several rows, all with the same number of several cells.
+fn is_regular(lines: &[Line]) -> bool {
+    let [first, rest @ ..] = lines else { return false };
+    let width = first.cells.len();
+    width > 1 && !rest.is_empty() && rest.iter().all(|line| line.cells.len() == width)
 }
 
 /// The offset after `count` more lines.
@@ -139,24 +153,35 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let read = |delimiter| lines(&head, from as u64, is_whole, Dialect::new(delimiter, options));
     let name = unpacked_name(&input.object.name);
     let usual = if name.ends_with(".tsv") || name.ends_with(".tab") { b'\t' } else { b',' };
-    let best = |width_of: &dyn Fn(u8) -> (usize, i64)| {
-        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width_of(delimiter)));
+    let candidates = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+    let mut delimiter = delimiter.unwrap_or_else(|| {
+        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width(&read(delimiter))));
         let best = each.filter(|&(_, (width, score))| width > 1 && score > 0);
         best.max_by_key(|&(delimiter, (width, score))| {
             (score, delimiter == b'\t', width, delimiter == usual)
         })
-        .map(|best| best.0)
-    };
-    // A stray quote in the first row leaves no rows to judge by. The scan will report it.
-    let despite_quotes = |delimiter| match read(delimiter).is_empty() {
-        true => width(&lines(&head, from as u64, is_whole, Dialect { delimiter, quote: None })),
-        false => (1, 0),
-    };
-    let delimiter = delimiter
-        .or_else(|| best(&|delimiter| width(&read(delimiter))))
-        .or_else(|| best(&despite_quotes))
-        .unwrap_or(usual);
-    let (dialect, mut lines) = (Dialect::new(delimiter, options), read(delimiter));
+        .map_or(usual, |best| best.0)
+    });
+    let mut lines = read(delimiter);
+    // Stray quotes among the first rows hide a table that is regular without quoting.
+    if options.quote.is_none() && !is_regular(&lines) {
+        let is_hidden = |&&delimiter: &&u8| {
+            let unquoted =
+                self::lines(&head, from as u64, is_whole, Dialect { delimiter, quote: None });
+            let quoted = read(delimiter);
+            is_regular(&unquoted)
+                && (quoted.len() < unquoted.len() || quoted.iter().any(Line::has_line_break))
+        };
+        if let Some(&hidden) = candidates.iter().find(is_hidden) {
+            delimiter = hidden;
+            lines = read(delimiter);
+            // If there is none, a quote is out of place, which the scan reports.
+            if let Some(joined) = lines.iter().find(|line| line.has_line_break()) {
+                return Err(swallows_rows((joined.number, joined.last_number)));
+            }
+        }
+    }
+    let dialect = Dialect::new(delimiter, options);
     if let Some(first) = lines.first().filter(|first| !first.is_utf8) {
         return Err(not_utf8(first.number));
     }
@@ -173,6 +198,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
             start: from as u64,
             data_start: from as u64,
             numeric_columns: Vec::new(),
+            has_empty_ends: false,
             pads: false,
         });
     };
@@ -181,6 +207,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     }
     let start = first.start;
     let numeric_columns = numeric_columns(&lines[usize::from(lines.len() > 1)..]);
+    let has_empty_ends = lines.iter().any(|line| line.reach() < line.cells.len());
     let pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
     let names = match &options.header {
         Some(CsvHeader::Names(names)) => names.clone(),
@@ -199,11 +226,21 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
                 start,
                 data_start: first.end,
                 numeric_columns,
+                has_empty_ends,
                 pads,
             });
         }
     };
-    Ok(Table { dialect, names, header: None, start, data_start: start, numeric_columns, pads })
+    Ok(Table {
+        dialect,
+        names,
+        header: None,
+        start,
+        data_start: start,
+        numeric_columns,
+        has_empty_ends,
+        pads,
+    })
 }
 
 /// The columns in which `lines` have numbers, and nearly nothing else.
@@ -291,7 +328,15 @@ fn data_in_header<'a>(first: &'a Line, rest: &[Line]) -> Option<(&'a str, &'stat
     if let Some((_, cell)) = over_numbers().next() {
         return Some((cell, "above numbers"));
     }
-    named().find_map(|(at, cell)| Some((cell, resemblance(cell, &below(at))?)))
+    let in_cells = named().find_map(|(at, cell)| Some((cell, resemblance(cell, &below(at))?)));
+    // What looks like one column may be several, with spaces between them.
+    let in_first_word = || {
+        let [only] = &first.cells[..] else { return None };
+        let (word, _) = only.trim().split_once(' ')?;
+        let words: Vec<&str> = below(0).iter().filter_map(|cell| cell.split(' ').next()).collect();
+        Some((only.as_str(), resemblance(word, &words)?))
+    };
+    in_cells.or_else(in_first_word)
 }
 
 fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
