@@ -235,10 +235,13 @@ def write_derived(root):
             write_files(root, {name: only_file(folder, name).read_bytes()})
 
 
-def read_derived(root):
+def read_derived(root, outdated=()):
     found = {}
     for name, use in derived(root):
         with empty_cache_folder() as folder:
+            if name in outdated:
+                found[name] = digest(use())
+                continue
             use()
             path, old = only_file(folder, name), bytearray((root / name).read_bytes())
             version = slice(INDEX_HEAD - 8, INDEX_HEAD)
@@ -346,6 +349,8 @@ def read_results(root):
     }
 
 
+# Indexes that could hide a misread. They are built again, and must give the same samples.
+OUTDATED = {"1": {"indexes/csv", "indexes/jsonl", "indexes/tar", "indexes/txt"}}
 READERS = {
     name.removeprefix("read_"): own for name, own in globals().items() if name.startswith("read_")
 }
@@ -353,7 +358,9 @@ READERS = {
 
 def read(name, golden, scratch):
     """It works on a copy, which it may change."""
-    return json.loads(json.dumps(READERS[name](shutil.copytree(golden, scratch / "golden"))))
+    options = {"outdated": OUTDATED.get(golden.name, ())} if name == "derived" else {}
+    found = READERS[name](shutil.copytree(golden, scratch / "golden"), **options)
+    return json.loads(json.dumps(found))
 
 
 def main(release):

@@ -37,8 +37,8 @@ use crate::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
 use crate::store::Object;
 use crate::{OpenOptions, cache};
 
-/// Raised when the layout or the meaning of a cached index changes.
-const INDEX_VERSION: u32 = 2;
+/// Part of the name of a text file's cached index. Raise it when their layout or meaning changes.
+const TEXT_INDEX_VERSION: &str = " v2";
 
 pub trait RecordFormat: Send + Sync + Sized + 'static {
     const NAME: &'static str;
@@ -75,8 +75,9 @@ struct RecordFile<F> {
 
 pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let (options, expansion) = (opening.options, opening.expansion());
+    let version = if F::IS_TEXT { TEXT_INDEX_VERSION } else { "" };
     let kind = format!(
-        "{} {INDEX_VERSION} {:?} {expansion:?} {}",
+        "{}{version} {:?} {expansion:?} {}",
         F::NAME,
         options.encoding,
         F::settings(options)
