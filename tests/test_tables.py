@@ -33,10 +33,9 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r").encode(),
     "no last line break": CLEAN.strip().encode(),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 tabs, big-endian, no BOM": CLEAN.replace(",", "\t").encode("utf-16-be"),
-    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-16 tabs, big-endian": ("\ufeff" + CLEAN.replace(",", "\t")).encode("utf-16-be"),
     "decimal commas": EUROPEAN.encode(),
-    "thousands": EUROPEAN.replace("1234", "1.234").encode("cp1252"),
+    "thousands": EUROPEAN.replace("1234", "1.234").encode(),
     "quoted thousands": CLEAN.replace("1234.25", '"1,234.25"').encode(),
     "sep=": f"sep=;\n{EUROPEAN}".encode(),
     "blank rows": ("\n" + CLEAN.replace("\n", "\n\n,,,\n \n")).encode(),
@@ -166,12 +165,12 @@ def test_odd_columns(tmp_path, caplog):
         typed[2]
 
 
-def test_other_encodings_are_named_and_one_bad_byte_spoils_one_record(tmp_path, caplog):
+def test_other_encodings_are_named_and_one_bad_byte_spoils_one_record(tmp_path):
     assert opened(tmp_path, "名前\n猫\n".encode("shift_jis"), encoding="shift_jis")[0] == {
         "名前": "猫"
     }
-    opened(tmp_path, "name\nZoë\n".encode("cp1252"))
-    assert "was read as Windows-1252; if it is neither, pass encoding=" in caplog.text
+    with pytest.raises(fl.SourceError, match=r"line 2: it is not UTF-8.*encoding="):
+        opened(tmp_path, "name\nZoë\n".encode("cp1252"))
     data = opened(tmp_path, "Zoë\n".encode() + b"\xe9\n", "a.txt")
     assert data[0] == {"text": "Zoë"}
     with pytest.raises(fl.SampleError, match=r"line 2 of .*a\.txt.*not UTF-8"):
@@ -202,7 +201,7 @@ def test_a_bad_row_is_told_at_once_and_is_its_own_samples_error(
         ("a.csv", b"a,b,c\n1,2,3\n4,5,6\n7,8", "cut short, in the middle of line 4"),
         ("a.jsonl", b'{"a": 1}\n{"a":', "cut short, in the middle of line 2"),
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 99)[:-9], "cut short"),
-        ("a.json", b'[{"a": 1}]', "JSON Lines has an object on each line"),
+        ("a.json", b"[1, 2]", "array of scalars"),
         ("a.csv", b"a,b" + bytes(99), "not text"),
         ("a.csv", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
         ("a.txt.xz", b"\xfd7zXZ\0\0", "compressed with xz"),
@@ -235,7 +234,8 @@ def test_bombs_and_endless_lines_are_refused_at_their_limits(tmp_path):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_lines_of_text_and_of_json(tmp_path, encoding, end):
     lines = ["Zoë", "", " b\x0c ", "c"]
-    assert samples(opened(tmp_path, end.join(lines).encode(encoding), "a.txt")) == [
+    options = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert samples(opened(tmp_path, end.join(lines).encode(encoding), "a.txt", **options)) == [
         {"text": t} for t in lines
     ]
     rows = [
@@ -243,7 +243,7 @@ def test_lines_of_text_and_of_json(tmp_path, encoding, end):
         {"t": "NaN\n", "ids": [], "more": None, "any": "one", "x": 2, "late": True},
     ]
     text = "".join(json.dumps(row, ensure_ascii=False) + end + end for row in rows)
-    data = opened(tmp_path, text.encode(encoding), "a.jsonl")
+    data = opened(tmp_path, text.encode(encoding), "a.jsonl", **options)
     assert samples(data) == [{"late": None} | row for row in rows]
     assert (data[1]["ids"].dtype, data.schema["late"].nullable) == ("int64", True)
 
