@@ -1,14 +1,16 @@
 """Clips from video files, through PyAV: `pip install feedline[video]`."""
 
 import bisect
+import contextlib
 import copy
 import dataclasses
 import io
+import itertools
 import os
 import stat
 import uuid
-from collections.abc import Iterator
-from typing import IO, Any, Literal
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +32,10 @@ _CONTAINERS = (
 _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
 _ASF_HEADER = uuid.UUID("75b22630-668e-11cf-a6d9-00aa0062ce6c").bytes_le
 _ASF_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
+_MP4_BOXES = b"ftyp styp moov moof mdat sidx free skip wide uuid".split()
 _SLACK_SECONDS = 0.5
+# The frames that refer to one before a cut come within so many packets of the first keyframe.
+_MAX_LEADING_PACKETS = 32
 _told: dict[str, object] = {}
 
 
@@ -39,7 +44,8 @@ class DecodeVideo(Stateless):
     """A step that turns a video file into a uint8 clip of frames × height × width × 3.
 
     It takes the frames that `ops.SampleFrames` would, and decodes only from the keyframe before
-    each. The image ops can follow it.
+    each. The clip is rotated and mirrored as the file says to display it. The image ops can
+    follow it.
 
     Attributes:
         num_frames: How many frames a clip has. A video that is too short repeats its last.
@@ -72,9 +78,8 @@ class DecodeVideo(Stateless):
         with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as contents:
             if _lacks_its_end(contents):
                 raise ValueError("the video is cut short")
-        source = io.BytesIO(file) if isinstance(file, bytes) else f"file:{os.fspath(file)}"
-        with _av().open(source, options=_OPTIONS, metadata_errors="replace") as container:
-            video = _Video(container)
+        with contextlib.ExitStack() as containers:
+            video = _Video(lambda: containers.enter_context(_open(file)))
             draws = self.sampling in ("random", "segments")
             seed = int(rng().integers(1 << 63)) if draws else 0
             numbers = _native.clip_frames(self._params(), len(video.times), seed)
@@ -106,14 +111,25 @@ def _confined(step: Any, dataset: _native.Dataset) -> Any:
     return step
 
 
+def _open(file: str | bytes | os.PathLike[str]) -> Any:
+    source = io.BytesIO(file) if isinstance(file, bytes) else f"file:{os.fspath(file)}"
+    return _av().open(source, options=_OPTIONS, metadata_errors="replace")
+
+
 def _lacks_its_end(file: IO[bytes]) -> bool:
-    """Whether an AVI or WMV file is shorter than its header says, which FFmpeg does not report."""
+    """Whether an MP4, AVI or WMV file is shorter than it says, which FFmpeg does not report."""
     head = file.read(4096)
     size = file.seek(0, os.SEEK_END)
     if head.startswith(_ASF_HEADER) and (at := head.find(_ASF_PROPERTIES)) > 0:
         is_live = int.from_bytes(head[at + 88 : at + 92], "little") & 1
         return not is_live and size < int.from_bytes(head[at + 40 : at + 48], "little")
     end = 0
+    while head[4:8] in _MP4_BOXES:
+        length = int.from_bytes(head[8:16] if head[:4] == b"\0\0\0\1" else head[:4], "big")
+        if length < 8 or end + length > size:
+            return length >= 8
+        end = file.seek(end + length)
+        head = file.read(16)
     # A large AVI file has several chunks. One that was written to a pipe has no length.
     while head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
         length = int.from_bytes(head[4:8], "little")
@@ -135,40 +151,94 @@ def _av() -> Any:
     return require("av", "video files need PyAV: pip install av")
 
 
-class _Video:
-    """The first video stream of a file. Its packets are listed, without decoding any."""
+def _as_displayed(clip: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
+    """`clip` under the display matrix of `frame`, to the nearest quarter turn."""
+    # `frame.side_data` would keep the frame in a reference cycle.
+    matrix = _av().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return clip
+    (x_from_x, y_from_x, _), (x_from_y, y_from_y, _), _ = (
+        np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
+    )
+    x_scale, y_scale = x_from_x, y_from_y
+    if abs(y_from_x) > abs(x_from_x):
+        clip = clip.swapaxes(1, 2)
+        x_scale, y_scale = x_from_y, y_from_x
+    return np.ascontiguousarray(clip[:, :: -1 if y_scale < 0 else 1, :: -1 if x_scale < 0 else 1])
 
-    def __init__(self, container: Any) -> None:
-        if not container.streams.video:
-            raise ValueError("the file has no video")
-        self._container, self._stream = container, container.streams.video[0]
-        self._stream.thread_count = 1  # The loader's workers have the cores.
-        packets, end = [], 0.0
+
+class _Packet(NamedTuple):
+    time: int | None
+    is_keyframe: bool
+    is_hidden: bool
+
+
+class _Video:
+    """The first video stream of a file. Its packets are listed, and decoded only at a cut."""
+
+    def __init__(self, open_file: Callable[[], Any]) -> None:
+        self._open_file = open_file
+        self._open()
+        container = self._container
+        packets: list[_Packet] = []
+        end = 0.0
+        is_corrupt = False
         for packet in filter(lambda packet: packet.size, container.demux()):
             end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
             if packet.stream is self._stream:
-                packets.append(
-                    (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
-                )
+                packets.append(_Packet(packet.pts, packet.is_keyframe, packet.is_discard))
+                is_corrupt |= packet.is_corrupt
         is_matroska = "matroska" in container.format.name
         lacks_end = is_matroska and end + _SLACK_SECONDS < (container.duration or 0) / 1e6
-        # AVI counts the frames that were dropped too.
-        stated = 0 if container.format.name == "avi" else self._stream.frames
-        if (
-            not packets
-            or lacks_end
-            or len(packets) < stated
-            or any(packet[3] for packet in packets)
-        ):
+        is_avi = container.format.name == "avi"
+        # AVI counts the frames that were dropped too, and MP4 those that an edit list leaves out.
+        stated = 0 if is_avi or "mov" in container.format.name else self._stream.frames
+        if not packets or lacks_end or len(packets) < stated or is_corrupt:
             raise ValueError("the video is empty, damaged or cut short")
-        self._has_times = container.format.name != "avi" and all(
-            packet[0] is not None for packet in packets
+        times = [packet.time for packet in packets if not packet.is_hidden]
+        self._first_keyframe = next((at for at, own in enumerate(packets) if own.is_keyframe), 0)
+        leading = self._first_keyframe + _MAX_LEADING_PACKETS
+        first = packets[0].time
+        may_precede_first = self._stream.codec_context.has_b_frames and (
+            is_avi
+            or first is None
+            or any(own.time is None or own.time < first for own in packets[:leading])
         )
+        # A stream that was cut out of another may begin with frames that cannot be decoded.
+        self._may_be_cut = self._first_keyframe > 0 or may_precede_first
+        if self._may_be_cut:
+            times = [frame.pts for frame in self._decode_start(leading)]
+            times += [packet.time for packet in packets[leading:] if not packet.is_hidden]
+        if not times:
+            raise ValueError("the video has no frame that can be decoded")
+        self._has_times = not is_avi and None not in times
+        self.times = list(range(len(times)))
+        self._keyframes: list[int] = []
         if self._has_times:
-            self.times = sorted(time for time, _, is_hidden, _ in packets if not is_hidden)
-            self._keyframes = sorted(time for time, is_key, *_ in packets if is_key)
-        else:
-            self.times, self._keyframes = list(range(len(packets))), []
+            self.times = sorted(time for time in times if time is not None)
+            self._keyframes = sorted(
+                own.time for own in packets if own.is_keyframe and own.time is not None
+            )
+
+    def _open(self) -> None:
+        self._container = self._open_file()
+        if not self._container.streams.video:
+            raise ValueError("the file has no video")
+        self._stream = self._container.streams.video[0]
+        self._stream.thread_count = 1  # The loader's workers have the cores.
+
+    def _decode_start(self, packets: int | None) -> Iterator[Any]:
+        """The frames of the first packets. No seek leads to those before the first keyframe."""
+        self._open()
+        stream = self._stream
+        demuxed = filter(lambda packet: packet.size, self._container.demux(stream))
+        for number, packet in enumerate(itertools.islice(demuxed, packets)):
+            try:
+                yield from stream.decode(packet)
+            except _av().FFmpegError:
+                if number >= self._first_keyframe:
+                    raise
+        yield from stream.decode(None)
 
     def frames(self, numbers: list[int]) -> NDArray[np.uint8]:
         """`numbers` never fall."""
@@ -191,10 +261,13 @@ class _Video:
             if frame is None:
                 raise ValueError("the video is damaged: some of its frames cannot be decoded")
             pixels.append(converter.reformat(frame, format="rgb24", threads=1).to_ndarray())
-        return np.stack(pixels)
+        return _as_displayed(np.stack(pixels), frame)
 
     def _decode_from(self, keyframe: int | None) -> Iterator[tuple[int, Any]]:
-        start = min(0, self.times[0]) if keyframe is None else keyframe
-        self._container.seek(start, stream=self._stream)
-        frames = self._container.decode(self._stream)
+        if keyframe is None and self._may_be_cut:
+            frames = self._decode_start(None)
+        else:
+            start = min(0, self.times[0]) if keyframe is None else keyframe
+            self._container.seek(start, stream=self._stream)
+            frames = self._container.decode(self._stream)
         return ((frame.pts, frame) for frame in frames) if self._has_times else enumerate(frames)
