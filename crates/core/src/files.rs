@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -36,7 +37,19 @@ pub trait Files: Send + Sync {
     }
 }
 
-/// Reads whole files by path or URL. It refuses those outside its [`Scope`].
+/// A file whose bytes are read by ranges.
+pub trait OpenFile {
+    /// Its size in bytes.
+    fn size(&self) -> u64;
+
+    /// Whether each read is a request to a server.
+    fn is_remote(&self) -> bool;
+
+    /// The bytes of `range`, which lies within the file.
+    fn read(&self, range: Range<u64>) -> Result<Buffer, Fault>;
+}
+
+/// Reads files by path or URL. It refuses those outside its [`Scope`].
 pub trait FileReader: Send + Sync {
     /// What caches know it by. It has no secret in it, and is `None` for the default scope.
     fn name(&self) -> Option<&str>;
@@ -47,6 +60,9 @@ pub trait FileReader: Send + Sync {
     /// The file's bytes.
     fn read(&self, path: &str) -> Result<Buffer, Fault>;
 
+    /// The file, unread. `None` if it cannot be read by ranges; `read` then gives it, or the reason.
+    fn open(&self, path: &str) -> Option<Box<dyn OpenFile>>;
+
     /// A hash of the file's place and version, if it has one. Unless it `asks_servers`, that of
     /// every remote file is the same.
     fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64>;
@@ -56,13 +72,22 @@ pub trait FileReader: Send + Sync {
 }
 
 impl dyn FileReader {
-    /// The file that `path` of the current sample names. A cache learns that it was read.
-    pub fn read_for_sample(&self, path: &str, cx: &mut Context) -> Result<Buffer, Fault> {
+    /// What to read for `path` of the current sample. A cache learns that it is read.
+    pub fn locate_for_sample<'a>(
+        &self,
+        path: &'a str,
+        cx: &mut Context,
+    ) -> Result<Cow<'a, str>, Fault> {
         let path = self.locate(path, cx.table_folder.as_deref())?;
         if let Some(read) = &mut cx.files_read {
             read.add(self, &path);
         }
-        self.read(&path)
+        Ok(path)
+    }
+
+    /// The bytes of that file.
+    pub fn read_for_sample(&self, path: &str, cx: &mut Context) -> Result<Buffer, Fault> {
+        self.read(&self.locate_for_sample(path, cx)?)
     }
 }
 
@@ -181,6 +206,10 @@ impl FileReader for AbsoluteOnly {
 
     fn read(&self, path: &str) -> Result<Buffer, Fault> {
         self.0.read(path)
+    }
+
+    fn open(&self, path: &str) -> Option<Box<dyn OpenFile>> {
+        self.0.open(path)
     }
 
     fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use crate::{Context, DType, Effort, Fault, Value};
+use crate::{Context, DType, Effort, Fault, Step, Value};
 
 /// The running form of ops that work on several fields, and on arrays that are still in a file.
 ///
@@ -19,6 +19,12 @@ pub trait JointKernel: Any + Send + Sync {
     /// Sentences on what was fused or pushed down.
     fn explain(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// If it needs only a part of a file: the field with the file's bytes, and the op that gives it
+    /// that part from a path in the same field.
+    fn partial_reader(&self) -> Option<(usize, Step)> {
+        None
     }
 
     /// If it tokenises: the position of the field, and the id that the tokenizer pads with.

@@ -46,7 +46,7 @@ pub use dtype::{DType, Element};
 pub use effort::Effort;
 pub use error::{Cause, Error, Fault, Result, SampleError, ensure};
 pub use files::{
-    FileRead, FileReader, Files, FilesRead, Home, Scope, has_scheme, is_absolute_path,
+    FileRead, FileReader, Files, FilesRead, Home, OpenFile, Scope, has_scheme, is_absolute_path,
     unknown_table,
 };
 pub use growth::Growth;

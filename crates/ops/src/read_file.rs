@@ -1,5 +1,6 @@
 //! The ReadFile op.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -12,12 +13,15 @@ use feedline_core::{
 use schemars::{JsonSchema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::define::{Behaviour, define_op, ensure};
+use crate::audio::{DecodeAudio, Decoder};
+use crate::define::{Behaviour, Declared, define_op, ensure};
 use crate::params::OneOrMany;
 
 /// Without `field`, a table with several strings may have one of these.
 const USUAL_NAMES: [&str; 7] =
     ["path", "file_name", "filename", "filepath", "file_path", "file", "url"];
+/// Or else one of these, as the manifests of speech have.
+const AUDIO_NAMES: [&str; 5] = ["audio_filepath", "audio_path", "audio_file", "audio", "wav"];
 
 /// A folder or a URL. It is printed and serialised without its password and its query.
 #[derive(Clone, PartialEq, Deserialize)]
@@ -78,15 +82,19 @@ define_op! {
 struct Read {
     field: usize,
     files: Arc<dyn FileReader>,
+    /// The next op, if it reads only a segment of the file.
+    decoder: Option<Box<Decoder>>,
 }
 
 fn likeliest(schema: &mut Schema) -> Result<usize> {
     let texts: Vec<usize> = (0..schema.fields.len())
         .filter(|&at| matches!(schema.fields[at].kind, Kind::Text | Kind::Frames))
         .collect();
-    let usual = texts.iter().copied().filter(|&at| USUAL_NAMES.contains(&&*schema.fields[at].name));
-    match (&texts[..], &usual.collect::<Vec<_>>()[..]) {
-        (&[only], _) | (_, &[only]) => Ok(only),
+    let named = |names: &[&str]| -> Vec<usize> {
+        texts.iter().copied().filter(|&at| names.contains(&&*schema.fields[at].name)).collect()
+    };
+    match (&texts[..], &named(&USUAL_NAMES)[..], &named(&AUDIO_NAMES)[..]) {
+        (&[only], _, _) | (_, &[only], _) | (_, [], &[only]) => Ok(only),
         _ if schema.open => schema.require("path"),
         _ => Err(Error::Argument(format!(
             "it is not clear which field of {schema} has the paths; pass field="
@@ -124,7 +132,7 @@ impl Behaviour for ReadFile {
         if old.kind != Kind::Frames {
             schema.fields[field] = Field::new(old.name.clone(), Kind::Bytes);
         }
-        Ok(Binding::Joint(Box::new(Read { field, files })))
+        Ok(Binding::Joint(Box::new(Read { field, files, decoder: None })))
     }
 }
 
@@ -146,8 +154,32 @@ impl Read {
 
 impl JointKernel for Read {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
-        let contents = self.read(fields.take(self.field)?, cx)?;
+        let contents = match (fields.take(self.field)?, &self.decoder) {
+            (Value::Text(path), Some(decoder)) if !path.is_empty() => {
+                let path = self.files.locate_for_sample(&path, cx)?;
+                match self.files.open(&path) {
+                    Some(file) => return decoder.run_on(file, fields),
+                    None => Value::Bytes(self.files.read(&path)?),
+                }
+            }
+            (path, _) => self.read(path, cx)?,
+        };
         fields.put(self.field, contents);
-        Ok(())
+        let Some(decoder) = &self.decoder else { return Ok(()) };
+        decoder.run(fields, cx).map_err(|fault| fault.in_op(DecodeAudio::NAME))
+    }
+
+    fn absorb(&mut self, next: Box<dyn JointKernel>) -> Option<Box<dyn JointKernel>> {
+        let reads_part = next.partial_reader().is_some_and(|(field, _)| field == self.field);
+        if self.decoder.is_some() || !reads_part || !(&*next as &dyn Any).is::<Decoder>() {
+            return Some(next);
+        }
+        self.decoder = (next as Box<dyn Any>).downcast().ok();
+        None
+    }
+
+    fn explain(&self) -> Vec<String> {
+        let note = "the file is read by ranges, as far as its segment requires";
+        self.decoder.iter().map(|_| note.into()).collect()
     }
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod classes;
 mod documents;
+mod file_paths;
 mod finishing;
 mod growth;
 mod index;
@@ -152,7 +153,10 @@ impl Dataset {
         }
         Self::derived(slice::from_ref(self), &Progress::default(), move |parts, _| {
             let mut branches: Vec<Branch> = parts[0].pipeline.branches().cloned().collect();
-            branches.iter_mut().for_each(|branch| branch.edits.extend_from_slice(&edits));
+            for branch in &mut branches {
+                branch.edits.extend_from_slice(&edits);
+                branch.defer_reading();
+            }
             Ok(Self { pipeline: Arc::new(Pipeline::compile(branches)?), ..parts[0].clone() })
         })
     }

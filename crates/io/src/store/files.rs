@@ -2,17 +2,20 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use feedline_core::seed::combine;
 use feedline_core::{
-    Buffer, Error, Fault, FileReader, Files, Home, Result, Scope, is_absolute_path, redact_url,
+    Buffer, Error, Fault, FileReader, Files, Home, OpenFile, Result, Scope, is_absolute_path,
+    open_regular, redact_url,
 };
 
 use super::confine::{Location, Prefix, RemotePath, escape};
 use super::relative::{Bases, Lookup, table_folder};
-use super::{Address, Stores, file_provenance, is_url, try_lock};
+use super::{Address, Object, Stores, file_provenance, is_url, read_at, try_lock};
 use crate::file::read_fault;
 use crate::listing::readable;
 
@@ -264,6 +267,20 @@ impl FileReader for Resolver {
         Ok(Buffer::sharing(Arc::new(bytes)))
     }
 
+    fn open(&self, path: &str) -> Option<Box<dyn OpenFile>> {
+        let address = self.resolve(path).ok()?;
+        Some(match address.local() {
+            Some(path) => {
+                let (file, metadata) = open_regular(path).ok()?;
+                Box::new(LocalFile { file, size: metadata.len() })
+            }
+            None => {
+                let object = address.object(String::new()).ok()?;
+                Box::new(object.filter(|object| !object.lacks_ranges())?)
+            }
+        })
+    }
+
     fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64> {
         let address = self.resolve(path).ok()?;
         let (id, stamp) = match address.local() {
@@ -279,6 +296,39 @@ impl FileReader for Resolver {
 
     fn is_remote(&self, path: &str) -> bool {
         self.resolve(path).is_ok_and(|address| address.local().is_none())
+    }
+}
+
+struct LocalFile {
+    file: File,
+    size: u64,
+}
+
+impl OpenFile for LocalFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn read(&self, range: Range<u64>) -> Result<Buffer, Fault> {
+        Ok(Buffer::sharing(Arc::new(read_at(&self.file, range)?)))
+    }
+}
+
+impl OpenFile for Object {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn is_remote(&self) -> bool {
+        Object::is_remote(self)
+    }
+
+    fn read(&self, range: Range<u64>) -> Result<Buffer, Fault> {
+        Ok(Buffer::sharing(Arc::new(Object::read(self, range)?)))
     }
 }
 

@@ -1,6 +1,5 @@
 //! Audio ops. A waveform is float32, with time as its last axis and any channels before it.
 
-mod containers;
 mod decode;
 mod fourier;
 mod lanes;
@@ -12,7 +11,7 @@ mod spec_augment;
 mod spectrogram;
 mod waveform;
 
-pub use decode::DecodeAudio;
+pub use decode::{DecodeAudio, Decoder};
 pub use length::{PadOrTrim, TrimPosition};
 pub use mel::{LogMelSpectrogram, LogScale, MelScale, WhisperLogMel};
 pub use resample::{Resample, SpeedPerturbation, ToMono};

@@ -1,0 +1,183 @@
+//! The DecodeAudio op.
+
+mod adpcm;
+mod detect;
+mod flac;
+mod input;
+mod mp3;
+mod ogg;
+mod pcm;
+mod segment;
+mod sphere;
+mod stream;
+mod wav;
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+
+use feedline_core::{
+    Binding, Context, DType, Fault, Field, Fields, JointKernel, Kind, Name, OpenFile, Place,
+    Result, Schema, Step, Value,
+};
+
+use self::input::Input;
+pub use self::segment::Seconds;
+use self::segment::Segment;
+use self::stream::Output;
+use super::sinc::resample;
+use super::waveform::{RATE_LIMIT, Waveform, add_rate_field, check_rate};
+use crate::ReadFile;
+use crate::define::{Behaviour, Declared, define_op, ensure};
+use crate::fields::{FieldSink, find_field};
+
+const USUAL_NAMES: [&str; 8] = ["audio", "wav", "flac", "mp3", "ogg", "sph", "opus", "m4a"];
+/// A rare long file must not pin its memory for the rest of the run.
+const MAX_KEPT_VALUES: usize = 8 << 20;
+
+thread_local! {
+    static DECODED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+define_op! {
+    /// Decodes WAV, FLAC, MP3, Ogg Vorbis or NIST SPHERE, or a segment of it, into float32 from -1 to 1.
+    ///
+    /// The format is told from the bytes. MP3 is within 1e-4 of FFmpeg's values and Vorbis of
+    /// soundfile's, and the others give soundfile's exactly. Ogg with over two channels has them in
+    /// WAV's order. A file that is empty or cut short is a bad sample, as is damage that its format
+    /// can show, and a segment beyond the end.
+    DecodeAudio() {
+        /// The rate to resample to, as `Resample` does. By default each file keeps its own. Either
+        /// goes into the field `sample_rate`.
+        sample_rate: Option<u32> = None,
+        /// Whether to give the mean of the channels. Otherwise the result is channels × time.
+        mono: bool = true,
+        /// The field to decode in place. By default the only one that could be, which becomes `audio`.
+        field: Option<String> = None,
+        /// Where the segment starts: seconds, or the field that holds them. By default a field such as
+        /// `offset` or `start`, if there is one. Pass 0 to ignore such fields.
+        offset: Option<Seconds> = None,
+        /// The segment's length: seconds, or the field that holds them. If the start is from a field,
+        /// a field such as `end` or `duration` is the default. Otherwise it is the rest of the file.
+        duration: Option<Seconds> = None,
+    }
+}
+
+pub struct Decoder {
+    op: DecodeAudio,
+    field: usize,
+    /// The name of `field` before decoding.
+    file_name: Name,
+    rate_field: usize,
+    segment: Option<Segment>,
+}
+
+impl Behaviour for DecodeAudio {
+    const VERSION: u32 = 2;
+
+    fn check(&self) -> Result<()> {
+        if let Some(Seconds::Fixed(offset)) = self.offset {
+            ensure(offset >= 0.0, || format!("offset must be 0 or more, not {offset}"))?;
+        }
+        if let Some(Seconds::Fixed(duration)) = self.duration {
+            ensure(duration > 0.0, || format!("duration must be above 0, not {duration}"))?;
+        }
+        check_rate("sample_rate", self.sample_rate.unwrap_or(1))
+    }
+
+    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
+        let field = find_field(schema, self.field.as_deref(), &USUAL_NAMES, |field| {
+            field.kind == Kind::Bytes
+        })?;
+        let old = &schema.fields[field];
+        ensure(matches!(old.kind, Kind::Bytes | Kind::Unknown), || {
+            let advice =
+                if old.kind == Kind::Text { "; for a path, put ReadFile() before it" } else { "" };
+            format!(
+                "it needs the bytes of an audio file, but {:?} is {}{advice}",
+                old.name,
+                old.type_name()
+            )
+        })?;
+        let name = if self.field.is_some() { old.name.clone() } else { "audio".into() };
+        let file_name = old.name.clone();
+        let segment = Segment::bind(schema, self.offset.as_ref(), self.duration.as_ref())?;
+        schema.fields[field] =
+            Field::ragged(name, Kind::Audio, DType::F32, &[None; 2][usize::from(self.mono)..]);
+        schema.fields[field].rate = self.sample_rate.map(Into::into);
+        let rate_field = add_rate_field(schema, field)?;
+        Ok(Binding::Joint(Box::new(Decoder {
+            op: self.clone(),
+            field,
+            file_name,
+            rate_field,
+            segment,
+        })))
+    }
+}
+
+impl Decoder {
+    /// Runs on a file that has not been read.
+    pub fn run_on(&self, file: Box<dyn OpenFile>, fields: &mut dyn Fields) -> Result<(), Fault> {
+        self.decode(&mut Input::on_demand(file)?, fields)
+            .map_err(|fault| fault.in_op(DecodeAudio::NAME))
+    }
+
+    fn decode(&self, input: &mut Input, fields: &mut dyn Fields) -> Result<(), Fault> {
+        let mut stream = detect::open(input)?;
+        let rate = stream.sample_rate();
+        if !(1..=RATE_LIMIT).contains(&rate) {
+            return Err(Fault::bad_data(format!("its sample rate is {rate}")));
+        }
+        let range = match &self.segment {
+            Some(segment) => segment.locate(fields, &mut *stream, input)?,
+            None => 0..u64::MAX,
+        };
+        let mut output = Output::new(range, self.op.mono, DECODED.take());
+        stream.decode(input, &mut output)?;
+        let Output { values: decoded, channels, .. } = output;
+        if decoded.is_empty() {
+            return Err(Fault::bad_data("the audio file is empty"));
+        }
+        if !decoded.iter().fold(true, |all, value| all & value.is_finite()) {
+            return Err(Fault::bad_data("the audio has values that are not finite"));
+        }
+        let values = match channels {
+            1 => Cow::Borrowed(&decoded[..]),
+            _ => Cow::Owned(planar(&decoded, channels)),
+        };
+        let len = decoded.len() / channels;
+        let waveform = Waveform { values, len, channels: (!self.op.mono).then_some(channels) };
+        let wanted = self.op.sample_rate.unwrap_or(rate);
+        fields.put(self.rate_field, Value::scalar(i64::from(wanted))?);
+        resample(&waveform, rate, wanted, &mut FieldSink(fields, self.field))?;
+        if decoded.capacity() <= MAX_KEPT_VALUES {
+            DECODED.set(decoded);
+        }
+        Ok(())
+    }
+}
+
+fn planar(interleaved: &[f32], channels: usize) -> Vec<f32> {
+    let mut values = Vec::with_capacity(interleaved.len());
+    for channel in 0..channels {
+        values.extend(interleaved.chunks_exact(channels).map(|frame| frame[channel]));
+    }
+    values
+}
+
+impl JointKernel for Decoder {
+    fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
+        let Value::Bytes(bytes) = fields.take(self.field)? else {
+            return Err(Fault::bad_data("it has no audio file"));
+        };
+        let mut input = Input::in_memory(bytes);
+        self.decode(&mut input, fields)?;
+        cx.spares.give(input.into_buffer());
+        Ok(())
+    }
+
+    fn partial_reader(&self) -> Option<(usize, Step)> {
+        let reader = || ReadFile::new().field(self.file_name.to_string()).into();
+        self.segment.as_ref().map(|_| (self.field, reader()))
+    }
+}
