@@ -60,6 +60,14 @@ pub struct Listing {
     pub other_files: Skipped,
     /// Links to a folder that contains them.
     pub loops: Skipped,
+    /// Those of the other files that are tables, which may hold labels.
+    pub tables: Vec<PathBuf>,
+}
+
+/// Whether a file's name is that of a table which could describe the files beside it.
+pub fn is_table(name: &Path) -> bool {
+    let extension = name.extension().unwrap_or_default();
+    ["csv", "tsv", "jsonl", "parquet"].iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 impl Listing {
@@ -67,6 +75,7 @@ impl Listing {
         self.files.append(other.files);
         self.other_files.add(other.other_files);
         self.loops.add(other.loops);
+        self.tables.extend(other.tables);
     }
 }
 
@@ -99,7 +108,13 @@ impl Lister<'_> {
                     self.progress.count_file();
                     files.push((name, target.map_or(0, |target| target.len())));
                 }
-                _ => listing.other_files.add(Skipped::one(folder.join(name))),
+                _ => {
+                    let path = folder.join(name);
+                    if is_table(&path) {
+                        listing.tables.push(path.clone());
+                    }
+                    listing.other_files.add(Skipped::one(path));
+                }
             }
         }
         files.sort_unstable();
