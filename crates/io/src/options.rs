@@ -76,6 +76,9 @@ pub struct OpenOptions {
     pub images: Option<PathBuf>,
     /// COCO: whether samples have `masks`.
     pub masks: bool,
+    /// COCO: brings a row's annotations into the frame of its upright image.
+    #[doc(hidden)]
+    pub align: Option<Align>,
     /// Token files: the tokens in a sample. Without it, a sample is one of Megatron's documents.
     pub window: Option<u64>,
     /// Token files: the type of the ids, if no index says it.
@@ -92,6 +95,13 @@ pub struct OpenOptions {
     /// Lets another thread watch or stop the work.
     pub progress: Progress,
 }
+
+/// It is given a row, and the height and width of the image that its annotations were made for.
+pub type Align = fn(
+    &feedline_core::Schema,
+    &mut [feedline_core::Value],
+    [usize; 2],
+) -> Result<(), feedline_core::Fault>;
 
 /// The encoding that `label` names, in Python's spelling or the web's.
 pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
