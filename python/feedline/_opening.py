@@ -39,6 +39,8 @@ def open(
     columns: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     *,
+    split: str | None = None,
+    config: str | None = None,
     allow: PathLike | Sequence[PathLike] = (),
     where: str | None = None,
     revision: int | None = None,
@@ -77,17 +79,20 @@ def open(
         format: The format, if it should not be detected.
         columns: The fields to read, in this order.
         storage_options: Credentials and settings for a remote store.
+        split: The split to read, such as `"train"`. A folder that has several requires it.
+        config: The config to read, of those that the folder's README.md declares. By default the
+            one that it marks as the default.
         allow: Folders and URL prefixes that paths in the data may point to, beside the dataset's
             own folder. `"https://"` stands for any such URL.
         where: Keeps the samples for which it holds, such as `"year >= 2020 and kind == 'a'"`.
-            If the data was packed by that field, the other shards are never read.
+            If the data is packed or Hive-partitioned by that field, other shards are never read.
         revision: The revision of a packed dataset. By default the latest.
         mirrors: Other places with the same files, which are read where the source fails. Each is
             a path or a URL, or a tuple of that and its own `storage_options`.
         watch: True lets files that arrive join at the next epoch. With several ranks, pass a
             folder or URL that all can write to, where they agree on what has arrived.
         follow: Whether a loader gives the samples as they arrive, in one endless pass.
-        skip_incomplete: Whether a damaged shard, or a case of volumes that lacks a file, is left
+        skip_incomplete: Whether a damaged shard, or a sample that lacks one of its files, is left
             out with a warning, and not an error.
         max_expansion: How many times its size compressed data may unpack to. By default 500.
         classes: Folders of images, audio or videos: the subfolders to read, in the order that
@@ -124,6 +129,8 @@ def open(
     options = _growing(storage_options, watch, follow) | {
         "format": None if format is None else str(format),
         "columns": optional(_checks.strings, "columns", columns),
+        "split": optional(_checks.string, "split", split),
+        "config": optional(_checks.string, "config", config),
         "allow": _prefixes(allow),
         "condition": optional(_checks.string, "where", where),
         "revision": optional(_checks.whole_number, "revision", revision),

@@ -5,6 +5,7 @@ mod detect;
 mod file;
 mod format;
 mod growth;
+mod layout;
 mod listing;
 mod mapped;
 mod network;

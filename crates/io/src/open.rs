@@ -4,19 +4,22 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Result, Source, Summary, redact_url};
 
 use crate::file::open_error;
-use crate::format::opening::Opening;
+use crate::format::opening::{Opening, Pruning};
 use crate::format::projected::project;
 use crate::format::{idx, image_folder, paired, tokens, volumes};
+use crate::layout::local::{self, Route};
+use crate::listing::readable;
 use crate::packed::{self, Condition};
 use crate::sharded::{Segment, Shard, Sharded};
 use crate::store::{
     Found, Object, Origin, Places, Replicas, Stores, find, fixed_part, is_pattern, is_url,
     refuse_malformed_url,
 };
-use crate::{Format, OpenOptions, detect, growth, parallel};
+use crate::{Format, OpenOptions, Watch, detect, growth, layout, parallel};
 
 /// A source, and which of its rows are wanted.
 #[doc(hidden)]
@@ -26,6 +29,18 @@ pub struct Part {
     pub rows: Option<Vec<u64>>,
     /// What is still to be tested, and the same rows with only the fields for that.
     pub test: Option<(Arc<dyn Source>, Condition)>,
+}
+
+/// A source that is not packed, before its rows are tested.
+struct Unpacked {
+    source: Arc<dyn Source>,
+    pruning: Pruning,
+}
+
+impl From<Arc<dyn Source>> for Unpacked {
+    fn from(source: Arc<dyn Source>) -> Self {
+        Self { source, pruning: Pruning::default() }
+    }
 }
 
 /// Opens the data at `paths`: as one part if they are shards, or else as one for each.
@@ -40,6 +55,10 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
         return Err(Error::Argument(
             "mirrors need one source: a folder, a pattern or a file".into(),
         ));
+    }
+    if options.chooses_split() {
+        let each = paths.iter().map(|path| open_split(&Stores::of_dataset(options), path, options));
+        return Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect());
     }
     let stores = Stores::of_dataset(options);
     let places = paths.iter().map(|path| Places::new(path, &stores, &options.mirrors));
@@ -64,6 +83,47 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     Ok(parts)
 }
 
+/// Opens the split or the config that `options` choose in the folder at `path`.
+fn open_split(stores: &Arc<Stores>, path: &Path, options: &OpenOptions) -> Result<Vec<Part>> {
+    let is_packed = |path: &Path, options: &OpenOptions| {
+        let places = Places::new(path, stores, &options.mirrors)?;
+        packed::find_manifest(&places, options.revision, true).map(|manifest| manifest.is_some())
+    };
+    if is_packed(path, options)? {
+        return Err(Error::Argument(format!(
+            "{} is a packed dataset, which has no splits or configs; leave out split= and config=",
+            redact_url(&readable(path))
+        )));
+    }
+    // Each split may have been packed into a folder of its name.
+    let is_name = |split: &&str| !split.contains('/') && !split.trim_matches('.').is_empty();
+    if let Some(split) = options.split.as_deref().filter(is_name)
+        && options.config.is_none()
+        && stores.address(path)?.can_list()
+        && is_packed(&path.join(split), &options.within(split.as_ref()))?
+    {
+        return open(&[path.join(split)], &options.within(split.as_ref()));
+    }
+    let paths = [path.to_owned()];
+    if options.patterns.is_some() {
+        let found = find(stores, &paths, false, &options.progress)?;
+        let folder = layout::split_folder(found, |_| true, options)?.ok_or_else(|| {
+            Error::Argument(
+                "that split has no folder of its own; write it into patterns= in place of split="
+                    .into(),
+            )
+        })?;
+        return open(&[path.join(&folder)], &options.within(&folder));
+    }
+    let mut options = options.clone();
+    // Ranks agree on a listing for each split, also if several share a location.
+    let choice = hash_bytes(options.split_choice().as_bytes());
+    if let Watch::Shared(place) = &mut options.watch {
+        place.push(format!("split-{choice:016x}"));
+    }
+    open_unpacked(stores, &paths, &options)
+}
+
 fn open_unpacked(
     stores: &Arc<Stores>,
     paths: &[PathBuf],
@@ -72,19 +132,25 @@ fn open_unpacked(
     let options = &OpenOptions { format: options.implied_format(), ..options.clone() };
     let paths: &Vec<PathBuf> =
         &paths.iter().map(|path| tokens::named_by(path).unwrap_or_else(|| path.clone())).collect();
-    let (sources, condition) = (open_sources(stores, paths, options)?, options.condition()?);
+    let sources = open_sources(stores, paths, options)?;
     if options.revision.is_some() {
-        let place = &sources[0].summary().location;
+        let place = &sources[0].source.summary().location;
         return Err(Error::Argument(format!(
             "{place} has no revisions: feedline pack did not write it"
         )));
     }
-    let mut parts: Vec<Part> =
-        sources.into_iter().map(|source| Part { source, rows: None, test: None }).collect();
+    let mut condition = options.condition()?;
+    condition.0.retain(|each| !sources.iter().all(|own| own.pruning.keys.contains(&each.field)));
+    let part = |Unpacked { source, pruning }| Part {
+        source,
+        rows: pruning.matches_nothing.then(Vec::new),
+        test: None,
+    };
+    let mut parts: Vec<Part> = sources.into_iter().map(part).collect();
     if !condition.0.is_empty() {
         let narrow = OpenOptions { columns: Some(condition.fields()), ..options.clone() };
         let narrow = open_sources(stores, paths, &narrow).map_err(|error| error.about("where"))?;
-        for (part, narrow) in parts.iter_mut().zip(narrow) {
+        for (part, Unpacked { source: narrow, .. }) in parts.iter_mut().zip(narrow) {
             let condition = condition.clone().fitted(narrow.schema())?;
             if narrow.fingerprint() != part.source.fingerprint() {
                 let place = &narrow.summary().location;
@@ -100,9 +166,11 @@ fn open_sources(
     stores: &Arc<Stores>,
     paths: &[PathBuf],
     options: &OpenOptions,
-) -> Result<Vec<Arc<dyn Source>>> {
-    if let Some(source) = paired::open(stores, paths, options)? {
-        return Ok(vec![source]);
+) -> Result<Vec<Unpacked>> {
+    if !options.chooses_split()
+        && let Some(source) = paired::open(stores, paths, options)?
+    {
+        return Ok(vec![source.into()]);
     }
     let local_formats: Vec<_> =
         paths.iter().map(|path| local_format(stores, path, options)).collect::<Result<_>>()?;
@@ -110,7 +178,7 @@ fn open_sources(
         return Ok(vec![open_shards(stores.clone(), paths, options)?]);
     }
     let each = paths.iter().zip(local_formats).map(|(path, local)| match local {
-        Some((format, path)) => open_local(format, path, options),
+        Some((format, path)) => open_local(stores, format, path, options),
         None => open_shards(stores.clone(), std::slice::from_ref(path), options),
     });
     each.collect()
@@ -142,14 +210,34 @@ fn local_format(
     Ok(format.filter(is_local).map(|format| (format, path)))
 }
 
-fn open_local(format: Format, path: PathBuf, options: &OpenOptions) -> Result<Arc<dyn Source>> {
+fn open_local(
+    stores: &Arc<Stores>,
+    format: Format,
+    path: PathBuf,
+    options: &OpenOptions,
+) -> Result<Unpacked> {
+    let listed = || open_shards(stores.clone(), std::slice::from_ref(&path), options);
+    let (folder, classes) = match local::route(stores, format, &path, options)? {
+        Route::Whole => (path.clone(), None),
+        Route::Split(folder, classes) => (path.join(folder), classes),
+        Route::Listed => return listed(),
+    };
     options.check_for(format)?;
     let source: Arc<dyn Source> = match format {
-        Format::ImageFolder => Arc::new(image_folder::open(path, options)?),
-        Format::Idx => Arc::new(idx::open(&path, options)?),
-        _ => Arc::new(volumes::open(path, options)?),
+        Format::ImageFolder => {
+            let classes = options.classes.clone().or(classes);
+            let images = image_folder::open(folder, &OpenOptions { classes, ..options.clone() })?;
+            let tables: Vec<String> = images.tables.iter().map(|table| readable(table)).collect();
+            if local::needs_listing(&images, &tables, options) {
+                return listed();
+            }
+            local::check_labels(&images, &tables, options)?;
+            Arc::new(images)
+        }
+        Format::Idx => Arc::new(idx::open(&folder, options)?),
+        _ => Arc::new(volumes::open(folder, options)?),
     };
-    project(source, options.columns.as_deref())
+    project(source, options.columns.as_deref()).map(Unpacked::from)
 }
 
 /// A packed folder keeps the shards of old revisions and of unfinished jobs, whose samples a
@@ -171,11 +259,7 @@ fn refuse_mixed_revisions(found: &Found) -> Result<()> {
     Ok(())
 }
 
-fn open_shards(
-    stores: Arc<Stores>,
-    paths: &[PathBuf],
-    options: &OpenOptions,
-) -> Result<Arc<dyn Source>> {
+fn open_shards(stores: Arc<Stores>, paths: &[PathBuf], options: &OpenOptions) -> Result<Unpacked> {
     let whole = |path: &PathBuf| {
         if is_url(path) { path.clone() } else { std::path::absolute(path).unwrap_or(path.clone()) }
     };
@@ -193,11 +277,13 @@ fn open_shards(
             format.name()
         )));
     }
-    options.check_for(format)?;
+    // The options of a table apply to a folder's metadata.
+    let tables = found.metadata.as_ref().map(|own| layout::metadata::format(own, &files.place()));
+    options.check_for(tables.transpose()?.unwrap_or(format))?;
     refuse_mixed_revisions(&found).map_err(|error| error.about(&files.place()))?;
     if options.grows() {
         files.options.format = Some(format);
-        return growth::watch_files(files, format, options);
+        return growth::watch_files(files, format, options).map(Unpacked::from);
     }
     let mut opening = files.opening(options, format, &found)?;
     (opening.notes, opening.replicas) = (notes, replicas);
@@ -207,7 +293,9 @@ fn open_shards(
     let left_out =
         opening.damaged.iter().map(|(_, why)| format!("left out: {why}")).collect::<Vec<_>>();
     opening.problems.extend(left_out);
-    Ok(Arc::new(files.source(format, (schema, shards), None, opening)?))
+    let pruning = std::mem::take(&mut opening.pruning);
+    let source = Arc::new(files.source(format, (schema, shards), None, opening)?);
+    Ok(Unpacked { source, pruning })
 }
 
 /// The files that some paths name.
@@ -219,7 +307,7 @@ pub struct Files {
 
 impl Files {
     pub fn place(&self) -> String {
-        let first = redact_url(&crate::listing::readable(&self.paths[0]));
+        let first = redact_url(&readable(&self.paths[0]));
         if self.paths.len() > 1 {
             format!("{first} and {} more", self.paths.len() - 1)
         } else {
@@ -230,7 +318,7 @@ impl Files {
     /// The format, and the files that are there now.
     pub fn find(&self, options: &OpenOptions, notes: &mut Vec<String>) -> Result<(Format, Found)> {
         let mut found = find(&self.stores, &self.paths, options.grows(), &options.progress)?;
-        let format = detect::choose(&mut found, options.format, options, notes)?;
+        let format = layout::choose(&mut found, options, notes)?;
         notes.extend(found.objects.iter().any(Object::lacks_ranges).then(|| {
             "its server takes no ranges, so each file is copied to local disk when it is first read".into()
         }));
@@ -261,7 +349,9 @@ impl Files {
                 failure.map(|why| format!("the files are those of {}, since {why}", copy.place())),
             );
             let roots = places.all.iter().map(|(path, stores)| {
-                stores.address(&if found.is_folder { path.clone() } else { fixed_part(path).0 })
+                let root = if found.is_folder { path.clone() } else { fixed_part(path).0 };
+                let root = stores.address(&root)?;
+                Ok(found.subfolder.iter().fold(root, |root, name| root.join(name)))
             });
             let replicas = places.replicas(roots.collect::<Result<_>>()?)?;
             found.objects =
@@ -285,7 +375,10 @@ impl Files {
             .listed(format == Format::FrameFolder);
         // A prefix that is of no use is an error now, and not when a path is first read.
         origin.resolver(&Default::default())?;
-        Ok(Opening::new(options, found.root.clone(), origin))
+        let mut opening = Opening::new(options, found.root.clone(), origin);
+        opening.classes = found.classes.clone();
+        opening.metadata = found.metadata.clone();
+        Ok(opening)
     }
 
     pub fn shards(
@@ -322,8 +415,15 @@ impl Files {
         let mut summary = Summary::new(format.name(), self.place(), 0);
         (summary.notes, summary.problems) = (opening.notes, opening.problems);
         let reading = match format {
+            _ if opening.metadata.is_some() => format!("metadata {}", self.options.parsing()),
             Format::ImageFolder => String::new(),
-            _ if format.is_text() => format!("{} v2 {}", format.name(), self.options.parsing()),
+            Format::Jsonl
+            | Format::Csv
+            | Format::Text
+            | Format::Tokens
+            | Format::WebDataset
+            | Format::Parquet
+            | Format::Arrow => format!("{} v2 {}", format.name(), self.options.parsing()),
             _ => format!("{} {}", format.name(), self.options.parsing()),
         };
         Sharded::new(
@@ -331,7 +431,7 @@ impl Files {
             segments,
             schema,
             summary,
-            (opening.root.place(), reading),
+            (opening.root.place(), reading + &self.options.split_choice()),
             &self.stores,
         )
     }

@@ -1,6 +1,6 @@
 //! How to open a dataset.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use feedline_core::{DType, Error, Progress, Result};
 
@@ -41,6 +41,10 @@ pub struct OpenOptions {
     pub format: Option<Format>,
     /// The fields to read, in this order.
     pub columns: Option<Vec<String>>,
+    /// The split to read, of a folder that has several, such as `train`.
+    pub split: Option<String>,
+    /// The config to read, of those that the folder's README.md declares.
+    pub config: Option<String>,
     /// Credentials and settings for remote stores.
     pub storage: StorageOptions,
     /// Folders and URL prefixes that paths in the data may point to, beside the dataset's folder.
@@ -55,7 +59,7 @@ pub struct OpenOptions {
     pub watch: Watch,
     /// Whether a loader gives the samples as they arrive, in one endless pass.
     pub follow: bool,
-    /// Whether a damaged shard, or a case of volumes that lacks a file, is left out. Otherwise it
+    /// Whether a damaged shard, or a sample that lacks one of its files, is left out. Otherwise it
     /// is an error.
     pub skip_incomplete: bool,
     /// Whether a damaged shard is left out, in a format that has any.
@@ -146,6 +150,25 @@ pub fn check_columns(columns: Option<&[String]>) -> Result<()> {
 impl OpenOptions {
     pub(crate) fn grows(&self) -> bool {
         self.follow || self.watch != Watch::No
+    }
+
+    pub(crate) fn chooses_split(&self) -> bool {
+        self.split.is_some() || self.config.is_some()
+    }
+
+    /// The split and the config in words, which are empty if neither is given.
+    pub(crate) fn split_choice(&self) -> String {
+        match self.chooses_split() {
+            true => format!(" {:?}", (&self.config, &self.split)),
+            false => String::new(),
+        }
+    }
+
+    /// The options for the `folder` that holds the chosen split.
+    pub(crate) fn within(&self, folder: &Path) -> Self {
+        let mut options = Self { split: None, config: None, ..self.clone() };
+        options.mirrors.iter_mut().for_each(|mirror| mirror.place.push(folder));
+        options
     }
 
     pub(crate) fn expansion(&self) -> Expansion {

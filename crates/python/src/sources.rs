@@ -28,6 +28,8 @@ impl From<MirrorArgument> for Mirror {
 pub struct OpenArguments {
     format: Option<String>,
     columns: Option<Vec<String>>,
+    split: Option<String>,
+    config: Option<String>,
     allow: Vec<PathBuf>,
     mirrors: Vec<MirrorArgument>,
     revision: Option<u64>,
@@ -80,6 +82,8 @@ impl TryFrom<OpenArguments> for OpenOptions {
         options.format = given.format.as_deref().map(str::parse).transpose()?;
         (options.columns, options.storage) = (given.columns, given.storage.into_iter().collect());
         (options.watch, options.follow) = (given.watch.into(), given.follow);
+        options.split = given.split;
+        options.config = given.config;
         options.allow = given.allow;
         options.mirrors = given.mirrors.into_iter().map(Into::into).collect();
         (options.revision, options.condition) = (given.revision, given.condition);

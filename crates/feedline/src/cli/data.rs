@@ -38,6 +38,12 @@ pub struct Arguments {
     /// The fields to read, separated by commas
     #[arg(long, value_delimiter = ',')]
     columns: Option<Vec<String>>,
+    /// The split to read, of a folder that has several, such as train
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
+    /// The config to read, of those that the folder's README.md declares
+    #[arg(long, value_name = "NAME")]
+    config: Option<String>,
     /// Only the samples for which this holds, such as "year >= 2020 and kind == 'a'"
     #[arg(long = "where", value_name = "CONDITION")]
     condition: Option<String>,
@@ -56,7 +62,7 @@ pub struct Arguments {
     pub select: Vec<PathBuf>,
     #[command(flatten)]
     pub storage: Storage,
-    /// Leave out damaged shards, and the cases of volumes that lack a file
+    /// Leave out damaged shards, and samples that lack one of their files
     #[arg(long)]
     skip_incomplete: bool,
     /// How many times its size compressed data may unpack to
@@ -127,6 +133,8 @@ impl Arguments {
             (self.format, self.columns, self.max_expansion);
         (options.storage, options.condition, options.revision) =
             (self.storage.options()?, self.condition, self.revision);
+        options.split = self.split;
+        options.config = self.config;
         options.allow = self.allow;
         options.mirrors = self.mirror.into_iter().map(Into::into).collect();
         (options.skip_incomplete, options.tolerates_damage) =
@@ -163,6 +171,8 @@ impl Arguments {
     pub fn for_other(&self, data: Vec<PathBuf>) -> Self {
         Self {
             data,
+            split: None,
+            config: None,
             condition: None,
             revision: None,
             mirror: Vec::new(),

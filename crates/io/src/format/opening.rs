@@ -7,14 +7,25 @@ use feedline_core::{Error, Fault, Result, Schema};
 use super::packing::Expansion;
 use super::{Format, arrow, coco, frame_folder, media_files, npy_rows, records, tokens};
 use crate::OpenOptions;
+use crate::layout::{hive, metadata};
 use crate::sharded::Shard;
-use crate::store::{Address, Object, Origin, Replicas};
+use crate::store::{Address, Metadata, Object, Origin, Replicas};
 
 /// Notes and problems beyond so many are only counted.
 const MOST_TOLD: usize = 10;
 
 pub type Opened = (Schema, Vec<Box<dyn Shard>>);
 
+/// What the paths of a table's files have settled of the `where` condition.
+#[derive(Clone, Default)]
+pub struct Pruning {
+    /// The partition keys. Comparisons of these hold for all rows of the files that were opened.
+    pub keys: Vec<String>,
+    /// Whether they hold for no file, so that one was opened only for its schema.
+    pub matches_nothing: bool,
+}
+
+#[derive(Clone)]
 pub struct Opening<'a> {
     pub options: &'a OpenOptions,
     /// The folder that the objects' names start from.
@@ -24,6 +35,10 @@ pub struct Opening<'a> {
     pub replicas: Option<Arc<Replicas>>,
     /// The folder of a COCO file's images, if it was given.
     pub images: Option<Address>,
+    /// The classes of all splits, if this one lacks any.
+    pub classes: Option<Vec<String>>,
+    pub metadata: Option<Metadata>,
+    pub pruning: Pruning,
     /// Whether a damaged shard is left out, and not an error.
     pub is_lenient: bool,
     /// The name of each that was, and what is wrong with it.
@@ -41,6 +56,9 @@ impl<'a> Opening<'a> {
             origin,
             replicas: None,
             images: None,
+            classes: None,
+            metadata: None,
+            pruning: Pruning::default(),
             is_lenient: options.skip_incomplete || options.tolerates_damage,
             damaged,
             notes,
@@ -62,26 +80,53 @@ impl<'a> Opening<'a> {
         if !is_media {
             self.origin.set_tables(objects.iter().map(|object| &object.address));
         }
-        let (mut schema, shards) = match format {
-            Format::WebDataset => records::open::<records::Tar>(&objects, self),
-            Format::TfRecord => records::open::<records::TfRecord>(&objects, self),
-            Format::Jsonl => records::open::<records::Jsonl>(&objects, self),
-            Format::Csv => records::open::<records::Csv>(&objects, self),
-            Format::Text => records::open::<records::Text>(&objects, self),
-            Format::Parquet => arrow::parquet::open(&objects, self),
-            Format::Arrow => arrow::ipc::open(&objects, self),
-            Format::Npy => npy_rows::open(&objects, self),
-            Format::ImageFolder | Format::AudioFolder | Format::VideoFolder => {
-                media_files::open(format, &objects, self)
+        let (mut schema, shards) = match (self.metadata.clone(), self.classes.clone()) {
+            (Some(described), _) => metadata::open(format, &objects, &described, self),
+            (_, Some(classes)) if self.options.classes.is_none() => {
+                let options = OpenOptions { classes: Some(classes), ..self.options.clone() };
+                self.with_options(&options, |inner| inner.open_files(format, &objects))
             }
-            Format::FrameFolder => frame_folder::open(&objects, self),
-            Format::Coco => coco::open(&objects, self),
-            Format::Tokens => tokens::open(&objects, self),
-            Format::Idx | Format::Volumes => unreachable!("{format:?} has no shards"),
+            _ if is_media || format == Format::Tokens => self.open_files(format, &objects),
+            _ => hive::open(format, &objects, self),
         }?;
         schema.home = self.origin.home();
         [&mut self.notes, &mut self.problems].into_iter().for_each(shorten);
         Ok((schema, shards))
+    }
+
+    /// Does `work` under other options, and keeps what it reports.
+    pub fn with_options<T>(
+        &mut self,
+        options: &OpenOptions,
+        work: impl FnOnce(&mut Opening<'_>) -> T,
+    ) -> T {
+        let mut inner = Opening { options, ..self.clone() };
+        let result = work(&mut inner);
+        self.damaged = inner.damaged;
+        self.notes = inner.notes;
+        self.problems = inner.problems;
+        result
+    }
+
+    /// Indexes `objects` with only the fields that they hold themselves.
+    pub fn open_files(&mut self, format: Format, objects: &[Arc<Object>]) -> Result<Opened> {
+        match format {
+            Format::WebDataset => records::open::<records::Tar>(objects, self),
+            Format::TfRecord => records::open::<records::TfRecord>(objects, self),
+            Format::Jsonl => records::open::<records::Jsonl>(objects, self),
+            Format::Csv => records::open::<records::Csv>(objects, self),
+            Format::Text => records::open::<records::Text>(objects, self),
+            Format::Parquet => arrow::parquet::open(objects, self),
+            Format::Arrow => arrow::ipc::open(objects, self),
+            Format::Npy => npy_rows::open(objects, self),
+            Format::ImageFolder | Format::AudioFolder | Format::VideoFolder => {
+                media_files::open(format, objects, self)
+            }
+            Format::FrameFolder => frame_folder::open(objects, self),
+            Format::Coco => coco::open(objects, self),
+            Format::Tokens => tokens::open(objects, self),
+            Format::Idx | Format::Volumes => unreachable!("{format:?} has no shards"),
+        }
     }
 
     pub fn expansion(&self) -> Expansion {

@@ -24,7 +24,6 @@ use super::client::Connector;
 use super::remote::{Reply, Trouble, tag_of};
 use super::secrets::root_cause;
 use super::{Stat, StorageOptions};
-use crate::listing::is_litter;
 
 pub trait Bucket: ObjectStore + MultipartStore {}
 
@@ -229,14 +228,14 @@ impl Cloud {
         Ok(())
     }
 
-    /// The objects that are not hidden, by their path from `folder`.
+    /// The objects, by their path from `folder`.
     pub fn below(folder: &str, objects: Vec<ObjectMeta>) -> Vec<(PathBuf, Stat, SystemTime)> {
         let described = objects.into_iter().filter_map(|object| {
             let inner = object.location.as_ref().strip_prefix(folder.trim_matches('/'))?;
             let (path, (stat, modified)) =
                 (PathBuf::from(inner.trim_start_matches('/')), describe(&object));
             let is_folder = stat.size == 0 && path.extension().is_none();
-            (!is_folder && !path.iter().any(is_litter)).then_some((path, stat, modified))
+            (!is_folder).then_some((path, stat, modified))
         });
         described.collect()
     }

@@ -1,14 +1,15 @@
 //! From paths, folders, globs and brace ranges to the files that they name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use feedline_core::{Error, Progress, Result, login_end, redact_url};
 use glob::{MatchOptions, Pattern};
 
-use super::{Address, Object, Stores, is_url};
+use super::{Address, Object, Stores, TableFormat, is_url};
 use crate::listing::readable;
 use crate::parallel;
 
@@ -25,6 +26,33 @@ pub struct Found {
     pub is_folder: bool,
     /// Whether they came from a folder or a glob, and not each by its name.
     pub is_listed: bool,
+    /// Whether they are the contents of a single folder.
+    pub is_one_folder: bool,
+    /// The places of the tables with a log that a bucket's listing has shown.
+    pub tables: Vec<(String, TableFormat)>,
+    /// Where `root` lies in the folder that was opened, once a split has been chosen.
+    pub subfolder: PathBuf,
+    /// The classes of all splits, if the chosen one lacks any.
+    pub classes: Option<Vec<String>>,
+    /// It is there if tables among the files say which of the others are samples.
+    pub metadata: Option<Metadata>,
+}
+
+/// The tables that describe a folder of images, audio or videos.
+#[derive(Clone)]
+pub struct Metadata {
+    pub tables: Vec<String>,
+    /// The files that are not in the chosen split.
+    pub excluded: Arc<HashSet<String>>,
+}
+
+/// What one path without braces names.
+#[derive(Default)]
+struct Listed {
+    objects: Vec<Object>,
+    /// The path itself, if it is a folder.
+    folder: Option<Address>,
+    tables: Vec<(String, TableFormat)>,
 }
 
 fn is_web(path: &Path) -> bool {
@@ -90,33 +118,45 @@ pub fn find(
     let each = parallel::map(&names, |path| {
         progress.check()?;
         match one(stores, path, &root, names.len() == 1, progress) {
-            Err(Error::NotFound(_)) if may_be_missing => Ok((Vec::new(), None)),
+            Err(Error::NotFound(_)) if may_be_missing => Ok(Listed::default()),
             found => found,
         }
     });
     let (mut objects, mut folder) = (Vec::new(), None);
     let mut folders = BTreeSet::new();
-    for (name, found) in names.iter().zip(each) {
-        let (mut more, its_folder) = found?;
-        folders.insert(if its_folder.is_some() { name.clone() } else { fixed_part(name).0 });
-        objects.append(&mut more);
-        folder = folder.or(its_folder);
+    let mut tables = Vec::new();
+    for (name, listed) in names.iter().zip(each) {
+        let listed = listed?;
+        folders.insert(if listed.folder.is_some() { name.clone() } else { fixed_part(name).0 });
+        objects.extend(listed.objects);
+        tables.extend(listed.tables);
+        folder = folder.or(listed.folder);
     }
     let is_folder = folder.is_some();
     let root = folder.filter(|_| names.len() == 1).map_or_else(|| stores.address(&root), Ok)?;
     let is_listed = is_folder || names.iter().any(|name| first_special(name, b"*?[").is_some());
     let folders = folders.iter().map(|folder| stores.address(folder)).collect::<Result<_>>()?;
-    Ok(Found { root, folders, objects, is_folder, is_listed })
+    Ok(Found {
+        root,
+        folders,
+        objects,
+        is_folder,
+        is_listed,
+        is_one_folder: is_folder && names.len() == 1,
+        tables,
+        subfolder: PathBuf::new(),
+        classes: None,
+        metadata: None,
+    })
 }
 
-/// The files of a path without braces, and the path itself if it is a folder.
 fn one(
     stores: &Stores,
     path: &Path,
     root: &Path,
     is_alone: bool,
     progress: &Progress,
-) -> Result<(Vec<Object>, Option<Address>)> {
+) -> Result<Listed> {
     let from_root = |path: &Path| match path.strip_prefix(root) {
         Ok(inner) if is_web(path) => {
             readable(inner).split('?').next().unwrap_or_default().to_owned()
@@ -126,7 +166,7 @@ fn one(
     };
     let missing =
         |problem: &str| Error::NotFound(format!("{} {problem}", redact_url(&readable(path))));
-    let (prefix, mut objects, folder) = if let Some(at) = first_special(path, b"*?[") {
+    let (prefix, mut objects, folder, tables) = if let Some(at) = first_special(path, b"*?[") {
         let (base, pattern) = split(path, at);
         let pattern = pattern.to_string_lossy();
         let glob = Pattern::new(&pattern)
@@ -134,24 +174,24 @@ fn one(
         let within_folders =
             MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
         let depth = if pattern.contains("**") { usize::MAX } else { pattern.matches('/').count() };
-        let mut objects = stores.address(&base)?.list(depth, progress)?;
+        let (mut objects, tables) = stores.address(&base)?.list_with_tables(depth, progress)?;
         objects.retain(|object| glob.matches_with(&object.name, within_folders));
         if objects.is_empty() {
             return Err(missing("matches no file"));
         }
-        (from_root(&base), objects, None)
+        (from_root(&base), objects, None, tables)
     } else {
         let address = stores.address(path)?;
         match address.object(from_root(path))? {
-            Some(object) => return Ok((vec![object], None)),
+            Some(object) => return Ok(Listed { objects: vec![object], ..Listed::default() }),
             None if !address.can_list() => return Err(missing("does not exist; check the path")),
             None => {}
         }
-        let objects = address.list(usize::MAX, progress)?;
+        let (objects, tables) = address.list_with_tables(usize::MAX, progress)?;
         if objects.is_empty() && address.local().is_none() {
             return Err(missing("does not exist, or is empty; check the path"));
         }
-        (if is_alone { String::new() } else { from_root(path) }, objects, Some(address))
+        (if is_alone { String::new() } else { from_root(path) }, objects, Some(address), tables)
     };
     objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     if !prefix.is_empty() {
@@ -159,7 +199,7 @@ fn one(
             object.name = format!("{}/{}", prefix.trim_end_matches('/'), object.name)
         });
     }
-    Ok((objects, folder))
+    Ok(Listed { objects, folder, tables })
 }
 
 /// Adds each name that `{000..127}` and `{a,b}` in `text` stand for.

@@ -16,10 +16,11 @@ mod reader;
 mod relative;
 mod remote;
 mod secrets;
+mod table_formats;
 pub(crate) mod web;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
@@ -37,7 +38,7 @@ use feedline_core::{
 pub use self::aws::section as aws_section;
 pub use self::confine::climbs_on_the_web;
 pub use self::files::{Origin, Resolver, local_home};
-pub use self::find::{Found, expand, find, fixed_part, is_pattern};
+pub use self::find::{Found, Metadata, expand, find, fixed_part, is_pattern};
 pub use self::lazy::Lazy;
 pub use self::local::{file_provenance, read_at, settled_stamp, stamp};
 use self::mirrors::Relay;
@@ -48,8 +49,9 @@ pub use self::reader::Reader;
 pub use self::relative::table_folder;
 use self::remote::Remote;
 pub use self::secrets::root_cause;
+pub use self::table_formats::TableFormat;
 pub use self::write::{Upload, write_error};
-use crate::listing::readable;
+use crate::listing::{is_litter, readable};
 use crate::lock;
 
 /// The running totals of a source's [`Traffic`].
@@ -255,6 +257,12 @@ impl Address {
         Self { store: self.store.clone(), path: self.path.parent().unwrap_or(&self.path).into() }
     }
 
+    /// The same place, without any local link or `..` in its path.
+    pub fn resolved(&self) -> Self {
+        let path = self.local().and_then(|path| path.canonicalize().ok());
+        Self { store: self.store.clone(), path: path.unwrap_or_else(|| self.path.clone()) }
+    }
+
     /// The path, if it is a local one.
     pub fn local(&self) -> Option<&Path> {
         matches!(self.store, Store::Local(_)).then_some(&self.path)
@@ -307,14 +315,32 @@ impl Address {
 
     /// The files below here, down to `depth` folders, in no order. Hidden ones are left out.
     pub fn list(&self, depth: usize, progress: &Progress) -> Result<Vec<Object>> {
+        self.list_with_tables(depth, progress).map(|(objects, _)| objects)
+    }
+
+    /// The same, and in a bucket the place of each table whose log lies below here.
+    fn list_with_tables(
+        &self,
+        depth: usize,
+        progress: &Progress,
+    ) -> Result<(Vec<Object>, Vec<(String, TableFormat)>)> {
+        let mut tables = Vec::new();
         let found = match &self.store {
             Store::Local(_) => local::list(&self.path, depth, progress)?,
-            Store::Remote(remote) => remote.list(self.key(), progress)?,
+            Store::Remote(remote) => {
+                let mut found = remote.list(self.key(), progress)?;
+                let paths = found.iter().filter_map(|(path, ..)| path.to_str());
+                let logs: BTreeSet<_> = paths.filter_map(TableFormat::of_log_file).collect();
+                let place = |(folder, format)| (self.join(folder).place(), format);
+                tables.extend(logs.into_iter().map(place));
+                found.retain(|(path, ..)| !path.iter().any(is_litter));
+                found
+            }
         };
         let object = |(path, stat, time): (PathBuf, _, _)| {
             Object::new(self.join(&path), readable(&path), stat, time)
         };
-        Ok(found.into_iter().map(object).collect())
+        Ok((found.into_iter().map(object).collect(), tables))
     }
 
     /// The names of the files in this folder that start with `start`, without listing the others

@@ -1,0 +1,412 @@
+//! Hive partitioning: the `key=value` folders above a table's files are fields of its rows.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use feedline_core::{
+    Access, Array, ArrayView, Block, Buffer, DType, Error, Fault, Field, Fingerprint, Kind,
+    Provenance, Result, Schema, Sink, Table, Value,
+};
+
+use super::split_name;
+use crate::format::opening::{Opened, Opening};
+use crate::packed::{Condition, Scalar};
+use crate::sharded::{Cursor, Loaded, Shard};
+use crate::store::{Address, Object};
+use crate::{Format, OpenOptions};
+
+const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+
+/// A partition key, and its value for each file.
+struct Key {
+    name: String,
+    values: Vec<Option<String>>,
+}
+
+/// The value that all rows of a file have in a field.
+#[derive(Clone)]
+enum Constant {
+    Null,
+    Text(String),
+    Number(DType, Vec<u8>),
+}
+
+/// Where a field's values come from.
+#[derive(Clone)]
+enum Column {
+    /// A field of the file, by its position there.
+    Stored(usize),
+    /// The path, in place of any field of the file that has the same name.
+    Path { value: Constant, replaces: bool },
+}
+
+/// The keys and values in the folders of `path`.
+pub fn partitions(path: &str) -> impl Iterator<Item = (String, Option<String>)> {
+    let decode = |text: &str| {
+        let decoded = percent_encoding::percent_decode_str(text).decode_utf8();
+        decoded.map_or_else(|_| text.to_owned(), String::from)
+    };
+    let pairs = split_name(path).0.split('/').filter_map(|folder| folder.split_once('='));
+    pairs
+        .filter(|(key, _)| !key.is_empty())
+        .map(move |(key, value)| (decode(key), (value != NULL).then(|| decode(value))))
+}
+
+/// The keys in the order in which they first appear. A file without one has `None` there.
+fn keys(objects: &[Arc<Object>]) -> Result<Vec<Key>> {
+    let mut keys: Vec<Key> = Vec::new();
+    for (file, object) in objects.iter().enumerate() {
+        for (name, value) in partitions(&object.name) {
+            let at = keys.iter().position(|key| key.name == name).unwrap_or(keys.len());
+            if at == keys.len() {
+                keys.push(Key { name, values: Vec::new() });
+            }
+            let key = &mut keys[at];
+            if key.values.get(file).is_some_and(|earlier| *earlier != value) {
+                return Err(Error::BadData(format!(
+                    "{} lies in two partitions of {:?}; open the inner folder",
+                    object.place(),
+                    key.name
+                )));
+            }
+            key.values.resize(file, None);
+            key.values.push(value);
+        }
+    }
+    keys.iter_mut().for_each(|key| key.values.resize(objects.len(), None));
+    Ok(keys)
+}
+
+/// `text` as a number of `dtype`, in the machine's byte order.
+fn number(text: &str, dtype: DType) -> Option<Vec<u8>> {
+    fn parse<T: std::str::FromStr + bytemuck::Pod>(text: &str) -> Option<Vec<u8>> {
+        text.parse::<T>().ok().map(|number| bytemuck::bytes_of(&number).to_vec())
+    }
+    match dtype {
+        DType::Bool => text.to_lowercase().parse::<bool>().ok().map(|flag| vec![flag.into()]),
+        DType::I8 => parse::<i8>(text),
+        DType::I16 => parse::<i16>(text),
+        DType::I32 => parse::<i32>(text),
+        DType::I64 => parse::<i64>(text),
+        DType::U8 => parse::<u8>(text),
+        DType::U16 => parse::<u16>(text),
+        DType::U32 => parse::<u32>(text),
+        DType::U64 => parse::<u64>(text),
+        DType::F32 => parse::<f32>(text),
+        DType::F64 => parse::<f64>(text),
+        _ => None,
+    }
+}
+
+impl Key {
+    /// It has the type of the files' own column if its values fit that. Otherwise it is int32 or
+    /// text, as in pyarrow, except that a value such as `007` is not taken for a number.
+    fn field(&self, stored: Option<&Field>, place: &str) -> Result<Field> {
+        let texts = || self.values.iter().flatten();
+        let fits = |dtype| texts().all(|text| number(text, dtype).is_some());
+        let is_integer = |text: &String| text.parse::<i32>().is_ok_and(|n| n.to_string() == *text);
+        let name = self.name.as_str();
+        let mut field = match stored {
+            Some(own) if own.kind == Kind::Text => own.clone(),
+            Some(own) if own.shape.as_deref() == Some(&[]) && own.dtype.is_some_and(fits) => {
+                own.clone()
+            }
+            Some(own) if own.kind != Kind::Object && own.shape.as_deref() != Some(&[]) => {
+                return Err(Error::BadData(format!(
+                    "{place}: {name:?} is both a partition key and a column of {}; open one \
+                     partition's folder, or rename the folders",
+                    own.type_name()
+                )));
+            }
+            _ if texts().next().is_some() && texts().all(is_integer) => {
+                Field::array(name, DType::I32, &[])
+            }
+            _ => Field::new(name, Kind::Text),
+        };
+        field.nullable = self.values.contains(&None);
+        Ok(field)
+    }
+
+    fn constant(&self, file: usize, field: &Field) -> Constant {
+        let Some(text) = &self.values[file] else { return Constant::Null };
+        let number = |dtype| Some(Constant::Number(dtype, number(text, dtype)?));
+        field.dtype.and_then(number).unwrap_or_else(|| Constant::Text(text.clone()))
+    }
+
+    /// The key's type is not known before a file is open, so a value is compared as whichever type
+    /// a constant has. A constant of the wrong type is refused afterwards.
+    fn may_match(&self, file: usize, condition: &Condition) -> bool {
+        let mut comparisons = condition.0.iter().filter(|each| each.field == self.name);
+        comparisons.all(|comparison| {
+            let Some(text) = &self.values[file] else { return false };
+            let integer = text.to_lowercase().parse::<bool>().map(i128::from).or(text.parse());
+            let number = integer.map(Scalar::Integer).or(text.parse().map(Scalar::float));
+            comparison.holds(&Scalar::Text(text.clone()))
+                || number.is_ok_and(|number| comparison.holds(&number))
+        })
+    }
+}
+
+/// Opens the files of a table with their partition values, without those that `where` rules out.
+pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let keys = keys(objects)?;
+    if keys.is_empty() {
+        return opening.open_files(format, objects);
+    }
+    let condition = opening.options.condition()?;
+    let is_wanted = |&file: &usize| keys.iter().all(|key| key.may_match(file, &condition));
+    let mut files: Vec<usize> = (0..objects.len()).filter(is_wanted).collect();
+    opening.pruning.keys = keys.iter().map(|key| key.name.clone()).collect();
+    opening.pruning.matches_nothing = files.is_empty();
+    if files.is_empty() {
+        // An empty dataset still has a schema.
+        files.push(0);
+    }
+    let kept: Vec<Arc<Object>> = files.iter().map(|&file| objects[file].clone()).collect();
+
+    let wanted = opening.columns();
+    let key_named = |name: &str| keys.iter().position(|key| key.name == name);
+    let stored_names = wanted.map(|names| {
+        names.iter().filter(|name| key_named(name).is_none()).cloned().collect::<Vec<_>>()
+    });
+    let reads_files = stored_names.as_ref().is_none_or(|names| !names.is_empty());
+    let columns = stored_names.filter(|_| reads_files);
+    let has_all_columns = columns.is_none();
+    let options = OpenOptions { columns, ..opening.options.clone() };
+    let (stored, shards) =
+        opening.with_options(&options, |inner| inner.open_files(format, &kept))?;
+
+    let place = opening.root.place();
+    let mut key_fields = Vec::new();
+    for key in &keys {
+        let is_used = wanted.is_none_or(|names| names.contains(&key.name))
+            || condition.0.iter().any(|each| each.field == key.name);
+        let own = match has_all_columns {
+            true => stored.position(&key.name).map(|at| stored.fields[at].clone()),
+            false if is_used => stored_field(format, &kept[0], &key.name, opening),
+            false => None,
+        };
+        key_fields.push(key.field(own.as_ref().filter(|_| is_used), &place)?);
+    }
+    let on_keys = condition.0.iter().filter(|each| key_named(&each.field).is_some());
+    Condition(on_keys.cloned().collect()).fitted(&Schema::new(key_fields.clone()))?;
+
+    // Each field is a key, one of the files' own, or both.
+    let mut origins: Vec<(Option<usize>, Option<usize>)> = Vec::new();
+    match wanted {
+        Some(names) => {
+            let mut next = 0..;
+            let origin = |name: &String| match key_named(name) {
+                Some(key) => (Some(key), None),
+                None => (None, next.next()),
+            };
+            origins.extend(names.iter().map(origin));
+        }
+        None => {
+            let own = stored.fields.iter().enumerate();
+            origins.extend(own.map(|(at, field)| (key_named(&field.name), Some(at))));
+            let added = (0..keys.len()).filter(|&key| stored.position(&keys[key].name).is_none());
+            origins.extend(added.map(|key| (Some(key), None)));
+        }
+    }
+    let field = |origin: &(Option<usize>, Option<usize>)| match *origin {
+        (Some(key), _) => key_fields[key].clone(),
+        (None, at) => stored.fields[at.unwrap_or_default()].clone(),
+    };
+    let schema = Schema::new(origins.iter().map(field).collect());
+
+    // The shards are in the files' order, but lack those that were left out as damaged.
+    let mut remaining = files.into_iter();
+    let partitioned = |shard: Box<dyn Shard>| {
+        let file = remaining.find(|&file| objects[file].name == shard.name());
+        let file = file.expect("each shard is one of the files");
+        let column = |origin: &(Option<usize>, Option<usize>)| match *origin {
+            (Some(key), at) => Column::Path {
+                value: keys[key].constant(file, &key_fields[key]),
+                replaces: at.is_some(),
+            },
+            (None, at) => Column::Stored(at.unwrap_or_default()),
+        };
+        let columns = origins.iter().map(column).collect();
+        Box::new(Partition { shard, columns, reads_files, resident: OnceLock::new() })
+            as Box<dyn Shard>
+    };
+    Ok((schema, shards.into_iter().map(partitioned).collect()))
+}
+
+/// The column of this name that `file` holds itself, if any.
+fn stored_field(
+    format: Format,
+    file: &Arc<Object>,
+    name: &str,
+    opening: &Opening<'_>,
+) -> Option<Field> {
+    let options = OpenOptions { columns: Some(vec![name.into()]), ..opening.options.clone() };
+    let mut probe = Opening { options: &options, ..opening.clone() };
+    probe.open_files(format, std::slice::from_ref(file)).ok()?.0.fields.pop()
+}
+
+impl Constant {
+    fn value(&self) -> Result<Value> {
+        Ok(match self {
+            Constant::Null => Value::Null,
+            Constant::Text(text) => Value::Text(text.clone()),
+            Constant::Number(dtype, bytes) => {
+                Value::Array(Array::from_buffer(*dtype, &[], Buffer::copy_of(bytes)?))
+            }
+        })
+    }
+
+    fn repeated(&self, rows: usize) -> Option<Array> {
+        let Constant::Number(dtype, bytes) = self else { return None };
+        Some(Array::from_buffer(*dtype, &[rows], Buffer::copy_of(&bytes.repeat(rows)).ok()?))
+    }
+}
+
+/// A file, with the values of the folders that it lies in.
+struct Partition {
+    shard: Box<dyn Shard>,
+    columns: Arc<[Column]>,
+    /// Whether any field is one of the file's own.
+    reads_files: bool,
+    resident: OnceLock<Arc<dyn Table>>,
+}
+
+impl Partition {
+    fn table(&self, stored: Option<Arc<dyn Table>>, rows: u64) -> Arc<dyn Table> {
+        let repeated = self.columns.iter().map(|_| OnceLock::new()).collect();
+        let columns = self.columns.clone();
+        Arc::new(PartitionTable { stored, columns, rows: rows as usize, repeated })
+    }
+}
+
+impl Shard for Partition {
+    fn object(&self) -> Option<&Object> {
+        self.shard.object()
+    }
+
+    fn locate(&self, row: u64) -> String {
+        self.shard.locate(row)
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        self.shard.fingerprint()
+    }
+
+    fn is_versioned(&self) -> bool {
+        self.shard.is_versioned()
+    }
+
+    fn provenance(&self, row: u64) -> Option<Provenance> {
+        self.shard.provenance(row)
+    }
+
+    fn rows(&self) -> u64 {
+        self.shard.rows()
+    }
+
+    fn access(&self) -> Access {
+        self.shard.access()
+    }
+
+    fn blocks(&self) -> Vec<Block> {
+        self.shard.blocks()
+    }
+
+    fn span(&self, rows: Range<u64>) -> Option<u64> {
+        self.shard.span(rows)
+    }
+
+    fn key(&self, row: u64) -> Option<&[u8]> {
+        self.shard.key(row)
+    }
+
+    fn own_file(&self, row: u64) -> Option<Address> {
+        self.shard.own_file(row)
+    }
+
+    fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault> {
+        let count = rows.end - rows.start;
+        if !self.reads_files {
+            return Ok(Loaded::Table(self.table(None, count)));
+        }
+        Ok(match self.shard.load(rows, cursor)? {
+            Loaded::Table(stored) => Loaded::Table(self.table(Some(stored), count)),
+            bytes => bytes,
+        })
+    }
+
+    fn parse(
+        &self,
+        bytes: &Bytes,
+        first: u64,
+        row: u64,
+        values: &mut Vec<Value>,
+    ) -> Result<(), Fault> {
+        let start = values.len();
+        self.shard.parse(bytes, first, row, values)?;
+        for (at, column) in (start..).zip(self.columns.iter()) {
+            match column {
+                Column::Stored(_) => {}
+                Column::Path { value, replaces: true } => values[at] = value.value()?,
+                Column::Path { value, replaces: false } => values.insert(at, value.value()?),
+            }
+        }
+        Ok(())
+    }
+
+    fn is_tabular(&self) -> bool {
+        self.shard.is_tabular()
+    }
+
+    fn resident(&self) -> Option<Arc<dyn Table>> {
+        let stored = self.shard.resident()?;
+        Some(self.resident.get_or_init(|| self.table(Some(stored), self.rows())).clone())
+    }
+}
+
+struct PartitionTable {
+    /// It is there if any column is stored.
+    stored: Option<Arc<dyn Table>>,
+    columns: Arc<[Column]>,
+    rows: usize,
+    /// For a key, its number once for each row. It is made when a batch first needs it.
+    repeated: Vec<OnceLock<Option<Array>>>,
+}
+
+impl PartitionTable {
+    fn stored(&self) -> &dyn Table {
+        self.stored.as_deref().expect("a stored column has its table")
+    }
+}
+
+impl Table for PartitionTable {
+    fn column(&self, field: usize) -> Option<ArrayView<'_>> {
+        match &self.columns[field] {
+            Column::Stored(at) => self.stored().column(*at),
+            Column::Path { value, .. } => {
+                let array = self.repeated[field].get_or_init(|| value.repeated(self.rows));
+                array.as_ref().map(Array::view)
+            }
+        }
+    }
+
+    fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
+        match &self.columns[field] {
+            Column::Stored(at) => self.stored().value(*at, row),
+            Column::Path { value, .. } => Ok(value.value()?),
+        }
+    }
+
+    fn write(&self, field: usize, row: usize, output: &mut dyn Sink) -> Result<bool, Fault> {
+        match &self.columns[field] {
+            Column::Stored(at) => self.stored().write(*at, row, output),
+            Column::Path { .. } => Ok(false),
+        }
+    }
+
+    fn verify(&self) -> Result<(), Fault> {
+        self.stored.as_ref().map_or(Ok(()), |stored| stored.verify())
+    }
+}

@@ -1,0 +1,321 @@
+//! Splits of folders in which each file is a sample, and its folder may be its class.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use feedline_core::{Error, Result};
+
+use super::splits::{self, Label, Split};
+use super::{common_folder, declared, enter, is_one_folder, keep, metadata, split_name};
+use crate::listing::is_table;
+use crate::store::{Found, Metadata, Object};
+use crate::{Format, OpenOptions, detect};
+
+/// The format of `files` if each of them is a sample, and they are no shards or tables.
+pub fn format<'a>(
+    files: impl Iterator<Item = &'a Object>,
+    options: &OpenOptions,
+) -> Option<Format> {
+    if let Some(given) = options.format {
+        return (given.is_media() || given == Format::FrameFolder).then_some(given);
+    }
+    let formats: Vec<Format> = files
+        .filter(|file| !metadata::is_metadata(&file.name))
+        .filter_map(|file| detect::by_name(&file.name))
+        .collect();
+    let count = |format: Format| formats.iter().filter(|own| **own == format).count();
+    let images = count(Format::ImageFolder);
+    let shards = [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
+    let has_shards = shards.into_iter().any(|format| count(format) >= images.max(1));
+    let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder];
+    let commonest = media.into_iter().max_by_key(|&format| count(format));
+    commonest.filter(|&format| options.extensions.is_some() || count(format) > 0 && !has_shards)
+}
+
+fn is_sample(name: &str, format: Format, options: &OpenOptions) -> bool {
+    let extension = Path::new(name).extension().unwrap_or_default();
+    let is_own = |given: &String| extension.eq_ignore_ascii_case(given.trim_start_matches('.'));
+    match (&options.extensions, format) {
+        (Some(extensions), _) => extensions.iter().any(is_own),
+        (None, Format::FrameFolder) => detect::by_name(name) == Some(Format::ImageFolder),
+        (None, _) => detect::by_name(name) == Some(format),
+    }
+}
+
+/// Whether `classes=` says that the folders which look like splits are classes.
+pub fn are_classes<'a>(mut folders: impl Iterator<Item = &'a str>, options: &OpenOptions) -> bool {
+    let Some(classes) = options.classes.as_ref().filter(|_| options.split.is_none()) else {
+        return false;
+    };
+    let classes: HashSet<&str> = classes.iter().map(String::as_str).collect();
+    folders.any(|folder| classes.contains(folder))
+}
+
+fn first_folder(name: &str) -> Option<&str> {
+    Some(name.split_once('/')?.0)
+}
+
+/// The splits of the files for which `is_sample` holds.
+fn find_splits(
+    found: &Found,
+    declared: Option<&[Split]>,
+    is_sample: impl Fn(&str) -> bool,
+    options: &OpenOptions,
+) -> Result<Vec<Split>> {
+    let is_sample = |at: &usize| is_sample(&found.objects[*at].name);
+    if let Some(declared) = declared {
+        let samples_of = |split: &Split| Split {
+            name: split.name.clone(),
+            files: split.files.iter().copied().filter(is_sample).collect(),
+            ..Split::default()
+        };
+        return Ok(declared.iter().map(samples_of).collect());
+    }
+    let samples: Vec<usize> = (0..found.objects.len()).filter(is_sample).collect();
+    let names: Vec<&str> = samples.iter().map(|&at| found.objects[at].name.as_str()).collect();
+    let folders = names.iter().filter_map(|name| first_folder(name));
+    if !found.is_one_folder || are_classes(folders, options) {
+        return Ok(Vec::new());
+    }
+    let mut detected = splits::detect(&names, true);
+    if !detected.is_certain {
+        if options.split.is_none() {
+            return Ok(Vec::new());
+        }
+        // A lone folder with a keyword is a split only if it has subfolders.
+        let is_flat = |split: &Split| {
+            split.files.len() < names.len()
+                && split.files.iter().all(|&at| names[at].matches('/').count() < 2)
+        };
+        if let [only] = &detected.splits[..]
+            && is_flat(only)
+        {
+            return Err(Error::Argument(format!(
+                "{} has no splits, since {} seems to be a class; leave out split=, or open that \
+                 folder itself",
+                found.root.place(),
+                split_name(names[only.files[0]]).0
+            )));
+        }
+    }
+    for at in detected.splits.iter_mut().flat_map(|split| &mut split.files) {
+        *at = samples[*at];
+    }
+    Ok(detected.splits)
+}
+
+/// The splits of one listing.
+struct Splits<'a> {
+    found: &'a Found,
+    all: &'a [Split],
+}
+
+impl<'a> Splits<'a> {
+    fn names(&self, split: &'a Split) -> impl Iterator<Item = &'a str> + use<'a> {
+        let objects = &self.found.objects;
+        split.files.iter().map(move |&at| objects[at].name.as_str())
+    }
+
+    /// The folder that holds all of `split` and nothing of the others.
+    fn own_folder(&self, split: &'a Split) -> Option<&'a str> {
+        let own = common_folder(self.names(split));
+        let others = || self.all.iter().filter(|other| !std::ptr::eq(*other, split));
+        let mut folders = own.match_indices('/').map(|(slash, _)| &own[..=slash]);
+        if self.all.len() == 1 {
+            let is_split = |folder: &&str| {
+                Label::of(split_name(folder.trim_end_matches('/')).1).is_some_and(|l| l.is_plain())
+            };
+            return folders.find(is_split);
+        }
+        let is_own = |folder: &&str| {
+            let has_keyword = folder.split('/').any(|part| Label::of(part).is_some());
+            (has_keyword || split.keyword.is_none())
+                && others()
+                    .flat_map(|other| self.names(other))
+                    .all(|name| !name.starts_with(folder))
+        };
+        folders.find(is_own)
+    }
+
+    /// The folder whose subfolders are the classes of `split`.
+    fn class_root(&self, split: &'a Split) -> &'a str {
+        let common = common_folder(self.all.iter().flat_map(|split| self.names(split)));
+        // In `cat/train/1.jpg`, the class comes first.
+        let is_next =
+            |folder: &&str| folder.matches('/').count() <= common.matches('/').count() + 1;
+        let mut root = self.own_folder(split).filter(is_next).unwrap_or(common);
+        let own = common_folder(self.names(split));
+        while let Some(next) = own.get(root.len()..).and_then(first_folder) {
+            let parent = split_name(root.trim_end_matches('/')).1;
+            if !splits::is_generic(next) && next != parent {
+                break;
+            }
+            root = &own[..root.len() + next.len() + 1];
+        }
+        root
+    }
+
+    fn classes(&self, split: &'a Split, format: Format) -> BTreeSet<&'a str> {
+        let root = self.class_root(split).len();
+        let class = |name: &'a str| {
+            let (class, rest) = name[root..].split_once('/')?;
+            // A video is itself a folder of frames.
+            (format != Format::FrameFolder || rest.contains('/')).then_some(class)
+        };
+        self.names(split).filter_map(class).collect()
+    }
+}
+
+/// Reduces `found` to the chosen split. `None` means that its tables are the dataset instead.
+pub fn choose(
+    found: &mut Found,
+    format: Format,
+    declared: Option<&[Split]>,
+    options: &OpenOptions,
+    notes: &mut Vec<String>,
+) -> Result<Option<Format>> {
+    let is_sample = |name: &str| is_sample(name, format, options);
+    let all = find_splits(found, declared, is_sample, options)?;
+    let place = found.root.place();
+    let names = || found.objects.iter().map(|object| object.name.as_str());
+    let tables: Vec<&str> = names().filter(|name| is_table(name.as_ref())).collect();
+    let chosen = splits::choose(&all, options, &place);
+    let described = find_metadata(found, declared, chosen.clone().ok().flatten(), options)?;
+    if all.is_empty() && described.is_empty() && found.is_one_folder && are_splits(&tables, options)
+    {
+        found.objects.retain(|object| is_table(object.name.as_ref()));
+        return Ok(None);
+    }
+    let chosen = chosen?;
+    if !described.is_empty() && format != Format::FrameFolder {
+        let own: Option<HashSet<usize>> = chosen.map(|split| split.files.iter().copied().collect());
+        let is_excluded = |(at, name): &(usize, &str)| {
+            own.as_ref().is_some_and(|own| !own.contains(at)) && is_sample(name)
+        };
+        let excluded = names().enumerate().filter(is_excluded).map(|(_, name)| name.into());
+        found.metadata =
+            Some(Metadata { tables: described, excluded: Arc::new(excluded.collect()) });
+        return Ok(Some(format));
+    }
+    let table = tables.first().filter(|_| found.is_folder).map(|name| name.to_string());
+    let mut all_classes = None;
+    if let Some(split) = chosen {
+        let splits = Splits { found, all: &all };
+        let own = splits.classes(split, format);
+        if format != Format::FrameFolder
+            && own.len() > 1
+            && own.iter().all(|name| Label::of(name).is_some_and(|label| label.is_plain()))
+        {
+            return Err(Error::Source(format!(
+                "{place} has the split {:?} in several folders, {own:?}; open one of them",
+                split.name
+            )));
+        }
+        let union: BTreeSet<&str> =
+            all.iter().flat_map(|split| splits.classes(split, format)).collect();
+        if !own.is_empty() && own != union {
+            all_classes = Some(union.into_iter().map(String::from).collect::<Vec<_>>());
+        }
+        let root = splits.class_root(split).to_owned();
+        keep(found, &split.files);
+        enter(found, &root)?;
+        found.folders = vec![found.root.clone()];
+    }
+    if let Some(table) = table.filter(|_| format != Format::FrameFolder) {
+        let samples = found.objects.iter().filter(|object| is_sample(&object.name));
+        let own: BTreeSet<&str> = samples.filter_map(|file| first_folder(&file.name)).collect();
+        let classes = all_classes.clone().unwrap_or(own.into_iter().map(String::from).collect());
+        refuse_made_up_labels(&place, &table, &classes, options)?;
+    }
+    found.classes = all_classes;
+    let given = options.format.or(options.extensions.as_ref().map(|_| format));
+    detect::choose(found, given, options, notes).map(Some)
+}
+
+/// Whether the `tables` beside undivided samples are the splits.
+pub fn are_splits(tables: &[&str], options: &OpenOptions) -> bool {
+    let detected = splits::detect(tables, false);
+    let is_divided = detected.is_certain && detected.splits.len() > 1;
+    options.format.is_none()
+        && options.classes.is_none()
+        && (is_divided || options.split.is_some() && !detected.splits.is_empty())
+}
+
+/// The metadata files that describe the `chosen` split, or else all samples.
+fn find_metadata(
+    found: &Found,
+    declared: Option<&[Split]>,
+    chosen: Option<&Split>,
+    options: &OpenOptions,
+) -> Result<Vec<String>> {
+    let name = |at: &usize| found.objects[*at].name.as_str();
+    let is_metadata = |at: &usize| options.classes.is_none() && metadata::is_metadata(name(at));
+    let mut tables: Vec<usize> = match declared {
+        Some(declared) => {
+            let split = splits::choose(declared, options, &found.root.place())?;
+            split.iter().flat_map(|split| split.files.iter().copied()).filter(is_metadata).collect()
+        }
+        None => (0..found.objects.len()).filter(is_metadata).collect(),
+    };
+    if let Some(split) = chosen.filter(|_| declared.is_none() && !tables.is_empty()) {
+        let folders: HashSet<&str> = split.files.iter().map(|at| split_name(name(at)).0).collect();
+        let above = folders.iter().flat_map(|folder| {
+            folder.match_indices('/').map(|(slash, _)| &folder[..=slash]).chain([""])
+        });
+        let above: HashSet<&str> = above.collect();
+        tables.retain(|at| above.contains(split_name(name(at)).0));
+    }
+    if let Some(first) = tables.first().filter(|_| options.grows()) {
+        return Err(Error::Argument(format!(
+            "{} has a {}, and such a folder cannot be watched or followed; watch that file, and \
+             read its file_name with ops.ReadFile",
+            found.root.place(),
+            name(first)
+        )));
+    }
+    Ok(tables.iter().map(|at| name(at).into()).collect())
+}
+
+/// Beside a table, folders such as `images/` or `part_1/` only hold the files that it describes.
+pub fn refuse_made_up_labels(
+    place: &str,
+    table: &str,
+    classes: &[String],
+    options: &OpenOptions,
+) -> Result<()> {
+    let is_made_up = classes.len() == 1 || classes.iter().all(|name| splits::is_generic(name));
+    match classes.first().filter(|_| is_made_up && options.classes.is_none()) {
+        Some(folder) => Err(Error::Source(format!(
+            "{place} has the table {table} beside the folder {folder:?}, which is probably no \
+             class. For the table's labels, open {table} and read its files with ops.ReadFile, or \
+             name it metadata.csv, .jsonl or .parquet and give it a file_name column. For the files \
+             alone, open their folder; if the folders are classes, pass classes=[...]"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The subfolder of the chosen split, for formats that only open whole folders. It is empty if
+/// there is nothing to choose, and `None` if the split has no folder of its own.
+pub fn split_folder(
+    mut found: Found,
+    is_sample: impl Fn(&str) -> bool,
+    options: &OpenOptions,
+) -> Result<Option<PathBuf>> {
+    if !is_one_folder(&found, options)? {
+        return Ok(Some(PathBuf::new()));
+    }
+    let declared = declared::card_splits(&mut found, options)?;
+    let all = find_splits(&found, declared.as_deref(), is_sample, options)?;
+    let Some(split) = splits::choose(&all, options, &found.root.place())? else {
+        return Ok(Some(found.subfolder));
+    };
+    let own = Splits { found: &found, all: &all }.own_folder(split);
+    let folder = match all.len() {
+        1 if !options.chooses_split() => Some(""),
+        1 => own.or(Some("")),
+        _ => own,
+    };
+    Ok(folder.map(|folder| found.subfolder.join(folder).components().collect()))
+}

@@ -1,0 +1,56 @@
+//! Table formats whose log says which files are current, and the names by which a log is known.
+
+/// A format that keeps replaced or uncommitted files beside the current ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TableFormat {
+    Delta,
+    Iceberg,
+    Hudi,
+    Paimon,
+    SparkSink,
+}
+
+impl TableFormat {
+    pub const ALL: [Self; 5] =
+        [Self::Delta, Self::Iceberg, Self::Hudi, Self::Paimon, Self::SparkSink];
+
+    /// The table's subfolder that holds the log.
+    pub fn log_folder(self) -> &'static str {
+        match self {
+            Self::Delta => "_delta_log",
+            Self::Iceberg => "metadata",
+            Self::Hudi => ".hoodie",
+            Self::Paimon => "snapshot",
+            Self::SparkSink => "_spark_metadata",
+        }
+    }
+
+    /// Whether a file of this name in that subfolder shows the format.
+    pub fn is_log_file(self, name: &str) -> bool {
+        match self {
+            Self::Iceberg => {
+                name.trim_end_matches(".gz").ends_with(".metadata.json")
+                    || name == "version-hint.text"
+            }
+            Self::Paimon => {
+                name.strip_prefix("snapshot-").is_some_and(|id| id.parse::<u64>().is_ok())
+            }
+            Self::Delta | Self::Hudi | Self::SparkSink => true,
+        }
+    }
+
+    /// The table's folder and its format, if the file at `path` belongs to a log.
+    pub fn of_log_file(path: &str) -> Option<(&str, Self)> {
+        let mut start = 0;
+        for (end, _) in path.match_indices('/') {
+            let is_log = |format: &Self| {
+                format.log_folder() == &path[start..end] && format.is_log_file(&path[end + 1..])
+            };
+            if let Some(format) = Self::ALL.into_iter().find(is_log) {
+                return Some((&path[..start], format));
+            }
+            start = end + 1;
+        }
+        None
+    }
+}
