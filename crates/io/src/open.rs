@@ -198,7 +198,9 @@ fn local_format(
     let is_folder = path.metadata().map_err(|error| open_error(&path, error))?.is_dir();
     let format = options.format.or(match is_folder {
         true if options.patterns.is_some() => Some(Format::Volumes),
-        true if options.extensions.is_some() => Some(Format::ImageFolder),
+        true if let Some(extensions) = &options.extensions => {
+            Some(detect::by_extensions(extensions))
+        }
         true if options.grows() => None,
         true => detect::glance(&path),
         false if volumes::is_one_volume(path.as_os_str()) => Some(Format::Volumes),
@@ -376,6 +378,7 @@ impl Files {
         // A prefix that is of no use is an error now, and not when a path is first read.
         origin.resolver(&Default::default())?;
         let mut opening = Opening::new(options, found.root.clone(), origin);
+        opening.folders = found.folders.clone();
         opening.classes = found.classes.clone();
         opening.metadata = found.metadata.clone();
         Ok(opening)

@@ -220,7 +220,11 @@ impl OpenOptions {
         }
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
         let given = [
-            ("classes", self.classes.is_some() && !format.is_media(), Format::ImageFolder),
+            (
+                "classes",
+                self.classes.is_some() && !format.is_media() && format != Format::FrameFolder,
+                Format::ImageFolder,
+            ),
             (
                 "extensions",
                 self.extensions.is_some() && !format.is_media() && format != Format::FrameFolder,
@@ -245,7 +249,11 @@ impl OpenOptions {
             Some((option, _, owner)) => Err(Error::Argument(format!(
                 "{option}= is an option of the {} format, but this is {}; leave it out",
                 owner.name(),
-                format.name()
+                if self.patterns.is_some() && format != Format::Volumes {
+                    "opened with patterns="
+                } else {
+                    format.name()
+                }
             ))),
             None => Ok(()),
         }

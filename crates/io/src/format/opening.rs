@@ -30,6 +30,8 @@ pub struct Opening<'a> {
     pub options: &'a OpenOptions,
     /// The folder that the objects' names start from.
     pub root: Address,
+    /// For each path that was opened, the folder that it is or lies in.
+    pub folders: Vec<Address>,
     pub origin: Origin,
     /// That folder and its mirrors, if it has any.
     pub replicas: Option<Arc<Replicas>>,
@@ -54,6 +56,7 @@ impl<'a> Opening<'a> {
             options,
             root,
             origin,
+            folders: Vec::new(),
             replicas: None,
             images: None,
             classes: None,

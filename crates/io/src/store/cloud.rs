@@ -205,6 +205,13 @@ impl Cloud {
         Ok(names)
     }
 
+    /// The names of the folders directly in `folder`, also of those that are only a marker.
+    pub async fn subfolders(&self, folder: &str) -> Result<Vec<String>, Trouble> {
+        let listed = self.store.list_with_delimiter(Some(&key(folder)?)).await.map_err(trouble)?;
+        let names = listed.common_prefixes.iter().filter_map(|prefix| prefix.filename());
+        Ok(names.map(String::from).collect())
+    }
+
     /// Adds the objects below `path` that come after those in `found`.
     pub async fn list(
         &self,

@@ -361,6 +361,27 @@ impl Address {
         }
     }
 
+    /// The names of the folders directly in this one that are not hidden, sorted by their bytes. A
+    /// web server gives none.
+    pub fn subfolders(&self, progress: &Progress) -> Result<Vec<std::ffi::OsString>> {
+        match &self.store {
+            Store::Local(_) => {
+                let extensions = Vec::new();
+                let lister = crate::listing::Lister { root: &self.path, extensions, progress };
+                Ok(lister.list_one(Path::new(""))?.1)
+            }
+            Store::Remote(remote) if remote.can_list() => {
+                let mut names = remote.ask(self.key(), "list its folders", async |cloud| {
+                    cloud.subfolders(self.key()).await
+                })?;
+                names.retain(|name| !crate::listing::is_litter(name.as_ref()));
+                names.sort_unstable();
+                Ok(names.into_iter().map(Into::into).collect())
+            }
+            Store::Remote(_) => Ok(Vec::new()),
+        }
+    }
+
     /// The whole file, whatever its version. That it is missing is the sample's fault.
     pub fn read_whole(&self) -> Result<Bytes, Fault> {
         match &self.store {
