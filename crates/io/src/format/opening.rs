@@ -37,7 +37,7 @@ pub struct Opening<'a> {
     pub replicas: Option<Arc<Replicas>>,
     /// The folder of a COCO file's images, if it was given.
     pub images: Option<Address>,
-    /// The classes of all splits, if this one lacks any.
+    /// The classes of all splits, if one has been chosen.
     pub classes: Option<Vec<String>>,
     pub metadata: Option<Metadata>,
     pub pruning: Pruning,

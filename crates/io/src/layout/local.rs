@@ -9,7 +9,7 @@ use feedline_core::{Error, Result, Source};
 
 use super::{declared, media, metadata, needs_folder, splits};
 use crate::format::volumes::is_volume;
-use crate::listing::{is_litter, readable};
+use crate::listing::{is_litter, is_table, readable};
 use crate::store::{Stores, find};
 use crate::{Format, OpenOptions, detect};
 
@@ -85,7 +85,9 @@ fn route_images(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<R
     };
     let folder = &folders[chosen.files[0]];
     let own = classes_of(chosen).unwrap_or_default();
-    if has_metadata(&root.join(folder), options) {
+    let entries = || fs::read_dir(root).into_iter().flatten().flatten();
+    let has_table = || entries().any(|entry| is_table(entry.file_name().as_ref()));
+    if classes.len() == 1 || has_metadata(&root.join(folder), options) || has_table() {
         return Ok(Route::Listed);
     }
     let union: BTreeSet<String> = classes.into_iter().flatten().collect();

@@ -8,7 +8,7 @@ use feedline_core::{Error, Result};
 
 use super::splits::{self, Label, Split};
 use super::{common_folder, declared, enter, is_one_folder, keep, metadata, split_name};
-use crate::listing::is_table;
+use crate::listing::{is_table, readable};
 use crate::store::{Found, Metadata, Object};
 use crate::{Format, OpenOptions, detect};
 
@@ -20,6 +20,9 @@ pub fn format<'a>(
     if let Some(given) = options.format {
         return (given.is_media() || given == Format::FrameFolder).then_some(given);
     }
+    if let Some(extensions) = &options.extensions {
+        return Some(detect::by_extensions(extensions));
+    }
     let formats: Vec<Format> = files
         .filter(|file| !metadata::is_metadata(&file.name))
         .filter_map(|file| detect::by_name(&file.name))
@@ -30,7 +33,7 @@ pub fn format<'a>(
     let has_shards = shards.into_iter().any(|format| count(format) >= images.max(1));
     let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder];
     let commonest = media.into_iter().max_by_key(|&format| count(format));
-    commonest.filter(|&format| options.extensions.is_some() || count(format) > 0 && !has_shards)
+    commonest.filter(|&format| count(format) > 0 && !has_shards)
 }
 
 fn is_sample(name: &str, format: Format, options: &OpenOptions) -> bool {
@@ -124,7 +127,8 @@ impl<'a> Splits<'a> {
         let mut folders = own.match_indices('/').map(|(slash, _)| &own[..=slash]);
         if self.all.len() == 1 {
             let is_split = |folder: &&str| {
-                Label::of(split_name(folder.trim_end_matches('/')).1).is_some_and(|l| l.is_plain())
+                let name = split_name(folder.trim_end_matches('/')).1;
+                Label::of(name).is_some_and(|label| label.is_plain())
             };
             return folders.find(is_split);
         }
@@ -165,6 +169,40 @@ impl<'a> Splits<'a> {
         };
         self.names(split).filter_map(class).collect()
     }
+
+    /// The classes of all splits, if the `chosen` one has any.
+    fn all_classes(
+        &self,
+        chosen: &'a Split,
+        format: Format,
+        is_declared: bool,
+        options: &OpenOptions,
+    ) -> Result<Option<Vec<String>>> {
+        let own = self.classes(chosen, format);
+        if own.is_empty() {
+            return Ok(None);
+        }
+        let is_split = |name: &&str| Label::of(name).is_some_and(|label| label.is_plain());
+        if own.len() > 1 && own.iter().all(is_split) {
+            return Err(Error::Source(format!(
+                "{} has the split {:?} in several folders, {own:?}; open one of them",
+                self.found.root.place(),
+                chosen.name
+            )));
+        }
+        let mut union = BTreeSet::new();
+        for split in self.all {
+            let classes = self.classes(split, format);
+            // A folder without samples keeps its number, unless a card has left it out.
+            if !classes.is_empty() && !is_declared {
+                let folder = self.found.root.join(self.class_root(split));
+                let subfolders = folder.subfolders(&options.progress)?;
+                union.extend(subfolders.iter().map(|name| readable(name.as_ref())));
+            }
+            union.extend(classes.into_iter().map(String::from));
+        }
+        Ok(Some(union.into_iter().collect()))
+    }
 }
 
 /// Reduces `found` to the chosen split. `None` means that its tables are the dataset instead.
@@ -199,38 +237,27 @@ pub fn choose(
         return Ok(Some(format));
     }
     let table = tables.first().filter(|_| found.is_folder).map(|name| name.to_string());
-    let mut all_classes = None;
     if let Some(split) = chosen {
         let splits = Splits { found, all: &all };
-        let own = splits.classes(split, format);
-        if format != Format::FrameFolder
-            && own.len() > 1
-            && own.iter().all(|name| Label::of(name).is_some_and(|label| label.is_plain()))
-        {
-            return Err(Error::Source(format!(
-                "{place} has the split {:?} in several folders, {own:?}; open one of them",
-                split.name
-            )));
-        }
-        let union: BTreeSet<&str> =
-            all.iter().flat_map(|split| splits.classes(split, format)).collect();
-        if !own.is_empty() && own != union {
-            all_classes = Some(union.into_iter().map(String::from).collect::<Vec<_>>());
-        }
         let root = splits.class_root(split).to_owned();
+        found.classes = splits.all_classes(split, format, declared.is_some(), options)?;
         keep(found, &split.files);
         enter(found, &root)?;
         found.folders = vec![found.root.clone()];
     }
-    if let Some(table) = table.filter(|_| format != Format::FrameFolder) {
-        let samples = found.objects.iter().filter(|object| is_sample(&object.name));
-        let own: BTreeSet<&str> = samples.filter_map(|file| first_folder(&file.name)).collect();
-        let classes = all_classes.clone().unwrap_or(own.into_iter().map(String::from).collect());
-        refuse_made_up_labels(&place, &table, &classes, options)?;
+    let format = detect::choose(found, options.format, options, notes)?;
+    if let Some(table) = table.filter(|_| format.is_media()) {
+        let own: BTreeSet<&str> =
+            found.objects.iter().filter_map(|file| first_folder(&file.name)).collect();
+        let own = || own.into_iter().map(String::from).collect();
+        refuse_made_up_labels(&place, &table, &found.classes.clone().unwrap_or_else(own), options)?;
+        if chosen.is_some() {
+            notes.push(format!(
+                "{table} is not read; for the labels in it, open it and use ops.ReadFile"
+            ));
+        }
     }
-    found.classes = all_classes;
-    let given = options.format.or(options.extensions.as_ref().map(|_| format));
-    detect::choose(found, given, options, notes).map(Some)
+    Ok(Some(format))
 }
 
 /// Whether the `tables` beside undivided samples are the splits.

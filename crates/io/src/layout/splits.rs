@@ -103,8 +103,8 @@ pub fn detect(names: &[&str], is_media: bool) -> Detected {
     if by_files.is_certain {
         return by_files;
     }
-    let labels = common.rsplit('/').filter_map(Label::of);
-    if let Some(label) = labels.into_iter().find(|label| !is_media || label.is_plain()) {
+    let mut labels = common.rsplit('/').filter_map(Label::of);
+    if let Some(label) = labels.find(|label| !is_media || label.is_plain()) {
         let groups = BTreeMap::from([(label.keyword, (0..names.len()).collect())]);
         return Detected { splits: named(groups), is_certain: true };
     }

@@ -43,11 +43,7 @@ pub fn refuse_tables(found: &Found, options: &OpenOptions) -> Result<()> {
         }
     }
     let probes: Vec<_> = candidates(found, &files).into_values().collect();
-    let has_log = |(folder, format): &(Address, TableFormat)| {
-        // Credentials may cover only a prefix. What cannot be listed shows no log.
-        let names = folder.join(format.log_folder()).names_starting_with("").unwrap_or_default();
-        names.iter().any(|name| format.is_log_file(name))
-    };
+    let has_log = |(folder, format): &(Address, TableFormat)| folder.has_log(*format);
     let is_table = match found.root.local() {
         Some(_) => probes.iter().map(has_log).collect(),
         None => parallel::map(&probes, has_log),
@@ -94,7 +90,7 @@ fn candidates(
             has_bucket |= name.starts_with("bucket-");
             let is_possible = |format: &TableFormat| match format {
                 TableFormat::Delta | TableFormat::Hudi => has_columnar,
-                TableFormat::Iceberg => has_columnar && name == "data",
+                TableFormat::Iceberg => has_columnar && ["data", "metadata"].contains(&name),
                 TableFormat::Paimon => has_columnar && has_bucket,
                 TableFormat::SparkSink => has_only_partitions,
             };

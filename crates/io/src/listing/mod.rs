@@ -64,9 +64,14 @@ pub struct Listing {
     pub tables: Vec<PathBuf>,
 }
 
-/// Whether a file's name is that of a table which could describe the files beside it.
-pub fn is_table(name: &Path) -> bool {
-    let extension = name.extension().unwrap_or_default();
+/// Whether the file at `path` from a dataset's root is a table that could describe other files.
+pub fn is_table(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    if extension == "json" {
+        // Elsewhere, or with such a name, a JSON file is more often a note.
+        let name = path.to_string_lossy();
+        return !["/", "info", "config"].iter().any(|part| name.contains(part));
+    }
     ["csv", "tsv", "jsonl", "parquet"].iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 

@@ -205,6 +205,21 @@ impl Cloud {
         Ok(names)
     }
 
+    /// Whether `is_wanted` holds for the name of any object below `folder`.
+    pub async fn has_file(
+        &self,
+        folder: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<bool, Trouble> {
+        let mut objects = self.store.list(Some(&key(folder)?));
+        while let Some(object) = objects.try_next().await.map_err(trouble)? {
+            if object.location.filename().is_some_and(&is_wanted) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The names of the folders directly in `folder`, also of those that are only a marker.
     pub async fn subfolders(&self, folder: &str) -> Result<Vec<String>, Trouble> {
         let listed = self.store.list_with_delimiter(Some(&key(folder)?)).await.map_err(trouble)?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use feedline_core::{Error, Progress, Result, login_end, redact_url};
 use glob::{MatchOptions, Pattern};
 
-use super::{Address, Object, Stores, TableFormat, is_url};
+use super::{Address, LoggedTable, Object, Stores, is_url};
 use crate::listing::readable;
 use crate::parallel;
 
@@ -28,11 +28,11 @@ pub struct Found {
     pub is_listed: bool,
     /// Whether they are the contents of a single folder.
     pub is_one_folder: bool,
-    /// The places of the tables with a log that a bucket's listing has shown.
-    pub tables: Vec<(String, TableFormat)>,
+    /// The tables with a log that a bucket's listing has shown.
+    pub tables: Vec<LoggedTable>,
     /// Where `root` lies in the folder that was opened, once a split has been chosen.
     pub subfolder: PathBuf,
-    /// The classes of all splits, if the chosen one lacks any.
+    /// The classes of all splits, if one has been chosen.
     pub classes: Option<Vec<String>>,
     /// It is there if tables among the files say which of the others are samples.
     pub metadata: Option<Metadata>,
@@ -52,7 +52,7 @@ struct Listed {
     objects: Vec<Object>,
     /// The path itself, if it is a folder.
     folder: Option<Address>,
-    tables: Vec<(String, TableFormat)>,
+    tables: Vec<LoggedTable>,
 }
 
 fn is_web(path: &Path) -> bool {

@@ -49,7 +49,7 @@ pub use self::reader::Reader;
 pub use self::relative::table_folder;
 use self::remote::Remote;
 pub use self::secrets::root_cause;
-pub use self::table_formats::TableFormat;
+pub use self::table_formats::{LoggedTable, TableFormat};
 pub use self::write::{Upload, write_error};
 use crate::listing::{is_litter, readable};
 use crate::lock;
@@ -323,7 +323,7 @@ impl Address {
         &self,
         depth: usize,
         progress: &Progress,
-    ) -> Result<(Vec<Object>, Vec<(String, TableFormat)>)> {
+    ) -> Result<(Vec<Object>, Vec<LoggedTable>)> {
         let mut tables = Vec::new();
         let found = match &self.store {
             Store::Local(_) => local::list(&self.path, depth, progress)?,
@@ -358,6 +358,26 @@ impl Address {
                 })
             }
             Store::Remote(_) => Ok(Vec::new()),
+        }
+    }
+
+    /// Whether this folder has the log of a table. One that cannot be listed has none, since
+    /// credentials may cover only a prefix.
+    pub fn has_log(&self, format: TableFormat) -> bool {
+        let log = self.join(format.log_folder());
+        let is_log_file = |name: &str| format.is_log_file(name);
+        match &self.store {
+            Store::Local(_) => log.path.read_dir().is_ok_and(|entries| {
+                let names =
+                    entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+                // For most formats the folder's name says enough, even if it is empty.
+                std::iter::once(String::new()).chain(names).any(|name| is_log_file(&name))
+            }),
+            Store::Remote(remote) => {
+                let request =
+                    async |cloud: &cloud::Cloud| cloud.has_file(log.key(), is_log_file).await;
+                remote.ask(log.key(), "list its files", request).unwrap_or(false)
+            }
         }
     }
 

@@ -10,6 +10,9 @@ pub enum TableFormat {
     SparkSink,
 }
 
+/// A table's place and its format.
+pub type LoggedTable = (String, TableFormat);
+
 impl TableFormat {
     pub const ALL: [Self; 5] =
         [Self::Delta, Self::Iceberg, Self::Hudi, Self::Paimon, Self::SparkSink];
@@ -29,7 +32,8 @@ impl TableFormat {
     pub fn is_log_file(self, name: &str) -> bool {
         match self {
             Self::Iceberg => {
-                name.trim_end_matches(".gz").ends_with(".metadata.json")
+                let has_version = name.trim_start_matches('v').starts_with(char::is_numeric);
+                has_version && name.trim_end_matches(".gz").ends_with(".metadata.json")
                     || name == "version-hint.text"
             }
             Self::Paimon => {
