@@ -1,11 +1,13 @@
 import importlib.util
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import feedline as fl
 import servers
 from ray_support import local_ray
 from support import photograph
@@ -115,6 +117,26 @@ def web(tmp_path):
     """Serves the test's folder."""
     with servers.Server(tmp_path) as server:
         yield server
+
+
+@pytest.fixture(params=["local", "bucket"])
+def publish(request):
+    """Gives a function that opens paths within a folder, on the disk or from a copy in S3."""
+
+    def publish(folder):
+        root, storage = str(folder), None
+        if request.param == "bucket":
+            bucket = request.getfixturevalue("s3")
+            root, storage = bucket.upload(folder, uuid.uuid4().hex), bucket.options()
+
+        def open_paths(inner="", **options):
+            paths = inner if isinstance(inner, list) else [inner]
+            paths = [f"{root}/{path}" if path else root for path in paths]
+            return fl.open(paths, storage_options=storage, **options)
+
+        return open_paths
+
+    return publish
 
 
 @pytest.fixture(autouse=True)

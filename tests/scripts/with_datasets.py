@@ -27,15 +27,9 @@ datasets.DatasetDict({"train": theirs}).save_to_disk(folder / "saved", num_shard
 datasets.load_from_disk(folder / "saved/train").map(lambda row: {"label": 0})
 assert list(folder.glob("saved/train/cache-*.arrow"))
 
-for path in ("train.parquet", "saved/train"):
+for path in ("train.parquet", "saved/train", "saved"):
     data = fl.open(folder / path)
     assert (data.classes, data.schema["image"].kind) == (["cat", "dog"], "encoded_image")
     for ours, row in zip(data.map(ops.DecodeImage()), theirs, strict=True):
         assert (ours["image"] == np.asarray(row["image"])).all()
         assert (ours["label"], ours["ids"].tolist()) == (row["label"], row["ids"])
-try:
-    fl.open(folder / "saved")
-    sys.exit("a folder of splits was opened")
-except fl.SourceError as error:
-    message = str(error)
-assert 'holds the splits ["train"]' in message
