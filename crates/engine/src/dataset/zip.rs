@@ -3,6 +3,8 @@
 //! One source reads the rows of all parts. It also runs their steps, if those are native and draw
 //! nothing. Otherwise it hands the rows, as they were read, to a step that does.
 
+mod names;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -30,6 +32,7 @@ impl Dataset {
     /// Sample i has the fields of sample i of each dataset. Each keeps its own steps and draws.
     ///
     /// They must be equally long, and their fields' names must differ. The keys are the first's.
+    /// It fails if the names of their files show that it would pair the wrong ones.
     pub fn zip(parts: &[Dataset]) -> Result<Self> {
         Self::refuse_followed(parts, "zip")?;
         parts.iter().try_for_each(|part| part.finishing.refuse("zip"))?;
@@ -45,24 +48,36 @@ impl Dataset {
     }
 }
 
-fn repeated(name: &str) -> String {
-    format!("two of the zipped datasets have a field {name:?}; rename one")
+fn repeated(fields: &[&str]) -> String {
+    let renames: Vec<_> = fields.iter().map(|name| format!("{name:?}: \"{name}_2\"")).collect();
+    format!(
+        "two of the zipped datasets have a field {:?}; rename one, as in ds.rename({{{}}})",
+        fields[0],
+        renames.join(", ")
+    )
 }
 
 impl Zipped {
     fn new(parts: &[Dataset]) -> Result<Self> {
         let lens: Vec<u64> = parts.iter().map(Dataset::len).collect();
         if lens.is_empty() || lens.iter().any(|&len| len != lens[0]) {
-            return Err(Error::Argument(format!(
+            let mut problem = format!(
                 "zip needs one or more datasets of one length, but their lengths are {lens:?}"
-            )));
-        }
-        let mut schema = Schema::default();
-        for field in parts.iter().flat_map(|part| &part.schema().fields) {
-            if schema.position(&field.name).is_some() {
-                return Err(Error::Argument(repeated(&field.name)));
+            );
+            if names::are_files(parts) {
+                problem = format!("{problem}. {}", names::PAIR_BY_NAME);
             }
-            schema.fields.push(field.clone());
+            return Err(Error::Argument(problem));
+        }
+        names::refuse_mismatch(parts)?;
+        let mut schema = Schema::default();
+        for part in parts {
+            let own = part.schema().fields.iter().map(|field| &*field.name);
+            let taken: Vec<&str> = own.filter(|name| schema.position(name).is_some()).collect();
+            if !taken.is_empty() {
+                return Err(Error::Argument(repeated(&taken)));
+            }
+            schema.fields.extend_from_slice(&part.schema().fields);
         }
         let defers = parts.iter().any(|part| !part.pipeline.is_fixed());
         if defers {
@@ -292,7 +307,7 @@ impl Callable for Finish {
             part.pipeline.transform((branch, key), &mut cx, &mut row, None)?;
             for (name, value) in row.take_sample() {
                 if joined.get(&name).is_some() {
-                    return Err(Fault::fatal(repeated(&name)));
+                    return Err(Fault::fatal(repeated(&[&name])));
                 }
                 joined.set(name, value);
             }
