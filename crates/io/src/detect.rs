@@ -9,8 +9,10 @@ use serde_json::Value as Json;
 
 use crate::format::arrow::ipc::{FILE_MARK, MESSAGE_MARK};
 use crate::format::packing::{Compression, Expansion, Packing, take, unpacked_name};
+use crate::format::paired::layout::Layout;
 use crate::format::records::is_tfrecord;
-use crate::format::{coco, image_folder, media_files, volumes};
+use crate::format::unsupported::{self, Container};
+use crate::format::{classes, coco, extensions, volumes};
 use crate::packed::{self, OWN};
 use crate::store::{Found, Object};
 use crate::{Format, OpenOptions};
@@ -20,6 +22,8 @@ const MOST_FOLDERS: usize = 32;
 const MOST_ENTRIES: usize = 64;
 /// Images often have a few array files beside them, so volumes must far outnumber them.
 const VOLUMES_PER_IMAGE: i32 = 4;
+/// Likewise, a table or some images often have an archive or a checkpoint beside them.
+const UNSUPPORTED_PER_FILE: usize = 4;
 /// Formats that are nothing but datasets. The others also serve as notes beside one.
 const SHARD_FORMATS: [Format; 4] =
     [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
@@ -42,15 +46,28 @@ pub fn by_name(name: &str) -> Option<Format> {
         "arrow" | "arrows" | "feather" | "ipc" => Format::Arrow,
         "npy" | "npz" => Format::Npy,
         "json" if coco::is_coco(&name) => Format::Coco,
-        "wav" | "wave" | "flac" | "mp3" | "ogg" | "oga" => Format::AudioFolder,
-        "mp4" | "m4v" | "mov" | "mkv" | "webm" | "avi" | "mpg" | "mpeg" => Format::VideoFolder,
         "jsonl" | "ndjson" | "json" => Format::Jsonl,
         "csv" | "tsv" | "tab" => Format::Csv,
         "txt" | "text" => Format::Text,
         "nii" => Format::Volumes,
-        _ if image_folder::is_image(Path::new(&name)) => Format::ImageFolder,
+        _ if let Some(format) = extensions::media_format(extensions::of(&name)) => format,
         _ => return stem.map(|_| Format::TfRecord),
     })
+}
+
+/// The kind of folder whose samples have the extensions `given`.
+pub fn by_extensions(given: &[String]) -> Format {
+    let mut formats = given.iter().map(|own| extensions::media_format(own.trim_start_matches('.')));
+    formats.find_map(|format| format).unwrap_or(Format::ImageFolder)
+}
+
+fn has_extension(name: &str, given: &[String]) -> bool {
+    let own = extensions::of(name);
+    given.iter().any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
+}
+
+fn is_undecodable(name: &str) -> bool {
+    extensions::undecodable_format(extensions::of(name)).is_some()
 }
 
 /// The format that a file's first bytes say.
@@ -75,6 +92,11 @@ fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
         _ if head.starts_with(b"\x93NUMPY") => Format::Npy,
         _ if head.get(257..262) == Some(b"ustar") => Format::WebDataset,
         _ if head.starts_with(b"{\"") => Format::Jsonl,
+        _ if let [b'[', rest @ ..] = head.trim_ascii_start()
+            && rest.trim_ascii_start().starts_with(b"{") =>
+        {
+            Format::Jsonl
+        }
         [0, 0, 8..=14, 1..=8, ..] => Format::Idx,
         _ => return Ok(None),
     }))
@@ -87,6 +109,7 @@ pub fn glance(root: &Path) -> Option<Format> {
     let (mut folders, mut volumes, mut images, mut shards, mut others) =
         (vec![root.to_owned()], 0, 0, 0, 0);
     let mut recordings = 0;
+    let mut unsupported = 0;
     for _ in 0..MOST_FOLDERS {
         let Some(folder) = folders.pop() else { break };
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES) {
@@ -94,12 +117,14 @@ pub fn glance(root: &Path) -> Option<Format> {
             match by_name(&name.to_string_lossy()) {
                 _ if name.as_encoded_bytes().starts_with(b".") => {}
                 _ if volumes::is_volume(&name) => volumes += 1,
+                Some(Format::ImageFolder) if is_undecodable(&name.to_string_lossy()) => others += 1,
                 Some(Format::ImageFolder) => images += 1,
                 _ if path.is_dir() => folders.push(path),
                 Some(format) if SHARD_FORMATS.contains(&format) => shards += 1,
                 Some(format) if format.is_media() => recordings += 1,
                 Some(_) => others += 1,
                 None if name.as_encoded_bytes().ends_with(b".bin") => others += 1,
+                None if Container::of(&name.to_string_lossy()).is_some() => unsupported += 1,
                 None => {}
             }
         }
@@ -109,25 +134,94 @@ pub fn glance(root: &Path) -> Option<Format> {
             None
         }
         () if recordings > images + volumes => None,
+        () if unsupported > UNSUPPORTED_PER_FILE * (images + volumes) as usize => None,
         () if volumes > VOLUMES_PER_IMAGE * images => Some(Format::Volumes),
         () => Some(Format::ImageFolder),
     }
 }
 
+pub fn is_readme(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let stem = [".txt", ".md", ".rst"].iter().find_map(|ending| name.strip_suffix(ending));
+    ["readme", "license", "licence"].contains(&stem.unwrap_or(&name))
+}
+
+/// Whether a file's name says that it is still being written.
+pub fn is_unfinished(name: &str) -> bool {
+    let extension = extensions::of(name);
+    UNFINISHED.iter().any(|ending| ending[1..].eq_ignore_ascii_case(extension))
+}
+
 /// Whether a file in a folder is a tool's own, or is still being written.
 fn is_aside(object: &Object) -> bool {
     let name = object.name.to_ascii_lowercase();
-    let last = name.rsplit('/').next().unwrap_or_default();
-    let stem =
-        [".txt", ".md", ".rst"].iter().find_map(|ending| last.strip_suffix(ending)).unwrap_or(last);
-    let is_note = ["readme", "license", "licence"].contains(&stem);
     let is_spark = name.split('/').any(|part| {
         ["_success", "_temporary", "_metadata", "_common_metadata", "_delta_log"].contains(&part)
     });
-    is_note || is_spark || UNFINISHED.iter().any(|ending| name.ends_with(ending))
+    is_readme(name.rsplit('/').next().unwrap_or_default()) || is_spark || is_unfinished(&name)
+}
+
+/// Fails if the data is of an unsupported format, and any other files are only notes beside it.
+fn refuse_unsupported(found: &Found) -> Result<()> {
+    let mut first = None;
+    let mut unsupported = 0;
+    let mut unsupported_bytes = 0;
+    let mut supported = 0;
+    let mut text_bytes = 0;
+    for object in &found.objects {
+        let name = &object.name;
+        match by_name(name) {
+            Some(format) if SHARD_FORMATS.contains(&format) => return Ok(()),
+            Some(Format::Text) => text_bytes += object.size,
+            Some(Format::Jsonl) if name.ends_with(".json") && !name.ends_with("zarr.json") => {}
+            Some(_) if !name.ends_with("zarr.json") => supported += 1,
+            None if name.ends_with(".bin") => supported += 1,
+            _ => {
+                let Some(container) = Container::of(name) else { continue };
+                first.get_or_insert((container, object));
+                unsupported += 1;
+                unsupported_bytes += object.size;
+            }
+        }
+    }
+    match first {
+        Some((container, object))
+            if unsupported > UNSUPPORTED_PER_FILE * supported
+                && (container.is_folder || unsupported_bytes >= text_bytes) =>
+        {
+            let has_others = !container.is_folder && unsupported < found.objects.len();
+            let advice =
+                if has_others { ". To read another file there, open that file" } else { "" };
+            Err(Error::Source(format!("{}{advice}", container.error(&object.place()))))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Fails if the media among `objects` are inputs and their masks or labels.
+pub fn refuse_pairs(
+    place: &str,
+    objects: &[Object],
+    format: Format,
+    options: &OpenOptions,
+) -> Result<()> {
+    let is_left_out = |name: &&str| {
+        let is_media = extensions::media_format(extensions::of(name)).is_some();
+        is_media && options.extensions.as_ref().is_some_and(|given| !has_extension(name, given))
+    };
+    let names = objects.iter().map(|object| object.name.as_str());
+    let names: Vec<&str> = names.filter(|name| !is_left_out(name)).collect();
+    Layout { place, format, names: &names }.refuse_pairs()
 }
 
 fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
+    if let Some(given) = &options.extensions
+        && let Some(sample) = found.objects.iter().find(|own| has_extension(&own.name, given))
+        && by_name(&sample.name).is_none_or(Format::is_media)
+    {
+        return Ok(by_extensions(given));
+    }
+    refuse_unsupported(found)?;
     let count = |format| {
         found.objects.iter().filter(|object| by_name(&object.name) == Some(format)).count()
     };
@@ -153,6 +247,13 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
     let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder]
         .into_iter()
         .max_by_key(|&format| count(format));
+    // A logo.svg beside a table does not make a folder of images.
+    let media = media.filter(|&format| {
+        let named = found.objects.iter().filter_map(|own| Some((by_name(&own.name)?, &own.name)));
+        named.clone().any(|(own, name)| own == format && !is_undecodable(name))
+            || named.filter(|(own, _)| ![format, Format::Text].contains(own)).count()
+                < count(format)
+    });
     let named = shards
         .first()
         .copied()
@@ -172,32 +273,27 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
         named.is_some_and(|format| format != Format::TfRecord || first.name.contains(".tfrec"));
     let format = if is_sure { named } else { by_bytes(first, options)?.or(named) };
     format.or(first.name.ends_with(".bin").then_some(Format::Tokens)).ok_or_else(|| {
-        Error::Source(format!(
-            "{}: its format cannot be told from its name or its first bytes; pass format=, or for \
-             images, open their folder",
-            first.place()
-        ))
+        unsupported::identify(&found.root, &found.objects).unwrap_or_else(|| {
+            Error::Source(format!(
+                "{}: its format cannot be told from its name or its first bytes; pass format=, or \
+                 for images, open their folder",
+                first.place()
+            ))
+        })
     })
 }
 
 /// The shards that `save_to_disk` lists. Its folder may also hold caches of other rows.
-fn saved_shards(found: &Found) -> Result<Option<Vec<String>>> {
+fn saved_shards(found: &Found) -> Option<Vec<String>> {
     let read = |name: &str| {
         let object =
             found.objects.iter().find(|object| object.name == name && object.size < 64 << 20)?;
         serde_json::from_slice::<Json>(&object.read(0..object.size).ok()?).ok()
     };
-    if let Some(splits) = read("dataset_dict.json") {
-        return Err(Error::Source(format!(
-            "{} holds the splits {}; open one of those folders",
-            found.root.place(),
-            splits["splits"]
-        )));
-    }
     let files = read("state.json").and_then(|state| state["_data_files"].as_array().cloned());
-    Ok(files.map(|files| {
+    files.map(|files| {
         files.iter().filter_map(|file| file["filename"].as_str().map(String::from)).collect()
-    }))
+    })
 }
 
 /// Without its manifest, a packed dataset's folder would give old or unfinished shards too.
@@ -225,7 +321,7 @@ pub fn choose(
     if found.is_folder || options.grows() {
         found.objects.retain(|object| !is_aside(object));
     }
-    if let Some(names) = if found.is_folder { saved_shards(found)? } else { None } {
+    if let Some(names) = if found.is_folder { saved_shards(found) } else { None } {
         if let Some(missing) =
             names.iter().find(|name| found.objects.iter().all(|object| object.name != **name))
         {
@@ -241,12 +337,7 @@ pub fn choose(
         [".jsonl", ".ndjson"].iter().any(|end| unpacked_name(&object.name).ends_with(end))
     });
     let is_data = |object: &Object| match &options.extensions {
-        Some(given) => {
-            let own = Path::new(&object.name).extension().unwrap_or_default();
-            given
-                .iter()
-                .any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
-        }
+        Some(given) => has_extension(&object.name, given),
         None if format == Format::Tokens => object.name.ends_with(".bin"),
         None if format == Format::Coco => object.name.ends_with(".json"),
         None if format == Format::FrameFolder => by_name(&object.name) == Some(Format::ImageFolder),
@@ -257,7 +348,11 @@ pub fn choose(
     };
     let is_mixed = found.objects.iter().any(is_data)
         && (found.is_folder || found.is_listed && (given.is_none() || format == Format::Tokens));
-    if is_mixed || format.is_media() || format == Format::FrameFolder {
+    let has_classes = format.is_media() || format == Format::FrameFolder;
+    if has_classes && found.is_listed && options.classes.is_none() {
+        refuse_pairs(&found.root.place(), &found.objects, format, options)?;
+    }
+    if is_mixed || has_classes {
         // Notes in JSON or Markdown lie beside most datasets, and are not worth a word.
         let is_note = |name: &str| {
             [".json", ".md", ".yaml", ".yml", ".idx", ".index", ".crc"]
@@ -278,16 +373,12 @@ pub fn choose(
             )
         }));
     }
-    if format.is_media() {
-        media_files::sort(&mut found.objects, format, options.classes.as_deref(), notes);
+    if has_classes {
+        classes::select(found, format, options, notes)?;
     }
-    let has = |splits: &[&str]| {
-        found.objects.iter().any(|object| {
-            object.name.split(['/', '-', '_', '.']).any(|word| splits.contains(&word))
-        })
-    };
-    if found.is_folder && has(&["train"]) && has(&["val", "valid", "validation", "test"]) {
-        notes.push("its files look like several splits, which are all read; a glob such as train* takes one".into());
+    if has_classes && options.extensions.is_none() {
+        let names = found.objects.iter().map(|object| &object.name);
+        unsupported::refuse_undecodable(&found.root.place(), names)?;
     }
     Ok(format)
 }

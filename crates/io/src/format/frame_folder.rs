@@ -7,10 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Array, ArrayView, Block, DType, Fault, Field, Fingerprint, Kind, Provenance, Result,
-    Schema, Value,
+    Access, Array, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
+    Value,
 };
 
+use super::classes::ClassFolders;
 use super::opening::{Opened, Opening};
 use crate::sharded::{Cursor, Loaded, Shard, Texts};
 use crate::store::{Address, Object};
@@ -62,8 +63,8 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         labels: None,
         fields,
     };
-    let (mut classes, mut labels) = (Vec::<String>::new(), Vec::new());
-    for frames in objects.chunk_by(|a, b| split(a).0 == split(b).0) {
+    let each_video = || objects.chunk_by(|a, b| split(a).0 == split(b).0);
+    for frames in each_video() {
         let (folder, bytes) =
             (split(frames[0]).0, frames.iter().map(|frame| frame.size).sum::<u64>());
         videos.folders.push(folder.as_bytes());
@@ -75,18 +76,14 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
             sizes: bytes,
             selection: 0,
         });
-        if let Some((class, _)) = folder.split_once('/') {
-            classes.extend(classes.last().is_none_or(|last| last != class).then(|| class.into()));
-            labels.push(classes.len() as i64 - 1);
-        }
     }
     let mut schema = Schema::new(vec![Field::new("video", Kind::Frames)]);
-    if labels.len() == videos.folders.len() {
-        schema.fields.push_mut(Field::array("label", DType::I64, &[])).classes =
-            Some(classes.into());
+    let each_frame = objects.iter().map(|frame| split(frame).0);
+    let classes = ClassFolders::new(&opening.root, &opening.folders, each_frame, opening.options)?;
+    let folders = each_video().map(|frames| split(frames[0]).0);
+    if let Some((field, labels)) = classes.labels(folders, opening.options)? {
+        schema.fields.push(field);
         videos.labels = Some(Array::from_vec(labels, &[videos.folders.len()])?);
-    } else if !labels.is_empty() {
-        opening.notes.push("only some videos lie in a class folder, so there are no labels".into());
     }
     videos.fields = super::projected::choose(&mut schema, opening.columns())?;
     Ok((schema, vec![Box::new(videos)]))

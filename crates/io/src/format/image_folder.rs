@@ -1,6 +1,5 @@
 //! A folder of images, with a subfolder for each class, numbered as torchvision numbers them.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -11,13 +10,13 @@ use feedline_core::{
     Schema, Source, Spares, Summary, Value,
 };
 
+use super::extensions::{self, IMAGES, UNDECODABLE_IMAGES, undecodable_format};
+use super::paired::layout;
+use super::{classes, unsupported};
 use crate::file::{hint, read_record};
 use crate::listing::{FileIndex, Lister, Listing, Skipped, note, readable};
-use crate::store::file_provenance;
-use crate::{Format, OpenOptions};
-
-const EXTENSIONS: [&str; 13] =
-    ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"];
+use crate::store::{Address, Object, Stores, file_provenance};
+use crate::{Format, OpenOptions, detect};
 
 /// The listed files. A row's key is its path from the root.
 pub struct ImageFolder {
@@ -27,18 +26,22 @@ pub struct ImageFolder {
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
+    /// The tables among the other files, which may hold labels.
+    pub tables: Vec<PathBuf>,
 }
 
 pub fn is_image(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|own| EXTENSIONS.iter().any(|known| own.eq_ignore_ascii_case(known)))
+    path.extension().is_some_and(|own| IMAGES.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
 /// Lists the folder at `root`. No image is read.
 pub fn open(root: PathBuf, options: &OpenOptions) -> Result<ImageFolder> {
     let extensions = match &options.extensions {
         Some(given) => given.iter().map(|extension| extension.trim_start_matches('.')).collect(),
-        None => EXTENSIONS.to_vec(),
+        None => {
+            let undecodable = UNDECODABLE_IMAGES.iter().flat_map(|format| format.extensions);
+            IMAGES.iter().chain(undecodable).copied().collect()
+        }
     };
     let lister = Lister { root: &root, extensions, progress: &options.progress };
     let (top, subfolders) = lister.list_one(Path::new(""))?;
@@ -71,18 +74,22 @@ pub fn open(root: PathBuf, options: &OpenOptions) -> Result<ImageFolder> {
             &Skipped { count, first },
         ));
         notes.extend(note("class folders hold no image, but keep their number", &empty));
-        notes.extend(splits_taken_for_classes(&classes));
+        listing.tables.extend(top.tables);
         listing.other_files.add(top.other_files);
     } else {
         listing.append(top);
     }
     if listing.files.len() == 0 {
-        return Err(no_images(&lister, &listing.other_files));
+        let (address, files) = all_files(&root, options)?;
+        let known = unsupported::identify(&address, &files).filter(|_| options.classes.is_none());
+        return Err(known.unwrap_or_else(|| no_images(&root, options, &listing.other_files)));
     }
+    check_samples(&root, &listing.files, options)?;
     notes.extend(note("files without an image's extension were skipped", &listing.other_files));
     notes.extend(note("links to a folder that contains them were skipped", &listing.loops));
 
     let mut folder = ImageFolder::new(root, listing.files, notes);
+    folder.tables = listing.tables;
     if labelled {
         folder.add_labels(labels, &classes)?;
     }
@@ -94,10 +101,7 @@ fn chosen_classes(
     subfolders: &[OsString],
     notes: &mut Vec<String>,
 ) -> Result<Vec<OsString>> {
-    let mut seen = HashSet::new();
-    if let Some(repeated) = given.iter().find(|&name| !seen.insert(name)) {
-        return Err(Error::Argument(format!("classes names {repeated:?} twice")));
-    }
+    classes::check_unique(given)?;
     let classes: Vec<OsString> = given.iter().map(OsString::from).collect();
     let mut missing = Skipped::default();
     for name in classes.iter().filter(|name| subfolders.binary_search(name).is_err()) {
@@ -111,25 +115,43 @@ fn chosen_classes(
     Ok(classes)
 }
 
-/// Opening a dataset's top folder instead of its `train` folder is an easy mistake.
-fn splits_taken_for_classes(classes: &[OsString]) -> Option<String> {
-    let has = |names: &[&str]| {
-        classes.iter().any(|class| names.iter().any(|name| class.eq_ignore_ascii_case(name)))
-    };
-    (has(&["train"]) && has(&["val", "valid", "validation", "test"]))
-        .then(|| "its classes look like splits; you may have meant to open its train folder".into())
+/// All files below `root`. The listing of images keeps no others.
+fn all_files(root: &Path, options: &OpenOptions) -> Result<(Address, Vec<Object>)> {
+    let root = Stores::default().address(root)?;
+    let mut files = root.list(usize::MAX, &options.progress)?;
+    files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    Ok((root, files))
 }
 
-fn no_images(lister: &Lister<'_>, others: &Skipped) -> Error {
-    let root = lister.root.display();
+/// Fails if `files` are images and their masks, or if some are of an unsupported format.
+fn check_samples(root: &Path, files: &FileIndex, options: &OpenOptions) -> Result<()> {
+    let place = readable(root);
+    let names = || (0..files.len()).map(|row| files.name(row).to_string_lossy());
+    let mut folders = files.folders().filter_map(Path::file_name);
+    if options.classes.is_none()
+        && (folders.any(|name| layout::is_target_folder(&name.to_string_lossy()))
+            || names().any(|name| layout::is_target_file(&name)))
+    {
+        detect::refuse_pairs(&place, &all_files(root, options)?.1, Format::ImageFolder, options)?;
+    }
+    let is_undecodable = |name: &str| undecodable_format(extensions::of(name)).is_some();
+    if options.extensions.is_none() && names().any(|name| is_undecodable(&name)) {
+        let paths = (0..files.len()).map(|row| readable(&files.path(Path::new(""), row)));
+        unsupported::refuse_undecodable(&place, paths)?;
+    }
+    Ok(())
+}
+
+fn no_images(root: &Path, options: &OpenOptions, others: &Skipped) -> Error {
+    let root = root.display();
+    let extensions = options.extensions.as_ref().map_or(IMAGES.join(", "), |own| own.join(", "));
     Error::Source(match &others.first {
         None => format!("{root} holds no images; expected files such as {root}/cat/1.jpg"),
         Some(first) => format!(
-            "{root} holds no images: none of its {} files (such as {}) ends in {}. To read other \
+            "{root} holds no images: none of its {} files (such as {}) ends in {extensions}. To read other \
              image files, pass extensions=[...]; to read an IDX file, open the file itself",
             others.count,
             first.display(),
-            lister.extensions.join(", "),
         ),
     })
 }
@@ -142,7 +164,8 @@ impl ImageFolder {
         let mut schema = Schema::new(vec![Field::new("image", Kind::EncodedImage)]);
         schema.home = crate::store::local_home();
         let fingerprint = Fingerprint::default();
-        let mut folder = Self { root, files, labels: None, schema, fingerprint, summary };
+        let tables = Vec::new();
+        let mut folder = Self { root, files, labels: None, schema, fingerprint, summary, tables };
         let mut empty = Skipped::default();
         for (row, &size) in folder.files.sizes().iter().enumerate() {
             folder.fingerprint.keys = combine(folder.fingerprint.keys, folder.key_hash(row as u64));

@@ -1,17 +1,20 @@
 //! A file for each sample, in a folder for each class: audio, video, or images that were listed in
 //! an object store, by a glob, or while they grow.
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Array, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, Kind, Provenance,
-    Result, Schema, Value,
+    Access, Array, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
+    Value,
 };
 
 use super::Format;
+use super::classes::ClassFolders;
 use super::opening::{Opened, Opening};
 use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
 use crate::store::{Address, Object, Replicas, file_provenance};
@@ -32,43 +35,15 @@ struct Media {
     fields: Vec<usize>,
 }
 
-fn class_of(name: &str) -> Option<&str> {
-    Some(name.split_once('/')?.0)
+/// The path of `object` from `root`. Unlike its name, it keeps bytes that are not UTF-8.
+pub fn path_from<'a>(root: &Address, object: &'a Object) -> &'a [u8] {
+    let local = object.address.local().zip(root.local()).filter(|_| object.name.contains('\\'));
+    let path = local.and_then(|(path, root)| path.strip_prefix(root).ok());
+    path.map_or(object.name.as_bytes(), |path| path.as_os_str().as_bytes())
 }
 
-/// Orders files as torchvision does, and leaves out the images of no class if others have one.
-pub fn sort(
-    objects: &mut Vec<Object>,
-    format: Format,
-    classes: Option<&[String]>,
-    notes: &mut Vec<String>,
-) {
-    if format == Format::ImageFolder
-        && objects.iter().any(|object| class_of(&object.name).is_some())
-    {
-        let strays = objects.extract_if(.., |object| class_of(&object.name).is_none()).count();
-        notes.extend(
-            (strays > 0).then(|| format!("images outside any class folder were skipped: {strays}")),
-        );
-    }
-    let number = |object: &Object| {
-        classes.map(|all| all.iter().position(|class| Some(&**class) == class_of(&object.name)))
-    };
-    objects.retain(|object| number(object) != Some(None));
-    objects.sort_by_cached_key(|object| {
-        let (folder, name) = object.name.rsplit_once('/').unwrap_or(("", &object.name));
-        (
-            number(object),
-            class_of(&object.name).map(String::from),
-            folder.to_owned(),
-            name.to_owned(),
-        )
-    });
-}
-
-/// Classes are numbered as `classes` says, or else as they first come.
+/// There are labels if every file lies in a class folder.
 pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
-    let mut classes: Vec<String> = opening.options.classes.clone().unwrap_or_default();
     let mut media = Media {
         root: opening.root.clone(),
         replicas: opening.replicas.clone(),
@@ -87,18 +62,9 @@ pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) 
         gives_paths: format == Format::VideoFolder && opening.root.local().is_some(),
         fields: Vec::new(),
     };
-    let mut labels = Vec::new();
     for object in objects {
-        media.names.push(object.name.as_bytes());
+        media.names.push(path_from(&media.root, object));
         media.starts.push(media.starts[media.starts.len() - 1] + object.size);
-        if let Some(class) = class_of(&object.name) {
-            let latest =
-                labels.last().map(|&label| label as usize).filter(|&label| classes[label] == class);
-            let known = latest.or_else(|| classes.iter().position(|known| known == class));
-            labels
-                .push(known.unwrap_or_else(|| (classes.push(class.into()), classes.len() - 1).1)
-                    as i64);
-        }
     }
     let mut schema = Schema::new(vec![match format {
         Format::AudioFolder => Field::new("audio", Kind::Bytes),
@@ -107,20 +73,12 @@ pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) 
         }
         _ => Field::new("image", Kind::EncodedImage),
     }]);
-    match labels.len() {
-        0 => {}
-        count if count == objects.len() => {
-            schema.fields.push_mut(Field::array("label", DType::I64, &[])).classes =
-                Some(classes.into());
-            media.labels = Some(Array::from_vec(labels, &[count])?);
-        }
-        _ if format != Format::ImageFolder => {}
-        _ => {
-            return Err(Error::Source(format!(
-                "{} has images both in class folders and outside them",
-                media.root.place()
-            )));
-        }
+    let names = objects.iter().map(|object| object.name.as_str());
+    let folders =
+        ClassFolders::new(&opening.root, &opening.folders, names.clone(), opening.options)?;
+    if let Some((field, labels)) = folders.labels(names, opening.options)? {
+        schema.fields.push(field);
+        media.labels = Some(Array::from_vec(labels, &[objects.len()])?);
     }
     media.fields = super::projected::choose(&mut schema, opening.columns())?;
     Ok((schema, vec![Box::new(media)]))
@@ -136,7 +94,7 @@ impl Media {
     }
 
     fn address_in(&self, root: &Address, row: u64) -> Address {
-        root.join(&*String::from_utf8_lossy(self.key(row).unwrap_or_default()))
+        root.join(OsStr::from_bytes(self.key(row).unwrap_or_default()))
     }
 }
 

@@ -2,7 +2,9 @@
 
 pub mod arrays;
 pub mod arrow;
+pub mod classes;
 pub mod coco;
+pub mod extensions;
 pub mod frame_folder;
 pub mod idx;
 pub mod image_folder;
@@ -14,10 +16,12 @@ pub mod npy_rows;
 pub mod opening;
 pub mod packing;
 pub mod paired;
+pub mod patterns;
 pub mod projected;
 pub mod records;
 pub mod survey;
 pub mod tokens;
+pub mod unsupported;
 pub mod volumes;
 
 use std::str::FromStr;
@@ -44,7 +48,7 @@ pub enum Format {
     Arrow,
     /// The rows of .npy and .npz files.
     Npy,
-    /// A JSON object on each line.
+    /// JSON Lines, or one JSON array of objects.
     Jsonl,
     /// CSV and TSV.
     Csv,
@@ -73,7 +77,7 @@ impl Format {
         (Format::Parquet, &["parquet"]),
         (Format::Arrow, &["arrow"]),
         (Format::Npy, &["npy", "npz"]),
-        (Format::Jsonl, &["jsonl"]),
+        (Format::Jsonl, &["jsonl", "json"]),
         (Format::Csv, &["csv", "tsv"]),
         (Format::Text, &["text"]),
         (Format::AudioFolder, &["audio_folder"]),

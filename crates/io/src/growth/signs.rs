@@ -39,6 +39,13 @@ pub fn readiness(object: &Object, format: Format, follows: bool) -> Option<Readi
         _ if !matches!(Compression::of(&bytes(0..object.size.min(8))?), Ok(Compression::None)) => {
             true
         }
+        // Indexing also shows whether a JSON array is closed.
+        Format::Jsonl
+            if bytes(0..object.size.min(64))?.iter().find(|byte| byte.is_ascii_graphic())
+                == Some(&b'[') =>
+        {
+            true
+        }
         _ => {
             let start = object.size.saturating_sub(TAIL);
             let tail = bytes(start..object.size)?;

@@ -49,12 +49,22 @@ impl FileIndex {
         &self.sizes
     }
 
+    /// The paths of all folders, including those without files.
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(|(path, _)| path.as_path())
+    }
+
+    /// The file's name, without its folder.
+    pub fn name(&self, row: usize) -> &OsStr {
+        let start = row.checked_sub(1).map_or(0, |previous| self.name_ends[previous]);
+        OsStr::from_bytes(&self.names[start..self.name_ends[row]])
+    }
+
     /// The file's path, starting from `root`.
     pub fn path(&self, root: &Path, row: usize) -> PathBuf {
         let folder = self.folders.partition_point(|&(_, first)| first <= row) - 1;
         let folder = &self.folders[folder].0;
-        let start = row.checked_sub(1).map_or(0, |previous| self.name_ends[previous]);
-        let name = OsStr::from_bytes(&self.names[start..self.name_ends[row]]);
+        let name = self.name(row);
         let mut path = PathBuf::with_capacity(
             root.as_os_str().len() + folder.as_os_str().len() + name.len() + 2,
         );

@@ -1,13 +1,13 @@
 //! Grouping a folder's files into cases, each with a file for every field.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Result};
 
 use super::container::FileType;
 use crate::OpenOptions;
-use crate::listing::{Skipped, note, readable};
+use crate::format::patterns::{Groups, Patterns, Role};
+use crate::listing::{note, readable};
 
 pub struct Case {
     pub name: String,
@@ -24,78 +24,39 @@ pub struct Pairing {
     pub notes: Vec<String>,
 }
 
-/// A file's field, and the name of its case.
-type Role = (usize, String);
-
 /// Groups `files`, whose paths are from `root`, by the patterns or else by the known conventions.
 pub fn pair(root: &Path, files: Vec<PathBuf>, options: &OpenOptions) -> Result<Pairing> {
     let names: Vec<String> = files.iter().map(|file| readable(file)).collect();
-    let (fields, roles): (Vec<String>, Vec<Option<Role>>) = match &options.patterns {
-        Some(patterns) => {
-            check_patterns(patterns)?;
-            let roles = names.iter().map(|name| role_by_pattern(name, patterns)).collect();
-            (patterns.iter().map(|(field, _)| field.clone()).collect(), roles)
-        }
-        None => (
-            vec!["image".into(), "label".into()],
-            names.iter().map(|name| usual_role(name)).collect(),
-        ),
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let patterns = options.patterns.as_deref().map(Patterns::new).transpose()?;
+    let fields = match &patterns {
+        Some(patterns) => patterns.fields.clone(),
+        None => vec!["image".into(), "label".into()],
     };
-    if roles.iter().all(Option::is_none) {
-        if let Some(patterns) = &options.patterns {
-            return Err(Error::Source(format!(
-                "no volume in {} matches any of {:?}; a pattern is for a path such as {}",
-                root.display(),
-                patterns.iter().map(|(_, pattern)| pattern).collect::<Vec<_>>(),
-                names[0]
-            )));
-        }
-        return Ok(unpaired(files));
-    }
-
-    let (mut groups, mut others) = (BTreeMap::new(), Skipped::default());
-    for (file, role) in files.into_iter().zip(roles) {
-        let Some((field, name)) = role else {
-            others.add(Skipped::one(file));
-            continue;
-        };
-        let group: &mut Vec<Option<PathBuf>> =
-            groups.entry(name).or_insert_with(|| vec![None; fields.len()]);
-        if let Some(twin) = group[field].replace(file.clone()) {
-            let [twin, file] = [twin, file].map(|file| readable(&root.join(file)));
-            return Err(Error::Source(format!(
-                "{twin} and {file} are both the {} of one case; remove one, or pass patterns=",
-                fields[field]
-            )));
-        }
-    }
-    let (mut cases, mut incomplete, mut first_missing) = (Vec::new(), Skipped::default(), None);
-    for (name, group) in groups {
-        match group.iter().position(Option::is_none) {
-            None => cases.push(Case { name, files: group.into_iter().flatten().collect() }),
-            Some(missing) => {
-                let file = group.into_iter().flatten().next().unwrap_or_default();
-                first_missing.get_or_insert((file.clone(), &fields[missing]));
-                incomplete.add(Skipped::one(file));
-            }
-        }
-    }
-    if let Some((file, field)) =
-        first_missing.filter(|_| !options.skip_incomplete || cases.is_empty())
-    {
+    let roles = |name: &str| match &patterns {
+        Some(patterns) => patterns.roles(name),
+        None => usual_role(name).into_iter().collect(),
+    };
+    let place = readable(root);
+    let groups = Groups::new(place.trim_end_matches('/'), &fields, &names, roles)?;
+    if groups.others.len() == names.len() {
+        let Some(patterns) = &options.patterns else { return Ok(unpaired(files)) };
         return Err(Error::Source(format!(
-            "{} has no {field} file ({} of {} cases are incomplete). Add it, leave such cases out \
-             with skip_incomplete=True, or name the files to read with patterns={{\"image\": ...}}",
-            readable(&root.join(file)),
-            incomplete.count,
-            incomplete.count + cases.len() as u64
+            "no volume in {place} matches any of {:?}; a pattern is for a path such as {}",
+            patterns.iter().map(|(_, pattern)| pattern).collect::<Vec<_>>(),
+            names[0]
         )));
     }
-    let notes = [
-        ("incomplete cases were skipped", incomplete),
-        ("volumes of no case were skipped", others),
-    ];
-    let notes = notes.iter().filter_map(|(what, skipped)| note(what, skipped)).collect();
+    let incomplete = groups.check_complete(patterns.as_ref(), options.skip_incomplete, "cases")?;
+    let others = groups.skipped(groups.others.iter().copied());
+    let others = note("volumes of no case were skipped", &others);
+    let case = |(key, own): (String, Vec<usize>)| Case {
+        name: patterns.as_ref().map_or(key, |patterns| patterns.whole_key(names[own[0]])),
+        files: own.into_iter().map(|file| files[file].clone()).collect(),
+    };
+    let mut cases: Vec<Case> = groups.complete.into_iter().map(case).collect();
+    cases.sort_by(|a, b| a.name.cmp(&b.name));
+    let notes = incomplete.into_iter().chain(others).collect();
     Ok(Pairing { fields, cases, is_unpaired: false, notes })
 }
 
@@ -124,42 +85,4 @@ fn usual_role(path: &str) -> Option<Role> {
         .or(ends(["/image", "/label"]))
         .or_else(alone)
         .or((0..2).find_map(in_folder))
-}
-
-fn check_patterns(patterns: &[(String, String)]) -> Result<()> {
-    let stars = |at: usize| patterns[at].1.matches('*').count();
-    let is_twin = |at: usize| {
-        patterns[..at].iter().any(|other| other.0 == patterns[at].0 || other.1 == patterns[at].1)
-    };
-    if patterns.is_empty()
-        || (0..patterns.len()).any(|at| stars(at) != stars(0) || stars(at) > 4 || is_twin(at))
-    {
-        return Err(Error::Argument(
-            "patterns needs a pattern of its own for each field, all with the same number of * \
-             (at most 4), such as {\"image\": \"scans/*.nii\", \"label\": \"masks/*.nii\"}"
-                .into(),
-        ));
-    }
-    Ok(())
-}
-
-/// Of several patterns that match, the most exact counts: `*_seg.nii` goes before `*.nii`.
-fn role_by_pattern(path: &str, patterns: &[(String, String)]) -> Option<Role> {
-    let matches = patterns.iter().enumerate().filter_map(|(field, (_, pattern))| {
-        Some((pattern.len(), field, captures(pattern.trim_start_matches("./"), path)?))
-    });
-    let (_, field, parts) = matches.max_by_key(|&(len, ..)| len)?;
-    Some((field, if parts.is_empty() { ".".into() } else { parts.join("/") }))
-}
-
-/// What each `*` stands for, if `text` matches. None reaches across a `/`.
-fn captures<'a>(pattern: &str, text: &'a str) -> Option<Vec<&'a str>> {
-    let Some((before, after)) = pattern.split_once('*') else {
-        return (pattern == text).then(Vec::new);
-    };
-    let text = text.strip_prefix(before)?;
-    (0..=text.find('/').unwrap_or(text.len())).rev().find_map(|len| {
-        let (part, rest) = text.split_at_checked(len)?;
-        Some([vec![part], captures(after, rest)?].concat())
-    })
 }

@@ -1,0 +1,460 @@
+//! Recognising images and their masks or labels, so that they are not taken for classes or for
+//! more samples. The error has the `patterns=` that pair them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use feedline_core::{Error, Result};
+
+use crate::Format;
+use crate::format::extensions::{self, is_among};
+use crate::format::patterns::{Groups, Patterns};
+
+const INPUTS: [&str; 20] = [
+    "image",
+    "images",
+    "img",
+    "imgs",
+    "jpegimages",
+    "input",
+    "inputs",
+    "rgb",
+    "sat",
+    "photos",
+    "frames",
+    "source",
+    "original",
+    "originals",
+    "lr",
+    "lq",
+    "wav",
+    "wavs",
+    "audio",
+    "videos",
+];
+/// The words for what goes with an input, by the field that they become. The first are preferred.
+const TARGETS: [(&str, &[&str]); 6] = [
+    (
+        "mask",
+        &["mask", "masks", "seg", "segs", "segmentation", "segmentations", "trimaps", "matte"],
+    ),
+    ("label", &["label", "labels"]),
+    ("annotation", &["ann", "anns", "annot", "annotation", "annotations"]),
+    (
+        "target",
+        &["target", "targets", "gt", "truth", "truths", "groundtruth", "output", "hr", "hq"],
+    ),
+    ("depth", &["depth", "depths"]),
+    ("caption", &["caption", "captions", "transcripts"]),
+];
+/// Folders that are as often two classes. They count if every file has its partner.
+const OPPOSITES: [(&str, &str); 7] = [
+    ("low", "high"),
+    ("noisy", "clean"),
+    ("blur", "sharp"),
+    ("blurry", "sharp"),
+    ("blurred", "sharp"),
+    ("hazy", "clear"),
+    ("left", "right"),
+];
+const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
+/// With more other folders of samples beside them, two folders are classes whatever their names.
+const MAX_OTHER_FOLDERS: usize = 2;
+/// Each pair of folders that is tried takes a few passes over the files.
+const MAX_TRIES: usize = 8;
+/// Fewer files with a partner than this are a coincidence, unless they are most of the files.
+const MIN_PAIRS: usize = 3;
+
+/// The words of a name in lower case: `JPEGImages` has `jpeg` and `images`.
+fn words(name: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    for run in name.split(|letter: char| !letter.is_ascii_alphabetic()) {
+        let is_lower = |at: usize| run.as_bytes().get(at).is_some_and(u8::is_ascii_lowercase);
+        let starts_word = |&at: &usize| !is_lower(at) && (is_lower(at - 1) || is_lower(at + 1));
+        let mut start = 0;
+        for end in (1..run.len()).filter(starts_word).chain([run.len()]) {
+            words.extend((start < end).then(|| run[start..end].to_ascii_lowercase()));
+            start = end;
+        }
+    }
+    words
+}
+
+/// The number in [`TARGETS`] of `word`.
+fn target(word: &str) -> Option<usize> {
+    TARGETS.iter().position(|(_, words)| is_among(word, words))
+}
+
+fn split_folder(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
+fn stem(path: &str) -> &str {
+    let name = split_folder(path).1;
+    name.rsplit_once('.').map_or(name, |(stem, _)| stem)
+}
+
+/// A stem cut around the word at either of its ends, if `is_wanted` accepts that word.
+struct Marked<'a> {
+    prefix: &'a str,
+    base: &'a str,
+    suffix: &'a str,
+}
+
+impl<'a> Marked<'a> {
+    fn new(stem: &'a str, is_wanted: impl Fn(&str) -> bool) -> Option<Self> {
+        let is_boundary = |letter: char| !letter.is_ascii_alphabetic();
+        let last = stem.rsplit(is_boundary).next()?;
+        if is_wanted(last) {
+            let base = stem[..stem.len() - last.len()].trim_end_matches(SEPARATORS);
+            return Some(Self { prefix: "", base, suffix: &stem[base.len()..] });
+        }
+        let first = stem.split(is_boundary).next().filter(|first| is_wanted(first))?;
+        let base = stem[first.len()..].trim_start_matches(SEPARATORS);
+        Some(Self { prefix: &stem[..stem.len() - base.len()], base, suffix: "" })
+    }
+
+    fn as_target(path: &'a str) -> Option<Self> {
+        Self::new(stem(path), |word| target(word).is_some())
+    }
+
+    fn as_input(path: &'a str) -> Self {
+        let unmarked = Self { prefix: "", base: stem(path), suffix: "" };
+        Self::new(stem(path), |word| is_among(word, &INPUTS)).unwrap_or(unmarked)
+    }
+
+    fn glob(&self) -> String {
+        format!("{}{}{}", self.prefix, if self.base.is_empty() { "" } else { "*" }, self.suffix)
+    }
+}
+
+/// Whether a folder with this name could hold what goes with the samples of another.
+pub fn is_target_folder(name: &str) -> bool {
+    let is_opposite = |word: &str| OPPOSITES.iter().any(|(_, second)| word == *second);
+    words(name).iter().any(|word| target(word).is_some() || is_opposite(word))
+}
+
+/// Whether a file with this name could go with another sample of its folder.
+pub fn is_target_file(name: &str) -> bool {
+    Marked::as_target(name).is_some()
+}
+
+/// `.png`, or `.{jpg,png}`.
+fn extension_glob(files: &[&str]) -> String {
+    let all: BTreeSet<&str> = files.iter().map(|file| extensions::of(file)).collect();
+    match Vec::from_iter(all)[..] {
+        [""] => String::new(),
+        [only] => format!(".{only}"),
+        ref several => format!(".{{{}}}", several.join(",")),
+    }
+}
+
+/// A glob of `folders`, with a slash at its end unless it is empty.
+fn folder_glob<'a>(folders: impl Iterator<Item = &'a str>) -> String {
+    let folders: BTreeSet<&str> = folders.collect();
+    let paths: Vec<Vec<&str>> =
+        folders.iter().map(|own| own.split_terminator('/').collect()).collect();
+    if paths.iter().any(|path| path.len() != paths[0].len()) {
+        return "**/".into();
+    }
+    let name = |(at, name): (usize, &&str)| match paths.iter().all(|path| path[at] == *name) {
+        true => format!("{}/", glob::Pattern::escape(name)),
+        false => "*/".into(),
+    };
+    paths[0].iter().enumerate().map(name).collect()
+}
+
+/// Globs for the stems of `files`: any stem, and then with what all of them end and start with.
+fn stem_globs(files: &[&str]) -> [String; 4] {
+    let mut prefix = stem(files[0]);
+    let mut suffix = prefix;
+    for own in files.iter().map(|file| stem(file)) {
+        while !own.starts_with(prefix) {
+            prefix = &prefix[..prefix.floor_char_boundary(prefix.len() - 1)];
+        }
+        while !own.ends_with(suffix) {
+            suffix = &suffix[suffix.ceil_char_boundary(1)..];
+        }
+    }
+    let is_digit = |letter: char| letter.is_ascii_digit();
+    let prefix = glob::Pattern::escape(prefix.trim_end_matches(is_digit));
+    let suffix = glob::Pattern::escape(suffix.trim_start_matches(is_digit));
+    ["*".into(), format!("*{suffix}"), format!("{prefix}*"), format!("{prefix}*{suffix}")]
+}
+
+/// Patterns for an input and its target, and how well they pair the files.
+struct Proposal {
+    patterns: Vec<(String, String)>,
+    complete: usize,
+    incomplete: usize,
+}
+
+impl Proposal {
+    fn new(fields: [&str; 2], globs: [String; 2], names: &[&str]) -> Self {
+        let patterns: Vec<_> = fields.map(String::from).into_iter().zip(globs).collect();
+        let counts = Patterns::new(&patterns).and_then(|own| {
+            let groups = Groups::new("", &own.fields, names, |name| own.roles(name))?;
+            Ok((groups.complete.len(), groups.incomplete.len()))
+        });
+        let (complete, incomplete) = counts.unwrap_or_default();
+        Self { patterns, complete, incomplete }
+    }
+
+    fn advice(&self) -> String {
+        let each = self.patterns.iter().map(|(field, glob)| format!("{field:?}: {glob:?}"));
+        let patterns = format!("patterns={{{}}}", each.collect::<Vec<_>>().join(", "));
+        match self {
+            Self { complete: 0, .. } => {
+                format!("To pair files by name, adapt {patterns} to their names")
+            }
+            Self { incomplete: 0, .. } => format!("To pair them by name, pass {patterns}"),
+            _ => format!(
+                "To pair them by name, pass {patterns}, and skip_incomplete=True since {} lack a \
+                 partner",
+                self.incomplete
+            ),
+        }
+    }
+}
+
+/// The files of a folder that is about to be opened with a sample for each media file.
+pub struct Layout<'a> {
+    pub place: &'a str,
+    pub format: Format,
+    /// The paths of all files.
+    pub names: &'a [&'a str],
+}
+
+/// A folder beside others.
+struct Sibling<'a> {
+    name: &'a str,
+    words: Vec<String>,
+    target: Option<usize>,
+    has_samples: bool,
+}
+
+impl Layout<'_> {
+    /// Fails if the files belong together in pairs.
+    pub fn refuse_pairs(&self) -> Result<()> {
+        self.refuse_paired_folders()?;
+        self.refuse_paired_files()
+    }
+
+    fn is_sample(&self, name: &str) -> bool {
+        let own =
+            if self.format == Format::FrameFolder { Format::ImageFolder } else { self.format };
+        extensions::media_format(extensions::of(name)) == Some(own)
+    }
+
+    /// The fields of an input and of a target, whose number in [`TARGETS`] is `target`.
+    fn fields(&self, target: Option<usize>, example: &str) -> [&'static str; 2] {
+        let input = match self.format {
+            Format::AudioFolder => "audio",
+            Format::VideoFolder => "video",
+            _ => "image",
+        };
+        match target.map_or("target", |target| TARGETS[target].0) {
+            "label" | "annotation" if input == "image" && self.is_sample(example) => {
+                [input, "mask"]
+            }
+            own => [input, own],
+        }
+    }
+
+    fn refuse_paired_folders(&self) -> Result<()> {
+        let mut folders = HashMap::<&str, bool>::new();
+        for name in self.names {
+            let has_samples = folders.entry(split_folder(name).0).or_default();
+            *has_samples = *has_samples || self.is_sample(name);
+        }
+        // By depth and parent, each subfolder and whether there are samples below it.
+        let mut tree = BTreeMap::<(usize, &str), BTreeMap<&str, bool>>::new();
+        for (mut folder, has_samples) in folders {
+            while !folder.is_empty() {
+                let (parent, name) = split_folder(folder);
+                let subfolders = tree.entry((folder.matches('/').count(), parent)).or_default();
+                *subfolders.entry(name).or_default() |= has_samples;
+                folder = parent;
+            }
+        }
+        let mut tried = BTreeSet::new();
+        for (&(depth, _), subfolders) in tree.iter().filter(|(_, subfolders)| subfolders.len() > 1)
+        {
+            let sibling = |(&name, &has_samples)| {
+                let words = words(name);
+                let target = words.iter().filter_map(|word| target(word)).min();
+                Sibling { name, words, target, has_samples }
+            };
+            let siblings: Vec<Sibling<'_>> = subfolders.iter().map(sibling).collect();
+            let mut inputs: Vec<_> =
+                siblings.iter().filter(|own| own.has_samples && own.target.is_none()).collect();
+            inputs.sort_by_key(|own| !own.is_input());
+            let others = inputs.iter().filter(|own| !own.is_input()).count();
+            if others > MAX_OTHER_FOLDERS {
+                continue;
+            }
+            let mut targets: Vec<_> =
+                siblings.iter().filter(|own| is_target_folder(own.name)).collect();
+            targets.sort_by_key(|own| (!own.has_samples, own.target));
+            let mut unpaired = None;
+            for (input, target) in targets.iter().flat_map(|&b| inputs.iter().map(move |&a| (a, b)))
+            {
+                if tried.len() == MAX_TRIES {
+                    break;
+                }
+                if input.name == target.name || !tried.insert((depth, input.name, target.name)) {
+                    continue;
+                }
+                match self.judge(depth, input, target, others) {
+                    Some((true, error)) => return Err(error),
+                    Some((false, error)) => unpaired = unpaired.or(Some(error)),
+                    None => {}
+                }
+            }
+            unpaired.map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    /// If two folders at `depth` are no classes: whether their files pair, and the error.
+    ///
+    /// `others` counts the folders of samples there whose names say nothing.
+    fn judge(
+        &self,
+        depth: usize,
+        input: &Sibling<'_>,
+        target: &Sibling<'_>,
+        others: usize,
+    ) -> Option<(bool, Error)> {
+        let below = |folder: &Sibling<'_>| -> Vec<&str> {
+            let is_below =
+                |name: &&str| split_folder(name).0.split('/').nth(depth) == Some(folder.name);
+            let mut files: Vec<&str> = self.names.iter().copied().filter(is_below).collect();
+            if folder.has_samples {
+                files.retain(|name| self.is_sample(name));
+            } else {
+                let usual = extensions::of(files[files.len() / 2]);
+                files.retain(|name| extensions::of(name) == usual);
+            }
+            files
+        };
+        let files = [below(input), below(target)];
+        let names = files.concat();
+        let fields = self.fields(target.target, files[1][0]);
+        let endings = files.each_ref().map(|own| extension_glob(own));
+        let stems = files.each_ref().map(|own| stem_globs(own));
+        // What lies above and below the two folders is written alike for both, where it can be.
+        let cut = |name: &str| name.match_indices('/').nth(depth).map_or(0, |(slash, _)| slash);
+        let above = folder_glob(names.iter().map(|name| split_folder(&name[..cut(name)]).0));
+        let is_nested =
+            |own: &Vec<&str>| own.iter().any(|name| name[cut(name) + 1..].contains('/'));
+        let nested = files.each_ref().map(|own| if is_nested(own) { "**/" } else { "" });
+        let folders = [input.name, target.name].map(glob::Pattern::escape);
+        let proposals = (0..4).map(|variant| {
+            let glob = |side: usize| {
+                let (folder, stem) = (&folders[side], &stems[side][variant]);
+                format!("{above}{folder}/{}{stem}{}", nested[side], endings[side])
+            };
+            (variant, Proposal::new(fields, [glob(0), glob(1)], &names))
+        });
+        let (variant, best) = proposals.rev().max_by_key(|(_, own)| own.complete)?;
+        let do_pair = 2 * best.complete > files[0].len().min(files[1].len());
+
+        let are_opposites = OPPOSITES.iter().any(|&(a, b)| input.has(a) && target.has(b));
+        let holds_annotations = target.target.is_some_and(|own| own <= 2);
+        // One mask may be a class. Masks that are named after the samples beside them are not.
+        let is_plural = target
+            .words
+            .iter()
+            .any(|word| self::target(word).is_some() && (word.ends_with('s') || word == "gt"));
+        let own_words = target.words.iter().filter(|word| self::target(word).is_none());
+        let is_named_after = own_words.eq(&input.words) && !input.words.is_empty();
+        // `plain_images` and `mask_images` are two kinds of images.
+        let is_kind = target.is_input()
+            && input.words.iter().any(|word| !is_among(word, &INPUTS) && !target.has(word));
+        let differs = endings[0] != endings[1] || stems[0][1] != stems[1][1] && variant % 2 == 1;
+        let are_no_classes = match target.target {
+            None => are_opposites && others <= 2 && do_pair && best.incomplete == 0,
+            Some(_) if input.is_input() && !is_kind => do_pair || holds_annotations && others == 0,
+            Some(_) => do_pair && is_plural && (is_named_after || differs && others == 1),
+        };
+        are_no_classes.then(|| {
+            let classes = match depth {
+                0 if target.has_samples => format!("{:?}", [input.name, target.name]),
+                _ => "[...]".into(),
+            };
+            let error = Error::Source(format!(
+                "{}: the folders {} and {} look like inputs and what belongs to them, and not like \
+                 classes. {}. To read one folder, open that. If the folders are classes, pass \
+                 classes={classes}",
+                self.place,
+                input.name,
+                target.name,
+                best.advice()
+            ));
+            (do_pair, error)
+        })
+    }
+
+    fn refuse_paired_files(&self) -> Result<()> {
+        let samples = || self.names.iter().copied().filter(|name| self.is_sample(name));
+        if !samples().any(is_target_file) {
+            return Ok(());
+        }
+        let mut inputs = HashMap::new();
+        for name in samples().filter(|name| !is_target_file(name)) {
+            let folder = split_folder(name).0;
+            inputs.insert((folder, Marked::as_input(name).base), (name, true));
+            inputs.insert((folder, stem(name)), (name, false));
+        }
+        // By the globs of their stems, the inputs and the targets that go together.
+        let mut kinds = BTreeMap::<[String; 2], [Vec<&str>; 2]>::new();
+        let mut marked = 0;
+        for name in samples() {
+            let Some(own) = Marked::as_target(name) else { continue };
+            marked += 1;
+            if let Some(&(input, is_marked)) = inputs.get(&(split_folder(name).0, own.base)) {
+                let glob = if is_marked { Marked::as_input(input).glob() } else { "*".into() };
+                let [inputs, targets] = kinds.entry([glob, own.glob()]).or_default();
+                inputs.push(input);
+                targets.push(name);
+            }
+        }
+        let pairs: usize = kinds.values().map(|[_, targets]| targets.len()).sum();
+        let Some((stems, files)) = kinds.iter().max_by_key(|(_, [_, targets])| targets.len())
+        else {
+            return Ok(());
+        };
+        if 2 * pairs < marked || pairs < MIN_PAIRS && 3 * pairs < samples().count() {
+            return Ok(());
+        }
+        let folders = folder_glob(files[1].iter().map(|name| split_folder(name).0));
+        let globs =
+            [0, 1].map(|side| format!("{folders}{}{}", stems[side], extension_glob(&files[side])));
+        let word = stems[1].trim_matches(|letter: char| !letter.is_ascii_alphabetic());
+        let fields = self.fields(target(word), files[1][0]);
+        let all: Vec<&str> = samples().collect();
+        let everything = match folders.is_empty() {
+            true => format!("patterns={{{:?}: \"*{}\"}}", fields[0], extension_glob(&all)),
+            false => "classes=[...]".into(),
+        };
+        Err(Error::Source(format!(
+            "{}: {} looks like the {} of {}, and not like another sample. {}. If each file is a \
+             sample, pass {everything}",
+            self.place,
+            files[1][0],
+            fields[1],
+            files[0][0],
+            Proposal::new(fields, globs, self.names).advice()
+        )))
+    }
+}
+
+impl Sibling<'_> {
+    fn has(&self, word: &str) -> bool {
+        self.words.iter().any(|own| own == word)
+    }
+
+    fn is_input(&self) -> bool {
+        self.words.iter().any(|word| is_among(word, &INPUTS))
+    }
+}
