@@ -249,10 +249,14 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
         .max_by_key(|&format| count(format));
     // A logo.svg beside a table does not make a folder of images.
     let media = media.filter(|&format| {
-        let named = found.objects.iter().filter_map(|own| Some((by_name(&own.name)?, &own.name)));
-        named.clone().any(|(own, name)| own == format && !is_undecodable(name))
-            || named.filter(|(own, _)| ![format, Format::Text].contains(own)).count()
-                < count(format)
+        let is_data = |name: &str| match by_name(name) {
+            Some(Format::ImageFolder | Format::Text) | None => false,
+            Some(_) => !name.ends_with(".json"),
+        };
+        let names = found.objects.iter().map(|object| object.name.as_str());
+        format != Format::ImageFolder
+            || names.clone().any(|name| by_name(name) == Some(format) && !is_undecodable(name))
+            || names.filter(|name| is_data(name)).count() < count(format)
     });
     let named = shards
         .first()

@@ -176,20 +176,24 @@ impl<'a> Names<'a> {
         self.dataset.pipeline.source(at).key(at.row)
     }
 
-    /// For each scheme, the ids of its sources that are multiples of `stride`, sorted.
+    /// For each scheme, the sorted ids of its sources that are multiples of `stride`. There are
+    /// none for a scheme that gives different keys the same id.
     fn sampled_ids(&self, stride: u64) -> [Vec<u64>; 4] {
         let mut each = SCHEMES.map(|_| Vec::new());
         for key in source_keys(self.dataset) {
             let path = stem(&key);
-            for (ids, scheme) in each.iter_mut().zip(SCHEMES) {
-                ids.extend(self.id(path, scheme).filter(|id| id.is_multiple_of(stride)));
+            let ids = SCHEMES.map(|scheme| self.id(path, scheme));
+            for (sampled, id) in each.iter_mut().zip(ids) {
+                sampled.extend(id.filter(|id| id.is_multiple_of(stride)).zip(Some(ids[0])));
             }
         }
-        for ids in &mut each {
-            ids.sort_unstable();
+        each.map(|mut sampled| {
+            sampled.sort_unstable();
+            sampled.dedup();
+            let mut ids: Vec<u64> = sampled.iter().map(|&(id, _)| id).collect();
             ids.dedup();
-        }
-        each
+            if ids.len() as f64 >= MIN_UNIQUE * sampled.len() as f64 { ids } else { Vec::new() }
+        })
     }
 
     fn first_difference(&self, other: &Self, scheme: Scheme) -> Option<u64> {
@@ -203,14 +207,10 @@ impl<'a> Names<'a> {
         let ours = self.sampled_ids(stride);
         let theirs = other.sampled_ids(stride);
         let fewest = ours[0].len().min(theirs[0].len());
-        let tells_apart = |each: &[Vec<u64>; 4], at: usize| {
-            each[at].len() as f64 >= MIN_UNIQUE * each[0].len() as f64
-        };
-        let usable =
-            (0..SCHEMES.len()).filter(|&at| tells_apart(&ours, at) && tells_apart(&theirs, at));
         let shared =
             |at: usize| ours[at].iter().filter(|id| theirs[at].binary_search(id).is_ok()).count();
-        let (count, best) = usable.rev().map(|at| (shared(at), at)).max_by_key(|own| own.0)?;
+        let (count, best) =
+            (0..SCHEMES.len()).rev().map(|at| (shared(at), at)).max_by_key(|own| own.0)?;
         (fewest > 1 && 2 * count >= fewest).then_some(SCHEMES[best])
     }
 

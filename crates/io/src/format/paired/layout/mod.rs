@@ -1,220 +1,25 @@
 //! Recognising images and their masks or labels, so that they are not taken for classes or for
 //! more samples. The error has the `patterns=` that pair them.
 
+mod names;
+mod proposal;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use feedline_core::{Error, Result};
 
+use self::names::{INPUTS, Marked, OPPOSITES, TARGETS, split_folder, stem, target, words};
+pub use self::names::{is_target_file, is_target_folder};
+use self::proposal::{Proposal, extension_glob, folder_glob, stem_globs};
 use crate::Format;
 use crate::format::extensions::{self, is_among};
-use crate::format::patterns::{Groups, Patterns};
 
-const INPUTS: [&str; 20] = [
-    "image",
-    "images",
-    "img",
-    "imgs",
-    "jpegimages",
-    "input",
-    "inputs",
-    "rgb",
-    "sat",
-    "photos",
-    "frames",
-    "source",
-    "original",
-    "originals",
-    "lr",
-    "lq",
-    "wav",
-    "wavs",
-    "audio",
-    "videos",
-];
-/// The words for what goes with an input, by the field that they become. The first are preferred.
-const TARGETS: [(&str, &[&str]); 6] = [
-    (
-        "mask",
-        &["mask", "masks", "seg", "segs", "segmentation", "segmentations", "trimaps", "matte"],
-    ),
-    ("label", &["label", "labels"]),
-    ("annotation", &["ann", "anns", "annot", "annotation", "annotations"]),
-    (
-        "target",
-        &["target", "targets", "gt", "truth", "truths", "groundtruth", "output", "hr", "hq"],
-    ),
-    ("depth", &["depth", "depths"]),
-    ("caption", &["caption", "captions", "transcripts"]),
-];
-/// Folders that are as often two classes. They count if every file has its partner.
-const OPPOSITES: [(&str, &str); 7] = [
-    ("low", "high"),
-    ("noisy", "clean"),
-    ("blur", "sharp"),
-    ("blurry", "sharp"),
-    ("blurred", "sharp"),
-    ("hazy", "clear"),
-    ("left", "right"),
-];
-const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
 /// With more other folders of samples beside them, two folders are classes whatever their names.
 const MAX_OTHER_FOLDERS: usize = 2;
 /// Each pair of folders that is tried takes a few passes over the files.
 const MAX_TRIES: usize = 8;
 /// Fewer files with a partner than this are a coincidence, unless they are most of the files.
 const MIN_PAIRS: usize = 3;
-
-/// The words of a name in lower case: `JPEGImages` has `jpeg` and `images`.
-fn words(name: &str) -> Vec<String> {
-    let mut words = Vec::new();
-    for run in name.split(|letter: char| !letter.is_ascii_alphabetic()) {
-        let is_lower = |at: usize| run.as_bytes().get(at).is_some_and(u8::is_ascii_lowercase);
-        let starts_word = |&at: &usize| !is_lower(at) && (is_lower(at - 1) || is_lower(at + 1));
-        let mut start = 0;
-        for end in (1..run.len()).filter(starts_word).chain([run.len()]) {
-            words.extend((start < end).then(|| run[start..end].to_ascii_lowercase()));
-            start = end;
-        }
-    }
-    words
-}
-
-/// The number in [`TARGETS`] of `word`.
-fn target(word: &str) -> Option<usize> {
-    TARGETS.iter().position(|(_, words)| is_among(word, words))
-}
-
-fn split_folder(path: &str) -> (&str, &str) {
-    path.rsplit_once('/').unwrap_or(("", path))
-}
-
-fn stem(path: &str) -> &str {
-    let name = split_folder(path).1;
-    name.rsplit_once('.').map_or(name, |(stem, _)| stem)
-}
-
-/// A stem cut around the word at either of its ends, if `is_wanted` accepts that word.
-struct Marked<'a> {
-    prefix: &'a str,
-    base: &'a str,
-    suffix: &'a str,
-}
-
-impl<'a> Marked<'a> {
-    fn new(stem: &'a str, is_wanted: impl Fn(&str) -> bool) -> Option<Self> {
-        let is_boundary = |letter: char| !letter.is_ascii_alphabetic();
-        let last = stem.rsplit(is_boundary).next()?;
-        if is_wanted(last) {
-            let base = stem[..stem.len() - last.len()].trim_end_matches(SEPARATORS);
-            return Some(Self { prefix: "", base, suffix: &stem[base.len()..] });
-        }
-        let first = stem.split(is_boundary).next().filter(|first| is_wanted(first))?;
-        let base = stem[first.len()..].trim_start_matches(SEPARATORS);
-        Some(Self { prefix: &stem[..stem.len() - base.len()], base, suffix: "" })
-    }
-
-    fn as_target(path: &'a str) -> Option<Self> {
-        Self::new(stem(path), |word| target(word).is_some())
-    }
-
-    fn as_input(path: &'a str) -> Self {
-        let unmarked = Self { prefix: "", base: stem(path), suffix: "" };
-        Self::new(stem(path), |word| is_among(word, &INPUTS)).unwrap_or(unmarked)
-    }
-
-    fn glob(&self) -> String {
-        format!("{}{}{}", self.prefix, if self.base.is_empty() { "" } else { "*" }, self.suffix)
-    }
-}
-
-/// Whether a folder with this name could hold what goes with the samples of another.
-pub fn is_target_folder(name: &str) -> bool {
-    let is_opposite = |word: &str| OPPOSITES.iter().any(|(_, second)| word == *second);
-    words(name).iter().any(|word| target(word).is_some() || is_opposite(word))
-}
-
-/// Whether a file with this name could go with another sample of its folder.
-pub fn is_target_file(name: &str) -> bool {
-    Marked::as_target(name).is_some()
-}
-
-/// `.png`, or `.{jpg,png}`.
-fn extension_glob(files: &[&str]) -> String {
-    let all: BTreeSet<&str> = files.iter().map(|file| extensions::of(file)).collect();
-    match Vec::from_iter(all)[..] {
-        [""] => String::new(),
-        [only] => format!(".{only}"),
-        ref several => format!(".{{{}}}", several.join(",")),
-    }
-}
-
-/// A glob of `folders`, with a slash at its end unless it is empty.
-fn folder_glob<'a>(folders: impl Iterator<Item = &'a str>) -> String {
-    let folders: BTreeSet<&str> = folders.collect();
-    let paths: Vec<Vec<&str>> =
-        folders.iter().map(|own| own.split_terminator('/').collect()).collect();
-    if paths.iter().any(|path| path.len() != paths[0].len()) {
-        return "**/".into();
-    }
-    let name = |(at, name): (usize, &&str)| match paths.iter().all(|path| path[at] == *name) {
-        true => format!("{}/", glob::Pattern::escape(name)),
-        false => "*/".into(),
-    };
-    paths[0].iter().enumerate().map(name).collect()
-}
-
-/// Globs for the stems of `files`: any stem, and then with what all of them end and start with.
-fn stem_globs(files: &[&str]) -> [String; 4] {
-    let mut prefix = stem(files[0]);
-    let mut suffix = prefix;
-    for own in files.iter().map(|file| stem(file)) {
-        while !own.starts_with(prefix) {
-            prefix = &prefix[..prefix.floor_char_boundary(prefix.len() - 1)];
-        }
-        while !own.ends_with(suffix) {
-            suffix = &suffix[suffix.ceil_char_boundary(1)..];
-        }
-    }
-    let is_digit = |letter: char| letter.is_ascii_digit();
-    let prefix = glob::Pattern::escape(prefix.trim_end_matches(is_digit));
-    let suffix = glob::Pattern::escape(suffix.trim_start_matches(is_digit));
-    ["*".into(), format!("*{suffix}"), format!("{prefix}*"), format!("{prefix}*{suffix}")]
-}
-
-/// Patterns for an input and its target, and how well they pair the files.
-struct Proposal {
-    patterns: Vec<(String, String)>,
-    complete: usize,
-    incomplete: usize,
-}
-
-impl Proposal {
-    fn new(fields: [&str; 2], globs: [String; 2], names: &[&str]) -> Self {
-        let patterns: Vec<_> = fields.map(String::from).into_iter().zip(globs).collect();
-        let counts = Patterns::new(&patterns).and_then(|own| {
-            let groups = Groups::new("", &own.fields, names, |name| own.roles(name))?;
-            Ok((groups.complete.len(), groups.incomplete.len()))
-        });
-        let (complete, incomplete) = counts.unwrap_or_default();
-        Self { patterns, complete, incomplete }
-    }
-
-    fn advice(&self) -> String {
-        let each = self.patterns.iter().map(|(field, glob)| format!("{field:?}: {glob:?}"));
-        let patterns = format!("patterns={{{}}}", each.collect::<Vec<_>>().join(", "));
-        match self {
-            Self { complete: 0, .. } => {
-                format!("To pair files by name, adapt {patterns} to their names")
-            }
-            Self { incomplete: 0, .. } => format!("To pair them by name, pass {patterns}"),
-            _ => format!(
-                "To pair them by name, pass {patterns}, and skip_incomplete=True since {} lack a \
-                 partner",
-                self.incomplete
-            ),
-        }
-    }
-}
 
 /// The files of a folder that is about to be opened with a sample for each media file.
 pub struct Layout<'a> {
@@ -360,7 +165,7 @@ impl Layout<'_> {
         let do_pair = 2 * best.complete > files[0].len().min(files[1].len());
 
         let are_opposites = OPPOSITES.iter().any(|&(a, b)| input.has(a) && target.has(b));
-        let holds_annotations = target.target.is_some_and(|own| own <= 2);
+        let holds_annotations = ["mask", "label", "annotation"].contains(&fields[1]);
         // One mask may be a class. Masks that are named after the samples beside them are not.
         let is_plural = target
             .words
@@ -373,7 +178,7 @@ impl Layout<'_> {
             && input.words.iter().any(|word| !is_among(word, &INPUTS) && !target.has(word));
         let differs = endings[0] != endings[1] || stems[0][1] != stems[1][1] && variant % 2 == 1;
         let are_no_classes = match target.target {
-            None => are_opposites && others <= 2 && do_pair && best.incomplete == 0,
+            None => are_opposites && do_pair && best.incomplete == 0,
             Some(_) if input.is_input() && !is_kind => do_pair || holds_annotations && others == 0,
             Some(_) => do_pair && is_plural && (is_named_after || differs && others == 1),
         };
