@@ -51,25 +51,20 @@ def test_litter_is_no_sample_and_no_news(tmp_path, caplog):
 
 
 def test_what_is_skipped_is_told(tmp_path, caplog):
-    folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.heic", "stray.jpg", "c/1.jpg")
+    folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.xml", "stray.jpg", "c/1.jpg")
     (tmp_path / "b").mkdir()
     (tmp_path / "a/loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "a/pipe.jpg")
     data = fl.open(tmp_path)
     assert [sample["label"] for sample in data] == [0, 2]
     for told in (
-        "extension were skipped: 3, the first being a/2.heic",
+        "extension were skipped: 3, the first being a/2.xml",
         "outside any class folder were skipped: 1, the first being stray.jpg",
         "keep their number: 1, the first being b",
         "contains them were skipped: 1, the first being a/loop",
     ):
         assert told in caplog.text
         assert told in fl.Loader(data, 1).explain()
-
-
-def test_a_folder_of_splits_is_pointed_out(tmp_path, caplog):
-    fl.open(folder_of(tmp_path, "train/a/1.jpg", "val/a/1.jpg"))
-    assert "its train folder" in caplog.text
 
 
 def test_a_flat_folder_has_no_labels(tmp_path):
@@ -119,8 +114,10 @@ def test_missing_and_empty_folders_fail_at_once(tmp_path):
         fl.open(tmp_path)
     with pytest.raises(fl.SourceError, match=r"such as a/1\.avif.*extensions="):
         fl.open(folder_of(tmp_path, "a/1.avif"))
+    with pytest.raises(fl.SourceError, match=r"such as b/1\.dat.*extensions="):
+        fl.open(folder_of(tmp_path / "other", "b/1.dat"))
     with pytest.raises(fl.SourceError, match="for images, open their folder"):
-        fl.open(tmp_path / "a/1.avif")
+        fl.open(tmp_path / "other/b/1.dat")
     with pytest.raises(fl.SourceError, match="matches no file"):
         fl.open(tmp_path / "*/*.jpg")
     with pytest.raises(fl.ArgumentError, match="the scheme must be s3, gs"):
