@@ -57,12 +57,17 @@ def test_images_keep_their_labels_as_classes_arrive(tmp_path):
     loader = fl.Loader(fl.open(tmp_path, watch=True), 9)
     assert next(iter(loader))["label"].tolist() == [0]
     write_files(
-        tmp_path, {"cat/1.jpg": picture, "dog/0.jpg": picture, "dog/half.jpg": picture[:99]}
+        tmp_path, {"owl/1.jpg": picture, "dog/0.jpg": picture, "dog/half.jpg": picture[:99]}
     )
     os.utime(tmp_path / "dog/half.jpg", (2**33, 2**33))
-    assert next(iter(loader))["label"].tolist() == [0, 1, 0]
+    assert next(iter(loader))["label"].tolist() == [0, 0, 1]
     (tmp_path / "dog/1.jpg").unlink()
-    assert next(iter(loader))["label"].tolist() == [1, 0]
+    assert next(iter(loader))["label"].tolist() == [0, 1]
+    named = fl.Loader(fl.open(tmp_path, watch=True, classes=["dog", "owl", "cat"]), 9)
+    write_files(tmp_path, {"cat/1.jpg": picture})
+    assert next(iter(named))["label"].tolist() == [0, 1, 2]
+    with pytest.raises(fl.SourceError, match=r'"cat" has arrived, and sorts before.*classes='):
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])

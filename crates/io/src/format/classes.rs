@@ -146,6 +146,16 @@ impl ClassFolders {
             listed.extend(new.into_iter().map(String::from));
             listed.sort_unstable();
         }
+        // Only a watched folder has both.
+        if let Some(last) = known.names.iter().max().filter(|&last| *last > listed[0]) {
+            return Err(Error::Source(format!(
+                "{}: the class {:?} has arrived, and sorts before {last:?}, so a later opening of \
+                 the folder would number the classes differently. Name all classes that may \
+                 arrive with classes=[...]",
+                self.parents[0].place(),
+                listed[0]
+            )));
+        }
         Ok(Classes::new([known.names, listed].concat()))
     }
 }
