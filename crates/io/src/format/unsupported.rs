@@ -44,11 +44,13 @@ const UNPACK: Advice = Advice::Other("unpack it, and open the folder");
 const ZARR: Container = folder("Zarr", &["zarr"], "zarr");
 const PICKLE: Container = files("pickle", &["pkl", "pickle"], Advice::Read("Python's pickle"));
 const DICOM: Container = files("DICOM", &["dcm", "dicom", "ima"], Advice::Read("pydicom"));
+const SQLITE: Container = files("SQLite", &["sqlite", "sqlite3", "db3"], Advice::Read("sqlite3"));
 const NIFTI_PAIR: Container = files("NIfTI .hdr/.img", &[], Advice::Other(magic::CONVERT_PAIR));
 const CONTAINERS: [Container; 21] = [
     ZARR,
     PICKLE,
     DICOM,
+    SQLITE,
     folder("LMDB", &["mdb", "lmdb"], "lmdb"),
     folder("MDS", &["mds"], "mosaicml-streaming"),
     folder("Lance", &["lance"], "pylance"),
@@ -59,7 +61,6 @@ const CONTAINERS: [Container; 21] = [
     files("MetaImage", &["mha", "mhd"], Advice::Read("SimpleITK")),
     files("Avro", &["avro"], Advice::Read("fastavro")),
     files("ORC", &["orc"], Advice::Read("pyarrow.orc")),
-    files("SQLite", &["sqlite", "sqlite3", "db3"], Advice::Read("sqlite3")),
     files("PyTorch (.pt)", &["pt", "pth", "ckpt"], Advice::Read("torch.load")),
     files("safetensors", &["safetensors"], Advice::Read("safetensors")),
     files("Excel (.xlsx or .xls)", &["xlsx", "xlsm", "xls"], Advice::Read("pandas.read_excel")),
@@ -120,9 +121,7 @@ pub fn identify(root: &Address, objects: &[Object]) -> Option<Error> {
     let head = largest.read(0..largest.size.min(magic::HEAD)).ok()?;
     match &head[..] {
         [0x80, 2..=5, b'}' | b']' | b'(' | b'c', ..] => Some(PICKLE.error(&largest.place())),
-        _ if head.starts_with(b"SQLite format 3") => {
-            Some(Container::of("a.sqlite")?.error(&largest.place()))
-        }
+        _ if head.starts_with(b"SQLite format 3") => Some(SQLITE.error(&largest.place())),
         _ if head.get(128..132) == Some(b"DICM") => Some(DICOM.error(&largest.place())),
         _ => {
             let (what, advice) = magic::identify(&head)
