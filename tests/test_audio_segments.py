@@ -247,3 +247,18 @@ def test_a_cached_segment_follows_its_file(tmp_path):
         data = data.map(ops.DecodeAudio(offset=0.5)).cache(dir=tmp_path / "cache")
         (batch,) = fl.Loader(data, 1)
         assert_array_equal(batch["audio"], soundfile_read(file, start=RATE // 2))
+
+
+def test_only_the_segments_in_a_folders_metadata_are_read(tmp_path, web):
+    rows = [{"file_name": "a b.flac", "start": start, "end": start + 5} for start in (7.5, 431.5)]
+    table = "\n".join(map(json.dumps, rows)).encode()
+    files = {"a b.flac": long_file("FLAC"), "metadata.jsonl": table}
+    for split in ("train", "test"):
+        write_files(tmp_path / "bucket/sounds" / split, files)
+    expected = soundfile_read(long_file("FLAC"), start=int(431.5 * RATE), frames=5 * RATE)[0]
+    options = servers.google_options(web)
+    for place in (tmp_path / "bucket/sounds", "gs://bucket/sounds"):
+        data = fl.open(place, split="train", storage_options=options).map(ops.DecodeAudio())
+        assert_array_equal(data[1]["audio"], expected)
+        assert "by ranges" in fl.Loader(data, 1).explain()
+    assert web.bytes_sent() < len(long_file("FLAC")) / 8

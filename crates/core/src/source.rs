@@ -79,6 +79,18 @@ pub trait Source: Send + Sync {
     /// Appends the row's values to `values`, in the schema's order.
     fn read(&self, row: u64, values: &mut Vec<Value>, spares: &mut Spares) -> Result<(), Fault>;
 
+    /// Whether `field` alone holds files, and `read_paths` can give their paths instead.
+    #[doc(hidden)]
+    fn has_paths(&self, _field: usize) -> bool {
+        false
+    }
+
+    /// Appends the row's values, with a path for `ReadFile` in place of its file's bytes.
+    #[doc(hidden)]
+    fn read_paths(&self, _row: u64, _values: &mut Vec<Value>) -> Result<(), Fault> {
+        Err(Fault::fatal("the source has no paths"))
+    }
+
     /// All rows of a field as one array, if they lie in memory that way.
     fn column(&self, _field: usize) -> Option<ArrayView<'_>> {
         None

@@ -58,9 +58,9 @@ pub mod ops {
         RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
         RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
         RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, Resample,
-        ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter, SpecAugment,
-        SpeedPerturbation, Standardize, ToMono, Tokenize, TrimPosition, TrivialAugmentWide,
-        WhisperLogMel,
+        ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter, Seconds,
+        SpecAugment, SpeedPerturbation, Standardize, ToMono, Tokenize, TrimPosition,
+        TrivialAugmentWide, WhisperLogMel,
     };
 }
 

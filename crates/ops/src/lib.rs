@@ -20,7 +20,7 @@ mod text;
 mod volume;
 
 pub use audio::{
-    DecodeAudio, LogMelSpectrogram, LogScale, MelScale, PadOrTrim, Resample, SpecAugment,
+    DecodeAudio, LogMelSpectrogram, LogScale, MelScale, PadOrTrim, Resample, Seconds, SpecAugment,
     SpeedPerturbation, ToMono, TrimPosition, WhisperLogMel,
 };
 pub use cast::{Cast, CastType, convert};

@@ -20,10 +20,7 @@ impl Branch {
     pub(super) fn defer_reading(&mut self) {
         let Some(Edit::Step(Step::Op(op))) = self.edits.first() else { return };
         let folder = &self.source;
-        let keys_are_paths = folder.summary().format == "audio_folder"
-            && folder.rows() > 0
-            && folder.location(0).ends_with(&folder.key(0));
-        if !keys_are_paths || folder.growth().is_some() {
+        if folder.summary().format != "audio_folder" || folder.growth().is_some() {
             return;
         }
         let mut schema = folder.schema().clone();
@@ -31,7 +28,7 @@ impl Branch {
             return;
         };
         let Some((file, reader)) = kernel.partial_reader() else { return };
-        if (0..schema.fields.len()).all(|field| field == file || folder.column(field).is_some()) {
+        if schema.fields[file].kind == Kind::Bytes && folder.has_paths(file) {
             schema.fields[file].kind = Kind::Text;
             self.source = Arc::new(FilePaths { folder: folder.clone(), schema });
             self.edits.insert(0, Edit::Step(reader));
@@ -61,13 +58,7 @@ impl Source for FilePaths {
     }
 
     fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Spares) -> Result<(), Fault> {
-        for field in 0..self.schema.fields.len() {
-            values.push(match self.column(field) {
-                Some(column) => Value::Array(column.row(row as usize).to_array()?),
-                None => Value::Text(self.key(row)),
-            });
-        }
-        Ok(())
+        self.folder.read_paths(row, values)
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {

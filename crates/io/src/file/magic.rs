@@ -11,8 +11,8 @@ const FORMATS: [(usize, &[u8], &str, &str); 19] = [
     (0, b"PK\x03\x04", ZIP, "unpack it, or pass format=\"npy\" if it is an .npz file"),
     (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive", "unpack it"),
     (0, b"Rar!\x1a\x07", "a RAR archive", "unpack it"),
-    (0, b"\x1f\x8b\x08", "compressed with gzip as a whole", "unpack it"),
-    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd as a whole", "unpack it"),
+    (0, b"\x1f\x8b\x08", GZIP, "unpack it"),
+    (0, b"\x28\xb5\x2f\xfd", ZSTD, "unpack it"),
     (0, b"PAR1", PARQUET, "pass format=\"parquet\""),
     (0, b"ARROW1", "an Arrow file", "pass format=\"arrow\""),
     (0, b"FEA1", "a Feather 1 file, which is not supported", "rewrite it with pyarrow.feather"),
@@ -29,6 +29,8 @@ const FORMATS: [(usize, &[u8], &str, &str); 19] = [
 ];
 
 pub const GIT_LFS: &[u8] = b"version https://git-lfs";
+pub const GZIP: &str = "compressed with gzip as a whole";
+pub const ZSTD: &str = "compressed with zstd as a whole";
 pub const TAR: &str = "a tar archive";
 pub const ZIP: &str = "a zip archive";
 pub const PARQUET: &str = "a Parquet file";

@@ -161,6 +161,22 @@ impl Shard for Media {
         self.names.get(row as usize)
     }
 
+    fn has_paths(&self, field: usize) -> bool {
+        let is_text = |row| self.key(row).is_some_and(|name| str::from_utf8(name).is_ok());
+        self.fields[field] == 0 && self.replicas.is_none() && (0..self.rows()).all(is_text)
+    }
+
+    fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
+        let path = String::from_utf8_lossy(self.key(row).unwrap_or_default());
+        for field in 0..self.fields.len() {
+            values.push(match self.column(field) {
+                Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
+                None => Value::Text(path.to_string()),
+            });
+        }
+        Ok(())
+    }
+
     fn own_file(&self, row: u64) -> Option<Address> {
         self.reads_files().then(|| self.address_in(&self.root, row))
     }

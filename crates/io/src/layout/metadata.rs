@@ -358,18 +358,18 @@ impl Index {
         }
     }
 
-    /// The fields of a sample, whose files have `contents`.
-    fn values(&self, sample: &Sample, contents: &[Bytes]) -> Result<Vec<Value>, Fault> {
+    /// The fields of a sample, whose files have `contents`. Without those, it has their paths.
+    fn values(&self, sample: &Sample, contents: Option<&[Bytes]>) -> Result<Vec<Value>, Fault> {
         let mut cells = self.row(sample.chunk, sample.row)?;
         let mut values = Vec::with_capacity(self.fields.len());
         for &column in &self.fields {
             let mut cell = std::mem::replace(&mut cells[column], Value::Null);
             if self.names_files[column] {
-                let files = sample.files.clone().zip(contents);
-                let own = files.filter(|(file, _)| self.columns[*file] as usize == column);
-                let mut own = own.map(|(file, bytes)| match self.gives_paths {
-                    true => Ok(Value::Text(self.address(&self.root, file).place())),
-                    false => bytes_value(bytes, || bytes.clone()),
+                let files = sample.files.clone().enumerate();
+                let own = files.filter(|(_, file)| self.columns[*file] as usize == column);
+                let mut own = own.map(|(at, file)| match contents.filter(|_| !self.gives_paths) {
+                    None => Ok(Value::Text(self.address(&self.root, file).place())),
+                    Some(contents) => bytes_value(&contents[at], || contents[at].clone()),
                 });
                 replace_paths(&mut cell, &mut own)?;
             }
@@ -406,11 +406,14 @@ impl Table for LoadedSample {
     }
 
     fn value(&self, field: usize, _: usize) -> Result<Value, Fault> {
-        Ok(self.index.values(&self.index.samples[self.number], &self.contents)?.swap_remove(field))
+        Ok(self
+            .index
+            .values(&self.index.samples[self.number], Some(&self.contents))?
+            .swap_remove(field))
     }
 
     fn row(&self, _: usize, _: usize, values: &mut Vec<Value>) -> Result<(), Fault> {
-        values.extend(self.index.values(&self.index.samples[self.number], &self.contents)?);
+        values.extend(self.index.values(&self.index.samples[self.number], Some(&self.contents))?);
         Ok(())
     }
 }
@@ -497,6 +500,16 @@ impl Shard for Described {
 
     fn key(&self, row: u64) -> Option<&[u8]> {
         self.0.keys.get(row as usize)
+    }
+
+    fn has_paths(&self, field: usize) -> bool {
+        let Index { fields, names_files, replicas, .. } = &*self.0;
+        replicas.is_none() && (0..fields.len()).all(|at| names_files[fields[at]] == (at == field))
+    }
+
+    fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
+        values.extend(self.0.values(self.sample(row), None)?);
+        Ok(())
     }
 
     fn own_file(&self, row: u64) -> Option<Address> {

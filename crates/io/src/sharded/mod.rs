@@ -201,6 +201,15 @@ impl Source for Sharded {
         }
     }
 
+    fn has_paths(&self, field: usize) -> bool {
+        self.stock.shards.iter().all(|shard| shard.has_paths(field))
+    }
+
+    fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
+        let (shard, row) = self.find(row);
+        self.stock.shards[shard].read_paths(row, values)
+    }
+
     fn takes_hints(&self) -> bool {
         self.takes_hints
     }

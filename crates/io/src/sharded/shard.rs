@@ -94,6 +94,16 @@ pub trait Shard: Send + Sync {
         None
     }
 
+    /// Whether `field` alone holds files, and `read_paths` can give their paths instead.
+    fn has_paths(&self, _field: usize) -> bool {
+        false
+    }
+
+    /// Appends the row's values, with a path for `ReadFile` in place of its file's bytes.
+    fn read_paths(&self, _row: u64, _values: &mut Vec<Value>) -> Result<(), Fault> {
+        Err(Fault::fatal("the source has no paths"))
+    }
+
     /// A file that `row` is read from.
     fn file_of(&self, row: u64) -> Option<Address> {
         self.own_file(row).or_else(|| Some(self.object()?.address.clone()))

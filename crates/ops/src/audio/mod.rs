@@ -11,7 +11,7 @@ mod spec_augment;
 mod spectrogram;
 mod waveform;
 
-pub use decode::{DecodeAudio, Decoder};
+pub use decode::{DecodeAudio, Decoder, Seconds};
 pub use length::{PadOrTrim, TrimPosition};
 pub use mel::{LogMelSpectrogram, LogScale, MelScale, WhisperLogMel};
 pub use resample::{Resample, SpeedPerturbation, ToMono};
