@@ -66,18 +66,6 @@ def test_a_watched_folder_gives_torchvisions_labels(tmp_path):
     assert batch["label"].tolist() == [*expected.values(), by_path["b/1.jpg"], by_path["鳥/1.jpg"]]
 
 
-@pytest.mark.parametrize("extension", ["jpg", "wav"])
-def test_no_label_depends_on_a_folder_that_a_bucket_would_lose(tmp_path, extension):
-    folder_of(tmp_path, f"a/1.{extension}", f"c/1.{extension}")
-    (tmp_path / "d").mkdir()
-    assert list(labels(fl.open(tmp_path)).values()) == [0, 1]
-    (tmp_path / "b/inner").mkdir(parents=True)
-    for source in (tmp_path, tmp_path / "*/*"):
-        with pytest.raises(fl.SourceError, match=r"/b is empty.*classes="):
-            fl.open(source)
-        assert list(labels(fl.open(source, classes=list("abcd"))).values()) == [0, 2]
-
-
 def test_folders_of_frames(tmp_path):
     folder_of(tmp_path, "a/notes.txt", "run/v1/1.jpg", "run/v1/2.jpg", "sit/v2/1.jpg", "cover.jpg")
     assert labels(fl.open(tmp_path, "frame_folder")) == {"run/v1": 1, "sit/v2": 2}

@@ -51,7 +51,8 @@ def test_litter_is_no_sample_and_no_news(tmp_path, caplog):
 
 
 def test_what_is_skipped_is_told(tmp_path, caplog):
-    folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.xml", "stray.jpg", "b/.keep", "c/1.jpg")
+    folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.xml", "stray.jpg", "c/1.jpg")
+    (tmp_path / "b").mkdir()
     (tmp_path / "a/loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "a/pipe.jpg")
     data = fl.open(tmp_path)

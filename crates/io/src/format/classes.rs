@@ -4,7 +4,6 @@
 //! glob, a bucket and a watched folder give the labels that the folder itself gives.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
 use feedline_core::{DType, Error, Field, Result};
 
@@ -109,10 +108,7 @@ impl ClassFolders {
         let used = samples.map(|sample| Some(self.class_of(sample)?.1));
         let Some(used) = used.collect::<Option<Vec<&str>>>() else { return Ok(None) };
         let classes = self.classes(&used, options)?;
-        let labels: Vec<i64> = used.iter().filter_map(|class| classes.number(class)).collect();
-        if let Some(parent) = self.parents[0].local().filter(|_| options.classes.is_none()) {
-            refuse_empty_folder(parent, &classes.names, &labels)?;
-        }
+        let labels = used.iter().filter_map(|class| classes.number(class)).collect();
         let mut field = Field::array("label", DType::I64, &[]);
         field.classes = Some(classes.names.into());
         Ok(Some((field, labels)))
@@ -157,35 +153,6 @@ impl ClassFolders {
             )));
         }
         Ok(Classes::new([known.names, listed].concat()))
-    }
-}
-
-/// Whether no file at all lies below `folder`, not even a hidden one.
-fn is_empty_tree(folder: &Path) -> bool {
-    let is_empty = |entry: std::fs::DirEntry| {
-        entry.file_type().is_ok_and(|kind| kind.is_dir()) && is_empty_tree(&entry.path())
-    };
-    folder.read_dir().is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_empty)))
-}
-
-/// Fails if one of `labels` depends on an empty folder, which a copy in a bucket would not have.
-pub fn refuse_empty_folder(
-    parent: &Path,
-    classes: &[impl AsRef<Path>],
-    labels: &[i64],
-) -> Result<()> {
-    let mut is_used = vec![false; classes.len()];
-    labels.iter().for_each(|&label| is_used[label as usize] = true);
-    let last = is_used.iter().rposition(|&is_used| is_used).unwrap_or(0);
-    let mut unused = (0..last).filter(|&at| !is_used[at]).map(|at| parent.join(&classes[at]));
-    match unused.find(|folder| is_empty_tree(folder)) {
-        Some(folder) => Err(Error::Source(format!(
-            "the class folder {} is empty. A bucket has no empty folders, so a copy there would \
-             number the later classes differently. To keep its number, pass classes=[...] or put \
-             any file in it, such as .keep; or else remove it",
-            readable(&folder)
-        ))),
-        None => Ok(()),
     }
 }
 

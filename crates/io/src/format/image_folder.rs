@@ -85,9 +85,6 @@ pub fn open(root: PathBuf, options: &OpenOptions) -> Result<ImageFolder> {
         return Err(known.unwrap_or_else(|| no_images(&root, options, &listing.other_files)));
     }
     check_samples(&root, &listing.files, options)?;
-    if options.classes.is_none() {
-        classes::refuse_empty_folder(&root, &classes, &labels)?;
-    }
     notes.extend(note("files without an image's extension were skipped", &listing.other_files));
     notes.extend(note("links to a folder that contains them were skipped", &listing.loops));
 
