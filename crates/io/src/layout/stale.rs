@@ -74,10 +74,12 @@ fn candidates(
             starts.push(folder.join("file"));
         }
     }
+    // Paimon keeps its files in folders such as `bucket-0`.
+    let lists_bucket = files.iter().any(|file| file.name.contains("bucket-"));
     let mut candidates = BTreeMap::new();
     for mut child in starts {
         let mut has_only_partitions = true;
-        let mut has_bucket = false;
+        let mut has_bucket = lists_bucket;
         loop {
             let folder = child.parent();
             let child_place = child.place();
