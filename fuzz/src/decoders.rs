@@ -11,7 +11,8 @@ type Decoded = Result<(Vec<[u8; 4]>, Option<Vec<u8>>), Damage>;
 
 fn decode(with: &mut Decoder, jpeg: &Jpeg<'_>, region: &Region, index: Option<&[u8]>) -> Decoded {
     let mut pixels = vec![[0; 4]; region.rows.len() * region.columns.len()];
-    let index = with.decode(jpeg, region, index, &mut pixels)?.map(Vec::from);
+    let index = with.decode(jpeg, region, index)?.map(Vec::from);
+    with.write(jpeg, region, &mut pixels);
     Ok((pixels, index))
 }
 

@@ -61,7 +61,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Writes `region`, which must lie within the image, as RGB with a fourth byte.
+    /// Decodes `region`, which must lie within the image, for [`Decoder::write`] to give.
     ///
     /// `index` is what an earlier call gave for this file. Without one that has the right length, it
     /// gives one. Any other bytes may give wrong pixels or a false report of damage, but no worse.
@@ -70,11 +70,10 @@ impl Decoder {
         jpeg: &Jpeg<'_>,
         region: &Region,
         index: Option<&[u8]>,
-        output: &mut [[u8; 4]],
     ) -> Result<Option<&[u8]>, Damage> {
         let Region { rows, columns } = region;
         assert!(rows.end <= jpeg.height() && columns.end <= jpeg.width());
-        assert!(!output.is_empty() && output.len() == rows.len() * columns.len());
+        assert!(!rows.is_empty() && !columns.is_empty());
         let index = index.filter(|index| index.len() == jpeg.index_len());
         self.scan.read(jpeg)?;
         for (number, component) in jpeg.components.iter().enumerate() {
@@ -82,8 +81,19 @@ impl Decoder {
             self.tables[number][1].fill(component.codes[1], true);
             self.planes[number].cover(jpeg, number, region);
         }
-        self.run(jpeg, region, index, output)?;
+        self.run(jpeg, index)?;
         Ok(index.is_none().then_some(&self.index))
+    }
+
+    /// Writes `region` as RGB with a fourth byte. It must lie within the one that was last decoded.
+    pub fn write(&self, jpeg: &Jpeg<'_>, region: &Region, output: &mut [[u8; 4]]) {
+        assert_eq!(output.len(), region.rows.len() * region.columns.len());
+        #[cfg(target_arch = "x86_64")]
+        if self.uses_avx2() {
+            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function asks for.
+            return unsafe { self.write_with_avx2(jpeg, region, output) };
+        }
+        planes::write(jpeg, &self.planes, region, output, colors::portable);
     }
 
     /// The bytes that it keeps between calls.
@@ -94,37 +104,31 @@ impl Decoder {
             + self.planes.iter().map(|own| own.pixels.capacity()).sum::<usize>()
     }
 
-    fn run(
-        &mut self,
-        jpeg: &Jpeg<'_>,
-        region: &Region,
-        index: Option<&[u8]>,
-        output: &mut [[u8; 4]],
-    ) -> Result<(), Damage> {
+    fn run(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
         #[cfg(target_arch = "x86_64")]
-        if !self.is_portable && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2")
-        {
-            // SAFETY: the CPU has both, which is all that the function asks for.
-            return unsafe { self.run_with_avx2(jpeg, region, index, output) };
+        if self.uses_avx2() {
+            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function asks for.
+            return unsafe { self.run_with_avx2(jpeg, index) };
         }
-        self.walk(jpeg, index, idct::portable)?;
-        planes::write(jpeg, &self.planes, region, output, colors::portable);
-        Ok(())
+        self.walk(jpeg, index, idct::portable)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Decoder {
+    fn uses_avx2(&self) -> bool {
+        !self.is_portable && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2")
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,bmi2")]
-    fn run_with_avx2(
-        &mut self,
-        jpeg: &Jpeg<'_>,
-        region: &Region,
-        index: Option<&[u8]>,
-        output: &mut [[u8; 4]],
-    ) -> Result<(), Damage> {
-        self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))?;
+    fn run_with_avx2(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
+        self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))
+    }
+
+    #[target_feature(enable = "avx2,bmi2")]
+    fn write_with_avx2(&self, jpeg: &Jpeg<'_>, region: &Region, output: &mut [[u8; 4]]) {
         planes::write(jpeg, &self.planes, region, output, |rows, to| {
             colors::avx2::convert(rows, to)
         });
-        Ok(())
     }
 }

@@ -18,7 +18,8 @@ fn decode(jpeg: &Jpeg<'_>, region: &Region, index: Option<&[u8]>, is_portable: b
     let (mut decoder, mut pixels) =
         (Decoder::default(), vec![[0; 4]; region.rows.len() * region.columns.len()]);
     decoder.is_portable = is_portable;
-    let index = decoder.decode(jpeg, region, index, &mut pixels)?.map(Vec::from);
+    let index = decoder.decode(jpeg, region, index)?.map(Vec::from);
+    decoder.write(jpeg, region, &mut pixels);
     Ok((pixels, index))
 }
 

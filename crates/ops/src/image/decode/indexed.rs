@@ -3,13 +3,12 @@
 use std::io::Cursor;
 
 use feedline_core::Fault;
-use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage};
 
 use super::{DecodeImage, other};
 use crate::image::geometry::Size;
 
-pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientation), Fault> {
+pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<DynamicImage, Fault> {
     let damaged = |error| Fault::bad_data(format!("the PNG is truncated or damaged: {error}"));
     let no_labels = || {
         Fault::bad_data("mode=\"INDEX\" needs a PNG with a palette, or 8-bit grey that is no JPEG")
@@ -17,7 +16,7 @@ pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientati
     if !bytes.starts_with(b"\x89PNG") {
         let is_jpeg = bytes.starts_with(&super::jpeg::MAGIC);
         let decoded = (!is_jpeg).then(|| other::decode(bytes, op)).transpose()?;
-        return decoded.filter(|(image, _)| image.as_luma8().is_some()).ok_or_else(no_labels);
+        return decoded.filter(|image| image.as_luma8().is_some()).ok_or_else(no_labels);
     }
     let mut reader = png::Decoder::new(Cursor::new(bytes)).read_info().map_err(damaged)?;
     let ((width, height), (colors, depth)) = (reader.info().size(), reader.output_color_type());
@@ -32,5 +31,5 @@ pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientati
         let bit = x as usize * bits;
         [packed[y as usize * line + bit / 8] << (bit % 8) >> (8 - bits)].into()
     });
-    Ok((image.into(), Orientation::NoTransforms))
+    Ok(image.into())
 }

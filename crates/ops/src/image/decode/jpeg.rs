@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use feedline_core::Fault;
-use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage, RgbaImage};
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
@@ -48,10 +47,6 @@ impl<'a> Jpeg<'a> {
 
     pub fn size(&self) -> Size {
         self.size
-    }
-
-    pub fn orientation(&self) -> Option<Orientation> {
-        Orientation::from_exif_chunk(self.decoder.exif()?)
     }
 
     pub fn decode_whole(mut self) -> Result<DynamicImage, Fault> {

@@ -1,26 +1,30 @@
 //! The DecodeImage op.
 
+mod directory;
 mod indexed;
 mod jpeg;
+mod metadata;
+mod orientation;
 mod other;
 mod rare_tiff;
 mod region;
 
 use feedline_core::{Binding, Context, DType, Error, Fault, Kind, Place, Result, Schema};
 use image::DynamicImage;
-use image::metadata::Orientation;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::jpeg::Jpeg;
+pub use self::orientation::Transform;
 use super::annotated;
 use super::chain::Chain;
 use super::field::positions_of;
 use super::frame::{Frame, PixelFormat, Viewport};
-use super::geometry::{PIXEL_LIMIT, Size};
+use super::geometry::{PIXEL_LIMIT, Rect, Size};
 use super::write::luma;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 
+const WHOLE: &str = "images_decoded_whole";
 const BY_LIBRARY: &str = "jpegs_decoded_by_library";
 
 /// The colours that [`DecodeImage`] gives.
@@ -49,8 +53,8 @@ define_op! {
         /// `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`. `INDEX`
         /// gives the class numbers of a mask so: a PNG's places in its palette, or grey levels.
         mode: ColorMode = ColorMode::Rgb,
-        /// Whether to turn the image upright by its EXIF tag. Pillow and torchvision do not.
-        apply_exif_orientation: bool = false,
+        /// Whether to turn the image upright by its orientation tag, as viewers do.
+        apply_exif_orientation: bool = true,
         /// An image whose header claims more pixels is refused before memory is taken for it.
         max_pixels: u64 = PIXEL_LIMIT,
         /// The field to decode in place. By default the only encoded one, which becomes `image`.
@@ -59,6 +63,8 @@ define_op! {
 }
 
 impl Behaviour for DecodeImage {
+    const VERSION: u32 = 2;
+
     fn check(&self) -> Result<()> {
         ensure(self.max_pixels > 0, || "max_pixels must be at least 1".into())
     }
@@ -139,6 +145,7 @@ impl DecodeImage {
 pub struct Opened<'a> {
     pending: Pending<'a>,
     mode: ColorMode,
+    orientation: Transform,
 }
 
 #[allow(clippy::large_enum_variant, reason = "a box would be allocated for every sample")]
@@ -151,38 +158,40 @@ enum Pending<'a> {
 
 impl<'a> Opened<'a> {
     pub fn new(bytes: &'a [u8], op: &DecodeImage) -> Result<Self, Fault> {
-        let is_upright = || {
-            let orientation = Jpeg::open(bytes).ok().and_then(|jpeg| jpeg.orientation());
-            orientation.is_none_or(|own| own == Orientation::NoTransforms)
-        };
-        if let Some(jpeg) = feedline_jpeg::Jpeg::open(bytes)
-            && op.mode != ColorMode::Index
-            && (!op.apply_exif_orientation || is_upright())
-        {
-            let opened = Self { pending: Pending::Baseline(bytes, jpeg), mode: op.mode };
-            return op.admit(opened.size()).map(|()| opened);
+        let mut orientation = Transform::default();
+        if op.apply_exif_orientation {
+            orientation = metadata::orientation(bytes).into();
         }
-        let (mut image, orientation) = if op.mode == ColorMode::Index {
-            indexed::decode(bytes, op)?
+        let pending = if op.mode == ColorMode::Index {
+            Pending::Decoded(indexed::decode(bytes, op)?, WHOLE)
+        } else if let Some(jpeg) = feedline_jpeg::Jpeg::open(bytes) {
+            Pending::Baseline(bytes, jpeg)
         } else if bytes.starts_with(&jpeg::MAGIC) {
             let jpeg = Jpeg::open(bytes)?;
             op.admit(jpeg.size())?;
-            let orientation = op.apply_exif_orientation.then(|| jpeg.orientation()).flatten();
-            let orientation = orientation.unwrap_or(Orientation::NoTransforms);
-            if jpeg.streams() && orientation == Orientation::NoTransforms {
-                return Ok(Self { pending: Pending::Jpeg(jpeg), mode: op.mode });
+            if jpeg.streams() {
+                Pending::Jpeg(jpeg)
+            } else {
+                Pending::Decoded(jpeg.decode_whole()?, BY_LIBRARY)
             }
-            (jpeg.decode_whole()?, orientation)
         } else {
-            other::decode(bytes, op)?
+            Pending::Decoded(other::decode(bytes, op)?, WHOLE)
         };
-        image.apply_orientation(orientation);
-        let event =
-            if bytes.starts_with(&jpeg::MAGIC) { BY_LIBRARY } else { "images_decoded_whole" };
-        Ok(Self { pending: Pending::Decoded(image, event), mode: op.mode })
+        let opened = Self { pending, mode: op.mode, orientation };
+        op.admit(opened.stored_size()).map(|()| opened)
     }
 
+    /// What decoding does to the stored pixels to make them upright.
+    pub fn orientation(&self) -> Transform {
+        self.orientation
+    }
+
+    /// The size of the upright image.
     pub fn size(&self) -> Size {
+        self.orientation().size(self.stored_size())
+    }
+
+    fn stored_size(&self) -> Size {
         match &self.pending {
             Pending::Baseline(_, jpeg) => Size { height: jpeg.height(), width: jpeg.width() },
             Pending::Jpeg(jpeg) => jpeg.size(),
@@ -194,15 +203,17 @@ impl<'a> Opened<'a> {
 
     /// A frame that shows `view`. Pixels outside it may never be decoded.
     pub fn decode(self, mut view: Viewport, cx: &mut Context) -> Result<Frame<'static>, Fault> {
-        let (size, rows) = (self.size(), view.rows());
-        let (part, mut stored) = (view.rect, Size { height: rows.len(), ..size });
-        if let Pending::Baseline(..) = self.pending {
-            (stored, view.rect.left) = (part.size, 0);
-        }
+        let size = self.stored_size();
+        let transform = self.orientation;
+        let part = transform.stored_rect(view.rect, size);
+        let rows = part.top..part.top + part.size.height;
+        let is_region = matches!(self.pending, Pending::Baseline(..));
+        let mut stored =
+            if is_region { view.rect.size } else { Size { height: rows.len(), ..size } };
         let mut buffer = cx.spares.take(stored.pixels() as usize * 4)?;
         let event = match self.pending {
             Pending::Baseline(file, jpeg) => {
-                region::decode(file, &jpeg, part, buffer.as_chunks_mut().0, cx)?
+                region::decode(file, &jpeg, part, transform, buffer.as_chunks_mut().0, cx)?
             }
             Pending::Jpeg(mut jpeg) => jpeg.decode_rows(rows, &mut buffer).map(|()| BY_LIBRARY)?,
             Pending::Decoded(image, event) => {
@@ -210,6 +221,17 @@ impl<'a> Opened<'a> {
                 event
             }
         };
+        if is_region {
+            view.rect.left = 0;
+        } else if !transform.is_identity() {
+            stored = view.rect.size;
+            view.rect.left = 0;
+            let mut upright = cx.spares.take(stored.pixels() as usize * 4)?;
+            let part = Rect { top: 0, ..part };
+            let output = upright.as_chunks_mut().0;
+            orientation::copy_upright(buffer.as_chunks().0, size.width, part, transform, output);
+            cx.spares.give(std::mem::replace(&mut buffer, upright));
+        }
         cx.count(event);
         cx.meter.usage.decoded_bytes +=
             size.pixels() * if self.mode == ColorMode::Rgb { 3 } else { 1 };

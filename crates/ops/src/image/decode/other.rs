@@ -4,7 +4,6 @@ use std::io::Cursor;
 use std::ops::Range;
 
 use feedline_core::Fault;
-use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use super::{DecodeImage, rare_tiff};
@@ -13,8 +12,7 @@ use crate::image::geometry::Size;
 /// Four float32 channels, twice over: the most that a decoder holds for a pixel.
 const MOST_BYTES_PER_PIXEL: u64 = 32;
 
-/// The image, and the turn that it still needs.
-pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientation), Fault> {
+pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<DynamicImage, Fault> {
     let is_big_tiff = bytes.starts_with(b"II+\0") || bytes.starts_with(b"MM\0+");
     let format = if is_big_tiff { Ok(ImageFormat::Tiff) } else { image::guess_format(bytes) };
     let format = format.map_err(|_| not_an_image(bytes))?;
@@ -30,7 +28,7 @@ pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientati
     limits.max_alloc =
         limits.max_alloc.max(Some(op.max_pixels.saturating_mul(MOST_BYTES_PER_PIXEL)));
     reader.limits(limits);
-    let mut decoder = match reader.into_decoder() {
+    let decoder = match reader.into_decoder() {
         Err(error @ ImageError::Unsupported(_)) if format == ImageFormat::Tiff => {
             return rare_tiff::decode(bytes, op)?.ok_or_else(|| fault(error));
         }
@@ -38,9 +36,7 @@ pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<(DynamicImage, Orientati
     };
     let (width, height) = decoder.dimensions();
     op.admit(Size { height: height as usize, width: width as usize })?;
-    let orientation = op.apply_exif_orientation.then(|| decoder.orientation().ok()).flatten();
-    let image = DynamicImage::from_decoder(decoder).map_err(fault)?;
-    Ok((image, orientation.unwrap_or(Orientation::NoTransforms)))
+    DynamicImage::from_decoder(decoder).map_err(fault)
 }
 
 fn not_an_image(bytes: &[u8]) -> Fault {

@@ -3,7 +3,6 @@
 use std::io::Cursor;
 
 use feedline_core::Fault;
-use image::metadata::Orientation;
 use image::{DynamicImage, Rgb, RgbImage};
 use tiff::decoder::{Decoder, DecodingResult, Limits};
 use tiff::tags::{PhotometricInterpretation, Tag};
@@ -14,18 +13,13 @@ use crate::image::geometry::Size;
 
 const CHUNKY: u16 = 1;
 
-/// The image and the turn that it still needs; `None` if it is of none of these kinds.
-pub fn decode(
-    bytes: &[u8],
-    op: &DecodeImage,
-) -> Result<Option<(DynamicImage, Orientation)>, Fault> {
+/// `None` if it is of none of these kinds.
+pub fn decode(bytes: &[u8], op: &DecodeImage) -> Result<Option<DynamicImage>, Fault> {
     let relabelled;
     let Ok(mut decoder) = Decoder::new(Cursor::new(bytes)) else { return Ok(None) };
     let (width, height) = decoder.dimensions().map_err(fault)?;
     op.admit(Size { height: height as usize, width: width as usize })?;
     let mut tag = |tag| decoder.get_tag_unsigned::<u16>(tag).ok();
-    let orientation = tag(Tag::Orientation).filter(|_| op.apply_exif_orientation);
-    let orientation = orientation.and_then(|value| Orientation::from_exif(value.try_into().ok()?));
     if tag(Tag::PlanarConfiguration).is_some_and(|planar| planar != CHUNKY) {
         return Ok(None);
     }
@@ -64,7 +58,7 @@ pub fn decode(
             (None, _) => [pixel[0]; 3],
         })
     });
-    Ok(Some((image.into(), orientation.unwrap_or(Orientation::NoTransforms))))
+    Ok(Some(image.into()))
 }
 
 /// A copy of a palette image that calls itself grey, so that the library gives its indices.

@@ -1,0 +1,84 @@
+//! The first directory of a TIFF structure, which is also the layout of EXIF. It is read in place.
+
+/// The tags of one image.
+#[derive(Clone, Copy)]
+pub struct Directory<'a> {
+    file: &'a [u8],
+    entries: &'a [u8],
+    pub is_big_endian: bool,
+    /// The bytes of an offset or a count: 4, or 8 in a BigTIFF.
+    word: usize,
+}
+
+impl<'a> Directory<'a> {
+    pub fn first(file: &'a [u8]) -> Option<Self> {
+        let (is_big_endian, word) = match file.first_chunk()? {
+            b"II*\0" => (false, 4),
+            b"MM\0*" => (true, 4),
+            b"II+\0" => (false, 8),
+            b"MM\0+" => (true, 8),
+            _ => return None,
+        };
+        let empty = Self { file, entries: &[], is_big_endian, word };
+        let mut rest = file.get(empty.size(file.get(word..2 * word)?)?..)?;
+        let count = empty.size(rest.split_off(..if word == 4 { 2 } else { 8 })?)?;
+        let length = count.saturating_mul(empty.entry_length()).min(rest.len());
+        Some(Self { entries: &rest[..length], ..empty })
+    }
+
+    /// The values of `tag`, as they are stored.
+    pub fn bytes(self, tag: u16) -> Option<&'a [u8]> {
+        Some(self.entry(tag)?.1)
+    }
+
+    /// The values of `tag`, if they are integers.
+    pub fn integers(self, tag: u16) -> Option<impl Iterator<Item = u64>> {
+        let (kind @ (1 | 3 | 4 | 8 | 9 | 13 | 16..=18), values) = self.entry(tag)? else {
+            return None;
+        };
+        Some(values.chunks_exact(value_size(kind)?).map(move |value| self.number(value)))
+    }
+
+    pub fn integer(self, tag: u16) -> Option<u64> {
+        self.integers(tag)?.next()
+    }
+
+    /// An entry is a tag, a type, a count, and the values or else their offset.
+    fn entry(self, tag: u16) -> Option<(u64, &'a [u8])> {
+        let mut entries = self.entries.chunks_exact(self.entry_length());
+        let entry = entries.find(|entry| self.number(&entry[..2]) == u64::from(tag))?;
+        let kind = self.number(&entry[2..4]);
+        let (count, inline) = entry[4..].split_at(self.word);
+        let length = self.size(count)?.checked_mul(value_size(kind)?)?;
+        let values =
+            if length <= self.word { inline } else { self.file.get(self.size(inline)?..)? };
+        Some((kind, values.get(..length)?))
+    }
+
+    fn entry_length(self) -> usize {
+        4 + 2 * self.word
+    }
+
+    fn size(self, bytes: &[u8]) -> Option<usize> {
+        self.number(bytes).try_into().ok()
+    }
+
+    fn number(self, bytes: &[u8]) -> u64 {
+        let append = |number: u64, &byte: &u8| number << 8 | u64::from(byte);
+        if self.is_big_endian {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rfold(0, append)
+        }
+    }
+}
+
+fn value_size(kind: u64) -> Option<usize> {
+    match kind {
+        1 | 2 | 6 | 7 => Some(1),
+        3 | 8 => Some(2),
+        4 | 9 | 11 | 13 => Some(4),
+        5 | 10 | 12 | 16..=18 => Some(8),
+        _ => None,
+    }
+}

@@ -1,0 +1,143 @@
+//! Maps sizes, crops and pixels between the stored image and the upright one.
+
+use image::metadata::Orientation;
+
+use crate::image::frame::Viewport;
+use crate::image::geometry::{Rect, Size};
+
+/// An orientation as steps from the stored image to the upright one: a transpose, then flips.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transform {
+    pub transposed: bool,
+    pub mirrored: bool,
+    pub upside_down: bool,
+}
+
+impl From<Orientation> for Transform {
+    fn from(orientation: Orientation) -> Self {
+        let value = orientation.to_exif();
+        Self {
+            transposed: value >= 5,
+            mirrored: matches!(value, 2 | 3 | 6 | 7),
+            upside_down: matches!(value, 3 | 4 | 7 | 8),
+        }
+    }
+}
+
+impl Transform {
+    pub fn is_identity(self) -> bool {
+        self == Self::default()
+    }
+
+    /// The upright size of a stored one, or the reverse.
+    pub fn size(self, size: Size) -> Size {
+        if self.transposed { Size { height: size.width, width: size.height } } else { size }
+    }
+
+    /// Where `crop` of the upright image lies in the stored image, which has the size `stored`.
+    pub fn stored_rect(self, crop: Rect, stored: Size) -> Rect {
+        let Self { mirrored, upside_down, .. } = self;
+        let mut view = Viewport { rect: Rect::whole(self.size(stored)), mirrored, upside_down };
+        view.crop(crop);
+        let Rect { top, left, size } = view.rect;
+        if self.transposed {
+            Rect { top: left, left: top, size: self.size(size) }
+        } else {
+            view.rect
+        }
+    }
+
+    /// The upright position of a stored pixel, as an index into an image of the size `upright`.
+    #[inline(always)]
+    pub fn position(self, row: usize, column: usize, upright: Size) -> usize {
+        let (y, x) = if self.transposed { (column, row) } else { (row, column) };
+        let y = if self.upside_down { upright.height - 1 - y } else { y };
+        let x = if self.mirrored { upright.width - 1 - x } else { x };
+        y * upright.width + x
+    }
+
+    /// Copies `rows`, the stored rows from `first` on, to their positions in the upright `output`.
+    ///
+    /// A band of [`BAND_ROWS`] stays in the CPU's cache while it is read column by column.
+    pub fn place(self, rows: &[&[Pixel]], first: usize, output: &mut [Pixel], upright: Size) {
+        let columns = self.size(upright).width;
+        if !self.transposed {
+            for (y, row) in (first..).zip(rows) {
+                let start = self.position(y, if self.mirrored { columns - 1 } else { 0 }, upright);
+                let output = &mut output[start..][..columns];
+                if self.mirrored {
+                    output.iter_mut().zip(row.iter().rev()).for_each(|(to, from)| *to = *from);
+                } else {
+                    output.copy_from_slice(row);
+                }
+            }
+            return;
+        }
+        // In the order of the output's columns.
+        let mut rows = rows.to_vec();
+        let mut leftmost = first;
+        if self.mirrored {
+            rows.reverse();
+            leftmost += rows.len() - 1;
+        }
+        let start_of = |column| self.position(leftmost, column, upright);
+        let (quads, last_rows) = rows.as_chunks::<4>();
+        let blocked = columns / 4 * 4;
+        for column in (0..blocked).step_by(4) {
+            let ranges = [0, 1, 2, 3].map(|n| start_of(column + n)).map(|at| at..at + rows.len());
+            let lines = output.get_disjoint_mut(ranges).expect("they are in different rows");
+            let [a, b, c, d] = lines.map(|line| line.as_chunks_mut::<4>().0);
+            for ((((quad, a), b), c), d) in quads.iter().zip(a).zip(b).zip(c).zip(d) {
+                let block = quad.map(|row| *row[column..].first_chunk().expect("it is inside"));
+                [*a, *b, *c, *d] = transpose(block);
+            }
+        }
+        for column in if last_rows.is_empty() { blocked } else { 0 }..columns {
+            let done = if column < blocked { 4 * quads.len() } else { 0 };
+            let line = &mut output[start_of(column) + done..];
+            line.iter_mut().zip(&rows[done..]).for_each(|(to, row)| *to = row[column]);
+        }
+    }
+}
+
+/// The upright copy of `part` of `pixels`, which are rows of `stride`.
+pub fn copy_upright(
+    pixels: &[Pixel],
+    stride: usize,
+    Rect { top, left, size }: Rect,
+    transform: Transform,
+    output: &mut [Pixel],
+) {
+    let rows = pixels.chunks_exact(stride).skip(top).take(size.height);
+    let rows: Vec<_> = rows.map(|row| &row[left..][..size.width]).collect();
+    for (number, band) in rows.chunks(BAND_ROWS).enumerate() {
+        transform.place(band, number * BAND_ROWS, output, transform.size(size));
+    }
+}
+
+/// RGB with a fourth byte.
+pub type Pixel = [u8; 4];
+
+/// The rows to pass to [`Transform::place`] at a time.
+pub const BAND_ROWS: usize = 32;
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn transpose(block: [[Pixel; 4]; 4]) -> [[Pixel; 4]; 4] {
+    use std::arch::x86_64::{
+        __m128i, _mm_unpackhi_epi32, _mm_unpackhi_epi64, _mm_unpacklo_epi32, _mm_unpacklo_epi64,
+    };
+    let [a, b, c, d]: [__m128i; 4] = bytemuck::cast(block);
+    // SAFETY: these need only SSE2, which every x86-64 CPU has.
+    bytemuck::cast(unsafe {
+        let left = [_mm_unpacklo_epi32(a, b), _mm_unpacklo_epi32(c, d)];
+        let right = [_mm_unpackhi_epi32(a, b), _mm_unpackhi_epi32(c, d)];
+        [left, right].map(|[ab, cd]| [_mm_unpacklo_epi64(ab, cd), _mm_unpackhi_epi64(ab, cd)])
+    })
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+fn transpose(block: [[Pixel; 4]; 4]) -> [[Pixel; 4]; 4] {
+    std::array::from_fn(|column| block.map(|row| row[column]))
+}
