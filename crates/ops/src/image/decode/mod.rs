@@ -118,9 +118,9 @@ fn only_encoded(schema: &mut Schema) -> Result<usize> {
         [only] => Ok(only),
         [] if schema.open || schema.position("image").is_some() => schema.require("image"),
         [] => Err(Error::Argument(format!("there is no encoded image in {schema}"))),
-        _ => {
-            Err(Error::Argument(format!("several fields of {schema} could be meant; pass field=")))
-        }
+        _ => Err(Error::Argument(format!(
+            "several fields of {schema} could be meant; pass field=, or field=[...] to decode several"
+        ))),
     }
 }
 
@@ -139,6 +139,18 @@ impl DecodeImage {
             _ => Ok(()),
         }
     }
+}
+
+/// A file's stored size and orientation, from its header. `None` if that cannot be read.
+pub fn read_header(bytes: &[u8]) -> Option<(Size, Transform)> {
+    let size = if bytes.starts_with(&jpeg::MAGIC) {
+        Jpeg::open(bytes).ok()?.size()
+    } else {
+        let reader = image::ImageReader::new(std::io::Cursor::new(bytes));
+        let (width, height) = reader.with_guessed_format().ok()?.into_dimensions().ok()?;
+        Size { height: height as usize, width: width as usize }
+    };
+    Some((size, metadata::orientation(bytes).into()))
 }
 
 /// An image whose size is known, and whose pixels may still be undecoded.
