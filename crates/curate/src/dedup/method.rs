@@ -215,7 +215,7 @@ impl Comparer {
                 Ok(sample) => {
                     let signed = sample
                         .get(field)
-                        .and_then(|pixels| images.sign(pixels.as_array()?.bytes()));
+                        .and_then(|pixels| images.sign(pixels.as_array()?));
                     signed
                         .map_or_else(|| exact(&|hash| images.keys(hash)), |signed| Ok(Some(signed)))
                 }
