@@ -33,17 +33,24 @@ def split_off(dataset: _native.Dataset, resize: bool) -> tuple[_native.Dataset, 
         last = dataset.without_last_op()
         if kind is DeviceResize and _has_annotations(dataset):
             raise ArgumentError("device_resize would leave the boxes and masks as they are")
-        if last is not None and last[1] == kind.name:
+        params = json.loads(last[2]) if last is not None and last[1] == kind.name else None
+        if params is not None and isinstance(params["field"], list):
+            if resize:
+                raise ArgumentError("device_resize takes ops on one image, not field=[...]")
+        elif last is not None and params is not None:
             dataset = last[0]
-            ops.insert(0, kind(json.loads(last[2])))
+            masks = [name for name, own, *_ in json.loads(dataset.schema(False)) if own == "mask"]
+            ops.insert(0, kind(params, masks))
         elif kind is DeviceResize:
             raise ArgumentError("device_resize needs a Resize as the last op, or before Normalize")
     return dataset, ops
 
 
 def _has_annotations(dataset: _native.Dataset) -> bool:
-    fields = json.loads(dataset.schema(True))
-    return any({name, kind} & {"boxes", "mask", "masks"} for name, kind, *_ in fields)
+    return any(
+        kind in ("boxes", "mask") or _native.is_annotation(name, shape, kind == "object")
+        for name, kind, _, shape, _ in json.loads(dataset.schema(True))
+    )
 
 
 def torch_device(device: Any) -> Any:

@@ -1,10 +1,12 @@
 """Normalize and Resize in torch, for a batch of images that is on its device."""
 
 import abc
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline import _native
 from feedline._errors import ArgumentError
 
 
@@ -35,8 +37,9 @@ def _is_uint8(value: Any) -> bool:
 class DeviceOp(abc.ABC):
     name: ClassVar[str]
 
-    def __init__(self, params: dict[str, Any]) -> None:
+    def __init__(self, params: dict[str, Any], masks: Collection[str] = ()) -> None:
         self._params = params
+        self._masks = masks
 
     def apply(self, fields: dict[str, Any]) -> None:
         import torch
@@ -54,6 +57,9 @@ class DeviceOp(abc.ABC):
             return self._run(images)
         return self._run(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 
+    def _is_mask(self, name: str) -> bool:
+        return name in self._masks or _native.is_mask_name(name)
+
     def _find(self, fields: dict[str, Any]) -> str:
         """The field that the native op would take. After a callable, only a batch can tell."""
         images = [
@@ -63,7 +69,7 @@ class DeviceOp(abc.ABC):
         ]
         wanted = self._params["field"]
         if wanted is None:
-            images = [name for name in images if name not in ("mask", "masks")] or images
+            images = [name for name in images if not self._is_mask(name)] or images
             # Any table may have a matrix of floats, so it is an image only where nothing else is.
             images = [n for n in images if n == "image" or _is_uint8(fields[n][0])] or images
         if wanted is None and len(images) == 1 and ("image" in images or "image" not in fields):
@@ -84,8 +90,8 @@ class DeviceNormalize(DeviceOp):
 
     name = "Normalize"
 
-    def __init__(self, params: dict[str, Any]) -> None:
-        super().__init__(params)
+    def __init__(self, params: dict[str, Any], masks: Collection[str] = ()) -> None:
+        super().__init__(params, masks)
         self._constants: dict[float, tuple[Any, Any]] = {}
 
     def _run(self, images: Any) -> Any:

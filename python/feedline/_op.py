@@ -62,6 +62,8 @@ def _take_from(statistics: Statistics, op: Any) -> None:
     name = type(op).__name__
     if op.std is not None:
         raise ArgumentError(f"{name} takes statistics in place of both mean and std")
+    if not isinstance(op.field, str | None):
+        raise ArgumentError(f"{name} takes the statistics of one field; use one op for each")
     fitted = json.loads(_native.fitted_op(name, statistics.to_json(), op.field))
     for parameter in ("mean", "std", "field"):
         object.__setattr__(op, parameter, fitted[parameter])

@@ -1,6 +1,8 @@
 """Ready lists of ops, for `Dataset.map`."""
 
+import dataclasses as _dataclasses
 import json as _json
+from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from feedline import _checks, _native
@@ -17,15 +19,17 @@ __all__ = [
     "whisper",
 ]
 
+_Fields = str | _Sequence[str] | None
 
-def imagenet_train(size: int = 224) -> list[_ops.Op]:
+
+def imagenet_train(size: int = 224, *, field: _Fields = None) -> list[_ops.Op]:
     """Decode, `RandomResizedCrop(size)`, a random flip, and ImageNet's normalisation."""
-    return _recipe("imagenet_train", size)
+    return _on(field, _recipe("imagenet_train", size))
 
 
-def imagenet_eval(size: int = 224) -> list[_ops.Op]:
+def imagenet_eval(size: int = 224, *, field: _Fields = None) -> list[_ops.Op]:
     """Decode, `Resize(size * 256 // 224)`, `CenterCrop(size)`, and ImageNet's normalisation."""
-    return _recipe("imagenet_eval", size)
+    return _on(field, _recipe("imagenet_eval", size))
 
 
 def torchvision_v2(size: int = 176, num_classes: int | None = None) -> list[_ops.Op]:
@@ -40,10 +44,10 @@ def deit3(size: int = 224, num_classes: int | None = None) -> list[_ops.Op]:
     return _recipe("deit3", size, num_classes)
 
 
-def detection_train(size: int = 800) -> list[_ops.Op]:
+def detection_train(size: int = 800, *, field: _Fields = None) -> list[_ops.Op]:
     """torchvision's multi-scale detection: a shorter side from 0.6 to 1 times `size`, a flip,
     ImageNet's normalisation, and no crowds or empty boxes."""
-    return _recipe("detection_train", size)
+    return _on(field, _recipe("detection_train", size))
 
 
 def whisper(n_mels: int = 80) -> list[_ops.Op]:
@@ -66,6 +70,17 @@ def _recipe(name: str, size: int, num_classes: int | None = None) -> list[_ops.O
         num_classes = _checks.whole_number("num_classes", num_classes, bits=32)
     specs = _native.recipe(name, _checks.whole_number("size", size, bits=32), num_classes)
     return [_made(op, _json.loads(params, object_hook=_op_or_dict)) for op, params in specs]
+
+
+def _on(field: _Fields, recipe: list[_Any]) -> list[_ops.Op]:
+    """`recipe` with `field` given to every op. Boxes belong to the first listed image."""
+    first = field if field is None or isinstance(field, str) else next(iter(field), None)
+    return [
+        _dataclasses.replace(
+            op, field=first if isinstance(op, _ops.SanitizeBoundingBoxes) else field
+        )
+        for op in recipe
+    ]
 
 
 def _op_or_dict(found: dict[str, _Any]) -> _Any:

@@ -33,6 +33,10 @@ pub trait Op: fmt::Debug + Send + Sync {
     /// Whether it does little but make a sample larger, and so is best left until that has travelled.
     fn widens(&self) -> bool;
 
+    /// The ops within it that move pixels at random: each one's name, and its `field` if that is
+    /// one name. `is_gated` says that a draw decides whether it applies.
+    fn random_moves(&self, is_gated: bool) -> Vec<(&'static str, Option<String>)>;
+
     /// Checks the parameters alone.
     fn check(&self) -> Result<()>;
 

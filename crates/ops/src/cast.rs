@@ -70,6 +70,7 @@ impl Behaviour for Cast {
         output.depth =
             if was_image && to != DType::U8 { Depth::Converted } else { Depth::Declared };
         output.kind = match input.shape.as_deref() {
+            Some(_) if input.kind == Kind::Mask => Kind::Mask,
             Some(shape) => Field::array_kind(to, shape),
             None => Kind::Unknown,
         };

@@ -97,6 +97,10 @@ macro_rules! choosing {
                 self.transforms.ops().any(|op| op.is_for_batches())
             }
 
+            fn moves(&self, _: bool) -> Vec<(&'static str, Option<String>)> {
+                random_moves(&self.transforms)
+            }
+
             fn check(&self) -> Result<()> {
                 check_ops(&self.transforms).and_then(|()| self.branches().map(drop))
             }
@@ -109,6 +113,17 @@ macro_rules! choosing {
 }
 
 choosing!(RandomApply, RandomChoice);
+
+/// Ops that draw nothing themselves share the gate's draw, so those of one name count once.
+fn random_moves(list: &OpList) -> Vec<(&'static str, Option<String>)> {
+    let mut moves: Vec<_> = list.ops().flat_map(|op| op.random_moves(false)).collect();
+    for (name, field) in list.ops().flat_map(|op| op.random_moves(true)) {
+        if moves.iter().all(|(known, _)| *known != name) {
+            moves.push((name, field));
+        }
+    }
+    moves
+}
 
 fn check_ops(list: &OpList) -> Result<()> {
     ensure(list.len() > 0 && list.ops().count() == list.len(), || {

@@ -34,6 +34,11 @@ pub trait Behaviour {
         false
     }
 
+    /// See [`feedline_core::Op::random_moves`].
+    fn moves(&self, _is_gated: bool) -> Vec<(&'static str, Option<String>)> {
+        Vec::new()
+    }
+
     /// Checks the parameters alone.
     fn check(&self) -> Result<()> {
         Ok(())
@@ -139,6 +144,10 @@ macro_rules! define_op {
 
             fn is_for_batches(&self) -> bool {
                 $crate::define::Behaviour::needs_batches(self)
+            }
+
+            fn random_moves(&self, is_gated: bool) -> Vec<(&'static str, Option<String>)> {
+                $crate::define::Behaviour::moves(self, is_gated)
             }
 
             fn check(&self) -> feedline_core::Result<()> {

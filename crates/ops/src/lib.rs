@@ -32,8 +32,10 @@ pub use image::{
     RandomEqualize, RandomErasing, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
     RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
     RandomSolarize, RandomVerticalFlip, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter,
-    TrivialAugmentWide,
+    Together, TrivialAugmentWide,
 };
+#[doc(hidden)]
+pub use image::{align_annotations, is_label_map, may_depend_on_geometry};
 pub use mixing::{CutMix, MixUp};
 pub use nested::OpList;
 pub use params::OneOrMany;

@@ -14,12 +14,28 @@ use half::{bf16, f16};
 use crate::convert;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 use crate::fields::find_field;
-use crate::image::{Planes, Rect, Size, default_picture, is_annotation};
+use crate::image::{Planes, Rect, Size, default_picture, may_depend_on_geometry};
 use crate::simd::vectorised;
 
 /// So many elements of two rows stay in the nearest cache.
 const STRIP: usize = 2048;
-const NO_ANNOTATIONS: &str = "it would leave the boxes and masks as they are";
+/// The annotations that are looked for after a callable, where only the batch has the fields.
+const ANNOTATIONS: [&str; 14] = [
+    "boxes",
+    "bbox",
+    "bboxes",
+    "gt_boxes",
+    "objects",
+    "keypoints",
+    "landmarks",
+    "points",
+    "polygons",
+    "mask",
+    "masks",
+    "seg",
+    "segmentation",
+    "depth",
+];
 
 define_op! {
     /// Blends each image of a batch with the one before it, and their labels alike, as torchvision does.
@@ -62,6 +78,7 @@ struct Mixer {
     classes: Option<usize>,
     image: Name,
     label: Name,
+    is_after_callable: bool,
 }
 
 macro_rules! mixers {
@@ -91,6 +108,7 @@ macro_rules! mixers {
                     classes: self.num_classes.map(|count| count as usize),
                     image: schema.fields[image].name.clone(),
                     label: schema.fields[label].name.clone(),
+                    is_after_callable: schema.open,
                 };
                 mixer.bind(schema, image, label)
             }
@@ -196,6 +214,13 @@ fn mixing_order(batch: &dyn Columns) -> Vec<usize> {
     numbered.into_iter().map(|(_, &row)| row).collect()
 }
 
+fn leaves_behind(name: &str) -> String {
+    format!(
+        "it would leave the boxes and masks as they are; remove {name:?}, or rename it to \
+         \"original_{name}\" if it need not fit the mixed image"
+    )
+}
+
 fn needs_floats(dtype: DType) -> String {
     format!("it blends floats, not {dtype}; put Normalize before it")
 }
@@ -221,7 +246,10 @@ impl Mixer {
         {
             return Err(Error::Argument(needs_floats(dtype)));
         }
-        ensure(!schema.fields.iter().any(is_annotation), || NO_ANNOTATIONS.into())?;
+        let mut others = schema.fields.iter().filter(|field| field.name != self.image);
+        if let Some(field) = others.find(|field| may_depend_on_geometry(field)) {
+            return Err(Error::Argument(leaves_behind(&field.name)));
+        }
         let field = &mut schema.fields[label];
         self.classes = match field.shape.as_deref() {
             Some([classes]) if field.dtype.is_some_and(DType::is_float) => {
@@ -283,8 +311,10 @@ impl Mixer {
     }
 
     fn mix(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault> {
-        if ["boxes", "mask", "masks"].into_iter().any(|name| batch.has(name)) {
-            return Err(Fault::fatal(NO_ANNOTATIONS));
+        let is_left =
+            |name: &&str| self.is_after_callable && **name != *self.image && batch.has(name);
+        if let Some(name) = ANNOTATIONS.into_iter().find(is_left) {
+            return Err(Fault::fatal(leaves_behind(name)));
         }
         let (count, rows) = (batch.valid().len(), mixing_order(batch));
         let (mut labels, classes) = self.probabilities(batch)?;

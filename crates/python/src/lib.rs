@@ -86,6 +86,21 @@ mod _native {
         super::dataset::make_op(name, params).or_raise(py).map(drop)
     }
 
+    /// Whether pixels in a field of this name are a mask.
+    #[pyfunction]
+    fn is_mask_name(name: &str) -> bool {
+        feedline_ops::is_label_map(&feedline_core::Field::new(name, feedline_core::Kind::Image))
+    }
+
+    /// Whether such a field is wrong once the image's pixels have moved without it.
+    #[pyfunction]
+    fn is_annotation(name: &str, shape: Option<Vec<Option<usize>>>, is_object: bool) -> bool {
+        use feedline_core::{Field, Kind};
+        let mut field = Field::new(name, if is_object { Kind::Object } else { Kind::Array });
+        field.shape = shape;
+        feedline_ops::may_depend_on_geometry(&field)
+    }
+
     /// The name and the JSON parameters of each op of a recipe.
     #[pyfunction]
     fn recipe(name: &str, size: u32, num_classes: Option<u32>) -> Vec<(&'static str, String)> {

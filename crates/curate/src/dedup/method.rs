@@ -75,9 +75,15 @@ pub struct Comparer {
 pub fn resized(dataset: &Dataset, field: &str, resize: Resize) -> Result<Dataset> {
     let mut schema = probed_schema(dataset)?;
     let at = schema.require(field)?;
-    let decode = (schema.fields[at].kind != Kind::Image)
+    let decode = (!matches!(schema.fields[at].kind, Kind::Image | Kind::Mask))
         .then(|| DecodeImage::new().field(field.to_owned()).into());
-    dataset.map(decode.into_iter().chain([Step::from(resize.field(field.to_owned()))]))
+    // Only this field is wanted, and a leading underscore keeps annotations from moving with it.
+    let others = schema.fields.iter().map(|other| &*other.name).filter(|&name| name != field);
+    let hidden: Vec<(&str, String)> = others.map(|name| (name, format!("_{name}"))).collect();
+    let hidden: Vec<(&str, &str)> = hidden.iter().map(|(old, new)| (*old, &**new)).collect();
+    dataset
+        .rename(&hidden)?
+        .map(decode.into_iter().chain([Step::from(resize.field(field.to_owned()))]))
 }
 
 impl Comparer {

@@ -12,7 +12,21 @@ use super::{Batch, Values, streaming};
 
 const TOKENS: &str = "input_ids";
 const ATTENTION: &str = "attention_mask";
-const PICTURES: [&str; 4] = ["image", "video", "mask", "masks"];
+const PICTURES: [&str; 10] = [
+    "image",
+    "video",
+    "mask",
+    "masks",
+    "label",
+    "annotation",
+    "segmentation",
+    "seg",
+    "depth",
+    "target",
+];
+/// The endings of the names of fields that hold positions in an image.
+const COORDINATES: [&str; 7] =
+    ["box", "boxes", "objects", "points", "landmarks", "polygon", "polygons"];
 const LEAST_STREAMED: usize = 8 << 20;
 
 /// How the arrays of a batch are padded to the largest among them.
@@ -73,8 +87,8 @@ impl Pad {
             tokens.map(|rows| rows.iter().flat_map(|row| row.shape).copied().collect());
         let has_sequence =
             batch.fields.iter().any(|(name, values)| is_sequence_field(name, values, has_boxes));
-        if self.is_left() && has_boxes {
-            return Err(Fault::fatal("side=\"left\" would move the image away from its boxes"));
+        if self.is_left() {
+            self.check_left(batch)?;
         }
         for (name, values) in &mut batch.fields {
             let is_among = |names: &[String]| names.iter().any(|own| **own == **name);
@@ -99,7 +113,8 @@ impl Pad {
             if !is_padded {
                 continue;
             }
-            let counts_objects = has_boxes && (&**name == "boxes" || PER_OBJECT.contains(&&**name));
+            let counts_objects =
+                has_boxes && (is_coordinates(name) || PER_OBJECT.contains(&&**name));
             let declared = schema.position(name).and_then(|at| schema.fields[at].shape.as_deref());
             let (first, axes) = (rows[0].shape, rows[0].shape.len());
             let is_sequence = self.fields.is_some()
@@ -116,7 +131,7 @@ impl Pad {
                     Some(declared) => declared[axis].is_none(),
                     // After a callable, the axes that may vary must be told from the rows and the name.
                     None if rows.iter().any(|row| row.shape[axis] != first[axis]) => true,
-                    None if PICTURES.contains(&&**name) => {
+                    None if axes > 1 && PICTURES.contains(&&**name) => {
                         let end = axes - usize::from(axes > 2 && first[axes - 1] <= 4);
                         rounds_sides && axis < end && axis + 2 >= end
                     }
@@ -131,6 +146,27 @@ impl Pad {
         }
         batch.fields.extend(added.into_iter().map(|(name, array)| (name, Values::Stacked(array))));
         Ok(())
+    }
+
+    /// Padding on the left shifts an image, so nothing may depend on where its pixels are.
+    fn check_left(&self, batch: &Batch) -> Result<(), Fault> {
+        let is_padded =
+            |name: &str| self.fields.as_ref().is_none_or(|own| own.iter().any(|own| own == name));
+        let names = || batch.fields.iter().map(|(name, _)| &**name);
+        let is_plane = |name: &&str| {
+            let rows = batch.get(name).and_then(|values| rows_of(values, batch.rows()).ok());
+            PICTURES.contains(name) && rows.is_some_and(|rows| rows[0].shape.len() > 1)
+        };
+        let shifts_picture = names().filter(is_plane).any(is_padded);
+        let is_left_behind =
+            |name: &&str| is_coordinates(name) || is_plane(name) && !is_padded(name);
+        let boxes = names().find(|&name| name == "boxes" && self.fields.is_none());
+        match boxes.or(names().find(is_left_behind).filter(|_| shifts_picture)) {
+            Some(name) => Err(Fault::fatal(format!(
+                "side=\"left\" would move the image away from its {name}; pad on the right"
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn shape_for(&self, rows: &[ArrayView<'_>], is_rounded: impl Fn(usize) -> bool) -> Shape {
@@ -173,6 +209,10 @@ impl Pad {
         };
         Array::from_vec(rows.iter().flat_map(of_row).collect(), &[rows.len(), len])
     }
+}
+
+fn is_coordinates(name: &str) -> bool {
+    COORDINATES.iter().any(|ending| name.ends_with(ending)) && !name.starts_with("original_")
 }
 
 /// Whether it holds tokens or a waveform, as far as its name and its first row tell.

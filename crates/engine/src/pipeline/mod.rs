@@ -4,6 +4,7 @@ mod caching;
 mod cells;
 mod description;
 mod gather;
+mod moves;
 mod run;
 mod segment;
 mod stretch;
@@ -140,6 +141,7 @@ impl Edit {
 
 impl Program {
     fn compile(branch: Branch, timers: &mut Vec<(usize, String)>) -> Result<Self> {
+        moves::refuse_separate_draws(&branch.edits)?;
         // Branches with the same step in the same position share its timer.
         let mut timer = |position: usize, name: &str| {
             let known = timers.iter().position(|(at, own)| *at == position && own == name);

@@ -1,10 +1,10 @@
 //! The ops that turn, shift, scale and shear.
 
+use feedline_core::Result;
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::field::{bind_moves, check_fill};
+use super::field::{check_fill, geometric_behaviour};
 use super::geometry::Size;
 use super::moves::{Effect, ImageOp, Move, Moves};
 use super::resample::Interpolation;
@@ -53,9 +53,7 @@ impl Behaviour for RandomRotation {
         check_fill(self.fill.as_slice())
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for RandomRotation {
@@ -132,9 +130,7 @@ impl Behaviour for RandomAffine {
         check_fill(self.fill.as_slice())
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for RandomAffine {

@@ -43,6 +43,46 @@ pub fn read(value: &Value) -> Result<Vec<Corners>, Fault> {
     }
 }
 
+/// Whether `coordinates` are fractions of an image's sides. Rounding may take one a little past 1.
+pub fn look_normalized(coordinates: &[f32]) -> bool {
+    coordinates.iter().all(|at| at.abs() <= 1.05) && coordinates.iter().any(|&at| at > 0.0)
+}
+
+pub fn normalized(name: &str) -> Fault {
+    Fault::bad_data(format!(
+        "{name:?} are all from 0 to 1, and so are normalised, but they must be in pixels; multiply \
+         them by the image's width and height in a callable first, and normalise them last"
+    ))
+}
+
+/// Refuses boxes that are plainly not (left, top, right, bottom) in pixels.
+pub fn check_layout(name: &str, boxes: &[Corners]) -> Result<(), Fault> {
+    if look_normalized(boxes.as_flattened()) {
+        return Err(normalized(name));
+    }
+    let inverted = boxes.iter().filter(|own| own[2] < own[0] || own[3] < own[1]).count();
+    if inverted >= 2 && 2 * inverted > boxes.len() {
+        return Err(Fault::bad_data(format!(
+            "{inverted} of the {} {name:?} end before they start; they must be (left, top, right, \
+             bottom), so convert (x, y, width, height) in a callable first",
+            boxes.len()
+        )));
+    }
+    Ok(())
+}
+
+fn area(corners: &Corners) -> f32 {
+    (corners[2] - corners[0]).max(0.0) * (corners[3] - corners[1]).max(0.0)
+}
+
+/// The share of a box that is still within the image after `step`.
+pub fn kept_share(corners: Corners, step: &Move, size: Size) -> f32 {
+    match area(&uncut(corners, step, size)) {
+        0.0 => 0.0,
+        whole => area(&moved(corners, step, size)) / whole,
+    }
+}
+
 pub fn centre_is_in(&[left, top, right, bottom]: &Corners, region: Rect) -> bool {
     let [x0, y0, x1, y1] = corners_of(region);
     let (x, y) = (0.5 * (left + right), 0.5 * (top + bottom));
@@ -54,7 +94,6 @@ pub fn corners_of(Rect { top, left, size }: Rect) -> Corners {
 }
 
 pub fn intersection_over_union(a: &Corners, b: &Corners) -> f32 {
-    let area = |c: &Corners| (c[2] - c[0]).max(0.0) * (c[3] - c[1]).max(0.0);
     let shared = area(&[a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
     shared / (area(a) + area(b) - shared)
 }
@@ -67,15 +106,24 @@ pub fn follow(boxes: &mut [Corners], step: &Move, size: Size) {
     }
 }
 
-fn moved(corners @ [left, top, right, bottom]: Corners, step: &Move, size: Size) -> Corners {
+fn moved(corners: Corners, step: &Move, size: Size) -> Corners {
+    let result @ [left, top, right, bottom] = uncut(corners, step, size);
+    if matches!(step, Move::Tone(_) | Move::Focus(_)) {
+        return result;
+    }
+    let Size { height, width } = step.size_after(size);
+    let x = |x: f32| x.clamp(0.0, width as f32);
+    let y = |y: f32| y.clamp(0.0, height as f32);
+    [x(left), y(top), x(right), y(bottom)]
+}
+
+fn uncut(corners @ [left, top, right, bottom]: Corners, step: &Move, size: Size) -> Corners {
     let sides = |size: Size| (size.width as f32, size.height as f32);
     let ((width, height), (new_width, new_height)) = (sides(size), sides(step.size_after(size)));
     let shifted = |x: f32, y: f32| [left - x, top - y, right - x, bottom - y];
-    let [left, top, right, bottom] = match step {
-        Move::Tone(_) => return corners,
-        Move::Focus(region) => {
-            return if centre_is_in(&corners, *region) { corners } else { [0.0; 4] };
-        }
+    match step {
+        Move::Focus(region) if !centre_is_in(&corners, *region) => [0.0; 4],
+        Move::Tone(_) | Move::Focus(_) => corners,
         Move::Crop(part) => shifted(part.left as f32, part.top as f32),
         Move::Pad(window) => shifted(window.left as f32, window.top as f32),
         Move::Resize(..) => {
@@ -94,7 +142,5 @@ fn moved(corners @ [left, top, right, bottom]: Corners, step: &Move, size: Size)
             };
             [extreme(0, f32::min), extreme(1, f32::min), extreme(0, f32::max), extreme(1, f32::max)]
         }
-    };
-    let (x, y) = (|x: f32| x.clamp(0.0, new_width), |y: f32| y.clamp(0.0, new_height));
-    [x(left), y(top), x(right), y(bottom)]
+    }
 }

@@ -68,6 +68,39 @@ impl Chain {
         self.links.iter().any(|link| link.action.op.effect() != Effect::Tone)
     }
 
+    pub fn has_flip(&self) -> bool {
+        self.links.iter().any(|link| link.action.op.effect() == Effect::Flip)
+    }
+
+    pub fn looks_at_boxes(&self) -> bool {
+        self.links.iter().any(|link| link.action.op.looks_at_boxes())
+    }
+
+    /// Whether the first op that moves pixels gives every image one size, and keeps all of it.
+    pub fn starts_with_fixed_resize(&self) -> bool {
+        let mut moving = self.links.iter().filter(|link| link.action.op.effect() != Effect::Tone);
+        moving.next().is_some_and(|Link { action: Guarded { op, gates }, .. }| {
+            gates.is_empty() && op.effect() == Effect::Resample && op.fixed_size().is_some()
+        })
+    }
+
+    /// Refuses to move the field `name` of `size` with the draw for one of the size `first`.
+    #[inline]
+    pub fn check_same_size(&self, name: &str, size: Size, first: Size) -> Result<(), Fault> {
+        let is_sideways = (size.height, size.width) == (first.width, first.height);
+        if size == first || !self.moves_pixels() || self.starts_with_fixed_resize() && !is_sideways
+        {
+            return Ok(());
+        }
+        let advice = match is_sideways {
+            true => "one of them is sideways",
+            false => "put a Resize to (height, width) first, with the same field=[...]",
+        };
+        Err(Fault::bad_data(format!(
+            "{name:?} is {size}, but moves with an image that is {first}; {advice}"
+        )))
+    }
+
     /// Makes its ops apply only when `gate` chooses `branch`.
     pub fn guard(&mut self, gate: &Gate, branch: usize) {
         self.links.iter_mut().for_each(|link| link.action.gates.push((gate.clone(), branch)));

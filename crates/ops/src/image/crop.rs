@@ -1,10 +1,10 @@
 //! The crops.
 
+use feedline_core::Result;
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::field::{bind_moves, check_fill};
+use super::field::{check_fill, geometric_behaviour};
 use super::geometry::{Rect, Size, Window};
 use super::moves::{Effect, ImageOp, Move, Moves};
 use super::pad::{Border, PaddingMode};
@@ -30,9 +30,7 @@ impl Behaviour for CenterCrop {
         Size::check(&self.size)
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for CenterCrop {
@@ -92,9 +90,7 @@ impl Behaviour for RandomCrop {
         Size::check(&self.size)
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for RandomCrop {
@@ -166,9 +162,7 @@ impl Behaviour for RandomResizedCrop {
         Size::check(&self.size)
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl RandomResizedCrop {

@@ -4,12 +4,12 @@ use feedline_core::seed::Rng;
 use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::annotated::is_boxes;
 use super::boxes::{Corners, centre_is_in, corners_of, intersection_over_union};
-use super::field::bind_moves;
+use super::field::geometric_behaviour;
 use super::geometry::{Rect, Size};
 use super::moves::{Effect, ImageOp, Move, Moves};
 use super::resample::Interpolation;
+use super::role::is_boxes;
 use crate::OneOrMany;
 use crate::define::{Behaviour, check_range, define_op, ensure};
 
@@ -47,9 +47,7 @@ impl Behaviour for RandomShortestSize {
         })
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for RandomShortestSize {
@@ -92,9 +90,7 @@ impl Behaviour for ScaleJitter {
         Size::check(&self.target_size).and(check_range("scale_range", self.scale_range, 1e-3, 1e3))
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl ImageOp for ScaleJitter {
@@ -139,6 +135,11 @@ define_op! {
 
 impl Behaviour for RandomIoUCrop {
     const RANDOM: bool = true;
+    const VERSION: u32 = super::field::GEOMETRY_VERSION;
+
+    fn moves(&self, is_gated: bool) -> Vec<(&'static str, Option<String>)> {
+        super::field::random_moves(self, self.field.as_deref(), is_gated)
+    }
 
     fn check(&self) -> Result<()> {
         check_range("min_scale and max_scale", (self.min_scale, self.max_scale), 0.0, 1.0)?;
@@ -151,9 +152,11 @@ impl Behaviour for RandomIoUCrop {
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
         ensure(schema.open || schema.fields.iter().any(is_boxes), || {
-            format!("it needs a field \"boxes\", but the fields are {schema}")
+            format!(
+                "it needs a field \"boxes\" of (left, top, right, bottom), but the fields are {schema}"
+            )
         })?;
-        bind_moves(self, self.field.as_deref(), schema, place)
+        super::field::bind_moves(self, self.field.as_deref(), schema, place)
     }
 }
 
@@ -185,6 +188,10 @@ impl RandomIoUCrop {
 impl ImageOp for RandomIoUCrop {
     fn effect(&self) -> Effect {
         Effect::Crop
+    }
+
+    fn looks_at_boxes(&self) -> bool {
+        true
     }
 
     fn draw(&self, _: Size, _: &mut Rng) -> Result<Moves, String> {

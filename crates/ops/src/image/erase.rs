@@ -3,15 +3,19 @@
 use std::borrow::Cow;
 
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Context, DType, Fault, Kernel, Place, Result, Schema, Sink, View};
+use feedline_core::{
+    Binding, Context, DType, Fault, Fields, JointKernel, Kernel, Place, Result, Schema, Sink, View,
+};
 use schemars::{JsonSchema, SchemaGenerator, json_schema};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::companions::{Companions, Selection};
 use super::field::default_picture;
 use super::geometry::{Rect, Size};
 use super::planes::Planes;
 use crate::define::{Behaviour, Declared, check_probability, check_range, define_op, ensure};
+use crate::fields::{FieldSink, take_loaded};
 use crate::{OneOrMany, convert, noise};
 
 /// What [`RandomErasing`] writes.
@@ -92,8 +96,13 @@ impl Behaviour for RandomErasing {
 
     fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
         let field = default_picture(schema, self.field.as_deref())?;
-        let kernel = Box::new(Eraser { op: self.clone(), place });
-        Ok(Binding::Field { field, output: schema.fields[field].clone(), kernel })
+        let eraser = Eraser { op: self.clone(), place };
+        let selection = Selection::single(field, self.field.as_deref());
+        if !Companions::find(schema, &[field], selection).is_empty() {
+            // The ops before it have a joint kernel, which only another fuses with.
+            return Ok(bind_all(vec![(field, eraser)]));
+        }
+        Ok(Binding::Field { field, output: schema.fields[field].clone(), kernel: Box::new(eraser) })
     }
 }
 
@@ -167,5 +176,24 @@ impl Kernel for Eraser {
         let pixels = output.claim(input.dtype, input.shape)?;
         pixels.copy_from_slice(input.bytes);
         self.erase(input.dtype, input.shape, pixels, cx)
+    }
+}
+
+/// An eraser for each of several fields.
+pub struct Erasing(pub Vec<(usize, Eraser)>);
+
+pub fn bind_all(erasers: Vec<(usize, Eraser)>) -> Binding {
+    Binding::Joint(Box::new(Erasing(erasers)))
+}
+
+impl JointKernel for Erasing {
+    fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
+        for (field, eraser) in &self.0 {
+            let image = take_loaded(fields, *field)?;
+            let input =
+                View::of(&image).ok_or_else(|| Fault::bad_data("the image has no value"))?;
+            eraser.run(input, cx, &mut FieldSink(fields, *field))?;
+        }
+        Ok(())
     }
 }

@@ -3,12 +3,49 @@
 use feedline_core::seed::Rng;
 use feedline_core::{Binding, DType, Depth, Error, Field, Kind, Op, Place, Result, Schema};
 
-use super::annotated::{self, is_annotation};
+use super::annotated;
 use super::chain::Chain;
+use super::companions::{self, Companions, Movement, Selection, mask_sides};
 use super::geometry::Size;
+use super::mask_ops;
 use super::moves::{Effect, ImageOp, draw};
 use super::planes::are_channels_last;
+use super::role::{is_annotation, is_label_map, rank};
 use crate::define::ensure;
+
+/// The version of every op that moves pixels, since they move the same fields along.
+pub const GEOMETRY_VERSION: u32 = 2;
+
+/// The part of `Behaviour` that the ops which move pixels have in common.
+macro_rules! geometric_behaviour {
+    () => {
+        const VERSION: u32 = $crate::image::field::GEOMETRY_VERSION;
+
+        fn moves(&self, is_gated: bool) -> Vec<(&'static str, Option<String>)> {
+            $crate::image::field::random_moves(self, self.field.as_deref(), is_gated)
+        }
+
+        fn bind(
+            &self,
+            schema: &mut feedline_core::Schema,
+            place: feedline_core::Place,
+        ) -> feedline_core::Result<feedline_core::Binding> {
+            $crate::image::field::bind_moves(self, self.field.as_deref(), schema, place)
+        }
+    };
+}
+
+pub(super) use geometric_behaviour;
+
+/// [`Op::random_moves`] of an op that moves the pixels of `field`.
+pub fn random_moves<T: ImageOp + Op>(
+    op: &T,
+    field: Option<&str>,
+    is_gated: bool,
+) -> Vec<(&'static str, Option<String>)> {
+    let is_random = is_gated || op.is_random() && !op.is_certain();
+    is_random.then(|| (op.name(), field.map(String::from))).into_iter().collect()
+}
 
 /// Whether it is uint8 frames × height × width × channels.
 pub fn is_clip(field: &Field) -> bool {
@@ -41,6 +78,7 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let advice = match (field.kind, field.dtype) {
         (Kind::Image | Kind::Unknown, _) => return Ok(position),
         _ if is_clip(field) || has_image_shape(field) => return Ok(position),
+        (Kind::Mask, _) if rank(field) == Some(2) => return Ok(position),
         (Kind::EncodedImage | Kind::Bytes | Kind::Frames, _) => "put DecodeImage() before it",
         _ if field.depth == Depth::Converted => "put it before Normalize",
         (_, Some(_)) if field.shape.as_ref().is_none_or(|shape| shape.len() > 1) => {
@@ -54,7 +92,11 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
 
 /// The only image; or else the field that was probably meant, for the sake of the error.
 fn likeliest(schema: &mut Schema) -> Result<usize> {
-    let is_picture = |field: &Field| field.kind == Kind::Image || is_clip(field);
+    let is_picture = |field: &Field| {
+        field.kind == Kind::Image
+            || field.kind == Kind::Mask && rank(field) == Some(2)
+            || is_clip(field)
+    };
     let mut images: Vec<usize> =
         (0..schema.fields.len()).filter(|&at| is_picture(&schema.fields[at])).collect();
     let could_be_meant = |field: &Field| match &field.shape {
@@ -81,7 +123,12 @@ fn likeliest(schema: &mut Schema) -> Result<usize> {
         (Some(named), _) if !images.contains(&named) => Ok(named),
         (_, &[only]) => Ok(only),
         (_, [_, _, ..]) => {
-            Err(Error::Argument(format!("there are several images in {schema}; pass field=")))
+            let names: Vec<_> = images.iter().map(|&at| &schema.fields[at].name).collect();
+            Err(Error::Argument(format!(
+                "there are several images in {schema}; pass field={names:?} to treat them with \
+                 one draw, or field={:?} for one alone",
+                &names[..1]
+            )))
         }
         _ if schema.open => schema.require("image"),
         _ => {
@@ -117,6 +164,12 @@ pub fn leading_axes(image: &Field) -> usize {
     usize::from(image.shape.as_ref().is_some_and(|shape| shape.len() == 4))
 }
 
+/// An image's or a clip's height and width, where they are known.
+pub fn sides(image: &Field) -> [Option<usize>; 2] {
+    let rest = image.shape.as_deref().map(|shape| &shape[leading_axes(image)..]);
+    rest.and_then(|rest| rest.first_chunk().copied()).unwrap_or_default()
+}
+
 /// An image's or a clip's number of channels, if it is known.
 pub fn channels(image: &Field) -> Option<usize> {
     image.shape.as_ref()?.get(2 + leading_axes(image)).copied().unwrap_or(Some(1))
@@ -129,7 +182,24 @@ pub fn bind_moves<T: ImageOp + Op + Clone>(
     schema: &mut Schema,
     place: Place,
 ) -> Result<Binding> {
-    let field = find_image(schema, wanted)?;
+    let chain = Chain::of(op.name(), place, Box::new(op.clone()));
+    let named = wanted.and_then(|name| schema.position(name));
+    let mask = named.filter(|&at| chain.moves_pixels() && is_mask_array(&schema.fields[at]));
+    let field = mask.map_or_else(|| find_image(schema, wanted), Ok)?;
+    if chain.moves_pixels() {
+        let selection = Selection::single(field, wanted);
+        let is_random = op.is_random();
+        let only_resizes = !is_random && op.effect() == Effect::Resample;
+        companions::check_single(schema, selection, Movement { is_random, only_resizes })?;
+        if is_mask_array(&schema.fields[field])
+            && Companions::find(schema, &[field], selection).is_empty()
+        {
+            let before = mask_sides(&mut schema.fields[field]).map_or([None; 2], |sides| *sides);
+            let after = sides_after(op, before)?;
+            return mask_ops::bind_mover(chain, schema, &[field], after, op.fill_values()[0]);
+        }
+        find_image(schema, wanted)?;
+    }
     let mut output = schema.fields[field].clone();
     if let Some(channels) = channels(&output) {
         check_channels(op, channels)?;
@@ -143,8 +213,12 @@ pub fn bind_moves<T: ImageOp + Op + Clone>(
             shape.extend((channels > 1 || leading > 0).then_some(Some(channels)));
         }
     }
-    let chain = Chain::of(op.name(), place, Box::new(op.clone()));
     annotated::bind(chain, schema, field, output, wanted)
+}
+
+/// Whether it is a decoded mask.
+fn is_mask_array(field: &Field) -> bool {
+    is_label_map(field) && matches!(rank(field), Some(2 | 3))
 }
 
 fn check_channels(op: &dyn ImageOp, channels: usize) -> Result<()> {

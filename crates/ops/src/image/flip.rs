@@ -1,9 +1,9 @@
 //! The flips.
 
+use feedline_core::Result;
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Place, Result, Schema};
 
-use super::field::bind_moves;
+use super::field::geometric_behaviour;
 use super::geometry::Size;
 use super::moves::{Effect, ImageOp, Move, Moves};
 use crate::define::{Behaviour, check_probability, define_op};
@@ -37,14 +37,16 @@ macro_rules! flips {
                 check_probability("p", self.p)
             }
 
-            fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-                bind_moves(self, self.field.as_deref(), schema, place)
-            }
+            geometric_behaviour!();
         }
 
         impl ImageOp for $op {
             fn effect(&self) -> Effect {
                 Effect::Flip
+            }
+
+            fn is_certain(&self) -> bool {
+                self.p == 0.0 || self.p == 1.0
             }
 
             fn draw(&self, _: Size, rng: &mut Rng) -> Result<Moves, String> {

@@ -2,8 +2,9 @@
 //!
 //! All moves but warps treat rows and columns apart, so any number of them is one gather.
 
-use feedline_core::{ArrayView, Fault, Shape, Sink};
+use feedline_core::{Array, ArrayView, Context, Fault, Shape, Sink};
 
+use super::chain::{Chain, Drawn};
 use super::geometry::{Size, Window};
 use super::moves::Move;
 use super::resample::nearest_places;
@@ -16,7 +17,7 @@ pub struct Trail {
     pub moves: Vec<Move>,
 }
 
-/// Planes of height × width.
+/// Planes of height × width, or one plane of colours.
 pub struct Masks<'a> {
     pub array: ArrayView<'a>,
     /// Whether each plane is one object's, which has nothing beyond the image.
@@ -104,6 +105,25 @@ impl Gather {
 }
 
 impl Trail {
+    pub fn of(size: Size, drawn: &Drawn<'_>) -> Self {
+        Self { size, moves: drawn.iter().map(|(step, _)| *step).collect() }
+    }
+
+    /// What `chain` does to the current sample's image, if that has `size` and no boxes.
+    pub fn draw(chain: &Chain, size: Size, cx: &Context) -> Result<Self, Fault> {
+        let mut drawn = Drawn::new();
+        chain.draw_all(size, &mut [], cx, &mut drawn)?;
+        Ok(Self::of(size, &drawn))
+    }
+
+    /// Each move, with the image's size before it.
+    pub fn steps(&self) -> impl Iterator<Item = (&Move, Size)> {
+        self.moves.iter().scan(self.size, |size, step| {
+            let after = step.size_after(*size);
+            Some((step, std::mem::replace(size, after)))
+        })
+    }
+
     fn passes(&self) -> Vec<Pass> {
         let (mut passes, mut gather) = (Vec::new(), Gather::whole(self.size));
         for step in &self.moves {
@@ -130,11 +150,28 @@ impl Trail {
     }
 }
 
-impl Masks<'_> {
+/// Whether the last axis of `shape` is the colours of a mask, whose size is likely to be `expected`.
+fn has_colors(shape: &[usize], expected: Size) -> bool {
+    matches!(shape, [_, _, 1..=4]) && !shape.ends_with(&[expected.height, expected.width])
+}
+
+impl<'a> Masks<'a> {
+    pub fn named(name: &str, array: &'a Array) -> Self {
+        Self { array: array.view(), has_objects: name == "masks" }
+    }
+
+    /// The size of masks of `shape`. `expected` settles which axes those are.
+    pub fn size_of(shape: &[usize], expected: Size) -> Option<Size> {
+        let sides =
+            if has_colors(shape, expected) { shape.first_chunk() } else { shape.last_chunk() };
+        sides.map(|&[height, width]| Size { height, width })
+    }
+
     /// Writes the masks as they are after `trail`.
     pub fn follow(&self, trail: &Trail, output: &mut dyn Sink) -> Result<(), Fault> {
-        let (ArrayView { dtype, shape, .. }, Size { height, width }) = (self.array, trail.size);
-        if !shape.ends_with(&[height, width]) {
+        let ArrayView { dtype, shape, .. } = self.array;
+        if Self::size_of(shape, trail.size) != Some(trail.size) {
+            let Size { height, width } = trail.size;
             return Err(Fault::bad_data(format!(
                 "its shape is {shape:?}, but it must end in the image's {height} × {width}; \
                  rename it if it is not to move with the image"
@@ -142,13 +179,18 @@ impl Masks<'_> {
         }
         let passes = trail.passes();
         let size = passes[passes.len() - 1].0.size();
-        let leading = shape[..shape.len() - 2].iter().copied();
-        let shape: Shape = leading.chain([size.height, size.width]).collect();
-        let run = match dtype.size() {
+        let start = if has_colors(shape, trail.size) { 0 } else { shape.len() - 2 };
+        let mut shape = Shape::from(shape);
+        shape[start..start + 2].copy_from_slice(&[size.height, size.width]);
+        let run = match dtype.size() * shape[start + 2..].iter().product::<usize>() {
             1 => Self::run::<1>,
             2 => Self::run::<2>,
+            3 => Self::run::<3>,
             4 => Self::run::<4>,
-            _ => Self::run::<8>,
+            6 => Self::run::<6>,
+            8 => Self::run::<8>,
+            12 => Self::run::<12>,
+            _ => return Err(Fault::fatal("its channels are last; put them first")),
         };
         run(self, trail.size, &passes, output.claim(dtype, &shape)?);
         Ok(())
@@ -158,7 +200,9 @@ impl Masks<'_> {
         let fill = |value: u8| {
             let element =
                 (value > 0 && !self.has_objects).then(|| self.array.dtype.element(value.into()));
-            element.flatten().and_then(|bytes| bytes.try_into().ok()).unwrap_or([0; N])
+            element
+                .flatten()
+                .map_or([0; N], |bytes| std::array::from_fn(|at| bytes[at % bytes.len()]))
         };
         let ((last, _), earlier) = passes.split_last().expect("a trail ends in a gather");
         let planes = self.array.bytes.as_chunks::<N>().0.chunks_exact(size.pixels() as usize);

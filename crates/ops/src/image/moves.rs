@@ -76,6 +76,16 @@ pub trait ImageOp: Send + Sync + 'static {
         self.draw(size, rng)
     }
 
+    /// Whether its moves depend on the image's boxes.
+    fn looks_at_boxes(&self) -> bool {
+        false
+    }
+
+    /// Whether it draws nothing with its present parameters, although it may with others.
+    fn is_certain(&self) -> bool {
+        false
+    }
+
     /// The size that every image gets, whatever it had.
     fn fixed_size(&self) -> Option<Size> {
         None

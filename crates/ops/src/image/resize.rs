@@ -1,10 +1,10 @@
 //! The Resize op.
 
+use feedline_core::Result;
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Place, Result, Schema};
 use smallvec::smallvec;
 
-use super::field::bind_moves;
+use super::field::geometric_behaviour;
 use super::geometry::Size;
 use super::moves::{Effect, ImageOp, Move, Moves};
 use super::resample::Interpolation;
@@ -38,9 +38,7 @@ impl Behaviour for Resize {
         })
     }
 
-    fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-        bind_moves(self, self.field.as_deref(), schema, place)
-    }
+    geometric_behaviour!();
 }
 
 impl Resize {

@@ -5,16 +5,16 @@ use feedline_core::{
     PER_OBJECT, Place, Result, Schema, Shape, Value,
 };
 
-use super::annotated::is_boxes;
 use super::boxes::{self, Corners};
 use super::field::default_picture;
 use super::planes::Planes;
+use super::role::{is_boxes, is_points, rank};
 use crate::OneOrMany;
 use crate::define::{Behaviour, define_op, ensure};
 use crate::fields::take_loaded;
 
 define_op! {
-    /// Drops the boxes that are too small or reach beyond the image, with their labels and masks.
+    /// Drops the boxes that are too small or reach beyond the image, with their labels, masks and keypoints.
     ///
     /// They are counted as `boxes_dropped` in the loader's statistics. It may come before or after
     /// `Normalize`. It keeps the same boxes as torchvision.
@@ -36,11 +36,17 @@ struct Sanitizer {
     op: SanitizeBoundingBoxes,
     image: usize,
     boxes: usize,
+    /// Whether the boxes' layout is still to be checked.
+    checks_layout: bool,
     crowds: Option<usize>,
     others: Vec<(usize, Name)>,
+    /// Lists of points, which may have an entry for each box.
+    lists: Vec<usize>,
 }
 
 impl Behaviour for SanitizeBoundingBoxes {
+    const VERSION: u32 = 2;
+
     fn check(&self) -> Result<()> {
         ensure(self.min_size >= 0.0 && self.min_area >= 0.0, || {
             "min_size and min_area must be at least 0".into()
@@ -53,14 +59,18 @@ impl Behaviour for SanitizeBoundingBoxes {
             schema.fields.iter().position(is_boxes).map_or_else(|| schema.require("boxes"), Ok)?;
         let named = self.per_box.iter().flat_map(OneOrMany::as_slice);
         let named: Vec<usize> = named.map(|name| schema.require(name)).collect::<Result<_>>()?;
+        // Limits below one pixel are meant for boxes from 0 to 1.
+        let checks_layout =
+            schema.fields[boxes].kind != Kind::Boxes && self.min_size.max(self.min_area) >= 1.0;
         let mut others = Vec::new();
+        let mut lists = Vec::new();
         for (at, field) in schema.fields.iter_mut().enumerate() {
             if at == boxes {
                 *field =
                     Field::ragged(field.name.clone(), Kind::Boxes, DType::F32, &[None, Some(4)]);
             } else if named.contains(&at)
                 || PER_OBJECT.contains(&&*field.name)
-                || field.kind == Kind::Mask
+                || (field.kind == Kind::Mask || is_points(field)) && rank(field) == Some(3)
                 || field.classes.is_some() && field.shape.as_deref() == Some(&[None])
             {
                 match field.shape.as_deref_mut() {
@@ -74,10 +84,20 @@ impl Behaviour for SanitizeBoundingBoxes {
                     }
                 }
                 others.push((at, field.name.clone()));
+            } else if is_points(field) && field.kind == Kind::Object {
+                lists.push(at);
             }
         }
         let crowds = schema.position("iscrowd").filter(|_| self.drop_crowds);
-        Ok(Binding::Joint(Box::new(Sanitizer { op: self.clone(), image, boxes, crowds, others })))
+        Ok(Binding::Joint(Box::new(Sanitizer {
+            op: self.clone(),
+            image,
+            boxes,
+            checks_layout,
+            crowds,
+            others,
+            lists,
+        })))
     }
 }
 
@@ -131,6 +151,9 @@ impl JointKernel for Sanitizer {
         fields.put(self.image, image);
         let mut corners =
             boxes::read(&take_loaded(fields, self.boxes)?).map_err(|fault| fault.about("boxes"))?;
+        if self.checks_layout {
+            boxes::check_layout("boxes", &corners)?;
+        }
         let is_sound = |corners @ &[left, top, right, bottom]: &Corners| {
             let (width, height) = (f64::from(right - left), f64::from(bottom - top));
             width.min(height) >= self.op.min_size
@@ -149,6 +172,11 @@ impl JointKernel for Sanitizer {
             let value =
                 filtered(take_loaded(fields, *field)?, &keep).map_err(|fault| fault.about(name))?;
             fields.put(*field, value);
+        }
+        for &field in &self.lists {
+            let value = take_loaded(fields, field)?;
+            let is_per_box = matches!(&value, Value::List(items) if items.len() == keep.len());
+            fields.put(field, if is_per_box { filtered(value, &keep)? } else { value });
         }
         let mut verdicts = keep.iter();
         corners.retain(|_| verdicts.next() == Some(&true));

@@ -3,12 +3,12 @@
 mod learnt;
 mod space;
 
+use feedline_core::Result;
 use feedline_core::seed::Rng;
-use feedline_core::{Binding, Place, Result, Schema};
 
 pub use self::learnt::AutoAugmentPolicy;
 use self::space::{Augmentation, Canvas, Space};
-use super::field::{bind_moves, check_fill};
+use super::field::{check_fill, geometric_behaviour};
 use super::geometry::Size;
 use super::moves::{Effect, ImageOp, Moves};
 use super::resample::Interpolation;
@@ -139,9 +139,7 @@ macro_rules! policies {
                 self.check_own().and(check_fill(self.fill.as_slice()))
             }
 
-            fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-                bind_moves(self, self.field.as_deref(), schema, place)
-            }
+            geometric_behaviour!();
         }
 
         impl ImageOp for $op {

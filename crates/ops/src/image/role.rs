@@ -1,0 +1,177 @@
+//! What a field is to the image beside it, as its name and its type tell.
+
+use feedline_core::{Field, Kind};
+
+/// The fields that are taken to hold annotations where their values cannot be looked into.
+pub const CONTAINERS: [&str; 7] =
+    ["objects", "annotations", "anns", "instances", "detections", "target", "targets"];
+
+/// What a name says of a field's contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A class for each pixel.
+    Mask,
+    /// A measurement for each pixel, which colour ops must not change.
+    Depth,
+    /// A direction or a distance in the image plane for each pixel.
+    Vectors,
+    /// What is to be predicted, which may be an image or a mask.
+    Target,
+    Boxes,
+    /// Points that have a left and a right.
+    Keypoints,
+    Points,
+}
+
+/// Words that may follow the one that gives the role, as in `depth_map` or `seg.png`.
+fn is_suffix(word: &str) -> bool {
+    matches!(word, "map" | "maps" | "image" | "img" | "norm" | "normalized" | "2d" | "xy")
+        || matches!(word, "xyxy" | "xywh" | "cxcywh")
+        || matches!(word, "png" | "jpg" | "tif" | "tiff" | "npy" | "json" | "txt" | "xml")
+        || word.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether the name says that the field describes the original image, and so is left as it is.
+pub fn is_exempt(name: &str) -> bool {
+    ["_", "orig_", "original_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether the name is that of one number of a box.
+pub fn is_box_side(name: &str) -> bool {
+    ["xmin", "x_min"].iter().any(|side| name.eq_ignore_ascii_case(side))
+}
+
+impl Role {
+    /// The role that the last significant word of `name` gives.
+    pub fn of(name: &str) -> Option<Self> {
+        if is_exempt(name) {
+            return None;
+        }
+        if is_box_side(name) {
+            return Some(Self::Boxes);
+        }
+        if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+            return Self::of(&name.to_ascii_lowercase());
+        }
+        let mut words = name.rsplit(['_', '.', '-', '/', ' ']).filter(|word| !is_suffix(word));
+        let word = words.next()?.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        if let Some("attention" | "loss" | "padding" | "token" | "text" | "action") = words.next() {
+            return None;
+        }
+        Some(match word {
+            "mask" | "masks" | "label" | "labels" | "annotation" | "annotations" | "seg"
+            | "segmentation" | "segmentations" | "segmap" | "semantic" | "panoptic" | "trimap" => {
+                Self::Mask
+            }
+            "depth" | "alpha" | "matte" | "heatmap" | "heatmaps" | "density" => Self::Depth,
+            "flow" | "normal" | "normals" | "disparity" => Self::Vectors,
+            "target" | "targets" | "gt" | "truth" | "groundtruth" => Self::Target,
+            "box" | "boxes" | "bbox" | "bboxes" | "bndbox" | "rboxes" | "obb" | "yolo" => {
+                Self::Boxes
+            }
+            "keypoint" | "keypoints" | "kpts" | "landmarks" => Self::Keypoints,
+            "points" | "polygon" | "polygons" => Self::Points,
+            _ => return None,
+        })
+    }
+
+    /// Whether it gives positions in the image, and not a value for each pixel.
+    pub fn is_coordinates(self) -> bool {
+        matches!(self, Self::Boxes | Self::Keypoints | Self::Points)
+    }
+}
+
+/// The number of axes, if it is an array.
+pub fn rank(field: &Field) -> Option<usize> {
+    field.shape.as_ref().map(Vec::len)
+}
+
+/// Whether it is an image, an image file, or an array that is more than one row.
+pub fn has_pixels(field: &Field) -> bool {
+    let long_axes = field.shape.iter().flatten().filter(|&&side| side != Some(1)).count();
+    matches!(field.kind, Kind::Image | Kind::EncodedImage | Kind::Mask) || long_axes > 1
+}
+
+/// Whether it is boxes whose layout is known.
+pub fn is_boxes(field: &Field) -> bool {
+    &*field.name == "boxes" || field.kind == Kind::Boxes && !is_exempt(&field.name)
+}
+
+pub fn is_points(field: &Field) -> bool {
+    matches!(Role::of(&field.name), Some(Role::Keypoints | Role::Points))
+        && (field.kind == Kind::Object || rank(field) > Some(0))
+}
+
+/// Whether it is a mask that follows its image without being listed.
+pub fn is_mask(field: &Field) -> bool {
+    matches!(&*field.name, "mask" | "masks") || field.kind == Kind::Mask && !is_exempt(&field.name)
+}
+
+/// Whether it is resampled as a mask where an op names it.
+pub fn is_label_map(field: &Field) -> bool {
+    let could_be = has_pixels(field) || matches!(field.kind, Kind::Bytes | Kind::Unknown);
+    is_mask(field) || could_be && Role::of(&field.name) == Some(Role::Mask)
+}
+
+/// Whether it is never the image that an op finds by itself, as long as there is another.
+pub fn is_annotation(field: &Field) -> bool {
+    is_boxes(field) || is_points(field) || is_label_map(field)
+}
+
+/// Whether it is coordinates in a layout that only the user knows.
+pub fn is_ambiguous_boxes(field: &Field) -> bool {
+    let is_numbers = rank(field).is_some_and(|rank| rank > 0 || is_box_side(&field.name));
+    let is_outline = &*field.name == "segmentation" && rank(field) == Some(1);
+    is_outline || is_numbers && !is_boxes(field) && Role::of(&field.name) == Some(Role::Boxes)
+}
+
+/// Whether it has a value for each pixel of the image, by its name or as a mask.
+pub fn is_per_pixel(field: &Field) -> bool {
+    match Role::of(&field.name) {
+        _ if is_mask(field) => true,
+        Some(Role::Mask) => has_pixels(field),
+        Some(role) => !role.is_coordinates() && (has_pixels(field) || field.kind == Kind::Bytes),
+        None => false,
+    }
+}
+
+/// Whether it is known to be wrong once the image's pixels have moved without it.
+pub fn depends_on_geometry(field: &Field) -> bool {
+    is_boxes(field) || is_points(field) || is_ambiguous_boxes(field) || is_per_pixel(field)
+}
+
+/// The same, for an op that sees no values, and so must go by the name of a list or a dict.
+pub fn may_depend_on_geometry(field: &Field) -> bool {
+    let is_container =
+        CONTAINERS.contains(&&*field.name) || Role::of(&field.name) == Some(Role::Boxes);
+    depends_on_geometry(field) || field.kind == Kind::Object && is_container
+}
+
+/// Whether it is an image or a clip in its own right.
+pub fn is_subject(field: &Field) -> bool {
+    let is_picture = matches!(field.kind, Kind::Image | Kind::EncodedImage | Kind::Frames)
+        || rank(field) > Some(2);
+    matches!(&*field.name, "image" | "video")
+        || is_picture && !depends_on_geometry(field) && !is_exempt(&field.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Role;
+
+    #[test]
+    fn the_last_significant_word_gives_the_role() {
+        for (name, role) in [
+            ("gt_boxes", Some(Role::Boxes)),
+            ("seg.png", Some(Role::Mask)),
+            ("Depth_Map", Some(Role::Depth)),
+            ("mask2", Some(Role::Mask)),
+            ("attention_mask", None),
+            ("mask_path", None),
+            ("original_bbox", None),
+            ("image", None),
+        ] {
+            assert_eq!(Role::of(name), role, "{name}");
+        }
+    }
+}
