@@ -59,7 +59,7 @@ pub mod ops {
         RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
         RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, Resample,
         ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter, Seconds,
-        SpecAugment, SpeedPerturbation, Standardize, ToMono, Tokenize, TrimPosition,
+        SpecAugment, SpeedPerturbation, Standardize, ToMono, Together, Tokenize, TrimPosition,
         TrivialAugmentWide, WhisperLogMel,
     };
 }
@@ -77,7 +77,9 @@ pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Datase
 /// Opens the data at all `paths` as one dataset, in their order.
 pub fn open_all(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<Dataset> {
     let paths: Vec<_> = paths.iter().map(|path| path.as_ref().to_owned()).collect();
-    let parts = feedline_io::open(&paths, options)?
+    let mut options = options.clone();
+    options.align = Some(feedline_ops::align_annotations);
+    let parts = feedline_io::open(&paths, &options)?
         .into_iter()
         .map(|part| opening::dataset(part, &options.progress));
     match &parts.collect::<Result<Vec<_>>>()?[..] {

@@ -219,9 +219,8 @@ impl Comparer {
             },
             How::Image(images) => match self.sample(read, index) {
                 Ok(sample) => {
-                    let signed = sample
-                        .get(field)
-                        .and_then(|pixels| images.sign(pixels.as_array()?));
+                    let signed =
+                        sample.get(field).and_then(|pixels| images.sign(pixels.as_array()?));
                     signed
                         .map_or_else(|| exact(&|hash| images.keys(hash)), |signed| Ok(Some(signed)))
                 }

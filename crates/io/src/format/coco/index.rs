@@ -83,7 +83,7 @@ struct Category {
 }
 
 /// Converters also write 7 as `7.0` or `"7"`.
-fn any_id<'de, D: Deserializer<'de>>(from: D) -> Result<i64, D::Error> {
+pub fn any_id<'de, D: Deserializer<'de>>(from: D) -> Result<i64, D::Error> {
     let given = Json::deserialize(from)?;
     let whole = given.as_f64().filter(|id| id.fract() == 0.0 && id.abs() < 9e15);
     let id = given.as_i64().or(whole.map(|id| id as i64)).or_else(|| given.as_str()?.parse().ok());
@@ -101,9 +101,13 @@ impl From<Segmentation> for Compact {
     }
 }
 
+pub fn parse_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Fault> {
+    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+        .map_err(|error| Fault::bad_data(format!("it is not COCO's JSON in UTF-8: {error}")))
+}
+
 impl Index {
     pub fn parse(json: &[u8], has_masks: bool) -> Result<Self, Fault> {
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         if has_masks {
             Self::of(json, |Compact(shape)| shape)
         } else {
@@ -111,9 +115,15 @@ impl Index {
         }
     }
 
+    /// Whether all boxes are fractions of their image's size. A centre plus a size may reach 2.
+    pub fn has_normalized_boxes(&self) -> bool {
+        let objects = self.pictures.iter().flat_map(|picture| &picture.objects);
+        let mut sides = objects.flat_map(|object| object.corners);
+        sides.clone().all(|side| side <= 2.0) && sides.any(|side| side > 0.0 && side.fract() != 0.0)
+    }
+
     fn of<S: DeserializeOwned>(json: &[u8], shape_of: fn(S) -> Shape) -> Result<Self, Fault> {
-        let mut file: File<S> = serde_json::from_slice(json)
-            .map_err(|error| Fault::bad_data(format!("it is not COCO's JSON in UTF-8: {error}")))?;
+        let mut file: File<S> = parse_json(json)?;
         file.images.sort_by_key(|image| image.id);
         if let Some(pair) = file.images.windows(2).find(|pair| pair[0].id == pair[1].id) {
             return Err(Fault::bad_data(format!("two images have the id {}", pair[0].id)));

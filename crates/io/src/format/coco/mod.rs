@@ -1,6 +1,7 @@
 //! COCO's detection format: one JSON file of annotations, and a folder of images.
 
 mod index;
+mod keypoints;
 mod shapes;
 
 use std::ops::Range;
@@ -14,9 +15,11 @@ use feedline_core::{
 };
 
 use self::index::{Index, Picture};
+use self::keypoints::Keypoints;
 use super::opening::{Opened, Opening};
 use crate::cache;
 use crate::file::{LARGEST_RECORD, check_size};
+use crate::options::Align;
 use crate::sharded::{Cursor, Loaded, Shard, bytes_value};
 use crate::store::{Address, Object, Resolver, file_provenance};
 
@@ -24,6 +27,8 @@ use crate::store::{Address, Object, Resolver, file_provenance};
 const MOST_CLASSES: i64 = 100_000;
 /// Stands for the files' sizes, which are not asked for.
 const TYPICAL_IMAGE: u64 = 160_000;
+/// It rises when the same files give other samples, so that caches do not serve the old ones.
+const VERSION: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -33,6 +38,7 @@ enum Part {
     Crowds,
     ImageId,
     Masks,
+    Keypoints,
 }
 
 struct Coco {
@@ -40,12 +46,34 @@ struct Coco {
     folder: Address,
     images: Resolver,
     index: Index,
+    keypoints: Option<Keypoints>,
     parts: Vec<Part>,
+    schema: Schema,
+    /// `None` if no annotation is read beside the image.
+    align: Option<Align>,
 }
 
 /// The annotation files that are known by their name.
 pub fn is_coco(name: &str) -> bool {
-    name.ends_with(".coco.json") || name.starts_with("instances_") && name.ends_with(".json")
+    name.ends_with(".coco.json") || split_of(name).is_some()
+}
+
+/// The split in one of COCO's own file names.
+fn split_of(name: &str) -> Option<&str> {
+    let rest = name.strip_prefix("instances_").or(name.strip_prefix("person_keypoints_"))?;
+    rest.strip_suffix(".json")
+}
+
+/// The keypoints of a file that is named for them, if it has any.
+fn read_keypoints(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Option<Keypoints>> {
+    if !objects[0].name.rsplit('/').next().is_some_and(|name| name.contains("keypoints")) {
+        return Ok(None);
+    }
+    let build = |object: &Arc<Object>| Keypoints::parse(&object.read(0..object.size)?);
+    let progress = &opening.options.progress;
+    let indexes = cache::indexes(objects, "coco keypoints", progress, &mut opening.notes, build);
+    let (_, keypoints) = opening.sound(objects, indexes)?.remove(0);
+    Ok((keypoints.count > 0).then_some(keypoints))
 }
 
 pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
@@ -60,6 +88,13 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     let build = |object: &Arc<Object>| Index::parse(&object.read(0..object.size)?, has_masks);
     let indexes = cache::indexes(objects, kind, progress, &mut opening.notes, build);
     let (_, index) = opening.sound(objects, indexes)?.remove(0);
+    if index.has_normalized_boxes() {
+        return Err(Error::Source(format!(
+            "{}: every bbox is from 0 to 1, and so is normalised, but COCO's are in pixels; \
+             multiply them by each image's width and height",
+            annotations.place()
+        )));
+    }
     let folder = find_images(annotations, &index, opening)?;
     let images = resolver(&folder, opening)?;
     let orphans = index.orphans;
@@ -79,15 +114,31 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     all.extend(
         has_masks.then(|| (Part::Masks, Field::ragged("masks", Kind::Mask, DType::U8, &[None; 3]))),
     );
+    let keypoints = read_keypoints(objects, opening)?;
+    all.extend(keypoints.as_ref().map(|Keypoints { count, .. }| {
+        let shape = [None, Some(*count), Some(3)];
+        (Part::Keypoints, Field::ragged("keypoints", Kind::Array, DType::F32, &shape))
+    }));
     let mut schema = Schema::new(all.iter().map(|(_, field)| field.clone()).collect());
-    let parts = super::projected::choose(&mut schema, opening.columns())?
+    let parts: Vec<Part> = super::projected::choose(&mut schema, opening.columns())?
         .into_iter()
         .map(|at| all[at].0)
         .collect();
-    Ok((
-        schema,
-        vec![Box::new(Coco { annotations: annotations.clone(), folder, images, index, parts })],
-    ))
+    let has_geometry =
+        [Part::Boxes, Part::Masks, Part::Keypoints].iter().any(|part| parts.contains(part));
+    let align = opening.options.align.filter(|_| has_geometry && parts.contains(&Part::Image));
+    let annotations = annotations.clone();
+    let shard = Coco {
+        annotations,
+        folder,
+        images,
+        index,
+        keypoints,
+        parts,
+        schema: schema.clone(),
+        align,
+    };
+    Ok((schema, vec![Box::new(shard)]))
 }
 
 /// By category id. An id that is not in use has an empty name.
@@ -110,7 +161,7 @@ fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Re
     };
     let own = opening.root.join(&annotations.name).parent();
     let name = annotations.name.rsplit('/').next().unwrap_or_default();
-    let split = name.trim_start_matches("instances_").trim_end_matches(".json");
+    let split = split_of(name).unwrap_or(name.trim_end_matches(".json"));
     let usual = [
         own.parent().join(split),
         own.parent().join("images").join(split),
@@ -224,7 +275,8 @@ impl Shard for Coco {
             None => Provenance { id: hash_bytes(file.as_bytes()), ..Provenance::default() },
         };
         let id = combine(combine(annotations.id, *id as u64), image.id);
-        Some(Provenance { id, stamp: combine(annotations.stamp, image.stamp), listed: 0 })
+        let stamp = combine(combine(annotations.stamp, image.stamp), VERSION);
+        Some(Provenance { id, stamp, listed: 0 })
     }
 
     fn rows(&self) -> u64 {
@@ -259,6 +311,7 @@ impl Shard for Coco {
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
         let picture = self.picture(row);
         let (objects, count) = (picture.objects.iter(), picture.objects.len());
+        let start = values.len();
         for part in &self.parts {
             let objects = objects.clone();
             values.push(match part {
@@ -276,8 +329,14 @@ impl Shard for Coco {
                 )?,
                 Part::ImageId => Value::scalar(picture.id)?,
                 Part::Masks => self.masks(picture)?,
+                Part::Keypoints => {
+                    self.keypoints.as_ref().expect("they gave the part").of_image(picture.id)?
+                }
             });
         }
-        Ok(())
+        // Some converters leave the size out.
+        let size = [picture.height, picture.width].map(|side| side as usize);
+        let align = self.align.filter(|_| !size.contains(&0));
+        align.map_or(Ok(()), |align| align(&self.schema, &mut values[start..], size))
     }
 }
