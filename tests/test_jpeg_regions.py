@@ -61,7 +61,7 @@ def test_a_grey_file_with_adobes_segment_is_decoded_in_part():
 
 def test_a_file_whose_end_was_never_written_is_reported():
     file = encode(photograph(240, 320), quality=90)
-    for length in (len(file) // 2, len(file) - 100, len(file) - 2):
+    for length in (len(file) // 2, len(file) - 100, len(file) - 5):
         with pytest.raises(fl.SampleError, match="truncated"):
             apply(file[:length].ljust(len(file), b"\0"), DECODE, ops.CenterCrop(2))
 

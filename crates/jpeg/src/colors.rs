@@ -1,7 +1,8 @@
 //! From a row of YCbCr to RGB with a fourth byte, with libjpeg's integers.
 
+/// One pixel of full-range BT.601, as RGB with a fourth byte.
 #[inline(always)]
-fn to_rgb(luma: u8, blue: u8, red: u8) -> [u8; 4] {
+pub fn to_rgb(luma: u8, blue: u8, red: u8) -> [u8; 4] {
     let (blue, red) = (i32::from(blue) - 128, i32::from(red) - 128);
     // The whole parts are apart, so that each product is one of 16-bit numbers.
     let level = |whole: i32, part: i32| {

@@ -71,6 +71,11 @@ impl<'a> Jpeg<'a> {
         self.size[1]
     }
 
+    /// 1 for grey, and 3 for colour.
+    pub fn channels(&self) -> usize {
+        self.components.len()
+    }
+
     /// The minimum coded units, down and across.
     pub(crate) fn units(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.size[axis].div_ceil(8 * self.sampling[axis]))

@@ -15,6 +15,7 @@ mod walk;
 use std::fmt;
 use std::ops::Range;
 
+pub use self::colors::to_rgb;
 pub use self::headers::Jpeg;
 use self::huffman::Table;
 use self::planes::Plane;
@@ -94,6 +95,11 @@ impl Decoder {
             return unsafe { self.write_with_avx2(jpeg, region, output) };
         }
         planes::write(jpeg, &self.planes, region, output, colors::portable);
+    }
+
+    /// Whether an end marker follows the pixels of the file that was last decoded.
+    pub fn found_end_marker(&self) -> bool {
+        self.scan.marker == Some(0xd9)
     }
 
     /// The bytes that it keeps between calls.

@@ -11,7 +11,7 @@ use crate::idct::{Block, flat};
 use crate::scan::Scan;
 use crate::{Damage, Decoder, Jpeg};
 
-/// Indexes are stored. This must rise when their layout changes, or which files count as damaged.
+/// Indexes are stored. This must rise when their layout changes, or more files count as damaged.
 pub const INDEX_VERSION: u8 = 1;
 const ENTRY_BYTES: usize = 10;
 /// So that an index takes 3% of its file.
@@ -148,6 +148,7 @@ impl Decoder {
             }
             cursor.end(scan)?;
         }
-        Ok(())
+        // Only a file that passed this check has an index.
+        if index.is_none() { scan.check_end(cursor.bits.position()) } else { Ok(()) }
     }
 }

@@ -85,9 +85,23 @@ proptest! {
 }
 
 #[test]
+fn whole_pixels_need_no_end_marker() {
+    for file in FILES {
+        let jpeg = Jpeg::open(file).unwrap();
+        let region = Region { rows: 0..jpeg.height(), columns: 0..jpeg.width() };
+        let expected = decode(&jpeg, &region, None, false).unwrap().0;
+        for trailer in [&b""[..], b"\xff", b"a trailer"] {
+            let unmarked = [&file[..file.len() - 2], trailer].concat();
+            let found = decode(&Jpeg::open(&unmarked).unwrap(), &region, None, false);
+            assert_eq!(found.unwrap().0, expected);
+        }
+    }
+}
+
+#[test]
 fn a_cut_anywhere_is_found_from_the_first_pixel() {
     for file in FILES {
-        for jpeg in (0..file.len()).filter_map(|len| Jpeg::open(&file[..len])) {
+        for jpeg in (0..file.len() - 2).filter_map(|len| Jpeg::open(&file[..len])) {
             assert!(decode(&jpeg, &Region { rows: 0..1, columns: 0..1 }, None, false).is_err());
         }
     }
