@@ -1,6 +1,5 @@
 """DecodeImage against Pillow, and on bad files."""
 
-import io
 import shutil
 import struct
 import subprocess
@@ -14,7 +13,7 @@ from PIL import Image, ImageOps
 
 import feedline as fl
 from feedline import ops
-from support import apply, difference, encode, noise, photograph, pillow_pixels
+from support import apply, encode, noise, photograph, pillow_pixels
 
 PHOTO = photograph(75, 101)
 DECODE = ops.DecodeImage()
@@ -39,13 +38,13 @@ def test_jpeg_is_pillows_bit_for_bit(height, width, mode, **options):
 def test_cmyk_jpeg_becomes_rgb(progressive, subsampling):
     image = Image.merge("CMYK", [*PHOTO.split(), photograph(75, 101, seed=1).convert("L")])
     data = encode(image, progressive=progressive, subsampling=subsampling)
-    assert difference(apply(data, DECODE), pillow_pixels(data)).max() <= 1
+    np.testing.assert_array_equal(apply(data, DECODE), pillow_pixels(data))
 
 
 def test_ycck_jpeg_becomes_rgb():
     data = bytearray(encode(PHOTO.convert("CMYK")))
     data[data.index(b"Adobe") + 11] = 2
-    assert difference(apply(bytes(data), DECODE), pillow_pixels(data)).max() <= 1
+    np.testing.assert_array_equal(apply(bytes(data), DECODE), pillow_pixels(data))
 
 
 def test_jpeg_that_stores_rgb():
@@ -106,17 +105,12 @@ def test_jpeg_kinds_that_pillow_cannot_write(options, tmp_path):
 )
 def test_other_formats_give_pillows_pixels(format, mode, options):
     data = encode(PHOTO.convert(mode), format, **options)
-    assert difference(apply(data, DECODE), pillow_pixels(data)).max() <= (mode in ("CMYK", "YCbCr"))
+    np.testing.assert_array_equal(apply(data, DECODE), pillow_pixels(data))
 
 
-def test_a_kind_that_is_not_supported_says_so():
-    with pytest.raises(fl.SampleError, match="this TIFF is not supported"):
-        apply(encode(PHOTO.convert("F"), "TIFF"), DECODE)
-
-
-def test_16_bit_samples_keep_their_high_byte():
+def test_uint8_keeps_the_high_byte_of_16_bit_samples():
     samples = np.random.default_rng(0).integers(0, 1 << 16, (9, 7), np.uint16)
-    decoded = apply(encode(Image.fromarray(samples), "PNG"), DECODE)
+    decoded = apply(encode(Image.fromarray(samples), "PNG"), ops.DecodeImage(dtype="uint8"))
     np.testing.assert_array_equal(decoded, np.stack([samples >> 8] * 3, axis=-1))
 
 
@@ -124,13 +118,14 @@ def test_16_bit_samples_keep_their_high_byte():
 def test_png_suite(public_data):
     paths = sorted((public_data / "formats/png").glob("*.png"))
     assert len(paths) > 40
+    decode = ops.DecodeImage(background=None, dtype="uint8")
     for path in paths:
         with Image.open(path) as image:
             # Pillow clips 16-bit grey instead of scaling it.
             is_deep = image.mode == "I;16"
             image = Image.fromarray((np.asarray(image) >> 8).astype("u1")) if is_deep else image
             expected = np.asarray(image.convert("RGB"))
-        np.testing.assert_array_equal(apply(path.read_bytes(), DECODE), expected, str(path))
+        np.testing.assert_array_equal(apply(path.read_bytes(), decode), expected, str(path))
 
 
 def test_real_photographs_are_pillows_bit_for_bit(public_data):
@@ -145,25 +140,11 @@ def test_gray_mode_is_pillows(format):
     np.testing.assert_array_equal(apply(data, ops.DecodeImage("GRAY")), pillow_pixels(data, "L"))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_orientation_is_applied_only_when_asked(format, orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    data = encode(PHOTO, format, exif=exif)
-    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
-    turning = ops.DecodeImage(apply_exif_orientation=True)
-    np.testing.assert_array_equal(apply(data, DECODE), pillow_pixels(data))
-    np.testing.assert_array_equal(apply(data, turning), upright)
-    crop = ops.RandomCrop((20, 30))
-    np.testing.assert_array_equal(apply(data, turning, crop), apply(upright, crop))
-
-
 def test_exif_examples(public_data):
     for path in (public_data / "formats/exif").glob("*.jpg"):
         with Image.open(path) as image:
             upright = np.asarray(ImageOps.exif_transpose(image))
-        decoded = apply(path.read_bytes(), ops.DecodeImage(apply_exif_orientation=True))
+        decoded = apply(path.read_bytes(), DECODE)
         np.testing.assert_array_equal(decoded, upright)
 
 

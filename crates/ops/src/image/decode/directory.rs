@@ -1,10 +1,12 @@
-//! The first directory of a TIFF structure, which is also the layout of EXIF. It is read in place.
+//! A directory of a TIFF structure, which is also the layout of EXIF. It is read in place.
 
 /// The tags of one image.
 #[derive(Clone, Copy)]
 pub struct Directory<'a> {
     file: &'a [u8],
     entries: &'a [u8],
+    /// All that follows the entries.
+    rest: &'a [u8],
     pub is_big_endian: bool,
     /// The bytes of an offset or a count: 4, or 8 in a BigTIFF.
     word: usize,
@@ -19,11 +21,22 @@ impl<'a> Directory<'a> {
             b"MM\0+" => (true, 8),
             _ => return None,
         };
-        let empty = Self { file, entries: &[], is_big_endian, word };
-        let mut rest = file.get(empty.size(file.get(word..2 * word)?)?..)?;
-        let count = empty.size(rest.split_off(..if word == 4 { 2 } else { 8 })?)?;
-        let length = count.saturating_mul(empty.entry_length()).min(rest.len());
-        Some(Self { entries: &rest[..length], ..empty })
+        let empty = Self { file, entries: &[], rest: &[], is_big_endian, word };
+        empty.pointed_to(file.get(word..)?)
+    }
+
+    /// The directory of the next page.
+    pub fn next(self) -> Option<Self> {
+        self.pointed_to(self.rest)
+    }
+
+    fn pointed_to(self, pointer: &[u8]) -> Option<Self> {
+        let offset = self.size(pointer.get(..self.word)?).filter(|&offset| offset > 0)?;
+        let mut rest = self.file.get(offset..)?;
+        let count = self.size(rest.split_off(..if self.word == 4 { 2 } else { 8 })?)?;
+        let entries =
+            rest.split_off(..count.saturating_mul(self.entry_length()).min(rest.len()))?;
+        Some(Self { entries, rest, ..self })
     }
 
     /// The values of `tag`, as they are stored.
@@ -41,6 +54,13 @@ impl<'a> Directory<'a> {
 
     pub fn integer(self, tag: u16) -> Option<u64> {
         self.integers(tag)?.next()
+    }
+
+    /// The values of `tag`, if they are fractions. Otherwise there are none.
+    pub fn rationals(self, tag: u16) -> impl Iterator<Item = f64> {
+        let values = self.entry(tag).filter(|(kind, _)| *kind == 5).unwrap_or_default().1;
+        let part = move |bytes| self.number(bytes) as f64;
+        values.as_chunks::<8>().0.iter().map(move |value| part(&value[..4]) / part(&value[4..]))
     }
 
     /// An entry is a tag, a type, a count, and the values or else their offset.

@@ -9,11 +9,13 @@ use std::io::Read;
 use image::metadata::Orientation;
 
 use super::directory::Directory;
+use super::markers::{self, Segment};
 
 const ORIENTATION_TAG: u16 = 274;
 const XMP_TAG: u16 = 700;
 const EXIF_PREFIX: &[u8] = b"Exif\0\0";
-const MAX_TEXT_BYTES: u64 = 1 << 20;
+/// Pillow refuses a PNG with a chunk that inflates to more.
+const MAX_TEXT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 struct Metadata<'a> {
@@ -24,8 +26,8 @@ struct Metadata<'a> {
 /// The transform that makes the stored pixels upright.
 pub fn orientation(file: &[u8]) -> Orientation {
     let metadata = match file {
-        [0xff, 0xd8, segments @ ..] => of_jpeg(segments),
-        [0x89, b'P', b'N', b'G', _, _, _, _, chunks @ ..] => of_png(chunks),
+        [0xff, 0xd8, ..] => of_jpeg(file),
+        [0x89, b'P', b'N', b'G', ..] => of_png(file),
         [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', chunks @ ..] => {
             of_webp(chunks)
         }
@@ -54,26 +56,9 @@ fn in_xmp(xmp: &[u8]) -> Option<u64> {
     })
 }
 
-/// The marker and the body of each segment of a JPEG, up to its first scan.
-pub fn jpeg_segments(mut rest: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
-    std::iter::from_fn(move || {
-        loop {
-            match *rest {
-                [] | [0xff, 0xda, ..] => return None,
-                [0xff, marker @ (0xc0..=0xcf | 0xdb..=0xfe), high, low, ..] => {
-                    let length = usize::from(u16::from_be_bytes([high, low]));
-                    let segment = rest.split_off(..2 + length.max(2))?;
-                    return Some((marker, &segment[4..]));
-                }
-                _ => rest = &rest[1..],
-            }
-        }
-    })
-}
-
-fn of_jpeg(segments: &[u8]) -> Metadata<'_> {
+fn of_jpeg(file: &[u8]) -> Metadata<'_> {
     let mut metadata = Metadata::default();
-    for (_, body) in jpeg_segments(segments).filter(|(marker, _)| *marker == 0xe1) {
+    for Segment { body, .. } in markers::headers(file).filter(|segment| segment.marker == 0xe1) {
         if body.starts_with(EXIF_PREFIX) {
             metadata.exif.get_or_insert(body.into());
         } else if body.starts_with(b"http://ns.adobe.com/xap/1.0/\0") {
@@ -83,16 +68,28 @@ fn of_jpeg(segments: &[u8]) -> Metadata<'_> {
     metadata
 }
 
-fn of_png(mut rest: &[u8]) -> Metadata<'_> {
-    let chunks = std::iter::from_fn(|| {
+/// The name and the body of each chunk.
+fn png_chunks(file: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let mut rest = file.get(8..).unwrap_or_default();
+    std::iter::from_fn(move || {
         let length = u32::from_be_bytes(*rest.first_chunk()?) as usize;
         let chunk = rest.split_off(..length.checked_add(12)?)?;
-        Some((&chunk[4..8], &chunk[8..8 + length]))
-    });
+        (&chunk[4..8] != b"IEND").then(|| (&chunk[4..8], &chunk[8..8 + length]))
+    })
+}
+
+/// Whether a text or a colour profile of a PNG is too long for Pillow.
+pub fn exceeds_png_limit(file: &[u8]) -> bool {
+    png_chunks(file).filter(|(name, _)| *name != b"IDAT").any(|(name, body)| {
+        let text = body.splitn(2, |&byte| byte == 0).nth(1).and_then(|rest| png_text(name, rest));
+        text.is_some_and(|text| text.len() >= MAX_TEXT_BYTES)
+    })
+}
+
+fn of_png(file: &[u8]) -> Metadata<'_> {
     let mut metadata = Metadata::default();
-    for (name, body) in chunks {
+    for (name, body) in png_chunks(file) {
         match name {
-            b"IEND" => break,
             b"eXIf" => metadata.exif = Some(body.into()),
             b"tEXt" | b"zTXt" | b"iTXt" => {
                 let text = |keyword| png_text(name, body.strip_prefix(keyword)?);
@@ -112,7 +109,7 @@ fn of_png(mut rest: &[u8]) -> Metadata<'_> {
 fn png_text<'a>(name: &[u8], body: &'a [u8]) -> Option<Cow<'a, [u8]>> {
     let (is_compressed, text) = match (name, body) {
         (b"tEXt", text) => (false, text),
-        (b"zTXt", [_method, text @ ..]) => (true, text),
+        (b"zTXt" | b"iCCP", [_method, text @ ..]) => (true, text),
         (b"iTXt", [flag, _method, rest @ ..]) => {
             (*flag != 0, rest.splitn(3, |&byte| byte == 0).nth(2)?)
         }
@@ -122,7 +119,10 @@ fn png_text<'a>(name: &[u8], body: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         return Some(text.into());
     }
     let mut inflated = Vec::new();
-    flate2::bufread::ZlibDecoder::new(text).take(MAX_TEXT_BYTES).read_to_end(&mut inflated).ok()?;
+    flate2::bufread::ZlibDecoder::new(text)
+        .take(MAX_TEXT_BYTES as u64)
+        .read_to_end(&mut inflated)
+        .ok()?;
     Some(inflated.into())
 }
 

@@ -81,15 +81,19 @@ impl Transform {
             leftmost += rows.len() - 1;
         }
         let start_of = |column| self.position(leftmost, column, upright);
-        let (quads, last_rows) = rows.as_chunks::<4>();
+        let fours: Vec<&[[Pixel; 4]]> = rows.iter().map(|row| row.as_chunks().0).collect();
+        let (quads, last_rows) = fours.as_chunks::<4>();
         let blocked = columns / 4 * 4;
-        for column in (0..blocked).step_by(4) {
-            let ranges = [0, 1, 2, 3].map(|n| start_of(column + n)).map(|at| at..at + rows.len());
-            let lines = output.get_disjoint_mut(ranges).expect("they are in different rows");
-            let [a, b, c, d] = lines.map(|line| line.as_chunks_mut::<4>().0);
-            for ((((quad, a), b), c), d) in quads.iter().zip(a).zip(b).zip(c).zip(d) {
-                let block = quad.map(|row| *row[column..].first_chunk().expect("it is inside"));
-                [*a, *b, *c, *d] = transpose(block);
+        // This spells out its arrays, since `map` is not always inlined.
+        for block in 0..columns / 4 {
+            let line = |n: usize| start_of(4 * block + n)..start_of(4 * block + n) + rows.len();
+            let lines = output.get_disjoint_mut([line(0), line(1), line(2), line(3)]);
+            let [a, b, c, d] = lines.expect("they are in different rows");
+            let upper = a.as_chunks_mut().0.iter_mut().zip(b.as_chunks_mut().0);
+            let lower = c.as_chunks_mut().0.iter_mut().zip(d.as_chunks_mut().0);
+            for (quad, ((a, b), (c, d))) in quads.iter().zip(upper.zip(lower)) {
+                [*a, *b, *c, *d] =
+                    transpose([quad[0][block], quad[1][block], quad[2][block], quad[3][block]]);
             }
         }
         for column in if last_rows.is_empty() { blocked } else { 0 }..columns {
@@ -119,7 +123,7 @@ pub fn copy_upright(
 pub type Pixel = [u8; 4];
 
 /// The rows to pass to [`Transform::place`] at a time.
-pub const BAND_ROWS: usize = 32;
+pub const BAND_ROWS: usize = 64;
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
@@ -132,7 +136,12 @@ fn transpose(block: [[Pixel; 4]; 4]) -> [[Pixel; 4]; 4] {
     bytemuck::cast(unsafe {
         let left = [_mm_unpacklo_epi32(a, b), _mm_unpacklo_epi32(c, d)];
         let right = [_mm_unpackhi_epi32(a, b), _mm_unpackhi_epi32(c, d)];
-        [left, right].map(|[ab, cd]| [_mm_unpacklo_epi64(ab, cd), _mm_unpackhi_epi64(ab, cd)])
+        [
+            _mm_unpacklo_epi64(left[0], left[1]),
+            _mm_unpackhi_epi64(left[0], left[1]),
+            _mm_unpacklo_epi64(right[0], right[1]),
+            _mm_unpackhi_epi64(right[0], right[1]),
+        ]
     })
 }
 

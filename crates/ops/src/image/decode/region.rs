@@ -6,8 +6,11 @@ use feedline_core::seed::hash_contents;
 use feedline_core::{Context, Fault, ShortcutStore, Spares};
 use feedline_jpeg::{Decoder, INDEX_VERSION, Jpeg, Region};
 
+use super::DecodeImage;
 use super::orientation::{BAND_ROWS, Pixel, Transform};
 use crate::image::geometry::Rect;
+
+pub const UNMARKED: &str = "a JPEG without an end marker";
 
 /// A smaller file has little to jump over.
 const LEAST_INDEXED: usize = 4096;
@@ -24,6 +27,7 @@ pub fn decode(
     jpeg: &Jpeg<'_>,
     part: Rect,
     transform: Transform,
+    op: &DecodeImage,
     output: &mut [Pixel],
     cx: &mut Context,
 ) -> Result<&'static str, Fault> {
@@ -50,13 +54,15 @@ pub fn decode(
                 Some(_) => "images_decoded_in_part",
             }
         });
-        let mut event = event.map_err(|damage| Fault::bad_data(damage.to_string()));
-        if event.is_ok() && transform.is_identity() {
-            decoder.write(jpeg, &region, output);
-        } else if event.is_ok() {
-            event =
-                write_upright(decoder, jpeg, part, transform, output, &mut cx.spares).and(event);
-        }
+        let event = event.map_err(|damage| Fault::bad_data(damage.to_string())).and_then(|event| {
+            op.leave_to_pillow_if(UNMARKED, || !decoder.found_end_marker())?;
+            if transform.is_identity() {
+                decoder.write(jpeg, &region, output);
+            } else {
+                write_upright(decoder, jpeg, part, transform, output, &mut cx.spares)?;
+            }
+            Ok(event)
+        });
         if decoder.kept_bytes() > MOST_KEPT {
             *decoder = Decoder::default();
         }
