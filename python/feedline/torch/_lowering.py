@@ -115,10 +115,18 @@ def lower(dataset: Any) -> Lowering:
         lowering.obstacle = "the transform gives a PIL image"
     # Pillow decodes as fast, if nothing else can be fused with that.
     if steps or prefix.form != "pil":
-        lowering.ops = [ops.DecodeImage()] * lowering.has_files + steps
+        lowering.ops = [_pillow_decoder(), *steps] if lowering.has_files else steps
     if lowering.obstacle is None and lowering.base.target_transform is not None:
         lowering.obstacle = "it has a target_transform"
     return lowering
+
+
+def _pillow_decoder() -> ops.DecodeImage:
+    """It gives the bytes of Pillow's `convert("RGB")`, or else leaves the file to Pillow."""
+    mode: Any = "_PILLOW"
+    # Above its limit, Pillow warns or raises.
+    limit = sys.modules["PIL.Image"].MAX_IMAGE_PIXELS
+    return ops.DecodeImage(mode, max_pixels=max(int(min(limit or sys.maxsize, sys.maxsize)), 1))
 
 
 def _check_dataset(dataset: Any) -> bool:
