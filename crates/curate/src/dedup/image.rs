@@ -2,7 +2,9 @@
 
 use std::f32::consts::PI;
 
-use super::Signature;
+use feedline_core::Array;
+
+use super::{Signature, levels};
 
 /// The side of the picture that is transformed, of the frequencies kept, and of those in the pHash.
 pub const SIDE: usize = 32;
@@ -94,7 +96,8 @@ impl Images {
 
     /// `pixels` are 32 × 32, with 1 to 4 channels. The sketch has the fine hash, the greys at
     /// half that size, and the colours. `None` if it is flat, so that its frequencies are only noise.
-    pub fn sign(&self, pixels: &[u8]) -> Option<Signature> {
+    pub fn sign(&self, image: &Array) -> Option<Signature> {
+        let pixels = levels::of(image);
         let channels = pixels.len() / (SIDE * SIDE);
         let colours =
             pixels.chunks(channels).map(|own| own.first_chunk().copied().unwrap_or([own[0]; 3]));

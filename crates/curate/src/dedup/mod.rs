@@ -7,6 +7,7 @@ mod clusters;
 pub(crate) mod errands;
 mod field;
 mod image;
+mod levels;
 mod matching;
 mod method;
 mod page;

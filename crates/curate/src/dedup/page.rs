@@ -10,7 +10,7 @@ use feedline_ops::Resize;
 use super::clusters::Duplicate;
 use super::field::is_image;
 use super::method::{Comparer, resized};
-use super::{DedupMethod, DedupReport, Numbering};
+use super::{DedupMethod, DedupReport, Numbering, levels};
 use crate::samples::probed_schema;
 
 const CLUSTERS: usize = 20;
@@ -31,7 +31,7 @@ img { min-height: 96px; max-width: 100% }
 "#;
 
 fn picture(pixels: &Array) -> Option<String> {
-    html::image(pixels.shape()[1], pixels.shape()[0], pixels.bytes())
+    html::image(pixels.shape()[1], pixels.shape()[0], &levels::of(pixels))
 }
 
 fn in_words(value: &Value) -> String {
