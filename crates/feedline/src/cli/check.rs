@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::data::Arguments;
 use super::progress::spinner;
-use crate::ops::{DecodeAudio, DecodeImage, ReadFile};
+use crate::ops::{ColorMode, DecodeAudio, DecodeImage, ReadFile};
 use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Step, Value};
 
 /// Kinds of image: the name, the first bytes, and the extensions.
@@ -95,13 +95,15 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
                 if field.kind == Kind::EncodedImage
                     || IMAGES[..3].iter().any(|(_, mark, _)| bytes.starts_with(mark)) =>
             {
-                if let Some(verdict) = undecodable(name, bytes, DecodeImage::new().into())? {
+                if let Some(verdict) = undecodable_image(name, bytes)? {
                     return Ok(Some(verdict));
                 }
                 misnamed(bytes, name).or(misnamed(bytes, &dataset.key(index)?))
             }
             Value::Bytes(bytes)
-                if SOUNDS.iter().any(|own| name.rsplit('.').next() == Some(own)) =>
+                if SOUNDS.iter().any(|own| name.rsplit('.').next() == Some(own))
+                    || bytes.starts_with(b"fLaC")
+                    || bytes.get(8..12) == Some(b"WAVE") =>
             {
                 match undecodable(name, bytes, DecodeAudio::new().into())? {
                     None => None,
@@ -111,11 +113,7 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
             Value::List(frames) if field.kind == Kind::Frames => {
                 for (number, frame) in frames.iter().enumerate() {
                     if let Value::Bytes(bytes) = frame
-                        && let bad @ Some(_) = undecodable(
-                            &format!("frame {number}"),
-                            bytes,
-                            DecodeImage::new().into(),
-                        )?
+                        && let bad @ Some(_) = undecodable_image(&format!("frame {number}"), bytes)?
                     {
                         return Ok(bad);
                     }
@@ -131,6 +129,14 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
         oddities.extend(oddity.map(|oddity| format!("{name:?} {oddity}")));
     }
     Ok((!oddities.is_empty()).then(|| Verdict::Odd(oddities.join("; "))))
+}
+
+/// An image that only one mode takes, such as one of many bands, is sound.
+fn undecodable_image(name: &str, file: &[u8]) -> Result<Option<Verdict>> {
+    match undecodable(name, file, DecodeImage::new().into())? {
+        None => Ok(None),
+        Some(_) => undecodable(name, file, DecodeImage::new().mode(ColorMode::Unchanged).into()),
+    }
 }
 
 fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Verdict>> {
