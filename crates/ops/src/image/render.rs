@@ -3,7 +3,7 @@
 use feedline_core::{ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
 
 use super::chain::{Chain, Drawn, Link};
-use super::decode::{ColorMode, Opened};
+use super::decode::{Decoded, Opened};
 use super::deep::{DeepImage, is_deep};
 use super::frame::{Frame, Viewport};
 use super::geometry::Size;
@@ -123,9 +123,13 @@ impl Chain {
                 let mut view = Viewport::whole(opened.size());
                 let noted = drawn.iter().take_while(|(step, _)| note(&mut view, step)).count();
                 cx.enter(decode.place.timer);
-                let frame = opened.decode(view, cx).map_err(blame)?;
+                let has_channel_axis = opened.has_channel_axis();
+                let decoded = opened.decode(view, cx).map_err(blame)?;
                 cx.lap(decode.place.timer);
-                (frame, decode.action.color_mode() == ColorMode::Rgb, noted)
+                match decoded {
+                    Decoded::Narrow(frame) => (frame, has_channel_axis, noted),
+                    Decoded::Deep(array) => return self.apply_deep(array.view(), drawn, cx),
+                }
             }
             (View::Array(array), None) if is_deep(array) => {
                 draw(Size { height: array.shape[0], width: array.shape[1] }, cx, drawn)?;

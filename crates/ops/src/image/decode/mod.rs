@@ -12,7 +12,7 @@ mod raster;
 mod region;
 mod unsupported;
 
-use feedline_core::{Binding, DType, Error, Fault, Kind, Place, Result, Schema};
+use feedline_core::{Binding, DType, Depth, Error, Fault, Kind, Place, Result, Schema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -138,6 +138,7 @@ impl Behaviour for DecodeImage {
             _ => (Kind::Image, channels.map(|_| vec![None, None, channels])),
         };
         (output.kind, output.dtype, output.shape) = (kind, Some(DType::U8), shape);
+        output.depth = if self.is_always_uint8() { Depth::Declared } else { Depth::OfFile };
         let chain = Chain::decoding(Self::NAME, place, self.clone());
         annotated::bind(chain, schema, field, output, self.field.as_deref())
     }
