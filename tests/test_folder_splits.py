@@ -206,7 +206,8 @@ def test_splits_of_audio_and_unlabelled_splits(tmp_path, publish):
 
 def test_class_numbers_do_not_depend_on_how_a_split_is_opened(tmp_path):
     write_files(tmp_path, pictures("train/b/0.png", "train/c/0.png", "val/c/0.png", "val/d/0.png"))
-    (tmp_path / "train/a").mkdir()
+    write_files(tmp_path, {"train/a/.keep": b""})
+    (tmp_path / "train/a_empty").mkdir()
     for options in ({}, {"watch": True}):
         assert fl.open(tmp_path, split="val", **options).classes == ["a", "b", "c", "d"]
 

@@ -90,7 +90,15 @@ fn route_images(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<R
     if classes.len() == 1 || has_metadata(&root.join(folder), options) || has_table() {
         return Ok(Route::Listed);
     }
-    let union: BTreeSet<String> = classes.into_iter().flatten().collect();
+    let mut union = BTreeSet::new();
+    for (split, names) in detected.splits.iter().zip(&classes) {
+        let parent = root.join(&folders[split.files[0]]);
+        let is_class = |name: &&String| {
+            let is_in_all = classes.iter().all(|all| all.is_empty() || all.contains(*name));
+            is_in_all || !media::is_empty_folder(&parent.join(name))
+        };
+        union.extend(names.iter().filter(is_class).cloned());
+    }
     let lacks_classes = !own.is_empty() && own != union;
     Ok(Route::Split(folder.into(), lacks_classes.then(|| union.into_iter().collect())))
 }

@@ -55,6 +55,11 @@ pub fn are_classes<'a>(mut folders: impl Iterator<Item = &'a str>, options: &Ope
     folders.any(|folder| classes.contains(folder))
 }
 
+/// Such a folder is no class, since a copy in a bucket would not have it.
+pub fn is_empty_folder(folder: &Path) -> bool {
+    folder.read_dir().is_ok_and(|mut entries| entries.next().is_none())
+}
+
 fn first_folder(name: &str) -> Option<&str> {
     Some(name.split_once('/')?.0)
 }
@@ -193,11 +198,15 @@ impl<'a> Splits<'a> {
         let mut union = BTreeSet::new();
         for split in self.all {
             let classes = self.classes(split, format);
-            // A folder without samples keeps its number, unless a card has left it out.
+            // A folder with other files keeps its number, unless a card has left it out.
             if !classes.is_empty() && !is_declared {
                 let folder = self.found.root.join(self.class_root(split));
                 let subfolders = folder.subfolders(&options.progress)?;
-                union.extend(subfolders.iter().map(|name| readable(name.as_ref())));
+                let names = subfolders.iter().map(|name| readable(name.as_ref()));
+                union.extend(names.filter(|name| {
+                    let is_empty = || folder.join(name).local().is_some_and(is_empty_folder);
+                    classes.contains(name.as_str()) || !is_empty()
+                }));
             }
             union.extend(classes.into_iter().map(String::from));
         }
