@@ -53,14 +53,14 @@ pub mod ops {
         ColorJitter, ColorMode, CutMix, DecodeAudio, DecodeImage, ErasingValue, FloatType,
         FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, LogMelSpectrogram, LogScale,
         MelScale, MixUp, Normalize, NormalizeIntensity, OneOrMany, OpList, PadOrTrim, PadVolume,
-        PaddingMode, PathOrUrl, RandAugment, RandomAdjustSharpness, RandomAffine, RandomApply,
-        RandomAutocontrast, RandomBrightness, RandomChoice, RandomCrop, RandomEqualize,
-        RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
-        RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
-        RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip, ReadFile, Resample,
-        ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter, Seconds,
-        SpecAugment, SpeedPerturbation, Standardize, ToMono, Together, Tokenize, TrimPosition,
-        TrivialAugmentWide, WhisperLogMel,
+        PaddingMode, PathOrUrl, PixelType, RandAugment, RandomAdjustSharpness, RandomAffine,
+        RandomApply, RandomAutocontrast, RandomBrightness, RandomChoice, RandomCrop,
+        RandomEqualize, RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip,
+        RandomInvert, RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation,
+        RandomShortestSize, RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip,
+        ReadFile, Resample, ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes,
+        ScaleJitter, Seconds, SpecAugment, SpeedPerturbation, Standardize, ToMono, Together,
+        Tokenize, TrimPosition, TrivialAugmentWide, WhisperLogMel,
     };
 }
 

@@ -28,8 +28,8 @@ pub use choice::{RandomApply, RandomChoice};
 pub use image::{
     AutoAugment, AutoAugmentPolicy, CenterCrop, ColorJitter, ColorMode, DecodeImage, ErasingValue,
     FloatType, FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, Normalize,
-    PaddingMode, RandAugment, RandomAdjustSharpness, RandomAffine, RandomAutocontrast, RandomCrop,
-    RandomEqualize, RandomErasing, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
+    PaddingMode, PixelType, RandAugment, RandomAdjustSharpness, RandomAffine, RandomAutocontrast,
+    RandomCrop, RandomEqualize, RandomErasing, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
     RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
     RandomSolarize, RandomVerticalFlip, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter,
     Together, TrivialAugmentWide,

@@ -48,7 +48,7 @@ pub use color::{
     RandomEqualize, RandomGrayscale, RandomInvert, RandomPosterize, RandomSolarize,
 };
 pub use crop::{CenterCrop, RandomCrop, RandomResizedCrop};
-pub use decode::{ColorMode, DecodeImage};
+pub use decode::{ColorMode, DecodeImage, PixelType};
 pub use detection::{RandomIoUCrop, RandomShortestSize, ScaleJitter};
 pub use erase::{ErasingValue, RandomErasing};
 pub use field::default_picture;
