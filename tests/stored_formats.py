@@ -271,12 +271,14 @@ def write_cache(root):
         shutil.copytree(next(folder.glob("samples-*")), root / "cache")
 
 
-def read_cache(root):
+def read_cache(root, outdated=()):
     with empty_cache_folder() as folder:
         shutil.copytree(root / "cache", folder / f"samples-{os.getuid()}").chmod(0o700)
         (pixels, stats), (crops, crop_stats) = cached_epochs(root, folder)
-    assert (stats["cache"]["hits"], stats["cache"]["misses"]) == (4, 0)
-    return [pixels, crops, crop_stats["events"]["images_decoded_by_index"]]
+    hits, misses = stats["cache"]["hits"], stats["cache"]["misses"]
+    indexed = crop_stats["events"].get("images_decoded_by_index", 0)
+    assert (hits, misses, indexed) == ((0, 4, 0) if "cache" in outdated else (4, 0, 4))
+    return [pixels, crops, hits + misses]
 
 
 def rows(first, end):
@@ -349,8 +351,8 @@ def read_results(root):
     }
 
 
-# Indexes that could hide a misread. They are built again, and must give the same samples.
-OUTDATED = {"1": {"indexes/csv", "indexes/jsonl", "indexes/tar", "indexes/txt"}}
+# What could hide a misread. It is made again, and must give the same samples.
+OUTDATED = {"1": {"cache", "indexes/csv", "indexes/jsonl", "indexes/tar", "indexes/txt"}}
 READERS = {
     name.removeprefix("read_"): own for name, own in globals().items() if name.startswith("read_")
 }
@@ -358,7 +360,7 @@ READERS = {
 
 def read(name, golden, scratch):
     """It works on a copy, which it may change."""
-    options = {"outdated": OUTDATED.get(golden.name, ())} if name == "derived" else {}
+    options = {"outdated": OUTDATED.get(golden.name, ())} if name in ("cache", "derived") else {}
     found = READERS[name](shutil.copytree(golden, scratch / "golden"), **options)
     return json.loads(json.dumps(found))
 

@@ -125,7 +125,7 @@ def test_equalizing_a_scan_keeps_its_levels_apart():
 
 def test_a_colour_op_does_not_clip_a_depth_map():
     metres = deep((8, 8), np.float32) * 80
-    with pytest.raises(fl.SampleError, match="colour ops clip float32 pixels .* scale it first"):
+    with pytest.raises(fl.SampleError, match=r"colour ops clip float32 pixels .* scale it first"):
         apply(metres, ops.ColorJitter(brightness=0.1))
     assert apply(metres, ops.GaussianBlur(3)).mean() == pytest.approx(metres.mean(), rel=0.1)
 

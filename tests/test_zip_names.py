@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from support import keys, numbers, write_files
+from feedline import ops
+from support import encode, keys, numbers, photograph, write_files
 
 WRONG = r"zip would pair the wrong files.*patterns="
 
@@ -107,3 +108,20 @@ def test_unrelated_names_are_zipped(tmp_path):
 def test_all_repeated_fields_are_named(photos):
     with pytest.raises(fl.ArgumentError, match=r'rename\(\{"image": "image_2", "label": "label_2"'):
         fl.zip([fl.open(photos)] * 2)
+
+
+def test_a_random_move_before_the_zip_is_refused(tmp_path):
+    files = {f"{n}.png": encode(photograph(12, 12, n), "PNG") for n in range(8)}
+    images, targets = (
+        fl.open(write_files(tmp_path / name, files)).rename({"image": name})
+        for name in ("noisy", "clean")
+    )
+    images = images.map(ops.DecodeImage(field="noisy"))
+    cropped = images.map(ops.RandomCrop(8))
+    with pytest.raises(fl.ArgumentError, match=r"RandomCrop.*Zip first.*field=\[a, b\]"):
+        fl.zip([cropped, targets])
+    both = [ops.DecodeImage(field="clean"), ops.RandomCrop(8, field=["noisy", "clean"])]
+    for sample in fl.zip([images, targets]).map(both):
+        np.testing.assert_array_equal(sample["noisy"], sample["clean"])
+    views = fl.zip([cropped, cropped.rename({"noisy": "other"})])
+    assert any((own["noisy"] != own["other"]).any() for own in views)

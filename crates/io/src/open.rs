@@ -420,13 +420,6 @@ impl Files {
         let reading = match format {
             _ if opening.metadata.is_some() => format!("metadata {}", self.options.parsing()),
             Format::ImageFolder => String::new(),
-            Format::Jsonl
-            | Format::Csv
-            | Format::Text
-            | Format::Tokens
-            | Format::WebDataset
-            | Format::Parquet
-            | Format::Arrow => format!("{} v2 {}", format.name(), self.options.parsing()),
             _ => format!("{} {}", format.name(), self.options.parsing()),
         };
         Sharded::new(

@@ -20,6 +20,8 @@ pub struct ColumnLayout {
 #[derive(Debug, Default, PartialEq)]
 pub struct Layout {
     pub columns: Vec<ColumnLayout>,
+    /// Whether every field has a column, so that a batch's size is known before its first sample.
+    pub is_complete: bool,
     /// Whether every field of every sample is sure to fit.
     pub certain: bool,
 }
@@ -44,7 +46,8 @@ impl Layout {
             })
             .collect();
         let is_fixed = schema.fields.iter().all(|field| field.fixed_layout().is_some());
-        Self { certain: !schema.open && is_fixed, columns }
+        let is_complete = !schema.open && columns.len() == schema.fields.len();
+        Self { is_complete, certain: is_complete && is_fixed, columns }
     }
 
     /// The guess that later batches will stack as `batch` did. A wrong guess only costs a copy.
@@ -55,7 +58,7 @@ impl Layout {
             }
             Values::List(_) => None,
         });
-        Self { columns: columns.collect(), certain: false }
+        Self { columns: columns.collect(), ..Self::default() }
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {

@@ -3,6 +3,7 @@
 //! One source reads the rows of all parts. It also runs their steps, if those are native and draw
 //! nothing. Otherwise it hands the rows, as they were read, to a step that does.
 
+mod moves;
 mod names;
 
 use std::ops::Range;
@@ -70,6 +71,7 @@ impl Zipped {
             return Err(Error::Argument(problem));
         }
         names::refuse_mismatch(parts)?;
+        moves::refuse_separate_draws(parts)?;
         let mut schema = Schema::default();
         for part in parts {
             let own = part.schema().fields.iter().map(|field| &*field.name);

@@ -249,7 +249,7 @@ fn columns_for(rows: &[Cells], used: &Layout) -> Layout {
         let is_even = rows.iter().all(|row| row.get(at).and_then(len_of) == Some(len));
         is_even.then(|| ColumnLayout::new(&cell.0, DType::U8, &[len]))
     });
-    Layout { columns: columns.collect(), certain: false }
+    Layout { columns: columns.collect(), ..Layout::default() }
 }
 
 impl Executor for Remote {

@@ -58,7 +58,7 @@ impl Window {
         Self {
             limits,
             pool,
-            listed_bytes: layout.certain.then_some(0),
+            listed_bytes: layout.is_complete.then_some(0),
             layout: Arc::new(layout),
             added_depth: 0,
             calm: 0,
@@ -82,7 +82,8 @@ impl Window {
 
     /// What was learnt of a batch's size is forgotten.
     pub fn set_limits(&mut self, limits: Limits) {
-        (self.limits, self.listed_bytes) = (limits, self.layout.certain.then_some(0));
+        self.limits = limits;
+        self.listed_bytes = self.layout.is_complete.then_some(0);
         self.settle();
     }
 

@@ -146,7 +146,7 @@ impl Query {
             None,
             schema,
             summary,
-            (self.database.place.clone(), format!("v2 {:?} {}", self.options.key, self.text)),
+            (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text)),
             &self.stores,
         )
     }

@@ -1,6 +1,6 @@
 //! Carrying out a chain's moves on an image, or on every frame of a clip.
 
-use feedline_core::{ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
+use feedline_core::{Array, ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
 
 use super::chain::{Chain, Drawn, Link};
 use super::decode::{Decoded, Opened};
@@ -26,6 +26,8 @@ struct Moved<'a> {
 enum Pixels<'a> {
     Narrow(Frame<'a>),
     Deep(DeepImage),
+    /// A deep image that is only decoded, which any type can be.
+    Unchanged(Box<Array>),
 }
 
 impl Chain {
@@ -128,6 +130,10 @@ impl Chain {
                 cx.lap(decode.place.timer);
                 match decoded {
                     Decoded::Narrow(frame) => (frame, has_channel_axis, noted),
+                    Decoded::Deep(array) if drawn.is_empty() && self.normalize.is_none() => {
+                        let pixels = Pixels::Unchanged(Box::new(array));
+                        return Ok(Moved { pixels, has_channel_axis, is_timed: true });
+                    }
                     Decoded::Deep(array) => return self.apply_deep(array.view(), drawn, cx),
                 }
             }
@@ -193,6 +199,7 @@ impl Chain {
         let (own, Size { height, width }, channels) = match &moved.pixels {
             Pixels::Narrow(frame) => (DType::U8, frame.size(), frame.format.channels),
             Pixels::Deep(image) => (image.dtype, image.size(), image.channels()),
+            Pixels::Unchanged(array) => return Ok((array.dtype(), array.shape().into())),
         };
         let Some(Link { name, action: affine, .. }) = &self.normalize else {
             let axes = 2 + usize::from(moved.has_channel_axis);
@@ -226,6 +233,7 @@ impl Chain {
                 frame.release(&mut cx.spares);
             }
             Pixels::Deep(image) => image.write(affine, output, &mut cx.spares)?,
+            Pixels::Unchanged(array) => output.copy_from_slice(array.view().bytes),
         }
         if is_timed {
             cx.lap(self.last_place().timer);

@@ -239,16 +239,28 @@ pub fn are_files(parts: &[Dataset]) -> bool {
     parts.iter().filter(|part| may_have_names(part)).count() > 1
 }
 
+/// Whether the two are different files with the same names, such as images and their masks.
+pub fn belong_together(first: &Dataset, second: &Dataset) -> Result<bool> {
+    if !(is_named(first)? && is_named(second)?) {
+        return Ok(false);
+    }
+    let [first, second] = [first, second].map(Names::new);
+    Ok(!first.reads_the_same_as(&second) && first.relating_scheme(&second).is_some())
+}
+
+/// A few files that are repeated, such as styles or backgrounds, belong to no one sample.
+fn is_named(part: &Dataset) -> Result<bool> {
+    Ok(may_have_names(part) && part.len() <= source_rows(part) && has_names(part)?)
+}
+
 /// Fails if the names of the samples of `parts`, which are equally long, show a wrong pair.
 pub fn refuse_mismatch(parts: &[Dataset]) -> Result<()> {
     if !are_files(parts) {
         return Ok(());
     }
     let mut named = Vec::new();
-    // A few files that are repeated, such as styles or backgrounds, belong to no one sample.
-    for part in parts.iter().filter(|part| may_have_names(part) && part.len() <= source_rows(part))
-    {
-        if has_names(part)? {
+    for part in parts {
+        if is_named(part)? {
             named.push(Names::new(part));
         }
     }

@@ -10,6 +10,10 @@ use feedline_core::{ByteCache, Error, Identity, Kind, Result, Source, Step};
 
 use crate::pipeline::{Branch, Edit};
 
+/// Raise it when any source gives other samples for the same files, so that no cache serves the old
+/// ones. An op has a version of its own.
+const SOURCES_VERSION: u32 = 2;
+
 /// A cache's place in one branch.
 pub struct Mark {
     pub collection: Arc<Collection>,
@@ -37,6 +41,7 @@ pub struct Share {
 pub fn describe(source: &dyn Source, edits: &[Edit]) -> Identity {
     let mut identity = source.identity();
     let text = &mut identity.reading;
+    let _ = write!(text, "\nsources {SOURCES_VERSION}");
     // Shapes and nulls are left out, since a new file may change what is known of them.
     for field in &source.schema().fields {
         let kind = if field.kind == Kind::Image { Kind::Array } else { field.kind };

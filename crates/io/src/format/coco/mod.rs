@@ -27,8 +27,6 @@ use crate::store::{Address, Object, Resolver, file_provenance};
 const MOST_CLASSES: i64 = 100_000;
 /// Stands for the files' sizes, which are not asked for.
 const TYPICAL_IMAGE: u64 = 160_000;
-/// It rises when the same files give other samples, so that caches do not serve the old ones.
-const VERSION: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -275,7 +273,7 @@ impl Shard for Coco {
             None => Provenance { id: hash_bytes(file.as_bytes()), ..Provenance::default() },
         };
         let id = combine(combine(annotations.id, *id as u64), image.id);
-        let stamp = combine(combine(annotations.stamp, image.stamp), VERSION);
+        let stamp = combine(annotations.stamp, image.stamp);
         Some(Provenance { id, stamp, listed: 0 })
     }
 

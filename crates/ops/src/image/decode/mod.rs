@@ -164,6 +164,10 @@ fn only_encoded(schema: &mut Schema) -> Result<usize> {
 }
 
 impl DecodeImage {
+    pub(super) fn color_mode(&self) -> ColorMode {
+        self.mode
+    }
+
     /// Whether the pixels are uint8 also where the file has more bits.
     fn is_always_uint8(&self) -> bool {
         self.dtype.is_some() || self.mode == ColorMode::Pillow

@@ -9,12 +9,9 @@ use feedline_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Format;
-use crate::detect::by_name;
+use crate::format::extensions::media_format;
 use crate::format::packing::unpacked_name;
 
-/// These join the other images even where they cannot be decoded, so that the error names them.
-const OTHER_IMAGES: [&str; 5] = ["avif", "heic", "heif", "jxl", "jp2"];
-const OTHER_AUDIO: [&str; 5] = ["opus", "m4a", "aac", "aiff", "sph"];
 /// So many numbered members are taken for views of one sample, however few the samples are.
 const MIN_VIEWS_ALLOWED: u64 = 4;
 
@@ -38,12 +35,10 @@ pub fn split_infix(extension: &str) -> (&str, &str) {
 
 /// What a file holds whose name ends in `extension`, which has no infix.
 pub fn medium(extension: &str) -> Option<&'static str> {
-    match by_name(&format!("a.{extension}")) {
-        _ if OTHER_IMAGES.contains(&extension) => Some("image"),
-        _ if OTHER_AUDIO.contains(&extension) => Some("audio"),
-        Some(Format::ImageFolder) => Some("image"),
-        Some(Format::AudioFolder) => Some("audio"),
-        Some(Format::VideoFolder) => Some("video"),
+    match media_format(extension)? {
+        Format::ImageFolder => Some("image"),
+        Format::AudioFolder => Some("audio"),
+        Format::VideoFolder => Some("video"),
         _ => None,
     }
 }
