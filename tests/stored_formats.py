@@ -135,7 +135,8 @@ def write_overtaking(root):
     states, go = [], threading.Event()
     data = fl.from_python(Items(40, lambda n: n in (2, 5) and go.wait()))
     for rank in range(2):
-        options = {"in_order": False, "workers": 4, "record": root / "records/{rank}.jsonl"}
+        options = {"in_order": False, "workers": 4, "executor": "thread"}
+        options["record"] = root / "records/{rank}.jsonl"
         (root / "records").mkdir(exist_ok=True)
         go.clear()
         batches = iter(loader := fl.Loader(data, 4, rank=rank, world_size=2, **options))

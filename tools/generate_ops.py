@@ -39,9 +39,9 @@ are made, and their order when they are mapped.
 
 The [image ops](vision.md) before `Normalize` in this list take pixels of
 [any depth](images.md#depth-through-the-ops): height x width, height x width x channels, or a clip
-of such frames. So the order is `DecodeImage`, then those, then `Normalize` or `Cast`. Boxes and masks move with their image. Two random ops never share
-a draw; `field=[a, b]` gives several fields one.
-A `dtype` may also be NumPy's or torch's own. [Text](text.md) and
+of such frames. So the order is `DecodeImage`, then those, then `Normalize` or `Cast`. Boxes and
+masks move with their image. Two random ops never share a draw; `field=[a, b]` gives several
+fields one. A `dtype` may also be NumPy's or torch's own. [Text](text.md) and
 [speech](speech.md) have pages of their own.
 
 The ops from `ChannelsFirst` on are for [volumes](volumes.md). Those that move voxels change every

@@ -93,28 +93,40 @@ class ReadFile(Op):
 
 @dataclass(frozen=True, repr=False)
 class DecodeImage(Op):
-    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM into uint8 pixels, height × width × 3.
+    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM into upright pixels, height × width × 3.
 
     The format is told from the bytes, never from the name. Grey, palette and CMYK images become
-    RGB, alpha is dropped, 16-bit samples keep their high byte, and an animation gives its first
-    frame. Colour profiles are ignored. The frames of a clip become frames × height × width × 3.
+    RGB, transparency is composited on white, and an animation gives its first frame. Colour
+    profiles are ignored. The frames of a clip become frames × height × width × 3.
+
+    Pixels are uint8, unless the file has more than 8 bits: then they keep its type and its values,
+    such as uint16 or float32. See [image files](images.md) for each format.
 
     Args:
-        mode: `GRAY` gives height × width instead, with the weights of Pillow's `convert("L")`.
-            `INDEX` gives the class numbers of a mask so: a PNG's places in its palette, or grey
-            levels.
-        apply_exif_orientation: Whether to turn the image upright by its EXIF tag. Pillow and
-            torchvision do not.
+        mode: `GRAY` gives height × width, with the weights of Pillow's `convert("L")`. `INDEX`
+            gives the class numbers of a mask in that shape: palette indices, or grey levels.
+            `UNCHANGED` keeps all the file's channels, alpha included; a single one gives height ×
+            width.
+        apply_exif_orientation: Whether to turn the image upright by its orientation tag, as viewers
+            do.
         max_pixels: An image whose header claims more pixels is refused before memory is taken for
             it.
+        background: The colour behind transparent pixels in `RGB` and `GRAY`: a grey level or (red,
+            green, blue), from 0 to 255 at any depth. `None` drops alpha, and shows what it was
+            hiding.
+        dtype: `"uint8"` converts deeper images to 8 bits: integers keep their highest 8, and floats
+            are scaled from 0 to 1. With `INDEX`, the class numbers stay, and must fit.
         field: The field to decode in place. By default the only encoded one, which becomes `image`.
+            A list treats several fields with one draw.
     """
 
-    mode: Literal["RGB", "GRAY", "INDEX"] = "RGB"
-    apply_exif_orientation: bool = False
+    mode: Literal["RGB", "GRAY", "INDEX", "UNCHANGED"] = "RGB"
+    apply_exif_orientation: bool = True
     max_pixels: int = 178956970
+    background: int | Sequence[int] | None = 255
+    dtype: Literal["uint8"] | None = None
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,14 +140,15 @@ class Resize(Op):
         size: The new length of the shorter side, keeping the aspect ratio; or (height, width).
         max_size: The greatest length of the longer side, if `size` is one number.
         interpolation: The filter.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     size: int | Sequence[int]
     max_size: int | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,13 +158,14 @@ class CenterCrop(Op):
     Args:
         size: The side of a square, or (height, width).
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     size: int | Sequence[int]
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -169,7 +183,8 @@ class RandomCrop(Op):
             (`reflect`) or with (`symmetric`) its edge pixel.
         mask_fill: The value of constant padding in `mask`, such as 255 for pixels that are to be
             ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     size: int | Sequence[int]
@@ -179,7 +194,7 @@ class RandomCrop(Op):
     padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -193,7 +208,8 @@ class RandomResizedCrop(Op):
         scale: The least and greatest area of the part, as fractions of the image's.
         ratio: The least and greatest width of the part over its height.
         interpolation: The filter.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     size: int | Sequence[int]
@@ -201,7 +217,7 @@ class RandomResizedCrop(Op):
     ratio: tuple[float, float] = (0.75, 1.3333333333333333)
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -210,12 +226,13 @@ class RandomHorizontalFlip(Op):
 
     Args:
         p: The probability of a flip.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -224,12 +241,13 @@ class RandomVerticalFlip(Op):
 
     Args:
         p: The probability of a flip.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -245,7 +263,8 @@ class RandomRotation(Op):
         center: The (x, y) to turn about. By default the middle.
         fill: What lies beyond the image: one number, or one for each channel.
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     degrees: float | Sequence[float]
@@ -255,7 +274,7 @@ class RandomRotation(Op):
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -274,7 +293,8 @@ class RandomAffine(Op):
         fill: What lies beyond the image: one number, or one for each channel.
         center: The (x, y) that stays. By default the middle.
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     degrees: float | Sequence[float]
@@ -286,7 +306,7 @@ class RandomAffine(Op):
     center: tuple[float, float] | None = None
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -301,7 +321,8 @@ class ColorJitter(Op):
         contrast: As `brightness`.
         saturation: As `brightness`.
         hue: The turn of the colour wheel is from `-x` to `x`, or in (low, high); at most 0.5.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     brightness: float | Sequence[float] = 0.0
@@ -309,7 +330,7 @@ class ColorJitter(Op):
     saturation: float | Sequence[float] = 0.0
     hue: float | Sequence[float] = 0.0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -318,12 +339,13 @@ class Grayscale(Op):
 
     Args:
         num_output_channels: 1 gives height × width, and 3 gives three equal channels.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     num_output_channels: int = 1
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -332,12 +354,13 @@ class RandomGrayscale(Op):
 
     Args:
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.1
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -347,13 +370,14 @@ class GaussianBlur(Op):
     Args:
         kernel_size: The odd side of the kernel, or (width, height).
         sigma: The standard deviation in pixels, or its (low, high).
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     kernel_size: int | Sequence[int]
     sigma: float | Sequence[float] = (0.1, 2.0)
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -363,13 +387,14 @@ class RandomPosterize(Op):
     Args:
         bits: How many bits stay, from 0 to 8.
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     bits: int
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -379,13 +404,14 @@ class RandomSolarize(Op):
     Args:
         threshold: The least value that is inverted, on the scale from 0 to 255.
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     threshold: float
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -394,12 +420,13 @@ class RandomAutocontrast(Op):
 
     Args:
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -408,12 +435,13 @@ class RandomEqualize(Op):
 
     Args:
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -422,12 +450,13 @@ class RandomInvert(Op):
 
     Args:
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -437,13 +466,14 @@ class RandomAdjustSharpness(Op):
     Args:
         sharpness_factor: 0 smooths, 1 changes nothing and 2 sharpens.
         p: The probability that it does.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     sharpness_factor: float
     p: float = 0.5
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -459,7 +489,8 @@ class RandAugment(Op):
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     num_ops: int = 2
@@ -469,7 +500,7 @@ class RandAugment(Op):
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -483,7 +514,8 @@ class TrivialAugmentWide(Op):
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     num_magnitude_bins: int = 31
@@ -491,7 +523,7 @@ class TrivialAugmentWide(Op):
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -505,7 +537,8 @@ class AutoAugment(Op):
         interpolation: The filter of turns, shears and shifts.
         fill: What lies beyond the image: one number, or one for each channel.
         mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
@@ -513,12 +546,12 @@ class AutoAugment(Op):
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Normalize(Op):
-    """Turns uint8 pixels into floats, `(pixel / 255 - mean) / std`, with the channels first.
+    """Turns pixels into floats, `(pixel / max_value - mean) / std`, with the channels first.
 
     It does the work of torchvision's `ToTensor` and `Normalize`. A grey image of height × width
     gains a channel axis, and a clip keeps its frames first. `Normalize(0, 1)` only scales to the
@@ -530,7 +563,10 @@ class Normalize(Op):
         std: One number, or one for each channel, on the scale from 0 to 1.
         dtype: The result's type. The 16-bit types are the float32 result, rounded to nearest.
         layout: The order of the result's axes.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
+        max_value: The pixel value that becomes 1, such as 4095 for a 12-bit scan. By default that
+            of each image's type: 255 for uint8, 65535 for uint16 and 1 for floats.
     """
 
     mean: float | Sequence[float] | Statistics
@@ -538,7 +574,8 @@ class Normalize(Op):
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     layout: Literal["CHW", "HWC"] = "CHW"
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
+    max_value: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -551,8 +588,10 @@ class RandomErasing(Op):
         p: The probability that it does.
         scale: The least and greatest area of the rectangle, as fractions of the image's.
         ratio: The least and greatest height of the rectangle over its width.
-        value: One number, one for each channel, or `"random"`: normal noise, or for uint8 uniform.
-        field: The field to change. By default the only image.
+        value: One number, one for each channel, or `"random"`: normal noise, or for integers
+            uniform.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     p: float = 0.5
@@ -560,7 +599,7 @@ class RandomErasing(Op):
     ratio: tuple[float, float] = (0.3, 3.3)
     value: float | Sequence[float] | Literal["random"] = 0.0
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -643,14 +682,15 @@ class RandomShortestSize(Op):
         min_size: The lengths, which are equally likely.
         max_size: The greatest length of the longer side.
         interpolation: The filter.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     min_size: int | Sequence[int]
     max_size: int | None = None
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -661,14 +701,15 @@ class ScaleJitter(Op):
         target_size: The side of a square, or (width, height) as in torchvision.
         scale_range: The least and greatest multiple.
         interpolation: The filter.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     target_size: int | Sequence[int]
     scale_range: tuple[float, float] = (0.1, 2.0)
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -685,7 +726,8 @@ class RandomIoUCrop(Op):
         max_aspect_ratio: The greatest.
         sampler_options: The least overlaps to choose from. 1 leaves the image whole.
         trials: How many parts are tried before another overlap is chosen.
-        field: The field to change. By default the only image.
+        field: The field to change. By default the only image. A list treats several fields with one
+            draw.
     """
 
     min_scale: float = 0.3
@@ -695,12 +737,13 @@ class RandomIoUCrop(Op):
     sampler_options: Sequence[float] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)
     trials: int = 40
     _: KW_ONLY
-    field: str | None = None
+    field: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class SanitizeBoundingBoxes(Op):
-    """Drops the boxes that are too small or reach beyond the image, with their labels and masks.
+    """Drops the boxes that are too small or reach beyond the image, with their labels, masks and
+    keypoints.
 
     They are counted as `boxes_dropped` in the loader's statistics. It may come before or after
     `Normalize`. It keeps the same boxes as torchvision.
@@ -776,11 +819,13 @@ class Tokenize(Op):
 
 @dataclass(frozen=True, repr=False)
 class DecodeAudio(Op):
-    """Decodes WAV, FLAC, MP3 or Ogg Vorbis into float32 from -1 to 1.
+    """Decodes WAV, FLAC, MP3, Ogg Vorbis or NIST SPHERE, or a segment of it, into float32 from -1
+    to 1.
 
-    The format is told from the bytes. WAV and FLAC give soundfile's values, and the others are
-    within 1e-4 of them. Ogg with over two channels has them in WAV's order. A file that is empty or
-    cut short is a bad sample, as is damage that its format can show.
+    The format is told from the bytes. MP3 is within 1e-4 of FFmpeg's values and Vorbis of
+    soundfile's, and the others give soundfile's exactly. Ogg with over two channels has them in
+    WAV's order. A file that is empty or cut short is a bad sample, as is damage that its format can
+    show, and a segment beyond the end.
 
     Args:
         sample_rate: The rate to resample to, as `Resample` does. By default each file keeps its
@@ -788,12 +833,19 @@ class DecodeAudio(Op):
         mono: Whether to give the mean of the channels. Otherwise the result is channels × time.
         field: The field to decode in place. By default the only one that could be, which becomes
             `audio`.
+        offset: Where the segment starts: seconds, or the field that holds them. By default a field
+            such as `offset` or `start`, if there is one. Pass 0 to ignore such fields.
+        duration: The segment's length: seconds, or the field that holds them. If the start is from
+            a field, a field such as `end` or `duration` is the default. Otherwise it is the rest of
+            the file.
     """
 
     sample_rate: int | None = None
     mono: bool = True
     _: KW_ONLY
     field: str | None = None
+    offset: float | str | None = None
+    duration: float | str | None = None
 
 
 @dataclass(frozen=True, repr=False)
