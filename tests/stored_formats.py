@@ -276,10 +276,9 @@ def read_cache(root, outdated=()):
     with empty_cache_folder() as folder:
         shutil.copytree(root / "cache", folder / f"samples-{os.getuid()}").chmod(0o700)
         (pixels, stats), (crops, crop_stats) = cached_epochs(root, folder)
-    hits, misses = stats["cache"]["hits"], stats["cache"]["misses"]
-    indexed = crop_stats["events"].get("images_decoded_by_index", 0)
-    assert (hits, misses, indexed) == ((0, 4, 0) if "cache" in outdated else (4, 0, 4))
-    return [pixels, crops, hits + misses]
+    expected = (0, 4) if "cache" in outdated else (4, 0)
+    assert (stats["cache"]["hits"], stats["cache"]["misses"]) == expected
+    return [pixels, crops, crop_stats["events"]["images_decoded_by_index"]]
 
 
 def rows(first, end):

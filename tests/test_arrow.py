@@ -312,3 +312,12 @@ def test_blocks_are_budgeted_at_their_size_in_memory(tmp_path):
     scattered = data.select(np.random.default_rng(0).permutation(400))
     with pytest.warns(UserWarning, match="each sample costs a whole block"):
         iter(fl.Loader(scattered, 4, memory="10MB"))
+
+
+def test_of_several_class_labels_the_classes_are_those_of_label(tmp_path):
+    names = {"coarse": ["animal", "plant"], "label": ["cat", "dog", "oak"]}
+    features = {name: {"_type": "ClassLabel", "names": own} for name, own in names.items()}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"coarse": [1], "label": [2]}, metadata=metadata), tmp_path / "a.pq")
+    assert fl.open(tmp_path).classes == names["label"]
+    assert fl.open(tmp_path, columns=["coarse"]).classes == names["coarse"]

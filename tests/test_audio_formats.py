@@ -214,3 +214,10 @@ def test_opus_and_other_formats_are_named_as_unsupported(format, codec, name):
     with pytest.raises(fl.SampleError, match=f"{name}.* is not supported.*ffmpeg") as raised:
         decoded(encoded(voice(48_000), format, codec, 48_000))
     assert "damaged" not in str(raised.value)
+
+
+def test_a_flac_file_with_fewer_frames_than_it_states_is_not_called_damaged():
+    file = bytearray(sound_file(voice(8192), format="FLAC"))
+    file[22:26] = (20_000).to_bytes(4, "big")
+    with pytest.raises(fl.SampleError, match="header states 20000 samples, and it has 8192"):
+        decoded(bytes(file))

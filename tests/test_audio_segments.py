@@ -104,6 +104,11 @@ def manifest(folder, rows, kind="flac"):
         {"start": 12.5, "duration": 1.5},
         {"start_time": 12.5, "end_time": 14, "duration": 20.0},
         {"begin_time": 12.5, "end_time": 14.0},
+        {"onset": 12.5, "offset": 14.0},
+        {"tmin": 12.5, "tmax": 14.0},
+        {"chunk_start": 12.5, "chunk_end": 14.0},
+        {"start": 12.5, "length": 1.5},
+        {"offset": 12.5, "duration": 1.5, "length": 7},
         {"startMs": 12_500, "endMs": 14_000},
         {"start_sample": 200_000, "end_sample": 224_000},
     ],
@@ -124,7 +129,9 @@ def test_a_manifests_times_cut_its_files(tmp_path, times):
         ({"start": "00:01", "end": "00:03"}, "text"),
         ({"start_time": 1.5}, "no end"),
         ({"start_frame": 25, "end_frame": 50}, "frame"),
-        ({"onset": 1.5, "offset": 2.5}, "which of them"),
+        ({"start": 1.5, "offset": 2.5}, "which of them"),
+        ({"speech_start": 1.5, "speech_end": 2.5}, "their names"),
+        ({"segment": {"start": 1.5, "end": 2.5}}, "a callable"),
     ],
 )
 def test_times_that_are_ambiguous_are_refused(tmp_path, times, reason):
@@ -262,3 +269,9 @@ def test_only_the_segments_in_a_folders_metadata_are_read(tmp_path, web):
         assert_array_equal(data[1]["audio"], expected)
         assert "by ranges" in fl.Loader(data, 1).explain()
     assert web.bytes_sent() < len(long_file("FLAC")) / 8
+
+
+def test_a_named_start_finds_the_end_with_its_prefix(tmp_path):
+    data = manifest(tmp_path, [{"speech_start": 12.5, "speech_end": 14.0, "end": 15.0}])
+    found = data.map(ops.DecodeAudio(mono=False, offset="speech_start"))[0]["audio"]
+    assert_array_equal(found, recording("flac")[1][:, 200_000:224_000])

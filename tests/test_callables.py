@@ -192,7 +192,7 @@ def test_an_exception_names_its_sample_and_keeps_its_traceback():
         ([lambda s: None if s["n"] else s], "must return a dict of fields, but returned NoneType"),
         ([lambda s: {f"field {s['n']}": 0}], "give every sample the same fields"),
         ([lambda s: {s["n"]: 0}], "names must be strings"),
-        ([lambda s: {"image": np.zeros((4, 4))}, ops.Resize(2)], "Resize: it needs uint8"),
+        ([lambda s: {"image": np.zeros((4, 4))}, ops.Resize(2)], "not support float64 pixels"),
     ],
 )
 def test_mistakes_in_the_program_are_not_replaced(steps, message):

@@ -201,3 +201,10 @@ def test_batch_ops_padding_and_devices_leave_no_coordinates_behind(fields):
         list(fl.Loader(data, 2, collate=fl.Pad(side="left")))
     with pytest.raises(fl.ArgumentError, match=r"would leave the boxes|no longer fit"):
         fl.Loader(data.map(ops.Resize(9)), 2, output="torch", device="cpu", device_resize=True)
+
+
+@pytest.mark.parametrize("field", [None, ["image", "label"]])
+def test_a_table_of_yolo_labels_is_not_taken_for_a_mask(field):
+    data = dataset(image=PHOTO, label=np.full((2, 5), 0.5, np.float32))
+    with pytest.raises(fl.ArgumentError, match=r'"label" would no longer fit.*"boxes"'):
+        data.map(ops.RandomHorizontalFlip(field=field))

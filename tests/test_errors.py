@@ -14,7 +14,7 @@ TRAIN = fl.recipes.imagenet_train(16)
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-300]),
     "empty": lambda path: path.write_bytes(b""),
-    "not a JPEG": lambda path: path.write_bytes(b"<html>404</html>"),
+    "an HTML page": lambda path: path.write_bytes(b"<html>404</html>"),
     "No such file": lambda path: path.unlink(),
 }
 

@@ -164,3 +164,12 @@ def test_memory_does_not_grow_with_the_array(tmp_path):
     rows, growth = map(int, run([*script(source), path]).stdout.split())
     assert rows == 10_001
     assert growth < 40 << 20
+
+
+@pytest.mark.parametrize("how", ["indented", "BOM and CRLF", "indented objects"])
+def test_rows_in_a_json_file_beside_json_lines_are_read(tmp_path, how):
+    lines = "".join(json.dumps(row) + "\n" for row in ROWS[:3]).encode()
+    files = {"a.jsonl": lines, "b.json": SAVED[how], "about.json": b'{\n "rows": 43\n}\n'}
+    write_files(tmp_path, files)
+    for source in (tmp_path, tmp_path / "*"):
+        assert samples(fl.open(source)) == ROWS[:3] + ROWS

@@ -283,6 +283,8 @@ def test_check_finds_a_bad_mask(tmp_path):
         ("input/{}.png", "target/{}.png"),
         ("LR/{}x2.png", "HR/{}.png"),
         ("low/{}.png", "high/{}.png"),
+        ("hazy/{}.png", "GT/{}.png"),
+        ("data/{}.png", "label/{}.png"),
         ("cars/{}.jpg", "cars_masks/{}_mask.gif"),
         ("CXR_png/{}.png", "masks/{}_mask.png"),
         ("case{}/images/0.png", "case{}/masks/0.png"),
@@ -300,7 +302,7 @@ def test_inputs_and_targets_are_refused_with_the_patterns_that_pair_them(tmp_pat
     for source in [tmp_path, tmp_path / "**/*"]:
         with pytest.raises(fl.SourceError, match="To pair them by name") as caught:
             fl.open(source)
-        advice = re.search(r"pass patterns=(\{.*?\"\})\. ", str(caught.value))
+        advice = re.search(r"pass patterns=(\{.*?\"\})[. ]", str(caught.value))
         assert set(paths_in(fl.open(tmp_path, patterns=ast.literal_eval(advice[1])))) == pairs
 
 

@@ -229,3 +229,42 @@ def test_a_device_gives_the_same_for_listed_fields():
             np.testing.assert_array_equal(found[name].numpy(), expected[name], strict=True)
     with pytest.raises(fl.ArgumentError, match="device_resize would leave"):
         fl.Loader(data, 2, output="torch", device="cpu", device_resize=True)
+
+
+QUARTERS = np.kron(np.uint8([[0, 7], [26, 0]]), np.ones((8, 8), np.uint8))
+
+
+@pytest.mark.parametrize("file", [palette_png(QUARTERS), encode(Image.fromarray(QUARTERS), "PNG")])
+def test_a_target_that_may_be_a_mask_is_not_blended(tmp_path, file):
+    data = table(tmp_path, image=encode(photograph(16, 16)), target=file)
+    with pytest.raises(fl.SampleError, match=r'may be a mask.*rename it to "mask"'):
+        data.map(ops.DecodeImage(field=["image", "target"]))[0]
+    both = ["image", "mask"]
+    steps = [ops.DecodeImage(field=both), ops.Resize((23, 23), field=both)]
+    assert set(data.rename({"target": "mask"}).map(steps)[0]["mask"].flat) == {0, 7, 26}
+    assert data.map(ops.DecodeImage(field="target"))[0]["target"].shape == (16, 16, 3)
+
+
+def test_a_mask_is_not_decoded_to_its_palettes_colours_unasked(tmp_path):
+    data = table(tmp_path, mask=palette_png(QUARTERS))
+    with pytest.raises(fl.SampleError, match=r'has a palette.*"INDEX"'):
+        data.map(ops.DecodeImage(field="mask"))[0]
+    assert data.map(ops.DecodeImage("UNCHANGED", field="mask"))[0]["mask"].shape == (16, 16, 3)
+
+
+@pytest.mark.parametrize("hidden", [0, 255])
+def test_a_masks_transparency_is_its_background(tmp_path, hidden):
+    pixels = np.where(QUARTERS[..., None] > 0, 255, [hidden] * 3 + [0]).astype(np.uint8)
+    data = table(tmp_path, mask=encode(Image.fromarray(pixels), "PNG"))
+    found = data.map(ops.DecodeImage("GRAY", field="mask"))[0]["mask"]
+    np.testing.assert_array_equal(found, pixels[..., 3])
+
+
+def test_pairs_of_two_scales_are_flipped_together():
+    small = noise(4, 6, 3)
+    data = dataset(8, lr=small, hr=small.repeat(2, 0).repeat(2, 1))
+    flipped = data.map(ops.RandomHorizontalFlip(field=["lr", "hr"]))
+    pairs = [flipped.sample(n) for n in range(8)]
+    assert len({pair["lr"].tobytes() for pair in pairs}) == 2
+    for pair in pairs:
+        np.testing.assert_array_equal(pair["hr"][::2, ::2], pair["lr"])

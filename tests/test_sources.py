@@ -211,7 +211,7 @@ def test_values_that_do_not_stack_arrive_as_lists():
     columns = {
         "text": ["a", "é"],
         "bytes": [b"x\0", b""],
-        "objects": [{"a": 1}, None],
+        "dicts": [{"a": 1}, None],
         "complex": [1j, 2j],
     }
     ragged = [noise(2, 3), noise(4, 3)]

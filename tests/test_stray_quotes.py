@@ -100,3 +100,12 @@ def test_one_column_of_documents_and_inches_among_quoted_cells(tmp_path):
     for text in ['text\n"one\ntwo"\nthree\n', 'item,n\n"a, b",1\n5" nail,2\n']:
         data = fl.open(saved(tmp_path, text, "a.csv"))
         assert texts(data) == reference(text, ",", csv.QUOTE_MINIMAL)
+
+
+@pytest.mark.parametrize("between", range(4))
+def test_quotes_that_are_tokens(tmp_path, between):
+    tokens = ["He", "said", '"', *["word"] * between, '"', "."]
+    path = saved(tmp_path, "token\ttag\n" + "".join(f"{token}\tO\n" for token in tokens))
+    with pytest.raises(fl.SourceError, match="quote="):
+        fl.open(path)
+    assert [row["token"] for row in fl.open(path, quote="")] == tokens

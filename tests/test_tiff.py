@@ -226,3 +226,23 @@ def test_damaged_tags_never_panic(options):
             problems.append(str(error))
     assert problems
     assert not [problem for problem in problems if "panic" in problem]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+def test_an_infrared_band_that_is_tagged_as_alpha_is_not_composited(dtype):
+    pixels = np.zeros((8, 8, 4), dtype) + np.array([500, 800, 600, 3000], dtype)
+    file = tiff(pixels, "rgb", extrasamples=["unassalpha"])
+    with pytest.raises(fl.SampleError, match=r"nowhere opaque.*UNCHANGED.*background=None"):
+        apply(file, DECODE)
+    assert_same(apply(file, UNCHANGED), pixels)
+    assert_same(apply(file, ops.DecodeImage(background=None)), pixels[..., :3])
+
+
+def test_no_band_or_channel_page_is_dropped():
+    with pytest.raises(fl.SampleError, match=r"2 bands.*UNCHANGED"):
+        apply(tiff(noise(8, 8, 2)), DECODE)
+    for kind in ("imagej", "ome"):
+        options = {kind: True, "metadata": {"axes": "CYX"}, "photometric": "minisblack"}
+        tifffile.imwrite(file := io.BytesIO(), noise(3, 8, 8), **options)
+        with pytest.raises(fl.SampleError, match=r"ImageJ or OME stack.*tifffile"):
+            apply(file.getvalue(), DECODE)

@@ -51,7 +51,7 @@ def test_another_format_is_named(tmp_path, name, problem):
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tfrecord", "a.parquet", "a.arrow", "a.nii"])
 def test_a_zip_under_another_name(tmp_path, name):
-    assert_named(write_files(tmp_path, {name: zipped()}) / name, "a zip archive; unpack it")
+    assert_named(write_files(tmp_path, {name: zipped()}) / name, "a zip archive.*unpack it")
 
 
 def test_tables_under_each_others_names(tmp_path):

@@ -113,7 +113,7 @@ class DecodeImage(Op):
             it.
         background: The colour behind transparent pixels in `RGB` and `GRAY`: a grey level or (red,
             green, blue), from 0 to 255 at any depth. `None` drops alpha, and shows what it was
-            hiding.
+            hiding. A mask is black there instead of white.
         dtype: `"uint8"` converts deeper images to 8 bits: integers keep their highest 8, and floats
             are scaled from 0 to 1. With `INDEX`, the class numbers stay, and must fit.
         field: The field to decode in place. By default the only encoded one, which becomes `image`.

@@ -27,6 +27,8 @@ const UNSUPPORTED_PER_FILE: usize = 4;
 /// Formats that are nothing but datasets. The others also serve as notes beside one.
 const SHARD_FORMATS: [Format; 4] =
     [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
+/// Enough of a JSON file to see whether a second object follows its first.
+const JSON_HEAD: u64 = 1 << 20;
 const UNFINISHED: [&str; 7] =
     [".tmp", ".temp", ".part", ".partial", ".crdownload", ".incomplete", "._copying_"];
 
@@ -70,33 +72,57 @@ fn is_undecodable(name: &str) -> bool {
     extensions::undecodable_format(extensions::of(name)).is_some()
 }
 
-/// The format that a file's first bytes say.
-fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
-    let head = || {
-        let head = object.read(0..object.size.min(512))?;
+/// The first `len` bytes of a file, unpacked.
+fn head(object: &Object, len: u64, options: &OpenOptions) -> Result<Vec<u8>> {
+    let read = || {
+        let head = object.read(0..object.size.min(len))?;
         let packing = Packing { compression: Compression::of(&head)?, encoding: None };
         if packing.is_plain() || is_tfrecord(&head) {
             return Ok(head.to_vec());
         }
         take(
             &mut packing.open(&Arc::new(object.clone()), Expansion::DEFAULT, &options.progress)?,
-            512,
+            len,
         )
     };
-    let head =
-        head().map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))?;
+    read().map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))
+}
+
+fn is_array_of_objects(head: &[u8]) -> bool {
+    let items = head.trim_ascii_start().strip_prefix(b"[");
+    items.is_some_and(|items| items.trim_ascii_start().starts_with(b"{"))
+}
+
+/// Takes away the .json files that are notes beside JSON Lines: those that hold one object.
+fn remove_json_notes(found: &mut Found, options: &OpenOptions) -> Result<()> {
+    let ends_in = |object: &Object, end: &str| unpacked_name(&object.name).ends_with(end);
+    if !found.objects.iter().any(|own| ends_in(own, ".jsonl") || ends_in(own, ".ndjson")) {
+        return Ok(());
+    }
+    for object in std::mem::take(&mut found.objects) {
+        if ends_in(&object, ".json") {
+            let head = head(&object, JSON_HEAD, options)?;
+            let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
+            let has_lines = text.windows(2).skip(1).any(|pair| pair == b"\n{");
+            if !(has_lines || is_array_of_objects(text)) {
+                continue;
+            }
+        }
+        found.objects.push(object);
+    }
+    Ok(())
+}
+
+/// The format that a file's first bytes say.
+fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
+    let head = head(object, 512, options)?;
     Ok(Some(match &head[..] {
         _ if is_tfrecord(&head) => Format::TfRecord,
         _ if head.starts_with(b"PAR1") => Format::Parquet,
         _ if head.starts_with(FILE_MARK) || head.starts_with(MESSAGE_MARK) => Format::Arrow,
         _ if head.starts_with(b"\x93NUMPY") => Format::Npy,
         _ if head.get(257..262) == Some(b"ustar") => Format::WebDataset,
-        _ if head.starts_with(b"{\"") => Format::Jsonl,
-        _ if let [b'[', rest @ ..] = head.trim_ascii_start()
-            && rest.trim_ascii_start().starts_with(b"{") =>
-        {
-            Format::Jsonl
-        }
+        _ if head.starts_with(b"{\"") || is_array_of_objects(&head) => Format::Jsonl,
         [0, 0, 8..=14, 1..=8, ..] => Format::Idx,
         _ => return Ok(None),
     }))
@@ -337,18 +363,15 @@ pub fn choose(
         found.objects.retain(|object| names.contains(&object.name));
     }
     let format = given.map_or_else(|| likeliest(found, options), Ok)?;
-    let has_lines = found.objects.iter().any(|object| {
-        [".jsonl", ".ndjson"].iter().any(|end| unpacked_name(&object.name).ends_with(end))
-    });
+    if format == Format::Jsonl && (found.is_folder || found.is_listed && given.is_none()) {
+        remove_json_notes(found, options)?;
+    }
     let is_data = |object: &Object| match &options.extensions {
         Some(given) => has_extension(&object.name, given),
         None if format == Format::Tokens => object.name.ends_with(".bin"),
         None if format == Format::Coco => object.name.ends_with(".json"),
         None if format == Format::FrameFolder => by_name(&object.name) == Some(Format::ImageFolder),
-        None => {
-            by_name(&object.name) == Some(format)
-                && !(has_lines && unpacked_name(&object.name).ends_with(".json"))
-        }
+        None => by_name(&object.name) == Some(format),
     };
     let is_mixed = found.objects.iter().any(is_data)
         && (found.is_folder || found.is_listed && (given.is_none() || format == Format::Tokens));

@@ -21,7 +21,7 @@ impl Dataset {
         for probe in 0..probes {
             let index = (u128::from(probe) * u128::from(self.len()) / u128::from(probes)) as u64;
             let fields = &self.pipeline.source(self.locate(index)).schema().fields;
-            let Some(field) = fields.iter().position(|field| field.classes.is_some()) else {
+            let Some(field) = label_field(fields) else {
                 continue;
             };
             let sample = match self.sample(index, 0, 0) {
@@ -36,4 +36,10 @@ impl Dataset {
         }
         Ok(true)
     }
+}
+
+/// The field whose classes are the dataset's: `label`, or else the first that has any.
+pub fn label_field(fields: &[feedline_core::Field]) -> Option<usize> {
+    let with_classes = (0..fields.len()).filter(|&at| fields[at].classes.is_some());
+    with_classes.min_by_key(|&at| !matches!(&*fields[at].name, "label" | "labels"))
 }

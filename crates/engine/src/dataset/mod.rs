@@ -256,7 +256,8 @@ impl Dataset {
     /// The name of each class by its label, if the sources have classes and agree on them.
     pub fn classes(&self) -> Option<&[String]> {
         let mut each = self.pipeline.branches().map(|branch| {
-            branch.source.schema().fields.iter().find_map(|field| field.classes.as_deref())
+            let fields = &branch.source.schema().fields;
+            fields[classes::label_field(fields)?].classes.as_deref()
         });
         let first = each.next()??;
         each.all(|classes| classes == Some(first)).then_some(first)

@@ -2,7 +2,6 @@
 
 mod decode;
 mod gzip;
-mod unsupported;
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
@@ -80,7 +79,7 @@ impl Compression {
         match head {
             [0x1f, 0x8b, 8, ..] => Ok(Self::Gzip),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Ok(Self::Zstd),
-            _ => unsupported::refuse(head).map(|()| Self::None),
+            _ => crate::file::magic::refuse_unsupported(head).map(|()| Self::None),
         }
     }
 

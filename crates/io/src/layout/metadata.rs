@@ -139,7 +139,7 @@ pub fn open(
         return Err(Error::Source(format!(
             "{} has no file_name column to say which file each row describes, but only {stored}. \
              Add one; or open that table and read its files with ops.ReadFile; or open the files \
-             alone with a glob such as \"*.jpg\"",
+             alone with a glob for their extension",
             files[0].place()
         )));
     }

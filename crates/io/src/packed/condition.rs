@@ -79,8 +79,13 @@ impl Condition {
             };
             if let Some(misfit) = constants.iter().find(|constant| !fits(constant)) {
                 let (kind, misfit) = (own.type_name(), misfit.to_json());
+                let advice = match (own.kind, own.shape.as_deref()) {
+                    (Kind::Text, _) => "; quote it as the data spells it, with any leading zeros",
+                    (_, Some([])) => "; a date or a time is its number of days or units since 1970",
+                    _ => "",
+                };
                 return Err(Error::Argument(format!(
-                    "where: {field:?} is {kind}, and cannot be compared with {misfit}"
+                    "where: {field:?} is {kind}, and cannot be compared with {misfit}{advice}"
                 )));
             }
             for constant in constants.iter_mut() {

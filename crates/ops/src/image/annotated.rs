@@ -251,6 +251,9 @@ impl JointKernel for Annotated {
         let trail = first.render(image, &mut after, None, fields, cx)?;
         for other in others {
             let image = take_loaded(fields, other.field)?;
+            if let (Value::Bytes(file), Some(Role::Target)) = (&image, Role::of(&other.name)) {
+                mask_ops::check_target(&other.name, &other.chain, file)?;
+            }
             let rendered = other.render(image, &mut before.clone(), Some(trail.size), fields, cx);
             rendered.map_err(|fault| fault.about(&format!("the field {:?}", other.name)))?;
         }

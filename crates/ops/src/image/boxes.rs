@@ -12,7 +12,8 @@ pub type Corners = [f32; 4];
 
 /// The boxes of an N × 4 array, or of a list of fours.
 pub fn read(value: &Value) -> Result<Vec<Corners>, Fault> {
-    let misshapen = || Fault::bad_data("they must be N × 4 numbers: left, top, right, bottom");
+    let misshapen =
+        || Fault::bad_data("they must be an array of N × 4 numbers: left, top, right, bottom");
     let of_array = |array: &Array, count: usize| {
         let mut boxes = vec![[0.0f32; 4]; count];
         convert(array.dtype(), array.bytes(), DType::F32, cast_slice_mut(&mut boxes))?;

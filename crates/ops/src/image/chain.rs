@@ -92,9 +92,18 @@ impl Chain {
         {
             return Ok(());
         }
+        // A flip is the same at any scale, as super-resolution needs it.
+        let is_scaled = size.height * first.width == size.width * first.height;
+        let mut effects = self.links.iter().map(|link| link.action.op.effect());
+        if is_scaled && effects.all(|effect| matches!(effect, Effect::Flip | Effect::Tone)) {
+            return Ok(());
+        }
         let advice = match is_sideways {
             true => "one of them is sideways",
-            false => "put a Resize to (height, width) first, with the same field=[...]",
+            false => {
+                "put a Resize to (height, width) first, with the same field=[...], or crop them in \
+                 a callable to keep their scales"
+            }
         };
         Err(Fault::bad_data(format!(
             "{name:?} is {size}, but moves with an image that is {first}; {advice}"

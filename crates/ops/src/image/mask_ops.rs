@@ -38,7 +38,7 @@ pub fn bind_decoder(chain: Chain, schema: &mut Schema, field: usize, mut output:
     let image = schema.position("image").or(only).filter(is_decoded);
     let image = image.filter(|_| Role::of(&output.name) == Some(Role::Mask));
     let decoder = MaskDecoder { mask: (field, output.name.clone()), chain, image };
-    if image.is_none() && !decoder.is_gray() {
+    if image.is_none() && !decoder.gives_colors() {
         return Binding::Field { field, output, kernel: Box::new(decoder.chain) };
     }
     output.nullable = false;
@@ -46,17 +46,44 @@ pub fn bind_decoder(chain: Chain, schema: &mut Schema, field: usize, mut output:
     Binding::Joint(Box::new(decoder))
 }
 
+fn read_png(file: &[u8]) -> Option<png::Reader<Cursor<&[u8]>>> {
+    png::Decoder::new(Cursor::new(file)).read_info().ok()
+}
+
 /// Whether it is a PNG whose palette has colours.
 fn has_colored_palette(file: &[u8]) -> bool {
-    let Ok(reader) = png::Decoder::new(Cursor::new(file)).read_info() else { return false };
+    let Some(reader) = read_png(file) else { return false };
     let palette = reader.info().palette.as_deref().unwrap_or_default();
     reader.info().color_type == png::ColorType::Indexed
         && palette.as_chunks().0.iter().any(|[red, green, blue]| red != green || green != blue)
 }
 
+/// Refuses to make colours of a listed target that may be a mask, since a resize would blend them.
+pub fn check_target(name: &str, chain: &Chain, file: &[u8]) -> Result<(), Fault> {
+    let Some(mode) = mode_of(chain) else { return Ok(()) };
+    let is_gray = || read_png(file).is_some_and(|png| png.info().color_type.samples() == 1);
+    let may_be_mask = match mode {
+        ColorMode::Rgb => is_gray(),
+        ColorMode::Gray | ColorMode::Unchanged => has_colored_palette(file),
+        _ => false,
+    };
+    if may_be_mask {
+        return Err(Fault::fatal(format!(
+            "{name:?} is grey or has a palette, so it may be a mask. If it holds classes, rename it \
+             to \"mask\"; if it is a picture, give it a DecodeImage of its own"
+        )));
+    }
+    Ok(())
+}
+
+fn mode_of(chain: &Chain) -> Option<ColorMode> {
+    chain.decode.as_ref().map(|link| link.action.color_mode())
+}
+
 impl MaskDecoder {
-    fn is_gray(&self) -> bool {
-        self.chain.decode.as_ref().is_some_and(|link| link.action.color_mode() == ColorMode::Gray)
+    /// Whether it would give a palette's colours, and not its class numbers.
+    fn gives_colors(&self) -> bool {
+        matches!(mode_of(&self.chain), Some(ColorMode::Gray | ColorMode::Rgb))
     }
 }
 
@@ -66,10 +93,11 @@ impl JointKernel for MaskDecoder {
         let file = take_loaded(fields, *field)?;
         let input = View::of(&file)
             .ok_or_else(|| Fault::bad_data(format!("the field {name:?} has no value")))?;
-        if self.is_gray() && matches!(input, View::Bytes(bytes) if has_colored_palette(bytes)) {
+        if self.gives_colors() && matches!(input, View::Bytes(bytes) if has_colored_palette(bytes))
+        {
             return Err(Fault::bad_data(format!(
-                "the mask {name:?} has a palette, so mode=\"GRAY\" would give the brightness of \
-                 its colours; mode=\"INDEX\" gives its class numbers"
+                "the mask {name:?} has a palette, so this mode would give its colours or their \
+                 brightness; mode=\"INDEX\" gives its class numbers, and \"UNCHANGED\" the colours"
             )));
         }
         let mut decoded = NewArray::default();

@@ -1,6 +1,6 @@
 //! What a field is to the image beside it, as its name and its type tell.
 
-use feedline_core::{Field, Kind};
+use feedline_core::{DType, Field, Kind};
 
 /// The fields that are taken to hold annotations where their values cannot be looked into.
 pub const CONTAINERS: [&str; 7] =
@@ -66,9 +66,8 @@ impl Role {
             "depth" | "alpha" | "matte" | "heatmap" | "heatmaps" | "density" => Self::Depth,
             "flow" | "normal" | "normals" | "disparity" => Self::Vectors,
             "target" | "targets" | "gt" | "truth" | "groundtruth" => Self::Target,
-            "box" | "boxes" | "bbox" | "bboxes" | "bndbox" | "rboxes" | "obb" | "yolo" => {
-                Self::Boxes
-            }
+            "box" | "boxes" | "bbox" | "bboxes" | "bndbox" | "rboxes" | "rects" | "obb"
+            | "yolo" => Self::Boxes,
             "keypoint" | "keypoints" | "kpts" | "landmarks" => Self::Keypoints,
             "points" | "polygon" | "polygons" => Self::Points,
             _ => return None,
@@ -89,7 +88,15 @@ pub fn rank(field: &Field) -> Option<usize> {
 /// Whether it is an image, an image file, or an array that is more than one row.
 pub fn has_pixels(field: &Field) -> bool {
     let long_axes = field.shape.iter().flatten().filter(|&&side| side != Some(1)).count();
-    matches!(field.kind, Kind::Image | Kind::EncodedImage | Kind::Mask) || long_axes > 1
+    matches!(field.kind, Kind::Image | Kind::EncodedImage | Kind::Mask)
+        || long_axes > 1 && !is_yolo_table(field)
+}
+
+/// Whether it is labels with a class and four fractions in each row.
+fn is_yolo_table(field: &Field) -> bool {
+    matches!(&*field.name, "label" | "labels" | "target" | "targets")
+        && matches!(field.shape.as_deref(), Some([_, Some(5)]))
+        && matches!(field.dtype, Some(DType::F32 | DType::F64))
 }
 
 /// Whether it is boxes whose layout is known.
@@ -122,7 +129,9 @@ pub fn is_annotation(field: &Field) -> bool {
 pub fn is_ambiguous_boxes(field: &Field) -> bool {
     let is_numbers = rank(field).is_some_and(|rank| rank > 0 || is_box_side(&field.name));
     let is_outline = &*field.name == "segmentation" && rank(field) == Some(1);
-    is_outline || is_numbers && !is_boxes(field) && Role::of(&field.name) == Some(Role::Boxes)
+    is_outline
+        || is_yolo_table(field)
+        || is_numbers && !is_boxes(field) && Role::of(&field.name) == Some(Role::Boxes)
 }
 
 /// Whether it has a value for each pixel of the image, by its name or as a mask.

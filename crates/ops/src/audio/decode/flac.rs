@@ -262,7 +262,17 @@ impl Stream for Flac {
             match next {
                 _ if frame.end - origin >= output.range.end => return Ok(()),
                 Some(next) => frame = next,
-                None if frame.end < self.end(input)? => return Err(Self::broken()),
+                None if frame.end < self.end(input)? => {
+                    if frame.at + len as u64 != input.size {
+                        return Err(Self::broken());
+                    }
+                    return Err(Fault::bad_data(format!(
+                        "the audio file is cut short: its header states {} samples, and it has {}; \
+                         if that was meant, as with ffmpeg -c copy, encode it again",
+                        self.end(input)?,
+                        frame.end
+                    )));
+                }
                 None => return Ok(()),
             }
         }

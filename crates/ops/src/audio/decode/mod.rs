@@ -10,6 +10,7 @@ mod pcm;
 mod segment;
 mod sphere;
 mod stream;
+mod times;
 mod wav;
 
 use std::borrow::Cow;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::input::Input;
 use super::stream::Stream;
+use super::times::{Meaning, Role, Unit, fields_with, other_times};
 use crate::define::ensure;
 
 /// The seconds by which rounded times may pass the end of a file.
@@ -51,51 +52,6 @@ impl From<&str> for Seconds {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Start,
-    End,
-    Duration,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Unit {
-    Unstated,
-    Seconds,
-    Milliseconds,
-    Samples,
-    /// Of a video, of a spectrogram, or samples.
-    Frames,
-}
-
-/// What a name such as `offset`, `end_time` or `segmentStartMs` says of its field.
-fn meaning(name: &str) -> Option<(Role, Unit)> {
-    const SUBJECTS: [&str; 7] = ["audio", "clip", "segment", "seg", "utterance", "utt", "time"];
-    const ROLES: [(&str, Role); 8] = [
-        ("offset", Role::Start),
-        ("start", Role::Start),
-        ("begin", Role::Start),
-        ("onset", Role::Start),
-        ("end", Role::End),
-        ("stop", Role::End),
-        ("duration", Role::Duration),
-        ("dur", Role::Duration),
-    ];
-    let name = name.to_ascii_lowercase().replace(['_', '-', ' ', '(', ')'], "");
-    let rest = SUBJECTS.iter().find_map(|own| name.strip_prefix(own)).unwrap_or(&name);
-    let (rest, role) =
-        ROLES.iter().find_map(|(own, role)| Some((rest.strip_prefix(own)?, *role)))?;
-    let unit = match rest.strip_prefix("time").unwrap_or(rest) {
-        "" | "stamp" => Unit::Unstated,
-        "s" | "sec" | "secs" | "second" | "seconds" => Unit::Seconds,
-        "ms" | "msec" | "millis" | "milliseconds" => Unit::Milliseconds,
-        "sample" | "samples" => Unit::Samples,
-        "frame" | "frames" => Unit::Frames,
-        _ => return None,
-    };
-    Some((role, unit))
-}
-
 enum Time {
     Fixed(f64),
     InField { at: usize, name: Name, unit: Unit },
@@ -111,31 +67,35 @@ pub struct Segment {
     is_inferred: bool,
 }
 
-/// The numbers or texts that have `role` by their name.
-fn fields_with(schema: &Schema, role: Role) -> Vec<usize> {
-    let has_role = |field: &Field| {
-        let is_scalar =
-            field.shape.as_ref().is_some_and(Vec::is_empty) && field.dtype != Some(DType::Bool);
-        let may_be_time = is_scalar || matches!(field.kind, Kind::Text | Kind::Object);
-        may_be_time && meaning(&field.name).is_some_and(|meaning| meaning.0 == role)
-    };
-    (0..schema.fields.len()).filter(|&at| has_role(&schema.fields[at])).collect()
-}
-
 fn ambiguous(schema: &Schema, fields: &[usize], doubt: &str) -> Error {
     let names: Vec<_> = fields.iter().map(|&at| &schema.fields[at].name).collect();
     Error::Argument(format!(
         "the fields {names:?} may describe a segment of the audio, but {doubt}. If they hold \
-         seconds, name them, as in DecodeAudio(offset={:?}); for other units, rename them like \
+         seconds, name them, as in DecodeAudio(offset={:?}), with duration= unless an end is among \
+         them; for other units, rename them like \
          start_ms and end_ms, or start_sample and end_sample; {WHOLE_FILE_ADVICE}",
         names[0]
     ))
 }
 
+/// Refuses to give the whole file where fields that are not found by themselves may name a segment.
+fn refuse_other_times(schema: &Schema) -> Result<()> {
+    if let Some(pair) = other_times(schema) {
+        return Err(ambiguous(schema, &pair, "their names do not say so"));
+    }
+    let is_nested = |field: &Field| field.kind == Kind::Object && &*field.name == "segment";
+    ensure(!schema.fields.iter().any(is_nested), || {
+        format!(
+            "\"segment\" may hold the times of a segment; have a callable give them as the fields \
+             \"start\" and \"end\" in its place; {WHOLE_FILE_ADVICE}"
+        )
+    })
+}
+
 impl Time {
     fn in_field(schema: &Schema, at: usize) -> Self {
         let name = schema.fields[at].name.clone();
-        Self::InField { at, unit: meaning(&name).map_or(Unit::Unstated, |own| own.1), name }
+        Self::InField { at, unit: Meaning::of(&name).map_or(Unit::Unstated, |own| own.unit), name }
     }
 
     fn given(schema: &mut Schema, seconds: &Seconds) -> Result<Self> {
@@ -211,12 +171,21 @@ impl Segment {
             extent: extent.map(|time| (Role::Duration, time)),
         };
         // The fields that no parameter names. A duration without a start is the file's length.
-        let starts = if offset.is_none() { fields_with(schema, Role::Start) } else { Vec::new() };
+        let mut starts = Vec::new();
+        let mut subject = String::new();
+        match offset {
+            None => starts = fields_with(schema, "", Role::Start),
+            Some(Seconds::Field(name)) => subject.extend(Meaning::of(name).map(|own| own.subject)),
+            Some(Seconds::Fixed(_)) => {}
+        }
+        if offset.is_none() && starts.is_empty() {
+            refuse_other_times(schema)?;
+        }
         let has_start_field = !starts.is_empty() || matches!(offset, Some(Seconds::Field(_)));
-        let extent = [Role::End, Role::Duration]
+        let extent = [Role::End, Role::Duration, Role::Length]
             .into_iter()
             .filter(|_| has_start_field && duration.is_none())
-            .map(|role| (role, fields_with(schema, role)))
+            .map(|role| (role, fields_with(schema, &subject, role)))
             .find(|(_, fields)| !fields.is_empty());
         let extents = extent.as_ref().map_or(&[][..], |(_, fields)| fields);
         if let Some(doubt) = doubt(schema, &starts, extents, &segment) {
@@ -294,7 +263,7 @@ fn doubt(
     given: &Segment,
 ) -> Option<&'static str> {
     let found = || starts.iter().chain(extents).map(|&at| &schema.fields[at]);
-    let unit = |field: &Field| meaning(&field.name).map(|own| own.1);
+    let unit = |field: &Field| Meaning::of(&field.name).map(|own| own.unit);
     let is_integer = |field: &Field| {
         let is_float =
             matches!(field.dtype, None | Some(DType::F16 | DType::BF16 | DType::F32 | DType::F64));

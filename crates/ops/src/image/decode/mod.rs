@@ -22,6 +22,7 @@ use super::annotated;
 use super::chain::Chain;
 use super::field::positions_of;
 use super::geometry::{PIXEL_LIMIT, Size};
+use super::role::is_label_map;
 use crate::OneOrMany;
 use crate::define::{Behaviour, Declared, define_op, ensure};
 
@@ -82,6 +83,7 @@ define_op! {
         max_pixels: u64 = PIXEL_LIMIT,
         /// The colour behind transparent pixels in `RGB` and `GRAY`: a grey level or (red, green,
         /// blue), from 0 to 255 at any depth. `None` drops alpha, and shows what it was hiding.
+        /// A mask is black there instead of white.
         background: Option<OneOrMany<u8>> = Some(255.into()),
         /// `"uint8"` converts deeper images to 8 bits: integers keep their highest 8, and floats
         /// are scaled from 0 to 1. With `INDEX`, the class numbers stay, and must fit.
@@ -139,7 +141,12 @@ impl Behaviour for DecodeImage {
         };
         (output.kind, output.dtype, output.shape) = (kind, Some(DType::U8), shape);
         output.depth = if self.is_always_uint8() { Depth::Declared } else { Depth::OfFile };
-        let chain = Chain::decoding(Self::NAME, place, self.clone());
+        let mut op = self.clone();
+        // White would be a mask's foreground.
+        if is_label_map(&output) && self.background_color() == Some([255; 3]) {
+            op.background = Some(0.into());
+        }
+        let chain = Chain::decoding(Self::NAME, place, op);
         annotated::bind(chain, schema, field, output, self.field.as_deref())
     }
 }

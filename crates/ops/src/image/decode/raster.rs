@@ -149,6 +149,15 @@ impl Raster {
         Ok(())
     }
 
+    /// Whether `holds` for the samples of some pixel.
+    pub fn any(&self, holds: impl Fn(&[f64]) -> bool) -> bool {
+        let mut values = vec![0.0; self.size.width * self.channels];
+        self.samples.chunks_exact(values.len() * self.dtype.size()).any(|row| {
+            load(self.dtype, row, &mut values);
+            values.chunks_exact(self.channels).any(&holds)
+        })
+    }
+
     /// Writes uint8 pixels of up to four channels from the row `top` on. Grey is written thrice.
     pub fn copy_rows(&self, top: usize, output: &mut [Pixel]) {
         fn copy<const N: usize>(

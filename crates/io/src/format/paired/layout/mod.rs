@@ -177,7 +177,10 @@ impl Layout<'_> {
         let is_kind = target.is_input()
             && input.words.iter().any(|word| !is_among(word, &INPUTS) && !target.has(word));
         let differs = endings[0] != endings[1] || stems[0][1] != stems[1][1] && variant % 2 == 1;
+        // No class is called so.
+        let is_truth = matches!(&*target.words.concat(), "gt" | "groundtruth" | "label" | "labels");
         let are_no_classes = match target.target {
+            Some(_) if is_truth && do_pair && others <= 1 => true,
             None => are_opposites && do_pair && best.incomplete == 0,
             Some(_) if input.is_input() && !is_kind => do_pair || holds_annotations && others == 0,
             Some(_) => do_pair && is_plural && (is_named_after || differs && others == 1),

@@ -40,13 +40,15 @@ pub const TARGETS: [(&str, &[&str]); 6] = [
     ("caption", &["caption", "captions", "transcripts"]),
 ];
 /// Folders that are as often two classes. They count if every file has its partner.
-pub const OPPOSITES: [(&str, &str); 7] = [
+pub const OPPOSITES: [(&str, &str); 9] = [
     ("low", "high"),
     ("noisy", "clean"),
     ("blur", "sharp"),
     ("blurry", "sharp"),
     ("blurred", "sharp"),
     ("hazy", "clear"),
+    ("rain", "norain"),
+    ("raw", "reference"),
     ("left", "right"),
 ];
 const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];

@@ -70,6 +70,10 @@ impl Proposal {
     pub fn advice(&self) -> String {
         let each = self.patterns.iter().map(|(field, glob)| format!("{field:?}: {glob:?}"));
         let patterns = format!("patterns={{{}}}", each.collect::<Vec<_>>().join(", "));
+        let patterns = match &*self.patterns[1].0 {
+            "target" => format!("{patterns} (write \"mask\" for \"target\" if it holds classes)"),
+            _ => patterns,
+        };
         match self {
             Self { complete: 0, .. } => {
                 format!("To pair files by name, adapt {patterns} to their names")

@@ -9,6 +9,7 @@ const MEDIA_EXTENSIONS: [&str; 20] = [
 ];
 /// Ids such as hashes have at least so many letters.
 const MIN_ID_LEN: usize = 8;
+const MIN_PROSE_WORDS: usize = 5;
 
 /// The extensions of the file names in `cell`, which may also hold a label after a space.
 fn extensions(cell: &str) -> impl Iterator<Item = String> {
@@ -32,6 +33,10 @@ fn pattern(cell: &str) -> Vec<char> {
 
 fn top_folder(cell: &str) -> Option<&str> {
     cell.split_once(['/', '\\']).map(|(folder, _)| folder)
+}
+
+fn is_prose(cell: &str) -> bool {
+    cell.split_whitespace().count() >= MIN_PROSE_WORDS
 }
 
 fn is_sentence(cell: &str) -> bool {
@@ -62,7 +67,9 @@ pub fn resemblance(cell: &str, below: &[&str]) -> Option<&'static str> {
         Some("which has the form of the values below it")
     } else if below.contains(&cell) {
         Some("which recurs below it")
-    } else if is_sentence(cell) && most(&|other| other.ends_with(['.', '!', '?', '。'])) {
+    } else if is_sentence(cell) && most(&|other| other.ends_with(['.', '!', '?', '。']))
+        || is_prose(cell) && cell.starts_with(char::is_lowercase) && most(&is_prose)
+    {
         Some("which is a sentence, as the values below it are")
     } else {
         None

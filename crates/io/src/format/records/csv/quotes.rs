@@ -32,18 +32,25 @@ pub fn swallows_rows((first, last): (u64, u64)) -> Fault {
 
 /// The lines of a row, each split into cells as if the quotes around line breaks were letters.
 fn lines<'a>(cells: &[&'a [u8]], delimiter: u8) -> Vec<Vec<&'a [u8]>> {
-    let mut lines = Vec::new();
+    let mut lines: Vec<Vec<&[u8]>> = Vec::new();
     let mut line = Vec::new();
     for &cell in cells {
         if memchr::memchr2(b'\n', b'\r', cell).is_none() {
             line.push(cell);
             continue;
         }
+        let first = (lines.len(), line.len());
         for (number, piece) in cell.split(|byte| b"\r\n".contains(byte)).enumerate() {
             if number > 0 {
                 lines.push(std::mem::take(&mut line));
             }
             line.extend(piece.split(|&byte| byte == delimiter));
+        }
+        // A quote may be all of its cell, as in a table of tokens.
+        for end in [Some(&mut lines[first.0][first.1]), line.last_mut()].into_iter().flatten() {
+            if end.is_empty() {
+                *end = b"\"";
+            }
         }
     }
     lines.push(line);

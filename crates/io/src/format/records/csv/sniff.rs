@@ -137,6 +137,25 @@ fn after_lines(head: &[u8], from: usize, count: u64) -> usize {
     })
 }
 
+/// The delimiter under which the rows are most regular.
+fn find_delimiter(read: impl Fn(u8) -> Vec<Line>, usual: u8) -> Result<u8, Fault> {
+    let each = DELIMITERS.map(|delimiter| (delimiter, width(&read(delimiter))));
+    let fitting = each.into_iter().filter(|&(_, (width, score))| width > 1 && score > 0);
+    let best = fitting.clone().max_by_key(|&(delimiter, (width, score))| {
+        (score, delimiter == b'\t', width, delimiter == usual)
+    });
+    let Some((best, (_, score))) = best else { return Ok(usual) };
+    // Decimals and prose have commas, so their number does not outweigh another delimiter.
+    let rival = fitting.into_iter().find(|&(other, (_, own))| other != best && own == score);
+    match rival.filter(|_| best == b',' && score > 1) {
+        Some((other, _)) => Err(Fault::bad_data(format!(
+            "both \",\" and \"{}\" split its rows evenly; pass delimiter=",
+            char::from(other)
+        ))),
+        None => Ok(best),
+    }
+}
+
 pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let (head, options) = (input.head(HEAD)?, &input.options.csv);
     let is_whole = (head.len() as u64) < HEAD;
@@ -154,14 +173,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let name = unpacked_name(&input.object.name);
     let usual = if name.ends_with(".tsv") || name.ends_with(".tab") { b'\t' } else { b',' };
     let candidates = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
-    let mut delimiter = delimiter.unwrap_or_else(|| {
-        let each = DELIMITERS.iter().map(|&delimiter| (delimiter, width(&read(delimiter))));
-        let best = each.filter(|&(_, (width, score))| width > 1 && score > 0);
-        best.max_by_key(|&(delimiter, (width, score))| {
-            (score, delimiter == b'\t', width, delimiter == usual)
-        })
-        .map_or(usual, |best| best.0)
-    });
+    let mut delimiter = delimiter.map_or_else(|| find_delimiter(read, usual), Ok)?;
     let mut lines = read(delimiter);
     // Stray quotes among the first rows hide a table that is regular without quoting.
     if options.quote.is_none() && !is_regular(&lines) {
@@ -218,7 +230,14 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
             if given.is_none() {
                 refuse_data_as_header(first, &lines[1..])?;
             }
-            let (names, header) = (header_names(first, records), Some(first.cells.clone()));
+            let mut names = header_names(first, records);
+            // Only the header may end in a delimiter.
+            if lines[1..].iter().any(|line| line.cells.len() == first.reach())
+                && lines[1..].iter().all(|line| line.reach() <= first.reach())
+            {
+                names.truncate(first.reach());
+            }
+            let header = Some(first.cells.clone());
             return Ok(Table {
                 dialect,
                 names,

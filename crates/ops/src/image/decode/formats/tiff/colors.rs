@@ -4,7 +4,7 @@ use feedline_core::{DType, Fault};
 
 use super::layout::Layout;
 use super::{Directory, damaged, not_supported, tag};
-use crate::image::decode::raster::{Alpha, Colors};
+use crate::image::decode::raster::{Alpha, Colors, Raster};
 
 const WHITE_IS_ZERO: u64 = 0;
 const BLACK_IS_ZERO: u64 = 1;
@@ -35,9 +35,12 @@ pub fn of(tags: Directory<'_>, layout: &Layout) -> Result<(Colors, Option<Alpha>
         3 => RGB,
         _ => BLACK_IS_ZERO,
     });
+    let mut extras = extra_samples(tags);
+    let has_alpha = extras.first().is_some_and(|&kind| kind != UNSPECIFIED);
+    let is_gray = channels == 1 || channels == 2 && has_alpha;
     let colors = match photometric {
-        WHITE_IS_ZERO if channels <= 2 => Colors::InvertedGray,
-        BLACK_IS_ZERO | MASK if channels <= 2 => Colors::Gray,
+        WHITE_IS_ZERO if is_gray => Colors::InvertedGray,
+        BLACK_IS_ZERO | MASK if is_gray => Colors::Gray,
         RGB | YCBCR if channels == 1 => Colors::Gray,
         RGB if channels >= 3 => Colors::Rgb,
         YCBCR => check_ycbcr(tags, layout).map(|()| Colors::Rgb)?,
@@ -49,7 +52,6 @@ pub fn of(tags: Directory<'_>, layout: &Layout) -> Result<(Colors, Option<Alpha>
         8..=10 => Colors::Other("Lab colours".into()),
         other => return Err(not_supported(format!("it has photometric interpretation {other}"))),
     };
-    let mut extras = extra_samples(tags);
     // OpenCV, among others, writes RGBA without this tag.
     if extras.is_empty() && colors == Colors::Rgb && channels == 4 {
         extras.push(STRAIGHT_ALPHA);
@@ -59,6 +61,20 @@ pub fn of(tags: Directory<'_>, layout: &Layout) -> Result<(Colors, Option<Alpha>
         (kind != UNSPECIFIED).then_some(Alpha { channel, is_premultiplied })
     });
     Ok((colors, alpha))
+}
+
+/// Refuses to composite by a deep channel that is nowhere opaque. Writers call any fourth band alpha.
+pub fn check_alpha(raster: &Raster) -> Result<(), Fault> {
+    let is_doubtful = |alpha: &Alpha| !alpha.is_premultiplied && raster.bits > 8;
+    let Some(Alpha { channel, .. }) = raster.alpha.filter(is_doubtful) else { return Ok(()) };
+    let white = raster.white();
+    if raster.any(|pixel| pixel[channel] == white) || !raster.any(|pixel| pixel[channel] != 0.0) {
+        return Ok(());
+    }
+    Err(Fault::bad_data(
+        "its last channel is tagged as alpha but is nowhere opaque, so it may be a band such as \
+         infrared; pass mode=\"UNCHANGED\" to keep it, or background=None to drop it",
+    ))
 }
 
 fn palette(tags: Directory<'_>, layout: &Layout) -> Result<Colors, Fault> {

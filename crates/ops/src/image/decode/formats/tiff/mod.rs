@@ -24,6 +24,7 @@ mod tag {
     pub const COMPRESSION: u16 = 259;
     pub const PHOTOMETRIC: u16 = 262;
     pub const FILL_ORDER: u16 = 266;
+    pub const DESCRIPTION: u16 = 270;
     pub const STRIP_OFFSETS: u16 = 273;
     pub const SAMPLES_PER_PIXEL: u16 = 277;
     pub const ROWS_PER_STRIP: u16 = 278;
@@ -86,6 +87,9 @@ pub fn decode(file: &[u8], op: &DecodeImage) -> Result<Raster, Fault> {
     if colors::is_ycbcr(tags, &layout) && !matches!(compression, Compression::Jpeg { .. }) {
         colors::ycbcr_to_rgb(&mut raster.samples);
     }
+    if matches!(op.mode, ColorMode::Rgb | ColorMode::Gray) && op.background.is_some() {
+        colors::check_alpha(&raster)?;
+    }
     Ok(raster)
 }
 
@@ -111,8 +115,16 @@ fn check_page(tags: Directory<'_>, op: &DecodeImage) -> Result<(), Fault> {
         return Err(not_supported("it holds a volume"));
     }
     let is_alike = |next| size(next) == size(tags) && kind(next) & (IS_PREVIEW | IS_MASK) == 0;
-    // Such pages are often the bands of one image, which this mode promises to keep.
-    if op.mode == ColorMode::Unchanged && tags.next().is_some_and(is_alike) {
+    if op.mode == ColorMode::Pillow || !tags.next().is_some_and(is_alike) {
+        return Ok(());
+    }
+    // Microscopes store the channels or the slices of one image so.
+    let description = tags.bytes(tag::DESCRIPTION).unwrap_or_default();
+    if description.starts_with(b"ImageJ=") || memchr::memmem::find(description, b"<OME").is_some() {
+        return Err(not_supported("it is an ImageJ or OME stack of channels or slices"));
+    }
+    // Other pages may be bands too, which this mode promises to keep.
+    if op.mode == ColorMode::Unchanged {
         return Err(not_supported(
             "it is a stack of pages, of which mode=\"RGB\" and \"GRAY\" give the first",
         ));
