@@ -28,7 +28,7 @@ def encoded(
     layout = ["mono", "stereo"][values.shape[1] - 1]
     with av.open(pipe if piped else pipe.file, "w", format, muxer_options) as container:
         stream = container.add_stream(codec, rate, options or {}, layout=layout)
-        stream.format = samples or stream.format
+        stream.codec_context.format = samples or stream.codec_context.format
         frame = av.AudioFrame.from_ndarray(values.T.copy(), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame))
@@ -44,7 +44,7 @@ def mp3(values, rate=16000, vbr=True, **options):
 def ffmpeg_read(file):
     """As the command line does, it goes on after a packet that is no audio."""
     frames = []
-    with av.open(io.BytesIO(file), metadata_errors="ignore") as container:
+    with av.open(io.BytesIO(file)) as container:
         for packet in container.demux(audio=0):
             with contextlib.suppress(av.InvalidDataError):
                 frames += packet.decode()

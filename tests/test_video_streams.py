@@ -119,7 +119,18 @@ def test_a_cut_stream_without_times_has_ffmpegs_frames(codec, format):
 def test_an_edit_list_chooses_the_frames(codec, shift, milliseconds):
     file = bytearray(copied(open_gop_video(codec)[0], "mp4", shift=shift))
     if milliseconds:
+        at = file.rindex(b"mvhd") + 16
+        ticks = int.from_bytes(file[at : at + 4], "big") * milliseconds // 1000
         at = file.rindex(b"elst") + 12
-        file[at : at + 4] = milliseconds.to_bytes(4, "big")
+        file[at : at + 4] = ticks.to_bytes(4, "big")
     assert len(ffmpeg_frames(file)) < 72
     assert_clips_are_ffmpegs(bytes(file))
+
+
+def test_tags_that_are_not_utf8_do_not_matter():
+    file = copied(
+        video_file(4), "mp4", prepare=lambda own: own.metadata.update(handler_name="QQQQ")
+    )
+    assert b"QQQQ" in file
+    clip = clips(file.replace(b"QQQQ", b"\xe9t\xe9s"), DecodeVideo(4))[0]["video"]
+    np.testing.assert_array_equal(clip, ffmpeg_frames(file))

@@ -113,7 +113,9 @@ def _confined(step: Any, dataset: _native.Dataset) -> Any:
 
 def _open(file: str | bytes | os.PathLike[str]) -> Any:
     source = io.BytesIO(file) if isinstance(file, bytes) else f"file:{os.fspath(file)}"
-    return _av().open(source, options=_OPTIONS, metadata_errors="replace")
+    # Before version 19, PyAV refuses tags that are not UTF-8 unless it is told otherwise.
+    lenient = {"metadata_errors": "replace"} if _av().__version__.startswith("18.") else {}
+    return _av().open(source, options=_OPTIONS, **lenient)
 
 
 def _lacks_its_end(file: IO[bytes]) -> bool:
@@ -225,7 +227,7 @@ class _Video:
         if not self._container.streams.video:
             raise ValueError("the file has no video")
         self._stream = self._container.streams.video[0]
-        self._stream.thread_count = 1  # The loader's workers have the cores.
+        self._stream.codec_context.thread_count = 1  # The loader's workers have the cores.
 
     def _decode_start(self, packets: int | None) -> Iterator[Any]:
         """The frames of the first packets. No seek leads to those before the first keyframe."""
