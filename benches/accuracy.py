@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[1] / "examples/fashion_mnist.py"
-SHIRTS, SEEDS = "6", "012"
+SHIRTS = "6"
+SEEDS = "012"
 
 
 def accuracy(*options: str) -> float:

@@ -21,7 +21,9 @@ from harness import FASHION_MNIST, describe_machine
 
 SIZES = (32, 64, 128, 256, 512, 1024, 2048)
 RATES = (0.0005, 0.001, 0.002, 0.004)
-TARGET, TEST_EVERY, MOST_SECONDS = 0.88, 8192, 20.0
+TARGET = 0.88
+TEST_EVERY = 8192
+MAX_SECONDS = 20.0
 
 
 def network() -> nn.Module:
@@ -30,7 +32,7 @@ def network() -> nn.Module:
 
 
 def train(
-    folder: Path, size: int, rate: float, adapts: bool, seed: int, limit: float = MOST_SECONDS
+    folder: Path, size: int, rate: float, adapts: bool, seed: int, limit: float = MAX_SECONDS
 ) -> tuple[float, int]:
     """The seconds, which are infinite if it takes too long, and the last batch size."""
     normalize = ops.Normalize(mean=0.286, std=0.353)
@@ -42,14 +44,17 @@ def train(
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
     stepper = AdaptiveBatchSize(loader, optimizer, SIZES[-1]) if adapts else optimizer
-    seconds, untested, started = 0.0, 0, time.perf_counter()
-    while seconds < min(limit, MOST_SECONDS):
+    seconds = 0.0
+    untested = 0
+    started = time.perf_counter()
+    while seconds < min(limit, MAX_SECONDS):
         for batch in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
             stepper.step()
             if (untested := untested + len(batch.indices)) >= TEST_EVERY:
-                seconds, untested = seconds + time.perf_counter() - started, 0
+                seconds = seconds + time.perf_counter() - started
+                untested = 0
                 with torch.no_grad():
                     right = model(test["image"]).argmax(1) == test["label"]
                 if right.float().mean() >= TARGET:
@@ -61,7 +66,7 @@ def train(
 def best_rate(folder: Path, size: int) -> float:
     times: dict[float, float] = {}
     for rate in RATES:
-        limit = min(times.values(), default=MOST_SECONDS)
+        limit = min(times.values(), default=MAX_SECONDS)
         times[rate] = train(folder, size, rate, False, 99, limit)[0]
     print(size, {rate: round(time, 1) for rate, time in times.items()}, file=sys.stderr)
     return min(times, key=times.__getitem__)
@@ -83,7 +88,8 @@ def main() -> None:
     runs.append((SIZES[0], rates[0], True))
     rounds = [[train(folder, *run, seed) for run in runs] for seed in range(args.seeds)]
     for (size, rate, adapts), results in zip(runs, zip(*rounds, strict=True), strict=True):
-        times, sizes = sorted(time for time, _ in results), sorted(size for _, size in results)
+        times = sorted(time for time, _ in results)
+        sizes = sorted(size for _, size in results)
         name = f"adaptive, from {size} to {sizes[0]}-{sizes[-1]}" if adapts else size
         spread = f"{statistics.median(times):.1f} s ({times[0]:.1f}-{times[-1]:.1f})"
         print(f"{name}, at a learning rate of {rate}: {spread}")

@@ -1,7 +1,7 @@
 """A loader on a Ray cluster whose nodes all run on this machine.
 
-`scaling` lets sleeping steps stand for cores. `images` runs the image training recipe beside Ray
-Data. `jobs` shows what it costs to send a job's tasks through Ray.
+`scaling` lets sleeping transforms stand for cores. `images` runs the image training recipe beside
+Ray Data. `jobs` shows what it costs to send a job's tasks through Ray.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from workloads import cached_images, images
 from workloads.images import BATCH, SIZE
 
 STEP_SECONDS = 0.02
-MOST_ACTORS = 8
+MAX_ACTORS = 8
 
 
 def summary(values: list[float], form: str) -> str:
@@ -33,20 +33,21 @@ def summary(values: list[float], form: str) -> str:
 
 
 def rate_of(batches: Iterator[Any], seconds: float) -> float:
-    samples, started = 0, time.perf_counter()
+    samples = 0
+    started = time.perf_counter()
     while (passed := time.perf_counter() - started) < seconds:
         samples += len(next(batches).indices)
     return samples / passed
 
 
 def scaling(args: argparse.Namespace, scratch: Path) -> None:
-    def step(sample: dict[str, Any]) -> dict[str, Any]:
+    def transform(sample: dict[str, Any]) -> dict[str, Any]:
         time.sleep(STEP_SECONDS * (10 if (scratch / str(os.getpid())).exists() else 1))
         return sample
 
     def rates(actors: int) -> Iterator[float]:
         """With all actors alike, and then with one of them ten times slower."""
-        data = fl.from_arrays({"n": np.arange(1_000_000)}).map(step)
+        data = fl.from_arrays({"n": np.arange(1_000_000)}).map(transform)
         workers = fl.ray.Workers(min=actors, max=actors)
         with fl.Loader(data, 16, shuffle=True, workers=0, executor=workers) as loader:
             batches = iter(loader)
@@ -55,17 +56,17 @@ def scaling(args: argparse.Namespace, scratch: Path) -> None:
             (scratch / str(loader.stats()["remote"]["actors"][0]["pid"])).touch()
             yield rate_of(batches, args.seconds)
 
-    with local_ray.cluster(MOST_ACTORS // 2, MOST_ACTORS // 2):
-        rounds = [(next(rates(1)), *rates(MOST_ACTORS)) for _ in range(args.rounds)]
+    with local_ray.cluster(MAX_ACTORS // 2, MAX_ACTORS // 2):
+        rounds = [(next(rates(1)), *rates(MAX_ACTORS)) for _ in range(args.rounds)]
     one, many, hindered = map(list, zip(*rounds, strict=True))
     print(f"\nscaling: steps that sleep {1e3 * STEP_SECONDS:.0f} ms, and no local share")
     print(f"1 actor: {summary(one, '.1f')} samples/s")
     gains = [b / a for a, b in zip(one, many, strict=True)]
-    print(f"{MOST_ACTORS} actors: {summary(many, '.1f')} samples/s, or {summary(gains, '.2f')}x")
+    print(f"{MAX_ACTORS} actors: {summary(many, '.1f')} samples/s, or {summary(gains, '.2f')}x")
     losses = [1 - b / a for a, b in zip(many, hindered, strict=True)]
     print(
         f"one of them ten times slower: {summary(hindered, '.1f')} samples/s, a loss of "
-        f"{summary(losses, '.1%')}; its share is {1 / MOST_ACTORS:.1%}"
+        f"{summary(losses, '.1%')}; its share is {1 / MAX_ACTORS:.1%}"
     )
 
 
@@ -82,12 +83,14 @@ def ray_data(folder: Path, block: int, in_actors: bool) -> tuple[Epochs, Callabl
     import ray
     import torch
 
-    data, normalize = fl.open(folder), images.normalizing(buffers=2)
+    data = fl.open(folder)
+    normalize = images.normalizing(buffers=2)
     rows = [(str(folder / key), int(Path(key).parts[0])) for key in map(data.key, range(len(data)))]
 
     def make(batch: dict[str, Any]) -> dict[str, Any]:
         torch.set_num_threads(1)
-        load, pixels = images.uint8_loading(), np.empty((len(batch["path"]), 3, SIZE, SIZE), "u1")
+        load = images.uint8_loading()
+        pixels = np.empty((len(batch["path"]), 3, SIZE, SIZE), "u1")
         for row, path in zip(pixels, batch["path"], strict=True):
             row[:] = load(path).numpy()
         return {"image": pixels, "label": batch["label"]}
@@ -124,7 +127,8 @@ def measure_epoch(epoch: Epochs, head: psutil.Process) -> dict[str, float]:
         spent = [sum(own.cpu_times()[:2]) for own in (psutil.Process(), head)]
         return np.array([time.perf_counter(), *spent, busy])
 
-    batches, samples = iter(epoch()), 0
+    batches = iter(epoch())
+    samples = 0
     for _ in range(2 * CORES):
         next(batches)
     before = clocks()
@@ -186,7 +190,8 @@ def image_recipe(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def jobs(args: argparse.Namespace, scratch: Path) -> None:
-    data, out = fl.open(scratch / "images"), scratch / "out"
+    data = fl.open(scratch / "images")
+    out = scratch / "out"
     work: dict[str, Callable[..., Any]] = {
         "pack": lambda **executor: fl.pack(data, out, shards=8, **executor),
         "statistics": data.statistics,

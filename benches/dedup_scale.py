@@ -28,7 +28,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=
 
 def write_pictures(path: Path, count: int) -> None:
     """32 x 32 greys with a photograph's spectrum. Each tenth is an earlier one with noise."""
-    rng, waves = np.random.default_rng(0), np.arange(32)
+    rng = np.random.default_rng(0)
+    waves = np.arange(32)
     cosines = np.cos(np.pi * (waves[:, None] + 0.5) * waves / 32).astype(np.float32)
     strengths = (25 / (1 + np.hypot(waves[:, None], waves)) ** 1.2).astype(np.float32)
     pictures = np.lib.format.open_memmap(path, "w+", np.uint8, (count, 32, 32))
@@ -41,7 +42,8 @@ def write_pictures(path: Path, count: int) -> None:
 
 
 def run(path: Path, count: int, *options: str) -> None:
-    start, out = time.perf_counter(), path.with_suffix(".out")
+    start = time.perf_counter()
+    out = path.with_suffix(".out")
     command = [
         sys.executable,
         "-c",
@@ -53,11 +55,10 @@ def run(path: Path, count: int, *options: str) -> None:
         *options,
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    seconds, dropped = (
-        time.perf_counter() - start,
-        json.loads((out / "selection.json").read_text())["dropped"],
-    )
-    right, peak = sum(n % EVERY == EVERY - 1 for n in dropped), int(done.stderr.split()[-1]) * 1024
+    seconds = time.perf_counter() - start
+    dropped = json.loads((out / "selection.json").read_text())["dropped"]
+    right = sum(n % EVERY == EVERY - 1 for n in dropped)
+    peak = int(done.stderr.split()[-1]) * 1024
     print(
         f"{count:,} {path.stem}: {seconds:.1f} s, at most {peak / 1e6:.0f} MB; "
         f"{right / (count // EVERY):.2%} of the copies found, {len(dropped) - right} wrong"

@@ -24,7 +24,8 @@ async def serve(listener: socket.socket, folder: Path, delay: float, bandwidth: 
             while request := (await reader.readuntil(b"\r\n\r\n")).decode():
                 whole = files[request.split()[1].lstrip("/")]
                 first, last = map(int, re.findall(r"bytes=(\d+)-(\d+)", request)[0])
-                body, now = whole[first : last + 1], time.monotonic()
+                body = whole[first : last + 1]
+                now = time.monotonic()
                 link_free_at = max(link_free_at, now) + len(body) / bandwidth
                 await asyncio.sleep(link_free_at - now + delay)
                 head = f'HTTP/1.1 206 OK\r\nETag: "1"\r\nContent-Length: {len(body)}\r\n'

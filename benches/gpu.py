@@ -41,7 +41,8 @@ class UNet3D(nn.Module):
             return nn.Sequential(*layer(inputs, stride), *layer(outputs, 1))
 
         pairs = list(itertools.pairwise(widths))
-        self.first, self.last = block(1, widths[0]), nn.Conv3d(widths[0], 3, 1)
+        self.first = block(1, widths[0])
+        self.last = nn.Conv3d(widths[0], 3, 1)
         self.downs = nn.ModuleList(block(a, b, 2) for a, b in pairs)
         self.ups = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in pairs[::-1])
         self.joins = nn.ModuleList(block(2 * a, a) for a, _ in pairs[::-1])
@@ -128,7 +129,8 @@ def dali_volumes(folder: Path, fn: Any, on_gpu: bool) -> Any:
 
 
 def steps_a_second(model: nn.Module, batches: Batches, args: argparse.Namespace) -> float:
-    optimizer, on_gpu = torch.optim.SGD(model.parameters(), 1e-3, 0.9), args.device != "cpu"
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9)
+    on_gpu = args.device != "cpu"
 
     def run(steps: int) -> float:
         for inputs, targets in itertools.islice(batches, steps):
@@ -151,7 +153,8 @@ def compare(
 ) -> None:
     if not is_installed("nvidia.dali"):
         del loaders["DALI"]
-    model, shares = model.to(args.device), {title: [] for title in loaders}
+    model = model.to(args.device)
+    shares = {title: [] for title in loaders}
     resident = next(loaders["Feedline"]())
     for _ in range(args.rounds):
         ceiling = steps_a_second(model, itertools.repeat(resident), args)
@@ -180,17 +183,16 @@ def main() -> None:
     print(
         describe_machine(), torch.cuda.get_device_name(args.device) if args.device != "cpu" else ""
     )
-    settings, stock = (
-        Settings(args.data, Path(), 100 * args.batch, args.kits19),
-        torch.utils.data.DataLoader,
-    )
+    settings = Settings(args.data, Path(), 100 * args.batch, args.kits19)
+    baseline = torch.utils.data.DataLoader
     if args.data:
         native = images.repeated(settings).map(fl.recipes.imagenet_train(images.SIZE))
-        folder, place = drop_in.image_folder(settings), (args.batch, args.device)
+        folder = drop_in.image_folder(settings)
+        place = (args.batch, args.device)
         loaders = {
             "Feedline": lambda: from_feedline(native, *place),
             "Feedline, drop-in": lambda: from_data_loader(DataLoader, folder, *place),
-            "torch": lambda: from_data_loader(stock, folder, *place),
+            "torch": lambda: from_data_loader(baseline, folder, *place),
             "DALI": lambda: from_dali(functools.partial(dali_images, settings), *place),
         }
         model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
@@ -198,7 +200,8 @@ def main() -> None:
     if args.kits19:
         with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
             unet3d.make_data(settings._replace(scratch=(scratch := Path(name))))
-            volumes, place = fl.open(scratch), (unet3d.BATCH, args.device)
+            volumes = fl.open(scratch)
+            place = (unet3d.BATCH, args.device)
             native = volumes.select(list(range(len(volumes))) * unet3d.REPEATS).map(
                 fl.recipes.unet3d_train()
             )
@@ -206,7 +209,7 @@ def main() -> None:
             loaders = {
                 "Feedline": lambda: from_feedline(native, *place),
                 "torch, given boxes": lambda: from_data_loader(
-                    stock, reference, *place, in_order=False
+                    baseline, reference, *place, in_order=False
                 ),
                 "DALI": lambda: from_dali(functools.partial(dali_volumes, scratch), *place),
             }

@@ -12,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-RECORDS, COPIES, TEXT_BYTES = 100_000, (3, 30), 1000
+RECORDS = 100_000
+COPIES = (3, 30)
+TEXT_BYTES = 1000
 EPOCH = """
 import sys, psutil, feedline as fl
 size = lambda: psutil.Process().memory_info().rss
@@ -47,16 +49,15 @@ def main() -> None:
     print(f"{'format':10} {'records':>10} {'open MB':>8} {'epoch MB':>9} {'bytes a record':>15}")
     for kind in ("tar", "jsonl", "jsonl.zst", "parquet"):
         with tempfile.TemporaryDirectory() as name:
-            folder, smaller = Path(name, "data"), None
+            folder = Path(name, "data")
+            smaller = None
             folder.mkdir()
             write(original := Path(name, f"shard.{kind}"))
             for copies in COPIES:
                 for copy in range(len(list(folder.iterdir())), copies):
                     (folder / f"{copy:02}.{kind}").symlink_to(original)
-                command, env = (
-                    [sys.executable, "-c", EPOCH, folder],
-                    os.environ | {"FEEDLINE_CACHE_DIR": name},
-                )
+                command = [sys.executable, "-c", EPOCH, folder]
+                env = os.environ | {"FEEDLINE_CACHE_DIR": name}
                 # The first run builds the indexes.
                 runs = [
                     subprocess.run(command, env=env, capture_output=True, check=True)

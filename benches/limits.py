@@ -22,15 +22,18 @@ def resident_bytes() -> int:
 
 def plan_start(samples: int) -> None:
     data = fl.from_arrays({"nothing": np.zeros((samples, 0))})
-    before, started = resident_bytes(), time.perf_counter()
+    before = resident_bytes()
+    started = time.perf_counter()
     loader = fl.Loader(data, 256, shuffle=True, rank=3, world_size=8)
     next(iter(loader))
-    seconds, grown = time.perf_counter() - started, resident_bytes() - before
+    seconds = time.perf_counter() - started
+    grown = resident_bytes() - before
     print(f"{samples:>13,} samples: first batch in {seconds * 1e3:.2f} ms, {grown / 1e6:+.1f} MB")
 
 
 def ctrl_c(name: str, wait: Callable[[], object]) -> None:
-    delays, sent = [], []
+    delays = []
+    sent = []
 
     def interrupt() -> None:
         sent.append(time.perf_counter())

@@ -40,12 +40,12 @@ def main() -> None:
     )
     files = [path.read_bytes() for path in paths[: args.images]]
     files = [file for file in files if file.startswith(b"\xff\xd8")]
-    for name, steps in PIPELINES.items():
+    for name, transforms in PIPELINES.items():
         loaders = {}
         for orientation in ORIENTATIONS:
             data = fl.from_arrays({"image": [tagged(file, orientation) for file in files]})
             loaders[orientation] = fl.Loader(
-                data.map(steps), 1, workers=1, prefetch_next_epoch=False
+                data.map(transforms), 1, workers=1, prefetch_next_epoch=False
             )
             rate(loaders[orientation])  # The first epoch builds the seek indexes.
         turns = [{key: rate(own) for key, own in loaders.items()} for _ in range(args.turns)]

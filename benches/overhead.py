@@ -11,7 +11,8 @@ from harness import CORES, FASHION_MNIST, Epochs, Settings
 from workloads import images, small_samples
 
 # A new pair every so many turns, since a loader's threads and buffers may be lucky for good.
-PAIRS, TURNS = 10, {"images": 12, "small": 80}
+PAIRS = 10
+TURNS = {"images": 12, "small": 80}
 
 
 def rate(epochs: Epochs) -> float:
@@ -24,10 +25,8 @@ def rate(epochs: Epochs) -> float:
 def build(name: str, settings: Settings) -> Epochs:
     """Neither loader works during the other's turn."""
     if name == "images":
-        data, size = (
-            images.repeated(settings).map(fl.recipes.imagenet_train(images.SIZE)),
-            images.BATCH,
-        )
+        data = images.repeated(settings).map(fl.recipes.imagenet_train(images.SIZE))
+        size = images.BATCH
     else:
         normalize = fl.ops.Normalize(small_samples.MEAN, small_samples.STD)
         data = fl.open(small_samples.images_file(settings)).map(normalize)

@@ -1,4 +1,4 @@
-"""What `workers="auto"` does on threads with steps that block or compute, and with a slow loop."""
+"""What `workers="auto"` does on threads whose transforms block or compute, and with a slow loop."""
 
 import hashlib
 import itertools
@@ -23,10 +23,15 @@ def observe(name: str, work: Callable[[], object], step_seconds: float = 0.0) ->
         batches = iter(loader)
         # The first pass lets the pool settle.
         for _ in range(2):
-            started, cpu, steps = time.perf_counter(), time.process_time(), itertools.count()
+            started = time.perf_counter()
+            cpu = time.process_time()
+            steps = itertools.count()
             while (seconds := time.perf_counter() - started) < SECONDS:
-                next(batches), next(steps), time.sleep(step_seconds)
-        rate, cores = 8 * next(steps) / seconds, (time.process_time() - cpu) / seconds
+                next(batches)
+                next(steps)
+                time.sleep(step_seconds)
+        rate = 8 * next(steps) / seconds
+        cores = (time.process_time() - cpu) / seconds
         stats = loader.stats()
     print(f"{name:34} {stats['workers']:7} {stats['peak_workers']:5} {rate:10,.0f} {cores:11.3f}")
 

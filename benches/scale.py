@@ -40,7 +40,8 @@ peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 peak *= 1 if sys.platform == "darwin" else 1024
 print(json.dumps([opened - started, first - opened, now() - first, index, peak - before]))
 """
-SHARD_RECORDS, FILE_ROWS = 100, 1_000_000
+SHARD_RECORDS = 100
+FILE_ROWS = 1_000_000
 
 
 def files(root: Path, count: int) -> None:
@@ -111,8 +112,8 @@ def main() -> None:
     titles = ["first open", "open", "first batch", "resume at 90%", "opened", "peak"]
     print(f"{'':26}{''.join(f'{title:>15}' for title in titles)}")
     for name in args.case or CASES:
-        write, most = CASES[name]
-        for count in (most // 10, most):
+        write, maximum = CASES[name]
+        for count in (maximum // 10, maximum):
             with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
                 (Path(folder) / "data").mkdir()
                 write(Path(folder) / "data", count)

@@ -12,21 +12,24 @@ from pathlib import Path
 from harness import FASHION_MNIST, Epochs, Settings
 from workloads import images, small_samples
 
-TURNS, TURN_SECONDS = 25, 0.5
+TURNS = 25
+TURN_SECONDS = 0.5
 
 
 def rate(epochs: Epochs) -> float:
     # An untimed epoch uses up what was prefetched, and lets the other loaders finish prefetching.
     for _ in epochs():
         pass
-    samples, started = 0, time.perf_counter()
+    samples = 0
+    started = time.perf_counter()
     while (seconds := time.perf_counter() - started) < TURN_SECONDS:
         samples += sum(len(labels) for _, labels in epochs())
     return samples / seconds
 
 
 def compare(name: str, one: Epochs, another: Epochs, two: Epochs) -> None:
-    threads, unrelated = [], []
+    threads = []
+    unrelated = []
     with ThreadPoolExecutor(2) as pool:
         list(map(rate, [one, another, two]))
         for _ in range(TURNS):

@@ -17,7 +17,10 @@ from harness import FASHION_MNIST
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from fashion_mnist import GLOBAL_BATCH, accuracy, network
 
-SHARDS, GROUP_ROWS, EPOCHS, SEEDS = 30, 100, 2, range(3)
+SHARDS = 30
+GROUP_ROWS = 100
+EPOCHS = 2
+SEEDS = range(3)
 # The default window would hold the whole dataset, and so be a full shuffle.
 SHUFFLES = {
     "full": "full",

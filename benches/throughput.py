@@ -4,7 +4,7 @@ import time
 
 from harness import Column, Contender, Figures, Settings, cpu_seconds, memory
 
-LEAST_SECONDS = 2.0
+MIN_SECONDS = 2.0
 MEMORY_INTERVAL_SECONDS = 0.1
 
 COLUMNS = [
@@ -34,13 +34,17 @@ def measure(
     if found != (shape, dtype, shape[0]):
         raise RuntimeError(f"its first batch is {found}")
     del images
-    peak, checked = memory(), time.perf_counter()
+    peak = memory()
+    checked = time.perf_counter()
     for _ in batches:
         if time.perf_counter() - checked > MEMORY_INTERVAL_SECONDS:
-            peak, checked = max(peak, memory()), time.perf_counter()
+            peak = max(peak, memory())
+            checked = time.perf_counter()
 
-    samples, cpu, started = 0, cpu_seconds(), time.perf_counter()
-    while (seconds := time.perf_counter() - started) < LEAST_SECONDS:
+    samples = 0
+    cpu = cpu_seconds()
+    started = time.perf_counter()
+    while (seconds := time.perf_counter() - started) < MIN_SECONDS:
         for _, labels in epochs():
             samples += len(labels)
     cpu = cpu_seconds() - cpu

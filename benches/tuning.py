@@ -23,7 +23,8 @@ from utilisation import Accelerator
 from workloads import images, scans
 
 VARIABLES = {"chunk": "_FEEDLINE_CHUNK_ROWS", "depth": "FEEDLINE_PREFETCH_BATCHES"}
-SEARCH, FINAL = (0.7, 2.0), (5.0, 7.0)
+SEARCH = (0.7, 2.0)
+FINAL = (5.0, 7.0)
 
 
 class Case(NamedTuple):
@@ -40,7 +41,8 @@ def rate(case: Case, setting: dict[str, int], window: tuple[float, float]) -> fl
     data = case.data({"requests": setting["requests"]} if "requests" in setting else {})
     options = {"workers": setting.get("workers", "auto"), "executor": "thread"}
     with fl.Loader(data, case.batch, shuffle="full", prefetch_next_epoch=True, **options) as one:
-        accelerator, batches = Accelerator(case.step), 0
+        accelerator = Accelerator(case.step)
+        batches = 0
         for batch in itertools.chain.from_iterable(itertools.repeat(one)):
             if (now := time.perf_counter() - accelerator.started) >= window[1]:
                 return batches * case.batch / (window[1] - window[0])
@@ -56,7 +58,8 @@ def sleep(sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def cases(settings: Settings, url: str) -> dict[str, Case]:
-    rng, count = np.random.default_rng(0), 200_000
+    rng = np.random.default_rng(0)
+    count = 200_000
     tail = np.where(rng.random(count) < 0.01, 0.5, rng.lognormal(np.log(0.005), 0.5, count))
     recipe = fl.recipes.imagenet_train(images.SIZE)
     cores = [CORES, 2 * CORES, 4 * CORES]

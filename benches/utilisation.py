@@ -21,7 +21,9 @@ class Accelerator:
     """Its clock runs from when it is made."""
 
     def __init__(self, step_seconds: float) -> None:
-        self.step_seconds, self.steps, self.busy = step_seconds, 0, 0.0
+        self.step_seconds = step_seconds
+        self.steps = 0
+        self.busy = 0.0
         self.started = time.perf_counter()
 
     def train(self, batches: Iterable[tuple[Any, Any]]) -> list[int]:
@@ -33,7 +35,8 @@ class Accelerator:
             time.sleep(max(started + self.step_seconds - SPIN_SECONDS - time.perf_counter(), 0))
             while (seconds := time.perf_counter() - started) < self.step_seconds:
                 pass
-            self.steps, self.busy = self.steps + 1, self.busy + seconds
+            self.steps = self.steps + 1
+            self.busy = self.busy + seconds
         return seen
 
     def figures(self) -> Figures:

@@ -1,4 +1,4 @@
-"""Plants bottlenecks, applies the first remedy that each verdict offers, and compares the gains.
+"""Plants bottlenecks, applies each diagnosis's first recommendation, and compares the gains.
 
 It also tries the doctor's plan for two cores from a run on one, and its baseline.
 """
@@ -54,8 +54,8 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
         recipe = fl.recipes.imagenet_train(224)
         return lambda storage: fl.open(f"{root}/{NAMES}", storage_options=storage).map(recipe)
 
-    def costing(costs: Any, step: Any = sleep) -> Callable[[dict[str, Any]], fl.Dataset]:
-        return lambda _: fl.from_arrays({"cost": costs}).map(step)
+    def costing(costs: Any, transform: Any = sleep) -> Callable[[dict[str, Any]], fl.Dataset]:
+        return lambda _: fl.from_arrays({"cost": costs}).map(transform)
 
     even = np.full(100_000, 0.01)
     uneven = np.where(np.random.default_rng(0).random(100_000) < 0.004, 2.0, 0.002)
@@ -75,7 +75,7 @@ def plants(shards: Path, narrow: str, far: str) -> dict[str, Plant]:
 
 
 def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
-    """The rate by this script's own clock after a third of the run, and the verdict."""
+    """The rate by this script's own clock after a third of the run, and the diagnosis."""
     storage = (plant.storage or {}) | change.get("storage_options", {})
     options = {"executor": "thread"} | plant.options
     options |= {k: v for k, v in change.items() if k != "storage_options"}
@@ -86,18 +86,19 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
             if "cache" in change:
                 all(True for _ in loader)
             read_before = psutil.Process().io_counters().read_bytes
-            accelerator, marks = Accelerator(plant.step), []
+            accelerator = Accelerator(plant.step)
+            progress = []
             seconds = SECONDS * {"slow_samples": 3, "storage": 2}.get(plant.expected, 1)
             if "cache" in change:
                 # The disk is still writing the first epoch when the second begins.
                 seconds = 3 * SECONDS
-            while not marks or marks[-1][0] < seconds:
+            while not progress or progress[-1][0] < seconds:
                 for batch in loader:
-                    marks.append((time.perf_counter() - accelerator.started, len(batch.indices)))
-                    if marks[-1][0] >= seconds:
+                    progress.append((time.perf_counter() - accelerator.started, len(batch.indices)))
+                    if progress[-1][0] >= seconds:
                         break
                     accelerator.train([(None, batch.indices)])
-            later = [mark for mark in marks if mark[0] > seconds / 3]
+            later = [mark for mark in progress if mark[0] > seconds / 3]
             rate = sum(rows for _, rows in later[1:]) / (later[-1][0] - later[0][0])
             if "cache" in change:
                 read = (psutil.Process().io_counters().read_bytes - read_before) / 1e6
@@ -105,16 +106,19 @@ def train(plant: Plant, change: dict[str, Any]) -> tuple[float, dict[str, Any]]:
             return rate, loader.stats()["verdict"]
 
 
-def try_remedies(name: str, plant: Plant, rounds: int) -> None:
-    right, predicted, measured, action = 0, [], [], "none"
+def try_recommendations(name: str, plant: Plant, rounds: int) -> None:
+    right = 0
+    predicted = []
+    measured = []
+    action = "none"
     for _ in range(rounds):
-        before, verdict = train(plant, {})
-        right += verdict["bottleneck"] == plant.expected
-        if verdict["remedies"] and (remedy := verdict["remedies"][0])["change"]:
-            action = remedy["action"]
-            predicted.append(remedy["gain"])
-            measured.append(train(plant, remedy["change"])[0] / before)
-    print(f"{name}: {verdict['summary']!r}, right in {right} of {rounds}; remedy: {action}")
+        before, diagnosis = train(plant, {})
+        right += diagnosis["bottleneck"] == plant.expected
+        if diagnosis["remedies"] and (recommendation := diagnosis["remedies"][0])["change"]:
+            action = recommendation["action"]
+            predicted.append(recommendation["gain"])
+            measured.append(train(plant, recommendation["change"])[0] / before)
+    print(f"{name}: {diagnosis['summary']!r}, right in {right} of {rounds}; remedy: {action}")
     if errors := [100 * (a / b - 1) for a, b in zip(predicted, measured, strict=True)]:
         gains = f"predicted {statistics.median(predicted):.2f}x"
         gains += f", measured {statistics.median(measured):.2f}x"
@@ -134,7 +138,8 @@ def doctor(*arguments: object, cores: int | None = None) -> dict[str, Any]:
 
 
 def try_plan(shards: Path, rounds: int) -> None:
-    errors, run = [], [shards, "--recipe", "imagenet_train"]
+    errors = []
+    run = [shards, "--recipe", "imagenet_train"]
     for _ in range(rounds):
         plan = doctor(*run, "--gpus", 1, "--cores", 2, cores=1)["plan"]["machine"]
         real = doctor(*run, cores=2)["verdict"]
@@ -190,7 +195,8 @@ def main() -> None:
     logging.disable()
     print(describe_machine())
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
-        scratch, shards = Path(name), Path(name, "shards")
+        scratch = Path(name)
+        shards = Path(name, "shards")
         remote_images.make_data(Settings(args.data, Path(FASHION_MNIST), 3000, scratch=scratch))
         os.environ["FEEDLINE_CACHE_DIR"] = str(scratch / "cache")
         if args.only in (None, "plan"):
@@ -200,7 +206,7 @@ def main() -> None:
         with distant.store(shards, 0.01, 60e6) as narrow, distant.store(shards, 0.15) as far:
             for title, plant in plants(shards, narrow, far).items():
                 if (args.only or "") in title:
-                    try_remedies(title, plant, args.rounds)
+                    try_recommendations(title, plant, args.rounds)
 
 
 if __name__ == "__main__":

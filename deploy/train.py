@@ -31,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    args, device = parse_arguments(), torch.device("cpu")
+    args = parse_arguments()
+    device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)

@@ -15,7 +15,10 @@ from tqdm import tqdm
 
 import feedline as fl
 
-SIZE, GRID, BATCH, EPOCHS = 224, 4, 64, 4
+SIZE = 224
+GRID = 4
+BATCH = 64
+EPOCHS = 4
 # Each scene's upper and lower colour.
 SCENES = {
     "beach": ((120, 170, 220), (210, 190, 140)),
@@ -69,11 +72,15 @@ def train(folder: Path) -> None:
     loader = fl.Loader(data, BATCH, shuffle=True, on_error="replace")
 
     for epoch in range(1, EPOCHS + 1):
-        loss, right, seen = 0.0, 0, 0
+        loss = 0.0
+        right = 0
+        seen = 0
         with tqdm(desc=f"epoch {epoch}", total=len(data), unit=" images") as bar:
             for batch in loader:
                 batch_loss, batch_right = model.step(batch["image"], batch["label"], rate=0.1)
-                loss, right, seen = loss + batch_loss, right + batch_right, seen + len(batch.valid)
+                loss = loss + batch_loss
+                right = right + batch_right
+                seen = seen + len(batch.valid)
                 bar.set_postfix_str(f"loss {loss / seen:.2f}, {right / seen:.0%} right", False)
                 bar.update(len(batch.valid))
 

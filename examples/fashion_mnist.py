@@ -35,7 +35,7 @@ def network() -> nn.Module:
 
 
 def accuracy(model: nn.Module, loader: fl.Loader) -> float:
-    """Stand-ins keep the ranks in step, and `valid` keeps them out of the count."""
+    """Padding keeps the ranks in step, and `valid` keeps it out of the count."""
     counts = torch.zeros(2, dtype=torch.int64)
     with torch.no_grad():
         for batch in loader:
@@ -54,7 +54,9 @@ def delay(slow_class: int, sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def train(args: argparse.Namespace) -> None:
-    folder, epochs, ranks = args.data, args.epochs, args.ranks
+    folder = args.data
+    epochs = args.epochs
+    ranks = args.ranks
     normalize = ops.Normalize(mean=0.286, std=0.353)
     train_data = fl.open(folder / "train-images-idx3-ubyte.gz")
     train_data = train_data.map(ops.RandomHorizontalFlip(), normalize)

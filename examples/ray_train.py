@@ -26,13 +26,15 @@ GLOBAL_BATCH = 256
 
 def work(config: dict[str, Any]) -> None:
     """One rank's part of the epoch: up to `stop`, and from the checkpoint `start` if it has one."""
-    data, ranks = config["data"], train.get_context().get_world_size()
+    data = config["data"]
+    ranks = train.get_context().get_world_size()
     loader = fl.Loader(data, GLOBAL_BATCH // ranks, shuffle=True, output="torch")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.AdamW(model.parameters())
     # How often each sample has come, which only serves to show that the resume is exact.
-    before, seen = torch.zeros(len(data)), torch.zeros(len(data))
+    before = torch.zeros(len(data))
+    seen = torch.zeros(len(data))
     if config["start"] is not None:
         with config["start"].as_directory() as folder:
             saved = torch.load(Path(folder, "state.pt"))

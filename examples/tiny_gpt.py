@@ -26,7 +26,12 @@ from torch import Tensor, nn
 
 import feedline as fl
 
-END, VOCABULARY, LENGTH, WIDTH, HEADS, GLOBAL_BATCH = "<|endoftext|>", 512, 64, 64, 4, 16
+END = "<|endoftext|>"
+VOCABULARY = 512
+LENGTH = 64
+WIDTH = 64
+HEADS = 4
+GLOBAL_BATCH = 16
 WEIGHTS = {"code": 0.7, "prose": 0.3}
 
 # A digest of each row of tokens, and the loss.
@@ -57,7 +62,8 @@ def mixed_rows(folder: Path) -> fl.Dataset:
 class TinyGPT(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
         options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(2)
@@ -88,10 +94,12 @@ def of_all_ranks(batch: fl.Batch, loss: Tensor) -> Step:
 
 
 def train(folder: Path, name: str, until: int, ranks: int = 1) -> list[Step]:
-    """Goes on from the checkpoint `name`, if there is one. Gives all steps so far."""
+    """Resumes from the checkpoint `name`, if there is one. Returns all steps so far."""
     loader = fl.Loader(mixed_rows(folder), GLOBAL_BATCH // ranks, shuffle=True, output="torch")
     torch.manual_seed(0)
-    model, checkpoint, steps = TinyGPT(), folder / f"{name}.pt", []
+    model = TinyGPT()
+    checkpoint = folder / f"{name}.pt"
+    steps = []
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if checkpoint.exists():

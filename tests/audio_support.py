@@ -30,7 +30,8 @@ def encoded(
         stream = container.add_stream(codec, rate, options or {}, layout=layout)
         stream.codec_context.format = samples or stream.codec_context.format
         frame = av.AudioFrame.from_ndarray(values.T.copy(), "fltp", layout)
-        frame.sample_rate, frame.pts = rate, 0
+        frame.sample_rate = rate
+        frame.pts = 0
         container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return pipe.file.getvalue()

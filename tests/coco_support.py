@@ -24,7 +24,9 @@ def segmentation(rng, height, width):
 
 def write_coco(root, count):
     """Gives the annotations' path. Some images have no object, and ids are in no order."""
-    rng, images, annotations = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    images = []
+    annotations = []
     (root / "val").mkdir(parents=True)
     (root / "annotations").mkdir()
     for number in rng.permutation(count).tolist():
@@ -33,7 +35,8 @@ def write_coco(root, count):
         image = {"id": 7 * number, "file_name": f"{number}.jpg", "height": height, "width": width}
         images.append(image)
         for _ in range(number % 5):
-            shape, box = segmentation(rng, height, width), rng.uniform(2, 25, 4).round(2).tolist()
+            shape = segmentation(rng, height, width)
+            box = rng.uniform(2, 25, 4).round(2).tolist()
             thing = {"id": len(annotations), "image_id": 7 * number, "bbox": box}
             thing |= {"category_id": int(rng.choice([1, 3])), "segmentation": shape}
             annotations.append(thing | {"iscrowd": int(rng.random() < 0.2)})

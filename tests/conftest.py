@@ -124,10 +124,12 @@ def publish(request):
     """Gives a function that opens paths within a folder, on the disk or from a copy in S3."""
 
     def publish(folder):
-        root, storage = str(folder), None
+        root = str(folder)
+        storage = None
         if request.param == "bucket":
             bucket = request.getfixturevalue("s3")
-            root, storage = bucket.upload(folder, uuid.uuid4().hex), bucket.options()
+            root = bucket.upload(folder, uuid.uuid4().hex)
+            storage = bucket.options()
 
         def open_paths(inner="", **options):
             paths = inner if isinstance(inner, list) else [inner]

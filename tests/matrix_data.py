@@ -43,7 +43,8 @@ def records(payload, bad):
 
 def _table_bytes(kind, rows, payload):
     types = [("n", pa.int64()), (payload, pa.binary() if payload == "image" else pa.string())]
-    table, sink = pa.Table.from_pylist(rows, pa.schema(types)), pa.BufferOutputStream()
+    table = pa.Table.from_pylist(rows, pa.schema(types))
+    sink = pa.BufferOutputStream()
     if kind == "parquet":
         pq.write_table(table, sink, row_group_size=4)
     else:
@@ -55,7 +56,8 @@ def _table_bytes(kind, rows, payload):
 def _shard_bytes(kind, rows, payload):
     plain, _, packing = kind.partition(".")
     if plain == "tar":
-        name, members = {"image": "jpg", "text": "txt"}[payload], []
+        name = {"image": "jpg", "text": "txt"}[payload]
+        members = []
         for row in rows:
             members.append((f"{row['n']:03}.cls", b"%d" % row["n"]))
             if (value := row[payload]) is not None:
@@ -94,7 +96,9 @@ class Sources(contextlib.ExitStack):
 
     def __init__(self, root, fixture):
         super().__init__()
-        self.root, self._fixture, self._ready = root, fixture, set()
+        self.root = root
+        self._fixture = fixture
+        self._ready = set()
         self.server = self.enter_context(servers.Server(root))
         self.tokenizer = write_tokenizer(root)
 
@@ -157,15 +161,15 @@ class Rows:
         return iter(self.rows)
 
 
-def drawing(log):
-    """A step that adds a draw, notes it in the file `log`, and is now and then slow."""
+def randomizing(log):
+    """A transform that adds a random value, notes it in the file `log`, and is sometimes slow."""
 
-    def draw(sample):
+    def random_value(sample):
         number = int(fl.rng().integers(1 << 62))
         time.sleep(0.003 if number % 11 == 0 else 0)
         file = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.write(file, b"%d\n" % number)
         os.close(file)
-        return sample | {"draw": number}
+        return sample | {"random_value": number}
 
-    return draw
+    return random_value

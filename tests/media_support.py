@@ -29,7 +29,8 @@ def write_frames(root, lengths):
 
 def video_file(frames, extension="mp4", codec="libx264"):
     """A pan across a picture, with a keyframe in every 12 frames."""
-    picture, file = np.asarray(photograph(48, 64 + frames)), io.BytesIO()
+    picture = np.asarray(photograph(48, 64 + frames))
+    file = io.BytesIO()
     with av.open(file, "w", {"mkv": "matroska"}.get(extension, extension)) as container:
         stream = container.add_stream(codec, 25, width=64, height=48, gop_size=12)
         for at in range(frames):
@@ -41,7 +42,8 @@ def video_file(frames, extension="mp4", codec="libx264"):
 
 def voice(length, channels=1, seed=0):
     """A rising tone under noise, as time × channels."""
-    rng, time = np.random.default_rng(seed), np.arange(length)[:, None]
+    rng = np.random.default_rng(seed)
+    time = np.arange(length)[:, None]
     tone = np.sin(rng.uniform(0.05, 0.2, channels) * time * (1 + time / length))
     return (0.4 * tone + rng.normal(0, 0.05, tone.shape)).astype(np.float32)
 
@@ -64,16 +66,17 @@ def trained(kind="bpe"):
     """A tokenizer like GPT-2's, BERT's or T5's."""
     options = {"vocab_size": 500, "special_tokens": [END, "[CLS]", "[UNK]"], "show_progress": False}
     if kind == "bpe":
-        tokenizer, split = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer = Tokenizer(models.BPE())
+        split = pre_tokenizers.ByteLevel(add_prefix_space=False)
         trainer = trainers.BpeTrainer(initial_alphabet=split.alphabet(), **options)
     elif kind == "wordpiece":
-        tokenizer, split = Tokenizer(models.WordPiece()), pre_tokenizers.BertPreTokenizer()
-        tokenizer.normalizer, trainer = (
-            normalizers.BertNormalizer(),
-            trainers.WordPieceTrainer(**options),
-        )
+        tokenizer = Tokenizer(models.WordPiece())
+        split = pre_tokenizers.BertPreTokenizer()
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        trainer = trainers.WordPieceTrainer(**options)
     else:
-        tokenizer, split = Tokenizer(models.Unigram()), pre_tokenizers.Metaspace()
+        tokenizer = Tokenizer(models.Unigram())
+        split = pre_tokenizers.Metaspace()
         tokenizer.normalizer = normalizers.NFKC()
         trainer = trainers.UnigramTrainer(unk_token="[UNK]", **options)
     tokenizer.pre_tokenizer = split

@@ -25,7 +25,8 @@ OFFLINE = {
 
 def launch(script, folder, *arguments, ranks=2):
     """The ranks meet through a file, so that no port is opened."""
-    processes, logs = [], [folder / f"rank{rank}.log" for rank in range(ranks)]
+    processes = []
+    logs = [folder / f"rank{rank}.log" for rank in range(ranks)]
     (folder / "meeting").unlink(missing_ok=True)
     for rank, log in enumerate(logs):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -67,7 +68,7 @@ def of_all_ranks(items):
 
 
 class Points(torch.utils.data.Dataset):
-    """Each sample has its number and a draw, and fails unless Feedline's engine asks for it."""
+    """Each sample has its number and a random value. Only Feedline's engine can load it."""
 
     def __init__(self, count=48):
         self.count = count

@@ -1,4 +1,4 @@
-"""What the tests on a Ray cluster share. Steps are closures, which the nodes need not import."""
+"""Helpers for tests on a Ray cluster. Transforms are closures, so nodes need not import them."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ def on_ray(test):
 def sleeping(seconds):
     def sleep(sample):
         time.sleep(seconds)
-        return sample | {"draw": fl.rng().random()}
+        return sample | {"random_value": fl.rng().random()}
 
     return sleep
 

@@ -23,7 +23,8 @@ import pytest
 
 from support import ROOT, wait_until
 
-KEY, SECRET = "test-key-id", "test-secret-7f3a"
+KEY = "test-key-id"
+SECRET = "test-secret-7f3a"
 PASSWORD = "pass-w0rd-9c1e"
 
 
@@ -128,7 +129,9 @@ def seaweedfs(folder):
 
 class Postgres:
     def __init__(self, folder, port, psql):
-        self.port, self._psql, self.certificate = port, psql, folder / "server.crt"
+        self.port = port
+        self._psql = psql
+        self.certificate = folder / "server.crt"
         self.url = f"postgresql://postgres:{PASSWORD}@127.0.0.1:{port}/postgres"
 
     def run(self, sql):
@@ -143,7 +146,8 @@ def postgres():
     initdb, server, psql = (program(name, *versions) for name in ("initdb", "postgres", "psql"))
     user = {"user": "postgres"} if os.geteuid() == 0 else {}
     with tempfile.TemporaryDirectory() as name:
-        folder, [port] = Path(name), free_ports(1)
+        folder = Path(name)
+        [port] = free_ports(1)
         (folder / "password").write_text(PASSWORD)
         if user:
             shutil.chown(folder, **user)
@@ -200,8 +204,10 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.folder, self.behind = folder, behind
-        self.takes_ranges, self.sends_etags = takes_ranges, sends_etags
+        self.folder = folder
+        self.behind = behind
+        self.takes_ranges = takes_ranges
+        self.sends_etags = sends_etags
         self.port = self.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.mischief = lambda request: None
@@ -238,11 +244,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         action = self.server.mischief(self)
         if isinstance(action, int):
-            status, headers, body = (
-                action,
-                {},
-                f"<Error><Code>No</Code>{self.headers}</Error>".encode(),
-            )
+            status = action
+            headers = {}
+            body = f"<Error><Code>No</Code>{self.headers}</Error>".encode()
         else:
             status, headers, body = (
                 self.forwarded(body) if self.server.behind else self.served(body)

@@ -34,7 +34,9 @@ from feedline.torch import DataLoader
 from shards import tar_bytes
 from support import encode, photograph, wait_until, write_files
 
-COUNT, SHARDS, SEED = 600, 6, 7
+COUNT = 600
+SHARDS = 6
+SEED = 7
 BAD = set(range(11, COUNT, 83))
 SOUND = sorted(set(range(COUNT)) - BAD)
 RECIPE = fl.recipes.imagenet_train(32)
@@ -70,28 +72,32 @@ def serve(root):
         sys.stdin.read()
 
 
-def with_draw(sample):
-    return sample | {"draw": fl.rng().random()}
+def with_random_value(sample):
+    return sample | {"random_value": fl.rng().random()}
 
 
 class Job:
     """A training run, of which only `checkpoint` outlasts a stop."""
 
     def __init__(self, name, root, url, rng):
-        self.name, self.root, self.url, self.rng = name, root, url, rng
+        self.name = name
+        self.root = root
+        self.url = url
+        self.rng = rng
         self.checkpoint = {"states": None, "epoch": 0, "seen": []}
         self.kind = "tables" if "Parquet" in name else "photos" if "folder" in name else "tars"
-        self.reference = fl.open(root / "data" / self.kind).map(RECIPE, with_draw)
+        self.reference = fl.open(root / "data" / self.kind).map(RECIPE, with_random_value)
 
     def loaders(self):
-        name, world = self.name, self.rng.randint(1, 3)
+        name = self.name
+        world = self.rng.randint(1, 3)
         data = {
             "tars": lambda: fl.open(f"{self.url}/data/tars/{{0..{SHARDS - 1}}}.tar"),
             "tables": lambda: fl.open(
                 "gs://data/tables", storage_options={"base_url": self.url, "anon": True}
             ),
             "photos": lambda: fl.open(self.root / "data/photos"),
-        }[self.kind]().map(RECIPE, with_draw)
+        }[self.kind]().map(RECIPE, with_random_value)
         cache = fl.AutoCache(dir=self.root / "cache", disk="20MB") if "cache" in name else None
         options = {
             "batch_size": self.rng.randint(3, 16),
@@ -114,12 +120,13 @@ class Job:
         self.checkpoint["seen"] += batch.indices[rows].tolist()
         for row in rows[:1]:
             expected = self.reference.sample(batch.indices[row], SEED, self.checkpoint["epoch"])
-            for name in ("image", "draw"):
+            for name in ("image", "random_value"):
                 assert np.array_equal(batch[name][row], expected[name]), f"{self.name}: {name}"
 
     def end_epoch(self):
         seen = collections.Counter(self.checkpoint["seen"])
-        lost, extra = collections.Counter(SOUND) - seen, seen - collections.Counter(SOUND)
+        lost = collections.Counter(SOUND) - seen
+        extra = seen - collections.Counter(SOUND)
         assert not lost + extra, f"{self.name}: lost {list(lost)}, repeated {list(extra)}"
         self.checkpoint |= {"epoch": self.checkpoint["epoch"] + 1, "seen": []}
         totals.update(epochs=1, samples=len(SOUND))
@@ -232,13 +239,14 @@ def footprint():
 
 def is_flat(history):
     """The first quarter warms up. The second is held against the last."""
-    quarter, verdicts = len(history) // 4, []
+    quarter = len(history) // 4
+    diagnoses = []
     for name in history[0]:
         parts = history[quarter : 2 * quarter], history[-quarter:]
         early, late = (statistics.median(own[name] for own in part) for part in parts)
-        verdicts.append(late <= max(1.02 * early, early + 3))
-        print(f"{name}: {early:.0f} early, {late:.0f} late{'' if verdicts[-1] else ': IT GROWS'}")
-    return all(verdicts)
+        diagnoses.append(late <= max(1.02 * early, early + 3))
+        print(f"{name}: {early:.0f} early, {late:.0f} late{'' if diagnoses[-1] else ': IT GROWS'}")
+    return all(diagnoses)
 
 
 def soak(root, url, minutes, rng):
@@ -251,13 +259,14 @@ def soak(root, url, minutes, rng):
     ]
     jobs = [Job(name, root, url, rng) for name in names] + [DropIn("drop-in", root, url, rng)]
     # These loaders are never stopped, so that what grows within one shows.
-    lasting = [Job(name, root, url, rng) for name in ("tar, processes", "Parquet, out of order")]
-    lasting = [job.steps(job.loaders()) for job in lasting]
-    history, started = [], time.monotonic()
+    long_lived = [Job(name, root, url, rng) for name in ("tar, processes", "Parquet, out of order")]
+    long_lived = [job.steps(job.loaders()) for job in long_lived]
+    history = []
+    started = time.monotonic()
     while (passed := (time.monotonic() - started) / 60) < minutes or len(history) < 4:
         for job in jobs:
             job.leg()
-        for steps in lasting:
+        for steps in long_lived:
             take(steps, 60)
         damage_the_cache(root, rng)
         if len(history) % 8 == 0:

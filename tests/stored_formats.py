@@ -30,7 +30,8 @@ from support import Items, encode, keys, numbers, photograph, run, write_files
 GOLDEN = Path(__file__).with_name("golden")
 INDEXED = ["tar", "tfrecord.gz", "arrow", "feather", "jsonl", "csv", "txt"]
 # An index's head and a prepared pass's tail name the source's version, which a copy loses.
-INDEX_HEAD, PASS_TAIL = 24, 32
+INDEX_HEAD = 24
+PASS_TAIL = 32
 
 
 def feedline(*arguments, code=0):
@@ -74,7 +75,8 @@ def write_data(root):
 
 def loaders(root):
     """One for each kind of plan, given a rank and a world size."""
-    table, tokens = fl.open(root / "data/parquet"), fl.open(root / "data/tokens.jsonl")
+    table = fl.open(root / "data/parquet")
+    tokens = fl.open(root / "data/tokens.jsonl")
     labelled = fl.from_arrays({"label": np.arange(40) % 3})
     kinds = {
         "unshuffled": (table, {}),
@@ -109,8 +111,10 @@ def read_orders(root):
     billion = fl.from_arrays({"nothing": np.zeros((10**9, 0))})
     found["a billion"] = order([fl.Loader(billion, 8, shuffle=True).batch_at(-1, 3)])
     photos = fl.open(root / "data/photos").map(fl.recipes.imagenet_train(8))
-    drawn = photos.map(lambda sample: sample | {"draw": int(fl.rng().bit_generator.random_raw())})
-    found["draws"] = [digest(drawn.sample(n, seed=n, epoch=1)) for n in range(4)]
+    randomized = photos.map(
+        lambda sample: sample | {"draw": int(fl.rng().bit_generator.random_raw())}
+    )
+    found["draws"] = [digest(randomized.sample(n, seed=n, epoch=1)) for n in range(4)]
     return found
 
 
@@ -132,7 +136,8 @@ def read_states(root):
 
 
 def write_overtaking(root):
-    states, go = [], threading.Event()
+    states = []
+    go = threading.Event()
     data = fl.from_python(Items(40, lambda n: n in (2, 5) and go.wait()))
     for rank in range(2):
         options = {"in_order": False, "workers": 4, "executor": "thread"}
@@ -153,7 +158,8 @@ def write_overtaking(root):
 
 
 def read_overtaking(root):
-    data, found = fl.from_python(Items(40, int)), {}
+    data = fl.from_python(Items(40, int))
+    found = {}
     for name in ("out of order", "resumed"):
         loader = fl.Loader(data, 3)
         loader.load_state_dict(load(root / f"states/{name}.json"))
@@ -244,7 +250,8 @@ def read_derived(root, outdated=()):
                 found[name] = digest(use())
                 continue
             use()
-            path, old = only_file(folder, name), bytearray((root / name).read_bytes())
+            path = only_file(folder, name)
+            old = bytearray((root / name).read_bytes())
             version = slice(INDEX_HEAD - 8, INDEX_HEAD)
             version = version if name.startswith("indexes") else slice(-PASS_TAIL, 8 - PASS_TAIL)
             old[version] = path.read_bytes()[version]
@@ -333,10 +340,8 @@ def write_results(root):
 
 
 def read_results(root):
-    photos, stats = (
-        fl.open(root / "data/photos"),
-        fl.Statistics((root / "statistics.json").read_text()),
-    )
+    photos = fl.open(root / "data/photos")
+    stats = fl.Statistics((root / "statistics.json").read_text())
     command = doctor(root, "--baseline", root / "doctor.json", "--json")
     compared = json.loads(subprocess.run(command, capture_output=True).stdout)
     return {
@@ -367,7 +372,8 @@ def read(name, golden, scratch):
 
 def main(release):
     with empty_cache_folder(), tempfile.TemporaryDirectory() as name:
-        root, expected = Path(name, "golden"), {}
+        root = Path(name, "golden")
+        expected = {}
         for write in [own for key, own in globals().items() if key.startswith("write_")]:
             if write.__module__ == __name__:
                 write(root)

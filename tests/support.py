@@ -14,7 +14,8 @@ from PIL import Image
 import feedline as fl
 
 ROOT = Path(__file__).parents[1]
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 
 
 def photograph(height, width, seed=0):
@@ -39,14 +40,14 @@ def pillow_pixels(data, mode="RGB"):
     return np.asarray(Image.open(io.BytesIO(data)).convert(mode))
 
 
-def apply(image, *steps, seed=0):
-    """One image (pixels or a file's bytes) after `steps`."""
-    return fl.from_arrays({"image": [image]}).map(*steps).sample(0, seed)["image"]
+def apply(image, *transforms, seed=0):
+    """One image (pixels or a file's bytes) after `transforms`."""
+    return fl.from_arrays({"image": [image]}).map(*transforms).sample(0, seed)["image"]
 
 
-def many(image, count, *steps):
-    """`count` draws of `steps` on one image, as a batch."""
-    data = fl.from_arrays({"image": [image] * count}).map(*steps)
+def many(image, count, *transforms):
+    """`count` random results of `transforms` on one image, as a batch."""
+    data = fl.from_arrays({"image": [image] * count}).map(*transforms)
     return next(iter(fl.Loader(data, count, prefetch_next_epoch=False)))["image"]
 
 
@@ -63,7 +64,8 @@ class Items:
     """A map-style dataset of numbers, which calls `visit` with each that is fetched."""
 
     def __init__(self, count, visit):
-        self.count, self.visit = count, visit
+        self.count = count
+        self.visit = visit
 
     def __len__(self):
         return self.count
@@ -74,7 +76,7 @@ class Items:
 
 
 def uneven(count, seed=0, failing=0.0):
-    """Numbers with a draw each. Some are slow, and a share of them fails on the first try."""
+    """Numbers with a random value each. Some are slow, and some fail on the first try."""
     rng = random.Random(seed)
     delays = [rng.random() ** 6 / 300 for _ in range(count)]
     bad = {n for n in range(count) if rng.random() < failing}
@@ -86,7 +88,7 @@ def uneven(count, seed=0, failing=0.0):
             raise OSError("not this time")
 
     data = fl.from_python(Items(count, visit))
-    return data.map(lambda sample: sample | {"draw": fl.rng().random()})
+    return data.map(lambda sample: sample | {"random_value": fl.rng().random()})
 
 
 def valid_numbers(batches):

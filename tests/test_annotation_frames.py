@@ -37,8 +37,8 @@ def box_of(mask):
 def write_coco(folder, file, mask, size=None):
     left, top, right, bottom = box_of(mask)
     height, width = size or mask.shape
-    outline = [left, top, right, top, right, bottom, left, bottom]
-    thing = {"image_id": 1, "category_id": 1, "segmentation": [outline]}
+    polygon = [left, top, right, top, right, bottom, left, bottom]
+    thing = {"image_id": 1, "category_id": 1, "segmentation": [polygon]}
     contents = {
         "images": [{"id": 1, "file_name": "a", "height": height, "width": width}],
         "annotations": [thing | {"bbox": [left, top, right - left, bottom - top]}],
@@ -68,7 +68,8 @@ class TestEitherFrame:
     def test_coco(self, tmp_path, orientation, drawn_upright, applies):
         file = tagged(orientation, "JPEG")
         data = fl.open(write_coco(tmp_path, file, white(file, drawn_upright)), masks=True)
-        decoded, expected = data.map(ops.DecodeImage("RGB", applies)), white(file, applies)
+        decoded = data.map(ops.DecodeImage("RGB", applies))
+        expected = white(file, applies)
         assert data[0]["boxes"].tolist() == [box_of(white(file, True))]
         for own, mask in [
             (decoded, expected),
@@ -82,14 +83,18 @@ class TestEitherFrame:
         file = tagged(orientation)
         numbers = Image.fromarray(white(file, drawn_upright).astype(np.uint8)).convert("P")
         data = table(tmp_path, file, annotation={"bytes": encode(numbers, "PNG"), "path": "b"})
-        image, mask = ops.DecodeImage("RGB", applies), ops.DecodeImage("INDEX", field="annotation")
+        image = ops.DecodeImage("RGB", applies)
+        mask = ops.DecodeImage("INDEX", field="annotation")
         together = ops.DecodeImage("RGB", applies, field=["annotation", "image"])
-        for steps in ([image, mask], [mask, image], [together], [image, dict, mask]):
-            np.testing.assert_array_equal(data.map(steps)[0]["annotation"], white(file, applies))
+        for transforms in ([image, mask], [mask, image], [together], [image, dict, mask]):
+            np.testing.assert_array_equal(
+                data.map(transforms)[0]["annotation"], white(file, applies)
+            )
 
     def test_a_table_with_a_width_and_a_height(self, tmp_path, orientation, drawn_upright, applies):
         file = tagged(orientation)
-        drawn, expected = white(file, drawn_upright), white(file, applies)
+        drawn = white(file, drawn_upright)
+        expected = white(file, applies)
         box = box_of(drawn)
         size = dict(zip(["height", "width"], drawn.shape, strict=True))
         data = table(tmp_path, file, boxes=[box], points=[box[:2]], **size)
@@ -100,7 +105,8 @@ class TestEitherFrame:
 
 
 def test_any_other_size_is_a_bad_sample_that_names_both(tmp_path):
-    file, sizes = tagged(6), "30 high and 40 wide, but the image is 80 high and 61 wide"
+    file = tagged(6)
+    sizes = "30 high and 40 wide, but the image is 80 high and 61 wide"
     with pytest.raises(fl.SampleError, match=sizes):
         fl.open(write_coco(tmp_path, file, white(file, True), (30, 40)))[0]
     for fields in ({"boxes": [[1, 2, 9, 9]]}, {"objects": {"bbox": [[1, 2, 9, 9]]}}):
@@ -109,8 +115,8 @@ def test_any_other_size_is_a_bad_sample_that_names_both(tmp_path):
     data = table(
         tmp_path, file, mask={"bytes": encode(Image.new("L", (40, 30)), "PNG"), "path": ""}
     )
-    steps = [ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask")]
-    for own in (steps, steps[::-1], ops.DecodeImage(field=["image", "mask"])):
+    transforms = [ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask")]
+    for own in (transforms, transforms[::-1], ops.DecodeImage(field=["image", "mask"])):
         with pytest.raises(fl.SampleError, match=sizes):
             data.map(own)[0]
 

@@ -57,7 +57,8 @@ def assert_agrees(path, table):
         name: table[name].cast(counts[name]) if name in counts else table[name]
         for name in table.column_names
     }
-    expected, data = comparable(plain(pa.table(columns).to_pylist())), fl.open(path)
+    expected = comparable(plain(pa.table(columns).to_pylist()))
+    data = fl.open(path)
     assert comparable(samples(data)) == expected
     batches = [plain(dict(batch)) for batch in fl.Loader(data, 5)] if expected else []
     rows = [
@@ -99,7 +100,9 @@ def nested(inner):
             (pa.map_(pa.string(), kind), st.lists(st.tuples(st.just("k"), values), max_size=1)),
         ][how]
 
-    return st.tuples(st.integers(0, 3), inner).map(lambda drawn: wrap(drawn[0], *drawn[1]))
+    return st.tuples(st.integers(0, 3), inner).map(
+        lambda generated: wrap(generated[0], *generated[1])
+    )
 
 
 @each_format
@@ -192,10 +195,8 @@ def test_a_large_row_group_is_decoded_in_slices_and_fetched_once(tmp_path, web, 
         **level,
     )
     data = fl.open(f"{web.url}/a.parquet")
-    loader, seen = (
-        fl.Loader(data, 500, shuffle=fl.BlockShuffle(window=1), prefetch_next_epoch=False),
-        [],
-    )
+    loader = fl.Loader(data, 500, shuffle=fl.BlockShuffle(window=1), prefetch_next_epoch=False)
+    seen = []
     for batch in loader:
         assert batch["blob"] == [blobs[n].tobytes() for n in batch["n"]]
         seen += batch["n"].tolist()
@@ -242,15 +243,14 @@ def test_a_type_with_no_form_is_named(tmp_path):
 
 @each_format
 def test_cuts_are_named_and_no_damage_crashes(tmp_path, kind):
-    whole, path = (
-        shard_bytes(kind, [{"n": n, "text": "abc"} for n in range(20)]),
-        tmp_path / f"a.{kind}",
-    )
+    whole = shard_bytes(kind, [{"n": n, "text": "abc"} for n in range(20)])
+    path = tmp_path / f"a.{kind}"
     for kept in [*range(0, len(whole), 53), len(whole) - 8, len(whole) - 1]:
         path.write_bytes(whole[:kept])
         with pytest.raises(fl.SourceError, match=rf"a\.{kind}: .*cut short"):
             fl.open(path)
-    rng, messages = random.Random(0), []
+    rng = random.Random(0)
+    messages = []
     for _ in range(300):
         at = rng.randrange(len(whole))
         path.write_bytes(whole[:at] + rng.choice([b"\xff", b"\x7f", b"\0"]) + whole[at + 1 :])
@@ -263,7 +263,8 @@ def test_cuts_are_named_and_no_damage_crashes(tmp_path, kind):
 
 
 def test_a_page_with_a_wrong_checksum_is_an_error(tmp_path):
-    table, file = pa.table({"text": ["needle"] * 3}), io.BytesIO()
+    table = pa.table({"text": ["needle"] * 3})
+    file = io.BytesIO()
     pq.write_table(
         table, file, compression="none", write_page_checksum=True, write_statistics=False
     )

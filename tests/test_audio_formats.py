@@ -128,7 +128,8 @@ def test_lossless_files_from_ffmpeg_are_whole(format, codec, options, piped):
 
 def test_chunks_may_be_odd_and_come_in_any_order():
     file = sound_file(voice(999), subtype="PCM_U8")
-    form, data = file[12:36], file[36:]
+    form = file[12:36]
+    data = file[36:]
     odd = b"JUNK\3\0\0\0abc"
     for chunks in [
         [odd, b"\0", form, odd, b"\0", data, odd],

@@ -55,7 +55,8 @@ def recording(kind):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_segment_is_a_slice_of_the_whole(kind):
     file, whole = recording(kind)
-    rate, length = 44_100 if "44" in kind else RATE, whole.shape[1]
+    rate = 44_100 if "44" in kind else RATE
+    length = whole.shape[1]
     starts = [
         0,
         1,
@@ -83,7 +84,8 @@ def test_a_segment_is_a_slice_of_the_whole(kind):
 
 @given(st.sampled_from(["wav", "flac"]), st.integers(0, LENGTH - 1), st.integers(1, 9000))
 def test_a_segment_is_soundfiles(kind, start, frames):
-    file, frames = recording(kind)[0], min(frames, LENGTH - start)
+    file = recording(kind)[0]
+    frames = min(frames, LENGTH - start)
     found = decoded(file, offset=start / RATE, duration=frames / RATE)
     assert_array_equal(found, soundfile_read(file, start=start, frames=frames))
 
@@ -114,9 +116,10 @@ def manifest(folder, rows, kind="flac"):
     ],
 )
 def test_a_manifests_times_cut_its_files(tmp_path, times):
-    data, expected = manifest(tmp_path, [times]), recording("flac")[1][:, 200_000:224_000]
-    for steps in ([], [dict]):
-        assert_array_equal(data.map(*steps, ops.DecodeAudio(mono=False))[0]["audio"], expected)
+    data = manifest(tmp_path, [times])
+    expected = recording("flac")[1][:, 200_000:224_000]
+    for transforms in ([], [dict]):
+        assert_array_equal(data.map(*transforms, ops.DecodeAudio(mono=False))[0]["audio"], expected)
     named = ops.DecodeAudio(mono=False, offset=next(iter(times)))
     assert_array_equal(data.map(named)[0]["audio"], expected)
     assert data.map(ops.DecodeAudio(offset=0))[0]["audio"].shape == (LENGTH,)
@@ -164,11 +167,11 @@ def test_clips_that_are_already_cut_stay_whole():
 def test_bad_times_are_bad_samples_or_arguments(tmp_path):
     rows = [(1.0, 1.0), (-1.0, 1.0), (1.0, 0.0), (19.5, 1.0), (1e300, 1e300)]
     data = manifest(tmp_path, [{"at": at, "length": length} for at, length in rows])
-    steps = ops.DecodeAudio(offset="at", duration="length"), ops.PadOrTrim(9)
-    (batch,) = fl.Loader(data.map(steps), 5, on_error="replace")
+    transforms = ops.DecodeAudio(offset="at", duration="length"), ops.PadOrTrim(9)
+    (batch,) = fl.Loader(data.map(transforms), 5, on_error="replace")
     assert batch.valid.tolist() == [True, False, False, False, False]
     with pytest.raises(fl.SampleError, match=r"DecodeAudio failed.*beyond the end"):
-        data.map(steps)[3]
+        data.map(transforms)[3]
     for options in [{"offset": -1}, {"duration": 0}, {"offset": "nothing"}, {"offset": "text"}]:
         with pytest.raises(fl.ArgumentError):
             data.map(ops.DecodeAudio(**options))

@@ -24,15 +24,15 @@ filters = st.sampled_from(list(FILTERS))
 
 
 @st.composite
-def pictures(draw, least=1):
+def pictures(draw, minimum=1):
     """Grey or RGB, and some with a narrow range of levels."""
-    height, width, seed = (draw(st.integers(least, 70)) for _ in range(3))
+    height, width, seed = (draw(st.integers(minimum, 70)) for _ in range(3))
     pixels = np.asarray(photograph(height, width, seed)) // draw(st.sampled_from([1, 1, 3, 100]))
     return Image.fromarray(pixels).convert(draw(st.sampled_from(["RGB", "RGB", "L"])))
 
 
-def ours(picture, *steps):
-    return apply(np.asarray(picture), *steps)
+def ours(picture, *transforms):
+    return apply(np.asarray(picture), *transforms)
 
 
 def on_tensor(function, picture, *arguments):
@@ -73,7 +73,7 @@ def test_the_hue_is_within_one_level_of_torchvisions(picture, turn):
     assert difference(ours(picture, ops.ColorJitter(hue=(turn, turn))), expected).max() <= 1
 
 
-@given(pictures(least=12), st.integers(0, 11), st.integers(0, 11), st.floats(0.1, 5))
+@given(pictures(minimum=12), st.integers(0, 11), st.integers(0, 11), st.floats(0.1, 5))
 def test_the_blur_is_within_one_level_of_torchvisions(picture, across, down, sigma):
     sides = 2 * across + 1, 2 * down + 1
     expected = on_tensor(tv.gaussian_blur, picture, sides, [sigma, sigma])
@@ -106,7 +106,7 @@ def share_beyond(found, expected, tolerance):
     return (difference(found, np.asarray(expected)) > tolerance).mean()
 
 
-@given(pictures(least=30), st.floats(-180, 180), st.floats(0.5, 2), st.floats(-40, 40), filters)
+@given(pictures(minimum=30), st.floats(-180, 180), st.floats(0.5, 2), st.floats(-40, 40), filters)
 def test_affine_maps_match_torchvisions_on_pillow(picture, angle, scale, shear, name):
     shears = shear, shear, shear / 3, shear / 3
     op = ops.RandomAffine((angle, angle), None, (scale, scale), shears, name, 50, (11, 17))
@@ -161,7 +161,8 @@ POLICIES = {
     [*POLICIES.items(), *(("AutoAugment", {"policy": own}) for own in v2.AutoAugmentPolicy)],
 )
 def test_random_ops_have_torchvisions_distribution(name, options):
-    picture, transform = photograph(40, 48), getattr(v2, name)(**options)
+    picture = photograph(40, 48)
+    transform = getattr(v2, name)(**options)
     torch.manual_seed(0)
     expected = [transform(picture) for _ in range(1200)]
     found = many(np.asarray(picture), 1200, getattr(ops, name)(**options))
@@ -205,12 +206,14 @@ def test_a_policy_makes_torchvisions_very_results_as_often(kind, options, streng
 
 def erased_parts(images):
     """The height, width, top and left of each image's zeros."""
-    rows, columns = (np.stack(images)[:, 0] == 0).any(2), (np.stack(images)[:, 0] == 0).any(1)
+    rows = (np.stack(images)[:, 0] == 0).any(2)
+    columns = (np.stack(images)[:, 0] == 0).any(1)
     return rows.sum(1), columns.sum(1), rows.argmax(1), columns.argmax(1)
 
 
 def test_erasing_has_torchvisions_distribution():
-    white, options = np.full((30, 50, 3), 255, np.uint8), (0.7, (0.05, 0.5), (0.2, 2.0))
+    white = np.full((30, 50, 3), 255, np.uint8)
+    options = (0.7, (0.05, 0.5), (0.2, 2.0))
     found = many(white, 1500, ops.Normalize(0, 1), ops.RandomErasing(*options))
     torch.manual_seed(0)
     expected = [v2.RandomErasing(*options)(torch.ones(3, 30, 50)).numpy() for _ in range(1500)]
@@ -234,7 +237,8 @@ def test_erasing_writes_its_value_in_any_layout():
 
 def test_choices_have_their_odds_and_nest():
     grey = np.full((2, 2), 100, np.uint8)
-    invert, darken = ops.RandomInvert(1), ops.RandomPosterize(2, 1)
+    invert = ops.RandomInvert(1)
+    darken = ops.RandomPosterize(2, 1)
     choice = ops.RandomChoice([invert, darken, ops.RandomApply([invert, darken], 0.25)], [1, 1, 2])
     counts = collections.Counter(many(grey, 4000, choice)[:, 0, 0].tolist())
     odds = {155: 0.25, 64: 0.25, 128: 0.125, 100: 0.375}
@@ -255,7 +259,7 @@ def test_a_choice_works_on_any_op():
 
 @given(st.integers(0, 1000))
 def test_fusing_changes_no_byte(seed):
-    steps = [
+    transforms = [
         ops.DecodeImage(),
         ops.RandomHorizontalFlip(),
         ops.RandomResizedCrop(40, interpolation="bicubic"),
@@ -267,9 +271,9 @@ def test_fusing_changes_no_byte(seed):
         ops.Normalize(MEAN, STD),
         ops.RandomErasing(value="random"),
     ]
-    apart = [each for step in steps for each in (step, fl.pure(dict, version="1"))]
+    apart = [each for transform in transforms for each in (transform, fl.pure(dict, version="1"))]
     file = encode(photograph(90, 70))
-    np.testing.assert_array_equal(apply(file, steps, seed=seed), apply(file, apart, seed=seed))
+    np.testing.assert_array_equal(apply(file, transforms, seed=seed), apply(file, apart, seed=seed))
 
 
 @pytest.mark.parametrize("recipe", [fl.recipes.torchvision_v2, fl.recipes.deit3])

@@ -20,8 +20,9 @@ def pictures(count, classes):
 
 
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])
-def test_mixing_gives_torchvisions_batch_for_the_same_draw(name):
-    data, theirs = pictures(60, 6), getattr(v2, name)(num_classes=6)
+def test_mixing_gives_torchvisions_batch_for_the_same_parameters(name):
+    data = pictures(60, 6)
+    theirs = getattr(v2, name)(num_classes=6)
     mixed = fl.Loader(data.map(getattr(ops, name)(num_classes=6)), 6, output="torch")
     for batch, plain in zip(mixed, fl.Loader(data, 6, output="torch"), strict=True):
         rows, columns = np.nonzero((batch["image"] != plain["image"]).any(0).any(0).numpy())
@@ -29,8 +30,8 @@ def test_mixing_gives_torchvisions_batch_for_the_same_draw(name):
             (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) if len(rows) else [0] * 4
         )
         own = float(batch["label"][0, 0])
-        draw = {"lam": own, "box": box, "lam_adjusted": 1 - len(rows) / (12 * 16)}
-        theirs.make_params = lambda _, draw=draw: draw
+        random_value = {"lam": own, "box": box, "lam_adjusted": 1 - len(rows) / (12 * 16)}
+        theirs.make_params = lambda _, random_value=random_value: random_value
         images, labels = theirs(plain["image"], plain["label"])
         torch.testing.assert_close(batch["image"], images, rtol=0, atol=1e-4)
         torch.testing.assert_close(batch["label"], labels, rtol=0, atol=1e-6)
@@ -40,7 +41,8 @@ def test_mixing_gives_torchvisions_batch_for_the_same_draw(name):
 @pytest.mark.parametrize("alpha", [0.2, 1.0, 4.0])
 def test_the_shares_have_torchvisions_distribution(name, alpha):
     loader = fl.Loader(pictures(2000, 2), 2, batch_ops=getattr(ops, name)(alpha, 2))
-    theirs, pair = getattr(v2, name)(alpha=alpha, num_classes=2), torch.zeros(2, 3, 12, 16)
+    theirs = getattr(v2, name)(alpha=alpha, num_classes=2)
+    pair = torch.zeros(2, 3, 12, 16)
     torch.manual_seed(0)
     expected = [theirs(pair, torch.arange(2))[1][0, 0].item() for _ in range(1000)]
     found = [batch["label"][0, 0].item() for batch in loader]
@@ -48,7 +50,7 @@ def test_the_shares_have_torchvisions_distribution(name, alpha):
 
 
 @pytest.mark.parametrize("op", [ops.MixUp(5, 8), ops.CutMix(5, 8)])
-def test_stand_ins_are_never_mixed_in(op):
+def test_replacements_are_never_mixed_in(op):
     data = pictures(8, 8)
     *_, last = fl.Loader(data.map(op), 5, last="pad")
     assert last.valid.tolist() == [True] * 3 + [False] * 2
@@ -68,7 +70,8 @@ def test_mixed_batches_are_reproducible_and_resume():
 
 
 def test_misplaced_batch_ops_are_refused():
-    data, mix = pictures(8, 4), ops.MixUp(num_classes=4)
+    data = pictures(8, 4)
+    mix = ops.MixUp(num_classes=4)
     for make, problem in [
         (lambda: data.map(mix, ops.Cast("float16")), "before any op on batches|must come last"),
         (lambda: data.map(mix).map(dict), "must come last"),
@@ -114,8 +117,8 @@ def test_pack_refuses_to_leave_out_a_batch_op(tmp_path):
         fl.pack(pictures(4, 2).map(ops.MixUp(1, 2)), tmp_path / "packed")
 
 
-def test_repeats_go_to_several_ranks_with_their_own_draws():
-    data = numbers(36).map(lambda sample: sample | {"draw": fl.rng().random()})
+def test_repeats_go_to_several_ranks_with_their_own_random_values():
+    data = numbers(36).map(lambda sample: sample | {"random_value": fl.rng().random()})
     ranks = [fl.Loader(data, 4, repeats=3, rank=rank, world_size=3) for rank in range(3)]
     seen = []
     for _ in range(2):
@@ -123,7 +126,7 @@ def test_repeats_go_to_several_ranks_with_their_own_draws():
         assert len(steps) == 3
         for a, b, c in steps:
             assert a["n"].tolist() == b["n"].tolist() == c["n"].tolist()
-            assert len({*a["draw"], *b["draw"], *c["draw"]}) == 12
+            assert len({*a["random_value"], *b["random_value"], *c["random_value"]}) == 12
         seen.append({n for a, _, _ in steps for n in a["n"].tolist()})
     assert len(seen[0]) == 12
     assert seen[0] != seen[1]

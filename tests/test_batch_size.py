@@ -27,7 +27,8 @@ def ranks_of(data, size, world_size, **options):
 
 def take(loaders, sizes):
     """A step of each size, or fewer if the epoch ends."""
-    passes, found = [iter(loader) for loader in loaders], []
+    passes = [iter(loader) for loader in loaders]
+    found = []
     for size in sizes:
         for loader in loaders:
             loader.set_batch_size(size)
@@ -56,7 +57,8 @@ def test_any_sizes_give_the_epochs_own_order(sizes, world_size, shuffle, pads):
 
 @given(SIZES, SIZES, st.integers(1, 3), st.integers(1, 3), st.booleans(), st.booleans())
 def test_a_state_resumes_after_any_sizes(before, after, ranks, new_ranks, in_order, has_all):
-    data, options = uneven(300), {"shuffle": True, "in_order": in_order, "max_slip": 2}
+    data = uneven(300)
+    options = {"shuffle": True, "in_order": in_order, "max_slip": 2}
     options["executor"] = "thread"
     loaders = ranks_of(data, 5, ranks, workers=4, **options)
     found = take(loaders, before)
@@ -89,13 +91,13 @@ def test_a_sample_that_was_overtaken_by_large_batches_is_not_lost_after_small_on
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-def test_samples_keep_their_draws_and_the_length_follows(executor):
-    data = numbers(40).map(lambda sample: sample | {"draw": fl.rng().random()})
+def test_samples_keep_their_random_values_and_the_length_follows(executor):
+    data = numbers(40).map(lambda sample: sample | {"random_value": fl.rng().random()})
     loader = fl.Loader(data, 4, executor=executor, output="torch", device="cpu")
     found = take([loader], [4, 4, 16, 3, 20, 20])
     assert [len(batch["n"]) for batch in found] == [4, 4, 16, 3, 13]
-    assert torch.cat([b["draw"] for b in found]).tolist() == [
-        data.sample(n)["draw"] for n in range(40)
+    assert torch.cat([b["random_value"] for b in found]).tolist() == [
+        data.sample(n)["random_value"] for n in range(40)
     ]
     assert (loader.batch_size, len(loader), loader.epoch, loader.stats()["samples"]) == (
         20,
@@ -143,10 +145,8 @@ def points(noise, count=100_000):
 def fit(loader, steps, loss_scale=1.0, **options):
     centre = torch.zeros(16, requires_grad=True)
     optimizer = torch.optim.SGD([centre], 0.0)
-    adaptive, parts = (
-        AdaptiveBatchSize(loader, optimizer, **options),
-        options.get("accumulation", 1),
-    )
+    adaptive = AdaptiveBatchSize(loader, optimizer, **options)
+    parts = options.get("accumulation", 1)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for _ in range(steps):
         optimizer.zero_grad()
@@ -198,7 +198,8 @@ def test_a_slow_loader_keeps_them_small():
 
 def test_a_short_last_batch_is_not_scaled_and_a_dropped_helper_leaves_no_hook(steady_steps):
     loader = fl.Loader(points(30, 4003)[0], 8, shuffle=True, output="torch")
-    centre, factors = torch.zeros(16, requires_grad=True), []
+    centre = torch.zeros(16, requires_grad=True)
+    factors = []
     adaptive = AdaptiveBatchSize(loader, optimizer := torch.optim.SGD([centre], 0.0), 64)
     for batch in loader:
         optimizer.zero_grad()
@@ -216,7 +217,8 @@ def test_a_short_last_batch_is_not_scaled_and_a_dropped_helper_leaves_no_hook(st
 def test_a_step_is_scaled_unseen_and_a_state_brings_the_size_back(kind, power, steady_steps):
     data = points(8)[0]
     first = fit(fl.Loader(data, 8, shuffle=True, output="torch"), 100, max_batch_size=64)
-    weight, loader = torch.zeros(1, requires_grad=True), fl.Loader(data, 8)
+    weight = torch.zeros(1, requires_grad=True)
+    loader = fl.Loader(data, 8)
     adaptive = AdaptiveBatchSize(loader, optimizer := kind([weight], 0.1), 64)
     adaptive.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert (loader.batch_size, adaptive.noise_scale) == (first.batch_size, first.noise_scale)
@@ -242,7 +244,8 @@ def test_gradients_of_any_type_are_measured(dtype):
 
 
 def test_misuse_is_named():
-    optimizer, data = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), numbers(99)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    data = numbers(99)
     for loader, options, why in [
         (torch.utils.data.DataLoader([1]), {}, "needs a feedline.Loader"),
         (fl.Loader(data, 32), {}, "below the loader's batch size"),

@@ -45,19 +45,22 @@ def test_each_sample_comes_once_in_equal_steps_within_the_budget(
 
 
 @given(any_lengths, st.integers(1, 3), st.integers(1, 3), st.integers(0, 10))
-def test_a_resume_is_exact_at_any_world_size(lengths, world, later_world, steps):
-    data, buckets = documents(lengths), fl.Buckets(tokens=100, buckets=4)
+def test_a_resume_is_exact_at_any_world_size(lengths, world, later_world, transforms):
+    data = documents(lengths)
+    buckets = fl.Buckets(tokens=100, buckets=4)
     whole = [list(map(frozen, own)) for own in ranks(data, buckets, world)]
-    loaders, steps = ranks(data, buckets, world), min(steps, len(whole[0]) - 1)
-    before = [batch for own in loaders for batch in itertools.islice(own, steps)]
-    state, later = json.dumps(loaders[-1].state_dict()), ranks(data, buckets, later_world)
+    loaders = ranks(data, buckets, world)
+    transforms = min(transforms, len(whole[0]) - 1)
+    before = [batch for own in loaders for batch in itertools.islice(own, transforms)]
+    state = json.dumps(loaders[-1].state_dict())
+    later = ranks(data, buckets, later_world)
     for loader in later:
         loader.load_state_dict(json.loads(state))
     rest = list(map(list, later))
     assert len(set(map(len, rest))) == 1
     assert sorted(delivered(itertools.chain(before, *rest))) == list(range(len(lengths)))
     if world == later_world:
-        assert [list(map(frozen, own)) for own in rest] == [own[steps:] for own in whole]
+        assert [list(map(frozen, own)) for own in rest] == [own[transforms:] for own in whole]
 
 
 def test_the_ranks_of_a_step_get_like_batches_and_epochs_differ():
@@ -77,10 +80,8 @@ def test_16_buckets_pad_little_of_real_speech(speech):
     data = fl.open(speech).map(ops.DecodeAudio())
     pad = fl.Pad(sizes=["audio"])
     batches = list(loader := fl.Loader(data, fl.Buckets(seconds=100), shuffle=True, collate=pad))
-    real, padded = (
-        sum(b["audio_size"].sum() for b in batches),
-        sum(b["audio"].size for b in batches),
-    )
+    real = sum(b["audio_size"].sum() for b in batches)
+    padded = sum(b["audio"].size for b in batches)
     print(f"{1 - real / padded:.1%} padding in {len(batches)} batches of {len(data)} recordings")
     assert 1 - real / padded < 0.15
     assert max(batch["audio"].size for batch in batches) <= 100 * 8000
@@ -88,8 +89,9 @@ def test_16_buckets_pad_little_of_real_speech(speech):
     assert "16 buckets" in loader.explain()
 
 
-def test_given_or_stored_lengths_need_no_step_to_run():
-    lengths, calls = [5, 1, 5, 1, 9, 1], []
+def test_given_or_stored_lengths_need_no_transform_to_run():
+    lengths = [5, 1, 5, 1, 9, 1]
+    calls = []
     data = documents(lengths).map(lambda sample: calls.append(1) or sample)
     loader = fl.Loader(data, fl.Buckets(tokens=10, lengths=lengths), executor="thread")
     assert not calls

@@ -26,8 +26,9 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("tier", TIERS)
-def test_each_tier_gives_the_same_batches_with_fresh_draws(photos, tier):
-    plain, cached = decoded(photos), decoded(photos).cache(**TIERS[tier])
+def test_each_tier_gives_the_same_batches_with_fresh_random_values(photos, tier):
+    plain = decoded(photos)
+    cached = decoded(photos).cache(**TIERS[tier])
     loaders = [
         fl.Loader(data.map(AUGMENT), 24, prefetch_next_epoch=False) for data in (plain, cached)
     ]
@@ -36,7 +37,8 @@ def test_each_tier_gives_the_same_batches_with_fresh_draws(photos, tier):
     assert len(set(found)) == 3
     stats = loaders[1].stats()
     assert (stats["cache"]["hits"], stats["cache"]["misses"]) == (48, 24)
-    own, pixels = stats["cache"][tier], sum(sample["image"].size for sample in plain)
+    own = stats["cache"][tier]
+    pixels = sum(sample["image"].size for sample in plain)
     assert (own["hits"], own["misses"]) == (48, 24)
     assert 0 < own["bytes_written"] <= own["bytes"] <= min(own["budget"], 1.1 * pixels)
     assert sum(count for name, count in stats["events"].items() if "decoded" in name) == 24
@@ -256,16 +258,14 @@ def test_a_pickle_that_outlives_its_process_starts_afresh(photos):
 
 
 def test_a_state_fits_with_and_without_a_cache(photos):
-    first, second = (
-        fl.Loader(decoded(photos), 5, shuffle=True),
-        fl.Loader(decoded(photos).cache(), 5, shuffle=True),
-    )
+    first = fl.Loader(decoded(photos), 5, shuffle=True)
+    second = fl.Loader(decoded(photos).cache(), 5, shuffle=True)
     next(batches := iter(first))
     second.load_state_dict(first.state_dict())
     assert [b.indices.tolist() for b in second] == [b.indices.tolist() for b in batches]
 
 
-def test_random_steps_are_refused_unless_their_draws_may_stay(photos):
+def test_random_transforms_are_refused_unless_their_random_values_may_stay(photos):
     random = decoded(photos).map(ops.RandomCrop(9))
     for data, message in [
         (random, "RandomCrop is random.*allow_random=True"),
@@ -286,11 +286,11 @@ def test_random_steps_are_refused_unless_their_draws_may_stay(photos):
     )
 
 
-def test_a_python_dataset_that_draws_is_refused():
-    drawing = fl.from_python(Items(3, lambda n: fl.rng().random()))
+def test_a_python_dataset_that_is_random_is_refused():
+    randomizing = fl.from_python(Items(3, lambda n: fl.rng().random()))
     with pytest.raises(fl.SampleError, match="its items cannot be cached"):
-        epoch(drawing.cache(), on_error="replace")
-    assert counts(drawing.cache(allow_random=True)) == (0, 3)
+        epoch(randomizing.cache(), on_error="replace")
+    assert counts(randomizing.cache(allow_random=True)) == (0, 3)
 
 
 @pytest.mark.parametrize(
@@ -316,9 +316,9 @@ def test_bad_arguments(options, message):
 
 
 def test_an_iterable_cannot_be_cached():
-    with pytest.raises(fl.Error, match=r"needs samples by number.*can only be iterated"):
+    with pytest.raises(fl.Error, match=r"requires a map-style dataset.*can only be iterated"):
         fl.from_python(iter([1])).cache()
-    with pytest.raises(fl.ArgumentError, match="cache= needs samples by number"):
+    with pytest.raises(fl.ArgumentError, match="cache= requires a map-style dataset"):
         fl.Loader(fl.from_python(iter([1])), 1, cache="auto")
 
 

@@ -19,14 +19,14 @@ from torch_support import epochs
 
 
 def stage(size, seconds):
-    """A step that takes `seconds`, and leaves `size` bytes."""
+    """A transform that takes `seconds`, and leaves `size` bytes."""
 
-    def step(sample):
+    def transform(sample):
         time.sleep(seconds)
         return {"n": sample["n"], "data": noise(size, seed=int(sample["n"]))}
 
-    step.__name__ = f"to_{size}"
-    return fl.pure(step, version=1)
+    transform.__name__ = f"to_{size}"
+    return fl.pure(transform, version=1)
 
 
 def choice(data, cache, **options):
@@ -42,10 +42,11 @@ def test_it_takes_the_place_that_saves_most_within_the_budget():
     assert choice(data, fl.AutoCache(memory="400kB", disk=0)) == "samples after to_5000"
 
 
-def test_it_stops_at_the_first_step_that_may_be_random():
-    first, later = stage(10, 0.004), stage(20, 0.01)
+def test_it_stops_at_the_first_transform_that_may_be_random():
+    first = stage(10, 0.004)
+    later = stage(20, 0.01)
     for obstacle, why in [
-        (lambda sample: sample | {"draw": fl.rng().random()}, "<lambda> is not an fl.pure"),
+        (lambda sample: sample | {"random_value": fl.rng().random()}, "<lambda> is not an fl.pure"),
         (fl.pure(dict), "dict is not an fl.pure with a version"),
     ]:
         data = numbers(10).map(first, obstacle, later)
@@ -125,8 +126,8 @@ def test_the_drop_in_gives_the_same_batches(large_photos, tmp_path, extra, optio
         torch.manual_seed(0)
         return DataLoader(dataset, 4, shuffle=True, cache=cache, **options)
 
-    steps = v2.Compose([v2.RandomResizedCrop(16), *extra, v2.PILToTensor()])
-    dataset = datasets.ImageFolder(large_photos, steps)
+    transforms = v2.Compose([v2.RandomResizedCrop(16), *extra, v2.PILToTensor()])
+    dataset = datasets.ImageFolder(large_photos, transforms)
     expected = epochs(loader(None), 3)
     cached = loader(fl.AutoCache(dir=tmp_path) if tier == "disk" else fl.AutoCache(disk=0))
     assert epochs(cached, 3) == expected

@@ -29,8 +29,8 @@ def test_what_is_warmed_is_found_and_listed(photos, tmp_path):
     assert cache(tmp_path, "warm", photos, "--recipe", "imagenet_train")["cache"]["misses"] == 24
     assert cache(tmp_path, "warm", photos, "--op", "DecodeImage")["cache"]["hits"] == 24
     assert counts(decoded(photos).cache(dir=tmp_path)) == (24, 0)
-    steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": 9}', "--data-version", "2"]
-    cache(tmp_path, "warm", photos, *steps)
+    transforms = ["--op", "DecodeImage", "--op", 'Resize:{"size": 9}', "--data-version", "2"]
+    cache(tmp_path, "warm", photos, *transforms)
     assert counts(decoded(photos).map(ops.Resize(9)).cache(dir=tmp_path, version=2)) == (24, 0)
 
     small, large = cache(tmp_path, "ls")["datasets"]

@@ -203,16 +203,16 @@ def test_ranks_and_jobs_never_do_the_work_twice(tmp_path):
     assert sorted(made) == list(range(200))
 
 
-def test_no_lock_outlives_its_holder_even_in_a_forked_child(tmp_path):
+def test_no_lock_outlives_its_owner_even_in_a_forked_child(tmp_path):
     """Were the lock still held, the lookup would wait for it, and no claim would be given."""
     source = f"""
         from test_cache_faults import stuck_if_told
         os.environ["STICK"] = "1"
         stuck_if_told("{tmp_path}")[0]
     """
-    with subprocess.Popen(script(source), stdout=subprocess.PIPE, **TESTS) as holder:
-        child = int(holder.stdout.readline())
-        holder.kill()
+    with subprocess.Popen(script(source), stdout=subprocess.PIPE, **TESTS) as owner:
+        child = int(owner.stdout.readline())
+        owner.kill()
     try:
         data = stuck_if_told(tmp_path)
         assert [counts(data), counts(data)] == [(0, 1), (1, 0)]
@@ -221,14 +221,14 @@ def test_no_lock_outlives_its_holder_even_in_a_forked_child(tmp_path):
 
 
 def stuck_if_told(folder):
-    def step(sample):
+    def transform(sample):
         if os.environ.get("STICK"):
             if os.fork() == 0:
                 print(os.getpid(), flush=True)
             threading.Event().wait()
         return sample
 
-    return numbers(1).map(fl.pure(step, version=1)).cache(dir=folder, version=1)
+    return numbers(1).map(fl.pure(transform, version=1)).cache(dir=folder, version=1)
 
 
 KILLED = """

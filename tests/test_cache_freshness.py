@@ -66,7 +66,8 @@ def opened(folder, layout):
 )
 def test_batches_are_the_same_with_and_without_whatever_changes(layout, runs):
     with tempfile.TemporaryDirectory() as name:
-        root, arguments = Path(name), {"size": 20, "mode": "RGB"}
+        root = Path(name)
+        arguments = {"size": 20, "mode": "RGB"}
         folder = root / "data"
         paths = {key: write(folder, layout, key, 100) for key in [("b", 0), ("c", 1), ("z", 0)]}
         for seed, (changes, cache) in enumerate(runs):
@@ -79,14 +80,15 @@ def test_batches_are_the_same_with_and_without_whatever_changes(layout, runs):
                     paths[more[0]] = paths.pop(what).replace(write(folder, layout, more[0], 0))
                 elif change in arguments:
                     arguments[change] = what
-            steps = [ops.DecodeImage(mode=arguments["mode"]), ops.Resize(arguments["size"])]
-            data = opened(folder, layout).map(steps)
+            transforms = [ops.DecodeImage(mode=arguments["mode"]), ops.Resize(arguments["size"])]
+            data = opened(folder, layout).map(transforms)
             expected, _ = epoch(data.map(AUGMENT), seed=seed)
             if cache == "auto":
                 options = {"cache": fl.AutoCache(dir=root / "cache")}
             else:
                 places = {key: root / cache[key] for key in ("dir", "shared") if key in cache}
-                data, options = data.cache(**cache | places), {}
+                data = data.cache(**cache | places)
+                options = {}
             for _ in range(2):
                 assert epoch(data.map(AUGMENT), seed=seed, **options)[0] == expected
 
@@ -236,7 +238,9 @@ def test_a_second_run_over_s3_fetches_no_sample_data(s3, photos, tmp_path, kind,
         proxy.sent.clear()
         return epoch(data.map(AUGMENT), seed=seed, cache=auto)[0], proxy.bytes_sent()
 
-    prefix, paths, cache = f"cached/{kind}-{how}", sorted(photos.glob("*/*")), tmp_path / "cache"
+    prefix = f"cached/{kind}-{how}"
+    paths = sorted(photos.glob("*/*"))
+    cache = tmp_path / "cache"
     source = f"s3://data/{prefix}"
     if kind == "paths":
         urls = [f"{source}/{path.relative_to(photos)}" for path in paths]

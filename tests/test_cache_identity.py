@@ -38,7 +38,7 @@ def test_a_callable_is_known_by_its_version_its_code_and_what_it_is_bound_to(tmp
 
 
 @dataclasses.dataclass
-class Holder:
+class RngOwner:
     held: object
 
     def __call__(self, sample):
@@ -84,7 +84,7 @@ HELD = [
     lambda n: re.compile("a" * n),
     lambda n: bytes(n),
     lambda n: (np.sin, np.cos)[n - 1],
-    lambda n: Holder(n).__call__,
+    lambda n: RngOwner(n).__call__,
     lambda n: Slotted([threading.Lock(), n]),
     np.float32,
     closing_over,
@@ -96,7 +96,7 @@ HELD = [
 @pytest.mark.parametrize("form", ["closure", "instance", "dataset"])
 def test_all_that_it_holds_counts(tmp_path, form):
     def hits(held):
-        function = closing_over(held) if form == "closure" else Holder(held)
+        function = closing_over(held) if form == "closure" else RngOwner(held)
         data = numbers(1).map(fl.pure(function, 1))
         data = fl.from_python(function) if form == "dataset" else data
         return counts(data.cache(dir=tmp_path, ttl="1h"))[0]
@@ -106,10 +106,10 @@ def test_all_that_it_holds_counts(tmp_path, form):
 
 def test_what_it_writes_to_counts_as_it_is_when_the_cache_is_added(tmp_path):
     def hits(table):
-        def step(sample):
+        def transform(sample):
             return {"n": table.setdefault(int(sample["n"]), 0)}
 
-        return counts(numbers(3).map(fl.pure(step, 1)).cache(dir=tmp_path, version=1))[0]
+        return counts(numbers(3).map(fl.pure(transform, 1)).cache(dir=tmp_path, version=1))[0]
 
     assert [hits({}), hits({}), hits({7: 1})] == [0, 3, 0]
 
@@ -156,6 +156,9 @@ def test_it_is_the_same_in_every_run(tmp_path):
 
 
 def test_random_callables_are_told_apart_too(tmp_path):
-    steps = [lambda s: add(s, 1), lambda s: add(s, 2)]
+    transforms = [lambda s: add(s, 1), lambda s: add(s, 2)]
     options = {"dir": tmp_path, "version": 1, "allow_random": True}
-    assert [numbers(1).map(step).cache(**options)[0]["n"] for step in steps] == [1, 2]
+    assert [numbers(1).map(transform).cache(**options)[0]["n"] for transform in transforms] == [
+        1,
+        2,
+    ]

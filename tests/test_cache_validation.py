@@ -1,4 +1,4 @@
-"""Kept results of Python code are never one frozen draw, and never those of an earlier edit."""
+"""The cache never freezes a random result of Python code, nor serves that of an earlier edit."""
 
 import json
 import os
@@ -28,8 +28,8 @@ def values(data, **options):
 class Augmented:
     """Nothing about its attributes looks random."""
 
-    def __init__(self, draw, probability=1.0, count=100):
-        self.tfm = draw
+    def __init__(self, random_value, probability=1.0, count=100):
+        self.tfm = random_value
         self.probability = probability
         self.count = count
 
@@ -37,11 +37,11 @@ class Augmented:
         return self.count
 
     def __getitem__(self, index):
-        draw = self.tfm()
-        return {"x": index + draw * (draw < self.probability)}
+        random_value = self.tfm()
+        return {"x": index + random_value * (random_value < self.probability)}
 
 
-DRAWS = {
+RANDOM_SOURCES = {
     "python": lambda: random.random,
     "numpy": lambda: np.random.random,
     "torch": lambda: lambda: torch.rand(()).item(),
@@ -58,9 +58,9 @@ def seeded():
 
 
 @EXECUTORS
-@pytest.mark.parametrize("source", DRAWS)
+@pytest.mark.parametrize("source", RANDOM_SOURCES)
 def test_a_random_dataset_is_refused_in_its_first_epoch(source, executor):
-    cached = fl.from_python(Augmented(DRAWS[source]())).cache()
+    cached = fl.from_python(Augmented(RANDOM_SOURCES[source]())).cache()
     with pytest.raises(fl.SampleError, match=r"__getitem__ failed .* is random.*allow_random=True"):
         values(cached, executor=executor, on_error="replace")
 
@@ -74,17 +74,17 @@ def test_a_transform_that_seldom_fires_is_found(executor, count):
 
 
 def test_a_random_function_that_is_declared_pure_is_refused():
-    step = fl.pure(lambda sample: {"x": random.random()}, version=1)
+    transform = fl.pure(lambda sample: {"x": random.random()}, version=1)
     with pytest.raises(fl.SampleError, match="is random"):
-        numbers(3).map(step).cache()[0]
+        numbers(3).map(transform).cache()[0]
 
 
 @EXECUTORS
 def test_an_automatic_cache_steps_aside(executor, tmp_path, caplog):
-    def slow_draw():
+    def slow_random():
         return sum(random.random() for _ in range(5000)) / 5000
 
-    data = fl.from_python(Augmented(slow_draw, count=30))
+    data = fl.from_python(Augmented(slow_random, count=30))
     cache = fl.AutoCache(dir=tmp_path, version=1)
     with fl.Loader(data, 30, cache=cache, executor=executor, workers=2) as loader:
         first, second, third = (np.concatenate([own["x"] for own in loader]) for _ in range(3))
@@ -95,13 +95,13 @@ def test_an_automatic_cache_steps_aside(executor, tmp_path, caplog):
 
 
 @EXECUTORS
-def test_draws_that_do_not_change_the_result_are_cached(executor):
-    """Transforms with a probability of 1 draw all the same."""
+def test_random_values_that_do_not_change_the_result_are_cached(executor):
+    """Transforms with a probability of 1 still use the generator."""
     cached = fl.from_python(Augmented(random.random, probability=0)).cache()
     assert [counts(cached, executor=executor, workers=2) for _ in "ab"] == [(0, 100), (100, 0)]
 
 
-def test_a_step_that_changes_its_input_in_place_is_not_taken_for_random():
+def test_a_transform_that_changes_its_input_in_place_is_not_taken_for_random():
     def extend(sample):
         sample["items"].append(1)
         return {"x": len(sample["items"])}
@@ -190,7 +190,8 @@ def test_a_hidden_change_between_epochs_is_seen_by_every_sample(
     def slow(sample):
         return shifted(sample) | {"work": sum(range(30_000))}
 
-    data, options = numbers(60).map(fl.pure(slow, 1)), {"executor": executor}
+    data = numbers(60).map(fl.pure(slow, 1))
+    options = {"executor": executor}
     if how == "auto":
         options["cache"] = fl.AutoCache(dir=tmp_path, version=1)
     else:
@@ -248,7 +249,7 @@ def test_late_rows_of_a_table_are_checked_too(tmp_path, monkeypatch):
     def late(sample):
         return {"input_ids": np.full(1, int(os.environ["SHIFT"]) * (sample["n"] >= 360))}
 
-    def late_draw(sample):
+    def late_random(sample):
         return {"input_ids": np.full(1, random.randrange(99) * (sample["n"] >= 360))}
 
     pq.write_table(pa.table({"n": np.arange(400)}), tmp_path / "a.parquet", row_group_size=20)
@@ -260,7 +261,7 @@ def test_late_rows_of_a_table_are_checked_too(tmp_path, monkeypatch):
         for rows in (cached, data.pack_sequences(8, shift_labels=False)):
             assert sum(row["input_ids"].sum() for row in rows) == 40 * shift
     with pytest.raises(fl.ArgumentError, match="are random"):
-        table.map(late_draw).pack_sequences(8, shift_labels=False)
+        table.map(late_random).pack_sequences(8, shift_labels=False)
 
 
 def test_every_way_to_begin_a_pass_looks_again(monkeypatch):
@@ -331,7 +332,7 @@ def test_prepared_tokens_and_lengths_follow_a_hidden_change(lines, monkeypatch):
             assert max(batch["input_ids"].size for batch in loader) == 16
 
 
-def test_packing_refuses_to_keep_one_draw_of_the_tokens(lines):
+def test_packing_refuses_to_keep_one_random_result_of_the_tokens(lines):
     def dropping(sample):
         return {"input_ids": np.arange(3 + (fl.rng().random() < 0.1)), "noise": random.random()}
 

@@ -138,27 +138,27 @@ def test_a_callable_may_write_to_the_array_that_it_is_given(length):
     assert np.array_equal(batch["x"], -source)
 
 
-def draw(sample, name="a"):
+def random_value(sample, name="a"):
     return {**sample, name: fl.rng().random(), name + "2": fl.rng().random()}
 
 
-def test_rng_differs_by_sample_step_call_and_epoch():
-    data = numbers(5).map(draw, functools.partial(draw, name="b"))
+def test_rng_differs_by_sample_transform_call_and_epoch():
+    data = numbers(5).map(random_value, functools.partial(random_value, name="b"))
     loader = fl.Loader(data, 5)
-    drawn = [batch[name] for batch in [*loader, *loader] for name in ("a", "a2", "b", "b2")]
-    assert len(set(np.concatenate(drawn))) == 40
-    assert data.sample(3, epoch=1)["b2"] == drawn[-1][3]
+    randomized = [batch[name] for batch in [*loader, *loader] for name in ("a", "a2", "b", "b2")]
+    assert len(set(np.concatenate(randomized))) == 40
+    assert data.sample(3, epoch=1)["b2"] == randomized[-1][3]
 
 
-def test_a_pure_callable_leaves_later_draws_alone():
-    expected = numbers(1).map(draw).sample(0)
-    assert numbers(1).map(fl.pure(dict, version="1"), draw).sample(0) == expected
-    assert numbers(1).map(dict, draw).sample(0) != expected
+def test_a_pure_callable_leaves_later_random_values_alone():
+    expected = numbers(1).map(random_value).sample(0)
+    assert numbers(1).map(fl.pure(dict, version="1"), random_value).sample(0) == expected
+    assert numbers(1).map(dict, random_value).sample(0) != expected
 
 
 def test_rng_survives_reading_another_dataset():
-    inner = numbers(1).map(draw)
-    nested = numbers(1).map(lambda sample: inner[0] and draw(sample))
+    inner = numbers(1).map(random_value)
+    nested = numbers(1).map(lambda sample: inner[0] and random_value(sample))
     assert nested.sample(0) == inner.sample(0)
 
 
@@ -166,7 +166,7 @@ def test_rng_is_refused_where_it_has_no_sample():
     with pytest.raises(fl.Error, match="only inside a callable"):
         fl.rng()
     with pytest.raises(fl.SampleError, match=r"not under fl\.pure"):
-        numbers(1).map(fl.pure(draw))[0]
+        numbers(1).map(fl.pure(random_value))[0]
 
 
 def invert(sample):
@@ -187,7 +187,7 @@ def test_an_exception_names_its_sample_and_keeps_its_traceback():
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
+    ("transforms", "message"),
     [
         ([lambda s: None if s["n"] else s], "must return a dict of fields, but returned NoneType"),
         ([lambda s: {f"field {s['n']}": 0}], "give every sample the same fields"),
@@ -195,9 +195,9 @@ def test_an_exception_names_its_sample_and_keeps_its_traceback():
         ([lambda s: {"image": np.zeros((4, 4))}, ops.Resize(2)], "not support float64 pixels"),
     ],
 )
-def test_mistakes_in_the_program_are_not_replaced(steps, message):
+def test_mistakes_in_the_program_are_not_replaced(transforms, message):
     with pytest.raises(fl.SampleError, match=message):
-        list(fl.Loader(numbers(4).map(steps), 4, on_error="replace"))
+        list(fl.Loader(numbers(4).map(transforms), 4, on_error="replace"))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

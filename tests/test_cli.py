@@ -49,7 +49,8 @@ def test_version():
 
 
 def test_check_lists_each_bad_or_odd_record(tmp_path):
-    jpeg, png = encode(photograph(40, 40)), encode(photograph(8, 8), "PNG")
+    jpeg = encode(photograph(40, 40))
+    png = encode(photograph(8, 8), "PNG")
     members = [("a.jpg", jpeg), ("a.txt", b"fine"), ("b.jpg", jpeg[:300]), ("b.txt", b"cut")]
     members += [
         ("c.jpg", png),
@@ -108,10 +109,12 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     )
     options = ["--format", "parquet", "--shards", "4", "--by", "hash", "--parity", "1"]
     options += ["--column-group", "pixels=image", "--source-format", "image_folder"]
-    steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": [8, 8]}']
-    text = feedline("pack", photos, out, "--select", "duplicates", *options, *steps)
+    transforms = ["--op", "DecodeImage", "--op", 'Resize:{"size": [8, 8]}']
+    text = feedline("pack", photos, out, "--select", "duplicates", *options, *transforms)
     assert f"revision 1 of {out} has 16 samples in 4 shards" in text
-    added = feedline("pack", photos, out, "--append", "--where", "label == 0", "--json", *steps)
+    added = feedline(
+        "pack", photos, out, "--append", "--where", "label == 0", "--json", *transforms
+    )
     assert json.loads(added)["added"] == 8
     text = feedline("inspect", out)
     assert "packed   revision 2, by hash\nshards   4 of" in text
@@ -129,9 +132,9 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     assert json.loads(feedline("check", out, "--json"))["samples"] == 24
     feedline("pack", photos, out, code=2)
     write_files(tmp_path / "bad", {"a/1.jpg": b"no", "a/2.jpg": encode(photograph(9, 9))})
-    feedline("pack", "bad", "strict", *steps, code=1)
+    feedline("pack", "bad", "strict", *transforms, code=1)
     assert "1 samples were packed, 1 bad" in feedline(
-        "pack", "bad", "lenient", "--skip-bad", *steps, code=1
+        "pack", "bad", "lenient", "--skip-bad", *transforms, code=1
     )
 
 

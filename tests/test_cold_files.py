@@ -46,7 +46,7 @@ def files_read_for(steps, dataset, root):
 @pytest.mark.parametrize("extension", ["jpg", "wav"])
 def test_later_files_are_read_ahead(tmp_path, extension):
     data = fl.open(write_folder(tmp_path, extension))
-    # The lead of one worker is 16 files. It lasts for longer than the patience with warm ones.
+    # The lead of one worker is 16 files. It lasts for longer than warm files keep readahead on.
     assert files_read_for(30, data, tmp_path) == 30 * 4 + 16
 
 

@@ -60,7 +60,8 @@ def opened(request, tmp_path_factory):
     """The dataset, and a copy of it in another place if there can be one."""
     store, kind = request.param
     if store == "sql":
-        database, table = request.getfixturevalue("postgres"), kind.replace(" ", "_") + "s"
+        database = request.getfixturevalue("postgres")
+        table = kind.replace(" ", "_") + "s"
         rows = ", ".join(f"({n}, '{record(n)['text']}')" for n in reversed(range(TOTAL)))
         database.run(f"CREATE TABLE {table} AS SELECT * FROM (VALUES {rows}) AS t (n, text)")
         arguments = (database.url, f"SELECT * FROM {table}", "n" if kind == "key" else None)
@@ -70,7 +71,8 @@ def opened(request, tmp_path_factory):
     counts = [*COUNTS, 20] if store == "filter" else COUNTS
     folder = write_shards(tmp_path_factory.mktemp("conformance") / "data", kind, counts)
     moved = shutil.copytree(folder, folder.with_name("moved"))
-    here, there = fl.open(f"{folder}/*"), fl.open(f"{moved}/*")
+    here = fl.open(f"{folder}/*")
+    there = fl.open(f"{moved}/*")
     combine = {
         "local": lambda data: data,
         "zip": lambda data: fl.zip([data, data.rename({"n": "m", "text": "again"})]),
@@ -87,8 +89,8 @@ def below_total(sample):
     return sample["n"] < TOTAL
 
 
-def with_draw(sample):
-    return sample | {"draw": fl.rng().random()}
+def with_random_value(sample):
+    return sample | {"random_value": fl.rng().random()}
 
 
 def test_every_sample_can_be_had_by_number(opened):
@@ -125,12 +127,14 @@ def test_each_sample_comes_once_in_equal_steps(opened, shuffle):
 
 def test_batches_do_not_depend_on_the_workers_or_the_place(opened):
     def run(data, **options):
-        with fl.Loader(data.map(with_draw), 8, shuffle="block", seed=3, **options) as loader:
+        with fl.Loader(
+            data.map(with_random_value), 8, shuffle="block", seed=3, **options
+        ) as loader:
             return [frozen(batch) for batch in loader]
 
     data, moved = opened
     assert run(data, workers=0) == run(data, workers=3) == run(moved)
-    assert sorted(epoch_numbers(data.map(with_draw), shuffle=True, in_order=False)) == list(
+    assert sorted(epoch_numbers(data.map(with_random_value), shuffle=True, in_order=False)) == list(
         range(TOTAL)
     )
 
@@ -153,16 +157,17 @@ def test_a_resume_is_exact_at_another_world_size_and_place(opened):
     assert sorted(seen) == list(range(TOTAL))
 
 
-@pytest.mark.parametrize("steps", [[], [fl.pure(dict, version=1)]], ids=["raw", "mapped"])
-def test_a_cache_gives_the_same_and_spares_the_store(opened, steps, tmp_path):
+@pytest.mark.parametrize("transforms", [[], [fl.pure(dict, version=1)]], ids=["raw", "mapped"])
+def test_a_cache_gives_the_same_and_spares_the_store(opened, transforms, tmp_path):
     def run(data, **options):
         options |= {"shuffle": True, "prefetch_next_epoch": False}
-        with fl.Loader(data.map(with_draw), 8, **options) as loader:
+        with fl.Loader(data.map(with_random_value), 8, **options) as loader:
             return [frozen(batch) for batch in loader], loader.stats()
 
     # A source that has been read by number may still have its blocks.
-    data = pickle.loads(pickle.dumps(opened[0])).map(steps)
-    cached, (expected, _) = data.cache(dir=tmp_path), run(data)
+    data = pickle.loads(pickle.dumps(opened[0])).map(transforms)
+    cached = data.cache(dir=tmp_path)
+    (expected, _) = run(data)
     assert run(cached)[0] == expected
     batches, stats = run(cached, executor="process", workers=2)
     assert batches == expected
@@ -170,7 +175,7 @@ def test_a_cache_gives_the_same_and_spares_the_store(opened, steps, tmp_path):
 
 
 def test_worker_processes_give_the_same(opened):
-    data = opened[0].map(with_draw)
+    data = opened[0].map(with_random_value)
     loaders = [
         fl.Loader(data, 16, shuffle=True, workers=2, executor=e) for e in ("thread", "process")
     ]

@@ -16,7 +16,8 @@ from coco_support import write_coco
 from feedline import ops
 from support import encode, noise, photograph
 
-HEIGHT, WIDTH = 40, 56
+HEIGHT = 40
+WIDTH = 56
 PHOTO = noise(HEIGHT, WIDTH, 3)
 BOXES = np.array([[4, 6, 30, 20], [20, 10, 56, 40]], np.float32)
 MOVING = [
@@ -78,10 +79,10 @@ def test_fields_that_only_sound_like_coordinates_stay(tmp_path):
     metadata = {"face_bboxes": [[0.1, 0.1, 0.2, 0.2]], "width": 999, "tags": ["box"]}
     fields = {"json": metadata, "points": 3, "label": "BMW 3 series", "labels": [1, 2], "width": 9}
     data = table(tmp_path, **fields, height=9, attention_mask=[[1, 1], [1, 0]])
-    steps = ops.RandomResizedCrop(8), ops.Normalize(0, 1), ops.RandomErasing()
-    assert data.map(steps)[0]["label"] == "BMW 3 series"
+    transforms = ops.RandomResizedCrop(8), ops.Normalize(0, 1), ops.RandomErasing()
+    assert data.map(transforms)[0]["label"] == "BMW 3 series"
     fused = "DecodeImage > RandomResizedCrop > Normalize > RandomErasing"
-    assert fused in fl.Loader(data.map(steps), 2).explain()
+    assert fused in fl.Loader(data.map(transforms), 2).explain()
 
 
 def test_duplicates_are_found_beside_any_annotations(tmp_path):
@@ -168,9 +169,14 @@ def test_coco_keypoints_are_read_moved_and_dropped_with_their_boxes(tmp_path):
         own["keypoints"] = [number + 2, 7, 2, 0, 0, 0]
     path = tmp_path / "annotations/person_keypoints_val.json"
     path.write_text(json.dumps(contents))
-    data, theirs = fl.open(path), COCO(path)
-    steps = ops.DecodeImage(), ops.Resize((100, 100)), ops.SanitizeBoundingBoxes(drop_crowds=True)
-    for sample in data.map(steps):
+    data = fl.open(path)
+    theirs = COCO(path)
+    transforms = (
+        ops.DecodeImage(),
+        ops.Resize((100, 100)),
+        ops.SanitizeBoundingBoxes(drop_crowds=True),
+    )
+    for sample in data.map(transforms):
         image = theirs.imgs[int(sample["image_id"])]
         kept = [own["keypoints"] for own in theirs.imgToAnns[image["id"]] if not own["iscrowd"]]
         scale = (100 / image["width"], 100 / image["height"], 1)

@@ -1,4 +1,4 @@
-"""select, split, rename, concat, draws and pickling."""
+"""select, split, rename, concat, random seeds and pickling."""
 
 import pickle
 import shutil
@@ -45,24 +45,25 @@ def test_indexing():
             bad()
 
 
-def test_draws_follow_the_key_and_its_occurrence(photos):
+def test_random_values_follow_the_key_and_its_occurrence(photos):
     data = fl.open(photos).map(TRAIN)
 
-    def drawn(dataset, index, seed=0, epoch=0):
+    def randomized(dataset, index, seed=0, epoch=0):
         return dataset.sample(index, seed, epoch)["image"].tobytes()
 
-    assert drawn(data.select([9, 5]), 1) == drawn(data, 5)
-    assert drawn(fl.open(photos, classes=["dog"]).map(TRAIN), 0) == drawn(data, 8)
+    assert randomized(data.select([9, 5]), 1) == randomized(data, 5)
+    assert randomized(fl.open(photos, classes=["dog"]).map(TRAIN), 0) == randomized(data, 8)
     repeats = fl.concat([data.select([5, 5])] * 2)
-    variants = [drawn(repeats, index) for index in range(4)]
-    variants += [drawn(data, 5, seed=1), drawn(data, 5, epoch=1)]
+    variants = [randomized(repeats, index) for index in range(4)]
+    variants += [randomized(data, 5, seed=1), randomized(data, 5, epoch=1)]
     variants += [data[5]["image"].tobytes() for _ in range(2)]
     assert len(set(variants)) == 8
 
 
 def test_a_plain_split_survives_growth():
     fractions = {"train": 0.7, "val": 0.2, "test": 0.1}
-    small, large = numbers(3000).split(fractions), numbers(6000).split(fractions)
+    small = numbers(3000).split(fractions)
+    large = numbers(6000).split(fractions)
     assert sorted(n for part in small.values() for n in values(part)) == list(range(3000))
     for name, fraction in fractions.items():
         assert len(large[name]) / 6000 == pytest.approx(fraction, abs=0.02)
@@ -99,7 +100,8 @@ def test_packing_moves_no_sample_to_another_part(kind, tmp_path):
         write_shards(tmp_path / "data", kind, [50, 50])
     data = numbers(100) if kind == "arrays" else fl.open(tmp_path / "data")
     fl.pack(data, tmp_path / "packed", by="hash", shards=3)
-    packed, fractions = fl.open(tmp_path / "packed"), {"train": 0.7, "val": 0.3}
+    packed = fl.open(tmp_path / "packed")
+    fractions = {"train": 0.7, "val": 0.3}
     assert set(keys(packed.split(fractions)["val"])) == set(keys(data.split(fractions)["val"]))
 
 
@@ -156,7 +158,7 @@ def test_rename():
     assert data.map(lambda sample: {"c": 3}).rename({"c": "d"})[0] == {"d": 3}
 
 
-def test_concat_keeps_each_parts_steps():
+def test_concat_keeps_each_parts_transforms():
     images = noise(3, 4, 6)
     plain = fl.from_arrays({"image": images, "n": [0, 1, 2]})
     reordered = fl.from_arrays({"n": [3, 4, 5], "image": images})

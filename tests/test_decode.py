@@ -70,11 +70,13 @@ def test_jpeg_that_stores_rgb():
 )
 def test_jpeg_kinds_that_pillow_cannot_write(options, tmp_path):
     (tmp_path / "one-per-channel").write_text("0; 1; 2;")
-    command, pixels = ["cjpeg", *options.split()], encode(PHOTO, "PPM")
+    command = ["cjpeg", *options.split()]
+    pixels = encode(PHOTO, "PPM")
     written = subprocess.run(command, input=pixels, capture_output=True, cwd=tmp_path)
     if written.returncode and "lossless" in options:
         pytest.skip("cjpeg writes lossless JPEG only from version 3")
-    expected, crop = pillow_pixels(written.stdout), ops.RandomCrop(20)
+    expected = pillow_pixels(written.stdout)
+    crop = ops.RandomCrop(20)
     np.testing.assert_array_equal(apply(written.stdout, DECODE), expected)
     np.testing.assert_array_equal(apply(written.stdout, DECODE, crop), apply(expected, crop))
 
@@ -164,9 +166,9 @@ def test_harmless_oddities_are_accepted():
 def test_a_truncated_jpeg_is_reported_wherever_the_crop_falls(progressive, restart_marker_rows):
     data = encode(PHOTO, progressive=progressive, restart_marker_rows=restart_marker_rows)
     for length in [*range(3, len(data) - 4, 23), len(data) - 4]:
-        for steps in ([], [ops.CenterCrop(2)]):
+        for transforms in ([], [ops.CenterCrop(2)]):
             with pytest.raises(fl.SampleError, match=r"DecodeImage.*(truncated|damaged)"):
-                apply(data[:length], DECODE, steps)
+                apply(data[:length], DECODE, transforms)
 
 
 def test_a_jpeg_that_lost_its_middle_is_reported():
@@ -185,13 +187,15 @@ def test_other_truncated_files_are_reported(format, kept):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"])
 def test_damaged_bytes_give_pixels_or_a_sample_error(format):
-    original, rng, files = encode(photograph(24, 24), format), np.random.default_rng(0), []
+    original = encode(photograph(24, 24), format)
+    rng = np.random.default_rng(0)
+    files = []
     for _ in range(400):
         data = np.frombuffer(original, np.uint8).copy()
         data[rng.integers(0, min(len(data), rng.choice([64, 700])), 3)] = noise(3, seed=rng)
         files.append(data.tobytes())
-    steps = ops.DecodeImage(max_pixels=10**6), ops.RandomResizedCrop(8)
-    data = fl.from_arrays({"image": [*files, *[original] * 400]}).map(steps)
+    transforms = ops.DecodeImage(max_pixels=10**6), ops.RandomResizedCrop(8)
+    data = fl.from_arrays({"image": [*files, *[original] * 400]}).map(transforms)
     loader = fl.Loader(data, 800, on_error="replace")
     (batch,) = loader
     assert batch["image"].shape == (800, 8, 8, 3)

@@ -51,7 +51,8 @@ def groups(report):
 
 
 def test_planted_pairs_are_found_and_unlike_ones_left(tmp_path):
-    rng, documents = random.Random(0), []
+    rng = random.Random(0)
+    documents = []
     for _ in range(3000):
         first = document(rng, rng.choice([30, 100, 100, 300, 1500]))
         changes = round(len(first) * rng.choice([0, 0.01, 0.01, 0.01, 0.04, 0.08, 0.1]))
@@ -64,11 +65,11 @@ def test_planted_pairs_are_found_and_unlike_ones_left(tmp_path):
     )
     true = [jaccard(*documents[2 * at : 2 * at + 2]) for at in range(3000)]
     near = [at in merged for at in range(3000) if 0.9 <= true[at] < 1]
-    least = min(true[at] for at in merged)
-    print(f"{sum(near)} of {len(near)} were found; the least alike has {least:.3f}")
+    minimum = min(true[at] for at in merged)
+    print(f"{sum(near)} of {len(near)} were found; the least alike has {minimum:.3f}")
     assert sum(near) >= 0.98 * len(near) > 900
     assert sum(own < 0.5 for own in true) > 500
-    assert least > 0.7
+    assert minimum > 0.7
     for at, similarity in merged.items():
         assert similarity == pytest.approx(
             true[at], abs=1e-4 if len(documents[2 * at]) <= 256 else 0.08
@@ -213,7 +214,8 @@ def test_pictures_that_differ_only_in_colour_are_told_apart(tmp_path):
 
 def test_against_finds_only_what_leaked(tmp_path):
     rng = random.Random(4)
-    test, train = [document(rng) for _ in range(50)], [document(rng) for _ in range(200)]
+    test = [document(rng) for _ in range(50)]
+    train = [document(rng) for _ in range(200)]
     train += [train[0], edited(rng, test[7], 1), *[test[9]] * 6]
     report = fl.dedup(texts(train), tmp_path, against=texts([*test, test[9]]))
     assert groups(report) == [[7, 201], [9, *range(202, 208)]]
@@ -341,7 +343,8 @@ def test_text_from_the_data_is_escaped_in_the_page(tmp_path):
         def handle_data(self, data):
             shown.append(data)
 
-    seen, shown = set(), []
+    seen = set()
+    shown = []
     Page().feed(Path(fl.dedup(source, tmp_path / "out")["page"]).read_text())
     assert not seen & {"script", "img", "svg", "i", "onclick", "onerror", "onload"}
     assert shown.count(attack) == 2
@@ -366,7 +369,8 @@ def test_wrong_arguments_are_refused(tmp_path):
 
 def test_from_s3_to_s3(tmp_path, s3):
     write_files(tmp_path, {"a.txt": b"one two\nthree\nOne, two!\n"})
-    url, options = s3.upload(tmp_path, "lines"), {"storage_options": s3.options()}
+    url = s3.upload(tmp_path, "lines")
+    options = {"storage_options": s3.options()}
     report = fl.dedup(url, "s3://data/found", **options)
     assert [
         own["text"] for own in fl.open(url, **options).select(report["selection"], **options)

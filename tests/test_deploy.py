@@ -14,7 +14,8 @@ from ray_support import on_ray
 from servers import free_ports
 from support import ROOT, run
 
-SCRIPT, DATA = "/opt/feedline/train.py", "s3://bucket/imagenet-packed"
+SCRIPT = "/opt/feedline/train.py"
+DATA = "s3://bucket/imagenet-packed"
 SMALL = ["--classes=3", "--batch-size=12", "--size=32"]
 
 
@@ -46,7 +47,8 @@ def test_the_manifests_fit_the_schemas_of_kubernetes():
     for resource in [*pods, service, job]:
         kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
     for pod in [*pods, job["spec"]["template"]]:
-        (container,), volumes = pod["spec"]["containers"], pod["spec"]["volumes"]
+        (container,) = pod["spec"]["containers"]
+        volumes = pod["spec"]["volumes"]
         assert [own["name"] for own in container["volumeMounts"]] == [
             own["name"] for own in volumes
         ]

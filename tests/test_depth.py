@@ -55,12 +55,14 @@ def copying_ops():
     st.sampled_from([(), (1,), (3,), (7,)]),
     st.integers(0, 99),
 )
-def test_moves_that_copy_pixels_change_no_value(steps, dtype, channels, seed):
+def test_moves_that_copy_pixels_change_no_value(transforms, dtype, channels, seed):
     image = deep((15, 16, *channels), dtype, seed)
     # The same moves on an 8-bit image of pixel numbers say where each pixel comes from.
-    origins = apply(np.arange(1, 241, dtype=np.uint8).reshape(15, 16), *steps, seed=seed)
+    origins = apply(np.arange(1, 241, dtype=np.uint8).reshape(15, 16), *transforms, seed=seed)
     pixels = np.concatenate([np.zeros((1, *channels), dtype), image.reshape(240, *channels)])
-    np.testing.assert_array_equal(apply(image, *steps, seed=seed), pixels[origins], strict=True)
+    np.testing.assert_array_equal(
+        apply(image, *transforms, seed=seed), pixels[origins], strict=True
+    )
 
 
 @pytest.mark.parametrize("name", ["bilinear", "bicubic"])
@@ -134,7 +136,8 @@ def test_a_colour_op_does_not_clip_a_depth_map():
 @pytest.mark.parametrize("channels", [3, 6])
 def test_normalize_scales_as_torchvision_does(dtype, channels):
     image = deep((9, 11, channels), dtype)
-    mean, std = np.linspace(0.2, 0.6, channels), np.linspace(0.5, 0.3, channels)
+    mean = np.linspace(0.2, 0.6, channels)
+    std = np.linspace(0.5, 0.3, channels)
     white = 1 if np.issubdtype(dtype, np.floating) else np.iinfo(dtype).max
     expected = (image[:, ::-1].astype(float) / white - mean) / std
     flip = ops.RandomHorizontalFlip(p=1)
@@ -195,9 +198,9 @@ def test_a_12_bit_scan_keeps_its_levels_in_a_batch(scans, mode, executor):
 
 def test_fusing_changes_nothing(scans):
     first = scans.map(ops.DecodeImage(), ops.Resize(20, interpolation="bicubic"))
-    drawn = [ops.RandomResizedCrop(16), ops.RandAugment(), ops.Normalize(MEAN, STD)]
+    randomized = [ops.RandomResizedCrop(16), ops.RandAugment(), ops.Normalize(MEAN, STD)]
     fixed = [ops.CenterCrop(16), ops.GaussianBlur(3, sigma=1), ops.Normalize(MEAN, STD)]
-    for apart, then in [(first.cache(), drawn), (first.map(dict), fixed)]:
+    for apart, then in [(first.cache(), randomized), (first.map(dict), fixed)]:
         expected = [first.map(then).sample(n)["image"] for n in range(6)]
         for _ in range(2):
             found = [apart.map(then).sample(n)["image"] for n in range(6)]

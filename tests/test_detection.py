@@ -20,7 +20,8 @@ from feedline import ops
 from support import MEAN, STD, encode, frozen, keys, noise, photograph
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
-HEIGHT, WIDTH = 40, 56
+HEIGHT = 40
+WIDTH = 56
 BOXES = np.array([[4, 6, 30, 20], [20, 10, 56, 40], [0, 30, 8, 38]], np.float32)
 
 
@@ -37,7 +38,8 @@ def changed(coco, folder, change):
 
 
 def test_coco_gives_pycocotools_boxes_labels_and_masks(coco):
-    data, theirs = fl.open(coco, masks=True), COCO(coco)
+    data = fl.open(coco, masks=True)
+    theirs = COCO(coco)
     assert keys(data) == [theirs.imgs[own]["file_name"] for own in sorted(theirs.imgs)]
     assert data.classes == ["", "cat", "", "dog"]
     for sample, key in zip(data, keys(data), strict=True):
@@ -114,8 +116,10 @@ def scene(boxes=BOXES):
     return {"image": image, "boxes": boxes, "masks": masks, "labels": np.arange(len(boxes))}
 
 
-def ours(sample, *steps, count=1):
-    return fl.from_arrays({name: [value] * count for name, value in sample.items()}).map(*steps)
+def ours(sample, *transforms, count=1):
+    return fl.from_arrays({name: [value] * count for name, value in sample.items()}).map(
+        *transforms
+    )
 
 
 def theirs(sample, transform):
@@ -209,20 +213,25 @@ def test_what_lies_beyond_a_mask_can_be_marked():
 def test_a_mask_file_gives_its_class_numbers(classes):
     numbers = noise(9, 13) % classes
     (palette := Image.fromarray(numbers).convert("P")).putpalette(noise(3 * classes).tobytes())
-    steps = ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask"), ops.RandomVerticalFlip(1)
-    image, grey = encode(photograph(9, 13)), Image.fromarray(numbers)
+    transforms = (
+        ops.DecodeImage(),
+        ops.DecodeImage("INDEX", field="mask"),
+        ops.RandomVerticalFlip(1),
+    )
+    image = encode(photograph(9, 13))
+    grey = Image.fromarray(numbers)
     for file in (encode(palette, "PNG"), encode(grey, "PNG"), encode(grey, "TIFF")):
         np.testing.assert_array_equal(
-            ours({"image": image, "mask": file}, steps)[0]["mask"], numbers[::-1]
+            ours({"image": image, "mask": file}, transforms)[0]["mask"], numbers[::-1]
         )
     for file in (encode(grey), encode(photograph(9, 13), "PNG")):
         with pytest.raises(fl.SampleError, match="needs a PNG with a palette"):
-            ours({"image": image, "mask": file}, steps)[0]
+            ours({"image": image, "mask": file}, transforms)[0]
 
 
 def test_boxes_follow_the_only_image_by_any_name_and_no_second_one(coco):
-    steps = ops.DecodeImage(field="img"), ops.Resize((9, 9), field="img")
-    data = fl.open(coco).rename({"image": "img", "labels": "class_labels"}).map(steps)
+    transforms = ops.DecodeImage(field="img"), ops.Resize((9, 9), field="img")
+    data = fl.open(coco).rename({"image": "img", "labels": "class_labels"}).map(transforms)
     assert 0 < data[4]["boxes"].max() <= 9
     assert len(data.map(ops.SanitizeBoundingBoxes(99))[4]["class_labels"]) == 0
     found = ours(scene() | {"depth": noise(HEIGHT, WIDTH)}, ops.Resize(9, field="depth"))[0]
@@ -262,7 +271,8 @@ def test_boxes_outside_the_image_are_cut_by_a_move_or_dropped_and_counted():
     odd = [[-5, 2, 10, 10], [50, 30, 70, 50], [9, 9, 3, 3], [80, 80, 90, 90], [1, 1, 1.5, 9]]
     sample = scene(np.concatenate([BOXES, odd], dtype=np.float32))
     loader = fl.Loader(ours(sample, ops.SanitizeBoundingBoxes()), 1, prefetch_next_epoch=False)
-    (batch,), expected = loader, theirs(sample, v2.SanitizeBoundingBoxes())
+    (batch,) = loader
+    expected = theirs(sample, v2.SanitizeBoundingBoxes())
     for name in ("boxes", "labels", "masks"):
         np.testing.assert_array_equal(batch[name][0], expected[name].numpy())
     assert loader.stats()["events"]["boxes_dropped"] == 5
@@ -303,9 +313,10 @@ def test_the_recipe_gives_ragged_or_padded_batches(coco):
 
 
 def test_a_cache_changes_no_detection_batch(coco):
-    steps = ops.DecodeImage(), ops.RandomIoUCrop(), ops.Resize(48), ops.Normalize(MEAN, STD)
-    data = fl.open(coco, masks=True).map(steps, ops.SanitizeBoundingBoxes())
-    plain, cached = fl.Loader(data, 4), fl.Loader(data, 4, cache="auto")
+    transforms = ops.DecodeImage(), ops.RandomIoUCrop(), ops.Resize(48), ops.Normalize(MEAN, STD)
+    data = fl.open(coco, masks=True).map(transforms, ops.SanitizeBoundingBoxes())
+    plain = fl.Loader(data, 4)
+    cached = fl.Loader(data, 4, cache="auto")
     for _ in range(3):
         assert list(map(frozen, cached)) == list(map(frozen, plain))
 

@@ -34,10 +34,8 @@ def on_cpu(batch, device):
 
 def assert_same(dataset, device, **options):
     options |= {"shuffle": True, "output": "torch", "valid_field": "ok"}
-    plain_loader, loader = (
-        fl.Loader(dataset, 5, **options),
-        fl.Loader(dataset, 5, device=device, **options),
-    )
+    plain_loader = fl.Loader(dataset, 5, **options)
+    loader = fl.Loader(dataset, 5, device=device, **options)
     for _ in range(2):
         assert [on_cpu(b, device) for b in loader] == [on_cpu(b, "cpu") for b in plain_loader]
     assert on_cpu(loader.batch_at(1), device) == on_cpu(plain_loader.batch_at(1), "cpu")
@@ -56,7 +54,7 @@ def test_normalize_on_the_device_gives_the_same_bits(device, dtype, layout, shap
         ops.RandomHorizontalFlip(), normalize
     )
     loader = assert_same(dataset.select(range(22)), device)
-    assert "done there: Normalize" in loader.explain()
+    assert "on the device: Normalize" in loader.explain()
     assert "Normalize" not in [stage["name"] for stage in loader.stats()["stages"]]
 
 
@@ -68,7 +66,7 @@ def test_ragged_images_and_images_from_callables(device, photos, executor):
         lambda sample: {"crop": sample["image"][:9, :9], "label": sample["label"]}
     )
     assert_same(cropped.map(ops.Normalize(MEAN, STD)), device, executor=executor)
-    assert "done there" not in assert_same(decoded.map(ops.CenterCrop(9)), device).explain()
+    assert "on the device" not in assert_same(decoded.map(ops.CenterCrop(9)), device).explain()
 
 
 def test_a_callable_that_gives_no_pixels_is_an_error(device):
@@ -90,8 +88,8 @@ def test_a_resize_moves_to_the_device_only_where_asked(device, photos, resize, m
         assert type(ours["image"]) is type(native["image"])
         for a, b in zip(ours["image"], native["image"], strict=True):
             torch.testing.assert_close(a.cpu(), b, rtol=0, atol=2.01 / 255)
-    assert "done there: Resize > Normalize" in loader.explain()
-    assert "done there: Normalize" in assert_same(dataset, device).explain()
+    assert "on the device: Resize > Normalize" in loader.explain()
+    assert "on the device: Normalize" in assert_same(dataset, device).explain()
 
 
 def test_the_batch_that_is_ahead_is_not_counted_and_never_stale(device):
@@ -142,7 +140,7 @@ def test_the_drop_in_moves_every_tensor(where):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_the_drop_in_resumes_from_what_was_handed_over(device, workers):
+def test_the_drop_in_resumes_from_what_was_yielded(device, workers):
     for dataset, part in [(Numbers(40, LARGE), -1), (Sharded(), 0)]:
         loader = DataLoader(dataset, 4, num_workers=workers, device=device)
         whole = [batch[part].tolist() for batch in loader]
@@ -188,7 +186,8 @@ def test_pin_memory_pins():
 def test_a_busy_stream_never_sees_a_batch_change():
     images = np.arange(200, dtype=np.uint8)[:, None, None] * np.ones((256, 256), np.uint8)
     dataset = fl.from_arrays({"image": images}).map(ops.Normalize(0, 1))
-    work, means = torch.rand(4096, 4096, device="cuda"), []
+    work = torch.rand(4096, 4096, device="cuda")
+    means = []
     for batch in fl.Loader(dataset, 4, output="torch", device="cuda"):
         work @ work
         means.append(batch["image"].mean((1, 2, 3)))

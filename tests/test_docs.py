@@ -1,7 +1,9 @@
-"""The manual: its Python runs, and its links lead somewhere."""
+"""The manual: each guide starts with a script, all its Python runs, and no link is broken."""
 
 import re
 import shutil
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,8 +24,17 @@ from shards import tar_bytes
 from support import ROOT, write_files
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# The lines on the page about frameworks are parts of the runs in tests/scripts.
-RAY, FRAMEWORKS = (ROOT / f"docs/reference/{name}.md" for name in ("ray", "frameworks"))
+RAY = ROOT / "docs/ray.md"
+FRAMEWORKS = ROOT / "docs/frameworks.md"
+NOT_GUIDES = {
+    "architecture",
+    "contributing",
+    "guarantees",
+    "performance",
+    "scaling",
+    "stored-formats",
+}
+GUIDES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in NOT_GUIDES]
 
 
 def python_in(page):
@@ -87,17 +98,31 @@ def test_the_python_about_ray_runs(execute, capsys):
     assert "'seconds_per_sample'" in capsys.readouterr().out
 
 
+@pytest.mark.heavy
+def test_the_python_about_frameworks_runs(photos, tmp_path):
+    # Lightning changes signal handlers and logging, so it gets a process of its own.
+    write_data(tmp_path, FRAMEWORKS, photos)
+    subprocess.run([sys.executable, "-c", python_in(FRAMEWORKS)], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_each_guide_starts_with_a_script(page):
+    assert re.match(r"(#+ .*\n\n)+```python\n", page.read_text("utf-8"))
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 def test_every_link_leads_somewhere_and_every_page_is_linked():
-    linked, broken = set(), []
+    linked = set()
+    broken = []
     for page in PAGES:
         for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", page.read_text("utf-8")):
             path, _, anchor = link.partition("#")
-            linked.add(target := (page.parent / path).resolve() if path else page)
+            target = (page.parent / path).resolve() if path else page
+            linked.add(target)
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {link}")
     assert broken == []

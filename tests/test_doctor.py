@@ -36,8 +36,10 @@ def test_the_plan_follows_from_the_demand_and_the_cost_of_a_sample(large_photos)
     options += ["--gpus", "8", "--gpu-price", "2.5", "--cores", "16"]
     report = json.loads(doctor(photos, *options, "--json", duration="2s").stdout)
     assert report["verdict"]["stage"] == "DecodeImage"
-    plan, size = report["plan"], sum(path.stat().st_size for path in photos.glob("*/*"))
-    demand, machine = 8 * 2 / 1e-4, plan["machine"]
+    plan = report["plan"]
+    size = sum(path.stat().st_size for path in photos.glob("*/*"))
+    demand = 8 * 2 / 1e-4
+    machine = plan["machine"]
     assert plan["storage_bytes_per_second"] == pytest.approx(demand * size / 2)
     pixels = 2 * 1200 * 1600 * 3
     assert plan["cache_bytes"] == pytest.approx(pixels, rel=0.1)

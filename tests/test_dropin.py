@@ -26,8 +26,8 @@ from feedline.torch import DataLoader, patch
 from support import wait_until
 from torch_support import (
     LARGE,
-    Draws,
     Numbers,
+    RandomItems,
     Sharded,
     assert_like_torch,
     epochs,
@@ -53,7 +53,7 @@ def test_it_is_a_generic_subclass_with_torchs_arguments_as_attributes():
 
 
 class Shuffling(data.Sampler):
-    """Draws as soon as it is opened, from Python's generator."""
+    """Uses Python's generator as soon as it is opened."""
 
     def __iter__(self):
         order = random.sample(range(23), 23)
@@ -118,16 +118,17 @@ def test_a_sampler_that_shares_the_training_loops_generator_is_advanced_as_in_to
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize(("batch_size", "drop_last"), [(None, False), (4, False), (4, True)])
 @pytest.mark.parametrize("width", [2, LARGE])
-def test_iterables_give_torchs_batches_and_draws(workers, batch_size, drop_last, width):
+def test_iterables_give_torchs_batches_and_random_values(workers, batch_size, drop_last, width):
     options = {"num_workers": workers, "drop_last": drop_last}
     assert_like_torch(lambda kind: kind(Sharded(width=width), batch_size, **options))
 
 
-def test_persistent_workers_restart_an_iterable_with_new_draws():
+def test_persistent_workers_restart_an_iterable_with_new_random_values():
     loader = DataLoader(Sharded(), 4, num_workers=2, persistent_workers=True)
     next(iter(loader))
     pids = loader.stats()["processes"]["pids"]
-    first, second = list(loader), list(loader)
+    first = list(loader)
+    second = list(loader)
     assert [batch[0].tolist() for batch in first] == [batch[0].tolist() for batch in second]
     assert all(first[0][part].tolist() != second[0][part].tolist() for part in (1, 2, 3))
     assert loader.stats()["processes"]["pids"] == pids
@@ -221,7 +222,7 @@ LEAVES = (
         max_leaves=8,
     )
 )
-def test_parcels_give_back_what_was_packed(value):
+def test_payloads_give_back_what_was_packed(value):
     parts = [part.copy() for part in _parcels.pack(value)]
     assert plain(_parcels.unpack(parts)) == plain(value)
 
@@ -343,7 +344,7 @@ class Where(Numbers):
         return info.id, info.num_workers, info.seed, self.mark, os.getpid(), torch.get_num_threads()
 
 
-def mark_dataset(number):
+def tag_dataset(number):
     data.get_worker_info().dataset.mark = 100 + number
 
 
@@ -352,9 +353,10 @@ def test_workers_have_private_copies_and_torchs_worker_info(method):
     torch.manual_seed(3)
     base_seed = torch.empty((), dtype=torch.int64).random_().item()
     torch.manual_seed(3)
-    options = {"worker_init_fn": mark_dataset, "multiprocessing_context": method}
+    options = {"worker_init_fn": tag_dataset, "multiprocessing_context": method}
     loader = DataLoader(Where(), None, sampler=itertools.count(), num_workers=2, **options)
-    seen, batches = set(), iter(loader)
+    seen = set()
+    batches = iter(loader)
     while len(seen) < 2:
         seen.add(tuple(next(batches)))
     pids = loader.stats()["processes"]["pids"]
@@ -376,10 +378,10 @@ def noisy(samples):
     return data.default_collate(samples), torch.rand(1), fl.rng().random()
 
 
-def test_draws_depend_on_the_seed_and_the_place_in_the_stream_alone():
+def test_random_values_depend_on_the_seed_and_the_place_in_the_stream_alone():
     def run(seed=0, **options):
         torch.manual_seed(seed)
-        dataset = Draws(width=LARGE, delay=0.002)
+        dataset = RandomItems(width=LARGE, delay=0.002)
         return epochs(DataLoader(dataset, 4, sampler=[1] * 10, collate_fn=noisy, **options))
 
     first = run()
@@ -387,16 +389,20 @@ def test_draws_depend_on_the_seed_and_the_place_in_the_stream_alone():
     assert run(num_workers=2, multiprocessing_context="spawn")[0] == first[0]
     persistent = run(num_workers=2, persistent_workers=True)
     assert persistent[0] == first[0] != persistent[1]
-    draws = [torch.cat([b[0][:, 0].double(), b[1], b[2]]) for b in DataLoader(Draws(), 8)]
-    assert len(torch.cat(draws).float().unique()) == 3 * 23
+    random_values = [
+        torch.cat([b[0][:, 0].double(), b[1], b[2]]) for b in DataLoader(RandomItems(), 8)
+    ]
+    assert len(torch.cat(random_values).float().unique()) == 3 * 23
 
 
 def test_without_workers_the_training_loops_generators_are_left_alone():
     def run(dataset):
-        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
         return [(random.gauss(), np.random.randn(), torch.randn(1)) for _ in DataLoader(dataset, 4)]
 
-    assert run(Draws()) == run(Numbers())
+    assert run(RandomItems()) == run(Numbers())
 
 
 @pytest.mark.parametrize("generator", [np.random.default_rng(), random.Random(), torch.Generator()])
@@ -496,7 +502,7 @@ def test_a_tensor_dataset_is_gathered(workers):
         list(DataLoader(tensors, sampler=[23]))
 
 
-def test_a_feedline_dataset_draws_by_the_loaders_seed():
+def test_a_feedline_dataset_is_seeded_by_the_loaders_seed():
     dataset = fl.from_arrays({"image": np.arange(8 * 16, dtype="u1").reshape(8, 4, 4)})
 
     def run(workers):

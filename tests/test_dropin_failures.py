@@ -21,9 +21,9 @@ from feedline.torch import DataLoader
 from support import run, script, wait_until
 from torch_support import (
     LARGE,
-    Draws,
     Killer,
     Numbers,
+    RandomItems,
     Sharded,
     die,
     epochs,
@@ -37,7 +37,9 @@ TESTS = {"cwd": Path(__file__).parent}
 class Odd(Exception):
     def __init__(self, code, *, hint):
         super().__init__(f"code {code}")
-        self.code, self.hint, self.lock = code, hint, threading.Lock()
+        self.code = code
+        self.hint = hint
+        self.lock = threading.Lock()
 
 
 class Raising(Numbers):
@@ -170,15 +172,16 @@ def seeded(dataset, **options):
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
-        (Draws(200, LARGE, delay=0.002), {"shuffle": True}),
-        (Draws(200, 3), {"persistent_workers": True}),
-        (Draws(200, LARGE, delay=0.002), {"multiprocessing_context": "spawn"}),
+        (RandomItems(200, LARGE, delay=0.002), {"shuffle": True}),
+        (RandomItems(200, 3), {"persistent_workers": True}),
+        (RandomItems(200, LARGE, delay=0.002), {"multiprocessing_context": "spawn"}),
         (Sharded(200, LARGE), {}),
     ],
 )
 def test_killing_workers_changes_no_batch(dataset, options, caplog):
     expected = epochs(seeded(dataset, **options | {"multiprocessing_context": "fork"}), 1)[0]
-    loader, found = seeded(dataset, **options), []
+    loader = seeded(dataset, **options)
+    found = []
     for step, batch in enumerate(loader):
         found.append(plain(batch))
         # A spawned worker takes seconds to start, and three deaths meanwhile would be an error.
@@ -224,9 +227,11 @@ def test_a_sample_that_keeps_killing_workers_is_reported_by_index(width, sampler
 def test_workers_that_fork_the_others_can_die_too(caplog):
     def make():
         options = {"generator": torch.Generator().manual_seed(0), "num_workers": 6}
-        return DataLoader(Draws(600, LARGE, delay=0.002), 4, **options)
+        return DataLoader(RandomItems(600, LARGE, delay=0.002), 4, **options)
 
-    loader, found, family = make(), [], set()
+    loader = make()
+    found = []
+    family = set()
     for step, batch in enumerate(loader):
         found.append(plain(batch))
         if step in (10, 40, 70):
@@ -368,12 +373,12 @@ def test_ctrl_c_and_exit_in_the_middle_of_a_pass_are_quiet():
         script("""
         import signal
         from feedline.torch import DataLoader
-        from torch_support import Draws, Sharded, last_parts
+        from torch_support import RandomItems, Sharded, last_parts
 
         os.setsid()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         streams = iter(DataLoader(Sharded(), num_workers=1))
-        loader = DataLoader(Draws(40, delay=0.05), 4, num_workers=2)
+        loader = DataLoader(RandomItems(40, delay=0.05), 4, num_workers=2)
         seen = [next(batches := iter(loader))]
         next(streams)
         try:

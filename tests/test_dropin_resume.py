@@ -14,7 +14,7 @@ from torch.utils import data
 
 import feedline as fl
 from feedline.torch import DataLoader
-from torch_support import Draws, Numbers, Sharded, last_parts, plain
+from torch_support import Numbers, RandomItems, Sharded, last_parts, plain
 
 
 class Global(data.Sampler):
@@ -70,7 +70,9 @@ SAMPLERS = {
 
 
 def seed(number):
-    torch.manual_seed(number), random.seed(number), np.random.seed(number)
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
 
 
 def train(loader, first_epoch=0):
@@ -97,7 +99,7 @@ def test_a_resumed_run_goes_on_as_the_whole_one(
 ):
     def make(workers):
         options = {"num_workers": workers, "persistent_workers": persistent and workers > 0}
-        return DataLoader(Draws(), **SAMPLERS[sampler](), **options)
+        return DataLoader(RandomItems(), **SAMPLERS[sampler](), **options)
 
     seed(0)
     whole = list(train(make(workers[0])))
@@ -112,10 +114,11 @@ def test_a_resumed_run_goes_on_as_the_whole_one(
     loader = make(workers[1])
     loader.load_state_dict(state)
     assert through_a_file(loader.state_dict()) == state
-    # Later epochs draw from the global generators, which are the script's to restore.
+    # Later epochs use the global generators, which are the script's to restore.
     exact = 15 if restores_generators or sampler == "generator" else -(-stop // 5) * 5
     if restores_generators:
-        torch.set_rng_state(generators[0]), random.setstate(generators[1])
+        torch.set_rng_state(generators[0])
+        random.setstate(generators[1])
         np.random.set_state(generators[2])
     rest = list(train(loader, stop // 5))
     assert len(rest) == 15 - stop
@@ -129,7 +132,8 @@ def test_a_resume_reads_nothing_that_was_consumed_and_can_be_saved_again(workers
             assert index not in seen
             return super().__getitem__(index)
 
-    seen, state = [], None
+    seen = []
+    state = None
     for _ in range(3):
         loader = DataLoader(Once(), 4, True, num_workers=workers)
         if state:
@@ -148,12 +152,13 @@ def test_an_iterable_resumes_by_reading_up_to_its_place(workers, stop):
     loader = DataLoader(Sharded(), 4, num_workers=workers)
     batches = map(plain, loader)
     list(itertools.islice(batches, stop))
-    state, rest = through_a_file(loader.state_dict()), list(batches)
+    state = through_a_file(loader.state_dict())
+    rest = list(batches)
     seed(1)
     loader = DataLoader(Sharded(), 4, num_workers=workers)
     loader.load_state_dict(state)
     resumed = list(map(plain, loader))
-    # Without workers, it draws from the training loop's generators.
+    # Without workers, it uses the training loop's generators.
     assert [batch[1][0] for batch in resumed] == [batch[1][0] for batch in rest] != []
     assert resumed == rest or not workers
 
@@ -161,10 +166,11 @@ def test_an_iterable_resumes_by_reading_up_to_its_place(workers, stop):
 @pytest.mark.parametrize("stop", [3, 11, 19])
 def test_out_of_order_a_resume_has_the_overtaken_batches(stop):
     def make():
-        return DataLoader(Draws(80, delay=0.01), 4, True, num_workers=3, in_order=False)
+        return DataLoader(RandomItems(80, delay=0.01), 4, True, num_workers=3, in_order=False)
 
     seen = last_parts(itertools.islice(loader := make(), stop))
-    state, loader = loader.state_dict(), make()
+    state = loader.state_dict()
+    loader = make()
     loader.load_state_dict([{"version": 1, "rank1": ["{}"]}, state])
     assert sorted(seen + last_parts(loader)) == list(range(80))
 
@@ -207,7 +213,9 @@ def test_after_an_epochs_last_step_nothing_is_left_of_it(epoch):
 
 def test_a_peek_does_not_become_the_position():
     batches = iter(loader := DataLoader(Numbers(), 4))
-    next(batches), next(batches), next(iter(loader))
+    next(batches)
+    next(batches)
+    next(iter(loader))
     loader.load_state_dict(loader.state_dict())
     assert last_parts(loader) == list(range(8, 23))
 
@@ -228,7 +236,8 @@ def test_a_sampler_that_cannot_give_its_order_again_is_warned_of():
 
 
 def test_a_state_that_does_not_fit_is_refused_unless_its_epoch_had_ended():
-    state, other = saved_in_the_middle(loader := DataLoader(Numbers(), 4)), DataLoader(Numbers(), 5)
+    state = saved_in_the_middle(loader := DataLoader(Numbers(), 4))
+    other = DataLoader(Numbers(), 5)
     other.load_state_dict(state)
     with pytest.raises(fl.StateError, match="with batches=6, but this loader has batches=5"):
         iter(other)
@@ -251,7 +260,7 @@ VERSION_1 = (
 
 
 def test_version_1_of_the_state_is_pinned():
-    loader = DataLoader(Draws(), 4)
+    loader = DataLoader(RandomItems(), 4)
     loader.load_state_dict(state := {"version": 1, "epoch": 2, "rank0": (VERSION_1,)})
     assert loader.state_dict() == state
     batches = list(loader)

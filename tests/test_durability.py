@@ -22,7 +22,8 @@ def paths_of(shard):
 @pytest.mark.parametrize("parity", [1, 2, 3])
 def test_any_k_lost_shards_are_rebuilt_to_the_byte(tmp_path, parity):
     fl.pack(table(40), tmp_path, shards=5, by="hash", parity=parity, column_groups=[["blob"]])
-    found, whole = manifest(tmp_path), all_files(tmp_path)
+    found = manifest(tmp_path)
+    whole = all_files(tmp_path)
     [group] = found["parity_groups"]
     units = [paths_of(own) for own in found["shards"]] + [[own["path"]] for own in group["files"]]
     assert len(units) == 5 + parity
@@ -35,7 +36,8 @@ def test_any_k_lost_shards_are_rebuilt_to_the_byte(tmp_path, parity):
         assert all_files(tmp_path) == whole
     for unit in units[: parity + 1]:
         spoil(tmp_path / unit[0])
-    spoilt, report = all_files(tmp_path), fl.verify(tmp_path, repair=True)
+    spoilt = all_files(tmp_path)
+    report = fl.verify(tmp_path, repair=True)
     assert (report["ok"], [own["repaired_from"] for own in report["damaged"]]) == (
         False,
         [None] * (parity + 1),
@@ -47,7 +49,8 @@ def test_each_group_of_large_uneven_shards_has_its_own_parity(tmp_path):
     rng = np.random.default_rng(0)
     blobs = [rng.bytes(n) for n in [3_000_001, 2 << 20, *rng.integers(1, 99_999, 18)]]
     fl.pack(fl.from_arrays({"blob": blobs}), tmp_path, "tfrecord", shards=20, parity=2)
-    found, whole = manifest(tmp_path), all_files(tmp_path)
+    found = manifest(tmp_path)
+    whole = all_files(tmp_path)
     assert [len(own["shards"]) for own in found["parity_groups"]] == [10, 10]
     a, b, c, d = (tmp_path / found["shards"][at]["files"][0]["path"] for at in (0, 1, 12, 19))
     spoil(a, -1)
@@ -96,14 +99,14 @@ def test_damage_is_not_baked_into_new_shards_or_parity(tmp_path):
     ("format", "compression"), [*((own, None) for own in FORMATS), ("tar", "gzip")]
 )
 def test_no_flipped_bit_goes_unseen_and_a_mirror_serves_instead(tmp_path, format, compression):
-    source, main, rng = table(60, size=3000), tmp_path / "main", random.Random(0)
+    source = table(60, size=3000)
+    main = tmp_path / "main"
+    rng = random.Random(0)
     fl.pack(source, main, format, shards=2, compression=compression)
-    mirror, whole, expected, failures = (
-        shutil.copytree(main, tmp_path / "mirror"),
-        all_files(main),
-        by_key(source),
-        0,
-    )
+    mirror = shutil.copytree(main, tmp_path / "mirror")
+    whole = all_files(main)
+    expected = by_key(source)
+    failures = 0
     for name in [*whole] * 4:
         spoil(main / name, rng.randrange(len(whole[name])))
         try:
@@ -143,15 +146,16 @@ def test_failovers_are_told_and_counted(tmp_path, caplog):
 def test_a_lost_copy_is_read_from_its_mirror_and_made_again(tmp_path, web, caplog):
     for start in (0, 20, 40):
         fl.pack(table(20, start), tmp_path / "mirror", append=True, key="id", parity=1)
-    lost, mirrors = tmp_path / "lost", [f"{web.url}/mirror"]
+    lost = tmp_path / "lost"
+    mirrors = [f"{web.url}/mirror"]
     assert ids(fl.open(lost, mirrors=mirrors)) == list(range(60))
     assert "the manifest is that of revision 3" in caplog.text
     assert fl.verify(lost, repair=True, mirrors=mirrors)["ok"]
     assert ids(fl.open(lost)) == ids(fl.open(f"{web.url}/lost")) == list(range(60))
 
 
-def drawing(sample):
-    return sample | {"draw": fl.rng().random()}
+def randomizing(sample):
+    return sample | {"random_value": fl.rng().random()}
 
 
 def retrying(batches):
@@ -164,11 +168,11 @@ def retrying(batches):
             continue
 
 
-def test_a_lost_index_never_changes_a_draw_or_a_split(tmp_path):
+def test_a_lost_index_never_changes_a_random_value_or_a_split(tmp_path):
     fl.pack(table(20), tmp_path, "parquet")
     spoil(tmp_path / manifest(tmp_path)["shards"][0]["index"]["path"], 30)
     with pytest.raises(fl.SampleError, match="is damaged"):
-        fl.open(tmp_path).map(drawing)[0]
+        fl.open(tmp_path).map(randomizing)[0]
     with pytest.raises(fl.SourceError, match="is damaged"):
         fl.open(tmp_path).split({"a": 0.5, "b": 0.5})
 
@@ -177,7 +181,7 @@ def test_a_lost_index_never_changes_a_draw_or_a_split(tmp_path):
 def test_an_outage_before_an_index_has_come_blocks_nothing_and_loses_nothing(tmp_path, web, cache):
     fl.pack(table(40), tmp_path / "data", shards=4)
     options = {"batch_size": 4, "shuffle": "full", "cache": cache}
-    expected = list(map(frozen, fl.Loader(fl.open(tmp_path / "data").map(drawing), **options)))
+    expected = list(map(frozen, fl.Loader(fl.open(tmp_path / "data").map(randomizing), **options)))
     data = fl.open(f"{web.url}/data", storage_options={"retry_seconds": 0.5})
     answered = []
 
@@ -186,7 +190,7 @@ def test_an_outage_before_an_index_has_come_blocks_nothing_and_loses_nothing(tmp
         answered.append(loader.stats()["batches"])
         return 503
 
-    with fl.Loader(data.map(drawing), **options) as loader:
+    with fl.Loader(data.map(randomizing), **options) as loader:
         web.mischief = fail
         with pytest.raises(fl.Error, match="503"):
             next(batches := iter(loader))
@@ -196,7 +200,7 @@ def test_an_outage_before_an_index_has_come_blocks_nothing_and_loses_nothing(tmp
 
 
 @pytest.mark.parametrize("kind", ["packed", "tar", "parquet"])
-def test_a_store_that_goes_down_hands_over_to_its_mirror(tmp_path, s3, kind):
+def test_a_store_that_goes_down_fails_over_to_its_mirror(tmp_path, s3, kind):
     folder = write_shards(tmp_path / "data", "tar" if kind == "tar" else "parquet", [40] * 4)
     if kind == "packed":
         folder = tmp_path / "packed"

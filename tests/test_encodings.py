@@ -64,8 +64,9 @@ def test_bytes_that_are_invalid_in_the_given_encoding(tmp_path, name, encoding, 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("texts", [["one", "two"], ["Привет", "мир"], ["上海", "上"]], ids=ascii)
-def test_utf16_needs_a_mark_or_its_name(tmp_path, name, encoding, texts):
-    text, expected = FORMATS[name](texts), [{"text": text} for text in texts]
+def test_utf16_needs_a_bom_or_its_name(tmp_path, name, encoding, texts):
+    text = FORMATS[name](texts)
+    expected = [{"text": text} for text in texts]
     path = saved(tmp_path, name, text.encode(encoding))
     with pytest.raises(fl.SourceError, match=r'line \d.*UTF-16 without.*encoding="utf-16-le"'):
         fl.open(path)

@@ -27,12 +27,14 @@ class Curriculum:
 @pytest.mark.parametrize("batches", [1, 3, None])
 @pytest.mark.parametrize("options", [{}, {"executor": "thread"}, {"workers": 0}])
 def test_every_sample_sees_what_was_changed_before_its_pass(options, batches):
-    dataset, scale = Curriculum(), {}
+    dataset = Curriculum()
+    scale = {}
     data = fl.from_python(dataset).map(lambda sample: {"n": sample["n"] * scale["by"]})
     loader = fl.Loader(data, 4, **options)
     for epoch in range(1, 4):
         loader.set_epoch(epoch)
-        dataset.epoch, scale["by"] = epoch, 10 * epoch
+        dataset.epoch = epoch
+        scale["by"] = 10 * epoch
         assert set(valid_numbers(itertools.islice(loader, batches))) == {10 * epoch**2}
 
 
@@ -99,20 +101,24 @@ def test_a_pass_that_ends_early_is_followed_by_the_next_epoch(load):
 
 
 def test_only_a_first_peek_starts_again(load):
-    loader, expected = load(), starts(load, 4, 1)
+    loader = load()
+    expected = starts(load, 4, 1)
     iter(loader)
     assert [start(loader, 1) for _ in range(5)] == [expected[0], *expected]
 
 
 def test_a_peek_between_epochs_keeps_ranks_in_step(load):
-    peeking, other = load(), load()
+    peeking = load()
+    other = load()
     for _ in range(3):
         next(iter(peeking))
         assert valid_numbers(peeking) == valid_numbers(other)
 
 
 def test_set_epoch_decides_after_a_short_pass(load):
-    loader, expected, found = load(), starts(load, 3, 4), []
+    loader = load()
+    expected = starts(load, 3, 4)
+    found = []
     for epoch in (0, 1, 1, 2):
         loader.set_epoch(epoch)
         found.append(start(loader, 4))
@@ -142,7 +148,8 @@ def failing(error, at):
 
 def drain(loader, errors):
     """All numbers of a pass that is retried after each error, which must not move the state."""
-    batches, found = iter(loader), []
+    batches = iter(loader)
+    found = []
     while True:
         state = loader.state_dict()
         try:
@@ -162,7 +169,8 @@ def test_an_exception_in_collate_loses_no_batch(load, error):
 
 @pytest.mark.parametrize("in_order", [True, False])
 def test_a_batch_that_was_loaded_again_is_recorded_once(tmp_path, in_order):
-    data, path = numbers(40).map(dict), tmp_path / "order"
+    data = numbers(40).map(dict)
+    path = tmp_path / "order"
     collate = failing(ValueError, {0, 4, 11})
     found = drain(fl.Loader(data, 4, collate=collate, record=path, in_order=in_order), ValueError)
     assert sorted(found) == list(range(40))
@@ -176,7 +184,10 @@ def test_interrupts_at_any_moment_lose_no_batch():
             armed.clear()
             raise KeyboardInterrupt
 
-    batches, found, count, armed = iter(fl.Loader(numbers(40_000), 2)), [], 0, []
+    batches = iter(fl.Loader(numbers(40_000), 2))
+    found = []
+    count = 0
+    armed = []
     earlier = signal.signal(signal.SIGVTALRM, interrupt)
     signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4, 1e-4)
     try:
@@ -221,7 +232,8 @@ def test_the_drop_in_resumes_at_the_batch_that_failed(workers, error):
     dataset = Items(20, lambda _: None)
     loader = DataLoader(dataset, 4, num_workers=workers, collate_fn=failing(error, {2}))
     batches = iter(loader)
-    next(batches), next(batches)
+    next(batches)
+    next(batches)
     with pytest.raises(error):
         next(batches)
     resumed = DataLoader(dataset, 4)

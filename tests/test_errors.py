@@ -26,7 +26,8 @@ def root(photos, tmp_path):
 
 @pytest.mark.parametrize("reason", DAMAGE)
 def test_a_bad_file_is_raised_or_replaced(root, reason, caplog):
-    data, path = fl.open(root).map(TRAIN), root / "dog/04.jpg"
+    data = fl.open(root).map(TRAIN)
+    path = root / "dog/04.jpg"
     DAMAGE[reason](path)
     op = "DecodeImage" if path.exists() else "read"
     with pytest.raises(fl.SampleError, match=f"{op} failed on {path} .*{reason}") as caught:
@@ -50,7 +51,8 @@ def test_a_broken_link_is_a_bad_sample(root, caplog):
 
 
 def test_after_an_error_nothing_is_lost(root):
-    path, loader = root / "dog/04.jpg", fl.Loader(fl.open(root).map(TRAIN), 4)
+    path = root / "dog/04.jpg"
+    loader = fl.Loader(fl.open(root).map(TRAIN), 4)
     contents = path.read_bytes()
     path.write_bytes(b"")
     batches = iter(loader)
@@ -93,11 +95,12 @@ def test_a_sliver_cannot_be_resized_into_a_monster():
         data.map(fl.recipes.imagenet_eval())[0]
 
 
-DECODE, NORMALIZE = ops.DecodeImage(), ops.Normalize(0, 1)
+DECODE = ops.DecodeImage()
+NORMALIZE = ops.Normalize(0, 1)
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
+    ("transforms", "message"),
     [
         ([ops.Resize(8)], r"Resize: .*put DecodeImage\(\) before it"),
         ([ops.Cast("float32")], r"Cast: .*put DecodeImage\(\) before it"),
@@ -114,9 +117,9 @@ DECODE, NORMALIZE = ops.DecodeImage(), ops.Normalize(0, 1)
         (["decode"], "map takes ops, callables and lists"),
     ],
 )
-def test_an_impossible_pipeline_fails_at_once(photos, steps, message):
+def test_an_impossible_pipeline_fails_at_once(photos, transforms, message):
     with pytest.raises(fl.ArgumentError, match=message):
-        fl.open(photos).map(*steps)
+        fl.open(photos).map(*transforms)
 
 
 def images(*shape, **more):

@@ -81,7 +81,8 @@ def test_several_files_in_a_row(tmp_path, publish):
 
 
 def test_audio_and_video(tmp_path):
-    sound, video = sound_file(voice(100)), video_file(2)
+    sound = sound_file(voice(100))
+    video = video_file(2)
     for name, contents in {"0.wav": sound, "0.mp4": video}.items():
         table = as_parquet({"file_name": name, "text": "hello"})
         write_files(tmp_path / name[2:], {name: contents, "metadata.parquet": table})

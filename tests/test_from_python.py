@@ -39,14 +39,14 @@ def test_a_torch_dataset_gives_what_torchs_loader_gives():
 
 
 def test_native_ops_follow(photos):
-    steps = [fl.ops.Resize((20, 24)), fl.ops.Normalize(0.5, 0.5)]
-    ours = fl.from_python(ImageFolder(photos), fields=["image", "label"]).map(steps)
-    native = fl.open(photos).map(fl.ops.DecodeImage(), steps)
+    transforms = [fl.ops.Resize((20, 24)), fl.ops.Normalize(0.5, 0.5)]
+    ours = fl.from_python(ImageFolder(photos), fields=["image", "label"]).map(transforms)
+    native = fl.open(photos).map(fl.ops.DecodeImage(), transforms)
     assert frozen(fl.Loader(ours, 8).batch_at(1)) == frozen(fl.Loader(native, 8).batch_at(1))
 
 
 @pytest.mark.parametrize("make", [np.zeros, torch.zeros, lambda count: [0] * count])
-def test_later_steps_cannot_change_the_object(make):
+def test_later_transforms_cannot_change_the_object(make):
     def add_one(sample):
         sample["x"][0] += 1
         return sample
@@ -58,11 +58,11 @@ def test_later_steps_cannot_change_the_object(make):
     assert [list(item["x"]) for item in items] == [[0, 0]] * 4
 
 
-def test_items_draw_reproducibly():
-    def draws(**options):
+def test_random_items_are_reproducible():
+    def random_values(**options):
         return [frozen(batch) for batch in fl.Loader(uneven(30), 4, **options)]
 
-    assert draws(workers=0) == draws(workers=5) != draws(seed=1)
+    assert random_values(workers=0) == random_values(workers=5) != random_values(seed=1)
 
 
 def test_it_is_a_dataset_like_any_other():
@@ -95,7 +95,7 @@ class Stream(torch.utils.data.IterableDataset):
     ("obj", "options", "message"),
     [
         (7, {}, "__len__ and __getitem__, or an iterable"),
-        (Stream(), {"sizes": [1]}, "which an iterable lacks"),
+        (Stream(), {"sizes": [1]}, "requires a map-style dataset"),
         ({"x": np.zeros(3)}, {}, "from_arrays"),
         ("folder", {}, "try open"),
         ([1], {"fields": "ab"}, "list of strings"),

@@ -71,12 +71,13 @@ def test_images_keep_their_labels_as_classes_arrive(tmp_path):
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-def test_steps_filters_splits_and_balance_grow_too(tmp_path, executor):
+def test_transforms_filters_splits_and_balance_grow_too(tmp_path, executor):
     add(tmp_path, "m.jsonl", range(40))
     data = fl.open(tmp_path, watch=True)
     parts = data.filter(is_even).map(dict).split({"train": 0.5, "val": 0.5})
     train, val = (fl.Loader(part, 8, executor=executor, workers=2) for part in parts.values())
-    fixed, before = fl.Loader(data[:3], 8), epoch(train)
+    fixed = fl.Loader(data[:3], 8)
+    before = epoch(train)
     add(tmp_path, "a.jsonl", range(40, 80))
     after = epoch(train)
     assert after[: len(before)] == before
@@ -87,9 +88,11 @@ def test_steps_filters_splits_and_balance_grow_too(tmp_path, executor):
 
 @pytest.mark.parametrize("place", ["folder", "s3"])
 def test_ranks_agree_on_what_has_arrived_and_a_resume_keeps_that(tmp_path, place, request):
-    options, shared = None, tmp_path / "listings"
+    options = None
+    shared = tmp_path / "listings"
     if place == "s3":
-        options, shared = request.getfixturevalue("s3").options(), "s3://data/listings"
+        options = request.getfixturevalue("s3").options()
+        shared = "s3://data/listings"
 
     def loader(rank, world_size, folder="data"):
         data = fl.open(tmp_path / folder, watch=shared, storage_options=options)
@@ -138,7 +141,8 @@ def test_following_takes_new_files_and_added_records_and_resumes_by_offset(tmp_p
         with (tmp_path / f"m.{kind}").open("ab") as file:
             file.write(contents)
 
-    judged, more = [], shard_bytes(kind, [record(n) for n in range(9, 14)])
+    judged = []
+    more = shard_bytes(kind, [record(n) for n in range(9, 14)])
     add(tmp_path, f"m.{kind}", range(6))
     batches = iter(first := loader())
     assert take(batches, 1) == [0, 1, 3, 4]
@@ -174,7 +178,8 @@ def test_ranks_that_follow_share_one_order(tmp_path):
 
 def test_what_cannot_be_done_with_growing_data(tmp_path):
     add(folder := tmp_path / "data", "a.csv", range(4))
-    watched, followed = fl.open(folder, watch=True), fl.open(folder, follow=True)
+    watched = fl.open(folder, watch=True)
+    followed = fl.open(folder, follow=True)
     assert keys(watched) == keys(fl.open(folder))
     for attempt, problem in [
         (lambda: fl.Loader(watched, 1, rank=0, world_size=2), "several ranks must agree.*watch="),
@@ -233,7 +238,8 @@ def test_a_state_from_between_epochs_outlives_the_files_of_the_last(tmp_path):
     add(tmp_path, "a.tar", range(4))
     add(tmp_path, "b.tar", range(4, 8))
     epoch(first := fl.Loader(data := fl.open(tmp_path, watch=True), 4, shuffle=True))
-    state, pickled = first.state_dict(), pickle.dumps(data)
+    state = first.state_dict()
+    pickled = pickle.dumps(data)
     add(tmp_path, "0.tar", range(8, 12))
     assert keys(pickle.loads(pickled)) == keys(data)
     (tmp_path / "a.tar").unlink()

@@ -16,14 +16,14 @@ MODULE_RNG = np.random.default_rng(0)
 
 
 class Holding:
-    def __init__(self, draw):
-        self.transforms = [{"draw": draw}]
+    def __init__(self, random_value):
+        self.transforms = [{"random_value": random_value}]
 
     def __len__(self):
         return COUNT
 
     def __getitem__(self, n):
-        return {"n": n, "draw": float(self.transforms[0]["draw"]())}
+        return {"n": n, "random_value": float(self.transforms[0]["random_value"]())}
 
 
 class OnTheClass:
@@ -68,7 +68,7 @@ def deep_in_a_long_list():
     return lambda: parts[-1].random()
 
 
-HOLDERS = {
+RNG_OWNERS = {
     "python": lambda: random.Random(0).random,
     "numpy": lambda: np.random.default_rng(0).random,
     "philox": lambda: np.random.Generator(np.random.Philox(0)).random,
@@ -87,7 +87,7 @@ HOLDERS = {
 }
 
 
-def epochs(loader, field="draw"):
+def epochs(loader, field="random_value"):
     return [value for _ in range(2) for batch in loader for value in batch[field].tolist()]
 
 
@@ -100,18 +100,18 @@ def native(dataset, workers):
 
 
 @pytest.mark.parametrize("load", [native, drop_in])
-@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
-def test_draws_never_repeat_and_do_not_depend_on_the_workers(holder, load):
-    drawn = epochs(load(Holding(holder()), 2))
-    assert len(set(drawn)) == 2 * COUNT
-    assert epochs(load(Holding(holder()), 0)) == drawn
+@pytest.mark.parametrize("owner", RNG_OWNERS.values(), ids=RNG_OWNERS)
+def test_random_values_never_repeat_and_do_not_depend_on_the_workers(owner, load):
+    randomized = epochs(load(Holding(owner()), 2))
+    assert len(set(randomized)) == 2 * COUNT
+    assert epochs(load(Holding(owner()), 0)) == randomized
 
 
 def test_generators_that_were_seeded_alike_stay_alike_and_others_apart():
     image, mask, other = (np.random.default_rng(seed) for seed in (1, 1, 2))
-    step = lambda _: {"image": image.random(), "mask": mask.random(), "other": other.random()}  # noqa: E731
+    transform = lambda _: {"image": image.random(), "mask": mask.random(), "other": other.random()}  # noqa: E731
     for workers in (2, 0):
-        (batch,) = fl.Loader(numbers(COUNT).map(step), COUNT, workers=workers)
+        (batch,) = fl.Loader(numbers(COUNT).map(transform), COUNT, workers=workers)
         assert batch["image"].tolist() == batch["mask"].tolist()
         assert len({*batch["image"], *batch["other"]}) == 2 * COUNT
     assert image.random() == np.random.default_rng(1).random()
@@ -119,7 +119,9 @@ def test_generators_that_were_seeded_alike_stay_alike_and_others_apart():
 
 def test_a_generator_from_worker_init_fn_is_seeded():
     def begin(_):
-        torch.utils.data.get_worker_info().dataset.transforms[0]["draw"] = random.Random(0).random
+        torch.utils.data.get_worker_info().dataset.transforms[0]["random_value"] = random.Random(
+            0
+        ).random
 
     loader = DataLoader(Holding(None), 4, num_workers=2, worker_init_fn=begin)
     assert len(set(epochs(loader))) == 2 * COUNT
@@ -135,16 +137,16 @@ def test_collate_is_seeded_for_each_batch():
     held = random.Random()
 
     def collate(samples):
-        drawn = [fl.rng().random(), torch.rand(()).item(), np.random.rand(), held.random()]
-        return {"draw": np.array(drawn)}
+        randomized = [fl.rng().random(), torch.rand(()).item(), np.random.rand(), held.random()]
+        return {"random_value": np.array(randomized)}
 
     def load(**options):
         return fl.Loader(numbers(COUNT), 4, collate=collate, **options)
 
-    drawn = epochs(load())
-    assert len(set(drawn)) == 2 * COUNT
-    assert epochs(load(workers=0)) == drawn != epochs(load(seed=1))
-    assert load().batch_at(1, epoch=1)["draw"].tolist() == drawn[COUNT + 4 : COUNT + 8]
+    randomized = epochs(load())
+    assert len(set(randomized)) == 2 * COUNT
+    assert epochs(load(workers=0)) == randomized != epochs(load(seed=1))
+    assert load().batch_at(1, epoch=1)["random_value"].tolist() == randomized[COUNT + 4 : COUNT + 8]
     assert not set(epochs(load(rank=0, world_size=2))) & set(epochs(load(rank=1, world_size=2)))
 
 
@@ -165,7 +167,8 @@ def test_monai_and_albumentations(load, monkeypatch):
     from monai import transforms
     from monai.data import ArrayDataset
 
-    picture, keys = np.arange(1 << 18, dtype=np.float32).reshape(1, 512, 512), ["image", "mask"]
+    picture = np.arange(1 << 18, dtype=np.float32).reshape(1, 512, 512)
+    keys = ["image", "mask"]
     monai = transforms.Compose([transforms.RandSpatialCropd(keys, 4), transforms.RandFlipd(keys)])
     crop = albumentations.Compose([albumentations.RandomCrop(4, 4)])
 
@@ -182,6 +185,6 @@ def test_monai_and_albumentations(load, monkeypatch):
         lambda: crop(image=picture[0], mask=picture[0]),
     ):
         dataset = Holding(functools.partial(corner, transform))
-        drawn = epochs(load(dataset, 2))
-        assert len(set(drawn)) == 2 * COUNT
-        assert epochs(load(dataset, 0)) == drawn
+        randomized = epochs(load(dataset, 2))
+        assert len(set(randomized)) == 2 * COUNT
+        assert epochs(load(dataset, 0)) == randomized

@@ -141,13 +141,13 @@ def table_folder(tmp_path_factory):
     st.sampled_from(["a b", "c/d=e", "other"]),
     st.integers(0, 24),
 )
-def test_where_agrees_with_pyarrow(table_folder, sign, year, kind, least):
+def test_where_agrees_with_pyarrow(table_folder, sign, year, kind, minimum):
     method = {"==": "__eq__", "!=": "__ne__", "<": "__lt__", ">=": "__ge__"}[sign]
     theirs = getattr(pads.field("year"), method)(year) & (pads.field("kind") != kind)
     ours = f"year {sign} {year} and kind != {kind!r}"
-    if least:
-        theirs &= pads.field("n") >= least
-        ours += f" and n >= {least}"
+    if minimum:
+        theirs &= pads.field("n") >= minimum
+        ours += f" and n >= {minimum}"
     data = fl.open(table_folder, where=ours)
     assert by_number(rows(data)) == reference(table_folder, filter=theirs)
     assert rows(pickle.loads(pickle.dumps(data))) == rows(data)

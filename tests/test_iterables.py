@@ -16,7 +16,8 @@ from support import frozen, valid_numbers
 
 class Counting:
     def __init__(self, count):
-        self.count, self.epochs = count, []
+        self.count = count
+        self.epochs = []
 
     def __iter__(self):
         reused = np.zeros((6, 6), np.uint8)
@@ -29,8 +30,10 @@ class Counting:
 
 
 def pipeline(source):
-    drawn = fl.from_python(source).map(lambda sample: sample | {"draw": fl.rng().random()})
-    return drawn.map(ops.RandomCrop(3)).rename({"image": "crop"})
+    randomized = fl.from_python(source).map(
+        lambda sample: sample | {"random_value": fl.rng().random()}
+    )
+    return randomized.map(ops.RandomCrop(3)).rename({"image": "crop"})
 
 
 @given(
@@ -74,11 +77,14 @@ def test_resume_is_exact_at_another_world_size(executor):
     list(itertools.islice(batches, 3))
     state = loader.state_dict()
     assert state == {"iterable_version": 1, "seed": 0, "epoch": 3, "position": 12}
-    expected, found = {draw for batch in batches for draw in batch["draw"]}, set()
+    expected = {random_value for batch in batches for random_value in batch["random_value"]}
+    found = set()
     for rank in range(3):
         resumed = fl.Loader(pipeline(source), 5, rank=rank, world_size=3, executor=executor)
         resumed.load_state_dict([state, state])
-        found |= {draw for batch in resumed for draw in batch["draw"][batch.valid]}
+        found |= {
+            random_value for batch in resumed for random_value in batch["random_value"][batch.valid]
+        }
     assert (found, source.epochs) == (expected, [3] * 4)
     for bad, message in [
         ({"seed": 1}, "seed=1"),
@@ -126,10 +132,10 @@ def test_errors_come_in_their_turn_and_the_position_stays(executor):
         raise OSError("the stream broke")
 
     broken = fl.from_python(items(), fields=["n"])
-    bad_step = fl.from_python(Counting(20)).map(
+    bad_transform = fl.from_python(Counting(20)).map(
         lambda sample: {"n": sample["n"] + 0 // (sample["n"] - 9)}
     )
-    for dataset, error in [(broken, OSError), (bad_step, fl.SampleError)]:
+    for dataset, error in [(broken, OSError), (bad_transform, fl.SampleError)]:
         batches = iter(loader := fl.Loader(dataset, 4, executor=executor))
         assert valid_numbers([next(batches), next(batches)]) == list(range(8))
         for _ in range(2):

@@ -13,9 +13,9 @@ from support import apply, encode, frozen, noise, photograph, pillow_pixels
 DECODE = ops.DecodeImage()
 
 
-def crops(image, steps, count):
+def crops(image, transforms, count):
     """Every sample has the same file, so all but the first find its index."""
-    data = fl.from_arrays({"image": [image] * count}).map(steps)
+    data = fl.from_arrays({"image": [image] * count}).map(transforms)
     (batch,) = loader = fl.Loader(data, count, workers=0, prefetch_next_epoch=False)
     return batch["image"], loader.stats()["events"]
 
@@ -82,7 +82,8 @@ def test_damage_below_the_crop_is_reported_in_every_epoch_and_with_a_cache(optio
 
 
 def test_a_file_that_changes_gets_a_new_index(tmp_path):
-    path, crop = tmp_path / "a.jpg", ops.CenterCrop(30)
+    path = tmp_path / "a.jpg"
+    crop = ops.CenterCrop(30)
     data = fl.from_arrays({"path": [str(path)]}).map(ops.ReadFile(), DECODE, crop)
     loader = fl.Loader(data, 1, prefetch_next_epoch=False)
     for seed in (0, 0, 1, 1):
@@ -127,7 +128,8 @@ def photographs(tmp_path):
 @pytest.mark.parametrize("executor", ["thread", "process"])
 @pytest.mark.parametrize("tier", ["dir", "shared"])
 def test_indexes_outlive_the_loader_in_a_caches_folder(photographs, tmp_path, tier, executor):
-    cache, (expected, _) = {tier: tmp_path / "cache"}, run_with_cache(photographs, None)
+    cache = {tier: tmp_path / "cache"}
+    (expected, _) = run_with_cache(photographs, None)
     for event, hits in [("images_decoded_in_part", 0), ("images_decoded_by_index", 8)]:
         batches, stats = run_with_cache(photographs, cache, executor=executor, workers=2)
         assert (batches, stats["events"]) == (expected, {event: 8})

@@ -34,7 +34,8 @@ STUCK = """
 )
 def test_ctrl_c_ends_any_wait(waiting, tmp_path):
     handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command, pipe = script(f"{STUCK}    {handler}; {waiting}"), subprocess.PIPE
+    command = script(f"{STUCK}    {handler}; {waiting}")
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, cwd=tmp_path) as child:
         try:
             assert child.stdout.readline() == "waiting\n"
@@ -70,10 +71,10 @@ def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
-@pytest.mark.parametrize("steps", [[], [dict]])
-def test_dropping_a_loader_mid_epoch_ends_its_threads(photos, steps):
+@pytest.mark.parametrize("transforms", [[], [dict]])
+def test_dropping_a_loader_mid_epoch_ends_its_threads(photos, transforms):
     before = thread_ids()
-    loader = fl.Loader(fl.open(photos).map(fl.recipes.imagenet_train(), steps), 2, workers=4)
+    loader = fl.Loader(fl.open(photos).map(fl.recipes.imagenet_train(), transforms), 2, workers=4)
     batch = next(iter(loader))
     assert len(thread_ids() - before) >= 4
     del loader
@@ -82,7 +83,8 @@ def test_dropping_a_loader_mid_epoch_ends_its_threads(photos, steps):
 
 
 def test_dropping_a_loader_does_not_wait_for_a_stuck_callable():
-    inside, proceed = threading.Event(), threading.Event()
+    inside = threading.Event()
+    proceed = threading.Event()
     loader = on_threads(numbers(4).map(lambda s: inside.set() or (proceed.wait() and s)), 1)
     iter(loader)
     inside.wait()
@@ -108,7 +110,7 @@ def test_a_callable_that_leads_back_to_its_loader_is_collected():
 
 
 @pytest.mark.parametrize(
-    "step",
+    "transform",
     [
         "fl.ops.Resize(999)",
         "dict",
@@ -121,14 +123,14 @@ def test_a_callable_that_leads_back_to_its_loader_is_collected():
     ids=["native", "quick", "blocked", "sleeping", "spinning", "torch"],
 )
 @pytest.mark.parametrize("executor", ["auto", "thread"])
-def test_exiting_with_a_loader_at_work(step, executor):
+def test_exiting_with_a_loader_at_work(transform, executor):
     source = f"""
         class SlowShutdown:
             def __del__(self, sleep=time.sleep):
                 sleep(0.05)
         sys.keep = SlowShutdown()
         data = fl.from_arrays({{"image": np.zeros((9999, 9, 9), "u1"), "n": range(9999)}})
-        batches = iter(fl.Loader(data.map({step}), 1, workers=4, executor={executor!r}))
+        batches = iter(fl.Loader(data.map({transform}), 1, workers=4, executor={executor!r}))
         batch = next(batches)
         sys.exit(7)
     """

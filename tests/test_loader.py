@@ -36,7 +36,8 @@ def test_position_p_goes_to_rank_p_mod_world_size():
 
 def test_each_pass_is_the_next_epoch():
     loader = shuffled()
-    first, second = order(loader), order(loader)
+    first = order(loader)
+    second = order(loader)
     assert loader.epoch == 2
     assert len({tuple(first), tuple(second), tuple(order(shuffled(seed=1)))}) == 3
     loader.set_epoch(0)
@@ -62,7 +63,8 @@ def test_a_peek_restarts_the_epoch_and_ends_the_earlier_pass():
 
 
 def test_a_peek_after_resuming_goes_back_to_the_resumed_position():
-    first, second = shuffled(), shuffled()
+    first = shuffled()
+    second = shuffled()
     consumed = order(itertools.islice(first, 2))
     second.load_state_dict(first.state_dict())
     second.set_epoch(0)
@@ -72,7 +74,8 @@ def test_a_peek_after_resuming_goes_back_to_the_resumed_position():
 
 
 def test_discarding_a_loaded_state_warns():
-    first, second = shuffled(), shuffled()
+    first = shuffled()
+    second = shuffled()
     list(first)
     second.load_state_dict(first.state_dict())
     with pytest.warns(UserWarning, match=r"start the loop at loader\.epoch"):
@@ -80,14 +83,16 @@ def test_discarding_a_loaded_state_warns():
 
 
 def test_a_resumed_tail_shorter_than_a_step_is_dropped_with_its_epoch():
-    first, second = shuffled(), shuffled(batch_size=8, last="drop")
+    first = shuffled()
+    second = shuffled(batch_size=8, last="drop")
     list(itertools.islice(first, 4))
     second.load_state_dict(first.state_dict())
     assert (list(second), second.epoch, len(list(second))) == ([], 1, 2)
 
 
 def test_batch_at_leaves_a_pass_alone():
-    loader, seen = shuffled(), []
+    loader = shuffled()
+    seen = []
     for step, batch in enumerate(loader):
         assert frozen(loader.batch_at(step - 5, epoch=0)) == frozen(batch)
         seen.append(batch)
@@ -97,7 +102,8 @@ def test_batch_at_leaves_a_pass_alone():
 
 
 def test_state_goes_through_a_torch_checkpoint(tmp_path):
-    first, second = shuffled(seed=2**64 - 1), shuffled(seed=2**64 - 1)
+    first = shuffled(seed=2**64 - 1)
+    second = shuffled(seed=2**64 - 1)
     next(iter(first))
     torch.save({"loader": first.state_dict()}, tmp_path / "checkpoint")
     second.load_state_dict(torch.load(tmp_path / "checkpoint", weights_only=True)["loader"])
@@ -161,7 +167,7 @@ def test_torch_distributed_comes_before_the_environment(monkeypatch):
     try:
         assert (shuffled().rank, shuffled().world_size) == (5, 8)
         assert len(order(shuffled(world_size=1))) == 20
-        with pytest.raises(fl.ArgumentError, match="make it after init_process_group"):
+        with pytest.raises(fl.ArgumentError, match="create it after init_process_group"):
             iter(too_early)
     finally:
         torch.distributed.destroy_process_group()
@@ -188,20 +194,21 @@ def test_a_batch_of_unforeseen_size_may_pass_the_budget_but_says_so():
 
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])
-@pytest.mark.parametrize("steps", [[], [dict]])
-def test_buffers_are_handed_over_without_a_copy_and_reused(output, steps):
-    data = fl.from_arrays({"x": noise(1000, 2048)}).map(steps)
+@pytest.mark.parametrize("transforms", [[], [dict]])
+def test_buffers_are_yielded_without_a_copy_and_reused(output, transforms):
+    data = fl.from_arrays({"x": noise(1000, 2048)}).map(transforms)
     # Each worker that "auto" adds on a busy machine would deepen the window.
-    loader, addresses = fl.Loader(data, 2, output=output, workers=2), set()
+    loader = fl.Loader(data, 2, output=output, workers=2)
+    addresses = set()
     for batch in loader:
         addresses.add(np.asarray(batch["x"]).ctypes.data)
         assert output == "torch" or not batch["x"].flags.owndata
         batch["x"][:] = 0
     memory = loader.stats()["memory"]
     # After a callable, the batches that are opened before the first is finished have no buffer.
-    unpooled = 100 * len(steps)
+    unpooled = 100 * len(transforms)
     # A callable's uneven times also make the window grow, shrink and grow again on a busy machine.
-    assert len(addresses) - unpooled <= memory["buffers_allocated"] < (200 if steps else 120)
+    assert len(addresses) - unpooled <= memory["buffers_allocated"] < (200 if transforms else 120)
     assert memory["buffers_reused"] > 450 - 2 * unpooled
 
 
@@ -234,15 +241,15 @@ def test_stats_time_every_stage(photos):
     stats = json.loads(json.dumps(loader.stats(), allow_nan=False))
     assert (stats["batches"], stats["samples"], stats["stand_ins"]) == (5, 24, 1)
     seconds = {stage["name"]: stage["seconds"] for stage in stats["stages"]}
-    steps = ["DecodeImage", "RandomResizedCrop", "RandomHorizontalFlip", "Normalize"]
-    assert list(seconds) == ["read", *steps, "collate"]
+    transforms = ["DecodeImage", "RandomResizedCrop", "RandomHorizontalFlip", "Normalize"]
+    assert list(seconds) == ["read", *transforms, "collate"]
     assert [name for name, time in seconds.items() if time == 0] == ["RandomHorizontalFlip"]
     assert sum(stats["events"].values()) == 25
     assert stats["events"]["images_decoded_in_part"] > 0
     assert 0 < stats["first_batch_seconds"] <= stats["seconds"]
 
 
-def test_a_batchs_events_are_counted_before_it_is_handed_over():
+def test_a_batchs_events_are_counted_before_it_is_yielded():
     data = fl.from_arrays({"image": [encode(photograph(64, 64))] * 8}).map(ops.DecodeImage())
     # Workers that outnumber the cores are often interrupted between two steps.
     with fl.Loader(data.map(ops.CenterCrop(9)), 8, workers=8, prefetch_next_epoch=False) as loader:
@@ -272,14 +279,16 @@ def test_explain_says_what_runs_where(photos):
 
 
 def test_another_thread_can_read_the_loader_while_it_waits():
-    inside, proceed = threading.Event(), threading.Event()
+    inside = threading.Event()
+    proceed = threading.Event()
 
     def held(sample):
         inside.set()
         proceed.wait()
         return sample
 
-    loader, result = on_threads(numbers(2).map(held), 1), []
+    loader = on_threads(numbers(2).map(held), 1)
+    result = []
     thread = threading.Thread(target=lambda: result.extend(loader))
     thread.start()
     inside.wait()

@@ -23,14 +23,14 @@ ONE_LEVEL = 1 / 255 / min(STD) + 1e-5
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
 
-def folder(root, *steps, **options):
-    return datasets.ImageFolder(root, v2.Compose(steps), **options)
+def folder(root, *transforms, **options):
+    return datasets.ImageFolder(root, v2.Compose(transforms), **options)
 
 
-def in_memory(kind, images, *steps):
+def in_memory(kind, images, *transforms):
     """The dataset as its constructor leaves it, without the files."""
     dataset = kind.__new__(kind)
-    datasets.VisionDataset.__init__(dataset, transform=v1.Compose(steps))
+    datasets.VisionDataset.__init__(dataset, transform=v1.Compose(transforms))
     labels = np.arange(len(images)) % 10
     is_mnist = issubclass(kind, datasets.MNIST)
     dataset.data = torch.from_numpy(images) if is_mnist else images
@@ -107,8 +107,8 @@ for kind in (v1, v2):
 @pytest.mark.parametrize("name", DETERMINISTIC)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_deterministic_pipelines_give_torchvisions_pixels(photos, name, workers):
-    steps, tolerance = DETERMINISTIC[name]
-    loader = compare(folder(photos, *steps), "whole", tolerance, num_workers=workers)
+    transforms, tolerance = DETERMINISTIC[name]
+    loader = compare(folder(photos, *transforms), "whole", tolerance, num_workers=workers)
     assert (loader.stats()["processes"], loader.stats()["python_fallbacks"]) == (None, 0)
 
 
@@ -165,7 +165,8 @@ def test_random_pipelines_have_torchvisions_distribution(tmp_path, kind):
             torch.manual_seed(0)
             loader = loader_class(folder(tmp_path, crop, *flips), 1500, sampler=[0] * 1500)
             images = next(iter(loader))[0].int()
-            first, last = images[:, :2, 0, 0], images[:, :2, -1, -1]
+            first = images[:, :2, 0, 0]
+            last = images[:, :2, -1, -1]
             measures.append(torch.cat([first, last, last - first], 1).T)
         assert loader.stats()["native"] == "whole"
         for theirs, ours in zip(*measures, strict=True):
@@ -175,7 +176,7 @@ def test_random_pipelines_have_torchvisions_distribution(tmp_path, kind):
 @pytest.mark.parametrize("kind", [v1, v2])
 def test_policies_and_erasing_are_lowered_with_their_arguments(photos, kind):
     options = {"interpolation": v1.InterpolationMode.BILINEAR, "fill": 7}
-    steps = [
+    transforms = [
         kind.RandAugment(3, 5, **options),
         kind.TrivialAugmentWide(11),
         kind.AutoAugment(v1.AutoAugmentPolicy.SVHN),
@@ -184,7 +185,7 @@ def test_policies_and_erasing_are_lowered_with_their_arguments(photos, kind):
         kind.Normalize(MEAN, STD),
         kind.RandomErasing(0.3, value="random"),
     ]
-    lowering = lower(folder(photos, *steps))
+    lowering = lower(folder(photos, *transforms))
     assert lowering.obstacle is None
     assert lowering.ops[1:] == [
         ops.RandAugment(3, 5, interpolation="bilinear", fill=7),
@@ -223,8 +224,8 @@ def test_torchvisions_way_of_mixing_in_collate_fn_is_lowered(photos, workers):
         assert any((labels.max(1).values < 1).any() for _, labels in batches)
 
 
-def test_lowered_draws_do_not_depend_on_who_runs_them(photos):
-    steps = [
+def test_lowered_random_values_do_not_depend_on_who_runs_them(photos):
+    transforms = [
         v1.RandomResizedCrop(20),
         v1.RandomHorizontalFlip(),
         v1.ToTensor(),
@@ -233,7 +234,7 @@ def test_lowered_draws_do_not_depend_on_who_runs_them(photos):
 
     def run(**options):
         torch.manual_seed(0)
-        return epochs(DataLoader(folder(photos, *steps), 5, True, **options))
+        return epochs(DataLoader(folder(photos, *transforms), 5, True, **options))
 
     first = run()
     assert first[0] != first[1]
@@ -302,9 +303,9 @@ def test_the_loaders_own_functions_are_still_called(photos, options, reason):
 
 
 def test_unusual_labels_go_through_python(photos):
-    steps = v1.CenterCrop(16), v1.ToTensor()
-    compare(folder(photos, *steps, target_transform=lambda label: label * 2.5), "prefix", 1e-6)
-    dataset = folder(photos, *steps)
+    transforms = v1.CenterCrop(16), v1.ToTensor()
+    compare(folder(photos, *transforms, target_transform=lambda label: label * 2.5), "prefix", 1e-6)
+    dataset = folder(photos, *transforms)
     dataset.samples = [(path, label == 1) for path, label in dataset.samples]
     assert "not plain integers" in compare(dataset, "prefix", 1e-6).explain()
 

@@ -32,8 +32,8 @@ def large_ones(batches):
     return [n for n in valid_numbers(batches) if n >= 0]
 
 
-def with_draw(sample):
-    return sample | {"draw": fl.rng().random()}
+def with_random_value(sample):
+    return sample | {"random_value": fl.rng().random()}
 
 
 @given(st.integers(2, 200), st.data())
@@ -58,7 +58,7 @@ def test_all_samples_come_equally_often_in_the_long_run():
 @pytest.mark.parametrize("shuffle", [False, "full", fl.BlockShuffle(window=1)], ids=str)
 def test_it_does_so_under_any_order_executor_and_cache(tmp_path, shuffle, executor):
     shards = write_shards(tmp_path, "jsonl.zst", [25] * 4, lambda n: {"n": n})
-    data = partial(fl.open(shards).cache()).map(with_draw)
+    data = partial(fl.open(shards).cache()).map(with_random_value)
     options = {"shuffle": shuffle, "executor": executor, "prefetch_next_epoch": True, "seed": 3}
     loader = fl.Loader(data, 8, workers=2, **options)
     seen = []
@@ -68,8 +68,8 @@ def test_it_does_so_under_any_order_executor_and_cache(tmp_path, shuffle, execut
         assert sorted(np.concatenate([batch.indices for batch in batches])) == list(range(40))
         for batch in batches:
             samples = [data.sample(index, 3, epoch) for index in batch.indices]
-            assert [(own["n"], own["draw"]) for own in samples] == list(
-                zip(batch["n"], batch["draw"], strict=True)
+            assert [(own["n"], own["random_value"]) for own in samples] == list(
+                zip(batch["n"], batch["random_value"], strict=True)
             )
     assert sorted(seen) == list(range(100))
     assert frozen(loader.batch_at(1, 4)) == frozen(batches[1])

@@ -231,7 +231,7 @@ def drop_in(rank, dataset, keys, **options):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("key", [int, str, lambda n: (n, "a"), torch.tensor, lambda n: -n - 1])
-def test_the_drop_in_draws_by_index_and_not_by_rank(workers, key):
+def test_the_drop_in_is_seeded_by_index_and_not_by_rank(workers, key):
     first, peer, other = (
         torch.cat(drop_in(rank, Noise(), list(map(key, keys)), num_workers=workers)).tolist()
         for rank, keys in enumerate([[0, 2, 2, 4], [0, 2, 2, 4], [1, 3, 5, 7]])
@@ -240,9 +240,9 @@ def test_the_drop_in_draws_by_index_and_not_by_rank(workers, key):
     assert len({*first, *other}) == 8
 
 
-def test_native_transforms_draw_alike_on_peers(photos):
-    steps = v2.Compose([v2.RandomResizedCrop(8), v2.PILToTensor()])
-    folder = torchvision.datasets.ImageFolder(photos, steps)
+def test_native_transforms_are_seeded_alike_on_peers(photos):
+    transforms = v2.Compose([v2.RandomResizedCrop(8), v2.PILToTensor()])
+    folder = torchvision.datasets.ImageFolder(photos, transforms)
     runs = [drop_in(rank, folder, [0, 1, 2, 3], num_workers=1) for rank in range(2)]
     for first, peer in zip(*map(itertools.chain.from_iterable, runs), strict=True):
         assert torch.equal(first, peer)

@@ -46,7 +46,8 @@ def test_a_dataset_s_files_are_closed_with_it(tmp_path):
         return sum(str(tmp_path) in file.path for file in psutil.Process().open_files())
 
     write_sets(tmp_path, 2, 5)
-    first, second = fl.open(tmp_path / "0"), fl.open(tmp_path / "1")
+    first = fl.open(tmp_path / "0")
+    second = fl.open(tmp_path / "1")
     assert (len([*first, *second]), count()) == (10, 10)
     del first
     assert count() == 5

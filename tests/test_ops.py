@@ -30,7 +30,7 @@ def with_torchvision(pixels, transform):
     return np.asarray(transform(Image.fromarray(pixels)))
 
 
-def draws(image, op, count):
+def random_values(image, op, count):
     copies = fl.from_arrays({"image": image[None]}).select([0] * count)
     return fl.Loader(copies.map(op), count).batch_at(0)["image"]
 
@@ -51,7 +51,8 @@ def test_resize_keeps_to_max_size(height, width, size, max_size):
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_channels_are_resized_apart(channels):
-    pixels, resize = noise(31, 47, channels), ops.Resize((12, 60))
+    pixels = noise(31, 47, channels)
+    resize = ops.Resize((12, 60))
     planes = [apply(pixels[..., channel], resize) for channel in range(channels)]
     np.testing.assert_array_equal(apply(pixels, resize), np.stack(planes, axis=-1))
 
@@ -71,13 +72,13 @@ def test_flips():
     ]:
         np.testing.assert_array_equal(apply(pixels, op(1)), flipped)
         np.testing.assert_array_equal(apply(pixels, op(0)), pixels)
-        hits = (draws(pixels, op(0.3), 4000) == flipped).all(axis=(1, 2, 3)).sum()
+        hits = (random_values(pixels, op(0.3), 4000) == flipped).all(axis=(1, 2, 3)).sum()
         assert stats.binomtest(int(hits), 4000, 0.3).pvalue > 0.001
 
 
-def test_two_random_ops_draw_independently():
+def test_two_random_ops_are_independent():
     both = [ops.RandomHorizontalFlip(), ops.RandomVerticalFlip()]
-    corners = draws(np.arange(4, dtype=np.uint8).reshape(2, 2), both, 4000)[:, 0, 0]
+    corners = random_values(np.arange(4, dtype=np.uint8).reshape(2, 2), both, 4000)[:, 0, 0]
     assert stats.chisquare(np.bincount(corners, minlength=4)).pvalue > 0.001
 
 
@@ -97,7 +98,7 @@ def test_random_crop_gives_torchvisions_crops_equally_often(options):
     pixels = noise(6, 7, 3)
     torch.manual_seed(0)
     theirs = {with_torchvision(pixels, v2.RandomCrop(**options)).tobytes() for _ in range(800)}
-    crops = draws(pixels, ops.RandomCrop(**options), 4000)
+    crops = random_values(pixels, ops.RandomCrop(**options), 4000)
     ours = collections.Counter(crop.tobytes() for crop in crops)
     assert set(ours) == theirs
     assert stats.chisquare(list(ours.values())).pvalue > 0.001
@@ -120,7 +121,8 @@ def test_random_resized_crop_follows_torchvisions_distribution(height, width, op
     corners = np.concatenate([batch["image"][:, [0, -1], [0, -1]] for batch in loader]).astype(int)
     ours = np.hstack([corners[:, 0], corners[:, 1] - corners[:, 0] + 1])
     torch.manual_seed(0)
-    reference, image = tv.RandomResizedCrop(256, **options), torch.empty(1, height, width)
+    reference = tv.RandomResizedCrop(256, **options)
+    image = torch.empty(1, height, width)
     params = reference.scale, reference.ratio
     theirs = np.array([reference.get_params(image, *params) for _ in range(4000)])
     for measure in (
@@ -141,8 +143,10 @@ def test_random_resized_crop_resizes_only_its_part():
 
 @pytest.mark.parametrize("shape", [(9, 35), (9, 35, 1), (9, 35, 2), (9, 35, 3), (9, 35, 4)])
 def test_normalize_is_torchvisions(shape):
-    pixels, channels = noise(*shape), (*shape, 1)[2]
-    mean, std = (*MEAN, 0.5)[:channels], (*STD, 0.25)[:channels]
+    pixels = noise(*shape)
+    channels = (*shape, 1)[2]
+    mean = (*MEAN, 0.5)[:channels]
+    std = (*STD, 0.25)[:channels]
     expected = tv.Normalize(mean, std)(tv.ToTensor()(pixels)).numpy()
     found = apply(pixels, ops.Normalize(mean, std))
     assert found.dtype == np.float32
@@ -225,16 +229,17 @@ endings = st.sampled_from(
 def test_fusion_changes_no_bit(format, mode, moves, ending, subsampling, progressive, seed):
     image = photograph(50 + seed, 83, seed)
     data = encode(image, format, subsampling=subsampling, progressive=progressive)
-    steps = [ops.DecodeImage(mode), *moves, *ending]
-    apart = [[step, IDENTITY] for step in steps]
-    fused, unfused = apply(data, steps, seed=seed), apply(data, apart, seed=seed)
+    transforms = [ops.DecodeImage(mode), *moves, *ending]
+    apart = [[transform, IDENTITY] for transform in transforms]
+    fused = apply(data, transforms, seed=seed)
+    unfused = apply(data, apart, seed=seed)
     assert (fused.shape, fused.tobytes()) == (unfused.shape, unfused.tobytes())
 
 
 def evaluation_errors(folder):
     """Each image's mean and greatest difference from torchvision on Pillow, out of 255."""
-    steps = [tv.Resize(256), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(MEAN, STD)]
-    theirs = ImageFolder(folder, tv.Compose(steps))
+    transforms = [tv.Resize(256), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(MEAN, STD)]
+    theirs = ImageFolder(folder, tv.Compose(transforms))
     ours = fl.open(folder).map(fl.recipes.imagenet_eval(224))
     to_levels = 255 * np.array(STD)[:, None, None]
     for sample, (image, label) in zip(ours, theirs, strict=True):

@@ -45,11 +45,13 @@ def despite_errors(loader):
 
 @pytest.mark.parametrize("max_slip", [1, 3, 50])
 def test_others_overtake_a_slow_sample_as_far_as_allowed(max_slip):
-    go, calls = threading.Event(), collections.Counter()
+    go = threading.Event()
+    calls = collections.Counter()
     items = Items(40, lambda n: calls.update([n]) or n != 5 or go.wait())
     options = {"max_slip": max_slip, "workers": 2, "prefetch_next_epoch": False}
     loader = on_threads(fl.from_python(items), 4, in_order=False, **options)
-    batches, deadline = iter(loader), min(1 + max_slip, 9)
+    batches = iter(loader)
+    deadline = min(1 + max_slip, 9)
     before = [next(batches) for _ in range(deadline)]
     wait_until(lambda: len(calls) == 40)
     assert 5 not in valid_numbers(before)
@@ -63,27 +65,31 @@ def test_others_overtake_a_slow_sample_as_far_as_allowed(max_slip):
 
 @given(st.integers(1, 60), runs, st.integers(0, 999))
 def test_every_sample_comes_once_and_unchanged_within_its_slip(count, run, seed):
-    data, stride = uneven(count, seed, failing=0.05), run["batch_size"] * run["world_size"]
+    data = uneven(count, seed, failing=0.05)
+    stride = run["batch_size"] * run["world_size"]
     loaders = ranks(data, run, seed=seed)
     for epoch in range(2):
         whole = on_threads(uneven(count), count, shuffle=True, seed=seed).batch_at(0, epoch)
-        places, seen = {n: place for place, n in enumerate(whole["n"].tolist())}, []
+        places = {n: place for place, n in enumerate(whole["n"].tolist())}
+        seen = []
         for loader in loaders:
             batches = list(despite_errors(loader))
             assert len(batches) == len(loaders[0])
             for step, batch in enumerate(batches):
-                for n, draw in zip(
-                    batch["n"][batch.valid], batch["draw"][batch.valid], strict=True
+                for n, random_value in zip(
+                    batch["n"][batch.valid], batch["random_value"][batch.valid], strict=True
                 ):
                     assert abs(step - places[n] // stride) <= run["max_slip"]
-                    assert draw == whole["draw"][places[n]]
+                    assert random_value == whole["random_value"][places[n]]
             seen += valid_numbers(batches)
         assert sorted(seen) == list(range(count))
 
 
 @given(st.integers(1, 60), st.lists(st.tuples(runs, st.integers(1, 4), st.booleans()), min_size=1))
 def test_resuming_is_exact_at_any_world_size(count, legs):
-    data, states, seen = uneven(count, count, failing=0.03), None, []
+    data = uneven(count, count, failing=0.03)
+    states = None
+    seen = []
     for run, steps, in_order in itertools.cycle(legs):
         loaders = ranks(data, run | {"in_order": in_order})
         for loader in loaders:
@@ -100,7 +106,8 @@ def test_resuming_is_exact_at_any_world_size(count, legs):
 
 def test_one_state_of_several_rewinds_and_warns():
     run = {"batch_size": 2, "world_size": 3, "max_slip": 2, "workers": 4}
-    first, seen = ranks(uneven(90), run), []
+    first = ranks(uneven(90), run)
+    seen = []
     for loader in first:
         seen += valid_numbers(itertools.islice(loader, 5))
     for loader, saver in zip(ranks(uneven(90), run), first, strict=True):
@@ -132,7 +139,8 @@ def test_native_pipelines_give_the_same_samples_out_of_order(photos):
 
 @pytest.mark.parametrize("known_by", ["size", "an earlier epoch"])
 def test_a_slow_sample_starts_before_its_turn(known_by):
-    calls, costs = [], [0.3 if n == 150 else 0.001 for n in range(200)]
+    calls = []
+    costs = [0.3 if n == 150 else 0.001 for n in range(200)]
     items = Items(200, lambda n: calls.append(n) or time.sleep(costs[n]))
     data = fl.from_python(items, sizes=costs if known_by == "size" else None)
     options = {"workers": 4, "memory": 3 * 4 * 8, "prefetch_next_epoch": False}

@@ -42,7 +42,8 @@ NASTY = '<img src=x onerror="document.title=1">\'&amp;\\ \n<!--<script>.png'
 class Page(html.parser.HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.elements, self.texts = [], []
+        self.elements = []
+        self.texts = []
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -61,16 +62,16 @@ class Page(html.parser.HTMLParser):
 
 @pytest.fixture
 def nasty(tmp_path):
-    """A loader that has run, and whose slowest sample and step have hostile names."""
+    """A loader that has run, and whose slowest sample and transform have hostile names."""
     files = {f"a/{n}.png": encode(photograph(40, 50, n), "PNG") for n in range(7)}
     data = fl.open(write_files(tmp_path / "data", files | {f"b/{NASTY}": files["a/0.png"]}))
 
-    def step(sample):
+    def transform(sample):
         time.sleep(1.0 if sample["label"] else 0.002)
         return sample
 
-    step.__name__ = '</script><b>"step\\'
-    data = data.map(fl.ops.DecodeImage(), step, fl.ops.Normalize(mean=0.5, std=0.2))
+    transform.__name__ = '</script><b>"step\\'
+    data = data.map(fl.ops.DecodeImage(), transform, fl.ops.Normalize(mean=0.5, std=0.2))
     with fl.Loader(data, 8, metrics_port=0, prefetch_next_epoch=False) as loader:
         list(loader)
         yield loader
@@ -226,7 +227,8 @@ def test_metrics_are_served_on_loopback_until_the_loader_closes(monkeypatch):
 
 
 def test_the_health_check_sees_a_long_wait_and_a_failure():
-    gate, bad = threading.Event(), {5}
+    gate = threading.Event()
+    bad = {5}
 
     def visit(n):
         gate.wait()
@@ -234,7 +236,8 @@ def test_the_health_check_sees_a_long_wait_and_a_failure():
             raise OSError("no such luck")
 
     with on_threads(fl.from_python(Items(8, visit)), 4, metrics_port=0) as loader:
-        port, batches = loader.metrics_port, iter(loader)
+        port = loader.metrics_port
+        batches = iter(loader)
         assert get(port, "/healthz?max_wait=1ms") == (200, "ok\n")
         (asking := threading.Thread(target=next, args=[batches])).start()
         wait_until(lambda: "has waited" in get(port, "/healthz?max_wait=50ms")[1])
@@ -304,8 +307,10 @@ def test_the_environment_switches_each_output_on(tmp_path):
     source += f"    print(opener.open('http://127.0.0.1:{port}/metrics').read().decode())"
     env = os.environ | switches | {"RANK": "1", "WORLD_SIZE": "2"}
     done = run(script(source), env=env, cwd=tmp_path)
-    marks = ("", ".loader2", ".loader3")
-    names = [f"r.rank1{mark}.html" for mark in marks] + [f"t1{mark}.json" for mark in marks]
+    suffixes = ("", ".loader2", ".loader3")
+    names = [f"r.rank1{suffix}.html" for suffix in suffixes] + [
+        f"t1{suffix}.json" for suffix in suffixes
+    ]
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == names
     assert "20 samples in 5 batches" in (tmp_path / "out/r.rank1.html").read_text("utf-8")
     assert 'feedline_samples_total{rank="1",loader="2"} 9' in done.stdout

@@ -122,7 +122,8 @@ def test_dedup_replaces_its_own_results_and_no_namesake(name, tmp_path):
 def test_reports_replace_only_reports(method, name, tmp_path, caplog):
     with fl.Loader(numbers(8), 4) as loader:
         list(loader)
-        write, path = getattr(loader, method), tmp_path / name
+        write = getattr(loader, method)
+        path = tmp_path / name
         assert [write(path), write(path)] == [path, path]
         path.write_text('{"learning_rate": 0.1}')
         assert write(path) is None

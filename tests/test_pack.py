@@ -124,7 +124,7 @@ def test_shards_of_many_blocks_come_back_in_order(tmp_path, format, compression)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_an_image_folder_keeps_its_keys_classes_and_draws(tmp_path, photos, format):
+def test_an_image_folder_keeps_its_keys_classes_and_random_values(tmp_path, photos, format):
     source = fl.open(photos)
     fl.pack(photos, tmp_path, format, shards=3)
     packed = fl.open(tmp_path)
@@ -270,7 +270,8 @@ def test_volumes_stay_volumes(tmp_path):
         write_files(tmp_path / "from", {f"case{n}.npy": file.getvalue()})
     source = fl.open(tmp_path / "from", patterns={"image": "*.npy"})
     fl.pack(source, tmp_path / "to")
-    packed, crop = fl.open(tmp_path / "to"), ops.RandomVolumeCrop((4, 4, 4))
+    packed = fl.open(tmp_path / "to")
+    crop = ops.RandomVolumeCrop((4, 4, 4))
     assert packed.schema == source.schema
     assert by_key(packed) == by_key(source)
     assert [own["image"].shape for own in packed.map(crop)] == [(1, 4, 4, 4)] * 3
@@ -347,7 +348,8 @@ def test_an_append_rewrites_nothing_until_the_skew_is_too_large(tmp_path):
 def test_an_append_must_fit(tmp_path, photos):
     fl.pack(table(20), tmp_path / "t", "parquet", by="hash", shards=2)
     fl.pack(photos, tmp_path / "p")
-    before, more = all_files(tmp_path), table(5, start=20)
+    before = all_files(tmp_path)
+    more = table(5, start=20)
 
     def change(**fields):
         return more.map(fl.pure(lambda sample: sample | fields))
@@ -376,7 +378,8 @@ def test_a_loader_resumes_in_a_moved_copy_but_not_in_a_later_revision(tmp_path):
     loader = fl.Loader(fl.open(tmp_path / "a"), 10, shuffle=True)
     batches = iter(loader)
     next(batches)
-    state, rest = loader.state_dict(), [frozen(own) for own in batches]
+    state = loader.state_dict()
+    rest = [frozen(own) for own in batches]
     fl.pack(table(10, start=90), (tmp_path / "a").rename(tmp_path / "b"), append=True, key="id")
     again = fl.Loader(fl.open(tmp_path / "b", revision=1), 10, shuffle=True)
     again.load_state_dict(state)
@@ -386,7 +389,8 @@ def test_a_loader_resumes_in_a_moved_copy_but_not_in_a_later_revision(tmp_path):
 
 
 def test_wrong_arguments_are_refused_and_leave_nothing(tmp_path, photos):
-    data, images = table(5), fl.open(photos)
+    data = table(5)
+    images = fl.open(photos)
     for source, options, message in [
         (data, {"format": "zip"}, "format must be tar, parquet"),
         (data, {"shards": 0}, "shards must be from 1"),

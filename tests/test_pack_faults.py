@@ -127,7 +127,7 @@ def test_a_killed_pack_goes_on_where_it_was(tmp_path, store, request):
     attempt(1400, -9)
     assert fl.gc(destination, storage_options=options)["unfinished_bytes"] > 0
     write_table(source, 500, start=2000)
-    # 16 samples show whether the step has changed.
+    # 16 samples show whether the transform has changed.
     assert attempt(-1, 0) == "." * 516 + "0\n"
     assert ids(fl.open(destination, storage_options=options)) == [*range(1000), *range(2000, 2500)]
     write_table(source, 500, start=3000)
@@ -143,7 +143,8 @@ def killed_after_some_tasks(command, out, delay):
             return len(list(out.glob("_feedline/jobs/*/*.done")))
         return 0
 
-    before, command = done(), [sys.executable, "-m", "feedline", *command]
+    before = done()
+    command = [sys.executable, "-m", "feedline", *command]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
         wait_until(lambda: job.poll() is not None or done() >= before + 4)
         time.sleep(delay)
@@ -152,7 +153,9 @@ def killed_after_some_tasks(command, out, delay):
 
 
 def test_kills_at_any_moment_leave_a_whole_revision(tmp_path):
-    out, rng, expected = tmp_path / "out", random.Random(0), list(range(2000))
+    out = tmp_path / "out"
+    rng = random.Random(0)
+    expected = list(range(2000))
     fl.pack(write_table(tmp_path / "0.parquet", 2000), out, shards=8, parity=1, key="id")
     commands = [
         ["pack", write_table(tmp_path / "1.parquet", 3000, 2000), out, "--append", "--key", "id"]
@@ -214,7 +217,8 @@ def test_a_full_disk_leaves_the_previous_revision(tmp_path, format):
 @pytest.mark.parametrize("store", ["disk", "s3"])
 def test_of_writers_at_once_only_one_commits(tmp_path, store, request):
     options = {"storage_options": request.getfixturevalue("s3").options()} if store == "s3" else {}
-    out, expected = "s3://data/rivals" if options else tmp_path, []
+    out = "s3://data/rivals" if options else tmp_path
+    expected = []
     for round in range(5):
         started = threading.Barrier(4)
 
@@ -261,11 +265,9 @@ def test_gc_spares_a_job_that_is_running(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_job_works_from_s3_to_s3_while_requests_fail(tmp_path, s3, format):
     source = write_table(tmp_path / "a.parquet", 360, size=50_000)
-    url, out, rng = (
-        s3.upload(tmp_path, f"raw-{format}"),
-        f"s3://data/packed.{format}",
-        random.Random(1),
-    )
+    url = s3.upload(tmp_path, f"raw-{format}")
+    out = f"s3://data/packed.{format}"
+    rng = random.Random(1)
     with servers.Server(behind=s3.port) as proxy:
         proxy.mischief = lambda request: rng.choice([503, "drop", *[None] * 18])
         options = {"storage_options": s3.options(proxy.port)}

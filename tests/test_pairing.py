@@ -120,7 +120,8 @@ def test_any_names_pair_rightly(tmp_path_factory, stems):
 
 
 def test_each_kind_of_file_gives_its_value(tmp_path, opener):
-    sound, video = io.BytesIO(), video_file(4)
+    sound = io.BytesIO()
+    video = video_file(4)
     soundfile.write(sound, voice(400), 8000, format="FLAC")
     document = {"tags": ["é", 1.5], "id": 2**53 + 1}
     for n in "01":
@@ -158,7 +159,7 @@ def test_the_keys_of_volumes_have_all_that_the_wildcards_match(tmp_path, pattern
     assert keys(fl.open(tmp_path, patterns={own: pattern.format(own) for own in "xy"})) == [key]
 
 
-def test_captions_are_utf8_or_have_a_mark_or_an_encoding(tmp_path):
+def test_captions_are_utf8_or_have_a_bom_or_an_encoding(tmp_path):
     text = "猫\n二行目 "
     files = {"0.txt": f"{text}\r\n".encode("utf-8-sig"), "1.txt": f"{text}\n".encode("utf-16")}
     files |= {"2.txt": text.encode(), "3.txt": f"a\n{text}".encode("shift_jis")}
@@ -234,8 +235,8 @@ def test_an_edited_file_is_not_served_from_a_cache(tmp_path, opener):
 
     def cached():
         data = opener(root, patterns=PATTERNS)
-        steps = ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask")
-        return data.map(*steps).cache(dir=tmp_path / "cache")
+        transforms = ops.DecodeImage(), ops.DecodeImage("INDEX", field="mask")
+        return data.map(*transforms).cache(dir=tmp_path / "cache")
 
     assert [counts(cached()) for _ in range(2)] == [(0, 5), (5, 0)]
     write_files(root, {"captions/1.txt": b"edited 1\n", "masks/2_mask.png": png(7)})
@@ -245,7 +246,8 @@ def test_an_edited_file_is_not_served_from_a_cache(tmp_path, opener):
 
 
 def test_pickles_processes_states_mirrors_and_packs(tmp_path):
-    root, mirror = segmented(tmp_path / "data"), segmented(tmp_path / "mirror")
+    root = segmented(tmp_path / "data")
+    mirror = segmented(tmp_path / "mirror")
     data = fl.open(root, patterns=PATTERNS)
     expected = list(map(frozen, fl.Loader(data, 4, shuffle=True)))
     first = fl.Loader(pickle.loads(pickle.dumps(data)), 4, shuffle=True)

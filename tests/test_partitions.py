@@ -31,7 +31,8 @@ def test_zipf_sizes_give_even_shards(tmp_path, format, order):
 def test_one_more_hash_shard_moves_a_seventeenth(tmp_path, format):
     source = table(10_000, size=4)
     fl.pack(source, tmp_path / "grown", format, shards=16, by="hash")
-    before, files = shard_of_each(tmp_path / "grown"), all_files(tmp_path)
+    before = shard_of_each(tmp_path / "grown")
+    files = all_files(tmp_path)
     planned = fl.reshard(tmp_path / "grown", 17, dry_run=True)
     assert all_files(tmp_path) == files
     assert fl.reshard(tmp_path / "grown", 17) == planned | {"revision": 2, "committed": True}
@@ -50,7 +51,8 @@ def test_one_more_hash_shard_moves_a_seventeenth(tmp_path, format):
 
 def test_hash_partitions_are_pinned_and_keep_a_value_together(tmp_path):
     fl.pack(table(300), tmp_path / "field", shards=5, by="hash:year")
-    data, places = fl.open(tmp_path / "field"), shard_of_each(tmp_path / "field")
+    data = fl.open(tmp_path / "field")
+    places = shard_of_each(tmp_path / "field")
     pairs = {(int(data[at]["year"]), places[key]["partition"]) for at, key in enumerate(keys(data))}
     assert len(pairs) == len(dict(pairs))
     assert [own for _, own in sorted(pairs)[:8]] == [3, 2, 0, 2, 0, 2, 2, 0]
@@ -80,7 +82,8 @@ def test_ranges_are_even_and_apart(tmp_path):
 def test_a_directory_splits_only_the_hot_values(tmp_path):
     source = table(4000, size=4)
     fl.pack(source, tmp_path, "parquet", shards=10, by="directory:kind")
-    found, counts = manifest(tmp_path), collections.Counter(own["kind"] for own in source)
+    found = manifest(tmp_path)
+    counts = collections.Counter(own["kind"] for own in source)
     directory = dict(found["directory"])
     assert directory.keys() == counts.keys()
     assert len(directory["k1"]) >= 4
@@ -192,7 +195,8 @@ def test_resharding_splits_the_large_merges_the_small_and_keeps_the_rest(tmp_pat
             table(count, start), tmp_path, by=by, shards=shards, key="id", append=True, max_skew=100
         )
         start += count
-    old, report = manifest(tmp_path)["shards"], fl.reshard(tmp_path, 8)
+    old = manifest(tmp_path)["shards"]
+    report = fl.reshard(tmp_path, 8)
     assert manifest(tmp_path)["shards"][:4] == old[:4]
     assert [own["samples"] for own in manifest(tmp_path)["shards"]] == pytest.approx(
         [100] * 8, abs=2

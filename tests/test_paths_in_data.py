@@ -19,7 +19,8 @@ from media_support import video_file, write_frames
 from servers import Server, google_options
 from support import run, write_files
 
-INSIDE, PRIVATE = b"inside", b"private"
+INSIDE = b"inside"
+PRIVATE = b"private"
 OUTSIDE = r"outside .*allow=|may lead outside"
 
 
@@ -259,9 +260,9 @@ def test_each_part_of_a_zip_reads_its_own_paths(folder, web, tmp_path):
 
 def test_decode_video_opens_no_path_of_remote_data(folder, web):
     table = listed(folder, write_files(folder, {"a.mp4": video_file(4)}) / "a.mp4")
-    step = DecodeVideo(2, field="path")
-    assert len(fl.open(table).map(step)[0]["path"]) == 2
-    remote = fl.open(f"{web.url}/set/a.jsonl").map(step)
+    transform = DecodeVideo(2, field="path")
+    assert len(fl.open(table).map(transform)[0]["path"]) == 2
+    remote = fl.open(f"{web.url}/set/a.jsonl").map(transform)
     for data in (remote, pickle.loads(pickle.dumps(remote))):
         with pytest.raises(fl.Error, match="remote data may not name a local file"):
             data[0]

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline import ops
 from support import Items, frozen, numbers, on_threads, uneven, valid_numbers, wait_until
-from torch_support import LARGE, Draws, Killer
+from torch_support import LARGE, Killer, RandomItems
 
 
 def load(dataset, batch_size=4, **options):
@@ -27,12 +27,13 @@ def load(dataset, batch_size=4, **options):
 
 
 def varied(sample):
-    n, draw = sample["n"], fl.rng().random()
+    n = sample["n"]
+    random_value = fl.rng().random()
     return {
         "n": n,
-        "large": np.full(LARGE, draw, np.float32),
+        "large": np.full(LARGE, random_value, np.float32),
         "ragged": np.full(LARGE + n % 3, n),
-        "small": [draw, None],
+        "small": [random_value, None],
         "text": str(n),
         "bytes": bytes(n) * 3000,
     }
@@ -47,7 +48,8 @@ def varied(sample):
     memory=st.sampled_from(["auto", "4MB"]),
 )
 def test_batches_are_those_of_threads(count, batch_size, workers, last, memory):
-    dataset, options = numbers(count).map(varied), {"shuffle": True, "last": last, "memory": memory}
+    dataset = numbers(count).map(varied)
+    options = {"shuffle": True, "last": last, "memory": memory}
     threads = on_threads(dataset, batch_size, **options)
     with load(dataset, batch_size, workers=workers, **options) as processes:
         for _ in range(2):
@@ -76,16 +78,16 @@ def spawning():
 
 
 def test_global_generators_are_seeded_for_each_sample():
-    dataset = fl.from_python(Draws(30, delay=0.002))
+    dataset = fl.from_python(RandomItems(30, delay=0.002))
     first, second = (list(map(frozen, loader)) for loader in [load(dataset, workers=1)] * 2)
     assert list(map(frozen, loader := load(dataset, workers=3))) == first != second
     assert frozen(loader.batch_at(5, epoch=1)) == second[5]
 
 
 def test_spawn_gives_the_same_and_names_what_it_cannot_pickle(spawning):
-    dataset = fl.from_python(Draws(30)).select(range(20)).rename({"3": "n"}).map(varied)
+    dataset = fl.from_python(RandomItems(30)).select(range(20)).rename({"3": "n"}).map(varied)
     assert list(map(frozen, load(dataset, workers=1))) == list(map(frozen, fl.Loader(dataset, 4)))
-    with pytest.raises(fl.ArgumentError, match=r"the step <lambda> .* cannot be pickled"):
+    with pytest.raises(fl.ArgumentError, match=r"the transform <lambda> .* cannot be pickled"):
         iter(load(dataset.map(lambda sample: sample)))
 
 
@@ -127,7 +129,8 @@ def test_a_value_that_cannot_be_pickled_is_named():
 @pytest.mark.parametrize("in_order", [True, False])
 def test_killed_workers_change_no_sample(tmp_path, in_order):
     def rows(dataset, kill):
-        loader, found = load(fl.from_python(dataset), in_order=in_order), []
+        loader = load(fl.from_python(dataset), in_order=in_order)
+        found = []
         for step, batch in enumerate(loader):
             found += zip(batch["3"].tolist(), map(bytes, batch["0"]), strict=True)
             if kill and step == 20:
@@ -136,7 +139,9 @@ def test_killed_workers_change_no_sample(tmp_path, in_order):
         return found if in_order else sorted(found)
 
     options = {"count": 200, "width": LARGE, "delay": 0.001}
-    assert rows(Killer([3, 50, 51], tmp_path, **options), True) == rows(Draws(**options), False)
+    assert rows(Killer([3, 50, 51], tmp_path, **options), True) == rows(
+        RandomItems(**options), False
+    )
 
 
 def test_a_sample_that_keeps_killing_workers_is_a_bad_sample():
@@ -169,7 +174,8 @@ def test_batches_outlive_their_loader_and_nothing_else_does():
     gc.collect()
     before = psutil.Process().num_fds()
     loader = load(numbers(40).map(varied), output="torch")
-    batches, pids = list(loader), loader.stats()["processes"]["pids"]
+    batches = list(loader)
+    pids = loader.stats()["processes"]["pids"]
     expected = [batch["large"].clone() for batch in batches]
     del loader
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))

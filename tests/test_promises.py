@@ -28,8 +28,8 @@ def jitter(sample):
 
 
 def columns(count):
-    steps = ops.RandomCrop(6, padding=2), ops.RandomHorizontalFlip(), ops.Normalize(0.5, 0.2)
-    return fl.from_arrays({"image": noise(count, 6, 6), "n": np.arange(count)}).map(steps)
+    transforms = ops.RandomCrop(6, padding=2), ops.RandomHorizontalFlip(), ops.Normalize(0.5, 0.2)
+    return fl.from_arrays({"image": noise(count, 6, 6), "n": np.arange(count)}).map(transforms)
 
 
 def files(count, contents=FILES):
@@ -97,7 +97,8 @@ def test_resume_gives_the_very_same_batches(make, count, batch_size, world, work
     assume(last != "drop" or count >= batch_size * world)
     options = {"shuffle": True, "last": last, "rank": stop % world, "world_size": world}
     first = fl.Loader(make(count), batch_size, **options)
-    states, batches = [first.state_dict()], []
+    states = [first.state_dict()]
+    batches = []
     for batch in itertools.chain(first, first):
         batches.append(frozen(batch))
         states.append(first.state_dict())
@@ -113,7 +114,8 @@ def test_resume_gives_the_very_same_batches(make, count, batch_size, world, work
 
 @given(pipelines, counts, st.lists(st.tuples(batch_sizes, world_sizes, st.integers(0, 4))))
 def test_resume_at_other_world_sizes_completes_the_epoch(make, count, legs):
-    data, delivered = make(count), []
+    data = make(count)
+    delivered = []
     state = fl.Loader(data, 1, shuffle=True).state_dict()
     for batch_size, world, steps in [*legs, (3, 2, None)]:
         loaders = ranks(data, batch_size, world, shuffle=True)
@@ -129,7 +131,8 @@ def test_resume_at_other_world_sizes_completes_the_epoch(make, count, legs):
 
 @given(counts, batch_sizes, st.integers(0, 90), worker_counts)
 def test_resume_reads_nothing_that_was_consumed(count, batch_size, stop, workers):
-    first, read = on_threads(numbers(count), batch_size, shuffle=True), []
+    first = on_threads(numbers(count), batch_size, shuffle=True)
+    read = []
     consumed = [n for batch in itertools.islice(first, stop % len(first)) for n in batch["n"]]
     watched = numbers(count).map(lambda sample: read.append(sample["n"]) or sample)
     second = on_threads(
@@ -185,7 +188,8 @@ def test_the_process_really_stays_small():
 
 @given(pipelines, counts, batch_sizes, worker_counts, st.integers(1, 4))
 def test_what_the_user_holds_never_changes(make, count, batch_size, workers, every):
-    loader, held = fl.Loader(make(count), batch_size, shuffle=True, workers=workers), []
+    loader = fl.Loader(make(count), batch_size, shuffle=True, workers=workers)
+    held = []
     for step, batch in enumerate(itertools.chain(loader, loader, loader)):
         if step % every == 0:
             view = batch["image"][-1, 0]
@@ -195,8 +199,8 @@ def test_what_the_user_holds_never_changes(make, count, batch_size, workers, eve
 
 
 @given(st.data(), st.integers(2, 60), batch_sizes, world_sizes, worker_counts, st.booleans())
-def test_no_bad_sample_passes_in_silence(caplog, draw, count, batch_size, world, workers, pad):
-    bad = draw.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=count - 1))
+def test_no_bad_sample_passes_in_silence(caplog, choices, count, batch_size, world, workers, pad):
+    bad = choices.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=count - 1))
     data = files(count, [file[:-50] if n in bad else file for n, file in enumerate(FILES)])
     with pytest.raises(fl.SampleError, match=f"DecodeImage failed on row {min(bad)} of"):
         list(fl.Loader(data, batch_size, workers=workers))

@@ -35,7 +35,7 @@ def without(report, *names):
 
 
 def witnessed(folder):
-    """A step that leaves a file for each process that runs it."""
+    """A transform that leaves a file for each process that runs it."""
 
     def witness(sample):
         (folder / f"{os.getpid()}.pid").touch()
@@ -56,14 +56,16 @@ def others(folder):
     ],
 )
 def test_pack_reshard_and_verify_give_the_local_results(tmp_path, options):
-    here, there = tmp_path / "here", tmp_path / "there"
+    here = tmp_path / "here"
+    there = tmp_path / "there"
     data = table(600).map(witnessed(tmp_path))
     for job in [
         lambda path, **executor: fl.pack(data, path, **options, **executor),
         lambda path, **executor: fl.reshard(path, 17, **executor),
         fl.verify,
     ]:
-        ours, theirs = job(here), job(there, executor=RAY)
+        ours = job(here)
+        theirs = job(there, executor=RAY)
         assert without(ours, "path", "files") == without(theirs, "path", "files")
         assert contents(here) == contents(there)
     assert others(tmp_path)
@@ -85,7 +87,8 @@ def test_a_pack_to_a_store_outlasts_the_death_of_a_worker(s3, tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return sample
 
-    data, url = table(300).map(fl.pure(die_once)), "s3://data/ray/packed"
+    data = table(300).map(fl.pure(die_once))
+    url = "s3://data/ray/packed"
     fl.pack(data, url, shards=3, storage_options=s3.options(), executor=RAY)
     assert (tmp_path / "died").exists()
     assert by_key(fl.open(url, storage_options=s3.options())) == by_key(data)
@@ -114,10 +117,10 @@ def test_tasks_leave_the_environment_of_rays_workers_as_it_was():
 
 
 def test_a_bad_sample_is_named_with_its_node_or_skipped():
-    def step(sample):
+    def transform(sample):
         return {"n": 100 // (sample["n"] - 50)}
 
-    data = numbers(200).map(fl.pure(step))
+    data = numbers(200).map(fl.pure(transform))
     with pytest.raises(fl.SampleError, match=r"sample 50.*on node 127\.0\.0\.1") as raised:
         fl.statistics(data, executor=RAY)
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
@@ -153,7 +156,8 @@ def test_jobs_know_which_folders_a_node_must_see(ray_cluster, tmp_path, monkeypa
     with extra_node(ray_cluster) as node:
         # This path leads elsewhere for a process with another working directory.
         monkeypatch.chdir(tmp_path)
-        unseen, name = Path("/proc/self/cwd"), rf"\({node.node_id[:8]}\) cannot see"
+        unseen = Path("/proc/self/cwd")
+        name = rf"\({node.node_id[:8]}\) cannot see"
         with pytest.raises(fl.ArgumentError, match=name):
             fl.pack(table(20), unseen / "packed", executor=workers)
         assert not [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -174,9 +178,9 @@ def test_the_command_line_runs_its_jobs_there(ray_cluster, photos, tmp_path):
         return json.loads(run([FEEDLINE, *arguments, *flags], cwd=tmp_path).stdout)
 
     (tmp_path / "photos").symlink_to(photos)
-    steps = ["--op", "DecodeImage", "--op", 'Resize:{"size": 16}', "--shards", "3"]
+    transforms = ["--op", "DecodeImage", "--op", 'Resize:{"size": 16}', "--shards", "3"]
     for name in ("here", "there"):
-        feedline("pack", "photos", name, *steps, ray=name == "there")
+        feedline("pack", "photos", name, *transforms, ray=name == "there")
     assert contents(tmp_path / "here") == contents(tmp_path / "there")
     assert feedline("verify", "there", ray=True)["ok"]
 

@@ -22,7 +22,8 @@ from support import MEAN, STD, frozen, numbers, run, wait_until, write_files
 
 pytestmark = [*ON_RAY, pytest.mark.usefixtures("ray_cluster")]
 
-ONE, TWO = Workers(min=1, max=1), Workers(min=2, max=2)
+ONE = Workers(min=1, max=1)
+TWO = Workers(min=2, max=2)
 
 
 def is_gone(pid):
@@ -33,8 +34,8 @@ def is_gone(pid):
 
 
 def test_images_are_the_local_ones_and_travel_as_uint8(photos, tmp_path):
-    steps = [*fl.recipes.imagenet_train(64), ops.RandomErasing(), ops.MixUp(num_classes=3)]
-    data = fl.open(photos).select(np.arange(480) % 24).map(steps)
+    transforms = [*fl.recipes.imagenet_train(64), ops.RandomErasing(), ops.MixUp(num_classes=3)]
+    data = fl.open(photos).select(np.arange(480) % 24).map(transforms)
     local = fl.Loader(data, 16, shuffle=True)
     expected = epochs(local, 2)
     with fl.Loader(data, 16, shuffle=True, workers=1, executor=TWO, metrics_port=0) as loader:
@@ -76,13 +77,17 @@ def test_callables_objects_and_bad_samples_fare_as_they_do_here(photos):
         def __eq__(self, other):
             return self.number == other.number
 
-    def step(sample):
-        if (draw := int(fl.rng().integers(40))) == 0:
+    def transform(sample):
+        if (random_value := int(fl.rng().integers(40))) == 0:
             raise KeyError("unlucky")
-        extras = {"note": Note(draw), "ragged": np.arange(100 * draw), "text": str(draw)}
+        extras = {
+            "note": Note(random_value),
+            "ragged": np.arange(100 * random_value),
+            "text": str(random_value),
+        }
         return sample | extras | {"mask": sample["image"][..., 0] // 64}
 
-    data = fl.open(photos).select(np.arange(240) % 24).map(ops.DecodeImage(), step)
+    data = fl.open(photos).select(np.arange(240) % 24).map(ops.DecodeImage(), transform)
     data = data.map(ops.RandomResizedCrop(48), ops.Normalize(MEAN, STD))
     options = {"shuffle": True, "on_error": "replace", "rank": 1, "world_size": 2}
     local = fl.Loader(data, 7, **options)
@@ -110,12 +115,14 @@ def test_actors_see_what_is_changed_between_passes():
         def __getitem__(self, index):
             return {"epoch": self.epoch}
 
-    data, options = Data(), {"workers": 0, "prefetch_next_epoch": False}
+    data = Data()
+    options = {"workers": 0, "prefetch_next_epoch": False}
     with fl.Loader(fl.from_python(data), 8, executor=ONE, **options) as loader:
         data.epoch = 1
         assert {n for batch in loader for n in batch["epoch"]} == {1}
         for data.epoch in (1, 2):
-            made, batches = remote(loader)["samples"], endless(loader)
+            made = remote(loader)["samples"]
+            batches = endless(loader)
             got = until(lambda made=made: remote(loader)["samples"] > made + 128, batches)
             assert {n for batch in got for n in batch["epoch"]} == {data.epoch}
             loader.set_epoch(loader.epoch + 1)
@@ -129,7 +136,8 @@ def test_blocks_in_little_memory_another_batch_size_and_a_fork(tmp_path, caplog)
     rng = np.random.default_rng(0)
     table = pa.table({"n": range(400), "blob": [rng.bytes(20_000) for _ in range(400)]})
     pq.write_table(table, tmp_path / "data.parquet", row_group_size=10)
-    data, options = fl.open(tmp_path / "data.parquet").map(sleeping(0)), {"memory": "16MB"}
+    data = fl.open(tmp_path / "data.parquet").map(sleeping(0))
+    options = {"memory": "16MB"}
     options["prefetch_next_epoch"] = True
     local = fl.Loader(data, 100, shuffle=True, **options)
     with fl.Loader(data, 100, shuffle=True, workers=0, executor=ONE, **options) as loader:
@@ -190,7 +198,8 @@ def test_with_no_actor_left_the_loader_goes_on_and_says_so(caplog):
 
 
 def test_actors_are_added_under_a_fast_loop_and_released_under_a_slow_one():
-    data, workers = numbers(100_000).map(sleeping(0.02)), Workers(min=0, max=3, idle=1)
+    data = numbers(100_000).map(sleeping(0.02))
+    workers = Workers(min=0, max=3, idle=1)
     with fl.Loader(data, 4, workers=1, executor=workers) as loader:
         batches = iter(loader)
         got = list(until(lambda: len(remote(loader)["actors"]) == 3, batches))
@@ -233,7 +242,7 @@ def test_a_sample_that_hangs_everywhere_times_out(tmp_path):
 
 
 def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplog):
-    def step(sample):
+    def transform(sample):
         if "BROKEN" in os.environ:
             raise OSError("no such codec")
         return sample
@@ -242,7 +251,7 @@ def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplo
     with (
         extra_node(ray_cluster, env_vars={"BROKEN": "1"}) as node,
         fl.Loader(
-            numbers(500).map(step), 10, workers=0, executor=workers, prefetch_next_epoch=True
+            numbers(500).map(transform), 10, workers=0, executor=workers, prefetch_next_epoch=True
         ) as loader,
     ):
         assert [n for batch in loader for n in batch["n"]] == list(range(500))
@@ -269,11 +278,15 @@ def test_a_second_epoch_fetches_next_to_nothing_again(web, tmp_path, monkeypatch
     cache = fl.AutoCache(memory="100MB", disk=0)
     workers = Workers(min=3, max=3)
     with fl.Loader(data, 20, cache=cache, workers=0, executor=workers, **options) as loader:
-        got, first, sent = epochs(loader), remote(loader), web.bytes_sent()
+        got = epochs(loader)
+        first = remote(loader)
+        sent = web.bytes_sent()
         first_hits = loader.stats()["cache"]["hits"]
-        got, second = got + epochs(loader), loader.stats()
+        got = got + epochs(loader)
+        second = loader.stats()
     assert got == expected
-    size, again = 600 * 60_000, web.bytes_sent() - sent
+    size = 600 * 60_000
+    again = web.bytes_sent() - sent
     print(f"{first['fetched_bytes'] / size:.1%} fetched at first, and {again / size:.1%} again")
     assert again < 0.05 * size
     # Each has fetched its own part, and nobody else's.

@@ -113,11 +113,11 @@ def test_data_that_only_one_machine_can_have(photos, postgres, tmp_path):
         def __call__(self, sample):
             return sample
 
-    step = Locking()
-    step.lock = threading.Lock()
+    transform = Locking()
+    transform.lock = threading.Lock()
     tokens = "SELECT ARRAY[1, 2, 3] AS input_ids"
     for data, problem in [
-        (fl.from_python(iter([1])), "an iterable lacks"),
+        (fl.from_python(iter([1])), "requires a map-style dataset"),
         (fl.open(photos, watch=True), "leave out watch"),
         (fl.from_sql(postgres.url, "SELECT 1 AS n"), "its own snapshot"),
         (fl.zip([numbers(1), fl.from_sql(postgres.url, "SELECT 1 AS m")]), "its own snapshot"),
@@ -125,7 +125,7 @@ def test_data_that_only_one_machine_can_have(photos, postgres, tmp_path):
             fl.from_sql(postgres.url, tokens).pack_sequences(2, shift_labels=True),
             "its own snapshot",
         ),
-        (numbers(4).map(step), r"the step Locking\.lock \(lock\) cannot be pickled"),
+        (numbers(4).map(transform), r"the transform Locking\.lock \(lock\) cannot be pickled"),
     ]:
         with pytest.raises(fl.ArgumentError, match=problem):
             fl.Loader(data, 2, executor=Workers())

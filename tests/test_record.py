@@ -26,8 +26,11 @@ def test_a_replay_gives_the_batches_of_a_run_that_crashed_and_resumed(
         options |= {"world_size": world_size, "last": "pad" if pad else "keep"}
         return [on_threads(data, batch_size, rank=rank, **options) for rank in range(world_size)]
 
-    data, path = uneven(count, count), tmp_path_factory.mktemp("record") / "order.jsonl"
-    loaders, states, expected = ranks(record=path, **ORDER), [], []
+    data = uneven(count, count)
+    path = tmp_path_factory.mktemp("record") / "order.jsonl"
+    loaders = ranks(record=path, **ORDER)
+    states = []
+    expected = []
     stop %= len(loaders[0])
     for loader in loaders:
         batches = iter(loader)
@@ -43,7 +46,8 @@ def test_a_replay_gives_the_batches_of_a_run_that_crashed_and_resumed(
         assert take(loader) + take(loader) == own
 
     # A replay can be stopped too, and resumed as a replay or as a free run.
-    loaders, stop = ranks(replay=path, shuffle=True), min(stop + 1, len(loaders[0]) - 1)
+    stop = min(stop + 1, len(loaders[0]) - 1)
+    loaders = ranks(replay=path, shuffle=True)
     seen = [n for loader in loaders for n in valid_numbers(itertools.islice(loader, stop))]
     states = [loader.state_dict() for loader in loaders]
     for again, free, own in zip(ranks(replay=path, **ORDER), ranks(**ORDER), expected, strict=True):
@@ -54,8 +58,9 @@ def test_a_replay_gives_the_batches_of_a_run_that_crashed_and_resumed(
     assert sorted(seen) == list(range(count))
 
 
-def test_a_replay_has_the_stand_ins_of_samples_that_timed_out(tmp_path):
-    go, path = threading.Event(), tmp_path / "order"
+def test_a_replay_has_the_replacements_of_samples_that_timed_out(tmp_path):
+    go = threading.Event()
+    path = tmp_path / "order"
     data = fl.from_python(Items(12, lambda n: n != 3 or go.wait()))
     recorded = take(fl.Loader(data, 4, timeout=1, on_error="replace", record=path))
     go.set()
@@ -74,7 +79,8 @@ def test_a_replay_starts_and_ends_where_its_record_does(tmp_path):
 
 
 def test_a_replay_finds_steps_that_a_resume_has_shifted(tmp_path):
-    first, second = fl.Loader(numbers(20), 3), fl.Loader(numbers(20), 4, record=tmp_path / "a")
+    first = fl.Loader(numbers(20), 3)
+    second = fl.Loader(numbers(20), 4, record=tmp_path / "a")
     take(first, 3)
     second.load_state_dict(first.state_dict())
     recorded = take(second)

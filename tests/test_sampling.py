@@ -20,8 +20,8 @@ def span(first, count):
     return fl.from_arrays({"n": np.arange(first, first + count)})
 
 
-def with_draw(sample):
-    return sample | {"draw": fl.rng().random()}
+def with_random_value(sample):
+    return sample | {"random_value": fl.rng().random()}
 
 
 def test_a_filter_runs_once_and_keeps_len_true():
@@ -34,21 +34,19 @@ def test_a_filter_runs_once_and_keeps_len_true():
         numbers(5000).filter(lambda sample: 1 / (sample["n"] < 3000))
 
 
-def test_zip_keeps_each_parts_steps_and_gives_them_draws_of_their_own():
+def test_zip_keeps_each_parts_transforms_and_gives_them_random_values_of_their_own():
     images = fl.from_arrays({"image": noise(20, 8, 8, 3)})
     fixed = fl.zip([images.map(ops.CenterCrop(4)), numbers(20)[::-1]])
     assert (fixed[2]["n"], fixed.schema["image"].shape) == (17, (4, 4, 3))
     assert (fixed[2]["image"] == images[2]["image"][2:6, 2:6]).all()
     view = images.map(ops.RandomCrop(4))
-    views = fl.zip([view, view.rename({"image": "other"}), numbers(20).map(with_draw)])
-    [batch], [again] = (
-        fl.Loader(views, 20, seed=1),
-        fl.Loader(views, 20, seed=1, executor="process"),
-    )
+    views = fl.zip([view, view.rename({"image": "other"}), numbers(20).map(with_random_value)])
+    [batch] = fl.Loader(views, 20, seed=1)
+    [again] = fl.Loader(views, 20, seed=1, executor="process")
     assert frozen(batch) == frozen(again)
     assert (batch["image"] != batch["other"]).any()
     assert (batch["image"][5] == views.sample(5, seed=1)["image"]).all()
-    assert len(set(batch["draw"])) == 20
+    assert len(set(batch["random_value"])) == 20
     with pytest.raises(fl.ArgumentError, match=r"their lengths are \[20, 3\]"):
         fl.zip([images, numbers(3)])
     with pytest.raises(fl.ArgumentError, match='a field "image"; rename one'):
@@ -106,13 +104,13 @@ def test_what_a_mix_does_when_a_source_runs_out():
             counts(**options)
 
 
-def test_a_mix_draws_afresh_for_repeats_and_its_seed_chooses_the_part_that_is_used():
+def test_a_mix_reseeds_repeats_and_its_seed_chooses_the_part_that_is_used():
     assert (
         len(
             {
-                sample["draw"]
-                for b in fl.Loader(fl.mix([numbers(3).map(with_draw)], length=30), 1)
-                for sample in [{"draw": b["draw"][0]}]
+                sample["random_value"]
+                for b in fl.Loader(fl.mix([numbers(3).map(with_random_value)], length=30), 1)
+                for sample in [{"random_value": b["random_value"][0]}]
             }
         )
         == 30
@@ -128,11 +126,15 @@ def test_a_mix_draws_afresh_for_repeats_and_its_seed_chooses_the_part_that_is_us
 def test_weights(shuffle):
     weights = np.tile([0, 0.25, 0.75, 3], 100)
     options = {"sample_weights": weights, "shuffle": shuffle}
-    loader, counts = fl.Loader(numbers(400).map(with_draw), 50, **options), []
+    loader = fl.Loader(numbers(400).map(with_random_value), 50, **options)
+    counts = []
     for _ in range(10):
         batches = list(loader)
         counts.append(np.bincount(valid_numbers(batches), minlength=400))
-        assert len({draw for batch in batches for draw in batch["draw"]}) == 400
+        assert (
+            len({random_value for batch in batches for random_value in batch["random_value"]})
+            == 400
+        )
     assert (np.abs(np.array(counts) - weights) < 2).all()
     assert np.sum(counts, 0).reshape(-1, 4).sum(0) == pytest.approx([0, 250, 750, 3000], rel=0.15)
     whole = epoch_numbers(numbers(400), 10, **options)
@@ -152,10 +154,11 @@ def test_balanced_batches(classes, per_class, batch_size):
     labels = np.repeat(np.arange(classes), np.arange(1, classes + 1) ** 2 + 2)
     data = fl.from_arrays({"n": np.arange(len(labels)), "label": [f"class {n}" for n in labels]})
     options = {"balance": "label", "per_class": per_class, "world_size": 2}
-    loaders, seen = (
-        [fl.Loader(data.map(with_draw), batch_size, rank=rank, **options) for rank in range(2)],
-        [],
-    )
+    loaders = [
+        fl.Loader(data.map(with_random_value), batch_size, rank=rank, **options)
+        for rank in range(2)
+    ]
+    seen = []
     for _ in range(4):
         batches = [batch for loader in loaders for batch in loader]
         for batch in batches:
@@ -165,7 +168,10 @@ def test_balanced_batches(classes, per_class, batch_size):
             assert len(counts) == classes or classes * per_class > batch_size
         counts = np.bincount(labels[valid_numbers(batches)])
         assert counts.max() - counts.min() <= (per_class or 1)
-        assert len({draw for batch in batches for draw in batch["draw"]}) == counts.sum()
+        assert (
+            len({random_value for batch in batches for random_value in batch["random_value"]})
+            == counts.sum()
+        )
         seen += valid_numbers(batches)
     assert len(set(seen)) > 0.99 * len(labels)
 
@@ -254,7 +260,8 @@ def test_a_resume_and_a_lookup_read_only_what_is_left(streams):
     batches = iter(first := fl.Loader(streams, 40, **options))
     for _ in range(80):
         next(batches)
-    state, rest = first.state_dict(), [frozen(batch) for batch in batches]
+    state = first.state_dict()
+    rest = [frozen(batch) for batch in batches]
     (second := fl.Loader(streams, 40, **options)).load_state_dict(state)
     assert [frozen(batch) for batch in second] == rest
     assert second.stats()["io"]["loads"] <= 9

@@ -32,7 +32,8 @@ def test_a_root_s_secret_is_sent_and_never_shown(tmp_path, web, caplog, monkeypa
     caplog.set_level(logging.DEBUG)
     monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(kept := tmp_path / "kept"))
     write_files(tmp_path, {"set/a.bin": b"a", "a.csv": b"path\na.bin\ngone.bin\n../a.csv\n"})
-    root, requests = form.format(secret=SECRET, host=web.url.removeprefix("http://")), []
+    root = form.format(secret=SECRET, host=web.url.removeprefix("http://"))
+    requests = []
     web.mischief = lambda request: requests.append((request.path, request.headers))
     op = ops.ReadFile(root=root)
     assert_hidden([repr(op)])
@@ -115,7 +116,9 @@ def test_headers_follow_a_redirect_only_within_their_origin(tmp_path, web, store
     seen = []
     web.mischief = lambda request: seen.append(f"{request.path} {request.headers}")
     with Server() as first:
-        first.RequestHandlerClass, first.target, first.seen = Redirecting, web.url, []
+        first.RequestHandlerClass = Redirecting
+        first.target = web.url
+        first.seen = []
         amazon = {"endpoint_url": first.url, "key": KEY, "secret": "other", "token": SECRET}
         url, options = {
             "web": (f"{first.url}/moved/a.txt?signature={SECRET}", {}),
@@ -132,7 +135,9 @@ def test_headers_follow_a_redirect_only_within_their_origin(tmp_path, web, store
 
 def test_endless_redirects_are_an_error():
     with Server() as server:
-        server.RequestHandlerClass, server.target, server.seen = Redirecting, server.url, []
+        server.RequestHandlerClass = Redirecting
+        server.target = server.url
+        server.seen = []
         with pytest.raises(fl.SourceError, match="307"):
             fl.open(f"{server.url}/data/a.txt")
 

@@ -15,7 +15,8 @@ import feedline as fl
 from feedline import ops
 from support import encode, frozen, noise, photograph
 
-HEIGHT, WIDTH = 40, 56
+HEIGHT = 40
+WIDTH = 56
 PHOTO = np.asarray(photograph(HEIGHT, WIDTH))
 CLASSES = noise(HEIGHT, WIDTH) % 4 * 7
 BOXES = np.array([[4, 6, 30, 20], [20, 10, 56, 40]], np.float32)
@@ -71,13 +72,13 @@ def table(folder, **files):
 
 
 @given(st.lists(st.sampled_from(OPS), min_size=1, max_size=4), st.integers(0, 1000))
-def test_each_listed_field_gets_what_it_would_get_alone(steps, seed):
-    steps = [*steps, ops.Normalize(0.5, 0.25)]
+def test_each_listed_field_gets_what_it_would_get_alone(transforms, seed):
+    transforms = [*transforms, ops.Normalize(0.5, 0.25)]
     other = PHOTO[::-1].copy()
     data = dataset(a=PHOTO, b=other, label=CLASSES, boxes=BOXES)
-    found = data.map([on(["a", "label", "b"], op) for op in steps]).sample(0, seed)
+    found = data.map([on(["a", "label", "b"], op) for op in transforms]).sample(0, seed)
     for name, pixels in [("a", PHOTO), ("b", other)]:
-        alone = dataset(image=pixels, mask=CLASSES, boxes=BOXES).map(steps).sample(0, seed)
+        alone = dataset(image=pixels, mask=CLASSES, boxes=BOXES).map(transforms).sample(0, seed)
         np.testing.assert_array_equal(found[name], alone["image"], strict=True)
         np.testing.assert_array_equal(found["label"], alone["mask"], strict=True)
         np.testing.assert_array_equal(found["boxes"], alone["boxes"])
@@ -88,9 +89,9 @@ def test_each_listed_field_gets_what_it_would_get_alone(steps, seed):
     ("name", "dtype"), [("seg", "u1"), ("annotation", "i4"), ("target", "u1"), ("y", "i8")]
 )
 def test_a_listed_mask_is_resized_as_pillow_does_and_keeps_its_values(name, dtype, before):
-    steps = ops.Resize((23, 90)), ops.ColorJitter(0.5), ops.Normalize(0, 1)
+    transforms = ops.Resize((23, 90)), ops.ColorJitter(0.5), ops.Normalize(0, 1)
     data = dataset(2, image=PHOTO, **{name: CLASSES.astype(dtype)})
-    (batch,) = fl.Loader(data.map(before, [on(["image", name], op) for op in steps]), 2)
+    (batch,) = fl.Loader(data.map(before, [on(["image", name], op) for op in transforms]), 2)
     expected = np.asarray(Image.fromarray(CLASSES).resize((90, 23), Image.NEAREST))
     np.testing.assert_array_equal(batch[name][1], expected.astype(dtype), strict=True)
     assert batch["image"].shape == (2, 3, 23, 90)
@@ -98,8 +99,10 @@ def test_a_listed_mask_is_resized_as_pillow_does_and_keeps_its_values(name, dtyp
 
 def test_a_listed_depth_map_moves_and_keeps_its_values():
     depth = np.full((HEIGHT, WIDTH), 4001, np.uint16)
-    steps = ops.RandAugment(4, 30), ops.ColorJitter(0.9)
-    data = dataset(30, image=PHOTO, depth=depth).map([on(["image", "depth"], op) for op in steps])
+    transforms = ops.RandAugment(4, 30), ops.ColorJitter(0.9)
+    data = dataset(30, image=PHOTO, depth=depth).map(
+        [on(["image", "depth"], op) for op in transforms]
+    )
     assert np.unique([sample["depth"] for sample in data]).tolist() == [0, 4001]
 
 
@@ -114,11 +117,12 @@ def test_a_flow_is_only_cropped():
     ("name", "small"), [("b", PHOTO[::2, ::2].copy()), ("label", CLASSES[::2, ::2].copy())]
 )
 def test_fields_of_two_sizes_are_a_bad_sample_unless_a_resize_joins_them(name, small):
-    data, both = dataset(a=PHOTO, **{name: small}), ["a", name]
+    data = dataset(a=PHOTO, **{name: small})
+    both = ["a", name]
     with pytest.raises(fl.SampleError, match=r"20 high and 28 wide.*40 high and 56 wide"):
         data.map(ops.RandomCrop(8, field=both))[0]
-    steps = ops.Resize((40, 56), interpolation="nearest"), ops.RandomVerticalFlip(1)
-    found = data.map([on(both, op) for op in steps])[0]
+    transforms = ops.Resize((40, 56), interpolation="nearest"), ops.RandomVerticalFlip(1)
+    found = data.map([on(both, op) for op in transforms])[0]
     np.testing.assert_array_equal(found[name], small.repeat(2, 0).repeat(2, 1)[::-1])
 
 
@@ -137,7 +141,8 @@ def test_a_per_pixel_field_is_never_left_behind(name, dtype):
 
 def test_one_op_for_each_field_is_refused_and_lists_of_one_give_independent_views():
     data = dataset(40, a=PHOTO, b=PHOTO)
-    flip, gated = ops.RandomHorizontalFlip(), ops.RandomApply([ops.RandomVerticalFlip(1)])
+    flip = ops.RandomHorizontalFlip()
+    gated = ops.RandomApply([ops.RandomVerticalFlip(1)])
     for op, between in [(flip, []), (flip, [dict]), (gated, [])]:
         with pytest.raises(fl.ArgumentError, match=r'one op with field=\["a", "b"\]'):
             data.map(on("a", op), between).map(on("b", op))
@@ -174,7 +179,8 @@ def test_a_mask_alone_is_resampled_as_a_mask():
 def test_a_table_of_images_and_masks_is_right_or_refused(tmp_path, name):
     photo = encode(Image.fromarray(np.dstack([CLASSES] * 3)), "PNG")
     data = table(tmp_path, image=photo, **{name: palette_png(CLASSES)})
-    image, mask = ops.DecodeImage(), ops.DecodeImage("INDEX", field=name)
+    image = ops.DecodeImage()
+    mask = ops.DecodeImage("INDEX", field=name)
     moves = [ops.RandomResizedCrop(32, interpolation="nearest"), ops.RandomHorizontalFlip()]
     together = ops.DecodeImage(field=["image", name])
     for decode in (
@@ -194,7 +200,8 @@ def test_a_table_of_images_and_masks_is_right_or_refused(tmp_path, name):
     recipe = data.map(fl.recipes.imagenet_train(16, field=["image", name]))
     assert "crop is pushed into the JPEG decoder" in fl.Loader(recipe, 4).explain()
     assert set(np.unique(recipe[0][name])) <= {0, 7, 14, 21}
-    plain, cached = fl.Loader(recipe, 4), fl.Loader(recipe, 4, cache="auto")
+    plain = fl.Loader(recipe, 4)
+    cached = fl.Loader(recipe, 4, cache="auto")
     for _ in range(3):
         assert list(map(frozen, cached)) == list(map(frozen, plain))
 
@@ -222,9 +229,12 @@ def test_a_list_must_be_of_different_names(field):
 def test_a_device_gives_the_same_for_listed_fields():
     data = dataset(2, a=PHOTO, b=PHOTO, label=CLASSES)
     data = data.map(ops.Resize(20, field=["a", "b", "label"]))
-    for steps in ([ops.Normalize(0.5, 0.2, field=["a", "b"])], [ops.Normalize(0, 1, field="a")]):
-        (found,) = fl.Loader(data.map(steps), 2, output="torch", device="cpu")
-        (expected,) = fl.Loader(data.map(steps), 2)
+    for transforms in (
+        [ops.Normalize(0.5, 0.2, field=["a", "b"])],
+        [ops.Normalize(0, 1, field="a")],
+    ):
+        (found,) = fl.Loader(data.map(transforms), 2, output="torch", device="cpu")
+        (expected,) = fl.Loader(data.map(transforms), 2)
         for name in expected:
             np.testing.assert_array_equal(found[name].numpy(), expected[name], strict=True)
     with pytest.raises(fl.ArgumentError, match="device_resize would leave"):
@@ -240,8 +250,8 @@ def test_a_target_that_may_be_a_mask_is_not_blended(tmp_path, file):
     with pytest.raises(fl.SampleError, match=r'may be a mask.*rename it to "mask"'):
         data.map(ops.DecodeImage(field=["image", "target"]))[0]
     both = ["image", "mask"]
-    steps = [ops.DecodeImage(field=both), ops.Resize((23, 23), field=both)]
-    assert set(data.rename({"target": "mask"}).map(steps)[0]["mask"].flat) == {0, 7, 26}
+    transforms = [ops.DecodeImage(field=both), ops.Resize((23, 23), field=both)]
+    assert set(data.rename({"target": "mask"}).map(transforms)[0]["mask"].flat) == {0, 7, 26}
     assert data.map(ops.DecodeImage(field="target"))[0]["target"].shape == (16, 16, 3)
 
 

@@ -72,8 +72,10 @@ def shard(kind, rows):
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "csv", "tfrecord", "tar"])
 def test_columns_may_be_missing_or_in_any_order(tmp_path, kind):
-    rng, names = random.Random(0), ["cls", "cls2", "index"]
-    files, expected = {}, []
+    rng = random.Random(0)
+    names = ["cls", "cls2", "index"]
+    files = {}
+    expected = []
     for n in range(8):
         own = ["id", *rng.sample(names, rng.randint(1, 3))]
         rng.shuffle(own)
@@ -166,14 +168,14 @@ def test_whole_decimals_are_exact_or_refused(tmp_path, kind):
 
 @pytest.mark.parametrize("format", ["tar", "parquet", "arrow", "tfrecord"])
 def test_large_integers_stay_exact_in_batches_and_packs(tmp_path, format):
-    most = 2**64 - 1
+    maximum = 2**64 - 1
     table = pa.table(
         {
             "n": [0, 1],
             "nullable": [BIG, None],
-            "unsigned": pa.array([most, BIG], pa.uint64()),
+            "unsigned": pa.array([maximum, BIG], pa.uint64()),
             "list": [[BIG, None], [BIG]],
-            "struct": pa.array([{"a": most}, {"a": None}], pa.struct({"a": pa.uint64()})),
+            "struct": pa.array([{"a": maximum}, {"a": None}], pa.struct({"a": pa.uint64()})),
         }
     )
     data = tables(tmp_path / "in", "parquet", table)
@@ -182,7 +184,7 @@ def test_large_integers_stay_exact_in_batches_and_packs(tmp_path, format):
         assert sorted(samples(own), key=lambda row: row["n"]) == table.to_pylist()
         [batch] = fl.Loader(own, 2)
         assert set(batch["nullable"]) == {BIG, None}
-        assert set(batch["unsigned"].tolist()) == {most, BIG}
+        assert set(batch["unsigned"].tolist()) == {maximum, BIG}
 
 
 def test_a_tfrecord_feature_may_be_integers_and_floats(tmp_path):

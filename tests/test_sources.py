@@ -30,7 +30,8 @@ def test_order_and_labels_are_torchvisions(tmp_path):
     (root / "linked").symlink_to(elsewhere)
     (root / "b/more").symlink_to(elsewhere)
     (root / "b/link.jpg").symlink_to(elsewhere / "1.jpg")
-    ours, theirs = fl.open(root), ImageFolder(root)
+    ours = fl.open(root)
+    theirs = ImageFolder(root)
     assert ours.classes == theirs.classes
     found = [
         (str(root / key), sample["label"]) for key, sample in zip(keys(ours), ours, strict=True)
@@ -133,7 +134,8 @@ def idx(array):
 @pytest.mark.parametrize("images_name", ["t-images-idx3-ubyte", "t-images-idx3-ubyte.gz"])
 @pytest.mark.parametrize("labels_name", ["t-labels-idx1-ubyte", "t-labels-idx1-ubyte.gz"])
 def test_idx_images_find_their_labels(tmp_path, images_name, labels_name):
-    images, labels = noise(7, 5, 4), noise(7)
+    images = noise(7, 5, 4)
+    labels = noise(7)
     for name, array in [(images_name, images), (labels_name, labels)]:
         write_files(tmp_path, {name: gzip.compress(idx(array)) if ".gz" in name else idx(array)})
     (batch,) = fl.Loader(fl.open(tmp_path / images_name), 7)
@@ -247,7 +249,8 @@ def test_no_change_to_a_container_reaches_the_dataset():
 
 
 def test_a_tensor_may_move_its_memory_afterwards():
-    whole, row = torch.full((50, 784), 7, dtype=torch.uint8), torch.full((999,), 7)
+    whole = torch.full((50, 784), 7, dtype=torch.uint8)
+    row = torch.full((999,), 7)
     data = fl.from_arrays({"x": whole, "ragged": [row] * 49 + [row[:5]]})
     for tensor in (whole, row):
         tensor.zero_().share_memory_()

@@ -29,8 +29,8 @@ FORMATS = [
 ]
 
 
-def after(audio, *steps, seed=0):
-    return fl.from_arrays({"audio": [audio]}).map(*steps).sample(0, seed)
+def after(audio, *transforms, seed=0):
+    return fl.from_arrays({"audio": [audio]}).map(*transforms).sample(0, seed)
 
 
 def read(file):
@@ -41,7 +41,8 @@ def read(file):
 @pytest.mark.parametrize(("channels", "rate"), [(1, 16000), (2, 44100)])
 def test_decoding_gives_soundfiles_values(format, subtype, channels, rate):
     file = sound_file(voice(20_011, channels), rate, format, subtype)
-    sample, tolerance = after(file, ops.DecodeAudio(mono=False)), 1e-4 * (format in ("MP3", "OGG"))
+    sample = after(file, ops.DecodeAudio(mono=False))
+    tolerance = 1e-4 * (format in ("MP3", "OGG"))
     assert sample["sample_rate"] == rate
     assert difference(sample["audio"], read(file)).max() <= tolerance
     for steps in ([ops.DecodeAudio()], [ops.DecodeAudio(mono=False), ops.ToMono()]):
@@ -58,7 +59,8 @@ def test_public_wav_files_give_soundfiles_values(public_data):
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
 def test_empty_and_cut_files_are_bad_samples(tmp_path, format):
-    file, name = sound_file(voice(40_000), format=format), format.lower()
+    file = sound_file(voice(40_000), format=format)
+    name = format.lower()
     cuts = {
         "a": b"",
         "b": file[:30],
@@ -123,7 +125,8 @@ def test_resampling_matches_torchaudio(length, old, new):
 
 
 def test_speeds_match_torchaudio_and_are_equally_likely():
-    values, counts = voice(2000)[:, 0], {}
+    values = voice(2000)[:, 0]
+    counts = {}
     speeds = [
         torchaudio.functional.speed(torch.from_numpy(values).double(), 16000, own)[0]
         for own in (0.9, 1, 1.1)
@@ -149,7 +152,8 @@ def test_speeds_match_torchaudio_and_are_equally_likely():
     ],
 )
 def test_log_mel_matches_torchaudio(options):
-    values, own = voice(9000, 2).T.copy(), {"n_mels": 80} | options
+    values = voice(9000, 2).T.copy()
+    own = {"n_mels": 80} | options
     own["norm"] = "slaney" if own.pop("even_areas", False) else None
     # In float32, torch's own error in the faintest bands depends on the CPU, and can exceed ours.
     transform = torchaudio.transforms.MelSpectrogram(**own).double()
@@ -172,7 +176,8 @@ def test_whispers_features_match_its_extractor(mels, length):
 
 
 def test_they_do_so_on_real_speech(speech):
-    data, extract = fl.open(speech / "digits").map(fl.recipes.whisper()), WhisperFeatureExtractor()
+    data = fl.open(speech / "digits").map(fl.recipes.whisper())
+    extract = WhisperFeatureExtractor()
     for index in range(0, len(data), 10):
         values = torch.from_numpy(read((speech / "digits" / data.key(index)).read_bytes())[0])
         values = torchaudio.functional.resample(values, 8000, 16000).numpy()
@@ -190,10 +195,12 @@ def test_log_mel_matches_torchaudio_on_real_speech_down_to_50_decibels(speech):
 
 def test_spec_augment_has_torchaudios_distribution():
     def traits(masked):
-        rows, frames = (masked == 0).all(1), (masked == 0).all(0)
+        rows = (masked == 0).all(1)
+        frames = (masked == 0).all(0)
         return rows.sum(), frames.sum(), rows.argmax(), frames.argmax()
 
-    options, ones = (2, 30, 2, 9), np.ones((40, 100), np.float32)
+    options = (2, 30, 2, 9)
+    ones = np.ones((40, 100), np.float32)
     data = fl.from_arrays({"audio": [ones] * 800})
     found = map(traits, (own["audio"] for own in data.map(ops.SpecAugment(*options, 0.2, True))))
     theirs = torchaudio.transforms.SpecAugment(*options, p=0.2, zero_masking=True)
@@ -239,8 +246,8 @@ def test_a_wrong_rate_or_order_is_an_error():
 
 def test_a_folder_of_classes_is_cached_without_changing_a_batch(tmp_path):
     files = {f"{'ab'[n % 2]}/{n}.flac": sound_file(voice(900 + n), 8000, "FLAC") for n in range(8)}
-    steps = ops.DecodeAudio(16000), ops.SpeedPerturbation(), ops.LogMelSpectrogram()
-    data = fl.open(write_files(tmp_path, files)).map(steps, ops.SpecAugment())
+    transforms = ops.DecodeAudio(16000), ops.SpeedPerturbation(), ops.LogMelSpectrogram()
+    data = fl.open(write_files(tmp_path, files)).map(transforms, ops.SpecAugment())
     assert (data.classes, data[7]["label"]) == (["a", "b"], 1)
     plain, cached = (fl.Loader(data, 4, collate="pad", cache=own) for own in (None, "auto"))
     for _ in range(3):

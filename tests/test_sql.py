@@ -197,7 +197,8 @@ def test_rows_that_arrive_join_at_the_next_epoch_on_every_rank(postgres, table, 
     def epoch(loader):
         return [n for batch in loader for n in batch["n"][batch.valid].tolist()]
 
-    ranks, keys = [loader(0), loader(1)], random.Random(0).sample(range(-999, 0), 4)
+    ranks = [loader(0), loader(1)]
+    keys = random.Random(0).sample(range(-999, 0), 4)
     for number in range(2):
         seen = []
         for rank in ranks:

@@ -41,7 +41,8 @@ def test_images_agree_with_pillow(photos):
     classes = collections.Counter(path.parent.name for path in paths)
     assert stats["label"].counts == dict(enumerate(classes.values()))
     for axis, name in enumerate(["height", "width"]):
-        sizes, found = np.array([i.shape[axis] for i in images]), stats["image"].sizes[name]
+        sizes = np.array([i.shape[axis] for i in images])
+        found = stats["image"].sizes[name]
         assert (found["min"], found["max"]) == (sizes.min(), sizes.max())
         assert found["mean"] == pytest.approx(sizes.mean())
         assert sum(count for *_, count in found["histogram"]) == 24
@@ -73,7 +74,8 @@ SHAPES |= {(5, 6, 7): None, (2, 5, 5, 5): 0}
 )
 def test_arrays_agree_with_numpy(shape, dtype, count):
     values = np.random.default_rng(count).uniform(0, 120, (count, *shape)).astype(dtype)
-    field, axis = fl.from_arrays({"x": values}).statistics()["x"], SHAPES[shape]
+    field = fl.from_arrays({"x": values}).statistics()["x"]
+    axis = SHAPES[shape]
     is_image = dtype == "u1" and shape in ((5, 6), (70, 70, 3))
     assert (field.channel_axis, field.scale) == (axis, 255 if is_image else 1)
     last = values[..., None] if axis is None else np.moveaxis(values, 1 if axis == 0 else -1, -1)
@@ -110,7 +112,8 @@ def test_a_table_with_gaps_text_and_lists(tmp_path):
 def test_large_offsets_lose_nothing_and_the_cores_do_not_matter():
     values = 1e12 + np.random.default_rng(0).normal(size=120_000)
     data = fl.from_arrays({"time": values, "id": np.arange(120_000)})
-    stats, cores = data.statistics(), os.sched_getaffinity(0)
+    stats = data.statistics()
+    cores = os.sched_getaffinity(0)
     assert stats["time"].std == pytest.approx([(values - 1e12).std()], rel=1e-5)
     assert stats["id"].counts is None
     os.sched_setaffinity(0, [min(cores)])
@@ -126,15 +129,15 @@ def test_standardize_agrees_with_numpy(dtype):
     rows[:, 3] = 9
     data = fl.from_arrays({"x": rows, "one": rows[:, 0].copy()})
     stats = data.statistics()
-    steps = pickle.loads(pickle.dumps([ops.Standardize(stats, field=name) for name in stats]))
-    [batch] = fl.Loader(data.map(steps), 50)
+    transforms = pickle.loads(pickle.dumps([ops.Standardize(stats, field=name) for name in stats]))
+    [batch] = fl.Loader(data.map(transforms), 50)
     expected = (rows - rows.mean(0)) / np.where(rows.std(0) > 0, rows.std(0), 1)
     assert batch["x"].dtype == np.float32
     np.testing.assert_allclose(batch["x"], expected, atol=1e-6)
     np.testing.assert_allclose(batch["one"], expected[:, 0], atol=1e-6)
 
 
-def test_steps_and_remote_shards(tmp_path, web):
+def test_transforms_and_remote_shards(tmp_path, web):
     images = [photograph(20, 30, seed) for seed in range(6)]
     members = [(f"{n}.png", encode(image, "PNG")) for n, image in enumerate(images)]
     write_files(tmp_path, {"0.tar": tar_bytes(members[:4]), "1.tar": tar_bytes(members[4:])})
@@ -189,7 +192,8 @@ def test_mistakes_are_named():
 
 def test_images_are_decoded_wherever_they_hide_and_may_be_missing(photos):
     whole = fl.open(photos)
-    files, expected = [own["image"] for own in whole], whole.statistics()["image"].mean
+    files = [own["image"] for own in whole]
+    expected = whole.statistics()["image"].mean
     assert whole.map(lambda sample: sample).statistics()["image"].mean == expected
     assert fl.from_arrays({"jpg": files}).statistics()["jpg"].mean == pytest.approx(expected)
     some = fl.from_arrays({"jpg": [None, *files]}).map(dict).statistics()["jpg"]

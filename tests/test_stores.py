@@ -1,4 +1,4 @@
-"""Remote stores: finding files, getting through trouble, credentials, and the index cache."""
+"""Remote stores: finding files, recovering from errors, credentials, and the index cache."""
 
 import itertools
 import json
@@ -85,10 +85,8 @@ def test_folders_globs_braces_and_lists(tmp_path, s3):
 
 
 def test_a_remote_image_folder_is_the_local_one(photos, s3):
-    here, there = (
-        fl.open(photos),
-        fl.open(s3.upload(photos, "photos"), storage_options=s3.options()),
-    )
+    here = fl.open(photos)
+    there = fl.open(s3.upload(photos, "photos"), storage_options=s3.options())
     assert (keys(here), here.classes) == (keys(there), there.classes)
     assert keys(fl.open(f"{photos}/*/*.jpg")) == keys(here)
     recipe = fl.recipes.imagenet_train(32)
@@ -100,9 +98,11 @@ def test_a_remote_image_folder_is_the_local_one(photos, s3):
 @pytest.mark.parametrize("kind", ["tar", "parquet", "jsonl.zst"])
 def test_batches_are_unchanged_when_a_tenth_of_the_requests_fail_or_are_cut(s3, proxy, large, kind):
     expected, _ = batches(fl.open(f"{large}/{kind}", storage_options=s3.options()))
-    troubles, count = itertools.cycle(["cut", 503, "drop", 500, "cut", 429]), itertools.count()
-    proxy.mischief = lambda request: next(troubles) if next(count) % 10 == 0 else None
-    data, retries = fl.open(f"{large}/{kind}", storage_options=s3.options(proxy.port)), 0
+    faults = itertools.cycle(["cut", 503, "drop", 500, "cut", 429])
+    count = itertools.count()
+    proxy.mischief = lambda request: next(faults) if next(count) % 10 == 0 else None
+    data = fl.open(f"{large}/{kind}", storage_options=s3.options(proxy.port))
+    retries = 0
     for _ in range(4):
         found, io = batches(data)
         assert found == expected
@@ -113,7 +113,8 @@ def test_batches_are_unchanged_when_a_tenth_of_the_requests_fail_or_are_cut(s3, 
 def test_batches_are_unchanged_across_an_outage_of_five_seconds(s3, proxy, large):
     data = fl.open(f"{large}/tar", storage_options=s3.options(proxy.port))
     options = {"shuffle": "full", "memory": "2MB"}
-    expected, found = batches(data, **options)[0], []
+    expected = batches(data, **options)[0]
+    found = []
     loader = fl.Loader(data, 20, **options)
     for step, batch in enumerate(loader):
         found.append(frozen(batch))
@@ -143,7 +144,8 @@ def test_a_store_that_stays_down_raises_even_when_errors_are_replaced(tmp_path, 
 def test_a_cut_body_is_resumed_where_it_ended(tmp_path, sends_etags):
     write_shards(tmp_path, "txt", [40], padded)
     with Server(tmp_path, sends_etags=sends_etags) as server:
-        data, count = fl.open(f"{server.url}/part-000.txt"), itertools.count()
+        data = fl.open(f"{server.url}/part-000.txt")
+        count = itertools.count()
         server.sent.clear()
         server.mischief = lambda request: "cut" if next(count) < 5 else None
         loader = fl.Loader(data, 40, prefetch_next_epoch=False)
@@ -156,7 +158,8 @@ def test_a_cut_body_is_resumed_where_it_ended(tmp_path, sends_etags):
 
 def test_requests_overlap_and_neighbours_are_merged(tmp_path, web):
     write_shards(tmp_path, "tar", [10] * 12)
-    data, together = fl.open(f"{web.url}/part-{{000..011}}.tar"), threading.Barrier(12)
+    data = fl.open(f"{web.url}/part-{{000..011}}.tar")
+    together = threading.Barrier(12)
     web.mischief = lambda request: str(together.wait(60))
     _, io = batches(data, workers=1)
     assert (io["requests"] - io["hedges"], io["retries"], io["unplanned_loads"]) == (12, 0, 0)
@@ -165,7 +168,8 @@ def test_requests_overlap_and_neighbours_are_merged(tmp_path, web):
 def test_a_limit_on_requests_holds_for_any_number_of_workers(tmp_path, web):
     write_shards(tmp_path, "tar", [2] * 24)
     data = fl.open(f"{web.url}/part-{{000..023}}.tar", storage_options={"requests": 2})
-    inside, crowds = [], []
+    inside = []
+    crowds = []
 
     def linger(request):
         inside.append(request)
@@ -183,7 +187,8 @@ def test_a_limit_on_requests_holds_for_any_number_of_workers(tmp_path, web):
 def test_a_request_that_hangs_is_hedged(tmp_path, web):
     write_shards(tmp_path, "tar", [2] * 30)
     data = fl.open(f"{web.url}/part-{{000..029}}.tar", storage_options={"timeout": 500})
-    over, count = threading.Event(), itertools.count()
+    over = threading.Event()
+    count = itertools.count()
     web.mischief = lambda request: over.wait(500) and None if next(count) == 20 else None
     _, io = batches(data)
     over.set()
@@ -227,7 +232,8 @@ def test_four_ranks_each_fetch_little_more_than_their_share(s3, proxy, tmp_path,
             write_statistics=["n"],
             use_dictionary=False,
         )
-    url, seen = s3.upload(tmp_path, f"shares{group}"), []
+    url = s3.upload(tmp_path, f"shares{group}")
+    seen = []
     share = sum(path.stat().st_size for path in tmp_path.iterdir()) / 4
     for rank in range(4):
         proxy.sent.clear()
@@ -298,11 +304,14 @@ def test_without_credentials_no_metadata_service_is_asked_if_that_is_disabled(we
 def test_refusals_name_the_object_and_nothing_shows_a_secret(s3, tmp_path, web, caplog):
     caplog.set_level(logging.DEBUG)
     write_shards(tmp_path / "data", "jsonl", [3])
-    secret, texts, requests = "wrong-Secret-42", [], []
+    secret = "wrong-Secret-42"
+    texts = []
+    requests = []
     with pytest.raises(fl.SourceError, match=r"s3://data/ready: access was refused") as error:
         fl.open("s3://data/ready", "text", storage_options=s3.options(secret=secret))
     texts.append(str(error.value))
-    host, name = web.url.removeprefix("http://"), "data/part-000.jsonl"
+    host = web.url.removeprefix("http://")
+    name = "data/part-000.jsonl"
     for url, options in [
         (f"http://me:{secret}@{host}/{name}?signature={secret}", None),
         (f"{web.url}/{name}", {"headers": {"Authorization": f"Bearer {secret}"}}),
@@ -320,8 +329,8 @@ def test_refusals_name_the_object_and_nothing_shows_a_secret(s3, tmp_path, web, 
         loader.close()
         # The loader's threads may still hold the first dataset's rows.
         data = fl.open(url, storage_options=(options or {}) | {"retry_seconds": 0})
-        for trouble in (403, 500, 400, "drop"):
-            web.mischief = lambda request, trouble=trouble: trouble
+        for fault in (403, 500, 400, "drop"):
+            web.mischief = lambda request, fault=fault: fault
             with pytest.raises(fl.SampleError, match=r"data/part-000\.jsonl") as error:
                 data[0]
             texts.append(str(error.value))
@@ -350,10 +359,8 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_an_index_is_kept_and_built_again_when_it_or_its_file_changes(tmp_path, web, cache):
-    folder, url = (
-        write_shards(tmp_path / "data", "tar", [30, 30]),
-        f"{web.url}/data/part-{{000..001}}.tar",
-    )
+    folder = write_shards(tmp_path / "data", "tar", [30, 30])
+    url = f"{web.url}/data/part-{{000..001}}.tar"
 
     def indexed():
         web.sent.clear()
@@ -381,7 +388,8 @@ def test_a_cache_that_cannot_be_written_is_told(tmp_path, cache, caplog):
 
 def test_ranks_that_open_together_index_each_shard_once(tmp_path, web, cache):
     write_shards(tmp_path / "data", "tfrecord", [5] * 6)
-    url, arrived = f"{web.url}/data/part-{{000..005}}.tfrecord", threading.Barrier(18)
+    url = f"{web.url}/data/part-{{000..005}}.tfrecord"
+    arrived = threading.Barrier(18)
     web.mischief = lambda request: (
         str(arrived.wait(60)) if request.headers["Range"] == "bytes=0-0" else None
     )

@@ -44,8 +44,10 @@ def test_tsv_quotes(tmp_path):
 @pytest.mark.parametrize("seed", range(60))
 def test_two_stray_quotes_anywhere(tmp_path, seed):
     rng = random.Random(seed)
-    delimiter, end = rng.choice(",;\t|"), rng.choice(["\n", "\r\n"])
-    width, count = rng.randint(2, 4), rng.choice([3, 20, 600])
+    delimiter = rng.choice(",;\t|")
+    end = rng.choice(["\n", "\r\n"])
+    width = rng.randint(2, 4)
+    count = rng.choice([3, 20, 600])
     rows = [[rng.choice(["a b", "cat", "the end"]) for _ in range(width)] for _ in range(count)]
     rows.insert(0, ["first", "second", "third", "fourth"][:width])
     opens = rng.randrange(count)

@@ -35,8 +35,10 @@ def tokenizers(tmp_path_factory):
     return {kind: write_tokenizer(tmp_path_factory.mktemp(kind), kind) for kind in KINDS}
 
 
-def ids(texts, *steps):
-    return [sample["input_ids"].tolist() for sample in fl.from_arrays({"text": texts}).map(steps)]
+def ids(texts, *transforms):
+    return [
+        sample["input_ids"].tolist() for sample in fl.from_arrays({"text": texts}).map(transforms)
+    ]
 
 
 @given(st.lists(texts, min_size=1, max_size=20), st.sampled_from(KINDS), st.booleans())
@@ -83,10 +85,12 @@ def by_pattern(pattern):
 )
 def test_remembering_words_changes_no_id(tmp_path, split, normalizer):
     """Each word of the texts is a token of its own, so a cut in another place would show."""
-    rng, pieces = np.random.default_rng(0), [*PIECES, *"(=<\u0338\x01", "a.b"]
+    rng = np.random.default_rng(0)
+    pieces = [*PIECES, *"(=<\u0338\x01", "a.b"]
     texts = ["".join(rng.choice(pieces, 12)) for _ in range(3000)]
     theirs = Tokenizer(models.WordLevel(unk_token="[UNK]"))
-    theirs.pre_tokenizer, theirs.normalizer = split, normalizer
+    theirs.pre_tokenizer = split
+    theirs.normalizer = normalizer
     special = {"special_tokens": ["[UNK]", END, "a.b"], "show_progress": False}
     theirs.train_from_iterator(texts, trainers.WordLevelTrainer(**special))
     theirs.save(str(tmp_path / "tokenizer.json"))
@@ -94,7 +98,8 @@ def test_remembering_words_changes_no_id(tmp_path, split, normalizer):
 
 
 def test_only_max_length_truncates_and_that_is_counted(tmp_path):
-    theirs, texts = Tokenizer.from_str(trained("wordpiece").to_str()), ["a b c d e f g h", "a"]
+    theirs = Tokenizer.from_str(trained("wordpiece").to_str())
+    texts = ["a b c d e f g h", "a"]
     theirs.enable_truncation(5)
     theirs.save(str(tmp_path / "tokenizer.json"))
     assert len(ids(texts, ops.Tokenize(tmp_path))[0]) == 10

@@ -51,7 +51,8 @@ def test_zlib_images_missing_features_and_records_that_are_no_examples(tmp_path)
 
 
 def test_every_flipped_byte_and_every_cut_within_a_record_is_found(tmp_path):
-    path, size = tmp_path / "a.tfrecord", len(RECORDS[0])
+    path = tmp_path / "a.tfrecord"
+    size = len(RECORDS[0])
     for at in range(size, 2 * size):
         path.write_bytes(WHOLE[:at] + bytes([WHOLE[at] ^ 1]) + WHOLE[at + 1 :])
         kind = fl.SourceError if at < size + 12 else fl.SampleError

@@ -68,7 +68,8 @@ def test_usual_extensions_are_samples(tmp_path, field, extensions):
 
 
 def containers():
-    archive, tensors = io.BytesIO(), io.BytesIO()
+    archive = io.BytesIO()
+    tensors = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as file:
         file.writestr("a.jpg", JPEG)
     torch.save(torch.zeros(3), tensors)
@@ -76,7 +77,8 @@ def containers():
     database.execute("create table t (x)")
     sqlite = database.serialize()
     database.close()
-    other, dicom = noise(600).tobytes(), bytes(128) + b"DICM" + bytes(400)
+    other = noise(600).tobytes()
+    dicom = bytes(128) + b"DICM" + bytes(400)
     return [
         ("HDF5.*h5py.*from_python", {"a.h5": b"\x89HDF\r\n\x1a\n" + other, "meta.json": b"{}"}),
         ("LMDB.*from_python", {"data.mdb": other, "lock.mdb": other}),

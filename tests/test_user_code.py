@@ -30,22 +30,23 @@ class Paired:
         return COUNT
 
     def __getitem__(self, n):
-        seed, draws = np.random.randint(1 << 31), []
+        seed = np.random.randint(1 << 31)
+        random_values = []
         for _ in ("image", "mask"):
             random.seed(seed)
             torch.manual_seed(seed)
             time.sleep(1e-4)
-            draws.append(random.random() + torch.rand(()).item())
-        return {"n": n, "is_right": int(draws[0] == draws[1])}
+            random_values.append(random.random() + torch.rand(()).item())
+        return {"n": n, "is_right": int(random_values[0] == random_values[1])}
 
 
-class KeepsItsDraw(Paired):
+class KeepsItsRandomValue(Paired):
     """Stores its random parameters, as MONAI's transforms do."""
 
     def __getitem__(self, n):
-        self.draw = n
+        self.last_seen = n
         time.sleep(1e-4)
-        return {"n": n, "is_right": int(self.draw == n)}
+        return {"n": n, "is_right": int(self.last_seen == n)}
 
 
 class OneOpenFile(Paired):
@@ -74,7 +75,7 @@ def unsafe(request, tmp_path):
     (tmp_path / "rows").write_bytes(b"".join(b"%04d" % n for n in range(COUNT)))
     connection = sqlite3.connect(":memory:")
     with open(tmp_path / "rows", "rb", buffering=0) as file:
-        kinds = {"paired": Paired(), "stateful": KeepsItsDraw(), "file": OneOpenFile(file)}
+        kinds = {"paired": Paired(), "stateful": KeepsItsRandomValue(), "file": OneOpenFile(file)}
         yield kinds.get(request.param) or OneConnection(connection)
         assert file.tell() == 0
     connection.close()
@@ -123,7 +124,8 @@ def by_balance(data, _):
     [by_loader, by_pack, by_statistics, by_filter, by_lengths, by_pack_sequences, by_balance],
 )
 def test_code_that_is_not_thread_safe(unsafe, count_right, tmp_path):
-    before, children = generator_states(), set(psutil.Process().children(recursive=True))
+    before = generator_states()
+    children = set(psutil.Process().children(recursive=True))
     assert count_right(fl.from_python(unsafe), tmp_path) == COUNT
     assert generator_states() == before
     wait_until(lambda: set(psutil.Process().children(recursive=True)) <= children)
@@ -131,13 +133,14 @@ def test_code_that_is_not_thread_safe(unsafe, count_right, tmp_path):
 
 @pytest.mark.parametrize("executor", ["auto", "process"])
 def test_a_predicate_that_is_not_thread_safe(executor):
-    dataset, before = Paired(), generator_states()
+    dataset = Paired()
+    before = generator_states()
     kept = numbers(5000).select(range(0, 5000, 25))
     assert len(kept.filter(lambda _: dataset[0]["is_right"], executor=executor)) == COUNT
     assert generator_states() == before
 
 
-def test_a_predicate_keeps_its_effects_and_its_draws_are_reproducible():
+def test_a_predicate_keeps_its_effects_and_its_random_values_are_reproducible():
     seen = set()
     distinct = numbers(5000).filter(lambda s: s["n"] % 7 not in seen and not seen.add(s["n"] % 7))
     assert (len(distinct), len(seen)) == (7, 7)
@@ -175,11 +178,11 @@ def test_a_worker_goes_on_from_where_the_file_stood(tmp_path):
         assert next(batches)["byte"] == [b"x"] * 8
 
 
-def draws(sample):
-    return sample | {"draw": random.random() + np.random.rand() + torch.rand(()).item()}
+def random_values(sample):
+    return sample | {"random_value": random.random() + np.random.rand() + torch.rand(()).item()}
 
 
-class Drawing:
+class Randomizing:
     """An iterable that shuffles itself with a global generator."""
 
     def __iter__(self):
@@ -187,20 +190,26 @@ class Drawing:
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("data", [numbers(40), fl.from_python(Drawing())], ids=["map", "iterable"])
-def test_the_training_loop_keeps_its_own_draws(data, workers):
+@pytest.mark.parametrize(
+    "data", [numbers(40), fl.from_python(Randomizing())], ids=["map", "iterable"]
+)
+def test_the_training_loop_keeps_its_own_random_values(data, workers):
     def loop(batches):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
-        return [draws({}) for _ in batches]
+        random.seed(1)
+        np.random.seed(1)
+        torch.manual_seed(1)
+        return [random_values({}) for _ in batches]
 
-    collate = lambda samples: draws({})  # noqa: E731
-    assert loop(fl.Loader(data.map(draws), 4, workers=workers, collate=collate)) == loop(range(10))
+    collate = lambda samples: random_values({})  # noqa: E731
+    assert loop(fl.Loader(data.map(random_values), 4, workers=workers, collate=collate)) == loop(
+        range(10)
+    )
 
 
 def test_ranks_share_out_an_iterable_that_shuffles_itself():
     def epochs(rank):
         torch.manual_seed(rank)
-        loader = fl.Loader(fl.from_python(Drawing()), 4, rank=rank, world_size=2)
+        loader = fl.Loader(fl.from_python(Randomizing()), 4, rank=rank, world_size=2)
         return [[int(n) for batch in loader for n in batch["n"]] for _ in range(2)]
 
     first, second = (a + b for a, b in zip(epochs(0), epochs(1), strict=True))
@@ -208,10 +217,10 @@ def test_ranks_share_out_an_iterable_that_shuffles_itself():
     assert first != second
 
 
-def test_an_iterable_with_data_of_its_own_draws_as_the_program_was_seeded():
+def test_an_iterable_with_data_of_its_own_follows_the_programs_seed():
     def epoch(seed):
         torch.manual_seed(seed)
-        return [b["n"].tolist() for b in fl.Loader(fl.from_python(Drawing()), 4, world_size=1)]
+        return [b["n"].tolist() for b in fl.Loader(fl.from_python(Randomizing()), 4, world_size=1)]
 
     assert epoch(0) == epoch(0) != epoch(1)
 
@@ -313,9 +322,11 @@ def test_a_job_reports_a_worker_that_dies():
 
 
 def test_a_sample_is_the_same_wherever_it_is_loaded():
-    data = numbers(12).map(draws)
+    data = numbers(12).map(random_values)
     expected = list(map(frozen, fl.Loader(data, 4)))
     here = fl.Loader(data, 4, workers=0)
     assert list(map(frozen, here)) == expected
     assert frozen(here.batch_at(1, 0)) == expected[1]
-    assert [data.sample(n)["draw"] for n in range(4)] == here.batch_at(0, 0)["draw"].tolist()
+    assert [data.sample(n)["random_value"] for n in range(4)] == here.batch_at(0, 0)[
+        "random_value"
+    ].tolist()

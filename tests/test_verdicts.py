@@ -1,4 +1,4 @@
-"""Measurements and verdicts on planted bottlenecks. How well gains are predicted is a benchmark."""
+"""Metrics and diagnoses of planted bottlenecks. How well gains are predicted is a benchmark."""
 
 import itertools
 import json
@@ -47,9 +47,9 @@ def remote_records(folder, web, count, **options):
 def test_a_slow_consumer_is_its_own_limit():
     loader = fl.Loader(numbers(1000), 10)
     assert loader.stats()["verdict"] is None
-    verdict = train(loader, 12, 0.05)
-    assert (verdict["bottleneck"], verdict["remedies"]) == ("loop", [])
-    assert verdict["step_seconds"] >= 0.05
+    diagnosis = train(loader, 12, 0.05)
+    assert (diagnosis["bottleneck"], diagnosis["remedies"]) == ("loop", [])
+    assert diagnosis["step_seconds"] >= 0.05
     assert section(loader, "Limit") == "your loop, and not the data"
     assert "Remedy" not in loader.explain()
 
@@ -58,9 +58,9 @@ def test_slow_storage(tmp_path, web):
     data = remote_records(tmp_path, web, 300, requests=2)
     web.mischief = lambda _: time.sleep(0.05)
     loader = fl.Loader(data, 4, shuffle="full", workers=2)
-    verdict = train(loader, 15, 0.005)
-    assert (verdict["bottleneck"], verdict["stage"]) == ("storage", "read")
-    changes = [remedy["change"] for remedy in verdict["remedies"]]
+    diagnosis = train(loader, 15, 0.005)
+    assert (diagnosis["bottleneck"], diagnosis["stage"]) == ("storage", "read")
+    changes = [recommendation["change"] for recommendation in diagnosis["remedies"]]
     assert {"cache": "auto"} in changes
     assert {"storage_options": {"requests": None}} in changes
     assert re.search(r"a load takes .*; [\d.]+ are under way", section(loader, "Why"))
@@ -70,10 +70,10 @@ def test_slow_decoding(large_photos):
     data = fl.open(large_photos).map(fl.ops.DecodeImage(), fl.ops.Resize([8, 8]))
     data = data.map(fl.ops.RandomHorizontalFlip()).select([0, 1] * 100)
     loader = fl.Loader(data, 2, workers=1)
-    verdict = train(loader, 30)
-    assert (verdict["bottleneck"], verdict["stage"]) == ("compute", "DecodeImage")
-    assert verdict["remedies"][0]["change"] == {"cache": "auto"}
-    assert verdict["cached_bytes_per_sample"] == 8 * 8 * 3 + 8
+    diagnosis = train(loader, 30)
+    assert (diagnosis["bottleneck"], diagnosis["stage"]) == ("compute", "DecodeImage")
+    assert diagnosis["remedies"][0]["change"] == {"cache": "auto"}
+    assert diagnosis["cached_bytes_per_sample"] == 8 * 8 * 3 + 8
     assert re.search(r'cache="auto".*: about [\d.]+x', section(loader, "Remedy"))
 
 
@@ -83,40 +83,46 @@ def test_a_callable_that_holds_the_gil_is_named():
         return {"sum": sum(n * n for n in range(30_000))}
 
     loader = fl.Loader(numbers(10_000).map(count_up), 16, workers=4, executor="thread")
-    verdict = train(loader, 40, 0.001)
-    assert (verdict["bottleneck"], verdict["stage"]) == ("gil", "count_up"), loader.explain()
+    diagnosis = train(loader, 40, 0.001)
+    assert (diagnosis["bottleneck"], diagnosis["stage"]) == ("gil", "count_up"), loader.explain()
     assert section(loader, "Limit") == "the Python step count_up, which holds the GIL"
     # Where other programs take the second core, processes would gain nothing.
-    assert all(remedy["change"]["executor"] == "process" for remedy in verdict["remedies"])
+    assert all(
+        recommendation["change"]["executor"] == "process"
+        for recommendation in diagnosis["remedies"]
+    )
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_a_callable_that_sleeps_needs_workers_and_is_not_taken_for_the_gil(executor):
     loader = fl.Loader(sleeping([0.02] * 1000), 4, workers=2, executor=executor)
-    verdict = train(loader, 25, 0.005)
-    assert (verdict["bottleneck"], verdict["stage"]) == ("blocking", "fetch"), loader.explain()
-    workers = verdict["remedies"][0]["change"]["workers"]
+    diagnosis = train(loader, 25, 0.005)
+    assert (diagnosis["bottleneck"], diagnosis["stage"]) == ("blocking", "fetch"), loader.explain()
+    workers = diagnosis["remedies"][0]["change"]["workers"]
     assert workers == "auto" if executor == "thread" else workers > 2
     assert loader.stats()["stages"][1]["blocked"] > 0.5
 
 
 def test_no_cache_is_offered_that_would_keep_nothing():
     data = fl.from_python(Items(500, lambda _: time.sleep(0.02)))
-    remedies = train(fl.Loader(data, 4, workers=2), 15, 0.005)["remedies"]
-    assert {"executor": "thread", "workers": "auto"} in [remedy["change"] for remedy in remedies]
-    loader = fl.Loader(data, 4, workers=2, executor="thread")
-    assert [remedy["change"] for remedy in train(loader, 15, 0.005)["remedies"]] == [
-        {"workers": "auto"}
+    recommendations = train(fl.Loader(data, 4, workers=2), 15, 0.005)["remedies"]
+    assert {"executor": "thread", "workers": "auto"} in [
+        recommendation["change"] for recommendation in recommendations
     ]
+    loader = fl.Loader(data, 4, workers=2, executor="thread")
+    assert [
+        recommendation["change"] for recommendation in train(loader, 15, 0.005)["remedies"]
+    ] == [{"workers": "auto"}]
 
 
 def test_a_few_slow_samples_are_named_by_key():
     costs = np.full(2000, 0.001)
     costs[[150, 550, 950]] = 0.7, 0.9, 0.8
     loader = fl.Loader(sleeping(costs), 20, workers=16)
-    verdict, stats = train(loader, 50, 0.02), loader.stats()
-    assert verdict["bottleneck"] == "slow_samples", loader.explain()
-    assert verdict["remedies"][0]["change"]["in_order"] is False
+    diagnosis = train(loader, 50, 0.02)
+    stats = loader.stats()
+    assert diagnosis["bottleneck"] == "slow_samples", loader.explain()
+    assert diagnosis["remedies"][0]["change"]["in_order"] is False
     slowest = stats["slowest_samples"][:3]
     assert {(each["key"], each["stage"]) for each in slowest} == {
         (key, "fetch") for key in ("150", "550", "950")
@@ -124,11 +130,11 @@ def test_a_few_slow_samples_are_named_by_key():
     assert stats["sample_seconds"]["max"] >= 0.9 > 0.1 > stats["sample_seconds"]["p50"]
 
 
-def test_too_little_memory_and_the_remedy_that_it_offers():
+def test_too_little_memory_and_the_recommendation_that_it_offers():
     data = sleeping([0.04] * 5000)
-    verdict = train(fl.Loader(data, 2, memory="100kB", workers=16), 25, 0.005)
-    assert verdict["bottleneck"] == "memory"
-    mended = fl.Loader(data, 2, workers=16, **verdict["remedies"][0]["change"])
+    diagnosis = train(fl.Loader(data, 2, memory="100kB", workers=16), 25, 0.005)
+    assert diagnosis["bottleneck"] == "memory"
+    mended = fl.Loader(data, 2, workers=16, **diagnosis["remedies"][0]["change"])
     assert train(mended, 100, 0.005)["bottleneck"] != "memory"
 
 
@@ -166,9 +172,9 @@ def test_a_followed_source_that_grows_slowly(tmp_path):
 @pytest.mark.parametrize(("workers", "bottleneck"), [(0, "source"), (1, "blocking")])
 def test_the_drop_in_is_told_its_own_arguments(workers, bottleneck):
     loader = DataLoader(Items(1000, lambda _: time.sleep(0.02)), 2, num_workers=workers)
-    verdict = train(loader, 25, 0.005)
-    assert verdict["bottleneck"] == bottleneck, loader.explain()
-    assert verdict["remedies"][0]["change"]["num_workers"] > 1
+    diagnosis = train(loader, 25, 0.005)
+    assert diagnosis["bottleneck"] == bottleneck, loader.explain()
+    assert diagnosis["remedies"][0]["change"]["num_workers"] > 1
     assert "pass num_workers=" in section(loader, "Remedy")
 
 
@@ -186,7 +192,7 @@ def test_the_copy_to_the_device_is_a_stage_of_its_own(front, monkeypatch):
     assert loader.stats()["transfer"]["latency"]["p50"] >= 0.0199
 
 
-def test_percentiles_agree_with_the_times_that_a_step_takes_itself():
+def test_percentiles_agree_with_the_times_that_a_transform_takes_itself():
     times = []
 
     def nap(sample):
@@ -200,7 +206,7 @@ def test_percentiles_agree_with_the_times_that_a_step_takes_itself():
     stats = json.loads(json.dumps(loader.stats(), allow_nan=False))
     stage = stats["stages"][1]
     assert [each["kind"] for each in stats["stages"]] == ["read", "callable", "collate"]
-    # The engine's clock runs around the step's own, so it can only be longer.
+    # The engine's clock runs around the transform's own, so it can only be longer.
     for name, share in {"p50": 50, "p90": 90, "max": 100}.items():
         assert stage["latency"][name] >= np.percentile(times, share, method="inverted_cdf")
     assert stage["latency"]["p50"] < np.percentile(times, 85)
@@ -228,12 +234,15 @@ def test_queues_memory_and_cache_rates():
 def test_the_tuner_raises_the_requests_and_changes_no_batch(tmp_path, web):
     members = [(f"{n}.bin", n.to_bytes(4, "little") * 17_000) for n in range(1500)]
     data = fl.open(write_files(tmp_path, {"0.tar": tar_bytes(members)}) / "0.tar")
-    remote, lock, now, most = fl.open(f"{web.url}/0.tar"), threading.Lock(), 0, 0
+    remote = fl.open(f"{web.url}/0.tar")
+    lock = threading.Lock()
+    now = 0
+    maximum = 0
 
     def count(_):
-        nonlocal now, most
+        nonlocal now, maximum
         with lock:
-            most = max(most, now := now + 1)
+            maximum = max(maximum, now := now + 1)
         time.sleep(0.4)
         with lock:
             now -= 1
@@ -242,16 +251,16 @@ def test_the_tuner_raises_the_requests_and_changes_no_batch(tmp_path, web):
     options = {"shuffle": "full", "workers": 2, "prefetch_next_epoch": False}
     expected = [batch["bin"] for batch in fl.Loader(data, 50, **options)]
     assert [batch["bin"] for batch in fl.Loader(remote, 50, **options)] == expected
-    assert most > 100
+    assert maximum > 100
 
 
 @pytest.mark.parametrize(("chunk", "depth"), [(1, 1), (7, 50)])
 def test_fixed_chunks_and_depths_change_no_batch(chunk, depth, monkeypatch):
-    data = numbers(200).map(lambda sample: {"draw": fl.rng().random()})
-    expected = [batch["draw"].tolist() for batch in fl.Loader(data, 16, shuffle=True)]
+    data = numbers(200).map(lambda sample: {"random_value": fl.rng().random()})
+    expected = [batch["random_value"].tolist() for batch in fl.Loader(data, 16, shuffle=True)]
     monkeypatch.setenv("_FEEDLINE_CHUNK_ROWS", str(chunk))
     monkeypatch.setenv("_FEEDLINE_PREFETCH_BATCHES", str(depth))
     loader = fl.Loader(data, 16, shuffle=True)
-    assert [batch["draw"].tolist() for batch in loader] == expected
+    assert [batch["random_value"].tolist() for batch in loader] == expected
     tuning = {"requests": None, "chunk_rows": chunk, "prefetch_batches": depth}
     assert loader.stats()["tuning"] == tuning

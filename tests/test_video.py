@@ -44,7 +44,8 @@ def test_a_folder_of_frames_gives_clips_in_the_order_of_their_numbers(frames):
 
 
 def test_random_clips_are_uniform(frames):
-    stretches, segments = clips(frames, 4, 7), clips(frames, 3, 1, "segments")
+    stretches = clips(frames, 4, 7)
+    segments = clips(frames, 3, 1, "segments")
     found = np.array([numbers_in(stretches.sample(0, seed)["video"]) for seed in range(400)])
     assert (np.diff(found) == 7).all()
     assert stats.chisquare(np.bincount(found[:, 0], minlength=9)).pvalue > 1e-4
@@ -53,9 +54,9 @@ def test_random_clips_are_uniform(frames):
     assert len(np.unique(found)) == 30
 
 
-def test_every_frame_gets_the_same_draw():
+def test_every_frame_gets_the_same_parameters():
     stills = [np.asarray(photograph(50, 60, seed)) for seed in range(3)]
-    steps = [
+    transforms = [
         ops.RandomResizedCrop(24),
         ops.RandomHorizontalFlip(),
         ops.RandAugment(),
@@ -64,8 +65,8 @@ def test_every_frame_gets_the_same_draw():
         ops.RandomErasing(),
     ]
     for seed in range(20):
-        expected = [apply(still, steps, seed=seed) for still in stills]
-        np.testing.assert_array_equal(apply(np.stack(stills), steps, seed=seed), expected)
+        expected = [apply(still, transforms, seed=seed) for still in stills]
+        np.testing.assert_array_equal(apply(np.stack(stills), transforms, seed=seed), expected)
 
 
 def test_bad_frames_are_named(tmp_path):
@@ -87,7 +88,8 @@ def all_frames(file):
 )
 def test_seeking_gives_the_frames_of_a_whole_decode(tmp_path, extension, codec):
     file = video_file(60, extension, codec)
-    data, whole = fl.open(write_files(tmp_path, {f"run/a.{extension}": file})), all_frames(file)
+    data = fl.open(write_files(tmp_path, {f"run/a.{extension}": file}))
+    whole = all_frames(file)
     for step, expected in [
         (DecodeVideo(4, 5, "center"), [22, 27, 32, 37]),
         (DecodeVideo(3, sampling="uniform"), [10, 30, 50]),
@@ -104,7 +106,8 @@ def test_seeking_gives_the_frames_of_a_whole_decode(tmp_path, extension, codec):
 
 
 def test_only_the_frames_from_the_keyframe_on_are_decoded(monkeypatch):
-    decode_from, decoded = fl.video._Video._decode_from, []
+    decode_from = fl.video._Video._decode_from
+    decoded = []
     monkeypatch.setattr(
         fl.video._Video,
         "_decode_from",
@@ -172,7 +175,7 @@ def test_short_videos_are_logged_once_by_workers_that_meet_them_together(caplog,
 
 def test_videos_are_packed_only_with_their_contents(frames, tmp_path):
     files = fl.open(write_files(tmp_path / "videos", {"run/a.mp4": video_file(9)}))
-    for name, data, steps in [
+    for name, data, transforms in [
         ("files", files, [DecodeVideo(2, 1, "center")]),
         (
             "clips",
@@ -183,7 +186,7 @@ def test_videos_are_packed_only_with_their_contents(frames, tmp_path):
         with pytest.raises(fl.ArgumentError, match="ReadFile"):
             fl.pack(data, tmp_path / name, format="parquet")
         fl.pack(data.map(ops.ReadFile()), tmp_path / name, format="parquet", shards=1)
-        packed = fl.open(tmp_path / name).map(steps)
+        packed = fl.open(tmp_path / name).map(transforms)
         for index, key in enumerate(keys(packed)):
-            expected = data.map(steps)[keys(data).index(key)]["video"]
+            expected = data.map(transforms)[keys(data).index(key)]["video"]
             np.testing.assert_array_equal(packed[index]["video"], expected)

@@ -55,8 +55,8 @@ def ffmpeg_frames(file, filters=()):
     return np.stack(pixels)
 
 
-def clips(file, *steps):
-    return fl.from_arrays({"video": [file]}).map(*steps)
+def clips(file, *transforms):
+    return fl.from_arrays({"video": [file]}).map(*transforms)
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
@@ -76,7 +76,8 @@ def test_video_rotated(format, mirror, degrees):
 
 @functools.cache
 def open_gop_video(codec):
-    picture, file = np.asarray(photograph(48, 64 + 72)), io.BytesIO()
+    picture = np.asarray(photograph(48, 64 + 72))
+    file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
         stream = container.add_stream(codec, 25, OPEN_GOP[codec], width=64, height=48)
         for at in range(72):

@@ -62,11 +62,10 @@ def allowed_starts(side, size, length):
 
 @given(sides, st.tuples(*[st.floats(0.3, 3)] * 3), st.sampled_from(["f4", "i2", "f8"]), seeds)
 def test_resampling_agrees_with_torch(shape, spacing, dtype, seed):
-    rng, target = np.random.default_rng(seed), (1.6, 1.2, 0.7)
-    image, label = (
-        rng.uniform(-999, 999, (2, *shape)).astype(dtype),
-        rng.integers(0, 9, (1, *shape)),
-    )
+    rng = np.random.default_rng(seed)
+    target = (1.6, 1.2, 0.7)
+    image = rng.uniform(-999, 999, (2, *shape)).astype(dtype)
+    label = rng.integers(0, 9, (1, *shape))
     data = volume(image=image, label=label, spacing=np.array(spacing))
     sample = data.map(ops.ResampleVolume(target))[0]
     new = np.maximum((np.divide(spacing, target) * shape).astype(int), 1).tolist()
@@ -89,7 +88,8 @@ def test_resampling_does_not_guess_which_volumes_hold_classes():
 
 @given(sides, sides)
 def test_padding_agrees_with_numpy(shape, size):
-    image, label = places(2, *shape), places(1, *shape).astype("u1")
+    image = places(2, *shape)
+    label = places(1, *shape).astype("u1")
     sample = volume(image=image, label=label).map(ops.PadVolume(size))[0]
     np.testing.assert_array_equal(sample["image"], edge_pad(image, size), strict=True)
     np.testing.assert_array_equal(sample["label"], edge_pad(label, size), strict=True)
@@ -98,13 +98,16 @@ def test_padding_agrees_with_numpy(shape, size):
 @pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
 def test_clipping_and_normalising_agree_with_numpy(dtype):
     image = np.random.default_rng(0).uniform(-999, 999, (3, 5, 7)).astype(dtype)
-    steps = [ops.ClipIntensity(-79, 304), ops.NormalizeIntensity(101, 76.9)]
+    transforms = [ops.ClipIntensity(-79, 304), ops.NormalizeIntensity(101, 76.9)]
     expected = (np.clip(image.astype("f4"), -79, 304) - np.float32(101)) / np.float32(76.9)
-    np.testing.assert_array_equal(volume(image=image).map(steps)[0]["image"], expected, strict=True)
+    np.testing.assert_array_equal(
+        volume(image=image).map(transforms)[0]["image"], expected, strict=True
+    )
 
 
 def test_channels_come_first(tmp_path):
-    image, label = places(3, 4, 5, 2), places(3, 4, 5).astype("u1")
+    image = places(3, 4, 5, 2)
+    label = places(3, 4, 5).astype("u1")
     for name, array in {"a_x.nii": image, "a_y.nii": label}.items():
         nibabel.save(nibabel.Nifti1Image(array, np.eye(4)), tmp_path / name)
     with pytest.raises(fl.ArgumentError, match=r"put ChannelsFirst\(\) before it"):
@@ -156,8 +159,12 @@ def test_foreground_crops_lie_in_scipys_largest_boxes(shape, density, dtype, see
 
 
 def test_foreground_crops_have_the_recipes_distribution():
-    label, size = np.zeros((14, 12, 10), "u1"), 5
-    label[0:2, 1:4, 2:9], label[6:13, 5:7, 0:2], label[4, 11, 9], label[12:, 9:, 7:] = 1, 1, 1, 2
+    label = np.zeros((14, 12, 10), "u1")
+    size = 5
+    label[0:2, 1:4, 2:9] = 1
+    label[6:13, 5:7, 0:2] = 1
+    label[4, 11, 9] = 1
+    label[12:, 9:, 7:] = 2
     expected = np.full(np.subtract(label.shape, size - 1), 0.6 / (10 * 8 * 6))
     for boxes in reference_boxes(label):
         for box in boxes[-2:]:
@@ -212,7 +219,7 @@ def test_noise_is_normal_and_independent():
             assert abs(correlation) < 4.5 / noise.size**0.5
 
 
-def test_the_deviation_of_noise_is_drawn_for_each_sample():
+def test_the_deviation_of_noise_is_chosen_for_each_sample():
     data = volume(image=np.zeros((8, 32, 32))).map(ops.RandomGaussianNoise((0, 0.1), p=0.5))
     deviations = next(iter(fl.Loader(data.select([0] * 800), 800)))["image"].std((1, 2, 3))
     assert stats.binomtest((deviations > 0).sum(), 800, 0.5).pvalue > 1e-3
@@ -249,8 +256,9 @@ def scans(tmp_path_factory):
 
 
 @given(st.lists(st.sampled_from(STEPS), max_size=7), seeds)
-def test_fusing_changes_no_bit(scans, steps, seed):
-    fused, apart = scans.map(steps), scans.map([[step, fl.pure(dict)] for step in steps])
+def test_fusing_changes_no_bit(scans, transforms, seed):
+    fused = scans.map(transforms)
+    apart = scans.map([[transform, fl.pure(dict)] for transform in transforms])
     batches = [frozen(next(iter(fl.Loader(data, 2, seed=seed)))) for data in (fused, apart)]
     assert batches[0] == batches[1]
 

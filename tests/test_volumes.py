@@ -61,9 +61,9 @@ def assert_reads(root, expected):
     found = data[0]["image"]
     assert found.dtype == expected.dtype.newbyteorder("=")
     np.testing.assert_array_equal(found, expected)
-    steps = [ops.ChannelsFirst()] * (expected.ndim > 3) + [ops.RandomVolumeCrop((2, 3, 4))]
-    whole = data.map(steps[:-1], fl.pure(dict), steps[-1]).sample(0, seed=3)["image"]
-    np.testing.assert_array_equal(data.map(steps).sample(0, seed=3)["image"], whole)
+    transforms = [ops.ChannelsFirst()] * (expected.ndim > 3) + [ops.RandomVolumeCrop((2, 3, 4))]
+    whole = data.map(transforms[:-1], fl.pure(dict), transforms[-1]).sample(0, seed=3)["image"]
+    np.testing.assert_array_equal(data.map(transforms).sample(0, seed=3)["image"], whole)
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, "f2", "?", ">i2", ">f4", ">f8"])
@@ -97,7 +97,8 @@ def test_public_nifti_files_agree_with_nibabel(public_data):
     paths = [*(public_data / "formats/nifti").iterdir(), public_data / "kits19/case_00004.nii.gz"]
     assert len(paths) == 5
     for path in paths:
-        sample, expected = fl.open(path)[0], nibabel.load(path)
+        sample = fl.open(path)[0]
+        expected = nibabel.load(path)
         np.testing.assert_allclose(sample["image"], expected.get_fdata(), rtol=1e-7)
         assert tuple(sample["spacing"]) == expected.header.get_zooms()[:3]
 
@@ -261,7 +262,8 @@ def test_any_damage_gives_an_error_or_an_array(tmp_path_factory, name, changes):
     contents = bytearray(SEEDS[name])
     for place, byte in changes:
         contents[-place if "npz" in name and byte % 2 else place] = byte
-    folder, message = write_files(tmp_path_factory.mktemp("damaged"), {name: contents}), ""
+    folder = write_files(tmp_path_factory.mktemp("damaged"), {name: contents})
+    message = ""
     try:
         assert fl.open(folder)[0]
     except fl.Error as error:
@@ -270,7 +272,8 @@ def test_any_damage_gives_an_error_or_an_array(tmp_path_factory, name, changes):
 
 
 def test_a_file_that_changes_is_read_afresh_or_refused(tmp_path):
-    data, path = fl.open(pairs(tmp_path)), tmp_path / "case_0_x.npy"
+    data = fl.open(pairs(tmp_path))
+    path = tmp_path / "case_0_x.npy"
     whole = data[0]["image"]
     os.truncate(path, 200)
     with pytest.raises(fl.SampleError, match=r"case_0_x\.npy: it is shorter than its header"):

@@ -39,7 +39,8 @@ def stuck_on(numbers, go):
 
 @pytest.mark.parametrize("waiting", [list, lambda loader: [loader.batch_at(0)]])
 def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
-    loader, running = on_threads(numbers(8).map(dict, stuck_on({5}, go)), 8, workers=2), []
+    loader = on_threads(numbers(8).map(dict, stuck_on({5}, go)), 8, workers=2)
+    running = []
 
     def on_report(record):
         running.extend(loader.stats()["slow"]["running_stragglers"])
@@ -58,7 +59,8 @@ def test_a_straggler_is_reported_while_it_runs(go, caplog, waiting):
 @pytest.mark.parametrize("in_order", [True, False])
 def test_a_time_out_raises_and_the_pass_can_go_on(go, in_order):
     data = numbers(12).map(stuck_on({5}, go))
-    loader, seen = on_threads(data, 2, timeout=1, workers=1, in_order=in_order), []
+    loader = on_threads(data, 2, timeout=1, workers=1, in_order=in_order)
+    seen = []
     batches = iter(loader)
     with pytest.raises(fl.SampleError, match="still running after timeout=1 s") as caught:
         seen.extend(batches)
@@ -139,7 +141,7 @@ def test_the_process_exits_with_a_sample_still_stuck(hang, executor):
     assert run(script(source)).stdout == "[True, False, True]\n"
 
 
-def test_the_pool_grows_while_steps_block_and_shrinks_when_idle():
+def test_the_pool_grows_while_transforms_block_and_shrinks_when_idle():
     # No sample can finish until so many are under way.
     cores = on_threads(numbers(1), 1).stats()["workers"]
     crowd = threading.Barrier(cores + 6)
@@ -152,16 +154,17 @@ def test_the_pool_grows_while_steps_block_and_shrinks_when_idle():
 
 
 def test_a_given_number_of_workers_is_never_exceeded():
-    inside, most = set(), [0]
+    inside = set()
+    maximum = [0]
 
     def visit(n):
         inside.add(n)
         time.sleep(0.1 if n % 10 < 4 else 0.001)
-        most[0] = max(most[0], len(inside))
+        maximum[0] = max(maximum[0], len(inside))
         inside.remove(n)
 
     list(on_threads(fl.from_python(Items(30, visit)), 2, workers=3, in_order=False))
-    assert most[0] <= 3
+    assert maximum[0] <= 3
 
 
 def test_an_idle_loader_wakes_no_thread():

@@ -32,7 +32,8 @@ def test_values_are_those_that_webdataset_wrote_and_reads(tmp_path):
             about = {"n": n, "boxes": [[1, 2.5]], "name": None, "ok": True}
             fields = {"jpg": PICTURE, "cls": n, "txt": "é" * n, "json": about, "seg.npy": array}
             tar.write({"__key__": f"a.b/{n}", **fields, "bin": bytes(5000 * n)})
-    data, decode = fl.open(path), webdataset.autodecode.Decoder([], partial=True)
+    data = fl.open(path)
+    decode = webdataset.autodecode.Decoder([], partial=True)
     expected = [decode(sample) for sample in by_webdataset(path)]
     assert keys(data) == [sample["__key__"] for sample in expected]
     assert samples(data) == [
@@ -55,7 +56,8 @@ def test_values_are_those_that_webdataset_wrote_and_reads(tmp_path):
 @pytest.mark.parametrize("name", ["sample.tgz", "mpdata.tar", "compressed.tar"])
 def test_public_shards(public_data, name):
     path = public_data / "formats/webdataset" / name
-    data, expected = fl.open(path), by_webdataset(path)
+    data = fl.open(path)
+    expected = by_webdataset(path)
     decoders = {
         "cls": int,
         "txt.gz": lambda data: gzip.decompress(data).decode(),
@@ -125,7 +127,8 @@ def test_damaged_tars(tmp_path):
     huge = tarfile.TarInfo("a.bin")
     huge.size = 1 << 40
     long_name = tarfile.TarInfo("././@LongLink")
-    long_name.type, long_name.size = tarfile.GNUTYPE_LONGNAME, 1 << 32
+    long_name.type = tarfile.GNUTYPE_LONGNAME
+    long_name.size = 1 << 32
     for contents, problem in [
         (whole[:1030] + b"!" + whole[1031:], "header at byte 1024 has a wrong checksum"),
         (whole[:1024] + bytes(512) + whole[1536:], "has data after the end mark"),

@@ -38,7 +38,8 @@ def named(names):
     ],
 )
 def test_tar_mixed_extensions(tmp_path, shards):
-    members, pictures = [], []
+    members = []
+    pictures = []
     for extensions in shards:
         members.append([])
         for extension in extensions:
@@ -206,7 +207,8 @@ def test_a_link_is_its_samples_error(tmp_path, kind):
             info.size = 1
             tar.addfile(info, io.BytesIO(b"1"))
         link = tarfile.TarInfo("b.txt")
-        link.type, link.linkname = kind, "a.txt"
+        link.type = kind
+        link.linkname = "a.txt"
         tar.addfile(link)
     data = fl.open(tmp_path)
     assert data[0] == {"cls": 1, "txt": "1"}

@@ -18,7 +18,8 @@ LARGE = 20_000
 
 class Numbers(data.Dataset):
     def __init__(self, count=23, width=3):
-        self.count, self.width = count, width
+        self.count = count
+        self.width = width
 
     def __len__(self):
         return self.count
@@ -29,8 +30,8 @@ class Numbers(data.Dataset):
         return torch.full([self.width], float(index)), int(index)
 
 
-class Draws(Numbers):
-    """Each sample draws from all three global generators. Some take a while."""
+class RandomItems(Numbers):
+    """Each sample uses all three global generators. Some take a while."""
 
     def __init__(self, count=23, width=3, delay=0.0):
         super().__init__(count, width)
@@ -41,12 +42,13 @@ class Draws(Numbers):
         return torch.rand(self.width), random.random(), np.random.rand(), index
 
 
-class Killer(Draws):
+class Killer(RandomItems):
     """Its `victims` kill their worker: always, or once if there is a `folder` to note that in."""
 
     def __init__(self, victims, folder=None, **options):
         super().__init__(**options)
-        self.victims, self.folder = victims, folder
+        self.victims = victims
+        self.folder = folder
 
     def __getitem__(self, index):
         if index in self.victims:
@@ -62,10 +64,11 @@ def die(unless=None):
 
 
 class Sharded(data.IterableDataset):
-    """Worker n has every n-th number, and the later workers have fewer. Each comes with a draw."""
+    """Worker n has every n-th number, and the later workers have fewer. Each has a random value."""
 
     def __init__(self, count=41, width=2):
-        self.count, self.width = count, width
+        self.count = count
+        self.width = width
 
     def __iter__(self):
         info = data.get_worker_info()
@@ -102,10 +105,12 @@ def epochs(loader, count=2):
 
 
 def assert_like_torch(make, count=2):
-    """`make` builds a loader of the class that it is given. Both must also draw alike."""
+    """`make` builds a loader of the class that it is given. Both must use the RNG alike."""
     results = []
     for kind in (data.DataLoader, DataLoader):
-        torch.manual_seed(5), random.seed(5), np.random.seed(5)
+        torch.manual_seed(5)
+        random.seed(5)
+        np.random.seed(5)
         loader = make(kind)
         results.append((epochs(loader, count), torch.rand(1).item(), random.random()))
     assert results[0][0][0], "the comparison would be empty"

@@ -52,7 +52,8 @@ def python() -> Iterator[str]:
     names = [f"feedline.{path.stem}" for path in paths if path.suffix in ("", ".py")]
     for module in map(importlib.import_module, ["feedline", *names]):
         for key in sorted(module.__all__):
-            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            name = f"{module.__name__}.{key}"
+            value = getattr(module, key)
             if inspect.isclass(value):
                 yield from python_class(name, value)
             else:

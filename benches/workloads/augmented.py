@@ -12,7 +12,8 @@ from harness import CORES, Contender, Epochs, Settings, Workload
 from workloads import images
 from workloads.images import BATCH, MEAN, STD, TORCH
 
-SIZE, CLASSES = 176, 1000
+SIZE = 176
+CLASSES = 1000
 
 
 def feedline(settings: Settings) -> Callable[[], Epochs]:
@@ -32,10 +33,17 @@ def as_written(kind: Callable[..., Any], settings: Settings) -> Callable[[], Epo
     from torchvision.datasets import ImageFolder
     from torchvision.transforms import InterpolationMode, v2
 
-    steps = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
-    steps += [v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR), v2.PILToTensor()]
-    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD), v2.RandomErasing(0.1)]
-    folder = ImageFolder(settings.images, v2.Compose([*steps, v2.ToPureTensor()]))
+    transforms = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
+    transforms += [
+        v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR),
+        v2.PILToTensor(),
+    ]
+    transforms += [
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(MEAN, STD),
+        v2.RandomErasing(0.1),
+    ]
+    folder = ImageFolder(settings.images, v2.Compose([*transforms, v2.ToPureTensor()]))
     rows = [i * len(folder) // settings.samples for i in range(settings.samples)]
     mix = v2.RandomChoice(
         [v2.MixUp(alpha=0.2, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)]
@@ -48,7 +56,7 @@ def as_written(kind: Callable[..., Any], settings: Settings) -> Callable[[], Epo
     return lambda: kind(Subset(folder, rows), BATCH, shuffle=True, **options).__iter__
 
 
-def stock_torch(settings: Settings) -> Callable[[], Epochs]:
+def plain_torch(settings: Settings) -> Callable[[], Epochs]:
     from torch.utils.data import DataLoader
 
     return as_written(DataLoader, settings)
@@ -64,9 +72,11 @@ def erase(image: Any) -> None:
     for _ in range(10):
         area = SIZE * SIZE * random.uniform(0.02, 0.33)
         ratio = math.exp(random.uniform(math.log(0.3), math.log(3.3)))
-        h, w = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        h = round(math.sqrt(area * ratio))
+        w = round(math.sqrt(area / ratio))
         if max(h, w) < SIZE:
-            top, left = random.randint(0, SIZE - h), random.randint(0, SIZE - w)
+            top = random.randint(0, SIZE - h)
+            left = random.randint(0, SIZE - w)
             image[:, top : top + h, left : left + w] = 0
             return
 
@@ -76,12 +86,14 @@ def mix(batch: Any, labels: Any) -> tuple[Any, Any]:
     import torch
 
     if random.random() < 0.5:
-        own, first = random.betavariate(0.2, 0.2), batch[0].clone()
+        own = random.betavariate(0.2, 0.2)
+        first = batch[0].clone()
         for row, other in zip(batch, [*batch[1:], first], strict=True):
             row.lerp_(other, 1 - own)
     else:
         half = int(0.5 * math.sqrt(random.random()) * SIZE)
-        y, x = random.randrange(SIZE), random.randrange(SIZE)
+        y = random.randrange(SIZE)
+        x = random.randrange(SIZE)
         part = batch[..., max(y - half, 0) : y + half, max(x - half, 0) : x + half]
         part.copy_(part.roll(-1, 0))
         own = 1 - part.shape[2] * part.shape[3] / SIZE**2
@@ -104,7 +116,8 @@ def tuned_torch(settings: Settings, on_pillow: bool) -> Callable[[], Epochs]:
     dataset = images.Files(settings, load)
 
     def build() -> Epochs:
-        normalize, loader = images.normalizing(2, SIZE), images.data_loader(dataset)
+        normalize = images.normalizing(2, SIZE)
+        loader = images.data_loader(dataset)
 
         def finish(pixels: Any, labels: Any) -> tuple[Any, Any]:
             for image in (batch := normalize(pixels)):
@@ -126,7 +139,7 @@ WORKLOAD = Workload(
         Contender("Feedline", ("torch",), feedline),
         Contender("tuned torch", TORCH, functools.partial(tuned_torch, on_pillow=False)),
         Contender("tuned torch, Pillow", TORCH, functools.partial(tuned_torch, on_pillow=True)),
-        Contender("stock torch", TORCH, stock_torch),
+        Contender("stock torch", TORCH, plain_torch),
         Contender("Feedline, drop-in", TORCH, drop_in),
     ],
     images.needs_images,

@@ -20,7 +20,7 @@ from harness import (
     bytes_read,
     cpu_seconds,
 )
-from throughput import LEAST_SECONDS
+from throughput import MIN_SECONDS
 from workloads import images
 from workloads.images import BATCH, MEAN, OURS, SIZE, STD, TORCH
 
@@ -52,17 +52,22 @@ def measure(contender: Contender, settings: Settings, later: str | None) -> Figu
     try:
         if later == "cold":
             drop_page_cache(settings.scratch)
-        started, epochs = time.perf_counter(), build()
+        started = time.perf_counter()
+        epochs = build()
         first = sum(len(labels) for _, labels in epochs()) / (time.perf_counter() - started)
         if later == "cold":
             drop_page_cache(settings.scratch)
         elif later:
             os.sync()  # Writing back belongs to the first epoch, and a real one outlasts it.
-        samples, cpu, read, started = 0, cpu_seconds(), bytes_read(), time.perf_counter()
-        least = LEAST_SECONDS * settings.time_scale if later == "warm" else 0
-        while later and (samples == 0 or time.perf_counter() - started < least):
+        samples = 0
+        cpu = cpu_seconds()
+        read = bytes_read()
+        started = time.perf_counter()
+        minimum = MIN_SECONDS * settings.time_scale if later == "warm" else 0
+        while later and (samples == 0 or time.perf_counter() - started < minimum):
             samples += sum(len(labels) for _, labels in epochs())
-        rate, cpu = samples / (time.perf_counter() - started), cpu_seconds() - cpu
+        rate = samples / (time.perf_counter() - started)
+        cpu = cpu_seconds() - cpu
         each = {"cpu_us": 1e6 * cpu, "read_kb": (bytes_read() - read) / 1e3}
         return {"first": first, "rate": rate} | {
             name: n / max(samples, 1) for name, n in each.items()
@@ -87,7 +92,7 @@ def feedline(settings: Settings, tier: str | None, **options: Any) -> Callable[[
     return build
 
 
-def draw_tf_crop(shape: Any) -> tuple[Any, Any]:
+def sample_tf_crop(shape: Any) -> tuple[Any, Any]:
     """Its start and its size."""
     import tensorflow as tf
 
@@ -106,13 +111,14 @@ def tf_data(settings: Settings, on_disk: bool) -> Callable[[], Epochs]:
     import tensorflow as tf
 
     paths, labels = map(list, zip(*images.files(settings), strict=True))
-    mean, scale = 255 * tf.constant(MEAN), 1 / (255 * tf.constant(STD))
+    mean = 255 * tf.constant(MEAN)
+    scale = 1 / (255 * tf.constant(STD))
 
     def decode(path: Any, label: Any) -> tuple[Any, Any]:
         return tf.io.decode_jpeg(tf.io.read_file(path), 3), label
 
     def augment(image: Any, label: Any) -> tuple[Any, Any]:
-        start, size = draw_tf_crop(tf.shape(image))
+        start, size = sample_tf_crop(tf.shape(image))
         image = tf.image.resize(tf.slice(image, start, size), [SIZE, SIZE])
         return (tf.image.random_flip_left_right(image) - mean) * scale, label
 
@@ -130,8 +136,10 @@ def ours(name: str, tier: str | None = None, **options: Any) -> Contender:
     return Contender(name, OURS, functools.partial(feedline, tier=tier, **options))
 
 
-MEMORY, DISK = ours("Feedline, memory", "memory"), ours("Feedline, disk", "disk")
-AUTO, NONE = ours('Feedline, "auto"', cache="auto"), ours("Feedline, no cache")
+MEMORY = ours("Feedline, memory", "memory")
+DISK = ours("Feedline, disk", "disk")
+AUTO = ours('Feedline, "auto"', cache="auto")
+NONE = ours("Feedline, no cache")
 TUNED_TORCH = Contender("tuned torch", TORCH, images.tuned_torch)
 TF_MEMORY, TF_DISK = (
     Contender(name, ("tensorflow",), functools.partial(tf_data, on_disk=on_disk))

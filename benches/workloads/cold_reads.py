@@ -15,7 +15,9 @@ from harness import Column, Contender, Figures, Settings, Workload, bytes_read
 from workloads import scans
 
 # The size of MLPerf Storage's CosmoFlow records.
-RECORD_BYTES, BATCH, SHARDS = 2_828_486, 4, 16
+RECORD_BYTES = 2_828_486
+BATCH = 4
+SHARDS = 16
 FIO = {
     "fio, direct, 64 x 1 MB": "--direct=1 --ioengine=io_uring --iodepth=64 --bs=1m",
     "fio, direct, 32 x 512 kB": "--direct=1 --ioengine=libaio --iodepth=32 --bs=512k",
@@ -26,7 +28,8 @@ FIO = {
 
 def make_data(settings: Settings) -> None:
     (folder := settings.scratch / "shards").mkdir()
-    rng, each = np.random.default_rng(0), max(settings.samples // 50, 1)
+    rng = np.random.default_rng(0)
+    each = max(settings.samples // 50, 1)
     for shard in range(SHARDS):
         numbers = range(shard * each, (shard + 1) * each)
         scans.write_tar(folder / f"{shard:03}.tar", ((n, rng.bytes(RECORD_BYTES)) for n in numbers))
@@ -34,11 +37,13 @@ def make_data(settings: Settings) -> None:
 
 
 def measure(contender: Contender, settings: Settings) -> Figures:
-    read_all, paths = contender.prepare(settings), scans.shards(settings)
+    read_all = contender.prepare(settings)
+    paths = scans.shards(settings)
     for path in paths:
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    size, before = sum(map(os.path.getsize, paths)), bytes_read()
+    size = sum(map(os.path.getsize, paths))
+    before = bytes_read()
     rate = read_all()
     return {"rate": rate / 1e9, "share": (bytes_read() - before) / size}
 

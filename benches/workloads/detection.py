@@ -17,9 +17,13 @@ from harness import CORES, Contender, Epochs, Settings, Workload
 from workloads import images
 from workloads.images import MEAN, STD
 
-BATCH, STRIDE, SIDES, LONGEST = 8, 32, range(480, 801, 32), 1333
+BATCH = 8
+STRIDE = 32
+SIDES = range(480, 801, 32)
+LONGEST = 1333
 # COCO's means.
-OBJECTS, CORNERS = 7, 24
+OBJECTS = 7
+CORNERS = 24
 PEER = ("torch", "torchvision", "pycocotools")
 
 
@@ -28,7 +32,9 @@ def annotations(settings: Settings) -> Path:
 
 
 def make_data(settings: Settings) -> None:
-    rng, pictures, objects = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    pictures = []
+    objects = []
     angles = np.linspace(0, 2 * np.pi, CORNERS, endpoint=False)
     files = images.files(settings._replace(samples=max(settings.samples // 5, BATCH)))
     for number, (path, _) in enumerate(files):
@@ -39,9 +45,9 @@ def make_data(settings: Settings) -> None:
             {"id": number, "file_name": name, "width": image.width, "height": image.height}
         )
         for _ in range(rng.integers(1, 2 * OBJECTS)):
-            reach = rng.uniform(0.03, 0.3) * rng.uniform(0.7, 1, (CORNERS, 1)) * size
+            radius = rng.uniform(0.03, 0.3) * rng.uniform(0.7, 1, (CORNERS, 1)) * size
             around = np.stack([np.cos(angles), np.sin(angles)], 1)
-            corners = (rng.random(2) * size + reach * around).clip(0, size).round(2)
+            corners = (rng.random(2) * size + radius * around).clip(0, size).round(2)
             box = [*corners.min(0), *np.ptp(corners, axis=0)]
             thing = {"id": len(objects), "image_id": number, "category_id": 1, "iscrowd": 0}
             objects.append(thing | {"bbox": box, "segmentation": [corners.ravel().tolist()]})
@@ -67,7 +73,9 @@ class Uint8Scenes:
     def __init__(self, settings: Settings, masks: bool) -> None:
         from pycocotools.coco import COCO
 
-        self.coco, self.root, self.masks = COCO(annotations(settings)), settings.images, masks
+        self.coco = COCO(annotations(settings))
+        self.root = settings.images
+        self.masks = masks
 
     def __len__(self) -> int:
         return len(self.coco.imgs)
@@ -78,16 +86,16 @@ class Uint8Scenes:
         from torchvision.transforms.v2.functional import resize
 
         image = decode_image(str(self.root / self.coco.imgs[index]["file_name"]), mode="RGB")
-        objects, (_, h, w) = self.coco.imgToAnns[index], image.shape
-        factor, flips = (
-            min(random.choice(SIDES) / min(h, w), LONGEST / max(h, w)),
-            random.random() < 0.5,
-        )
+        objects = self.coco.imgToAnns[index]
+        (_, h, w) = image.shape
+        factor = min(random.choice(SIDES) / min(h, w), LONGEST / max(h, w))
+        flips = random.random() < 0.5
         size = [int(h * factor), int(w * factor)]
         boxes = np.array([own["bbox"] for own in objects], np.float32)
         boxes[:, 2:] += boxes[:, :2]
         if flips:  # Before the resize, since the image is smaller then.
-            image, boxes[:, ::2] = image.flip(-1), w - boxes[:, 2::-2]
+            image = image.flip(-1)
+            boxes[:, ::2] = w - boxes[:, 2::-2]
         boxes *= [size[1] / w, size[0] / h] * 2
         keep = (boxes[:, 2:] - boxes[:, :2] >= 1).all(1)
         objects = list(itertools.compress(objects, keep))
@@ -103,8 +111,10 @@ def tuned_torch(settings: Settings, masks: bool) -> Callable[[], Epochs]:
     """uint8 crosses from the workers, and the main process pads into reused buffers."""
     import torch
 
-    dataset, std = Uint8Scenes(settings, masks), torch.tensor(STD).view(3, 1, 1)
-    scale, bias = 1 / (255 * std), -torch.tensor(MEAN).view(3, 1, 1) / std
+    dataset = Uint8Scenes(settings, masks)
+    std = torch.tensor(STD).view(3, 1, 1)
+    scale = 1 / (255 * std)
+    bias = -torch.tensor(MEAN).view(3, 1, 1) / std
 
     def build() -> Epochs:
         torch.set_num_threads(1)
@@ -120,7 +130,8 @@ def tuned_torch(settings: Settings, masks: bool) -> Callable[[], Epochs]:
             for row, image in zip(batch, pixels, strict=True):
                 _, h, w = image.shape
                 row[:, :h, :w].copy_(image).mul_(scale).add_(bias)
-                row[:, h:], row[:, :h, w:] = 0, 0
+                row[:, h:] = 0
+                row[:, :h, w:] = 0
             return batch, targets
 
         return lambda: map(pad, loader)
@@ -128,16 +139,20 @@ def tuned_torch(settings: Settings, masks: bool) -> Callable[[], Epochs]:
     return build
 
 
-def stock_torch(settings: Settings, masks: bool) -> Callable[[], Epochs]:
+def plain_torch(settings: Settings, masks: bool) -> Callable[[], Epochs]:
     """torchvision's CocoDetection and v2 transforms, padded as its detectors do it."""
     import torch
     from torchvision import datasets
     from torchvision.models.detection.transform import GeneralizedRCNNTransform
     from torchvision.transforms import v2
 
-    steps = [v2.RandomShortestSize(list(SIDES), LONGEST), v2.RandomHorizontalFlip(), v2.ToImage()]
-    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
-    transform = v2.Compose([*steps, v2.SanitizeBoundingBoxes(), v2.ToPureTensor()])
+    transforms = [
+        v2.RandomShortestSize(list(SIDES), LONGEST),
+        v2.RandomHorizontalFlip(),
+        v2.ToImage(),
+    ]
+    transforms += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    transform = v2.Compose([*transforms, v2.SanitizeBoundingBoxes(), v2.ToPureTensor()])
     dataset = datasets.CocoDetection(settings.images, annotations(settings), transforms=transform)
     dataset = datasets.wrap_dataset_for_transforms_v2(
         dataset, ["boxes", "labels"] + ["masks"] * masks
@@ -160,7 +175,7 @@ WORKLOADS = [
         [
             Contender("Feedline", ("torch",), functools.partial(feedline, masks=masks)),
             Contender("tuned torch", PEER, functools.partial(tuned_torch, masks=masks)),
-            Contender("stock torch", PEER, functools.partial(stock_torch, masks=masks)),
+            Contender("stock torch", PEER, functools.partial(plain_torch, masks=masks)),
         ],
         images.needs_images,
         make_data,

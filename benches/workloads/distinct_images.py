@@ -25,7 +25,7 @@ def opencv_loading() -> Callable[[str], Any]:
 
     def load(path: str) -> Any:
         image = cv2.imread(path, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
-        top, left, height, width = images.draw_crop(*image.shape[:2])
+        top, left, height, width = images.sample_crop(*image.shape[:2])
         image = cv2.resize(image[top : top + height, left : left + width], (SIZE, SIZE))
         planes = np.empty((3, SIZE, SIZE), np.uint8)
         cv2.split(cv2.flip(image, 1) if random.random() < 0.5 else image, list(planes))
@@ -42,7 +42,8 @@ def grain(settings: Settings) -> Callable[[], Epochs]:
     """Threads that each make a whole batch, so that nothing crosses between processes."""
     import grain
 
-    samples, load = images.files(settings), opencv_loading()
+    samples = images.files(settings)
+    load = opencv_loading()
 
     def build() -> Epochs:
         normalize = images.normalizing(buffers=CORES + 4)
@@ -70,7 +71,7 @@ def tf_data(settings: Settings) -> Callable[[], Epochs]:
 
     def load(path: Any, label: Any) -> tuple[Any, Any]:
         file = tf.io.read_file(path)
-        start, size = cached_images.draw_tf_crop(tf.image.extract_jpeg_shape(file))
+        start, size = cached_images.sample_tf_crop(tf.image.extract_jpeg_shape(file))
         window = tf.concat([start[:2], size[:2]], 0)
         image = tf.io.decode_and_crop_jpeg(file, window, 3, dct_method="INTEGER_FAST")
         image = tf.image.random_flip_left_right(tf.image.resize(image, [SIZE, SIZE]))

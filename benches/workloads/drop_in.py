@@ -26,8 +26,8 @@ def image_folder(settings: Settings) -> Any:
     from torchvision import datasets
     from torchvision import transforms as t
 
-    steps = [t.RandomResizedCrop(images.SIZE), t.RandomHorizontalFlip(), t.ToTensor()]
-    transform = t.Compose([*steps, t.Normalize(images.MEAN, images.STD)])
+    transforms = [t.RandomResizedCrop(images.SIZE), t.RandomHorizontalFlip(), t.ToTensor()]
+    transform = t.Compose([*transforms, t.Normalize(images.MEAN, images.STD)])
     dataset = datasets.ImageFolder(settings.images, transform)
     dataset.samples = images.files(settings)
     return dataset
@@ -39,7 +39,8 @@ class Tensors:
     def __init__(self, shape: tuple[int, ...], scale: int, settings: Settings) -> None:
         import torch
 
-        self.count, self.tensors = scale * settings.samples, list(torch.rand(64, *shape))
+        self.count = scale * settings.samples
+        self.tensors = list(torch.rand(64, *shape))
 
     def __len__(self) -> int:
         return self.count
@@ -50,7 +51,8 @@ class Tensors:
 
 def contender(name: str, data: Data, ours: bool, **options: Any) -> Contender:
     def prepare(settings: Settings) -> Callable[[], Epochs]:
-        dataset, kind = data(settings), loader_class(ours)
+        dataset = data(settings)
+        kind = loader_class(ours)
         given = {"shuffle": True, "num_workers": CORES} | options
         return lambda: kind(dataset, images.BATCH, **given).__iter__
 
@@ -81,10 +83,11 @@ def sleepy(name: str, ours: bool, in_order: bool) -> Contender:
     return Contender(name, ("torch", "feedline.torch"), prepare)
 
 
-PHOTO, DIGIT = (3, images.SIZE, images.SIZE), (1, 28, 28)
+PHOTO = (3, images.SIZE, images.SIZE)
+DIGIT = (1, 28, 28)
 TINY = functools.partial(Tensors, DIGIT, 12)
 WORKLOADS = [
-    workload("drop-in", "ImageFolder and its stock transforms", PHOTO, both(image_folder)),
+    workload("drop-in", "ImageFolder and its standard transforms", PHOTO, both(image_folder)),
     workload(
         "drop-in-python",
         "the same ImageFolder, not lowered",

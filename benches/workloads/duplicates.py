@@ -16,8 +16,13 @@ import numpy as np
 import feedline as fl
 from harness import CORES, Column, Contender, Figures, Settings, Workload, cpu_seconds
 
-WORDS, VOCABULARY, EVERY, CHUNK = 100, 50_000, 10, 2000
-THRESHOLD, HASHES, BANDS = 0.8, 128, 16
+WORDS = 100
+VOCABULARY = 50_000
+EVERY = 10
+CHUNK = 2000
+THRESHOLD = 0.8
+HASHES = 128
+BANDS = 16
 NO_PUNCTUATION = str.maketrans(string.punctuation, " " * len(string.punctuation))
 
 
@@ -61,7 +66,8 @@ def chunks(path: Path) -> Iterator[list[str]]:
 
 def with_index(path: Path, sign: Callable[[list[str]], list[Any]], index: Any) -> Iterable[int]:
     """A process on each core signs, and this one verifies the candidates by their signatures."""
-    kept, dropped = {}, []
+    kept = {}
+    dropped = []
     with multiprocessing.get_context("fork").Pool(CORES) as pool:
         for number, own in enumerate(itertools.chain.from_iterable(pool.imap(sign, chunks(path)))):
             if any(own.jaccard(kept[other]) >= THRESHOLD for other in index.query(own)):
@@ -112,10 +118,13 @@ def documents(settings: Settings) -> int:
 
 
 def measure(contender: Contender, settings: Settings) -> Figures:
-    find, count = contender.prepare(settings), documents(settings)
-    cpu, start = cpu_seconds(), time.perf_counter()
+    find = contender.prepare(settings)
+    count = documents(settings)
+    cpu = cpu_seconds()
+    start = time.perf_counter()
     dropped = list(find(settings.scratch / "documents.jsonl"))
-    seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
+    seconds = time.perf_counter() - start
+    cpu = cpu_seconds() - cpu
     right = sum(number % EVERY == EVERY - 1 for number in dropped)
     found = {"recall": right / (count // EVERY), "wrong": len(dropped) - right}
     return found | {"rate": count / seconds, "cpu_us": cpu / count * 1e6}

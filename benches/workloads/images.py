@@ -12,8 +12,10 @@ import feedline as fl
 import throughput
 from harness import CORES, Contender, Epochs, Settings, Workload, is_installed
 
-BATCH, SIZE = 64, 224
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+BATCH = 64
+SIZE = 224
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 TORCH = ("torch", "torchvision")
 
 
@@ -46,7 +48,8 @@ class Files:
     """A map-style dataset for torch's DataLoader."""
 
     def __init__(self, settings: Settings, load: Callable[[str], Any]) -> None:
-        self.files, self.load = files(settings), load
+        self.files = files(settings)
+        self.load = load
 
     def __len__(self) -> int:
         return len(self.files)
@@ -63,37 +66,39 @@ def data_loader(dataset: Any, batch: int = BATCH, **options: Any) -> Any:
     return DataLoader(dataset, batch, shuffle=True, **workers, **options)
 
 
-def stock_torch(settings: Settings) -> Callable[[], Epochs]:
+def plain_torch(settings: Settings) -> Callable[[], Epochs]:
     """Pillow and torchvision's transforms, as in torch's ImageNet example."""
     from torchvision import transforms as t
     from torchvision.datasets.folder import pil_loader
 
-    steps = [t.RandomResizedCrop(SIZE), t.RandomHorizontalFlip(), t.ToTensor()]
-    transform = t.Compose([*steps, t.Normalize(MEAN, STD)])
+    transforms = [t.RandomResizedCrop(SIZE), t.RandomHorizontalFlip(), t.ToTensor()]
+    transform = t.Compose([*transforms, t.Normalize(MEAN, STD)])
     dataset = Files(settings, lambda path: transform(pil_loader(path)))
     return lambda: data_loader(dataset).__iter__
 
 
-def draw_crop(height: int, width: int) -> tuple[int, int, int, int]:
-    # torchvision's own draw makes several tensors a try, which costs more than the flip.
+def sample_crop(height: int, width: int) -> tuple[int, int, int, int]:
+    # torchvision's own sampling makes several tensors a try, which costs more than the flip.
     for _ in range(10):
         area = height * width * random.uniform(0.08, 1.0)
         ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
-        h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        h = round(math.sqrt(area / ratio))
+        w = round(math.sqrt(area * ratio))
         if 0 < h <= height and 0 < w <= width:
             return random.randint(0, height - h), random.randint(0, width - w), h, w
-    h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    h = min(height, round(width * 4 / 3))
+    w = min(width, round(height * 4 / 3))
     return (height - h) // 2, (width - w) // 2, h, w
 
 
 def uint8_loading(size: int = SIZE) -> Callable[[str], Any]:
-    """torchvision's own decoder and its SIMD resize, with the crop drawn in plain Python."""
+    """torchvision's own decoder and its SIMD resize, with the crop sampled in plain Python."""
     from torchvision.io import decode_image
     from torchvision.transforms.v2.functional import resized_crop
 
     def load(path: str) -> Any:
         image = decode_image(path, mode="RGB")
-        image = resized_crop(image, *draw_crop(*image.shape[1:]), [size, size], antialias=True)
+        image = resized_crop(image, *sample_crop(*image.shape[1:]), [size, size], antialias=True)
         image = image.contiguous()
         return image.flip(-1) if random.random() < 0.5 else image
 
@@ -106,7 +111,8 @@ def normalizing(buffers: int, size: int = SIZE) -> Callable[[Any], Any]:
 
     torch.set_num_threads(1)
     std = torch.tensor(STD).view(3, 1, 1)
-    scale, bias = 1 / (255 * std), -torch.tensor(MEAN).view(3, 1, 1) / std
+    scale = 1 / (255 * std)
+    bias = -torch.tensor(MEAN).view(3, 1, 1) / std
     ring = itertools.cycle([torch.empty(BATCH, 3, size, size) for _ in range(buffers)])
 
     def normalize(images: Any) -> Any:
@@ -123,7 +129,8 @@ def tuned_torch(settings: Settings) -> Callable[[], Epochs]:
     dataset = Files(settings, uint8_loading())
 
     def build() -> Epochs:
-        normalize, loader = normalizing(buffers=2), data_loader(dataset)
+        normalize = normalizing(buffers=2)
+        loader = data_loader(dataset)
         return lambda: ((normalize(images), labels) for images, labels in loader)
 
     return build
@@ -134,7 +141,8 @@ def spdl(settings: Settings, loading: Callable[[str], Any] | None = None) -> Cal
     import torch
     from spdl.pipeline import PipelineBuilder
 
-    samples, load = files(settings), loading or uint8_loading()
+    samples = files(settings)
+    load = loading or uint8_loading()
 
     def build() -> Epochs:
         normalize = normalizing(buffers=CORES + 4)
@@ -206,7 +214,7 @@ WORKLOAD = Workload(
         Contender("Feedline", OURS, functools.partial(feedline, workers=CORES)),
         Contender("tuned torch", TORCH, tuned_torch),
         Contender("Feedline, 1 thread", OURS, functools.partial(feedline, workers=1)),
-        Contender("stock torch", TORCH, stock_torch),
+        Contender("stock torch", TORCH, plain_torch),
         Contender("DALI (CPU)", ("nvidia.dali",), dali),
         Contender("SPDL", (*TORCH, "spdl.pipeline"), spdl),
     ],

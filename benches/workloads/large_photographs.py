@@ -13,8 +13,12 @@ import utilisation
 from harness import CORES, Contender, Epochs, Figures, Settings, Workload
 from workloads import images
 
-BATCH, BUFFER, SAMPLES = 8, 4, 2000
-ONE_IN, LARGE_PIXELS, DISTINCT_LARGE = 50, 24e6, 8
+BATCH = 8
+BUFFER = 4
+SAMPLES = 2000
+ONE_IN = 50
+LARGE_PIXELS = 24e6
+DISTINCT_LARGE = 8
 # The step leaves the cores this much to spare.
 HEADROOM = 1.3
 BATCH_BYTES = BATCH * (3 * images.SIZE**2 * 4 + 8)
@@ -23,7 +27,8 @@ BATCH_BYTES = BATCH * (3 * images.SIZE**2 * 4 + 8)
 def make_data(settings: Settings) -> None:
     """Links to the photographs, one in fifty of them to an enlarged one; and the step's time."""
     paths = [path for path, _ in images.files(settings._replace(samples=SAMPLES))]
-    folder, large = settings.scratch / "photographs/all", []
+    folder = settings.scratch / "photographs/all"
+    large = []
     folder.mkdir(parents=True)
     for number, path in enumerate(random.Random(0).sample(paths, DISTINCT_LARGE)):
         with Image.open(path) as small:

@@ -74,10 +74,13 @@ def disk(source: Path, out: Path) -> None:
 
 def measure(contender: Contender, settings: Settings) -> Figures:
     (out := settings.scratch / "out").mkdir()
-    pack, source = contender.prepare(settings), settings.scratch / "images"
-    cpu, start = cpu_seconds(), time.perf_counter()
+    pack = contender.prepare(settings)
+    source = settings.scratch / "images"
+    cpu = cpu_seconds()
+    start = time.perf_counter()
     pack(source, out)
-    seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
+    seconds = time.perf_counter() - start
+    cpu = cpu_seconds() - cpu
     written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     shutil.rmtree(out)
     os.sync()

@@ -14,7 +14,9 @@ import feedline as fl
 from harness import CORES, Column, Contender, Figures, Settings, Workload
 from workloads import images, scans
 
-DELAY, SHARDS, EPOCHS = 0.030, 10, 2
+DELAY = 0.030
+SHARDS = 10
+EPOCHS = 2
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -65,7 +67,8 @@ def measure(contender: Contender, settings: Settings) -> Figures:
         loader = contender.prepare(settings)(url)
         started = time.perf_counter()
         samples = sum(len(batch["cls"]) for _ in range(EPOCHS) for batch in loader)
-        seconds, io = time.perf_counter() - started, loader.stats()["io"]
+        seconds = time.perf_counter() - started
+        io = loader.stats()["io"]
         loader.close()
     return {"rate": samples / seconds, "requests": io["requests"], "mb": io["bytes"] / 1e6}
 

@@ -19,10 +19,14 @@ import feedline as fl
 from harness import CORES, Column, Contender, Epochs, Figures, Settings, Workload, cpu_seconds
 from harness import is_installed as has
 
-BATCH, RECORD_BYTES, SHARDS, GROUP_ROWS = 64, 110_000, 20, 100
+BATCH = 64
+RECORD_BYTES = 110_000
+SHARDS = 20
+GROUP_ROWS = 100
 # About as many records as Feedline mixes at a time.
 BUFFER = 1200
-ROW_BATCH, LEAST_SECONDS = 256, 3.0
+ROW_BATCH = 256
+MIN_SECONDS = 3.0
 
 COLUMNS = [Column("samples/s", "rate", ",.0f"), Column("CPU us/sample", "cpu_us", ",.2f")]
 
@@ -62,7 +66,8 @@ def write_parquet(path: Path, rows: Iterable[tuple[int, bytes]]) -> None:
 
 def make_shards(extension: str, write: Callable[..., None], settings: Settings) -> None:
     (folder := settings.scratch / "shards").mkdir()
-    rng, each = np.random.default_rng(0), records(settings) // SHARDS
+    rng = np.random.default_rng(0)
+    each = records(settings) // SHARDS
     for shard in range(SHARDS):
         numbers = range(shard * each, (shard + 1) * each)
         write(folder / f"{shard:03}.{extension}", ((n, rng.bytes(RECORD_BYTES)) for n in numbers))
@@ -77,8 +82,10 @@ def open_shards(settings: Settings) -> fl.Dataset:
 def measure(count: Callable[[Settings], int], contender: Contender, settings: Settings) -> Figures:
     """Whole epochs, each with a new loader, so that none is served from the one before."""
     build = contender.prepare(settings)
-    samples, cpu, started = 0, cpu_seconds(), time.perf_counter()
-    while (seconds := time.perf_counter() - started) < LEAST_SECONDS * settings.time_scale:
+    samples = 0
+    cpu = cpu_seconds()
+    started = time.perf_counter()
+    while (seconds := time.perf_counter() - started) < MIN_SECONDS * settings.time_scale:
         found = sum(len(labels) for _, labels in build()())
         if found != count(settings):
             raise RuntimeError(f"an epoch had {found} samples")
@@ -159,7 +166,8 @@ def rows(settings: Settings) -> int:
 
 def make_rows(settings: Settings) -> None:
     (folder := settings.scratch / "shards").mkdir()
-    rng, each = np.random.default_rng(0), rows(settings) // 4
+    rng = np.random.default_rng(0)
+    each = rows(settings) // 4
     for shard in range(4):
         columns = {f"x{at}": rng.normal(size=each).astype(np.float32) for at in range(4)}
         columns["cls"] = rng.integers(0, 10, each)

@@ -25,7 +25,10 @@ class Sleepy:
     """A map-style dataset, with the batch size and the buffer that all contenders get."""
 
     def __init__(self, costs: Any, batch: int, buffer: int, seed: int) -> None:
-        self.costs, self.batch, self.buffer, self.seed = costs.tolist(), batch, buffer, seed
+        self.costs = costs.tolist()
+        self.batch = batch
+        self.buffer = buffer
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.costs)
@@ -66,7 +69,8 @@ def measure(shape: Shape, contender: Contender, settings: Settings) -> Figures:
     step = HEADROOM * shape.batch * costs.mean() / WORKERS
     build = contender.prepare(Sleepy(costs, shape.batch, shape.buffer, settings.seed))
     accelerator = utilisation.Accelerator(step)
-    epochs, delivered = build(), []
+    epochs = build()
+    delivered = []
     for _ in range(shape.unmeasured_epochs):
         delivered.append(accelerator.train(epochs()))
         accelerator = utilisation.Accelerator(step)

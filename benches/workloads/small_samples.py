@@ -12,8 +12,11 @@ import feedline as fl
 import throughput
 from harness import CORES, Contender, Epochs, Settings, Workload
 
-BATCH, MEAN, STD = 256, 0.286, 0.353
-SCALE, BIAS = np.float32(1 / (255 * STD)), np.float32(-MEAN / STD)
+BATCH = 256
+MEAN = 0.286
+STD = 0.353
+SCALE = np.float32(1 / (255 * STD))
+BIAS = np.float32(-MEAN / STD)
 
 
 def images_file(settings: Settings) -> Path:
@@ -43,7 +46,8 @@ def numpy_indexing(settings: Settings, normalized_once: bool) -> Callable[[], Ep
     images, labels = arrays(settings)
     if normalized_once:
         images = images * SCALE + BIAS
-    rng, buffer = np.random.default_rng(0), np.empty((BATCH, 1, 28, 28), np.float32)
+    rng = np.random.default_rng(0)
+    buffer = np.empty((BATCH, 1, 28, 28), np.float32)
 
     def normalize(pixels: Any) -> Any:
         batch = buffer[: len(pixels)]

@@ -58,7 +58,7 @@ def records(path: Path) -> Iterator[Any]:
 
 
 def torch_loader(settings: Settings, name: str, workers: int) -> Callable[[], float]:
-    """As in MLPerf's own reader, the workers hand over nothing of what they have read."""
+    """As in MLPerf's own reader, the workers return nothing of what they have read."""
     from torch.utils import data
 
     files = list(np.random.default_rng(settings.seed).permutation(paths(settings)))
@@ -84,7 +84,8 @@ def torch_loader(settings: Settings, name: str, workers: int) -> Callable[[], fl
 def fio(settings: Settings, jobs: int, options: str) -> Callable[[], float]:
     common = "--readonly --output-format=json --group_reporting --rw=read --direct=1"
     common += f" --ioengine=libaio --file_service_type=sequential --openfiles=8 {options}"
-    run, files = ["fio", *common.split()], paths(settings)
+    run = ["fio", *common.split()]
+    files = paths(settings)
     for job in range(jobs):
         # One option holds at most 4,096 characters.
         run += [f"--name={job}", *(f"--filename={path.name}" for path in files[job::jobs])]

@@ -18,7 +18,9 @@ import feedline as fl
 import throughput
 from harness import CORES, Column, Contender, Epochs, Figures, Settings, Workload, cpu_seconds
 
-END, LENGTH, BATCH = "<|endoftext|>", 1024, 32
+END = "<|endoftext|>"
+LENGTH = 1024
+BATCH = 32
 
 
 def library_definitions() -> Iterator[str]:
@@ -76,9 +78,11 @@ def pack_with_datasets(folder: Path, cache: str, processes: int | None) -> Itera
 
 def measure_packing(contender: Contender, settings: Settings) -> Figures:
     with tempfile.TemporaryDirectory(dir=settings.scratch) as cache:
-        cpu, start = cpu_seconds(), time.perf_counter()
+        cpu = cpu_seconds()
+        start = time.perf_counter()
         tokens = sum(rows.size for rows in contender.prepare(settings)(settings.scratch, cache))
-        seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
+        seconds = time.perf_counter() - start
+        cpu = cpu_seconds() - cpu
     return {"rate": tokens / seconds, "tokens": tokens, "cpu_us": 1e6 * cpu / tokens}
 
 
@@ -126,8 +130,10 @@ def memmap_gather(settings: Settings) -> Callable[[], Epochs]:
 
     def epoch() -> Iterator[tuple[Any, Any]]:
         for rows in shuffled_batches(len(view)):
-            both, count = view[rows], len(rows)
-            inputs[:count], labels[:count] = both[:, :-1], both[:, 1:]
+            both = view[rows]
+            count = len(rows)
+            inputs[:count] = both[:, :-1]
+            labels[:count] = both[:, 1:]
             yield inputs[:count], labels[:count]
 
     return lambda: epoch

@@ -17,10 +17,11 @@ import numpy as np
 import feedline as fl
 from harness import CORES, Column, Contender, Epochs, Figures, Settings, Workload, bytes_read
 
-BATCH, SIZE = 2, 128
+BATCH = 2
+SIZE = 128
 # Each volume comes so often in an epoch, which is then as long as MLPerf's.
 REPEATS = 14
-LEAST_SECONDS = 3.0
+MIN_SECONDS = 3.0
 Box = tuple[slice, ...]
 
 
@@ -41,9 +42,11 @@ def make_data(settings: Settings) -> None:
         fl.ops.ChannelsFirst(),
     ]
     labels = fl.open(settings.kits19, patterns={"label": "*.nii.gz"}).map(prepare)
-    rng, boxes = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    boxes = {}
     for index in range(len(labels)):
-        case, label = settings.scratch / labels.key(index), labels[index]["label"].astype(np.uint8)
+        case = settings.scratch / labels.key(index)
+        label = labels[index]["label"].astype(np.uint8)
         np.save(f"{case}_x.npy", rng.standard_normal(label.shape, np.float32) + label)
         np.save(f"{case}_y.npy", label)
         boxes[case.name] = [largest_boxes(label, value) for value in np.unique(label[label > 0])]
@@ -75,9 +78,11 @@ class Reference:
         last = [side - SIZE for side in label.shape[1:]]
         if random.random() < 0.4:
             box = random.choice(self.foreground(case, label))[1:]
-            starts = [min(start_around(side), most) for side, most in zip(box, last, strict=True)]
+            starts = [
+                min(start_around(side), maximum) for side, maximum in zip(box, last, strict=True)
+            ]
         else:
-            starts = [random.randint(0, most) for most in last]
+            starts = [random.randint(0, maximum) for maximum in last]
         crop = (slice(None), *(slice(start, start + SIZE) for start in starts))
         axes = [axis for axis in (1, 2, 3) if random.random() < 1 / 3]
         image = np.array(np.flip(image[crop], axes), np.float32, order="C")
@@ -143,8 +148,9 @@ def measure(contender: Contender, settings: Settings) -> Figures:
     first = count(build()()) / (time.perf_counter() - started)
     epochs = contender.prepare(Task(settings.scratch, REPEATS, settings.seed))()
     count(epochs())
-    samples, started = 0, time.perf_counter()
-    while (seconds := time.perf_counter() - started) < LEAST_SECONDS:
+    samples = 0
+    started = time.perf_counter()
+    while (seconds := time.perf_counter() - started) < MIN_SECONDS:
         samples += count(epochs())
     return {"rate": samples / seconds, "first_epoch": first}
 
@@ -155,10 +161,12 @@ def measure_cold(contender: Contender, settings: Settings) -> Figures:
     for path in files:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    read, started = bytes_read(), time.perf_counter()
+    read = bytes_read()
+    started = time.perf_counter()
     epochs = contender.prepare(Task(settings.scratch, 1, settings.seed))()
     samples = count(epochs())
-    seconds, read = time.perf_counter() - started, bytes_read() - read
+    seconds = time.perf_counter() - started
+    read = bytes_read() - read
     share = read / sum(path.stat().st_size for path in files)
     return {"rate": samples / seconds, "read_mb": read / samples / 1e6, "share": share}
 

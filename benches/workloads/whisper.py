@@ -13,7 +13,12 @@ from harness import CORES, Contender, Epochs, Settings, Workload
 from workloads import images
 
 SPEECH = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
-BATCH, MELS, FRAMES, RATE, HOP, POINTS = 16, 80, 3000, 16_000, 160, 400
+BATCH = 16
+MELS = 80
+FRAMES = 3000
+RATE = 16_000
+HOP = 160
+POINTS = 400
 
 
 def make_data(settings: Settings) -> None:
@@ -21,7 +26,8 @@ def make_data(settings: Settings) -> None:
     from scipy.signal import resample_poly
 
     whole = np.concatenate([soundfile.read(path)[0] for path in sorted(SPEECH.rglob("*.wav"))])
-    whole, rng = resample_poly(whole, 2, 1).clip(-1, 1), np.random.default_rng(0)
+    whole = resample_poly(whole, 2, 1).clip(-1, 1)
+    rng = np.random.default_rng(0)
     for number in range(max(settings.samples // 5, BATCH)):
         length = int(rng.uniform(8, 17) * RATE)
         start = rng.integers(len(whole) - length)
@@ -40,7 +46,8 @@ def feedline(settings: Settings) -> Callable[[], Epochs]:
 
 class Recordings:
     def __init__(self, settings: Settings, features: Callable[[Any], Any]) -> None:
-        self.paths, self.features = sorted(settings.scratch.glob("*.flac")), features
+        self.paths = sorted(settings.scratch.glob("*.flac"))
+        self.features = features
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -51,7 +58,7 @@ class Recordings:
         return self.features(soundfile.read(self.paths[index], dtype="float32")[0]), index
 
 
-def stock(settings: Settings) -> Callable[[], Epochs]:
+def baseline(settings: Settings) -> Callable[[], Epochs]:
     from transformers import WhisperFeatureExtractor
 
     extract = functools.partial(WhisperFeatureExtractor(MELS), sampling_rate=RATE)
@@ -72,8 +79,8 @@ def tuned_torch(settings: Settings) -> Callable[[], Epochs]:
         frames = torch.from_numpy(values).unfold(0, POINTS, HOP)[:FRAMES] * window
         parts = torch.view_as_real(torch.fft.rfft(frames)).square_()
         mels = (filters.T @ (parts[..., 0] + parts[..., 1]).T).clamp_(1e-10).log10_()
-        least = max(float(mels.max()) - 8, -10)
-        return mels.clamp_(least).add_(4).div_(4), (least + 4) / 4
+        minimum = max(float(mels.max()) - 8, -10)
+        return mels.clamp_(minimum).add_(4).div_(4), (minimum + 4) / 4
 
     def collate(samples: list[Any]) -> Any:
         mels, silences = zip(*(own for own, _ in samples), strict=True)
@@ -86,7 +93,8 @@ def tuned_torch(settings: Settings) -> Callable[[], Epochs]:
 
         def pad(mels: Any, lengths: list[int], silences: list[float]) -> tuple[Any, Any]:
             for row, own, silence in zip(buffer, mels.split(lengths, 1), silences, strict=False):
-                row[:, : own.shape[1]], row[:, own.shape[1] :] = own, silence
+                row[:, : own.shape[1]] = own
+                row[:, own.shape[1] :] = silence
             return buffer[: len(lengths)], lengths
 
         return lambda: (pad(*batch) for batch in loader)
@@ -104,7 +112,7 @@ WORKLOAD = Workload(
     [
         Contender("Feedline", ("torch",), feedline),
         Contender("tuned torch", PEER, tuned_torch),
-        Contender("WhisperFeatureExtractor", PEER, stock),
+        Contender("WhisperFeatureExtractor", PEER, baseline),
     ],
     lambda _: None if SPEECH.exists() else "Debian's asterisk-core-sounds-en-wav is not installed",
     make_data,

@@ -5,7 +5,7 @@ use feedline_core::seed::{Rng, hash_bytes};
 use feedline_jpeg::{Damage, Decoder, Jpeg, Region};
 use serde_json::json;
 
-const MOST_PIXELS: usize = 1 << 16;
+const MAX_PIXELS: usize = 1 << 16;
 
 type Decoded = Result<(Vec<[u8; 4]>, Option<Vec<u8>>), Damage>;
 
@@ -19,23 +19,26 @@ fn decode(with: &mut Decoder, jpeg: &Jpeg<'_>, region: &Region, index: Option<&[
 /// Neither the pixels nor the verdict may depend on the region, the index or the CPU.
 pub fn jpeg(choice: usize, file: &[u8]) {
     let Some(jpeg) = Jpeg::open(file) else { return };
-    let (height, width, mut rng) = (jpeg.height(), jpeg.width(), Rng::new(choice as u64));
+    let height = jpeg.height();
+    let width = jpeg.width();
+    let mut rng = Rng::new(choice as u64);
     let mut within = |len: usize| {
         let start = rng.below(len as u64) as usize;
         start..start + 1 + rng.below((len - start).min(64) as u64) as usize
     };
-    let (region, mut decoder) =
-        (Region { rows: within(height), columns: within(width) }, Decoder::default());
+    let region = Region { rows: within(height), columns: within(width) };
+    let mut decoder = Decoder::default();
     let part = decode(&mut decoder, &jpeg, &region, None);
     if let Ok((pixels, Some(index))) = &part {
         assert_eq!(decode(&mut decoder, &jpeg, &region, Some(index)), Ok((pixels.clone(), None)));
-        let (mut wrong, mut rng) = (index.clone(), Rng::new(hash_bytes(file)));
+        let mut wrong = index.clone();
+        let mut rng = Rng::new(hash_bytes(file));
         for _ in 0..=choice % 8 {
             wrong[rng.below(index.len() as u64) as usize] = rng.below(256) as u8;
         }
         let _ = decode(&mut decoder, &jpeg, &region, Some(&wrong));
     }
-    if height * width <= MOST_PIXELS {
+    if height * width <= MAX_PIXELS {
         decoder.is_portable = true;
         let whole =
             decode(&mut decoder, &jpeg, &Region { rows: 0..height, columns: 0..width }, None);
@@ -51,7 +54,7 @@ pub fn jpeg(choice: usize, file: &[u8]) {
 pub fn media(choice: usize, file: &[u8]) {
     let image = |mode: &str, turns: bool| {
         let params =
-            json!({"mode": mode, "apply_exif_orientation": turns, "max_pixels": MOST_PIXELS});
+            json!({"mode": mode, "apply_exif_orientation": turns, "max_pixels": MAX_PIXELS});
         ("DecodeImage", params)
     };
     let steps = match choice % 6 {

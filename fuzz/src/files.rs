@@ -7,7 +7,7 @@ use feedline::{CsvHeader, DType, Dataset, Format, Loader, LoaderOptions, OnError
 
 use crate::scratch::{emptied, write};
 
-const MOST_SAMPLES: u64 = 12;
+const MAX_SAMPLES: u64 = 12;
 
 fn options(format: Format) -> OpenOptions {
     let mut options = OpenOptions::default();
@@ -17,11 +17,11 @@ fn options(format: Format) -> OpenOptions {
 
 /// By the sample and by the batch, since tables have a path of their own for that.
 fn read(data: &Dataset) -> feedline::Result<()> {
-    let some = (0..data.len().min(MOST_SAMPLES)).chain(data.len().checked_sub(1));
+    let some = (0..data.len().min(MAX_SAMPLES)).chain(data.len().checked_sub(1));
     for index in some.clone() {
         let _ = (data.key(index), data.sample(index, 0, 0));
     }
-    let mut options = LoaderOptions::new(MOST_SAMPLES / 2);
+    let mut options = LoaderOptions::new(MAX_SAMPLES / 2);
     (options.workers, options.memory) = (Some(0), Some(1 << 28));
     (options.on_error, options.prefetch_next_epoch) = (OnError::Replace, false);
     Loader::new(&data.select(some)?, &options)?.iter().try_for_each(|batch| batch.map(drop))
@@ -65,10 +65,12 @@ fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
 
 /// A file as it is, or records between `#|` that are given sound frames.
 pub fn tfrecord(choice: usize, bytes: &[u8]) {
-    let (mut framed, mut rest) = (Vec::new(), bytes);
+    let mut framed = Vec::new();
+    let mut rest = bytes;
     while !rest.is_empty() {
         let end = rest.windows(2).position(|two| two == b"#|").unwrap_or(rest.len());
-        let (len, record) = ((end as u64).to_le_bytes(), &rest[..end]);
+        let len = (end as u64).to_le_bytes();
+        let record = &rest[..end];
         framed
             .extend([&len[..], &masked_checksum(&len), record, &masked_checksum(record)].concat());
         rest = rest.get(end + 2..).unwrap_or_default();
@@ -112,8 +114,10 @@ pub fn arrays(choice: usize, bytes: &[u8]) {
         ("cases/a.nii.gz", Format::Volumes),
         ("data.idx", Format::Tokens),
     ];
-    let ((name, format), folder) = (kinds[choice % 8], emptied());
-    let (path, mut options) = (write(folder.join(name), bytes), options(format));
+    let (name, format) = kinds[choice % 8];
+    let folder = emptied();
+    let path = write(folder.join(name), bytes);
+    let mut options = options(format);
     match format {
         Format::Volumes => open_and_read(folder.join("cases"), &options),
         Format::Tokens => {
@@ -127,7 +131,8 @@ pub fn arrays(choice: usize, bytes: &[u8]) {
 }
 
 pub fn coco(choice: usize, bytes: &[u8]) {
-    let (folder, mut options) = (emptied(), options(Format::Coco));
+    let folder = emptied();
+    let mut options = options(Format::Coco);
     write(folder.join("images/0.jpg"), b"never decoded");
     (options.images, options.masks) = (Some(folder.join("images")), !choice.is_multiple_of(4));
     open_and_read(write(folder.join("instances_val.json"), bytes), &options);

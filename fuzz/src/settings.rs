@@ -30,8 +30,8 @@ fn finish_epoch(mut loader: Loader) -> feedline::Result<()> {
 }
 
 fn resume(choice: usize, text: &str) -> feedline::Result<()> {
-    let (state, mut loader) =
-        (State::from_json(text)?, Loader::new(&NUMBERS, &loader_options(choice))?);
+    let state = State::from_json(text)?;
+    let mut loader = Loader::new(&NUMBERS, &loader_options(choice))?;
     loader.load_state(&state).and_then(|()| finish_epoch(loader))
 }
 
@@ -48,7 +48,8 @@ fn select(bytes: &[u8]) -> feedline::Result<Dataset> {
 
 pub fn check(choice: usize, bytes: &[u8]) {
     crate::scratch::root();
-    let (text, rest) = (&String::from_utf8_lossy(bytes), choice / 8);
+    let text = &String::from_utf8_lossy(bytes);
+    let rest = choice / 8;
     match choice % 8 {
         0 => drop((parse_bytes(text), parse_duration(text), text.parse::<Partitioning>())),
         1 => drop(text.parse::<Condition>().and_then(|own| own.fitted(NUMBERS.schema()))),
@@ -61,8 +62,8 @@ pub fn check(choice: usize, bytes: &[u8]) {
         }
         4 => {
             read_answer(text);
-            feedline_engine::embedded_json(text);
-            drop(feedline_engine::http_response(bytes, Vec::new));
+            feedline_report::embedded_json(text);
+            drop(feedline_report::response(bytes, Vec::new));
         }
         5 => drop(resume(rest, text)),
         6 => drop(replay(rest, bytes)),

@@ -139,12 +139,15 @@ fn reseal(bytes: &mut Vec<u8>) -> bool {
 pub fn check(choice: usize, damages: &[u8]) {
     static SOUND: LazyLock<[Sound; KINDS]> =
         LazyLock::new(|| std::array::from_fn(|kind| make(kind).unwrap()));
-    let (kind, reseals) = (choice % KINDS, choice / KINDS % 2 == 1);
-    let (mut files, expected) = (SOUND[kind].files.clone(), &SOUND[kind].samples);
+    let kind = choice % KINDS;
+    let reseals = choice / KINDS % 2 == 1;
+    let mut files = SOUND[kind].files.clone();
+    let expected = &SOUND[kind].samples;
     for &[file, how @ ..] in damages.as_chunks::<5>().0 {
         damage(&mut files[usize::from(file) % SOUND[kind].files.len()].1, how);
     }
-    let (folder, mut is_forged) = (emptied(), false);
+    let folder = emptied();
+    let mut is_forged = false;
     for (path, mut bytes) in files {
         is_forged |= reseals && reseal(&mut bytes);
         write(path, &bytes);

@@ -1,4 +1,13 @@
-"""Feedline feeds training jobs: every sample once, reproducible, resumable, and fast."""
+"""A training-data loader: every sample once, deterministic, resumable and fast.
+
+Example:
+    >>> import feedline as fl
+    >>> dataset = fl.from_arrays({"x": np.arange(6)})
+    >>> for batch in fl.Loader(dataset, batch_size=3):
+    ...     print(batch["x"])
+    [0 1 2]
+    [3 4 5]
+"""
 
 from feedline import ops, ray, recipes, video
 from feedline._batch import Batch
@@ -55,7 +64,7 @@ __all__ = [
     "zip",
 ]
 
-# Tracebacks and pickles should name the public home, so that private modules can move.
+# Tracebacks and pickles should name the public module, so that private modules can move.
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__

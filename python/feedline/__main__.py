@@ -9,7 +9,7 @@ from feedline.ray._tasks import for_command
 
 
 def main() -> None:
-    # The command runs in Rust, where Python's own handler would never get its turn.
+    # The command runs in Rust, where Python's own signal handler would never be called.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.run_command(sys.argv, functools.partial(for_command, sys.argv)))
 

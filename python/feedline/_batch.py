@@ -1,4 +1,4 @@
-"""The batch: a dict that also knows which samples it holds."""
+"""The batch: a dict of fields that also knows which samples it contains."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -6,24 +6,32 @@ from typing import Any
 
 
 class Batch(dict[str, Any]):
-    """The fields of one step's samples, so `model(**batch)` works.
+    """The fields of one training step's samples. It is a dict, so `model(**batch)` works.
 
-    A field is one array whose first dimension is the sample, or a list if its values are not
-    arrays of one type and shape.
+    A field is one array whose first dimension is the sample. It is a list instead if its values
+    are not arrays of one type and shape.
 
     Attributes:
-        indices: Each row's index in the dataset. For a stand-in, the index of what stands in.
-        valid: False for each stand-in: padding, or the replacement of a bad sample.
+        indices: Each row's index in the dataset. For a padding or replacement row, this is the
+            index of the sample that fills it.
+        valid: False for each row that is padding or that replaces a bad sample.
+
+    Example:
+        >>> dataset = fl.from_arrays({"x": np.arange(3)})
+        >>> batch = next(iter(fl.Loader(dataset, 4, last="pad")))
+        >>> batch.valid.tolist()
+        [True, True, True, False]
     """
 
-    # A batch that a framework rebuilds from its fields has neither.
+    # A batch that a framework rebuilds from its fields has neither attribute.
     indices: Any = None
     valid: Any = None
 
     def copy(self) -> "Batch":
         """A shallow copy, with the same `indices` and `valid`."""
         duplicate = Batch(self)
-        duplicate.indices, duplicate.valid = self.indices, self.valid
+        duplicate.indices = self.indices
+        duplicate.valid = self.valid
         return duplicate
 
 
@@ -56,7 +64,7 @@ _unregistered = {"torch.utils._pytree": _register_with_torch, "jax.tree_util": _
 
 
 def register_pytree() -> None:
-    """Makes Batch a pytree of each framework that the program has imported, and imports none."""
+    """Registers Batch as a pytree with each framework that is already imported."""
     for module in list(_unregistered):
         if module in sys.modules and (register := _unregistered.pop(module, None)):
             register(sys.modules[module])

@@ -1,4 +1,4 @@
-"""A loader's arguments that decide what a batch holds."""
+"""The Loader arguments that control batching: bucketing, padding, collation and batch ops."""
 
 import dataclasses
 import json
@@ -17,19 +17,25 @@ Collate = Callable[[list[dict[str, Any]]], Any]
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Buckets:
-    """Batches of samples of like length, for `Loader(batch_size=...)`.
+    """Length bucketing for `Loader(batch_size=...)`: each batch has samples of similar length.
 
-    A batch has as many samples as fit its budget, if each is as long as the batch's longest.
+    A batch has as many samples as fit in its budget after padding to the longest of them.
 
     Attributes:
-        tokens: The budget of one rank's batch in tokens, or in any other steps of a last axis.
-        seconds: Or its budget in seconds of audio.
-        buckets: How many ranges of length there are. Their bounds are those that pad least.
-        field: The one whose last axis is the length, or which has it as a number. By default
-            `input_ids`, `audio`, or the only field whose length varies.
-        lengths: Each sample's length in the budget's unit. Without it, the loader goes through the
-            dataset once, and keeps what it finds in the user's cache folder.
-        max_batch_size: The most samples in a batch.
+        tokens: The budget of one rank's batch in tokens, or in any other elements of a last axis.
+        seconds: The budget in seconds of audio, in place of `tokens`.
+        buckets: The number of length ranges. Their bounds are chosen to minimize padding.
+        field: The field whose last axis, or whose value, is the length. Defaults to `input_ids`,
+            `audio`, or the only field whose length varies.
+        lengths: Each sample's length, in the budget's unit. Without it, the loader scans the
+            dataset once and stores the lengths in the user's cache folder.
+        max_batch_size: The maximum number of samples in a batch.
+
+    Example:
+        >>> dataset = fl.from_arrays({"input_ids": [np.arange(n) for n in (2, 2, 8)]})
+        >>> loader = fl.Loader(dataset, fl.Buckets(tokens=8, lengths=[2, 2, 8]), collate="pad")
+        >>> sorted(batch["input_ids"].shape for batch in loader)
+        [(1, 8), (2, 2)]
     """
 
     tokens: int | None = None
@@ -47,13 +53,18 @@ class Pad:
     If `input_ids` is padded and there is no `attention_mask` or `segment_ids`, a mask is added.
 
     Attributes:
-        fields: The fields to pad. By default every array. Others whose shapes differ are lists.
-        values: What some fields are padded with. By default the tokenizer's pad id for the
-            result of `Tokenize`, -100 for `labels`, and otherwise 0.
-        multiple_of: The lengths that vary are rounded up to a multiple of this.
-        side: Where the padding goes.
-        sizes: For each of these, a field `NAME_size` has every row's length, or its shape, before
+        fields: The fields to pad. Defaults to every array. Other ragged fields become lists.
+        values: The padding value by field. Defaults to the tokenizer's pad id for the output of
+            `Tokenize`, -100 for `labels`, and 0 otherwise.
+        multiple_of: Rounds the lengths that vary up to a multiple of this.
+        side: The side on which the padding is added.
+        sizes: For each of these fields, adds `NAME_size` with every row's length or shape before
             padding.
+
+    Example:
+        >>> dataset = fl.from_arrays({"x": [np.array([1]), np.array([2, 3])]})
+        >>> next(iter(fl.Loader(dataset, 2, collate=fl.Pad(values={"x": -1}))))["x"].tolist()
+        [[1, -1], [2, 3]]
     """
 
     fields: Sequence[str] | None = None
@@ -80,8 +91,8 @@ def size_options(batch_size: Any) -> dict[str, Any]:
         "buckets": _checks.whole_number("buckets", batch_size.buckets),
         "field": _checks.optional(_checks.string, "field", batch_size.field),
     }
-    most = _checks.whole_number("max_batch_size", batch_size.max_batch_size)
-    return {"batch_size": most, "buckets": buckets}
+    max_batch_size = _checks.whole_number("max_batch_size", batch_size.max_batch_size)
+    return {"batch_size": max_batch_size, "buckets": buckets}
 
 
 def native_pad(collate: Any) -> str | None:
@@ -111,7 +122,7 @@ def native_batch_ops(ops: Any) -> list[tuple[str, str]]:
 
 
 def collated(collate: Collate, fields: dict[str, Any], seed: int, seeder: Seeder) -> Any:
-    """What `collate` makes of a batch's samples, with its random generators seeded."""
+    """Calls the user's `collate` on a batch's samples, with its random generators seeded."""
     if (samples := fields.get(_native.SAMPLES_FIELD)) is None:
         rows = zip(*fields.values(), strict=True)
         samples = [dict(zip(fields, row, strict=True)) for row in rows]

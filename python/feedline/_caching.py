@@ -1,4 +1,4 @@
-"""A cache's settings, and the handle that keeps its memory alive."""
+"""Cache settings, and the handle that keeps a cache's memory alive."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,14 @@ from feedline._errors import ArgumentError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AutoCache:
-    """`cache="auto"` with settings of its own. They mean what they do for `Dataset.cache`.
+    """Settings for `Loader(cache=...)`, where the defaults of `cache="auto"` do not suit.
 
-    There is a local disk tier unless `disk=0`. Without `memory`, only what does not fit there is
-    kept in memory.
+    The attributes mean what the arguments of `Dataset.cache` do. There is a local disk tier
+    unless `disk=0`. Without `memory`, only samples that do not fit on disk are kept in memory.
+
+    Example::
+
+        loader = fl.Loader(dataset, 64, cache=fl.AutoCache(dir="/scratch/cache", disk="200GB"))
     """
 
     memory: int | str | None = None
@@ -32,45 +36,48 @@ _shares_memory = True
 
 @contextlib.contextmanager
 def sharing_no_memory() -> Iterator[None]:
-    """Meanwhile an unpickled cache is this process's own, even on the machine of the original."""
+    """Caches that are unpickled in this context get private memory, even on the same machine."""
     global _shares_memory
-    earlier, _shares_memory = _shares_memory, False
+    earlier = _shares_memory
+    _shares_memory = False
     try:
         yield
     finally:
         _shares_memory = earlier
 
 
-class Store:
-    """One cache. A worker process that unpickles it uses the same memory."""
+class CacheHandle:
+    """One cache. A worker process that unpickles the handle shares the cache's memory."""
 
-    def __init__(self, settings: dict[str, Any], ticket: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self, settings: dict[str, Any], shared_memory: tuple[int, int] | None = None
+    ) -> None:
         self._settings = settings
         self.allows_random: bool = settings["allow_random"]
-        self.native = _native.Cache(settings, ticket if _shares_memory else None)
+        self.native = _native.Cache(settings, shared_memory if _shares_memory else None)
 
     @classmethod
-    def of(cls, given: AutoCache, entries: int, **more: Any) -> "Store":
+    def of(cls, given: AutoCache, entries: int, **more: Any) -> "CacheHandle":
         settings = {"allow_random": False, "automatic": False, "most_memory": None} | more
         for name, check in _CHECKS.items():
             settings[name] = _checks.optional(check, name, getattr(given, name))
         return cls(settings | {"entries": entries})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._settings, self.native.ticket())
+        return CacheHandle, (self._settings, self.native.ticket())
 
 
-def automatic(cache: Any, entries: int, most_memory: int | None = None) -> Store | None:
-    """The store for a loader's `cache` argument."""
+def automatic(cache: Any, entries: int, max_memory: int | None = None) -> CacheHandle | None:
+    """Returns the cache for a loader's `cache` argument."""
     if cache is None or cache is False:
         return None
-    if isinstance(cache, Store):
+    if isinstance(cache, CacheHandle):
         return cache
     if isinstance(cache, str) and cache == "auto":
         cache = AutoCache()
     if not isinstance(cache, AutoCache):
         raise ArgumentError(f"cache must be None, 'auto' or an fl.AutoCache(...), not {cache!r}")
-    return Store.of(cache, entries, automatic=True, most_memory=most_memory)
+    return CacheHandle.of(cache, entries, automatic=True, most_memory=max_memory)
 
 
 def version_text(name: str, version: Any) -> str:

@@ -1,4 +1,4 @@
-"""Checks of arguments' types, with messages that say what to pass."""
+"""Argument validation. Each check returns the normalized value, or says what to pass instead."""
 
 import datetime
 import numbers
@@ -15,7 +15,7 @@ from feedline import _native
 from feedline._errors import ArgumentError, OutOfRangeError
 
 PathLike = str | os.PathLike[str]
-# What pathlib makes of a URL, up to its scheme.
+# A URL whose "://" pathlib has collapsed to ":/". It matches up to the end of the scheme.
 _COLLAPSED_URL = re.compile(r"(.*/)?\s*(https?|s3a?|gs|gcs|az|azure|abfss?):(?=/[^/])", re.I)
 Duration = float | str | datetime.timedelta
 Mirrors = Sequence[PathLike | tuple[PathLike, Mapping[str, Any]]]
@@ -105,7 +105,7 @@ def path(name: str, value: Any) -> str:
 
 
 def storage(options: Any, prefix: str = "") -> list[tuple[str, str]]:
-    """No message here may repeat a value."""
+    """Flattens `storage_options`. Errors never show a value, since it may be a secret."""
     if options is None:
         return []
     if not isinstance(options, Mapping):
@@ -124,14 +124,16 @@ def storage(options: Any, prefix: str = "") -> list[tuple[str, str]]:
     return pairs
 
 
-def mirrors(name: str, places: Any) -> list[tuple[str, list[tuple[str, str]] | None]]:
-    """Each is a place, or a place and its own storage options."""
-    if not isinstance(places, list | tuple):
-        raise ArgumentError(f"{name} must be a list of places, not a {type(places).__name__}")
-    pairs = [own if isinstance(own, tuple) and len(own) == 2 else (own, None) for own in places]
-    if not all(isinstance(place, str | os.PathLike) for place, _ in pairs):
+def mirrors(name: str, locations: Any) -> list[tuple[str, list[tuple[str, str]] | None]]:
+    """Each mirror is a location, or a tuple of a location and its storage options."""
+    if not isinstance(locations, list | tuple):
+        raise ArgumentError(f"{name} must be a list of locations, not a {type(locations).__name__}")
+    pairs = [own if isinstance(own, tuple) and len(own) == 2 else (own, None) for own in locations]
+    if not all(isinstance(location, str | os.PathLike) for location, _ in pairs):
         raise ArgumentError(f"each of {name} must be a path, a URL, or (URL, storage_options)")
-    return [(path(name, place), None if own is None else storage(own)) for place, own in pairs]
+    return [
+        (path(name, location), None if own is None else storage(own)) for location, own in pairs
+    ]
 
 
 def number(name: str, value: Any) -> float:

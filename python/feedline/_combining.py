@@ -1,4 +1,4 @@
-"""Datasets from other datasets."""
+"""Combining datasets: `concat`, `zip` and `mix`."""
 
 import json
 import math
@@ -14,7 +14,15 @@ from feedline._stream import Stream
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The samples of each dataset after those of the one before. Each keeps its own steps."""
+    """Joins datasets end to end. Each keeps its own transforms.
+
+    Args:
+        datasets: Map-style datasets with the same fields.
+
+    Example:
+        >>> len(fl.concat([fl.from_arrays({"x": [1, 2]}), fl.from_arrays({"x": [3]})]))
+        3
+    """
     parts = _parts("concat", datasets)
     joined = _concat(parts)
     _check_classes(parts)
@@ -22,10 +30,16 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
 
 def zip(datasets: Iterable[Dataset]) -> Dataset:
-    """A dataset whose sample `i` has the fields of sample `i` of each.
+    """Joins datasets side by side: sample `i` has the fields of sample `i` of each.
 
-    They must be equally long, and their fields' names must differ. Each keeps its own steps, with
-    draws of its own. The keys are the first's.
+    Each dataset keeps its own transforms and its own random seeds. Keys come from the first.
+
+    Args:
+        datasets: Map-style datasets of equal length, whose field names differ.
+
+    Example:
+        >>> list(fl.zip([fl.from_arrays({"x": [1, 2]}), fl.from_arrays({"y": [3, 4]})])[0])
+        ['x', 'y']
     """
     return _zip(_parts("zip", datasets))
 
@@ -39,20 +53,28 @@ def mix(
     exhausted: Literal["repeat", "stop", "continue"] = "repeat",
     seed: int = 0,
 ) -> Dataset:
-    """The datasets' samples, evenly interleaved in exact proportions. Each keeps its own steps.
+    """Interleaves datasets evenly, in exact proportions. Each keeps its own transforms.
 
-    A dataset gives all its samples before it repeats one, and each repeat gets its own draws. One
-    that an epoch uses only in part gives its other samples in the following epochs; `mixed[i]` is
-    then the sample of epoch 0.
+    A dataset yields all its samples before it repeats one, and each repeat is augmented anew.
+    If an epoch uses only part of a dataset, the following epochs use the rest. `mixed[i]` then
+    returns the sample of epoch 0.
 
     Args:
-        datasets: Their fields must agree.
-        weights: Each one's share, in any unit. By default its length.
-        length: The samples in the mix. By default that follows from `exhausted`.
-        temperature: The weights are raised to the power of one over this, which evens them out.
-        exhausted: When a dataset runs out, it may `"repeat"` until all have run out once, the mix
-            may `"stop"`, or the others may `"continue"` without it.
-        seed: Chooses which epoch has which samples of a dataset that is only used in part.
+        datasets: Map-style datasets with the same fields.
+        weights: Each dataset's share, in any unit. Defaults to its length.
+        length: The number of samples in the mix. By default it follows from `exhausted`.
+        temperature: The weights are raised to the power of `1 / temperature`, so a higher value
+            evens them out.
+        exhausted: What happens when a dataset runs out. `"repeat"` repeats it until all have run
+            out once, `"stop"` ends the mix, and `"continue"` goes on with the others.
+        seed: Chooses which samples each epoch takes from a dataset that is only partly used.
+
+    Example:
+        >>> web = fl.from_arrays({"text": ["web"] * 100})
+        >>> code = fl.from_arrays({"text": ["code"] * 100})
+        >>> mixed = fl.mix([web, code], weights=[3, 1], length=8)
+        >>> [sample["text"] for sample in mixed].count("web")
+        6
     """
     parts = _parts("mix", datasets)
     shares = list(weights) if isinstance(weights, Iterable) else weights
@@ -84,7 +106,7 @@ def _parts(action: str, datasets: Any) -> list[Dataset]:
 
 
 def _check_classes(parts: list[Dataset]) -> None:
-    # The engine refuses this, unless a callable may have renumbered the labels.
+    # The labels conflict for certain, unless a callable may have renumbered them.
     if len({tuple(classes) for part in parts if (classes := part.classes)}) > 1:
         if all(part._native.keeps_classes() for part in parts):
             raise ArgumentError(

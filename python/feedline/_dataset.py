@@ -1,4 +1,4 @@
-"""The immutable, lazy dataset."""
+"""`Dataset`: an immutable, lazy sequence of samples, and the operations that derive new ones."""
 
 import dataclasses
 import itertools
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _checks, _native, _runners, _sequences
-from feedline._caching import AutoCache, Store
-from feedline._callables import Callback, Judge, Transform
+from feedline._caching import AutoCache, CacheHandle
+from feedline._callables import Callback, Predicate, Transform
 from feedline._errors import ArgumentError, SourceError, StateError, UnknownKeyError, log
 from feedline._op import Op, spec
 from feedline._packed_rows import are_unshifted, as_packed_row
@@ -32,12 +32,12 @@ from feedline._user_code import (
 )
 from feedline.video import _confined
 
-Step = Op | Transform
+AnyTransform = Op | Transform
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """What is known of one field.
+    """The type and shape of one field, as `Dataset.schema` reports them.
 
     Attributes:
         kind: `"encoded_image"`, `"image"`, `"boxes"`, `"mask"`, `"frames"`, `"volume"`, `"audio"`,
@@ -45,6 +45,10 @@ class Field:
         dtype: The name of an image's or array's element type.
         shape: Its dimensions, with None for one that varies among samples.
         nullable: Whether the value may be None.
+
+    Example:
+        >>> fl.from_arrays({"x": np.zeros((5, 3), np.float32)}).schema["x"]
+        Field(kind='array', dtype='float32', shape=(3,), nullable=False)
     """
 
     kind: str
@@ -57,19 +61,26 @@ _RAISE: Any = object()
 
 
 class Dataset:
-    """Samples by index, each a dict of fields. It never changes, and reads nothing until asked.
+    """A sequence of samples, each a dict of fields. It is immutable, and reads data lazily.
 
-    Get one from `feedline.open`, `from_sql`, `from_arrays` or `from_python`.
+    Create one with `feedline.open`, `from_sql`, `from_arrays` or `from_python`.
+
+    Example:
+        >>> dataset = fl.from_arrays({"text": ["a", "b", "c"]})
+        >>> len(dataset), dataset[1]
+        (3, {'text': 'b'})
     """
 
-    def __init__(self, native: _native.Dataset, make: Callable[..., "Dataset"], *args: Any) -> None:
+    def __init__(
+        self, native: _native.Dataset, build: Callable[..., "Dataset"], *args: Any
+    ) -> None:
         if not isinstance(native, _native.Dataset):
-            raise ArgumentError("make a Dataset with feedline.open or feedline.from_arrays")
+            raise ArgumentError("create a Dataset with feedline.open or feedline.from_arrays")
         self._native = native
-        # How to make it again. This also keeps alive the callbacks of the datasets it came from.
-        self._recipe = (make, args)
+        # How to rebuild it after pickling. This also keeps its parents' callbacks alive.
+        self._recipe = (build, args)
         self._callbacks: list[Callback] = []
-        self._has_users_memory = False
+        self._has_user_memory = False
         self._parents = list(_datasets_among(args))
 
     def __len__(self) -> int:
@@ -80,14 +91,14 @@ class Dataset:
     @overload
     def __getitem__(self, index: slice) -> "Dataset": ...
     def __getitem__(self, index: SupportsIndex | slice) -> "dict[str, Any] | Dataset":
-        """The sample, with fresh random draws. A slice gives a dataset."""
+        """Returns a sample, with new random parameters on each call. A slice gives a dataset."""
         if isinstance(index, slice):
             return self.select(index)
         return self._sample(index, None)
 
     @property
     def __getitems__(self) -> None:
-        """A torch DataLoader looks this up before it loads by index, which names no epoch."""
+        """torch's DataLoader looks this up before it loads by index, which has no epoch."""
         self._native.refuse_rotation("a DataLoader or a Trainer, unlike fl.Loader,")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -95,13 +106,23 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def sample(self, index: SupportsIndex, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
-        """The sample exactly as a loader with `seed` gives it in `epoch`."""
-        draws = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
-        with seeded(self):
-            return self._sample(index, draws)
+        """Returns a sample exactly as a loader would yield it.
 
-    def _sample(self, index: SupportsIndex, draws: tuple[int, int] | None) -> dict[str, Any]:
-        sample = self._native.sample(_checks.position("index", index, len(self)), draws)
+        Args:
+            index: The sample's index.
+            seed: The loader's seed.
+            epoch: The epoch.
+
+        Example:
+            >>> fl.from_arrays({"text": ["a", "b"]}).sample(1, seed=7, epoch=2)
+            {'text': 'b'}
+        """
+        rng_key = _checks.whole_number("seed", seed), _checks.whole_number("epoch", epoch)
+        with seeded(self):
+            return self._sample(index, rng_key)
+
+    def _sample(self, index: SupportsIndex, rng_key: tuple[int, int] | None) -> dict[str, Any]:
+        sample = self._native.sample(_checks.position("index", index, len(self)), rng_key)
         for notice in self._native.take_notices():
             log.warning("%s", notice)
         shifts = self._native.shift_labels()
@@ -109,9 +130,18 @@ class Dataset:
         return as_packed_row(sample) if is_unshifted else sample
 
     def get(self, key: str | int, default: Any = _RAISE) -> Any:
-        """The sample that has `key`. If none has, it raises a KeyError, or gives `default`.
+        """Returns the sample with a given key.
 
-        A packed dataset looks it up with a few small reads. Any other goes through its keys.
+        A packed dataset finds it with a few small reads. Any other dataset scans its keys.
+
+        Args:
+            key: A key, as `key()` returns it.
+            default: The result if no sample has that key. Without it, a KeyError is raised.
+
+        Example:
+            >>> dataset = fl.from_arrays({"text": ["a", "b"]})
+            >>> dataset.get(dataset.key(1)), dataset.get("missing", None)
+            ({'text': 'b'}, None)
         """
         is_number = isinstance(key, numbers.Integral)
         index = self._native.find(str(key) if is_number else _checks.string("key", key))
@@ -125,18 +155,25 @@ class Dataset:
         return self._native.revision()
 
     def key(self, index: SupportsIndex, epoch: int = 0) -> str:
-        """A name for the sample that survives moving the data: a relative path, or a row number.
+        """Returns a sample's key: a relative path or a row number, which survives moving the data.
 
-        `epoch` matters only for a mix that uses part of a source.
+        Args:
+            index: The sample's index.
+            epoch: Matters only for a mix that uses part of a dataset in each epoch.
+
+        Example:
+            >>> fl.from_arrays({"text": ["a", "b"]}).key(1)
+            '1'
         """
         index = _checks.position("index", index, len(self))
         return self._native.key(index, _checks.whole_number("epoch", epoch))
 
     @property
     def schema(self) -> dict[str, Field]:
-        """The fields by name.
+        """The type and shape of each field, by name.
 
-        After a Python callable, they are read off the first sample. So is a decoded image's type.
+        After a Python callable, these are inferred from the first sample. So is the type of a
+        decoded image.
         """
         with seeded(self):
             fields = json.loads(self._native.schema(True))
@@ -147,21 +184,26 @@ class Dataset:
 
     @property
     def classes(self) -> list[str] | None:
-        """The class names by label, of an image folder or a Hugging Face ClassLabel. Or None."""
+        """The class names of an image folder or a Hugging Face ClassLabel, by label. Or None."""
         return self._native.classes()
 
-    def map(self, *steps: Step | Sequence[Step]) -> "Dataset":
-        """The dataset with `steps` applied to every sample, in order.
+    def map(self, *steps: AnyTransform | Sequence[AnyTransform]) -> "Dataset":
+        """Returns a dataset that applies transforms to every sample, in order.
 
         Args:
             steps: Native ops, callables that take and return a dict of fields, or lists of those,
-                such as a recipe. A loader runs callables in worker processes. Ops on batches, such
-                as MixUp, come last: a loader applies them, and single samples are without them.
+                such as a recipe. A loader runs callables in worker processes. Batch ops such as
+                MixUp must come last: a loader applies them, but indexing a sample does not.
+
+        Example:
+            >>> images = fl.from_arrays({"image": np.zeros((2, 32, 32, 3), np.uint8)})
+            >>> images.map(fl.ops.RandomCrop(24), fl.ops.RandomHorizontalFlip())[0]["image"].shape
+            (24, 24, 3)
         """
-        flat = [_confined(step, self._native) for step in _flatten(steps)]
-        native_steps = [spec(step) if isinstance(step, Op) else Callback(step) for step in flat]
-        mapped = Dataset(self._native.map(native_steps), Dataset.map, self, flat)
-        mapped._callbacks = [step for step in native_steps if isinstance(step, Callback)]
+        flat = [_confined(transform, self._native) for transform in _flatten(steps)]
+        native = [spec(each) if isinstance(each, Op) else Callback(each) for each in flat]
+        mapped = Dataset(self._native.map(native), Dataset.map, self, flat)
+        mapped._callbacks = [each for each in native if isinstance(each, Callback)]
         return mapped
 
     def cache(
@@ -176,24 +218,31 @@ class Dataset:
         version: str | int | None = None,
         allow_random: bool = False,
     ) -> "Dataset":
-        """The same samples, each of which is made only once and then kept. By default in memory.
+        """Returns a dataset that loads each sample once and caches it, by default in memory.
 
-        What does not fit is made each time. A sample is made again when its file or a step changes.
-        Python code is run again for a few samples, to see whether it is random or has changed.
+        Samples that do not fit are loaded each time. An entry is invalidated when its file or a
+        transform changes. Python code is rerun on a few samples, to detect whether it is random
+        or has changed.
 
         Args:
-            memory: The limit in memory, in bytes or as `"8GB"`. By default 0 if there is a
-                folder, which the page cache serves; or else this rank's share of a quarter of all.
-            dir: A folder on a local disk, which all ranks and later runs share.
-            disk: The limit for all datasets there. By default half of what is free. Without `dir`,
-                it is for the user's cache folder.
-            shared: A network folder, which is asked after the local one.
-            shared_size: The limit for that.
-            ttl: The age at which a sample is made again: seconds, a timedelta, or as `"12h"`.
-            version: Names the data. SQL, arrays and Python objects outlive the run only under a
-                `version` or a `ttl`, since their changes cannot be seen.
-            allow_random: Whether random steps may come before the cache. Every epoch then has the
-                same draws from those.
+            memory: The memory limit, in bytes or as `"8GB"`. With a folder it defaults to 0, since
+                the page cache serves that. Otherwise it defaults to this rank's share of a quarter
+                of the machine's memory.
+            dir: A folder on a local disk, shared by all ranks and by later runs.
+            disk: The limit for all datasets in that folder. Defaults to half of the free space.
+                Without `dir`, it applies to the user's cache folder.
+            shared: A network folder, which is tried after the local one.
+            shared_size: The limit for the network folder.
+            ttl: The age at which an entry expires: seconds, a timedelta, or as `"12h"`.
+            version: Identifies the data. Changes to SQL, arrays and Python objects cannot be
+                detected, so their entries outlive the run only with a `version` or a `ttl`.
+            allow_random: Allows random transforms before the cache. Every epoch then gets the
+                same result from them.
+
+        Example::
+
+            decoded = fl.open("photos").map(ops.DecodeImage(), ops.Resize(256)).cache(memory="8GB")
+            train = decoded.map(ops.RandomCrop(224))
         """
         given = AutoCache(
             memory=memory,
@@ -205,7 +254,7 @@ class Dataset:
             version=version,
         )
         allow_random = _checks.flag("allow_random", allow_random)
-        return cached_in(self, Store.of(given, len(self), allow_random=allow_random))
+        return cached_in(self, CacheHandle.of(given, len(self), allow_random=allow_random))
 
     def pack_sequences(
         self,
@@ -217,24 +266,29 @@ class Dataset:
         pad_id: int | None = None,
         skip_bad: bool = False,
     ) -> "Dataset":
-        """Rows of `length` tokens that hold each token of each sample once.
+        """Packs documents into rows of `length` tokens. Every token appears exactly once.
 
-        A row has `input_ids`, `labels`, `position_ids` and `segment_ids`. The steps so far run now,
-        and their tokens are kept in the user's cache folder, so those must not be random. A token
-        stays out of the loss where a document's `labels` are -100, or where its `assistant_masks`,
-        `completion_mask` or `loss_mask` is 0.
+        A row has `input_ids`, `labels`, `position_ids` and `segment_ids`. The transforms so far
+        run now, and their tokens are stored in the user's cache folder, so they must not be
+        random. A token is left out of the loss where a document's `labels` are -100, or where its
+        `assistant_masks`, `completion_mask` or `loss_mask` is 0.
 
         Args:
-            length: The tokens in a row.
-            method: `"concat"` lays the documents end to end, and cuts wherever a row ends.
-                `"best_fit"` cuts only those that are longer than a row, and pads a little.
+            length: The number of tokens in a row.
+            method: `"concat"` joins the documents and cuts wherever a row ends. `"best_fit"` cuts
+                only documents that are longer than a row, and pads a little.
             field: The field with each document's tokens.
-            shift_labels: Required. False is for a model that shifts the labels itself, as those of
-                transformers do; batches then also have `use_cache`, so that `model(**batch)` keeps
-                the documents apart. True makes each label the next token, for a loss of your own.
-            pad_id: What fills the rest of a row. By default the pad id of `Tokenize`'s tokenizer,
-                or else 0.
-            skip_bad: Whether bad documents are counted and left out, instead of raising.
+            shift_labels: Required. Pass False for a model that shifts the labels itself, as those
+                of transformers do. Batches then also have `use_cache`, so that `model(**batch)`
+                keeps the documents apart. True makes each label the next token, for your own loss.
+            pad_id: The token that fills the rest of a row. Defaults to the pad id of `Tokenize`'s
+                tokenizer, or else 0.
+            skip_bad: Counts and skips bad documents instead of raising.
+
+        Example:
+            >>> documents = fl.from_arrays({"input_ids": [np.arange(3), np.arange(5)]})
+            >>> documents.pack_sequences(4, shift_labels=False)[0]["input_ids"].tolist()
+            [0, 1, 2, 0]
         """
         options = _sequences.packing_options(method, field, shift_labels, pad_id, skip_bad)
         packed = _packed(self, _checks.whole_number("length", length), options)
@@ -250,16 +304,20 @@ class Dataset:
         skip_bad: bool = False,
         executor: Executor | None = "auto",
     ) -> Statistics:
-        """Each field's mean, deviation, range, class counts and sizes, from one pass on all cores.
+        """Computes each field's mean, deviation, range, class counts and sizes, on all cores.
 
-        Encoded images are decoded. Random steps draw as for seed 0 and epoch 0.
+        Encoded images are decoded. Random transforms behave as for seed 0 and epoch 0.
 
         Args:
-            fields: The fields to describe. By default all.
-            channel_axis: The channels' axis in arrays of two or more axes, 0 or -1. By default it
+            fields: The fields to describe. Defaults to all.
+            channel_axis: The channel axis of arrays with two or more axes: 0 or -1. By default it
                 is guessed.
-            skip_bad: Whether bad samples are counted and left out, instead of raising.
-            executor: Where Python code runs, as for a `Loader`; or a Ray cluster to read them on.
+            skip_bad: Counts and skips bad samples instead of raising.
+            executor: Where Python code runs, as for a `Loader`, or a Ray cluster to run on.
+
+        Example:
+            >>> fl.from_arrays({"x": [1.0, 3.0]}).statistics()["x"].mean
+            [2.0]
         """
         names = None if fields is None else _checks.strings("fields", fields)
         if channel_axis not in (None, 0, -1):
@@ -270,7 +328,15 @@ class Dataset:
             return Statistics(self._native.statistics(names, channel_axis, skips, tasks))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
-        """The dataset with fields renamed, given as `{old: new}`."""
+        """Returns a dataset with renamed fields.
+
+        Args:
+            names: The changes, as `{old: new}`.
+
+        Example:
+            >>> fl.from_arrays({"txt": ["a"]}).rename({"txt": "text"})[0]
+            {'text': 'a'}
+        """
         if not isinstance(names, Mapping):
             raise ArgumentError(f"rename needs a dict such as {{'old': 'new'}}, not {names!r}")
         _checks.strings("the names", [*names, *names.values()])
@@ -282,19 +348,21 @@ class Dataset:
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
-        """The samples at `indices`, in that order. A repeated sample gets its own random draws.
+        """Returns the samples at `indices`, in that order. Each repeat is augmented anew.
 
         Args:
-            indices: Integers, a slice, or a boolean mask as long as the dataset. Or else the path
-                or URL of a selection that `dedup` made from this data.
-            storage_options: For that URL.
+            indices: Integers, a slice, or a boolean mask as long as the dataset. It may also be
+                the path or URL of a selection that `dedup` wrote for this data.
+            storage_options: Credentials and settings for that URL.
+
+        Example:
+            >>> list(fl.from_arrays({"text": ["a", "b", "c"]}).select([2, 0]))
+            [{'text': 'c'}, {'text': 'a'}]
         """
         if isinstance(indices, str | os.PathLike):
-            place, storage = (
-                _checks.path("the selection", indices),
-                _checks.storage(storage_options),
-            )
-            native = self._native.select_from(place, storage)
+            location = _checks.path("the selection", indices)
+            storage = _checks.storage(storage_options)
+            native = self._native.select_from(location, storage)
             return Dataset(native, Dataset.select, self, native.selection())
         rows = _rows(indices, len(self))
         return Dataset(self._native.select(rows), Dataset.select, self, rows)
@@ -302,30 +370,34 @@ class Dataset:
     def filter(
         self, fn: Callable[[dict[str, Any]], object], *, executor: LocalExecutor = "auto"
     ) -> "Dataset":
-        """The samples for which `fn` is true.
+        """Returns the samples for which `fn` is true.
 
-        It is called now, once for each sample, so that `len` stays true. Filter before `map` where
-        you can, or the steps run for this too.
+        `fn` is called now, once for each sample, so that `len` stays correct. Filter before `map`
+        where you can, or else the transforms run for the filter too.
 
         Args:
             fn: Takes a sample.
-            executor: By default `fn` runs in this process, on one sample at a time. For a slow one,
+            executor: By default `fn` runs in this process, on one sample at a time. If it is slow,
                 pass `"process"`, or `"thread"` if it and the callables before it are thread-safe.
+
+        Example:
+            >>> len(fl.from_arrays({"x": np.arange(10)}).filter(lambda sample: sample["x"] < 3))
+            3
         """
         if not callable(fn):
             raise ArgumentError(f"filter needs a callable, not {fn!r}")
-        judge = Callback(Judge(fn))
+        predicate = Callback(Predicate(fn))
         _checks.choice("executor", executor, LOCAL_EXECUTORS)
-        # Most predicates take less time than a trip to another process.
-        judging = (
-            _runners.in_turns([judge])
+        # Most predicates take less time than a round trip to another process.
+        runner = (
+            _runners.serially([predicate])
             if executor == "auto"
-            else _runners.running([judge], {judge.name: fn}, executor)
+            else _runners.running([predicate], {predicate.name: fn}, executor)
         )
-        with isolated([self], executor), judging:
-            native = self._native.filter(judge)
-        if native.listings():  # It is called again for what arrives, and so must stay alive.
-            return Dataset(native, _filtered, self, judge)
+        with isolated([self], executor), runner:
+            native = self._native.filter(predicate)
+        if native.listings():  # The predicate is called for new samples too, so keep it alive.
+            return Dataset(native, _filtered, self, predicate)
         return Dataset(native, Dataset.select, self, native.selection())
 
     def split(
@@ -335,18 +407,23 @@ class Dataset:
         stratify: str | Iterable[Any] | None = None,
         group: str | Iterable[Any] | None = None,
     ) -> dict[str, "Dataset"]:
-        """Divides the samples into named parts, such as `{"train": 0.9, "val": 0.1}`.
+        """Splits the samples into named parts.
 
-        A sample's part depends only on the seed and its `group`, or else its key; the sizes are as
-        near the fractions as chance allows. A key changes when a file moves, a row shifts or a
-        glob's root widens. For a split that survives changes of the data, pass `group="id"`.
+        A sample's part depends only on the seed and on its `group`, or else its key. The sizes
+        therefore match the fractions only approximately. A key changes when a file moves, a row
+        shifts or a glob's root widens. For a split that survives such changes, pass `group="id"`.
 
         Args:
-            fractions: Each part's share. They must add up to 1.
+            fractions: Each part's share. The shares must add up to 1.
             seed: Selects one of the possible splits.
-            stratify: A field's name, or a value for each sample. Each value's samples are divided
-                in the given proportions, to within one. Such a split changes as the data grows.
+            stratify: A field's name, or a value for each sample. Each value's samples are split in
+                the given proportions, to within one. Such a split changes as the data grows.
             group: A field's name, or a value for each sample. Samples with one value stay together.
+
+        Example:
+            >>> parts = fl.from_arrays({"x": np.arange(1000)}).split({"train": 0.9, "val": 0.1})
+            >>> len(parts["train"]) + len(parts["val"])
+            1000
         """
         if not isinstance(fractions, Mapping) or not all(
             isinstance(share, numbers.Real) for share in fractions.values()
@@ -360,8 +437,10 @@ class Dataset:
         parts = {}
         for at, (name, part) in enumerate(zip(fractions, _split(self, args), strict=True)):
             parts[name] = Dataset(part, _split_part, self, args, at)
-            if doubt := _doubt(part.len(), shares[at], len(self), is_grouped=group is not None):
-                warnings.warn(f"the split's part {name!r} {doubt}", stacklevel=2)
+            if warning := _size_warning(
+                part.len(), shares[at], len(self), is_grouped=group is not None
+            ):
+                warnings.warn(f"the split's part {name!r} {warning}", stacklevel=2)
         return parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -372,15 +451,15 @@ class Dataset:
 
 
 def _unpickle(
-    make: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any, listings: list[str]
+    build: Callable[..., Dataset], args: tuple[Any, ...], fingerprint: Any, listings: list[str]
 ) -> Dataset:
-    dataset = make(*args)
+    dataset = build(*args)
     if listings:
-        # A worker that is started late in a run must not fail because early files have left.
+        # A worker that starts late in a run must not fail because early files were removed.
         try:
             dataset._native = dataset._native.as_listed(listings)
         except (SourceError, StateError) as error:
-            log.warning("the unpickled dataset has what is there now, since %s", error)
+            log.warning("the unpickled dataset uses the data as it is now, since %s", error)
     elif dataset._native.fingerprint() != fingerprint:
         raise SourceError("the data has changed since this dataset was pickled; open it again")
     return dataset
@@ -392,7 +471,7 @@ def _datasets_among(arguments: tuple[Any, ...]) -> Iterator[Dataset]:
         yield from itertools.takewhile(lambda item: isinstance(item, Dataset), items)
 
 
-def cached_in(dataset: Dataset, store: Store, known: Identities | None = None) -> Dataset:
+def cached_in(dataset: Dataset, store: CacheHandle, known: Identities | None = None) -> Dataset:
     known = identify(dataset, store, known)
     return Dataset(dataset._native.cached_in(store.native), cached_in, dataset, store, known)
 
@@ -404,12 +483,12 @@ def _packed(documents: Dataset, length: int, options: str) -> Dataset:
     return Dataset(native, _packed, documents, length, options)
 
 
-def _filtered(whole: Dataset, judge: Callback) -> Dataset:
-    return Dataset(whole._native.filter(judge), _filtered, whole, judge)
+def _filtered(whole: Dataset, predicate: Callback) -> Dataset:
+    return Dataset(whole._native.filter(predicate), _filtered, whole, predicate)
 
 
-def _doubt(size: int, share: float, total: int, is_grouped: bool) -> str | None:
-    """What is amiss with a part of a split. Groups can explain any size but 0."""
+def _size_warning(size: int, share: float, total: int, is_grouped: bool) -> str | None:
+    """Describes a suspicious size of a split's part. Groups can explain any size but 0."""
     again = "if the samples are a part of an earlier split, pass another seed"
     if share > 0 and size == 0:
         return f"is empty: there may be too few samples or groups for its share; {again}"
@@ -430,18 +509,18 @@ def _split_part(whole: Dataset, args: tuple[Any, ...], at: int) -> Dataset:
     return Dataset(_split(whole, args)[at], _split_part, whole, args, at)
 
 
-def _flatten(steps: Iterable[Any]) -> Iterator[Step]:
-    for step in steps:
-        if isinstance(step, list | tuple):
-            yield from _flatten(step)
-        elif isinstance(step, type) and issubclass(step, Op):
-            raise ArgumentError(f"map needs an op, not its class: write {step.__name__}(...)")
-        elif getattr(step, "__module__", None) == "feedline.recipes":
-            raise ArgumentError(f"map needs a recipe's ops: write {step.__name__}()")
-        elif isinstance(step, Op) or callable(step):
-            yield step
+def _flatten(transforms: Iterable[Any]) -> Iterator[AnyTransform]:
+    for transform in transforms:
+        if isinstance(transform, list | tuple):
+            yield from _flatten(transform)
+        elif isinstance(transform, type) and issubclass(transform, Op):
+            raise ArgumentError(f"map needs an op, not its class: write {transform.__name__}(...)")
+        elif getattr(transform, "__module__", None) == "feedline.recipes":
+            raise ArgumentError(f"map needs a recipe's ops: write {transform.__name__}()")
+        elif isinstance(transform, Op) or callable(transform):
+            yield transform
         else:
-            raise ArgumentError(f"map takes ops, callables and lists of them, not {step!r}")
+            raise ArgumentError(f"map takes ops, callables and lists of them, not {transform!r}")
 
 
 def _rows(indices: Any, length: int) -> NDArray[np.uint64]:

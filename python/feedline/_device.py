@@ -1,4 +1,4 @@
-"""Moving batches to a device, with the last ops done there so that fewer bytes cross."""
+"""Copies batches to a device. The last ops run there, so that fewer bytes are transferred."""
 
 import copy
 import functools
@@ -12,22 +12,22 @@ from feedline import _native
 from feedline._device_ops import DeviceNormalize, DeviceOp, DeviceResize
 from feedline._errors import ArgumentError
 
-# Gives a batch that is on its way. Call it on the training thread.
-Claim = Callable[[], Any]
+# Waits for a batch that is being copied, and returns it. Call it on the training thread.
+PendingBatch = Callable[[], Any]
 
 
-class Mover(Protocol):
-    def start(self, batch: Any) -> Claim:
-        """Sends `batch` on its way, without waiting."""
+class Transfer(Protocol):
+    def start(self, batch: Any) -> PendingBatch:
+        """Starts copying `batch`, and returns immediately."""
 
     def move(self, array: Any) -> Any:
-        """Moves one small array at once."""
+        """Copies one small array synchronously."""
 
     def describe(self) -> str: ...
 
 
 def split_off(dataset: _native.Dataset, resize: bool) -> tuple[_native.Dataset, list[DeviceOp]]:
-    """The dataset without the last ops that a device can do, and those ops."""
+    """Splits `dataset` into the part that workers run and the last ops, which a device can run."""
     ops: list[DeviceOp] = []
     for kind in (DeviceNormalize, DeviceResize) if resize else (DeviceNormalize,):
         last = dataset.without_last_op()
@@ -58,7 +58,7 @@ def torch_device(device: Any) -> Any:
 
     try:
         device = torch.device(device)
-        # This fixes which GPU "cuda" means, since the copying thread has its own current one.
+        # This resolves which GPU "cuda" means, since the copy thread has its own current device.
         return torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise ArgumentError(f"device={device!r} cannot be used: {error}") from None
@@ -66,7 +66,7 @@ def torch_device(device: Any) -> Any:
 
 @functools.cache
 def _side_stream(device: Any) -> Any:
-    """torch caches freed memory for each stream, so a new one for each pass would strand some."""
+    """One stream per device. torch caches freed memory by stream, so new ones would waste some."""
     import torch
 
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -87,34 +87,55 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     return function(batch)
 
 
-class _Helper:
-    """One thread, which does not survive a fork and so is made for each process."""
+class DevicePrefetcher:
+    """Keeps one batch ahead on the device, so that its copy overlaps with the training step."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self.transfer = transfer
+        self._ahead: PendingBatch | None = None
+
+    def get(self, batch: Any, following: Any, *, is_prefetched: bool) -> Any:
+        """Returns `batch` on the device, and starts copying `following` unless that is None.
+
+        `is_prefetched` says that this batch was the `following` of the previous call.
+        """
+        pending = self._ahead if is_prefetched and self._ahead else self.transfer.start(batch)
+        self._ahead = None if following is None else self.transfer.start(following)
+        return pending()
+
+    def clear(self) -> None:
+        self._ahead = None
+
+
+class _CopyThread:
+    """A single thread. It does not survive a fork, so each process starts its own."""
 
     def __init__(self, uses_gpu: bool) -> None:
         self._uses_gpu = uses_gpu
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
 
-    def submit(self, function: Callable[[Any], Any], batch: Any) -> Claim:
+    def submit(self, function: Callable[[Any], Any], batch: Any) -> PendingBatch:
         if self._pool is None or self._pool[0] != os.getpid():
             import torch
 
-            torch.get_num_threads()  # Settles this thread's count before the helper sets its own.
+            torch.get_num_threads()  # Fixes this thread's count before the new one sets its own.
             # Copying into pinned memory must not take cores from the workers.
             limit = (lambda: torch.set_num_threads(1)) if self._uses_gpu else None
             self._pool = os.getpid(), ThreadPoolExecutor(1, "feedline-device", limit)
         return self._pool[1].submit(function, batch).result
 
 
-class Pinner:
+class PinMemoryTransfer:
     """Copies batches into pinned memory, as torch's `pin_memory=True` does."""
 
     def __init__(self) -> None:
         import torch
 
-        self._helper, self._index = _Helper(True), torch.accelerator.current_device_index()
+        self._thread = _CopyThread(True)
+        self._index = torch.accelerator.current_device_index()
 
-    def start(self, batch: Any) -> Claim:
-        return self._helper.submit(self._pin, batch)
+    def start(self, batch: Any) -> PendingBatch:
+        return self._thread.submit(self._pin, batch)
 
     def move(self, array: Any) -> Any:
         return array.pin_memory()
@@ -130,17 +151,18 @@ class Pinner:
         return pin_memory(batch)  # type: ignore[no-untyped-call]
 
 
-class TorchMover:
-    """Pins, copies and finishes batches on a thread and a CUDA stream of its own."""
+class TorchTransfer:
+    """Pins and copies batches, and applies the device ops, on its own thread and CUDA stream."""
 
     def __init__(self, device: Any, ops: Sequence[DeviceOp]) -> None:
-        self._device, self._ops = torch_device(device), ops
+        self._device = torch_device(device)
+        self._ops = ops
         is_cuda = self._device.type == "cuda"
         self._stream = _side_stream(self._device) if is_cuda else None
-        self._helper = _Helper(is_cuda)
+        self._thread = _CopyThread(is_cuda)
 
-    def start(self, batch: Any) -> Claim:
-        sent = self._helper.submit(self._send, batch)
+    def start(self, batch: Any) -> PendingBatch:
+        sent = self._thread.submit(self._send, batch)
         return lambda: self._receive(*sent())
 
     def move(self, array: Any) -> Any:
@@ -148,7 +170,7 @@ class TorchMover:
 
     def describe(self) -> str:
         how = "through pinned memory on a side stream" if self._stream else "on a thread"
-        there = f"; done there: {' > '.join(op.name for op in self._ops)}" if self._ops else ""
+        there = f"; on the device: {' > '.join(op.name for op in self._ops)}" if self._ops else ""
         return f"batches go to {self._device} {how}, one ahead{there}"
 
     def _send(self, batch: Any) -> tuple[Any, Any]:
@@ -184,11 +206,11 @@ class TorchMover:
 
         def adopt(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
-                # The tensors inside such an object are out of reach, so it moves on this stream.
+                # The tensors inside such an object are hidden, so it is copied on this stream.
                 moved = value.to(self._device) if callable(getattr(value, "to", None)) else None
                 return value if moved is None else moved
             if stream is not None:
-                value.record_stream(stream)  # Or the side stream could reuse its memory too soon.
+                value.record_stream(stream)  # Keeps the side stream from reusing it too early.
             return value
 
         return map_leaves(adopt, batch)

@@ -1,4 +1,4 @@
-"""Normalize and Resize in torch, for a batch of images that is on its device."""
+"""Normalize and Resize in torch, for image batches that are already on the device."""
 
 import abc
 from collections.abc import Collection
@@ -18,7 +18,7 @@ def _white(dtype: Any) -> int:
 
 
 def _is_image(value: Any) -> bool:
-    """Whether one sample's value is an image with any channels last, or a clip."""
+    """Whether one sample's value is a channels-last image or a video clip."""
     shape = list(getattr(value, "shape", ()))
     if len(shape) not in (2, 3, 4) or value.dtype.itemsize > 4:
         return False
@@ -61,7 +61,7 @@ class DeviceOp(abc.ABC):
         return name in self._masks or _native.is_mask_name(name)
 
     def _find(self, fields: dict[str, Any]) -> str:
-        """The field that the native op would take. After a callable, only a batch can tell."""
+        """The field that the native op would choose. After a callable, only a batch shows that."""
         images = [
             name
             for name, values in fields.items()
@@ -70,7 +70,7 @@ class DeviceOp(abc.ABC):
         wanted = self._params["field"]
         if wanted is None:
             images = [name for name in images if not self._is_mask(name)] or images
-            # Any table may have a matrix of floats, so it is an image only where nothing else is.
+            # Any table may have a float matrix, so that counts only if there is no other image.
             images = [n for n in images if n == "image" or _is_uint8(fields[n][0])] or images
         if wanted is None and len(images) == 1 and ("image" in images or "image" not in fields):
             return images[0]
@@ -86,7 +86,7 @@ class DeviceOp(abc.ABC):
 
 
 class DeviceNormalize(DeviceOp):
-    """The same bits as the native op, since the multiply and the add are not fused in either."""
+    """Bit-exact with the native op, since neither fuses the multiply and the add."""
 
     name = "Normalize"
 
@@ -113,11 +113,9 @@ class DeviceNormalize(DeviceOp):
                 "or one for each channel"
             )
         if self._params["layout"] == "CHW":
-            images, scale, bias = (
-                images.permute(0, 3, 1, 2),
-                scale.view(-1, 1, 1),
-                bias.view(-1, 1, 1),
-            )
+            images = images.permute(0, 3, 1, 2)
+            scale = scale.view(-1, 1, 1)
+            bias = bias.view(-1, 1, 1)
         floats = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         return floats.mul_(scale).add_(bias).to(getattr(torch, self._params["dtype"]))
 
@@ -145,7 +143,9 @@ class DeviceResize(DeviceOp):
         size: list[int] = np.ravel(self._params["size"]).tolist()
         if len(size) == 2:
             return size
-        short, long = size[0], size[0] * max(height, width) // min(height, width)
-        if long > (most := self._params["max_size"] or long):
-            short, long = max(most * short // long, 1), most
+        short = size[0]
+        long = size[0] * max(height, width) // min(height, width)
+        if long > (max_size := self._params["max_size"] or long):
+            short = max(max_size * short // long, 1)
+            long = max_size
         return [long, short] if width <= height else [short, long]

@@ -1,8 +1,8 @@
-"""The exceptions, and the log."""
+"""Exceptions, the logger, and the formatting of text for a terminal."""
 
 import logging
 
-# What a terminal would obey: the controls but tab and newline, and the bidirectional overrides.
+# Control characters other than tab and newline, and the bidirectional overrides.
 _CONTROLS = [
     range(0x09),
     range(0x0B, 0x20),
@@ -13,8 +13,13 @@ _CONTROLS = [
 _ESCAPES = {code: f"\\u{code:04x}" for codes in _CONTROLS for code in codes}
 
 
+def explain_line(title: str, text: str) -> str:
+    """One line of `explain()`, aligned with those that the engine writes."""
+    return f"{title:8}{text}"
+
+
 def printable(text: str) -> str:
-    """`text` in a form that cannot control a terminal, whatever names from the data it holds."""
+    """Escapes `text` so that names from the data cannot control a terminal."""
     return text.translate(_ESCAPES)
 
 
@@ -39,11 +44,11 @@ class Error(Exception):
 
 
 class ArgumentError(Error, ValueError):
-    """A wrong argument, or ops that cannot follow one another."""
+    """An invalid argument, or an invalid sequence of ops."""
 
 
 class OutOfRangeError(ArgumentError, IndexError):
-    """An index beyond a dataset, or a step beyond an epoch."""
+    """An index beyond the end of a dataset, or a step beyond the end of an epoch."""
 
 
 class UnknownKeyError(ArgumentError, KeyError):
@@ -51,7 +56,7 @@ class UnknownKeyError(ArgumentError, KeyError):
 
 
 class UnsizedError(ArgumentError, TypeError):
-    """A length or a sample by number, asked of something that can only be iterated."""
+    """A length or random access was requested from a streaming dataset."""
 
 
 class SourceError(Error):
@@ -63,19 +68,30 @@ class NotFoundError(SourceError, FileNotFoundError):
 
 
 class StateError(Error, ValueError):
-    """A saved state that does not fit the loader."""
+    """A saved state that does not match the loader."""
 
 
 class SampleError(Error):
-    """A sample that could not be made. A callable's exception is its `__cause__`.
+    """A sample failed to load. If a callable raised, that exception is the `__cause__`.
 
     Attributes:
         key: The sample's key, such as its path within an image folder.
         index: The sample's index in the dataset.
         op: The op or callable that failed, or `"read"`.
+
+    Example:
+        >>> dataset = fl.from_arrays({"image": [b"not an image"]}).map(fl.ops.DecodeImage())
+        >>> try:
+        ...     dataset[0]
+        ... except fl.SampleError as error:
+        ...     print(error.op, error.index)
+        DecodeImage 0
     """
 
-    # With defaults, since torch's DataLoader makes a worker's exception again from its message.
+    # What went wrong, without the op and the sample. The engine sets it.
+    _reason: str | None = None
+
+    # The defaults let torch's DataLoader rebuild a worker's exception from its message alone.
     def __init__(self, message: str, key: str = "", index: int = -1, op: str = "") -> None:
         super().__init__(message)
         self.key = key

@@ -1,4 +1,4 @@
-"""A summary of an iterable's first items, which shows whether ranks read the same ones."""
+"""Hashes an iterable's first items, to check that all ranks read the same ones."""
 
 import collections
 import zlib
@@ -10,16 +10,16 @@ _MAX_ITEMS = 16
 
 
 class FirstItems:
-    """Only strings and integers count. They name samples, while pixels may be augmented."""
+    """Hashes only strings and integers. They identify samples, while pixels may be augmented."""
 
     def __init__(self, batch_size: int, world_size: int) -> None:
         self._count = min(batch_size * world_size, _MAX_ITEMS)
         self._is_wanted = world_size > 1
-        # Once those items are read: a hash of each field that varies among them.
+        # Once the items are read: a hash of each field that varies among them.
         self.hashes: dict[str, int] | None = None
 
     def watch(self, source: Iterable[Any]) -> Iterable[Any]:
-        """The same items. Only the first pass is looked at."""
+        """Passes the items through. Only the first pass is hashed."""
         if not self._is_wanted:
             return source
         self._is_wanted = False

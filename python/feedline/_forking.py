@@ -7,6 +7,7 @@ import io
 import multiprocessing
 import os
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -17,13 +18,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from feedline import _members
+from feedline import _introspection
 
 FORK = multiprocessing.get_context("fork")
 
-_BRIEF_SECONDS = 0.2
+_JOIN_SECONDS = 0.2
 _DESCRIPTORS = "/proc/self/fd"
-# Their runtimes have threads, without which a forked child waits for ever.
+# These runtimes have threads, without which a forked child deadlocks.
 _UNSAFE_AFTER_FORK = ("jax", "jaxlib", "keras", "tensorflow")
 
 
@@ -33,12 +34,12 @@ class _Offset(NamedTuple):
 
 
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
-# The descriptors that this process was given its own offset in, as its children will be.
+# The descriptors for which this process has a private offset. Its children get one too.
 _reopened: set[int] = set()
 
 
 def _disown() -> None:
-    """Or multiprocessing would end this process's workers when a child of `os.fork` exits."""
+    """Keeps multiprocessing from ending this process's workers when a child of `os.fork` exits."""
     multiprocessing.process._children.difference_update(_started)  # type: ignore[attr-defined]
 
 
@@ -48,18 +49,18 @@ os.register_at_fork(after_in_child=_disown)
 def default_context(parts: Mapping[str, Any]) -> Any:
     """The start method that the program has chosen, if `parts` can be pickled. Otherwise fork."""
     method = multiprocessing.get_start_method(allow_none=sys.platform == "linux")
-    if method in (None, "fork") or any(_members.unpicklable(*part) for part in parts.items()):
+    if method in (None, "fork") or any(_introspection.unpicklable(*part) for part in parts.items()):
         return FORK
     return multiprocessing.get_context(method)
 
 
-def obstacle(parts: Mapping[str, Any]) -> str | None:
+def fork_hazard(parts: Mapping[str, Any]) -> str | None:
     """Why `parts` cannot run in a forked process, if they use JAX, TensorFlow or a GPU."""
     cuda = sys.modules.get("torch.cuda")
     if not (sys.modules.keys() & _UNSAFE_AFTER_FORK or (cuda and cuda.is_initialized())):
         return None
     for name, part in parts.items():
-        for path, value in _members.find(name, part, lambda value: bool(_runtime_of(value))):
+        for path, value in _introspection.find(name, part, lambda value: bool(_runtime_of(value))):
             return f"{path} uses {_runtime_of(value)}, which does not work in a forked process"
     return None
 
@@ -76,20 +77,23 @@ def _runtime_of(value: Any) -> str | None:
     return package if package in _UNSAFE_AFTER_FORK else None
 
 
-def start(context: Any, holders: Iterable[Any], target: Callable[..., None], *args: Any) -> Any:
-    """Starts `target(*args)` in a process, which must see to it that it exits with its parent.
+def start(
+    context: Any, user_objects: Iterable[Any], target: Callable[..., None], *args: Any
+) -> Any:
+    """Runs `target(*args)` in a new process. `target` must exit when the parent does.
 
-    `holders` are the user's objects that it runs.
+    `user_objects` are the datasets and callables that it runs.
     """
     is_forked = context.get_start_method() == "fork" and sys.platform == "linux"
-    offsets = _offsets(holders) if is_forked else {}
+    offsets = _offsets(user_objects) if is_forked else {}
     process = context.Process(target=_main, args=(offsets, target, args), daemon=True)
-    # A daemon may have no children, lest they be orphaned.
+    # multiprocessing forbids a daemon to have children, since they could be orphaned.
     this = multiprocessing.current_process()
-    was_daemon, this.daemon = this.daemon, False
+    was_daemon = this.daemon
+    this.daemon = False
     try:
         with warnings.catch_warnings():
-            # JAX and Python warn of every fork beside threads. `obstacle` finds those that matter.
+            # JAX and Python warn of any fork with threads. `fork_hazard` finds the real risks.
             warnings.filterwarnings("ignore", r".*\bfork\(\)")
             process.start()
     finally:
@@ -98,18 +102,26 @@ def start(context: Any, holders: Iterable[Any], target: Callable[..., None], *ar
     return process
 
 
-def reap(processes: list[Any], patiently: bool = False) -> None:
-    """Collects dismissed processes. One that is busy ends by itself within a few seconds."""
-    deadline = time.monotonic() + _BRIEF_SECONDS
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Two connected sockets that block, whatever `socket.setdefaulttimeout` says."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
+
+
+def reap(processes: list[Any], wait: bool = False) -> None:
+    """Joins processes that were told to exit. A busy one exits by itself within a few seconds."""
+    deadline = time.monotonic() + _JOIN_SECONDS
     for process in processes:
-        process.join(None if patiently else max(deadline - time.monotonic(), 0))
+        process.join(None if wait else max(deadline - time.monotonic(), 0))
     if lingering := [process for process in processes if process.is_alive()]:
         with contextlib.suppress(RuntimeError):  # At exit, multiprocessing ends them.
             threading.Thread(target=reap, args=[lingering, True], daemon=True).start()
 
 
 def _main(offsets: dict[int, _Offset], target: Callable[..., None], args: tuple[Any, ...]) -> None:
-    # Ctrl-C reaches the whole group, and is the parent's to answer.
+    # Ctrl-C reaches the whole process group, and the parent handles it.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
@@ -123,15 +135,15 @@ def _main(offsets: dict[int, _Offset], target: Callable[..., None], args: tuple[
     target(*args)
 
 
-def _offsets(holders: Iterable[Any]) -> dict[int, _Offset]:
-    """Where each file that a child may read stands. After the fork, the parent may move that.
+def _offsets(user_objects: Iterable[Any]) -> dict[int, _Offset]:
+    """The offset of each file that a child may read. The parent may seek after the fork.
 
-    A file that is open for writing too counts only if `holders` have it, and do not append to it.
-    The processes must share the offset of a log.
+    A file that is also open for writing is included only if `user_objects` refer to it and it
+    is not in append mode, because processes must share the offset of a log file.
     """
     held = set(_reopened)
-    for holder in holders:
-        for _, file in _members.find("", holder, _is_file):
+    for user_object in user_objects:
+        for _, file in _introspection.find("", user_object, _is_file):
             with contextlib.suppress(OSError, ValueError):  # It is closed.
                 held.add(file.fileno())
     offsets = {}
@@ -149,7 +161,7 @@ def _is_file(value: Any) -> bool:
 
 
 def _reopen(descriptor: int, offset: _Offset) -> None:
-    """Gives this process its own offset in a file. An inherited one is shared with all others."""
+    """Gives this process a private offset in a file. An inherited one is shared between all."""
     if os.fstat(descriptor).st_ino != offset.inode:
         return
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE)

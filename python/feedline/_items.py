@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _native
-from feedline._callables import Lender, Misfit
+from feedline._callables import ItemSource, Misfit
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, SourceError
 from feedline._user_code import callbacks_in
+
+# More positions than any stream or sampler will reach.
+ENDLESS = 1 << 62
 
 
 def from_items(obj: Any, names: list[str] | None, sizes: NDArray[np.float64] | None) -> Dataset:
@@ -44,7 +47,7 @@ def as_sizes(sizes: ArrayLike | None) -> NDArray[np.float64] | None:
         raise ArgumentError(f"sizes must be numbers, not {type(sizes).__name__}") from None
 
 
-class GetItem(Lender):
+class GetItem(ItemSource):
     def __init__(
         self, obj: Any, names: list[str] | None, name: str, length: int | None = None
     ) -> None:
@@ -57,13 +60,15 @@ class GetItem(Lender):
         return True
 
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
-        item, names = self.obj[row["index"]], self._names
+        item = self.obj[row["index"]]
+        names = self._names
         if isinstance(item, Mapping):
             return item
-        # One name is for the whole item, as for a list of tokens, unless that is a tuple of one.
+        # A single name stands for the whole item, such as a list of tokens, unless it is a 1-tuple.
         is_whole = len(names or ()) == 1 and not (isinstance(item, tuple) and len(item) == 1)
         if is_whole or not isinstance(item, tuple | list):
-            item, names = (item,), names or ["value"]
+            item = (item,)
+            names = names or ["value"]
         names = names or getattr(item, "_fields", None) or list(map(str, range(len(item))))
         if len(names) != len(item):
             raise Misfit(f"its item has {len(item)} parts, but fields names {len(names)}")

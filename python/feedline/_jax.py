@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from feedline._batching import Pad
-from feedline._device import Claim, map_leaves
+from feedline._device import PendingBatch, map_leaves
 from feedline._errors import ArgumentError
 from feedline._output import require_jax
 
 
 def process(*, starts: bool) -> tuple[int, int]:
-    """This process's index, and their count.
+    """This process's index, and the number of processes.
 
-    Asking starts JAX's backends, after which `jax.distributed.initialize` fails. So unless
-    `starts`, a JAX that is not running yet counts as one process.
+    Asking JAX starts its backends, after which `jax.distributed.initialize` fails. So unless
+    `starts` is true, a JAX that is not running yet counts as one process.
     """
     jax = require_jax() if starts else sys.modules.get("jax")
     bridge = sys.modules.get("jax._src.xla_bridge")
@@ -34,7 +34,7 @@ def multi_host(device: Any) -> Any:
 
 
 def rank_in(sharding: Any) -> tuple[int, int, list[int]]:
-    """This process's data-parallel rank, their count, and the processes that share its rows."""
+    """This process's data-parallel rank and world size, and the processes with the same rows."""
     import jax
 
     if not isinstance(sharding, jax.NamedSharding):
@@ -60,7 +60,7 @@ def rank_in(sharding: Any) -> tuple[int, int, list[int]]:
 
 
 def _for_dimensions(sharding: Any, count: int) -> Any:
-    """Fields differ in their dimensions, and each takes as much of the spec as it has."""
+    """Truncates the partition spec to `count` dimensions, since fields differ in their rank."""
     import jax
 
     if not isinstance(sharding, jax.NamedSharding) or len(sharding.spec) <= count:
@@ -69,8 +69,8 @@ def _for_dimensions(sharding: Any, count: int) -> Any:
     return jax.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
-class JaxMover:
-    """JAX's transfers are asynchronous by themselves."""
+class JaxTransfer:
+    """Copies batches with `jax.device_put`, which is already asynchronous."""
 
     def __init__(self, device: Any) -> None:
         import jax
@@ -84,11 +84,11 @@ class JaxMover:
         if not isinstance(device, jax.Device | jax.sharding.Sharding):
             raise ArgumentError(f"device must be a JAX device, sharding or name, not {device!r}")
         self._device = device
-        # For a sharding over several processes: how many of their batches make a global one.
+        # For a sharding over several processes: the number of local batches in a global one.
         self._world_size: int | None = None
 
     def join_ranks(self, options: dict[str, Any], collate: Any, samples: int | None) -> None:
-        """The processes' batches become one array, so they must have one shape at each step."""
+        """Checks that all processes' batches have one shape, since they form one global array."""
         if multi_host(self._device) is None:
             return
         self._world_size = world_size = options["world_size"]
@@ -107,7 +107,7 @@ class JaxMover:
                 "be short; pass last='pad' or last='drop'"
             )
 
-    def start(self, batch: Any) -> Claim:
+    def start(self, batch: Any) -> PendingBatch:
         if self._world_size is not None and isinstance(batch, dict):
             for name, value in batch.items():
                 if isinstance(value, list) and any(map(_is_array, value)):

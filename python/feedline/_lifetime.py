@@ -1,4 +1,4 @@
-"""Stopping loaders before the interpreter ends under their threads."""
+"""Stops loaders at exit, before the interpreter is torn down under their threads."""
 
 import atexit
 import os
@@ -26,12 +26,12 @@ def is_exiting() -> bool:
 
 
 def end_thread_if_exiting() -> None:
-    """A daemon thread whose loader was closed by the exit should end without a traceback."""
+    """Ends a daemon thread without a traceback if its loader was closed at exit."""
     if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
         raise SystemExit
 
 
-# This runs after non-daemon threads are joined, so one of those can train to its end.
+# This runs after non-daemon threads are joined, so training on such a thread can finish.
 @atexit.register
 def _close_all() -> None:
     _exiting.set()
@@ -41,7 +41,7 @@ def _close_all() -> None:
 
 
 def close_before_later_imports() -> None:
-    """Loaders must close before a library that they use, and whose exit hook is newer than ours."""
+    """Makes loaders close before the exit hooks of libraries that were imported after Feedline."""
     atexit.unregister(_close_all)
     atexit.register(_close_all)
 

@@ -1,12 +1,13 @@
-"""What Lightning does with a loader, and has no way of telling it."""
+"""Makes loaders follow Lightning's epochs and checkpoints, for which it offers no hooks."""
 
+import contextvars
+import functools
 import itertools
-import math
 import sys
 import traceback
 from typing import Any
 
-from feedline._instances import instances
+from feedline._instances import instances, loaded_classes
 
 _STRATEGIES = [
     f"{package}.strategies.parallel.ParallelStrategy"
@@ -17,27 +18,52 @@ _STRATEGIES = [
         "lightning_fabric",
     )
 ]
+_FIT_LOOPS = [
+    "lightning.pytorch.loops.fit_loop._FitLoop",
+    "pytorch_lightning.loops.fit_loop._FitLoop",
+]
 # Lightning's loops call a loader through this many frames at most.
 _MAX_CALLERS = 10
 
+_saving_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("saving_loop", default=None)
 
-def is_saving() -> bool:
-    """Whether Lightning's Trainer has called the `state_dict` that asks.
 
-    It fetches one batch ahead of training from a loader with no length, and ends an epoch at the
-    length of any other. Either way, its position is not the loader's.
+def install_checkpoint_hook() -> None:
+    """Wraps the Trainer's checkpointing for `checkpointed_steps`, if Lightning is imported."""
+    loop_class: Any
+    for loop_class in loaded_classes(_FIT_LOOPS):
+        if not hasattr(loop_class.on_save_checkpoint, "notifies_feedline"):
+            loop_class.on_save_checkpoint = _recording_loop(loop_class.on_save_checkpoint)
+
+
+def _recording_loop(save: Any) -> Any:
+    @functools.wraps(save)
+    def wrapper(loop: Any) -> Any:
+        token = _saving_loop.set(loop)
+        try:
+            return save(loop)
+        finally:
+            _saving_loop.reset(token)
+
+    wrapper.notifies_feedline = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+def checkpointed_steps(loader: Any) -> float | None:
+    """The Trainer's steps per epoch while it saves the state of `loader`, and otherwise None.
+
+    The Trainer's position differs from the loader's. It prefetches one batch from a loader with
+    no length. For any other, it ends the epoch after this many steps without exhausting the
+    iterator, and `limit_train_batches` may have lowered the number.
     """
-    return str(sys._getframe(2).f_globals.get("__name__")).endswith("utilities.combined_loader")
-
-
-def steps_per_epoch() -> float:
-    """Those of the Trainer that is saving, which `limit_train_batches` may have lowered."""
-    loop = _calling_loop()
-    return math.inf if loop is None else float(loop.max_batches)
+    loop = _saving_loop.get()
+    if loop is None or not any(each is loader for each in loop._combined_loader.flattened):
+        return None
+    return float(loop.max_batches)
 
 
 def starting_epoch() -> int | None:
-    """The Trainer's epoch, if its training loop asks for a pass from the start of one."""
+    """The Trainer's epoch, if its training loop is requesting an iterator at an epoch's start."""
     loop = _calling_loop()
     if loop is None or loop.restarting:
         return None
@@ -46,23 +72,24 @@ def starting_epoch() -> int | None:
 
 
 def unloaded_state(loader: Any) -> Any:
-    """The loader's state in the checkpoint that the Trainer resumes from, if that was left out.
+    """The loader's state in the Trainer's checkpoint, if the Trainer has not loaded it.
 
-    The Trainer loads it only in the middle of an epoch. It is returned once.
+    The Trainer loads the state only in the middle of an epoch. Each state is returned once.
     """
-    states = getattr(loop := _calling_loop(), "_combined_loader_states_to_load", None)
+    states = getattr(loop := _calling_loop(), "_combined_historys_to_load", None)
     if not states:
         return None
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
     for at, each in enumerate(stateful[: len(states)]):
         if each is loader:
-            state, states[at] = states[at], None
+            state = states[at]
+            states[at] = None
             return state
     return None
 
 
 def _calling_loop() -> Any:
-    """The training loop that has called, if the nearest of Lightning's loops is one."""
+    """The nearest Lightning loop on the call stack, if it is a training loop."""
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), _MAX_CALLERS):
         package, _, module = str(frame.f_globals.get("__name__")).rpartition(".loops.")
         if "lightning" in package:
@@ -70,18 +97,18 @@ def _calling_loop() -> Any:
                 is_training = module in ("fit_loop", "training_epoch_loop")
                 return frame.f_locals.get("self") if is_training else None
         elif not module.startswith(("feedline", "lightning", "pytorch_lightning")):
-            return None  # The user's own code has called, as in a hook.
+            return None  # The caller is the user's own code, such as a hook.
     return None
 
 
 def local_ranks() -> int | None:
-    """The ranks that Lightning runs on this machine, if it does. It sets no variable for that."""
+    """The number of ranks that Lightning runs on this machine. It sets no variable for that."""
     counts = (len(each.parallel_devices or ()) for each in instances(*_STRATEGIES))
     return max(counts, default=0) or None
 
 
 def fabric_wrapper() -> Any:
-    """Fabric's wrapper of the loader, if that has called the `__iter__` that asks."""
+    """Fabric's wrapper of the loader, if it is the caller of the loader's `__iter__`."""
     caller = sys._getframe(2)
     is_fabric = str(caller.f_globals.get("__name__")).endswith("fabric.wrappers")
     return caller.f_locals.get("self") if is_fabric else None

@@ -1,4 +1,4 @@
-"""The loader."""
+"""`Loader`: validates its arguments, sets up the engine, and yields the engine's batches."""
 
 import contextlib
 import json
@@ -14,83 +14,93 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline import _batching, _caching, _checks, _lifetime, _lightning, _native, _output
-from feedline._agreement import Agreement
 from feedline._batch import Batch, register_pytree
 from feedline._batching import Buckets, Pad
-from feedline._callables import Seeded
+from feedline._callables import SeededScope
+from feedline._consistency import ConsistencyCheck
 from feedline._dataset import Dataset
-from feedline._device import Claim
-from feedline._errors import ArgumentError, Error, StateError, UnsizedError, log
+from feedline._device import DevicePrefetcher
+from feedline._epoch_startup import EpochStartup
+from feedline._errors import ArgumentError, Error, StateError, UnsizedError, explain_line, log
 from feedline._execution import Engine, Execution
 from feedline._items import check_lengths
-from feedline._jax import JaxMover
+from feedline._jax import JaxTransfer
 from feedline._monitoring import Monitor, metrics_options
 from feedline._op import Op
 from feedline._packed_rows import add_use_cache, are_unshifted
-from feedline._pass_starts import PassStarts
 from feedline._ranks import Ranks
 from feedline._seeding import Seeder
 from feedline._shuffle import BlockShuffle, native_shuffle, native_weights
-from feedline._stream import Stream
+from feedline._stream import Stream, requires_map_style
 from feedline._stream_engine import StreamEngine
 from feedline._user_code import Executor, checked_executor, identify_pure
 from feedline.ray._workers import Workers
 
 
 class Loader:
-    """Gives a dataset's samples in batches, prepared ahead by its workers.
+    """Yields a dataset's samples in batches, which its workers prefetch.
 
-    Each `for` loop over it is one epoch. Over all ranks, an epoch delivers every sample once.
+    Each `for` loop over it is one epoch. Across all ranks, an epoch yields every sample once.
 
     Args:
         dataset: What to load.
-        batch_size: The samples in one rank's batch, or `Buckets` for batches by length.
-        shuffle: Gives each epoch its own random order: `"full"`, or by `"block"` (or a
-            `BlockShuffle`) where a sample is costly to read by itself. True chooses between them.
-        sample_weights: For each sample, how often it comes, in any unit. It implies a shuffle.
-        balance: A field whose values all come equally often in each batch. It implies a shuffle.
-        per_class: With `balance`, each class in a batch has at least so many samples there.
-        repeats: How often each sample comes in a row, with its own draws, so that the copies go to
-            several ranks. An epoch keeps its length, and so has only some. It implies a shuffle.
-        seed: Decides the order and every random draw. Give all ranks the same.
-        in_order: False lets ready samples overtake slow ones. Each sample stays the same, but its
-            batch may differ from run to run.
-        max_slip: Out of order, the most batches that a sample may be from its own.
-        last: The final, short step: `"keep"` it, `"pad"` it with stand-ins, or `"drop"` it.
-        rank: The data-parallel rank. By default from `torch.distributed` and its device mesh, from
-            JAX, or else from `RANK`. Model-parallel peers have the same.
-        world_size: Likewise, from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
-        group: In place of those two, the data-parallel process group or one-dimensional DeviceMesh.
-        workers: `"auto"` is this rank's share of the cores, and more threads while steps block.
-            0 uses the calling thread, or beside actors leaves all samples to those.
+        batch_size: The number of samples in one rank's batch, or `Buckets` to batch by length.
+        shuffle: Gives each epoch its own random order. `"full"` is a full shuffle. `"block"` or a
+            `BlockShuffle` suits data where random access is slow. True chooses between them.
+        sample_weights: Each sample's relative frequency, in any unit. Implies a shuffle.
+        balance: A field whose values appear equally often in each batch. Implies a shuffle.
+        per_class: With `balance`, the minimum number of samples of each class in a batch.
+        repeats: Repeated augmentation: each sample appears this many times in a row, so that the
+            copies go to several ranks. An epoch keeps its length, and so has only some of the
+            samples. Implies a shuffle.
+        seed: Determines the order and all augmentation. Pass the same value on every rank.
+        in_order: False lets ready samples overtake slow ones. Each sample stays the same, but the
+            batch that it is in may differ between runs.
+        max_slip: With `in_order=False`, how many batches a sample may move from its planned one.
+        last: What to do with a short final batch: `"keep"`, `"pad"` or `"drop"` it.
+        rank: The data-parallel rank. By default it comes from `torch.distributed` and its device
+            mesh, from JAX, or else from `RANK`. Model-parallel peers have the same rank.
+        world_size: Likewise, or else from `WORLD_SIZE`. Pass 1 to get all samples on every rank.
+        group: The data-parallel process group or one-dimensional DeviceMesh, in place of `rank`
+            and `world_size`.
+        workers: `"auto"` uses this rank's share of the cores, and adds threads while transforms
+            block. 0 uses the calling thread or, with Ray, leaves all samples to the actors.
         executor: `"auto"` runs native ops on threads, and a dataset with Python code in worker
-            processes, whose random generators are seeded for each sample. Pass `"thread"` only for
-            code that is thread-safe and draws from `fl.rng()` alone. With `fl.ray.Workers`, actors
-            on a Ray cluster make samples beside the local threads.
-        memory: The limit for batches not yet handed over, in bytes or as `"2GB"`. `"auto"` is this
-            rank's share of a quarter of the memory allowed.
-        cache: `"auto"` keeps the results of the steps before the first random one, at the place
-            that saves most time, in the user's cache folder. An `AutoCache` has other settings.
-        on_error: `"raise"` a SampleError, or log the bad sample and `"replace"` it by a stand-in.
-        max_errors: The most samples that this rank may replace in an epoch before it raises.
-        timeout: The time after which a sample is given up, as an error under `on_error`: seconds, a
+            processes, whose random generators are seeded for each sample. Pass `"thread"` only if
+            your code is thread-safe and takes all randomness from `fl.rng()`. `fl.ray.Workers`
+            adds actors on a Ray cluster to the local threads.
+        memory: The limit for prefetched batches, in bytes or as `"2GB"`. `"auto"` is this rank's
+            share of a quarter of the available memory.
+        cache: `"auto"` caches the results of the deterministic transforms in the user's cache
+            folder, at the point that saves the most time. An `AutoCache` changes the settings.
+        on_error: `"raise"` a SampleError, or log a bad sample and `"replace"` it with another.
+        max_errors: How many samples this rank may replace in an epoch before it raises.
+        timeout: The time after which a sample counts as failed, under `on_error`: seconds, a
             timedelta, or as `"5m"`.
-        prefetch_next_epoch: Whether the next epoch is started on before this one ends, by the
-            same workers. `"auto"` does so unless samples come from your code or your arrays. With
-            True, what you change in those between epochs is not seen.
-        record: A file to which the delivered order is added. Each rank has its own: `{rank}` in the
-            path stands for the rank, or else `.rank0` and so on is appended.
-        replay: Such a path, whose batches are given again.
-        collate: `"pad"` or a `Pad` pads the arrays whose shapes differ, which otherwise come as
-            lists. A callable gets the list of samples on the training thread, and gives the batch.
-        batch_ops: Ops on whole batches, such as MixUp, after those that end the dataset's steps.
-        output: The library whose arrays the batches hold. None needs a copy on the CPU.
-        device: Where torch or JAX batches are to be. For torch, a last `Normalize` is done there.
-        device_resize: Whether a `Resize` before that is done there too, with slightly other pixels.
-        valid_field: The name of an extra field that holds `batch.valid`.
+        prefetch_next_epoch: Whether the same workers start on the next epoch before this one ends.
+            `"auto"` does so unless samples come from your code or your arrays. With True, changes
+            that you make to those between epochs are not seen.
+        record: A file to which the order of the batches is appended. Each rank has its own file:
+            `{rank}` in the path is replaced, or else `.rank0` and so on is added.
+        replay: The path of such an order log, whose batches are yielded again.
+        collate: `"pad"` or a `Pad` pads ragged arrays, which otherwise come as lists. A callable
+            gets the list of samples on the training thread, and returns the batch.
+        batch_ops: Ops on whole batches, such as MixUp. They run after the dataset's own batch ops.
+        output: The array library of the batches. None of them requires a copy on the CPU.
+        device: The device for torch or JAX batches. With torch, a final `Normalize` runs there.
+        device_resize: Also runs a `Resize` before that on the device. Pixels differ slightly.
+        valid_field: The name of an extra field that contains `batch.valid`.
         metrics_port: Serves Prometheus metrics and a health check on this port plus `LOCAL_RANK`.
-            0 takes a free one.
-        metrics_host: The address to serve them on. By default only this machine can ask.
+            0 picks a free port.
+        metrics_host: The address to serve them on. Defaults to the loopback interface.
+
+    Example:
+        >>> dataset = fl.from_arrays({"x": np.arange(10)})
+        >>> with fl.Loader(dataset, batch_size=4, shuffle=True, seed=0) as loader:
+        ...     for epoch in range(2):
+        ...         print([len(batch["x"]) for batch in loader])
+        [4, 4, 2]
+        [4, 4, 2]
     """
 
     _is_closed = False
@@ -138,11 +148,9 @@ class Loader:
             )
         weights = _checks.optional(native_weights, "sample_weights", sample_weights)
         if weights is not None and isinstance(dataset, Stream):
-            raise ArgumentError("sample_weights= needs samples by number, which an iterable lacks")
+            raise requires_map_style("sample_weights=")
         if isinstance(checked_executor(executor), Workers) and isinstance(dataset, Stream):
-            raise ArgumentError(
-                "actors need samples by number, which an iterable lacks; pack it first"
-            )
+            raise requires_map_style("fl.ray.Workers", advice="; pack it first")
         self._ranks = Ranks(rank, world_size, group, output, device)
         options: dict[str, Any] = {
             **_batching.size_options(batch_size),
@@ -166,20 +174,20 @@ class Loader:
             **metrics_options(metrics_port, metrics_host),
         }
         self._ranks.fit(options)
-        self._agreement = Agreement(self._ranks, last, dataset)
+        self._consistency = ConsistencyCheck(self._ranks, last, dataset)
         self._dataset = dataset
         self._seed = options["seed"]
         self._batch_size = batch_size if isinstance(batch_size, Buckets) else int(batch_size)
         lengths = _checks.optional(native_weights, "lengths", getattr(batch_size, "lengths", None))
         self._collate = collate if callable(collate) else None
         self._output = _output.named(output, device)
-        # None until a batch has shown whether it is of packed rows.
+        # None until a batch shows whether it consists of packed rows.
         shifts = dataset._native.shift_labels() if output in ("numpy", "torch") else True
         self._adds_use_cache = None if shifts is None else not shifts
         self._valid_field = valid_field
         self._check_fields()
         if cache and isinstance(dataset, Stream):
-            raise ArgumentError("cache= needs samples by number, which an iterable lacks")
+            raise requires_map_style("cache=")
         store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
         resizes = _checks.flag("device_resize", device_resize)
         self._execution = execution = Execution(
@@ -190,13 +198,13 @@ class Loader:
             prefetch_next_epoch = not execution.may_change
         options["prefetch_next_epoch"] = _checks.flag("prefetch_next_epoch", prefetch_next_epoch)
         self._prefetches = prefetch_next_epoch
-        # Whether the next pass starts from the user's objects as they then are.
+        # Whether the next pass must pick up changes to the user's objects.
         self._is_fresh = True
         self._calls_user_code_here = options["workers"] == 0 and execution.runs_user_code
-        self._starts = PassStarts()
-        if isinstance(execution.mover, JaxMover):
+        self._startup = EpochStartup()
+        if isinstance(execution.transfer, JaxTransfer):
             samples = None if isinstance(dataset, Stream) else len(dataset)
-            execution.mover.join_ranks(options, collate, samples)
+            execution.transfer.join_ranks(options, collate, samples)
         if execution.actors is not None:
             options["cluster"] = execution.actors.options(_world_size(options["world_size"]))
         if isinstance(batch_size, Buckets) and not isinstance(dataset, Stream):
@@ -205,7 +213,7 @@ class Loader:
         if isinstance(dataset, Stream):
             on_threads = executor == "thread"
             self._native = StreamEngine(
-                dataset, execution.shelf, execution.dataset, options, on_threads, world_size == 1
+                dataset, execution.buffer, execution.dataset, options, on_threads, world_size == 1
             )
         else:
             scans = balance is not None or (isinstance(batch_size, Buckets) and lengths is None)
@@ -215,8 +223,9 @@ class Loader:
                 )
         self._monitor = Monitor(self._native.monitor())
         self._is_endless = isinstance(self._native, _native.Loader) and self._native.is_endless()
-        # The fields of the next batch, if they are on their way to the device.
-        self._ahead: Claim | None = None
+        self._prefetcher = (
+            None if execution.transfer is None else DevicePrefetcher(execution.transfer)
+        )
         _lifetime.close_at_exit(self)
         if execution.actors is not None and isinstance(self._native, _native.Loader):
             try:
@@ -227,38 +236,38 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset:
-        """What is loaded."""
+        """The dataset that it loads."""
         return self._dataset
 
     @property
     def batch_size(self) -> int | Buckets:
-        """The samples in one rank's batch, or the buckets that decide them."""
+        """The number of samples in one rank's batch, or the `Buckets` that decide it."""
         return self._batch_size
 
     @property
     def rank(self) -> int:
-        """This loader's rank."""
+        """This loader's data-parallel rank."""
         return self._native.rank()
 
     @property
     def world_size(self) -> int:
-        """The number of ranks."""
+        """The number of data-parallel ranks."""
         return self._native.world_size()
 
     @property
     def epoch(self) -> int:
-        """The epoch of the running pass. It advances when an epoch's last batch is handed over."""
+        """The current epoch. It advances when an epoch's last batch is yielded."""
         return self._native.epoch()
 
     @property
     def metrics_port(self) -> int | None:
-        """The port that its metrics are served on, if they are."""
+        """The port that serves its metrics, or None."""
         return self._monitor.native.metrics_port()
 
     def __len__(self) -> int:
-        """The batches in a whole epoch: the same on every rank.
+        """The number of batches in a whole epoch, which is the same on every rank.
 
-        For a dataset that is watched, this is as of the latest pass.
+        For a watched dataset, it is that of the latest pass.
         """
         if self._is_endless:
             raise UnsizedError("a dataset that is followed has no end, so its loader has no length")
@@ -270,11 +279,12 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Starts a pass, and ends any earlier one.
 
-        After a pass that ended early comes the next epoch, unless `set_epoch` has chosen one, or
+        A pass that ended early is followed by the next epoch, unless `set_epoch` has chosen one or
         that pass was only a first peek at one batch.
         """
         register_pytree()
-        # Lightning makes a new loader after a checkpoint or a reload, and calls no set_epoch.
+        _lightning.install_checkpoint_hook()
+        # Lightning creates a new loader after a checkpoint or a reload, and calls no set_epoch.
         if (epoch := _lightning.starting_epoch()) is not None and epoch > self.epoch:
             self.set_epoch(epoch)
         check_lengths(self._dataset)
@@ -283,110 +293,165 @@ class Loader:
         if self._is_fresh and isinstance(self._native, _native.Loader):
             self._execution.refresh_actors(self._native)
         self._is_fresh = not self._prefetches
-        batches = _Batches(self, self._native.begin())
-        self._agreement.begin(self._native, self._batch_size, self._is_endless)
-        self._tell()
-        self._starts.begin(started)
+        batches = _EpochIterator(self, self._native.begin())
+        self._consistency.begin(self._native, self._batch_size, self._is_endless)
+        self._notify()
+        self._startup.begin(started)
         return batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass `epoch`. Naming the current epoch keeps a loaded position."""
+        """Sets the epoch of the next pass.
+
+        Args:
+            epoch: The epoch. Passing the current one keeps a position that was loaded.
+
+        Example:
+            >>> loader = fl.Loader(fl.from_arrays({"x": np.arange(8)}), 2, shuffle=True)
+            >>> loader.set_epoch(5)
+            >>> loader.epoch
+            5
+        """
         self._native.set_epoch(_checks.whole_number("epoch", epoch))
-        self._tell()
+        self._notify()
 
     def set_batch_size(self, batch_size: int) -> None:
-        """Gives the batches from the next one on so many samples, also in the middle of a pass.
+        """Changes the batch size from the next batch on, even in the middle of an epoch.
 
-        Every rank must call it at the same step. Each sample still comes once an epoch.
+        Every rank must call it at the same step. Each sample is still yielded once per epoch.
+
+        Args:
+            batch_size: The new number of samples in one rank's batch.
+
+        Example:
+            >>> loader = fl.Loader(fl.from_arrays({"x": np.arange(8)}), 2)
+            >>> loader.set_batch_size(4)
+            >>> len(loader)
+            2
         """
         batch_size = _checks.whole_number("batch_size", batch_size)
         self._native.set_batch_size(batch_size)
         self._batch_size = batch_size
-        self._agreement.note_change()
-        self._tell()
+        self._consistency.record_change()
+        self._notify()
 
     def batch_at(self, step: int, epoch: int | None = None) -> Batch:
-        """This rank's batch at `step` of a whole epoch, by default the current one.
+        """Loads one of this rank's batches, without changing the position or a running pass.
 
-        The loader's position does not change, and a running pass is not disturbed. Out of order,
-        this is the batch that was planned, unless the loader replays a record.
+        With `in_order=False` this is the planned batch, unless the loader replays an order log.
+
+        Args:
+            step: The batch's number within a whole epoch.
+            epoch: Defaults to the current epoch.
+
+        Example:
+            >>> fl.Loader(fl.from_arrays({"x": np.arange(8)}), 2).batch_at(3)["x"].tolist()
+            [6, 7]
         """
         register_pytree()
         self._ranks.check(self.rank, self.world_size, None)
         epoch = self.epoch if epoch is None else _checks.whole_number("epoch", epoch)
         step = _checks.position("step", step, self._native.steps())
-        mover, tell = self._execution.mover, self._execution.processes.tell
+        transfer = self._execution.transfer
+        notify = self._execution.processes.notify
         seeder = Seeder()
-        with Seeded(seeder) if self._calls_user_code_here else contextlib.nullcontext():
-            fields, *rows, position = self._native.batch_at(step, epoch, self._output, tell)
+        with SeededScope(seeder) if self._calls_user_code_here else contextlib.nullcontext():
+            fields, *rows, position = self._native.batch_at(step, epoch, self._output, notify)
         fields = self._collated(fields, epoch, position, seeder)
-        batch: Batch = self._batch(fields if mover is None else mover.start(fields)(), *rows)
+        batch: Batch = self._batch(fields if transfer is None else transfer.start(fields)(), *rows)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed over so far, as small JSON.
+        """Returns the position after the batches yielded so far, as a small JSON-compatible dict.
 
-        In order it is the same on every rank. Out of order, each rank adds what was overtaken.
+        It is the same on every rank. With `in_order=False`, each rank adds its overtaken samples.
+
+        Example:
+            >>> dataset = fl.from_arrays({"x": np.arange(6)})
+            >>> loader = fl.Loader(dataset, 2)
+            >>> first = next(iter(loader))
+            >>> resumed = fl.Loader(dataset, 2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"].tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
         """
-        if isinstance(self._native, StreamEngine) and _lightning.is_saving():
+        if (
+            isinstance(self._native, StreamEngine)
+            and _lightning.checkpointed_steps(self) is not None
+        ):
             return self._native.state_before_last_batch()
         state: dict[str, Any] = json.loads(self._native.state())
         return state
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Makes the next pass go on from `state`, without reading what came before.
+        """Makes the next pass resume from `state`, without reading the samples before it.
 
-        The batch size and the world size may differ from those that saved it.
+        The batch size and the world size may have changed. `state_dict` has an example.
 
         Args:
-            state: Any rank's `state_dict()`, or a list of all ranks'. If they ran out of order,
-                only the list is exact; one of several repeats `max_slip` steps, with a warning.
+            state: Any rank's `state_dict()`, or a list of all ranks' states. If several ranks ran
+                with `in_order=False`, only the list is exact. A single state then repeats
+                `max_slip` steps, with a warning.
         """
         try:
             text = json.dumps(state, default=_as_json)
         except (TypeError, ValueError) as error:
             raise StateError(f"this is not a Feedline loader's state: {error}") from None
         self._native.load_state(text)
-        self._agreement.note_change(loads=True)
-        self._tell()
+        self._consistency.record_change(loads=True)
+        self._notify()
 
     def stats(self) -> dict[str, Any]:
-        """Counts, waits, time per stage and memory so far, as a JSON-able dict."""
+        """Returns counts, waits, time per stage and memory so far, as a JSON-compatible dict."""
         return self._monitor.stats() | {"epoch": self.epoch}
 
     def explain(self) -> str:
-        """What runs natively, what was fused, where the time goes and what limits the loop."""
-        mover = self._execution.mover
+        """Describes what runs natively, what was fused, where time goes, and the bottleneck."""
+        transfer = self._execution.transfer
         lines = [self._native.explain()]
-        lines += [f"{'Device':8}{mover.describe()}"] if mover else []
-        if self._execution.obstacle is not None:
-            lines.append(f"{'Python':8}on the training thread, since {self._execution.obstacle}")
+        lines += [explain_line("Device", transfer.describe())] if transfer else []
+        if (reason := self._execution.fallback_reason) is not None:
+            lines.append(explain_line("Python", f"on the training thread, since {reason}"))
         if not self._prefetches and not isinstance(self._native, StreamEngine):
-            lines += [f"{'Epochs':8}{advice}" for advice in self._starts.advice()]
+            lines += [explain_line("Epochs", advice) for advice in self._startup.advice()]
         return "\n".join(lines)
 
     def report(self, path: _checks.PathLike) -> Path | None:
-        """Writes one HTML page with the verdict and charts, or JSON if `path` ends in `.json`.
+        """Writes a report with the diagnosis and charts, and returns its path.
 
-        A path that cannot be written is logged as a warning, and gives None.
+        Args:
+            path: An HTML file, or a JSON file if it ends in `.json`. If it cannot be written, a
+                warning is logged and the result is None.
+
+        Example::
+
+            loader.report("loader.html")
         """
         return self._monitor.write(path)
 
     def trace(self, path: _checks.PathLike) -> Path | None:
-        """Writes what each thread has done of late, for Perfetto. It fails as `report` does."""
+        """Writes a Perfetto trace of each thread's recent work, and returns its path.
+
+        Args:
+            path: A JSON file. Errors are handled as in `report`.
+
+        Example::
+
+            loader.trace("trace.json")
+        """
         return self._monitor.write(path, trace=True)
 
     def close(self) -> None:
-        """Stops the workers and frees the buffers. Batches that were handed over stay valid."""
-        self._ahead = None
+        """Stops the workers and frees the buffers. Batches that were yielded stay valid."""
+        if self._prefetcher is not None:
+            self._prefetcher.clear()
         self._monitor.close()
         self._native.close()
         self._execution.close()
         self._is_closed = True
 
     def __del__(self) -> None:
-        # At exit it was closed already, and the modules that closing needs may be gone.
-        if hasattr(self, "_monitor") and not self._is_closed:
+        # At exit it is already closed, and the modules that closing needs may be gone.
+        if hasattr(self, "_prefetcher") and not self._is_closed:
             self.close()
 
     def __enter__(self) -> Self:
@@ -407,7 +472,7 @@ class Loader:
         for name, _, dtype, *_ in json.loads(self._dataset._native.schema(False)):
             if name == self._valid_field:
                 raise _name_taken(name)
-            if dtype == "bfloat16":  # Fails now, if the output cannot hold that type.
+            if dtype == "bfloat16":  # Fails early if the output library lacks that type.
                 self._output.wrap_bfloat16(np.zeros(1, np.int16))
 
     def _collated(self, fields: dict[str, Any], epoch: int, position: int, seeder: Seeder) -> Any:
@@ -422,7 +487,8 @@ class Loader:
                 raise ArgumentError("valid_field needs collate to give a dict")
             return fields
         batch = Batch(fields)
-        batch.indices, batch.valid = indices, valid
+        batch.indices = indices
+        batch.valid = valid
         if self._adds_use_cache is None:
             self._adds_use_cache = are_unshifted(batch)
         if self._adds_use_cache:
@@ -430,48 +496,49 @@ class Loader:
         if self._valid_field is not None:
             if self._valid_field in batch:
                 raise _name_taken(self._valid_field)
-            mover = self._execution.mover
-            batch[self._valid_field] = valid if mover is None else mover.move(valid)
+            transfer = self._execution.transfer
+            batch[self._valid_field] = valid if transfer is None else transfer.move(valid)
         return batch
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         for message, about_data in self._native.take_notices():
             if about_data:
                 log.warning("%s", message)
             else:
                 warnings.warn(message, stacklevel=3)
-        self._execution.processes.fill(self._native.short_fleet())
+        self._execution.processes.fill(self._native.pool_with_vacancies())
 
     def _on_device(self, fields: Any) -> Any:
-        """`fields` on the device. The engine leaves out those that were taken ahead."""
-        if (mover := self._execution.mover) is None:
+        """Moves a batch to the device. `fields` is empty if the batch was prefetched."""
+        if self._prefetcher is None:
             return fields
-        if self._collate is not None:  # An error of user code belongs to its own step.
-            return mover.start(fields)()
+        if self._collate is not None:  # Collating ahead would raise its errors a step early.
+            return self._prefetcher.transfer.start(fields)()
         started = time.perf_counter()
-        claim = self._ahead if self._ahead and not fields else mover.start(fields)
         following = self._native.take_ahead(self._output)
-        self._ahead = None if following is None else mover.start(following)
-        moved = claim()
+        moved = self._prefetcher.get(fields, following, is_prefetched=not fields)
         self._monitor.native.add_transfer(time.perf_counter() - started)
         return moved
 
 
-class _Batches(Iterator[Batch]):
-    """One pass over an epoch. After an error, `next` tries the same step again."""
+class _EpochIterator(Iterator[Batch]):
+    """The iterator over one epoch. After an error, `next` retries the same step."""
 
     def __init__(self, loader: Loader, native: Any) -> None:
         self._loader = loader
         self._pass = native
-        self._left, self._batch_size = self.__length_hint__(), loader.batch_size
-        self._epoch, self._received, self._seeder = loader.epoch, 0, Seeder()
+        self._left = self.__length_hint__()
+        self._batch_size = loader.batch_size
+        self._epoch = loader.epoch
+        self._received = 0
+        self._seeder = Seeder()
 
     def __next__(self) -> Batch:
         loader = self._loader
         try:
             batch = self._next()
         except BaseException as error:
-            # After an interrupt, or an exception in `collate`, the batch has not reached the loop.
+            # After an interrupt or an exception in `collate`, the batch has not been yielded.
             loader._native.take_back(self._pass, self._received)
             if isinstance(error, Error):
                 _lifetime.end_thread_if_exiting()
@@ -483,15 +550,16 @@ class _Batches(Iterator[Batch]):
 
     def _next(self) -> Batch:
         loader = self._loader
-        loader._agreement.step()
+        loader._consistency.step()
         if loader._batch_size != self._batch_size:
-            self._left, self._batch_size = self.__length_hint__(), loader.batch_size
+            self._left = self.__length_hint__()
+            self._batch_size = loader.batch_size
         asked = 0.0 if self._received else time.perf_counter()
         if loader._calls_user_code_here:
-            with Seeded(self._seeder):
-                parts = loader._native.next(self._pass, loader._output, loader._tell)
+            with SeededScope(self._seeder):
+                parts = loader._native.next(self._pass, loader._output, loader._notify)
         else:
-            parts = loader._native.next(self._pass, loader._output, loader._tell)
+            parts = loader._native.next(self._pass, loader._output, loader._notify)
         if parts is None:
             if (left := self._left) > 0 and not loader._is_endless:
                 self._left = 0
@@ -499,8 +567,8 @@ class _Batches(Iterator[Batch]):
                 warnings.warn(f"this loop ends {left} batches early, after {message}", stacklevel=3)
             raise StopIteration
         if asked:
-            loader._starts.add_wait(asked)
-        loader._tell()
+            loader._startup.add_wait(asked)
+        loader._notify()
         fields, indices, valid, position = parts
         try:
             fields = loader._collated(fields, self._epoch, position, self._seeder)
@@ -514,7 +582,7 @@ class _Batches(Iterator[Batch]):
 
 
 def _world_size(given: Any) -> int:
-    """The engine refuses one that makes no sense."""
+    """Invalid values are left for the engine to reject."""
     named = os.environ.get("WORLD_SIZE", "").strip()
     return max(given or (int(named) if named.isdigit() else 1), 1)
 
@@ -541,7 +609,7 @@ def _name_taken(name: str) -> ArgumentError:
 
 
 def _as_json(value: Any) -> Any:
-    """Checkpoint libraries may give back other mappings, and numbers as arrays."""
+    """Checkpoint libraries may return other mapping types, and numbers as arrays."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

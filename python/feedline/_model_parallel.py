@@ -1,8 +1,8 @@
-"""The data-parallel rank of a torch.distributed job that may also split its model.
+"""Finds the data-parallel rank in a torch.distributed job that may also be model-parallel.
 
 Tensor, pipeline and context parallel peers work on one batch together, so they count as one rank.
-torch does not record what a process group is for. Frameworks and named meshes do. Any other group
-may be model-parallel, unless DDP or FSDP uses it.
+torch does not record what a process group is for, but frameworks and named meshes do. Any other
+group may be model-parallel, unless DDP or FSDP uses it.
 """
 
 import math
@@ -18,7 +18,7 @@ _DATA = {"dp", "ddp", "fsdp", "hsdp", "data", "dataparallel", "batch"}
 _DATA |= {"replicate", "replica", "shard", "dpreplicate", "dpshard"}
 _MODEL = {"tp", "pp", "cp", "sp", "mp", "tensor", "pipeline", "context", "model"}
 _MODEL |= {"tensorparallel", "pipelineparallel", "contextparallel", "modelparallel"}
-# These regroup the ranks of another mesh, which is the one that says how data is sharded.
+# These regroup the ranks of another mesh, and that mesh determines how data is sharded.
 _REGROUPING = {"world", "ep", "etp", "edp", "efsdp", "dpcp", "dpshardcp", "loss"}
 
 _WRAPPERS = (
@@ -42,7 +42,7 @@ class DataParallel(NamedTuple):
 
 
 def data_parallel() -> tuple[DataParallel, str | None]:
-    """This process's place, and what makes that only a guess, if anything does."""
+    """This process's rank and world size, and the reason if those are only a guess."""
     whole = DataParallel(dist.get_rank(), dist.get_world_size())
     if whole.size == 1:
         return whole, None
@@ -56,7 +56,7 @@ def data_parallel() -> tuple[DataParallel, str | None]:
         if all(_peers(mesh) <= _peers(widest) for mesh in split):
             return _of_mesh(widest), None
         return whole, "its device meshes disagree on which ranks are model-parallel"
-    return whole, _doubt(meshes, has_data_mesh=bool(named))
+    return whole, _model_parallel_evidence(meshes, has_data_mesh=bool(named))
 
 
 def _of_megatron() -> DataParallel | None:
@@ -77,15 +77,15 @@ def _of_accelerate() -> DataParallel | None:
     return DataParallel(rank, dist.get_world_size() // mesh.size(), peer == 0)
 
 
-def _members() -> dict[Any, list[int]]:
+def _group_ranks() -> dict[Any, list[int]]:
     """The ranks of each process group that this rank is in."""
     groups = dist.distributed_c10d._world.pg_map
     return {group: dist.get_process_group_ranks(group) for group in groups}
 
 
 def _live_meshes() -> list[Any]:
-    """Without those of a process group that has been destroyed since."""
-    groups = _members()
+    """The device meshes, except those whose process groups have been destroyed."""
+    groups = _group_ranks()
     return [
         mesh
         for mesh in instances("torch.distributed.device_mesh.DeviceMesh")
@@ -108,7 +108,7 @@ def _plain(name: str) -> str:
 
 
 def _dimensions(mesh: Any) -> dict[str, int]:
-    """The number of each dimension that has several ranks, by its name."""
+    """The index of each dimension that has several ranks, by name."""
     names = mesh.mesh_dim_names or [str(dim) for dim in range(mesh.ndim)]
     return {_plain(name): dim for dim, name in enumerate(names) if mesh.size(dim) > 1}
 
@@ -132,8 +132,8 @@ def _of_mesh(mesh: Any) -> DataParallel:
     return DataParallel(rank, size, dist.get_rank() == min(_peers(mesh)))
 
 
-def _doubt(meshes: list[Any], has_data_mesh: bool) -> str | None:
-    """What suggests that some ranks are model-parallel peers."""
+def _model_parallel_evidence(meshes: list[Any], has_data_mesh: bool) -> str | None:
+    """Describes any evidence that some ranks are model-parallel peers."""
     world_size = dist.get_world_size()
     stages = instances("torch.distributed.pipelining.stage.PipelineStage")
     if any(stage.group_size > 1 for stage in stages):
@@ -144,7 +144,7 @@ def _doubt(meshes: list[Any], has_data_mesh: bool) -> str | None:
         is_unknown = mesh.mesh_dim_names and _dimensions(mesh).keys() - _DATA - _REGROUPING
         if is_unknown and id(mesh) not in held:
             return f"it has a device mesh with the dimensions {mesh.mesh_dim_names}"
-    members = _members()
+    members = _group_ranks()
     subgroups = [group for group, ranks in members.items() if len(ranks) < world_size]
     if has_data_mesh or any(_span(wrapper) == world_size for wrapper in wrappers):
         subgroups = [each for each in subgroups if id(each) not in held and not _is_harmless(each)]
@@ -161,13 +161,13 @@ def _has_sharded_parameters() -> bool:
 
 
 def _span(wrapper: Any) -> int:
-    """The ranks that its groups cover together, as HSDP's sharding and replication groups do."""
+    """The number of ranks that a wrapper's groups cover together, as HSDP's two groups do."""
     held = {id(value) for value in vars(wrapper).values()}
-    distinct = {tuple(ranks) for group, ranks in _members().items() if id(group) in held}
+    distinct = {tuple(ranks) for group, ranks in _group_ranks().items() if id(group) in held}
     return math.prod(map(len, distinct))
 
 
 def _is_harmless(group: Any) -> bool:
-    """Of a group in a job whose DDP, FSDP or data mesh covers all ranks."""
+    """Whether a group can be ignored in a job whose DDP, FSDP or data mesh covers all ranks."""
     kind, _, dimension = group.group_desc.partition("_")
     return bool(group.size() == 1 or (kind == "mesh" and _plain(dimension) in _DATA | _REGROUPING))

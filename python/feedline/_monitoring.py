@@ -1,4 +1,4 @@
-"""A loader's measurements, as files and as served metrics."""
+"""A loader's metrics: reports, traces and the Prometheus endpoint."""
 
 import json
 import os
@@ -19,11 +19,11 @@ def metrics_options(port: Any, host: Any) -> dict[str, Any]:
 
 
 class Monitor:
-    """No trouble with an output stops training: each is logged as a warning."""
+    """Wraps the engine's monitor. Output errors are logged as warnings, and never stop training."""
 
     def __init__(self, native: _native.Monitor) -> None:
         self.native = native
-        self.tell()
+        self.log_warnings()
         _lifetime.close_at_exit(self)
 
     def stats(self) -> dict[str, Any]:
@@ -40,12 +40,12 @@ class Monitor:
             return None
         return Path(text)
 
-    def tell(self) -> None:
+    def log_warnings(self) -> None:
         for warning in self.native.take_warnings():
             log.warning("%s", warning)
 
     def close(self) -> None:
         self.native.close()
-        self.tell()
+        self.log_warnings()
 
     __del__ = close

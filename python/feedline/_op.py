@@ -1,4 +1,4 @@
-"""The base of the generated op classes."""
+"""The base class of the generated op classes."""
 
 import dataclasses
 import enum
@@ -14,12 +14,12 @@ from feedline import _checks, _native
 from feedline._errors import ArgumentError
 from feedline._statistics import Statistics
 
-_PLACES = ("ReadFile: root", "ReadFile: allow")
+_LOCATION_PARAMETERS = ("ReadFile: root", "ReadFile: allow")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Op:
-    """A native step of a pipeline. Pass it to `Dataset.map`."""
+    """A native transform. Pass it to `Dataset.map`."""
 
     def __post_init__(self) -> None:
         if isinstance(statistics := getattr(self, "mean", None), Statistics):
@@ -81,9 +81,9 @@ def _plain(name: str, value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, os.PathLike) or name == "Tokenize: tokenizer":
         return _checks.path(name, value)
-    if name in _PLACES and isinstance(value, str):
+    if name in _LOCATION_PARAMETERS and isinstance(value, str):
         return _checks.path(name, value)
-    if name in _PLACES and not isinstance(value, list | tuple | None):
+    if name in _LOCATION_PARAMETERS and not isinstance(value, list | tuple | None):
         # Its repr may hold a password.
         raise ArgumentError(f"{name} takes folders and URLs, not a {type(value).__name__}")
     if isinstance(value, enum.Enum):  # Such as torchvision's InterpolationMode.

@@ -1,4 +1,4 @@
-"""Datasets from files, object stores and databases."""
+"""Opening datasets from files, object stores and databases: `open` and `from_sql`."""
 
 import json
 import os
@@ -67,54 +67,59 @@ def open(
     decimal: Literal[".", ","] | None = None,
     types: Mapping[str, str | type] | None = None,
 ) -> Dataset:
-    """Opens data where it lies: on a local disk, a web server, S3, GCS or Azure.
+    """Opens a dataset in place: on a local disk, a web server, S3, GCS or Azure.
 
     It reads folders of images, audio, videos or frames, COCO, volumes, IDX, token files,
-    WebDataset, TFRecord, Parquet, Arrow, .npy and .npz rows, JSON Lines, CSV and text, also under
-    gzip or zstd, and the folders that `pack` writes.
+    WebDataset, TFRecord, Parquet, Arrow, .npy and .npz rows, JSON Lines, CSV and text, also
+    compressed with gzip or zstd. It also reads the folders that `pack` writes.
 
     Args:
         source: A file, a folder, a glob or a brace range such as `"s3://b/{000..127}.tar"`, or a
             list of those.
-        format: The format, if it should not be detected.
+        format: Overrides the detected format.
         columns: The fields to read, in this order.
         storage_options: Credentials and settings for a remote store.
-        split: The split to read, such as `"train"`. A folder that has several requires it.
-        config: The config to read, of those that the folder's README.md declares. By default the
-            one that it marks as the default.
-        allow: Folders and URL prefixes that paths in the data may point to, beside the dataset's
-            own folder. `"https://"` stands for any such URL.
-        where: Keeps the samples for which it holds, such as `"year >= 2020 and kind == 'a'"`.
-            If the data is packed or Hive-partitioned by that field, other shards are never read.
-        revision: The revision of a packed dataset. By default the latest.
-        mirrors: Other places with the same files, which are read where the source fails. Each is
-            a path or a URL, or a tuple of that and its own `storage_options`.
-        watch: True lets files that arrive join at the next epoch. With several ranks, pass a
-            folder or URL that all can write to, where they agree on what has arrived.
-        follow: Whether a loader gives the samples as they arrive, in one endless pass.
-        skip_incomplete: Whether a damaged shard, or a sample that lacks one of its files, is left
-            out with a warning, and not an error.
-        max_expansion: How many times its size compressed data may unpack to. By default 500.
-        classes: Folders of images, audio or videos: the subfolders to read, in the order that
-            numbers them.
-        extensions: Those, and frame folders: the extensions of samples; `""` stands for none.
-        labels: IDX: the labels file, if its name does not follow from the images file's.
-        patterns: For each field, the pattern of its files' paths from the folder; files whose `*`
-            stand for the same text make one sample.
-        images: COCO: the folder or URL of the images, if it is not a usual one.
+        split: The split to read, such as `"train"`. Required if the folder has several.
+        config: One of the configs that the folder's README.md declares. Defaults to its default.
+        allow: Folders and URL prefixes that paths in the data may point to, besides the dataset's
+            own folder. `"https://"` allows any such URL.
+        where: A condition on the samples, such as `"year >= 2020 and kind == 'a'"`. If the data
+            is packed or Hive-partitioned by that field, other shards are never read.
+        revision: The revision of a packed dataset. Defaults to the latest.
+        mirrors: Other locations with the same files, which are read when the source fails. Each
+            is a path or a URL, or a tuple of that and its own `storage_options`.
+        watch: True adds new files at the next epoch. With several ranks, pass a folder or URL
+            that all can write to, through which they agree on the files.
+        follow: Makes a loader yield samples as they arrive, in one endless pass.
+        skip_incomplete: Skips a damaged shard, or a sample that lacks one of its files, with a
+            warning instead of an error.
+        max_expansion: The maximum compression ratio to accept. Defaults to 500.
+        classes: Folders of images, audio or videos: the subfolders to read, in label order.
+        extensions: Those folders and frame folders: the file extensions of samples. `""` matches
+            files without one.
+        labels: IDX: the labels file, if its name does not follow from that of the images file.
+        patterns: A path pattern for each field, relative to the folder. Files whose `*` match
+            the same text form one sample.
+        images: COCO: the folder or URL of the images, if it is not a standard one.
         masks: COCO: whether samples have `masks`.
-        window: Token files: the tokens in a sample. Without it, a sample is a document of Megatron.
-        dtype: Token files: the type of the ids, if no index says it.
+        window: Token files: the number of tokens in a sample. Without it, a sample is one
+            Megatron document.
+        dtype: Token files: the type of the ids, if there is no index that gives it.
         shift_labels: Token files: whether a label is the next token. Required with `window`. Pass
             False for a model that shifts the labels itself, as those of transformers do.
-        split_at_last_dot: WebDataset: whether a key ends at a name's last dot, not at its first.
-        encoding: Text, JSON and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
+        split_at_last_dot: WebDataset: ends a key at a name's last dot instead of its first.
+        encoding: Text, JSON and CSV: the encoding, if it is not UTF-8 and there is no BOM.
         delimiter: CSV: the character between cells.
-        quote: CSV: the character around cells; `""` stands for none.
-        header: CSV: whether the first row names the columns, or their names if it does not.
-        skip_rows: CSV: the lines above that row.
-        decimal: CSV: the decimal mark.
-        types: CSV: columns, each with its type: `"text"`, `"int64"`, `"float64"` or `"bool"`.
+        quote: CSV: the quote character. `""` disables quoting.
+        header: CSV: whether the first row names the columns, or else a list of their names.
+        skip_rows: CSV: the number of lines to skip before that row.
+        decimal: CSV: the decimal separator.
+        types: CSV: types by column: `"text"`, `"int64"`, `"float64"` or `"bool"`.
+
+    Example:
+        >>> _ = Path("reviews.csv").write_text("text,stars\\ngood,5\\nbad,1\\n")
+        >>> fl.open("reviews.csv", columns=["text"], where="stars > 3")[0]
+        {'text': 'good'}
     """
     sources = source if isinstance(source, list | tuple) and source else [source]
     optional = _checks.optional
@@ -170,18 +175,22 @@ def from_sql(
     follow: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """The rows of a PostgreSQL query, as they were at one moment.
+    """Opens the rows of a PostgreSQL query, from one consistent snapshot.
 
     Args:
         url: Such as `"postgresql://user:password@host/database?sslmode=verify-full"`.
-        query: A SELECT.
-        key: A column of the result that is unique, never null and indexed. Rows are then read in
-            ranges of it as they are needed. Without one, all are copied to local disk now.
-        connections: How many read at once, beside the one that holds the snapshot.
-        watch: True lets each epoch see the table as it is then. With several ranks, pass a folder
-            or URL that all can write to. It needs a key.
-        follow: Whether a loader gives the rows as they arrive. It needs a key that rises.
-        storage_options: For a `watch` location, or for `ReadFile`.
+        query: A SELECT statement.
+        key: A result column that is unique, never null and indexed. Rows are then read on demand,
+            in ranges of it. Without a key, all rows are copied to the local disk now.
+        connections: The number of concurrent readers, besides the one that holds the snapshot.
+        watch: True takes a new snapshot for each epoch. With several ranks, pass a folder or URL
+            that all can write to. Requires a key.
+        follow: Makes a loader yield rows as they arrive. Requires an increasing key.
+        storage_options: Credentials and settings for a `watch` location, or for `ReadFile`.
+
+    Example::
+
+        dataset = fl.from_sql("postgresql://localhost/shop", "SELECT * FROM reviews", key="id")
     """
     if not isinstance(url, str):  # Its repr may hold a password.
         raise ArgumentError(f"url must be a string, not a {type(url).__name__}")

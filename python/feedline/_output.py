@@ -1,4 +1,4 @@
-"""The array libraries that batches can be handed to, without a copy."""
+"""Zero-copy conversion of batches to NumPy, torch, JAX or TensorFlow arrays."""
 
 import functools
 import importlib
@@ -15,7 +15,7 @@ from feedline._errors import ArgumentError
 
 
 class Output(NamedTuple):
-    """How to turn a NumPy array into what the user asked for."""
+    """Functions that convert a NumPy array to the requested library's type."""
 
     wrap: Callable[[NDArray[Any]], Any] | None
     wrap_bfloat16: Callable[[NDArray[np.int16]], Any]
@@ -66,7 +66,7 @@ def _tensorflow() -> Output:
     tf = require("tensorflow", "output='tensorflow' needs TensorFlow: pip install tensorflow")
 
     def wrap(array: NDArray[Any]) -> Any:
-        # Its kernels abort on memory that is less aligned than batches are, as `indices` may be.
+        # TensorFlow's kernels abort on unaligned memory. Batches are aligned, but not `indices`.
         if array.ctypes.data % 64 or not array.size:
             return tf.constant(array)
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
@@ -79,6 +79,6 @@ _OUTPUTS = {"numpy": lambda: NUMPY, "torch": _torch, "jax": _jax, "tensorflow": 
 
 def named(name: str, device: Any = None) -> Output:
     output = _OUTPUTS[_checks.choice("output", name, list(_OUTPUTS))]()
-    if name == "jax" and device is not None:  # They go there straight from the host.
+    if name == "jax" and device is not None:  # Arrays go straight from the host to the device.
         return Output(_narrowed, _numpy_bfloat16)
     return output

@@ -24,11 +24,12 @@ class PackedRow(dict[str, Any]):
 def are_unshifted(fields: Mapping[str, Any]) -> bool | None:
     """Whether these are rows packed with `shift_labels=False`, or None if they cannot show it.
 
-    It is for rows that no longer know their origin, as after they were stored.
+    It is for rows whose origin is unknown, such as rows that were stored and read back.
     """
     if "segment_ids" not in fields or not fields.keys() >= {"input_ids", "labels", "position_ids"}:
         return False
-    ids, labels = fields["input_ids"], fields["labels"]
+    ids = fields["input_ids"]
+    labels = fields["labels"]
     if not hasattr(labels, "shape") or getattr(ids, "shape", None) != labels.shape:
         return False
     counts = labels != IGNORED_LABEL
@@ -36,9 +37,9 @@ def are_unshifted(fields: Mapping[str, Any]) -> bool | None:
 
 
 def as_packed_row(sample: dict[str, Any]) -> PackedRow:
-    """Marks `sample`, and prepares the collators that the program has imported for it.
+    """Tags `sample` as packed, and registers that type with the collators that are imported.
 
-    This runs for each sample, since only then is it known which process collates, and with what.
+    This runs for each sample, since only then is it known which process collates, and how.
     """
     if (collate := sys.modules.get("torch.utils.data._utils.collate")) is not None:
         # This map is torch's own way to change how a type is collated.
@@ -81,7 +82,7 @@ def _without_mask_of_ones(pad: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _are_packed(rows: Any) -> bool:
-    """Whether any row's positions start again. `Trainer` has stripped their type by now."""
+    """Whether any row's positions restart. `Trainer` has already removed the PackedRow type."""
     return isinstance(rows, list | tuple) and any(
         isinstance(row, Mapping)
         and "attention_mask" not in row

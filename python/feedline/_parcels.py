@@ -1,4 +1,4 @@
-"""Objects on their way out of a worker process: an outline, with large arrays set apart."""
+"""Serializes objects between processes, as a header followed by out-of-band large arrays."""
 
 import contextlib
 import functools
@@ -6,40 +6,46 @@ import io
 import pickle
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline import _native
+from feedline._instances import subclasses
 
 Part = NDArray[np.uint8]
-_T = TypeVar("_T")
 
-# Smaller arrays stay within the outline. The engine puts larger parts in shared memory.
-LEAST_APART = 32 << 10
+# Smaller arrays stay in the header. The engine puts larger ones in shared memory.
+MIN_OUT_OF_BAND_BYTES = 32 << 10
 
 
 def pack(value: Any) -> list[Part]:
-    """The parts refer to `value`'s own memory."""
+    """Serializes `value`. The parts refer to its memory, without a copy."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    if plain := _native.pack_plain(value, tensor, LEAST_APART):
+    if plain := _native.pack_plain(value, tensor, MIN_OUT_OF_BAND_BYTES):
         return plain
-    parts = []
-
-    def stays_within(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes >= LEAST_APART:
-            parts.append(np.frombuffer(raw, np.uint8))
-        return raw.nbytes < LEAST_APART
-
+    parts: list[Part] = []
     file = io.BytesIO()
-    _Pickler(file, 5, buffer_callback=stays_within).dump(value)
+    _Pickler(file, 5, buffer_callback=out_of_band(parts, MIN_OUT_OF_BAND_BYTES)).dump(value)
     return [np.frombuffer(file.getvalue(), np.uint8), *parts]
 
 
+def out_of_band(parts: list[Part], min_bytes: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A `buffer_callback` for pickle that moves buffers of `min_bytes` or more to `parts`."""
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= min_bytes:
+            parts.append(np.frombuffer(raw, np.uint8))
+        return raw.nbytes < min_bytes
+
+    return is_in_band
+
+
 def unpack(parts: Sequence[Part]) -> Any:
-    """The value's large arrays are views of `parts`."""
+    """Deserializes a value, whose large arrays are views of `parts`."""
     if parts[0][0] != pickle.PROTO[0]:
         return _native.unpack_plain(parts[0], parts[1:])
     return pickle.loads(parts[0].data, buffers=parts[1:])
@@ -55,7 +61,7 @@ load_object = pickle.loads
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether a tensor is no more than numbers in this process's memory."""
+    """Whether a tensor is a plain, strided CPU tensor without autograd state."""
     return bool(
         tensor.is_cpu
         and tensor.layout == sys.modules["torch"].strided
@@ -70,7 +76,8 @@ class _Pickler(pickle.Pickler):
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(value, torch.Tensor):
             return NotImplemented
-        kind, attributes = type(value), value.__dict__
+        kind = type(value)
+        attributes = value.__dict__
         if kind is not torch.Tensor:
             hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
             own = any(getattr(kind, hook) is not getattr(torch.Tensor, hook) for hook in hooks)
@@ -85,20 +92,23 @@ class _Pickler(pickle.Pickler):
         if not value.is_contiguous():  # A layout such as channels_last is kept.
             order = sorted(range(value.ndim), key=value.stride, reverse=True)
             if value.permute(order).is_contiguous():
-                value, axes = value.permute(order), np.argsort(order).tolist()
+                value = value.permute(order)
+                axes = np.argsort(order).tolist()
             value = value.contiguous()
         try:
-            numbers, view = value.numpy(), None
+            numbers = value.numpy()
+            view = None
         except (TypeError, RuntimeError):  # NumPy lacks the type, or it is a lazy conjugate.
             flat = value.new_empty(value.numel()).copy_(value.flatten())
-            numbers, view = flat.view(torch.uint8).numpy(), (value.dtype, value.shape)
+            numbers = flat.view(torch.uint8).numpy()
+            view = (value.dtype, value.shape)
         array = numbers.shape, numbers.dtype.char, pickle.PickleBuffer(numbers)
         is_plain = not (view or axes or attributes) and kind is torch.Tensor
         return _tensor, (array,) if is_plain else (array, view, axes, kind, attributes)
 
 
 class _ForkPickler(_Pickler):
-    """A class from within a function has no name to import, but a fork leaves it where it was."""
+    """Pickles local classes by address: they cannot be imported, but a fork keeps the address."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and "<locals>" in value.__qualname__:
@@ -108,7 +118,7 @@ class _ForkPickler(_Pickler):
 
 @functools.lru_cache(64)
 def _local_class(address: int, name: str) -> type:
-    for kind in _family(object):
+    for kind in subclasses(object):
         if id(kind) == address and kind.__qualname__ == name:
             return kind
     raise pickle.UnpicklingError(
@@ -123,9 +133,11 @@ def _reduce_sparse(tensor: Any) -> Any:
         parts: tuple[Any, ...] = tensor._indices(), tensor._values()
         options = {"is_coalesced": tensor.is_coalesced()}
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts, options = (tensor.crow_indices(), tensor.col_indices(), tensor.values()), {}
+        parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
+        options = {}
     elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts, options = (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), {}
+        parts = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
+        options = {}
     else:
         return NotImplemented
     make = torch.sparse_coo_tensor if tensor.is_sparse else torch.sparse_compressed_tensor
@@ -171,12 +183,12 @@ def dump_exception(error: BaseException) -> bytes:
 
 
 def load_exception(data: bytes) -> BaseException:
-    """An exception of the original class, or else of its nearest base that this process knows."""
+    """Rebuilds an exception with its own class, or else its nearest base that is known here."""
     whole, classes, attributes, message, text = pickle.loads(data)
     try:
         error: BaseException = pickle.loads(whole)
     except Exception:
-        known = {(kind.__module__, kind.__qualname__): kind for kind in _family(BaseException)}
+        known = {(kind.__module__, kind.__qualname__): kind for kind in subclasses(BaseException)}
         error = _blank([known[name] for name in classes if name in known])
         error.args = (message,)
     for name, value in attributes.items():
@@ -184,12 +196,6 @@ def load_exception(data: bytes) -> BaseException:
             setattr(error, name, pickle.loads(value))
     error.__cause__ = WorkerTraceback(f"in the worker process\n{text}")
     return error
-
-
-def _family(kind: type[_T]) -> Iterator[type[_T]]:
-    yield kind
-    for child in type.__subclasses__(kind):
-        yield from _family(child)
 
 
 def _blank(classes: list[type[BaseException]]) -> BaseException:

@@ -1,4 +1,4 @@
-"""The jobs that prepare a dataset. Each gives what its command prints with `--json`."""
+"""Dataset preparation jobs. Each returns what its command prints with `--json`."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,30 +38,36 @@ def pack(
     storage_options: Storage = None,
     executor: Executor | None = "auto",
 ) -> Report:
-    """Writes a dataset as standard shards under a manifest, which `open` then reads at once.
+    """Writes a dataset as standard shards with a manifest, which `open` reads without a scan.
 
-    After an interruption, the same call goes on where it was.
+    After an interruption, the same call resumes the job. It returns a report.
 
     Args:
-        source: A dataset, whose steps must not be random, or what `open` takes.
+        source: A dataset without random transforms, or anything that `open` takes.
         destination: A new or empty folder, or the URL of one.
-        format: By default tar. An append takes this and the other choices from the dataset.
-        shards: How many shards to write.
-        shard_size: Or else the size of each before compression. By default `"256MB"`.
+        format: Defaults to tar. An append takes this and the other settings from the dataset.
+        shards: The number of shards to write.
+        shard_size: The size of each shard before compression, in place of `shards`. Defaults to
+            `"256MB"`.
         by: `"size"`, `"hash"`, `"hash:FIELD"`, `"range:FIELD"` or `"directory:FIELD"`.
-        column_groups: Lists of fields that get files of their own, by name or in a list. The other
-            fields make one more group.
-        compression: By default none.
-        parity: How many lost shards of each group of up to 16 `verify` can rebuild.
-        select: A selection from `dedup`, if only its samples are to be packed.
-        key: The field whose value is a sample's key from now on.
-        key_prefix: What is put before each key.
-        append: Whether the samples are added to those that are there, as a new revision.
-        max_skew: An append rebalances if the largest shard is more than so many times the mean.
-            By default 1.5.
-        skip_bad: Whether bad samples are counted and left out, instead of raising.
+        column_groups: Lists of fields that get their own files, as a dict or a list. The
+            remaining fields form one more group.
+        compression: Defaults to none.
+        parity: How many lost shards `verify` can rebuild in each group of up to 16.
+        select: A selection from `dedup`, to pack only its samples.
+        key: The field whose value becomes each sample's key.
+        key_prefix: A prefix for each key.
+        append: Adds the samples to an existing packed dataset, as a new revision.
+        max_skew: An append rebalances if the largest shard exceeds the mean by this factor.
+            Defaults to 1.5.
+        skip_bad: Counts and skips bad samples instead of raising.
         storage_options: For the destination, and for a source or a selection given by URL.
-        executor: Where Python code runs, as for a `Loader`; or a Ray cluster to run the tasks on.
+        executor: Where Python code runs, as for a `Loader`, or a Ray cluster to run the tasks on.
+
+    Example:
+        >>> report = fl.pack(fl.from_arrays({"x": np.arange(100)}), "packed", "parquet", shards=2)
+        >>> len(fl.open("packed"))
+        100
     """
     options = _sizes(shards, shard_size, max_skew) | {
         "format": optional(string, "format", format),
@@ -75,7 +81,8 @@ def pack(
         "skip_bad": flag("skip_bad", skip_bad),
         "storage": _checks.storage(storage_options),
     }
-    path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
+    path = _checks.path("destination", destination)
+    dataset = _opened(source, storage_options)
     if select is not None:
         dataset = dataset.select(_checks.path("select", select), storage_options=storage_options)
     with job_on(executor, [dataset]) as tasks:
@@ -92,16 +99,22 @@ def reshard(
     storage_options: Storage = None,
     executor: Workers | None = None,
 ) -> Report:
-    """Gives a packed dataset another number of shards, or evens them out, as a new revision.
+    """Changes a packed dataset's number of shards, or rebalances them, as a new revision.
 
     Args:
         path: The folder or URL that `pack` wrote.
-        shards: How many there are to be. By default as many as its shard size gives.
-        shard_size: Or else the size of each before compression.
-        max_skew: A shard may stay if it is within this factor of the mean. By default 1.25.
-        dry_run: Whether it only reports the skew and what would move.
-        storage_options: For a URL.
+        shards: The new number of shards. By default it follows from the dataset's shard size.
+        shard_size: The size of each shard before compression, in place of `shards`.
+        max_skew: A shard is kept if it is within this factor of the mean. Defaults to 1.25.
+        dry_run: Only reports the skew and what would move.
+        storage_options: Credentials and settings for a URL.
         executor: A Ray cluster to run the tasks on.
+
+    Example:
+        >>> report = fl.pack(fl.from_arrays({"x": np.arange(100)}), "packed", shards=2)
+        >>> report = fl.reshard("packed", shards=4)
+        >>> fl.open("packed").revision
+        2
     """
     options = _sizes(shards, shard_size, max_skew) | {
         "dry_run": flag("dry_run", dry_run),
@@ -120,15 +133,20 @@ def verify(
     storage_options: Storage = None,
     executor: Workers | None = None,
 ) -> Report:
-    """Compares every file of a packed dataset with its manifest. The report's `ok` is the verdict.
+    """Checks every file of a packed dataset against its manifest. See the report's `ok`.
 
     Args:
         path: The folder or URL that `pack` wrote.
-        revision: By default the latest.
-        repair: Whether damaged files are made again, from mirrors and then from parity.
+        revision: Defaults to the latest.
+        repair: Rebuilds damaged files, from mirrors or else from parity.
         mirrors: Copies to repair from, as `open` takes them.
-        storage_options: For a URL.
-        executor: A Ray cluster to read the files on. Repairs are made here.
+        storage_options: Credentials and settings for a URL.
+        executor: A Ray cluster to read the files on. Repairs always run locally.
+
+    Example:
+        >>> report = fl.pack(fl.from_arrays({"x": np.arange(100)}), "packed")
+        >>> fl.verify("packed")["ok"]
+        True
     """
     options = {
         "revision": optional(whole_number, "revision", revision),
@@ -152,11 +170,15 @@ def gc(
 
     Args:
         path: The folder or URL that `pack` wrote.
-        keep: How many of the latest revisions stay.
-        unfinished: Whether the work of interrupted jobs goes too. On an object store, none may be
+        keep: The number of latest revisions to keep.
+        unfinished: Also removes the files of interrupted jobs. On an object store, no job may be
             running.
-        dry_run: Whether it only reports what would go.
-        storage_options: For a URL.
+        dry_run: Only reports what would be removed.
+        storage_options: Credentials and settings for a URL.
+
+    Example::
+
+        fl.gc("s3://bucket/packed", keep=2)
     """
     options = {
         "keep": whole_number("keep", keep),
@@ -182,24 +204,30 @@ def dedup(
     storage_options: Storage = None,
     executor: Executor | None = "auto",
 ) -> Report:
-    """Finds the samples that repeat an earlier one. The source is not changed.
+    """Finds the samples that duplicate an earlier one. The source is not changed.
 
-    `Dataset.select` and `pack` take the report's `selection`. After an interruption, the same call
-    goes on where it was.
+    Pass the report's `selection` to `Dataset.select` or `pack`. After an interruption, the same
+    call resumes the job.
 
     Args:
-        source: A dataset, or what `open` takes.
-        destination: The folder or URL for the clusters, the selection and a page that shows some.
-        method: By default the one that suits the field.
-        field: By default the image, or else the main text, or else all fields.
-        threshold: Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8.
-        distance: Images: the most bits in which the 64-bit perceptual hashes differ. By default 6.
-        against: Other data, such as a test set. Only the samples that repeat one of it are found.
-        memory: The limit, such as `"512MB"`. By default a quarter of the machine's.
-        scratch: A local folder for what does not fit. By default `destination`, if that is local.
-        skip_bad: Whether bad samples are counted and kept uncompared, instead of raising.
-        storage_options: For whichever of those are given by URL.
-        executor: Where Python code runs, as for a `Loader`; or a Ray cluster to run the tasks on.
+        source: A dataset, or anything that `open` takes.
+        destination: The folder or URL for the clusters, the selection and an HTML preview.
+        method: Defaults to the one that suits the field.
+        field: Defaults to the image, or else the main text, or else all fields.
+        threshold: Text: the minimum Jaccard similarity of word 5-gram sets. Defaults to 0.8.
+        distance: Images: the maximum Hamming distance of 64-bit perceptual hashes. Defaults to 6.
+        against: Other data, such as a test set. Only duplicates of its samples are then found.
+        memory: The memory limit, such as `"512MB"`. Defaults to a quarter of the machine's.
+        scratch: A local folder to spill to. Defaults to `destination`, if that is local.
+        skip_bad: Counts bad samples and keeps them without comparing, instead of raising.
+        storage_options: Credentials and settings for any location that is a URL.
+        executor: Where Python code runs, as for a `Loader`, or a Ray cluster to run the tasks on.
+
+    Example:
+        >>> dataset = fl.from_arrays({"text": ["a", "b", "a"]})
+        >>> report = fl.dedup(dataset, "duplicates", method="exact")
+        >>> len(dataset.select(report["selection"]))
+        2
     """
     if distance is not None and (not isinstance(distance, int) or not 0 <= distance <= 10):
         raise ArgumentError(f"distance must be from 0 to 10, not {distance!r}")
@@ -213,7 +241,8 @@ def dedup(
         "skip_bad": flag("skip_bad", skip_bad),
         "storage": _checks.storage(storage_options),
     }
-    path, dataset = _checks.path("destination", destination), _opened(source, storage_options)
+    path = _checks.path("destination", destination)
+    dataset = _opened(source, storage_options)
     other = None if against is None else _opened(against, storage_options)
     both = [dataset] if other is None else [dataset, other]
     natives = {"against": None if other is None else other._native}
@@ -230,7 +259,16 @@ def statistics(
     executor: Executor | None = "auto",
     **options: Any,
 ) -> Statistics:
-    """`Dataset.statistics` of a dataset, or of what `open` gives for `source` and `options`."""
+    """Calls `Dataset.statistics`, whose arguments it shares, on a dataset or a path.
+
+    Args:
+        source: A dataset, or anything that `open` takes.
+        options: Further arguments for `open`.
+
+    Example::
+
+        normalize = ops.Normalize(fl.statistics("photos", fields=["image"]))
+    """
     if isinstance(source, Dataset) and options:
         raise ArgumentError(f"{', '.join(options)} can only be given with a path or a URL")
     dataset = source if isinstance(source, Dataset) else open(source, **options)
@@ -255,7 +293,7 @@ def _sizes(shards: Any, shard_size: Any, max_skew: Any) -> dict[str, Any]:
 
 
 def _groups(name: str, groups: Any) -> list[tuple[str, list[str]]]:
-    """One that is given no name is named after its first field."""
+    """A group without a name is named after its first field."""
     if isinstance(groups, Mapping):
         return [(string(name, own), _checks.strings(name, groups[own])) for own in groups]
     if not isinstance(groups, list | tuple):

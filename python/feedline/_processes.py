@@ -1,75 +1,75 @@
-"""Starting worker processes. Once one runs, the engine does the talking."""
+"""Starts worker processes. Once a worker runs, the engine communicates with it directly."""
 
 import contextlib
 import multiprocessing
 import os
-import socket
 import struct
 import sys
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from feedline import _forking, _members, _native
+from feedline import _forking, _introspection, _native
 from feedline._errors import ArgumentError, Error, log
 
-# What a worker does, given its link and its number. Under spawn it is pickled.
+# A worker's main function, given its link to the parent and its number. Spawn pickles it.
 Work = Callable[[_native.Parent, int], None]
 
-# Forking a training process takes long, so it forks only so many, and those fork the rest.
-_MOST_FORKS = 2
+# Forking a training process is slow, so it forks this many workers, and those fork the rest.
+_MAX_FORKS = 2
 
 
-class Processes:
-    """The processes behind a loader's fleets."""
+class ProcessLauncher:
+    """Starts the processes of a loader's process pool."""
 
     def __init__(self, work: Work, parts: Mapping[str, Any], context: Any = None) -> None:
-        """`parts` names what `work` holds of the user's, for saying what cannot be pickled."""
-        self._work, self._parts = work, parts
+        """`parts` names the user's objects in `work`, so an error can say which is unpicklable."""
+        self._work = work
+        self._parts = parts
         self._context = context or multiprocessing
         self._started: list[Any] = []
         self._owner = os.getpid()
 
-    def tell(self, reports: list[str], fleet: _native.Fleet | None) -> None:
-        """What the engine calls when it has something to say, or lacks a worker."""
+    def notify(self, reports: list[str], pool: _native.WorkerProcesses | None) -> None:
+        """The engine calls this when it has warnings, or when the pool lacks a worker."""
         for report in reports:
             log.warning("%s", report)
-        self.fill(fleet)
+        self.fill(pool)
 
-    def fill(self, fleet: _native.Fleet | None) -> None:
-        if fleet is None:
+    def fill(self, pool: _native.WorkerProcesses | None) -> None:
+        if pool is None:
             return
         if self._owner != os.getpid():
-            self._started, self._owner = [], os.getpid()
+            self._started = []
+            self._owner = os.getpid()
         self._started = [process for process in self._started if process.is_alive()]
-        numbers = fleet.vacancies()
+        numbers = pool.vacancies()
         forks = sys.platform == "linux" and self._context.get_start_method() == "fork"
-        relays = min(len(numbers), _MOST_FORKS) if forks else len(numbers)
+        relays = min(len(numbers), _MAX_FORKS) if forks else len(numbers)
         for relay in range(relays):
-            self._start_group(fleet, numbers[relay::relays])
+            self._start_group(pool, numbers[relay::relays])
 
-    def _start_group(self, fleet: _native.Fleet, numbers: list[int]) -> None:
+    def _start_group(self, pool: _native.WorkerProcesses, numbers: list[int]) -> None:
         """Starts the last of `numbers`, which forks the others while training begins."""
         with contextlib.ExitStack() as stack:
-            ours, theirs = {}, {}
+            ours = {}
+            theirs = {}
             for number in numbers:
-                ours[number], end = map(stack.enter_context, socket.socketpair())
-                for each in (ours[number], end):
-                    each.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-                # A Connection can take any descriptor along, under every start method.
+                ours[number], end = map(stack.enter_context, _forking.socket_pair())
+                # A Connection can pass any descriptor to a child, under every start method.
                 theirs[number] = stack.enter_context(Connection(end.detach()))
-            memory = stack.enter_context(Connection(os.dup(fleet.memory())))
+            memory = stack.enter_context(Connection(os.dup(pool.memory())))
             process = self._start(self._work, numbers, theirs, memory, os.getpid())
             self._started.append(process)
             for number, end in ours.items():
-                fleet.fill(number, end.detach(), process.pid if number == numbers[-1] else None)
+                pool.fill(number, end.detach(), process.pid if number == numbers[-1] else None)
 
     def _start(self, *args: Any) -> Any:
         try:
             return _forking.start(self._context, self._parts.values(), _main, *args)
         except Exception as error:
             method = self._context.get_start_method()
-            culprits = (_members.unpicklable(*part) for part in self._parts.items())
+            culprits = (_introspection.unpicklable(*part) for part in self._parts.items())
             if method == "fork" or (culprit := next(filter(None, culprits), None)) is None:
                 raise
             raise ArgumentError(
@@ -78,11 +78,12 @@ class Processes:
                 "connections on first use; or use the start method 'fork'"
             ) from error
 
-    def reap(self, patiently: bool = False) -> None:
-        """Collects dismissed workers. One that is busy ends by itself within a few seconds."""
-        started, self._started = self._started, []
+    def reap(self, wait: bool = False) -> None:
+        """Joins workers that were told to exit. A busy one exits by itself within a few seconds."""
+        started = self._started
+        self._started = []
         if self._owner == os.getpid():
-            _forking.reap(started, patiently)
+            _forking.reap(started, wait)
 
 
 def _main(
@@ -94,11 +95,11 @@ def _main(
     try:
         with links[numbers[-1]] as link, memory:
             parent = _native.Parent(os.dup(link.fileno()), os.dup(memory.fileno()), loader)
-    except Error:  # Dismissed already.
+    except Error:  # The loader has already shut this worker down.
         pass
     else:
         work(parent, numbers[-1])
-    _forking.reap(siblings, patiently=True)
+    _forking.reap(siblings, wait=True)
 
 
 def _fork(work: Work, number: int, links: dict[int, Connection], *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which data-parallel rank a loader is, of how many."""
+"""Determines a loader's data-parallel rank and world size."""
 
 import sys
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 from feedline import _checks, _jax, _lightning, _native
 from feedline._errors import ArgumentError
 
-_HOW_TO_SAY = (
+_GROUP_ADVICE = (
     "Pass the data-parallel ranks as group=, a process group or a one-dimensional DeviceMesh; if "
     "every rank trains on other data, that is group=torch.distributed.group.WORLD"
 )
 
 
 def torch_distributed() -> Any:
-    """The module, if it has a process group. It is not imported for this."""
+    """`torch.distributed`, if it is imported and initialized. This never imports it."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
-def share_machine() -> None:
-    """Tells the engine what frameworks know of the ranks that share this machine."""
+def report_local_ranks() -> None:
+    """Tells the engine how many ranks share this machine, as far as frameworks know that."""
     dist = torch_distributed()
     ranks = dist.get_world_size() if dist else _jax.process(starts=False)[1]
     _native.Loader.set_job(ranks, _lightning.local_ranks() if dist and ranks > 1 else None)
@@ -39,22 +39,22 @@ class Ranks:
         self.group = None if group is None else _process_group(group)
         self._is_jax = output == "jax"
         self._sharding = _jax.multi_host(device) if self._is_jax else None
-        # Whether other processes must get this one's batches, and whether it is the first of them.
+        # Whether model-parallel peers must get the same batches, and whether this is the first.
         self.has_peers = False
         self._is_first_peer = True
-        # What suggests such peers, though it does not say which they are.
-        self._doubt: str | None = None
+        # Evidence that there are such peers, when it does not identify them.
+        self._peer_evidence: str | None = None
         self._first_epoch: int | None = None
         self._was_checked = False
         self.rank, self.world_size = self._find()
-        share_machine()
+        report_local_ranks()
 
     @property
     def is_given(self) -> bool:
         return None not in self._given or self._given[1] == 1
 
     def fit(self, options: dict[str, Any]) -> None:
-        """Makes the engine's `options` give peers the same batches, or refuses."""
+        """Adjusts the engine's `options` so that peers get the same batches, or raises."""
         is_timed = options["timeout"] is not None and options["on_error"] == "replace"
         if self.has_peers and (is_timed or not options["in_order"]):
             cause = "timeout= with on_error='replace'" if is_timed else "in_order=False"
@@ -63,27 +63,27 @@ class Ranks:
                 "must get the same batches; remove that option"
             )
         if not self._is_first_peer:
-            options["record"] = None  # Or peers would all write to one file.
+            options["record"] = None  # Otherwise all peers would write to one file.
 
     def check(self, rank: int, world_size: int, epoch: int | None) -> None:
-        """Raises if loading as this `rank` would be wrong, now that the model has been set up.
+        """Raises if this `rank` is wrong, now that the model has been set up.
 
-        It checks each pass over the first `epoch`, since a peek may come before the set-up, and
-        the first request for a batch outside any pass.
+        It checks every pass over the first epoch, since a peek may come before the model's set-up.
+        It also checks the first request for a batch outside any pass, where `epoch` is None.
         """
         is_due = self._first_epoch in (None, epoch) if epoch is not None else not self._was_checked
         if not is_due:
             return
         now = self._find()
-        if self._doubt is not None:
+        if self._peer_evidence is not None:
             raise ArgumentError(
-                f"this job may be model-parallel, since {self._doubt}, and the loader cannot tell "
-                f"which ranks must get the same batches. {_HOW_TO_SAY}"
+                f"this job may be model-parallel, since {self._peer_evidence}, and the loader "
+                f"cannot tell which ranks must get the same batches. {_GROUP_ADVICE}"
             )
         if None not in now and now != (rank, world_size):
             raise ArgumentError(
-                f"this loader was made as rank {rank} of {world_size}, but the process is now "
-                f"data-parallel rank {now[0]} of {now[1]}; make it after init_process_group and "
+                f"this loader was created as rank {rank} of {world_size}, but the process is now "
+                f"data-parallel rank {now[0]} of {now[1]}; create it after init_process_group and "
                 "any device mesh (under Lightning, in train_dataloader), or after "
                 "jax.distributed.initialize, or pass rank= and world_size="
             )
@@ -115,12 +115,12 @@ class Ranks:
         from feedline._model_parallel import DataParallel, data_parallel
 
         if self.group is None:
-            place, self._doubt = data_parallel()
+            data_parallel_rank, self._peer_evidence = data_parallel()
         else:
-            place = DataParallel.of_group(self.group)
-        self.has_peers = place.size < dist.get_world_size()
-        self._is_first_peer = place.is_first_group
-        return place.rank, place.size
+            data_parallel_rank = DataParallel.of_group(self.group)
+        self.has_peers = data_parallel_rank.size < dist.get_world_size()
+        self._is_first_peer = data_parallel_rank.is_first_group
+        return data_parallel_rank.rank, data_parallel_rank.size
 
 
 def _process_group(group: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Where callables run when several engine threads ask for them, as in `pack` or `statistics`.
+"""Runs Python callables for jobs with several engine threads, such as `pack` or `statistics`.
 
-The threads read, and run the native ops. Each passes its calls on to a process of its own.
+The threads read the data and run the native ops. Each sends its Python calls to a process.
 """
 
 import contextlib
@@ -12,31 +12,31 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from feedline import _callables, _forking, _native, _parcels
-from feedline._callables import Callback, Misfit, OneAtATime
+from feedline._callables import Callback, Misfit, SerialRunner
 from feedline._errors import log
 from feedline._seeding import Seeder
 
 
-class OnThreads:
-    """Runs callables on whichever thread asks. The user has said that they are thread-safe."""
+class ThreadRunner:
+    """Runs callables on the calling thread. The user has declared them thread-safe."""
 
     def run(self, callback: Callback, *arguments: Any) -> Any:
         return callback.run(*arguments)
 
 
-class InProcesses:
-    """Runs callables in copies of this process, as it is now.
+class ProcessRunner:
+    """Runs callables in forked copies of this process.
 
-    Only one is forked here, on the user's own thread. It forks another whenever all are busy.
+    One fork server is started here, on the user's thread. It forks a worker whenever all are busy.
     """
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._numbers = {id(callback): number for number, callback in enumerate(callbacks)}
-        self._server, theirs = _socket_pair()
+        self._server, theirs = _forking.socket_pair()
         with theirs:
             self._process = _forking.start(
                 _forking.FORK,
-                [callback.holder for callback in callbacks],
+                [callback.user_object for callback in callbacks],
                 _fork_on_request,
                 theirs,
                 callbacks,
@@ -65,13 +65,14 @@ class InProcesses:
         for end in self._sockets:
             with end, contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)  # Forked processes hold copies of it.
-        self._sockets, self._idle = [], []
+        self._sockets = []
+        self._idle = []
         _forking.reap([self._process])
 
     def _take_link(self) -> Connection:
         with contextlib.suppress(IndexError):
             return self._idle.pop()
-        ours, theirs = _socket_pair()
+        ours, theirs = _forking.socket_pair()
         self._sockets.append(ours)
         with theirs:
             socket.send_fds(self._server, [b"+"], [theirs.fileno()])
@@ -82,37 +83,30 @@ class InProcesses:
 def running(
     callbacks: Sequence[Callback], parts: Mapping[str, Any], executor: str
 ) -> Iterator[None]:
-    """Within it, `callbacks` run as `executor` says. `parts` names the user's objects in them."""
+    """A context in which `callbacks` run on `executor`. `parts` names the user's objects."""
     callbacks = [callback for callback in callbacks if not callback.is_thread_safe]
     with contextlib.ExitStack() as stack:
-        if executor == "auto" and callbacks and (obstacle := _forking.obstacle(parts)):
+        if executor == "auto" and callbacks and (fallback_reason := _forking.fork_hazard(parts)):
             log.warning(
                 "%s, so it runs on one sample at a time; "
                 "if it is thread-safe, pass executor='thread'",
-                obstacle,
+                fallback_reason,
             )
-            stack.enter_context(in_turns(callbacks))
+            stack.enter_context(serially(callbacks))
         elif executor != "thread" and callbacks:
-            runner = stack.enter_context(contextlib.closing(InProcesses(callbacks)))
-            stack.enter_context(_callables.run_by(runner, callbacks))
+            runner = stack.enter_context(contextlib.closing(ProcessRunner(callbacks)))
+            stack.enter_context(_callables.using_runner(runner, callbacks))
         else:
-            stack.enter_context(_callables.run_by(OnThreads(), callbacks))
+            stack.enter_context(_callables.using_runner(ThreadRunner(), callbacks))
         yield
 
 
 @contextlib.contextmanager
-def in_turns(callbacks: Sequence[Callback]) -> Iterator[None]:
-    """Within it, `callbacks` run in this process, one call at a time, while the caller waits."""
+def serially(callbacks: Sequence[Callback]) -> Iterator[None]:
+    """A context in which `callbacks` run in this process, one at a time, while the caller waits."""
     seeder = Seeder()
-    with seeder, _callables.run_by(OneAtATime(seeder), callbacks):
+    with seeder, _callables.using_runner(SerialRunner(seeder), callbacks):
         yield
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-    return pair
 
 
 def _dump(value: Any, subject: str) -> bytes:
@@ -131,12 +125,12 @@ def _fork_on_request(server: socket.socket, callbacks: Sequence[Callback], paren
     while descriptors := socket.recv_fds(server, 1, 1)[1]:
         with Connection(descriptors[0]) as link:
             workers.append(_forking.start(_forking.FORK, (), _serve, link, callbacks, parent))
-    _forking.reap(workers, patiently=True)
+    _forking.reap(workers, wait=True)
 
 
 def _serve(link: Connection, callbacks: Sequence[Callback], parent: int) -> None:
     _native.watch_parent(os.dup(link.fileno()), parent)
-    _callables.seed_from_now()
+    _callables.seed_permanently()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = link.recv_bytes()

@@ -1,11 +1,11 @@
-"""Seeding every generator that user code draws from: the global ones, and those that it holds."""
+"""Seeds every random generator that user code uses: the global ones, and those that it holds."""
 
 import dataclasses
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from feedline import _generators, _members, _native
+from feedline import _introspection, _native, _rng
 from feedline._values import own_copy
 
 _T = TypeVar("_T")
@@ -19,60 +19,61 @@ class _Owner:
     """A dataset or a callable, and the generators that it holds."""
 
     value: Any
-    # By the expression that leads to each: the generator, and the number of its stream.
+    # Each generator and the number of its stream, by the attribute path that leads to it.
     held: dict[str, tuple[Any, int]] = dataclasses.field(default_factory=dict)
     calls: int = 0
     next_search: int = 1
 
     def search(self) -> list[Any]:
-        """Finds the generators, and returns those that are in new places.
+        """Finds the generators, and returns those at paths that are new.
 
-        Generators whose states are equal share a stream, so that two transforms which were seeded
-        alike, as for an image and its mask, keep drawing alike.
+        Generators with equal states share a stream. Two transforms that were seeded alike, as for
+        an image and its mask, therefore keep producing the same numbers.
         """
         streams: dict[str, int] = {}
         new = []
-        for path, generator in _members.find("", self.value, _generators.is_held_generator):
+        for path, generator in _introspection.find("", self.value, _rng.is_held_generator):
             if path in self.held:
                 stream = self.held[path][1]
             else:
-                state = repr(_generators.save(generator))
+                state = repr(_rng.save(generator))
                 stream = streams.setdefault(state, zlib.crc32(path.encode(errors="replace")))
                 new.append(generator)
             self.held[path] = generator, stream
         return new
 
     def seed(self, seed: int) -> None:
-        _generators.seed_globals(seed)
+        _rng.seed_globals(seed)
         for generator, stream in self.held.values():
-            _generators.reseed(generator, _native.mix_seeds([seed, stream]))
+            _rng.reseed(generator, _native.mix_seeds([seed, stream]))
 
 
 class Seeder:
     """Calls user code with its generators seeded. It serves one thread at a time.
 
-    In the training process, use it within `with`, which leaves the generators as they were.
+    In the training process, use it as a context manager, which restores the generators on exit.
     """
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
-        self._borrowed: _generators.Borrowed | None = None
+        self._preserved: _rng.PreservedRng | None = None
 
     def __enter__(self) -> None:
-        self._borrowed = _generators.Borrowed()
-        self._borrowed.__enter__()
+        self._preserved = _rng.PreservedRng()
+        self._preserved.__enter__()
         for owner in self._owners.values():
-            self._borrowed.add(generator for generator, _ in owner.held.values())
+            self._preserved.add(generator for generator, _ in owner.held.values())
 
     def __exit__(self, *exception: object) -> None:
-        borrowed, self._borrowed = self._borrowed, None
-        if borrowed is not None:
-            borrowed.__exit__()
+        preserved = self._preserved
+        self._preserved = None
+        if preserved is not None:
+            preserved.__exit__()
 
-    def call(self, holder: Any, seed: int, function: Callable[[Any], _T], argument: Any) -> _T:
-        """`function(argument)`, where `holder` is the user's object behind `function`."""
-        if (owner := self._owners.get(id(holder))) is None:
-            owner = self._owners[id(holder)] = _Owner(holder)
+    def call(self, user_object: Any, seed: int, function: Callable[[Any], _T], argument: Any) -> _T:
+        """Calls `function(argument)`. `user_object` is the dataset or callable behind it."""
+        if (owner := self._owners.get(id(user_object))) is None:
+            owner = self._owners[id(user_object)] = _Owner(user_object)
             self._search(owner)
         owner.calls += 1
         if owner.calls < owner.next_search:
@@ -84,12 +85,12 @@ class Seeder:
         result = function(argument)
         if not self._search(owner):
             return result
-        # It has drawn from a generator that was not seeded.
+        # The call used a generator that was not seeded, so it is repeated.
         owner.seed(seed)
         return function(spare)
 
     def _search(self, owner: _Owner) -> bool:
         new = owner.search()
-        if self._borrowed is not None:
-            self._borrowed.add(new)
+        if self._preserved is not None:
+            self._preserved.add(new)
         return bool(new)

@@ -1,4 +1,4 @@
-"""A loader's arguments that decide its order."""
+"""The Loader arguments that control the order: shuffling and sample weights."""
 
 import dataclasses
 from typing import Any
@@ -12,14 +12,18 @@ from feedline._errors import ArgumentError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockShuffle:
-    """A block shuffle with settings of its own, for `Loader(shuffle=...)`.
+    """Settings for a block shuffle, for `Loader(shuffle=...)`.
 
     Attributes:
-        window: How much a rank mixes at a time, in bytes or as `"1GB"`. It needs twice that in
-            memory. By default 128 MiB, or a third of a smaller `memory`.
-        lanes: How many lanes the blocks are dealt into. Every world size that divides it has the
-            same order, and reads each block once.
-        keep_blocks: Whether each rank reads the same part of the dataset in every epoch.
+        window: The size of a rank's shuffle buffer, in bytes or as `"1GB"`. It requires twice
+            that in memory. Defaults to 128 MiB, or a third of a smaller `memory`.
+        lanes: The number of partitions that the blocks are assigned to. Every world size that
+            divides it gives the same order, and reads each block once.
+        keep_blocks: Makes each rank read the same part of the dataset in every epoch.
+
+    Example::
+
+        loader = fl.Loader(fl.open("s3://bucket/shards"), 64, shuffle=fl.BlockShuffle(window="1GB"))
     """
 
     window: int | str | None = None

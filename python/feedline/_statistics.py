@@ -1,4 +1,4 @@
-"""What `Dataset.statistics` gives."""
+"""The result types of `Dataset.statistics`."""
 
 import dataclasses
 import json
@@ -11,20 +11,24 @@ from feedline._errors import printable
 
 @dataclasses.dataclass(frozen=True)
 class FieldStatistics:
-    """One field. Its figures are for each channel, and None for one with no finite number.
+    """The statistics of one field, per channel. A channel with no finite value has None.
 
     Attributes:
-        missing: The samples that have no value for it.
-        not_finite: Its numbers that are NaN or infinite, and were left out.
-        mean: The mean of all numbers, so that a large image weighs more than a small one.
-        std: Their standard deviation, with their count as the divisor.
+        missing: The number of samples that have no value for the field.
+        not_finite: The number of NaN or infinite values, which were left out.
+        mean: The mean of all values, so a large image weighs more than a small one.
+        std: Their population standard deviation.
         scale: What `mean`, `std`, `min` and `max` were divided by: 255 for uint8 images, 65535 for
-            uint16 images, else 1.
-        channel_axis: 0 or -1, or None if all numbers were taken together.
-        counts: The count of each value, if they are integers or short strings of at most
-            100,000 kinds.
+            uint16 images, and 1 otherwise.
+        channel_axis: 0 or -1, or None if all values were pooled.
+        counts: The count of each value, for integers or short strings with at most 100,000
+            distinct values.
         sizes: For `height`, `length` and the like: the `min`, `max` and `mean`, and a `histogram`
-            with the least size, the greatest and the count of each bin.
+            with each bin's lower bound, upper bound and count.
+
+    Example:
+        >>> fl.from_arrays({"label": [0, 1, 1]}).statistics()["label"].counts
+        {0: 1, 1: 2}
     """
 
     name: str
@@ -41,15 +45,20 @@ class FieldStatistics:
 
 
 class Statistics(Mapping[str, FieldStatistics]):
-    """A dataset's statistics, by field. `ops.Normalize` and `ops.Standardize` take them.
+    """A dataset's statistics, by field. `ops.Normalize` and `ops.Standardize` accept them.
 
     Args:
-        text: The JSON that `to_json` or `feedline statistics --json` gave.
+        text: The JSON from `to_json` or from `feedline statistics --json`.
 
     Attributes:
-        samples: The samples that are described.
-        skipped: The bad ones that were left out.
-        reasons: What was wrong with the first 100 of those.
+        samples: The number of samples that are described.
+        skipped: The number of bad samples that were left out.
+        reasons: The errors of the first 100 bad samples.
+
+    Example:
+        >>> saved = fl.from_arrays({"x": [1.0, 3.0]}).statistics().to_json()
+        >>> fl.Statistics(saved)["x"].std
+        [1.0]
     """
 
     def __init__(self, text: str) -> None:
@@ -64,7 +73,7 @@ class Statistics(Mapping[str, FieldStatistics]):
             self._fields[field["name"]] = FieldStatistics(**field | {"counts": counts})
 
     def to_json(self) -> str:
-        """A form to store, which every later release reads."""
+        """Returns the statistics as JSON, which every later release can read."""
         return self._text
 
     def __getitem__(self, field: str) -> FieldStatistics:

@@ -1,4 +1,4 @@
-"""A dataset that can only be read from its start: a Python iterable."""
+"""A streaming dataset: a Python iterable, which can only be read from its start."""
 
 import itertools
 import pickle
@@ -7,16 +7,19 @@ from typing import Any, NoReturn
 
 from feedline import _native
 from feedline._callables import Stateless
-from feedline._dataset import Dataset, Field, Step
-from feedline._errors import UnsizedError
-from feedline._items import GetItem, by_index
-
-# More positions than any stream will reach.
-ENDLESS = 1 << 62
+from feedline._dataset import AnyTransform, Dataset, Field
+from feedline._errors import ArgumentError, UnsizedError
+from feedline._items import ENDLESS, GetItem, by_index
 
 
-class Shelf(Stateless):
-    """The items that have been read and are not yet in a batch, by their position."""
+def requires_map_style(option: str, advice: str = "") -> ArgumentError:
+    return ArgumentError(
+        f"{option} requires a map-style dataset, but this one is streaming{advice}"
+    )
+
+
+class ItemBuffer(Stateless):
+    """The items that have been read but are not yet in a batch, by position."""
 
     def __init__(self) -> None:
         self.items: dict[int, Any] = {}
@@ -25,29 +28,34 @@ class Shelf(Stateless):
         return self.items[position]
 
     def receive(self, position: int, pickled: bytes) -> None:
-        """In a worker process, takes the item that is wanted next."""
+        """Stores the next item to process, in a worker process."""
         self.items = {position: pickle.loads(pickled)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, ()
+        return ItemBuffer, ()
 
 
 class Stream(Dataset):
-    """What `from_python` gives for an iterable. It can be mapped, renamed, iterated and loaded."""
+    """The result of `from_python` for an iterable. It supports `map`, `rename` and iteration."""
 
     def __init__(
         self, source: Iterable[Any], names: list[str] | None, edits: Sequence[tuple[str, Any]] = ()
     ) -> None:
-        self.source, self._names, self._edits = source, names, edits
-        self.has_steps = any(method == "map" for method, _ in edits)
-        self._template = self.over(Shelf())
+        self.source = source
+        self._names = names
+        self._edits = edits
+        self.has_transforms = any(method == "map" for method, _ in edits)
+        self._template = self.over(ItemBuffer())
         self._native: _native.Dataset = self._template._native
-        self._parents, self._callbacks = [], []
+        self._parents = []
+        self._callbacks = []
 
-    def over(self, shelf: Shelf) -> Dataset:
-        """The same steps, on the items of `shelf`."""
+    def over(self, buffer: ItemBuffer) -> Dataset:
+        """A map-style dataset that applies the same transforms to the items in `buffer`."""
         owner = type(self.source).__name__
-        dataset = by_index(ENDLESS, owner, None).map(GetItem(shelf, self._names, f"{owner}'s item"))
+        dataset = by_index(ENDLESS, owner, None).map(
+            GetItem(buffer, self._names, f"{owner}'s item")
+        )
         for method, argument in self._edits:
             dataset = getattr(dataset, method)(argument)
         return dataset
@@ -55,21 +63,21 @@ class Stream(Dataset):
     def _first(self) -> Dataset:
         if isinstance(self.source, Iterator):
             raise UnsizedError("an iterator's fields cannot be known without using up an item")
-        shelf = Shelf()
-        shelf.items = dict(enumerate(itertools.islice(self.source, 1)))
-        return self.over(shelf).select(list(shelf.items))
+        buffer = ItemBuffer()
+        buffer.items = dict(enumerate(itertools.islice(self.source, 1)))
+        return self.over(buffer).select(list(buffer.items))
 
-    def map(self, *steps: Step | Sequence[Step]) -> Dataset:
+    def map(self, *steps: AnyTransform | Sequence[AnyTransform]) -> Dataset:
         return Stream(self.source, self._names, [*self._edits, ("map", steps)])
 
     def rename(self, names: Mapping[str, str]) -> Dataset:
         return Stream(self.source, self._names, [*self._edits, ("rename", names)])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        shelf = Shelf()
-        dataset = self.over(shelf)
+        buffer = ItemBuffer()
+        dataset = self.over(buffer)
         for position, item in enumerate(self.source):
-            shelf.items = {position: item}
+            buffer.items = {position: item}
             yield dataset[position]
 
     def __bool__(self) -> bool:
@@ -77,7 +85,7 @@ class Stream(Dataset):
 
     def __len__(self) -> NoReturn:
         raise UnsizedError(
-            f"this needs samples by number, or their count, but the dataset's "
+            f"this requires a map-style dataset, but the dataset's "
             f"{type(self.source).__name__} can only be iterated"
         )
 

@@ -1,4 +1,4 @@
-"""The epochs and the position of a loader whose dataset is an iterable."""
+"""Tracks the epochs and the position of a loader over a streaming dataset."""
 
 import functools
 import json
@@ -10,12 +10,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from feedline import _native
-from feedline._errors import ArgumentError, Error, SourceError, StateError, UnsizedError
+from feedline._errors import (
+    ArgumentError,
+    Error,
+    SourceError,
+    StateError,
+    UnsizedError,
+    explain_line,
+)
 from feedline._first_items import FirstItems
-from feedline._generators import OwnStream, branch_globals, seed_globals
 from feedline._output import Output
-from feedline._stream import Shelf, Stream
-from feedline._stream_reader import Dealing, Reader, Step
+from feedline._rng import PrivateRng, branch_globals, seed_globals
+from feedline._stream import ItemBuffer, Stream, requires_map_style
+from feedline._stream_reader import Reader, Sharding, Step
 
 _VERSION = 1
 _UNSUPPORTED = {
@@ -31,12 +38,12 @@ _UNSUPPORTED = {
 
 
 class StreamEngine:
-    """Stands in for `_native.Loader`."""
+    """Has the interface of `_native.Loader`, for a Python iterable."""
 
     def __init__(
         self,
         stream: Stream,
-        shelf: Shelf,
+        buffer: ItemBuffer,
         dataset: _native.Dataset,
         options: dict[str, Any],
         on_threads: bool,
@@ -44,26 +51,29 @@ class StreamEngine:
     ) -> None:
         for name, allowed in _UNSUPPORTED.items():
             if options[name] != allowed:
-                given = "Buckets" if name == "buckets" else f"{name}="
-                raise ArgumentError(f"{given} needs samples by number, which an iterable lacks")
+                raise requires_map_style("Buckets" if name == "buckets" else f"{name}=")
         planned = _native.Loader(dataset, json.dumps(options), None, None)  # It checks the rest.
-        self._rank, self._world_size = planned.rank(), planned.world_size()
+        self._rank = planned.rank()
+        self._world_size = planned.world_size()
         feed = {name: options[name] for name in ("workers", "memory")}
         feed |= {"placement": options["executor"], "overtaking": 0, "front": "iterable"}
         self._monitor = planned.monitor()
         self._feed = _native.Feed(dataset, json.dumps(feed), self._monitor)
-        self._source, self._shelf, self._options = stream.source, shelf, options
+        self._source = stream.source
+        self._buffer = buffer
+        self._options = options
         self._epoch = self._position = self._previous = 0
         self._stopped: Reader | None = None
         self._reading: Reader | None = None
         self._notices: list[tuple[str, bool]] = []
         self._was_read = self._closed = False
         self._reads_on_thread = on_threads and options["workers"] != 0
-        # How many batches the latest pass has yielded, and whether the last of them comes again.
-        self._batches, self._repeats_last = 0, False
+        # The number of batches that the latest pass yielded, and whether the last is repeated.
+        self._batches = 0
+        self._repeats_last = False
         self._last: Any = None
         self._has_own_data = has_own_data
-        self._has_steps = stream.has_steps
+        self._has_transforms = stream.has_transforms
         self._follows_peek = self._is_epoch_chosen = False
         self.first_items = FirstItems(options["batch_size"], self._world_size)
 
@@ -84,30 +94,31 @@ class StreamEngine:
             self._feed.renew_workers()
         self._feed.begin(self._options["seed"], self._epoch)
         self._monitor.begin_pass(self._epoch)
-        options, self._shelf.items = self._options, {}
-        dealing = Dealing(options["batch_size"], self._rank, self._world_size, options["last"])
-        reads_ahead = self._has_steps and options["workers"] != 0
+        options = self._options
+        self._buffer.items = {}
+        sharding = Sharding(options["batch_size"], self._rank, self._world_size, options["last"])
+        reads_ahead = self._has_transforms and options["workers"] != 0
         source = self.first_items.watch(self._source)
         self._reading = Reader(
             source,
             self._position,
-            dealing,
+            sharding,
             self._feed,
-            self._shelf,
-            self._generators(),
+            self._buffer,
+            self._private_rng(),
             reads_ahead,
         )
         return self._reading
 
-    def _generators(self) -> OwnStream | None:
-        """The global generators that the iterable draws from in this epoch."""
+    def _private_rng(self) -> PrivateRng | None:
+        """The state of the global random generators that the iterable uses in this epoch."""
         if self._reads_on_thread:
             return None
-        if self._has_own_data:  # Only the program knows which ranks should draw alike.
-            return OwnStream(functools.partial(branch_globals, self._epoch))
+        if self._has_own_data:  # Only the program knows which ranks should share seeds.
+            return PrivateRng(functools.partial(branch_globals, self._epoch))
         # An iterable that shuffles itself must do so alike on every rank.
         seed = _native.mix_seeds([self._options["seed"], self._epoch])
-        return OwnStream(functools.partial(seed_globals, seed))
+        return PrivateRng(functools.partial(seed_globals, seed))
 
     def _leave_pass(self) -> None:
         """Moves to where the next pass begins, as the native loader does."""
@@ -118,9 +129,10 @@ class StreamEngine:
         elif self._reading is not None:
             self._move_to(self._epoch + 1, 0)
         self._follows_peek = is_peek if self._batches else self._follows_peek
-        self._batches, self._is_epoch_chosen = 0, False
+        self._batches = 0
+        self._is_epoch_chosen = False
 
-    def next(self, reading: Reader, output: Output, tell: Callable[[], None]) -> Any:
+    def next(self, reading: Reader, output: Output, notify: Callable[[], None]) -> Any:
         self._check_open()
         if reading is not self._reading:
             return None
@@ -137,41 +149,47 @@ class StreamEngine:
 
         def pass_on(reports: list[str], _: object) -> None:
             self._notices += [(report, True) for report in reports]
-            tell()
+            notify()
 
         batch: Any = (self._feed.next(output, pass_on, math.inf) or (0, None))[1]
         if isinstance(batch, BaseException):
             reading.fail(batch)
             raise batch
-        self._last, self._repeats_last = (batch, step, output), True
+        self._last = (batch, step, output)
+        self._repeats_last = True
         reading.advance(step)
         self._repeats_last = False
         return self._yield(batch, step, output)
 
     def _yield(self, batch: Any, step: Step, output: Output) -> Any:
-        self._previous, self._position = self._position, step.end
+        self._previous = self._position
+        self._position = step.end
         self._batches += 1
         self._is_epoch_chosen = False
         wrap = output.wrap or np.asarray
-        indices, valid = wrap(np.array(step.positions)), wrap(np.array(step.valid))
+        indices = wrap(np.array(step.positions))
+        valid = wrap(np.array(step.valid))
         return batch, indices, valid, step.positions[0]
 
     def take_back(self, reading: Reader, received: int) -> None:
         if reading is self._reading and self._batches > received:
-            self._position, self._batches, self._repeats_last = self._previous, received, True
+            self._position = self._previous
+            self._batches = received
+            self._repeats_last = True
 
     def take_ahead(self, output: Output) -> None:
         return None
 
     def take_notices(self) -> list[tuple[str, bool]]:
-        notices, self._notices = self._notices, []
+        notices = self._notices
+        self._notices = []
         return notices
 
-    def short_fleet(self) -> _native.Fleet | None:
-        return None if self._reading is None else self._feed.fleet()
+    def pool_with_vacancies(self) -> _native.WorkerProcesses | None:
+        return None if self._reading is None else self._feed.process_pool()
 
     def steps(self) -> NoReturn:
-        raise UnsizedError("a loader of an iterable has no length, and no batches by number")
+        raise UnsizedError("a loader of an iterable has no length, and no random access to batches")
 
     def batch_at(self, *args: Any) -> NoReturn:
         self.steps()
@@ -200,8 +218,13 @@ class StreamEngine:
         return self._state(self._position if self._reading is None else self._previous)
 
     def _state(self, position: int) -> dict[str, Any]:
-        place = {"epoch": self._epoch, "position": position}
-        return {"iterable_version": _VERSION, "seed": self._options["seed"], **place}
+        seed = self._options["seed"]
+        return {
+            "iterable_version": _VERSION,
+            "seed": seed,
+            "epoch": self._epoch,
+            "position": position,
+        }
 
     def load_state(self, text: str) -> None:
         states = json.loads(text)
@@ -232,7 +255,7 @@ class StreamEngine:
         data = f"the items of a {type(self._source).__name__}, which one thread reads in order"
         plan = f"rank {self._rank} of {self._world_size}; every rank reads all, and keeps its own"
         rest = f"{self._feed.explain(True)}\n{self._monitor.explain()}"
-        return f"{'Data':8}{data}\n{'Plan':8}{plan}\n{rest}"
+        return "\n".join([explain_line("Data", data), explain_line("Plan", plan), rest])
 
     def close(self) -> None:
         self._closed = True
@@ -248,14 +271,17 @@ class StreamEngine:
 
     def _move_to(self, epoch: int, position: int) -> None:
         self._stop()
-        self._epoch, self._position = epoch, position
+        self._epoch = epoch
+        self._position = position
 
     def _stop(self) -> None:
         if self._reading is not None:
             self._reading.stop()
             self._monitor.end_wait(None)
             self._stopped = self._reading
-        self._reading, self._last, self._repeats_last = None, None, False
+        self._reading = None
+        self._last = None
+        self._repeats_last = False
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,4 +1,4 @@
-"""One pass over an iterable, which gives this rank's items to the workers."""
+"""Reads one pass of an iterable, and passes this rank's items to the workers."""
 
 import itertools
 import queue
@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from feedline import _native, _parcels
 from feedline._errors import ArgumentError, SourceError, log
-from feedline._generators import OwnStream
-from feedline._stream import Shelf
+from feedline._rng import PrivateRng
+from feedline._stream import ItemBuffer
 from feedline._values import own_copy
+from feedline._watchdog import Watchdog
 
 _STEPS_AHEAD = 8
-# The training thread reads this far ahead, and further only while it has to wait anyway.
+# The training thread reads this far ahead, and further only while it must wait anyway.
 _MIN_STEPS_AHEAD = 3
-# A longer wait is reported, and again each time it has lasted five times longer.
-_PATIENCE_SECONDS = 30
+_STALL_SECONDS = 30
 _INTERRUPTED = (
     "the iterable was interrupted and cannot go on; "
     "to resume, call loader.load_state_dict(loader.state_dict()) and iterate again"
 )
 
 
-class Dealing(NamedTuple):
+class Sharding(NamedTuple):
     batch_size: int
     rank: int
     world_size: int
@@ -37,13 +37,16 @@ class Step(NamedTuple):
     end: int
 
 
-def _deal(source: Iterable[Any], start: int, dealing: Dealing) -> Iterator[tuple[Step, list[Any]]]:
+def _shard(
+    source: Iterable[Any], start: int, sharding: Sharding
+) -> Iterator[tuple[Step, list[Any]]]:
     """As in a plan, position p goes to rank p mod world_size, and every rank has every step."""
-    size, rank, world_size, last = dealing
+    size, rank, world_size, last = sharding
     numbered = enumerate(itertools.islice(source, start, None), start)
     while True:
         rows: list[tuple[int, Any]] = []
-        spare, end = [], 0
+        spare = []
+        end = 0
         for position, item in itertools.islice(numbered, size * world_size):
             # The iterable may reuse its buffers for the next item.
             if position % world_size == rank:
@@ -65,45 +68,47 @@ class Reader:
         self,
         source: Iterable[Any],
         start: int,
-        dealing: Dealing,
+        sharding: Sharding,
         feed: _native.Feed,
-        shelf: Shelf,
-        generators: OwnStream | None,
+        buffer: ItemBuffer,
+        generators: PrivateRng | None,
         reads_ahead: bool,
     ) -> None:
-        """With `generators`, the training thread reads, and the iterable draws from those.
-        Without, a thread reads beside the training loop, and shares its generators.
+        """With `generators`, the training thread reads, with those random states swapped in.
+
+        Without, a background thread reads, and shares the training loop's generators.
         """
         self.start = start
-        self._steps, self._feed, self._items = (
-            _deal(self._until_stopped(source), start, dealing),
-            feed,
-            shelf.items,
-        )
-        # Each step, and at last None or the exception that ended the pass.
+        self._steps = _shard(self._until_stopped(source), start, sharding)
+        self._feed = feed
+        self._items = buffer.items
+        # Each step, and finally None or the exception that ended the pass.
         self._read: queue.SimpleQueue[Step | BaseException | None] = queue.SimpleQueue()
         self._due: list[Step | BaseException | None] = []
-        self._room, self._pushing = threading.Semaphore(_STEPS_AHEAD), threading.Lock()
-        self._generators = generators
-        self._reads_ahead, self._stopped, self._has_more = reads_ahead, False, True
+        self._room = threading.Semaphore(_STEPS_AHEAD)
+        self._pushing = threading.Lock()
+        self._private_rng = generators
+        self._reads_ahead = reads_ahead
+        self._stopped = False
+        self._has_more = True
         self._thread: threading.Thread | None = None
 
     def due(self) -> Step | None:
-        """The next step, which the feed has been given."""
-        if self._generators is not None:
-            with self._generators:
+        """The next step, whose items have been sent to the workers."""
+        if self._private_rng is not None:
+            with self._private_rng:
                 while self._has_more and self._wants_step():
                     self._has_more = self._read_step()
         elif self._thread is None:
             self._thread = threading.Thread(None, self._read_all, "feedline-read", daemon=True)
             self._thread.start()
-        waited = 0
+        watchdog = Watchdog(_STALL_SECONDS)
         while not self._due:
             try:
-                self._due.append(self._read.get(timeout=max(4 * waited, _PATIENCE_SECONDS)))
+                self._due.append(self._read.get(timeout=watchdog.seconds_left()))
             except queue.Empty:
-                waited += max(4 * waited, _PATIENCE_SECONDS)
-                log.warning("the iterable has not given a batch's items for %d s", waited)
+                if waited := watchdog.overdue():
+                    log.warning("the iterable has not given a batch's items for %d s", waited)
         if isinstance(step := self._due[0], BaseException):
             raise step
         return step
@@ -120,14 +125,15 @@ class Reader:
     def stop(self) -> None:
         self._stopped = True
         self._room.release()
-        if self._pushing.acquire(timeout=1):  # In a forked child, its holder may be gone.
+        if self._pushing.acquire(timeout=1):  # In a forked child, its owner may be gone.
             self._pushing.release()
 
     def join(self) -> None:
         """After `stop`, waits until the iterable is no longer being read."""
+        watchdog = Watchdog(_STALL_SECONDS)
         while self._thread is not None and self._thread.is_alive():
-            self._thread.join(_PATIENCE_SECONDS)
-            if self._thread.is_alive():
+            self._thread.join(watchdog.seconds_left())
+            if watchdog.overdue():
                 log.warning("the iterable is still busy with an item of the last pass")
         self._steps = iter(())
 
@@ -148,7 +154,7 @@ class Reader:
             pass
 
     def _read_step(self) -> bool:
-        """Says whether there may be more."""
+        """Reads one step, and returns whether there may be more."""
         try:
             step, items = next(self._steps, (None, []))
             if step is not None:
@@ -165,7 +171,7 @@ class Reader:
 
     def _push(self, step: Step, items: list[Any]) -> None:
         keys = []
-        if self._feed.fleet() is None:
+        if self._feed.process_pool() is None:
             self._items.update(zip(step.positions, items, strict=True))
         else:
             try:

@@ -1,4 +1,4 @@
-"""The user's Python code within a dataset: finding it, naming it, and choosing where it runs."""
+"""Finds the user's Python code in a dataset, hashes it, and chooses where it runs."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from feedline import _callables, _identity, _runners
-from feedline._caching import Store
+from feedline import _callables, _code_hash, _runners
+from feedline._caching import CacheHandle
 from feedline._callables import Callback
 from feedline._errors import ArgumentError
 from feedline.ray._tasks import Tasks, tasks_on
@@ -23,14 +23,14 @@ Identities = list[str | None]
 
 
 def _lineage(dataset: Dataset) -> Iterator[Dataset]:
-    """`dataset`, after the datasets that it came from."""
+    """Yields the ancestors of `dataset`, and then `dataset` itself."""
     for parent in dataset._parents:
         yield from _lineage(parent)
     yield dataset
 
 
 def callbacks_in(dataset: Dataset) -> Iterator[Callback]:
-    """Those of `dataset`, after those of the datasets that it came from."""
+    """The callbacks of the ancestors of `dataset`, and then its own."""
     return (callback for each in _lineage(dataset) for callback in each._callbacks)
 
 
@@ -39,20 +39,20 @@ def user_parts(dataset: Dataset) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for callback in callbacks_in(dataset):
         name = callback.name.removesuffix(".__getitem__")
-        name = name if callback.is_source else f"the step {name}"
+        name = name if callback.is_source else f"the transform {name}"
         while name in parts:  # Every lambda has the same name.
             name += "'"
-        parts[name] = callback.holder
+        parts[name] = callback.user_object
     return parts
 
 
 def may_change(dataset: Dataset) -> bool:
     """Whether the program can change its samples: they come from its code or its memory."""
-    return runs_user_code(dataset) or any(each._has_users_memory for each in _lineage(dataset))
+    return runs_user_code(dataset) or any(each._has_user_memory for each in _lineage(dataset))
 
 
 def runs_user_code(dataset: Dataset) -> bool:
-    """Whether loading a sample calls Python code that Feedline knows nothing of."""
+    """Whether loading a sample calls Python code that is not Feedline's own."""
     callbacks = callbacks_in(dataset) if dataset._native.has_callables() else ()
     return not all(callback.is_thread_safe for callback in callbacks)
 
@@ -60,7 +60,7 @@ def runs_user_code(dataset: Dataset) -> bool:
 def isolated(
     datasets: Sequence[Dataset], executor: str = "auto"
 ) -> contextlib.AbstractContextManager[None]:
-    """Within it, the engine may go through `datasets` on many threads."""
+    """A context in which the engine may scan `datasets` on many threads."""
     datasets = [dataset for dataset in datasets if runs_user_code(dataset)]
     callbacks = [callback for dataset in datasets for callback in callbacks_in(dataset)]
     return _runners.running(callbacks, _parts_of(datasets), executor)
@@ -68,7 +68,7 @@ def isolated(
 
 @contextlib.contextmanager
 def job_on(executor: Any, datasets: Sequence[Dataset]) -> Iterator[Tasks | None]:
-    """The tasks of a job on `datasets`, unless it runs on this machine."""
+    """Sets up a job on `datasets`. Yields its Ray tasks, or None if it runs locally."""
     executor = checked_executor("auto" if executor is None else executor)
     if isinstance(executor, Workers):
         with tasks_on(executor, datasets, _parts_of(datasets)) as tasks:
@@ -91,17 +91,17 @@ def _parts_of(datasets: Sequence[Dataset]) -> dict[str, Any]:
 
 
 def seeded(dataset: Dataset) -> contextlib.AbstractContextManager[None]:
-    """Within it, callables draw on this thread what they would in a loader."""
-    is_needed = dataset._native.has_callables() and not _callables.is_inside()
-    return _callables.Seeded() if is_needed else contextlib.nullcontext()
+    """A context in which callables on this thread are seeded as they would be in a loader."""
+    is_needed = dataset._native.has_callables() and not _callables.in_user_code()
+    return _callables.SeededScope() if is_needed else contextlib.nullcontext()
 
 
-def identify(dataset: Dataset, store: Store, known: Identities | None = None) -> Identities:
-    """Tells the next cache what the callables are. A copy takes over the original's `known`."""
+def identify(dataset: Dataset, store: CacheHandle, known: Identities | None = None) -> Identities:
+    """Hashes the callables for a cache's key. A copy passes the original's hashes as `known`."""
     callbacks = list(callbacks_in(dataset))
     if known is None:
         known = [
-            _identity.digest(each.function)
+            _code_hash.digest(each.function)
             if store.allows_random or each.may_be_cached
             else each.identity
             for each in callbacks
@@ -112,7 +112,7 @@ def identify(dataset: Dataset, store: Store, known: Identities | None = None) ->
 
 
 def identify_pure(dataset: Dataset) -> None:
-    """Names the callables, so that a job goes on only with the work of the same ones."""
+    """Hashes the pure callables, so that a job resumes only if they are unchanged."""
     for callback in callbacks_in(dataset):
         if callback.may_be_cached and not callback.is_source:
-            callback.identity = _identity.digest(callback.function)
+            callback.identity = _code_hash.digest(callback.function)

@@ -1,4 +1,4 @@
-"""Tensors, PIL images and odd arrays, brought into the few forms that the engine reads."""
+"""Converts tensors, PIL images and unusual arrays to the few types that the engine reads."""
 
 import contextlib
 import sys
@@ -19,11 +19,11 @@ class Bfloat16(NamedTuple):
     bits: NDArray[np.int16]
 
 
-def native_form(value: Any, lasting: bool = False) -> Any:
-    """`value` as a contiguous array, if it holds numbers; otherwise as it is.
+def native_form(value: Any, copy_tensors: bool = False) -> Any:
+    """Returns `value` as a contiguous array if it is numeric, and otherwise unchanged.
 
-    With `lasting`, a tensor is copied: torch may move its memory, as `share_memory_` does, and
-    would leave a view of it dangling.
+    With `copy_tensors`, a tensor is copied. torch may move a tensor's memory, as `share_memory_`
+    does, which would leave a long-lived view of it dangling.
     """
     if type(value) in _BUILT_IN:
         return value
@@ -31,7 +31,7 @@ def native_form(value: Any, lasting: bool = False) -> Any:
         return bytes(value)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        value = value.detach().to("cpu", copy=lasting)
+        value = value.detach().to("cpu", copy=copy_tensors)
         if value.dtype == torch.bfloat16:
             return Bfloat16(_contiguous(value.view(torch.int16).numpy()))
     if not (hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")):
@@ -48,7 +48,7 @@ def native_form(value: Any, lasting: bool = False) -> Any:
 
 def column(name: str, values: Any) -> Any:
     """One argument of `from_arrays`, as an array or as a list with a value for each row."""
-    whole = native_form(values, lasting=True)
+    whole = native_form(values, copy_tensors=True)
     if isinstance(whole, Bfloat16) or _is_numeric(whole):
         return whole
     is_array = hasattr(values, "__array__") and np.ndim(values) > 0
@@ -57,16 +57,13 @@ def column(name: str, values: Any) -> Any:
             f"{name!r} must be an array or a list with a value per sample, "
             f"not {type(values).__name__}"
         )
-    rows = [native_form(row, lasting=True) for row in values]
+    rows = [native_form(row, copy_tensors=True) for row in values]
     if all(type(row) is int for row in rows):
         # Left to itself, NumPy would round 64-bit ids into floats.
+        low = min(rows, default=0)
+        high = max(rows, default=0)
         for dtype in (np.int64, np.uint64):
-            if (
-                np.iinfo(dtype).min
-                <= min(rows, default=0)
-                <= max(rows, default=0)
-                <= np.iinfo(dtype).max
-            ):
+            if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
                 return np.array(rows, dtype)
     elif all(type(row) in (bool, int, float, list, tuple, np.ndarray) for row in rows):
         with contextlib.suppress(ValueError):  # The rows may differ in shape.

@@ -1,4 +1,4 @@
-"""Keeping Feedline's engine under Hugging Face Accelerate."""
+"""Hugging Face Accelerate integration: prepared loaders that keep Feedline's engine."""
 
 import functools
 import itertools
@@ -18,11 +18,11 @@ from feedline._batch import Batch
 from feedline._errors import ArgumentError
 from feedline._loader import Loader
 from feedline.torch import DataLoader
-from feedline.torch._setup import Setup
+from feedline.torch._config import Config
 
 __all__ = ["prepare", "skip_first_batches"]
 
-# Of torch's arguments, those that mean the same with any sampler.
+# The DataLoader arguments that do not depend on the sampler.
 _KEPT = [
     "num_workers",
     "collate_fn",
@@ -39,23 +39,41 @@ _KEPT = [
 
 
 def prepare(accelerator: Any, *objects: Any) -> Any:
-    """`accelerator.prepare(*objects)`, but every loader among them runs on Feedline's engine.
+    """Like `accelerator.prepare(*objects)`, but every loader runs on Feedline's engine.
 
     Accelerate shards a DataLoader as usual, unless it has a DistributedSampler. A `feedline.Loader`
-    shards itself. Either is saved by `accelerator.save_state`, and resumes where it was.
+    shards itself. `accelerator.save_state` saves the position of either.
+
+    Args:
+        accelerator: The `accelerate.Accelerator`.
+        objects: Models, optimizers, schedulers and loaders. They are returned in the same order.
+
+    Example::
+
+        model, loader = feedline.accelerate.prepare(accelerator, model, loader)
     """
     _save_from_one_rank(accelerator)
     return accelerator.prepare(*(_prepare_loader(accelerator, each) for each in objects))
 
 
 def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
-    """Accelerate's function of this name, for what `prepare` gave. It seeks where it can."""
+    """Like Accelerate's function of this name, but it seeks instead of loading where it can.
+
+    Args:
+        loader: A DataLoader that `prepare` returned.
+        num_batches: The number of batches to skip.
+
+    Example::
+
+        for batch in feedline.accelerate.skip_first_batches(loader, 1000):
+            train(batch)
+    """
     if not isinstance(getattr(loader, "base_dataloader", None), DataLoader):
         raise ArgumentError(
             "skip_first_batches needs a DataLoader from feedline.accelerate.prepare; "
             "a feedline.Loader resumes from its state_dict()"
         )
-    return _Rest(loader, num_batches)
+    return _SkippingLoader(loader, num_batches)
 
 
 def _prepare_loader(accelerator: Any, loader: Any) -> Any:
@@ -65,23 +83,25 @@ def _prepare_loader(accelerator: Any, loader: Any) -> Any:
         return prepared
     if not isinstance(loader, data.DataLoader) or hasattr(loader, "base_dataloader"):
         return loader
-    stock = _rebuild(data.DataLoader, loader)
-    if Setup.of(_rebuild(DataLoader, loader)).is_sharded:
+    standard = _rebuild(data.DataLoader, loader)
+    if Config.of(_rebuild(DataLoader, loader)).is_sharded:
         device = accelerator.device if accelerator.device_placement else None
         options = {"put_on_device": device is not None, "num_processes": 1, "process_index": 0}
-        prepared = _loaders.prepare_data_loader(stock, device, **options)
-        prepared._drop_last = True  # Or gather_for_metrics would trim by one rank's batch size.
+        prepared = _loaders.prepare_data_loader(standard, device, **options)
+        prepared._drop_last = True  # Otherwise gather_for_metrics trims by one rank's batch size.
         accelerator._dataloaders.append(prepared)
     else:
-        prepared = accelerator.prepare_data_loader(stock)
+        prepared = accelerator.prepare_data_loader(standard)
     if not isinstance(loader, DataLoader):
-        return _adopt(prepared)
-    setup = Setup.of(loader)
-    return _adopt(prepared, native=setup.native, cache=setup.cache, **setup.measuring.metrics)
+        return _use_engine(prepared)
+    config = Config.of(loader)
+    return _use_engine(
+        prepared, native=config.native, cache=config.cache, **config.metrics.server_options
+    )
 
 
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Accelerate's own expects a last batch that is full on all ranks, with its padding last."""
+    """Replaces Accelerate's version, which expects a full last batch with its padding last."""
     loader = GradientState().active_dataloader
     if not (isinstance(loader, _PreparedLoader) and loader.end_of_dataloader):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
@@ -105,8 +125,8 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
     return pytree.tree_map(join, *parts)
 
 
-def _adopt(prepared: Any, **options: Any) -> Any:
-    """Puts the engine under a loader that Accelerate has prepared, which otherwise stays."""
+def _use_engine(prepared: Any, **options: Any) -> Any:
+    """Swaps Feedline's engine into a loader that Accelerate has prepared, and keeps the rest."""
     if not hasattr(prepared, "base_dataloader"):
         raise ArgumentError(f"Feedline cannot run under Accelerate's {type(prepared).__name__}")
     prepared._is_accelerate_prepared = True
@@ -115,22 +135,23 @@ def _adopt(prepared: Any, **options: Any) -> Any:
     prepared.base_dataloader = _rebuild(DataLoader, prepared.base_dataloader, **options)
     prepared.use_stateful_dataloader = _has_position(prepared)
     prepared._update_state_dict()
-    saving = _Saving(prepared)
-    prepared.state_dict, prepared.load_state_dict = saving.state_dict, saving.load_state_dict
+    adapter = _StateAdapter(prepared)
+    prepared.state_dict = adapter.state_dict
+    prepared.load_state_dict = adapter.load_state_dict
     return prepared
 
 
 def _has_position(prepared: Any) -> bool:
-    # When one rank reads for all, Accelerate uses another class, and the others have none.
+    # When one rank reads for all, Accelerate uses another class. The others have no position.
     if isinstance(prepared, _loaders.DataLoaderShard):
         return isinstance(prepared.base_dataloader, DataLoader)
     return isinstance(prepared, _PreparedLoader)
 
 
 def _save_from_one_rank(accelerator: Any) -> None:
-    """Accelerate has all ranks write a loader's state to one file, which unequal states can tear.
+    """Accelerate has all ranks write a loader's state to one file, which unequal states corrupt.
 
-    The ranks cannot exchange their states first, since many scripts save on the main one alone.
+    The ranks cannot gather their states first, since many scripts save only on the main rank.
     """
     if not hasattr(accelerator, "_feedline_hooks"):
         accelerator._feedline_hooks = [
@@ -159,12 +180,12 @@ def _rebuild(kind: Any, loader: Any, **options: Any) -> Any:
         options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         if not isinstance(loader.dataset, data.IterableDataset):
             options["sampler"] = loader.sampler
-    with warnings.catch_warnings():  # The first loader has given them.
+    with warnings.catch_warnings():  # The original loader has already issued them.
         warnings.simplefilter("ignore")
         return kind(loader.dataset, **options)
 
 
-class _Saving:
+class _StateAdapter:
     """Adds Accelerate's own count of epochs, which it passes to the sampler, to the state."""
 
     def __init__(self, prepared: Any) -> None:
@@ -185,11 +206,12 @@ class _Saving:
         self._prepared._update_state_dict()
 
 
-class _Rest:
-    """A prepared loader whose passes leave out their first steps. It shares its epoch and state."""
+class _SkippingLoader:
+    """A view of a prepared loader that skips the first steps. It shares the epoch and the state."""
 
     def __init__(self, prepared: Any, skipped: int) -> None:
-        self._prepared, self._skipped = prepared, skipped
+        self._prepared = prepared
+        self._skipped = skipped
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_prepared"], name)
@@ -209,7 +231,7 @@ class _Rest:
 
 
 class _PreparedLoader:
-    """A `feedline.Loader` that tells Accelerate of its last batch, where gradients are synced."""
+    """Wraps a `feedline.Loader` to flag its last batch, at which Accelerate syncs gradients."""
 
     use_stateful_dataloader = True
     end_of_dataloader = False
@@ -233,7 +255,9 @@ class _PreparedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
-        state, batches, epoch = GradientState(), iter(self._loader), self._loader.epoch
+        state = GradientState()
+        batches = iter(self._loader)
+        epoch = self._loader.epoch
         self.end_of_dataloader = False
         state._add_dataloader(self)
         try:

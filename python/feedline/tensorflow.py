@@ -21,15 +21,19 @@ Fields = str | Sequence[str]
 def as_dataset(
     loader: Loader, x: Fields | None = None, y: Fields | None = None, *, weigh_valid: bool = False
 ) -> Any:
-    """A dataset of the loader's batches. Each iteration of it is the loader's next pass.
+    """Wraps a loader as a `tf.data.Dataset`. Each iteration of it is the loader's next pass.
 
-    After a state was loaded, it is the rest of that epoch, and later epochs need a new one.
+    After a state was loaded, it yields the rest of that epoch. Later epochs require a new call.
 
     Args:
-        loader: One whose output is `"numpy"` or `"tensorflow"`.
-        x: The model's input: a field, or a list of fields for a dict. By default all but `y`.
+        loader: A loader whose output is `"numpy"` or `"tensorflow"`.
+        x: The model's input: a field, or a list of fields for a dict. Defaults to all but `y`.
         y: The targets, likewise. With them, an element is `(x, y)`.
-        weigh_valid: Whether to add sample weights, which are 0 for stand-ins and 1 otherwise.
+        weigh_valid: Adds sample weights: 0 for padding and replacement rows, and 1 otherwise.
+
+    Example::
+
+        model.fit(feedline.tensorflow.as_dataset(loader, x="image", y="label"), epochs=10)
     """
     if not isinstance(loader, Loader):
         raise ArgumentError(f"as_dataset needs a feedline.Loader, not {type(loader).__name__}")
@@ -58,7 +62,7 @@ def as_dataset(
         ]
         return parts[0] if y is None else (*parts, weights)[: 2 + weigh_valid]
 
-    # Keras takes every epoch to be as long as the first.
+    # Keras assumes that every epoch is as long as the first.
     steps = None if isinstance(loader.dataset, Stream) else operator.length_hint(iter(loader))
 
     def epoch() -> Iterator[Any]:
@@ -83,13 +87,13 @@ def as_dataset(
 
 
 def _workers() -> int:
-    """The processes that train together under tf.distribute."""
+    """The number of processes that train together under tf.distribute."""
     cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
     return sum(len(cluster.get(job, ())) for job in ("chief", "worker"))
 
 
 def _specs(loader: Loader) -> dict[str, Any]:
-    """Each field's form in a batch, or None if TensorFlow has none for it."""
+    """Each field's TensorSpec in a batch, or None if TensorFlow cannot represent it."""
     specs: dict[str, Any] = {}
     for name, field in loader.dataset.schema.items():
         if field.dtype is not None and field.shape is not None:

@@ -1,4 +1,4 @@
-"""Clips from video files, through PyAV: `pip install feedline[video]`."""
+"""Decodes clips from video files with PyAV: `pip install feedline[video]`."""
 
 import bisect
 import contextlib
@@ -34,26 +34,30 @@ _ASF_HEADER = uuid.UUID("75b22630-668e-11cf-a6d9-00aa0062ce6c").bytes_le
 _ASF_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _MP4_BOXES = b"ftyp styp moov moof mdat sidx free skip wide uuid".split()
 _SLACK_SECONDS = 0.5
-# The frames that refer to one before a cut come within so many packets of the first keyframe.
+# After a cut, frames that refer to a missing frame lie this close to the first keyframe.
 _MAX_LEADING_PACKETS = 32
-_told: dict[str, object] = {}
+_warned: dict[str, object] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class DecodeVideo(Stateless):
-    """A step that turns a video file into a uint8 clip of frames × height × width × 3.
+    """A transform that decodes a video file to a uint8 clip of frames × height × width × 3.
 
-    It takes the frames that `ops.SampleFrames` would, and decodes only from the keyframe before
-    each. The clip is rotated and mirrored as the file says to display it. The image ops can
+    It selects the same frames as `ops.SampleFrames`, and decodes only from the keyframe before
+    each. The clip is rotated and mirrored as the file's display matrix says. Image ops can
     follow it.
 
     Attributes:
-        num_frames: How many frames a clip has. A video that is too short repeats its last.
-        stride: From one frame to the next, under `random` and `center`.
-        sampling: One stretch at a `random` place or in the `center`; or one frame from each of as
-            many equal parts: the middle one (`uniform`) or a random one (`segments`).
-        field: The field with a local path or the file's bytes, to decode in place. By default
-            `video`, or else `mp4` or the like, which becomes `video`.
+        num_frames: The number of frames in a clip. A video that is too short repeats its last.
+        stride: The distance between frames, for `random` and `center`.
+        sampling: `random` and `center` take one contiguous window. `uniform` and `segments` split
+            the video into equal parts, and take the middle frame or a random frame of each.
+        field: The field with a local path or the file's bytes, which is decoded in place. Defaults
+            to `video`, or else `mp4` or the like, which is renamed to `video`.
+
+    Example::
+
+        clips = fl.open("videos").map(fl.video.DecodeVideo(16, stride=4), ops.RandomCrop(224))
     """
 
     num_frames: int
@@ -80,13 +84,13 @@ class DecodeVideo(Stateless):
                 raise ValueError("the video is cut short")
         with contextlib.ExitStack() as containers:
             video = _Video(lambda: containers.enter_context(_open(file)))
-            draws = self.sampling in ("random", "segments")
-            seed = int(rng().integers(1 << 63)) if draws else 0
+            is_random = self.sampling in ("random", "segments")
+            seed = int(rng().integers(1 << 63)) if is_random else 0
             numbers = _native.clip_frames(self._params(), len(video.times), seed)
             clip = video.frames(numbers)
         stride = self.stride if self.sampling in ("random", "center") else 1
         if len(video.times) <= (self.num_frames - 1) * stride:
-            _tell_of_short_videos(self)
+            _warn_of_short_videos(self)
         new_name = self.field or "video"
         return {
             (new_name if own == name else own): (clip if own == name else value)
@@ -103,12 +107,12 @@ class DecodeVideo(Stateless):
         return spec(ops.SampleFrames(self.num_frames, self.stride, self.sampling))[1]
 
 
-def _confined(step: Any, dataset: _native.Dataset) -> Any:
-    """`step` as it may run on `dataset`: remote data never reads a local file."""
-    if isinstance(step, DecodeVideo) and _native.has_remote_rows(dataset):
-        step = copy.copy(step)
-        object.__setattr__(step, "_opens_paths", False)
-    return step
+def _confined(transform: Any, dataset: _native.Dataset) -> Any:
+    """Restricts `transform` for `dataset`, so that remote data never reads a local file."""
+    if isinstance(transform, DecodeVideo) and _native.has_remote_rows(dataset):
+        transform = copy.copy(transform)
+        object.__setattr__(transform, "_opens_paths", False)
+    return transform
 
 
 def _open(file: str | bytes | os.PathLike[str]) -> Any:
@@ -142,11 +146,11 @@ def _lacks_its_end(file: IO[bytes]) -> bool:
     return False
 
 
-def _tell_of_short_videos(step: DecodeVideo) -> None:
-    # Of workers that come together, only one gets its own token back.
+def _warn_of_short_videos(transform: DecodeVideo) -> None:
+    # `setdefault` is atomic, so only one of several concurrent threads gets its own token back.
     token = object()
-    if _told.setdefault(repr(step), token) is token:
-        log.warning("some videos are too short for %s, so their clips repeat frames", step)
+    if _warned.setdefault(repr(transform), token) is token:
+        log.warning("some videos are too short for %s, so their clips repeat frames", transform)
 
 
 def _av() -> Any:
@@ -162,10 +166,12 @@ def _as_displayed(clip: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
     (x_from_x, y_from_x, _), (x_from_y, y_from_y, _), _ = (
         np.frombuffer(matrix, np.int32).reshape(3, 3).tolist()
     )
-    x_scale, y_scale = x_from_x, y_from_y
+    x_scale = x_from_x
+    y_scale = y_from_y
     if abs(y_from_x) > abs(x_from_x):
         clip = clip.swapaxes(1, 2)
-        x_scale, y_scale = x_from_y, y_from_x
+        x_scale = x_from_y
+        y_scale = y_from_x
     return np.ascontiguousarray(clip[:, :: -1 if y_scale < 0 else 1, :: -1 if x_scale < 0 else 1])
 
 
@@ -176,7 +182,7 @@ class _Packet(NamedTuple):
 
 
 class _Video:
-    """The first video stream of a file. Its packets are listed, and decoded only at a cut."""
+    """The first video stream of a file. Opening lists its packets, and decodes only at a cut."""
 
     def __init__(self, open_file: Callable[[], Any]) -> None:
         self._open_file = open_file
@@ -193,7 +199,7 @@ class _Video:
         is_matroska = "matroska" in container.format.name
         lacks_end = is_matroska and end + _SLACK_SECONDS < (container.duration or 0) / 1e6
         is_avi = container.format.name == "avi"
-        # AVI counts the frames that were dropped too, and MP4 those that an edit list leaves out.
+        # AVI's frame count includes dropped frames, and MP4's those that an edit list leaves out.
         stated = 0 if is_avi or "mov" in container.format.name else self._stream.frames
         if not packets or lacks_end or len(packets) < stated or is_corrupt:
             raise ValueError("the video is empty, damaged or cut short")
@@ -230,7 +236,7 @@ class _Video:
         self._stream.codec_context.thread_count = 1  # The loader's workers have the cores.
 
     def _decode_start(self, packets: int | None) -> Iterator[Any]:
-        """The frames of the first packets. No seek leads to those before the first keyframe."""
+        """Decodes the first packets. Seeking cannot reach those before the first keyframe."""
         self._open()
         stream = self._stream
         demuxed = filter(lambda packet: packet.size, self._container.demux(stream))
@@ -243,10 +249,11 @@ class _Video:
         yield from stream.decode(None)
 
     def frames(self, numbers: list[int]) -> NDArray[np.uint8]:
-        """`numbers` never fall."""
+        """Decodes the frames with these `numbers`, which must not decrease."""
         decoded: Iterator[tuple[int, Any]] | None = None
-        pixels, reached = [], None
-        # PyAV's own has threads, and hangs in a process that was forked after its first use.
+        pixels = []
+        reached = None
+        # PyAV's default converter has threads, and hangs in a process forked after its first use.
         converter = _av().video.reformatter.VideoReformatter()
         for wanted in (self.times[number] for number in numbers):
             if reached is not None and wanted <= reached:

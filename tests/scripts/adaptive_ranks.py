@@ -13,7 +13,8 @@ import torch.distributed as dist
 import feedline as fl
 from feedline.torch import AdaptiveBatchSize
 
-folder, child = Path(sys.argv[1]), os.fork()
+folder = Path(sys.argv[1])
+child = os.fork()
 rank = int(child == 0)
 dist.init_process_group("gloo", (folder / "meeting").as_uri(), rank=rank, world_size=2)
 cloud = np.random.default_rng(0).normal(0.5, 5, (60_000, 16)).astype(np.float32)
@@ -22,7 +23,8 @@ centre = torch.nn.Linear(1, 16, bias=False)
 torch.nn.init.zeros_(centre.weight)
 model = torch.nn.parallel.DistributedDataParallel(centre)
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
-adaptive, found = AdaptiveBatchSize(loader, optimizer, 64), {"seen": [], "sizes": [], "factors": []}
+adaptive = AdaptiveBatchSize(loader, optimizer, 64)
+found = {"seen": [], "sizes": [], "factors": []}
 for batch in loader:
     optimizer.zero_grad()
     ((batch["x"] - model(torch.ones(1))).square().sum(1).mean() / 2).backward()

@@ -73,7 +73,7 @@ for loader, difference in [
 ]:
     assert_both_raise(loader, difference)
 
-# An iterable that shards itself would be sharded twice. One that draws at random is fine.
+# An iterable that shards itself would be sharded twice. One with random values is fine.
 items = fl.from_python({"n": n, "source": "web"} for n in range(rank, 80, 2))
 batches = iter(fl.Loader(items, 4))
 next(batches)
@@ -123,7 +123,8 @@ assert_whole_epoch(train, 40)
 ahead = fl.Loader(data, 2, shuffle=True)
 if rank == 0:
     list(itertools.islice(ahead, 3))
-batches, errors = iter(ahead), []
+batches = iter(ahead)
+errors = []
 for _ in range(8):
     try:
         next(batches)

@@ -35,13 +35,15 @@ def save(accelerator, path):
 
 
 def train(accelerator, model, optimizer, loader, epochs, saves=()):
-    seen, syncs = [], []
+    seen = []
+    syncs = []
     for _ in range(epochs):
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(batch["x"]).square().mean())
                 syncs.append(accelerator.sync_gradients)
-                optimizer.step(), optimizer.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
             seen += rows(batch)
             if len(syncs) in saves:
                 save(accelerator, folder / str(len(syncs)))
@@ -58,8 +60,8 @@ def sharded():
 
 def native():
     points = fl.from_arrays({"n": np.arange(48)})
-    drawn = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
-    return fl.Loader(drawn, 4, shuffle=True, output="torch")
+    randomized = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
+    return fl.Loader(randomized, 4, shuffle=True, output="torch")
 
 
 for make, seedable in [(shuffled, False), (shuffled, True), (sharded, False), (native, False)]:
@@ -111,7 +113,8 @@ assert [n for batch in loader for n in accelerator.gather_for_metrics(batch["n"]
 # The last step is uneven, leaves a rank empty, or is padded.
 for count, last in [(45, "keep"), (41, "keep"), (45, "pad")]:
     points = fl.from_arrays({"n": np.arange(count)})
-    tensors, objects = [], []
+    tensors = []
+    objects = []
     for batch in prepare(accelerator, fl.Loader(points, 4, last=last, output="torch")):
         found = accelerator.gather_for_metrics({"n": batch["n"], "loss": torch.tensor(1.0)})
         assert found["loss"].tolist() == [1.0, 1.0]

@@ -26,7 +26,8 @@ for dtype in ("float32", "bfloat16"):
         assert ours["image"].dtype == dtype
         assert (np.asarray(ours["image"]) == plain["image"]).all()
         assert ours["n"].tolist() == ours.indices.tolist() == plain["n"].tolist()
-output, aligned = fl._output.named("jax"), next(iter(fl.Loader(data, 8)))["image"]
+output = fl._output.named("jax")
+aligned = next(iter(fl.Loader(data, 8)))["image"]
 assert output.wrap(aligned).unsafe_buffer_pointer() == aligned.ctypes.data
 assert output.wrap_bfloat16(aligned.view("i2")).unsafe_buffer_pointer() == aligned.ctypes.data
 # A batch goes to the default device, and jit may move it on to the weights'.
@@ -61,12 +62,14 @@ def step(weights, batch):
 mesh = jax.sharding.Mesh(jax.devices(), ["data"])
 for device, count in [(None, 1), ("cpu:1", 1), (jax.NamedSharding(mesh, jax.P("data")), 2)]:
     loader = fl.Loader(data.map(ops.Normalize(0, 1)), 8, shuffle=True, output="jax", device=device)
-    weights, losses = np.zeros(16, np.float32), []
+    weights = np.zeros(16, np.float32)
+    losses = []
     for _ in range(3):
         seen = []
         for batch in loader:
             weights, loss = step(weights, batch)
-            seen, losses = seen + batch["n"].tolist(), [*losses, loss]
+            seen = seen + batch["n"].tolist()
+            losses = [*losses, loss]
         assert sorted(seen) == list(range(48))
     assert losses[-1] < losses[0] / 10
     assert len(batch["image"].devices()) == count

@@ -21,7 +21,8 @@ steps = 48 // 4 // ranks
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer, self.seen = torch.nn.Linear(4, 1), []
+        self.layer = torch.nn.Linear(4, 1)
+        self.seen = []
 
     def training_step(self, batch, _):
         self.seen += rows(batch)
@@ -62,15 +63,16 @@ def drop_in(**options):
 
 def native():
     points = fl.from_arrays({"n": np.arange(48)})
-    drawn = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
-    return fl.Loader(drawn, 4, shuffle=True, output="torch")
+    randomized = points.map(lambda sample: sample | {"x": fl.rng().random(4, np.float32)})
+    return fl.Loader(randomized, 4, shuffle=True, output="torch")
 
 
 for make in (lambda: drop_in(num_workers=1, persistent_workers=True), drop_in, native):
     lightning.seed_everything(0)
     whole, loader, weights = fit(make)
     half = len(whole) // 2
-    assert_each_once(whole[:half]), assert_each_once(whole[half:])
+    assert_each_once(whole[:half])
+    assert_each_once(whole[half:])
     assert [n for n, _ in whole[:half]] != [n for n, _ in whole[half:]]
     assert loader.stats()["samples"] == len(whole)
     assert getattr(loader, "native", False) is False
@@ -101,7 +103,8 @@ def by_epoch(make, checkpoint=None, **options):
 
 for make, limit in [(native, 1.0), (native, 1), (drop_in, 1.0), (drop_in, 2)]:
     whole = by_epoch(make, limit_train_batches=limit)
-    first, second = whole[: len(whole) // 3], whole[len(whole) // 3 :]
+    first = whole[: len(whole) // 3]
+    second = whole[len(whole) // 3 :]
     assert first != second[: len(first)]
     assert by_epoch(make, folder / "epoch=0.ckpt", limit_train_batches=limit) == second
 assert by_epoch(native, reload_dataloaders_every_n_epochs=1) == by_epoch(native)

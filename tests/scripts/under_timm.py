@@ -20,17 +20,19 @@ with feedline.torch.patch():
         dataset, 128, 6, True, auto_augment="rand-m9", collate_fn=mixup, **options
     )
 for mixes in (True, False):
-    loader.mixup_enabled, total = mixes, torch.zeros(24)
+    loader.mixup_enabled = mixes
+    total = torch.zeros(24)
     for images, targets in loader:
         torch.nn.functional.cross_entropy(model(images), targets).backward()
-        optimizer.step(), optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         assert (targets.max() < 1) == mixes
         total += targets.sum(0)
     torch.testing.assert_close(total, torch.ones(24))
 assert loader.loader.stats()["samples"] == 48
 
-stock = create_loader(dataset, 128, 5, **options)
+baseline = create_loader(dataset, 128, 5, **options)
 with feedline.torch.patch():
     ours = create_loader(dataset, 128, 5, **options)
-torch.testing.assert_close(list(ours), list(stock), rtol=0, atol=0)
+torch.testing.assert_close(list(ours), list(baseline), rtol=0, atol=0)
 assert ours.loader.stats()["samples"] == 24

@@ -12,7 +12,8 @@ folder = join()
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.seen = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)), []
+        self.layer = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+        self.seen = []
 
     def forward(self, n, x, return_loss=True):
         self.seen += rows({"n": n, "x": x})
@@ -28,8 +29,10 @@ def make(workers):
 
 for workers in (0, 1):
     (trainer := make(workers)).train()
-    whole, weights = list(trainer.model.seen), list(trainer.model.parameters())
-    assert_each_once(whole[:24]), assert_each_once(whole[24:])
+    whole = list(trainer.model.seen)
+    weights = list(trainer.model.parameters())
+    assert_each_once(whole[:24])
+    assert_each_once(whole[24:])
     assert [n for n, _ in whole[:24]] != [n for n, _ in whole[24:]]
     assert trainer.callback_handler.train_dataloader.stats()["samples"] == 48
     assert trainer.predict(Points(45)).predictions.tolist() == list(range(45))
@@ -50,9 +53,12 @@ class Shuffled(torch.utils.data.IterableDataset):
 
 
 trainer = make(1)
-trainer.train_dataset, trainer.args.max_steps = Shuffled(), 6
+trainer.train_dataset = Shuffled()
+trainer.args.max_steps = 6
 trainer.args.dataloader_persistent_workers = True
 trainer.train()
-first, second = trainer.model.seen[:24], trainer.model.seen[24:]
-assert_each_once(first), assert_each_once(second)
+first = trainer.model.seen[:24]
+second = trainer.model.seen[24:]
+assert_each_once(first)
+assert_each_once(second)
 assert [n for n, _ in first] != [n for n, _ in second]

@@ -47,7 +47,8 @@ def values(feature):
 
 
 def compare(path, compression=""):
-    data, records = fl.open(path), list(tf.data.TFRecordDataset(path, compression))
+    data = fl.open(path)
+    records = list(tf.data.TFRecordDataset(path, compression))
     assert len(data) == len(records) > 0
     for sample, record in zip(data, records, strict=True):
         parsed = tf.train.SequenceExample.FromString(record.numpy())

@@ -1,35 +1,37 @@
-//! A cache: its budgets, its memory, and the folders that it uses.
+//! A cache: its budgets, its shared memory and its folders.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
-use feedline_core::{PerProcess, Result, cache_root};
+use feedline_core::{Error, Result, cache_root};
+use feedline_sys::PerProcess;
+use feedline_sys::page_cache::FileRange;
+use feedline_sys::shared_region::{SharedAtomics, SharedTable};
 
-use crate::arena::Arena;
-use crate::backlog::Backlog;
-use crate::board::Board;
-use crate::disk::{Extent, Folder, Site};
-use crate::nameless::Role;
-use crate::tier::Level;
-use crate::{CacheOptions, CacheStats, Ticket};
+use crate::counters::SharedCounters;
+use crate::disk::{Folder, FolderConfig};
+use crate::entry::Level;
+use crate::options::CacheOptions;
+use crate::read_queue::ReadQueue;
+use crate::stats::CacheStats;
 
-/// The caches of this process and of those that it was forked from, by their tokens.
-static LIVING: RwLock<Option<HashMap<u64, Weak<Cache>>>> = RwLock::new(None);
+/// The open caches of this process and of those that it was forked from, by token.
+static OPEN_CACHES: RwLock<BTreeMap<u64, Weak<Cache>>> = RwLock::new(BTreeMap::new());
 
-/// What this process may use.
+/// The resources that this process may use.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// All memory that it and the other ranks may use.
+    /// The memory for this rank and the other local ranks together.
     pub memory: u64,
-    /// Its budget for a cache in memory, if none is given.
+    /// The default budget of the memory tier.
     pub default_budget: u64,
-    /// The ranks that share all of this.
+    /// The number of ranks on this machine.
     pub ranks: u64,
-    /// Its share of the cores.
+    /// This rank's share of the cores.
     pub cores: usize,
 }
 
@@ -39,54 +41,47 @@ impl Machine {
     }
 }
 
-/// How much of its files a cache may expect to stay in RAM, on a machine with so much `memory`.
+/// How many bytes of its files a cache may expect to stay in the page cache, given `memory` bytes.
 pub fn page_cache_share(memory: u64) -> u64 {
     memory / 2
 }
 
 /// Tells all caches of this process that a pass over some data begins. User code may have changed
-/// since the last one, so they validate their next hits again.
+/// since the last pass, so they validate their next hits again.
 pub fn begin_pass() {
-    let Ok(living) = LIVING.try_read() else { return };
-    for cache in living.iter().flatten().filter_map(|(_, cache)| cache.upgrade()) {
-        cache.board.passes.fetch_add(1, Relaxed);
+    let Ok(open) = OPEN_CACHES.try_read() else { return };
+    for cache in open.values().filter_map(Weak::upgrade) {
+        cache.counters.passes.fetch_add(1, Relaxed);
     }
 }
 
-/// The arena with `role` that the process of `ticket` has, or else a new one.
-fn open_arena(
-    board: &Board,
-    ticket: Ticket,
-    role: &Role,
-    budget: u64,
-    entries: u64,
-) -> io::Result<Arc<Arena>> {
-    if let Some(region) = board.find_region(role, ticket.process) {
-        return Arena::attach(role, region);
-    }
-    let arena = Arena::create(role, budget, entries)?;
-    if ticket.process == std::process::id() {
-        board.publish_region(role, &arena.region);
-    }
-    Ok(arena)
+/// Lets another process on this machine open a cache's shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// A process that has the cache open.
+    pub process: u32,
+    /// A random number that identifies the cache.
+    pub token: u64,
 }
 
-/// The tiers that one call of `cache` has set up.
+/// The tiers that one call of `Dataset::cache` has set up.
 pub struct Cache {
     pub(crate) options: CacheOptions,
     pub(crate) is_automatic: bool,
     pub(crate) machine: Machine,
-    pub(crate) board: Board,
-    pub(crate) memory: Option<Arc<Arena>>,
-    pub(crate) sites: Vec<(Level, Site)>,
-    pub(crate) backlog: PerProcess<Mutex<Backlog<Extent>>>,
-    pub(crate) ticket: Ticket,
+    pub(crate) counters: SharedAtomics<SharedCounters>,
+    pub(crate) memory: Option<Arc<SharedTable>>,
+    pub(crate) folders: Vec<FolderConfig>,
+    pub(crate) read_queue: PerProcess<Mutex<ReadQueue<FileRange>>>,
+    /// The process from which others open its shared memory.
+    creator: u32,
     entries: u64,
-    spill: OnceLock<Option<Arc<Arena>>>,
+    spill: OnceLock<Option<Arc<SharedTable>>>,
 }
 
 impl Cache {
-    /// A cache for about `entries` entries. With a `ticket` that is still good, it is that one.
+    /// Creates a cache for about `entries` entries, or opens the one that `ticket` refers to if
+    /// that still exists.
     pub fn new(
         options: &CacheOptions,
         is_automatic: bool,
@@ -95,140 +90,144 @@ impl Cache {
         ticket: Option<Ticket>,
     ) -> Result<Arc<Self>> {
         options.check(is_automatic)?;
-        // Never waiting for the lock keeps a forked child safe.
-        let living =
-            |ticket: Ticket| LIVING.try_read().ok()?.as_ref()?.get(&ticket.token)?.upgrade();
-        if let Some(cache) = ticket.and_then(living) {
+        // A forked child may inherit the lock while it is held, so never wait for it.
+        let open = |ticket: Ticket| OPEN_CACHES.try_read().ok()?.get(&ticket.token)?.upgrade();
+        if let Some(cache) = ticket.and_then(open) {
             return Ok(cache);
         }
-        let (ticket, region) = ticket
-            .and_then(|ticket| Some((ticket, Some(ticket.find_board(Board::LEN)?))))
-            .unwrap_or_else(|| Ticket::with_board(Board::LEN));
-        let (board, mut sites) = (Board::new(region)?, Vec::new());
+        let opened = ticket.and_then(|Ticket { process, token }| {
+            Some((process, SharedAtomics::<SharedCounters>::open(process, token)?))
+        });
+        let (creator, counters) =
+            opened.unwrap_or_else(|| (std::process::id(), SharedAtomics::create()));
+        let counters = counters.map_err(|error| {
+            Error::Resources(format!("could not allocate memory for a cache: {error}"))
+        })?;
+        let mut folders = Vec::new();
         if options.has_disk(is_automatic) {
+            let level = Level::Disk;
             match options.dir.clone().map_or_else(cache_root, Ok).and_then(std::path::absolute) {
-                Ok(dir) => {
-                    sites.push((Level::Disk, Site { dir, budget: options.disk, is_shared: false }))
-                }
-                Err(error) => board.warn(&format!("nothing is cached on disk: {error}; pass dir=")),
+                Ok(dir) => folders.push(FolderConfig { dir, budget: options.disk, level }),
+                Err(why) => counters.warn(&format!("nothing is cached on disk: {why}; pass dir=")),
             }
         }
-        let shared =
-            options.shared.as_ref().map(|dir| std::path::absolute(dir).unwrap_or(dir.clone()));
-        sites.extend(shared.map(|dir| {
-            (Level::Shared, Site { dir, budget: options.shared_size, is_shared: true })
-        }));
-        // Beside a disk, the page cache is the copy in memory, and all ranks share it.
-        let by_default = if is_automatic || sites.is_empty() { machine.default_budget } else { 0 };
-        let memory = Some(options.memory.unwrap_or(by_default))
-            .filter(|&budget| budget > 0)
-            .and_then(|budget| {
-                open_arena(&board, ticket, &Role::Memory, budget, entries)
-                    .map_err(|error| board.warn(&format!("nothing is cached in memory: {error}")))
-                    .ok()
-            });
-        let (options, spill) = (options.clone(), OnceLock::new());
+        if let Some(dir) = &options.shared {
+            let dir = std::path::absolute(dir).unwrap_or(dir.clone());
+            folders.push(FolderConfig { dir, budget: options.shared_size, level: Level::Shared });
+        }
+        // With a disk tier, the page cache is the copy in memory, and all ranks share it.
+        let default = if is_automatic || folders.is_empty() { machine.default_budget } else { 0 };
+        let budget = options.memory.unwrap_or(default);
+        let open =
+            || SharedTable::open_or_create(&counters.memory_table, creator, None, budget, entries);
+        let warn = |error| counters.warn(&format!("nothing is cached in memory: {error}"));
+        let memory = if budget > 0 { open().map_err(warn).ok() } else { None };
         let cache = Arc::new(Self {
-            options,
+            options: options.clone(),
             is_automatic,
             machine,
-            board,
+            counters,
             memory,
-            sites,
-            backlog: PerProcess::new(),
-            ticket,
+            folders,
+            read_queue: PerProcess::new(),
+            creator,
             entries,
-            spill,
+            spill: OnceLock::new(),
         });
-        if let Ok(mut living) = LIVING.try_write() {
-            let living = living.get_or_insert_default();
-            living.retain(|_, cache| cache.strong_count() > 0);
-            living.insert(ticket.token, Arc::downgrade(&cache));
+        if let Ok(mut open) = OPEN_CACHES.try_write() {
+            open.retain(|_, cache| cache.strong_count() > 0);
+            open.insert(cache.counters.token(), Arc::downgrade(&cache));
         }
         Ok(cache)
     }
 
-    /// What it was made with.
+    /// The options that it was created with.
     pub fn options(&self) -> &CacheOptions {
         &self.options
     }
 
-    /// Whether it chooses by itself what to keep.
+    /// Whether it chooses by itself what to store.
     pub fn is_automatic(&self) -> bool {
         self.is_automatic
     }
 
-    /// What a worker process needs to use this cache's memory.
+    /// What a worker process needs to open this cache.
     pub fn ticket(&self) -> Ticket {
-        Ticket { process: std::process::id(), ..self.ticket }
+        Ticket { process: std::process::id(), token: self.counters.token() }
     }
 
-    /// What it has done so far, in all its processes.
+    /// Its statistics so far, over all its processes.
     pub fn stats(&self) -> CacheStats {
-        CacheStats::of(&self.board)
+        CacheStats::of(&self.counters)
     }
 
-    /// The first thing that went wrong.
+    /// The first warning that any of its processes has recorded.
     pub fn warning(&self) -> Option<String> {
-        self.board.warning()
+        self.counters.warning()
     }
 
-    /// The same, unless it has been taken.
+    /// Returns that warning to the first caller only.
     pub fn take_warning(&self) -> Option<String> {
-        self.board.take_warning()
+        self.counters.take_warning()
     }
 
-    /// The folder of each tier that has one: the local one, and the shared one.
+    /// The local folder and the shared folder, where it has them.
     pub fn dirs(&self) -> [Option<&Path>; 2] {
-        [Level::Disk, Level::Shared].map(|level| self.site(level).map(|site| &*site.dir))
+        [Level::Disk, Level::Shared].map(|level| self.folder(level).map(|config| &*config.dir))
     }
 
-    /// Whether `file` is on the disk of its local folder, so that a copy there is no quicker to read.
+    /// Whether `file` is on the same device as the local folder, so that a cached copy is no faster
+    /// to read.
     pub fn shares_disk_with(&self, file: &Path) -> bool {
         let device = |path: &Path| Some(path.metadata().ok()?.dev());
-        let own = self.site(Level::Disk).and_then(|site| site.dir.ancestors().find_map(device));
+        let own =
+            self.folder(Level::Disk).and_then(|config| config.dir.ancestors().find_map(device));
         own.is_some() && own == device(file)
     }
 
-    fn site(&self, level: Level) -> Option<&Site> {
-        self.sites.iter().find(|(own, _)| *own == level).map(|(_, site)| site)
+    fn folder(&self, level: Level) -> Option<&FolderConfig> {
+        self.folders.iter().find(|config| config.level == level)
     }
 
-    pub(crate) fn dir_of(&self, level: Level) -> &Path {
-        self.site(level).map_or(Path::new("memory"), |site| &site.dir)
-    }
-
-    pub(crate) fn warn_of(&self, dir: &Path, error: &io::Error) {
-        let dir = dir.display();
-        self.board.warn(&format!(
-            "cannot write to the cache in {dir}: {error}. What is not there is made again each time"
+    pub(crate) fn warn_unwritable(&self, level: Level, error: &io::Error) {
+        let dir = self.folder(level).map_or(Path::new("memory"), |config| &config.dir).display();
+        self.counters.warn(&format!(
+            "cannot write to the cache in {dir}: {error}. Uncached samples are recomputed each time"
         ));
     }
 
-    /// The disk tier of what must not outlive this run: a file with no name.
-    pub(crate) fn spill(&self) -> Option<&Arc<Arena>> {
-        let open = |site: &Site| {
-            let arena = Folder::open(&site.dir).and_then(|folder| {
-                let budget = site.budget.unwrap_or(folder.free_bytes() / 2) / self.machine.ranks;
-                let role = Role::Spill(folder.path);
-                open_arena(&self.board, self.ticket, &role, budget, self.entries)
-            });
-            arena.map_err(|error| self.warn_of(&site.dir, &error)).ok()
+    /// The disk tier for entries that must not outlive this run. It is an unlinked file.
+    pub(crate) fn spill(&self) -> Option<&Arc<SharedTable>> {
+        let open = |config: &FolderConfig| {
+            let folder = Folder::open(&config.dir)?;
+            let budget = config.budget.unwrap_or(folder.free_bytes() / 2) / self.machine.ranks;
+            let location = &self.counters.spill_table;
+            SharedTable::open_or_create(
+                location,
+                self.creator,
+                Some(folder.path),
+                budget,
+                self.entries,
+            )
         };
-        self.spill.get_or_init(|| self.site(Level::Disk).and_then(open)).as_ref()
+        let warn = |error| self.warn_unwritable(Level::Disk, &error);
+        self.spill.get_or_init(|| open(self.folder(Level::Disk)?).map_err(warn).ok()).as_ref()
     }
 
-    /// Its tier at `level`, if that has a default budget, which is for all caches of a process.
-    fn pooled(&self, level: Level) -> Option<&Arc<Arena>> {
+    /// Its tier at `level`, if that has the default budget, which all caches of a process share.
+    fn pooled(&self, level: Level) -> Option<&Arc<SharedTable>> {
         match level {
             Level::Memory => self.memory.as_ref().filter(|_| self.options.memory.is_none()),
             _ => self.spill.get()?.as_ref().filter(|_| self.options.disk.is_none()),
         }
     }
 
-    pub(crate) fn has_room_beside_others(&self, level: Level, bytes: u64) -> bool {
-        let (Some(own), Ok(living)) = (self.pooled(level), LIVING.try_read()) else { return true };
-        let caches = living.iter().flatten().filter_map(|(_, cache)| cache.upgrade());
+    /// Whether `bytes` more fit the default budget, counting what the process's other caches use.
+    pub(crate) fn fits_shared_budget(&self, level: Level, bytes: u64) -> bool {
+        let (Some(own), Ok(open)) = (self.pooled(level), OPEN_CACHES.try_read()) else {
+            return true;
+        };
+        let caches = open.values().filter_map(Weak::upgrade);
         let used: u64 = caches.filter_map(|cache| Some(cache.pooled(level)?.used())).sum();
         let Machine { memory, ranks, .. } = self.machine;
         used + bytes <= if level == Level::Memory { memory / 4 / ranks } else { own.budget() }

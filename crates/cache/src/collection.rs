@@ -1,179 +1,188 @@
-//! The entries of one source after some steps, across the tiers.
+//! The entries of one source after some transforms: its tiers, and which of them store an entry.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use feedline_core::PerProcess;
 use feedline_core::seed::combine;
+use feedline_sys::PerProcess;
+use feedline_sys::locks::Locks;
 
-use crate::board::{Notices, UsageOnBoard};
-use crate::disk::{About, FORMAT, SharedUsage, Site, Stakes, Store, Usage};
-use crate::entry::{Draft, Found, Key, Making};
-use crate::locks::{Guard, Locks};
-use crate::pace::{Pace, READ_MARGIN, is_read_whole};
-use crate::tier::{Level, Medium, Tier};
-use crate::validation::Validation;
-use crate::{Cache, Hit, now};
+use crate::cache::Cache;
+use crate::clock::now;
+use crate::cost_estimate::{CostEstimate, DISK_READ, READ_MARGIN, SHARED_READ, is_read_whole};
+use crate::counters::SharedCounters;
+use crate::disk::{Description, FORMAT, FolderConfig, SharedUsage, StorageCosts, Store, Usage};
+use crate::entry::{Key, Level, NewEntry};
+use crate::hit::{Accounting, Hit};
+use crate::tier::{Backend, Tier};
+use crate::validation_state::Validation;
 
-/// How long to wait for another's work on an entry: at least this, or so many times the usual.
-const LEAST_PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE_FACTOR: u32 = 10;
-/// Typical seconds for a byte from a disk.
-pub const DISK_READ: f64 = 1e-9;
-/// The same from a shared folder.
-const SHARED_READ: f64 = 5e-9;
-
-/// The question that a collection answers if it was filled by hand.
-pub const WARMED: u64 = 0;
-
-/// What a collection is of.
+/// Describes a collection.
 #[derive(Clone, Debug, Default)]
 pub struct Label {
-    /// All that its entries depend on, beside their keys.
+    /// Everything that its entries depend on, apart from their keys.
     pub identity: String,
-    /// Whether that holds in other runs too.
+    /// Whether the identity is valid in other runs too, so that entries may outlive this one.
     pub persists: bool,
-    /// Where the data lies, for people.
+    /// Where the data is, for display.
     pub source: String,
-    /// What was done to it, for people.
+    /// The transforms that were applied to it, for display.
     pub steps: Vec<String>,
     /// About how many entries it has when it is full.
     pub entries: u64,
-    /// Whether a miss waits for a server, so that no disk is slower.
+    /// Whether a miss waits for a server, so that any disk is faster.
     pub is_remote: bool,
-    /// The age at which an entry is made again.
+    /// The age at which an entry expires.
     pub ttl: Option<Duration>,
-    /// Whether user code makes its entries, so that some must be recomputed and compared.
+    /// Whether user code computes its entries, so that some must be recomputed and compared.
     pub needs_validation: bool,
 }
 
-/// The entries of one source after some steps.
+/// The entries of one source after some transforms.
 pub struct Collection {
     pub(crate) cache: Arc<Cache>,
     pub(crate) label: Label,
     pub(crate) name: String,
     pub(crate) salt: u64,
-    pub(crate) pace: Pace,
-    /// Its slot on the board, and what it uses if the board has none left.
-    pub(crate) validation_slot: Option<usize>,
-    pub(crate) local_validation: Validation,
-    /// The count, the bytes and the microseconds of the entries that this process has seen whole.
-    seen: [AtomicU64; 3],
+    pub(crate) accounting: Arc<Accounting>,
+    /// Its slot in the shared counters. If none was free, it uses `local_validation`.
+    slot: Option<usize>,
+    local_validation: Validation,
+    /// Totals over the entries that this process has stored or found in a slower tier.
+    seen_entries: AtomicU64,
+    seen_bytes: AtomicU64,
+    seen_microseconds: AtomicU64,
     tiers: PerProcess<OnceLock<Vec<Tier>>>,
 }
 
-/// What a lookup gives.
-pub enum Lookup {
-    /// The entry.
-    Hit(Arc<Hit>),
-    /// There is none. With a claim, it is wanted.
-    Miss(Option<Claim>),
+/// One collection's usage of one tier, in the shared counters of its cache.
+struct UsageSlot {
+    cache: Arc<Cache>,
+    slot: usize,
+    level: Level,
 }
 
-/// The task of making an entry. Others who want it wait until this is dropped.
-pub struct Claim {
-    pub(crate) collection: Arc<Collection>,
-    key: Key,
-    time: u64,
-    pub(crate) started: Instant,
-    _guard: Option<Guard>,
+impl std::ops::Deref for UsageSlot {
+    type Target = Usage;
+
+    fn deref(&self) -> &Usage {
+        &self.cache.counters.usages[self.slot][self.level as usize]
+    }
 }
 
 impl Collection {
-    /// Nothing is opened until it is used.
+    /// Creates a collection. Its tiers are opened on first use.
     pub fn new(cache: &Arc<Cache>, label: Label) -> Arc<Self> {
         let text = format!("{FORMAT} {:?} {}", cache.options.version, label.identity);
         let hash = xxhash_rust::xxh3::xxh3_128(text.as_bytes());
         if !label.persists {
-            // Workers that are forked later must find it there.
+            // The spill file must exist before workers are forked.
             cache.spill();
         }
-        let (name, pace) = (format!("{hash:032x}"), Pace::new(cache.machine.cores));
-        let (seen, tiers) = Default::default();
         let salt = hash as u64;
+        let costs = CostEstimate::new(cache.machine.cores);
+        let lifetime = label.ttl.map(|ttl| ttl.as_millis().min(u64::MAX.into()) as u64);
         Arc::new(Self {
             cache: cache.clone(),
-            validation_slot: cache.board.validation_slot(salt),
-            local_validation: Validation::default(),
             label,
-            name,
+            name: format!("{hash:032x}"),
             salt,
-            pace,
-            seen,
-            tiers,
+            accounting: Arc::new(Accounting { cache: cache.clone(), costs, lifetime }),
+            slot: cache.counters.collection_slot(salt),
+            local_validation: Validation::default(),
+            seen_entries: 0.into(),
+            seen_bytes: 0.into(),
+            seen_microseconds: 0.into(),
+            tiers: PerProcess::new(),
         })
     }
 
-    /// The cache that it is in.
+    /// The cache that it belongs to.
     pub fn cache(&self) -> &Arc<Cache> {
         &self.cache
     }
 
-    /// What it is of.
+    /// Its description.
     pub fn label(&self) -> &Label {
         &self.label
     }
 
-    pub(crate) fn board(&self) -> &Notices {
-        &self.cache.board
+    pub(crate) fn counters(&self) -> &SharedCounters {
+        &self.cache.counters
     }
 
-    pub(crate) fn sites(&self) -> impl Iterator<Item = &(Level, Site)> {
-        self.cache.sites.iter().filter(|_| self.label.persists)
+    pub(crate) fn costs(&self) -> &CostEstimate {
+        &self.accounting.costs
+    }
+
+    /// The number of the current pass.
+    pub(crate) fn pass(&self) -> u32 {
+        self.counters().passes.load(Relaxed) as u32
+    }
+
+    /// `None` if no user code contributes to its entries.
+    pub(crate) fn validation(&self) -> Option<&Validation> {
+        let shared = |slot: usize| &self.counters().validations[slot];
+        self.label.needs_validation.then(|| self.slot.map_or(&self.local_validation, shared))
+    }
+
+    pub(crate) fn folders(&self) -> impl Iterator<Item = &FolderConfig> {
+        self.cache.folders.iter().filter(|_| self.label.persists)
     }
 
     pub(crate) fn tiers(&self) -> &[Tier] {
         self.tiers.get().get_or_init(|| {
-            let (cache, label) = (&self.cache, &self.label);
-            let spill = (!label.persists).then(|| cache.spill()).flatten();
-            let arenas = [(Level::Memory, cache.memory.as_ref()), (Level::Disk, spill)].into_iter();
-            let arenas = arenas
-                .filter_map(|(level, arena)| Some(Tier::new(level, Medium::Arena(arena?.clone()))));
-            let about = About {
-                feedline_cache: FORMAT,
-                source: label.source.clone(),
-                steps: label.steps.clone(),
-                version: cache.options.version.clone(),
-            };
-            let stores = self.sites().filter_map(|(level, site)| {
-                let usage: SharedUsage = match self.validation_slot {
-                    Some(slot) => {
-                        Box::new(UsageOnBoard { cache: cache.clone(), slot, level: *level })
-                    }
-                    None => Box::new(Box::<Usage>::default()),
-                };
-                let store = Store::open(site, &self.name, &about, label.entries, usage);
-                let store = store.map_err(|error| cache.warn_of(&site.dir, &error)).ok()?;
-                cache.board.damaged.fetch_add(store.catch_up(), Relaxed);
-                Some(Tier::new(*level, Medium::Files(store)))
+            let spill = (!self.label.persists).then(|| self.cache.spill()).flatten();
+            let tables = [(Level::Memory, self.cache.memory.as_ref()), (Level::Disk, spill)];
+            let tables = tables.into_iter().filter_map(|(level, table)| {
+                Some(Tier::new(level, Backend::Table(table?.clone())))
             });
-            arenas.chain(stores).inspect(|tier| self.show_fill(tier)).collect()
+            let stores = self.folders().filter_map(|config| self.open_store(config));
+            tables.chain(stores).inspect(|tier| self.publish_size(tier)).collect()
         })
     }
 
-    fn show_fill(&self, tier: &Tier) {
-        let (counts, (bytes, budget)) = (&self.board().tiers[tier.level as usize], tier.fill());
-        counts.bytes.store(bytes, Relaxed);
-        counts.budget.store(budget, Relaxed);
+    fn open_store(&self, config: &FolderConfig) -> Option<Tier> {
+        let level = config.level;
+        let description = Description {
+            feedline_cache: FORMAT,
+            source: self.label.source.clone(),
+            transforms: self.label.steps.clone(),
+            version: self.cache.options.version.clone(),
+        };
+        let usage: SharedUsage = match self.slot {
+            Some(slot) => Box::new(UsageSlot { cache: self.cache.clone(), slot, level }),
+            None => Box::new(Box::<Usage>::default()),
+        };
+        let store = Store::open(config, &self.name, description, self.label.entries, usage);
+        let store = store.map_err(|error| self.cache.warn_unwritable(level, &error)).ok()?;
+        self.counters().damaged.fetch_add(store.refresh(), Relaxed);
+        Some(Tier::new(level, Backend::Files(store)))
     }
 
-    /// The locks that the most processes share.
+    pub(crate) fn local_disk(&self) -> Option<&Tier> {
+        self.tiers().iter().find(|tier| tier.level == Level::Disk)
+    }
+
+    fn publish_size(&self, tier: &Tier) {
+        let counters = self.counters().tier(tier.level);
+        counters.bytes.store(tier.used(), Relaxed);
+        counters.budget.store(tier.budget(), Relaxed);
+    }
+
+    /// The locks that the most processes share: those of the local folder, if there is one.
     pub(crate) fn locks(&self) -> Arc<Locks> {
-        let local =
-            self.tiers().iter().filter(|tier| tier.level == Level::Disk).find_map(Tier::store);
-        local.map_or_else(|| self.cache.board.locks.clone(), |store| store.locks())
+        let local = self.local_disk().and_then(Tier::store);
+        local.map_or_else(|| self.cache.counters.locks().clone(), |store| store.locks())
     }
 
-    /// The time before which an entry is too old.
+    /// The time before which entries are stale.
     pub(crate) fn oldest(&self) -> u64 {
-        let valid_since = self.validation().map_or(0, |own| own.valid_since.load(Relaxed));
-        self.lifetime().map_or(0, |lifetime| now().saturating_sub(lifetime)).max(valid_since)
-    }
-
-    fn lifetime(&self) -> Option<u64> {
-        self.label.ttl.map(|ttl| ttl.as_millis().min(u64::MAX.into()) as u64)
+        let valid_since = self.validation().map_or(0, |state| state.valid_since.load(Relaxed));
+        let lifetime = self.accounting.lifetime;
+        lifetime.map_or(0, |lifetime| now().saturating_sub(lifetime)).max(valid_since)
     }
 
     /// Whether both have the same entries in the same folder.
@@ -188,165 +197,78 @@ impl Collection {
         }
     }
 
-    /// Learns what other processes have added.
+    /// Reads the index entries that other processes have added.
     pub fn catch_up(&self) {
         for (tier, store) in self.tiers().iter().filter_map(|tier| Some((tier, tier.store()?))) {
-            self.board().damaged.fetch_add(store.catch_up(), Relaxed);
-            self.show_fill(tier);
+            self.counters().damaged.fetch_add(store.refresh(), Relaxed);
+            self.publish_size(tier);
         }
     }
 
-    /// Whether a lookup would find it, as far as is known without reading.
+    /// Whether a lookup would find `key`, as far as is known without reading the entry.
     pub fn has(&self, key: Key) -> bool {
-        let (key, oldest) = (self.salted(key), self.oldest());
-        self.tiers().iter().any(|tier| tier.has(key, oldest))
+        self.fastest_tier_with(self.salted(key)).is_some()
     }
 
-    /// The entry of `key`. If someone is making it, this waits for that.
-    pub fn look_up(self: &Arc<Self>, key: Key) -> Lookup {
-        let usual = Duration::from_micros(self.mean(2) as u64);
-        let found = self.look_up_within(key, LEAST_PATIENCE.max(PATIENCE_FACTOR * usual));
-        found.unwrap_or_else(|| self.miss(None))
+    pub(crate) fn fastest_tier_with(&self, salted: Key) -> Option<&Tier> {
+        let oldest = self.oldest();
+        self.tiers().iter().find(|tier| tier.has(salted, oldest))
     }
 
-    /// `None` if someone is still making it after `patience`.
-    pub(crate) fn look_up_within(self: &Arc<Self>, key: Key, patience: Duration) -> Option<Lookup> {
-        let key = self.salted(key);
-        let avoids_disk = self.avoids_disk(key);
-        if let Some(hit) = self.find(key, avoids_disk) {
-            return Some(Lookup::Hit(hit));
-        } else if avoids_disk {
-            self.board().bypassed.fetch_add(1, Relaxed);
-            return Some(self.miss(None));
-        }
-        let is_wanted = self.tiers().iter().any(|tier| tier.wants(key.id));
-        let guard = if is_wanted { Some(self.locks().take(key.id, patience)?) } else { None };
-        self.catch_up();
-        Some(match self.find(key, false) {
-            Some(hit) => Lookup::Hit(hit),
-            None => self.miss(guard.map(|guard| self.claim(key, Some(guard)))),
-        })
-    }
-
-    fn claim(self: &Arc<Self>, key: Key, guard: Option<Guard>) -> Claim {
-        Claim { collection: self.clone(), key, time: now(), started: Instant::now(), _guard: guard }
-    }
-
-    /// The task of making an entry that nobody has looked up, unless it is there.
-    pub fn offer(self: &Arc<Self>, key: Key) -> Option<Claim> {
-        (!self.has(key)).then(|| self.claim(self.salted(key), None))
-    }
-
-    /// Counts a sample that was made without asking.
-    pub fn miss(&self, claim: Option<Claim>) -> Lookup {
-        self.count(None, 0);
-        Lookup::Miss(claim)
-    }
-
-    /// Counts a lookup that `answered` met, after the tiers before it had not.
-    pub(crate) fn count(&self, answered: Option<Level>, bytes: u64) {
-        let board = self.board();
-        for tier in self.tiers().iter().take_while(|tier| Some(tier.level) != answered) {
-            board.tiers[tier.level as usize].misses.fetch_add(1, Relaxed);
-        }
-        let Some(level) = answered else {
-            board.misses.fetch_add(1, Relaxed);
-            return;
-        };
-        board.tiers[level as usize].hits.fetch_add(1, Relaxed);
-        board.tiers[level as usize].bytes_read.fetch_add(bytes, Relaxed);
-    }
-
-    fn find(self: &Arc<Self>, key: Key, avoids_disk: bool) -> Option<Arc<Hit>> {
-        let (tiers, oldest) = (self.tiers(), self.oldest());
-        for (at, tier) in
-            tiers.iter().enumerate().filter(|(_, tier)| !avoids_disk || tier.level == Level::Memory)
-        {
-            let started = (tier.level != Level::Memory).then(Instant::now);
-            let count = match tier.find(key, oldest) {
-                Found::Entry(held) => {
-                    let hit = Hit::new(held, key.stamp, Some((self.clone(), tier.level)));
-                    let readers = self.pace.readers.load(Relaxed) + 1;
-                    hit.add_time(
-                        started.map_or(0, |started| self.pace.share_of(started.elapsed(), readers)),
-                    );
-                    if self.promote(key, &hit, &tiers[..at]) {
-                        return Some(Arc::new(hit));
-                    }
-                    continue;
-                }
-                Found::Stale => &self.board().stale,
-                Found::Damaged => &self.board().damaged,
-                Found::Nothing => continue,
-            };
-            count.fetch_add(1, Relaxed);
-        }
-        None
-    }
-
-    /// The entry of `key`, without waiting for it, counting it or copying it to another tier.
-    pub fn peek(self: &Arc<Self>, key: Key) -> Option<Arc<Hit>> {
-        let (key, oldest) = (self.salted(key), self.oldest());
-        let tier = self.tiers().iter().find(|tier| tier.has(key, oldest))?;
-        match tier.find(key, oldest) {
-            Found::Entry(held) => {
-                let mut hit = Hit::new(held, key.stamp, Some((self.clone(), tier.level)));
-                hit.is_peeked = true;
-                return Some(Arc::new(hit));
-            }
-            Found::Damaged => _ = self.board().damaged.fetch_add(1, Relaxed),
-            Found::Stale | Found::Nothing => {}
-        }
-        None
-    }
-
-    /// Copies `hit` into the `nearer` tiers that want it, and says whether it is sound.
-    fn promote(&self, key: Key, hit: &Hit, nearer: &[Tier]) -> bool {
-        if nearer.is_empty() {
+    /// Copies `hit` into the `faster` tiers that want it. Returns false if it turns out to be damaged.
+    pub(crate) fn promote(&self, key: Key, hit: &Hit, faster: &[Tier]) -> bool {
+        if faster.is_empty() {
             return true;
         }
-        self.see(hit.bytes(), hit.making().cost);
+        self.observe_entry(hit.bytes(), hit.creation().cost);
         let wants = |tier: &Tier| {
-            tier.wants(key.id) && (tier.level != Level::Memory || self.memory_mirrors())
+            tier.wants(key.id) && (tier.level != Level::Memory || self.memory_mirrors_disk())
         };
-        if !nearer.iter().any(wants) {
+        if !faster.iter().any(wants) {
             return true;
         }
         let Ok(parts) = hit.copy_all() else { return !hit.has_failed() };
         let parts: Vec<&[u8]> = parts.iter().map(|part| &part[..]).collect();
-        self.put_into(
-            nearer,
-            Draft { key, making: hit.making(), parts: &parts },
-            nearer.len() == 1,
-        );
+        let entry = NewEntry { key, creation: hit.creation(), parts: &parts };
+        self.put_into(faster, entry, faster.len() == 1);
         true
     }
 
-    fn see(&self, bytes: u64, cost: Duration) {
-        for (sum, value) in self.seen.iter().zip([1, bytes, cost.as_micros() as u64]) {
-            sum.fetch_add(value, Relaxed);
-        }
+    /// Stores a new entry in the tiers that have space.
+    pub(crate) fn put(&self, entry: NewEntry<'_>) {
+        self.observe_entry(entry.bytes(), entry.creation.cost);
+        self.put_into(self.tiers(), entry, false);
     }
 
-    fn mean(&self, which: usize) -> f64 {
-        self.seen[which].load(Relaxed) as f64 / self.seen[0].load(Relaxed).max(1) as f64
+    fn observe_entry(&self, bytes: u64, cost: Duration) {
+        self.seen_entries.fetch_add(1, Relaxed);
+        self.seen_bytes.fetch_add(bytes, Relaxed);
+        self.seen_microseconds.fetch_add(cost.as_micros() as u64, Relaxed);
+    }
+
+    fn mean(&self, total: &AtomicU64) -> f64 {
+        total.load(Relaxed) as f64 / self.seen_entries.load(Relaxed).max(1) as f64
+    }
+
+    pub(crate) fn mean_cost(&self) -> Duration {
+        Duration::from_micros(self.mean(&self.seen_microseconds) as u64)
     }
 
     fn expected_bytes(&self) -> f64 {
-        self.mean(1) * self.label.entries as f64
+        self.mean(&self.seen_bytes) * self.label.entries as f64
     }
 
-    /// Whether memory has copies of what is on disk. If the disk cannot hold all, it adds to it.
-    fn memory_mirrors(&self) -> bool {
-        let disk = self.tiers().iter().find(|tier| tier.level == Level::Disk);
-        disk.is_none_or(|disk| {
-            self.cache.options.memory.is_some() && self.expected_bytes() <= disk.fill().1 as f64
+    /// Whether memory holds copies of the entries on disk. If the disk cannot hold all entries,
+    /// memory holds others instead.
+    fn memory_mirrors_disk(&self) -> bool {
+        self.local_disk().is_none_or(|disk| {
+            self.cache.options.memory.is_some() && self.expected_bytes() <= disk.budget() as f64
         })
     }
 
-    fn put_into(&self, tiers: &[Tier], draft: Draft<'_>, mut is_on_disk: bool) {
-        for tier in tiers.iter().rev().filter(|tier| tier.wants(draft.key.id)) {
-            if tier.level == Level::Memory && is_on_disk && !self.memory_mirrors() {
+    fn put_into(&self, tiers: &[Tier], entry: NewEntry<'_>, mut is_on_disk: bool) {
+        for tier in tiers.iter().rev().filter(|tier| tier.wants(entry.key.id)) {
+            if tier.level == Level::Memory && is_on_disk && !self.memory_mirrors_disk() {
                 continue;
             }
             let read = match tier.level {
@@ -354,71 +276,37 @@ impl Collection {
                 _ if self.cache.machine.keeps_in_page_cache(self.expected_bytes()) => 0.0,
                 _ => DISK_READ,
             };
-            let stakes = Stakes { fitting: tier.fill().1 as f64 / self.expected_bytes(), read };
-            match tier.put(draft, stakes, self.oldest(), &self.cache) {
+            let costs =
+                StorageCosts { fitting: tier.budget() as f64 / self.expected_bytes(), read };
+            let counters = self.counters().tier(tier.level);
+            match tier.put(entry, costs, self.oldest(), &self.cache) {
                 Ok(Some(bytes)) => {
                     is_on_disk |= tier.level == Level::Disk;
-                    self.board().tiers[tier.level as usize].bytes_written.fetch_add(bytes, Relaxed);
+                    counters.bytes_written.fetch_add(bytes, Relaxed);
                 }
-                Ok(None) => {
-                    self.board().tiers[tier.level as usize].refused.fetch_add(1, Relaxed);
-                }
-                Err(error) => self.cache.warn_of(self.cache.dir_of(tier.level), &error),
+                Ok(None) => _ = counters.refused.fetch_add(1, Relaxed),
+                Err(_) => {}
             }
-            self.show_fill(tier);
+            self.publish_size(tier);
         }
     }
 
-    pub(crate) fn mark_choice(&self, question: u64) {
-        self.tiers().iter().filter_map(Tier::store).for_each(|store| store.mark_choice(question));
+    /// The budget in memory, and the larger of those on the local and the shared disk, in bytes.
+    pub fn capacity(&self) -> [u64; 2] {
+        [true, false].map(|in_memory| {
+            let tiers =
+                self.tiers().iter().filter(|tier| (tier.level == Level::Memory) == in_memory);
+            tiers.map(Tier::budget).max().unwrap_or(0)
+        })
     }
 
-    /// Notes that it was filled on purpose, so that an automatic cache uses it.
-    pub fn mark_as_warmed(&self) {
-        self.mark_choice(WARMED);
-    }
-
-    /// The bytes that fit in memory, and on the local disk or else the shared one.
-    pub fn room(&self) -> [u64; 2] {
-        let budgets = |in_memory| {
-            self.tiers().iter().filter(move |tier| (tier.level == Level::Memory) == in_memory)
-        };
-        [true, false]
-            .map(|in_memory| budgets(in_memory).map(|tier| tier.fill().1).max().unwrap_or(0))
-    }
-
-    /// The seconds that a hit on disk must spare to be of use, if it uses so many bytes of an entry
-    /// of `size`, and the collection has `total` in all.
+    /// The seconds that a hit on disk must save to be worthwhile, if it reads `used` bytes of an
+    /// entry of `size` bytes, and the whole collection has `total` bytes.
     pub fn price_on_disk(&self, used: f64, size: f64, total: f64) -> f64 {
         if self.cache.machine.keeps_in_page_cache(total) {
             return used * DISK_READ / 8.0;
         }
         let read = if is_read_whole(used, size) { size } else { used };
         READ_MARGIN as f64 * read * DISK_READ
-    }
-}
-
-impl Claim {
-    /// Lets the entry expire no later than `source`, which it is made from.
-    pub fn expire_with(&mut self, source: &Hit) {
-        let theirs = source.origin.as_ref().and_then(|(collection, _)| collection.lifetime());
-        if let Some((theirs, own)) = theirs.zip(self.collection.lifetime()) {
-            self.time =
-                self.time.min(source.making().time.saturating_add(theirs.saturating_sub(own)));
-        }
-    }
-
-    /// Stores `parts`, whose making took `cost`, wherever there is room.
-    pub(crate) fn fulfil(self, parts: &[&[u8]], cost: Duration) {
-        let draft = Draft { key: self.key, making: Making { time: self.time, cost }, parts };
-        self.collection.see(draft.bytes(), cost);
-        self.collection.put_into(self.collection.tiers(), draft, false);
-    }
-
-    /// Gives it up because the sample cannot be stored, as `why` says.
-    pub fn refuse(self, why: &str) {
-        let board = self.collection.board();
-        board.unstorable.fetch_add(1, Relaxed);
-        board.warn(&format!("some samples are not cached: {why}"));
     }
 }

@@ -1,32 +1,34 @@
-//! What Feedline keeps in the user's cache folder beside samples.
+//! Recognises and deletes the files, other than samples, that Feedline keeps in the user's cache
+//! folder.
 //!
-//! The folder may be one that the user also writes to. So a file counts as Feedline's only if both
-//! its name and its contents say so, and nothing else is listed or deleted.
+//! The user may write to that folder too. So a file counts as Feedline's only if both its name and
+//! its contents say so, and nothing else is listed or deleted.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use feedline_core::seed::hash_bytes;
 use serde::Serialize;
 
-use crate::disk::{is_hex, remove_if_there};
-use crate::milliseconds;
+use crate::clock::milliseconds;
+use crate::files::{entries, is_hex, open_untouched, remove_if_exists};
 
-/// An index begins with this, and a prepared file ends in the other. A version byte follows both.
+/// An index begins with the first, and a prepared file ends with the second. A version byte follows
+/// each.
 const INDEX_MAGIC: &[u8] = b"feedline index ";
 const PREPARED_MAGIC: &[u8] = b"feedline pass  ";
 /// Every job's folder has this file. On a disk it is locked while the job runs.
 pub const JOB_LOCK: &str = "lock";
-/// What that file holds.
+/// The contents of that file.
 pub const JOB_MAGIC: &[u8] = b"feedline job\n";
 
 /// A kind of derived file. Each has a folder of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DerivedKind {
-    /// Where the records of a file lie.
+    /// The offsets of the records in a file.
     Indexes,
     /// Tokens and lengths.
     Prepared,
@@ -49,7 +51,7 @@ impl DerivedKind {
         }
     }
 
-    fn owns(self, path: &Path) -> Option<bool> {
+    fn recognises(self, path: &Path) -> Option<bool> {
         if self == Self::Jobs {
             return Some(is_job_folder(path));
         }
@@ -59,18 +61,15 @@ impl DerivedKind {
             return None;
         }
         let (mut file, size) = open_untouched(path)?;
-        let has_magic = |magic: &[u8], offset| {
-            let mut found = vec![0; magic.len()];
-            file.read_exact_at(&mut found, offset).is_ok() && found == magic
-        };
+
         Some(match (self, extension) {
             // An index that could not be built leaves an empty file.
-            (Self::Indexes, "index") => size == 0 || has_magic(INDEX_MAGIC, 0),
+            (Self::Indexes, "index") => size == 0 || has_magic(&file, INDEX_MAGIC, 0),
             (Self::Prepared, "") => {
-                has_magic(PREPARED_MAGIC, size.checked_sub(PREPARED_MAGIC.len() as u64 + 1)?)
+                has_magic(&file, PREPARED_MAGIC, size.checked_sub(PREPARED_MAGIC.len() as u64 + 1)?)
             }
             (Self::Prepared, "lock") => size == 0,
-            // It has no trailer yet, but its writer has made the lock first.
+            // It has no trailer yet, but its writer has created the lock file first.
             (Self::Prepared, "part") => open_untouched(&path.with_extension("lock"))?.1 == 0,
             (Self::Listings, "listing") => {
                 let mut text = Vec::new();
@@ -91,50 +90,37 @@ pub struct Derived {
     pub last_used: u64,
 }
 
-/// A regular file and its size. Reading it does not count as a use, where the system allows that.
-fn open_untouched(path: &Path) -> Option<(File, u64)> {
-    #[cfg(target_os = "linux")]
-    const NO_ACCESS_TIME: libc::c_int = libc::O_NOATIME;
-    #[cfg(not(target_os = "linux"))]
-    const NO_ACCESS_TIME: libc::c_int = 0;
-    let size = path.symlink_metadata().ok().filter(Metadata::is_file)?.len();
-    let flags = NO_ACCESS_TIME | libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    Some((File::options().read(true).custom_flags(flags).open(path).ok()?, size))
+fn has_magic(file: &File, magic: &[u8], offset: u64) -> bool {
+    let mut found = vec![0; magic.len()];
+    file.read_exact_at(&mut found, offset).is_ok() && found == magic
 }
 
-/// Whether a job of Feedline's has made the folder at `path`.
+/// Whether a Feedline job has created the folder at `path`.
 pub fn is_job_folder(path: &Path) -> bool {
-    let has_magic = |(file, size): (File, u64)| {
-        let mut found = [0; JOB_MAGIC.len()];
-        size == found.len() as u64
-            && file.read_exact_at(&mut found, 0).is_ok()
-            && found == JOB_MAGIC
-    };
+    let is_job_lock =
+        |(file, size)| size == JOB_MAGIC.len() as u64 && has_magic(&file, JOB_MAGIC, 0);
     // A copy that the user has made has another name.
     let id = path.file_name().and_then(|name| name.to_str()?.rsplit('-').next());
     id.is_some_and(|id| is_hex(id, 16))
         && path.symlink_metadata().is_ok_and(|folder| folder.is_dir())
-        && open_untouched(&path.join(JOB_LOCK)).is_some_and(has_magic)
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
+        && open_untouched(&path.join(JOB_LOCK)).is_some_and(is_job_lock)
 }
 
 impl Derived {
-    /// All that `dir` holds, the least recently used first.
+    /// All derived files in `dir`, the least recently used first.
     pub fn all_in(dir: &Path) -> Vec<Self> {
         let mut all = Vec::new();
         for kind in DerivedKind::ALL {
             let paths = entries(&dir.join(kind.name())).map(|entry| entry.path());
             all.extend(paths.filter_map(|path| Self::at(kind, path)));
         }
-        all.sort_by_key(|own| own.last_used);
+        all.sort_by_key(|file| file.last_used);
         all
     }
 
     fn at(kind: DerivedKind, path: PathBuf) -> Option<Self> {
-        let found = path.symlink_metadata().ok().filter(|_| kind.owns(&path) == Some(true))?;
+        let found =
+            path.symlink_metadata().ok().filter(|_| kind.recognises(&path) == Some(true))?;
         let mut last_used = found.modified().map_or(0, milliseconds);
         let bytes = if found.is_dir() {
             entries(&path).filter_map(|entry| Some(entry.metadata().ok()?.len())).sum()
@@ -145,7 +131,7 @@ impl Derived {
         Some(Self { kind, path, bytes, last_used })
     }
 
-    /// Deletes it unless a process is writing to it, and says whether it is gone.
+    /// Deletes it unless a process is writing to it. Returns whether it was deleted.
     pub fn remove(&self) -> io::Result<bool> {
         let lock = match self.kind {
             DerivedKind::Prepared => self.path.with_extension("lock"),
@@ -153,9 +139,9 @@ impl Derived {
             _ => self.path.clone(),
         };
         let lock = open_untouched(&lock);
-        let is_held =
+        let is_locked =
             |(file, _): &(File, u64)| matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        if lock.as_ref().is_some_and(is_held) {
+        if lock.as_ref().is_some_and(is_locked) {
             return Ok(false);
         }
         if self.kind == DerivedKind::Jobs {
@@ -164,8 +150,8 @@ impl Derived {
         // Without its lock, an unfinished file could no longer be recognised.
         let is_lock = self.path.extension().is_some_and(|extension| extension == "lock");
         if is_lock && self.path.with_extension("part").exists() {
-            remove_if_there(&self.path.with_extension("part"))?;
+            remove_if_exists(&self.path.with_extension("part"))?;
         }
-        remove_if_there(&self.path).map(|()| true)
+        remove_if_exists(&self.path).map(|()| true)
     }
 }

@@ -2,41 +2,49 @@
 
 use std::time::Duration;
 
-/// Names an entry.
+/// The tiers, in the order of a lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Memory,
+    Disk,
+    Shared,
+}
+
+/// Identifies an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
-    /// Which record it is of. A tier has at most one entry for each.
+    /// Identifies the source's record. A tier has at most one entry for each.
     pub id: u64,
-    /// Which version of that record.
+    /// Identifies the version of that record.
     pub stamp: u64,
 }
 
-/// The making of an entry.
+/// When an entry was computed, and how long that took.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Making {
-    /// When, in milliseconds since 1970. A copy in another tier keeps it.
+pub struct Creation {
+    /// In milliseconds since 1970. A copy in another tier has the same time.
     pub time: u64,
     pub cost: Duration,
 }
 
-/// An entry on its way into a tier.
+/// An entry that is about to be stored.
 #[derive(Clone, Copy)]
-pub struct Draft<'a> {
+pub struct NewEntry<'a> {
     pub key: Key,
-    pub making: Making,
+    pub creation: Creation,
     pub parts: &'a [&'a [u8]],
 }
 
-impl Draft<'_> {
+impl NewEntry<'_> {
     pub fn bytes(&self) -> u64 {
         self.parts.iter().map(|part| part.len() as u64).sum()
     }
 }
 
-/// What a tier has under an id.
+/// The result of a lookup in one tier.
 pub enum Found<T> {
     Entry(T),
-    /// It was of another version, or too old.
+    /// The entry was for another version, or had expired.
     Stale,
     Damaged,
     Nothing,
@@ -53,12 +61,12 @@ impl<T> Found<T> {
     }
 }
 
-/// An entry's bytes can no longer be trusted, so its sample must be made again.
+/// An entry's bytes cannot be trusted, so its sample must be recomputed.
 #[derive(Debug)]
-pub struct Lost;
+pub struct Damaged;
 
-impl From<Lost> for feedline_core::Fault {
-    fn from(_: Lost) -> Self {
+impl From<Damaged> for feedline_core::Fault {
+    fn from(_: Damaged) -> Self {
         Self::fatal("its entry in the cache is damaged")
     }
 }

@@ -8,26 +8,35 @@ use std::time::Instant;
 
 use feedline_core::{Buffer, Fault};
 
-use crate::Collection;
-use crate::arena::Resident;
-use crate::disk::Filed;
-use crate::entry::{Lost, Making};
-use crate::tier::Level;
+use crate::cache::Cache;
+use crate::cost_estimate::CostEstimate;
+use crate::entry::{Creation, Damaged, Level};
+use crate::tier::EntryData;
 
-pub enum Held {
-    Resident(Resident),
-    Filed(Filed),
-    /// A copy of its own.
-    Loose(Making, Vec<Buffer>),
+/// What a collection shares with its hits, which may outlive their lookups.
+pub struct Accounting {
+    pub cache: Arc<Cache>,
+    pub costs: CostEstimate,
+    /// The collection's `ttl`, in milliseconds.
+    pub lifetime: Option<u64>,
 }
 
-/// An entry. Reading it may still show that it is damaged, so it is counted when it is dropped.
+/// Where a hit was found.
+pub struct Origin {
+    pub accounting: Arc<Accounting>,
+    pub level: Level,
+    /// By level, the tiers that were searched before and did not have it.
+    pub missed: [bool; 3],
+}
+
+/// An entry that a lookup has found. Reading it may still show that it is damaged, so it counts as
+/// a hit only when it is dropped.
 pub struct Hit {
-    pub(crate) held: Held,
-    pub(crate) origin: Option<(Arc<Collection>, Level)>,
-    /// Tells it from every other entry, together with its time.
+    pub(crate) data: EntryData,
+    pub(crate) origin: Option<Origin>,
+    /// Identifies the entry, together with its creation time.
     pub(crate) stamp: u64,
-    /// Whether it is only compared, and counts as no lookup.
+    /// Whether it is only used for validation, and so does not count as a lookup.
     pub(crate) is_peeked: bool,
     has_failed: AtomicBool,
     bytes_read: AtomicU64,
@@ -35,74 +44,76 @@ pub struct Hit {
 }
 
 impl Hit {
-    pub(crate) fn new(held: Held, stamp: u64, origin: Option<(Arc<Collection>, Level)>) -> Self {
-        let (has_failed, bytes_read, nanoseconds) = Default::default();
-        Self { held, origin, stamp, is_peeked: false, has_failed, bytes_read, nanoseconds }
+    pub(crate) fn new(data: EntryData, stamp: u64, origin: Option<Origin>) -> Self {
+        Self {
+            data,
+            origin,
+            stamp,
+            is_peeked: false,
+            has_failed: false.into(),
+            bytes_read: 0.into(),
+            nanoseconds: 0.into(),
+        }
     }
 
-    /// Whether it has turned out to be of no use. The next lookup will not find it.
+    /// Whether it has turned out to be damaged or stale. The next lookup will not find it.
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Relaxed)
     }
 
-    /// The bytes that have been taken from it.
+    /// The bytes that have been read from it.
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read.load(Relaxed)
     }
 
-    /// Gives it up because what it was made from has changed.
+    /// Invalidates the entry, because the data that it was computed from has changed.
     pub fn reject(&self) {
         self.fail(false);
     }
 
-    pub(crate) fn fail(&self, is_damaged: bool) -> Lost {
-        // The sample's own lookup counts and forgets the entry.
+    pub(crate) fn fail(&self, is_damaged: bool) -> Damaged {
+        // The sample's own lookup will count and invalidate the entry.
         if self.is_peeked {
             self.has_failed.store(true, Relaxed);
-            return Lost;
+            return Damaged;
         }
-        match &self.held {
-            Held::Resident(resident) => resident.forget(),
-            Held::Filed(filed) => filed.forget(),
-            Held::Loose(..) => {}
-        }
-        if let Some((collection, _)) =
-            self.origin.as_ref().filter(|_| !self.has_failed.swap(true, Relaxed))
+        self.data.invalidate();
+        if let Some(origin) = &self.origin
+            && !self.has_failed.swap(true, Relaxed)
         {
-            let board = collection.board();
-            if is_damaged { &board.damaged } else { &board.stale }.fetch_add(1, Relaxed);
+            let counters = &origin.accounting.cache.counters;
+            let counter = if is_damaged { &counters.damaged } else { &counters.stale };
+            counter.fetch_add(1, Relaxed);
         }
-        Lost
+        Damaged
     }
 
-    pub(crate) fn making(&self) -> Making {
-        match &self.held {
-            Held::Resident(resident) => resident.making,
-            Held::Filed(filed) => filed.record.making,
-            Held::Loose(making, _) => *making,
+    pub(crate) fn creation(&self) -> Creation {
+        match &self.data {
+            EntryData::Pinned(creation, _) | EntryData::Owned(creation, _) => *creation,
+            EntryData::Disk(entry) => entry.record.creation,
         }
     }
 
-    /// `None` if there is no such part.
+    /// The length of `part`, or `None` if there is no such part.
     pub(crate) fn len(&self, part: usize) -> Option<usize> {
-        match &self.held {
-            Held::Resident(resident) => resident.part(part).map(<[u8]>::len),
-            Held::Filed(filed) => filed.record.parts.get(part).map(|&(len, _)| len),
-            Held::Loose(_, parts) => parts.get(part).map(Buffer::len),
+        match &self.data {
+            EntryData::Disk(entry) => entry.record.parts.get(part).map(|&(len, _)| len),
+            _ => self.in_place(part).map(<[u8]>::len),
         }
     }
 
-    /// Those of all parts.
+    /// The total length of all parts.
     pub(crate) fn bytes(&self) -> u64 {
         (0..).map_while(|part| self.len(part)).sum::<usize>() as u64
     }
 
-    /// The part where it lies, unless that is in a file.
+    /// Borrows `part`, unless it is in a segment file.
     pub(crate) fn in_place(&self, part: usize) -> Option<&[u8]> {
-        match &self.held {
-            Held::Resident(resident) => resident.part(part),
-            Held::Filed(_) => None,
-            Held::Loose(_, parts) => Some(&parts[part]),
+        match &self.data {
+            EntryData::Pinned(_, entry) => entry.part(part),
+            EntryData::Disk(_) => None,
+            EntryData::Owned(_, parts) => parts.get(part).map(|bytes| &bytes[..]),
         }
     }
 
@@ -110,38 +121,39 @@ impl Hit {
         self.bytes_read.fetch_add(bytes as u64, Relaxed);
     }
 
-    /// The range that costs no more to read than `range`.
+    /// The widest range that costs no more to read than `range`.
     pub(crate) fn widened(&self, part: usize, range: Range<usize>) -> Range<usize> {
-        if let Held::Filed(filed) = &self.held { filed.record.widened(part, &range) } else { range }
+        let EntryData::Disk(entry) = &self.data else { return range };
+        entry.record.widened(part, &range)
     }
 
-    /// Fills `into` from `start` of `part` on.
-    pub(crate) fn read(&self, part: usize, start: usize, into: &mut [u8]) -> Result<(), Lost> {
+    /// Reads `part` from offset `start` until `into` is full.
+    pub(crate) fn read(&self, part: usize, start: usize, into: &mut [u8]) -> Result<(), Damaged> {
         if self.len(part).is_none_or(|len| start + into.len() > len) {
             return Err(self.fail(true));
         }
         self.count_read(into.len());
-        let Held::Filed(filed) = &self.held else {
+        let EntryData::Disk(entry) = &self.data else {
             into.copy_from_slice(&self.in_place(part).unwrap_or_default()[start..][..into.len()]);
             return Ok(());
         };
-        let pace = self.origin.as_ref().map(|(collection, _)| &collection.pace);
-        let (started, readers) =
-            (Instant::now(), pace.map(|pace| pace.readers.fetch_add(1, Relaxed)));
-        let result = filed.record.read(part, start, into);
-        if let Some((pace, before)) = pace.zip(readers) {
-            let readers = pace.readers.fetch_sub(1, Relaxed).max(before + 1);
-            self.nanoseconds.fetch_add(pace.share_of(started.elapsed(), readers), Relaxed);
+        let costs = self.origin.as_ref().map(|origin| &origin.accounting.costs);
+        let started = Instant::now();
+        let readers = costs.map(|costs| costs.readers.fetch_add(1, Relaxed));
+        let result = entry.record.read(part, start, into);
+        if let Some((costs, before)) = costs.zip(readers) {
+            let readers = costs.readers.fetch_sub(1, Relaxed).max(before + 1);
+            self.nanoseconds.fetch_add(costs.share_of(started.elapsed(), readers), Relaxed);
         }
         result.map_err(|_| self.fail(true))
     }
 
-    /// Adds the time that finding it took.
+    /// Adds the time that the lookup took.
     pub(crate) fn add_time(&self, nanoseconds: u64) {
         self.nanoseconds.fetch_add(nanoseconds, Relaxed);
     }
 
-    /// A copy of a whole part, in `buffer` if that is large enough.
+    /// Copies a whole part, reusing `buffer` if that is large enough.
     pub(crate) fn copy(&self, part: usize, mut buffer: Buffer) -> Result<Buffer, Fault> {
         buffer.reset(self.len(part).ok_or_else(|| self.fail(true))?)?;
         self.read(part, 0, &mut buffer)?;
@@ -157,14 +169,20 @@ impl Hit {
 
 impl Drop for Hit {
     fn drop(&mut self) {
-        let counts = !self.is_peeked && !self.has_failed();
-        let Some((collection, level)) = self.origin.as_ref().filter(|_| counts) else {
-            return;
-        };
-        collection.count(Some(*level), self.bytes_read());
-        if *level != Level::Memory {
-            collection.pace.observe(self.nanoseconds.load(Relaxed), self.making().cost);
-            collection.pace.observe_use(self.bytes_read(), self.bytes());
+        let is_counted = !self.is_peeked && !self.has_failed();
+        let Some(origin) = self.origin.as_ref().filter(|_| is_counted) else { return };
+        let Accounting { cache, costs, .. } = &*origin.accounting;
+        for (tier, missed) in cache.counters.tiers.iter().zip(origin.missed) {
+            if missed {
+                tier.misses.fetch_add(1, Relaxed);
+            }
+        }
+        let tier = cache.counters.tier(origin.level);
+        tier.hits.fetch_add(1, Relaxed);
+        tier.bytes_read.fetch_add(self.bytes_read(), Relaxed);
+        if origin.level != Level::Memory {
+            costs.observe(self.nanoseconds.load(Relaxed), self.creation().cost);
+            costs.observe_use(self.bytes_read(), self.bytes());
         }
     }
 }

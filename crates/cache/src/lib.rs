@@ -1,56 +1,47 @@
-//! Where finished work is kept: in memory, on local disk and in a shared folder.
+//! Caches the results of loading in three tiers: memory, a local disk and a shared folder.
 //!
-//! A [`Cache`] has the tiers, and a [`Collection`] in it has the entries of one source after some
-//! steps. It knows keys and bytes; the engine says what they stand for.
+//! A [`Cache`] owns the tiers. A [`Collection`] in it holds the entries of one source after some
+//! transforms. This crate knows only keys and bytes; its caller decides what they stand for.
 
-mod arena;
+#![forbid(unsafe_code)]
+
 mod audit;
-mod backlog;
-mod board;
 mod cache;
 mod choice;
+mod clock;
 mod collection;
+mod cost_estimate;
+mod counters;
 mod derived;
 mod disk;
 mod entry;
+mod files;
 mod hit;
-mod locks;
-mod mapping;
-mod nameless;
+mod lookup;
+mod manage;
 mod options;
-mod outlook;
-mod pace;
-mod pieces;
+mod read_queue;
+mod remote_files;
+mod residency;
 mod sample;
-mod shortcuts;
+mod seek_indexes;
 mod stats;
 mod tier;
 mod validation;
-
-use feedline_core::lock;
-use std::time::{SystemTime, UNIX_EPOCH};
+mod validation_state;
 
 pub use audit::{MIN_PROBES, Probe, spread_row};
-pub use cache::{Cache, Machine, begin_pass, page_cache_share};
+pub use cache::{Cache, Machine, Ticket, begin_pass, page_cache_share};
 pub use choice::Question;
-pub use collection::{Claim, Collection, DISK_READ, Label, Lookup};
+pub use collection::{Collection, Label};
+pub use cost_estimate::{DISK_READ, READ_MARGIN};
 pub use derived::{DerivedKind, JOB_LOCK, JOB_MAGIC, is_job_folder};
-pub use disk::manage::{Cached, DerivedFiles, Removed, clear, list, list_derived, prune};
 pub use entry::Key;
 pub use hit::Hit;
-pub use nameless::Ticket;
-pub use options::CacheOptions;
-pub use outlook::Outlook;
-pub use pace::READ_MARGIN;
-pub use sample::{Objects, Packed, Unpacked};
+pub use lookup::{Claim, Lookup};
+pub use manage::{Cached, DerivedFiles, Removed, clear, list, list_derived, prune};
+pub use options::{CacheOptions, Objects};
+pub use residency::Outlook;
+pub use sample::{Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
 pub use validation::REPEATS;
-
-fn milliseconds(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
-}
-
-/// Milliseconds since 1970, which other processes can compare with their own.
-fn now() -> u64 {
-    milliseconds(SystemTime::now())
-}

@@ -1,26 +1,33 @@
-//! What a cache has done.
+//! A snapshot of a cache's counters.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use crate::board::{Notices, TierCounts};
+use crate::counters::{SharedCounters, TierCounters};
 
-/// Lookups of samples, or of pieces of remote shards. Prefetched ones count too.
+/// Counts the lookups of samples, or of chunks of remote shards. Prefetched ones count too.
+///
+/// ```
+/// # use feedline_cache::CacheStats;
+/// fn hit_rate(stats: &CacheStats) -> f64 {
+///     stats.hits as f64 / (stats.hits + stats.misses).max(1) as f64
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CacheStats {
-    /// Those that any tier answered.
+    /// The lookups that any tier answered.
     pub hits: u64,
-    /// Those that were left to the source.
+    /// The lookups that fell through to the source.
     pub misses: u64,
-    /// Entries that were passed over because their data had changed or their time was up.
+    /// Entries that were skipped because their data had changed or their `ttl` had expired.
     pub stale: u64,
     /// Entries that failed their checksum.
     pub damaged: u64,
-    /// Samples that held something which cannot be stored.
+    /// Samples with a value that cannot be stored.
     pub unstorable: u64,
-    /// Misses of an automatic cache whose disk was slower than the work.
+    /// Misses of an automatic cache whose disk was slower than recomputing the sample.
     pub bypassed: u64,
     /// The memory tier.
     pub memory: TierStats,
@@ -30,35 +37,46 @@ pub struct CacheStats {
     pub shared: TierStats,
 }
 
-/// One tier. All is 0 if there is none.
+/// The statistics of one tier. All are 0 if the cache has no such tier.
+///
+/// ```
+/// # use feedline_cache::TierStats;
+/// fn free_bytes(tier: &TierStats) -> u64 {
+///     tier.budget.saturating_sub(tier.bytes)
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TierStats {
     /// The lookups that it answered.
     pub hits: u64,
-    /// Those that it passed on.
+    /// The lookups that it could not answer.
     pub misses: u64,
-    /// The entries that it had no room for. When it is full, few are offered.
+    /// The entries that it had no space for. Once it is full, few are offered to it.
     pub refused: u64,
-    /// The bytes that were taken from it.
+    /// The bytes that were read from it.
     pub bytes_read: u64,
-    /// The bytes that were put into it.
+    /// The bytes that were written to it.
     pub bytes_written: u64,
     /// The bytes that it holds. For a folder, those of all datasets in it.
     pub bytes: u64,
-    /// The limit on that.
+    /// The maximum for `bytes`.
     pub budget: u64,
 }
 
 type Merge = fn(u64, u64) -> u64;
 
 impl TierStats {
-    fn of(counts: &TierCounts) -> Self {
-        let TierCounts { hits, misses, refused, bytes_read, bytes_written, bytes, budget } = counts;
-        let [hits, misses, refused, bytes_read, bytes_written, bytes, budget] =
-            [hits, misses, refused, bytes_read, bytes_written, bytes, budget]
-                .map(|n| n.load(Relaxed));
-        Self { hits, misses, refused, bytes_read, bytes_written, bytes, budget }
+    fn of(counts: &TierCounters) -> Self {
+        Self {
+            hits: counts.hits.load(Relaxed),
+            misses: counts.misses.load(Relaxed),
+            refused: counts.refused.load(Relaxed),
+            bytes_read: counts.bytes_read.load(Relaxed),
+            bytes_written: counts.bytes_written.load(Relaxed),
+            bytes: counts.bytes.load(Relaxed),
+            budget: counts.budget.load(Relaxed),
+        }
     }
 
     fn merged(self, other: Self, counts: Merge, levels: Merge) -> Self {
@@ -75,28 +93,35 @@ impl TierStats {
 }
 
 impl CacheStats {
-    pub(crate) fn of(board: &Notices) -> Self {
-        let [memory, disk, shared] = board.tiers.each_ref().map(TierStats::of);
-        let Notices { misses, stale, damaged, unstorable, bypassed, .. } = board;
-        let [misses, stale, damaged, unstorable, bypassed] =
-            [misses, stale, damaged, unstorable, bypassed].map(|count| count.load(Relaxed));
-        let hits = memory.hits + disk.hits + shared.hits;
-        Self { hits, misses, stale, damaged, unstorable, bypassed, memory, disk, shared }
+    pub(crate) fn of(counters: &SharedCounters) -> Self {
+        let [memory, disk, shared] = counters.tiers.each_ref().map(TierStats::of);
+        Self {
+            hits: memory.hits + disk.hits + shared.hits,
+            misses: counters.misses.load(Relaxed),
+            stale: counters.stale.load(Relaxed),
+            damaged: counters.damaged.load(Relaxed),
+            unstorable: counters.unstorable.load(Relaxed),
+            bypassed: counters.bypassed.load(Relaxed),
+            memory,
+            disk,
+            shared,
+        }
     }
 
-    /// The figures of two caches together. They mostly share their folders.
+    /// Combines the statistics of two caches. They usually share their folders, so sizes on disk
+    /// are not added.
     #[doc(hidden)]
     pub fn and(self, other: Self) -> Self {
         self.merged(other, u64::wrapping_add, [u64::saturating_add, u64::max])
     }
 
-    /// The same counts, for a cache that is gone.
+    /// The same counts with sizes of 0, for a cache that no longer exists.
     #[doc(hidden)]
     pub fn emptied(self) -> Self {
         self.merged(self, |count, _| count, [|_, _| 0; 2])
     }
 
-    /// What has happened since `earlier`.
+    /// The counts since `earlier`, with the current sizes.
     #[doc(hidden)]
     pub fn since(self, earlier: Self) -> Self {
         self.merged(earlier, u64::saturating_sub, [|now, _| now; 2])

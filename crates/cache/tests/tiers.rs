@@ -1,4 +1,4 @@
-//! What goes into a tier comes out, whichever part is asked for.
+//! Whatever is stored in a tier reads back the same, for any part of it.
 
 use std::ops::Range;
 use std::path::Path;
@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use feedline_cache::{Cache, CacheOptions, Collection, Key, Label, Lookup, Machine, Packed};
 use feedline_core::seed::Rng;
-use feedline_core::{Array, Name, Provenance, SharedBytes, Spares, StoredArray, Value};
+use feedline_core::{Array, Name, Provenance, ScratchBuffers, SharedBytes, StoredArray, Value};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 /// With many `entries`, few would fit, so that compressing pays.
 fn collection(dir: Option<&Path>, entries: u64) -> Arc<Collection> {
     let mut options = CacheOptions::default();
-    (options.dir, options.disk) = (dir.map(Into::into), dir.map(|_| 50 << 20));
+    options.dir = dir.map(Into::into);
+    options.disk = dir.map(|_| 50 << 20);
     let machine = Machine { memory: 1 << 30, default_budget: 50 << 20, ranks: 1, cores: 2 };
     let cache = Cache::new(&options, false, 10, machine, None).unwrap();
     Collection::new(&cache, Label { persists: true, entries, ..Label::default() })
@@ -32,7 +33,7 @@ fn store(collection: &Arc<Collection>, key: Key, array: Array, cost: Duration) {
 
 fn find(collection: &Arc<Collection>, key: Key) -> Option<Box<dyn StoredArray>> {
     let Lookup::Hit(hit) = collection.look_up(key) else { return None };
-    match hit.unpack(None, &mut Spares::default()).ok()?.fields.remove(0).1 {
+    match hit.unpack(None, &mut ScratchBuffers::default()).ok()?.fields.remove(0).1 {
         Value::Stored(array) => Some(array),
         other => panic!("{other:?} is large enough to stay where it lies"),
     }
@@ -49,21 +50,25 @@ proptest! {
 
     #[test]
     fn any_region_is_as_it_was_stored(axes in (axis(3..9), axis(10..70), axis(70..400)), tier in 0..3) {
-        let (shape, region) = ([axes.0.0, axes.1.0, axes.2.0], [axes.0.1, axes.1.1, axes.2.1]);
+        let shape = [axes.0.0, axes.1.0, axes.2.0];
+        let region = [axes.0.1, axes.1.1, axes.2.1];
         // Some chunks shrink and some do not.
         let mut rng = Rng::new(0);
         let number = |at: usize| if at / 20_000 % 4 == 3 { rng.bits() as u16 } else { (at % 251) as u16 };
         let numbers: Vec<u16> = (0..shape.iter().product()).map(number).collect();
-        let (dir, key) = (tempfile::tempdir().unwrap(), Key { id: 1, stamp: 2 });
+        let dir = tempfile::tempdir().unwrap();
+        let key = Key { id: 1, stamp: 2 };
         let collection = collection((tier > 0).then(|| dir.path()), if tier == 2 { 1 << 30 } else { 1 });
         store(&collection, key, Array::from_vec(numbers.clone(), &shape).unwrap(), Duration::from_secs(60));
         let stats = collection.cache().stats();
         prop_assert_eq!(stats.memory.bytes_written + stats.disk.bytes_written < 2 * numbers.len() as u64, tier == 2);
 
         let fetched = find(&collection, key).unwrap().fetch(&region).unwrap();
-        let (found, own, origin) = (fetched.array.as_slice::<u16>().unwrap(), fetched.array.shape(), &fetched.origin);
+        let found = fetched.array.as_slice::<u16>().unwrap();
+        let fetched_shape = fetched.array.shape();
+        let origin = &fetched.origin;
         for (z, y) in region[0].clone().flat_map(|z| region[1].clone().map(move |y| (z, y))) {
-            let start = ((z - origin[0]) * own[1] + y - origin[1]) * own[2] + region[2].start - origin[2];
+            let start = ((z - origin[0]) * fetched_shape[1] + y - origin[1]) * fetched_shape[2] + region[2].start - origin[2];
             prop_assert_eq!(&found[start..][..region[2].len()], &numbers[(z * shape[1] + y) * shape[2]..][region[2].clone()]);
         }
     }
@@ -71,7 +76,8 @@ proptest! {
     #[test]
     fn any_ranges_of_a_file_come_right_and_each_byte_is_fetched_once(ranges in prop::collection::vec(axis(700_000..700_001), 1..9)) {
         let file: Vec<u8> = (0..700_000u32).map(|at| (at % 251) as u8).collect();
-        let (pieces, fetched) = (collection(None, 6).for_bytes(), Mutex::new(vec![0; file.len()]));
+        let files = collection(None, 6).for_bytes();
+        let fetched = Mutex::new(vec![0; file.len()]);
         let fetch = |range: Range<u64>| {
             let range = range.start as usize..range.end as usize;
             fetched.lock().unwrap()[range.clone()].iter_mut().for_each(|count| *count += 1);
@@ -81,7 +87,7 @@ proptest! {
             for (_, range) in ranges.iter().filter(|(_, range)| !range.is_empty()) {
                 scope.spawn(|| {
                     let mut bytes = vec![0; range.len()];
-                    pieces.read(Provenance::default(), file.len() as u64, range.start as u64, &mut bytes, &fetch).unwrap();
+                    files.read(Provenance::default(), file.len() as u64, range.start as u64, &mut bytes, &fetch).unwrap();
                     assert!(bytes == file[range.clone()]);
                 });
             }
@@ -96,10 +102,13 @@ fn version(stamp: u64) -> Array {
 
 #[test]
 fn readers_never_see_an_entry_that_is_half_overwritten() {
-    let (collection, trusted) = (collection(None, 1), AtomicU64::new(0));
+    let collection = collection(None, 1);
+    let trusted = AtomicU64::new(0);
     std::thread::scope(|scope| {
         for stamp in 1..4 {
-            let (collection, trusted, key) = (&collection, &trusted, Key { id: 0, stamp });
+            let collection = &collection;
+            let trusted = &trusted;
+            let key = Key { id: 0, stamp };
             scope.spawn(move || {
                 for _ in 0..3000 {
                     store(collection, key, version(stamp), Duration::ZERO);
@@ -114,13 +123,18 @@ fn readers_never_see_an_entry_that_is_half_overwritten() {
     assert!(trusted.into_inner() > 0);
 }
 
-// Not in the cache above, which may be full: writers that collide each take a new place.
+// This needs its own cache. The one above may be full, since writers that collide each take new
+// space.
 #[test]
 fn an_entry_is_not_overwritten_while_its_bytes_are_lent() {
-    let (collection, key) = (collection(None, 1), |stamp| Key { id: 1, stamp });
+    let collection = collection(None, 1);
+    let key = |stamp| Key { id: 1, stamp };
     let used = || collection.cache().stats().memory.bytes;
     store(&collection, key(1), version(1), Duration::ZERO);
-    let lent = find(&collection, key(1)).unwrap().lend(0..100_000, &mut Spares::default()).unwrap();
+    let lent = find(&collection, key(1))
+        .unwrap()
+        .lend(0..100_000, &mut ScratchBuffers::default())
+        .unwrap();
     store(&collection, key(2), version(2), Duration::ZERO);
     assert!(lent == version(1));
     assert!(find(&collection, key(2)).unwrap().load().unwrap() == version(2));

@@ -6,15 +6,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Buffer, DType, Element, Error, Result};
+use crate::{Buffer, DType, Element, Error, Result, SharedBytes};
 
 /// An array's dimensions, outermost first.
 pub type Shape = SmallVec<[usize; 4]>;
 
-/// Read-only memory with any owner, such as a NumPy array.
-pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
-
-/// The bytes that an array of this type and shape takes; `usize::MAX` if that overflows.
+/// The size in bytes of an array of this type and shape, or `usize::MAX` if that overflows.
 #[inline]
 pub fn byte_len(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().fold(dtype.size(), |bytes, &dim| bytes.saturating_mul(dim))
@@ -26,6 +23,17 @@ enum Storage {
 }
 
 /// A dense row-major array. One with no dimensions is a scalar.
+///
+/// ```
+/// # use feedline_core as feedline;
+/// use feedline::{Array, DType};
+///
+/// let points = Array::from_vec(vec![0.0f32, 1.0, 2.0, 3.0, 4.0, 5.0], &[3, 2])?;
+/// assert_eq!((points.dtype(), points.shape()), (DType::F32, &[3, 2][..]));
+/// assert_eq!(points.as_slice::<f32>().unwrap()[5], 5.0);
+/// assert_eq!(points.as_slice::<i64>(), None);
+/// # Ok::<(), feedline::Error>(())
+/// ```
 pub struct Array {
     dtype: DType,
     shape: Shape,
@@ -44,7 +52,9 @@ pub struct ArrayView<'a> {
 }
 
 impl Array {
-    /// Takes `values` as an array of `shape`, without a copy.
+    /// Wraps `values`, in row-major order, as an array of `shape`. Nothing is copied.
+    ///
+    /// Fails unless `shape` has exactly as many elements as `values`.
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Self> {
         struct Elements<T>(Vec<T>);
         impl<T: Element> AsRef<[u8]> for Elements<T> {
@@ -55,7 +65,7 @@ impl Array {
         Self::from_shared(T::DTYPE, shape, Arc::new(Elements(values)))
     }
 
-    /// Views memory that someone else owns. It must fit `shape` and be aligned for `dtype`.
+    /// Wraps memory that has another owner. It must match `shape` and be aligned for `dtype`.
     #[doc(hidden)]
     pub fn from_shared(dtype: DType, shape: &[usize], memory: SharedBytes) -> Result<Self> {
         let bytes = (*memory).as_ref();
@@ -71,7 +81,7 @@ impl Array {
         Ok(Self { dtype, shape: shape.into(), storage: Storage::Shared(memory, 0..len) })
     }
 
-    /// Takes the start of `buffer` as an array. Panics if it is too short.
+    /// Wraps the start of `buffer` as an array. Panics if it is too short.
     #[doc(hidden)]
     pub fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Self {
         assert!(buffer.len() >= byte_len(dtype, shape), "the buffer is shorter than its shape");
@@ -97,7 +107,7 @@ impl Array {
         }
     }
 
-    /// The elements, if they are of type `T`.
+    /// The elements, or `None` if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
         let bytes = self.bytes();
         (self.dtype == T::DTYPE)
@@ -129,7 +139,7 @@ impl Array {
         Ok(Self { dtype: self.dtype, shape: view.shape.into(), storage })
     }
 
-    /// Gives up memory that nothing else can see, or the array itself if its memory is shared.
+    /// Returns the array's buffer, or the array itself if its memory is shared.
     #[doc(hidden)]
     pub fn try_into_buffer(self) -> Result<Buffer, Self> {
         match self.storage {
@@ -148,7 +158,7 @@ impl<'a> ArrayView<'a> {
         ArrayView { dtype: self.dtype, shape, bytes: &self.bytes[row * len..][..len] }
     }
 
-    /// Copies the elements into an array of their own.
+    /// Copies the elements into a new array.
     pub fn to_array(&self) -> Result<Array> {
         Ok(Array::from_buffer(self.dtype, self.shape, Buffer::copy_of(self.bytes)?))
     }

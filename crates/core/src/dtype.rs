@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// A Rust type that arrays can hold.
 pub trait Element: sealed::Sealed + Send + Sync {
-    /// The element type that stands for `Self`.
+    /// The [`DType`] of `Self`.
     const DTYPE: DType;
 }
 
@@ -88,7 +88,7 @@ impl DType {
         matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
     }
 
-    /// The value of a white pixel, as torchvision has it: the largest integer, or 1.
+    /// The value of a white pixel, as torchvision defines it: the largest integer, or 1.
     #[doc(hidden)]
     pub fn white(self) -> f64 {
         let bits = 8 * self.size() as u32;
@@ -99,7 +99,7 @@ impl DType {
         }
     }
 
-    /// The bytes of one element, unless it is an integer that cannot be `value`.
+    /// The bytes of an element with `value`, or `None` if an integer type cannot represent it.
     #[doc(hidden)]
     pub fn element(self, value: f64) -> Option<Vec<u8>> {
         fn whole<T: TryFrom<i128> + bytemuck::Pod>(value: f64) -> Option<Vec<u8>> {
@@ -123,7 +123,7 @@ impl DType {
         }
     }
 
-    /// The element that `bytes` start with, as nearly as an f32 can hold it.
+    /// The first element in `bytes`, rounded to an f32.
     #[doc(hidden)]
     pub fn read_f32(self, bytes: &[u8]) -> f32 {
         fn own<T: bytemuck::Pod>(bytes: &[u8]) -> T {

@@ -1,22 +1,26 @@
-//! Errors, and the faults of single samples that become them.
+//! The library's `Error`, and `Fault`, the failure of one sample before it is known which.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use crate::units::printable;
+use feedline_sys::AllocError;
+
+use crate::display::{format_bytes, printable};
 
 /// A result whose error is Feedline's by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An argument error unless `holds`.
-pub fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Argument(problem())) }
+/// Returns an argument error unless `condition` is true.
+pub fn ensure(condition: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::Argument(problem())) }
 }
 
 /// The error behind a fault, such as a callable's exception.
 pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
 
-/// Everything that can go wrong. Its message is safe to print, whatever names the data has.
+/// Any error of Feedline's. Its message is safe to print: control characters in the data are
+/// escaped.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -32,10 +36,10 @@ pub enum Error {
     /// Data that cannot be opened because it is damaged, or disagrees with itself.
     #[error("{}", printable(.0))]
     BadData(String),
-    /// A saved state that does not fit the loader.
+    /// A saved state that does not match the loader.
     #[error("{}", printable(.0))]
     State(String),
-    /// One sample could not be made.
+    /// One sample could not be loaded.
     #[error(transparent)]
     Sample(Box<SampleError>),
     /// The system refused memory or a thread.
@@ -57,7 +61,22 @@ impl Error {
     }
 }
 
-/// Why a step failed on one sample. The engine adds which sample it was.
+/// Why a transform failed on one sample. The loader adds which sample it was, and returns a
+/// [`SampleError`].
+///
+/// ```
+/// # use feedline_core as feedline;
+/// use feedline::{Fault, Sample, Value};
+///
+/// fn require_caption(sample: Sample) -> Result<Sample, Fault> {
+///     match sample.get("caption") {
+///         Some(Value::Text(_)) => Ok(sample),
+///         Some(_) => Err(Fault::bad_data("its caption is not text")),
+///         None => Err(Fault::fatal("the dataset has no captions")),
+///     }
+/// }
+/// assert!(require_caption(Sample::default()).is_err());
+/// ```
 #[derive(Clone, Debug)]
 pub struct Fault(Box<Details>);
 
@@ -70,19 +89,20 @@ struct Details {
 }
 
 impl Fault {
-    /// The sample is at fault, so another may replace it.
+    /// The sample's data is bad, as `reason` explains. A loader may replace it with another sample.
     pub fn bad_data(reason: impl Into<String>) -> Self {
         Self(Box::new(Details { reason: reason.into(), op: None, cause: None, bad_data: true }))
     }
 
-    /// The machine or the program is at fault, so replacing the sample would only hide it.
+    /// The machine or the program has failed, as `reason` explains. The sample is never replaced,
+    /// since that would only hide the problem.
     pub fn fatal(reason: impl Into<String>) -> Self {
         let mut fault = Self::bad_data(reason);
         fault.0.bad_data = false;
         fault
     }
 
-    /// Attaches the error behind this one.
+    /// Attaches the underlying error, which becomes [`SampleError::cause`].
     pub fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
         self.0.cause = Some(Arc::new(cause));
         self
@@ -121,12 +141,31 @@ impl Fault {
         self
     }
 
-    /// Says which sample this happened to.
+    /// Adds which sample this happened to.
     #[doc(hidden)]
     pub fn at(self, index: u64, key: String, location: String) -> SampleError {
         let Details { reason, op, cause, bad_data } = *self.0;
-        let op = op.unwrap_or_else(|| "a step".into());
+        let op = op.unwrap_or_else(|| "a transform".into());
         SampleError { index, key, location, op, reason, cause, bad_data }
+    }
+}
+
+#[doc(hidden)]
+impl From<AllocError> for Error {
+    fn from(error: AllocError) -> Self {
+        Error::Resources(match error {
+            AllocError::Private { bytes } => {
+                format!("could not allocate {}", format_bytes(bytes as u64))
+            }
+            AllocError::Shared(_) => error.to_string(),
+        })
+    }
+}
+
+#[doc(hidden)]
+impl From<AllocError> for Fault {
+    fn from(error: AllocError) -> Self {
+        Error::from(error).into()
     }
 }
 
@@ -136,7 +175,7 @@ impl From<Error> for Fault {
     }
 }
 
-/// A sample that could not be made: which, where and why.
+/// A sample that could not be loaded: which, where and why.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SampleError {
@@ -150,7 +189,7 @@ pub struct SampleError {
     pub op: String,
     /// What went wrong.
     pub reason: String,
-    /// The error behind it.
+    /// The underlying error.
     pub cause: Option<Cause>,
     /// Whether the sample itself is at fault, so that another may replace it.
     pub bad_data: bool,
@@ -174,3 +213,25 @@ impl From<SampleError> for Error {
         Error::Sample(Box::new(error))
     }
 }
+
+/// Runs `work`, and turns a panic into a fault of the current sample.
+#[inline]
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let message = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Fault::bad_data(format!("it panicked: {message}")))
+    })
+}
+
+/// An object or an exception of a worker's language, serialised by that language.
+#[derive(Debug)]
+pub struct Encoded(pub Vec<u8>);
+
+impl fmt::Display for Encoded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an exception in a worker process")
+    }
+}
+
+impl std::error::Error for Encoded {}

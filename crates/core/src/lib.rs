@@ -1,78 +1,60 @@
 //! What every other Feedline crate shares: values, schemas, errors, seeds, and the traits
 //! that sources and ops implement.
 
+#![forbid(unsafe_code)]
+
 mod array;
-mod batch_op;
-mod blocks;
-mod buffer;
 mod context;
-mod descriptors;
+mod cost_features;
+mod display;
 mod dtype;
-mod effort;
 mod error;
 mod files;
-mod growth;
-mod joint;
+mod launcher;
+pub mod machine;
 pub mod meter;
 mod op;
-mod per_process;
-mod prefetch;
+pub mod parallel;
 mod progress;
-mod provenance;
 mod redact;
 mod schema;
 mod scratch;
 pub mod seed;
-mod shards;
-mod shortcuts;
+mod seek_index;
 mod source;
 mod stored;
 pub mod units;
 mod value;
-mod vectorised;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use array::{Array, ArrayView, Shape, SharedBytes, byte_len};
-pub use batch_op::{BatchKernel, Columns};
-pub use blocks::{Access, Block, Gathered, Hold, Table, Traffic};
-pub use buffer::{Buffer, Recycler, Spares, recycle_through};
-pub use context::{COLLATE, Context, Place, READ};
-pub use descriptors::{
-    OpenFiles, Reopening, descriptor_budget, descriptors_are_scarce, open_regular, read_regular,
-    require_regular,
-};
+pub use array::{Array, ArrayView, Shape, byte_len};
+pub use context::{COLLATE, Context, OpPosition, READ};
+pub use cost_features::CostFeatures;
 pub use dtype::{DType, Element};
-pub use effort::Effort;
-pub use error::{Cause, Error, Fault, Result, SampleError, ensure};
+pub use error::{Cause, Encoded, Error, Fault, Result, SampleError, catch_panic, ensure};
+pub use feedline_sys::{Buffer, ScratchBuffers, SharedBytes, lock};
 pub use files::{
-    FileRead, FileReader, Files, FilesRead, Home, OpenFile, Scope, has_scheme, is_absolute_path,
+    FileAccess, FileRead, FileReader, Files, FilesRead, OpenFile, Scope, is_absolute_path,
     unknown_table,
 };
-pub use growth::Growth;
-pub use joint::{Fields, JointKernel};
 pub use meter::Meter;
-pub use op::{Binding, Call, Callable, Kernel, NewArray, Op, Sink, Step, View};
-pub use per_process::PerProcess;
-pub use prefetch::prefetch;
+pub use op::{
+    BatchKernel, Binding, Call, Callable, Columns, Fields, JointKernel, Kernel, NewArray, Op, Sink,
+    Step, View,
+};
 pub use progress::{Progress, ProgressStage};
-pub use provenance::{ByteCache, Fetch, Identity, Provenance, Terms};
-pub use redact::{has_broken_login, is_malformed_url, login_end, redact_url};
-pub use schema::{Depth, Field, IGNORED_LABEL, Kind, Name, PER_OBJECT, Schema};
-pub use scratch::{cache_folder, cache_root, lock_file, memory_file, scratch_file};
-pub use shards::{Flight, Shards};
-pub use shortcuts::{ShortcutStore, Shortcuts};
-pub use source::{Fingerprint, Source, Summary};
+pub use redact::{has_broken_login, has_scheme, is_malformed_url, login_end, redact_url};
+pub use schema::{Depth, Field, IGNORED_LABEL, Kind, PER_OBJECT, Schema};
+pub use scratch::{cache_folder, cache_root, lock_file, scratch_file};
+pub use seek_index::{SeekIndexStore, SeekIndexes};
+pub use source::{
+    Access, Block, BlockPin, BlockStorage, ByteCache, CacheConstraints, Cacheable, Capabilities,
+    Columnar, Fetch, FileBacked, Fingerprint, Gathered, Growth, Identity, KeyIndex, LoadLimit,
+    Provenance, Shards, Source, Summary, Table, Traffic,
+};
 pub use stored::{Fetched, StoredArray};
-pub use value::{Object, Sample, Value};
-pub use vectorised::vectorised;
+pub use value::{Name, Object, Sample, Value};
 
-/// A panic is reported as its sample's error, so a poisoned lock is no reason to stop.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The greatest number that divides both.
-pub fn common_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { common_divisor(b, a % b) }
+/// The greatest common divisor.
+pub fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,49 +1,50 @@
-//! Time by stage, and how much of it was computing.
+//! Each stage's time, split into CPU time and waiting time.
 
 use std::cell::Cell;
 use std::time::Duration;
 
+use feedline_sys::clock::{seconds_queued, thread_cpu_seconds};
 use serde::{Deserialize, Serialize};
 
-/// What some steps have measured.
+/// What a worker has measured.
 #[derive(Clone, Debug, Default)]
 pub struct Meter {
     /// Time spent, by timer.
     pub spent: Vec<Duration>,
-    /// Things that happened, by name.
+    /// The count of each event, by name.
     pub events: Vec<(&'static str, u64)>,
-    /// What the time went to.
+    /// How much of the time was CPU time.
     pub usage: Usage,
 }
 
-/// What tells computing from waiting.
+/// The measurements that separate CPU time from waiting time.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     /// By timer, the laps that were probed.
     pub probed: Vec<Probed>,
-    /// The CPU seconds of probed threads, between their probes too.
+    /// The CPU seconds of probed threads, including the time between probes.
     pub computed: f64,
-    /// The same of their waits for a core.
+    /// The seconds that those threads waited for a core.
     pub queued: f64,
     /// The CPU seconds of worker processes.
     pub cpu_elsewhere: f64,
-    /// What the decoded images would take whole, as a cache keeps them.
+    /// The size of the images if they were decoded whole, as a cache stores them.
     pub decoded_bytes: u64,
 }
 
-/// The seconds of some laps. In the rest of `wall` they were blocked.
+/// The seconds of some laps. For the rest of `wall`, the thread was blocked.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Probed {
-    /// All of them.
+    /// Wall-clock time.
     pub wall: f64,
-    /// Those on a core.
+    /// CPU time.
     pub cpu: f64,
-    /// Those in which the thread was ready to run, and had no core.
+    /// Time in which the thread was ready to run, but had no core.
     pub queued: f64,
 }
 
 impl Probed {
-    /// Each figure combined with that of `other`.
+    /// Combines each field with that of `other`.
     pub fn merged(self, other: Self, how: fn(f64, f64) -> f64) -> Self {
         Self {
             wall: how(self.wall, other.wall),
@@ -65,7 +66,7 @@ impl Meter {
         *slot(&mut self.spent, timer) += time;
     }
 
-    /// Counts `event` so many more `times`.
+    /// Adds `times` to the count of `event`.
     pub fn count(&mut self, event: &'static str, times: u64) {
         match self.events.iter_mut().find(|(name, _)| *name == event) {
             Some((_, count)) => *count += times,
@@ -82,7 +83,8 @@ impl Meter {
     pub fn absorb(&mut self, other: &mut Meter) {
         other.spent.drain(..).enumerate().for_each(|(timer, time)| self.charge(timer, time));
         self.absorb_events(other);
-        let (own, other) = (&mut self.usage, &mut other.usage);
+        let own = &mut self.usage;
+        let other = &mut other.usage;
         other.probed.drain(..).enumerate().for_each(|(timer, laps)| own.add(timer, laps));
         own.computed += std::mem::take(&mut other.computed);
         own.queued += std::mem::take(&mut other.queued);
@@ -98,7 +100,7 @@ impl Usage {
     }
 }
 
-/// Asks the system what a few laps were spent on. That is too costly to do for all.
+/// Measures the CPU time of a few laps. The system calls are too slow to do that for all.
 pub(crate) struct Probe {
     cpu: f64,
     queued: f64,
@@ -106,23 +108,25 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    const MOST_LAPS: usize = 32;
+    const MAX_LAPS: usize = 32;
 
     pub fn start() -> Self {
-        let (laps, queued) = (Vec::with_capacity(Self::MOST_LAPS), seconds_queued("thread-self"));
+        let laps = Vec::with_capacity(Self::MAX_LAPS);
+        let queued = seconds_queued("thread-self");
         Self { laps, queued: queued.unwrap_or(0.0), cpu: thread_cpu_seconds() }
     }
 
-    /// Says whether it has room for another.
+    /// Records a lap, and returns whether there is space for another.
     pub fn lap(&mut self, timer: usize, time: Duration) -> bool {
         let wall = time.as_secs_f64();
         let cpu = (thread_cpu_seconds() - self.cpu).min(wall);
         self.cpu += cpu;
         self.laps.push((timer, Probed { wall, cpu, queued: 0.0 }));
-        self.laps.len() < Self::MOST_LAPS
+        self.laps.len() < Self::MAX_LAPS
     }
 
-    /// The wait for a core is known only for all laps together. It goes to those that computed.
+    /// The wait for a core is only known for all laps together. It is charged to those that used
+    /// the CPU.
     pub fn finish(self, usage: &mut Usage) {
         thread_local!(static LAST_PROBE: Cell<Option<(f64, f64)>> = const { Cell::new(None) });
         let now = seconds_queued("thread-self").unwrap_or(self.queued);
@@ -139,27 +143,4 @@ impl Probe {
             usage.add(timer, Probed { queued: share.min(laps.wall - laps.cpu), ..laps });
         }
     }
-}
-
-fn clock(which: libc::clockid_t) -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call only writes to `time`.
-    unsafe { libc::clock_gettime(which, &raw mut time) };
-    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
-}
-
-/// The CPU seconds that this process has used.
-pub fn cpu_seconds() -> f64 {
-    clock(libc::CLOCK_PROCESS_CPUTIME_ID)
-}
-
-/// The CPU seconds that this thread has used.
-pub fn thread_cpu_seconds() -> f64 {
-    clock(libc::CLOCK_THREAD_CPUTIME_ID)
-}
-
-/// The seconds that the thread at `/proc/{thread}` has been ready to run and had no core.
-pub fn seconds_queued(thread: &str) -> Option<f64> {
-    let counts = std::fs::read_to_string(format!("/proc/{thread}/schedstat")).ok()?;
-    Some(counts.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1e9)
 }

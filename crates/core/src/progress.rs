@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::{Error, Result, lock};
 
-/// Counts the files that `open` has found, and can stop the work. Clones share one state.
+/// Reports the progress of slow work, and can cancel it. Clones share one state.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<State>);
 
@@ -38,7 +38,7 @@ impl Progress {
         self.0.files.load(Relaxed)
     }
 
-    /// The samples gone through so far, by work that reads them all.
+    /// The samples processed so far, by work that reads them all.
     pub fn samples(&self) -> u64 {
         self.0.samples.load(Relaxed)
     }
@@ -48,7 +48,7 @@ impl Progress {
         self.0.samples.fetch_add(samples, Relaxed);
     }
 
-    /// The present stage of a job such as `pack`.
+    /// The current stage of a job such as `pack`.
     pub fn stage(&self) -> Option<ProgressStage> {
         let stage = *lock(&self.0.stage);
         stage.map(|stage| ProgressStage { done: self.samples(), ..stage })

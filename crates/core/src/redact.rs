@@ -22,14 +22,18 @@ fn split_collapsed(text: &str) -> Option<(&str, &str)> {
     SCHEMES.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some((before, rest))
 }
 
-/// Whether `text` is no URL, but one with a slash missing or with something before its scheme.
-#[doc(hidden)]
+/// Whether `text` starts with a scheme and `://`.
+pub fn has_scheme(text: &str) -> bool {
+    let is_scheme_letter = |letter: char| letter.is_ascii_alphanumeric() || letter == '+';
+    text.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(is_scheme_letter))
+}
+
+/// Whether `text` is a URL with a slash missing, or with something before its scheme.
 pub fn is_malformed_url(text: &str) -> bool {
-    !crate::has_scheme(text) && split_collapsed(text).is_some()
+    !has_scheme(text) && split_collapsed(text).is_some()
 }
 
 /// Where the host starts, if `url` has a login. Otherwise 0.
-#[doc(hidden)]
 pub fn login_end(url: &str) -> usize {
     let Some((scheme, rest)) = url.split_once("://") else { return 0 };
     let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
@@ -62,8 +66,8 @@ pub fn redact_url(url: &str) -> String {
 fn query_in_key(key: &str) -> Option<usize> {
     let is_name_letter = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
     let is_name = |name: &str| !name.is_empty() && name.chars().all(is_name_letter);
-    let mut marks = key.match_indices('?').map(|(at, _)| at);
-    marks.find(|&at| key[at + 1..].split_once('=').is_some_and(|(name, _)| is_name(name)))
+    let mut questions = key.match_indices('?').map(|(at, _)| at);
+    questions.find(|&at| key[at + 1..].split_once('=').is_some_and(|(name, _)| is_name(name)))
 }
 
 /// Whether what follows a URL's scheme starts with a password that has a bare `/`, `?` or `#`.

@@ -1,17 +1,14 @@
-//! What is known about a sample's fields before any sample is made.
+//! What is known about a sample's fields before any sample is loaded.
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::units::printable;
-use crate::{DType, Error, Home, Result, Sample, Shape, Value};
+use crate::display::printable;
+use crate::{DType, Error, FileAccess, Name, Result, Sample, Shape, Value};
 
-/// A field's name.
-pub type Name = Arc<str>;
-
-/// Beside `boxes`, the fields that by their name have one entry for each box.
+/// The fields that, by their name, have one entry for each row of `boxes`.
 pub const PER_OBJECT: [&str; 4] = ["labels", "masks", "iscrowd", "area"];
 
 /// The label of a token or a box that is only padding. torch's losses skip it.
@@ -34,7 +31,7 @@ pub enum Kind {
     Frames,
     /// A waveform, whose last axis is time.
     Audio,
-    /// The numbers that a tokenizer gives.
+    /// Token ids.
     Tokens,
     /// Numbers on a grid in space, such as a CT scan or its labels.
     Volume,
@@ -46,7 +43,7 @@ pub enum Kind {
     Text,
     /// A list, a dict or an opaque value.
     Object,
-    /// Made by a callable, and so not known until it runs.
+    /// Returned by a callable, and so not known until it runs.
     Unknown,
 }
 
@@ -63,7 +60,7 @@ pub enum Depth {
     /// Every sample has the field's type.
     #[default]
     Declared,
-    /// Each sample has the type of its file. The field's type, uint8, is only the likeliest.
+    /// Each sample has the type of its file. The field's type, uint8, is only the most likely one.
     OfFile,
     /// An op converted them, so their type no longer says which value is white.
     Converted,
@@ -79,7 +76,7 @@ pub struct Field {
     pub kind: Kind,
     /// The element type of an image or array.
     pub dtype: Option<DType>,
-    /// The dimensions of an image or array. `None` marks one that varies among samples.
+    /// The dimensions of an image or array. `None` is one that varies among samples.
     pub shape: Option<Vec<Option<usize>>>,
     /// Whether the value may be missing.
     pub nullable: bool,
@@ -88,15 +85,16 @@ pub struct Field {
     /// For a volume, whether any axes beyond its three in space come last, as in a NIfTI file.
     #[doc(hidden)]
     pub channels_last: bool,
-    /// For a waveform or a spectrogram, the steps of its last axis in a second.
+    /// For a waveform or a spectrogram, the elements of its last axis per second.
     #[doc(hidden)]
     pub rate: Option<f64>,
+    /// Where the element type of its pixels comes from.
     #[doc(hidden)]
     pub depth: Depth,
 }
 
 impl Field {
-    /// A field that holds no array.
+    /// A field that is not an array.
     #[doc(hidden)]
     pub fn new(name: impl Into<Name>, kind: Kind) -> Self {
         Self {
@@ -112,7 +110,7 @@ impl Field {
         }
     }
 
-    /// An array field of `kind`, in which `None` marks a dimension that varies.
+    /// An array field of `kind`. A dimension that varies is `None`.
     #[doc(hidden)]
     pub fn ragged(
         name: impl Into<Name>,
@@ -153,7 +151,7 @@ impl Field {
         }
     }
 
-    /// What is true of the values of both fields; `None` if they differ in type or rank.
+    /// The field that describes the values of both; `None` if they differ in type or rank.
     #[doc(hidden)]
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
         self.nullable |= other.nullable;
@@ -203,7 +201,7 @@ impl Field {
         self.likely_layout().filter(|_| self.depth != Depth::OfFile)
     }
 
-    /// The same, if only a file of more than 8 bits would have another.
+    /// Like `fixed_layout`, but assumes that no image file has more than 8 bits.
     #[doc(hidden)]
     pub fn likely_layout(&self) -> Option<(DType, Shape)> {
         let dtype = self.dtype.filter(|_| !self.nullable)?;
@@ -230,7 +228,8 @@ impl Field {
     }
 }
 
-/// The fields that every sample has, in order.
+/// The fields that every sample has, in order. It prints as `{image: uint8[?, ?, 3], label:
+/// int64}`.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Schema {
@@ -238,9 +237,9 @@ pub struct Schema {
     pub fields: Vec<Field>,
     /// Whether there may be other fields, as after a callable.
     pub open: bool,
-    /// Where the paths in its fields lead.
+    /// Reads the files whose paths are in its fields.
     #[doc(hidden)]
-    pub home: Home,
+    pub home: FileAccess,
 }
 
 impl Schema {
@@ -267,7 +266,7 @@ impl Schema {
         self.fields.iter().position(|field| &*field.name == name)
     }
 
-    /// The position of the field called `name`. An open schema takes it on trust.
+    /// The position of the field called `name`. An open schema assumes that it exists, and adds it.
     #[doc(hidden)]
     pub fn require(&mut self, name: &str) -> Result<usize> {
         match self.position(name) {

@@ -1,4 +1,4 @@
-//! Where Feedline keeps files of its own: the user's cache folder, and files with no name.
+//! Where Feedline keeps its own files: the user's cache folder, and anonymous temporary files.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
@@ -21,34 +21,15 @@ pub fn cache_root() -> io::Result<PathBuf> {
 /// A folder of the cache, which only this user can read.
 pub fn cache_folder(name: &str) -> io::Result<PathBuf> {
     let folder = cache_root()?.join(name);
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-    made.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", folder.display())))?;
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+    created
+        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", folder.display())))?;
     Ok(folder)
 }
 
-/// A file with no name, which goes with the process.
+/// An anonymous file, which is deleted when the process exits.
 pub fn scratch_file() -> io::Result<File> {
     cache_folder("scratch").and_then(tempfile::tempfile_in).or_else(|_| tempfile::tempfile())
-}
-
-/// A file in memory that does not count against /dev/shm, and is gone when its last user is.
-/// `name` shows among the process's descriptors.
-#[cfg(target_os = "linux")]
-pub fn memory_file(name: &str) -> io::Result<File> {
-    use std::os::fd::FromRawFd;
-    let name = std::ffi::CString::new(name)?;
-    // SAFETY: the name is a C string.
-    match unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
-    }
-}
-
-/// A temporary file, since only Linux has files in memory.
-#[cfg(not(target_os = "linux"))]
-pub fn memory_file(_name: &str) -> io::Result<File> {
-    tempfile::tempfile()
 }
 
 /// Waits for the lock of `file`. On a file system without locks, it does not wait.

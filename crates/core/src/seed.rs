@@ -1,4 +1,4 @@
-//! Keyed hashing and random draws.
+//! Keyed hashing and the random number generator.
 //!
 //! Saved states and reproducible runs depend on these exact bits, which is why they are
 //! spelled out here rather than left to a library that may change its streams.
@@ -7,12 +7,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Keeps apart the streams that one user seed feeds.
+/// Separates the random streams that are derived from one user seed.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     /// The order of an epoch.
     Shuffle = 1,
-    /// The draws of random ops.
+    /// The parameters of random transforms.
     Draws = 2,
     /// The choice of a replacement for a bad sample.
     StandIn = 3,
@@ -20,7 +20,7 @@ pub enum Purpose {
     Split = 4,
     /// The samples that weights or a mix choose.
     Choice = 5,
-    /// The draws of ops on batches.
+    /// The parameters of ops on batches.
     Batches = 6,
 }
 
@@ -49,12 +49,12 @@ pub fn hash_bytes(bytes: &[u8]) -> u64 {
     xxh3_64(bytes)
 }
 
-/// A hash that is wide enough to stand for a file among billions.
+/// A hash that is wide enough to identify a file among billions.
 pub fn hash_contents(bytes: &[u8]) -> u128 {
     xxh3_128(bytes)
 }
 
-/// A SplitMix64 generator: the same draws on every machine.
+/// A SplitMix64 generator, which gives the same numbers on every machine.
 #[derive(Clone, Debug)]
 pub struct Rng(u64);
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Array, DType, Fault, Shape, Spares};
+use crate::{Array, DType, Fault, ScratchBuffers, Shape};
 
 /// An array in a file. The engine reads it whole, unless a joint kernel takes it first.
 pub trait StoredArray: fmt::Debug + Send + Sync {
@@ -13,26 +13,27 @@ pub trait StoredArray: fmt::Debug + Send + Sync {
     /// The dimensions, outermost first.
     fn shape(&self) -> &[usize];
 
-    /// A hash that changes whenever the contents may have, for remembering what was found in them.
+    /// A hash that changes whenever the contents may have, as a key for results computed from them.
     fn version(&self) -> u64;
 
     /// Loads a range of each dimension. The result may lie in a memory map, so call
     /// [`verify`](Self::verify) after its last use.
     fn fetch(&self, region: &[Range<usize>]) -> Result<Fetched, Fault>;
 
-    /// Fails if the file was cut short or written to while what was fetched was in use.
+    /// Fails if the file was truncated or modified while the fetched data was in use.
     fn verify(&self) -> Result<(), Fault>;
 
-    /// The whole array, of which only `rows` of the first dimension are sure to be right. Call
-    /// [`verify`](Self::verify) after its last use.
-    fn lend(&self, _rows: Range<usize>, _spares: &mut Spares) -> Result<Array, Fault> {
+    /// The whole array, in which only `rows` of the first dimension are guaranteed to be filled.
+    /// Call [`verify`](Self::verify) after its last use.
+    fn lend(&self, _rows: Range<usize>, _scratch: &mut ScratchBuffers) -> Result<Array, Fault> {
         self.load()
     }
 
-    /// The whole array, in memory of its own.
+    /// A copy of the whole array.
     fn load(&self) -> Result<Array, Fault> {
         let whole: Vec<Range<usize>> = self.shape().iter().map(|&len| 0..len).collect();
-        let (dtype, shape) = (self.dtype(), self.shape());
+        let dtype = self.dtype();
+        let shape = self.shape();
         let array = match self.fetch(&whole)?.array.try_into_buffer() {
             Ok(buffer) => Array::from_buffer(dtype, shape, buffer),
             Err(mapped) => mapped.view().to_array()?,
@@ -41,9 +42,9 @@ pub trait StoredArray: fmt::Debug + Send + Sync {
     }
 }
 
-/// A part of a [`StoredArray`] that holds the region that was asked for.
+/// A part of a [`StoredArray`] that contains the requested region.
 pub struct Fetched {
-    /// The part. Only the region is sure to be quick to read.
+    /// The part. Only the region is guaranteed to be fast to read.
     pub array: Array,
     /// Where the part starts in the stored array.
     pub origin: Shape,

@@ -1,53 +1,22 @@
-//! Byte sizes, durations and text as people write and read them.
+//! Parsing and formatting of byte sizes and durations.
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 use crate::{Error, Result};
 
-const PREFIXES: [&str; 5] = ["", "k", "M", "G", "T"];
+pub use crate::display::{
+    distinct, format_bytes, format_duration, format_number, format_seconds, printable,
+};
 
-/// `text` with the characters that a terminal would obey written as `\u001b`, which is also their
-/// form in JSON. Those are the controls other than newline and tab, and the bidirectional overrides.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for letter in text.chars() {
-        let is_override = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if is_override || letter.is_control() && !matches!(letter, '\n' | '\t') {
-            safe += &format!("\\u{:04x}", u32::from(letter));
-        } else {
-            safe.push(letter);
-        }
-    }
-    safe
-}
-
-/// Reads sizes such as `2GB` (powers of 1000), `512 MiB` (powers of 1024) and `1.5g`.
+/// Parses sizes such as `2GB` (powers of 1000), `512 MiB` (powers of 1024) and `1.5g`.
 pub fn parse_bytes(text: &str) -> Result<u64> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
-    let unit = unit.strip_suffix('b').unwrap_or(unit);
-    let (prefix, base) = match unit.strip_suffix('i') {
-        Some(prefix) if !prefix.is_empty() => (prefix, 1024f64),
-        _ => (unit, 1000.0),
-    };
-    let power = PREFIXES.iter().position(|known| known.eq_ignore_ascii_case(prefix));
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number >= 0.0 => {
-            Ok((number * base.powi(power as i32)).round() as u64)
-        }
-        _ => Err(Error::Argument(format!(
+    text.trim().parse().map(|ByteSize(bytes)| bytes).map_err(|_| {
+        Error::Argument(format!(
             "{text:?} is not a size; write bytes, or a string such as \"2GB\" or \"512MiB\""
-        ))),
-    }
-}
-
-/// Writes a size in powers of 1000, such as `38.5 MB`.
-pub fn format_bytes(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog10() as usize / 3).min(PREFIXES.len() - 1);
-    match power {
-        0 => format!("{bytes} B"),
-        _ => format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), PREFIXES[power]),
-    }
+        ))
+    })
 }
 
 const TIME_UNITS: [(&[&str], f64); 6] = [
@@ -59,7 +28,9 @@ const TIME_UNITS: [(&[&str], f64); 6] = [
     (&["w", "week"], 604_800.0),
 ];
 
-/// Reads durations such as `90s`, `1.5h` and `30 days`. A bare number is seconds.
+/// Parses durations such as `90s`, `1.5h` and `30 days`. A bare number is seconds.
+///
+/// `humantime` does not fit: it rejects bare numbers, and reads `1M` as a month, not a minute.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
@@ -73,48 +44,21 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     })
 }
 
-/// Writes a duration in its largest whole unit, such as `3 h`.
-pub fn format_duration(time: Duration) -> String {
-    let seconds = time.as_secs_f64();
-    let (name, unit) = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0)]
-        .into_iter()
-        .find(|unit| seconds >= unit.1)
-        .unwrap_or(("s", 1.0));
-    format!("{} {name}", (seconds / unit).floor())
-}
-
-/// Writes seconds with three digits or so, such as `12.5 ms`.
-pub fn format_seconds(seconds: f64) -> String {
-    let (count, unit) = match seconds {
-        ..1e-3 => (seconds * 1e6, "us"),
-        ..1.0 => (seconds * 1e3, "ms"),
-        ..600.0 => (seconds, "s"),
-        ..36_000.0 => (seconds / 60.0, "min"),
-        _ => (seconds / 3600.0, "h"),
-    };
-    format!("{} {unit}", format_number(count))
-}
-
-/// Writes a number with commas, and with three digits if it is small, such as `1,614` or `0.25`.
-pub fn format_number(number: f64) -> String {
-    if number < 99.95 {
-        let text = format!("{number:.*}", if number < 9.995 { 2 } else { 1 });
-        return text.trim_end_matches('0').trim_end_matches('.').into();
-    }
-    let digits = format!("{number:.0}");
-    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
-    groups.collect::<Vec<_>>().join(",")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn sizes_are_read_as_people_write_them() {
-        for (text, bytes) in
-            [("2GB", 2_000_000_000), (" 1.5 kib", 1536), ("7", 7), ("7B", 7), ("3m", 3_000_000)]
-        {
+        for (text, bytes) in [
+            ("2GB", 2_000_000_000),
+            (" 1.5 kib", 1536),
+            ("7", 7),
+            ("7B", 7),
+            ("3m", 3_000_000),
+            ("8.2MB", 8_200_000),
+            (".5g", 500_000_000),
+        ] {
             assert_eq!(parse_bytes(text).unwrap(), bytes, "{text}");
         }
         for text in ["", "GB", "-1GB", "1,5GB", "2 gigs", "1ib", "nan"] {
@@ -152,6 +96,9 @@ mod tests {
 
     #[test]
     fn sizes_are_written_in_powers_of_1000() {
-        assert_eq!([0, 999, 38_535_168].map(format_bytes), ["0 B", "999 B", "38.5 MB"]);
+        assert_eq!(
+            [0, 999, 1000, 38_535_168, 7_000_000_000_000].map(format_bytes),
+            ["0 B", "999 B", "1.0 kB", "38.5 MB", "7.0 TB"]
+        );
     }
 }

@@ -1,10 +1,13 @@
-//! The values that a sample's fields hold.
+//! Samples, and the values of their fields.
 
 use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::{Array, Buffer, Element, Name, Result, StoredArray};
+use crate::{Array, Buffer, Element, Result, StoredArray};
+
+/// A field's name.
+pub type Name = Arc<str>;
 
 /// A value that Feedline carries without looking inside, such as a Python object.
 pub type Object = Arc<dyn Any + Send + Sync>;
@@ -28,7 +31,7 @@ pub enum Value {
     /// Anything else.
     #[doc(hidden)]
     Object(Object),
-    /// An array that is still in its file. None leaves the engine.
+    /// An array that is still in its file. It is always read before a user can see it.
     #[doc(hidden)]
     Stored(Box<dyn StoredArray>),
 }
@@ -62,7 +65,7 @@ impl Value {
         }
     }
 
-    /// The bytes of data held; an opaque object counts as none.
+    /// The size of its data in bytes. An opaque object counts as 0.
     #[doc(hidden)]
     pub fn byte_len(&self) -> usize {
         match self {
@@ -76,19 +79,32 @@ impl Value {
     }
 }
 
-/// Named fields, in order.
+/// One sample: named fields, in order.
+///
+/// ```
+/// # use feedline_core as feedline;
+/// use feedline::{Array, Sample, Value};
+///
+/// let mut sample = Sample::default();
+/// sample.set("caption", Value::Text("a cat".into()));
+/// sample.set("label", Value::Array(Array::from_vec(vec![3i64], &[])?));
+///
+/// let label = sample.get("label").and_then(Value::as_array).unwrap();
+/// assert_eq!(label.as_slice(), Some(&[3i64][..]));
+/// # Ok::<(), feedline::Error>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct Sample {
     fields: Vec<(Name, Value)>,
 }
 
 impl Sample {
-    /// The field called `name`.
+    /// The value of the field called `name`, if there is one.
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.iter().find(|(field, _)| &***field == name).map(|(_, value)| value)
     }
 
-    /// Adds a field, or replaces the one of that name.
+    /// Sets the field called `name` to `value`. A new field comes last.
     pub fn set(&mut self, name: impl Into<Name>, value: Value) {
         let name = name.into();
         match self.fields.iter_mut().find(|(field, _)| *field == name) {
@@ -105,9 +121,10 @@ impl Sample {
 
 impl FromIterator<(Name, Value)> for Sample {
     fn from_iter<I: IntoIterator<Item = (Name, Value)>>(fields: I) -> Self {
-        /// Beyond so many fields, hashing their names is quicker than comparing them all.
+        /// With more fields than this, hashing their names is faster than comparing all pairs.
         const FEW: usize = 32;
-        let (fields, mut sample) = (Vec::from_iter(fields), Self::default());
+        let fields = Vec::from_iter(fields);
+        let mut sample = Self::default();
         let names = || fields.iter().map(|(name, _)| name);
         let are_distinct = match fields.len() {
             ..=FEW => names().enumerate().all(|(at, name)| names().take(at).all(|own| own != name)),

@@ -9,9 +9,8 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use feedline_core::{Cause, Error, Fault, Progress, Result};
-use feedline_engine::Dataset;
-use feedline_engine::process::Encoded;
+use feedline_core::{Cause, Encoded, Error, Fault, Progress, Result};
+use feedline_dataset::Dataset;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;

@@ -14,10 +14,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use feedline_core::cache_folder;
+use feedline_cache::{JOB_LOCK, JOB_MAGIC, is_job_folder};
+use feedline_core::machine::workers as worker_count;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Fault, Progress, Result};
-use feedline_engine::{Dataset, JOB_LOCK, JOB_MAGIC, is_job_folder, worker_count};
+use feedline_core::{Error, Fault, Progress, Result, cache_folder};
+use feedline_dataset::Dataset;
 use feedline_io::{Address, Object, Stores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -90,7 +91,7 @@ pub struct Job {
 
 /// Whether a process on this machine is at work in `folder`.
 pub fn is_running(folder: &Path) -> bool {
-    feedline_core::open_regular(&folder.join(JOB_LOCK))
+    feedline_sys::open_regular(&folder.join(JOB_LOCK))
         .is_ok_and(|(file, _)| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
@@ -200,20 +201,20 @@ impl Job {
         task: impl Fn(usize, &[u64]) -> Result<T> + Sync,
         merge: impl FnMut(T) + Send,
     ) -> Result<()> {
-        let portions = dataset.portions();
+        let scan_partitions = dataset.scan_partitions();
         let is_sent_out = self.elsewhere.0.is_some();
         if let Some(executor) = &self.elsewhere.0
-            && dataset.storage().longest_run > LONG_STREAM
+            && dataset.storage_profile().longest_run > LONG_STREAM
         {
             executor.warn(
                 "each worker must decode a compressed stream from its start, so one machine may be quicker",
             );
         }
-        let stage = Stage { is_sent_out, ..Stage::new(name, "samples", portions.sizes()) };
+        let stage = Stage { is_sent_out, ..Stage::new(name, "samples", scan_partitions.sizes()) };
         // A compressed stream is only read once if its parts are asked for in order.
         let claim = |number| {
-            let indices = portions.indices(number);
-            ((!is_sent_out).then(|| dataset.hold_each(indices.iter().copied())), indices)
+            let indices = scan_partitions.indices(number);
+            ((!is_sent_out).then(|| dataset.pin_each(indices.iter().copied())), indices)
         };
         self.drive(
             stage,
@@ -252,7 +253,8 @@ impl Job {
     ) -> Result<()> {
         self.progress.begin(name, unit, amounts.iter().sum());
         let place = self.stages.fetch_add(1, Relaxed);
-        let (waiting, failures) = (Mutex::new(0..amounts.len()), Mutex::new(BTreeMap::new()));
+        let waiting = Mutex::new(0..amounts.len());
+        let failures = Mutex::new(BTreeMap::new());
         let merging = Mutex::new((0, BTreeMap::new(), merge));
         let take = || {
             let mut waiting = lock(&waiting);

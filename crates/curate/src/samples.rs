@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Fault, Field, Kind, Object, Result, Sample, Schema, Value};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::Address;
 use feedline_io::packed::Column;
 use serde::{Deserialize, Serialize};
 
 /// The reasons of so many skipped samples are kept.
-const MOST_REASONS: usize = 100;
+const MAX_REASONS: usize = 100;
 const PROBED: u64 = 16;
 
 /// Turns an object of the user's language into plain values, or else names its type.
@@ -116,7 +116,7 @@ impl Skipped {
 
     pub fn merge(&mut self, other: Self) {
         self.count += other.count;
-        self.reasons.extend(other.reasons.into_iter().take(MOST_REASONS - self.reasons.len()));
+        self.reasons.extend(other.reasons.into_iter().take(MAX_REASONS - self.reasons.len()));
     }
 }
 

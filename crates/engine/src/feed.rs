@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Name, Result};
+use feedline_core::{Error, Name, Result, machine};
+use feedline_dataset::{Batch, Dataset, Values};
+use feedline_report::Monitor;
+use feedline_scheduler::{Job, Limits, Listed, MAX_ROWS, RngRoot};
+use feedline_telemetry::Front;
 use serde::Deserialize;
 
-use crate::job::{Draws, Job, Listed};
-use crate::measure::{Front, Monitor};
-use crate::process::Fleet;
-use crate::report;
-use crate::scheduler::{Limits, MOST_ROWS};
-use crate::workers::{Placement, Settings, Waiter, Workers};
-use crate::{Batch, Dataset, Values, machine};
+use crate::workers::{Placement, ProcessPool, Settings, StartProcesses, Waiter, Workers, describe};
 
 /// How a [`Feed`] works.
 #[derive(Deserialize)]
@@ -20,6 +18,9 @@ pub struct FeedOptions {
     pub workers: Option<usize>,
     /// Where samples are made.
     pub placement: Placement,
+    /// How to get worker processes.
+    #[serde(skip)]
+    pub start_processes: Option<StartProcesses>,
     /// The batches that may be in the making or waiting. By default that adapts.
     pub batches: Option<usize>,
     /// How many batches may be handed over before an earlier one.
@@ -33,7 +34,7 @@ pub struct FeedOptions {
 /// Makes the steps that are pushed. An error fails only its own step.
 pub struct Feed {
     workers: Workers,
-    draws: Draws,
+    rng_root: RngRoot,
     monitor: Arc<Monitor>,
     front: Front,
     reports: Vec<String>,
@@ -42,7 +43,15 @@ pub struct Feed {
 impl Feed {
     /// No thread starts until the first step is pushed.
     pub fn new(dataset: &Dataset, options: &FeedOptions, monitor: Arc<Monitor>) -> Result<Self> {
-        let &FeedOptions { workers, placement, batches, overtaking, memory, front } = options;
+        let &FeedOptions {
+            workers,
+            placement,
+            start_processes,
+            batches,
+            overtaking,
+            memory,
+            front,
+        } = options;
         let memory = memory.unwrap_or_else(machine::default_memory);
         let limits = Limits {
             memory,
@@ -52,19 +61,20 @@ impl Feed {
             overtaking,
             span: None,
         };
-        let mut settings = Settings::new(dataset, limits, placement, workers.is_none())?;
+        let mut settings =
+            Settings::new(dataset, limits, placement, start_processes, workers.is_none())?;
         settings.policy.isolates_errors = true;
-        let workers = Workers::new(dataset.clone(), settings, monitor.journal.clone())?;
-        monitor.watch(&workers, front);
-        Ok(Self { workers, draws: Draws::default(), monitor, front, reports: Vec::new() })
+        let workers = Workers::new(dataset.clone(), settings, monitor.recorder.clone())?;
+        monitor.watch(workers.shared().clone(), front);
+        Ok(Self { workers, rng_root: RngRoot::default(), monitor, front, reports: Vec::new() })
     }
 
     /// Starts a pass, whose steps count from 0, and gives up what is left of any earlier one.
-    pub fn begin(&mut self, draws: Draws) -> Result<()> {
+    pub fn begin(&mut self, rng_root: RngRoot) -> Result<()> {
         self.check_process()?;
         self.workers.cancel();
-        self.draws = draws;
-        self.monitor.watch(&self.workers, self.front);
+        self.rng_root = rng_root;
+        self.monitor.watch(self.workers.shared().clone(), self.front);
         Ok(())
     }
 
@@ -79,15 +89,16 @@ impl Feed {
     pub fn renew_workers(&mut self) {
         if !self.workers.is_inherited() {
             self.workers.renew();
-            self.monitor.watch(&self.workers, self.front);
+            self.monitor.watch(self.workers.shared().clone(), self.front);
         }
     }
 
     /// Adds a step after all others.
     pub fn push(&mut self, step: Listed) -> Result<()> {
         self.check_process()?;
-        let (rows, samples) = (step.indices.len() as u64, self.workers.dataset().len());
-        if !(1..=MOST_ROWS).contains(&rows) {
+        let rows = step.indices.len() as u64;
+        let samples = self.workers.dataset().len();
+        if !(1..=MAX_ROWS).contains(&rows) {
             return Err(Error::Argument(format!(
                 "a batch must have 1 to 2^28 samples, not {rows}"
             )));
@@ -97,7 +108,7 @@ impl Feed {
                 "index {index} is out of range for {samples} samples"
             )));
         }
-        self.workers.push(Job::listed(step, self.draws))
+        self.workers.push(Job::listed(step, self.rng_root))
     }
 
     /// The next finished step's number and batch, without waiting.
@@ -106,7 +117,7 @@ impl Feed {
         let taken = self.workers.take(&mut self.reports);
         match &taken {
             _ if self.front == Front::DropIn => {}
-            Some((_, Ok(batch))) => self.monitor.count(batch),
+            Some((_, Ok(batch))) => self.monitor.count(&batch.valid, &batch.replaced),
             Some((_, Err(error))) => self.monitor.end_wait(Some(error.to_string())),
             None => {}
         }
@@ -126,8 +137,8 @@ impl Feed {
     }
 
     /// Whether the workers have finished every step that was pushed.
-    pub fn has_made_all(&self) -> bool {
-        !self.workers.is_inherited() && self.workers.state().scheduler.has_made_all()
+    pub fn has_loaded_all(&self) -> bool {
+        !self.workers.is_inherited() && self.workers.state().scheduler.has_loaded_all()
     }
 
     /// Waits for the next step.
@@ -141,17 +152,18 @@ impl Feed {
     }
 
     /// The worker processes, if samples are made in any.
-    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
-        self.workers.fleet()
+    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
+        self.workers.process_pool()
     }
 
     /// The steps that run, and the workers.
     pub fn explain(&self, with_steps: bool) -> String {
-        let (workers, stats) = (&self.workers, self.monitor.stats());
-        report::table([
-            ("Steps", if with_steps { report::steps(workers) } else { Vec::new() }),
-            ("Cache", report::caching(workers.dataset(), &stats)),
-            ("Engine", report::engine(workers, &stats)),
+        let workers = &self.workers;
+        let stats = self.monitor.stats();
+        feedline_report::table([
+            ("Steps", if with_steps { describe::steps(workers) } else { Vec::new() }),
+            ("Cache", describe::caching(workers.dataset(), &stats)),
+            ("Engine", describe::engine(workers, &stats)),
         ])
     }
 

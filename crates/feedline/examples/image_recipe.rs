@@ -27,7 +27,8 @@ fn run(folder: &str) -> feedline::Result<()> {
     let mut loader = Loader::new(&data, &options)?;
 
     for epoch in 0..3 {
-        let (mut samples, mut first_pixels) = (0, 0.0);
+        let mut samples = 0;
+        let mut first_pixels = 0.0;
         for batch in &mut loader {
             let batch = batch?;
             let images = batch.array("image").and_then(|images| images.as_slice::<f32>());

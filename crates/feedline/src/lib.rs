@@ -32,19 +32,23 @@ pub use feedline_curate::{
     PackOptions, PackReport, ReshardOptions, ReshardReport, Selection, Sizes, Skew, Statistics,
     StatisticsOptions, VerifyOptions, VerifyReport, dedup, gc, pack, reshard, statistics, verify,
 };
-pub use feedline_engine::{
-    Batch, Batches, BlockShuffle, Bottleneck, Buckets, Budget, Dataset, Exhausted, GpuStats,
-    Grouping, IoStats, Loader, LoaderOptions, MachineStats, MemoryStats, MixOptions, OnError, Pad,
-    Percentiles, QueueStats, Remedy, SequenceOptions, ShardStats, Shuffle, Side, SlowSampleStats,
-    SlowStats, SplitOptions, StageKind, StageStats, Stats, Straggler, TransferStats, TuningStats,
-    Values, Verdict,
+pub use feedline_dataset::{
+    Batch, Dataset, Exhausted, Grouping, MixOptions, Pad, SequenceOptions, Side, SplitOptions,
+    Values,
 };
+pub use feedline_engine::{Batches, BlockShuffle, Buckets, Budget, Loader, LoaderOptions, Shuffle};
 pub use feedline_io::packed::{Compression, Partitioning, ShardFormat};
 pub use feedline_io::{
     Column, CsvHeader, CsvOptions, Format, Mirror, OpenOptions, SqlOptions, StorageOptions, Watch,
 };
 pub use feedline_ops::recipes;
 pub use feedline_plan::{Last, SequenceMethod, State};
+pub use feedline_report::{
+    Bottleneck, IoStats, MachineStats, MemoryStats, QueueStats, Remedy, ShardStats,
+    SlowSampleStats, SlowStats, StageStats, Stats, Straggler, TransferStats, TuningStats, Verdict,
+};
+pub use feedline_scheduler::OnError;
+pub use feedline_telemetry::{GpuStats, Percentiles, StageKind};
 
 /// Native ops. Each converts into a [`Step`] with `.into()`.
 pub mod ops {

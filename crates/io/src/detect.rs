@@ -5,17 +5,21 @@ use std::path::Path;
 use std::sync::Arc;
 
 use feedline_core::{Error, Result};
+use feedline_format_core::classes;
+use feedline_format_core::compression::{Compression, Expansion, StreamCodec, take, unpacked_name};
+use feedline_format_core::extensions::{self, has_extension};
+use feedline_format_core::pair_detection::refuse_pairs;
+use feedline_format_core::spec::Category;
+use feedline_format_core::tfrecord_framing::is_tfrecord;
+use feedline_format_core::unsupported::{self, Container};
+use feedline_formats::jsonl::is_array_of_objects;
+use feedline_formats::registry::{by_magic, by_media_extension, by_name, in_category};
+use feedline_formats::{Format, volumes};
+use feedline_packed::OWN;
+use feedline_store::{Found, Object};
 use serde_json::Value as Json;
 
-use crate::format::arrow::ipc::{FILE_MARK, MESSAGE_MARK};
-use crate::format::packing::{Compression, Expansion, Packing, take, unpacked_name};
-use crate::format::paired::layout::Layout;
-use crate::format::records::is_tfrecord;
-use crate::format::unsupported::{self, Container};
-use crate::format::{classes, coco, extensions, volumes};
-use crate::packed::{self, OWN};
-use crate::store::{Found, Object};
-use crate::{Format, OpenOptions};
+use crate::OpenOptions;
 
 /// A glance must cost nothing beside the listing, even in a folder of a million files.
 const MOST_FOLDERS: usize = 32;
@@ -24,48 +28,15 @@ const MOST_ENTRIES: usize = 64;
 const VOLUMES_PER_IMAGE: i32 = 4;
 /// Likewise, a table or some images often have an archive or a checkpoint beside them.
 const UNSUPPORTED_PER_FILE: usize = 4;
-/// Formats that are nothing but datasets. The others also serve as notes beside one.
-const SHARD_FORMATS: [Format; 4] =
-    [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
 /// Enough of a JSON file to see whether a second object follows its first.
 const JSON_HEAD: u64 = 1 << 20;
 const UNFINISHED: [&str; 7] =
     [".tmp", ".temp", ".part", ".partial", ".crdownload", ".incomplete", "._copying_"];
 
-/// The format that a file's name says.
-pub fn by_name(name: &str) -> Option<Format> {
-    let name = unpacked_name(name.rsplit('/').next()?);
-    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let numbered = name.rsplit_once("-of-").filter(|(_, count)| is_number(count));
-    let stem = numbered
-        .and_then(|(rest, _)| rest.rsplit_once('-'))
-        .filter(|(_, number)| is_number(number))
-        .map(|(stem, _)| stem);
-    Some(match stem.unwrap_or(&name).rsplit_once('.').map_or("", |(_, extension)| extension) {
-        "tar" | "tgz" | "tzst" => Format::WebDataset,
-        "tfrecord" | "tfrecords" | "tfrec" => Format::TfRecord,
-        "parquet" | "parq" | "pq" => Format::Parquet,
-        "arrow" | "arrows" | "feather" | "ipc" => Format::Arrow,
-        "npy" | "npz" => Format::Npy,
-        "json" if coco::is_coco(&name) => Format::Coco,
-        "jsonl" | "ndjson" | "json" => Format::Jsonl,
-        "csv" | "tsv" | "tab" => Format::Csv,
-        "txt" | "text" => Format::Text,
-        "nii" => Format::Volumes,
-        _ if let Some(format) = extensions::media_format(extensions::of(&name)) => format,
-        _ => return stem.map(|_| Format::TfRecord),
-    })
-}
-
 /// The kind of folder whose samples have the extensions `given`.
 pub fn by_extensions(given: &[String]) -> Format {
-    let mut formats = given.iter().map(|own| extensions::media_format(own.trim_start_matches('.')));
+    let mut formats = given.iter().map(|own| by_media_extension(own.trim_start_matches('.')));
     formats.find_map(|format| format).unwrap_or(Format::ImageFolder)
-}
-
-fn has_extension(name: &str, given: &[String]) -> bool {
-    let own = extensions::of(name);
-    given.iter().any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
 }
 
 fn is_undecodable(name: &str) -> bool {
@@ -76,7 +47,7 @@ fn is_undecodable(name: &str) -> bool {
 fn head(object: &Object, len: u64, options: &OpenOptions) -> Result<Vec<u8>> {
     let read = || {
         let head = object.read(0..object.size.min(len))?;
-        let packing = Packing { compression: Compression::of(&head)?, encoding: None };
+        let packing = StreamCodec { compression: Compression::of(&head)?, encoding: None };
         if packing.is_plain() || is_tfrecord(&head) {
             return Ok(head.to_vec());
         }
@@ -86,11 +57,6 @@ fn head(object: &Object, len: u64, options: &OpenOptions) -> Result<Vec<u8>> {
         )
     };
     read().map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))
-}
-
-fn is_array_of_objects(head: &[u8]) -> bool {
-    let items = head.trim_ascii_start().strip_prefix(b"[");
-    items.is_some_and(|items| items.trim_ascii_start().starts_with(b"{"))
 }
 
 /// Takes away the .json files that are notes beside JSON Lines: those that hold one object.
@@ -113,40 +79,29 @@ fn remove_json_notes(found: &mut Found, options: &OpenOptions) -> Result<()> {
     Ok(())
 }
 
-/// The format that a file's first bytes say.
-fn by_bytes(object: &Object, options: &OpenOptions) -> Result<Option<Format>> {
-    let head = head(object, 512, options)?;
-    Ok(Some(match &head[..] {
-        _ if is_tfrecord(&head) => Format::TfRecord,
-        _ if head.starts_with(b"PAR1") => Format::Parquet,
-        _ if head.starts_with(FILE_MARK) || head.starts_with(MESSAGE_MARK) => Format::Arrow,
-        _ if head.starts_with(b"\x93NUMPY") => Format::Npy,
-        _ if head.get(257..262) == Some(b"ustar") => Format::WebDataset,
-        _ if head.starts_with(b"{\"") || is_array_of_objects(&head) => Format::Jsonl,
-        [0, 0, 8..=14, 1..=8, ..] => Format::Idx,
-        _ => return Ok(None),
-    }))
-}
-
 /// The format of a local folder of images or volumes. `None` stands for one of shards.
 ///
 /// It judges by the first entries of a few folders, going down before it goes on.
 pub fn glance(root: &Path) -> Option<Format> {
-    let (mut folders, mut volumes, mut images, mut shards, mut others) =
-        (vec![root.to_owned()], 0, 0, 0, 0);
+    let mut folders = vec![root.to_owned()];
+    let mut volumes = 0;
+    let mut images = 0;
+    let mut shards = 0;
+    let mut others = 0;
     let mut recordings = 0;
     let mut unsupported = 0;
     for _ in 0..MOST_FOLDERS {
         let Some(folder) = folders.pop() else { break };
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES) {
-            let (name, path) = (entry.file_name(), entry.path());
+            let name = entry.file_name();
+            let path = entry.path();
             match by_name(&name.to_string_lossy()) {
                 _ if name.as_encoded_bytes().starts_with(b".") => {}
                 _ if volumes::is_volume(&name) => volumes += 1,
                 Some(Format::ImageFolder) if is_undecodable(&name.to_string_lossy()) => others += 1,
                 Some(Format::ImageFolder) => images += 1,
                 _ if path.is_dir() => folders.push(path),
-                Some(format) if SHARD_FORMATS.contains(&format) => shards += 1,
+                Some(format) if format.spec().category == Category::Shards => shards += 1,
                 Some(format) if format.is_media() => recordings += 1,
                 Some(_) => others += 1,
                 None if name.as_encoded_bytes().ends_with(b".bin") => others += 1,
@@ -197,7 +152,7 @@ fn refuse_unsupported(found: &Found) -> Result<()> {
     for object in &found.objects {
         let name = &object.name;
         match by_name(name) {
-            Some(format) if SHARD_FORMATS.contains(&format) => return Ok(()),
+            Some(format) if format.spec().category == Category::Shards => return Ok(()),
             Some(Format::Text) => text_bytes += object.size,
             Some(Format::Jsonl) if name.ends_with(".json") && !name.ends_with("zarr.json") => {}
             Some(_) if !name.ends_with("zarr.json") => supported += 1,
@@ -224,22 +179,6 @@ fn refuse_unsupported(found: &Found) -> Result<()> {
     }
 }
 
-/// Fails if the media among `objects` are inputs and their masks or labels.
-pub fn refuse_pairs(
-    place: &str,
-    objects: &[Object],
-    format: Format,
-    options: &OpenOptions,
-) -> Result<()> {
-    let is_left_out = |name: &&str| {
-        let is_media = extensions::media_format(extensions::of(name)).is_some();
-        is_media && options.extensions.as_ref().is_some_and(|given| !has_extension(name, given))
-    };
-    let names = objects.iter().map(|object| object.name.as_str());
-    let names: Vec<&str> = names.filter(|name| !is_left_out(name)).collect();
-    Layout { place, format, names: &names }.refuse_pairs()
-}
-
 fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
     if let Some(given) = &options.extensions
         && let Some(sample) = found.objects.iter().find(|own| has_extension(&own.name, given))
@@ -252,8 +191,7 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
         found.objects.iter().filter(|object| by_name(&object.name) == Some(format)).count()
     };
     let place = || if let [only] = &found.objects[..] { only.place() } else { found.root.place() };
-    let shards: Vec<Format> = SHARD_FORMATS
-        .into_iter()
+    let shards: Vec<Format> = in_category(Category::Shards)
         .filter(|&format| count(format) > 0 && count(format) >= count(Format::ImageFolder))
         .collect();
     if shards.len() > 1 {
@@ -270,6 +208,7 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
     };
     let lines = found.objects.iter().any(is_lines).then_some(Format::Jsonl);
     let present = |formats: &[Format]| formats.iter().copied().find(|&format| count(format) > 0);
+    let present_of = |category| in_category(category).find(|&format| count(format) > 0);
     let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder]
         .into_iter()
         .max_by_key(|&format| count(format));
@@ -288,20 +227,20 @@ fn likeliest(found: &Found, options: &OpenOptions) -> Result<Format> {
         .first()
         .copied()
         .or(present(media.as_slice()))
-        .or(present(&[Format::Volumes, Format::Npy]))
+        .or(present_of(Category::Arrays))
         .or(lines);
     let has_tokens = |object: &Object| {
         let index = object.name.strip_suffix(".bin").map(|stem| format!("{stem}.idx"));
         index.is_some_and(|index| found.objects.iter().any(|other| other.name == index))
     };
     let named = named.or(found.objects.iter().any(has_tokens).then_some(Format::Tokens));
-    let named = named.or(present(&[Format::Coco, Format::Csv, Format::Jsonl, Format::Text]));
+    let named = named.or(present(&[Format::Coco, Format::Csv])).or(present_of(Category::Text));
     let Some(first) = found.objects.first() else {
         return Err(Error::NotFound(format!("{} holds no data yet", place())));
     };
     let is_sure =
         named.is_some_and(|format| format != Format::TfRecord || first.name.contains(".tfrec"));
-    let format = if is_sure { named } else { by_bytes(first, options)?.or(named) };
+    let format = if is_sure { named } else { by_magic(&head(first, 512, options)?).or(named) };
     format.or(first.name.ends_with(".bin").then_some(Format::Tokens)).ok_or_else(|| {
         unsupported::identify(&found.root, &found.objects).unwrap_or_else(|| {
             Error::Source(format!(
@@ -331,7 +270,7 @@ fn refuse_packed(found: &Found) -> Result<()> {
     let own = format!("{OWN}/");
     let mut folders = found.objects.iter().filter_map(|file| Some(file.name.split_once(&own)?.0));
     match folders.find(|folder| found.is_folder && (folder.is_empty() || folder.ends_with('/'))) {
-        Some("") => Err(packed::unfinished(&found.root.place())),
+        Some("") => Err(feedline_packed::unfinished(&found.root.place())),
         Some(folder) => Err(Error::Source(format!(
             "{} holds the packed dataset {folder}; open that folder, or a list of such folders",
             found.root.place()
@@ -375,11 +314,11 @@ pub fn choose(
     };
     let is_mixed = found.objects.iter().any(is_data)
         && (found.is_folder || found.is_listed && (given.is_none() || format == Format::Tokens));
-    let has_classes = format.is_media() || format == Format::FrameFolder;
-    if has_classes && found.is_listed && options.classes.is_none() {
-        refuse_pairs(&found.root.place(), &found.objects, format, options)?;
+    let media = format.spec().media();
+    if let Some(media) = media.filter(|_| found.is_listed && options.classes.is_none()) {
+        refuse_pairs(&found.root.place(), &found.objects, media, &options.for_reading())?;
     }
-    if is_mixed || has_classes {
+    if is_mixed || media.is_some() {
         // Notes in JSON or Markdown lie beside most datasets, and are not worth a word.
         let is_note = |name: &str| {
             [".json", ".md", ".yaml", ".yml", ".idx", ".index", ".crc"]
@@ -400,10 +339,9 @@ pub fn choose(
             )
         }));
     }
-    if has_classes {
-        classes::select(found, format, options, notes)?;
-    }
-    if has_classes && options.extensions.is_none() {
+    let Some(media) = media else { return Ok(format) };
+    classes::select(found, media, &options.for_reading(), notes)?;
+    if options.extensions.is_none() {
         let names = found.objects.iter().map(|object| &object.name);
         unsupported::refuse_undecodable(&found.root.place(), names)?;
     }

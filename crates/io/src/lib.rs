@@ -1,39 +1,33 @@
-//! Sources: the formats that Feedline reads, the stores that they lie in, and how it tells them apart.
+//! Opening a dataset: from paths and options to sources.
+//!
+//! This finds the files, detects their format, applies the folder's layout (splits, Hive partitions,
+//! metadata tables) and watches for new files. The bytes come from `feedline_store`, and the readers
+//! from `feedline_formats`, `feedline_packed` and `feedline_sql`.
 
-mod cache;
+#![forbid(unsafe_code)]
+
 mod detect;
-mod file;
-mod format;
-mod growth;
+mod file_set;
+mod image_list;
+mod indices;
 mod layout;
-mod listing;
-mod mapped;
-mod network;
 mod open;
 mod options;
-#[doc(hidden)]
-pub mod packed;
-#[doc(hidden)]
-pub mod parallel;
-#[doc(hidden)]
+mod paired;
 pub mod parsers;
-mod sharded;
-mod sql;
-#[doc(hidden)]
-mod store;
-#[doc(hidden)]
 pub mod synthetic;
+mod watch;
 
-use feedline_core::lock;
-
-pub use format::Format;
-pub use format::arrays::{Column, from_columns};
-pub use format::image_list::from_image_files;
-pub use format::indices::from_indices;
-pub use format::records::{CsvHeader, CsvOptions};
+pub use feedline_format_core::arrays::{Column, from_columns};
+pub use feedline_format_core::options::{CsvHeader, CsvOptions};
+pub use feedline_formats::Format;
+pub use feedline_packed as packed;
+pub use feedline_sql::{SqlOptions, from_sql};
+pub use feedline_store::{
+    Address, Mirror, Object, Places, Replicas, StorageOptions, Stores, Upload, Watch, parallel,
+    write_error,
+};
+pub use image_list::from_image_files;
+pub use indices::from_indices;
 pub use open::{Part, open};
-pub use options::{OpenOptions, Watch};
-pub use sql::{SqlOptions, from_sql};
-#[doc(hidden)]
-pub use store::{Address, Object, Places, Replicas, Stores, Upload, write_error};
-pub use store::{Mirror, StorageOptions};
+pub use options::OpenOptions;

@@ -1,37 +1,12 @@
 //! How to open a dataset.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use feedline_core::{DType, Error, Progress, Result};
-
-use crate::format::packing::Expansion;
-use crate::packed::Condition;
-use crate::{CsvOptions, Format, Mirror, StorageOptions};
-
-/// Whether a dataset takes in what arrives, and where ranks agree on that.
-#[derive(Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Watch {
-    /// It stays as it was opened.
-    #[default]
-    No,
-    /// For one rank. Its listings are kept in the user's cache folder.
-    Alone,
-    /// A folder or a URL, where the first rank to need a listing publishes it.
-    Shared(PathBuf),
-}
-
-impl std::fmt::Debug for Watch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Watch::No => f.write_str("No"),
-            Watch::Alone => f.write_str("Alone"),
-            Watch::Shared(place) => {
-                write!(f, "Shared({})", feedline_core::redact_url(&place.to_string_lossy()))
-            }
-        }
-    }
-}
+use feedline_format_core::options::{Align, CsvOptions, ReadOptions, check_columns, encoding};
+use feedline_formats::{Format, csv};
+use feedline_store::{Mirror, StorageOptions, Stores, Watch};
 
 /// How to open a dataset. The defaults detect everything.
 #[derive(Clone, Debug, Default)]
@@ -100,54 +75,34 @@ pub struct OpenOptions {
     pub progress: Progress,
 }
 
-/// It is given a row, and the height and width of the image that its annotations were made for.
-pub type Align = fn(
-    &feedline_core::Schema,
-    &mut [feedline_core::Value],
-    [usize; 2],
-) -> Result<(), feedline_core::Fault>;
-
-/// The encoding that `label` names, in Python's spelling or the web's.
-pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
-    let plain = label
-        .to_ascii_lowercase()
-        .replace("-sig", "")
-        .replace("us-ascii", "ascii")
-        .replace("ascii", "utf-8")
-        .replace("mac_roman", "macintosh")
-        .replace("cp936", "gbk")
-        .replace("cp950", "big5")
-        .replace("cp932", "sjis")
-        .replace("cp949", "euc-kr");
-    let spellings = [
-        plain.clone(),
-        plain.replace('_', "-"),
-        plain.replace(['_', '-'], ""),
-        plain.replace("-le", "le").replace("-be", "be"),
-    ];
-    let found = spellings
-        .iter()
-        .find_map(|label| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()));
-    found.ok_or_else(|| {
-        Error::Argument(format!(
-            "the encoding {label:?} is not supported; try \"utf-8\", \"cp1252\" or \"shift_jis\", \
-             or convert the file with iconv"
-        ))
-    })
-}
-
-pub fn check_columns(columns: Option<&[String]>) -> Result<()> {
-    match columns.filter(|names| {
-        names.is_empty() || (1..names.len()).any(|at| names[..at].contains(&names[at]))
-    }) {
-        Some(names) => Err(Error::Argument(format!(
-            "columns must be one or more different names, not {names:?}"
-        ))),
-        None => Ok(()),
-    }
-}
-
 impl OpenOptions {
+    pub(crate) fn stores(&self) -> Arc<Stores> {
+        Stores::allowing(self.storage.clone(), self.allow.clone())
+    }
+
+    pub(crate) fn for_reading(&self) -> ReadOptions {
+        ReadOptions {
+            columns: self.columns.clone(),
+            condition: self.condition.clone(),
+            skip_incomplete: self.skip_incomplete,
+            tolerates_damage: self.tolerates_damage,
+            max_expansion: self.max_expansion,
+            classes: self.classes.clone(),
+            extensions: self.extensions.clone(),
+            labels: self.labels.clone(),
+            patterns: self.patterns.clone(),
+            masks: self.masks,
+            align: self.align,
+            window: self.window,
+            dtype: self.dtype,
+            shift_labels: self.shift_labels,
+            split_at_last_dot: self.split_at_last_dot,
+            encoding: self.encoding.clone(),
+            csv: self.csv.clone(),
+            progress: self.progress.clone(),
+        }
+    }
+
     pub(crate) fn grows(&self) -> bool {
         self.follow || self.watch != Watch::No
     }
@@ -171,19 +126,11 @@ impl OpenOptions {
         options
     }
 
-    pub(crate) fn expansion(&self) -> Expansion {
-        self.max_expansion.map_or(Expansion::DEFAULT, Expansion)
-    }
-
-    pub(crate) fn shifts_labels(&self) -> bool {
-        self.shift_labels.unwrap_or(true)
-    }
-
     /// The options that a record's values depend on, beside its fields' names and types.
     pub(crate) fn parsing(&self) -> String {
-        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
+        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types, .. } = &self.csv;
         let csv = (delimiter, quote, header, skip_rows, decimal, types);
-        let tokens = (self.window, self.dtype, self.shifts_labels());
+        let tokens = (self.window, self.dtype, self.for_reading().shifts_labels());
         format!("{:?}", (self.split_at_last_dot, &self.encoding, csv, tokens))
     }
 
@@ -195,10 +142,6 @@ impl OpenOptions {
             .or((self.window.is_some() || self.dtype.is_some()).then_some(Format::Tokens))
     }
 
-    pub(crate) fn condition(&self) -> Result<Condition> {
-        self.condition.as_deref().map_or(Ok(Condition::default()), str::parse)
-    }
-
     pub(crate) fn check(&self) -> Result<()> {
         if self.grows() && (self.condition.is_some() || !self.mirrors.is_empty()) {
             return Err(Error::Argument(
@@ -206,28 +149,28 @@ impl OpenOptions {
                     .into(),
             ));
         }
-        self.condition()?;
+        self.for_reading().condition()?;
         self.encoding.as_deref().map(encoding).transpose()?;
-        check_columns(self.columns.as_deref()).and(self.csv.check())
+        check_columns(self.columns.as_deref()).and(csv::check_options(&self.csv))
     }
 
     pub(crate) fn check_for(&self, format: Format) -> Result<()> {
-        if self.grows() && !format.can_grow() {
+        if self.grows() && !format.spec().can_grow {
             return Err(Error::Argument(format!(
                 "the {} format cannot be watched or followed",
                 format.name()
             )));
         }
-        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types } = &self.csv;
+        let CsvOptions { delimiter, quote, header, skip_rows, decimal, types, .. } = &self.csv;
         let given = [
             (
                 "classes",
-                self.classes.is_some() && !format.is_media() && format != Format::FrameFolder,
+                self.classes.is_some() && format.spec().media().is_none(),
                 Format::ImageFolder,
             ),
             (
                 "extensions",
-                self.extensions.is_some() && !format.is_media() && format != Format::FrameFolder,
+                self.extensions.is_some() && format.spec().media().is_none(),
                 Format::ImageFolder,
             ),
             ("images", self.images.is_some(), Format::Coco),

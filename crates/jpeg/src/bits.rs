@@ -1,8 +1,8 @@
-//! Reading bits, the highest first. Beyond the end there are zeros.
+//! A bit reader, most significant bit first. It returns zeros past the end.
 
-/// After `refill`, it shows 56 bits.
+/// After `refill`, at least 56 bits are available.
 #[derive(Clone, Copy)]
-pub struct Bits<'a> {
+pub struct BitReader<'a> {
     bytes: &'a [u8],
     /// The first byte that is not counted in `count`.
     next: u32,
@@ -10,12 +10,12 @@ pub struct Bits<'a> {
     count: u32,
 }
 
-impl<'a> Bits<'a> {
+impl<'a> BitReader<'a> {
     #[inline(always)]
     pub fn at(bytes: &'a [u8], position: usize) -> Self {
         let mut bits = Self { bytes, next: (position / 8) as u32, window: 0, count: 0 };
         bits.refill();
-        bits.pass(position as u8 % 8);
+        bits.consume(position as u8 % 8);
         bits
     }
 
@@ -29,7 +29,7 @@ impl<'a> Bits<'a> {
         self.window
     }
 
-    /// Callers look up what is left first, so that neither load waits for the other.
+    /// Callers look up the remaining bits first, so that neither load waits for the other.
     #[inline(always)]
     pub fn refill(&mut self) {
         if let Some(&word) =
@@ -44,7 +44,7 @@ impl<'a> Bits<'a> {
     }
 
     #[inline(always)]
-    pub fn pass(&mut self, count: u8) {
+    pub fn consume(&mut self, count: u8) {
         self.window = self.window.wrapping_shl(count.into());
         self.count = self.count.wrapping_sub(count.into());
     }

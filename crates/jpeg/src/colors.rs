@@ -1,10 +1,11 @@
-//! From a row of YCbCr to RGB with a fourth byte, with libjpeg's integers.
+//! Converts rows of YCbCr to padded RGB, with libjpeg's integer arithmetic.
 
-/// One pixel of full-range BT.601, as RGB with a fourth byte.
+/// Converts one full-range BT.601 pixel to RGB with a fourth byte.
 #[inline(always)]
 pub fn to_rgb(luma: u8, blue: u8, red: u8) -> [u8; 4] {
-    let (blue, red) = (i32::from(blue) - 128, i32::from(red) - 128);
-    // The whole parts are apart, so that each product is one of 16-bit numbers.
+    let blue = i32::from(blue) - 128;
+    let red = i32::from(red) - 128;
+    // The integer parts of the factors are separate, so that each product is of 16-bit numbers.
     let level = |whole: i32, part: i32| {
         (i32::from(luma) + whole + ((part + 32768) >> 16)).clamp(0, 255) as u32
     };
@@ -30,9 +31,11 @@ pub mod avx2 {
     #[target_feature(enable = "avx2")]
     fn sixteen([luma, blue, red]: [[u8; 16]; 3]) -> [[u8; 4]; 16] {
         let wide = |levels| _mm256_cvtepu8_epi16(cast(levels));
-        let centred = |levels| _mm256_sub_epi16(wide(levels), _mm256_set1_epi16(128));
-        let (luma, blue, red) = (wide(luma), centred(blue), centred(red));
-        // These halves of the factors round every level as the factors do.
+        let centered = |levels| _mm256_sub_epi16(wide(levels), _mm256_set1_epi16(128));
+        let luma = wide(luma);
+        let blue = centered(blue);
+        let red = centered(red);
+        // These halved factors round every level as the full factors do.
         let part = |levels, half| _mm256_mulhrs_epi16(levels, _mm256_set1_epi16(half));
         let mixed = |pairs| {
             let sums = _mm256_madd_epi16(pairs, cast([[-22554i16, 18734]; 8]));
@@ -60,7 +63,9 @@ pub mod avx2 {
     #[target_feature(enable = "avx2")]
     pub fn convert(rows: [&[u8]; 3], output: &mut [[u8; 4]]) {
         let len = output.len();
-        let (luma, blue, red) = (&rows[0][..len], &rows[1][..len], &rows[2][..len]);
+        let luma = &rows[0][..len];
+        let blue = &rows[1][..len];
+        let red = &rows[2][..len];
         let (Some(&a), Some(&b), Some(&c), Some(last)) =
             (luma.last_chunk(), blue.last_chunk(), red.last_chunk(), output.last_chunk_mut())
         else {
@@ -74,14 +79,16 @@ pub mod avx2 {
     }
 
     #[test]
+    #[allow(unsafe_code, reason = "it calls a function that requires AVX2")]
     fn every_colour_is_the_portable_one() {
         let levels: [u8; 256] = std::array::from_fn(|level| level as u8);
-        let (mut found, mut expected) = ([[0; 4]; 256], [[0; 4]; 256]);
+        let mut found = [[0; 4]; 256];
+        let mut expected = [[0; 4]; 256];
         for [blue, red] in (0..=u16::MAX).map(u16::to_le_bytes) {
             let rows = [&levels[..], &[blue; 256], &[red; 256]];
             super::portable(rows, &mut expected);
             if is_x86_feature_detected!("avx2") {
-                // SAFETY: the CPU has AVX2, which is all that the function asks for.
+                // SAFETY: the CPU has AVX2, which is all that the function requires.
                 unsafe { convert(rows, &mut found) };
                 assert_eq!(found, expected);
             }

@@ -1,44 +1,45 @@
-//! Huffman tables, and reading or stepping over one block with them.
+//! Huffman tables, and decoding or skipping one block with them.
 
 use crate::Damage;
-use crate::bits::Bits;
+use crate::bits::BitReader;
 
-/// So many bits are looked up at once. Longer codes are rare.
-const WIDTH: u32 = 10;
-const ENTRIES: usize = 1 << WIDTH;
-/// As an advance: the rest of the block is zero.
-const END: u8 = 128;
-/// As an advance: the code is longer than a lookup.
+/// The number of bits looked up at once. Longer codes are rare.
+const LOOKUP_BITS: u32 = 10;
+const ENTRIES: usize = 1 << LOOKUP_BITS;
+/// A special `advance`: the rest of the block is zero.
+const END_OF_BLOCK: u8 = 128;
+/// A special `advance`: the code is longer than a lookup.
 const LONG: u8 = 64;
 
-/// Every value, by its bits with a 1 before them. A clear first bit makes it negative.
+/// Coefficient values, indexed by their bits with a 1 prepended. A leading 0 bit means negative.
 static VALUES: [i16; 4096] = {
-    let (mut values, mut at) = ([0; 4096], 1usize);
+    let mut values = [0; 4096];
+    let mut at = 1usize;
     while at < 4096 {
-        let least = 1 << at.ilog2();
-        let raw = at as i16 - least;
-        values[at] = if 2 * raw < least { raw + 1 - least } else { raw };
+        let min = 1 << at.ilog2();
+        let raw = at as i16 - min;
+        values[at] = if 2 * raw < min { raw + 1 - min } else { raw };
         at += 1;
     }
     values
 };
 
-/// A table as a file has it.
+/// A table as it is stored in the file.
 #[derive(Clone, Copy)]
-pub struct Codes<'a> {
+pub struct HuffmanSpec<'a> {
     /// How many codes have each length from 1 to 16.
     counts: &'a [u8],
     symbols: &'a [u8],
 }
 
-impl<'a> Codes<'a> {
-    /// `None` unless the codes fit their lengths, and the values those of 8-bit pixels.
-    pub fn take(rest: &mut &'a [u8], has_runs: bool) -> Option<Self> {
+impl<'a> HuffmanSpec<'a> {
+    /// `None` unless the codes fit their lengths, and the value sizes are valid for 8-bit pixels.
+    pub fn take(rest: &mut &'a [u8], is_ac: bool) -> Option<Self> {
         let counts = rest.split_off(..16)?;
         let symbols = rest.split_off(..counts.iter().map(|&count| usize::from(count)).sum())?;
         let used: u32 =
             (0..16).rev().zip(counts).map(|(spare, &count)| u32::from(count) << spare).sum();
-        let fits = |&symbol: &u8| symbol & if has_runs { 15 } else { 255 } <= 11;
+        let fits = |&symbol: &u8| symbol & if is_ac { 15 } else { 255 } <= 11;
         (used < 1 << 16 && symbols.iter().all(fits)).then_some(Self { counts, symbols })
     }
 }
@@ -47,45 +48,47 @@ impl<'a> Codes<'a> {
 #[derive(Clone, Copy)]
 #[repr(C, align(4))]
 struct Entry {
-    /// Those of the code and of its value together.
+    /// The total length of the code and its value.
     bits: u8,
-    /// The coefficients that it stands for: some zeros, and the value.
+    /// The number of coefficients that it covers: a run of zeros, and the value.
     advance: u8,
-    /// Those bits and this add up to the value's place in `VALUES`.
+    /// Added to those bits, this gives the value's index in `VALUES`.
     offset: u16,
 }
 
 impl Entry {
     const LONG: Self = Self { bits: 0, advance: LONG, offset: 0 };
 
-    fn new(code: u16, len: u8, symbol: u8, has_runs: bool) -> Self {
-        let (zeros, size) = (symbol >> 4, symbol & 15);
-        let advance = if has_runs && size == 0 && zeros < 15 { END } else { zeros + 1 };
+    fn new(code: u16, len: u8, symbol: u8, is_ac: bool) -> Self {
+        let zeros = symbol >> 4;
+        let size = symbol & 15;
+        let advance = if is_ac && size == 0 && zeros < 15 { END_OF_BLOCK } else { zeros + 1 };
         Self { bits: len + size, advance, offset: 1u16.wrapping_sub(code) << size }
     }
 
     #[inline(always)]
-    fn take(self, bits: &mut Bits<'_>) -> i16 {
+    fn take(self, bits: &mut BitReader<'_>) -> i16 {
         let all = bits.peek().wrapping_shr(u32::from(self.bits).wrapping_neg());
-        bits.pass(self.bits);
+        bits.consume(self.bits);
         VALUES[(all as usize).wrapping_add(self.offset.into()) % VALUES.len()]
     }
 }
 
-/// What one lookup shows: often a whole coefficient, and the code of the next.
+/// The result of one lookup: often a whole coefficient, and the code of the next.
 ///
-/// It is one word, so that no load of a part waits for the address of a coefficient's store.
+/// It is one word, so that no partial load has to wait for the address of a coefficient's store.
 #[derive(Clone, Copy)]
 struct Pair(u64);
 
 impl Pair {
-    /// `both` has the bits and the advance of both, and the way to the second value.
+    /// `both` has the total bits and advance of the two, and the offset of the second value.
     fn new(advance: u8, value: i16, both: Entry) -> Self {
-        let ([a, b], [c, d]) = (value.to_le_bytes(), both.offset.to_le_bytes());
+        let [a, b] = value.to_le_bytes();
+        let [c, d] = both.offset.to_le_bytes();
         Self(u64::from_le_bytes([both.bits, advance, a, b, c, d, 0, both.advance]))
     }
 
-    /// For want of a first coefficient, it sets a zero that is one already.
+    /// A pair without a first coefficient. It writes a zero over one that is already zero.
     fn lone(entry: Entry) -> Self {
         Self::new(1, 0, entry)
     }
@@ -102,11 +105,11 @@ impl Pair {
 }
 
 pub struct Table {
-    /// The file's form of it. Most files of a dataset have the same.
+    /// The table as stored, to skip rebuilding it: most files of a dataset have the same tables.
     source: Vec<u8>,
     single: Box<[Entry; ENTRIES]>,
     pairs: Box<[Pair; ENTRIES]>,
-    /// The long codes in rising order, each after the first 16 bits that lie beyond it.
+    /// The long codes in ascending order, each with the first 16-bit value above its range.
     long: Vec<(u32, Entry)>,
 }
 
@@ -123,12 +126,12 @@ impl Default for Table {
 }
 
 #[inline(always)]
-fn front(bits: &Bits<'_>) -> usize {
-    (bits.peek() >> (64 - WIDTH)) as usize
+fn front(bits: &BitReader<'_>) -> usize {
+    (bits.peek() >> (64 - LOOKUP_BITS)) as usize
 }
 
 impl Table {
-    pub fn fill(&mut self, Codes { counts, symbols }: Codes<'_>, has_runs: bool) {
+    pub fn fill(&mut self, HuffmanSpec { counts, symbols }: HuffmanSpec<'_>, is_ac: bool) {
         if self.source.split_at_checked(16) == Some((counts, symbols)) {
             return;
         }
@@ -138,28 +141,29 @@ impl Table {
         let lengths =
             (1..).zip(counts).flat_map(|(len, &count)| std::iter::repeat_n(len, count.into()));
         // Where the codes of up to each length end in a lookup.
-        let (mut start, mut ends) = (0, [0; WIDTH as usize + 1]);
+        let mut start = 0;
+        let mut ends = [0; LOOKUP_BITS as usize + 1];
         for (len, &symbol) in lengths.zip(symbols) {
-            let entry = Entry::new((start >> (16 - len)) as u16, len, symbol, has_runs);
+            let entry = Entry::new((start >> (16 - len)) as u16, len, symbol, is_ac);
             let end = start + (1 << (16 - len));
-            if u32::from(len) <= WIDTH {
-                self.single[start >> (16 - WIDTH)..end >> (16 - WIDTH)].fill(entry);
-                ends[len.into()..].fill(end >> (16 - WIDTH));
+            if u32::from(len) <= LOOKUP_BITS {
+                self.single[start >> (16 - LOOKUP_BITS)..end >> (16 - LOOKUP_BITS)].fill(entry);
+                ends[len.into()..].fill(end >> (16 - LOOKUP_BITS));
             } else {
                 self.long.push((end as u32, entry));
             }
             start = end;
         }
-        if has_runs {
+        if is_ac {
             self.fill_pairs(ends);
         }
     }
 
-    fn fill_pairs(&mut self, ends: [usize; WIDTH as usize + 1]) {
+    fn fill_pairs(&mut self, ends: [usize; LOOKUP_BITS as usize + 1]) {
         self.pairs.iter_mut().zip(*self.single).for_each(|(to, entry)| *to = Pair::lone(entry));
         let mut at = 0;
         while let Some(&Entry { bits, advance, offset }) = self.single.get(at) {
-            let spare = WIDTH.saturating_sub(bits.into());
+            let spare = LOOKUP_BITS.saturating_sub(bits.into());
             if advance < LONG && spare > 0 {
                 let first = at >> spare;
                 let value = VALUES[(first + usize::from(offset)) % VALUES.len()];
@@ -178,7 +182,7 @@ impl Table {
     }
 
     #[inline(always)]
-    fn entry(&self, bits: &mut Bits<'_>) -> Result<Entry, Damage> {
+    fn entry(&self, bits: &mut BitReader<'_>) -> Result<Entry, Damage> {
         let entry = self.single[front(bits)];
         bits.refill();
         if entry.advance == LONG { self.long_entry(bits.peek()) } else { Ok(entry) }
@@ -191,53 +195,57 @@ impl Table {
         self.long.get(at).map(|&(_, entry)| entry).ok_or(Damage::Garbled)
     }
 
-    /// Passes the end of a block, if it comes at once.
+    /// Consumes the end-of-block code if it comes next, and returns whether it did.
     #[inline(always)]
-    pub fn passes_end(&self, bits: &mut Bits<'_>) -> bool {
+    pub fn take_end_of_block(&self, bits: &mut BitReader<'_>) -> bool {
         let both = self.pairs[front(bits)].both();
-        if both.advance == END {
-            bits.pass(both.bits);
+        if both.advance == END_OF_BLOCK {
+            bits.consume(both.bits);
         }
-        both.advance == END
+        both.advance == END_OF_BLOCK
     }
 
-    /// How far a block's first coefficient is from that of the block before.
+    /// Reads the difference between this block's DC coefficient and the previous block's.
     #[inline(always)]
-    pub fn read_first(&self, bits: &mut Bits<'_>) -> Result<i16, Damage> {
+    pub fn read_dc(&self, bits: &mut BitReader<'_>) -> Result<i16, Damage> {
         Ok(self.entry(bits)?.take(bits))
     }
 
-    /// Calls `set` with the other coefficients' numbers, up to 63, and values. Any left out are zero.
+    /// Calls `set` with the index (up to 63) and value of AC coefficients. The others are zero.
     ///
-    /// To step over a block, `set` does nothing, and the compiler drops the work on values.
+    /// To skip a block, pass a `set` that does nothing; the compiler then drops the work on values.
     #[inline(always)]
-    pub fn read_rest(
+    pub fn read_ac(
         &self,
-        bits: &mut Bits<'_>,
+        bits: &mut BitReader<'_>,
         mut set: impl FnMut(usize, i16),
     ) -> Result<(), Damage> {
-        let (pairs, mut last) = (&*self.pairs, 0usize);
+        let pairs = &*self.pairs;
+        let mut last = 0usize;
         let mut pair = pairs[front(bits)];
         'block: loop {
             // A pair takes 21 bits at most, so a refill lasts for two and the next lookup.
             bits.refill();
-            for turn in 0..2 {
-                let ((advance, value), both) = (pair.first(), pair.both());
-                let (first, second) = (last + advance, last + usize::from(both.advance));
+            for round in 0..2 {
+                let (advance, value) = pair.first();
+                let both = pair.both();
+                let first = last + advance;
+                let second = last + usize::from(both.advance);
                 if second >= 63 {
                     std::hint::cold_path();
-                    if second.wrapping_sub(END.into()) >= 63 {
+                    if second.wrapping_sub(END_OF_BLOCK.into()) >= 63 {
                         break;
                     }
                     set(first, value);
-                    bits.pass(both.bits);
+                    bits.consume(both.bits);
                     return Ok(());
                 }
                 let other = both.take(bits);
-                (pair, last) = (pairs[front(bits)], second);
+                pair = pairs[front(bits)];
+                last = second;
                 set(first, value);
                 set(second, other);
-                if turn == 1 {
+                if round == 1 {
                     continue 'block;
                 }
             }

@@ -1,6 +1,6 @@
-//! From a block's coefficients to its pixels, with the integers of libjpeg's accurate transform.
+//! The inverse DCT, with the integer arithmetic of libjpeg's accurate method.
 
-/// Coefficients in a file's zigzag order, or their scales in that of `NUMBERS`.
+/// Coefficients in zigzag order, or a quantization table in the order of `ZIGZAG_INDICES`.
 #[derive(Clone, Copy)]
 #[repr(C, align(32))]
 pub struct Block(pub [i16; 64]);
@@ -12,20 +12,23 @@ impl Default for Block {
 }
 
 /// The frequencies, in pairs.
-const ORDER: [usize; 8] = [0, 4, 2, 6, 1, 3, 5, 7];
+const FREQUENCIES: [usize; 8] = [0, 4, 2, 6, 1, 3, 5, 7];
 
-/// Where the coefficient of the `down`th and the `across`th frequency in `ORDER` lies.
-const fn place(down: usize, across: usize) -> usize {
+/// The index of the coefficient with the `down`th and the `across`th of `FREQUENCIES`.
+const fn index_of(down: usize, across: usize) -> usize {
     down / 2 * 16 + across * 2 + down % 2
 }
 
-/// The zigzag's coefficients, rearranged so that those that are multiplied together lie side by side.
-pub const NUMBERS: [usize; 64] = {
-    let (mut numbers, mut at) = ([0; 64], 0);
+/// The zigzag indices, rearranged so that coefficients that are multiplied together are adjacent.
+pub const ZIGZAG_INDICES: [usize; 64] = {
+    let mut numbers = [0; 64];
+    let mut at = 0;
     while at < 64 {
-        let (row, column) = (ORDER[at / 8], ORDER[at % 8]);
-        let (diagonal, along) = (row + column, if (row + column) % 2 == 0 { column } else { row });
-        numbers[place(at / 8, at % 8)] = match diagonal {
+        let row = FREQUENCIES[at / 8];
+        let column = FREQUENCIES[at % 8];
+        let diagonal = row + column;
+        let along = if (row + column) % 2 == 0 { column } else { row };
+        numbers[index_of(at / 8, at % 8)] = match diagonal {
             ..8 => diagonal * (diagonal + 1) / 2 + along,
             _ => 63 - (14 - diagonal) * (15 - diagonal) / 2 - (7 - along),
         };
@@ -34,15 +37,15 @@ pub const NUMBERS: [usize; 64] = {
     numbers
 };
 
-/// What each frequency in `ORDER` adds to the first four pixels, in 8192ths. The last four mirror
-/// them, with the odd frequencies negated.
+/// What each of `FREQUENCIES` adds to the first four pixels, in 8192ths. The last four mirror them,
+/// with the odd frequencies negated.
 const WEIGHTS: [[i16; 8]; 4] = [
     [8192, 8192, 10703, 4433, 11363, 9633, 6437, 2260],
     [8192, -8192, 4433, -10704, 9633, -2259, -11362, -6436],
     [8192, -8192, -4433, 10704, 6437, -11362, 2261, 9633],
     [8192, 8192, -10703, -4433, 2260, -6436, 9633, -11363],
 ];
-/// The bits that the pass down and the pass across drop.
+/// The right shifts after the vertical and the horizontal pass.
 const SHIFTS: [i32; 2] = [11, 18];
 
 fn pass(values: [i16; 8], shift: i32) -> [i16; 8] {
@@ -58,18 +61,18 @@ fn pass(values: [i16; 8], shift: i32) -> [i16; 8] {
     output
 }
 
-/// Every pixel of a block that has only its first coefficient.
+/// The value of every pixel in a block that has only a DC coefficient.
 #[inline(always)]
-pub fn flat(first: i16, scales: &Block) -> u8 {
-    (((i32::from(first.wrapping_mul(scales.0[0])) + 4) >> 3).clamp(-128, 127) + 128) as u8
+pub fn flat(dc: i16, quantization: &Block) -> u8 {
+    (((i32::from(dc.wrapping_mul(quantization.0[0])) + 4) >> 3).clamp(-128, 127) + 128) as u8
 }
 
-pub fn portable(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
+pub fn portable(block: &Block, quantization: &Block) -> [[u8; 8]; 8] {
     use std::array::from_fn;
 
-    let scaled = |at: usize| block.0[NUMBERS[at]].wrapping_mul(scales.0[at]);
+    let scaled = |at: usize| block.0[ZIGZAG_INDICES[at]].wrapping_mul(quantization.0[at]);
     let columns: [_; 8] =
-        from_fn(|across| pass(from_fn(|down| scaled(place(down, across))), SHIFTS[0]));
+        from_fn(|across| pass(from_fn(|down| scaled(index_of(down, across))), SHIFTS[0]));
     let level = |value: i16| (value.clamp(-128, 127) + 128) as u8;
     from_fn(|row| pass(from_fn(|across| columns[across][row]), SHIFTS[1]).map(level))
 }
@@ -80,19 +83,22 @@ pub mod avx2 {
 
     use bytemuck::cast;
 
-    use super::{Block, NUMBERS, SHIFTS, WEIGHTS};
+    use super::{Block, SHIFTS, WEIGHTS, ZIGZAG_INDICES};
 
-    /// For each sixteen of `NUMBERS`, the shuffles that pick them out of each eight of the zigzag.
+    /// For each sixteen of `ZIGZAG_INDICES`, the shuffles that pick them from each eight
+    /// coefficients.
     const PICKS: [[[u16; 16]; 8]; 4] = {
-        let (mut picks, mut at) = ([[[0x8080; 16]; 8]; 4], 0);
+        let mut picks = [[[0x8080; 16]; 8]; 4];
+        let mut at = 0;
         while at < 64 {
-            picks[at / 16][NUMBERS[at] / 8][at % 16] = 0x0100 + 0x0202 * (NUMBERS[at] % 8) as u16;
+            picks[at / 16][ZIGZAG_INDICES[at] / 8][at % 16] =
+                0x0100 + 0x0202 * (ZIGZAG_INDICES[at] % 8) as u16;
             at += 1;
         }
         picks
     };
 
-    /// It takes less time here than placing each coefficient as it is read.
+    /// Reordering here is faster than placing each coefficient as it is read.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn rearranged(block: &Block) -> [__m256i; 4] {
@@ -107,7 +113,7 @@ pub mod avx2 {
         sixteens
     }
 
-    /// Each of `pairs` has two frequencies for eight lines. It gives the lines' pixels two by two.
+    /// Each of `pairs` has two frequencies for eight lines. Returns the lines' pixels in pairs.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn pass<const SHIFT: i32>(pairs: [__m256i; 4]) -> [__m256i; 4] {
@@ -121,15 +127,16 @@ pub mod avx2 {
             pixels[pixel] = _mm256_srai_epi32::<SHIFT>(_mm256_add_epi32(even, odd));
             pixels[7 - pixel] = _mm256_srai_epi32::<SHIFT>(_mm256_sub_epi32(even, odd));
         }
-        let two = |first: usize| _mm256_packs_epi32(pixels[first], pixels[first + 1]);
+        let two = |dc: usize| _mm256_packs_epi32(pixels[dc], pixels[dc + 1]);
         [two(0), two(2), two(4), two(6)]
     }
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn transform(block: &Block, scales: &Block) -> [[u8; 8]; 8] {
-        let (block, scales): ([__m256i; 4], [__m256i; 4]) = (rearranged(block), cast(scales.0));
-        let scaled = |at: usize| _mm256_mullo_epi16(block[at], scales[at]);
+    pub fn transform(block: &Block, quantization: &Block) -> [[u8; 8]; 8] {
+        let block = rearranged(block);
+        let quantization: [__m256i; 4] = cast(quantization.0);
+        let scaled = |at: usize| _mm256_mullo_epi16(block[at], quantization[at]);
         let rows: [__m256; 4] =
             cast(pass::<{ SHIFTS[0] }>([scaled(0), scaled(1), scaled(2), scaled(3)]));
         let firsts = |at: usize| _mm256_shuffle_ps::<0x88>(rows[at], rows[at + 1]);
@@ -145,7 +152,8 @@ pub mod avx2 {
             let levels = _mm256_packs_epi16(columns[at], columns[at + 1]);
             _mm256_shuffle_epi8(_mm256_xor_si256(levels, _mm256_set1_epi8(-128)), turn)
         };
-        let (left, right) = (half(0), half(2));
+        let left = half(0);
+        let right = half(2);
         let [a, b, e, f, c, d, g, h]: [[u8; 8]; 8] =
             cast([_mm256_unpacklo_epi32(left, right), _mm256_unpackhi_epi32(left, right)]);
         [a, b, c, d, e, f, g, h]
@@ -154,9 +162,10 @@ pub mod avx2 {
 
 #[test]
 fn a_flat_block_is_what_the_transform_gives() {
-    let (mut block, scales) = (Block::default(), Block([3; 64]));
-    for first in i16::MIN..=i16::MAX {
-        block.0[0] = first;
-        assert_eq!(portable(&block, &scales), [[flat(first, &scales); 8]; 8]);
+    let mut block = Block::default();
+    let quantization = Block([3; 64]);
+    for dc in i16::MIN..=i16::MAX {
+        block.0[0] = dc;
+        assert_eq!(portable(&block, &quantization), [[flat(dc, &quantization); 8]; 8]);
     }
 }

@@ -1,7 +1,10 @@
-//! Decodes a region of a baseline JPEG into the very pixels that libjpeg-turbo gives.
+//! Decodes a region of a baseline JPEG to exactly the pixels that libjpeg-turbo produces.
 //!
-//! The blocks outside the region are only stepped over. The first decode of a file steps through all
-//! of them, which finds any damage, and yields an index by which later ones jump to their region.
+//! Blocks outside the region are only skipped. The first decode of a file passes through all
+//! blocks, which finds any damage and builds a seek index. Later decodes use it to jump to their
+//! region.
+
+#![deny(unsafe_code)]
 
 mod bits;
 mod colors;
@@ -22,7 +25,7 @@ use self::planes::Plane;
 use self::scan::Scan;
 pub use self::walk::INDEX_VERSION;
 
-/// Some pixels of an image.
+/// A rectangle of an image, in pixels.
 #[derive(Clone, Debug)]
 pub struct Region {
     /// From the top.
@@ -31,12 +34,12 @@ pub struct Region {
     pub columns: Range<usize>,
 }
 
-/// What is wrong with a file's pixels.
+/// What is wrong with a file's scan data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Damage {
-    /// They end too early.
+    /// It ends too early.
     Truncated,
-    /// They have a code that means nothing, or markers out of order.
+    /// It has an invalid code, or restart markers out of order.
     Garbled,
 }
 
@@ -49,23 +52,24 @@ impl fmt::Display for Damage {
     }
 }
 
-/// The memory that decoding needs, for one thread to use again and again.
+/// The memory that decoding needs. Each thread should keep one.
 #[derive(Default)]
 pub struct Decoder {
-    /// Keeps to the code for any CPU, which gives the same bytes.
+    /// Forces the portable code path, which gives the same bytes.
     pub is_portable: bool,
     scan: Scan,
-    /// Each component's, for its first coefficient and for the others.
+    /// Each component's DC and AC tables.
     tables: [[Table; 2]; 3],
     planes: [Plane; 3],
     index: Vec<u8>,
 }
 
 impl Decoder {
-    /// Decodes `region`, which must lie within the image, for [`Decoder::write`] to give.
+    /// Decodes `region`, which must lie within the image. [`Decoder::write`] then outputs it.
     ///
-    /// `index` is what an earlier call gave for this file. Without one that has the right length, it
-    /// gives one. Any other bytes may give wrong pixels or a false report of damage, but no worse.
+    /// `index` is the seek index that an earlier call returned for this file. Without one of the
+    /// right length, this returns a new one. A corrupt index may cause wrong pixels or a false
+    /// report of damage, but nothing worse.
     pub fn decode(
         &mut self,
         jpeg: &Jpeg<'_>,
@@ -91,7 +95,8 @@ impl Decoder {
         assert_eq!(output.len(), region.rows.len() * region.columns.len());
         #[cfg(target_arch = "x86_64")]
         if self.uses_avx2() {
-            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function asks for.
+            #[allow(unsafe_code, reason = "it calls a function that requires AVX2")]
+            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function requires.
             return unsafe { self.write_with_avx2(jpeg, region, output) };
         }
         planes::write(jpeg, &self.planes, region, output, colors::portable);
@@ -102,18 +107,19 @@ impl Decoder {
         self.scan.marker == Some(0xd9)
     }
 
-    /// The bytes that it keeps between calls.
+    /// The memory that it keeps between calls, in bytes.
     pub fn kept_bytes(&self) -> usize {
         self.scan.bytes.capacity()
             + self.scan.ends.capacity() * size_of::<usize>()
             + self.index.capacity()
-            + self.planes.iter().map(|own| own.pixels.capacity()).sum::<usize>()
+            + self.planes.iter().map(|plane| plane.pixels.capacity()).sum::<usize>()
     }
 
     fn run(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
         #[cfg(target_arch = "x86_64")]
         if self.uses_avx2() {
-            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function asks for.
+            #[allow(unsafe_code, reason = "it calls a function that requires AVX2")]
+            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function requires.
             return unsafe { self.run_with_avx2(jpeg, index) };
         }
         self.walk(jpeg, index, idct::portable)
@@ -128,7 +134,7 @@ impl Decoder {
 
     #[target_feature(enable = "avx2,bmi2")]
     fn run_with_avx2(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
-        self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))
+        self.walk(jpeg, index, |block, quantization| idct::avx2::transform(block, quantization))
     }
 
     #[target_feature(enable = "avx2,bmi2")]

@@ -1,4 +1,4 @@
-//! Each component's pixels around a region, and libjpeg's way to double those that are halved.
+//! Each component's pixels around a region, and libjpeg's chroma upsampling.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ pub struct Plane {
 }
 
 impl Plane {
-    /// Makes room for what `region` needs of the component `number`.
+    /// Allocates the blocks of the component `number` that `region` needs.
     pub fn cover(&mut self, jpeg: &Jpeg<'_>, number: usize, region: &Region) {
         let sides = [(jpeg.height(), &region.rows), (jpeg.width(), &region.columns)];
         for (axis, (side, wanted)) in sides.into_iter().enumerate() {
@@ -33,7 +33,8 @@ impl Plane {
         8 * (self.blocks[1].end - self.blocks[1].start)
     }
 
-    /// Of the blocks `left + step * n` in `row`, the `n` that are wanted, and where the first goes.
+    /// For the blocks `left + step * n` in `row`: the range of `n` needed, and the first one's
+    /// offset.
     pub fn wanted(&self, row: usize, left: usize, step: usize) -> (Range<usize>, usize) {
         let [rows, columns] = &self.blocks;
         if !rows.contains(&row) {
@@ -43,10 +44,11 @@ impl Plane {
         (first..end, (row - rows.start) * self.stride() + left + step * first - columns.start)
     }
 
-    /// `start` is counted in eights of pixels.
+    /// `start` is in units of eight pixels.
     #[inline(always)]
     pub fn put(&mut self, start: usize, block: [[u8; 8]; 8]) {
-        let (stride, eights) = (self.stride() / 8, self.pixels.as_chunks_mut().0);
+        let stride = self.stride() / 8;
+        let eights = self.pixels.as_chunks_mut().0;
         for (row, pixels) in block.into_iter().enumerate() {
             eights[start.wrapping_add(stride.wrapping_mul(row))] = pixels;
         }
@@ -59,23 +61,25 @@ impl Plane {
         &self.pixels[start..][..columns.len()]
     }
 
-    /// One row of the image from a component of half its width, and if `is_short` of half its height.
+    /// Upsamples one row of a component that has half the width and, if `is_short`, half the
+    /// height.
     ///
-    /// Each pixel is three parts of the nearest and one of the next, along each halved axis.
+    /// Along each halved axis, a pixel is 3/4 of the nearest sample and 1/4 of the next.
     #[inline(always)]
-    fn doubled<'a>(
+    fn upsampled<'a>(
         &self,
         row: usize,
         columns: &Range<usize>,
         is_short: bool,
-        scratch: &'a mut Doubling,
+        scratch: &'a mut UpsamplingScratch,
     ) -> &'a [u8] {
-        let (Doubling { sums, pairs }, [height, width]) = (scratch, self.size);
-        let own = columns.start / 2..columns.end.div_ceil(2);
+        let UpsamplingScratch { sums, pairs } = scratch;
+        let [height, width] = self.size;
+        let halved = columns.start / 2..columns.end.div_ceil(2);
         let near = if is_short { row / 2 } else { row };
-        pairs.resize(own.len(), [0; 2]);
+        pairs.resize(halved.len(), [0; 2]);
         if width <= 2 {
-            pairs.iter_mut().zip(self.row(near, &own)).for_each(|(to, &level)| *to = [level; 2]);
+            pairs.iter_mut().zip(self.row(near, &halved)).for_each(|(to, &level)| *to = [level; 2]);
         } else {
             let far = match row % 2 {
                 _ if !is_short => near,
@@ -84,7 +88,8 @@ impl Plane {
             };
             // At the image's edges, a pixel is its own neighbour. Elsewhere one may just not be needed.
             let known = columns.start.saturating_sub(1) / 2..(columns.end / 2 + 1).min(width);
-            let (lead, len) = (1 + known.start - own.start, own.len() + 2);
+            let lead = 1 + known.start - halved.start;
+            let len = halved.len() + 2;
             sums.resize(len, 0);
             for ((to, &near), &far) in
                 sums[lead..].iter_mut().zip(self.row(near, &known)).zip(self.row(far, &known))
@@ -108,7 +113,7 @@ impl Plane {
 }
 
 #[derive(Default)]
-struct Doubling {
+struct UpsamplingScratch {
     sums: Vec<u16>,
     pairs: Vec<[u8; 2]>,
 }
@@ -133,8 +138,8 @@ pub fn write(
         let (blue, red) = match jpeg.sampling {
             [_, 1] => (planes[1].row(row, columns), planes[2].row(row, columns)),
             [tall, _] => (
-                planes[1].doubled(row, columns, tall == 2, &mut for_blue),
-                planes[2].doubled(row, columns, tall == 2, &mut for_red),
+                planes[1].upsampled(row, columns, tall == 2, &mut for_blue),
+                planes[2].upsampled(row, columns, tall == 2, &mut for_red),
             ),
         };
         convert([luma, blue, red], output);

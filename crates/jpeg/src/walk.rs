@@ -1,39 +1,39 @@
-//! Going through a file's units: decoding the blocks that are wanted, and making or using the index.
+//! Walks a file's MCUs: decodes the blocks that are needed, and builds or uses the seek index.
 //!
-//! An index has an entry for every so many units: the place of its first bit as a uint32, and each
-//! component's latest first coefficient as an int16, all little-endian.
+//! The index has an entry at a fixed interval of MCUs: the bit offset as a uint32, and each
+//! component's DC predictor as an int16, all little-endian.
 
 use std::ops::Range;
 
-use crate::bits::Bits;
+use crate::bits::BitReader;
 use crate::huffman::Table;
 use crate::idct::{Block, flat};
 use crate::scan::Scan;
 use crate::{Damage, Decoder, Jpeg};
 
-/// Indexes are stored. This must rise when their layout changes, or more files count as damaged.
+/// Indexes are stored. Increase this when their layout changes, or more files count as damaged.
 pub const INDEX_VERSION: u8 = 1;
 const ENTRY_BYTES: usize = 10;
-/// So that an index takes 3% of its file.
+/// Makes an index about 3% of the size of its file.
 const BYTES_PER_ENTRY: usize = 333;
 
 impl Jpeg<'_> {
-    fn units_per_entry(&self) -> usize {
-        let units: usize = self.units().into_iter().product();
-        units.div_ceil(self.scan.len() / BYTES_PER_ENTRY + 1)
+    fn mcus_per_entry(&self) -> usize {
+        let mcus: usize = self.mcus().into_iter().product();
+        mcus.div_ceil(self.scan.len() / BYTES_PER_ENTRY + 1)
     }
 
-    /// The bytes that its index takes.
+    /// The size of its seek index in bytes.
     pub fn index_len(&self) -> usize {
-        ENTRY_BYTES * self.units().into_iter().product::<usize>().div_ceil(self.units_per_entry())
+        ENTRY_BYTES * self.mcus().into_iter().product::<usize>().div_ceil(self.mcus_per_entry())
     }
 }
 
-/// All that decoding needs to go on from a unit.
+/// The state needed to resume decoding at an MCU.
 struct Cursor<'a> {
-    bits: Bits<'a>,
-    firsts: [i16; 3],
-    unit: usize,
+    bits: BitReader<'a>,
+    dc_predictors: [i16; 3],
+    mcu: usize,
     /// The number of the restart interval that `bits` is in.
     interval: usize,
 }
@@ -41,19 +41,24 @@ struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     #[inline(always)]
     fn entry(&self) -> [u8; ENTRY_BYTES] {
-        let ([a, b, c, d], [[e, f], [g, h], [i, j]]) =
-            ((self.bits.position() as u32).to_le_bytes(), self.firsts.map(i16::to_le_bytes));
+        let [a, b, c, d] = (self.bits.position() as u32).to_le_bytes();
+        let [[e, f], [g, h], [i, j]] = self.dc_predictors.map(i16::to_le_bytes);
         [a, b, c, d, e, f, g, h, i, j]
     }
 
     #[inline(always)]
-    fn at(scan: &'a Scan, entry: [u8; ENTRY_BYTES], unit: usize, interval: usize) -> Self {
+    fn at(scan: &'a Scan, entry: [u8; ENTRY_BYTES], mcu: usize, interval: usize) -> Self {
         let [a, b, c, d, e, f, g, h, i, j] = entry;
-        let bits = Bits::at(&scan.bytes, u32::from_le_bytes([a, b, c, d]) as usize);
-        Self { bits, firsts: [[e, f], [g, h], [i, j]].map(i16::from_le_bytes), unit, interval }
+        let bits = BitReader::at(&scan.bytes, u32::from_le_bytes([a, b, c, d]) as usize);
+        Self {
+            bits,
+            dc_predictors: [[e, f], [g, h], [i, j]].map(i16::from_le_bytes),
+            mcu,
+            interval,
+        }
     }
 
-    /// Where its interval ends, unless it has passed that.
+    /// The end of the current restart interval. Fails if the cursor is already past it.
     #[inline(always)]
     fn end(&self, scan: &Scan) -> Result<usize, Damage> {
         let end = scan.ends.get(self.interval).map(|bytes| 8 * bytes);
@@ -61,16 +66,16 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// One of a unit's blocks, along a row of units.
-struct Part<'a> {
-    /// Its component's.
+/// One block position of an MCU, along a row of MCUs.
+struct McuBlock<'a> {
+    /// The component's number.
     number: usize,
-    for_first: &'a Table,
-    for_rest: &'a Table,
-    scales: &'a Block,
-    /// The units in which it is wanted.
-    units: Range<usize>,
-    /// Where the first goes in the plane, and how far on each next one.
+    dc_table: &'a Table,
+    ac_table: &'a Table,
+    quantization: &'a Block,
+    /// The MCUs in which this block is needed.
+    mcus: Range<usize>,
+    /// The first block's offset in the plane, and the distance to each next one.
     start: usize,
     step: usize,
 }
@@ -85,10 +90,11 @@ impl Decoder {
         transform: impl Fn(&Block, &Block) -> [[u8; 8]; 8],
     ) -> Result<(), Damage> {
         let Self { scan, tables, planes, index: new_index, .. } = self;
-        let ([down, across], per_entry) = (jpeg.units(), jpeg.units_per_entry());
+        let [down, across] = jpeg.mcus();
+        let per_entry = jpeg.mcus_per_entry();
         let per_interval =
             if jpeg.restart_interval > 0 { jpeg.restart_interval } else { down * across };
-        // The other components reach furthest, since they need a neighbour for each pixel.
+        // The chroma planes cover the most, since upsampling needs each pixel's neighbour.
         let [rows, columns] = match index {
             Some(_) => planes[jpeg.components.len() - 1].blocks.clone(),
             None => [0..down, 0..across],
@@ -103,48 +109,47 @@ impl Decoder {
         new_index.clear();
         for row in rows {
             let entry = (row * across + columns.start) / per_entry;
-            if let Some(index) = index.filter(|_| entry * per_entry > cursor.unit) {
-                let unit = entry * per_entry;
-                cursor = Cursor::at(scan, index.as_chunks().0[entry], unit, unit / per_interval);
+            if let Some(index) = index.filter(|_| entry * per_entry > cursor.mcu) {
+                let mcu = entry * per_entry;
+                cursor = Cursor::at(scan, index.as_chunks().0[entry], mcu, mcu / per_interval);
             }
             parts.clear();
             parts.extend(layout.iter().map(|&(number, [tall, wide], [top, left])| {
-                let (units, start) = planes[number].wanted(row * tall + top, left, wide);
-                let ([for_first, for_rest], scales) =
-                    (&tables[number], &jpeg.components[number].scales);
-                let units = row * across + units.start..row * across + units.end;
-                Part { number, for_first, for_rest, scales, units, start, step: wide }
+                let (mcus, start) = planes[number].wanted(row * tall + top, left, wide);
+                let [dc_table, ac_table] = &tables[number];
+                let quantization = &jpeg.components[number].quantization;
+                let mcus = row * across + mcus.start..row * across + mcus.end;
+                McuBlock { number, dc_table, ac_table, quantization, mcus, start, step: wide }
             }));
-            while cursor.unit < row * across + columns.end {
-                if cursor.unit == (cursor.interval + 1) * per_interval {
-                    cursor.bits = Bits::at(&scan.bytes, cursor.end(scan)?);
-                    (cursor.firsts, cursor.interval) = ([0; 3], cursor.interval + 1);
+            while cursor.mcu < row * across + columns.end {
+                if cursor.mcu == (cursor.interval + 1) * per_interval {
+                    cursor.bits = BitReader::at(&scan.bytes, cursor.end(scan)?);
+                    (cursor.dc_predictors, cursor.interval) = ([0; 3], cursor.interval + 1);
                 }
-                if cursor.unit == next_entry {
+                if cursor.mcu == next_entry {
                     new_index.extend_from_slice(&cursor.entry());
                     next_entry += per_entry;
                 }
                 for part in &parts {
-                    let (bits, first) = (&mut cursor.bits, &mut cursor.firsts[part.number]);
-                    *first = first.wrapping_add(part.for_first.read_first(bits)?);
-                    if !part.units.contains(&cursor.unit) {
-                        part.for_rest.read_rest(bits, |_, _| {})?;
+                    let bits = &mut cursor.bits;
+                    let first = &mut cursor.dc_predictors[part.number];
+                    *first = first.wrapping_add(part.dc_table.read_dc(bits)?);
+                    if !part.mcus.contains(&cursor.mcu) {
+                        part.ac_table.read_ac(bits, |_, _| {})?;
                         continue;
                     }
-                    let (plane, start) = (
-                        &mut planes[part.number],
-                        part.start + (cursor.unit - part.units.start) * part.step,
-                    );
-                    if part.for_rest.passes_end(bits) {
-                        plane.put(start, [[flat(*first, part.scales); 8]; 8]);
+                    let plane = &mut planes[part.number];
+                    let start = part.start + (cursor.mcu - part.mcus.start) * part.step;
+                    if part.ac_table.take_end_of_block(bits) {
+                        plane.put(start, [[flat(*first, part.quantization); 8]; 8]);
                     } else {
                         let mut block = Block::default();
                         block.0[0] = *first;
-                        part.for_rest.read_rest(bits, |at, value| block.0[at % 64] = value)?;
-                        plane.put(start, transform(&block, part.scales));
+                        part.ac_table.read_ac(bits, |at, value| block.0[at % 64] = value)?;
+                        plane.put(start, transform(&block, part.quantization));
                     }
                 }
-                cursor.unit += 1;
+                cursor.mcu += 1;
             }
             cursor.end(scan)?;
         }

@@ -1,4 +1,5 @@
-//! A region never depends on how it is reached, and no bytes do harm. Python's tests compare with Pillow.
+//! A region's pixels never depend on how it is reached, and corrupt bytes do no harm. The Python
+//! tests compare with Pillow.
 
 use feedline_jpeg::{Damage, Decoder, Jpeg, Region};
 use proptest::prelude::*;
@@ -15,8 +16,8 @@ const FILES: &[&[u8]] = &[
 type Decoded = Result<(Vec<[u8; 4]>, Option<Vec<u8>>), Damage>;
 
 fn decode(jpeg: &Jpeg<'_>, region: &Region, index: Option<&[u8]>, is_portable: bool) -> Decoded {
-    let (mut decoder, mut pixels) =
-        (Decoder::default(), vec![[0; 4]; region.rows.len() * region.columns.len()]);
+    let mut decoder = Decoder::default();
+    let mut pixels = vec![[0; 4]; region.rows.len() * region.columns.len()];
     decoder.is_portable = is_portable;
     let index = decoder.decode(jpeg, region, index)?.map(Vec::from);
     decoder.write(jpeg, region, &mut pixels);
@@ -50,11 +51,12 @@ proptest! {
         corners: [Index; 4],
     ) {
         let file = changed(file, &changes, within);
-        let Some(jpeg) = Jpeg::open(&file).filter(|own| own.height() * own.width() < 1 << 18) else {
+        let Some(jpeg) = Jpeg::open(&file).filter(|jpeg| jpeg.height() * jpeg.width() < 1 << 18) else {
             prop_assert!(!changes.is_empty());
             return Ok(());
         };
-        let (region, width) = (region_of(&jpeg, corners), jpeg.width());
+        let region = region_of(&jpeg, corners);
+        let width = jpeg.width();
         let whole = decode(&jpeg, &Region { rows: 0..jpeg.height(), columns: 0..width }, None, false);
         prop_assert!(whole.is_ok() || !changes.is_empty());
         let expected = whole.map(|(pixels, index)| {
@@ -91,8 +93,8 @@ fn whole_pixels_need_no_end_marker() {
         let region = Region { rows: 0..jpeg.height(), columns: 0..jpeg.width() };
         let expected = decode(&jpeg, &region, None, false).unwrap().0;
         for trailer in [&b""[..], b"\xff", b"a trailer"] {
-            let unmarked = [&file[..file.len() - 2], trailer].concat();
-            let found = decode(&Jpeg::open(&unmarked).unwrap(), &region, None, false);
+            let without_marker = [&file[..file.len() - 2], trailer].concat();
+            let found = decode(&Jpeg::open(&without_marker).unwrap(), &region, None, false);
             assert_eq!(found.unwrap().0, expected);
         }
     }

@@ -5,53 +5,39 @@ use std::sync::Arc;
 use feedline_core::seed::{Rng, combine};
 use feedline_core::{
     BatchKernel, Binding, Columns, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind,
-    NewArray, Op, Place, Result, Schema, Sink, Value, View,
+    NewArray, Op, OpPosition, Result, Schema, Sink, Value, View, ensure,
 };
+use feedline_op_kit::{
+    Behaviour, BranchSelector, FieldSink, check_probability, define_op, take_loaded,
+};
+use feedline_ops_image::fuse_branches;
 
-use crate::OpList;
-use crate::define::{Behaviour, check_probability, define_op, ensure};
-use crate::fields::{FieldSink, take_loaded};
-use crate::image::fuse_branches;
+use crate::op_list::OpList;
 
 define_op! {
-    /// Applies some ops in order, or none of them. They must keep each field's type.
+    /// Applies all of its ops in order, or none of them. They must preserve each field's type.
+    ///
+    /// In Python: `ops.RandomApply([ops.ColorJitter(0.4, 0.4)], p=0.8)`
     RandomApply(
-        /// The ops: all for samples, or all for batches.
+        /// The ops: either all per-sample or all per-batch.
         transforms: OpList,
     ) {
-        /// The probability that it does.
+        /// The probability of applying them.
         p: f64 = 0.5,
     }
 }
 
 define_op! {
-    /// Applies one of some ops. They must give fields of the same types.
+    /// Applies one of its ops, chosen at random. They must produce the same field types.
+    ///
+    /// In Python: `ops.RandomChoice([ops.MixUp(), ops.CutMix()])`
     RandomChoice(
-        /// The ops: all for samples, or all for batches. `RandomApply(ops, p=1)` makes one of several.
+        /// The ops: either all per-sample or all per-batch. Group several with `RandomApply(ops,
+        /// p=1)`.
         transforms: OpList,
     ) {
-        /// How likely each is, in any unit. By default equally.
+        /// Their relative weights (default: equal).
         p: Option<Vec<f64>> = None,
-    }
-}
-
-/// Chooses one of several branches.
-#[derive(Clone)]
-pub struct Gate {
-    place: Place,
-    /// The weights up to and including each branch.
-    sums: Arc<[f64]>,
-}
-
-impl Gate {
-    fn pick(&self, rng: &mut Rng) -> usize {
-        let point = rng.uniform(0.0, self.sums[self.sums.len() - 1]);
-        self.sums.partition_point(|&sum| sum <= point).min(self.sums.len() - 1)
-    }
-
-    /// The branch of the current sample.
-    pub fn choice(&self, cx: &Context) -> usize {
-        self.pick(&mut cx.rng(self.place))
     }
 }
 
@@ -71,8 +57,8 @@ impl RandomChoice {
         let count = self.transforms.len();
         let weights = self.p.clone().unwrap_or_else(|| vec![1.0; count]);
         let sum: f64 = weights.iter().sum();
-        let are_sound = weights.iter().all(|&weight| weight >= 0.0) && sum > 0.0 && sum.is_finite();
-        ensure(weights.len() == count && are_sound, || {
+        let are_valid = weights.iter().all(|&weight| weight >= 0.0) && sum > 0.0 && sum.is_finite();
+        ensure(weights.len() == count && are_valid, || {
             format!("p must be {count} weights of at least 0, and one above, not {weights:?}")
         })?;
         Ok(weights.into_iter().zip(self.transforms.ops().map(|op| vec![op])).collect())
@@ -84,7 +70,7 @@ macro_rules! choosing {
         impl Behaviour for $op {
             const RANDOM: bool = true;
 
-            fn results_version(&self) -> u32 {
+            fn output_version(&self) -> u32 {
                 let versions = self.transforms.ops().map(|op| op.version().into());
                 versions.fold(Self::VERSION.into(), combine) as u32
             }
@@ -97,7 +83,7 @@ macro_rules! choosing {
                 self.transforms.ops().any(|op| op.is_for_batches())
             }
 
-            fn moves(&self, _: bool) -> Vec<(&'static str, Option<String>)> {
+            fn random_moves(&self, _: bool) -> Vec<(&'static str, Option<String>)> {
                 random_moves(&self.transforms)
             }
 
@@ -105,8 +91,8 @@ macro_rules! choosing {
                 check_ops(&self.transforms).and_then(|()| self.branches().map(drop))
             }
 
-            fn bind(&self, schema: &mut Schema, place: Place) -> Result<Binding> {
-                bind(&self.branches()?, schema, place)
+            fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
+                bind(&self.branches()?, schema, position)
             }
         }
     )*};
@@ -114,7 +100,7 @@ macro_rules! choosing {
 
 choosing!(RandomApply, RandomChoice);
 
-/// Ops that draw nothing themselves share the gate's draw, so those of one name count once.
+/// Deterministic ops are random only through the choice of branch, so each name counts once.
 fn random_moves(list: &OpList) -> Vec<(&'static str, Option<String>)> {
     let mut moves: Vec<_> = list.ops().flat_map(|op| op.random_moves(false)).collect();
     for (name, field) in list.ops().flat_map(|op| op.random_moves(true)) {
@@ -136,22 +122,21 @@ fn check_ops(list: &OpList) -> Result<()> {
     list.ops().try_for_each(|op| op.check())
 }
 
-fn bind(branches: &Branches<'_>, schema: &mut Schema, place: Place) -> Result<Binding> {
-    let sums = branches.iter().scan(0.0, |sum, (weight, _)| {
-        *sum += weight;
-        Some(*sum)
-    });
-    let (gate, mut draw) = (Gate { place, sums: sums.collect() }, place.draw);
-    let (mut bound, mut common) = (Vec::new(), None::<Schema>);
+fn bind(branches: &Branches<'_>, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
+    let selector = BranchSelector::new(position, branches.iter().map(|(weight, _)| *weight));
+    let mut stream = position.draw;
+    let mut bound = Vec::new();
+    let mut common = None::<Schema>;
     for (_, ops) in branches {
-        let (mut own, mut bindings) = (schema.clone(), Vec::new());
+        let mut branch_schema = schema.clone();
+        let mut bindings = Vec::new();
         for op in ops {
-            draw = combine(draw, place.draw);
+            stream = combine(stream, position.draw);
             let binding = op
-                .bind(&mut own, Place { draw, ..place })
+                .bind(&mut branch_schema, OpPosition { draw: stream, ..position })
                 .map_err(|error| error.about(op.name()))?;
             if let Binding::Field { field, output, .. } = &binding {
-                own.fields[*field] = output.clone();
+                branch_schema.fields[*field] = output.clone();
             }
             bindings.push(binding);
         }
@@ -160,13 +145,13 @@ fn bind(branches: &Branches<'_>, schema: &mut Schema, place: Place) -> Result<Bi
             continue;
         }
         common = Some(match common {
-            Some(common) if !own.open => merged(common, &own)?,
-            Some(common) if common.fields.len() >= own.fields.len() => common,
-            _ => own,
+            Some(common) if !branch_schema.open => merged(common, &branch_schema)?,
+            Some(common) if common.fields.len() >= branch_schema.fields.len() => common,
+            _ => branch_schema,
         });
     }
     *schema = common.expect("there is a branch");
-    Ok(match fuse_branches(&mut bound, &gate) {
+    Ok(match fuse_branches(&mut bound, &selector) {
         Some(Binding::Field { field, kernel, .. }) => {
             Binding::Field { field, output: schema.fields[field].clone(), kernel }
         }
@@ -176,26 +161,26 @@ fn bind(branches: &Branches<'_>, schema: &mut Schema, place: Place) -> Result<Bi
                 |binding| if let Binding::Batch(kernel) = binding { Some(kernel) } else { None };
             let kernels = |branch: Vec<Binding>| branch.into_iter().filter_map(kernel).collect();
             Binding::Batch(Box::new(OnBatches {
-                gate,
+                selector,
                 branches: bound.into_iter().map(kernels).collect(),
             }))
         }
         None => {
-            let step = |binding| match binding {
+            let kernel_of = |binding| match binding {
                 Binding::Field { field, kernel, .. } => Box::new(OnField(field, kernel)),
                 Binding::Joint(kernel) => kernel,
                 Binding::Batch(_) => unreachable!("none is for batches"),
             };
-            let steps = |branch: Vec<Binding>| branch.into_iter().map(step).collect();
+            let kernels_of = |branch: Vec<Binding>| branch.into_iter().map(kernel_of).collect();
             Binding::Joint(Box::new(OnSamples {
-                gate,
-                branches: bound.into_iter().map(steps).collect(),
+                selector,
+                branches: bound.into_iter().map(kernels_of).collect(),
             }))
         }
     })
 }
 
-/// What is true of the results of both branches.
+/// The schema that describes the results of both branches.
 fn merged(mut ours: Schema, theirs: &Schema) -> Result<Schema> {
     let common = |(a, b): (&Field, &Field)| match (a.kind, b.kind) {
         _ if a == b => Some(a.clone()),
@@ -208,20 +193,20 @@ fn merged(mut ours: Schema, theirs: &Schema) -> Result<Schema> {
     let fields: Option<Vec<Field>> = ours.fields.iter().zip(&theirs.fields).map(common).collect();
     ours.fields = fields.filter(|_| ours.fields.len() == theirs.fields.len()).ok_or_else(|| {
         Error::Argument(format!(
-            "the fields must have the same types and rates whatever is drawn, but may be {ours} or {theirs}"
+            "the fields must have the same types and rates in every branch, but may be {ours} or {theirs}"
         ))
     })?;
     Ok(ours)
 }
 
 struct OnBatches {
-    gate: Gate,
+    selector: BranchSelector,
     branches: Vec<Vec<Box<dyn BatchKernel>>>,
 }
 
 impl BatchKernel for OnBatches {
     fn run(&self, batch: &mut dyn Columns, rng: &mut Rng) -> Result<(), Fault> {
-        match &self.branches[self.gate.pick(rng)][..] {
+        match &self.branches[self.selector.pick(rng)][..] {
             [] => self.skip(batch),
             kernels => kernels.iter().try_for_each(|kernel| kernel.run(batch, rng)),
         }
@@ -233,16 +218,16 @@ impl BatchKernel for OnBatches {
 }
 
 struct OnSamples {
-    gate: Gate,
+    selector: BranchSelector,
     branches: Vec<Vec<Box<dyn JointKernel>>>,
 }
 
 impl JointKernel for OnSamples {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
-        for kernel in &self.branches[self.gate.choice(cx)] {
-            let mut between = Between { fields, claimed: Vec::new() };
-            kernel.run(&mut between, cx)?;
-            for (field, array) in between.claimed {
+        for kernel in &self.branches[self.selector.choice(cx)] {
+            let mut intermediate = Intermediate { fields, claimed: Vec::new() };
+            kernel.run(&mut intermediate, cx)?;
+            for (field, array) in intermediate.claimed {
                 fields.put(field, array.finish().map_or(Value::Null, Value::Array));
             }
         }
@@ -260,13 +245,13 @@ impl JointKernel for OnField {
     }
 }
 
-/// Fields whose results stay out of the batch, since the next op may want them.
-struct Between<'a> {
+/// Keeps a kernel's outputs out of the batch buffer, since the next op may need them.
+struct Intermediate<'a> {
     fields: &'a mut dyn Fields,
     claimed: Vec<(usize, NewArray)>,
 }
 
-impl Fields for Between<'_> {
+impl Fields for Intermediate<'_> {
     fn take(&mut self, field: usize) -> Result<Value, Fault> {
         self.fields.take(field)
     }

@@ -1,48 +1,37 @@
-//! Native ops. Each is declared once with `define_op!` and listed once in the registry; its
-//! Python class and its reference entry are generated from that.
+//! All native ops in one place: the registry, the recipes, and the ops that work on any data.
+//!
+//! The ops for images, audio, text and volumes have a crate each. To add one, declare it there with
+//! `define_op!`, implement `Behaviour`, and add a line to `builtin_ops!` in that crate's `lib.rs`.
+//! Its Python class and its reference entry are generated from the declaration.
 
-mod audio;
+#![forbid(unsafe_code)]
+
 mod cast;
 mod choice;
-mod define;
-mod fields;
-mod image;
-mod mixing;
-mod nested;
-mod noise;
-mod params;
-mod read_file;
+mod op_list;
 pub mod recipes;
 pub mod registry;
-mod simd;
 mod standardize;
-mod text;
-mod volume;
 
-pub use audio::{
-    DecodeAudio, LogMelSpectrogram, LogScale, MelScale, PadOrTrim, Resample, Seconds, SpecAugment,
-    SpeedPerturbation, ToMono, TrimPosition, WhisperLogMel,
-};
-pub use cast::{Cast, CastType, convert};
-pub use choice::{RandomApply, RandomChoice};
-pub use image::{
-    AutoAugment, AutoAugmentPolicy, CenterCrop, ColorJitter, ColorMode, DecodeImage, ErasingValue,
-    FloatType, FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, Normalize,
-    PaddingMode, PixelType, RandAugment, RandomAdjustSharpness, RandomAffine, RandomAutocontrast,
-    RandomCrop, RandomEqualize, RandomErasing, RandomGrayscale, RandomHorizontalFlip, RandomInvert,
-    RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation, RandomShortestSize,
-    RandomSolarize, RandomVerticalFlip, Resize, SampleFrames, SanitizeBoundingBoxes, ScaleJitter,
-    Together, TrivialAugmentWide,
-};
-#[doc(hidden)]
-pub use image::{align_annotations, is_label_map, may_depend_on_geometry};
-pub use mixing::{CutMix, MixUp};
-pub use nested::OpList;
-pub use params::OneOrMany;
-pub use read_file::{PathOrUrl, ReadFile};
-pub use standardize::Standardize;
-pub use text::Tokenize;
-pub use volume::{
-    ChannelsFirst, ClipIntensity, NormalizeIntensity, PadVolume, RandomBrightness,
-    RandomGaussianNoise, RandomVolumeCrop, RandomVolumeFlip, ResampleVolume,
-};
+use feedline_op_kit::read_file;
+pub use feedline_op_kit::{FieldOp, convert};
+pub use feedline_ops_image::{align_annotations, is_label_map, may_depend_on_geometry};
+pub use public::*;
+
+feedline_op_kit::builtin_ops! {
+    [
+        read_file::ReadFile,
+        cast::Cast,
+        standardize::Standardize,
+        choice::RandomApply,
+        choice::RandomChoice,
+    ]
+    pub use feedline_op_kit::OneOrMany;
+    pub use feedline_op_kit::read_file::PathOrUrl;
+    pub use feedline_ops_audio::public::*;
+    pub use feedline_ops_image::public::*;
+    pub use feedline_ops_text::public::*;
+    pub use feedline_ops_volume::public::*;
+    pub use crate::cast::CastType;
+    pub use crate::op_list::OpList;
+}

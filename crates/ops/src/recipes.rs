@@ -1,20 +1,12 @@
-//! Ready lists of ops.
+//! Recipes: ready-made lists of ops.
 
 use feedline_core::{DType, Error, Result, Step};
 
-use crate::{
-    Cast, CenterCrop, ChannelsFirst, ClipIntensity, ColorJitter, CutMix, DecodeAudio, DecodeImage,
-    GaussianBlur, Interpolation, MixUp, Normalize, NormalizeIntensity, OneOrMany, PadVolume,
-    RandomBrightness, RandomChoice, RandomErasing, RandomGaussianNoise, RandomGrayscale,
-    RandomHorizontalFlip, RandomResizedCrop, RandomShortestSize, RandomSolarize, RandomVolumeCrop,
-    RandomVolumeFlip, ResampleVolume, Resize, SanitizeBoundingBoxes, TrivialAugmentWide,
-    WhisperLogMel,
-};
+use crate::public::*;
 
-/// It is made from a size and a number of classes.
+/// A name, a function of the size and the number of classes, and the default size.
 type Recipe = (&'static str, fn(u32, Option<u32>) -> Vec<Step>, u32);
 
-/// Each with its usual size.
 const RECIPES: [Recipe; 8] = [
     ("imagenet_train", |size, _| imagenet_train(size), 224),
     ("imagenet_eval", |size, _| imagenet_eval(size), 224),
@@ -26,6 +18,7 @@ const RECIPES: [Recipe; 8] = [
     ("unet3d_train", |size, _| unet3d_train(size), 128),
 ];
 
+/// The recipe called `name`, for Python and the command line.
 #[doc(hidden)]
 pub fn named(name: &str, size: Option<u32>, num_classes: Option<u32>) -> Result<Vec<Step>> {
     let (_, recipe, usual) = RECIPES.iter().find(|recipe| recipe.0 == name).ok_or_else(|| {
@@ -102,11 +95,11 @@ pub fn deit3(size: u32, num_classes: Option<u32>) -> Vec<Step> {
 /// torchvision's multi-scale detection: a shorter side from 0.6 to 1 times `size`, a flip,
 /// ImageNet's normalisation, and no crowds or empty boxes.
 pub fn detection_train(size: u32) -> Vec<Step> {
-    let share = |part: u64, whole: u64| (u64::from(size) * part / whole) as u32;
-    let sides = OneOrMany::Many((15..=25).map(|part| share(part, 25)).collect());
+    let fraction = |part: u64, whole: u64| (u64::from(size) * part / whole) as u32;
+    let sides = OneOrMany::Many((15..=25).map(|part| fraction(part, 25)).collect());
     vec![
         DecodeImage::new().into(),
-        RandomShortestSize::new(sides).max_size(share(1333, 800)).into(),
+        RandomShortestSize::new(sides).max_size(fraction(1333, 800)).into(),
         RandomHorizontalFlip::new().into(),
         imagenet_normalize(),
         SanitizeBoundingBoxes::new().drop_crowds(true).into(),
@@ -118,7 +111,7 @@ pub fn whisper(n_mels: u32) -> Vec<Step> {
     vec![DecodeAudio::new().sample_rate(16_000).into(), WhisperLogMel::new().n_mels(n_mels).into()]
 }
 
-/// MLPerf's once-only steps for KiTS19: resample, clip, normalise, and pad to at least `size`³.
+/// MLPerf's preprocessing for KiTS19: resample, clip, normalise, and pad to at least `size`³.
 pub fn unet3d_prepare(size: u32) -> Vec<Step> {
     vec![
         ChannelsFirst::new().into(),
@@ -129,7 +122,7 @@ pub fn unet3d_prepare(size: u32) -> Vec<Step> {
     ]
 }
 
-/// MLPerf's 3D-UNet training steps: a crop of `size`³ that favours foreground, flips, casts,
+/// MLPerf's 3D-UNet training transforms: a crop of `size`³ that favours foreground, flips, casts,
 /// brightness and noise.
 pub fn unet3d_train(size: u32) -> Vec<Step> {
     vec![

@@ -2,44 +2,36 @@
 
 use bytemuck::cast_slice_mut;
 use feedline_core::{
-    Binding, Context, DType, Depth, Error, Fault, Kernel, Kind, Place, Result, Schema, Sink, View,
+    Binding, Context, DType, Depth, Error, Fault, Kernel, Kind, OpPosition, Result, Schema, Sink,
+    View, ensure,
 };
-
-use crate::OneOrMany;
-use crate::cast::convert;
-use crate::define::{Behaviour, define_op, ensure};
+use feedline_op_kit::{Behaviour, OneOrMany, convert, define_op, expect_array, only_array};
 
 const CHUNK: usize = 64;
 
 define_op! {
-    /// Turns a column, or a row of features, into float32: `(value - mean) / std`.
+    /// Standardizes a column, or a row of features, to float32: `(value - mean) / std`.
     ///
-    /// It computes in float64, so large values such as timestamps keep their differences. NaN stays NaN.
+    /// It computes in float64, so large values such as timestamps keep their differences. NaN stays
+    /// NaN.
+    ///
+    /// In Python: `ops.Standardize(38.5, 13.6, field="age")`
     Standardize(
-        /// One number, or one for each place along the last axis.
+        /// One number, or one per element of the last axis.
         mean: OneOrMany<f64>,
-        /// One number, or one for each place along the last axis.
+        /// One number, or one per element of the last axis.
         std: OneOrMany<f64>,
     ) {
-        /// The field to change. By default the only one with numbers.
+        /// The field to transform (default: the only numeric one).
         field: Option<String> = None,
     }
 }
 
 impl Standardize {
-    fn misfit(&self, width: usize) -> Option<String> {
+    fn mismatch(&self, width: usize) -> Option<String> {
         let lens = [&self.mean, &self.std].map(|values| values.as_slice().len());
         let len = lens.into_iter().find(|&len| len != 1 && len != width)?;
         Some(format!("it has {len} means or deviations, but the last axis has {width} numbers"))
-    }
-
-    fn position(&self, schema: &mut Schema) -> Result<usize> {
-        let mut arrays = (0..schema.fields.len()).filter(|&at| schema.fields[at].dtype.is_some());
-        match (&self.field, arrays.next(), arrays.next()) {
-            (Some(name), ..) => schema.require(name),
-            (None, Some(only), None) => Ok(only),
-            _ => Err(Error::Argument(format!("say with field= which of {schema} to change"))),
-        }
     }
 }
 
@@ -47,7 +39,8 @@ impl Behaviour for Standardize {
     const TAKES_STATISTICS: bool = true;
 
     fn check(&self) -> Result<()> {
-        let (mean, std) = (self.mean.as_slice(), self.std.as_slice());
+        let mean = self.mean.as_slice();
+        let std = self.std.as_slice();
         ensure(!mean.is_empty() && mean.iter().all(|mean| mean.is_finite()), || {
             format!("mean must be one or more finite numbers, not {mean:?}")
         })?;
@@ -56,15 +49,18 @@ impl Behaviour for Standardize {
         })
     }
 
-    fn bind(&self, schema: &mut Schema, _: Place) -> Result<Binding> {
-        let field = self.position(schema)?;
+    fn bind(&self, schema: &mut Schema, _: OpPosition) -> Result<Binding> {
+        let field = match &self.field {
+            Some(name) => schema.require(name)?,
+            None => only_array(schema)?,
+        };
         let mut output = schema.fields[field].clone();
         ensure(output.kind != Kind::Volume, || "for a volume, use NormalizeIntensity".into())?;
         ensure(output.dtype.is_some() || output.kind == Kind::Unknown, || {
             format!("it needs numbers, but {:?} is {}", output.name, output.type_name())
         })?;
         let width = output.shape.as_ref().and_then(|shape| *shape.last().unwrap_or(&Some(1)));
-        if let Some(problem) = width.and_then(|width| self.misfit(width)) {
+        if let Some(problem) = width.and_then(|width| self.mismatch(width)) {
             return Err(Error::Argument(problem));
         }
         output.dtype = Some(DType::F32);
@@ -76,8 +72,8 @@ impl Behaviour for Standardize {
 
 impl Kernel for Standardize {
     fn run(&self, input: View<'_>, _: &mut Context, output: &mut dyn Sink) -> Result<(), Fault> {
-        let View::Array(input) = input else { return Err(Fault::fatal("the field is no array")) };
-        if let Some(problem) = self.misfit(*input.shape.last().unwrap_or(&1)) {
+        let input = expect_array(input)?;
+        if let Some(problem) = self.mismatch(*input.shape.last().unwrap_or(&1)) {
             return Err(Fault::bad_data(problem));
         }
         let output = output.claim(DType::F32, input.shape)?;

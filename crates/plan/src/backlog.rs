@@ -1,11 +1,12 @@
-//! What is left of a sequence that was consumed out of order.
+//! The remainder of a sequence that was consumed out of order.
 
 use serde::{Deserialize, Serialize};
 
-/// The numbers from `position` on, with `owed` put first and `early` left out.
+/// The numbers from `position` on, preceded by `owed` and without `early`.
 ///
-/// The two lists are sorted and equally long, so the sequence keeps its length. Its *places*
-/// count from `position`, and beyond the last early number each place holds itself.
+/// The two lists are sorted and equally long, so the sequence keeps its length. A *place* is an
+/// offset in this sequence, counted from `position`. Beyond the last early number, each place holds
+/// its own number.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Backlog {
     /// How far the sequence would have come in order.
@@ -23,18 +24,18 @@ impl Backlog {
     }
 
     /// Whether nothing was overtaken.
-    pub fn is_plain(&self) -> bool {
+    pub fn is_in_order(&self) -> bool {
         self.owed.is_empty()
     }
 
-    /// Whether this can be what is left of `0..len`.
+    /// Whether this is a valid remainder of `0..len`.
     pub fn fits(&self, len: u64) -> bool {
         let Self { position, owed, early } = self;
-        let rising = |list: &[u64]| list.is_sorted_by(|a, b| a < b);
+        let ascending = |list: &[u64]| list.is_sorted_by(|a, b| a < b);
         *position < len
             && owed.len() == early.len()
-            && rising(owed)
-            && rising(early)
+            && ascending(owed)
+            && ascending(early)
             && owed.iter().all(|number| number < position)
             && early.iter().all(|number| (*position..len).contains(number))
     }
@@ -42,14 +43,15 @@ impl Backlog {
     /// The number at `place`, which is at least `position`. It is never above its place.
     #[inline]
     pub fn get(&self, place: u64) -> u64 {
-        if self.is_plain() {
+        if self.is_in_order() {
             return place;
         }
         if let Some(&owed) = self.owed.get((place - self.position) as usize) {
             return owed;
         }
         let unskipped = place - self.owed.len() as u64;
-        let (mut low, mut high) = (0, self.early.len());
+        let mut low = 0;
+        let mut high = self.early.len();
         while low < high {
             let middle = (low + high) / 2;
             if self.early[middle] - middle as u64 <= unskipped {
@@ -61,7 +63,7 @@ impl Backlog {
         unskipped + low as u64
     }
 
-    /// The place of `number`, if it is still to come.
+    /// The place of `number`, unless it has been consumed.
     pub fn place_of(&self, number: u64) -> Option<u64> {
         if number < self.position {
             return Some(self.position + self.owed.binary_search(&number).ok()? as u64);
@@ -70,7 +72,8 @@ impl Backlog {
         Some(number + (self.owed.len() - skipped) as u64)
     }
 
-    /// What is left of the numbers, when `places` is what is left of this sequence's places.
+    /// Composes two remainders: returns the numbers that remain, if `places` remain of this
+    /// sequence.
     pub fn then(&self, places: &Backlog) -> Backlog {
         let position = places.position;
         let pushed_back = (position..position + self.owed.len() as u64)

@@ -1,7 +1,8 @@
 //! Class-balanced batches.
 //!
-//! A batch is made of groups of one class each, and the groups take the classes in turn. A class
-//! goes through its own permutation before it repeats a sample, and runs on from epoch to epoch.
+//! A batch consists of groups of one class each, and the groups take the classes round-robin. A
+//! class goes through its own permutation before it repeats a sample, and continues from epoch to
+//! epoch.
 
 use std::collections::HashMap;
 
@@ -17,7 +18,7 @@ pub struct Classes {
     hash: u64,
 }
 
-/// The shape of the steps that the groups were laid out for.
+/// The parameters that determine the order of class-balanced batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Groups {
     /// The samples in a group. It divides the batch size.
@@ -29,9 +30,12 @@ pub struct Groups {
 }
 
 impl Classes {
-    /// The classes of `labels`, each after its index, numbered as they first occur.
+    /// Groups `labels`, which are pairs of an index and a label. Classes are numbered by first
+    /// occurrence.
     pub fn new(labels: &[(u64, u64)]) -> Self {
-        let (mut numbers, mut members, mut hash) = (HashMap::new(), Vec::<Vec<u64>>::new(), 0);
+        let mut numbers = HashMap::new();
+        let mut members = Vec::<Vec<u64>>::new();
+        let mut hash = 0;
         for &(index, label) in labels {
             let class = *numbers.entry(label).or_insert(members.len());
             members.resize_with(numbers.len(), Vec::new);
@@ -56,37 +60,41 @@ impl Classes {
         self.samples().next_multiple_of(groups.batch_size * groups.world_size)
     }
 
-    /// The index at `position` of `epoch`, and how often its class has started again in that.
-    pub(crate) fn get(&self, groups: Groups, seed: u64, turn: Turn) -> (u64, u64) {
+    /// The index at `position` of an `epoch` of `positions`, and how often its class has wrapped
+    /// around in that epoch.
+    pub(crate) fn get(
+        &self,
+        groups: Groups,
+        seed: u64,
+        epoch: u64,
+        position: u64,
+        positions: u64,
+    ) -> (u64, u64) {
         let Groups { per_class, batch_size, world_size } = groups;
-        let (stride, classes) = (batch_size * world_size, self.count());
-        let Turn { epoch, position, positions } = turn;
-        let (step, row) = (position / stride, position % stride / world_size);
+        let stride = batch_size * world_size;
+        let classes = self.count();
+        let step = position / stride;
+        let row = position % stride / world_size;
         let slot = step * stride + position % world_size * batch_size + row;
-        let (group, member) = (slot / per_class, slot % per_class);
+        let group = slot / per_class;
+        let member = slot % per_class;
         let round = group / classes;
-        // If a batch has room for every class, one order for the whole epoch puts them all in each.
+        // If a batch can hold every class, one order for the whole epoch puts all classes in every
+        // batch.
         let variant = if batch_size / per_class >= classes { 0 } else { round };
         let key = combine(derive(Purpose::Shuffle, seed, epoch), variant);
         let class = Permutation::new(classes, key).get(group % classes);
         let members = &self.members[class as usize];
-        let (len, rounds) = (members.len() as u64, (positions / per_class).div_ceil(classes));
-        let draw = epoch.wrapping_mul(rounds).wrapping_add(round).wrapping_mul(per_class);
-        let draw = draw.wrapping_add(member);
-        let order =
-            Permutation::new(len, combine(derive(Purpose::Choice, seed, draw / len), class));
-        let first = draw.wrapping_sub(member + round * per_class);
-        (members[order.get(draw % len) as usize], (draw / len).wrapping_sub(first / len))
+        let len = members.len() as u64;
+        let rounds = (positions / per_class).div_ceil(classes);
+        let nth = epoch.wrapping_mul(rounds).wrapping_add(round).wrapping_mul(per_class);
+        let nth = nth.wrapping_add(member);
+        let order = Permutation::new(len, combine(derive(Purpose::Choice, seed, nth / len), class));
+        let first = nth.wrapping_sub(member + round * per_class);
+        (members[order.get(nth % len) as usize], (nth / len).wrapping_sub(first / len))
     }
 
     pub(crate) fn hash(&self) -> u64 {
         self.hash
     }
-}
-
-/// A position in an epoch of `positions`.
-pub(crate) struct Turn {
-    pub epoch: u64,
-    pub position: u64,
-    pub positions: u64,
 }

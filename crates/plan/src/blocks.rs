@@ -1,19 +1,23 @@
-//! A dataset's blocks, and how many of them a block shuffle deals and mixes.
+//! A dataset's blocks, and the parameters of a block shuffle over them.
 
 use std::ops::Range;
 
 use feedline_core::seed::combine;
-use feedline_core::{Block, common_divisor};
+use feedline_core::{Block, gcd};
 use serde::{Deserialize, Serialize};
 
-/// A window has at least so many blocks, however large they are.
-const LEAST_WINDOW: u64 = 4;
-/// Lanes are added, for the sake of later world sizes, only while each keeps this many blocks in
-/// its window and this many runs in all. A run that two lanes share is read twice.
-const LEAST_PER_LANE: u64 = 16;
-const MOST_SPARE_LANES: u64 = 8;
+use crate::prefix_sums::prefix_sums;
 
-/// The blocks of a dataset. Its samples have *places*, in which each block is a range.
+/// A window has at least this many blocks, however large they are.
+const MIN_WINDOW: u64 = 4;
+/// Spare partitions allow resuming with a larger world size. They are added only while each keeps
+/// this many blocks in its window and this many runs in all. A run that two partitions share is
+/// read twice.
+const MIN_PER_PARTITION: u64 = 16;
+const MAX_SPARE_PARTITIONS: u64 = 8;
+
+/// The blocks of a dataset. A sample's *place* is its offset in storage order, so each block is a
+/// range of places.
 #[derive(Debug)]
 pub struct Layout {
     /// Each block's first place, and then the number of places.
@@ -25,25 +29,22 @@ pub struct Layout {
     indices: Option<Vec<u64>>,
 }
 
-/// The choices that, with the seed and the layout, decide a block shuffle's order.
+/// The parameters that, with the seed and the layout, determine a block shuffle's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dealing {
-    /// Position p comes from lane p mod `lanes`.
+    /// The number of partitions. Position p comes from partition p mod `lanes`. The name is that of
+    /// the user's argument, and of the key in saved states.
     pub lanes: u64,
-    /// The blocks that one lane mixes at a time.
+    /// The number of blocks that one partition shuffles at a time.
     pub window: u64,
-    /// Whether a lane has the same blocks in every epoch.
+    /// Whether a partition has the same blocks in every epoch.
     pub keep: bool,
 }
 
 impl Layout {
     /// The layout of `blocks`, whose places hold `indices`.
     pub fn new(blocks: &[Block], indices: Option<Vec<u64>>) -> Self {
-        let ends = blocks.iter().scan(0, |end, block| {
-            *end += block.rows;
-            Some(*end)
-        });
-        let starts = std::iter::once(0).chain(ends).collect();
+        let starts = prefix_sums(blocks.iter().map(|block| block.rows));
         let firsts = (0..blocks.len()).filter(|&at| at == 0 || !blocks[at].continues);
         let runs = firsts.chain([blocks.len()]).collect();
         Self { starts, runs, bytes: blocks.iter().map(|block| block.bytes).sum(), indices }
@@ -54,7 +55,7 @@ impl Layout {
         self.starts.len() - 1
     }
 
-    /// The memory that all blocks take when loaded.
+    /// The size of all blocks in memory.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -70,7 +71,7 @@ impl Layout {
         self.indices.as_ref().map_or(place, |indices| indices[place as usize])
     }
 
-    /// Whether each place holds the index of its own number.
+    /// Whether every sample's index equals its place.
     pub fn is_in_order(&self) -> bool {
         self.indices.is_none()
     }
@@ -83,7 +84,7 @@ impl Layout {
         self.runs[run]..self.runs[run + 1]
     }
 
-    /// Changes with anything here that the order depends on.
+    /// A hash of everything here that the order depends on.
     pub(crate) fn hash(&self) -> u64 {
         self.starts.iter().copied().chain(self.runs.iter().map(|&run| run as u64)).fold(0, combine)
     }
@@ -92,37 +93,35 @@ impl Layout {
         (self.bytes / self.blocks().max(1) as u64).max(1)
     }
 
-    /// A dealing in which a rank mixes up to `window` bytes at a time.
+    /// Chooses parameters with which a rank shuffles up to `window` bytes at a time.
     pub fn dealing(&self, window: u64, lanes: Option<u64>, keep: bool, world: u64) -> Dealing {
-        let blocks = (window / self.mean_bytes()).clamp(LEAST_WINDOW, u32::MAX.into());
-        let most = (blocks.min(self.runs() as u64) / LEAST_PER_LANE).clamp(1, MOST_SPARE_LANES);
-        // Where these serve, every world size that divides them has the same order.
-        let spare = Some(1 << most.ilog2()).filter(|spare| !keep && spare % world == 0);
-        let (lanes, sharing) = match (lanes, spare) {
-            (Some(lanes), _) => (lanes, lanes_of_a_rank(lanes, world)),
-            (None, Some(spare)) => (spare, spare),
-            (None, None) => (world, 1),
-        };
-        Dealing { lanes, window: (blocks / sharing).max(1), keep }
+        let blocks = (window / self.mean_bytes()).clamp(MIN_WINDOW, u32::MAX.into());
+        let max_spare =
+            (blocks.min(self.runs() as u64) / MIN_PER_PARTITION).clamp(1, MAX_SPARE_PARTITIONS);
+        // With spare partitions, every world size that divides their number has the same order.
+        let spare = Some(1 << max_spare.ilog2()).filter(|spare| !keep && spare % world == 0);
+        let sharing = lanes.map_or(spare.unwrap_or(1), |count| partitions_per_rank(count, world));
+        Dealing { lanes: lanes.or(spare).unwrap_or(world), window: (blocks / sharing).max(1), keep }
     }
 
-    /// The memory that the blocks which a rank mixes at a time take.
-    pub fn window_bytes(&self, dealing: Dealing, world: u64) -> u64 {
-        let blocks = dealing.window.saturating_mul(lanes_of_a_rank(dealing.lanes, world));
+    /// The size in memory of the blocks that a rank shuffles at a time.
+    pub fn window_bytes(&self, params: Dealing, world: u64) -> u64 {
+        let blocks = params.window.saturating_mul(partitions_per_rank(params.lanes, world));
         blocks.saturating_mul(self.mean_bytes()).min(self.bytes)
     }
 }
 
 impl Dealing {
-    /// Each lane costs time and memory in every epoch.
+    /// The maximum number of partitions. Each costs time and memory in every epoch.
     pub const MOST_LANES: u64 = 1 << 20;
 
-    /// How many ranks read each lane. It is 1 if the world size divides the lanes.
+    /// How many ranks read each partition. It is 1 if the world size divides the number of
+    /// partitions.
     pub fn readers(self, world: u64) -> u64 {
-        world / common_divisor(self.lanes, world)
+        world / gcd(self.lanes, world)
     }
 }
 
-fn lanes_of_a_rank(lanes: u64, world: u64) -> u64 {
-    lanes / common_divisor(lanes, world)
+fn partitions_per_rank(partitions: u64, world: u64) -> u64 {
+    partitions / gcd(partitions, world)
 }

@@ -1,7 +1,8 @@
-//! Batches of samples of like length.
+//! Bucketing: batches of samples of similar length.
 //!
-//! A position is then a whole batch. Which batches there are does not depend on the world size, so
-//! any can go on from it; only their order does, so that the batches of a step are alike.
+//! A position is then a whole batch. The set of batches does not depend on the world size, so any
+//! world size can resume a state. Only their order does, so that the batches of one step are
+//! similar.
 
 use std::collections::BTreeMap;
 
@@ -9,19 +10,20 @@ use feedline_core::seed::{Rng, combine};
 use serde::{Deserialize, Serialize};
 
 use crate::Permutation;
+use crate::prefix_sums::prefix_sums;
 
-/// Lengths that agree in so many leading bits always share a bucket, which bounds the search.
-const TELLING_BITS: u32 = 7;
+/// Lengths that agree in this many leading bits always share a bucket, which bounds the search.
+const SIGNIFICANT_BITS: u32 = 7;
 
-/// Samples by length, and how many batches each bucket makes.
+/// The samples in each bucket, and its number of batches.
 #[derive(Debug)]
 pub struct LengthBuckets {
     buckets: Vec<Bucket>,
     batches: u64,
     hash: u64,
-    /// What padding to its bucket's longest would add to the samples, as a share of the result.
+    /// The fraction of padding, if each sample is padded to the longest in its bucket.
     pub padding: f64,
-    /// How many samples are over the budget by themselves.
+    /// How many samples exceed the budget on their own.
     pub oversized: u64,
 }
 
@@ -32,28 +34,27 @@ struct Bucket {
     batches: u64,
 }
 
-/// What the order of an epoch's batches was laid out for.
+/// The parameters that determine the order of an epoch's bucketed batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Steps {
-    /// So many batches in a row are alike.
+    /// This many consecutive batches have similar lengths.
     pub world_size: u64,
-    /// Otherwise samples keep their order within a bucket, and the shortest bucket is first.
+    /// If false, samples keep their order within a bucket, and the bucket of the shortest comes
+    /// first.
     pub is_shuffled: bool,
 }
 
-/// The greatest length of each of at most `count` buckets, such that the least is padded.
-fn ceilings(lengths: &[(u64, u64)], count: usize) -> Vec<u64> {
+/// The maximum length of each of at most `count` buckets, chosen to minimise the padding.
+fn upper_bounds(lengths: &[(u64, u64)], count: usize) -> Vec<u64> {
     let mut cells = BTreeMap::<(u32, u64), (u64, u64)>::new();
     for &(_, length) in lengths {
-        let shift = (u64::BITS - length.leading_zeros()).saturating_sub(TELLING_BITS);
+        let shift = (u64::BITS - length.leading_zeros()).saturating_sub(SIGNIFICANT_BITS);
         let (longest, samples) = cells.entry((shift, length >> shift)).or_default();
-        (*longest, *samples) = (length.max(*longest), *samples + 1);
+        *longest = length.max(*longest);
+        *samples += 1;
     }
-    let (mut longest, mut before) = (vec![0], vec![0]);
-    for (own, samples) in cells.into_values() {
-        longest.push(own);
-        before.push(before[before.len() - 1] + samples);
-    }
+    let longest: Vec<u64> = std::iter::once(0).chain(cells.values().map(|cell| cell.0)).collect();
+    let before = prefix_sums(cells.values().map(|cell| cell.1));
     let cost =
         |from: usize, to: usize| u128::from(before[to] - before[from]) * u128::from(longest[to]);
     // For each number of buckets and of cells: the least cost, and where its last bucket starts.
@@ -66,39 +67,44 @@ fn ceilings(lengths: &[(u64, u64)], count: usize) -> Vec<u64> {
         };
         best.push((0..longest.len()).map(least).collect());
     }
-    let (mut ceilings, mut end) = (Vec::new(), longest.len() - 1);
+    let mut upper_bounds = Vec::new();
+    let mut end = longest.len() - 1;
     for row in best.iter().rev() {
-        ceilings.extend((end > 0).then_some(longest[end]));
+        upper_bounds.extend((end > 0).then_some(longest[end]));
         end = row[end].1;
     }
-    ceilings.reverse();
-    ceilings
+    upper_bounds.reverse();
+    upper_bounds
 }
 
 impl LengthBuckets {
-    /// `lengths` are each after their index. No batch's rows times its longest is above `budget`,
-    /// unless it is one sample.
-    pub fn new(lengths: &[(u64, u64)], count: usize, budget: u64, most_rows: u64) -> Self {
+    /// Sorts `lengths`, which are pairs of an index and a length, into at most `count` buckets. A
+    /// batch's rows times its longest length is at most `budget`, unless it has only one sample.
+    pub fn new(lengths: &[(u64, u64)], count: usize, budget: u64, max_rows: u64) -> Self {
         let fitting: Vec<(u64, u64)> =
-            lengths.iter().copied().filter(|&(_, own)| own <= budget).collect();
-        let mut ceilings = ceilings(&fitting, count);
+            lengths.iter().copied().filter(|&(_, length)| length <= budget).collect();
+        let mut upper_bounds = upper_bounds(&fitting, count);
         let oversized = (lengths.len() - fitting.len()) as u64;
-        ceilings.extend((oversized > 0).then_some(u64::MAX));
-        let (mut members, mut hash) = (vec![Vec::new(); ceilings.len()], 0);
-        let (mut real, mut padded) = (0.0, 0.0);
+        upper_bounds.extend((oversized > 0).then_some(u64::MAX));
+        let mut members = vec![Vec::new(); upper_bounds.len()];
+        let mut hash = 0;
+        let mut real = 0.0;
+        let mut padded = 0.0;
         for &(index, length) in lengths {
-            let bucket = ceilings.partition_point(|&ceiling| ceiling < length);
+            let bucket = upper_bounds.partition_point(|&bound| bound < length);
             members[bucket].push(index);
             hash = combine(combine(hash, index), bucket as u64);
             real += length as f64;
-            padded += if length > budget { length } else { ceilings[bucket] } as f64;
+            padded += if length > budget { length } else { upper_bounds[bucket] } as f64;
         }
-        let (mut buckets, mut total) = (Vec::new(), 0);
-        for (members, ceiling) in members.into_iter().zip(ceilings) {
+        let mut buckets = Vec::new();
+        let mut total = 0;
+        for (members, bound) in members.into_iter().zip(upper_bounds) {
             let batches =
-                (members.len() as u64).div_ceil((budget / ceiling.max(1)).clamp(1, most_rows));
+                (members.len() as u64).div_ceil((budget / bound.max(1)).clamp(1, max_rows));
             buckets.push(Bucket { members, first_batch: total, batches });
-            (total, hash) = (total + batches, combine(hash, batches));
+            total += batches;
+            hash = combine(hash, batches);
         }
         Self { buckets, batches: total, hash, padding: 1.0 - real / padded.max(1.0), oversized }
     }
@@ -118,15 +124,13 @@ impl LengthBuckets {
         self.buckets.iter().map(|bucket| bucket.members.len() as u64).sum()
     }
 
-    /// The fewest and the most samples in a batch.
+    /// The minimum and the maximum number of samples in a batch.
     pub fn batch_sizes(&self) -> (u64, u64) {
         let each =
             || self.buckets.iter().map(|bucket| (bucket.members.len() as u64, bucket.batches));
-        let fewest = each().map(|(samples, batches)| samples / batches).min();
-        (
-            fewest.unwrap_or(0),
-            each().map(|(samples, batches)| samples.div_ceil(batches)).max().unwrap_or(0),
-        )
+        let min = each().map(|(samples, batches)| samples / batches).min();
+        let max = each().map(|(samples, batches)| samples.div_ceil(batches)).max();
+        (min.unwrap_or(0), max.unwrap_or(0))
     }
 
     pub(crate) fn hash(&self) -> u64 {
@@ -136,8 +140,10 @@ impl LengthBuckets {
     /// The batch at `position` of the epoch with `key`.
     pub(crate) fn batch(&self, steps: Steps, key: u64, position: u64) -> Batch<'_> {
         let Steps { world_size, is_shuffled } = steps;
-        let (whole, left) = (self.batches / world_size, self.batches % world_size);
-        // The batches that fill no step come last. They are neighbours too, from any bucket.
+        let whole = self.batches / world_size;
+        let left = self.batches % world_size;
+        // The batches that do not fill a step come last. They too are adjacent, at any point in the
+        // order of lengths.
         let gap = world_size * if is_shuffled { Rng::new(key).below(whole + 1) } else { whole };
         let number = position.checked_sub(whole * world_size).map_or_else(
             || {
@@ -159,7 +165,7 @@ impl LengthBuckets {
     }
 }
 
-/// A stretch of one bucket's order.
+/// A contiguous range of one bucket's order.
 pub(crate) struct Batch<'a> {
     members: &'a [u64],
     order: Option<Permutation>,
@@ -173,8 +179,8 @@ impl<'a> Batch<'a> {
         self.members[self.order.as_ref().map_or(place, |order| order.get(place)) as usize]
     }
 
-    /// All of its bucket, in the order that `key` gives.
-    pub fn likes(self, key: u64) -> impl Iterator<Item = u64> + 'a {
+    /// All indices in its bucket, in the order that `key` selects.
+    pub fn same_bucket(self, key: u64) -> impl Iterator<Item = u64> + 'a {
         let order = Permutation::new(self.members.len() as u64, key);
         (0..self.members.len() as u64).map(move |at| self.members[order.get(at) as usize])
     }

@@ -1,20 +1,21 @@
-//! How far the user has come: the epoch, and what was handed over within it.
+//! A loader's progress: the epoch, and what has been yielded within it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::{Backlog, Plan};
 
-/// A loader's place in the sequence of epochs. In order, it is the same on every rank.
+/// A loader's progress through its epochs. If batches are yielded in order, it is the same on every
+/// rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     epoch: u64,
     position: u64,
-    /// Where the pass started: at 0, or at what was resumed from. All ranks have the same.
+    /// Where the pass started: at 0, or at the state that it resumed. It is the same on every rank.
     origin: Arc<Backlog>,
-    /// This rank's places in the origin, below `position`, that it has not handed over.
+    /// This rank's places in the origin, below `position`, that it has not yielded yet.
     owed: BTreeSet<u64>,
-    /// Those from `position` on that it has.
+    /// This rank's places from `position` on that it has already yielded.
     early: BTreeSet<u64>,
 }
 
@@ -24,7 +25,7 @@ impl Cursor {
         Self::resuming(epoch, Backlog::at(position))
     }
 
-    /// A cursor whose passes over `epoch` give the positions of `origin`.
+    /// A cursor whose passes over `epoch` yield the positions of `origin`.
     pub fn resuming(epoch: u64, origin: Backlog) -> Self {
         Self { epoch, position: origin.position, origin: Arc::new(origin), ..Self::default() }
     }
@@ -34,33 +35,36 @@ impl Cursor {
         self.epoch
     }
 
-    /// The global position that the steps handed over have reached.
+    /// The global position that the yielded steps have reached.
     pub fn position(&self) -> u64 {
         self.position
     }
 
-    /// The positions that a whole pass gives, over all ranks.
+    /// The positions that a whole pass yields, over all ranks.
     pub fn origin(&self) -> &Arc<Backlog> {
         &self.origin
     }
 
-    /// What this rank has left of the origin's places.
+    /// The origin's places that remain for this rank.
     pub fn overtaken(&self) -> Backlog {
-        let [owed, early] = [&self.owed, &self.early].map(|set| set.iter().copied().collect());
+        let owed = self.owed.iter().copied().collect();
+        let early = self.early.iter().copied().collect();
         Backlog { position: self.position, owed, early }
     }
 
-    /// Records that the planned batch was handed over.
+    /// Records that the planned batch was yielded.
     pub fn advance(&mut self, plan: &Plan) {
         self.position += plan.stride();
     }
 
-    /// Records that a batch of `positions` was handed over in the planned one's stead.
+    /// Records that a batch of `positions` was yielded instead of the planned one.
     ///
-    /// Returns false, and changes nothing, unless they are as many, this rank's, and still to come.
+    /// Returns false, and changes nothing, unless the batch has the planned size, and all its
+    /// positions belong to this rank and have not been yielded yet.
     #[must_use]
     pub fn advance_with(&mut self, plan: &Plan, positions: &[u64]) -> bool {
-        let (first, end) = (plan.first_from(self.position), self.position + plan.stride());
+        let first = plan.first_from(self.position);
+        let end = self.position + plan.stride();
         let rows = plan.rows_from(first);
         let planned = (0..rows).map(|row| first + row * plan.world_size);
         let limit = plan.samples.max(planned.clone().next_back().map_or(0, |last| last + 1));
@@ -77,7 +81,8 @@ impl Cursor {
             return false;
         }
         for place in planned {
-            if !self.early.remove(&place) && !places.contains(&place) {
+            let came_early = self.early.remove(&place);
+            if !came_early && !places.contains(&place) {
                 self.owed.insert(place);
             }
         }
@@ -89,7 +94,7 @@ impl Cursor {
         true
     }
 
-    /// Moves on to the next epoch if this one has no step left, and says whether it did.
+    /// Moves on to the next epoch if this one has no step left, and returns whether it did.
     pub fn end_epoch_if_done(&mut self, plan: &Plan) -> bool {
         let done = plan.steps_from(self.position) == 0;
         if done {

@@ -1,26 +1,26 @@
-//! One rank's share of an epoch: the sample of each row, and the steps that may deliver it.
+//! One rank's share of an epoch: the sample of each row, and the steps that may yield it.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use crate::order::Sequence;
+use crate::sequence::Sequence;
 use crate::{Backlog, Cursor, Order, Plan};
 
 /// One row of one batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Planned {
-    /// The row's place in the epoch's global sequence.
+    /// The row's position in the epoch's global sequence.
     pub position: u64,
     /// The sample's index in the dataset.
     pub index: u64,
-    /// False for a stand-in.
+    /// False for a padding sample.
     pub valid: bool,
 }
 
-/// Blocks whose samples are mixed with each other.
+/// A shuffle window: some blocks whose samples are shuffled together.
 #[derive(Clone, Debug)]
 pub struct Window {
-    /// The steps that draw on it.
+    /// The steps that read from it.
     pub steps: Range<u64>,
     /// How many samples it has.
     pub samples: u64,
@@ -34,11 +34,12 @@ pub struct Epoch {
     number: u64,
     start: u64,
     sequence: Sequence,
-    /// From a place, which decides the rank, to a position.
+    /// Maps a place, which decides the rank, to a position. They differ only after resuming an
+    /// out-of-order run.
     origin: Arc<Backlog>,
-    /// What this rank has left of its own places, each divided by the world size.
+    /// This rank's remaining places, each divided by the world size.
     own: Backlog,
-    /// What is added to every index.
+    /// The offset that is added to every index.
     first_index: u64,
 }
 
@@ -48,13 +49,15 @@ impl Plan {
         self.rest_of_epoch(&Cursor::at(number, start))
     }
 
-    /// What `cursor` has left of its epoch, with the overtaken samples first.
+    /// The rest of the epoch at `cursor`, with the overtaken samples first.
     pub fn rest_of_epoch(&self, cursor: &Cursor) -> Epoch {
-        let (number, start) = (cursor.epoch(), cursor.position());
+        let number = cursor.epoch();
+        let start = cursor.position();
         let mut own = cursor.overtaken();
         own.position = self.first_from(start) / self.world_size;
         own.owed.iter_mut().chain(&mut own.early).for_each(|place| *place /= self.world_size);
-        let (sequence, origin) = (Sequence::new(self, number), cursor.origin().clone());
+        let sequence = Sequence::new(self, number);
+        let origin = cursor.origin().clone();
         Epoch { plan: self.clone(), number, start, sequence, origin, own, first_index: 0 }
     }
 }
@@ -77,7 +80,7 @@ impl Epoch {
         self.number
     }
 
-    /// Whether its batches are of samples of like length.
+    /// Whether its batches are bucketed by length.
     pub fn is_bucketed(&self) -> bool {
         matches!(self.plan.order, Order::Bucketed(..))
     }
@@ -123,13 +126,14 @@ impl Epoch {
         }
     }
 
-    /// Tells apart the repeats of a sample that weights or balancing make. It is 0 for the first.
+    /// Distinguishes the repeats of a sample under weights, balancing or `repeats`. It is 0 for the
+    /// first.
     #[inline]
     pub fn occurrence(&self, position: u64) -> u64 {
         self.sequence.occurrence(position)
     }
 
-    /// Under a block shuffle, the windows that this rank has left, as they come into use.
+    /// Under a block shuffle, this rank's remaining windows, in order of first use.
     pub fn windows(&self) -> Option<Vec<Window>> {
         let earliest = self.position(0, 0).min(self.start);
         let step = |position: u64| position.saturating_sub(self.start) / self.plan.stride();
@@ -148,9 +152,11 @@ impl Epoch {
         ranges.map(|range| self.first_index + range.start..self.first_index + range.end).collect()
     }
 
-    /// The steps that may deliver a row, if none may be more than `slip` from its place in the order.
+    /// The steps that may yield a row, if no sample may move more than `slip` steps from its
+    /// planned step.
     ///
-    /// The place is the sample's own, so the bound holds across a resume. Padding never moves.
+    /// The bound is relative to the sample's original position, so it holds across a resume.
+    /// Padding never moves.
     pub fn allowed_steps(&self, step: u64, row: usize, slip: u64) -> RangeInclusive<u64> {
         let position = self.position(step, row);
         if position >= self.plan.samples {
@@ -164,7 +170,7 @@ impl Epoch {
 
     /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
     pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
-        self.sequence.stand_ins(position).map(|index| self.first_index + index)
+        self.sequence.replacements(position).map(|index| self.first_index + index)
     }
 
     #[inline]

@@ -1,24 +1,26 @@
-//! The batch size that makes most progress in a second, by the gradient noise scale.
+//! Chooses the batch size with the most training progress per second, from the gradient noise
+//! scale.
 //!
-//! The method is AdaptDL's, from Qiao et al., "Pollux" (2021), with the wait for data in the step time.
+//! The method is AdaptDL's, from Qiao et al., "Pollux" (2021). Here the step time includes the wait
+//! for data.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use feedline_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// The layout of the saved state.
+/// The version of the saved state's format.
 const FORMAT_VERSION: u64 = 1;
-/// The weight that the past keeps with each initial batch's worth of measured samples.
+/// The decay of the moving averages, for each initial batch's worth of measured samples.
 const DECAY: f64 = 0.999;
-const LEAST_OBSERVATIONS: u64 = 10;
-/// Another size must promise so much more.
-const LEAST_GAIN: f64 = 1.05;
+const MIN_OBSERVATIONS: u64 = 10;
+/// Another size must be predicted to be better by this factor.
+const MIN_GAIN: f64 = 1.05;
 const TIMES_KEPT: usize = 5;
-/// A step that waits for less than this share of its time is not held back by the data.
+/// A step that waits for less than this fraction of its time is not data-bound.
 const NEGLIGIBLE_STALL: f64 = 0.05;
 
-/// What is known of the gradients. It holds for any number of ranks.
+/// The gradient statistics. They are valid for any number of ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Noise {
     version: u64,
@@ -32,27 +34,27 @@ struct Noise {
     observations: u64,
 }
 
-/// Chooses among multiples of an initial batch size. The same calls give the same choices.
+/// Chooses among multiples of an initial batch size, deterministically.
 #[derive(Clone, Debug)]
 pub struct Goodput {
     noise: Noise,
-    smallest: u64,
-    largest: u64,
+    min_size: u64,
+    max_size: u64,
     /// How many of the loader's batches make one step, over all ranks.
     parts: u64,
-    /// The latest seconds of computing for a step, by batch size.
+    /// The latest compute times of a step, in seconds, by batch size.
     times: BTreeMap<u64, VecDeque<f64>>,
     times_added: u64,
-    /// The loader's seconds for each sample of a batch, once it has been too slow.
+    /// The loader's seconds per sample, once it has been the bottleneck.
     data_seconds: f64,
 }
 
 impl Goodput {
-    /// For batch sizes from `initial` to `largest`, of which `parts` make one step.
-    pub fn new(initial: u64, largest: u64, parts: u64) -> Result<Self> {
-        if largest < initial {
+    /// For batch sizes from `initial` to `max_size`, of which `parts` make one step.
+    pub fn new(initial: u64, max_size: u64, parts: u64) -> Result<Self> {
+        if max_size < initial {
             return Err(Error::Argument(format!(
-                "max_batch_size is {largest}, below the loader's batch size of {initial}"
+                "max_batch_size is {max_size}, below the loader's batch size of {initial}"
             )));
         }
         let noise = Noise {
@@ -62,8 +64,8 @@ impl Goodput {
         };
         Ok(Self {
             noise,
-            smallest: initial,
-            largest,
+            min_size: initial,
+            max_size,
             parts,
             times: BTreeMap::new(),
             times_added: 0,
@@ -71,8 +73,8 @@ impl Goodput {
         })
     }
 
-    /// Learns from `count` gradients of `batch_size` samples each: the mean of their squared norms,
-    /// and the squared norm of their mean.
+    /// Records `count` gradients of `batch_size` samples each: the mean of their squared norms, and
+    /// the squared norm of their mean.
     pub fn add_gradients(
         &mut self,
         batch_size: u64,
@@ -80,7 +82,8 @@ impl Goodput {
         mean_of_squares: f64,
         square_of_mean: f64,
     ) {
-        let (noise, count) = (&mut self.noise, count as f64);
+        let noise = &mut self.noise;
+        let count = count as f64;
         let scale = count * batch_size as f64 / noise.initial;
         let signal = (count * square_of_mean - mean_of_squares) / (count - 1.0);
         let variance = scale * (mean_of_squares - square_of_mean) / (count - 1.0);
@@ -98,9 +101,10 @@ impl Goodput {
         }
     }
 
-    /// Learns that steps with `batch_size` computed for so many seconds, and waited for data beside.
+    /// Records that a step with `batch_size` took `computing` seconds, and waited another `stalled`
+    /// for data.
     pub fn add_time(&mut self, batch_size: u64, computing: f64, stalled: f64) {
-        // A larger size may have met a slow moment, so it gets another chance, ever more rarely.
+        // A larger size may have been measured at a slow moment, so retry it, at growing intervals.
         self.times_added += 1;
         if self.times_added.is_power_of_two() {
             self.times.retain(|&size, _| size <= batch_size);
@@ -108,15 +112,17 @@ impl Goodput {
         let times = self.times.entry(batch_size).or_default();
         times.truncate(TIMES_KEPT - 1);
         times.push_front(computing.max(1e-9));
-        let each = (computing + stalled) / batch_size as f64;
-        let is_held_back = stalled > NEGLIGIBLE_STALL * (computing + stalled);
-        self.data_seconds = if is_held_back { each } else { self.data_seconds.min(each) / 2.0 };
+        let per_sample = (computing + stalled) / batch_size as f64;
+        let is_data_bound = stalled > NEGLIGIBLE_STALL * (computing + stalled);
+        self.data_seconds =
+            if is_data_bound { per_sample } else { self.data_seconds.min(per_sample) / 2.0 };
     }
 
     fn signal_and_variance(&self) -> Option<(f64, f64)> {
         let Noise { signal, variance, weight, observations, .. } = self.noise;
         // The floor on the variance is relative, so that the scale of the loss does not matter.
-        let (signal, variance) = ((signal / weight).max(0.0), variance / weight);
+        let signal = (signal / weight).max(0.0);
+        let variance = variance / weight;
         (observations > 0).then_some((signal, variance.max(1e-6 * signal).max(f64::MIN_POSITIVE)))
     }
 
@@ -132,8 +138,9 @@ impl Goodput {
             .map_or(1.0, |(signal, variance)| (variance + signal) / (variance / scale + signal))
     }
 
-    /// A line through the sizes' median times, by least relative squares. One size gives a flat one.
-    fn computing(&self) -> (f64, f64) {
+    /// The intercept and slope of a line through each size's median time, by relative least
+    /// squares. With only one size, the slope is 0.
+    fn fit_compute_time(&self) -> (f64, f64) {
         let median = |times: &VecDeque<f64>| {
             let mut times = Vec::from(times.clone());
             times.sort_by(f64::total_cmp);
@@ -144,61 +151,64 @@ impl Goodput {
         let sum = |of: &dyn Fn(f64, f64) -> f64| {
             points.iter().map(|&(x, y)| of(x, y) / (y * y)).sum::<f64>()
         };
-        let (x, y) = (sum(&|x, _| x) / sum(&|_, _| 1.0), sum(&|_, y| y) / sum(&|_, _| 1.0));
+        let x = sum(&|x, _| x) / sum(&|_, _| 1.0);
+        let y = sum(&|_, y| y) / sum(&|_, _| 1.0);
         let slope = sum(&|u, v| (u - x) * (v - y)) / sum(&|u, _| (u - x) * (u - x));
         let slope = if points.len() > 1 { slope.clamp(0.0, y / x) } else { 0.0 };
         (y - slope * x, slope)
     }
 
-    /// The batch size to go on with, after `current`.
+    /// The batch size to use after `current`.
     pub fn choose(&self, current: u64) -> u64 {
         let Some(&tried) =
-            self.times.keys().last().filter(|_| self.noise.observations >= LEAST_OBSERVATIONS)
+            self.times.keys().last().filter(|_| self.noise.observations >= MIN_OBSERVATIONS)
         else {
             return current;
         };
-        let (fixed, each) = self.computing();
-        // The loader works while the step computes, so the slower of the two sets the pace.
+        let (fixed, per_sample) = self.fit_compute_time();
+        // The loader runs while the step computes, so the slower of the two determines the step
+        // time.
         let goodput = |size: u64| {
-            self.gain(size) / (fixed + each * size as f64).max(self.data_seconds * size as f64)
+            self.gain(size)
+                / (fixed + per_sample * size as f64).max(self.data_seconds * size as f64)
         };
         let multiples =
             (0..128).map(|half_octaves| (0.5 * f64::from(half_octaves)).exp2().round() as u64);
-        let sizes = multiples.map(|multiple| multiple.saturating_mul(self.smallest));
+        let sizes = multiples.map(|multiple| multiple.saturating_mul(self.min_size));
         // The line is trusted only a little beyond what was measured.
-        let sizes = sizes.take_while(|&size| size <= self.largest.min(tried.saturating_mul(2)));
+        let sizes = sizes.take_while(|&size| size <= self.max_size.min(tried.saturating_mul(2)));
         let best = sizes.max_by(|&a, &b| goodput(a).total_cmp(&goodput(b)));
-        best.filter(|&best| goodput(best) > LEAST_GAIN * goodput(current)).unwrap_or(current)
+        best.filter(|&best| goodput(best) > MIN_GAIN * goodput(current)).unwrap_or(current)
     }
 
-    /// What is known of the gradients, and the samples that a step has with `batch_size`, as JSON.
+    /// The gradient statistics, and the global batch size for `batch_size`, as JSON.
     pub fn state(&self, batch_size: u64) -> String {
         serde_json::json!({"noise": self.noise, "step_size": batch_size * self.parts}).to_string()
     }
 
-    /// Goes on from `state`, and gives the batch size that comes nearest to its step's.
+    /// Restores `state`, and returns the batch size that comes closest to its global batch size.
     pub fn load_state(&mut self, state: &str) -> Result<u64> {
         #[derive(Deserialize)]
         struct Saved {
             noise: Noise,
             step_size: u64,
         }
-        let refused = |why: String| {
+        let invalid = |why: String| {
             Error::State(format!("this is not the state of an AdaptiveBatchSize: {why}"))
         };
         let Saved { noise, step_size } =
-            serde_json::from_str(state).map_err(|error| refused(error.to_string()))?;
+            serde_json::from_str(state).map_err(|error| invalid(error.to_string()))?;
         if noise.version > FORMAT_VERSION {
             return Err(Error::State(
                 "this state is from a newer Feedline; upgrade to read it".into(),
             ));
         }
         if noise.initial < 1.0 || noise.observations > 0 && noise.weight <= 0.0 {
-            return Err(refused("its figures do not add up".into()));
+            return Err(invalid("its numbers are inconsistent".into()));
         }
         self.noise = noise;
-        let multiple = (step_size as f64 / (self.parts * self.smallest) as f64).round() as u64;
-        Ok(multiple.clamp(1, self.largest / self.smallest) * self.smallest)
+        let multiple = (step_size as f64 / (self.parts * self.min_size) as f64).round() as u64;
+        Ok(multiple.clamp(1, self.max_size / self.min_size) * self.min_size)
     }
 }
 
@@ -206,12 +216,14 @@ impl Goodput {
 mod tests {
     use super::*;
 
-    /// The size that it settles on, for exact gradients of a known noise scale. A step computes for
-    /// 10 ms and 10 us a sample, and the loader takes `data` seconds a sample.
-    fn settled(noise_scale: f64, data: f64) -> (u64, Goodput) {
-        let (mut goodput, mut size) = (Goodput::new(32, 1 << 14, 2).unwrap(), 32);
+    /// The size that it converges to, for exact gradients of a known noise scale. A step computes
+    /// for 10 ms plus 10 us per sample, and the loader takes `data` seconds per sample.
+    fn converged(noise_scale: f64, data: f64) -> (u64, Goodput) {
+        let mut goodput = Goodput::new(32, 1 << 14, 2).unwrap();
+        let mut size = 32;
         for _ in 0..200 {
-            let (samples, computing) = (size as f64, 0.01 + 1e-5 * size as f64);
+            let samples = size as f64;
+            let computing = 0.01 + 1e-5 * size as f64;
             goodput.add_gradients(
                 size,
                 2,
@@ -228,7 +240,7 @@ mod tests {
     #[test]
     fn it_settles_near_the_geometric_mean_of_the_noise_scale_and_the_break_even_size() {
         for noise_scale in [20.0, 500.0, 20_000.0] {
-            let (size, goodput) = settled(noise_scale, 0.0);
+            let (size, goodput) = converged(noise_scale, 0.0);
             assert!((goodput.noise_scale().unwrap() / noise_scale - 1.0).abs() < 1e-6);
             let best = (1000.0 * noise_scale / 2.0).sqrt();
             let progress =
@@ -239,11 +251,13 @@ mod tests {
 
     #[test]
     fn a_size_that_was_slow_once_is_tried_again() {
-        let (mut goodput, mut size) = (Goodput::new(32, 256, 2).unwrap(), 32);
+        let mut goodput = Goodput::new(32, 256, 2).unwrap();
+        let mut size = 32;
         let mut is_unlucky = true;
         for _ in 0..40 {
             goodput.add_gradients(size, 2, 1.0 + 1e4 / size as f64, 1.0 + 5e3 / size as f64);
-            let is_slow = size > 32 && std::mem::take(&mut is_unlucky);
+            let is_slow = size > 32 && is_unlucky;
+            is_unlucky &= !is_slow;
             goodput.add_time(size, if is_slow { 0.05 } else { 0.01 }, 0.0);
             size = goodput.choose(size);
         }
@@ -252,13 +266,13 @@ mod tests {
 
     #[test]
     fn a_slow_loader_keeps_the_batches_small() {
-        assert!(settled(20_000.0, 0.0).0 > 1000);
-        assert!(settled(20_000.0, 1e-4).0 <= 256);
+        assert!(converged(20_000.0, 0.0).0 > 1000);
+        assert!(converged(20_000.0, 1e-4).0 <= 256);
     }
 
     #[test]
     fn a_state_keeps_the_step_size_on_other_ranks() {
-        let (size, goodput) = settled(500.0, 0.0);
+        let (size, goodput) = converged(500.0, 0.0);
         let mut other = Goodput::new(16, 1 << 14, 4).unwrap();
         assert_eq!(other.load_state(&goodput.state(size)).unwrap(), size / 2);
         assert_eq!(other.gain(size / 2), goodput.gain(size));

@@ -1,4 +1,10 @@
-//! Which sample goes to which rank at which step. No I/O and no threads.
+//! Decides which sample goes to which rank at which step, as a pure function. It has no I/O and no
+//! threads.
+//!
+//! An epoch is one global sequence. A *position* is an offset in that sequence, and an *index*
+//! identifies a sample in the dataset. Position `p` belongs to rank `p % world_size`.
+
+#![forbid(unsafe_code)]
 
 mod backlog;
 mod balance;
@@ -7,13 +13,15 @@ mod buckets;
 mod cursor;
 mod epoch;
 mod goodput;
-mod lanes;
 mod order;
 mod packing;
+mod partitions;
 mod permutation;
 mod plan;
-mod spread;
+mod prefix_sums;
+mod sequence;
 mod state;
+mod stratified;
 mod weights;
 
 pub use backlog::Backlog;

@@ -1,18 +1,30 @@
-//! Which parts of which documents make each row of packed tokens.
+//! Sequence packing: which parts of which documents form each row of tokens.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// How documents are laid into rows.
+use crate::prefix_sums::prefix_sums;
+
+/// How documents are packed into rows of a fixed number of tokens.
+///
+/// With documents of 3, 2 and 1 tokens and rows of 4, `Concat` gives the rows `aaab` and `bc`, and
+/// `BestFit` gives `aaac` and `bb`.
+///
+/// ```
+/// # use feedline_plan::SequenceMethod;
+/// # let keep_documents_whole = true;
+/// let method = if keep_documents_whole { SequenceMethod::BestFit } else { SequenceMethod::Concat };
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SequenceMethod {
-    /// End to end, and cut wherever a row ends.
+    /// Concatenate them, and split a document wherever a row ends.
     #[default]
     Concat,
-    /// Longest first, each into the fullest row with room. Only one longer than a row is cut.
+    /// Best-fit decreasing: put the longest first, each into the fullest row that has space. Only a
+    /// document that is longer than a row is split.
     BestFit,
 }
 
@@ -21,34 +33,28 @@ pub enum SequenceMethod {
 pub struct Piece {
     /// The document's number.
     pub document: u64,
-    /// Its first token there.
+    /// The offset of its first token in the document.
     pub start: u64,
     /// How many tokens. It is never 0.
     pub len: u64,
 }
 
-/// Rows of one length, which hold each token of some documents once.
+/// Rows of equal length that together hold each token of some documents once.
 pub struct PackedRows {
     length: u64,
     /// The tokens before each document, and then all.
     starts: Vec<u64>,
-    /// For best fit: where each piece begins among all tokens, by row; and the pieces before each row.
+    /// For best fit: the offset of each piece among all tokens, ordered by row, and the number of
+    /// pieces before each row.
     fitted: Option<(Vec<u64>, Vec<usize>)>,
 }
 
 impl PackedRows {
-    /// For documents of `lengths`, and rows of `length`, which is above 0.
+    /// Packs documents of `lengths` into rows of `length` tokens, which must be above 0.
     pub fn new(lengths: impl Iterator<Item = u64>, length: u64, method: SequenceMethod) -> Self {
-        let ends = lengths.scan(0, |end, len| {
-            *end += len;
-            Some(*end)
-        });
-        let starts: Vec<u64> = std::iter::once(0).chain(ends).collect();
-        Self {
-            length,
-            fitted: (method == SequenceMethod::BestFit).then(|| best_fit(&starts, length)),
-            starts,
-        }
+        let starts = prefix_sums(lengths);
+        let fitted = (method == SequenceMethod::BestFit).then(|| best_fit(&starts, length));
+        Self { length, starts, fitted }
     }
 
     /// The number of rows.
@@ -63,7 +69,7 @@ impl PackedRows {
         self.starts[self.starts.len() - 1]
     }
 
-    /// The tokens of one.
+    /// The tokens of one document.
     pub fn length_of(&self, document: u64) -> u64 {
         self.starts[document as usize + 1] - self.starts[document as usize]
     }
@@ -79,48 +85,53 @@ impl PackedRows {
 
     /// The pieces of `row`, in order.
     pub fn pieces(&self, row: u64) -> Vec<Piece> {
-        let piece_at = |place: u64, room: u64| {
-            let document = self.starts.partition_point(|&start| start <= place) - 1;
-            let len = room.min(self.starts[document + 1] - place);
-            Piece { document: document as u64, start: place - self.starts[document], len }
+        let piece_at = |offset: u64, space: u64| {
+            let document = self.starts.partition_point(|&start| start <= offset) - 1;
+            let len = space.min(self.starts[document + 1] - offset);
+            Piece { document: document as u64, start: offset - self.starts[document], len }
         };
-        if let Some((places, rows)) = &self.fitted {
-            let own = &places[rows[row as usize]..rows[row as usize + 1]];
-            return own.iter().map(|&place| piece_at(place, self.length)).collect();
+        if let Some((offsets, rows)) = &self.fitted {
+            let own = &offsets[rows[row as usize]..rows[row as usize + 1]];
+            return own.iter().map(|&offset| piece_at(offset, self.length)).collect();
         }
-        let (mut place, end) = (row * self.length, self.tokens().min((row + 1) * self.length));
-        let next = || {
-            (place < end).then(|| piece_at(place, end - place)).inspect(|piece| place += piece.len)
-        };
-        std::iter::from_fn(next).collect()
+        let mut offset = row * self.length;
+        let end = self.tokens().min((row + 1) * self.length);
+        let mut pieces = Vec::new();
+        while offset < end {
+            let piece = piece_at(offset, end - offset);
+            offset += piece.len;
+            pieces.push(piece);
+        }
+        pieces
     }
 }
 
 fn best_fit(starts: &[u64], length: u64) -> (Vec<u64>, Vec<usize>) {
     let cut = |pair: &[u64]| {
         let end = pair[1];
-        (pair[0]..end).step_by(length as usize).map(move |place| (length.min(end - place), place))
+        (pair[0]..end)
+            .step_by(length as usize)
+            .map(move |offset| (length.min(end - offset), offset))
     };
     let mut pieces: Vec<(u64, u64)> = starts.windows(2).flat_map(cut).collect();
-    pieces.sort_unstable_by_key(|&(len, place)| (std::cmp::Reverse(len), place));
-    let (mut by_room, mut rows) = (BTreeMap::<u64, Vec<u64>>::new(), 0);
-    // Each piece's length gives way to its row.
+    pieces.sort_unstable_by_key(|&(len, offset)| (std::cmp::Reverse(len), offset));
+    let mut by_space = BTreeMap::<u64, Vec<u64>>::new();
+    let mut rows = 0;
+    // Each piece's length is overwritten with its row.
     for (len, _) in &mut pieces {
-        let fullest = by_room
-            .range_mut(*len..)
-            .next()
-            .and_then(|(&room, open)| Some((room, open.pop()?, open.len())));
-        let (room, row, others) = fullest.unwrap_or((length, rows, 0));
+        let fullest = by_space.range_mut(*len..).next();
+        let fullest = fullest.and_then(|(&space, open)| Some((space, open.pop()?, open.len())));
+        let (space, row, others) = fullest.unwrap_or((length, rows, 0));
         rows = rows.max(row + 1);
         if others == 0 {
-            by_room.remove(&room);
+            by_space.remove(&space);
         }
-        if room > *len {
-            by_room.entry(room - *len).or_default().push(row);
+        if space > *len {
+            by_space.entry(space - *len).or_default().push(row);
         }
         *len = row;
     }
     pieces.sort_by_key(|&(row, _)| row);
     let firsts = (0..=rows).map(|row| pieces.partition_point(|&(own, _)| own < row)).collect();
-    (pieces.into_iter().map(|(_, place)| place).collect(), firsts)
+    (pieces.into_iter().map(|(_, offset)| offset).collect(), firsts)
 }

@@ -40,7 +40,8 @@ impl Permutation {
 
     #[inline]
     fn encrypt(&self, x: u64) -> u64 {
-        let (mut high, mut low) = (x >> self.low_bits, x & ((1 << self.low_bits) - 1));
+        let mut high = x >> self.low_bits;
+        let mut low = x & ((1 << self.low_bits) - 1);
         for [first, second] in self.keys {
             high ^= round(low, first) >> (u64::BITS - self.high_bits);
             low ^= round(high, second) >> (u64::BITS - self.low_bits);

@@ -1,4 +1,5 @@
-//! An epoch as one global sequence of positions, dealt to ranks a step at a time.
+//! An epoch as one global sequence of positions, which is sharded across the ranks one step at a
+//! time.
 
 use std::sync::Arc;
 
@@ -7,32 +8,42 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Order, Weights};
 
-/// What to do with an epoch's final, short step.
+/// What to do with the last step of an epoch, if too few samples remain to fill it.
+///
+/// With 10 samples in batches of 4, `Keep` yields 4, 4 and 2 rows, `Pad` 4, 4 and 4, and `Drop` 4
+/// and 4.
+///
+/// ```
+/// # use feedline_plan::Last;
+/// # let is_training = true;
+/// let last = if is_training { Last::Drop } else { Last::Keep };
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Last {
-    /// Deliver it short. A rank that would be left empty gets one stand-in.
+    /// Yield smaller batches. A rank whose batch would be empty gets one padding sample.
     #[default]
     Keep,
-    /// Fill it with stand-ins.
+    /// Fill the batches with padding samples, which are flagged as invalid.
     Pad,
-    /// Leave it out.
+    /// Drop the step.
     Drop,
 }
 
 /// Everything that decides one rank's batches.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// The positions in an epoch: the dataset's length, which balancing rounds up, or its buckets' batches.
+    /// The number of positions in an epoch: the dataset's length, rounded up under class balancing,
+    /// or the number of batches under bucketing.
     pub samples: u64,
     /// How each epoch is ordered.
     pub order: Order,
-    /// How often each sample comes, in a full or a block shuffle. By default once.
+    /// How often each sample occurs, in a full or a block shuffle. By default, once.
     pub weights: Option<Arc<Weights>>,
     /// The user's seed.
     pub seed: u64,
-    /// The positions in one rank's batch.
+    /// The number of positions in one rank's batch.
     pub batch_size: u64,
     /// This rank.
     pub rank: u64,
@@ -43,13 +54,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Leaves room for a step's positions to pass the end without overflow.
-    const MOST_POSITIONS: u64 = 1 << 62;
+    /// Leaves headroom, so that a step's positions can pass the end without overflow.
+    const MAX_POSITIONS: u64 = 1 << 62;
 
-    /// Where a position is a batch, its rows are numbered from so many times that.
+    /// Under bucketing a position is a batch, whose rows are numbered from the position times this.
     pub(crate) const ROWS_PER_POSITION: u64 = 1 << 28;
 
-    /// Refuses a plan that could deliver nothing.
+    /// Returns an error if the plan is invalid or would yield no batch.
     pub fn check(&self) -> Result<()> {
         let Self { samples, batch_size, rank, world_size, .. } = *self;
         let problem = if samples == 0 {
@@ -60,7 +71,7 @@ impl Plan {
             "world_size must be at least 1".into()
         } else if rank >= world_size {
             format!("rank must be below world_size ({world_size}), but is {rank}")
-        } else if samples.max(batch_size.saturating_mul(world_size)) > Self::MOST_POSITIONS {
+        } else if samples.max(batch_size.saturating_mul(world_size)) > Self::MAX_POSITIONS {
             "the dataset's length and batch_size × world_size must each be at most 2^62".into()
         } else if self.steps_from(0) == 0 && matches!(self.order, Order::Bucketed(..)) {
             format!(
@@ -68,7 +79,7 @@ impl Plan {
             )
         } else if self.steps_from(0) == 0 {
             format!(
-                "last=\"drop\" would drop all {samples} samples, since a step takes {}; \
+                "last=\"drop\" would drop all {samples} samples, since a global batch has {}; \
                  lower batch_size, or use last=\"keep\"",
                 self.stride()
             )
@@ -90,7 +101,7 @@ impl Plan {
         }
     }
 
-    /// The positions that one step takes, over all ranks.
+    /// The global batch size: the positions that one step takes, over all ranks.
     pub fn stride(&self) -> u64 {
         self.batch_size * self.world_size
     }
@@ -104,7 +115,7 @@ impl Plan {
         }
     }
 
-    /// The most rows that any batch has.
+    /// The maximum number of rows in a batch.
     pub fn largest_batch(&self) -> u64 {
         match &self.order {
             Order::Bucketed(buckets, _) => buckets.batch_sizes().1,

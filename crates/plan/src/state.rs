@@ -6,20 +6,33 @@ use serde_json::Value as Json;
 
 use crate::{Backlog, Cursor, Dealing, Groups, Order, Plan, Steps};
 
-/// The layout of the JSON.
+/// The version of the JSON format.
 const FORMAT_VERSION: u64 = 1;
-/// The permutation and the dealing of positions. A change to either needs a new version.
+/// The version of the permutation and of the assignment of positions to ranks. A change to either
+/// needs a new one.
 const PLAN_VERSION: u64 = 1;
 
-/// A loader's position, as small JSON. Any world size and batch size can go on from it.
+/// A checkpoint of a loader's position, as a small JSON object. It can be resumed with any world
+/// size and batch size.
+///
+/// ```
+/// # use feedline_plan::State;
+/// /// Merges the JSON that each rank has saved into one checkpoint.
+/// fn merge(ranks: &[String]) -> Result<String, Box<dyn std::error::Error>> {
+///     let state = State::from_json(&format!("[{}]", ranks.join(",")))?;
+///     println!("epoch {}, position {}", state.epoch(), state.position());
+///     Ok(state.to_json())
+/// }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     version: u64,
     plan: SavedPlan,
-    fingerprint: Data,
+    fingerprint: SavedFingerprint,
     epoch: u64,
     position: u64,
-    /// What an out-of-order run left to this one, for as long as that changes the order.
+    /// The remainder of the out-of-order run that this one resumed, for as long as that affects the
+    /// order.
     #[serde(with = "as_text")]
     resumed: Option<Backlog>,
     #[serde(with = "as_text")]
@@ -29,30 +42,35 @@ pub struct State {
 }
 
 /// Which version of a growing dataset a state belongs to.
-#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
     /// The listing of each source that grows.
     pub names: Vec<String>,
-    /// The epoch that it was made for, or how often a followed source had grown.
+    /// The epoch that it was listed for, or how often a followed source had grown.
     pub number: Option<u64>,
 }
 
-/// What a loader needs to go on in a state's order, whatever it would have chosen itself.
-#[doc(hidden)]
+/// The parameters that a loader needs to resume a state's order, even if it would choose others
+/// itself.
 #[derive(Clone, Copy, Debug)]
 pub enum SavedOrder {
+    /// No shuffle.
     Kept,
+    /// A full shuffle.
     Full,
+    /// A block shuffle.
     Block(Dealing),
+    /// Class-balanced batches.
     Balanced(Groups),
+    /// Batches that are bucketed by length.
     Bucketed(Steps),
 }
 
-/// A part that may be absent, as null or as JSON within a string.
+/// Serialises an optional value as null, or as JSON within a string.
 ///
 /// torch.distributed.checkpoint restores only the keys that a fresh loader's state has, and may
-/// take each from another rank. So the keys are always the same, and such a part is one value.
+/// take each from a different rank. So the keys are always the same, and an optional part is a
+/// single value.
 mod as_text {
     use serde::de::{DeserializeOwned, Error as _};
     use serde::ser::Error as _;
@@ -77,34 +95,34 @@ mod as_text {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct OutOfOrder {
     world_size: u64,
-    /// No rank owes anything from before this position.
+    /// Every rank has yielded all its samples before this position.
     settled: u64,
-    /// One rank's own, or those of several states that were merged.
-    ranks: Vec<Overtaken>,
+    /// One rank's entry, or those of several states that were merged.
+    ranks: Vec<RankBacklog>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Overtaken {
+struct RankBacklog {
     rank: u64,
     owed: Vec<u64>,
     early: Vec<u64>,
 }
 
-/// Where a state goes on.
-#[doc(hidden)]
+/// The result of resuming a state.
 #[derive(Debug)]
 pub struct Resumed {
+    /// Where the loader continues.
     pub cursor: Cursor,
     /// Why the resume repeats samples, if it does.
     pub warning: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct SavedPlan {
     version: u64,
     shuffle: String,
     seed: u64,
-    /// The dealing, and a hash of the layout.
+    /// The parameters of a block shuffle, and a hash of the block layout.
     #[serde(with = "as_text")]
     blocks: Option<(Dealing, String)>,
     /// The groups, and a hash of the classes.
@@ -113,45 +131,36 @@ struct SavedPlan {
     /// A hash of the weights.
     weights: Option<String>,
     repeats: Option<u64>,
-    /// What the steps were laid out for, and a hash of the buckets.
+    /// The parameters of the buckets' order, and a hash of the buckets.
     #[serde(with = "as_text")]
     buckets: Option<(Steps, String)>,
 }
 
 impl SavedPlan {
     fn new(plan: &Plan) -> Self {
-        let (mut blocks, mut balance, mut repeats, mut buckets) = (None, None, None, None);
+        let weights = plan.weights.as_ref().map(|weights| hex(weights.hash()));
+        let mut saved = Self { version: PLAN_VERSION, seed: plan.seed, weights, ..Self::default() };
         let shuffle = match &plan.order {
             Order::Kept => "none",
             Order::Full => "full",
-            Order::Block(layout, dealing) => {
-                blocks = Some((*dealing, hex(layout.hash())));
+            Order::Block(layout, params) => {
+                saved.blocks = Some((*params, hex(layout.hash())));
                 "block"
             }
             Order::Balanced(classes, groups) => {
-                balance = Some((*groups, hex(classes.hash())));
+                saved.balance = Some((*groups, hex(classes.hash())));
                 "balanced"
             }
             Order::Repeated(times) => {
-                repeats = Some(*times);
+                saved.repeats = Some(*times);
                 "full"
             }
-            Order::Bucketed(own, steps) => {
-                buckets = Some((*steps, hex(own.hash())));
-                if steps.is_shuffled { "shuffled buckets" } else { "buckets" }
+            Order::Bucketed(buckets, params) => {
+                saved.buckets = Some((*params, hex(buckets.hash())));
+                if params.is_shuffled { "shuffled buckets" } else { "buckets" }
             }
         };
-        let (seed, weights) = (plan.seed, plan.weights.as_ref().map(|weights| hex(weights.hash())));
-        Self {
-            version: PLAN_VERSION,
-            shuffle: shuffle.into(),
-            seed,
-            blocks,
-            balance,
-            weights,
-            repeats,
-            buckets,
-        }
+        Self { shuffle: shuffle.into(), ..saved }
     }
 }
 
@@ -161,7 +170,7 @@ fn hex(hash: u64) -> String {
 
 /// Hashes are hexadecimal, since many JSON tools round large numbers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Data {
+struct SavedFingerprint {
     samples: u64,
     keys: String,
     sizes: String,
@@ -171,26 +180,31 @@ struct Data {
 impl State {
     #[doc(hidden)]
     pub fn new(plan: &Plan, fingerprint: Fingerprint, cursor: &Cursor, slip: u64) -> Self {
-        let (origin, Backlog { position, owed, early }) = (cursor.origin(), cursor.overtaken());
+        let origin = cursor.origin();
+        let Backlog { position, owed, early } = cursor.overtaken();
         let settled =
             position.saturating_sub(slip.saturating_mul(plan.stride())).max(origin.position);
         let out_of_order = (settled < position).then(|| OutOfOrder {
             world_size: plan.world_size,
             settled,
-            ranks: vec![Overtaken { rank: plan.rank, owed, early }],
+            ranks: vec![RankBacklog { rank: plan.rank, owed, early }],
         });
-        let resumed = Some(origin.then(&Backlog::at(settled))).filter(|left| !left.is_plain());
-        let Fingerprint { keys, sizes, selection } = fingerprint;
-        let [keys, sizes, selection] = [keys, sizes, selection].map(hex);
-        let samples = if let Order::Bucketed(buckets, _) = &plan.order {
-            buckets.samples()
-        } else {
-            plan.samples
+        let resumed =
+            Some(origin.then(&Backlog::at(settled))).filter(|remaining| !remaining.is_in_order());
+
+        let samples = match &plan.order {
+            Order::Bucketed(buckets, _) => buckets.samples(),
+            _ => plan.samples,
         };
         Self {
             version: FORMAT_VERSION,
             plan: SavedPlan::new(plan),
-            fingerprint: Data { samples, keys, sizes, selection },
+            fingerprint: SavedFingerprint {
+                samples,
+                keys: hex(fingerprint.keys),
+                sizes: hex(fingerprint.sizes),
+                selection: hex(fingerprint.selection),
+            },
             epoch: cursor.epoch(),
             position,
             resumed,
@@ -205,12 +219,12 @@ impl State {
         Self { listing, ..self }
     }
 
-    /// The epoch that it goes on in.
+    /// The epoch in which it resumes.
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// How many of that epoch's positions have been handed over, on all ranks.
+    /// How many positions of that epoch have been yielded, over all ranks.
     pub fn position(&self) -> u64 {
         self.position
     }
@@ -220,7 +234,8 @@ impl State {
     #[must_use]
     pub fn for_data(&self, plan: &Plan, fingerprint: Fingerprint) -> Self {
         let mut state = Self::new(plan, fingerprint, &Cursor::at(self.epoch, 0), 0);
-        (state.plan.seed, state.plan.shuffle) = (self.plan.seed, self.plan.shuffle.clone());
+        state.plan.seed = self.plan.seed;
+        state.plan.shuffle.clone_from(&self.plan.shuffle);
         state
     }
 
@@ -235,11 +250,11 @@ impl State {
         Ok(match (self.plan.shuffle.as_str(), &self.plan.blocks, &self.plan.balance) {
             ("none", ..) => SavedOrder::Kept,
             ("full", ..) => SavedOrder::Full,
-            ("block", &Some((dealing, _)), _)
-                if is_sane(&[dealing.lanes, dealing.window])
-                    && dealing.lanes <= Dealing::MOST_LANES =>
+            ("block", &Some((params, _)), _)
+                if is_sane(&[params.lanes, params.window])
+                    && params.lanes <= Dealing::MOST_LANES =>
             {
-                SavedOrder::Block(dealing)
+                SavedOrder::Block(params)
             }
             ("balanced", _, &Some((groups, _)))
                 if is_sane(&[groups.per_class, groups.batch_size, groups.world_size]) =>
@@ -251,23 +266,26 @@ impl State {
             {
                 SavedOrder::Bucketed(steps)
             }
-            (other, ..) => return Err(unreadable(format!("its shuffle {other:?} is not usable"))),
+            (other, ..) => return Err(invalid_state(format!("its shuffle {other:?} is invalid"))),
         })
     }
 
-    /// The state as JSON text.
+    /// Serialises the state as JSON.
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a state holds only numbers and strings")
     }
 
-    /// Reads one state, or merges a list of every rank's states.
+    /// Parses `text`, which is one state, or a JSON list of every rank's state to merge.
+    ///
+    /// Fails if it is not a state, if a newer Feedline has saved it, or if the ranks were saved at
+    /// different steps.
     pub fn from_json(text: &str) -> Result<Self> {
-        let states = match serde_json::from_str(text).map_err(unreadable)? {
+        let states = match serde_json::from_str(text).map_err(invalid_state)? {
             Json::Array(states) => states,
             state => vec![state],
         };
         let mut states = states.into_iter().map(Self::from_value);
-        let mut merged = states.next().ok_or_else(|| unreadable("the list is empty"))??;
+        let mut merged = states.next().ok_or_else(|| invalid_state("the list is empty"))??;
         for (number, state) in states.enumerate() {
             let state = state?;
             if state.common_part() != merged.common_part() {
@@ -300,10 +318,10 @@ impl State {
                 "this state was saved by a newer Feedline; upgrade to load it".into(),
             ));
         }
-        serde_json::from_value(value).map_err(unreadable)
+        serde_json::from_value(value).map_err(invalid_state)
     }
 
-    /// The place to go on from, if the state was saved from the same order of the same data.
+    /// Resumes the state. Fails unless it was saved from the same order of the same data.
     #[doc(hidden)]
     pub fn resume(&self, plan: &Plan, fingerprint: Fingerprint) -> Result<Resumed> {
         if let Some(difference) = self.difference_from(plan, fingerprint) {
@@ -314,17 +332,20 @@ impl State {
             return Ok(Resumed { cursor: Cursor::at(self.epoch, self.position), warning: None });
         }
         if self.position >= plan.samples {
-            return Err(unreadable(format!("position {} is past the epoch's end", self.position)));
+            return Err(invalid_state(format!(
+                "position {} is past the epoch's end",
+                self.position
+            )));
         }
         let (places, warning) = match &self.out_of_order {
-            Some(part) => part.left_at(self.position)?,
+            Some(part) => part.remaining_at(self.position)?,
             None => (Backlog::at(self.position), None),
         };
         let origin = self.resumed.clone().unwrap_or_default();
         let earliest = places.owed.first().map_or(places.position, |&place| place);
         if !(origin.fits(plan.samples) && places.fits(plan.samples) && origin.position <= earliest)
         {
-            return Err(unreadable("its lists of overtaken samples do not add up"));
+            return Err(invalid_state("its lists of out-of-order samples are inconsistent"));
         }
         Ok(Resumed { cursor: Cursor::resuming(self.epoch, origin.then(&places)), warning })
     }
@@ -332,12 +353,11 @@ impl State {
     /// How the data or the order that this state was saved from differs from a loader's.
     #[doc(hidden)]
     pub fn difference_from(&self, plan: &Plan, fingerprint: Fingerprint) -> Option<String> {
-        self.difference(&Self::new(plan, fingerprint, &Cursor::default(), 0))
-    }
-
-    fn difference(&self, now: &Self) -> Option<String> {
-        let (saved_data, data) = (&self.fingerprint, &now.fingerprint);
-        let (saved, plan) = (&self.plan, &now.plan);
+        let now = Self::new(plan, fingerprint, &Cursor::default(), 0);
+        let saved_data = &self.fingerprint;
+        let data = &now.fingerprint;
+        let saved = &self.plan;
+        let plan = &now.plan;
         Some(if saved_data.samples != data.samples {
             format!("it had {} samples, and the dataset has {}", saved_data.samples, data.samples)
         } else if saved_data.keys != data.keys {
@@ -359,7 +379,7 @@ impl State {
         } else if saved.buckets != plan.buckets && self.position > 0 {
             "it had other Buckets or lengths, which can change only between epochs".into()
         } else if saved.blocks != plan.blocks {
-            "its blocks were laid out or dealt differently".into()
+            "its blocks had another layout, or were partitioned differently".into()
         } else {
             return None;
         })
@@ -367,21 +387,22 @@ impl State {
 }
 
 impl OutOfOrder {
-    /// Exactly what is left if every rank is here, and otherwise all that could be.
-    fn left_at(&self, position: u64) -> Result<(Backlog, Option<String>)> {
-        let mut ranks: Vec<&Overtaken> = self.ranks.iter().collect();
+    /// The exact remainder if every rank's state is present. Otherwise, all that might remain, with
+    /// a warning.
+    fn remaining_at(&self, position: u64) -> Result<(Backlog, Option<String>)> {
+        let mut ranks: Vec<&RankBacklog> = self.ranks.iter().collect();
         ranks.sort_by_key(|part| part.rank);
         ranks.dedup();
         if self.settled > position
             || !ranks.is_sorted_by(|a, b| a.rank < b.rank)
             || ranks.iter().any(|part| part.rank >= self.world_size)
         {
-            return Err(unreadable("its ranks do not belong to one run"));
+            return Err(invalid_state("its ranks do not belong to one run"));
         }
         if (ranks.len() as u64) < self.world_size {
             let warning = format!(
                 "this state was saved out of order, and has {} of {} ranks. So that nothing is \
-                 lost, the epoch goes on from position {} instead of {position}, which repeats {} \
+                 lost, the epoch resumes from position {} instead of {position}, which repeats {} \
                  samples. To resume exactly, load a list of every rank's state",
                 ranks.len(),
                 self.world_size,
@@ -390,17 +411,17 @@ impl OutOfOrder {
             );
             return Ok((Backlog::at(self.settled), Some(warning)));
         }
-        let mut left = Backlog::at(position);
+        let mut remaining = Backlog::at(position);
         for part in ranks {
-            left.owed.extend(&part.owed);
-            left.early.extend(&part.early);
+            remaining.owed.extend(&part.owed);
+            remaining.early.extend(&part.early);
         }
-        left.owed.sort_unstable();
-        left.early.sort_unstable();
-        Ok((left, None))
+        remaining.owed.sort_unstable();
+        remaining.early.sort_unstable();
+        Ok((remaining, None))
     }
 }
 
-fn unreadable(reason: impl std::fmt::Display) -> Error {
+fn invalid_state(reason: impl std::fmt::Display) -> Error {
     Error::State(format!("this is not a Feedline loader's state: {reason}"))
 }

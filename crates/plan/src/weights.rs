@@ -1,13 +1,13 @@
-//! Choosing an epoch's samples by weight.
+//! Weighted sampling of an epoch, by stratified resampling.
 //!
-//! The samples lie on a line, each as long as the times that it is expected. Slot s takes the one
-//! at a random point between s and s + 1. So each count is within two of its expectation, and slots
-//! rise with places, which lets a block shuffle work on them.
+//! The samples lie on a line, each with a length equal to its expected count. Slot s takes the
+//! sample at a random point between s and s + 1. So each count is within two of its expectation,
+//! and slots are in storage order, which lets a block shuffle work on them.
 
 use feedline_core::seed::{Rng, combine};
 use feedline_core::{Error, Result};
 
-/// A weight for each place.
+/// A weight for each place, which is a sample's offset in storage order.
 #[derive(Debug)]
 pub struct Weights {
     /// Where each place ends on the line.
@@ -18,7 +18,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// `weights` are by index, and `index` gives the one at each place.
+    /// `weights` are by dataset index, and `index` returns the index at each place.
     pub fn new(weights: &[f64], index: impl Fn(u64) -> u64) -> Result<Self> {
         let total: f64 = weights.iter().sum();
         if let Some(at) = weights.iter().position(|weight| !(weight.is_finite() && *weight >= 0.0))

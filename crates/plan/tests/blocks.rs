@@ -1,5 +1,7 @@
 //! The block shuffle: every sample once, within bounded windows, with each run read in order.
 
+mod common;
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -16,18 +18,10 @@ fn layout(runs: &[Vec<u64>]) -> Arc<Layout> {
     Arc::new(Layout::new(&blocks, None))
 }
 
-fn plan(layout: &Arc<Layout>, dealing: Dealing, rank: u64, world_size: u64) -> Plan {
-    let (samples, order) = (layout.start(layout.blocks()), Order::Block(layout.clone(), dealing));
-    Plan {
-        samples,
-        order,
-        weights: None,
-        seed: 7,
-        batch_size: 3,
-        rank,
-        world_size,
-        last: Last::Pad,
-    }
+fn plan(layout: &Arc<Layout>, params: Dealing, rank: u64, world_size: u64) -> Plan {
+    let samples = layout.start(layout.blocks());
+    let order = Order::Block(layout.clone(), params);
+    Plan { order, rank, ..common::plan(samples, 3, world_size, Last::Pad) }
 }
 
 /// The step and the index of each valid row.
@@ -42,7 +36,7 @@ fn runs() -> impl Strategy<Value = Vec<Vec<u64>>> {
     prop::collection::vec(prop::collection::vec(1..9u64, 1..7), 1..40)
 }
 
-fn dealings() -> impl Strategy<Value = Dealing> {
+fn block_params() -> impl Strategy<Value = Dealing> {
     (1..7u64, 1..30u64, any::<bool>()).prop_map(|(lanes, window, keep)| Dealing {
         lanes,
         window,
@@ -54,12 +48,13 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn each_sample_comes_once_from_a_window_that_is_open(runs in runs(), dealing in dealings(), world in 1..6u64, start in 0..20u64) {
+    fn each_sample_comes_once_from_a_window_that_is_open(runs in runs(), params in block_params(), world in 1..6u64, start in 0..20u64) {
         let layout = layout(&runs);
-        let whole = rows(&plan(&layout, dealing, 0, 1), 2, 0);
-        let (start, mut rest) = (start % whole.len() as u64, Vec::new());
+        let whole = rows(&plan(&layout, params, 0, 1), 2, 0);
+        let start = start % whole.len() as u64;
+        let mut rest = Vec::new();
         for rank in 0..world {
-            let plan = plan(&layout, dealing, rank, world);
+            let plan = plan(&layout, params, rank, world);
             let epoch = plan.epoch(2, start);
             let mut open = HashMap::new();
             for window in epoch.windows().unwrap() {
@@ -76,15 +71,16 @@ proptest! {
     }
 
     #[test]
-    fn windows_are_bounded_and_never_go_back_in_a_run(runs in runs(), dealing in dealings()) {
+    fn windows_are_bounded_and_never_go_back_in_a_run(runs in runs(), params in block_params()) {
         let layout = layout(&runs);
         let block_of = |index| (0..layout.blocks()).rfind(|&block| layout.start(block) <= index).unwrap();
         let run_of: Vec<usize> = runs.iter().enumerate().flat_map(|(at, run)| vec![at; run.len()]).collect();
-        for lane in 0..dealing.lanes {
-            let (epoch, mut reached) = (plan(&layout, dealing, lane, dealing.lanes).epoch(0, 0), HashMap::new());
+        for partition in 0..params.lanes {
+            let epoch = plan(&layout, params, partition, params.lanes).epoch(0, 0);
+            let mut reached = HashMap::new();
             for window in epoch.windows().unwrap() {
                 let blocks: BTreeSet<usize> = epoch.indices_in(&window).into_iter().flatten().map(block_of).collect();
-                prop_assert!(blocks.len() as u64 <= 2 * dealing.window);
+                prop_assert!(blocks.len() as u64 <= 2 * params.window);
                 for block in blocks {
                     prop_assert!(reached.insert(run_of[block], block).is_none_or(|earlier| earlier + 1 == block));
                 }
@@ -93,8 +89,8 @@ proptest! {
     }
 
     #[test]
-    fn weights_choose_the_same_samples_under_either_shuffle(runs in runs(), dealing in dealings(), pattern in prop::collection::vec(0..4u8, 1..9)) {
-        let mut by_block = plan(&layout(&runs), dealing, 0, 1);
+    fn weights_choose_the_same_samples_under_either_shuffle(runs in runs(), params in block_params(), pattern in prop::collection::vec(0..4u8, 1..9)) {
+        let mut by_block = plan(&layout(&runs), params, 0, 1);
         let weights: Vec<f64> = std::iter::once(1).chain(pattern.into_iter().cycle()).take(by_block.samples as usize).map(f64::from).collect();
         by_block.weights = Some(Arc::new(Weights::new(&weights, |place| place).unwrap()));
         let [ours, full] = [by_block.clone(), Plan { order: Order::Full, ..by_block }].map(|plan| {
@@ -108,12 +104,12 @@ proptest! {
 }
 
 #[test]
-fn world_sizes_that_divide_the_spare_lanes_share_one_order() {
+fn world_sizes_that_divide_the_spare_partitions_share_one_order() {
     let layout = layout(&vec![vec![10]; 1000]);
-    let dealing = |world| layout.dealing(128 << 20, None, false, world);
-    assert_eq!([1, 2, 4, 8].map(dealing), [Dealing { lanes: 8, window: 16, keep: false }; 4]);
-    assert_eq!(dealing(3), Dealing { lanes: 3, window: 128, keep: false });
-    assert_eq!((dealing(8).readers(4), dealing(8).readers(16), dealing(8).readers(3)), (1, 2, 3));
+    let params = |world| layout.dealing(128 << 20, None, false, world);
+    assert_eq!([1, 2, 4, 8].map(params), [Dealing { lanes: 8, window: 16, keep: false }; 4]);
+    assert_eq!(params(3), Dealing { lanes: 3, window: 128, keep: false });
+    assert_eq!((params(8).readers(4), params(8).readers(16), params(8).readers(3)), (1, 2, 3));
 }
 
 /// Saved states point into this order, so it may change only with the plan's version.

@@ -1,25 +1,16 @@
 //! Resuming runs in which samples overtook one another.
 
+mod common;
+
 use std::collections::BTreeMap;
 
 use feedline_core::Fingerprint;
 use feedline_core::seed::Rng;
-use feedline_plan::{Backlog, Cursor, Last, Order, Plan, State};
+use feedline_plan::{Backlog, Cursor, Last, Plan, State};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn plan(samples: u64, batch_size: u64, world_size: u64, last: Last) -> Plan {
-    Plan {
-        samples,
-        order: Order::Full,
-        weights: None,
-        seed: 7,
-        batch_size,
-        rank: 0,
-        world_size,
-        last,
-    }
-}
+use self::common::plan;
 
 /// One step of a rank: the rows that are due, and a random choice of those that may come early.
 fn random_step(plan: &Plan, cursor: &mut Cursor, slip: u64, rng: &mut Rng) -> Vec<u64> {
@@ -38,7 +29,7 @@ fn random_step(plan: &Plan, cursor: &mut Cursor, slip: u64, rng: &mut Rng) -> Ve
     positions
 }
 
-/// Runs every rank for up to `steps`. Gives each valid position with its step, and the states.
+/// Runs every rank for up to `steps`. Returns each valid position with its step, and the states.
 fn run(
     plan: &Plan,
     from: &Cursor,
@@ -46,9 +37,12 @@ fn run(
     slip: u64,
     seed: u64,
 ) -> (Vec<(u64, u64)>, Vec<String>) {
-    let (mut rng, mut seen, mut states) = (Rng::new(seed), Vec::new(), Vec::new());
+    let mut rng = Rng::new(seed);
+    let mut seen = Vec::new();
+    let mut states = Vec::new();
     for rank in 0..plan.world_size {
-        let (plan, mut cursor) = (Plan { rank, ..plan.clone() }, from.clone());
+        let plan = Plan { rank, ..plan.clone() };
+        let mut cursor = from.clone();
         for _ in 0..steps.min(plan.steps_from(from.position())) {
             let step = cursor.position() / plan.stride();
             let positions = random_step(&plan, &mut cursor, slip, &mut rng);
@@ -75,7 +69,8 @@ proptest! {
         legs in prop::collection::vec((1u64..7, 1u64..5, 0u64..6, 0u64..5), 1..6)
     ) {
         let last = if pad { Last::Pad } else { Last::Keep };
-        let (mut cursor, mut seen) = (Cursor::default(), Vec::new());
+        let mut cursor = Cursor::default();
+        let mut seen = Vec::new();
         for (batch, world, steps, slip) in legs.into_iter().chain([(3, 2, u64::MAX, 2)]) {
             let plan = plan(samples, batch, world, last);
             if cursor.epoch() == 0 {
@@ -95,7 +90,8 @@ proptest! {
         samples in 1u64..200, batch in 1u64..5, world in 1u64..4, steps in 1u64..4, slip in 0u64..5,
         seed: u64
     ) {
-        let (plan, mut cursor) = (plan(samples, batch, world, Last::Keep), Cursor::default());
+        let plan = plan(samples, batch, world, Last::Keep);
+        let mut cursor = Cursor::default();
         while cursor.epoch() == 0 {
             let (rows, states) = run(&plan, &cursor, steps, slip, seed);
             for (position, step) in rows {
@@ -127,7 +123,8 @@ proptest! {
 
 #[test]
 fn a_batch_that_is_not_due_is_refused() {
-    let (plan, mut cursor) = (plan(20, 2, 2, Last::Keep), Cursor::default());
+    let plan = plan(20, 2, 2, Last::Keep);
+    let mut cursor = Cursor::default();
     assert!(cursor.advance_with(&plan, &[6, 0]));
     for wrong in
         [&[0, 2][..], &[2, 6], &[2, 5], &[2, 2], &[2], &[2, 4, 8], &[2, 20], &[2, u64::MAX]]

@@ -1,24 +1,15 @@
 //! The plan's promises: every sample once, equal steps, exact resume, a fair shuffle.
 
+mod common;
+
 use std::collections::{HashMap, HashSet};
 
 use feedline_core::Fingerprint;
-use feedline_plan::{Cursor, Last, Order, Permutation, Plan, Planned, State};
+use feedline_plan::{Cursor, Last, Permutation, Plan, Planned, State};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn plan(samples: u64, batch_size: u64, world_size: u64, last: Last) -> Plan {
-    Plan {
-        samples,
-        order: Order::Full,
-        weights: None,
-        seed: 7,
-        batch_size,
-        rank: 0,
-        world_size,
-        last,
-    }
-}
+use self::common::plan;
 
 /// Every rank's rows for up to `steps` steps from `start`.
 fn deliver(plan: &Plan, start: u64, steps: u64) -> Vec<Planned> {
@@ -154,8 +145,8 @@ fn version_1_of_the_state_is_pinned() {
         r#""keys":"0000000000000001","sizes":"0000000000000002","selection":"0000000000000003"},"#,
         r#""epoch":4,"position":6,"resumed":null,"out_of_order":null,"listing":null}"#
     );
-    let (plan, fingerprint) =
-        (plan(10, 2, 1, Last::Keep), Fingerprint { keys: 1, sizes: 2, selection: 3 });
+    let plan = plan(10, 2, 1, Last::Keep);
+    let fingerprint = Fingerprint { keys: 1, sizes: 2, selection: 3 };
     assert_eq!(State::new(&plan, fingerprint, &Cursor::at(4, 6), 0).to_json(), text);
     assert_eq!(
         State::from_json(text).unwrap().resume(&plan, fingerprint).unwrap().cursor,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use feedline::{Array, Fault, Value};
 use feedline_core::Object;
-use feedline_engine::cluster::{self, Command, Id, Whereabouts};
+use feedline_executors::actors::{self, Command, Id, Whereabouts};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -17,7 +17,7 @@ use crate::worker::as_array;
 
 /// The loader's side.
 #[pyclass(frozen, module = "feedline._native")]
-pub struct Dispatch(pub cluster::Dispatch);
+pub struct Dispatch(pub actors::Dispatch);
 
 /// A command's name, its actor, and for `ask` the request's number and bytes.
 type Spelled = (&'static str, Id, u64, Vec<u8>);
@@ -33,7 +33,7 @@ impl AsRef<[u8]> for Bytes {
 #[pymethods]
 impl Dispatch {
     #[classattr]
-    const MOST_REQUESTS: usize = cluster::MOST_FLIGHTS;
+    const MAX_REQUESTS: usize = actors::MAX_REQUESTS_IN_FLIGHT;
 
     /// Waits for commands. It gives `None` once the loader is closed.
     fn commands(&self, py: Python<'_>) -> Option<Vec<Spelled>> {
@@ -74,7 +74,7 @@ impl Dispatch {
 /// An actor's side.
 #[pyclass(frozen, module = "feedline._native")]
 pub struct Server {
-    server: cluster::Server,
+    server: actors::Server,
     /// Pickles the values that are not native.
     dump: Py<PyAny>,
 }
@@ -83,7 +83,7 @@ pub struct Server {
 impl Server {
     #[new]
     fn new(py: Python<'_>, dataset: &Dataset, threads: usize, dump: Py<PyAny>) -> PyResult<Self> {
-        let server = py.detach(|| cluster::Server::new(dataset.0.clone(), threads)).or_raise(py)?;
+        let server = py.detach(|| actors::Server::new(dataset.0.clone(), threads)).or_raise(py)?;
         Ok(Self { server, dump })
     }
 

@@ -69,7 +69,7 @@ impl Cache {
             given.ttl.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
         options.objects = Some(Arc::new(PythonObjects));
         let ticket = ticket.map(|(process, token)| Ticket { process, token });
-        feedline_engine::new_cache(
+        feedline_dataset::new_cache(
             &options,
             given.automatic,
             given.entries,
@@ -95,7 +95,7 @@ impl Cache {
     }
 
     fn explain(&self) -> Vec<String> {
-        feedline_engine::explain_tiers(std::slice::from_ref(&self.0), &self.0.stats())
+        feedline_report::tiers(std::slice::from_ref(&self.0), &self.0.stats())
     }
 
     fn take_warning(&self) -> Option<String> {

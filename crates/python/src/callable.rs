@@ -44,8 +44,7 @@ impl PythonCallable {
         let callback =
             self.callback.bind(py).upgrade().ok_or_else(|| Fault::fatal("its dataset is gone"))?;
         let fields = Output::numpy(py).and_then(|output| output.sample(sample)).map_err(ours)?;
-        let seed =
-            (!call.must_not_draw).then_some(call.seed).into_bound_py_any(py).map_err(ours)?;
+        let seed = (!call.forbids_rng).then_some(call.seed).into_bound_py_any(py).map_err(ours)?;
         let opaque = call.feeds_callable.into_bound_py_any(py).map_err(ours)?;
         let result =
             call_or_park(&callback, [fields.as_any(), &seed, &opaque]).map_err(|error| {

@@ -129,13 +129,13 @@ impl Dataset {
 
     /// The samples for which `judge` gives a true `keep`.
     fn filter(&self, py: Python<'_>, judge: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (dataset, judge) =
-            (self.0.clone(), Step::Callable(Arc::new(PythonCallable::new(judge)?)));
+        let dataset = self.0.clone();
+        let judge = Step::Callable(Arc::new(PythonCallable::new(judge)?));
         let keep = |sample: &Sample| {
             sample.get("keep").and_then(Value::as_array).is_some_and(|flag| flag.bytes() == [1])
         };
         interruptibly(py, move |progress| {
-            dataset.filter_by(move |data| data.map([judge.clone()]), keep, &progress)
+            dataset.scanner().filter_by(move |data| data.map([judge.clone()]), keep, &progress)
         })
         .map(Self)
     }
@@ -151,13 +151,17 @@ impl Dataset {
         crate::statistics::of(py, self.0.clone(), fields, channel_axis, skip_bad, tasks)
     }
 
-    fn for_travel(&self, py: Python<'_>) -> PyResult<Self> {
-        self.0.for_travel().or_raise(py).map(Self)
+    fn for_actors(&self, py: Python<'_>) -> PyResult<Self> {
+        self.0.for_actors().or_raise(py).map(Self)
     }
 
     /// Its local paths, and a hash that another machine's copy must have too.
     fn for_sharing(&self, py: Python<'_>) -> PyResult<(Vec<String>, u64)> {
-        self.0.check_shareable().or_raise(py).map(|()| (self.0.local_paths(), self.0.likeness()))
+        self.0
+            .sharing()
+            .check_shareable()
+            .or_raise(py)
+            .map(|()| (self.0.sharing().local_paths(), self.0.sharing().likeness()))
     }
 
     /// The indices that the latest `select` or `filter` took.
@@ -167,13 +171,13 @@ impl Dataset {
 
     /// The name of each growing source's listing.
     fn listings(&self) -> Vec<String> {
-        self.0.listings()
+        self.0.versions().listings()
     }
 
     fn as_listed(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Self> {
         let dataset = self.0.clone();
         interruptibly(py, move |progress| {
-            Ok(dataset.as_listed(&names, &progress)?.unwrap_or(dataset))
+            Ok(dataset.versions().as_listed(&names, &progress)?.unwrap_or(dataset))
         })
         .map(Self)
     }
@@ -191,19 +195,19 @@ impl Dataset {
     fn with_batch_ops(&self, py: Python<'_>, ops: Vec<(String, String)>) -> PyResult<Self> {
         let steps =
             ops.iter().map(|(name, params)| make_op(name, params)).collect::<Result<_, _>>();
-        steps.and_then(|steps| self.0.with_batch_ops(steps)).or_raise(py).map(Self)
+        steps.and_then(|steps| self.0.batching().with_batch_ops(steps)).or_raise(py).map(Self)
     }
 
     fn padded(&self, py: Python<'_>, pad: &str) -> PyResult<Self> {
-        from_json(pad).and_then(|pad| self.0.padded(pad)).or_raise(py).map(Self)
+        from_json(pad).and_then(|pad| self.0.batching().padded(pad)).or_raise(py).map(Self)
     }
 
     fn collated_by_user(&self, py: Python<'_>) -> PyResult<Self> {
-        self.0.collated_by_user().or_raise(py).map(Self)
+        self.0.batching().collated_by_user().or_raise(py).map(Self)
     }
 
     fn refuse_rotation(&self, py: Python<'_>, action: &str) -> PyResult<()> {
-        self.0.refuse_rotation(action).or_raise(py)
+        self.0.rotation().refuse_rotation(action).or_raise(py)
     }
 
     fn has_callables(&self) -> bool {
@@ -211,8 +215,8 @@ impl Dataset {
     }
 
     fn pack_sequences(&self, py: Python<'_>, length: u64, options: &str) -> PyResult<Self> {
-        let (dataset, mut options) =
-            (self.0.clone(), from_json::<SequenceOptions>(options).or_raise(py)?);
+        let dataset = self.0.clone();
+        let mut options = from_json::<SequenceOptions>(options).or_raise(py)?;
         interruptibly(py, move |progress| {
             options.progress = progress;
             dataset.pack_sequences(length, &options)
@@ -221,7 +225,7 @@ impl Dataset {
     }
 
     fn cached_in(&self, py: Python<'_>, cache: &Cache) -> PyResult<Self> {
-        self.0.cached_in(cache.0.clone()).or_raise(py).map(Self)
+        self.0.caching().cached_in(cache.0.clone()).or_raise(py).map(Self)
     }
 
     fn rename(&self, py: Python<'_>, names: Vec<(String, String)>) -> PyResult<Self> {
@@ -247,7 +251,8 @@ impl Dataset {
         stratify: Option<GroupingArgument>,
         group: Option<GroupingArgument>,
     ) -> PyResult<Vec<Self>> {
-        let (dataset, mut options) = (self.0.clone(), SplitOptions::default());
+        let dataset = self.0.clone();
+        let mut options = SplitOptions::default();
         (options.seed, options.stratify, options.group) =
             (seed, stratify.map(Into::into), group.map(Into::into));
         let parts = interruptibly(py, move |progress| {
@@ -297,7 +302,7 @@ impl Dataset {
     }
 
     fn take_notices(&self) -> Vec<String> {
-        self.0.take_notices()
+        self.0.storage().take_notices()
     }
 
     /// The sample for a seed and an epoch, or with fresh draws.
@@ -305,14 +310,14 @@ impl Dataset {
         &self,
         py: Python<'py>,
         index: u64,
-        draws: Option<(u64, u64)>,
+        rng_root: Option<(u64, u64)>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let make = move |dataset: &feedline::Dataset| match draws {
+        let make = move |dataset: &feedline::Dataset| match rng_root {
             Some((seed, epoch)) => dataset.sample(index, seed, epoch),
             None => dataset.at(index),
         };
         // A store that is down keeps a request waiting for minutes.
-        let sample = match self.0.is_remote().then(|| self.0.clone()) {
+        let sample = match self.0.storage().is_remote().then(|| self.0.clone()) {
             Some(dataset) if !dataset.has_callables() => {
                 interruptibly(py, move |_| make(&dataset))?
             }
@@ -322,8 +327,14 @@ impl Dataset {
     }
 
     /// The sample under the root of some draws.
-    fn draw<'py>(&self, py: Python<'py>, index: u64, draws: u64) -> PyResult<Bound<'py, PyDict>> {
-        Output::numpy(py)?.sample(py.detach(|| self.0.draw(index, draws)).or_raise(py)?)
+    fn draw<'py>(
+        &self,
+        py: Python<'py>,
+        index: u64,
+        rng_root: u64,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        Output::numpy(py)?
+            .sample(py.detach(|| self.0.sample_with_rng(index, rng_root)).or_raise(py)?)
     }
 
     /// The dataset without its last op, and that op's name and JSON parameters.

@@ -1,7 +1,7 @@
 //! Engine errors as the exceptions of `feedline._errors`.
 
 use feedline::{Error, SampleError};
-use feedline_engine::process::Encoded;
+use feedline_core::Encoded;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -9,9 +9,9 @@ pub trait OrRaise<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
 }
 
-impl<T> OrRaise<T> for feedline::Result<T> {
+impl<T, E: Into<Error>> OrRaise<T> for Result<T, E> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T> {
-        self.map_err(|error| exception(py, error).unwrap_or_else(|failure| failure))
+        self.map_err(|error| exception(py, error.into()).unwrap_or_else(|failure| failure))
     }
 }
 

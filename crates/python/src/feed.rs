@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use feedline::Error;
 use feedline_core::seed::combine;
-use feedline_engine::{Draws, FeedOptions, Listed};
+use feedline_engine::FeedOptions;
+use feedline_scheduler::{Listed, RngRoot};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -12,8 +13,8 @@ use pyo3::types::PyDict;
 
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
-use crate::fleet::{self, Fleet};
 use crate::monitor::Monitor;
+use crate::process_pool::{self, WorkerProcesses};
 use crate::to_python::Output;
 use crate::waiting::for_batch;
 
@@ -41,14 +42,16 @@ impl Feed {
     #[new]
     fn new(py: Python<'_>, dataset: &Dataset, options: &str, monitor: &Monitor) -> PyResult<Self> {
         let options = serde_json::from_str::<FeedOptions>(options);
-        let options = options.map_err(|error| Error::Argument(error.to_string())).or_raise(py)?;
+        let mut options =
+            options.map_err(|error| Error::Argument(error.to_string())).or_raise(py)?;
+        options.start_processes = Some(feedline_executors::process::WorkerProcesses::START);
         feedline_engine::Feed::new(&dataset.0, &options, monitor.0.clone()).or_raise(py).map(Self)
     }
 
     /// With an epoch, samples draw as under a loader with `seed`. Otherwise, `push` gives seeds.
     fn begin(&mut self, py: Python<'_>, seed: u64, epoch: Option<u64>) -> PyResult<()> {
-        let draws = epoch.map(|epoch| Draws::of_epoch(seed, epoch));
-        self.0.begin(draws.unwrap_or_default()).or_raise(py)
+        let rng_root = epoch.map(|epoch| RngRoot::of_epoch(seed, epoch));
+        self.0.begin(rng_root.unwrap_or_default()).or_raise(py)
     }
 
     #[pyo3(signature = (position, indices, keys, whole, seeds=Vec::new()))]
@@ -74,7 +77,8 @@ impl Feed {
         tell: &Bound<'py, PyAny>,
         timeout: f64,
     ) -> PyResult<Option<(u64, Bound<'py, PyAny>)>> {
-        let (py, started) = (this.py(), Instant::now());
+        let py = this.py();
+        let started = Instant::now();
         loop {
             Self::tell(this, tell)?;
             let taken = this.try_borrow_mut()?.0.take().or_raise(py)?;
@@ -109,12 +113,15 @@ impl Feed {
         self.0.is_ready()
     }
 
-    fn has_made_all(&self) -> bool {
-        self.0.has_made_all()
+    fn has_loaded_all(&self) -> bool {
+        self.0.has_loaded_all()
     }
 
-    fn fleet(&self) -> Option<Fleet> {
-        self.0.fleet().cloned().map(Fleet)
+    fn process_pool(&self) -> Option<WorkerProcesses> {
+        self.0
+            .process_pool()
+            .and_then(feedline_executors::process::WorkerProcesses::of)
+            .map(WorkerProcesses)
     }
 
     fn renew_workers(&mut self) {
@@ -133,10 +140,11 @@ impl Feed {
 impl Feed {
     fn tell(this: &Bound<'_, Self>, tell: &Bound<'_, PyAny>) -> PyResult<()> {
         let mut feed = this.try_borrow_mut()?;
-        let (reports, fleet) = (feed.0.take_reports(), fleet::if_short(feed.0.fleet()));
+        let reports = feed.0.take_reports();
+        let process_pool = process_pool::if_short(feed.0.process_pool());
         drop(feed);
-        if !reports.is_empty() || fleet.is_some() {
-            tell.call1((reports, fleet))?;
+        if !reports.is_empty() || process_pool.is_some() {
+            tell.call1((reports, process_pool))?;
         }
         Ok(())
     }

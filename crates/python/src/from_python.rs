@@ -14,7 +14,7 @@ use crate::errors::OrRaise;
 use crate::to_python::descriptor;
 
 /// A list may hold itself.
-const MOST_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 /// An object that belongs to a dataset, and so is not handed out itself.
 pub struct Stored(pub Py<PyAny>);
@@ -155,7 +155,7 @@ fn plain_value(object: &Bound<'_, PyAny>, depth: usize) -> Result<Value, String>
     let inner = |item: PyResult<Bound<'_, PyAny>>| {
         plain_value(&item.map_err(|error| error.to_string())?, depth + 1)
     };
-    if depth > MOST_DEPTH {
+    if depth > MAX_DEPTH {
         return Err("lists or dicts that are too deep".into());
     } else if let Ok(dict) = object.cast::<PyDict>() {
         let item = |(name, item): (Bound<'_, PyAny>, _)| {

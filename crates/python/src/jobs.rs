@@ -173,8 +173,8 @@ pub fn dedup(
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
     let elsewhere = elsewhere(py, tasks)?;
-    let (dataset, against) =
-        (dataset.0.clone(), given.against.take().map(|other| other.get().0.clone()));
+    let dataset = dataset.0.clone();
+    let against = given.against.take().map(|other| other.get().0.clone());
     report(py, move |progress| {
         let mut options = DedupOptions::default();
         (options.method, options.field, options.against) =

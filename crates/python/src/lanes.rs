@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use feedline::{Error, Value};
-use feedline_engine::process::{self, LanesPosition, Turn};
+use feedline_executors::process::{self, LanesPosition, Turn};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
-use crate::fleet::{self, Fleet};
+use crate::process_pool::{self, WorkerProcesses};
 use crate::to_python::Output;
 use crate::waiting::SLICE;
 
@@ -34,17 +34,19 @@ impl Lanes {
         tell: &Bound<'py, PyAny>,
         timeout: f64,
     ) -> PyResult<Option<(usize, Bound<'py, PyAny>)>> {
-        let (py, started, mut reports) = (tell.py(), Instant::now(), Vec::new());
+        let py = tell.py();
+        let started = Instant::now();
+        let mut reports = Vec::new();
         loop {
             self.0.take_reports(&mut reports);
-            let fleet = fleet::if_short(Some(self.0.fleet()));
-            if !reports.is_empty() || fleet.is_some() {
-                tell.call1((std::mem::take(&mut reports), fleet))?;
+            let process_pool = process_pool::if_short(Some(&(self.0.process_pool().clone() as _)));
+            if !reports.is_empty() || process_pool.is_some() {
+                tell.call1((std::mem::take(&mut reports), process_pool))?;
             }
             match self.0.take() {
-                Turn::Ready(worker, Ok(parcel)) => {
+                Turn::Ready(worker, Ok(payload)) => {
                     let output = Output::numpy(py)?;
-                    let parts = parcel.into_iter().map(|part| output.value(Value::Array(part)));
+                    let parts = payload.into_iter().map(|part| output.value(Value::Array(part)));
                     let parts = parts.collect::<PyResult<Vec<_>>>()?;
                     return Ok(Some((worker, parts.into_bound_py_any(py)?)));
                 }
@@ -61,8 +63,8 @@ impl Lanes {
         }
     }
 
-    fn fleet(&self) -> Fleet {
-        Fleet(self.0.fleet().clone())
+    fn process_pool(&self) -> WorkerProcesses {
+        WorkerProcesses(self.0.process_pool().clone())
     }
 
     fn stats(&self) -> String {

@@ -8,7 +8,6 @@ mod dataset;
 mod errands;
 mod errors;
 mod feed;
-mod fleet;
 mod from_python;
 mod goodput;
 mod isolation;
@@ -17,6 +16,7 @@ mod lanes;
 mod loader;
 mod monitor;
 mod plain;
+mod process_pool;
 mod shutdown;
 mod sources;
 mod statistics;
@@ -46,8 +46,6 @@ mod _native {
     #[pymodule_export]
     use super::feed::{Feed, mix_seeds, row_seeds};
     #[pymodule_export]
-    use super::fleet::Fleet;
-    #[pymodule_export]
     use super::goodput::Goodput;
     #[pymodule_export]
     use super::isolation::{forget_engine_thread, must_isolate};
@@ -61,6 +59,8 @@ mod _native {
     use super::monitor::Monitor;
     #[pymodule_export]
     use super::plain::{pack_plain, unpack_plain};
+    #[pymodule_export]
+    use super::process_pool::WorkerProcesses;
     #[pymodule_export]
     use super::shutdown::{evict_threads, forget_threads};
     #[pymodule_export]
@@ -124,7 +124,8 @@ mod _native {
     #[pyfunction]
     fn has_remote_rows(dataset: &Bound<'_, Dataset>) -> bool {
         let dataset = &dataset.get().0;
-        dataset.is_remote() || dataset.schema().home.0.iter().any(|files| files.has_remote_rows())
+        dataset.storage().is_remote()
+            || dataset.schema().home.0.iter().any(|files| files.has_remote_rows())
     }
 
     /// `url` without its password and its query.

@@ -12,8 +12,8 @@ use pyo3::types::PyDict;
 use crate::actors::Dispatch;
 use crate::dataset::{Dataset, from_json};
 use crate::errors::OrRaise;
-use crate::fleet::{self, Fleet};
 use crate::monitor::Monitor;
+use crate::process_pool::{self, WorkerProcesses};
 use crate::to_python::{BatchParts, Output};
 use crate::waiting::{SLICE, for_batch, interruptibly};
 
@@ -33,9 +33,10 @@ impl Loader {
         weights: Option<PyReadonlyArray1<'_, f64>>,
         lengths: Option<PyReadonlyArray1<'_, f64>>,
     ) -> PyResult<Self> {
-        let (dataset, mut options) =
-            (dataset.0.clone(), from_json::<LoaderOptions>(options).or_raise(py)?);
+        let dataset = dataset.0.clone();
+        let mut options = from_json::<LoaderOptions>(options).or_raise(py)?;
         let numbers = |array: PyReadonlyArray1<'_, f64>| array.as_array().iter().copied().collect();
+        options.start_processes = Some(feedline_executors::process::WorkerProcesses::START);
         options.sample_weights = weights.map(numbers);
         if let Some(buckets) = &mut options.buckets {
             buckets.lengths = lengths.map(numbers);
@@ -109,13 +110,13 @@ impl Loader {
     }
 
     fn dispatch(&self) -> Option<Dispatch> {
-        self.0.dispatch().map(Dispatch)
+        feedline_executors::actors::Dispatch::of(self.0.workers()).map(Dispatch)
     }
 
     /// The fleet, if it has a place to fill. A worker that was started before the pass would miss
     /// what the user changes until then.
-    fn short_fleet(&self) -> Option<Fleet> {
-        fleet::if_short(self.0.fleet().filter(|_| self.0.is_running()))
+    fn pool_with_vacancies(&self) -> Option<WorkerProcesses> {
+        process_pool::if_short(self.0.process_pool().filter(|_| self.0.is_running()))
     }
 
     /// `tell` is given reports and the messages of replaced samples, and a fleet to fill.
@@ -134,7 +135,10 @@ impl Loader {
             let batch = py.detach(|| lookup.wait(SLICE, &mut messages));
             let replaced = batch.iter().flatten().flat_map(|batch| &batch.replaced);
             messages.extend(replaced.map(|error| format!("replaced: {error}")));
-            tell.call1((messages, fleet::if_short(lookup.fleet()).filter(|_| batch.is_none())))?;
+            tell.call1((
+                messages,
+                process_pool::if_short(lookup.process_pool()).filter(|_| batch.is_none()),
+            ))?;
             if let Some(batch) = batch {
                 return output.batch(batch.or_raise(py)?);
             }
@@ -180,7 +184,8 @@ impl Loader {
     }
 
     fn load_state(this: &Bound<'_, Self>, state: &str) -> PyResult<()> {
-        let (py, state) = (this.py(), State::from_json(state).or_raise(this.py())?);
+        let py = this.py();
+        let state = State::from_json(state).or_raise(this.py())?;
         let relisting = this.try_borrow()?.0.relisting_for(&state);
         relist(this, relisting.or_raise(py)?)?;
         this.try_borrow_mut()?.0.load_relisted_state(&state).or_raise(py)
@@ -219,6 +224,6 @@ fn relist(loader: &Bound<'_, Loader>, task: Option<Relisting>) -> PyResult<()> {
 
 impl Loader {
     fn has_news(&self) -> bool {
-        self.0.has_notices() || self.short_fleet().is_some()
+        self.0.has_notices() || self.pool_with_vacancies().is_some()
     }
 }

@@ -10,7 +10,7 @@ use crate::errors::OrRaise;
 use crate::from_python::borrow_array;
 
 #[pyclass(frozen, module = "feedline._native")]
-pub struct Monitor(pub Arc<feedline_engine::Monitor>);
+pub struct Monitor(pub Arc<feedline_report::Monitor>);
 
 #[pymethods]
 impl Monitor {
@@ -18,7 +18,7 @@ impl Monitor {
     fn new(py: Python<'_>, options: &str) -> PyResult<Self> {
         let options =
             serde_json::from_str(options).map_err(|error| Error::Argument(error.to_string()));
-        Ok(Self(feedline_engine::Monitor::new(options.or_raise(py)?)))
+        Ok(Self(feedline_report::Monitor::new(options.or_raise(py)?)))
     }
 
     fn watch_others(&self, workers: usize) {
@@ -37,8 +37,8 @@ impl Monitor {
         self.0.end_wait(failure);
     }
 
-    fn hand_over(&self, samples: u64, waited: f64) {
-        self.0.hand_over(samples, waited);
+    fn record_yield(&self, samples: u64, waited: f64) {
+        self.0.record_yield(samples, waited);
     }
 
     fn add_aside(&self, seconds: f64) {

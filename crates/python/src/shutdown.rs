@@ -49,7 +49,8 @@ pub fn call_or_park<'py>(
             }
         }
     }
-    let (py, [a, b, c]) = (function.py(), arguments.map(Bound::as_ptr));
+    let py = function.py();
+    let [a, b, c] = arguments.map(Bound::as_ptr);
     // SAFETY: it has no preconditions. Python knows a thread by this number.
     let this_thread = unsafe { libc::pthread_self() } as usize;
     calling(py).push(this_thread);

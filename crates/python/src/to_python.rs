@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use feedline::{Array, Batch, Buffer, DType, Name, Sample, Value, Values};
-use feedline_engine::process::Encoded;
+use feedline_core::Encoded;
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
 use numpy::{PyArray1, PyArrayDescr, PyArrayDescrMethods};
 use pyo3::IntoPyObjectExt;
@@ -81,7 +81,8 @@ impl<'py> Output<'py> {
 
     pub fn batch(&self, batch: Batch) -> PyResult<BatchParts<'py>> {
         let position = batch.position();
-        let (py, fields) = (self.py(), self.fields(batch.fields)?);
+        let py = self.py();
+        let fields = self.fields(batch.fields)?;
         let indices = batch.indices.into_iter().map(|index| index as i64).collect();
         let indices = self.wrapped(PyArray1::from_vec(py, indices).into_any())?;
         let valid = self.wrapped(PyArray1::from_vec(py, batch.valid).into_any())?;

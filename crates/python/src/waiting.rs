@@ -37,7 +37,8 @@ pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce(Progress) -> feedline::Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let ((sender, receiver), progress) = (mpsc::channel(), Progress::default());
+    let (sender, receiver) = mpsc::channel();
+    let progress = Progress::default();
     let theirs = progress.clone();
     thread::Builder::new().name("feedline-task".into()).spawn(move || {
         mark_engine_thread();

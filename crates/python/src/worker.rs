@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use feedline::{Array, Buffer, DType, Fault, Value};
 use feedline_core::{Cause, Object};
-use feedline_engine::process::{self, Host, Items, Parcel, RowOrder, Service};
+use feedline_executors::process::{self, Host, Items, Payload, RowOrder, Service};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -56,7 +56,7 @@ impl Parent {
 #[pyfunction]
 pub fn watch_parent(socket: i32, pid: i32) -> PyResult<()> {
     // SAFETY: the caller has made the descriptor for this call.
-    process::watch_parent(unsafe { UnixStream::from_raw_fd(socket) }, pid)?;
+    feedline_sys::orphan::watch(unsafe { UnixStream::from_raw_fd(socket) }, pid)?;
     Ok(())
 }
 
@@ -79,12 +79,12 @@ fn fault(error: PyErr) -> Fault {
 }
 
 impl Handler {
-    fn parcel<'py>(
+    fn payload<'py>(
         &self,
         py: Python<'py>,
         method: &str,
         arguments: impl PyCallArgs<'py>,
-    ) -> PyResult<Parcel> {
+    ) -> PyResult<Payload> {
         let parts: Vec<Bound<'_, PyAny>> =
             self.0.bind(py).call_method1(method, arguments)?.extract()?;
         let part = |part| Ok(borrow_array(part)?.expect("a parcel holds plain arrays"));
@@ -93,8 +93,8 @@ impl Handler {
 }
 
 impl Items for Handler {
-    fn item(&self, row: RowOrder) -> Result<Parcel, Fault> {
-        Python::attach(|py| self.parcel(py, "item", (row.index, key(py, &row), row.draws)))
+    fn item(&self, row: RowOrder) -> Result<Payload, Fault> {
+        Python::attach(|py| self.payload(py, "item", (row.index, key(py, &row), row.rng_root)))
             .map_err(fault)
     }
 
@@ -102,20 +102,20 @@ impl Items for Handler {
         &self,
         rows: Vec<(RowOrder, Vec<Buffer>)>,
         columns: Vec<Buffer>,
-    ) -> Result<Parcel, Fault> {
+    ) -> Result<Payload, Fault> {
         Python::attach(|py| {
             let row = |(row, parts): (RowOrder, Vec<Buffer>)| {
                 let parts = (!parts.is_empty()).then(|| as_arrays(py, parts)).transpose()?;
-                Ok((row.index, key(py, &row), row.draws, parts))
+                Ok((row.index, key(py, &row), row.rng_root, parts))
             };
             let rows = rows.into_iter().map(row).collect::<PyResult<Vec<_>>>()?;
-            self.parcel(py, "collate", (rows, as_arrays(py, columns)?))
+            self.payload(py, "collate", (rows, as_arrays(py, columns)?))
         })
         .map_err(fault)
     }
 
-    fn next(&self, epoch: u64, number: u64) -> Result<Parcel, Fault> {
-        Python::attach(|py| self.parcel(py, "next", (epoch, number))).map_err(fault)
+    fn next(&self, epoch: u64, number: u64) -> Result<Payload, Fault> {
+        Python::attach(|py| self.payload(py, "next", (epoch, number))).map_err(fault)
     }
 }
 

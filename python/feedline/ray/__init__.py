@@ -1,4 +1,4 @@
-"""Making samples, and running the tasks of dataset jobs, on a Ray cluster."""
+"""Loading samples, and running dataset jobs, on a Ray cluster."""
 
 from feedline.ray._workers import Workers
 

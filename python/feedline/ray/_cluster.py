@@ -1,4 +1,4 @@
-"""Reaching a cluster, and finding out at the start whether its nodes can do the work."""
+"""Connects to a Ray cluster, and checks up front that its nodes can do the work."""
 
 import contextlib
 import hashlib
@@ -10,11 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from feedline import _lifetime, _members, _native
+from feedline import _introspection, _lifetime, _native, _parcels
 from feedline._errors import ArgumentError, Error, SourceError, log
 from feedline.ray._workers import Workers
 
@@ -22,55 +20,81 @@ NODE_LABEL = "ray.io/node-id"
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 120
 # In a larger cluster, the other nodes are checked only when they get work.
-_MOST_PROBED = 64
-# Larger arrays lie once on each node, in Ray's object store, and are read-only there.
-_LEAST_APART = 1 << 20
+_MAX_PROBED_NODES = 64
+# Larger arrays are stored once per node, in Ray's object store, and are read-only there.
+_MIN_OUT_OF_BAND_BYTES = 1 << 20
 
 _connecting = threading.Lock()
 
-Parcel = tuple[bytes, list[Any]]
+Payload = tuple[bytes, list[Any]]
 
-# The process that was connected when it, or a child of it, last forked.
+# The process that was connected to Ray when it, or a child of it, last forked.
 _connected_parent: int | None = None
 
 
-def _note_fork() -> None:
+def _record_fork() -> None:
     global _connected_parent
     if _connected_parent in (None, os.getpid()):
         is_connected = getattr(sys.modules.get("ray"), "is_initialized", bool)()
         _connected_parent = os.getpid() if is_connected else None
 
 
-os.register_at_fork(before=_note_fork)
+os.register_at_fork(before=_record_fork)
 
 
 def node_name(address: str, node: str) -> str:
     return f"node {address} ({node[:8]})"
 
 
-def doorman() -> Callable[[Sequence[str]], str | None]:
-    """A function that says what keeps its node from working on some paths.
+class NodeProblem(NamedTuple):
+    """Why a node cannot do the work: a `path` is missing, data fails to `open`, or `other`."""
 
-    It is pickled by value, so it also runs where Feedline is missing or of another version.
+    kind: Literal["path", "open", "other"]
+    message: str
+
+    @classmethod
+    def on(cls, node: str, found: tuple[Any, str]) -> "NodeProblem":
+        """Nodes send plain tuples, since Feedline may be missing there."""
+        return cls(found[0], f"{node} {found[1]}")
+
+    def as_error(self) -> Error:
+        if self.kind == "path":
+            return SourceError(
+                f"{self.message}; keep the data where all nodes can read it, or choose the nodes "
+                "with fl.ray.Workers(options=)"
+            )
+        return (SourceError if self.kind == "open" else Error)(self.message)
+
+
+def node_check() -> Callable[[Sequence[str]], tuple[str, str] | None]:
+    """Returns a function that checks its node, and returns the fields of a `NodeProblem` or None.
+
+    It is pickled by value, so it also runs where Feedline is missing or has another version.
     """
     version = _native.VERSION
 
-    def objection(paths: Sequence[str]) -> str | None:
+    def find_problem(paths: Sequence[str]) -> tuple[str, str] | None:
         import os
 
         try:
             import feedline
         except Exception as error:
-            return f"cannot import Feedline ({error}); install {version} there"
-        if (theirs := getattr(feedline, "__version__", "?")) != version:
-            return f"has Feedline {theirs}, but this machine has {version}; install the same"
-        return next((f"cannot see {path}" for path in paths if not os.path.exists(path)), None)
+            return "other", f"cannot import Feedline ({error}); install {version} there"
+        if (found := getattr(feedline, "__version__", "?")) != version:
+            return (
+                "other",
+                f"has Feedline {found}, but this machine has {version}; install the same",
+            )
+        for path in paths:
+            if not os.path.exists(path):
+                return "path", f"cannot see {path}"
+        return None
 
-    return objection
+    return find_problem
 
 
 def reason(error: BaseException) -> str:
-    """Ray's messages run to many lines, of which the first and the last say most."""
+    """Summarizes one of Ray's long messages by its first and last lines, for display."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return " ".join(dict.fromkeys(lines[:1] + lines[-1:])).rstrip(".") or type(error).__name__
 
@@ -95,7 +119,7 @@ class Cluster:
         if address == "local":
             raise ArgumentError("Feedline starts no cluster; call ray.init() first to get one")
         try:
-            # Ray itself tries for minutes.
+            # Fail fast, since Ray itself retries for minutes.
             if (known := _head_of(address)) is not None:
                 host, _, port = known.removeprefix("ray://").rpartition(":")
                 if not (host and port.isdigit()):
@@ -106,18 +130,18 @@ class Cluster:
             raise Error(f"cannot reach the Ray cluster at {address}: {reason(error)}") from None
 
     def _compare_address(self, wanted: str) -> None:
-        # A head has many names, but one port.
+        # A head node may have several host names, so only the port is compared.
         actual = self.ray.get_runtime_context().gcs_address
         if not wanted.startswith("ray://") and wanted.split(":")[-1] != actual.split(":")[-1]:
             log.warning("%s is not used, since this process is connected to %s", wanted, actual)
 
     def is_connected(self) -> bool:
-        """Ask this first: without a connection, any call would start a cluster of Ray's own."""
+        """Check this first: without a connection, any Ray call would start a new cluster."""
         ray = self.ray
         return bool(ray.is_initialized() and ray.get_runtime_context().get_job_id() == self._job)
 
     def nodes(self, cpus: int) -> list[dict[str, Any]]:
-        """The living nodes that have all which one worker asks for."""
+        """The live nodes that have all the resources and labels that one worker requires."""
         wanted = {"CPU": cpus, **(self.workers.options.get("resources") or {})}
         selector = self.workers.options.get("label_selector") or {}
         return [
@@ -129,7 +153,7 @@ class Cluster:
         ]
 
     def room_for(self, cpus: int) -> int:
-        """How many workers of so many CPUs the cluster has room for."""
+        """The number of workers with `cpus` CPUs that fit in the cluster."""
         return sum(int(node["Resources"]["CPU"]) // cpus for node in self.nodes(cpus))
 
     def store_bytes(self) -> int:
@@ -140,12 +164,13 @@ class Cluster:
         }
         return int(sizes.get(self.ray.get_runtime_context().get_node_id()) or max(sizes.values()))
 
-    def objection(self, paths: Sequence[str], cpus: int) -> str | None:
-        """Which node cannot work on `paths`, and why."""
-        ray, options = self.ray, self.workers.options
+    def find_problem(self, paths: Sequence[str], cpus: int) -> NodeProblem | None:
+        """Probes the nodes, and returns why one cannot work on `paths`."""
+        ray = self.ray
+        options = self.workers.options
         if not isinstance(options.get("scheduling_strategy"), str | None):
             return None  # Only Ray knows which nodes that allows.
-        probe = ray.remote(num_cpus=0, max_retries=0)(doorman())
+        probe = ray.remote(num_cpus=0, max_retries=0)(node_check())
         asked = {
             probe.options(
                 scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
@@ -153,69 +178,60 @@ class Cluster:
                 ),
                 runtime_env=options.get("runtime_env"),
             ).remote(list(paths)): node_name(node["NodeManagerAddress"], node["NodeID"])
-            for node in self.nodes(cpus)[:_MOST_PROBED]
+            for node in self.nodes(cpus)[:_MAX_PROBED_NODES]
         }
         deadline = time.monotonic() + _PROBE_SECONDS
         for answer, name in asked.items():
             try:
-                if problem := ray.get(answer, timeout=max(deadline - time.monotonic(), 1)):
-                    return f"{name} {problem}"
+                if found := ray.get(answer, timeout=max(deadline - time.monotonic(), 1)):
+                    return NodeProblem.on(name, found)
             except ray.exceptions.RuntimeEnvSetupError as error:
-                return f"{name} cannot set up the runtime_env: {reason(error)}"
+                message = f"{name} cannot set up the runtime_env: {reason(error)}"
+                return NodeProblem("other", message)
             except ray.exceptions.RayError as error:  # Nodes come and go.
                 log.warning("%s could not be checked: %s", name, reason(error))
         return None
 
     def check(self, paths: Sequence[str], cpus: int) -> None:
         if not self.nodes(cpus):
-            log.warning("no node has the %d CPUs and all else that one worker asks for", cpus)
-        if problem := self.objection(paths, cpus):
-            raise refusal(problem)
+            log.warning(
+                "no node has the %d CPUs and other resources that one worker requires", cpus
+            )
+        if problem := self.find_problem(paths, cpus):
+            raise problem.as_error()
 
-    def wrap(self, work: Any, parts: Mapping[str, Any]) -> Parcel:
-        """`work`, for `unpack`. `parts` names what it holds of the user's."""
-        apart: list[Any] = []
-
-        def stays_within(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes >= _LEAST_APART:
-                apart.append(np.frombuffer(raw, np.uint8))
-            return raw.nbytes < _LEAST_APART
-
+    def serialize(self, work: Any, parts: Mapping[str, Any]) -> Payload:
+        """Pickles `work` for `deserialize`. `parts` names the user's objects in it."""
+        buffers: list[Any] = []
         dumps = self.ray.cloudpickle.dumps
         try:
-            outline = dumps(work, protocol=5, buffer_callback=stays_within)
+            header = dumps(
+                work,
+                protocol=5,
+                buffer_callback=_parcels.out_of_band(buffers, _MIN_OUT_OF_BAND_BYTES),
+            )
         except Exception as error:
-            culprits = (_members.unpicklable(*part, dump=dumps) for part in parts.items())
+            culprits = (_introspection.unpicklable(*part, dump=dumps) for part in parts.items())
             raise ArgumentError(
                 f"{next(filter(None, culprits), 'the dataset')} cannot be pickled, which Ray "
                 f"needs: {error}. Open files and connections on first use"
             ) from error
-        return outline, apart
+        return header, buffers
 
 
-def digest(parcel: Parcel) -> bytes:
-    hasher = hashlib.sha256(parcel[0])
-    for buffer in parcel[1]:
+def digest(payload: Payload) -> bytes:
+    hasher = hashlib.sha256(payload[0])
+    for buffer in payload[1]:
         hasher.update(buffer)
     return hasher.digest()
 
 
-def unpack(parcel: Parcel) -> Any:
-    return pickle.loads(parcel[0], buffers=parcel[1])
-
-
-def refusal(problem: str) -> Error:
-    """The error for what a node objects to."""
-    if " cannot see " in problem:
-        return SourceError(
-            f"{problem}; keep the data where all nodes can read it, or choose the nodes with "
-            "fl.ray.Workers(options=)"
-        )
-    return (SourceError if " cannot open " in problem else Error)(problem)
+def deserialize(payload: Payload) -> Any:
+    return pickle.loads(payload[0], buffers=payload[1])
 
 
 def _head_of(address: str) -> str | None:
-    """Where the head would be. For "auto", only Ray's own note on this machine tells."""
+    """The head node's address. For "auto", it comes from Ray's own file on this machine."""
     if address != "auto":
         return address
     with contextlib.suppress(Exception):
@@ -226,7 +242,7 @@ def _head_of(address: str) -> str | None:
 
 
 def _selects(rule: str, label: str | None) -> bool:
-    """Whether a label meets one of Ray's rules: `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
+    """Whether a label matches a Ray label selector: `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
     wanted = rule.removeprefix("!")
     values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
     return (label in [value.strip() for value in values]) != rule.startswith("!")

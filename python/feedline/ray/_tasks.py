@@ -1,54 +1,54 @@
-"""A job's tasks as Ray's tasks, which Ray places and tries again."""
+"""Runs a job's tasks as Ray tasks, which Ray schedules and retries."""
 
 import contextlib
 import dataclasses
 import os
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline import _native
 from feedline._errors import Error, log
-from feedline.ray._cluster import Cluster, doorman, node_name, reason, refusal
-from feedline.ray._far import Opener
+from feedline._watchdog import Watchdog
+from feedline.ray._cluster import Cluster, NodeProblem, node_check, node_name, reason
+from feedline.ray._remote import Opener
 from feedline.ray._workers import Workers
 
-# A task is tried again so often if its process or its node is lost.
+# A task is retried this often if its process or its node is lost.
 _RETRIES = 5
 _NOTICE_SECONDS = 30
 _CLOSE_SECONDS = 5
-_MOST_AT_ONCE = 2048
+_MAX_CONCURRENT_TASKS = 2048
 
 
 def _task() -> Callable[..., Any]:
-    """It is pickled by value, so it can say if its node lacks this version of Feedline."""
-    objection = doorman()
+    """The task is pickled by value, so it can report a node that lacks this Feedline version."""
+    check_node = node_check()
 
     def feedline_task(
-        job: str, parcel: list[Any], paths: list[str], errand: tuple[int, Any], task: bytes
+        job: str, payload: list[Any], paths: list[str], task_spec: tuple[int, Any], task: bytes
     ) -> Any:
         import ray
 
-        place = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        if problem := objection(paths):
-            return place, problem
-        from feedline.ray._far import helper
+        node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        if problem := check_node(paths):
+            return node, problem
+        from feedline.ray._remote import task_runner
 
         try:
-            ready = helper(job, parcel, place)
+            runner = task_runner(job, payload, node)
         except Exception as error:
-            return place, f"cannot open the dataset: {type(error).__name__}: {error}"
-        # An errand may be large, so only a process's first task of it fetches it.
-        number, stored = errand
-        return place, ready.answer(number, b"" if ready.knows(number) else ray.get(stored), task)
+            return node, ("open", f"cannot open the dataset: {type(error).__name__}: {error}")
+        # A task spec may be large, so a process fetches it only for its first task.
+        number, stored = task_spec
+        return node, runner.answer(number, b"" if runner.knows(number) else ray.get(stored), task)
 
     return feedline_task
 
 
 class Tasks:
-    """The engine calls this from many threads."""
+    """Submits a job's tasks to Ray. The engine calls it from many threads."""
 
     def __init__(
         self,
@@ -57,41 +57,47 @@ class Tasks:
         datasets: Sequence[_native.Dataset],
         parts: Mapping[str, Any],
     ) -> None:
-        shared, workers = [dataset.for_sharing() for dataset in datasets], cluster.workers
-        self._cluster, self._name = cluster, uuid.uuid4().hex
+        shared = [dataset.for_sharing() for dataset in datasets]
+        workers = cluster.workers
+        self._cluster = cluster
+        self._name = uuid.uuid4().hex
         self._paths = [path for paths, _ in shared for path in paths]
-        work = opener, [likeness for _, likeness in shared]
-        self._parcel = cluster.ray.put(cluster.wrap(work, parts))
+        work = opener, [fingerprint for _, fingerprint in shared]
+        self._payload = cluster.ray.put(cluster.serialize(work, parts))
         cluster.check(self._paths, 1)
-        # Tasks that wait keep the workers fed, and make a cluster that can grow do so.
+        # Queued tasks keep the workers busy, and make an autoscaling cluster grow.
         wanted = workers.max * workers.cpus if workers.max else 2 * cluster.room_for(1)
-        self.width = min(max(wanted, workers.min * workers.cpus, 1), _MOST_AT_ONCE)
+        self.width = min(max(wanted, workers.min * workers.cpus, 1), _MAX_CONCURRENT_TASKS)
         self._task = cluster.ray.remote(num_cpus=1, max_retries=_RETRIES, **workers.options)(
             _task()
         )
-        self._errand: tuple[int, Any] = (0, None)
-        self._running, self._is_closed = 0, False
+        self._task_spec: tuple[int, Any] = (0, None)
+        self._running = 0
+        self._is_closed = False
         self._changed = threading.Condition()
-        self._notice_at = time.monotonic() + _NOTICE_SECONDS
+        self._watchdog = Watchdog(_NOTICE_SECONDS)
 
     def blind_to(self, path: str) -> str | None:
         with self._call():
-            problem = self._cluster.objection([path], 1)
-        if problem is None:
-            self._paths = [*self._paths, path]  # For nodes that join later.
-        return problem
+            problem = self._cluster.find_problem([path], 1)
+        if problem is not None:
+            return problem.message
+        self._paths = [*self._paths, path]  # For nodes that join later.
+        return None
 
     def warn(self, message: str) -> None:
         log.warning("%s", message)
 
-    def begin(self, errand: bytes) -> None:
+    def begin(self, task_spec: bytes) -> None:
         with self._call():
-            self._errand = self._errand[0] + 1, self._cluster.ray.put(errand)
+            self._task_spec = self._task_spec[0] + 1, self._cluster.ray.put(task_spec)
 
     def run(self, task: bytes) -> bytes:
         ray = self._cluster.ray
         with self._call():
-            sent = self._task.remote(self._name, [self._parcel], self._paths, self._errand, task)
+            sent = self._task.remote(
+                self._name, [self._payload], self._paths, self._task_spec, task
+            )
             answer = sent.future()
             while not answer.done():
                 with contextlib.suppress(TimeoutError):
@@ -102,22 +108,21 @@ class Tasks:
                     raise Error("the work was cancelled")
                 self._explain_wait()
             try:
-                place, result = answer.result()
+                node, result = answer.result()
             except ray.exceptions.RayError as error:
                 raise Error(f"a task failed on Ray: {reason(error)}") from None
-        if isinstance(result, str):
-            raise refusal(f"{node_name(*place)} {result}")
-        self._notice_at = time.monotonic() + _NOTICE_SECONDS
+        if isinstance(result, tuple):
+            raise NodeProblem.on(node_name(*node), result).as_error()
+        self._watchdog.reset()
         return bytes(result)
 
     def _explain_wait(self) -> None:
         with self._changed:
-            if time.monotonic() < self._notice_at:
+            if not self._watchdog.overdue():
                 return
-            self._notice_at = time.monotonic() + 10 * _NOTICE_SECONDS
         free = self._cluster.ray.available_resources().get("CPU", 0)
         log.warning(
-            "no task has finished of late; Ray has %d CPUs that could run one, and %d free in all",
+            "no task has finished recently; Ray has %d CPUs that could run one, and %d free in all",
             self._cluster.room_for(1),
             free,
         )
@@ -136,7 +141,7 @@ class Tasks:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Cancels the tasks that are under way, as after Ctrl-C."""
+        """Cancels the running tasks, as after Ctrl-C."""
         with self._changed:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._running, _CLOSE_SECONDS)
@@ -147,16 +152,16 @@ def tasks_on(
     executor: Workers, datasets: Sequence[Any], parts: Mapping[str, Any]
 ) -> Iterator[Tasks]:
     """The tasks of a job on `datasets`."""
-    opener = _Given(list(datasets))
+    opener = _DatasetOpener(list(datasets))
     natives = opener()
     for native in natives:
-        native.for_sharing()  # It is refused before any connection is made.
+        native.for_sharing()  # Rejects a dataset that cannot be shared, before connecting.
     with contextlib.closing(Tasks(Cluster(executor), opener, natives, parts)) as tasks:
         yield tasks
 
 
 @dataclasses.dataclass
-class _Given:
+class _DatasetOpener:
     datasets: list[Any]
 
     def __call__(self) -> list[_native.Dataset]:

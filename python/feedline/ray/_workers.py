@@ -1,4 +1,4 @@
-"""What a user asks of a cluster."""
+"""`Workers`: the user's settings for a Ray cluster."""
 
 import dataclasses
 import importlib.util
@@ -9,27 +9,31 @@ from typing import Any
 from feedline import _checks
 from feedline._errors import ArgumentError, Error
 
-# Ray's other options would break what a loader or a job counts on.
+# Ray's other options would break assumptions of loaders and jobs.
 _OPTIONS = ("resources", "memory", "label_selector", "runtime_env", "scheduling_strategy")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Workers:
-    """An `executor` for a loader, or for `pack`, `reshard`, `verify`, `statistics` and `dedup`.
+    """A Ray `executor` for a loader, or for `pack`, `reshard`, `verify`, `statistics` and `dedup`.
 
-    Each loader that is given it has actors of its own. A job runs up to `max * cpus` tasks at once.
+    Each loader that uses it gets its own actors. A job runs up to `max * cpus` tasks at once.
 
     Args:
-        min: The actors that a loader starts with and keeps.
-        max: The most that it may have. By default this rank's share of the cluster's CPUs.
+        min: The number of actors that a loader starts with and keeps.
+        max: The maximum number of actors. Defaults to this rank's share of the cluster's CPUs.
         cpus: The CPUs of one actor, each of which gets a thread. Keep it at 1 for callables that
             hold the GIL.
-        idle: How long the loop must not have waited before spare actors go: seconds, a timedelta,
-            or as `"5m"`. Their caches in memory go with them.
-        address: The cluster, unless this process has called `ray.init`. By default `RAY_ADDRESS`,
-            or the one that runs on this machine. None is ever started.
-        options: For Ray's `options`: `resources`, `memory`, `label_selector`, `runtime_env` or
-            `scheduling_strategy`.
+        idle: Spare actors are stopped once the training loop has not waited for this long:
+            seconds, a timedelta, or as `"5m"`. Their in-memory caches are lost.
+        address: The cluster's address, unless this process has called `ray.init`. Defaults to
+            `RAY_ADDRESS`, or the cluster on this machine. Feedline never starts a cluster.
+        options: Passed to Ray's `options`: `resources`, `memory`, `label_selector`, `runtime_env`
+            or `scheduling_strategy`.
+
+    Example::
+
+        loader = fl.Loader(dataset, 256, executor=fl.ray.Workers(min=4, max=32))
     """
 
     min: int = 1
@@ -40,10 +44,12 @@ class Workers:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        least = _checks.whole_number("min", self.min, bits=16)
-        most = None if self.max is None else _checks.whole_number("max", self.max, bits=16)
-        if most is not None and most < max(least, 1):
-            raise ArgumentError(f"max must be at least 1 and at least min ({least}), not {most}")
+        minimum = _checks.whole_number("min", self.min, bits=16)
+        maximum = None if self.max is None else _checks.whole_number("max", self.max, bits=16)
+        if maximum is not None and maximum < max(minimum, 1):
+            raise ArgumentError(
+                f"max must be at least 1 and at least min ({minimum}), not {maximum}"
+            )
         if isinstance(self.cpus, bool | float) or self.cpus not in range(1, 1025):
             raise ArgumentError(f"cpus must be from 1 to 1024, and whole, not {self.cpus!r}")
         _checks.seconds("idle", self.idle)

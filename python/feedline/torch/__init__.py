@@ -1,8 +1,8 @@
-"""torch's DataLoader, with Feedline's engine under it."""
+"""PyTorch integration: a drop-in replacement for `torch.utils.data.DataLoader`, and helpers."""
 
 from feedline.torch._adaptive import AdaptiveBatchSize
+from feedline.torch._helpers import AllRanks, patch
 from feedline.torch._loader import DataLoader
-from feedline.torch._scripts import AllRanks, patch
 
 __all__ = ["AdaptiveBatchSize", "AllRanks", "DataLoader", "patch"]
 

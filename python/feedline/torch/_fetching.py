@@ -1,4 +1,4 @@
-"""Calling a map-style dataset and its collate_fn, in a worker or on the training thread."""
+"""Calls a dataset and its collate_fn, in a worker or on the training thread."""
 
 import contextlib
 import itertools
@@ -9,29 +9,29 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 
 from feedline import _callables
-from feedline._caching import Store
+from feedline._caching import CacheHandle
 from feedline._dataset import Dataset, cached_in
 from feedline._seeding import Seeder
 from feedline.torch import _lowering
-from feedline.torch._setup import Setup
+from feedline.torch._config import Config
 
 _MASK = (1 << 64) - 1
 
 
 class NoSample:
-    """The one key of an empty batch, which the engine has no form for."""
+    """The placeholder key of an empty batch, which the engine cannot represent."""
 
 
 def takes_batches(dataset: Any) -> bool:
-    """A Subset has `__getitems__` only to pass it on."""
+    """Whether the dataset has `__getitems__`. A Subset's does not count, as it only delegates."""
     while getattr(type(dataset), "__getitems__", None) is getattr(Subset, "__getitems__", False):
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
 
 
-def is_whole(setup: Setup) -> bool:
-    """Whether one call of the dataset gives a step's data."""
-    return not setup.batched or takes_batches(setup.dataset)
+def is_whole(config: Config) -> bool:
+    """Whether a single call to the dataset returns all the data of a step."""
+    return not config.batched or takes_batches(config.dataset)
 
 
 def split_keys(batch: Any) -> list[Any]:
@@ -42,7 +42,7 @@ def whole_key(key: Any) -> list[Any]:
     return [key]
 
 
-def blame(error: BaseException, subject: str) -> None:
+def annotate(error: BaseException, subject: str) -> None:
     """Adds `subject` to the message of `error`, which keeps its type."""
     if error.args == (str(error),):
         error.args = (f"{error} ({subject})",)
@@ -59,9 +59,10 @@ class Fetcher:
         collate_fn: Callable[[Any], Any],
         batched: bool,
         native: bool,
-        cache: Store | None = None,
+        cache: CacheHandle | None = None,
     ) -> None:
-        self._dataset, self._collate_fn = dataset, collate_fn
+        self._dataset = dataset
+        self._collate_fn = collate_fn
         self._whole = not batched or takes_batches(dataset)
         self._get: Callable[[Any, int], Any] = lambda key, _: dataset[key]
         if batched and self._whole:
@@ -85,7 +86,7 @@ class Fetcher:
             if not hasattr(error, "dataset_index"):
                 with contextlib.suppress(Exception):  # Some exceptions are frozen.
                     error.dataset_index = key  # type: ignore[attr-defined]
-                    blame(error, f"at dataset index {reprlib.repr(key)}")
+                    annotate(error, f"at dataset index {reprlib.repr(key)}")
             raise
 
     def collate(self, items: list[Any], keys: list[Any], first_seed: int) -> Any:
@@ -94,18 +95,18 @@ class Fetcher:
         try:
             return _callables.call(self._collate_fn, samples, seed, self._collate_fn, self._seeder)
         except Exception as error:
-            blame_collating(error, samples, keys[0] if self._whole else keys)
+            annotate_collate_error(error, samples, keys[0] if self._whole else keys)
             raise
 
     def batch(self, keys: list[Any], seeds: list[int]) -> Any:
-        """A whole step on the training thread, whose generators are left as they were."""
+        """Loads a whole batch on the training thread, and restores that thread's generators."""
         with self._seeder:
             # Not `map`, which would take a dataset's StopIteration for its own end.
             items = [self.item(key, seed) for key, seed in zip(keys, seeds, strict=True)]
             return self.collate(items, keys, seeds[0])
 
 
-def blame_collating(error: Exception, samples: Any, keys: Any = None) -> None:
+def annotate_collate_error(error: Exception, samples: Any, keys: Any = None) -> None:
     subject = "while collating"
     with contextlib.suppress(Exception):  # The samples and the keys may be anything.
         subject += "" if keys is None else f" the dataset indices {reprlib.repr(keys)}"
@@ -113,46 +114,48 @@ def blame_collating(error: Exception, samples: Any, keys: Any = None) -> None:
             names = [f"index {key!r}" for key in keys] if keys is not None else None
             subject += _mismatch(samples, names or [f"row {n}" for n in range(len(samples))])
     with contextlib.suppress(Exception):
-        blame(error, subject)
+        annotate(error, subject)
 
 
 def _mismatch(samples: list[Any], names: list[str]) -> str:
-    """The first place where a sample is not built as the first is."""
-    first = list(_outline("sample", samples[0]))
+    """Describes the first difference in structure between the first sample and another."""
+    first = list(_structure("sample", samples[0]))
     for name, sample in zip(names[1:], samples[1:], strict=True):
-        for (path, ours), (_, theirs) in zip(first, _outline("sample", sample), strict=False):
+        for (path, ours), (_, theirs) in zip(first, _structure("sample", sample), strict=False):
             if ours != theirs:
                 return f"; {path} is {ours} at {names[0]}, but {theirs} at {name}"
     return ""
 
 
-def _outline(path: str, value: Any) -> Iterator[tuple[str, str]]:
+def _structure(path: str, value: Any) -> Iterator[tuple[str, str]]:
     kind = type(value).__name__
     if isinstance(value, Mapping):
         keys = sorted(value, key=str)
         yield path, f"a {kind} of {keys}"
         for key in keys:
-            yield from _outline(f"{path}[{key!r}]", value[key])
+            yield from _structure(f"{path}[{key!r}]", value[key])
     elif isinstance(value, list | tuple):
         yield path, f"a {kind} of {len(value)}"
         for at, item in itertools.islice(enumerate(value), 20):
-            yield from _outline(f"{path}[{at}]", item)
+            yield from _structure(f"{path}[{at}]", item)
     elif hasattr(value, "shape"):
         yield path, f"of shape {tuple(value.shape)}"
+    elif value is None:
+        yield path, "None"
     else:
-        yield (
-            path,
-            "None" if value is None else "a number" if kind in ("int", "float") else f"a {kind}",
-        )
+        yield path, "a number" if kind in ("int", "float") else f"a {kind}"
 
 
 class Batches(Iterator[tuple[Any, int]]):
-    """An iterable's batches and their sizes. After an exception it goes on, if that can."""
+    """Yields an iterable's batches and their sizes. It continues after an exception, if it can."""
 
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], size: int | None, drop: bool
     ) -> None:
-        self._items, self._collate, self._size, self._drop = iter(dataset), collate, size, drop
+        self._items = iter(dataset)
+        self._collate = collate
+        self._size = size
+        self._drop = drop
         self._ended = False
 
     def __next__(self) -> tuple[Any, int]:
@@ -164,5 +167,5 @@ class Batches(Iterator[tuple[Any, int]]):
         try:
             return self._collate(items if self._size else items[0]), len(items)
         except Exception as error:
-            blame_collating(error, items if self._size else None)
+            annotate_collate_error(error, items if self._size else None)
             raise

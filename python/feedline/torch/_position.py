@@ -1,4 +1,4 @@
-"""How far a pass has come, and its saved form."""
+"""The position within a pass, and its saved form. The field names are a stored format."""
 
 import dataclasses
 import json
@@ -12,37 +12,37 @@ _VERSION = 1
 
 @dataclasses.dataclass
 class Position:
-    # How many passes came before.
+    # The number of earlier passes.
     epoch: int = 0
     finished: bool = True
-    # torch's base seed, and how many earlier passes of persistent workers had it too.
+    # torch's base seed, and the number of earlier passes in which persistent workers had it too.
     base_seed: int | None = None
     reuse: int = 0
-    # Every step before `settled` was handed over, and so were the `early` ones after it.
+    # Every step before `settled` was yielded, and so were the `early` steps after it.
     settled: int = 0
     early: list[int] = dataclasses.field(default_factory=list)
     overtaking: int = 0
-    # For an iterable on workers, the batches taken from each, and the worker that is next.
+    # For an iterable on workers: the batches taken from each worker, and which worker is next.
     taken: list[int] = dataclasses.field(default_factory=list)
     turn: int = 0
 
-    # What gives the sampler's order again: its epoch, and the generators that it drew from, as they
-    # were when it was opened and when it was first advanced.
+    # What reproduces the sampler's order: its epoch, and the states of the generators that it used,
+    # from when it was opened and from when it was first advanced.
     sampler_epoch: int | None = None
     opening: dict[str, Any] = dataclasses.field(default_factory=dict)
     starting: dict[str, Any] = dataclasses.field(default_factory=dict)
     sampler_states: Sequence[Any] = ()
-    # What shows that it did: what the loader was like, and hashes of two steps' indices or of
-    # each worker's first batch.
+    # What verifies that order: the loader's sizes, and hashes of two steps' indices or of each
+    # worker's first batch.
     shape: dict[str, int | None] = dataclasses.field(default_factory=dict)
     checks: list[int | None] = dataclasses.field(default_factory=list)
 
     @property
-    def handed(self) -> int:
+    def yielded(self) -> int:
         return self.settled + len(self.early)
 
     def before(self, step: int, worker: int | None) -> "Position":
-        """The position without the last `hand_over`."""
+        """The position without the last `advance`."""
         settled = min(self.settled, step)
         early = [each for each in (*range(settled, self.settled), *self.early) if each != step]
         taken = [count - (number == worker) for number, count in enumerate(self.taken)]
@@ -50,7 +50,7 @@ class Position:
             self, settled=settled, early=early, taken=taken, turn=worker or 0
         )
 
-    def hand_over(self, step: int, worker: int | None) -> None:
+    def advance(self, step: int, worker: int | None) -> None:
         if worker is not None:
             self.taken[worker] += 1
             self.turn = worker + 1
@@ -61,7 +61,7 @@ class Position:
 
 
 def dump(position: Position, rank: int) -> dict[str, Any]:
-    """Checkpoint libraries merge ranks' dicts and take them apart, so each has one value."""
+    """Each rank has one value, since checkpoint libraries merge and flatten the ranks' dicts."""
     fields = dict(vars(position))
     own = fields.pop("sampler_states")
     return {"version": _VERSION, "epoch": position.epoch, f"rank{rank}": (json.dumps(fields), *own)}

@@ -1,4 +1,4 @@
-"""The seeds of a step's samples. Ranks that ask for the same keys get the same seeds."""
+"""Derives the seeds of a step's samples. Ranks that request the same keys get the same seeds."""
 
 import operator
 import zlib
@@ -9,8 +9,8 @@ from typing import Any
 from feedline import _native
 from feedline.torch._position import Position
 
-# Marks a pass whose seeds depend on its keys. One that an earlier release began has none, and ends
-# with the seeds that it began with. It is kept in `opening`, where that release allows any name.
+# Flags a pass whose seeds depend on its keys. A pass begun by an earlier release lacks the flag,
+# and keeps its old seeds. The flag is stored in `opening`, where that release allows any name.
 _BY_KEY = "seeds_by_key"
 _PLAIN = (int, float, str, bytes, slice, range, PurePath)
 
@@ -30,7 +30,7 @@ def of_rows(position: Position, rank: int, first_row: int, keys: list[Any]) -> l
 
 
 def _hash(key: Any) -> int:
-    """The same in every process, which `hash` and pickles are not."""
+    """A hash that is equal in every process, unlike `hash` and pickles."""
     if hasattr(key, "tolist"):
         key = key.tolist()
     if hasattr(type(key), "__index__"):
@@ -39,7 +39,7 @@ def _hash(key: Any) -> int:
         key = list(key.items())
     if isinstance(key, list | tuple):
         return _native.mix_seeds([_hash(part) for part in key])
-    # Another object's text may hold its address. Its fields do not, but may hold anything.
+    # Another object's repr may contain its address, so only its plain attributes are hashed.
     fields = getattr(key, "__dict__", {}).values()
     plain = [each for each in (key, *fields) if isinstance(each, _PLAIN)]
     return zlib.crc32(repr(plain).encode())

@@ -1,4 +1,4 @@
-"""How `default_collate` stacks in a worker: into the loader's shared memory, not /dev/shm."""
+"""Makes `default_collate` in a worker stack into the loader's shared memory, not /dev/shm."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data._utils import collate
 
 from feedline import _native
-from feedline._parcels import LEAST_APART, Part, is_dense
+from feedline._parcels import MIN_OUT_OF_BAND_BYTES, Part, is_dense
 
 
 class Stacker:
@@ -25,20 +25,21 @@ class Stacker:
 
     @contextlib.contextmanager
     def sharing(self, columns: Sequence[Part] = ()) -> Iterator[None]:
-        """Within it, stacks go to shared memory. Rows of one of `columns` are stacked already."""
+        """In this context, stacks go to shared memory. Rows in `columns` are already stacked."""
         self._thread = threading.get_ident()
         self._columns = {column.ctypes.data: column for column in columns}
         try:
             yield
         finally:
-            self._thread, self._columns = None, {}
+            self._thread = None
+            self._columns = {}
 
     def _stack(self, batch: Sequence[Any], **options: Any) -> Any:
         first = batch[0]
         if first.is_nested or first.layout != torch.strided:
             return collate.collate_tensor_fn(batch, **options)
         size = first.nbytes * len(batch)
-        if size < LEAST_APART or self._thread != threading.get_ident():
+        if size < MIN_OUT_OF_BAND_BYTES or self._thread != threading.get_ident():
             return torch.stack(list(batch))
         if not all(
             _stacks_plainly(row) and is_dense(row) and row.dtype == first.dtype for row in batch
@@ -53,7 +54,9 @@ class Stacker:
         return torch.stack(rows, out=stacked) if column is None else stacked
 
     def _column_of(self, rows: list[torch.Tensor]) -> Part | None:
-        start, shape, step = rows[0].data_ptr(), rows[0].shape, rows[0].nbytes
+        start = rows[0].data_ptr()
+        shape = rows[0].shape
+        step = rows[0].nbytes
         column = self._columns.pop(start, None)
         is_in_place = column is not None and all(
             row.data_ptr() == start + at * step and row.shape == shape and row.is_contiguous()
@@ -63,7 +66,7 @@ class Stacker:
 
 
 def _stacks_plainly(row: Any) -> bool:
-    """torchvision's subclasses stack into plain tensors, unless it has been told otherwise."""
+    """torchvision's tensor subclasses stack into plain tensors, unless configured otherwise."""
     kind = type(row)
     if kind not in _PLAIN:
         is_vision = kind.__module__.startswith("torchvision.tv_tensors")

@@ -1,4 +1,4 @@
-"""torchvision's transforms as native ops, for as long as there are equivalents."""
+"""Lowers a list of torchvision transforms to native ops, up to the first without an equivalent."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -8,12 +8,12 @@ import torch
 
 from feedline import ops
 from feedline._errors import ArgumentError
-from feedline.torch._equivalents import EQUIVALENTS, V1, V2, Obstacle
+from feedline.torch._equivalents import EQUIVALENTS, V1, V2, NotNative
 
 
 @dataclasses.dataclass
 class Prefix:
-    """The transforms that were lowered, and what they make of a PIL image."""
+    """The transforms that were lowered, and the form in which they leave a PIL image."""
 
     on_pixels: list[ops.Op] = dataclasses.field(default_factory=list)
     form: Literal["pil", "uint8", "scaled", "normalized"] = "pil"
@@ -23,9 +23,9 @@ class Prefix:
     is_tagged: bool = False
     names: list[str] = dataclasses.field(default_factory=list)
     rest: list[Callable[[Any], Any]] = dataclasses.field(default_factory=list)
-    obstacle: str | None = None
+    fallback_reason: str | None = None
 
-    def steps(self) -> list[ops.Op]:
+    def all_ops(self) -> list[ops.Op]:
         return [*self.on_pixels, *filter(None, [self.normalize]), *self.after_normalize]
 
 
@@ -34,14 +34,16 @@ def name_of(transform: Any) -> str:
 
 
 def lower(transform: Any) -> Prefix:
-    prefix, steps = Prefix(), list(_flatten(transform))
-    for at, step in enumerate(steps):
+    prefix = Prefix()
+    transforms = list(_flatten(transform))
+    for at, current in enumerate(transforms):
         try:
-            _add(prefix, step)
-        except (Obstacle, ArgumentError) as error:
-            prefix.rest, prefix.obstacle = steps[at:], f"{name_of(step)}: {error}"
+            _add(prefix, current)
+        except (NotNative, ArgumentError) as error:
+            prefix.rest = transforms[at:]
+            prefix.fallback_reason = f"{name_of(current)}: {error}"
             break
-        prefix.names.append(name_of(step))
+        prefix.names.append(name_of(current))
     return prefix
 
 
@@ -49,11 +51,11 @@ def _is_v1(kind: type) -> bool:
     return kind.__module__ in (V1, "torchvision.transforms.autoaugment")
 
 
-def _stock_name(transform: Any) -> str | None:
-    """Its class's name, if it is torchvision's or torch's own, with nothing put into its way."""
+def _standard_name(transform: Any) -> str | None:
+    """The class name of an unmodified torchvision or torch transform, and otherwise None."""
     kind = type(transform)
-    is_stock = _is_v1(kind) or kind.__module__.startswith(V2)
-    if not (is_stock or kind in (torch.nn.Sequential, torch.nn.Identity)):
+    is_standard = _is_v1(kind) or kind.__module__.startswith(V2)
+    if not (is_standard or kind in (torch.nn.Sequential, torch.nn.Identity)):
         return None
     attributes = vars(transform)
     has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
@@ -62,7 +64,7 @@ def _stock_name(transform: Any) -> str | None:
 
 
 def _flatten(transform: Any) -> Iterator[Any]:
-    name = _stock_name(transform)
+    name = _standard_name(transform)
     if name in ("Compose", "Sequential"):
         for inner in transform.transforms if name == "Compose" else transform:
             yield from _flatten(inner)
@@ -75,53 +77,58 @@ def equivalents(
 ) -> list[ops.Op]:
     """The ops for a transform that is `known`, or that only chooses among those."""
 
-    def one(step: Any) -> ops.Op:
-        name = _stock_name(step)
+    def one(current: Any) -> ops.Op:
+        name = _standard_name(current)
         if name in known:
-            return known[name](step, form)
+            return known[name](current, form)
         if name not in ("RandomApply", "RandomChoice"):
-            raise Obstacle(f"{name_of(step)} within it has no native equivalent")
-        inner = [equivalents(each, form, known) for each in step.transforms]
+            raise NotNative(f"{name_of(current)} within it has no native equivalent")
+        inner = [equivalents(each, form, known) for each in current.transforms]
         if ops.Grayscale() in (op for each in inner for op in each):
-            raise Obstacle("its results would differ in their channels")
+            raise NotNative("its results would differ in their channels")
         if name == "RandomApply":
-            return ops.RandomApply([op for each in inner for op in each], step.p)
+            return ops.RandomApply([op for each in inner for op in each], current.p)
         branches = [each[0] if len(each) == 1 else ops.RandomApply(each, 1) for each in inner]
-        return ops.RandomChoice(branches, step.p)
+        return ops.RandomChoice(branches, current.p)
 
     return list(map(one, _flatten(transform)))
 
 
-def _add(prefix: Prefix, step: Any) -> None:
+def _add(prefix: Prefix, transform: Any) -> None:
     """Changes `prefix` only if it raises nothing."""
-    name, is_v1 = _stock_name(step), _is_v1(type(step))
-    if name is None and any(_is_v1(kind) or V2 in kind.__module__ for kind in type(step).__mro__):
-        raise Obstacle("it is a subclass of torchvision's transform, or has been changed")
+    name = _standard_name(transform)
+    is_v1 = _is_v1(type(transform))
+    if name is None and any(
+        _is_v1(kind) or V2 in kind.__module__ for kind in type(transform).__mro__
+    ):
+        raise NotNative("it is a subclass of torchvision's transform, or has been changed")
     if is_v1 and prefix.is_tagged:
-        raise Obstacle("it is a v1 transform after ToImage")
+        raise NotNative("it is a v1 transform after ToImage")
     if name == "ToTensor" and torch.get_default_dtype() != torch.float32:
-        raise Obstacle("torch's default type is not float32")
+        raise NotNative("torch's default type is not float32")
     if name in EQUIVALENTS or name in ("RandomApply", "RandomChoice"):
         if prefix.form != "normalized":
-            prefix.on_pixels += equivalents(step, prefix.form, EQUIVALENTS)
+            prefix.on_pixels += equivalents(transform, prefix.form, EQUIVALENTS)
         elif name == "RandomErasing":
-            prefix.after_normalize += equivalents(step, prefix.form, EQUIVALENTS)
+            prefix.after_normalize += equivalents(transform, prefix.form, EQUIVALENTS)
         else:
-            raise Obstacle("it comes after Normalize")
+            raise NotNative("it comes after Normalize")
     elif name in ("ToTensor", "PILToTensor") and prefix.form == "pil":
         prefix.form = "scaled" if name == "ToTensor" else "uint8"
     elif name == "ToImage":
-        prefix.form, prefix.is_tagged = "uint8" if prefix.form == "pil" else prefix.form, True
+        prefix.form = "uint8" if prefix.form == "pil" else prefix.form
+        prefix.is_tagged = True
     elif name == "ToPureTensor":
         prefix.is_tagged = False
     elif name in ("ToDtype", "ConvertImageDtype") and prefix.form != "pil":
-        if step.dtype != (torch.uint8 if prefix.form == "uint8" else torch.float32):
-            if not (step.dtype == torch.float32 and getattr(step, "scale", True)):
-                raise Obstacle("only scaling to float32 is native")
+        if transform.dtype != (torch.uint8 if prefix.form == "uint8" else torch.float32):
+            if not (transform.dtype == torch.float32 and getattr(transform, "scale", True)):
+                raise NotNative("only scaling to float32 is native")
             prefix.form = "scaled"
     elif name == "Normalize" and prefix.form == "scaled":
-        prefix.normalize, prefix.form = ops.Normalize(step.mean, step.std), "normalized"
+        prefix.normalize = ops.Normalize(transform.mean, transform.std)
+        prefix.form = "normalized"
     else:
-        raise Obstacle("it has no native equivalent")
+        raise NotNative("it has no native equivalent")
     if prefix.form == "scaled":
         prefix.normalize = ops.Normalize(0, 1)

@@ -1,4 +1,4 @@
-"""What a worker process of the DataLoader does."""
+"""The code that runs in the drop-in's worker processes."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker
 
-from feedline import _generators, _native
-from feedline._caching import Store
+from feedline import _native, _rng
+from feedline._caching import CacheHandle
 from feedline._parcels import Part, pack, unpack
-from feedline.torch._fetching import Batches, Fetcher, blame
-from feedline.torch._setup import Setup
+from feedline._processes import ProcessLauncher
+from feedline.torch._config import Config
+from feedline.torch._fetching import Batches, Fetcher, annotate
+from feedline.torch._position import Position
 from feedline.torch._stacking import Stacker
 
 Row = tuple[int, bytes | None, int, list[Part] | None]
@@ -33,14 +35,9 @@ class Work:
     drop_last: bool
     workers: int
     native: bool
-    cache: Store | None
+    cache: CacheHandle | None
     is_iterable: bool
     base_seed: int
-
-    @classmethod
-    def of(cls, setup: Setup, base_seed: int) -> "Work":
-        names = [field.name for field in dataclasses.fields(cls)][:-1]
-        return cls(**{name: getattr(setup, name) for name in names}, base_seed=base_seed)
 
     def __call__(self, parent: _native.Parent, number: int) -> None:
         seed = self.base_seed + number
@@ -58,7 +55,7 @@ class Work:
                 self.worker_init_fn(number)
             handler = _Stream(self, stacker) if self.is_iterable else _Map(self, parent, stacker)
         except Exception as error:
-            blame(error, f"in the worker_init_fn of worker {number}")
+            annotate(error, f"in the worker_init_fn of worker {number}")
             handler = _Failed(error)
         parent.serve_items(handler)
 
@@ -72,9 +69,20 @@ class Work:
         np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
 
+def launcher_for(config: Config, position: Position) -> ProcessLauncher:
+    """The launcher of the worker processes for a pass."""
+    names = [field.name for field in dataclasses.fields(Work) if field.name != "base_seed"]
+    work = Work(
+        **{name: getattr(config, name) for name in names}, base_seed=position.base_seed or 0
+    )
+    parts = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+    return ProcessLauncher(work, parts, config.context)
+
+
 class _Failed:
     def __init__(self, error: Exception) -> None:
-        self._error, self._told = error, False
+        self._error = error
+        self._has_raised = False
 
     def item(self, *request: Any) -> list[Part]:
         raise self._error
@@ -82,8 +90,9 @@ class _Failed:
     collate = item
 
     def next(self, *request: Any) -> list[Part]:
-        told, self._told = self._told, True
-        return [] if told else self.item()
+        has_raised = self._has_raised
+        self._has_raised = True
+        return [] if has_raised else self.item()
 
 
 class _Map:
@@ -91,21 +100,24 @@ class _Map:
         self._fetcher = Fetcher(
             work.dataset, work.collate_fn, work.batched, work.native, work.cache
         )
-        self._parent, self._stacker = parent, stacker
-        self._samples_travel = True
+        self._parent = parent
+        self._stacker = stacker
+        self._samples_are_picklable = True
 
     def item(self, index: int, key: bytes | None, seed: int) -> list[Part]:
-        """torch never pickles samples. One that cannot be is left for the collating worker."""
-        if self._samples_travel:
+        """torch allows unpicklable samples, so those are left for the collating worker to load."""
+        if self._samples_are_picklable:
             sample = self._fetcher.item(index if key is None else pickle.loads(key), seed)
             try:
                 return pack(sample)
             except Exception:
-                self._samples_travel = False
+                self._samples_are_picklable = False
         return []
 
     def collate(self, rows: list[Row], columns: list[Part]) -> list[Part]:
-        fetcher, begin, items = self._fetcher, self._parent.begin, []
+        fetcher = self._fetcher
+        begin = self._parent.begin
+        items = []
         keys = [index if key is None else pickle.loads(key) for index, key, _, _ in rows]
         for at, (_, _, seed, parts) in enumerate(rows):
             if parts is not None:
@@ -124,14 +136,14 @@ def _pack_batch(batch: Any) -> list[Part]:
     try:
         return pack(batch)
     except Exception as error:
-        blame(
+        annotate(
             error, "while pickling what collate_fn returned, which has to leave its worker process"
         )
         raise
 
 
 class _WatchedInfo(worker.WorkerInfo):
-    """Notes whether the dataset has asked which worker it is in."""
+    """Records whether the dataset has asked which worker it is in."""
 
     __slots__ = ()
     was_asked = False
@@ -142,15 +154,17 @@ class _WatchedInfo(worker.WorkerInfo):
 
 
 class _Stream:
-    """Any batch can be asked for: a new worker gets there by skipping those before it."""
+    """Serves any batch by number: a new worker reaches it by skipping the batches before it."""
 
     def __init__(self, work: Work, stacker: Stacker) -> None:
-        self._work, self._stacker = work, stacker
-        generators = _generators.global_generators().values()
-        self._start = [(each, _generators.save(each)) for each in generators]
+        self._work = work
+        self._stacker = stacker
+        generators = _rng.global_generators().values()
+        self._start = [(each, _rng.save(each)) for each in generators]
         self._batches: Batches | None = None
-        self._epoch, self._number = -1, 0
-        # A hash of the first batch, which goes with the next that is asked for.
+        self._epoch = -1
+        self._number = 0
+        # A hash of the first batch, which is sent with the next batch that is requested.
         self._first: int | None = None
 
     def next(self, epoch: int, number: int) -> list[Part]:
@@ -164,7 +178,8 @@ class _Stream:
                 batch, size = self._advance()
         except StopIteration:
             return []
-        first, self._first = self._first, None
+        first = self._first
+        self._first = None
         return _pack_batch((batch, size, _WatchedInfo.was_asked, first))
 
     def _advance(self) -> tuple[Any, int]:
@@ -179,8 +194,10 @@ class _Stream:
         return batch, size
 
     def _restart(self, epoch: int) -> None:
-        self._epoch, self._number, self._batches = epoch, 0, None
+        self._epoch = epoch
+        self._number = 0
+        self._batches = None
         for generator, state in self._start:
-            _generators.restore(generator, state)
-        if epoch:  # Each follows from its own first state, which worker_init_fn may have set.
-            _generators.branch_globals(epoch)
+            _rng.restore(generator, state)
+        if epoch:  # Derived from each generator's initial state, which worker_init_fn may have set.
+            _rng.branch_globals(epoch)

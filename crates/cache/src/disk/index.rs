@@ -1,4 +1,5 @@
-//! The file beside a segment that lists its records. One process appends to it, and any may read.
+//! The index file of a segment, which lists its records. One process appends to it, and any may
+//! read it.
 
 use std::fs::File;
 use std::io;
@@ -8,14 +9,14 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
 use super::record::checksum;
 
-pub const LINE: u64 = size_of::<Line>() as u64;
-const MARK: &[u8] = b"feedline segment index 1\n";
-const LINES_AT_ONCE: usize = 4096;
+pub const ENTRY_LEN: u64 = size_of::<IndexEntry>() as u64;
+const MAGIC: &[u8] = b"feedline segment index 1\n";
+const ENTRIES_PER_READ: usize = 4096;
 
-/// One record. It is added only once the record is whole. A length of 0 seals the segment.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+/// Locates one record, and is appended only once that is complete. A length of 0 seals the segment.
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Line {
+pub struct IndexEntry {
     pub id: u64,
     pub stamp: u64,
     pub time: u64,
@@ -24,71 +25,83 @@ pub struct Line {
     checksum: u64,
 }
 
-impl Line {
+impl IndexEntry {
     pub fn new([id, stamp, time, offset, len]: [u64; 5]) -> Self {
-        let line = Self { id, stamp, time, offset, len, checksum: 0 };
-        Self { checksum: line.sum(), ..line }
+        let entry = Self { id, stamp, time, offset, len, checksum: 0 };
+        Self { checksum: entry.sum(), ..entry }
+    }
+
+    /// The entry that marks a segment as full.
+    pub fn seal() -> Self {
+        Self::new([0; 5])
     }
 
     fn sum(&self) -> u64 {
         checksum(&bytes_of(self)[..size_of::<[u64; 5]>()]).into()
     }
 
-    /// It replaces any torn line at the end.
+    /// Appends it, overwriting any torn entry at the end.
     pub fn append_to(&self, file: &File) -> io::Result<()> {
-        file.write_all_at(bytes_of(self), file.metadata()?.len() / LINE * LINE)
+        file.write_all_at(bytes_of(self), file.metadata()?.len() / ENTRY_LEN * ENTRY_LEN)
     }
 }
 
-fn first_line() -> Vec<u8> {
-    let mut line = MARK.to_vec();
-    line.resize(LINE as usize, 0);
-    line
+fn header() -> Vec<u8> {
+    let mut bytes = MAGIC.to_vec();
+    bytes.resize(ENTRY_LEN as usize, 0);
+    bytes
 }
 
 pub fn begin(file: &File) -> io::Result<()> {
-    file.write_all_at(&first_line(), 0)
+    file.write_all_at(&header(), 0)
 }
 
-/// How far an index has been read.
+/// Reads an index incrementally.
 #[derive(Clone, Copy, Default)]
-pub struct Progress {
+pub struct IndexReader {
     read: u64,
-    /// Whether nothing will be added: the segment is full, or the file is of no use.
+    /// Whether nothing more will be appended, because the segment is full or the file is invalid.
     pub is_sealed: bool,
 }
 
-impl Progress {
-    /// Whether the file has shown its mark, and may be added to.
+impl IndexReader {
+    /// Whether the file has a valid header, and may be appended to.
     pub fn is_open(&self) -> bool {
         self.read > 0 && !self.is_sealed
     }
 
-    /// Adds the new lines to `lines`, and counts the damaged ones.
-    pub fn read_on(&mut self, file: &File, lines: &mut Vec<Line>) -> u64 {
-        let (mut damaged, mut doubtful, mut at) = (0, 0, self.read);
-        let mut bytes = vec![0; 4 * LINE as usize];
+    /// Appends the new entries to `entries`, and returns the number of damaged ones.
+    pub fn read_new(&mut self, file: &File, entries: &mut Vec<IndexEntry>) -> u64 {
+        let mut damaged = 0;
+        let mut doubtful = 0;
+        let mut at = self.read;
+        let mut bytes = vec![0; 4 * ENTRY_LEN as usize];
         while !self.is_sealed {
             let count = file.read_at(&mut bytes, at).unwrap_or(0);
-            for raw in bytes[..count].chunks_exact(LINE as usize) {
-                let line: Line = pod_read_unaligned(raw);
-                at += LINE;
-                if at == LINE && raw != first_line() {
-                    self.is_sealed = true;
-                    return 1;
-                } else if at > LINE && line.checksum != line.sum() {
-                    // A last line may still be on its way, over a network.
+            for raw in bytes[..count].chunks_exact(ENTRY_LEN as usize) {
+                let entry: IndexEntry = pod_read_unaligned(raw);
+                at += ENTRY_LEN;
+                if at == ENTRY_LEN {
+                    if raw != header() {
+                        self.is_sealed = true;
+                        return 1;
+                    }
+                } else if entry.checksum != entry.sum() {
+                    // Over a network, the last entry may not have arrived in full yet.
                     doubtful += 1;
                     continue;
+                } else if entry.len == 0 {
+                    self.is_sealed = true;
+                } else {
+                    entries.push(entry);
                 }
-                (self.read, damaged) = (at, damaged + std::mem::take(&mut doubtful));
-                self.is_sealed |= at > LINE && line.len == 0;
-                lines.extend(Some(line).filter(|line| at > LINE && line.len > 0));
+                self.read = at;
+                damaged += std::mem::take(&mut doubtful);
             }
             if count < bytes.len() {
                 break;
             }
-            bytes.resize(LINES_AT_ONCE * LINE as usize, 0);
+            bytes.resize(ENTRIES_PER_READ * ENTRY_LEN as usize, 0);
         }
         damaged
     }

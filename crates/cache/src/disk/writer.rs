@@ -1,4 +1,4 @@
-//! Appending to a segment, which only one thread does at a time.
+//! Appends to a segment. Each segment has at most one writer at a time.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,22 +7,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{OpenFiles, Reopening};
+use feedline_sys::locks::Guard;
+use feedline_sys::{OpenFiles, ReopenCost};
 
-use super::catalogue::UNIT;
-use super::folder::{Folder, Ledger, private, segment_path};
-use super::index::{self, LINE, Line, Progress};
-use crate::locks::Guard;
+use super::catalog::UNIT;
+use super::folder::{Folder, Ledger, segment_path};
+use super::index::{self, ENTRY_LEN, IndexEntry, IndexReader};
+use crate::files::private;
 
-const MARK: &[u8] = b"feedline segment 1\n";
-/// What a segment and its index take before any record, with room for the seal.
-pub const OVERHEAD: u64 = UNIT + 2 * LINE;
+const MAGIC: &[u8] = b"feedline segment 1\n";
+/// The size of a segment and its index without any record, including the seal.
+pub const OVERHEAD: u64 = UNIT + 2 * ENTRY_LEN;
 
 pub struct Writer {
     pub number: u32,
     collection: PathBuf,
     pool: OpenFiles,
-    _own: Option<Guard>,
+    _guard: Option<Guard>,
 }
 
 /// A writer's files, which stay open for as long as this is held.
@@ -32,29 +33,28 @@ pub struct Files {
 }
 
 fn lock_name(collection: &Path, number: u32) -> u64 {
-    combine(
-        hash_bytes(collection.file_name().unwrap_or_default().as_encoded_bytes()),
-        number.into(),
-    )
+    let name = collection.file_name().unwrap_or_default();
+    combine(hash_bytes(name.as_encoded_bytes()), number.into())
 }
 
 impl Writer {
-    fn new(collection: &Path, number: u32, own: Option<Guard>) -> Self {
-        Self { number, collection: collection.into(), pool: OpenFiles::default(), _own: own }
+    fn new(collection: &Path, number: u32, guard: Option<Guard>) -> Self {
+        Self { number, collection: collection.into(), pool: OpenFiles::default(), _guard: guard }
     }
 
     fn files(&self) -> io::Result<Files> {
         let file = |id, extension| {
             let open = || private().open(segment_path(&self.collection, self.number, extension));
-            self.pool.get_or_open(id, Reopening::Cheap, open)
+            self.pool.get_or_open(id, ReopenCost::Cheap, open)
         };
         Ok(Files { segment: file(0, "segment")?, index: file(1, "index")? })
     }
 
-    /// Needs the lock on sizes.
+    /// Creates a segment. Requires the lock on sizes.
     pub fn create(folder: &Folder, collection: &Path, ledger: &mut Ledger) -> io::Result<Self> {
         let (number, segment) = loop {
-            // No number comes twice, so what a reader knows of an earlier segment cannot mislead it.
+            // Numbers are never reused, so a reader cannot confuse this segment with an earlier
+            // one.
             ledger.changes += 1;
             let number = ledger.changes as u32;
             match private().create_new(true).open(segment_path(collection, number, "segment")) {
@@ -62,29 +62,24 @@ impl Writer {
                 created => break (number, created?),
             }
         };
-        let own = folder.locks.try_take(lock_name(collection, number));
-        segment.write_all_at(MARK, 0)?;
-        let index = private()
-            .create(true)
-            .truncate(true)
-            .open(segment_path(collection, number, "index"))?;
-        index::begin(&index)?;
+        let guard = folder.locks.try_take(lock_name(collection, number));
+        segment.write_all_at(MAGIC, 0)?;
+        let index = segment_path(collection, number, "index");
+        index::begin(&private().create(true).truncate(true).open(index)?)?;
         ledger.used += OVERHEAD;
-        Ok(Self::new(collection, number, own))
+        Ok(Self::new(collection, number, guard))
     }
 
-    /// Goes on with a segment whose writer has ended, so that short runs leave no small files.
+    /// Continues a segment whose writer has exited, so that short runs leave no small files.
     pub fn adopt(folder: &Folder, collection: &Path, number: u32) -> Option<Self> {
-        let own = folder
-            .locks
-            .try_take(lock_name(collection, number))
-            .filter(Guard::excludes_processes)?;
-        Some(Self::new(collection, number, Some(own))).filter(|writer| writer.files().is_ok())
+        let guard = folder.locks.try_take(lock_name(collection, number));
+        let guard = guard.filter(Guard::excludes_processes)?;
+        Some(Self::new(collection, number, Some(guard))).filter(|writer| writer.files().is_ok())
     }
 
-    /// Deletes at least `excess` bytes from a segment's end, unless someone is writing to it. What
-    /// stays gets a new number, so that readers start afresh. Needs the lock on sizes.
-    pub fn cut(
+    /// Deletes at least `excess` bytes from a segment's end, unless it has a writer. The rest gets
+    /// a new number, so that readers load its index again. Requires the lock on sizes.
+    pub fn truncate(
         folder: &Folder,
         collection: &Path,
         number: u32,
@@ -93,10 +88,11 @@ impl Writer {
     ) -> io::Result<()> {
         let Some(adopted) = Self::adopt(folder, collection, number) else { return Ok(()) };
         let old = adopted.files()?;
-        let (found, mut lines) = (old.segment.metadata()?, Vec::new());
-        Progress::default().read_on(&old.index, &mut lines);
-        lines.retain(|line| line.offset + line.len + excess + LINE <= found.len());
-        let Some(end) = lines.iter().map(|line| line.offset + line.len).max() else {
+        let found = old.segment.metadata()?;
+        let mut entries = Vec::new();
+        IndexReader::default().read_new(&old.index, &mut entries);
+        entries.retain(|entry| entry.offset + entry.len + excess + ENTRY_LEN <= found.len());
+        let Some(end) = entries.iter().map(|entry| entry.offset + entry.len).max() else {
             return Ok(());
         };
         fs::remove_file(segment_path(collection, number, "index"))?;
@@ -105,17 +101,21 @@ impl Writer {
         let [from, to] = [number, new.number].map(|n| segment_path(collection, n, "segment"));
         fs::rename(from, to)?;
         let new = new.files()?;
-        lines.iter().chain([&Line::new([0; 5])]).try_for_each(|line| line.append_to(&new.index))?;
-        // Cutting is no use of it.
+        entries
+            .iter()
+            .chain([&IndexEntry::seal()])
+            .try_for_each(|entry| entry.append_to(&new.index))?;
+        // Truncating does not count as a use.
         [old.segment, new.index].iter().try_for_each(|file| file.set_modified(found.modified()?))
     }
 
-    /// Whether the segment's last record may be unfinished.
-    pub fn is_at_work(folder: &Folder, collection: &Path, number: u32) -> bool {
+    /// Whether the segment has a writer, so that its last record may be incomplete.
+    pub fn is_in_use(folder: &Folder, collection: &Path, number: u32) -> bool {
         folder.locks.try_take(lock_name(collection, number)).is_none()
     }
 
-    /// Where the next record goes, unless the segment has been deleted, or is full and now sealed.
+    /// The offset of the next record. Returns `None` if the segment has been deleted, or if it is
+    /// full, in which case this seals it.
     pub fn next_offset(&self, len: u64, limit: u64) -> io::Result<Option<(Files, u64)>> {
         let files = match self.files() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -124,7 +124,7 @@ impl Writer {
         let found = files.segment.metadata()?;
         let offset = found.len().max(1).next_multiple_of(UNIT);
         if offset > UNIT && offset + len > limit {
-            Line::new([0; 5]).append_to(&files.index)?;
+            IndexEntry::seal().append_to(&files.index)?;
             return Ok(None);
         }
         Ok((found.nlink() > 0).then_some((files, offset)))

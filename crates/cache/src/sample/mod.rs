@@ -1,37 +1,25 @@
-//! A sample as an entry: an outline of its fields, and its large values as parts of their own.
+//! Serialises a sample as an entry: a header with its fields, and one part for each large value.
 
 mod stored;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{Array, Buffer, DType, Fault, Name, Object, Spares, Value, byte_len};
+use feedline_core::{Array, Buffer, DType, Fault, Name, ScratchBuffers, Value, byte_len};
+use feedline_sys::shared_region::random_id;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use xxhash_rust::xxh3::Xxh3;
 
 use self::stored::CachedArray;
-use crate::entry::Making;
-use crate::hit::Held;
-use crate::{Claim, Hit};
+use crate::entry::Creation;
+use crate::hit::Hit;
+use crate::lookup::Claim;
+use crate::options::Objects;
+use crate::tier::EntryData;
 
-/// Fewer bytes lie in the outline.
-const LEAST_APART: usize = 4 << 10;
-
-/// Turns the objects of the user's language into bytes and back. It must never run stored code.
-pub trait Objects: fmt::Debug + Send + Sync {
-    /// Otherwise it names what it cannot store.
-    fn flatten(&self, object: &Object) -> Result<Vec<u8>, String>;
-
-    /// `None` if the bytes are not from `flatten`.
-    fn revive(&self, bytes: &[u8]) -> Option<Object>;
-
-    /// An equal object that user code can change without changing `object`, if there is one.
-    fn copy(&self, object: &Object) -> Option<Object> {
-        self.revive(&self.flatten(object).ok()?)
-    }
-}
+/// Smaller values are stored inline, in the header.
+const MIN_PART_BYTES: usize = 4 << 10;
 
 #[derive(Serialize, Deserialize)]
 enum Data {
@@ -51,22 +39,22 @@ enum Node {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Outline {
+struct Header {
     fields: Vec<(String, Node)>,
     note: ByteBuf,
 }
 
 /// A sample that is ready to be stored. It borrows its large values.
 pub struct Packed<'a> {
-    outline: Vec<u8>,
+    header: Vec<u8>,
     large: Vec<&'a [u8]>,
 }
 
-/// What an entry holds.
+/// A sample that was read from an entry.
 pub struct Unpacked {
     /// Its large arrays are read only as far as they are needed.
     pub fields: Vec<(Name, Value)>,
-    /// What was packed with them.
+    /// The caller's metadata, which was stored with the fields.
     pub note: Vec<u8>,
 }
 
@@ -77,7 +65,7 @@ struct Packer<'a, 'b> {
 
 impl<'a> Packer<'a, '_> {
     fn data(&mut self, bytes: &'a [u8]) -> Data {
-        if bytes.len() < LEAST_APART {
+        if bytes.len() < MIN_PART_BYTES {
             return Data::Inline(ByteBuf::from(bytes));
         }
         self.large.push(bytes);
@@ -105,13 +93,13 @@ impl<'a> Packer<'a, '_> {
     }
 }
 
-/// A hash of the values of an entry with these `parts`. Its note is left out.
+/// A hash of the values of an entry with these `parts`. The caller's metadata is left out.
 fn digest(parts: &[&[u8]]) -> u128 {
     let mut hasher = Xxh3::new();
-    if let Some((outline, large)) = parts.split_first() {
-        let fields = postcard::take_from_bytes::<Vec<(String, Node)>>(outline);
+    if let Some((header, large)) = parts.split_first() {
+        let fields = postcard::take_from_bytes::<Vec<(String, Node)>>(header);
         let note = fields.map_or(0, |(_, note)| note.len());
-        hasher.update(&outline[..outline.len() - note]);
+        hasher.update(&header[..header.len() - note]);
         for part in large {
             hasher.update(&part.len().to_le_bytes());
             hasher.update(part);
@@ -121,7 +109,8 @@ fn digest(parts: &[&[u8]]) -> u128 {
 }
 
 impl<'a> Packed<'a> {
-    /// Otherwise it says which field cannot be stored.
+    /// Serialises `fields`, and the caller's metadata in `note`. The error says which field cannot
+    /// be stored.
     pub fn new(
         fields: impl Iterator<Item = (&'a Name, &'a Value)>,
         note: Vec<u8>,
@@ -131,17 +120,17 @@ impl<'a> Packed<'a> {
         let fields = fields.map(|(name, value)| match packer.node(value) {
             Ok(node) => Ok((name.to_string(), node)),
             Err(what) => Err(format!(
-                "the field {name:?} holds {what}, and only arrays, tensors, images, numbers, \
-                 strings, bytes, and lists, tuples and dicts of those are stored"
+                "the field {name:?} holds {what}, but only arrays, tensors, images, numbers, \
+                 strings, bytes, and lists, tuples and dicts of those can be cached"
             )),
         });
-        let outline = Outline { fields: fields.collect::<Result<_, _>>()?, note: note.into() };
-        let outline = postcard::to_stdvec(&outline).map_err(|error| error.to_string())?;
-        Ok(Self { outline, large: packer.large })
+        let header = Header { fields: fields.collect::<Result<_, _>>()?, note: note.into() };
+        let header = postcard::to_stdvec(&header).map_err(|error| error.to_string())?;
+        Ok(Self { header, large: packer.large })
     }
 
     fn parts(&self) -> Vec<&[u8]> {
-        std::iter::once(&self.outline[..]).chain(self.large.iter().copied()).collect()
+        std::iter::once(&self.header[..]).chain(self.large.iter().copied()).collect()
     }
 
     /// A hash of its values.
@@ -149,34 +138,33 @@ impl<'a> Packed<'a> {
         digest(&self.parts())
     }
 
-    /// About the bytes that it takes in a tier.
+    /// Its approximate size in a tier.
     pub fn bytes(&self) -> u64 {
         self.parts().iter().map(|part| 64 + part.len() as u64).sum::<u64>() + 64
     }
 
-    /// A copy that is in no tier, and whose making took `cost`.
+    /// Copies it into a hit that is in no tier, as if it had taken `cost` to compute.
     pub fn to_hit(&self, cost: Duration) -> Result<Arc<Hit>, Fault> {
         let parts = self.parts().into_iter().map(Buffer::copy_of).collect::<Result<_, _>>()?;
         Ok(Arc::new(Hit::new(
-            Held::Loose(Making { time: 0, cost }, parts),
-            crate::nameless::fresh_id(),
+            EntryData::Owned(Creation { time: 0, cost }, parts),
+            random_id(),
             None,
         )))
     }
 }
 
 impl Claim {
-    /// Stores the sample wherever there is room.
+    /// Stores the sample in the tiers that have space.
     pub fn store(self, sample: &Packed<'_>) {
         let cost = self.started.elapsed();
-        self.fulfil(&sample.parts(), cost);
+        self.store_parts(&sample.parts(), cost);
     }
 
-    /// Stores what [`Packed::to_hit`] gave.
+    /// Stores a copy from [`Packed::to_hit`].
     pub fn store_copy(self, copy: &Hit) {
-        let parts: Vec<_> =
-            (0..).map_while(|part| copy.len(part).and_then(|_| copy.in_place(part))).collect();
-        self.fulfil(&parts, copy.making().cost);
+        let parts: Vec<_> = (0..).map_while(|part| copy.in_place(part)).collect();
+        self.store_parts(&parts, copy.creation().cost);
     }
 }
 
@@ -187,15 +175,15 @@ impl Hit {
         Ok(digest(&parts.iter().map(|part| &part[..]).collect::<Vec<_>>()))
     }
 
-    /// The sample. If this fails, the hit has failed or there was no memory.
+    /// Deserialises the sample. After an error, either the hit has failed or memory has run out.
     pub fn unpack(
         self: &Arc<Self>,
         objects: Option<&dyn Objects>,
-        spares: &mut Spares,
+        scratch: &mut ScratchBuffers,
     ) -> Result<Unpacked, Fault> {
         let mut bytes = vec![0; self.len(0).unwrap_or(0)];
         self.read(0, 0, &mut bytes)?;
-        let Outline { fields, note } = postcard::from_bytes(&bytes).map_err(|_| self.fail(true))?;
+        let Header { fields, note } = postcard::from_bytes(&bytes).map_err(|_| self.fail(true))?;
         let field = |(name, node): (String, Node)| {
             let value = match node {
                 Node::Array(dtype, shape, Data::Part(part))
@@ -203,7 +191,7 @@ impl Hit {
                 {
                     Value::Stored(Box::new(CachedArray { hit: self.clone(), part, dtype, shape }))
                 }
-                Node::Bytes(Data::Part(part)) => Value::Bytes(self.copy(part, spares.take(0)?)?),
+                Node::Bytes(Data::Part(part)) => Value::Bytes(self.copy(part, scratch.take(0)?)?),
                 node => self.value(node, objects)?,
             };
             Ok((name.into(), value))
@@ -222,32 +210,27 @@ impl Hit {
         Ok(match node {
             Node::Null => Value::Null,
             Node::Array(dtype, shape, data) => {
-                let bytes =
-                    Some(buffer(data)?).filter(|bytes| bytes.len() == byte_len(dtype, &shape));
-                Value::Array(Array::from_buffer(
-                    dtype,
-                    &shape,
-                    bytes.ok_or_else(|| self.fail(true))?,
-                ))
+                let bytes = buffer(data)?;
+                if bytes.len() != byte_len(dtype, &shape) {
+                    return Err(self.fail(true).into());
+                }
+                Value::Array(Array::from_buffer(dtype, &shape, bytes))
             }
             Node::Bytes(data) => Value::Bytes(buffer(data)?),
             Node::Text(text) => Value::Text(text),
-            Node::List(items) => Value::List(
-                items
-                    .into_iter()
-                    .map(|item| self.value(item, objects))
-                    .collect::<Result<_, _>>()?,
-            ),
+            Node::List(items) => {
+                let items = items.into_iter().map(|item| self.value(item, objects));
+                Value::List(items.collect::<Result<_, _>>()?)
+            }
             Node::Map(items) => {
                 let items =
                     items.into_iter().map(|(name, item)| Ok((name, self.value(item, objects)?)));
                 Value::Map(items.collect::<Result<_, Fault>>()?)
             }
-            Node::Object(bytes) => Value::Object(
-                objects
-                    .and_then(|objects| objects.revive(&bytes))
-                    .ok_or_else(|| self.fail(true))?,
-            ),
+            Node::Object(bytes) => {
+                let object = objects.and_then(|objects| objects.revive(&bytes));
+                Value::Object(object.ok_or_else(|| self.fail(true))?)
+            }
         })
     }
 }

@@ -1,16 +1,18 @@
-//! A large array in an entry, of which a crop reads only its own part.
+//! A large array in an entry. A crop of it reads only the bytes that it needs.
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use feedline_core::seed::combine;
-use feedline_core::{Array, Buffer, DType, Fault, Fetched, Shape, Spares, StoredArray, byte_len};
+use feedline_core::{
+    Array, Buffer, DType, Fault, Fetched, ScratchBuffers, Shape, StoredArray, byte_len,
+};
 
-use crate::Hit;
+use crate::hit::Hit;
 
-/// A read of more would leave the CPU's cache before it is checked and copied.
-const LARGEST_SPAN: usize = 512 << 10;
+/// A longer read would leave the CPU's cache before it is checked and copied.
+const MAX_SPAN: usize = 512 << 10;
 
 pub struct CachedArray {
     pub hit: Arc<Hit>,
@@ -28,7 +30,7 @@ impl AsRef<[u8]> for InPlace {
 }
 
 impl CachedArray {
-    /// The whole array where it lies, if that is in memory. `bytes` of it will be read.
+    /// Borrows the whole array if it is in memory, and counts `bytes` of it as read.
     fn in_place(&self, bytes: usize) -> Option<Result<Array, Fault>> {
         self.hit.in_place(self.part)?;
         self.hit.count_read(bytes);
@@ -36,18 +38,18 @@ impl CachedArray {
         Some(Array::from_shared(self.dtype, &self.shape, memory).map_err(Into::into))
     }
 
-    /// The ranges of bytes that make up `region`, rising. It must not be empty.
+    /// The byte ranges that make up `region`, in ascending order. The region must not be empty.
     fn runs(&self, region: &[Range<usize>]) -> Vec<Range<usize>> {
         let mut runs = Vec::from_iter(Some(0..byte_len(self.dtype, &self.shape)));
         let last_cut = (0..region.len()).rfind(|&axis| region[axis].len() < self.shape[axis]);
         for (axis, wanted) in region.iter().enumerate().take(last_cut.map_or(0, |axis| axis + 1)) {
-            let step = byte_len(self.dtype, &self.shape[axis + 1..]);
+            let stride = byte_len(self.dtype, &self.shape[axis + 1..]);
             let at_once = if Some(axis) == last_cut { wanted.len() } else { 1 };
             let within = |run: Range<usize>| {
                 wanted
                     .clone()
                     .step_by(at_once)
-                    .map(move |at| run.start + at * step..run.start + (at + at_once) * step)
+                    .map(move |at| run.start + at * stride..run.start + (at + at_once) * stride)
             };
             runs = runs.into_iter().flat_map(within).collect();
         }
@@ -65,7 +67,7 @@ impl StoredArray for CachedArray {
     }
 
     fn version(&self) -> u64 {
-        combine(combine(self.hit.stamp, self.hit.making().time), self.part as u64)
+        combine(combine(self.hit.stamp, self.hit.creation().time), self.part as u64)
     }
 
     fn fetch(&self, region: &[Range<usize>]) -> Result<Fetched, Fault> {
@@ -74,25 +76,30 @@ impl StoredArray for CachedArray {
         if let Some(array) = self.in_place(len) {
             return Ok(Fetched { array: array?, origin: Shape::from_elem(0, region.len()) });
         }
-        let (mut output, mut scratch, mut filled) = (Buffer::zeroed(len)?, Buffer::default(), 0);
+        let mut output = Buffer::zeroed(len)?;
+        let mut scratch = Buffer::default();
+        let mut filled = 0;
         let runs = if len == 0 { Vec::new() } else { self.runs(region) };
         let mut rest = &runs[..];
         while let Some(first) = rest.first() {
             let mut span = self.hit.widened(self.part, first.clone());
             if span == *first {
                 self.hit.read(self.part, span.start, &mut output[filled..][..span.len()])?;
-                (filled, rest) = (filled + span.len(), &rest[1..]);
+                filled += span.len();
+                rest = &rest[1..];
                 continue;
             }
-            let neighbours = rest.iter().take_while(|&run| {
-                let own = self.hit.widened(self.part, run.clone());
-                let joins =
-                    own.end <= span.end || own.start <= span.end && span.len() < LARGEST_SPAN;
-                span.end = if joins { own.end } else { span.end };
-                joins
-            });
-            let together;
-            (together, rest) = rest.split_at(neighbours.count());
+            let mut count = 0;
+            for run in rest {
+                let next = self.hit.widened(self.part, run.clone());
+                if next.end > span.end && (next.start > span.end || span.len() >= MAX_SPAN) {
+                    break;
+                }
+                span.end = next.end;
+                count += 1;
+            }
+            let together = &rest[..count];
+            rest = &rest[count..];
             scratch.reset(span.len())?;
             self.hit.read(self.part, span.start, &mut scratch)?;
             for run in together {
@@ -105,13 +112,13 @@ impl StoredArray for CachedArray {
         Ok(Fetched { array: Array::from_buffer(self.dtype, &shape, output), origin })
     }
 
-    fn lend(&self, rows: Range<usize>, spares: &mut Spares) -> Result<Array, Fault> {
-        let step = byte_len(self.dtype, self.shape.get(1..).unwrap_or_default());
-        if let Some(array) = self.in_place(rows.len() * step) {
+    fn lend(&self, rows: Range<usize>, scratch: &mut ScratchBuffers) -> Result<Array, Fault> {
+        let stride = byte_len(self.dtype, self.shape.get(1..).unwrap_or_default());
+        if let Some(array) = self.in_place(rows.len() * stride) {
             return array;
         }
-        let wanted = self.hit.widened(self.part, rows.start * step..rows.end * step);
-        let mut buffer = spares.take(byte_len(self.dtype, &self.shape))?;
+        let wanted = self.hit.widened(self.part, rows.start * stride..rows.end * stride);
+        let mut buffer = scratch.take(byte_len(self.dtype, &self.shape))?;
         self.hit.read(self.part, wanted.start, &mut buffer[wanted])?;
         Ok(Array::from_buffer(self.dtype, &self.shape, buffer))
     }

@@ -12,7 +12,7 @@ use super::matching::{Matching, merge};
 use crate::job::Job;
 
 /// So many kept samples are remembered for each duplicate that they were candidates of.
-const MOST_HEIRS: usize = 8;
+const MAX_HEIRS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Duplicate {
@@ -30,8 +30,10 @@ pub fn find(
     memory: u64,
 ) -> Result<Vec<Duplicate>> {
     let Matching { comparer, signatures, .. } = matching;
-    let (mut duplicates, mut heirs) = (Vec::<Duplicate>::new(), HashMap::<u32, Vec<u32>>::new());
-    let (mut reached, mut rivals) = (0, Vec::new());
+    let mut duplicates = Vec::<Duplicate>::new();
+    let mut heirs = HashMap::<u32, Vec<u32>>::new();
+    let mut reached = 0;
+    let mut rivals = Vec::new();
     job.progress.begin("verifying", "samples", signatures.len() as u64);
     merge(pairs, memory, |number, candidates| {
         job.step((number - std::mem::replace(&mut reached, number)).into())?;
@@ -56,7 +58,7 @@ pub fn find(
         }
         for other in candidates.iter().filter(|other| kept_for(other).is_some()) {
             let known = heirs.entry(*other).or_default();
-            known.extend((known.len() < MOST_HEIRS).then_some(number));
+            known.extend((known.len() < MAX_HEIRS).then_some(number));
         }
         Ok(())
     })?;

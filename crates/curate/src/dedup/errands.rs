@@ -35,8 +35,8 @@ impl Errand for Signing {
         self,
         site: &Site,
     ) -> Result<impl Fn(Vec<u64>, &Job) -> Result<Self::Output> + Send + Sync + 'static> {
-        let (comparer, source) =
-            (Comparer::with(self.settings, site.reveal.clone()), site.dataset(0)?);
+        let comparer = Comparer::with(self.settings, site.reveal.clone());
+        let source = site.dataset(0)?;
         let prepared = match self.is_other {
             true => {
                 comparer.prepare(&field::align(source, site.dataset(1)?, &comparer.settings)?)?
@@ -44,8 +44,8 @@ impl Errand for Signing {
             false => comparer.prepare(source)?,
         };
         Ok(move |indices: Vec<u64>, job: &Job| {
-            let (_held, mut file) =
-                (prepared.read.hold_each(indices.iter().copied()), ByteBuf::new());
+            let _held = prepared.read.pin_each(indices.iter().copied());
+            let mut file = ByteBuf::new();
             let add = |bytes: &[u8]| {
                 file.extend_from_slice(bytes);
                 Ok(())
@@ -77,10 +77,8 @@ impl Errand for Pairing {
     ) -> Result<impl Fn(usize, &Job) -> Result<bool> + Send + Sync + 'static> {
         let Self { settings, scratch, signatures, boundary, parts } = self;
         let scratch = Stores::default().address(Path::new(&scratch))?;
-        let (comparer, signatures) = (
-            Comparer::with(settings, site.reveal.clone()),
-            Signatures::open(signatures, &scratch)?,
-        );
+        let comparer = Comparer::with(settings, site.reveal.clone());
+        let signatures = Signatures::open(signatures, &scratch)?;
         Ok(move |task, job: &Job| {
             Matching { comparer: &comparer, signatures: &signatures, boundary }
                 .pair(job, &scratch, parts, task)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use feedline_core::{Error, Field, Kind, Result, Schema, ensure};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 
 use super::method::Settings;
 use super::{DedupMethod, DedupOptions};
@@ -27,7 +27,8 @@ fn content(schema: &Schema, method: Option<DedupMethod>) -> Result<Option<&Field
     let all = |wanted: fn(&Field) -> bool| {
         schema.fields.iter().filter(|field| wanted(field)).collect::<Vec<_>>()
     };
-    let (images, heavy) = (all(is_image), all(is_heavy));
+    let images = all(is_image);
+    let heavy = all(is_heavy);
     let named = all(|field| field.kind == Kind::Text && TEXT_NAMES.contains(&&*field.name));
     let candidates = match method {
         _ if schema.fields.len() == 1 => all(|_| true),
@@ -69,9 +70,11 @@ pub fn choose(schema: &Schema, options: &DedupOptions) -> Result<(DedupMethod, O
 /// `other` with the compared `field` under the source's name for it. It is refused if nothing in it
 /// could match.
 pub fn align(source: &Dataset, other: &Dataset, settings: &Settings) -> Result<Dataset> {
-    let (method, field, is_given) =
-        (settings.method, settings.field.as_deref(), settings.is_field_given);
-    let (ours, theirs) = (probed_schema(source)?, probed_schema(other)?);
+    let method = settings.method;
+    let field = settings.field.as_deref();
+    let is_given = settings.is_field_given;
+    let ours = probed_schema(source)?;
+    let theirs = probed_schema(other)?;
     let misfit = || {
         Error::Argument(format!(
             "against: the other dataset has {theirs}, which cannot match {ours}; name a field that \

@@ -12,10 +12,10 @@ const FINE: usize = 16;
 const COARSE: usize = 8;
 const FINE_BYTES: usize = FINE * FINE / 8;
 /// Copies differ in at most so many of the 256 fine bits. Unrelated images differ in about 128.
-const MOST_FINE_BITS: u32 = 48;
-const LEAST_CORRELATION: f64 = 0.95;
+const MAX_FINE_BITS: u32 = 48;
+const MIN_CORRELATION: f64 = 0.95;
 /// Objects of one outline on a plain ground correlate well, but differ by more levels than this.
-const MOST_DIFFERENCE: f64 = 4.0;
+const MAX_DIFFERENCE: f64 = 4.0;
 /// Colour is compared in a grid with this side, and may differ by this many levels in any cell.
 const COLOUR_GRID: usize = 4;
 const MAX_COLOUR_DIFFERENCE: u8 = 8;
@@ -170,9 +170,9 @@ pub fn likeness(a: &[u8], b: &[u8]) -> Option<f64> {
     let (b, b_chroma) = b.split_at_checked(FINE * FINE)?;
     let differing: u32 = a_bits.iter().zip(b_bits).map(|(a, b)| (a ^ b).count_ones()).sum();
     let squares: u32 = a.iter().zip(b).map(|(a, b)| u32::from(a.abs_diff(*b)).pow(2)).sum();
-    let is_copy = differing <= MOST_FINE_BITS
-        && (f64::from(squares) / a.len() as f64).sqrt() <= MOST_DIFFERENCE
-        && correlation(a, b) >= LEAST_CORRELATION
+    let is_copy = differing <= MAX_FINE_BITS
+        && (f64::from(squares) / a.len() as f64).sqrt() <= MAX_DIFFERENCE
+        && correlation(a, b) >= MIN_CORRELATION
         && a_chroma.iter().zip(b_chroma).all(|(a, b)| a.abs_diff(*b) <= MAX_COLOUR_DIFFERENCE);
     is_copy.then(|| 1.0 - f64::from(differing) / (FINE * FINE) as f64)
 }
@@ -187,7 +187,8 @@ mod tests {
     fn hashes_within_the_distance_always_share_a_bucket() {
         let mut rng = Rng::new(1);
         for distance in (0..=10).cycle().take(3000) {
-            let (images, a) = (Images::new(distance), rng.bits());
+            let images = Images::new(distance);
+            let a = rng.bits();
             let b = (0..distance).fold(a, |hash, _| hash ^ 1 << rng.below(64));
             let differences =
                 images.bands.iter().map(|&mask| (mask_first(a, mask) ^ mask_first(b, mask), mask));

@@ -15,7 +15,7 @@ use crate::job::{Job, Stage, own_file, unreadable};
 /// All pairs of a bucket this small are passed on as they are.
 const SMALL_BUCKET: usize = 4;
 /// In a larger one, a sample is compared with at most so many others.
-const MOST_COMPARED: usize = 64;
+const MAX_COMPARED: usize = 64;
 /// What a task takes for each key: the key with its number, and its pairs.
 const KEY_BYTES: u64 = 32;
 
@@ -74,8 +74,8 @@ impl Matching<'_> {
             return Ok(());
         }
         // The sketches of the latest leaders are at hand, each in the slot of its place among them.
-        let (mut leaders, mut at_hand) =
-            (Vec::<Leader>::new(), vec![None::<(u32, Vec<u8>)>; MOST_COMPARED]);
+        let mut leaders = Vec::<Leader>::new();
+        let mut at_hand = vec![None::<(u32, Vec<u8>)>; MAX_COMPARED];
         'samples: for &(key, number) in bucket {
             let near = leaders
                 .iter()
@@ -83,13 +83,13 @@ impl Matching<'_> {
                 .rev()
                 .filter(|(_, leader)| self.comparer.are_near(key, leader.key));
             let mut own = None;
-            for (at, leader) in near.take(MOST_COMPARED) {
+            for (at, leader) in near.take(MAX_COMPARED) {
                 let mut is_alike = || -> Result<bool> {
                     let own = match &own {
                         Some(own) => own,
                         None => own.insert(self.sketch(number)?),
                     };
-                    let (_, theirs) = match &mut at_hand[at % MOST_COMPARED] {
+                    let (_, theirs) = match &mut at_hand[at % MAX_COMPARED] {
                         Some(held) if held.0 == leader.number => held,
                         slot => slot.insert((leader.number, self.sketch(leader.number)?)),
                     };
@@ -110,9 +110,10 @@ impl Matching<'_> {
 
     /// Does one of the tasks, and says whether it has found any pair.
     pub fn pair(&self, job: &Job, scratch: &Address, parts: usize, task: usize) -> Result<bool> {
-        let (band, first) = (task / parts, task % parts * SLICES / parts);
-        let (mut keys, mut pairs) =
-            (self.signatures.keys(band, first..first + SLICES / parts)?, Vec::new());
+        let band = task / parts;
+        let first = task % parts * SLICES / parts;
+        let mut keys = self.signatures.keys(band, first..first + SLICES / parts)?;
+        let mut pairs = Vec::new();
         keys.sort_unstable_by_key(|&(key, _)| key);
         for bucket in keys
             .chunk_by_mut(|a, b| self.comparer.share_bucket(band, a.0, b.0))
@@ -143,7 +144,8 @@ impl Matching<'_> {
             executor.warn(&format!("{problem}, so the hashes are matched on this machine; a scratch folder that all nodes share avoids that"));
             return Ok(None);
         }
-        let (settings, signatures) = (self.comparer.settings.clone(), self.signatures.outline());
+        let settings = self.comparer.settings.clone();
+        let signatures = self.signatures.outline();
         job.courier(|| Pairing {
             settings,
             scratch: path.into(),
@@ -177,7 +179,8 @@ pub fn merge(
     let mut readers: Vec<(u64, std::vec::IntoIter<u64>)> =
         files.iter().map(|_| Default::default()).collect();
     let mut next = |at: usize| -> Result<Option<Reverse<(u64, usize)>>> {
-        let (file, (offset, pairs)) = (&files[at], &mut readers[at]);
+        let file = &files[at];
+        let (offset, pairs) = &mut readers[at];
         if pairs.as_slice().is_empty() {
             let bytes =
                 file.read(*offset..file.size.min(*offset + piece)).map_err(unreadable(file))?;

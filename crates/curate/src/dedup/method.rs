@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use feedline_core::{Error, Kind, Result, Sample, Step, Value, ensure};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::packed::stored_len;
 use feedline_ops::{DecodeImage, Resize};
 use serde::{Deserialize, Serialize};
@@ -95,8 +95,8 @@ impl Comparer {
         ensure(options.distance.is_none() || method == DedupMethod::Image, || {
             "distance is only for the method image".into()
         })?;
-        let (threshold, distance) =
-            (options.threshold.unwrap_or(THRESHOLD), options.distance.unwrap_or(DISTANCE));
+        let threshold = options.threshold.unwrap_or(THRESHOLD);
+        let distance = options.distance.unwrap_or(DISTANCE);
         ensure((0.3..=1.0).contains(&threshold), || "threshold must be from 0.3 to 1".into())?;
         ensure(distance <= 10, || "distance must be from 0 to 10".into())?;
         let settings = Settings {
@@ -182,7 +182,8 @@ impl Comparer {
 
     /// A hash of the compared values. `None` if all are missing.
     fn content_hash(&self, dataset: &Dataset, index: u64) -> Result<Option<u128>> {
-        let (sample, mut bytes) = (self.sample(dataset, index)?, Vec::new());
+        let sample = self.sample(dataset, index)?;
+        let mut bytes = Vec::new();
         let mut fields: Vec<_> = sample.iter().map(|(name, value)| (&**name, value)).collect();
         fields.retain(|(name, value)| self.is_compared(name) && !matches!(value, Value::Null));
         fields.sort_unstable_by_key(|&(name, _)| name);

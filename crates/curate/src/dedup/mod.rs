@@ -19,24 +19,26 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use feedline_core::cache_folder;
+use feedline_core::machine::default_memory;
 use feedline_core::seed::combine;
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Progress, Result, ensure};
-use feedline_engine::{Dataset, default_memory, html};
+use feedline_core::{Error, Progress, Result, cache_folder, ensure};
+use feedline_dataset::Dataset;
 use feedline_io::{Address, Object, StorageOptions, Stores, Upload, write_error};
+use feedline_report::html;
 use serde::Serialize;
 use serde_json::json;
 
 use self::clusters::Duplicate;
 use self::matching::Matching;
 use self::method::Comparer;
-pub use self::method::DedupMethod;
-pub use self::selection::Selection;
 use self::signatures::Signatures;
 use crate::errand::Elsewhere;
 use crate::job::{Id, Job, sweep, unreadable};
 use crate::samples::{Reveal, check_outside};
+
+pub use self::method::DedupMethod;
+pub use self::selection::Selection;
 
 const CLUSTERS: &str = "clusters.jsonl";
 const SELECTION: &str = "selection.json";
@@ -171,7 +173,7 @@ pub fn dedup(
     let prepared = numbering.all().map(|own| comparer.prepare(own)).collect::<Result<Vec<_>>>()?;
     let samples = numbering.all().map(Dataset::len).sum();
     let spare = spare_memory(samples, options.memory)?;
-    let threads = feedline_engine::worker_count(None)?.clamp(1, (spare / THREAD_BYTES) as usize);
+    let threads = feedline_core::machine::workers(None)?.clamp(1, (spare / THREAD_BYTES) as usize);
     let parts = matching::parts(samples, threads, spare / 2);
     let versions = prepared
         .iter()
@@ -203,8 +205,8 @@ pub fn dedup(
         let matching = Matching { comparer: &comparer, signatures: &signatures, boundary };
         let duplicates =
             clusters::find(&job, &matching, &matching.run(&job, &scratch, parts)?, spare / 4)?;
-        let (skipped, reasons) =
-            (signatures.skipped.count, std::mem::take(&mut signatures.skipped.reasons));
+        let skipped = signatures.skipped.count;
+        let reasons = std::mem::take(&mut signatures.skipped.reasons);
         drop(signatures);
         let [clusters_file, selection, page] =
             [CLUSTERS, SELECTION, PAGE].map(|name| destination.join(name).place());
@@ -281,7 +283,7 @@ fn check_output(destination: &Address, progress: &Progress) -> Result<()> {
 
 /// Whether `file` has the name of a result, and begins as this job writes it.
 fn is_result(file: &Object) -> Result<bool> {
-    let page = format!("{}{}", html::START, page::TITLE);
+    let page = html::page_start(page::TITLE);
     let starts: &[&str] = match &*file.name {
         CLUSTERS if file.size == 0 => return Ok(true),
         CLUSTERS => &[r#"{"version":1,"kept":{"index":"#, r#"{"version":1,"against":{"index":"#],

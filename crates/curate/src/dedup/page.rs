@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use feedline_core::{Array, Kind, Result, Value};
-use feedline_engine::Dataset;
-use feedline_engine::html::{self, escaped};
+use feedline_dataset::Dataset;
 use feedline_ops::Resize;
+use feedline_report::html;
+use maud::{Markup, html};
 
 use super::clusters::Duplicate;
 use super::field::is_image;
@@ -17,20 +18,9 @@ const CLUSTERS: usize = 20;
 const MEMBERS: usize = 5;
 const LETTERS: usize = 1500;
 const THUMBNAIL: u32 = 160;
-pub const TITLE: &str = "<title>Duplicates</title>\n";
-const STYLE: &str = r#"<style>
-:root { color-scheme: light dark; font: 15px system-ui, sans-serif }
-body { margin: 2em }
-section { display: flex; gap: 1em; overflow-x: auto; padding: 1em 0; border-top: 1px solid #8886 }
-figure { margin: 0; padding: .6em; flex: 0 1 auto; min-width: 12em; max-width: 32em; border: 1px solid #8886; border-radius: 6px }
-figure.kept { border-color: #2a8 }
-figcaption { margin-bottom: .5em; font-size: 13px; overflow-wrap: anywhere }
-pre { margin: 0; max-height: 18em; overflow-y: auto; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12px }
-img { min-height: 96px; max-width: 100% }
-</style>
-"#;
+pub const TITLE: &str = "Duplicates";
 
-fn picture(pixels: &Array) -> Option<String> {
+fn picture(pixels: &Array) -> Option<Markup> {
     html::image(pixels.shape()[1], pixels.shape()[0], &levels::of(pixels))
 }
 
@@ -54,7 +44,7 @@ struct Page<'a> {
 }
 
 impl Page<'_> {
-    fn content(&self, number: u32) -> Result<String> {
+    fn content(&self, number: u32) -> Result<Markup> {
         let (dataset, index) = self.thumbnails.as_ref().unwrap_or(self.numbering).sample(number);
         let sample = self.comparer.sample(dataset, index)?;
         let mut fields = sample.iter().filter(|(name, _)| self.comparer.is_compared(name));
@@ -69,37 +59,30 @@ impl Page<'_> {
         });
         let text: String = lines.collect();
         let end = text.char_indices().nth(LETTERS).map_or(text.len(), |(at, _)| at);
-        Ok(format!(
-            "<pre>{}{}</pre>",
-            escaped(&text[..end]),
-            if end < text.len() { "…" } else { "" }
-        ))
+        Ok(html! { pre { (&text[..end]) @if end < text.len() { "…" } } })
     }
 
-    fn figure(&self, number: u32, class: &str, role: &str) -> Result<String> {
+    fn figure(&self, number: u32, class: &str, role: &str) -> Result<Markup> {
         let (dataset, index) = self.numbering.sample(number);
         // Exact copies of a file that cannot be decoded are still worth showing.
-        let content = self
-            .content(number)
-            .unwrap_or_else(|error| format!("<pre>{}</pre>", escaped(&error.to_string())));
-        let key = escaped(&dataset.key(index)?);
-        Ok(format!(
-            "<figure class=\"{class}\"><figcaption><b>{role}</b><br>{key}</figcaption>{content}</figure>\n"
-        ))
+        let content = self.content(number).unwrap_or_else(|error| html! { pre { (error) } });
+        let key = dataset.key(index)?;
+        Ok(html! { figure class=(class) { figcaption { b { (role) } br; (key) } (content) } })
     }
 
-    fn cluster(&self, cluster: &[Duplicate]) -> Result<String> {
+    fn cluster(&self, cluster: &[Duplicate]) -> Result<Markup> {
         let role = if self.numbering.other.is_some() { "in the other dataset" } else { "kept" };
-        let (mut html, mut members) =
-            (self.figure(cluster[0].kept, "kept", role)?, cluster.to_vec());
+        let mut members = cluster.to_vec();
         members.sort_by(|a, b| a.likeness.total_cmp(&b.likeness));
-        for Duplicate { number, likeness, .. } in members.iter().take(MEMBERS) {
-            html +=
-                &self.figure(*number, "dropped", &format!("dropped, similarity {likeness:.2}"))?;
-        }
-        let more = (cluster.len() > MEMBERS)
-            .then(|| format!("<p>and {} more</p>", cluster.len() - MEMBERS));
-        Ok(format!("<section>\n{html}{}</section>\n", more.unwrap_or_default()))
+        Ok(html! {
+            section {
+                (self.figure(cluster[0].kept, "kept", role)?)
+                @for Duplicate { number, likeness, .. } in members.iter().take(MEMBERS) {
+                    (self.figure(*number, "dropped", &format!("dropped, similarity {likeness:.2}"))?)
+                }
+                @if cluster.len() > MEMBERS { p { "and " (cluster.len() - MEMBERS) " more" } }
+            }
+        })
     }
 }
 
@@ -140,7 +123,8 @@ pub fn render(
             .zip(pictured)
             .and_then(|(dataset, field)| resized(dataset, &field.name, resize).ok())
     };
-    let (source, other) = (small(Some(numbering.source)), small(numbering.other));
+    let source = small(Some(numbering.source));
+    let other = small(numbering.other);
     let thumbnails = source.as_ref().filter(|_| other.is_some() == numbering.other.is_some());
     let page = Page {
         comparer,
@@ -153,18 +137,15 @@ pub fn render(
     let is_new =
         |cluster: &&[Duplicate]| largest.iter().all(|shown| shown[0].kept != cluster[0].kept);
     let loosest = first_by(clusters().filter(is_new), least);
-    let place = escaped(numbering.source.sources().next().map_or("", |source| &source.location));
-    let mut html = format!(
-        "{}{TITLE}{STYLE}<h1>Duplicates in {place}</h1>\n<p>{}.</p>\n",
-        html::START,
-        escaped(&report.summary())
-    );
-    for (title, shown) in
-        [("The largest clusters", largest), ("The least similar of the others", loosest)]
-    {
-        html.extend((!shown.is_empty()).then(|| format!("<h2>{title}</h2>\n")));
-        html +=
-            &shown.into_iter().map(|cluster| page.cluster(cluster)).collect::<Result<String>>()?;
-    }
-    Ok(html + "</html>\n")
+    let location = numbering.source.sources().next().map_or("", |source| &source.location);
+    let groups = [("The largest clusters", largest), ("The least similar of the others", loosest)];
+    let body = html! {
+        h1 { "Duplicates in " (location) }
+        p { (report.summary()) "." }
+        @for (title, shown) in groups {
+            @if !shown.is_empty() { h2 { (title) } }
+            @for cluster in shown { (page.cluster(cluster)?) }
+        }
+    };
+    Ok(html::styled_page(TITLE, include_str!("page.css"), body))
 }

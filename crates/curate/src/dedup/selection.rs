@@ -5,7 +5,7 @@ use std::path::Path;
 
 use feedline_core::seed::combine;
 use feedline_core::{Error, Name, Result};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::packed::Checksum;
 use feedline_io::{StorageOptions, Stores};
 use serde::{Deserialize, Serialize};
@@ -36,18 +36,19 @@ fn fingerprint(dataset: &Dataset) -> Checksum {
 impl Selection {
     pub(super) fn without(dataset: &Dataset, dropped: Vec<u64>) -> Result<Self> {
         // A late row of a compressed stream would cost a pass over it.
-        let step = if dataset.storage().longest_run > 0 {
+        let step = if dataset.storage_profile().longest_run > 0 {
             1
         } else {
             dropped.len().div_ceil(WITNESSES).max(1)
         };
         let witness = |&index: &u64| {
-            let hashes = dataset.stored_hashes(index)?.into_iter();
+            let hashes = dataset.scanner().stored_hashes(index)?.into_iter();
             Ok((index, hashes.map(|(name, hash)| (name.to_string(), Checksum(hash))).collect()))
         };
         let witnesses =
             dropped.iter().step_by(step).take(WITNESSES).map(witness).collect::<Result<_>>()?;
-        let (samples, fingerprint) = (dataset.len(), fingerprint(dataset));
+        let samples = dataset.len();
+        let fingerprint = fingerprint(dataset);
         Ok(Self { version: VERSION, samples, fingerprint, dropped, witnesses })
     }
 
@@ -110,7 +111,9 @@ impl Selection {
         for (index, known) in self.witnesses.iter().filter(|(index, _)| *index < self.samples) {
             let differs =
                 |(name, hash): &(Name, u64)| known.get(&**name).is_some_and(|own| own.0 != *hash);
-            if let Some((name, _)) = dataset.stored_hashes(*index)?.into_iter().find(differs) {
+            if let Some((name, _)) =
+                dataset.scanner().stored_hashes(*index)?.into_iter().find(differs)
+            {
                 return Err(Error::Argument(format!(
                     "the selection is of other data, or of this before it changed: sample {index} has \
                      another {name:?} now; run dedup again"

@@ -21,7 +21,7 @@ use crate::samples::Skipped;
 pub const SLICES: usize = 256;
 const FENCES: u64 = 4 * (SLICES as u64 + 1);
 const ENTRY: u64 = 12;
-const LONGEST_SKETCH: u64 = 4 * SKETCHED as u64;
+const MAX_SKETCH: u64 = 4 * SKETCHED as u64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Signed {
@@ -50,7 +50,8 @@ pub struct Outline {
 }
 
 fn write_band(entries: impl Iterator<Item = (u64, u32)> + Clone, into: &mut Vec<u8>) {
-    let (slice, mut starts) = (|key: u64| (key >> 56) as usize, [0u32; SLICES + 1]);
+    let slice = |key: u64| (key >> 56) as usize;
+    let mut starts = [0u32; SLICES + 1];
     entries.clone().for_each(|(key, _)| starts[slice(key) + 1] += 1);
     (0..SLICES).for_each(|at| starts[at + 1] += starts[at]);
     into.clear();
@@ -74,7 +75,8 @@ fn sketch_in(bytes: &[u8], hash: u32) -> Option<&[u8]> {
 fn span_in(fences: &[u8], slices: &Range<usize>, count: u64) -> Option<Range<u64>> {
     let at =
         |slice| fences.as_chunks().0.get(slice).copied().map(u32::from_le_bytes).map(u64::from);
-    let (start, end) = (at(slices.start)?, at(slices.end)?);
+    let start = at(slices.start)?;
+    let end = at(slices.end)?;
     (start <= end && end <= count).then(|| FENCES + ENTRY * start..FENCES + ENTRY * end)
 }
 
@@ -94,7 +96,8 @@ pub fn sign(
     skips_bad: bool,
     mut add: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<Signed> {
-    let (mut signed, mut written) = (Signed::default(), 0);
+    let mut signed = Signed::default();
+    let mut written = 0;
     let mut keys = Vec::with_capacity(indices.len() * comparer.bands());
     for &index in indices {
         job.step(1)?;
@@ -142,7 +145,8 @@ impl Signatures {
         is_other: bool,
         skips_bad: bool,
     ) -> Result<()> {
-        let (first, first_file) = (self.places.len() as u32, self.files.len());
+        let first = self.places.len() as u32;
+        let first_file = self.files.len();
         let dataset = &prepared.read;
         let file_at = |task: usize| file_in(scratch, first_file + task);
         let courier = job.courier(|| Signing {
@@ -154,7 +158,8 @@ impl Signatures {
         let task = |task, indices: &[u64]| {
             let sent =
                 courier.as_ref().map(|courier| courier.run(&indices.into(), indices.len() as u64));
-            let (sent, mut file) = (sent.transpose()?, file_at(task).upload(scratch)?);
+            let sent = sent.transpose()?;
+            let mut file = file_at(task).upload(scratch)?;
             let signed = match sent {
                 Some((signed, bytes)) => file.add(&bytes).map(|()| signed)?,
                 None => sign(job, (comparer, prepared), (first, indices), skips_bad, |bytes| {
@@ -187,9 +192,10 @@ impl Signatures {
 
     pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
         let (file, start, hash) = self.places[number as usize];
-        let (file, start) = (&self.files[file as usize].0, u64::from(start));
+        let file = &self.files[file as usize].0;
+        let start = u64::from(start);
         let bytes = file
-            .read(file.size.min(start)..file.size.min(start + 2 + LONGEST_SKETCH))
+            .read(file.size.min(start)..file.size.min(start + 2 + MAX_SKETCH))
             .map_err(unreadable(file))?;
         sketch_in(&bytes, hash).map(Vec::from).ok_or_else(|| damaged(file))
     }
@@ -223,7 +229,8 @@ impl Signatures {
 
 #[test]
 fn damaged_sketches_and_fences_are_refused() {
-    let (stored, hash) = (b"\x02\0abc", hash_bytes(b"ab") as u32);
+    let stored = b"\x02\0abc";
+    let hash = hash_bytes(b"ab") as u32;
     assert_eq!(sketch_in(stored, hash), Some(&b"ab"[..]));
     for damaged in [&stored[..1], &stored[..3], b"\x02\0ac", b"\xff\xffab"] {
         assert_eq!(sketch_in(damaged, hash), None);

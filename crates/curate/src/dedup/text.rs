@@ -12,10 +12,10 @@ const HASHES: usize = 128;
 /// The sketch has a text's least grams, and so all of them up to this many.
 pub const SKETCHED: usize = 256;
 /// A pair at the threshold becomes a candidate at least this often.
-const LEAST_RECALL: f64 = 0.9;
+const MIN_RECALL: f64 = 0.9;
 /// A text with no more grams keeps all 64 bits of each. Among many such, 32 would collide.
-const MOST_WIDE: usize = 32;
-const MOST_ROWS: usize = 8;
+const MAX_WIDE: usize = 32;
+const MAX_ROWS: usize = 8;
 
 pub struct Texts {
     pub threshold: f64,
@@ -148,7 +148,8 @@ fn words(text: &str) -> Vec<u64> {
     plain.resize((plain.len() + 16).next_multiple_of(64), GAP);
     let mut starts = Vec::with_capacity(plain.len() / 4);
     let mut ends = Vec::with_capacity(plain.len() / 4);
-    let (mut last_letter, mut last_symbol) = (0, 0);
+    let mut last_letter = 0;
+    let mut last_symbol = 0;
     for (block, bytes) in plain.as_chunks::<64>().0.iter().enumerate() {
         let symbols = mask_of(bytes, is_symbol);
         let letters = mask_of(bytes, |byte| byte != GAP) & !symbols;
@@ -186,7 +187,7 @@ impl Texts {
     pub fn new(threshold: f64) -> Self {
         let recall =
             |rows: usize| 1.0 - (1.0 - threshold.powi(rows as i32)).powi((HASHES / rows) as i32);
-        let rows = (1..=MOST_ROWS).rfind(|&rows| recall(rows) >= LEAST_RECALL).unwrap_or(1);
+        let rows = (1..=MAX_ROWS).rfind(|&rows| recall(rows) >= MIN_RECALL).unwrap_or(1);
         let mut rng = Rng::new(0);
         let masks = std::array::from_fn(|_| rng.bits() as u32);
         Self { threshold, rows, masks, factors: std::array::from_fn(|_| rng.bits() as u32 | 1) }
@@ -239,7 +240,7 @@ impl Texts {
             grams.truncate(SKETCHED);
         }
         // A wide sketch is known by its odd length.
-        let sketch = match wide.len() <= MOST_WIDE {
+        let sketch = match wide.len() <= MAX_WIDE {
             true => [bytemuck::cast_slice(&wide), &[0u8][..]].concat(),
             false => bytemuck::cast_slice(&grams).into(),
         };
@@ -265,11 +266,14 @@ pub fn sorted(sketch: &[u8]) -> Vec<u8> {
 
 /// The Jaccard similarity of two sketches, over the range of hashes in which both are whole.
 pub fn jaccard(a: &[u8], b: &[u8]) -> f64 {
-    let (a, b) = (a.as_chunks::<8>().0, b.as_chunks::<8>().0);
+    let a = a.as_chunks::<8>().0;
+    let b = b.as_chunks::<8>().0;
     let is_narrow =
         |grams: &[[u8; 8]]| grams.iter().all(|&gram| u64::from_ne_bytes(gram) as u32 == 0);
     let unknown = if is_narrow(a) || is_narrow(b) { 32 } else { 0 };
-    let (mut i, mut j, mut shared) = (0, 0, 0);
+    let mut i = 0;
+    let mut j = 0;
+    let mut shared = 0;
     while i < a.len() && j < b.len() {
         let order =
             (u64::from_ne_bytes(a[i]) >> unknown).cmp(&(u64::from_ne_bytes(b[j]) >> unknown));

@@ -20,7 +20,9 @@ fn fill(
     items: impl Iterator<Item = usize>,
     weights: &[u64],
 ) {
-    let (mut part, mut end, mut filled) = (0, room[0], 0);
+    let mut part = 0;
+    let mut end = room[0];
+    let mut filled = 0;
     for item in items {
         while part + 1 < parts.len() && filled + weights[item] / 2 >= end {
             part += 1;
@@ -34,7 +36,8 @@ fn fill(
 /// What to add to each of `loads`, `amount` in all, to raise the lowest to one level.
 fn levelled(loads: &[u64], amount: u64) -> Vec<u64> {
     let needs = |level: u64| loads.iter().map(move |&load| level.saturating_sub(load));
-    let (mut low, mut high) = (0, amount + loads.iter().max().unwrap_or(&0));
+    let mut low = 0;
+    let mut high = amount + loads.iter().max().unwrap_or(&0);
     while low < high {
         let middle = low.midpoint(high);
         if needs(middle).sum::<u64>() < amount { low = middle + 1 } else { high = middle }
@@ -49,7 +52,8 @@ pub fn balance(weights: &[u64], count: usize) -> Vec<Vec<usize>> {
     if count == 0 {
         return Vec::new();
     }
-    let (total, empty) = (weights.iter().sum::<u64>(), vec![Vec::new(); count]);
+    let total = weights.iter().sum::<u64>();
+    let empty = vec![Vec::new(); count];
     let mut in_order = empty.clone();
     fill(&mut in_order, &levelled(&vec![0; count], total), 0..weights.len(), weights);
     if spread(&in_order, weights) <= EVEN_ENOUGH {
@@ -60,7 +64,8 @@ pub fn balance(weights: &[u64], count: usize) -> Vec<Vec<usize>> {
     by_weight.sort_by_key(|&at| Reverse(weights[at]));
     let large =
         by_weight.partition_point(|&at| weights[at] > total / count as u64 / LARGE).max(count);
-    let (mut parts, mut loads) = (empty, vec![0; count]);
+    let mut parts = empty;
+    let mut loads = vec![0; count];
     let mut lightest: BinaryHeap<_> = (0..count).map(|part| Reverse((0, part))).collect();
     for &item in &by_weight[..large] {
         let Reverse((load, part)) = &mut *lightest.peek_mut().expect("there is a part");
@@ -85,17 +90,18 @@ pub fn balance(weights: &[u64], count: usize) -> Vec<Vec<usize>> {
 /// How many of `count` seats each party gets, of at least one and at most its limit, so that the
 /// heaviest seat is as light as can be. A party is its weight and its limit.
 pub fn apportion(parties: &[(u64, usize)], count: usize) -> Vec<usize> {
-    let mut seats = vec![1; parties.len()];
+    let mut batch_slots = vec![1; parties.len()];
     let open = (0..parties.len()).filter(|&at| parties[at].1 > 1);
     let mut heaviest: BinaryHeap<_> = open.map(|at| (parties[at].0, Reverse(at))).collect();
     for _ in parties.len()..count {
         let Some((_, Reverse(at))) = heaviest.pop() else { break };
-        seats[at] += 1;
+        batch_slots[at] += 1;
         heaviest.extend(
-            (seats[at] < parties[at].1).then(|| (parties[at].0 / seats[at] as u64, Reverse(at))),
+            (batch_slots[at] < parties[at].1)
+                .then(|| (parties[at].0 / batch_slots[at] as u64, Reverse(at))),
         );
     }
-    seats
+    batch_slots
 }
 
 #[cfg(test)]

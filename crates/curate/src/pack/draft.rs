@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
+use feedline_cache::JOB_LOCK;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Progress, Result, Sample};
-use feedline_engine::JOB_LOCK;
 use feedline_io::packed::{Checksum, FileEntry, Folder, Manifest, Names, ShardEntry, ShardWriter};
 use feedline_io::{Address, parallel};
 use serde::Serialize;
@@ -55,7 +55,8 @@ impl<'a> Draft<'a> {
         let base = Some(&manifest).filter(|own| own.revision > 0);
         home.refuse_lost(&writers(&home.list(progress)?, base), manifest.revision)?;
         (manifest.revision, manifest.writer) = (manifest.revision + 1, Checksum(random()));
-        let (names, run) = (Names::new(manifest.revision, id.hash), manifest.writer.0);
+        let names = Names::new(manifest.revision, id.hash);
+        let run = manifest.writer.0;
         let scratch = home.folder.0.join(names.scratch());
         let mut job = Job::at(&scratch, id, progress)?;
         job.elsewhere = elsewhere.clone();
@@ -96,14 +97,16 @@ impl<'a> Draft<'a> {
     }
 
     fn check_turn(&self) -> Result<()> {
-        let (folder, revision) = (&self.home.folder, self.names.revision);
+        let folder = &self.home.folder;
+        let revision = self.names.revision;
         if folder.has(revision)? { Err(folder.overtaken(revision)) } else { Ok(()) }
     }
 
     /// Removes what can no longer be of use, and gives the writer of the revision if there is one.
     /// What it fails to remove is left to `gc`.
     fn tidy(&self, is_given_up: bool) -> Option<Checksum> {
-        let (folder, revision) = (&self.home.folder, self.names.revision);
+        let folder = &self.home.folder;
+        let revision = self.names.revision;
         let committed = match folder.has(revision).ok()? {
             true => Some(folder.read(Some(revision)).ok()?),
             false => is_given_up.then_some(None)?,
@@ -229,9 +232,8 @@ impl Desk<'_> {
         let Some(input) = input else {
             return windows.try_for_each(|window| spill::read(self.scratch, window, &mut visit));
         };
-        let held = windows.map(|window| {
-            (window, input.dataset.hold_each(window.iter().map(|entry| entry.index)))
-        });
+        let held = windows
+            .map(|window| (window, input.dataset.pin_each(window.iter().map(|entry| entry.index))));
         let mut held = held.peekable();
         while let Some((window, _held)) = held.next() {
             // The next window loads while this one is written.

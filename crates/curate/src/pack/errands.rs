@@ -33,7 +33,8 @@ pub struct InputRecipe {
 
 impl InputRecipe {
     pub fn of(input: &Input) -> Self {
-        let (shards, key_field) = (input.shards.clone(), input.key_field.clone());
+        let shards = input.shards.clone();
+        let key_field = input.key_field.clone();
         Self { shards, key_field, key_prefix: input.key_prefix.clone(), skips_bad: input.skips_bad }
     }
 
@@ -64,10 +65,12 @@ impl Errand for Surveying {
         site: &Site,
     ) -> Result<impl Fn(Vec<u64>, &Job) -> Result<Survey> + Send + Sync + 'static> {
         let Revision { home, scratch, manifest } = self.revision;
-        let (manifest, scratch) = (from_text(&manifest), home.open()?.folder.0.join(scratch));
-        let (input, order) = (self.input.input(site, &home, &manifest)?, self.order);
+        let manifest = from_text(&manifest);
+        let scratch = home.open()?.folder.0.join(scratch);
+        let input = self.input.input(site, &home, &manifest)?;
+        let order = self.order;
         Ok(move |indices: Vec<u64>, job: &Job| {
-            let _held = input.dataset.hold_each(indices.iter().copied());
+            let _held = input.dataset.pin_each(indices.iter().copied());
             input.survey_part(
                 job,
                 &manifest,
@@ -98,7 +101,8 @@ impl Errand for Writing {
         site: &Site,
     ) -> Result<impl Fn(Shard, &Job) -> Result<String> + Send + Sync + 'static> {
         let Revision { home, scratch, manifest } = self.revision;
-        let (manifest, folder) = (from_text(&manifest), home.open()?.folder);
+        let manifest = from_text(&manifest);
+        let folder = home.open()?.folder;
         let input = self.input.map(|input| input.input(site, &home, &manifest)).transpose()?;
         Ok(move |(name, partition, entries): Shard, job: &Job| {
             let desk = Desk {

@@ -63,7 +63,8 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
             home.folder.place()
         )
     })?;
-    let (folder, files) = (&home.folder, home.list(&options.progress)?);
+    let folder = &home.folder;
+    let files = home.list(&options.progress)?;
     // A job that has ended by now has committed before the latest revision is looked up.
     let jobs: HashSet<Names> = writers(&files, None).into_iter().flatten().collect();
     let is_busy = |names: &Names| folder.0.join(names.scratch()).local().is_some_and(is_running);
@@ -77,7 +78,9 @@ pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
     let mut report =
         GcReport { path: folder.place(), dry_run: options.dry_run, ..GcReport::default() };
     let sizes: HashMap<&str, u64> = files.iter().map(|file| (&*file.name, file.size)).collect();
-    let (mut needed, mut newest, tombstone) = (HashSet::new(), None, Manifest::tombstone());
+    let mut needed = HashSet::new();
+    let mut newest = None;
+    let tombstone = Manifest::tombstone();
     for revision in 1..=latest {
         let stands = sizes
             .get(&*manifest_path(revision))

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use feedline_core::{Error, Fault, Progress, Result};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::packed::{
     Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory, manifest_path,
 };

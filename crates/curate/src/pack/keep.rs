@@ -24,14 +24,14 @@ pub fn pools(sizes: &[u64], must_go: &[bool], count: usize, skew: f64, ordered: 
         let runs: Vec<&[usize]> = going.chunk_by(|a, b| !ordered || a + 1 == *b).collect();
         let parties: Vec<_> =
             runs.iter().map(|run| (run.iter().map(|&at| sizes[at]).sum(), count)).collect();
-        let seats = apportion(&parties, count.saturating_sub(kept.len()));
-        let piece = |run: usize| parties[run].0 as f64 / seats[run] as f64;
+        let batch_slots = apportion(&parties, count.saturating_sub(kept.len()));
+        let piece = |run: usize| parties[run].0 as f64 / batch_slots[run] as f64;
         let worst =
             (0..runs.len()).max_by(|&a, &b| deviation(piece(a)).total_cmp(&deviation(piece(b))));
-        let has_count = kept.len() + seats.iter().sum::<usize>() == count;
+        let has_count = kept.len() + batch_slots.iter().sum::<usize>() == count;
         if kept.is_empty() || has_count && worst.is_none_or(|run| deviation(piece(run)) <= skew) {
             let pool = |(run, count): (&[usize], _)| Pool { shards: run.into(), count };
-            return runs.into_iter().zip(seats).map(pool).collect();
+            return runs.into_iter().zip(batch_slots).map(pool).collect();
         }
         let is_near = |at: &usize| match worst.filter(|_| ordered).map(|run| runs[run]) {
             Some(run) => at + 1 == run[0] || *at == run[run.len() - 1] + 1,

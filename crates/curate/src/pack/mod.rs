@@ -20,28 +20,29 @@ mod verify;
 use std::path::Path;
 
 use feedline_core::{Access, Error, Kind, Result, Step, ensure};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::packed::{Manifest, OWN, Partitioning};
 use serde::Serialize;
 
 use self::draft::Draft;
-pub use self::gc::{GcOptions, GcReport, gc};
 use self::home::{Home, writers};
-pub use self::options::PackOptions;
 use self::options::{SHARD_SIZE, count_for};
 use self::partition::{bytes, partition};
-pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
-pub use self::skew::Skew;
 use self::spill::SpillOrder;
 use self::survey::{Entry, Input, Survey};
-pub use self::verify::{Damage, VerifyOptions, VerifyReport, verify};
 use crate::job::Id;
 use crate::samples::{Skipped, check_outside};
 
+pub use self::gc::{GcOptions, GcReport, gc};
+pub use self::options::PackOptions;
+pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
+pub use self::skew::Skew;
+pub use self::verify::{Damage, VerifyOptions, VerifyReport, verify};
+
 const MAX_SKEW: f64 = 1.5;
-const MOST_APPENDED: u64 = 16;
+const MAX_APPENDED: u64 = 16;
 /// A longer compressed stream is spilled, or each shard would unpack it from its start.
-const LONGEST_RUN: u64 = 64 << 20;
+const MAX_RUN: u64 = 64 << 20;
 /// The samples that are measured to guess the bytes of all.
 const SAMPLED: u64 = 64;
 
@@ -158,7 +159,7 @@ fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
 }
 
 fn check_steps(dataset: &Dataset) -> Result<()> {
-    dataset.refuse_batch_ops("pack")?;
+    dataset.batching().refuse_batch_ops("pack")?;
     dataset.check_pass("pack", 0)?;
     check_videos_are_read(dataset)?;
     let is_source = |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
@@ -179,7 +180,8 @@ fn check_steps(dataset: &Dataset) -> Result<()> {
 
 /// The revision to append to. Anything else in the destination is refused.
 fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
-    let (folder, place) = (&home.folder, home.folder.place());
+    let folder = &home.folder;
+    let place = home.folder.place();
     ensure(folder.0.local().is_some() || folder.0.can_list(), || {
         format!("{place} is on a web server, which cannot be written to")
     })?;
@@ -217,9 +219,11 @@ fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
 
 /// The bytes of all samples, going by a few.
 fn estimate(input: &Input, manifest: &Manifest) -> Result<u64> {
-    let (len, mut sum, mut count) = (input.dataset.len(), 0, 0);
+    let len = input.dataset.len();
+    let mut sum = 0;
+    let mut count = 0;
     // Blocks are costly to load, and a compressed stream can only be read from its start.
-    let step = if input.dataset.storage().access == Access::Blocks {
+    let step = if input.dataset.storage_profile().access == Access::Blocks {
         1
     } else {
         len.div_ceil(SAMPLED).max(1)
@@ -237,13 +241,14 @@ fn estimate(input: &Input, manifest: &Manifest) -> Result<u64> {
 
 /// The survey, and whether it has spilled the samples.
 fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Survey, bool)> {
-    let (manifest, storage) = (&draft.manifest, input.dataset.storage());
+    let manifest = &draft.manifest;
+    let storage = input.dataset.storage_profile();
     if let Some(survey) = input.listed(manifest) {
         return Ok((survey?, false));
     }
     let is_scattered = manifest.by != Partitioning::Size || !storage.is_in_order;
     let is_spilled = input.dataset.steps().next().is_some()
-        || storage.longest_run > LONGEST_RUN
+        || storage.longest_run > MAX_RUN
         || storage.access >= Access::Ranges && is_scattered;
     let count = match (&manifest.by, manifest.partitions.or(shards)) {
         (Partitioning::Hash(_), None) if is_spilled => {
@@ -265,12 +270,13 @@ fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Ad
     options.adopt(&mut draft.manifest, columns)?;
     draft.manifest.by.field().map(|field| draft.manifest.schema().require(field)).transpose()?;
     check_keys(draft, input, &entries)?;
-    let (manifest, all) = (&mut draft.manifest, entries.iter().collect::<Vec<_>>());
+    let manifest = &mut draft.manifest;
+    let all = entries.iter().collect::<Vec<_>>();
     let is_first = manifest.shards.is_empty();
     let given = manifest.partitions.or(options.shards);
     if manifest.shard_size_is_derived && given.is_none() {
         // A few small shards at first must not make thousands of a large append.
-        let least = bytes(&all) / (manifest.shards.len() as u64).max(MOST_APPENDED);
+        let least = bytes(&all) / (manifest.shards.len() as u64).max(MAX_APPENDED);
         manifest.shard_size = manifest.shard_size.max(least.min(SHARD_SIZE));
     }
     let count = given.map_or_else(|| count_for(bytes(&all), manifest.shard_size), Ok)?;
@@ -291,7 +297,8 @@ fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Ad
 
 /// Refuses a key that two samples have, be they new or in the dataset.
 fn check_keys(draft: &Draft<'_>, input: &Input, entries: &[Entry]) -> Result<()> {
-    let (manifest, old) = (&draft.manifest, draft.manifest.samples());
+    let manifest = &draft.manifest;
+    let old = draft.manifest.samples();
     let known = draft.home.indexes(&manifest.shards, |index| index.hashes())?.into_iter().flatten();
     let mut all: Vec<(u64, u64)> = known.zip(0..).collect();
     all.extend(entries.iter().map(|entry| (entry.hash, old + entry.index)));
@@ -308,7 +315,8 @@ fn check_keys(draft: &Draft<'_>, input: &Input, entries: &[Entry]) -> Result<()>
         None => Ok::<_, Error>((packed.key(at)?, "a sample that is in the dataset".into())),
     };
     for &(later, earlier) in twins.iter().filter(|(later, _)| *later >= old) {
-        let ((key, place), (its_key, its_place)) = (describe(later)?, describe(earlier)?);
+        let (key, place) = describe(later)?;
+        let (its_key, its_place) = describe(earlier)?;
         if key == its_key {
             let advice = if earlier < old {
                 "give key or key_prefix"

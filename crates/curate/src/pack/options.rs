@@ -11,8 +11,8 @@ use crate::errand::Elsewhere;
 use crate::job::random;
 
 pub const SHARD_SIZE: u64 = 256_000_000;
-const MOST_SHARDS: u64 = 100_000;
-const MOST_PARITY: usize = 16;
+const MAX_SHARDS: u64 = 100_000;
+const MAX_PARITY: usize = 16;
 /// The group of the fields that no other has.
 const REST: &str = "rest";
 
@@ -57,8 +57,8 @@ pub struct PackOptions {
 /// `shards` and `shard_size` are two ways to say the same.
 pub fn check_count(shards: Option<u64>, size: Option<u64>, skew: Option<f64>) -> Result<()> {
     ensure(shards.is_none() || size.is_none(), || "give shards or shard_size, not both".into())?;
-    ensure(shards.is_none_or(|count| (1..=MOST_SHARDS).contains(&count)), || {
-        format!("shards must be from 1 to {MOST_SHARDS}")
+    ensure(shards.is_none_or(|count| (1..=MAX_SHARDS).contains(&count)), || {
+        format!("shards must be from 1 to {MAX_SHARDS}")
     })?;
     ensure(size != Some(0), || "shard_size must be at least 1".into())?;
     ensure(skew.is_none_or(|skew| skew >= 1.0), || "max_skew must be at least 1".into())
@@ -67,8 +67,8 @@ pub fn check_count(shards: Option<u64>, size: Option<u64>, skew: Option<f64>) ->
 /// How many shards of about `size` hold `bytes`.
 pub fn count_for(bytes: u64, size: u64) -> Result<u64> {
     let count = (bytes.saturating_add(size / 2) / size.max(1)).max(1);
-    ensure(count <= MOST_SHARDS, || {
-        format!("it would take {count} shards, above the limit of {MOST_SHARDS}; raise shard_size")
+    ensure(count <= MAX_SHARDS, || {
+        format!("it would take {count} shards, above the limit of {MAX_SHARDS}; raise shard_size")
     })?;
     Ok(count)
 }
@@ -84,8 +84,8 @@ impl PackOptions {
     /// The manifest to add to: `base`, or else one with no shard and no column.
     pub(super) fn start(&self, base: Option<Manifest>, splits: u64) -> Result<Manifest> {
         check_count(self.shards, self.shard_size, self.max_skew)?;
-        ensure(self.parity.unwrap_or(0) <= MOST_PARITY, || {
-            format!("parity must be at most {MOST_PARITY}")
+        ensure(self.parity.unwrap_or(0) <= MAX_PARITY, || {
+            format!("parity must be at most {MAX_PARITY}")
         })?;
         let mut manifest = base.unwrap_or_else(|| Manifest {
             format: self.format.unwrap_or_default(),
@@ -129,7 +129,8 @@ impl PackOptions {
         let names = |all: &[Column]| {
             all.iter().map(|own| own.name.clone()).collect::<std::collections::BTreeSet<_>>()
         };
-        let (old_names, new_names) = (names(&manifest.columns), names(&columns));
+        let old_names = names(&manifest.columns);
+        let new_names = names(&columns);
         ensure(old_names == new_names, || {
             format!(
                 "the new samples have the fields {new_names:?}, and the dataset has {old_names:?}"
@@ -141,7 +142,8 @@ impl PackOptions {
                 .iter()
                 .position(|old| old.name == new.name)
                 .expect("the names agree");
-            let (old, mut both) = (&manifest.columns[at], manifest.columns[at].clone());
+            let old = &manifest.columns[at];
+            let mut both = manifest.columns[at].clone();
             ensure(
                 new.classes.iter().flatten().zip(old.classes.iter().flatten()).all(|(a, b)| a == b),
                 || {

@@ -16,7 +16,7 @@ use super::draft::{Draft, as_text, from_text};
 use super::errands::Coding;
 use crate::job::{Job, Stage, unreadable};
 
-const MOST_IN_GROUP: usize = 16;
+const MAX_IN_GROUP: usize = 16;
 const STRIPE: u64 = 1 << 20;
 /// The code works on so many bytes at a time.
 const WORD: u64 = 64;
@@ -178,7 +178,8 @@ impl Group<'_> {
         }
         let mut decoder = ReedSolomonDecoder::new(self.shards.len(), parity.len(), WORD as usize)
             .map_err(coding)?;
-        let (mut stripe, mut offset) = (Vec::new(), 0);
+        let mut stripe = Vec::new();
+        let mut offset = 0;
         for len in self.stripes() {
             self.job.step(0)?;
             decoder.reset(self.shards.len(), parity.len(), len).map_err(coding)?;
@@ -223,11 +224,14 @@ pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
         return Ok(());
     }
     let groups: Vec<_> =
-        bare.chunks(bare.len().div_ceil(bare.len().div_ceil(MOST_IN_GROUP))).collect();
-    let (folder, drafts, job, names, parity) =
-        (&draft.home.folder, &draft.scratch, &draft.job, draft.names, *parity);
-    let (run, inputs) =
-        (draft.run, bare.iter().map(|own| hash_bytes(own.name.as_bytes())).fold(0, combine));
+        bare.chunks(bare.len().div_ceil(bare.len().div_ceil(MAX_IN_GROUP))).collect();
+    let folder = &draft.home.folder;
+    let drafts = &draft.scratch;
+    let job = &draft.job;
+    let names = draft.names;
+    let parity = *parity;
+    let run = draft.run;
+    let inputs = bare.iter().map(|own| hash_bytes(own.name.as_bytes())).fold(0, combine);
     let courier =
         job.courier(|| Coding { home: draft.home.whereabouts.clone(), scratch: names.scratch() })?;
     let task = |number: usize| {

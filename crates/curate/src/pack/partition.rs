@@ -11,7 +11,7 @@ use super::survey::Entry;
 
 /// The values that are sampled for each range, which puts its size within about 2% of the mean.
 const SAMPLED: u64 = 2048;
-const MOST_VALUES: usize = 100_000;
+const MAX_VALUES: usize = 100_000;
 
 /// A shard that is to be written.
 pub struct Planned<'a> {
@@ -37,11 +37,13 @@ pub fn partition<'a>(
 ) -> Result<Vec<Planned<'a>>> {
     let shards = match by {
         Partitioning::Hash(_) => {
-            dealt(entries, count, |entry| partition_of(entry.partition_hash(), count) as usize)
+            assigned(entries, count, |entry| partition_of(entry.partition_hash(), count) as usize)
         }
         Partitioning::Range(_) => {
             let bounds = quantiles(entries, count);
-            dealt(entries, count, |entry| bounds.partition_point(|&bound| bound <= entry.value()))
+            assigned(entries, count, |entry| {
+                bounds.partition_point(|&bound| bound <= entry.value())
+            })
         }
         Partitioning::Directory(field) => by_directory(field, entries, count)?,
         _ => by_size(entries, count as usize),
@@ -53,7 +55,7 @@ pub fn partition<'a>(
         .collect())
 }
 
-fn dealt<'a>(
+fn assigned<'a>(
     entries: &[&'a Entry],
     count: u64,
     shard: impl Fn(&Entry) -> usize,
@@ -72,7 +74,9 @@ fn by_size<'a>(entries: &[&'a Entry], count: usize) -> Vec<Vec<&'a Entry>> {
 /// The least value of each range but the first. Samples are drawn in proportion to their bytes.
 fn quantiles<'a>(entries: &[&'a Entry], count: u64) -> Vec<&'a Scalar> {
     let stride = (bytes(entries) / (SAMPLED * count)).max(1);
-    let (mut rng, mut sampled, mut end) = (Rng::new(0), BTreeMap::<&Scalar, u64>::new(), 0);
+    let mut rng = Rng::new(0);
+    let mut sampled = BTreeMap::<&Scalar, u64>::new();
+    let mut end = 0;
     let mut points = (0..).map(|step| step * stride + rng.below(stride)).peekable();
     for entry in entries {
         end += u64::from(entry.weight);
@@ -82,7 +86,9 @@ fn quantiles<'a>(entries: &[&'a Entry], count: u64) -> Vec<&'a Scalar> {
         }
     }
     // A value is never split, so after a frequent one the other ranges share what is left.
-    let (mut left, mut held, mut bounds) = (sampled.values().sum::<u64>(), 0, Vec::new());
+    let mut left = sampled.values().sum::<u64>();
+    let mut held = 0;
+    let mut bounds = Vec::new();
     for (at, (&value, &hits)) in sampled.iter().enumerate() {
         let ranges = count - bounds.len() as u64;
         let is_full =
@@ -101,9 +107,9 @@ fn by_directory<'a>(field: &str, entries: &[&'a Entry], count: u64) -> Result<Ve
     let mut values = BTreeMap::<&Scalar, Vec<&Entry>>::new();
     for &entry in entries {
         values.entry(entry.value()).or_default().push(entry);
-        if values.len() > MOST_VALUES {
+        if values.len() > MAX_VALUES {
             return Err(Error::Argument(format!(
-                "{field:?} has over {MOST_VALUES} values, too many for a directory; use hash:{field}"
+                "{field:?} has over {MAX_VALUES} values, too many for a directory; use hash:{field}"
             )));
         }
     }
@@ -112,10 +118,13 @@ fn by_directory<'a>(field: &str, entries: &[&'a Entry], count: u64) -> Result<Ve
     let weights: Vec<u64> = cold.iter().map(|own| bytes(own)).collect();
     let pool = (!cold.is_empty()).then(|| (weights.iter().sum(), cold.len()));
     let parties: Vec<_> = hot.iter().map(|own| (bytes(own), own.len())).chain(pool).collect();
-    let seats = apportion(&parties, count as usize);
-    let mut shards: Vec<_> =
-        hot.iter().zip(&seats).flat_map(|(own, &seats)| by_size(own, seats)).collect();
-    for part in balance(&weights, seats.get(hot.len()).copied().unwrap_or(0)) {
+    let batch_slots = apportion(&parties, count as usize);
+    let mut shards: Vec<_> = hot
+        .iter()
+        .zip(&batch_slots)
+        .flat_map(|(own, &batch_slots)| by_size(own, batch_slots))
+        .collect();
+    for part in balance(&weights, batch_slots.get(hot.len()).copied().unwrap_or(0)) {
         let shard = shards.push_mut(part.into_iter().flat_map(|at| &cold[at]).copied().collect());
         shard.sort_unstable_by_key(|entry| entry.index);
     }

@@ -22,9 +22,9 @@ use crate::job::Id;
 
 const MAX_SKEW: f64 = 1.25;
 /// An append merges the shards of a hash partition that has more.
-const MOST_IN_PARTITION: usize = 4;
+const MAX_IN_PARTITION: usize = 4;
 /// Samples are spilled if the old shards would be read more often than this, on average.
-const MOST_READS: usize = 3;
+const MAX_READS: usize = 3;
 
 /// What [`reshard`] is to do.
 #[derive(Clone, Debug, Default)]
@@ -100,8 +100,8 @@ impl Plan<'_> {
 
 /// Few shards to write anew, after which there are `count`.
 fn choose(manifest: &Manifest, count: u64, skew: f64) -> Vec<Pool> {
-    let (mut order, count): (Vec<usize>, _) =
-        ((0..manifest.shards.len()).collect(), count as usize);
+    let mut order: Vec<usize> = (0..manifest.shards.len()).collect();
+    let count = count as usize;
     let mut overlaps = vec![false; order.len()];
     match manifest.by {
         Partitioning::Hash(_) => return vec![Pool { shards: order, count }],
@@ -111,7 +111,8 @@ fn choose(manifest: &Manifest, count: u64, skew: f64) -> Vec<Pool> {
             order.sort_by_key(|&at| &bounds[at]);
             let mut widest = 0;
             for at in 1..order.len() {
-                let ([min, max], reach) = (&bounds[order[at]], &bounds[order[widest]][1]);
+                let [min, max] = &bounds[order[at]];
+                let reach = &bounds[order[widest]][1];
                 if min < reach {
                     overlaps[widest..=at].fill(true);
                 }
@@ -136,8 +137,9 @@ fn crowded(manifest: &Manifest, count: u64) -> Vec<Pool> {
     for (at, shard) in manifest.shards.iter().enumerate() {
         partitions.entry(shard.partition).or_default().push(at);
     }
-    let (size, mut shards) = (|at: &usize| manifest.shards[*at].data_bytes, Vec::new());
-    for own in partitions.values().filter(|own| own.len() > MOST_IN_PARTITION) {
+    let size = |at: &usize| manifest.shards[*at].data_bytes;
+    let mut shards = Vec::new();
+    for own in partitions.values().filter(|own| own.len() > MAX_IN_PARTITION) {
         let total: u64 = own.iter().map(size).sum();
         shards.extend(own.iter().filter(|at| 2 * size(at) <= total));
     }
@@ -150,14 +152,16 @@ impl Pooled {
         let mut numbers: Vec<usize> = pools.iter().flat_map(|pool| &pool.shards).copied().collect();
         numbers.sort_unstable();
         let shards = numbers.iter().map(|&at| &manifest.shards[at]);
-        let (mut starts, mut entries) = (Vec::new(), Vec::new());
+        let mut starts = Vec::new();
+        let mut entries = Vec::new();
         for (hashes, measures) in
             home.indexes(shards, |index| Ok((index.hashes()?, index.measures()?)))?
         {
             starts.push(entries.len() as u64);
             let mut values = measures.values.into_iter().map(Box::new);
             for (hash, weight) in hashes.into_iter().zip(measures.weights) {
-                let (index, value) = (entries.len() as u64, values.next());
+                let index = entries.len() as u64;
+                let value = values.next();
                 entries.push(Entry { index, hash, weight, value, spot: Default::default() });
             }
         }
@@ -216,7 +220,8 @@ impl Pooled {
     fn moved(&self, manifest: &Manifest, plan: &Plan<'_>) -> [u64; 2] {
         let mut flows: Vec<_> = self.flows(plan).into_iter().collect();
         flows.sort_by_key(|&(_, [_, bytes])| Reverse(bytes));
-        let (mut sources, mut heirs) = (HashSet::new(), HashSet::new());
+        let mut sources = HashSet::new();
+        let mut heirs = HashSet::new();
         flows.retain(|&((from, to), _)| match plan.new[to].partition {
             Some(partition) => manifest.shards[from].partition != Some(partition),
             None => sources.contains(&from) || !heirs.insert(to) || !sources.insert(from),
@@ -228,8 +233,8 @@ impl Pooled {
         let dataset = draft.home.dataset(&draft.manifest, &self.numbers)?;
         let input = Input { shards: Some(self.numbers.clone()), ..Input::plain(dataset) };
         let is_spilled = draft.manifest.by != Partitioning::Size
-            && input.dataset.storage().access != Access::Direct
-            && self.flows(&plan).len() > MOST_READS * self.numbers.len();
+            && input.dataset.storage_profile().access != Access::Direct
+            && self.flows(&plan).len() > MAX_READS * self.numbers.len();
         let spilled;
         let mut new: Vec<Planned<'_>> = std::mem::take(&mut plan.new);
         let firsts: Vec<usize> = new.iter().map(|shard| self.origin(shard.entries[0])).collect();
@@ -272,7 +277,8 @@ pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     let pooled = Pooled::read(draft.home, manifest, pools)?;
     let plan = pooled.plan(manifest)?;
     // A value that cannot be split keeps the skew high, and must not have every append rewrite all.
-    let (before, after) = (Skew::of(&manifest.sizes()).ratio, plan.skew(manifest).ratio);
+    let before = Skew::of(&manifest.sizes()).ratio;
+    let after = plan.skew(manifest).ratio;
     let helps = manifest.partitions.is_some() || after <= max_skew || after * max_skew <= before;
     if plan.new.is_empty() || !helps { Ok(false) } else { pooled.apply(draft, plan).map(|()| true) }
 }
@@ -282,7 +288,8 @@ pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<Resha
     check_count(options.shards, options.shard_size, options.max_skew)?;
     let home = Home::new(path.as_ref(), &options.storage)?;
     let manifest = home.folder.read(None)?;
-    let (bytes, size) = (manifest.data_bytes(), options.shard_size.unwrap_or(manifest.shard_size));
+    let bytes = manifest.data_bytes();
+    let size = options.shard_size.unwrap_or(manifest.shard_size);
     let given = options.shards.or(manifest.partitions.filter(|_| options.shard_size.is_none()));
     let count = given.map_or_else(|| count_for(bytes, size), Ok)?;
     let skew = options.max_skew.unwrap_or(MAX_SKEW);

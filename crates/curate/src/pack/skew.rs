@@ -25,7 +25,8 @@ impl Skew {
     /// That of `sizes`.
     #[doc(hidden)]
     pub fn of(sizes: &[u64]) -> Self {
-        let (count, total) = (sizes.len(), sizes.iter().sum::<u64>());
+        let count = sizes.len();
+        let total = sizes.iter().sum::<u64>();
         let [smallest, largest] =
             [sizes.iter().min(), sizes.iter().max()].map(|size| size.copied().unwrap_or(0));
         let ratio = if total == 0 { 1.0 } else { largest as f64 * count as f64 / total as f64 };

@@ -132,7 +132,8 @@ impl<'a> Spiller<'a> {
         let start = self.bytes.len();
         flatten(key, sample.iter().map(|(name, value)| (&**name, value)), &mut self.bytes);
         self.bytes.extend(hash_bytes(&self.bytes[start..]).to_le_bytes());
-        let (start, len) = (start as u32, (self.bytes.len() - start) as u32);
+        let len = (self.bytes.len() - start) as u32;
+        let start = start as u32;
         entries.last_mut().expect("the sample has an entry").spot =
             Spot { file: self.file, start, len };
         if self.bytes.len() >= FILE_BYTES { self.flush(entries) } else { Ok(()) }
@@ -140,7 +141,8 @@ impl<'a> Spiller<'a> {
 
     /// Writes what has been pushed, so that the samples of each shard are neighbours.
     pub fn flush(&mut self, entries: &mut [Entry]) -> Result<()> {
-        let ((folder, order), fresh) = (self.to, &mut entries[self.flushed..]);
+        let (folder, order) = self.to;
+        let fresh = &mut entries[self.flushed..];
         if fresh.is_empty() {
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Kind, Result, Sample, Value};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_io::packed::{
     Column, Manifest, Partitioning, Scalar, Type, stays_inside, stored_len, weight,
 };
@@ -14,10 +14,10 @@ use super::spill::{SpillOrder, Spiller, Spilling, Spot};
 use crate::job::Job;
 use crate::samples::{Reveal, Skipped, blame, unfit};
 
-const LONGEST_KEY: usize = 4096;
+const MAX_KEY: usize = 4096;
 /// Values lie in memory and in the indexes. Of a longer one, a hash partition keeps only the hash.
-const LONGEST_HASHED: usize = 64;
-const LONGEST_VALUE: usize = 1024;
+const MAX_HASHED: usize = 64;
+const MAX_VALUE: usize = 1024;
 
 /// What the plan knows of a sample.
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,15 +68,16 @@ impl Input {
         Self { dataset, shards, key_field, key_prefix, reveal, skips_bad }
     }
 
-    fn checked_key(&self, index: u64, own: &str) -> Result<String> {
+    fn try_key(&self, index: u64, own: &str) -> Result<String> {
         let key = format!("{}{own}", self.key_prefix);
         let problem = match () {
-            () if key.len() > LONGEST_KEY => "is longer than 4096 bytes",
+            () if key.len() > MAX_KEY => "is longer than 4096 bytes",
             () if key.is_empty() || key.contains('\0') => "is empty or has a zero byte",
             () if !stays_inside(&key) => "would lead out of the destination as a path",
             () => return Ok(key),
         };
-        let (shown, place) = (&key[..key.floor_char_boundary(200)], self.dataset.location(index));
+        let shown = &key[..key.floor_char_boundary(200)];
+        let place = self.dataset.location(index);
         Err(Error::BadData(format!(
             "the key {shown:?} of {place} {problem}; name another field with key"
         )))
@@ -98,7 +99,7 @@ impl Input {
                 }
             },
         };
-        Ok((self.checked_key(index, &own)?, sample))
+        Ok((self.try_key(index, &own)?, sample))
     }
 
     /// What the schema says, unless a callable has the last word.
@@ -156,12 +157,12 @@ impl Input {
         value: Option<&Value>,
     ) -> Result<Entry> {
         let scalar = |value| match (Scalar::of(value), &manifest.by) {
-            (Some(Scalar::Text(text)), Partitioning::Hash(_)) if text.len() > LONGEST_HASHED => {
+            (Some(Scalar::Text(text)), Partitioning::Hash(_)) if text.len() > MAX_HASHED => {
                 Ok(Box::new(Scalar::Digest(Scalar::Text(text).hash())))
             }
-            (Some(scalar), _) if value.byte_len() <= LONGEST_VALUE => Ok(Box::new(scalar)),
+            (Some(scalar), _) if value.byte_len() <= MAX_VALUE => Ok(Box::new(scalar)),
             _ => Err(Error::Argument(format!(
-                "by {} needs one number or string of up to {LONGEST_VALUE} bytes, which {} does not have there",
+                "by {} needs one number or string of up to {MAX_VALUE} bytes, which {} does not have there",
                 manifest.by,
                 self.dataset.location(index)
             ))),
@@ -178,7 +179,8 @@ impl Input {
 
     /// The survey of image files as they are, for which their listing is enough.
     pub fn listed(&self, manifest: &Manifest) -> Option<Result<Survey>> {
-        let (dataset, fields) = (&self.dataset, &self.dataset.schema().fields);
+        let dataset = &self.dataset;
+        let fields = &self.dataset.schema().fields;
         let is_listed = |name: &str| dataset.listed(0, name).is_some();
         let are_files = dataset.sources().all(|source| source.format == "image_folder")
             && fields
@@ -199,7 +201,7 @@ impl Input {
             self.entry(
                 manifest,
                 index,
-                &self.checked_key(index, &dataset.key(index)?)?,
+                &self.try_key(index, &dataset.key(index)?)?,
                 &lens,
                 value.as_ref(),
             )
@@ -238,7 +240,8 @@ impl Input {
 
     /// Reads every sample. With an `order`, they are spilled.
     pub fn survey(&self, draft: &Draft<'_>, order: Option<&SpillOrder>) -> Result<Survey> {
-        let (job, spilling) = (&draft.job, order.map(|order| (&draft.scratch, order)));
+        let job = &draft.job;
+        let spilling = order.map(|order| (&draft.scratch, order));
         let courier = job.courier(|| Surveying {
             revision: draft.revision(),
             input: InputRecipe::of(self),

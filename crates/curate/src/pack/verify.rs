@@ -108,7 +108,8 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     };
     let mirrors = options.mirrors.iter().map(mirror).collect::<Result<Vec<_>>>()?;
     let (manifest, borrowed) = manifest(&home.folder, &mirrors, options.revision)?;
-    let (folder, files) = (&home.folder, manifest.all_files().collect::<Vec<_>>());
+    let folder = &home.folder;
+    let files = manifest.all_files().collect::<Vec<_>>();
     let stamp = |file: &&FileEntry| {
         Ok(folder.0.join(&file.path).object(String::new())?.map_or(Some(0), |own| own.version()))
     };

@@ -9,16 +9,17 @@ mod sizes;
 mod tally;
 
 use feedline_core::{Error, Field, Kind, Name, Progress, Result, Sample, Step, Value};
-use feedline_engine::Dataset;
+use feedline_dataset::Dataset;
 use feedline_ops::DecodeImage;
 use serde::{Deserialize, Serialize};
 
-pub use self::report::{FieldStatistics, Statistics};
-pub use self::sizes::Sizes;
 use self::tally::Tally;
 use crate::errand::{Elsewhere, Errand, Site};
 use crate::job::{Id, Job};
 use crate::samples::{Skipped, probed_schema};
+
+pub use self::report::{FieldStatistics, Statistics};
+pub use self::sizes::Sizes;
 
 /// What [`statistics`] is to do.
 #[derive(Clone, Debug, Default)]
@@ -110,7 +111,8 @@ impl Tallying {
     }
 
     fn tally(&self, job: &Job, decoding: &Decoding, indices: &[u64]) -> Result<Part> {
-        let (schema, mut part) = (decoding.whole.schema(), Part::default());
+        let schema = decoding.whole.schema();
+        let mut part = Part::default();
         for &index in indices {
             job.step(1)?;
             let Some(sample) = part.skipped.sift(decoding.sample(index), self.skips_bad)? else {
@@ -140,7 +142,7 @@ impl Errand for Tallying {
     ) -> Result<impl Fn(Vec<u64>, &Job) -> Result<Part> + Send + Sync + 'static> {
         let decoding = Decoding::new(site.dataset(0)?, |name| self.is_wanted(name))?;
         Ok(move |indices: Vec<u64>, job: &Job| {
-            let _held = decoding.whole.hold_each(indices.iter().copied());
+            let _held = decoding.whole.pin_each(indices.iter().copied());
             self.tally(job, &decoding, &indices)
         })
     }
@@ -170,7 +172,8 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
     };
     unknown(&|name| dataset.schema().open || dataset.schema().position(name).is_some())?;
     let decoding = Decoding::new(dataset, |name| tallying.is_wanted(name))?;
-    let (decoded, mut whole) = (&decoding.whole, Part::default());
+    let decoded = &decoding.whole;
+    let mut whole = Part::default();
     if !matches!(options.channel_axis, None | Some(0 | -1)) {
         return Err(Error::Argument("channel_axis must be 0 or -1".into()));
     }

@@ -27,7 +27,8 @@ impl Moments {
     /// Of values that each come so many times.
     fn of(values: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
         let values = values.filter(|&(value, times)| value.is_finite() && times > 0.0);
-        let (mut own, mut sum) = (Self::default(), 0.0);
+        let mut own = Self::default();
+        let mut sum = 0.0;
         for (value, times) in values.clone() {
             (own.count, sum) = (own.count + times, sum + value * times);
             (own.min, own.max) = (own.min.min(value), own.max.max(value));
@@ -43,7 +44,8 @@ impl Moments {
         if self.count == 0.0 {
             *self = other;
         } else if other.count > 0.0 {
-            let (gap, share) = (other.mean - self.mean, other.count / (self.count + other.count));
+            let gap = other.mean - self.mean;
+            let share = other.count / (self.count + other.count);
             self.squares += other.squares + gap * gap * self.count * share;
             self.mean += gap * share;
             self.count += other.count;
@@ -69,7 +71,8 @@ impl Moments {
 
 /// Adds the numbers of `array` to `channels`, which lie along its last axis or else its first.
 pub fn add(channels: &mut [Moments], array: &Array, are_last: bool) {
-    let (dtype, bytes) = (array.dtype(), array.bytes());
+    let dtype = array.dtype();
+    let bytes = array.bytes();
     if bytes.is_empty() {
         return;
     }

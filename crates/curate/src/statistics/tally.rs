@@ -10,10 +10,10 @@ use super::FieldStatistics;
 use super::moments::{self, Moments};
 use super::sizes::Histogram;
 
-const MOST_CLASSES: usize = 100_000;
-const LONGEST_CLASS_NAME: usize = 200;
-const MOST_COLUMNS: usize = 1 << 16;
-const MOST_COLOURS: usize = 4;
+const MAX_CLASSES: usize = 100_000;
+const MAX_CLASS_NAME: usize = 200;
+const MAX_COLUMNS: usize = 1 << 16;
+const MAX_COLOURS: usize = 4;
 
 /// How an array's numbers are told apart.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -45,20 +45,21 @@ pub struct Tally {
 
 impl Form {
     fn of(array: &Array, field: Option<&Field>, given: Option<i8>) -> Self {
-        let (shape, is_u8) = (array.shape(), array.dtype() == DType::U8);
+        let shape = array.shape();
+        let is_u8 = array.dtype() == DType::U8;
         let volume = field.filter(|field| field.kind == Kind::Volume);
         let is_pixels =
-            is_u8 && volume.is_none() && matches!(shape, [_, _] | [_, _, 1..=MOST_COLOURS]);
+            is_u8 && volume.is_none() && matches!(shape, [_, _] | [_, _, 1..=MAX_COLOURS]);
         let is_image = is_pixels || field.is_some_and(|field| field.kind == Kind::Image);
         let axis = match (shape, volume) {
-            ([1..=MOST_COLUMNS], _) => Some(-1),
-            ([1..=MOST_COLUMNS, _, ..], _) if given == Some(0) => given,
-            ([_, .., 1..=MOST_COLUMNS], _) if given == Some(-1) => given,
+            ([1..=MAX_COLUMNS], _) => Some(-1),
+            ([1..=MAX_COLUMNS, _, ..], _) if given == Some(0) => given,
+            ([_, .., 1..=MAX_COLUMNS], _) if given == Some(-1) => given,
             ([_, _, _, _], Some(volume)) => Some(if volume.channels_last { -1 } else { 0 }),
             (_, Some(_)) => None,
             ([_, _, _], _) if is_image => Some(-1),
-            ([1..=MOST_COLOURS, _, _, ..], _) => Some(0),
-            ([_, _, .., 1..=MOST_COLOURS], _) => Some(-1),
+            ([1..=MAX_COLOURS, _, _, ..], _) => Some(0),
+            ([_, _, .., 1..=MAX_COLOURS], _) => Some(-1),
             _ => None,
         };
         let channels = axis.map_or(1, |axis| shape[if axis == 0 { 0 } else { shape.len() - 1 }]);
@@ -104,7 +105,7 @@ impl Tally {
             }
             Value::Text(text) => {
                 self.add_size("characters", text.chars().count());
-                let is_name = !self.is_classless && text.len() <= LONGEST_CLASS_NAME;
+                let is_name = !self.is_classless && text.len() <= MAX_CLASS_NAME;
                 class = is_name.then(|| Class::Name(text.clone()));
             }
             Value::Bytes(bytes) => self.add_size("bytes", bytes.len()),
@@ -165,7 +166,7 @@ impl Tally {
     ) {
         if !self.is_classless {
             counts.into_iter().for_each(|(class, n)| *self.classes.entry(class).or_default() += n);
-            self.is_classless = is_classless || self.classes.len() > MOST_CLASSES;
+            self.is_classless = is_classless || self.classes.len() > MAX_CLASSES;
         }
         if self.is_classless {
             self.classes.clear();

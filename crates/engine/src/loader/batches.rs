@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_core::{Error, Result};
+use feedline_dataset::Batch;
 
 use super::{Loader, Notice, Pass, Poll};
-use crate::Batch;
-use crate::process::Fleet;
-use crate::workers::{Settings, Workers};
+use crate::workers::{ProcessPool, Settings, Workers};
 
 /// Only a bound: waiting ends as soon as a batch is finished.
 const LONG_WAIT: Duration = Duration::from_secs(60);
@@ -42,9 +41,10 @@ impl Loader {
     #[doc(hidden)]
     pub fn look_up(&self, step: u64, epoch: u64) -> Result<Lookup> {
         self.check_open()?;
-        let (plan, dataset) = (self.plan_of(epoch), &self.planner.dataset);
+        let plan = self.plan_of(epoch);
+        let dataset = &self.planner.dataset;
         let steps = plan.steps_from(0);
-        if dataset.grows() && !self.follows && self.listed.unwrap_or(0) != epoch {
+        if dataset.versions().grows() && !self.follows && self.listed.unwrap_or(0) != epoch {
             return Err(Error::Argument(format!(
                 "the dataset grows, so only the batches of its latest pass are known, not those of epoch {epoch}"
             )));
@@ -82,8 +82,8 @@ impl Lookup {
     }
 
     /// Its worker processes, if it needs any.
-    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
-        self.0.fleet()
+    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
+        self.0.process_pool()
     }
 }
 

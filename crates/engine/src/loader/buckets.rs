@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use feedline_core::{Error, Progress, Result};
+use feedline_dataset::Dataset;
 use feedline_plan::{LengthBuckets, Order, Steps};
+use feedline_scheduler::OnError;
 use serde::Deserialize;
 
-use super::{LoaderOptions, OnError, Shuffle};
-use crate::Dataset;
+use super::{LoaderOptions, Shuffle};
 
-const MOST_BUCKETS: usize = 1024;
+const MAX_BUCKETS: usize = 1024;
 const TICKS_PER_SECOND: f64 = 1e6;
 
 /// What a batch may hold, counting each sample as long as the batch's longest.
@@ -52,7 +53,7 @@ impl Buckets {
             ("sample_weights", options.sample_weights.is_some()),
             ("repeats", options.repeats > 1),
             ("record or replay", options.record.is_some() || options.replay.is_some()),
-            ("a dataset that is followed", dataset.is_followed()),
+            ("a dataset that is followed", dataset.versions().is_followed()),
         ];
         let is_length = |length: &f64| length.is_finite() && *length >= 0.0;
         Err(Error::Argument(
@@ -64,10 +65,10 @@ impl Buckets {
                 (_, Budget::Seconds(seconds), _) if !(seconds > 0.0 && seconds.is_finite()) => {
                     format!("seconds must be above 0, not {seconds}")
                 }
-                _ if !(1..=MOST_BUCKETS).contains(&self.buckets) => {
-                    format!("buckets must be from 1 to {MOST_BUCKETS}, not {}", self.buckets)
+                _ if !(1..=MAX_BUCKETS).contains(&self.buckets) => {
+                    format!("buckets must be from 1 to {MAX_BUCKETS}, not {}", self.buckets)
                 }
-                (.., Some(_)) if self.field.is_some() || dataset.grows() => {
+                (.., Some(_)) if self.field.is_some() || dataset.versions().grows() => {
                     "lengths goes neither with field nor with a dataset that is watched".into()
                 }
                 (.., Some(lengths))
@@ -91,16 +92,16 @@ impl Buckets {
         progress: &Progress,
     ) -> Result<Order> {
         self.check(dataset, options).map_err(|error| error.about("Buckets"))?;
-        let (in_seconds, skips_bad) =
-            (matches!(self.budget, Budget::Seconds(_)), options.on_error == OnError::Replace);
+        let in_seconds = matches!(self.budget, Budget::Seconds(_));
+        let skips_bad = options.on_error == OnError::Replace;
         let lengths = match &self.lengths {
             Some(lengths) => (0..).zip(lengths.iter().copied()).collect(),
             None => dataset
                 .lengths(self.field.as_deref(), in_seconds, skips_bad, progress)
                 .map_err(|error| error.about("Buckets"))?,
         };
-        let (bad, most) =
-            (dataset.len() - lengths.len() as u64, options.max_errors.unwrap_or(u64::MAX));
+        let bad = dataset.len() - lengths.len() as u64;
+        let most = options.max_errors.unwrap_or(u64::MAX);
         if bad > most {
             let first = (0..).zip(&lengths).take_while(|(index, own)| *index == own.0).count();
             return Err(Error::BadData(format!(

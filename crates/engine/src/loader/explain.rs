@@ -1,27 +1,21 @@
 //! A loader in words: what runs where, what was fused, and what limits it.
 
-use feedline_core::units::format_bytes;
+use feedline_core::units::{distinct, format_bytes};
 use feedline_plan::{Last, Order, Plan};
+use feedline_report::{SlowStats, findings, table};
 
 use super::Loader;
-use crate::SlowStats;
-use crate::report::{self, distinct};
+use crate::workers::describe;
 
 impl Loader {
     /// Describes the data, the plan and the steps, and after some batches where the time goes.
     pub fn explain(&self) -> String {
         let stats = self.stats();
-        let sections = [
-            ("Data", self.explain_data()),
-            ("Plan", self.explain_plan()),
-            ("Steps", report::steps(&self.workers)),
-            ("Cache", report::caching(self.workers.dataset(), &stats)),
-            ("Engine", report::engine(&self.workers, &stats)),
-            ("Actors", report::actors(self.workers.dataset(), &stats)),
-            ("Reading", report::reading(&stats)),
-            ("Order", self.explain_order(&stats.slow)),
-        ];
-        report::table(sections.into_iter().chain(report::findings(&stats)))
+        let mut sections = vec![("Data", self.explain_data()), ("Plan", self.explain_plan())];
+        sections.extend(describe::sections(&self.workers, &stats));
+        sections.push(("Order", self.explain_order(&stats.slow)));
+        sections.extend(findings(&stats));
+        table(sections)
     }
 
     fn explain_data(&self) -> Vec<String> {
@@ -60,7 +54,8 @@ impl Loader {
             Order::Kept => ("not shuffled", None),
             Order::Full => ("shuffled", None),
             Order::Block(layout, dealing) => {
-                let (blocks, lanes) = (layout.blocks(), dealing.lanes);
+                let blocks = layout.blocks();
+                let lanes = dealing.lanes;
                 let window = format_bytes(layout.window_bytes(*dealing, world_size));
                 let kept = if dealing.keep { ", the same in every epoch" } else { "" };
                 let detail = format!(
@@ -74,13 +69,15 @@ impl Loader {
                 Some(format!("each sample that an epoch has comes {times} times in a row")),
             ),
             Order::Bucketed(buckets, steps) => {
-                let (count, padding) = (buckets.count(), 100.0 * buckets.padding);
+                let count = buckets.count();
+                let padding = 100.0 * buckets.padding;
                 let detail =
                     format!("{count} buckets of like length, with at most {padding:.1}% padding");
                 (if steps.is_shuffled { "shuffled" } else { "shortest first" }, Some(detail))
             }
             Order::Balanced(classes, groups) => {
-                let (classes, count) = (classes.count(), groups.per_class);
+                let classes = classes.count();
+                let count = groups.per_class;
                 (
                     "balanced",
                     Some(format!("{classes} classes take turns, with {count} samples a turn")),

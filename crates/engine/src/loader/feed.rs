@@ -1,12 +1,12 @@
 //! Keeping the workers and the cursor in step: what the workers are given, and what moves the cursor.
 
 use feedline_core::{Error, Result};
+use feedline_dataset::Batch;
 use feedline_plan::Cursor;
+use feedline_scheduler::Job;
+use feedline_telemetry::Front;
 
 use super::Loader;
-use crate::Batch;
-use crate::job::Job;
-use crate::measure::Front;
 
 impl Loader {
     /// Gives the workers the rest of this epoch and the next, unless they have them already.
@@ -16,7 +16,7 @@ impl Loader {
             replay.align(&mut self.cursor)?;
         }
         // What the next epoch has, or how it is read, is not settled in these cases.
-        let is_settled = !self.planner.dataset.grows() && self.resumed_epoch.is_none();
+        let is_settled = !self.planner.dataset.versions().grows() && self.resumed_epoch.is_none();
         while self.epochs_fed <= u64::from(self.options.prefetch_next_epoch && is_settled)
             && !self.is_starved()
         {
@@ -67,7 +67,7 @@ impl Loader {
     fn adopt_after_fork(&mut self) -> Result<()> {
         if self.workers.is_inherited() {
             self.workers.replace(self.planner.dataset.clone(), self.settings)?;
-            self.monitor.watch(&self.workers, Front::Loader);
+            self.monitor.watch(self.workers.shared().clone(), Front::Loader);
             // Two processes must not write one record.
             (self.epochs_fed, self.recorder, self.ahead) = (0, None, None);
         }

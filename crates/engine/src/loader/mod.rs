@@ -19,22 +19,22 @@ use std::time::Instant;
 
 use feedline_core::units::format_bytes;
 use feedline_core::{Error, Name, Progress, Result};
+use feedline_dataset::{Batch, Dataset, Values};
 use feedline_plan::{Cursor, Plan, Resumed, State};
+use feedline_report::{Monitor, MonitorOptions, Stats};
+use feedline_telemetry::Front;
+
+use self::passes::PassLog;
+use self::planning::Planner;
+use self::record::{Recorder, Replay};
+use self::rotation::Rotation;
+use crate::workers::{ProcessPool, Settings, Waiter, Workers};
 
 pub use self::batches::{Batches, Lookup};
 pub use self::buckets::{Buckets, Budget};
-pub(crate) use self::options::DEFAULT_SLIP;
-pub use self::options::{LoaderOptions, OnError};
-use self::passes::PassLog;
-use self::planning::Planner;
+pub use self::options::LoaderOptions;
 pub use self::planning::{BlockShuffle, Shuffle};
-use self::record::{Recorder, Replay};
 pub use self::relisting::{Relisted, Relisting};
-use self::rotation::Rotation;
-use crate::measure::{Front, Monitor, MonitorOptions};
-use crate::process::Fleet;
-use crate::workers::{Dispatch, Settings, Waiter, Workers};
-use crate::{Batch, Dataset, Stats, Values};
 
 /// Something that the user should hear of.
 #[doc(hidden)]
@@ -123,19 +123,21 @@ impl Loader {
         options: &LoaderOptions,
         progress: &Progress,
     ) -> Result<Self> {
-        let dataset = dataset.with_batch_ops(options.batch_ops.clone())?;
-        let dataset =
-            options.collate.iter().try_fold(dataset, |data, pad| data.padded(pad.clone()))?;
-        let cache = options
-            .cache
-            .as_ref()
-            .map(|cache| crate::new_cache(cache, true, dataset.len(), options.memory, None));
-        let dataset =
-            &cache.map_or_else(|| Ok(dataset.clone()), |cache| dataset.cached_in(cache?))?;
+        let dataset = dataset.batching().with_batch_ops(options.batch_ops.clone())?;
+        let dataset = options
+            .collate
+            .iter()
+            .try_fold(dataset, |data, pad| data.batching().padded(pad.clone()))?;
+        let cache = options.cache.as_ref().map(|cache| {
+            feedline_dataset::new_cache(cache, true, dataset.len(), options.memory, None)
+        });
+        let dataset = &cache
+            .map_or_else(|| Ok(dataset.clone()), |cache| dataset.caching().cached_in(cache?))?;
         if options.timeout.is_some() {
-            dataset.caches().iter().for_each(|cache| cache.hurry());
+            dataset.caching().caches().iter().for_each(|cache| cache.hurry());
         }
-        let (planner, mut warnings) = (Planner::new(dataset, options, progress)?, Vec::new());
+        let planner = Planner::new(dataset, options, progress)?;
+        let mut warnings = Vec::new();
         let plan = planner.plan.clone();
         let settings = options.settings(&planner, &plan, &mut warnings)?;
         let mut rotation = Rotation::default();
@@ -144,7 +146,8 @@ impl Loader {
         let recorder =
             options.record.as_ref().map(|path| Recorder::open(path, &plan, fingerprint, slip));
         let replay = options.replay.as_ref().map(|path| rotation.open_replay(path, &plan, dataset));
-        let (recorder, replay) = (recorder.transpose()?, replay.transpose()?);
+        let recorder = recorder.transpose()?;
+        let replay = replay.transpose()?;
         let monitor = Monitor::new(MonitorOptions {
             front: Front::Loader,
             rank: plan.rank,
@@ -152,8 +155,8 @@ impl Loader {
             metrics_port: options.metrics_port,
             metrics_host: options.metrics_host.clone(),
         });
-        let workers = Workers::new(dataset.clone(), settings, monitor.journal.clone())?;
-        monitor.watch(&workers, Front::Loader);
+        let workers = Workers::new(dataset.clone(), settings, monitor.recorder.clone())?;
+        monitor.watch(workers.shared().clone(), Front::Loader);
         let troubles = monitor.take_warnings().into_iter().map(Notice::Data);
         Ok(Self {
             planner,
@@ -161,7 +164,7 @@ impl Loader {
             plan,
             resumed_epoch: None,
             rotation,
-            follows: dataset.is_followed(),
+            follows: dataset.versions().is_followed(),
             listed: None,
             settings,
             cursor: replay.as_ref().map(Replay::start).unwrap_or_default(),
@@ -273,7 +276,9 @@ impl Loader {
 
     /// What the loader has done so far, and where the time went.
     pub fn stats(&self) -> Stats {
-        Stats { epoch: self.epoch(), ..self.monitor.stats() }
+        let mut stats = self.monitor.stats();
+        stats.epoch = self.epoch();
+        stats
     }
 
     /// Writes that as one HTML page with charts, or as JSON if `path` ends in `.json`.
@@ -320,9 +325,9 @@ impl Loader {
         if is_fresh {
             self.drop_work();
         }
-        if is_fresh && self.fleet().is_some() {
+        if is_fresh && self.process_pool().is_some() {
             self.workers.renew();
-            self.monitor.watch(&self.workers, Front::Loader);
+            self.monitor.watch(self.workers.shared().clone(), Front::Loader);
         }
         self.passes += 1;
         let pass = Pass(self.passes);
@@ -398,14 +403,14 @@ impl Loader {
 
     /// The worker processes, if samples are made in any.
     #[doc(hidden)]
-    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
-        self.workers.fleet()
+    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
+        self.workers.process_pool()
     }
 
-    /// The way to its actors, if it may have any.
+    /// Its workers, for an executor to attach to.
     #[doc(hidden)]
-    pub fn dispatch(&self) -> Option<Dispatch> {
-        Dispatch::of(self.workers.shared())
+    pub fn workers(&self) -> &Arc<crate::workers::Shared> {
+        self.workers.shared()
     }
 
     /// The batches that `pass` has yet to give.
@@ -446,7 +451,7 @@ impl Loader {
         self.running.iter_mut().for_each(|running| running.replaced += batch.replaced.len() as u64);
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
-        self.monitor.count(&batch);
+        self.monitor.count(&batch.valid, &batch.replaced);
         if self.warn.over_budget && bytes > self.settings.limits.memory {
             self.warn.over_budget = false;
             self.notices.push(Notice::Usage(format!(
@@ -471,7 +476,7 @@ impl Loader {
         self.drop_work();
         (self.plan, self.resumed_epoch) = (plan, None);
         self.workers.replace(self.planner.dataset.clone(), self.settings)?;
-        self.monitor.watch(&self.workers, Front::Loader);
+        self.monitor.watch(self.workers.shared().clone(), Front::Loader);
         Ok(())
     }
 
@@ -499,7 +504,8 @@ impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Plan { rank, world_size, .. } = self.plan;
         let batch_size = self.batch_sizes();
-        let (steps, epoch) = (self.steps(), self.epoch());
+        let steps = self.steps();
+        let epoch = self.epoch();
         write!(
             f,
             "Loader({steps} batches of {batch_size}, rank {rank} of {world_size}, epoch {epoch})"

@@ -6,34 +6,24 @@ use std::time::Duration;
 
 use feedline_cache::CacheOptions;
 use feedline_core::units::format_bytes;
-use feedline_core::{Error, Result, Step};
+use feedline_core::{Error, Result, Step, machine};
+use feedline_dataset::batch::Layout;
+use feedline_dataset::{Dataset, Pad};
 use feedline_plan::{Last, Order, Plan};
+use feedline_report::DEFAULT_SLIP;
+use feedline_scheduler::cluster::ClusterOptions;
+use feedline_scheduler::{Limits, OnError};
 use serde::{Deserialize, Deserializer};
 
 use super::Buckets;
 use super::planning::{Planner, Shuffle};
-use crate::batch::{Layout, Pad};
-use crate::cluster::{self, ClusterOptions, Holding};
-use crate::scheduler::Limits;
-use crate::workers::{Placement, Reach, Settings};
-use crate::{Dataset, machine};
+use crate::workers::{
+    ClusterSettings, PinPolicy, Placement, PrefetchLimits, Settings, StartProcesses,
+};
 
-pub const DEFAULT_SLIP: u64 = 24;
 /// Beside actors, the rows that the local threads read ahead: of local files, and at most.
-const DIRECT_REACH: usize = 32;
-const LONGEST_REACH: usize = 256;
-
-/// What to do with a sample that cannot be made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum OnError {
-    /// Fail at the sample's batch.
-    #[default]
-    Raise,
-    /// Log it, count it, and put a stand-in in its place.
-    Replace,
-}
+const DIRECT_PREFETCH_DEPTH: usize = 32;
+const MAX_PREFETCH_DEPTH: usize = 256;
 
 /// How a [`Loader`](crate::Loader) works. Start from `new`, and set what differs.
 #[derive(Clone, Debug, Deserialize)]
@@ -99,9 +89,13 @@ pub struct LoaderOptions {
     pub metrics_port: Option<u16>,
     /// The address to serve them on. By default only this machine can ask.
     pub metrics_host: Option<String>,
-    /// With processes, the caller must fill the vacancies of `Loader::fleet`.
+    /// With processes, the caller must fill the vacancies of `Loader::process_pool`.
     #[doc(hidden)]
     pub executor: Placement,
+    /// How to get those processes.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub start_processes: Option<StartProcesses>,
     /// With this, the dataset must be one that travels, and the caller must serve `Loader::dispatch`.
     #[doc(hidden)]
     pub cluster: Option<ClusterOptions>,
@@ -153,6 +147,7 @@ impl LoaderOptions {
             metrics_port: None,
             metrics_host: None,
             executor: Placement::Thread,
+            start_processes: None,
             cluster: None,
         }
     }
@@ -176,13 +171,16 @@ impl LoaderOptions {
         plan: &Plan,
         warnings: &mut Vec<String>,
     ) -> Result<Settings> {
-        let (dataset, pipeline) = (&planner.dataset, &planner.dataset.pipeline);
+        let dataset = &planner.dataset;
+        let pipeline = &planner.dataset.pipeline;
         let mut limits = self.limits(dataset, plan)?;
-        let reach = planner.reach(plan, limits.memory as u64, warnings);
-        let mut for_batches =
-            limits.memory.saturating_sub(reach.map_or(0, |reach| reach.budget as usize));
-        let cluster =
-            self.cluster.map(|own| self.with_actors(own, dataset, plan, reach, for_batches / 2));
+        let prefetch_depth = planner.prefetch_depth(plan, limits.memory as u64, warnings);
+        let mut for_batches = limits.memory.saturating_sub(
+            prefetch_depth.map_or(0, |prefetch_depth| prefetch_depth.budget as usize),
+        );
+        let cluster = self
+            .cluster
+            .map(|own| self.with_actors(own, dataset, plan, prefetch_depth, for_batches / 2));
         match cluster {
             Some(cluster) => for_batches -= cluster.memory,
             None => limits.span = planner.span(plan, limits.rows, &mut for_batches),
@@ -203,8 +201,14 @@ impl LoaderOptions {
         }
         // Rows that are gathered from memory have nothing slow to overtake.
         let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
-        let mut settings = Settings::new(dataset, limits, self.executor, self.workers.is_none())?;
-        (settings.reach, settings.cluster) = (reach, cluster);
+        let mut settings = Settings::new(
+            dataset,
+            limits,
+            self.executor,
+            self.start_processes,
+            self.workers.is_none(),
+        )?;
+        (settings.prefetch_depth, settings.cluster) = (prefetch_depth, cluster);
         settings.is_thread_safe = cluster.is_none();
         settings.policy.predicts &= cluster.is_none();
         settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
@@ -220,17 +224,21 @@ impl LoaderOptions {
         options: ClusterOptions,
         dataset: &Dataset,
         plan: &Plan,
-        reach: Option<Reach>,
+        prefetch_depth: Option<PrefetchLimits>,
         memory: usize,
-    ) -> cluster::Settings {
+    ) -> ClusterSettings {
         let rows: u64 = dataset.pipeline.branches().map(|branch| branch.source.rows()).sum();
         // Most rows of a sparse selection's blocks are not wanted.
         let takes_blocks = matches!(plan.order, Order::Block(..)) && dataset.len() >= rows / 4;
-        let fitting = reach.map(|reach| (reach.budget / reach.row_bytes / 4) as usize);
-        cluster::Settings {
+        let fitting = prefetch_depth
+            .map(|prefetch_depth| (prefetch_depth.budget / prefetch_depth.row_bytes / 4) as usize);
+        ClusterSettings {
             options,
-            holding: Holding { budget: reach.map_or(0, |reach| reach.budget), takes_blocks },
-            reach: fitting.unwrap_or(DIRECT_REACH).clamp(1, LONGEST_REACH),
+            pin_policy: PinPolicy {
+                budget: prefetch_depth.map_or(0, |prefetch_depth| prefetch_depth.budget),
+                takes_blocks,
+            },
+            prefetch_depth: fitting.unwrap_or(DIRECT_PREFETCH_DEPTH).clamp(1, MAX_PREFETCH_DEPTH),
             works_here: self.workers != Some(0),
             memory: memory.min(options.most_bytes as usize),
         }

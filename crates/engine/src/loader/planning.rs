@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use feedline_core::units::format_bytes;
 use feedline_core::{Access, Error, Progress, Result};
+use feedline_dataset::Dataset;
 use feedline_plan::{Classes, Dealing, Groups, Last, Layout, Order, Plan, SavedOrder, Weights};
+use feedline_scheduler::{MAX_ROWS, OnError};
 use serde::Deserialize;
 
-use super::{LoaderOptions, OnError};
-use crate::Dataset;
-use crate::scheduler::MOST_ROWS;
-use crate::workers::{Placement, Reach};
+use super::LoaderOptions;
+use crate::workers::{Placement, PrefetchLimits};
 
 /// No memory is set aside for more open steps than this.
-const LONGEST_SPAN: f64 = 128.0;
+const MAX_SPAN: f64 = 128.0;
 
 const DEFAULT_WINDOW: u64 = 128 << 20;
 
@@ -70,13 +70,16 @@ impl Planner {
         let LoaderOptions { batch_size, seed, last, .. } = *options;
         // Buckets have far fewer steps than samples, and are checked when that is known.
         let batch_size = if options.buckets.is_some() { batch_size.min(1) } else { batch_size };
-        let (order, weights, samples) = (Order::Kept, None, dataset.len());
+        let order = Order::Kept;
+        let weights = None;
+        let samples = dataset.len();
         let mut plan = Plan { samples, order, weights, seed, batch_size, rank, world_size, last };
         check_plan(&plan, dataset)?;
-        if dataset.is_followed() {
+        if dataset.versions().is_followed() {
             plan.last = Last::Drop;
         }
-        let layout = (dataset.access() != Access::Direct).then(|| Arc::new(dataset.layout()));
+        let layout = (dataset.storage().access() != Access::Direct)
+            .then(|| Arc::new(dataset.storage().layout()));
         let mut planner = Self { dataset: dataset.clone(), plan, options: options.clone(), layout };
         planner.plan = planner.with_order(planner.own_order(progress)?)?;
         check_plan(&planner.plan, dataset)?;
@@ -131,7 +134,7 @@ impl Planner {
     }
 
     fn layout(&self) -> Arc<Layout> {
-        self.layout.clone().unwrap_or_else(|| Arc::new(self.dataset.layout()))
+        self.layout.clone().unwrap_or_else(|| Arc::new(self.dataset.storage().layout()))
     }
 
     /// Only a `memory` that was given counts: the order must not depend on the machine.
@@ -150,6 +153,7 @@ impl Planner {
         if let Some(field) = &self.options.balance {
             let labels = self
                 .dataset
+                .scanner()
                 .field_hashes(field, self.options.on_error == OnError::Replace, progress)
                 .map_err(|error| error.about("balance"))?;
             if labels.is_empty() {
@@ -160,8 +164,8 @@ impl Planner {
             return Ok(Order::Balanced(Arc::new(Classes::new(&labels)), groups));
         }
         let is_costly = self.layout.as_ref().is_some_and(|layout| {
-            self.dataset.access() >= Access::Ranges
-                && (self.dataset.is_remote() || layout.bytes() > self.default_window())
+            self.dataset.storage().access() >= Access::Ranges
+                && (self.dataset.storage().is_remote() || layout.bytes() > self.default_window())
         });
         let BlockShuffle { window, lanes, keep_blocks } = match self.shuffle() {
             Shuffle::None => return Ok(Order::Kept),
@@ -169,7 +173,8 @@ impl Planner {
             Shuffle::Auto if is_costly => BlockShuffle::default(),
             Shuffle::Auto | Shuffle::Full => return Ok(Order::Full),
         };
-        let (layout, window) = (self.layout(), window.unwrap_or(self.default_window()));
+        let layout = self.layout();
+        let window = window.unwrap_or(self.default_window());
         if let Some(lanes) = lanes.filter(|lanes| !(1..=Dealing::MOST_LANES).contains(lanes)) {
             return Err(Error::Argument(format!("lanes must be from 1 to 2^20, not {lanes}")));
         }
@@ -199,7 +204,7 @@ impl Planner {
         };
         let window = layout.window_bytes(*dealing, plan.world_size).max(1) as f64;
         let steps = window / layout.bytes() as f64 * self.dataset.len() as f64 / rows as f64;
-        let further = (*spare as f64 / 2.0 / window).min(LONGEST_SPAN / steps).floor();
+        let further = (*spare as f64 / 2.0 / window).min(MAX_SPAN / steps).floor();
         (window < layout.bytes() as f64).then(|| {
             *spare -= (further * window) as usize;
             // Windows differ a little in size.
@@ -208,7 +213,12 @@ impl Planner {
     }
 
     /// How far to read ahead under `plan`, within `memory`. What is costly is added to `warnings`.
-    pub fn reach(&self, plan: &Plan, memory: u64, warnings: &mut Vec<String>) -> Option<Reach> {
+    pub fn prefetch_depth(
+        &self,
+        plan: &Plan,
+        memory: u64,
+        warnings: &mut Vec<String>,
+    ) -> Option<PrefetchLimits> {
         if let Order::Balanced(classes, _) = &plan.order
             && let bad @ 1.. = self.dataset.len() - classes.samples()
         {
@@ -224,10 +234,11 @@ impl Planner {
         }
         let layout = self.layout.as_ref()?;
         let row_bytes = (layout.bytes() / self.dataset.len().max(1)).max(1);
-        let margin = if self.options.replay.is_some() { super::options::DEFAULT_SLIP } else { 0 };
+        let margin = if self.options.replay.is_some() { feedline_report::DEFAULT_SLIP } else { 0 };
         // A worker process may not know a row that has arrived, so it is always sent the values.
-        let skips_cached = !self.dataset.grows() || self.options.executor == Placement::Thread;
-        let reach = Reach {
+        let skips_cached =
+            !self.dataset.versions().grows() || self.options.executor == Placement::Thread;
+        let prefetch_depth = PrefetchLimits {
             budget: DEFAULT_WINDOW.min(memory / 2),
             row_bytes,
             keeps_all: false,
@@ -247,12 +258,17 @@ impl Planner {
                     ));
                 }
                 // Windows differ a little in size, and the next must fit beside the present one.
-                Some(Reach { budget: (2 * window + window / 8).min(memory / 4 * 3), ..reach })
+                Some(PrefetchLimits {
+                    budget: (2 * window + window / 8).min(memory / 4 * 3),
+                    ..prefetch_depth
+                })
             }
-            Order::Kept if layout.is_in_order() || !self.dataset.is_scattered() => Some(reach),
-            _ if self.dataset.access() < Access::Blocks => Some(reach),
+            Order::Kept if layout.is_in_order() || !self.dataset.storage().is_scattered() => {
+                Some(prefetch_depth)
+            }
+            _ if self.dataset.storage().access() < Access::Blocks => Some(prefetch_depth),
             _ if layout.bytes() <= memory / 2 => {
-                Some(Reach { budget: layout.bytes(), keeps_all: true, ..reach })
+                Some(PrefetchLimits { budget: layout.bytes(), keeps_all: true, ..prefetch_depth })
             }
             _ => {
                 warnings.push(format!(
@@ -269,7 +285,8 @@ impl Planner {
 }
 
 fn shared_lanes(dealing: Dealing, world_size: u64) -> Option<String> {
-    let (readers, lanes) = (dealing.readers(world_size), dealing.lanes);
+    let readers = dealing.readers(world_size);
+    let lanes = dealing.lanes;
     (readers > 1).then(|| {
         format!(
             "this epoch's blocks are dealt into {lanes} lanes, which {world_size} ranks do not \
@@ -279,14 +296,15 @@ fn shared_lanes(dealing: Dealing, world_size: u64) -> Option<String> {
 }
 
 fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
-    if dataset.is_followed() {
+    if dataset.versions().is_followed() {
         // Rows wait for a whole step, of which there may be none yet.
         Plan { samples: u32::MAX.into(), last: Last::Keep, ..plan.clone() }.check()?;
     } else {
         plan.check()?;
     }
-    let rows = if dataset.is_followed() { plan.batch_size } else { plan.largest_batch() };
-    if rows > MOST_ROWS {
+    let rows =
+        if dataset.versions().is_followed() { plan.batch_size } else { plan.largest_batch() };
+    if rows > MAX_ROWS {
         return Err(Error::Argument(
             "a batch can have at most 2^28 samples; lower batch_size".into(),
         ));
@@ -303,9 +321,10 @@ fn check_tables(dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
     ];
     for (name, _, bytes_each) in by_sample.into_iter().filter(|&(_, is_given, _)| is_given) {
         dataset.check_pass(name, bytes_each)?;
-        dataset.refuse_rotation(name)?;
+        dataset.rotation().refuse_rotation(name)?;
     }
-    if dataset.access() != Access::Direct || matches!(options.shuffle, Shuffle::Block(_)) {
+    if dataset.storage().access() != Access::Direct || matches!(options.shuffle, Shuffle::Block(_))
+    {
         dataset.check_pass("reading by block", 0)?;
     }
     Ok(())
@@ -314,7 +333,8 @@ fn check_tables(dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
 /// Refuses the options that do not go together, or not with this dataset.
 fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<()> {
     let LoaderOptions { balance, per_class, sample_weights, shuffle, batch_size, .. } = options;
-    let (is_weighed, repeats) = (balance.is_some() || sample_weights.is_some(), options.repeats);
+    let is_weighed = balance.is_some() || sample_weights.is_some();
+    let repeats = options.repeats;
     let is_drawn = is_weighed || repeats > 1;
     let problem = if repeats == 0 {
         "repeats must be at least 1".into()
@@ -330,20 +350,23 @@ fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<
         "per_class needs balance=, the field that holds the class".into()
     } else if let Some(count) = per_class.filter(|&count| count == 0 || batch_size % count != 0) {
         format!("per_class must divide batch_size ({batch_size}), but is {count}")
-    } else if sample_weights.is_some() && dataset.grows() {
+    } else if sample_weights.is_some() && dataset.versions().grows() {
         "sample_weights cannot cover samples that have yet to arrive; use balance, or leave out watch".into()
     } else if let Some(weights) =
         sample_weights.as_ref().filter(|all| all.len() as u64 != dataset.len())
     {
         format!("{} sample_weights for {} samples", weights.len(), dataset.len())
-    } else if dataset.is_followed() && (is_drawn || *shuffle != Shuffle::None || !options.in_order)
+    } else if dataset.versions().is_followed()
+        && (is_drawn || *shuffle != Shuffle::None || !options.in_order)
     {
         "a followed dataset comes in its order of arrival, so it takes no shuffle, balance, \
          repeats or in_order=False"
             .into()
-    } else if dataset.grows() && (options.record.is_some() || options.replay.is_some()) {
+    } else if dataset.versions().grows() && (options.record.is_some() || options.replay.is_some()) {
         "record and replay need a dataset that stays as it is; leave out watch and follow".into()
-    } else if world_size > 1 && dataset.growths().iter().any(|growth| !growth.is_shared()) {
+    } else if world_size > 1
+        && dataset.versions().growths().iter().any(|growth| !growth.is_shared())
+    {
         "several ranks must agree on what has arrived; pass watch= a folder or URL that all can \
          write to"
             .into()

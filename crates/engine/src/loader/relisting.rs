@@ -5,11 +5,11 @@
 use std::time::Duration;
 
 use feedline_core::{Error, Progress, Result};
+use feedline_dataset::Dataset;
 use feedline_plan::{Listing, State};
 
 use super::planning::Planner;
 use super::{Loader, LoaderOptions, Notice};
-use crate::Dataset;
 
 /// The pauses between looks at a followed source that has nothing new.
 const LOCAL_PAUSE: Duration = Duration::from_millis(200);
@@ -38,16 +38,22 @@ impl Relisting {
     pub fn run(self, progress: &Progress) -> Result<Relisted> {
         let Self { dataset, options, names, number, is_needed } = self;
         // Each rank starts from what it saw itself, so the first version may be nothing new.
-        let must_grow = names.is_none() && dataset.is_followed() && number != Some(0);
+        let must_grow = names.is_none() && dataset.versions().is_followed() && number != Some(0);
         let grown = match names {
             Some(names) => dataset
+                .versions()
                 .as_listed(&names, progress)
                 .or_else(|error| if is_needed { Err(error) } else { Ok(None) }),
             None => dataset
+                .versions()
                 .regrown(progress, &mut |_, growth| growth.next(number.unwrap_or(0), progress)),
         }?;
         if grown.is_none() && must_grow {
-            std::thread::sleep(if dataset.is_remote() { REMOTE_PAUSE } else { LOCAL_PAUSE });
+            std::thread::sleep(if dataset.storage().is_remote() {
+                REMOTE_PAUSE
+            } else {
+                LOCAL_PAUSE
+            });
             return Ok(Relisted { planner: None, number: None });
         }
         let planner = grown.map(|grown| Planner::new(&grown, &options, progress)).transpose()?;
@@ -65,8 +71,8 @@ impl Loader {
     /// The same, or what must be done before a followed source can give another batch.
     pub(super) fn relisting(&self) -> Option<Relisting> {
         let dataset = &self.planner.dataset;
-        let number = match (dataset.is_followed(), self.listed) {
-            _ if !dataset.grows() || self.closed => return None,
+        let number = match (dataset.versions().is_followed(), self.listed) {
+            _ if !dataset.versions().grows() || self.closed => return None,
             (false, listed) => Some(self.epoch()).filter(|&epoch| listed != Some(epoch))?,
             (true, None) => 0,
             (true, Some(times)) => self.is_starved().then_some(times + 1)?,
@@ -77,7 +83,7 @@ impl Loader {
     /// What must be done before `state` can be loaded.
     #[doc(hidden)]
     pub fn relisting_for(&self, state: &State) -> Result<Option<Relisting>> {
-        let ours = self.planner.dataset.listings();
+        let ours = self.planner.dataset.versions().listings();
         match state.listing().cloned() {
             Some(Listing { names, number }) if names.len() == ours.len() => {
                 let is_needed = !self.is_between_listings(state);
@@ -96,7 +102,10 @@ impl Loader {
     pub(super) fn is_between_listings(&self, state: &State) -> bool {
         let is_unlisted =
             state.listing().is_some_and(|listing| listing.number != Some(state.epoch()));
-        is_unlisted && self.planner.dataset.grows() && !self.follows && state.position() == 0
+        is_unlisted
+            && self.planner.dataset.versions().grows()
+            && !self.follows
+            && state.position() == 0
     }
 
     fn relisting_to(&self, names: Option<Vec<String>>, number: Option<u64>) -> Relisting {
@@ -118,8 +127,8 @@ impl Loader {
             let known = notes(&self.planner.dataset);
             let news = notes(&planner.dataset).into_iter().filter(|note| !known.contains(note));
             self.notices.extend(news.map(Notice::Data));
-            let (before, now) =
-                (self.planner.dataset.schema().to_string(), planner.dataset.schema().to_string());
+            let before = self.planner.dataset.schema().to_string();
+            let now = planner.dataset.schema().to_string();
             self.notices.extend((before != now).then(|| {
                 Notice::Data(format!(
                     "with what has arrived, the fields are {now}, and no longer {before}"
@@ -143,6 +152,9 @@ impl Loader {
 
     pub(super) fn listing(&self) -> Option<Listing> {
         let dataset = &self.planner.dataset;
-        dataset.grows().then(|| Listing { names: dataset.listings(), number: self.listed })
+        dataset
+            .versions()
+            .grows()
+            .then(|| Listing { names: dataset.versions().listings(), number: self.listed })
     }
 }

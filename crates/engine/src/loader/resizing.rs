@@ -20,7 +20,8 @@ impl Loader {
         if batch_size == self.batch_size() {
             return Ok(());
         }
-        let ((planner, plan, options), epoch) = (self.resized_to(batch_size)?, self.epoch());
+        let (planner, plan, options) = self.resized_to(batch_size)?;
+        let epoch = self.epoch();
         let is_begun = self.cursor.position() > 0;
         let earlier =
             self.resized.filter(|&(then, _)| then == epoch).map_or(0, |(_, stride)| stride);
@@ -58,18 +59,16 @@ impl Loader {
         let planner = self.planner.with_batch_size(batch_size)?;
         // A balanced order is made for one batch size, and an epoch that has begun keeps its own.
         let plan = if self.cursor.position() > 0 { &self.plan } else { &planner.plan };
-        let (plan, options) = (
-            Plan { batch_size, ..plan.clone() },
-            LoaderOptions { batch_size, ..self.options.clone() },
-        );
+        let plan = Plan { batch_size, ..plan.clone() };
+        let options = LoaderOptions { batch_size, ..self.options.clone() };
         options.settings(&planner, &plan, &mut Vec::new())?;
         Ok((planner, plan, options))
     }
 
     /// How many steps back a sample may still be owed. It is more than `slip` after larger batches.
     pub(super) fn rewind_steps(&self, slip: u64) -> u64 {
-        let (stride, resized) =
-            (self.plan.stride(), self.resized.filter(|&(epoch, _)| epoch == self.epoch()));
+        let stride = self.plan.stride();
+        let resized = self.resized.filter(|&(epoch, _)| epoch == self.epoch());
         // What was owed at the change comes first, which may take as long again.
         resized.map_or(slip, |(_, largest)| slip.saturating_mul(2 * largest.div_ceil(stride)))
     }

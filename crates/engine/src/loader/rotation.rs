@@ -8,12 +8,12 @@ use std::path::Path;
 
 use feedline_core::seed::combine;
 use feedline_core::{Fingerprint, Result};
+use feedline_dataset::Dataset;
 use feedline_plan::{Epoch, Plan, Planned, State};
+use feedline_scheduler::Job;
 
 use super::Loader;
 use super::record::Replay;
-use crate::Dataset;
-use crate::job::Job;
 
 /// Which epochs go on through a mix's sources. By default all.
 #[derive(Clone, Default)]
@@ -25,14 +25,14 @@ pub struct Rotation {
 impl Rotation {
     /// The rotation that `state` was saved under.
     pub fn of_state(state: &State, plan: &Plan, dataset: &Dataset) -> Self {
-        let is_fixed =
-            dataset.rotates() && state.difference_from(plan, dataset.fingerprint()).is_none();
+        let is_fixed = dataset.rotation().rotates()
+            && state.difference_from(plan, dataset.fingerprint()).is_none();
         Self { fixed: is_fixed.then(|| state.epoch()..=state.epoch()) }
     }
 
     /// Opens a record for replay, and takes on the rotation that it was made under.
     pub fn open_replay(&mut self, path: &Path, plan: &Plan, dataset: &Dataset) -> Result<Replay> {
-        if dataset.rotates()
+        if dataset.rotation().rotates()
             && let Ok(replay) = Replay::open(path, plan, dataset.fingerprint())
         {
             self.fixed = Some(0..=u64::MAX);
@@ -44,7 +44,7 @@ impl Rotation {
     /// What a state in `epoch` knows `dataset` by.
     pub fn fingerprint(&self, dataset: &Dataset, epoch: u64) -> Fingerprint {
         let mut fingerprint = dataset.fingerprint();
-        if dataset.rotates() && !self.is_fixed(epoch) {
+        if dataset.rotation().rotates() && !self.is_fixed(epoch) {
             fingerprint.selection = combine(fingerprint.selection, 1);
         }
         fingerprint
@@ -59,7 +59,7 @@ impl Loader {
     /// The job that loads `epoch`, or the `recorded` batches in its place.
     pub(super) fn job(&self, epoch: Epoch, mut recorded: Option<Vec<Vec<Planned>>>) -> Job {
         let number = if self.rotation.is_fixed(epoch.number()) { 0 } else { epoch.number() };
-        let first = self.planner.dataset.first_index(number);
+        let first = self.planner.dataset.rotation().first_index(number);
         recorded.iter_mut().flatten().flatten().for_each(|row| row.index += first);
         Job::planned(epoch.with_first_index(first), recorded, self.plan.seed, self.options.on_error)
     }

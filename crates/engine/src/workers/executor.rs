@@ -1,14 +1,18 @@
 //! Where a worker's samples are made: on its own thread, or in a process that it speaks for.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_core::{Context, Fault, Result};
+use feedline_dataset::batch::{Assembly, BatchSlot, Chunk};
+use feedline_dataset::pipeline::Row;
+use feedline_dataset::{Batch, Dataset};
+use feedline_scheduler::{Attempt, Job};
+use feedline_sys::Arena;
+use feedline_telemetry::ProcessStats;
 
-use crate::batch::{Assembly, Chunk, Seat};
-use crate::job::Job;
-use crate::pipeline::Row;
-use crate::scheduler::Attempt;
-use crate::{Batch, Dataset};
+use super::{Heartbeat, Settings};
 
 /// A sample to make. Those that are wanted next, if all goes well, come after it.
 pub struct Order<'a> {
@@ -28,15 +32,15 @@ pub trait Executor {
     fn get_ready(&mut self) {}
 
     /// Whether these rows are better left for `finish` to make.
-    fn makes_at_finish(&self, _job: &Job, _chunk: Option<&Chunk>) -> bool {
+    fn loads_at_finish(&self, _job: &Job, _chunk: Option<&Chunk>) -> bool {
         false
     }
 
-    /// Makes the order's first sample into `row` and `seat`, and says how long it took.
-    fn make(
+    /// Makes the order's first sample into `row` and `batch_slot`, and says how long it took.
+    fn load(
         &mut self,
         order: &Order<'_>,
-        seat: &mut Seat<'_>,
+        batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
         row: &mut Row,
     ) -> Result<Duration, Fault>;
@@ -59,21 +63,23 @@ pub trait Executor {
 /// Makes samples on the calling thread.
 pub struct Local {
     pub dataset: Dataset,
-    pub beacon: std::sync::Arc<super::Beacon>,
+    pub heartbeat: std::sync::Arc<super::Heartbeat>,
 }
 
 impl Executor for Local {
-    fn make(
+    fn load(
         &mut self,
         order: &Order<'_>,
-        seat: &mut Seat<'_>,
+        batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
         row: &mut Row,
     ) -> Result<Duration, Fault> {
-        let (index, draws) = (order.indices[0], order.job.draws_at(order.positions[0]));
-        let (at, started) = (self.dataset.locate(index), cx.last_lap());
-        self.beacon.start(order.attempt, seat.offset, index, started);
-        self.dataset.pipeline.make(at, draws, cx, row, Some(seat))?;
+        let index = order.indices[0];
+        let rng_root = order.job.rng_root_at(order.positions[0]);
+        let at = self.dataset.locate(index);
+        let started = cx.last_lap();
+        self.heartbeat.start(order.attempt, batch_slot.offset, index, started);
+        self.dataset.pipeline.load(at, rng_root, cx, row, Some(batch_slot))?;
         Ok(cx.end_of_work() - started)
     }
 
@@ -84,6 +90,43 @@ impl Executor for Local {
         _: &Job,
         _: &mut Context,
     ) -> Result<Batch> {
-        self.dataset.collate(assembly)
+        self.dataset.batching().collate(assembly)
     }
 }
+
+/// Something that the user should hear of, and may have to start a worker for.
+pub enum News {
+    Report(String),
+    TimedOut,
+}
+
+/// One generation of a loader's worker processes, each of which a worker thread speaks for.
+pub trait ProcessPool: Any + Send + Sync {
+    /// The shared memory that batches must be allocated in.
+    fn arena(&self) -> &Arc<Arena>;
+
+    /// The executor for the thread of worker `number`.
+    fn executor(
+        self: Arc<Self>,
+        number: usize,
+        dataset: &Dataset,
+        settings: &Settings,
+        heartbeat: Arc<Heartbeat>,
+        tell: Box<dyn Fn(News) + Send>,
+    ) -> Box<dyn Executor>;
+
+    /// The numbers of the workers that the training thread has to start.
+    fn vacancies(&self) -> Vec<usize>;
+
+    /// Empty slots for the next generation, over the same memory.
+    fn successor(&self) -> Arc<dyn ProcessPool>;
+
+    /// Tells every worker to exit, without waiting. None is replaced afterwards.
+    fn dismiss(&self);
+
+    /// The live processes, and how many have died.
+    fn stats(&self) -> ProcessStats;
+}
+
+/// Creates a pool with empty slots for so many workers.
+pub type StartProcesses = fn(usize, Arc<Arena>) -> Arc<dyn ProcessPool>;

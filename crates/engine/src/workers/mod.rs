@@ -1,40 +1,46 @@
 //! The worker threads, and the meeting point between them and the user's thread.
 
-mod crew;
+mod context;
+mod coordinator;
+pub(crate) mod describe;
 mod dispatch;
 mod executor;
-mod hints;
+mod holder;
 mod read_ahead;
+mod readahead;
 mod settings;
+mod snapshot;
 mod supervisor;
+mod threads;
 mod tuner;
 mod watchdog;
-mod workbench;
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use feedline_cache::CacheStats;
-use feedline_core::{Context, Result, SampleError, Traffic};
+use feedline_core::{Context, Meter, Result, SampleError, Traffic, lock};
+use feedline_dataset::batch::{Layout, Pool};
+use feedline_dataset::{Batch, Dataset};
+use feedline_scheduler::cluster::Membership;
+use feedline_scheduler::{Job, Limits, Scheduler};
+use feedline_sys::Arena;
+use feedline_telemetry::{Levels, MetricsRecorder, Task};
 
-pub use self::crew::{callables_are_thread_safe, spawn};
-pub use self::dispatch::Dispatch;
-use self::dispatch::Post;
-pub use self::executor::{Executor, Order};
-pub use self::hints::Hints;
-pub use self::read_ahead::Reach;
+use self::context::WorkerContext;
 use self::read_ahead::ReadAhead;
+
+pub use self::coordinator::{Coordinator, Reply};
+use self::dispatch::ClusterChannel;
+pub use self::dispatch::ClusterSettings;
+pub use self::executor::{Executor, News, Order, ProcessPool, StartProcesses};
+pub use self::holder::{Holder, PinPolicy, Pins};
+pub use self::read_ahead::PrefetchLimits;
+pub use self::readahead::Readahead;
 pub use self::settings::{Placement, Settings};
-pub use self::watchdog::{Beacon, Straggler};
-use self::workbench::Workbench;
-use crate::batch::{Batch, Layout, Pool};
-use crate::cluster::Roster;
-use crate::job::Job;
-use crate::measure::{Journal, Levels, Picture};
-use crate::process::{Arena, Fleet};
-use crate::scheduler::{Limits, Scheduler};
-use crate::{Dataset, lock};
+pub use self::threads::{callables_are_thread_safe, spawn};
+pub use self::watchdog::Heartbeat;
 
 const NOTE_INTERVAL: f64 = 1e-3;
 
@@ -44,14 +50,14 @@ pub struct State {
     pub timeouts: u64,
     pub stragglers_seen: u64,
     /// Threads that were given up and have not returned, each with its time-out.
-    stuck: Vec<(Arc<Beacon>, SampleError)>,
+    stuck: Vec<(Arc<Heartbeat>, SampleError)>,
     pub peak_workers: usize,
     /// What the watchdog has to tell.
     reports: Vec<String>,
-    crew: Vec<Arc<Beacon>>,
-    roster: Option<Roster>,
+    threads: Vec<Arc<Heartbeat>>,
+    membership: Option<Membership>,
     /// How many threads there have been.
-    hired: u32,
+    spawned: u32,
     idle_workers: usize,
     busy_seconds: f64,
     /// When the next task is probed.
@@ -62,19 +68,19 @@ pub struct State {
     supervisor_sleeps: bool,
     dispatch_sleeps: bool,
     /// Not with actors, who may make the later rows, and not once a hint has hung.
-    gives_hints: bool,
+    uses_readahead: bool,
     stopped: bool,
 }
 
 pub struct Shared {
     dataset: Dataset,
     settings: Settings,
-    journal: Arc<Journal>,
+    recorder: Arc<MetricsRecorder>,
     /// What the sources had asked of their storage before the first workers, and the caches had done.
     earlier: (Traffic, CacheStats),
-    fleet: Option<Arc<Fleet>>,
+    process_pool: Option<Arc<dyn ProcessPool>>,
     read_ahead: Option<ReadAhead>,
-    post: Option<Post>,
+    channel: Option<ClusterChannel>,
     process: u32,
     origin: Instant,
     state: Mutex<State>,
@@ -98,12 +104,18 @@ impl std::ops::Deref for Workers {
 }
 
 impl State {
-    fn new(dataset: &Dataset, settings: Settings, fleet: Option<&Arc<Fleet>>) -> Self {
-        let (data, mut cx) = (dataset.clone(), Context::default());
-        let estimate = move |index, draws| data.pipeline.effort(data.locate(index), draws, &mut cx);
+    fn new(
+        dataset: &Dataset,
+        settings: Settings,
+        process_pool: Option<&Arc<dyn ProcessPool>>,
+    ) -> Self {
+        let data = dataset.clone();
+        let mut cx = Context::default();
+        let estimate =
+            move |index, rng_root| data.pipeline.features(data.locate(index), rng_root, &mut cx);
         let Settings { limits, policy, .. } = settings;
         let layout = Layout::declared(dataset.schema());
-        let pool = Pool::new(fleet.map(|fleet| fleet.arena().clone()));
+        let pool = Pool::new(process_pool.map(|process_pool| process_pool.arena().clone()));
         Self {
             scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
             timeouts: 0,
@@ -111,9 +123,9 @@ impl State {
             stuck: Vec::new(),
             peak_workers: limits.workers,
             reports: Vec::new(),
-            crew: Vec::new(),
-            roster: None,
-            hired: 0,
+            threads: Vec::new(),
+            membership: None,
+            spawned: 0,
             idle_workers: 0,
             busy_seconds: 0.0,
             next_probe: 0.0,
@@ -121,7 +133,7 @@ impl State {
             waiting_users: 0,
             supervisor_sleeps: false,
             dispatch_sleeps: false,
-            gives_hints: settings.cluster.is_none(),
+            uses_readahead: settings.cluster.is_none(),
             stopped: false,
         }
     }
@@ -136,7 +148,7 @@ impl State {
     }
 
     pub fn busy_workers(&self) -> usize {
-        self.crew.len().saturating_sub(self.idle_workers)
+        self.threads.len().saturating_sub(self.idle_workers)
     }
 
     /// Says whether that is a change.
@@ -156,24 +168,32 @@ impl Shared {
 
     /// What the sources have asked of their storage since the first workers were made.
     pub fn traffic(&self) -> Traffic {
-        let own = self.dataset().traffic().merged(self.earlier.0, u64::wrapping_sub);
-        self.of_actors(|roster| Some(roster.totals().traffic))
+        let own = self.dataset().storage().traffic().merged(self.earlier.0, u64::wrapping_sub);
+        self.of_actors(|membership| Some(membership.totals().traffic))
             .map_or(own, |more| own.merged(more, u64::wrapping_add))
     }
 
-    fn of_actors<T>(&self, read: impl FnOnce(&Roster) -> Option<T>) -> Option<T> {
-        self.post.as_ref().and_then(|_| self.read(|state| read(state.roster.as_ref()?)))
+    fn of_actors<T>(&self, read: impl FnOnce(&Membership) -> Option<T>) -> Option<T> {
+        self.channel.as_ref().and_then(|_| self.read(|state| read(state.membership.as_ref()?)))
     }
 
     /// What the caches have done since the first workers were made, if there are any.
     pub fn caching(&self) -> Option<CacheStats> {
-        let own = self.dataset().cache_stats()?.since(self.earlier.1);
-        Some(self.of_actors(|roster| roster.totals().cache).map_or(own, |more| own.and(more)))
+        let own = self.dataset().caching().cache_stats()?.since(self.earlier.1);
+        Some(
+            self.of_actors(|membership| membership.totals().cache)
+                .map_or(own, |more| own.and(more)),
+        )
     }
 
     /// The read-ahead's budget, the bytes that it holds, and the most that it has.
     pub fn read_ahead_bytes(&self) -> [u64; 3] {
         self.read_ahead.as_ref().filter(|_| !self.is_inherited()).map_or([0; 3], ReadAhead::bytes)
+    }
+
+    /// Adds a finished task, and what `meter` has measured of it, to the metrics.
+    pub fn record(&self, task: &Task<'_>, meter: &mut Meter) {
+        self.recorder.open().add_task(&|index| shard_of(&self.dataset, index), task, meter);
     }
 
     pub fn dataset(&self) -> &Dataset {
@@ -185,8 +205,8 @@ impl Shared {
     }
 
     /// The worker processes, if samples are made in any.
-    pub fn fleet(&self) -> Option<&Arc<Fleet>> {
-        self.fleet.as_ref().filter(|_| !self.is_inherited())
+    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
+        self.process_pool.as_ref().filter(|_| !self.is_inherited())
     }
 
     /// Reads the state. A forked child must not touch its parent's, and reads a blank one.
@@ -208,37 +228,47 @@ impl Shared {
 }
 
 impl Workers {
-    pub fn new(dataset: Dataset, settings: Settings, journal: Arc<Journal>) -> Result<Self> {
-        let earlier = (dataset.traffic(), dataset.cache_stats().unwrap_or_default());
-        Ok(Self::with_fleet(dataset, settings, Self::fleet_for(settings)?, journal, earlier))
-    }
-
-    fn fleet_for(settings: Settings) -> Result<Option<Arc<Fleet>>> {
-        let Limits { workers, memory, .. } = settings.limits;
-        Ok(match settings.placement {
-            Placement::Thread => None,
-            _ => Some(Fleet::new(workers, Arena::new(memory)?)),
-        })
-    }
-
-    fn with_fleet(
+    pub fn new(
         dataset: Dataset,
         settings: Settings,
-        fleet: Option<Arc<Fleet>>,
-        journal: Arc<Journal>,
+        recorder: Arc<MetricsRecorder>,
+    ) -> Result<Self> {
+        let earlier =
+            (dataset.storage().traffic(), dataset.caching().cache_stats().unwrap_or_default());
+        Ok(Self::with_process_pool(
+            dataset,
+            settings,
+            Self::process_pool_for(settings)?,
+            recorder,
+            earlier,
+        ))
+    }
+
+    fn process_pool_for(settings: Settings) -> Result<Option<Arc<dyn ProcessPool>>> {
+        let Limits { workers, memory, .. } = settings.limits;
+        let start = settings.start_processes.filter(|_| settings.placement != Placement::Thread);
+        start.map(|start| Ok(start(workers, Arena::new(memory)?))).transpose()
+    }
+
+    fn with_process_pool(
+        dataset: Dataset,
+        settings: Settings,
+        process_pool: Option<Arc<dyn ProcessPool>>,
+        recorder: Arc<MetricsRecorder>,
         earlier: (Traffic, CacheStats),
     ) -> Self {
-        let mut state = State::new(&dataset, settings, fleet.as_ref());
-        let post = settings.cluster.map(|cluster| Post::open(&dataset, cluster, &mut state));
+        let mut state = State::new(&dataset, settings, process_pool.as_ref());
+        let channel =
+            settings.cluster.map(|cluster| ClusterChannel::open(&dataset, cluster, &mut state));
         let shared = Shared {
             state: Mutex::new(state),
             dataset,
             settings,
-            journal,
+            recorder,
             earlier,
-            fleet,
-            read_ahead: settings.reach.filter(|_| post.is_none()).map(ReadAhead::new),
-            post,
+            process_pool,
+            read_ahead: settings.prefetch_depth.filter(|_| channel.is_none()).map(ReadAhead::new),
+            channel,
             process: process::id(),
             origin: Instant::now(),
             work_available: Condvar::new(),
@@ -252,8 +282,8 @@ impl Workers {
     /// of the samples carry over.
     pub fn renew(&mut self) {
         self.cancel();
-        let fleet = self.fleet().map(|fleet| fleet.successor());
-        let next = self.successor(self.dataset.clone(), self.settings, fleet);
+        let process_pool = self.process_pool().map(|process_pool| process_pool.successor());
+        let next = self.successor(self.dataset.clone(), self.settings, process_pool);
         mem::swap(&mut self.state().scheduler, &mut next.state().scheduler);
         mem::replace(self, next).dismiss();
     }
@@ -261,19 +291,19 @@ impl Workers {
     /// Drops all work, and goes on with other data or settings. The figures carry over.
     pub fn replace(&mut self, dataset: Dataset, settings: Settings) -> Result<()> {
         if self.is_inherited() {
-            let had_actors = self.post.is_some();
+            let had_actors = self.channel.is_some();
             *self =
-                Self::new(dataset, Settings { cluster: None, ..settings }, self.journal.clone())?;
+                Self::new(dataset, Settings { cluster: None, ..settings }, self.recorder.clone())?;
             let notice =
                 "a forked process makes its samples itself, since the actors are its parent's";
             self.state().reports.extend(had_actors.then(|| notice.into()));
-        } else if let Some((post, cluster)) = self.post.as_ref().zip(settings.cluster) {
+        } else if let Some((channel, cluster)) = self.channel.as_ref().zip(settings.cluster) {
             // The data stays the same, and so can the actors.
             self.cancel();
-            post.adjust(settings.limits, cluster, &mut self.state());
+            channel.adjust(settings.limits, cluster, &mut self.state());
         } else {
             let settings = Settings { cluster: None, ..settings };
-            let next = self.successor(dataset, settings, Self::fleet_for(settings)?);
+            let next = self.successor(dataset, settings, Self::process_pool_for(settings)?);
             next.state().scheduler.count_from(self.state().scheduler.counts());
             mem::replace(self, next).stop();
         }
@@ -281,10 +311,23 @@ impl Workers {
     }
 
     /// Workers that go on from the figures of these.
-    fn successor(&self, dataset: Dataset, settings: Settings, fleet: Option<Arc<Fleet>>) -> Self {
-        let earlier = (dataset.traffic().merged(self.traffic(), u64::wrapping_sub), self.earlier.1);
-        let next = Self::with_fleet(dataset, settings, fleet, self.journal.clone(), earlier);
-        let (mut old, mut new) = (self.state(), next.state());
+    fn successor(
+        &self,
+        dataset: Dataset,
+        settings: Settings,
+        process_pool: Option<Arc<dyn ProcessPool>>,
+    ) -> Self {
+        let earlier =
+            (dataset.storage().traffic().merged(self.traffic(), u64::wrapping_sub), self.earlier.1);
+        let next = Self::with_process_pool(
+            dataset,
+            settings,
+            process_pool,
+            self.recorder.clone(),
+            earlier,
+        );
+        let mut old = self.state();
+        let mut new = next.state();
         mem::swap(&mut old.reports, &mut new.reports);
         (new.timeouts, new.stragglers_seen) = (old.timeouts, old.stragglers_seen);
         drop((old, new));
@@ -297,17 +340,17 @@ impl Workers {
         self.shared.read_ahead.iter().for_each(|read_ahead| read_ahead.push(job.clone()));
         let is_fresh = !self.state().scheduler.has_steps();
         self.state().scheduler.push(job);
-        if let Some(post) = &self.post {
+        if let Some(channel) = &self.channel {
             if is_fresh {
-                post.forget();
+                channel.forget();
             }
-            post.wanted.notify_one();
+            channel.wanted.notify_one();
         }
         self.shared.work_available.notify_one();
-        self.shared.hire()?;
+        self.shared.spawn_workers()?;
         if !self.supervised {
             let shared = self.shared.clone();
-            crew::spawn("feedline-watch".into(), move || shared.supervise())?;
+            threads::spawn("feedline-watch".into(), move || shared.supervise())?;
             self.supervised = true;
         }
         Ok(())
@@ -326,31 +369,38 @@ impl Workers {
     pub fn stop(&self) {
         if !self.is_inherited() && !self.state().stopped {
             self.dismiss();
-            self.fleet().into_iter().for_each(|fleet| fleet.arena().close());
+            self.process_pool().into_iter().for_each(|process_pool| process_pool.arena().close());
         }
     }
 
     fn dismiss(&self) {
         self.cancel();
-        self.fleet().into_iter().for_each(|fleet| fleet.dismiss());
-        self.post.iter().for_each(Post::let_go);
+        self.process_pool().into_iter().for_each(|process_pool| process_pool.dismiss());
+        self.channel.iter().for_each(ClusterChannel::let_go);
         let mut state = self.state();
         state.stopped = true;
         state.scheduler.window().pool().set_room(0);
         self.shared.work_available.notify_all();
         self.shared.supervisor_wanted.notify_all();
-        self.post.iter().for_each(|post| post.wanted.notify_all());
+        self.channel.iter().for_each(|channel| channel.wanted.notify_all());
     }
 
     /// The next batch and its step, if it is finished. What there is to tell is added to `reports`.
     pub fn take(&self, reports: &mut Vec<String>) -> Option<(u64, Result<Batch>)> {
-        let (now, mut state) = (self.shared.clock(Instant::now()), self.state());
+        let now = self.shared.clock(Instant::now());
+        let mut state = self.state();
         reports.append(&mut state.reports);
-        reports.extend(self.dataset().take_cache_warnings().chain(self.dataset().take_notices()));
+        reports.extend(
+            self.dataset()
+                .caching()
+                .take_cache_warnings()
+                .chain(self.dataset().storage().take_notices()),
+        );
         let batch = state.scheduler.take(now);
         let wake = state.idle_workers > 0 && state.scheduler.wants_worker(now);
-        let deserted = batch.is_none() && state.crew.is_empty() && state.workers() > 0;
-        let remote = state.roster.as_ref().map(Roster::threads).filter(|&threads| threads > 0);
+        let deserted = batch.is_none() && state.threads.is_empty() && state.workers() > 0;
+        let remote =
+            state.membership.as_ref().map(Membership::threads).filter(|&threads| threads > 0);
         let idles = remote.is_some() && self.settings.cluster.is_some_and(|own| !own.works_here);
         let workers = remote.unwrap_or(0) + if idles { 0 } else { state.workers() };
         let window = state.scheduler.window();
@@ -374,17 +424,21 @@ impl Workers {
         if let (Some((_, Ok(batch))), Some(levels)) = (&batch, levels) {
             self.note(batch, levels, reports);
         }
-        if deserted { self.shared.hire().err().map(|error| (oldest, Err(error))) } else { batch }
+        if deserted {
+            self.shared.spawn_workers().err().map(|error| (oldest, Err(error)))
+        } else {
+            batch
+        }
     }
 
     fn note(&self, batch: &Batch, levels: Levels, reports: &mut Vec<String>) {
-        let mut book = self.journal.open();
-        book.levels = levels;
-        reports.append(&mut book.warnings);
-        if book.pictures.is_none() && self.settings.placement != Placement::CollatingProcess {
-            drop(book);
-            let pictures = Picture::all_of(batch);
-            self.journal.open().pictures = Some(pictures);
+        let mut metrics = self.recorder.open();
+        metrics.levels = levels;
+        reports.append(&mut metrics.warnings);
+        if metrics.pictures.is_none() && self.settings.placement != Placement::CollatingProcess {
+            drop(metrics);
+            let pictures = snapshot::thumbnails(batch);
+            self.recorder.open().pictures = Some(pictures);
         }
     }
 
@@ -415,26 +469,30 @@ impl Waiter {
     /// After the wait, the caller took so long to get the GIL back.
     pub fn add_gil_wait(&self, time: Duration) {
         // A free GIL is taken in well under this, and a thread that had to sleep never wakes in it.
-        const LEAST_CONTENDED: Duration = Duration::from_micros(15);
-        let mut book = self.0.journal.open();
-        book.waiting += time.as_secs_f64();
-        book.tally.gil_tries += 1.0;
-        book.tally.gil_held += f64::from(time > LEAST_CONTENDED);
+        const MIN_CONTENDED: Duration = Duration::from_micros(15);
+        let mut metrics = self.0.recorder.open();
+        metrics.waiting += time.as_secs_f64();
+        metrics.counters.gil_tries += 1.0;
+        metrics.counters.gil_held += f64::from(time > MIN_CONTENDED);
     }
 
     /// Returns when the next batch is finished, there is news, or `timeout` is over.
     pub fn wait(&self, timeout: Duration) {
-        let (shared, started) = (&self.0, Instant::now());
-        shared.journal.open().waiting_since.get_or_insert(started);
+        let shared = &self.0;
+        let started = Instant::now();
+        shared.recorder.open().waiting_since.get_or_insert(started);
         let mut state = lock(&shared.state);
         let pending = |state: &State| {
             state.scheduler.has_steps()
                 && !state.scheduler.is_ready()
                 && state.reports.is_empty()
-                && shared.fleet.as_ref().is_none_or(|fleet| fleet.vacancies().is_empty())
+                && shared
+                    .process_pool
+                    .as_ref()
+                    .is_none_or(|process_pool| process_pool.vacancies().is_empty())
         };
         // Without workers this thread makes the samples. With none free, it does their copying.
-        let mut bench = None;
+        let mut worker = None;
         while pending(&state) && state.idle_workers == 0 && started.elapsed() < timeout {
             let now = shared.clock(Instant::now());
             let work = match state.workers() {
@@ -444,11 +502,11 @@ impl Waiter {
                 _ => state.scheduler.claim_copying(now),
             };
             let Some(work) = work else { break };
-            let bench =
-                bench.get_or_insert_with(|| Workbench::local(&shared.dataset, Arc::default()));
-            bench.cx.times_laps = shared.settings.measures;
-            bench.cx.start_lap();
-            state = shared.carry_out(state, work, bench);
+            let worker =
+                worker.get_or_insert_with(|| WorkerContext::local(&shared.dataset, Arc::default()));
+            worker.cx.times_laps = shared.settings.measures;
+            worker.cx.start_lap();
+            state = shared.carry_out(state, work, worker);
         }
         if pending(&state) {
             state.waiting_users += 1;
@@ -458,6 +516,12 @@ impl Waiter {
             state.waiting_users -= 1;
         }
         drop(state);
-        shared.journal.open().waiting += started.elapsed().as_secs_f64();
+        shared.recorder.open().waiting += started.elapsed().as_secs_f64();
     }
+}
+
+/// The branch and the shard of the sample at `index`.
+fn shard_of(dataset: &Dataset, index: u64) -> (usize, Option<usize>) {
+    let at = dataset.locate(index);
+    (at.branch, dataset.pipeline.source(at).storage().shard_of(at.row))
 }

@@ -9,21 +9,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use feedline_core::Hold;
+use feedline_core::{BlockPin, lock};
+use feedline_dataset::Dataset;
 use feedline_plan::{Epoch, Window};
-
-use crate::job::Job;
-use crate::{Dataset, lock};
+use feedline_scheduler::Job;
 
 /// Steps are asked for together until they have about so many bytes, so that ranges can merge.
 const STRETCH_BYTES: u64 = 4 << 20;
-const MOST_STRETCH_ROWS: usize = 1 << 16;
+const MAX_STRETCH_ROWS: usize = 1 << 16;
 /// Bounds what one worker spends on this before its own task.
-const MOST_STRETCHES_AT_ONCE: usize = 8;
+const MAX_STRETCHES_AT_ONCE: usize = 8;
 
 /// How far ahead to read.
 #[derive(Clone, Copy, Debug)]
-pub struct Reach {
+pub struct PrefetchLimits {
     /// The memory for what is loaded. What the open batches need is loaded even beyond it.
     pub budget: u64,
     pub row_bytes: u64,
@@ -36,7 +35,7 @@ pub struct Reach {
 }
 
 pub struct ReadAhead {
-    reach: Reach,
+    prefetch_depth: PrefetchLimits,
     /// The rows of all earlier steps have been asked for.
     covered: AtomicU64,
     /// The first unfinished step at the latest call, and whether that call left room unused.
@@ -50,7 +49,7 @@ struct State {
     walks: VecDeque<Walk>,
     end: u64,
     /// Each stretch's holds, after the first step that no longer needs them.
-    stretches: Vec<(u64, Vec<Hold>)>,
+    stretches: Vec<(u64, Vec<BlockPin>)>,
     /// How many of those share each unit.
     holders: HashMap<usize, usize>,
     bytes: u64,
@@ -66,9 +65,9 @@ struct Walk {
 }
 
 impl ReadAhead {
-    pub fn new(reach: Reach) -> Self {
+    pub fn new(prefetch_depth: PrefetchLimits) -> Self {
         let (covered, front, has_room, state) = Default::default();
-        Self { reach, covered, front, has_room, state }
+        Self { prefetch_depth, covered, front, has_room, state }
     }
 
     /// Adds the steps of `job` after all others.
@@ -97,7 +96,7 @@ impl ReadAhead {
     /// The budget, the bytes that are held, and the most that have been.
     pub fn bytes(&self) -> [u64; 3] {
         let state = lock(&self.state);
-        [self.reach.budget, state.bytes, state.peak]
+        [self.prefetch_depth.budget, state.bytes, state.peak]
     }
 
     /// Asks for the rows up to `step` of the stream, and on as far as the budget goes. Steps before
@@ -111,18 +110,22 @@ impl ReadAhead {
         let Some(mut state) = state.filter(|_| !job.is_cancelled()) else { return };
         let done: Vec<_> = state.stretches.extract_if(.., |(end, _)| *end <= front).collect();
         done.iter().flat_map(|(_, holds)| holds).for_each(|hold| state.release(hold));
-        let mut spare = MOST_STRETCHES_AT_ONCE;
+        let mut spare = MAX_STRETCHES_AT_ONCE;
         while let Some(next) = state.next_step()
             && (next <= step || spare > 0)
         {
-            let room =
-                if next <= step { u64::MAX } else { self.reach.budget.saturating_sub(state.bytes) };
-            let Some((end, indices)) = state.walks[0].take(dataset, self.reach, room) else {
+            let room = if next <= step {
+                u64::MAX
+            } else {
+                self.prefetch_depth.budget.saturating_sub(state.bytes)
+            };
+            let Some((end, indices)) = state.walks[0].take(dataset, self.prefetch_depth, room)
+            else {
                 break;
             };
-            let holds = dataset.hold(&indices, self.reach.skips_cached);
+            let holds = dataset.storage().pin(&indices, self.prefetch_depth.skips_cached);
             holds.iter().for_each(|hold| state.count(hold));
-            state.stretches.push((end.saturating_add(self.reach.margin), holds));
+            state.stretches.push((end.saturating_add(self.prefetch_depth.margin), holds));
             spare = spare.saturating_sub(1);
         }
         self.covered.store(state.next_step().unwrap_or(state.end), Relaxed);
@@ -140,14 +143,14 @@ impl State {
         self.walks.front().map(|walk| walk.first + walk.next_step())
     }
 
-    fn count(&mut self, hold: &Hold) {
+    fn count(&mut self, hold: &BlockPin) {
         let holders = self.holders.entry(Arc::as_ptr(&hold.unit).addr()).or_default();
         *holders += 1;
         self.bytes += if *holders == 1 { hold.bytes } else { 0 };
         self.peak = self.peak.max(self.bytes);
     }
 
-    fn release(&mut self, hold: &Hold) {
+    fn release(&mut self, hold: &BlockPin) {
         if let Entry::Occupied(mut holders) = self.holders.entry(Arc::as_ptr(&hold.unit).addr()) {
             *holders.get_mut() -= 1;
             if *holders.get() == 0 {
@@ -170,12 +173,12 @@ impl Walk {
     fn take(
         &mut self,
         dataset: &Dataset,
-        reach: Reach,
+        prefetch_depth: PrefetchLimits,
         room: u64,
     ) -> Option<(u64, Vec<Range<u64>>)> {
         let job = &self.job;
-        let fits = |rows: u64| rows.saturating_mul(reach.row_bytes) <= room;
-        if reach.keeps_all && job.steps > 1 {
+        let fits = |rows: u64| rows.saturating_mul(prefetch_depth.row_bytes) <= room;
+        if prefetch_depth.keeps_all && job.steps > 1 {
             (self.step, self.windows) = (job.steps, None);
             let first = job.epoch().map_or(0, Epoch::first_index);
             let all = first..first + dataset.len();
@@ -188,8 +191,9 @@ impl Walk {
         let mut indices = Vec::new();
         while self.step < job.steps
             && fits((indices.len() + job.rows(self.step)) as u64)
-            && indices.len() < MOST_STRETCH_ROWS
-            && indices.len() as u64 * reach.row_bytes < STRETCH_BYTES.min(reach.budget / 8 + 1)
+            && indices.len() < MAX_STRETCH_ROWS
+            && indices.len() as u64 * prefetch_depth.row_bytes
+                < STRETCH_BYTES.min(prefetch_depth.budget / 8 + 1)
         {
             let rows = (0..job.rows(self.step)).map(|row| job.row(self.step, row).index);
             indices.extend(rows.map(|index| index..index + 1));

@@ -1,16 +1,17 @@
 //! How the workers work, and the parts of that which follow from the dataset.
 
-use feedline_core::Result;
+use feedline_core::{Result, machine};
+use feedline_dataset::Dataset;
+use feedline_report::Monitor;
+use feedline_scheduler::{Chunks, Limits, Policy};
 use serde::Deserialize;
 
-use super::Reach;
-use crate::measure::Monitor;
-use crate::scheduler::{Chunks, Limits, Policy};
-use crate::{Dataset, cluster, machine};
+use super::{PrefetchLimits, StartProcesses};
+use crate::workers::ClusterSettings;
 
 /// A pool that sizes itself grows to this many, or to so many for each core if that is more.
-const MOST_AUTO_WORKERS: usize = 256;
-const MOST_AUTO_WORKERS_PER_CORE: usize = 4;
+const MAX_AUTO_WORKERS: usize = 256;
+const MAX_AUTO_WORKERS_PER_CORE: usize = 4;
 /// Turns prediction off, for measuring what it gains.
 const FIRST_COME: &str = "_FEEDLINE_FIRST_COME";
 /// These fix what is otherwise tuned, for comparing the tuner with a search.
@@ -35,17 +36,19 @@ pub struct Settings {
     pub limits: Limits,
     pub policy: Policy,
     pub placement: Placement,
+    /// It is required unless the placement is on threads.
+    pub start_processes: Option<StartProcesses>,
     /// Whether the user has chosen threads, and so vouches that the callables are thread-safe.
     pub is_thread_safe: bool,
     /// The seconds after which a sample is given up.
     pub timeout: Option<f64>,
     /// How far the pool may grow, if it sizes itself.
-    pub most_workers: Option<usize>,
+    pub max_workers: Option<usize>,
     /// How far to read ahead, if any source gains from that.
-    pub reach: Option<Reach>,
+    pub prefetch_depth: Option<PrefetchLimits>,
     pub measures: bool,
     /// It is there if actors make some of the samples.
-    pub(crate) cluster: Option<cluster::Settings>,
+    pub(crate) cluster: Option<ClusterSettings>,
 }
 
 impl Settings {
@@ -54,12 +57,17 @@ impl Settings {
         dataset: &Dataset,
         mut limits: Limits,
         wanted: Placement,
+        start_processes: Option<StartProcesses>,
         grows: bool,
     ) -> Result<Self> {
         let pipeline = &dataset.pipeline;
         let is_native = pipeline.first_callable().is_none();
         // Native steps have nothing to gain from processes.
-        let placement = if is_native || limits.workers == 0 { Placement::Thread } else { wanted };
+        let placement = if is_native || limits.workers == 0 || start_processes.is_none() {
+            Placement::Thread
+        } else {
+            wanted
+        };
         let fixed = |name| {
             Ok::<_, feedline_core::Error>(
                 machine::env_number(name)?.map(|count| count.max(1) as usize),
@@ -77,17 +85,18 @@ impl Settings {
             && limits.workers > 0
             && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0);
         let policy = Policy { columnar: pipeline.columnar, chunks, predicts, ..Policy::default() };
-        let most = MOST_AUTO_WORKERS.max(MOST_AUTO_WORKERS_PER_CORE * limits.workers);
-        let most_workers =
-            (grows && placement == Placement::Thread).then_some(most.min(machine::MOST_WORKERS));
+        let most = MAX_AUTO_WORKERS.max(MAX_AUTO_WORKERS_PER_CORE * limits.workers);
+        let max_workers =
+            (grows && placement == Placement::Thread).then_some(most.min(machine::MAX_WORKERS));
         Ok(Self {
             limits,
             policy,
             placement,
+            start_processes,
             is_thread_safe: true,
             timeout: None,
-            most_workers,
-            reach: None,
+            max_workers,
+            prefetch_depth: None,
             measures: Monitor::is_switched_on(),
             cluster: None,
         })

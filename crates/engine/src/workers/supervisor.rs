@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
-use feedline_core::meter::{cpu_seconds, seconds_queued};
+use feedline_core::{lock, machine};
+use feedline_sys::clock::{cpu_seconds, seconds_queued};
 
 use super::tuner::{Period, Tuner, Tuning};
 use super::{Shared, State};
-use crate::{lock, machine};
 
 /// Also how late a time-out may come.
 const TICK: Duration = Duration::from_millis(20);
@@ -31,7 +31,7 @@ struct Reading {
 impl Shared {
     pub(super) fn supervise(self: &Arc<Self>) {
         let cores = machine::workers(None).unwrap_or(1);
-        let mut tuner = Tuner::new(cores, self.settings.limits.workers, self.settings.most_workers);
+        let mut tuner = Tuner::new(cores, self.settings.limits.workers, self.settings.max_workers);
         let mut last = self.start_watching(&lock(&self.state));
         loop {
             let state = lock(&self.state);
@@ -48,39 +48,42 @@ impl Shared {
             if state.stopped {
                 return;
             }
-            let (mut now, before) =
-                (self.reading(&state), (state.stuck.len(), state.reports.len()));
+            let mut now = self.reading(&state);
+            let before = (state.stuck.len(), state.reports.len());
             if now.time - last.time > SUSPENSION {
-                state.crew.iter().for_each(|beacon| beacon.excuse(now.time - last.time, now.time));
+                state
+                    .threads
+                    .iter()
+                    .for_each(|heartbeat| heartbeat.excuse(now.time - last.time, now.time));
             }
             self.watch(&mut state, now.time);
             let mut changed = before != (state.stuck.len(), state.reports.len());
             self.note_stall(&state, now.time);
             let mut period = self.period(&state, &last, &now);
-            let (is_low, first) = (state.scheduler.window().is_low(), state.crew.first());
+            let is_low = state.scheduler.window().is_low();
+            let first = state.threads.first();
             let thread = first.map(|first| first.thread.load(Ordering::Relaxed));
             drop(state);
             now.queued = thread
                 .filter(|_| {
-                    tuner.has_grown()
-                        || period.starved > 0.0 && self.settings.most_workers.is_some()
+                    tuner.has_grown() || period.starved > 0.0 && self.settings.max_workers.is_some()
                 })
                 .and_then(|thread| Some((thread, seconds_queued(&format!("self/task/{thread}"))?)));
             if let Some(((old, earlier), (new, later))) = last.queued.zip(now.queued) {
                 period.queued = if old == new { later - earlier } else { 0.0 };
             }
-            let flight = self.read_ahead.as_ref().and_then(|_| self.dataset.flight());
+            let flight = self.read_ahead.as_ref().and_then(|_| self.dataset.storage().flight());
             period.backlog = period.seconds
                 * f64::from(is_low && flight.is_some_and(|flight| flight.queued > 0));
             let Tuning { workers, requests } = tuner.observe(period, flight);
             if let Some(requests) = requests {
-                self.dataset.shards().iter().for_each(|shards| shards.allow(requests));
+                self.dataset.storage().shards().iter().for_each(|shards| shards.allow(requests));
             }
             changed |= workers.is_some_and(|workers| lock(&self.state).resize(workers));
             last = now;
             if changed {
                 // With a worker or more left, the loader goes on; with none, the next poll fails.
-                let _ = self.hire();
+                let _ = self.spawn_workers();
                 self.work_available.notify_all();
                 self.batch_ready.notify_all();
             }
@@ -90,28 +93,34 @@ impl Shared {
     /// The samples have only just begun, however long the process has been stopped since.
     fn start_watching(&self, state: &State) -> Reading {
         let now = self.reading(state);
-        state.crew.iter().for_each(|beacon| beacon.excuse(now.time - self.origin, now.time));
+        state
+            .threads
+            .iter()
+            .for_each(|heartbeat| heartbeat.excuse(now.time - self.origin, now.time));
         now
     }
 
     fn note_stall(&self, state: &State, now: Instant) {
         if state.waiting_users > 0 {
-            let tally = &mut self.journal.open().tally;
-            tally.stalls += 1.0;
-            tally.stalls_for_memory +=
+            let counters = &mut self.recorder.open().counters;
+            counters.stalls += 1.0;
+            counters.stalls_for_memory +=
                 f64::from(state.scheduler.is_short_of_memory(self.clock(now)));
         }
     }
 
     fn reading(&self, state: &State) -> Reading {
-        let (made, busy) = (state.scheduler.counts().made, state.busy_seconds);
-        let loads = self.read_ahead.as_ref().map_or(0, |_| self.dataset.traffic().loads);
+        let made = state.scheduler.counts().made;
+        let busy = state.busy_seconds;
+        let loads = self.read_ahead.as_ref().map_or(0, |_| self.dataset.storage().traffic().loads);
         Reading { time: Instant::now(), made, busy, cpu: cpu_seconds(), loads, queued: None }
     }
 
     fn period(&self, state: &State, last: &Reading, now: &Reading) -> Period {
-        let (seconds, clock) = ((now.time - last.time).as_secs_f64(), self.clock(now.time));
-        let (scheduler, workers) = (&state.scheduler, state.crew.len());
+        let seconds = (now.time - last.time).as_secs_f64();
+        let clock = self.clock(now.time);
+        let scheduler = &state.scheduler;
+        let workers = state.threads.len();
         let starved = state.busy_workers() == workers && scheduler.is_short_of_workers(clock);
         let held_by_slow = starved && scheduler.running_slow(clock) >= workers;
         // If samples take turns at something, twice the workers make each take twice as long.

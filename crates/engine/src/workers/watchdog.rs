@@ -4,31 +4,31 @@ use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use feedline_core::{Fault, SampleError};
+use feedline_core::{Fault, SampleError, lock};
+use feedline_report::Straggler;
+use feedline_scheduler::Attempt;
 
 use super::{Shared, State};
-use crate::lock;
-use crate::scheduler::Attempt;
 
 /// A sample is reported when it has run this many times the 90th percentile, and at least so long.
 const TIMES_THE_USUAL: f64 = 20.0;
-const LEAST_SECONDS: f64 = 2.0;
+const MIN_SECONDS: f64 = 2.0;
 /// The same, while no sample has finished to compare with.
 const FIRST_SAMPLE_SECONDS: f64 = 10.0;
 /// It is reported again each time it has run this many times longer.
 const REMINDER_FACTOR: f64 = 5.0;
 /// After so many reports, only samples that take a minute are worth another.
-const MOST_REPORTS: u64 = 20;
+const MAX_REPORTS: u64 = 20;
 const ALWAYS_REPORTED_SECONDS: f64 = 60.0;
 /// A thread cannot be killed, so each one that never returns stays, with its memory.
-const MOST_STUCK_THREADS: usize = 256;
+const MAX_STUCK_THREADS: usize = 256;
 /// A sample that has so many is replaced without another try, for as long as they are stuck.
-const MOST_STUCK_ON_ONE: usize = 2;
+const MAX_STUCK_ON_ONE: usize = 2;
 
 /// What one worker shows of its work.
 #[derive(Default)]
-pub struct Beacon {
-    sighting: Mutex<Option<Sighting>>,
+pub struct Heartbeat {
+    running_sample: Mutex<Option<RunningSample>>,
     /// The timer of the running step.
     pub stage: Arc<AtomicUsize>,
     /// The system's number for the thread, or 0.
@@ -36,7 +36,7 @@ pub struct Beacon {
 }
 
 #[derive(Clone, Copy)]
-struct Sighting {
+struct RunningSample {
     attempt: Attempt,
     /// The row within the attempt, unless this is a hint for a later one.
     offset: Option<usize>,
@@ -46,7 +46,7 @@ struct Sighting {
     reported_at: Option<f64>,
 }
 
-impl Beacon {
+impl Heartbeat {
     pub fn start(&self, attempt: Attempt, offset: usize, index: u64, since: Instant) {
         self.show(attempt, Some(offset), index, since);
     }
@@ -56,31 +56,20 @@ impl Beacon {
     }
 
     fn show(&self, attempt: Attempt, offset: Option<usize>, index: u64, since: Instant) {
-        *lock(&self.sighting) = Some(Sighting { attempt, offset, index, since, reported_at: None });
+        *lock(&self.running_sample) =
+            Some(RunningSample { attempt, offset, index, since, reported_at: None });
     }
 
     /// Takes `pause` off the running sample's time.
     pub fn excuse(&self, pause: Duration, now: Instant) {
-        lock(&self.sighting).iter_mut().for_each(|seen| seen.since = now.min(seen.since + pause));
+        lock(&self.running_sample)
+            .iter_mut()
+            .for_each(|seen| seen.since = now.min(seen.since + pause));
     }
 
     pub fn rest(&self) {
-        *lock(&self.sighting) = None;
+        *lock(&self.running_sample) = None;
     }
-}
-
-/// A sample that has been running for far longer than the rest.
-#[derive(Clone, Debug, serde::Serialize)]
-#[non_exhaustive]
-pub struct Straggler {
-    /// The sample's index in the dataset.
-    pub index: u64,
-    /// The sample's key.
-    pub key: String,
-    /// The stage that it is in.
-    pub stage: String,
-    /// How long it has been running.
-    pub seconds: f64,
 }
 
 impl State {
@@ -88,7 +77,7 @@ impl State {
     pub(super) fn hopeless(&self) -> impl Iterator<Item = &SampleError> {
         let errors = || self.stuck.iter().map(|(_, error)| error);
         let stuck_on = move |index| errors().filter(|error| error.index == index).count();
-        errors().filter(move |error| error.bad_data && stuck_on(error.index) >= MOST_STUCK_ON_ONE)
+        errors().filter(move |error| error.bad_data && stuck_on(error.index) >= MAX_STUCK_ON_ONE)
     }
 
     /// How long the sample at `index` may run before that is worth a report.
@@ -96,58 +85,64 @@ impl State {
         let usual = self.scheduler.spread().map(|spread| TIMES_THE_USUAL * spread.p90);
         // One that is this slow every epoch has been reported in the first.
         let own = self.scheduler.recall(index).map_or(0.0, |time| 3.0 * time);
-        usual.map_or(FIRST_SAMPLE_SECONDS, |usual| usual.max(LEAST_SECONDS)).max(own)
+        usual.map_or(FIRST_SAMPLE_SECONDS, |usual| usual.max(MIN_SECONDS)).max(own)
     }
 }
 
 impl Shared {
     /// Reports and times out the samples that have run too long by `now`.
     pub(super) fn watch(&self, state: &mut State, now: Instant) {
-        for number in (0..state.crew.len()).rev() {
-            let beacon = state.crew[number].clone();
-            let mut sighting = lock(&beacon.sighting);
-            let Some(seen) = sighting.as_mut() else { continue };
+        for number in (0..state.threads.len()).rev() {
+            let heartbeat = state.threads[number].clone();
+            let mut running_sample = lock(&heartbeat.running_sample);
+            let Some(seen) = running_sample.as_mut() else { continue };
             let seconds = now.saturating_duration_since(seen.since).as_secs_f64();
             if let Some(timeout) =
                 self.settings.thread_timeout().filter(|&timeout| seconds > timeout)
             {
-                state.crew.swap_remove(number);
+                state.threads.swap_remove(number);
                 let reason = format!("it was still running after timeout={timeout} seconds");
                 let fault = match state.stuck.len() + 1 {
-                    ..=MOST_STUCK_THREADS => Fault::bad_data(reason),
+                    ..=MAX_STUCK_THREADS => Fault::bad_data(reason),
                     stuck => {
                         Fault::fatal(format!("{reason}, and {stuck} threads are stuck like it"))
                     }
                 };
-                let error = self.blame(&beacon, seen, fault);
-                state.stuck.push((beacon.clone(), error.clone()));
+                let error = self.blame(&heartbeat, seen, fault);
+                state.stuck.push((heartbeat.clone(), error.clone()));
                 if let Some(offset) = seen.offset {
                     state.timeouts += 1;
                     state.scheduler.time_out(seen.attempt, offset, error);
                 } else {
                     // The sample that hangs is judged in its own turn.
-                    state.gives_hints = false;
+                    state.uses_readahead = false;
                     state.scheduler.start_over(seen.attempt);
                 }
                 continue;
             }
             let due = match seen.reported_at {
                 Some(earlier) => REMINDER_FACTOR * earlier,
-                None if seconds < LEAST_SECONDS => continue,
+                None if seconds < MIN_SECONDS => continue,
                 None => state.patience(seen.index),
             };
             if seconds > due {
                 state.stragglers_seen += u64::from(seen.reported_at.replace(seconds).is_none());
-                if state.stragglers_seen <= MOST_REPORTS || seconds > ALWAYS_REPORTED_SECONDS {
-                    state.reports.push(self.report(state, &beacon, seen, seconds));
+                if state.stragglers_seen <= MAX_REPORTS || seconds > ALWAYS_REPORTED_SECONDS {
+                    state.reports.push(self.report(state, &heartbeat, seen, seconds));
                 }
             }
         }
     }
 
-    fn report(&self, state: &State, beacon: &Beacon, seen: &Sighting, seconds: f64) -> String {
+    fn report(
+        &self,
+        state: &State,
+        heartbeat: &Heartbeat,
+        seen: &RunningSample,
+        seconds: f64,
+    ) -> String {
         let SampleError { op, location, index, key, .. } =
-            self.blame(beacon, seen, Fault::bad_data(""));
+            self.blame(heartbeat, seen, Fault::bad_data(""));
         let usual =
             state.scheduler.spread().map_or("no sample has finished yet".into(), |spread| {
                 format!("nine samples in ten take under {:.1} ms", 1e3 * spread.p90)
@@ -164,19 +159,20 @@ impl Shared {
 
     /// The reported samples that are still running.
     pub fn stragglers(&self, state: &State) -> Vec<Straggler> {
-        let straggler = |beacon: &Arc<Beacon>| {
-            let seen = lock(&beacon.sighting).filter(|seen| seen.reported_at.is_some())?;
-            let SampleError { index, key, op, .. } = self.blame(beacon, &seen, Fault::bad_data(""));
-            Some(Straggler { index, key, stage: op, seconds: seen.since.elapsed().as_secs_f64() })
+        let straggler = |heartbeat: &Arc<Heartbeat>| {
+            let seen = lock(&heartbeat.running_sample).filter(|seen| seen.reported_at.is_some())?;
+            let SampleError { index, key, op, .. } =
+                self.blame(heartbeat, &seen, Fault::bad_data(""));
+            Some(Straggler::new(index, key, op, seen.since.elapsed().as_secs_f64()))
         };
-        state.crew.iter().filter_map(straggler).collect()
+        state.threads.iter().filter_map(straggler).collect()
     }
 
-    fn blame(&self, beacon: &Beacon, seen: &Sighting, fault: Fault) -> SampleError {
-        let (_, op) = &self.dataset.pipeline.timers[beacon.stage.load(Ordering::Relaxed)];
+    fn blame(&self, heartbeat: &Heartbeat, seen: &RunningSample, fault: Fault) -> SampleError {
+        let (_, op) = &self.dataset.pipeline.timers[heartbeat.stage.load(Ordering::Relaxed)];
         // It holds the engine's lock, and the store may be what hangs.
-        let key = self.dataset.key_at_hand(seen.index).unwrap_or_default();
-        let index = self.dataset.public_index(seen.index);
+        let key = self.dataset.key_without_fetch(seen.index).unwrap_or_default();
+        let index = self.dataset.rotation().public_index(seen.index);
         fault.in_op(op).at(index, key, self.dataset.location(seen.index))
     }
 }

@@ -58,7 +58,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         progress.clone(),
         Progress::samples,
     );
-    let verdicts = dataset.scan(&progress, |index| match dataset.sample(index, 0, 0) {
+    let verdicts = dataset.scanner().scan(&progress, |index| match dataset.sample(index, 0, 0) {
         Ok(sample) => judge(&dataset, index, &sample),
         Err(Error::Sample(error)) if error.bad_data => Ok(Some(Verdict::Bad(error.reason))),
         Err(error) => Err(error),

@@ -64,7 +64,8 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
-    let (sources, Arguments { data, ray, search }) = (arguments.sources(), arguments);
+    let sources = arguments.sources();
+    let Arguments { data, ray, search } = arguments;
     let whole = |path: &PathBuf| path.canonicalize().unwrap_or(path.clone());
     if data.select.iter().any(|path| whole(path).starts_with(whole(&search.destination))) {
         return Err(Error::Argument(

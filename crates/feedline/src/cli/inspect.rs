@@ -82,7 +82,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
 fn classes(dataset: &Dataset) -> Vec<Class> {
     let names = dataset.classes().unwrap_or_default();
     let counted = dataset.label_counts("label");
-    let (are_counted, mut counts) = (counted.is_some(), counted.unwrap_or_default());
+    let are_counted = counted.is_some();
+    let mut counts = counted.unwrap_or_default();
     for label in 0..names.len() as i64 {
         counts.entry(label).or_default();
     }

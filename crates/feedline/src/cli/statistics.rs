@@ -7,7 +7,7 @@ use super::{data, progress};
 use crate::{FieldStatistics, Result, Statistics, StatisticsOptions};
 
 /// Of channels and classes, the text shows so many.
-const MOST_SHOWN: usize = 8;
+const MAX_SHOWN: usize = 8;
 const BAR: u64 = 30;
 
 #[derive(clap::Args)]
@@ -31,7 +31,8 @@ pub fn run(
     Arguments { data, fields, channel_axis, ray }: Arguments,
     connect: Connect<'_>,
 ) -> Result<Report> {
-    let (dataset, mut options) = (data.open(false)?, StatisticsOptions::default());
+    let dataset = data.open(false)?;
+    let mut options = StatisticsOptions::default();
     (options.fields, options.skip_bad) = (fields, true);
     options.channel_axis = channel_axis;
     options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
@@ -45,9 +46,9 @@ impl super::Report for Report {
 }
 
 fn shortened(items: impl ExactSizeIterator<Item = String>) -> String {
-    let more = items.len().checked_sub(MOST_SHOWN).filter(|&more| more > 0);
+    let more = items.len().checked_sub(MAX_SHOWN).filter(|&more| more > 0);
     let more = more.map(|more| format!("and {more} more"));
-    items.take(MOST_SHOWN).chain(more).collect::<Vec<_>>().join(", ")
+    items.take(MAX_SHOWN).chain(more).collect::<Vec<_>>().join(", ")
 }
 
 fn number(figure: &Option<f64>) -> String {
@@ -78,7 +79,8 @@ fn write_field(f: &mut fmt::Formatter<'_>, field: &FieldStatistics) -> fmt::Resu
     }
     if let Some(mut counts) = field.counts.clone().filter(|counts| !counts.is_empty()) {
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-        let (most, least) = (counts[0].1, counts[counts.len() - 1].1);
+        let most = counts[0].1;
+        let least = counts[counts.len() - 1].1;
         let shown = shortened(counts.iter().map(|(class, count)| format!("{class}: {count}")));
         writeln!(
             f,

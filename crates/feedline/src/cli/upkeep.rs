@@ -195,8 +195,8 @@ impl fmt::Display for Verified {
 impl fmt::Display for Done<GcReport> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let GcReport { kept, removed, files, .. } = &self.0;
-        let (verb, bytes) =
-            (if self.0.dry_run { "would remove" } else { "removed" }, format_bytes(self.0.bytes));
+        let verb = if self.0.dry_run { "would remove" } else { "removed" };
+        let bytes = format_bytes(self.0.bytes);
         writeln!(
             f,
             "{verb} the revisions {removed:?} and {files} files of {bytes}; {kept:?} stay"

@@ -48,12 +48,12 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     let fixed = arguments.steps.of_recipe().take_while(|step| !step.is_random());
     let steps = fixed.chain(arguments.steps.op.clone());
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
-    if dataset.explain_caches().is_empty() {
+    if dataset.caching().explain_caches().is_empty() {
         return Err(Error::Argument(
             "this data is read into memory whole; give --recipe or --op".into(),
         ));
     }
-    dataset.mark_as_warmed().map_err(|why| {
+    dataset.caching().mark_as_warmed().map_err(|why| {
         Error::Argument(format!(
             "this data cannot be cached across runs: {why}; pass --data-version here and the same \
              version= to the cache in training, and change both whenever the data changes"
@@ -65,19 +65,19 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
         progress.clone(),
         Progress::samples,
     );
-    let bad = dataset.scan(&progress, |index| {
-        match (dataset.sample(index, 0, 0), dataset.take_cache_warnings().next()) {
+    let bad = dataset.scanner().scan(&progress, |index| {
+        match (dataset.sample(index, 0, 0), dataset.caching().take_cache_warnings().next()) {
             (_, Some(warning)) => Err(Error::Resources(warning)),
             (Err(Error::Sample(error)), _) if error.bad_data => Ok(Some(error.to_string())),
             (made, _) => made.map(|_| None),
         }
     });
     spinner.finish_and_clear();
-    let (bad, cache) =
-        (bad?.into_iter().map(|(_, why)| why).collect(), dataset.cache_stats().unwrap_or_default());
+    let bad = bad?.into_iter().map(|(_, why)| why).collect();
+    let cache = dataset.caching().cache_stats().unwrap_or_default();
     Ok(Report {
         samples: dataset.len(),
-        holds: dataset.explain_caches(),
+        holds: dataset.caching().explain_caches(),
         cache,
         is_full: cache.disk.refused > 0,
         bad,

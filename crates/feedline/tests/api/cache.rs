@@ -5,8 +5,8 @@ use std::time::Duration;
 use feedline::{Array, CacheOptions, Dataset, Loader, LoaderOptions, ops, pure_fn, step_fn};
 
 fn counted(calls: &Arc<AtomicU64>) -> Dataset {
-    let (images, calls) =
-        (Array::from_vec((0..=255u8).collect(), &[16, 4, 4]).unwrap(), calls.clone());
+    let images = Array::from_vec((0..=255u8).collect(), &[16, 4, 4]).unwrap();
+    let calls = calls.clone();
     let slow = pure_fn("slow", "1", move |sample| {
         std::thread::sleep(Duration::from_millis(2));
         calls.fetch_add(1, Ordering::Relaxed);
@@ -29,8 +29,10 @@ fn two_epochs(data: &Dataset, cache: Option<CacheOptions>) -> Vec<Vec<u8>> {
 
 #[test]
 fn a_pure_step_is_cached_for_all_epochs_and_runs() {
-    let (expected, calls) = (two_epochs(&counted(&Arc::default()), None), Arc::default());
-    let (dir, mut options) = (tempfile::tempdir().unwrap(), CacheOptions::default());
+    let expected = two_epochs(&counted(&Arc::default()), None);
+    let calls = Arc::default();
+    let dir = tempfile::tempdir().unwrap();
+    let mut options = CacheOptions::default();
     (options.dir, options.version) = (Some(dir.path().into()), Some("first".into()));
     // With this, no sample is recomputed as a check.
     options.allow_random = true;
@@ -45,7 +47,7 @@ fn a_pure_step_is_cached_for_all_epochs_and_runs() {
     assert!(before >= 32);
     let cached = counted(&calls).cache(&options).unwrap();
     assert_eq!(two_epochs(&cached, None), expected);
-    assert_eq!(cached.cache_stats().unwrap().misses, 0);
+    assert_eq!(cached.caching().cache_stats().unwrap().misses, 0);
 
     let unknown = counted(&calls).map([step_fn("unknown", |sample, _| Ok(sample))]).unwrap();
     assert!(unknown.cache(&options).unwrap_err().to_string().contains("counts as random"));

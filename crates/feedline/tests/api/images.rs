@@ -22,7 +22,8 @@ fn the_training_recipe_runs_on_a_folder() {
     assert_eq!(data.classes().unwrap(), ["a", "b"]);
     let mut loader = Loader::new(&data, &LoaderOptions::new(4)).unwrap();
     let batches: Vec<Batch> = loader.iter().collect::<Result<_, _>>().unwrap();
-    let (images, labels) = (batches[1].array("image").unwrap(), batches[1].array("label").unwrap());
+    let images = batches[1].array("image").unwrap();
+    let labels = batches[1].array("label").unwrap();
     assert_eq!(images.shape(), [2, 3, 8, 8]);
     assert_eq!(labels.as_slice::<i64>().unwrap(), [1, 1]);
     // The first is b/3.png, whose red is 120 everywhere.

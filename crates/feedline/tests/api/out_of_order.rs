@@ -27,9 +27,13 @@ proptest! {
         has_timeout: bool,
         legs in prop::collection::vec((1u64..99, 1u64..4, 0usize..6, 1u64..9, 0u64..5, 0usize..9), 0..4),
     ) {
-        let (data, mut states, mut seen, mut errors) = (ragged_images(count), Vec::new(), Vec::new(), 0);
+        let data = ragged_images(count);
+        let mut states = Vec::new();
+        let mut seen = Vec::new();
+        let mut errors = 0;
         for (batch_size, world_size, workers, room, slip, steps) in legs.into_iter().chain([(64, 2, 3, 4, 2, usize::MAX)]) {
-            let (saved, mut epoch) = (std::mem::take(&mut states), 0);
+            let saved = std::mem::take(&mut states);
+            let mut epoch = 0;
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
                 (options.shuffle, options.seed, options.on_error) = (true.into(), seed, OnError::Replace);

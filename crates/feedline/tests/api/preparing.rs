@@ -6,7 +6,8 @@ use feedline::{
 #[test]
 fn a_dataset_is_deduplicated_packed_and_looked_after() -> feedline::Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let (found, packed) = (folder.path().join("found"), folder.path().join("packed"));
+    let found = folder.path().join("found");
+    let packed = folder.path().join("packed");
     let texts = Column::Text((0..100).map(|n| format!("Number {}!", n % 90)).collect());
     let numbers = Array::from_vec((0..100i64).collect(), &[100])?;
     let data = feedline::from_arrays([("text", texts), ("n", numbers.into())])?;

@@ -36,9 +36,11 @@ proptest! {
         if by_sample {
             data = data.map([step_fn("same", |sample, _| Ok(sample))])?;
         }
-        let (mut state, mut rows) = (None::<String>, Vec::new());
+        let mut state = None::<String>;
+        let mut rows = Vec::new();
         for (batch_size, world_size, workers, room, steps) in legs.into_iter().chain([(64, 2, 3, 4, usize::MAX)]) {
-            let (saved, mut epoch) = (state.take(), 0);
+            let saved = state.take();
+            let mut epoch = 0;
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
                 (options.shuffle, options.seed, options.last) = (true.into(), seed, Last::Pad);
@@ -51,7 +53,8 @@ proptest! {
                 for batch in loader.iter().take(steps) {
                     rows.extend(valid_rows(batch?));
                 }
-                let (memory, ours) = (loader.stats().memory, loader.state().to_json());
+                let memory = loader.stats().memory;
+                let ours = loader.state().to_json();
                 prop_assert!(memory.peak <= memory.budget, "{memory:?}");
                 prop_assert_eq!(&*state.get_or_insert_with(|| ours.clone()), &ours);
                 epoch = loader.epoch();

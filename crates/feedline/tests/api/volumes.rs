@@ -4,7 +4,8 @@ use feedline_core::seed::hash_bytes;
 /// Reproducible runs depend on these bits, on every CPU.
 #[test]
 fn the_unet3d_recipes_are_pinned() {
-    let (shape, voxels) = ([1, 19, 23, 29], 19 * 23 * 29);
+    let shape = [1, 19, 23, 29];
+    let voxels = 19 * 23 * 29;
     let image =
         Array::from_vec((0..voxels).map(|at| (at * 37 % 499) as i16 - 99).collect(), &shape);
     let label = Array::from_vec((0..voxels).map(|at| (at / 700 % 5 / 2) as u8).collect(), &shape);

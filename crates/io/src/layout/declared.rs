@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use feedline_core::{Error, Result};
+use feedline_store::{Address, Found, Object};
 use glob::{MatchOptions, Pattern};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -12,7 +13,6 @@ use serde_saphyr::DuplicateKeyPolicy;
 use super::enter;
 use super::splits::{self, Split};
 use crate::OpenOptions;
-use crate::store::{Address, Found, Object};
 
 const CARD: &str = "README.md";
 const SAVED_SPLITS: &str = "dataset_dict.json";

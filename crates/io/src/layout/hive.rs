@@ -8,13 +8,15 @@ use feedline_core::{
     Access, Array, ArrayView, Block, Buffer, DType, Error, Fault, Field, Fingerprint, Kind,
     Provenance, Result, Schema, Sink, Table, Value,
 };
+use feedline_format_core::condition::Condition;
+use feedline_format_core::opening::{Opened, Opening};
+use feedline_format_core::options::ReadOptions;
+use feedline_format_core::scalar::Scalar;
+use feedline_formats::Format;
+use feedline_store::sharded::{Cursor, Loaded, Shard};
+use feedline_store::{Address, Object};
 
 use super::split_name;
-use crate::format::opening::{Opened, Opening};
-use crate::packed::{Condition, Scalar};
-use crate::sharded::{Cursor, Loaded, Shard};
-use crate::store::{Address, Object};
-use crate::{Format, OpenOptions};
 
 const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
@@ -152,7 +154,7 @@ impl Key {
 pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let keys = keys(objects)?;
     if keys.is_empty() {
-        return opening.open_files(format, objects);
+        return format.open_files(objects, opening);
     }
     let condition = opening.options.condition()?;
     let is_wanted = |&file: &usize| keys.iter().all(|key| key.may_match(file, &condition));
@@ -173,9 +175,9 @@ pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) 
     let reads_files = stored_names.as_ref().is_none_or(|names| !names.is_empty());
     let columns = stored_names.filter(|_| reads_files);
     let has_all_columns = columns.is_none();
-    let options = OpenOptions { columns, ..opening.options.clone() };
+    let options = ReadOptions { columns, ..opening.options.clone() };
     let (stored, shards) =
-        opening.with_options(&options, |inner| inner.open_files(format, &kept))?;
+        opening.with_options(&options, |inner| format.open_files(&kept, inner))?;
 
     let place = opening.root.place();
     let mut key_fields = Vec::new();
@@ -242,9 +244,9 @@ fn stored_field(
     name: &str,
     opening: &Opening<'_>,
 ) -> Option<Field> {
-    let options = OpenOptions { columns: Some(vec![name.into()]), ..opening.options.clone() };
+    let options = ReadOptions { columns: Some(vec![name.into()]), ..opening.options.clone() };
     let mut probe = Opening { options: &options, ..opening.clone() };
-    probe.open_files(format, std::slice::from_ref(file)).ok()?.0.fields.pop()
+    format.open_files(std::slice::from_ref(file), &mut probe).ok()?.0.fields.pop()
 }
 
 impl Constant {

@@ -6,12 +6,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use feedline_core::{Error, Result, Source};
+use feedline_formats::volumes::is_volume;
+use feedline_formats::{Format, registry};
+use feedline_store::listing::{is_litter, is_table, readable};
+use feedline_store::{Stores, find};
 
 use super::{declared, media, metadata, needs_folder, splits};
-use crate::format::volumes::is_volume;
-use crate::listing::{is_litter, is_table, readable};
-use crate::store::{Stores, find};
-use crate::{Format, OpenOptions, detect};
+use crate::OpenOptions;
 
 /// The top folder of a dataset with splits has fewer entries than this.
 const MAX_TOP_ENTRIES: usize = 64;
@@ -107,7 +108,7 @@ fn route_images(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<R
 fn route_volumes(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<Route> {
     let found = find(stores, &[root.to_owned()], false, &options.progress)?;
     let has_scans =
-        found.objects.iter().any(|object| detect::by_name(&object.name) == Some(Format::Volumes));
+        found.objects.iter().any(|object| registry::by_name(&object.name) == Some(Format::Volumes));
     match media::split_folder(found, |name| is_volume(name.as_ref()), options)? {
         Some(folder) if folder.as_os_str().is_empty() => Ok(Route::Whole),
         Some(folder) => Ok(Route::Split(folder, None)),

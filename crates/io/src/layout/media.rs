@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use feedline_core::{Error, Result};
+use feedline_format_core::spec::Category;
+use feedline_formats::{Format, registry};
+use feedline_store::listing::{is_table, readable};
+use feedline_store::{Found, Metadata, Object};
 
 use super::splits::{self, Label, Split};
 use super::{common_folder, declared, enter, is_one_folder, keep, metadata, split_name};
-use crate::listing::{is_table, readable};
-use crate::store::{Found, Metadata, Object};
-use crate::{Format, OpenOptions, detect};
+use crate::{OpenOptions, detect};
 
 /// The format of `files` if each of them is a sample, and they are no shards or tables.
 pub fn format<'a>(
@@ -18,19 +20,19 @@ pub fn format<'a>(
     options: &OpenOptions,
 ) -> Option<Format> {
     if let Some(given) = options.format {
-        return (given.is_media() || given == Format::FrameFolder).then_some(given);
+        return given.spec().media().map(|_| given);
     }
     if let Some(extensions) = &options.extensions {
         return Some(detect::by_extensions(extensions));
     }
     let formats: Vec<Format> = files
         .filter(|file| !metadata::is_metadata(&file.name))
-        .filter_map(|file| detect::by_name(&file.name))
+        .filter_map(|file| registry::by_name(&file.name))
         .collect();
     let count = |format: Format| formats.iter().filter(|own| **own == format).count();
     let images = count(Format::ImageFolder);
-    let shards = [Format::WebDataset, Format::TfRecord, Format::Parquet, Format::Arrow];
-    let has_shards = shards.into_iter().any(|format| count(format) >= images.max(1));
+    let has_shards =
+        registry::in_category(Category::Shards).any(|format| count(format) >= images.max(1));
     let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder];
     let commonest = media.into_iter().max_by_key(|&format| count(format));
     commonest.filter(|&format| count(format) > 0 && !has_shards)
@@ -41,8 +43,8 @@ fn is_sample(name: &str, format: Format, options: &OpenOptions) -> bool {
     let is_own = |given: &String| extension.eq_ignore_ascii_case(given.trim_start_matches('.'));
     match (&options.extensions, format) {
         (Some(extensions), _) => extensions.iter().any(is_own),
-        (None, Format::FrameFolder) => detect::by_name(name) == Some(Format::ImageFolder),
-        (None, _) => detect::by_name(name) == Some(format),
+        (None, Format::FrameFolder) => registry::by_name(name) == Some(Format::ImageFolder),
+        (None, _) => registry::by_name(name) == Some(format),
     }
 }
 

@@ -11,14 +11,15 @@ use feedline_core::{
     Access, ArrayView, Block, Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
     Table, Value,
 };
+use feedline_format_core::opening::{Opened, Opening};
+use feedline_format_core::options::ReadOptions;
+use feedline_format_core::projection;
+use feedline_formats::{Format, registry};
+use feedline_store::file::guarded;
+use feedline_store::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
+use feedline_store::{Address, Metadata, Object, Replicas, file_provenance};
 
 use super::split_name;
-use crate::file::guarded;
-use crate::format::opening::{Opened, Opening};
-use crate::format::projected;
-use crate::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
-use crate::store::{Address, Metadata, Object, Replicas, file_provenance};
-use crate::{Format, OpenOptions, detect};
 
 pub const NAMES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
 
@@ -33,7 +34,7 @@ pub fn format(metadata: &Metadata, place: &str) -> Result<Format> {
         Some(other) => Err(Error::Source(format!(
             "{place} has both {first} and {other}; keep the metadata in one format"
         ))),
-        None => Ok(detect::by_name(first).expect("each name is a table's")),
+        None => Ok(registry::by_name(first).expect("each name is a table's")),
     }
 }
 
@@ -121,10 +122,10 @@ pub fn open(
         objects.iter().map(|object| (object.name.as_str(), object)).collect();
     let files: Vec<_> = metadata.tables.iter().map(|name| listed[name.as_str()].clone()).collect();
     let table_format = self::format(metadata, &opening.root.place())?;
-    let options = OpenOptions { columns: None, ..opening.options.clone() };
+    let options = ReadOptions { columns: None, ..opening.options.clone() };
     opening.origin.set_tables(files.iter().map(|file| &file.address));
     let (stored, tables) =
-        opening.with_options(&options, |inner| inner.open_files(table_format, &files))?;
+        opening.with_options(&options, |inner| table_format.open_files(&files, inner))?;
 
     // A clip needs only a part of its file.
     let gives_paths = format == Format::VideoFolder && opening.root.local().is_some();
@@ -151,7 +152,7 @@ pub fn open(
     let visible: Vec<usize> = (0..file_fields.len()).filter(|at| !is_hidden(at)).collect();
     let field = |&at: &usize| file_fields[at].clone().unwrap_or_else(|| stored.fields[at].clone());
     let mut schema = Schema::new(visible.iter().map(field).collect());
-    let chosen = projected::choose(&mut schema, opening.columns())?;
+    let chosen = projection::choose(&mut schema, opening.columns())?;
 
     let mut index = Index {
         chunks: load(&tables, opening)?,
@@ -174,7 +175,7 @@ pub fn open(
         field.nullable |= findings.has_empty[column];
     }
     let is_undescribed = |object: &&Arc<Object>| {
-        detect::by_name(&object.name) == Some(format)
+        registry::by_name(&object.name) == Some(format)
             && !findings.uses.contains_key(object.name.as_str())
             && !metadata.excluded.contains(&object.name)
     };

@@ -2,19 +2,29 @@
 //! and which fields come from their paths or from a table beside them.
 
 mod declared;
-pub mod hive;
+mod hive;
 pub mod local;
 mod media;
 pub mod metadata;
 mod splits;
 mod stale;
 
+use std::sync::Arc;
+
 use feedline_core::{Error, Result};
+use feedline_format_core::opening::{Opened, Opening};
+use feedline_format_core::options::ReadOptions;
+use feedline_format_core::spec::Category;
+use feedline_formats::Format;
+use feedline_packed::OWN;
+use feedline_store::{Found, Object};
+
+use crate::{OpenOptions, detect};
+
+/// Notes and problems beyond so many are only counted.
+const MOST_TOLD: usize = 10;
 
 pub use self::media::split_folder;
-use crate::packed::OWN;
-use crate::store::Found;
-use crate::{Format, OpenOptions, detect};
 
 /// The format of `found`, which is reduced to the current files of the chosen split.
 pub fn choose(found: &mut Found, options: &OpenOptions, notes: &mut Vec<String>) -> Result<Format> {
@@ -49,6 +59,35 @@ pub fn choose(found: &mut Found, options: &OpenOptions, notes: &mut Vec<String>)
         choose_tables(found, options)?;
     }
     Ok(format)
+}
+
+/// Indexes `objects`, which are files of `format`, with the fields that their layout adds.
+pub fn open(format: Format, objects: Vec<Object>, opening: &mut Opening<'_>) -> Result<Opened> {
+    let objects: Vec<Arc<Object>> = objects.into_iter().map(Arc::new).collect();
+    let is_media = matches!(format.spec().category, Category::Media(_) | Category::Annotations);
+    if !is_media {
+        opening.origin.set_tables(objects.iter().map(|object| &object.address));
+    }
+    let (mut schema, shards) = match (opening.metadata.clone(), opening.classes.clone()) {
+        (Some(described), _) => metadata::open(format, &objects, &described, opening),
+        (_, Some(classes)) if opening.options.classes.is_none() => {
+            let options = ReadOptions { classes: Some(classes), ..opening.options.clone() };
+            opening.with_options(&options, |inner| format.open_files(&objects, inner))
+        }
+        _ if is_media || format == Format::Tokens => format.open_files(&objects, opening),
+        _ => hive::open(format, &objects, opening),
+    }?;
+    schema.home = opening.origin.home();
+    shorten(&mut opening.notes);
+    shorten(&mut opening.problems);
+    Ok((schema, shards))
+}
+
+fn shorten(lines: &mut Vec<String>) {
+    if let Some(more @ 2..) = lines.len().checked_sub(MOST_TOLD) {
+        lines.truncate(MOST_TOLD);
+        lines.push(format!("and {more} more like these"));
+    }
 }
 
 /// Only one whole folder has splits to choose from.

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use feedline_core::{Error, Result};
+use feedline_formats::{Format, registry};
+use feedline_store::{Address, Found, Object, TableFormat, parallel};
 
 use super::split_name;
-use crate::store::{Address, Found, Object, TableFormat};
-use crate::{Format, OpenOptions, detect, parallel};
+use crate::OpenOptions;
 
 /// Where Hadoop's committers keep the output of tasks that have not succeeded.
 const STAGING_FOLDERS: [&str; 2] = ["_temporary", "__magic"];
@@ -33,7 +34,7 @@ pub fn refuse_tables(found: &Found, options: &OpenOptions) -> Result<()> {
         return Ok(());
     }
     let is_wanted = |object: &&Object| {
-        options.format.is_none() || detect::by_name(&object.name) == options.format
+        options.format.is_none() || registry::by_name(&object.name) == options.format
     };
     let files: Vec<&Object> = found.objects.iter().filter(is_wanted).collect();
     for (table, format) in &found.tables {
@@ -61,7 +62,7 @@ fn candidates(
     files: &[&Object],
 ) -> BTreeMap<(String, TableFormat), (Address, TableFormat)> {
     let has_columnar = files.iter().any(|file| {
-        detect::by_name(&file.name) == Some(Format::Parquet)
+        registry::by_name(&file.name) == Some(Format::Parquet)
             || [".orc", ".avro"].iter().any(|extension| file.name.ends_with(extension))
     });
     let mut starts: Vec<Address> =

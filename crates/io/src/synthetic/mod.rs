@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::{Access, Block, Fault, Field, Kind, Result, Schema, Source, Summary, Value};
+use feedline_format_core::tfrecord_framing::tfrecord_data;
+use feedline_store::sharded::{Cursor, Loaded, Shard, Sharded, bytes_value, cut_into_blocks};
+use feedline_store::{Object, Stores};
 
 pub use self::uncached::Uncached;
 pub use self::write::{Container, MadeFile};
-use crate::format::records::tfrecord_data;
-use crate::sharded::{Cursor, Loaded, Shard, Sharded, bytes_value, cut_into_blocks};
-use crate::store::{Object, Stores};
 
 /// A file of equally long records.
 struct Records {
@@ -32,8 +32,8 @@ pub fn source(
         Box::new(Records { object: object.clone(), file: file.clone(), reader: reader.clone() })
             as Box<dyn Shard>
     };
-    let (schema, place) =
-        (Schema::new(vec![Field::new("record", Kind::Bytes)]), String::from("made-up records"));
+    let schema = Schema::new(vec![Field::new("record", Kind::Bytes)]);
+    let place = String::from("made-up records");
     let summary = Summary::new("synthetic", place.clone(), 0);
     Ok(Arc::new(Sharded::new(
         files.iter().map(shard).collect(),

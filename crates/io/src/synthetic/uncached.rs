@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,15 +11,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use feedline_core::Fault;
-use memmap2::MmapMut;
-
-use crate::lock;
-use crate::store::Object;
+use feedline_core::{Fault, lock};
+use feedline_store::Object;
+use feedline_sys::files::bypass_page_cache;
+use feedline_sys::mmap::{MmapMut, direct_read_buffer};
 
 /// Direct reads must start and end on the disk's sectors, and none is larger.
 const SECTOR: u64 = 4096;
 
+/// Reads that bypass the page cache, with a pool of buffers.
 #[derive(Default)]
 pub struct Uncached {
     /// By their length, a power of two.
@@ -75,7 +74,7 @@ impl Uncached {
         let [skipped, wanted, len] = [range.start, range.end, range.end.next_multiple_of(SECTOR)]
             .map(|at| (at - start) as usize);
         let idle = lock(&self.idle).get_mut(&len.next_power_of_two()).and_then(Vec::pop);
-        let mut memory = idle.map_or_else(|| new_memory(len.next_power_of_two()), Ok)?;
+        let mut memory = idle.map_or_else(|| direct_read_buffer(len.next_power_of_two()), Ok)?;
         let file = File::open(path)?;
         let is_direct = bypass_page_cache(&file);
         let mut filled = 0;
@@ -91,39 +90,4 @@ impl Uncached {
         Ok(Bytes::from_owner(Lent { memory: Some(memory), home: self.clone() })
             .slice(skipped..wanted))
     }
-}
-
-fn new_memory(len: usize) -> io::Result<MmapMut> {
-    let memory = MmapMut::map_anon(len)?;
-    // The kernel pins each page that it reads into.
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    Ok(memory)
-}
-
-/// Says whether that is possible. If not, what the cache has of the file is dropped.
-#[cfg(target_os = "linux")]
-fn bypass_page_cache(file: &File) -> bool {
-    let descriptor = file.as_raw_fd();
-    // SAFETY: zeroes are a valid `statfs`, and no call takes other memory.
-    unsafe {
-        let mut system: libc::statfs = std::mem::zeroed();
-        // A file system in memory may accept the flag, and is all cache.
-        let is_in_memory =
-            libc::fstatfs(descriptor, &raw mut system) == 0 && system.f_type == libc::TMPFS_MAGIC;
-        let is_direct =
-            !is_in_memory && libc::fcntl(descriptor, libc::F_SETFL, libc::O_DIRECT) == 0;
-        if !is_direct {
-            libc::posix_fadvise(descriptor, 0, 0, libc::POSIX_FADV_DONTNEED);
-        }
-        is_direct
-    }
-}
-
-/// macOS then caches nothing more, but still serves what it has.
-#[cfg(not(target_os = "linux"))]
-fn bypass_page_cache(file: &File) -> bool {
-    // SAFETY: the call takes no memory.
-    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, 1) };
-    false
 }

@@ -4,32 +4,37 @@ use std::io::{self, Write};
 
 use feedline_core::seed::{Rng, hash_bytes};
 use feedline_core::{Buffer, DType, Progress, Result, Value};
+use feedline_format_core::npy::npy_header;
+use feedline_packed::{Column, Type, write_tfrecord};
+use feedline_store::{Address, Object, write_error};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
-
-use crate::format::npy::npy_header;
-use crate::packed::{Column, Type, write_tfrecord};
-use crate::store::{Address, Object, write_error};
 
 const PIECE: u64 = 1 << 20;
 /// What a container adds to a record is always less.
 const MOST_OVERHEAD: u64 = 1024;
 
+/// The format of a synthetic file.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Container {
     /// An archive of one uint8 array, `x`.
     Npz,
     /// Examples with one string, `image`.
     TfRecord,
+    /// Bytes without any framing.
     Raw,
 }
 
 /// A file whose contents follow from its name.
 #[derive(Clone, Debug)]
 pub struct MadeFile {
+    /// Its path from the folder.
     pub name: String,
+    /// Its format.
     pub container: Container,
+    /// How many records it has.
     pub records: u64,
+    /// The size of each record.
     pub record_bytes: u64,
 }
 
@@ -42,17 +47,15 @@ fn fill(bytes: &mut [u8], rng: &mut Rng) {
 impl MadeFile {
     /// Whether `object` has a size that this file could have.
     pub fn fits(&self, object: &Object) -> bool {
-        let (each, least) = (
-            object.size / self.records,
-            self.record_bytes + if self.container == Container::Raw { 0 } else { 16 },
-        );
+        let each = object.size / self.records;
+        let least = self.record_bytes + if self.container == Container::Raw { 0 } else { 16 };
         object.size.is_multiple_of(self.records) && (least..least + MOST_OVERHEAD).contains(&each)
     }
 
     /// Writes it into `folder` for good. Its records' bytes count as progress.
     pub fn write(&self, folder: &Address, progress: &Progress) -> Result<()> {
-        let (mut upload, mut rng) =
-            (folder.join(&self.name).upload(folder)?, Rng::new(hash_bytes(self.name.as_bytes())));
+        let mut upload = folder.join(&self.name).upload(folder)?;
+        let mut rng = Rng::new(hash_bytes(self.name.as_bytes()));
         match self.container {
             Container::Raw => {
                 self.write_noise(&mut upload, &mut rng, progress).map_err(write_error)?
@@ -61,7 +64,9 @@ impl MadeFile {
                 self.write_npz(&mut upload, &mut rng, progress).map_err(write_error)?
             }
             Container::TfRecord => {
-                let (name, kind, mut scratch) = ("image".into(), Type::Bytes, Vec::new());
+                let name = "image".into();
+                let kind = Type::Bytes;
+                let mut scratch = Vec::new();
                 let column = Column {
                     name,
                     kind,

@@ -8,8 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Error, Fingerprint, Result, open_regular};
+use feedline_core::{Error, Fingerprint, Result};
 use feedline_plan::{Backlog, Cursor, Plan, Planned};
+use feedline_sys::open_regular;
 
 use super::{Header, Line, file_error, path_of_rank};
 
@@ -34,8 +35,8 @@ impl Replay {
         let path = path_of_rank(path, plan)?;
         let failed = |error| file_error(&path, error);
         let (file, _) = open_regular(&path).map_err(failed)?;
-        let (mut reader, mut text) =
-            (BufReader::new(file.try_clone().map_err(failed)?), Vec::new());
+        let mut reader = BufReader::new(file.try_clone().map_err(failed)?);
+        let mut text = Vec::new();
         let mut offset = reader.read_until(b'\n', &mut text).map_err(failed)? as u64;
         Header::check(&text, &path, plan, fingerprint)?;
         let mut replay = Self {
@@ -92,7 +93,8 @@ impl Replay {
                 };
                 let cursor =
                     pass.as_mut().filter(is_next).ok_or("does not follow the line before")?;
-                let (position, origin) = (cursor.position(), cursor.origin().clone());
+                let position = cursor.position();
+                let origin = cursor.origin().clone();
                 if indices.len() != positions.len()
                     || indices.iter().any(|&index| index >= plan.samples)
                     || stand_ins.iter().any(|&row| row >= indices.len())
@@ -127,7 +129,8 @@ impl Replay {
 
     /// Makes `cursor` what it was in the recorded run at the same position.
     pub fn align(&self, cursor: &mut Cursor) -> Result<()> {
-        let (epoch, position) = (cursor.epoch(), cursor.position());
+        let epoch = cursor.epoch();
+        let position = cursor.position();
         let entry =
             self.entries.get(&(epoch, position)).ok_or_else(|| self.lacks(epoch, position))?;
         if entry.origin != *cursor.origin() {
@@ -146,7 +149,8 @@ impl Replay {
 
     /// The global position of `step`, which a resume at another batch size may have shifted.
     pub fn position_of(&self, epoch: u64, step: u64) -> Result<u64> {
-        let (first, stride) = (step * self.plan.stride(), self.plan.stride());
+        let first = step * self.plan.stride();
+        let stride = self.plan.stride();
         let found = self.entries.range((epoch, first)..(epoch, first + stride)).next_back();
         found.map(|(&(_, position), _)| position).ok_or_else(|| self.lacks(epoch, first))
     }
@@ -167,7 +171,8 @@ impl Replay {
             }
             (None, None) => "it has no batch at all".into(),
         };
-        let (path, step) = (self.path.display(), step(position));
+        let path = self.path.display();
+        let step = step(position);
         Error::State(format!("the record {path} does not have step {step} of epoch {epoch}; {has}"))
     }
 

@@ -5,14 +5,15 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Fingerprint, Result, require_regular};
+use feedline_core::{Fingerprint, Result};
+use feedline_dataset::Batch;
 use feedline_plan::{Cursor, Plan};
+use feedline_sys::require_regular;
 
 use super::{Header, Line, file_error, path_of_rank};
-use crate::Batch;
 
 /// No header is longer, so a large file of another kind is not read.
-const LONGEST_HEADER: u64 = 4096;
+const MAX_HEADER: u64 = 4096;
 
 pub struct Recorder {
     path: PathBuf,
@@ -40,7 +41,7 @@ impl Recorder {
         }
         let mut first = Vec::new();
         if metadata.len() > 0 {
-            let mut reader = BufReader::new(&file).take(LONGEST_HEADER);
+            let mut reader = BufReader::new(&file).take(MAX_HEADER);
             reader.read_until(b'\n', &mut first).map_err(failed)?;
             Header::check(&first, &path, plan, fingerprint)?;
             end_last_line(&file).map_err(failed)?;
@@ -65,7 +66,8 @@ impl Recorder {
 
     /// Records that `batch` is handed over at `cursor`.
     pub fn add(&mut self, cursor: &Cursor, batch: &Batch) -> Result<()> {
-        let (epoch, mut lines) = (cursor.epoch(), Vec::new());
+        let epoch = cursor.epoch();
+        let mut lines = Vec::new();
         if !self.pass_written {
             lines.push(Line::Pass {
                 epoch,
@@ -109,7 +111,8 @@ impl Recorder {
 
 /// Ends a last line that lacks only its line end, and removes one that was cut short.
 fn end_last_line(mut file: &File) -> io::Result<()> {
-    let (mut start, mut line) = (file.metadata()?.len(), Vec::new());
+    let mut start = file.metadata()?.len();
+    let mut line = Vec::new();
     while start > 0 {
         let mut block = vec![0; start.min(1 << 16) as usize];
         let offset = start - block.len() as u64;

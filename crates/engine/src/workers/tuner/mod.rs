@@ -6,14 +6,14 @@
 mod requests;
 mod sizing;
 
-use feedline_core::Flight;
+use feedline_core::LoadLimit;
 
 use self::requests::Requests;
 use self::sizing::Sizing;
 
 /// The seconds without growth after a failed trial, which double with each further one.
 const FIRST_PAUSE: f64 = 1.0;
-const LONGEST_PAUSE: f64 = 120.0;
+const MAX_PAUSE: f64 = 120.0;
 
 /// What happened over some seconds. All else is a sum over them, so that periods add up.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,9 +66,9 @@ pub struct Tuning {
 }
 
 impl Tuner {
-    pub fn new(cores: usize, workers: usize, most_workers: Option<usize>) -> Self {
+    pub fn new(cores: usize, workers: usize, max_workers: Option<usize>) -> Self {
         Self {
-            sizing: most_workers.map(|most| Sizing::new(workers, most)),
+            sizing: max_workers.map(|most| Sizing::new(workers, most)),
             requests: Requests::new(cores),
         }
     }
@@ -78,11 +78,11 @@ impl Tuner {
         self.sizing.as_ref().is_some_and(Sizing::has_grown)
     }
 
-    pub fn observe(&mut self, mut tick: Period, flight: Option<Flight>) -> Tuning {
+    pub fn observe(&mut self, mut tick: Period, flight: Option<LoadLimit>) -> Tuning {
         let may_try = !self.sizing.as_ref().is_some_and(Sizing::is_on_trial);
         let requests = flight.and_then(|flight| self.requests.observe(tick, flight, may_try));
         // Workers that wait for loads gain nothing from more of their kind.
-        let is_capped = |flight: Flight| flight.is_fixed && tick.backlog > 0.0;
+        let is_capped = |flight: LoadLimit| flight.is_fixed && tick.backlog > 0.0;
         if flight.is_some_and(|flight| is_capped(flight) || self.requests.could_help(tick, flight))
         {
             (tick.no_trial, tick.held_by_slow) = (tick.seconds, 0.0);

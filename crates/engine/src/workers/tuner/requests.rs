@@ -3,16 +3,16 @@
 //! The limit doubles while the buffer is low, loads queue and the cores are not busy. If the loads
 //! come no faster for that, as on a full link, it goes back.
 
-use feedline_core::Flight;
+use feedline_core::LoadLimit;
 
-use super::{FIRST_PAUSE, LONGEST_PAUSE, Period};
+use super::{FIRST_PAUSE, MAX_PAUSE, Period};
 
 /// The rate is judged over at least so many seconds, and loads for each that may be under way.
-const LEAST_PERIOD: f64 = 0.15;
+const MIN_PERIOD: f64 = 0.15;
 const ROUNDS: f64 = 2.0;
 /// A waiting request costs next to nothing, so these are not as strict as for workers.
 const BUSY_CORES: f64 = 0.95;
-const LEAST_GAIN: f64 = 1.1;
+const MIN_GAIN: f64 = 1.1;
 /// After so many seconds without a backlog, the limit falls by a quarter.
 const CALM_PERIOD: f64 = 10.0;
 
@@ -41,23 +41,25 @@ impl Requests {
     }
 
     /// Whether a higher limit is being tried, or is about to be.
-    pub fn could_help(&self, tick: Period, flight: Flight) -> bool {
+    pub fn could_help(&self, tick: Period, flight: LoadLimit) -> bool {
         self.trial.is_some()
             || tick.backlog > 0.0 && flight.limit < flight.most && self.pause_left <= 0.0
     }
 
     /// The new limit after `tick`, if there is one.
-    pub fn observe(&mut self, tick: Period, flight: Flight, may_try: bool) -> Option<usize> {
+    pub fn observe(&mut self, tick: Period, flight: LoadLimit, may_try: bool) -> Option<usize> {
         self.pause_left -= tick.seconds;
         if flight.is_fixed || std::mem::take(&mut self.is_settling) {
             return None;
         }
         self.period.add(tick);
-        let (Period { seconds, loads, backlog, cpu, .. }, limit) = (self.period, flight.limit);
-        if seconds < LEAST_PERIOD || loads < ROUNDS * limit as f64 && seconds < CALM_PERIOD {
+        let Period { seconds, loads, backlog, cpu, .. } = self.period;
+        let limit = flight.limit;
+        if seconds < MIN_PERIOD || loads < ROUNDS * limit as f64 && seconds < CALM_PERIOD {
             return None;
         }
-        let (rate, is_behind) = (loads / seconds, backlog > seconds / 2.0);
+        let rate = loads / seconds;
+        let is_behind = backlog > seconds / 2.0;
         let trial = self.trial.take();
         if backlog == 0.0 && seconds < CALM_PERIOD {
             return None;
@@ -67,9 +69,9 @@ impl Requests {
             _ if !is_behind => {
                 return (seconds >= CALM_PERIOD && backlog == 0.0).then_some(limit - limit / 4);
             }
-            Some((fewer, earlier_rate)) if rate < LEAST_GAIN * earlier_rate => {
+            Some((fewer, earlier_rate)) if rate < MIN_GAIN * earlier_rate => {
                 self.pause_left = self.next_pause;
-                self.next_pause = (2.0 * self.next_pause).min(LONGEST_PAUSE);
+                self.next_pause = (2.0 * self.next_pause).min(MAX_PAUSE);
                 return Some(fewer);
             }
             Some(_) => self.next_pause = FIRST_PAUSE,
@@ -89,14 +91,15 @@ mod tests {
     use super::*;
 
     const TICK: f64 = 0.02;
-    const FLIGHT: Flight = Flight { limit: 64, most: 512, queued: 0, is_fixed: false };
+    const FLIGHT: LoadLimit = LoadLimit { limit: 64, most: 512, queued: 0, is_fixed: false };
 
     /// The limit after each tick, for loads of 0.1 s over a link that carries `most` a second.
-    fn limits(mut flight: Flight, most: f64, demand: f64, seconds: f64) -> Vec<usize> {
+    fn limits(mut flight: LoadLimit, most: f64, demand: f64, seconds: f64) -> Vec<usize> {
         let mut requests = Requests::new(4);
         let tick = |_| {
             let supply = most.min(flight.limit as f64 / 0.1);
-            let (loads, backlog) = (TICK * supply.min(demand), TICK * f64::from(supply < demand));
+            let loads = TICK * supply.min(demand);
+            let backlog = TICK * f64::from(supply < demand);
             let tick = Period { seconds: TICK, loads, backlog, ..Period::default() };
             flight.limit =
                 requests.observe(tick, flight, true).unwrap_or(flight.limit).max(FLIGHT.limit);
@@ -109,7 +112,7 @@ mod tests {
     fn a_distant_store_gets_as_many_as_keep_the_loop_fed() {
         assert_eq!(limits(FLIGHT, 1e9, 2000.0, 1.0).last(), Some(&256));
         assert_eq!(limits(FLIGHT, 1e9, 1e9, 1.0).last(), Some(&512));
-        assert_eq!(limits(Flight { limit: 512, ..FLIGHT }, 1e9, 100.0, 100.0).last(), Some(&64));
+        assert_eq!(limits(LoadLimit { limit: 512, ..FLIGHT }, 1e9, 100.0, 100.0).last(), Some(&64));
     }
 
     #[test]
@@ -117,7 +120,7 @@ mod tests {
         let all = limits(FLIGHT, 600.0, 1e9, 300.0);
         assert!(all.iter().all(|&limit| limit <= 128));
         assert!(all.iter().filter(|&&limit| limit > 64).count() < all.len() / 50);
-        let fixed = Flight { is_fixed: true, ..FLIGHT };
+        let fixed = LoadLimit { is_fixed: true, ..FLIGHT };
         assert!(limits(fixed, 1e9, 1e9, 5.0).iter().all(|&limit| limit == 64));
     }
 }

@@ -3,12 +3,12 @@
 //! The pool grows while the buffer is low, every worker is busy and the cores are not. Growth is
 //! on trial: if the rate does not follow, as under the GIL or on a saturated disk, it is undone.
 
-use super::{FIRST_PAUSE, LONGEST_PAUSE, Period};
+use super::{FIRST_PAUSE, MAX_PAUSE, Period};
 
 /// The rate is judged over at least so many seconds, and samples for each worker.
-const LEAST_PERIOD: f64 = 0.06;
+const MIN_PERIOD: f64 = 0.06;
 /// Longer once the cores are half busy, so that a hiccup does not pass for blocking.
-const LEAST_BUSY_PERIOD: f64 = 0.3;
+const MIN_BUSY_PERIOD: f64 = 0.3;
 const SAMPLES_PER_WORKER: f64 = 3.0;
 /// Idle workers go after this many seconds.
 const IDLE_PERIOD: f64 = 1.0;
@@ -16,7 +16,7 @@ const IDLE_PERIOD: f64 = 1.0;
 const BUSY_CORES: f64 = 0.85;
 const LONG_QUEUE: f64 = 0.25;
 /// Without a trial that shows a gain, the pool grows no further than this.
-const MOST_FOR_A_JAM: usize = 64;
+const MAX_FOR_A_JAM: usize = 64;
 
 pub struct Sizing {
     cores: usize,
@@ -36,7 +36,9 @@ pub struct Sizing {
 
 impl Sizing {
     pub fn new(cores: usize, most: usize) -> Self {
-        let (period, trial, next_pause) = (Period::default(), None, FIRST_PAUSE);
+        let period = Period::default();
+        let trial = None;
+        let next_pause = FIRST_PAUSE;
         Self {
             cores,
             most,
@@ -76,11 +78,11 @@ impl Sizing {
         let is_half_busy = cpu > 0.5 * self.cores as f64 * seconds;
         let is_starved = starved > seconds / 2.0;
         // Samples that take turns at a lock finish at their usual gaps, and are no jam.
-        let workers = if self.jammed >= LEAST_PERIOD.max(2.0 * self.usual_gap) {
+        let workers = if self.jammed >= MIN_PERIOD.max(2.0 * self.usual_gap) {
             self.trial = None;
             (self.workers + self.workers.div_ceil(4))
-                .min(MOST_FOR_A_JAM.max(4 * self.cores).max(self.workers))
-        } else if seconds < if is_half_busy { LEAST_BUSY_PERIOD } else { LEAST_PERIOD } {
+                .min(MAX_FOR_A_JAM.max(4 * self.cores).max(self.workers))
+        } else if seconds < if is_half_busy { MIN_BUSY_PERIOD } else { MIN_PERIOD } {
             return self.workers;
         } else if is_starved && samples >= SAMPLES_PER_WORKER * self.workers as f64 {
             self.while_starved()
@@ -110,19 +112,21 @@ impl Sizing {
     /// Fewer workers, if they spend much of their work waiting for a core. The surplus ones only
     /// push each other's data out of the processor's caches.
     fn without_queue(&self) -> Option<usize> {
-        let (Period { busy, queued, .. }, workers) = (self.period, self.workers as f64);
+        let Period { busy, queued, .. } = self.period;
+        let workers = self.workers as f64;
         let surplus = Some(workers * queued / busy - LONG_QUEUE).filter(|&share| share > 0.0)?;
         Some(self.workers - ((workers * surplus.clamp(0.125, 0.5)) as usize).max(1))
     }
 
     fn while_starved(&mut self) -> usize {
         let Period { seconds, samples, cpu, .. } = self.period;
-        let (workers, rate) = (self.workers as f64, samples / seconds);
+        let workers = self.workers as f64;
+        let rate = samples / seconds;
         if let Some((fewer, earlier_rate)) = self.trial.take() {
             let hoped_gain = workers / fewer as f64 - 1.0;
             if rate < earlier_rate * (1.0 + hoped_gain / 3.0) {
                 self.pause_left = self.next_pause;
-                self.next_pause = (2.0 * self.next_pause).min(LONGEST_PAUSE);
+                self.next_pause = (2.0 * self.next_pause).min(MAX_PAUSE);
                 return fewer;
             }
             self.next_pause = FIRST_PAUSE;
@@ -170,9 +174,11 @@ mod tests {
         /// The number of workers after each tick.
         fn run(&self, sizing: &mut Sizing, seconds: f64) -> Vec<usize> {
             let tick = |_| {
-                let (workers, alone) = (sizing.workers as f64, self.compute + self.block);
+                let workers = sizing.workers as f64;
+                let alone = self.compute + self.block;
                 let supply = (workers / alone).min(CORES as f64 / self.compute).min(self.ceiling);
-                let (rate, starved) = (supply.min(self.demand), supply < self.demand);
+                let rate = supply.min(self.demand);
+                let starved = supply < self.demand;
                 let by_cores = starved && rate * self.compute >= CORES as f64;
                 sizing.observe(Period {
                     seconds: TICK,
@@ -200,8 +206,8 @@ mod tests {
 
     #[test]
     fn saturated_cores_get_no_more_and_lose_the_extra_ones() {
-        let (mut sizing, computing) =
-            (Sizing::new(CORES, 256), World { compute: 0.01, block: 0.0, ..BLOCKING });
+        let mut sizing = Sizing::new(CORES, 256);
+        let computing = World { compute: 0.01, block: 0.0, ..BLOCKING };
         assert!(computing.run(&mut sizing, 10.0).iter().all(|&size| size == CORES));
         BLOCKING.run(&mut sizing, 2.0);
         assert!(computing.run(&mut sizing, 2.5).last() <= Some(&(CORES + 1)));
@@ -213,7 +219,9 @@ mod tests {
         for _ in 0..150 {
             let busy = (sizing.workers as f64 / 2.0).max(2.0);
             let queued = TICK * (busy - 2.0) / sizing.workers as f64;
-            let (seconds, samples, cpu) = (TICK, 20.0, 2.0 * TICK);
+            let seconds = TICK;
+            let samples = 20.0;
+            let cpu = 2.0 * TICK;
             sizing.observe(Period {
                 seconds,
                 samples,
@@ -253,8 +261,11 @@ mod tests {
     fn samples_that_take_turns_are_no_jam() {
         let mut sizing = Sizing::new(2, 64);
         let sizes = (1..10_000).map(|tick| {
-            let (samples, busy) = (f64::from(tick % 8 == 0), TICK * sizing.workers as f64);
-            let (seconds, starved, held_by_slow) = (TICK, TICK, TICK);
+            let samples = f64::from(tick % 8 == 0);
+            let busy = TICK * sizing.workers as f64;
+            let seconds = TICK;
+            let starved = TICK;
+            let held_by_slow = TICK;
             sizing.observe(Period {
                 seconds,
                 samples,

@@ -61,7 +61,8 @@ fn read(site: &Site, file: &MadeFile, progress: &Progress) -> Result<()> {
 }
 
 pub fn run(options: &Options) -> Result<Report> {
-    let (site, progress) = (Site::new(options, "checkpoint")?, Progress::default());
+    let site = Site::new(options, "checkpoint")?;
+    let progress = Progress::default();
     let record_bytes = (options.scale * BYTES) as u64 / RANKS;
     let bytes = RANKS * record_bytes;
     let file = |number, rank| MadeFile {
@@ -125,8 +126,8 @@ impl fmt::Display for Report {
             self.ranks
         )?;
         let row = |(what, seconds, rate): (&str, &[f64], f64)| {
-            let (mean, longest) =
-                (self.bytes as f64 / rate, seconds.iter().copied().fold(0.0, f64::max));
+            let mean = self.bytes as f64 / rate;
+            let longest = seconds.iter().copied().fold(0.0, f64::max);
             [
                 what.into(),
                 format_bytes(rate as u64) + "/s",

@@ -76,7 +76,7 @@ impl Site {
     }
 
     fn check_room(&self, needed: u64) -> Result<()> {
-        match self.folder.local().and_then(feedline_engine::free_bytes) {
+        match self.folder.local().and_then(feedline_sys::host::free_bytes) {
             Some(free) if needed > free - free / 20 => Err(Error::Resources(format!(
                 "the run needs {} more in {}, and the disk has {} free; lower --scale",
                 format_bytes(needed),

@@ -78,7 +78,8 @@ fn provide(
     if let Some(error) = failures.min_by_key(|error| matches!(error, Error::Stopped(_))) {
         return Err(error);
     }
-    let (written, mut present) = (missing.len(), list()?);
+    let written = missing.len();
+    let mut present = list()?;
     let pair = |file: MadeFile| match present.remove(&file.name) {
         Some(object) => Ok((file, object)),
         None => Err(Error::Source(format!("{} is gone from {}", file.name, site.folder.place()))),
@@ -88,7 +89,10 @@ fn provide(
 
 /// One accelerator's utilisation, samples and bytes.
 fn feed(mut loader: Loader, step: Duration, progress: &Progress) -> Result<(f64, u64, u64)> {
-    let (mut samples, mut bytes, mut computed, mut first_done) = (0, 0, Duration::ZERO, None);
+    let mut samples = 0;
+    let mut bytes = 0;
+    let mut computed = Duration::ZERO;
+    let mut first_done = None;
     for batch in loader.iter() {
         let batch = batch?;
         if let Some(Values::List(records)) = batch.get("record") {
@@ -112,18 +116,15 @@ fn feed(mut loader: Loader, step: Duration, progress: &Progress) -> Result<(f64,
 }
 
 pub fn run(options: &Options, spec: Spec) -> Result<Report> {
-    let (ranks, ram) = (options.accelerators, feedline_engine::allowed_memory() as u64);
+    let ranks = options.accelerators;
+    let ram = feedline_core::machine::allowed_memory() as u64;
     let scaled = spec.scaled(options.scale, options.accelerator, ranks, ram);
-    let (site, progress) = (
-        Site::new(options, &format!("{}-{}", spec.name, scaled.record_bytes))?,
-        Progress::default(),
-    );
+    let site = Site::new(options, &format!("{}-{}", spec.name, scaled.record_bytes))?;
+    let progress = Progress::default();
     let (files, files_written) =
         progress::shown(&progress, || provide(&site, scaled.files, &progress))?;
-    let (samples, bytes) = (
-        files.len() as u64 * spec.records_a_file,
-        files.iter().map(|(_, object)| object.size).sum::<u64>(),
-    );
+    let samples = files.len() as u64 * spec.records_a_file;
+    let bytes = files.iter().map(|(_, object)| object.size).sum::<u64>();
 
     let epoch = |number: u64, step: Duration| -> Result<Epoch> {
         // New loaders, so that none has a block left from the epoch before.
@@ -136,13 +137,14 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
             };
             (settings.rank, settings.world_size, settings.seed) = (Some(rank), Some(ranks), number);
             (settings.memory, settings.prefetch_next_epoch) =
-                (Some(feedline_engine::default_memory() as u64 / ranks), false);
+                (Some(feedline_core::machine::default_memory() as u64 / ranks), false);
             Loader::new(
                 &Dataset::from_source(synthetic::source(&files, &site.reader, &site.stores)?)?,
                 &settings,
             )
         };
-        let (loaders, progress) = ((0..ranks).map(loader).collect::<Result<Vec<_>>>()?, &progress);
+        let loaders = (0..ranks).map(loader).collect::<Result<Vec<_>>>()?;
+        let progress = &progress;
         progress.begin(
             if step.is_zero() { "reading as fast as it goes" } else { "an epoch" },
             "samples",
@@ -159,8 +161,8 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
                 .map(|thread| thread.join().expect("feeding does not panic"))
                 .collect::<Result<Vec<_>>>()
         })?;
-        let (seconds, bytes) =
-            (started.elapsed().as_secs_f64(), each.iter().map(|own| own.2).sum::<u64>());
+        let seconds = started.elapsed().as_secs_f64();
+        let bytes = each.iter().map(|own| own.2).sum::<u64>();
         Ok(Epoch {
             utilisation: each.iter().map(|own| own.0).sum::<f64>() / ranks as f64,
             samples_per_second: each.iter().map(|own| own.1).sum::<u64>() as f64 / seconds,
@@ -230,20 +232,16 @@ impl cli::Report for Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { workload, accelerator, accelerators, files, folder, .. } = self;
-        let (samples, bytes, step) = (
-            format_number(self.samples as f64),
-            format_bytes(self.bytes),
-            format_seconds(self.step_seconds),
-        );
+        let samples = format_number(self.samples as f64);
+        let bytes = format_bytes(self.bytes);
+        let step = format_seconds(self.step_seconds);
         writeln!(
             f,
             "{workload}: {samples} samples in {files} files ({bytes}), for {accelerators} simulated {accelerator:?} with a step of {step}"
         )?;
         let row = |(number, epoch): (usize, &Epoch)| {
-            let (busy, rate) = (
-                format!("{:.1}%", 100.0 * epoch.utilisation),
-                format_bytes(epoch.bytes_per_second as u64) + "/s",
-            );
+            let busy = format!("{:.1}%", 100.0 * epoch.utilisation);
+            let rate = format_bytes(epoch.bytes_per_second as u64) + "/s";
             [(number + 1).to_string(), busy, format_number(epoch.samples_per_second), rate]
         };
         cli::write_table(
@@ -251,10 +249,8 @@ impl fmt::Display for Report {
             ["Epoch", "Utilisation", "Samples/s", "Read"],
             self.epochs.iter().enumerate().map(row),
         )?;
-        let (outcome, most) = (
-            if self.passes { "passes" } else { "fails" },
-            format_bytes(self.most_bytes_per_second as u64),
-        );
+        let outcome = if self.passes { "passes" } else { "fails" };
+        let most = format_bytes(self.most_bytes_per_second as u64);
         writeln!(
             f,
             "the utilisation is {:.1}%, which {outcome} the mark of {:.0}%",

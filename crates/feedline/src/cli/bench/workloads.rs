@@ -8,8 +8,8 @@ pub const VALID_EPOCHS: u64 = 5;
 const VALID_STEPS: u64 = 500;
 const VALID_TIMES_RAM: u64 = 5;
 /// An epoch has no fewer. Below that, a scale shrinks the records and the step alike.
-const LEAST_STEPS: u64 = 4;
-const LEAST_RECORD_BYTES: f64 = 64.0;
+const MIN_STEPS: u64 = 4;
+const MIN_RECORD_BYTES: f64 = 64.0;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Workload {
@@ -102,12 +102,13 @@ impl Spec {
         accelerators: u64,
         ram: u64,
     ) -> Scaled {
-        let (step, (mean, deviation)) = (self.batch_size * accelerators, self.record_bytes);
+        let step = self.batch_size * accelerators;
+        let (mean, deviation) = self.record_bytes;
         let valid_samples =
             (VALID_STEPS * step).max(((VALID_TIMES_RAM * ram) as f64 / mean).ceil() as u64);
         let wanted = scale * valid_samples as f64;
-        let samples = (wanted.ceil() as u64).max(LEAST_STEPS * step);
-        let shrunk = (wanted / (LEAST_STEPS * step) as f64).clamp(LEAST_RECORD_BYTES / mean, 1.0);
+        let samples = (wanted.ceil() as u64).max(MIN_STEPS * step);
+        let shrunk = (wanted / (MIN_STEPS * step) as f64).clamp(MIN_RECORD_BYTES / mean, 1.0);
         let file = |number: u64| {
             // Twelve uniform numbers add up to a normal one nearly enough.
             let mut rng = Rng::new(number);

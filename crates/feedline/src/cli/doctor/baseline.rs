@@ -12,9 +12,9 @@ const SLICES: usize = 15;
 /// The share of a run in which the tuner and the caches may still settle.
 const WARM_UP: f64 = 0.15;
 /// Two runs of one pipeline may differ by this much, however steady each is.
-const LEAST_TOLERANCE: f64 = 0.1;
+const MIN_TOLERANCE: f64 = 0.1;
 /// Blocks from a store come in bursts, so slices differ far more than whole runs do.
-const MOST_TOLERANCE: f64 = 0.15;
+const MAX_TOLERANCE: f64 = 0.15;
 const STANDARD_ERRORS: f64 = 3.0;
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +30,8 @@ pub struct Throughput {
 impl Throughput {
     /// `batches` has at least three, each with its time and its samples.
     pub fn of(batches: &[(f64, usize)]) -> Self {
-        let (end, last) = (batches[batches.len() - 1].0, batches.len() - 1);
+        let end = batches[batches.len() - 1].0;
+        let last = batches.len() - 1;
         // The first batch after a moment is the head of any burst, so slices hold whole bursts.
         let moment =
             |at: usize| end * (WARM_UP + (1.0 - WARM_UP) * at as f64 / (SLICES + 1) as f64);
@@ -47,9 +48,11 @@ impl Throughput {
         };
         let mut rates: Vec<f64> =
             cuts.windows(2).map(|cut| rate(&batches[cut[0]..=cut[1]])).collect();
-        let (warm, slices) = (&batches[cuts[0]..=cuts[cuts.len() - 1]], rates.len());
+        let warm = &batches[cuts[0]..=cuts[cuts.len() - 1]];
+        let slices = rates.len();
         rates.sort_by(f64::total_cmp);
-        let (median, undisturbed) = (rates[slices / 2], rates[slices * 3 / 4]);
+        let median = rates[slices / 2];
+        let undisturbed = rates[slices * 3 / 4];
         // For a normal distribution the quartile is 0.67 deviations out, and its error 1.36 of them.
         let noise = (1.0 - median / undisturbed) / 0.67 * 1.36 / (slices as f64).sqrt();
         Self { samples_per_second: rate(warm), undisturbed, noise }
@@ -89,8 +92,7 @@ impl Baseline {
         let refused = |why: &str| {
             Error::Argument(format!("cannot use {} as a baseline: {why}", path.display()))
         };
-        let text =
-            feedline_core::read_regular(path).map_err(|error| refused(&error.to_string()))?;
+        let text = feedline_sys::read_regular(path).map_err(|error| refused(&error.to_string()))?;
         let json: serde_json::Value =
             serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
                 .unwrap_or_default();
@@ -130,7 +132,7 @@ impl Baseline {
         let then = &self.throughput;
         let change = rate(now) / rate(then) - 1.0;
         let tolerance =
-            (STANDARD_ERRORS * then.noise.hypot(now.noise)).clamp(LEAST_TOLERANCE, MOST_TOLERANCE);
+            (STANDARD_ERRORS * then.noise.hypot(now.noise)).clamp(MIN_TOLERANCE, MAX_TOLERANCE);
         Comparison {
             rate: compared,
             earlier_samples_per_second: rate(then),
@@ -145,11 +147,9 @@ impl Comparison {
     pub fn line(&self) -> String {
         let outcome =
             if self.has_regressed { "the throughput has regressed" } else { "no regression" };
-        let (change, earlier, tolerance) = (
-            100.0 * self.change,
-            format_number(self.earlier_samples_per_second),
-            100.0 * self.tolerance,
-        );
+        let change = 100.0 * self.change;
+        let earlier = format_number(self.earlier_samples_per_second);
+        let tolerance = 100.0 * self.tolerance;
         let rate = match self.rate {
             Rate::Undisturbed => "undisturbed",
             Rate::Mean => "mean",
@@ -168,7 +168,8 @@ mod tests {
 
     /// Batches that take `each` seconds give or take a tenth, on a machine that is busy now and then.
     fn run(each: f64, seed: u64) -> Throughput {
-        let (mut rng, mut now) = (Rng::new(seed), 0.0);
+        let mut rng = Rng::new(seed);
+        let mut now = 0.0;
         let busy_from = rng.below(170);
         let batches = (0..200).map(|step| {
             now += each
@@ -185,7 +186,8 @@ mod tests {
 
     /// A link brings a batch in `each` seconds, and they are handed over in bursts of any size.
     fn run_in_bursts(each: f64, seed: u64) -> Throughput {
-        let (mut rng, mut now) = (Rng::new(seed), 0.0_f64);
+        let mut rng = Rng::new(seed);
+        let mut now = 0.0_f64;
         let batches = (1..100).map(|step| {
             now = now.max(each * (f64::from(step) + rng.uniform(0.0, 4.0))) + 1e-4;
             (now, 64)

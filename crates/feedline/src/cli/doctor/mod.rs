@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use feedline_core::units::{
     format_bytes, format_number, format_seconds, parse_bytes, parse_duration,
 };
-use feedline_engine::{explain_table, html, verdict_lines};
+use feedline_report::{diagnosis_sections, html, table as explain_table};
 use serde::Serialize;
 
 use self::baseline::{Baseline, Comparison, Rate, Throughput};
@@ -21,8 +21,8 @@ use crate::{Bottleneck, Dataset, Error, Loader, LoaderOptions, Progress, Result,
 /// The layout of the JSON, which `--baseline` reads again.
 const FORMAT_VERSION: u64 = 1;
 /// A phase goes on beyond its time until it has so many batches, for up to so many times as long.
-const LEAST_BATCHES: usize = 16;
-const MOST_OVERTIME: u32 = 6;
+const MIN_BATCHES: usize = 16;
+const MAX_OVERTIME: u32 = 6;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -111,22 +111,25 @@ impl Phase {
         time: Duration,
         progress: &Progress,
     ) -> Result<Self> {
-        let (mut loader, mut batches, started) =
-            (Loader::new(dataset, options)?, Vec::new(), Instant::now());
+        let mut loader = Loader::new(dataset, options)?;
+        let mut batches = Vec::new();
+        let started = Instant::now();
         loop {
-            let (steps, mut pass) = (loader.steps(), loader.iter());
+            let steps = loader.steps();
+            let mut pass = loader.iter();
             for _ in 0..steps {
                 // The step on an epoch's last batch must fall within the next pass, to be measured.
                 if !(step.is_zero() || batches.is_empty()) {
                     accelerator::step(step);
                 }
                 let Some(batch) = pass.next() else { break };
-                let (rows, now) = (batch?.rows(), started.elapsed());
+                let rows = batch?.rows();
+                let now = started.elapsed();
                 let earlier = batches.last().map_or(0, |&(then, _)| then as u64);
                 progress.count_samples(now.as_secs() - earlier);
                 batches.push((now.as_secs_f64(), rows));
-                let is_enough = batches.len() >= LEAST_BATCHES
-                    || batches.len() > 2 && now >= MOST_OVERTIME * time;
+                let is_enough =
+                    batches.len() >= MIN_BATCHES || batches.len() > 2 && now >= MAX_OVERTIME * time;
                 if now >= time && is_enough {
                     return Ok(Self { loader, batches });
                 }
@@ -163,26 +166,30 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         if dataset.len() >= arguments.batch_size { crate::Last::Drop } else { crate::Last::Keep };
     (options.workers, options.memory) = (arguments.workers, arguments.memory);
 
-    let (progress, time) = (Progress::default(), arguments.duration / 2);
+    let progress = Progress::default();
+    let time = arguments.duration / 2;
     let phase = |name, step, options: &LoaderOptions| {
         progress.begin(name, "seconds", time.as_secs().max(1));
         progress::shown(&progress, || Phase::run(&dataset, options, step, time, &progress))
     };
     let paced = phase("feeding the accelerator", arguments.step_time, &options)?;
-    let (verdict, cores) = (paced.verdict()?, paced.loader.stats().machine.cores);
+    let verdict = paced.verdict()?;
+    let cores = paced.loader.stats().machine.cores;
     arguments.html.as_deref().map_or(Ok(()), |path| paced.loader.report(path))?;
     let mut read = paced.loader.stats().samples;
     drop(paced);
     // Another order, so that the page cache does not have just these samples.
     options.seed = 1;
     let free = phase("running without it", Duration::ZERO, &options)?;
-    let (flat_out, throughput) = (free.verdict()?, Throughput::of(&free.batches));
+    let flat_out = free.verdict()?;
+    let throughput = Throughput::of(&free.batches);
     read += free.loader.stats().samples;
 
-    let (samples, (distinct, record_bytes)) = (dataset.len(), dataset.footprint());
+    let samples = dataset.len();
+    let (distinct, record_bytes) = dataset.footprint();
     let bytes = (distinct as f64 * record_bytes).round() as u64;
-    let (batch_size, step_seconds) =
-        (arguments.batch_size.min(samples), arguments.step_time.as_secs_f64());
+    let batch_size = arguments.batch_size.min(samples);
+    let step_seconds = arguments.step_time.as_secs_f64();
     let plan = arguments.gpus.map(|gpus| {
         let demand = Demand {
             gpus,
@@ -191,7 +198,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         };
         Plan::new(demand, arguments.cores.map_or(cores as u64, u64::from), &flat_out, &dataset)
     });
-    let notes = (read > samples && !dataset.is_remote()).then(|| {
+    let notes = (read > samples && !dataset.storage().is_remote()).then(|| {
         "the data was read more than once, so the page cache served it; `feedline bench storage` measures the disk".to_owned()
     });
     let mut report = Report {
@@ -212,7 +219,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     if let Some(baseline) = baseline {
         report.notes.extend(baseline.differences(&report));
         let waits = matches!(flat_out.bottleneck, Bottleneck::Storage | Bottleneck::Memory);
-        let rate = if waits && dataset.is_remote() { Rate::Mean } else { Rate::Undisturbed };
+        let rate =
+            if waits && dataset.storage().is_remote() { Rate::Mean } else { Rate::Undisturbed };
         report.baseline = Some(baseline.compare(&report.throughput, rate));
     }
     Ok(report)
@@ -226,8 +234,8 @@ impl super::Report for Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (demand, supply) =
-            (self.batch_size as f64 / self.step_seconds, self.throughput.samples_per_second);
+        let demand = self.batch_size as f64 / self.step_seconds;
+        let supply = self.throughput.samples_per_second;
         let [samples, wanted, given, fed] =
             [self.samples as f64, demand, supply, supply / demand].map(format_number);
         let run = vec![
@@ -251,7 +259,7 @@ impl fmt::Display for Report {
             f,
             "{}",
             explain_table(
-                [("Run", run)].into_iter().chain(verdict_lines(&self.verdict)).chain(rest)
+                [("Run", run)].into_iter().chain(diagnosis_sections(&self.verdict)).chain(rest)
             )
         )
     }

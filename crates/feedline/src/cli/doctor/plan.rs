@@ -46,13 +46,15 @@ pub struct Plan {
 impl Plan {
     /// `flat_out` is the verdict on a run without an accelerator.
     pub fn new(demand: Demand, cores: u64, flat_out: &Verdict, dataset: &Dataset) -> Self {
-        let (samples, (distinct, record_bytes)) = (dataset.len(), dataset.footprint());
-        let (rate, cpu) = (demand.samples_per_second, flat_out.cpu_seconds_per_sample);
+        let samples = dataset.len();
+        let (distinct, record_bytes) = dataset.footprint();
+        let rate = demand.samples_per_second;
+        let cpu = flat_out.cpu_seconds_per_sample;
         let store = flat_out.storage_samples_per_second;
         let forecast = |cores: u64| {
             let samples_per_second = (cores as f64 / cpu).min(store.unwrap_or(rate)).min(rate);
-            let (utilisation, epoch_seconds) =
-                (samples_per_second / rate, samples as f64 / samples_per_second);
+            let utilisation = samples_per_second / rate;
+            let epoch_seconds = samples as f64 / samples_per_second;
             let idle_cost_per_hour =
                 demand.price.map(|price| f64::from(demand.gpus) * price * (1.0 - utilisation));
             Forecast { cores, samples_per_second, utilisation, epoch_seconds, idle_cost_per_hour }
@@ -78,7 +80,8 @@ impl Plan {
         let [storage, cache, cache_rate] =
             [self.storage_bytes_per_second, self.cache_bytes, self.cache_bytes_per_second]
                 .map(format_bytes);
-        let (gpus, rate) = (self.demand.gpus, format_number(self.demand.samples_per_second));
+        let gpus = self.demand.gpus;
+        let rate = format_number(self.demand.samples_per_second);
         let mut lines = vec![
             format!(
                 "{gpus} accelerators take {rate} samples/s, which needs {} cores and {storage}/s from storage",
@@ -97,8 +100,8 @@ impl Plan {
         }));
         lines.push("with so many cores for the loader alone, and no cache:".into());
         lines.extend(self.by_cores.iter().map(|one| {
-            let (rate, epoch) =
-                (format_number(one.samples_per_second), format_seconds(one.epoch_seconds));
+            let rate = format_number(one.samples_per_second);
+            let epoch = format_seconds(one.epoch_seconds);
             let cost = one.idle_cost_per_hour.filter(|&cost| cost > 0.0).map(|cost| {
                 format!(
                     "; idling costs {cost:.2} an hour, or {} a month",

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use feedline_engine::{REPORT_VERSION, embedded_json, html};
+use feedline_report::{FORMAT_VERSION as REPORT_VERSION, embedded_json, html};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -43,7 +43,7 @@ struct SavedStats {
     stages: Vec<SavedStage>,
     slowest_samples: Vec<Sample>,
     slowest_shards: Vec<Shard>,
-    verdict: Option<SavedVerdict>,
+    verdict: Option<SavedDiagnosis>,
 }
 
 #[derive(Deserialize)]
@@ -52,13 +52,13 @@ struct SavedStage {
 }
 
 #[derive(Deserialize)]
-struct SavedVerdict {
+struct SavedDiagnosis {
     summary: String,
-    remedies: Vec<SavedRemedy>,
+    remedies: Vec<SavedRecommendation>,
 }
 
 #[derive(Deserialize)]
-struct SavedRemedy {
+struct SavedRecommendation {
     action: String,
     gain: f64,
 }
@@ -115,7 +115,7 @@ pub struct Report {
 /// `None` if it is no report.
 fn read(path: &Path) -> Result<Option<Saved>> {
     let refused = |why: String| Error::Source(format!("cannot read {}: {why}", path.display()));
-    let text = feedline_core::read_regular(path).map_err(|error| refused(error.to_string()))?;
+    let text = feedline_sys::read_regular(path).map_err(|error| refused(error.to_string()))?;
     let text = String::from_utf8_lossy(&text);
     let text = embedded_json(text.trim_start_matches('\u{feff}'));
     if !text.contains("\"feedline_report\"") {
@@ -162,13 +162,15 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     let mut by_loader = BTreeMap::<u64, BTreeMap<u64, (PathBuf, Saved)>>::new();
     for path in &arguments.reports {
         for (file, saved) in read_all(path)? {
-            let (ranks, rank) = (by_loader.entry(saved.loader).or_default(), saved.rank);
+            let ranks = by_loader.entry(saved.loader).or_default();
+            let rank = saved.rank;
             let is_rival = |(other, earlier): &&(PathBuf, Saved)| {
                 earlier.world_size != saved.world_size
                     || earlier.rank == rank && other.with_extension("") != file.with_extension("")
             };
             if let Some((other, _)) = ranks.values().find(is_rival) {
-                let (other, file) = (other.display(), file.display());
+                let other = other.display();
+                let file = file.display();
                 return Err(Error::Argument(format!(
                     "{other} and {file} are not of different ranks of one run; name the files of one"
                 )));
@@ -185,11 +187,12 @@ pub fn run(arguments: Arguments) -> Result<Report> {
 }
 
 fn merge(loader: u64, all: Vec<Saved>) -> Merged {
-    const MOST_MISSING: usize = 1 << 16;
+    const MAX_MISSING: usize = 1 << 16;
     let is_missing = |rank: &u64| all.binary_search_by_key(rank, |saved| saved.rank).is_err();
-    let missing_ranks = (0..all[0].world_size).filter(is_missing).take(MOST_MISSING).collect();
-    let (mut ranks, mut shards, mut samples) =
-        (Vec::new(), BTreeMap::<String, Shard>::new(), Vec::new());
+    let missing_ranks = (0..all[0].world_size).filter(is_missing).take(MAX_MISSING).collect();
+    let mut ranks = Vec::new();
+    let mut shards = BTreeMap::<String, Shard>::new();
+    let mut samples = Vec::new();
     for Saved { rank, host, stats, .. } in all {
         for shard in stats.slowest_shards {
             let name = shard.name.clone();

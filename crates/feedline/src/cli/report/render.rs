@@ -3,7 +3,7 @@
 use std::fmt;
 
 use feedline_core::units::{format_number, format_seconds};
-use feedline_engine::html::{self, card, escaped};
+use feedline_report::html::{self, card};
 
 use super::{Merged, Rank, Report, Sample};
 
@@ -11,10 +11,10 @@ impl Rank {
     const TITLES: [&str; 6] = ["Rank", "Host", "Samples/s", "Waited", "Work a sample", "Limit"];
 
     fn cells(&self) -> [String; 6] {
-        let (rate, waited) =
-            (format_number(self.samples_per_second), format!("{:.0}%", 100.0 * self.waited));
-        let (work, limit) =
-            (format_seconds(self.seconds_per_sample), self.limit.clone().unwrap_or_default());
+        let rate = format_number(self.samples_per_second);
+        let waited = format!("{:.0}%", 100.0 * self.waited);
+        let work = format_seconds(self.seconds_per_sample);
+        let limit = self.limit.clone().unwrap_or_default();
         [self.rank.to_string(), self.host.clone(), rate, waited, work, limit]
     }
 }
@@ -68,11 +68,6 @@ impl Merged {
 impl Report {
     pub(super) fn page(&self) -> String {
         let cards = self.loaders.iter().map(|merged| {
-            let findings: String = merged
-                .findings()
-                .iter()
-                .map(|line| format!("<li>{}</li>", escaped(line)))
-                .collect();
             let shards = merged
                 .slowest_shards
                 .iter()
@@ -81,25 +76,15 @@ impl Report {
                 .slowest_samples
                 .iter()
                 .map(|one| [one.key.clone(), one.rank.to_string(), format_seconds(one.seconds)]);
-            [
-                card("wide", &merged.title(), &format!("<ul>{findings}</ul>")),
-                card(
-                    "wide",
-                    "Ranks",
-                    &html::table(Rank::TITLES, merged.ranks.iter().map(Rank::cells)),
-                ),
-                card("", "Slowest shards", &html::table(["Shard", "Time a sample"], shards)),
-                card("", "Slowest samples", &html::table(["Key", "Rank", "Time"], samples)),
-            ]
-            .concat()
+            let ranks = merged.ranks.iter().map(Rank::cells);
+            maud::html! {
+                (card("wide", &merged.title(), Some(html::list(merged.findings()))))
+                (card("wide", "Ranks", html::table(Rank::TITLES, ranks)))
+                (card("", "Slowest shards", html::table(["Shard", "Time per sample"], shards)))
+                (card("", "Slowest samples", html::table(["Key", "Rank", "Time"], samples)))
+            }
         });
-        html::page(
-            "Feedline's ranks",
-            &format!(
-                "<header><b>Feedline</b><span>all ranks</span></header>\n{}",
-                cards.collect::<String>()
-            ),
-        )
+        html::page("Feedline's ranks", "all ranks", maud::html! { @for card in cards { (card) } })
     }
 }
 

@@ -1,0 +1,136 @@
+//! Loading one sample.
+
+use feedline_core::seed::combine;
+use feedline_core::{Context, CostFeatures, Fault, catch_panic};
+
+use super::caching::Input;
+use super::{Located, Pipeline, Program, READ, Row, RowKey};
+use crate::batch::BatchSlot;
+
+impl Program {
+    #[inline]
+    pub(super) fn read(&self, number: u64, cx: &mut Context, row: &mut Row) -> Result<(), Fault> {
+        row.values.clear();
+        self.set_table_folder(number, cx);
+        cx.enter(READ);
+        catch_panic(|| self.branch.source.read(number, &mut row.values, &mut cx.scratch))
+            .map_err(|fault| fault.in_op("read"))?;
+        cx.lap(READ);
+        Ok(())
+    }
+
+    /// Loads the sample `at`, except for any deferred transforms.
+    #[inline]
+    pub(super) fn load(
+        &self,
+        at: Located,
+        rng_root: u64,
+        cx: &mut Context,
+        row: &mut Row,
+        batch_slot: Option<&mut BatchSlot<'_>>,
+    ) -> Result<(), Fault> {
+        self.seed(at, rng_root, cx)?;
+        self.set_seek_index_store(cx);
+        match self.layers(Some(at.row)) {
+            [] => self.read(at.row, cx, row).and_then(|()| self.whole.run(row, cx, batch_slot)),
+            layers => {
+                // After a cache hit the row is not read, but a later transform may read its files.
+                self.set_table_folder(at.row, cx);
+                let input = (self.key_of(at.row)?, Input::Unread(at.row));
+                self.load_cached(layers, input, cx, row, batch_slot)
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_table_folder(&self, row: u64, cx: &mut Context) {
+        if self.reads_files {
+            cx.table_folder = self.branch.source.files().table_folder(row).map(Into::into);
+        }
+    }
+
+    /// Sets the seed of the sample's random parameters.
+    #[inline]
+    pub fn seed(&self, at: Located, rng_root: u64, cx: &mut Context) -> Result<(), Fault> {
+        if self.random {
+            cx.sample_seed = sample_seed(rng_root, self.key_hash(at.row)?, at);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn key_hash(&self, row: u64) -> Result<u64, Fault> {
+        self.branch.source.try_key_hash(row).map_err(|fault| fault.in_op("read"))
+    }
+}
+
+#[inline]
+fn sample_seed(rng_root: u64, key_hash: u64, at: Located) -> u64 {
+    combine(combine(rng_root, key_hash), at.occurrence)
+}
+
+impl Pipeline {
+    /// Loads the sample `at` into `row`. Fields that fit `batch_slot` are written there.
+    pub fn load(
+        &self,
+        at: Located,
+        rng_root: u64,
+        cx: &mut Context,
+        row: &mut Row,
+        batch_slot: Option<&mut BatchSlot<'_>>,
+    ) -> Result<(), Fault> {
+        let program = &self.programs[at.branch];
+        if program.deferred.is_none() {
+            return program.load(at, rng_root, cx, row, batch_slot);
+        }
+        program
+            .load(at, rng_root, cx, row, None)
+            .and_then(|()| program.run_deferred(row, cx, batch_slot))
+    }
+
+    /// The first half of `load`: reads the values of `row`, and returns its key for caches.
+    pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<RowKey, Fault> {
+        let program = &self.programs[at.branch];
+        let key = if program.has_cache() { program.key_of(at.row)? } else { RowKey::default() };
+        program.read(at.row, cx, row).map(|()| key)
+    }
+
+    /// The second half: runs the transforms of `branch` on the values of `row`, with the context's
+    /// seed.
+    pub fn transform(
+        &self,
+        (branch, key): (usize, RowKey),
+        cx: &mut Context,
+        row: &mut Row,
+        batch_slot: Option<&mut BatchSlot<'_>>,
+    ) -> Result<(), Fault> {
+        let program = &self.programs[branch];
+        program.set_seek_index_store(cx);
+        match program.layers(None) {
+            [] => program.whole.run(row, cx, batch_slot),
+            layers => {
+                let input = Input::Read(std::mem::take(&mut row.values));
+                program.load_cached(layers, (key, input), cx, row, batch_slot)
+            }
+        }
+    }
+
+    /// The cost features of the sample `at`, from its size and random parameters. Nothing is read.
+    pub fn features(&self, at: Located, rng_root: u64, cx: &mut Context) -> CostFeatures {
+        let program = &self.programs[at.branch];
+        if program.random {
+            // The scheduler calls this under its lock, so a key that must be fetched is
+            // approximated.
+            let key_hash = program.branch.source.key_hash_without_fetch(at.row).unwrap_or(at.row);
+            cx.sample_seed = sample_seed(rng_root, key_hash, at);
+        }
+        let mut features = CostFeatures::of_size(program.branch.source.size(at.row).unwrap_or(0));
+        program.whole.head.estimate(cx, &mut features);
+        program
+            .whole
+            .callables
+            .iter()
+            .for_each(|user_code| user_code.preview.estimate(cx, &mut features));
+        features
+    }
+}

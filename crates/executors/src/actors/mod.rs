@@ -1,0 +1,13 @@
+//! Samples that are loaded on other machines, by actors that the caller starts and speaks to.
+//!
+//! The plan stays with the loader. An actor is sent indices and seeds, and answers with samples
+//! that lack only their last, widening transforms. A local thread runs those into the batch.
+
+mod client;
+mod server;
+mod wire;
+
+pub use feedline_scheduler::cluster::{Command, Id, MAX_REQUESTS_IN_FLIGHT, Whereabouts};
+
+pub use self::client::Dispatch;
+pub use self::server::Server;

@@ -1,0 +1,247 @@
+//! Workers that each read a stream of their own, and whose batches are taken in turn.
+//!
+//! There is nothing to schedule here: only its own worker can give a stream's next batch.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, process};
+
+use feedline_core::{Fault, Result, Value, lock, machine};
+use feedline_engine::workers::{News, ProcessPool, spawn};
+use feedline_sys::Arena;
+use feedline_telemetry::ProcessStats;
+
+use super::link::Answer;
+use super::proxy::Strikes;
+use super::wire::Request;
+use super::{Payload, Proxy, WorkerProcesses};
+
+/// A batch that takes this long is reported, and again each time it has taken five times longer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How far a pass has come.
+#[derive(Default)]
+pub struct LanesPosition {
+    /// The batches taken from each worker.
+    pub taken: Vec<u64>,
+    /// The worker that is next.
+    pub turn: usize,
+}
+
+/// The state of the next batch.
+pub enum Turn {
+    /// With its worker's number.
+    Ready(usize, Result<Payload, Fault>),
+    Pending,
+    Ended,
+}
+
+pub struct Lanes(Arc<Shared>);
+
+struct Shared {
+    process_pool: Arc<WorkerProcesses>,
+    /// The batches that each worker may be ahead.
+    depth: usize,
+    in_order: bool,
+    process: u32,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Tells a pass's results from those of an earlier one.
+    pass: u64,
+    epoch: u64,
+    position: LanesPosition,
+    lanes: Vec<Lane>,
+    reports: Vec<String>,
+    stopped: bool,
+}
+
+#[derive(Default)]
+struct Lane {
+    made: VecDeque<Result<Payload, Fault>>,
+    ended: bool,
+}
+
+impl Lanes {
+    pub fn new(workers: usize, depth: usize, in_order: bool) -> Result<Self> {
+        let process_pool = WorkerProcesses::new(workers, Arena::new(machine::default_memory())?);
+        let (state, changed) = Default::default();
+        let lanes = Self(Arc::new(Shared {
+            process_pool,
+            depth,
+            in_order,
+            process: process::id(),
+            state,
+            changed,
+        }));
+        for number in 0..workers {
+            let shared = lanes.0.clone();
+            spawn(format!("feedline-{number}"), move || shared.work(number))?;
+        }
+        Ok(lanes)
+    }
+
+    pub fn process_pool(&self) -> &Arc<WorkerProcesses> {
+        &self.0.process_pool
+    }
+
+    /// Starts a pass over `epoch` from `position`, and ends any earlier one.
+    pub fn begin(&self, epoch: u64, mut position: LanesPosition) {
+        let workers = self.0.process_pool.len();
+        let mut state = lock(&self.0.state);
+        position.taken.resize(workers, 0);
+        (state.pass, state.epoch, state.position) = (state.pass + 1, epoch, position);
+        state.lanes = (0..workers).map(|_| Lane::default()).collect();
+        self.0.changed.notify_all();
+    }
+
+    /// Adds what there is to tell to `reports`.
+    pub fn take_reports(&self, reports: &mut Vec<String>) {
+        reports.append(&mut lock(&self.0.state).reports);
+    }
+
+    /// The next batch, without waiting.
+    pub fn take(&self) -> Turn {
+        let mut state = lock(&self.0.state);
+        let number = match self.0.due(&state) {
+            Ok(number) => number,
+            Err(turn) => return turn,
+        };
+        state.position.taken[number] += 1;
+        state.position.turn = number + 1;
+        self.0.changed.notify_all();
+        state.lanes[number].made.pop_front().map_or(Turn::Pending, |made| Turn::Ready(number, made))
+    }
+
+    /// Returns when `take` has something to give or to tell, or `timeout` is over.
+    pub fn wait(&self, timeout: Duration) {
+        let is_pending = |state: &mut State| {
+            state.reports.is_empty() && matches!(self.0.due(state), Err(Turn::Pending))
+        };
+        drop(self.0.changed.wait_timeout_while(lock(&self.0.state), timeout, is_pending));
+    }
+
+    pub fn stats(&self) -> ProcessStats {
+        self.0.process_pool.stats()
+    }
+
+    /// Dismisses the workers and frees their batches.
+    pub fn close(&self) {
+        if self.0.process == process::id() {
+            let mut state = lock(&self.0.state);
+            (state.stopped, state.lanes) = (true, Vec::new());
+            drop(state);
+            self.0.process_pool.dismiss();
+            self.0.process_pool.arena().close();
+            self.0.changed.notify_all();
+        }
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        if self.0.process != process::id() {
+            mem::forget(self.0.clone());
+        }
+        self.close();
+    }
+}
+
+impl Shared {
+    /// The lane whose batch is next, if that is made.
+    fn due(&self, state: &State) -> Result<usize, Turn> {
+        let lanes = &state.lanes;
+        let turn = state.position.turn;
+        let in_turn = (0..lanes.len()).map(|step| (turn % lanes.len() + step) % lanes.len());
+        let mut live =
+            in_turn.filter(|&at| !lanes[at].ended || !lanes[at].made.is_empty()).peekable();
+        live.peek().ok_or(Turn::Ended)?;
+        let mut candidates = live.take(if self.in_order { 1 } else { usize::MAX });
+        candidates.find(|&at| !lanes[at].made.is_empty()).ok_or(Turn::Pending)
+    }
+
+    fn tell(&self, report: String) {
+        lock(&self.state).reports.push(report);
+        self.changed.notify_all();
+    }
+
+    fn work(self: Arc<Self>, number: usize) {
+        let shared = self.clone();
+        let mut proxy = Proxy::new(self.process_pool.clone(), number, None, move |news| {
+            if let News::Report(report) = news {
+                shared.tell(report);
+            }
+        });
+        while let Some(state) = self.wait_for_room(number) {
+            let pass = state.pass;
+            let epoch = state.epoch;
+            let batch = state.position.taken[number] + state.lanes[number].made.len() as u64;
+            drop(state);
+            let (made, ended) = self.fetch(&mut proxy, number, epoch, batch);
+            let mut state = lock(&self.state);
+            if state.pass == pass && !state.stopped {
+                state.lanes[number].made.extend(made);
+                state.lanes[number].ended = ended;
+                self.changed.notify_all();
+            }
+        }
+    }
+
+    fn wait_for_room(&self, number: usize) -> Option<MutexGuard<'_, State>> {
+        let is_full = |lane: &Lane| lane.ended || lane.made.len() >= self.depth;
+        let rests =
+            |state: &mut State| !state.stopped && state.lanes.get(number).is_none_or(is_full);
+        let state = self.changed.wait_while(lock(&self.state), rests);
+        Some(state.unwrap_or_else(PoisonError::into_inner)).filter(|state| !state.stopped)
+    }
+
+    /// The worker's `batch`, if it has one, and whether its stream ends there.
+    fn fetch(
+        &self,
+        proxy: &mut Proxy,
+        worker: usize,
+        epoch: u64,
+        batch: u64,
+    ) -> (Option<Result<Payload, Fault>>, bool) {
+        let mut strikes = Strikes::default();
+        let started = Instant::now();
+        let mut patience = PATIENCE;
+        let mut watch = |_, _| {
+            if started.elapsed() > patience {
+                let seconds = mem::replace(&mut patience, 5 * started.elapsed()).as_secs();
+                self.tell(format!(
+                    "worker process {worker} is still at its batch {batch} after {seconds} s"
+                ));
+            }
+        };
+        loop {
+            match proxy.ask(|_, _| Request::Next { epoch, number: batch }, None, &mut watch) {
+                Ok(Answer { fault: Some(fault), .. }) => return (Some(Err(fault)), false),
+                Ok(Answer { made, .. }) => {
+                    let cells = made.into_iter().flat_map(|(_, cells)| cells);
+                    let parts = cells.filter_map(|(_, value)| match value? {
+                        Value::Array(part) => Some(part),
+                        _ => None,
+                    });
+                    let payload: Payload = parts.collect();
+                    return if payload.is_empty() {
+                        (None, true)
+                    } else {
+                        (Some(Ok(payload)), false)
+                    };
+                }
+                Err(loss) => {
+                    let row = loss.sight.row;
+                    if let Some(fault) = strikes.add(loss, row) {
+                        let subject = format!("batch {batch} of worker {worker}");
+                        return (Some(Err(fault.about(&subject))), true);
+                    }
+                }
+            }
+        }
+    }
+}

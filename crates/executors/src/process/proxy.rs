@@ -1,0 +1,219 @@
+//! One place in a fleet, as its thread sees it: a worker that may die, hang or never start.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use feedline_core::Fault;
+use feedline_dataset::batch::BatchSlot;
+use feedline_engine::workers::{News, ProcessPool};
+use feedline_sys::Arena;
+use feedline_sys::orphan::GRACE;
+
+use super::WorkerProcesses;
+use super::link::{Answer, Link, Sight};
+use super::wire::{Progress, Request};
+
+/// Once may be chance, as when the system is short of memory.
+const MAX_DEATHS: u32 = 3;
+/// Deaths that no single row explains.
+const MAX_DEATHS_FOR_A_TASK: u32 = 20;
+/// A worker that takes longer to start is reported.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+/// A look that comes later means that the whole job was stopped, which is no sample's fault.
+const SUSPENSION: Duration = Duration::from_millis(500);
+/// A worker that has closed its socket is usually on its way out, and its own exit code says more.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+pub struct Proxy {
+    process_pool: Arc<WorkerProcesses>,
+    number: usize,
+    link: Option<Link>,
+    /// The seconds after which a sample is given up.
+    timeout: Option<f64>,
+    tell: Box<dyn Fn(News) + Send>,
+}
+
+/// A request that got no answer. Its worker is dead.
+pub struct Loss {
+    pub sight: Sight,
+    why: Why,
+}
+
+enum Why {
+    Death(String),
+    TimeOut(f64),
+    /// No worker is to be had.
+    Hopeless(Fault),
+}
+
+/// The deaths during one task, by the row that was running.
+#[derive(Default)]
+pub struct Strikes {
+    rows: Vec<(usize, u32)>,
+    total: u32,
+}
+
+impl Strikes {
+    /// Counts `loss` against `row`. The fault, if there is one, says why not to try again.
+    pub fn add(&mut self, loss: Loss, row: Option<usize>) -> Option<Fault> {
+        let fate = match loss.why {
+            Why::Death(fate) => fate,
+            Why::Hopeless(fault) => return Some(fault),
+            Why::TimeOut(timeout) => {
+                let reason = format!("it was still running after timeout={timeout} seconds");
+                return Some(Fault::bad_data(reason));
+            }
+        };
+        self.total += 1;
+        if let Some(row) = row {
+            let known = self.rows.iter().position(|&(other, _)| other == row);
+            let (_, deaths) = match known {
+                Some(at) => &mut self.rows[at],
+                None => self.rows.push_mut((row, 0)),
+            };
+            *deaths += 1;
+            if *deaths >= MAX_DEATHS {
+                (*deaths, self.total) = (0, 0);
+                let reason = format!("it killed {MAX_DEATHS} worker processes; the last {fate}");
+                return Some(Fault::bad_data(reason));
+            }
+        }
+        (self.total >= MAX_DEATHS_FOR_A_TASK).then(|| {
+            Fault::fatal(format!("{} worker processes died in a row; the last {fate}", self.total))
+        })
+    }
+}
+
+impl Proxy {
+    pub fn new(
+        process_pool: Arc<WorkerProcesses>,
+        number: usize,
+        timeout: Option<f64>,
+        tell: impl Fn(News) + Send + 'static,
+    ) -> Self {
+        Self { process_pool, number, link: None, timeout, tell: Box::new(tell) }
+    }
+
+    pub fn arena(&self) -> &Arc<Arena> {
+        self.process_pool.arena()
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.link.is_some()
+    }
+
+    /// The worker, once there is one that has started.
+    pub fn connect(&mut self) -> Result<&mut Link, Fault> {
+        let mut deaths = 0;
+        while self.link.is_none() {
+            let progress = self.arena().take(size_of::<Progress>())?;
+            let (socket, process) =
+                self.process_pool.wait_for(self.number).ok_or_else(dismissed)?;
+            let Some(process) = process else {
+                self.process_pool.vacate(self.number, false);
+                (self.tell)(News::Report(format!(
+                    "worker process {} is started again",
+                    self.number
+                )));
+                continue;
+            };
+            let mut link = Link::new(socket, process, self.arena().clone(), progress);
+            let mut due = Instant::now() + START_PATIENCE;
+            let name = self.name(&link);
+            let greeting = link.ask(&link.welcome(), None, &mut |_| {
+                if Instant::now() > due {
+                    due += 5 * START_PATIENCE;
+                    (self.tell)(News::Report(format!("{name} has still not finished starting")));
+                }
+                if self.process_pool.is_dismissed() {
+                    Err(io::ErrorKind::Other.into())
+                } else {
+                    Ok(())
+                }
+            });
+            if greeting.is_ok() {
+                self.link = Some(link);
+                break;
+            }
+            let fate = self.bury(link, " while it started").ok_or_else(dismissed)?;
+            deaths += 1;
+            if deaths == MAX_DEATHS {
+                return Err(Fault::fatal(format!(
+                    "{deaths} worker processes died while they started; the last {fate}. \
+                     Their own errors, if they had any, are on stderr"
+                )));
+            }
+        }
+        Ok(self.link.as_mut().expect("the loop ends with a link"))
+    }
+
+    /// Has the worker carry out `request`. While that lasts, `watch` hears of each row and its age.
+    pub fn ask(
+        &mut self,
+        request: impl FnOnce(&mut Link, Option<&mut BatchSlot<'_>>) -> Request,
+        mut batch_slot: Option<&mut BatchSlot<'_>>,
+        watch: &mut dyn FnMut(Sight, Duration),
+    ) -> Result<Answer, Loss> {
+        let hopeless = |fault| Loss { sight: Sight::default(), why: Why::Hopeless(fault) };
+        let timeout = self.timeout;
+        let process_pool = self.process_pool.clone();
+        let link = self.connect().map_err(hopeless)?;
+        let request = request(link, batch_slot.as_deref_mut());
+        let mut row = 0;
+        let mut age = Duration::ZERO;
+        let mut looked = Instant::now();
+        let mut late = None;
+        let answer = link.ask(&request, batch_slot, &mut |sight| {
+            let passed = std::mem::replace(&mut looked, Instant::now()).elapsed().min(SUSPENSION);
+            let is_same_row = std::mem::replace(&mut row, sight.row.unwrap_or(0)) == row;
+            age = if is_same_row { age + passed } else { Duration::ZERO };
+            watch(sight, age);
+            late = timeout.filter(|&timeout| age.as_secs_f64() > timeout).zip(Some(sight));
+            let gives_up = late.is_some() || process_pool.is_dismissed();
+            if gives_up { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) }
+        });
+        let Some(link) = self.link.take_if(|_| answer.is_err()) else {
+            return answer.map_err(|error| hopeless(Fault::fatal(error.to_string())));
+        };
+        if let Some((timeout, sight)) = late {
+            link.process.end(Duration::ZERO);
+            self.process_pool.vacate(self.number, false);
+            (self.tell)(News::TimedOut);
+            return Err(Loss { sight, why: Why::TimeOut(timeout) });
+        }
+        let sight = link.sight();
+        let fate = self.bury(link, "").ok_or_else(|| hopeless(dismissed()))?;
+        Err(Loss { sight, why: Why::Death(fate) })
+    }
+
+    /// Makes sure that the worker is dead and asks for another, unless it was dismissed.
+    fn bury(&self, link: Link, when: &str) -> Option<String> {
+        link.process.end(if self.process_pool.is_dismissed() { GRACE } else { EXIT_GRACE });
+        if self.process_pool.is_dismissed() {
+            return None;
+        }
+        let name = self.name(&link);
+        let fate = link.process.fate();
+        self.process_pool.vacate(self.number, true);
+        let report =
+            format!("{name} {fate}{when}; another takes its place and does its work again");
+        (self.tell)(News::Report(report));
+        Some(fate)
+    }
+
+    fn name(&self, link: &Link) -> String {
+        format!("worker process {} (pid {})", self.number, link.process.id)
+    }
+}
+
+impl Drop for Proxy {
+    /// The worker may hold memory that it was lent, so that is freed only after its end.
+    fn drop(&mut self) {
+        self.link.iter().for_each(|link| link.process.end(GRACE));
+    }
+}
+
+fn dismissed() -> Fault {
+    Fault::fatal("the worker processes have been stopped")
+}

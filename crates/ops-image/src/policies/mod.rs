@@ -1,0 +1,156 @@
+//! Augmentation policies, with torchvision's magnitudes and probabilities.
+
+mod learned;
+mod space;
+
+use feedline_core::seed::Rng;
+use feedline_core::{Result, ensure};
+use feedline_op_kit::{Behaviour, OneOrMany, define_op};
+use feedline_pixels::{Interpolation, Size};
+
+use self::space::{Augmentation, Canvas, Space};
+use crate::bind::{check_fill, geometric_behaviour};
+use crate::image_op::{Edits, Effect, ImageOp};
+
+pub use self::learned::AutoAugmentPolicy;
+
+const MAX_OPS: u32 = 100;
+
+trait Policy {
+    fn check_params(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn choose(&self, canvas: Canvas, rng: &mut Rng) -> Edits;
+}
+
+fn check_bins(bins: u32) -> Result<()> {
+    ensure(bins > 1, || format!("num_magnitude_bins must be at least 2, not {bins}"))
+}
+
+impl Policy for RandAugment {
+    fn check_params(&self) -> Result<()> {
+        let Self { num_ops, magnitude, num_magnitude_bins: bins, .. } = *self;
+        ensure(num_ops <= MAX_OPS, || format!("num_ops must be at most {MAX_OPS}, not {num_ops}"))?;
+        ensure(magnitude < bins, || {
+            format!("magnitude must be below num_magnitude_bins ({bins}), but is {magnitude}")
+        })?;
+        check_bins(bins)
+    }
+
+    fn choose(&self, canvas: Canvas, rng: &mut Rng) -> Edits {
+        let space = Space::usual(canvas, self.num_magnitude_bins);
+        (0..self.num_ops)
+            .filter_map(|_| space.edit(Augmentation::any(rng), self.magnitude, rng))
+            .collect()
+    }
+}
+
+impl Policy for TrivialAugmentWide {
+    fn check_params(&self) -> Result<()> {
+        check_bins(self.num_magnitude_bins)
+    }
+
+    fn choose(&self, canvas: Canvas, rng: &mut Rng) -> Edits {
+        let bins = self.num_magnitude_bins;
+        let augmentation = Augmentation::any(rng);
+        let bin = rng.below(bins.into()) as u32;
+        Space::wide(canvas, bins).edit(augmentation, bin, rng).into_iter().collect()
+    }
+}
+
+impl Policy for AutoAugment {
+    fn choose(&self, canvas: Canvas, rng: &mut Rng) -> Edits {
+        let space = Space::usual(canvas, 10);
+        let pairs = self.policy.pairs();
+        let pair = pairs[rng.below(pairs.len() as u64) as usize];
+        let edit = |(augmentation, tenths, bin): learned::Entry| {
+            (rng.below(10) < tenths.into()).then(|| space.edit(augmentation, bin.into(), rng))?
+        };
+        pair.into_iter().filter_map(edit).collect()
+    }
+}
+
+macro_rules! policies {
+    ($($(#[doc = $doc:literal])* $op:ident { $($params:tt)* })*) => {$(
+        define_op! {
+            $(#[doc = $doc])*
+            $op() {
+                $($params)*
+                /// The filter for rotations, shears and shifts.
+                interpolation: Interpolation = Interpolation::Nearest,
+                /// The value outside the image: one number, or one per channel.
+                fill: OneOrMany<u8> = 0.into(),
+                /// The value outside `mask`, such as an ignore index of 255.
+                mask_fill: u8 = 0,
+                /// The field to transform (default: the only image).
+                field: Option<String> = None,
+            }
+        }
+
+        impl Behaviour for $op {
+            const RANDOM: bool = true;
+
+            fn check(&self) -> Result<()> {
+                self.check_params().and(check_fill(self.fill.as_slice()))
+            }
+
+            geometric_behaviour!();
+        }
+
+        impl ImageOp for $op {
+            fn effect(&self) -> Effect {
+                Effect::Warp
+            }
+
+            fn edits(&self, size: Size, rng: &mut Rng) -> Result<Edits, String> {
+                let Self { interpolation: filter, mask_fill, .. } = *self;
+                Ok(self.choose(Canvas { size, filter, fill: self.fill.cycled(), mask_fill }, rng))
+            }
+
+            fn fill_values(&self) -> &[u8] {
+                self.fill.as_slice()
+            }
+
+            fn needs_colors(&self) -> bool {
+                true
+            }
+        }
+    )*};
+}
+
+policies! {
+    /// Applies several of 14 augmentations, each chosen uniformly, at one magnitude.
+    ///
+    /// Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
+    ///
+    /// In Python: `ops.RandAugment(num_ops=2, magnitude=9)`
+    RandAugment {
+        /// The number of augmentations to apply.
+        num_ops: u32 = 2,
+        /// The magnitude, below `num_magnitude_bins`.
+        magnitude: u32 = 9,
+        /// The number of magnitudes.
+        num_magnitude_bins: u32 = 31,
+    }
+
+    /// Applies one of 14 augmentations at one of a wide range of magnitudes, both chosen uniformly.
+    ///
+    /// Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
+    ///
+    /// In Python: `ops.TrivialAugmentWide(interpolation="bilinear")`
+    TrivialAugmentWide {
+        /// The number of magnitudes.
+        num_magnitude_bins: u32 = 31,
+    }
+
+    /// Applies one of the 25 pairs of augmentations that were learned for a dataset.
+    ///
+    /// Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
+    ///
+    /// In Python: `ops.AutoAugment("cifar10")`
+    AutoAugment {
+        /// The dataset that they were learned for.
+        policy: AutoAugmentPolicy = AutoAugmentPolicy::Imagenet,
+    }
+}

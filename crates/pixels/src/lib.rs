@@ -1,0 +1,25 @@
+//! The pixel kernels behind the image ops: padding, resizing, warps, colour edits, and the final
+//! pass that writes into a batch. Nothing here knows about ops, fields or random numbers.
+
+#![deny(unsafe_code)]
+
+pub mod color;
+mod deep;
+mod edit;
+mod geometry;
+mod normalization;
+pub mod pad;
+mod pixmap;
+pub mod resample;
+pub mod warp;
+pub mod write;
+
+pub use color::ColorEdit;
+pub use deep::{DeepImage, is_deep};
+pub use edit::{Edit, defer};
+pub use geometry::{MAX_PIXELS, Rect, Size};
+pub use normalization::{FloatType, Layout, Normalization};
+pub use pad::{Border, PadRegion, PaddingMode};
+pub use pixmap::{PixelFormat, Pixmap, Viewport};
+pub use resample::Interpolation;
+pub use warp::{AffineParams, Warp};

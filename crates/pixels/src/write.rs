@@ -1,0 +1,303 @@
+//! The final pass over an image: crop, flips, normalisation and layout in one loop.
+//!
+//! The loops are plain Rust that the compiler vectorises, built once for the baseline CPU and once
+//! for AVX2. Neither uses fused multiply-add, so both give the same bits.
+
+use bytemuck::{Pod, cast_slice_mut};
+use feedline_core::{Fault, ScratchBuffers};
+use feedline_op_kit::simd::vectorised;
+use half::{bf16, f16};
+
+use crate::normalization::{FloatType, Layout, Normalization};
+use crate::pixmap::{PixelFormat, Pixmap};
+
+/// The SIMD instruction set that the final pass uses on this CPU.
+pub fn instruction_set() -> &'static str {
+    #[cfg(target_arch = "x86_64")]
+    return if is_x86_feature_detected!("avx2") { "AVX2" } else { "SSE2" };
+    #[cfg(not(target_arch = "x86_64"))]
+    return if cfg!(target_arch = "aarch64") { "NEON" } else { "portable" };
+}
+
+/// Writes the visible pixels as normalised floats.
+pub fn normalized(pixmap: &Pixmap<'_>, normalization: &Normalization, output: &mut [u8]) {
+    if output.is_empty() {
+        return;
+    }
+    vectorised(
+        #[inline(always)]
+        || normalized_portable(pixmap, normalization, output),
+    );
+}
+
+#[inline(always)]
+fn normalized_portable(pixmap: &Pixmap<'_>, normalization: &Normalization, output: &mut [u8]) {
+    match normalization.dtype {
+        FloatType::Float32 => floats::<f32>(pixmap, normalization, cast_slice_mut(output)),
+        FloatType::Float16 => floats::<f16>(pixmap, normalization, cast_slice_mut(output)),
+        FloatType::BFloat16 => floats::<bf16>(pixmap, normalization, cast_slice_mut(output)),
+    }
+}
+
+#[inline(always)]
+fn floats<T: Float>(pixmap: &Pixmap<'_>, normalization: &Normalization, output: &mut [T]) {
+    match pixmap.format {
+        PixelFormat::PADDED_RGB => floats_of::<T, 4, 3>(pixmap, normalization, output),
+        PixelFormat { channels: 1, .. } => floats_of::<T, 1, 1>(pixmap, normalization, output),
+        PixelFormat { channels: 2, .. } => floats_of::<T, 2, 2>(pixmap, normalization, output),
+        PixelFormat { channels: 3, .. } => floats_of::<T, 3, 3>(pixmap, normalization, output),
+        _ => floats_of::<T, 4, 4>(pixmap, normalization, output),
+    }
+}
+
+#[inline(always)]
+fn floats_of<T: Float, const STEP: usize, const CHANNELS: usize>(
+    pixmap: &Pixmap<'_>,
+    normalization: &Normalization,
+    output: &mut [T],
+) {
+    let scale = normalization.scale;
+    let bias = normalization.bias;
+    let value =
+        |pixel: &[u8; STEP], c, scale: f32, bias: f32| T::round(channel(pixel, c) * scale + bias);
+    let size = pixmap.size();
+    let mirrored = pixmap.view.mirrored;
+    // One long run is much faster than the many short rows of a tiny image.
+    let (runs, rows) = if pixmap.is_contiguous() { (1, size.height) } else { (size.height, 1) };
+    let len = rows * size.width;
+    for run in 0..runs {
+        let pixels = pixmap.rows_from(run, rows).as_chunks::<STEP>().0;
+        if normalization.layout == Layout::Hwc {
+            let output = &mut output.as_chunks_mut::<CHANNELS>().0[run * len..][..len];
+            map(pixels, mirrored, output, move |pixel| {
+                std::array::from_fn(|c| value(pixel, c, scale[c], bias[c]))
+            });
+        } else {
+            for c in 0..CHANNELS {
+                let output = &mut output[(c * runs + run) * len..][..len];
+                // Copy these: behind references they could alias the output, and nothing would
+                // vectorise.
+                let scale = scale[c];
+                let bias = bias[c];
+                map(pixels, mirrored, output, move |pixel| value(pixel, c, scale, bias));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn channel<const STEP: usize>(pixel: &[u8; STEP], c: usize) -> f32 {
+    match pixel[..] {
+        // A shift and a mask vectorise better than a strided load.
+        [r, g, b, a] => ((u32::from_le_bytes([r, g, b, a]) >> (8 * c)) & 255) as i32 as f32,
+        _ => pixel[c].into(),
+    }
+}
+
+#[inline(always)]
+fn map<I, O>(input: &[I], reversed: bool, output: &mut [O], convert: impl Fn(&I) -> O) {
+    if reversed {
+        for (to, from) in output.iter_mut().zip(input.iter().rev()) {
+            *to = convert(from);
+        }
+    } else {
+        for (to, from) in output.iter_mut().zip(input) {
+            *to = convert(from);
+        }
+    }
+}
+
+/// Writes the visible pixels with `step` bytes each: the channel count, or the pixmap's own step.
+pub fn pixels(pixmap: &Pixmap<'_>, step: usize, output: &mut [u8]) {
+    if output.is_empty() {
+        return;
+    }
+    match (pixmap.format.step, step) {
+        (1, _) => pixels_of::<1, 1>(pixmap, output),
+        (2, _) => pixels_of::<2, 2>(pixmap, output),
+        (3, 4) => pixels_of::<3, 4>(pixmap, output),
+        (3, _) => pixels_of::<3, 3>(pixmap, output),
+        (_, 3) => pixels_of::<4, 3>(pixmap, output),
+        _ => pixels_of::<4, 4>(pixmap, output),
+    }
+}
+
+fn pixels_of<const FROM: usize, const TO: usize>(pixmap: &Pixmap<'_>, output: &mut [u8]) {
+    let rows = output.as_chunks_mut::<TO>().0.chunks_exact_mut(pixmap.size().width);
+    for (y, output) in rows.enumerate() {
+        let pixels = pixmap.row(y);
+        let mirrored = pixmap.view.mirrored;
+        let done = if (FROM, TO) == (4, 3) && !mirrored {
+            drop_padding(pixels, output.as_flattened_mut())
+        } else {
+            0
+        };
+        let pixels = &pixels.as_chunks::<FROM>().0[done..];
+        map(pixels, mirrored, &mut output[done..], |pixel| {
+            std::array::from_fn(|c| pixel[c % FROM])
+        });
+    }
+}
+
+/// Packs the first pixels of a padded row, and returns how many. The compiler's code is slow here.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code, reason = "it calls a function that requires SSSE3")]
+fn drop_padding(padded: &[u8], output: &mut [u8]) -> usize {
+    use std::arch::x86_64::{__m128i, _mm_setr_epi8, _mm_shuffle_epi8};
+
+    #[target_feature(enable = "ssse3")]
+    fn shuffle(padded: &[u8], output: &mut [u8]) -> usize {
+        let order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+        let groups = padded.as_chunks::<16>().0.iter().take(output.len().saturating_sub(4) / 12);
+        let count = 4 * groups.len();
+        let mut rest = output;
+        for &four in groups {
+            // Each store's last four bytes are overwritten by the next.
+            let packed = _mm_shuffle_epi8(bytemuck::cast::<_, __m128i>(four), order);
+            rest[..16].copy_from_slice(bytemuck::bytes_of(&packed));
+            rest = &mut rest[12..];
+        }
+        count
+    }
+    // SAFETY: the CPU has SSSE3, which is all that the function requires.
+    if is_x86_feature_detected!("ssse3") { unsafe { shuffle(padded, output) } } else { 0 }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn drop_padding(_: &[u8], _: &mut [u8]) -> usize {
+    0
+}
+
+/// Applies the deferred flips of `pixmap`, if it has any.
+pub fn materialize_flips<'a>(
+    pixmap: Pixmap<'a>,
+    scratch: &mut ScratchBuffers,
+) -> Result<Pixmap<'a>, Fault> {
+    if !pixmap.view.mirrored && !pixmap.view.upside_down {
+        return Ok(pixmap);
+    }
+    materialize(pixmap, scratch)
+}
+
+/// Applies the deferred crop and flips, so that the stored pixels are the visible ones.
+pub fn materialize<'a>(
+    pixmap: Pixmap<'a>,
+    scratch: &mut ScratchBuffers,
+) -> Result<Pixmap<'a>, Fault> {
+    if pixmap.is_contiguous() && pixmap.size() == pixmap.stored {
+        return Ok(pixmap);
+    }
+    let mut buffer = scratch.take(pixmap.size().pixels() as usize * pixmap.format.step)?;
+    pixels(&pixmap, pixmap.format.step, &mut buffer);
+    let materialized = Pixmap::own(buffer, pixmap.size(), pixmap.format);
+    pixmap.release(scratch);
+    Ok(materialized)
+}
+
+/// The visible pixels, in mutable memory. Flips may stay deferred.
+pub fn editable<'a>(pixmap: Pixmap<'a>, scratch: &mut ScratchBuffers) -> Result<Pixmap<'a>, Fault> {
+    if pixmap.is_editable() {
+        return Ok(pixmap);
+    }
+    let format = if pixmap.format.step == 3 { PixelFormat::PADDED_RGB } else { pixmap.format };
+    let mut buffer = scratch.take(pixmap.size().pixels() as usize * format.step)?;
+    pixels(&pixmap, format.step, &mut buffer);
+    let copy = Pixmap::own(buffer, pixmap.size(), format);
+    pixmap.release(scratch);
+    Ok(copy)
+}
+
+/// The luma of a little-endian RGB pixel, with the BT.601 weights in 16-bit fixed point.
+#[inline(always)]
+pub fn luma(pixel: u32) -> u32 {
+    ((pixel & 255) * 19595 + (pixel >> 8 & 255) * 38470 + (pixel >> 16 & 255) * 7471 + (1 << 15))
+        >> 16
+}
+
+/// Rounding to nearest, ties to even, in a form that vectorises. The input is never NaN.
+trait Float: Pod {
+    fn round(value: f32) -> Self;
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        value
+    }
+}
+
+impl Float for bf16 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        let bits = value.to_bits();
+        bf16::from_bits((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
+    }
+}
+
+impl Float for f16 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        const MIN_NORMAL: u32 = (127 - 14) << 23;
+        const EXPONENT_GAP: u32 = (127 - 15) << 23;
+        let bits = value.abs().to_bits();
+        let half_way = 0xfff + ((bits >> 13) & 1);
+        let normal = (bits.wrapping_add(half_way).wrapping_sub(EXPONENT_GAP) >> 13).min(0x7c00);
+        // After adding 0.5, a float32's last bit is worth exactly one float16 subnormal step.
+        let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let magnitude = if bits < MIN_NORMAL { subnormal } else { normal };
+        f16::from_bits((magnitude | ((value.to_bits() >> 16) & 0x8000)) as u16)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use feedline_core::seed::Rng;
+    use feedline_core::{Buffer, DType};
+
+    use super::*;
+    use crate::geometry::{Rect, Size};
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        // Every float16 and bfloat16 boundary has its low 12 bits clear.
+        let near_boundaries =
+            (0..1u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| high << 12 | low));
+        for value in near_boundaries.map(f32::from_bits).filter(|value| !value.is_nan()) {
+            assert_eq!(<f16 as Float>::round(value).to_bits(), f16::from_f32(value).to_bits());
+            assert_eq!(<bf16 as Float>::round(value).to_bits(), bf16::from_f32(value).to_bits());
+        }
+    }
+
+    #[test]
+    fn the_vector_pass_gives_the_baseline_pass_bit_for_bit() {
+        let mut rng = Rng::new(0);
+        for case in 0..600 {
+            let formats = [1, 2, 3, 4].map(PixelFormat::packed);
+            let format = formats.get(case % 5).copied().unwrap_or(PixelFormat::PADDED_RGB);
+            let stored = Size { height: 5, width: 2 + rng.below(90) as usize };
+            let mut buffer = Buffer::zeroed(stored.pixels() as usize * format.step).unwrap();
+            buffer.fill_with(|| rng.bits() as u8);
+            let mut pixmap = Pixmap::own(buffer, stored, format);
+            let left = rng.below(2) as usize;
+            pixmap.view.crop(Rect {
+                top: 1,
+                left,
+                size: Size { height: 3, width: stored.width - left },
+            });
+            pixmap.view.mirrored = rng.chance(0.5);
+            pixmap.view.upside_down = rng.chance(0.5);
+            let dtype = [FloatType::Float32, FloatType::Float16, FloatType::BFloat16][case % 3];
+            let layout = [Layout::Chw, Layout::Hwc][case % 2];
+            let mean = [(); 4].map(|()| rng.uniform(0.0, 1.0));
+            let std = [(); 4].map(|()| rng.uniform(0.05, 4.0));
+            let normalization = Normalization::new(&mean, &std, None, dtype, layout);
+            let len = pixmap.size().pixels() as usize
+                * format.channels
+                * DType::from(normalization.dtype).size();
+            let [mut detected, mut baseline] = [(); 2].map(|()| Buffer::zeroed(len).unwrap());
+            normalized(&pixmap, &normalization, &mut detected);
+            normalized_portable(&pixmap, &normalization, &mut baseline);
+            assert_eq!(*detected, *baseline, "case {case}");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The samples that have not started: most in their order, and the predicted-slow ones apart.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use feedline_core::{CostFeatures, SampleError};
+
+use super::stream::{SeqNo, Stream};
+
+/// A sample within the horizon.
+pub struct Upcoming {
+    pub seq: SeqNo,
+    pub index: u64,
+    pub features: CostFeatures,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// The first ticket that has neither started nor been set apart.
+    next: SeqNo,
+    /// The later tickets that have.
+    out_of_turn: BTreeSet<SeqNo>,
+    /// The predicted seconds of those that are set apart.
+    slow: BTreeMap<SeqNo, f64>,
+    /// No prediction in `slow` is above this.
+    slowest: f64,
+    /// Rows whose worker was given up, each with the samples that have timed out in its place.
+    pub again: BTreeMap<SeqNo, Vec<SampleError>>,
+    upcoming: VecDeque<Upcoming>,
+    horizon: SeqNo,
+}
+
+impl Queue {
+    pub fn next(&self) -> SeqNo {
+        self.next
+    }
+
+    /// The first ticket that has not started.
+    pub fn first(&self) -> SeqNo {
+        let others = self.slow.keys().take(1).chain(self.again.keys().take(1));
+        others.fold(self.next, |first, &seq| first.min(seq))
+    }
+
+    /// The predicted-slow tickets in order, with their seconds, and a bound on those.
+    pub fn slow(&self) -> (impl Iterator<Item = (SeqNo, f64)>, f64) {
+        (self.slow.iter().map(|(&seq, &cost)| (seq, cost)), self.slowest)
+    }
+
+    /// Starts up to `most` consecutive rows of one batch.
+    pub fn take_next(&mut self, most: usize, stream: &Stream) -> Range<SeqNo> {
+        let first = self.next;
+        let step = stream.step_of(self.next);
+        let batch_end = stream.first_of(step) + stream.rows_at(step) as u64;
+        let end = batch_end.min(first.saturating_add(most as u64));
+        let end = self.out_of_turn.first().map_or(end, |&taken| end.min(taken));
+        self.next = stream.after(end - 1);
+        self.skip_out_of_turn(stream);
+        first..end
+    }
+
+    pub fn take_slow(&mut self, seq: SeqNo) {
+        self.slow.remove(&seq);
+    }
+
+    /// How many samples the horizon holds.
+    pub fn in_sight(&self) -> usize {
+        self.upcoming.len()
+    }
+
+    /// Extends the horizon to `step`, or as far as `most` samples reach.
+    pub fn look_ahead(
+        &mut self,
+        step: u64,
+        most: usize,
+        stream: &Stream,
+        mut describe: impl FnMut(SeqNo) -> Upcoming,
+    ) {
+        while self.upcoming.pop_front_if(|sample| sample.seq < self.next).is_some() {}
+        self.horizon = self.horizon.max(self.next);
+        while stream.step_of(self.horizon) < step.min(stream.end()) && self.upcoming.len() < most {
+            self.upcoming.push_back(describe(self.horizon));
+            self.horizon = stream.after(self.horizon);
+        }
+    }
+
+    /// Decides afresh which samples within the horizon are set apart: those that get a prediction.
+    pub fn set_apart(&mut self, stream: &Stream, if_slow: impl Fn(&Upcoming) -> Option<f64>) {
+        for seq in self.slow.split_off(&self.next).into_keys() {
+            self.out_of_turn.remove(&seq);
+        }
+        for sample in &self.upcoming {
+            if let Some(cost) = if_slow(sample)
+                && self.out_of_turn.insert(sample.seq)
+            {
+                self.slow.insert(sample.seq, cost);
+            }
+        }
+        self.slowest = self.slow.values().copied().fold(0.0, f64::max);
+        self.skip_out_of_turn(stream);
+    }
+
+    fn skip_out_of_turn(&mut self, stream: &Stream) {
+        while self.out_of_turn.remove(&self.next) {
+            self.next = stream.after(self.next);
+        }
+    }
+}

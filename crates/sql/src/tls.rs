@@ -1,0 +1,161 @@
+//! TLS to PostgreSQL, with the modes and the settings of its own client library.
+
+use std::env;
+use std::sync::Arc;
+
+use feedline_core::{Error, Result};
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
+use tokio_postgres::Config;
+use tokio_postgres::config::SslMode;
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+const SETTINGS: [&str; 4] = ["sslmode", "sslrootcert", "sslcert", "sslkey"];
+
+/// Whether `pair`, of a URL's query, is read here.
+pub fn is_setting(pair: &str) -> bool {
+    pair.split_once('=').is_some_and(|(name, _)| SETTINGS.contains(&name))
+}
+
+#[derive(Debug)]
+struct Verifier {
+    provider: Arc<CryptoProvider>,
+    /// Without it, any certificate is taken.
+    chain: Option<Arc<WebPkiServerVerifier>>,
+    /// A certificate that the user has named is trusted as it is, as self-signed ones must be.
+    trusted: Vec<CertificateDer<'static>>,
+    checks_name: bool,
+}
+
+pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnect> {
+    let unusable = |name: &str, error: &dyn std::fmt::Display| {
+        Error::Argument(format!("{name} cannot be used: {error}"))
+    };
+    let [mode, root, certificate, key] = SETTINGS.map(|name| {
+        match pairs.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')) {
+            Some(given) => (percent_encoding::percent_decode_str(given).decode_utf8())
+                .map(|given| Some(given.into_owned()))
+                .map_err(|error| unusable(name, &error)),
+            None => Ok(env::var(format!("PG{}", name.to_ascii_uppercase())).ok()),
+        }
+    });
+    let [mode, root, certificate, key] = [mode?, root?, certificate?, key?];
+    let read = |name: &str, path: &str| {
+        feedline_sys::read_regular(path.as_ref()).map_err(|error| unusable(name, &error))
+    };
+    let certificates = |name: &str, path: &str| {
+        CertificateDer::pem_slice_iter(&read(name, path)?)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|error| unusable(name, &error))
+    };
+    let mode = mode.as_deref().unwrap_or("prefer");
+    config.ssl_mode(match mode {
+        "disable" => SslMode::Disable,
+        "allow" | "prefer" => SslMode::Prefer,
+        "require" | "verify-ca" | "verify-full" => SslMode::Require,
+        _ => {
+            return Err(unusable(
+                "sslmode",
+                &"it must be disable, prefer, require, verify-ca or verify-full",
+            ));
+        }
+    });
+    let provider = Arc::new(feedline_store::network::cryptography());
+    let mut verifier = Verifier {
+        provider: provider.clone(),
+        chain: None,
+        trusted: Vec::new(),
+        checks_name: mode == "verify-full",
+    };
+    if mode.starts_with("verify") || mode == "require" && root.is_some() {
+        let mut roots = RootCertStore::empty();
+        match root.as_deref().filter(|&root| root != "system") {
+            Some(path) => verifier.trusted = certificates("sslrootcert", path)?,
+            None => drop(
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
+            ),
+        }
+        roots.add_parsable_certificates(verifier.trusted.clone());
+        let chain =
+            WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider.clone()).build();
+        verifier.chain = Some(chain.map_err(|error| unusable("sslrootcert", &error))?);
+    }
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| unusable("TLS", &error))?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    Ok(MakeRustlsConnect::new(match certificate.zip(key) {
+        Some((certificate, key)) => {
+            let key = PrivateKeyDer::from_pem_slice(&read("sslkey", &key)?)
+                .map_err(|error| unusable("sslkey", &error))?;
+            builder
+                .with_client_auth_cert(certificates("sslcert", &certificate)?, key)
+                .map_err(|error| unusable("sslkey", &error))?
+        }
+        None => builder.with_no_client_auth(),
+    }))
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        between: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let verified = match &self.chain {
+            Some(_) if self.trusted.contains(own) => {
+                rustls::client::verify_server_name(&own.try_into()?, name)
+            }
+            Some(chain) => chain.verify_server_cert(own, between, name, ocsp, now).map(drop),
+            None => Ok(()),
+        };
+        match verified {
+            Err(rustls::Error::InvalidCertificate(
+                CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
+            )) if !self.checks_name => Ok(()),
+            other => other,
+        }
+        .map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(
+            message,
+            own,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(
+            message,
+            own,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,261 @@
+//! From paths, folders, globs and brace ranges to the files that they name.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use feedline_core::{Error, Progress, Result, login_end, redact_url};
+use glob::{MatchOptions, Pattern};
+
+use crate::listing::readable;
+use crate::{Address, LoggedTable, Object, Stores, is_url, parallel};
+
+const MOST_NAMES: usize = 1_000_000;
+
+/// The files of a source.
+pub struct Found {
+    /// The folder that their names start from.
+    pub root: Address,
+    /// For each path that was given, the folder that it is or lies in.
+    pub folders: Vec<Address>,
+    pub objects: Vec<Object>,
+    /// Whether they came from a folder, so that some may be no data.
+    pub is_folder: bool,
+    /// Whether they came from a folder or a glob, and not each by its name.
+    pub is_listed: bool,
+    /// Whether they are the contents of a single folder.
+    pub is_one_folder: bool,
+    /// The tables with a log that a bucket's listing has shown.
+    pub tables: Vec<LoggedTable>,
+    /// Where `root` lies in the folder that was opened, once a split has been chosen.
+    pub subfolder: PathBuf,
+    /// The classes of all splits, if one has been chosen.
+    pub classes: Option<Vec<String>>,
+    /// It is there if tables among the files say which of the others are samples.
+    pub metadata: Option<Metadata>,
+}
+
+/// The tables that describe a folder of images, audio or videos.
+#[derive(Clone)]
+pub struct Metadata {
+    pub tables: Vec<String>,
+    /// The files that are not in the chosen split.
+    pub excluded: Arc<HashSet<String>>,
+}
+
+/// What one path without braces names.
+#[derive(Default)]
+struct Listed {
+    objects: Vec<Object>,
+    /// The path itself, if it is a folder.
+    folder: Option<Address>,
+    tables: Vec<LoggedTable>,
+}
+
+fn is_web(path: &Path) -> bool {
+    is_url(path) && path.as_os_str().as_bytes().to_ascii_lowercase().starts_with(b"http")
+}
+
+fn first_special(path: &Path, specials: &[u8]) -> Option<usize> {
+    let bytes = path.as_os_str().as_bytes();
+    let start = path.to_str().map_or(0, login_end);
+    let rest = &bytes[start..];
+    let end = rest.iter().position(|&byte| byte == b'?' && is_web(path)).unwrap_or(rest.len());
+    // A host may be an IPv6 address in brackets.
+    let is_special = |byte: &u8| specials.contains(byte) && !(is_web(path) && *byte == b'[');
+    let first = rest[..end].iter().position(is_special)?;
+    (is_url(path) || !path.exists()).then_some(start + first)
+}
+
+/// Whether `path` stands for several. A local file whose name only looks so does not.
+pub fn is_pattern(path: &Path) -> bool {
+    first_special(path, b"*?[{").is_some()
+}
+
+/// `path` cut after the last slash before `at`.
+fn split(path: &Path, at: usize) -> (PathBuf, PathBuf) {
+    let bytes = path.as_os_str().as_bytes();
+    let cut = bytes[..at].iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+    let [folder, rest] =
+        [&bytes[..cut], &bytes[cut..]].map(|part| PathBuf::from(OsString::from_vec(part.to_vec())));
+    (if cut == 0 { ".".into() } else { folder }, rest)
+}
+
+/// The folder that `path` lies in, as far as no pattern has a say in it, and the rest.
+pub fn fixed_part(path: &Path) -> (PathBuf, PathBuf) {
+    let bytes = path.as_os_str().as_bytes();
+    let query = bytes.iter().position(|&byte| byte == b'?' && is_web(path));
+    split(path, first_special(path, b"*?[{").or(query).unwrap_or(bytes.len()))
+}
+
+/// The files that `paths` name, in their order. Those of a folder or a glob are sorted.
+///
+/// With `may_be_missing`, a name that leads nowhere is no error.
+pub fn find(
+    stores: &Stores,
+    paths: &[PathBuf],
+    may_be_missing: bool,
+    progress: &Progress,
+) -> Result<Found> {
+    let whole =
+        |path: &PathBuf| if is_url(path) { Ok(path.clone()) } else { crate::local::absolute(path) };
+    let paths: Vec<PathBuf> = paths.iter().map(whole).collect::<Result<_>>()?;
+    let mut root = fixed_part(&paths[0]).0;
+    while !paths.iter().all(|path| path.starts_with(&root))
+        && root.components().count() > 2
+        && root.pop()
+    {}
+    let mut names = Vec::new();
+    for path in &paths {
+        match path.to_str().filter(|_| first_special(path, b"{").is_some()) {
+            Some(text) => expand(text, &mut names)?,
+            None => names.push(path.clone()),
+        }
+    }
+    let each = parallel::map(&names, |path| {
+        progress.check()?;
+        match one(stores, path, &root, names.len() == 1, progress) {
+            Err(Error::NotFound(_)) if may_be_missing => Ok(Listed::default()),
+            found => found,
+        }
+    });
+    let mut objects = Vec::new();
+    let mut folder = None;
+    let mut folders = BTreeSet::new();
+    let mut tables = Vec::new();
+    for (name, listed) in names.iter().zip(each) {
+        let listed = listed?;
+        folders.insert(if listed.folder.is_some() { name.clone() } else { fixed_part(name).0 });
+        objects.extend(listed.objects);
+        tables.extend(listed.tables);
+        folder = folder.or(listed.folder);
+    }
+    let is_folder = folder.is_some();
+    let root = folder.filter(|_| names.len() == 1).map_or_else(|| stores.address(&root), Ok)?;
+    let is_listed = is_folder || names.iter().any(|name| first_special(name, b"*?[").is_some());
+    let folders = folders.iter().map(|folder| stores.address(folder)).collect::<Result<_>>()?;
+    Ok(Found {
+        root,
+        folders,
+        objects,
+        is_folder,
+        is_listed,
+        is_one_folder: is_folder && names.len() == 1,
+        tables,
+        subfolder: PathBuf::new(),
+        classes: None,
+        metadata: None,
+    })
+}
+
+fn one(
+    stores: &Stores,
+    path: &Path,
+    root: &Path,
+    is_alone: bool,
+    progress: &Progress,
+) -> Result<Listed> {
+    let from_root = |path: &Path| match path.strip_prefix(root) {
+        Ok(inner) if is_web(path) => {
+            readable(inner).split('?').next().unwrap_or_default().to_owned()
+        }
+        Ok(inner) => readable(inner),
+        Err(_) => redact_url(&readable(path)),
+    };
+    let missing =
+        |problem: &str| Error::NotFound(format!("{} {problem}", redact_url(&readable(path))));
+    let (prefix, mut objects, folder, tables) = if let Some(at) = first_special(path, b"*?[") {
+        let (base, pattern) = split(path, at);
+        let pattern = pattern.to_string_lossy();
+        let glob = Pattern::new(&pattern)
+            .map_err(|error| Error::Argument(format!("{pattern:?} is no glob: {}", error.msg)))?;
+        let within_folders =
+            MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let depth = if pattern.contains("**") { usize::MAX } else { pattern.matches('/').count() };
+        let (mut objects, tables) = stores.address(&base)?.list_with_tables(depth, progress)?;
+        objects.retain(|object| glob.matches_with(&object.name, within_folders));
+        if objects.is_empty() {
+            return Err(missing("matches no file"));
+        }
+        (from_root(&base), objects, None, tables)
+    } else {
+        let address = stores.address(path)?;
+        match address.object(from_root(path))? {
+            Some(object) => return Ok(Listed { objects: vec![object], ..Listed::default() }),
+            None if !address.can_list() => return Err(missing("does not exist; check the path")),
+            None => {}
+        }
+        let (objects, tables) = address.list_with_tables(usize::MAX, progress)?;
+        if objects.is_empty() && address.local().is_none() {
+            return Err(missing("does not exist, or is empty; check the path"));
+        }
+        (if is_alone { String::new() } else { from_root(path) }, objects, Some(address), tables)
+    };
+    objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    if !prefix.is_empty() {
+        objects.iter_mut().for_each(|object| {
+            object.name = format!("{}/{}", prefix.trim_end_matches('/'), object.name)
+        });
+    }
+    Ok(Listed { objects, folder, tables })
+}
+
+/// Adds each name that `{000..127}` and `{a,b}` in `text` stand for.
+pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
+    expand_partly_done(text, text, names)
+}
+
+fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
+    let too_many =
+        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", redact_url(given)));
+    let host = login_end(text);
+    let braces = text.match_indices('{').filter(|&(open, _)| open >= host).find_map(|(open, _)| {
+        let (inside, after) = text[open + 1..].split_once('}')?;
+        (inside.contains(',') || inside.contains("..")).then_some((&text[..open], inside, after))
+    });
+    let Some((before, inside, after)) = braces else {
+        names.push(text.into());
+        return if names.len() > MOST_NAMES { Err(too_many()) } else { Ok(()) };
+    };
+    let Some((first, last)) = inside.split_once("..").filter(|_| !inside.contains(',')) else {
+        return inside.split(',').try_for_each(|choice| {
+            expand_partly_done(&format!("{before}{choice}{after}"), given, names)
+        });
+    };
+    let range =
+        first.parse::<u64>().ok().zip(last.parse::<u64>().ok()).filter(|(from, to)| from <= to);
+    let (from, to) = range.ok_or_else(|| {
+        Error::Argument(format!(
+            "{{{inside}}} is not a range; write two rising numbers, as in {{000..127}}"
+        ))
+    })?;
+    if to - from >= MOST_NAMES as u64 {
+        return Err(too_many());
+    }
+    let width =
+        if first.len() > 1 && first.starts_with('0') { first.len().max(last.len()) } else { 0 };
+    (from..=to).try_for_each(|number| {
+        expand_partly_done(&format!("{before}{number:0width$}{after}"), given, names)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn braces_keep_their_order_and_their_zeros() {
+        let mut names = Vec::new();
+        expand("{b,a}-{08..10}{x}", &mut names).unwrap();
+        assert_eq!(
+            names,
+            ["b-08{x}", "b-09{x}", "b-10{x}", "a-08{x}", "a-09{x}", "a-10{x}"].map(PathBuf::from)
+        );
+        assert!(
+            expand("{0..99999999999}", &mut names).is_err()
+                && expand("{3..1}", &mut names).is_err()
+        );
+    }
+}
