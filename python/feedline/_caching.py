@@ -64,7 +64,7 @@ class CacheHandle:
         return cls(settings | {"entries": entries})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheHandle, (self._settings, self.native.ticket())
+        return CacheHandle, (self._settings, self.native.shared_handle())
 
 
 def automatic(cache: Any, entries: int, max_memory: int | None = None) -> CacheHandle | None:

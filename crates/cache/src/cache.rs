@@ -57,7 +57,7 @@ pub fn begin_pass() {
 
 /// Lets another process on this machine open a cache's shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct SharedHandle {
     /// A process that has the cache open.
     pub process: u32,
     /// A random number that identifies the cache.
@@ -80,22 +80,24 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Creates a cache for about `entries` entries, or opens the one that `ticket` refers to if
+    /// Creates a cache for about `entries` entries, or opens the one that `shared_handle` refers to if
     /// that still exists.
     pub fn new(
         options: &CacheOptions,
         is_automatic: bool,
         entries: u64,
         machine: Machine,
-        ticket: Option<Ticket>,
+        shared_handle: Option<SharedHandle>,
     ) -> Result<Arc<Self>> {
         options.check(is_automatic)?;
         // A forked child may inherit the lock while it is held, so never wait for it.
-        let open = |ticket: Ticket| OPEN_CACHES.try_read().ok()?.get(&ticket.token)?.upgrade();
-        if let Some(cache) = ticket.and_then(open) {
+        let open = |shared_handle: SharedHandle| {
+            OPEN_CACHES.try_read().ok()?.get(&shared_handle.token)?.upgrade()
+        };
+        if let Some(cache) = shared_handle.and_then(open) {
             return Ok(cache);
         }
-        let opened = ticket.and_then(|Ticket { process, token }| {
+        let opened = shared_handle.and_then(|SharedHandle { process, token }| {
             Some((process, SharedAtomics::<SharedCounters>::open(process, token)?))
         });
         let (creator, counters) =
@@ -152,8 +154,8 @@ impl Cache {
     }
 
     /// What a worker process needs to open this cache.
-    pub fn ticket(&self) -> Ticket {
-        Ticket { process: std::process::id(), token: self.counters.token() }
+    pub fn shared_handle(&self) -> SharedHandle {
+        SharedHandle { process: std::process::id(), token: self.counters.token() }
     }
 
     /// Its statistics so far, over all its processes.

@@ -51,7 +51,7 @@ impl Collection {
     }
 
     /// Records that the user has filled it explicitly, so that an automatic cache uses it.
-    pub fn mark_as_warmed(&self) {
+    pub fn set_warmed(&self) {
         self.record_choice(WARMED);
     }
 }

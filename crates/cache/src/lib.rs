@@ -31,7 +31,7 @@ mod validation;
 mod validation_state;
 
 pub use audit::{MIN_PROBES, Probe, spread_row};
-pub use cache::{Cache, Machine, Ticket, begin_pass, page_cache_share};
+pub use cache::{Cache, Machine, SharedHandle, begin_pass, page_cache_share};
 pub use choice::Question;
 pub use collection::{Collection, Label};
 pub use cost_estimate::{DISK_READ, READ_MARGIN};
@@ -41,7 +41,7 @@ pub use hit::Hit;
 pub use lookup::{Claim, Lookup};
 pub use manage::{Cached, DerivedFiles, Removed, clear, list, list_derived, prune};
 pub use options::{CacheOptions, Objects};
-pub use residency::Outlook;
+pub use residency::Residency;
 pub use sample::{Packed, Unpacked};
 pub use stats::{CacheStats, TierStats};
 pub use validation::REPEATS;

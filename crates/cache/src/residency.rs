@@ -13,7 +13,7 @@ use crate::read_queue::ReadQueue;
 
 /// The residency of an entry: what its next lookup will find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outlook {
+pub enum Residency {
     /// There is no such entry.
     Absent,
     /// The entry exists, and needs no prefetching.
@@ -61,15 +61,15 @@ impl Collection {
 
     /// Prefetches the entry of `key` for an upcoming lookup. Up to `workers` samples could be
     /// recomputed in parallel instead.
-    pub fn foresee(&self, key: Key, workers: usize) -> Outlook {
+    pub fn predict_residency(&self, key: Key, workers: usize) -> Residency {
         let key = self.salted(key);
         let fastest = self.fastest_tier_with(key).or_else(|| {
             self.catch_up();
             self.fastest_tier_with(key)
         });
         match fastest {
-            None => Outlook::Absent,
-            Some(tier) if tier.level == Level::Memory || !self.may_bypass() => Outlook::Ready,
+            None => Residency::Absent,
+            Some(tier) if tier.level == Level::Memory || !self.may_bypass() => Residency::Ready,
             Some(_) => self.prefetch_from_disk(key, workers),
         }
     }
@@ -79,24 +79,24 @@ impl Collection {
         self.costs().note_warm_source();
     }
 
-    fn prefetch_from_disk(&self, salted: Key, workers: usize) -> Outlook {
+    fn prefetch_from_disk(&self, salted: Key, workers: usize) -> Residency {
         let found =
             self.local_range(salted).and_then(|range| Some((range.uncached_bytes()?, range)));
         match (found, self.costs().recompute_time(workers)) {
             (Some((0, _)), _) => {
                 self.costs().credit_warm_entry();
-                Outlook::Ready
+                Residency::Ready
             }
             (Some((missing, range)), Some(work)) => {
                 let share = missing as f64 / range.len as f64;
                 if self.costs().affords(share) && self.try_readahead(range, missing, work) {
-                    return Outlook::Coming;
+                    return Residency::Coming;
                 }
                 self.counters().request_bypass(salted.id);
-                Outlook::PassedOver
+                Residency::PassedOver
             }
-            _ if self.costs().is_disk_slower() => Outlook::PassedOver,
-            _ => Outlook::Ready,
+            _ if self.costs().is_disk_slower() => Residency::PassedOver,
+            _ => Residency::Ready,
         }
     }
 

@@ -101,7 +101,7 @@ impl Collection {
 
     /// Records that two runs have differed, and discards all entries. An automatic cache reports
     /// `warning`.
-    pub fn mark_as_random(&self, warning: &str) {
+    pub fn set_random(&self, warning: &str) {
         if self.validation().is_some_and(|state| state.is_random.swap(1, Relaxed) == 0) {
             self.discard_entries();
             if self.cache.is_automatic {

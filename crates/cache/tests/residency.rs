@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use feedline_cache::{
-    Cache, CacheOptions, Collection, Key, Label, Lookup, Machine, Outlook, Packed,
+    Cache, CacheOptions, Collection, Key, Label, Lookup, Machine, Packed, Residency,
 };
 use feedline_core::seed::Rng;
 use feedline_core::{Array, Name, ScratchBuffers, Value};
@@ -72,12 +72,12 @@ fn cold(cost: Duration, used: usize) -> (Arc<Collection>, TempDir) {
 
 /// Some file systems keep everything in memory, or do not tell what they keep.
 fn stays_warm() -> bool {
-    cold(Duration::from_secs(60), BYTES).0.foresee(key(0), 2) == Outlook::Ready
+    cold(Duration::from_secs(60), BYTES).0.predict_residency(key(0), 2) == Residency::Ready
 }
 
 fn wait_until_ready(collection: &Collection, id: u64) {
     let started = std::time::Instant::now();
-    while collection.foresee(key(id), 2) != Outlook::Ready {
+    while collection.predict_residency(key(id), 2) != Residency::Ready {
         assert!(started.elapsed() < Duration::from_secs(60));
         thread::sleep(Duration::from_millis(10));
     }
@@ -89,16 +89,16 @@ fn expensive_entries_are_all_prefetched() {
         return;
     }
     let (collection, _dir) = cold(Duration::from_secs(60), BYTES);
-    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Coming));
+    assert!((0..ENTRIES).all(|id| collection.predict_residency(key(id), 2) == Residency::Coming));
     wait_until_ready(&collection, 0);
     assert!((0..ENTRIES).all(|id| read(&collection, id, BYTES)));
-    assert_eq!(collection.foresee(key(ENTRIES), 2), Outlook::Absent);
+    assert_eq!(collection.predict_residency(key(ENTRIES), 2), Residency::Absent);
 }
 
 #[test]
 fn an_entry_is_not_prefetched_for_a_small_part_of_it() {
     let (collection, _dir) = cold(Duration::from_secs(60), BYTES / 10);
-    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Ready));
+    assert!((0..ENTRIES).all(|id| collection.predict_residency(key(id), 2) == Residency::Ready));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn cheap_entries_are_recomputed_except_a_few_that_then_stay_hits() {
     }
     let (collection, _dir) = cold(Duration::from_nanos(1), BYTES);
     let before = collection.cache().stats().bypassed;
-    let is_in_flight = |&id: &u64| collection.foresee(key(id), 2) == Outlook::Coming;
+    let is_in_flight = |&id: &u64| collection.predict_residency(key(id), 2) == Residency::Coming;
     assert!(!(0..ENTRIES).any(|id| is_in_flight(&id)), "their sources may need the disk");
     assert!((0..ENTRIES).all(|id| !read(&collection, id, BYTES)));
     let (in_flight, bypassed): (Vec<u64>, Vec<u64>) =
@@ -129,7 +129,7 @@ fn a_truncated_entry_counts_as_damaged() {
     for path in segments(dir.path()) {
         File::options().write(true).open(path).unwrap().set_len(100).unwrap();
     }
-    assert!((0..ENTRIES).all(|id| collection.foresee(key(id), 2) == Outlook::Ready));
+    assert!((0..ENTRIES).all(|id| collection.predict_residency(key(id), 2) == Residency::Ready));
     assert!((0..ENTRIES).all(|id| !read(&collection, id, BYTES)));
     assert_eq!(collection.cache().stats().damaged, ENTRIES);
 }
@@ -143,7 +143,7 @@ fn prefetching_keeps_no_segment_open() {
         let root = dir.path().canonicalize().unwrap();
         paths.any(|path| path.starts_with(&root) && path.to_string_lossy().contains(".segment"))
     };
-    collection.foresee(key(0), 2);
+    collection.predict_residency(key(0), 2);
     let _cache = collection.cache().clone();
     assert!(is_open());
     drop(collection);

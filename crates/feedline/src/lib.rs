@@ -44,8 +44,9 @@ pub use feedline_io::{
 pub use feedline_ops::recipes;
 pub use feedline_plan::{Last, SequenceMethod, State};
 pub use feedline_report::{
-    Bottleneck, IoStats, MachineStats, MemoryStats, QueueStats, Remedy, ShardStats,
-    SlowSampleStats, SlowStats, StageStats, Stats, Straggler, TransferStats, TuningStats, Verdict,
+    Bottleneck, Diagnosis, IoStats, MachineStats, MemoryStats, QueueStats, Recommendation,
+    ShardStats, SlowSampleStats, SlowStats, StageStats, Stats, Straggler, TransferStats,
+    TuningStats,
 };
 pub use feedline_scheduler::OnError;
 pub use feedline_telemetry::{GpuStats, Percentiles, StageKind};

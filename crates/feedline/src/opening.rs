@@ -12,7 +12,7 @@ pub fn dataset(Part { source, mut rows, test }: Part, progress: &Progress) -> Re
         let pin_policy = narrow.scanner().scan(progress, |index| {
             let sample = narrow.sample(index, 0, 0)?;
             let value = |field: &str| sample.get(field).and_then(Scalar::of).unwrap_or_default();
-            Ok(condition.0.iter().all(|each| each.holds(&value(&each.field))).then_some(()))
+            Ok(condition.0.iter().all(|each| each.matches(&value(&each.field))).then_some(()))
         })?;
         let row = |(index, ()): (u64, ())| rows.as_ref().map_or(index, |rows| rows[index as usize]);
         rows = Some(pin_policy.into_iter().map(row).collect());

@@ -35,7 +35,7 @@ const OPERATORS: [(&str, &[Ordering]); 7] = {
 
 impl Comparison {
     /// It never holds for a missing value.
-    pub fn holds(&self, value: &Scalar) -> bool {
+    pub fn matches(&self, value: &Scalar) -> bool {
         if let Some(choices) = self.choices() {
             return choices.binary_search(value).is_ok();
         }
@@ -45,7 +45,7 @@ impl Comparison {
     }
 
     /// Whether it could hold for any value from `min` to `max`.
-    pub fn may_hold_within(&self, min: &Scalar, max: &Scalar) -> bool {
+    pub fn may_match_within(&self, min: &Scalar, max: &Scalar) -> bool {
         self.constants.iter().any(|constant| {
             self.orders.iter().any(|order| (min.cmp(constant)..=max.cmp(constant)).contains(order))
         })
@@ -208,7 +208,7 @@ mod tests {
     #[test]
     fn conditions_are_read_as_people_write_them() {
         let holds = |text: &str, value: Scalar| {
-            text.parse::<Condition>().unwrap().0.iter().all(|each| each.holds(&value))
+            text.parse::<Condition>().unwrap().0.iter().all(|each| each.matches(&value))
         };
         assert!(holds("a>=2 AND a<2.5", Scalar::Integer(2)));
         assert!(holds("`a b` in ['x', \"it's\", 'o\\'k',]", Scalar::Text("o'k".into())));

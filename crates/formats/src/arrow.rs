@@ -30,13 +30,13 @@ pub const SPEC: FormatSpec = FormatSpec {
     names: &["arrow"],
     category: Category::Shards,
     extensions: &["arrow", "arrows", "feather", "ipc"],
-    magic: &[Magic::Bytes(0, FILE_MARK), Magic::Bytes(0, MESSAGE_MARK)],
+    magic: &[Magic::Bytes(0, FILE_MAGIC), Magic::Bytes(0, MESSAGE_MAGIC)],
     can_grow: true,
     opener: Opener::Shards(open),
 };
 
-pub const FILE_MARK: &[u8] = b"ARROW1";
-pub const MESSAGE_MARK: &[u8] = &[0xff; 4];
+pub const FILE_MAGIC: &[u8] = b"ARROW1";
+pub const MESSAGE_MAGIC: &[u8] = &[0xff; 4];
 const LARGEST_HEADER: u64 = 256 << 20;
 const USUAL_HEADER: u64 = 1 << 10;
 const MOST_BATCH_ROWS: u64 = 1 << 32;
@@ -81,8 +81,8 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
     let mut reader = Reader::whole(object, progress);
     let mut index = Index::default();
     let head = take(&mut reader, magic::HEAD)?;
-    let is_file = head.starts_with(FILE_MARK);
-    if !is_file && !head.starts_with(MESSAGE_MARK) {
+    let is_file = head.starts_with(FILE_MAGIC);
+    if !is_file && !head.starts_with(MESSAGE_MAGIC) {
         Compression::of(&head)?;
         magic::other_format(&head, &[]).map_or(Ok(()), Err)?;
     }
@@ -90,7 +90,7 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
     if is_file {
         let tail = object.read(object.size.saturating_sub(10)..object.size)?;
         let footer = tail
-            .strip_suffix(FILE_MARK)
+            .strip_suffix(FILE_MAGIC)
             .and_then(|len| Some(u32::from_le_bytes(len.try_into().ok()?)));
         end = footer
             .and_then(|len| object.size.checked_sub(u64::from(len) + 10))

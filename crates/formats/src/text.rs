@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use bytes::Bytes;
 use feedline_core::{Fault, Field, Result, Schema, Value};
 use feedline_format_core::opening::Opening;
-use feedline_format_core::records::index::{Input, Records, UTF8_MARK, as_text};
+use feedline_format_core::records::index::{Input, Records, UTF8_BOM, as_text};
 use feedline_format_core::records::{self, RecordFormat};
 use feedline_format_core::schema_scan::{Guess, SchemaScan, settle};
 use feedline_format_core::spec::{Category, FormatSpec, Opener};
@@ -48,7 +48,7 @@ pub fn each_line(
         check_size("a line", len, LONGEST_LINE)
             .and_then(|()| input.limits.check_record(len))
             .map_err(|fault| fault.about(&format!("line {number}")))?;
-        let mark = if offset == 0 && line.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 };
+        let mark = if offset == 0 && line.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 };
         if line.len() == mark {
             break;
         }

@@ -9,7 +9,7 @@ use feedline_core::{Fault, Result};
 use feedline_store::{Object, Upload};
 
 /// Its last byte is the version of the layout.
-const MARK: &[u8] = b"feedline key directory \x01";
+const MAGIC: &[u8] = b"feedline key directory \x01";
 const BUCKET: u64 = 256;
 const TABLE_ROW: u64 = 32;
 const ENTRY: u64 = 16;
@@ -36,7 +36,7 @@ pub fn write(hashes: impl Iterator<Item = u64>, file: &mut Upload) -> Result<()>
     entries.sort_unstable();
     let samples = entries.len() as u64;
     let start = |bucket| entries.partition_point(|entry| bucket_of(entry[0], samples) < bucket);
-    file.add(MARK)?;
+    file.add(MAGIC)?;
     for bucket in 0..buckets(samples) {
         let end = start(bucket + 1);
         let start = start(bucket);
@@ -49,7 +49,7 @@ pub fn write(hashes: impl Iterator<Item = u64>, file: &mut Upload) -> Result<()>
 
 /// The samples whose keys have `hash`.
 pub fn find(directory: &Object, samples: u64, hash: u64) -> Result<Vec<u64>, Fault> {
-    let row_start = |bucket| MARK.len() as u64 + TABLE_ROW * bucket;
+    let row_start = |bucket| MAGIC.len() as u64 + TABLE_ROW * bucket;
     let bucket = bucket_of(hash, samples);
     let row = |bytes: Bytes| match words(&bytes)[..] {
         [start, end, sum, own] if own == hash_bytes(&bytes[..24]) => Some((start, end, sum)),

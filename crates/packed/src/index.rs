@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Manifest, ShardEntry, ShardFormat};
 
 /// Its last byte is the version of the layout.
-const MARK: &[u8] = b"feedline shard index \x01";
+const MAGIC: &[u8] = b"feedline shard index \x01";
 const HASHES: usize = 0;
 const MEASURES: usize = 1;
 const KEYS: usize = 2;
@@ -58,7 +58,7 @@ impl Map {
 /// Whether the sections of the index of `shard` are those that its files and samples call for.
 pub fn fits(shard: &ShardEntry) -> bool {
     // The count before the hashes takes less than a word, and the section's hash takes one.
-    let words = |end: u64| end.saturating_sub(MARK.len() as u64) / 8;
+    let words = |end: u64| end.saturating_sub(MAGIC.len() as u64) / 8;
     shard.sections.len() == FIRST_MAP + shard.files.len()
         && shard.sections.is_sorted()
         && shard.sections.last() == Some(&shard.index.bytes)
@@ -83,7 +83,7 @@ impl Contents {
     pub fn write(&self, file: &mut Upload) -> Result<Vec<u64>> {
         let keys = zstd::bulk::compress(&flat(&self.keys), 1).map_err(write_error)?;
         let sections = [flat(&self.hashes), flat(&self.measures), keys];
-        file.add(MARK)?;
+        file.add(MAGIC)?;
         let ends = sections.into_iter().chain(self.maps.iter().map(flat)).map(|section| {
             file.add(&section)?;
             file.add(&hash_bytes(&section).to_le_bytes()).map(|()| file.bytes())
@@ -107,7 +107,7 @@ impl Index {
     }
 
     fn section<T: DeserializeOwned>(&self, number: usize) -> Result<T, Fault> {
-        let start = number.checked_sub(1).map_or(MARK.len() as u64, |before| self.ends[before]);
+        let start = number.checked_sub(1).map_or(MAGIC.len() as u64, |before| self.ends[before]);
         let parse = |bytes: Bytes| {
             let (body, hash) = bytes.split_last_chunk::<8>()?;
             (hash_bytes(body).to_le_bytes() == *hash).then_some(())?;

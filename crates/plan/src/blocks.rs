@@ -31,7 +31,7 @@ pub struct Layout {
 
 /// The parameters that, with the seed and the layout, determine a block shuffle's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dealing {
+pub struct BlockShuffleParams {
     /// The number of partitions. Position p comes from partition p mod `lanes`. The name is that of
     /// the user's argument, and of the key in saved states.
     pub lanes: u64,
@@ -94,26 +94,36 @@ impl Layout {
     }
 
     /// Chooses parameters with which a rank shuffles up to `window` bytes at a time.
-    pub fn dealing(&self, window: u64, lanes: Option<u64>, keep: bool, world: u64) -> Dealing {
+    pub fn shuffle_params(
+        &self,
+        window: u64,
+        lanes: Option<u64>,
+        keep: bool,
+        world: u64,
+    ) -> BlockShuffleParams {
         let blocks = (window / self.mean_bytes()).clamp(MIN_WINDOW, u32::MAX.into());
         let max_spare =
             (blocks.min(self.runs() as u64) / MIN_PER_PARTITION).clamp(1, MAX_SPARE_PARTITIONS);
         // With spare partitions, every world size that divides their number has the same order.
         let spare = Some(1 << max_spare.ilog2()).filter(|spare| !keep && spare % world == 0);
         let sharing = lanes.map_or(spare.unwrap_or(1), |count| partitions_per_rank(count, world));
-        Dealing { lanes: lanes.or(spare).unwrap_or(world), window: (blocks / sharing).max(1), keep }
+        BlockShuffleParams {
+            lanes: lanes.or(spare).unwrap_or(world),
+            window: (blocks / sharing).max(1),
+            keep,
+        }
     }
 
     /// The size in memory of the blocks that a rank shuffles at a time.
-    pub fn window_bytes(&self, params: Dealing, world: u64) -> u64 {
+    pub fn window_bytes(&self, params: BlockShuffleParams, world: u64) -> u64 {
         let blocks = params.window.saturating_mul(partitions_per_rank(params.lanes, world));
         blocks.saturating_mul(self.mean_bytes()).min(self.bytes)
     }
 }
 
-impl Dealing {
+impl BlockShuffleParams {
     /// The maximum number of partitions. Each costs time and memory in every epoch.
-    pub const MOST_LANES: u64 = 1 << 20;
+    pub const MAX_PARTITIONS: u64 = 1 << 20;
 
     /// How many ranks read each partition. It is 1 if the world size divides the number of
     /// partitions.

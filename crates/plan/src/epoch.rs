@@ -169,7 +169,7 @@ impl Epoch {
     }
 
     /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
-    pub fn stand_ins(&self, position: u64) -> impl Iterator<Item = u64> {
+    pub fn replacements(&self, position: u64) -> impl Iterator<Item = u64> {
         self.sequence.replacements(position).map(|index| self.first_index + index)
     }
 

@@ -26,7 +26,7 @@ mod weights;
 
 pub use backlog::Backlog;
 pub use balance::{Classes, Groups};
-pub use blocks::{Dealing, Layout};
+pub use blocks::{BlockShuffleParams, Layout};
 pub use buckets::{LengthBuckets, Steps};
 pub use cursor::Cursor;
 pub use epoch::{Epoch, Planned, Window};

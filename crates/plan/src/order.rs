@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Classes, Dealing, Groups, Layout, LengthBuckets, Steps};
+use crate::{BlockShuffleParams, Classes, Groups, Layout, LengthBuckets, Steps};
 
 /// How the samples of each epoch are ordered.
 #[derive(Clone, Debug)]
@@ -12,7 +12,7 @@ pub enum Order {
     /// Any sample may come at any position.
     Full,
     /// Blocks are shuffled, and then the samples within a window of a few blocks.
-    Block(Arc<Layout>, Dealing),
+    Block(Arc<Layout>, BlockShuffleParams),
     /// All classes occur equally often.
     Balanced(Arc<Classes>, Groups),
     /// A prefix of a full shuffle, with each sample repeated this many times in a row.

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use feedline_core::seed::{Rng, combine};
 
 use crate::stratified::stratified_shuffle;
-use crate::{Dealing, Layout, Permutation, Weights};
+use crate::{BlockShuffleParams, Layout, Permutation, Weights};
 
 /// A partition reads at most this many long runs concurrently, since each needs a decoder.
 const MAX_STREAMS: u64 = 16;
@@ -21,7 +21,7 @@ const MAX_STREAMS: u64 = 16;
 #[derive(Debug)]
 pub struct Partitions {
     runs: RunOrder,
-    params: Dealing,
+    params: BlockShuffleParams,
     key: u64,
     partitions: Vec<(RunCursor, OnceLock<Partition>)>,
 }
@@ -68,7 +68,7 @@ impl Partitions {
     /// `weights` come with the RNG key for sampling by them.
     pub fn new(
         layout: Arc<Layout>,
-        params: Dealing,
+        params: BlockShuffleParams,
         key: u64,
         weights: Option<(Arc<Weights>, u64)>,
     ) -> Self {

@@ -4,7 +4,7 @@ use feedline_core::{Error, Fingerprint, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use crate::{Backlog, Cursor, Dealing, Groups, Order, Plan, Steps};
+use crate::{Backlog, BlockShuffleParams, Cursor, Groups, Order, Plan, Steps};
 
 /// The version of the JSON format.
 const FORMAT_VERSION: u64 = 1;
@@ -59,7 +59,7 @@ pub enum SavedOrder {
     /// A full shuffle.
     Full,
     /// A block shuffle.
-    Block(Dealing),
+    Block(BlockShuffleParams),
     /// Class-balanced batches.
     Balanced(Groups),
     /// Batches that are bucketed by length.
@@ -124,7 +124,7 @@ struct SavedPlan {
     seed: u64,
     /// The parameters of a block shuffle, and a hash of the block layout.
     #[serde(with = "as_text")]
-    blocks: Option<(Dealing, String)>,
+    blocks: Option<(BlockShuffleParams, String)>,
     /// The groups, and a hash of the classes.
     #[serde(with = "as_text")]
     balance: Option<(Groups, String)>,
@@ -252,7 +252,7 @@ impl State {
             ("full", ..) => SavedOrder::Full,
             ("block", &Some((params, _)), _)
                 if is_sane(&[params.lanes, params.window])
-                    && params.lanes <= Dealing::MOST_LANES =>
+                    && params.lanes <= BlockShuffleParams::MAX_PARTITIONS =>
             {
                 SavedOrder::Block(params)
             }

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use feedline_core::Block;
-use feedline_plan::{Dealing, Last, Layout, Order, Plan, Weights};
+use feedline_plan::{BlockShuffleParams, Last, Layout, Order, Plan, Weights};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -18,7 +18,7 @@ fn layout(runs: &[Vec<u64>]) -> Arc<Layout> {
     Arc::new(Layout::new(&blocks, None))
 }
 
-fn plan(layout: &Arc<Layout>, params: Dealing, rank: u64, world_size: u64) -> Plan {
+fn plan(layout: &Arc<Layout>, params: BlockShuffleParams, rank: u64, world_size: u64) -> Plan {
     let samples = layout.start(layout.blocks());
     let order = Order::Block(layout.clone(), params);
     Plan { order, rank, ..common::plan(samples, 3, world_size, Last::Pad) }
@@ -36,8 +36,8 @@ fn runs() -> impl Strategy<Value = Vec<Vec<u64>>> {
     prop::collection::vec(prop::collection::vec(1..9u64, 1..7), 1..40)
 }
 
-fn block_params() -> impl Strategy<Value = Dealing> {
-    (1..7u64, 1..30u64, any::<bool>()).prop_map(|(lanes, window, keep)| Dealing {
+fn block_params() -> impl Strategy<Value = BlockShuffleParams> {
+    (1..7u64, 1..30u64, any::<bool>()).prop_map(|(lanes, window, keep)| BlockShuffleParams {
         lanes,
         window,
         keep,
@@ -106,9 +106,12 @@ proptest! {
 #[test]
 fn world_sizes_that_divide_the_spare_partitions_share_one_order() {
     let layout = layout(&vec![vec![10]; 1000]);
-    let params = |world| layout.dealing(128 << 20, None, false, world);
-    assert_eq!([1, 2, 4, 8].map(params), [Dealing { lanes: 8, window: 16, keep: false }; 4]);
-    assert_eq!(params(3), Dealing { lanes: 3, window: 128, keep: false });
+    let params = |world| layout.shuffle_params(128 << 20, None, false, world);
+    assert_eq!(
+        [1, 2, 4, 8].map(params),
+        [BlockShuffleParams { lanes: 8, window: 16, keep: false }; 4]
+    );
+    assert_eq!(params(3), BlockShuffleParams { lanes: 3, window: 128, keep: false });
     assert_eq!((params(8).readers(4), params(8).readers(16), params(8).readers(3)), (1, 2, 3));
 }
 
@@ -116,7 +119,8 @@ fn world_sizes_that_divide_the_spare_partitions_share_one_order() {
 #[test]
 fn version_1_of_the_order_is_pinned() {
     let layout = layout(&[vec![2, 2, 1], vec![3], vec![1], vec![2, 1]]);
-    let order = rows(&plan(&layout, Dealing { lanes: 2, window: 2, keep: false }, 0, 1), 0, 0);
+    let order =
+        rows(&plan(&layout, BlockShuffleParams { lanes: 2, window: 2, keep: false }, 0, 1), 0, 0);
     assert_eq!(
         order.into_iter().map(|row| row.1).collect::<Vec<_>>(),
         [9, 0, 10, 1, 6, 3, 5, 2, 11, 8, 7, 4]

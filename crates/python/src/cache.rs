@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use feedline::CacheOptions;
-use feedline_cache::{Objects, Ticket};
+use feedline_cache::{Objects, SharedHandle};
 use feedline_core::Object;
 use pyo3::prelude::*;
 
@@ -60,7 +60,11 @@ pub struct Cache(pub Arc<feedline_cache::Cache>);
 #[pymethods]
 impl Cache {
     #[new]
-    fn new(py: Python<'_>, given: CacheArguments, ticket: Option<(u32, u64)>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        given: CacheArguments,
+        shared_handle: Option<(u32, u64)>,
+    ) -> PyResult<Self> {
         let mut options = CacheOptions::default();
         (options.memory, options.dir, options.disk) = (given.memory, given.dir, given.disk);
         (options.shared, options.shared_size) = (given.shared, given.shared_size);
@@ -68,13 +72,13 @@ impl Cache {
         options.ttl =
             given.ttl.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
         options.objects = Some(Arc::new(PythonObjects));
-        let ticket = ticket.map(|(process, token)| Ticket { process, token });
+        let shared_handle = shared_handle.map(|(process, token)| SharedHandle { process, token });
         feedline_dataset::new_cache(
             &options,
             given.automatic,
             given.entries,
             given.most_memory,
-            ticket,
+            shared_handle,
         )
         .or_raise(py)
         .map(Self)
@@ -86,8 +90,8 @@ impl Cache {
         feedline_cache::begin_pass();
     }
 
-    fn ticket(&self) -> (u32, u64) {
-        (self.0.ticket().process, self.0.ticket().token)
+    fn shared_handle(&self) -> (u32, u64) {
+        (self.0.shared_handle().process, self.0.shared_handle().token)
     }
 
     fn stats(&self) -> String {

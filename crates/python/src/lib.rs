@@ -12,11 +12,11 @@ mod from_python;
 mod goodput;
 mod isolation;
 mod jobs;
-mod lanes;
 mod loader;
 mod monitor;
 mod plain;
 mod process_pool;
+mod queues;
 mod shutdown;
 mod sources;
 mod statistics;
@@ -52,8 +52,6 @@ mod _native {
     #[pymodule_export]
     use super::jobs::{dedup, gc, pack, reshard, verify};
     #[pymodule_export]
-    use super::lanes::Lanes;
-    #[pymodule_export]
     use super::loader::Loader;
     #[pymodule_export]
     use super::monitor::Monitor;
@@ -61,6 +59,8 @@ mod _native {
     use super::plain::{pack_plain, unpack_plain};
     #[pymodule_export]
     use super::process_pool::WorkerProcesses;
+    #[pymodule_export]
+    use super::queues::WorkerQueues;
     #[pymodule_export]
     use super::shutdown::{evict_threads, forget_threads};
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use feedline_cache::{Cache, CacheStats};
 use feedline_core::units::{format_bytes, format_number, format_seconds, printable};
 
-use crate::diagnosis::{Remedy, Verdict, percent};
+use crate::diagnosis::{Diagnosis, Recommendation, percent};
 use crate::stats::Stats;
 
 /// Lays out sections as text, with each title to the left of its section's first line.
@@ -84,10 +84,10 @@ pub fn findings(stats: &Stats) -> Vec<(&'static str, Vec<String>)> {
 const BOTTLENECK: &str = "Bottleneck: ";
 
 /// A section for the bottleneck and its evidence, and one for each recommendation.
-pub fn diagnosis_sections(diagnosis: &Verdict) -> Vec<(&'static str, Vec<String>)> {
+pub fn diagnosis_sections(diagnosis: &Diagnosis) -> Vec<(&'static str, Vec<String>)> {
     let lines = std::iter::once(diagnosis.summary.clone()).chain(evidence(diagnosis));
     let mut sections = vec![(BOTTLENECK, lines.collect())];
-    for Remedy { action, gain, samples_per_second, .. } in &diagnosis.remedies {
+    for Recommendation { action, gain, samples_per_second, .. } in &diagnosis.remedies {
         let rate = format_number(*samples_per_second);
         let line = format!("{action}: about {gain:.1}x, or {rate} samples/s");
         sections.push(("Recommendation: ", vec![line]));
@@ -96,7 +96,7 @@ pub fn diagnosis_sections(diagnosis: &Verdict) -> Vec<(&'static str, Vec<String>
 }
 
 /// The data wait and the throughput, followed by the evidence for the diagnosis.
-pub fn evidence(diagnosis: &Verdict) -> impl Iterator<Item = String> {
+pub fn evidence(diagnosis: &Diagnosis) -> impl Iterator<Item = String> {
     let line = format!(
         "the training loop waited for data {} of the time; throughput was {} samples/s",
         percent(1.0 - diagnosis.utilisation),

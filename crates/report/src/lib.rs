@@ -19,7 +19,7 @@ mod stats;
 mod trace;
 mod view;
 
-pub use self::diagnosis::{Bottleneck, DEFAULT_SLIP, Remedy, Setup, Verdict};
+pub use self::diagnosis::{Bottleneck, DEFAULT_SLIP, Diagnosis, Recommendation, Setup};
 pub use self::explain::{diagnosis_sections, findings, reading, table, tiers};
 pub use self::monitor::{Monitor, MonitorOptions};
 pub use self::report_file::{FORMAT_VERSION, embedded_json};

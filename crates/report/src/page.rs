@@ -4,7 +4,7 @@ use feedline_core::units::{format_bytes, format_number, format_seconds};
 use feedline_telemetry::{Percentiles, Picture, Point};
 use maud::{Markup, html};
 
-use crate::diagnosis::{Bottleneck, Verdict, percent};
+use crate::diagnosis::{Bottleneck, Diagnosis, percent};
 use crate::html::{self, card};
 use crate::measurements::Measurements;
 use crate::stats::Stats;
@@ -60,7 +60,7 @@ fn subtitle(loader: &Measurements, stats: &Stats, engine: Option<&dyn EngineView
     location.into_iter().chain(rank).chain([run]).collect::<Vec<_>>().join(" · ")
 }
 
-fn diagnosis_card(diagnosis: &Verdict) -> Markup {
+fn diagnosis_card(diagnosis: &Diagnosis) -> Markup {
     let is_fine = diagnosis.bottleneck == Bottleneck::Loop;
     html! {
         section #diagnosis .wide.diagnosis.fine[is_fine] {

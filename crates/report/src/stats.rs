@@ -6,7 +6,7 @@ use feedline_cache::CacheStats;
 use feedline_telemetry::{GpuStats, Percentiles, ProcessStats, RemoteStats, StageKind};
 use serde::Serialize;
 
-use crate::diagnosis::Verdict;
+use crate::diagnosis::Diagnosis;
 
 /// A loader's totals since it was created. Times are wall-clock seconds.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -77,7 +77,7 @@ pub struct Stats {
     /// Cores, memory and GPUs.
     pub machine: MachineStats,
     /// The bottleneck diagnosis, or `None` before the first batch.
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<Diagnosis>,
 }
 
 /// Storage traffic since the loader was created.

@@ -140,7 +140,7 @@ impl Database {
             config,
             tls,
             connections,
-            patience: stores.options.patience()?,
+            patience: stores.options.retry_timeout()?,
             counters: stores.counters.clone(),
         })
     }

@@ -18,7 +18,7 @@ use crate::file::guarded;
 use crate::{Object, parallel};
 
 /// Its last byte is the version of every index's layout and meaning.
-const MARK: &[u8; 16] = b"feedline index \x01";
+const MAGIC: &[u8; 16] = b"feedline index \x01";
 
 /// Each object's index, built in parallel where it is not in the cache.
 ///
@@ -106,14 +106,14 @@ impl Entry {
     }
 
     fn header(&self, body: &[u8]) -> Vec<u8> {
-        [&MARK[..], &self.version.to_le_bytes(), &hash_bytes(body).to_le_bytes()].concat()
+        [&MAGIC[..], &self.version.to_le_bytes(), &hash_bytes(body).to_le_bytes()].concat()
     }
 
     fn read<T: DeserializeOwned>(&self) -> Option<T> {
         let mut file = &self.file;
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).ok()?;
-        let (header, body) = bytes.split_at_checked(MARK.len() + 16)?;
+        let (header, body) = bytes.split_at_checked(MAGIC.len() + 16)?;
         postcard::from_bytes(Some(body).filter(|body| header == self.header(body))?).ok()
     }
 

@@ -52,7 +52,7 @@ impl StorageOptions {
     /// The same, giving up after `most` at the latest.
     pub(crate) fn with_patience(&self, most: Duration) -> Result<Self> {
         let mut hasty = self.clone();
-        hasty.set("retry_seconds", &self.patience()?.min(most).as_secs_f64().to_string());
+        hasty.set("retry_seconds", &self.retry_timeout()?.min(most).as_secs_f64().to_string());
         Ok(hasty)
     }
 
@@ -75,7 +75,7 @@ impl StorageOptions {
 
     /// How long a request is tried again while nothing comes.
     #[doc(hidden)]
-    pub fn patience(&self) -> Result<Duration> {
+    pub fn retry_timeout(&self) -> Result<Duration> {
         self.number("retry_seconds", 120.0, 0.0).map(Duration::from_secs_f64)
     }
 

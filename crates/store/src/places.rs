@@ -37,6 +37,6 @@ impl Places {
 
     /// `roots` has the folder of each place.
     pub fn replicas(&self, roots: Vec<Address>) -> Result<Arc<Replicas>> {
-        Ok(Replicas::new(roots, self.stores().counters.clone(), self.options.patience()?))
+        Ok(Replicas::new(roots, self.stores().counters.clone(), self.options.retry_timeout()?))
     }
 }

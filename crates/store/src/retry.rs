@@ -50,7 +50,7 @@ fn sockets() -> &'static Semaphore {
 impl Retry {
     pub fn new(options: &StorageOptions, counters: Arc<Counters>) -> Result<Self> {
         Ok(Self {
-            patience: options.patience()?,
+            patience: options.retry_timeout()?,
             is_timeout_explicit: options.get("retry_seconds").is_some(),
             has_answered: AtomicBool::new(false),
             max_requests: options.requests()?,

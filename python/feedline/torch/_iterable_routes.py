@@ -18,7 +18,7 @@ from feedline.torch._worker import launcher_for
 class IterableProcessRoute(Route):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._queues = _native.Lanes(config.workers, config.prefetch_factor, config.in_order)
+        self._queues = _native.WorkerQueues(config.workers, config.prefetch_factor, config.in_order)
         self._processes: ProcessLauncher | None = None
         self._may_warn = config.workers > 1
         # Hugging Face's iterables use their generators only to shuffle.

@@ -24,7 +24,7 @@ pub struct LoadLimit {
     /// The current limit.
     pub limit: usize,
     /// The maximum that it may be raised to. If the user has fixed the limit, they are equal.
-    pub most: usize,
+    pub max: usize,
     /// The loads that are waiting to start.
     pub queued: usize,
     /// Whether the user has fixed the limit.

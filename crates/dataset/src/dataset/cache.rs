@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::slice;
 use std::sync::Arc;
 
-use feedline_cache::{Cache, CacheOptions, CacheStats, Machine, Ticket};
+use feedline_cache::{Cache, CacheOptions, CacheStats, Machine, SharedHandle};
 use feedline_core::{Access, Result, Source, machine};
 
 use super::Dataset;
@@ -23,7 +23,7 @@ pub fn new_cache(
     is_automatic: bool,
     entries: u64,
     max_memory: Option<u64>,
-    handle: Option<Ticket>,
+    handle: Option<SharedHandle>,
 ) -> Result<Arc<Cache>> {
     let memory = machine::allowed_memory() as u64;
     let default_budget = (machine::default_memory() as u64).min(max_memory.unwrap_or(u64::MAX));
@@ -160,13 +160,13 @@ impl<'a> CachingView<'a> {
 
     /// Records that its caches were warmed on purpose. Fails with the reason if they cannot outlive
     /// this process.
-    pub fn mark_as_warmed(self) -> std::result::Result<(), &'static str> {
+    pub fn set_warmed(self) -> std::result::Result<(), &'static str> {
         for branch in self.0.pipeline.branches() {
             for point in branch.cache_points() {
                 if !point.collection.label().persists {
                     return Err(why_unversioned(&*branch.source));
                 }
-                point.collection.mark_as_warmed();
+                point.collection.set_warmed();
             }
         }
         Ok(())

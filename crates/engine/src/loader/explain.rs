@@ -53,14 +53,14 @@ impl Loader {
         let (order, detail) = match &self.plan.order {
             Order::Kept => ("not shuffled", None),
             Order::Full => ("shuffled", None),
-            Order::Block(layout, dealing) => {
+            Order::Block(layout, shuffle_params) => {
                 let blocks = layout.blocks();
-                let lanes = dealing.lanes;
-                let window = format_bytes(layout.window_bytes(*dealing, world_size));
-                let kept = if dealing.keep { ", the same in every epoch" } else { "" };
+                let lanes = shuffle_params.lanes;
+                let window = format_bytes(layout.window_bytes(*shuffle_params, world_size));
+                let kept = if shuffle_params.keep { ", the same in every epoch" } else { "" };
                 let detail = format!(
                     "{blocks} blocks in {lanes} lanes{kept}; a lane mixes {} at a time, and this rank {window}",
-                    dealing.window.min(blocks as u64)
+                    shuffle_params.window.min(blocks as u64)
                 );
                 ("shuffled by block", Some(detail))
             }

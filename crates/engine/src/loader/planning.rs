@@ -5,7 +5,9 @@ use std::sync::Arc;
 use feedline_core::units::format_bytes;
 use feedline_core::{Access, Error, Progress, Result};
 use feedline_dataset::Dataset;
-use feedline_plan::{Classes, Dealing, Groups, Last, Layout, Order, Plan, SavedOrder, Weights};
+use feedline_plan::{
+    BlockShuffleParams, Classes, Groups, Last, Layout, Order, Plan, SavedOrder, Weights,
+};
 use feedline_scheduler::{MAX_ROWS, OnError};
 use serde::Deserialize;
 
@@ -93,11 +95,11 @@ impl Planner {
             matches!(order, Order::Full | Order::Block(..)) && self.shuffle() == Shuffle::Auto
         };
         self.with_order(match (saved, &self.plan.order) {
-            (SavedOrder::Block(dealing), Order::Block(layout, _)) => {
-                Order::Block(layout.clone(), dealing)
+            (SavedOrder::Block(shuffle_params), Order::Block(layout, _)) => {
+                Order::Block(layout.clone(), shuffle_params)
             }
-            (SavedOrder::Block(dealing), own) if is_open(own) => {
-                Order::Block(self.layout(), dealing)
+            (SavedOrder::Block(shuffle_params), own) if is_open(own) => {
+                Order::Block(self.layout(), shuffle_params)
             }
             (SavedOrder::Full, own) if is_open(own) => Order::Full,
             (SavedOrder::Balanced(groups), Order::Balanced(classes, own))
@@ -175,11 +177,13 @@ impl Planner {
         };
         let layout = self.layout();
         let window = window.unwrap_or(self.default_window());
-        if let Some(lanes) = lanes.filter(|lanes| !(1..=Dealing::MOST_LANES).contains(lanes)) {
+        if let Some(lanes) =
+            lanes.filter(|lanes| !(1..=BlockShuffleParams::MAX_PARTITIONS).contains(lanes))
+        {
             return Err(Error::Argument(format!("lanes must be from 1 to 2^20, not {lanes}")));
         }
-        let dealing = layout.dealing(window, lanes, keep_blocks, world_size);
-        Ok(Order::Block(layout, dealing))
+        let shuffle_params = layout.shuffle_params(window, lanes, keep_blocks, world_size);
+        Ok(Order::Block(layout, shuffle_params))
     }
 
     fn with_order(&self, order: Order) -> Result<Plan> {
@@ -199,10 +203,10 @@ impl Planner {
     /// How many steps of `rows` a block shuffle may have open. Behind a slow sample they reach into
     /// further windows, whose room is taken from `spare`.
     pub fn span(&self, plan: &Plan, rows: usize, spare: &mut usize) -> Option<usize> {
-        let (Some(layout), Order::Block(_, dealing)) = (&self.layout, &plan.order) else {
+        let (Some(layout), Order::Block(_, shuffle_params)) = (&self.layout, &plan.order) else {
             return None;
         };
-        let window = layout.window_bytes(*dealing, plan.world_size).max(1) as f64;
+        let window = layout.window_bytes(*shuffle_params, plan.world_size).max(1) as f64;
         let steps = window / layout.bytes() as f64 * self.dataset.len() as f64 / rows as f64;
         let further = (*spare as f64 / 2.0 / window).min(MAX_SPAN / steps).floor();
         (window < layout.bytes() as f64).then(|| {
@@ -246,9 +250,9 @@ impl Planner {
             skips_cached,
         };
         match &plan.order {
-            Order::Block(_, dealing) => {
-                let window = layout.window_bytes(*dealing, plan.world_size);
-                warnings.extend(shared_lanes(*dealing, plan.world_size));
+            Order::Block(_, shuffle_params) => {
+                let window = layout.window_bytes(*shuffle_params, plan.world_size);
+                warnings.extend(shared_lanes(*shuffle_params, plan.world_size));
                 if 2 * window > memory && window < layout.bytes() || window > memory {
                     warnings.push(format!(
                         "the block shuffle mixes {} at a time, and needs twice that between windows, \
@@ -284,9 +288,9 @@ impl Planner {
     }
 }
 
-fn shared_lanes(dealing: Dealing, world_size: u64) -> Option<String> {
-    let readers = dealing.readers(world_size);
-    let lanes = dealing.lanes;
+fn shared_lanes(shuffle_params: BlockShuffleParams, world_size: u64) -> Option<String> {
+    let readers = shuffle_params.readers(world_size);
+    let lanes = shuffle_params.lanes;
     (readers > 1).then(|| {
         format!(
             "this epoch's blocks are dealt into {lanes} lanes, which {world_size} ranks do not \

@@ -199,7 +199,7 @@ impl WorkerContext {
         if let Some(mut error) = self.try_sample(dataset, turn, rest)? {
             let mut stand_in = None;
             let stand_ins =
-                turn.job.epoch().into_iter().flat_map(|epoch| epoch.stand_ins(position));
+                turn.job.epoch().into_iter().flat_map(|epoch| epoch.replacements(position));
             for index in stand_ins.take(MAX_STAND_INS_TRIED) {
                 // A bad stand-in is not counted here; it is when its own turn comes.
                 if index != planned

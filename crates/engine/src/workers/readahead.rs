@@ -60,7 +60,7 @@ impl Readahead {
         let program = &dataset.pipeline.programs[at.branch];
         if program.supports_readahead() {
             before(index);
-            if program.hint(at.row, self.workers) {
+            if program.read_ahead(at.row, self.workers) {
                 self.warm = 0;
             }
         }

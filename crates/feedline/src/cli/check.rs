@@ -38,7 +38,7 @@ struct Finding {
     reason: String,
 }
 
-enum Verdict {
+enum Diagnosis {
     Bad(String),
     Odd(String),
 }
@@ -60,15 +60,15 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     );
     let verdicts = dataset.scanner().scan(&progress, |index| match dataset.sample(index, 0, 0) {
         Ok(sample) => judge(&dataset, index, &sample),
-        Err(Error::Sample(error)) if error.bad_data => Ok(Some(Verdict::Bad(error.reason))),
+        Err(Error::Sample(error)) if error.bad_data => Ok(Some(Diagnosis::Bad(error.reason))),
         Err(error) => Err(error),
     });
     spinner.finish_and_clear();
     let mut report = Report { samples: dataset.len(), ..Report::default() };
     for (index, verdict) in verdicts? {
         let (list, reason) = match verdict {
-            Verdict::Bad(reason) => (&mut report.bad, reason),
-            Verdict::Odd(reason) => (&mut report.odd, reason),
+            Diagnosis::Bad(reason) => (&mut report.bad, reason),
+            Diagnosis::Odd(reason) => (&mut report.odd, reason),
         };
         list.push(Finding {
             index,
@@ -87,7 +87,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     Ok(report)
 }
 
-fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdict>> {
+fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Diagnosis>> {
     let mut oddities = Vec::new();
     for (field, (name, value)) in dataset.schema().fields.iter().zip(sample.iter()) {
         let oddity = match value {
@@ -128,22 +128,22 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Verdic
         };
         oddities.extend(oddity.map(|oddity| format!("{name:?} {oddity}")));
     }
-    Ok((!oddities.is_empty()).then(|| Verdict::Odd(oddities.join("; "))))
+    Ok((!oddities.is_empty()).then(|| Diagnosis::Odd(oddities.join("; "))))
 }
 
 /// An image that only one mode takes, such as one of many bands, is sound.
-fn undecodable_image(name: &str, file: &[u8]) -> Result<Option<Verdict>> {
+fn undecodable_image(name: &str, file: &[u8]) -> Result<Option<Diagnosis>> {
     match undecodable(name, file, DecodeImage::new().into())? {
         None => Ok(None),
         Some(_) => undecodable(name, file, DecodeImage::new().mode(ColorMode::Unchanged).into()),
     }
 }
 
-fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Verdict>> {
+fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Diagnosis>> {
     let alone = crate::from_arrays([("file", Column::Bytes(vec![file.to_vec()]))])?;
     match alone.map([decode])?.sample(0, 0, 0) {
         Err(Error::Sample(error)) => {
-            Ok(Some(Verdict::Bad(format!("{name:?} cannot be decoded: {}", error.reason))))
+            Ok(Some(Diagnosis::Bad(format!("{name:?} cannot be decoded: {}", error.reason))))
         }
         decoded => decoded.map(|_| None),
     }

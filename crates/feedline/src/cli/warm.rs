@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
             "this data is read into memory whole; give --recipe or --op".into(),
         ));
     }
-    dataset.caching().mark_as_warmed().map_err(|why| {
+    dataset.caching().set_warmed().map_err(|why| {
         Error::Argument(format!(
             "this data cannot be cached across runs: {why}; pass --data-version here and the same \
              version= to the cache in training, and change both whenever the data changes"

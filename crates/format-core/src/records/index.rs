@@ -15,7 +15,7 @@ use crate::compression::{
 };
 use crate::options::ReadOptions;
 
-pub const UTF8_MARK: &[u8] = b"\xef\xbb\xbf";
+pub const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 const HEAD: u64 = 1024;
 
 #[derive(Serialize, Deserialize)]

@@ -60,7 +60,7 @@ pub struct SchemaScan {
 }
 
 /// The most names that the records of a dataset may have among them.
-pub const MOST_COLUMNS: usize = 100_000;
+pub const MAX_COLUMNS: usize = 100_000;
 /// The column that holds each record's key, in formats that have keys.
 pub const KEY_FIELD: &str = "__key__";
 
@@ -175,7 +175,7 @@ impl SchemaScan {
             self.places.extend(unplaced.map(|(at, column)| (column.name.clone(), at)));
             self.places.get(name).copied().unwrap_or(count)
         };
-        if at == count && count <= MOST_COLUMNS {
+        if at == count && count <= MAX_COLUMNS {
             self.growth += size_of::<Column>() + 2 * name.len();
             self.columns.push(Column { name: name.into(), ..Column::default() });
         }
@@ -224,9 +224,9 @@ pub fn settle(
         for column in &survey.columns {
             all.column(&column.name);
         }
-        if all.columns.len() > MOST_COLUMNS {
+        if all.columns.len() > MAX_COLUMNS {
             return Err(Error::Source(format!(
-                "{place}: the data has more than the limit of {MOST_COLUMNS} columns"
+                "{place}: the data has more than the limit of {MAX_COLUMNS} columns"
             )));
         }
     }

@@ -6,7 +6,7 @@ use std::io::BufRead;
 use csv_core::ReadRecordResult;
 use feedline_core::Fault;
 use feedline_format_core::records::limits::MemoryLimits;
-use feedline_format_core::schema_scan::MOST_COLUMNS;
+use feedline_format_core::schema_scan::MAX_COLUMNS;
 use feedline_store::file::{check_size, stream_fault};
 use serde::{Deserialize, Serialize};
 
@@ -87,9 +87,9 @@ impl Splitter {
                     }
                     self.text.resize(2 * self.text.len(), 0);
                 }
-                ReadRecordResult::OutputEndsFull if self.ends.len() > MOST_COLUMNS => {
+                ReadRecordResult::OutputEndsFull if self.ends.len() > MAX_COLUMNS => {
                     return Err(Fault::bad_data(format!(
-                        "a row has more than the limit of {MOST_COLUMNS} cells"
+                        "a row has more than the limit of {MAX_COLUMNS} cells"
                     )));
                 }
                 ReadRecordResult::OutputEndsFull => self.ends.resize(2 * self.ends.len(), 0),

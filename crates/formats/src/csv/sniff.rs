@@ -3,7 +3,7 @@
 use feedline_core::Fault;
 use feedline_format_core::compression::unpacked_name;
 use feedline_format_core::options::{CsvHeader, CsvOptions};
-use feedline_format_core::records::index::{Input, Records, UTF8_MARK, not_utf8};
+use feedline_format_core::records::index::{Input, Records, UTF8_BOM, not_utf8};
 
 use super::header::resemblance;
 use super::quotes::swallows_rows;
@@ -136,7 +136,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let is_whole = (head.len() as u64) < HEAD;
     let mut from = after_lines(
         &head,
-        if head.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 },
+        if head.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 },
         options.skip_rows.unwrap_or(0),
     );
     let mut delimiter = options.delimiter.as_ref().and_then(|text| text.bytes().next());

@@ -1,7 +1,7 @@
 //! What is known of a file's dialect, header and columns.
 
 use feedline_core::Fault;
-use feedline_format_core::records::index::UTF8_MARK;
+use feedline_format_core::records::index::UTF8_BOM;
 use serde::{Deserialize, Serialize};
 
 use super::rows::Dialect;
@@ -27,7 +27,7 @@ impl Table {
     /// Files that were joined end to end repeat their header.
     pub fn is_header(&self, cells: &[&[u8]]) -> bool {
         let same = |(cell, name): (&&[u8], &String)| {
-            cell.strip_prefix(UTF8_MARK).unwrap_or(cell) == name.as_bytes()
+            cell.strip_prefix(UTF8_BOM).unwrap_or(cell) == name.as_bytes()
         };
         self.header.as_ref().is_some_and(|header| {
             header.len() > 1 && header.len() == cells.len() && cells.iter().zip(header).all(same)

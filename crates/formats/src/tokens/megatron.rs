@@ -2,7 +2,7 @@
 
 use feedline_core::{DType, Fault};
 
-pub const MARK: &[u8] = b"MMIDIDX\0\0";
+pub const MAGIC: &[u8] = b"MMIDIDX\0\0";
 
 pub struct Index {
     pub dtype: DType,
@@ -19,7 +19,7 @@ impl Index {
     /// `bytes` begin with the mark.
     pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
         let damaged = |problem: &str| Fault::bad_data(format!("its .idx file {problem}"));
-        let rest = &mut &bytes[MARK.len()..];
+        let rest = &mut &bytes[MAGIC.len()..];
         if u64::from_le_bytes(take(rest, 1)?[0]) != 1 {
             return Err(damaged("is not of version 1"));
         }

@@ -106,7 +106,7 @@ impl Tokens {
         let beside =
             beside.map(|name| opening.root.join(&name).object(name)).transpose()?.flatten();
         let index = beside.map(|index| index.read(0..index.size)).transpose()?;
-        let index = index.filter(|bytes| bytes.starts_with(megatron::MARK));
+        let index = index.filter(|bytes| bytes.starts_with(megatron::MAGIC));
         let index = index.map(|bytes| megatron::Index::parse(&bytes)).transpose()?;
         let header = if index.is_some() { None } else { Header::read(object, dtype)? };
         let stated = (index.as_ref().map(|index| (".idx file", index.dtype)))

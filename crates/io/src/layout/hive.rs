@@ -144,8 +144,8 @@ impl Key {
             let Some(text) = &self.values[file] else { return false };
             let integer = text.to_lowercase().parse::<bool>().map(i128::from).or(text.parse());
             let number = integer.map(Scalar::Integer).or(text.parse().map(Scalar::float));
-            comparison.holds(&Scalar::Text(text.clone()))
-                || number.is_ok_and(|number| comparison.holds(&number))
+            comparison.matches(&Scalar::Text(text.clone()))
+                || number.is_ok_and(|number| comparison.matches(&number))
         })
     }
 }

@@ -75,9 +75,9 @@ pub fn find_manifest(
 }
 
 fn may_match(manifest: &Manifest, shard: &ShardEntry, comparisons: &[Comparison]) -> bool {
-    let holds = |value: &Scalar| comparisons.iter().all(|each| each.holds(value));
+    let holds = |value: &Scalar| comparisons.iter().all(|each| each.matches(value));
     match (shard.bounds(), manifest.partitions) {
-        (Some([min, max]), _) => comparisons.iter().all(|each| each.may_hold_within(&min, &max)),
+        (Some([min, max]), _) => comparisons.iter().all(|each| each.may_match_within(&min, &max)),
         (_, Some(count)) => comparisons.iter().filter_map(Comparison::choices).all(|choices| {
             choices.iter().any(|choice| Some(partition_of(choice.hash(), count)) == shard.partition)
         }),
@@ -99,7 +99,7 @@ fn matching_rows(
         let values = Index::new(replicas, &manifest.shards[number]).measures()?.values;
         let holds = |value: &Scalar| {
             (!matches!(value, Scalar::Digest(_)))
-                .then(|| comparisons.iter().all(|each| each.holds(value)))
+                .then(|| comparisons.iter().all(|each| each.matches(value)))
         };
         Ok(values.iter().map(holds).collect::<Vec<_>>())
     });

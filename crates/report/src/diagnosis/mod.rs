@@ -17,7 +17,7 @@ use serde::Serialize;
 use self::profile::{CachePoint, StageCost};
 
 pub use self::profile::{Profile, Setup, Tail, costs};
-pub use self::recommendations::{DEFAULT_SLIP, Remedy};
+pub use self::recommendations::{DEFAULT_SLIP, Recommendation};
 
 /// A data wait below this share of the time is not worth reporting.
 const NEGLIGIBLE_WAIT: f64 = 0.05;
@@ -58,7 +58,7 @@ pub enum Bottleneck {
 /// A diagnosis of recent throughput: the bottleneck, the evidence and recommendations.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Verdict {
+pub struct Diagnosis {
     /// The kind of bottleneck.
     pub bottleneck: Bottleneck,
     /// The stage responsible, if there is one.
@@ -68,7 +68,7 @@ pub struct Verdict {
     /// The supporting measurements, as sentences.
     pub evidence: Vec<String>,
     /// Recommendations. Changes of arguments come first, ordered by predicted gain.
-    pub remedies: Vec<Remedy>,
+    pub remedies: Vec<Recommendation>,
     /// The length of the recent period that the diagnosis and the fields below cover.
     pub seconds: f64,
     /// The measured throughput.
@@ -93,7 +93,7 @@ struct Finding<'a> {
     stage: Option<&'a StageCost>,
     summary: String,
     evidence: Vec<String>,
-    recommendations: Vec<Option<Remedy>>,
+    recommendations: Vec<Option<Recommendation>>,
 }
 
 impl<'a> Finding<'a> {
@@ -113,7 +113,7 @@ impl<'a> Finding<'a> {
 
     fn with_recommendations(
         self,
-        recommendations: impl IntoIterator<Item = Option<Remedy>>,
+        recommendations: impl IntoIterator<Item = Option<Recommendation>>,
     ) -> Self {
         Self { recommendations: recommendations.into_iter().collect(), ..self }
     }
@@ -125,7 +125,7 @@ pub fn percent(share: f64) -> String {
 
 impl Profile {
     /// Applies the rules in order, and takes the first that matches. Returns `None` without data.
-    pub fn diagnose(&self) -> Option<Verdict> {
+    pub fn diagnose(&self) -> Option<Diagnosis> {
         let recent =
             Some(&self.recent).filter(|recent| recent.samples > 0.0 && recent.seconds > 0.0)?;
         let rules = [
@@ -146,15 +146,16 @@ impl Profile {
         evidence.extend(storage_limit.map(|rate| {
             format!("storage delivers only {} samples/s, and becomes the bottleneck once the prefetched data runs out", format_number(rate))
         }));
-        let mut recommendations: Vec<Remedy> = recommendations.into_iter().flatten().collect();
-        let is_argument = |recommendation: &Remedy| {
+        let mut recommendations: Vec<Recommendation> =
+            recommendations.into_iter().flatten().collect();
+        let is_argument = |recommendation: &Recommendation| {
             recommendation.change.as_object().is_some_and(|all| !all.is_empty())
         };
         // Among similar gains, the stable sort keeps the simpler change, which is listed first.
         recommendations.sort_by_key(|recommendation| {
             (!is_argument(recommendation), -(recommendation.gain.ln() / 0.1) as i64)
         });
-        Some(Verdict {
+        Some(Diagnosis {
             bottleneck,
             stage: stage.map(|cost| cost.stage.name.clone()),
             summary,

@@ -24,7 +24,7 @@ const AUTO_REQUESTS: f64 = 512.0;
 /// A recommendation: a change that is predicted to raise throughput.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Remedy {
+pub struct Recommendation {
     /// What to do, in words.
     pub action: String,
     /// The arguments to pass, by name. It is empty if the change is to the machine or the code.
@@ -36,9 +36,14 @@ pub struct Remedy {
 }
 
 impl Profile {
-    pub(super) fn recommend(&self, action: String, change: Json, rate: f64) -> Option<Remedy> {
+    pub(super) fn recommend(
+        &self,
+        action: String,
+        change: Json,
+        rate: f64,
+    ) -> Option<Recommendation> {
         let gain = rate / self.recent.rate();
-        (gain >= MIN_GAIN && gain.is_finite()).then_some(Remedy {
+        (gain >= MIN_GAIN && gain.is_finite()).then_some(Recommendation {
             action,
             change,
             samples_per_second: rate,
@@ -75,14 +80,14 @@ impl Profile {
             .then(|| (format!("{name}={count}"), json!({name: count}), self.rate_with(count)))
     }
 
-    pub fn more_workers(&self) -> Option<Remedy> {
+    pub fn more_workers(&self) -> Option<Recommendation> {
         let (arguments, change, rate) = self.enough_workers()?;
         self.recommend(format!("pass {arguments}"), change, rate)
     }
 
     /// Recommends workers for a dataset that runs on the training thread, where only its total time
     /// is known.
-    pub fn first_workers(&self) -> Option<Remedy> {
+    pub fn first_workers(&self) -> Option<Recommendation> {
         let work = self.recent.waited_inline / self.recent.samples;
         let rows = self.recent.samples / self.recent.batches;
         let rate =
@@ -96,7 +101,7 @@ impl Profile {
         )
     }
 
-    pub fn processes(&self) -> Option<Remedy> {
+    pub fn processes(&self) -> Option<Recommendation> {
         let cpu = self.cpu() + PROCESS_SECONDS;
         // The fastest call waited least for the GIL, so its blocked time would remain in a process.
         let blocked =
@@ -111,7 +116,7 @@ impl Profile {
 
     /// Recommends threads. They are opt-in for Python code, but only a thread pool grows when
     /// transforms block.
-    pub fn threads(&self) -> Option<Remedy> {
+    pub fn threads(&self) -> Option<Recommendation> {
         if !self.setup.in_processes || self.front == Front::DropIn {
             return None;
         }
@@ -123,7 +128,7 @@ impl Profile {
         self.recommend(action.into(), json!({"executor": "thread", "workers": "auto"}), rate)
     }
 
-    pub fn cache(&self) -> Option<Remedy> {
+    pub fn cache(&self) -> Option<Recommendation> {
         let setup = &self.setup;
         let is_python_dataset = self.front == Front::DropIn && setup.in_processes;
         let saved = self.sum(|cost| if cost.stage.is_cacheable { cost.wall } else { 0.0 });
@@ -152,7 +157,7 @@ impl Profile {
             .max_by(|a, b| a.gain.total_cmp(&b.gain))
     }
 
-    fn new_cache(&self, point: CachePoint) -> Option<Remedy> {
+    fn new_cache(&self, point: CachePoint) -> Option<Recommendation> {
         let needed = self.cache_size(point);
         let fitting = (self.setup.cache_room as f64 / needed).min(1.0);
         let rate =
@@ -191,7 +196,7 @@ impl Profile {
         if stays_in_ram { f64::INFINITY } else { (DISK_READ * self.bytes_of(point)).recip() }
     }
 
-    pub fn more_cores(&self) -> Option<Remedy> {
+    pub fn more_cores(&self) -> Option<Recommendation> {
         let wanted = (1.1 * self.demand() * self.cpu()).ceil().max(self.cores as f64 + 1.0);
         // A loop with a near-zero step time could use any number of cores, so just double them.
         let cores =
@@ -201,7 +206,7 @@ impl Profile {
         self.recommend(action, json!({}), (cores / self.cpu()).min(self.demand()))
     }
 
-    pub fn more_requests(&self) -> Option<Remedy> {
+    pub fn more_requests(&self) -> Option<Recommendation> {
         let concurrency = self.setup.flight.filter(|concurrency| concurrency.is_fixed)?;
         // Loads beyond the limit are only queued.
         let limit = concurrency.limit as f64;
@@ -258,11 +263,10 @@ impl Profile {
             && has_idle_requests
     }
 
-    pub fn more_memory(&self) -> Option<Remedy> {
+    pub fn more_memory(&self) -> Option<Recommendation> {
         let rate = match self.setup.flight.filter(|_| self.is_short_of_read_ahead()) {
             Some(concurrency) => {
-                let by_loads =
-                    self.recent.rate() * concurrency.most as f64 / self.loads_in_flight();
+                let by_loads = self.recent.rate() * concurrency.max as f64 / self.loads_in_flight();
                 by_loads.min(self.cpu_ceiling()).min(self.demand())
             }
             None => self.rate_with(self.allowed_workers()),
@@ -275,7 +279,7 @@ impl Profile {
         )
     }
 
-    pub fn deeper_prefetch(&self) -> Option<Remedy> {
+    pub fn deeper_prefetch(&self) -> Option<Recommendation> {
         let factor = 4 * self.setup.fixed_depth?.div_ceil(self.setup.workers.max(1));
         let rate = self.rate_with(self.allowed_workers());
         self.recommend(
@@ -286,7 +290,7 @@ impl Profile {
     }
 
     /// Recommends out-of-order delivery, optionally together with more workers.
-    pub fn out_of_order(&self, with_more_workers: bool) -> Option<Remedy> {
+    pub fn out_of_order(&self, with_more_workers: bool) -> Option<Recommendation> {
         let tail = self.tail.filter(|_| self.front != Front::Iterable)?;
         let (mut arguments, mut change, rate) = match with_more_workers {
             true => self

@@ -114,7 +114,7 @@ fn reads_that_wait_are_slow_storage() {
     slow.recent.load_seconds = 40.0;
     check(&slow, Bottleneck::Storage, json!({"cache": "auto"}), 500.0);
     slow.setup.flight =
-        Some(feedline_core::LoadLimit { limit: 4, most: 4, queued: 9, is_fixed: true });
+        Some(feedline_core::LoadLimit { limit: 4, max: 4, queued: 9, is_fixed: true });
     check(&slow, Bottleneck::Storage, json!({"storage_options": {"requests": null}}), 500.0);
     slow.setup.is_sql = true;
     assert!(slow.more_requests().unwrap().action.starts_with("pass connections=8 to from_sql"));

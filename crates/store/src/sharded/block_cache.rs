@@ -66,12 +66,7 @@ impl ShardSet {
         };
         Ok(Self {
             blocks: shards.iter().map(|shard| with_ends(shard.blocks())).collect(),
-            flight: LoadLimit {
-                limit,
-                most: most.max(limit),
-                queued: 0,
-                is_fixed: fixed.is_some(),
-            },
+            flight: LoadLimit { limit, max: most.max(limit), queued: 0, is_fixed: fixed.is_some() },
             loaded: shards.iter().map(|_| Default::default()).collect(),
             shards,
             counters: stores.counters.clone(),
@@ -395,7 +390,7 @@ impl Shards for BlockCache {
 
     fn allow(&self, loads: usize) {
         let mut queue = lock(&self.queue);
-        queue.limit = loads.clamp(self.stock.flight.limit, self.stock.flight.most);
+        queue.limit = loads.clamp(self.stock.flight.limit, self.stock.flight.max);
         let waiting = queue.waiting.len();
         self.hire(&mut queue, waiting);
     }

@@ -10,7 +10,7 @@ mod validation;
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_cache::{Claim, Hit, Lookup, Outlook};
+use feedline_cache::{Claim, Hit, Lookup, Residency};
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{Access, Context, Fault, FilesRead, Provenance, READ, SeekIndexStore, Value};
 use serde::{Deserialize, Serialize};
@@ -184,24 +184,26 @@ impl Program {
 
     /// Asks the kernel to start reading the data of `row`, and returns whether any of it is not in
     /// memory yet. `workers` is the loader's number of workers.
-    pub fn hint(&self, row: u64, workers: usize) -> bool {
+    pub fn read_ahead(&self, row: u64, workers: usize) -> bool {
         let layers = self.known_layers();
         let residency = match layers {
             [layer] if self.may_bypass() => {
                 // Callables may hold the GIL.
                 let loaders = if layer.before.callables.is_empty() { workers } else { 1 };
                 let key = layer.key(self.key_without_fetch(row));
-                key.map_or(Outlook::Absent, |key| layer.point.collection.foresee(key, loaders))
+                key.map_or(Residency::Absent, |key| {
+                    layer.point.collection.predict_residency(key, loaders)
+                })
             }
-            _ if self.is_cached(row) => Outlook::Ready,
-            _ => Outlook::Absent,
+            _ if self.is_cached(row) => Residency::Ready,
+            _ => Residency::Absent,
         };
-        let needs_source = matches!(residency, Outlook::Absent | Outlook::PassedOver);
+        let needs_source = matches!(residency, Residency::Absent | Residency::PassedOver);
         let is_source_cold = needs_source && self.branch.source.files().readahead(row);
-        if residency == Outlook::PassedOver && !is_source_cold {
+        if residency == Residency::PassedOver && !is_source_cold {
             layers[0].point.collection.note_warm_source();
         }
-        is_source_cold || matches!(residency, Outlook::Coming | Outlook::PassedOver)
+        is_source_cold || matches!(residency, Residency::Coming | Residency::PassedOver)
     }
 
     /// Only frozen random parameters depend on the hash, and a false miss costs no more than a

@@ -123,7 +123,7 @@ impl CacheLayer {
                 result => result?,
             }
             if !self.gives(expected, &row, &again) {
-                collection.mark_as_random(&format!(
+                collection.set_random(&format!(
                     "{} gave two different results for one sample, so nothing is cached",
                     self.callable_names()
                 ));

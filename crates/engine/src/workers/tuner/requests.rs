@@ -43,7 +43,7 @@ impl Requests {
     /// Whether a higher limit is being tried, or is about to be.
     pub fn could_help(&self, tick: Period, flight: LoadLimit) -> bool {
         self.trial.is_some()
-            || tick.backlog > 0.0 && flight.limit < flight.most && self.pause_left <= 0.0
+            || tick.backlog > 0.0 && flight.limit < flight.max && self.pause_left <= 0.0
     }
 
     /// The new limit after `tick`, if there is one.
@@ -78,11 +78,11 @@ impl Requests {
             None => {}
         }
         let is_saturated = cpu > BUSY_CORES * self.cores as f64 * seconds;
-        if is_saturated || self.pause_left > 0.0 || limit >= flight.most || !may_try {
+        if is_saturated || self.pause_left > 0.0 || limit >= flight.max || !may_try {
             return None;
         }
         (self.trial, self.is_settling) = (Some((limit, rate)), true);
-        Some((2 * limit).min(flight.most))
+        Some((2 * limit).min(flight.max))
     }
 }
 
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     const TICK: f64 = 0.02;
-    const FLIGHT: LoadLimit = LoadLimit { limit: 64, most: 512, queued: 0, is_fixed: false };
+    const FLIGHT: LoadLimit = LoadLimit { limit: 64, max: 512, queued: 0, is_fixed: false };
 
     /// The limit after each tick, for loads of 0.1 s over a link that carries `most` a second.
     fn limits(mut flight: LoadLimit, most: f64, demand: f64, seconds: f64) -> Vec<usize> {

@@ -16,7 +16,7 @@ use serde::Serialize;
 use self::baseline::{Baseline, Comparison, Rate, Throughput};
 use self::plan::{Demand, Plan};
 use super::{accelerator, data, progress};
-use crate::{Bottleneck, Dataset, Error, Loader, LoaderOptions, Progress, Result, Step, Verdict};
+use crate::{Bottleneck, Dataset, Diagnosis, Error, Loader, LoaderOptions, Progress, Result, Step};
 
 /// The layout of the JSON, which `--baseline` reads again.
 const FORMAT_VERSION: u64 = 1;
@@ -88,7 +88,7 @@ pub struct Report {
     step_seconds: f64,
     cores: usize,
     /// Against the accelerator.
-    verdict: Verdict,
+    verdict: Diagnosis,
     /// Without it.
     throughput: Throughput,
     plan: Option<Plan>,
@@ -137,7 +137,7 @@ impl Phase {
         }
     }
 
-    fn verdict(&self) -> Result<Verdict> {
+    fn verdict(&self) -> Result<Diagnosis> {
         self.loader.stats().verdict.ok_or_else(|| Error::Source("no sample could be made".into()))
     }
 }

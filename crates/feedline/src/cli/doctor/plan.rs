@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use feedline_core::units::{format_bytes, format_number, format_seconds};
 use serde::Serialize;
 
-use crate::{Dataset, Verdict};
+use crate::{Dataset, Diagnosis};
 
 /// A loader that only just keeps up leaves the accelerator waiting after each hiccup.
 const HEADROOM: f64 = 1.1;
@@ -45,7 +45,7 @@ pub struct Plan {
 
 impl Plan {
     /// `flat_out` is the verdict on a run without an accelerator.
-    pub fn new(demand: Demand, cores: u64, flat_out: &Verdict, dataset: &Dataset) -> Self {
+    pub fn new(demand: Demand, cores: u64, flat_out: &Diagnosis, dataset: &Dataset) -> Self {
         let samples = dataset.len();
         let (distinct, record_bytes) = dataset.footprint();
         let rate = demand.samples_per_second;

@@ -244,7 +244,8 @@ impl Simulation {
             Outcome::planned(task.rows.clone().map(|row| task.job.row(task.step, row)));
         if !task.timed_out.is_empty() {
             let is_new = |index: &u64| task.timed_out.iter().all(|error| error.index != *index);
-            let stand_in = task.job.epoch().unwrap().stand_ins(outcome.positions[0]).find(is_new);
+            let stand_in =
+                task.job.epoch().unwrap().replacements(outcome.positions[0]).find(is_new);
             (outcome.indices[0], outcome.valid[0]) = (stand_in.unwrap(), false);
         }
         outcome

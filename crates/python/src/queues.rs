@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use feedline::{Error, Value};
-use feedline_executors::process::{self, LanesPosition, Turn};
+use feedline_executors::process::{self, QueuesPosition, Turn};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
@@ -14,17 +14,17 @@ use crate::to_python::Output;
 use crate::waiting::SLICE;
 
 #[pyclass(frozen, module = "feedline._native")]
-pub struct Lanes(process::Lanes);
+pub struct WorkerQueues(process::WorkerQueues);
 
 #[pymethods]
-impl Lanes {
+impl WorkerQueues {
     #[new]
     fn new(py: Python<'_>, workers: usize, depth: usize, in_order: bool) -> PyResult<Self> {
-        process::Lanes::new(workers, depth, in_order).or_raise(py).map(Self)
+        process::WorkerQueues::new(workers, depth, in_order).or_raise(py).map(Self)
     }
 
     fn begin(&self, epoch: u64, taken: Vec<u64>, turn: usize) {
-        self.0.begin(epoch, LanesPosition { taken, turn });
+        self.0.begin(epoch, QueuesPosition { taken, turn });
     }
 
     /// A worker's number, with its parcel or its exception; or `None` after `timeout`.

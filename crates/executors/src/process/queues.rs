@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 /// How far a pass has come.
 #[derive(Default)]
-pub struct LanesPosition {
+pub struct QueuesPosition {
     /// The batches taken from each worker.
     pub taken: Vec<u64>,
     /// The worker that is next.
@@ -37,7 +37,7 @@ pub enum Turn {
     Ended,
 }
 
-pub struct Lanes(Arc<Shared>);
+pub struct WorkerQueues(Arc<Shared>);
 
 struct Shared {
     process_pool: Arc<WorkerProcesses>,
@@ -54,23 +54,23 @@ struct State {
     /// Tells a pass's results from those of an earlier one.
     pass: u64,
     epoch: u64,
-    position: LanesPosition,
-    lanes: Vec<Lane>,
+    position: QueuesPosition,
+    queues: Vec<Queue>,
     reports: Vec<String>,
     stopped: bool,
 }
 
 #[derive(Default)]
-struct Lane {
+struct Queue {
     made: VecDeque<Result<Payload, Fault>>,
     ended: bool,
 }
 
-impl Lanes {
+impl WorkerQueues {
     pub fn new(workers: usize, depth: usize, in_order: bool) -> Result<Self> {
         let process_pool = WorkerProcesses::new(workers, Arena::new(machine::default_memory())?);
         let (state, changed) = Default::default();
-        let lanes = Self(Arc::new(Shared {
+        let queues = Self(Arc::new(Shared {
             process_pool,
             depth,
             in_order,
@@ -79,10 +79,10 @@ impl Lanes {
             changed,
         }));
         for number in 0..workers {
-            let shared = lanes.0.clone();
+            let shared = queues.0.clone();
             spawn(format!("feedline-{number}"), move || shared.work(number))?;
         }
-        Ok(lanes)
+        Ok(queues)
     }
 
     pub fn process_pool(&self) -> &Arc<WorkerProcesses> {
@@ -90,12 +90,12 @@ impl Lanes {
     }
 
     /// Starts a pass over `epoch` from `position`, and ends any earlier one.
-    pub fn begin(&self, epoch: u64, mut position: LanesPosition) {
+    pub fn begin(&self, epoch: u64, mut position: QueuesPosition) {
         let workers = self.0.process_pool.len();
         let mut state = lock(&self.0.state);
         position.taken.resize(workers, 0);
         (state.pass, state.epoch, state.position) = (state.pass + 1, epoch, position);
-        state.lanes = (0..workers).map(|_| Lane::default()).collect();
+        state.queues = (0..workers).map(|_| Queue::default()).collect();
         self.0.changed.notify_all();
     }
 
@@ -114,7 +114,10 @@ impl Lanes {
         state.position.taken[number] += 1;
         state.position.turn = number + 1;
         self.0.changed.notify_all();
-        state.lanes[number].made.pop_front().map_or(Turn::Pending, |made| Turn::Ready(number, made))
+        state.queues[number]
+            .made
+            .pop_front()
+            .map_or(Turn::Pending, |made| Turn::Ready(number, made))
     }
 
     /// Returns when `take` has something to give or to tell, or `timeout` is over.
@@ -133,7 +136,7 @@ impl Lanes {
     pub fn close(&self) {
         if self.0.process == process::id() {
             let mut state = lock(&self.0.state);
-            (state.stopped, state.lanes) = (true, Vec::new());
+            (state.stopped, state.queues) = (true, Vec::new());
             drop(state);
             self.0.process_pool.dismiss();
             self.0.process_pool.arena().close();
@@ -142,7 +145,7 @@ impl Lanes {
     }
 }
 
-impl Drop for Lanes {
+impl Drop for WorkerQueues {
     fn drop(&mut self) {
         if self.0.process != process::id() {
             mem::forget(self.0.clone());
@@ -152,16 +155,16 @@ impl Drop for Lanes {
 }
 
 impl Shared {
-    /// The lane whose batch is next, if that is made.
+    /// The queue whose batch is next, if that is made.
     fn due(&self, state: &State) -> Result<usize, Turn> {
-        let lanes = &state.lanes;
+        let queues = &state.queues;
         let turn = state.position.turn;
-        let in_turn = (0..lanes.len()).map(|step| (turn % lanes.len() + step) % lanes.len());
+        let in_turn = (0..queues.len()).map(|step| (turn % queues.len() + step) % queues.len());
         let mut live =
-            in_turn.filter(|&at| !lanes[at].ended || !lanes[at].made.is_empty()).peekable();
+            in_turn.filter(|&at| !queues[at].ended || !queues[at].made.is_empty()).peekable();
         live.peek().ok_or(Turn::Ended)?;
         let mut candidates = live.take(if self.in_order { 1 } else { usize::MAX });
-        candidates.find(|&at| !lanes[at].made.is_empty()).ok_or(Turn::Pending)
+        candidates.find(|&at| !queues[at].made.is_empty()).ok_or(Turn::Pending)
     }
 
     fn tell(&self, report: String) {
@@ -179,22 +182,22 @@ impl Shared {
         while let Some(state) = self.wait_for_room(number) {
             let pass = state.pass;
             let epoch = state.epoch;
-            let batch = state.position.taken[number] + state.lanes[number].made.len() as u64;
+            let batch = state.position.taken[number] + state.queues[number].made.len() as u64;
             drop(state);
             let (made, ended) = self.fetch(&mut proxy, number, epoch, batch);
             let mut state = lock(&self.state);
             if state.pass == pass && !state.stopped {
-                state.lanes[number].made.extend(made);
-                state.lanes[number].ended = ended;
+                state.queues[number].made.extend(made);
+                state.queues[number].ended = ended;
                 self.changed.notify_all();
             }
         }
     }
 
     fn wait_for_room(&self, number: usize) -> Option<MutexGuard<'_, State>> {
-        let is_full = |lane: &Lane| lane.ended || lane.made.len() >= self.depth;
+        let is_full = |queue: &Queue| queue.ended || queue.made.len() >= self.depth;
         let rests =
-            |state: &mut State| !state.stopped && state.lanes.get(number).is_none_or(is_full);
+            |state: &mut State| !state.stopped && state.queues.get(number).is_none_or(is_full);
         let state = self.changed.wait_while(lock(&self.state), rests);
         Some(state.unwrap_or_else(PoisonError::into_inner)).filter(|state| !state.stopped)
     }
