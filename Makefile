@@ -14,20 +14,23 @@ data = $(if $(DATA),"$(DATA)")
 .PHONY: demo test test-rest test-all soak lint fuzz bench peers develop develop-release generate format wheel clean
 .NOTPARALLEL:
 
-demo: develop-release $(VENV)/has-demo
+demo: develop $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(data)
 
 test: lint develop
 	FEEDLINE_CACHE_DIR=$(CURDIR)/target/tmp/cache cargo test --locked --profile quick --workspace
 	rm -f $(SKIPPED)
-	$(PYTEST) --log-skipped=$(SKIPPED)
+	$(PYTEST) --log-skipped=$(SKIPPED) --hypothesis-profile=quick --frameworks=without
+	$(PYTEST) --log-skipped=$(SKIPPED) --hypothesis-profile=quick --frameworks=with
 	$(PYTEST) -n 0 -m alone
 
-# What `make test` has skipped, and short training runs under Lightning, Accelerate, the Trainer,
+# What `make test` has skipped, the property tests with four times as many examples, short
+# training runs under Lightning, Accelerate, the Trainer,
 # timm and Keras, files that TensorFlow and Hugging Face's datasets write,
-# and a Ray cluster of several nodes.
+# a Ray cluster of several nodes, and a short run of each benchmark.
 test-rest: develop $(VENV)/has-frameworks
-	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED)
+	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=without
+	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=with
 
 test-all: test test-rest
 

@@ -1,11 +1,12 @@
 import importlib.util
 import os
+import re
 import tempfile
 import uuid
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import feedline as fl
 import servers
@@ -20,6 +21,7 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=15)
 settings.load_profile("seeded")
 
 # No test may use the user's cache or credentials, or ask a cloud's metadata service for any.
@@ -150,19 +152,41 @@ def no_rank_from_outside(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--log-skipped", type=Path, help="list the skipped tests in this file")
-    parser.addoption("--heavy-and", type=Path, help="run the heavy tests and those in such a list")
+    parser.addoption("--heavy-and", type=Path, help="run heavy and property tests, and this list")
+    parser.addoption(
+        "--frameworks",
+        choices=["with", "without"],
+        help="run only the files that do, or do not, load torch, JAX or transformers",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A fork takes five times as long once torch is loaded, so most files run without it."""
+    wanted = config.getoption("--frameworks")
+    if wanted is None or not collection_path.match("test_*.py"):
+        return None
+    loads = r'^(import|from) (torch|jax|transformers|ranks|feedline\.torch)|"(torch|jax)"[,)}]'
+    found = re.search(loads, collection_path.read_text("utf-8"), re.MULTILINE)
+    return bool(found) != (wanted == "with") or None
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if path := config.getoption("--log-skipped"):
+    if (path := config.getoption("--log-skipped")) and not hasattr(config, "workerinput"):
         skipped = terminalreporter.stats.get("skipped", [])
-        path.write_text("".join(f"{report.nodeid}\n" for report in skipped))
+        with path.open("a") as file:
+            file.writelines(f"{report.nodeid}\n" for report in skipped)
 
 
 def pytest_collection_modifyitems(config, items):
     if path := config.getoption("--heavy-and"):
         listed = set(path.read_text().splitlines()) if path.exists() else set()
-        items[:] = [own for own in items if own.nodeid in listed or own.get_closest_marker("heavy")]
+        items[:] = [
+            item
+            for item in items
+            if item.nodeid in listed
+            or item.get_closest_marker("heavy")
+            or is_hypothesis_test(item.obj)
+        ]
     # The longest files go first, so that no process is left to run one of them alone.
-    longest = ("test_examples.py", "test_dropin.py", "test_dropin_failures.py", "test_lowering.py")
+    longest = ("test_pack.py", "test_dropin.py", "test_dropin_failures.py", "test_lowering.py")
     items.sort(key=lambda item: item.path.name not in longest)

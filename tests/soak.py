@@ -289,7 +289,7 @@ def main():
     parser.add_argument("--role", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     logging.getLogger("feedline").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "this epoch's blocks are dealt into")
+    warnings.filterwarnings("ignore", "this epoch's blocks are divided into")
     if args.role:
         name, root, *rest = args.role
         return {"server": serve, "trainer": train_until_killed}[name](Path(root), *rest)

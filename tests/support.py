@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from hypothesis import settings
 from PIL import Image
 
 import feedline as fl
@@ -16,6 +17,11 @@ import feedline as fl
 ROOT = Path(__file__).parents[1]
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
+
+
+def examples(count):
+    """Gives a property test `count` examples, or fewer under the quick profile."""
+    return settings(max_examples=count * settings.default.max_examples // 60)
 
 
 def photograph(height, width, seed=0):

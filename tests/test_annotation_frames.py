@@ -124,7 +124,7 @@ def test_any_other_size_is_a_bad_sample_that_names_both(tmp_path):
 def test_annotations_that_cannot_be_turned_are_a_bad_sample(tmp_path):
     file = tagged(6)
     data = table(tmp_path, file, height=61, width=80, objects={"bbox": [[1, 2, 9, 9]]})
-    with pytest.raises(fl.SampleError, match=r'"objects\.bbox" cannot be turned'):
+    with pytest.raises(fl.SampleError, match=r'"objects\.bbox" cannot be rotated'):
         data.map(ops.DecodeImage())[0]
     with pytest.raises(fl.SampleError, match="fit it only when it is 61 high and 80 wide"):
         table(tmp_path, file, boxes=[[60, 2, 79, 9]]).map(ops.DecodeImage())[0]

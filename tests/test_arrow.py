@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
 from feedline import ops
 from shards import epoch_numbers, plain, samples, shard_bytes
-from support import encode, photograph, pillow_pixels, write_files
+from support import encode, examples, photograph, pillow_pixels, write_files
 
 
 def write_ipc(new):
@@ -106,7 +106,7 @@ def nested(inner):
 
 
 @each_format
-@settings(max_examples=40)
+@examples(40)
 @given(data=st.data())
 def test_any_nesting_with_nulls_agrees(tmp_path_factory, kind, data):
     types = data.draw(
@@ -247,7 +247,7 @@ def test_cuts_are_named_and_no_damage_crashes(tmp_path, kind):
     path = tmp_path / f"a.{kind}"
     for kept in [*range(0, len(whole), 53), len(whole) - 8, len(whole) - 1]:
         path.write_bytes(whole[:kept])
-        with pytest.raises(fl.SourceError, match=rf"a\.{kind}: .*cut short"):
+        with pytest.raises(fl.SourceError, match=rf"a\.{kind}: .*truncated"):
             fl.open(path)
     rng = random.Random(0)
     messages = []

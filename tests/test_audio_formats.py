@@ -105,7 +105,7 @@ def test_wav_headers(size):
     file = sound_file(voice(8000))
     streamed = size.to_bytes(4, "little").join([file[:4], file[8:40], file[44:]])
     assert_array_equal(decoded(streamed), soundfile_read(file))
-    with pytest.raises(fl.SampleError, match="cut short"):
+    with pytest.raises(fl.SampleError, match="truncated"):
         decoded(file[:40] + (16_009).to_bytes(4, "little") + file[44:])
 
 
@@ -178,7 +178,7 @@ def test_a_flac_file_without_a_total_shows_a_cut_and_damage():
     assert file[22:26] == bytes(4)
     middle = len(file) // 2
     for bad in (file[:-9], file[:middle], file[:middle] + bytes(9000) + file[middle + 9000 :]):
-        with pytest.raises(fl.SampleError, match="cut short"):
+        with pytest.raises(fl.SampleError, match="truncated"):
             decoded(bad)
     with pytest.raises(fl.SampleError, match="concatenation of FLAC files is not supported"):
         decoded(file + file)
@@ -189,7 +189,7 @@ def test_a_chained_ogg_file_has_all_its_streams():
     parts.append(parts[-1])
     expected = np.hstack([soundfile_read(part) for part in parts])
     assert_allclose(decoded(b"".join(parts)), expected, rtol=0, atol=1e-4)
-    with pytest.raises(fl.SampleError, match="cut short"):
+    with pytest.raises(fl.SampleError, match="truncated"):
         decoded(b"".join(parts)[:-3000])
     with pytest.raises(fl.SampleError, match="sample rate changes"):
         decoded(parts[0] + sound_file(voice(900, 2), 8000, "OGG"))

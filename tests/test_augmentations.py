@@ -43,12 +43,24 @@ def on_tensor(function, picture, *arguments):
 @given(pictures(), factors)
 def test_enhancements_give_pillows_bytes(picture, factor):
     for op, kind in [
-        (ops.ColorJitter(brightness=(factor, factor)), ImageEnhance.Brightness),
-        (ops.ColorJitter(contrast=(factor, factor)), ImageEnhance.Contrast),
-        (ops.ColorJitter(saturation=(factor, factor)), ImageEnhance.Color),
-        (ops.RandomAdjustSharpness(factor, p=1), ImageEnhance.Sharpness),
+        (ops.ColorJitter(brightness=(factor, factor), round_blends=True), ImageEnhance.Brightness),
+        (ops.ColorJitter(contrast=(factor, factor), round_blends=True), ImageEnhance.Contrast),
+        (ops.ColorJitter(saturation=(factor, factor), round_blends=True), ImageEnhance.Color),
+        (ops.RandomAdjustSharpness(factor, p=1, round_blends=True), ImageEnhance.Sharpness),
     ]:
         np.testing.assert_array_equal(ours(picture, op), kind(picture).enhance(factor), str(op))
+
+
+@given(pictures(), factors)
+def test_by_default_levels_are_truncated_as_before_pillow_13(picture, factor):
+    levels = np.asarray(picture.convert("L"))
+    brighter = np.minimum(levels * np.float32(factor), 255).astype("u1")
+    np.testing.assert_array_equal(ours(levels, ops.ColorJitter((factor, factor))), brighter)
+    low, high = int(levels.min()), int(levels.max())
+    if low < high:
+        scale = 255 / (high - low)
+        stretched = (levels * scale - low * scale).astype("u1")
+        np.testing.assert_array_equal(ours(levels, ops.RandomAutocontrast(p=1)), stretched)
 
 
 @given(pictures(), st.integers(1, 8), st.integers(0, 256))
@@ -56,7 +68,7 @@ def test_lookups_and_grey_give_pillows_bytes(picture, bits, threshold):
     for op, expected in [
         (ops.RandomPosterize(bits, p=1), ImageOps.posterize(picture, bits)),
         (ops.RandomSolarize(threshold, p=1), ImageOps.solarize(picture, threshold)),
-        (ops.RandomAutocontrast(p=1), ImageOps.autocontrast(picture)),
+        (ops.RandomAutocontrast(p=1, integer_autocontrast=True), ImageOps.autocontrast(picture)),
         (ops.RandomEqualize(p=1), ImageOps.equalize(picture)),
         (ops.RandomInvert(p=1), ImageOps.invert(picture)),
         (ops.RandomInvert(p=0), picture),

@@ -298,7 +298,7 @@ def test_a_python_dataset_that_is_random_is_refused():
     [
         ({"memory": "lots"}, "memory: .* is not a size"),
         ({"disk": -1}, "disk must be"),
-        ({"memory": 0}, "could keep nothing"),
+        ({"memory": 0}, "nothing could be stored"),
         ({"ttl": 0}, "ttl must be"),
         ({"ttl": "0s"}, "ttl must be above 0"),
         ({"ttl": datetime.timedelta(-1)}, "ttl must be"),
@@ -306,7 +306,7 @@ def test_a_python_dataset_that_is_random_is_refused():
         ({"version": 1.5}, "version must be"),
         ({"dir": 3}, "dir must be a path"),
         ({"shared": "s3://bucket/cache"}, "must be folders"),
-        ({"shared_size": 5}, "needs shared="),
+        ({"shared_size": 5}, "requires shared="),
         ({"dir": "a", "shared": "a"}, "the same folder"),
     ],
 )

@@ -10,12 +10,12 @@ import threading
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
 from cache_support import AUGMENT, blobs, counts, decoded, epoch, files_in, size_of
-from support import ROOT, encode, numbers, photograph, run, script, write_files
+from support import ROOT, encode, examples, numbers, photograph, run, script, write_files
 
 TESTS = {"cwd": ROOT / "tests"}
 
@@ -37,7 +37,7 @@ def damage(path, kind, place):
         file.truncate(file.write(data))
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     harms=st.lists(
         st.tuples(
@@ -173,7 +173,7 @@ def test_the_files_are_private_and_carry_their_version(tmp_path, caplog):
     [own] = tmp_path.iterdir()
     own.symlink_to(own.rename(tmp_path / "planted"))
     assert counts(blobs(3).cache(dir=tmp_path, version=1)) == (0, 3)
-    assert "is not a folder of this user's own" in caplog.text
+    assert "is not a folder that this user owns" in caplog.text
 
 
 def test_ranks_and_jobs_never_do_the_work_twice(tmp_path):

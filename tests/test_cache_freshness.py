@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -18,7 +18,7 @@ from cache_support import AUGMENT, blob, blobs, counts, decoded, epoch
 from feedline import ops
 from servers import Server
 from shards import samples, tar_bytes, write_shards
-from support import Items, encode, noise, numbers, photograph, write_files
+from support import Items, encode, examples, noise, numbers, photograph, write_files
 
 NAMES = st.tuples(st.sampled_from("abc"), st.integers(0, 2))
 CHANGES = st.one_of(
@@ -58,7 +58,7 @@ def opened(folder, layout):
 
 
 @pytest.mark.parametrize("layout", ["folder", "shards", "paths"])
-@settings(max_examples=25)
+@examples(25)
 @given(
     runs=st.lists(
         st.tuples(st.lists(CHANGES, max_size=3), st.sampled_from(CACHES)), min_size=3, max_size=6

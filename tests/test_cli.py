@@ -66,12 +66,12 @@ def test_check_lists_each_bad_or_odd_record(tmp_path):
         ("c", '"jpg" is named as JPEG, but is PNG; "txt" is empty'),
         ("d", '"txt" has no value'),
     ]
-    assert "1.tar: it is cut short" in report["problems"][0]
+    assert "1.tar: it is truncated" in report["problems"][0]
     assert (
         f'bad      sample "b" of {tmp_path}/0.tar: "jpg" cannot be decoded'
         in run([FEEDLINE, "check", tmp_path], code=1).stdout
     )
-    assert "cut short" in run([FEEDLINE, "check", tmp_path / "1.tar"], code=1).stdout
+    assert "truncated" in run([FEEDLINE, "check", tmp_path / "1.tar"], code=1).stdout
     assert "does not exist" in run([FEEDLINE, "check", tmp_path / "2.tar"], code=2).stderr
 
 
@@ -127,8 +127,8 @@ def test_the_life_of_a_packed_dataset(photos, tmp_path):
     assert "removed the revisions [1, 2]" in feedline("gc", out)
     next(out.glob("pixels/*")).unlink()
     assert "it is missing" in feedline("verify", out, code=1)
-    assert "made again from parity" in feedline("verify", out, "--repair")
-    assert "all are sound" in feedline("verify", out)
+    assert "restored from parity" in feedline("verify", out, "--repair")
+    assert "all are intact" in feedline("verify", out)
     assert json.loads(feedline("check", out, "--json"))["samples"] == 24
     feedline("pack", photos, out, code=2)
     write_files(tmp_path / "bad", {"a/1.jpg": b"no", "a/2.jpg": encode(photograph(9, 9))})
@@ -148,7 +148,7 @@ def test_check_decodes_audio_and_frames(tmp_path):
     sound = sound_file(voice(900))
     write_files(tmp_path / "sounds", {"a.wav": sound, "b.wav": sound[:500]})
     text = run([FEEDLINE, "check", tmp_path / "sounds"], code=1).stdout
-    assert 'b.wav: "audio" cannot be decoded: the audio file is cut short' in text
+    assert 'b.wav: "audio" cannot be decoded: the audio file is truncated' in text
     write_files(write_frames(tmp_path / "frames", {"a": 2, "b": 2}), {"b/1.png": b"no"})
     text = run([FEEDLINE, "check", tmp_path / "frames", "--format", "frame_folder"], code=1).stdout
     assert '"frame 1" cannot be decoded' in text

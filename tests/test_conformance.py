@@ -139,7 +139,7 @@ def test_batches_do_not_depend_on_the_workers_or_the_place(opened):
     )
 
 
-@pytest.mark.filterwarnings("ignore:this epoch's blocks are dealt into 2 lanes")
+@pytest.mark.filterwarnings("ignore:this epoch's blocks are divided into 2 lanes")
 def test_a_resume_is_exact_at_another_world_size_and_place(opened):
     data, moved = opened
     loaders = [fl.Loader(data, 5, shuffle=True, rank=rank, world_size=2) for rank in range(2)]

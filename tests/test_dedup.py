@@ -320,7 +320,7 @@ def test_the_selection_serves_select_and_pack_and_the_source_stays(tmp_path, pho
     (source / "cat/00.jpg").rename(source / "cat/99.jpg")
     with pytest.raises(fl.ArgumentError, match="selection is of other data"):
         fl.open(source).select(report["selection"])
-    with pytest.raises(fl.SourceError, match="is no selection"):
+    with pytest.raises(fl.SourceError, match="is not a selection"):
         fl.open(source).select(report["page"])
     for out, message in [
         (source / "out", "within the source"),

@@ -76,7 +76,7 @@ def test_faults_of_a_coco_file_are_named(coco, tmp_path, caplog):
     for change, problem in [
         (lambda file: file["images"].append(file["images"][0]), "two images have the id"),
         (lambda file: file["annotations"][0].pop("bbox"), "missing field `bbox`"),
-        (lambda file: file["images"][0].update(id="a1"), 'the id "a1" is no whole number'),
+        (lambda file: file["images"][0].update(id="a1"), 'the id "a1" is not an integer'),
         (lambda file: file["images"].clear(), "lists no images"),
     ]:
         path, images = changed(coco, tmp_path, change)

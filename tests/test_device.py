@@ -66,7 +66,7 @@ def test_ragged_images_and_images_from_callables(device, photos, executor):
         lambda sample: {"crop": sample["image"][:9, :9], "label": sample["label"]}
     )
     assert_same(cropped.map(ops.Normalize(MEAN, STD)), device, executor=executor)
-    assert "on the device" not in assert_same(decoded.map(ops.CenterCrop(9)), device).explain()
+    assert "; on the device" not in assert_same(decoded.map(ops.CenterCrop(9)), device).explain()
 
 
 def test_a_callable_that_gives_no_pixels_is_an_error(device):
@@ -101,7 +101,7 @@ def test_the_batch_that_is_ahead_is_not_counted_and_never_stale(device):
             assert batch["n"].tolist() == batch.indices.tolist()
             assert loader.state_dict()["position"] == 4 * step % 40
             wait_until(lambda: loader.stats()["ready_batches"] > 1 or step > 7)  # noqa: B023
-        assert loader._ahead is not None or stop in (1, 10)
+        assert loader._prefetcher._ahead is not None or stop in (1, 10)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_a_slow_accelerator_is_its_own_limit(photos, tmp_path):
     options = ["--recipe", "imagenet_train:32", "--step-time", "100ms", "--batch-size", "4"]
     text = doctor(photos, *options, "--html", tmp_path / "r.html").stdout
     assert "an accelerator takes 40 samples/s" in text
-    assert "Limit   your loop, and not the data" in text
+    assert "Bottleneck: the training loop" in text
     assert "the page cache served it" in text
     assert (tmp_path / "r.html").read_text("utf-8").count("<img") == 4
 

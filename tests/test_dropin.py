@@ -14,16 +14,16 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.utils import data
 from torchvision import tv_tensors
 
 import feedline as fl
-from feedline import _parcels
+from feedline import _pickling
 from feedline.torch import DataLoader, patch
-from support import wait_until
+from support import examples, wait_until
 from torch_support import (
     LARGE,
     Numbers,
@@ -80,7 +80,7 @@ SAMPLERS = {
 }
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     sampler=st.sampled_from(sorted(SAMPLERS)),
     batch_size=st.sampled_from([None, 1, 4, 5]),
@@ -223,8 +223,8 @@ LEAVES = (
     )
 )
 def test_payloads_give_back_what_was_packed(value):
-    parts = [part.copy() for part in _parcels.pack(value)]
-    assert plain(_parcels.unpack(parts)) == plain(value)
+    parts = [part.copy() for part in _pickling.pack(value)]
+    assert plain(_pickling.unpack(parts)) == plain(value)
 
 
 def test_subclasses_keep_their_attributes_and_batches_their_layout():
@@ -488,7 +488,7 @@ def test_shared_memory_is_reused():
         1,
         "none",
     )
-    assert "2 worker processes make" in loader.explain()
+    assert "2 worker processes load" in loader.explain()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -43,6 +43,7 @@ def test_fashion_mnist_does_so_on_one_rank_out_of_order_with_a_slow_class(fashio
     assert re.search(r"[1-9][\d,]* samples overtaken", output)
 
 
+@pytest.mark.heavy
 def test_the_tiny_gpt_sees_the_same_tokens_after_a_resume_on_fewer_ranks():
     output = run(
         [sys.executable, ROOT / "examples/tiny_gpt.py", "--steps", "40"], env=LOOPBACK
@@ -53,6 +54,7 @@ def test_the_tiny_gpt_sees_the_same_tokens_after_a_resume_on_fewer_ranks():
     assert float(unbroken) < 0.9 * float(first)
 
 
+@pytest.mark.heavy
 def test_the_benchmarks_of_slow_samples_and_volumes_run(tmp_path):
     write_scans(tmp_path / "scans")
     shutil.copy(tmp_path / "scans/case_00000/segmentation.nii.gz", tmp_path / "case_00000.nii.gz")
@@ -65,12 +67,14 @@ def test_the_benchmarks_of_slow_samples_and_volumes_run(tmp_path):
     assert re.search(r"^torch, reference +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+@pytest.mark.heavy
 def test_the_benchmark_compares_with_a_peer(photos):
     options = ["--workload", "images", "--rounds", "1", "--samples", "128", "--peer", "tuned torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
     assert re.search(r"^tuned torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+@pytest.mark.heavy
 def test_the_benchmarks_of_shards_run(photos):
     options = [
         "--workload",
@@ -89,6 +93,7 @@ def test_the_benchmarks_of_shards_run(photos):
     )
 
 
+@pytest.mark.heavy
 def test_the_benchmark_of_the_cache_runs(photos):
     options = ["--workload", "cache-cold", "--rounds", "1", "--samples", "64", "--time-scale", "0"]
     options += ["--peer", "Feedline, no cache", "--workload", "images-420"]
@@ -97,6 +102,7 @@ def test_the_benchmark_of_the_cache_runs(photos):
     assert re.search(r"^Feedline +[\d,]+ ", table, re.MULTILINE), table
 
 
+@pytest.mark.heavy
 def test_the_benchmarks_of_preparing_run(photos):
     options = ["--workload", "pack", "--workload", "dedup", "--rounds", "1", "--samples", "20"]
     options += ["--peer", "ShardWriter", "--peer", "the disk"]
@@ -105,12 +111,14 @@ def test_the_benchmarks_of_preparing_run(photos):
     assert re.search(r"^Feedline +[\d,]+ +100.0% +0 ", table, re.M), table
 
 
+@pytest.mark.heavy
 def test_the_benchmark_of_the_drop_in_runs(photos):
     options = ["--workload", "drop-in", "--rounds", "1", "--samples", "128", "--peer", "torch"]
     table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
     assert re.search(r"^torch +[\d,]+ +[\d.]+x", table, re.MULTILINE), table
 
 
+@pytest.mark.heavy
 def test_the_benchmarks_of_recipes_run(photos, speech):
     names = ["masks", "whisper", "token-windows"]
     options = [word for name in names for word in ("--workload", name)]
@@ -119,6 +127,7 @@ def test_the_benchmarks_of_recipes_run(photos, speech):
     assert len(re.findall(r"^(Feedline|memmap loop) +[\d,]+ ", table, re.M)) == 4, table
 
 
+@pytest.mark.heavy
 def test_the_gpu_benchmark_runs_on_the_cpu(photos, tmp_path):
     write_scans(tmp_path / "scans")
     shutil.copy(tmp_path / "scans/case_00000/segmentation.nii.gz", tmp_path / "case_00000.nii.gz")

@@ -6,29 +6,26 @@ import pytest
 
 from ranks import launch
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.heavy
 def test_lightning(tmp_path, ranks):
     launch("under_lightning.py", tmp_path, ranks=ranks)
 
 
-@pytest.mark.heavy
 def test_accelerate(tmp_path):
     launch("under_accelerate.py", tmp_path)
 
 
-@pytest.mark.heavy
 def test_trainer(tmp_path):
     launch("under_trainer.py", tmp_path)
 
 
-@pytest.mark.heavy
 def test_timm(tmp_path, photos):
     launch("under_timm.py", tmp_path, photos, ranks=1)
 
 
-@pytest.mark.heavy
 def test_keras(tmp_path):
     launch("under_keras.py", tmp_path, ranks=1)
 

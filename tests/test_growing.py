@@ -210,7 +210,7 @@ def test_a_file_that_is_replaced_is_not_taken_for_one_that_was_added_to(tmp_path
     state = watched.state_dict()
     (tmp_path / "log.jsonl").rename(tmp_path / "log-1.jsonl")
     add(tmp_path, "log.jsonl", range(20, 28))
-    with pytest.raises(fl.SourceError, match=r"log\.jsonl was removed, replaced or cut short"):
+    with pytest.raises(fl.SourceError, match=r"log\.jsonl was removed, replaced or truncated"):
         next(followed)
     with pytest.raises(fl.SourceError, match=r"log\.jsonl has changed since it was listed"):
         fl.Loader(fl.open(tmp_path, watch=True), 2).load_state_dict(state)

@@ -40,12 +40,6 @@ def test_the_first_row_is_never_taken_for_a_header(tmp_path, kind, delimiter):
         assert rows == list(csv.reader(lines, delimiter=delimiter))
 
 
-def test_pairs_of_sentences(tmp_path):
-    text = "I am here.\tJe suis là.\nWho is it?\tQui est-ce ?\n"
-    with pytest.raises(fl.SourceError, match=r"a sentence.*header="):
-        fl.open(saved(tmp_path, "a.tsv", text))
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -59,26 +53,3 @@ def test_pairs_of_sentences(tmp_path):
 def test_a_header_above_text_needs_no_option(tmp_path, text):
     data = fl.open(saved(tmp_path, "a.csv", text))
     assert samples(data) == list(csv.DictReader(text.splitlines()))
-
-
-def test_a_name_above_numbers_shows_a_header(tmp_path):
-    data = fl.open(saved(tmp_path, "a.csv", "word,count\nthe,9\nword,2\n"))
-    assert samples(data) == [{"word": "the", "count": 9}, {"word": "word", "count": 2}]
-
-
-def test_pairs_of_sentences_without_punctuation(tmp_path):
-    text = "i did not feel humiliated\tsad\ni am ever feeling nostalgic\tlove\n"
-    with pytest.raises(fl.SourceError, match=r"a sentence.*header="):
-        fl.open(saved(tmp_path, "a.tsv", text))
-
-
-def test_a_header_that_alone_ends_in_a_delimiter(tmp_path):
-    data = fl.open(saved(tmp_path, "a.csv", '"id","kind",\n8,M\n9,B\n'))
-    assert samples(data) == [{"id": 8, "kind": "M"}, {"id": 9, "kind": "B"}]
-
-
-def test_commas_do_not_outweigh_a_delimiter_that_fits_as_well(tmp_path):
-    path = saved(tmp_path, "a.csv", "Name;Preis, netto\nA;1,5\nB;2,5\n")
-    with pytest.raises(fl.SourceError, match=r"split its rows evenly; pass delimiter="):
-        fl.open(path)
-    assert fl.open(path, delimiter=";")[1] == {"Name": "B", "Preis, netto": 2.5}

@@ -6,7 +6,7 @@ import pickle
 import pyarrow as pa
 import pyarrow.dataset as pads
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -15,7 +15,7 @@ from cache_support import counts
 from feedline import ops
 from layout_support import column, lines, parquet, rows
 from shards import record, shard_bytes
-from support import write_files
+from support import examples, write_files
 
 TABLE = pa.table(
     {
@@ -134,7 +134,7 @@ def table_folder(tmp_path_factory):
     return write(tmp_path_factory.mktemp("hive"))
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     st.sampled_from(["==", "!=", "<", ">="]),
     st.integers(2018, 2022),

@@ -87,8 +87,9 @@ def test_16_bit_transparency(channels):
 
 
 def test_an_unused_fourth_byte_of_a_bmp_is_not_alpha():
-    file = encode(RGBA, "BMP")
-    assert_same(apply(file, DECODE), RGBA.convert("RGB"))
+    plain = struct.pack("<IiiHHI20x", 40, 1, 1, 1, 32, 0)
+    file = b"BM" + struct.pack("<I4xI", 58, 54) + plain + bytes([10, 20, 30, 0])
+    assert apply(file, DECODE).tolist() == [[[30, 20, 10]]]
     masks = struct.pack("<4I", 0xFF0000, 0xFF00, 0xFF, 0xFF000000)
     header = struct.pack("<IiiHHI20x", 108, 1, 1, 1, 32, 3) + masks + bytes(52)
     declared = b"BM" + struct.pack("<I4xI", 126, 122) + header

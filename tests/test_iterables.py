@@ -166,5 +166,5 @@ def test_what_needs_samples_by_number_is_refused():
         lambda d: fl.Loader(d, 2, timeout=1),
         lambda d: fl.from_python(Counting(1), sizes=[1]),
     ]:
-        with pytest.raises(fl.ArgumentError, match="itera"):
+        with pytest.raises(fl.ArgumentError, match=r"itera|streaming"):
             use(dataset)

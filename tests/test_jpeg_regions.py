@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import feedline as fl
 from feedline import ops
-from support import apply, encode, frozen, noise, photograph, pillow_pixels
+from support import apply, encode, examples, frozen, noise, photograph, pillow_pixels
 
 DECODE = ops.DecodeImage()
 
@@ -20,7 +20,7 @@ def crops(image, transforms, count):
     return batch["image"], loader.stats()["events"]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(
     sides=st.tuples(*[st.integers(1, 6) | st.integers(1, 150)] * 2),
     shares=st.tuples(*[st.floats(0, 1)] * 2),

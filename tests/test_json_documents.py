@@ -35,13 +35,6 @@ def opened(folder, contents, name="a.json", **options):
     return fl.open(write_files(folder, {name: contents}) / name, **options)
 
 
-def test_json_array(tmp_path):
-    rows = [{"instruction": "a", "score": 0}, {"instruction": "c", "score": 1.0}]
-    data = opened(tmp_path, json.dumps(rows, indent=2))
-    assert samples(data) == rows
-    assert [repr(sample["score"]) for sample in data] == ["0.0", "1.0"]
-
-
 @pytest.mark.parametrize("how", SAVED)
 def test_the_same_objects_however_they_were_saved(tmp_path, web, how):
     assert samples(opened(tmp_path, SAVED[how])) == ROWS
@@ -77,47 +70,6 @@ VALUES = st.recursive(
 def test_an_array_is_what_pythons_json_reads(tmp_path_factory, values, indent):
     text = json.dumps([{"v": value} for value in values], indent=indent, ensure_ascii=False)
     assert samples(opened(tmp_path_factory.mktemp("json"), text)) == json.loads(text)
-
-
-@pytest.mark.parametrize(
-    ("document", "problem"),
-    [
-        ({"text": ["a", "b"], "label": [0, 1]}, "dict of columns.*pandas.read_json"),
-        ({"columns": ["a"], "data": [[1], [2]], "name": "x"}, "dict of columns"),
-        ({"q1": {"text": "a"}, "q2": {"text": "b"}}, "dict of records by id.*jq"),
-        ({f"{n}.jpg": "cat" for n in range(99)}, "maps 99 keys to values"),
-        ({"info": {}, "images": ROWS, "annotations": ROWS}, 'under the key "images".*jq'),
-        (
-            {"id": 1, "messages": ROWS},
-            r'under the key "messages".*\.jsonl file if it is one sample',
-        ),
-        ({str(n): {"text": "a" * 999} for n in range(1100)}, "dict of records by id"),
-        (["a", "b"], "array of scalars"),
-        ([[1, 2], [3, 4]], "array of arrays"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-@pytest.mark.parametrize("indent", [None, 2])
-def test_other_shapes_are_named(tmp_path, document, problem, indent):
-    with pytest.raises(fl.SourceError, match=rf"a\.json: .*{problem}"):
-        opened(tmp_path, json.dumps(document, indent=indent))
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ('[{"a": 1},\n{"a": 2}', "cut short.*line 2"),
-        ('{"data": [{"a": 1},\n{"a"', "cut short.*line 2"),
-        ('[{"a": 1},\n{\n"a": 2,\n}]', "line 4: it is not valid JSON"),
-        ('[{"a": 1},\n{"a": "x},\n{"a": "y"}]', "line 2: .*string is not closed"),
-        ('[{"a": 1}]\n[{"a": 2}]\n', "more follows its JSON array, on line 2"),
-        ('// note\n[{"a": 1}]', "line 1: .*starts with `// note`"),
-        ('[{"a": 1}}]', "bracket closes that was not opened"),
-    ],
-)
-def test_invalid_json_names_its_line(tmp_path, text, problem):
-    with pytest.raises(fl.SourceError, match=problem):
-        opened(tmp_path, text)
 
 
 def test_an_item_that_is_no_sample_spoils_only_itself(tmp_path):

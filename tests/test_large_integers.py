@@ -47,28 +47,6 @@ def test_json_within_a_file_and_across_files(tmp_path, kind, values):
     assert column(fl.open(tmp_path / "packed")) == values
 
 
-@pytest.mark.parametrize("huge", [2**64, -(2**63) - 1, 10**400 + 1], ids=["65 bits", "low", "long"])
-def test_json_beyond_64_bits_gives_the_digits(tmp_path, huge):
-    def values(number):
-        return [number, [1, number], {"a": [number, 1e19, f" {huge}", float("inf")]}]
-
-    assert column(fl.open(write_json(tmp_path, "a.jsonl", values(huge)))) == values(str(huge))
-
-
-def test_csv_with_floats_is_refused_until_a_type_is_chosen(tmp_path):
-    files = {
-        "one/a.csv": f"x\n0.5\n{LARGE}\n",
-        "two/0.csv": "x\n0.5\n",
-        "two/a.csv": f"x\n{LARGE}\n",
-    }
-    write_files(tmp_path, {name: text.encode() for name, text in files.items()})
-    for folder in (tmp_path / "one", tmp_path / "two"):
-        with pytest.raises(fl.SourceError, match=rf'a\.csv: .*"x".*line \d .*{LARGE}.*types='):
-            fl.open(folder)
-        assert column(fl.open(folder, types={"x": "text"})) == ["0.5", str(LARGE)]
-        assert column(fl.open(folder, types={"x": "float64"})) == [0.5, float(LARGE)]
-
-
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [

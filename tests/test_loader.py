@@ -271,7 +271,7 @@ def test_explain_says_what_runs_where(photos):
         "RandomHorizontalFlip + Normalize: one",
         "callable: relabel",
         "the last 4 samples of each epoch are dropped",
-        "us a sample",
+        "us per sample",
         "waited",
     ):
         assert part in loader.explain()

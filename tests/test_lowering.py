@@ -186,12 +186,13 @@ def test_policies_and_erasing_are_lowered_with_their_arguments(photos, kind):
         kind.RandomErasing(0.3, value="random"),
     ]
     lowering = lower(folder(photos, *transforms))
-    assert lowering.obstacle is None
+    assert lowering.fallback_reason is None
+    pillow = {"round_blends": True, "integer_autocontrast": True}
     assert lowering.ops[1:] == [
-        ops.RandAugment(3, 5, interpolation="bilinear", fill=7),
-        ops.TrivialAugmentWide(11),
-        ops.AutoAugment("svhn"),
-        ops.ColorJitter((0.5, 1.5), hue=(-0.1, 0.1)),
+        ops.RandAugment(3, 5, interpolation="bilinear", fill=7, **pillow),
+        ops.TrivialAugmentWide(11, **pillow),
+        ops.AutoAugment("svhn", **pillow),
+        ops.ColorJitter((0.5, 1.5), hue=(-0.1, 0.1), round_blends=True),
         ops.Normalize(MEAN, STD),
         ops.RandomErasing(0.3, value="random"),
     ]

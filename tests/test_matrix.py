@@ -74,7 +74,7 @@ def refusal(case):
     is_stream = case.source == "iterable"
     in_buckets = case.shape == "buckets"
     causes = {
-        "itera": is_stream
+        "itera|streaming": is_stream
         and (
             case.shuffle != "none"
             or case.cache != "none"
@@ -359,7 +359,9 @@ def check_the_resume(run, taken, saved):
     return loaders
 
 
-@pytest.mark.filterwarnings("ignore:this epoch's blocks are dealt", "ignore:.* cannot be read, so")
+@pytest.mark.filterwarnings(
+    "ignore:this epoch's blocks are divided", "ignore:.* cannot be read, so"
+)
 @pytest.mark.parametrize("case", list(parameters()))
 def test_a_combination_keeps_every_promise_or_is_refused(case, sources, tmp_path, caplog, request):
     if case.executor == "ray":

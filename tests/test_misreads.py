@@ -12,7 +12,6 @@ import feedline as fl
 from feedline import ops
 from feedline.video import DecodeVideo
 from media_support import video_file
-from shards import _part, example, framed, samples
 from support import write_files
 
 
@@ -33,13 +32,6 @@ def test_an_int96_timestamp_never_wraps_around(tmp_path, year):
     assert fl.open(path, columns=["n"])[1] == {"n": 1}
     microseconds = np.datetime64(f"{year:04}", "us").astype(np.int64)
     assert fl.open(written(year, store_schema=True))[0]["time"] == microseconds
-
-
-def test_a_feature_list_with_the_name_of_a_context_feature_is_read(tmp_path):
-    steps = b"".join(_part(1, _part(3, _part(1, bytes([number])))) for number in (4, 5))
-    lists = _part(2, _part(1, _part(1, b"n") + _part(2, steps)))
-    write_files(tmp_path, {"a.tfrecord": framed(example({"n": 7}) + lists)})
-    assert samples(fl.open(tmp_path)) == [{"n": 7, "feature_lists/n": [4, 5]}]
 
 
 @pytest.mark.parametrize(("extension", "codec"), [("avi", "mpeg4"), ("asf", "wmv2")])

@@ -136,7 +136,7 @@ def test_the_page_in_chromium(nasty, tmp_path):
 )
 def test_the_gallery_takes_what_looks_like_images(array, shown, tmp_path):
     loader = fl.Loader(fl.from_arrays({"x": array}), 20)
-    assert "No batch has been taken yet" in loader.report(tmp_path / "r.html").read_text("utf-8")
+    assert "No batch has been yielded yet" in loader.report(tmp_path / "r.html").read_text("utf-8")
     list(loader)
     text = loader.report(tmp_path / "r.html").read_text("utf-8")
     assert [each.shape for each in Page(text).pictures()] == ([shown] * 16 if shown else [])
@@ -314,7 +314,7 @@ def test_the_environment_switches_each_output_on(tmp_path):
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == names
     assert "20 samples in 5 batches" in (tmp_path / "out/r.rank1.html").read_text("utf-8")
     assert 'feedline_samples_total{rank="1",loader="2"} 9' in done.stdout
-    assert done.stderr.count("\nLimit ") == 3
+    assert done.stderr.count("\nBottleneck: ") == 3
 
 
 def test_bad_switches_are_warnings(tmp_path):

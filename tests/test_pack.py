@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pytest
 import webdataset
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -22,7 +22,7 @@ import feedline as fl
 from feedline import ops
 from pack_support import FORMATS, all_files, by_key, exactly, ids, manifest, table
 from shards import write_shards
-from support import Items, frozen, keys, pillow_pixels, write_files
+from support import Items, examples, frozen, keys, pillow_pixels, write_files
 
 LAYOUTS = [(format, None) for format in FORMATS] + [
     ("tar", "gzip"),
@@ -75,7 +75,7 @@ class Rows(list):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=80)
+@examples(80)
 @given(data=st.data())
 def test_any_values_come_back_under_any_partitioning(format, data):
     names = data.draw(

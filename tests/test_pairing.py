@@ -210,7 +210,7 @@ def test_a_missing_or_a_second_partner_is_named(tmp_path, caplog):
         ("", {"format": "image_folder"}, "leave out format="),
         ("", {"watch": True}, "cannot be watched"),
         ("*", {}, "not a glob"),
-        ("images/0.png", {}, "needs a folder"),
+        ("images/0.png", {}, "requires a folder"),
         ("nowhere", {}, "does not exist"),
     ],
 )

@@ -13,12 +13,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
 from feedline import ops
-from support import Items, frozen, numbers, on_threads, uneven, valid_numbers, wait_until
+from support import Items, examples, frozen, numbers, on_threads, uneven, valid_numbers, wait_until
 from torch_support import LARGE, Killer, RandomItems
 
 
@@ -39,7 +39,7 @@ def varied(sample):
     }
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(
     count=st.integers(1, 60),
     batch_size=st.integers(1, 9),

@@ -198,7 +198,7 @@ def test_a_balanced_epoch_resumes_at_another_world_size():
         ({"balance": "label"}, 'balance: there is no field "label"'),
         ({"balance": "n", "per_class": 3}, "per_class must divide"),
         ({"per_class": 2}, "needs balance"),
-        ({"balance": "n", "shuffle": "block"}, "cannot go with"),
+        ({"balance": "n", "shuffle": "block"}, "cannot be combined with"),
         ({"shuffle": fl.BlockShuffle(lanes=0)}, "lanes must be from 1"),
         ({"shuffle": fl.BlockShuffle(window="big")}, "window"),
     ],

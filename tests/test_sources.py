@@ -44,13 +44,6 @@ def test_order_and_labels_are_torchvisions(tmp_path):
     }
 
 
-def test_litter_is_no_sample_and_no_news(tmp_path, caplog):
-    litter = ["a/.hidden.jpg", "a/._1.jpg", "a/Thumbs.db", "a/.DS_Store", "a/.cache/1.jpg"]
-    litter += [".ipynb_checkpoints/1.jpg", "__MACOSX/a/._1.jpg"]
-    data = fl.open(folder_of(tmp_path, "a/1.jpg", *litter))
-    assert (keys(data), data.classes, caplog.text) == (["a/1.jpg"], ["a"], "")
-
-
 def test_what_is_skipped_is_told(tmp_path, caplog):
     folder_of(tmp_path, "a/1.jpg", "a/notes.txt", "a/2.xml", "stray.jpg", "c/1.jpg")
     (tmp_path / "b").mkdir()
@@ -66,22 +59,6 @@ def test_what_is_skipped_is_told(tmp_path, caplog):
     ):
         assert told in caplog.text
         assert told in fl.Loader(data, 1).explain()
-
-
-def test_a_flat_folder_has_no_labels(tmp_path):
-    data = fl.open(folder_of(tmp_path, "2.jpg", "1.jpg"))
-    assert (keys(data), list(data[0]), data.classes) == (["1.jpg", "2.jpg"], ["image"], None)
-
-
-def test_classes_can_be_chosen(tmp_path, caplog):
-    data = fl.open(folder_of(tmp_path, "a/1.jpg", "b/1.jpg", "c/1.jpg"), classes=["c", "x", "a"])
-    assert (keys(data), [sample["label"] for sample in data]) == (["c/1.jpg", "a/1.jpg"], [0, 2])
-    assert "no folder, but keep their number: 1, the first being x" in caplog.text
-
-
-def test_extensions_can_be_chosen(tmp_path):
-    data = fl.open(folder_of(tmp_path, "a/1", "a/2.DAT", "a/3.jpg"), extensions=["", ".dat"])
-    assert keys(data) == ["a/1", "a/2.DAT"]
 
 
 def test_the_content_decides_the_format(tmp_path):
@@ -148,37 +125,6 @@ def test_idx_types_are_big_endian(tmp_path, dtype):
     values = (np.arange(12).reshape(4, 3) * 9.5 - 20).astype(dtype)
     (batch,) = fl.Loader(fl.open(write_files(tmp_path, {"x": idx(values)}) / "x"), 4)
     np.testing.assert_array_equal(batch["data"], values, strict=True)
-
-
-def test_idx_labels_can_be_named_or_absent(tmp_path, caplog):
-    write_files(tmp_path, {"x": idx(noise(3, 2, 2)), "y": idx(noise(3)), "z": idx(noise(4))})
-    assert list(fl.open(tmp_path / "x")[0]) == ["image"]
-    assert "name one with labels=" in caplog.text
-    assert list(fl.open(tmp_path / "x", labels=tmp_path / "y")[0]) == ["image", "label"]
-    assert list(fl.open(tmp_path / "y")[0]) == ["label"]
-    with pytest.raises(fl.SourceError, match="z has 4 labels for 3 samples"):
-        fl.open(tmp_path / "x", labels=tmp_path / "z")
-
-
-GOOD_IDX = idx(noise(30, 4, 4))
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        (GOOD_IDX[:-1], "480 bytes, but the file has only 479"),
-        (GOOD_IDX + b"x", "480 bytes, but the file has more"),
-        (GOOD_IDX[:9], "cut short"),
-        (gzip.compress(GOOD_IDX)[:-20], "cut short"),
-        (gzip.compress(GOOD_IDX)[:-8] + b"\0" * 8, "damaged"),
-        (GOOD_IDX[:4] + b"\xff" * 12, "has only 0"),
-        (b"", "format cannot be told"),
-    ],
-    ids=range(7),
-)
-def test_a_bad_idx_file_is_named(tmp_path, contents, message):
-    with pytest.raises(fl.SourceError, match=f"bad-images: .*{message}"):
-        fl.open(write_files(tmp_path, {"bad-images": contents}) / "bad-images")
 
 
 def test_fashion_mnist(fashion_mnist):

@@ -72,7 +72,7 @@ def test_empty_and_cut_files_are_bad_samples(tmp_path, format):
     data = fl.open(write_files(tmp_path, files)).map(ops.DecodeAudio())
     for index, key in enumerate(cuts):
         with pytest.raises(
-            fl.SampleError, match=rf"{key}\.{name}.*(empty|cut short|damaged|no WAV)"
+            fl.SampleError, match=rf"{key}\.{name}.*(empty|truncated|damaged|not a WAV)"
         ):
             data[index]
     (batch,) = loader = fl.Loader(data, 6, on_error="replace")

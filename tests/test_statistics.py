@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -66,7 +66,6 @@ SHAPES = {(): None, (7,): -1, (5000,): -1, (5, 6): None, (3, 70, 70): 0, (70, 70
 SHAPES |= {(5, 6, 7): None, (2, 5, 5, 5): 0}
 
 
-@settings(max_examples=60)
 @given(
     st.sampled_from(list(SHAPES)),
     st.sampled_from(["?", "u1", "i1", "u2", "i4", "u8", "f2", "f4", "f8"]),
@@ -181,7 +180,7 @@ def test_mistakes_are_named():
         (lambda: ops.Standardize(stats), "name one with field="),
         (lambda: ops.Standardize(stats, 1, field="a"), "in place of both"),
         (lambda: ops.Standardize(0, 0), "above 0"),
-        (lambda: data.map(ops.Standardize(0, 1)), "say with field="),
+        (lambda: data.map(ops.Standardize(0, 1)), "pass field="),
         (lambda: data.map(ops.Standardize([1, 2, 3], 1, field="a")), "last axis has 2"),
         (lambda: fl.Statistics("{}"), "not Feedline's statistics"),
         (lambda: fl.Statistics(newer), "version 2; upgrade"),

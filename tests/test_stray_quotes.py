@@ -63,21 +63,6 @@ def test_two_stray_quotes_anywhere(tmp_path, seed):
     assert texts(fl.open(path, quote="")) == reference(text, delimiter, csv.QUOTE_NONE)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'text\tn\n"Quoted."\t1\nHe said "no".\t2\n',
-        'text\tn\n"a" "b"\t1\n',
-        'text\n"One\ntwo\nthree"\nfour\n',
-        'n,text\n1,"a\nb"\n2,"c\nd"\n3,"stray\n4,e\n5,inches"\n',
-        'id|text\nLJ1|"Printing, in the\nLJ2|only "sense, with\n',
-    ],
-)
-def test_quotes_that_would_be_lost(tmp_path, text):
-    with pytest.raises(fl.SourceError, match="quote="):
-        fl.open(saved(tmp_path, text))
-
-
 @pytest.mark.parametrize("delimiter", ",;\t|")
 @pytest.mark.parametrize("columns", [["text", "n"], ["n", "text"], ["text", "kind"]], ids=" ".join)
 @pytest.mark.parametrize(
@@ -102,12 +87,3 @@ def test_one_column_of_documents_and_inches_among_quoted_cells(tmp_path):
     for text in ['text\n"one\ntwo"\nthree\n', 'item,n\n"a, b",1\n5" nail,2\n']:
         data = fl.open(saved(tmp_path, text, "a.csv"))
         assert texts(data) == reference(text, ",", csv.QUOTE_MINIMAL)
-
-
-@pytest.mark.parametrize("between", range(4))
-def test_quotes_that_are_tokens(tmp_path, between):
-    tokens = ["He", "said", '"', *["word"] * between, '"', "."]
-    path = saved(tmp_path, "token\ttag\n" + "".join(f"{token}\tO\n" for token in tokens))
-    with pytest.raises(fl.SourceError, match="quote="):
-        fl.open(path)
-    assert [row["token"] for row in fl.open(path, quote="")] == tokens

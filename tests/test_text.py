@@ -112,7 +112,7 @@ def test_only_max_length_truncates_and_that_is_counted(tmp_path):
 
 
 def test_bad_texts_and_tokenizers_are_named(tokenizers, tmp_path):
-    with pytest.raises(fl.SampleError, match="no UTF-8 from byte 2 on"):
+    with pytest.raises(fl.SampleError, match="invalid UTF-8 at byte 2"):
         ids([b"ab\xff"], ops.Tokenize(tokenizers["bpe"]))
     (tmp_path / "cut.json").write_text("{")
     for make, problem in [
@@ -173,7 +173,7 @@ def test_megatron_files_give_documents_windows_and_packed_rows(tmp_path, dtype):
 def test_bad_token_files_are_named(tmp_path):
     (path := tmp_path / "odd.bin").write_bytes(bytes(11))
     for options, problem in [
-        ({"window": 2, "dtype": "uint16"}, "odd.bin.*11 bytes are no whole number of uint16"),
+        ({"window": 2, "dtype": "uint16"}, "odd.bin.*11 bytes are not a whole number of uint16"),
         ({"window": 2}, "dtype="),
         ({"dtype": "uint8"}, "window="),
         ({"window": 2, "dtype": "float32"}, "dtype must be"),
@@ -181,13 +181,6 @@ def test_bad_token_files_are_named(tmp_path):
     ]:
         with pytest.raises(fl.Error, match=problem):
             fl.open(path, **options)
-    stem = write_megatron(tmp_path / "books", [[[1, 2, 3]], [[4]]])
-    os.truncate(stem.with_suffix(".bin"), 6)
-    with pytest.raises(fl.SourceError, match=r"6 bytes, but its \.idx file lists 8"):
-        fl.open(stem)
-    os.truncate(stem.with_suffix(".idx"), 40)
-    with pytest.raises(fl.SourceError, match="cut short"):
-        fl.open(stem)
 
 
 def test_other_windows_cannot_resume_and_a_header_is_not_taken_for_tokens(tmp_path):

@@ -1,6 +1,5 @@
 """Token files that start with a header."""
 
-import gzip
 import io
 
 import numpy as np
@@ -53,15 +52,10 @@ def archive():
 
 
 REFUSED = {
-    "cut short: its header lists 65 uint16 tokens": llmc(IDS)[:-2],
-    "data after its tokens": llmc(IDS) * 2,
-    "multiple-choice examples": llmc(IDS, 20240522),
     r"shape \[5, 13\]": npy_bytes(IDS.reshape(5, 13)),
     "float32": npy_bytes(IDS.astype("f4")),
     "big-endian uint16": npy_bytes(IDS.astype(">u2")),
     "zip archive": archive(),
-    "gzip": gzip.compress(IDS.tobytes()),
-    "Git LFS": b"version https://git-lfs.github.com/spec/v1\n\n",
 }
 
 

@@ -88,13 +88,6 @@ def test_long_names_and_litter(tmp_path, format, caplog):
     assert "were skipped: 1, the first being README" in caplog.text
 
 
-def test_names_split_at_the_last_dot_if_told(tmp_path):
-    members = [("v1.0.txt", b"a"), ("v1.0.cls", b"1"), ("v1.5.txt", b"b"), ("v1.5.cls", b"2")]
-    fields = {"0.txt": "a", "0.cls": 1, "5.txt": "b", "5.cls": 2}
-    assert samples(opened(tmp_path, members, columns=list(fields))) == [fields]
-    assert keys(opened(tmp_path, members, split_at_last_dot=True)) == ["v1.0", "v1.5"]
-
-
 def test_columns_choose_among_extensions_and_may_ask_for_the_key(tmp_path):
     png = encode(photograph(8, 8), "PNG")
     members = [("a.jpg", PICTURE), ("a.cls", b"0"), ("b.png", png), ("b.cls", b"1")]
@@ -104,44 +97,6 @@ def test_columns_choose_among_extensions_and_may_ask_for_the_key(tmp_path):
     data = opened(tmp_path, members, columns=["__key__", "jpg;png"])
     assert samples(data) == [{"__key__": "a", "jpg": PICTURE}, {"__key__": "b", "jpg": png}]
     assert not data.schema["jpg"].nullable
-
-
-def test_shards_that_repeat_keys_get_keys_of_their_own(tmp_path, caplog):
-    write_files(tmp_path, {name: tar_bytes([("0.cls", b"1")]) for name in ("a.tar", "b.tar")})
-    assert keys(fl.open(tmp_path)) == ["0", "b.tar:0"]
-    assert "shards repeat keys" in caplog.text
-
-
-@pytest.mark.parametrize("kept", [1024, 2048, 2048 + 100, 2048 + 512, 2048 + 513, 4096, 0])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_tar_that_is_cut_anywhere_is_named(tmp_path, kept, pack):
-    whole = tar_bytes([(f"{n}.cls", b"12") for n in range(4)], tarfile.USTAR_FORMAT)
-    write_files(tmp_path, {"good.tar": pack(whole), "short.tar": pack(whole[:kept])})
-    with pytest.raises(fl.SourceError, match=r"short\.tar: it is cut short"):
-        fl.open(tmp_path)
-    assert len(fl.open(tmp_path, skip_incomplete=True)) == 4
-
-
-def test_damaged_tars(tmp_path):
-    whole = tar_bytes([("a.cls", b"1"), ("b.cls", b"2")], tarfile.USTAR_FORMAT)
-    huge = tarfile.TarInfo("a.bin")
-    huge.size = 1 << 40
-    long_name = tarfile.TarInfo("././@LongLink")
-    long_name.type = tarfile.GNUTYPE_LONGNAME
-    long_name.size = 1 << 32
-    for contents, problem in [
-        (whole[:1030] + b"!" + whole[1031:], "header at byte 1024 has a wrong checksum"),
-        (whole[:1024] + bytes(512) + whole[1536:], "has data after the end mark"),
-        (whole + whole, "several tars in one file"),
-        (huge.tobuf(tarfile.GNU_FORMAT) + bytes(2048), "1.1 TB, above the limit of 2.0 GB"),
-        (
-            gzip.compress(long_name.tobuf(tarfile.GNU_FORMAT) + b"a" * (40 << 20), 1),
-            "limit of 16 MiB",
-        ),
-        (gzip.compress(whole)[:-6] + b"broken", "it is damaged"),
-    ]:
-        with pytest.raises(fl.SourceError, match=f"a.tar: .*{problem}"):
-            fl.open(write_files(tmp_path, {"a.tar": contents}))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ MODULE_HEAD = '''"""Native ops, for `Dataset.map`."""
 # Generated from the Rust declarations by `make generate`. Do not edit.
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from os import PathLike
 from typing import Literal
 
@@ -142,7 +142,7 @@ def python_class(op: dict[str, Any]) -> str:
         fields.append(f"{parameter.name}: {parameter.annotation}{default}")
     doc += ["\n".join(args), f"Example:\n    ds.map({example})"]
     body = '"""' + "\n\n".join(doc) + '\n"""\n\n' + "\n".join(fields)
-    head = f"@dataclass(frozen=True, repr=False)\nclass {op['name']}(Op):\n"
+    head = f"class {op['name']}(Op):\n"
     return head + textwrap.indent(body, " " * 4)
 
 

@@ -67,7 +67,8 @@ class Crate:
                 if position == 0:
                     return None
                 origin = self.imports.get(module, {}).get(name)
-                return self.resolve(module, origin) if origin else module
+                # An exported macro is imported from the root, where it appears to import itself.
+                return self.resolve(module, origin) if origin and origin != path else module
         return module
 
     def sibling_graphs(self) -> Iterator[Graph]:

@@ -20,7 +20,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 SNAPSHOT = ROOT / "tests/golden/surface.txt"
 EXPORT = r"^ *pub use ([\w:]+)::\{?([^;}]+)"
-DTYPES = r"^macro_rules! dtypes .*?=> \{\n(.*?)^    \};.*?^dtypes!\((.*?)\);"
+ENUM_MACRO = r"^macro_rules! (dtypes|formats) .*?=> \{\n(.*?)^    \};.*?^\1! ?[({](.*?)^[)}]"
 SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__", "__call__", "__enter__")
 
 
@@ -85,16 +85,16 @@ def environment() -> list[str]:
 
 
 def expanded(macro: re.Match[str]) -> str:
-    """What the macro that declares `DType` gives, as far as it is listed."""
-    variants = "".join(f"    {name},\n" for name in re.findall(r'(\w+) "', macro[2]))
-    return re.sub(r"^ *\$\(#.*\n", variants, textwrap.dedent(macro[1]), flags=re.M)
+    """The enum that a macro declares from a list of variants."""
+    variants = "".join(f"    {name},\n" for name in re.findall(r'(\w+) (?:"|=>)', macro[3]))
+    return re.sub(r"^ *\$\(.*\$variant,\)\*\n", variants, textwrap.dedent(macro[2]), flags=re.M)
 
 
 @functools.cache
 def visible(path: Path) -> str:
     """A Rust file without comments and hidden items. It relies on rustfmt's indentation."""
     source = re.sub(r"^ *//.*\n", "", path.read_text("utf-8"), flags=re.M)
-    source = re.sub(DTYPES, expanded, source, flags=re.M | re.S)
+    source = re.sub(ENUM_MACRO, expanded, source, flags=re.M | re.S)
     item = r"(?:\1#.*\n)*\1\S.*\n(?:\1 .*\n|\n(?=\1 )|\1[)}\]{].*\n|\1where\n)*"
     return re.sub(rf"^( *)#\[doc\(hidden\)\]\n{item}", "", source, flags=re.M)
 
@@ -132,28 +132,43 @@ def home_of(name: str, module: Path) -> Path:
     for path, names in re.findall(EXPORT, module.read_text("utf-8"), re.M):
         if name in re.findall(r"\w+", names):
             first, *rest = path.removeprefix("self::").split("::")
-            crate = ROOT / "crates" / first.removeprefix("feedline_") / "src"
-            inner = (crate if first.startswith("feedline_") else folder / first).joinpath(*rest)
+            start = folder / first
+            if first == "crate":
+                start = next(own for own in module.parents if own.name == "src")
+            elif first.startswith("feedline_"):
+                start = ROOT / "crates" / first.removeprefix("feedline_").replace("_", "-") / "src"
+            if rest[:1] == ["packed"]:
+                start = ROOT / "crates" / rest.pop(0) / "src"
+            inner = start.joinpath(*rest)
             files = (inner.with_suffix(".rs"), inner / "mod.rs", inner / "lib.rs")
             return home_of(name, next(own for own in files if own.exists()))
     return module
 
 
-def rust() -> Iterator[str]:
-    """The fields of ops are those of the Python classes, which are made from them."""
-    front = ROOT / "crates/feedline/src/lib.rs"
-    yield from (name + rest for name, rest in signatures(visible(front), ""))
-    for names in re.findall(EXPORT, visible(front), re.M):
-        for name in re.findall(r"\w+", names[1]):
-            home = home_of(name, front)
-            if (module := home.with_name(f"{name}.rs")).exists() and home.stem == "lib":
-                yield from (f"{name}::{a}{b}" for a, b in signatures(visible(module), ""))
+def exports(module: Path, source: str) -> Iterator[str]:
+    """The items that `source`, a part of `module`, exports by name."""
+    for _, names in re.findall(EXPORT, source, re.M):
+        for name in re.findall(r"\w+", names):
+            home = home_of(name, module)
+            if (inner := home.with_name(f"{name}.rs")).exists() and home.stem == "lib":
+                yield from (f"{name}::{a}{b}" for a, b in signatures(visible(inner), ""))
                 continue
             # Its methods may lie anywhere in its crate, unless another type has its name.
             crate = sources(f"crates/{home.relative_to(ROOT).parts[1]}/src/**/*.rs")
             twins = [own for own in crate if re.search(rf"(struct|enum) {name}\b", visible(own))]
             files = [home] + [own for own in crate if own != home and twins == [home]]
             yield from [line for own in files for line in rust_item(name, visible(own))] or [name]
+
+
+def rust() -> Iterator[str]:
+    """Ops are listed by name, since their fields are those of the generated Python classes."""
+    front = ROOT / "crates/feedline/src/lib.rs"
+    yield from (name + rest for name, rest in signatures(visible(front), ""))
+    yield from exports(front, visible(front))
+    for module in sources("crates/ops*/src/lib.rs"):
+        listed = visible(module).partition("builtin_ops! {")[2]
+        yield from (f"ops::{name}" for name in re.findall(r"^ {8}[\w:]+::(\w+)", listed, re.M))
+        yield from exports(module, listed)
 
 
 def surface() -> str:

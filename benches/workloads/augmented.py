@@ -139,7 +139,7 @@ WORKLOAD = Workload(
         Contender("Feedline", ("torch",), feedline),
         Contender("tuned torch", TORCH, functools.partial(tuned_torch, on_pillow=False)),
         Contender("tuned torch, Pillow", TORCH, functools.partial(tuned_torch, on_pillow=True)),
-        Contender("stock torch", TORCH, plain_torch),
+        Contender("default torch", TORCH, plain_torch),
         Contender("Feedline, drop-in", TORCH, drop_in),
     ],
     images.needs_images,

@@ -175,7 +175,7 @@ WORKLOADS = [
         [
             Contender("Feedline", ("torch",), functools.partial(feedline, masks=masks)),
             Contender("tuned torch", PEER, functools.partial(tuned_torch, masks=masks)),
-            Contender("stock torch", PEER, functools.partial(plain_torch, masks=masks)),
+            Contender("default torch", PEER, functools.partial(plain_torch, masks=masks)),
         ],
         images.needs_images,
         make_data,

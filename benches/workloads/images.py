@@ -214,7 +214,7 @@ WORKLOAD = Workload(
         Contender("Feedline", OURS, functools.partial(feedline, workers=CORES)),
         Contender("tuned torch", TORCH, tuned_torch),
         Contender("Feedline, 1 thread", OURS, functools.partial(feedline, workers=1)),
-        Contender("stock torch", TORCH, plain_torch),
+        Contender("default torch", TORCH, plain_torch),
         Contender("DALI (CPU)", ("nvidia.dali",), dali),
         Contender("SPDL", (*TORCH, "spdl.pipeline"), spdl),
     ],

@@ -16,7 +16,7 @@ fn decode(with: &mut Decoder, jpeg: &Jpeg<'_>, region: &Region, index: Option<&[
     Ok((pixels, index))
 }
 
-/// Neither the pixels nor the verdict may depend on the region, the index or the CPU.
+/// Neither the pixels nor the outcome may depend on the region, the index or the CPU.
 pub fn jpeg(choice: usize, file: &[u8]) {
     let Some(jpeg) = Jpeg::open(file) else { return };
     let height = jpeg.height();

@@ -1,11 +1,11 @@
-//! What comes from people, checkpoints and servers.
+//! Settings, checkpoints and server responses.
 
 use std::sync::LazyLock;
 
 use feedline::{Array, Dataset, Loader, LoaderOptions, Partitioning, Selection, State};
 use feedline_core::units::{parse_bytes, parse_duration};
 use feedline_io::packed::Condition;
-use feedline_io::parsers::{read_answer, read_place, read_sql_row, read_sql_url};
+use feedline_sql::fuzzing::{read_sql_row, read_sql_url};
 
 use crate::scratch::{emptied, write};
 
@@ -17,8 +17,10 @@ static NUMBERS: LazyLock<Dataset> = LazyLock::new(|| {
 
 fn loader_options(choice: usize) -> LoaderOptions {
     let mut options = LoaderOptions::new(4);
-    (options.workers, options.memory) = (Some(0), Some(1 << 20));
-    (options.shuffle, options.in_order) = (true.into(), choice % 2 == 1);
+    options.workers = Some(0);
+    options.memory = Some(1 << 20);
+    options.shuffle = true.into();
+    options.in_order = choice % 2 == 1;
     options
 }
 
@@ -53,7 +55,10 @@ pub fn check(choice: usize, bytes: &[u8]) {
     match choice % 8 {
         0 => drop((parse_bytes(text), parse_duration(text), text.parse::<Partitioning>())),
         1 => drop(text.parse::<Condition>().and_then(|own| own.fitted(NUMBERS.schema()))),
-        2 if rest % 2 == 0 => read_place(text),
+        2 if rest.is_multiple_of(2) => {
+            feedline_core::redact_url(text);
+            drop(feedline_store::expand(text, &mut Vec::new()));
+        }
         2 => read_sql_url(text),
         3 => {
             if let Some((oid, row)) = bytes.split_first_chunk() {
@@ -61,7 +66,7 @@ pub fn check(choice: usize, bytes: &[u8]) {
             }
         }
         4 => {
-            read_answer(text);
+            feedline_store::fuzz_parsers(text);
             feedline_report::embedded_json(text);
             drop(feedline_report::response(bytes, Vec::new));
         }

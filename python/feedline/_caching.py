@@ -58,7 +58,7 @@ class CacheHandle:
 
     @classmethod
     def of(cls, given: AutoCache, entries: int, **more: Any) -> "CacheHandle":
-        settings = {"allow_random": False, "automatic": False, "most_memory": None} | more
+        settings = {"allow_random": False, "automatic": False, "max_memory": None} | more
         for name, check in _CHECKS.items():
             settings[name] = _checks.optional(check, name, getattr(given, name))
         return cls(settings | {"entries": entries})
@@ -77,7 +77,7 @@ def automatic(cache: Any, entries: int, max_memory: int | None = None) -> CacheH
         cache = AutoCache()
     if not isinstance(cache, AutoCache):
         raise ArgumentError(f"cache must be None, 'auto' or an fl.AutoCache(...), not {cache!r}")
-    return CacheHandle.of(cache, entries, automatic=True, most_memory=max_memory)
+    return CacheHandle.of(cache, entries, automatic=True, max_memory=max_memory)
 
 
 def version_text(name: str, version: Any) -> str:

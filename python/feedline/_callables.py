@@ -15,12 +15,12 @@ from feedline import _native
 from feedline._caching import version_text
 from feedline._errors import ArgumentError, Error
 from feedline._seeding import Seeder
-from feedline._values import native_form, own_copy
+from feedline._values import copy_containers, native_form
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
-class Misfit(ArgumentError):
+class UsageError(ArgumentError):
     """A bug in the user's program that shows only in a transform. `on_error` never hides it."""
 
 
@@ -117,7 +117,7 @@ def rng() -> np.random.Generator:
         True
     """
     if _running.rng is None and _running.is_cached:
-        raise Misfit(
+        raise UsageError(
             "it uses fl.rng(), so its items cannot be cached; move the random part to a map after "
             "the cache, or pass allow_random=True to reuse one random result for each sample"
         )
@@ -210,7 +210,9 @@ class Callback:
         if isinstance(self.function, ItemSource):
             # The engine copies the arrays that it is given in native form.
             return {
-                name: value if type(value) is np.ndarray and not feeds_callable else own_copy(value)
+                name: value
+                if type(value) is np.ndarray and not feeds_callable
+                else copy_containers(value)
                 for name, value in result.items()
             }
         return dict(result)

@@ -73,11 +73,8 @@ class _Walk:
             self._update((value if isinstance(value, type) else type(value)).__qualname__)
             if not isinstance(value, tuple | bytes | frozenset):
                 self._seen[id(value)] = (len(self._seen), value)
-            if (
-                depth > 0
-                and self._values_left > 0
-                and not isinstance(value, collections.abc.Iterator)
-            ):
+            is_iterator = isinstance(value, collections.abc.Iterator)
+            if depth > 0 and self._values_left > 0 and not is_iterator:
                 try:
                     self._visit_all(self._parts(value), depth - 1)
                 except Exception:  # Locks, connections and the like are hashed by type only.

@@ -325,7 +325,7 @@ class Dataset:
         identify_pure(self)
         skips = _checks.flag("skip_bad", skip_bad)
         with job_on(executor, [self]) as tasks:
-            return Statistics(self._native.statistics(names, channel_axis, skips, tasks))
+            return Statistics(_native.statistics(self._native, names, channel_axis, skips, tasks))
 
     def rename(self, names: Mapping[str, str]) -> "Dataset":
         """Returns a dataset with renamed fields.

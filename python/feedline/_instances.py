@@ -27,5 +27,5 @@ def instances(*names: str) -> list[Any]:
     classes = loaded_classes(names)
     if not classes:
         return []
-    wanted = {subclass for each in classes for subclass in subclasses(each)}
+    wanted: set[type] = {subclass for each in classes for subclass in subclasses(each)}
     return [each for each in gc.get_referrers(*wanted) if type(each) in wanted]

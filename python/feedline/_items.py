@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _native
-from feedline._callables import ItemSource, Misfit
+from feedline._callables import ItemSource, UsageError
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, SourceError
 from feedline._user_code import callbacks_in
@@ -71,5 +71,5 @@ class GetItem(ItemSource):
             names = names or ["value"]
         names = names or getattr(item, "_fields", None) or list(map(str, range(len(item))))
         if len(names) != len(item):
-            raise Misfit(f"its item has {len(item)} parts, but fields names {len(names)}")
+            raise UsageError(f"its item has {len(item)} parts, but fields names {len(names)}")
         return dict(zip(names, item, strict=True))

@@ -76,7 +76,7 @@ def unloaded_state(loader: Any) -> Any:
 
     The Trainer loads the state only in the middle of an epoch. Each state is returned once.
     """
-    states = getattr(loop := _calling_loop(), "_combined_historys_to_load", None)
+    states = getattr(loop := _calling_loop(), "_combined_loader_states_to_load", None)
     if not states:
         return None
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]

@@ -374,10 +374,8 @@ class Loader:
             >>> [batch["x"].tolist() for batch in resumed]
             [[2, 3], [4, 5]]
         """
-        if (
-            isinstance(self._native, StreamEngine)
-            and _lightning.checkpointed_steps(self) is not None
-        ):
+        is_saving = _lightning.checkpointed_steps(self) is not None
+        if isinstance(self._native, StreamEngine) and is_saving:
             return self._native.state_before_last_batch()
         state: dict[str, Any] = json.loads(self._native.state())
         return state

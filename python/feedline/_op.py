@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, dataclass_transform
 
 import numpy as np
 
@@ -17,9 +17,13 @@ from feedline._statistics import Statistics
 _LOCATION_PARAMETERS = ("ReadFile: root", "ReadFile: allow")
 
 
+@dataclass_transform(frozen_default=True)
 @dataclasses.dataclass(frozen=True, repr=False)
 class Op:
     """A native transform. Pass it to `Dataset.map`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, repr=False)(cls)
 
     def __post_init__(self) -> None:
         if isinstance(statistics := getattr(self, "mean", None), Statistics):

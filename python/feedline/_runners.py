@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from feedline import _callables, _forking, _native, _parcels
-from feedline._callables import Callback, Misfit, SerialRunner
+from feedline import _callables, _forking, _native, _pickling
+from feedline._callables import Callback, SerialRunner, UsageError
 from feedline._errors import log
 from feedline._seeding import Seeder
 
@@ -51,12 +51,12 @@ class ProcessRunner:
         try:
             link = self._take_link()
             link.send_bytes(request)
-            error, result = _parcels.load_object(link.recv_bytes())
+            error, result = _pickling.load_object(link.recv_bytes())
         except (EOFError, OSError) as cause:
             raise OSError(errno.EIO, "its worker process has died") from cause
         self._idle.append(link)
         if error is not None:
-            raise _parcels.load_exception(error)
+            raise _pickling.load_exception(error)
         return result
 
     def close(self) -> None:
@@ -111,9 +111,9 @@ def serially(callbacks: Sequence[Callback]) -> Iterator[None]:
 
 def _dump(value: Any, subject: str) -> bytes:
     try:
-        return _parcels.dump_object(value)
+        return _pickling.dump_object(value)
     except Exception as error:
-        raise Misfit(
+        raise UsageError(
             f"{subject} must be picklable to pass between processes, but {error}; "
             "if your code is thread-safe, pass executor='thread'"
         ) from error
@@ -135,8 +135,8 @@ def _serve(link: Connection, callbacks: Sequence[Callback], parent: int) -> None
         while True:
             request = link.recv_bytes()
             try:
-                number, arguments = _parcels.load_object(request)
+                number, arguments = _pickling.load_object(request)
                 reply = _dump((None, callbacks[number].run(*arguments)), "its result")
             except BaseException as error:
-                reply = _parcels.dump_object((_parcels.dump_exception(error), None))
+                reply = _pickling.dump_object((_pickling.dump_exception(error), None))
             link.send_bytes(reply)

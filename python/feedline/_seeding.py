@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from feedline import _introspection, _native, _rng
-from feedline._values import own_copy
+from feedline._values import copy_containers
 
 _T = TypeVar("_T")
 
@@ -80,7 +80,7 @@ class Seeder:
             owner.seed(seed)
             return function(argument)
         owner.next_search *= _SEARCH_FACTOR
-        spare = own_copy(argument)
+        spare = copy_containers(argument)
         owner.seed(seed)
         result = function(argument)
         if not self._search(owner):

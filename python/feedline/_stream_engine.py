@@ -145,7 +145,7 @@ class StreamEngine:
         if (step := reading.due()) is None:
             self._move_to(self._epoch + 1, 0)
             return None
-        self._monitor.add_aside(time.perf_counter() - asked)
+        self._monitor.add_source_wait(time.perf_counter() - asked)
 
         def pass_on(reports: list[str], _: object) -> None:
             self._notices += [(report, True) for report in reports]

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from feedline import _native, _parcels
+from feedline import _native, _pickling
 from feedline._errors import ArgumentError, SourceError, log
 from feedline._rng import PrivateRng
 from feedline._stream import ItemBuffer
-from feedline._values import own_copy
+from feedline._values import copy_containers
 from feedline._watchdog import Watchdog
 
 _STEPS_AHEAD = 8
@@ -50,9 +50,9 @@ def _shard(
         for position, item in itertools.islice(numbered, size * world_size):
             # The iterable may reuse its buffers for the next item.
             if position % world_size == rank:
-                rows.append((position, own_copy(item)))
+                rows.append((position, copy_containers(item)))
             elif not end:
-                spare.append((position, own_copy(item)))
+                spare.append((position, copy_containers(item)))
             end = position + 1
         if not end or (last == "drop" and end - start < size * world_size):
             return
@@ -175,7 +175,7 @@ class Reader:
             self._items.update(zip(step.positions, items, strict=True))
         else:
             try:
-                keys = [_parcels.dump_object(item) for item in items]
+                keys = [_pickling.dump_object(item) for item in items]
             except Exception as error:
                 raise ArgumentError(
                     f"a worker process needs items that can be pickled, but {error}; "
@@ -183,4 +183,4 @@ class Reader:
                 ) from error
         with self._pushing:
             if not self._stopped:
-                self._feed.push(0, step.positions, keys, False)
+                self._feed.push(0, step.positions, keys, False, [])

@@ -72,15 +72,17 @@ def column(name: str, values: Any) -> Any:
     return rows
 
 
-def own_copy(value: Any) -> Any:
+def copy_containers(value: Any) -> Any:
     """A copy of the lists, dicts, sets, arrays, tensors and PIL images in `value`.
 
     Other objects are shared.
     """
     if type(value) in (list, tuple):
-        return type(value)([item if type(item) in _BUILT_IN else own_copy(item) for item in value])
+        return type(value)(
+            [item if type(item) in _BUILT_IN else copy_containers(item) for item in value]
+        )
     if type(value) is dict:
-        return {key: own_copy(item) for key, item in value.items()}
+        return {key: copy_containers(item) for key, item in value.items()}
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return value.clone()
     image = getattr(sys.modules.get("PIL.Image"), "Image", ())

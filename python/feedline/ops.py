@@ -1,9 +1,9 @@
 """Native ops, for `Dataset.map`."""
 
-# Generated from crates/ops by `make generate`. Do not edit.
+# Generated from the Rust declarations by `make generate`. Do not edit.
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from os import PathLike
 from typing import Literal
 
@@ -69,55 +69,32 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True, repr=False)
-class ReadFile(Op):
-    """Replaces a path or a URL by the bytes of its file, and so each frame of a video.
-
-    A relative path starts from the folder of the table that has it, or from the folder that was
-    opened. It is an error if both have such a file. For data that was not opened from files, it
-    starts from the working directory. A local table may name any local file, and a remote one only
-    files in the dataset's folder. Any other place needs `root` or `allow`.
-
-    Args:
-        field: The field with the path. By default the only string, or the one named like `path`.
-        root: The folder or URL that relative paths start from instead. Paths must stay under it.
-        allow: Further folders and URL prefixes that paths may point to. `https://` stands for any
-            such URL.
-    """
-
-    _: KW_ONLY
-    field: str | None = None
-    root: str | PathLike[str] | None = None
-    allow: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None
-
-
-@dataclass(frozen=True, repr=False)
 class DecodeImage(Op):
-    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM into upright pixels, height × width × 3.
+    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM to upright pixels, height × width × 3.
 
-    The format is told from the bytes, never from the name. Grey, palette and CMYK images become
-    RGB, transparency is composited on white, and an animation gives its first frame. Colour
-    profiles are ignored. The frames of a clip become frames × height × width × 3.
+    The format is detected from the bytes, never the name. Grayscale, palette and CMYK images become
+    RGB, transparency is composited on white, and an animation gives its first frame. Color profiles
+    are ignored. A clip becomes frames × height × width × 3.
 
-    Pixels are uint8, unless the file has more than 8 bits: then they keep its type and its values,
-    such as uint16 or float32. See [image files](images.md) for each format.
+    Pixels are uint8, but a file with more than 8 bits keeps its dtype and values, such as uint16 or
+    float32. See [image files](images.md) for each format.
 
     Args:
-        mode: `GRAY` gives height × width, with the weights of Pillow's `convert("L")`. `INDEX`
-            gives the class numbers of a mask in that shape: palette indices, or grey levels.
-            `UNCHANGED` keeps all the file's channels, alpha included; a single one gives height ×
-            width.
-        apply_exif_orientation: Whether to turn the image upright by its orientation tag, as viewers
-            do.
-        max_pixels: An image whose header claims more pixels is refused before memory is taken for
-            it.
-        background: The colour behind transparent pixels in `RGB` and `GRAY`: a grey level or (red,
-            green, blue), from 0 to 255 at any depth. `None` drops alpha, and shows what it was
-            hiding. A mask is black there instead of white.
+        mode: `GRAY` returns height × width, weighted as Pillow's `convert("L")`. `INDEX` returns a
+            mask's class numbers in that shape: palette indices or gray levels. `UNCHANGED` keeps
+            all channels, including alpha; a single channel gives height × width.
+        apply_exif_orientation: Whether to apply the orientation tag, as viewers do.
+        max_pixels: An image whose header claims more pixels is rejected before any allocation.
+        background: The color behind transparent pixels in `RGB` and `GRAY`: a gray level or (red,
+            green, blue), from 0 to 255 at any bit depth. `None` drops alpha and shows the pixels
+            under it. For a mask, white is replaced by black.
         dtype: `"uint8"` converts deeper images to 8 bits: integers keep their highest 8, and floats
-            are scaled from 0 to 1. With `INDEX`, the class numbers stay, and must fit.
-        field: The field to decode in place. By default the only encoded one, which becomes `image`.
-            A list treats several fields with one draw.
+            are scaled from [0, 1]. With `INDEX`, class numbers are unchanged and must fit.
+        field: The field to decode in place (default: the only encoded one, which is renamed
+            `image`). Fields in a list share their random parameters.
+
+    Example:
+        ds.map(ops.DecodeImage("INDEX", field="mask"))
     """
 
     mode: Literal["RGB", "GRAY", "INDEX", "UNCHANGED"] = "RGB"
@@ -129,19 +106,21 @@ class DecodeImage(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class Resize(Op):
     """Resizes an image, with antialiasing.
 
-    `bilinear` and `bicubic` are within 2 of 255 of Pillow's. `nearest` gives Pillow's bytes, which
+    `bilinear` and `bicubic` are within 2/255 of Pillow. `nearest` matches Pillow exactly, which
     torchvision calls `nearest-exact` on tensors.
 
     Args:
         size: The new length of the shorter side, keeping the aspect ratio; or (height, width).
-        max_size: The greatest length of the longer side, if `size` is one number.
-        interpolation: The filter.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        max_size: The maximum length of the longer side, if `size` is one number.
+        interpolation: The interpolation filter.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.Resize(256))
     """
 
     size: int | Sequence[int]
@@ -151,15 +130,17 @@ class Resize(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class CenterCrop(Op):
-    """Cuts out the middle of an image. A side that is too short is padded with zeros.
+    """Crops the center of an image. A side that is too short is padded with zeros.
 
     Args:
         size: The side of a square, or (height, width).
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.CenterCrop(224))
     """
 
     size: int | Sequence[int]
@@ -168,23 +149,24 @@ class CenterCrop(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomCrop(Op):
-    """Cuts out a part of an image at a uniformly random place, after optional padding.
+    """Crops an image at a uniformly random position, after optional padding.
 
     Args:
         size: The side of a square, or (height, width).
-        padding: Pixels added first: to every side, as (left and right, top and bottom), or as
-            (left, top, right, bottom).
+        padding: Padding to add first: for all sides, (horizontal, vertical), or (left, top, right,
+            bottom).
         pad_if_needed: Whether to pad an image that is smaller than the crop. Otherwise that is an
             error.
-        fill: The value of constant padding: one number, or one for each channel.
-        padding_mode: What the padding holds: `fill`, the edge pixel, or the image mirrored without
+        fill: The constant padding value: one number, or one per channel.
+        padding_mode: Pad with `fill`, with the edge pixel, or with the image mirrored without
             (`reflect`) or with (`symmetric`) its edge pixel.
-        mask_fill: The value of constant padding in `mask`, such as 255 for pixels that are to be
-            ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        mask_fill: The constant padding value for `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomCrop(32, padding=4))
     """
 
     size: int | Sequence[int]
@@ -197,19 +179,21 @@ class RandomCrop(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomResizedCrop(Op):
-    """Cuts out a part of random area and aspect ratio, and resizes it as `Resize` does.
+    """Crops a region of random area and aspect ratio, and resizes it as `Resize` does.
 
-    The part is drawn as torchvision draws it: ten tries, and then a central crop.
+    The region is chosen as in torchvision: ten attempts, then a center crop.
 
     Args:
-        size: The side of a square result, or (height, width).
-        scale: The least and greatest area of the part, as fractions of the image's.
-        ratio: The least and greatest width of the part over its height.
-        interpolation: The filter.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        size: The side of a square output, or (height, width).
+        scale: The range of the crop's area, as a fraction of the image's.
+        ratio: The range of the crop's width divided by its height.
+        interpolation: The interpolation filter.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomResizedCrop(224))
     """
 
     size: int | Sequence[int]
@@ -220,14 +204,16 @@ class RandomResizedCrop(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomHorizontalFlip(Op):
-    """Swaps left and right, at random.
+    """Flips an image left to right, at random.
 
     Args:
         p: The probability of a flip.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomHorizontalFlip())
     """
 
     p: float = 0.5
@@ -235,14 +221,16 @@ class RandomHorizontalFlip(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomVerticalFlip(Op):
-    """Swaps top and bottom, at random.
+    """Flips an image top to bottom, at random.
 
     Args:
         p: The probability of a flip.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomVerticalFlip(p=0.5))
     """
 
     p: float = 0.5
@@ -250,21 +238,23 @@ class RandomVerticalFlip(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomRotation(Op):
-    """Turns an image anticlockwise by a random angle.
+    """Rotates an image counter-clockwise by a random angle.
 
-    `nearest` gives Pillow's bytes, and the other filters are within 1 of 255 of Pillow's.
+    `nearest` matches Pillow exactly; the other filters are within 1/255.
 
     Args:
-        degrees: The angle is from `-x` to `x` degrees, or in (low, high).
-        interpolation: The filter.
-        expand: Whether the result grows to hold all of the image.
-        center: The (x, y) to turn about. By default the middle.
-        fill: What lies beyond the image: one number, or one for each channel.
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        degrees: The angle's range: `x` for (-x, x), or (low, high).
+        interpolation: The interpolation filter.
+        expand: Whether to enlarge the output to fit the whole image.
+        center: The (x, y) to rotate about (default: the center).
+        fill: The value outside the image: one number, or one per channel.
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomRotation(15))
     """
 
     degrees: float | Sequence[float]
@@ -277,24 +267,27 @@ class RandomRotation(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomAffine(Op):
-    """Turns, shifts, scales and shears an image at random, and keeps its size.
+    """Randomly rotates, translates, scales and shears an image, keeping its size.
 
-    It is as close to Pillow as `RandomRotation` is, except that `nearest` may take the neighbour
-    where a pixel's centre falls on an edge.
+    It matches Pillow as `RandomRotation` does, except that `nearest` may pick the neighbour where a
+    pixel's center falls on an edge.
 
     Args:
-        degrees: The clockwise angle is from `-x` to `x` degrees, or in (low, high).
-        translate: The greatest shift either way, as fractions of (width, height).
-        scale: The least and greatest factor.
-        shear: In degrees: from `-x` to `x` along x, (low, high) along x, or that and then along y.
-        interpolation: The filter.
-        fill: What lies beyond the image: one number, or one for each channel.
-        center: The (x, y) that stays. By default the middle.
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        degrees: The clockwise angle's range: `x` for (-x, x), or (low, high).
+        translate: The maximum shift in each direction, as fractions of (width, height).
+        scale: The range of the scale factor.
+        shear: Degrees along x, as `x` for (-x, x) or (low, high); or four numbers, for x and then
+            y.
+        interpolation: The interpolation filter.
+        fill: The value outside the image: one number, or one per channel.
+        center: The (x, y) that stays fixed (default: the center).
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomAffine(10, translate=(0.1, 0.1)))
     """
 
     degrees: float | Sequence[float]
@@ -309,20 +302,24 @@ class RandomAffine(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class ColorJitter(Op):
-    """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
+    """Randomly changes brightness, contrast, saturation and hue, in a random order.
 
-    The first three give the bytes of Pillow's `ImageEnhance`. The hue is within 1 of 255 of
-    torchvision's on tensors, which is finer than Pillow's.
+    The first three match `ImageEnhance` exactly in older Pillows, and with `round_blends` in Pillow
+    13.1. Hue is within 1/255 of torchvision on tensors, which is more precise than Pillow.
 
     Args:
-        brightness: The factor is from `max(0, 1 - x)` to `1 + x`, or in (low, high).
+        brightness: The factor's range: `x` for (max(0, 1 - x), 1 + x), or (low, high).
         contrast: As `brightness`.
         saturation: As `brightness`.
-        hue: The turn of the colour wheel is from `-x` to `x`, or in (low, high); at most 0.5.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        hue: The hue shift's range: `x` for (-x, x), or (low, high). At most 0.5.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        round_blends: Whether to round enhanced values half up, as Pillow 13.1 does. The default
+            truncates them, as older versions do.
+
+    Example:
+        ds.map(ops.ColorJitter(0.4, 0.4, 0.4, 0.1))
     """
 
     brightness: float | Sequence[float] = 0.0
@@ -331,16 +328,19 @@ class ColorJitter(Op):
     hue: float | Sequence[float] = 0.0
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    round_blends: bool = False
 
 
-@dataclass(frozen=True, repr=False)
 class Grayscale(Op):
-    """Makes an image grey, with the bytes of Pillow's `convert("L")`.
+    """Converts an image to grayscale, exactly as Pillow's `convert("L")` does.
 
     Args:
         num_output_channels: 1 gives height × width, and 3 gives three equal channels.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.Grayscale(3))
     """
 
     num_output_channels: int = 1
@@ -348,14 +348,16 @@ class Grayscale(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomGrayscale(Op):
-    """Makes an image grey and keeps its channels, with Pillow's bytes.
+    """Converts an image to grayscale, keeping its channels. Matches Pillow exactly.
 
     Args:
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomGrayscale(p=0.2))
     """
 
     p: float = 0.1
@@ -363,15 +365,17 @@ class RandomGrayscale(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class GaussianBlur(Op):
-    """Blurs with a Gaussian of random width, within 1 of 255 of torchvision's.
+    """Blurs with a Gaussian of random sigma, within 1/255 of torchvision.
 
     Args:
-        kernel_size: The odd side of the kernel, or (width, height).
+        kernel_size: The kernel's odd size, or (width, height).
         sigma: The standard deviation in pixels, or its (low, high).
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.GaussianBlur(23, sigma=(0.1, 2.0)))
     """
 
     kernel_size: int | Sequence[int]
@@ -380,15 +384,17 @@ class GaussianBlur(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomPosterize(Op):
-    """Keeps only the highest bits of each value, with Pillow's bytes.
+    """Keeps only the highest bits of each value. Matches Pillow exactly.
 
     Args:
-        bits: How many bits stay, from 0 to 8.
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        bits: The number of bits to keep, from 0 to 8.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomPosterize(4))
     """
 
     bits: int
@@ -397,15 +403,17 @@ class RandomPosterize(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomSolarize(Op):
-    """Inverts the values from a threshold up, with Pillow's bytes.
+    """Inverts the values at or above a threshold. Matches Pillow exactly.
 
     Args:
-        threshold: The least value that is inverted, on the scale from 0 to 255.
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        threshold: The lowest value to invert, from 0 to 255.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomSolarize(128, p=0.2))
     """
 
     threshold: float
@@ -414,29 +422,38 @@ class RandomSolarize(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomAutocontrast(Op):
-    """Stretches each channel from black to white, with Pillow's bytes.
+    """Stretches each channel to the full range.
+
+    It matches older Pillows exactly, and with `integer_autocontrast` Pillow 13.1.
 
     Args:
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        integer_autocontrast: Whether autocontrast computes in integers, as Pillow 13.1 does. The
+            default uses floats, as older versions do, and may be one level darker.
+
+    Example:
+        ds.map(ops.RandomAutocontrast())
     """
 
     p: float = 0.5
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    integer_autocontrast: bool = False
 
 
-@dataclass(frozen=True, repr=False)
 class RandomEqualize(Op):
-    """Evens out each channel's histogram, with Pillow's bytes.
+    """Equalizes each channel's histogram. Matches Pillow exactly.
 
     Args:
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomEqualize())
     """
 
     p: float = 0.5
@@ -444,14 +461,16 @@ class RandomEqualize(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomInvert(Op):
-    """Takes each value from 255.
+    """Subtracts each value from 255.
 
     Args:
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomInvert(p=0.1))
     """
 
     p: float = 0.5
@@ -459,38 +478,51 @@ class RandomInvert(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomAdjustSharpness(Op):
-    """Sharpens or smooths an image, with the bytes of Pillow's `ImageEnhance`.
+    """Sharpens or smooths an image.
+
+    It matches `ImageEnhance` exactly in older Pillows, and with `round_blends` in Pillow 13.1.
 
     Args:
         sharpness_factor: 0 smooths, 1 changes nothing and 2 sharpens.
-        p: The probability that it does.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        p: The probability of applying it.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        round_blends: Whether to round enhanced values half up, as Pillow 13.1 does. The default
+            truncates them, as older versions do.
+
+    Example:
+        ds.map(ops.RandomAdjustSharpness(2))
     """
 
     sharpness_factor: float
     p: float = 0.5
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    round_blends: bool = False
 
 
-@dataclass(frozen=True, repr=False)
 class RandAugment(Op):
-    """Applies some of 14 augmentations, each chosen uniformly, at one strength.
+    """Applies several of 14 augmentations, each chosen uniformly, at one magnitude.
 
-    Each is as close to Pillow as the op that does it alone. Boxes and masks move too.
+    Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
 
     Args:
-        num_ops: How many are applied.
-        magnitude: The strength, below `num_magnitude_bins`.
-        num_magnitude_bins: How many strengths there are.
-        interpolation: The filter of turns, shears and shifts.
-        fill: What lies beyond the image: one number, or one for each channel.
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        num_ops: The number of augmentations to apply.
+        magnitude: The magnitude, below `num_magnitude_bins`.
+        num_magnitude_bins: The number of magnitudes.
+        interpolation: The filter for rotations, shears and shifts.
+        fill: The value outside the image: one number, or one per channel.
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        round_blends: Whether to round enhanced values half up, as Pillow 13.1 does. The default
+            truncates them, as older versions do.
+        integer_autocontrast: Whether autocontrast computes in integers, as Pillow 13.1 does. The
+            default uses floats, as older versions do, and may be one level darker.
+
+    Example:
+        ds.map(ops.RandAugment(num_ops=2, magnitude=9))
     """
 
     num_ops: int = 2
@@ -501,21 +533,29 @@ class RandAugment(Op):
     mask_fill: int = 0
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    round_blends: bool = False
+    integer_autocontrast: bool = False
 
 
-@dataclass(frozen=True, repr=False)
 class TrivialAugmentWide(Op):
-    """Applies one of 14 augmentations at one of a wide range of strengths, both chosen uniformly.
+    """Applies one of 14 augmentations at one of a wide range of magnitudes, both chosen uniformly.
 
-    Each is as close to Pillow as the op that does it alone. Boxes and masks move too.
+    Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
 
     Args:
-        num_magnitude_bins: How many strengths there are.
-        interpolation: The filter of turns, shears and shifts.
-        fill: What lies beyond the image: one number, or one for each channel.
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        num_magnitude_bins: The number of magnitudes.
+        interpolation: The filter for rotations, shears and shifts.
+        fill: The value outside the image: one number, or one per channel.
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        round_blends: Whether to round enhanced values half up, as Pillow 13.1 does. The default
+            truncates them, as older versions do.
+        integer_autocontrast: Whether autocontrast computes in integers, as Pillow 13.1 does. The
+            default uses floats, as older versions do, and may be one level darker.
+
+    Example:
+        ds.map(ops.TrivialAugmentWide(interpolation="bilinear"))
     """
 
     num_magnitude_bins: int = 31
@@ -524,21 +564,29 @@ class TrivialAugmentWide(Op):
     mask_fill: int = 0
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    round_blends: bool = False
+    integer_autocontrast: bool = False
 
 
-@dataclass(frozen=True, repr=False)
 class AutoAugment(Op):
-    """Applies one of the 25 pairs of augmentations that were learnt for a dataset.
+    """Applies one of the 25 pairs of augmentations that were learned for a dataset.
 
-    Each is as close to Pillow as the op that does it alone. Boxes and masks move too.
+    Each has the tolerance of the corresponding op. Boxes and masks are transformed too.
 
     Args:
-        policy: The dataset that they were learnt for.
-        interpolation: The filter of turns, shears and shifts.
-        fill: What lies beyond the image: one number, or one for each channel.
-        mask_fill: What lies beyond `mask`, such as 255 for pixels that are to be ignored.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        policy: The dataset that they were learned for.
+        interpolation: The filter for rotations, shears and shifts.
+        fill: The value outside the image: one number, or one per channel.
+        mask_fill: The value outside `mask`, such as an ignore index of 255.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        round_blends: Whether to round enhanced values half up, as Pillow 13.1 does. The default
+            truncates them, as older versions do.
+        integer_autocontrast: Whether autocontrast computes in integers, as Pillow 13.1 does. The
+            default uses floats, as older versions do, and may be one level darker.
+
+    Example:
+        ds.map(ops.AutoAugment("cifar10"))
     """
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
@@ -547,143 +595,22 @@ class AutoAugment(Op):
     mask_fill: int = 0
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    round_blends: bool = False
+    integer_autocontrast: bool = False
 
 
-@dataclass(frozen=True, repr=False)
-class Normalize(Op):
-    """Turns pixels into floats, `(pixel / max_value - mean) / std`, with the channels first.
-
-    It does the work of torchvision's `ToTensor` and `Normalize`. A grey image of height × width
-    gains a channel axis, and a clip keeps its frames first. `Normalize(0, 1)` only scales to the
-    range from 0 to 1.
-
-    Args:
-        mean: One number, or one for each channel, on the scale from 0 to 1. Or what
-            `Dataset.statistics` gave, with no `std`.
-        std: One number, or one for each channel, on the scale from 0 to 1.
-        dtype: The result's type. The 16-bit types are the float32 result, rounded to nearest.
-        layout: The order of the result's axes.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
-        max_value: The pixel value that becomes 1, such as 4095 for a 12-bit scan. By default that
-            of each image's type: 255 for uint8, 65535 for uint16 and 1 for floats.
-    """
-
-    mean: float | Sequence[float] | Statistics
-    std: float | Sequence[float] | None = None
-    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
-    layout: Literal["CHW", "HWC"] = "CHW"
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
-    max_value: float | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class RandomErasing(Op):
-    """Overwrites a random rectangle, which is drawn as torchvision draws it.
-
-    It usually comes after `Normalize`, so that 0 is the mean colour. It takes pixels of any type.
-
-    Args:
-        p: The probability that it does.
-        scale: The least and greatest area of the rectangle, as fractions of the image's.
-        ratio: The least and greatest height of the rectangle over its width.
-        value: One number, one for each channel, or `"random"`: normal noise, or for integers
-            uniform.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
-    """
-
-    p: float = 0.5
-    scale: tuple[float, float] = (0.02, 0.33)
-    ratio: tuple[float, float] = (0.3, 3.3)
-    value: float | Sequence[float] | Literal["random"] = 0.0
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class MixUp(Op):
-    """Blends each image of a batch with the one before it, and their labels alike, as torchvision
-    does.
-
-    It works on batches, after `Normalize`. Labels become float32 rows of class probabilities.
-    Stand-ins are left out of the blend, and the repeats of a sample are kept apart.
-
-    Args:
-        alpha: The share of an image's own pixels is drawn from Beta(alpha, alpha), once for each
-            batch.
-        num_classes: How many classes there are. By default as many as the dataset names.
-        label_field: The field with class numbers or probabilities. By default `label`.
-        field: The field to change. By default the only image.
-    """
-
-    alpha: float = 1.0
-    num_classes: int | None = None
-    label_field: str | None = None
-    _: KW_ONLY
-    field: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class CutMix(Op):
-    """Pastes a rectangle of the image before it into each image of a batch, as torchvision does.
-
-    It works on batches. Labels become float32 rows of class probabilities, by area. Stand-ins are
-    left out.
-
-    Args:
-        alpha: The share of an image's own pixels is drawn from Beta(alpha, alpha), once for each
-            batch.
-        num_classes: How many classes there are. By default as many as the dataset names.
-        label_field: The field with class numbers or probabilities. By default `label`.
-        field: The field to change. By default the only image.
-    """
-
-    alpha: float = 1.0
-    num_classes: int | None = None
-    label_field: str | None = None
-    _: KW_ONLY
-    field: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class RandomApply(Op):
-    """Applies some ops in order, or none of them. They must keep each field's type.
-
-    Args:
-        transforms: The ops: all for samples, or all for batches.
-        p: The probability that it does.
-    """
-
-    transforms: Sequence[Op]
-    p: float = 0.5
-
-
-@dataclass(frozen=True, repr=False)
-class RandomChoice(Op):
-    """Applies one of some ops. They must give fields of the same types.
-
-    Args:
-        transforms: The ops: all for samples, or all for batches. `RandomApply(ops, p=1)` makes one
-            of several.
-        p: How likely each is, in any unit. By default equally.
-    """
-
-    transforms: Sequence[Op]
-    p: Sequence[float] | None = None
-
-
-@dataclass(frozen=True, repr=False)
 class RandomShortestSize(Op):
-    """Resizes an image so that its shorter side has one of some lengths, as `Resize` would.
+    """Resizes an image as `Resize` does, with a random length for its shorter side.
 
     Args:
-        min_size: The lengths, which are equally likely.
-        max_size: The greatest length of the longer side.
-        interpolation: The filter.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        min_size: Equally likely lengths.
+        max_size: The maximum length of the longer side.
+        interpolation: The interpolation filter.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomShortestSize((480, 640, 800), max_size=1333))
     """
 
     min_size: int | Sequence[int]
@@ -693,16 +620,18 @@ class RandomShortestSize(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleJitter(Op):
-    """Resizes an image to fit a random multiple of a size, and keeps its aspect ratio.
+    """Resizes an image to fit a random multiple of a size, keeping its aspect ratio.
 
     Args:
         target_size: The side of a square, or (width, height) as in torchvision.
-        scale_range: The least and greatest multiple.
-        interpolation: The filter.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        scale_range: The range of the multiple.
+        interpolation: The interpolation filter.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.ScaleJitter(1024))
     """
 
     target_size: int | Sequence[int]
@@ -712,22 +641,24 @@ class ScaleJitter(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class RandomIoUCrop(Op):
-    """SSD's crop: a random part that overlaps a box enough, drawn as torchvision draws it.
+    """SSD's crop: a random region with enough IoU with a box, chosen as in torchvision.
 
-    A box whose centre lies outside the part becomes zeros, so put `SanitizeBoundingBoxes` after it.
-    An image without boxes stays whole.
+    A box whose center is outside the crop becomes zeros, so follow this with
+    `SanitizeBoundingBoxes`. An image without boxes is not cropped.
 
     Args:
-        min_scale: The least side of the part, as a fraction of the image's.
-        max_scale: The greatest.
-        min_aspect_ratio: The least width of the part over its height.
-        max_aspect_ratio: The greatest.
-        sampler_options: The least overlaps to choose from. 1 leaves the image whole.
-        trials: How many parts are tried before another overlap is chosen.
-        field: The field to change. By default the only image. A list treats several fields with one
-            draw.
+        min_scale: The crop's minimum side, as a fraction of the image's.
+        max_scale: Its maximum side.
+        min_aspect_ratio: The crop's minimum width divided by its height.
+        max_aspect_ratio: Its maximum aspect ratio.
+        sampler_options: The IoU thresholds to choose from. 1 means no crop.
+        trials: The number of attempts before another threshold is chosen.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomIoUCrop())
     """
 
     min_scale: float = 0.3
@@ -740,21 +671,123 @@ class RandomIoUCrop(Op):
     field: str | Sequence[str] | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class SanitizeBoundingBoxes(Op):
-    """Drops the boxes that are too small or reach beyond the image, with their labels, masks and
-    keypoints.
+class Normalize(Op):
+    """Converts pixels to floats, `(pixel / max_value - mean) / std`, with channels first.
 
-    They are counted as `boxes_dropped` in the loader's statistics. It may come before or after
-    `Normalize`. It keeps the same boxes as torchvision.
+    It replaces torchvision's `ToTensor` and `Normalize`. A height × width image gains a channel
+    axis, and a clip keeps its frames first. `Normalize(0, 1)` only scales to [0, 1].
 
     Args:
-        min_size: The least width and height, in pixels.
-        min_area: The least area.
-        drop_crowds: Whether the boxes of crowds go too, as the field `iscrowd` marks them.
-        per_box: More fields with an entry for each box, beside `labels`, `masks`, `iscrowd` and
-            `area`.
-        field: The image. By default the only one.
+        mean: One number, or one per channel, on a scale of 0 to 1. Or the result of
+            `Dataset.statistics`, without `std`.
+        std: One number, or one per channel, on a scale of 0 to 1.
+        dtype: The output dtype. 16-bit types are the float32 result, rounded to nearest.
+        layout: The order of the output's axes.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+        max_value: The pixel value that maps to 1, such as 4095 for a 12-bit scan (default: 255 for
+            uint8, 65535 for uint16, 1 for floats).
+
+    Example:
+        ds.map(ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    """
+
+    mean: float | Sequence[float] | Statistics
+    std: float | Sequence[float] | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    layout: Literal["CHW", "HWC"] = "CHW"
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+    max_value: float | None = None
+
+
+class RandomErasing(Op):
+    """Overwrites a random rectangle, chosen as in torchvision.
+
+    It usually follows `Normalize`, so that 0 is the mean color. It accepts any dtype.
+
+    Args:
+        p: The probability of applying it.
+        scale: The range of the rectangle's area, as a fraction of the image's.
+        ratio: The range of the rectangle's height divided by its width.
+        value: One number, one per channel, or `"random"`: normal noise, or uniform for integers.
+        field: The field to transform (default: the only image). Fields in a list share their random
+            parameters.
+
+    Example:
+        ds.map(ops.RandomErasing(p=0.25, value="random"))
+    """
+
+    p: float = 0.5
+    scale: tuple[float, float] = (0.02, 0.33)
+    ratio: tuple[float, float] = (0.3, 3.3)
+    value: float | Sequence[float] | Literal["random"] = 0.0
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class MixUp(Op):
+    """Blends each image and label of a batch with the previous one, as torchvision does.
+
+    It works on batches, after `Normalize`. Labels become float32 class probabilities. Padding and
+    replacement samples are not mixed, and repeats of a sample are kept apart.
+
+    Args:
+        alpha: An image's own weight is sampled from Beta(alpha, alpha), once per batch.
+        num_classes: The number of classes (default: from the dataset).
+        label_field: The field with class numbers or probabilities (default: `label`).
+        field: The field to transform (default: the only image).
+
+    Example:
+        ds.map(ops.MixUp(alpha=0.2, num_classes=1000))
+    """
+
+    alpha: float = 1.0
+    num_classes: int | None = None
+    label_field: str | None = None
+    _: KW_ONLY
+    field: str | None = None
+
+
+class CutMix(Op):
+    """Pastes a rectangle from the previous image into each image of a batch, as torchvision does.
+
+    It works on batches. Labels become float32 class probabilities, weighted by area. Padding and
+    replacement samples are not mixed.
+
+    Args:
+        alpha: An image's own weight is sampled from Beta(alpha, alpha), once per batch.
+        num_classes: The number of classes (default: from the dataset).
+        label_field: The field with class numbers or probabilities (default: `label`).
+        field: The field to transform (default: the only image).
+
+    Example:
+        ds.map(ops.CutMix(num_classes=1000))
+    """
+
+    alpha: float = 1.0
+    num_classes: int | None = None
+    label_field: str | None = None
+    _: KW_ONLY
+    field: str | None = None
+
+
+class SanitizeBoundingBoxes(Op):
+    """Drops boxes that are too small or extend past the image, with their labels, masks and
+    keypoints.
+
+    It keeps the same boxes as torchvision, and may come before or after `Normalize`. Dropped boxes
+    are counted as `boxes_dropped` in the loader's statistics.
+
+    Args:
+        min_size: The minimum width and height, in pixels.
+        min_area: The minimum area.
+        drop_crowds: Whether to also drop the boxes flagged in the field `iscrowd`.
+        per_box: Fields with one entry per box, besides `labels`, `masks`, `iscrowd` and `area`.
+        field: The image (default: the only one).
+
+    Example:
+        ds.map(ops.SanitizeBoundingBoxes(drop_crowds=True))
     """
 
     min_size: float = 1.0
@@ -765,19 +798,21 @@ class SanitizeBoundingBoxes(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class SampleFrames(Op):
-    """Chooses the frames of a clip from a video, and reads only their files.
+    """Samples a clip's frames from a video, and reads only their files.
 
-    The video is a list of paths or of image files, for `DecodeImage` to follow, or else an array of
-    frames. One that is too short repeats its last frame, and is counted as `clips_padded`.
+    The video is a list of paths or encoded images, to be followed by `DecodeImage`, or an array of
+    frames. A video that is too short repeats its last frame, and is counted as `clips_padded`.
 
     Args:
-        num_frames: How many frames a clip has.
-        stride: From one frame to the next, under `random` and `center`.
-        sampling: One stretch at a `random` place or in the `center`; or one frame from each of as
-            many equal parts: the middle one (`uniform`) or a random one (`segments`).
-        field: The field to change. By default `video`.
+        num_frames: The number of frames in a clip.
+        stride: The distance between frames, for `random` and `center`.
+        sampling: One span at a `random` position or in the `center`; or one frame from each of
+            `num_frames` equal segments: the middle one (`uniform`) or a random one (`segments`).
+        field: The field to transform (default: `video`).
+
+    Example:
+        ds.map(ops.SampleFrames(16, stride=2))
     """
 
     num_frames: int
@@ -787,57 +822,25 @@ class SampleFrames(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class Tokenize(Op):
-    """Turns a string, or bytes in UTF-8, into the int64 ids that Hugging Face's tokenizers gives.
-
-    The file's own padding and truncation are not used. Bytes that are no UTF-8 are a bad sample.
-    With Whisper's tokenizer, the result is the model's `labels`: with the language and the task,
-    and without the start token.
-
-    Args:
-        tokenizer: The path of a `tokenizer.json`, or of its folder.
-        add_special_tokens: Whether the tokenizer adds its own, such as `[CLS]`.
-        eos: A token to put after each text, such as `"<|endoftext|>"`.
-        max_length: The most tokens, special ones included. A text that loses its end is counted as
-            `texts_truncated` in the loader's statistics.
-        field: The field to change in place. By default `text`, or the only string unless it may be
-            metadata such as an id. That becomes `input_ids`, or `labels` for Whisper.
-        language: For a multilingual Whisper, the code of the spoken language, such as `"en"`.
-        task: For Whisper, `"transcribe"` (the default) or `"translate"`.
-    """
-
-    tokenizer: str | PathLike[str]
-    add_special_tokens: bool = True
-    eos: str | None = None
-    max_length: int | None = None
-    _: KW_ONLY
-    field: str | None = None
-    language: str | None = None
-    task: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
 class DecodeAudio(Op):
-    """Decodes WAV, FLAC, MP3, Ogg Vorbis or NIST SPHERE, or a segment of it, into float32 from -1
-    to 1.
+    """Decodes WAV, FLAC, MP3, Ogg Vorbis or NIST SPHERE, or a segment of it, to float32 in [-1, 1].
 
-    The format is told from the bytes. MP3 is within 1e-4 of FFmpeg's values and Vorbis of
-    soundfile's, and the others give soundfile's exactly. Ogg with over two channels has them in
-    WAV's order. A file that is empty or cut short is a bad sample, as is damage that its format can
-    show, and a segment beyond the end.
+    The format is detected from the bytes. MP3 is within 1e-4 of FFmpeg and Vorbis within 1e-4 of
+    soundfile; the others match soundfile exactly. Ogg with over two channels uses WAV's channel
+    order. An empty or truncated file, detectable damage, or a segment past the end is a bad sample.
 
     Args:
-        sample_rate: The rate to resample to, as `Resample` does. By default each file keeps its
-            own. Either goes into the field `sample_rate`.
-        mono: Whether to give the mean of the channels. Otherwise the result is channels × time.
-        field: The field to decode in place. By default the only one that could be, which becomes
-            `audio`.
-        offset: Where the segment starts: seconds, or the field that holds them. By default a field
-            such as `offset` or `start`, if there is one. Pass 0 to ignore such fields.
-        duration: The segment's length: seconds, or the field that holds them. If the start is from
-            a field, a field such as `end` or `duration` is the default. Otherwise it is the rest of
-            the file.
+        sample_rate: The rate to resample to, as in `Resample` (default: the file's own). The
+            resulting rate is stored in the field `sample_rate`.
+        mono: Whether to average the channels. Otherwise the result is channels × time.
+        field: The field to decode in place (default: the only candidate, which is renamed `audio`).
+        offset: The segment's start in seconds, or the field that holds it (default: a field such as
+            `offset` or `start`, if any). Pass 0 to ignore such fields.
+        duration: The segment's length in seconds, or the field that holds it (default: a field such
+            as `end` or `duration` if the start comes from a field, otherwise the rest of the file).
+
+    Example:
+        ds.map(ops.DecodeAudio(sample_rate=16000))
     """
 
     sample_rate: int | None = None
@@ -848,15 +851,16 @@ class DecodeAudio(Op):
     duration: float | str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class Resample(Op):
     """Changes a waveform's sample rate, within 1e-5 of torchaudio's default filter.
 
     Args:
-        sample_rate: The new rate, which also goes into the field `sample_rate`.
-        orig_freq: The old rate. By default the one that `DecodeAudio` found, or the field
-            `sample_rate`.
-        field: The field to change. By default `audio`.
+        sample_rate: The new rate, which is also stored in the field `sample_rate`.
+        orig_freq: The old rate (default: the one from `DecodeAudio`, or the field `sample_rate`).
+        field: The field to transform (default: `audio`).
+
+    Example:
+        ds.map(ops.Resample(16000))
     """
 
     sample_rate: int
@@ -865,25 +869,29 @@ class Resample(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class ToMono(Op):
-    """Turns channels × time into the mean of the channels.
+    """Averages the channels of a channels × time waveform.
 
     Args:
-        field: The field to change. By default `audio`.
+        field: The field to transform (default: `audio`).
+
+    Example:
+        ds.map(ops.ToMono())
     """
 
     _: KW_ONLY
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class SpeedPerturbation(Op):
-    """Plays a waveform faster or slower, pitch and all, by resampling it as `Resample` does.
+    """Changes a waveform's speed and pitch at random, by resampling as in `Resample`.
 
     Args:
-        factors: The speeds, which are equally likely. They are rounded to thousandths.
-        field: The field to change. By default `audio`.
+        factors: Equally likely speeds, rounded to thousandths.
+        field: The field to transform (default: `audio`).
+
+    Example:
+        ds.map(ops.SpeedPerturbation((0.9, 1.0, 1.1)))
     """
 
     factors: float | Sequence[float] = (0.9, 1.0, 1.1)
@@ -891,16 +899,19 @@ class SpeedPerturbation(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class PadOrTrim(Op):
-    """Gives the last axis of a waveform or a spectrogram one length, with zeros at its end.
+    """Pads the last axis of a waveform or spectrogram with trailing zeros, or trims it, to one
+    length.
 
-    One that was longer is counted as `samples_trimmed` in the loader's statistics.
+    Trimmed samples are counted as `samples_trimmed` in the loader's statistics.
 
     Args:
-        length: The length, in the axis's own steps.
-        position: Which part of a longer one stays.
-        field: The field to change. By default `audio`.
+        length: The number of elements along that axis.
+        position: Which part to keep when trimming.
+        field: The field to transform (default: `audio`).
+
+    Example:
+        ds.map(ops.PadOrTrim(480000))
     """
 
     length: int
@@ -909,29 +920,31 @@ class PadOrTrim(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class LogMelSpectrogram(Op):
-    """Turns a waveform into the logarithm of its mel spectrogram, as mels × frames.
+    """Converts a waveform to a log-mel spectrogram, mels × frames.
 
-    It takes a Hann window, and is within 1e-3 of torchaudio's `MelSpectrogram` and a logarithm,
-    down to 50 dB below a frame's loudest mel. Below that, float32's rounding shows in both. A
-    waveform that is known to have another rate is an error.
+    It uses a Hann window. It is within 1e-3 of the logarithm of torchaudio's `MelSpectrogram`, down
+    to 50 dB below a frame's loudest mel; below that, float32 rounding affects both. A waveform that
+    is known to have another sample rate is an error.
 
     Args:
-        sample_rate: The waveform's rate.
-        n_fft: The points of each transform. A large prime factor makes it slow.
-        win_length: The window's length. By default `n_fft`.
-        hop_length: From one frame to the next. By default half the window.
+        sample_rate: The waveform's sample rate.
+        n_fft: The FFT size. A large prime factor makes it slow.
+        win_length: The window length (default: `n_fft`).
+        hop_length: The distance between frames (default: half the window).
         f_min: The lowest frequency.
-        f_max: The highest. By default half the rate.
-        n_mels: How many filters there are.
+        f_max: The highest frequency (default: half the sample rate).
+        n_mels: The number of mel filters.
         power: 2 for power, or 1 for magnitude.
-        center: Whether frames are centred on their times, with the waveform's ends mirrored.
-        even_areas: Whether all filters have the same area, which torchaudio calls `norm="slaney"`.
+        center: Whether to center the frames, with reflection padding.
+        even_areas: Whether all filters have equal area, as with torchaudio's `norm="slaney"`.
         mel_scale: How the filters are spaced.
         log: The logarithm.
-        floor: Less than this is raised to it first.
-        field: The field to change. By default `audio`.
+        floor: The lower bound applied before the logarithm.
+        field: The field to transform (default: `audio`).
+
+    Example:
+        ds.map(ops.LogMelSpectrogram(n_mels=128, hop_length=160))
     """
 
     sample_rate: int = 16000
@@ -951,18 +964,21 @@ class LogMelSpectrogram(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class WhisperLogMel(Op):
-    """Turns a waveform of 16 kHz into Whisper's features, within 1e-4 of
-    `WhisperFeatureExtractor`'s.
+    """Converts a 16 kHz waveform to Whisper's features, within 1e-4 of `WhisperFeatureExtractor`.
 
-    It is padded with silence or trimmed first, which is counted as `samples_trimmed`. A recording
-    that is too long and has a transcript is a bad sample, since the two would no longer match.
+    The waveform is first padded with silence, or trimmed and counted as `samples_trimmed`. A
+    recording that is too long and has a transcript is a bad sample, since they would no longer
+    match.
 
     Args:
         n_mels: 80, or 128 for large-v3.
-        seconds: How long the model's input is. Each second gives 100 frames.
-        field: The field to change in place. By default `audio`, which becomes `input_features`.
+        seconds: The length of the model's input, at 100 frames per second.
+        field: The field to transform in place (default: `audio`, which is renamed
+            `input_features`).
+
+    Example:
+        ds.map(ops.WhisperLogMel(n_mels=128))
     """
 
     n_mels: int = 80
@@ -971,20 +987,22 @@ class WhisperLogMel(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
 class SpecAugment(Op):
-    """Masks random stretches of time and bands of frequency, drawn as torchaudio draws them.
+    """Masks random time spans and frequency bands, with torchaudio's distributions.
 
-    It takes a spectrogram that ends in frequencies × frames, and gives float32.
+    It takes a spectrogram whose last axes are frequencies × frames, and returns float32.
 
     Args:
-        n_time_masks: How many stretches are masked.
-        time_mask_param: Each has fewer frames than this.
-        n_freq_masks: How many bands are masked.
-        freq_mask_param: Each has fewer rows than this.
-        p: The greatest share of the frames or rows in one mask.
-        zero_masking: Whether masks hold 0. Otherwise they hold the spectrogram's mean.
-        field: The field to change. By default `audio` or `input_features`.
+        n_time_masks: The number of time masks.
+        time_mask_param: Each time mask has fewer frames than this.
+        n_freq_masks: The number of frequency masks.
+        freq_mask_param: Each frequency mask has fewer rows than this.
+        p: The maximum fraction of the frames or rows in one mask.
+        zero_masking: Whether to fill masks with 0 instead of the spectrogram's mean.
+        field: The field to transform (default: `audio` or `input_features`).
+
+    Example:
+        ds.map(ops.SpecAugment(time_mask_param=50))
     """
 
     n_time_masks: int = 2
@@ -997,35 +1015,243 @@ class SpecAugment(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class Standardize(Op):
-    """Turns a column, or a row of features, into float32: `(value - mean) / std`.
+class Tokenize(Op):
+    """Tokenizes a string or UTF-8 bytes to int64 ids, exactly as Hugging Face's tokenizers does.
 
-    It computes in float64, so large values such as timestamps keep their differences. NaN stays
-    NaN.
+    The file's padding and truncation settings are ignored. Invalid UTF-8 is a bad sample. With
+    Whisper's tokenizer, the result is the model's `labels`: with the language and task tokens, and
+    without the start token.
 
     Args:
-        mean: One number, or one for each place along the last axis. Or what `Dataset.statistics`
-            gave, with no `std`.
-        std: One number, or one for each place along the last axis.
-        field: The field to change. By default the only one with numbers.
+        tokenizer: The path of a `tokenizer.json`, or of its folder.
+        add_special_tokens: Whether to add the tokenizer's special tokens, such as `[CLS]`.
+        eos: A token to append to each text, such as `"<|endoftext|>"`.
+        max_length: The maximum number of tokens, including special ones. Truncated texts are
+            counted as `texts_truncated` in the loader's statistics.
+        field: The field to transform in place (default: `text`, or the only string unless it looks
+            like metadata such as an id; it is renamed `input_ids`, or `labels` for Whisper).
+        language: For a multilingual Whisper, the code of the spoken language, such as `"en"`.
+        task: For Whisper, `"transcribe"` (the default) or `"translate"`.
+
+    Example:
+        ds.map(ops.Tokenize("tokenizer.json", max_length=512))
     """
 
-    mean: float | Sequence[float] | Statistics
-    std: float | Sequence[float] | None = None
+    tokenizer: str | PathLike[str]
+    add_special_tokens: bool = True
+    eos: str | None = None
+    max_length: int | None = None
     _: KW_ONLY
     field: str | None = None
+    language: str | None = None
+    task: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class Cast(Op):
-    """Converts an array to another element type, without scaling, as NumPy's `astype` does.
+class ChannelsFirst(Op):
+    """Rearranges every volume to channels × depth × height × width.
 
-    A float that does not fit an integer type becomes the nearest that does, and NaN becomes 0.
+    A volume with three axes gains a channel axis of 1. The extra, trailing axes of a NIfTI file
+    become its channels. Any other volume already has its channels first.
 
     Args:
-        dtype: The new element type.
-        field: The field to convert. By default `image`, or else the only array.
+        field: The fields to transform (default: every volume).
+
+    Example:
+        ds.map(ops.ChannelsFirst())
+    """
+
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class ResampleVolume(Op):
+    """Resamples every volume from the voxel size in the field `spacing` to a new one.
+
+    Each length is multiplied by the old spacing over the new, and rounded down. Labels use the
+    nearest voxel and keep their dtype. Other volumes are interpolated trilinearly with aligned
+    corners, to float32. Both follow torch's `interpolate`. `spacing` is updated.
+
+    Args:
+        spacing: The new voxel size: one number, or one per axis.
+        label_field: The volumes that hold classes, or `()` for none (default: `label`, if present).
+            Required if a volume other than `label` and `image` has integers.
+        field: The fields to transform (default: every volume).
+
+    Example:
+        ds.map(ops.ResampleVolume((1.6, 1.2, 1.2)))
+    """
+
+    spacing: float | Sequence[float]
+    label_field: str | Sequence[str] | None = None
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class PadVolume(Op):
+    """Pads every volume to a minimum size by repeating its edge. An odd voxel goes at the end.
+
+    Args:
+        size: The minimum side, or (depth, height, width).
+        field: The fields to transform (default: every volume).
+
+    Example:
+        ds.map(ops.PadVolume(128))
+    """
+
+    size: int | Sequence[int]
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class RandomVolumeCrop(Op):
+    """Crops the same region from every volume, at a random position or around the label's
+    foreground.
+
+    A foreground crop picks a class above 0 that is present, and one of its two largest connected
+    components (6-connected, by bounding-box volume). That box is grown or shrunk to `size`, split
+    randomly between its ends, and shifted inside the volume. A label without foreground gives a
+    random crop.
+
+    Args:
+        size: The side of a cube, or (depth, height, width). No volume may be smaller.
+        foreground: The probability of a foreground crop.
+        label_field: The volume that holds the classes.
+        field: The fields to transform (default: every volume).
+
+    Example:
+        ds.map(ops.RandomVolumeCrop(128, foreground=0.4))
+    """
+
+    size: int | Sequence[int]
+    foreground: float = 0.0
+    label_field: str = "label"
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class RandomVolumeFlip(Op):
+    """Flips each of the three axes at random, the same ones in every volume.
+
+    Args:
+        p: The probability of flipping each axis: one number, or (depth, height, width).
+        field: The fields to transform (default: every volume).
+
+    Example:
+        ds.map(ops.RandomVolumeFlip(p=0.5))
+    """
+
+    p: float | Sequence[float] = 0.5
+    _: KW_ONLY
+    field: str | Sequence[str] | None = None
+
+
+class ClipIntensity(Op):
+    """Clips a volume's values to a range, and returns float32.
+
+    Args:
+        low: The minimum value.
+        high: The maximum value.
+        field: The field to transform.
+
+    Example:
+        ds.map(ops.ClipIntensity(-79, 304))
+    """
+
+    low: float
+    high: float
+    _: KW_ONLY
+    field: str = "image"
+
+
+class NormalizeIntensity(Op):
+    """Normalizes a volume to `(value - mean) / std`, in float32.
+
+    Args:
+        mean: The mean.
+        std: The standard deviation.
+        field: The field to transform.
+
+    Example:
+        ds.map(ops.NormalizeIntensity(101, 76.9))
+    """
+
+    mean: float
+    std: float
+    _: KW_ONLY
+    field: str = "image"
+
+
+class RandomBrightness(Op):
+    """Multiplies a volume by one random factor, and returns float32.
+
+    Args:
+        factor: The range of the factor.
+        p: The probability of applying it.
+        field: The field to transform.
+
+    Example:
+        ds.map(ops.RandomBrightness((0.7, 1.3), p=0.1))
+    """
+
+    factor: tuple[float, float]
+    p: float = 1.0
+    _: KW_ONLY
+    field: str = "image"
+
+
+class RandomGaussianNoise(Op):
+    """Adds independent Gaussian noise to each voxel, and returns float32.
+
+    Args:
+        std: The range of the standard deviation, which is chosen per sample.
+        p: The probability of applying it.
+        field: The field to transform.
+
+    Example:
+        ds.map(ops.RandomGaussianNoise((0, 0.1), p=0.1))
+    """
+
+    std: tuple[float, float]
+    p: float = 1.0
+    _: KW_ONLY
+    field: str = "image"
+
+
+class ReadFile(Op):
+    """Replaces a path or URL by the file's bytes; for a video, each frame's.
+
+    A relative path is resolved from its table's folder or from the opened folder; it is an error if
+    both have the file. For data that was not opened from files, it is resolved from the working
+    directory. A local table may name any local file, and a remote one only files in the dataset's
+    folder. Anything else requires `root` or `allow`.
+
+    Args:
+        field: The field with the path (default: the only string, or one named like `path`).
+        root: The folder or URL to resolve relative paths from instead. Paths must stay under it.
+        allow: Other folders and URL prefixes that paths may point to. `https://` allows any such
+            URL.
+
+    Example:
+        ds.map(ops.ReadFile(field="path", root="/data/images"))
+    """
+
+    _: KW_ONLY
+    field: str | None = None
+    root: str | PathLike[str] | None = None
+    allow: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None
+
+
+class Cast(Op):
+    """Converts an array to another dtype without scaling, like NumPy's `astype`.
+
+    Floats outside an integer type's range saturate, and NaN becomes 0.
+
+    Args:
+        dtype: The new dtype.
+        field: The field to convert (default: `image`, or else the only array).
+
+    Example:
+        ds.map(ops.Cast("float32", field="label"))
     """
 
     dtype: Literal[
@@ -1047,153 +1273,54 @@ class Cast(Op):
     field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class ChannelsFirst(Op):
-    """Makes every volume channels × depth × height × width.
+class Standardize(Op):
+    """Standardizes a column, or a row of features, to float32: `(value - mean) / std`.
 
-    A volume with three axes gets a channel axis of 1. The further axes of a NIfTI file, which come
-    last, become its channels. Any other volume has its channels first already.
-
-    Args:
-        field: The field or fields to change. By default every volume.
-    """
-
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class ResampleVolume(Op):
-    """Resamples every volume to a voxel size, from the one in the sample's `spacing` field.
-
-    Each side becomes its length times its spacing over the new spacing, rounded down. Labels take
-    the nearest voxel and keep their type. Other volumes are interpolated trilinearly with aligned
-    corners, into float32. Both are as in torch's `interpolate`. `spacing` becomes the new one.
+    It computes in float64, so large values such as timestamps keep their differences. NaN stays
+    NaN.
 
     Args:
-        spacing: The new voxel size: one number, or one for each axis.
-        label_field: The volume or volumes that hold classes; `()` for none. By default `label`, if
-            there is one. It must be given if any volume but that and `image` has integers.
-        field: The field or fields to change. By default every volume.
+        mean: One number, or one per element of the last axis. Or the result of
+            `Dataset.statistics`, without `std`.
+        std: One number, or one per element of the last axis.
+        field: The field to transform (default: the only numeric one).
+
+    Example:
+        ds.map(ops.Standardize(38.5, 13.6, field="age"))
     """
 
-    spacing: float | Sequence[float]
-    label_field: str | Sequence[str] | None = None
+    mean: float | Sequence[float] | Statistics
+    std: float | Sequence[float] | None = None
     _: KW_ONLY
-    field: str | Sequence[str] | None = None
+    field: str | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class PadVolume(Op):
-    """Pads every volume to at least a size, by repeating its edge. An odd voxel goes at the end.
+class RandomApply(Op):
+    """Applies all of its ops in order, or none of them. They must preserve each field's type.
 
     Args:
-        size: The least side, or the least (depth, height, width).
-        field: The field or fields to change. By default every volume.
+        transforms: The ops: either all per-sample or all per-batch.
+        p: The probability of applying them.
+
+    Example:
+        ds.map(ops.RandomApply([ops.ColorJitter(0.4, 0.4)], p=0.8))
     """
 
-    size: int | Sequence[int]
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
+    transforms: Sequence[Op]
+    p: float = 0.5
 
 
-@dataclass(frozen=True, repr=False)
-class RandomVolumeCrop(Op):
-    """Cuts the same part out of every volume: anywhere, or around a piece of the label's
-    foreground.
-
-    For the latter it picks a class above 0 that is present, and one of its two largest connected
-    components (6-connected, by the volume of their bounding boxes). That box grows or shrinks to
-    the size, with a random split between its ends, and is shifted inside the volume. A label with
-    no foreground gives a crop from anywhere.
+class RandomChoice(Op):
+    """Applies one of its ops, chosen at random. They must produce the same field types.
 
     Args:
-        size: The side of a cube, or (depth, height, width). No volume may be smaller.
-        foreground: The probability of a crop around foreground.
-        label_field: The volume that holds the classes.
-        field: The field or fields to change. By default every volume.
+        transforms: The ops: either all per-sample or all per-batch. Group several with
+            `RandomApply(ops, p=1)`.
+        p: Their relative weights (default: equal).
+
+    Example:
+        ds.map(ops.RandomChoice([ops.MixUp(), ops.CutMix()]))
     """
 
-    size: int | Sequence[int]
-    foreground: float = 0.0
-    label_field: str = "label"
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class RandomVolumeFlip(Op):
-    """Reverses each of the three axes at random, the same ones in every volume.
-
-    Args:
-        p: The probability of each axis's flip: one number, or (depth, height, width).
-        field: The field or fields to change. By default every volume.
-    """
-
-    p: float | Sequence[float] = 0.5
-    _: KW_ONLY
-    field: str | Sequence[str] | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class ClipIntensity(Op):
-    """Limits a volume's values to a range, and gives float32.
-
-    Args:
-        low: The least value.
-        high: The greatest value.
-        field: The field to change.
-    """
-
-    low: float
-    high: float
-    _: KW_ONLY
-    field: str = "image"
-
-
-@dataclass(frozen=True, repr=False)
-class NormalizeIntensity(Op):
-    """Subtracts a mean from a volume's values and divides by a deviation, in float32.
-
-    Args:
-        mean: What is subtracted.
-        std: What the difference is divided by.
-        field: The field to change.
-    """
-
-    mean: float
-    std: float
-    _: KW_ONLY
-    field: str = "image"
-
-
-@dataclass(frozen=True, repr=False)
-class RandomBrightness(Op):
-    """Multiplies all of a volume's values by one random factor, and gives float32.
-
-    Args:
-        factor: The least and greatest factor.
-        p: The probability of a change.
-        field: The field to change.
-    """
-
-    factor: tuple[float, float]
-    p: float = 1.0
-    _: KW_ONLY
-    field: str = "image"
-
-
-@dataclass(frozen=True, repr=False)
-class RandomGaussianNoise(Op):
-    """Adds independent Gaussian noise to each of a volume's values, and gives float32.
-
-    Args:
-        std: The least and greatest standard deviation. One is drawn for each sample.
-        p: The probability of a change.
-        field: The field to change.
-    """
-
-    std: tuple[float, float]
-    p: float = 1.0
-    _: KW_ONLY
-    field: str = "image"
+    transforms: Sequence[Op]
+    p: Sequence[float] | None = None

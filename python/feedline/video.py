@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import _native, ops
-from feedline._callables import Misfit, Stateless, rng
+from feedline._callables import Stateless, UsageError, rng
 from feedline._errors import log
 from feedline._op import spec
 from feedline._output import require
@@ -76,7 +76,7 @@ class DecodeVideo(Stateless):
         if not isinstance(file := sample.get(name), str | bytes | os.PathLike):
             if name in sample and file is None:
                 raise ValueError(f"the field {name!r} has no value")
-            raise Misfit(f"it needs a path or bytes in {name!r}; the fields are {list(sample)}")
+            raise UsageError(f"it needs a path or bytes in {name!r}; the fields are {list(sample)}")
         if not isinstance(file, bytes):
             self._check_path(file)
         with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as contents:
@@ -99,7 +99,7 @@ class DecodeVideo(Stateless):
 
     def _check_path(self, path: str | os.PathLike[str]) -> None:
         if not self._opens_paths:
-            raise Misfit("remote data may not name a local file; put ops.ReadFile() before it")
+            raise UsageError("remote data may not name a local file; put ops.ReadFile() before it")
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"{os.fspath(path)} is not a regular file")
 
@@ -109,7 +109,7 @@ class DecodeVideo(Stateless):
 
 def _confined(transform: Any, dataset: _native.Dataset) -> Any:
     """Restricts `transform` for `dataset`, so that remote data never reads a local file."""
-    if isinstance(transform, DecodeVideo) and _native.has_remote_rows(dataset):
+    if isinstance(transform, DecodeVideo) and dataset.has_remote_rows():
         transform = copy.copy(transform)
         object.__setattr__(transform, "_opens_paths", False)
     return transform

@@ -134,11 +134,9 @@ impl CostEstimate {
         // The advantage of computing only a crop is unknown until some samples have bypassed the
         // cache.
         let margin = if self.uncached.get().is_some() { READ_MARGIN } else { 4 * READ_MARGIN };
+        let spend = |had: u64| had.checked_sub(WARMING_COST);
         self.saving().is_none_or(|saving| margin * read < saving)
-            || self
-                .credits
-                .try_update(Relaxed, Relaxed, |had| had.checked_sub(WARMING_COST))
-                .is_ok()
+            || self.credits.try_update(Relaxed, Relaxed, spend).is_ok()
     }
 
     pub fn is_disk_slower(&self) -> bool {

@@ -72,12 +72,8 @@ fn scan(dir: &Path) -> Result<Vec<CollectionFiles>> {
 
 /// The datasets in the cache at `dir`, the most recently used first.
 pub fn list(dir: &Path) -> Result<Vec<Cached>> {
-    Ok(scan(dir)?
-        .into_iter()
-        .rev()
-        .filter(|collection| collection.bytes > 0)
-        .map(describe)
-        .collect())
+    let newest_first = scan(dir)?.into_iter().rev();
+    Ok(newest_first.filter(|collection| collection.bytes > 0).map(describe).collect())
 }
 
 /// The derived files in the cache at `dir`, by kind.
@@ -216,10 +212,8 @@ fn remove(dir: &Path, target: impl Fn(&CollectionFiles, Ledger) -> Option<u64>) 
         let before = collection.bytes;
         if let Some(target) = target(collection, ledger) {
             truncate_to(&folder, collection, target, &mut ledger).map_err(failure(dir))?;
-            collection
-                .shrink(target, &mut ledger)
-                .and(folder.write(ledger))
-                .map_err(failure(dir))?;
+            let shrunk = collection.shrink(target, &mut ledger);
+            shrunk.and(folder.write(ledger)).map_err(failure(dir))?;
         }
         removed.datasets += u64::from(before > 0 && collection.bytes == 0);
         removed.bytes += before - collection.bytes;

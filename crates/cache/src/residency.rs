@@ -35,10 +35,8 @@ impl Collection {
 
     /// Whether this lookup should recompute its sample instead of waiting for a disk.
     pub(crate) fn bypasses_disk(&self, salted: Key) -> bool {
-        let is_cold = || {
-            self.fastest_tier_with(salted).is_some()
-                && self.local_range(salted).and_then(|range| range.uncached_bytes()) != Some(0)
-        };
+        let uncached = || self.local_range(salted).and_then(|range| range.uncached_bytes());
+        let is_cold = || self.fastest_tier_with(salted).is_some() && uncached() != Some(0);
         self.may_bypass()
             && (self.counters().take_bypass_request(salted.id)
                 || self.costs().bypasses_disk() && is_cold())

@@ -2,7 +2,6 @@
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -12,7 +11,7 @@ use feedline_cache::{
     Cache, CacheOptions, Collection, Key, Label, Lookup, Machine, Packed, Residency,
 };
 use feedline_core::seed::Rng;
-use feedline_core::{Array, Name, ScratchBuffers, Value};
+use feedline_core::{Array, Name, Scratch, Value};
 use tempfile::TempDir;
 
 const ENTRIES: u64 = 40;
@@ -42,7 +41,7 @@ fn drop_pages(dir: &Path) {
 /// Looks up an entry and reads `bytes` of it. Returns whether it was a hit.
 fn read(collection: &Arc<Collection>, id: u64, bytes: usize) -> bool {
     let Lookup::Hit(hit) = collection.look_up(key(id)) else { return false };
-    let fields = hit.unpack(None, &mut ScratchBuffers::default()).unwrap().fields;
+    let fields = hit.unpack(None, &mut Scratch::default()).unwrap().fields;
     let Value::Stored(array) = &fields[0].1 else { panic!("it is large enough to stay on disk") };
     array.fetch(std::slice::from_ref(&(0..bytes))).is_ok()
 }

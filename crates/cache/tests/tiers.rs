@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use feedline_cache::{Cache, CacheOptions, Collection, Key, Label, Lookup, Machine, Packed};
 use feedline_core::seed::Rng;
-use feedline_core::{Array, Name, Provenance, ScratchBuffers, SharedBytes, StoredArray, Value};
+use feedline_core::{Array, Name, Provenance, Scratch, SharedBytes, StoredArray, Value};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -33,7 +33,7 @@ fn store(collection: &Arc<Collection>, key: Key, array: Array, cost: Duration) {
 
 fn find(collection: &Arc<Collection>, key: Key) -> Option<Box<dyn StoredArray>> {
     let Lookup::Hit(hit) = collection.look_up(key) else { return None };
-    match hit.unpack(None, &mut ScratchBuffers::default()).ok()?.fields.remove(0).1 {
+    match hit.unpack(None, &mut Scratch::default()).ok()?.fields.remove(0).1 {
         Value::Stored(array) => Some(array),
         other => panic!("{other:?} is large enough to stay where it lies"),
     }
@@ -131,10 +131,8 @@ fn an_entry_is_not_overwritten_while_its_bytes_are_lent() {
     let key = |stamp| Key { id: 1, stamp };
     let used = || collection.cache().stats().memory.bytes;
     store(&collection, key(1), version(1), Duration::ZERO);
-    let lent = find(&collection, key(1))
-        .unwrap()
-        .lend(0..100_000, &mut ScratchBuffers::default())
-        .unwrap();
+    let lent =
+        find(&collection, key(1)).unwrap().lend(0..100_000, &mut Scratch::default()).unwrap();
     store(&collection, key(2), version(2), Duration::ZERO);
     assert!(lent == version(1));
     assert!(find(&collection, key(2)).unwrap().load().unwrap() == version(2));

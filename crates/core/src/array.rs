@@ -66,7 +66,6 @@ impl Array {
     }
 
     /// Wraps memory that has another owner. It must match `shape` and be aligned for `dtype`.
-    #[doc(hidden)]
     pub fn from_shared(dtype: DType, shape: &[usize], memory: SharedBytes) -> Result<Self> {
         let bytes = (*memory).as_ref();
         let len = bytes.len();
@@ -82,7 +81,6 @@ impl Array {
     }
 
     /// Wraps the start of `buffer` as an array. Panics if it is too short.
-    #[doc(hidden)]
     pub fn from_buffer(dtype: DType, shape: &[usize], buffer: Buffer) -> Self {
         assert!(buffer.len() >= byte_len(dtype, shape), "the buffer is shorter than its shape");
         Self { dtype, shape: shape.into(), storage: Storage::Owned(buffer) }
@@ -115,14 +113,12 @@ impl Array {
     }
 
     /// Borrows the array.
-    #[doc(hidden)]
     #[inline]
     pub fn view(&self) -> ArrayView<'_> {
         ArrayView { dtype: self.dtype, shape: &self.shape, bytes: self.bytes() }
     }
 
     /// An equal array. Shared memory is not copied.
-    #[doc(hidden)]
     pub fn share(&self) -> Result<Array> {
         let Storage::Shared(memory, range) = &self.storage else { return self.view().to_array() };
         let storage = Storage::Shared(memory.clone(), range.clone());
@@ -130,7 +126,6 @@ impl Array {
     }
 
     /// One item along the first dimension. Shared memory is not copied.
-    #[doc(hidden)]
     pub fn row(&self, row: usize) -> Result<Array> {
         let view = self.view().row(row);
         let Storage::Shared(memory, range) = &self.storage else { return view.to_array() };
@@ -140,7 +135,6 @@ impl Array {
     }
 
     /// Returns the array's buffer, or the array itself if its memory is shared.
-    #[doc(hidden)]
     pub fn try_into_buffer(self) -> Result<Buffer, Self> {
         match self.storage {
             Storage::Owned(buffer) => Ok(buffer),

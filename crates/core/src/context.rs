@@ -7,9 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::meter::Probe;
 use crate::seed::{Rng, combine};
-use crate::{
-    Buffer, Fault, FileReader, FilesRead, Meter, ScratchBuffers, SeekIndexStore, SeekIndexes,
-};
+use crate::{Buffer, Fault, FileReader, FilesRead, Meter, Scratch, SeekIndexStore, SeekIndexes};
 
 /// The timer of reading from the source.
 pub const READ: usize = 0;
@@ -30,7 +28,7 @@ pub struct Context {
     /// The hash of the seed, the epoch, the sample's key and its occurrence.
     pub sample_seed: u64,
     /// Buffers left from earlier samples.
-    pub scratch: ScratchBuffers,
+    pub scratch: Scratch,
     /// The in-memory store of JPEG seek indexes, if there is one.
     pub seek_indexes: Option<Arc<SeekIndexes>>,
     /// The store of seek indexes in the cache's folder, which other processes and runs share.
@@ -55,7 +53,7 @@ impl Default for Context {
     fn default() -> Self {
         Self {
             sample_seed: 0,
-            scratch: ScratchBuffers::default(),
+            scratch: Scratch::default(),
             meter: Meter::default(),
             stage: Arc::new(AtomicUsize::new(READ)),
             seek_indexes: None,

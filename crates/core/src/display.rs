@@ -27,10 +27,8 @@ pub fn format_bytes(bytes: u64) -> String {
 /// `humantime` only prints every unit, as in `3h 5m 2s`, so it serves neither here nor below.
 pub fn format_duration(time: Duration) -> String {
     let seconds = time.as_secs_f64();
-    let (name, unit) = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0)]
-        .into_iter()
-        .find(|unit| seconds >= unit.1)
-        .unwrap_or(("s", 1.0));
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0)];
+    let (name, unit) = units.into_iter().find(|unit| seconds >= unit.1).unwrap_or(("s", 1.0));
     format!("{} {name}", (seconds / unit).floor())
 }
 

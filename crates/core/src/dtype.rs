@@ -83,13 +83,11 @@ impl fmt::Display for DType {
 
 impl DType {
     /// Whether it is a floating-point type.
-    #[doc(hidden)]
     pub fn is_float(self) -> bool {
         matches!(self, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
     }
 
     /// The value of a white pixel, as torchvision defines it: the largest integer, or 1.
-    #[doc(hidden)]
     pub fn white(self) -> f64 {
         let bits = 8 * self.size() as u32;
         match self {
@@ -100,7 +98,6 @@ impl DType {
     }
 
     /// The bytes of an element with `value`, or `None` if an integer type cannot represent it.
-    #[doc(hidden)]
     pub fn element(self, value: f64) -> Option<Vec<u8>> {
         fn whole<T: TryFrom<i128> + bytemuck::Pod>(value: f64) -> Option<Vec<u8>> {
             let own = T::try_from(value as i128).ok().filter(|_| value.fract() == 0.0)?;
@@ -124,7 +121,6 @@ impl DType {
     }
 
     /// The first element in `bytes`, rounded to an f32.
-    #[doc(hidden)]
     pub fn read_f32(self, bytes: &[u8]) -> f32 {
         fn own<T: bytemuck::Pod>(bytes: &[u8]) -> T {
             bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])

@@ -52,7 +52,6 @@ pub enum Error {
 
 impl Error {
     /// Puts `subject` before the message of an argument error.
-    #[doc(hidden)]
     pub fn about(self, subject: &str) -> Self {
         match self {
             Error::Argument(message) => Error::Argument(format!("{subject}: {message}")),
@@ -109,40 +108,39 @@ impl Fault {
     }
 
     /// What went wrong.
-    #[doc(hidden)]
     pub fn reason(&self) -> &str {
         &self.0.reason
     }
 
+    /// The underlying error, if one was attached.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.0.cause.as_ref()
+    }
+
     /// Whether the sample is at fault.
-    #[doc(hidden)]
     pub fn is_bad_data(&self) -> bool {
         self.0.bad_data
     }
 
     /// The reason, the op, the cause, and whether the sample is at fault.
-    #[doc(hidden)]
     pub fn into_parts(self) -> (String, Option<String>, Option<Cause>, bool) {
         let Details { reason, op, cause, bad_data } = *self.0;
         (reason, op, cause, bad_data)
     }
 
     /// Puts `subject` before the reason.
-    #[doc(hidden)]
     pub fn about(mut self, subject: &str) -> Self {
         self.0.reason = format!("{subject}: {}", self.0.reason);
         self
     }
 
     /// Names the op that failed, unless one is named already.
-    #[doc(hidden)]
     pub fn in_op(mut self, op: &str) -> Self {
         self.0.op.get_or_insert_with(|| op.to_owned());
         self
     }
 
     /// Adds which sample this happened to.
-    #[doc(hidden)]
     pub fn at(self, index: u64, key: String, location: String) -> SampleError {
         let Details { reason, op, cause, bad_data } = *self.0;
         let op = op.unwrap_or_else(|| "a transform".into());
@@ -150,7 +148,6 @@ impl Fault {
     }
 }
 
-#[doc(hidden)]
 impl From<AllocError> for Error {
     fn from(error: AllocError) -> Self {
         Error::Resources(match error {
@@ -162,7 +159,6 @@ impl From<AllocError> for Error {
     }
 }
 
-#[doc(hidden)]
 impl From<AllocError> for Fault {
     fn from(error: AllocError) -> Self {
         Error::from(error).into()

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use delegate::delegate;
 use serde::{Deserialize, Serialize};
 
 use crate::{Buffer, Fault, Name, Result, has_scheme, redact_url};
@@ -178,28 +179,18 @@ impl Files for Zipped {
 struct AbsoluteOnly(Arc<dyn FileReader>);
 
 impl FileReader for AbsoluteOnly {
-    fn name(&self) -> Option<&str> {
-        self.0.name()
+    delegate! {
+        to self.0 {
+            fn name(&self) -> Option<&str>;
+            fn read(&self, path: &str) -> Result<Buffer, Fault>;
+            fn open(&self, path: &str) -> Option<Box<dyn OpenFile>>;
+            fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64>;
+            fn is_remote(&self, path: &str) -> bool;
+        }
     }
 
     fn locate<'a>(&self, path: &'a str, _: Option<&str>) -> Result<Cow<'a, str>, Fault> {
         if is_absolute_path(path) { Ok(path.into()) } else { Err(unknown_table(path)) }
-    }
-
-    fn read(&self, path: &str) -> Result<Buffer, Fault> {
-        self.0.read(path)
-    }
-
-    fn open(&self, path: &str) -> Option<Box<dyn OpenFile>> {
-        self.0.open(path)
-    }
-
-    fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64> {
-        self.0.stamp(path, asks_servers)
-    }
-
-    fn is_remote(&self, path: &str) -> bool {
-        self.0.is_remote(path)
     }
 }
 

@@ -31,7 +31,7 @@ pub use context::{COLLATE, Context, OpPosition, READ};
 pub use cost_features::CostFeatures;
 pub use dtype::{DType, Element};
 pub use error::{Cause, Encoded, Error, Fault, Result, SampleError, catch_panic, ensure};
-pub use feedline_sys::{Buffer, ScratchBuffers, SharedBytes, lock};
+pub use feedline_sys::{Buffer, Scratch, SharedBytes, lock};
 pub use files::{
     FileAccess, FileRead, FileReader, Files, FilesRead, OpenFile, Scope, is_absolute_path,
     unknown_table,

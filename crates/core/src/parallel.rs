@@ -11,7 +11,7 @@ use std::thread;
 use crate::lock;
 
 /// For work that waits on storage: network folders gain from more threads than there are cores.
-const IO_THREADS: usize = 16;
+pub const IO_THREADS: usize = 16;
 
 /// Wraps the whole life of a thread, for runtimes that keep state per thread.
 type ThreadHost<'a> = &'a (dyn Fn(&mut (dyn FnMut() + Send)) + Sync);
@@ -66,13 +66,10 @@ pub fn try_for_each_ordered<T, R: Send, E: Send>(
 /// The result of `work` for each of `items`, in their order, computed on `IO_THREADS` threads.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let mut results = Vec::with_capacity(items.len());
-    let Ok(()) = try_for_each_ordered(
-        IO_THREADS.min(items.len()),
-        &|drain| drain(),
-        items.iter(),
-        |item| Ok::<_, Infallible>(work(item)),
-        |result| results.push(result),
-    );
+    let work = |item| Ok::<_, Infallible>(work(item));
+    let push = |result| results.push(result);
+    let threads = IO_THREADS.min(items.len());
+    let Ok(()) = try_for_each_ordered(threads, &|drain| drain(), items.iter(), work, push);
     results
 }
 

@@ -43,7 +43,7 @@ impl Progress {
         self.0.samples.load(Relaxed)
     }
 
-    #[doc(hidden)]
+    /// Adds `samples` units to the current stage.
     pub fn count_samples(&self, samples: u64) {
         self.0.samples.fetch_add(samples, Relaxed);
     }
@@ -55,7 +55,6 @@ impl Progress {
     }
 
     /// Starts a stage, whose units `count_samples` counts.
-    #[doc(hidden)]
     pub fn begin(&self, name: &'static str, unit: &'static str, total: u64) {
         self.0.samples.store(0, Relaxed);
         let stage = ProgressStage { name, unit, done: 0, total };
@@ -67,12 +66,12 @@ impl Progress {
         self.0.cancelled.store(true, Relaxed);
     }
 
-    #[doc(hidden)]
+    /// Counts one more listed file.
     pub fn count_file(&self) {
         self.0.files.fetch_add(1, Relaxed);
     }
 
-    #[doc(hidden)]
+    /// Fails if the work has been cancelled.
     pub fn check(&self) -> Result<()> {
         if self.0.cancelled.load(Relaxed) {
             return Err(Error::Stopped("the work was cancelled".into()));

@@ -54,7 +54,6 @@ impl Kind {
 }
 
 /// Where the element type of a field's pixels comes from.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Depth {
     /// Every sample has the field's type.
@@ -83,19 +82,15 @@ pub struct Field {
     /// For a label, the name of each class by number.
     pub classes: Option<Arc<[String]>>,
     /// For a volume, whether any axes beyond its three in space come last, as in a NIfTI file.
-    #[doc(hidden)]
     pub channels_last: bool,
     /// For a waveform or a spectrogram, the elements of its last axis per second.
-    #[doc(hidden)]
     pub rate: Option<f64>,
     /// Where the element type of its pixels comes from.
-    #[doc(hidden)]
     pub depth: Depth,
 }
 
 impl Field {
     /// A field that is not an array.
-    #[doc(hidden)]
     pub fn new(name: impl Into<Name>, kind: Kind) -> Self {
         Self {
             name: name.into(),
@@ -111,7 +106,6 @@ impl Field {
     }
 
     /// An array field of `kind`. A dimension that varies is `None`.
-    #[doc(hidden)]
     pub fn ragged(
         name: impl Into<Name>,
         kind: Kind,
@@ -122,14 +116,13 @@ impl Field {
     }
 
     /// An array field, which counts as an image if it looks like one.
-    #[doc(hidden)]
     pub fn array(name: impl Into<Name>, dtype: DType, shape: &[usize]) -> Self {
         let shape: Vec<_> = shape.iter().copied().map(Some).collect();
         let kind = Self::array_kind(dtype, &shape);
         Self { dtype: Some(dtype), shape: Some(shape), ..Self::new(name, kind) }
     }
 
-    #[doc(hidden)]
+    /// The kind that an array of this type and shape is taken for.
     pub fn array_kind(dtype: DType, shape: &[Option<usize>]) -> Kind {
         match (dtype, shape) {
             (DType::U8, [_, _] | [_, _, Some(1..=4)]) => Kind::Image,
@@ -138,7 +131,6 @@ impl Field {
     }
 
     /// The field that describes `value` exactly.
-    #[doc(hidden)]
     pub fn of(name: impl Into<Name>, value: &Value) -> Self {
         match value {
             Value::Array(array) => Self::array(name, array.dtype(), array.shape()),
@@ -152,7 +144,6 @@ impl Field {
     }
 
     /// The field that describes the values of both; `None` if they differ in type or rank.
-    #[doc(hidden)]
     pub fn common_with(mut self, other: &Field) -> Option<Field> {
         self.nullable |= other.nullable;
         self.rate = self.rate.filter(|_| self.rate == other.rate);
@@ -166,10 +157,8 @@ impl Field {
             (Some(dtype), Some(ours), Some(theirs))
                 if other.dtype == Some(dtype) && ours.len() == theirs.len() =>
             {
-                ours.iter_mut()
-                    .zip(theirs)
-                    .filter(|(a, b)| *a != *b)
-                    .for_each(|(dim, _)| *dim = None);
+                let differing = ours.iter_mut().zip(theirs).filter(|(a, b)| *a != *b);
+                differing.for_each(|(dim, _)| *dim = None);
                 if self.kind != other.kind || matches!(self.kind, Kind::Image | Kind::Array) {
                     self.kind = Self::array_kind(dtype, ours);
                 }
@@ -196,20 +185,17 @@ impl Field {
     }
 
     /// The type and shape, if every sample has the same.
-    #[doc(hidden)]
     pub fn fixed_layout(&self) -> Option<(DType, Shape)> {
         self.likely_layout().filter(|_| self.depth != Depth::OfFile)
     }
 
     /// Like `fixed_layout`, but assumes that no image file has more than 8 bits.
-    #[doc(hidden)]
     pub fn likely_layout(&self) -> Option<(DType, Shape)> {
         let dtype = self.dtype.filter(|_| !self.nullable)?;
         Some((dtype, self.shape.as_ref()?.iter().copied().collect::<Option<_>>()?))
     }
 
     /// The field's type in words, such as `uint8[?, ?, 3]`.
-    #[doc(hidden)]
     pub fn type_name(&self) -> String {
         let dimension = |dim: &Option<usize>| dim.map_or("?".into(), |dim| dim.to_string());
         match (self.kind, self.dtype, &self.shape) {
@@ -238,25 +224,21 @@ pub struct Schema {
     /// Whether there may be other fields, as after a callable.
     pub open: bool,
     /// Reads the files whose paths are in its fields.
-    #[doc(hidden)]
     pub home: FileAccess,
 }
 
 impl Schema {
     /// Exactly these fields.
-    #[doc(hidden)]
     pub fn new(fields: Vec<Field>) -> Self {
         Self { fields, ..Self::default() }
     }
 
     /// Fields of which nothing is known.
-    #[doc(hidden)]
     pub fn unknown() -> Self {
         Self { open: true, ..Self::default() }
     }
 
     /// The schema that describes `sample` exactly.
-    #[doc(hidden)]
     pub fn of(sample: &Sample) -> Self {
         Self::new(sample.iter().map(|(name, value)| Field::of(name.clone(), value)).collect())
     }
@@ -267,7 +249,6 @@ impl Schema {
     }
 
     /// The position of the field called `name`. An open schema assumes that it exists, and adds it.
-    #[doc(hidden)]
     pub fn require(&mut self, name: &str) -> Result<usize> {
         match self.position(name) {
             Some(position) => Ok(position),

@@ -1,7 +1,8 @@
 //! Keyed hashing and the random number generator.
 //!
 //! Saved states and reproducible runs depend on these exact bits, which is why they are
-//! spelled out here rather than left to a library that may change its streams.
+//! spelled out here rather than left to a library that may change its streams. For the same reason,
+//! code that shapes random numbers takes `exp` and `log` from `libm`, not from the system.
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -13,9 +14,9 @@ pub enum Purpose {
     /// The order of an epoch.
     Shuffle = 1,
     /// The parameters of random transforms.
-    Draws = 2,
+    Augmentation = 2,
     /// The choice of a replacement for a bad sample.
-    StandIn = 3,
+    Replacement = 3,
     /// The parts of a split.
     Split = 4,
     /// The samples that weights or a mix choose.

@@ -31,11 +31,8 @@ pub struct SeekIndexes {
 
 impl Default for SeekIndexes {
     fn default() -> Self {
-        Self {
-            stripes: std::array::from_fn(|_| Mutex::default()),
-            bytes: 0.into(),
-            capacity: 0.into(),
-        }
+        let stripes = std::array::from_fn(|_| Mutex::default());
+        Self { stripes, bytes: 0.into(), capacity: 0.into() }
     }
 }
 

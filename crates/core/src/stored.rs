@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Array, DType, Fault, ScratchBuffers, Shape};
+use crate::{Array, DType, Fault, Scratch, Shape};
 
 /// An array in a file. The engine reads it whole, unless a joint kernel takes it first.
 pub trait StoredArray: fmt::Debug + Send + Sync {
@@ -25,7 +25,7 @@ pub trait StoredArray: fmt::Debug + Send + Sync {
 
     /// The whole array, in which only `rows` of the first dimension are guaranteed to be filled.
     /// Call [`verify`](Self::verify) after its last use.
-    fn lend(&self, _rows: Range<usize>, _scratch: &mut ScratchBuffers) -> Result<Array, Fault> {
+    fn lend(&self, _rows: Range<usize>, _scratch: &mut Scratch) -> Result<Array, Fault> {
         self.load()
     }
 

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::{Error, Result};
-
 pub use crate::display::{
     distinct, format_bytes, format_duration, format_number, format_seconds, printable,
 };
+use crate::{Error, Result};
 
 /// Parses sizes such as `2GB` (powers of 1000), `512 MiB` (powers of 1024) and `1.5g`.
 pub fn parse_bytes(text: &str) -> Result<u64> {

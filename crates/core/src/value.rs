@@ -29,29 +29,24 @@ pub enum Value {
     /// Values by name, as in a JSON object or an Arrow struct.
     Map(Vec<(String, Value)>),
     /// Anything else.
-    #[doc(hidden)]
     Object(Object),
     /// An array that is still in its file. It is always read before a user can see it.
-    #[doc(hidden)]
     Stored(Box<dyn StoredArray>),
 }
 
 impl Value {
     /// One number.
-    #[doc(hidden)]
     pub fn scalar<T: Element>(number: T) -> Result<Self> {
         Self::array(&[number], &[])
     }
 
     /// A copy of `numbers`, which must fill `shape`.
-    #[doc(hidden)]
     pub fn array<T: Element>(numbers: &[T], shape: &[usize]) -> Result<Self> {
         let buffer = Buffer::copy_of(bytemuck::cast_slice(numbers))?;
         Ok(Value::Array(Array::from_buffer(T::DTYPE, shape, buffer)))
     }
 
     /// True or false.
-    #[doc(hidden)]
     pub fn flag(flag: bool) -> Result<Self> {
         let buffer = Buffer::copy_of(&[flag.into()])?;
         Ok(Value::Array(Array::from_buffer(crate::DType::Bool, &[], buffer)))
@@ -66,7 +61,6 @@ impl Value {
     }
 
     /// The size of its data in bytes. An opaque object counts as 0.
-    #[doc(hidden)]
     pub fn byte_len(&self) -> usize {
         match self {
             Value::Array(array) => array.bytes().len(),

@@ -1,51 +1,49 @@
 //! A job: stages of independent tasks, whose results a journal keeps until the job is done.
 //!
-//! A task is a function of its number. It writes its files whole, and gives a small result. The same
+//! A task is a function of its number. It writes its files whole, and returns a small result. The same
 //! job, started again, takes the results that are in the journal and runs only the other tasks.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::{Duration, SystemTime};
 
 use feedline_cache::{JOB_LOCK, JOB_MAGIC, is_job_folder};
 use feedline_core::machine::workers as worker_count;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Fault, Progress, Result, cache_folder};
+use feedline_core::{Error, Fault, Progress, Result, cache_folder, parallel};
 use feedline_dataset::Dataset;
 use feedline_io::{Address, Object, Stores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::errand::Elsewhere;
-use crate::lock;
+use crate::executor::Cluster;
 
 /// It is part of every job's id, so no journal is read by another version.
 const VERSION: &str = concat!("1 ", env!("CARGO_PKG_VERSION"));
 /// A journal in the user's cache is removed after this.
-pub const ABANDONED: Duration = Duration::from_secs(14 * 24 * 3600);
-/// A compressed stream of so many bytes is worth a warning, if helpers must each decode it.
+pub const MAX_JOURNAL_AGE: Duration = Duration::from_secs(14 * 24 * 3600);
+/// A compressed stream of this many bytes is worth a warning, if task runners must each decode it.
 const LONG_STREAM: u64 = 32 << 20;
 
-/// What tells a job from all others.
+/// Identifies a job.
 #[derive(Clone, Copy)]
 pub struct Id {
     pub hash: u64,
-    /// Whether another run would have the same, and so could go on with this one's work.
-    pub is_lasting: bool,
+    /// Whether another run would have the same, and so could resume this one.
+    pub is_resumable: bool,
 }
 
 impl Id {
     /// `input` is a hash of the data, unless a change of that could go unseen.
     pub fn new(input: Option<u64>, settings: impl std::fmt::Debug) -> Self {
         let settings = hash_bytes(format!("{VERSION} {settings:?}").as_bytes());
-        Self { hash: combine(settings, input.unwrap_or_else(random)), is_lasting: input.is_some() }
+        let hash = combine(settings, input.unwrap_or_else(random));
+        Self { hash, is_resumable: input.is_some() }
     }
 }
 
@@ -63,7 +61,7 @@ pub struct Stage {
     /// A hash of what the tasks take from earlier stages, if two runs could differ in that.
     pub inputs: u64,
     /// Whether its tasks only send their work to another machine, and wait.
-    pub is_sent_out: bool,
+    pub is_remote: bool,
 }
 
 impl Stage {
@@ -72,7 +70,7 @@ impl Stage {
         unit: &'static str,
         amounts: impl IntoIterator<Item = u64>,
     ) -> Self {
-        Self { name, unit, amounts: amounts.into_iter().collect(), inputs: 0, is_sent_out: false }
+        Self { name, unit, amounts: amounts.into_iter().collect(), inputs: 0, is_remote: false }
     }
 }
 
@@ -85,7 +83,7 @@ pub struct Job {
     resumed: AtomicU64,
     pub threads: usize,
     pub progress: Progress,
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
     _lock: Option<File>,
 }
 
@@ -107,8 +105,8 @@ pub fn unreadable(object: &Object) -> impl Fn(Fault) -> Error {
 }
 
 impl Job {
-    /// One that keeps no journal.
-    pub fn fleeting(progress: &Progress) -> Result<Self> {
+    /// A job that cannot be resumed.
+    pub fn without_journal(progress: &Progress) -> Result<Self> {
         Ok(Self {
             journal: None,
             needs_journal: false,
@@ -117,14 +115,14 @@ impl Job {
             resumed: 0.into(),
             threads: worker_count(None)?.max(1),
             progress: progress.clone(),
-            elsewhere: Elsewhere::default(),
+            cluster: Cluster::default(),
             _lock: None,
         })
     }
 
-    /// One whose journal and scratch files lie in `folder`, which is its own.
+    /// A job whose journal and scratch files are in `folder`, which it owns.
     pub fn at(folder: &Address, id: Id, progress: &Progress) -> Result<Self> {
-        let mut job = Self::fleeting(progress)?;
+        let mut job = Self::without_journal(progress)?;
         if let Some(path) = folder.local() {
             let unwritable =
                 |error| Error::Source(format!("cannot write {}: {error}", folder.place()));
@@ -133,10 +131,9 @@ impl Job {
                 File::options().write(true).create(true).truncate(false).open(path.join(JOB_LOCK));
             let file = file.map_err(unwritable)?;
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                return Err(Error::Source(format!(
-                    "another writer is doing this very job now, in {}",
-                    folder.place()
-                )));
+                let problem =
+                    format!("another writer is doing this very job now, in {}", folder.place());
+                return Err(Error::Source(problem));
             }
             file.write_all_at(JOB_MAGIC, 0).map_err(unwritable)?;
             job._lock = Some(file);
@@ -145,25 +142,26 @@ impl Job {
             // Half of them wait for the store.
             job.threads *= 2;
         }
-        if id.is_lasting {
+        if id.is_resumable {
             job.done = folder.list(0, progress)?.into_iter().map(|file| file.name).collect();
-            (job.journal, job.needs_journal) = (Some(folder.clone()), true);
+            job.journal = Some(folder.clone());
+            job.needs_journal = true;
         }
         Ok(job)
     }
 
-    /// One that writes nothing but its journal, into the user's cache folder if it can.
+    /// A job that writes nothing but its journal, into the user's cache folder if it can.
     pub fn in_cache(id: Id, progress: &Progress) -> Result<Self> {
         let start = || {
-            let all = cache_folder("jobs").ok().filter(|_| id.is_lasting)?;
-            sweep(&all, "", ABANDONED);
+            let all = cache_folder("jobs").ok().filter(|_| id.is_resumable)?;
+            sweep(&all, "", MAX_JOURNAL_AGE);
             let folder = Stores::default().address(&all.join(format!("{:016x}", id.hash))).ok()?;
             Some(Self { needs_journal: false, ..Self::at(&folder, id, progress).ok()? })
         };
-        start().map_or_else(|| Self::fleeting(progress), Ok)
+        start().map_or_else(|| Self::without_journal(progress), Ok)
     }
 
-    /// Removes the journal, and says how many tasks an earlier run had done.
+    /// Removes the journal, and returns how many tasks an earlier run had done.
     pub fn finish(self) -> u64 {
         let _ = self.journal.as_ref().map(Address::remove_folder);
         self.resumed()
@@ -174,7 +172,7 @@ impl Job {
     }
 
     /// Counts `amount` units of the stage as done, and fails if the job was cancelled.
-    pub fn step(&self, amount: u64) -> Result<()> {
+    pub fn advance(&self, amount: u64) -> Result<()> {
         self.progress.count_samples(amount);
         self.progress.check()
     }
@@ -191,9 +189,9 @@ impl Job {
         Ok(results)
     }
 
-    /// Has a task visit each portion of `dataset`, and `merge` take their results in order.
+    /// Runs a task on each partition of `dataset`, and passes the results to `merge` in order.
     ///
-    /// The tasks must send their work out if the job has anywhere to send it.
+    /// If the job has a cluster, the tasks must submit their work to it.
     pub fn scan<T: Serialize + DeserializeOwned + Send>(
         &self,
         name: &'static str,
@@ -201,28 +199,22 @@ impl Job {
         task: impl Fn(usize, &[u64]) -> Result<T> + Sync,
         merge: impl FnMut(T) + Send,
     ) -> Result<()> {
-        let scan_partitions = dataset.scan_partitions();
-        let is_sent_out = self.elsewhere.0.is_some();
-        if let Some(executor) = &self.elsewhere.0
-            && dataset.storage_profile().longest_run > LONG_STREAM
+        let partitions = dataset.storage().scan_partitions();
+        let is_remote = self.cluster.0.is_some();
+        if let Some(executor) = &self.cluster.0
+            && dataset.storage().profile().longest_run > LONG_STREAM
         {
             executor.warn(
                 "each worker must decode a compressed stream from its start, so one machine may be quicker",
             );
         }
-        let stage = Stage { is_sent_out, ..Stage::new(name, "samples", scan_partitions.sizes()) };
+        let stage = Stage { is_remote, ..Stage::new(name, "samples", partitions.sizes()) };
         // A compressed stream is only read once if its parts are asked for in order.
-        let claim = |number| {
-            let indices = scan_partitions.indices(number);
-            ((!is_sent_out).then(|| dataset.pin_each(indices.iter().copied())), indices)
+        let pin = |number| {
+            let indices = partitions.indices(number);
+            ((!is_remote).then(|| dataset.storage().pin_each(indices.iter().copied())), indices)
         };
-        self.drive(
-            stage,
-            Some(dataset),
-            claim,
-            |number, (_held, indices)| task(number, &indices),
-            merge,
-        )
+        self.drive(stage, Some(dataset), pin, |at, (_pins, indices)| task(at, &indices), merge)
     }
 
     fn recall<T: DeserializeOwned>(&self, entry: &str) -> Option<T> {
@@ -236,82 +228,63 @@ impl Job {
         let Some(journal) = &self.journal else { return Ok(()) };
         let mut bytes = postcard::to_stdvec(result).expect("a task's result is plain data");
         bytes.extend(hash_bytes(&bytes).to_le_bytes());
-        journal
-            .join(entry)
-            .jot(&bytes)
-            .or_else(|error| if self.needs_journal { Err(error) } else { Ok(()) })
+        let written = journal.join(entry).jot(&bytes);
+        if self.needs_journal { written } else { Ok(()) }
     }
 
     /// `claim` is called for one task at a time, in order. Of several errors, the first task's counts.
     fn drive<C, T: Serialize + DeserializeOwned + Send>(
         &self,
-        Stage { name, unit, amounts, inputs, is_sent_out }: Stage,
+        Stage { name, unit, amounts, inputs, is_remote }: Stage,
         host: Option<&Dataset>,
         claim: impl Fn(usize) -> C + Sync,
         task: impl Fn(usize, C) -> Result<T> + Sync,
-        merge: impl FnMut(T) + Send,
+        mut merge: impl FnMut(T) + Send,
     ) -> Result<()> {
         self.progress.begin(name, unit, amounts.iter().sum());
-        let place = self.stages.fetch_add(1, Relaxed);
-        let waiting = Mutex::new(0..amounts.len());
-        let failures = Mutex::new(BTreeMap::new());
-        let merging = Mutex::new((0, BTreeMap::new(), merge));
-        let take = || {
-            let mut waiting = lock(&waiting);
-            let number = waiting.next().filter(|_| lock(&failures).is_empty())?;
-            let entry = format!("{place}-{name}-{inputs:x}-{number}.done");
-            let claimed = (!self.done.contains(&entry)).then(|| claim(number));
-            Some((number, entry, claimed))
+        let position = self.stages.fetch_add(1, Relaxed);
+        let claimed = |number| {
+            let entry = format!("{position}-{name}-{inputs:x}-{number}.done");
+            (number, (!self.done.contains(&entry)).then(|| claim(number)), entry)
         };
-        let settle = |number: usize, entry: &str, claimed: Option<C>| {
-            if let Some(result) = claimed.is_none().then(|| self.recall(entry)).flatten() {
+        let work = |(number, claimed, entry): (usize, Option<C>, String)| {
+            if let Some(result) = claimed.is_none().then(|| self.recall(&entry)).flatten() {
                 self.resumed.fetch_add(1, Relaxed);
-                return self.step(amounts[number]).map(|()| result);
+                return self.advance(amounts[number]).map(|()| result);
             }
             let result = task(number, claimed.unwrap_or_else(|| claim(number)))?;
-            self.record(entry, &result).map(|()| result)
+            self.record(&entry, &result).map(|()| result)
         };
-        let work = || {
-            while let Some((number, entry, claimed)) = take() {
-                match settle(number, &entry, claimed) {
-                    Ok(result) => {
-                        let (next, early, merge) = &mut *lock(&merging);
-                        early.insert(number, result);
-                        while let Some(result) = early.remove(next) {
-                            merge(result);
-                            *next += 1;
-                        }
-                    }
-                    Err(error) => drop(lock(&failures).insert(number, error)),
-                }
-            }
+        let executor = self.cluster.0.as_ref().filter(|_| is_remote);
+        let threads = executor.map_or(self.threads, |executor| executor.concurrency());
+        let hosted = |drain: &mut (dyn FnMut() + Send)| match host {
+            Some(dataset) => dataset.pipeline.host_thread(drain),
+            None => drain(),
         };
-        let executor = self.elsewhere.0.as_ref().filter(|_| is_sent_out);
-        let threads = executor.map_or(self.threads, |executor| executor.width());
-        let hosted = || host.map_or_else(work, |dataset| dataset.host_thread(&mut &work));
-        thread::scope(|scope| {
-            // If the system refuses threads, this one does all the work.
-            let helpers = 1..threads.min(amounts.len());
-            helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, hosted)));
-            hosted();
-        });
-        if let Some((_, error)) = lock(&failures).pop_first() {
-            return Err(error);
-        }
+        let mut merged = 0;
+        let tasks = (0..amounts.len()).map(claimed);
+        parallel::try_for_each_ordered(
+            threads.min(amounts.len()),
+            &hosted,
+            tasks,
+            work,
+            |result| {
+                merge(result);
+                merged += 1;
+            },
+        )?;
         // A host that is shutting down does not run its work.
-        let is_whole = lock(&merging).0 == amounts.len();
-        is_whole.then_some(()).ok_or_else(|| Error::Stopped("the work was cut off".into()))
+        (merged == amounts.len())
+            .then_some(())
+            .ok_or_else(|| Error::Stopped("the work was cut off".into()))
     }
 }
 
 /// Removes the jobs' folders in `parent` that start with `prefix`, and have been idle for `idle`.
 pub fn sweep(parent: &Path, prefix: &str, idle: Duration) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let age = entry
-            .metadata()
-            .and_then(|about| about.modified())
-            .ok()
-            .and_then(|time| time.elapsed().ok());
+        let modified = entry.metadata().and_then(|metadata| metadata.modified());
+        let age = modified.ok().and_then(|time| time.elapsed().ok());
         let is_job =
             entry.file_name().to_string_lossy().starts_with(prefix) && is_job_folder(&entry.path());
         if is_job && age.is_some_and(|age| age >= idle) && !is_running(&entry.path()) {

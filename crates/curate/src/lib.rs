@@ -1,21 +1,22 @@
-//! Work on whole datasets, ahead of training.
+//! Jobs on whole datasets, ahead of training: packing, verifying, deduplication and statistics.
+
+#![forbid(unsafe_code)]
 
 mod dedup;
-mod errand;
+mod executor;
 mod job;
 mod pack;
+mod remote;
+mod runner;
 mod samples;
 mod statistics;
 
-use feedline_core::lock;
-
 pub use dedup::{DedupMethod, DedupOptions, DedupReport, Selection, dedup};
-#[doc(hidden)]
-pub use errand::{Elsewhere, Executor, Helper};
+pub use executor::{Cluster, Executor};
 pub use pack::{
     Damage, GcOptions, GcReport, PackOptions, PackReport, ReshardOptions, ReshardReport, Skew,
     VerifyOptions, VerifyReport, gc, pack, reshard, verify,
 };
-#[doc(hidden)]
-pub use samples::Reveal;
+pub use runner::TaskRunner;
+pub use samples::ObjectConverter;
 pub use statistics::{FieldStatistics, Sizes, Statistics, StatisticsOptions, statistics};

@@ -8,18 +8,17 @@ use feedline_io::Address;
 use feedline_io::packed::Column;
 use serde::{Deserialize, Serialize};
 
-/// The reasons of so many skipped samples are kept.
+/// The reasons of this many skipped samples are kept.
 const MAX_REASONS: usize = 100;
 const PROBED: u64 = 16;
 
-/// Turns an object of the user's language into plain values, or else names its type.
+/// Converts a Python object to plain values, or else names its type.
 #[derive(Clone, Debug, Default)]
-#[doc(hidden)]
-pub struct Reveal(pub Option<RevealFn>);
+pub struct ObjectConverter(pub Option<Convert>);
 
-type RevealFn = fn(&Object) -> Result<Value, String>;
+type Convert = fn(&Object) -> Result<Value, String>;
 
-impl Reveal {
+impl ObjectConverter {
     /// The sample, without opaque objects in the fields that are `wanted`.
     pub fn sample(
         &self,
@@ -30,15 +29,15 @@ impl Reveal {
         let sample = dataset.sample(index, 0, 0)?;
         let is_opaque =
             |name: &str, value: &Value| matches!(value, Value::Object(_)) && wanted(name);
-        let Some(reveal) =
+        let Some(converter) =
             self.0.as_ref().filter(|_| sample.iter().any(|(name, value)| is_opaque(name, value)))
         else {
             return Ok(sample);
         };
         let plain = sample.into_iter().map(|(name, value)| match value {
-            Value::Object(object) if wanted(&name) => match reveal(&object) {
+            Value::Object(object) if wanted(&name) => match converter(&object) {
                 Ok(value) => Ok((name, value)),
-                Err(what) => Err(unfit(dataset, index, &name, &what)),
+                Err(what) => Err(unsupported(dataset, index, &name, &what)),
             },
             value => Ok((name, value)),
         });
@@ -46,11 +45,11 @@ impl Reveal {
     }
 }
 
-pub fn unfit(dataset: &Dataset, index: u64, field: &str, what: &str) -> Error {
+pub fn unsupported(dataset: &Dataset, index: u64, field: &str, what: &str) -> Error {
     Error::Argument(format!(
         "the {field:?} of {} holds {what}; only arrays, numbers, strings, bytes, None, and lists \
          and dicts of those can be taken",
-        dataset.location(index)
+        dataset.samples().location(index)
     ))
 }
 
@@ -65,7 +64,7 @@ pub fn probed_schema(dataset: &Dataset) -> Result<Schema> {
     let mut seen = Vec::<Column>::new();
     for index in 0..dataset.len().min(PROBED) {
         for (name, value) in
-            Skipped::default().sift(dataset.sample(index, 0, 0), true)?.into_iter().flatten()
+            Skipped::default().tolerate(dataset.sample(index, 0, 0), true)?.into_iter().flatten()
         {
             match seen.iter_mut().find(|column| *column.name == *name) {
                 Some(column) => column.see(&value),
@@ -92,7 +91,7 @@ pub fn probed_schema(dataset: &Dataset) -> Result<Schema> {
 /// The error of a sample that is itself at fault in `job`.
 pub fn blame(dataset: &Dataset, index: u64, job: &str, reason: String) -> Error {
     let key = dataset.key(index).unwrap_or_default();
-    Fault::bad_data(reason).in_op(job).at(index, key, dataset.location(index)).into()
+    Fault::bad_data(reason).in_op(job).at(index, key, dataset.samples().location(index)).into()
 }
 
 /// The bad samples that were left out.
@@ -104,7 +103,7 @@ pub struct Skipped {
 
 impl Skipped {
     /// `None` for a bad sample, if those are `tolerated`.
-    pub fn sift<T>(&mut self, made: Result<T>, tolerated: bool) -> Result<Option<T>> {
+    pub fn tolerate<T>(&mut self, made: Result<T>, tolerated: bool) -> Result<Option<T>> {
         match made {
             Err(Error::Sample(error)) if error.bad_data && tolerated => {
                 self.merge(Self { count: 1, reasons: vec![error.to_string()] });

@@ -1,4 +1,5 @@
-//! The engine without a plan: batches of whatever samples the caller lists, as a user's sampler does.
+//! The engine without a plan: it loads batches of whatever samples the caller lists, as a user's
+//! sampler does.
 
 use std::sync::Arc;
 
@@ -16,22 +17,22 @@ use crate::workers::{Placement, ProcessPool, Settings, StartProcesses, Waiter, W
 pub struct FeedOptions {
     /// By default this rank's share of the cores, and more threads while steps block.
     pub workers: Option<usize>,
-    /// Where samples are made.
+    /// Where samples are loaded.
     pub placement: Placement,
     /// How to get worker processes.
     #[serde(skip)]
     pub start_processes: Option<StartProcesses>,
-    /// The batches that may be in the making or waiting. By default that adapts.
+    /// How many batches may be in progress or waiting. By default that adapts.
     pub batches: Option<usize>,
-    /// How many batches may be handed over before an earlier one.
+    /// How many batches may be yielded before an earlier one.
     pub overtaking: usize,
     /// The bytes for those batches. By default this rank's share of a quarter of all.
     pub memory: Option<usize>,
-    /// Whose engine it is.
+    /// The interface that uses this engine.
     pub front: Front,
 }
 
-/// Makes the steps that are pushed. An error fails only its own step.
+/// Loads the steps that are pushed. An error fails only its own step.
 pub struct Feed {
     workers: Workers,
     rng_root: RngRoot,
@@ -43,53 +44,35 @@ pub struct Feed {
 impl Feed {
     /// No thread starts until the first step is pushed.
     pub fn new(dataset: &Dataset, options: &FeedOptions, monitor: Arc<Monitor>) -> Result<Self> {
-        let &FeedOptions {
-            workers,
-            placement,
-            start_processes,
-            batches,
-            overtaking,
-            memory,
-            front,
-        } = options;
-        let memory = memory.unwrap_or_else(machine::default_memory);
-        let limits = Limits {
-            memory,
-            workers: machine::workers(workers)?,
-            rows: 1,
-            batches,
-            overtaking,
-            span: None,
-        };
-        let mut settings =
-            Settings::new(dataset, limits, placement, start_processes, workers.is_none())?;
+        let &FeedOptions { placement, start_processes, batches, overtaking, front, .. } = options;
+        let memory = options.memory.unwrap_or_else(machine::default_memory);
+        let workers = machine::workers(options.workers)?;
+        let limits = Limits { memory, workers, rows: 1, batches, overtaking, span: None };
+        let grows = options.workers.is_none();
+        let mut settings = Settings::new(dataset, limits, placement, start_processes, grows)?;
         settings.policy.isolates_errors = true;
-        let workers = Workers::new(dataset.clone(), settings, monitor.recorder.clone())?;
-        monitor.watch(workers.shared().clone(), front);
+        let workers = Workers::monitored(dataset.clone(), settings, &monitor, front)?;
         Ok(Self { workers, rng_root: RngRoot::default(), monitor, front, reports: Vec::new() })
     }
 
-    /// Starts a pass, whose steps count from 0, and gives up what is left of any earlier one.
+    /// Starts a pass, whose steps count from 0, and cancels what is left of any earlier one.
     pub fn begin(&mut self, rng_root: RngRoot) -> Result<()> {
         self.check_process()?;
         self.workers.cancel();
         self.rng_root = rng_root;
-        self.monitor.watch(self.workers.shared().clone(), self.front);
+        self.workers.publish();
         Ok(())
     }
 
-    /// Gives up what is left of the pass.
-    pub fn give_up(&self) {
-        if !self.workers.is_inherited() {
-            self.workers.cancel();
-        }
+    /// Cancels what is left of the pass.
+    pub fn cancel(&self) {
+        self.workers.cancel();
     }
 
-    /// Gives up all work and dismisses the worker processes. What was learnt of samples stays.
+    /// Cancels all work and stops the worker processes. The cost estimates stay.
     pub fn renew_workers(&mut self) {
         if !self.workers.is_inherited() {
             self.workers.renew();
-            self.monitor.watch(self.workers.shared().clone(), self.front);
         }
     }
 
@@ -97,7 +80,7 @@ impl Feed {
     pub fn push(&mut self, step: Listed) -> Result<()> {
         self.check_process()?;
         let rows = step.indices.len() as u64;
-        let samples = self.workers.dataset().len();
+        let samples = self.workers.dataset.len();
         if !(1..=MAX_ROWS).contains(&rows) {
             return Err(Error::Argument(format!(
                 "a batch must have 1 to 2^28 samples, not {rows}"
@@ -124,14 +107,15 @@ impl Feed {
         Ok(taken)
     }
 
-    /// The steps and fields of up to `most` finished batches. `take` later gives them without fields.
-    pub fn take_ahead(&mut self, most: usize) -> Vec<(u64, Vec<(Name, Values)>)> {
+    /// The steps and fields of up to `max` finished batches. `take` later gives them without
+    /// fields.
+    pub fn take_ahead(&mut self, max: usize) -> Vec<(u64, Vec<(Name, Values)>)> {
         let mut state = self.workers.state();
         let whole = state.scheduler.finished().filter(|(_, batch)| !batch.fields.is_empty());
-        whole.take(most).map(|(step, batch)| (step, std::mem::take(&mut batch.fields))).collect()
+        whole.take(max).map(|(step, batch)| (step, std::mem::take(&mut batch.fields))).collect()
     }
 
-    /// Whether `take` would give anything.
+    /// Whether `take` would return anything.
     pub fn is_ready(&self) -> bool {
         !self.workers.is_inherited() && self.workers.state().scheduler.is_ready()
     }
@@ -146,23 +130,23 @@ impl Feed {
         self.workers.waiter()
     }
 
-    /// What the user should be told since this was last called.
+    /// The warnings since the last call.
     pub fn take_reports(&mut self) -> Vec<String> {
         std::mem::take(&mut self.reports)
     }
 
-    /// The worker processes, if samples are made in any.
+    /// The worker processes, if samples are loaded in any.
     pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
         self.workers.process_pool()
     }
 
-    /// The steps that run, and the workers.
+    /// Describes the transforms and the workers.
     pub fn explain(&self, with_steps: bool) -> String {
         let workers = &self.workers;
         let stats = self.monitor.stats();
         feedline_report::table([
             ("Steps", if with_steps { describe::steps(workers) } else { Vec::new() }),
-            ("Cache", describe::caching(workers.dataset(), &stats)),
+            ("Cache", describe::caching(&workers.dataset, &stats)),
             ("Engine", describe::engine(workers, &stats)),
         ])
     }

@@ -1,10 +1,10 @@
 //! The `Loader`, and the thread pool, prefetcher and autotuner that run the scheduler's decisions.
 
 #![forbid(unsafe_code)]
+#![allow(missing_docs, reason = "few of its items are public to users, and those have docs")]
 
 mod feed;
 mod loader;
-#[allow(missing_docs, reason = "it is internal")]
 pub mod workers;
 
 pub use feed::{Feed, FeedOptions};

@@ -1,4 +1,4 @@
-//! A training-data loader: every sample once, reproducible, resumable, and fast.
+//! A training-data loader: every sample once, deterministic, resumable, and fast.
 //!
 //! ```no_run
 //! use feedline::{Loader, LoaderOptions, recipes};
@@ -14,6 +14,11 @@
 //! }
 //! # Ok::<(), feedline::Error>(())
 //! ```
+//!
+//! To read from somewhere new, implement [`Source`] and pass it to [`Dataset::from_source`]. To add a
+//! native transform, implement [`ops::FieldOp`]. `examples/extension` in the repository does both.
+
+#![forbid(unsafe_code)]
 
 #[doc(hidden)]
 pub mod cli;
@@ -24,8 +29,9 @@ use std::sync::Arc;
 
 pub use feedline_cache::{CacheOptions, CacheStats, TierStats};
 pub use feedline_core::{
-    Array, Buffer, Call, Cause, DType, Element, Error, Fault, Field, Kind, Name, Progress,
-    ProgressStage, Result, Sample, SampleError, Schema, Step, Summary, Value,
+    Array, Buffer, Call, Cause, DType, Element, Error, Fault, Field, Fingerprint, Kind, Name,
+    Progress, ProgressStage, Result, Sample, SampleError, Schema, Scratch, Source, Step, Summary,
+    Value,
 };
 pub use feedline_curate::{
     Damage, DedupMethod, DedupOptions, DedupReport, FieldStatistics, GcOptions, GcReport,
@@ -51,22 +57,13 @@ pub use feedline_report::{
 pub use feedline_scheduler::OnError;
 pub use feedline_telemetry::{GpuStats, Percentiles, StageKind};
 
-/// Native ops. Each converts into a [`Step`] with `.into()`.
+/// Native ops. Each converts into a [`Step`] with `.into()`. Implement [`FieldOp`](ops::FieldOp) to
+/// add your own.
 pub mod ops {
-    pub use feedline_ops::{
-        AutoAugment, AutoAugmentPolicy, Cast, CastType, CenterCrop, ChannelsFirst, ClipIntensity,
-        ColorJitter, ColorMode, CutMix, DecodeAudio, DecodeImage, ErasingValue, FloatType,
-        FrameSampling, GaussianBlur, Grayscale, Interpolation, Layout, LogMelSpectrogram, LogScale,
-        MelScale, MixUp, Normalize, NormalizeIntensity, OneOrMany, OpList, PadOrTrim, PadVolume,
-        PaddingMode, PathOrUrl, PixelType, RandAugment, RandomAdjustSharpness, RandomAffine,
-        RandomApply, RandomAutocontrast, RandomBrightness, RandomChoice, RandomCrop,
-        RandomEqualize, RandomErasing, RandomGaussianNoise, RandomGrayscale, RandomHorizontalFlip,
-        RandomInvert, RandomIoUCrop, RandomPosterize, RandomResizedCrop, RandomRotation,
-        RandomShortestSize, RandomSolarize, RandomVerticalFlip, RandomVolumeCrop, RandomVolumeFlip,
-        ReadFile, Resample, ResampleVolume, Resize, SampleFrames, SanitizeBoundingBoxes,
-        ScaleJitter, Seconds, SpecAugment, SpeedPerturbation, Standardize, ToMono, Together,
-        Tokenize, TrimPosition, TrivialAugmentWide, WhisperLogMel,
-    };
+    pub use feedline_core::seed::Rng;
+    pub use feedline_ops::FieldOp;
+    pub use feedline_ops::public::*;
+    pub use feedline_ops::registry::register;
 }
 
 /// Opens the data at `path`: a file, a folder, a glob, a brace range, or the URL of one.
@@ -74,7 +71,14 @@ pub fn open(path: impl AsRef<Path>) -> Result<Dataset> {
     open_with(path, &OpenOptions::default())
 }
 
-/// Opens the data at `path`, with options for its format.
+/// Opens the data at `path`, with `options` for its format and its storage.
+///
+/// ```no_run
+/// let mut options = feedline::OpenOptions::default();
+/// options.columns = Some(vec!["text".into()]);
+/// let data = feedline::open_with("s3://bucket/train-*.parquet", &options)?;
+/// # Ok::<(), feedline::Error>(())
+/// ```
 pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
     open_all(&[path], options)
 }
@@ -93,7 +97,13 @@ pub fn open_all(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<Dat
     }
 }
 
-/// The rows of `query` on the PostgreSQL server at `url`, as they are at one moment.
+/// A consistent snapshot of the rows of `query`, from the PostgreSQL server at `url`.
+///
+/// ```no_run
+/// let query = "SELECT id, text FROM reviews";
+/// let data = feedline::from_sql("postgresql://localhost/shop", query, &Default::default())?;
+/// # Ok::<(), feedline::Error>(())
+/// ```
 pub fn from_sql(url: &str, query: &str, options: &SqlOptions) -> Result<Dataset> {
     Dataset::from_source(feedline_io::from_sql(url, query, options)?)
 }
@@ -140,9 +150,18 @@ impl<F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync> feedline_core::
     }
 }
 
-/// A step that runs `function` on each sample, on the worker threads.
+/// A transform that runs `function` on each sample, on the worker threads. Reports call it `name`.
 ///
-/// For reproducible batches, take all randomness from [`Call::seed`].
+/// For deterministic batches, take all randomness from [`Call::seed`].
+///
+/// ```
+/// use feedline::{Value, ops::Rng};
+///
+/// let coin = feedline::step_fn("coin", |mut sample, call| {
+///     sample.set("heads", Value::scalar(Rng::new(call.seed).below(2) as i64)?);
+///     Ok(sample)
+/// });
+/// ```
 pub fn step_fn<F>(name: &str, function: F) -> Step
 where
     F: Fn(Sample, Call) -> Result<Sample, Fault> + Send + Sync + 'static,
@@ -150,9 +169,16 @@ where
     Step::Callable(Arc::new(Function { name: name.into(), version: None, function }))
 }
 
-/// A step whose result depends on its sample alone, so that it can be cached.
+/// A transform whose `function` depends only on its sample, so that its results can be cached.
 ///
-/// A cache knows it by `name` and `version`. Change one of them whenever its results change.
+/// Caches identify it by `name` and `version`. Change one of them whenever its results change.
+///
+/// ```
+/// let tag = feedline::pure_fn("tag", "1", |mut sample| {
+///     sample.set("split", feedline::Value::Text("train".into()));
+///     Ok(sample)
+/// });
+/// ```
 pub fn pure_fn<F>(name: &str, version: &str, function: F) -> Step
 where
     F: Fn(Sample) -> Result<Sample, Fault> + Send + Sync + 'static,

@@ -1,4 +1,4 @@
-//! What a file's header says of its array, in any of the formats.
+//! The header of an array file, common to .npy, NIfTI and the other array formats.
 
 use std::io::Read;
 
@@ -13,7 +13,7 @@ pub type Affine = [[f64; 4]; 4];
 #[derive(Clone, Debug)]
 pub struct Placement {
     pub affine: Affine,
-    /// Whether the file states it. Otherwise it is nibabel's default for the shape and spacing.
+    /// Whether the file specifies it. Otherwise it is nibabel's default for the shape and spacing.
     pub is_stated: bool,
 }
 
@@ -21,10 +21,10 @@ pub struct Placement {
 pub struct Header {
     /// The element type in the file.
     pub stored: DType,
-    /// Whether its byte order is not this machine's.
+    /// Whether the byte order differs from this machine's.
     pub swapped: bool,
     pub shape: Shape,
-    /// Whether the first axis varies fastest, and not the last.
+    /// Whether the first axis varies fastest, rather than the last.
     pub fortran_order: bool,
     /// Where the elements start, from the start of the header.
     pub offset: u64,
@@ -37,7 +37,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// The type of the values.
+    /// The element type after scaling.
     pub fn dtype(&self) -> DType {
         match self.scaling {
             Some(_) if self.stored != DType::F64 => DType::F32,
@@ -49,12 +49,12 @@ impl Header {
         byte_len(self.stored, &self.shape)
     }
 
-    /// The bytes of the header and the elements.
+    /// The size of the header and the elements together.
     pub fn end(&self) -> u64 {
         self.offset.saturating_add(self.data_bytes() as u64)
     }
 
-    /// The three axes in space. NIfTI has them first, and arrays for training have them last.
+    /// The three spatial axes. They come first in NIfTI, and last in arrays for training.
     pub fn grid(&self) -> Option<&[usize; 3]> {
         if self.spacing.is_some() { self.shape.first_chunk() } else { self.shape.last_chunk() }
     }
@@ -69,7 +69,7 @@ impl Header {
     }
 }
 
-/// The error for a file that starts with `head`, goes on with `rest`, and is not what was `expected`.
+/// The error for a file that is not of the `expected` format. `head` has already been read from it.
 pub fn wrong_format(mut head: Vec<u8>, rest: &mut dyn Read, expected: &str) -> Fault {
     if let Err(error) = rest.take(magic::HEAD).read_to_end(&mut head) {
         return stream_fault(error);

@@ -1,11 +1,11 @@
-//! Columns that lie in memory.
+//! A source over in-memory columns.
 
 use std::sync::Arc;
 
 use feedline_core::seed::{combine, hash_bytes, scramble};
 use feedline_core::{
     Array, ArrayView, Buffer, Cacheable, Capabilities, Columnar, Error, Fault, Field, Fingerprint,
-    Identity, Kind, Name, Object, Result, Schema, ScratchBuffers, Source, Summary, Value, byte_len,
+    Identity, Kind, Name, Object, Result, Schema, Scratch, Source, Summary, Value, byte_len,
 };
 
 /// All rows of one field.
@@ -68,15 +68,13 @@ impl Column {
     }
 
     fn bytes(&self) -> u64 {
-        let bytes = match self {
-            Column::Array(array) => byte_len(array.dtype(), array.shape()),
-            Column::Ragged(rows) => rows.iter().map(|row| row.bytes().len()).sum(),
-            Column::Bytes(rows) => rows.iter().map(Vec::len).sum(),
-            Column::Text(rows) => rows.iter().map(String::len).sum(),
-            Column::Objects(_) => 0,
-            Column::WithGaps(column, _) => return column.bytes(),
-        };
-        bytes as u64
+        match self {
+            Column::Array(array) => byte_len(array.dtype(), array.shape()) as u64,
+            Column::WithGaps(column, _) => column.bytes(),
+            _ => {
+                (0..self.rows().unwrap_or(0)).filter_map(|row| self.size(row)).sum::<usize>() as u64
+            }
+        }
     }
 
     fn hash(&self, row: usize) -> u64 {
@@ -103,7 +101,7 @@ impl Column {
         })
     }
 
-    /// The bytes of a row, if they vary.
+    /// The size of a row in bytes, unless all rows have the same.
     fn size(&self, row: usize) -> Option<usize> {
         match self {
             Column::Ragged(rows) => Some(rows[row].bytes().len()),
@@ -126,7 +124,7 @@ pub struct Arrays {
     columns: Vec<Column>,
     schema: Schema,
     pub summary: Summary,
-    /// Whether the columns were read from a file, and are not the caller's arrays.
+    /// Whether the columns were loaded from a file, rather than passed in by the caller.
     pub is_from_file: bool,
 }
 
@@ -186,7 +184,7 @@ impl Source for Arrays {
         varying.reduce(|a, b| a + b).map(|bytes| bytes as u64)
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         for column in &self.columns {
             values.push(column.value(row as usize)?);
         }
@@ -218,8 +216,8 @@ impl Columnar for Arrays {
 }
 
 impl Cacheable for Arrays {
-    /// A file that was read whole is known by its contents. The caller's arrays may be too large for
-    /// that, but a few rows tell most of them apart.
+    /// A loaded file is identified by hashing all its rows. The caller's arrays may be too large for
+    /// that, so a few evenly spaced rows are hashed instead.
     fn identity(&self) -> Identity {
         let is_versioned = self.is_from_file;
         let rows = (0..self.rows).step_by(if is_versioned { 1 } else { self.rows / 16 + 1 });

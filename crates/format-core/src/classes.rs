@@ -1,7 +1,7 @@
-//! The classes of listed files.
+//! Class labels for listed files, taken from their folders.
 //!
-//! As in torchvision, every subfolder has a number, whether or not a listed file lies in it. So a
-//! glob, a bucket and a watched folder give the labels that the folder itself gives.
+//! As in torchvision, every subfolder gets a number, even if no listed file is in it. A glob, a
+//! bucket and a watched folder therefore produce the same labels as the local folder.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,28 +12,16 @@ use feedline_store::{Address, Found, Object};
 use crate::extensions::Media;
 use crate::options::ReadOptions;
 
-/// The folders whose subfolders are the classes: the root, or each one of a list of datasets.
+/// The folders whose subfolders are the classes: the root, or each dataset in a list.
 pub struct ClassFolders {
     parents: Vec<Address>,
-    /// Each parent's number by its path from the root, unless it is the root.
+    /// Each parent's index by its path from the root. Empty if the only parent is the root.
     numbers: HashMap<String, usize>,
 }
 
-/// The class names by number.
-struct Classes {
-    names: Vec<String>,
-    numbers: HashMap<String, i64>,
-}
-
-impl Classes {
-    fn new(names: Vec<String>) -> Self {
-        let numbers = names.iter().cloned().zip(0..).collect();
-        Self { names, numbers }
-    }
-
-    fn number(&self, class: &str) -> Option<i64> {
-        self.numbers.get(class).copied()
-    }
+/// The label of each class name.
+fn numbered(classes: &[String]) -> HashMap<&str, i64> {
+    classes.iter().map(String::as_str).zip(0..).collect()
 }
 
 fn subfolders(folder: &Address, options: &ReadOptions) -> Result<Vec<String>> {
@@ -60,12 +48,8 @@ impl ClassFolders {
             let path = folder.place().strip_prefix(&start)?.trim_matches('/').to_owned();
             (!path.is_empty()).then_some(path)
         };
-        let Some(paths) = folders.iter().map(path).collect::<Option<Vec<_>>>() else {
-            return Ok(by_root);
-        };
-        if paths.len() < 2 {
-            return Ok(by_root);
-        }
+        let paths = folders.iter().map(path).collect::<Option<Vec<_>>>();
+        let Some(paths) = paths.filter(|paths| paths.len() > 1) else { return Ok(by_root) };
         let by_list =
             Self { parents: folders.to_vec(), numbers: paths.into_iter().zip(0..).collect() };
         let nested = samples.clone().filter(|sample| by_list.class_of(sample).is_some()).count();
@@ -75,9 +59,9 @@ impl ClassFolders {
         // Datasets such as train and val share their classes. Folders that do not are classes.
         let is_list = match &options.classes {
             Some(given) => {
-                let given: HashSet<&str> = given.iter().map(String::as_str).collect();
+                let given = numbered(given);
                 let mut outer = samples.filter_map(|sample| by_root.class_of(sample));
-                !outer.any(|(_, class)| given.contains(class))
+                !outer.any(|(_, class)| given.contains_key(class))
             }
             None => {
                 let first: HashSet<String> =
@@ -88,7 +72,7 @@ impl ClassFolders {
         Ok(if is_list { by_list } else { by_root })
     }
 
-    /// The number of the parent that `sample` lies in, and its class.
+    /// The index of the parent that contains `sample`, and the sample's class.
     fn class_of<'a>(&self, sample: &'a str) -> Option<(usize, &'a str)> {
         let (parent, inner) = match self.numbers.is_empty() {
             true => (0, sample),
@@ -99,7 +83,7 @@ impl ClassFolders {
         Some((parent, inner.split_once('/')?.0))
     }
 
-    /// The field `label` and its values, if each of `samples` lies in a class folder.
+    /// The `label` field and its values, if every sample is in a class folder.
     pub fn labels<'a>(
         &self,
         samples: impl Iterator<Item = &'a str>,
@@ -108,19 +92,21 @@ impl ClassFolders {
         let used = samples.map(|sample| Some(self.class_of(sample)?.1));
         let Some(used) = used.collect::<Option<Vec<&str>>>() else { return Ok(None) };
         let classes = self.classes(&used, options)?;
-        let labels = used.iter().filter_map(|class| classes.number(class)).collect();
+        let numbers = numbered(&classes);
+        let labels = used.iter().filter_map(|class| numbers.get(class).copied()).collect();
         let mut field = Field::array("label", DType::I64, &[]);
-        field.classes = Some(classes.names.into());
+        field.classes = Some(classes.into());
         Ok(Some((field, labels)))
     }
 
-    /// The classes of `options`, and if others are `used`, then all other subfolders.
-    fn classes(&self, used: &[&str], options: &ReadOptions) -> Result<Classes> {
-        let known = Classes::new(options.classes.clone().unwrap_or_default());
+    /// The classes in `options`, followed by all other subfolders if any of those is `used`.
+    fn classes(&self, used: &[&str], options: &ReadOptions) -> Result<Vec<String>> {
+        let given = options.classes.as_deref().unwrap_or_default();
+        let known = numbered(given);
         let mut new: HashSet<&str> = used.iter().copied().collect();
-        new.retain(|class| known.number(class).is_none());
+        new.retain(|class| !known.contains_key(class));
         if new.is_empty() {
-            return Ok(known);
+            return Ok(given.to_vec());
         }
         let mut listed = subfolders(&self.parents[0], options)?;
         for parent in &self.parents[1..] {
@@ -133,17 +119,17 @@ impl ClassFolders {
                 )));
             }
         }
-        listed.retain(|class| known.number(class).is_none());
+        listed.retain(|class| !known.contains_key(class.as_str()));
         for class in &listed {
             new.remove(class.as_str());
         }
-        // A web server lists no folders.
+        // An HTTP server cannot list folders.
         if !new.is_empty() {
             listed.extend(new.into_iter().map(String::from));
             listed.sort_unstable();
         }
-        // Only a watched folder has both.
-        if let Some(last) = known.names.iter().max().filter(|&last| *last > listed[0]) {
+        // Only a watched folder has both known and new classes.
+        if let Some(last) = given.iter().max().filter(|&last| *last > listed[0]) {
             return Err(Error::Source(format!(
                 "{}: the class {:?} has arrived, and sorts before {last:?}, so a later opening of \
                  the folder would number the classes differently. Name all classes that may \
@@ -152,7 +138,7 @@ impl ClassFolders {
                 listed[0]
             )));
         }
-        Ok(Classes::new([known.names, listed].concat()))
+        Ok([given, &listed[..]].concat())
     }
 }
 
@@ -164,7 +150,7 @@ pub fn check_unique(classes: &[String]) -> Result<()> {
     }
 }
 
-/// The path of the sample that `object` is, or is a frame of.
+/// The path of the sample that `object` belongs to: the file itself, or a frame's folder.
 fn sample_of(object: &Object, media: Media) -> &str {
     match media {
         Media::Frames => object.name.rsplit_once('/').map_or(".", |(folder, _)| folder),
@@ -172,7 +158,7 @@ fn sample_of(object: &Object, media: Media) -> &str {
     }
 }
 
-/// Orders media files as torchvision does, and leaves out those of no class if others have one.
+/// Sorts media files as torchvision does. If some are in class folders, drops those that are not.
 pub fn select(
     found: &mut Found,
     media: Media,
@@ -198,10 +184,10 @@ pub fn select(
             notes.push("only some samples lie in a class folder, so there are no labels".into());
         }
     }
-    let given = Classes::new(options.classes.clone().unwrap_or_default());
-    let number = |object: &Object| given.number(folders.class_of(sample_of(object, media))?.1);
-    if options.classes.is_some() && !found.objects.is_empty() {
-        check_unique(&given.names)?;
+    let given = numbered(options.classes.as_deref().unwrap_or_default());
+    let number = |object: &Object| given.get(folders.class_of(sample_of(object, media))?.1);
+    if let Some(classes) = options.classes.as_ref().filter(|_| !found.objects.is_empty()) {
+        check_unique(classes)?;
         let example = found.objects[0].name.clone();
         found.objects.retain(|object| number(object).is_some());
         if found.objects.is_empty() {

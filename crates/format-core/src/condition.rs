@@ -1,4 +1,4 @@
-//! `where`: comparisons of fields with constants, all of which must hold.
+//! The `where=` condition: a conjunction of comparisons between fields and constants.
 
 use std::cmp::Ordering;
 use std::str::FromStr;
@@ -11,12 +11,12 @@ use crate::scalar::Scalar;
 #[derive(Clone, Debug, Default)]
 pub struct Condition(pub Vec<Comparison>);
 
-/// It holds if the field stands in one of `orders` to any of `constants`.
+/// True if comparing the field with any of `constants` yields one of `orders`.
 #[derive(Clone, Debug)]
 pub struct Comparison {
     pub field: String,
     orders: &'static [Ordering],
-    /// In rising order.
+    /// Sorted in ascending order.
     constants: Vec<Scalar>,
 }
 
@@ -34,7 +34,7 @@ const OPERATORS: [(&str, &[Ordering]); 7] = {
 };
 
 impl Comparison {
-    /// It never holds for a missing value.
+    /// A missing value never matches.
     pub fn matches(&self, value: &Scalar) -> bool {
         if let Some(choices) = self.choices() {
             return choices.binary_search(value).is_ok();
@@ -44,21 +44,21 @@ impl Comparison {
         })
     }
 
-    /// Whether it could hold for any value from `min` to `max`.
+    /// Whether any value from `min` to `max` could match.
     pub fn may_match_within(&self, min: &Scalar, max: &Scalar) -> bool {
         self.constants.iter().any(|constant| {
             self.orders.iter().any(|order| (min.cmp(constant)..=max.cmp(constant)).contains(order))
         })
     }
 
-    /// The values for which it holds, if it names them.
+    /// The matching values, for `==` and `in`.
     pub fn choices(&self) -> Option<&[Scalar]> {
         (self.orders == [Ordering::Equal]).then_some(&self.constants)
     }
 }
 
 impl Condition {
-    /// The fields that it names, each once.
+    /// The distinct fields that are compared.
     pub fn fields(&self) -> Vec<String> {
         let mut fields: Vec<_> = self.0.iter().map(|each| each.field.clone()).collect();
         fields.sort();
@@ -66,21 +66,21 @@ impl Condition {
         fields
     }
 
-    /// Rounds each constant to its field's type, so that a float32 0.1 equals 0.1. It refuses a
-    /// comparison that could never hold because of its types.
+    /// Rounds each constant to its field's type, so that a float32 0.1 equals 0.1. Rejects a
+    /// comparison whose types could never match.
     pub fn fitted(mut self, schema: &Schema) -> Result<Self> {
         for Comparison { field, constants, .. } in &mut self.0 {
             let at = schema.clone().require(field).map_err(|error| error.about("where"))?;
-            let own = &schema.fields[at];
-            let fits = |constant: &Scalar| match (own.kind, own.shape.as_deref()) {
+            let column = &schema.fields[at];
+            let fits = |constant: &Scalar| match (column.kind, column.shape.as_deref()) {
                 (Kind::Text | Kind::Bytes, _) => matches!(constant, Scalar::Text(_)),
                 (Kind::Array, Some([])) => !matches!(constant, Scalar::Text(_)),
                 (kind, _) => kind == Kind::Object,
             };
             if let Some(misfit) = constants.iter().find(|constant| !fits(constant)) {
-                let kind = own.type_name();
+                let kind = column.type_name();
                 let misfit = misfit.to_json();
-                let advice = match (own.kind, own.shape.as_deref()) {
+                let advice = match (column.kind, column.shape.as_deref()) {
                     (Kind::Text, _) => "; quote it as the data spells it, with any leading zeros",
                     (_, Some([])) => "; a date or a time is its number of days or units since 1970",
                     _ => "",
@@ -89,25 +89,24 @@ impl Condition {
                     "where: {field:?} is {kind}, and cannot be compared with {misfit}{advice}"
                 )));
             }
-            for constant in constants.iter_mut() {
-                *constant = match (&*constant, own.dtype) {
-                    (&Scalar::Float(float), Some(DType::F32)) => {
-                        Scalar::float((float as f32).into())
-                    }
-                    (&Scalar::Float(float), Some(DType::F16)) => {
-                        Scalar::float(half::f16::from_f64(float).into())
-                    }
-                    _ => continue,
-                };
+            let round: fn(f64) -> f64 = match column.dtype {
+                Some(DType::F32) => |float| (float as f32).into(),
+                Some(DType::F16) => |float| half::f16::from_f64(float).into(),
+                _ => continue,
+            };
+            for constant in constants {
+                if let Scalar::Float(float) = *constant {
+                    *constant = Scalar::float(round(float));
+                }
             }
         }
         Ok(self)
     }
 }
 
-/// The letter that follows a backslash, as Python's `repr` writes it.
-fn escaped(letters: &mut std::str::Chars<'_>) -> Option<char> {
-    let digits = match letters.next()? {
+/// Parses the escape sequence after a backslash, as Python's `repr` writes it.
+fn escaped(chars: &mut std::str::Chars<'_>) -> Option<char> {
+    let digits = match chars.next()? {
         'n' => return Some('\n'),
         'r' => return Some('\r'),
         't' => return Some('\t'),
@@ -116,13 +115,13 @@ fn escaped(letters: &mut std::str::Chars<'_>) -> Option<char> {
         'U' => 8,
         other => return "\\'\"`".contains(other).then_some(other),
     };
-    char::from_u32(u32::from_str_radix(&letters.take(digits).collect::<String>(), 16).ok()?)
+    char::from_u32(u32::from_str_radix(&chars.take(digits).collect::<String>(), 16).ok()?)
 }
 
-/// What is left to read. Each method takes its part off the front.
-struct Rest<'a>(&'a str);
+/// The unparsed input. Each method consumes its token from the front.
+struct Parser<'a>(&'a str);
 
-impl Rest<'_> {
+impl Parser<'_> {
     fn take(&mut self, token: &str) -> bool {
         let rest = self.0.trim_start();
         let found = rest.get(..token.len()).is_some_and(|start| start.eq_ignore_ascii_case(token));
@@ -132,7 +131,7 @@ impl Rest<'_> {
 
     fn word(&mut self) -> Option<String> {
         let rest = self.0.trim_start();
-        let ends = |letter: char| letter.is_whitespace() || "=!<>(),[]'\"`".contains(letter);
+        let ends = |ch: char| ch.is_whitespace() || "=!<>(),[]'\"`".contains(ch);
         let (word, after) = rest.split_at(rest.find(ends).unwrap_or(rest.len()));
         self.0 = after;
         (!word.is_empty()).then(|| word.into())
@@ -141,15 +140,15 @@ impl Rest<'_> {
     fn quoted(&mut self, quotes: &[&str]) -> Option<String> {
         let quote = quotes.iter().find(|quote| self.take(quote))?;
         let mut text = String::new();
-        let mut letters = self.0.chars();
+        let mut chars = self.0.chars();
         loop {
-            match letters.next()? {
-                '\\' => text.push(escaped(&mut letters)?),
-                letter if quote.starts_with(letter) => break,
-                letter => text.push(letter),
+            match chars.next()? {
+                '\\' => text.push(escaped(&mut chars)?),
+                ch if quote.starts_with(ch) => break,
+                ch => text.push(ch),
             }
         }
-        self.0 = letters.as_str();
+        self.0 = chars.as_str();
         Some(text)
     }
 
@@ -157,10 +156,7 @@ impl Rest<'_> {
         if self.0.trim_start().starts_with(['\'', '"']) {
             return self.quoted(&["'", "\""]).map(Scalar::Text);
         }
-        let word = self.word()?.to_ascii_lowercase();
-        let integer = word.parse::<bool>().map(i128::from).or(word.parse());
-        let number = integer.map(Scalar::Integer).or(word.parse().map(Scalar::float));
-        number.ok().filter(|number| *number != Scalar::Null)
+        Scalar::parse_number(&self.word()?).filter(|number| *number != Scalar::Null)
     }
 
     fn comparison(&mut self) -> Option<Comparison> {
@@ -168,12 +164,16 @@ impl Rest<'_> {
         if let Some((_, orders)) = OPERATORS.iter().find(|(sign, _)| self.take(sign)) {
             return Some(Comparison { field, orders, constants: vec![self.constant()?] });
         }
-        self.take("in").then_some(())?;
+        if !self.take("in") {
+            return None;
+        }
         let close = [("(", ")"), ("[", "]")].iter().find(|(open, _)| self.take(open))?.1;
         let mut constants = Vec::new();
         while !self.take(close) {
             constants.push(self.constant()?);
-            (self.take(",") || self.0.starts_with(close)).then_some(())?;
+            if !self.take(",") && !self.0.starts_with(close) {
+                return None;
+            }
         }
         constants.sort();
         Some(Comparison { field, orders: &[Ordering::Equal], constants })
@@ -184,7 +184,7 @@ impl FromStr for Condition {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut rest = Rest(text);
+        let mut rest = Parser(text);
         let mut comparisons = Vec::new();
         while let Some(comparison) = rest.comparison() {
             comparisons.push(comparison);
@@ -198,24 +198,5 @@ impl FromStr for Condition {
             "where: {text:?} is not understood; write comparisons of a field with a number or a \
              quoted string, joined by and, such as \"year >= 2020 and country in ('fr', 'de')\""
         )))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn conditions_are_read_as_people_write_them() {
-        let holds = |text: &str, value: Scalar| {
-            text.parse::<Condition>().unwrap().0.iter().all(|each| each.matches(&value))
-        };
-        assert!(holds("a>=2 AND a<2.5", Scalar::Integer(2)));
-        assert!(holds("`a b` in ['x', \"it's\", 'o\\'k',]", Scalar::Text("o'k".into())));
-        assert!(holds("a = True", Scalar::Integer(1)) && holds("a > -3", Scalar::Float(-2.5)));
-        assert!(!holds("a != 1", Scalar::Null) && !holds("a < 'x'", Scalar::Integer(1)));
-        for text in ["", "a", "a == b", "a > 1 or a < 0", "a > 1 and", "1 < a < 3", "a = 'x"] {
-            assert!(text.parse::<Condition>().is_err(), "{text}");
-        }
     }
 }

@@ -13,7 +13,7 @@ const VIDEOS: [&str; 17] = [
     "mts", "m2ts", "mxf", "y4m",
 ];
 
-/// What each sample is, in a folder whose subfolders are classes.
+/// The kind of sample in a folder whose subfolders are classes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Media {
     Image,
@@ -67,7 +67,7 @@ const UNDECODABLE_AUDIO: [Undecodable; 9] = [
     undecodable("Matroska or WebM audio", &["mka", "weba"], "ffmpeg"),
 ];
 
-/// What follows the last dot of a file's name, or `""`.
+/// The extension of `path`, without the dot, or `""`.
 pub fn of(path: &str) -> &str {
     path.rsplit_once('.').map(|(_, end)| end).filter(|end| !end.contains('/')).unwrap_or_default()
 }
@@ -88,7 +88,7 @@ pub fn undecodable_format(extension: &str) -> Option<&'static Undecodable> {
     find(extension, &UNDECODABLE_IMAGES).or_else(|| find(extension, &UNDECODABLE_AUDIO))
 }
 
-/// What a file with `extension` holds, whether or not an op decodes it.
+/// The kind of media that has `extension`, whether or not an op decodes it.
 pub fn media_of(extension: &str) -> Option<Media> {
     Some(match extension {
         _ if is_among(extension, &IMAGES) => Media::Image,
@@ -100,8 +100,8 @@ pub fn media_of(extension: &str) -> Option<Media> {
     })
 }
 
-/// Whether the file `name` has one of the extensions that the user has `given`.
+/// Whether the file `name` has one of the extensions `given` by the user.
 pub fn has_extension(name: &str, given: &[String]) -> bool {
-    let own = of(name);
-    given.iter().any(|extension| own.eq_ignore_ascii_case(extension.trim_start_matches('.')))
+    let actual = of(name);
+    given.iter().any(|extension| actual.eq_ignore_ascii_case(extension.trim_start_matches('.')))
 }

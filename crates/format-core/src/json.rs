@@ -1,4 +1,4 @@
-//! JSON as values.
+//! Parsing JSON as Python does, and converting it to sample values.
 
 use feedline_core::{DType, Fault, Field, Value};
 use feedline_store::file::check_size;
@@ -7,20 +7,19 @@ use serde_json::Value as Json;
 use crate::records::index::as_text;
 use crate::schema_scan::Guess;
 
-/// Python writes these numbers, which JSON lacks. They are carried as strings that begin with this.
-const WORDS: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
-const CARRIED: &str = "\u{fdd0}";
+/// Python writes these numbers, which JSON lacks. They are parsed as strings with a prefix.
+const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+const NON_FINITE_PREFIX: &str = "\u{fdd0}";
 
-/// Up to this, float64 holds every integer.
+/// Float64 represents every integer up to this exactly.
 pub const MAX_EXACT_INTEGER: u64 = 1 << f64::MANTISSA_DIGITS;
 
-/// A parsed value takes about so many bytes, and a list or a dict so many more.
+/// The approximate size of a parsed value, and the extra size of a list or a dict.
 const VALUE_BYTES: u64 = 80;
 const CONTAINER_BYTES: u64 = 320;
-/// The most memory that the values of one document may take.
 const MAX_PARSED_BYTES: u64 = 512 << 20;
 
-/// About the memory that the values in `json` take once parsed, if that is above `limit`.
+/// Estimates the memory that `json` takes once parsed, if that exceeds `limit`.
 pub fn memory_if_above(json: &[u8], limit: u64) -> Option<u64> {
     if json.len() as u64 <= limit / (VALUE_BYTES + CONTAINER_BYTES) {
         return None;
@@ -69,24 +68,23 @@ fn may_be_rounded(json: &Json) -> bool {
 
 fn is_oversized_integer(token: &str) -> bool {
     let digits = token.strip_prefix('-').unwrap_or(token);
-    !digits.is_empty()
-        && digits.bytes().all(|byte| byte.is_ascii_digit())
-        && token.parse::<i64>().is_err()
-        && token.parse::<u64>().is_err()
+    let is_integer = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    is_integer && token.parse::<i64>().is_err() && token.parse::<u64>().is_err()
 }
 
-/// `text` with Python's words, and integers beyond 64 bits, as strings.
+/// Quotes NaN, the infinities and integers beyond 64 bits in `text`.
 fn with_numbers_quoted(mut text: &str) -> String {
-    let is_in_token = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
+    let is_in_token = |ch: char| ch.is_ascii_alphanumeric() || "+-.".contains(ch);
     let mut quoted = String::new();
     let mut in_string = false;
     let mut is_escaped = false;
-    while let Some(letter) = text.chars().next() {
-        if !in_string && is_in_token(letter) {
-            let token;
-            (token, text) = text.split_at(text.find(|it| !is_in_token(it)).unwrap_or(text.len()));
-            if WORDS.contains(&token) {
-                quoted.extend(["\"", CARRIED, token, "\""]);
+    while let Some(ch) = text.chars().next() {
+        if !in_string && is_in_token(ch) {
+            let len = text.find(|ch| !is_in_token(ch)).unwrap_or(text.len());
+            let token = &text[..len];
+            text = &text[len..];
+            if NON_FINITE.contains(&token) {
+                quoted.extend(["\"", NON_FINITE_PREFIX, token, "\""]);
             } else if is_oversized_integer(token) {
                 quoted.extend(["\"", token, "\""]);
             } else {
@@ -94,10 +92,10 @@ fn with_numbers_quoted(mut text: &str) -> String {
             }
             continue;
         }
-        in_string ^= letter == '"' && !is_escaped;
-        is_escaped = letter == '\\' && !is_escaped;
-        quoted.push(letter);
-        text = &text[letter.len_utf8()..];
+        in_string ^= ch == '"' && !is_escaped;
+        is_escaped = ch == '\\' && !is_escaped;
+        quoted.push(ch);
+        text = &text[ch.len_utf8()..];
     }
     quoted
 }
@@ -110,7 +108,7 @@ pub fn has_large_integer(json: &Json) -> bool {
 }
 
 fn as_float(json: &Json) -> Option<f64> {
-    json.as_f64().or_else(|| json.as_str()?.strip_prefix(CARRIED)?.parse().ok())
+    json.as_f64().or_else(|| json.as_str()?.strip_prefix(NON_FINITE_PREFIX)?.parse().ok())
 }
 
 fn number_type(json: &Json) -> Option<DType> {
@@ -140,7 +138,7 @@ pub fn guess(json: &Json) -> Guess {
     }
 }
 
-/// `json` as Python's own module would give it.
+/// Converts `json` to the value that Python's `json` module would return.
 pub fn json_value(json: Json) -> Result<Value, Fault> {
     Ok(match json {
         Json::Null => Value::Null,
@@ -153,32 +151,28 @@ pub fn json_value(json: Json) -> Result<Value, Fault> {
         Json::Array(items) => {
             Value::List(items.into_iter().map(json_value).collect::<Result<_, _>>()?)
         }
-        Json::Object(items) => Value::Map(
-            items
-                .into_iter()
-                .map(|(name, item)| Ok((name, json_value(item)?)))
-                .collect::<Result<_, Fault>>()?,
-        ),
+        Json::Object(items) => {
+            let items = items.into_iter().map(|(name, item)| Ok((name, json_value(item)?)));
+            Value::Map(items.collect::<Result<_, Fault>>()?)
+        }
     })
 }
 
-/// `json` in the type of its column: a list of numbers is an array, and integers may be floats.
+/// Converts `json` to its column's type: a number list becomes an array, and integers may widen.
 pub fn column_value(json: Json, field: &Field) -> Result<Value, Fault> {
     let (items, shape) = match &json {
         Json::Array(items) => (&items[..], &[items.len()][..]),
         scalar => (std::slice::from_ref(scalar), &[][..]),
     };
     let value = match field.dtype {
-        Some(DType::I64) => items
-            .iter()
-            .map(Json::as_i64)
-            .collect::<Option<Vec<_>>>()
-            .map(|all| Value::array(&all, shape)),
-        Some(DType::F64) => items
-            .iter()
-            .map(as_float)
-            .collect::<Option<Vec<_>>>()
-            .map(|all| Value::array(&all, shape)),
+        Some(DType::I64) => {
+            let integers: Option<Vec<_>> = items.iter().map(Json::as_i64).collect();
+            integers.map(|all| Value::array(&all, shape))
+        }
+        Some(DType::F64) => {
+            let floats: Option<Vec<_>> = items.iter().map(as_float).collect();
+            floats.map(|all| Value::array(&all, shape))
+        }
         _ => None,
     };
     value.map_or_else(|| json_value(json), |value| Ok(value?))

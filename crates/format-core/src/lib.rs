@@ -1,7 +1,7 @@
-//! What all formats build on.
+//! Building blocks that all formats share.
 //!
-//! A format declares a [`spec::FormatSpec`], and opens its files with an [`opening::Opening`]. One
-//! whose records lie one after another only implements [`records::RecordFormat`].
+//! A format declares a [`spec::FormatSpec`], and opens its files with an [`opening::Opening`]. A
+//! format of consecutive records only needs to implement [`records::RecordFormat`].
 
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "not every item of this internal crate is documented yet")]

@@ -1,8 +1,8 @@
-//! Names a file by its magic bytes, so that a sound file of another format is not called damaged.
+//! Identifies files by magic bytes, so that a valid file of another format is not called corrupt.
 
 use feedline_core::Fault;
 
-/// The bytes that [`identify`] looks at.
+/// The number of bytes that [`identify`] inspects.
 pub const HEAD: u64 = 512;
 
 /// The offset of the magic bytes, the bytes, what the file is, and what to do with it.
@@ -24,7 +24,7 @@ const FORMATS: [(usize, &[u8], &str, &str); 15] = [
     (344, b"ni1\0", "the .hdr of a NIfTI pair, which is not supported", CONVERT_PAIR),
 ];
 
-/// Compressions, archives and databases that no format reads, with the tool that does.
+/// Compressions, archives and databases that no format reads, each with a tool that does.
 const UNSUPPORTED: [(&[u8], &str, &str); 12] = [
     (b"\xfd7zXZ", "compressed with xz, which is not supported", "unpack it with xz -d"),
     (b"\x04\x22\x4d\x18", LZ4, "unpack it with lz4 -d"),
@@ -39,7 +39,7 @@ const UNSUPPORTED: [(&[u8], &str, &str); 12] = [
     (b"SQLite format 3\0", "an SQLite database, which is not supported", "export it as CSV"),
     (b"Obj\x01", "an Avro file, which is not supported", "convert it to Parquet"),
 ];
-/// The names in a zip archive that make it a document.
+/// Member names that identify a zip archive as an Office document.
 const OFFICE_MEMBERS: [&str; 5] =
     ["[Content_Types].xml", "_rels/.rels", "docProps/", "xl/", "opendocument.spreadsheet"];
 const SAVE_AS_CSV: &str = "save it as CSV, or convert it with pandas.read_excel";
@@ -66,13 +66,13 @@ fn unsupported(head: &[u8]) -> Option<(&'static str, &'static str)> {
             ("an Office file, such as .xlsx or .ods, which is not supported", SAVE_AS_CSV)
         }
         _ => {
-            let (_, what, advice) = UNSUPPORTED.iter().find(|own| head.starts_with(own.0))?;
+            let (_, what, advice) = UNSUPPORTED.iter().find(|entry| head.starts_with(entry.0))?;
             (*what, *advice)
         }
     })
 }
 
-/// Fails if a file that starts with `head` is packed in a way that no format reads.
+/// Fails if `head` starts an unsupported compression, archive or database.
 pub fn refuse_unsupported(head: &[u8]) -> Result<(), Fault> {
     unsupported(head).map(fault).map_or(Ok(()), Err)
 }
@@ -81,7 +81,7 @@ fn fault((what, advice): (&str, &str)) -> Fault {
     Fault::bad_data(format!("it is {what}; {advice}"))
 }
 
-/// What a file that starts with `head` is, and what to do with it, if it is of a known format.
+/// A description of the file that starts with `head`, and advice, if its format is known.
 pub fn identify(head: &[u8]) -> Option<(&'static str, &'static str)> {
     let has = |offset: usize, magic: &[u8]| head.get(offset..offset + magic.len()) == Some(magic);
     if let Some(&(.., what, advice)) = FORMATS.iter().find(|format| has(format.0, format.1)) {

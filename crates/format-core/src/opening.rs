@@ -1,4 +1,4 @@
-//! What the formats share while they open shards.
+//! The context in which a format opens its shards: options in, notes and problems out.
 
 use std::sync::Arc;
 
@@ -11,24 +11,24 @@ use crate::options::ReadOptions;
 
 pub type Opened = (Schema, Vec<Box<dyn Shard>>);
 
-/// What the paths of a table's files have settled of the `where` condition.
+/// The part of the `where` condition that Hive partition paths have already decided.
 #[derive(Clone, Default)]
 pub struct Pruning {
-    /// The partition keys. Comparisons of these hold for all rows of the files that were opened.
+    /// The partition keys. Comparisons on these are true for every row of the opened files.
     pub keys: Vec<String>,
-    /// Whether they hold for no file, so that one was opened only for its schema.
+    /// Whether no file matched, so that one was opened only for its schema.
     pub matches_nothing: bool,
 }
 
 #[derive(Clone)]
 pub struct Opening<'a> {
     pub options: &'a ReadOptions,
-    /// The folder that the objects' names start from.
+    /// The folder that the objects' names are relative to.
     pub root: Address,
-    /// For each path that was opened, the folder that it is or lies in.
+    /// For each opened path, the folder itself or the file's parent.
     pub folders: Vec<Address>,
     pub origin: Origin,
-    /// That folder and its mirrors, if it has any.
+    /// The root and its mirrors, if it has any.
     pub replicas: Option<Arc<Replicas>>,
     /// The folder of a COCO file's images, if it was given.
     pub images: Option<Address>,
@@ -36,9 +36,9 @@ pub struct Opening<'a> {
     pub classes: Option<Vec<String>>,
     pub metadata: Option<Metadata>,
     pub pruning: Pruning,
-    /// Whether a damaged shard is left out, and not an error.
+    /// Whether a corrupt shard is skipped, rather than an error.
     pub is_lenient: bool,
-    /// The name of each that was, and what is wrong with it.
+    /// The name of each skipped shard, and the reason.
     pub damaged: Vec<(String, String)>,
     pub notes: Vec<String>,
     pub problems: Vec<String>,
@@ -46,7 +46,6 @@ pub struct Opening<'a> {
 
 impl<'a> Opening<'a> {
     pub fn new(options: &'a ReadOptions, root: Address, origin: Origin) -> Self {
-        let (damaged, notes, problems) = Default::default();
         Self {
             options,
             root,
@@ -58,13 +57,13 @@ impl<'a> Opening<'a> {
             metadata: None,
             pruning: Pruning::default(),
             is_lenient: options.skip_incomplete || options.tolerates_damage,
-            damaged,
-            notes,
-            problems,
+            damaged: Vec::new(),
+            notes: Vec::new(),
+            problems: Vec::new(),
         }
     }
 
-    /// Does `work` under other options, and keeps what it reports.
+    /// Runs `work` with other options, and keeps the notes and problems that it reports.
     pub fn with_options<T>(
         &mut self,
         options: &ReadOptions,
@@ -86,28 +85,33 @@ impl<'a> Opening<'a> {
         self.options.columns.as_deref()
     }
 
-    /// The objects whose index could be made, each with it. There is at least one.
+    /// Pairs each object with its index, skipping corrupt ones if lenient. Fails if none is left.
     pub fn sound<T>(
         &mut self,
         objects: &[Arc<Object>],
         indexes: Vec<Result<T, Fault>>,
     ) -> Result<Vec<(Arc<Object>, T)>> {
         self.options.progress.check()?;
-        let mut sound = Vec::new();
+        let mut valid = Vec::new();
         for (object, index) in objects.iter().zip(indexes) {
-            let told = |fault: &Fault| format!("{}: {}", object.place(), fault.reason());
             match index {
-                Ok(index) => sound.push((object.clone(), index)),
+                Ok(index) => valid.push((object.clone(), index)),
                 Err(fault) if self.is_lenient && fault.is_bad_data() => {
-                    self.damaged.push((object.name.clone(), told(&fault)))
+                    let reason = format!("{}: {}", object.place(), fault.reason());
+                    self.damaged.push((object.name.clone(), reason));
                 }
-                Err(fault) if fault.is_bad_data() => return Err(Error::BadData(told(&fault))),
-                Err(fault) => return Err(Error::Source(told(&fault))),
+                Err(fault) => return Err(open_failure(&object.place(), &fault)),
             }
         }
         match self.damaged.first() {
-            Some((_, why)) if sound.is_empty() => Err(Error::BadData(why.clone())),
-            _ => Ok(sound),
+            Some((_, reason)) if valid.is_empty() => Err(Error::BadData(reason.clone())),
+            _ => Ok(valid),
         }
     }
+}
+
+/// The error for a `fault` at `location`: bad data if the file is corrupt, else a source error.
+pub fn open_failure(location: &str, fault: &Fault) -> Error {
+    let message = format!("{location}: {}", fault.reason());
+    if fault.is_bad_data() { Error::BadData(message) } else { Error::Source(message) }
 }

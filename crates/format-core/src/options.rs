@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use feedline_core::{DType, Error, Progress, Result};
+use feedline_core::{DType, Error, Fault, Progress, Result, Schema, Value};
 use serde::Deserialize;
 
 use crate::compression::Expansion;
 use crate::condition::Condition;
 
-/// The part of `OpenOptions` that says how to read the files, once they and their format are chosen.
-/// The fields are documented there.
+/// The subset of `OpenOptions` that applies once the files and their format are chosen. The fields
+/// are documented there.
 #[derive(Clone, Default)]
 pub struct ReadOptions {
     pub columns: Option<Vec<String>>,
@@ -46,42 +46,38 @@ impl ReadOptions {
     }
 }
 
-/// What a table's first row is.
+/// Whether a CSV file's first row is a header, or else the names of its columns.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum CsvHeader {
-    /// Whether it names the columns. If not, they are `"0"`, `"1"` and so on.
+    /// Whether the first row names the columns. If not, they are `"0"`, `"1"` and so on.
     Present(bool),
-    /// It is data, and the columns have these names.
+    /// The first row is data, and the columns have these names.
     Names(Vec<String>),
 }
 
-/// What settles a CSV file that is ambiguous. By default all is detected.
+/// The dialect of a CSV file. Whatever is `None` is detected.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct CsvOptions {
     /// The character between cells.
     pub delimiter: Option<String>,
-    /// The character around cells that hold a delimiter or a line break. `""` stands for none.
+    /// The character around cells that contain a delimiter or a line break. `""` disables quoting.
     pub quote: Option<String>,
-    /// What the first row is.
+    /// Whether the first row is a header, or else the names of the columns.
     pub header: Option<CsvHeader>,
-    /// The lines above that row.
+    /// The number of lines to skip before the first row.
     pub skip_rows: Option<u64>,
-    /// The decimal mark: `"."` or `","`.
+    /// The decimal separator: `"."` or `","`.
     pub decimal: Option<String>,
     /// Columns, each with its type: `text`, `int64`, `float64` or `bool`.
     pub types: Option<Vec<(String, String)>>,
 }
 
-/// It is given a row, and the height and width of the image that its annotations were made for.
-pub type Align = fn(
-    &feedline_core::Schema,
-    &mut [feedline_core::Value],
-    [usize; 2],
-) -> Result<(), feedline_core::Fault>;
+/// Adjusts a row's annotations, given the height and width of the image they were drawn on.
+pub type Align = fn(&Schema, &mut [Value], [usize; 2]) -> Result<(), Fault>;
 
 /// The encoding that `label` names, in Python's spelling or the web's.
 pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
@@ -113,9 +109,8 @@ pub fn encoding(label: &str) -> Result<&'static encoding_rs::Encoding> {
 }
 
 pub fn check_columns(columns: Option<&[String]>) -> Result<()> {
-    match columns.filter(|names| {
-        names.is_empty() || (1..names.len()).any(|at| names[..at].contains(&names[at]))
-    }) {
+    let has_repeats = |names: &[String]| (1..names.len()).any(|i| names[..i].contains(&names[i]));
+    match columns.filter(|names| names.is_empty() || has_repeats(names)) {
         Some(names) => Err(Error::Argument(format!(
             "columns must be one or more different names, not {names:?}"
         ))),

@@ -1,19 +1,20 @@
-//! `columns`, for the formats that have no cheaper way than to read all and leave some out.
+//! `columns=` for formats that cannot read selectively: reads all fields, and drops the others.
 
 use std::sync::Arc;
 
+use delegate::delegate;
 use feedline_core::{
-    ArrayView, Capabilities, Columnar, Fault, Fingerprint, Result, Schema, ScratchBuffers, Source,
+    ArrayView, Capabilities, Columnar, Fault, Fingerprint, Result, Schema, Scratch, Source,
     Summary, Value,
 };
 
 struct Projected {
-    whole: Arc<dyn Source>,
+    inner: Arc<dyn Source>,
     fields: Vec<usize>,
     schema: Schema,
 }
 
-/// Reduces `schema` to `columns`, and says where each was.
+/// Reduces `schema` to `columns`, and returns their original positions.
 pub fn choose(schema: &mut Schema, columns: Option<&[String]>) -> Result<Vec<usize>> {
     let Some(columns) = columns else { return Ok((0..schema.fields.len()).collect()) };
     let fields: Vec<usize> =
@@ -22,69 +23,45 @@ pub fn choose(schema: &mut Schema, columns: Option<&[String]>) -> Result<Vec<usi
     Ok(fields)
 }
 
-pub fn project(whole: Arc<dyn Source>, columns: Option<&[String]>) -> Result<Arc<dyn Source>> {
-    let mut schema = whole.schema().clone();
+pub fn project(inner: Arc<dyn Source>, columns: Option<&[String]>) -> Result<Arc<dyn Source>> {
+    let mut schema = inner.schema().clone();
     let fields = choose(&mut schema, columns)?;
-    Ok(if columns.is_some() { Arc::new(Projected { whole, fields, schema }) } else { whole })
+    Ok(if columns.is_some() { Arc::new(Projected { inner, fields, schema }) } else { inner })
 }
 
 impl Source for Projected {
-    fn rows(&self) -> u64 {
-        self.whole.rows()
+    delegate! {
+        to self.inner {
+            fn rows(&self) -> u64;
+            fn key(&self, row: u64) -> String;
+            fn key_hash(&self, row: u64) -> u64;
+            fn location(&self, row: u64) -> String;
+            fn size(&self, row: u64) -> Option<u64>;
+            fn fingerprint(&self) -> Fingerprint;
+            fn summary(&self) -> &Summary;
+        }
     }
 
     fn schema(&self) -> &Schema {
         &self.schema
     }
 
-    fn key(&self, row: u64) -> String {
-        self.whole.key(row)
-    }
-
-    fn key_hash(&self, row: u64) -> u64 {
-        self.whole.key_hash(row)
-    }
-
-    fn location(&self, row: u64) -> String {
-        self.whole.location(row)
-    }
-
-    fn size(&self, row: u64) -> Option<u64> {
-        self.whole.size(row)
-    }
-
-    fn read(
-        &self,
-        row: u64,
-        values: &mut Vec<Value>,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, scratch: &mut Scratch) -> Result<(), Fault> {
         let mut all = Vec::new();
-        self.whole.read(row, &mut all, scratch)?;
+        self.inner.read(row, &mut all, scratch)?;
         values.extend(self.fields.iter().map(|&at| std::mem::replace(&mut all[at], Value::Null)));
         Ok(())
     }
 
-    fn fingerprint(&self) -> Fingerprint {
-        self.whole.fingerprint()
-    }
-
-    fn summary(&self) -> &Summary {
-        self.whole.summary()
-    }
-
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            columnar: Some(self),
-            files: Some(self.whole.files()),
-            cacheable: self.whole.capabilities().cacheable,
-            ..Capabilities::default()
-        }
+        let cacheable = self.inner.capabilities().cacheable;
+        let own = Capabilities::default().with_files(self.inner.files()).with_columnar(self);
+        Capabilities { cacheable, ..own }
     }
 }
 
 impl Columnar for Projected {
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        self.whole.columnar().column(self.fields[field])
+        self.inner.columnar().column(self.fields[field])
     }
 }

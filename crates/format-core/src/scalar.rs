@@ -11,7 +11,7 @@ use serde_json::Value as Json;
 
 use crate::numbers::{Number, numbers};
 
-/// Nulls sort first, and texts last. A whole number is an `Integer`, whatever its type was.
+/// Nulls sort first and strings last. A whole number is an `Integer`, whatever its type was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Scalar {
     /// Also NaN.
@@ -20,12 +20,12 @@ pub enum Scalar {
     Integer(i128),
     Float(f64),
     Text(String),
-    /// The hash of a text, in its place. It is only for hash partitions.
+    /// The hash of a string, stored instead of it. Used only for hash partitions.
     Digest(u64),
 }
 
 impl Scalar {
-    /// `None` unless it is one number, a string or missing.
+    /// `None` unless `value` is a single number, a string or null.
     pub fn of(value: &Value) -> Option<Self> {
         Some(match value {
             Value::Null => Self::Null,
@@ -41,6 +41,12 @@ impl Scalar {
         })
     }
 
+    /// Parses an integer, a float, or `true` or `false` in any case.
+    pub fn parse_number(text: &str) -> Option<Self> {
+        let integer = text.to_lowercase().parse::<bool>().map(i128::from).or(text.parse());
+        integer.map(Self::Integer).or(text.parse().map(Self::float)).ok()
+    }
+
     pub fn float(float: f64) -> Self {
         match float {
             _ if float.is_nan() => Self::Null,
@@ -52,7 +58,7 @@ impl Scalar {
         }
     }
 
-    /// It decides a sample's hash partition, and so must never change.
+    /// This decides a sample's hash partition, so it must never change.
     pub fn hash(&self) -> u64 {
         match self {
             Self::Null => 0,

@@ -1,4 +1,4 @@
-//! What a format's module declares about it, for the registry.
+//! What a format's module declares about it. The list of all specs is `feedline_formats::registry`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct FormatSpec {
 /// What a format's files are. In a folder of several formats, this decides which is the dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Category {
-    /// Files that are nothing but datasets. Those of other categories also serve as notes beside one.
+    /// Files that are always data. Files of other categories may also be sidecars of a dataset.
     Shards,
     /// A file or a folder for each sample, in a folder for each class.
     Media(Media),
@@ -38,7 +38,7 @@ pub enum Category {
     Annotations,
 }
 
-/// A sign of a format in the first 512 bytes of a file, after decompression.
+/// A signature of a format in the first 512 bytes of a file, after decompression.
 pub enum Magic {
     /// A test that verifies a checksum.
     Checksum(fn(&[u8]) -> bool),

@@ -16,13 +16,13 @@ pub fn tfrecord_checksum(parts: &[&[u8]]) -> [u8; 4] {
 
 /// Whether `head` starts with a length and its checksum.
 pub fn is_tfrecord(head: &[u8]) -> bool {
-    head.get(8..HEADER).is_some_and(|own| own == tfrecord_checksum(&[&head[..8]]))
+    head.get(8..HEADER).is_some_and(|sum| sum == tfrecord_checksum(&[&head[..8]]))
 }
 
 /// The data of a whole record.
 pub fn tfrecord_data(record: &[u8]) -> Result<&[u8], Fault> {
     match record.get(HEADER..).and_then(<[u8]>::split_last_chunk::<FOOTER>) {
-        Some((data, own)) if is_tfrecord(record) && *own == tfrecord_checksum(&[data]) => Ok(data),
+        Some((data, sum)) if is_tfrecord(record) && *sum == tfrecord_checksum(&[data]) => Ok(data),
         _ => Err(Fault::bad_data("it is damaged: its checksum is wrong")),
     }
 }

@@ -1,4 +1,4 @@
-//! Errors that name a sound format which is not supported, and say what would read it.
+//! Errors for valid files of unsupported formats, which name the format and a library that reads it.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ pub struct Container {
     name: &'static str,
     extensions: &'static [&'static str],
     advice: Advice,
-    /// Whether it is a folder, whose other files are its own metadata.
+    /// Whether the format is a folder, so that other files in it are its metadata.
     pub is_folder: bool,
 }
 
@@ -71,7 +71,7 @@ const CONTAINERS: [Container; 21] = [
 ];
 
 impl Container {
-    /// The container that the file at `path` is, or is a part of, by its name.
+    /// The container that the file at `path` is or belongs to, judging by its name.
     pub fn of(path: &str) -> Option<&'static Self> {
         let path = unpacked_name(path);
         let named = |name: &str| {
@@ -87,18 +87,18 @@ impl Container {
         }
     }
 
-    pub fn error(&self, place: &str) -> Error {
+    pub fn error(&self, location: &str) -> Error {
         let advice = match self.advice {
             Advice::Read(library) => {
                 format!("read it with {library}, and pass the samples to fl.from_python")
             }
             Advice::Other(advice) => advice.into(),
         };
-        Error::Source(format!("{place}: the {} format is not supported; {advice}", self.name))
+        Error::Source(format!("{location}: the {} format is not supported; {advice}", self.name))
     }
 }
 
-/// The error for `objects`, none of which can be read, if their format is a known one.
+/// The error for a listing in which nothing is readable, if its format can be identified.
 pub fn identify(root: &Address, objects: &[Object]) -> Option<Error> {
     let named = |object: &Object| Some(Container::of(&object.name)?.error(&object.place()));
     if let Some(error) = objects.iter().find_map(named) {
@@ -131,28 +131,25 @@ pub fn identify(root: &Address, objects: &[Object]) -> Option<Error> {
     }
 }
 
-/// Fails if no op decodes one of the samples with `names`, which would otherwise be left out.
+/// Fails if no op can decode one of the files in `names`, rather than skipping it silently.
 pub fn refuse_undecodable(
-    place: &str,
+    location: &str,
     names: impl Iterator<Item = impl AsRef<str>> + Clone,
 ) -> Result<()> {
-    let format_of = |name: &str| undecodable_format(extensions::of(name));
-    let Some((first, format)) = names.clone().find_map(|name| {
-        let format = format_of(name.as_ref())?;
-        Some((name, format))
-    }) else {
-        return Ok(());
-    };
+    let mut undecodable = names
+        .clone()
+        .filter_map(|name| Some((undecodable_format(extensions::of(name.as_ref()))?, name)));
+    let Some((format, first)) = undecodable.next() else { return Ok(()) };
     let all: BTreeSet<String> =
         names.map(|name| extensions::of(name.as_ref()).to_ascii_lowercase()).collect();
     let all: Vec<&String> = all.iter().collect();
-    let decodable: Vec<_> = all.iter().filter(|own| undecodable_format(own).is_none()).collect();
+    let decodable: Vec<_> = all.iter().filter(|it| undecodable_format(it).is_none()).collect();
     let leave_out = match decodable.is_empty() {
         true => String::new(),
         false => format!(", or extensions={decodable:?} to leave them out"),
     };
     Err(Error::Source(format!(
-        "{place} has {} files, such as {}, and that format is not supported. Convert them with {}, \
+        "{location} has {} files, such as {}, and that format is not supported. Convert them with {}, \
          or pass extensions={all:?} to get their bytes and decode them in a callable{leave_out}",
         format.name,
         first.as_ref(),

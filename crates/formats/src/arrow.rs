@@ -1,5 +1,5 @@
-//! Arrow's IPC format. A file is a stream with a mark before it and a footer after it, so one pass
-//! over the messages' headers serves both. A record batch is a block.
+//! Arrow's IPC format. A file is a stream between magic bytes and a footer, so one pass over the
+//! message headers indexes both. Each record batch is a block.
 
 use std::collections::HashMap;
 use std::io::{Seek, SeekFrom};
@@ -23,9 +23,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::record_batches::types::is_file;
-use crate::record_batches::{Described, Nulls, damaged, loaded, settle_schema};
+use crate::record_batches::{FileMetadata, Nulls, damaged, loaded, merge_schemas};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["arrow"],
     category: Category::Shards,
@@ -35,11 +34,11 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(open),
 };
 
-pub const FILE_MAGIC: &[u8] = b"ARROW1";
-pub const MESSAGE_MAGIC: &[u8] = &[0xff; 4];
-const LARGEST_HEADER: u64 = 256 << 20;
-const USUAL_HEADER: u64 = 1 << 10;
-const MOST_BATCH_ROWS: u64 = 1 << 32;
+const FILE_MAGIC: &[u8] = b"ARROW1";
+const MESSAGE_MAGIC: &[u8] = &[0xff; 4];
+const MAX_HEADER_BYTES: u64 = 256 << 20;
+const TYPICAL_HEADER_BYTES: u64 = 1 << 10;
+const MAX_BATCH_ROWS: u64 = 1 << 32;
 
 #[derive(Serialize, Deserialize)]
 struct Part {
@@ -50,17 +49,22 @@ struct Part {
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
     schema: ByteBuf,
-    /// Each with the row that it ends before, and the number of dictionary messages before it.
+    /// Each with its end row, and the number of dictionary messages before it.
     batches: Vec<(u64, usize, Part)>,
     dictionaries: Vec<Part>,
-    /// How many times its size the first batch unpacks to.
+    /// The compression ratio of the first batch.
     ratio: f64,
+}
+impl Index {
+    fn rows(&self) -> u64 {
+        self.batches.last().map_or(0, |last| last.0)
+    }
 }
 
 struct IpcFile {
     object: Arc<Object>,
     index: Index,
-    own: SchemaRef,
+    file_schema: SchemaRef,
     /// The columns that are read, in the file's order.
     projection: Vec<usize>,
     /// The dictionaries after all their messages.
@@ -94,7 +98,7 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
             .and_then(|len| Some(u32::from_le_bytes(len.try_into().ok()?)));
         end = footer
             .and_then(|len| object.size.checked_sub(u64::from(len) + 10))
-            .ok_or_else(|| Fault::bad_data("it is cut short: it does not end in ARROW1"))?;
+            .ok_or_else(|| Fault::bad_data("it is truncated: it does not end in ARROW1"))?;
     }
     let mut at = if is_file { 8 } else { 0 };
     while !(is_file && at >= end) {
@@ -105,7 +109,7 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
         };
         let len = match word()? {
             u32::MAX => word()?,
-            // Some writers pad the file's mark further.
+            // Some writers add more padding after the magic bytes.
             0 if is_file && index.schema.is_empty() => {
                 at += 4;
                 continue;
@@ -115,34 +119,29 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
         if len == 0 {
             break;
         }
-        check_size("a message's header", len.into(), LARGEST_HEADER)
-            .map_err(|fault| fault.about("it is damaged, or is no Arrow file"))?;
+        check_size("a message's header", len.into(), MAX_HEADER_BYTES)
+            .map_err(|fault| fault.about("it is damaged, or is not an Arrow file"))?;
         let header = ByteBuf::from(take_exact(&mut reader, 0, len.into())?);
         let start = reader.stream_position().map_err(stream_fault)?;
         let parsed = message(&header)?;
         at = start
             .checked_add(parsed.bodyLength() as u64)
             .filter(|&next| next <= end)
-            .ok_or_else(|| Fault::bad_data("it is cut short, within a record batch"))?;
-        match parsed.header_type() {
-            MessageHeader::Schema => index.schema = header,
-            MessageHeader::DictionaryBatch => {
-                index.dictionaries.push(Part { header, body: start..at })
-            }
+            .ok_or_else(|| Fault::bad_data("it is truncated, within a record batch"))?;
+        let kind = parsed.header_type();
+        let part = Part { header, body: start..at };
+        match kind {
+            MessageHeader::Schema => index.schema = part.header,
+            MessageHeader::DictionaryBatch => index.dictionaries.push(part),
             MessageHeader::Tensor | MessageHeader::SparseTensor => {
                 return Err(Fault::bad_data(
                     "it is an Arrow tensor, which is not supported; save it with numpy.save",
                 ));
             }
-            _ => match batch_header(&header)?.length() as u64 {
+            _ => match batch_header(&part.header)?.length() as u64 {
                 0 => {}
-                rows @ ..=MOST_BATCH_ROWS => {
-                    let before = index.batches.last().map_or(0, |last| last.0);
-                    index.batches.push((
-                        before + rows,
-                        index.dictionaries.len(),
-                        Part { header, body: start..at },
-                    ));
+                rows @ ..=MAX_BATCH_ROWS => {
+                    index.batches.push((index.rows() + rows, index.dictionaries.len(), part));
                 }
                 rows => {
                     return Err(Fault::bad_data(format!(
@@ -154,31 +153,28 @@ fn scan(object: &Arc<Object>, progress: &Progress) -> Result<Index, Fault> {
     }
     index.ratio = index.batches.first().map_or(Ok(1.0), |batch| ratio(object, &batch.2))?;
     if is_file {
-        // A file's dictionaries hold for all its batches, wherever they lie.
+        // A file's dictionaries apply to all its batches, wherever they are stored.
         index.batches.iter_mut().for_each(|batch| batch.1 = index.dictionaries.len());
     }
     Ok(index)
 }
 
-/// Each compressed buffer starts with its full length.
+/// The compression ratio of a batch. Each compressed buffer starts with its uncompressed length.
 fn ratio(object: &Object, part: &Part) -> Result<f64, Fault> {
     let header = batch_header(&part.header)?;
-    let buffers = header
-        .buffers()
-        .into_iter()
-        .flatten()
-        .filter(|buffer| header.compression().is_some() && buffer.length() >= 8);
-    let starts = buffers.map(|buffer| part.body.start.saturating_add(buffer.offset() as u64));
-    let lengths = object
-        .read_ranges(&starts.map(|start| start..start.saturating_add(8)).collect::<Vec<_>>())?;
-    let unpacked: f64 = lengths
-        .iter()
-        .filter_map(|bytes| Some(i64::from_le_bytes(*bytes.first_chunk()?) as f64))
-        .sum();
+    let mut prefixes = Vec::new();
+    for buffer in header.buffers().into_iter().flatten() {
+        if header.compression().is_some() && buffer.length() >= 8 {
+            let start = part.body.start.saturating_add(buffer.offset() as u64);
+            prefixes.push(start..start.saturating_add(8));
+        }
+    }
+    let length = |bytes: &Bytes| Some(i64::from_le_bytes(*bytes.first_chunk()?) as f64);
+    let unpacked: f64 = object.read_ranges(&prefixes)?.iter().filter_map(length).sum();
     Ok((unpacked / (part.body.end - part.body.start).max(1) as f64).max(1.0))
 }
 
-/// The nodes and the buffers that a column of `kind` has in a record batch.
+/// How many nodes and buffers a column of `kind` has in a record batch.
 fn extent(kind: &DataType, data_buffers: &mut impl Iterator<Item = i64>) -> (usize, usize) {
     use DataType as T;
     let (buffers, children): (usize, Vec<&DataType>) = match kind {
@@ -198,13 +194,11 @@ fn extent(kind: &DataType, data_buffers: &mut impl Iterator<Item = i64>) -> (usi
         T::RunEndEncoded(ends, values) => (0, vec![ends.data_type(), values.data_type()]),
         _ => (2, vec![]),
     };
-    children
-        .into_iter()
-        .map(|child| extent(child, data_buffers))
-        .fold((1, buffers), |sum, child| (sum.0 + child.0, sum.1 + child.1))
+    let extents = children.into_iter().map(|child| extent(child, data_buffers));
+    extents.fold((1, buffers), |sum, child| (sum.0 + child.0, sum.1 + child.1))
 }
 
-/// Whether a `{bytes, path}` struct in a column of `kind` may have only its path. It takes the
+/// Whether a `{bytes, path}` struct in a column of `kind` may have only its path. Consumes the
 /// column's `nodes`.
 fn has_bare_paths<'a>(
     kind: &DataType,
@@ -224,20 +218,34 @@ fn has_bare_paths<'a>(
             is_possible
         }
         T::Struct(fields) => {
-            fields.iter().filter(|field| has_bare_paths(field.data_type(), nodes)).count() > 0
+            let mut is_possible = false;
+            for field in fields {
+                is_possible |= has_bare_paths(field.data_type(), nodes);
+            }
+            is_possible
         }
         T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) | T::Map(item, _) => {
             has_bare_paths(item.data_type(), nodes)
         }
         _ => {
             let (count, _) = extent(kind, &mut std::iter::empty());
-            nodes.take(count - 1).for_each(drop);
+            for _ in 1..count {
+                nodes.next();
+            }
             false
         }
     }
 }
 
-/// For each column, its nulls, and where its buffers lie in the body.
+/// The byte ranges of the non-empty `buffers` within their message's body.
+fn byte_ranges<'a>(buffers: impl Iterator<Item = &'a arrow_ipc::Buffer>) -> Vec<Range<u64>> {
+    let range = |buffer: &arrow_ipc::Buffer| {
+        buffer.offset() as u64..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
+    };
+    buffers.filter(|buffer| buffer.length() != 0).map(range).collect()
+}
+
+/// For each column, its nulls and the byte ranges of its buffers.
 fn columns(
     schema: &arrow_schema::Schema,
     batch: arrow_ipc::RecordBatch<'_>,
@@ -247,23 +255,14 @@ fn columns(
     let mut data_buffers = batch.variadicBufferCounts().into_iter().flatten();
     let column = |field: &arrow_schema::FieldRef| {
         let (node_count, buffer_count) = extent(field.data_type(), &mut data_buffers);
-        let own: Vec<_> = nodes.by_ref().take(node_count).collect();
+        let nodes: Vec<_> = nodes.by_ref().take(node_count).collect();
         let nulls = Nulls {
-            any: own.iter().any(|node| node.null_count() != 0),
-            all: own.first().is_some_and(|node| node.null_count() == node.length()),
+            any: nodes.iter().any(|node| node.null_count() != 0),
+            all: nodes.first().is_some_and(|node| node.null_count() == node.length()),
         };
-        let range = |buffer: &arrow_ipc::Buffer| {
-            buffer.offset() as u64..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
-        };
-        (
-            nulls,
-            buffers
-                .by_ref()
-                .take(buffer_count)
-                .map(range)
-                .filter(|range| !range.is_empty())
-                .collect(),
-        )
+        let mut ranges = byte_ranges(buffers.by_ref().take(buffer_count));
+        ranges.retain(|range| !range.is_empty());
+        (nulls, ranges)
     };
     schema.fields().iter().map(column).collect()
 }
@@ -281,54 +280,53 @@ fn describe(index: Index) -> Result<(Index, SchemaRef, Vec<Nulls>), Fault> {
         .map(|field| Nulls { any: field.data_type().is_null(), ..Nulls::EMPTY })
         .collect();
     for (.., part) in &index.batches {
-        nulls
-            .iter_mut()
-            .zip(columns(&schema, batch_header(&part.header)?))
-            .for_each(|(nulls, column)| nulls.add(column.0));
+        let columns = columns(&schema, batch_header(&part.header)?);
+        for (nulls, column) in nulls.iter_mut().zip(columns) {
+            nulls.add(column.0);
+        }
     }
     let dictionary_nulls = |part: &Part| {
         let nodes = message(&part.header).ok()?.header_as_dictionary_batch()?.data()?.nodes()?;
         Some(nodes.iter().any(|node| node.null_count() != 0))
     };
     if index.dictionaries.iter().any(|part| dictionary_nulls(part) == Some(true)) {
-        nulls.iter_mut().zip(schema.fields()).for_each(|(nulls, field)| {
-            nulls.any |= matches!(field.data_type(), DataType::Dictionary(..))
-        });
+        for (nulls, field) in nulls.iter_mut().zip(schema.fields()) {
+            nulls.any |= matches!(field.data_type(), DataType::Dictionary(..));
+        }
     }
     Ok((index, Arc::new(schema), nulls))
 }
 
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let progress = &opening.options.progress;
     let indexes = index_cache::indexes(objects, "arrow", progress, &mut opening.notes, |object| {
         scan(object, progress)
     });
     let files = opening
         .sound(objects, indexes.into_iter().map(|index| guarded(|| describe(index?))).collect())?;
-    let summaries = files.iter().map(|(object, (index, schema, nulls))| Described {
+    let summaries = files.iter().map(|(object, (index, schema, nulls))| FileMetadata {
         object,
         schema,
-        rows: index.batches.last().map_or(0, |last| last.0),
+        rows: index.rows(),
         nulls: nulls.clone(),
     });
-    let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
-    schema.home = opening.origin.home();
+    let schema = merge_schemas(&summaries.collect::<Vec<_>>(), opening)?;
     let shared = Arc::new(schema.clone());
     let expansion = opening.expansion();
-    let shards = files.into_iter().map(|(object, (index, own, _))| {
-        Box::new(IpcFile::new(object, index, own, &shared, expansion)) as Box<dyn Shard>
+    let shards = files.into_iter().map(|(object, (index, file_schema, _))| {
+        Box::new(IpcFile::new(object, index, file_schema, &shared, expansion)) as Box<dyn Shard>
     });
     Ok((schema, shards.collect()))
 }
 
-/// The record batch at `start` of a file that `pack` wrote, with the schema `own`.
+/// Loads the record batch at offset `start` of a file that `pack` wrote.
 pub fn batch_at(
     object: &Arc<Object>,
     start: u64,
-    own: &SchemaRef,
+    file_schema: &SchemaRef,
     schema: &Arc<Schema>,
 ) -> Result<Loaded, Fault> {
-    let mut head = object.read(start..object.size.min(start + USUAL_HEADER))?;
+    let mut head = object.read(start..object.size.min(start + TYPICAL_HEADER_BYTES))?;
     let len =
         head.get(4..).and_then(<[u8]>::first_chunk).ok_or_else(|| damaged("it has no batch"))?;
     let end = 8 + u32::from_le_bytes(*len) as usize;
@@ -341,7 +339,7 @@ pub fn batch_at(
     let len = message(&header)?.bodyLength() as u64;
     let batches = vec![(rows, 0, Part { header, body: body..body + len })];
     let index = Index { batches, ..Index::default() };
-    IpcFile::new(object.clone(), index, own.clone(), schema, Expansion::ANY)
+    IpcFile::new(object.clone(), index, file_schema.clone(), schema, Expansion::ANY)
         .load(0..rows, &mut None)
 }
 
@@ -349,24 +347,24 @@ impl IpcFile {
     fn new(
         object: Arc<Object>,
         index: Index,
-        own: SchemaRef,
+        file_schema: SchemaRef,
         schema: &Arc<Schema>,
         expansion: Expansion,
     ) -> Self {
-        let projection = (0..own.fields().len())
-            .filter(|&at| schema.position(own.field(at).name()).is_some())
+        let projection = (0..file_schema.fields().len())
+            .filter(|&at| schema.position(file_schema.field(at).name()).is_some())
             .collect();
         let dictionaries = OnceLock::new();
         let schema = schema.clone();
-        Self { object, index, own, projection, dictionaries, schema, expansion }
+        Self { object, index, file_schema, projection, dictionaries, schema, expansion }
     }
 
     fn wanted_buffers(&self, part: &Part) -> Result<Vec<Range<u64>>, Fault> {
-        let mut columns = columns(&self.own, batch_header(&part.header)?);
+        let mut columns = columns(&self.file_schema, batch_header(&part.header)?);
         Ok(self.projection.iter().flat_map(|&at| std::mem::take(&mut columns[at].1)).collect())
     }
 
-    /// A message's body, in which only `buffers` are sure to be filled.
+    /// A message's body, in which only `buffers` are guaranteed to be filled.
     fn body(
         &self,
         part: &Part,
@@ -384,10 +382,9 @@ impl IpcFile {
         } else {
             // The pages between the buffers are never touched, and so take no memory.
             let mut sparse = Buffer::zeroed(len as usize)?;
-            let ranges: Vec<_> = buffers
-                .iter()
-                .map(|buffer| part.body.start + buffer.start..part.body.start + buffer.end)
-                .collect();
+            let start = part.body.start;
+            let ranges: Vec<_> =
+                buffers.iter().map(|at| start + at.start..start + at.end).collect();
             for (buffer, bytes) in buffers.iter().zip(self.object.read_ranges(&ranges)?) {
                 sparse[buffer.start as usize..buffer.end as usize].copy_from_slice(&bytes);
             }
@@ -398,11 +395,8 @@ impl IpcFile {
                 Some(i64::from_le_bytes(*body[buffer.start as usize..].first_chunk()?))
             });
             let unpacked = claims.fold(0u64, |sum, claim| sum.saturating_add(claim.max(0) as u64));
-            self.expansion.check(wanted, unpacked).and(check_size(
-                "a record batch, unpacked,",
-                unpacked,
-                LARGEST_RECORD,
-            ))?;
+            self.expansion.check(wanted, unpacked)?;
+            check_size("a record batch, unpacked,", unpacked, LARGEST_RECORD)?;
         }
         Ok(body.into())
     }
@@ -414,40 +408,25 @@ impl IpcFile {
         if let Some(all) = self.dictionaries.get().filter(|_| is_all) {
             return Ok(all.clone());
         }
-        let headers = self.index.dictionaries[..count].iter().map(|part| {
-            let whole = message(&part.header)?;
-            Ok((
-                part,
-                whole,
-                whole
-                    .header_as_dictionary_batch()
-                    .ok_or_else(|| damaged("a dictionary has no header"))?,
-            ))
-        });
-        let headers: Vec<_> = headers.collect::<Result<_, Fault>>()?;
+        let mut messages = Vec::new();
         // A stream may replace a dictionary before every batch.
-        let latest: HashMap<i64, usize> = headers
-            .iter()
-            .enumerate()
-            .filter(|(_, header)| !header.2.isDelta())
-            .map(|(at, header)| (header.2.id(), at))
-            .collect();
-        for (_, (part, whole, header)) in headers
-            .into_iter()
-            .enumerate()
-            .filter(|(at, header)| latest.get(&header.2.id()).is_none_or(|from| at >= from))
-        {
+        let mut latest = HashMap::new();
+        for (at, part) in self.index.dictionaries[..count].iter().enumerate() {
+            let message = message(&part.header)?;
+            let header = message.header_as_dictionary_batch();
+            let header = header.ok_or_else(|| damaged("a dictionary has no header"))?;
+            if !header.isDelta() {
+                latest.insert(header.id(), at);
+            }
+            messages.push((at, part, header, message.version()));
+        }
+        messages
+            .retain(|(at, _, header, _)| latest.get(&header.id()).is_none_or(|from| at >= from));
+        for (_, part, header, version) in messages {
             let data = header.data().ok_or_else(|| damaged("a dictionary has no data"))?;
-            let buffers =
-                data.buffers().into_iter().flatten().filter(|buffer| buffer.length() != 0);
-            let buffers: Vec<_> = buffers
-                .map(|buffer| {
-                    buffer.offset() as u64
-                        ..(buffer.offset() as u64).saturating_add(buffer.length() as u64)
-                })
-                .collect();
+            let buffers = byte_ranges(data.buffers().into_iter().flatten());
             let body = self.body(part, &buffers, data.compression().is_some())?;
-            read_dictionary(&body, header, &self.own, &mut found, &whole.version())
+            read_dictionary(&body, header, &self.file_schema, &mut found, &version)
                 .map_err(damaged)?;
         }
         Ok(if is_all { self.dictionaries.get_or_init(|| found).clone() } else { found })
@@ -463,12 +442,12 @@ impl Shard for IpcFile {
         Some(&self.object)
     }
 
-    /// The file's version says nothing of the files that its rows name.
+    /// The file's version does not cover the files that its rows refer to.
     fn is_versioned(&self) -> bool {
         let names_files = |(.., part): &(u64, usize, Part)| {
             let Ok(batch) = batch_header(&part.header) else { return false };
             let mut nodes = batch.nodes().into_iter().flatten();
-            let mut columns = self.own.fields().iter().enumerate();
+            let mut columns = self.file_schema.fields().iter().enumerate();
             columns.any(|(at, field)| {
                 has_bare_paths(field.data_type(), &mut nodes) && self.projection.contains(&at)
             })
@@ -477,7 +456,7 @@ impl Shard for IpcFile {
     }
 
     fn rows(&self) -> u64 {
-        self.index.batches.last().map_or(0, |last| last.0)
+        self.index.rows()
     }
 
     fn access(&self) -> Access {
@@ -506,14 +485,10 @@ impl Shard for IpcFile {
         let header = batch_header(&part.header)?;
         let version = message(&part.header)?.version();
         let body = self.body(part, &self.wanted_buffers(part)?, header.compression().is_some())?;
-        let batch = read_record_batch(
-            &body,
-            header,
-            self.own.clone(),
-            &self.dictionaries(*dictionaries)?,
-            Some(&self.projection),
-            &version,
-        );
+        let dictionaries = self.dictionaries(*dictionaries)?;
+        let schema = self.file_schema.clone();
+        let projection = Some(&self.projection[..]);
+        let batch = read_record_batch(&body, header, schema, &dictionaries, projection, &version);
         loaded(&batch.map_err(damaged)?, &self.schema, &self.object, self.expansion)
     }
 }

@@ -1,4 +1,4 @@
-//! Videos as folders of frames, which may lie in a folder for each class.
+//! Videos as folders of frames, optionally within a folder for each class.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -7,8 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Array, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
-    Value,
+    Access, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Value,
 };
 use feedline_format_core::classes::ClassFolders;
 use feedline_format_core::extensions::Media;
@@ -17,7 +16,8 @@ use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use feedline_store::sharded::{Cursor, Loaded, Shard, Texts};
 use feedline_store::{Address, Object};
 
-/// The entry of this format in the registry.
+use crate::folder_labels::Labels;
+
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["frame_folder"],
     category: Category::Media(Media::Frames),
@@ -36,9 +36,7 @@ struct Videos {
     firsts: Vec<usize>,
     bytes: u64,
     fingerprint: Fingerprint,
-    labels: Option<Array>,
-    /// The fields: 0 for the frames and 1 for the label.
-    fields: Vec<usize>,
+    labels: Labels,
 }
 
 fn split(object: &Object) -> (&str, &str) {
@@ -56,49 +54,40 @@ fn natural_order(a: &str, b: &str) -> Ordering {
     words(a).cmp(words(b)).then(a.cmp(b))
 }
 
-/// There are labels if every video's folder lies in another.
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+/// Samples have labels if every video's folder is in a class folder.
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let mut objects: Vec<&Object> = objects.iter().map(|object| &**object).collect();
     objects.sort_by(|a, b| {
         let (a, a_name) = split(a);
         let (b, b_name) = split(b);
         a.split('/').cmp(b.split('/')).then_with(|| natural_order(a_name, b_name))
     });
-    let (folders, frames, fingerprint, fields) = Default::default();
-    let mut videos = Videos {
-        root: opening.root.clone(),
-        folders,
-        frames,
-        firsts: vec![0],
-        bytes: 0,
-        fingerprint,
-        labels: None,
-        fields,
-    };
     let each_video = || objects.chunk_by(|a, b| split(a).0 == split(b).0);
-    for frames in each_video() {
-        let folder = split(frames[0]).0;
-        let bytes = frames.iter().map(|frame| frame.size).sum::<u64>();
-        videos.folders.push(folder.as_bytes());
-        frames.iter().for_each(|frame| videos.frames.push(split(frame).1.as_bytes()));
-        videos.firsts.push(videos.frames.len());
-        videos.bytes += bytes;
-        videos.fingerprint = videos.fingerprint.then(Fingerprint {
-            keys: hash_bytes(folder.as_bytes()),
-            sizes: bytes,
-            selection: 0,
-        });
-    }
-    let mut schema = Schema::new(vec![Field::new("video", Kind::Frames)]);
     let each_frame = objects.iter().map(|frame| split(frame).0);
     let classes = ClassFolders::new(&opening.root, &opening.folders, each_frame, opening.options)?;
-    let folders = each_video().map(|frames| split(frames[0]).0);
-    if let Some((field, labels)) = classes.labels(folders, opening.options)? {
-        schema.fields.push(field);
-        videos.labels = Some(Array::from_vec(labels, &[videos.folders.len()])?);
+    let labels = classes.labels(each_video().map(|video| split(video[0]).0), opening.options)?;
+    let (schema, labels) = Labels::new(Field::new("video", Kind::Frames), labels, opening)?;
+    let mut folders = Texts::default();
+    let mut frames = Texts::default();
+    let mut firsts = vec![0];
+    let mut fingerprint = Fingerprint::default();
+    for video in each_video() {
+        let folder = split(video[0]).0.as_bytes();
+        folders.push(folder);
+        for frame in video {
+            frames.push(split(frame).1.as_bytes());
+        }
+        firsts.push(frames.len());
+        let sizes = video.iter().map(|frame| frame.size).sum();
+        fingerprint =
+            fingerprint.then(Fingerprint { keys: hash_bytes(folder), sizes, selection: 0 });
     }
-    videos.fields = feedline_format_core::projection::choose(&mut schema, opening.columns())?;
-    Ok((schema, vec![Box::new(videos)]))
+    let bytes = objects.iter().map(|frame| frame.size).sum();
+    let root = opening.root.clone();
+    Ok((
+        schema,
+        vec![Box::new(Videos { root, folders, frames, firsts, bytes, fingerprint, labels })],
+    ))
 }
 
 impl Videos {
@@ -133,21 +122,14 @@ impl Shard for Videos {
         self.fingerprint
     }
 
-    /// A row is only names. A cache notes the version of each frame that is read.
+    /// A row has only names. A cache records the version of each frame that is read.
     fn is_versioned(&self) -> bool {
         true
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
-        let listed = self
-            .labels
-            .as_ref()
-            .map_or(0, |labels| hash_bytes(labels.view().row(row as usize).bytes));
-        Some(Provenance {
-            id: hash_bytes(self.key(row)?),
-            stamp: self.frame_names(row).map(hash_bytes).fold(0, combine),
-            listed,
-        })
+        let stamp = self.frame_names(row).map(hash_bytes).fold(0, combine);
+        Some(Provenance { id: hash_bytes(self.key(row)?), stamp, listed: self.labels.hash(row) })
     }
 
     fn rows(&self) -> u64 {
@@ -177,16 +159,11 @@ impl Shard for Videos {
     fn parse(&self, _: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
         let folder = self.folder(row);
         let path = |name| Value::Text(format!("{folder}/{}", String::from_utf8_lossy(name)));
-        for field in 0..self.fields.len() {
-            values.push(match self.column(field) {
-                Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
-                None => Value::List(self.frame_names(row).map(path).collect()),
-            });
-        }
-        Ok(())
+        self.labels
+            .push_row(row, values, || Ok(Value::List(self.frame_names(row).map(path).collect())))
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        self.labels.as_ref().filter(|_| self.fields[field] == 1).map(Array::view)
+        self.labels.column(field)
     }
 }

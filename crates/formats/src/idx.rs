@@ -16,7 +16,6 @@ use feedline_store::file::open_error;
 use feedline_sys::open_regular;
 use flate2::bufread::MultiGzDecoder;
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["idx"],
     category: Category::Arrays,
@@ -28,7 +27,7 @@ pub const SPEC: FormatSpec = FormatSpec {
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// Whether the file starts as IDX does, or is named like it.
+/// Whether the file has IDX's magic bytes, or is named like an IDX file.
 pub fn is_idx(path: &Path) -> bool {
     let has_header = || {
         let mut head = Vec::new();
@@ -44,7 +43,7 @@ fn has_magic(head: &[u8]) -> bool {
 }
 
 /// Reads an IDX file into memory, with its labels file if it has one.
-pub fn open(path: &Path, options: &ReadOptions) -> Result<Arrays> {
+fn open(path: &Path, options: &ReadOptions) -> Result<Arrays> {
     let data = read_array(path, options)?;
     let mut notes = Vec::new();
     let columns = if data.shape().len() == 1 && options.labels.is_none() {
@@ -61,7 +60,7 @@ pub fn open(path: &Path, options: &ReadOptions) -> Result<Arrays> {
                 let labels = read_labels(&labels, rows, options)?;
                 columns.push(("label".into(), labels.into()));
             }
-            None => notes.push("no labels file lies beside it; name one with labels=".into()),
+            None => notes.push("no labels file was found beside it; name one with labels=".into()),
         }
         columns
     };
@@ -84,9 +83,9 @@ fn labels_beside(images: &Path) -> Option<PathBuf> {
 
 fn read_labels(path: &Path, rows: usize, options: &ReadOptions) -> Result<Array> {
     let labels = read_array(path, options)?;
-    if labels.shape()[0] != rows {
+    let count = labels.shape()[0];
+    if count != rows {
         let path = path.display();
-        let count = labels.shape()[0];
         return Err(Error::Source(format!("{path} has {count} labels for {rows} samples")));
     }
     as_labels(&labels).unwrap_or(Ok(labels))
@@ -105,17 +104,15 @@ fn as_labels(array: &Array) -> Option<Result<Array>> {
 fn read_array(path: &Path, options: &ReadOptions) -> Result<Array> {
     let damaged = |problem: String| Error::Source(format!("{}: {problem}", path.display()));
     let unreadable =
-        |error: io::Error| damaged(format!("the file is cut short or damaged ({error})"));
+        |error: io::Error| damaged(format!("the file is truncated or damaged ({error})"));
     let mut reader = open_maybe_gzipped(path).map_err(|error| open_error(path, error))?;
     let Some((dtype, shape)) = read_header(&mut reader).map_err(unreadable)? else {
         let mut head = Vec::new();
         let file = open_maybe_gzipped(path).map_err(|error| open_error(path, error))?;
         file.take(magic::HEAD).read_to_end(&mut head).map_err(unreadable)?;
         let other = Compression::of(&head).err().or_else(|| magic::other_format(&head, &[]));
-        return Err(damaged(other.map_or_else(
-            || "this file is not an IDX dataset; for images, open their folder".into(),
-            |fault| fault.reason().into(),
-        )));
+        let reason = "this file is not an IDX dataset; for images, open their folder";
+        return Err(damaged(other.as_ref().map_or(reason, |fault| fault.reason()).into()));
     };
     let len = byte_len(dtype, &shape);
     let packed = path.metadata().map_err(|error| open_error(path, error))?.len();
@@ -123,11 +120,8 @@ fn read_array(path: &Path, options: &ReadOptions) -> Result<Array> {
     let mut bytes = Vec::new();
     while bytes.len() <= len {
         options.progress.check()?;
-        let unpacked = bytes.len() as u64;
-        options
-            .expansion()
-            .check(packed, unpacked)
-            .map_err(|fault| damaged(fault.reason().into()))?;
+        let expansion = options.expansion().check(packed, bytes.len() as u64);
+        expansion.map_err(|fault| damaged(fault.reason().into()))?;
         if reader.by_ref().take(4 << 20).read_to_end(&mut bytes).map_err(unreadable)? == 0 {
             break;
         }

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Array, ArrayView, Cacheable, Capabilities, Columnar, DType, Error, Fault, Field, FileBacked,
-    Fingerprint, Identity, Kind, Provenance, Result, Schema, ScratchBuffers, Source, Summary,
-    Value,
+    Fingerprint, Identity, Kind, Provenance, Result, Schema, Scratch, Source, Summary, Value,
 };
 use feedline_format_core::extensions::{
     self, IMAGES, Media, UNDECODABLE_IMAGES, undecodable_format,
@@ -23,7 +22,7 @@ use feedline_sys::files::readahead;
 
 use crate::media_folder;
 
-/// The entry of this format in the registry. [`open`] is a faster way for a plain local folder.
+/// [`open`] is the fast path for a plain local folder.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["image_folder"],
     category: Category::Media(Media::Image),
@@ -41,12 +40,13 @@ pub struct ImageFolder {
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
-    /// The tables among the other files, which may hold labels.
+    /// The tables among the other files, which may contain labels.
     pub tables: Vec<PathBuf>,
 }
 
 pub fn is_image(path: &Path) -> bool {
-    path.extension().is_some_and(|own| IMAGES.iter().any(|known| own.eq_ignore_ascii_case(known)))
+    let Some(extension) = path.extension() else { return false };
+    IMAGES.iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// Lists the folder at `root`. No image is read.
@@ -86,10 +86,8 @@ pub fn open(root: PathBuf, options: &ReadOptions) -> Result<ImageFolder> {
     if labelled {
         let count = top.files.len() as u64;
         let first = (count > 0).then(|| top.files.path(Path::new(""), 0));
-        notes.extend(note(
-            "images outside any class folder were skipped",
-            &Skipped { count, first },
-        ));
+        let outside = Skipped { count, first };
+        notes.extend(note("images outside any class folder were skipped", &outside));
         notes.extend(note("class folders hold no image, but keep their number", &empty));
         listing.tables.extend(top.tables);
         listing.other_files.add(top.other_files);
@@ -132,7 +130,7 @@ fn chosen_classes(
     Ok(classes)
 }
 
-/// All files below `root`. The listing of images keeps no others.
+/// All files below `root`, since the image listing drops the others.
 fn all_files(root: &Path, options: &ReadOptions) -> Result<(Address, Vec<Object>)> {
     let root = Stores::default().address(root)?;
     let mut files = root.list(usize::MAX, &options.progress)?;
@@ -142,26 +140,31 @@ fn all_files(root: &Path, options: &ReadOptions) -> Result<(Address, Vec<Object>
 
 /// Fails if `files` are images and their masks, or if some are of an unsupported format.
 fn check_samples(root: &Path, files: &FileIndex, options: &ReadOptions) -> Result<()> {
-    let place = readable(root);
+    let location = readable(root);
     let names = || (0..files.len()).map(|row| files.name(row).to_string_lossy());
     let mut folders = files.folders().filter_map(Path::file_name);
     if options.classes.is_none()
         && (folders.any(|name| pair_detection::is_target_folder(&name.to_string_lossy()))
             || names().any(|name| pair_detection::is_target_file(&name)))
     {
-        pair_detection::refuse_pairs(&place, &all_files(root, options)?.1, Media::Image, options)?;
+        pair_detection::refuse_pairs(
+            &location,
+            &all_files(root, options)?.1,
+            Media::Image,
+            options,
+        )?;
     }
     let is_undecodable = |name: &str| undecodable_format(extensions::of(name)).is_some();
     if options.extensions.is_none() && names().any(|name| is_undecodable(&name)) {
         let paths = (0..files.len()).map(|row| readable(&files.path(Path::new(""), row)));
-        unsupported::refuse_undecodable(&place, paths)?;
+        unsupported::refuse_undecodable(&location, paths)?;
     }
     Ok(())
 }
 
 fn no_images(root: &Path, options: &ReadOptions, others: &Skipped) -> Error {
     let root = root.display();
-    let extensions = options.extensions.as_ref().map_or(IMAGES.join(", "), |own| own.join(", "));
+    let extensions = options.extensions.as_ref().map_or(IMAGES.join(", "), |list| list.join(", "));
     Error::Source(match &others.first {
         None => format!("{root} holds no images; expected files such as {root}/cat/1.jpg"),
         Some(first) => format!(
@@ -205,6 +208,10 @@ impl ImageFolder {
         Ok(())
     }
 
+    fn path(&self, row: u64) -> PathBuf {
+        self.files.path(&self.root, row as usize)
+    }
+
     fn relative_path(&self, row: u64) -> PathBuf {
         self.files.path(Path::new(""), row as usize)
     }
@@ -228,21 +235,15 @@ impl Source for ImageFolder {
     }
 
     fn location(&self, row: u64) -> String {
-        readable(&self.files.path(&self.root, row as usize))
+        readable(&self.path(row))
     }
 
     fn size(&self, row: u64) -> Option<u64> {
         Some(self.files.sizes()[row as usize])
     }
 
-    fn read(
-        &self,
-        row: u64,
-        values: &mut Vec<Value>,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<(), Fault> {
-        let path = self.files.path(&self.root, row as usize);
-        values.push(Value::Bytes(read_record(&path, scratch)?));
+    fn read(&self, row: u64, values: &mut Vec<Value>, scratch: &mut Scratch) -> Result<(), Fault> {
+        values.push(Value::Bytes(read_record(&self.path(row), scratch)?));
         if let Some(labels) = &self.labels {
             values.push(Value::Array(labels.row(row as usize)?));
         }
@@ -258,12 +259,7 @@ impl Source for ImageFolder {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            files: Some(self),
-            columnar: Some(self),
-            cacheable: Some(self),
-            ..Capabilities::default()
-        }
+        Capabilities::default().with_files(self).with_columnar(self).with_cacheable(self)
     }
 }
 
@@ -273,11 +269,11 @@ impl FileBacked for ImageFolder {
     }
 
     fn readahead(&self, row: u64) -> bool {
-        readahead(&self.files.path(&self.root, row as usize))
+        readahead(&self.path(row))
     }
 
     fn local_file(&self, row: u64) -> Option<PathBuf> {
-        Some(self.files.path(&self.root, row as usize))
+        Some(self.path(row))
     }
 }
 
@@ -289,12 +285,12 @@ impl Columnar for ImageFolder {
 
 impl Cacheable for ImageFolder {
     fn identity(&self) -> Identity {
-        let place = readable(&self.root.components().collect::<PathBuf>());
-        Identity { place, reading: String::new(), is_versioned: true }
+        let location = readable(&self.root.components().collect::<PathBuf>());
+        Identity { place: location, reading: String::new(), is_versioned: true }
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
         let listed = self.column(1).map_or(0, |labels| hash_bytes(labels.row(row as usize).bytes));
-        file_provenance(&self.files.path(&self.root, row as usize), listed)
+        file_provenance(&self.path(row), listed)
     }
 }

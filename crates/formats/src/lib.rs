@@ -4,14 +4,17 @@
 #![expect(missing_docs, reason = "not every item of this internal crate is documented yet")]
 
 pub mod arrow;
-pub mod coco;
+mod coco;
 pub mod csv;
+mod folder_labels;
 mod frame_folder;
 pub mod idx;
 pub mod image_folder;
 pub mod jsonl;
+mod mapped;
 pub mod media_folder;
 mod npy;
+mod npz;
 pub mod parquet;
 mod record_batches;
 pub mod registry;

@@ -9,8 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Array, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
-    Value,
+    Access, ArrayView, Block, Fault, Field, Fingerprint, Kind, Provenance, Result, Value,
 };
 use feedline_format_core::classes::ClassFolders;
 use feedline_format_core::extensions::Media;
@@ -19,7 +18,8 @@ use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use feedline_store::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
 use feedline_store::{Address, Object, Replicas, file_provenance};
 
-/// The entry of audio folders in the registry.
+use crate::folder_labels::Labels;
+
 pub const AUDIO_SPEC: FormatSpec = FormatSpec {
     names: &["audio_folder"],
     category: Category::Media(Media::Audio),
@@ -29,30 +29,25 @@ pub const AUDIO_SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(|objects, opening| open(Media::Audio, objects, opening)),
 };
 
-/// The entry of video folders in the registry.
 pub const VIDEO_SPEC: FormatSpec = FormatSpec {
     names: &["video_folder"],
     category: Category::Media(Media::Video),
-    extensions: &[],
-    magic: &[],
-    can_grow: false,
     opener: Opener::Shards(|objects, opening| open(Media::Video, objects, opening)),
+    ..AUDIO_SPEC
 };
 
 struct MediaFiles {
     root: Address,
     replicas: Option<Arc<Replicas>>,
     names: Texts,
-    /// The bytes before each file, and then those of all.
+    /// The total size of the files before each one, followed by that of all.
     starts: Vec<u64>,
     /// For remote files, each one's version as it was listed.
     stamps: Vec<u64>,
     is_versioned: bool,
-    labels: Option<Array>,
-    /// Whether a sample has its file's path, and not its bytes.
-    gives_paths: bool,
-    /// The fields: 0 for the file and 1 for the label.
-    fields: Vec<usize>,
+    labels: Labels,
+    /// Whether a sample has its file's path instead of its bytes.
+    yields_paths: bool,
 }
 
 /// The path of `object` from `root`. Unlike its name, it keeps bytes that are not UTF-8.
@@ -62,45 +57,34 @@ pub fn path_from<'a>(root: &Address, object: &'a Object) -> &'a [u8] {
     path.map_or(object.name.as_bytes(), |path| path.as_os_str().as_bytes())
 }
 
-/// There are labels if every file lies in a class folder.
+/// Samples have labels if every file is in a class folder.
 pub fn open(kind: Media, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let root = opening.root.clone();
+    // A clip needs only a part of its file.
+    let yields_paths = kind == Media::Video && root.local().is_some();
+    let field = match kind {
+        Media::Audio => Field::new("audio", Kind::Bytes),
+        Media::Video => Field::new("video", if yields_paths { Kind::Text } else { Kind::Bytes }),
+        _ => Field::new("image", Kind::EncodedImage),
+    };
+    let names = objects.iter().map(|object| object.name.as_str());
+    let classes = ClassFolders::new(&root, &opening.folders, names.clone(), opening.options)?;
+    let (schema, labels) = Labels::new(field, classes.labels(names, opening.options)?, opening)?;
+    let remote = || objects.iter().filter(|object| object.is_remote());
     let mut media = MediaFiles {
-        root: opening.root.clone(),
+        root,
         replicas: opening.replicas.clone(),
         names: Texts::default(),
         starts: vec![0],
-        stamps: objects
-            .iter()
-            .filter(|object| object.is_remote())
-            .map(|object| combine(object.identity(), object.provenance().stamp))
-            .collect(),
-        is_versioned: objects
-            .iter()
-            .all(|object| !object.is_remote() || object.version().is_some()),
-        labels: None,
-        // A clip needs only a part of its file.
-        gives_paths: kind == Media::Video && opening.root.local().is_some(),
-        fields: Vec::new(),
+        stamps: remote().map(|file| combine(file.identity(), file.provenance().stamp)).collect(),
+        is_versioned: remote().all(|file| file.version().is_some()),
+        labels,
+        yields_paths,
     };
     for object in objects {
         media.names.push(path_from(&media.root, object));
-        media.starts.push(media.starts[media.starts.len() - 1] + object.size);
+        media.starts.push(media.size() + object.size);
     }
-    let mut schema = Schema::new(vec![match kind {
-        Media::Audio => Field::new("audio", Kind::Bytes),
-        Media::Video => {
-            Field::new("video", if media.gives_paths { Kind::Text } else { Kind::Bytes })
-        }
-        _ => Field::new("image", Kind::EncodedImage),
-    }]);
-    let names = objects.iter().map(|object| object.name.as_str());
-    let folders =
-        ClassFolders::new(&opening.root, &opening.folders, names.clone(), opening.options)?;
-    if let Some((field, labels)) = folders.labels(names, opening.options)? {
-        schema.fields.push(field);
-        media.labels = Some(Array::from_vec(labels, &[objects.len()])?);
-    }
-    media.fields = feedline_format_core::projection::choose(&mut schema, opening.columns())?;
     Ok((schema, vec![Box::new(media)]))
 }
 
@@ -110,7 +94,7 @@ impl MediaFiles {
     }
 
     fn reads_files(&self) -> bool {
-        !self.gives_paths && self.fields.contains(&0)
+        !self.yields_paths && self.labels.has_media()
     }
 
     fn address_in(&self, root: &Address, row: u64) -> Address {
@@ -124,7 +108,7 @@ impl Shard for MediaFiles {
     }
 
     fn size(&self) -> u64 {
-        self.starts[self.names.len()]
+        self.starts[self.starts.len() - 1]
     }
 
     fn is_remote(&self) -> bool {
@@ -135,15 +119,11 @@ impl Shard for MediaFiles {
         self.address(row).place()
     }
 
-    /// It is that of the same folder on a local disk.
+    /// Equal to the fingerprint of the same folder on a local disk.
     fn fingerprint(&self) -> Fingerprint {
-        let keys =
-            (0..self.rows()).filter_map(|row| self.key(row)).map(hash_bytes).fold(0, combine);
-        Fingerprint {
-            keys,
-            sizes: self.starts.windows(2).map(|pair| pair[1] - pair[0]).fold(0, combine),
-            selection: 0,
-        }
+        let keys = (0..self.rows()).filter_map(|row| self.key(row)).map(hash_bytes);
+        let sizes = self.starts.windows(2).map(|pair| pair[1] - pair[0]);
+        Fingerprint { keys: keys.fold(0, combine), sizes: sizes.fold(0, combine), selection: 0 }
     }
 
     fn is_versioned(&self) -> bool {
@@ -151,10 +131,7 @@ impl Shard for MediaFiles {
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
-        let listed = self
-            .labels
-            .as_ref()
-            .map_or(0, |labels| hash_bytes(labels.view().row(row as usize).bytes));
+        let listed = self.labels.hash(row);
         match self.stamps.get(row as usize) {
             Some(&stamp) => Some(Provenance { id: hash_bytes(self.key(row)?), stamp, listed }),
             None => file_provenance(self.address(row).local()?, listed),
@@ -183,22 +160,16 @@ impl Shard for MediaFiles {
 
     fn has_paths(&self, field: usize) -> bool {
         let is_text = |row| self.key(row).is_some_and(|name| str::from_utf8(name).is_ok());
-        self.fields[field] == 0 && self.replicas.is_none() && (0..self.rows()).all(is_text)
+        self.column(field).is_none() && self.replicas.is_none() && (0..self.rows()).all(is_text)
     }
 
     fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
         let path = String::from_utf8_lossy(self.key(row).unwrap_or_default());
-        for field in 0..self.fields.len() {
-            values.push(match self.column(field) {
-                Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
-                None => Value::Text(path.to_string()),
-            });
-        }
-        Ok(())
+        self.labels.push_row(row, values, || Ok(Value::Text(path.to_string())))
     }
 
     fn own_file(&self, row: u64) -> Option<Address> {
-        self.reads_files().then(|| self.address_in(&self.root, row))
+        self.reads_files().then(|| self.address(row))
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
@@ -214,17 +185,13 @@ impl Shard for MediaFiles {
     }
 
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
-        for field in 0..self.fields.len() {
-            values.push(match self.column(field) {
-                Some(labels) => Value::Array(labels.row(row as usize).to_array()?),
-                None if self.gives_paths => Value::Text(self.address(row).place()),
-                None => bytes_value(bytes, || bytes.clone())?,
-            });
-        }
-        Ok(())
+        self.labels.push_row(row, values, || match self.yields_paths {
+            true => Ok(Value::Text(self.address(row).place())),
+            false => bytes_value(bytes, || bytes.clone()),
+        })
     }
 
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        self.labels.as_ref().filter(|_| self.fields[field] == 1).map(Array::view)
+        self.labels.column(field)
     }
 }

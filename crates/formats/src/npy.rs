@@ -1,13 +1,13 @@
 //! The rows of .npy files, and of the arrays in .npz files.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::{
     Access, Array, ArrayView, Block, DType, Fault, Field, Progress, Result, Schema, Shape, Table,
-    Value, byte_len,
+    Value, byte_len, parallel,
 };
 use feedline_format_core::array_header::Header;
 use feedline_format_core::compression::{Compression, Expansion, take, take_exact};
@@ -15,17 +15,17 @@ use feedline_format_core::npy::{MAGIC, is_transposed, read_npy_header, tidy};
 use feedline_format_core::opening::{Opened, Opening};
 use feedline_format_core::schema_scan::{Guess, SchemaScan, schemas_differ, settle};
 use feedline_format_core::spec::{Category, FormatSpec, Magic, Opener};
-use feedline_store::file::{LARGEST_RECORD, check_size, stream_fault};
+use feedline_store::file::{LARGEST_RECORD, check_size};
 use feedline_store::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
-use feedline_store::{Object, Reader, parallel};
-use feedline_sys::mmap::{GuardedMap, install_handler};
+use feedline_store::{Object, Reader};
+use feedline_sys::mmap::install_handler;
 use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
-use zip::{CompressionMethod, ZipArchive};
+use zip::ZipArchive;
 
-use crate::volumes::{unsupported_zip, zip_fault};
+use crate::mapped::MappedFile;
+use crate::npz::{self, zip_fault};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["npy", "npz"],
     category: Category::Arrays,
@@ -35,15 +35,15 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(open),
 };
 
-/// The field of a file with one array.
-const LONE_FIELD: &str = "data";
-/// From this size on, a call to read a row costs little beside its bytes.
+/// The field name for a file with one array.
+const DEFAULT_FIELD: &str = "data";
+/// From this size on, the system call to read a row costs little compared with its bytes.
 const LARGE_ROW: u64 = 16 << 10;
 
 type Unpacked = CrcReader<Box<dyn Read + Send>>;
 
-/// Where one array lies, its header included.
-struct Place {
+/// Where one array is stored, including its header.
+struct Location {
     bytes: Range<u64>,
     compression: Compression,
     /// For a deflated member of an archive, its checksum.
@@ -52,7 +52,7 @@ struct Place {
 
 struct Member {
     name: String,
-    place: Place,
+    location: Location,
     header: Header,
 }
 
@@ -64,7 +64,7 @@ struct ArrayFile {
     expansion: Expansion,
 }
 
-impl Place {
+impl Location {
     fn is_plain(&self) -> bool {
         self.compression == Compression::None && self.deflated.is_none()
     }
@@ -78,74 +78,62 @@ impl Place {
     }
 }
 
-fn places(object: &Arc<Object>) -> Result<Vec<(String, Place)>, Fault> {
+fn locations(object: &Arc<Object>) -> Result<Vec<(String, Location)>, Fault> {
     let head = object.read(0..object.size.min(8))?;
     if !head.starts_with(b"PK") {
-        return Ok(vec![(
-            LONE_FIELD.into(),
-            Place { bytes: 0..object.size, compression: Compression::of(&head)?, deflated: None },
-        )]);
+        let compression = Compression::of(&head)?;
+        let location = Location { bytes: 0..object.size, compression, deflated: None };
+        return Ok(vec![(DEFAULT_FIELD.into(), location)]);
     }
     let mut archive =
         ZipArchive::new(Reader::whole(object, &Progress::default())).map_err(zip_fault)?;
-    let mut places = Vec::new();
+    let mut locations = Vec::new();
     for number in 0..archive.len() {
         let member = archive.by_index_raw(number).map_err(zip_fault)?;
-        let deflated = match member.compression() {
-            CompressionMethod::STORE if !member.encrypted() => None,
-            CompressionMethod::DEFLATE if !member.encrypted() => Some(member.crc32()),
-            _ => return Err(unsupported_zip()),
-        };
+        let deflated = npz::deflate_checksum(&member)?;
         let start = member.data_start().unwrap_or(0);
-        let place = Place {
-            bytes: start..start.saturating_add(member.compressed_size()).min(object.size),
-            compression: Compression::None,
-            deflated,
-        };
-        places.extend(member.name().strip_suffix(".npy").map(|name| (name.to_owned(), place)));
+        let bytes = start..start.saturating_add(member.compressed_size()).min(object.size);
+        if let Some(name) = member.name().strip_suffix(".npy") {
+            locations
+                .push((name.into(), Location { bytes, compression: Compression::None, deflated }));
+        }
     }
-    Ok(places)
+    Ok(locations)
 }
 
-/// The `wanted` arrays of a file. If it lacks one, all that it has, so that an error can name them.
+/// The `wanted` arrays of a file. If one is missing, all its arrays, so that an error can list them.
 fn members(
     object: &Arc<Object>,
     wanted: Option<&[String]>,
     limit: Expansion,
 ) -> Result<Vec<Member>, Fault> {
-    let mut places = places(object)?;
-    let wanted =
-        wanted.filter(|names| names.iter().all(|name| places.iter().any(|(own, _)| own == name)));
-    places.retain(|(name, _)| wanted.is_none_or(|names| names.contains(name)));
-    let choose = if places.len() > 1 { "; choose arrays with columns=[...]" } else { "" };
-    let member = |(name, place): (String, Place)| {
-        let header = read_npy_header(&mut place.stream(object, limit)?);
-        let header = header.map_err(|fault| {
-            if fault.is_bad_data() && !choose.is_empty() {
-                Fault::bad_data(format!("{name:?}: {}{choose}", fault.reason()))
-            } else {
-                fault
-            }
+    let mut locations = locations(object)?;
+    let wanted = wanted
+        .filter(|names| names.iter().all(|name| locations.iter().any(|(has, _)| has == name)));
+    locations.retain(|(name, _)| wanted.is_none_or(|names| names.contains(name)));
+    let choose = if locations.len() > 1 { "; choose arrays with columns=[...]" } else { "" };
+    let member = |(name, location): (String, Location)| {
+        let header = read_npy_header(&mut location.stream(object, limit)?);
+        let header = header.map_err(|fault| match fault.is_bad_data() && !choose.is_empty() {
+            true => Fault::bad_data(format!("{name:?}: {}{choose}", fault.reason())),
+            false => fault,
         })?;
-        let stored = place.bytes.end.saturating_sub(place.bytes.start);
-        if place.is_plain() && header.end() > stored {
+        let stored = location.bytes.end.saturating_sub(location.bytes.start);
+        if location.is_plain() && header.end() > stored {
             return Err(header.too_short(&format!("it has {stored}")));
         }
         limit.check(stored, header.end())?;
         let piece = if is_transposed(&header) { header.data_bytes() } else { row_bytes(&header) };
         check_size("a row, or an array in Fortran order,", piece as u64, LARGEST_RECORD)?;
-        Ok(Member { name, place, header })
+        Ok(Member { name, location, header })
     };
-    let members: Vec<Member> = places.into_iter().map(member).collect::<Result<_, _>>()?;
+    let members: Vec<Member> = locations.into_iter().map(member).collect::<Result<_, _>>()?;
     let rows = members.first().and_then(|first| first.header.shape.first());
     if rows.is_none() || members.iter().any(|member| member.header.shape.first() != rows) {
-        let shapes: Vec<_> = members
-            .iter()
-            .map(|member| format!("{} {:?}", member.name, &member.header.shape[..]))
-            .collect();
+        let shape = |member: &Member| format!("{} {:?}", member.name, &member.header.shape[..]);
+        let shapes = members.iter().map(shape).collect::<Vec<_>>().join(", ");
         return Err(Fault::bad_data(format!(
-            "its arrays must have equally many rows, but are [{}]{choose}",
-            shapes.join(", ")
+            "its arrays must have equally many rows, but are [{shapes}]{choose}"
         )));
     }
     Ok(members)
@@ -155,28 +143,22 @@ fn row_bytes(header: &Header) -> usize {
     byte_len(header.stored, header.shape.get(1..).unwrap_or_default())
 }
 
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let wanted = opening.columns();
     let expansion = opening.expansion();
     let files = opening
         .sound(objects, parallel::map(objects, |object| members(object, wanted, expansion)))?;
-    let survey = |members: &[Member]| {
+    let scan = |members: &[Member]| {
         let column = |Member { name, header, .. }: &Member| {
-            (
-                name.clone(),
-                Guess::Numbers(
-                    header.stored,
-                    header.shape[1..].iter().copied().map(Some).collect(),
-                ),
-                false,
-            )
+            let shape = header.shape[1..].iter().copied().map(Some).collect();
+            (name.clone(), Guess::Numbers(header.stored, shape), false)
         };
         SchemaScan::of_table(members[0].header.shape[0] as u64, members.iter().map(column))
     };
-    let surveys: Vec<SchemaScan> = files.iter().map(|(_, members)| survey(members)).collect();
-    let places: Vec<_> = files.iter().map(|(object, _)| object.place()).zip(&surveys).collect();
-    let schema = settle(&places, wanted, &mut opening.notes)?;
-    check_alike(&files, &schema)?;
+    let scans: Vec<SchemaScan> = files.iter().map(|(_, members)| scan(members)).collect();
+    let locations: Vec<_> = files.iter().map(|(object, _)| object.place()).zip(&scans).collect();
+    let schema = settle(&locations, wanted, &mut opening.notes)?;
+    check_compatible(&files, &schema)?;
     let shards = files.into_iter().map(|(object, mut members)| {
         members.sort_by_key(|member| schema.position(&member.name));
         let mut file = ArrayFile { object, members, mapped: None, expansion };
@@ -188,7 +170,7 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
 }
 
 /// Rows are copied as they are stored, so every file must have each array, with one type and rank.
-fn check_alike(files: &[(Arc<Object>, Vec<Member>)], schema: &Schema) -> Result<()> {
+fn check_compatible(files: &[(Arc<Object>, Vec<Member>)], schema: &Schema) -> Result<()> {
     let layout = |members: &[Member], name: &str| {
         let member = members.iter().find(|member| member.name == name);
         member.map(|member| (member.header.stored, member.header.shape.len()))
@@ -201,13 +183,10 @@ fn check_alike(files: &[(Arc<Object>, Vec<Member>)], schema: &Schema) -> Result<
     for (object, theirs) in files {
         for Field { name, .. } in &schema.fields {
             if layout(ours, name) != layout(theirs, name) {
-                return Err(schemas_differ(format!(
-                    "{name:?} is {} in {}, but {} in {}",
-                    in_words(layout(ours, name)),
-                    first.place(),
-                    in_words(layout(theirs, name)),
-                    object.place()
-                )));
+                let [ours, theirs] = [ours, theirs].map(|it| in_words(layout(it, name)));
+                let [here, there] = [first.place(), object.place()];
+                let difference = format!("{name:?} is {ours} in {here}, but {theirs} in {there}");
+                return Err(schemas_differ(difference));
             }
         }
     }
@@ -220,31 +199,25 @@ impl ArrayFile {
     }
 
     fn is_plain(&self) -> bool {
-        self.members.iter().all(|member| member.place.is_plain())
+        self.members.iter().all(|member| member.location.is_plain())
     }
 
     fn is_transposed(&self) -> bool {
         self.members.iter().any(|member| is_transposed(&member.header))
     }
 
-    /// Small rows are quicker to take from a map, if they lie there as they are wanted.
+    /// Small rows are faster to read from a memory map, if they need no conversion.
     fn map(&self) -> Option<Mapped> {
-        let column = |Member { place, header, .. }: &Member| {
-            let start = (place.bytes.start + header.offset) as usize;
+        let column = |Member { location, header, .. }: &Member| {
+            let start = (location.bytes.start + header.offset) as usize;
             (!header.swapped && start.is_multiple_of(header.stored.size()))
                 .then(|| (header.stored, header.shape.clone(), start))
         };
         let columns = self.members.iter().map(column).collect::<Option<_>>()?;
-        if self.object.is_remote()
-            || !self.is_plain()
-            || self.is_transposed()
-            || self.row_bytes() >= LARGE_ROW
-        {
+        if !self.is_plain() || self.is_transposed() || self.row_bytes() >= LARGE_ROW {
             return None;
         }
-        let map =
-            GuardedMap::of_whole(&*self.object.open().ok()?).ok().filter(GuardedMap::may_stay)?;
-        Some(Mapped { object: self.object.clone(), map, columns })
+        Some(Mapped { file: MappedFile::new(&self.object)?, columns })
     }
 
     fn stored(
@@ -253,22 +226,23 @@ impl ArrayFile {
         rows: &Range<u64>,
         stream: &mut Option<(u64, Unpacked)>,
     ) -> Result<Bytes, Fault> {
-        let Member { place, header, .. } = member;
+        let Member { location, header, .. } = member;
         let [start, end] =
             [rows.start, rows.end].map(|row| header.offset + row * row_bytes(header) as u64);
-        if place.is_plain() {
-            return self.object.read(place.bytes.start + start..place.bytes.start + end);
+        if location.is_plain() {
+            return self.object.read(location.bytes.start + start..location.bytes.start + end);
         }
-        let (at, mut unpacked) = stream.take().map_or_else(
-            || place.stream(&self.object, self.expansion).map(|stream| (0, stream)),
-            Ok,
-        )?;
+        let (at, mut unpacked) = match stream.take() {
+            Some(resumed) => resumed,
+            None => (0, location.stream(&self.object, self.expansion)?),
+        };
         let bytes = take_exact(&mut unpacked, start - at, end - start)?;
         if end == header.end() {
-            let rest = take(&mut unpacked, 1 << 20).and_then(|_| {
-                io::copy(&mut (&mut unpacked).take(1), &mut io::sink()).map_err(stream_fault)
-            })?;
-            if rest > 0 || place.deflated.is_some_and(|checksum| checksum != unpacked.crc().sum()) {
+            take(&mut unpacked, 1 << 20)?;
+            let rest = take(&mut unpacked, 1)?.len();
+            if rest > 0
+                || location.deflated.is_some_and(|checksum| checksum != unpacked.crc().sum())
+            {
                 return Err(Fault::bad_data("it is damaged: its checksum or its length is wrong"));
             }
         }
@@ -299,7 +273,9 @@ impl Shard for ArrayFile {
     }
 
     fn resident(&self) -> Option<Arc<dyn Table>> {
-        self.mapped.clone().inspect(|_| install_handler())
+        let mapped = self.mapped.clone()?;
+        install_handler();
+        Some(mapped)
     }
 
     fn blocks(&self) -> Vec<Block> {
@@ -324,10 +300,10 @@ impl Shard for ArrayFile {
             let mut shape = member.header.shape.clone();
             shape[0] = (rows.end - rows.start) as usize;
             let stored = self.stored(member, &rows, stream)?;
-            let is_tidy = !member.header.swapped
+            let is_native = !member.header.swapped
                 && !is_transposed(&member.header)
                 && stored.as_ptr().addr().is_multiple_of(member.header.stored.size());
-            if is_tidy {
+            if is_native {
                 Ok(Array::from_shared(member.header.stored, &shape, Arc::new(stored))?)
             } else {
                 tidy(&member.header, &shape, &stored)
@@ -350,29 +326,22 @@ impl Table for InMemory {
     /// A row must not keep its whole block alive.
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
         let all = &self.0[field];
-        Ok(Value::Array(if all.shape()[0] == 1 {
-            all.row(0)?
-        } else {
-            all.view().row(row).to_array()?
-        }))
+        let row = if all.shape()[0] == 1 { all.row(0) } else { all.view().row(row).to_array() };
+        Ok(Value::Array(row?))
     }
 }
 
 struct Mapped {
-    object: Arc<Object>,
-    map: GuardedMap,
-    /// Each one's type, shape and offset.
+    file: MappedFile,
+    /// Each array's type, shape and offset.
     columns: Vec<(DType, Shape, usize)>,
 }
 
 impl Mapped {
     fn view(&self, field: usize) -> ArrayView<'_> {
         let (dtype, shape, start) = &self.columns[field];
-        ArrayView {
-            dtype: *dtype,
-            shape,
-            bytes: &self.map.bytes()[*start..][..byte_len(*dtype, shape)],
-        }
+        let bytes = &self.file.bytes()[*start..][..byte_len(*dtype, shape)];
+        ArrayView { dtype: *dtype, shape, bytes }
     }
 }
 
@@ -386,11 +355,6 @@ impl Table for Mapped {
     }
 
     fn verify(&self) -> Result<(), Fault> {
-        self.object.open()?;
-        if self.map.is_broken() {
-            Err(Fault::fatal("it could not be read through its memory map"))
-        } else {
-            Ok(())
-        }
+        self.file.verify()
     }
 }

@@ -14,7 +14,7 @@ use feedline_store::Object;
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident => $module:ident::$spec:ident,)*) => {
-        /// A way of storing a dataset.
+        /// A dataset's storage format.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub enum Format {
@@ -48,11 +48,11 @@ formats! {
     Csv => csv::SPEC,
     /// A sample on each line.
     Text => text::SPEC,
-    /// A folder of audio files, perhaps with a subfolder for each class.
+    /// A folder of audio files, optionally with a subfolder for each class.
     AudioFolder => media_folder::AUDIO_SPEC,
-    /// The same of video files.
+    /// A folder of video files, optionally with a subfolder for each class.
     VideoFolder => media_folder::VIDEO_SPEC,
-    /// The same of videos that are each a folder of images.
+    /// A folder of videos that are each a folder of images.
     FrameFolder => frame_folder::SPEC,
     /// COCO's JSON file of boxes and masks, with its folder of images.
     Coco => coco::SPEC,
@@ -61,7 +61,7 @@ formats! {
 }
 
 impl Format {
-    /// The name by which Python and the command line know the format.
+    /// The format's name in Python and on the command line.
     pub fn name(self) -> &'static str {
         self.spec().name()
     }
@@ -84,7 +84,7 @@ impl Format {
         self.spec().category == Category::Text
     }
 
-    /// Indexes `objects`, with only the fields that they hold themselves.
+    /// Indexes `objects`. The schema has only the fields that are stored in them.
     #[doc(hidden)]
     pub fn open_files(self, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
         match self.spec().opener {
@@ -114,31 +114,27 @@ pub fn in_category(category: Category) -> impl Iterator<Item = Format> {
     matching(move |spec| spec.category == category)
 }
 
-/// The kind of folder whose samples have `extension`.
+/// The folder format whose samples have `extension`.
 pub fn by_media_extension(extension: &str) -> Option<Format> {
     in_category(Category::Media(extensions::media_of(extension)?)).next()
 }
 
-/// The format that a file's name says.
+/// The format that a file name implies.
 pub fn by_name(name: &str) -> Option<Format> {
     let name = unpacked_name(name.rsplit('/').next()?);
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let numbered = name.rsplit_once("-of-").filter(|(_, count)| is_number(count));
-    let stem = numbered
-        .and_then(|(rest, _)| rest.rsplit_once('-'))
-        .filter(|(_, number)| is_number(number))
-        .map(|(stem, _)| stem);
+    let split = numbered.and_then(|(rest, _)| rest.rsplit_once('-'));
+    let stem = split.filter(|(_, number)| is_number(number)).map(|(stem, _)| stem);
     let extension = stem.unwrap_or(&name).rsplit_once('.').map_or("", |(_, extension)| extension);
     if extension == "json" && crate::coco::is_coco(&name) {
         return Some(Format::Coco);
     }
-    matching(|spec| spec.extensions.contains(&extension))
-        .next()
-        .or_else(|| by_media_extension(extensions::of(&name)))
-        .or(stem.map(|_| Format::TfRecord))
+    let known = matching(|spec| spec.extensions.contains(&extension)).next();
+    known.or_else(|| by_media_extension(extensions::of(&name))).or(stem.map(|_| Format::TfRecord))
 }
 
-/// The format that a file's first bytes say, after decompression.
+/// The format that a file's magic bytes imply, after decompression.
 pub fn by_magic(head: &[u8]) -> Option<Format> {
     let matches = FORMATS.iter().flat_map(|(format, spec)| {
         spec.magic.iter().filter_map(move |magic| Some((magic.rank(head)?, *format)))

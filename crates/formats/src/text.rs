@@ -1,4 +1,4 @@
-//! Files with a record on each line, and the format of plain text.
+//! Plain text, and line splitting for the other text formats.
 
 use std::io::{BufRead, Read};
 
@@ -11,7 +11,6 @@ use feedline_format_core::schema_scan::{Guess, SchemaScan, settle};
 use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use feedline_store::file::{check_size, stream_fault};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["text"],
     category: Category::Text,
@@ -21,8 +20,8 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(records::open::<Text>),
 };
 
-pub const LONGEST_LINE: u64 = 256 << 20;
-/// The bytes that show how a file ends its lines.
+pub const MAX_LINE_BYTES: u64 = 256 << 20;
+/// How many bytes are inspected to detect the line ending.
 pub const HEAD: u64 = 64 << 10;
 
 /// Lines end in a line feed, unless the `head` of the file has only carriage returns.
@@ -30,7 +29,7 @@ pub fn line_end(head: &[u8]) -> u8 {
     if head.contains(&b'\r') && !head.contains(&b'\n') { b'\r' } else { b'\n' }
 }
 
-/// Gives `visit` each line with its offset and its number, and says where the last ends.
+/// Calls `visit` with each line, its offset and its number. Returns the end offset.
 pub fn each_line(
     input: &Input<'_>,
     end: u8,
@@ -39,20 +38,19 @@ pub fn each_line(
     let mut stream = input.stream()?;
     let mut line = Vec::new();
     let mut offset = 0;
-    let longest = LONGEST_LINE.min(input.limits.max_record());
+    let max_len = MAX_LINE_BYTES.min(input.limits.max_record());
     for number in 1.. {
         line.clear();
-        let len =
-            (&mut stream).take(longest + 1).read_until(end, &mut line).map_err(stream_fault)?
-                as u64;
-        check_size("a line", len, LONGEST_LINE)
+        let mut limited = (&mut stream).take(max_len + 1);
+        let len = limited.read_until(end, &mut line).map_err(stream_fault)? as u64;
+        check_size("a line", len, MAX_LINE_BYTES)
             .and_then(|()| input.limits.check_record(len))
             .map_err(|fault| fault.about(&format!("line {number}")))?;
-        let mark = if offset == 0 && line.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 };
-        if line.len() == mark {
+        let bom = if offset == 0 && line.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 };
+        if line.len() == bom {
             break;
         }
-        visit(&line[mark..], offset + mark as u64, number)?;
+        visit(&line[bom..], offset + bom as u64, number)?;
         offset += len;
     }
     Ok(offset)
@@ -63,7 +61,7 @@ pub fn first_line(record: &[u8], end: u8) -> &[u8] {
     line.strip_suffix(b"\r").unwrap_or(line)
 }
 
-/// Each line is a sample, even an empty one, so that files which run in parallel stay in step.
+/// Each line is a sample, even an empty one, so that parallel corpora stay aligned.
 pub struct Text(u8);
 
 impl RecordFormat for Text {
@@ -76,24 +74,24 @@ impl RecordFormat for Text {
         let len = each_line(input, end, |line, offset, number| {
             records.push_line(offset, number)?;
             records.see_text(line, number);
-            as_text(line).err().inspect(|fault| records.blame(fault));
+            if let Err(fault) = as_text(line) {
+                records.blame(&fault);
+            }
             Ok(())
         })?;
-        let survey = SchemaScan::of_table(
-            records.starts.len() as u64,
-            [("text".into(), Guess::Text, false)].into_iter(),
-        );
+        let columns = std::iter::once(("text".into(), Guess::Text, false));
+        let scan = SchemaScan::of_table(records.starts.len() as u64, columns);
         records.push(len)?;
-        Ok((end, survey))
+        Ok((end, scan))
     }
 
     fn settle(
         shards: Vec<(String, Self::Findings)>,
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
-        let surveys: Vec<_> =
-            shards.iter().map(|(place, (_, survey))| (place.clone(), survey)).collect();
-        let schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
+        let scans: Vec<_> =
+            shards.iter().map(|(location, (_, scan))| (location.clone(), scan)).collect();
+        let schema = settle(&scans, opening.columns(), &mut opening.notes)?;
         Ok((schema, shards.iter().map(|(_, (end, _))| Self(*end)).collect()))
     }
 

@@ -1,7 +1,7 @@
 //! Converts a file's own samples to the format that a [`ColorMode`] asks for.
 
 use feedline_core::{DType, Fault};
-use feedline_op_kit::simd::vectorised;
+use feedline_op_kit::vectorised;
 
 use crate::config::{ColorMode, DecodeConfig};
 use crate::orientation::Pixel;
@@ -167,10 +167,7 @@ fn remove_alpha(raster: &mut Raster, background: Option<[u8; 3]>) -> Result<(), 
             pixels.iter_mut().for_each(unpremultiply);
         }
         if let Some(background) = background {
-            vectorised(
-                #[inline(always)]
-                || pixels.iter_mut().for_each(|pixel| composite(pixel, background)),
-            );
+            vectorised!(|| pixels.iter_mut().for_each(|pixel| composite(pixel, background)));
         }
         return Ok(());
     }

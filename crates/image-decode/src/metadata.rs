@@ -94,10 +94,8 @@ fn of_png(file: &[u8]) -> Metadata<'_> {
             b"tEXt" | b"zTXt" | b"iTXt" => {
                 let text = |keyword| png_text(name, body.strip_prefix(keyword)?);
                 metadata.xmp = text(&b"XML:com.adobe.xmp\0"[..]).or(metadata.xmp);
-                metadata.exif = metadata
-                    .exif
-                    .or_else(|| text(b"exif\0"))
-                    .or_else(|| raw_profile(&text(b"Raw profile type exif\0")?).map(Cow::from));
+                let profile = || raw_profile(&text(b"Raw profile type exif\0")?).map(Cow::from);
+                metadata.exif = metadata.exif.or_else(|| text(b"exif\0")).or_else(profile);
             }
             _ => {}
         }

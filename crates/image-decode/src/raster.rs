@@ -2,6 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use feedline_core::{Array, Buffer, DType, Fault, byte_len};
+use feedline_op_kit::convert;
 use feedline_pixels::Size;
 use half::f16;
 
@@ -124,12 +125,12 @@ impl Raster {
 
     /// Replaces each pixel by `channels` values of `dtype`, which are rounded and clamped to it.
     ///
-    /// The caller updates `colors` and `alpha`.
+    /// `change` must set every value. The caller updates `colors` and `alpha`.
     pub fn map(
         &mut self,
         channels: usize,
         dtype: DType,
-        convert: impl Fn(&[f64], &mut [f64]),
+        change: impl Fn(&[f64], &mut [f64]),
     ) -> Result<(), Fault> {
         let mut samples = self.allocate(channels, dtype)?;
         let mut input = vec![0.0; self.size.width * self.channels];
@@ -138,8 +139,8 @@ impl Raster {
         for (to, from) in samples.chunks_exact_mut(output.len() * dtype.size()).zip(rows) {
             load(self.dtype, from, &mut input);
             let pixels = input.chunks_exact(self.channels).zip(output.chunks_exact_mut(channels));
-            pixels.for_each(|(from, to)| convert(from, to));
-            store(dtype, &output, to);
+            pixels.for_each(|(from, to)| change(from, to));
+            store(dtype, &mut output, to);
         }
         if dtype != self.dtype {
             self.bits = 8 * dtype.size();
@@ -217,34 +218,19 @@ pub fn from_big_endian(samples: &mut [u8]) {
     }
 }
 
-macro_rules! conversions {
-    ($($variant:ident $integer:ty),*) => {
-        fn load(dtype: DType, bytes: &[u8], values: &mut [f64]) {
-            fn each<T: bytemuck::Pod>(bytes: &[u8], values: &mut [f64], widen: impl Fn(T) -> f64) {
-                values.iter_mut().zip(cast_slice(bytes)).for_each(|(to, &from)| *to = widen(from));
-            }
-            match dtype {
-                $(DType::$variant => each(bytes, values, |sample: $integer| sample as f64),)*
-                DType::F16 => each(bytes, values, f16::to_f64),
-                DType::F32 => each(bytes, values, |sample: f32| sample.into()),
-                _ => each(bytes, values, |sample: f64| sample),
-            }
-        }
-
-        fn store(dtype: DType, values: &[f64], bytes: &mut [u8]) {
-            fn each<T: bytemuck::Pod>(values: &[f64], bytes: &mut [u8], narrow: impl Fn(f64) -> T) {
-                cast_slice_mut(bytes).iter_mut().zip(values).for_each(|(to, &from)| *to = narrow(from));
-            }
-            match dtype {
-                $(DType::$variant => {
-                    each(values, bytes, |value| (value + 0.5f64.copysign(value)) as $integer)
-                })*
-                DType::F16 => each(values, bytes, f16::from_f64),
-                DType::F32 => each(values, bytes, |value| value as f32),
-                _ => each(values, bytes, |value| value),
-            }
-        }
-    };
+fn load(dtype: DType, bytes: &[u8], values: &mut [f64]) {
+    convert(dtype, bytes, DType::F64, cast_slice_mut(values)).expect("samples are numbers");
 }
 
-conversions!(U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64);
+/// Rounds `values` to nearest and clamps them. It may change them.
+fn store(dtype: DType, values: &mut [f64], bytes: &mut [u8]) {
+    if dtype == DType::F16 {
+        // `convert` would round twice, through float32.
+        let halves = cast_slice_mut(bytes).iter_mut();
+        return halves.zip(values).for_each(|(to, from)| *to = f16::from_f64(*from));
+    }
+    if !dtype.is_float() {
+        values.iter_mut().for_each(|value| *value += 0.5f64.copysign(*value));
+    }
+    convert(DType::F64, cast_slice(values), dtype, bytes).expect("samples are numbers");
+}

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use feedline_core::seed::hash_contents;
-use feedline_core::{Context, Fault, ScratchBuffers, SeekIndexStore};
+use feedline_core::{Context, Fault, Scratch, SeekIndexStore};
 use feedline_jpeg::{Decoder, INDEX_VERSION, Jpeg, Region};
 use feedline_pixels::Rect;
 
@@ -78,7 +78,7 @@ fn write_upright(
     Rect { top, left, size }: Rect,
     orientation: Reorientation,
     output: &mut [Pixel],
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<(), Fault> {
     let mut buffer = scratch.take(BAND_ROWS * size.width * size_of::<Pixel>())?;
     for first in (0..size.height).step_by(BAND_ROWS) {

@@ -77,9 +77,9 @@ pub fn unknown(file: &[u8]) -> Fault {
     } else if has_tag(b"<svg") {
         return whole_format(("SVG", "CairoSVG"));
     } else {
+        let start = file[..file.len().min(16)].escape_ascii();
         format!(
-            "this is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image; it starts with \"{}\"",
-            file[..file.len().min(16)].escape_ascii()
+            "this is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image; it starts with \"{start}\""
         )
     })
 }

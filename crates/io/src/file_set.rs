@@ -1,4 +1,4 @@
-//! The files that some paths name, and the source that their shards make.
+//! Lists the files that some paths name, and builds a source from their shards.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +13,29 @@ use feedline_store::{Found, Object, Origin, Places, Replicas, Stores, find, fixe
 
 use crate::{OpenOptions, layout};
 
-/// The files that some paths name.
+/// Calls `list` on each copy until one succeeds, and returns its position and its result. `name`
+/// describes a copy, for the note that a mirror was used.
+pub fn first_available<C, T>(
+    copies: &[C],
+    name: impl Fn(&C) -> String,
+    notes: &mut Vec<String>,
+    mut list: impl FnMut(&C, &mut Vec<String>) -> Result<T>,
+) -> Result<(usize, T)> {
+    let mut failure = None;
+    for (at, copy) in copies.iter().enumerate() {
+        match list(copy, notes) {
+            Ok(listing) => {
+                let note = |why| format!("the files are those of {}, since {why}", name(copy));
+                notes.extend(failure.map(note));
+                return Ok((at, listing));
+            }
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    Err(failure.expect("there is at least the source"))
+}
+
+/// The paths to open, with the stores and options to open them with.
 pub struct FileSet {
     pub stores: Arc<Stores>,
     pub paths: Vec<PathBuf>,
@@ -23,57 +45,44 @@ pub struct FileSet {
 impl FileSet {
     pub fn place(&self) -> String {
         let first = redact_url(&readable(&self.paths[0]));
-        if self.paths.len() > 1 {
-            format!("{first} and {} more", self.paths.len() - 1)
-        } else {
-            first
+        match self.paths.len() - 1 {
+            0 => first,
+            more => format!("{first} and {more} more"),
         }
     }
 
-    /// The format, and the files that are there now.
+    /// Lists the files that are there now, and detects their format.
     pub fn find(&self, options: &OpenOptions, notes: &mut Vec<String>) -> Result<(Format, Found)> {
         let mut found = find(&self.stores, &self.paths, options.grows(), &options.progress)?;
         let format = layout::choose(&mut found, options, notes)?;
-        notes.extend(found.objects.iter().any(Object::lacks_ranges).then(|| {
-            "its server takes no ranges, so each file is copied to local disk when it is first read".into()
-        }));
+        if found.objects.iter().any(Object::lacks_ranges) {
+            let note = "its server takes no ranges, so each file is copied to local disk when it is first read";
+            notes.push(note.into());
+        }
         Ok((format, found))
     }
 
-    /// The same, from the first copy that can be listed. Each file falls back on the other copies.
+    /// Like `find`, from the first copy that can be listed. Each file falls back on the other copies.
     pub fn find_mirrored(
         &self,
         notes: &mut Vec<String>,
     ) -> Result<(Format, Found, Option<Arc<Replicas>>)> {
         let places = Places::new(&self.paths[0], &self.stores, &self.options.mirrors)?;
-        let mut failure = None;
-        for (at, (path, stores)) in places.all.iter().enumerate() {
-            let copy = FileSet {
-                stores: stores.clone(),
-                paths: vec![path.clone()],
-                options: self.options.clone(),
-            };
-            let (format, mut found) = match copy.find(&self.options, notes) {
-                Ok(found) => found,
-                Err(error) => {
-                    failure.get_or_insert(error);
-                    continue;
-                }
-            };
-            notes.extend(
-                failure.map(|why| format!("the files are those of {}, since {why}", copy.place())),
-            );
-            let roots = places.all.iter().map(|(path, stores)| {
-                let root = if found.is_folder { path.clone() } else { fixed_part(path).0 };
-                let root = stores.address(&root)?;
-                Ok(found.subfolder.iter().fold(root, |root, name| root.join(name)))
-            });
-            let replicas = places.replicas(roots.collect::<Result<_>>()?)?;
-            found.objects =
-                found.objects.into_iter().map(|file| replicas.back_up(file, at)).collect();
-            return Ok((format, found, Some(replicas)));
-        }
-        Err(failure.expect("there is at least the source"))
+        let list = |(path, stores): &(PathBuf, Arc<Stores>), notes: &mut _| {
+            let paths = vec![path.clone()];
+            let copy = FileSet { stores: stores.clone(), paths, options: self.options.clone() };
+            copy.find(&self.options, notes)
+        };
+        let name = |(path, _): &(PathBuf, _)| redact_url(&readable(path));
+        let (at, (format, mut found)) = first_available(&places.all, name, notes, list)?;
+        let roots = places.all.iter().map(|(path, stores)| {
+            let root = if found.is_folder { path.clone() } else { fixed_part(path).0 };
+            let root = stores.address(&root)?;
+            Ok(found.subfolder.iter().fold(root, |root, name| root.join(name)))
+        });
+        let replicas = places.replicas(roots.collect::<Result<_>>()?)?;
+        found.objects = found.objects.into_iter().map(|file| replicas.back_up(file, at)).collect();
+        Ok((format, found, Some(replicas)))
     }
 
     pub fn opening<'a>(
@@ -88,7 +97,7 @@ impl FileSet {
         let origin = Origin::files(&self.stores, found.root.clone(), found.folders.clone())
             .with_remote_mirror(has_server)
             .listed(format == Format::FrameFolder);
-        // A prefix that is of no use is an error now, and not when a path is first read.
+        // Report an invalid `allow=` prefix now, rather than when a path is first read.
         origin.resolver(&Default::default())?;
         let mut opening = Opening::new(options, found.root.clone(), origin);
         opening.folders = found.folders.clone();
@@ -103,20 +112,13 @@ impl FileSet {
         objects: Vec<Object>,
         opening: &mut Opening<'_>,
     ) -> Result<Opened> {
+        let fail = |problem: String| Err(Error::Source(format!("{} {problem}", self.place())));
         if objects.is_empty() {
-            return Err(Error::Source(format!(
-                "{} holds no whole {} file",
-                self.place(),
-                format.name()
-            )));
+            return fail(format!("holds no whole {} file", format.name()));
         }
         let (schema, shards) = layout::open(format, objects, opening)?;
         if schema.fields.is_empty() {
-            return Err(Error::Source(format!(
-                "{} holds no samples that can be read as {}",
-                self.place(),
-                format.name()
-            )));
+            return fail(format!("holds no samples that can be read as {}", format.name()));
         }
         Ok((schema, shards))
     }
@@ -129,19 +131,14 @@ impl FileSet {
         opening: Opening<'_>,
     ) -> Result<Sharded> {
         let mut summary = Summary::new(format.name(), self.place(), 0);
-        (summary.notes, summary.problems) = (opening.notes, opening.problems);
+        summary.notes = opening.notes;
+        summary.problems = opening.problems;
         let reading = match format {
             _ if opening.metadata.is_some() => format!("metadata {}", self.options.parsing()),
             Format::ImageFolder => String::new(),
             _ => format!("{} {}", format.name(), self.options.parsing()),
         };
-        Sharded::new(
-            shards,
-            segments,
-            schema,
-            summary,
-            (opening.root.place(), reading + &self.options.split_choice()),
-            &self.stores,
-        )
+        let identity = (opening.root.place(), reading + &self.options.split_choice());
+        Sharded::new(shards, segments, schema, summary, identity, &self.stores)
     }
 }

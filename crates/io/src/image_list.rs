@@ -1,4 +1,4 @@
-//! Image files that someone else has listed and labelled.
+//! A source over image files that the caller has already listed and labelled.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,8 +8,7 @@ use std::sync::Arc;
 use feedline_core::seed::{combine, hash_bytes, scramble};
 use feedline_core::{
     Array, ArrayView, Cacheable, Capabilities, Columnar, DType, Fault, Field, FileBacked,
-    Fingerprint, Identity, Kind, Provenance, Result, Schema, ScratchBuffers, Source, Summary,
-    Value,
+    Fingerprint, Identity, Kind, Provenance, Result, Schema, Scratch, Source, Summary, Value,
 };
 use feedline_store::file::read_record;
 use feedline_store::file_provenance;
@@ -25,7 +24,7 @@ struct ImageList {
     summary: Summary,
 }
 
-/// A source with the fields `image` and `label`. No file is looked at until it is read.
+/// A source with the fields `image` and `label`. No file is accessed until it is read.
 pub fn from_image_files<P: AsRef<Path>>(
     files: impl IntoIterator<Item = (P, i64)>,
 ) -> Result<Arc<dyn Source>> {
@@ -74,12 +73,7 @@ impl Source for ImageList {
         readable(self.path(row))
     }
 
-    fn read(
-        &self,
-        row: u64,
-        values: &mut Vec<Value>,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, scratch: &mut Scratch) -> Result<(), Fault> {
         values.push(Value::Bytes(read_record(self.path(row), scratch)?));
         values.push(Value::Array(self.labels.row(row as usize)?));
         Ok(())
@@ -94,12 +88,7 @@ impl Source for ImageList {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            files: Some(self),
-            columnar: Some(self),
-            cacheable: Some(self),
-            ..Capabilities::default()
-        }
+        Capabilities::default().with_files(self).with_columnar(self).with_cacheable(self)
     }
 }
 
@@ -124,11 +113,11 @@ impl Columnar for ImageList {
 }
 
 impl Cacheable for ImageList {
-    /// It is that of the image folder which the first file would be in.
+    /// The identity of the image folder that would contain the first file.
     fn identity(&self) -> Identity {
         let first = (self.rows() > 0).then(|| std::path::absolute(self.path(0)).ok()).flatten();
-        let place = first.as_deref().and_then(|first| first.parent()?.parent()).map(readable);
-        Identity { place: place.unwrap_or_default(), reading: String::new(), is_versioned: true }
+        let location = first.as_deref().and_then(|first| first.parent()?.parent()).map(readable);
+        Identity { place: location.unwrap_or_default(), reading: String::new(), is_versioned: true }
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {

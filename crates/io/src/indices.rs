@@ -1,11 +1,10 @@
-//! Rows that hold only their number, for user code that loads each sample itself.
+//! A source of row numbers, for user code that loads each sample itself.
 
 use std::sync::Arc;
 
 use feedline_core::seed::{combine, scramble};
 use feedline_core::{
-    Array, Buffer, DType, Error, Fault, Field, Fingerprint, Result, Schema, ScratchBuffers, Source,
-    Summary, Value,
+    DType, Error, Fault, Field, Fingerprint, Result, Schema, Scratch, Source, Summary, Value,
 };
 
 struct Indices {
@@ -15,8 +14,8 @@ struct Indices {
     summary: Summary,
 }
 
-/// A source of `rows` rows with the field `index`. `owner` names what they are the items of, and
-/// `sizes` may give each one's size in any unit.
+/// A source of `rows` rows with the field `index`. `owner` names the dataset that they index, and
+/// `sizes` optionally has each row's size in any unit.
 pub fn from_indices(rows: u64, owner: String, sizes: Option<Vec<f64>>) -> Result<Arc<dyn Source>> {
     let sizes = sizes.map(|sizes| as_bytes(&sizes, rows)).transpose()?;
     let mut schema = Schema::new(vec![Field::array("index", DType::I64, &[])]);
@@ -24,7 +23,7 @@ pub fn from_indices(rows: u64, owner: String, sizes: Option<Vec<f64>>) -> Result
     Ok(Arc::new(Indices { rows, sizes, schema, summary: Summary::new("python", owner, 0) }))
 }
 
-/// Only the ratios matter, so the mean is made a megabyte.
+/// Only the ratios matter, so the sizes are scaled to a mean of one megabyte.
 fn as_bytes(sizes: &[f64], rows: u64) -> Result<Vec<u64>> {
     if sizes.len() as u64 != rows || !sizes.iter().all(|size| size.is_finite() && *size >= 0.0) {
         return Err(Error::Argument(format!(
@@ -60,9 +59,8 @@ impl Source for Indices {
         Some(self.sizes.as_ref()?[row as usize])
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
-        let index = Buffer::copy_of(&row.to_ne_bytes())?;
-        values.push(Value::Array(Array::from_buffer(DType::I64, &[], index)));
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
+        values.push(Value::scalar(row as i64)?);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ mod layout;
 mod open;
 mod options;
 mod paired;
-pub mod parsers;
+mod sample_files;
 pub mod synthetic;
 mod watch;
 
@@ -24,8 +24,7 @@ pub use feedline_formats::Format;
 pub use feedline_packed as packed;
 pub use feedline_sql::{SqlOptions, from_sql};
 pub use feedline_store::{
-    Address, Mirror, Object, Places, Replicas, StorageOptions, Stores, Upload, Watch, parallel,
-    write_error,
+    Address, Mirror, Object, Places, Replicas, StorageOptions, Stores, Upload, Watch, write_error,
 };
 pub use image_list::from_image_files;
 pub use indices::from_indices;

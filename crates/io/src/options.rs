@@ -1,4 +1,4 @@
-//! How to open a dataset.
+//! The options of `open`, and the checks that they fit each other and the format.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +9,12 @@ use feedline_formats::{Format, csv};
 use feedline_store::{Mirror, StorageOptions, Stores, Watch};
 
 /// How to open a dataset. The defaults detect everything.
+///
+/// ```
+/// let mut options = feedline_io::OpenOptions::default();
+/// options.split = Some("train".into());
+/// options.condition = Some("year >= 2020".into());
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct OpenOptions {
@@ -22,45 +28,44 @@ pub struct OpenOptions {
     pub config: Option<String>,
     /// Credentials and settings for remote stores.
     pub storage: StorageOptions,
-    /// Folders and URL prefixes that paths in the data may point to, beside the dataset's folder.
+    /// Folders and URL prefixes that paths in the data may point to, besides the dataset's folder.
     pub allow: Vec<PathBuf>,
-    /// Other places with the same files, which are read where the source fails.
+    /// Other locations with the same files, which are read when the source fails.
     pub mirrors: Vec<Mirror>,
     /// The revision of a packed dataset. By default the latest.
     pub revision: Option<u64>,
-    /// Keeps only the samples for which it holds, such as `year >= 2020 and kind == 'a'`.
+    /// Keeps only the samples that satisfy it, such as `year >= 2020 and kind == 'a'`.
     pub condition: Option<String>,
-    /// Whether files that arrive join at the next epoch.
+    /// Whether new files are added at the next epoch.
     pub watch: Watch,
-    /// Whether a loader gives the samples as they arrive, in one endless pass.
+    /// Whether a loader yields samples as they arrive, in one endless pass.
     pub follow: bool,
-    /// Whether a damaged shard, or a sample that lacks one of its files, is left out. Otherwise it
-    /// is an error.
+    /// Whether a corrupt shard, or a sample that lacks a file, is skipped rather than an error.
     pub skip_incomplete: bool,
-    /// Whether a damaged shard is left out, in a format that has any.
+    /// Whether a corrupt shard is skipped, in a format that has shards.
     #[doc(hidden)]
     pub tolerates_damage: bool,
-    /// How many times its size compressed data may unpack to, beyond 256 MiB. By default 500.
+    /// The maximum expansion ratio of compressed data, beyond 256 MiB. By default 500.
     pub max_expansion: Option<u64>,
-    /// Folders of images, audio or video: the subfolders to read, in the order that numbers them.
+    /// Folders of images, audio or video: the subfolders to read, in label order.
     pub classes: Option<Vec<String>>,
-    /// The same, and folders of frames: the extensions of samples; `""` stands for none.
+    /// Folders of media or frames: the extensions of samples. `""` matches files without one.
     pub extensions: Option<Vec<String>>,
     /// IDX: the labels file, if its name does not follow from the images file's.
     pub labels: Option<PathBuf>,
-    /// For each field, the pattern of its files' paths from the folder; files whose `*` stand for
-    /// the same text make one sample.
+    /// For each field, a glob of its files relative to the folder. Files whose `*` match the same
+    /// text form one sample.
     pub patterns: Option<Vec<(String, String)>>,
-    /// COCO: the folder or URL of the images, if it is not a usual one.
+    /// COCO: the folder or URL of the images, if it is not in a standard location.
     pub images: Option<PathBuf>,
     /// COCO: whether samples have `masks`.
     pub masks: bool,
-    /// COCO: brings a row's annotations into the frame of its upright image.
+    /// COCO: transforms a row's annotations to match its image after EXIF rotation.
     #[doc(hidden)]
     pub align: Option<Align>,
     /// Token files: the tokens in a sample. Without it, a sample is one of Megatron's documents.
     pub window: Option<u64>,
-    /// Token files: the type of the ids, if no index says it.
+    /// Token files: the type of the ids, if no index specifies it.
     pub dtype: Option<DType>,
     /// Token files: whether a label is the next token. False is for a model that shifts them.
     /// Windows with labels require it.
@@ -69,9 +74,9 @@ pub struct OpenOptions {
     pub split_at_last_dot: bool,
     /// Text, JSON and CSV: the encoding, if it is not UTF-8 and has no byte-order mark.
     pub encoding: Option<String>,
-    /// CSV: what settles an ambiguous file.
+    /// CSV: the dialect, where it cannot be detected.
     pub csv: CsvOptions,
-    /// Lets another thread watch or stop the work.
+    /// Lets another thread monitor or cancel the work.
     pub progress: Progress,
 }
 
@@ -81,25 +86,13 @@ impl OpenOptions {
     }
 
     pub(crate) fn for_reading(&self) -> ReadOptions {
-        ReadOptions {
-            columns: self.columns.clone(),
-            condition: self.condition.clone(),
-            skip_incomplete: self.skip_incomplete,
-            tolerates_damage: self.tolerates_damage,
-            max_expansion: self.max_expansion,
-            classes: self.classes.clone(),
-            extensions: self.extensions.clone(),
-            labels: self.labels.clone(),
-            patterns: self.patterns.clone(),
-            masks: self.masks,
-            align: self.align,
-            window: self.window,
-            dtype: self.dtype,
-            shift_labels: self.shift_labels,
-            split_at_last_dot: self.split_at_last_dot,
-            encoding: self.encoding.clone(),
-            csv: self.csv.clone(),
-            progress: self.progress.clone(),
+        macro_rules! cloned {
+            ($($field:ident),+) => { ReadOptions { $($field: Clone::clone(&self.$field)),+ } };
+        }
+        cloned! {
+            columns, condition, skip_incomplete, tolerates_damage, max_expansion, classes,
+            extensions, labels, patterns, masks, align, window, dtype, shift_labels,
+            split_at_last_dot, encoding, csv, progress
         }
     }
 
@@ -111,7 +104,7 @@ impl OpenOptions {
         self.split.is_some() || self.config.is_some()
     }
 
-    /// The split and the config in words, which are empty if neither is given.
+    /// The split and the config as text for hashing. Empty if neither is given.
     pub(crate) fn split_choice(&self) -> String {
         match self.chooses_split() {
             true => format!(" {:?}", (&self.config, &self.split)),
@@ -119,14 +112,14 @@ impl OpenOptions {
         }
     }
 
-    /// The options for the `folder` that holds the chosen split.
+    /// The options for the `folder` that contains the chosen split.
     pub(crate) fn within(&self, folder: &Path) -> Self {
         let mut options = Self { split: None, config: None, ..self.clone() };
         options.mirrors.iter_mut().for_each(|mirror| mirror.place.push(folder));
         options
     }
 
-    /// The options that a record's values depend on, beside its fields' names and types.
+    /// The options that a record's values depend on, besides its fields' names and types.
     pub(crate) fn parsing(&self) -> String {
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types, .. } = &self.csv;
         let csv = (delimiter, quote, header, skip_rows, decimal, types);
@@ -134,12 +127,11 @@ impl OpenOptions {
         format!("{:?}", (self.split_at_last_dot, &self.encoding, csv, tokens))
     }
 
-    /// The format that was given, or that alone has some option which was.
+    /// The format that was given, or that a format-specific option implies.
     pub(crate) fn implied_format(&self) -> Option<Format> {
         let coco = (self.images.is_some() || self.masks).then_some(Format::Coco);
-        self.format
-            .or(coco)
-            .or((self.window.is_some() || self.dtype.is_some()).then_some(Format::Tokens))
+        let tokens = (self.window.is_some() || self.dtype.is_some()).then_some(Format::Tokens);
+        self.format.or(coco).or(tokens)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -155,24 +147,17 @@ impl OpenOptions {
     }
 
     pub(crate) fn check_for(&self, format: Format) -> Result<()> {
+        let name = format.name();
         if self.grows() && !format.spec().can_grow {
             return Err(Error::Argument(format!(
-                "the {} format cannot be watched or followed",
-                format.name()
+                "the {name} format cannot be watched or followed"
             )));
         }
+        let is_media = format.spec().media().is_some();
         let CsvOptions { delimiter, quote, header, skip_rows, decimal, types, .. } = &self.csv;
         let given = [
-            (
-                "classes",
-                self.classes.is_some() && format.spec().media().is_none(),
-                Format::ImageFolder,
-            ),
-            (
-                "extensions",
-                self.extensions.is_some() && format.spec().media().is_none(),
-                Format::ImageFolder,
-            ),
+            ("classes", self.classes.is_some() && !is_media, Format::ImageFolder),
+            ("extensions", self.extensions.is_some() && !is_media, Format::ImageFolder),
             ("images", self.images.is_some(), Format::Coco),
             ("masks", self.masks, Format::Coco),
             ("window", self.window.is_some(), Format::Tokens),
@@ -188,17 +173,11 @@ impl OpenOptions {
             ("decimal", decimal.is_some(), Format::Csv),
             ("types", types.is_some(), Format::Csv),
         ];
-        match given.into_iter().find(|&(_, given, owner)| given && owner != format) {
-            Some((option, _, owner)) => Err(Error::Argument(format!(
-                "{option}= is an option of the {} format, but this is {}; leave it out",
-                owner.name(),
-                if self.patterns.is_some() && format != Format::Volumes {
-                    "opened with patterns="
-                } else {
-                    format.name()
-                }
-            ))),
-            None => Ok(()),
-        }
+        let misplaced = given.into_iter().find(|&(_, given, owner)| given && owner != format);
+        let Some((option, _, owner)) = misplaced else { return Ok(()) };
+        let is_paired = self.patterns.is_some() && format != Format::Volumes;
+        let actual = if is_paired { "opened with patterns=" } else { name };
+        let problem = format!("{option}= is an option of the {} format", owner.name());
+        Err(Error::Argument(format!("{problem}, but this is {actual}; leave it out")))
     }
 }

@@ -127,10 +127,8 @@ impl<'a> Segments<'a> {
         let component = |(&[id, _, quantization], &[scanned_id, tables]): (&[u8; 3], &[u8; 2])| {
             let codes = |kind: usize, number: u8| *self.codes[kind].get(usize::from(number))?;
             let codes = [codes(0, tables >> 4)?, codes(1, tables & 15)?];
-            (id == scanned_id).then_some(Component {
-                quantization: (*self.quantization.get(usize::from(quantization))?)?,
-                codes,
-            })
+            let quantization = (*self.quantization.get(usize::from(quantization))?)?;
+            (id == scanned_id).then_some(Component { quantization, codes })
         };
         let components: Vec<_> =
             described.iter().zip(scanned).map(component).collect::<Option<_>>()?;

@@ -27,7 +27,7 @@ pub const ZIGZAG_INDICES: [usize; 64] = {
         let row = FREQUENCIES[at / 8];
         let column = FREQUENCIES[at % 8];
         let diagonal = row + column;
-        let along = if (row + column) % 2 == 0 { column } else { row };
+        let along = if (row + column).is_multiple_of(2) { column } else { row };
         numbers[index_of(at / 8, at % 8)] = match diagonal {
             ..8 => diagonal * (diagonal + 1) / 2 + along,
             _ => 63 - (14 - diagonal) * (15 - diagonal) / 2 - (7 - along),

@@ -1,5 +1,7 @@
 //! The macro that declares an op, and the traits behind it.
 
+use std::fmt::Display;
+
 use feedline_core::{Binding, OpPosition, Result, Schema, ensure};
 
 /// What an op does. `define_op!` supplies the rest of [`feedline_core::Op`].
@@ -56,18 +58,23 @@ pub trait Declared {
     fn defaults() -> serde_json::Map<String, serde_json::Value>;
 }
 
+/// An argument error unless `min <= value <= max`.
+pub fn check_between<T: PartialOrd + Display>(name: &str, value: T, min: T, max: T) -> Result<()> {
+    ensure(min <= value && value <= max, || {
+        format!("{name} must be from {min} to {max}, not {value}")
+    })
+}
+
 /// An argument error unless `p` is from 0 to 1.
 pub fn check_probability(name: &str, p: f64) -> Result<()> {
-    ensure((0.0..=1.0).contains(&p), || format!("{name} must be from 0 to 1, not {p}"))
+    check_between(name, p, 0.0, 1.0)
 }
 
 /// An argument error unless `min <= low <= high <= max`.
 pub fn check_range(name: &str, (low, high): (f64, f64), min: f64, max: f64) -> Result<()> {
+    let problem = || format!("{name} must be (low, high) with {min} <= low <= high <= {max}");
     ensure(min <= low && low <= high && high <= max, || {
-        format!(
-            "{name} must be (low, high) with {min} <= low <= high <= {max}, not {:?}",
-            (low, high)
-        )
+        format!("{}, not {:?}", problem(), (low, high))
     })
 }
 
@@ -76,12 +83,18 @@ pub fn check_range(name: &str, (low, high): (f64, f64), min: f64, max: f64) -> R
 /// It generates the struct, `new` for the required parameters and a setter for each optional one.
 /// The doc comments are written for Python users too, since they become the docstrings. They end
 /// with a paragraph "In Python: `ops.Name(...)`", which the generator runs as a test.
+///
+/// Cache keys include the serialised parameters. So a parameter that is added to an existing op
+/// needs `#[serde(skip_serializing_if = ...)]` for its default.
 #[macro_export]
 macro_rules! define_op {
     (
         $(#[doc = $doc:literal])*
         $name:ident($($(#[$required_doc:meta])* $required:ident: $required_type:ty),* $(,)?) {
-            $($(#[doc = $optional_doc:literal])* $optional:ident: $optional_type:ty = $default:expr,)*
+            $(
+                $(#[doc = $optional_doc:literal])* $(#[serde $serde:tt])?
+                $optional:ident: $optional_type:ty = $default:expr,
+            )*
         }
     ) => {
         $(#[doc = $doc])*
@@ -89,7 +102,7 @@ macro_rules! define_op {
         #[serde(deny_unknown_fields)]
         pub struct $name {
             $($(#[$required_doc])* $required: $required_type,)*
-            $($(#[doc = $optional_doc])* $optional: $optional_type,)*
+            $($(#[doc = $optional_doc])* $(#[serde $serde])? $optional: $optional_type,)*
         }
 
         #[allow(clippy::new_without_default, reason = "only some ops have no required parameter")]

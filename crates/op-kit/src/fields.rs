@@ -23,6 +23,17 @@ pub fn find_field(
     }
 }
 
+/// The error for a `field` that is not what the op `needs`. `advice` may be empty.
+pub fn wrong_type(field: &Field, needs: &str, advice: &str) -> Error {
+    let problem = format!("it needs {needs}, but {:?} is {}", field.name, field.type_name());
+    Error::Argument(if advice.is_empty() { problem } else { format!("{problem}; {advice}") })
+}
+
+/// Fails with [`wrong_type`] unless `is_suitable`.
+pub fn check_type(is_suitable: bool, field: &Field, needs: &str, advice: &str) -> Result<()> {
+    if is_suitable { Ok(()) } else { Err(wrong_type(field, needs, advice)) }
+}
+
 /// Removes a field's value, and reads it if it is still in a file.
 #[inline]
 pub fn take_loaded(fields: &mut dyn Fields, field: usize) -> Result<Value, Fault> {

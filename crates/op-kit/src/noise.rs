@@ -7,14 +7,12 @@ use std::f32::consts::PI;
 
 use feedline_core::seed::scramble;
 
-use crate::simd::{logarithm, vectorised};
+use crate::simd::logarithm;
+use crate::vectorised;
 
 /// Adds noise with the standard deviation `std` to `values`. It is a function of `seed`.
 pub fn add(values: &mut [f32], std: f32, seed: u64) {
-    vectorised(
-        #[inline(always)]
-        || add_portable(values, std, seed),
-    );
+    vectorised!(|| add_portable(values, std, seed));
 }
 
 #[inline(always)]

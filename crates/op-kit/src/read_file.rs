@@ -7,11 +7,12 @@ use std::sync::Arc;
 use feedline_core::seed::hash_bytes;
 use feedline_core::{
     Binding, Context, Error, Fault, Field, Fields, FileReader, JointKernel, Kind, Name, OpPosition,
-    OpenFile, Result, Schema, Scope, Step, Value, ensure, redact_url,
+    OpenFile, Result, Schema, Scope, Step, Value, redact_url,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::define::Behaviour;
+use crate::fields::check_type;
 use crate::params::OneOrMany;
 use crate::{define_op, impl_json_schema};
 
@@ -60,7 +61,7 @@ define_op! {
     /// the working directory. A local table may name any local file, and a remote one only files in
     /// the dataset's folder. Anything else requires `root` or `allow`.
     ///
-    /// In Python: `ops.ReadFile("path", root="/data/images")`
+    /// In Python: `ops.ReadFile(field="path", root="/data/images")`
     ReadFile() {
         /// The field with the path (default: the only string, or one named like `path`).
         field: Option<String> = None,
@@ -105,14 +106,10 @@ impl Behaviour for ReadFile {
             None => guess_path_field(schema)?,
         };
         let old = &schema.fields[field];
-        ensure(matches!(old.kind, Kind::Text | Kind::Frames | Kind::Unknown), || {
-            format!("it needs a path, but {:?} is {}", old.name, old.type_name())
-        })?;
-        let files = schema
-            .home
-            .0
-            .clone()
-            .ok_or_else(|| Error::Argument("this source cannot read files".into()))?;
+        let may_be_path = matches!(old.kind, Kind::Text | Kind::Frames | Kind::Unknown);
+        check_type(may_be_path, old, "a path", "")?;
+        let unable = || Error::Argument("this source cannot read files".into());
+        let files = schema.home.0.clone().ok_or_else(unable)?;
         let allowed = self.allow.iter().flat_map(OneOrMany::as_slice);
         let scope = Scope {
             root: self.root.as_ref().map(|root| root.0.clone()),

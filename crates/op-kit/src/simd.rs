@@ -4,6 +4,17 @@ use std::f32::consts::{FRAC_1_SQRT_2, LN_2};
 
 pub use feedline_sys::vectorised;
 
+/// Runs a closure with AVX2 if the CPU has it. Whatever it calls must be `#[inline(always)]`.
+#[macro_export]
+macro_rules! vectorised {
+    (|| $work:expr) => {
+        $crate::simd::vectorised(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+
 /// `value` clamped to a byte and rounded down. An `as` cast would not vectorise.
 #[inline(always)]
 pub fn floor_to_byte(value: f32) -> u32 {

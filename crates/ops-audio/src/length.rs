@@ -1,11 +1,6 @@
 //! The PadOrTrim op.
 
-use feedline_core::{
-    Binding, Context, Fault, Kernel, OpPosition, Result, Schema, Shape, Sink, View, ensure,
-};
-use feedline_op_kit::{Behaviour, define_op, expect_array};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use feedline_op_kit::prelude::*;
 
 use crate::waveform::{MAX_VALUES, find_time_series, set_length};
 
@@ -51,21 +46,15 @@ impl Behaviour for PadOrTrim {
     }
 
     fn check(&self) -> Result<()> {
-        let length = self.length as usize;
-        ensure((1..=MAX_VALUES).contains(&length), || {
-            format!("length must be from 1 to 2^30, not {length}")
-        })
+        check_between("length", self.length as usize, 1, MAX_VALUES)
     }
 
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let field = find_time_series(schema, self.field.as_deref())?;
         let mut output = schema.fields[field].clone();
         set_length(&mut output, Some(self.length as usize));
-        Ok(Binding::Field {
-            field,
-            output,
-            kernel: Box::new(PadOrTrimKernel(self.clone(), position)),
-        })
+        let kernel = Box::new(PadOrTrimKernel(self.clone(), position));
+        Ok(Binding::Field { field, output, kernel })
     }
 }
 

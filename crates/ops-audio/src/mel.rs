@@ -4,15 +4,7 @@ use std::cell::RefCell;
 use std::f32::consts::LOG10_E;
 use std::sync::Arc;
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{
-    Binding, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, OpPosition, Result,
-    Schema, ensure,
-};
-use feedline_op_kit::simd::vectorised;
-use feedline_op_kit::{Behaviour, define_op, find_or_insert, take_loaded};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use feedline_op_kit::prelude::*;
 
 use crate::length::TRIMMED;
 use crate::spectrogram::{MelScale, Settings, Spectrogram};
@@ -110,9 +102,7 @@ impl Behaviour for LogMelSpectrogram {
         ensure((2..=n_fft).contains(&window) && n_fft <= max && hop > 0, || {
             format!("it needs 2 <= win_length <= n_fft <= {max}, and a hop_length of at least 1")
         })?;
-        ensure((1..=max).contains(&mels), || {
-            format!("n_mels must be from 1 to {max}, not {mels}")
-        })?;
+        check_between("n_mels", mels, 1, max)?;
         ensure(0.0 <= low && low < high && high <= f64::from(self.sample_rate) / 2.0, || {
             format!("it needs 0 <= f_min < f_max <= half of sample_rate, not {low} and {high}")
         })?;
@@ -159,10 +149,7 @@ impl Behaviour for WhisperLogMel {
     const VERSION: u32 = 2;
 
     fn check(&self) -> Result<()> {
-        let seconds = self.seconds;
-        ensure((1..=3600).contains(&seconds), || {
-            format!("seconds must be from 1 to 3600, not {seconds}")
-        })?;
+        check_between("seconds", self.seconds, 1, 3600)?;
         Behaviour::check(&self.general())
     }
 
@@ -283,10 +270,7 @@ impl JointKernel for Features {
                 self.spectrogram.write(&values[..len.min(values.len())], len, output);
             let mut silence = self.spectrogram.silence();
             if self.whisper_len.is_some() {
-                silence = vectorised(
-                    #[inline(always)]
-                    || compress(output, frames, active_frames, silence),
-                );
+                silence = vectorised!(|| compress(output, frames, active_frames, silence));
             }
             output.chunks_exact_mut(frames).for_each(|row| row[active_frames..].fill(silence));
         }

@@ -1,11 +1,6 @@
 //! The ops that change a waveform's rate, speed or channels.
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{
-    Binding, Context, DType, Error, Fault, Fields, JointKernel, Kernel, OpPosition, Result, Schema,
-    Sink, Value, View, ensure,
-};
-use feedline_op_kit::{Behaviour, FieldSink, OneOrMany, define_op, expect_array, take_loaded};
+use feedline_op_kit::prelude::*;
 
 use crate::sinc::resample;
 use crate::waveform::{

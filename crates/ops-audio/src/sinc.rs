@@ -6,8 +6,7 @@ use std::rc::Rc;
 
 use bytemuck::cast_slice_mut;
 use feedline_core::{DType, Fault, Sink, gcd};
-use feedline_op_kit::find_or_insert;
-use feedline_op_kit::simd::vectorised;
+use feedline_op_kit::{find_or_insert, vectorised};
 
 use crate::waveform::{MAX_VALUES, Waveform};
 
@@ -71,10 +70,8 @@ impl Filter {
                 .and_then(|first| input.get(first..first + self.taps));
             let values = inside.unwrap_or_else(|| {
                 for (at, to) in (position..).zip(&mut edge) {
-                    *to = at
-                        .checked_sub(self.before)
-                        .and_then(|at| input.get(at))
-                        .map_or(0.0, |&value| value);
+                    let value = at.checked_sub(self.before).and_then(|at| input.get(at));
+                    *to = value.copied().unwrap_or(0.0);
                 }
                 &edge
             });
@@ -116,10 +113,7 @@ pub fn resample(
     }
     let filter = Filter::cached(from, to);
     for (input, output) in waveform.each_channel().zip(output.chunks_exact_mut(len)) {
-        vectorised(
-            #[inline(always)]
-            || filter.run(input, output),
-        );
+        vectorised!(|| filter.run(input, output));
     }
     Ok(())
 }

@@ -2,12 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Binding, Context, DType, Fault, Kernel, Kind, OpPosition, Result, Schema, Sink, View, ensure,
-};
-use feedline_op_kit::{Behaviour, check_probability, convert, define_op, expect_array};
+use feedline_op_kit::prelude::*;
 
 use crate::waveform::find_time_series;
 
@@ -75,12 +70,9 @@ fn mean(values: &[f32]) -> f32 {
     let add = |sums: [f64; 16], block: &[f32; 16]| {
         std::array::from_fn(|lane| sums[lane] + f64::from(block[lane]))
     };
-    let sums = blocks
-        .iter()
-        .fold([0.0; 16], add)
-        .into_iter()
-        .chain(rest.iter().map(|&value| value.into()));
-    (sums.sum::<f64>() / values.len() as f64) as f32
+    let sums = blocks.iter().fold([0.0; 16], add);
+    let sum: f64 = sums.into_iter().chain(rest.iter().copied().map(f64::from)).sum();
+    (sum / values.len() as f64) as f32
 }
 
 impl Kernel for Masking {

@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use feedline_op_kit::reflect;
-use feedline_op_kit::simd::{logarithm, vectorised};
+use feedline_op_kit::simd::logarithm;
+use feedline_op_kit::{reflect, vectorised};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -126,10 +126,7 @@ impl Spectrogram {
         if !has_avx2() {
             return self.write_blocks::<false>(values, len, output);
         }
-        vectorised(
-            #[inline(always)]
-            || self.write_blocks::<true>(values, len, output),
-        )
+        vectorised!(|| self.write_blocks::<true>(values, len, output))
     }
 
     #[inline(always)]

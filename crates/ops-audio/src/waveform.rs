@@ -2,11 +2,7 @@
 
 use std::borrow::Cow;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use feedline_core::{
-    ArrayView, DType, Fault, Field, Fields, Kind, Result, Schema, Shape, Value, ensure,
-};
-use feedline_op_kit::{convert, find_field};
+use feedline_op_kit::prelude::*;
 
 /// The field that stores each sample's rate, so that it survives callables and packing.
 pub const RATE_FIELD: &str = "sample_rate";
@@ -16,9 +12,7 @@ pub const MAX_SAMPLE_RATE: u32 = 1_000_000;
 const MAX_CHANNELS: usize = 64;
 
 pub fn check_rate(name: &str, rate: u32) -> Result<()> {
-    ensure((1..=MAX_SAMPLE_RATE).contains(&rate), || {
-        format!("{name} must be from 1 to {MAX_SAMPLE_RATE}, not {rate}")
-    })
+    check_between(name, rate, 1, MAX_SAMPLE_RATE)
 }
 
 /// The position of the field `wanted`, or by default of the waveform or spectrogram.
@@ -26,14 +20,9 @@ pub fn find_time_series(schema: &mut Schema, wanted: Option<&str>) -> Result<usi
     let is_time_series = |field: &Field| field.kind == Kind::Audio || field.rate.is_some();
     let position = find_field(schema, wanted, &["audio", "input_features"], is_time_series)?;
     let field = &schema.fields[position];
-    ensure(
-        field.kind == Kind::Unknown || field.shape.as_ref().is_some_and(|shape| !shape.is_empty()),
-        || {
-            let advice =
-                if field.kind == Kind::Bytes { "; put DecodeAudio() before it" } else { "" };
-            format!("it needs an array, but {:?} is {}{advice}", field.name, field.type_name())
-        },
-    )?;
+    let has_axes = field.shape.as_ref().is_some_and(|shape| !shape.is_empty());
+    let advice = if field.kind == Kind::Bytes { "put DecodeAudio() before it" } else { "" };
+    check_type(has_axes || field.kind == Kind::Unknown, field, "an array", advice)?;
     Ok(position)
 }
 
@@ -43,16 +32,9 @@ pub fn find_waveform(schema: &mut Schema, wanted: Option<&str>) -> Result<usize>
     let field = &mut schema.fields[position];
     let is_float = field.dtype.is_none_or(DType::is_float);
     let is_spectrogram = field.kind == Kind::Array && field.rate.is_some();
-    ensure(
-        is_float && !is_spectrogram && field.shape.as_ref().is_none_or(|shape| shape.len() <= 2),
-        || {
-            format!(
-                "it needs a waveform of floats from -1 to 1, but {:?} is {}",
-                field.name,
-                field.type_name()
-            )
-        },
-    )?;
+    let has_few_axes = field.shape.as_ref().is_none_or(|shape| shape.len() <= 2);
+    let is_waveform = is_float && !is_spectrogram && has_few_axes;
+    check_type(is_waveform, field, "a waveform of floats from -1 to 1", "")?;
     if field.kind != Kind::Unknown {
         field.kind = Kind::Audio;
         field.dtype = Some(DType::F32);
@@ -68,10 +50,8 @@ pub fn add_rate_field(schema: &mut Schema, waveform: usize) -> Result<usize> {
     };
     let other = schema.fields.iter().enumerate().find(relies).map(|(_, field)| &field.name);
     ensure(other.is_none(), || {
-        format!(
-            "{RATE_FIELD:?} has the rate of {:?}; decode that with sample_rate=",
-            other.cloned().unwrap_or_default()
-        )
+        let other = other.cloned().unwrap_or_default();
+        format!("{RATE_FIELD:?} has the rate of {other:?}; decode that with sample_rate=")
     })?;
     let field = Field::array(RATE_FIELD, DType::I64, &[]);
     let at = schema.position(RATE_FIELD).unwrap_or(schema.fields.len());
@@ -137,10 +117,8 @@ impl<'a> Waveform<'a> {
             }
             [channels, len] if channels * len > 0 => (Some(channels), len),
             _ => {
-                return Err(Fault::bad_data(format!(
-                    "the waveform has the shape {:?}",
-                    array.shape
-                )));
+                let shape = array.shape;
+                return Err(Fault::bad_data(format!("the waveform has the shape {shape:?}")));
             }
         };
         let values = if array.dtype == DType::F32 {

@@ -1,13 +1,11 @@
 //! The ops that rotate, translate, scale and shear.
 
-use feedline_core::seed::Rng;
-use feedline_core::{Result, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, check_range, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{AffineParams, Edit, Interpolation, Size, Warp};
 use smallvec::smallvec;
 
-use crate::bind::{check_fill, geometric_behaviour};
-use crate::image_op::{Edits, Effect, ImageOp};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
 const MAX_DEGREES: f64 = 3600.0;
 
@@ -19,7 +17,7 @@ fn uniform((low, high): (f64, f64), rng: &mut Rng) -> f64 {
     rng.uniform(low, high)
 }
 
-define_op! {
+define_image_op! {
     /// Rotates an image counter-clockwise by a random angle.
     ///
     /// `nearest` matches Pillow exactly; the other filters are within 1/255.
@@ -39,28 +37,22 @@ define_op! {
         fill: OneOrMany<u8> = 0.into(),
         /// The value outside `mask`, such as an ignore index of 255.
         mask_fill: u8 = 0,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
-}
-
-impl Behaviour for RandomRotation {
-    const RANDOM: bool = true;
-
-    fn check(&self) -> Result<()> {
-        check_range("degrees", symmetric_range(&self.degrees), -MAX_DEGREES, MAX_DEGREES)?;
-        check_fill(self.fill.as_slice())
-    }
-
-    geometric_behaviour!();
+    random = true
 }
 
 impl ImageOp for RandomRotation {
-    fn effect(&self) -> Effect {
-        if self.expand { Effect::Resample } else { Effect::Warp }
+    fn check(&self) -> Result<()> {
+        check_range("degrees", symmetric_range(&self.degrees), -MAX_DEGREES, MAX_DEGREES)
     }
 
-    fn edits(&self, size: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn properties(&self) -> Properties {
+        let effect = if self.expand { Effect::Resample } else { Effect::Warp };
+        let fill = self.fill.clone();
+        Properties { has_random_size: self.expand, fill, ..Properties::of(effect) }
+    }
+
+    fn edits(&self, size: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let angle = -uniform(symmetric_range(&self.degrees), rng);
         let params =
             AffineParams { angle, center: self.center.map(Into::into), ..AffineParams::NONE };
@@ -68,17 +60,9 @@ impl ImageOp for RandomRotation {
         warp.mask_fill = self.mask_fill;
         Ok(smallvec![Edit::Warp(if self.expand { warp.expanded() } else { warp })])
     }
-
-    fn has_random_size(&self) -> bool {
-        self.expand
-    }
-
-    fn fill_values(&self) -> &[u8] {
-        self.fill.as_slice()
-    }
 }
 
-define_op! {
+define_image_op! {
     /// Randomly rotates, translates, scales and shears an image, keeping its size.
     ///
     /// It matches Pillow as `RandomRotation` does, except that `nearest` may pick the neighbour
@@ -103,9 +87,8 @@ define_op! {
         center: Option<(f64, f64)> = None,
         /// The value outside `mask`, such as an ignore index of 255.
         mask_fill: u8 = 0,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = true
 }
 
 impl RandomAffine {
@@ -118,9 +101,7 @@ impl RandomAffine {
     }
 }
 
-impl Behaviour for RandomAffine {
-    const RANDOM: bool = true;
-
+impl ImageOp for RandomAffine {
     fn check(&self) -> Result<()> {
         check_range("degrees", symmetric_range(&self.degrees), -MAX_DEGREES, MAX_DEGREES)?;
         let (x, y) = self.translate.unwrap_or_default();
@@ -128,19 +109,14 @@ impl Behaviour for RandomAffine {
             format!("translate must be two fractions from 0 to 1, not {:?}", (x, y))
         })?;
         check_range("scale", self.scale.unwrap_or((1.0, 1.0)), 1e-3, 1e3)?;
-        self.shears().into_iter().try_for_each(|range| check_range("shear", range, -89.0, 89.0))?;
-        check_fill(self.fill.as_slice())
+        self.shears().into_iter().try_for_each(|range| check_range("shear", range, -89.0, 89.0))
     }
 
-    geometric_behaviour!();
-}
-
-impl ImageOp for RandomAffine {
-    fn effect(&self) -> Effect {
-        Effect::Warp
+    fn properties(&self) -> Properties {
+        Properties { fill: self.fill.clone(), ..Properties::of(Effect::Warp) }
     }
 
-    fn edits(&self, size: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, size: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let (x, y) = self.translate.unwrap_or_default();
         let max_shift = [x * size.width as f64, y * size.height as f64];
         let params = AffineParams {
@@ -153,9 +129,5 @@ impl ImageOp for RandomAffine {
         let mut warp = Warp::new(params, size, self.interpolation, self.fill.cycled());
         warp.mask_fill = self.mask_fill;
         Ok(smallvec![Edit::Warp(warp)])
-    }
-
-    fn fill_values(&self) -> &[u8] {
-        self.fill.as_slice()
     }
 }

@@ -2,12 +2,10 @@
 
 use std::any::Any;
 
-use feedline_core::{
-    Binding, Context, CostFeatures, Fault, Field, Fields, JointKernel, Kernel, Kind, Name, Result,
-    Schema, Value, View,
-};
+use feedline_core::CostFeatures;
 use feedline_image_decode::ColorMode;
-use feedline_op_kit::{BranchSelector, FieldSink, peek, take_loaded};
+use feedline_op_kit::BranchSelector;
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Size};
 
 use crate::align::Alignment;
@@ -29,12 +27,6 @@ pub struct ImageField {
     chain: Chain,
     /// Whether its values are measurements such as depth, which colour ops must not change.
     is_measurement: bool,
-}
-
-impl ImageField {
-    pub fn new(field: usize, output: Field, chain: Chain, is_measurement: bool) -> Self {
-        Self { field, name: output.name.clone(), output, chain, is_measurement }
-    }
 }
 
 struct Annotated {
@@ -74,8 +66,8 @@ pub fn bind(
             return Ok(mask_ops::bind_decoder(chain, schema, field, output));
         }
     }
-    let image_field = ImageField::new(field, output, chain, false);
-    bind_all(vec![image_field], Vec::new(), schema, Selection::single(field, wanted))
+    let image = ImageField::new(field, output, chain, false);
+    bind_all(vec![image], Vec::new(), schema, Selection::single(field, wanted))
 }
 
 /// Binds one op's chains for several images, and the `decoders` of their masks.
@@ -85,13 +77,11 @@ pub fn bind_all(
     schema: &mut Schema,
     selection: Selection<'_>,
 ) -> Result<Binding> {
-    let image_fields: Vec<usize> = images.iter().map(|image_field| image_field.field).collect();
+    let image_fields: Vec<usize> = images.iter().map(|image| image.field).collect();
     let annotations = Annotations::find(schema, &image_fields, selection);
+    let is_new = |(at, _): &(usize, Name)| schema.fields[*at].kind != Kind::Boxes;
     let checks = Checks {
-        has_new_boxes: annotations
-            .boxes
-            .iter()
-            .any(|(at, _)| schema.fields[*at].kind != Kind::Boxes),
+        has_new_boxes: annotations.boxes.iter().any(is_new),
         lists_masks: matches!(selection, Selection::List { masks: [_, ..], .. }),
     };
     let mut alignment = None;
@@ -105,9 +95,8 @@ pub fn bind_all(
         }
     }
     if annotations.is_empty() && alignment.is_none() && decoders.is_empty() && images.len() == 1 {
-        let is_plain = |image_field: &mut ImageField| {
-            !image_field.is_measurement || !image_field.chain.is_geometric()
-        };
+        let is_plain =
+            |image: &mut ImageField| !image.is_measurement || !image.chain.is_geometric();
         if let Some(ImageField { field, output, chain, .. }) = images.pop_if(is_plain) {
             return Ok(Binding::Field { field, output, kernel: Box::new(chain) });
         }
@@ -120,6 +109,10 @@ pub fn bind_all(
 }
 
 impl ImageField {
+    pub fn new(field: usize, output: Field, chain: Chain, is_measurement: bool) -> Self {
+        Self { field, name: output.name.clone(), output, chain, is_measurement }
+    }
+
     /// Writes the result for `image`, transforms `boxes` with it, and returns the applied edits.
     fn render(
         &self,
@@ -153,12 +146,12 @@ impl ImageField {
 
 impl Annotated {
     fn is_geometric(&self) -> bool {
-        self.images.first().is_some_and(|image_field| image_field.chain.is_geometric())
+        self.images.first().is_some_and(|image| image.chain.is_geometric())
     }
 
     /// Whether it works on the same fields as `other`.
     fn is_like(&self, other: &Self) -> bool {
-        let field = |image_field: &ImageField| (image_field.field, image_field.is_measurement);
+        let field = |image: &ImageField| (image.field, image.is_measurement);
         self.annotations == other.annotations
             && self.images.iter().map(field).eq(other.images.iter().map(field))
     }
@@ -166,8 +159,8 @@ impl Annotated {
     /// Rejects a sample with annotations that cannot be transformed correctly.
     fn inspect(&self, fields: &mut dyn Fields) -> Result<(), Fault> {
         for (field, name) in &self.annotations.inspected {
-            let problem_with = peek(fields, *field, |value| inspect::problem_with(name, value))?;
-            problem_with.map_or(Ok(()), |reason| Err(Fault::fatal(reason)))?;
+            let problem = peek(fields, *field, |value| inspect::problem_with(name, value))?;
+            problem.map_or(Ok(()), |reason| Err(Fault::fatal(reason)))?;
         }
         for (field, name) in &self.annotations.points {
             peek(fields, *field, |value| points::check_scale(name, value))??;
@@ -229,11 +222,8 @@ impl Annotated {
 impl JointKernel for Annotated {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
         for decoder in &self.decoders {
-            decoder.run(fields, cx).map_err(|fault| {
-                fault.about(
-                    "a listed mask is decoded as INDEX (give it its own op for another mode)",
-                )
-            })?;
+            let advice = "a listed mask is decoded as INDEX (give it its own op for another mode)";
+            decoder.run(fields, cx).map_err(|fault| fault.about(advice))?;
         }
         let Some((first, others)) = self.images.split_first() else { return Ok(()) };
         let image = take_loaded(fields, first.field)?;
@@ -279,9 +269,7 @@ impl JointKernel for Annotated {
     fn absorb(&mut self, mut next: Box<dyn JointKernel>) -> Option<Box<dyn JointKernel>> {
         let any = &mut *next as &mut dyn Any;
         if let Some(Erasing(erasers)) = any.downcast_mut() {
-            let owner = |field: &usize| {
-                self.images.iter().position(|image_field| image_field.field == *field)
-            };
+            let owner = |field: &usize| self.images.iter().position(|image| image.field == *field);
             let owners: Option<Vec<usize>> =
                 erasers.iter().map(|(field, _)| owner(field)).collect();
             let Some(owners) = owners else { return Some(next) };
@@ -291,15 +279,14 @@ impl JointKernel for Annotated {
             return None;
         }
         let Some(other) = any.downcast_mut::<Self>() else { return Some(next) };
-        let is_open = |image_field: &ImageField| {
-            image_field.chain.normalize.is_none() && image_field.chain.erasers.is_empty()
-        };
+        let is_open =
+            |image: &ImageField| image.chain.normalize.is_none() && image.chain.erasers.is_empty();
         let decodes = !other.decoders.is_empty()
-            || other.images.iter().any(|image_field| image_field.chain.decode.is_some());
+            || other.images.iter().any(|image| image.chain.decode.is_some());
         // RandomIoUCrop reads the boxes, which fit fields of different sizes only after the resize.
         let mixes_scales = (self.images.len() > 1 || self.checks.lists_masks)
-            && self.images.iter().any(|image_field| image_field.chain.starts_with_fixed_resize())
-            && other.images.iter().any(|image_field| image_field.chain.reads_boxes());
+            && self.images.iter().any(|image| image.chain.starts_with_fixed_resize())
+            && other.images.iter().any(|image| image.chain.reads_boxes());
         if decodes || mixes_scales || !self.is_like(other) || !self.images.iter().all(is_open) {
             return Some(next);
         }
@@ -318,7 +305,7 @@ impl JointKernel for Annotated {
             names.into_iter().map(|name| format!("{name:?}")).collect::<Vec<_>>().join(", ")
         };
         if self.images.len() > 1 {
-            let names = self.images.iter().map(|image_field| &image_field.name).collect();
+            let names = self.images.iter().map(|image| &image.name).collect();
             notes.push(format!("shared random parameters for {}", quoted(names)));
         }
         let Annotations { boxes, masks, points, .. } = &self.annotations;
@@ -349,7 +336,7 @@ fn chains_of(binding: &mut Binding) -> Option<Vec<&mut Chain>> {
         _ => {
             let images =
                 &mut annotated(binding).filter(|kernel| kernel.decoders.is_empty())?.images;
-            Some(images.iter_mut().map(|image_field| &mut image_field.chain).collect())
+            Some(images.iter_mut().map(|image| &mut image.chain).collect())
         }
     }
 }

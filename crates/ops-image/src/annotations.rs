@@ -218,10 +218,8 @@ fn may_be_aligned(image: &Field, other: &Field) -> bool {
     let sides = super::field::sides(image);
     let has_sides = |shape: &Vec<Option<usize>>| shape.windows(2).any(|pair| pair == sides);
     let is_as_large = !sides.contains(&None) && other.shape.as_ref().is_some_and(has_sides);
-    has_pixels(other)
-        && !is_exempt(&other.name)
-        && !depends_on_geometry(other)
-        && (other.kind == Kind::EncodedImage || is_as_large)
+    let is_image = has_pixels(other) && !is_exempt(&other.name) && !depends_on_geometry(other);
+    is_image && (other.kind == Kind::EncodedImage || is_as_large)
 }
 
 fn must_be(field: &Field, needed: &str) -> Error {

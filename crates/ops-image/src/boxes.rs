@@ -1,8 +1,6 @@
 //! Bounding boxes, and how each edit transforms them.
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{Array, DType, Fault, Value};
-use feedline_op_kit::convert;
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Rect, Size};
 
 /// Left, top, right and bottom, in pixels.

@@ -2,14 +2,8 @@
 
 use std::sync::Arc;
 
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Binding, Buffer, Context, Error, Fault, Field, Fields, FileReader, Files, JointKernel, Kind,
-    OpPosition, Result, Schema, Scope, Shape, Value, ensure,
-};
-use feedline_op_kit::{Behaviour, define_op, find_field, take_loaded};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use feedline_core::{FileReader, Files, Scope};
+use feedline_op_kit::prelude::*;
 
 use crate::field::is_clip;
 
@@ -114,11 +108,8 @@ impl Behaviour for SampleFrames {
             (_, Some([frames, ..])) => *frames = Some(self.num_frames as usize),
             (Kind::Unknown, _) => {}
             _ => {
-                return Err(Error::Argument(format!(
-                    "it needs frames, but {:?} is {}; for a video file, use feedline.video.DecodeVideo",
-                    video.name,
-                    video.type_name()
-                )));
+                let advice = "for a video file, use feedline.video.DecodeVideo";
+                return Err(wrong_type(video, "frames", advice));
             }
         }
         video.nullable = false;

@@ -1,23 +1,22 @@
 //! The ops that change colours and sharpness.
 
-use feedline_core::seed::Rng;
-use feedline_core::{Binding, OpPosition, Result, Schema, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, check_probability, check_range, define_op};
+use feedline_op_kit::prelude::*;
+use feedline_pixels::Property::{Brightness, Contrast, Saturation, Sharpness};
 use feedline_pixels::{ColorEdit, Edit, Size};
 use smallvec::smallvec;
 
-use crate::bind::bind_edits;
-use crate::image_op::{Edits, Effect, ImageOp};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
 /// Far above any useful factor, and far below float32's maximum.
 const MAX_FACTOR: f64 = 1e6;
 const MAX_KERNEL_SIZE: u32 = 1023;
 
-define_op! {
+define_image_op! {
     /// Randomly changes brightness, contrast, saturation and hue, in a random order.
     ///
-    /// The first three match Pillow's `ImageEnhance` exactly. Hue is within 1/255 of torchvision on
-    /// tensors, which is more precise than Pillow.
+    /// The first three match `ImageEnhance` exactly in older Pillows, and with `round_blends` in
+    /// Pillow 13.1. Hue is within 1/255 of torchvision on tensors, which is more precise than Pillow.
     ///
     /// In Python: `ops.ColorJitter(0.4, 0.4, 0.4, 0.1)`
     ColorJitter() {
@@ -29,9 +28,13 @@ define_op! {
         saturation: OneOrMany<f64> = 0.0.into(),
         /// The hue shift's range: `x` for (-x, x), or (low, high). At most 0.5.
         hue: OneOrMany<f64> = 0.0.into(),
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
+    } after_field {
+        /// Whether to round enhanced values half up, as Pillow 13.1 does. The default truncates
+        /// them, as older versions do.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        round_blends: bool = false,
     }
+    random = true
 }
 
 impl ColorJitter {
@@ -42,9 +45,7 @@ impl ColorJitter {
     }
 }
 
-impl Behaviour for ColorJitter {
-    const RANDOM: bool = true;
-
+impl ImageOp for ColorJitter {
     fn check(&self) -> Result<()> {
         let [factors @ .., hue] = self.ranges();
         for (name, range) in ["brightness", "contrast", "saturation"].into_iter().zip(factors) {
@@ -53,45 +54,42 @@ impl Behaviour for ColorJitter {
         check_range("hue", hue, -0.5, 0.5)
     }
 
-    fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
-        bind_edits(self, self.field.as_deref(), schema, position)
-    }
-}
-
-impl ImageOp for ColorJitter {
-    fn effect(&self) -> Effect {
-        Effect::Color
+    fn properties(&self) -> Properties {
+        Properties::of(Effect::Color)
     }
 
-    fn edits(&self, _: Size, rng: &mut Rng) -> Result<Edits, String> {
-        let variants =
-            [ColorEdit::Brightness, ColorEdit::Contrast, ColorEdit::Saturation, ColorEdit::Hue];
+    fn edits(&self, _: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
+        let rounds = self.round_blends;
+        let properties = [Some(Brightness), Some(Contrast), Some(Saturation), None];
         let mut edits = Edits::new();
-        for ((color, (low, high)), neutral) in
-            variants.into_iter().zip(self.ranges()).zip([1.0, 1.0, 1.0, 0.0])
-        {
-            if (low, high) != (neutral, neutral) {
-                let edit = Edit::Color(color(rng.uniform(low, high) as f32));
-                edits.insert(rng.below(edits.len() as u64 + 1) as usize, edit);
+        for (property, (low, high)) in properties.into_iter().zip(self.ranges()) {
+            let neutral = if property.is_some() { 1.0 } else { 0.0 };
+            if (low, high) == (neutral, neutral) {
+                continue;
             }
+            let factor = rng.uniform(low, high) as f32;
+            let color = match property {
+                Some(property) => ColorEdit::Enhance { property, factor, rounds },
+                None => ColorEdit::Hue(factor),
+            };
+            edits.insert(rng.below(edits.len() as u64 + 1) as usize, Edit::Color(color));
         }
         Ok(edits)
     }
 }
 
-define_op! {
+define_image_op! {
     /// Converts an image to grayscale, exactly as Pillow's `convert("L")` does.
     ///
     /// In Python: `ops.Grayscale(3)`
     Grayscale() {
         /// 1 gives height × width, and 3 gives three equal channels.
         num_output_channels: u32 = 1,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = false
 }
 
-impl Behaviour for Grayscale {
+impl ImageOp for Grayscale {
     fn check(&self) -> Result<()> {
         let channels = self.num_output_channels;
         ensure(matches!(channels, 1 | 3), || {
@@ -99,26 +97,19 @@ impl Behaviour for Grayscale {
         })
     }
 
-    fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
-        bind_edits(self, self.field.as_deref(), schema, position)
+    fn properties(&self) -> Properties {
+        Properties {
+            channels: Some(self.num_output_channels as usize),
+            ..Properties::of(Effect::Color)
+        }
+    }
+
+    fn edits(&self, _: Size, _: &[Corners], _: &mut Rng) -> Result<Edits, String> {
+        Ok(smallvec![Edit::Color(ColorEdit::Gray(Some(self.num_output_channels as usize)))])
     }
 }
 
-impl ImageOp for Grayscale {
-    fn effect(&self) -> Effect {
-        Effect::Color
-    }
-
-    fn edits(&self, _: Size, _: &mut Rng) -> Result<Edits, String> {
-        Ok(smallvec![Edit::Color(ColorEdit::Gray(self.channels()))])
-    }
-
-    fn channels(&self) -> Option<usize> {
-        Some(self.num_output_channels as usize)
-    }
-}
-
-define_op! {
+define_image_op! {
     /// Blurs with a Gaussian of random sigma, within 1/255 of torchvision.
     ///
     /// In Python: `ops.GaussianBlur(23, sigma=(0.1, 2.0))`
@@ -128,14 +119,11 @@ define_op! {
     ) {
         /// The standard deviation in pixels, or its (low, high).
         sigma: OneOrMany<f64> = [0.1, 2.0].into(),
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = true
 }
 
-impl Behaviour for GaussianBlur {
-    const RANDOM: bool = true;
-
+impl ImageOp for GaussianBlur {
     fn check(&self) -> Result<()> {
         let sides = self.kernel_size.as_slice();
         let is_valid = |side: &u32| side % 2 == 1 && *side <= MAX_KERNEL_SIZE;
@@ -147,17 +135,11 @@ impl Behaviour for GaussianBlur {
         check_range("sigma", self.sigma.range(|x| (x, x)), 1e-6, MAX_FACTOR)
     }
 
-    fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
-        bind_edits(self, self.field.as_deref(), schema, position)
-    }
-}
-
-impl ImageOp for GaussianBlur {
-    fn effect(&self) -> Effect {
-        Effect::Color
+    fn properties(&self) -> Properties {
+        Properties::of(Effect::Color)
     }
 
-    fn edits(&self, _: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, _: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let (low, high) = self.sigma.range(|x| (x, x));
         let radius = self.kernel_size.cycled().map(|side| side as usize / 2);
         Ok(smallvec![Edit::Color(ColorEdit::Blur { sigma: rng.uniform(low, high), radius })])
@@ -169,21 +151,18 @@ macro_rules! random_color_ops {
     ($(
         $(#[doc = $doc:literal])*
         $op:ident($(#[doc = $param_doc:literal] $param:ident: $type:ty where $valid:expr, $rule:literal)?)
-            p = $p:literal => $color:expr;
+            $(after_field $keyword:tt)? p = $p:literal, |$this:pat_param| $color:expr;
     )*) => {$(
-        define_op! {
+        define_image_op! {
             $(#[doc = $doc])*
             $op($(#[doc = $param_doc] $param: $type)?) {
                 /// The probability of applying it.
                 p: f64 = $p,
-                /// The field to transform (default: the only image).
-                field: Option<String> = None,
-            }
+            } $(after_field $keyword)?
+            random = true
         }
 
-        impl Behaviour for $op {
-            const RANDOM: bool = true;
-
+        impl ImageOp for $op {
             fn check(&self) -> Result<()> {
                 $(
                     let $param = self.$param;
@@ -192,18 +171,12 @@ macro_rules! random_color_ops {
                 check_probability("p", self.p)
             }
 
-            fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
-                bind_edits(self, self.field.as_deref(), schema, position)
-            }
-        }
-
-        impl ImageOp for $op {
-            fn effect(&self) -> Effect {
-                Effect::Color
+            fn properties(&self) -> Properties {
+                Properties::of(Effect::Color)
             }
 
-            fn edits(&self, _: Size, rng: &mut Rng) -> Result<Edits, String> {
-                $(let $param = self.$param;)?
+            fn edits(&self, _: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
+                let $this = self;
                 Ok(rng.chance(self.p).then_some(Edit::Color($color)).into_iter().collect())
             }
         }
@@ -214,7 +187,7 @@ random_color_ops! {
     /// Converts an image to grayscale, keeping its channels. Matches Pillow exactly.
     ///
     /// In Python: `ops.RandomGrayscale(p=0.2)`
-    RandomGrayscale() p = 0.1 => ColorEdit::Gray(None);
+    RandomGrayscale() p = 0.1, |_| ColorEdit::Gray(None);
 
     /// Keeps only the highest bits of each value. Matches Pillow exactly.
     ///
@@ -222,7 +195,7 @@ random_color_ops! {
     RandomPosterize(
         /// The number of bits to keep, from 0 to 8.
         bits: u8 where bits <= 8, "from 0 to 8"
-    ) p = 0.5 => ColorEdit::Posterize(bits);
+    ) p = 0.5, |op| ColorEdit::Posterize(op.bits);
 
     /// Inverts the values at or above a threshold. Matches Pillow exactly.
     ///
@@ -230,28 +203,46 @@ random_color_ops! {
     RandomSolarize(
         /// The lowest value to invert, from 0 to 255.
         threshold: f64 where threshold == 0.0 || (1.0..=256.0).contains(&threshold), "on the scale from 0 to 255"
-    ) p = 0.5 => ColorEdit::Solarize(threshold as f32);
+    ) p = 0.5, |op| ColorEdit::Solarize(op.threshold as f32);
 
-    /// Stretches each channel to the full range. Matches Pillow exactly.
+    /// Stretches each channel to the full range.
+    ///
+    /// It matches older Pillows exactly, and with `integer_autocontrast` Pillow 13.1.
     ///
     /// In Python: `ops.RandomAutocontrast()`
-    RandomAutocontrast() p = 0.5 => ColorEdit::Autocontrast;
+    RandomAutocontrast() after_field {
+        /// Whether autocontrast computes in integers, as Pillow 13.1 does. The default uses
+        /// floats, as older versions do, and may be one level darker.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        integer_autocontrast: bool = false,
+    } p = 0.5, |op| ColorEdit::Autocontrast { in_integers: op.integer_autocontrast };
 
     /// Equalizes each channel's histogram. Matches Pillow exactly.
     ///
     /// In Python: `ops.RandomEqualize()`
-    RandomEqualize() p = 0.5 => ColorEdit::Equalize;
+    RandomEqualize() p = 0.5, |_| ColorEdit::Equalize;
 
     /// Subtracts each value from 255.
     ///
     /// In Python: `ops.RandomInvert(p=0.1)`
-    RandomInvert() p = 0.5 => ColorEdit::Solarize(0.0);
+    RandomInvert() p = 0.5, |_| ColorEdit::Solarize(0.0);
 
-    /// Sharpens or smooths an image. Matches Pillow's `ImageEnhance` exactly.
+    /// Sharpens or smooths an image.
+    ///
+    /// It matches `ImageEnhance` exactly in older Pillows, and with `round_blends` in Pillow 13.1.
     ///
     /// In Python: `ops.RandomAdjustSharpness(2)`
     RandomAdjustSharpness(
         /// 0 smooths, 1 changes nothing and 2 sharpens.
         sharpness_factor: f64 where (0.0..=MAX_FACTOR).contains(&sharpness_factor), "at least 0"
-    ) p = 0.5 => ColorEdit::Sharpness(sharpness_factor as f32);
+    ) after_field {
+        /// Whether to round enhanced values half up, as Pillow 13.1 does. The default truncates
+        /// them, as older versions do.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        round_blends: bool = false,
+    } p = 0.5, |op| ColorEdit::Enhance {
+        property: Sharpness,
+        factor: op.sharpness_factor as f32,
+        rounds: op.round_blends,
+    };
 }

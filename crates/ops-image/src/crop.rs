@@ -1,15 +1,13 @@
 //! The crops.
 
-use feedline_core::seed::Rng;
-use feedline_core::{Result, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Border, Edit, Interpolation, PadRegion, PaddingMode, Rect, Size};
 use smallvec::smallvec;
 
-use crate::bind::{check_fill, geometric_behaviour};
-use crate::image_op::{Edits, Effect, ImageOp};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
-define_op! {
+define_image_op! {
     /// Crops the center of an image. A side that is too short is padded with zeros.
     ///
     /// In Python: `ops.CenterCrop(224)`
@@ -19,25 +17,20 @@ define_op! {
     ) {
         /// The value outside `mask`, such as an ignore index of 255.
         mask_fill: u8 = 0,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = false
 }
 
-impl Behaviour for CenterCrop {
+impl ImageOp for CenterCrop {
     fn check(&self) -> Result<()> {
         Size::check(&self.size)
     }
 
-    geometric_behaviour!();
-}
-
-impl ImageOp for CenterCrop {
-    fn effect(&self) -> Effect {
-        Effect::Crop
+    fn properties(&self) -> Properties {
+        Properties { fixed_size: Some(Size::of(&self.size)), ..Properties::of(Effect::Crop) }
     }
 
-    fn edits(&self, image: Size, _: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, image: Size, _: &[Corners], _: &mut Rng) -> Result<Edits, String> {
         // torchvision rounds a crop's offset to even, and puts an odd pixel of padding last.
         let start = |have: usize, want: usize| match have as isize - want as isize {
             spare @ 0.. => (spare as f64 / 2.0).round_ties_even() as isize,
@@ -49,13 +42,9 @@ impl ImageOp for CenterCrop {
         let border = Border { mask_fill: self.mask_fill, ..Border::default() };
         Ok(smallvec![Edit::cut(PadRegion { top, left, size, border }, image)])
     }
-
-    fn fixed_size(&self) -> Option<Size> {
-        Some(Size::of(&self.size))
-    }
 }
 
-define_op! {
+define_image_op! {
     /// Crops an image at a uniformly random position, after optional padding.
     ///
     /// In Python: `ops.RandomCrop(32, padding=4)`
@@ -75,32 +64,25 @@ define_op! {
         padding_mode: PaddingMode = PaddingMode::Constant,
         /// The constant padding value for `mask`, such as an ignore index of 255.
         mask_fill: u8 = 0,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = true
 }
 
-impl Behaviour for RandomCrop {
-    const RANDOM: bool = true;
-
+impl ImageOp for RandomCrop {
     fn check(&self) -> Result<()> {
         let padding = self.padding.as_slice();
         ensure(matches!(padding.len(), 1 | 2 | 4), || {
             format!("padding must be 1, 2 or 4 integers, not {padding:?}")
         })?;
-        check_fill(self.fill.as_slice())?;
         Size::check(&self.size)
     }
 
-    geometric_behaviour!();
-}
-
-impl ImageOp for RandomCrop {
-    fn effect(&self) -> Effect {
-        Effect::Crop
+    fn properties(&self) -> Properties {
+        let fixed_size = Some(Size::of(&self.size));
+        Properties { fill: self.fill.clone(), fixed_size, ..Properties::of(Effect::Crop) }
     }
 
-    fn edits(&self, image: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, image: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let size = Size::of(&self.size);
         let [left, top, right, bottom] = self.padding.cycled().map(|pixels| pixels as isize);
         let mut start = |have: usize, want: usize, before: isize, after: isize| {
@@ -120,17 +102,9 @@ impl ImageOp for RandomCrop {
             Border { mode: self.padding_mode, fill: self.fill.cycled(), mask_fill: self.mask_fill };
         Ok(smallvec![Edit::cut(PadRegion { top, left, size, border }, image)])
     }
-
-    fn fill_values(&self) -> &[u8] {
-        self.fill.as_slice()
-    }
-
-    fn fixed_size(&self) -> Option<Size> {
-        Some(Size::of(&self.size))
-    }
 }
 
-define_op! {
+define_image_op! {
     /// Crops a region of random area and aspect ratio, and resizes it as `Resize` does.
     ///
     /// The region is chosen as in torchvision: ten attempts, then a center crop.
@@ -146,27 +120,8 @@ define_op! {
         ratio: (f64, f64) = (3.0 / 4.0, 4.0 / 3.0),
         /// The interpolation filter.
         interpolation: Interpolation = Interpolation::Bilinear,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
-}
-
-impl Behaviour for RandomResizedCrop {
-    const RANDOM: bool = true;
-
-    fn check(&self) -> Result<()> {
-        let Self { scale, ratio, .. } = self;
-        let ordered = |(low, high): (f64, f64)| low <= high && high > 0.0 && high.is_finite();
-        ensure(scale.0 >= 0.0 && ordered(*scale), || {
-            format!("scale must be (low, high) with 0 <= low <= high and 0 < high, not {scale:?}")
-        })?;
-        ensure(ratio.0 > 0.0 && ordered(*ratio), || {
-            format!("ratio must be (low, high) with 0 < low <= high, not {ratio:?}")
-        })?;
-        Size::check(&self.size)
-    }
-
-    geometric_behaviour!();
+    random = true
 }
 
 impl RandomResizedCrop {
@@ -194,16 +149,24 @@ impl RandomResizedCrop {
 }
 
 impl ImageOp for RandomResizedCrop {
-    fn effect(&self) -> Effect {
-        Effect::Crop
+    fn check(&self) -> Result<()> {
+        let Self { scale, ratio, .. } = self;
+        let ordered = |(low, high): (f64, f64)| low <= high && high > 0.0 && high.is_finite();
+        ensure(scale.0 >= 0.0 && ordered(*scale), || {
+            format!("scale must be (low, high) with 0 <= low <= high and 0 < high, not {scale:?}")
+        })?;
+        ensure(ratio.0 > 0.0 && ordered(*ratio), || {
+            format!("ratio must be (low, high) with 0 < low <= high, not {ratio:?}")
+        })?;
+        Size::check(&self.size)
     }
 
-    fn edits(&self, image: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn properties(&self) -> Properties {
+        Properties { fixed_size: Some(Size::of(&self.size)), ..Properties::of(Effect::Crop) }
+    }
+
+    fn edits(&self, image: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let resize = Edit::Resize(Size::of(&self.size), self.interpolation);
         Ok(smallvec![Edit::Crop(self.random_rect(image, rng)), resize])
-    }
-
-    fn fixed_size(&self) -> Option<Size> {
-        Some(Size::of(&self.size))
     }
 }

@@ -1,11 +1,8 @@
 //! The DecodeImage op.
 
-use feedline_core::{Binding, DType, Depth, Error, Kind, OpPosition, Result, Schema, ensure};
 use feedline_image_decode::{ColorMode, DecodeConfig};
-use feedline_op_kit::{Behaviour, Declared, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::MAX_PIXELS;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::annotated;
 use crate::chain::Chain;
@@ -70,16 +67,9 @@ impl Behaviour for DecodeImage {
             None => only_encoded(schema)?,
         };
         let mut output = schema.fields[field].clone();
-        ensure(
-            matches!(output.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames | Kind::Unknown),
-            || {
-                let name = &output.name;
-                let found = output.type_name();
-                format!(
-                    "it needs the bytes of an image file, but {name:?} is {found}; leave it out"
-                )
-            },
-        )?;
+        let is_encoded =
+            matches!(output.kind, Kind::EncodedImage | Kind::Bytes | Kind::Frames | Kind::Unknown);
+        check_type(is_encoded, &output, "the bytes of an image file", "leave it out")?;
         if self.field.is_none() && output.kind != Kind::Frames {
             ensure(schema.position("image").is_none_or(|image| image == field), || {
                 format!("its result would replace \"image\"; pass field={:?}", output.name)

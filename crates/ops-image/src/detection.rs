@@ -1,15 +1,12 @@
 //! The resizes and the crop of detection recipes.
 
-use feedline_core::seed::Rng;
-use feedline_core::{Binding, OpPosition, Result, Schema, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, check_range, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Interpolation, Rect, Size};
 use smallvec::smallvec;
 
-use crate::bind::geometric_behaviour;
-use crate::boxes::{Corners, center_is_in, corners_of, intersection_over_union};
-use crate::image_op::{Edits, Effect, ImageOp};
-use crate::role::is_boxes;
+use crate::bind::define_image_op;
+use crate::boxes::{center_is_in, corners_of, intersection_over_union};
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
 /// torchvision would loop forever if no option can be met.
 const MAX_ROUNDS: usize = 100;
@@ -20,7 +17,7 @@ fn scaled(image: Size, factor: f64, filter: Interpolation) -> Edits {
     smallvec![Edit::Resize(Size { height: side(image.height), width: side(image.width) }, filter)]
 }
 
-define_op! {
+define_image_op! {
     /// Resizes an image as `Resize` does, with a random length for its shorter side.
     ///
     /// In Python: `ops.RandomShortestSize((480, 640, 800), max_size=1333)`
@@ -32,14 +29,11 @@ define_op! {
         max_size: Option<u32> = None,
         /// The interpolation filter.
         interpolation: Interpolation = Interpolation::Bilinear,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = true
 }
 
-impl Behaviour for RandomShortestSize {
-    const RANDOM: bool = true;
-
+impl ImageOp for RandomShortestSize {
     fn check(&self) -> Result<()> {
         let sizes = self.min_size.as_slice();
         ensure(!sizes.is_empty() && !sizes.contains(&0) && self.max_size != Some(0), || {
@@ -47,15 +41,11 @@ impl Behaviour for RandomShortestSize {
         })
     }
 
-    geometric_behaviour!();
-}
-
-impl ImageOp for RandomShortestSize {
-    fn effect(&self) -> Effect {
-        Effect::Resample
+    fn properties(&self) -> Properties {
+        Properties { has_random_size: true, ..Properties::of(Effect::Resample) }
     }
 
-    fn edits(&self, image: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, image: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let sizes = self.min_size.as_slice();
         let wanted = f64::from(sizes[rng.below(sizes.len() as u64) as usize]);
         let short = image.height.min(image.width);
@@ -63,13 +53,9 @@ impl ImageOp for RandomShortestSize {
         let max = self.max_size.map_or(f64::INFINITY, |max| f64::from(max) / long as f64);
         Ok(scaled(image, max.min(wanted / short as f64), self.interpolation))
     }
-
-    fn has_random_size(&self) -> bool {
-        true
-    }
 }
 
-define_op! {
+define_image_op! {
     /// Resizes an image to fit a random multiple of a size, keeping its aspect ratio.
     ///
     /// In Python: `ops.ScaleJitter(1024)`
@@ -81,39 +67,28 @@ define_op! {
         scale_range: (f64, f64) = (0.1, 2.0),
         /// The interpolation filter.
         interpolation: Interpolation = Interpolation::Bilinear,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
+    random = true
 }
 
-impl Behaviour for ScaleJitter {
-    const RANDOM: bool = true;
-
+impl ImageOp for ScaleJitter {
     fn check(&self) -> Result<()> {
         Size::check(&self.target_size).and(check_range("scale_range", self.scale_range, 1e-3, 1e3))
     }
 
-    geometric_behaviour!();
-}
-
-impl ImageOp for ScaleJitter {
-    fn effect(&self) -> Effect {
-        Effect::Resample
+    fn properties(&self) -> Properties {
+        Properties { has_random_size: true, ..Properties::of(Effect::Resample) }
     }
 
-    fn edits(&self, image: Size, rng: &mut Rng) -> Result<Edits, String> {
+    fn edits(&self, image: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         let [width, height] = self.target_size.cycled().map(f64::from);
         let fitting = (height / image.height as f64).min(width / image.width as f64);
         let factor = fitting * rng.uniform(self.scale_range.0, self.scale_range.1);
         Ok(scaled(image, factor, self.interpolation))
     }
-
-    fn has_random_size(&self) -> bool {
-        true
-    }
 }
 
-define_op! {
+define_image_op! {
     /// SSD's crop: a random region with enough IoU with a box, chosen as in torchvision.
     ///
     /// A box whose center is outside the crop becomes zeros, so follow this with
@@ -133,36 +108,8 @@ define_op! {
         sampler_options: Vec<f64> = vec![0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0],
         /// The number of attempts before another threshold is chosen.
         trials: u32 = 40,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
-}
-
-impl Behaviour for RandomIoUCrop {
-    const RANDOM: bool = true;
-    const VERSION: u32 = crate::bind::GEOMETRY_VERSION;
-
-    fn random_moves(&self, is_conditional: bool) -> Vec<(&'static str, Option<String>)> {
-        crate::bind::random_moves(self, self.field.as_deref(), is_conditional)
-    }
-
-    fn check(&self) -> Result<()> {
-        check_range("min_scale and max_scale", (self.min_scale, self.max_scale), 0.0, 1.0)?;
-        check_range("the aspect ratios", (self.min_aspect_ratio, self.max_aspect_ratio), 0.0, 1e6)?;
-        ensure(!self.sampler_options.is_empty(), || "sampler_options must not be empty".into())?;
-        ensure(self.trials <= 10_000, || {
-            format!("trials must be at most 10000, not {}", self.trials)
-        })
-    }
-
-    fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
-        ensure(schema.open || schema.fields.iter().any(is_boxes), || {
-            format!(
-                "it needs a field \"boxes\" of (left, top, right, bottom), but the fields are {schema}"
-            )
-        })?;
-        crate::bind::bind_edits(self, self.field.as_deref(), schema, position)
-    }
+    random = true
 }
 
 impl RandomIoUCrop {
@@ -191,24 +138,18 @@ impl RandomIoUCrop {
 }
 
 impl ImageOp for RandomIoUCrop {
-    fn effect(&self) -> Effect {
-        Effect::Crop
+    fn check(&self) -> Result<()> {
+        check_range("min_scale and max_scale", (self.min_scale, self.max_scale), 0.0, 1.0)?;
+        check_range("the aspect ratios", (self.min_aspect_ratio, self.max_aspect_ratio), 0.0, 1e6)?;
+        ensure(!self.sampler_options.is_empty(), || "sampler_options must not be empty".into())?;
+        check_between("trials", self.trials, 0, 10_000)
     }
 
-    fn reads_boxes(&self) -> bool {
-        true
+    fn properties(&self) -> Properties {
+        Properties { reads_boxes: true, has_random_size: true, ..Properties::of(Effect::Crop) }
     }
 
-    fn edits(&self, _: Size, _: &mut Rng) -> Result<Edits, String> {
-        Ok(Edits::new())
-    }
-
-    fn edits_with_boxes(
-        &self,
-        image: Size,
-        boxes: &[Corners],
-        rng: &mut Rng,
-    ) -> Result<Edits, String> {
+    fn edits(&self, image: Size, boxes: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
         for _ in 0..if boxes.is_empty() { 0 } else { MAX_ROUNDS } {
             let overlap =
                 self.sampler_options[rng.below(self.sampler_options.len() as u64) as usize];
@@ -222,9 +163,5 @@ impl ImageOp for RandomIoUCrop {
             }
         }
         Ok(Edits::new())
-    }
-
-    fn has_random_size(&self) -> bool {
-        true
     }
 }

@@ -1,55 +1,28 @@
 //! The RandomErasing op.
 
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Binding, Context, DType, Fault, Fields, JointKernel, Kernel, OpPosition, Result, Schema, Sink,
-    View, ensure,
-};
-use feedline_op_kit::{
-    Behaviour, Declared, FieldSink, OneOrMany, check_probability, check_range, convert, define_op,
-    expect_array, impl_json_schema, noise, take_loaded,
-};
+use feedline_op_kit::noise;
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Rect, Size};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::annotations::{Annotations, Selection};
 use crate::field::find_pixels;
 use crate::planes::Planes;
 
 /// What `RandomErasing` writes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", expecting = "expected numbers or \"random\"")]
 #[non_exhaustive]
 pub enum ErasingValue {
-    /// One number, or one for each channel.
-    Fixed(OneOrMany<f64>),
     /// Noise.
     Random,
+    /// One number, or one for each channel.
+    #[serde(untagged)]
+    Fixed(OneOrMany<f64>),
 }
 
 impl<T: Into<OneOrMany<f64>>> From<T> for ErasingValue {
     fn from(values: T) -> Self {
         Self::Fixed(values.into())
-    }
-}
-
-impl Serialize for ErasingValue {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Fixed(values) => values.serialize(to),
-            Self::Random => "random".serialize(to),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for ErasingValue {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        match serde_json::Value::deserialize(from)? {
-            word if word == "random" => Ok(Self::Random),
-            other => serde_json::from_value(other)
-                .map(Self::Fixed)
-                .map_err(|_| D::Error::custom("expected numbers or \"random\"")),
-        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds the field that an image op works on, or explains what to change if there is none.
 
-use feedline_core::{DType, Depth, Error, Field, Kind, Result, Schema, ensure};
+use feedline_op_kit::prelude::*;
 
 use crate::planes::are_channels_last;
 use crate::role::{is_annotation, rank};
@@ -44,18 +44,13 @@ pub fn find_image(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
         }
         _ => "name an image with field=",
     };
-    let name = &field.name;
-    let found = field.type_name();
-    Err(Error::Argument(format!("it needs an image, but {name:?} is {found}; {advice}")))
+    Err(wrong_type(field, "an image", advice))
 }
 
 /// The only image, or else the field that was probably meant, so that the error can name it.
 fn guess_image(schema: &mut Schema) -> Result<usize> {
-    let is_image = |field: &Field| {
-        field.kind == Kind::Image
-            || field.kind == Kind::Mask && rank(field) == Some(2)
-            || is_clip(field)
-    };
+    let is_plane = |field: &Field| field.kind == Kind::Mask && rank(field) == Some(2);
+    let is_image = |field: &Field| field.kind == Kind::Image || is_plane(field) || is_clip(field);
     let mut images: Vec<usize> =
         (0..schema.fields.len()).filter(|&at| is_image(&schema.fields[at])).collect();
     let could_be_meant = |field: &Field| match &field.shape {
@@ -69,12 +64,9 @@ fn guess_image(schema: &mut Schema) -> Result<usize> {
         images.retain(|&at| !is_annotation(&schema.fields[at]));
     }
     // Any table may have a float matrix, so that counts as an image only if nothing else does.
-    if !schema
-        .fields
-        .iter()
-        .any(|field| is_primary_image(field) && field.dtype.is_none_or(|dtype| dtype == DType::U8))
-        && images.is_empty()
-    {
+    let is_8_bit = |field: &Field| field.dtype.is_none_or(|dtype| dtype == DType::U8);
+    let has_8_bit = schema.fields.iter().any(|field| is_primary_image(field) && is_8_bit(field));
+    if !has_8_bit && images.is_empty() {
         let is_deep = |field: &Field| has_image_shape(field) && !is_annotation(field);
         images.extend((0..schema.fields.len()).filter(|&at| is_deep(&schema.fields[at])));
     }
@@ -109,9 +101,7 @@ pub fn find_pixels(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
     let field = &schema.fields[position];
     let has_pixels =
         field.shape.as_ref().map_or(field.dtype.is_some(), |shape| matches!(shape.len(), 2..=4));
-    ensure(has_pixels || field.kind == Kind::Unknown, || {
-        format!("it needs pixels, but {:?} is {}", field.name, field.type_name())
-    })?;
+    check_type(has_pixels || field.kind == Kind::Unknown, field, "pixels", "")?;
     Ok(position)
 }
 

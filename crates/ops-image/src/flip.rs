@@ -1,45 +1,32 @@
 //! The flips.
 
-use feedline_core::Result;
-use feedline_core::seed::Rng;
-use feedline_op_kit::{Behaviour, check_probability, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Size};
 
-use crate::bind::geometric_behaviour;
-use crate::image_op::{Edits, Effect, ImageOp};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
 macro_rules! flips {
     ($($(#[doc = $doc:literal])* $op:ident => $flip:expr;)*) => {$(
-        define_op! {
+        define_image_op! {
             $(#[doc = $doc])*
             $op() {
                 /// The probability of a flip.
                 p: f64 = 0.5,
-                /// The field to transform (default: the only image).
-                field: Option<String> = None,
             }
+            random = true
         }
 
-        impl Behaviour for $op {
-            const RANDOM: bool = true;
-
+        impl ImageOp for $op {
             fn check(&self) -> Result<()> {
                 check_probability("p", self.p)
             }
 
-            geometric_behaviour!();
-        }
-
-        impl ImageOp for $op {
-            fn effect(&self) -> Effect {
-                Effect::Flip
+            fn properties(&self) -> Properties {
+                Properties { is_deterministic: self.p == 0.0 || self.p == 1.0, ..Properties::of(Effect::Flip) }
             }
 
-            fn is_deterministic(&self) -> bool {
-                self.p == 0.0 || self.p == 1.0
-            }
-
-            fn edits(&self, _: Size, rng: &mut Rng) -> Result<Edits, String> {
+            fn edits(&self, _: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
                 Ok(rng.chance(self.p).then_some($flip).into_iter().collect())
             }
         }

@@ -1,10 +1,10 @@
 //! The trait of ops that only choose edits, and leave applying them to a chain.
 
-use feedline_core::seed::Rng;
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, MAX_PIXELS, Size};
 use smallvec::SmallVec;
 
-use crate::boxes::Corners;
+pub use crate::boxes::Corners;
 
 pub type Edits = SmallVec<[Edit; 2]>;
 
@@ -23,57 +23,50 @@ pub enum Effect {
     Color,
 }
 
+/// What a chain must know of an op before it sees an image.
+pub struct Properties {
+    pub effect: Effect,
+    /// Whether its edits depend on the image's boxes.
+    pub reads_boxes: bool,
+    /// Whether a random op is deterministic with its current parameters.
+    pub is_deterministic: bool,
+    /// The output size, if it is the same for every input.
+    pub fixed_size: Option<Size>,
+    /// Whether inputs of one size may give outputs of different sizes.
+    pub has_random_size: bool,
+    /// The padding: one value, or one per channel.
+    pub fill: OneOrMany<u8>,
+    /// Whether it works only on grey and RGB.
+    pub needs_colors: bool,
+    /// The number of output channels, if it is fixed.
+    pub channels: Option<usize>,
+}
+
+impl Properties {
+    /// The usual properties of an op with this effect.
+    pub fn of(effect: Effect) -> Self {
+        Self {
+            effect,
+            reads_boxes: false,
+            is_deterministic: false,
+            fixed_size: None,
+            has_random_size: false,
+            fill: 0.into(),
+            needs_colors: effect == Effect::Color,
+            channels: None,
+        }
+    }
+}
+
 /// An op on pixels. It only chooses edits; its chain applies them.
 pub trait ImageOp: Send + Sync + 'static {
-    fn effect(&self) -> Effect;
+    /// Checks the parameters, other than the fill values.
+    fn check(&self) -> Result<()>;
 
-    /// Chooses the edits for an image of `size`, or returns the reason why it cannot.
-    fn edits(&self, size: Size, rng: &mut Rng) -> Result<Edits, String>;
+    fn properties(&self) -> Properties;
 
-    /// Like [`Self::edits`], for an op that depends on the image's boxes.
-    fn edits_with_boxes(
-        &self,
-        size: Size,
-        _boxes: &[Corners],
-        rng: &mut Rng,
-    ) -> Result<Edits, String> {
-        self.edits(size, rng)
-    }
-
-    /// Whether its edits depend on the image's boxes.
-    fn reads_boxes(&self) -> bool {
-        false
-    }
-
-    /// Whether a random op is deterministic with its current parameters.
-    fn is_deterministic(&self) -> bool {
-        false
-    }
-
-    /// The output size, if it is the same for every input.
-    fn fixed_size(&self) -> Option<Size> {
-        None
-    }
-
-    /// Whether inputs of one size may give outputs of different sizes.
-    fn has_random_size(&self) -> bool {
-        false
-    }
-
-    /// The padding: one value, or one per channel.
-    fn fill_values(&self) -> &[u8] {
-        &[0]
-    }
-
-    /// Whether it works only on grey and RGB.
-    fn needs_colors(&self) -> bool {
-        self.effect() == Effect::Color
-    }
-
-    /// The number of output channels, if it is fixed.
-    fn channels(&self) -> Option<usize> {
-        None
-    }
+    /// Chooses the edits for an image of `size` with `boxes`, or returns the reason why it cannot.
+    fn edits(&self, size: Size, boxes: &[Corners], rng: &mut Rng) -> Result<Edits, String>;
 }
 
 /// One op's edits. Fails if the image is empty or would become too large.
@@ -87,7 +80,7 @@ pub fn checked_edits(
     if size.pixels() == 0 {
         return Err(format!("the image is {size}"));
     }
-    let edits = op.edits_with_boxes(size, boxes, rng)?;
+    let edits = op.edits(size, boxes, rng)?;
     let limit = MAX_PIXELS.max(size.pixels());
     match edits.iter().map(|edit| edit.size_after(size)).find(|after| after.pixels() > limit) {
         Some(after) => {

@@ -2,12 +2,9 @@
 
 use std::io::Cursor;
 
-use feedline_core::{
-    Binding, Context, Fault, Field, Fields, JointKernel, Kernel, Kind, NewArray, Result, Schema,
-    Value, View,
-};
+use feedline_core::NewArray;
 use feedline_image_decode::ColorMode;
-use feedline_op_kit::{FieldSink, peek, take_loaded};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Border, Edit, PadRegion, Size, Warp};
 
 use crate::annotations::{Named, describe_mask};

@@ -36,10 +36,8 @@ type Pass = (Gather, Option<warp::Warp>);
 
 impl Gather {
     fn whole(size: Size) -> Self {
-        Self {
-            rows: (0..size.height).map(Ok).collect(),
-            columns: (0..size.width).map(Ok).collect(),
-        }
+        let unchanged = |len| (0..len).map(Ok).collect();
+        Self { rows: unchanged(size.height), columns: unchanged(size.width) }
     }
 
     fn size(&self) -> Size {
@@ -133,10 +131,8 @@ impl EditHistory {
                 Edit::FlipHorizontal => gather.columns.reverse(),
                 Edit::FlipVertical => gather.rows.reverse(),
                 Edit::Warp(warp) => {
-                    passes.push((
-                        std::mem::replace(&mut gather, Gather::whole(warp.size)),
-                        Some(*warp),
-                    ));
+                    let finished = std::mem::replace(&mut gather, Gather::whole(warp.size));
+                    passes.push((finished, Some(*warp)));
                 }
                 Edit::Color(_) | Edit::KeepBoxesIn(_) => {}
             }

@@ -4,13 +4,8 @@ use std::f64::consts::TAU;
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut};
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Array, BatchKernel, Binding, Buffer, Columns, DType, Error, Fault, Field, Kind, Name,
-    OpPosition, Result, Schema, Shape, ensure,
-};
-use feedline_op_kit::simd::vectorised;
-use feedline_op_kit::{Behaviour, Declared, convert, define_op, find_field};
+use feedline_core::{BatchKernel, Columns};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Rect, Size};
 use half::{bf16, f16};
 
@@ -167,24 +162,16 @@ fn blend<T: Pod>(bytes: &mut [u8], count: usize, rows: &[usize], mixed: impl Fn(
     let all = cast_slice_mut::<_, T>(bytes);
     let mut previous = Vec::new();
     let len = all.len() / count;
-    vectorised(
-        #[inline(always)]
-        || {
-            for start in (0..len).step_by(STRIP) {
-                with_previous(
-                    all,
-                    (len, rows),
-                    start..len.min(start + STRIP),
-                    &mut previous,
-                    |current, previous| {
-                        let original = *current;
-                        *current = mixed(original, *previous);
-                        *previous = original;
-                    },
-                );
-            }
-        },
-    );
+    vectorised!(|| {
+        for start in (0..len).step_by(STRIP) {
+            let strip = start..len.min(start + STRIP);
+            with_previous(all, (len, rows), strip, &mut previous, |current, previous| {
+                let original = *current;
+                *current = mixed(original, *previous);
+                *previous = original;
+            });
+        }
+    });
 }
 
 /// Replaces each of `rows` by `weight` times itself plus `1 - weight` times the previous row.
@@ -270,13 +257,7 @@ impl Mixer {
                 })?;
                 classes
             }
-            _ => {
-                let name = &field.name;
-                let found = field.type_name();
-                return Err(Error::Argument(format!(
-                    "it needs a class number or float probabilities, but {name:?} is {found}"
-                )));
-            }
+            _ => return Err(wrong_type(field, "a class number or float probabilities", "")),
         };
         *field = Field::ragged(field.name.clone(), Kind::Array, DType::F32, &[self.classes]);
         Ok(Binding::Batch(Box::new(self)))
@@ -298,11 +279,10 @@ impl Mixer {
                 Fault::fatal("the number of classes is not known; pass num_classes=")
             })?,
             _ => {
-                return Err(Fault::fatal(format!(
-                    "the labels are {}{:?}, and so neither a number nor a probability for each class",
-                    labels.dtype(),
-                    labels.shape()
-                )));
+                let found = format!("the labels are {}{:?}", labels.dtype(), labels.shape());
+                let reason =
+                    format!("{found}, and so neither a number nor a probability for each class");
+                return Err(Fault::fatal(reason));
             }
         };
         let mut numbers = vec![0.0f64; labels.shape()[0]];
@@ -347,13 +327,8 @@ impl Mixer {
             weight = 1.0 - part.size.pixels() as f64 / planes.size.pixels().max(1) as f64;
             for (_, run) in planes.runs(part) {
                 let bytes = run.start * dtype.size()..run.end * dtype.size();
-                with_previous(
-                    &mut pixels[..len],
-                    (len / count, &rows),
-                    bytes,
-                    &mut previous,
-                    std::mem::swap,
-                );
+                let all = &mut pixels[..len];
+                with_previous(all, (len / count, &rows), bytes, &mut previous, std::mem::swap);
             }
         } else {
             blend_rows(dtype, &mut pixels[..len], count, &rows, weight)?;

@@ -1,7 +1,6 @@
 //! The Normalize op.
 
-use feedline_core::{Binding, DType, Depth, Error, Kind, OpPosition, Result, Schema, ensure};
-use feedline_op_kit::{Behaviour, Declared, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{FloatType, Layout, Normalization};
 
 use crate::annotated;
@@ -35,13 +34,8 @@ define_op! {
 
 impl Normalize {
     fn normalization(&self) -> Normalization {
-        Normalization::new(
-            self.mean.as_slice(),
-            self.std.as_slice(),
-            self.max_value,
-            self.dtype,
-            self.layout,
-        )
+        let Self { mean, std, max_value, dtype, layout, .. } = self;
+        Normalization::new(mean.as_slice(), std.as_slice(), *max_value, *dtype, *layout)
     }
 }
 

@@ -1,8 +1,6 @@
 //! Applies an image's edits to keypoints, polygons and areas, preserving their dtype.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use feedline_core::{Array, Buffer, DType, Fault, Shape, Value, byte_len};
-use feedline_op_kit::convert;
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Size};
 
 use crate::boxes::{self, Corners, look_normalized};
@@ -108,10 +106,9 @@ pub fn follow(name: &str, value: Value, history: &EditHistory) -> Result<Value, 
             _ => Err(wrong_shape()),
         };
     };
-    let has_visibility = || {
-        Role::of(name) == Some(Role::Keypoints)
-            && numbers.values.chunks(3).all(|point| [0.0, 1.0, 2.0].contains(&point[2]))
-    };
+    let is_flagged = |point: &[f64]| [0.0, 1.0, 2.0].contains(&point[2]);
+    let has_visibility =
+        || Role::of(name) == Some(Role::Keypoints) && numbers.values.chunks(3).all(is_flagged);
     let is_signed =
         numbers.dtype.is_float() || matches!(numbers.dtype, DType::I16 | DType::I32 | DType::I64);
     let len = match numbers.shape.last() {

@@ -1,15 +1,13 @@
 //! The Resize op.
 
-use feedline_core::seed::Rng;
-use feedline_core::{Result, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Edit, Interpolation, Size};
 use smallvec::smallvec;
 
-use crate::bind::geometric_behaviour;
-use crate::image_op::{Edits, Effect, ImageOp};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
-define_op! {
+define_image_op! {
     /// Resizes an image, with antialiasing.
     ///
     /// `bilinear` and `bicubic` are within 2/255 of Pillow. `nearest` matches Pillow exactly, which
@@ -24,24 +22,15 @@ define_op! {
         max_size: Option<u32> = None,
         /// The interpolation filter.
         interpolation: Interpolation = Interpolation::Bilinear,
-        /// The field to transform (default: the only image).
-        field: Option<String> = None,
     }
-}
-
-impl Behaviour for Resize {
-    fn check(&self) -> Result<()> {
-        Size::check(&self.size)?;
-        let Some(max_size) = self.max_size else { return Ok(()) };
-        ensure(matches!(self.size.as_slice(), &[short] if short < max_size), || {
-            format!("max_size={max_size} needs size to be one number below it")
-        })
-    }
-
-    geometric_behaviour!();
+    random = false
 }
 
 impl Resize {
+    fn exact_size(&self) -> Option<Size> {
+        (self.size.as_slice().len() == 2).then(|| Size::of(&self.size))
+    }
+
     /// Truncates, as torchvision does.
     fn keeping_ratio(&self, image: Size) -> Size {
         let short = image.height.min(image.width);
@@ -63,16 +52,20 @@ impl Resize {
 }
 
 impl ImageOp for Resize {
-    fn effect(&self) -> Effect {
-        Effect::Resample
+    fn check(&self) -> Result<()> {
+        Size::check(&self.size)?;
+        let Some(max_size) = self.max_size else { return Ok(()) };
+        ensure(matches!(self.size.as_slice(), &[short] if short < max_size), || {
+            format!("max_size={max_size} needs size to be one number below it")
+        })
     }
 
-    fn edits(&self, image: Size, _: &mut Rng) -> Result<Edits, String> {
-        let size = self.fixed_size().unwrap_or_else(|| self.keeping_ratio(image));
+    fn properties(&self) -> Properties {
+        Properties { fixed_size: self.exact_size(), ..Properties::of(Effect::Resample) }
+    }
+
+    fn edits(&self, image: Size, _: &[Corners], _: &mut Rng) -> Result<Edits, String> {
+        let size = self.exact_size().unwrap_or_else(|| self.keeping_ratio(image));
         Ok(smallvec![Edit::Resize(size, self.interpolation)])
-    }
-
-    fn fixed_size(&self) -> Option<Size> {
-        (self.size.as_slice().len() == 2).then(|| Size::of(&self.size))
     }
 }

@@ -128,8 +128,8 @@ pub fn is_annotation(field: &Field) -> bool {
 /// Whether it is coordinates in a format that only the user knows.
 pub fn is_ambiguous_boxes(field: &Field) -> bool {
     let is_numbers = rank(field).is_some_and(|rank| rank > 0 || is_box_side(&field.name));
-    let is_outline = &*field.name == "segmentation" && rank(field) == Some(1);
-    is_outline
+    let is_polygon = &*field.name == "segmentation" && rank(field) == Some(1);
+    is_polygon
         || is_yolo_table(field)
         || is_numbers && !is_boxes(field) && Role::of(&field.name) == Some(Role::Boxes)
 }

@@ -1,10 +1,7 @@
 //! The SanitizeBoundingBoxes op.
 
-use feedline_core::{
-    Array, Binding, Buffer, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, Name,
-    OpPosition, PER_OBJECT, Result, Schema, Shape, Value, ensure,
-};
-use feedline_op_kit::{Behaviour, OneOrMany, define_op, take_loaded};
+use feedline_core::PER_OBJECT;
+use feedline_op_kit::prelude::*;
 
 use crate::boxes::{self, Corners};
 use crate::field::find_pixels;
@@ -91,15 +88,9 @@ impl Behaviour for SanitizeBoundingBoxes {
             }
         }
         let crowds = schema.position("iscrowd").filter(|_| self.drop_crowds);
-        Ok(Binding::Joint(Box::new(Sanitizer {
-            op: self.clone(),
-            image,
-            boxes,
-            checks_layout,
-            crowds,
-            others,
-            lists,
-        })))
+        let op = self.clone();
+        let sanitizer = Sanitizer { op, image, boxes, checks_layout, crowds, others, lists };
+        Ok(Binding::Joint(Box::new(sanitizer)))
     }
 }
 
@@ -148,10 +139,10 @@ fn is_set(flags: &Value, at: usize) -> bool {
 
 impl JointKernel for Sanitizer {
     fn run(&self, fields: &mut dyn Fields, cx: &mut Context) -> Result<(), Fault> {
-        let image = take_loaded(fields, self.image)?;
-        let planes = image.as_array().and_then(|array| Planes::of(array.dtype(), array.shape()));
+        let planes = peek(fields, self.image, |image| {
+            image.as_array().and_then(|array| Planes::of(array.dtype(), array.shape()))
+        })?;
         let size = planes.ok_or_else(|| Fault::bad_data("the image has no pixels"))?.size;
-        fields.put(self.image, image);
         let mut corners =
             boxes::read(&take_loaded(fields, self.boxes)?).map_err(|fault| fault.about("boxes"))?;
         if self.checks_layout {

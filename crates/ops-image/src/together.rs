@@ -6,10 +6,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use feedline_core::{
-    Binding, DType, Error, Field, Kernel, Kind, Op, OpPosition, Result, Schema, Step, ensure,
-};
-use feedline_op_kit::Declared;
+use delegate::delegate;
+use feedline_core::Step;
+use feedline_op_kit::prelude::*;
 use serde_json::{Value as Json, json};
 
 use crate::OPS;
@@ -43,10 +42,7 @@ impl Together {
     ) -> Result<Self> {
         let step = op.into();
         let not_image_op = || Error::Argument(format!("{} is not an image op", step.name()));
-        let op = match &step {
-            Step::Op(op) => op,
-            _ => return Err(not_image_op()),
-        };
+        let Step::Op(op) = &step else { return Err(not_image_op()) };
         let entry = OPS.iter().find(|entry| entry.name == op.name() && entry.takes_field_lists);
         let entry = entry.ok_or_else(not_image_op)?;
         let names: Vec<String> = fields.into_iter().map(Into::into).collect();
@@ -125,22 +121,21 @@ fn bind_alone(op: &dyn Op, field: Field, position: OpPosition) -> Result<(Field,
 }
 
 impl Op for Together {
-    fn name(&self) -> &'static str {
-        self.op.name()
+    delegate! {
+        to self.op {
+            fn name(&self) -> &'static str;
+            fn is_random(&self) -> bool;
+            fn version(&self) -> u32;
+            fn widens(&self) -> bool;
+            fn random_moves(&self, is_conditional: bool) -> Vec<(&'static str, Option<String>)>;
+            fn check(&self) -> Result<()>;
+        }
     }
 
     fn params(&self) -> Json {
         let mut params = self.op.params();
         params["field"] = self.fields.iter().map(|(name, _)| json!(name)).collect();
         params
-    }
-
-    fn is_random(&self) -> bool {
-        self.op.is_random()
-    }
-
-    fn version(&self) -> u32 {
-        self.op.version()
     }
 
     fn reads_files(&self) -> bool {
@@ -151,18 +146,6 @@ impl Op for Together {
         false
     }
 
-    fn widens(&self) -> bool {
-        self.op.widens()
-    }
-
-    fn random_moves(&self, is_conditional: bool) -> Vec<(&'static str, Option<String>)> {
-        self.op.random_moves(is_conditional)
-    }
-
-    fn check(&self) -> Result<()> {
-        self.op.check()
-    }
-
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let fields = self.fields.iter().map(|(name, _)| schema.require(name));
         let fields: Vec<usize> = fields.collect::<Result<_>>()?;
@@ -171,10 +154,8 @@ impl Op for Together {
         let mut decoders = Vec::new();
         let mut images = Vec::new();
         let mut erasers = Vec::new();
-        let image = fields
-            .iter()
-            .map(|&at| &schema.fields[at])
-            .find(|field| Role::of(&field.name).is_none());
+        let mut listed = fields.iter().map(|&at| &schema.fields[at]);
+        let image = listed.find(|field| Role::of(&field.name).is_none());
         let first = image.unwrap_or(&schema.fields[fields[0]]).clone();
         for (&at, (name, op)) in fields.iter().zip(&self.fields) {
             let field = schema.fields[at].clone();
@@ -188,11 +169,8 @@ impl Op for Together {
             let (output, kernel) = bind_alone(&**op, field, position)?;
             match (kernel as Box<dyn Any>).downcast::<Chain>() {
                 Ok(chain) if decodes && is_label_map(&output) => {
-                    decoders.push(MaskDecoder {
-                        mask: (at, output.name.clone()),
-                        chain: *chain,
-                        image: None,
-                    });
+                    let mask = (at, output.name.clone());
+                    decoders.push(MaskDecoder { mask, chain: *chain, image: None });
                     schema.fields[at] = output;
                     schema.fields[at].nullable = false;
                 }
@@ -225,14 +203,8 @@ impl Op for Together {
             return self.bind_masks(schema, &masks, position);
         }
         // The annotations belong to the first image.
-        images.sort_by_key(|image_field| {
-            (&*image_field.name != "image", Role::of(&image_field.name).is_some())
-        });
-        annotated::bind_all(
-            images,
-            decoders,
-            schema,
-            Selection::List { fields: &fields, masks: &masks },
-        )
+        images.sort_by_key(|image| (&*image.name != "image", Role::of(&image.name).is_some()));
+        let selection = Selection::List { fields: &fields, masks: &masks };
+        annotated::bind_all(images, decoders, schema, selection)
     }
 }

@@ -1,7 +1,6 @@
 //! Finding the text to tokenise when no field is named.
 
-use feedline_core::{Field, Kind, Result, Schema};
-use feedline_op_kit::find_field;
+use feedline_op_kit::prelude::*;
 
 /// The only string field is the text if it has one of these names, whatever the other fields are.
 const TEXT_NAMES: [&str; 5] = ["content", "sentence", "caption", "transcript", "transcription"];
@@ -43,13 +42,10 @@ pub fn find_text(schema: &mut Schema, wanted: Option<&str>) -> Result<usize> {
         let is_likely = TEXT_NAMES.contains(&&*field.name) || !(has_nested || is_metadata(field));
         field.kind == Kind::Text && is_only_string && is_likely
     };
-    find_field(schema, wanted, &["text", "txt"], is_text).map_err(|error| {
-        if wanted.is_none() && has_nested {
-            error.about("it takes a string, so render a conversation into one in a callable first")
-        } else {
-            error
-        }
-    })
+    let advice = "it takes a string, so render a conversation into one in a callable first";
+    let advise =
+        |error: Error| if wanted.is_none() && has_nested { error.about(advice) } else { error };
+    find_field(schema, wanted, &["text", "txt"], is_text).map_err(advise)
 }
 
 fn is_metadata(field: &Field) -> bool {

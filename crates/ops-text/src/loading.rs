@@ -3,7 +3,7 @@
 use std::fs;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use feedline_core::seed::hash_bytes;
@@ -104,7 +104,7 @@ pub fn load(path: &str) -> Result<Arc<LoadedTokenizer>> {
     let file = fs::metadata(&path).map_err(unreadable)?;
     let version =
         (std::path::absolute(&path).map_err(unreadable)?, file.len(), file.modified().ok());
-    let mut kept = CACHE.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut kept = lock(CACHE.get());
     if let Some((_, loaded)) = kept.iter().find(|(known, _)| *known == version) {
         return Ok(loaded.clone());
     }
@@ -128,11 +128,6 @@ fn parse(json: &[u8], path: &Path) -> tokenizers::Result<LoadedTokenizer> {
     let processed = tokenizer.post_process(marker, None, true)?;
     let template = processed.get_ids().iter().map(|&id| (id != u32::MAX).then_some(id)).collect();
     let hash = hash_bytes(json);
-    Ok(LoadedTokenizer {
-        words: WordCache::of(&tokenizer, hash),
-        tokenizer,
-        hash,
-        template,
-        pad_id,
-    })
+    let words = WordCache::of(&tokenizer, hash);
+    Ok(LoadedTokenizer { words, tokenizer, hash, template, pad_id })
 }

@@ -2,11 +2,7 @@
 
 use std::sync::Arc;
 
-use feedline_core::{
-    Binding, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind, OpPosition, Result,
-    Schema, Value, ensure,
-};
-use feedline_op_kit::{Behaviour, define_op};
+use feedline_op_kit::prelude::*;
 
 use crate::field::find_text;
 use crate::loading::{LoadedTokenizer, load};
@@ -98,9 +94,8 @@ impl Behaviour for Tokenize {
         let field = find_text(schema, self.field.as_deref())?;
         let encoder = self.encoder(field)?;
         let old = &schema.fields[field];
-        ensure(matches!(old.kind, Kind::Text | Kind::Bytes | Kind::Unknown), || {
-            format!("it needs a string, but {:?} is {}", old.name, old.type_name())
-        })?;
+        let may_be_text = matches!(old.kind, Kind::Text | Kind::Bytes | Kind::Unknown);
+        check_type(may_be_text, old, "a string", "")?;
         ensure(self.field.is_some() || schema.position(encoder.output).is_none(), || {
             format!("its result would replace {:?}; pass field={:?}", encoder.output, old.name)
         })?;

@@ -1,8 +1,6 @@
 //! Updates a sample's `affine`, the voxel-to-world matrix, as ops transform its image.
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{Array, Buffer, DType, Fault, Fields, Kind, Schema, Value};
-use feedline_op_kit::{convert, take_loaded};
+use feedline_op_kit::prelude::*;
 
 use crate::lazy::{GridTransform, Volume};
 

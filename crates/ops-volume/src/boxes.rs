@@ -6,8 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{ArrayView, Context, DType, Fault};
-use feedline_op_kit::convert;
+use feedline_op_kit::prelude::*;
 
 use crate::lazy::{Grid, Volume};
 
@@ -75,22 +74,17 @@ fn find(label: ArrayView<'_>, [depth, height, width]: Grid) -> Result<Foreground
             for same in wide.chunk_by(|a, b| a == b) {
                 let columns = start..start + same.len() as u32;
                 start = columns.end;
-                runs.extend((same[0] > 0).then_some(Run {
-                    class: same[0],
-                    columns,
-                    parent: runs.len(),
-                }));
+                if same[0] > 0 {
+                    runs.push(Run { class: same[0], columns, parent: runs.len() });
+                }
             }
         }
         row_starts.push(runs.len());
         let above = (row % height > 0).then(|| row - 1);
         let before = (row / height % depth > 0).then(|| row - height);
         for other in above.into_iter().chain(before) {
-            join(
-                &mut runs,
-                row_starts[other]..row_starts[other + 1],
-                row_starts[row]..row_starts[row + 1],
-            );
+            let runs_of = |row: usize| row_starts[row]..row_starts[row + 1];
+            join(&mut runs, runs_of(other), runs_of(row));
         }
     }
 

@@ -2,11 +2,8 @@
 
 use std::any::Any;
 
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Binding, COLLATE, Context, CostFeatures, Fault, Fields, JointKernel, Name, Op, OpPosition,
-    READ, Schema,
-};
+use feedline_core::{COLLATE, CostFeatures, READ};
+use feedline_op_kit::prelude::*;
 
 use crate::affine::AffineTracker;
 use crate::lazy::{GridTransform, Volume};
@@ -71,13 +68,8 @@ impl Chain {
         let targets = fields.iter().map(target).collect();
         let action = Box::new(action);
         let affine = AffineTracker::find(schema, fields);
-        Binding::Joint(Box::new(Self(vec![Link {
-            name: op.name(),
-            position,
-            targets,
-            action,
-            affine,
-        }])))
+        let link = Link { name: op.name(), position, targets, action, affine };
+        Binding::Joint(Box::new(Self(vec![link])))
     }
 }
 
@@ -99,10 +91,9 @@ impl Link {
         }
         let first = pending.len() - self.targets.len();
         cx.enter(self.position.timer);
-        self.action.apply(
-            &mut pending[first..],
-            ActionContext { rng: cx.rng(self.position), timer: self.position.timer, cx, fields },
-        )?;
+        let rng = cx.rng(self.position);
+        let context = ActionContext { rng, timer: self.position.timer, cx, fields };
+        self.action.apply(&mut pending[first..], context)?;
         if let Some(affine) = &self.affine {
             affine.update(&pending[first..], fields)?;
         }

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use feedline_core::seed::Rng;
-use feedline_core::{Binding, CostFeatures, Fault, OpPosition, Result, Schema, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, check_probability, define_op};
+use feedline_core::CostFeatures;
+use feedline_op_kit::prelude::*;
 
 use crate::boxes::foreground;
 use crate::chain::{Action, ActionContext, Chain};
@@ -47,12 +46,10 @@ impl Behaviour for RandomVolumeCrop {
             (self.foreground > 0.0).then(|| schema.require(&self.label_field)).transpose()?;
         let fields = find_volumes(schema, self.field.as_ref())?;
         let label_at = fields.iter().position(|&field| Some(field) == label);
-        ensure(label.is_some() == label_at.is_some(), || {
-            format!(
-                "foreground needs {:?} to be one of the volumes that are cropped",
-                self.label_field
-            )
-        })?;
+        let name = &self.label_field;
+        let problem =
+            || format!("foreground needs {name:?} to be one of the volumes that are cropped");
+        ensure(label.is_some() == label_at.is_some(), problem)?;
         let size = grid_of(&self.size);
         change_grids(schema, &fields, |_, axis| Some(size[axis]))?;
         let action = Crop { size, foreground: self.foreground, label: label_at };
@@ -99,12 +96,8 @@ impl Action for Crop {
     fn explain(&self, unread: bool) -> Vec<String> {
         let read = "the crop is pushed into the read of files that are not compressed";
         let boxes = "each label's foreground boxes are found once, and remembered";
-        unread
-            .then_some(read)
-            .into_iter()
-            .chain(self.label.map(|_| boxes))
-            .map(Into::into)
-            .collect()
+        let notes = [unread.then_some(read), self.label.map(|_| boxes)];
+        notes.into_iter().flatten().map(Into::into).collect()
     }
 }
 

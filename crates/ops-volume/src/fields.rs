@@ -1,7 +1,6 @@
 //! Finding the fields that a volume op works on, and the checks that several ops share.
 
-use feedline_core::{Error, Fault, Field, Kind, Result, Schema, ensure};
-use feedline_op_kit::OneOrMany;
+use feedline_op_kit::prelude::*;
 
 use crate::lazy::{Grid, Volume};
 
@@ -9,10 +8,8 @@ use crate::lazy::{Grid, Volume};
 pub const MAX_VOXELS: usize = 1 << 33;
 
 fn has_grid(field: &Field) -> bool {
-    field
-        .shape
-        .as_ref()
-        .map_or(matches!(field.kind, Kind::Volume | Kind::Unknown), |shape| shape.len() >= 3)
+    let may_be_volume = matches!(field.kind, Kind::Volume | Kind::Unknown);
+    field.shape.as_ref().map_or(may_be_volume, |shape| shape.len() >= 3)
 }
 
 /// The positions of the fields `wanted`, or of every volume. They become volumes in the schema.
@@ -31,9 +28,7 @@ pub fn find_volumes(schema: &mut Schema, wanted: Option<&OneOrMany<String>>) -> 
     ensure(!positions.is_empty(), || format!("there is no volume in {schema}"))?;
     for &position in &positions {
         let field = &mut schema.fields[position];
-        ensure(has_grid(field), || {
-            format!("it needs three or more axes, but {:?} is {}", field.name, field.type_name())
-        })?;
+        check_type(has_grid(field), field, "three or more axes", "")?;
         field.kind = Kind::Volume;
     }
     Ok(positions)
@@ -68,13 +63,9 @@ pub fn common_grid(volumes: &[Volume]) -> Result<Grid, Fault> {
         if other.grid()? != grid {
             let ours = first.shape();
             let theirs = other.shape();
-            return Err(Fault::bad_data(format!(
-                "the shapes differ: {:?} is {:?}, but {:?} is {:?}",
-                first.name,
-                &ours[..],
-                other.name,
-                &theirs[..]
-            )));
+            let ours = format!("{:?} is {:?}", first.name, &ours[..]);
+            let theirs = format!("{:?} is {:?}", other.name, &theirs[..]);
+            return Err(Fault::bad_data(format!("the shapes differ: {ours}, but {theirs}")));
         }
     }
     Ok(grid)

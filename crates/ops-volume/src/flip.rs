@@ -1,7 +1,6 @@
 //! The flips of a volume and its label.
 
-use feedline_core::{Binding, Fault, OpPosition, Result, Schema, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, check_probability, define_op};
+use feedline_op_kit::prelude::*;
 
 use crate::chain::{Action, ActionContext, Chain};
 use crate::fields::{change_grids, common_grid, find_volumes};

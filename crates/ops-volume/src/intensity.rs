@@ -1,10 +1,7 @@
 //! Ops that change a volume's values and move no voxel.
 
-use feedline_core::seed::Rng;
-use feedline_core::{
-    Binding, CostFeatures, DType, Fault, Kind, Op, OpPosition, Result, Schema, ensure,
-};
-use feedline_op_kit::{Behaviour, Declared, check_probability, define_op};
+use feedline_core::CostFeatures;
+use feedline_op_kit::prelude::*;
 
 use crate::chain::{Action, ActionContext, Chain};
 use crate::lazy::Volume;
@@ -94,31 +91,23 @@ impl<F: Fn(&mut Rng) -> Option<Change> + Send + Sync + 'static> Action for Value
 
 fn bind(
     op: &dyn Op,
-    (schema, position): (&mut Schema, OpPosition),
+    schema: &mut Schema,
+    position: OpPosition,
     name: &str,
     choose: impl Fn(&mut Rng) -> Option<Change> + Send + Sync + 'static,
 ) -> Result<Binding> {
     let index = schema.require(name)?;
     let field = &mut schema.fields[index];
-    ensure(field.dtype.is_some() || matches!(field.kind, Kind::Volume | Kind::Unknown), || {
-        format!(
-            "it needs numbers, but {name:?} is {}; name a volume with field=",
-            field.type_name()
-        )
-    })?;
+    let is_numeric = field.dtype.is_some() || matches!(field.kind, Kind::Volume | Kind::Unknown);
+    check_type(is_numeric, field, "numbers", "name a volume with field=")?;
     field.dtype = Some(DType::F32);
     if field.kind == Kind::Image {
         field.kind = Kind::Array;
-        field.depth = feedline_core::Depth::Converted;
+        field.depth = Depth::Converted;
     }
     let may_add_noise = op.name() == RandomGaussianNoise::NAME;
-    Ok(Chain::bind(
-        op,
-        position,
-        schema,
-        &[index],
-        ValueChange { dtype: DType::F32, choose, may_add_noise },
-    ))
+    let action = ValueChange { dtype: DType::F32, choose, may_add_noise };
+    Ok(Chain::bind(op, position, schema, &[index], action))
 }
 
 /// Binds a cast of the volume at `field` so that it fuses with the ops around it.
@@ -130,13 +119,8 @@ pub fn bind_cast(
     dtype: DType,
 ) -> Binding {
     schema.fields[field].dtype = Some(dtype);
-    Chain::bind(
-        op,
-        position,
-        schema,
-        &[field],
-        ValueChange { dtype, choose: |_: &mut Rng| None, may_add_noise: false },
-    )
+    let action = ValueChange { dtype, choose: |_: &mut Rng| None, may_add_noise: false };
+    Chain::bind(op, position, schema, &[field], action)
 }
 
 fn check_range(name: &str, (low, high): (f64, f64), min: f32) -> Result<()> {
@@ -153,7 +137,7 @@ impl Behaviour for ClipIntensity {
 
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let change = Change::Clip { low: self.low as f32, high: self.high as f32 };
-        bind(self, (schema, position), &self.field, move |_| Some(change))
+        bind(self, schema, position, &self.field, move |_| Some(change))
     }
 }
 
@@ -168,7 +152,7 @@ impl Behaviour for NormalizeIntensity {
 
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let change = Change::Standardize { mean: self.mean as f32, std: self.std as f32 };
-        bind(self, (schema, position), &self.field, move |_| Some(change))
+        bind(self, schema, position, &self.field, move |_| Some(change))
     }
 }
 
@@ -181,7 +165,7 @@ impl Behaviour for RandomBrightness {
 
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let Self { p, factor: (low, high), .. } = *self;
-        bind(self, (schema, position), &self.field, move |rng| {
+        bind(self, schema, position, &self.field, move |rng| {
             rng.chance(p).then(|| Change::Multiply(rng.uniform(low, high) as f32))
         })
     }
@@ -196,7 +180,7 @@ impl Behaviour for RandomGaussianNoise {
 
     fn bind(&self, schema: &mut Schema, position: OpPosition) -> Result<Binding> {
         let Self { p, std: (low, high), .. } = *self;
-        bind(self, (schema, position), &self.field, move |rng| {
+        bind(self, schema, position, &self.field, move |rng| {
             rng.chance(p)
                 .then(|| Change::AddNoise { std: rng.uniform(low, high) as f32, seed: rng.bits() })
         })

@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use feedline_core::{
-    Array, ArrayView, Buffer, Context, DType, Fault, Fetched, Name, Shape, StoredArray, Value,
-    byte_len,
-};
+use feedline_core::{Fetched, StoredArray};
+use feedline_op_kit::prelude::*;
 
 use crate::plane::Plane;
 use crate::pointwise::{Change, Changes};

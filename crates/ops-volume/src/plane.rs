@@ -1,7 +1,8 @@
 //! Copying a window out of one plane of a volume.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use feedline_sys::{prefetch, vectorised};
+use feedline_op_kit::vectorised;
+use feedline_sys::prefetch;
 
 /// How many rows ahead to prefetch. The gaps between rows defeat the hardware prefetcher.
 const LOOKAHEAD: usize = 6;
@@ -19,10 +20,7 @@ pub struct Plane<'a> {
 
 impl Plane<'_> {
     pub fn copy(&self, output: &mut [u8]) {
-        vectorised(
-            #[inline(always)]
-            || self.copy_portable(output),
-        );
+        vectorised!(|| self.copy_portable(output));
     }
 
     #[inline(always)]

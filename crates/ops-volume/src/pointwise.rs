@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 use feedline_core::seed::combine;
-use feedline_core::{Buffer, COLLATE, Context, DType, Fault, ScratchBuffers};
+use feedline_core::{Buffer, COLLATE, Context, DType, Fault, Scratch};
 use feedline_op_kit::{convert, noise};
 use smallvec::SmallVec;
 
@@ -26,7 +26,7 @@ pub struct Changes {
 }
 
 /// Two planes of the widest type, if there is a cast.
-pub type Scratch = Option<[Buffer; 2]>;
+pub type PlaneBuffers = Option<[Buffer; 2]>;
 
 impl Changes {
     pub fn new(dtype: DType) -> Self {
@@ -58,11 +58,7 @@ impl Changes {
         self.changes.iter().rposition(|(change, _)| matches!(change, Change::Cast(_)))
     }
 
-    pub fn scratch(
-        &self,
-        plane_len: usize,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<Scratch, Fault> {
+    pub fn scratch(&self, plane_len: usize, scratch: &mut Scratch) -> Result<PlaneBuffers, Fault> {
         let bytes = plane_len * DType::F64.size();
         self.last_cast().map(|_| Ok([scratch.take(bytes)?, scratch.take(bytes)?])).transpose()
     }
@@ -71,7 +67,7 @@ impl Changes {
     pub fn apply(
         &self,
         number: usize,
-        scratch: &mut Scratch,
+        scratch: &mut PlaneBuffers,
         input: &Plane<'_>,
         output: &mut [u8],
         cx: &mut Context,
@@ -87,11 +83,8 @@ impl Changes {
         for (at, &(change, timer)) in self.changes.iter().enumerate() {
             match (change, &mut scratch) {
                 (Change::Cast(to), Some((now, next))) => {
-                    let target = if last_cast == Some(at) {
-                        &mut *output
-                    } else {
-                        &mut next[..len * to.size()]
-                    };
+                    let is_last = last_cast == Some(at);
+                    let target = if is_last { &mut *output } else { &mut next[..len * to.size()] };
                     convert(dtype, &now[..len * dtype.size()], to, target)?;
                     std::mem::swap(now, next);
                     dtype = to;

@@ -1,11 +1,6 @@
 //! Resamples volumes to a voxel size. Coordinates are computed in float32, as in torch.
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{
-    Array, ArrayView, Binding, Buffer, DType, Fault, Field, Kind, OpPosition, Result, Schema,
-    Value, byte_len, ensure,
-};
-use feedline_op_kit::{Behaviour, OneOrMany, convert, define_op};
+use feedline_op_kit::prelude::*;
 
 use crate::chain::{Action, ActionContext, Chain};
 use crate::fields::{MAX_VOXELS, change_grids, common_grid, find_volumes, voxels};
@@ -99,27 +94,16 @@ impl Action for Resample {
     fn apply(&self, volumes: &mut [Volume], context: ActionContext<'_>) -> Result<(), Fault> {
         let grid = common_grid(volumes)?;
         let mut spacing = [0.0f64; 3];
-        match context.fields.take(self.spacing_field)? {
-            Value::Array(array) => {
-                convert(array.dtype(), array.bytes(), DType::F64, cast_slice_mut(&mut spacing))?
-            }
-            Value::Stored(array) => convert(
-                array.dtype(),
-                array.load()?.bytes(),
-                DType::F64,
-                cast_slice_mut(&mut spacing),
-            )?,
-            _ => return Err(Fault::fatal("\"spacing\" is not an array")),
-        }
+        let value = take_loaded(context.fields, self.spacing_field)?;
+        let old = value.as_array().ok_or_else(|| Fault::fatal("\"spacing\" is not an array"))?;
+        convert(old.dtype(), old.bytes(), DType::F64, cast_slice_mut(&mut spacing))?;
         let new: Grid = std::array::from_fn(|axis| {
             ((spacing[axis] / self.target[axis] * grid[axis] as f64) as usize).max(1)
         });
         if !spacing.iter().all(|&size| size > 0.0) || voxels(&new) > MAX_VOXELS {
             return Err(Fault::bad_data(format!("its spacing of {spacing:?} cannot be right")));
         }
-        context
-            .fields
-            .put(self.spacing_field, Value::Array(Array::from_vec(self.target.into(), &[3])?));
+        context.fields.put(self.spacing_field, Value::array(&self.target, &[3])?);
         for (volume, &is_label) in volumes.iter_mut().zip(&self.labels) {
             let shape = volume.shape_with(new);
             let array = volume.read_all(context.cx, |input| match is_label {
@@ -170,10 +154,9 @@ impl Neighbors {
 
     fn blend_all(self, first: &[f32], second: &[f32], output: &mut [f32]) {
         let pairs = first.iter().zip(second);
-        output
-            .iter_mut()
-            .zip(pairs)
-            .for_each(|(to, (&first, &second))| *to = self.blend(first, second));
+        for (to, (&first, &second)) in output.iter_mut().zip(pairs) {
+            *to = self.blend(first, second);
+        }
     }
 }
 
@@ -188,10 +171,9 @@ fn trilinear(input: ArrayView<'_>, old: Grid, new: Grid, shape: &[usize]) -> Res
         convert(input.dtype, bytes, DType::F32, cast_slice_mut(&mut floats))?;
         for (row, output) in rows.iter().zip(output.chunks_exact_mut(new[2])) {
             row.blend_all(&floats[row.0 * old[2]..], &floats[row.1 * old[2]..], &mut line);
-            output
-                .iter_mut()
-                .zip(&columns)
-                .for_each(|(to, at)| *to = at.blend(line[at.0], line[at.1]));
+            for (to, at) in output.iter_mut().zip(&columns) {
+                *to = at.blend(line[at.0], line[at.1]);
+            }
         }
         Ok::<(), Fault>(())
     };

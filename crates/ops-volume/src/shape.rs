@@ -1,9 +1,6 @@
 //! Padding a volume, and putting its channels first.
 
-use feedline_core::{
-    Array, ArrayView, Binding, Buffer, Fault, OpPosition, Result, Schema, byte_len,
-};
-use feedline_op_kit::{Behaviour, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 
 use crate::chain::{Action, ActionContext, Chain};
 use crate::fields::{change_grids, check_size, common_grid, find_volumes, grid_of, voxels};
@@ -44,11 +41,9 @@ impl Action for Pad {
         let grid = common_grid(volumes)?;
         let padded: Grid = std::array::from_fn(|axis| grid[axis].max(self.0[axis]));
         let before: Grid = std::array::from_fn(|axis| (padded[axis] - grid[axis]) / 2);
-        let sources = std::array::from_fn(|axis| {
-            (0..padded[axis])
-                .map(|at| at.saturating_sub(before[axis]).min(grid[axis] - 1))
-                .collect()
-        });
+        let source = |axis: usize, at: usize| at.saturating_sub(before[axis]).min(grid[axis] - 1);
+        let sources =
+            std::array::from_fn(|axis| (0..padded[axis]).map(|at| source(axis, at)).collect());
         volumes.iter_mut().filter(|_| padded != grid).try_for_each(|volume| {
             let array = volume.read_all(context.cx, |input| take_voxels(input, &sources))?;
             (0..3).for_each(|axis| volume.transform.then(axis, 1.0, -(before[axis] as f64)));
@@ -145,10 +140,9 @@ fn move_channels(input: ArrayView<'_>) -> Result<Array, Fault> {
         let output = output.as_chunks_mut::<N>().0;
         let len = input.len() / channels.max(1);
         for (at, voxel) in input.chunks_exact(channels.max(1)).enumerate() {
-            voxel
-                .iter()
-                .enumerate()
-                .for_each(|(channel, value)| output[channel * len + at] = *value);
+            for (channel, value) in voxel.iter().enumerate() {
+                output[channel * len + at] = *value;
+            }
         }
     }
     let (grid, extra) = input.shape.split_at(3);

@@ -1,11 +1,6 @@
 //! The Cast op.
 
-use feedline_core::{
-    Binding, Context, DType, Depth, Fault, Field, Kernel, Kind, OpPosition, Result, Schema, Sink,
-    View, ensure,
-};
-use feedline_op_kit::{Behaviour, convert, define_op, expect_array, impl_json_schema, only_array};
-use serde::{Deserialize, Serialize};
+use feedline_op_kit::prelude::*;
 
 /// The type that [`Cast`] converts to. Any [`DType`] converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,13 +42,11 @@ impl Behaviour for Cast {
         if input.kind == Kind::Volume {
             return Ok(feedline_ops_volume::bind_cast(self, schema, position, index, to));
         }
-        ensure(input.dtype.is_some() || input.kind == Kind::Unknown, || {
-            let advice = match input.kind {
-                Kind::EncodedImage => "put DecodeImage() before it",
-                _ => "name another with field=",
-            };
-            format!("it needs numbers, but {:?} is {}; {advice}", input.name, input.type_name())
-        })?;
+        let advice = match input.kind {
+            Kind::EncodedImage => "put DecodeImage() before it",
+            _ => "name another with field=",
+        };
+        check_type(input.dtype.is_some() || input.kind == Kind::Unknown, input, "numbers", advice)?;
         let mut output = input.clone();
         output.dtype = Some(to);
         let was_image = input.kind == Kind::Image || input.depth != Depth::Declared;

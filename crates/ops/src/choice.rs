@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use feedline_core::seed::{Rng, combine};
-use feedline_core::{
-    BatchKernel, Binding, Columns, Context, DType, Error, Fault, Field, Fields, JointKernel, Kind,
-    NewArray, Op, OpPosition, Result, Schema, Sink, Value, View, ensure,
-};
-use feedline_op_kit::{
-    Behaviour, BranchSelector, FieldSink, check_probability, define_op, take_loaded,
-};
+use feedline_core::seed::combine;
+use feedline_core::{BatchKernel, Columns, NewArray};
+use feedline_op_kit::BranchSelector;
+use feedline_op_kit::prelude::*;
 use feedline_ops_image::fuse_branches;
 
 use crate::op_list::OpList;

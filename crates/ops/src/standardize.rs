@@ -1,11 +1,6 @@
 //! The Standardize op.
 
-use bytemuck::cast_slice_mut;
-use feedline_core::{
-    Binding, Context, DType, Depth, Error, Fault, Kernel, Kind, OpPosition, Result, Schema, Sink,
-    View, ensure,
-};
-use feedline_op_kit::{Behaviour, OneOrMany, convert, define_op, expect_array, only_array};
+use feedline_op_kit::prelude::*;
 
 const CHUNK: usize = 64;
 
@@ -56,9 +51,7 @@ impl Behaviour for Standardize {
         };
         let mut output = schema.fields[field].clone();
         ensure(output.kind != Kind::Volume, || "for a volume, use NormalizeIntensity".into())?;
-        ensure(output.dtype.is_some() || output.kind == Kind::Unknown, || {
-            format!("it needs numbers, but {:?} is {}", output.name, output.type_name())
-        })?;
+        check_type(output.dtype.is_some() || output.kind == Kind::Unknown, &output, "numbers", "")?;
         let width = output.shape.as_ref().and_then(|shape| *shape.last().unwrap_or(&Some(1)));
         if let Some(problem) = width.and_then(|width| self.mismatch(width)) {
             return Err(Error::Argument(problem));

@@ -1,11 +1,12 @@
-//! The choices that a packed dataset is made with.
+//! The options that a packed dataset is written with: shard format, compression and partitioning.
 
 use std::fmt;
 use std::str::FromStr;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, ensure};
 use feedline_formats::Format;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 /// The format of the shards that `pack` writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ pub enum ShardFormat {
     TfRecord,
 }
 
-/// How shards are compressed. Each format takes those that its other readers know.
+/// How shards are compressed. Each format allows the codecs that its other readers support.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -39,12 +40,12 @@ pub enum Compression {
     Snappy,
 }
 
-/// What decides a sample's shard.
+/// How samples are assigned to shards.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
 pub enum Partitioning {
-    /// Only that all shards get equally many bytes.
+    /// In order, so that all shards get the same number of bytes.
     #[default]
     Size,
     /// A consistent hash of a field, or of the key.
@@ -60,7 +61,7 @@ impl ShardFormat {
         matches!(self, Self::Parquet | Self::Arrow)
     }
 
-    /// The format that reads one of its shards alone.
+    /// The format that reads one of its shards as a plain file.
     #[doc(hidden)]
     pub fn as_read(self) -> Format {
         match self {
@@ -71,7 +72,7 @@ impl ShardFormat {
         }
     }
 
-    #[doc(hidden)]
+    /// The name that `from_str` parses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Tar => "tar",
@@ -81,7 +82,7 @@ impl ShardFormat {
         }
     }
 
-    #[doc(hidden)]
+    /// Fails if this format does not support `compression`.
     pub fn check(self, compression: Option<Compression>) -> Result<()> {
         use Compression::{Gzip, Lz4, Snappy, Zstd};
         let known: &[Compression] = match self {
@@ -90,15 +91,10 @@ impl ShardFormat {
             Self::Arrow => &[Zstd, Lz4],
             Self::TfRecord => &[Gzip],
         };
-        match compression.filter(|given| !known.contains(given)) {
-            Some(given) => Err(Error::Argument(format!(
-                "the compression of {} shards must be one of {}, not {}",
-                self.name(),
-                serde_json::json!(known),
-                serde_json::json!(given)
-            ))),
-            None => Ok(()),
-        }
+        ensure(compression.is_none_or(|given| known.contains(&given)), || {
+            let subject = format!("the compression of {} shards", self.name());
+            format!("{subject} must be one of {}, not {}", json!(known), json!(compression))
+        })
     }
 
     pub(super) fn ending(self, compression: Option<Compression>) -> String {
@@ -133,7 +129,7 @@ impl FromStr for Compression {
 }
 
 impl Partitioning {
-    /// The field that it goes by.
+    /// The field that it partitions by.
     pub fn field(&self) -> Option<&str> {
         match self {
             Self::Size => None,
@@ -147,17 +143,14 @@ impl FromStr for Partitioning {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        let forms = "size, hash, hash:FIELD, range:FIELD or directory:FIELD";
         Ok(match text.split_once(':').filter(|(_, field)| !field.is_empty()) {
             None if text == "size" => Self::Size,
             None if text == "hash" => Self::Hash(None),
             Some(("hash", field)) => Self::Hash(Some(field.into())),
             Some(("range", field)) => Self::Range(field.into()),
             Some(("directory", field)) => Self::Directory(field.into()),
-            _ => {
-                return Err(Error::Argument(format!(
-                    "by must be size, hash, hash:FIELD, range:FIELD or directory:FIELD, not {text:?}"
-                )));
-            }
+            _ => return Err(Error::Argument(format!("by must be {forms}, not {text:?}"))),
         })
     }
 }

@@ -1,7 +1,7 @@
-//! Where a packed dataset's files lie, and its revisions.
+//! The layout of a packed dataset's folder, and its revisions.
 //!
-//! A revision is committed by creating its manifest, which only one writer can do. All that is not
-//! a shard lies under a name with an underscore, which table readers pass over.
+//! A revision is committed by creating its manifest, which only one writer can do. Everything but
+//! the shards is under a name with an underscore, which table readers skip.
 
 use feedline_core::{Error, Result};
 use feedline_store::Address;
@@ -10,6 +10,7 @@ use crate::Manifest;
 
 pub const OWN: &str = "_feedline";
 const REVISIONS: &str = "_feedline/revisions";
+const PARITY: &str = "_feedline/parity";
 const INDEX: &str = "_feedline/index";
 /// The file that a job has in its folder from its start.
 const JOB_LOCK: &str = "lock";
@@ -32,7 +33,7 @@ impl Names {
         Self { revision, job: job >> 16 }
     }
 
-    /// `run` tells two runs of the job apart, so that neither replaces a file of the other's.
+    /// `run` distinguishes two runs of the job, so that neither replaces the other's files.
     fn stem(self, kind: &str, number: usize, run: u64) -> String {
         format!("{kind}-r{:04}-{number:05}-{:012x}{:08x}", self.revision, self.job, run as u32)
     }
@@ -42,14 +43,14 @@ impl Names {
     }
 
     pub fn parity(self, number: usize, run: u64) -> String {
-        format!("{OWN}/parity/{}.bin", self.stem("parity", number, run))
+        format!("{PARITY}/{}.bin", self.stem("parity", number, run))
     }
 
     pub fn key_directory(self, run: u64) -> String {
         format!("{INDEX}/{}.bin", self.stem("keys", 0, run))
     }
 
-    /// The folder of the job's journal and its scratch files.
+    /// The folder of the job's checkpoints and scratch files.
     pub fn scratch(self) -> String {
         format!("{JOBS}/{}", self.stem("job", 0, 0))
     }
@@ -120,17 +121,17 @@ impl Folder {
         }
         if folder.can_list() {
             let files = folder.list(0, &Default::default())?;
-            return Ok(files
-                .iter()
-                .filter_map(|file| file.name.strip_suffix(".json")?.parse().ok())
-                .max());
+            let revisions =
+                files.iter().filter_map(|file| file.name.strip_suffix(".json")?.parse().ok());
+            return Ok(revisions.max());
         }
         // The numbers have no gaps.
         let has = |revision| self.manifest(revision).probe();
         let mut present = 0;
         let mut absent = 1;
         while absent < 1 << 20 && has(absent)? {
-            (present, absent) = (absent, 2 * absent);
+            present = absent;
+            absent *= 2;
         }
         while absent - present > 1 {
             let middle = present.midpoint(absent);
@@ -140,15 +141,12 @@ impl Folder {
     }
 
     fn text(&self, revision: u64) -> Result<bytes::Bytes> {
-        let address = self.manifest(revision);
-        let Some(object) = address.object(String::new())? else {
-            let latest = self.latest()?.map(|latest| format!("; the latest is {latest}"));
-            let place = self.place();
-            let latest = latest.unwrap_or_default();
-            return Err(Error::NotFound(format!("{place} has no revision {revision}{latest}")));
-        };
-        let unreadable = |why: &str| Error::Source(format!("{}: {why}", address.place()));
-        object.read(0..object.size).map_err(|fault| unreadable(fault.reason()))
+        if let Some(text) = self.manifest(revision).read_if_exists()? {
+            return Ok(text);
+        }
+        let latest = self.latest()?.map(|latest| format!("; the latest is {latest}"));
+        let latest = latest.unwrap_or_default();
+        Err(Error::NotFound(format!("{} has no revision {revision}{latest}", self.place())))
     }
 
     /// `None` if it has been removed.
@@ -160,8 +158,8 @@ impl Folder {
         })
     }
 
-    /// Whether the files with these `names` have no manifest, though no job is or was left at work
-    /// on them.
+    /// Whether the files with these `names` have no manifest, though no running or interrupted job
+    /// owns them.
     pub fn is_lost(&self, names: Names) -> Result<bool> {
         // A job removes its folder only after it has committed.
         let lock = self.0.join(names.scratch()).join(JOB_LOCK);
@@ -193,29 +191,27 @@ impl Folder {
     /// The manifest of `revision`, or of the latest.
     pub fn read(&self, revision: Option<u64>) -> Result<Manifest> {
         let place = self.place();
-        let Some(revision) = revision.map_or_else(|| self.latest(), |given| Ok(Some(given)))?
-        else {
-            return Err(unfinished(&place));
-        };
-        self.read_if_kept(revision)?.ok_or_else(|| {
-            Error::NotFound(format!(
-                "revision {revision} of {place} was removed by feedline gc, or not restored"
-            ))
-        })
+        let revision = if revision.is_some() { revision } else { self.latest()? };
+        let revision = revision.ok_or_else(|| unfinished(&place))?;
+        let why = "was removed by feedline gc, or not restored";
+        let removed = || Error::NotFound(format!("revision {revision} of {place} {why}"));
+        self.read_if_kept(revision)?.ok_or_else(removed)
     }
 
     /// Makes `manifest` the latest revision, unless another writer has taken its number.
     pub fn commit(&self, manifest: &Manifest) -> Result<()> {
-        let groups = manifest.column_groups.iter().map(|group| group.name.clone());
-        let own = ["index", "parity", ""].map(|name| format!("{OWN}/{name}"));
-        groups.chain(own).chain([String::new()]).for_each(|name| self.0.join(name).settle());
+        let groups = manifest.column_groups.iter().map(|group| &*group.name);
+        for name in groups.chain([INDEX, PARITY, OWN, ""]) {
+            self.0.join(name).settle();
+        }
         let text = manifest.to_text();
         self.manifest(manifest.revision).create(text.as_bytes())?;
-        // A request that was repeated cannot tell whose file it met.
+        // A retried request cannot tell whose file it found.
         if self.text(manifest.revision)? != text {
             return Err(self.overtaken(manifest.revision));
         }
-        [REVISIONS, OWN].into_iter().for_each(|name| self.0.join(name).settle());
+        self.0.join(REVISIONS).settle();
+        self.0.join(OWN).settle();
         Ok(())
     }
 
@@ -227,7 +223,7 @@ impl Folder {
         ))
     }
 
-    /// Marks `revision` as removed, unless it has a manifest.
+    /// Writes a tombstone for `revision`, unless it has a manifest.
     pub fn fill(&self, revision: u64) -> Result<()> {
         self.manifest(revision).create(Manifest::tombstone().as_bytes())
     }

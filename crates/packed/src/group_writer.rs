@@ -1,19 +1,18 @@
 //! Writing one file of a shard, a block at a time.
 
 use std::io::{self, Write};
-use std::mem;
 
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions};
 use feedline_core::{Error, Result, Value};
-use feedline_store::{Checks, Upload};
+use feedline_store::{SpanChecksums, Upload};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression as Codec;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use crate::codec::frames::Framer;
 use crate::codec::{KEY_FIELD, arrow, tar, tfrecord};
-use crate::index::Map;
+use crate::index::FileMap;
 use crate::{Column, Compression, Manifest, ShardFormat, Type};
 
 /// A sample with its values in the order of the manifest's columns.
@@ -22,43 +21,43 @@ pub struct Row {
     pub values: Vec<Value>,
 }
 
-/// A table's writer gives a page or a buffer at once. One of this size is a span of its own, so
-/// that reading a column brings little else.
-const LEAST_OWN_SPAN: usize = 4 << 10;
-const LONGEST_SPAN: usize = 1 << 20;
+/// A table's writer writes a page or a buffer at once. One of this size gets a separate span, so
+/// that reading a column fetches little else.
+const MIN_SEPARATE_SPAN: usize = 4 << 10;
+const MAX_SPAN: usize = 1 << 20;
 
 /// A file with the checksums of its spans.
-struct Checked {
+struct ChecksummedFile {
     upload: Upload,
-    checks: Checks,
+    checksums: SpanChecksums,
     digest: crc_fast::Digest,
 }
 
-impl Checked {
+impl ChecksummedFile {
     fn add(&mut self, bytes: &[u8]) -> Result<()> {
         self.digest.update(bytes);
         self.upload.add(bytes)
     }
 
     fn span_len(&self) -> usize {
-        (self.upload.bytes() - self.checks.start(self.checks.ends.len())) as usize
+        (self.upload.bytes() - self.checksums.start(self.checksums.ends.len())) as usize
     }
 
-    /// Ends the span, and says where.
-    fn cut(&mut self) -> u64 {
+    /// Ends the current span, and returns its end.
+    fn end_span(&mut self) -> u64 {
         if self.span_len() > 0 {
-            self.checks.ends.push(self.upload.bytes());
-            self.checks.sums.push(self.digest.finalize_reset() as u32);
+            self.checksums.ends.push(self.upload.bytes());
+            self.checksums.sums.push(self.digest.finalize_reset() as u32);
         }
         self.upload.bytes()
     }
 }
 
-impl Write for Checked {
+impl Write for ChecksummedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let bytes = &bytes[..bytes.len().min(LONGEST_SPAN)];
-        if bytes.len().max(self.span_len()) >= LEAST_OWN_SPAN {
-            self.cut();
+        let bytes = &bytes[..bytes.len().min(MAX_SPAN)];
+        if bytes.len().max(self.span_len()) >= MIN_SEPARATE_SPAN {
+            self.end_span();
         }
         self.add(bytes).map(|()| bytes.len()).map_err(io::Error::other)
     }
@@ -69,16 +68,16 @@ impl Write for Checked {
 }
 
 enum Encoder {
-    Plain(Checked),
-    Framed(Checked, Framer),
-    Parquet(Box<ArrowWriter<Checked>>),
-    Arrow(Box<FileWriter<Checked>>),
+    Plain(ChecksummedFile),
+    Framed(ChecksummedFile, Framer),
+    Parquet(Box<ArrowWriter<ChecksummedFile>>),
+    Arrow(Box<FileWriter<ChecksummedFile>>),
 }
 
-/// How a tar or a TFRecord holds the group's columns.
+/// How a tar or a TFRecord stores the group's columns.
 struct Records<'a> {
     columns: Vec<(usize, &'a Column)>,
-    /// They are there for a tar.
+    /// Set for a tar.
     members: Option<Vec<tar::Member>>,
     scratch: Vec<u8>,
 }
@@ -86,12 +85,13 @@ struct Records<'a> {
 pub struct GroupWriter<'a> {
     records: Records<'a>,
     encoder: Encoder,
-    map: Map,
+    map: FileMap,
 }
 
-/// The libraries wrap what the file said.
-fn failure(error: impl std::error::Error + 'static) -> Error {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&own| own.source());
+/// Recovers the upload's error, which the libraries wrap.
+fn library_error(error: impl std::error::Error + 'static) -> Error {
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |&entry| entry.source());
     let mut ours =
         causes.filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref());
     ours.next().cloned().unwrap_or_else(|| Error::Source(format!("cannot write a shard: {error}")))
@@ -108,16 +108,16 @@ fn parquet_settings(
         Some(Compression::Lz4) => Codec::LZ4_RAW,
         Some(Compression::Snappy) => Codec::SNAPPY,
     };
-    let settings = WriterProperties::builder()
+    let mut settings = WriterProperties::builder()
         .set_compression(codec)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_column_dictionary_enabled(KEY_FIELD.into(), false);
-    let blobs =
-        columns.iter().filter(|(_, column)| matches!(column.kind, Type::Bytes | Type::Image));
-    let plain = blobs.fold(settings, |settings, (_, column)| {
-        settings.set_column_dictionary_enabled(column.name.as_str().into(), false)
-    });
-    plain.build()
+    for (_, column) in columns {
+        if matches!(column.kind, Type::Bytes | Type::Image) {
+            settings = settings.set_column_dictionary_enabled(column.name.as_str().into(), false);
+        }
+    }
+    settings.build()
 }
 
 impl Records<'_> {
@@ -125,13 +125,13 @@ impl Records<'_> {
         let fields = self.columns.iter().map(|&(at, column)| (column, &row.values[at]));
         match &self.members {
             Some(members) => {
-                tar::write(&row.key, members.iter().zip(fields.map(|own| own.1)), sink)
+                tar::write(&row.key, members.iter().zip(fields.map(|entry| entry.1)), sink)
             }
             None => tfrecord::write(&row.key, fields, &mut self.scratch, sink),
         }
     }
 
-    fn end_mark(&self) -> &'static [u8] {
+    fn trailer(&self) -> &'static [u8] {
         if self.members.is_some() { &[0; 2 * tar::BLOCK] } else { &[] }
     }
 }
@@ -139,32 +139,34 @@ impl Records<'_> {
 impl<'a> GroupWriter<'a> {
     pub fn new(manifest: &'a Manifest, group: usize, upload: Upload) -> Result<Self> {
         let columns: Vec<_> = manifest.columns_of(group).collect();
-        let each = || columns.iter().map(|own| own.1);
-        let mut map = Map::default();
-        let mut file = Checked { upload, checks: Checks::default(), digest: Checks::digest() };
+        let each = || columns.iter().map(|entry| entry.1);
+        let mut map = FileMap::default();
+        let digest = SpanChecksums::digest();
+        let mut file = ChecksummedFile { upload, checksums: SpanChecksums::default(), digest };
         let encoder = match (manifest.format, manifest.compression) {
             (ShardFormat::Parquet, compression) => {
                 let settings = parquet_settings(&columns, compression);
                 let writer = ArrowWriter::try_new(file, arrow::schema(each()), Some(settings));
-                Encoder::Parquet(Box::new(writer.map_err(failure)?))
+                Encoder::Parquet(Box::new(writer.map_err(library_error)?))
             }
             (ShardFormat::Arrow, compression) => {
                 let codec = compression.map(|compression| match compression {
                     Compression::Lz4 => CompressionType::LZ4_FRAME,
                     _ => CompressionType::ZSTD,
                 });
+                let options = IpcWriteOptions::default().try_with_compression(codec);
+                let options = options.map_err(library_error)?;
                 let writer =
-                    IpcWriteOptions::default().try_with_compression(codec).and_then(|options| {
-                        FileWriter::try_new_with_options(file, &arrow::schema(each()), options)
-                    });
-                let mut writer = writer.map_err(failure)?;
-                map.blocks.push(writer.get_mut().cut());
+                    FileWriter::try_new_with_options(file, &arrow::schema(each()), options);
+                let mut writer = writer.map_err(library_error)?;
+                map.blocks.push(writer.get_mut().end_span());
                 Encoder::Arrow(Box::new(writer))
             }
             (_, Some(compression)) => {
                 let framer = Framer::new(compression)?;
                 file.add(framer.start())?;
-                (map.blocks, map.samples) = (vec![file.cut()], vec![0]);
+                map.blocks.push(file.end_span());
+                map.samples.push(0);
                 Encoder::Framed(file, framer)
             }
             (_, None) => Encoder::Plain(file),
@@ -185,7 +187,7 @@ impl<'a> GroupWriter<'a> {
             Encoder::Plain(file) => {
                 for row in rows {
                     records.write(row, &mut |bytes| file.add(bytes))?;
-                    file.cut();
+                    file.end_span();
                 }
             }
             Encoder::Framed(file, framer) => {
@@ -198,34 +200,35 @@ impl<'a> GroupWriter<'a> {
                     })?;
                     map.samples.push(before + block.len() as u64);
                 }
-                file.add(&framer.pack(&block)?)?;
-                map.blocks.push(file.cut());
+                file.add(&framer.compress(&block)?)?;
+                map.blocks.push(file.end_span());
             }
-            Encoder::Parquet(writer) => {
-                writer.write(&batch(records)).and_then(|()| writer.flush()).map_err(failure)?
-            }
+            Encoder::Parquet(writer) => writer
+                .write(&batch(records))
+                .and_then(|()| writer.flush())
+                .map_err(library_error)?,
             Encoder::Arrow(writer) => {
-                writer.write(&batch(records)).map_err(failure)?;
-                map.blocks.push(writer.get_mut().cut());
+                writer.write(&batch(records)).map_err(library_error)?;
+                map.blocks.push(writer.get_mut().end_span());
             }
         }
         Ok(())
     }
 
-    /// The file is still to be put in its place.
-    pub fn finish(mut self) -> Result<(Upload, Map)> {
-        let end_mark = self.records.end_mark();
+    /// The caller must still finish the upload.
+    pub fn finish(mut self) -> Result<(Upload, FileMap)> {
+        let trailer = self.records.trailer();
         let mut file = match self.encoder {
-            Encoder::Plain(mut file) => file.add(end_mark).map(|()| file)?,
+            Encoder::Plain(mut file) => file.add(trailer).map(|()| file)?,
             Encoder::Framed(mut file, mut framer) => {
-                file.add(&framer.pack(end_mark)?)?;
+                file.add(&framer.compress(trailer)?)?;
                 file.add(&framer.end()).map(|()| file)?
             }
-            Encoder::Parquet(writer) => writer.into_inner().map_err(failure)?,
-            Encoder::Arrow(writer) => writer.into_inner().map_err(failure)?,
+            Encoder::Parquet(writer) => writer.into_inner().map_err(library_error)?,
+            Encoder::Arrow(writer) => writer.into_inner().map_err(library_error)?,
         };
-        file.cut();
-        self.map.checks = mem::take(&mut file.checks);
+        file.end_span();
+        self.map.checksums = file.checksums;
         Ok((file.upload, self.map))
     }
 }

@@ -1,6 +1,7 @@
 //! Packed datasets: standard shards under a manifest that is committed a revision at a time.
 //!
-//! This is their stored form, and reading it. What goes into which shard is decided elsewhere.
+//! This crate has their stored form, and reads and writes it. `feedline_curate` assigns samples to
+//! shards.
 
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "not every item of this internal crate is documented yet")]
@@ -11,11 +12,15 @@ pub mod directory;
 mod folder;
 mod group_writer;
 mod index;
+mod index_layout;
 mod manifest;
 mod shard;
 mod source;
 mod types;
 mod writer;
+
+pub use feedline_format_core::condition::Condition;
+pub use feedline_format_core::scalar::Scalar;
 
 pub use self::choices::{Compression, Partitioning, ShardFormat, partition_of};
 pub use self::codec::json::write as to_json_text;
@@ -28,5 +33,3 @@ pub use self::manifest::{
 pub use self::source::Packed;
 pub use self::types::{Column, Type};
 pub use self::writer::{ShardWriter, stored_len, weight};
-pub use feedline_format_core::condition::Condition;
-pub use feedline_format_core::scalar::Scalar;

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Result, Schema};
 use feedline_format_core::scalar::Scalar;
-use feedline_store::climbs_on_the_web;
+use feedline_store::{Object, Replicas, SpanChecksums, has_web_traversal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
+use crate::index_layout::{FIRST_MAP, HASHES, MAGIC};
 use crate::{Column, Compression, Partitioning, ShardFormat};
 
 pub const VERSION: u32 = 1;
@@ -20,7 +22,7 @@ pub struct Manifest {
     /// A random number that all its revisions and copies share.
     pub dataset: Checksum,
     pub revision: u64,
-    /// When it was committed, and a random number by which its writer knows it.
+    /// When it was committed, and a random number by which its writer recognises it.
     pub written: String,
     pub writer: Checksum,
     pub format: ShardFormat,
@@ -34,9 +36,9 @@ pub struct Manifest {
     pub shard_size_is_derived: bool,
     /// The field that the keys are taken from.
     pub key_field: Option<String>,
-    /// How many splits the first samples had come through, so that a further one hashes afresh.
+    /// How many splits the first samples had gone through, so that a further one uses a new hash.
     pub splits: u64,
-    /// The lost shards that each parity group can make up for.
+    /// How many lost shards each parity group can rebuild.
     pub parity: usize,
     pub columns: Vec<Column>,
     /// Each shard has a file for each of them.
@@ -55,7 +57,7 @@ pub struct ColumnGroup {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileEntry {
-    /// From the dataset's folder.
+    /// Relative to the dataset's folder.
     pub path: String,
     pub bytes: u64,
     pub xxh3: Checksum,
@@ -65,7 +67,7 @@ pub struct FileEntry {
 pub struct ShardEntry {
     pub name: String,
     pub samples: u64,
-    /// About the bytes of its samples before compression.
+    /// The approximate size of its samples before compression.
     pub data_bytes: u64,
     /// A hash of its keys, in order.
     pub keys: Checksum,
@@ -78,10 +80,10 @@ pub struct ShardEntry {
     pub blocks: Vec<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<u64>,
-    /// The least and the greatest value of the partitioning's field.
+    /// The minimum and the maximum of the partitioning's field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub range: Option<[Json; 2]>,
-    /// Its values under a directory. The stored form has them in one table for all shards.
+    /// Its values under directory partitioning. On disk, all shards share one table of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<Json>,
 }
@@ -111,7 +113,28 @@ impl TryFrom<String> for Checksum {
     }
 }
 
+impl FileEntry {
+    /// The file in any of `replicas`. No request is made until it is read.
+    pub(crate) fn object(
+        &self,
+        replicas: &Arc<Replicas>,
+        checksums: Option<SpanChecksums>,
+    ) -> Object {
+        replicas.known(&self.path, self.bytes, self.xxh3.0, checksums)
+    }
+}
+
 impl ShardEntry {
+    /// Whether the sections of its index match its files and samples.
+    fn has_valid_sections(&self) -> bool {
+        // The count before the hashes takes less than a word, and the section's hash takes one.
+        let words = |end: u64| end.saturating_sub(MAGIC.len() as u64) / 8;
+        self.sections.len() == FIRST_MAP + self.files.len()
+            && self.sections.is_sorted()
+            && self.sections.last() == Some(&self.index.bytes)
+            && words(self.sections[HASHES]).checked_sub(1) == Some(self.samples)
+    }
+
     /// Its files, and then its index.
     pub fn all_files(&self) -> impl Iterator<Item = &FileEntry> {
         self.files.iter().chain([&self.index])
@@ -157,11 +180,8 @@ impl Manifest {
 
     pub fn all_files(&self) -> impl Iterator<Item = &FileEntry> {
         let parity = self.parity_groups.iter().flat_map(|group| &group.files);
-        self.shards
-            .iter()
-            .flat_map(ShardEntry::all_files)
-            .chain(parity)
-            .chain([&self.key_directory])
+        let shards = self.shards.iter().flat_map(ShardEntry::all_files);
+        shards.chain(parity).chain([&self.key_directory])
     }
 
     pub fn schema(&self) -> Schema {
@@ -179,17 +199,18 @@ impl Manifest {
         !self.format.is_tabular() && self.compression.is_none()
     }
 
-    /// A checksum does not vouch for a manifest that another program wrote.
-    fn is_coherent(&self) -> bool {
+    /// A manifest that another program wrote may be wrong despite its checksum.
+    fn is_consistent(&self) -> bool {
         let is_whole = |shard: &ShardEntry| {
             let has_its_blocks = match self.is_plain() {
                 true => shard.blocks.is_empty(),
                 false => total(shard.blocks.iter().copied()) == Some(shard.samples),
             };
+            let has_its_files = shard.files.len() == self.column_groups.len();
             has_its_blocks
                 && !shard.blocks.contains(&0)
-                && shard.files.len() == self.column_groups.len()
-                && crate::index::fits(shard)
+                && has_its_files
+                && shard.has_valid_sections()
         };
         let has_one_group = |column: &Column| {
             let groups = self.column_groups.iter();
@@ -197,7 +218,7 @@ impl Manifest {
         };
         let counts = self.shards.iter().flat_map(|shard| [shard.samples, shard.data_bytes]);
         let is_known = |name: &String| self.shards.iter().any(|shard| shard.name == *name);
-        let is_inside = |path: &str| stays_inside(path) && !climbs_on_the_web(path);
+        let is_inside = |path: &str| stays_inside(path) && !has_web_traversal(path);
         // Appending and repairing write files under these names.
         let groups = self.column_groups.iter().map(|group| &group.name);
         let mut names = groups.chain(self.shards.iter().map(|shard| &shard.name));
@@ -209,71 +230,72 @@ impl Manifest {
             && self.parity_groups.iter().all(|group| group.shards.first().is_some_and(is_known))
     }
 
-    /// What stands in for a revision that was removed, so that its number is never used again.
+    /// The text that replaces a removed revision, so that its number is never reused.
     pub fn tombstone() -> String {
-        sealed(json!({"version": VERSION, "removed": true}))
+        with_checksum(json!({"version": VERSION, "removed": true}))
     }
 
     /// `None` for a tombstone.
     pub fn read(bytes: &[u8], place: &str) -> Result<Option<Self>> {
         let damaged = |why: &dyn fmt::Display| Error::BadData(format!("{place} is damaged: {why}"));
-        let mut whole: Json = serde_json::from_slice(bytes).map_err(|error| damaged(&error))?;
-        if whole["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
+        let mut document: Json = serde_json::from_slice(bytes).map_err(|error| damaged(&error))?;
+        if document["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
             return Err(Error::Source(format!(
                 "{place} has format version {}, and this Feedline reads up to {VERSION}; upgrade it",
-                whole["version"]
+                document["version"]
             )));
         }
         let body = &bytes[..memchr::memmem::rfind(bytes, CHECKSUM_LINE.as_bytes()).unwrap_or(0)];
-        if whole["checksum"] != String::from(Checksum(hash_bytes(body))) {
+        if document["checksum"] != String::from(Checksum(hash_bytes(body))) {
             return Err(damaged(&"its checksum is wrong"));
         }
-        if whole["removed"] == true {
+        if document["removed"] == true {
             return Ok(None);
         }
         let table: Option<Vec<(Json, Vec<usize>)>> =
-            serde_json::from_value(whole["directory"].take()).map_err(|error| damaged(&error))?;
-        let mut manifest: Self = serde_json::from_value(whole).map_err(|error| damaged(&error))?;
+            serde_json::from_value(document["directory"].take())
+                .map_err(|error| damaged(&error))?;
+        let mut manifest: Self =
+            serde_json::from_value(document).map_err(|error| damaged(&error))?;
         for (value, shards) in table.into_iter().flatten() {
             for shard in shards {
-                manifest
-                    .shards
-                    .get_mut(shard)
-                    .into_iter()
-                    .for_each(|own| own.values.push(value.clone()));
+                if let Some(shard) = manifest.shards.get_mut(shard) {
+                    shard.values.push(value.clone());
+                }
             }
         }
-        Some(manifest)
-            .filter(Self::is_coherent)
-            .map(Some)
-            .ok_or_else(|| damaged(&"its parts disagree"))
+        if manifest.is_consistent() {
+            Ok(Some(manifest))
+        } else {
+            Err(damaged(&"its parts disagree"))
+        }
     }
 
     pub fn to_text(&self) -> String {
-        let mut own = self.clone();
+        let mut stored = self.clone();
         let mut table = BTreeMap::<Scalar, Vec<usize>>::new();
-        for (number, shard) in own.shards.iter_mut().enumerate() {
+        for (number, shard) in stored.shards.iter_mut().enumerate() {
             for value in shard.values.drain(..) {
                 table.entry(Scalar::from_json(&value)).or_default().push(number);
             }
         }
         let bytes: u64 = self.data_files().map(|file| file.bytes).sum();
-        let mut whole = json!({"version": VERSION, "samples": self.samples(), "bytes": bytes});
-        for (name, value) in json!(own).as_object_mut().into_iter().flatten() {
-            whole[name] = value.take();
+        let mut document = json!({"version": VERSION, "samples": self.samples(), "bytes": bytes});
+        for (name, value) in json!(stored).as_object_mut().into_iter().flatten() {
+            document[name] = value.take();
         }
         if matches!(self.by, Partitioning::Directory(_)) {
-            whole["directory"] =
+            document["directory"] =
                 table.iter().map(|(value, all)| json!([value.to_json(), all])).collect();
         }
-        sealed(whole)
+        with_checksum(document)
     }
 }
 
 /// A line for each entry and for each item of a list, and then the checksum of those lines.
-fn sealed(whole: Json) -> String {
+fn with_checksum(document: Json) -> String {
     let mut text = String::from("{\n");
-    for (name, value) in whole.as_object().into_iter().flatten() {
+    for (name, value) in document.as_object().into_iter().flatten() {
         let value = match value.as_array().filter(|items| !items.is_empty()) {
             Some(items) => {
                 let lines: Vec<String> = items.iter().map(|item| format!("    {item}")).collect();

@@ -1,4 +1,4 @@
-//! Reading one packed shard. Nothing of it is touched until a row is wanted.
+//! Reading one packed shard. None of its files is opened until a row is requested.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,26 +10,26 @@ use feedline_core::{
     Access, ArrayView, Block, Fault, Fingerprint, Provenance, Schema, Table, Value,
 };
 use feedline_formats::{arrow as ipc, parquet};
-use feedline_store::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
+use feedline_store::sharded::{Cursor, Loaded, Shard, cut_into_blocks, running_sums};
 use feedline_store::{Address, Lazy, Object, Replicas};
 
 use crate::codec::{arrow, frames, tar, tfrecord};
-use crate::index::{Index, Map};
+use crate::index::{FileMap, Index};
 use crate::{Column, Manifest, ShardEntry, ShardFormat};
 
-/// What all shards of an opened dataset share.
-pub struct Reading {
+/// The selected columns of an opened dataset, which all its shards share.
+pub struct Projection {
     pub manifest: Manifest,
     pub replicas: Arc<Replicas>,
-    /// Only those that have a wanted field.
+    /// Only the groups that have a selected field.
     groups: Vec<Group>,
-    /// For each wanted field, its group and its number there.
-    places: Vec<(usize, usize)>,
+    /// For each selected field, its group and its number there.
+    positions: Vec<(usize, usize)>,
 }
 
 struct Group {
     number: usize,
-    /// The wanted ones, in the three forms that the formats take.
+    /// The selected columns, in the three forms that the formats take.
     columns: Vec<Column>,
     members: Vec<tar::Member>,
     wanted: Arc<Schema>,
@@ -37,33 +37,27 @@ struct Group {
     stored: SchemaRef,
 }
 
-impl Reading {
+impl Projection {
     /// `fields` are numbers of the manifest's columns.
     pub fn new(manifest: Manifest, replicas: Arc<Replicas>, fields: &[usize]) -> Arc<Self> {
         let mut groups = Vec::new();
-        let mut places = vec![(0, 0); fields.len()];
+        let mut positions = vec![(0, 0); fields.len()];
         for number in 0..manifest.column_groups.len() {
             let mut columns = Vec::new();
             for (at, column) in manifest.columns_of(number) {
                 if let Some(field) = fields.iter().position(|&wanted| wanted == at) {
-                    places[field] = (groups.len(), columns.len());
+                    positions[field] = (groups.len(), columns.len());
                     columns.push(column.clone());
                 }
             }
-            groups.extend((!columns.is_empty()).then(|| Group {
-                number,
-                members: columns.iter().map(tar::Member::new).collect(),
-                wanted: Arc::new(Schema::new(columns.iter().map(Column::field).collect())),
-                stored: arrow::schema(manifest.columns_of(number).map(|own| own.1)),
-                columns,
-            }));
+            if !columns.is_empty() {
+                let members = columns.iter().map(tar::Member::new).collect();
+                let wanted = Arc::new(Schema::new(columns.iter().map(Column::field).collect()));
+                let stored = arrow::schema(manifest.columns_of(number).map(|(_, column)| column));
+                groups.push(Group { number, columns, members, wanted, stored });
+            }
         }
-        Arc::new(Self { manifest, replicas, groups, places })
-    }
-
-    fn column(&self, field: usize) -> &Column {
-        let (group, at) = self.places[field];
-        &self.groups[group].columns[at]
+        Arc::new(Self { manifest, replicas, groups, positions })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -73,13 +67,13 @@ impl Reading {
 
 struct OpenFile {
     object: Arc<Object>,
-    /// Its checks are the object's now.
-    map: Map,
+    /// Its checksums have moved to `object`.
+    map: FileMap,
     parquet: Option<Box<dyn Shard>>,
 }
 
 pub struct PackedShard {
-    reading: Arc<Reading>,
+    projection: Arc<Projection>,
     number: usize,
     /// The row that each block ends before, unless the files are plain.
     block_ends: Vec<u64>,
@@ -87,21 +81,18 @@ pub struct PackedShard {
 }
 
 impl PackedShard {
-    pub fn new(reading: &Arc<Reading>, number: usize) -> Self {
-        let ends = reading.manifest.shards[number].blocks.iter().scan(0, |end, rows| {
-            *end += rows;
-            Some(*end)
-        });
-        let files = reading.groups.iter().map(|_| Lazy::default()).collect();
-        Self { reading: reading.clone(), number, block_ends: ends.collect(), files }
+    pub fn new(projection: &Arc<Projection>, number: usize) -> Self {
+        let ends = running_sums(projection.manifest.shards[number].blocks.iter().copied());
+        let files = projection.groups.iter().map(|_| Lazy::default()).collect();
+        Self { projection: projection.clone(), number, block_ends: ends.collect(), files }
     }
 
     fn entry(&self) -> &ShardEntry {
-        &self.reading.manifest.shards[self.number]
+        &self.projection.manifest.shards[self.number]
     }
 
-    /// About the bytes of `rows` rows in the wanted groups, before compression.
-    fn share(&self, rows: u64) -> u64 {
+    /// The approximate size of `rows` rows in the selected groups, before compression.
+    fn estimate_bytes(&self, rows: u64) -> u64 {
         let entry = self.entry();
         let all = entry.files.iter().map(|file| file.bytes).sum::<u64>().max(1);
         let part = self.size() as f64 / all as f64 * rows as f64 / entry.samples as f64;
@@ -109,7 +100,7 @@ impl PackedShard {
     }
 
     fn file(&self, at: usize) -> Result<&OpenFile, Fault> {
-        let Reading { manifest, replicas, groups, .. } = &*self.reading;
+        let Projection { manifest, replicas, groups, .. } = &*self.projection;
         let entry = self.entry();
         self.files[at].get(|| {
             let Group { number, wanted, .. } = &groups[at];
@@ -119,8 +110,8 @@ impl PackedShard {
                 let reason = format!("the manifest and the index of {} disagree", file.path);
                 return Err(Fault::bad_data(reason));
             }
-            let checks = Some(std::mem::take(&mut map.checks));
-            let object = Arc::new(replicas.known(&file.path, (file.bytes, file.xxh3.0), checks));
+            let checksums = Some(std::mem::take(&mut map.checksums));
+            let object = Arc::new(file.object(replicas, checksums));
             let is_parquet = manifest.format == ShardFormat::Parquet;
             let parquet = is_parquet.then(|| parquet::by_groups(&object, wanted)).transpose()?;
             Ok(OpenFile { object, map, parquet })
@@ -133,7 +124,7 @@ impl PackedShard {
 
     fn table(&self, at: usize, rows: Range<u64>) -> Result<Arc<dyn Table>, Fault> {
         let file = self.file(at)?;
-        let Group { wanted, stored, .. } = &self.reading.groups[at];
+        let Group { wanted, stored, .. } = &self.projection.groups[at];
         let loaded = match &file.parquet {
             Some(parquet) => parquet.load(rows, &mut None),
             None => {
@@ -148,9 +139,9 @@ impl PackedShard {
     /// The record of each of `rows`.
     fn records(&self, at: usize, rows: Range<u64>) -> Result<Vec<Bytes>, Fault> {
         let OpenFile { object, map, .. } = self.file(at)?;
-        let compression = self.reading.manifest.compression;
-        let start = |row: u64| match (compression, object.checks()) {
-            (None, Some(checks)) => checks.start(row as usize),
+        let compression = self.projection.manifest.compression;
+        let start = |row: u64| match (compression, object.checksums()) {
+            (None, Some(checksums)) => checksums.start(row as usize),
             _ => map.samples[row as usize],
         };
         let from = start(rows.start);
@@ -160,7 +151,7 @@ impl PackedShard {
             Some(compression) => {
                 let block = self.block_of(rows.start);
                 let packed = object.read(map.blocks[block]..map.blocks[block + 1])?;
-                frames::unpack(compression, &packed, to - from)?.into()
+                frames::decompress(compression, &packed, to - from)?.into()
             }
         };
         let within = |row| (start(row) - from) as usize;
@@ -168,8 +159,9 @@ impl PackedShard {
     }
 
     fn first_file(&self) -> Address {
-        let file = &self.entry().files[self.reading.groups.first().map_or(0, |first| first.number)];
-        self.reading.replicas.first().join(&file.path)
+        let file =
+            &self.entry().files[self.projection.groups.first().map_or(0, |first| first.number)];
+        self.projection.replicas.first().join(&file.path)
     }
 }
 
@@ -183,11 +175,15 @@ impl Shard for PackedShard {
     }
 
     fn size(&self) -> u64 {
-        self.reading.groups.iter().map(|group| self.entry().files[group.number].bytes).sum()
+        self.projection.groups.iter().map(|group| self.entry().files[group.number].bytes).sum()
     }
 
     fn is_remote(&self) -> bool {
-        self.reading.is_remote()
+        self.projection.is_remote()
+    }
+
+    fn has_remote_files(&self) -> bool {
+        self.is_remote()
     }
 
     fn locate(&self, row: u64) -> String {
@@ -216,7 +212,7 @@ impl Shard for PackedShard {
     }
 
     fn access(&self) -> Access {
-        match (self.reading.manifest.is_plain(), self.is_remote()) {
+        match (self.projection.manifest.is_plain(), self.is_remote()) {
             (false, _) => Access::Blocks,
             (true, true) => Access::Ranges,
             (true, false) => Access::Direct,
@@ -225,8 +221,8 @@ impl Shard for PackedShard {
 
     fn blocks(&self) -> Vec<Block> {
         let ShardEntry { samples, data_bytes, blocks, .. } = self.entry();
-        let block = |rows| Block { rows, bytes: self.share(rows), continues: false };
-        if !self.reading.manifest.is_plain() {
+        let block = |rows| Block { rows, bytes: self.estimate_bytes(rows), continues: false };
+        if !self.projection.manifest.is_plain() {
             return blocks.iter().copied().map(block).collect();
         }
         let before =
@@ -234,64 +230,65 @@ impl Shard for PackedShard {
         cut_into_blocks(*samples, false, before).into_iter().map(|even| block(even.rows)).collect()
     }
 
-    /// It is the mean until the index has come, since those who ask must not wait.
+    /// An estimate from the mean until the index is loaded, since callers must not block.
     fn span(&self, rows: Range<u64>) -> Option<u64> {
         let exact = |file: &Lazy<OpenFile>| {
-            let checks = file.peek()?.object.checks()?;
-            Some(checks.start(rows.end as usize) - checks.start(rows.start as usize))
+            let checksums = file.peek()?.object.checksums()?;
+            Some(checksums.start(rows.end as usize) - checksums.start(rows.start as usize))
         };
         let span = || self.files.iter().map(exact).sum::<Option<u64>>();
-        let mean = || self.share(rows.end - rows.start);
-        self.reading.manifest.is_plain().then(|| span().unwrap_or_else(mean))
+        let mean = || self.estimate_bytes(rows.end - rows.start);
+        self.projection.manifest.is_plain().then(|| span().unwrap_or_else(mean))
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        let reading = self.reading.clone();
+        let projection = self.projection.clone();
         let groups = 0..self.files.len();
         Ok(Loaded::Table(if self.is_tabular() {
             let tables = groups.map(|at| self.table(at, rows.clone())).collect::<Result<_, _>>()?;
-            Arc::new(Tables { reading, tables })
+            Arc::new(Tables { projection, tables })
         } else {
             let records =
                 groups.map(|at| self.records(at, rows.clone())).collect::<Result<_, _>>()?;
-            Arc::new(Records { reading, records })
+            Arc::new(Records { projection, records })
         }))
     }
 
     fn is_tabular(&self) -> bool {
-        self.reading.manifest.format.is_tabular()
+        self.projection.manifest.format.is_tabular()
     }
 }
 
 /// A block of each group.
 struct Tables {
-    reading: Arc<Reading>,
+    projection: Arc<Projection>,
     tables: Vec<Arc<dyn Table>>,
 }
 
 impl Table for Tables {
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        let (group, at) = self.reading.places[field];
+        let (group, at) = self.projection.positions[field];
         self.tables[group].column(at)
     }
 
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
-        let (group, at) = self.reading.places[field];
-        arrow::restore(&self.reading.column(field).kind, self.tables[group].value(at, row)?)
+        let (group, at) = self.projection.positions[field];
+        let column = &self.projection.groups[group].columns[at];
+        arrow::restore(&column.kind, self.tables[group].value(at, row)?)
     }
 }
 
 /// The records of some rows in each group.
 struct Records {
-    reading: Arc<Reading>,
+    projection: Arc<Projection>,
     records: Vec<Vec<Bytes>>,
 }
 
 impl Records {
     fn parse(&self, group: usize, row: usize) -> Result<Vec<Value>, Fault> {
         let record = &self.records[group][row];
-        let group = &self.reading.groups[group];
-        match self.reading.manifest.format {
+        let group = &self.projection.groups[group];
+        match self.projection.manifest.format {
             ShardFormat::Tar => tar::read(record, &group.members),
             _ => tfrecord::read(record, &group.columns),
         }
@@ -304,7 +301,7 @@ impl Table for Records {
     }
 
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
-        let (group, at) = self.reading.places[field];
+        let (group, at) = self.projection.positions[field];
         Ok(self.parse(group, row)?.swap_remove(at))
     }
 
@@ -313,7 +310,7 @@ impl Table for Records {
         let mut groups = groups.collect::<Result<Vec<_>, _>>()?;
         let take =
             |&(group, at): &(usize, usize)| std::mem::replace(&mut groups[group][at], Value::Null);
-        values.extend(self.reading.places.iter().map(take));
+        values.extend(self.projection.positions.iter().map(take));
         Ok(())
     }
 }

@@ -1,25 +1,24 @@
 //! A revision as a source. Its keys are those that the samples were packed with.
 
-use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use delegate::delegate;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Block, BlockPin, BlockStorage, ByteCache, Cacheable, Capabilities, Columnar, Error,
-    Fault, FileBacked, Fingerprint, Gathered, Identity, KeyIndex, Provenance, Result, Schema,
-    ScratchBuffers, Shards, Source, Summary, Traffic, Value,
+    Cacheable, Capabilities, Error, Fault, FileBacked, Fingerprint, Identity, KeyIndex, Provenance,
+    Result, Schema, Scratch, Source, Summary, Value, parallel,
 };
 use feedline_format_core::projection::choose;
 use feedline_store::sharded::{Shard, Sharded, Texts};
-use feedline_store::{Lazy, Object, Origin, Replicas, Stores, parallel};
+use feedline_store::{Lazy, Object, Origin, Replicas, Stores};
 
 use crate::index::Index;
-use crate::shard::{PackedShard, Reading};
+use crate::shard::{PackedShard, Projection};
 use crate::{Manifest, directory};
 
-/// A shard that is read.
-struct Part {
+/// The keys of one selected shard, loaded on first use.
+struct ShardKeys {
     index: Index,
     /// The number of its first row here, and among all shards of the revision.
     start: u64,
@@ -29,7 +28,7 @@ struct Part {
     keys: Lazy<Texts>,
 }
 
-impl Part {
+impl ShardKeys {
     fn hashes(&self) -> Result<&Vec<u64>, Fault> {
         self.hashes.get(|| self.index.hashes())
     }
@@ -41,13 +40,13 @@ impl Part {
 
 pub struct Packed {
     shards: Sharded,
-    parts: Vec<Part>,
-    reading: Arc<Reading>,
+    shard_keys: Vec<ShardKeys>,
+    projection: Arc<Projection>,
     directory: Object,
 }
 
 impl Packed {
-    /// The shards with the rising `numbers`.
+    /// Opens the shards with the ascending `numbers`.
     pub fn new(
         manifest: Manifest,
         numbers: &[usize],
@@ -61,52 +60,41 @@ impl Packed {
         schema.home = origin.with_remote_mirror(replicas.any_is_remote()).home();
         let mut summary =
             Summary::new(manifest.format.as_read().name(), replicas.first().place(), 0);
-        (summary.notes, summary.revision) = (notes, Some(manifest.revision));
-        (summary.shard_sizes, summary.partitioning) =
-            (manifest.sizes(), Some(manifest.by.to_string()));
-        let mut parts = Vec::new();
+        summary.notes = notes;
+        summary.revision = Some(manifest.revision);
+        summary.shard_sizes = manifest.sizes();
+        summary.partitioning = Some(manifest.by.to_string());
+        let mut shard_keys = Vec::new();
         let mut start = 0;
         let mut start_in_revision = 0;
         for (number, shard) in manifest.shards.iter().enumerate() {
             if numbers.binary_search(&number).is_ok() {
                 let index = Index::new(replicas, shard);
-                let (hashes, keys) = Default::default();
-                parts.push(Part {
-                    index,
-                    start,
-                    start_in_revision,
-                    rows: shard.samples,
-                    hashes,
-                    keys,
-                });
+                let rows = shard.samples;
+                let hashes = Lazy::default();
+                let keys = Lazy::default();
+                shard_keys.push(ShardKeys { index, start, start_in_revision, rows, hashes, keys });
                 start += shard.samples;
             }
             start_in_revision += shard.samples;
         }
-        let file = &manifest.key_directory;
-        let directory = replicas.known(&file.path, (file.bytes, file.xxh3.0), None);
-        let reading = Reading::new(manifest, replicas.clone(), &fields);
+        let directory = manifest.key_directory.object(replicas, None);
+        let projection = Projection::new(manifest, replicas.clone(), &fields);
         let shard =
-            |&number: &usize| Box::new(PackedShard::new(&reading, number)) as Box<dyn Shard>;
+            |&number: &usize| Box::new(PackedShard::new(&projection, number)) as Box<dyn Shard>;
         let identity = (summary.location.clone(), "packed".into());
-        let shards = Sharded::new(
-            numbers.iter().map(shard).collect(),
-            None,
-            schema,
-            summary,
-            identity,
-            stores,
-        )?;
-        Ok(Self { shards, parts, reading, directory })
+        let shards = numbers.iter().map(shard).collect();
+        let shards = Sharded::new(shards, None, schema, summary, identity, stores)?;
+        Ok(Self { shards, shard_keys, projection, directory })
     }
 
-    /// The part that has `row`, and the row's number there.
-    fn part(&self, row: u64) -> (&Part, usize) {
-        let part = &self.parts[self.parts.partition_point(|part| part.start <= row) - 1];
+    /// The keys of the shard that contains `row`, and the row's number there.
+    fn part(&self, row: u64) -> (&ShardKeys, usize) {
+        let part = &self.shard_keys[self.shard_keys.partition_point(|part| part.start <= row) - 1];
         (part, (row - part.start) as usize)
     }
 
-    fn own_key(&self, row: u64) -> Result<String, Fault> {
+    fn stored_key(&self, row: u64) -> Result<String, Fault> {
         let (part, row) = self.part(row);
         Ok(String::from_utf8_lossy(part.keys()?.get(row).unwrap_or_default()).into())
     }
@@ -117,42 +105,24 @@ impl Packed {
 }
 
 impl Source for Packed {
-    fn rows(&self) -> u64 {
-        self.shards.rows()
-    }
-
-    fn schema(&self) -> &Schema {
-        self.shards.schema()
+    delegate! {
+        to self.shards {
+            fn rows(&self) -> u64;
+            fn schema(&self) -> &Schema;
+            fn location(&self, row: u64) -> String;
+            fn size(&self, row: u64) -> Option<u64>;
+            fn fingerprint(&self) -> Fingerprint;
+            fn summary(&self) -> &Summary;
+        }
     }
 
     /// If the index is lost, the sample can still be named by its shard and row.
     fn key(&self, row: u64) -> String {
-        self.own_key(row).unwrap_or_else(|_| self.shards.key(row))
+        self.stored_key(row).unwrap_or_else(|_| self.shards.key(row))
     }
 
-    fn location(&self, row: u64) -> String {
-        self.shards.location(row)
-    }
-
-    fn size(&self, row: u64) -> Option<u64> {
-        self.shards.size(row)
-    }
-
-    fn read(
-        &self,
-        row: u64,
-        values: &mut Vec<Value>,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<(), Fault> {
-        self.shards.read(row, values, scratch)
-    }
-
-    fn fingerprint(&self) -> Fingerprint {
-        self.shards.fingerprint()
-    }
-
-    fn summary(&self) -> &Summary {
-        self.shards.summary()
+    fn read(&self, row: u64, values: &mut Vec<Value>, buffers: &mut Scratch) -> Result<(), Fault> {
+        self.shards.read(row, values, buffers)
     }
 
     fn key_hash(&self, row: u64) -> u64 {
@@ -160,29 +130,22 @@ impl Source for Packed {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            keys: Some(self),
-            files: Some(self),
-            storage: Some(self),
-            columnar: Some(self),
-            cacheable: Some(self),
-            ..Capabilities::default()
-        }
+        self.shards.capabilities().with_keys(self).with_files(self).with_cacheable(self)
     }
 }
 
 impl KeyIndex for Packed {
     fn try_key(&self, row: u64) -> Result<String> {
-        self.own_key(row).map_err(|fault| self.error(fault))
+        self.stored_key(row).map_err(|fault| self.error(fault))
     }
 
     fn key_without_fetch(&self, row: u64) -> String {
-        let is_at_hand = !self.is_remote() || self.part(row).0.keys.peek().is_some();
-        if is_at_hand { self.key(row) } else { self.shards.key(row) }
+        let is_loaded = !self.projection.is_remote() || self.part(row).0.keys.peek().is_some();
+        if is_loaded { self.key(row) } else { self.shards.key(row) }
     }
 
     fn splits(&self) -> u64 {
-        self.reading.manifest.splits
+        self.projection.manifest.splits
     }
 
     fn key_text_hash(&self, row: u64) -> u64 {
@@ -195,28 +158,23 @@ impl KeyIndex for Packed {
     }
 
     fn key_hash_without_fetch(&self, row: u64) -> Option<u64> {
-        let is_at_hand = !self.is_remote() || self.part(row).0.hashes.peek().is_some();
-        is_at_hand.then(|| self.try_key_hash(row).ok())?
+        let is_loaded = !self.projection.is_remote() || self.part(row).0.hashes.peek().is_some();
+        is_loaded.then(|| self.try_key_hash(row).ok())?
     }
 
     fn fetch_key_hashes(&self) -> Result<()> {
-        let each = parallel::map(&self.parts, |part| part.hashes().map(drop));
+        let each = parallel::map(&self.shard_keys, |part| part.hashes().map(drop));
         each.into_iter().collect::<Result<_, _>>().map_err(|fault| self.error(fault))
     }
 
     fn find(&self, key: &str) -> Result<Option<u64>> {
-        let samples = self.reading.manifest.samples();
+        let samples = self.projection.manifest.samples();
         let hash = hash_bytes(key.as_bytes());
-        for found in
-            directory::find(&self.directory, samples, hash).map_err(|fault| self.error(fault))?
-        {
-            let before =
-                &self.parts[..self.parts.partition_point(|part| part.start_in_revision <= found)];
-            let Some(part) =
-                before.last().filter(|part| found - part.start_in_revision < part.rows)
-            else {
-                continue;
-            };
+        let candidates = directory::find(&self.directory, samples, hash);
+        for found in candidates.map_err(|fault| self.error(fault))? {
+            let after = self.shard_keys.partition_point(|part| part.start_in_revision <= found);
+            let is_inside = |part: &&ShardKeys| found - part.start_in_revision < part.rows;
+            let Some(part) = self.shard_keys[..after].last().filter(is_inside) else { continue };
             let row = part.start + (found - part.start_in_revision);
             if self.try_key(row)? == key {
                 return Ok(Some(row));
@@ -232,58 +190,6 @@ impl FileBacked for Packed {
     }
 }
 
-impl BlockStorage for Packed {
-    fn access(&self) -> Access {
-        self.shards.access()
-    }
-
-    fn is_remote(&self) -> bool {
-        self.reading.is_remote()
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        self.shards.blocks()
-    }
-
-    fn pin(&self, rows: &[Range<u64>], holds: &mut Vec<BlockPin>) {
-        self.shards.pin(rows, holds);
-    }
-
-    fn traffic(&self) -> Traffic {
-        self.shards.traffic()
-    }
-
-    fn shards(&self) -> Vec<&dyn Shards> {
-        self.shards.shards()
-    }
-
-    fn shard_of(&self, row: u64) -> Option<usize> {
-        self.shards.shard_of(row)
-    }
-
-    fn take_warnings(&self) -> Vec<String> {
-        self.shards.take_warnings()
-    }
-
-    fn has_remote_files(&self) -> bool {
-        self.is_remote()
-    }
-
-    fn cache_bytes_in(&self, cache: Option<Weak<dyn ByteCache>>) {
-        self.shards.cache_bytes_in(cache);
-    }
-}
-
-impl Columnar for Packed {
-    fn is_tabular(&self) -> bool {
-        self.shards.is_tabular()
-    }
-
-    fn gather(&self, rows: &[u64], into: &mut Gathered) -> Result<(), Fault> {
-        self.shards.gather(rows, into)
-    }
-}
-
 impl Cacheable for Packed {
     fn identity(&self) -> Identity {
         self.shards.identity()
@@ -294,6 +200,6 @@ impl Cacheable for Packed {
     }
 
     fn version(&self) -> Option<u64> {
-        Some(self.reading.manifest.data_files().map(|file| file.xxh3.0).fold(0, combine))
+        Some(self.projection.manifest.data_files().map(|file| file.xxh3.0).fold(0, combine))
     }
 }

@@ -1,12 +1,12 @@
-//! What a packed field holds. One type serves all shards, so that they share a schema.
+//! The types of packed fields. One type serves all shards, so that they share a schema.
 
 use feedline_core::{DType, Field, Kind, Value};
 use feedline_format_core::schema_scan::Guess;
 use serde::{Deserialize, Serialize};
 
 /// Deeper values, and dicts with more names, are stored as JSON.
-const MOST_DEPTH: usize = 16;
-const MOST_NAMES: usize = 256;
+const MAX_DEPTH: usize = 16;
+const MAX_NAMES: usize = 256;
 
 /// Any value, at any depth, may also be null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub enum Type {
     Null,
     Numbers {
         dtype: DType,
-        /// `None` marks a dimension that varies.
+        /// `None` is a dimension that varies.
         shape: Vec<Option<usize>>,
     },
     Text,
@@ -52,21 +52,19 @@ impl Type {
                 Self::Image
             }
             Value::Bytes(_) => Self::Bytes,
-            Value::List(items) if depth < MOST_DEPTH => {
+            Value::List(items) if depth < MAX_DEPTH => {
                 let each = items.iter().map(|item| Self::of(item, depth + 1));
                 Self::List(Box::new(each.fold(Self::Null, Self::merged)))
             }
-            Value::Map(items) if depth < MOST_DEPTH && is_struct(items) => Self::Struct(
-                items
-                    .iter()
-                    .map(|(name, item)| (name.clone(), Self::of(item, depth + 1)))
-                    .collect(),
-            ),
+            Value::Map(items) if depth < MAX_DEPTH && is_struct(items) => {
+                let part = |(name, item): &(String, _)| (name.clone(), Self::of(item, depth + 1));
+                Self::Struct(items.iter().map(part).collect())
+            }
             _ => Self::Any,
         }
     }
 
-    /// The narrowest type that has the values of both.
+    /// The narrowest type that includes the values of both.
     pub fn merged(self, other: Self) -> Self {
         match (self, other) {
             (Self::Null, known) | (known, Self::Null) => known,
@@ -107,13 +105,13 @@ impl Type {
 /// Parquet has no empty struct, and readers take one of `bytes` and `path` for a file.
 fn is_struct(items: &[(String, Value)]) -> bool {
     let count = |wanted: &str| items.iter().filter(|(name, _)| name == wanted).count();
-    (1..=MOST_NAMES).contains(&items.len())
+    (1..=MAX_NAMES).contains(&items.len())
         && items.iter().all(|(name, _)| count(name) == 1)
         && !(items.len() == 2 && count("bytes") + count("path") == 2)
 }
 
 impl Column {
-    /// What `field` says, before any value is seen.
+    /// The column that `field` declares, before any value is seen.
     pub fn declared(field: &Field) -> Self {
         let kind = match (field.kind, field.dtype.zip(field.shape.clone())) {
             (_, Some((dtype, shape))) => Type::Numbers { dtype, shape },
@@ -131,13 +129,13 @@ impl Column {
         }
     }
 
-    /// Whether it can hold `value` as it is, as far as that is quick to tell.
-    fn surely_holds(&self, value: &Value) -> bool {
+    /// A quick test for values that need no widening. It may miss some.
+    fn obviously_fits(&self, value: &Value) -> bool {
         match (&self.kind, value) {
             (_, Value::Null) => self.nullable,
             (Type::Numbers { dtype, shape }, Value::Array(array)) => {
                 let agree =
-                    |(known, own): (&Option<usize>, &usize)| known.is_none_or(|k| k == *own);
+                    |(known, len): (&Option<usize>, &usize)| known.is_none_or(|k| k == *len);
                 *dtype == array.dtype()
                     && shape.len() == array.shape().len()
                     && shape.iter().zip(array.shape()).all(agree)
@@ -149,16 +147,16 @@ impl Column {
         }
     }
 
-    /// Widens it to hold `value`, and says whether that was needed.
+    /// Widens it to include `value`, and returns whether that was needed.
     pub fn see(&mut self, value: &Value) -> bool {
-        if self.surely_holds(value) {
+        if self.obviously_fits(value) {
             return false;
         }
         let nullable = matches!(value, Value::Null);
-        let kind = Type::of(value, 0);
-        let kind = self.kind.clone().merged(kind);
+        let kind = self.kind.clone().merged(Type::of(value, 0));
         let is_wider = nullable || kind != self.kind;
-        (self.kind, self.nullable) = (kind, self.nullable || nullable);
+        self.kind = kind;
+        self.nullable |= nullable;
         is_wider
     }
 
@@ -180,7 +178,8 @@ impl Column {
         let mut field = Field::new(&*self.name, Kind::Object);
         field.kind = match &self.kind {
             Type::Numbers { dtype, shape } => {
-                (field.dtype, field.shape) = (Some(*dtype), Some(shape.clone()));
+                field.dtype = Some(*dtype);
+                field.shape = Some(shape.clone());
                 Field::array_kind(*dtype, shape)
             }
             Type::Text => Kind::Text,
@@ -189,9 +188,11 @@ impl Column {
             _ => Kind::Object,
         };
         if let Some(channels_last) = self.volume_channels_last {
-            (field.kind, field.channels_last) = (Kind::Volume, channels_last);
+            field.kind = Kind::Volume;
+            field.channels_last = channels_last;
         }
-        (field.nullable, field.classes) = (self.nullable, self.classes.clone().map(Into::into));
+        field.nullable = self.nullable;
+        field.classes = self.classes.clone().map(Into::into);
         field
     }
 }

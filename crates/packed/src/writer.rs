@@ -1,12 +1,11 @@
-//! Writing one shard: a file for each column group, all cut into the same blocks, and its index.
+//! Writing one shard: a file for each column group, all with the same blocks, and its index.
 
 use std::collections::BTreeSet;
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::units::format_bytes;
-use feedline_core::{DType, Error, Result, Sample, Value};
+use feedline_core::{DType, Error, Result, Sample, Value, ensure};
 use feedline_format_core::scalar::Scalar;
-use feedline_store::file::LARGEST_RECORD;
+use feedline_store::file::{LARGEST_RECORD, check_size};
 use feedline_store::{Address, Upload};
 
 use crate::codec::{KEY_FIELD, arrow, tar, tfrecord};
@@ -18,16 +17,16 @@ use crate::{Checksum, Column, FileEntry, Folder, Manifest, Partitioning, ShardEn
 /// The bytes of a block: of a compressed tar or TFRecord, and of a table.
 const RECORDS_BLOCK: u64 = 1 << 20;
 const TABLE_BLOCK: u64 = 4 << 20;
-const MOST_BLOCK_VALUES: usize = 1 << 18;
+const MAX_BLOCK_VALUES: usize = 1 << 18;
 /// The JSON reader allows 128 levels, and a tagged value takes three.
-const MOST_DEPTH: usize = 40;
+const MAX_DEPTH: usize = 40;
 
-/// About the bytes that a value takes. Otherwise it names what cannot be stored.
+/// The approximate size of a value. The error names what cannot be stored.
 pub fn stored_len(value: &Value) -> Result<u64, &'static str> {
     fn within(value: &Value, depth: usize) -> Result<u64, &'static str> {
         let inner = |item| within(item, depth + 1).map(|len| len + 2);
         match value {
-            _ if depth > MOST_DEPTH => Err("lists or dicts more than 40 levels deep"),
+            _ if depth > MAX_DEPTH => Err("lists or dicts more than 40 levels deep"),
             Value::Array(array) if array.dtype() == DType::BF16 => {
                 Err("bfloat16, which none of the formats has; cast it")
             }
@@ -42,7 +41,7 @@ pub fn stored_len(value: &Value) -> Result<u64, &'static str> {
     within(value, 0)
 }
 
-/// About the bytes that a sample takes before compression, if its values take `lens`.
+/// The approximate size of a sample before compression, if its values have the sizes `lens`.
 pub fn weight(
     format: ShardFormat,
     key: &str,
@@ -55,22 +54,17 @@ pub fn weight(
         ShardFormat::TfRecord => 32 + key + lens.map(|len| 16 + len).sum::<u64>(),
         ShardFormat::Parquet | ShardFormat::Arrow => 4 + key + lens.sum::<u64>(),
     };
-    if bytes > LARGEST_RECORD {
-        let bytes = format_bytes(bytes);
-        let limit = format_bytes(LARGEST_RECORD);
-        return Err(format!("it has {bytes}, above the limit of {limit}"));
-    }
+    check_size("it", bytes, LARGEST_RECORD).map_err(|fault| fault.reason().to_owned())?;
     Ok(bytes.max(1) as u32)
 }
 
 impl Manifest {
     /// Refuses columns that the format could not tell apart.
     pub fn check_columns(&self) -> Result<()> {
-        if self.columns.iter().any(|column| column.name == KEY_FIELD) {
-            return Err(Error::Argument(format!(
-                "the shards need the name {KEY_FIELD:?} for the keys; leave that field out, or rename it"
-            )));
-        }
+        ensure(self.columns.iter().all(|column| column.name != KEY_FIELD), || {
+            let advice = "leave that field out, or rename it";
+            format!("the shards need the name {KEY_FIELD:?} for the keys; {advice}")
+        })?;
         match self.format {
             ShardFormat::Tar => tar::check(&self.columns),
             ShardFormat::TfRecord => tfrecord::check(&self.columns),
@@ -78,7 +72,7 @@ impl Manifest {
         }
     }
 
-    /// Whether shards that were written with `old` are just what `new` would have given.
+    /// Whether shards that were written with the column `old` are identical to those for `new`.
     pub fn stores_alike(&self, old: &Column, new: &Column) -> bool {
         if self.format.is_tabular() {
             let schema = |column| arrow::schema(std::iter::once(column));
@@ -109,25 +103,26 @@ pub struct ShardWriter<'a> {
 }
 
 impl<'a> ShardWriter<'a> {
-    /// Unfinished files lie in `drafts`.
+    /// Unfinished files are kept in `temp_folder`.
     pub fn new(
         manifest: &'a Manifest,
         folder: &Folder,
-        drafts: &Address,
+        temp_folder: &Address,
         name: String,
     ) -> Result<Self> {
         let file = name.clone() + &manifest.format.ending(manifest.compression);
         let groups = manifest.column_groups.iter().enumerate().map(|(number, group)| {
             let path =
                 if group.name.is_empty() { file.clone() } else { format!("{}/{file}", group.name) };
-            let writer = GroupWriter::new(manifest, number, folder.0.join(&path).upload(drafts)?)?;
+            let writer =
+                GroupWriter::new(manifest, number, folder.0.join(&path).upload(temp_folder)?)?;
             Ok((path, writer))
         });
         Ok(Self {
             manifest,
             columns: manifest.columns.clone(),
             groups: groups.collect::<Result<_>>()?,
-            index_file: folder.0.join(index_path(&name)).upload(drafts)?,
+            index_file: folder.0.join(index_path(&name)).upload(temp_folder)?,
             index: Contents::default(),
             entry: ShardEntry { name, ..ShardEntry::default() },
             block: Vec::new(),
@@ -160,10 +155,9 @@ impl<'a> ShardWriter<'a> {
     /// `weight` and `value` are those that it was partitioned by.
     pub fn push(&mut self, key: String, sample: Sample, weight: u32, value: &Scalar) -> Result<()> {
         let row = self.row(key, sample)?;
-        let hash = &mut self.entry.keys.0;
-        let own = hash_bytes(row.key.as_bytes());
-        *hash = combine(*hash, own);
-        self.index.hashes.push(own.to_le_bytes());
+        let hash = hash_bytes(row.key.as_bytes());
+        self.entry.keys.0 = combine(self.entry.keys.0, hash);
+        self.index.hashes.push(hash.to_le_bytes());
         self.index.keys.push(row.key.as_bytes());
         self.index.measures.weights.push(weight);
         self.index.measures.values.extend(self.manifest.by.field().map(|_| value.clone()));
@@ -171,13 +165,13 @@ impl<'a> ShardWriter<'a> {
         self.entry.data_bytes += u64::from(weight);
         self.block_bytes += u64::from(weight);
         self.block.push(row);
-        let most = match self.manifest.format.is_tabular() {
+        let max_bytes = match self.manifest.format.is_tabular() {
             _ if self.manifest.is_plain() => 0,
             true => TABLE_BLOCK,
             false => RECORDS_BLOCK,
         };
-        let is_full =
-            self.block_bytes >= most || self.block.len() * self.columns.len() >= MOST_BLOCK_VALUES;
+        let is_full = self.block_bytes >= max_bytes
+            || self.block.len() * self.columns.len() >= MAX_BLOCK_VALUES;
         if is_full { self.end_block() } else { Ok(()) }
     }
 
@@ -205,10 +199,8 @@ impl<'a> ShardWriter<'a> {
         let values = || index.measures.values.iter();
         match manifest.by {
             Partitioning::Range(_) => {
-                entry.range = values()
-                    .min()
-                    .zip(values().max())
-                    .map(|(min, max)| [min.to_json(), max.to_json()])
+                let bounds = values().min().zip(values().max());
+                entry.range = bounds.map(|(min, max)| [min.to_json(), max.to_json()]);
             }
             Partitioning::Directory(_) => {
                 entry.values =

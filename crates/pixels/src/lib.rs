@@ -14,7 +14,7 @@ pub mod resample;
 pub mod warp;
 pub mod write;
 
-pub use color::ColorEdit;
+pub use color::{ColorEdit, Property};
 pub use deep::{DeepImage, is_deep};
 pub use edit::{Edit, defer};
 pub use geometry::{MAX_PIXELS, Rect, Size};

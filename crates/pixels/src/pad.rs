@@ -1,6 +1,6 @@
 //! Crops a region that extends past the image, with padding.
 
-use feedline_core::{Fault, ScratchBuffers};
+use feedline_core::{Fault, Scratch};
 use feedline_op_kit::reflect;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -71,18 +71,13 @@ impl Border {
 pub fn apply<'a>(
     pixmap: Pixmap<'a>,
     region: &PadRegion,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'a>, Fault> {
     let pixmap = write::materialize_flips(pixmap, scratch)?;
     let mut buffer = scratch.take(region.size.pixels() as usize * pixmap.format.step)?;
-    [copy::<1>, copy::<2>, copy::<3>, copy::<4>][pixmap.format.step - 1](
-        &pixmap,
-        region,
-        &mut buffer,
-    );
-    let padded = Pixmap::own(buffer, region.size, pixmap.format);
-    pixmap.release(scratch);
-    Ok(padded)
+    let copy = [copy::<1>, copy::<2>, copy::<3>, copy::<4>][pixmap.format.step - 1];
+    copy(&pixmap, region, &mut buffer);
+    Ok(pixmap.redrawn(buffer, region.size, scratch))
 }
 
 fn copy<const STEP: usize>(pixmap: &Pixmap<'_>, region: &PadRegion, output: &mut [u8]) {

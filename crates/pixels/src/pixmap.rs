@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use feedline_core::{ArrayView, Buffer, ScratchBuffers};
+use feedline_core::{ArrayView, Buffer, Scratch};
 use feedline_sys::prefetch;
 
 use crate::geometry::{Rect, Size};
@@ -129,13 +129,15 @@ impl<'a> Pixmap<'a> {
         }
     }
 
+    /// Replaces the image by one of `size` and the same format.
+    pub fn redrawn(self, buffer: Buffer, size: Size, scratch: &mut Scratch) -> Self {
+        let next = Self::own(buffer, size, self.format);
+        self.release(scratch);
+        next
+    }
+
     /// Replaces the pixels, and keeps the view.
-    pub fn replaced(
-        self,
-        buffer: Buffer,
-        format: PixelFormat,
-        scratch: &mut ScratchBuffers,
-    ) -> Self {
+    pub fn replaced(self, buffer: Buffer, format: PixelFormat, scratch: &mut Scratch) -> Self {
         let next = Self { memory: Memory::Scratch(buffer), format, ..self };
         self.release(scratch);
         next
@@ -174,7 +176,7 @@ impl<'a> Pixmap<'a> {
 
     /// Returns scratch memory to the pool for the next sample.
     #[inline]
-    pub fn release(self, scratch: &mut ScratchBuffers) {
+    pub fn release(self, scratch: &mut Scratch) {
         if let Memory::Scratch(buffer) = self.memory {
             scratch.give(buffer);
         }

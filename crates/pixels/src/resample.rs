@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{F32, U8, U8x2, U8x3, U8x4};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
-use feedline_core::{Buffer, Fault, ScratchBuffers};
+use feedline_core::{Buffer, Fault, Scratch};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ pub fn resize<'a>(
     pixmap: Pixmap<'a>,
     size: Size,
     filter: Interpolation,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'a>, Fault> {
     // The library resizes vertically first, and Pillow horizontally. The order matters only where a
     // pass overshoots and is clipped.
@@ -61,9 +61,7 @@ pub fn resize<'a>(
         Interpolation::Bicubic => convolve(&pixmap, size, FilterType::CatmullRom, &mut buffer),
     }
     .map_err(|error| Fault::fatal(error.to_string()))?;
-    let resized = Pixmap::own(buffer, size, pixmap.format);
-    pixmap.release(scratch);
-    Ok(resized)
+    Ok(pixmap.redrawn(buffer, size, scratch))
 }
 
 /// Resizes a pixmap that has one float32 per pixel and no pending flips.
@@ -71,7 +69,7 @@ pub fn resize_floats(
     pixmap: &Pixmap<'_>,
     size: Size,
     filter: Interpolation,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Buffer, Fault> {
     let mut buffer = scratch.take(size.pixels() as usize * size_of::<f32>())?;
     let filter = match filter {

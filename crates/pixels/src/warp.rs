@@ -1,7 +1,8 @@
 //! Affine warps, with Pillow's coordinates and edge handling.
 
-use feedline_core::{Buffer, Fault, ScratchBuffers};
-use feedline_op_kit::simd::{floor_to_byte, vectorised};
+use feedline_core::{Buffer, Fault, Scratch};
+use feedline_op_kit::simd::floor_to_byte;
+use feedline_op_kit::vectorised;
 
 use crate::geometry::Size;
 use crate::pixmap::Pixmap;
@@ -128,7 +129,7 @@ impl Warp {
 pub fn apply<'a>(
     pixmap: Pixmap<'a>,
     warp: &Warp,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'a>, Fault> {
     let pixmap = write::editable(write::materialize_flips(pixmap, scratch)?, scratch)?;
     let mut buffer = scratch.take(warp.size.pixels() as usize * pixmap.format.step)?;
@@ -138,9 +139,7 @@ pub fn apply<'a>(
         _ => run::<4>,
     };
     run(pixmap.bytes(), pixmap.size(), warp, &mut buffer);
-    let warped = Pixmap::own(buffer, warp.size, pixmap.format);
-    pixmap.release(scratch);
-    Ok(warped)
+    Ok(pixmap.redrawn(buffer, warp.size, scratch))
 }
 
 /// Warps a pixmap that has one float32 per pixel and no pending crop.
@@ -148,7 +147,7 @@ pub fn apply_to_floats(
     pixmap: &Pixmap<'_>,
     warp: &Warp,
     fill: f32,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Buffer, Fault> {
     let mut buffer = scratch.take(warp.size.pixels() as usize * size_of::<f32>())?;
     let input: &[[f32; 1]] = bytemuck::cast_slice(pixmap.bytes());
@@ -183,18 +182,15 @@ fn run<const N: usize>(input: &[u8], size: Size, warp: &Warp, output: &mut [u8])
         Interpolation::Bilinear => {
             warp.each::<_, 32>(size, fill, output, |x, y| bilinear(input, size, x, y));
         }
-        Interpolation::Bicubic => vectorised(
-            #[inline(always)]
-            || {
-                warp.each::<_, 32>(
-                    size,
-                    fill,
-                    output,
-                    #[inline(always)]
-                    |x, y| bicubic(input, size, x, y).map(|value| floor_to_byte(value) as u8),
-                )
-            },
-        ),
+        Interpolation::Bicubic => vectorised!(|| {
+            warp.each::<_, 32>(
+                size,
+                fill,
+                output,
+                #[inline(always)]
+                |x, y| bicubic(input, size, x, y).map(|value| floor_to_byte(value) as u8),
+            )
+        }),
     }
 }
 
@@ -209,10 +205,8 @@ pub fn nearest<T: Copy>(input: &[T], size: Size, warp: &Warp, fill: T, output: &
 fn around<const TAPS: usize>(position: i64, len: usize) -> ([usize; TAPS], u32) {
     let position = position - (1 << 31);
     let first = (position >> 32) + 1 - TAPS as i64 / 2;
-    (
-        std::array::from_fn(|tap| (first + tap as i64).min(len as i64 - 1).max(0) as usize),
-        position as u32,
-    )
+    let taps = std::array::from_fn(|tap| (first + tap as i64).min(len as i64 - 1).max(0) as usize);
+    (taps, position as u32)
 }
 
 /// Works on two channels at once, each in half of a 64-bit number.

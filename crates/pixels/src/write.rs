@@ -4,8 +4,8 @@
 //! for AVX2. Neither uses fused multiply-add, so both give the same bits.
 
 use bytemuck::{Pod, cast_slice_mut};
-use feedline_core::{Fault, ScratchBuffers};
-use feedline_op_kit::simd::vectorised;
+use feedline_core::{Fault, Scratch};
+use feedline_op_kit::vectorised;
 use half::{bf16, f16};
 
 use crate::normalization::{FloatType, Layout, Normalization};
@@ -24,10 +24,7 @@ pub fn normalized(pixmap: &Pixmap<'_>, normalization: &Normalization, output: &m
     if output.is_empty() {
         return;
     }
-    vectorised(
-        #[inline(always)]
-        || normalized_portable(pixmap, normalization, output),
-    );
+    vectorised!(|| normalized_portable(pixmap, normalization, output));
 }
 
 #[inline(always)]
@@ -127,11 +124,8 @@ fn pixels_of<const FROM: usize, const TO: usize>(pixmap: &Pixmap<'_>, output: &m
     for (y, output) in rows.enumerate() {
         let pixels = pixmap.row(y);
         let mirrored = pixmap.view.mirrored;
-        let done = if (FROM, TO) == (4, 3) && !mirrored {
-            drop_padding(pixels, output.as_flattened_mut())
-        } else {
-            0
-        };
+        let is_plain = (FROM, TO) == (4, 3) && !mirrored;
+        let done = if is_plain { drop_padding(pixels, output.as_flattened_mut()) } else { 0 };
         let pixels = &pixels.as_chunks::<FROM>().0[done..];
         map(pixels, mirrored, &mut output[done..], |pixel| {
             std::array::from_fn(|c| pixel[c % FROM])
@@ -168,10 +162,20 @@ fn drop_padding(_: &[u8], _: &mut [u8]) -> usize {
     0
 }
 
+/// Copies `plane`, whose elements have `size` bytes, into one channel of `output`.
+pub fn interleave(plane: &[u8], size: usize, channel: usize, channels: usize, output: &mut [u8]) {
+    fn copy<const N: usize>(plane: &[u8], channel: usize, channels: usize, output: &mut [u8]) {
+        let pixels = output.as_chunks_mut::<N>().0.chunks_exact_mut(channels);
+        pixels.zip(plane.as_chunks().0).for_each(|(pixel, &element)| pixel[channel] = element);
+    }
+    let copy = [copy::<1>, copy::<2>, copy::<4>, copy::<8>][size.ilog2() as usize];
+    copy(plane, channel, channels, output);
+}
+
 /// Applies the deferred flips of `pixmap`, if it has any.
 pub fn materialize_flips<'a>(
     pixmap: Pixmap<'a>,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'a>, Fault> {
     if !pixmap.view.mirrored && !pixmap.view.upside_down {
         return Ok(pixmap);
@@ -180,22 +184,18 @@ pub fn materialize_flips<'a>(
 }
 
 /// Applies the deferred crop and flips, so that the stored pixels are the visible ones.
-pub fn materialize<'a>(
-    pixmap: Pixmap<'a>,
-    scratch: &mut ScratchBuffers,
-) -> Result<Pixmap<'a>, Fault> {
+pub fn materialize<'a>(pixmap: Pixmap<'a>, scratch: &mut Scratch) -> Result<Pixmap<'a>, Fault> {
     if pixmap.is_contiguous() && pixmap.size() == pixmap.stored {
         return Ok(pixmap);
     }
-    let mut buffer = scratch.take(pixmap.size().pixels() as usize * pixmap.format.step)?;
+    let size = pixmap.size();
+    let mut buffer = scratch.take(size.pixels() as usize * pixmap.format.step)?;
     pixels(&pixmap, pixmap.format.step, &mut buffer);
-    let materialized = Pixmap::own(buffer, pixmap.size(), pixmap.format);
-    pixmap.release(scratch);
-    Ok(materialized)
+    Ok(pixmap.redrawn(buffer, size, scratch))
 }
 
 /// The visible pixels, in mutable memory. Flips may stay deferred.
-pub fn editable<'a>(pixmap: Pixmap<'a>, scratch: &mut ScratchBuffers) -> Result<Pixmap<'a>, Fault> {
+pub fn editable<'a>(pixmap: Pixmap<'a>, scratch: &mut Scratch) -> Result<Pixmap<'a>, Fault> {
     if pixmap.is_editable() {
         return Ok(pixmap);
     }

@@ -32,12 +32,10 @@ impl Backlog {
     pub fn fits(&self, len: u64) -> bool {
         let Self { position, owed, early } = self;
         let ascending = |list: &[u64]| list.is_sorted_by(|a, b| a < b);
-        *position < len
-            && owed.len() == early.len()
-            && ascending(owed)
-            && ascending(early)
-            && owed.iter().all(|number| number < position)
-            && early.iter().all(|number| (*position..len).contains(number))
+        let is_ordered = owed.len() == early.len() && ascending(owed) && ascending(early);
+        let is_before = owed.iter().all(|number| number < position);
+        let is_after = early.iter().all(|number| (*position..len).contains(number));
+        *position < len && is_ordered && is_before && is_after
     }
 
     /// The number at `place`, which is at least `position`. It is never above its place.

@@ -107,11 +107,8 @@ impl Layout {
         // With spare partitions, every world size that divides their number has the same order.
         let spare = Some(1 << max_spare.ilog2()).filter(|spare| !keep && spare % world == 0);
         let sharing = lanes.map_or(spare.unwrap_or(1), |count| partitions_per_rank(count, world));
-        BlockShuffleParams {
-            lanes: lanes.or(spare).unwrap_or(world),
-            window: (blocks / sharing).max(1),
-            keep,
-        }
+        let lanes = lanes.or(spare).unwrap_or(world);
+        BlockShuffleParams { lanes, window: (blocks / sharing).max(1), keep }
     }
 
     /// The size in memory of the blocks that a rank shuffles at a time.

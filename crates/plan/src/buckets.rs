@@ -44,7 +44,8 @@ pub struct Steps {
     pub is_shuffled: bool,
 }
 
-/// The maximum length of each of at most `count` buckets, chosen to minimise the padding.
+/// The maximum length of each of at most `count` buckets, chosen by dynamic programming to
+/// minimise the padding.
 fn upper_bounds(lengths: &[(u64, u64)], count: usize) -> Vec<u64> {
     let mut cells = BTreeMap::<(u32, u64), (u64, u64)>::new();
     for &(_, length) in lengths {

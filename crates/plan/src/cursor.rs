@@ -73,10 +73,8 @@ impl Cursor {
             false => place % plan.world_size == plan.rank && !self.early.contains(place),
         };
         let in_range = positions.iter().filter(|&&position| position < limit);
-        let places: BTreeSet<u64> = in_range
-            .filter_map(|&position| self.origin.place_of(position))
-            .filter(is_due)
-            .collect();
+        let places = in_range.filter_map(|&position| self.origin.place_of(position));
+        let places: BTreeSet<u64> = places.filter(is_due).collect();
         if places.len() as u64 != rows || positions.len() != places.len() {
             return false;
         }

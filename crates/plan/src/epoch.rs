@@ -19,7 +19,7 @@ pub struct Planned {
 
 /// A shuffle window: some blocks whose samples are shuffled together.
 #[derive(Clone, Debug)]
-pub struct Window {
+pub struct ShuffleWindow {
     /// The steps that read from it.
     pub steps: Range<u64>,
     /// How many samples it has.
@@ -111,11 +111,8 @@ impl Epoch {
             return self.bucketed_row(self.position(step, 0), row as u64);
         }
         let position = self.position(step, row);
-        Planned {
-            position,
-            index: self.first_index + self.sequence.index(position),
-            valid: position < self.plan.samples,
-        }
+        let index = self.first_index + self.sequence.index(position);
+        Planned { position, index, valid: position < self.plan.samples }
     }
 
     fn bucketed_row(&self, position: u64, row: u64) -> Planned {
@@ -134,11 +131,11 @@ impl Epoch {
     }
 
     /// Under a block shuffle, this rank's remaining windows, in order of first use.
-    pub fn windows(&self) -> Option<Vec<Window>> {
+    pub fn windows(&self) -> Option<Vec<ShuffleWindow>> {
         let earliest = self.position(0, 0).min(self.start);
         let step = |position: u64| position.saturating_sub(self.start) / self.plan.stride();
         let left = self.sequence.windows()?.into_iter().filter(|&(_, last, _)| last >= earliest);
-        let window = |(position, last, samples)| Window {
+        let window = |(position, last, samples)| ShuffleWindow {
             steps: step(position)..step(last) + 1,
             samples,
             position,
@@ -147,7 +144,7 @@ impl Epoch {
     }
 
     /// The indices of the samples in `window`.
-    pub fn indices_in(&self, window: &Window) -> Vec<Range<u64>> {
+    pub fn indices_in(&self, window: &ShuffleWindow) -> Vec<Range<u64>> {
         let ranges = self.sequence.window(window.position).into_iter();
         ranges.map(|range| self.first_index + range.start..self.first_index + range.end).collect()
     }

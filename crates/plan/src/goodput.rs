@@ -57,11 +57,8 @@ impl Goodput {
                 "max_batch_size is {max_size}, below the loader's batch size of {initial}"
             )));
         }
-        let noise = Noise {
-            version: FORMAT_VERSION,
-            initial: initial as f64 * parts as f64,
-            ..Noise::default()
-        };
+        let global = initial as f64 * parts as f64;
+        let noise = Noise { version: FORMAT_VERSION, initial: global, ..Noise::default() };
         Ok(Self {
             noise,
             min_size: initial,
@@ -168,10 +165,8 @@ impl Goodput {
         let (fixed, per_sample) = self.fit_compute_time();
         // The loader runs while the step computes, so the slower of the two determines the step
         // time.
-        let goodput = |size: u64| {
-            self.gain(size)
-                / (fixed + per_sample * size as f64).max(self.data_seconds * size as f64)
-        };
+        let seconds = |size: f64| (fixed + per_sample * size).max(self.data_seconds * size);
+        let goodput = |size: u64| self.gain(size) / seconds(size as f64);
         let multiples =
             (0..128).map(|half_octaves| (0.5 * f64::from(half_octaves)).exp2().round() as u64);
         let sizes = multiples.map(|multiple| multiple.saturating_mul(self.min_size));

@@ -29,7 +29,7 @@ pub use balance::{Classes, Groups};
 pub use blocks::{BlockShuffleParams, Layout};
 pub use buckets::{LengthBuckets, Steps};
 pub use cursor::Cursor;
-pub use epoch::{Epoch, Planned, Window};
+pub use epoch::{Epoch, Planned, ShuffleWindow};
 pub use goodput::Goodput;
 pub use order::Order;
 pub use packing::{PackedRows, Piece, SequenceMethod};

@@ -73,11 +73,8 @@ impl Partitions {
         weights: Option<(Arc<Weights>, u64)>,
     ) -> Self {
         let count = layout.runs();
-        let order = if params.keep {
-            (0..count).collect()
-        } else {
-            stratified_shuffle(count, &mut Rng::new(key))
-        };
+        let shuffled = || stratified_shuffle(count, &mut Rng::new(key));
+        let order = if params.keep { (0..count).collect() } else { shuffled() };
         let runs = RunOrder { layout, weights, order };
         let mut cursor = RunCursor::default();
         let partitions = (0..params.lanes).map(|partition| {

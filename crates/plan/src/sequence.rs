@@ -83,7 +83,7 @@ impl Sequence {
 
     /// Indices to try in place of a bad sample at `position`: the same on every run and rank.
     pub(crate) fn replacements(&self, position: u64) -> impl Iterator<Item = u64> {
-        let root = derive(Purpose::StandIn, self.plan.seed, self.epoch);
+        let root = derive(Purpose::Replacement, self.plan.seed, self.epoch);
         let samples = self.plan.samples;
         let key = Rng::new(combine(root, position)).bits();
         let nearby = self.partitions.iter().flat_map(move |partitions| {
@@ -129,11 +129,9 @@ impl Sequence {
     #[inline]
     fn unpadded(&self, position: u64) -> u64 {
         let Some(beyond) = position.checked_sub(self.plan.samples) else { return position };
-        let back = self.partitions.as_ref().and_then(|partitions| {
-            position.checked_sub(
-                (2 * (beyond / partitions.count()) + 1).checked_mul(partitions.count())?,
-            )
-        });
+        let count = self.partitions.as_ref().map(|partitions| partitions.count());
+        let distance = count.and_then(|count| (2 * (beyond / count) + 1).checked_mul(count));
+        let back = distance.and_then(|distance| position.checked_sub(distance));
         back.unwrap_or(position % self.plan.samples)
     }
 

@@ -332,10 +332,8 @@ impl State {
             return Ok(Resumed { cursor: Cursor::at(self.epoch, self.position), warning: None });
         }
         if self.position >= plan.samples {
-            return Err(invalid_state(format!(
-                "position {} is past the epoch's end",
-                self.position
-            )));
+            let position = self.position;
+            return Err(invalid_state(format!("position {position} is past the epoch's end")));
         }
         let (places, warning) = match &self.out_of_order {
             Some(part) => part.remaining_at(self.position)?,

@@ -23,10 +23,9 @@ impl Weights {
         let total: f64 = weights.iter().sum();
         if let Some(at) = weights.iter().position(|weight| !(weight.is_finite() && *weight >= 0.0))
         {
-            return Err(Error::Argument(format!(
-                "sample_weights must be finite and at least 0, but number {at} is {}",
-                weights[at]
-            )));
+            let found = format!("number {at} is {}", weights[at]);
+            let problem = format!("sample_weights must be finite and at least 0, but {found}");
+            return Err(Error::Argument(problem));
         }
         if !(total.is_finite() && total > 0.0) {
             return Err(Error::Argument(format!("sample_weights add up to {total}")));

@@ -1,26 +1,24 @@
-//! A loader's actors, as `feedline.ray` starts them and carries their messages.
+//! Both ends of a loader's Ray actors. `feedline.ray` starts them and delivers their messages.
 
 use std::sync::Arc;
 
-use feedline::{Array, Fault, Value};
+use feedline::{Array, Fault};
 use feedline_core::Object;
 use feedline_executors::actors::{self, Command, Id, Whereabouts};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
+use crate::arrays::{borrow_array, byte_array};
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
-use crate::from_python::borrow_array;
-use crate::to_python::Output;
-use crate::worker::as_array;
+use crate::to_python::pickle;
 
 /// The loader's side.
 #[pyclass(frozen, module = "feedline._native")]
 pub struct Dispatch(pub actors::Dispatch);
 
-/// A command's name, its actor, and for `ask` the request's number and bytes.
-type Spelled = (&'static str, Id, u64, Vec<u8>);
+/// A command's name, its actor, and for a request its number and bytes.
+type CommandTuple = (&'static str, Id, u64, Vec<u8>);
 
 struct Bytes(Array);
 
@@ -35,30 +33,32 @@ impl Dispatch {
     #[classattr]
     const MAX_REQUESTS: usize = actors::MAX_REQUESTS_IN_FLIGHT;
 
-    /// Waits for commands. It gives `None` once the loader is closed.
-    fn commands(&self, py: Python<'_>) -> Option<Vec<Spelled>> {
-        let spell = |command| match command {
+    /// Waits for commands. Returns `None` once the loader is closed.
+    fn commands(&self, py: Python<'_>) -> Option<Vec<CommandTuple>> {
+        let convert = |command| match command {
             Command::Start(id) => ("start", id, 0, Vec::new()),
-            Command::End(id, shuns) => (if shuns { "shun" } else { "end" }, id, 0, Vec::new()),
-            Command::Ask(id, number, request) => ("ask", id, number, request),
+            Command::End(id, excludes) => {
+                (if excludes { "exclude" } else { "end" }, id, 0, Vec::new())
+            }
+            Command::Ask(id, number, request) => ("request", id, number, request),
         };
-        py.detach(|| self.0.commands()).map(|commands| commands.into_iter().map(spell).collect())
+        py.detach(|| self.0.commands()).map(|commands| commands.into_iter().map(convert).collect())
     }
 
     fn join(&self, py: Python<'_>, id: Id, node: String, address: String, pid: u32) {
         py.detach(|| self.0.join(id, Whereabouts { node, address, pid }));
     }
 
-    fn lose(&self, py: Python<'_>, id: Id, why: String) {
-        py.detach(|| self.0.lose(id, why));
+    fn lose(&self, py: Python<'_>, id: Id, reason: String) {
+        py.detach(|| self.0.lose(id, reason));
     }
 
     fn renew(&self, py: Python<'_>) {
         py.detach(|| self.0.renew());
     }
 
-    fn abandon(&self, py: Python<'_>, why: &str) {
-        py.detach(|| self.0.abandon(why));
+    fn abandon(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.0.abandon(reason));
     }
 
     /// `reply` is kept, and not copied, for as long as any of its samples waits.
@@ -88,17 +88,10 @@ impl Server {
     }
 
     fn answer<'py>(&self, py: Python<'py>, request: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-        let dump = |py: Python<'_>, object: &Object| {
-            let bytes = self
-                .dump
-                .bind(py)
-                .call1((Output::numpy(py)?.value(Value::Object(object.clone()))?,))?;
-            Ok::<_, PyErr>(bytes.cast::<PyBytes>()?.as_bytes().to_vec())
-        };
         let encode = |object: &Object| {
-            Python::attach(|py| dump(py, object))
+            Python::attach(|py| pickle(self.dump.bind(py), object))
                 .map_err(|error| Fault::fatal(format!("it cannot be pickled: {error}")))
         };
-        as_array(py, py.detach(|| self.server.answer(request, &encode)).or_raise(py)?)
+        byte_array(py, py.detach(|| self.server.answer(request, &encode)).or_raise(py)?)
     }
 }

@@ -1,6 +1,5 @@
-//! The native half of a cache, and keeping Python's objects in one without pickle.
+//! The native half of a cache, which stores Python objects without pickle.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,25 +8,10 @@ use feedline_cache::{Objects, SharedHandle};
 use feedline_core::Object;
 use pyo3::prelude::*;
 
+use crate::arguments::{Arguments, read_options};
 use crate::errors::OrRaise;
-use crate::from_python::Stored;
 use crate::plain;
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct CacheArguments {
-    memory: Option<u64>,
-    dir: Option<PathBuf>,
-    disk: Option<u64>,
-    shared: Option<PathBuf>,
-    shared_size: Option<u64>,
-    ttl: Option<f64>,
-    version: Option<String>,
-    allow_random: bool,
-    automatic: bool,
-    entries: u64,
-    most_memory: Option<u64>,
-}
+use crate::to_python::Stored;
 
 #[derive(Debug)]
 pub struct PythonObjects;
@@ -38,17 +22,17 @@ impl Objects for PythonObjects {
         let flatten = |py: Python<'_>| {
             let value = object.downcast_ref::<Py<PyAny>>().or_else(stored)?.bind(py);
             let kind = || value.get_type().name().map_or("?".into(), |name| name.to_string());
-            Some(plain::flatten(value).ok_or_else(|| format!("a value of type {}", kind())))
+            Some(plain::to_bytes(value).ok_or_else(|| format!("a value of type {}", kind())))
         };
         Python::try_attach(flatten).flatten().unwrap_or_else(|| Err("an opaque object".into()))
     }
 
     fn revive(&self, bytes: &[u8]) -> Option<Object> {
-        Python::try_attach(|py| Some(Arc::new(plain::revive(py, bytes)?.unbind()) as Object))?
+        Python::try_attach(|py| Some(Arc::new(plain::from_bytes(py, bytes)?.unbind()) as Object))?
     }
 
     fn copy(&self, object: &Object) -> Option<Object> {
-        // Only a callable's result is handed out itself. Any other object is copied on its way.
+        // Only a callable's result is yielded as it is. Other objects are copied on conversion.
         let is_result = object.is::<Py<PyAny>>();
         if is_result { self.revive(&self.flatten(object).ok()?) } else { Some(object.clone()) }
     }
@@ -60,31 +44,22 @@ pub struct Cache(pub Arc<feedline_cache::Cache>);
 #[pymethods]
 impl Cache {
     #[new]
-    fn new(
-        py: Python<'_>,
-        given: CacheArguments,
-        shared_handle: Option<(u32, u64)>,
-    ) -> PyResult<Self> {
-        let mut options = CacheOptions::default();
-        (options.memory, options.dir, options.disk) = (given.memory, given.dir, given.disk);
-        (options.shared, options.shared_size) = (given.shared, given.shared_size);
-        (options.version, options.allow_random) = (given.version, given.allow_random);
-        options.ttl =
-            given.ttl.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    fn new(py: Python<'_>, given: Arguments<'_>, handle: Option<(u32, u64)>) -> PyResult<Self> {
+        let mut options = read_options!(given => CacheOptions {
+            memory, dir, disk, shared, shared_size, version, allow_random,
+        });
+        let ttl: Option<f64> = given.get("ttl")?;
+        options.ttl = ttl.map(|ttl| Duration::try_from_secs_f64(ttl).unwrap_or(Duration::MAX));
         options.objects = Some(Arc::new(PythonObjects));
-        let shared_handle = shared_handle.map(|(process, token)| SharedHandle { process, token });
-        feedline_dataset::new_cache(
-            &options,
-            given.automatic,
-            given.entries,
-            given.most_memory,
-            shared_handle,
-        )
-        .or_raise(py)
-        .map(Self)
+        let handle = handle.map(|(process, token)| SharedHandle { process, token });
+        let automatic = given.get("automatic")?;
+        let entries = given.get("entries")?;
+        let max_memory = given.get("max_memory")?;
+        let cache = feedline_dataset::new_cache(&options, automatic, entries, max_memory, handle);
+        cache.or_raise(py).map(Self)
     }
 
-    /// Has all caches validate their next hits again.
+    /// Makes all caches revalidate their next hits.
     #[staticmethod]
     fn begin_pass() {
         feedline_cache::begin_pass();

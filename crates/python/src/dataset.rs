@@ -4,45 +4,33 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use feedline::{
-    Error, Grouping, OpenOptions, Sample, Schema, Selection, SequenceOptions, SplitOptions,
-    SqlOptions, Step, Value,
+    Error, Grouping, OpenOptions, Progress, Sample, Schema, Selection, SequenceOptions,
+    SplitOptions, SqlOptions, Step, Value,
 };
+use feedline_core::Depth;
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::json;
 
+use crate::arguments::{Arguments, from_json, read_options};
 use crate::cache::Cache;
 use crate::callable::PythonCallable;
 use crate::errors::OrRaise;
 use crate::from_python;
-use crate::sources::{OpenArguments, SqlArguments};
 use crate::to_python::Output;
 use crate::waiting::interruptibly;
 
-pub fn make_op(name: &str, params: &str) -> feedline::Result<Step> {
+pub fn build_op(name: &str, params: &str) -> feedline::Result<Step> {
     let params = serde_json::from_str(params)
         .map_err(|error| Error::Argument(format!("{name}: {error}")))?;
     feedline_ops::registry::make(name, params)
 }
 
-pub fn from_json<T: serde::de::DeserializeOwned>(json: &str) -> feedline::Result<T> {
-    serde_json::from_str(json).map_err(|error| Error::Argument(error.to_string()))
-}
-
-#[derive(FromPyObject)]
-enum GroupingArgument {
-    Field(String),
-    Values(Vec<String>),
-}
-
-impl From<GroupingArgument> for Grouping {
-    fn from(argument: GroupingArgument) -> Self {
-        match argument {
-            GroupingArgument::Field(name) => Grouping::Field(name),
-            GroupingArgument::Values(values) => Grouping::Values(values),
-        }
-    }
+/// A field's name, or a value per sample.
+fn grouping(by: Option<Bound<'_, PyAny>>) -> PyResult<Option<Grouping>> {
+    by.map(|by| by.extract().map(Grouping::Field).or_else(|_| by.extract().map(Grouping::Values)))
+        .transpose()
 }
 
 #[pyclass(frozen, module = "feedline._native")]
@@ -52,31 +40,48 @@ fn natives(parts: &[Bound<'_, Dataset>]) -> Vec<feedline::Dataset> {
     parts.iter().map(|part| part.get().0.clone()).collect()
 }
 
+impl Dataset {
+    /// Derives a dataset by work that may be slow, which Ctrl-C interrupts.
+    fn derive<F>(&self, py: Python<'_>, work: F) -> PyResult<Self>
+    where
+        F: FnOnce(feedline::Dataset, Progress) -> feedline::Result<feedline::Dataset>,
+        F: Send + 'static,
+    {
+        let dataset = self.0.clone();
+        interruptibly(py, move |progress| work(dataset, progress)).map(Self)
+    }
+}
+
 #[pymethods]
 impl Dataset {
     #[staticmethod]
-    fn open(py: Python<'_>, paths: Vec<PathBuf>, options: OpenArguments) -> PyResult<Self> {
-        let mut options = OpenOptions::try_from(options).or_raise(py)?;
+    fn open(py: Python<'_>, paths: Vec<PathBuf>, given: Arguments<'_>) -> PyResult<Self> {
+        let mut options = read_options!(given => OpenOptions {
+            columns, split, config, allow, revision, condition, follow, skip_incomplete,
+            max_expansion, classes, extensions, labels, patterns, images, masks, window,
+            shift_labels, split_at_last_dot, encoding,
+        });
+        options.storage = given.storage()?;
+        options.format = given.parse("format")?;
+        options.dtype = given.parse("dtype")?;
+        options.mirrors = given.mirrors()?;
+        options.watch = given.watch()?;
+        options.csv = from_json(py, &given.get::<String>("csv")?)?;
         interruptibly(py, move |progress| {
             options.progress = progress;
-            feedline::open_all(&paths, &options)
+            feedline::open_all(&paths, &options).map(Self)
         })
-        .map(Self)
     }
 
     #[staticmethod]
-    fn from_sql(
-        py: Python<'_>,
-        url: String,
-        query: String,
-        options: SqlArguments,
-    ) -> PyResult<Self> {
-        let mut options = SqlOptions::from(options);
+    fn from_sql(py: Python<'_>, url: String, sql: String, given: Arguments<'_>) -> PyResult<Self> {
+        let mut options = read_options!(given => SqlOptions { key, connections, follow });
+        options.storage = given.storage()?;
+        options.watch = given.watch()?;
         interruptibly(py, move |progress| {
             options.progress = progress;
-            feedline::from_sql(&url, &query, &options)
+            feedline::from_sql(&url, &sql, &options).map(Self)
         })
-        .map(Self)
     }
 
     #[staticmethod]
@@ -86,7 +91,7 @@ impl Dataset {
         feedline::from_arrays(columns.collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
     }
 
-    /// Rows that hold their own `index`, for the items of `owner`.
+    /// A dataset whose only field is the row's `index`, for the items of the class `owner`.
     #[staticmethod]
     fn from_indices(
         py: Python<'_>,
@@ -102,10 +107,8 @@ impl Dataset {
     /// The files of a list of (path, label).
     #[staticmethod]
     fn from_image_files(py: Python<'_>, files: Vec<(PathBuf, i64)>) -> PyResult<Self> {
-        feedline_io::from_image_files(files)
-            .and_then(feedline::Dataset::from_source)
-            .or_raise(py)
-            .map(Self)
+        let source = feedline_io::from_image_files(files);
+        source.and_then(feedline::Dataset::from_source).or_raise(py).map(Self)
     }
 
     #[staticmethod]
@@ -121,52 +124,33 @@ impl Dataset {
     /// The options are JSON.
     #[staticmethod]
     fn mix(py: Python<'_>, parts: Vec<Bound<'_, Self>>, options: &str) -> PyResult<Self> {
-        from_json(options)
-            .and_then(|options| feedline::Dataset::mix(&natives(&parts), &options))
-            .or_raise(py)
-            .map(Self)
+        feedline::Dataset::mix(&natives(&parts), &from_json(py, options)?).or_raise(py).map(Self)
     }
 
-    /// The samples for which `judge` gives a true `keep`.
-    fn filter(&self, py: Python<'_>, judge: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let dataset = self.0.clone();
-        let judge = Step::Callable(Arc::new(PythonCallable::new(judge)?));
+    /// The samples for which `predicate` returns a true `keep`.
+    fn filter(&self, py: Python<'_>, predicate: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let predicate = Step::Callable(Arc::new(PythonCallable::new(predicate)?));
         let keep = |sample: &Sample| {
             sample.get("keep").and_then(Value::as_array).is_some_and(|flag| flag.bytes() == [1])
         };
-        interruptibly(py, move |progress| {
-            dataset.scanner().filter_by(move |data| data.map([judge.clone()]), keep, &progress)
+        self.derive(py, move |dataset, progress| {
+            dataset.scanner().filter_by(move |data| data.map([predicate.clone()]), keep, &progress)
         })
-        .map(Self)
-    }
-
-    fn statistics(
-        &self,
-        py: Python<'_>,
-        fields: Option<Vec<String>>,
-        channel_axis: Option<i8>,
-        skip_bad: bool,
-        tasks: Option<Py<PyAny>>,
-    ) -> PyResult<String> {
-        crate::statistics::of(py, self.0.clone(), fields, channel_axis, skip_bad, tasks)
     }
 
     fn for_actors(&self, py: Python<'_>) -> PyResult<Self> {
-        self.0.for_actors().or_raise(py).map(Self)
+        self.0.sharing().for_actors().or_raise(py).map(Self)
     }
 
     /// Its local paths, and a hash that another machine's copy must have too.
     fn for_sharing(&self, py: Python<'_>) -> PyResult<(Vec<String>, u64)> {
-        self.0
-            .sharing()
-            .check_shareable()
-            .or_raise(py)
-            .map(|()| (self.0.sharing().local_paths(), self.0.sharing().likeness()))
+        self.0.sharing().check_shareable().or_raise(py)?;
+        Ok((self.0.sharing().local_paths(), self.0.sharing().consistency_hash()))
     }
 
-    /// The indices that the latest `select` or `filter` took.
+    /// The indices that the latest `select` or `filter` selected.
     fn selection<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<u64>> {
-        PyArray1::from_slice(py, self.0.selection())
+        PyArray1::from_slice(py, self.0.metadata().selection())
     }
 
     /// The name of each growing source's listing.
@@ -175,31 +159,29 @@ impl Dataset {
     }
 
     fn as_listed(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Self> {
-        let dataset = self.0.clone();
-        interruptibly(py, move |progress| {
+        self.derive(py, move |dataset, progress| {
             Ok(dataset.versions().as_listed(&names, &progress)?.unwrap_or(dataset))
         })
-        .map(Self)
     }
 
-    /// Each step is an op's name and JSON parameters, or a callback.
-    fn map(&self, py: Python<'_>, steps: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let step = |step: &Bound<'_, PyAny>| match step.extract::<(String, String)>() {
-            Ok((name, params)) => make_op(&name, &params).or_raise(py),
-            Err(_) => Ok(Step::Callable(Arc::new(PythonCallable::new(step)?))),
+    /// Each transform is an op's name and JSON parameters, or a callback.
+    fn map(&self, py: Python<'_>, transforms: Vec<Bound<'_, PyAny>>) -> PyResult<Self> {
+        let convert = |transform: &Bound<'_, PyAny>| match transform.extract::<(String, String)>() {
+            Ok((name, params)) => build_op(&name, &params).or_raise(py),
+            Err(_) => Ok(Step::Callable(Arc::new(PythonCallable::new(transform)?))),
         };
-        self.0.map(steps.iter().map(step).collect::<PyResult<Vec<_>>>()?).or_raise(py).map(Self)
+        let transforms = transforms.iter().map(convert).collect::<PyResult<Vec<_>>>()?;
+        self.0.map(transforms).or_raise(py).map(Self)
     }
 
     /// Each is an op's name and JSON parameters.
     fn with_batch_ops(&self, py: Python<'_>, ops: Vec<(String, String)>) -> PyResult<Self> {
-        let steps =
-            ops.iter().map(|(name, params)| make_op(name, params)).collect::<Result<_, _>>();
-        steps.and_then(|steps| self.0.batching().with_batch_ops(steps)).or_raise(py).map(Self)
+        let ops = ops.iter().map(|(name, params)| build_op(name, params)).collect::<Result<_, _>>();
+        ops.and_then(|ops| self.0.batching().with_batch_ops(ops)).or_raise(py).map(Self)
     }
 
     fn padded(&self, py: Python<'_>, pad: &str) -> PyResult<Self> {
-        from_json(pad).and_then(|pad| self.0.batching().padded(pad)).or_raise(py).map(Self)
+        self.0.batching().padded(from_json(py, pad)?).or_raise(py).map(Self)
     }
 
     fn collated_by_user(&self, py: Python<'_>) -> PyResult<Self> {
@@ -211,17 +193,15 @@ impl Dataset {
     }
 
     fn has_callables(&self) -> bool {
-        self.0.has_callables()
+        self.0.pipeline.has_callables()
     }
 
     fn pack_sequences(&self, py: Python<'_>, length: u64, options: &str) -> PyResult<Self> {
-        let dataset = self.0.clone();
-        let mut options = from_json::<SequenceOptions>(options).or_raise(py)?;
-        interruptibly(py, move |progress| {
+        let mut options: SequenceOptions = from_json(py, options)?;
+        self.derive(py, move |dataset, progress| {
             options.progress = progress;
             dataset.pack_sequences(length, &options)
         })
-        .map(Self)
     }
 
     fn cached_in(&self, py: Python<'_>, cache: &Cache) -> PyResult<Self> {
@@ -234,13 +214,12 @@ impl Dataset {
     }
 
     fn select(&self, py: Python<'_>, indices: PyReadonlyArray1<'_, u64>) -> PyResult<Self> {
-        let dataset = self.0.clone();
         let mut rows = Vec::new();
         let count = indices.as_array().len();
-        let no_room = |_| Error::Resources(format!("select has no memory for {count} indices"));
-        rows.try_reserve_exact(count).map_err(no_room).or_raise(py)?;
+        let no_memory = |_| Error::Resources(format!("select has no memory for {count} indices"));
+        rows.try_reserve_exact(count).map_err(no_memory).or_raise(py)?;
         rows.extend(indices.as_array().iter().copied());
-        interruptibly(py, move |_| dataset.select(rows)).map(Self)
+        self.derive(py, move |dataset, _| dataset.select(rows))
     }
 
     fn split(
@@ -248,13 +227,14 @@ impl Dataset {
         py: Python<'_>,
         fractions: Vec<f64>,
         seed: u64,
-        stratify: Option<GroupingArgument>,
-        group: Option<GroupingArgument>,
+        stratify: Option<Bound<'_, PyAny>>,
+        group: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Vec<Self>> {
         let dataset = self.0.clone();
         let mut options = SplitOptions::default();
-        (options.seed, options.stratify, options.group) =
-            (seed, stratify.map(Into::into), group.map(Into::into));
+        options.seed = seed;
+        options.stratify = grouping(stratify)?;
+        options.group = grouping(group)?;
         let parts = interruptibly(py, move |progress| {
             options.progress = progress;
             dataset.split(&fractions, &options)
@@ -268,10 +248,9 @@ impl Dataset {
 
     /// Whether a label is the next token, if its samples are packed sequences.
     fn shift_labels(&self) -> Option<bool> {
-        self.0.shift_labels()
+        self.0.metadata().shift_labels()
     }
 
-    #[pyo3(signature = (index, epoch = 0))]
     fn key(&self, py: Python<'_>, index: u64, epoch: u64) -> PyResult<String> {
         py.detach(|| self.0.key_in_epoch(index, epoch)).or_raise(py)
     }
@@ -288,14 +267,11 @@ impl Dataset {
         path: PathBuf,
         storage: Vec<(String, String)>,
     ) -> PyResult<Self> {
-        let dataset = self.0.clone();
-        interruptibly(py, move |_| {
-            Selection::read(path, &storage.into_iter().collect())?.apply(&dataset)
-        })
-        .map(Self)
+        let storage = storage.into_iter().collect();
+        self.derive(py, move |dataset, _| Selection::read(path, &storage)?.apply(&dataset))
     }
 
-    /// That of the only source, if it is packed.
+    /// The revision of the only source, if that is a packed dataset.
     fn revision(&self) -> Option<u64> {
         let mut sources = self.0.sources();
         sources.next()?.revision.filter(|_| sources.next().is_none())
@@ -305,56 +281,50 @@ impl Dataset {
         self.0.storage().take_notices()
     }
 
-    /// The sample for a seed and an epoch, or with fresh draws.
+    /// Loads a sample for a seed and an epoch, or else with new random parameters.
     fn sample<'py>(
         &self,
         py: Python<'py>,
         index: u64,
-        rng_root: Option<(u64, u64)>,
+        seed_and_epoch: Option<(u64, u64)>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let make = move |dataset: &feedline::Dataset| match rng_root {
+        let load = move |dataset: &feedline::Dataset| match seed_and_epoch {
             Some((seed, epoch)) => dataset.sample(index, seed, epoch),
             None => dataset.at(index),
         };
         // A store that is down keeps a request waiting for minutes.
-        let sample = match self.0.storage().is_remote().then(|| self.0.clone()) {
-            Some(dataset) if !dataset.has_callables() => {
-                interruptibly(py, move |_| make(&dataset))?
-            }
-            _ => py.detach(|| make(&self.0)).or_raise(py)?,
+        let sample = if self.0.storage().is_remote() && !self.0.pipeline.has_callables() {
+            let dataset = self.0.clone();
+            interruptibly(py, move |_| load(&dataset))?
+        } else {
+            py.detach(|| load(&self.0)).or_raise(py)?
         };
         Output::numpy(py)?.sample(sample)
     }
 
-    /// The sample under the root of some draws.
-    fn draw<'py>(
-        &self,
-        py: Python<'py>,
-        index: u64,
-        rng_root: u64,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        Output::numpy(py)?
-            .sample(py.detach(|| self.0.sample_with_rng(index, rng_root)).or_raise(py)?)
+    /// Loads a sample whose random parameters derive from `seed` alone.
+    fn with_seed<'py>(&self, py: Python<'py>, at: u64, seed: u64) -> PyResult<Bound<'py, PyDict>> {
+        Output::numpy(py)?.sample(py.detach(|| self.0.samples().load(at, seed)).or_raise(py)?)
     }
 
     /// The dataset without its last op, and that op's name and JSON parameters.
     fn without_last_op(&self) -> Option<(Self, &'static str, String)> {
-        let (rest, op) = self.0.without_last_op()?;
+        let (rest, op) = self.0.batching().without_last_op()?;
         Some((Self(rest), op.name(), op.params().to_string()))
     }
 
-    /// The fields as JSON. With `probe`, what a callable or a file hides is read off the first sample.
+    /// The fields as JSON. With `probe`, unknown types are inferred from the first sample.
     fn schema(&self, py: Python<'_>, probe: bool) -> PyResult<String> {
         let mut schema = self.0.schema().clone();
         if probe && schema.open && !self.0.is_empty() {
             schema = Schema::of(&py.detach(|| self.0.sample(0, 0, 0)).or_raise(py)?);
         }
-        if probe && schema.fields.iter().any(|field| field.depth == feedline_core::Depth::OfFile) {
+        if probe && schema.fields.iter().any(|field| field.depth == Depth::OfFile) {
             // A bad first sample is for the loader to report.
             let first = py.detach(|| self.0.sample(0, 0, 0)).map(|first| Schema::of(&first));
             let found = first.iter().flat_map(|first| &first.fields);
             for (field, found) in schema.fields.iter_mut().zip(found) {
-                if field.depth == feedline_core::Depth::OfFile {
+                if field.depth == Depth::OfFile {
                     field.dtype = found.dtype;
                 }
             }
@@ -365,20 +335,25 @@ impl Dataset {
         Ok(fields.collect::<serde_json::Value>().to_string())
     }
 
+    fn has_remote_rows(&self) -> bool {
+        let mut files = self.0.schema().home.0.iter();
+        self.0.storage().is_remote() || files.any(|files| files.has_remote_rows())
+    }
+
     fn classes(&self) -> Option<&[String]> {
         self.0.classes()
     }
 
     fn keeps_classes(&self, py: Python<'_>) -> PyResult<bool> {
-        py.detach(|| self.0.keeps_classes()).or_raise(py)
+        py.detach(|| self.0.metadata().keeps_classes()).or_raise(py)
     }
 
-    /// What the sources passed over or found odd.
+    /// Warnings about what the sources skipped or found unusual.
     fn notes(&self) -> Vec<String> {
-        self.0.notes().collect()
+        self.0.metadata().notes().collect()
     }
 
-    /// Those of the notes that are about lost data.
+    /// The notes that are about lost data.
     fn problems(&self) -> Vec<String> {
         self.0.sources().flat_map(|source| source.problems.iter().cloned()).collect()
     }

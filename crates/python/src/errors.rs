@@ -1,6 +1,6 @@
-//! Engine errors as the exceptions of `feedline._errors`.
+//! Converts engine errors to the exceptions of `feedline._errors`.
 
-use feedline::{Error, SampleError};
+use feedline::{Error, Fault, SampleError};
 use feedline_core::Encoded;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -13,6 +13,11 @@ impl<T, E: Into<Error>> OrRaise<T> for Result<T, E> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T> {
         self.map_err(|error| exception(py, error.into()).unwrap_or_else(|failure| failure))
     }
+}
+
+/// A fault that `on_error` cannot hide.
+pub fn fatal(error: PyErr) -> Fault {
+    Fault::fatal(error.to_string()).caused_by(error)
 }
 
 fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
@@ -31,8 +36,8 @@ fn exception(py: Python<'_>, error: Error) -> PyResult<PyErr> {
 fn sample_exception(py: Python<'_>, error: &SampleError) -> PyResult<PyErr> {
     let cause = match error.cause.as_deref() {
         Some(cause) if let Some(Encoded(bytes)) = cause.downcast_ref() => {
-            let parcels = py.import("feedline._parcels")?;
-            Some(PyErr::from_value(parcels.call_method1("load_exception", (&bytes[..],))?))
+            let pickling = py.import("feedline._pickling")?;
+            Some(PyErr::from_value(pickling.call_method1("load_exception", (&bytes[..],))?))
         }
         cause => cause.and_then(|cause| Some(cause.downcast_ref::<PyErr>()?.clone_ref(py))),
     };
@@ -43,6 +48,7 @@ fn sample_exception(py: Python<'_>, error: &SampleError) -> PyResult<PyErr> {
     let arguments = (error.to_string(), &error.key, error.index, &error.op);
     let exception =
         PyErr::from_value(py.import("feedline._errors")?.call_method1("SampleError", arguments)?);
+    exception.value(py).setattr("_reason", &error.reason)?;
     exception.set_cause(py, cause);
     Ok(exception)
 }

@@ -1,16 +1,17 @@
-//! The engine under a user's sampler or stream. It is borrowed as `loader.rs` says.
+//! The engine for batches that a user's sampler or stream defines. `loader` explains its borrows.
 
 use std::time::Instant;
 
-use feedline::Error;
 use feedline_core::seed::combine;
 use feedline_engine::FeedOptions;
+use feedline_executors::process;
 use feedline_scheduler::{Listed, RngRoot};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
 
+use crate::arguments::from_json;
 use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::monitor::Monitor;
@@ -21,14 +22,14 @@ use crate::waiting::for_batch;
 #[pyclass(module = "feedline._native")]
 pub struct Feed(feedline_engine::Feed);
 
-/// The root of a pass's draws.
+/// Combines `words` into one seed.
 #[pyfunction]
 pub fn mix_seeds(words: Vec<u64>) -> u64 {
     words.into_iter().fold(0, combine)
 }
 
-/// The seeds of a sampler's rows, from `position` on. Both a row's place and its key count, since
-/// a sampler may name a sample twice, and other ranks have other samples at the same place.
+/// The seeds of a sampler's rows, from `position` on. Both a row's position and its key count, since
+/// a sampler may repeat a sample, and other ranks have other samples at the same position.
 #[pyfunction]
 pub fn row_seeds(root: u64, position: u64, keys: Vec<Option<u64>>) -> Vec<u64> {
     let seed = |(position, key): (u64, Option<u64>)| {
@@ -41,20 +42,17 @@ pub fn row_seeds(root: u64, position: u64, keys: Vec<Option<u64>>) -> Vec<u64> {
 impl Feed {
     #[new]
     fn new(py: Python<'_>, dataset: &Dataset, options: &str, monitor: &Monitor) -> PyResult<Self> {
-        let options = serde_json::from_str::<FeedOptions>(options);
-        let mut options =
-            options.map_err(|error| Error::Argument(error.to_string())).or_raise(py)?;
-        options.start_processes = Some(feedline_executors::process::WorkerProcesses::START);
+        let mut options: FeedOptions = from_json(py, options)?;
+        options.start_processes = Some(process::WorkerProcesses::START);
         feedline_engine::Feed::new(&dataset.0, &options, monitor.0.clone()).or_raise(py).map(Self)
     }
 
-    /// With an epoch, samples draw as under a loader with `seed`. Otherwise, `push` gives seeds.
+    /// With an epoch, samples are seeded as in a loader with `seed`. Otherwise `push` seeds them.
     fn begin(&mut self, py: Python<'_>, seed: u64, epoch: Option<u64>) -> PyResult<()> {
         let rng_root = epoch.map(|epoch| RngRoot::of_epoch(seed, epoch));
         self.0.begin(rng_root.unwrap_or_default()).or_raise(py)
     }
 
-    #[pyo3(signature = (position, indices, keys, whole, seeds=Vec::new()))]
     fn push(
         &mut self,
         py: Python<'_>,
@@ -70,17 +68,17 @@ impl Feed {
 
     /// A step's number, with its fields or its exception; or `None` after `timeout`.
     ///
-    /// `tell` is given any reports, and the fleet if that has a vacancy.
+    /// `notify` receives any warnings, and the process pool if that has a vacant slot.
     fn next<'py>(
         this: &Bound<'py, Self>,
         output: Output<'py>,
-        tell: &Bound<'py, PyAny>,
+        notify: &Bound<'py, PyAny>,
         timeout: f64,
     ) -> PyResult<Option<(u64, Bound<'py, PyAny>)>> {
         let py = this.py();
         let started = Instant::now();
         loop {
-            Self::tell(this, tell)?;
+            report(this, notify)?;
             let taken = this.try_borrow_mut()?.0.take().or_raise(py)?;
             match taken.map(|(step, batch)| (step, batch.or_raise(py))) {
                 Some((step, Ok(batch))) => {
@@ -88,7 +86,7 @@ impl Feed {
                 }
                 Some((step, Err(error))) => return Ok(Some((step, error.into_bound_py_any(py)?))),
                 None if started.elapsed().as_secs_f64() >= timeout => return Ok(None),
-                None => Self::tell(this, tell)?,
+                None => report(this, notify)?,
             }
             let waiter = this.try_borrow()?.0.waiter();
             for_batch(py, &waiter);
@@ -99,14 +97,14 @@ impl Feed {
     fn take_ahead<'py>(
         this: &Bound<'py, Self>,
         output: Output<'py>,
-        most: usize,
+        limit: usize,
     ) -> PyResult<Vec<(u64, Bound<'py, PyDict>)>> {
-        let batches = this.try_borrow_mut()?.0.take_ahead(most);
+        let batches = this.try_borrow_mut()?.0.take_ahead(limit);
         batches.into_iter().map(|(step, fields)| Ok((step, output.fields(fields)?))).collect()
     }
 
-    fn give_up(&self) {
-        self.0.give_up();
+    fn cancel(&self) {
+        self.0.cancel();
     }
 
     fn is_ready(&self) -> bool {
@@ -118,10 +116,7 @@ impl Feed {
     }
 
     fn process_pool(&self) -> Option<WorkerProcesses> {
-        self.0
-            .process_pool()
-            .and_then(feedline_executors::process::WorkerProcesses::of)
-            .map(WorkerProcesses)
+        process::WorkerProcesses::of(self.0.process_pool()?).map(WorkerProcesses)
     }
 
     fn renew_workers(&mut self) {
@@ -137,15 +132,8 @@ impl Feed {
     }
 }
 
-impl Feed {
-    fn tell(this: &Bound<'_, Self>, tell: &Bound<'_, PyAny>) -> PyResult<()> {
-        let mut feed = this.try_borrow_mut()?;
-        let reports = feed.0.take_reports();
-        let process_pool = process_pool::if_short(feed.0.process_pool());
-        drop(feed);
-        if !reports.is_empty() || process_pool.is_some() {
-            tell.call1((reports, process_pool))?;
-        }
-        Ok(())
-    }
+fn report(feed: &Bound<'_, Feed>, notify: &Bound<'_, PyAny>) -> PyResult<()> {
+    let warnings = feed.try_borrow_mut()?.0.take_reports();
+    let pool = process_pool::if_vacant(feed.try_borrow()?.0.process_pool());
+    process_pool::notify(notify, warnings, pool)
 }

@@ -1,80 +1,20 @@
-//! Python objects as values. `feedline._values` has made tensors and images NumPy arrays by now.
+//! Converts Python objects to values, once `feedline._values` has turned tensors into NumPy arrays.
 
 use std::sync::Arc;
 
 use feedline::{Array, Buffer, Column, DType, Sample, Value};
 use feedline_core::Object;
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
-use crate::copying::copy_of;
+use crate::arrays::{borrow_array, copy_of};
 use crate::errors::OrRaise;
-use crate::to_python::descriptor;
+use crate::to_python::Stored;
 
-/// A list may hold itself.
+/// A list may contain itself.
 const MAX_DEPTH: usize = 64;
-
-/// An object that belongs to a dataset, and so is not handed out itself.
-pub struct Stored(pub Py<PyAny>);
-
-/// A NumPy array's memory, kept alive by a reference to the array.
-struct Borrowed {
-    _array: Py<PyUntypedArray>,
-    data: *const u8,
-    len: usize,
-}
-
-// SAFETY: the memory is only read, and belongs to no thread.
-unsafe impl Send for Borrowed {}
-// SAFETY: as above.
-unsafe impl Sync for Borrowed {}
-
-impl AsRef<[u8]> for Borrowed {
-    fn as_ref(&self) -> &[u8] {
-        if self.len == 0 {
-            return &[];
-        }
-        // SAFETY: the array is contiguous, and NumPy neither frees nor resizes one that is
-        // referenced. `from_arrays` asks its caller not to write to it, and a callable's result
-        // is copied before its thread calls again.
-        unsafe { std::slice::from_raw_parts(self.data, self.len) }
-    }
-}
-
-/// `object` without a copy, if it is a contiguous array of numbers or a `Bfloat16` around one.
-pub fn borrow_array(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
-    let py = object.py();
-    if let Ok(array) = object.cast_exact::<PyUntypedArray>() {
-        for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16) {
-            if array.dtype().is_equiv_to(&descriptor(py, dtype)?) {
-                return borrow_as(array, dtype);
-            }
-        }
-    } else if object.get_type().is(bfloat16_class(py)?) {
-        return borrow_as(object.getattr("bits")?.cast()?, DType::BF16);
-    }
-    Ok(None)
-}
-
-fn bfloat16_class(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    static CLASS: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-    CLASS.import(py, "feedline._values", "Bfloat16")
-}
-
-fn borrow_as(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> PyResult<Option<Array>> {
-    if !array.is_c_contiguous() {
-        return Ok(None);
-    }
-    // SAFETY: `array` is a live NumPy array, whose data pointer is only read.
-    let data = unsafe { (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }
-        .cast_const()
-        .cast();
-    let len = array.len() * array.dtype().itemsize();
-    let memory = Arc::new(Borrowed { _array: array.clone().unbind(), data, len });
-    Array::from_shared(dtype, array.shape(), memory).map(Some).or_raise(array.py())
-}
 
 /// A callable's result. With `opaque`, every value stays the Python object that it is.
 pub fn sample(fields: &Bound<'_, PyDict>, opaque: bool) -> PyResult<Sample> {
@@ -122,7 +62,7 @@ pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
     }
     let rows: Vec<Bound<'_, PyAny>> = object.extract()?;
     let gaps: Vec<bool> = rows.iter().map(|row| row.is_none()).collect();
-    // A value that costs no memory holds the place of a missing one, so the column keeps its type.
+    // A missing value gets a placeholder that costs no memory, so the column keeps its type.
     let filler = rows.iter().find(|row| !row.is_none()).map(|row| match row {
         _ if row.is_instance_of::<PyString>() => PyString::new(object.py(), "").into_any(),
         _ if row.is_instance_of::<PyBytes>() => PyBytes::new(object.py(), b"").into_any(),
@@ -143,48 +83,37 @@ pub fn column(object: &Bound<'_, PyAny>) -> PyResult<Column> {
     Ok(if gaps.contains(&true) { Column::WithGaps(Box::new(column), gaps) } else { column })
 }
 
-/// An object that a dataset has given, as plain values. Otherwise it names what is not plain.
+/// Converts a sample's Python object to native values. The error names what cannot be converted.
 pub fn revealed(object: &Object) -> Result<Value, String> {
     let object = object.downcast_ref::<Stored>().map(|stored| &stored.0).or(object.downcast_ref());
-    let reveal = |py: Python<'_>| plain_value(object.ok_or("an opaque object")?.bind(py), 0);
-    Python::try_attach(reveal).unwrap_or_else(|| Err("an object of a Python that has ended".into()))
+    let converter = |py: Python<'_>| plain_value(object.ok_or("an opaque object")?.bind(py), 0);
+    Python::try_attach(converter)
+        .unwrap_or_else(|| Err("an object of a Python that has ended".into()))
 }
 
 fn plain_value(object: &Bound<'_, PyAny>, depth: usize) -> Result<Value, String> {
-    static NATIVE_FORM: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-    let inner = |item: PyResult<Bound<'_, PyAny>>| {
-        plain_value(&item.map_err(|error| error.to_string())?, depth + 1)
-    };
+    static NATIVE_FORM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
     if depth > MAX_DEPTH {
         return Err("lists or dicts that are too deep".into());
     } else if let Ok(dict) = object.cast::<PyDict>() {
-        let item = |(name, item): (Bound<'_, PyAny>, _)| {
-            Ok((
-                name.extract().map_err(|_| format!("a dict with the key {name:?}"))?,
-                inner(Ok(item))?,
-            ))
+        let entry = |(name, item): (Bound<'_, PyAny>, _)| {
+            let name = name.extract().map_err(|_| format!("a dict with the key {name:?}"))?;
+            Ok((name, plain_value(&item, depth + 1)?))
         };
-        return dict.iter().map(item).collect::<Result<_, _>>().map(Value::Map);
+        return dict.iter().map(entry).collect::<Result<_, _>>().map(Value::Map);
     } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        return object
-            .try_iter()
-            .into_iter()
-            .flatten()
-            .map(inner)
-            .collect::<Result<_, _>>()
-            .map(Value::List);
+        let items: Vec<Bound<'_, PyAny>> = object.extract().map_err(|e: PyErr| e.to_string())?;
+        let values = items.iter().map(|item| plain_value(item, depth + 1));
+        return values.collect::<Result<_, _>>().map(Value::List);
     }
+    let unsigned = || object.cast::<PyInt>().ok()?.extract::<u64>().ok();
     let native = || match native_value(object)? {
-        None if let Some(large) =
-            object.cast::<PyInt>().ok().and_then(|own| own.extract::<u64>().ok()) =>
-        {
-            Value::scalar(large).map(Some).or_raise(object.py())
+        None if let Some(large) = unsigned() => Value::scalar(large).map(Some).or_raise(py),
+        None => {
+            let native_form = NATIVE_FORM.import(py, "feedline._values", "native_form")?;
+            native_value(&native_form.call1((object,))?)
         }
-        None => native_value(
-            &NATIVE_FORM
-                .import(object.py(), "feedline._values", "native_form")?
-                .call1((object,))?,
-        ),
         known => Ok(known),
     };
     let kind = || match object.get_type().name().map(|name| name.to_string()).as_deref() {

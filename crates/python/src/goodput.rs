@@ -10,8 +10,8 @@ pub struct Goodput(feedline_plan::Goodput);
 #[pymethods]
 impl Goodput {
     #[new]
-    fn new(py: Python<'_>, initial: u64, largest: u64, parts: u64) -> PyResult<Self> {
-        feedline_plan::Goodput::new(initial, largest, parts).or_raise(py).map(Self)
+    fn new(py: Python<'_>, initial: u64, max: u64, parts: u64) -> PyResult<Self> {
+        feedline_plan::Goodput::new(initial, max, parts).or_raise(py).map(Self)
     }
 
     fn add_gradients(

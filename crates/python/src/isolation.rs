@@ -8,12 +8,12 @@ thread_local! {
     static IS_ENGINE_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Notes that the engine has started this thread, and not the user.
-pub fn mark_engine_thread() {
+/// Records that the engine started this thread.
+pub fn set_engine_thread() {
     IS_ENGINE_THREAD.set(true);
 }
 
-/// Whether this is an engine thread, and nobody has said that callables are thread-safe.
+/// Whether this is an engine thread, and callables are not declared thread-safe.
 #[pyfunction]
 pub fn must_isolate() -> bool {
     IS_ENGINE_THREAD.get() && !feedline_engine::callables_are_thread_safe()

@@ -1,4 +1,4 @@
-//! `pack`, `reshard`, `verify`, `gc` and `dedup`, as `feedline._preparing` calls them.
+//! The jobs of `feedline._preparing`: `pack`, `reshard`, `verify`, `gc` and `dedup`.
 
 use std::path::PathBuf;
 
@@ -7,16 +7,14 @@ use feedline::{DedupOptions, GcOptions, PackOptions, Progress, ReshardOptions, V
 use pyo3::prelude::*;
 use serde::Serialize;
 
+use crate::arguments::{Arguments, read_options};
 use crate::dataset::Dataset;
-use crate::errands::elsewhere;
 use crate::from_python::revealed;
-use crate::sources::MirrorArgument;
+use crate::tasks::cluster;
 use crate::waiting::interruptibly;
 
-type Pairs = Vec<(String, String)>;
-
-/// The report of `job`, as JSON.
-fn report<T: Serialize>(
+/// Runs `job` with a progress bar, and returns its report as JSON.
+pub fn report<T: Serialize>(
     py: Python<'_>,
     job: impl FnOnce(Progress) -> feedline::Result<T> + Send + 'static,
 ) -> PyResult<String> {
@@ -25,143 +23,75 @@ fn report<T: Serialize>(
     })
 }
 
-fn parsed<T: std::str::FromStr>(name: Option<String>) -> Result<Option<T>, T::Err> {
-    name.as_deref().map(str::parse).transpose()
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct PackArguments {
-    format: Option<String>,
-    shards: Option<u64>,
-    shard_size: Option<u64>,
-    by: Option<String>,
-    column_groups: Option<Vec<(String, Vec<String>)>>,
-    compression: Option<String>,
-    parity: Option<usize>,
-    key: Option<String>,
-    key_prefix: String,
-    append: bool,
-    max_skew: Option<f64>,
-    skip_bad: bool,
-    storage: Pairs,
-}
-
 #[pyfunction]
 pub fn pack(
     py: Python<'_>,
     dataset: &Dataset,
     path: PathBuf,
-    given: PackArguments,
+    given: Arguments<'_>,
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
-    let elsewhere = elsewhere(py, tasks)?;
+    let cluster = cluster(py, tasks)?;
     let dataset = dataset.0.clone();
+    let mut options = read_options!(given => PackOptions {
+        shards, shard_size, column_groups, parity, key, key_prefix, append, max_skew, skip_bad,
+    });
+    options.storage = given.storage()?;
+    options.format = given.parse("format")?;
+    options.by = given.parse("by")?;
+    options.compression = given.parse("compression")?;
+    options.converter.0 = Some(revealed);
     report(py, move |progress| {
-        let mut options = PackOptions::default();
-        (options.format, options.by, options.compression) =
-            (parsed(given.format)?, parsed(given.by)?, parsed(given.compression)?);
-        (options.shards, options.shard_size, options.parity) =
-            (given.shards, given.shard_size, given.parity);
-        (options.column_groups, options.key, options.key_prefix) =
-            (given.column_groups, given.key, given.key_prefix);
-        (options.append, options.max_skew, options.skip_bad) =
-            (given.append, given.max_skew, given.skip_bad);
-        (options.storage, options.progress, options.reveal.0) =
-            (given.storage.into_iter().collect(), progress, Some(revealed as _));
-        options.elsewhere = elsewhere;
+        options.progress = progress;
+        options.cluster = cluster;
         feedline::pack(&dataset, path, &options)
     })
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct ReshardArguments {
-    shards: Option<u64>,
-    shard_size: Option<u64>,
-    max_skew: Option<f64>,
-    dry_run: bool,
-    storage: Pairs,
 }
 
 #[pyfunction]
 pub fn reshard(
     py: Python<'_>,
     path: PathBuf,
-    given: ReshardArguments,
+    given: Arguments<'_>,
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
-    let elsewhere = elsewhere(py, tasks)?;
+    let cluster = cluster(py, tasks)?;
+    let mut options =
+        read_options!(given => ReshardOptions { shards, shard_size, max_skew, dry_run });
+    options.storage = given.storage()?;
     report(py, move |progress| {
-        let mut options = ReshardOptions::default();
-        (options.shards, options.shard_size, options.max_skew) =
-            (given.shards, given.shard_size, given.max_skew);
-        (options.dry_run, options.storage, options.progress) =
-            (given.dry_run, given.storage.into_iter().collect(), progress);
-        options.elsewhere = elsewhere;
+        options.progress = progress;
+        options.cluster = cluster;
         feedline::reshard(path, &options)
     })
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct VerifyArguments {
-    revision: Option<u64>,
-    repair: bool,
-    mirrors: Vec<MirrorArgument>,
-    storage: Pairs,
 }
 
 #[pyfunction]
 pub fn verify(
     py: Python<'_>,
     path: PathBuf,
-    given: VerifyArguments,
+    given: Arguments<'_>,
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
-    let elsewhere = elsewhere(py, tasks)?;
+    let cluster = cluster(py, tasks)?;
+    let mut options = read_options!(given => VerifyOptions { revision, repair });
+    options.storage = given.storage()?;
+    options.mirrors = given.mirrors()?;
     report(py, move |progress| {
-        let mut options = VerifyOptions::default();
-        (options.revision, options.repair) = (given.revision, given.repair);
-        options.mirrors = given.mirrors.into_iter().map(Into::into).collect();
-        (options.storage, options.progress) = (given.storage.into_iter().collect(), progress);
-        options.elsewhere = elsewhere;
+        options.progress = progress;
+        options.cluster = cluster;
         feedline::verify(path, &options)
     })
 }
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct GcArguments {
-    keep: u64,
-    unfinished: bool,
-    dry_run: bool,
-    storage: Pairs,
-}
-
 #[pyfunction]
-pub fn gc(py: Python<'_>, path: PathBuf, given: GcArguments) -> PyResult<String> {
+pub fn gc(py: Python<'_>, path: PathBuf, given: Arguments<'_>) -> PyResult<String> {
+    let mut options = read_options!(given => GcOptions { keep, unfinished, dry_run });
+    options.storage = given.storage()?;
     report(py, move |progress| {
-        let mut options = GcOptions::default();
-        (options.keep, options.unfinished, options.dry_run) =
-            (Some(given.keep), given.unfinished, given.dry_run);
-        (options.storage, options.progress) = (given.storage.into_iter().collect(), progress);
+        options.progress = progress;
         feedline::gc(path, &options)
     })
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct DedupArguments {
-    method: Option<String>,
-    field: Option<String>,
-    threshold: Option<f64>,
-    distance: Option<u32>,
-    against: Option<Py<Dataset>>,
-    memory: Option<u64>,
-    scratch: Option<PathBuf>,
-    skip_bad: bool,
-    storage: Pairs,
 }
 
 #[pyfunction]
@@ -169,22 +99,22 @@ pub fn dedup(
     py: Python<'_>,
     dataset: &Dataset,
     path: PathBuf,
-    mut given: DedupArguments,
+    given: Arguments<'_>,
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
-    let elsewhere = elsewhere(py, tasks)?;
+    let cluster = cluster(py, tasks)?;
     let dataset = dataset.0.clone();
-    let against = given.against.take().map(|other| other.get().0.clone());
+    let mut options = read_options!(given => DedupOptions {
+        field, threshold, distance, memory, scratch, skip_bad,
+    });
+    options.storage = given.storage()?;
+    options.method = given.parse("method")?;
+    let against: Option<Py<Dataset>> = given.get("against")?;
+    options.against = against.map(|other| other.get().0.clone());
+    options.converter.0 = Some(revealed);
     report(py, move |progress| {
-        let mut options = DedupOptions::default();
-        (options.method, options.field, options.against) =
-            (parsed(given.method)?, given.field, against);
-        (options.threshold, options.distance, options.skip_bad) =
-            (given.threshold, given.distance, given.skip_bad);
-        (options.memory, options.scratch) = (given.memory, given.scratch);
-        (options.storage, options.progress, options.reveal.0) =
-            (given.storage.into_iter().collect(), progress, Some(revealed as _));
-        options.elsewhere = elsewhere;
+        options.progress = progress;
+        options.cluster = cluster;
         feedline::dedup(&dataset, path, &options)
     })
 }

@@ -1,11 +1,11 @@
 //! `feedline._native`: the engine as the Python package sees it. None of this is public API.
 
 mod actors;
+mod arguments;
+mod arrays;
 mod cache;
 mod callable;
-mod copying;
 mod dataset;
-mod errands;
 mod errors;
 mod feed;
 mod from_python;
@@ -18,8 +18,8 @@ mod plain;
 mod process_pool;
 mod queues;
 mod shutdown;
-mod sources;
 mod statistics;
+mod tasks;
 mod to_python;
 mod waiting;
 mod worker;
@@ -34,39 +34,28 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::actors::{Dispatch, Server};
-    #[pymodule_export]
-    use super::cache::Cache;
-    #[pymodule_export]
     use super::dataset::Dataset;
-    #[pymodule_export]
-    use super::errands::{Helper, command_datasets};
-    use super::errands::{attached, elsewhere};
     use super::errors::OrRaise;
     #[pymodule_export]
-    use super::feed::{Feed, mix_seeds, row_seeds};
+    use super::tasks::{TaskRunner, command_datasets};
+    use super::tasks::{attached, cluster};
     #[pymodule_export]
-    use super::goodput::Goodput;
-    #[pymodule_export]
-    use super::isolation::{forget_engine_thread, must_isolate};
-    #[pymodule_export]
-    use super::jobs::{dedup, gc, pack, reshard, verify};
-    #[pymodule_export]
-    use super::loader::Loader;
-    #[pymodule_export]
-    use super::monitor::Monitor;
-    #[pymodule_export]
-    use super::plain::{pack_plain, unpack_plain};
-    #[pymodule_export]
-    use super::process_pool::WorkerProcesses;
-    #[pymodule_export]
-    use super::queues::WorkerQueues;
-    #[pymodule_export]
-    use super::shutdown::{evict_threads, forget_threads};
-    #[pymodule_export]
-    use super::statistics::{checked_statistics, fitted_op};
-    #[pymodule_export]
-    use super::worker::{Parent, watch_parent};
+    use super::{
+        actors::{Dispatch, Server},
+        cache::Cache,
+        feed::{Feed, mix_seeds, row_seeds},
+        goodput::Goodput,
+        isolation::{forget_engine_thread, must_isolate},
+        jobs::{dedup, gc, pack, reshard, verify},
+        loader::Loader,
+        monitor::Monitor,
+        plain::{pack_plain, unpack_plain},
+        process_pool::WorkerProcesses,
+        queues::WorkerQueues,
+        shutdown::{evict_threads, forget_threads},
+        statistics::{checked_statistics, fitted_op, statistics},
+        worker::{Parent, watch_parent},
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -83,7 +72,7 @@ mod _native {
     /// Raises if the parameters are wrong.
     #[pyfunction]
     fn check_op(py: Python<'_>, name: &str, params: &str) -> PyResult<()> {
-        super::dataset::make_op(name, params).or_raise(py).map(drop)
+        super::dataset::build_op(name, params).or_raise(py).map(drop)
     }
 
     /// Whether pixels in a field of this name are a mask.
@@ -105,27 +94,19 @@ mod _native {
     #[pyfunction]
     fn recipe(name: &str, size: u32, num_classes: Option<u32>) -> Vec<(&'static str, String)> {
         let steps = recipes::named(name, Some(size), num_classes)
-            .expect("Python names only the recipes that there are");
+            .expect("Python names only existing recipes");
         let spec = |step| match step {
             Step::Op(op) => (op.name(), op.params().to_string()),
-            other => unreachable!("a recipe holds only ops, not {other:?}"),
+            other => unreachable!("a recipe has only ops, not {other:?}"),
         };
         steps.into_iter().map(spec).collect()
     }
 
-    /// The frames that SampleFrames with the JSON `params` takes of `total`.
+    /// The frames that SampleFrames with the JSON `params` selects out of `total`.
     #[pyfunction]
     fn clip_frames(py: Python<'_>, params: &str, total: u64, seed: u64) -> PyResult<Vec<u64>> {
-        let op: feedline::ops::SampleFrames = super::dataset::from_json(params).or_raise(py)?;
+        let op: feedline::ops::SampleFrames = super::arguments::from_json(py, params)?;
         Ok(op.choose(total.max(1), &mut feedline_core::seed::Rng::new(seed)).0)
-    }
-
-    /// Whether some of the dataset's rows come from another machine.
-    #[pyfunction]
-    fn has_remote_rows(dataset: &Bound<'_, Dataset>) -> bool {
-        let dataset = &dataset.get().0;
-        dataset.storage().is_remote()
-            || dataset.schema().home.0.iter().any(|files| files.has_remote_rows())
     }
 
     /// `url` without its password and its query.
@@ -145,12 +126,12 @@ mod _native {
         time.or_raise(py).map(|time| time.as_secs_f64())
     }
 
-    /// `connect` is given the address of `--ray` and the command's datasets, and gives their tasks.
+    /// `connect` receives the address of `--ray` and the command's datasets, and returns their tasks.
     #[pyfunction]
     fn run_command(py: Python<'_>, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
         let connect = |address: &str, datasets: &[feedline::Dataset]| {
             let datasets: Vec<Dataset> = datasets.iter().cloned().map(Dataset).collect();
-            attached(|py| elsewhere(py, Some(connect.call1(py, (address, datasets))?)))
+            attached(|py| cluster(py, Some(connect.call1(py, (address, datasets))?)))
         };
         py.detach(|| feedline::cli::run(arguments, Some(&connect)))
     }

@@ -10,12 +10,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::actors::Dispatch;
-use crate::dataset::{Dataset, from_json};
+use crate::arguments::from_json;
+use crate::dataset::Dataset;
 use crate::errors::OrRaise;
 use crate::monitor::Monitor;
 use crate::process_pool::{self, WorkerProcesses};
 use crate::to_python::{BatchParts, Output};
-use crate::waiting::{SLICE, for_batch, interruptibly};
+use crate::waiting::{POLL_INTERVAL, for_batch, interruptibly};
 
 #[pyclass(frozen, name = "Pass", module = "feedline._native")]
 pub struct PassHandle(Pass);
@@ -34,20 +35,18 @@ impl Loader {
         lengths: Option<PyReadonlyArray1<'_, f64>>,
     ) -> PyResult<Self> {
         let dataset = dataset.0.clone();
-        let mut options = from_json::<LoaderOptions>(options).or_raise(py)?;
+        let mut options: LoaderOptions = from_json(py, options)?;
         let numbers = |array: PyReadonlyArray1<'_, f64>| array.as_array().iter().copied().collect();
         options.start_processes = Some(feedline_executors::process::WorkerProcesses::START);
         options.sample_weights = weights.map(numbers);
         if let Some(buckets) = &mut options.buckets {
             buckets.lengths = lengths.map(numbers);
         }
-        match options.balance.is_some() || options.buckets.is_some() {
-            true => interruptibly(py, move |progress| {
-                feedline::Loader::prepare(&dataset, &options, &progress)
-            }),
-            false => feedline::Loader::new(&dataset, &options).or_raise(py),
+        if options.balance.is_none() && options.buckets.is_none() {
+            return feedline::Loader::new(&dataset, &options).or_raise(py).map(Self);
         }
-        .map(Self)
+        interruptibly(py, move |progress| feedline::Loader::prepare(&dataset, &options, &progress))
+            .map(Self)
     }
 
     fn begin(this: &Bound<'_, Self>) -> PyResult<PassHandle> {
@@ -67,24 +66,28 @@ impl Loader {
         LoaderOptions::local_ranks()
     }
 
+    fn needs_notify(&self) -> bool {
+        self.0.has_notices() || self.pool_with_vacancies().is_some()
+    }
+
     fn is_endless(&self) -> bool {
         self.0.is_endless()
     }
 
-    /// The next batch, or `None` when the pass is over. `tell` is called when there are notices, or
+    /// The next batch, or `None` when the pass is over. `notify` is called when there are notices, or
     /// workers to start.
     fn next<'py>(
         this: &Bound<'py, Self>,
         pass: &PassHandle,
         output: Output<'py>,
-        tell: &Bound<'py, PyAny>,
+        notify: &Bound<'py, PyAny>,
     ) -> PyResult<Option<BatchParts<'py>>> {
         let py = this.py();
         loop {
             let poll = this.try_borrow_mut()?.0.poll(pass.0);
-            // A batch's own notices are told once it is safe in the caller's hands.
-            if !matches!(poll, Ok(Poll::Ready(_))) && this.try_borrow()?.has_news() {
-                tell.call0()?;
+            // A batch's notices come once the caller has it, since a warning may raise.
+            if !matches!(poll, Ok(Poll::Ready(_))) && this.try_borrow()?.needs_notify() {
+                notify.call0()?;
             }
             match poll.or_raise(py)? {
                 Poll::Ready(batch) => return output.batch(batch).map(Some),
@@ -100,7 +103,7 @@ impl Loader {
         self.0.take_back(pass.0, received).or_raise(py)
     }
 
-    /// The next batch's fields, if it is finished. `next` then gives that batch without them.
+    /// The next batch's fields, if it is finished. `next` then returns that batch without them.
     fn take_ahead<'py>(
         this: &Bound<'py, Self>,
         output: Output<'py>,
@@ -113,32 +116,30 @@ impl Loader {
         feedline_executors::actors::Dispatch::of(self.0.workers()).map(Dispatch)
     }
 
-    /// The fleet, if it has a place to fill. A worker that was started before the pass would miss
+    /// The pool, if it has a vacant slot. A worker that was started before the pass would miss
     /// what the user changes until then.
     fn pool_with_vacancies(&self) -> Option<WorkerProcesses> {
-        process_pool::if_short(self.0.process_pool().filter(|_| self.0.is_running()))
+        process_pool::if_vacant(self.0.process_pool().filter(|_| self.0.is_running()))
     }
 
-    /// `tell` is given reports and the messages of replaced samples, and a fleet to fill.
+    /// `notify` receives warnings, such as of replaced samples, and a process pool to fill.
     fn batch_at<'py>(
         this: &Bound<'py, Self>,
         step: u64,
         epoch: u64,
         output: Output<'py>,
-        tell: &Bound<'py, PyAny>,
+        notify: &Bound<'py, PyAny>,
     ) -> PyResult<BatchParts<'py>> {
         let py = this.py();
         let lookup = this.try_borrow()?.0.look_up(step, epoch);
         let lookup = lookup.or_raise(py)?;
         loop {
             let mut messages = Vec::new();
-            let batch = py.detach(|| lookup.wait(SLICE, &mut messages));
+            let batch = py.detach(|| lookup.wait(POLL_INTERVAL, &mut messages));
             let replaced = batch.iter().flatten().flat_map(|batch| &batch.replaced);
             messages.extend(replaced.map(|error| format!("replaced: {error}")));
-            tell.call1((
-                messages,
-                process_pool::if_short(lookup.process_pool()).filter(|_| batch.is_none()),
-            ))?;
+            let pool = process_pool::if_vacant(lookup.process_pool()).filter(|_| batch.is_none());
+            process_pool::notify(notify, messages, pool)?;
             if let Some(batch) = batch {
                 return output.batch(batch.or_raise(py)?);
             }
@@ -185,7 +186,7 @@ impl Loader {
 
     fn load_state(this: &Bound<'_, Self>, state: &str) -> PyResult<()> {
         let py = this.py();
-        let state = State::from_json(state).or_raise(this.py())?;
+        let state = State::from_json(state).or_raise(py)?;
         let relisting = this.try_borrow()?.0.relisting_for(&state);
         relist(this, relisting.or_raise(py)?)?;
         this.try_borrow_mut()?.0.load_relisted_state(&state).or_raise(py)
@@ -220,10 +221,4 @@ fn relist(loader: &Bound<'_, Loader>, task: Option<Relisting>) -> PyResult<()> {
     let Some(task) = task else { return Ok(()) };
     let found = interruptibly(loader.py(), move |progress| task.run(&progress))?;
     loader.try_borrow_mut()?.0.adopt(found).or_raise(loader.py())
-}
-
-impl Loader {
-    fn has_news(&self) -> bool {
-        self.0.has_notices() || self.pool_with_vacancies().is_some()
-    }
 }

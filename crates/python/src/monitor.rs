@@ -1,13 +1,13 @@
-//! A loader's measurements, and the parts of them that only Python can take.
+//! A loader's metrics, including those that only Python can measure.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use feedline::Error;
 use pyo3::prelude::*;
 
+use crate::arguments::from_json;
+use crate::arrays::borrow_array;
 use crate::errors::OrRaise;
-use crate::from_python::borrow_array;
 
 #[pyclass(frozen, module = "feedline._native")]
 pub struct Monitor(pub Arc<feedline_report::Monitor>);
@@ -16,13 +16,11 @@ pub struct Monitor(pub Arc<feedline_report::Monitor>);
 impl Monitor {
     #[new]
     fn new(py: Python<'_>, options: &str) -> PyResult<Self> {
-        let options =
-            serde_json::from_str(options).map_err(|error| Error::Argument(error.to_string()));
-        Ok(Self(feedline_report::Monitor::new(options.or_raise(py)?)))
+        Ok(Self(feedline_report::Monitor::new(from_json(py, options)?)))
     }
 
-    fn watch_others(&self, workers: usize) {
-        self.0.watch_others(workers);
+    fn watch_external_workers(&self, workers: usize) {
+        self.0.watch_external_workers(workers);
     }
 
     fn begin_pass(&self, epoch: u64) {
@@ -41,16 +39,18 @@ impl Monitor {
         self.0.record_yield(samples, waited);
     }
 
-    fn add_aside(&self, seconds: f64) {
-        self.0.add_aside(seconds);
+    fn add_source_wait(&self, seconds: f64) {
+        self.0.add_source_wait(seconds);
     }
 
     fn add_transfer(&self, seconds: f64) {
         self.0.add_transfer(seconds);
     }
 
-    fn show(&self, images: &Bound<'_, PyAny>) -> PyResult<()> {
-        borrow_array(images)?.iter().for_each(|images| self.0.show(images.view()));
+    fn set_preview(&self, images: &Bound<'_, PyAny>) -> PyResult<()> {
+        if let Some(images) = borrow_array(images)? {
+            self.0.show(images.view());
+        }
         Ok(())
     }
 

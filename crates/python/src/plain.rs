@@ -1,4 +1,4 @@
-//! Parcels of built-in values, arrays and tensors, which is what nearly all samples are.
+//! Serializes built-in values, arrays and tensors without pickle. Nearly all samples are only those.
 //!
 //! With cold caches, pickling a tuple of one array takes 200 µs, most of it in Python callbacks.
 
@@ -12,14 +12,13 @@ use pyo3::{IntoPyObjectExt, intern};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::arrays::{borrow_array, descriptor, ndarray};
 use crate::errors::OrRaise;
-use crate::from_python::borrow_array;
-use crate::to_python::{descriptor, ndarray};
 
-/// Anything deeper may be a cycle, which is pickle's business.
-const DEEPEST: usize = 16;
+/// Anything deeper may be a cycle, which is left to pickle.
+const MAX_DEPTH: usize = 16;
 
-/// A pickle begins with 0x80, which is no variant's number. Caches store these, so new ones go last.
+/// A pickle begins with 0x80, which no variant does. Caches store these, so add new ones last.
 #[derive(Serialize, Deserialize)]
 enum Node {
     None,
@@ -31,7 +30,7 @@ enum Node {
     Tuple(Vec<Node>),
     List(Vec<Node>),
     Dict(Vec<(Node, Node)>),
-    /// Without `bytes`, they are the parcel's next part.
+    /// Without `bytes`, they are the payload's next part.
     Array {
         is_tensor: bool,
         dtype: DType,
@@ -41,27 +40,27 @@ enum Node {
     /// A NumPy scalar, as an array with no dimensions.
     Scalar(Box<Node>),
     /// A PIL image's mode, size and pixels.
-    Picture(String, (u32, u32), ByteBuf),
+    PilImage(String, (u32, u32), ByteBuf),
 }
 
 struct Packer<'py> {
-    least_apart: usize,
-    /// Whether to take what a pickle would give back more exactly.
+    min_out_of_band: usize,
+    /// Whether to accept values that pickle would restore more exactly.
     is_lenient: bool,
     tensor: Option<Bound<'py, PyType>>,
     parts: Vec<Bound<'py, PyAny>>,
 }
 
-/// The parcel of `value`, or `None` if it holds anything but plain things.
+/// Serializes `value` as a header and its large arrays. Returns `None` if it has other types.
 #[pyfunction]
 pub fn pack_plain<'py>(
     value: &Bound<'py, PyAny>,
     tensor: Option<Bound<'py, PyType>>,
-    least_apart: usize,
+    min_out_of_band: usize,
 ) -> Option<Vec<Bound<'py, PyAny>>> {
-    let mut packer = Packer { least_apart, is_lenient: false, tensor, parts: Vec::new() };
-    let outline = postcard::to_stdvec(&packer.node(value, 0)?).ok()?;
-    packer.parts.insert(0, PyArray1::from_vec(value.py(), outline).into_any());
+    let mut packer = Packer { min_out_of_band, is_lenient: false, tensor, parts: Vec::new() };
+    let header = postcard::to_stdvec(&packer.node(value, 0)?).ok()?;
+    packer.parts.insert(0, PyArray1::from_vec(value.py(), header).into_any());
     Some(packer.parts)
 }
 
@@ -72,14 +71,14 @@ fn loaded_class<'py>(py: Python<'py>, module: &str, name: &str) -> Option<Bound<
 }
 
 /// `value` as bytes for a cache. Arrays lose their strides, and images all but their pixels.
-pub fn flatten(value: &Bound<'_, PyAny>) -> Option<Vec<u8>> {
+pub fn to_bytes(value: &Bound<'_, PyAny>) -> Option<Vec<u8>> {
     let tensor = loaded_class(value.py(), "torch", "Tensor");
     let mut packer =
-        Packer { least_apart: usize::MAX, is_lenient: true, tensor, parts: Vec::new() };
+        Packer { min_out_of_band: usize::MAX, is_lenient: true, tensor, parts: Vec::new() };
     postcard::to_stdvec(&packer.node(value, 0)?).ok()
 }
 
-pub fn revive<'py>(py: Python<'py>, bytes: &[u8]) -> Option<Bound<'py, PyAny>> {
+pub fn from_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> Option<Bound<'py, PyAny>> {
     build(py, postcard::from_bytes(bytes).ok()?, &mut std::iter::empty()).ok()
 }
 
@@ -91,8 +90,10 @@ impl<'py> Packer<'py> {
     }
 
     fn node(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Option<Node> {
-        let mut inner =
-            |item: Bound<'py, PyAny>| (depth < DEEPEST).then(|| self.node(&item, depth + 1))?;
+        if depth > MAX_DEPTH {
+            return None;
+        }
+        let mut inner = |item: Bound<'py, PyAny>| self.node(&item, depth + 1);
         Some(if value.is_none() {
             Node::None
         } else if let Ok(flag) = value.cast_exact::<PyBool>() {
@@ -123,11 +124,8 @@ impl<'py> Packer<'py> {
         } else if self.is_a(value, "PIL.Image", "Image") {
             let mode: String = value.getattr("mode").ok()?.extract().ok()?;
             let pixels = value.call_method0("tobytes").ok().filter(|_| !mode.starts_with('P'))?;
-            Node::Picture(
-                mode,
-                value.getattr("size").ok()?.extract().ok()?,
-                pixels.cast::<PyBytes>().ok()?.as_bytes().to_vec().into(),
-            )
+            let size = value.getattr("size").ok()?.extract().ok()?;
+            Node::PilImage(mode, size, ByteBuf::from(pixels.cast::<PyBytes>().ok()?.as_bytes()))
         } else {
             self.array(value, false)?
         })
@@ -138,11 +136,10 @@ impl<'py> Packer<'py> {
             let is_array = self.is_lenient && value.is_exact_instance_of::<PyUntypedArray>();
             borrow_array(&is_array.then(|| value.call_method1("copy", ("C",)))?.ok()?).ok()?
         };
-        let array = borrow_array(value)
-            .ok()?
-            .or_else(copied)
-            .filter(|array| array.dtype() != DType::BF16)?;
-        let bytes = (array.bytes().len() < self.least_apart).then(|| ByteBuf::from(array.bytes()));
+        let array = borrow_array(value).ok()?.or_else(copied);
+        let array = array.filter(|array| array.dtype() != DType::BF16)?;
+        let bytes =
+            (array.bytes().len() < self.min_out_of_band).then(|| ByteBuf::from(array.bytes()));
         if bytes.is_none() {
             let flat = value.call_method1(intern!(value.py(), "reshape"), (-1,)).ok()?;
             self.parts.push(viewed_as(&flat, DType::U8).ok()?);
@@ -155,18 +152,18 @@ fn viewed_as<'py>(array: &Bound<'py, PyAny>, dtype: DType) -> PyResult<Bound<'py
     array.call_method1(intern!(array.py(), "view"), (descriptor(array.py(), dtype)?,))
 }
 
-/// The value of a parcel from `pack_plain`. Its large arrays are views of `parts`.
+/// The value of a payload from `pack_plain`. Its large arrays are views of `parts`.
 #[pyfunction]
 pub fn unpack_plain<'py>(
-    outline: PyReadonlyArray1<'py, u8>,
+    header: PyReadonlyArray1<'py, u8>,
     parts: Vec<Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let node = postcard::from_bytes(outline.as_slice()?).map_err(|_| damaged())?;
-    build(outline.py(), node, &mut parts.into_iter())
+    let node = postcard::from_bytes(header.as_slice()?).map_err(|_| damaged())?;
+    build(header.py(), node, &mut parts.into_iter())
 }
 
 fn damaged() -> PyErr {
-    PyValueError::new_err("a worker's parcel is damaged")
+    PyValueError::new_err("a worker's payload is damaged")
 }
 
 fn build<'py>(
@@ -197,7 +194,7 @@ fn build<'py>(
             Ok(dict.into_any())
         }
         Node::Scalar(array) => inner(*array)?.get_item(()),
-        Node::Picture(mode, size, pixels) => py
+        Node::PilImage(mode, size, pixels) => py
             .import("PIL.Image")?
             .call_method1("frombytes", (mode, size, PyBytes::new(py, &pixels))),
         Node::Array { is_tensor, dtype, shape, bytes } => {

@@ -1,4 +1,4 @@
-//! The places of worker processes, which `feedline._processes` fills.
+//! The process pool, whose vacant slots `feedline._processes` fills.
 
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::net::UnixStream;
@@ -22,7 +22,7 @@ impl WorkerProcesses {
         self.0.arena().descriptor().as_raw_fd()
     }
 
-    /// Takes over the descriptor `socket`.
+    /// Takes ownership of the descriptor `socket`.
     fn fill(&self, number: usize, socket: i32, pid: Option<i32>) -> PyResult<()> {
         // SAFETY: the caller has detached the descriptor from its Python socket.
         Ok(self.0.fill(number, unsafe { UnixStream::from_raw_fd(socket) }, pid)?)
@@ -33,10 +33,20 @@ impl WorkerProcesses {
     }
 }
 
-/// The fleet, if it has a place to fill.
-pub fn if_short(process_pool: Option<&Arc<dyn ProcessPool>>) -> Option<WorkerProcesses> {
-    process_pool
-        .filter(|process_pool| !process_pool.vacancies().is_empty())
-        .and_then(process::WorkerProcesses::of)
-        .map(WorkerProcesses)
+/// The pool, if it has a vacant slot.
+pub fn if_vacant(pool: Option<&Arc<dyn ProcessPool>>) -> Option<WorkerProcesses> {
+    let pool = pool.filter(|pool| !pool.vacancies().is_empty())?;
+    process::WorkerProcesses::of(pool).map(WorkerProcesses)
+}
+
+/// Calls `callback` with the warnings and the pool to fill, if there is either.
+pub fn notify(
+    callback: &Bound<'_, PyAny>,
+    warnings: Vec<String>,
+    pool: Option<WorkerProcesses>,
+) -> PyResult<()> {
+    if !warnings.is_empty() || pool.is_some() {
+        callback.call1((warnings, pool))?;
+    }
+    Ok(())
 }

@@ -2,16 +2,16 @@
 
 use std::time::Instant;
 
-use feedline::{Error, Value};
+use feedline::Error;
 use feedline_executors::process::{self, QueuesPosition, Turn};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
 
+use crate::arrays::ndarray;
 use crate::errors::OrRaise;
 use crate::process_pool::{self, WorkerProcesses};
-use crate::to_python::Output;
-use crate::waiting::SLICE;
+use crate::waiting::POLL_INTERVAL;
 
 #[pyclass(frozen, module = "feedline._native")]
 pub struct WorkerQueues(process::WorkerQueues);
@@ -27,26 +27,23 @@ impl WorkerQueues {
         self.0.begin(epoch, QueuesPosition { taken, turn });
     }
 
-    /// A worker's number, with its parcel or its exception; or `None` after `timeout`.
-    /// It raises StopIteration when all have ended. `tell` is as for a feed.
+    /// A worker's number, with its payload or its exception; or `None` after `timeout`.
+    /// It raises StopIteration when all have ended. `notify` is as in `Feed::next`.
     fn next<'py>(
         &self,
-        tell: &Bound<'py, PyAny>,
+        notify: &Bound<'py, PyAny>,
         timeout: f64,
     ) -> PyResult<Option<(usize, Bound<'py, PyAny>)>> {
-        let py = tell.py();
+        let py = notify.py();
         let started = Instant::now();
-        let mut reports = Vec::new();
         loop {
-            self.0.take_reports(&mut reports);
-            let process_pool = process_pool::if_short(Some(&(self.0.process_pool().clone() as _)));
-            if !reports.is_empty() || process_pool.is_some() {
-                tell.call1((std::mem::take(&mut reports), process_pool))?;
-            }
+            let mut warnings = Vec::new();
+            self.0.take_reports(&mut warnings);
+            let pool = process_pool::if_vacant(Some(&(self.0.process_pool().clone() as _)));
+            process_pool::notify(notify, warnings, pool)?;
             match self.0.take() {
                 Turn::Ready(worker, Ok(payload)) => {
-                    let output = Output::numpy(py)?;
-                    let parts = payload.into_iter().map(|part| output.value(Value::Array(part)));
+                    let parts = payload.into_iter().map(|part| ndarray(py, part));
                     let parts = parts.collect::<PyResult<Vec<_>>>()?;
                     return Ok(Some((worker, parts.into_bound_py_any(py)?)));
                 }
@@ -57,7 +54,7 @@ impl WorkerQueues {
                 }
                 Turn::Ended => return Err(PyStopIteration::new_err(())),
                 Turn::Pending if started.elapsed().as_secs_f64() >= timeout => return Ok(None),
-                Turn::Pending => py.detach(|| self.0.wait(SLICE)),
+                Turn::Pending => py.detach(|| self.0.wait(POLL_INTERVAL)),
             }
             py.check_signals()?;
         }

@@ -1,8 +1,9 @@
-//! Getting the engine's threads out of the interpreter before it ends.
+//! Detaches the engine's threads from the interpreter before it exits.
 //!
 //! Before 3.14, Python ends a thread that wants the GIL during shutdown by unwinding its stack.
 //! That aborts the process if it meets the engine's `catch_unwind`, or C++ code such as torch's.
 
+use std::ffi::c_ulong;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -12,16 +13,16 @@ use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 
 /// Most calls end by themselves within this.
-const GRACE: Duration = Duration::from_millis(100);
-/// A call that even an exception does not end by then is taken to be blocked for good.
-const PATIENCE: Duration = Duration::from_secs(3);
+const GRACE_PERIOD: Duration = Duration::from_millis(100);
+/// A call that even an exception has not ended by then is considered permanently blocked.
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Worker threads that have a Python thread state.
 static HOSTED: AtomicUsize = AtomicUsize::new(0);
 
 /// The threads that are inside a callable. It is locked only under the GIL, so never at a fork.
-fn calling(_: Python<'_>) -> MutexGuard<'static, Vec<usize>> {
-    static CALLING: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+fn calling(_: Python<'_>) -> MutexGuard<'static, Vec<c_ulong>> {
+    static CALLING: Mutex<Vec<c_ulong>> = Mutex::new(Vec::new());
     CALLING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -34,9 +35,10 @@ pub fn hosting<T>(work: impl FnOnce() -> T) {
 
 unsafe extern "C-unwind" {
     fn PyObject_CallFunctionObjArgs(callable: *mut PyObject, ...) -> *mut PyObject;
+    safe fn PyThread_get_thread_ident() -> c_ulong;
 }
 
-/// Calls `function`, and parks the thread for good if the interpreter ends meanwhile.
+/// Calls `function`, and parks the thread forever if the interpreter ends meanwhile.
 pub fn call_or_park<'py>(
     function: &Bound<'py, PyAny>,
     arguments: [&Bound<'py, PyAny>; 3],
@@ -51,8 +53,7 @@ pub fn call_or_park<'py>(
     }
     let py = function.py();
     let [a, b, c] = arguments.map(Bound::as_ptr);
-    // SAFETY: it has no preconditions. Python knows a thread by this number.
-    let this_thread = unsafe { libc::pthread_self() } as usize;
+    let this_thread = PyThread_get_thread_ident();
     calling(py).push(this_thread);
     let guard = ParkOnUnwind;
     // SAFETY: the thread is attached, the objects are alive, and the list ends with a null.
@@ -69,7 +70,7 @@ pub fn call_or_park<'py>(
     unsafe { Bound::from_owned_ptr_or_err(py, result) }
 }
 
-/// Waits for stopped workers to leave the interpreter, and raises SystemExit in those that linger.
+/// Waits for stopped workers to leave the interpreter, and raises SystemExit in those that remain.
 #[pyfunction]
 pub fn evict_threads(py: Python<'_>) -> PyResult<()> {
     let started = Instant::now();
@@ -82,13 +83,13 @@ pub fn evict_threads(py: Python<'_>) -> PyResult<()> {
         }
         Ok(())
     };
-    wait(GRACE)?;
+    wait(GRACE_PERIOD)?;
     let lingering = calling(py).clone();
     for thread in lingering {
         // SAFETY: this thread is attached, and Python ignores a thread that it does not know.
         unsafe { ffi::PyThreadState_SetAsyncExc(thread as _, ffi::PyExc_SystemExit) };
     }
-    wait(PATIENCE)
+    wait(EVICTION_TIMEOUT)
 }
 
 /// A forked child has none of its parent's threads.

@@ -1,33 +1,37 @@
-//! Statistics, which cross as JSON.
+//! Dataset statistics, which are passed to and from Python as JSON.
 
-use feedline::cli::progress::shown;
-use feedline::{Dataset, Error, Statistics, StatisticsOptions};
+use feedline::{Error, Statistics, StatisticsOptions};
 use pyo3::prelude::*;
 use serde_json::json;
 
-use crate::errands::elsewhere;
+use crate::dataset::Dataset;
 use crate::errors::OrRaise;
-use crate::waiting::interruptibly;
+use crate::jobs::report;
+use crate::tasks::cluster;
 
-pub fn of(
+#[pyfunction]
+pub fn statistics(
     py: Python<'_>,
-    dataset: Dataset,
+    dataset: &Dataset,
     fields: Option<Vec<String>>,
     channel_axis: Option<i8>,
     skip_bad: bool,
     tasks: Option<Py<PyAny>>,
 ) -> PyResult<String> {
-    let elsewhere = elsewhere(py, tasks)?;
-    interruptibly(py, move |progress| {
+    let cluster = cluster(py, tasks)?;
+    let dataset = dataset.0.clone();
+    report(py, move |progress| {
         let mut options = StatisticsOptions::default();
-        (options.fields, options.skip_bad, options.progress) = (fields, skip_bad, progress);
-        (options.channel_axis, options.elsewhere) = (channel_axis, elsewhere);
-        Ok(json!(shown(&options.progress, || feedline::statistics(&dataset, &options))?)
-            .to_string())
+        options.fields = fields;
+        options.skip_bad = skip_bad;
+        options.progress = progress;
+        options.channel_axis = channel_axis;
+        options.cluster = cluster;
+        feedline::statistics(&dataset, &options)
     })
 }
 
-/// The statistics in `text`, in the present format.
+/// Validates the statistics in `text`, and returns them in the current format.
 #[pyfunction]
 pub fn checked_statistics(py: Python<'_>, text: &str) -> PyResult<String> {
     Ok(json!(Statistics::from_json(text).or_raise(py)?).to_string())

@@ -1,26 +1,22 @@
-//! Values as Python objects. Memory that nothing else can see is handed over, not copied.
+//! Converts values and batches to Python objects. Memory that is not shared is moved, not copied.
 
-use std::ffi::c_int;
-use std::ptr;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use feedline::{Array, Batch, Buffer, DType, Name, Sample, Value, Values};
-use feedline_core::Encoded;
-use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, npy_intp};
-use numpy::{PyArray1, PyArrayDescr, PyArrayDescrMethods};
+use feedline::{Array, Batch, DType, Name, Value, Values};
+use feedline_core::{Encoded, Object};
+use numpy::PyArray1;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 
-use crate::copying::copy_of;
-use crate::errors::OrRaise;
-use crate::from_python::Stored;
+use crate::arrays::ndarray;
 
 /// From this size on, a batch of byte strings is more than glibc keeps at first.
 const LARGE_BYTES: usize = 4 << 10;
 
-/// glibc gives freed memory back to the system until it has seen a large block freed, so each batch
+/// glibc returns freed memory to the system until it has seen a large block freed, so each batch
 /// of byte strings would fault its pages in again, which more than doubles its cost. This shows it
 /// such a block, as any large array would. It changes nothing if the user has set the thresholds.
 fn keep_freed_memory() {
@@ -30,10 +26,13 @@ fn keep_freed_memory() {
     }
 }
 
-/// The base object of an array. The buffer goes back to its pool when the last view is gone.
-#[pyclass(frozen, module = "feedline._native")]
-struct Memory {
-    _buffer: Buffer,
+/// An object that belongs to a dataset, so the user gets only copies of it.
+pub struct Stored(pub Py<PyAny>);
+
+/// Calls `pickler` on `object`, and returns its bytes.
+pub fn pickle(pickler: &Bound<'_, PyAny>, object: &Object) -> PyResult<Vec<u8>> {
+    let object = Output::numpy(pickler.py())?.value(Value::Object(object.clone()))?;
+    Ok(pickler.call1((object,))?.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 
 /// A batch's fields, indices and validity, and its first row's position in the epoch.
@@ -58,7 +57,10 @@ impl<'py> Output<'py> {
         self.wrap_bfloat16.py()
     }
 
-    pub fn sample(&self, sample: Sample) -> PyResult<Bound<'py, PyDict>> {
+    pub fn sample(
+        &self,
+        sample: impl IntoIterator<Item = (impl Deref<Target = str>, Value)>,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let fields = PyDict::new(self.py());
         for (name, value) in sample {
             fields.set_item(&*name, self.value(value)?)?;
@@ -103,20 +105,14 @@ impl<'py> Output<'py> {
             Value::Text(text) => text.into_bound_py_any(py),
             Value::Null => Ok(py.None().into_bound(py)),
             Value::List(items) => self.list(items),
-            Value::Map(items) => {
-                let dict = PyDict::new(py);
-                for (name, item) in items {
-                    dict.set_item(name, self.value(item)?)?;
-                }
-                Ok(dict.into_any())
-            }
+            Value::Map(items) => Ok(self.sample(items)?.into_any()),
             Value::Object(ref object) if let Some(Stored(stored)) = object.downcast_ref() => {
                 static COPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-                COPY.import(py, "feedline._values", "own_copy")?.call1((stored,))
+                COPY.import(py, "feedline._values", "copy_containers")?.call1((stored,))
             }
             Value::Object(ref object) if let Some(Encoded(bytes)) = object.downcast_ref() => {
                 static LOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-                LOAD.import(py, "feedline._parcels", "load_object")?.call1((&bytes[..],))
+                LOAD.import(py, "feedline._pickling", "load_object")?.call1((&bytes[..],))
             }
             Value::Object(object) => object.downcast_ref::<Py<PyAny>>().into_bound_py_any(py),
             other => unreachable!("{other:?} has no Python form"),
@@ -149,50 +145,6 @@ impl<'py> Output<'py> {
         match &self.wrap {
             Some(wrap) => wrap.call1((array,)),
             None => Ok(array),
-        }
-    }
-}
-
-/// NumPy's description of `dtype`, with int16 standing for bfloat16.
-pub fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
-    static ALL: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
-    let all = ALL.get_or_try_init(py, || {
-        let stored =
-            DType::ALL.iter().map(|&dtype| if dtype == DType::BF16 { DType::I16 } else { dtype });
-        stored
-            .map(|dtype| Ok(PyArrayDescr::new(py, dtype.name())?.unbind()))
-            .collect::<PyResult<_>>()
-    })?;
-    Ok(all[dtype as usize].bind(py).clone())
-}
-
-/// A writable array. A source's own memory is copied, so that no write can reach the dataset.
-pub fn ndarray(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
-    let descriptor = descriptor(py, array.dtype())?;
-    let mut shape: Vec<npy_intp> = array.shape().iter().map(|&dim| dim as npy_intp).collect();
-    let buffer =
-        array.try_into_buffer().or_else(|shared| copy_of(py, shared.bytes())).or_raise(py)?;
-    let data = buffer.address();
-    let owner = Bound::new(py, Memory { _buffer: buffer })?;
-    // SAFETY: `data` is aligned and long enough for the type and shape, as every Array's is, and
-    // stays put until `owner`, which becomes the array's base, is dropped. Both NumPy calls take
-    // over the reference that they are given.
-    unsafe {
-        let array = PY_ARRAY_API.PyArray_NewFromDescr(
-            py,
-            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
-            descriptor.into_dtype_ptr(),
-            shape.len() as c_int,
-            shape.as_mut_ptr(),
-            ptr::null_mut(),
-            data.cast(),
-            NPY_ARRAY_WRITEABLE,
-            ptr::null_mut(),
-        );
-        let array = Bound::from_owned_ptr_or_err(py, array)?;
-        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) {
-            0 => Ok(array),
-            _ => Err(PyErr::fetch(py)),
         }
     }
 }

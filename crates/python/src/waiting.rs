@@ -1,4 +1,4 @@
-//! Waiting without the GIL, in slices short enough for Ctrl-C.
+//! Waits without the GIL, in intervals short enough for Ctrl-C.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -9,20 +9,20 @@ use feedline_engine::Waiter;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
-use crate::isolation::mark_engine_thread;
+use crate::isolation::set_engine_thread;
 
-pub const SLICE: Duration = Duration::from_millis(50);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Waits a slice for a batch. How long the GIL then takes shows whether the workers hog it.
+/// Waits one interval for a batch. The time to reacquire the GIL shows whether it is contended.
 pub fn for_batch(py: Python<'_>, waiter: &Waiter) {
     let woke = py.detach(|| {
-        waiter.wait(SLICE);
+        waiter.wait(POLL_INTERVAL);
         Instant::now()
     });
     waiter.add_gil_wait(woke.elapsed());
 }
 
-/// Calls `attempt` without the GIL until it gives something, or a signal handler raises.
+/// Calls `attempt` without the GIL until it returns a value, or a signal handler raises.
 fn until<T: Send>(py: Python<'_>, mut attempt: impl FnMut() -> Option<T> + Send) -> PyResult<T> {
     loop {
         if let Some(result) = py.detach(&mut attempt) {
@@ -32,19 +32,19 @@ fn until<T: Send>(py: Python<'_>, mut attempt: impl FnMut() -> Option<T> + Send)
     }
 }
 
-/// Runs `work` on a thread of its own. If a signal handler raises, it is cancelled, not waited for.
+/// Runs `work` on a new thread. If a signal handler raises, it is cancelled, not waited for.
 pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce(Progress) -> feedline::Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let (sender, receiver) = mpsc::channel();
     let progress = Progress::default();
-    let theirs = progress.clone();
+    let job_progress = progress.clone();
     thread::Builder::new().name("feedline-task".into()).spawn(move || {
-        mark_engine_thread();
-        drop(sender.send(work(theirs)));
+        set_engine_thread();
+        drop(sender.send(work(job_progress)));
     })?;
-    let result = until(py, move || match receiver.recv_timeout(SLICE) {
+    let result = until(py, move || match receiver.recv_timeout(POLL_INTERVAL) {
         Ok(result) => Some(result),
         Err(RecvTimeoutError::Timeout) => None,
         Err(RecvTimeoutError::Disconnected) => {

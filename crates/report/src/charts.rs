@@ -15,11 +15,8 @@ const LEFT: f64 = 56.0;
 /// A round tick interval that divides `range` into at most `max_ticks` parts.
 fn tick_interval(range: f64, max_ticks: f64) -> f64 {
     let power = 10f64.powf((range / max_ticks).log10().floor());
-    [1.0, 2.0, 5.0, 10.0]
-        .into_iter()
-        .map(|factor| factor * power)
-        .find(|interval| range / interval <= max_ticks)
-        .unwrap_or(range)
+    let mut intervals = [1.0, 2.0, 5.0, 10.0].into_iter().map(|factor| factor * power);
+    intervals.find(|interval| range / interval <= max_ticks).unwrap_or(range)
 }
 
 fn coordinate(value: f64) -> String {

@@ -22,16 +22,13 @@ pub fn reading(stats: &Stats) -> Vec<String> {
     let io = &stats.io;
     let [budget, bytes] = [io.read_ahead_budget, io.bytes].map(format_bytes);
     let ahead = (io.read_ahead_budget + io.loads > 0).then(|| {
-        format!(
-            "up to {budget} is prefetched; {} loads, of which {} were not prefetched",
-            io.loads, io.unplanned_loads
-        )
+        let loads =
+            format!("{} loads, of which {} were not prefetched", io.loads, io.unplanned_loads);
+        format!("up to {budget} is prefetched; {loads}")
     });
     let requests = (io.requests > 0).then(|| {
-        format!(
-            "{} requests fetched {bytes}; {} were retries and {} hedges",
-            io.requests, io.retries, io.hedges
-        )
+        let repeats = format!("{} were retries and {} hedges", io.retries, io.hedges);
+        format!("{} requests fetched {bytes}; {repeats}", io.requests)
     });
     let concurrency = stats.tuning.requests.map(|max| format!("up to {max} concurrent loads"));
     let failovers =
@@ -53,20 +50,16 @@ pub fn tiers(caches: &[Arc<Cache>], stats: &CacheStats) -> Vec<String> {
         tiers.into_iter().filter(|(.., tier)| tier.budget > 0).map(|(name, folder, tier)| {
             let [bytes, budget] = [tier.bytes, tier.budget].map(format_bytes);
             let place = folder.map(|folder| format!(" in {folder}")).unwrap_or_default();
-            format!(
-                "{name}: {} hits, {} misses; {bytes} of {budget}{place}",
-                tier.hits, tier.misses
-            )
+            let lookups = format!("{} hits, {} misses", tier.hits, tier.misses);
+            format!("{name}: {lookups}; {bytes} of {budget}{place}")
         });
     let recomputed = [
         (stats.stale, "entries were stale, and were recomputed"),
         (stats.damaged, "entries were damaged, and were recomputed"),
         (stats.bypassed, "samples were recomputed, which was faster than reading them from disk"),
     ];
-    let recomputed = recomputed
-        .into_iter()
-        .filter(|&(count, _)| count > 0)
-        .map(|(count, what)| format!("{count} {what}"));
+    let recomputed = recomputed.into_iter().filter(|&(count, _)| count > 0);
+    let recomputed = recomputed.map(|(count, what)| format!("{count} {what}"));
     lines.chain(recomputed).chain(caches.iter().filter_map(|cache| cache.warning())).collect()
 }
 
@@ -113,17 +106,12 @@ fn time(stats: &Stats) -> Vec<String> {
         let each = stage.microseconds_per_sample;
         let share = percent(stage.seconds / all);
         let [p50, p99] = [stage.latency.p50, stage.latency.p99].map(format_seconds);
-        format!(
-            "{:width$} {each:9.2} us per sample {share:>5}   latency p50 {p50}, p99 {p99}",
-            stage.name
-        )
+        let name = &stage.name;
+        format!("{name:width$} {each:9.2} us per sample {share:>5}   latency p50 {p50}, p99 {p99}")
     });
-    let transfer = (stats.transfer.seconds > 0.0).then(|| {
-        format!(
-            "the device transfer blocks the training loop, with p50 latency {}",
-            format_seconds(stats.transfer.latency.p50)
-        )
-    });
+    let p50 = format_seconds(stats.transfer.latency.p50);
+    let line = format!("the device transfer blocks the training loop, with p50 latency {p50}");
+    let transfer = (stats.transfer.seconds > 0.0).then_some(line);
     stages.chain(transfer).collect()
 }
 
@@ -148,12 +136,9 @@ pub fn machine(stats: &Stats) -> Vec<String> {
         machine.resident_bytes.map(|bytes| format!("; resident memory is {}", format_bytes(bytes)));
     let gpus = machine.gpus.iter().map(|gpu| {
         let [used, total] = [gpu.memory_used, gpu.memory_total].map(format_bytes);
-        format!(
-            "GPU {} ({}) is {} busy, with {used} of {total} memory in use",
-            gpu.index,
-            gpu.name,
-            percent(gpu.utilisation)
-        )
+        let busy = percent(gpu.utilisation);
+        let name = format!("GPU {} ({})", gpu.index, gpu.name);
+        format!("{name} is {busy} busy, with {used} of {total} memory in use")
     });
     let note = machine.gpu_note.iter().map(|note| format!("GPU use is not measured: {note}"));
     std::iter::once(format!("{} cores{}", machine.cores, memory.unwrap_or_default()))

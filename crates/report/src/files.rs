@@ -61,12 +61,8 @@ pub fn check_writable(what: &str, path: &Path) -> Result<()> {
 
 /// Whether `path` is a device or a pipe, which must be written to instead of replaced.
 fn is_stream(path: &Path) -> bool {
-    let is_special = |file: fs::Metadata| {
-        !file.is_dir()
-            && (!file.is_file()
-                || path.starts_with("/dev/stdout")
-                || path.starts_with("/dev/stderr"))
-    };
+    let is_stream = path.starts_with("/dev/stdout") || path.starts_with("/dev/stderr");
+    let is_special = |file: fs::Metadata| !file.is_dir() && (!file.is_file() || is_stream);
     path.metadata().is_ok_and(is_special)
 }
 

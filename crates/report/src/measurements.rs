@@ -63,11 +63,8 @@ impl Measurements {
         let metrics = self.recorder.open();
         let mut stats = Stats::from_metrics(&metrics, &totals);
         let recent = metrics.timeline.recent(&totals);
-        let calls = metrics
-            .stages
-            .iter()
-            .zip(&metrics.stage_times)
-            .filter(|(stage, _)| stage.kind == StageKind::Callable);
+        let stages = metrics.stages.iter().zip(&metrics.stage_times);
+        let calls = stages.filter(|(stage, _)| stage.kind == StageKind::Callable);
         let mut profile = Profile {
             cores: machine::workers(None).unwrap_or(1),
             costs: costs(&metrics.stages, &recent),
@@ -111,10 +108,8 @@ impl Measurements {
 
 impl Stats {
     fn from_metrics(metrics: &Metrics, totals: &Counters) -> Self {
-        let stages = costs(&metrics.stages, totals)
-            .into_iter()
-            .zip(&metrics.stage_times)
-            .zip(&totals.stages);
+        let costs = costs(&metrics.stages, totals).into_iter();
+        let stages = costs.zip(&metrics.stage_times).zip(&totals.stages);
         let stages = stages.map(|((cost, times), &(seconds, _))| StageStats {
             seconds,
             microseconds_per_sample: 1e6 * cost.wall,

@@ -217,40 +217,24 @@ fn add_stats(out: &mut Families, loader: &Measurements) {
     {
         let labels = [("tier", name)];
         out.add("cache_hits_total", "Lookups that a tier answered.", &labels, tier.hits as f64);
-        out.add(
-            "cache_misses_total",
-            "Lookups that a tier passed on.",
-            &labels,
-            tier.misses as f64,
-        );
+        let misses = tier.misses as f64;
+        out.add("cache_misses_total", "Lookups that a tier passed on.", &labels, misses);
         out.add("cache_bytes", "What a tier holds.", &labels, tier.bytes as f64);
     }
     for gpu in &stats.machine.gpus {
         let labels = [("gpu", &*gpu.index.to_string())];
-        out.add(
-            "gpu_utilisation_ratio",
-            "The share of time in which a GPU ran a kernel.",
-            &labels,
-            gpu.utilisation,
-        );
+        let help = "The share of time in which a GPU ran a kernel.";
+        out.add("gpu_utilisation_ratio", help, &labels, gpu.utilisation);
         out.add("gpu_memory_used_bytes", "A GPU's memory in use.", &labels, gpu.memory_used as f64);
     }
     // Export only the single slowest sample and shard, to keep the label cardinality low.
     if let Some(sample) = stats.slowest_samples.first() {
-        out.add(
-            "slowest_sample_seconds",
-            "The longest that a sample has taken.",
-            &[("key", &sample.key)],
-            sample.seconds,
-        );
+        let help = "The longest that a sample has taken.";
+        out.add("slowest_sample_seconds", help, &[("key", &sample.key)], sample.seconds);
     }
     if let Some(shard) = stats.slowest_shards.first() {
-        out.add(
-            "slowest_shard_seconds",
-            "The time for a sample of the slowest shard.",
-            &[("shard", &shard.name)],
-            shard.seconds_per_sample,
-        );
+        let help = "The time for a sample of the slowest shard.";
+        out.add("slowest_shard_seconds", help, &[("shard", &shard.name)], shard.seconds_per_sample);
     }
 }
 
@@ -261,20 +245,14 @@ fn add_histograms(out: &mut Families, loader: &Measurements) {
     let stages: Vec<_> = metrics.stages.iter().cloned().zip(metrics.stage_times.clone()).collect();
     drop(metrics);
     out.histogram("wait_seconds", "The loop's wait for a batch.", &[], &waits);
-    out.histogram(
-        "transfer_seconds",
-        "The loop's wait for a batch's copy to its device.",
-        &[],
-        &transfers,
-    );
+    let help = "The loop's wait for a batch's copy to its device.";
+    out.histogram("transfer_seconds", help, &[], &transfers);
     out.histogram("sample_seconds", "The workers' time for a sample.", &[], &samples);
     for (position, (stage, times)) in stages.iter().enumerate() {
         // The position tells apart two stages with the same name.
-        let labels = [
-            ("stage", &*stage.name),
-            ("kind", &variant_name(stage.kind)),
-            ("position", &position.to_string()),
-        ];
+        let kind = variant_name(stage.kind);
+        let labels =
+            [("stage", &*stage.name), ("kind", &kind), ("position", &position.to_string())];
         out.histogram("stage_seconds", "A stage's time for a sample.", &labels, times);
     }
 }

@@ -85,7 +85,7 @@ impl Monitor {
     }
 
     /// Detaches the engine. Batches now come from `workers` workers outside it.
-    pub fn watch_others(&self, workers: usize) {
+    pub fn watch_external_workers(&self, workers: usize) {
         let earlier = lock(self.measurements.attached.get()).take();
         let mut metrics = self.recorder.open();
         metrics.use_stages(Vec::new());
@@ -136,7 +136,7 @@ impl Monitor {
     }
 
     /// Adds time that the training loop waited for something other than the workers.
-    pub fn add_aside(&self, seconds: f64) {
+    pub fn add_source_wait(&self, seconds: f64) {
         self.recorder.open().waiting_inline += seconds;
     }
 

@@ -69,13 +69,11 @@ fn serve(
     host: Option<String>,
     port: Option<u16>,
 ) -> Result<Option<Arc<Server>>> {
-    let from_environment = |text: String| {
-        text.trim().parse::<u16>().map_err(|_| {
-            Error::Argument(format!(
-                "cannot serve metrics: {METRICS_PORT} must be a port, but is {text:?}"
-            ))
-        })
+    let invalid = |text: &str| {
+        format!("cannot serve metrics: {METRICS_PORT} must be a port, but is {text:?}")
     };
+    let from_environment =
+        |text: String| text.trim().parse::<u16>().map_err(|_| Error::Argument(invalid(&text)));
     let port = port.map(Ok).or_else(|| variable(METRICS_PORT).map(from_environment));
     let Some(port) = port.transpose()? else { return Ok(None) };
     let host = host.or_else(|| variable(METRICS_HOST)).unwrap_or("127.0.0.1".into());
@@ -104,10 +102,8 @@ impl Outputs {
         let files: Vec<_> = (kinds.into_iter())
             .filter_map(|(name, what, write)| {
                 let path = expand_path(&variable(name)?, loader);
-                check_writable(what, &path)
-                    .inspect_err(|error| warn(loader, error))
-                    .ok()
-                    .map(|()| (path, write))
+                let checked = check_writable(what, &path).inspect_err(|error| warn(loader, error));
+                checked.is_ok().then_some((path, write))
             })
             .collect();
         Self {

@@ -168,12 +168,8 @@ fn health(loaders: &[Arc<Measurements>], query: &str) -> (&'static str, String) 
         let metrics = loader.recorder.open();
         let waited =
             metrics.waiting_since.map(|since| since.elapsed()).filter(|&waited| waited > max_wait);
-        let waited = waited.map(|time| {
-            format!(
-                "the training loop has waited {} for a batch",
-                format_seconds(time.as_secs_f64())
-            )
-        });
+        let waited = waited.map(|time| format_seconds(time.as_secs_f64()));
+        let waited = waited.map(|time| format!("the training loop has waited {time} for a batch"));
         Some(format!("loader {}: {}\n", loader.number, metrics.failure.clone().or(waited)?))
     };
     match loaders.iter().filter_map(problem).collect::<String>() {

@@ -48,10 +48,9 @@ pub fn write(loader: &Measurements, path: &Path) -> Result<()> {
             Activity::Transfer => ("transfer", "loop", LOOP, json!({})),
             Activity::Wait { ready, batch } => {
                 let args = json!({"batches": ready});
-                lines.push(
-                    json!({"ph": "C", "name": "ready", "pid": pid, "ts": ts + dur, "args": args})
-                        .to_string(),
-                );
+                let event =
+                    json!({"ph": "C", "name": "ready", "pid": pid, "ts": ts + dur, "args": args});
+                lines.push(event.to_string());
                 ("wait", "loop", LOOP, json!({"batch": batch}))
             }
         };

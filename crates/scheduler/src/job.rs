@@ -1,4 +1,4 @@
-//! Steps to be made: a pass over an epoch, or one batch that a user's sampler asked for.
+//! Steps to be loaded: a pass over an epoch, or one batch that a user's sampler asked for.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,9 +17,9 @@ pub struct Listed {
     pub indices: Vec<u64>,
     /// For each row, what a worker process needs beside its index. It may be empty.
     pub keys: Vec<Vec<u8>>,
-    /// For each row, the root of its draws, in place of the pass's. It may be empty.
+    /// For each row, its RNG root, in place of the pass's. It may be empty.
     pub seeds: Vec<u64>,
-    /// Whether only the worker that collates the rows can make them.
+    /// Whether only the worker that collates the rows can load them.
     pub whole: bool,
 }
 
@@ -30,20 +30,20 @@ enum Rows {
     Listed(Listed),
 }
 
-/// What keys a sample's random draws, beside its own key.
+/// What keys a sample's random parameters, beside its own key.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RngRoot(u64);
 
 impl RngRoot {
     /// Those of a loader with `seed`.
     pub fn of_epoch(seed: u64, epoch: u64) -> Self {
-        Self(derive(Purpose::Draws, seed, epoch))
+        Self(derive(Purpose::Augmentation, seed, epoch))
     }
 }
 
 pub struct Job {
     rows: Rows,
-    /// How many steps are to be made.
+    /// How many steps are to be loaded.
     pub steps: u64,
     rng_root: RngRoot,
     pub on_error: OnError,
@@ -98,7 +98,7 @@ impl Job {
         }
     }
 
-    /// The root of the draws for the row at `position`.
+    /// The RNG root for the row at `position`.
     #[inline]
     pub fn rng_root_at(&self, position: u64) -> u64 {
         let RngRoot(root) = self.rng_root;
@@ -130,7 +130,7 @@ impl Job {
         matches!(&self.rows, Rows::Listed(listed) if listed.whole)
     }
 
-    /// Makes workers give up its rows after their current sample.
+    /// Makes workers abandon its rows after their current sample.
     pub fn cancel(&self) {
         self.cancelled.store(true, Ordering::Relaxed);
     }
@@ -140,7 +140,7 @@ impl Job {
     }
 }
 
-/// What to do with a sample that cannot be made.
+/// What to do with a sample that cannot be loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -148,6 +148,6 @@ pub enum OnError {
     /// Fail at the sample's batch.
     #[default]
     Raise,
-    /// Log it, count it, and put a stand-in in its place.
+    /// Log it, count it, and replace it with another sample.
     Replace,
 }

@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "few of its items are public to users, and those have docs")]
 
-pub mod cluster;
+pub mod dispatcher;
 mod job;
 mod scheduler;
+mod stream;
 
 pub use job::{Job, Listed, OnError, RngRoot};
 pub use scheduler::{
-    Assignment, Attempt, Chunks, Counts, Destination, Done, Limits, MAX_ROWS, MIN_NOTABLE, Offload,
-    Policy, Scheduler, SeqNo, Spread, Task, Work,
+    Assignment, Attempt, Chunks, Counts, Destination, Done, Limits, MIN_NOTABLE, Offload, Policy,
+    Scheduler, Spread, Task, Work,
 };
+pub use stream::{MAX_ROWS, SeqNo};

@@ -18,5 +18,7 @@ pub fn read_sql_url(url: &str) {
 pub fn read_sql_row(oid: u32, row: &[u8]) {
     let column = Column::new("cell", &Type::from_oid(oid).unwrap_or(Type::TEXT));
     let row = Bytes::copy_from_slice(row);
-    cell_starts(&row).for_each(|start| drop(first_value(&column, &row[start..], &row)));
+    for start in cell_starts(&row) {
+        let _ = first_value(&column, &row[start..], &row);
+    }
 }

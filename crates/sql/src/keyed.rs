@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, ArrayView, Block, Error, Fault, Fingerprint, Progress, Result, Table, Value,
+    Access, ArrayView, Block, Error, Fault, Fingerprint, Progress, Result, Source, Table, Value,
+    ensure,
 };
 use feedline_store::Object;
 use feedline_store::growth::Versions;
@@ -20,7 +21,7 @@ use crate::types::{Column, cell_starts, cells, first_value, quoted, select_list,
 /// Which rows a version has.
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
-    /// Other ranks read the very same rows, for as long as this lasts.
+    /// Other ranks read exactly the same rows, as long as this snapshot lasts.
     snapshot: String,
     last_key: Option<String>,
     rows: u64,
@@ -42,8 +43,8 @@ fn key_text(keys: &Texts, at: usize) -> &str {
     text(keys.get(at).unwrap_or_default()).expect("keys are checked as they are listed")
 }
 
-fn hash_of(keys: &Texts, count: usize) -> u64 {
-    (0..count).filter_map(|at| keys.get(at)).map(hash_bytes).fold(0, combine)
+fn hash_of(keys: &Texts) -> u64 {
+    (0..keys.len()).filter_map(|at| keys.get(at)).map(hash_bytes).fold(0, combine)
 }
 
 impl Query {
@@ -51,91 +52,79 @@ impl Query {
         quoted(self.options.key.as_deref().unwrap_or_default())
     }
 
-    /// The rows that `listing` names, or else all that there are.
+    /// The rows of `listing`, or else all current rows.
     pub(super) fn by_key(
         &self,
         listing: Option<&Listing>,
         progress: &Progress,
     ) -> Result<(Listing, Sharded)> {
-        let snapshot = self
-            .database
-            .snapshot(listing.map(|listing| &*listing.snapshot))
-            .map_err(|fault| self.error(fault))?;
+        let snapshot = self.database.snapshot(listing.map(|listing| &*listing.snapshot));
+        let snapshot = snapshot.map_err(|fault| self.error(fault))?;
         let columns = self.columns(&snapshot, progress)?;
         let key = self.key();
         let table = self.table();
-        if columns.iter().all(|column| quoted(&column.name) != key) {
-            let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
-            return Err(Error::Argument(format!(
-                "key must be one of the query's columns, which are {names:?}"
-            )));
-        }
+        let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
+        let has_key = names.iter().any(|name| quoted(name) == key);
+        ensure(has_key, || format!("key must be one of the query's columns, which are {names:?}"))?;
         let each = |part: fn(&Column) -> String, between| {
             columns.iter().map(part).collect::<Vec<_>>().join(between)
         };
         let size = each(Column::size, " + ");
         let nulls = each(|column| format!("({} IS NULL)::int::text", quoted(&column.name)), " || ");
-        let limit = listing.map(|listing| {
-            listing
-                .last_key
-                .as_ref()
-                .map_or("WHERE false".into(), |last| format!("WHERE {key} <= {}", literal(last)))
-        });
-        let query = format!(
-            "SELECT {key}::text, 0::int8 + {size}, {nulls} FROM {table} {} ORDER BY {key}",
-            limit.unwrap_or_default()
-        );
+        let filter = match listing.map(|listing| &listing.last_key) {
+            Some(Some(last)) => format!("WHERE {key} <= {}", literal(last)),
+            Some(None) => "WHERE false".into(),
+            None => String::new(),
+        };
+        let select = format!("SELECT {key}::text, 0::int8 + {size}, {nulls} FROM {table}");
+        let query = format!("{select} {filter} ORDER BY {key}");
         let mut keys = Texts::default();
         let mut blocks = Vec::<Block>::new();
         let mut has_nulls = vec![false; columns.len()];
+        let advice = "choose another, or leave key= out";
         let listed = snapshot.scan(&query, progress, |row| {
             let [Some(key), Some(size), Some(nulls)] = cells(row).collect::<Vec<_>>()[..] else {
-                return Err(Fault::fatal(
-                    "the key is null in some rows; choose another, or leave key= out",
-                ));
+                return Err(Fault::fatal(format!("the key is null in some rows; {advice}")));
             };
             let key_text = text(key)?;
             if keys.len().checked_sub(1).and_then(|last| keys.get(last)) == Some(key) {
-                return Err(Fault::fatal(format!(
-                    "two rows have the key {key_text}; choose another, or leave key= out"
-                )));
+                return Err(Fault::fatal(format!("two rows have the key {key_text}; {advice}")));
             }
             keys.push(key);
-            has_nulls.iter_mut().zip(nulls).for_each(|(has, &flag)| *has |= flag == b'1');
+            for (has_null, &flag) in has_nulls.iter_mut().zip(nulls) {
+                *has_null |= flag == b'1';
+            }
             if blocks.last().is_none_or(|last| last.bytes >= Block::BYTES) {
                 blocks.push(Block { rows: 0, bytes: 0, continues: false });
             }
             let last = blocks.last_mut().expect("there is one");
             let bytes = size.try_into().map_or(0, u64::from_be_bytes);
-            // Each cell also has its length, and its place in the table.
-            (last.rows, last.bytes) =
-                (last.rows + 1, last.bytes + bytes + 12 * columns.len() as u64);
+            // Each cell also has its length, and its offset in the table.
+            last.bytes += bytes + 12 * columns.len() as u64;
+            last.rows += 1;
             Ok(())
         });
         listed.map_err(|fault| self.error(fault))?;
         keys.shrink_to_fit();
-        let own = Listing {
+        let listed_now = Listing {
             snapshot: snapshot.id.clone(),
             last_key: keys.len().checked_sub(1).map(|last| key_text(&keys, last).into()),
             rows: keys.len() as u64,
-            keys: format!("{:016x}", hash_of(&keys, keys.len())),
+            keys: format!("{:016x}", hash_of(&keys)),
         };
         let select = format!("SELECT {} FROM {table}", select_list(&columns));
         let place = self.database.place.clone();
-        let shard = KeyRanges {
-            snapshot,
-            place,
-            columns: columns.clone().into(),
-            select,
-            key,
-            keys,
-            blocks,
-        };
-        Ok((own, self.source(shard, &columns, &has_nulls)?))
+        let columns = Arc::<[Column]>::from(columns);
+        let shard =
+            KeyRanges { snapshot, place, columns: columns.clone(), select, key, keys, blocks };
+        Ok((listed_now, self.source(shard, &columns, &has_nulls)?))
     }
 
     fn reordered(&self) -> Error {
-        self.error(Fault::fatal("rows were removed, or added below the highest key, since they were listed, so an offset no longer names the same rows"))
+        self.error(Fault::fatal(
+            "rows were removed, or added below the highest key, since they were listed, so an \
+             offset no longer names the same rows",
+        ))
     }
 }
 
@@ -165,25 +154,14 @@ impl Versions for Query {
             return Ok(None);
         }
         let (listing, source) = self.by_key(None, progress)?;
-        let earlier = (0..known.rows.min(listing.rows))
-            .map(|row| feedline_core::Source::key_hash(&source, row))
-            .fold(0, combine);
-        if format!("{earlier:016x}") == known.keys {
-            Ok(Some((listing, source)))
-        } else {
-            Err(self.reordered())
-        }
+        let earlier = (0..known.rows.min(listing.rows)).map(|row| source.key_hash(row));
+        let is_extension = format!("{:016x}", earlier.fold(0, combine)) == known.keys;
+        if is_extension { Ok(Some((listing, source))) } else { Err(self.reordered()) }
     }
 
     fn open(&self, listing: &Listing, progress: &Progress) -> Result<Sharded> {
-        let (own, source) = self.by_key(Some(listing), progress)?;
-        if own.keys == listing.keys { Ok(source) } else { Err(self.reordered()) }
-    }
-}
-
-impl KeyRanges {
-    fn key_text(&self, row: u64) -> &str {
-        key_text(&self.keys, row as usize)
+        let (listed_now, source) = self.by_key(Some(listing), progress)?;
+        if listed_now.keys == listing.keys { Ok(source) } else { Err(self.reordered()) }
     }
 }
 
@@ -201,11 +179,11 @@ impl Shard for KeyRanges {
     }
 
     fn locate(&self, row: u64) -> String {
-        format!("the row with the key {} of {}", self.key_text(row), self.place)
+        format!("the row with the key {} of {}", key_text(&self.keys, row as usize), self.place)
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        Fingerprint { keys: hash_of(&self.keys, self.keys.len()), sizes: self.size(), selection: 0 }
+        Fingerprint { keys: hash_of(&self.keys), sizes: self.size(), selection: 0 }
     }
 
     fn rows(&self) -> u64 {
@@ -225,12 +203,11 @@ impl Shard for KeyRanges {
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        let [first, last] = [rows.start, rows.end - 1].map(|row| literal(self.key_text(row)));
-        let key = &self.key;
-        let bytes = Bytes::from(self.snapshot.fetch(&format!(
-            "{} WHERE {key} >= {first} AND {key} <= {last} ORDER BY {key}",
-            self.select
-        ))?);
+        let Self { select, key, keys, .. } = self;
+        let first = literal(key_text(keys, rows.start as usize));
+        let last = literal(key_text(keys, rows.end as usize - 1));
+        let query = format!("{select} WHERE {key} >= {first} AND {key} <= {last} ORDER BY {key}");
+        let bytes = Bytes::from(self.snapshot.fetch(&query)?);
         let starts: Vec<usize> = cell_starts(&bytes).collect();
         if starts.len() as u64 != (rows.end - rows.start) * self.columns.len() as u64 {
             return Err(Fault::fatal(
@@ -253,10 +230,7 @@ impl Table for Rows {
     }
 
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
-        first_value(
-            &self.columns[field],
-            &self.bytes[self.starts[row * self.columns.len() + field]..],
-            &self.bytes,
-        )
+        let start = self.starts[row * self.columns.len() + field];
+        first_value(&self.columns[field], &self.bytes[start..], &self.bytes)
     }
 }

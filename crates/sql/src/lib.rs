@@ -11,7 +11,7 @@ mod types;
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Fault, Progress, Result, Schema, Source, Summary};
+use feedline_core::{Error, Fault, Progress, Result, Schema, Source, Summary, ensure};
 use feedline_store::sharded::{Shard, Sharded};
 use feedline_store::{Origin, StorageOptions, Stores, Watch, growth};
 
@@ -25,13 +25,13 @@ pub struct SqlOptions {
     /// A column of the result that is unique and never null, and should have an index. Without one,
     /// the result is copied to local disk.
     pub key: Option<String>,
-    /// How many connections read at once, beside the one that holds the snapshot. By default 4.
+    /// How many connections read at once, besides the one that keeps the snapshot. By default 4.
     pub connections: Option<usize>,
-    /// Whether rows that arrive join at the next epoch. It needs a key.
+    /// Whether new rows are picked up at the next epoch. It requires a key.
     pub watch: Watch,
-    /// Whether a loader gives the rows as they arrive. It needs a key that rises.
+    /// Whether a loader yields the rows as they arrive. It requires an increasing key.
     pub follow: bool,
-    /// For a `watch` location or for `ReadFile`. Its `retry_seconds` holds for the database too.
+    /// For a `watch` location or for `ReadFile`. Its `retry_seconds` applies to the database too.
     pub storage: StorageOptions,
     /// Lets another thread stop the work.
     pub progress: Progress,
@@ -44,40 +44,26 @@ struct Query {
     stores: Arc<Stores>,
 }
 
-/// The rows of `query` on the server at `url`.
+/// A source with the rows of `query` on the PostgreSQL server at `url`, read as `options` say.
 pub fn from_sql(url: &str, query: &str, options: &SqlOptions) -> Result<Arc<dyn Source>> {
     let connections = options.connections.unwrap_or(4);
     let grows = options.follow || options.watch != Watch::No;
-    if !(1..=256).contains(&connections) {
-        return Err(Error::Argument(format!(
-            "connections must be from 1 to 256, not {connections}"
-        )));
-    }
-    if grows && options.key.is_none() {
-        return Err(Error::Argument(
-            "watch and follow need key=, a column that tells the rows apart".into(),
-        ));
-    }
+    let is_in_range = (1..=256).contains(&connections);
+    ensure(is_in_range, || format!("connections must be from 1 to 256, not {connections}"))?;
+    let needs_key = "watch and follow need key=, a column that tells the rows apart";
+    ensure(!grows || options.key.is_some(), || needs_key.into())?;
     let mut storage = options.storage.clone();
     storage.set("requests", &connections.to_string());
     let stores = Stores::new(storage);
     let text = query.trim().trim_end_matches(';').to_owned();
     let database = Arc::new(Database::new(url, connections, &stores)?);
-    let query = Query { database, text, options: options.clone(), stores: stores.clone() };
-    match &options.key {
-        _ if grows => {
-            let identity = query.text.clone();
-            growth::grow(
-                query,
-                &identity,
-                &options.watch,
-                options.follow,
-                &stores,
-                &options.progress,
-            )
-        }
-        Some(_) => Ok(Arc::new(query.by_key(None, &options.progress)?.1)),
-        None => Ok(Arc::new(query.spooled(&options.progress)?)),
+    let query =
+        Query { database, text: text.clone(), options: options.clone(), stores: stores.clone() };
+    let SqlOptions { key, watch, follow, progress, .. } = options;
+    match key {
+        _ if grows => growth::grow(query, &text, watch, *follow, &stores, progress),
+        Some(_) => Ok(Arc::new(query.by_key(None, progress)?.1)),
+        None => Ok(Arc::new(query.spooled(progress)?)),
     }
 }
 
@@ -92,9 +78,8 @@ impl Query {
     }
 
     fn columns(&self, snapshot: &Snapshot, progress: &Progress) -> Result<Vec<Column>> {
-        let described = snapshot
-            .describe(&format!("SELECT * FROM {}", self.table()))
-            .map_err(|fault| self.error(fault))?;
+        let query = format!("SELECT * FROM {}", self.table());
+        let described = snapshot.describe(&query).map_err(|fault| self.error(fault))?;
         let mut columns: Vec<Column> =
             described.iter().map(|(name, kind)| Column::new(name, kind)).collect();
         let names: Vec<String> = described.into_iter().map(|(name, _)| name).collect();
@@ -104,7 +89,7 @@ impl Query {
         Ok(columns)
     }
 
-    /// Changes the type of each `numeric` column with integers that float64 would round.
+    /// Changes the type of each `numeric` column that has integers which float64 would round.
     fn keep_integers_exact(
         &self,
         columns: &mut [Column],
@@ -132,19 +117,13 @@ impl Query {
         columns: &[Column],
         has_nulls: &[bool],
     ) -> Result<Sharded> {
-        let mut schema = Schema::new(
-            columns.iter().zip(has_nulls).map(|(column, &nulls)| column.field(nulls)).collect(),
-        );
+        let fields = columns.iter().zip(has_nulls).map(|(column, &nulls)| column.field(nulls));
+        let mut schema = Schema::new(fields.collect());
         schema.home = Origin::database(&self.stores).home();
         let mut summary = Summary::new("sql", self.database.place.clone(), 0);
         summary.has_query = true;
-        Sharded::new(
-            vec![Box::new(shard)],
-            None,
-            schema,
-            summary,
-            (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text)),
-            &self.stores,
-        )
+        let identity =
+            (self.database.place.clone(), format!("{:?} {}", self.options.key, self.text));
+        Sharded::new(vec![Box::new(shard)], None, schema, summary, identity, &self.stores)
     }
 }

@@ -1,4 +1,4 @@
-//! A query without a key. Its rows are copied once to a local file, which goes with the process.
+//! A query without a key. Its rows are copied once to a temporary local file.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -23,37 +23,30 @@ struct Spool {
     contents: u64,
 }
 
-/// Whether a query ends in an ORDER BY of its own, and not just has one in a window or a subquery.
+/// Whether a query has a top-level ORDER BY, and not just one in a window or a subquery.
 fn is_ordered(query: &str) -> bool {
     let mut depth = 0;
-    let outermost = query.chars().map(|letter| {
+    let mut outermost = String::new();
+    for letter in query.chars() {
         depth += i32::from(letter == '(') - i32::from(letter == ')');
-        if depth == 0 && letter != ')' { letter.to_ascii_lowercase() } else { ' ' }
-    });
-    outermost
-        .collect::<String>()
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .windows(2)
-        .any(|words| words == ["order", "by"])
+        outermost.push(if depth == 0 && letter != ')' { letter.to_ascii_lowercase() } else { ' ' });
+    }
+    let words: Vec<_> = outermost.split_whitespace().collect();
+    words.windows(2).any(|pair| pair == ["order", "by"])
 }
 
 impl Query {
     pub(super) fn spooled(&self, progress: &Progress) -> Result<Sharded> {
         let snapshot = self.database.snapshot(None).map_err(|fault| self.error(fault))?;
         let columns = self.columns(&snapshot, progress)?;
-        // Left to itself, the server may give each rank another order.
+        // Without an ORDER BY, the server may return a different order to each rank.
         let numbers: Vec<String> = (1..=columns.len()).map(|number| number.to_string()).collect();
-        let order = if is_ordered(&self.text) {
-            String::new()
-        } else {
-            format!("ORDER BY {}", numbers.join(", "))
-        };
+        let by_all = format!("ORDER BY {}", numbers.join(", "));
+        let order = if is_ordered(&self.text) { "" } else { &by_all };
         let query = format!("SELECT {} FROM {} {order}", select_list(&columns), self.table());
         let unwritable = |error: std::io::Error| {
-            Fault::fatal(format!(
-                "its rows cannot be copied to local disk ({error}); set FEEDLINE_CACHE_DIR, or pass key="
-            ))
+            let advice = "set FEEDLINE_CACHE_DIR, or pass key=";
+            Fault::fatal(format!("its rows cannot be copied to local disk ({error}); {advice}"))
         };
         let mut starts = vec![0];
         let mut contents = 0;
@@ -63,20 +56,17 @@ impl Query {
             snapshot.scan(&query, progress, |row| {
                 starts.push(starts[starts.len() - 1] + row.len() as u64);
                 contents = combine(contents, hash_bytes(row));
-                has_nulls.iter_mut().zip(cells(row)).for_each(|(has, cell)| *has |= cell.is_none());
+                for (has_null, cell) in has_nulls.iter_mut().zip(cells(row)) {
+                    *has_null |= cell.is_none();
+                }
                 file.write_all(row).map_err(unwritable)
             })?;
             file.into_inner().map_err(|error| unwritable(error.into_error()))
         };
         let file = copy().map_err(|fault| self.error(fault))?;
         starts.shrink_to_fit();
-        let spool = Spool {
-            file,
-            place: self.database.place.clone(),
-            columns: columns.clone(),
-            starts,
-            contents,
-        };
+        let place = self.database.place.clone();
+        let spool = Spool { file, place, columns: columns.clone(), starts, contents };
         self.source(spool, &columns, &has_nulls)
     }
 }

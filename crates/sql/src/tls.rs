@@ -1,4 +1,4 @@
-//! TLS to PostgreSQL, with the modes and the settings of its own client library.
+//! TLS to PostgreSQL, with libpq's modes and settings.
 
 use std::env;
 use std::sync::Arc;
@@ -6,12 +6,13 @@ use std::sync::Arc;
 use feedline_core::{Error, Result};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
+use rustls_native_certs::load_native_certs;
 use tokio_postgres::Config;
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -25,8 +26,8 @@ pub fn is_setting(pair: &str) -> bool {
 
 #[derive(Debug)]
 struct Verifier {
-    provider: Arc<CryptoProvider>,
-    /// Without it, any certificate is taken.
+    algorithms: WebPkiSupportedAlgorithms,
+    /// Without it, any certificate is accepted.
     chain: Option<Arc<WebPkiServerVerifier>>,
     /// A certificate that the user has named is trusted as it is, as self-signed ones must be.
     trusted: Vec<CertificateDer<'static>>,
@@ -37,15 +38,17 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
     let unusable = |name: &str, error: &dyn std::fmt::Display| {
         Error::Argument(format!("{name} cannot be used: {error}"))
     };
-    let [mode, root, certificate, key] = SETTINGS.map(|name| {
-        match pairs.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')) {
-            Some(given) => (percent_encoding::percent_decode_str(given).decode_utf8())
-                .map(|given| Some(given.into_owned()))
-                .map_err(|error| unusable(name, &error)),
-            None => Ok(env::var(format!("PG{}", name.to_ascii_uppercase())).ok()),
-        }
-    });
-    let [mode, root, certificate, key] = [mode?, root?, certificate?, key?];
+    let setting = |name: &str| {
+        let Some(given) = pairs.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        else {
+            return Ok(env::var(format!("PG{}", name.to_ascii_uppercase())).ok());
+        };
+        let decoded = percent_encoding::percent_decode_str(given).decode_utf8();
+        decoded.map(|value| Some(value.into_owned())).map_err(|error| unusable(name, &error))
+    };
+    let mode = setting("sslmode")?;
+    let root = setting("sslrootcert")?;
+    let identity = setting("sslcert")?.zip(setting("sslkey")?);
     let read = |name: &str, path: &str| {
         feedline_sys::read_regular(path.as_ref()).map_err(|error| unusable(name, &error))
     };
@@ -55,20 +58,16 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
             .map_err(|error| unusable(name, &error))
     };
     let mode = mode.as_deref().unwrap_or("prefer");
+    let modes = "it must be disable, prefer, require, verify-ca or verify-full";
     config.ssl_mode(match mode {
         "disable" => SslMode::Disable,
         "allow" | "prefer" => SslMode::Prefer,
         "require" | "verify-ca" | "verify-full" => SslMode::Require,
-        _ => {
-            return Err(unusable(
-                "sslmode",
-                &"it must be disable, prefer, require, verify-ca or verify-full",
-            ));
-        }
+        _ => return Err(unusable("sslmode", &modes)),
     });
-    let provider = Arc::new(feedline_store::network::cryptography());
+    let provider = Arc::new(feedline_store::network::crypto_provider());
     let mut verifier = Verifier {
-        provider: provider.clone(),
+        algorithms: provider.signature_verification_algorithms,
         chain: None,
         trusted: Vec::new(),
         checks_name: mode == "verify-full",
@@ -77,9 +76,7 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
         let mut roots = RootCertStore::empty();
         match root.as_deref().filter(|&root| root != "system") {
             Some(path) => verifier.trusted = certificates("sslrootcert", path)?,
-            None => drop(
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
-            ),
+            None => _ = roots.add_parsable_certificates(load_native_certs().certs),
         }
         roots.add_parsable_certificates(verifier.trusted.clone());
         let chain =
@@ -90,32 +87,31 @@ pub fn configure(pairs: &[&str], config: &mut Config) -> Result<MakeRustlsConnec
         .with_safe_default_protocol_versions()
         .map_err(|error| unusable("TLS", &error))?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    Ok(MakeRustlsConnect::new(match certificate.zip(key) {
-        Some((certificate, key)) => {
-            let key = PrivateKeyDer::from_pem_slice(&read("sslkey", &key)?)
-                .map_err(|error| unusable("sslkey", &error))?;
-            builder
-                .with_client_auth_cert(certificates("sslcert", &certificate)?, key)
-                .map_err(|error| unusable("sslkey", &error))?
-        }
-        None => builder.with_no_client_auth(),
-    }))
+    let Some((certificate, key)) = identity else {
+        return Ok(MakeRustlsConnect::new(builder.with_no_client_auth()));
+    };
+    let key = PrivateKeyDer::from_pem_slice(&read("sslkey", &key)?);
+    let key = key.map_err(|error| unusable("sslkey", &error))?;
+    let client = builder.with_client_auth_cert(certificates("sslcert", &certificate)?, key);
+    client.map(MakeRustlsConnect::new).map_err(|error| unusable("sslkey", &error))
 }
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer<'_>,
-        between: &[CertificateDer<'_>],
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let verified = match &self.chain {
-            Some(_) if self.trusted.contains(own) => {
-                rustls::client::verify_server_name(&own.try_into()?, name)
+            Some(_) if self.trusted.contains(certificate) => {
+                rustls::client::verify_server_name(&certificate.try_into()?, name)
             }
-            Some(chain) => chain.verify_server_cert(own, between, name, ocsp, now).map(drop),
+            Some(chain) => {
+                chain.verify_server_cert(certificate, intermediates, name, ocsp, now).map(drop)
+            }
             None => Ok(()),
         };
         match verified {
@@ -130,32 +126,22 @@ impl ServerCertVerifier for Verifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(
-            message,
-            own,
-            signed,
-            &self.provider.signature_verification_algorithms,
-        )
+        verify_tls12_signature(message, certificate, signed, &self.algorithms)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(
-            message,
-            own,
-            signed,
-            &self.provider.signature_verification_algorithms,
-        )
+        verify_tls13_signature(message, certificate, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }

@@ -21,7 +21,7 @@ pub struct Column {
     is_array: bool,
     /// Whether it is `numeric`, whose values decide how it is read.
     pub is_numeric: bool,
-    /// What to select, so that the server sends a form that is read here.
+    /// The expression to select, so that the server sends a type that is parsed here.
     pub expression: String,
 }
 
@@ -46,31 +46,28 @@ fn item(kind: &Type) -> (Item, &'static str) {
 
 impl Column {
     pub fn new(name: &str, kind: &Type) -> Self {
-        let own = quoted(name);
-        let counted = |finite: String, most: i64| {
-            format!(
-                "CASE WHEN {own} = 'infinity' THEN {most} WHEN {own} = '-infinity' THEN -{most} ELSE {finite} END"
-            )
+        let column = quoted(name);
+        let with_infinities = |finite: String, max: i64| {
+            let limits = format!(
+                "WHEN {column} = 'infinity' THEN {max} WHEN {column} = '-infinity' THEN -{max}"
+            );
+            format!("CASE {limits} ELSE {finite} END")
+        };
+        let (element, is_array) = match kind.kind() {
+            TypeKind::Array(element) => (element, true),
+            _ => (kind, ["vector", "halfvec"].contains(&kind.name())),
         };
         // Times are counted from 1970, as they are in Parquet.
-        let (item, is_array, expression) = match (kind.name(), kind.kind()) {
-            ("timestamp" | "timestamptz", _) => (
-                Item::Number(DType::I64),
-                false,
-                counted(format!("(extract(epoch FROM {own}) * 1000000)::int8"), i64::MAX),
-            ),
-            ("date", _) => (
-                Item::Number(DType::I32),
-                false,
-                counted(format!("{own} - DATE '1970-01-01'"), i32::MAX.into()),
-            ),
-            ("vector" | "halfvec", _) => {
-                (Item::Number(DType::F32), true, format!("{own}::float4[]"))
+        let microseconds = format!("(extract(epoch FROM {column}) * 1000000)::int8");
+        let days = format!("{column} - DATE '1970-01-01'");
+        let (item, expression) = match kind.name() {
+            "timestamp" | "timestamptz" => {
+                (Item::Number(DType::I64), with_infinities(microseconds, i64::MAX))
             }
-            (_, TypeKind::Array(inner)) => {
-                (item(inner).0, true, format!("{own}::{}[]", item(inner).1))
-            }
-            _ => (item(kind).0, false, format!("{own}::{}", item(kind).1)),
+            "date" => (Item::Number(DType::I32), with_infinities(days, i32::MAX.into())),
+            "vector" | "halfvec" => (Item::Number(DType::F32), format!("{column}::float4[]")),
+            _ if is_array => (item(element).0, format!("{column}::{}[]", item(element).1)),
+            _ => (item(kind).0, format!("{column}::{}", item(kind).1)),
         };
         let is_numeric = [Type::NUMERIC, Type::NUMERIC_ARRAY].contains(kind);
         Self { name: name.into(), item, is_array, is_numeric, expression }
@@ -79,20 +76,20 @@ impl Column {
     /// For a `numeric` column, an aggregate that names the type which rounds none of its integers.
     pub fn exact_type(&self) -> String {
         let any = |condition: &str| {
-            let own = quoted(&self.name);
-            format!("bool_or((SELECT bool_or({condition}) FROM unnest(ARRAY[{own}]) v))")
+            let column = quoted(&self.name);
+            format!("bool_or((SELECT bool_or({condition}) FROM unnest(ARRAY[{column}]) v))")
         };
         let is_finite = "v::text NOT IN ('NaN', 'Infinity', '-Infinity')";
         let is_large =
             any(&format!("abs(v) > {MAX_EXACT_INTEGER} AND v = trunc(v) AND {is_finite}"));
-        let is_no_int8 =
+        let exceeds_int8 =
             any(&format!("v <> trunc(v) OR v NOT BETWEEN {} AND {}", i64::MIN, i64::MAX));
         format!(
-            "CASE WHEN {is_large} IS NOT TRUE THEN 'float8' WHEN {is_no_int8} THEN 'text' ELSE 'int8' END"
+            "CASE WHEN {is_large} IS NOT TRUE THEN 'float8' WHEN {exceeds_int8} THEN 'text' ELSE 'int8' END"
         )
     }
 
-    /// Reads it as the type that `exact_type` named.
+    /// Casts it to the type that `exact_type` returned.
     pub fn cast(&mut self, name: &[u8]) {
         let kind = match (name, self.is_array) {
             (b"int8", false) => Type::INT8,
@@ -104,7 +101,8 @@ impl Column {
         *self = Self::new(&self.name, &kind);
     }
 
-    /// About its bytes. For long values, the server knows this without reading them.
+    /// An SQL expression for its approximate size. For long values, the server knows this without
+    /// reading them.
     pub fn size(&self) -> String {
         match (self.item, self.is_array) {
             (Item::Number(dtype), false) => dtype.size().to_string(),
@@ -123,26 +121,28 @@ impl Column {
             (Item::Text, _) => Field::new(name, Kind::Text),
             (Item::Bytes, _) => Field::new(name, Kind::Bytes),
         };
-        field.shape.iter_mut().for_each(|shape| shape.extend(self.is_array.then_some(None)));
+        if self.is_array
+            && let Some(shape) = &mut field.shape
+        {
+            shape.push(None);
+        }
         field.nullable = has_nulls;
         field
     }
 
-    /// `cell` lies in `whole`.
+    /// `cell` is a part of `whole`.
     fn value(&self, cell: Option<&[u8]>, whole: &Bytes) -> Result<Value, Fault> {
-        let (Some(mut rest), true) = (cell, self.is_array) else {
+        let (Some(rest), true) = (cell, self.is_array) else {
             return self.item.value(cell, whole);
         };
-        let mut word = || Some(u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
-        let axes = word().ok_or_else(garbled)?;
-        let _ = word();
-        let _ = word();
-        let shape = (0..axes)
-            .map(|_| (word(), word()).0)
-            .collect::<Option<Vec<_>>>()
-            .ok_or_else(garbled)?;
-        let shape = if axes == 0 { vec![0] } else { shape };
-        let items: Vec<_> = cells(rest).collect();
+        // The header has the number of axes, flags and the element type. Each axis then has its
+        // length and its lower bound.
+        let (words, _) = rest.as_chunks();
+        let word = |bytes: &[u8; 4]| u32::from_be_bytes(*bytes) as usize;
+        let axes = words.first().map(word).ok_or_else(malformed)?;
+        let bounds = words.get(3..3 + 2 * axes).ok_or_else(malformed)?;
+        let shape = if axes == 0 { vec![0] } else { bounds.iter().step_by(2).map(word).collect() };
+        let items: Vec<_> = cells(&rest[4 * (3 + 2 * axes)..]).collect();
         match (self.item, items.iter().copied().collect::<Option<Vec<&[u8]>>>()) {
             (Item::Number(dtype), Some(all)) => numbers(dtype, &shape, &all.concat()),
             (item, _) => Ok(Value::List(
@@ -152,25 +152,22 @@ impl Column {
     }
 }
 
-fn garbled() -> Fault {
+fn malformed() -> Fault {
     Fault::fatal("the server sent a row that cannot be read")
 }
 
 /// The connection asks for UTF-8, to which the server converts its own encoding.
 pub fn text(cell: &[u8]) -> Result<&str, Fault> {
-    str::from_utf8(cell).map_err(|_| {
-        Fault::bad_data(
-            "the server sent text that is not UTF-8; select it as bytea, or use convert_from",
-        )
-    })
+    let advice = "select it as bytea, or use convert_from";
+    let invalid = |_| Fault::bad_data(format!("the server sent text that is not UTF-8; {advice}"));
+    str::from_utf8(cell).map_err(invalid)
 }
 
 fn numbers(dtype: DType, shape: &[usize], big_endian: &[u8]) -> Result<Value, Fault> {
-    let mut buffer = Buffer::copy_of(
-        Some(big_endian)
-            .filter(|all| all.len() == feedline_core::byte_len(dtype, shape))
-            .ok_or_else(garbled)?,
-    )?;
+    if big_endian.len() != feedline_core::byte_len(dtype, shape) {
+        return Err(malformed());
+    }
+    let mut buffer = Buffer::copy_of(big_endian)?;
     if cfg!(target_endian = "little") {
         buffer.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
@@ -189,7 +186,7 @@ impl Item {
     }
 }
 
-/// The cells that lie end to end in `bytes`, each after its length. `None` is a null.
+/// The length-prefixed cells in `bytes`. `None` is a null.
 pub fn cells(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
     std::iter::from_fn(move || match i32::from_be_bytes(bytes.split_off(..4)?.try_into().ok()?) {
         ..0 => Some(None),
@@ -199,15 +196,16 @@ pub fn cells(mut bytes: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
 
 /// The value of the first cell of `bytes`, which lie in `whole`.
 pub fn first_value(column: &Column, bytes: &[u8], whole: &Bytes) -> Result<Value, Fault> {
-    column
-        .value(cells(bytes).next().ok_or_else(garbled)?, whole)
-        .map_err(|fault| fault.about(&format!("its {:?}", column.name)))
+    let value = column.value(cells(bytes).next().ok_or_else(malformed)?, whole);
+    value.map_err(|fault| fault.about(&format!("its {:?}", column.name)))
 }
 
 /// Where each cell of `bytes` starts.
 pub fn cell_starts(bytes: &[u8]) -> impl Iterator<Item = usize> {
     cells(bytes).scan(0, |next, cell| {
-        Some(std::mem::replace(next, *next + 4 + cell.map_or(0, <[u8]>::len)))
+        let start = *next;
+        *next += 4 + cell.map_or(0, <[u8]>::len);
+        Some(start)
     })
 }
 

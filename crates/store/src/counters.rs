@@ -19,8 +19,8 @@ pub struct Counters {
     pub unplanned_loads: AtomicU64,
     pub load_nanoseconds: AtomicU64,
     pub loaded_rows: AtomicU64,
-    /// What the user is still to be told.
-    pub notices: PerProcess<Mutex<Vec<String>>>,
+    /// Warnings that the user has not seen yet.
+    pub warnings: PerProcess<Mutex<Vec<String>>>,
 }
 
 impl Counters {

@@ -1,23 +1,22 @@
-//! Reading local files, and saying what went wrong.
+//! Reading local files, size limits, and classifying I/O errors.
 
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use feedline_core::units::format_bytes;
-use feedline_core::{Buffer, Error, Fault, ScratchBuffers};
+use feedline_core::{Buffer, Error, Fault, Scratch};
 use feedline_sys::files::is_link_loop;
 use feedline_sys::open_regular;
 
-/// The most that a record, or a block that must be loaded whole, may take. No image within the
-/// default pixel limit needs more.
+/// The size limit of a record, or of a block that must be loaded whole. No image within the default
+/// pixel limit needs more.
 pub const LARGEST_RECORD: u64 = 2_000_000_000;
 
 /// Reads a whole file as one record.
-pub fn read_record(path: &Path, scratch: &mut ScratchBuffers) -> Result<Buffer, Fault> {
+pub fn read_record(path: &Path, scratch: &mut Scratch) -> Result<Buffer, Fault> {
     let (mut file, metadata) = open_regular(path).map_err(read_fault)?;
-    let len = metadata.len();
-    check_size("the file", len, LARGEST_RECORD)?;
-    let mut buffer = scratch.take(len as usize)?;
+    check_size("the file", metadata.len(), LARGEST_RECORD)?;
+    let mut buffer = scratch.take(metadata.len() as usize)?;
     file.read_exact(&mut buffer).map_err(read_fault)?;
     Ok(buffer)
 }
@@ -39,45 +38,43 @@ pub fn room_for(len: usize) -> Result<Vec<u8>, Fault> {
     bytes.try_reserve_exact(len).map_err(refused).map(|()| bytes)
 }
 
-/// A fault on its way through readers that only know `io::Error`.
-#[derive(Debug)]
-struct Carried(Fault);
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.reason())]
+struct WrappedFault(Fault);
 
-impl std::fmt::Display for Carried {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.0.reason())
-    }
-}
-
-impl std::error::Error for Carried {}
-
+/// Wraps a fault for readers that only know `io::Error`. [`stream_fault`] unwraps it.
 pub fn carry(fault: Fault) -> io::Error {
-    io::Error::other(Carried(fault))
+    io::Error::other(WrappedFault(fault))
 }
 
-/// The fault for an error while reading or unpacking a file.
+/// The fault for an error while reading or decompressing a file.
 pub fn stream_fault(error: io::Error) -> Fault {
     match (error.get_ref().and_then(|inner| inner.downcast_ref()), error.kind()) {
-        (Some(Carried(fault)), _) => fault.clone(),
-        (_, ErrorKind::UnexpectedEof) => Fault::bad_data("it is cut short"),
+        (Some(WrappedFault(fault)), _) => fault.clone(),
+        (_, ErrorKind::UnexpectedEof) => Fault::bad_data("it is truncated"),
         (_, ErrorKind::OutOfMemory) => Fault::fatal("there is not enough memory to read it"),
         _ if error.raw_os_error().is_none() => Fault::bad_data(format!("it is damaged: {error}")),
         _ => read_fault(error),
     }
 }
 
-/// Trouble with one file may be replaced. Trouble with the disk or the process may not.
+/// An error of one file is bad data, so its sample may be replaced. An error of the disk or the
+/// process is fatal.
 pub fn read_fault(error: io::Error) -> Fault {
-    use ErrorKind::{
-        InvalidFilename, InvalidInput, IsADirectory, NotADirectory, NotFound, PermissionDenied,
-        UnexpectedEof,
-    };
+    use ErrorKind::*;
     match error.kind() {
         NotFound | PermissionDenied | IsADirectory | NotADirectory | UnexpectedEof
         | InvalidInput | InvalidFilename => Fault::bad_data(error.to_string()),
         _ if is_link_loop(&error) => Fault::bad_data(error.to_string()),
-        _ => Fault::fatal(error.to_string()),
+        _ => Fault::fatal(error.to_string()).caused_by(error),
     }
+}
+
+/// Whether the disk could not read the bytes, as on a bad sector.
+pub fn is_disk_error(fault: &Fault) -> bool {
+    const EIO: i32 = 5;
+    let error = fault.cause().and_then(|cause| cause.downcast_ref::<io::Error>());
+    error.is_some_and(|error| error.raw_os_error() == Some(EIO))
 }
 
 /// The error for a path that could not be opened or listed.
@@ -90,7 +87,7 @@ pub fn open_error(path: &Path, error: io::Error) -> Error {
     }
 }
 
-/// What `work` gives. The decoders of other libraries may panic on damaged data.
+/// Runs `work` and catches panics, which third-party decoders may raise on damaged data.
 pub fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
     let damaged = |_| Err(Fault::bad_data("it is damaged: its decoder panicked"));
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(damaged)

@@ -1,39 +1,39 @@
-//! From paths, folders, globs and brace ranges to the files that they name.
+//! Expands paths, folders, globs and brace ranges into the files that they name.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Error, Progress, Result, login_end, redact_url};
+use feedline_core::{Error, Progress, Result, login_end, parallel, redact_url};
 use glob::{MatchOptions, Pattern};
 
 use crate::listing::readable;
-use crate::{Address, LoggedTable, Object, Stores, is_url, parallel};
+use crate::{Address, LoggedTable, Object, Stores, is_url};
 
-const MOST_NAMES: usize = 1_000_000;
+const MAX_NAMES: usize = 1_000_000;
 
 /// The files of a source.
 pub struct Found {
-    /// The folder that their names start from.
+    /// The folder that their names are relative to.
     pub root: Address,
     /// For each path that was given, the folder that it is or lies in.
     pub folders: Vec<Address>,
     pub objects: Vec<Object>,
-    /// Whether they came from a folder, so that some may be no data.
+    /// Whether they came from a folder, so that some may not be data.
     pub is_folder: bool,
     /// Whether they came from a folder or a glob, and not each by its name.
     pub is_listed: bool,
     /// Whether they are the contents of a single folder.
     pub is_one_folder: bool,
-    /// The tables with a log that a bucket's listing has shown.
+    /// The tables whose transaction log appeared in a bucket's listing.
     pub tables: Vec<LoggedTable>,
     /// Where `root` lies in the folder that was opened, once a split has been chosen.
     pub subfolder: PathBuf,
     /// The classes of all splits, if one has been chosen.
     pub classes: Option<Vec<String>>,
-    /// It is there if tables among the files say which of the others are samples.
+    /// Set if tables among the files say which of the others are samples.
     pub metadata: Option<Metadata>,
 }
 
@@ -58,7 +58,7 @@ fn is_web(path: &Path) -> bool {
     is_url(path) && path.as_os_str().as_bytes().to_ascii_lowercase().starts_with(b"http")
 }
 
-fn first_special(path: &Path, specials: &[u8]) -> Option<usize> {
+fn find_special(path: &Path, specials: &[u8]) -> Option<usize> {
     let bytes = path.as_os_str().as_bytes();
     let start = path.to_str().map_or(0, login_end);
     let rest = &bytes[start..];
@@ -69,54 +69,52 @@ fn first_special(path: &Path, specials: &[u8]) -> Option<usize> {
     (is_url(path) || !path.exists()).then_some(start + first)
 }
 
-/// Whether `path` stands for several. A local file whose name only looks so does not.
+/// Whether `path` is a glob or has braces. The name of an existing local file never counts.
 pub fn is_pattern(path: &Path) -> bool {
-    first_special(path, b"*?[{").is_some()
+    find_special(path, b"*?[{").is_some()
 }
 
-/// `path` cut after the last slash before `at`.
+/// Splits `path` after the last slash before `at`.
 fn split(path: &Path, at: usize) -> (PathBuf, PathBuf) {
     let bytes = path.as_os_str().as_bytes();
     let cut = bytes[..at].iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
-    let [folder, rest] =
-        [&bytes[..cut], &bytes[cut..]].map(|part| PathBuf::from(OsString::from_vec(part.to_vec())));
-    (if cut == 0 { ".".into() } else { folder }, rest)
+    let folder = if cut == 0 { b"." } else { &bytes[..cut] };
+    (OsStr::from_bytes(folder).into(), OsStr::from_bytes(&bytes[cut..]).into())
 }
 
-/// The folder that `path` lies in, as far as no pattern has a say in it, and the rest.
+/// Splits `path` into its longest folder without a pattern, and the rest.
 pub fn fixed_part(path: &Path) -> (PathBuf, PathBuf) {
     let bytes = path.as_os_str().as_bytes();
     let query = bytes.iter().position(|&byte| byte == b'?' && is_web(path));
-    split(path, first_special(path, b"*?[{").or(query).unwrap_or(bytes.len()))
+    split(path, find_special(path, b"*?[{").or(query).unwrap_or(bytes.len()))
 }
 
 /// The files that `paths` name, in their order. Those of a folder or a glob are sorted.
 ///
-/// With `may_be_missing`, a name that leads nowhere is no error.
+/// With `may_be_missing`, names that do not exist are skipped.
 pub fn find(
     stores: &Stores,
     paths: &[PathBuf],
     may_be_missing: bool,
     progress: &Progress,
 ) -> Result<Found> {
-    let whole =
+    let absolute =
         |path: &PathBuf| if is_url(path) { Ok(path.clone()) } else { crate::local::absolute(path) };
-    let paths: Vec<PathBuf> = paths.iter().map(whole).collect::<Result<_>>()?;
+    let paths: Vec<PathBuf> = paths.iter().map(absolute).collect::<Result<_>>()?;
     let mut root = fixed_part(&paths[0]).0;
-    while !paths.iter().all(|path| path.starts_with(&root))
-        && root.components().count() > 2
-        && root.pop()
-    {}
+    while !paths.iter().all(|path| path.starts_with(&root)) && root.components().count() > 2 {
+        root.pop();
+    }
     let mut names = Vec::new();
     for path in &paths {
-        match path.to_str().filter(|_| first_special(path, b"{").is_some()) {
+        match path.to_str().filter(|_| find_special(path, b"{").is_some()) {
             Some(text) => expand(text, &mut names)?,
             None => names.push(path.clone()),
         }
     }
-    let each = parallel::map(&names, |path| {
+    let listings = parallel::map(&names, |path| {
         progress.check()?;
-        match one(stores, path, &root, names.len() == 1, progress) {
+        match list_path(stores, path, &root, names.len() == 1, progress) {
             Err(Error::NotFound(_)) if may_be_missing => Ok(Listed::default()),
             found => found,
         }
@@ -125,7 +123,7 @@ pub fn find(
     let mut folder = None;
     let mut folders = BTreeSet::new();
     let mut tables = Vec::new();
-    for (name, listed) in names.iter().zip(each) {
+    for (name, listed) in names.iter().zip(listings) {
         let listed = listed?;
         folders.insert(if listed.folder.is_some() { name.clone() } else { fixed_part(name).0 });
         objects.extend(listed.objects);
@@ -134,7 +132,7 @@ pub fn find(
     }
     let is_folder = folder.is_some();
     let root = folder.filter(|_| names.len() == 1).map_or_else(|| stores.address(&root), Ok)?;
-    let is_listed = is_folder || names.iter().any(|name| first_special(name, b"*?[").is_some());
+    let is_listed = is_folder || names.iter().any(|name| find_special(name, b"*?[").is_some());
     let folders = folders.iter().map(|folder| stores.address(folder)).collect::<Result<_>>()?;
     Ok(Found {
         root,
@@ -150,7 +148,7 @@ pub fn find(
     })
 }
 
-fn one(
+fn list_path(
     stores: &Stores,
     path: &Path,
     root: &Path,
@@ -166,50 +164,53 @@ fn one(
     };
     let missing =
         |problem: &str| Error::NotFound(format!("{} {problem}", redact_url(&readable(path))));
-    let (prefix, mut objects, folder, tables) = if let Some(at) = first_special(path, b"*?[") {
+    let mut prefix = String::new();
+    let mut listed = Listed::default();
+    if let Some(at) = find_special(path, b"*?[") {
         let (base, pattern) = split(path, at);
         let pattern = pattern.to_string_lossy();
-        let glob = Pattern::new(&pattern)
-            .map_err(|error| Error::Argument(format!("{pattern:?} is no glob: {}", error.msg)))?;
-        let within_folders =
-            MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let invalid = |why| Error::Argument(format!("{pattern:?} is not a valid glob: {why}"));
+        let glob = Pattern::new(&pattern).map_err(|error| invalid(error.msg))?;
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
         let depth = if pattern.contains("**") { usize::MAX } else { pattern.matches('/').count() };
-        let (mut objects, tables) = stores.address(&base)?.list_with_tables(depth, progress)?;
-        objects.retain(|object| glob.matches_with(&object.name, within_folders));
-        if objects.is_empty() {
+        listed.objects = stores.address(&base)?.walk(depth, &mut listed.tables, progress)?;
+        listed.objects.retain(|object| glob.matches_with(&object.name, options));
+        if listed.objects.is_empty() {
             return Err(missing("matches no file"));
         }
-        (from_root(&base), objects, None, tables)
+        prefix = from_root(&base);
     } else {
         let address = stores.address(path)?;
         match address.object(from_root(path))? {
-            Some(object) => return Ok(Listed { objects: vec![object], ..Listed::default() }),
+            Some(object) => return Ok(Listed { objects: vec![object], ..listed }),
             None if !address.can_list() => return Err(missing("does not exist; check the path")),
-            None => {}
+            None => listed.objects = address.walk(usize::MAX, &mut listed.tables, progress)?,
         }
-        let (objects, tables) = address.list_with_tables(usize::MAX, progress)?;
-        if objects.is_empty() && address.local().is_none() {
+        if listed.objects.is_empty() && address.local().is_none() {
             return Err(missing("does not exist, or is empty; check the path"));
         }
-        (if is_alone { String::new() } else { from_root(path) }, objects, Some(address), tables)
-    };
-    objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    if !prefix.is_empty() {
-        objects.iter_mut().for_each(|object| {
-            object.name = format!("{}/{}", prefix.trim_end_matches('/'), object.name)
-        });
+        listed.folder = Some(address);
+        if !is_alone {
+            prefix = from_root(path);
+        }
     }
-    Ok(Listed { objects, folder, tables })
+    listed.objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    if !prefix.is_empty() {
+        for object in &mut listed.objects {
+            object.name = format!("{}/{}", prefix.trim_end_matches('/'), object.name);
+        }
+    }
+    Ok(listed)
 }
 
-/// Adds each name that `{000..127}` and `{a,b}` in `text` stand for.
+/// Appends each name that `{000..127}` and `{a,b}` in `text` expand to.
 pub fn expand(text: &str, names: &mut Vec<PathBuf>) -> Result<()> {
-    expand_partly_done(text, text, names)
+    expand_braces(text, text, names)
 }
 
-fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
+fn expand_braces(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Result<()> {
     let too_many =
-        || Error::Argument(format!("{} stands for over {MOST_NAMES} files", redact_url(given)));
+        || Error::Argument(format!("{} expands to over {MAX_NAMES} files", redact_url(given)));
     let host = login_end(text);
     let braces = text.match_indices('{').filter(|&(open, _)| open >= host).find_map(|(open, _)| {
         let (inside, after) = text[open + 1..].split_once('}')?;
@@ -217,28 +218,23 @@ fn expand_partly_done(text: &str, given: &str, names: &mut Vec<PathBuf>) -> Resu
     });
     let Some((before, inside, after)) = braces else {
         names.push(text.into());
-        return if names.len() > MOST_NAMES { Err(too_many()) } else { Ok(()) };
+        return if names.len() > MAX_NAMES { Err(too_many()) } else { Ok(()) };
     };
+    let mut substitute =
+        |part: &str| expand_braces(&format!("{before}{part}{after}"), given, names);
     let Some((first, last)) = inside.split_once("..").filter(|_| !inside.contains(',')) else {
-        return inside.split(',').try_for_each(|choice| {
-            expand_partly_done(&format!("{before}{choice}{after}"), given, names)
-        });
+        return inside.split(',').try_for_each(substitute);
     };
-    let range =
-        first.parse::<u64>().ok().zip(last.parse::<u64>().ok()).filter(|(from, to)| from <= to);
-    let (from, to) = range.ok_or_else(|| {
-        Error::Argument(format!(
-            "{{{inside}}} is not a range; write two rising numbers, as in {{000..127}}"
-        ))
-    })?;
-    if to - from >= MOST_NAMES as u64 {
+    let range = first.parse::<u64>().ok().zip(last.parse().ok()).filter(|(from, to)| from <= to);
+    let advice = "write two rising numbers, as in {000..127}";
+    let invalid = || Error::Argument(format!("{{{inside}}} is not a range; {advice}"));
+    let (from, to) = range.ok_or_else(invalid)?;
+    if to - from >= MAX_NAMES as u64 {
         return Err(too_many());
     }
-    let width =
-        if first.len() > 1 && first.starts_with('0') { first.len().max(last.len()) } else { 0 };
-    (from..=to).try_for_each(|number| {
-        expand_partly_done(&format!("{before}{number:0width$}{after}"), given, names)
-    })
+    let is_padded = first.len() > 1 && first.starts_with('0');
+    let width = if is_padded { first.len().max(last.len()) } else { 0 };
+    (from..=to).try_for_each(|number| substitute(&format!("{number:0width$}")))
 }
 
 #[cfg(test)]

@@ -1,14 +1,14 @@
 //! Sources that grow, and the listings by which ranks and saved states agree on a version.
 //!
-//! A listing is a JSON file that is named by its hash and never changes. In a shared location, a
-//! small file for each number says which listing has it. Whoever creates that file first decides.
+//! A listing is an immutable JSON file, named by its hash. In a shared location, a small pointer
+//! file for each version number names its listing. The first rank to create that file decides.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_core::seed::hash_bytes;
-use feedline_core::{Error, Growth, Progress, Result, Source};
+use feedline_core::{Error, Growth, Progress, Result, Source, cache_folder, redact_url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +16,11 @@ use crate::sharded::Sharded;
 use crate::{Address, Stores};
 
 const FORMAT_VERSION: u64 = 1;
-/// How often, and how far apart, a choice is tried while another rank's is being written.
-const CHOICE_TRIES: usize = 600;
-const CHOICE_PAUSE: Duration = Duration::from_millis(100);
+/// How often, and how far apart, a pointer is retried while another rank is writing it.
+const MAX_POINTER_ATTEMPTS: usize = 600;
+const POINTER_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// Whether a dataset takes in what arrives, and where ranks agree on that.
+/// Whether a dataset picks up new files, and where ranks agree on which.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Watch {
@@ -38,9 +38,7 @@ impl std::fmt::Debug for Watch {
         match self {
             Watch::No => f.write_str("No"),
             Watch::Alone => f.write_str("Alone"),
-            Watch::Shared(place) => {
-                write!(f, "Shared({})", feedline_core::redact_url(&place.to_string_lossy()))
-            }
+            Watch::Shared(path) => write!(f, "Shared({})", redact_url(&path.to_string_lossy())),
         }
     }
 }
@@ -49,7 +47,8 @@ impl std::fmt::Debug for Watch {
 pub trait Versions: Send + Sync + 'static {
     type Listing: Serialize + DeserializeOwned + Send + Sync;
 
-    /// What there is now, with `known` first. `None` if it is followed, and nothing is new.
+    /// Lists the current contents, with `known` first. `None` if it is followed, and nothing is
+    /// new.
     fn look(
         &self,
         known: Option<&Self::Listing>,
@@ -66,8 +65,8 @@ struct Stored<T> {
     listing: T,
 }
 
-/// What all versions share.
-struct Ledger<V> {
+/// The state that all versions share.
+struct History<V> {
     versions: V,
     folder: Address,
     /// Tells apart the sources that share a location.
@@ -77,12 +76,12 @@ struct Ledger<V> {
 }
 
 struct Version<V: Versions> {
-    ledger: Arc<Ledger<V>>,
+    history: Arc<History<V>>,
     listing: V::Listing,
     name: String,
 }
 
-/// The first version. `identity` must be the same on every rank.
+/// Opens the first version. `identity` must be the same on every rank.
 pub fn grow<V: Versions>(
     versions: V,
     identity: &str,
@@ -91,35 +90,26 @@ pub fn grow<V: Versions>(
     stores: &Stores,
     progress: &Progress,
 ) -> Result<Arc<dyn Source>> {
+    let advice = "pass watch= a folder for them";
     let unusable = |error| {
-        Error::Source(format!(
-            "listings cannot be kept in the cache folder ({error}); pass watch= a folder for them"
-        ))
+        Error::Source(format!("listings cannot be kept in the cache folder ({error}); {advice}"))
     };
     let folder = match watch {
-        Watch::Shared(place) => stores.address(place)?,
-        _ => stores.address(&feedline_core::cache_folder("listings").map_err(unusable)?)?,
+        Watch::Shared(location) => stores.address(location)?,
+        _ => stores.address(&cache_folder("listings").map_err(unusable)?)?,
     };
-    let source = format!(
-        "{:08x}-{}",
-        hash_bytes(identity.as_bytes()) as u32,
-        if is_followed { "growth" } else { "epoch" }
-    );
-    let ledger = Arc::new(Ledger {
-        versions,
-        folder,
-        source,
-        is_shared: matches!(watch, Watch::Shared(_)),
-        is_followed,
-    });
-    let (listing, source) = ledger.versions.look(None, progress)?.expect("all is new at first");
-    let name = ledger.publish(&listing)?;
-    ledger.version(listing, name, source)
+    let mode = if is_followed { "growth" } else { "epoch" };
+    let source = format!("{:08x}-{mode}", hash_bytes(identity.as_bytes()) as u32);
+    let is_shared = matches!(watch, Watch::Shared(_));
+    let history = Arc::new(History { versions, folder, source, is_shared, is_followed });
+    let (listing, source) = history.versions.look(None, progress)?.expect("all is new at first");
+    let name = history.publish(&listing)?;
+    history.version(listing, name, source)
 }
 
-impl<V: Versions> Ledger<V> {
+impl<V: Versions> History<V> {
     fn listing_at(&self, name: &str) -> Address {
-        self.folder.join(Path::new(&format!("{}.listing", name.replace('/', ""))))
+        self.folder.join(format!("{}.listing", name.replace('/', "")))
     }
 
     fn publish(&self, listing: &V::Listing) -> Result<String> {
@@ -129,30 +119,20 @@ impl<V: Versions> Ledger<V> {
         self.listing_at(&name).create(&text).map(|()| name)
     }
 
-    fn read(&self, address: &Address) -> Result<Option<bytes::Bytes>> {
-        let unreadable = |fault: feedline_core::Fault| {
-            Error::Source(format!("{}: {}", address.place(), fault.reason()))
-        };
-        address
-            .object(String::new())?
-            .map(|object| object.read(0..object.size).map_err(unreadable))
-            .transpose()
+    fn read_pointer(&self, pointer: &Address) -> Result<Option<String>> {
+        Ok(pointer.read_if_exists()?.map(|text| String::from_utf8_lossy(&text).trim().to_owned()))
     }
 
-    fn chosen(&self, pointer: &Address) -> Result<Option<String>> {
-        Ok(self.read(pointer)?.map(|text| String::from_utf8_lossy(&text).trim().to_owned()))
-    }
-
-    /// The name that `pointer` has, which is `proposed` unless another rank was first.
-    fn choose(&self, pointer: &Address, proposed: &str, progress: &Progress) -> Result<String> {
-        // A store may refuse a write while the one that beats it cannot be read yet.
-        for _ in 0..CHOICE_TRIES {
+    /// Sets `pointer` to `proposed` unless another rank was first, and returns its value.
+    fn propose(&self, pointer: &Address, proposed: &str, progress: &Progress) -> Result<String> {
+        // A store may refuse a write while the competing one is not readable yet.
+        for _ in 0..MAX_POINTER_ATTEMPTS {
             pointer.create(proposed.as_bytes())?;
-            if let Some(name) = self.chosen(pointer)? {
+            if let Some(name) = self.read_pointer(pointer)? {
                 return Ok(name);
             }
             progress.check()?;
-            std::thread::sleep(CHOICE_PAUSE);
+            std::thread::sleep(POINTER_RETRY_DELAY);
         }
         Err(Error::Source(format!("{} can neither be written nor be read", pointer.place())))
     }
@@ -163,18 +143,18 @@ impl<V: Versions> Ledger<V> {
         name: String,
         mut source: Sharded,
     ) -> Result<Arc<dyn Source>> {
-        source.growth = Some(Box::new(Version { ledger: self.clone(), listing, name }));
+        source.growth = Some(Box::new(Version { history: self.clone(), listing, name }));
         Ok(Arc::new(source))
     }
 }
 
 impl<V: Versions> Growth for Version<V> {
     fn is_followed(&self) -> bool {
-        self.ledger.is_followed
+        self.history.is_followed
     }
 
     fn is_shared(&self) -> bool {
-        self.ledger.is_shared
+        self.history.is_shared
     }
 
     fn listing(&self) -> &str {
@@ -182,41 +162,38 @@ impl<V: Versions> Growth for Version<V> {
     }
 
     fn next(&self, number: u64, progress: &Progress) -> Result<Option<Arc<dyn Source>>> {
-        let ledger = &self.ledger;
-        let pointer = ledger
-            .is_shared
-            .then(|| ledger.folder.join(format!("{}-{number}.choice", ledger.source)));
-        let mut name =
-            pointer.as_ref().map(|pointer| ledger.chosen(pointer)).transpose()?.flatten();
-        let mut own = None;
-        if name.is_none() {
-            if let Some((listing, source)) = ledger.versions.look(Some(&self.listing), progress)? {
-                own = Some((ledger.publish(&listing)?, listing, source));
-            } else if number > 0 {
-                return Ok(None);
-            }
-            let proposed = own.as_ref().map_or(&self.name, |own| &own.0);
-            name = Some(pointer.map_or(Ok(proposed.clone()), |pointer| {
-                ledger.choose(&pointer, proposed, progress)
-            })?);
+        let history = &self.history;
+        let pointer = history.folder.join(format!("{}-{number}.choice", history.source));
+        let switch_to = |name: &str| match name != self.name || !history.is_followed {
+            true => self.named(name, progress).map(Some),
+            false => Ok(None),
+        };
+        let agree = |proposed: &str| match history.is_shared {
+            true => history.propose(&pointer, proposed, progress),
+            false => Ok(proposed.to_owned()),
+        };
+        if history.is_shared
+            && let Some(name) = history.read_pointer(&pointer)?
+        {
+            return switch_to(&name);
         }
-        match (name, own) {
-            (Some(name), Some((own, listing, source))) if name == own => {
-                ledger.version(listing, name, source).map(Some)
-            }
-            (Some(name), _) if name != self.name || !ledger.is_followed => {
-                self.named(&name, progress).map(Some)
-            }
-            _ => Ok(None),
+        let Some((listing, source)) = history.versions.look(Some(&self.listing), progress)? else {
+            return if number > 0 { Ok(None) } else { switch_to(&agree(&self.name)?) };
+        };
+        let proposed = history.publish(&listing)?;
+        let name = agree(&proposed)?;
+        if name == proposed {
+            history.version(listing, name, source).map(Some)
+        } else {
+            switch_to(&name)
         }
     }
 
     fn named(&self, name: &str, progress: &Progress) -> Result<Arc<dyn Source>> {
-        let ledger = &self.ledger;
-        let address = self.ledger.listing_at(name);
+        let address = self.history.listing_at(name);
         let refuse =
             |problem: &str| Error::State(format!("the listing {} {problem}", address.place()));
-        let text = ledger.read(&address)?.ok_or_else(|| {
+        let text = address.read_if_exists()?.ok_or_else(|| {
             refuse("does not exist; to resume, pass the same watch= as before, which on another machine must be a shared location")
         })?;
         let json: serde_json::Value =
@@ -229,7 +206,7 @@ impl<V: Versions> Growth for Version<V> {
             .filter(|_| format!("{:016x}", hash_bytes(&text)) == name);
         let listing =
             stored.ok_or_else(|| refuse("is damaged, or is of another kind of source"))?.listing;
-        let source = ledger.versions.open(&listing, progress)?;
-        ledger.version(listing, name.into(), source)
+        let source = self.history.versions.open(&listing, progress)?;
+        self.history.version(listing, name.into(), source)
     }
 }

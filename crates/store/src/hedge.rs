@@ -1,4 +1,4 @@
-//! Hedged requests: one that takes unusually long is sent again, and the first answer wins.
+//! Hedged requests: an unusually slow read is sent again, and the first response wins.
 
 use std::collections::VecDeque;
 use std::pin::pin;
@@ -11,57 +11,55 @@ use futures_util::future;
 
 use crate::Counters;
 
-/// A request is doubled when it has taken so many times as long as nine in ten of its size.
+/// A request is hedged after this multiple of the 90th percentile of latency for its size.
 const HEDGE_FACTOR: u32 = 3;
-const LEAST_HEDGE_DELAY: Duration = Duration::from_millis(100);
-const LARGEST_HEDGED: u64 = 32 << 20;
+const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
+const MAX_HEDGED_BYTES: u64 = 32 << 20;
 const REQUESTS_PER_HEDGE: u64 = 10;
-const TIMES_KEPT: usize = 64;
-const LEAST_TIMES: usize = 8;
+const MAX_LATENCIES: usize = 64;
+const MIN_LATENCIES: usize = 8;
 
 /// Wraps the reads from one bucket or server in hedging.
 pub struct Hedge {
-    /// The latest requests' times, for each power of four of their size.
-    times: Mutex<[VecDeque<Duration>; 16]>,
+    /// The latest latencies for each size class. The classes are powers of four.
+    latencies: Mutex<[VecDeque<Duration>; 16]>,
     counters: Arc<Counters>,
 }
 
 impl Hedge {
     pub fn new(counters: Arc<Counters>) -> Self {
-        Self { times: Mutex::default(), counters }
+        Self { latencies: Mutex::default(), counters }
     }
 
-    /// What `fetch` gives. If that takes unusually long for `len` bytes, a second one races it.
+    /// Runs `fetch`. If that takes unusually long for `len` bytes, a second call races it.
     pub async fn run<F: Future>(&self, len: u64, fetch: impl Fn() -> F) -> F::Output {
         let class = (len >> 14).max(1).ilog(4).min(15) as usize;
         let started = Instant::now();
         let delay = || {
-            let mut times = Vec::from(lock(&self.times)[class].clone());
-            let ninth_tenth = Some(times.len() * 9 / 10).filter(|_| times.len() >= LEAST_TIMES)?;
-            Some(HEDGE_FACTOR * *times.select_nth_unstable(ninth_tenth).1)
+            let mut latencies = Vec::from(lock(&self.latencies)[class].clone());
+            let p90 =
+                Some(latencies.len() * 9 / 10).filter(|_| latencies.len() >= MIN_LATENCIES)?;
+            Some(HEDGE_FACTOR * *latencies.select_nth_unstable(p90).1)
         };
-        let may_hedge = || {
-            self.counters.hedges.load(Relaxed) * REQUESTS_PER_HEDGE
-                < self.counters.requests.load(Relaxed)
-        };
+        let counters = &self.counters;
+        let may_hedge =
+            || counters.hedges.load(Relaxed) * REQUESTS_PER_HEDGE < counters.requests.load(Relaxed);
         let second = async {
-            // What is usual may only be learnt while the first request waits.
-            while !(len <= LARGEST_HEDGED
-                && started.elapsed() >= LEAST_HEDGE_DELAY
+            // The usual latency may only become known while the first request waits.
+            while !(len <= MAX_HEDGED_BYTES
+                && started.elapsed() >= MIN_HEDGE_DELAY
                 && may_hedge()
                 && delay().is_some_and(|delay| started.elapsed() >= delay))
             {
-                tokio::time::sleep(LEAST_HEDGE_DELAY).await;
+                tokio::time::sleep(MIN_HEDGE_DELAY).await;
             }
             self.counters.hedges.fetch_add(1, Relaxed);
             fetch().await
         };
-        let first = pin!(fetch());
-        let second = pin!(second);
-        let result = future::select(first, second).await.factor_first().0;
-        let times = &mut lock(&self.times)[class];
-        times.truncate(TIMES_KEPT - 1);
-        times.push_front(started.elapsed());
+        let result = future::select(pin!(fetch()), pin!(second)).await.factor_first().0;
+        let latencies = &mut lock(&self.latencies)[class];
+        latencies.truncate(MAX_LATENCIES - 1);
+        latencies.push_front(started.elapsed());
         result
     }
 }

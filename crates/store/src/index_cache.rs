@@ -1,7 +1,7 @@
-//! Indexes in the user's cache folder. One is built once, whichever processes want it together.
+//! Indexes in the user's cache folder. Each is built once, however many processes need it.
 //!
-//! A file has a mark with the format's version, a hash of the object's version, a checksum, and the
-//! index. Whatever does not match is built again, so a file that was cut short does no harm.
+//! A file contains magic bytes, a hash of the object's version, a checksum, and the index. On any
+//! mismatch the index is rebuilt, so a truncated file does no harm.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Read, Seek};
@@ -10,20 +10,20 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Fault, Progress, cache_folder, lock_file};
+use feedline_core::{Fault, Progress, cache_folder, lock_file, parallel};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Object;
 use crate::file::guarded;
-use crate::{Object, parallel};
 
 /// Its last byte is the version of every index's layout and meaning.
 const MAGIC: &[u8; 16] = b"feedline index \x01";
 
 /// Each object's index, built in parallel where it is not in the cache.
 ///
-/// `kind` names all that an index depends on beside the object. A cache that cannot be used is told
-/// in `notes`.
+/// `kind` names everything that an index depends on besides the object. If the cache is unusable, a
+/// warning is added to `notes`.
 pub fn indexes<T: Serialize + DeserializeOwned + Send>(
     objects: &[Arc<Object>],
     kind: &str,
@@ -32,20 +32,21 @@ pub fn indexes<T: Serialize + DeserializeOwned + Send>(
     build: impl Fn(&Arc<Object>) -> Result<T, Fault> + Sync,
 ) -> Vec<Result<T, Fault>> {
     let folder = cache_folder("indexes");
-    let trouble = OnceLock::new();
+    let failure = OnceLock::new();
     let build = |object: &Arc<Object>| guarded(|| build(object));
+    let open = |object: &Object| {
+        let folder = folder.as_ref().map_err(ToString::to_string)?;
+        let id = combine(object.identity(), hash_bytes(kind.as_bytes()));
+        let path = folder.join(format!("{id:016x}.index"));
+        let entry = object.version().map(|version| Entry::open(path, version));
+        entry.transpose().map_err(|error| error.to_string())
+    };
     let get = |object: &Arc<Object>, waits: bool| {
         if let Err(stop) = progress.check() {
             return Some(Err(stop.into()));
         }
-        let entry = folder.as_ref().map_err(ToString::to_string).and_then(|folder| {
-            let name =
-                format!("{:016x}.index", combine(object.identity(), hash_bytes(kind.as_bytes())));
-            let entry = object.version().map(|version| Entry::open(folder.join(name), version));
-            entry.transpose().map_err(|error| error.to_string())
-        });
-        let index = match entry.map_err(|error| trouble.set(error)) {
-            Ok(Some(entry)) => entry.get(waits, progress, &trouble, || build(object))?,
+        let index = match open(object).map_err(|error| failure.set(error)) {
+            Ok(Some(entry)) => entry.get(waits, progress, &failure, || build(object))?,
             _ => build(object),
         };
         progress.count_file();
@@ -57,11 +58,10 @@ pub fn indexes<T: Serialize + DeserializeOwned + Send>(
     for (&at, index) in left.iter().zip(parallel::map(&left, |&at| get(&objects[at], true))) {
         found[at] = index;
     }
-    notes.extend(trouble.get().map(|error| {
-        format!(
-            "its indexes cannot be kept ({error}), so each open builds them; set FEEDLINE_CACHE_DIR"
-        )
-    }));
+    if let Some(error) = failure.get() {
+        let effect = "so each open builds them; set FEEDLINE_CACHE_DIR";
+        notes.push(format!("its indexes cannot be kept ({error}), {effect}"));
+    }
     found.into_iter().flatten().collect()
 }
 
@@ -84,13 +84,13 @@ impl Entry {
         &self,
         waits: bool,
         progress: &Progress,
-        trouble: &OnceLock<String>,
+        failure: &OnceLock<String>,
         build: impl FnOnce() -> Result<T, Fault>,
     ) -> Option<Result<T, Fault>> {
         if let Some(index) = self.read() {
             return Some(Ok(index));
         }
-        // A file system without locks only costs the work twice.
+        // On a file system without locks, the work is merely done twice.
         if !waits && matches!(self.file.try_lock(), Err(TryLockError::WouldBlock)) {
             return None;
         }
@@ -98,7 +98,7 @@ impl Entry {
             return Some(Err(stop.into()));
         }
         let keep =
-            |index: &T| drop(self.write(index).map_err(|error| trouble.set(error.to_string())));
+            |index: &T| _ = self.write(index).map_err(|error| failure.set(error.to_string()));
         let index = self.read().map_or_else(|| build().inspect(keep), Ok);
         // Closing is not enough if the process has forked meanwhile.
         let _ = self.file.unlock();

@@ -5,15 +5,15 @@ use std::sync::{Mutex, OnceLock};
 use feedline_core::lock;
 use feedline_sys::PerProcess;
 
-/// One thread makes it while the others wait. A failure is not kept, and a fork inherits no wait.
+/// One thread loads it while the others wait. Errors are not cached, and a fork inherits no lock.
 pub struct Lazy<T> {
     value: OnceLock<T>,
-    turn: PerProcess<Mutex<()>>,
+    init_lock: PerProcess<Mutex<()>>,
 }
 
 impl<T> Default for Lazy<T> {
     fn default() -> Self {
-        Self { value: OnceLock::new(), turn: PerProcess::new() }
+        Self { value: OnceLock::new(), init_lock: PerProcess::new() }
     }
 }
 
@@ -22,14 +22,14 @@ impl<T> Lazy<T> {
         self.value.get()
     }
 
-    pub fn get<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
+    pub fn get<E>(&self, init: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
         if let Some(value) = self.value.get() {
             return Ok(value);
         }
-        let _turn = lock(self.turn.get());
+        let _guard = lock(self.init_lock.get());
         match self.value.get() {
             Some(value) => Ok(value),
-            None => make().map(|made| self.value.get_or_init(|| made)),
+            None => init().map(|value| self.value.get_or_init(|| value)),
         }
     }
 }

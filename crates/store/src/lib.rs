@@ -1,8 +1,9 @@
 //! Where bytes come from: local files, object stores and web servers, behind one interface.
 //!
-//! [`Stores`] turns a path or a URL into an [`Address`], at which lies an [`Object`]: one version of
-//! a file. Remote requests go through `retry` and `hedge`. On top of that are the listings, the
-//! index cache, and [`sharded`], which makes a source out of shards and a block cache.
+//! [`Stores`] turns a path or a URL into an [`Address`], which leads to an [`Object`]: one version
+//! of a file. Remote requests are wrapped by `retry.rs`, and reads also by `hedge.rs`. On top of
+//! that are the listings, the index cache, and [`sharded`], which builds a source from shards and a
+//! block cache.
 
 #![forbid(unsafe_code)]
 #![expect(missing_docs, reason = "not every item of this internal crate is documented yet")]
@@ -20,11 +21,9 @@ mod local;
 pub mod network;
 mod object;
 mod options;
-pub mod parallel;
-mod places;
+
 mod reader;
 mod remote;
-mod request_error;
 mod resolver;
 mod retry;
 mod secrets;
@@ -42,17 +41,16 @@ pub use growth::Watch;
 pub use lazy::Lazy;
 pub use local::{file_provenance, read_at, settled_stamp, stamp};
 use object::Store;
-pub use object::mirrors::{Checks, Mirror, Replicas};
+pub use object::mirrors::{Mirror, Replicas, SpanChecksums};
 pub use object::{Address, Object};
 pub use options::StorageOptions;
-pub use places::Places;
 pub use reader::Reader;
 pub use remote::fuzz_parsers;
-pub use resolver::confine::climbs_on_the_web;
+pub use resolver::confine::has_web_traversal;
 pub use resolver::relative::table_folder;
 pub use resolver::{Origin, Resolver, local_home};
 pub use secrets::root_cause;
-pub use stores::Stores;
+pub use stores::{Places, Stores};
 pub use table_formats::{LoggedTable, TableFormat};
 pub use urls::{is_url, refuse_malformed_url};
 use version::{Stat, replaced};

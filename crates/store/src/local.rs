@@ -1,9 +1,9 @@
-//! Local files.
+//! Listing and reading local files, and detecting that one has changed.
 
 use std::fs::{self, File, Metadata};
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -27,7 +27,7 @@ pub fn stamp(file: &Metadata) -> u64 {
     [file.ino(), file.len()].into_iter().chain(times.map(|time| time as u64)).fold(0, combine)
 }
 
-/// The stamp of the file at `path` now. A write that follows will change it.
+/// The current stamp of the file at `path`. Any later write is guaranteed to change it.
 pub fn settled_stamp(path: &Path) -> Option<u64> {
     let file = path.metadata().ok()?;
     let changed = SystemTime::UNIX_EPOCH
@@ -43,17 +43,14 @@ pub fn settled_stamp(path: &Path) -> Option<u64> {
 
 /// The provenance of a local file that is one record.
 pub fn file_provenance(path: &Path, listed: u64) -> Option<Provenance> {
-    Some(Provenance {
-        id: hash_bytes(path.as_os_str().as_encoded_bytes()),
-        stamp: settled_stamp(path)?,
-        listed,
-    })
+    let id = hash_bytes(path.as_os_str().as_encoded_bytes());
+    Some(Provenance { id, stamp: settled_stamp(path)?, listed })
 }
 
-fn describe(file: &Metadata) -> (Stat, SystemTime) {
+fn describe(file: &Metadata) -> Stat {
     let written = (file.ino(), combine(file.mtime() as u64, file.mtime_nsec() as u64));
-    let stat = Stat { size: file.len(), tag: Some(stamp(file)), written, takes_ranges: true };
-    (stat, file.modified().unwrap_or(SystemTime::UNIX_EPOCH))
+    let modified = file.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+    Stat { written, modified, ..Stat::new(file.len(), Some(stamp(file))) }
 }
 
 /// The program may change its working directory while it reads.
@@ -61,7 +58,7 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|_| Error::Argument(format!("{path:?} is not a usable path")))
 }
 
-pub fn stat(path: &Path) -> Result<Option<(Stat, SystemTime)>> {
+pub fn stat(path: &Path) -> Result<Option<Stat>> {
     match fs::metadata(path) {
         Ok(file) if file.is_dir() => Ok(None),
         Ok(file) => {
@@ -73,27 +70,22 @@ pub fn stat(path: &Path) -> Result<Option<(Stat, SystemTime)>> {
     }
 }
 
-pub fn list(
-    root: &Path,
-    depth: usize,
-    progress: &Progress,
-) -> Result<Vec<(PathBuf, Stat, SystemTime)>> {
+pub fn list(root: &Path, depth: usize, progress: &Progress) -> Result<Vec<(PathBuf, Stat)>> {
     let mut found = Vec::new();
     let mut folders = vec![(PathBuf::new(), Vec::new())];
     while let Some((folder, mut ancestors)) = folders.pop() {
         let path = root.join(&folder);
         let unreadable = |error| open_error(&path, error);
-        let (own, entries) = match fs::metadata(&path)
-            .and_then(|own| Ok((own, fs::read_dir(&path)?)))
-        {
+        let opened = fs::metadata(&path).and_then(|metadata| Ok((metadata, fs::read_dir(&path)?)));
+        let (metadata, entries) = match opened {
             // A subfolder may be removed while its parent is listed.
             Err(error) if error.kind() == ErrorKind::NotFound && !ancestors.is_empty() => continue,
             opened => opened.map_err(unreadable)?,
         };
-        if ancestors.contains(&(own.dev(), own.ino())) {
+        if ancestors.contains(&(metadata.dev(), metadata.ino())) {
             continue;
         }
-        ancestors.push((own.dev(), own.ino()));
+        ancestors.push((metadata.dev(), metadata.ino()));
         for entry in entries {
             progress.check()?;
             let entry = entry.map_err(unreadable)?;
@@ -101,18 +93,14 @@ pub fn list(
             let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
             match fs::metadata(entry.path()) {
                 _ if is_litter(&name) => {}
-                Ok(file) if file.is_file() => {
-                    let (stat, modified) = describe(&file);
-                    found.push((folder.join(name), stat, modified));
-                }
+                Ok(file) if file.is_file() => found.push((folder.join(name), describe(&file))),
                 Ok(file) if file.is_dir() && ancestors.len() <= depth => {
                     folders.push((folder.join(name), ancestors.clone()))
                 }
                 Ok(file) if file.is_dir() => {}
-                // A broken link or a pipe stays, so that it is reported if it was to be read.
+                // A broken link or a pipe is listed, so that reading it reports the problem.
                 unusable if is_link || unusable.is_ok() => {
-                    let stat = Stat { size: 1, tag: None, written: (0, 0), takes_ranges: true };
-                    found.push((folder.join(name), stat, SystemTime::UNIX_EPOCH));
+                    found.push((folder.join(name), Stat::new(1, None)));
                 }
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     return Err(open_error(&entry.path(), error));
@@ -128,7 +116,7 @@ pub fn list(
 pub struct LocalVersion<'a> {
     pub path: &'a Path,
     pub stat: Stat,
-    /// Whether it is no change if bytes are added.
+    /// Whether appended bytes leave it the same version.
     pub may_grow: bool,
     pub open_files: &'a OpenFiles,
 }
@@ -151,7 +139,7 @@ impl LocalVersion<'_> {
 
     fn check(&self, file: &File) -> Result<(), Fault> {
         let now = file.metadata().map_err(|error| Fault::fatal(error.to_string()))?;
-        let Stat { size, written, .. } = describe(&now).0;
+        let Stat { size, written, .. } = describe(&now);
         let was = self.stat;
         let has_grown = self.may_grow && written.0 == was.written.0 && size > was.size;
         if now.nlink() > 0 && (has_grown || (size, written.1) == (was.size, was.written.1)) {
@@ -174,7 +162,7 @@ impl LocalVersion<'_> {
     }
 }
 
-/// The bytes of `range`. A file that ends before it has been replaced.
+/// Reads `range`. A file that is too short must have been replaced.
 pub fn read_at(file: &File, range: Range<u64>) -> Result<Bytes, Fault> {
     let len = (range.end - range.start) as usize;
     let mut bytes = room_for(len)?;
@@ -182,23 +170,5 @@ pub fn read_at(file: &File, range: Range<u64>) -> Result<Bytes, Fault> {
         Ok(()) => Ok(bytes.into()),
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(replaced()),
         Err(error) => Err(Fault::fatal(error.to_string())),
-    }
-}
-
-pub fn create(path: &Path, contents: &[u8]) -> Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let write = || {
-        fs::create_dir_all(folder)?;
-        let shared = fs::Permissions::from_mode(0o666);
-        let mut draft = tempfile::Builder::new().permissions(shared).tempfile_in(folder)?;
-        draft.write_all(contents)?;
-        draft.as_file().sync_all()?;
-        draft.persist_noclobber(path).map(drop).map_err(|failure| failure.error)
-    };
-    match write() {
-        Err(error) if !path.exists() => {
-            Err(Error::Source(format!("cannot write {}: {error}", path.display())))
-        }
-        _ => Ok(()),
     }
 }

@@ -1,20 +1,26 @@
 //! `storage_options`: credentials and settings for remote stores.
 
 use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use feedline_core::{Error, Result};
 
 /// The options that Feedline reads itself. All others go to object_store.
-const OWN: [&str; 4] = ["requests", "retry_seconds", "timeout", "profile"];
+const FEEDLINE_OPTIONS: [&str; 4] = ["requests", "retry_seconds", "timeout", "profile"];
 const HEADER: &str = "header.";
 
 /// Credentials and settings for remote stores, by name. Its `Debug` form shows no value.
+///
+/// ```
+/// # use feedline_store as feedline;
+/// let options = feedline::StorageOptions::from_iter([("region", "eu-west-1"), ("anon", "true")]);
+/// ```
 #[derive(Clone, Default)]
 pub struct StorageOptions(Vec<(String, String)>);
 
 impl StorageOptions {
-    /// Sets an option. `header.NAME` sets an HTTP header.
+    /// Sets the option `name` to `value`. `header.NAME` sets an HTTP header.
     pub fn set(&mut self, name: &str, value: &str) {
         let name = name.to_ascii_lowercase();
         // What fsspec and boto3 call them.
@@ -34,47 +40,55 @@ impl StorageOptions {
         self.all().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
-    #[doc(hidden)]
+    /// The names and values of all options.
     pub fn all(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    pub(crate) fn for_object_store(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.all().filter(|(name, _)| !OWN.contains(name) && !name.starts_with(HEADER))
+    /// The options that object_store reads, parsed as its keys for `store`.
+    pub(crate) fn for_object_store<K: FromStr>(
+        &self,
+        store: &str,
+    ) -> Result<Vec<(K, &str)>, String> {
+        let is_ours = |name| FEEDLINE_OPTIONS.contains(&name) || name.starts_with(HEADER);
+        let parse = |(name, value): (&str, _)| match name.parse() {
+            Ok(key) => Ok((key, value)),
+            Err(_) => Err(format!("{name:?} is not a storage option of {store}")),
+        };
+        self.all().filter(|(name, _)| !is_ours(*name)).map(parse).collect()
     }
 
-    /// Nothing secret, and little patience: among many servers, some are gone for good.
-    pub(crate) fn for_strangers(&self) -> Self {
-        let own = self.all().filter(|(name, _)| OWN[..3].contains(name));
-        std::iter::once(("retry_seconds", "5")).chain(own).collect()
+    /// No secrets, and a short retry timeout: among many servers, some are gone for good.
+    pub(crate) fn for_third_parties(&self) -> Self {
+        let shared = self.all().filter(|(name, _)| FEEDLINE_OPTIONS[..3].contains(name));
+        std::iter::once(("retry_seconds", "5")).chain(shared).collect()
     }
 
-    /// The same, giving up after `most` at the latest.
-    pub(crate) fn with_patience(&self, most: Duration) -> Result<Self> {
-        let mut hasty = self.clone();
-        hasty.set("retry_seconds", &self.retry_timeout()?.min(most).as_secs_f64().to_string());
-        Ok(hasty)
+    /// A copy whose retry timeout is at most `max`.
+    pub(crate) fn with_max_retry_timeout(&self, max: Duration) -> Result<Self> {
+        let mut limited = self.clone();
+        limited.set("retry_seconds", &self.retry_timeout()?.min(max).as_secs_f64().to_string());
+        Ok(limited)
     }
 
     pub(crate) fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         self.all().filter_map(|(name, value)| Some((name.strip_prefix(HEADER)?, value)))
     }
 
-    fn number(&self, name: &str, default: f64, least: f64) -> Result<f64> {
+    fn number(&self, name: &str, default: f64, min: f64) -> Result<f64> {
         let given = self.get(name).map_or(Ok(default), str::parse);
-        given.ok().filter(|number| (least..1e9).contains(number)).ok_or_else(|| {
-            Error::Argument(format!("storage_options: {name} must be a number of at least {least}"))
+        given.ok().filter(|number| (min..1e9).contains(number)).ok_or_else(|| {
+            Error::Argument(format!("storage_options: {name} must be a number of at least {min}"))
         })
     }
 
-    /// How many requests may be under way at once, if the user has fixed that.
+    /// The limit on concurrent requests, if the user has set one.
     pub(crate) fn requests(&self) -> Result<Option<usize>> {
         let given = self.get("requests").map(|_| self.number("requests", 1.0, 1.0));
         Ok(given.transpose()?.map(|count| count.min(1024.0) as usize))
     }
 
-    /// How long a request is tried again while nothing comes.
-    #[doc(hidden)]
+    /// How long a request is retried without progress.
     pub fn retry_timeout(&self) -> Result<Duration> {
         self.number("retry_seconds", 120.0, 0.0).map(Duration::from_secs_f64)
     }
@@ -88,7 +102,9 @@ impl StorageOptions {
 impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for StorageOptions {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
         let mut options = Self::default();
-        pairs.into_iter().for_each(|(name, value)| options.set(name.as_ref(), value.as_ref()));
+        for (name, value) in pairs {
+            options.set(name.as_ref(), value.as_ref());
+        }
         options
     }
 }

@@ -1,4 +1,4 @@
-//! An object as a stream.
+//! A buffered, seekable stream over an object.
 
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -10,29 +10,25 @@ use feedline_core::Progress;
 use crate::Object;
 use crate::file::carry;
 
-/// The first read, the largest, and the longest jump that still counts as reading on.
+/// The size of the first read, of the largest, and of the longest seek that counts as sequential.
 const LOCAL: [u64; 3] = [4 << 10, 256 << 10, 16 << 10];
 const REMOTE: [u64; 3] = [64 << 10, 4 << 20, 1 << 20];
 
-/// Reads in pieces that grow while it goes straight on. No connection stays open between them.
+/// Reads in chunks that grow while access is sequential. No connection stays open between them.
 pub struct Reader {
     object: Arc<Object>,
     /// The position, and where the stream ends.
-    left: Range<u64>,
-    piece: Bytes,
+    remaining: Range<u64>,
+    chunk: Bytes,
     next_len: u64,
     progress: Progress,
 }
 
 impl Reader {
     pub fn new(object: &Arc<Object>, range: Range<u64>, progress: &Progress) -> Self {
-        Self {
-            object: object.clone(),
-            left: range,
-            piece: Bytes::new(),
-            next_len: 0,
-            progress: progress.clone(),
-        }
+        let object = object.clone();
+        let progress = progress.clone();
+        Self { object, remaining: range, chunk: Bytes::new(), next_len: 0, progress }
     }
 
     pub fn whole(object: &Arc<Object>, progress: &Progress) -> Self {
@@ -46,19 +42,19 @@ impl Reader {
 
 impl BufRead for Reader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.piece.is_empty() && !self.left.is_empty() {
+        if self.chunk.is_empty() && !self.remaining.is_empty() {
             self.progress.check().map_err(|stop| carry(stop.into()))?;
-            let [least, most, _] = self.sizes();
-            self.next_len = (4 * self.next_len).clamp(least, most);
-            let end = self.left.end.min(self.left.start + self.next_len);
-            self.piece = self.object.read(self.left.start..end).map_err(carry)?;
+            let [min, max, _] = self.sizes();
+            self.next_len = (4 * self.next_len).clamp(min, max);
+            let end = self.remaining.end.min(self.remaining.start + self.next_len);
+            self.chunk = self.object.read(self.remaining.start..end).map_err(carry)?;
         }
-        Ok(&self.piece)
+        Ok(&self.chunk)
     }
 
     fn consume(&mut self, count: usize) {
-        self.piece.advance(count);
-        self.left.start += count as u64;
+        self.chunk.advance(count);
+        self.remaining.start += count as u64;
     }
 }
 
@@ -74,16 +70,21 @@ impl Seek for Reader {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let target = match to {
             SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::Current(step) => self.left.start.checked_add_signed(step),
-            SeekFrom::End(step) => self.left.end.checked_add_signed(step),
+            SeekFrom::Current(offset) => self.remaining.start.checked_add_signed(offset),
+            SeekFrom::End(offset) => self.remaining.end.checked_add_signed(offset),
         };
         let target = target.ok_or(io::ErrorKind::InvalidInput)?;
-        match target.checked_sub(self.left.start) {
-            Some(step) if step <= self.piece.len() as u64 => self.piece.advance(step as usize),
-            Some(step) if step <= self.sizes()[2] => self.piece.clear(),
-            _ => (self.piece, self.next_len) = (Bytes::new(), 0),
+        match target.checked_sub(self.remaining.start) {
+            Some(offset) if offset <= self.chunk.len() as u64 => {
+                self.chunk.advance(offset as usize)
+            }
+            Some(offset) if offset <= self.sizes()[2] => self.chunk.clear(),
+            _ => {
+                self.chunk = Bytes::new();
+                self.next_len = 0;
+            }
         }
-        self.left.start = target;
+        self.remaining.start = target;
         Ok(target)
     }
 }

@@ -7,16 +7,17 @@ use std::sync::{Arc, Mutex};
 use feedline_core::{Error, Result, has_broken_login, lock};
 use feedline_sys::{OpenFiles, PerProcess};
 
+use crate::object::mirrors::{FAILOVER_TIMEOUT, Mirror, Replicas};
 use crate::object::{Address, Store};
 use crate::remote::{self, Remote};
 use crate::{ByteCacheSlot, Counters, StorageOptions, is_url, local, refuse_malformed_url};
 
-/// The stores that one source uses, each made when it is first named.
+/// The stores that one source uses, each created on first use.
 #[derive(Default)]
 pub struct Stores {
     pub options: StorageOptions,
     pub counters: Arc<Counters>,
-    pub(crate) keeper: Arc<ByteCacheSlot>,
+    pub(crate) byte_cache: Arc<ByteCacheSlot>,
     /// Further folders and URL prefixes that paths in the data may point to.
     pub allow: Vec<PathBuf>,
     pub(crate) open_files: Arc<OpenFiles>,
@@ -28,16 +29,15 @@ impl Stores {
         Arc::new(Self { options, ..Self::default() })
     }
 
-    /// The stores of a dataset whose paths may also point to the places in `allow`.
+    /// The stores of a dataset whose paths may also point to the locations in `allow`.
     pub fn allowing(options: StorageOptions, allow: Vec<PathBuf>) -> Arc<Self> {
         Arc::new(Self { options, allow, ..Self::default() })
     }
 
-    /// The store that a path or a URL names, and the place in it. No request is made.
+    /// The store that a path or a URL names, and the path within it. No request is made.
     pub fn address(&self, path: &Path) -> Result<Address> {
-        let Some((scheme, rest)) =
-            path.to_str().filter(|_| is_url(path)).and_then(|url| url.split_once("://"))
-        else {
+        let url = path.to_str().filter(|_| is_url(path));
+        let Some((scheme, rest)) = url.and_then(|url| url.split_once("://")) else {
             refuse_malformed_url(path)?;
             return self.local_address(path);
         };
@@ -69,23 +69,48 @@ impl Stores {
 
     fn in_remote(&self, root: String, path: &str) -> Result<Address> {
         let mut remotes = lock(self.remotes.get());
-        let remote = match remotes.get(&root) {
-            Some(remote) => remote.clone(),
-            None => {
-                let options = if root == remote::ANY_SERVER {
-                    self.options.for_strangers()
-                } else {
-                    self.options.clone()
-                };
-                Arc::new(Remote::new(
-                    root.clone(),
-                    options,
-                    self.counters.clone(),
-                    self.keeper.clone(),
-                )?)
-            }
+        if !remotes.contains_key(&root) {
+            let options = match root == remote::ANY_SERVER {
+                true => self.options.for_third_parties(),
+                false => self.options.clone(),
+            };
+            let remote = Remote::new(&root, options, &self.counters, &self.byte_cache)?;
+            remotes.insert(root.clone(), Arc::new(remote));
+        }
+        Ok(Address { store: Store::Remote(remotes[&root].clone()), path: path.into() })
+    }
+}
+
+/// A source and its mirrors, each with the stores that reach it.
+pub struct Places {
+    /// The source comes first. All share their counters.
+    pub all: Vec<(PathBuf, Arc<Stores>)>,
+    options: StorageOptions,
+}
+
+impl Places {
+    pub fn new(source: &Path, stores: &Arc<Stores>, mirrors: &[Mirror]) -> Result<Self> {
+        let fail_fast = |options: &StorageOptions| -> Result<_> {
+            let options = options.with_max_retry_timeout(FAILOVER_TIMEOUT)?;
+            let counters = stores.counters.clone();
+            let byte_cache = stores.byte_cache.clone();
+            let allow = stores.allow.clone();
+            Ok(Arc::new(Stores { options, counters, byte_cache, allow, ..Stores::default() }))
         };
-        remotes.insert(root, remote.clone());
-        Ok(Address { store: Store::Remote(remote), path: path.into() })
+        let primary = if mirrors.is_empty() { stores.clone() } else { fail_fast(&stores.options)? };
+        let mut all = vec![(source.to_owned(), primary.clone())];
+        for Mirror { place, storage } in mirrors {
+            all.push((place.clone(), storage.as_ref().map_or(Ok(primary.clone()), fail_fast)?));
+        }
+        Ok(Self { all, options: stores.options.clone() })
+    }
+
+    pub fn stores(&self) -> &Arc<Stores> {
+        &self.all[0].1
+    }
+
+    /// `roots` has the folder of the source and of each mirror.
+    pub fn replicas(&self, roots: Vec<Address>) -> Result<Arc<Replicas>> {
+        Ok(Replicas::new(roots, self.stores().counters.clone(), self.options.retry_timeout()?))
     }
 }

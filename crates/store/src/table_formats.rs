@@ -1,4 +1,4 @@
-//! Table formats whose log says which files are current, and the names by which a log is known.
+//! Recognising table formats whose transaction log says which files are current.
 
 /// A format that keeps replaced or uncommitted files beside the current ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -10,7 +10,7 @@ pub enum TableFormat {
     SparkSink,
 }
 
-/// A table's place and its format.
+/// A table's location and its format.
 pub type LoggedTable = (String, TableFormat);
 
 impl TableFormat {
@@ -28,7 +28,7 @@ impl TableFormat {
         }
     }
 
-    /// Whether a file of this name in that subfolder shows the format.
+    /// Whether a file of this name in that subfolder identifies the format.
     pub fn is_log_file(self, name: &str) -> bool {
         match self {
             Self::Iceberg => {

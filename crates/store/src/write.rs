@@ -1,27 +1,23 @@
-//! Writing and removing files. One that is being written is never seen under its name.
+//! Writing and removing files. A partly written file is never visible under its final name.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, parallel};
 use feedline_sys::files::start_writeback;
-use object_store::multipart::PartId;
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::remote::Remote;
+use crate::remote::MultipartUpload;
 use crate::{Address, Store};
 
-/// S3 takes 10,000 parts, so a file may have 160 GB.
-const PART: usize = 16 << 20;
-const BUFFER: usize = 256 << 10;
-/// After so many bytes the disk is told to start, so that it works while more are made.
-const WRITE_BACK: u64 = 4 << 20;
+const BUFFER_BYTES: usize = 256 << 10;
+/// Writeback starts after this many bytes, so that the disk works while more are produced.
+const WRITEBACK_BYTES: u64 = 4 << 20;
 
-/// A file on its way. If it is dropped before `finish`, nothing stays.
+/// A file that is being written. Dropping it before `finish` leaves nothing behind.
 pub struct Upload {
     address: Address,
     sink: Sink,
@@ -30,17 +26,8 @@ pub struct Upload {
 }
 
 enum Sink {
-    Local { draft: BufWriter<NamedTempFile>, started: u64 },
-    Remote(Parts),
-}
-
-struct Parts {
-    remote: Arc<Remote>,
-    key: String,
-    pending: Vec<u8>,
-    /// The store's name for the upload, once it has more than one part.
-    id: Option<String>,
-    sent: Vec<PartId>,
+    Local { temp: BufWriter<NamedTempFile>, started: u64 },
+    Remote(MultipartUpload),
 }
 
 fn unwritable(address: &Address, error: io::Error) -> Error {
@@ -58,39 +45,35 @@ pub fn write_error(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|other| Error::Source(other.to_string()))
 }
 
-fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
+fn temp_file_in(folder: &Path) -> io::Result<NamedTempFile> {
     fs::create_dir_all(folder)?;
     tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)
 }
 
-fn rename(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+fn rename(temp: NamedTempFile, path: &Path) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
-    draft.persist(path).map(drop).map_err(|failure| failure.error)
+    temp.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
 impl Address {
-    /// Starts a file here. On a local disk it lies hidden in `drafts` until it is finished.
-    pub fn upload(&self, drafts: &Address) -> Result<Upload> {
+    /// Starts a file here. On a local disk it is hidden in `temp_folder` until it is finished.
+    pub fn upload(&self, temp_folder: &Address) -> Result<Upload> {
         let sink = match &self.store {
             Store::Local(_) => {
-                let draft = draft_in(&drafts.path).map_err(|error| unwritable(self, error))?;
-                Sink::Local { draft: BufWriter::with_capacity(BUFFER, draft), started: 0 }
+                let temp =
+                    temp_file_in(&temp_folder.path).map_err(|error| unwritable(self, error))?;
+                Sink::Local { temp: BufWriter::with_capacity(BUFFER_BYTES, temp), started: 0 }
             }
-            Store::Remote(remote) => {
-                let (pending, id, sent) = Default::default();
-                let remote = remote.clone();
-                let key = self.key().into();
-                Sink::Remote(Parts { remote, key, pending, id, sent })
-            }
+            Store::Remote(remote) => Sink::Remote(MultipartUpload::new(remote, self.key())),
         };
         Ok(Upload { address: self.clone(), sink, hasher: Xxh3::new(), bytes: 0 })
     }
 
-    /// Writes a small file, in place of any that is there. A power cut may leave it damaged.
+    /// Writes or replaces a small file, without fsync: a power cut may leave it damaged.
     pub fn jot(&self, contents: &[u8]) -> Result<()> {
         let write = || {
-            let mut draft = draft_in(self.path.parent().unwrap_or(&self.path))?;
-            draft.write_all(contents).and_then(|()| rename(draft, &self.path))
+            let mut temp = temp_file_in(self.path.parent().unwrap_or(&self.path))?;
+            temp.write_all(contents).and_then(|()| rename(temp, &self.path))
         };
         match &self.store {
             Store::Local(_) => write().map_err(|error| unwritable(self, error)),
@@ -98,7 +81,26 @@ impl Address {
         }
     }
 
-    /// Makes the names in this folder outlast a power cut, where the file system can.
+    /// Writes a whole file atomically, unless it exists.
+    pub fn create(&self, contents: &[u8]) -> Result<()> {
+        if let Store::Remote(remote) = &self.store {
+            return remote.create(self.key(), contents);
+        }
+        let write = || {
+            let mut temp = temp_file_in(&self.parent().path)?;
+            temp.write_all(contents)?;
+            temp.as_file().sync_all()?;
+            temp.persist_noclobber(&self.path).map_err(io::Error::from)
+        };
+        match write() {
+            Err(error) if !self.path.exists() => {
+                Err(Error::Source(format!("cannot write {}: {error}", self.path.display())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Syncs this folder, so that its entries survive a power cut where the file system allows.
     pub fn settle(&self) {
         if let Some(Ok(folder)) = self.local().filter(|path| path.is_dir()).map(File::open) {
             let _ = folder.sync_all();
@@ -113,13 +115,13 @@ impl Address {
         }
     }
 
-    /// Removes the folder with all that it holds, if there is one.
+    /// Removes the folder and its contents, if it exists.
     pub fn remove_folder(&self) -> Result<()> {
         if self.local().is_some() {
             return self.removed(fs::remove_dir_all(&self.path));
         }
         let files = self.list(usize::MAX, &Default::default())?;
-        crate::parallel::map(&files, |file| file.address.remove()).into_iter().collect()
+        parallel::map(&files, |file| file.address.remove()).into_iter().collect()
     }
 
     fn removed(&self, result: io::Result<()>) -> Result<()> {
@@ -147,13 +149,14 @@ impl Upload {
         self.hasher.update(bytes);
         self.bytes += bytes.len() as u64;
         match &mut self.sink {
-            Sink::Local { draft, started } => {
-                draft.write_all(bytes).map_err(|error| unwritable(&self.address, error))?;
-                // A page that is on its way to the disk would hold up the next write to it.
-                let whole = (self.bytes - draft.buffer().len() as u64) / WRITE_BACK * WRITE_BACK;
-                if whole > *started {
-                    start_writeback(draft.get_ref().as_file(), *started, whole - *started);
-                    *started = whole;
+            Sink::Local { temp, started } => {
+                temp.write_all(bytes).map_err(|error| unwritable(&self.address, error))?;
+                // A page under writeback would block the next write to it.
+                let aligned =
+                    (self.bytes - temp.buffer().len() as u64) / WRITEBACK_BYTES * WRITEBACK_BYTES;
+                if aligned > *started {
+                    start_writeback(temp.get_ref().as_file(), *started, aligned - *started);
+                    *started = aligned;
                 }
                 Ok(())
             }
@@ -161,12 +164,12 @@ impl Upload {
         }
     }
 
-    /// Puts the file in its place for good, replacing any that is there.
+    /// Commits the file durably, replacing any existing one.
     pub fn finish(self) -> Result<()> {
         match self.sink {
-            Sink::Local { draft, .. } => (draft.into_inner().map_err(|error| error.into_error()))
-                .and_then(|draft| draft.as_file().sync_all().map(|()| draft))
-                .and_then(|draft| rename(draft, &self.address.path))
+            Sink::Local { temp, .. } => (temp.into_inner().map_err(|error| error.into_error()))
+                .and_then(|temp| temp.as_file().sync_all().map(|()| temp))
+                .and_then(|temp| rename(temp, &self.address.path))
                 .map_err(|error| unwritable(&self.address, error)),
             Sink::Remote(parts) => parts.finish(),
         }
@@ -180,45 +183,5 @@ impl Write for Upload {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-impl Parts {
-    /// All parts but the last are equally long, as some stores demand.
-    fn add(&mut self, mut bytes: &[u8]) -> Result<()> {
-        while self.pending.len() + bytes.len() > PART {
-            let (head, rest) = bytes.split_at(PART - self.pending.len());
-            self.pending.extend_from_slice(head);
-            self.send()?;
-            bytes = rest;
-        }
-        self.pending.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn send(&mut self) -> Result<()> {
-        let id = match &self.id {
-            Some(id) => id,
-            None => self.id.insert(self.remote.begin_parts(&self.key)?),
-        };
-        let part = std::mem::take(&mut self.pending).into();
-        self.sent.push(self.remote.put_part(&self.key, id, self.sent.len(), part)?);
-        Ok(())
-    }
-
-    fn finish(mut self) -> Result<()> {
-        let Some(id) = self.id.clone() else {
-            return self.remote.put(&self.key, std::mem::take(&mut self.pending).into());
-        };
-        self.send()?;
-        self.remote.join_parts(&self.key, &id, &self.sent).inspect(|()| self.id = None)
-    }
-}
-
-impl Drop for Parts {
-    fn drop(&mut self) {
-        if let Some(id) = &self.id {
-            self.remote.drop_parts(&self.key, id);
-        }
     }
 }

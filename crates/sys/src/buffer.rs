@@ -226,9 +226,9 @@ impl fmt::Debug for Buffer {
 
 /// A worker's used buffers, kept so that the next sample allocates nothing.
 #[derive(Default)]
-pub struct ScratchBuffers(Vec<Buffer>);
+pub struct Scratch(Vec<Buffer>);
 
-impl ScratchBuffers {
+impl Scratch {
     /// A rare huge sample must not pin its memory for the rest of the run.
     const MAX_KEPT_BYTES: usize = 32 << 20;
     const MAX_KEPT: usize = 4;
@@ -255,7 +255,7 @@ mod tests {
 
     #[test]
     fn buffers_are_aligned_and_reused() {
-        let mut scratch = ScratchBuffers::default();
+        let mut scratch = Scratch::default();
         let first = scratch.take(1000).unwrap();
         let address = first.as_ptr();
         assert_eq!(address as usize % ALIGNMENT, 0);

@@ -131,11 +131,9 @@ impl Host {
         };
         let entries = self.this.0.parent().and_then(|all| fs::read_dir(all).ok());
         let entries = entries.into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_name().to_string_lossy().parse::<u32>().is_ok())
-            .map(|entry| Process(entry.path()))
-            .filter(is_peer)
-            .collect()
+        let numbered =
+            entries.filter(|entry| entry.file_name().to_string_lossy().parse::<u32>().is_ok());
+        numbered.map(|entry| Process(entry.path())).filter(is_peer).collect()
     }
 
     fn memory_limits(&self) -> Vec<Limit> {

@@ -24,7 +24,7 @@ mod vectorised;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use buffer::{AllocError, Buffer, Recycler, ScratchBuffers, SharedBytes, recycle_through};
+pub use buffer::{AllocError, Buffer, Recycler, Scratch, SharedBytes, recycle_through};
 pub use cpu_prefetch::prefetch;
 pub use descriptors::{
     OpenFiles, ReopenCost, descriptor_budget, descriptors_are_scarce, open_regular, read_regular,

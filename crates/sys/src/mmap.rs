@@ -106,10 +106,8 @@ impl GuardedMap {
             {
                 timed_from = Some(Instant::now()).filter(|&now| now - earlier < SLOW_TOUCH);
                 if timed_from.is_none() {
-                    spans
-                        .iter()
-                        .filter(|span| span.end > offset)
-                        .for_each(|span| self.ask_for(span));
+                    let later = spans.iter().filter(|span| span.end > offset);
+                    later.for_each(|span| self.ask_for(span));
                 }
             }
         }

@@ -173,11 +173,8 @@ impl Metrics {
     pub fn add_task(&mut self, shard_of: ShardOf<'_>, task: &Task<'_>, meter: &mut Meter) {
         // A chunk's rows are treated as equal, unless some were slow enough to be timed
         // individually.
-        let time = if task.rows > 1 && task.observations.is_empty() {
-            task.ended - task.started
-        } else {
-            FAST
-        };
+        let is_untimed_chunk = task.rows > 1 && task.observations.is_empty();
+        let time = if is_untimed_chunk { task.ended - task.started } else { FAST };
         if let Some(weight) = self.task_sampler.weigh(time, task.rows as u64) {
             self.add_details(shard_of, task, meter, weight);
         }

@@ -85,11 +85,11 @@ class Actors:
         max_actors = workers.max or self._cluster.room_for(workers.cpus) // world_size
         store = self._cluster.store_bytes() // _native.Loader.local_ranks()
         return {
-            "least": int(workers.min),
-            "most": int(max(max_actors, workers.min, 1)),
+            "min_workers": int(workers.min),
+            "max_workers": int(max(max_actors, workers.min, 1)),
             "threads": int(workers.cpus),
             "idle_seconds": _checks.seconds("idle", workers.idle),
-            "most_bytes": store // 3,
+            "max_bytes": store // 3,
         }
 
     def start(self, dispatch: _native.Dispatch) -> None:
@@ -140,7 +140,7 @@ class Actors:
                 if not self._cluster.is_connected():
                     raise ConnectionError("ray.shutdown() was called")
                 for name, actor, number, request in commands:
-                    if name == "ask":
+                    if name == "request":
                         answer = self._handles[actor].answer.remote(request).future()
                         answer.add_done_callback(
                             functools.partial(_answered, dispatch, actor, number)
@@ -148,7 +148,7 @@ class Actors:
                     elif name == "start":
                         self._start(dispatch, actor)
                     else:
-                        self._end(actor, excludes_node=name == "shun")
+                        self._end(actor, excludes_node=name == "exclude")
         except Exception as error:
             why = f"Ray cannot be used: {reason(error)}"
             dispatch.abandon(why)
@@ -165,7 +165,7 @@ class Actors:
             selector = options.get("label_selector") or {}
             options["label_selector"] = {NODE_LABEL: f"!in({','.join(excluded)})", **selector}
         cpus = self._workers.cpus
-        concurrency = dispatch.MOST_REQUESTS
+        concurrency = dispatch.MAX_REQUESTS
         handle = self._class.options(
             num_cpus=cpus, max_concurrency=concurrency, max_restarts=0, **options
         ).remote()

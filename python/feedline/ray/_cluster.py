@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from feedline import _introspection, _lifetime, _native, _parcels
+from feedline import _introspection, _lifetime, _native, _pickling
 from feedline._errors import ArgumentError, Error, SourceError, log
 from feedline.ray._workers import Workers
 
@@ -208,7 +208,7 @@ class Cluster:
             header = dumps(
                 work,
                 protocol=5,
-                buffer_callback=_parcels.out_of_band(buffers, _MIN_OUT_OF_BAND_BYTES),
+                buffer_callback=_pickling.out_of_band(buffers, _MIN_OUT_OF_BAND_BYTES),
             )
         except Exception as error:
             culprits = (_introspection.unpicklable(*part, dump=dumps) for part in parts.items())

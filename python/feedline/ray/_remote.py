@@ -15,7 +15,7 @@ _LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
 Opener = Callable[[], list[_native.Dataset]]
 
 # The latest job's name, opener and task runner. Ray reuses a process for many tasks.
-_latest: tuple[str, Opener, _native.Helper] | None = None
+_latest: tuple[str, Opener, _native.TaskRunner] | None = None
 
 
 @contextlib.contextmanager
@@ -57,7 +57,9 @@ class Actor:
         self.server = _native.Server(dataset, cpus, ray.cloudpickle.dumps)
 
 
-def task_runner(job: str, payload: Sequence[Any], node_address: tuple[str, str]) -> _native.Helper:
+def task_runner(
+    job: str, payload: Sequence[Any], node_address: tuple[str, str]
+) -> _native.TaskRunner:
     """`payload` contains an object reference, so only a process's first task fetches it."""
     global _latest
     import ray
@@ -66,5 +68,5 @@ def task_runner(job: str, payload: Sequence[Any], node_address: tuple[str, str])
         _latest = None
         with _as_worker(1):
             opener, datasets = _open(ray.get(payload[0]))
-        _latest = job, opener, _native.Helper(datasets, node_name(*node_address))
+        _latest = job, opener, _native.TaskRunner(datasets, node_name(*node_address))
     return _latest[2]

@@ -67,7 +67,7 @@ class Tasks:
         cluster.check(self._paths, 1)
         # Queued tasks keep the workers busy, and make an autoscaling cluster grow.
         wanted = workers.max * workers.cpus if workers.max else 2 * cluster.room_for(1)
-        self.width = min(max(wanted, workers.min * workers.cpus, 1), _MAX_CONCURRENT_TASKS)
+        self.concurrency = min(max(wanted, workers.min * workers.cpus, 1), _MAX_CONCURRENT_TASKS)
         self._task = cluster.ray.remote(num_cpus=1, max_retries=_RETRIES, **workers.options)(
             _task()
         )

@@ -254,10 +254,8 @@ class AdaptiveBatchSize:
             for total, gradient in zip(sums, gradients, strict=True):
                 total.add_(gradient, alpha=1 / scale)
             self._norms.append(torch.stack([each, _square(sums) / 4]))
-            if (
-                self._steps > _FIRST_STEPS
-                and time.perf_counter() - self._clock[0] < _FAST_STEP_SECONDS
-            ):
+            is_fast = time.perf_counter() - self._clock[0] < _FAST_STEP_SECONDS
+            if self._steps > _FIRST_STEPS and is_fast:
                 self._unmeasured = _UNMEASURED_STEPS
 
     def _time(self) -> None:

@@ -73,10 +73,8 @@ class Config:
     @property
     def is_sharded(self) -> bool:
         """Whether its sampler gives only this rank's samples."""
-        samplers = self.samplers()
-        return any(
-            isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers
-        )
+        distributed = (each for each in self.samplers() if isinstance(each, DistributedSampler))
+        return any(each.num_replicas > 1 for each in distributed)
 
     @property
     def buffer(self) -> int:

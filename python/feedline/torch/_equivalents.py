@@ -1,5 +1,6 @@
 """The native op for each of torchvision's transforms that change pixels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,14 +56,53 @@ def _random_crop(transform: Any, form: str) -> ops.Op:
 
 
 def _warping(transform: Any, form: str, *names: str) -> dict[str, Any]:
-    own = {name: getattr(transform, name) for name in names}
-    return own | {"interpolation": _filter(transform), "fill": _fill(transform, form)}
+    arguments = {name: getattr(transform, name) for name in names}
+    return arguments | {"interpolation": _filter(transform), "fill": _fill(transform, form)}
 
 
-def _color_jitter(transform: Any, _: str) -> ops.Op:
+def _is_new(name: str, found: bytes, *, old: list[int], new: list[int]) -> bool:
+    if list(found) not in (old, new):
+        raise NotNative(f"this Pillow's {name} has arithmetic that is not native")
+    return list(found) == new
+
+
+@functools.cache
+def _pillow_rounds_blends() -> bool:
+    """Whether the installed Pillow rounds in `Image.blend`. A version number would miss forks."""
+    from PIL import Image
+
+    black = Image.new("L", (3, 1))
+    levels = Image.frombytes("L", (3, 1), bytes([1, 2, 3]))
+    # Pillow has one loop for factors up to 1, and another for larger ones.
+    found = b"".join(Image.blend(black, levels, factor).tobytes() for factor in (0.25, 1.25))
+    return _is_new("blend", found, old=[0, 0, 0, 1, 2, 3], new=[0, 1, 1, 1, 3, 4])
+
+
+@functools.cache
+def _pillow_stretches_in_integers() -> bool:
+    """Whether the installed Pillow computes `ImageOps.autocontrast` in integers."""
+    from PIL import Image, ImageOps
+
+    found = ImageOps.autocontrast(Image.frombytes("L", (3, 1), bytes([0, 3, 25]))).tobytes()
+    return _is_new("autocontrast", found, old=[0, 30, 254], new=[0, 30, 255])
+
+
+def _blending(form: str) -> dict[str, Any]:
+    return {"round_blends": form == "pil" and _pillow_rounds_blends()}
+
+
+def _stretching(form: str) -> dict[str, Any]:
+    return {"integer_autocontrast": form == "pil" and _pillow_stretches_in_integers()}
+
+
+def _policy(transform: Any, form: str, *names: str) -> dict[str, Any]:
+    return _warping(transform, form, *names) | _blending(form) | _stretching(form)
+
+
+def _color_jitter(transform: Any, form: str) -> ops.Op:
     names = ("brightness", "contrast", "saturation", "hue")
     ranges: dict[str, Any] = {name: getattr(transform, name) or 0 for name in names}
-    return ops.ColorJitter(**ranges)
+    return ops.ColorJitter(**ranges, **_blending(form))
 
 
 def _erasing(transform: Any, form: str) -> ops.Op:
@@ -77,7 +117,7 @@ def _auto_augment(transform: Any, form: str) -> ops.Op:
     pairs = "policies" if hasattr(transform, "policies") else "_policies"
     if getattr(transform, pairs) != transform._get_policies(transform.policy):
         raise NotNative("it has policies of its own")
-    return ops.AutoAugment(transform.policy.value, **_warping(transform, form))
+    return ops.AutoAugment(transform.policy.value, **_policy(transform, form))
 
 
 # Each function takes the transform and the form of its input.
@@ -112,17 +152,19 @@ EQUIVALENTS: dict[str | None, Callable[[Any, str], ops.Op]] = {
     "RandomSolarize": lambda transform, form: ops.RandomSolarize(
         transform.threshold * (255 if form == "scaled" else 1), transform.p
     ),
-    "RandomAutocontrast": lambda transform, _: ops.RandomAutocontrast(transform.p),
+    "RandomAutocontrast": lambda transform, form: ops.RandomAutocontrast(
+        transform.p, **_stretching(form)
+    ),
     "RandomEqualize": lambda transform, _: ops.RandomEqualize(transform.p),
     "RandomInvert": lambda transform, _: ops.RandomInvert(transform.p),
-    "RandomAdjustSharpness": lambda transform, _: ops.RandomAdjustSharpness(
-        transform.sharpness_factor, transform.p
+    "RandomAdjustSharpness": lambda transform, form: ops.RandomAdjustSharpness(
+        transform.sharpness_factor, transform.p, **_blending(form)
     ),
     "RandAugment": lambda transform, form: ops.RandAugment(
-        **_warping(transform, form, "num_ops", "magnitude", "num_magnitude_bins")
+        **_policy(transform, form, "num_ops", "magnitude", "num_magnitude_bins")
     ),
     "TrivialAugmentWide": lambda transform, form: ops.TrivialAugmentWide(
-        **_warping(transform, form, "num_magnitude_bins")
+        **_policy(transform, form, "num_magnitude_bins")
     ),
     "AutoAugment": _auto_augment,
     "RandomErasing": _erasing,

@@ -47,10 +47,8 @@ class PassHistory:
         position, is_own = _position.load(state, config.rank)
         if not is_own:
             _adapt_to_rank(position)
-        samplers = config.samplers()
-        for sampler, own in zip(
-            _sampling.stateful(samplers), position.sampler_states, strict=False
-        ):
+        stateful = _sampling.stateful(config.samplers())
+        for sampler, own in zip(stateful, position.sampler_states, strict=False):
             sampler.load_state_dict(copy.deepcopy(own))
         if position.finished:
             _sampling.restore(_sampling.own_generators(config), position.opening)

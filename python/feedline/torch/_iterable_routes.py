@@ -5,7 +5,7 @@ import math
 import warnings
 from typing import Any
 
-from feedline import _introspection, _native, _parcels, _rng
+from feedline import _introspection, _native, _pickling, _rng
 from feedline._errors import SampleError, explain_line
 from feedline._processes import ProcessLauncher
 from feedline.torch._config import Config
@@ -80,7 +80,7 @@ class IterableProcessRoute(Route):
         self._step += 1
         if isinstance(loaded, BaseException):
             return BatchResult(step, 0, None, _own_error(loaded, worker), worker)
-        batch, samples, knows_worker, first = _parcels.unpack(loaded)
+        batch, samples, knows_worker, first = _pickling.unpack(loaded)
         if first is not None:
             self._check_first_batch(worker, first, knows_worker)
         return BatchResult(step, samples, batch, None, worker)

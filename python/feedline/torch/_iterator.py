@@ -106,7 +106,7 @@ class DataLoaderIterator(Iterator[Any]):
         history.transfer = transfer
         history.open.append(self._sampling)
         if not route.has_engine:
-            self._monitor.watch_others(route.stats()["workers"])
+            self._monitor.watch_external_workers(route.stats()["workers"])
         config.metrics.monitor.log_warnings()
         _lifetime.close_at_exit(self)
 
@@ -159,9 +159,8 @@ class DataLoaderIterator(Iterator[Any]):
         else:
             self._failed = result
         if isinstance(error, StopIteration):
-            raise RuntimeError(
-                "the dataset raised StopIteration, which would end the epoch"
-            ) from error
+            message = "the dataset raised StopIteration, which would end the epoch"
+            raise RuntimeError(message) from error
         if error is not None:
             raise error
         return batch

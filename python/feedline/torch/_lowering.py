@@ -190,7 +190,7 @@ class Getter:
         index = indices[0]
         problem = None
         try:
-            pixels = self._dataset._native.draw(index, seed)["image"]
+            pixels = self._dataset._native.with_seed(index, seed)["image"]
         except SampleError as error:
             problem = str(error)
         if problem is not None:
@@ -213,11 +213,9 @@ class Getter:
         image = torch.from_numpy(pixels)
         if prefix.form == "uint8":
             image = channels_first(image, image.ndim == 2)
-        return (
-            image.as_subclass(sys.modules["torchvision.tv_tensors"].Image)
-            if prefix.is_tagged
-            else image
-        )
+        if prefix.is_tagged:
+            return image.as_subclass(sys.modules["torchvision.tv_tensors"].Image)
+        return image
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@ import reprlib
 import time
 from typing import Any
 
-from feedline import _device, _native, _output, _parcels
+from feedline import _device, _native, _output, _pickling
 from feedline._dataset import Dataset
 from feedline._errors import Error, SampleError, log
 from feedline._items import ENDLESS, by_index
@@ -74,7 +74,7 @@ class ScheduledRoute(Route):
     def end(self, wait: bool = False) -> None:
         self._pending = {}
         self._opened = {}
-        self._feed.give_up()
+        self._feed.cancel()
 
     def close(self) -> None:
         self._feed.close()
@@ -145,10 +145,8 @@ class ProcessRoute(ScheduledRoute):
     def top_up(self, held: int = 0) -> None:
         super().top_up(held)
         # Let finished workers exit during the last training steps, rather than after them.
-        is_done = (
-            self.sampling.exhausted and not self.config.persistent and self._feed.has_loaded_all()
-        )
-        if is_done and (pool := self._feed.process_pool()) is not None:
+        is_ending = self.sampling.exhausted and not self.config.persistent
+        if is_ending and self._feed.has_loaded_all() and (pool := self._feed.process_pool()):
             pool.dismiss()
 
     def end(self, wait: bool = False) -> None:
@@ -177,12 +175,12 @@ class ProcessRoute(ScheduledRoute):
             self._feed.push(step.position, step.keys, [], self._whole, seeds)
         else:
             positions = list(range(step.position, step.position + len(step.keys)))
-            keys = [_parcels.dump_object(key) for key in step.keys]
+            keys = [_pickling.dump_object(key) for key in step.keys]
             self._feed.push(step.position, positions, keys, self._whole, seeds)
 
     def _unwrap(self, step: Step, loaded: Any) -> Any:
         if not isinstance(loaded, BaseException):
-            return _parcels.unpack(list(loaded.values()))
+            return _pickling.unpack(list(loaded.values()))
         if not isinstance(loaded, SampleError):
             raise exited(loaded)
         if loaded.__cause__ is not None:
@@ -191,11 +189,9 @@ class ProcessRoute(ScheduledRoute):
         if not _are_plain_indices(step.keys):
             key = step.keys[loaded.index - step.position]
         reason = loaded._reason or loaded
-        where = (
-            f"the batch of {reprlib.repr(step.keys)}"
-            if loaded.op == "collate"
-            else f"dataset index {reprlib.repr(key)}"
-        )
+        where = f"dataset index {reprlib.repr(key)}"
+        if loaded.op == "collate":
+            where = f"the batch of {reprlib.repr(step.keys)}"
         raise WorkerError(f"{loaded.op} failed on {where}: {reason}", str(key), key, loaded.op)
 
 

@@ -27,12 +27,11 @@ class Metrics:
     @functools.cached_property
     def monitor(self) -> Monitor:
         report_local_ranks()
-        options = {"rank": 0, "world_size": 1}
+        options: dict[str, Any] = {"rank": 0, "world_size": 1}
         if dist := torch_distributed():
             options = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
-        return Monitor(
-            _native.Monitor(json.dumps(options | self.server_options | {"front": "drop_in"}))
-        )
+        options |= self.server_options | {"front": "drop_in"}
+        return Monitor(_native.Monitor(json.dumps(options)))
 
     def show_once(self, batch: Any) -> None:
         if not self._has_shown:
@@ -41,7 +40,7 @@ class Metrics:
             with contextlib.suppress(Exception):
                 images = _images_in(batch, _MAX_IMAGE_DEPTH)[0][:_IMAGES_SHOWN].detach().cpu()
                 images = images.float() if images.dtype == torch.bfloat16 else images
-                self.monitor.native.show(images.contiguous().numpy())
+                self.monitor.native.set_preview(images.contiguous().numpy())
 
     def blank_copy(self) -> "Metrics":
         return Metrics(self.server_options)

@@ -32,9 +32,8 @@ class Router:
     @classmethod
     def of(cls, config: Config) -> "Router":
         if not config.native:
-            return cls(
-                config, Lowering(config.dataset, config.dataset, [], fallback_reason="native=False")
-            )
+            unlowered = Lowering(config.dataset, config.dataset, [], fallback_reason="native=False")
+            return cls(config, unlowered)
         lowering = _lowering.lower(config.dataset)
         if is_plain_tensors(lowering.base):
             lowering.fallback_reason = None

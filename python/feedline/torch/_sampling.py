@@ -153,12 +153,9 @@ class SamplerPass:
             # These are torch's calls in torch's order, so that one seed gives the same indices.
             self._iterator = self._steps()
             if position.base_seed is None or (self._resumes and not position.reuse):
-                generated = torch.empty((), dtype=torch.int64).random_(
-                    generator=self._config.generator
-                )
-                position.base_seed = (
-                    int(generated) if position.base_seed is None else position.base_seed
-                )
+                seed = torch.empty((), dtype=torch.int64).random_(generator=self._config.generator)
+                if position.base_seed is None:
+                    position.base_seed = int(seed)
                 if self._config.workers:
                     self._iterator = self._steps()
             self._on_opening()

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data._utils import collate
 
 from feedline import _native
-from feedline._parcels import MIN_OUT_OF_BAND_BYTES, Part, is_dense
+from feedline._pickling import MIN_OUT_OF_BAND_BYTES, Part, is_dense
 
 
 class Stacker:

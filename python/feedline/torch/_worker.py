@@ -15,7 +15,7 @@ from torch.utils.data._utils import worker
 
 from feedline import _native, _rng
 from feedline._caching import CacheHandle
-from feedline._parcels import Part, pack, unpack
+from feedline._pickling import Part, pack, unpack
 from feedline._processes import ProcessLauncher
 from feedline.torch._config import Config
 from feedline.torch._fetching import Batches, Fetcher, annotate
@@ -72,9 +72,8 @@ class Work:
 def launcher_for(config: Config, position: Position) -> ProcessLauncher:
     """The launcher of the worker processes for a pass."""
     names = [field.name for field in dataclasses.fields(Work) if field.name != "base_seed"]
-    work = Work(
-        **{name: getattr(config, name) for name in names}, base_seed=position.base_seed or 0
-    )
+    fields = {name: getattr(config, name) for name in names}
+    work = Work(**fields, base_seed=position.base_seed or 0)
     parts = {name: getattr(config, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
     return ProcessLauncher(work, parts, config.context)
 
@@ -136,9 +135,8 @@ def _pack_batch(batch: Any) -> list[Part]:
     try:
         return pack(batch)
     except Exception as error:
-        annotate(
-            error, "while pickling what collate_fn returned, which has to leave its worker process"
-        )
+        subject = "while pickling what collate_fn returned, which has to leave its worker process"
+        annotate(error, subject)
         raise
 
 

@@ -72,11 +72,8 @@ impl<'a> Encoded<'a> {
                     compressed.extend_from_slice(stored);
                 }
             }
-            bodies.push(if codec == Codec::None {
-                Cow::Borrowed(part)
-            } else {
-                Cow::Owned(compressed)
-            });
+            let is_plain = codec == Codec::None;
+            bodies.push(if is_plain { Cow::Borrowed(part) } else { Cow::Owned(compressed) });
         }
         let NewEntry { key: Key { id, stamp }, creation: Creation { time, cost }, .. } = entry;
         let lens: Vec<u64> = entry.parts.iter().map(|part| part.len() as u64).collect();

@@ -101,10 +101,9 @@ impl Writer {
         let [from, to] = [number, new.number].map(|n| segment_path(collection, n, "segment"));
         fs::rename(from, to)?;
         let new = new.files()?;
-        entries
-            .iter()
-            .chain([&IndexEntry::seal()])
-            .try_for_each(|entry| entry.append_to(&new.index))?;
+        for entry in entries.iter().chain([&IndexEntry::seal()]) {
+            entry.append_to(&new.index)?;
+        }
         // Truncating does not count as a use.
         [old.segment, new.index].iter().try_for_each(|file| file.set_modified(found.modified()?))
     }

@@ -5,7 +5,7 @@ mod stored;
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{Array, Buffer, DType, Fault, Name, ScratchBuffers, Value, byte_len};
+use feedline_core::{Array, Buffer, DType, Fault, Name, Scratch, Value, byte_len};
 use feedline_sys::shared_region::random_id;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -179,7 +179,7 @@ impl Hit {
     pub fn unpack(
         self: &Arc<Self>,
         objects: Option<&dyn Objects>,
-        scratch: &mut ScratchBuffers,
+        scratch: &mut Scratch,
     ) -> Result<Unpacked, Fault> {
         let mut bytes = vec![0; self.len(0).unwrap_or(0)];
         self.read(0, 0, &mut bytes)?;
@@ -196,10 +196,8 @@ impl Hit {
             };
             Ok((name.into(), value))
         };
-        Ok(Unpacked {
-            fields: fields.into_iter().map(field).collect::<Result<_, Fault>>()?,
-            note: note.into_vec(),
-        })
+        let fields = fields.into_iter().map(field).collect::<Result<_, Fault>>()?;
+        Ok(Unpacked { fields, note: note.into_vec() })
     }
 
     fn value(&self, node: Node, objects: Option<&dyn Objects>) -> Result<Value, Fault> {

@@ -5,9 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use feedline_core::seed::combine;
-use feedline_core::{
-    Array, Buffer, DType, Fault, Fetched, ScratchBuffers, Shape, StoredArray, byte_len,
-};
+use feedline_core::{Array, Buffer, DType, Fault, Fetched, Scratch, Shape, StoredArray, byte_len};
 
 use crate::hit::Hit;
 
@@ -112,7 +110,7 @@ impl StoredArray for CachedArray {
         Ok(Fetched { array: Array::from_buffer(self.dtype, &shape, output), origin })
     }
 
-    fn lend(&self, rows: Range<usize>, scratch: &mut ScratchBuffers) -> Result<Array, Fault> {
+    fn lend(&self, rows: Range<usize>, scratch: &mut Scratch) -> Result<Array, Fault> {
         let stride = byte_len(self.dtype, self.shape.get(1..).unwrap_or_default());
         if let Some(array) = self.in_place(rows.len() * stride) {
             return array;

@@ -28,6 +28,25 @@ pub struct Capabilities<'a> {
     pub growth: Option<&'a dyn Growth>,
 }
 
+macro_rules! setters {
+    ($($method:ident sets $field:ident: $trait:ident,)*) => {$(
+        #[doc = concat!("Adds [`", stringify!($trait), "`].")]
+        pub fn $method(self, $field: &'a dyn $trait) -> Self {
+            Self { $field: Some($field), ..self }
+        }
+    )*};
+}
+
+impl<'a> Capabilities<'a> {
+    setters! {
+        with_keys sets keys: KeyIndex,
+        with_columnar sets columnar: Columnar,
+        with_files sets files: FileBacked,
+        with_storage sets storage: BlockStorage,
+        with_cacheable sets cacheable: Cacheable,
+    }
+}
+
 /// Keys in an index that is loaded on demand, so that looking one up may block or fail.
 pub trait KeyIndex {
     /// The row's key, or the reason why the index cannot be loaded.

@@ -1,6 +1,6 @@
 //! The interface between the engine and the places that samples come from.
 //!
-//! A [`Source`] needs six methods. What else it can do, it offers through [`Capabilities`].
+//! A [`Source`] needs five methods. What else it can do, it offers through [`Capabilities`].
 
 mod blocks;
 mod capabilities;
@@ -16,7 +16,7 @@ pub use self::growth::Growth;
 pub use self::provenance::{ByteCache, CacheConstraints, Fetch, Identity, Provenance};
 pub use self::shards::{LoadLimit, Shards};
 use crate::seed::{combine, hash_bytes};
-use crate::{Error, Fault, Name, Result, Schema, ScratchBuffers, Value};
+use crate::{Error, Fault, Name, Result, Schema, Scratch, Value};
 
 /// Rows that can be read in any order, from any thread.
 ///
@@ -32,16 +32,20 @@ pub trait Source: Send + Sync {
     fn key(&self, row: u64) -> String;
 
     /// Appends the row's values to `values`, in the schema's order.
-    fn read(
-        &self,
-        row: u64,
-        values: &mut Vec<Value>,
-        scratch: &mut ScratchBuffers,
-    ) -> Result<(), Fault>;
+    fn read(&self, row: u64, values: &mut Vec<Value>, scratch: &mut Scratch) -> Result<(), Fault>;
 
     /// Hashes of the keys and sizes, by which a checkpoint recognises the data. They never depend on
     /// the root folder or on modification times.
-    fn fingerprint(&self) -> Fingerprint;
+    ///
+    /// The default visits every row, so override it for a large source.
+    fn fingerprint(&self) -> Fingerprint {
+        let rows = 0..self.rows();
+        Fingerprint {
+            keys: rows.clone().map(|row| self.key_hash(row)).fold(0, combine),
+            sizes: rows.filter_map(|row| self.size(row)).fold(0, combine),
+            selection: 0,
+        }
+    }
 
     /// A description for messages and reports.
     fn summary(&self) -> &Summary;
@@ -137,7 +141,7 @@ impl Error {
 }
 
 impl Summary {
-    #[doc(hidden)]
+    /// A summary of `bytes` bytes of records at `location`, in the named `format`.
     pub fn new(format: &'static str, location: String, bytes: u64) -> Self {
         Self { format, location, bytes, ..Self::default() }
     }

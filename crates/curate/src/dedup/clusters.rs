@@ -11,7 +11,7 @@ use feedline_io::Object;
 use super::matching::{Matching, merge};
 use crate::job::Job;
 
-/// So many kept samples are remembered for each duplicate that they were candidates of.
+/// This many kept samples are remembered for each duplicate that they were candidates of.
 const MAX_HEIRS: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub struct Duplicate {
     /// The numbers of the sample that stays, and of this one.
     pub kept: u32,
     pub number: u32,
-    pub likeness: f32,
+    pub similarity: f32,
 }
 
 /// All duplicates, in the order of their numbers.
@@ -36,13 +36,9 @@ pub fn find(
     let mut rivals = Vec::new();
     job.progress.begin("verifying", "samples", signatures.len() as u64);
     merge(pairs, memory, |number, candidates| {
-        job.step((number - std::mem::replace(&mut reached, number)).into())?;
-        let kept_for = |other: &u32| {
-            duplicates
-                .binary_search_by_key(other, |own| own.number)
-                .ok()
-                .map(|at| duplicates[at].kept)
-        };
+        job.advance((number - std::mem::replace(&mut reached, number)).into())?;
+        let position = |other: &u32| duplicates.binary_search_by_key(other, |it| it.number).ok();
+        let kept_for = |other: &u32| position(other).map(|at| duplicates[at].kept);
         rivals.clear();
         rivals.extend(candidates.iter().map(|other| kept_for(other).unwrap_or(*other)));
         // Two copies may both have met only a third sample, which went to a cluster unlike them.
@@ -51,8 +47,8 @@ pub fn find(
         rivals.dedup();
         let own = matching.sketch(number)?;
         for &kept in &rivals {
-            if let Some(likeness) = comparer.likeness(&own, &matching.sketch(kept)?) {
-                duplicates.push(Duplicate { kept, number, likeness: likeness as f32 });
+            if let Some(similarity) = comparer.similarity(&own, &matching.sketch(kept)?) {
+                duplicates.push(Duplicate { kept, number, similarity: similarity as f32 });
                 return Ok(());
             }
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use feedline_core::{Error, Field, Kind, Result, Schema, ensure};
 use feedline_dataset::Dataset;
 
-use super::method::Settings;
+use super::settings::Settings;
 use super::{DedupMethod, DedupOptions};
 use crate::samples::probed_schema;
 
@@ -44,7 +44,7 @@ fn content(schema: &Schema, method: Option<DedupMethod>) -> Result<Option<&Field
     match candidates[..] {
         [only] => Ok(Some(only)),
         _ => Err(Error::Argument(format!(
-            "it cannot be told which field of {schema} to compare; name it with field, or compare \
+            "it is ambiguous which field of {schema} to compare; name it with field, or compare \
              all with the method exact"
         ))),
     }
@@ -75,7 +75,7 @@ pub fn align(source: &Dataset, other: &Dataset, settings: &Settings) -> Result<D
     let is_given = settings.is_field_given;
     let ours = probed_schema(source)?;
     let theirs = probed_schema(other)?;
-    let misfit = || {
+    let mismatch = || {
         Error::Argument(format!(
             "against: the other dataset has {theirs}, which cannot match {ours}; name a field that \
              both have with field, or rename one"
@@ -88,16 +88,16 @@ pub fn align(source: &Dataset, other: &Dataset, settings: &Settings) -> Result<D
         };
         return (forms(&ours) == forms(&theirs) || theirs.open)
             .then(|| other.clone())
-            .ok_or_else(misfit);
+            .ok_or_else(mismatch);
     };
     let named = |schema: &Schema| schema.position(name).map(|at| schema.fields[at].clone());
     let guessed = || content(&theirs, Some(method)).ok().flatten().filter(|_| !is_given).cloned();
     match (named(&ours), named(&theirs).or_else(guessed)) {
         (Some(own), Some(twin)) if method == DedupMethod::Exact && form(&own) != form(&twin) => {
-            Err(misfit())
+            Err(mismatch())
         }
         (_, Some(twin)) if *twin.name != *name => other.rename(&[(&twin.name, name)]),
-        (_, None) if !theirs.open => Err(misfit()),
+        (_, None) if !theirs.open => Err(mismatch()),
         _ => Ok(other.clone()),
     }
 }

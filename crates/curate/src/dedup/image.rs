@@ -11,10 +11,10 @@ pub const SIDE: usize = 32;
 const FINE: usize = 16;
 const COARSE: usize = 8;
 const FINE_BYTES: usize = FINE * FINE / 8;
-/// Copies differ in at most so many of the 256 fine bits. Unrelated images differ in about 128.
+/// Copies differ in at most this many of the 256 fine bits. Unrelated images differ in about 128.
 const MAX_FINE_BITS: u32 = 48;
 const MIN_CORRELATION: f64 = 0.95;
-/// Objects of one outline on a plain ground correlate well, but differ by more levels than this.
+/// Objects of one index on a plain ground correlate well, but differ by more levels than this.
 const MAX_DIFFERENCE: f64 = 4.0;
 /// Colour is compared in a grid with this side, and may differ by this many levels in any cell.
 const COLOUR_GRID: usize = 4;
@@ -62,11 +62,8 @@ impl Images {
         let bands = (0..count).flat_map(|a| (0..a).map(move |b| block(a) | block(b))).collect();
         let cosine =
             |at: usize, wave: usize| (PI * (at as f32 + 0.5) * wave as f32 / SIDE as f32).cos();
-        Self {
-            distance,
-            bands,
-            cosines: std::array::from_fn(|at| std::array::from_fn(|wave| cosine(at, wave))),
-        }
+        let cosines = std::array::from_fn(|at| std::array::from_fn(|wave| cosine(at, wave)));
+        Self { distance, bands, cosines }
     }
 
     pub fn bands(&self) -> usize {
@@ -139,10 +136,8 @@ fn chroma(colours: impl Iterator<Item = [u8; 3]>) -> Vec<u8> {
         cell[0] += 0.5 * b - 0.169 * r - 0.331 * g;
         cell[1] += 0.5 * r - 0.419 * g - 0.081 * b;
     }
-    sums.as_flattened()
-        .iter()
-        .map(|sum| (128.0 + sum / (CELL * CELL) as f32).round() as u8)
-        .collect()
+    let level = |sum: &f32| (128.0 + sum / (CELL * CELL) as f32).round() as u8;
+    sums.as_flattened().iter().map(level).collect()
 }
 
 fn is_flat(greys: &[u8]) -> bool {
@@ -159,7 +154,7 @@ fn correlation(a: &[u8], b: &[u8]) -> f64 {
 }
 
 /// The share of the fine bits that agree, if the sketches are of copies.
-pub fn likeness(a: &[u8], b: &[u8]) -> Option<f64> {
+pub fn similarity(a: &[u8], b: &[u8]) -> Option<f64> {
     // That of a flat picture is the hash of its bytes.
     let Some(((a_bits, a), (b_bits, b))) =
         a.split_at_checked(FINE_BYTES).zip(b.split_at_checked(FINE_BYTES))

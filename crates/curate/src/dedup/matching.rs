@@ -2,19 +2,23 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ffi::OsString;
+use std::path::Path;
 
 use feedline_core::Result;
-use feedline_io::{Address, Object};
+use feedline_io::{Address, Object, Stores};
+use serde::{Deserialize, Serialize};
 
-use super::errands::Pairing;
 use super::method::Comparer;
+use super::settings::Settings;
 use super::signatures::{SLICES, Signatures};
-use crate::errand::Courier;
+use crate::dedup::signatures::SignatureIndex;
 use crate::job::{Job, Stage, own_file, unreadable};
+use crate::remote::{Handler, JobInputs, TaskSpec};
 
 /// All pairs of a bucket this small are passed on as they are.
 const SMALL_BUCKET: usize = 4;
-/// In a larger one, a sample is compared with at most so many others.
+/// In a larger one, a sample is compared with at most this many others.
 const MAX_COMPARED: usize = 64;
 /// What a task takes for each key: the key with its number, and its pairs.
 const KEY_BYTES: u64 = 32;
@@ -73,15 +77,12 @@ impl Matching<'_> {
             }
             return Ok(());
         }
-        // The sketches of the latest leaders are at hand, each in the slot of its place among them.
+        // The sketches of the latest leaders are cached, each in the slot of its place among them.
         let mut leaders = Vec::<Leader>::new();
-        let mut at_hand = vec![None::<(u32, Vec<u8>)>; MAX_COMPARED];
+        let mut cache = vec![None::<(u32, Vec<u8>)>; MAX_COMPARED];
         'samples: for &(key, number) in bucket {
-            let near = leaders
-                .iter()
-                .enumerate()
-                .rev()
-                .filter(|(_, leader)| self.comparer.are_near(key, leader.key));
+            let latest_first = leaders.iter().enumerate().rev();
+            let near = latest_first.filter(|(_, leader)| self.comparer.are_near(key, leader.key));
             let mut own = None;
             for (at, leader) in near.take(MAX_COMPARED) {
                 let mut is_alike = || -> Result<bool> {
@@ -89,11 +90,11 @@ impl Matching<'_> {
                         Some(own) => own,
                         None => own.insert(self.sketch(number)?),
                     };
-                    let (_, theirs) = match &mut at_hand[at % MAX_COMPARED] {
-                        Some(held) if held.0 == leader.number => held,
+                    let (_, theirs) = match &mut cache[at % MAX_COMPARED] {
+                        Some(cached) if cached.0 == leader.number => cached,
                         slot => slot.insert((leader.number, self.sketch(leader.number)?)),
                     };
-                    Ok(self.comparer.likeness(own, theirs).is_some())
+                    Ok(self.comparer.similarity(own, theirs).is_some())
                 };
                 // Each sample of the other dataset must lead, or what is like only it would be missed.
                 if self.signatures.look_same(number, leader.number)
@@ -108,7 +109,7 @@ impl Matching<'_> {
         Ok(())
     }
 
-    /// Does one of the tasks, and says whether it has found any pair.
+    /// Does one of the tasks, and returns whether it has found any pair.
     pub fn pair(&self, job: &Job, scratch: &Address, parts: usize, task: usize) -> Result<bool> {
         let band = task / parts;
         let first = task % parts * SLICES / parts;
@@ -120,56 +121,48 @@ impl Matching<'_> {
             .filter(|own| own.len() > 1)
         {
             bucket.sort_unstable_by_key(|&(_, number)| number);
-            job.step(0).and_then(|()| self.link(bucket, &mut pairs))?;
+            job.advance(0).and_then(|()| self.link(bucket, &mut pairs))?;
         }
         pairs.sort_unstable();
         if !pairs.is_empty() {
             let mut file = file_in(scratch, task).upload(scratch)?;
             file.add(bytemuck::cast_slice(&pairs)).and_then(|()| file.finish())?;
         }
-        job.step(1).map(|()| !pairs.is_empty())
+        job.advance(1).map(|()| !pairs.is_empty())
     }
 
-    /// It is there if the job has helpers, and they can all read the signatures.
-    fn courier<'a>(
-        &self,
-        job: &'a Job,
-        scratch: &Address,
-        parts: usize,
-    ) -> Result<Option<Courier<'a, Pairing>>> {
-        let Some((executor, path)) = job.elsewhere.0.as_ref().zip(scratch.local()) else {
-            return Ok(None);
-        };
-        if let Some(problem) = executor.blind_to(path)? {
-            executor.warn(&format!("{problem}, so the hashes are matched on this machine; a scratch folder that all nodes share avoids that"));
-            return Ok(None);
-        }
-        let settings = self.comparer.settings.clone();
-        let signatures = self.signatures.outline();
-        job.courier(|| Pairing {
-            settings,
-            scratch: path.into(),
-            signatures,
-            boundary: self.boundary,
-            parts,
-        })
-    }
-
-    /// Gives the files of pairs, each of which is sorted.
+    /// Returns the files of pairs, each of which is sorted.
     pub fn run(&self, job: &Job, scratch: &Address, parts: usize) -> Result<Vec<Object>> {
-        let courier = self.courier(job, scratch, parts)?;
-        let task = |task: usize| match &courier {
-            Some(courier) => courier.run(&task, 1),
+        let mut remote = None;
+        if let Some((executor, path)) = job.cluster.0.as_ref().zip(scratch.local()) {
+            match executor.blind_to(path)? {
+                Some(problem) => executor.warn(&format!(
+                    "{problem}, so the hashes are matched on this machine; a scratch folder that \
+                     all nodes share avoids that"
+                )),
+                None => {
+                    remote = job.remote(|| MatchSpec {
+                        settings: self.comparer.settings.clone(),
+                        scratch: path.into(),
+                        index: self.signatures.index(),
+                        boundary: self.boundary,
+                        parts,
+                    })?;
+                }
+            }
+        }
+        let task = |task: usize| match &remote {
+            Some(remote) => remote.run(&task, 1),
             None => self.pair(job, scratch, parts, task),
         };
         let stage = Stage::new("matching", "parts", vec![1; self.comparer.bands() * parts]);
-        let stage = Stage { is_sent_out: courier.is_some(), ..stage };
+        let stage = Stage { is_remote: remote.is_some(), ..stage };
         let written = job.run(stage, None, task)?.into_iter().enumerate().filter(|&(_, any)| any);
         written.map(|(task, _)| own_file(&file_in(scratch, task))).collect()
     }
 }
 
-/// Gives `visit` each sample that has candidates, with those, both in rising order.
+/// Passes to `visit` each sample that has candidates, with those, both in rising order.
 pub fn merge(
     files: &[Object],
     memory: u64,
@@ -184,8 +177,8 @@ pub fn merge(
         if pairs.as_slice().is_empty() {
             let bytes =
                 file.read(*offset..file.size.min(*offset + piece)).map_err(unreadable(file))?;
-            (*offset, *pairs) =
-                (*offset + bytes.len() as u64, bytemuck::pod_collect_to_vec(&bytes).into_iter());
+            *offset += bytes.len() as u64;
+            *pairs = bytemuck::pod_collect_to_vec(&bytes).into_iter();
         }
         Ok(pairs.next().map(|pair| Reverse((pair, at))))
     };
@@ -201,4 +194,30 @@ pub fn merge(
         }
     }
     Ok(())
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MatchSpec {
+    settings: Settings,
+    scratch: OsString,
+    index: SignatureIndex,
+    boundary: Option<u32>,
+    parts: usize,
+}
+
+impl TaskSpec for MatchSpec {
+    const NAME: &'static str = "match";
+    type Task = usize;
+    type Output = bool;
+
+    fn prepare(self, inputs: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let Self { settings, scratch, index, boundary, parts } = self;
+        let scratch = Stores::default().address(Path::new(&scratch))?;
+        let comparer = Comparer::with(settings, inputs.converter.clone());
+        let signatures = Signatures::open(index, &scratch)?;
+        Ok(Box::new(move |task, job| {
+            let matching = Matching { comparer: &comparer, signatures: &signatures, boundary };
+            matching.pair(job, &scratch, parts, task)
+        }))
+    }
 }

@@ -1,45 +1,20 @@
 //! The three ways to compare samples, behind one interface.
 
-use std::str::FromStr;
-
 use feedline_core::{Error, Kind, Result, Sample, Step, Value, ensure};
 use feedline_dataset::Dataset;
 use feedline_io::packed::stored_len;
 use feedline_ops::{DecodeImage, Resize};
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::image::{self, Images};
+use super::settings::{DedupMethod, Settings};
 use super::text::{self, Texts};
 use super::{DedupOptions, Signature, field};
 use crate::pack::spill;
-use crate::samples::{Reveal, blame, probed_schema, unfit};
+use crate::samples::{ObjectConverter, blame, probed_schema, unsupported};
 
 const THRESHOLD: f64 = 0.8;
 const DISTANCE: u32 = 6;
-
-/// What counts as a duplicate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DedupMethod {
-    /// The same bytes.
-    Exact,
-    /// Nearly the same words.
-    Text,
-    /// The same picture, however it is encoded and sized.
-    Image,
-}
-
-impl FromStr for DedupMethod {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        serde_json::from_value(name.into()).map_err(|_| {
-            Error::Argument(format!("method must be exact, text or image, not {name:?}"))
-        })
-    }
-}
 
 enum How {
     Exact,
@@ -54,21 +29,10 @@ pub struct Prepared {
     plain: Dataset,
 }
 
-/// How samples are compared, with every default filled in.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Settings {
-    pub method: DedupMethod,
-    /// `None` stands for all.
-    pub field: Option<String>,
-    pub is_field_given: bool,
-    threshold: f64,
-    distance: u32,
-}
-
 pub struct Comparer {
     how: How,
     pub settings: Settings,
-    reveal: Reveal,
+    converter: ObjectConverter,
 }
 
 /// `dataset` with the image `field` decoded and then given to `resize`.
@@ -106,21 +70,23 @@ impl Comparer {
             threshold,
             distance,
         };
-        Ok(Self::with(settings, options.reveal.clone()))
+        Ok(Self::with(settings, options.converter.clone()))
     }
 
-    pub fn with(settings: Settings, reveal: Reveal) -> Self {
+    pub fn with(settings: Settings, converter: ObjectConverter) -> Self {
         let how = match settings.method {
             DedupMethod::Exact => How::Exact,
             DedupMethod::Text => How::Text(Box::new(Texts::new(settings.threshold))),
             DedupMethod::Image => How::Image(Box::new(Images::new(settings.distance))),
         };
-        Self { how, settings, reveal }
+        Self { how, settings, converter }
     }
 
     pub fn prepare(&self, dataset: &Dataset) -> Result<Prepared> {
-        if let Some(op) =
-            dataset.steps().find(|step| matches!(step, Step::Op(_)) && step.is_random())
+        if let Some(op) = dataset
+            .pipeline
+            .transforms()
+            .find(|step| matches!(step, Step::Op(_)) && step.is_random())
         {
             return Err(Error::Argument(format!(
                 "{} is random, so copies would differ; leave it out",
@@ -156,19 +122,19 @@ impl Comparer {
         (a ^ b).count_ones() <= if let How::Image(images) = &self.how { images.distance } else { 0 }
     }
 
-    /// A stored sketch as `likeness` takes it.
+    /// A stored sketch as `similarity` takes it.
     pub fn ready(&self, sketch: Vec<u8>) -> Vec<u8> {
         if matches!(self.how, How::Text(_)) { text::sorted(&sketch) } else { sketch }
     }
 
     /// How alike two sketches are, if they are of duplicates.
-    pub fn likeness(&self, a: &[u8], b: &[u8]) -> Option<f64> {
+    pub fn similarity(&self, a: &[u8], b: &[u8]) -> Option<f64> {
         match &self.how {
             How::Exact => (a == b).then_some(1.0),
             How::Text(texts) => {
                 Some(text::jaccard(a, b)).filter(|&similarity| similarity >= texts.threshold)
             }
-            How::Image(_) => image::likeness(a, b),
+            How::Image(_) => image::similarity(a, b),
         }
     }
 
@@ -177,7 +143,7 @@ impl Comparer {
     }
 
     pub fn sample(&self, dataset: &Dataset, index: u64) -> Result<Sample> {
-        self.reveal.sample(dataset, index, |name| self.is_compared(name))
+        self.converter.sample(dataset, index, |name| self.is_compared(name))
     }
 
     /// A hash of the compared values. `None` if all are missing.
@@ -188,7 +154,7 @@ impl Comparer {
         fields.retain(|(name, value)| self.is_compared(name) && !matches!(value, Value::Null));
         fields.sort_unstable_by_key(|&(name, _)| name);
         for (name, value) in fields.iter().filter(|(_, value)| value.as_array().is_none()) {
-            stored_len(value).map_err(|what| unfit(dataset, index, name, what))?;
+            stored_len(value).map_err(|what| unsupported(dataset, index, name, what))?;
         }
         spill::flatten("", fields.iter().copied(), &mut bytes);
         Ok((!fields.is_empty()).then(|| xxh3_128(&bytes)))
@@ -216,7 +182,7 @@ impl Comparer {
                 Some(Value::Bytes(bytes)) if let Ok(text) = str::from_utf8(bytes) => {
                     Ok(Some(texts.sign(text)))
                 }
-                _ => Err(blame(read, index, "dedup", "its value is no text".into())),
+                _ => Err(blame(read, index, "dedup", "its value is not text".into())),
             },
             How::Image(images) => match self.sample(read, index) {
                 Ok(sample) => {

@@ -4,7 +4,6 @@
 //! band are candidates, and their sketches decide. Keys, sketches and pairs lie on disk.
 
 mod clusters;
-pub(crate) mod errands;
 mod field;
 mod image;
 mod levels;
@@ -12,6 +11,7 @@ mod matching;
 mod method;
 mod page;
 mod selection;
+mod settings;
 mod signatures;
 mod text;
 
@@ -30,15 +30,17 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::clusters::Duplicate;
+pub use self::matching::MatchSpec;
 use self::matching::Matching;
 use self::method::Comparer;
-use self::signatures::Signatures;
-use crate::errand::Elsewhere;
-use crate::job::{Id, Job, sweep, unreadable};
-use crate::samples::{Reveal, check_outside};
-
-pub use self::method::DedupMethod;
 pub use self::selection::Selection;
+pub use self::settings::DedupMethod;
+use self::settings::Settings;
+pub use self::signatures::SignSpec;
+use self::signatures::Signatures;
+use crate::Cluster;
+use crate::job::{Id, Job, sweep, unreadable};
+use crate::samples::{ObjectConverter, check_outside};
 
 const CLUSTERS: &str = "clusters.jsonl";
 const SELECTION: &str = "selection.json";
@@ -58,7 +60,7 @@ struct Signature {
     sketch: Vec<u8>,
 }
 
-/// What [`dedup`] is to do.
+/// The options of [`dedup`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DedupOptions {
@@ -76,19 +78,19 @@ pub struct DedupOptions {
     pub memory: Option<u64>,
     /// A local folder for what does not fit. By default the output's, if that is local.
     pub scratch: Option<PathBuf>,
-    /// Whether bad samples are counted and kept uncompared, instead of ending the job.
+    /// Whether bad samples are counted and kept uncompared, instead of failing.
     pub skip_bad: bool,
     /// Credentials and settings for the output's store.
     pub storage: StorageOptions,
-    /// Shows how far the job is, and can end it.
+    /// Shows how far the job is, and can cancel it.
     pub progress: Progress,
     #[doc(hidden)]
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
     #[doc(hidden)]
-    pub reveal: Reveal,
+    pub converter: ObjectConverter,
 }
 
-/// What [`dedup`] has found.
+/// The result of [`dedup`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DedupReport {
@@ -119,7 +121,7 @@ pub struct DedupReport {
 }
 
 impl DedupReport {
-    #[doc(hidden)]
+    /// The findings in one sentence.
     pub fn summary(&self) -> String {
         let Self { duplicates, samples, clusters, .. } = self;
         let repeated = match self.against {
@@ -127,9 +129,9 @@ impl DedupReport {
             None => format!("{clusters} others"),
         };
         let field = self.field.as_ref().map_or("all fields".into(), |name| format!("{name:?}"));
+        let method = format!("{:?}", self.method).to_lowercase();
         format!(
-            "{duplicates} of {samples} samples repeat {repeated}, by the method {} on {field}",
-            json!(self.method).as_str().unwrap_or("")
+            "{duplicates} of {samples} samples repeat {repeated}, by the method {method} on {field}"
         )
     }
 }
@@ -156,13 +158,13 @@ impl Numbering<'_> {
 /// Finds the samples of `dataset` that repeat an earlier one, and writes the clusters, a selection
 /// without them and a page to the folder or URL `destination`.
 ///
-/// If it is interrupted, the same call goes on where it was.
+/// If it is interrupted, the same call resumes it.
 pub fn dedup(
     dataset: &Dataset,
     destination: impl AsRef<Path>,
     options: &DedupOptions,
 ) -> Result<DedupReport> {
-    dataset.check_pass("dedup", 0)?;
+    dataset.scanner().check_memory("dedup", 0)?;
     let comparer = Comparer::new(dataset, options)?;
     let align = |other| field::align(dataset, other, &comparer.settings);
     let other = options.against.as_ref().map(align).transpose()?;
@@ -175,26 +177,17 @@ pub fn dedup(
     let spare = spare_memory(samples, options.memory)?;
     let threads = feedline_core::machine::workers(None)?.clamp(1, (spare / THREAD_BYTES) as usize);
     let parts = matching::parts(samples, threads, spare / 2);
-    let versions = prepared
-        .iter()
-        .map(|own| own.read.results_version(&options.progress))
-        .collect::<Result<Vec<_>>>()?;
-    let settings = (
-        comparer.settings.method,
-        &comparer.settings.field,
-        options.threshold,
-        options.distance,
-        options.skip_bad,
-        parts,
-    );
-    let id = Id::new(
-        versions.into_iter().try_fold(0, |hash, own| Some(combine(hash, own?))),
-        ("dedup", SIGNATURE_VERSION, settings),
-    );
+    let versions = prepared.iter().map(|it| it.read.scanner().results_version(&options.progress));
+    let versions = versions.collect::<Result<Vec<_>>>()?;
+    let Settings { method, field, .. } = &comparer.settings;
+    let settings = (method, field, options.threshold, options.distance, options.skip_bad, parts);
+    let version = versions.into_iter().try_fold(0, |hash, own| Some(combine(hash, own?)));
+    let id = Id::new(version, ("dedup", SIGNATURE_VERSION, settings));
     let parent = scratch_parent(&destination, options)?;
     let scratch = Stores::default().address(&parent.join(format!("{SCRATCH}{:016x}", id.hash)))?;
     let mut job = Job::at(&scratch, id, &options.progress)?;
-    (job.threads, job.elsewhere) = (threads, options.elsewhere.clone());
+    job.threads = threads;
+    job.cluster = options.cluster.clone();
     let work = || {
         let mut signatures = Signatures::default();
         for (at, own) in prepared.iter().enumerate() {
@@ -227,12 +220,12 @@ pub fn dedup(
         publish(&destination, report, (&comparer, &numbering), duplicates, &options.progress)
     };
     let report = work();
-    if report.is_ok() || !id.is_lasting {
+    if report.is_ok() || !id.is_resumable {
         let _ = scratch.remove_folder();
     }
     // Other jobs' work is of no use once this output is there, unless they only share the folder.
     let is_own = report.is_ok() && destination.local() == Some(&parent);
-    sweep(&parent, SCRATCH, if is_own { Duration::ZERO } else { crate::job::ABANDONED });
+    sweep(&parent, SCRATCH, if is_own { Duration::ZERO } else { crate::job::MAX_JOURNAL_AGE });
     report
 }
 
@@ -255,10 +248,8 @@ fn scratch_parent(destination: &Address, options: &DedupOptions) -> Result<PathB
     let folder = folder.map_err(|error| {
         Error::Source(format!("there is no folder for scratch files ({error}); give scratch"))
     })?;
-    let local = Stores::default()
-        .address(Path::new(&folder))
-        .ok()
-        .and_then(|own| own.local().map(Path::to_owned));
+    let address = Stores::default().address(&folder).ok();
+    let local = address.and_then(|address| address.local().map(Path::to_owned));
     local.ok_or_else(|| Error::Argument("scratch must be a local folder".into()))
 }
 
@@ -266,13 +257,10 @@ fn scratch_parent(destination: &Address, options: &DedupOptions) -> Result<PathB
 fn check_output(destination: &Address, progress: &Progress) -> Result<()> {
     let place = destination.place();
     ensure(destination.object(String::new())?.is_none(), || {
-        format!("{place} is a file, and no folder")
+        format!("{place} is a file, not a folder")
     })?;
-    let files = if destination.local().is_some_and(|path| !path.exists()) {
-        Vec::new()
-    } else {
-        destination.list(usize::MAX, progress)?
-    };
+    let is_new = destination.local().is_some_and(|path| !path.exists());
+    let files = if is_new { Vec::new() } else { destination.list(usize::MAX, progress)? };
     for file in &files {
         ensure(is_result(file)?, || {
             format!("{place} holds other data, such as {}; choose a new or empty folder", file.name)
@@ -311,7 +299,7 @@ fn write_cluster(
     );
     for (at, duplicate) in cluster.iter().enumerate() {
         let mut member = named(duplicate.number)?;
-        member["similarity"] = ((f64::from(duplicate.likeness) * 1e4).round() / 1e4).into();
+        member["similarity"] = ((f64::from(duplicate.similarity) * 1e4).round() / 1e4).into();
         text += &format!("{member}{}", if at + 1 < cluster.len() { "," } else { "]}\n" });
         file.add(std::mem::take(&mut text).as_bytes())?;
     }

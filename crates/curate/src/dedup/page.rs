@@ -16,7 +16,7 @@ use crate::samples::probed_schema;
 
 const CLUSTERS: usize = 20;
 const MEMBERS: usize = 5;
-const LETTERS: usize = 1500;
+const MAX_CHARS: usize = 1500;
 const THUMBNAIL: u32 = 160;
 pub const TITLE: &str = "Duplicates";
 
@@ -24,11 +24,11 @@ fn picture(pixels: &Array) -> Option<Markup> {
     html::image(pixels.shape()[1], pixels.shape()[0], &levels::of(pixels))
 }
 
-fn in_words(value: &Value) -> String {
+fn describe(value: &Value) -> String {
     match value {
-        Value::Text(text) => text.chars().take(LETTERS + 1).collect(),
+        Value::Text(text) => text.chars().take(MAX_CHARS + 1).collect(),
         Value::Bytes(bytes) => match str::from_utf8(bytes) {
-            Ok(text) => text.chars().take(LETTERS + 1).collect(),
+            Ok(text) => text.chars().take(MAX_CHARS + 1).collect(),
             Err(_) => format!("{} bytes", bytes.len()),
         },
         Value::Array(array) if !array.shape().is_empty() => format!("{array:?}"),
@@ -54,11 +54,11 @@ impl Page<'_> {
                 .unwrap_or_default());
         }
         let lines = fields.map(|(name, value)| match self.comparer.settings.field {
-            Some(_) => in_words(value),
-            None => format!("{name}: {}\n", in_words(value)),
+            Some(_) => describe(value),
+            None => format!("{name}: {}\n", describe(value)),
         });
         let text: String = lines.collect();
-        let end = text.char_indices().nth(LETTERS).map_or(text.len(), |(at, _)| at);
+        let end = text.char_indices().nth(MAX_CHARS).map_or(text.len(), |(at, _)| at);
         Ok(html! { pre { (&text[..end]) @if end < text.len() { "…" } } })
     }
 
@@ -73,12 +73,12 @@ impl Page<'_> {
     fn cluster(&self, cluster: &[Duplicate]) -> Result<Markup> {
         let role = if self.numbering.other.is_some() { "in the other dataset" } else { "kept" };
         let mut members = cluster.to_vec();
-        members.sort_by(|a, b| a.likeness.total_cmp(&b.likeness));
+        members.sort_by(|a, b| a.similarity.total_cmp(&b.similarity));
         Ok(html! {
             section {
                 (self.figure(cluster[0].kept, "kept", role)?)
-                @for Duplicate { number, likeness, .. } in members.iter().take(MEMBERS) {
-                    (self.figure(*number, "dropped", &format!("dropped, similarity {likeness:.2}"))?)
+                @for Duplicate { number, similarity, .. } in members.iter().take(MEMBERS) {
+                    (self.figure(*number, "dropped", &format!("dropped, similarity {similarity:.2}"))?)
                 }
                 @if cluster.len() > MEMBERS { p { "and " (cluster.len() - MEMBERS) " more" } }
             }
@@ -108,15 +108,10 @@ pub fn render(
     duplicates: &[Duplicate],
 ) -> Result<String> {
     let schema = probed_schema(numbering.source)?;
-    let field = comparer
-        .settings
-        .field
-        .as_ref()
-        .and_then(|name| Some(&schema.fields[schema.position(name)?]));
-    let pictured = field.filter(|field| {
-        is_image(field)
-            || comparer.settings.method == DedupMethod::Image && field.kind == Kind::Bytes
-    });
+    let name = comparer.settings.field.as_ref();
+    let field = name.and_then(|name| Some(&schema.fields[schema.position(name)?]));
+    let by_image = comparer.settings.method == DedupMethod::Image;
+    let pictured = field.filter(|field| is_image(field) || by_image && field.kind == Kind::Bytes);
     let small = |dataset: Option<&Dataset>| {
         let resize = Resize::new(THUMBNAIL).max_size(2 * THUMBNAIL);
         dataset
@@ -126,13 +121,10 @@ pub fn render(
     let source = small(Some(numbering.source));
     let other = small(numbering.other);
     let thumbnails = source.as_ref().filter(|_| other.is_some() == numbering.other.is_some());
-    let page = Page {
-        comparer,
-        numbering,
-        thumbnails: thumbnails.map(|source| Numbering { source, other: other.as_ref() }),
-    };
+    let thumbnails = thumbnails.map(|source| Numbering { source, other: other.as_ref() });
+    let page = Page { comparer, numbering, thumbnails };
     let clusters = || duplicates.chunk_by(|a, b| a.kept == b.kept);
-    let least = |cluster: &[Duplicate]| cluster.iter().map(|own| own.likeness.to_bits()).min();
+    let least = |cluster: &[Duplicate]| cluster.iter().map(|own| own.similarity.to_bits()).min();
     let largest = first_by(clusters(), |cluster| Reverse(cluster.len()));
     let is_new =
         |cluster: &&[Duplicate]| largest.iter().all(|shown| shown[0].kept != cluster[0].kept);

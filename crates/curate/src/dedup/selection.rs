@@ -36,11 +36,8 @@ fn fingerprint(dataset: &Dataset) -> Checksum {
 impl Selection {
     pub(super) fn without(dataset: &Dataset, dropped: Vec<u64>) -> Result<Self> {
         // A late row of a compressed stream would cost a pass over it.
-        let step = if dataset.storage_profile().longest_run > 0 {
-            1
-        } else {
-            dropped.len().div_ceil(WITNESSES).max(1)
-        };
+        let is_stream = dataset.storage().profile().longest_run > 0;
+        let step = if is_stream { 1 } else { dropped.len().div_ceil(WITNESSES).max(1) };
         let witness = |&index: &u64| {
             let hashes = dataset.scanner().stored_hashes(index)?.into_iter();
             Ok((index, hashes.map(|(name, hash)| (name.to_string(), Checksum(hash))).collect()))
@@ -72,16 +69,17 @@ impl Selection {
                 "{place} has format version {version}, and this Feedline reads up to {VERSION}; upgrade it"
             )));
         }
-        let unfit = |why: &dyn std::fmt::Display| {
-            Error::BadData(format!("{place} is no selection from feedline dedup: {why}"))
+        let unsupported = |why: &dyn std::fmt::Display| {
+            Error::BadData(format!("{place} is not a selection from feedline dedup: {why}"))
         };
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let mut selection: Self = serde_json::from_slice(json).map_err(|error| unfit(&error))?;
+        let mut selection: Self =
+            serde_json::from_slice(json).map_err(|error| unsupported(&error))?;
         selection.dropped.sort_unstable();
         selection.dropped.dedup();
         match selection.dropped.last().filter(|&&last| last >= selection.samples) {
             Some(last) => {
-                Err(unfit(&format_args!("it drops sample {last} of {}", selection.samples)))
+                Err(unsupported(&format_args!("it drops sample {last} of {}", selection.samples)))
             }
             None => Ok(selection),
         }

@@ -9,12 +9,14 @@ use feedline_core::seed::hash_bytes;
 use feedline_core::{Error, Result};
 use feedline_io::{Address, Object};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-use super::Signature;
-use super::errands::Signing;
 use super::method::{Comparer, Prepared};
+use super::settings::Settings;
 use super::text::SKETCHED;
+use super::{Signature, field};
 use crate::job::{Job, own_file, unreadable};
+use crate::remote::{Handler, JobInputs, TaskSpec};
 use crate::samples::Skipped;
 
 /// The values of a key's first byte.
@@ -41,9 +43,9 @@ pub struct Signatures {
     pub skipped: Skipped,
 }
 
-/// All of that but the files themselves.
+/// `Signatures` without its files, which a task runner opens itself.
 #[derive(Serialize, Deserialize)]
-pub struct Outline {
+pub struct SignatureIndex {
     counts: Vec<u64>,
     places: Vec<(u32, u32, u32)>,
     bands: u64,
@@ -88,11 +90,12 @@ fn file_in(scratch: &Address, number: usize) -> Address {
     scratch.join(format!("{number}.signatures"))
 }
 
-/// Gives `add` the file for the samples at `indices`, whose numbers start at `first`.
+/// Passes to `add` the file for the samples at `indices`, whose numbers start at `first`.
 pub fn sign(
     job: &Job,
     (comparer, prepared): (&Comparer, &Prepared),
-    (first, indices): (u32, &[u64]),
+    first: u32,
+    indices: &[u64],
     skips_bad: bool,
     mut add: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<Signed> {
@@ -100,9 +103,9 @@ pub fn sign(
     let mut written = 0;
     let mut keys = Vec::with_capacity(indices.len() * comparer.bands());
     for &index in indices {
-        job.step(1)?;
+        job.advance(1)?;
         if let Some(Some(Signature { keys: own, sketch })) =
-            signed.skipped.sift(comparer.sign(prepared, index), skips_bad)?
+            signed.skipped.tolerate(comparer.sign(prepared, index), skips_bad)?
         {
             signed.starts.push((first + index as u32, written as u32, hash_bytes(&sketch) as u32));
             add(&(sketch.len() as u16).to_le_bytes()).and_then(|()| add(&sketch))?;
@@ -124,13 +127,16 @@ impl Signatures {
         self.places.len()
     }
 
-    pub fn outline(&self) -> Outline {
+    pub fn index(&self) -> SignatureIndex {
         let counts = self.files.iter().map(|&(_, count)| count).collect();
-        Outline { counts, places: self.places.clone(), bands: self.bands }
+        SignatureIndex { counts, places: self.places.clone(), bands: self.bands }
     }
 
     /// Those that another machine has left in `scratch`.
-    pub fn open(Outline { counts, places, bands }: Outline, scratch: &Address) -> Result<Self> {
+    pub fn open(
+        SignatureIndex { counts, places, bands }: SignatureIndex,
+        scratch: &Address,
+    ) -> Result<Self> {
         let file = |(number, count)| Ok((own_file(&file_in(scratch, number))?, count));
         let files = counts.into_iter().enumerate().map(file).collect::<Result<_>>()?;
         Ok(Self { files, places, bands, skipped: Skipped::default() })
@@ -149,20 +155,17 @@ impl Signatures {
         let first_file = self.files.len();
         let dataset = &prepared.read;
         let file_at = |task: usize| file_in(scratch, first_file + task);
-        let courier = job.courier(|| Signing {
-            settings: comparer.settings.clone(),
-            is_other,
-            first,
-            skips_bad,
-        })?;
+        let settings = &comparer.settings;
+        let remote =
+            job.remote(|| SignSpec { settings: settings.clone(), is_other, first, skips_bad })?;
         let task = |task, indices: &[u64]| {
             let sent =
-                courier.as_ref().map(|courier| courier.run(&indices.into(), indices.len() as u64));
+                remote.as_ref().map(|remote| remote.run(&indices.into(), indices.len() as u64));
             let sent = sent.transpose()?;
             let mut file = file_at(task).upload(scratch)?;
             let signed = match sent {
                 Some((signed, bytes)) => file.add(&bytes).map(|()| signed)?,
-                None => sign(job, (comparer, prepared), (first, indices), skips_bad, |bytes| {
+                None => sign(job, (comparer, prepared), first, indices, skips_bad, |bytes| {
                     file.add(bytes)
                 })?,
             };
@@ -227,17 +230,58 @@ impl Signatures {
     }
 }
 
-#[test]
-fn damaged_sketches_and_fences_are_refused() {
-    let stored = b"\x02\0abc";
-    let hash = hash_bytes(b"ab") as u32;
-    assert_eq!(sketch_in(stored, hash), Some(&b"ab"[..]));
-    for damaged in [&stored[..1], &stored[..3], b"\x02\0ac", b"\xff\xffab"] {
-        assert_eq!(sketch_in(damaged, hash), None);
+/// The signatures come back with the result, so the task runners need not see the scratch folder.
+#[derive(Serialize, Deserialize)]
+pub struct SignSpec {
+    settings: Settings,
+    /// Whether it is for the dataset that the source is compared against.
+    is_other: bool,
+    /// The number of the dataset's first sample.
+    first: u32,
+    skips_bad: bool,
+}
+
+impl TaskSpec for SignSpec {
+    const NAME: &'static str = "sign";
+    type Task = Vec<u64>;
+    type Output = (Signed, ByteBuf);
+
+    fn prepare(self, inputs: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let comparer = Comparer::with(self.settings, inputs.converter.clone());
+        let mut dataset = inputs.dataset(0)?.clone();
+        if self.is_other {
+            dataset = field::align(&dataset, inputs.dataset(1)?, &comparer.settings)?;
+        }
+        let prepared = comparer.prepare(&dataset)?;
+        Ok(Box::new(move |indices, job| {
+            let _pins = prepared.read.storage().pin_each(indices.iter().copied());
+            let mut file = Vec::new();
+            let signed =
+                sign(job, (&comparer, &prepared), self.first, &indices, self.skips_bad, |bytes| {
+                    file.extend_from_slice(bytes);
+                    Ok(())
+                })?;
+            Ok((signed, file.into()))
+        }))
     }
-    let mut band = Vec::new();
-    write_band([(0, 0), (u64::MAX, 1)].into_iter(), &mut band);
-    assert_eq!(span_in(&band, &(1..SLICES), 2), Some(FENCES + ENTRY..FENCES + 2 * ENTRY));
-    band[4] = 3;
-    assert_eq!([0..1, 1..2].map(|slices| span_in(&band, &slices, 2)), [None, None]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damaged_sketches_and_fences_are_refused() {
+        let stored = b"\x02\0abc";
+        let hash = hash_bytes(b"ab") as u32;
+        assert_eq!(sketch_in(stored, hash), Some(&b"ab"[..]));
+        for damaged in [&stored[..1], &stored[..3], b"\x02\0ac", b"\xff\xffab"] {
+            assert_eq!(sketch_in(damaged, hash), None);
+        }
+        let mut band = Vec::new();
+        write_band([(0, 0), (u64::MAX, 1)].into_iter(), &mut band);
+        assert_eq!(span_in(&band, &(1..SLICES), 2), Some(FENCES + ENTRY..FENCES + 2 * ENTRY));
+        band[4] = 3;
+        assert_eq!([0..1, 1..2].map(|slices| span_in(&band, &slices, 2)), [None, None]);
+    }
 }

@@ -199,7 +199,7 @@ impl Texts {
 
     #[inline(always)]
     fn minima_anywhere(&self, grams: &[u32]) -> [u32; HASHES] {
-        // So many stay in registers while all grams pass.
+        // This many stay in registers while all grams pass.
         const LANES: usize = 32;
         let mut minima = [u32::MAX; HASHES];
         let constants =
@@ -216,16 +216,10 @@ impl Texts {
     }
 
     fn minima(&self, grams: &[u32]) -> [u32; HASHES] {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            #[target_feature(enable = "avx2")]
-            fn wide(texts: &Texts, grams: &[u32]) -> [u32; HASHES] {
-                texts.minima_anywhere(grams)
-            }
-            // SAFETY: the CPU has AVX2.
-            return unsafe { wide(self, grams) };
-        }
-        self.minima_anywhere(grams)
+        feedline_sys::vectorised(
+            #[inline(always)]
+            || self.minima_anywhere(grams),
+        )
     }
 
     pub fn sign(&self, text: &str) -> Signature {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Parts that keep the order are taken if the heaviest is at most so many times the lightest.
+/// Parts that keep the order are taken if the heaviest is at most this many times the lightest.
 const EVEN_ENOUGH: f64 = 1.05;
 /// An item above this share of a part is placed before the others.
 const LARGE: u64 = 100;
@@ -87,21 +87,20 @@ pub fn balance(weights: &[u64], count: usize) -> Vec<Vec<usize>> {
     }
 }
 
-/// How many of `count` seats each party gets, of at least one and at most its limit, so that the
-/// heaviest seat is as light as can be. A party is its weight and its limit.
-pub fn apportion(parties: &[(u64, usize)], count: usize) -> Vec<usize> {
-    let mut batch_slots = vec![1; parties.len()];
-    let open = (0..parties.len()).filter(|&at| parties[at].1 > 1);
-    let mut heaviest: BinaryHeap<_> = open.map(|at| (parties[at].0, Reverse(at))).collect();
-    for _ in parties.len()..count {
+/// How many of `count` shards each group gets, from one up to its limit, so that the
+/// heaviest shard is as light as possible. A group is a weight and a limit.
+pub fn apportion(groups: &[(u64, usize)], count: usize) -> Vec<usize> {
+    let mut counts = vec![1; groups.len()];
+    let open = (0..groups.len()).filter(|&at| groups[at].1 > 1);
+    let mut heaviest: BinaryHeap<_> = open.map(|at| (groups[at].0, Reverse(at))).collect();
+    for _ in groups.len()..count {
         let Some((_, Reverse(at))) = heaviest.pop() else { break };
-        batch_slots[at] += 1;
+        counts[at] += 1;
         heaviest.extend(
-            (batch_slots[at] < parties[at].1)
-                .then(|| (parties[at].0 / batch_slots[at] as u64, Reverse(at))),
+            (counts[at] < groups[at].1).then(|| (groups[at].0 / counts[at] as u64, Reverse(at))),
         );
     }
-    batch_slots
+    counts
 }
 
 #[cfg(test)]

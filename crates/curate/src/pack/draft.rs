@@ -1,82 +1,76 @@
-//! A revision in the making. Until its manifest is committed, no reader sees any of it.
+//! An uncommitted revision. Until its manifest is committed, no reader sees any of it.
 
 use std::collections::HashSet;
 
 use feedline_cache::JOB_LOCK;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Progress, Result, Sample};
+use feedline_core::{Error, Progress, Result, Sample, parallel};
+use feedline_io::Address;
 use feedline_io::packed::{Checksum, FileEntry, Folder, Manifest, Names, ShardEntry, ShardWriter};
-use feedline_io::{Address, parallel};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::errands::{InputRecipe, Revision, Writing};
-use super::home::{Home, writers};
+use super::entry::Entry;
+use super::home::{LocationSpec, PackedFolder, writers};
+use super::input::{Input, InputSpec};
 use super::partition::Planned;
-use super::survey::{Entry, Input};
 use super::{parity, spill};
-use crate::errand::Elsewhere;
+use crate::Cluster;
 use crate::job::{Id, Job, Stage, random};
+use crate::remote::{Handler, JobInputs, TaskSpec, as_text, from_text};
 
-/// A shard's samples are fetched so many at a time.
+/// A shard's samples are fetched this many at a time.
 const WINDOW_BYTES: u64 = 32 << 20;
 const WINDOW_SAMPLES: usize = 1 << 16;
 
 pub struct Draft<'a> {
-    pub home: &'a Home,
+    pub home: &'a PackedFolder,
     pub manifest: Manifest,
     pub job: Job,
     pub names: Names,
     /// A random number for this run of the job.
     pub run: u64,
     pub scratch: Address,
-    shards_written: usize,
+    /// How many shards this run has written.
+    written: usize,
     is_committing: bool,
 }
 
-/// A result in a journal's form, for types that leave fields out of their JSON.
-pub fn as_text(result: &impl Serialize) -> String {
-    serde_json::json!(result).to_string()
-}
-
-pub fn from_text<T: DeserializeOwned>(text: &str) -> T {
-    serde_json::from_str(text).expect("it is read as it was written")
+/// What a task runner needs to work on a draft.
+#[derive(Serialize, Deserialize)]
+pub struct DraftSpec {
+    pub home: LocationSpec,
+    /// The job's folder, relative to the dataset's.
+    pub scratch: String,
+    pub manifest: String,
 }
 
 impl<'a> Draft<'a> {
-    /// Has `change` make the revision after `manifest`, and commits that if it says so. It gives
+    /// Lets `change` build the revision after `manifest`, and commits it if that returns true. Returns
     /// the new manifest, and the number of tasks that an interrupted run had done.
     pub fn make(
-        home: &'a Home,
+        home: &'a PackedFolder,
         mut manifest: Manifest,
-        (id, progress, elsewhere): (Id, &Progress, &Elsewhere),
+        (id, progress, cluster): (Id, &Progress, &Cluster),
         change: impl FnOnce(&mut Self) -> Result<bool>,
     ) -> Result<Option<(Manifest, u64)>> {
         let base = Some(&manifest).filter(|own| own.revision > 0);
         home.refuse_lost(&writers(&home.list(progress)?, base), manifest.revision)?;
-        (manifest.revision, manifest.writer) = (manifest.revision + 1, Checksum(random()));
+        manifest.revision += 1;
+        manifest.writer = Checksum(random());
         let names = Names::new(manifest.revision, id.hash);
         let run = manifest.writer.0;
         let scratch = home.folder.0.join(names.scratch());
         let mut job = Job::at(&scratch, id, progress)?;
-        job.elsewhere = elsewhere.clone();
-        let mut draft = Self {
-            home,
-            manifest,
-            job,
-            names,
-            run,
-            scratch,
-            shards_written: 0,
-            is_committing: false,
-        };
+        job.cluster = cluster.clone();
+        let mut draft =
+            Self { home, manifest, job, names, run, scratch, written: 0, is_committing: false };
         let made = draft
             .check_turn()
-            .and_then(|()| elsewhere.check_sees(draft.scratch.join(JOB_LOCK).local()));
+            .and_then(|()| cluster.check_sees(draft.scratch.join(JOB_LOCK).local()));
         let made = made.and_then(|()| change(&mut draft));
         let made = made.and_then(|is_changed| is_changed.then(|| draft.commit()).transpose());
         let is_worth_keeping = |error: &Error| {
-            id.is_lasting && !matches!(error, Error::Argument(_) | Error::BadData(_))
+            id.is_resumable && !matches!(error, Error::Argument(_) | Error::BadData(_))
         };
         let is_given_up = !draft.is_committing && !made.as_ref().is_err_and(is_worth_keeping);
         let made = match (draft.tidy(is_given_up), made) {
@@ -87,13 +81,9 @@ impl<'a> Draft<'a> {
         Ok(made.map(|()| (draft.manifest, draft.job.resumed())))
     }
 
-    /// What another machine needs to work on it.
-    pub fn revision(&self) -> Revision {
-        Revision {
-            home: self.home.whereabouts.clone(),
-            scratch: self.names.scratch(),
-            manifest: as_text(&self.manifest),
-        }
+    pub fn spec(&self) -> DraftSpec {
+        let manifest = as_text(&self.manifest);
+        DraftSpec { home: self.home.spec.clone(), scratch: self.names.scratch(), manifest }
     }
 
     fn check_turn(&self) -> Result<()> {
@@ -102,7 +92,7 @@ impl<'a> Draft<'a> {
         if folder.has(revision)? { Err(folder.overtaken(revision)) } else { Ok(()) }
     }
 
-    /// Removes what can no longer be of use, and gives the writer of the revision if there is one.
+    /// Removes what can no longer be of use, and returns the writer of the revision if there is one.
     /// What it fails to remove is left to `gc`.
     fn tidy(&self, is_given_up: bool) -> Option<Checksum> {
         let folder = &self.home.folder;
@@ -135,10 +125,10 @@ impl<'a> Draft<'a> {
             .iter()
             .flat_map(|shard| shard.entries.iter().map(|entry| entry.index).chain([u64::MAX]));
         let inputs = indices.fold(hash_bytes(as_text(&self.manifest.columns).as_bytes()), combine);
-        let courier = self
+        let remote = self
             .job
-            .courier(|| Writing { revision: self.revision(), input: input.map(InputRecipe::of) })?;
-        let desk = Desk {
+            .remote(|| WriteSpec { draft: self.spec(), input: input.map(InputSpec::of) })?;
+        let context = WriteContext {
             folder: &self.home.folder,
             scratch: &self.scratch,
             manifest: &self.manifest,
@@ -146,23 +136,21 @@ impl<'a> Draft<'a> {
         };
         let task = |number: usize| {
             let Planned { entries, partition } = &plan[number];
-            let name = self.names.shard(self.shards_written + number, self.run);
-            let Some(courier) = &courier else {
-                return desk.write(name, *partition, entries, input);
+            let name = self.names.shard(self.written + number, self.run);
+            let Some(remote) = &remote else {
+                return context.write(name, *partition, entries, input);
             };
-            courier.run(
-                &(name, *partition, entries.iter().copied().cloned().collect()),
-                entries.len() as u64,
-            )
+            let owned = entries.iter().copied().cloned().collect();
+            remote.run(&(name, *partition, owned), entries.len() as u64)
         };
-        let stage = Stage { inputs, is_sent_out: courier.is_some(), ..stage };
+        let stage = Stage { inputs, is_remote: remote.is_some(), ..stage };
         let written = self.job.run(stage, input.map(|input| &input.dataset), task)?;
-        self.shards_written += plan.len();
+        self.written += plan.len();
         Ok(written.iter().map(|text| from_text(text)).collect())
     }
 
     fn commit(&mut self) -> Result<()> {
-        parity::cover(self)?;
+        parity::cover(&mut self.manifest, self.home, &self.job, self.names, self.run)?;
         let path = self.names.key_directory(self.run);
         let mut file = self.home.folder.0.join(&path).upload(&self.scratch)?;
         self.home.write_key_directory(&self.manifest, &mut file)?;
@@ -193,16 +181,16 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// What it takes to write shards.
-pub struct Desk<'a> {
+/// What a task needs to write shards.
+struct WriteContext<'a> {
     pub folder: &'a Folder,
     pub scratch: &'a Address,
     pub manifest: &'a Manifest,
     pub job: &'a Job,
 }
 
-impl Desk<'_> {
-    /// Writes one, from `input` or else from the spills, and gives its entry as text.
+impl WriteContext<'_> {
+    /// Writes one, from `input` or else from the spills, and returns its entry as text.
     pub fn write(
         &self,
         name: String,
@@ -212,7 +200,7 @@ impl Desk<'_> {
     ) -> Result<String> {
         let mut writer = ShardWriter::new(self.manifest, self.folder, self.scratch, name)?;
         self.visit(entries, input, |entry, key, sample| {
-            self.job.step(1).and_then(|()| writer.push(key, sample, entry.weight, entry.value()))
+            self.job.advance(1).and_then(|()| writer.push(key, sample, entry.weight, entry.value()))
         })?;
         Ok(as_text(&ShardEntry { partition, ..writer.finish()? }))
     }
@@ -225,19 +213,24 @@ impl Desk<'_> {
     ) -> Result<()> {
         let mut windows = std::iter::from_fn(|| {
             let mut bytes = 0;
-            let fits = |entry: &&&Entry| (bytes < WINDOW_BYTES, bytes += u64::from(entry.weight)).0;
+            let fits = |entry: &&&Entry| {
+                let has_room = bytes < WINDOW_BYTES;
+                bytes += u64::from(entry.weight);
+                has_room
+            };
             let len = entries.iter().take(WINDOW_SAMPLES).take_while(fits).count();
             entries.split_off(..len).filter(|window| !window.is_empty())
         });
         let Some(input) = input else {
             return windows.try_for_each(|window| spill::read(self.scratch, window, &mut visit));
         };
-        let held = windows
-            .map(|window| (window, input.dataset.pin_each(window.iter().map(|entry| entry.index))));
-        let mut held = held.peekable();
-        while let Some((window, _held)) = held.next() {
+        let pinned = windows.map(|window| {
+            (window, input.dataset.storage().pin_each(window.iter().map(|entry| entry.index)))
+        });
+        let mut pinned = pinned.peekable();
+        while let Some((window, _pins)) = pinned.next() {
             // The next window loads while this one is written.
-            held.peek();
+            pinned.peek();
             for entry in window {
                 let (key, sample) = input.sample(entry.index)?;
                 input.check_unchanged(self.manifest, entry, &key, &sample)?;
@@ -245,5 +238,30 @@ impl Desk<'_> {
             }
         }
         Ok(())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WriteSpec {
+    draft: DraftSpec,
+    /// Without it, the samples are in the spill files.
+    input: Option<InputSpec>,
+}
+
+impl TaskSpec for WriteSpec {
+    const NAME: &'static str = "write";
+    type Task = (String, Option<u64>, Vec<Entry>);
+    type Output = String;
+
+    fn prepare(self, inputs: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let manifest = from_text(&self.draft.manifest);
+        let home = self.draft.home.open()?;
+        let scratch = home.folder.0.join(self.draft.scratch);
+        let input = self.input.map(|input| input.open(inputs, &home, &manifest)).transpose()?;
+        Ok(Box::new(move |(name, partition, entries), job| {
+            let context =
+                WriteContext { folder: &home.folder, scratch: &scratch, manifest: &manifest, job };
+            context.write(name, partition, &Vec::from_iter(&entries), input.as_ref())
+        }))
     }
 }

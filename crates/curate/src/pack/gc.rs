@@ -10,11 +10,11 @@ use feedline_io::packed::{
 use feedline_io::{Object, StorageOptions};
 use serde::Serialize;
 
-use super::home::{Home, writers};
+use super::home::{PackedFolder, writers};
 use super::verify::problem;
 use crate::job::{Job, Stage, is_running};
 
-/// What [`gc`] is to do.
+/// The options of [`gc`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GcOptions {
@@ -26,11 +26,11 @@ pub struct GcOptions {
     pub dry_run: bool,
     /// Credentials and settings for the dataset's store.
     pub storage: StorageOptions,
-    /// Can end the job.
+    /// Can cancel the job.
     pub progress: Progress,
 }
 
-/// What [`gc`] has done, or would do.
+/// The result of [`gc`].
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct GcReport {
@@ -56,12 +56,10 @@ pub struct GcReport {
 pub fn gc(path: impl AsRef<Path>, options: &GcOptions) -> Result<GcReport> {
     let keep = options.keep.unwrap_or(1);
     ensure(keep > 0, || "keep must be at least 1".into())?;
-    let home = Home::new(path.as_ref(), &options.storage)?;
+    let home = PackedFolder::new(path.as_ref(), &options.storage)?;
     ensure(home.folder.0.local().is_some() || home.folder.0.can_list(), || {
-        format!(
-            "{} is on a web server, which cannot be written to; run gc on the folder or the bucket that it serves",
-            home.folder.place()
-        )
+        let advice = "run gc on the folder or the bucket that it serves";
+        format!("{} is on a web server, which cannot be written to; {advice}", home.folder.place())
     })?;
     let folder = &home.folder;
     let files = home.list(&options.progress)?;
@@ -166,7 +164,7 @@ fn files_at_risk<'a>(folder: &Folder, latest: &'a Manifest, removed: &[u64]) -> 
 
 /// Reads `files`, and fails unless each matches its checksum.
 fn check_contents(folder: &Folder, files: &[&FileEntry], progress: &Progress) -> Result<()> {
-    let job = Job::fleeting(progress)?;
+    let job = Job::without_journal(progress)?;
     let check = |number: usize| match problem(folder, files[number], &job)? {
         None => Ok(()),
         Some(problem) => Err(Error::BadData(format!(

@@ -5,12 +5,12 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
-use feedline_core::{Error, Fault, Progress, Result};
+use feedline_core::{Error, Fault, Progress, Result, parallel};
 use feedline_dataset::Dataset;
 use feedline_io::packed::{
     Folder, Index, JOBS, Manifest, Names, OWN, Packed, ShardEntry, directory, manifest_path,
 };
-use feedline_io::{Object, Places, Replicas, StorageOptions, Stores, Upload, parallel};
+use feedline_io::{Object, Places, Replicas, StorageOptions, Stores, Upload};
 use serde::{Deserialize, Serialize};
 
 /// The job that wrote each of `files`, or `None` for one that is not this dataset's. Until there is
@@ -26,36 +26,36 @@ pub fn writers(files: &[Object], manifest: Option<&Manifest>) -> Vec<Option<Name
     files.iter().map(|file| Names::of(&file.name, is_group)).collect()
 }
 
-/// What another machine needs to open a [`Home`].
+/// What another machine needs to open a [`PackedFolder`].
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct LocationSpec {
     path: OsString,
     storage: Vec<(String, String)>,
 }
 
-impl Whereabouts {
-    pub fn open(&self) -> Result<Home> {
-        Home::new(Path::new(&self.path), &self.storage.iter().cloned().collect())
+impl LocationSpec {
+    pub fn open(&self) -> Result<PackedFolder> {
+        PackedFolder::new(Path::new(&self.path), &self.storage.iter().cloned().collect())
     }
 }
 
-pub struct Home {
+pub struct PackedFolder {
     pub folder: Folder,
-    pub whereabouts: Whereabouts,
+    pub spec: LocationSpec,
     stores: Arc<Stores>,
     replicas: Arc<Replicas>,
 }
 
-impl Home {
+impl PackedFolder {
     pub fn new(path: &Path, storage: &StorageOptions) -> Result<Self> {
         let stores = Stores::new(storage.clone());
         let folder = Folder(stores.address(path)?);
         let replicas = Places::new(path, &stores, &[])?.replicas(vec![folder.0.clone()])?;
-        let whereabouts = Whereabouts {
+        let spec = LocationSpec {
             path: folder.0.local().unwrap_or(path).into(),
             storage: storage.all().map(|(name, value)| (name.into(), value.into())).collect(),
         };
-        Ok(Self { folder, whereabouts, stores, replicas })
+        Ok(Self { folder, spec, stores, replicas })
     }
 
     /// All files but the hidden ones.
@@ -68,13 +68,8 @@ impl Home {
 
     /// The samples of the shards with the rising `numbers`.
     pub fn dataset(&self, manifest: &Manifest, numbers: &[usize]) -> Result<Dataset> {
-        let source = Packed::new(
-            manifest.clone(),
-            numbers,
-            None,
-            (&self.replicas, &self.stores),
-            Vec::new(),
-        );
+        let storage = (&self.replicas, &self.stores);
+        let source = Packed::new(manifest.clone(), numbers, None, storage, Vec::new());
         Dataset::from_source(Arc::new(source?))
     }
 
@@ -108,7 +103,7 @@ impl Home {
         Ok(None)
     }
 
-    /// Committing that revision anew, or collecting garbage without it, would lose its shards.
+    /// Committing that revision again, or collecting garbage without it, would lose its shards.
     pub fn refuse_lost(&self, writers: &[Option<Names>], latest: u64) -> Result<()> {
         self.lost_revision(writers, latest)?.map_or(Ok(()), |revision| {
             Err(Error::Argument(format!(

@@ -2,36 +2,33 @@
 
 use super::balance::apportion;
 
-/// Shards that are written anew together, and how many they become.
+/// Shards that are rewritten together, and how many they become.
 #[derive(Debug, PartialEq)]
 pub struct Pool {
     pub shards: Vec<usize>,
     pub count: usize,
 }
 
-/// Few shards to write anew, after which there are `count`, each within the factor `skew` of the
+/// Few shards to rewrite, after which there are `count`, each within the factor `skew` of the
 /// mean. Those that `must_go` are among them. If they are `ordered`, only neighbours are pooled.
 pub fn pools(sizes: &[u64], must_go: &[bool], count: usize, skew: f64, ordered: bool) -> Vec<Pool> {
     let mean = sizes.iter().sum::<u64>() as f64 / count as f64;
     let deviation = |size: f64| (size / mean).max(mean / size);
-    let mut goes: Vec<bool> = sizes
-        .iter()
-        .zip(must_go)
-        .map(|(&size, &must)| must || deviation(size as f64) > skew)
-        .collect();
+    let must_rewrite = |(&size, &must): (&u64, &bool)| must || deviation(size as f64) > skew;
+    let mut goes: Vec<bool> = sizes.iter().zip(must_go).map(must_rewrite).collect();
     loop {
         let (going, kept): (Vec<usize>, Vec<usize>) = (0..sizes.len()).partition(|&at| goes[at]);
         let runs: Vec<&[usize]> = going.chunk_by(|a, b| !ordered || a + 1 == *b).collect();
-        let parties: Vec<_> =
+        let groups: Vec<_> =
             runs.iter().map(|run| (run.iter().map(|&at| sizes[at]).sum(), count)).collect();
-        let batch_slots = apportion(&parties, count.saturating_sub(kept.len()));
-        let piece = |run: usize| parties[run].0 as f64 / batch_slots[run] as f64;
+        let counts = apportion(&groups, count.saturating_sub(kept.len()));
+        let piece = |run: usize| groups[run].0 as f64 / counts[run] as f64;
         let worst =
             (0..runs.len()).max_by(|&a, &b| deviation(piece(a)).total_cmp(&deviation(piece(b))));
-        let has_count = kept.len() + batch_slots.iter().sum::<usize>() == count;
+        let has_count = kept.len() + counts.iter().sum::<usize>() == count;
         if kept.is_empty() || has_count && worst.is_none_or(|run| deviation(piece(run)) <= skew) {
             let pool = |(run, count): (&[usize], _)| Pool { shards: run.into(), count };
-            return runs.into_iter().zip(batch_slots).map(pool).collect();
+            return runs.into_iter().zip(counts).map(pool).collect();
         }
         let is_near = |at: &usize| match worst.filter(|_| ordered).map(|run| runs[run]) {
             Some(run) => at + 1 == run[0] || *at == run[run.len() - 1] + 1,
@@ -40,11 +37,8 @@ pub fn pools(sizes: &[u64], must_go: &[bool], count: usize, skew: f64, ordered: 
         let needs_more = has_count && worst.is_some_and(|run| piece(run) < mean)
             || going.is_empty() && kept.len() < count;
         let near = kept.into_iter().filter(is_near);
-        let next = if needs_more {
-            near.max_by_key(|&at| sizes[at])
-        } else {
-            near.min_by_key(|&at| sizes[at])
-        };
+        let size = |at: &usize| sizes[*at];
+        let next = if needs_more { near.max_by_key(size) } else { near.min_by_key(size) };
         goes[next.expect("a run that is not all has a neighbour")] = true;
     }
 }

@@ -1,20 +1,21 @@
-//! Writing a dataset as shards, and looking after those.
+//! Writing a dataset as shards, and maintaining them.
 //!
-//! A pack surveys the samples, plans the shards, writes each in a task of its own, and commits.
+//! A pack scans the samples, plans the shards, writes each in a task of its own, and commits.
 
 mod balance;
 mod draft;
-pub(crate) mod errands;
+mod entry;
 mod gc;
 mod home;
+mod input;
 mod keep;
 mod options;
 mod parity;
 mod partition;
 mod reshard;
+mod scan;
 mod skew;
 pub(crate) mod spill;
-mod survey;
 mod verify;
 
 use std::path::Path;
@@ -25,19 +26,23 @@ use feedline_io::packed::{Manifest, OWN, Partitioning};
 use serde::Serialize;
 
 use self::draft::Draft;
-use self::home::{Home, writers};
+pub use self::draft::WriteSpec;
+use self::entry::Entry;
+pub use self::gc::{GcOptions, GcReport, gc};
+use self::home::{PackedFolder, writers};
+use self::input::Input;
+pub use self::options::PackOptions;
 use self::options::{SHARD_SIZE, count_for};
+pub use self::parity::ParitySpec;
 use self::partition::{bytes, partition};
+pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
+use self::scan::Scan;
+pub use self::scan::ScanSpec;
+pub use self::skew::Skew;
 use self::spill::SpillOrder;
-use self::survey::{Entry, Input, Survey};
+pub use self::verify::{Damage, VerifyOptions, VerifyReport, VerifySpec, verify};
 use crate::job::Id;
 use crate::samples::{Skipped, check_outside};
-
-pub use self::gc::{GcOptions, GcReport, gc};
-pub use self::options::PackOptions;
-pub use self::reshard::{ReshardOptions, ReshardReport, reshard};
-pub use self::skew::Skew;
-pub use self::verify::{Damage, VerifyOptions, VerifyReport, verify};
 
 const MAX_SKEW: f64 = 1.5;
 const MAX_APPENDED: u64 = 16;
@@ -46,7 +51,7 @@ const MAX_RUN: u64 = 64 << 20;
 /// The samples that are measured to guess the bytes of all.
 const SAMPLED: u64 = 64;
 
-/// What [`pack`] has done.
+/// The result of [`pack`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PackReport {
@@ -85,16 +90,16 @@ struct Added {
 
 /// Writes `dataset` to the folder or URL `destination`, as shards under a manifest.
 ///
-/// If it is interrupted, the same call goes on where it was.
+/// If it is interrupted, the same call resumes it.
 pub fn pack(
     dataset: &Dataset,
     destination: impl AsRef<Path>,
     options: &PackOptions,
 ) -> Result<PackReport> {
-    let home = Home::new(destination.as_ref(), &options.storage)?;
+    let home = PackedFolder::new(destination.as_ref(), &options.storage)?;
     check_steps(dataset)?;
     check_outside(dataset, &home.folder.0)?;
-    let start = options.start(base(&home, options)?, dataset.splits())?;
+    let start = options.start(base(&home, options)?, dataset.metadata().splits())?;
     let key_field = options.key.clone().or(start.key_field.clone());
     for field in [start.by.field(), key_field.as_deref()].into_iter().flatten() {
         dataset.schema().clone().require(field)?;
@@ -102,30 +107,26 @@ pub fn pack(
     let input = Input {
         key_field,
         key_prefix: options.key_prefix.clone(),
-        reveal: options.reveal.clone(),
+        converter: options.converter.clone(),
         skips_bad: options.skip_bad,
         ..Input::plain(dataset.clone())
     };
     if !dataset.schema().open && start.shards.is_empty() {
         options.adopt(&mut start.clone(), input.declared())?;
     }
-    let id = Id::new(
-        dataset.results_version(&options.progress)?,
-        ("pack", options.settings(), start.writer),
-    );
+    let version = dataset.scanner().results_version(&options.progress)?;
+    let id = Id::new(version, ("pack", options.settings(), start.writer));
     let mut added = Added::default();
     let made =
-        Draft::make(&home, start.clone(), (id, &options.progress, &options.elsewhere), |draft| {
+        Draft::make(&home, start.clone(), (id, &options.progress, &options.cluster), |draft| {
             added = add(draft, &input, options)?;
             Ok(added.samples > 0)
         })?;
     let (manifest, resumed_tasks) = made.unwrap_or((start, 0));
     if manifest.shards.is_empty() {
         let first = added.skipped.reasons.first().map(|why| format!(" that is not bad; {why}"));
-        return Err(Error::BadData(format!(
-            "there is no sample to pack{}",
-            first.unwrap_or_default()
-        )));
+        let first = first.unwrap_or_default();
+        return Err(Error::BadData(format!("there is no sample to pack{first}")));
     }
     Ok(PackReport {
         path: home.folder.place(),
@@ -149,7 +150,7 @@ fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
         dataset.sources().any(|own| matches!(own.format, "video_folder" | "frame_folder"));
     let has_paths =
         dataset.schema().fields.iter().any(|field| matches!(field.kind, Kind::Text | Kind::Frames));
-    if has_videos && has_paths && dataset.steps().next().is_none() {
+    if has_videos && has_paths && dataset.pipeline.transforms().next().is_none() {
         return Err(Error::Argument(
             "the shards would hold only the videos' paths; apply ReadFile first (--op ReadFile)"
                 .into(),
@@ -160,10 +161,12 @@ fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
 
 fn check_steps(dataset: &Dataset) -> Result<()> {
     dataset.batching().refuse_batch_ops("pack")?;
-    dataset.check_pass("pack", 0)?;
+    dataset.scanner().check_memory("pack", 0)?;
     check_videos_are_read(dataset)?;
     let is_source = |step: &Step| matches!(step, Step::Callable(callable) if callable.is_source());
-    let Some(step) = dataset.steps().find(|step| step.is_random() && !is_source(step)) else {
+    let Some(step) =
+        dataset.pipeline.transforms().find(|step| step.is_random() && !is_source(step))
+    else {
         return Ok(());
     };
     let name = step.name();
@@ -179,14 +182,14 @@ fn check_steps(dataset: &Dataset) -> Result<()> {
 }
 
 /// The revision to append to. Anything else in the destination is refused.
-fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
+fn base(home: &PackedFolder, options: &PackOptions) -> Result<Option<Manifest>> {
     let folder = &home.folder;
     let place = home.folder.place();
     ensure(folder.0.local().is_some() || folder.0.can_list(), || {
         format!("{place} is on a web server, which cannot be written to")
     })?;
     ensure(folder.0.object(String::new())?.is_none(), || {
-        format!("{place} is a file, and no folder")
+        format!("{place} is a file, not a folder")
     })?;
     let mut above = folder.0.local().into_iter().flat_map(Path::ancestors).skip(1);
     if let Some(outer) = above.find(|path| path.join(OWN).is_dir()) {
@@ -202,11 +205,7 @@ fn base(home: &Home, options: &PackOptions) -> Result<Option<Manifest>> {
         return folder.read(Some(latest)).map(Some);
     }
     let files = home.list(&options.progress)?;
-    match files
-        .iter()
-        .zip(writers(&files, None))
-        .find_map(|(file, writer)| writer.is_none().then_some(file))
-    {
+    match writers(&files, None).iter().position(Option::is_none).map(|at| &files[at]) {
         // Another writer has committed meanwhile.
         Some(_) if folder.has(1)? => Err(folder.overtaken(1)),
         Some(file) => Err(Error::Argument(format!(
@@ -223,31 +222,29 @@ fn estimate(input: &Input, manifest: &Manifest) -> Result<u64> {
     let mut sum = 0;
     let mut count = 0;
     // Blocks are costly to load, and a compressed stream can only be read from its start.
-    let step = if input.dataset.storage_profile().access == Access::Blocks {
-        1
-    } else {
-        len.div_ceil(SAMPLED).max(1)
-    };
+    let has_blocks = input.dataset.storage().profile().access == Access::Blocks;
+    let step = if has_blocks { 1 } else { len.div_ceil(SAMPLED).max(1) };
     for index in (0..len).step_by(step as usize).take(SAMPLED as usize) {
         let entry = input
             .sample(index)
             .and_then(|(key, sample)| input.measure(manifest, index, &key, &sample));
-        if let Some(entry) = Skipped::default().sift(entry, true)? {
-            (sum, count) = (sum + u64::from(entry.weight), count + 1);
+        if let Some(entry) = Skipped::default().tolerate(entry, true)? {
+            sum += u64::from(entry.weight);
+            count += 1;
         }
     }
     Ok((sum / count.max(1)).saturating_mul(len))
 }
 
-/// The survey, and whether it has spilled the samples.
-fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Survey, bool)> {
+/// The scan, and whether it has spilled the samples.
+fn scan(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Scan, bool)> {
     let manifest = &draft.manifest;
-    let storage = input.dataset.storage_profile();
-    if let Some(survey) = input.listed(manifest) {
-        return Ok((survey?, false));
+    let storage = input.dataset.storage().profile();
+    if let Some(scan) = input.listed(manifest) {
+        return Ok((scan?, false));
     }
     let is_scattered = manifest.by != Partitioning::Size || !storage.is_in_order;
-    let is_spilled = input.dataset.steps().next().is_some()
+    let is_spilled = input.dataset.pipeline.transforms().next().is_some()
         || storage.longest_run > MAX_RUN
         || storage.access >= Access::Ranges && is_scattered;
     let count = match (&manifest.by, manifest.partitions.or(shards)) {
@@ -258,11 +255,11 @@ fn survey(draft: &Draft<'_>, input: &Input, shards: Option<u64>) -> Result<(Surv
         _ => None,
     };
     let order = count.map_or(SpillOrder::Value, SpillOrder::Partition);
-    Ok((input.survey(draft, is_spilled.then_some(&order))?, is_spilled))
+    Ok((input.scan(draft, is_spilled.then_some(&order))?, is_spilled))
 }
 
 fn add(draft: &mut Draft<'_>, input: &Input, options: &PackOptions) -> Result<Added> {
-    let (Survey { entries, columns, skipped }, is_spilled) = survey(draft, input, options.shards)?;
+    let (Scan { entries, columns, skipped }, is_spilled) = scan(draft, input, options.shards)?;
     let mut added = Added { samples: entries.len() as u64, skipped, rebalanced: false };
     if entries.is_empty() {
         return Ok(added);
@@ -303,15 +300,12 @@ fn check_keys(draft: &Draft<'_>, input: &Input, entries: &[Entry]) -> Result<()>
     let mut all: Vec<(u64, u64)> = known.zip(0..).collect();
     all.extend(entries.iter().map(|entry| (entry.hash, old + entry.index)));
     all.sort_unstable();
-    let mut twins: Vec<(u64, u64)> = all
-        .windows(2)
-        .filter(|pair| pair[0].0 == pair[1].0)
-        .map(|pair| (pair[1].1, pair[0].1))
-        .collect();
+    let equal = all.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+    let mut twins: Vec<(u64, u64)> = equal.map(|pair| (pair[1].1, pair[0].1)).collect();
     twins.sort_unstable();
     let packed = draft.home.dataset(manifest, &(0..manifest.shards.len()).collect::<Vec<_>>())?;
     let describe = |at: u64| match at.checked_sub(old) {
-        Some(index) => Ok((input.sample(index)?.0, input.dataset.location(index))),
+        Some(index) => Ok((input.sample(index)?.0, input.dataset.samples().location(index))),
         None => Ok::<_, Error>((packed.key(at)?, "a sample that is in the dataset".into())),
     };
     for &(later, earlier) in twins.iter().filter(|(later, _)| *later >= old) {

@@ -6,9 +6,9 @@ use feedline_io::packed::{
     Checksum, Column, ColumnGroup, Compression, Manifest, Partitioning, ShardFormat,
 };
 
-use crate::Reveal;
-use crate::errand::Elsewhere;
+use crate::Cluster;
 use crate::job::random;
+use crate::samples::ObjectConverter;
 
 pub const SHARD_SIZE: u64 = 256_000_000;
 const MAX_SHARDS: u64 = 100_000;
@@ -16,7 +16,7 @@ const MAX_PARITY: usize = 16;
 /// The group of the fields that no other has.
 const REST: &str = "rest";
 
-/// What [`pack`](crate::pack) is to do. An append takes what is not given from the dataset.
+/// The options of [`pack`](crate::pack). An append takes what is not given from the dataset.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PackOptions {
@@ -40,18 +40,18 @@ pub struct PackOptions {
     pub key_prefix: String,
     /// Whether the samples are added to those that are there.
     pub append: bool,
-    /// An append rebalances if the largest shard is more than so many times the mean. By default 1.5.
+    /// An append rebalances if the largest shard is more than this many times the mean. By default 1.5.
     pub max_skew: Option<f64>,
-    /// Whether bad samples are counted and left out, instead of ending the job.
+    /// Whether bad samples are counted and left out, instead of failing.
     pub skip_bad: bool,
     /// Credentials and settings for the destination.
     pub storage: StorageOptions,
-    /// Shows how far the job is, and can end it.
+    /// Shows how far the job is, and can cancel it.
     pub progress: Progress,
     #[doc(hidden)]
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
     #[doc(hidden)]
-    pub reveal: Reveal,
+    pub converter: ObjectConverter,
 }
 
 /// `shards` and `shard_size` are two ways to say the same.
@@ -116,10 +116,11 @@ impl PackOptions {
         Ok(manifest)
     }
 
-    /// Gives `manifest` the `columns` of the new samples, as well as those that it has.
+    /// Returns `manifest` the `columns` of the new samples, as well as those that it has.
     pub(super) fn adopt(&self, manifest: &mut Manifest, columns: Vec<Column>) -> Result<()> {
         if manifest.shards.is_empty() {
-            (manifest.column_groups, manifest.columns) = (self.groups(&columns)?, columns);
+            manifest.column_groups = self.groups(&columns)?;
+            manifest.columns = columns;
             return manifest.check_columns();
         }
         if self.column_groups.is_some() && self.groups(&manifest.columns)? != manifest.column_groups
@@ -137,23 +138,17 @@ impl PackOptions {
             )
         })?;
         for new in columns {
-            let at = manifest
-                .columns
-                .iter()
-                .position(|old| old.name == new.name)
-                .expect("the names agree");
+            let at = manifest.columns.iter().position(|old| old.name == new.name);
+            let at = at.expect("the names agree");
             let old = &manifest.columns[at];
-            let mut both = manifest.columns[at].clone();
-            ensure(
-                new.classes.iter().flatten().zip(old.classes.iter().flatten()).all(|(a, b)| a == b),
-                || {
-                    format!(
-                        "the new samples have other classes, so {:?} would mean two things; open them \
+            let mut both = old.clone();
+            if new.classes.iter().flatten().zip(old.classes.iter().flatten()).any(|(a, b)| a != b) {
+                return Err(Error::Argument(format!(
+                    "the new samples have other classes, so {:?} would mean two things; open them \
                      with classes=[...] that begin with the dataset's",
-                        new.name
-                    )
-                },
-            )?;
+                    new.name
+                )));
+            }
             both.merge(new.clone());
             if let Some((known, more)) = both.classes.as_mut().zip(new.classes.as_ref()) {
                 known.extend(more.iter().skip(known.len()).cloned());
@@ -179,18 +174,17 @@ impl PackOptions {
         for (name, fields) in self.column_groups.iter().flatten() {
             let is_safe = name.starts_with(char::is_alphanumeric)
                 && name.chars().all(|letter| letter.is_alphanumeric() || "_-".contains(letter));
-            ensure(
-                is_safe && !groups.iter().any(|known| known.name.eq_ignore_ascii_case(name)),
-                || {
-                    format!(
-                        "column_groups: {name:?} must be a new name of letters, digits, _ and -, since it names a folder"
-                    )
-                },
-            )?;
+            let is_new = !groups.iter().any(|known| known.name.eq_ignore_ascii_case(name));
+            ensure(is_safe && is_new, || {
+                format!(
+                    "column_groups: {name:?} must be a new name of letters, digits, _ and -, since \
+                     it names a folder"
+                )
+            })?;
             ensure(!fields.is_empty(), || format!("column_groups: {name:?} has no field"))?;
             for field in fields {
                 ensure(rest.extract_if(.., |own| own == field).count() == 1, || {
-                    format!("column_groups: {field:?} is no field, or is named twice")
+                    format!("column_groups: {field:?} is not a field, or is named twice")
                 })?;
             }
             groups.push(ColumnGroup { name: name.clone(), fields: fields.clone() });

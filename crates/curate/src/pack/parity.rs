@@ -7,18 +7,20 @@ use std::collections::{HashMap, HashSet};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Error, Result};
-use feedline_io::packed::{FileEntry, Folder, Manifest, ParityGroup, ShardEntry};
+use feedline_io::packed::{FileEntry, Folder, Manifest, Names, ParityGroup, ShardEntry};
 use feedline_io::{Address, Object, Upload};
+use feedline_store::file::is_disk_error;
 use reed_solomon_simd::{ReedSolomonDecoder, ReedSolomonEncoder};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::draft::{Draft, as_text, from_text};
-use super::errands::Coding;
+use super::home::{LocationSpec, PackedFolder};
 use crate::job::{Job, Stage, unreadable};
+use crate::remote::{Handler, JobInputs, TaskSpec, as_text, from_text};
 
 const MAX_IN_GROUP: usize = 16;
 const STRIPE: u64 = 1 << 20;
-/// The code works on so many bytes at a time.
+/// The code works on this many bytes at a time.
 const WORD: u64 = 64;
 
 /// Files as one stream. It fails at the end of one that is not as the manifest says.
@@ -26,29 +28,30 @@ pub struct Joined<'a> {
     folder: &'a Folder,
     files: std::vec::IntoIter<&'a FileEntry>,
     open: Option<(&'a FileEntry, Object, u64, Xxh3)>,
+    /// What is wrong with the file, once reading has failed because of damage.
+    pub damage: Option<String>,
 }
 
 impl<'a> Joined<'a> {
     pub fn new(folder: &'a Folder, files: impl IntoIterator<Item = &'a FileEntry>) -> Self {
-        Self { folder, files: Vec::from_iter(files).into_iter(), open: None }
+        Self { folder, files: Vec::from_iter(files).into_iter(), open: None, damage: None }
     }
 
-    fn damaged(&self, file: &FileEntry, how: &str) -> Error {
+    fn damaged(&mut self, file: &FileEntry, how: &str) -> Error {
+        self.damage = Some(format!("it {how}"));
         Error::BadData(format!("{} {how}", self.folder.0.join(&file.path).place()))
     }
 
-    /// Up to `most` bytes. None are left if it is empty.
-    pub fn next(&mut self, most: u64) -> Result<impl AsRef<[u8]> + use<>> {
+    /// Up to `max_bytes` bytes. None are left if it is empty.
+    pub fn next(&mut self, max_bytes: u64) -> Result<impl AsRef<[u8]> + use<>> {
         if self.open.is_none()
             && let Some(file) = self.files.next()
         {
             self.open = match self.folder.0.join(&file.path).object(String::new())? {
                 Some(object) if object.size == file.bytes => Some((file, object, 0, Xxh3::new())),
                 Some(Object { size, .. }) => {
-                    return Err(self.damaged(
-                        file,
-                        &format!("has {size} bytes, and should have {}", file.bytes),
-                    ));
+                    let how = format!("has {size} bytes, and should have {}", file.bytes);
+                    return Err(self.damaged(file, &how));
                 }
                 None => return Err(self.damaged(file, "is missing")),
             };
@@ -56,7 +59,10 @@ impl<'a> Joined<'a> {
         let Some((file, object, at, hasher)) = &mut self.open else {
             return Ok(Default::default());
         };
-        let bytes = object.read(*at..file.bytes.min(*at + most)).map_err(unreadable(object))?;
+        let read = object.read(*at..file.bytes.min(*at + max_bytes));
+        // A bad sector is damage too, but a store that is down says nothing about its files.
+        self.damage = read.as_ref().is_err_and(is_disk_error).then(|| "it cannot be read".into());
+        let bytes = read.map_err(unreadable(object))?;
         *at += bytes.len() as u64;
         hasher.update(&bytes);
         if let Some((file, .., hasher)) = self.open.take_if(|(file, _, at, _)| *at == file.bytes)
@@ -106,16 +112,13 @@ impl Group<'_> {
         self.folder.0.join(path).upload(self.drafts)
     }
 
-    /// Writes its parity to `paths`, and gives its entry as text.
+    /// Writes its parity to `paths`, and returns its entry as text.
     pub fn cover(&self, paths: Vec<String>) -> Result<String> {
-        let files = self
-            .encode(&paths)?
-            .into_iter()
-            .zip(paths)
-            .map(|(file, path)| FileEntry::finishing(path, file));
+        let uploads = self.encode(&paths)?.into_iter();
+        let files = uploads.zip(paths).map(|(file, path)| FileEntry::finishing(path, file));
         let shards = self.shards.iter().map(|shard| shard.name.clone()).collect();
         let made = ParityGroup { shards, files: files.collect::<Result<_>>()? };
-        self.job.step(made.shards.len() as u64).map(|()| as_text(&made))
+        self.job.advance(made.shards.len() as u64).map(|()| as_text(&made))
     }
 
     /// The parity files at `paths`, which are still to be finished.
@@ -127,17 +130,16 @@ impl Group<'_> {
             ReedSolomonEncoder::new(shards.len(), files.len(), WORD as usize).map_err(coding)?;
         let mut stripe = Vec::new();
         for len in self.stripes() {
-            self.job.step(0)?;
+            self.job.advance(0)?;
             encoder.reset(shards.len(), files.len(), len).map_err(coding)?;
             for shard in &mut shards {
                 shard.stripe(len, &mut stripe)?;
                 encoder.add_original_shard(&stripe).map_err(coding)?;
             }
             let coded = encoder.encode().map_err(coding)?;
-            files
-                .iter_mut()
-                .zip(coded.recovery_iter())
-                .try_for_each(|(file, stripe)| file.add(stripe))?;
+            for (file, stripe) in files.iter_mut().zip(coded.recovery_iter()) {
+                file.add(stripe)?;
+            }
         }
         Ok(files)
     }
@@ -156,10 +158,8 @@ impl Group<'_> {
         if gone.is_empty() || spare.len() < gone.len() {
             return Ok(Vec::new());
         }
-        let mut shards: Vec<_> = whole
-            .iter()
-            .map(|&at| (at, Joined::new(self.folder, self.shards[at].all_files())))
-            .collect();
+        let open = |&at: &usize| (at, Joined::new(self.folder, self.shards[at].all_files()));
+        let mut shards: Vec<_> = whole.iter().map(open).collect();
         let mut spares: Vec<_> =
             spare.iter().map(|&at| (at, Joined::new(self.folder, [&parity[at]]))).collect();
         // Each lost file, with its shard and where it starts in that.
@@ -167,12 +167,9 @@ impl Group<'_> {
         for &at in &gone {
             let mut start = 0;
             for file in self.shards[at].all_files() {
-                outputs.extend(
-                    is_lost(file)
-                        .then(|| self.upload(&file.path))
-                        .transpose()?
-                        .map(|to| (at, start, file, to)),
-                );
+                if is_lost(file) {
+                    outputs.push((at, start, file, self.upload(&file.path)?));
+                }
                 start += file.bytes;
             }
         }
@@ -181,17 +178,15 @@ impl Group<'_> {
         let mut stripe = Vec::new();
         let mut offset = 0;
         for len in self.stripes() {
-            self.job.step(0)?;
+            self.job.advance(0)?;
             decoder.reset(self.shards.len(), parity.len(), len).map_err(coding)?;
             for (at, shard) in &mut shards {
-                shard
-                    .stripe(len, &mut stripe)
-                    .and_then(|()| decoder.add_original_shard(*at, &stripe).map_err(coding))?;
+                shard.stripe(len, &mut stripe)?;
+                decoder.add_original_shard(*at, &stripe).map_err(coding)?;
             }
             for (at, spare) in &mut spares {
-                spare
-                    .stripe(len, &mut stripe)
-                    .and_then(|()| decoder.add_recovery_shard(*at, &stripe).map_err(coding))?;
+                spare.stripe(len, &mut stripe)?;
+                decoder.add_recovery_shard(*at, &stripe).map_err(coding)?;
             }
             let decoded = decoder.decode().map_err(coding)?;
             for (at, start, file, upload) in &mut outputs {
@@ -211,8 +206,14 @@ pub fn members<'a>(manifest: &'a Manifest, group: &ParityGroup) -> Vec<&'a Shard
 }
 
 /// Drops the groups that have lost a shard, and makes new ones of all shards that have none.
-pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
-    let Manifest { shards, parity_groups, parity, .. } = &mut draft.manifest;
+pub fn cover(
+    manifest: &mut Manifest,
+    home: &PackedFolder,
+    job: &Job,
+    names: Names,
+    run: u64,
+) -> Result<()> {
+    let Manifest { shards, parity_groups, parity, .. } = manifest;
     let mut bare: HashSet<&String> = shards.iter().map(|shard| &shard.name).collect();
     parity_groups.retain(|group| {
         group.files.len() == *parity && group.shards.iter().all(|name| bare.contains(name))
@@ -225,25 +226,44 @@ pub fn cover(draft: &mut Draft<'_>) -> Result<()> {
     }
     let groups: Vec<_> =
         bare.chunks(bare.len().div_ceil(bare.len().div_ceil(MAX_IN_GROUP))).collect();
-    let folder = &draft.home.folder;
-    let drafts = &draft.scratch;
-    let job = &draft.job;
-    let names = draft.names;
+    let folder = &home.folder;
+    let drafts = &folder.0.join(names.scratch());
     let parity = *parity;
-    let run = draft.run;
     let inputs = bare.iter().map(|own| hash_bytes(own.name.as_bytes())).fold(0, combine);
-    let courier =
-        job.courier(|| Coding { home: draft.home.whereabouts.clone(), scratch: names.scratch() })?;
+    let remote = job.remote(|| ParitySpec { home: home.spec.clone(), scratch: names.scratch() })?;
     let task = |number: usize| {
         let shards = groups[number];
         let paths = (0..parity).map(|at| names.parity(number * parity + at, run)).collect();
-        match &courier {
-            Some(courier) => courier.run(&(as_text(&shards), paths), shards.len() as u64),
+        match &remote {
+            Some(remote) => remote.run(&(as_text(&shards), paths), shards.len() as u64),
             None => Group { folder, drafts, job, shards: shards.into() }.cover(paths),
         }
     };
     let stage = Stage::new("parity", "shards", groups.iter().map(|group| group.len() as u64));
-    let stage = Stage { inputs, is_sent_out: courier.is_some(), ..stage };
+    let stage = Stage { inputs, is_remote: remote.is_some(), ..stage };
     parity_groups.extend(job.run(stage, None, task)?.iter().map(|text| from_text(text)));
     Ok(())
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ParitySpec {
+    home: LocationSpec,
+    scratch: String,
+}
+
+/// A task has a group's shards, and the paths of its parity files.
+impl TaskSpec for ParitySpec {
+    const NAME: &'static str = "parity";
+    type Task = (String, Vec<String>);
+    type Output = String;
+
+    fn prepare(self, _: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let folder = self.home.open()?.folder;
+        let drafts = folder.0.join(self.scratch);
+        Ok(Box::new(move |(shards, paths), job| {
+            let shards: Vec<ShardEntry> = from_text(&shards);
+            let shards = shards.iter().collect();
+            Group { folder: &folder, drafts: &drafts, job, shards }.cover(paths)
+        }))
+    }
 }

@@ -7,7 +7,7 @@ use feedline_core::{Error, Result};
 use feedline_io::packed::{Partitioning, Scalar, partition_of};
 
 use super::balance::{apportion, balance};
-use super::survey::Entry;
+use super::entry::Entry;
 
 /// The values that are sampled for each range, which puts its size within about 2% of the mean.
 const SAMPLED: u64 = 2048;
@@ -87,17 +87,18 @@ fn quantiles<'a>(entries: &[&'a Entry], count: u64) -> Vec<&'a Scalar> {
     }
     // A value is never split, so after a frequent one the other ranges share what is left.
     let mut left = sampled.values().sum::<u64>();
-    let mut held = 0;
+    let mut taken = 0;
     let mut bounds = Vec::new();
     for (at, (&value, &hits)) in sampled.iter().enumerate() {
         let ranges = count - bounds.len() as u64;
         let is_full =
-            (2 * held + hits) * ranges > 2 * left || ((sampled.len() - at) as u64) < ranges;
-        if held > 0 && ranges > 1 && is_full {
+            (2 * taken + hits) * ranges > 2 * left || ((sampled.len() - at) as u64) < ranges;
+        if taken > 0 && ranges > 1 && is_full {
             bounds.push(value);
-            (left, held) = (left - held, 0);
+            left -= taken;
+            taken = 0;
         }
-        held += hits;
+        taken += hits;
     }
     bounds
 }
@@ -117,14 +118,11 @@ fn by_directory<'a>(field: &str, entries: &[&'a Entry], count: u64) -> Result<Ve
     let (hot, cold): (Vec<_>, Vec<_>) = values.into_values().partition(|own| bytes(own) > share);
     let weights: Vec<u64> = cold.iter().map(|own| bytes(own)).collect();
     let pool = (!cold.is_empty()).then(|| (weights.iter().sum(), cold.len()));
-    let parties: Vec<_> = hot.iter().map(|own| (bytes(own), own.len())).chain(pool).collect();
-    let batch_slots = apportion(&parties, count as usize);
-    let mut shards: Vec<_> = hot
-        .iter()
-        .zip(&batch_slots)
-        .flat_map(|(own, &batch_slots)| by_size(own, batch_slots))
-        .collect();
-    for part in balance(&weights, batch_slots.get(hot.len()).copied().unwrap_or(0)) {
+    let groups: Vec<_> = hot.iter().map(|own| (bytes(own), own.len())).chain(pool).collect();
+    let counts = apportion(&groups, count as usize);
+    let mut shards: Vec<_> =
+        hot.iter().zip(&counts).flat_map(|(own, &counts)| by_size(own, counts)).collect();
+    for part in balance(&weights, counts.get(hot.len()).copied().unwrap_or(0)) {
         let shard = shards.push_mut(part.into_iter().flat_map(|at| &cold[at]).copied().collect());
         shard.sort_unstable_by_key(|entry| entry.index);
     }

@@ -11,13 +11,14 @@ use serde::Serialize;
 
 use super::Skew;
 use super::draft::Draft;
-use super::home::Home;
+use super::entry::Entry;
+use super::home::PackedFolder;
+use super::input::Input;
 use super::keep::{Pool, pools};
 use super::options::{check_count, count_for};
 use super::partition::{Planned, partition};
 use super::spill::SpillOrder;
-use super::survey::{Entry, Input};
-use crate::errand::Elsewhere;
+use crate::Cluster;
 use crate::job::Id;
 
 const MAX_SKEW: f64 = 1.25;
@@ -26,7 +27,7 @@ const MAX_IN_PARTITION: usize = 4;
 /// Samples are spilled if the old shards would be read more often than this, on average.
 const MAX_READS: usize = 3;
 
-/// What [`reshard`] is to do.
+/// The options of [`reshard`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ReshardOptions {
@@ -40,13 +41,13 @@ pub struct ReshardOptions {
     pub dry_run: bool,
     /// Credentials and settings for the dataset's store.
     pub storage: StorageOptions,
-    /// Shows how far the job is, and can end it.
+    /// Shows how far the job is, and can cancel it.
     pub progress: Progress,
     #[doc(hidden)]
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
 }
 
-/// What [`reshard`] has done, or would do. Bytes are those before compression.
+/// The result of [`reshard`]. Bytes are those before compression.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct ReshardReport {
@@ -76,7 +77,7 @@ pub struct ReshardReport {
     pub resumed_tasks: u64,
 }
 
-/// The samples of the shards that may be written anew, indexed as a dataset of just those is.
+/// The samples of the shards that may be rewritten, indexed as a dataset of just those is.
 struct Pooled {
     pools: Vec<Pool>,
     /// The shards, rising, and the index at which each starts.
@@ -98,7 +99,7 @@ impl Plan<'_> {
     }
 }
 
-/// Few shards to write anew, after which there are `count`.
+/// Few shards to rewrite, after which there are `count`.
 fn choose(manifest: &Manifest, count: u64, skew: f64) -> Vec<Pool> {
     let mut order: Vec<usize> = (0..manifest.shards.len()).collect();
     let count = count as usize;
@@ -112,11 +113,11 @@ fn choose(manifest: &Manifest, count: u64, skew: f64) -> Vec<Pool> {
             let mut widest = 0;
             for at in 1..order.len() {
                 let [min, max] = &bounds[order[at]];
-                let reach = &bounds[order[widest]][1];
-                if min < reach {
+                let end = &bounds[order[widest]][1];
+                if min < end {
                     overlaps[widest..=at].fill(true);
                 }
-                widest = if max > reach { at } else { widest };
+                widest = if max > end { at } else { widest };
             }
         }
         _ => {}
@@ -148,7 +149,7 @@ fn crowded(manifest: &Manifest, count: u64) -> Vec<Pool> {
 }
 
 impl Pooled {
-    fn read(home: &Home, manifest: &Manifest, pools: Vec<Pool>) -> Result<Self> {
+    fn read(home: &PackedFolder, manifest: &Manifest, pools: Vec<Pool>) -> Result<Self> {
         let mut numbers: Vec<usize> = pools.iter().flat_map(|pool| &pool.shards).copied().collect();
         numbers.sort_unstable();
         let shards = numbers.iter().map(|&at| &manifest.shards[at]);
@@ -162,7 +163,7 @@ impl Pooled {
             for (hash, weight) in hashes.into_iter().zip(measures.weights) {
                 let index = entries.len() as u64;
                 let value = values.next();
-                entries.push(Entry { index, hash, weight, value, spot: Default::default() });
+                entries.push(Entry { index, hash, weight, value, spilled: Default::default() });
             }
         }
         Ok(Self { pools, numbers, starts, entries })
@@ -176,21 +177,16 @@ impl Pooled {
     fn plan(&self, manifest: &Manifest) -> Result<Plan<'_>> {
         let others =
             (0..manifest.shards.len()).filter(|at| self.numbers.binary_search(at).is_err());
-        let mut plan = Plan {
-            new: Vec::new(),
-            kept: others.map(|at| (at, manifest.shards[at].partition)).collect(),
-        };
+        let kept = others.map(|at| (at, manifest.shards[at].partition)).collect();
+        let mut plan = Plan { new: Vec::new(), kept };
         for Pool { shards, count } in &self.pools {
             let own = |&at: &usize| {
                 let start =
                     self.starts[self.numbers.partition_point(|&number| number < at)] as usize;
                 &self.entries[start..][..manifest.shards[at].samples as usize]
             };
-            for shard in partition(
-                &manifest.by,
-                &shards.iter().flat_map(own).collect::<Vec<_>>(),
-                *count as u64,
-            )? {
+            let entries: Vec<_> = shards.iter().flat_map(own).collect();
+            for shard in partition(&manifest.by, &entries, *count as u64)? {
                 let first = self.origin(shard.entries[0]);
                 let is_same = shard.entries.len() as u64 == manifest.shards[first].samples
                     && shard.entries.iter().all(|entry| self.origin(entry) == first);
@@ -210,7 +206,8 @@ impl Pooled {
         for (to, shard) in plan.new.iter().enumerate() {
             for entry in &shard.entries {
                 let [samples, bytes] = flows.entry((self.origin(entry), to)).or_default();
-                (*samples, *bytes) = (*samples + 1, *bytes + u64::from(entry.weight));
+                *samples += 1;
+                *bytes += u64::from(entry.weight);
             }
         }
         flows
@@ -233,7 +230,7 @@ impl Pooled {
         let dataset = draft.home.dataset(&draft.manifest, &self.numbers)?;
         let input = Input { shards: Some(self.numbers.clone()), ..Input::plain(dataset) };
         let is_spilled = draft.manifest.by != Partitioning::Size
-            && input.dataset.storage_profile().access != Access::Direct
+            && input.dataset.storage().profile().access != Access::Direct
             && self.flows(&plan).len() > MAX_READS * self.numbers.len();
         let spilled;
         let mut new: Vec<Planned<'_>> = std::mem::take(&mut plan.new);
@@ -243,7 +240,7 @@ impl Pooled {
             for (to, shard) in (0u32..).zip(&new) {
                 shard.entries.iter().for_each(|entry| targets[entry.index as usize] = to);
             }
-            spilled = input.survey(draft, Some(&SpillOrder::Shard(targets)))?.entries;
+            spilled = input.scan(draft, Some(&SpillOrder::Shard(targets)))?.entries;
             new.iter_mut()
                 .flat_map(|shard| &mut shard.entries)
                 .for_each(|entry| *entry = &spilled[entry.index as usize]);
@@ -262,7 +259,7 @@ impl Pooled {
     }
 }
 
-/// What follows an append. It says whether any shard was written anew.
+/// What follows an append. It returns whether any shard was rewritten.
 pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     let manifest = &draft.manifest;
     let pools = match manifest.partitions {
@@ -283,10 +280,10 @@ pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     if plan.new.is_empty() || !helps { Ok(false) } else { pooled.apply(draft, plan).map(|()| true) }
 }
 
-/// Gives the packed dataset at `path` another number of shards, or evens them out, as a new revision.
+/// Returns the packed dataset at `path` another number of shards, or evens them out, as a new revision.
 pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<ReshardReport> {
     check_count(options.shards, options.shard_size, options.max_skew)?;
-    let home = Home::new(path.as_ref(), &options.storage)?;
+    let home = PackedFolder::new(path.as_ref(), &options.storage)?;
     let manifest = home.folder.read(None)?;
     let bytes = manifest.data_bytes();
     let size = options.shard_size.unwrap_or(manifest.shard_size);
@@ -318,12 +315,13 @@ pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<Resha
     let shard_size_is_derived =
         options.shards.is_some() || manifest.shard_size_is_derived && options.shard_size.is_none();
     let next = Manifest { partitions, shard_size, shard_size_is_derived, ..manifest.clone() };
-    let made = Draft::make(&home, next, (id, &options.progress, &options.elsewhere), |draft| {
+    let made = Draft::make(&home, next, (id, &options.progress, &options.cluster), |draft| {
         pooled.apply(draft, plan).map(|()| true)
     })?;
     if let Some((manifest, resumed)) = made {
-        (report.revision, report.committed, report.resumed_tasks) =
-            (manifest.revision, true, resumed);
+        report.revision = manifest.revision;
+        report.committed = true;
+        report.resumed_tasks = resumed;
     }
     Ok(report)
 }

@@ -22,8 +22,7 @@ pub struct Skew {
 }
 
 impl Skew {
-    /// That of `sizes`.
-    #[doc(hidden)]
+    /// The skew of shards of these `sizes`.
     pub fn of(sizes: &[u64]) -> Self {
         let count = sizes.len();
         let total = sizes.iter().sum::<u64>();

@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use feedline_core::seed::hash_bytes;
-use feedline_core::{Array, Buffer, DType, Error, Result, Sample, Value};
+use feedline_core::{Array, Buffer, DType, Error, Result, Sample, Value, parallel};
+use feedline_io::Address;
 use feedline_io::packed::{Scalar, partition_of};
-use feedline_io::{Address, parallel};
 use serde::{Deserialize, Serialize};
 
-use super::survey::Entry;
+use super::entry::{Entry, SpillLocation};
 use crate::job::{own_file, random, unreadable};
 
-/// A task sorts so many bytes at a time.
+/// A task sorts this many bytes at a time.
 const FILE_BYTES: usize = 64 << 20;
 
 /// The order in which spilled samples will be wanted.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum SpillOrder {
     Value,
-    /// By which of so many hash partitions they are in.
+    /// By which of this many hash partitions they are in.
     Partition(u64),
     /// By the shard that is given for each index.
     Shard(Vec<u32>),
@@ -39,21 +39,6 @@ impl SpillOrder {
 
 /// Where samples are spilled to, and in which order.
 pub type Spilling<'a> = (&'a Address, &'a SpillOrder);
-
-/// Where a spilled sample lies.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Spot {
-    /// A random number, since two runs of a job may be at work together.
-    file: u64,
-    start: u32,
-    len: u32,
-}
-
-impl Spot {
-    fn range(self) -> Range<usize> {
-        self.start as usize..self.start as usize + self.len as usize
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 enum Node<'a> {
@@ -90,12 +75,10 @@ impl<'a> Node<'a> {
             Self::List(items) => {
                 Value::List(items.into_iter().map(Self::value).collect::<Result<_>>()?)
             }
-            Self::Map(items) => Value::Map(
-                items
-                    .into_iter()
-                    .map(|(name, item)| Ok((name.into(), item.value()?)))
-                    .collect::<Result<_>>()?,
-            ),
+            Self::Map(items) => {
+                let item = |(name, node): (&str, Self)| Ok((name.into(), node.value()?));
+                Value::Map(items.into_iter().map(item).collect::<Result<_>>()?)
+            }
         })
     }
 }
@@ -134,8 +117,8 @@ impl<'a> Spiller<'a> {
         self.bytes.extend(hash_bytes(&self.bytes[start..]).to_le_bytes());
         let len = (self.bytes.len() - start) as u32;
         let start = start as u32;
-        entries.last_mut().expect("the sample has an entry").spot =
-            Spot { file: self.file, start, len };
+        entries.last_mut().expect("the sample has an entry").spilled =
+            SpillLocation { file: self.file, start, len };
         if self.bytes.len() >= FILE_BYTES { self.flush(entries) } else { Ok(()) }
     }
 
@@ -148,29 +131,28 @@ impl<'a> Spiller<'a> {
         }
         fresh.sort_by_cached_key(|entry| order.key(entry));
         let mut file = file_at(folder, self.file).upload(folder)?;
-        for Entry { spot, .. } in fresh {
+        for Entry { spilled, .. } in fresh {
             let start = file.bytes() as u32;
-            file.add(&self.bytes[spot.range()])?;
-            spot.start = start;
+            file.add(&self.bytes[spilled.range()])?;
+            spilled.start = start;
         }
-        (self.flushed, self.file) = (entries.len(), random());
+        self.flushed = entries.len();
+        self.file = random();
         self.bytes.clear();
         file.finish()
     }
 }
 
-/// Gives `visit` each of `entries` with its key and its sample, in their order.
+/// Passes to `visit` each of `entries` with its key and its sample, in their order.
 pub fn read(
     folder: &Address,
     entries: &[&Entry],
     mut visit: impl FnMut(&Entry, String, Sample) -> Result<()>,
 ) -> Result<()> {
     let mut by_file = BTreeMap::<_, Vec<Range<u64>>>::new();
-    for Entry { spot, .. } in entries {
-        by_file
-            .entry(spot.file)
-            .or_default()
-            .push(spot.range().start as u64..spot.range().end as u64);
+    for Entry { spilled, .. } in entries {
+        let Range { start, end } = spilled.range();
+        by_file.entry(spilled.file).or_default().push(start as u64..end as u64);
     }
     let fetch = |(file, ranges): &(_, Vec<_>)| {
         let object = own_file(&file_at(folder, *file))?;
@@ -180,15 +162,16 @@ pub fn read(
     let mut records =
         parallel::map(&by_file, fetch).into_iter().collect::<Result<BTreeMap<_, _>>>()?;
     for entry in entries {
-        let record = records.get_mut(&entry.spot.file).and_then(Iterator::next).unwrap_or_default();
-        let sound = record
+        let record =
+            records.get_mut(&entry.spilled.file).and_then(Iterator::next).unwrap_or_default();
+        let intact = record
             .split_last_chunk()
             .filter(|(body, hash)| hash_bytes(body).to_le_bytes() == **hash);
-        let parsed = sound.and_then(|(body, _)| {
+        let parsed = intact.and_then(|(body, _)| {
             postcard::from_bytes::<(String, Vec<(&str, Node<'_>)>)>(body).ok()
         });
         let (key, fields) = parsed.ok_or_else(|| {
-            let place = file_at(folder, entry.spot.file).place();
+            let place = file_at(folder, entry.spilled.file).place();
             Error::Source(format!(
                 "{place} is damaged; run feedline gc --unfinished, and then this again"
             ))

@@ -1,38 +1,38 @@
-//! Checking every file of a revision against its manifest, and making the damaged ones again.
+//! Checking every file of a revision against its manifest, and restoring the damaged ones.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use feedline_core::seed::combine;
-use feedline_core::{Error, Progress, Result, ensure};
+use feedline_core::{Error, Progress, Result, ensure, parallel};
 use feedline_io::packed::{FileEntry, Folder, JOBS, Manifest, OWN, manifest_path};
-use feedline_io::{Address, Mirror, StorageOptions, Upload, parallel};
-use serde::Serialize;
+use feedline_io::{Address, Mirror, StorageOptions, Upload};
+use serde::{Deserialize, Serialize};
 
-use super::errands::Checking;
-use super::home::{Home, writers};
+use super::home::{LocationSpec, PackedFolder, writers};
 use super::parity::{Group, Joined, members};
-use crate::errand::Elsewhere;
+use crate::Cluster;
 use crate::job::{Id, Job, Stage};
+use crate::remote::{Handler, JobInputs, TaskSpec};
 
 const PIECE: u64 = 4 << 20;
 
-/// What [`verify`] is to do.
+/// The options of [`verify`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct VerifyOptions {
     /// By default the latest.
     pub revision: Option<u64>,
-    /// Whether damaged files are made again.
+    /// Whether damaged files are restored.
     pub repair: bool,
     /// Copies to take them from. Parity serves for what those lack.
     pub mirrors: Vec<Mirror>,
     /// Credentials and settings for the dataset's store.
     pub storage: StorageOptions,
-    /// Shows how far the job is, and can end it.
+    /// Shows how far the job is, and can cancel it.
     pub progress: Progress,
     #[doc(hidden)]
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
 }
 
 /// A file that is not as it was written.
@@ -43,11 +43,11 @@ pub struct Damage {
     pub path: String,
     /// What is wrong with it.
     pub problem: String,
-    /// What it has been made again from: `parity`, `shards`, or a mirror's place.
+    /// What it has been restored from: `parity`, `shards`, or a mirror's place.
     pub repaired_from: Option<String>,
 }
 
-/// What [`verify`] has found.
+/// The result of [`verify`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct VerifyReport {
@@ -67,15 +67,10 @@ pub struct VerifyReport {
     pub resumed_tasks: u64,
 }
 
-/// Gives `sink` all of `file` in `folder`, and fails unless it is sound.
-fn stream(
-    folder: &Folder,
-    file: &FileEntry,
-    mut sink: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let mut joined = Joined::new(folder, [file]);
+/// Passes all bytes of `files` to `sink`. Fails if one is damaged.
+fn stream(files: &mut Joined<'_>, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     loop {
-        match joined.next(PIECE)?.as_ref() {
+        match files.next(PIECE)?.as_ref() {
             [] => return Ok(()),
             bytes => sink(bytes)?,
         }
@@ -84,16 +79,22 @@ fn stream(
 
 /// What is wrong with `file`, if anything is.
 pub fn problem(folder: &Folder, file: &FileEntry, job: &Job) -> Result<Option<String>> {
-    match stream(folder, file, |bytes| job.step(bytes.len() as u64)) {
-        Err(Error::BadData(why)) => {
-            let place = folder.0.join(&file.path).place();
-            Ok(Some(format!("it{}", why.trim_start_matches(&place))))
-        }
-        // A bad sector is damage too, but a store that is down says nothing of its files.
-        Err(Error::Source(why)) if why.contains("Input/output error") => {
-            Ok(Some("it cannot be read".into()))
-        }
-        checked => checked.map(|()| None),
+    let mut file = Joined::new(folder, [file]);
+    let read = stream(&mut file, |bytes| job.advance(bytes.len() as u64));
+    if file.damage.is_some() { Ok(file.damage) } else { read.map(|()| None) }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct VerifySpec(LocationSpec);
+
+impl TaskSpec for VerifySpec {
+    const NAME: &'static str = "verify";
+    type Task = FileEntry;
+    type Output = Option<String>;
+
+    fn prepare(self, _: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let folder = self.0.open()?.folder;
+        Ok(Box::new(move |file, job| problem(&folder, &file, job)))
     }
 }
 
@@ -102,9 +103,9 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     ensure(options.repair || options.mirrors.is_empty(), || {
         "mirrors are only used to repair; verify each by its own path".into()
     })?;
-    let home = Home::new(path.as_ref(), &options.storage)?;
+    let home = PackedFolder::new(path.as_ref(), &options.storage)?;
     let mirror = |own: &Mirror| {
-        Ok(Home::new(&own.place, own.storage.as_ref().unwrap_or(&options.storage))?.folder)
+        Ok(PackedFolder::new(&own.place, own.storage.as_ref().unwrap_or(&options.storage))?.folder)
     };
     let mirrors = options.mirrors.iter().map(mirror).collect::<Result<Vec<_>>>()?;
     let (manifest, borrowed) = manifest(&home.folder, &mirrors, options.revision)?;
@@ -116,16 +117,16 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     let stamps = parallel::map(&files, stamp).into_iter().collect::<Result<Vec<_>>>()?;
     let version =
         stamps.into_iter().try_fold(manifest.writer.0, |hash, stamp| Some(combine(hash, stamp?)));
-    options.elsewhere.check_sees(folder.0.join(OWN).local().filter(|path| path.exists()))?;
+    options.cluster.check_sees(folder.0.join(OWN).local().filter(|path| path.exists()))?;
     let mut job = Job::in_cache(Id::new(version, ("verify", folder.place())), &options.progress)?;
-    job.elsewhere = options.elsewhere.clone();
-    let courier = job.courier(|| Checking(home.whereabouts.clone()))?;
-    let check = |number: usize| match &courier {
-        Some(courier) => courier.run(files[number], files[number].bytes),
+    job.cluster = options.cluster.clone();
+    let remote = job.remote(|| VerifySpec(home.spec.clone()))?;
+    let check = |number: usize| match &remote {
+        Some(remote) => remote.run(files[number], files[number].bytes),
         None => problem(folder, files[number], &job),
     };
     let stage = Stage::new("checking", "bytes", files.iter().map(|file| file.bytes));
-    let stage = Stage { is_sent_out: courier.is_some(), ..stage };
+    let stage = Stage { is_remote: remote.is_some(), ..stage };
     let problems = files.iter().zip(job.run(stage, None, check)?);
     let damage =
         |path: &String, problem| Damage { path: path.clone(), problem, repaired_from: None };
@@ -134,12 +135,18 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     let resumed_tasks = job.finish();
     if options.repair {
         let drafts = folder.0.join(JOBS);
-        let job = Job::fleeting(&options.progress)?;
+        let job = Job::without_journal(&options.progress)?;
         let lost = damaged.iter().map(|own| own.path.clone()).collect();
-        let mut repair =
-            Repair { home: &home, manifest: &manifest, drafts, job, lost, mended: BTreeMap::new() };
+        let mut repair = Repair {
+            home: &home,
+            manifest: &manifest,
+            drafts,
+            job,
+            lost,
+            repaired: BTreeMap::new(),
+        };
         repair.copy(&mirrors).and_then(|()| repair.rebuild()).and_then(|()| repair.derive())?;
-        damaged.iter_mut().for_each(|own| own.repaired_from = repair.mended.remove(&own.path));
+        damaged.iter_mut().for_each(|own| own.repaired_from = repair.repaired.remove(&own.path));
     }
     // It comes last, so that a lost copy is not opened before it is whole again.
     if let Some(Borrowed { problem, from, text }) = borrowed {
@@ -147,10 +154,8 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
         for earlier in 1..manifest.revision {
             folder.fill(earlier)?;
         }
-        damaged.push(Damage {
-            repaired_from: Some(from),
-            ..damage(&manifest_path(manifest.revision), problem)
-        });
+        let path = manifest_path(manifest.revision);
+        damaged.push(Damage { path, problem, repaired_from: Some(from) });
     }
     if options.revision.is_none() && folder.0.can_list() {
         let writers = writers(&home.list(&options.progress)?, Some(&manifest));
@@ -199,10 +204,8 @@ fn manifest(
         Err(error) if is_lost(&error) => error,
         read => return Ok((read?, None)),
     };
-    let (mirror, manifest) = mirrors
-        .iter()
-        .find_map(|own| Some((own, own.read(revision).ok()?)))
-        .ok_or(error.clone())?;
+    let found = mirrors.iter().find_map(|mirror| Some((mirror, mirror.read(revision).ok()?)));
+    let (mirror, manifest) = found.ok_or(error.clone())?;
     let problem =
         if matches!(error, Error::BadData(_)) { "it is damaged" } else { "it is missing" };
     let borrowed =
@@ -211,13 +214,13 @@ fn manifest(
 }
 
 struct Repair<'a> {
-    home: &'a Home,
+    home: &'a PackedFolder,
     manifest: &'a Manifest,
     drafts: Address,
     job: Job,
     lost: HashSet<String>,
     /// What each file that is no longer lost came from.
-    mended: BTreeMap<String, String>,
+    repaired: BTreeMap<String, String>,
 }
 
 /// Puts `upload` in its place only if it is `file` to the byte, and then gives its path.
@@ -230,7 +233,7 @@ impl Repair<'_> {
     fn note(&mut self, paths: impl IntoIterator<Item = String>, source: &str) {
         for path in paths {
             self.lost.remove(&path);
-            self.mended.insert(path, source.into());
+            self.repaired.insert(path, source.into());
         }
     }
 
@@ -243,8 +246,8 @@ impl Repair<'_> {
                     self.home.folder.0.join(&files[number].path).upload(&self.drafts)?;
                 let mut written = Ok(());
                 // A mirror that fails is passed over, but a failure to write ends the repair.
-                let _ = stream(mirror, files[number], |bytes| {
-                    written = self.job.step(bytes.len() as u64).and_then(|()| upload.add(bytes));
+                let _ = stream(&mut Joined::new(mirror, [files[number]]), |bytes| {
+                    written = self.job.advance(bytes.len() as u64).and_then(|()| upload.add(bytes));
                     written.clone()
                 });
                 written.and_then(|()| finish_as(files[number], upload))
@@ -256,23 +259,23 @@ impl Repair<'_> {
         Ok(())
     }
 
-    /// Has `mend` make files of each parity group again.
+    /// Runs `repair` on each parity group.
     fn each_group(
         &mut self,
         source: &str,
-        mend: impl Fn(&Group<'_>, &[FileEntry], &HashSet<String>) -> Result<Vec<String>> + Sync,
+        repair: impl Fn(&Group<'_>, &[FileEntry], &HashSet<String>) -> Result<Vec<String>> + Sync,
     ) -> Result<()> {
         let groups = &self.manifest.parity_groups;
         let task = |number: usize| {
             let shards = members(self.manifest, &groups[number]);
             let group =
                 Group { folder: &self.home.folder, drafts: &self.drafts, job: &self.job, shards };
-            mend(&group, &groups[number].files, &self.lost)
-                .and_then(|paths| self.job.step(1).map(|()| paths))
+            repair(&group, &groups[number].files, &self.lost)
+                .and_then(|paths| self.job.advance(1).map(|()| paths))
         };
         let stage = Stage::new("rebuilding", "groups", vec![1; groups.len()]);
-        let mended = self.job.run(stage, None, task)?;
-        self.note(mended.concat(), source);
+        let repaired = self.job.run(stage, None, task)?;
+        self.note(repaired.concat(), source);
         Ok(())
     }
 

@@ -1,27 +1,27 @@
 //! The statistics of every field, from one pass over all samples.
 //!
-//! Each task tallies its own samples and the tallies are merged in the tasks' order, so the figures are
+//! Each task accumulates its own samples and the results are merged in the tasks' order, so the figures are
 //! the same to the last bit for any number of threads.
 
+mod accumulator;
 mod moments;
 mod report;
 mod sizes;
-mod tally;
 
 use feedline_core::{Error, Field, Kind, Name, Progress, Result, Sample, Step, Value};
 use feedline_dataset::Dataset;
 use feedline_ops::DecodeImage;
 use serde::{Deserialize, Serialize};
 
-use self::tally::Tally;
-use crate::errand::{Elsewhere, Errand, Site};
-use crate::job::{Id, Job};
-use crate::samples::{Skipped, probed_schema};
-
+use self::accumulator::Accumulator;
 pub use self::report::{FieldStatistics, Statistics};
 pub use self::sizes::Sizes;
+use crate::Cluster;
+use crate::job::{Id, Job};
+use crate::remote::{Handler, JobInputs, TaskSpec};
+use crate::samples::{Skipped, probed_schema};
 
-/// What [`statistics`] is to do.
+/// The options of [`statistics`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StatisticsOptions {
@@ -29,12 +29,12 @@ pub struct StatisticsOptions {
     pub fields: Option<Vec<String>>,
     /// The channels' axis in arrays of two or more axes, 0 or -1. By default it is guessed.
     pub channel_axis: Option<i8>,
-    /// Whether bad samples are counted and left out, instead of ending the pass.
+    /// Whether bad samples are counted and left out, instead of failing.
     pub skip_bad: bool,
-    /// Counts the samples, and can end the pass.
+    /// Counts the samples, and can cancel it.
     pub progress: Progress,
     #[doc(hidden)]
-    pub elsewhere: Elsewhere,
+    pub cluster: Cluster,
 }
 
 /// What is known of some samples.
@@ -42,25 +42,25 @@ pub struct StatisticsOptions {
 pub struct Part {
     samples: u64,
     skipped: Skipped,
-    fields: Vec<(String, Tally)>,
+    fields: Vec<(String, Accumulator)>,
 }
 
 impl Part {
-    /// `hint` is where it probably is, since most samples have their fields in one order.
-    fn tally(&mut self, name: &str, hint: usize) -> &mut Tally {
-        let is_it = |(own, _): &(String, Tally)| own == name;
-        let known = self.fields.get(hint).is_some_and(is_it).then_some(hint);
+    /// `guess` is where it probably is, since most samples have their fields in one order.
+    fn accumulator(&mut self, name: &str, guess: usize) -> &mut Accumulator {
+        let is_it = |(own, _): &(String, Accumulator)| own == name;
+        let known = self.fields.get(guess).is_some_and(is_it).then_some(guess);
         match known.or_else(|| self.fields.iter().position(is_it)) {
             Some(at) => &mut self.fields[at].1,
-            None => &mut self.fields.push_mut((name.into(), Tally::default())).1,
+            None => &mut self.fields.push_mut((name.into(), Accumulator::default())).1,
         }
     }
 
     fn merge(&mut self, other: Self) {
         self.samples += other.samples;
         self.skipped.merge(other.skipped);
-        for (at, (name, tally)) in other.fields.into_iter().enumerate() {
-            self.tally(&name, at).merge(tally);
+        for (at, (name, accumulator)) in other.fields.into_iter().enumerate() {
+            self.accumulator(&name, at).merge(accumulator);
         }
     }
 }
@@ -78,10 +78,8 @@ impl Decoding {
         let (optional, certain): (Vec<_>, Vec<_>) = images.iter().partition(|field| field.nullable);
         let decode = |field: &Field| Step::from(DecodeImage::new().field(field.name.to_string()));
         let alone = |field: &Field| Ok((field.name.clone(), dataset.map([decode(field)])?));
-        Ok(Self {
-            whole: dataset.map(certain.into_iter().map(decode))?,
-            optional: optional.into_iter().map(alone).collect::<Result<_>>()?,
-        })
+        let whole = dataset.map(certain.into_iter().map(decode))?;
+        Ok(Self { whole, optional: optional.into_iter().map(alone).collect::<Result<_>>()? })
     }
 
     fn sample(&self, index: u64) -> Result<Sample> {
@@ -99,23 +97,24 @@ impl Decoding {
 
 /// What every task is to do.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Tallying {
+pub struct StatisticsSpec {
     fields: Option<Vec<String>>,
     channel_axis: Option<i8>,
     skips_bad: bool,
 }
 
-impl Tallying {
+impl StatisticsSpec {
     fn is_wanted(&self, name: &str) -> bool {
         self.fields.as_ref().is_none_or(|all| all.iter().any(|own| own == name))
     }
 
-    fn tally(&self, job: &Job, decoding: &Decoding, indices: &[u64]) -> Result<Part> {
+    fn accumulate(&self, job: &Job, decoding: &Decoding, indices: &[u64]) -> Result<Part> {
         let schema = decoding.whole.schema();
         let mut part = Part::default();
         for &index in indices {
-            job.step(1)?;
-            let Some(sample) = part.skipped.sift(decoding.sample(index), self.skips_bad)? else {
+            job.advance(1)?;
+            let Some(sample) = part.skipped.tolerate(decoding.sample(index), self.skips_bad)?
+            else {
                 continue;
             };
             part.samples += 1;
@@ -124,74 +123,61 @@ impl Tallying {
             {
                 let field = schema.fields.get(at).filter(|field| *field.name == **name);
                 let field = field.or_else(|| Some(&schema.fields[schema.position(name)?]));
-                part.tally(name, at).add(value, field, self.channel_axis);
+                part.accumulator(name, at).add(value, field, self.channel_axis);
             }
         }
         Ok(part)
     }
 }
 
-impl Errand for Tallying {
-    const NAME: &'static str = "tally";
+impl TaskSpec for StatisticsSpec {
+    const NAME: &'static str = "statistics";
     type Task = Vec<u64>;
     type Output = Part;
 
-    fn prepare(
-        self,
-        site: &Site,
-    ) -> Result<impl Fn(Vec<u64>, &Job) -> Result<Part> + Send + Sync + 'static> {
-        let decoding = Decoding::new(site.dataset(0)?, |name| self.is_wanted(name))?;
-        Ok(move |indices: Vec<u64>, job: &Job| {
-            let _held = decoding.whole.pin_each(indices.iter().copied());
-            self.tally(job, &decoding, &indices)
-        })
+    fn prepare(self, inputs: &JobInputs) -> Result<Handler<Self::Task, Self::Output>> {
+        let decoding = Decoding::new(inputs.dataset(0)?, |name| self.is_wanted(name))?;
+        Ok(Box::new(move |indices, job| {
+            let _pins = decoding.whole.storage().pin_each(indices.iter().copied());
+            self.accumulate(job, &decoding, &indices)
+        }))
     }
 }
 
-/// Reads every sample once, with the draws of seed 0 and epoch 0. Encoded images are decoded.
+/// Reads every sample once, with the random parameters of seed 0 and epoch 0. Encoded images are decoded.
 ///
-/// If it is interrupted, the same call goes on where it was.
+/// If it is interrupted, the same call resumes it.
 pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Statistics> {
-    dataset.check_pass("statistics", 0)?;
-    let tallying = Tallying {
-        fields: options.fields.clone(),
-        channel_axis: options.channel_axis,
-        skips_bad: options.skip_bad,
-    };
-    let unknown = |has: &dyn Fn(&str) -> bool| match options
-        .fields
-        .iter()
-        .flatten()
-        .find(|name| !has(name))
-    {
-        Some(name) => Err(Error::Argument(format!(
-            "statistics: there is no field {name:?} in {}",
-            dataset.schema()
-        ))),
-        None => Ok(()),
+    dataset.scanner().check_memory("statistics", 0)?;
+    let StatisticsOptions { channel_axis, skip_bad, .. } = *options;
+    let spec = StatisticsSpec { fields: options.fields.clone(), channel_axis, skips_bad: skip_bad };
+    let unknown = |has: &dyn Fn(&str) -> bool| {
+        let missing = options.fields.iter().flatten().find(|name| !has(name));
+        let problem =
+            |name| format!("statistics: there is no field {name:?} in {}", dataset.schema());
+        missing.map_or(Ok(()), |name| Err(Error::Argument(problem(name))))
     };
     unknown(&|name| dataset.schema().open || dataset.schema().position(name).is_some())?;
-    let decoding = Decoding::new(dataset, |name| tallying.is_wanted(name))?;
+    let decoding = Decoding::new(dataset, |name| spec.is_wanted(name))?;
     let decoded = &decoding.whole;
     let mut whole = Part::default();
     if !matches!(options.channel_axis, None | Some(0 | -1)) {
         return Err(Error::Argument("channel_axis must be 0 or -1".into()));
     }
-    let id = Id::new(
-        decoded.results_version(&options.progress)?,
-        ("statistics", &options.fields, options.channel_axis, options.skip_bad),
-    );
+    let settings = ("statistics", &options.fields, options.channel_axis, options.skip_bad);
+    let id = Id::new(decoded.scanner().results_version(&options.progress)?, settings);
     let mut job = Job::in_cache(id, &options.progress)?;
-    job.elsewhere = options.elsewhere.clone();
-    let courier = job.courier(|| tallying.clone())?;
-    let task = |_, indices: &[u64]| match &courier {
-        Some(courier) => courier.run(&indices.into(), indices.len() as u64),
-        None => tallying.tally(&job, &decoding, indices),
+    job.cluster = options.cluster.clone();
+    let remote = job.remote(|| spec.clone())?;
+    let task = |_, indices: &[u64]| match &remote {
+        Some(remote) => remote.run(&indices.into(), indices.len() as u64),
+        None => spec.accumulate(&job, &decoding, indices),
     };
     job.scan("reading", decoded, task, |part| whole.merge(part))?;
     job.finish();
     unknown(&|name| whole.samples == 0 || whole.fields.iter().any(|(own, _)| own == name))?;
-    let fields = whole.fields.into_iter().map(|(name, tally)| tally.report(name, whole.samples));
+    let fields =
+        whole.fields.into_iter().map(|(name, accumulator)| accumulator.report(name, whole.samples));
     Ok(Statistics {
         version: report::VERSION,
         samples: whole.samples,

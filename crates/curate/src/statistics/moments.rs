@@ -3,7 +3,7 @@
 use feedline_core::{Array, DType};
 use serde::{Deserialize, Serialize};
 
-/// So many numbers are converted at a time, and stay in the CPU's cache for both passes.
+/// This many numbers are converted at a time, and stay in the CPU's cache for both passes.
 const CHUNK: usize = 4096;
 
 /// Of the finite numbers only.
@@ -24,7 +24,7 @@ impl Default for Moments {
 }
 
 impl Moments {
-    /// Of values that each come so many times.
+    /// Of values that each come this many times.
     fn of(values: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
         let values = values.filter(|&(value, times)| value.is_finite() && times > 0.0);
         let mut own = Self::default();

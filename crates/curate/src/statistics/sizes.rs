@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// A bin has the sizes that agree in so many leading bits: four bins for each doubling.
+/// A bin has the sizes that agree in this many leading bits: four bins for each doubling.
 const BITS: u32 = 3;
 
 /// How one measure, such as the height, is spread over the samples.

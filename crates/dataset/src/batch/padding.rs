@@ -201,11 +201,8 @@ impl Pad {
 
     fn padded(&self, name: &str, rows: &[ArrayView<'_>], shape: &[usize]) -> Result<Array, Fault> {
         let dtype = rows[0].dtype;
-        let value = self.values.get(name).copied().unwrap_or(if name == "labels" {
-            IGNORED_LABEL as f64
-        } else {
-            0.0
-        });
+        let default = if name == "labels" { IGNORED_LABEL as f64 } else { 0.0 };
+        let value = self.values.get(name).copied().unwrap_or(default);
         let element = dtype.element(value).ok_or_else(|| {
             Fault::fatal(format!(
                 "{name:?} is {dtype}, which cannot hold {value}; give it another in values="

@@ -1,4 +1,7 @@
 //! Batch buffers that the user has dropped, kept for the next batches.
+//!
+//! They do not ask for huge pages. That gains nothing once buffers are reused, and in a virtual
+//! machine it can double the time to the first batch.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;

@@ -223,11 +223,8 @@ fn phase_quotas(
 ) -> Result<Vec<u64>> {
     let sum = shares.iter().sum::<f64>();
     let repeats = exhausted == Exhausted::Repeat;
-    let lasts = shares
-        .iter()
-        .zip(left)
-        .filter(|(share, _)| **share > 0.0)
-        .map(|(share, &left)| left as f64 / share);
+    let active = shares.iter().zip(left).filter(|(share, _)| **share > 0.0);
+    let lasts = active.map(|(share, &left)| left as f64 / share);
     let scale = lasts.reduce(if repeats { f64::max } else { f64::min }).unwrap_or(0.0);
     if wanted.unwrap_or((scale * sum) as u64) > MAX_LEN {
         return Err(Error::Argument(

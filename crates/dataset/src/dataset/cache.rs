@@ -94,10 +94,8 @@ impl Dataset {
                     Some(&first) => (first..len).take(EXAMPLES).collect(),
                     None => indices.iter().copied().step_by(indices.len() / EXAMPLES + 1).collect(),
                 };
-            let examples = examples
-                .into_iter()
-                .map(|index| self.locate(index))
-                .filter(|at| at.branch == branch);
+            let located = examples.into_iter().map(|index| self.locate(index));
+            let examples = located.filter(|at| at.branch == branch);
             let rows = ((fraction * len as f64).ceil() as u64).min(source.rows()).max(1);
             let twin = *places.entry(source.identity().place).and_modify(|n| *n += 1).or_default();
             BranchShare { twin, rows, fraction, examples: examples.map(|at| at.row).collect() }

@@ -201,7 +201,7 @@ fn spool(
     let zeros = vec![0; dataset.len() as usize];
     let mut stats =
         DocumentStats { lengths: zeros.clone(), offsets: zeros, ..DocumentStats::default() };
-    let rng_root = derive(Purpose::Draws, 0, 0);
+    let rng_root = derive(Purpose::Augmentation, 0, 0);
     let mut written = 0;
     let mut outcome = Ok(());
     let visit = |part: &mut Part, index| {

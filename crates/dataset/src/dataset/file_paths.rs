@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use delegate::delegate;
 use feedline_core::{
     ArrayView, Binding, Block, BlockStorage, Capabilities, Columnar, Fault, FileBacked,
-    Fingerprint, Kind, OpPosition, Schema, ScratchBuffers, Source, Summary, Traffic, Value,
+    Fingerprint, Kind, OpPosition, Schema, Scratch, Source, Summary, Traffic, Value,
 };
 
 use crate::pipeline::{Branch, Edit};
@@ -37,64 +38,42 @@ impl Branch {
 }
 
 impl Source for FilePaths {
-    fn rows(&self) -> u64 {
-        self.folder.rows()
+    delegate! {
+        to self.folder {
+            fn rows(&self) -> u64;
+            fn key(&self, row: u64) -> String;
+            fn key_hash(&self, row: u64) -> u64;
+            fn location(&self, row: u64) -> String;
+            fn fingerprint(&self) -> Fingerprint;
+            fn summary(&self) -> &Summary;
+        }
     }
 
     fn schema(&self) -> &Schema {
         &self.schema
     }
 
-    fn key(&self, row: u64) -> String {
-        self.folder.key(row)
-    }
-
-    fn key_hash(&self, row: u64) -> u64 {
-        self.folder.key_hash(row)
-    }
-
-    fn location(&self, row: u64) -> String {
-        self.folder.location(row)
-    }
-
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         self.folder.files().read_paths(row, values)
     }
 
-    fn fingerprint(&self) -> Fingerprint {
-        self.folder.fingerprint()
-    }
-
-    fn summary(&self) -> &Summary {
-        self.folder.summary()
-    }
-
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            storage: Some(self),
-            files: Some(self),
-            columnar: Some(self),
-            cacheable: self.folder.capabilities().cacheable,
-            ..Capabilities::default()
-        }
+        let cacheable = self.folder.capabilities().cacheable;
+        let own = Capabilities::default().with_storage(self).with_files(self).with_columnar(self);
+        Capabilities { cacheable, ..own }
     }
 }
 
 impl BlockStorage for FilePaths {
-    fn is_remote(&self) -> bool {
-        self.folder.storage().is_remote()
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        self.folder.blocks()
-    }
-
-    fn traffic(&self) -> Traffic {
-        self.folder.storage().traffic()
-    }
-
-    fn take_warnings(&self) -> Vec<String> {
-        self.folder.storage().take_warnings()
+    delegate! {
+        to self.folder.storage() {
+            fn is_remote(&self) -> bool;
+            fn traffic(&self) -> Traffic;
+            fn take_warnings(&self) -> Vec<String>;
+        }
+        to self.folder {
+            fn blocks(&self) -> Vec<Block>;
+        }
     }
 }
 

@@ -102,11 +102,8 @@ impl Index {
                     let own =
                         |index: u64| index.saturating_sub(part.first_index).min(part.index.len);
                     if own(indices.start) < own(indices.end) {
-                        part.index.locate_all(
-                            own(indices.start)..own(indices.end),
-                            first_branch + part.first_branch,
-                            found,
-                        );
+                        let within = own(indices.start)..own(indices.end);
+                        part.index.locate_all(within, first_branch + part.first_branch, found);
                     }
                 }
             }

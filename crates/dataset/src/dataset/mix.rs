@@ -33,8 +33,9 @@ impl Dataset {
             let blend = Blend::new(lens, &options).map_err(|error| error.about("mix"))?;
             let joined = Self::concat(parts)?;
             let selection = blend.hash(joined.fingerprint.selection);
+            let index = Arc::new(Index::mix(joined.index.clone(), blend));
             Ok(Self {
-                index: Arc::new(Index::mix(joined.index.clone(), blend)),
+                index,
                 fingerprint: Fingerprint { selection, ..joined.fingerprint },
                 ..joined
             })

@@ -7,7 +7,6 @@ mod classes;
 mod documents;
 mod epochs;
 mod file_paths;
-mod forwarding;
 mod growth;
 mod index;
 mod lengths;
@@ -40,16 +39,15 @@ use feedline_core::{
 };
 
 use self::batching::is_for_batches;
+pub use self::blend::{Exhausted, MixOptions};
+pub use self::cache::new_cache;
 use self::growth::Origin;
 use self::index::Index;
 use self::memory::require_memory;
-use crate::batch::Finishing;
-use crate::pipeline::{Branch, Edit, Located, Pipeline};
-
-pub use self::blend::{Exhausted, MixOptions};
-pub use self::cache::new_cache;
 pub use self::sequences::SequenceOptions;
 pub use self::split::{Grouping, SplitOptions};
+use crate::batch::Finishing;
+use crate::pipeline::{Branch, Edit, Located, Pipeline};
 
 const MAX_LEN: u64 = 1 << 62;
 /// The peak memory for each index of a selection that is not in order.
@@ -94,7 +92,6 @@ pub struct Dataset {
 
 impl Dataset {
     /// All rows of `source`, in order.
-    #[doc(hidden)]
     pub fn from_source(source: Arc<dyn Source>) -> Result<Self> {
         let branch =
             Branch { source: source.clone(), edits: Vec::new(), auto: None, is_for_actors: false };
@@ -294,7 +291,8 @@ impl Dataset {
     /// Loads the sample at `index` exactly as a loader with `seed` would in `epoch`.
     pub fn sample(&self, index: u64, seed: u64, epoch: u64) -> Result<Sample> {
         self.check_index(index)?;
-        self.load(self.rotation().first_index(epoch) + index, derive(Purpose::Draws, seed, epoch))
+        let rng_root = derive(Purpose::Augmentation, seed, epoch);
+        self.load(self.rotation().first_index(epoch) + index, rng_root)
     }
 
     /// What a checkpoint recognises the dataset by.

@@ -99,7 +99,7 @@ impl Scanner<'_> {
             let program = &self.0.pipeline.programs[at.branch];
             // The job itself reports a sample that fails.
             if let Ok(Some(digest)) =
-                program.fresh_digest(at, derive(Purpose::Draws, 0, 0), |_| true)
+                program.fresh_digest(at, derive(Purpose::Augmentation, 0, 0), |_| true)
             {
                 version = combine(version, digest as u64);
             }
@@ -128,7 +128,7 @@ impl Dataset {
                 continue;
             }
             let digest = |epoch| {
-                let rng_root = derive(Purpose::Draws, 0, epoch);
+                let rng_root = derive(Purpose::Augmentation, 0, epoch);
                 program.fresh_digest(at, rng_root, |name| fields.contains(&name)).ok().flatten()
             };
             let Some(first) = digest(0) else { continue };

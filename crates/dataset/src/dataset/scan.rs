@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, BlockPin, Error, Name, Progress, Result, Sample, ScratchBuffers, Value, catch_panic,
-    lock, machine, parallel,
+    Access, BlockPin, Error, Name, Progress, Result, Sample, Scratch, Value, catch_panic, lock,
+    machine, parallel,
 };
 use feedline_plan::Layout;
 
@@ -85,7 +85,7 @@ impl Dataset {
     pub(super) fn stored(&self, index: u64) -> Result<Vec<Value>> {
         let (source, row) = self.source_row(index);
         let mut values = Vec::new();
-        catch_panic(|| source.read(row, &mut values, &mut ScratchBuffers::default()))
+        catch_panic(|| source.read(row, &mut values, &mut Scratch::default()))
             .map_err(|fault| self.samples().error(index, fault.in_op("read")))?;
         Ok(values)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Array, Buffer, Cacheable, Capabilities, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL,
-    Identity, Kind, Progress, Provenance, Result, Schema, ScratchBuffers, Source, Summary, Value,
+    Identity, Kind, Progress, Provenance, Result, Schema, Scratch, Source, Summary, Value,
 };
 use feedline_plan::{PackedRows, SequenceMethod};
 use serde::Deserialize;
@@ -203,7 +203,7 @@ impl Source for Sequences {
         format!("packed row {row} of {}", self.summary.location)
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         // One extra token, for the label of a document that continues in the next row.
         let new = || Buffer::zeroed(8 * (self.length + 1));
         let mut buffers = [new()?, new()?, new()?, new()?];

@@ -45,7 +45,7 @@ impl SharingView<'_> {
     }
 
     /// A hash of what could differ on another machine that opens it: the rows, and the ops' files.
-    pub fn likeness(self) -> u64 {
+    pub fn consistency_hash(self) -> u64 {
         let versions = self.0.pipeline.branches().flat_map(Branch::op_versions);
         versions.map(u64::from).fold(self.0.rows_hash(), combine)
     }

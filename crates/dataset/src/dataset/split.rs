@@ -119,12 +119,9 @@ impl Dataset {
     /// different sources that share a key, as row numbers do, get different hashes.
     fn key_hashes(&self, by_source: bool) -> Vec<u64> {
         let mut numbers = HashMap::new();
-        let sources: Vec<u64> = (0..)
-            .zip(self.pipeline.branches())
-            .map(|(first, branch)| {
-                *numbers.entry(Arc::as_ptr(&branch.source).addr()).or_insert(first)
-            })
-            .collect();
+        let addresses = self.each_source().map(|source| Arc::as_ptr(source).addr());
+        let first_use = |(first, address)| *numbers.entry(address).or_insert(first);
+        let sources: Vec<u64> = (0..).zip(addresses).map(first_use).collect();
         let hash = |index| {
             let at = self.locate(index);
             let key = self.pipeline.source(at).key_text_hash(at.row);

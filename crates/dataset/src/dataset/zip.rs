@@ -13,7 +13,7 @@ use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, Block, BlockPin, BlockStorage, Buffer, CacheConstraints, Cacheable, Call, Callable,
     Capabilities, Context, Error, Fault, Field, Fingerprint, Identity, KeyIndex, Kind, Progress,
-    Provenance, Result, Sample, Schema, ScratchBuffers, Source, Step, Summary, Traffic, Value,
+    Provenance, Result, Sample, Schema, Scratch, Source, Step, Summary, Traffic, Value,
 };
 
 use super::Dataset;
@@ -54,10 +54,10 @@ impl Dataset {
 
 fn repeated(fields: &[&str]) -> String {
     let renames: Vec<_> = fields.iter().map(|name| format!("{name:?}: \"{name}_2\"")).collect();
+    let first = fields[0];
+    let renames = renames.join(", ");
     format!(
-        "two of the zipped datasets have a field {:?}; rename one, as in ds.rename({{{}}})",
-        fields[0],
-        renames.join(", ")
+        "two of the zipped datasets have a field {first:?}; rename one, as in ds.rename({{{renames}}})"
     )
 }
 
@@ -138,12 +138,7 @@ impl Source for Zipped {
         locations.join(" zipped with ")
     }
 
-    fn read(
-        &self,
-        index: u64,
-        values: &mut Vec<Value>,
-        _: &mut ScratchBuffers,
-    ) -> Result<(), Fault> {
+    fn read(&self, index: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         let mut cx = Context::default();
         let mut row = Row::default();
         for part in &self.parts {
@@ -174,12 +169,7 @@ impl Source for Zipped {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            keys: Some(self),
-            storage: Some(self),
-            cacheable: Some(self),
-            ..Capabilities::default()
-        }
+        Capabilities::default().with_keys(self).with_storage(self).with_cacheable(self)
     }
 }
 

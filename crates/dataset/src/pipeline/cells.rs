@@ -62,10 +62,8 @@ fn load_rows(
         return Ok(None);
     };
     cx.enter(READ);
-    let rows = fused
-        .kernel
-        .rows_needed(stored.shape(), cx)
-        .unwrap_or(0..stored.shape().first().copied().unwrap_or(1));
+    let all = 0..stored.shape().first().copied().unwrap_or(1);
+    let rows = fused.kernel.rows_needed(stored.shape(), cx).unwrap_or(all);
     let array =
         catch_panic(|| stored.lend(rows, &mut cx.scratch)).map_err(|fault| fault.in_op("read"))?;
     *cell = Some(Value::Array(array));

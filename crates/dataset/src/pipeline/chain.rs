@@ -59,10 +59,8 @@ impl LateBound {
         let segment = Segment::bind(schema, &self.edits).map_err(|error| {
             let missing = with_gaps.and_then(|schema| self.missing_value(&schema, &row.values));
             // Otherwise the program is at fault, and would be for any replacement sample too.
-            missing.unwrap_or_else(|| {
-                Fault::fatal(format!("its result does not fit what follows. {error}"))
-                    .in_op(self.callable.name())
-            })
+            let reason = format!("its result does not fit what follows. {error}");
+            missing.unwrap_or_else(|| Fault::fatal(reason).in_op(self.callable.name()))
         })?;
         row.name_values(&segment.schema);
         segment.run(&mut row.cells, cx, batch_slot)?;

@@ -22,11 +22,10 @@ use feedline_core::{
     Step,
 };
 
-use self::caching::{CacheLayer, Candidate};
-use self::chain::Chain;
-
 pub(crate) use self::caching::{AutoCache, BranchShare, CachePoint, describe, min_ttl};
+use self::caching::{CacheLayer, Candidate};
 pub use self::caching::{RowKey, is_auto_cacheable, objection, transforms_of};
+use self::chain::Chain;
 pub use self::deferred::Arrival;
 pub use self::description::Description;
 pub use self::row::Row;
@@ -107,10 +106,8 @@ pub struct Pipeline {
 impl Pipeline {
     pub(crate) fn compile(branches: Vec<Branch>) -> Result<Self> {
         let mut timers = vec![(0, "read".to_owned()), (usize::MAX, "collate".to_owned())];
-        let programs: Vec<Program> = branches
-            .into_iter()
-            .map(|branch| Program::compile(branch, &mut timers))
-            .collect::<Result<_>>()?;
+        let programs = branches.into_iter().map(|branch| Program::compile(branch, &mut timers));
+        let programs: Vec<Program> = programs.collect::<Result<_>>()?;
         let mut schemas = programs.iter().map(Program::schema);
         let first = schemas.next().cloned().unwrap_or_default();
         let schema = schemas.try_fold(first, merge_schemas)?;
@@ -255,10 +252,8 @@ impl Program {
     fn is_per_field_of(&self, merged: &Schema) -> bool {
         let names =
             |schema: &Schema| schema.fields.iter().map(|f| f.name.clone()).collect::<Vec<_>>();
-        self.layers.is_empty()
-            && !self.branch.is_for_actors
-            && self.whole.is_per_field()
-            && names(self.schema()) == names(merged)
+        let is_plain = self.layers.is_empty() && !self.branch.is_for_actors;
+        is_plain && self.whole.is_per_field() && names(self.schema()) == names(merged)
     }
 
     fn gives_columns(&self, merged: &Schema) -> bool {

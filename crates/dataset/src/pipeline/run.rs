@@ -126,11 +126,9 @@ impl Pipeline {
         }
         let mut features = CostFeatures::of_size(program.branch.source.size(at.row).unwrap_or(0));
         program.whole.head.estimate(cx, &mut features);
-        program
-            .whole
-            .callables
-            .iter()
-            .for_each(|user_code| user_code.preview.estimate(cx, &mut features));
+        for user_code in &program.whole.callables {
+            user_code.preview.estimate(cx, &mut features);
+        }
         features
     }
 }

@@ -30,7 +30,9 @@ impl Loader {
         loop {
             let mut reports = Vec::new();
             let batch = lookup.wait(LONG_WAIT, &mut reports);
-            reports.iter().for_each(|report| log::warn!(target: "feedline", "{report}"));
+            for report in &reports {
+                log::warn!(target: "feedline", "{report}");
+            }
             if let Some(batch) = batch {
                 return batch;
             }
@@ -56,7 +58,9 @@ impl Loader {
         }
         let mut settings = Settings { cluster: None, ..self.settings };
         settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
-        (settings.policy.slip, settings.policy.predicts, settings.measures) = (None, false, false);
+        settings.policy.slip = None;
+        settings.policy.predicts = false;
+        settings.measures = false;
         let position = match &self.replay {
             Some(replay) => replay.position_of(epoch, step)?,
             None => step * plan.stride(),
@@ -70,8 +74,7 @@ impl Loader {
     }
 }
 
-/// One batch that is being made. Dropping this stops the work.
-#[doc(hidden)]
+/// One batch that is being loaded. Dropping this stops the work.
 pub struct Lookup(Workers);
 
 impl Lookup {

@@ -6,45 +6,13 @@ use feedline_core::{Error, Progress, Result};
 use feedline_dataset::Dataset;
 use feedline_plan::{LengthBuckets, Order, Steps};
 use feedline_scheduler::OnError;
-use serde::Deserialize;
 
-use super::{LoaderOptions, Shuffle};
+use super::{Buckets, Budget, LoaderOptions, Shuffle};
 
 const MAX_BUCKETS: usize = 1024;
 const TICKS_PER_SECOND: f64 = 1e6;
 
-/// What a batch may hold, counting each sample as long as the batch's longest.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Budget {
-    /// Tokens, or any other steps of a last axis.
-    Tokens(u64),
-    /// Seconds of audio.
-    Seconds(f64),
-}
-
-/// Batches of samples of like length, each with as many as fit a budget.
-#[derive(Clone, Debug, Deserialize)]
-#[non_exhaustive]
-pub struct Buckets {
-    /// What a batch may hold.
-    pub budget: Budget,
-    /// How many ranges of length there are. Their bounds are those that pad least.
-    pub buckets: usize,
-    /// The field whose last axis is the length, or which has it as a number.
-    pub field: Option<String>,
-    /// Each sample's length in the budget's unit, which saves going through the dataset.
-    #[serde(skip)]
-    pub lengths: Option<Arc<[f64]>>,
-}
-
 impl Buckets {
-    /// Sixteen buckets, by the length of `input_ids` or `audio`.
-    pub fn new(budget: Budget) -> Self {
-        Self { budget, buckets: 16, field: None, lengths: None }
-    }
-
     fn check(&self, dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
         let clashes = [
             ("in_order=False", !options.in_order),
@@ -59,7 +27,7 @@ impl Buckets {
         Err(Error::Argument(
             match (clashes.iter().find(|(_, is_given)| *is_given), self.budget, &self.lengths) {
                 (Some((what, _)), ..) => {
-                    format!("it decides each batch's samples, so it cannot go with {what}")
+                    format!("it decides each batch's samples, so it cannot be combined with {what}")
                 }
                 (_, Budget::Tokens(0), _) => "tokens must be at least 1".into(),
                 (_, Budget::Seconds(seconds), _) if !(seconds > 0.0 && seconds.is_finite()) => {
@@ -69,14 +37,14 @@ impl Buckets {
                     format!("buckets must be from 1 to {MAX_BUCKETS}, not {}", self.buckets)
                 }
                 (.., Some(_)) if self.field.is_some() || dataset.versions().grows() => {
-                    "lengths goes neither with field nor with a dataset that is watched".into()
+                    "lengths cannot be combined with field, or with a watched dataset".into()
                 }
                 (.., Some(lengths))
                     if lengths.len() as u64 != dataset.len() || !lengths.iter().all(is_length) =>
                 {
+                    let count = dataset.len();
                     format!(
-                        "lengths must be {} finite numbers of at least 0, one for each sample",
-                        dataset.len()
+                        "lengths must be {count} finite numbers of at least 0, one for each sample"
                     )
                 }
                 _ => return Ok(()),
@@ -97,16 +65,17 @@ impl Buckets {
         let lengths = match &self.lengths {
             Some(lengths) => (0..).zip(lengths.iter().copied()).collect(),
             None => dataset
+                .scanner()
                 .lengths(self.field.as_deref(), in_seconds, skips_bad, progress)
                 .map_err(|error| error.about("Buckets"))?,
         };
         let bad = dataset.len() - lengths.len() as u64;
-        let most = options.max_errors.unwrap_or(u64::MAX);
-        if bad > most {
+        let max = options.max_errors.unwrap_or(u64::MAX);
+        if bad > max {
             let first = (0..).zip(&lengths).take_while(|(index, own)| *index == own.0).count();
             return Err(Error::BadData(format!(
-                "Buckets: {bad} samples are bad, which is more than max_errors={most}. The first is {}",
-                dataset.location(first as u64)
+                "Buckets: {bad} samples are bad, which is more than max_errors={max}. The first is {}",
+                dataset.samples().location(first as u64)
             )));
         }
         if lengths.is_empty() {
@@ -126,9 +95,7 @@ impl Buckets {
         let lengths: Vec<(u64, u64)> =
             lengths.into_iter().map(|(index, length)| (index, whole(length))).collect();
         let buckets = LengthBuckets::new(&lengths, self.buckets, budget, options.batch_size);
-        Ok(Order::Bucketed(
-            Arc::new(buckets),
-            Steps { world_size, is_shuffled: options.shuffle != Shuffle::None },
-        ))
+        let steps = Steps { world_size, is_shuffled: options.shuffle != Shuffle::None };
+        Ok(Order::Bucketed(Arc::new(buckets), steps))
     }
 }

@@ -1,4 +1,4 @@
-//! A loader in words: what runs where, what was fused, and what limits it.
+//! `explain()`: what runs where, what was fused, and the bottleneck.
 
 use feedline_core::units::{distinct, format_bytes};
 use feedline_plan::{Last, Order, Plan};
@@ -8,7 +8,7 @@ use super::Loader;
 use crate::workers::describe;
 
 impl Loader {
-    /// Describes the data, the plan and the steps, and after some batches where the time goes.
+    /// Describes the data, the plan and the transforms, and after some batches where the time goes.
     pub fn explain(&self) -> String {
         let stats = self.stats();
         let mut sections = vec![("Data", self.explain_data()), ("Plan", self.explain_plan())];
@@ -19,11 +19,8 @@ impl Loader {
     }
 
     fn explain_data(&self) -> Vec<String> {
-        let mut lines = vec![format!(
-            "{} samples of {}",
-            self.planner.dataset.len(),
-            self.planner.dataset.schema()
-        )];
+        let dataset = &self.planner.dataset;
+        let mut lines = vec![format!("{} samples of {}", dataset.len(), dataset.schema())];
         let sources = self.planner.dataset.sources().map(|source| {
             let heading =
                 format!("{}: {} ({})", source.format, source.location, format_bytes(source.bytes));
@@ -37,10 +34,10 @@ impl Loader {
     pub(super) fn batch_sizes(&self) -> String {
         match &self.plan.order {
             Order::Bucketed(buckets, _)
-                if let (fewest, most) = buckets.batch_sizes()
-                    && fewest < most =>
+                if let (fewest, max) = buckets.batch_sizes()
+                    && fewest < max =>
             {
-                format!("{fewest} to {most}")
+                format!("{fewest} to {max}")
             }
             Order::Bucketed(..) => self.plan.largest_batch().to_string(),
             _ => self.plan.batch_size.to_string(),
@@ -71,17 +68,16 @@ impl Loader {
             Order::Bucketed(buckets, steps) => {
                 let count = buckets.count();
                 let padding = 100.0 * buckets.padding;
-                let detail =
-                    format!("{count} buckets of like length, with at most {padding:.1}% padding");
+                let detail = format!(
+                    "{count} buckets of similar length, with at most {padding:.1}% padding"
+                );
                 (if steps.is_shuffled { "shuffled" } else { "shortest first" }, Some(detail))
             }
             Order::Balanced(classes, groups) => {
                 let classes = classes.count();
                 let count = groups.per_class;
-                (
-                    "balanced",
-                    Some(format!("{classes} classes take turns, with {count} samples a turn")),
-                )
+                let detail = format!("{classes} classes take turns, with {count} samples a turn");
+                ("balanced", Some(detail))
             }
         };
         let steps = self.steps();

@@ -3,7 +3,7 @@
 mod batches;
 mod buckets;
 mod explain;
-mod feed;
+mod jobs;
 mod options;
 mod passes;
 mod planning;
@@ -11,6 +11,7 @@ mod record;
 mod relisting;
 mod resizing;
 mod rotation;
+mod settings;
 
 use std::fmt;
 use std::path::Path;
@@ -24,20 +25,16 @@ use feedline_plan::{Cursor, Plan, Resumed, State};
 use feedline_report::{Monitor, MonitorOptions, Stats};
 use feedline_telemetry::Front;
 
+pub use self::batches::{Batches, Lookup};
+pub use self::options::{BlockShuffle, Buckets, Budget, LoaderOptions, Shuffle};
 use self::passes::PassLog;
 use self::planning::Planner;
 use self::record::{Recorder, Replay};
+pub use self::relisting::{Relisted, Relisting};
 use self::rotation::Rotation;
 use crate::workers::{ProcessPool, Settings, Waiter, Workers};
 
-pub use self::batches::{Batches, Lookup};
-pub use self::buckets::{Buckets, Budget};
-pub use self::options::LoaderOptions;
-pub use self::planning::{BlockShuffle, Shuffle};
-pub use self::relisting::{Relisted, Relisting};
-
-/// Something that the user should hear of.
-#[doc(hidden)]
+/// A message for the user.
 #[derive(Debug)]
 pub enum Notice {
     /// About the data: for the log.
@@ -47,12 +44,10 @@ pub enum Notice {
 }
 
 /// Names one pass over an epoch.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pass(u64);
 
 /// The state of a pass's next batch.
-#[doc(hidden)]
 pub enum Poll {
     Ready(Batch),
     Pending(Waiter),
@@ -75,10 +70,9 @@ struct Warnings {
     over_budget: bool,
 }
 
-/// Gives a dataset's samples in batches, prepared ahead on worker threads.
-///
-/// Each call of [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last
-/// batch is handed over, or when the next pass begins.
+/// Yields a dataset's samples in batches, which worker threads prefetch. Each call of
+/// [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last batch is
+/// yielded, or when the next pass begins.
 pub struct Loader {
     planner: Planner,
     options: LoaderOptions,
@@ -97,7 +91,7 @@ pub struct Loader {
     workers: Workers,
     /// The next batch, if `take_ahead` has taken it from the workers, and its size.
     ahead: Option<(Result<Batch>, usize)>,
-    /// How many epochs the workers have, from the cursor on. With 0, they must be started afresh.
+    /// How many epochs the workers have, from the cursor on. With 0, they must be started again.
     epochs_fed: u64,
     recorder: Option<Recorder>,
     replay: Option<Replay>,
@@ -124,17 +118,17 @@ impl Loader {
         progress: &Progress,
     ) -> Result<Self> {
         let dataset = dataset.batching().with_batch_ops(options.batch_ops.clone())?;
-        let dataset = options
-            .collate
-            .iter()
-            .try_fold(dataset, |data, pad| data.batching().padded(pad.clone()))?;
+        let padded = options.collate.clone().map(|pad| dataset.batching().padded(pad));
+        let dataset = padded.unwrap_or(Ok(dataset))?;
         let cache = options.cache.as_ref().map(|cache| {
             feedline_dataset::new_cache(cache, true, dataset.len(), options.memory, None)
         });
         let dataset = &cache
             .map_or_else(|| Ok(dataset.clone()), |cache| dataset.caching().cached_in(cache?))?;
         if options.timeout.is_some() {
-            dataset.caching().caches().iter().for_each(|cache| cache.hurry());
+            for cache in dataset.caching().caches().iter() {
+                cache.hurry();
+            }
         }
         let planner = Planner::new(dataset, options, progress)?;
         let mut warnings = Vec::new();
@@ -155,8 +149,7 @@ impl Loader {
             metrics_port: options.metrics_port,
             metrics_host: options.metrics_host.clone(),
         });
-        let workers = Workers::new(dataset.clone(), settings, monitor.recorder.clone())?;
-        monitor.watch(workers.shared().clone(), Front::Loader);
+        let workers = Workers::monitored(dataset.clone(), settings, &monitor, Front::Loader)?;
         let troubles = monitor.take_warnings().into_iter().map(Notice::Data);
         Ok(Self {
             planner,
@@ -191,12 +184,6 @@ impl Loader {
         self.planner.plan.steps_from(0)
     }
 
-    /// Whether a pass never ends, because the dataset is followed.
-    #[doc(hidden)]
-    pub fn is_endless(&self) -> bool {
-        self.follows
-    }
-
     /// This loader's rank.
     pub fn rank(&self) -> u64 {
         self.plan.rank
@@ -220,7 +207,7 @@ impl Loader {
         }
         if std::mem::take(&mut self.warn.discarded_state) {
             self.notices.push(Notice::Usage(format!(
-                "set_epoch({epoch}) discards the loaded state, which goes on in epoch {}; \
+                "set_epoch({epoch}) discards the loaded state, which resumes in epoch {}; \
                  to resume exactly, start the loop at loader.epoch",
                 self.epoch()
             )));
@@ -228,7 +215,7 @@ impl Loader {
         self.move_to(Cursor::at(epoch, 0));
     }
 
-    /// The position after the batches handed over so far. In order, it is the same on every rank.
+    /// The position after the batches yielded so far. In order, it is the same on every rank.
     pub fn state(&self) -> State {
         let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
         let plan = self.plan_of(self.epoch());
@@ -237,7 +224,8 @@ impl Loader {
             .with_listing(self.listing())
     }
 
-    /// Makes the next pass go on from `state`, which any batch size or world size may have saved.
+    /// Makes the next pass continue from `state`, which any batch size or world size may have
+    /// saved.
     ///
     /// A state that was saved out of order is exact only if it has every rank's: see
     /// [`State::from_json`]. Otherwise the pass goes back `max_slip` steps, and warns.
@@ -286,7 +274,7 @@ impl Loader {
         self.monitor.write_report(path.as_ref())
     }
 
-    /// Writes what each thread has done of late, as a trace that Perfetto opens.
+    /// Writes what each thread has done recently, as a trace that Perfetto opens.
     pub fn trace(&self, path: impl AsRef<Path>) -> Result<()> {
         self.monitor.write_trace(path.as_ref())
     }
@@ -296,12 +284,7 @@ impl Loader {
         self.monitor.metrics_port()
     }
 
-    #[doc(hidden)]
-    pub fn monitor(&self) -> &Arc<Monitor> {
-        &self.monitor
-    }
-
-    /// Stops the threads and frees the buffers. Batches that were handed over stay valid.
+    /// Stops the threads and frees the buffers. Batches that were yielded stay valid.
     pub fn close(&mut self) {
         self.monitor.close();
         self.end_pass();
@@ -310,173 +293,19 @@ impl Loader {
         self.workers.stop();
     }
 
-    /// Starts a pass, and ends any earlier one.
-    #[doc(hidden)]
-    pub fn begin(&mut self) -> Result<Pass> {
-        self.check_open()?;
-        self.leave_pass();
-        if self.resumed_epoch.is_some_and(|epoch| epoch != self.epoch()) {
-            self.use_plan(self.planner.plan.clone())?;
-        }
-        self.relist(self.relisting_to_begin())?;
-        self.warn.discarded_state = false;
-        // New work, processes and actors see what the user has changed since the last pass.
-        let is_fresh = !self.options.prefetch_next_epoch && self.passes > 0;
-        if is_fresh {
-            self.drop_work();
-        }
-        if is_fresh && self.process_pool().is_some() {
-            self.workers.renew();
-            self.monitor.watch(self.workers.shared().clone(), Front::Loader);
-        }
-        self.passes += 1;
-        let pass = Pass(self.passes);
-        // A loaded position may have less than a step left, under last="drop".
-        if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
-            self.end_pass();
-            return Ok(pass);
-        }
-        self.running = Some(Running { pass, replaced: 0, starved_since: None });
-        self.log_new_pass();
-        self.recorder.iter_mut().for_each(Recorder::begin_pass);
-        self.monitor.begin_pass(self.epoch());
-        self.feed_workers()?;
-        Ok(pass)
-    }
-
-    /// The next batch of `pass`, without waiting. After an error, the same step is tried again.
-    #[doc(hidden)]
-    pub fn poll(&mut self, pass: Pass) -> Result<Poll> {
-        self.check_open()?;
-        if self.running.as_ref().is_none_or(|running| running.pass != pass) {
-            return Ok(Poll::Ended);
-        }
-        if let Some(since) = self.running.as_mut().and_then(|running| running.starved_since.take())
-        {
-            self.monitor.add_aside(since.elapsed().as_secs_f64());
-        }
-        if self.is_starved() {
-            self.running
-                .iter_mut()
-                .for_each(|running| running.starved_since = Some(Instant::now()));
-            self.monitor.begin_wait();
-            return Ok(self.relisting().map_or(Poll::Ended, |task| Poll::Starved(Box::new(task))));
-        }
-        self.feed_workers()?;
-        let taken = self.ahead.take().or_else(|| self.take_from_workers());
-        match taken.map(|(result, bytes)| result.and_then(|batch| self.admit(batch, bytes))) {
-            None => Ok(Poll::Pending(self.workers.waiter())),
-            Some(Ok(batch)) => {
-                if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
-                    (self.running, self.epochs_fed) = (None, self.epochs_fed - 1);
-                }
-                Ok(Poll::Ready(batch))
-            }
-            Some(Err(error)) => {
-                self.drop_work();
-                self.monitor.end_wait(Some(error.to_string()));
-                Err(error)
-            }
-        }
-    }
-
-    /// The fields of the next batch, if it is finished, so that their copy to a device can start.
-    ///
-    /// The position does not move until `poll` gives that batch, which then has no fields.
-    #[doc(hidden)]
-    pub fn take_ahead(&mut self) -> Option<Vec<(Name, Values)>> {
-        if self.ahead.is_some() || !self.workers.read(|state| state.scheduler.is_ready()) {
-            return None;
-        }
-        self.ahead = self.take_from_workers();
-        Some(std::mem::take(&mut self.ahead.as_mut()?.0.as_mut().ok()?.fields))
-    }
-
-    fn take_from_workers(&mut self) -> Option<(Result<Batch>, usize)> {
-        let mut reports = Vec::new();
-        let taken = self.workers.take(&mut reports);
-        self.notices.extend(reports.into_iter().map(Notice::Data));
-        let (_, result) = taken?;
-        let bytes = result.as_ref().map_or(0, Batch::byte_len);
-        Some((result, bytes))
-    }
-
-    /// The worker processes, if samples are made in any.
-    #[doc(hidden)]
-    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
-        self.workers.process_pool()
-    }
-
-    /// Its workers, for an executor to attach to.
-    #[doc(hidden)]
-    pub fn workers(&self) -> &Arc<crate::workers::Shared> {
-        self.workers.shared()
-    }
-
-    /// The batches that `pass` has yet to give.
-    #[doc(hidden)]
-    pub fn steps_left(&self, pass: Pass) -> u64 {
-        let running = self.running.as_ref().is_some_and(|running| running.pass == pass);
-        if running { self.plan.steps_from(self.cursor.position()) } else { 0 }
-    }
-
-    /// Whether `take_notices` would give any.
-    #[doc(hidden)]
-    pub fn has_notices(&self) -> bool {
-        !self.notices.is_empty()
-    }
-
-    /// What the user should be told since this was last called.
-    #[doc(hidden)]
-    pub fn take_notices(&mut self) -> Vec<Notice> {
-        std::mem::take(&mut self.notices)
-    }
-
-    /// Moves past a batch that is about to be handed over, unless it has too many bad samples.
-    fn admit(&mut self, batch: Batch, bytes: usize) -> Result<Batch> {
-        let replaced = self.running.as_ref().map_or(0, |running| running.replaced);
-        let allowed = self.options.max_errors.map_or(u64::MAX, |most| most - replaced);
-        if let Some(error) = batch.replaced.get(allowed as usize) {
-            let mut error = error.clone();
-            let most = replaced + allowed;
-            error.reason +=
-                &format!(". That is more bad samples in this epoch than max_errors={most}");
-            return Err(error.into());
-        }
-        let cursor = self.cursor.clone();
-        self.advance(&batch)?;
-        if let Some(running) = self.running {
-            self.pass_log.count(cursor, running);
-        }
-        self.running.iter_mut().for_each(|running| running.replaced += batch.replaced.len() as u64);
-        self.notices
-            .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
-        self.monitor.count(&batch.valid, &batch.replaced);
-        if self.warn.over_budget && bytes > self.settings.limits.memory {
-            self.warn.over_budget = false;
-            self.notices.push(Notice::Usage(format!(
-                "one batch takes {}, but memory is {}; such batches are made one at a time, \
-                 over the budget. Raise memory or lower batch_size",
-                format_bytes(bytes as u64),
-                format_bytes(self.settings.limits.memory as u64)
-            )));
-        }
-        Ok(batch)
-    }
-
     fn plan_of(&self, epoch: u64) -> &Plan {
         if self.resumed_epoch == Some(epoch) { &self.plan } else { &self.planner.plan }
     }
 
-    /// Takes new workers, whose reading ahead suits `plan`.
+    /// Replaces the workers with ones whose prefetching suits `plan`.
     fn use_plan(&mut self, plan: Plan) -> Result<()> {
         let mut warnings = Vec::new();
         self.settings = self.options.settings(&self.planner, &plan, &mut warnings)?;
         self.notices.extend(warnings.into_iter().map(Notice::Usage));
         self.drop_work();
-        (self.plan, self.resumed_epoch) = (plan, None);
+        self.plan = plan;
+        self.resumed_epoch = None;
         self.workers.replace(self.planner.dataset.clone(), self.settings)?;
-        self.monitor.watch(self.workers.shared().clone(), Front::Loader);
         Ok(())
     }
 
@@ -494,9 +323,170 @@ impl Loader {
 
     fn check_open(&self) -> Result<()> {
         if self.closed {
-            return Err(Error::Stopped("the loader is closed; make a new one".into()));
+            return Err(Error::Stopped("the loader is closed; create a new one".into()));
         }
         Ok(())
+    }
+}
+
+/// The non-blocking interface, for the Python bindings.
+#[doc(hidden)]
+impl Loader {
+    /// Whether a pass never ends, because the dataset is followed.
+    pub fn is_endless(&self) -> bool {
+        self.follows
+    }
+
+    pub fn monitor(&self) -> &Arc<Monitor> {
+        &self.monitor
+    }
+
+    /// Starts a pass, and ends any earlier one.
+    pub fn begin(&mut self) -> Result<Pass> {
+        self.check_open()?;
+        self.leave_pass();
+        if self.resumed_epoch.is_some_and(|epoch| epoch != self.epoch()) {
+            self.use_plan(self.planner.plan.clone())?;
+        }
+        self.relist(self.relisting_to_begin())?;
+        self.warn.discarded_state = false;
+        // New work, processes and actors see what the user has changed since the last pass.
+        let is_fresh = !self.options.prefetch_next_epoch && self.passes > 0;
+        if is_fresh {
+            self.drop_work();
+        }
+        if is_fresh && self.process_pool().is_some() {
+            self.workers.renew();
+        }
+        self.passes += 1;
+        let pass = Pass(self.passes);
+        // A loaded position may have less than a step left, under last="drop".
+        if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
+            self.end_pass();
+            return Ok(pass);
+        }
+        self.running = Some(Running { pass, replaced: 0, starved_since: None });
+        self.log_new_pass();
+        self.recorder.iter_mut().for_each(Recorder::begin_pass);
+        self.monitor.begin_pass(self.epoch());
+        self.feed_workers()?;
+        Ok(pass)
+    }
+
+    /// The next batch of `pass`, without waiting. After an error, the same step is tried again.
+    pub fn poll(&mut self, pass: Pass) -> Result<Poll> {
+        self.check_open()?;
+        if self.running.as_ref().is_none_or(|running| running.pass != pass) {
+            return Ok(Poll::Ended);
+        }
+        if let Some(since) = self.running.as_mut().and_then(|running| running.starved_since.take())
+        {
+            self.monitor.add_source_wait(since.elapsed().as_secs_f64());
+        }
+        if self.is_starved() {
+            if let Some(running) = &mut self.running {
+                running.starved_since = Some(Instant::now());
+            }
+            self.monitor.begin_wait();
+            return Ok(self.relisting().map_or(Poll::Ended, |task| Poll::Starved(Box::new(task))));
+        }
+        self.feed_workers()?;
+        let taken = self.ahead.take().or_else(|| self.take_from_workers());
+        match taken.map(|(result, bytes)| result.and_then(|batch| self.admit(batch, bytes))) {
+            None => Ok(Poll::Pending(self.workers.waiter())),
+            Some(Ok(batch)) => {
+                if !self.follows && self.cursor.end_epoch_if_done(&self.plan) {
+                    self.running = None;
+                    self.epochs_fed -= 1;
+                }
+                Ok(Poll::Ready(batch))
+            }
+            Some(Err(error)) => {
+                self.drop_work();
+                self.monitor.end_wait(Some(error.to_string()));
+                Err(error)
+            }
+        }
+    }
+
+    /// The fields of the next batch, if it is finished, so that their copy to a device can start.
+    ///
+    /// The position does not move until `poll` gives that batch, which then has no fields.
+    pub fn take_ahead(&mut self) -> Option<Vec<(Name, Values)>> {
+        if self.ahead.is_some() || !self.workers.read(|state| state.scheduler.is_ready()) {
+            return None;
+        }
+        self.ahead = self.take_from_workers();
+        Some(std::mem::take(&mut self.ahead.as_mut()?.0.as_mut().ok()?.fields))
+    }
+
+    fn take_from_workers(&mut self) -> Option<(Result<Batch>, usize)> {
+        let mut reports = Vec::new();
+        let taken = self.workers.take(&mut reports);
+        self.notices.extend(reports.into_iter().map(Notice::Data));
+        let (_, result) = taken?;
+        let bytes = result.as_ref().map_or(0, Batch::byte_len);
+        Some((result, bytes))
+    }
+
+    /// The worker processes, if samples are loaded in any.
+    pub fn process_pool(&self) -> Option<&Arc<dyn ProcessPool>> {
+        self.workers.process_pool()
+    }
+
+    /// Its workers, for an executor to attach to.
+    pub fn workers(&self) -> &Arc<crate::workers::Shared> {
+        &self.workers.shared
+    }
+
+    /// The batches that `pass` has yet to give.
+    pub fn steps_left(&self, pass: Pass) -> u64 {
+        let running = self.running.as_ref().is_some_and(|running| running.pass == pass);
+        if running { self.plan.steps_from(self.cursor.position()) } else { 0 }
+    }
+
+    /// Whether `take_notices` would return any.
+    pub fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+
+    /// The notices since the last call.
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    /// Moves past a batch that is about to be yielded, unless it has too many bad samples.
+    fn admit(&mut self, batch: Batch, bytes: usize) -> Result<Batch> {
+        let replaced = self.running.as_ref().map_or(0, |running| running.replaced);
+        let allowed = self.options.max_errors.map_or(u64::MAX, |max| max - replaced);
+        if let Some(error) = batch.replaced.get(allowed as usize) {
+            let mut error = error.clone();
+            let max = replaced + allowed;
+            error.reason +=
+                &format!(". That is more bad samples in this epoch than max_errors={max}");
+            return Err(error.into());
+        }
+        let cursor = self.cursor.clone();
+        self.advance(&batch)?;
+        if let Some(running) = self.running {
+            self.pass_log.count(cursor, running);
+        }
+        if let Some(running) = &mut self.running {
+            running.replaced += batch.replaced.len() as u64;
+        }
+        self.notices
+            .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
+        self.monitor.count(&batch.valid, &batch.replaced);
+        if self.warn.over_budget && bytes > self.settings.limits.memory {
+            self.warn.over_budget = false;
+            self.notices.push(Notice::Usage(format!(
+                "one batch takes {}, but memory is {}; such batches are loaded one at a time, \
+                 over the budget. Raise memory or lower batch_size",
+                format_bytes(bytes as u64),
+                format_bytes(self.settings.limits.memory as u64)
+            )));
+        }
+        Ok(batch)
     }
 }
 
@@ -506,9 +496,7 @@ impl fmt::Debug for Loader {
         let batch_size = self.batch_sizes();
         let steps = self.steps();
         let epoch = self.epoch();
-        write!(
-            f,
-            "Loader({steps} batches of {batch_size}, rank {rank} of {world_size}, epoch {epoch})"
-        )
+        let ranks = format!("rank {rank} of {world_size}");
+        write!(f, "Loader({steps} batches of {batch_size}, {ranks}, epoch {epoch})")
     }
 }

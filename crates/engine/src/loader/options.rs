@@ -1,29 +1,86 @@
-//! A loader's settings, and how the automatic ones are resolved.
+//! A loader's options.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use feedline_cache::CacheOptions;
-use feedline_core::units::format_bytes;
 use feedline_core::{Error, Result, Step, machine};
-use feedline_dataset::batch::Layout;
-use feedline_dataset::{Dataset, Pad};
-use feedline_plan::{Last, Order, Plan};
-use feedline_report::DEFAULT_SLIP;
-use feedline_scheduler::cluster::ClusterOptions;
-use feedline_scheduler::{Limits, OnError};
+use feedline_dataset::Pad;
+use feedline_plan::Last;
+use feedline_scheduler::OnError;
 use serde::{Deserialize, Deserializer};
 
-use super::Buckets;
-use super::planning::{Planner, Shuffle};
-use crate::workers::{
-    ClusterSettings, PinPolicy, Placement, PrefetchLimits, Settings, StartProcesses,
-};
+use crate::workers::{ClusterOptions, Placement, StartProcesses};
 
-/// Beside actors, the rows that the local threads read ahead: of local files, and at most.
-const DIRECT_PREFETCH_DEPTH: usize = 32;
-const MAX_PREFETCH_DEPTH: usize = 256;
+/// How each epoch is ordered. `true` and `false` convert into `Auto` and `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// The dataset's own order.
+    #[default]
+    None,
+    /// By block where a sample is costly to read by itself, and otherwise in full.
+    Auto,
+    /// Any sample may come at any position.
+    Full,
+    /// Blocks are shuffled, and then the samples of a window of them at a time.
+    Block(BlockShuffle),
+}
+
+impl From<bool> for Shuffle {
+    fn from(shuffle: bool) -> Self {
+        if shuffle { Shuffle::Auto } else { Shuffle::None }
+    }
+}
+
+/// The settings of a block shuffle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[non_exhaustive]
+pub struct BlockShuffle {
+    /// The size of a rank's shuffle buffer in bytes. By default 128 MiB, or a third of a smaller
+    /// `memory`.
+    pub window: Option<u64>,
+    /// The number of partitions that the blocks are assigned to. Any world size that divides it
+    /// reads each block once.
+    pub lanes: Option<u64>,
+    /// Whether each rank reads the same part of the dataset in every epoch.
+    pub keep_blocks: bool,
+}
+
+/// What a batch may hold, counting each sample as long as the batch's longest.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Budget {
+    /// Tokens, or any other steps of a last axis.
+    Tokens(u64),
+    /// Seconds of audio.
+    Seconds(f64),
+}
+
+/// Length bucketing: each batch has as many samples of similar length as fit a budget.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Buckets {
+    /// What a batch may hold.
+    pub budget: Budget,
+    /// How many ranges of length there are. Their bounds are those that pad least.
+    pub buckets: usize,
+    /// The field whose last axis is the length, or which has it as a number.
+    pub field: Option<String>,
+    /// Each sample's length in the budget's unit, which saves going through the dataset.
+    #[serde(skip)]
+    pub lengths: Option<Arc<[f64]>>,
+}
+
+impl Buckets {
+    /// Sixteen buckets, by the length of `input_ids` or `audio`.
+    pub fn new(budget: Budget) -> Self {
+        Self { budget, buckets: 16, field: None, lengths: None }
+    }
+}
 
 /// How a [`Loader`](crate::Loader) works. Start from `new`, and set what differs.
 #[derive(Clone, Debug, Deserialize)]
@@ -31,16 +88,18 @@ const MAX_PREFETCH_DEPTH: usize = 256;
 pub struct LoaderOptions {
     /// The samples in one rank's batch. With `buckets`, the most.
     pub batch_size: u64,
-    /// Makes batches of samples of like length.
+    /// Batches samples of similar length together.
     pub buckets: Option<Buckets>,
     /// Pads the arrays whose shapes differ, which otherwise come as lists.
     #[serde(skip)]
     pub collate: Option<Pad>,
-    /// Ops on whole batches, such as MixUp, after those that end the dataset's steps.
+    /// Ops on whole batches, such as MixUp. They follow those at the end of the dataset's
+    /// transforms.
     #[serde(skip)]
     pub batch_ops: Vec<Step>,
-    /// How often each sample comes in a row, with its own draws. An epoch keeps its length, and so
-    /// has only some of the samples. Above 1, it implies a full shuffle.
+    /// Repeated augmentation: how often each sample occurs in a row, each time with its own random
+    /// parameters. An epoch keeps its length, and so has only some of the samples. Above 1, it
+    /// implies a full shuffle.
     pub repeats: u64,
     /// How each epoch is ordered.
     pub shuffle: Shuffle,
@@ -49,9 +108,9 @@ pub struct LoaderOptions {
     pub sample_weights: Option<Arc<[f64]>>,
     /// A field whose values all come equally often, in each batch. It implies a shuffle.
     pub balance: Option<String>,
-    /// With `balance`, each class in a batch has at least so many samples there.
+    /// With `balance`, each class in a batch has at least this many samples there.
     pub per_class: Option<u64>,
-    /// Decides the order and every random draw. Give all ranks the same.
+    /// Determines the order and all random parameters. It must be the same on all ranks.
     pub seed: u64,
     /// False lets ready samples overtake slow ones. Each sample stays the same, in another batch.
     pub in_order: bool,
@@ -64,12 +123,12 @@ pub struct LoaderOptions {
     /// The number of ranks. By default `WORLD_SIZE`, or 1. One of several tasks of srun or mpirun
     /// must have one or the other.
     pub world_size: Option<u64>,
-    /// Worker threads; 0 works on the calling thread. By default this rank's share of the cores,
-    /// and more while steps block.
+    /// Worker threads; 0 loads on the calling thread. By default this rank's share of the cores,
+    /// and more while transforms block.
     pub workers: Option<usize>,
-    /// The bytes for batches not yet handed over. By default this rank's share of a quarter of all.
+    /// The bytes for batches not yet yielded. By default this rank's share of a quarter of all.
     pub memory: Option<u64>,
-    /// What to do with a sample that cannot be made.
+    /// What to do with a sample that cannot be loaded.
     pub on_error: OnError,
     /// The most samples that this rank may replace in one pass over an epoch.
     pub max_errors: Option<u64>,
@@ -82,7 +141,7 @@ pub struct LoaderOptions {
     pub record: Option<PathBuf>,
     /// Such a file, whose batches are given again.
     pub replay: Option<PathBuf>,
-    /// A cache that finds by itself what is best kept. It has a local disk unless `disk` is 0.
+    /// A cache that chooses its own cache point. It has a local disk tier unless `disk` is 0.
     #[serde(skip)]
     pub cache: Option<CacheOptions>,
     /// Serves Prometheus metrics and a health check on this port plus `LOCAL_RANK`. 0 takes a free one.
@@ -96,7 +155,7 @@ pub struct LoaderOptions {
     #[doc(hidden)]
     #[serde(skip)]
     pub start_processes: Option<StartProcesses>,
-    /// With this, the dataset must be one that travels, and the caller must serve `Loader::dispatch`.
+    /// With this, the dataset must be shareable, and the caller must serve the executor's commands.
     #[doc(hidden)]
     pub cluster: Option<ClusterOptions>,
 }
@@ -164,86 +223,6 @@ impl LoaderOptions {
         machine::local_ranks()
     }
 
-    /// What is costly about them is added to `warnings`.
-    pub(super) fn settings(
-        &self,
-        planner: &Planner,
-        plan: &Plan,
-        warnings: &mut Vec<String>,
-    ) -> Result<Settings> {
-        let dataset = &planner.dataset;
-        let pipeline = &planner.dataset.pipeline;
-        let mut limits = self.limits(dataset, plan)?;
-        let prefetch_depth = planner.prefetch_depth(plan, limits.memory as u64, warnings);
-        let mut for_batches = limits.memory.saturating_sub(
-            prefetch_depth.map_or(0, |prefetch_depth| prefetch_depth.budget as usize),
-        );
-        let cluster = self
-            .cluster
-            .map(|own| self.with_actors(own, dataset, plan, prefetch_depth, for_batches / 2));
-        match cluster {
-            Some(cluster) => for_batches -= cluster.memory,
-            None => limits.span = planner.span(plan, limits.rows, &mut for_batches),
-        }
-        limits.memory = for_batches.max(Layout::declared(dataset.schema()).bytes(limits.rows));
-        let problem = match self.timeout {
-            Some(Duration::ZERO) => Some("timeout must be above 0; leave it out to wait for ever"),
-            Some(_) if limits.workers == 0 => {
-                Some("timeout needs worker threads, since the calling thread cannot be given up")
-            }
-            _ if self.record.is_some() && self.replay.is_some() => {
-                Some("pass record or replay, not both")
-            }
-            _ => None,
-        };
-        if let Some(problem) = problem {
-            return Err(Error::Argument(problem.into()));
-        }
-        // Rows that are gathered from memory have nothing slow to overtake.
-        let may_slip = !self.in_order && !pipeline.columnar && self.replay.is_none();
-        let mut settings = Settings::new(
-            dataset,
-            limits,
-            self.executor,
-            self.start_processes,
-            self.workers.is_none(),
-        )?;
-        (settings.prefetch_depth, settings.cluster) = (prefetch_depth, cluster);
-        settings.is_thread_safe = cluster.is_none();
-        settings.policy.predicts &= cluster.is_none();
-        settings.timeout = self.timeout.map(|timeout| timeout.as_secs_f64());
-        settings.policy.has_timeout = settings.thread_timeout().is_some();
-        settings.policy.slip =
-            may_slip.then(|| self.max_slip.unwrap_or(DEFAULT_SLIP)).filter(|&slip| slip > 0);
-        Ok(settings)
-    }
-
-    /// `memory` is what samples may take between the actors and their batches.
-    fn with_actors(
-        &self,
-        options: ClusterOptions,
-        dataset: &Dataset,
-        plan: &Plan,
-        prefetch_depth: Option<PrefetchLimits>,
-        memory: usize,
-    ) -> ClusterSettings {
-        let rows: u64 = dataset.pipeline.branches().map(|branch| branch.source.rows()).sum();
-        // Most rows of a sparse selection's blocks are not wanted.
-        let takes_blocks = matches!(plan.order, Order::Block(..)) && dataset.len() >= rows / 4;
-        let fitting = prefetch_depth
-            .map(|prefetch_depth| (prefetch_depth.budget / prefetch_depth.row_bytes / 4) as usize);
-        ClusterSettings {
-            options,
-            pin_policy: PinPolicy {
-                budget: prefetch_depth.map_or(0, |prefetch_depth| prefetch_depth.budget),
-                takes_blocks,
-            },
-            prefetch_depth: fitting.unwrap_or(DIRECT_PREFETCH_DEPTH).clamp(1, MAX_PREFETCH_DEPTH),
-            works_here: self.workers != Some(0),
-            memory: memory.min(options.most_bytes as usize),
-        }
-    }
-
     /// The rank and the world size.
     pub(super) fn place(&self) -> Result<(u64, u64)> {
         let refuse = |problem: &str| Err(Error::Argument(problem.into()));
@@ -272,26 +251,5 @@ impl LoaderOptions {
                 }
             },
         })
-    }
-
-    fn limits(&self, dataset: &Dataset, plan: &Plan) -> Result<Limits> {
-        // Even with no share of their own, threads must finish what the actors make.
-        let workers =
-            machine::workers(self.workers.filter(|&count| count > 0 || self.cluster.is_none()))?;
-        let rows = plan.largest_batch().max(1) as usize;
-        let one_batch = Layout::declared(dataset.schema()).bytes(rows);
-        let memory = match self.memory {
-            None => machine::default_memory().max(one_batch),
-            Some(memory) if memory >= one_batch as u64 => memory as usize,
-            Some(memory) => {
-                return Err(Error::Argument(format!(
-                    "memory is {}, but one batch takes {} ({one_batch} bytes); \
-                     raise memory or lower batch_size",
-                    format_bytes(memory),
-                    format_bytes(one_batch as u64)
-                )));
-            }
-        };
-        Ok(Limits { memory, workers, rows, batches: None, overtaking: 0, span: None })
     }
 }

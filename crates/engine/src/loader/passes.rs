@@ -29,12 +29,12 @@ impl PassLog {
     }
 }
 
+#[doc(hidden)]
 impl Loader {
     /// Moves the cursor to where the next pass begins. Calling it again changes nothing.
     ///
     /// After a pass that ended early, that is the next epoch, so that short passes see different
     /// samples. The same epoch starts again only after a first peek at one batch, or if it was chosen.
-    #[doc(hidden)]
     pub fn leave_pass(&mut self) {
         let log = &self.pass_log;
         if log.batches == 0 || self.follows {
@@ -61,7 +61,6 @@ impl Loader {
 
     /// Says that only `received` batches of `pass` have reached the user. If one more was yielded,
     /// the position moves back before it, and it is loaded again.
-    #[doc(hidden)]
     pub fn take_back(&mut self, pass: Pass, received: u64) -> Result<()> {
         let log = &mut self.pass_log;
         let is_lost = log.batches > received && !self.closed;
@@ -75,7 +74,6 @@ impl Loader {
     }
 
     /// Whether a pass has begun and not ended.
-    #[doc(hidden)]
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }

@@ -9,49 +9,14 @@ use feedline_plan::{
     BlockShuffleParams, Classes, Groups, Last, Layout, Order, Plan, SavedOrder, Weights,
 };
 use feedline_scheduler::{MAX_ROWS, OnError};
-use serde::Deserialize;
 
-use super::LoaderOptions;
+use super::{BlockShuffle, LoaderOptions, Shuffle};
 use crate::workers::{Placement, PrefetchLimits};
 
 /// No memory is set aside for more open steps than this.
 const MAX_SPAN: f64 = 128.0;
 
 const DEFAULT_WINDOW: u64 = 128 << 20;
-
-/// How each epoch is ordered. `true` and `false` convert into `Auto` and `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Shuffle {
-    /// As the dataset is.
-    #[default]
-    None,
-    /// By block where a sample is costly to read by itself, and otherwise in full.
-    Auto,
-    /// Any sample may come at any position.
-    Full,
-    /// Blocks are shuffled, and then the samples of a window of them at a time.
-    Block(BlockShuffle),
-}
-
-impl From<bool> for Shuffle {
-    fn from(shuffle: bool) -> Self {
-        if shuffle { Shuffle::Auto } else { Shuffle::None }
-    }
-}
-
-/// The settings of a block shuffle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[non_exhaustive]
-pub struct BlockShuffle {
-    /// The bytes that a rank mixes at a time. By default 128 MiB, or a third of a smaller `memory`.
-    pub window: Option<u64>,
-    /// How many lanes the blocks are dealt into. Any world size that divides it reads each once.
-    pub lanes: Option<u64>,
-    /// Whether each rank reads the same part of the dataset in every epoch.
-    pub keep_blocks: bool,
-}
 
 /// Makes the plans of one loader for one version of its dataset.
 #[derive(Clone)]
@@ -119,7 +84,8 @@ impl Planner {
     /// The same for another batch size. Nothing is read again.
     pub fn with_batch_size(&self, batch_size: u64) -> Result<Self> {
         let mut next = self.clone();
-        (next.options.batch_size, next.plan.batch_size) = (batch_size, batch_size);
+        next.options.batch_size = batch_size;
+        next.plan.batch_size = batch_size;
         check(&next.dataset, &next.options, next.plan.world_size)?;
         check_plan(&Plan { samples: next.dataset.len(), ..next.plan.clone() }, &next.dataset)?;
         if let Order::Balanced(classes, groups) = &self.plan.order {
@@ -153,11 +119,9 @@ impl Planner {
             return Ok(Order::Repeated(self.options.repeats));
         }
         if let Some(field) = &self.options.balance {
-            let labels = self
-                .dataset
-                .scanner()
-                .field_hashes(field, self.options.on_error == OnError::Replace, progress)
-                .map_err(|error| error.about("balance"))?;
+            let skips_bad = self.options.on_error == OnError::Replace;
+            let labels = self.dataset.scanner().field_hashes(field, skips_bad, progress);
+            let labels = labels.map_err(|error| error.about("balance"))?;
             if labels.is_empty() {
                 return Err(Error::BadData("balance: no sample could be read".into()));
             }
@@ -200,8 +164,8 @@ impl Planner {
         Ok(Plan { samples, order, weights, ..self.plan.clone() })
     }
 
-    /// How many steps of `rows` a block shuffle may have open. Behind a slow sample they reach into
-    /// further windows, whose room is taken from `spare`.
+    /// How many steps of `rows` a block shuffle may have open. Behind a slow sample they extend
+    /// into further windows, whose memory is taken from `spare`.
     pub fn span(&self, plan: &Plan, rows: usize, spare: &mut usize) -> Option<usize> {
         let (Some(layout), Order::Block(_, shuffle_params)) = (&self.layout, &plan.order) else {
             return None;
@@ -262,10 +226,8 @@ impl Planner {
                     ));
                 }
                 // Windows differ a little in size, and the next must fit beside the present one.
-                Some(PrefetchLimits {
-                    budget: (2 * window + window / 8).min(memory / 4 * 3),
-                    ..prefetch_depth
-                })
+                let budget = (2 * window + window / 8).min(memory / 4 * 3);
+                Some(PrefetchLimits { budget, ..prefetch_depth })
             }
             Order::Kept if layout.is_in_order() || !self.dataset.storage().is_scattered() => {
                 Some(prefetch_depth)
@@ -293,7 +255,7 @@ fn shared_lanes(shuffle_params: BlockShuffleParams, world_size: u64) -> Option<S
     let lanes = shuffle_params.lanes;
     (readers > 1).then(|| {
         format!(
-            "this epoch's blocks are dealt into {lanes} lanes, which {world_size} ranks do not \
+            "this epoch's blocks are divided into {lanes} lanes, which {world_size} ranks do not \
              divide; it stays exact, but each block is read by {readers} ranks"
         )
     })
@@ -316,7 +278,8 @@ fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
     Ok(())
 }
 
-/// Refuses an order whose tables would not fit in memory, or would hold for the first epoch only.
+/// Refuses an order whose tables would not fit in memory, or would be valid for the first epoch
+/// only.
 fn check_tables(dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
     let by_sample = [
         ("Buckets", options.buckets.is_some(), 64),
@@ -324,12 +287,12 @@ fn check_tables(dataset: &Dataset, options: &LoaderOptions) -> Result<()> {
         ("sample_weights", options.sample_weights.is_some(), 8),
     ];
     for (name, _, bytes_each) in by_sample.into_iter().filter(|&(_, is_given, _)| is_given) {
-        dataset.check_pass(name, bytes_each)?;
+        dataset.scanner().check_memory(name, bytes_each)?;
         dataset.rotation().refuse_rotation(name)?;
     }
     if dataset.storage().access() != Access::Direct || matches!(options.shuffle, Shuffle::Block(_))
     {
-        dataset.check_pass("reading by block", 0)?;
+        dataset.scanner().check_memory("reading by block", 0)?;
     }
     Ok(())
 }
@@ -347,7 +310,7 @@ fn check(dataset: &Dataset, options: &LoaderOptions, world_size: u64) -> Result<
     } else if balance.is_some() && sample_weights.is_some() {
         "pass balance or sample_weights, not both".into()
     } else if balance.is_some() && matches!(shuffle, Shuffle::Block(_)) {
-        "balance draws from the whole dataset, so it cannot go with a block shuffle; \
+        "balance samples from the whole dataset, so it cannot be combined with a block shuffle; \
          sample_weights can"
             .into()
     } else if per_class.is_some() && balance.is_none() {

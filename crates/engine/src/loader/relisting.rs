@@ -15,7 +15,6 @@ use super::{Loader, LoaderOptions, Notice};
 const LOCAL_PAUSE: Duration = Duration::from_millis(200);
 const REMOTE_PAUSE: Duration = Duration::from_secs(1);
 
-#[doc(hidden)]
 pub struct Relisting {
     dataset: Dataset,
     options: LoaderOptions,
@@ -26,7 +25,6 @@ pub struct Relisting {
     is_needed: bool,
 }
 
-#[doc(hidden)]
 pub struct Relisted {
     planner: Option<Planner>,
     /// The version's number, unless the loader is to ask for it again.
@@ -61,9 +59,9 @@ impl Relisting {
     }
 }
 
+#[doc(hidden)]
 impl Loader {
     /// What must be done before the next pass. It never waits for anything to arrive.
-    #[doc(hidden)]
     pub fn relisting_to_begin(&self) -> Option<Relisting> {
         self.relisting().filter(|_| !self.follows || self.listed.is_none())
     }
@@ -81,7 +79,6 @@ impl Loader {
     }
 
     /// What must be done before `state` can be loaded.
-    #[doc(hidden)]
     pub fn relisting_for(&self, state: &State) -> Result<Option<Relisting>> {
         let ours = self.planner.dataset.versions().listings();
         match state.listing().cloned() {
@@ -98,7 +95,7 @@ impl Loader {
         }
     }
 
-    /// Whether `state` is at the start of an epoch whose listing is still to be made.
+    /// Whether `state` is at the start of an epoch whose listing is still to be taken.
     pub(super) fn is_between_listings(&self, state: &State) -> bool {
         let is_unlisted =
             state.listing().is_some_and(|listing| listing.number != Some(state.epoch()));
@@ -118,22 +115,21 @@ impl Loader {
         }
     }
 
-    /// Goes on with the version that a relisting has found.
-    #[doc(hidden)]
+    /// Continues with the version that a relisting has found.
     pub fn adopt(&mut self, Relisted { planner, number }: Relisted) -> Result<()> {
         self.check_open()?;
         if let Some(planner) = planner {
-            let notes = |dataset: &Dataset| dataset.notes().collect::<Vec<_>>();
+            let notes = |dataset: &Dataset| dataset.metadata().notes().collect::<Vec<_>>();
             let known = notes(&self.planner.dataset);
             let news = notes(&planner.dataset).into_iter().filter(|note| !known.contains(note));
             self.notices.extend(news.map(Notice::Data));
             let before = self.planner.dataset.schema().to_string();
             let now = planner.dataset.schema().to_string();
-            self.notices.extend((before != now).then(|| {
-                Notice::Data(format!(
-                    "with what has arrived, the fields are {now}, and no longer {before}"
-                ))
-            }));
+            if before != now {
+                let change =
+                    format!("with what has arrived, the fields are {now}, and no longer {before}");
+                self.notices.push(Notice::Data(change));
+            }
             self.planner = planner;
             self.use_plan(self.planner.plan.clone())?;
         }
@@ -152,9 +148,7 @@ impl Loader {
 
     pub(super) fn listing(&self) -> Option<Listing> {
         let dataset = &self.planner.dataset;
-        dataset
-            .versions()
-            .grows()
-            .then(|| Listing { names: dataset.versions().listings(), number: self.listed })
+        let versions = dataset.versions();
+        versions.grows().then(|| Listing { names: versions.listings(), number: self.listed })
     }
 }

@@ -12,7 +12,8 @@ impl Loader {
         self.options.batch_size
     }
 
-    /// Gives the batches from the next one on so many samples. Every rank must do so at the same step.
+    /// Gives the batches from the next one on this many samples. Every rank must do so at the same
+    /// step.
     ///
     /// The epoch's order stays, so each sample still comes once, and a state still resumes.
     pub fn set_batch_size(&mut self, batch_size: u64) -> Result<()> {
@@ -27,7 +28,8 @@ impl Loader {
             self.resized.filter(|&(then, _)| then == epoch).map_or(0, |(_, stride)| stride);
         self.resized = is_begun.then_some((epoch, earlier.max(self.plan.stride())));
         let keeps_order = !plan.has_order_of(&planner.plan);
-        (self.planner, self.options) = (planner, options);
+        self.planner = planner;
+        self.options = options;
         self.use_plan(plan)?;
         self.resumed_epoch = keeps_order.then_some(epoch);
         // Under last="drop", what is left may be less than a step now.
@@ -51,10 +53,9 @@ impl Loader {
             ));
         }
         if self.options.record.is_some() || self.options.replay.is_some() {
-            return Err(Error::Argument(
-                "a record holds batches of one size, so with record or replay it cannot change"
-                    .into(),
-            ));
+            let problem =
+                "a record holds batches of one size, so with record or replay it cannot change";
+            return Err(Error::Argument(problem.into()));
         }
         let planner = self.planner.with_batch_size(batch_size)?;
         // A balanced order is made for one batch size, and an epoch that has begun keeps its own.

@@ -15,7 +15,7 @@ use feedline_scheduler::Job;
 use super::Loader;
 use super::record::Replay;
 
-/// Which epochs go on through a mix's sources. By default all.
+/// Which epochs continue through a mix's sources. By default all.
 #[derive(Clone, Default)]
 pub struct Rotation {
     /// The epochs that have the samples of the first.
@@ -60,7 +60,9 @@ impl Loader {
     pub(super) fn job(&self, epoch: Epoch, mut recorded: Option<Vec<Vec<Planned>>>) -> Job {
         let number = if self.rotation.is_fixed(epoch.number()) { 0 } else { epoch.number() };
         let first = self.planner.dataset.rotation().first_index(number);
-        recorded.iter_mut().flatten().flatten().for_each(|row| row.index += first);
+        for row in recorded.iter_mut().flatten().flatten() {
+            row.index += first;
+        }
         Job::planned(epoch.with_first_index(first), recorded, self.plan.seed, self.options.on_error)
     }
 }

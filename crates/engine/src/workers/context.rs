@@ -12,13 +12,13 @@ use feedline_dataset::pipeline::{Arrival, Located, Row};
 use feedline_scheduler::{Assignment, Attempt, Destination, Done, Job, OnError, Task, Work};
 use feedline_telemetry::{MetricsRecorder, Observation};
 
-use super::executor::{Executor, Local, Order};
-use super::readahead::Readahead;
+use super::executor::{Executor, LoadRequest, Local};
+use super::prefetch::Readahead;
 use super::watchdog::Heartbeat;
 
 /// If this many samples in a row are bad, it is not the samples.
-const MAX_STAND_INS_TRIED: usize = 100;
-/// Telling the cost model of a quicker row of a chunk would cost a good part of it.
+const MAX_REPLACEMENTS_TRIED: usize = 100;
+/// Updating the cost model for a quicker row of a chunk would cost a good part of that row's time.
 const MIN_OBSERVED: Duration = Duration::from_micros(20);
 
 /// What a worker keeps from one task to the next.
@@ -28,8 +28,8 @@ pub struct WorkerContext {
     pub executor: Box<dyn Executor>,
     /// The times of the latest task's samples.
     pub observations: Vec<Observation>,
-    /// How many samples that made, and the index of the first.
-    pub made: (usize, u64),
+    /// How many samples that task loaded, and the index of the first.
+    pub loaded: (usize, u64),
     /// Its number in traces.
     pub track: u32,
     pub readahead: Readahead,
@@ -37,14 +37,14 @@ pub struct WorkerContext {
     located: Vec<Located>,
 }
 
-/// The row that is being made.
+/// The row that is being loaded.
 struct Turn<'a, 'b> {
     attempt: Attempt,
     job: &'a Job,
     timed_out: &'a [SampleError],
     is_alone: bool,
     batch_slot: BatchSlot<'b>,
-    /// What an actor has made of it.
+    /// What an actor has loaded of it.
     arrival: Option<Arrival>,
 }
 
@@ -52,28 +52,25 @@ impl WorkerContext {
     pub fn new(executor: Box<dyn Executor>, heartbeat: Arc<Heartbeat>) -> Self {
         let mut cx = Context::default();
         cx.stage = heartbeat.stage.clone();
-        let (observations, readahead, row, located) = Default::default();
         Self {
             cx,
             heartbeat,
             executor,
-            observations,
-            made: (0, 0),
+            observations: Vec::new(),
+            loaded: (0, 0),
             track: 0,
-            readahead,
-            row,
-            located,
+            readahead: Readahead::default(),
+            row: Row::default(),
+            located: Vec::new(),
         }
     }
 
     pub fn local(dataset: &Dataset, heartbeat: Arc<Heartbeat>) -> Self {
-        Self::new(
-            Box::new(Local { dataset: dataset.clone(), heartbeat: heartbeat.clone() }),
-            heartbeat,
-        )
+        let executor = Local { dataset: dataset.clone(), heartbeat: heartbeat.clone() };
+        Self::new(Box::new(executor), heartbeat)
     }
 
-    /// Does `work`. `ask` gets a seat from the scheduler, and `recorder` the events.
+    /// Does `work`. `ask` gets a batch slot from the scheduler, and `recorder` receives the events.
     pub fn run(
         &mut self,
         dataset: &Dataset,
@@ -85,10 +82,10 @@ impl WorkerContext {
             Work::Load(task) => {
                 let is_an_actors = matches!(task.assigned, Assignment::Arrived(_));
                 let job = task.job.clone();
-                let made = self.load(dataset, attempt, task, ask);
-                let rows = if is_an_actors { 0 } else { made.1.rows() };
-                self.made = (rows, made.1.indices.first().copied().unwrap_or(0));
-                (job, made)
+                let loaded = self.load(dataset, attempt, task, ask);
+                let rows = if is_an_actors { 0 } else { loaded.1.rows() };
+                self.loaded = (rows, loaded.1.indices.first().copied().unwrap_or(0));
+                (job, loaded)
             }
             Work::Place(job, mut chunk, mut outcome) => {
                 for (offset, cells) in outcome.cells.iter_mut().enumerate() {
@@ -107,11 +104,8 @@ impl WorkerContext {
         };
         let done = Done::placed(chunk, outcome, finish);
         for (index, time) in self.executor.take_slow_samples() {
-            self.observations.push(Observation {
-                index,
-                features: CostFeatures::default(),
-                time: time.as_secs_f64(),
-            });
+            let features = CostFeatures::default();
+            self.observations.push(Observation { index, features, time: time.as_secs_f64() });
         }
         self.cx.lap(COLLATE);
         done
@@ -137,24 +131,20 @@ impl WorkerContext {
             Destination::AskLater => BatchSlot::on_demand(ask),
             Destination::Loose => BatchSlot::default(),
         };
-        let mut turn = Turn {
-            attempt,
-            job: &job,
-            timed_out: &timed_out,
-            is_alone: rows.len() == 1,
-            batch_slot,
-            arrival: None,
-        };
+        let is_alone = rows.len() == 1;
+        let timed_out = &timed_out;
+        let mut turn = Turn { attempt, job: &job, timed_out, is_alone, batch_slot, arrival: None };
         // After a fault, going row by row finds the sample and applies the error policy.
         let by_column =
             dataset.pipeline.columnar || dataset.pipeline.tabular && turn.batch_slot.is_taken();
         let by_column = by_column && !dataset.pipeline.stops_anywhere();
         if !(by_column && self.gather(dataset, &mut turn, &mut outcome)) {
             for offset in 0..rows.len() {
-                (turn.batch_slot.offset, turn.arrival) = (offset, arrivals.next());
+                turn.batch_slot.offset = offset;
+                turn.arrival = arrivals.next();
                 self.readahead.give(dataset, &job, (step, rows.start + offset), |later| {
                     self.cx.enter(READ);
-                    self.heartbeat.start_hint(attempt, later, self.cx.last_lap());
+                    self.heartbeat.start(attempt, None, later, self.cx.last_lap());
                 });
                 if let Err(error) = self.make_row(dataset, &mut turn, &mut outcome) {
                     // A listed step's error is its batch's alone, which needs all its rows to end.
@@ -172,7 +162,7 @@ impl WorkerContext {
 
     fn gather(&mut self, dataset: &Dataset, turn: &mut Turn<'_, '_>, rows: &mut Outcome) -> bool {
         let Outcome { indices, positions, cells, .. } = rows;
-        self.heartbeat.start(turn.attempt, 0, indices[0], self.cx.last_lap());
+        self.heartbeat.start(turn.attempt, Some(0), indices[0], self.cx.last_lap());
         self.located.clear();
         self.located.extend(indices.iter().map(|&index| dataset.locate(index)));
         let pipeline = &dataset.pipeline;
@@ -181,7 +171,7 @@ impl WorkerContext {
             true => pipeline.gather(&self.located, rng_root, &mut self.cx, chunk),
             false => pipeline
                 .gather_tables(&self.located, rng_root, &mut self.cx, chunk)
-                .map(|made| *cells = made),
+                .map(|loaded| *cells = loaded),
         };
         turn.batch_slot.chunk().is_some_and(|chunk| catch_panic(|| gather(chunk)).is_ok())
     }
@@ -197,24 +187,25 @@ impl WorkerContext {
         let planned = outcome.indices[offset];
         let rest = (&outcome.positions[offset..], &outcome.indices[offset..]);
         if let Some(mut error) = self.try_sample(dataset, turn, rest)? {
-            let mut stand_in = None;
-            let stand_ins =
+            let mut replacement = None;
+            let replacements =
                 turn.job.epoch().into_iter().flat_map(|epoch| epoch.replacements(position));
-            for index in stand_ins.take(MAX_STAND_INS_TRIED) {
-                // A bad stand-in is not counted here; it is when its own turn comes.
+            for index in replacements.take(MAX_REPLACEMENTS_TRIED) {
+                // A bad replacement is not counted here; it is when its own turn comes.
                 if index != planned
                     && self.try_sample(dataset, turn, (&[position], &[index]))?.is_none()
                 {
-                    stand_in = Some(index);
+                    replacement = Some(index);
                     break;
                 }
             }
-            let Some(index) = stand_in else {
+            let Some(index) = replacement else {
                 error.reason += ". Every sample tried in its place failed too";
                 return Err(error.into());
             };
             outcome.replaced.extend(outcome.valid[offset].then_some((position, error)));
-            (outcome.indices[offset], outcome.valid[offset]) = (index, false);
+            outcome.indices[offset] = index;
+            outcome.valid[offset] = false;
         }
         if !turn.batch_slot.chunk().is_some_and(|chunk| chunk.assembly().layout.certain) {
             outcome.cells.push(std::mem::take(&mut self.row.cells));
@@ -222,7 +213,7 @@ impl WorkerContext {
         Ok(())
     }
 
-    /// Makes the first of `indices`, or else says why another should stand in for it.
+    /// Loads the first of `indices`, or else returns why it should be replaced.
     fn try_sample(
         &mut self,
         dataset: &Dataset,
@@ -231,46 +222,44 @@ impl WorkerContext {
     ) -> Result<Option<SampleError>> {
         let index = indices[0];
         if turn.job.is_cancelled() {
-            return Err(Error::Stopped("the batch was given up".into()));
+            return Err(Error::Stopped("the batch was cancelled".into()));
         }
         // In a mix, an index may have had another sample in the epoch that the error is from.
         let is_this = |error: &&SampleError| {
             error.index == dataset.rotation().public_index(index)
-                && (!dataset.rotation().rotates() || error.location == dataset.location(index))
+                && (!dataset.rotation().rotates()
+                    || error.location == dataset.samples().location(index))
         };
         if let Some(error) = turn.timed_out.iter().find(is_this) {
             turn.arrival = None;
             return Ok(Some(error.clone()));
         }
-        let order = Order { attempt: turn.attempt, job: turn.job, positions, indices };
+        let order = LoadRequest { attempt: turn.attempt, job: turn.job, positions, indices };
         let cx = &mut self.cx;
-        let made = match turn.arrival.take() {
+        let loaded = match turn.arrival.take() {
             Some(arrival) => {
-                self.heartbeat.start(turn.attempt, turn.batch_slot.offset, index, cx.last_lap());
+                let offset = Some(turn.batch_slot.offset);
+                self.heartbeat.start(turn.attempt, offset, index, cx.last_lap());
                 let arrival = (dataset.locate(index), arrival);
-                dataset
-                    .pipeline
-                    .finish(arrival, cx, &mut self.row, &mut turn.batch_slot)
-                    .map(|()| None)
+                let result =
+                    dataset.pipeline.finish(arrival, cx, &mut self.row, &mut turn.batch_slot);
+                result.map(|()| None)
             }
             None => self.executor.load(&order, &mut turn.batch_slot, cx, &mut self.row).map(Some),
         };
-        let time = match made {
+        let time = match loaded {
             Ok(time) => time,
             Err(fault) => {
                 // The next sample's clock must not include this one's time.
                 cx.lap_running_stage();
-                let error = dataset.blame(index, fault);
+                let error = dataset.samples().error(index, fault);
                 let replaceable = turn.job.on_error == OnError::Replace && error.bad_data;
                 return if replaceable { Ok(Some(error)) } else { Err(error.into()) };
             }
         };
         if let Some(time) = time.filter(|&time| turn.is_alone || time >= MIN_OBSERVED) {
-            let features = dataset.pipeline.features(
-                dataset.locate(index),
-                turn.job.rng_root_at(positions[0]),
-                cx,
-            );
+            let rng_root = turn.job.rng_root_at(positions[0]);
+            let features = dataset.pipeline.features(dataset.locate(index), rng_root, cx);
             self.observations.push(Observation { index, features, time: time.as_secs_f64() });
         }
         Ok(None)

@@ -9,53 +9,50 @@ use super::{Placement, Shared};
 pub fn sections(workers: &Shared, stats: &Stats) -> [(&'static str, Vec<String>); 5] {
     [
         ("Steps", steps(workers)),
-        ("Cache", caching(workers.dataset(), stats)),
+        ("Cache", caching(&workers.dataset, stats)),
         ("Engine", engine(workers, stats)),
-        ("Actors", actors(workers.dataset(), stats)),
+        ("Actors", actors(&workers.dataset, stats)),
         ("Reading", reading(stats)),
     ]
 }
 
 pub fn steps(workers: &Shared) -> Vec<String> {
-    let in_processes = workers.settings().placement != Placement::Thread;
+    let in_processes = workers.settings.placement != Placement::Thread;
     let programs = distinct(
-        workers.dataset().pipeline.programs.iter().map(|program| program.explain(in_processes)),
+        workers.dataset.pipeline.programs.iter().map(|program| program.explain(in_processes)),
     );
     let mut lines = programs.join(&"and for other parts of the dataset:".to_owned());
-    lines.extend(workers.dataset().finishing.explain());
+    lines.extend(workers.dataset.finishing.explain());
     if lines.is_empty() { vec!["none".into()] } else { lines }
 }
 
 pub fn engine(workers: &Shared, stats: &Stats) -> Vec<String> {
-    let (one, many) = match workers.settings().placement {
+    let (one, many) = match workers.settings.placement {
         Placement::Thread => ("thread", "threads"),
         _ => ("process", "processes"),
     };
     let who = match stats.workers {
-        0 => "the calling thread makes".into(),
-        1 => format!("1 worker {one} makes"),
-        workers => format!("{workers} worker {many} make"),
+        0 => "the calling thread loads".into(),
+        1 => format!("1 worker {one} loads"),
+        workers => format!("{workers} worker {many} load"),
     };
-    let how = if workers.dataset().pipeline.columnar || workers.dataset().pipeline.tabular {
+    let how = if workers.dataset.pipeline.columnar || workers.dataset.pipeline.tabular {
         "chunks of rows, a column at a time"
     } else if stats.processes.is_some() {
         "a sample, or a chunk of quick ones, at a time, into shared memory"
     } else {
         "a sample at a time"
     };
-    let budget = format_bytes(workers.settings().limits.memory as u64);
+    let budget = format_bytes(workers.settings.limits.memory as u64);
     let prefetch = workers.read(|state| match state.scheduler.window().forecast() {
         Some(bytes) => {
             let depth = state.scheduler.window().capacity();
-            format!(
-                "prefetch depth {depth}, at {} a batch, within {budget}",
-                format_bytes(bytes as u64)
-            )
+            let bytes = format_bytes(bytes as u64);
+            format!("prefetch depth {depth}, at {bytes} a batch, within {budget}")
         }
         None => format!("prefetch within {budget}, once a batch has shown its size"),
     });
-    let growth =
-        workers.settings().max_workers.map(|most| format!("; up to {most} while steps block"));
+    let growth = workers.settings.max_workers.map(|max| format!("; up to {max} while steps block"));
     vec![format!("{who} {how}{}", growth.unwrap_or_default()), prefetch]
 }
 
@@ -75,7 +72,7 @@ pub fn actors(dataset: &Dataset, stats: &Stats) -> Vec<String> {
             remote.lost
         ),
         format!(
-            "they have made {} samples of {} each, and the local threads {}",
+            "they have loaded {} samples of {} each, and the local threads {}",
             remote.samples,
             format_bytes(remote.received_bytes / remote.samples.max(1)),
             remote.local_samples
@@ -84,7 +81,7 @@ pub fn actors(dataset: &Dataset, stats: &Stats) -> Vec<String> {
     let ops = dataset.pipeline.ops_on_arrival();
     lines.extend((!ops.is_empty()).then(|| format!("{} runs here, on arrival", ops.join(" > "))));
     let troubles = [
-        (remote.redone, "were lost with an actor, and made again"),
+        (remote.redone, "were lost with an actor, and loaded again"),
         (remote.reissued, "were issued a second time, since their actor was late"),
         (remote.failed, "failed on an actor, and were tried again here"),
     ];

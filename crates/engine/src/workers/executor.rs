@@ -1,4 +1,4 @@
-//! Where a worker's samples are made: on its own thread, or in a process that it speaks for.
+//! Where a worker's samples are loaded: on its own thread, or in a process that it controls.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use feedline_scheduler::{Attempt, Job};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
 
-use super::{Heartbeat, Settings};
+use super::Heartbeat;
 
-/// A sample to make. Those that are wanted next, if all goes well, come after it.
-pub struct Order<'a> {
+/// A sample to load. Those that are wanted next, if all goes well, come after it.
+pub struct LoadRequest<'a> {
     pub attempt: Attempt,
     pub job: &'a Job,
     pub positions: &'a [u64],
@@ -31,15 +31,15 @@ pub trait Executor {
     /// Blocks until it can.
     fn get_ready(&mut self) {}
 
-    /// Whether these rows are better left for `finish` to make.
+    /// Whether these rows are better left for `finish` to load.
     fn loads_at_finish(&self, _job: &Job, _chunk: Option<&Chunk>) -> bool {
         false
     }
 
-    /// Makes the order's first sample into `row` and `batch_slot`, and says how long it took.
+    /// Loads the order's first sample into `row` and `batch_slot`, and returns how long it took.
     fn load(
         &mut self,
-        order: &Order<'_>,
+        order: &LoadRequest<'_>,
         batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
         row: &mut Row,
@@ -54,22 +54,22 @@ pub trait Executor {
         cx: &mut Context,
     ) -> Result<Batch>;
 
-    /// The index and the time of each slow sample that `finish` has made.
+    /// The index and the time of each slow sample that `finish` has loaded.
     fn take_slow_samples(&mut self) -> Vec<(u64, Duration)> {
         Vec::new()
     }
 }
 
-/// Makes samples on the calling thread.
+/// Loads samples on the calling thread.
 pub struct Local {
     pub dataset: Dataset,
-    pub heartbeat: std::sync::Arc<super::Heartbeat>,
+    pub heartbeat: Arc<Heartbeat>,
 }
 
 impl Executor for Local {
     fn load(
         &mut self,
-        order: &Order<'_>,
+        order: &LoadRequest<'_>,
         batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
         row: &mut Row,
@@ -78,7 +78,7 @@ impl Executor for Local {
         let rng_root = order.job.rng_root_at(order.positions[0]);
         let at = self.dataset.locate(index);
         let started = cx.last_lap();
-        self.heartbeat.start(order.attempt, batch_slot.offset, index, started);
+        self.heartbeat.start(order.attempt, Some(batch_slot.offset), index, started);
         self.dataset.pipeline.load(at, rng_root, cx, row, Some(batch_slot))?;
         Ok(cx.end_of_work() - started)
     }
@@ -94,13 +94,13 @@ impl Executor for Local {
     }
 }
 
-/// Something that the user should hear of, and may have to start a worker for.
-pub enum News {
+/// An event to report to the user, which may also require starting a worker.
+pub enum PoolEvent {
     Report(String),
     TimedOut,
 }
 
-/// One generation of a loader's worker processes, each of which a worker thread speaks for.
+/// One generation of a loader's worker processes, each controlled by a worker thread.
 pub trait ProcessPool: Any + Send + Sync {
     /// The shared memory that batches must be allocated in.
     fn arena(&self) -> &Arc<Arena>;
@@ -109,10 +109,11 @@ pub trait ProcessPool: Any + Send + Sync {
     fn executor(
         self: Arc<Self>,
         number: usize,
-        dataset: &Dataset,
-        settings: &Settings,
+        dataset: Dataset,
+        timeout: Option<f64>,
+        collates: bool,
         heartbeat: Arc<Heartbeat>,
-        tell: Box<dyn Fn(News) + Send>,
+        notify: Box<dyn Fn(PoolEvent) + Send>,
     ) -> Box<dyn Executor>;
 
     /// The numbers of the workers that the training thread has to start.
@@ -128,5 +129,5 @@ pub trait ProcessPool: Any + Send + Sync {
     fn stats(&self) -> ProcessStats;
 }
 
-/// Creates a pool with empty slots for so many workers.
+/// Creates a pool with empty slots for this many workers.
 pub type StartProcesses = fn(usize, Arc<Arena>) -> Arc<dyn ProcessPool>;

@@ -1,4 +1,4 @@
-//! How the workers work, and the parts of that which follow from the dataset.
+//! The workers' settings, and those that follow from the dataset.
 
 use feedline_core::{Result, machine};
 use feedline_dataset::Dataset;
@@ -6,10 +6,9 @@ use feedline_report::Monitor;
 use feedline_scheduler::{Chunks, Limits, Policy};
 use serde::Deserialize;
 
-use super::{PrefetchLimits, StartProcesses};
-use crate::workers::ClusterSettings;
+use super::{ClusterSettings, PrefetchLimits, StartProcesses};
 
-/// A pool that sizes itself grows to this many, or to so many for each core if that is more.
+/// A pool that sizes itself grows to this many, or to this many for each core if that is more.
 const MAX_AUTO_WORKERS: usize = 256;
 const MAX_AUTO_WORKERS_PER_CORE: usize = 4;
 /// Turns prediction off, for measuring what it gains.
@@ -18,7 +17,7 @@ const FIRST_COME: &str = "_FEEDLINE_FIRST_COME";
 const CHUNK_ROWS: &str = "_FEEDLINE_CHUNK_ROWS";
 const PREFETCH_BATCHES: &str = "_FEEDLINE_PREFETCH_BATCHES";
 
-/// Where samples are made.
+/// Where samples are loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Placement {
@@ -40,19 +39,19 @@ pub struct Settings {
     pub start_processes: Option<StartProcesses>,
     /// Whether the user has chosen threads, and so vouches that the callables are thread-safe.
     pub is_thread_safe: bool,
-    /// The seconds after which a sample is given up.
+    /// The seconds after which a sample is abandoned.
     pub timeout: Option<f64>,
     /// How far the pool may grow, if it sizes itself.
     pub max_workers: Option<usize>,
     /// How far to read ahead, if any source gains from that.
     pub prefetch_depth: Option<PrefetchLimits>,
     pub measures: bool,
-    /// It is there if actors make some of the samples.
+    /// Present if actors load some of the samples.
     pub(crate) cluster: Option<ClusterSettings>,
 }
 
 impl Settings {
-    /// In order, and with no time-out. With `grows`, a pool of threads sizes itself.
+    /// In order, and with no timeout. With `grows`, a pool of threads sizes itself.
     pub fn new(
         dataset: &Dataset,
         mut limits: Limits,
@@ -62,17 +61,10 @@ impl Settings {
     ) -> Result<Self> {
         let pipeline = &dataset.pipeline;
         let is_native = pipeline.first_callable().is_none();
-        // Native steps have nothing to gain from processes.
-        let placement = if is_native || limits.workers == 0 || start_processes.is_none() {
-            Placement::Thread
-        } else {
-            wanted
-        };
-        let fixed = |name| {
-            Ok::<_, feedline_core::Error>(
-                machine::env_number(name)?.map(|count| count.max(1) as usize),
-            )
-        };
+        // Native transforms gain nothing from processes.
+        let uses_threads = is_native || limits.workers == 0 || start_processes.is_none();
+        let placement = if uses_threads { Placement::Thread } else { wanted };
+        let fixed = |name| machine::env_number(name).map(|count| count.map(|n| n.max(1) as usize));
         limits.batches = limits.batches.or(fixed(PREFETCH_BATCHES)?);
         let chunks = match placement {
             _ if let Some(rows) = fixed(CHUNK_ROWS)? => Chunks::Fixed(rows),
@@ -85,9 +77,9 @@ impl Settings {
             && limits.workers > 0
             && machine::env_number(FIRST_COME)?.is_none_or(|flag| flag == 0);
         let policy = Policy { columnar: pipeline.columnar, chunks, predicts, ..Policy::default() };
-        let most = MAX_AUTO_WORKERS.max(MAX_AUTO_WORKERS_PER_CORE * limits.workers);
+        let max = MAX_AUTO_WORKERS.max(MAX_AUTO_WORKERS_PER_CORE * limits.workers);
         let max_workers =
-            (grows && placement == Placement::Thread).then_some(most.min(machine::MAX_WORKERS));
+            (grows && placement == Placement::Thread).then_some(max.min(machine::MAX_WORKERS));
         Ok(Self {
             limits,
             policy,
@@ -102,7 +94,7 @@ impl Settings {
         })
     }
 
-    /// The time-out that the watchdog enforces. A process's own thread does that for it.
+    /// The timeout that the watchdog enforces. A process's own thread does that for it.
     pub fn thread_timeout(&self) -> Option<f64> {
         self.timeout.filter(|_| self.placement == Placement::Thread)
     }

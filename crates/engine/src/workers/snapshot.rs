@@ -27,7 +27,7 @@ impl EngineView for Shared {
     }
 
     fn key(&self, index: u64) -> Option<String> {
-        self.dataset.key_without_fetch(index)
+        self.dataset.samples().key_without_fetch(index)
     }
 
     fn public_index(&self, index: u64) -> u64 {
@@ -43,7 +43,7 @@ impl EngineView for Shared {
     }
 
     fn add_stats(&self, stats: &mut Stats) {
-        let flight = self.dataset().storage().flight();
+        let flight = self.dataset.storage().flight();
         stats.processes = self.process_pool().map(|process_pool| process_pool.stats());
         stats.remote = self.remote_stats();
         stats.cache = self.caching();
@@ -64,10 +64,11 @@ impl EngineView for Shared {
             let window = state.scheduler.window();
             let pool = window.pool().counts();
             let open = window.steps();
-            (stats.workers, stats.peak_workers) = (state.workers(), state.peak_workers);
+            stats.workers = state.workers();
+            stats.peak_workers = state.threads.peak;
             stats.ready_batches = window.ready();
-            (stats.queues.busy_workers, stats.queues.open_batches) =
-                (state.busy_workers(), open.end - open.start);
+            stats.queues.busy_workers = state.threads.busy();
+            stats.queues.open_batches = open.end - open.start;
             stats.tuning.requests = flight.map(|flight| flight.limit);
             stats.tuning.chunk_rows = state.scheduler.chunk_rows().min(window.limits.rows);
             stats.tuning.prefetch_batches = window.capacity();
@@ -76,11 +77,11 @@ impl EngineView for Shared {
             stats.slow.started_early = counts.started_early;
             stats.slow.overtaken = counts.overtaken;
             stats.slow.largest_slip = counts.largest_slip;
-            stats.slow.stragglers = state.stragglers_seen;
+            stats.slow.stragglers = state.watchdog.stragglers;
             stats.slow.running_stragglers = self.stragglers(state);
-            stats.slow.timeouts = state.timeouts;
-            stats.slow.stuck_threads = state.stuck_threads();
-            stats.memory.budget = self.settings().limits.memory;
+            stats.slow.timeouts = state.watchdog.timeouts;
+            stats.slow.stuck_threads = state.watchdog.stuck.len();
+            stats.memory.budget = self.settings.limits.memory;
             stats.memory.prefetched = window.charged_bytes();
             stats.memory.idle = pool.idle_bytes;
             stats.memory.jpeg_indexes = window.pool().seek_indexes.bytes();
@@ -91,14 +92,14 @@ impl EngineView for Shared {
     }
 
     fn setup(&self) -> Setup {
-        let settings = self.settings();
-        let dataset = self.dataset();
+        let settings = &self.settings;
+        let dataset = &self.dataset;
         let [budget, _, peak] = self.read_ahead_bytes();
         let (workers, limits, batch_bytes) = self.read(|state| {
             let window = state.scheduler.window();
             (state.workers(), window.limits, window.forecast().unwrap_or(0) as u64)
         });
-        let (samples, stored_bytes) = dataset.footprint();
+        let (samples, stored_bytes) = dataset.storage().footprint();
         let free = cache_root().ok().and_then(|root| feedline_sys::host::free_bytes(&root));
         let is_full = |stats: feedline_cache::CacheStats| {
             stats.disk.refused > 0 || stats.disk.budget == 0 && stats.memory.refused > 0
@@ -139,11 +140,8 @@ impl EngineView for Shared {
         let mut all = Vec::new();
         for (number, branch) in self.dataset.pipeline.branches().enumerate() {
             let source = &*branch.source;
-            let shards = source
-                .storage()
-                .shards()
-                .pop()
-                .filter(|_| source.rows() > 0 && source.storage().shard_of(0).is_some());
+            let is_sharded = source.rows() > 0 && source.storage().shard_of(0).is_some();
+            let shards = source.storage().shards().pop().filter(|_| is_sharded);
             let numbers =
                 shards.map_or(vec![None], |shards| (0..shards.count()).map(Some).collect());
             for shard in numbers {

@@ -4,16 +4,16 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use feedline_core::{Error, Result, catch_panic, lock};
+use feedline_core::{Error, Result, catch_panic};
 use feedline_dataset::batch::{Outcome, Pool};
 use feedline_scheduler::{Assignment, Attempt, Done, OnError, Task, Work};
 use feedline_sys::recycle_through;
 
 use super::context::WorkerContext;
 use super::watchdog::Heartbeat;
-use super::{News, ProcessPool, Shared, State};
+use super::{Placement, PoolEvent, ProcessPool, Shared, State};
 
 /// As much as a main thread has, since user code runs here.
 const STACK_BYTES: usize = 8 << 20;
@@ -36,18 +36,49 @@ pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<()> {
     })
 }
 
+#[derive(Default)]
+pub struct Threads {
+    pub running: Vec<Arc<Heartbeat>>,
+    pub idle: usize,
+    pub peak: usize,
+    pub busy_seconds: f64,
+    /// How many have ever started, which numbers their tracks in traces.
+    spawned: u32,
+}
+
+impl Threads {
+    pub fn new(workers: usize) -> Self {
+        Self { peak: workers, ..Self::default() }
+    }
+
+    pub fn busy(&self) -> usize {
+        self.running.len().saturating_sub(self.idle)
+    }
+
+    /// Does not count `pause` against the running samples.
+    pub fn excuse(&self, pause: Duration, now: Instant) {
+        for thread in &self.running {
+            thread.excuse(pause, now);
+        }
+    }
+
+    fn position(&self, thread: &Arc<Heartbeat>) -> Option<usize> {
+        self.running.iter().position(|other| Arc::ptr_eq(other, thread))
+    }
+}
+
 impl Shared {
     /// Starts threads until there are as many workers as there should be.
     pub(super) fn spawn_workers(self: &Arc<Self>) -> Result<()> {
         loop {
-            let mut state = lock(&self.state);
-            if state.stopped || state.threads.len() >= state.workers() {
+            let mut state = self.state();
+            if state.stopped || state.threads.running.len() >= state.workers() {
                 return Ok(());
             }
             let shared = self.clone();
             let heartbeat = Arc::<Heartbeat>::default();
-            let number = state.threads.len();
-            state.threads.push(heartbeat.clone());
+            let number = state.threads.running.len();
+            state.threads.running.push(heartbeat.clone());
             drop(state);
             let name = format!("feedline-{number}");
             let own = heartbeat.clone();
@@ -55,57 +86,57 @@ impl Shared {
                 IS_THREAD_SAFE.set(shared.settings.is_thread_safe);
                 let local = || WorkerContext::local(&shared.dataset, own.clone());
                 match (shared.process_pool.clone(), shared.dataset.pipeline.first_callable()) {
-                    (Some(process_pool), _) => {
-                        shared.work(shared.remote_context(process_pool, number, own.clone()))
-                    }
+                    (Some(pool), _) => shared.work(shared.process_context(pool, number, own)),
                     (None, Some(callable)) => callable.host_thread(&mut || shared.work(local())),
                     (None, None) => shared.work(local()),
                 }
             };
             spawn(name, work).inspect_err(|_| {
-                lock(&self.state).threads.retain(|other| !Arc::ptr_eq(other, &heartbeat));
+                self.state().threads.running.retain(|other| !Arc::ptr_eq(other, &heartbeat));
             })?;
         }
     }
 
-    /// A bench whose samples are made by the worker process `number`.
-    fn remote_context(
+    /// A context whose samples are loaded by worker process `number`.
+    fn process_context(
         self: &Arc<Self>,
-        process_pool: Arc<dyn ProcessPool>,
+        pool: Arc<dyn ProcessPool>,
         number: usize,
         heartbeat: Arc<Heartbeat>,
     ) -> WorkerContext {
         let shared = self.clone();
-        let tell = Box::new(move |news| {
-            match (news, lock(&shared.state)) {
-                (News::Report(report), mut state) => state.reports.push(report),
-                (News::TimedOut, mut state) => state.timeouts += 1,
+        let notify = Box::new(move |news| {
+            match news {
+                PoolEvent::Report(report) => shared.state().reports.push(report),
+                PoolEvent::TimedOut => shared.state().watchdog.timeouts += 1,
             }
             shared.batch_ready.notify_all();
         });
-        let executor =
-            process_pool.executor(number, &self.dataset, &self.settings, heartbeat.clone(), tell);
+        let collates = self.settings.placement == Placement::CollatingProcess;
+        let dataset = self.dataset.clone();
+        let timeout = self.settings.timeout;
+        let executor = pool.executor(number, dataset, timeout, collates, heartbeat.clone(), notify);
         WorkerContext::new(executor, heartbeat)
     }
 
     fn work(&self, mut worker: WorkerContext) {
         let heartbeat = &worker.heartbeat.clone();
         heartbeat.thread.store(feedline_sys::host::thread_number(), Ordering::Relaxed);
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         if self.process_pool.is_none() {
             recycle_through(Arc::<Pool>::downgrade(state.scheduler.window().pool()));
         }
-        state.spawned += 1;
-        (worker.track, worker.cx.times_laps) = (state.spawned, self.settings.measures);
+        state.threads.spawned += 1;
+        worker.track = state.threads.spawned;
+        worker.cx.times_laps = self.settings.measures;
         while !state.stopped {
-            let Some(number) = state.threads.iter().position(|other| Arc::ptr_eq(other, heartbeat))
-            else {
-                // The watchdog gave this thread up, and another has its place.
-                state.stuck.retain(|(other, _)| !Arc::ptr_eq(other, heartbeat));
+            let Some(number) = state.threads.position(heartbeat) else {
+                // The watchdog abandoned this thread, and another has its place.
+                state.watchdog.stuck.retain(|(other, _)| !Arc::ptr_eq(other, heartbeat));
                 break;
             };
-            if state.threads.len() > state.workers() {
-                state.threads.remove(number);
+            if state.threads.running.len() > state.workers() {
+                state.threads.running.remove(number);
                 self.work_available.notify_one();
                 break;
             }
@@ -114,30 +145,32 @@ impl Shared {
                 // This thread may have been woken for work that it cannot take.
                 self.work_available.notify_one();
                 worker.executor.get_ready();
-                state = lock(&self.state);
+                state = self.state();
                 continue;
             }
             let now = self.clock(worker.cx.start_lap());
             let claimed = state.scheduler.claim(now);
-            self.channel.iter().for_each(|channel| channel.wake_if_assigned(&mut state));
+            if let Some(channel) = &self.channel {
+                channel.wake_if_assigned(&mut state);
+            }
             if let Some(mut work) = claimed {
                 if let (_, Work::Load(task)) = &mut work
                     && task.job.on_error == OnError::Replace
                 {
-                    task.timed_out.extend(state.hopeless().cloned());
+                    task.timed_out.extend(state.watchdog.hopeless().cloned());
                 }
                 state = self.carry_out(state, work, &mut worker);
                 continue;
             }
             // Opening a batch may have failed, which the user must hear of.
-            if state.waiting_users > 0 && state.scheduler.is_ready() {
+            if state.sleepers.users > 0 && state.scheduler.is_ready() {
                 self.batch_ready.notify_all();
             }
-            state.idle_workers += 1;
+            state.threads.idle += 1;
             state = self.work_available.wait(state).unwrap_or_else(PoisonError::into_inner);
-            state.idle_workers -= 1;
+            state.threads.idle -= 1;
         }
-        // What is left on the bench may run user code when it is dropped.
+        // Dropping the worker context may run user code.
         drop(state);
     }
 
@@ -150,46 +183,42 @@ impl Shared {
     ) -> MutexGuard<'a, State> {
         let attempt = work.0;
         let started = worker.cx.last_lap();
-        worker
-            .cx
-            .seek_indexes
-            .get_or_insert_with(|| state.scheduler.window().pool().seek_indexes.clone());
-        let read_ahead = self.read_ahead.as_ref().map(|read_ahead| {
-            state.scheduler.unread_from = read_ahead.covered();
-            (read_ahead, state.scheduler.first_unfinished())
-        });
+        let pool = state.scheduler.window().pool();
+        worker.cx.seek_indexes.get_or_insert_with(|| pool.seek_indexes.clone());
+        let prefetch =
+            self.prefetch_limits().map(|limits| (limits, state.scheduler.first_unfinished()));
+        if prefetch.is_some() {
+            state.scheduler.unread_from = self.prefetcher.covered();
+        }
         worker.readahead.workers = if state.uses_readahead { state.workers().max(1) } else { 0 };
         // A worker process probes itself.
-        let probes = self.clock(started) >= state.next_probe
-            && self.settings.measures
-            && self.process_pool.is_none();
-        if probes {
-            state.next_probe = self.clock(started) + PROBE_INTERVAL;
-        }
+        let probes = self.settings.measures
+            && self.process_pool.is_none()
+            && state.probes.is_due(self.clock(started), PROBE_INTERVAL);
         self.release_waking(state, self.clock(started));
         if probes {
             worker.cx.start_probe();
         }
-        if let (Some((read_ahead, front)), Work::Load(task)) = (read_ahead, &work.1) {
-            read_ahead.advance(&self.dataset, &task.job, task.stream_step, front);
-        }
         let mut failure = None;
-        let mut planned = 0;
-        if let (Some(channel), Work::Load(Task { job, step, rows, assigned, .. })) =
-            (&self.channel, &mut work.1)
-            && let Assignment::Here { coming, failure: elsewhere } = assigned
-        {
-            channel.read_ahead(coming);
-            (failure, planned) = (elsewhere.take(), job.row(*step, rows.start).index);
+        if let Work::Load(Task { job, step, stream_step, rows, assigned, .. }) = &mut work.1 {
+            if let Some((limits, front)) = prefetch {
+                self.prefetcher.advance(&self.dataset, limits, job, *stream_step, front);
+            }
+            if let Assignment::Here { coming, failure: remote } = assigned
+                && let Some(channel) = &self.channel
+            {
+                channel.prefetch(&self.prefetcher, &self.dataset, coming);
+                failure = remote.take().map(|failure| (job.row(*step, rows.start).index, failure));
+            }
         }
         let mut ask = || {
-            let mut state = lock(&self.state);
+            let mut state = self.state();
             let chunk = state.scheduler.batch_slot(attempt);
             self.release_waking(state, self.clock(Instant::now()));
             chunk
         };
         worker.observations.clear();
-        worker.made = (0, 0);
+        worker.loaded = (0, 0);
         let done = catch_panic(|| Ok(worker.run(&self.dataset, work, &mut ask, &self.recorder)));
         let done = done.unwrap_or_else(|fault| {
             worker.heartbeat.rest();
@@ -200,43 +229,40 @@ impl Shared {
         let now = self.clock(ended);
         if self.settings.measures {
             worker.cx.end_probe();
-            let (rows, index) = worker.made;
+            let (rows, index) = worker.loaded;
             let observations = &worker.observations;
-            let task = feedline_telemetry::Task {
-                track: worker.track,
-                started,
-                ended,
-                rows,
-                index,
-                observations,
-            };
+            let track = worker.track;
+            let task =
+                feedline_telemetry::Task { track, started, ended, rows, index, observations };
             self.record(&task, &mut worker.cx.meter);
         }
 
-        let mut state = lock(&self.state);
-        state.busy_seconds += (ended - started).as_secs_f64();
-        // Only a sample that was made is observed.
-        if let Some((actor, error)) =
-            failure.filter(|_| worker.observations.iter().any(|seen| seen.index == planned))
+        let mut state = self.state();
+        state.threads.busy_seconds += (ended - started).as_secs_f64();
+        // Only a sample that was loaded is observed.
+        if let Some((index, (id, error))) = failure
+            && worker.observations.iter().any(|seen| seen.index == index)
+            && let Some((pool, dispatcher)) = state.remote_workers()
         {
-            state.disprove(actor, &error, now);
+            pool.disprove(dispatcher, id, &error, now);
         }
         if let Some(unwanted) = state.scheduler.finish(attempt, done, &worker.observations, now) {
-            drop((state, unwanted));
-            return lock(&self.state);
+            drop(state);
+            drop(unwanted);
+            return self.state();
         }
-        if state.waiting_users > 0 && state.scheduler.is_worth_waking_user(now) {
+        if state.sleepers.users > 0 && state.scheduler.is_worth_waking_user(now) {
             drop(state);
             self.batch_ready.notify_all();
-            state = lock(&self.state);
+            state = self.state();
         }
         state
     }
 
     /// Each worker wakes the next, so that none wakes for nothing.
     fn release_waking(&self, mut state: MutexGuard<'_, State>, now: f64) {
-        let worker = state.idle_workers > 0 && state.scheduler.has_work(now);
-        let supervisor = std::mem::take(&mut state.supervisor_sleeps);
+        let worker = state.threads.idle > 0 && state.scheduler.has_work(now);
+        let supervisor = std::mem::take(&mut state.sleepers.supervisor);
         drop(state);
         if worker {
             self.work_available.notify_one();

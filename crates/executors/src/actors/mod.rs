@@ -3,11 +3,14 @@
 //! The plan stays with the loader. An actor is sent indices and seeds, and answers with samples
 //! that lack only their last, widening transforms. A local thread runs those into the batch.
 
-mod client;
+mod autoscaler;
+mod coordinator;
+mod membership;
 mod server;
 mod wire;
 
-pub use feedline_scheduler::cluster::{Command, Id, MAX_REQUESTS_IN_FLIGHT, Whereabouts};
+pub use feedline_scheduler::dispatcher::{Id, MAX_REQUESTS_IN_FLIGHT};
 
-pub use self::client::Dispatch;
+pub use self::coordinator::Dispatch;
+pub use self::membership::{Command, Whereabouts};
 pub use self::server::Server;

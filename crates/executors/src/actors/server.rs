@@ -1,4 +1,4 @@
-//! The actor's side: threads that make the samples of each request, in the order of the requests.
+//! The actor's side: threads that load the samples of each request, in the order of the requests.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -8,22 +8,21 @@ use feedline_core::{Buffer, Context, Result, catch_panic, lock, machine};
 use feedline_dataset::Dataset;
 use feedline_dataset::batch::Pool;
 use feedline_dataset::pipeline::Row;
-use feedline_engine::workers::{Holder, Readahead, Reply, spawn};
-use feedline_scheduler::cluster::{Slots, Totals};
+use feedline_engine::workers::{Prefetcher, Readahead, Slots, Totals, spawn};
 use feedline_sys::Recycler;
 use feedline_sys::clock::cpu_seconds;
 
-use super::wire::{Encode, Request, garbled, write_reply};
+use super::wire::{Encode, Reply, Request, garbled, write_reply};
+use crate::PROBE_INTERVAL;
 
-/// A probe costs about a thousandth of this.
-const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 /// The memory for replies that have been sent, and are used again.
 const IDLE_BYTES: usize = 128 << 20;
 
-/// Makes the samples of a dataset that travels. Its threads end when it is dropped.
+/// Loads the samples of a shareable dataset. Its threads end when it is dropped.
 pub struct Server {
     shop: Arc<Shop>,
-    holder: Holder,
+    prefetcher: Prefetcher,
+    slots: Slots,
     readahead: Mutex<Readahead>,
     /// The process's CPU seconds at the latest reply.
     cpu: Mutex<f64>,
@@ -38,9 +37,9 @@ struct Shop {
 }
 
 /// One row of an order.
-type Turn = (Arc<Order>, usize);
+type Turn = (Arc<PendingRequest>, usize);
 
-struct Order {
+struct PendingRequest {
     rows: Vec<(u64, u64)>,
     /// The reply so far, and how many of its rows are missing.
     progress: Mutex<(Reply, usize)>,
@@ -48,23 +47,24 @@ struct Order {
 }
 
 impl Server {
-    /// Starts so many `threads`.
+    /// Starts this many `threads`.
     pub fn new(dataset: Dataset, threads: usize) -> Result<Self> {
         let pool = Pool::new(None);
         pool.set_room(IDLE_BYTES);
         pool.seek_indexes.set_room(machine::default_memory() / 2);
-        let holder = Holder::new(dataset.clone(), Arc::new(Slots::of(&dataset)));
+        let slots = Slots::of(&dataset);
+        let prefetcher = Prefetcher::default();
         let waiting = Mutex::new(Some(VecDeque::new()));
         let work_available = Condvar::new();
         let shop = Arc::new(Shop { dataset, pool, waiting, work_available });
         let mut readahead = Readahead::default();
         readahead.workers = threads;
-        let server =
-            Self { shop, holder, readahead: Mutex::new(readahead), cpu: Mutex::new(cpu_seconds()) };
+        let cpu = Mutex::new(cpu_seconds());
+        let server = Self { shop, prefetcher, slots, readahead: readahead.into(), cpu };
         for number in 0..threads {
             let shop = server.shop.clone();
             spawn(format!("feedline-{number}"), move || {
-                shop.dataset.host_thread(&mut || shop.work())
+                shop.dataset.pipeline.host_thread(&mut || shop.work())
             })?;
         }
         Ok(server)
@@ -78,16 +78,18 @@ impl Server {
         if indices.iter().any(|&index| !dataset.rotation().has_index(index)) {
             return Err(garbled());
         }
-        let _held = self.holder.pin(&indices, pin_policy);
+        let _pins = self.prefetcher.pin(dataset, &self.slots, &indices, pin_policy);
         let blank = rows.iter().map(|_| (Duration::ZERO, Err(String::new()))).collect();
         let progress = Mutex::new((Reply { rows: blank, ..Reply::default() }, rows.len()));
-        let order = Arc::new(Order { rows, progress, finished: Condvar::new() });
+        let order = Arc::new(PendingRequest { rows, progress, finished: Condvar::new() });
         let each = (0..indices.len()).map(|at| (order.clone(), at));
         lock(waiting).get_or_insert_default().extend(each);
         work_available.notify_all();
-        // A hint may block, and the other request must not wait for that.
+        // Readahead may block, and the other request must not wait for that.
         let mut readahead = *lock(&self.readahead);
-        indices.iter().for_each(|&index| readahead.give_for(dataset, index));
+        for &index in &indices {
+            readahead.give_for(dataset, index);
+        }
         *lock(&self.readahead) = readahead;
         let whole = order.finished.wait_while(lock(&order.progress), |(_, missing)| *missing > 0);
         let mut reply = std::mem::take(&mut whole.unwrap_or_else(PoisonError::into_inner).0);
@@ -97,11 +99,8 @@ impl Server {
         drop(cpu);
         reply.totals =
             Totals { traffic: dataset.storage().traffic(), cache: dataset.caching().cache_stats() };
-        reply.warnings = dataset
-            .caching()
-            .take_cache_warnings()
-            .chain(dataset.storage().take_notices())
-            .collect();
+        reply.warnings.extend(dataset.caching().take_cache_warnings());
+        reply.warnings.extend(dataset.storage().take_notices());
         write_reply(reply, encode, |len| Ok(pool.clone().acquire(len)?))
     }
 }
@@ -134,17 +133,17 @@ impl Shop {
             }
             let started = cx.last_lap();
             let (index, rng_root) = order.rows[at];
-            let made = catch_panic(|| {
+            let loaded = catch_panic(|| {
                 dataset.pipeline.make_to_travel(dataset.locate(index), rng_root, &mut cx, &mut row)
             });
-            let made = made.map_err(|fault| {
+            let loaded = loaded.map_err(|fault| {
                 cx.lap_running_stage();
-                dataset.blame(index, fault).to_string()
+                dataset.samples().error(index, fault).to_string()
             });
             let time = cx.end_of_work() - started;
             cx.end_probe();
             let (reply, missing) = &mut *lock(&order.progress);
-            reply.rows[at] = (time, made);
+            reply.rows[at] = (time, loaded);
             reply.meter.absorb(&mut cx.meter);
             *missing -= 1;
             if *missing == 0 {

@@ -1,13 +1,12 @@
 //! The parent's end of one worker process: a request, the memory lent for it, and its result.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use feedline_core::{Array, Buffer, Encoded, Fault, Meter, Value, byte_len, lock};
+use feedline_core::{Array, Buffer, Encoded, Fault, Meter, Value, byte_len};
 use feedline_dataset::batch::{BatchSlot, Cells, Chunk};
 use feedline_sys::Arena;
 use feedline_sys::process::Process;
@@ -25,13 +24,14 @@ pub struct Link {
     pub process: Process,
     arena: Arc<Arena>,
     progress: Buffer,
-    /// What the worker may read or write. It is freed only once the worker has let go, or is dead.
+    /// What the worker may read or write. It is freed only once the worker has released it, or is
+    /// dead.
     lent: Vec<Arc<Buffer>>,
 }
 
-/// What a worker is at.
+/// A worker's progress.
 #[derive(Clone, Copy, Default)]
-pub struct Sight {
+pub struct Observation {
     /// The row within the request, if it has begun one.
     pub row: Option<usize>,
     pub stage: usize,
@@ -40,7 +40,7 @@ pub struct Sight {
 /// What came of a request.
 #[derive(Default)]
 pub struct Answer {
-    pub made: Vec<(Duration, Cells)>,
+    pub loaded: Vec<(Duration, Cells)>,
     /// What became of the one after those.
     pub fault: Option<Fault>,
     pub slow_rows: Vec<(usize, Duration)>,
@@ -51,10 +51,10 @@ fn garbled() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
 
-fn sight(progress: &Buffer) -> Sight {
+fn sight(progress: &Buffer) -> Observation {
     let progress = as_progress(progress);
     let row = progress.row.load(Ordering::Relaxed).checked_sub(1);
-    Sight { row, stage: progress.stage.load(Ordering::Relaxed) }
+    Observation { row, stage: progress.stage.load(Ordering::Relaxed) }
 }
 
 fn as_progress(memory: &Buffer) -> &Progress {
@@ -77,7 +77,8 @@ pub fn batch_slots(arena: &Arena, chunk: &mut Chunk, offset: usize) -> BatchSlot
 impl Link {
     pub fn new(socket: UnixStream, process: Process, arena: Arc<Arena>, progress: Buffer) -> Self {
         // Only a zero duration or a closed socket makes these fail, and the next read tells of that.
-        let _ = (socket.set_read_timeout(Some(TICK)), socket.set_write_timeout(Some(TICK)));
+        let _ = socket.set_read_timeout(Some(TICK));
+        let _ = socket.set_write_timeout(Some(TICK));
         Self { channel: Channel::new(socket), process, arena, progress, lent: Vec::new() }
     }
 
@@ -85,11 +86,11 @@ impl Link {
         Request::Welcome(self.arena.mapping.offset(self.progress.address()).unwrap_or_default())
     }
 
-    pub fn sight(&self) -> Sight {
+    pub fn sight(&self) -> Observation {
         sight(&self.progress)
     }
 
-    /// Lets the worker refer to `buffer`, during the next request and for as long as it holds on.
+    /// Lets the worker refer to `buffer`, during the next request and until it releases it.
     pub fn lend(&mut self, buffer: Buffer) -> Data {
         let Some(offset) = self.arena.mapping.offset(buffer.address()) else {
             return Data::Inline(ByteBuf::from(&buffer[..]));
@@ -99,14 +100,14 @@ impl Link {
         Data::Shared(span)
     }
 
-    /// Sends `request` and serves the worker until it is done. `watch` may give up on it.
+    /// Sends `request` and serves the worker until it is done. `watch` may abandon on it.
     ///
     /// After an error the worker may still be writing, so it must be ended before `batch_slot` is used.
     pub fn ask(
         &mut self,
         request: &Request,
         mut batch_slot: Option<&mut BatchSlot<'_>>,
-        watch: &mut dyn FnMut(Sight) -> io::Result<()>,
+        watch: &mut dyn FnMut(Observation) -> io::Result<()>,
     ) -> io::Result<Answer> {
         let Self { channel, process, arena, progress, lent } = self;
         as_progress(progress).row.store(0, Ordering::Relaxed);
@@ -137,24 +138,18 @@ impl Link {
     }
 
     fn take_in(&mut self, report: Report) -> io::Result<Answer> {
-        let Report { made, fault, slow_rows, spent, events, usage, held } = report;
+        let Report { loaded, fault, slow_rows, metrics, held } = report;
         let cells = |(time, cells): (Duration, Vec<(String, Cell)>)| {
             let cell = |(name, cell): (String, Cell)| Ok((name.into(), self.value(cell)?));
             Ok((time, cells.into_iter().map(cell).collect::<io::Result<_>>()?))
         };
-        let made = made.into_iter().map(cells).collect::<io::Result<_>>()?;
+        let loaded = loaded.into_iter().map(cells).collect::<io::Result<_>>()?;
         let mapping = &self.arena.mapping;
         self.lent.retain(|buffer| {
             let start = mapping.offset(buffer.address()).unwrap_or_default();
             held.iter().any(|offset| (start..start + buffer.len().max(1) as u64).contains(offset))
         });
-        let events = events.into_iter().map(|(name, count)| (interned(name), count)).collect();
-        Ok(Answer {
-            made,
-            fault: fault.map(Fault::from),
-            slow_rows,
-            meter: Meter { spent, events, usage },
-        })
+        Ok(Answer { loaded, fault: fault.map(Fault::from), slow_rows, meter: metrics.into() })
     }
 
     fn value(&self, cell: Cell) -> io::Result<Option<Value>> {
@@ -197,15 +192,4 @@ impl From<Failure> for Fault {
         let fault = op.into_iter().fold(fault, |fault, op| fault.in_op(&op));
         cause.into_iter().fold(fault, |fault, cause| fault.caused_by(Encoded(cause.into_vec())))
     }
-}
-
-/// The names of events are a handful of constants.
-pub fn interned(name: String) -> &'static str {
-    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let mut names = lock(&NAMES);
-    names.get(&*name).copied().unwrap_or_else(|| {
-        let name = &*name.leak();
-        names.insert(name);
-        name
-    })
 }

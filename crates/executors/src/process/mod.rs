@@ -4,19 +4,18 @@
 //! and passes it on over a socket. Arrays go through shared memory that only the parent allocates,
 //! so a process may die at any moment without leaving a lock or a half-made batch behind.
 
+#[allow(unsafe_code)]
 mod link;
 mod process_pool;
 mod proxy;
 mod queues;
 mod remote;
+#[allow(unsafe_code)]
 mod serve;
-mod wire;
+mod slots;
+pub(crate) mod wire;
 
-pub(crate) use self::link::interned;
-pub use self::process_pool::WorkerProcesses;
-pub(crate) use self::proxy::Proxy;
 pub use self::queues::{QueuesPosition, Turn, WorkerQueues};
-pub(crate) use self::remote::Remote;
 pub use self::serve::{Host, Items, Parent, Payload, Service};
+pub use self::slots::WorkerProcesses;
 pub use self::wire::RowOrder;
-pub(crate) use self::wire::{Cell, Data, Plain, Span};

@@ -1,27 +1,26 @@
-//! One place in a fleet, as its thread sees it: a worker that may die, hang or never start.
+//! One slot of the process pool, as its thread sees it: a worker that may die, hang or never start.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use feedline_core::Fault;
 use feedline_dataset::batch::BatchSlot;
-use feedline_engine::workers::{News, ProcessPool};
+use feedline_engine::workers::{
+    MAX_TICK, PoolEvent, ProcessPool, Reminder, SLOW_START, timeout_reason,
+};
 use feedline_sys::Arena;
 use feedline_sys::orphan::GRACE;
 
 use super::WorkerProcesses;
-use super::link::{Answer, Link, Sight};
+use super::link::{Answer, Link, Observation};
 use super::wire::{Progress, Request};
 
 /// Once may be chance, as when the system is short of memory.
 const MAX_DEATHS: u32 = 3;
 /// Deaths that no single row explains.
 const MAX_DEATHS_FOR_A_TASK: u32 = 20;
-/// A worker that takes longer to start is reported.
-const START_PATIENCE: Duration = Duration::from_secs(60);
-/// A look that comes later means that the whole job was stopped, which is no sample's fault.
-const SUSPENSION: Duration = Duration::from_millis(500);
 /// A worker that has closed its socket is usually on its way out, and its own exit code says more.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
@@ -29,28 +28,27 @@ pub struct Proxy {
     process_pool: Arc<WorkerProcesses>,
     number: usize,
     link: Option<Link>,
-    /// The seconds after which a sample is given up.
+    /// The seconds after which a sample is abandoned.
     timeout: Option<f64>,
-    tell: Box<dyn Fn(News) + Send>,
+    notify: Box<dyn Fn(PoolEvent) + Send>,
 }
 
 /// A request that got no answer. Its worker is dead.
 pub struct Loss {
-    pub sight: Sight,
+    pub sight: Observation,
     why: Why,
 }
 
 enum Why {
     Death(String),
-    TimeOut(f64),
-    /// No worker is to be had.
+    /// Another try is pointless: the row timed out, or no worker can be started.
     Hopeless(Fault),
 }
 
 /// The deaths during one task, by the row that was running.
 #[derive(Default)]
 pub struct Strikes {
-    rows: Vec<(usize, u32)>,
+    rows: BTreeMap<usize, u32>,
     total: u32,
 }
 
@@ -60,21 +58,14 @@ impl Strikes {
         let fate = match loss.why {
             Why::Death(fate) => fate,
             Why::Hopeless(fault) => return Some(fault),
-            Why::TimeOut(timeout) => {
-                let reason = format!("it was still running after timeout={timeout} seconds");
-                return Some(Fault::bad_data(reason));
-            }
         };
         self.total += 1;
         if let Some(row) = row {
-            let known = self.rows.iter().position(|&(other, _)| other == row);
-            let (_, deaths) = match known {
-                Some(at) => &mut self.rows[at],
-                None => self.rows.push_mut((row, 0)),
-            };
+            let deaths = self.rows.entry(row).or_default();
             *deaths += 1;
             if *deaths >= MAX_DEATHS {
-                (*deaths, self.total) = (0, 0);
+                *deaths = 0;
+                self.total = 0;
                 let reason = format!("it killed {MAX_DEATHS} worker processes; the last {fate}");
                 return Some(Fault::bad_data(reason));
             }
@@ -90,9 +81,9 @@ impl Proxy {
         process_pool: Arc<WorkerProcesses>,
         number: usize,
         timeout: Option<f64>,
-        tell: impl Fn(News) + Send + 'static,
+        notify: impl Fn(PoolEvent) + Send + 'static,
     ) -> Self {
-        Self { process_pool, number, link: None, timeout, tell: Box::new(tell) }
+        Self { process_pool, number, link: None, timeout, notify: Box::new(notify) }
     }
 
     pub fn arena(&self) -> &Arc<Arena> {
@@ -112,25 +103,22 @@ impl Proxy {
                 self.process_pool.wait_for(self.number).ok_or_else(dismissed)?;
             let Some(process) = process else {
                 self.process_pool.vacate(self.number, false);
-                (self.tell)(News::Report(format!(
-                    "worker process {} is started again",
-                    self.number
-                )));
+                let warning = format!("worker process {} is started again", self.number);
+                (self.notify)(PoolEvent::Report(warning));
                 continue;
             };
             let mut link = Link::new(socket, process, self.arena().clone(), progress);
-            let mut due = Instant::now() + START_PATIENCE;
+            let started = Instant::now();
+            let mut reminder = Reminder::default();
             let name = self.name(&link);
             let greeting = link.ask(&link.welcome(), None, &mut |_| {
-                if Instant::now() > due {
-                    due += 5 * START_PATIENCE;
-                    (self.tell)(News::Report(format!("{name} has still not finished starting")));
+                if reminder.is_due(started.elapsed().as_secs_f64(), SLOW_START) {
+                    (self.notify)(PoolEvent::Report(format!(
+                        "{name} has still not finished starting"
+                    )));
                 }
-                if self.process_pool.is_dismissed() {
-                    Err(io::ErrorKind::Other.into())
-                } else {
-                    Ok(())
-                }
+                let gives_up = self.process_pool.is_dismissed();
+                if gives_up { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
             });
             if greeting.is_ok() {
                 self.link = Some(link);
@@ -153,9 +141,9 @@ impl Proxy {
         &mut self,
         request: impl FnOnce(&mut Link, Option<&mut BatchSlot<'_>>) -> Request,
         mut batch_slot: Option<&mut BatchSlot<'_>>,
-        watch: &mut dyn FnMut(Sight, Duration),
+        watch: &mut dyn FnMut(Observation, Duration),
     ) -> Result<Answer, Loss> {
-        let hopeless = |fault| Loss { sight: Sight::default(), why: Why::Hopeless(fault) };
+        let hopeless = |fault| Loss { sight: Observation::default(), why: Why::Hopeless(fault) };
         let timeout = self.timeout;
         let process_pool = self.process_pool.clone();
         let link = self.connect().map_err(hopeless)?;
@@ -165,9 +153,9 @@ impl Proxy {
         let mut looked = Instant::now();
         let mut late = None;
         let answer = link.ask(&request, batch_slot, &mut |sight| {
-            let passed = std::mem::replace(&mut looked, Instant::now()).elapsed().min(SUSPENSION);
-            let is_same_row = std::mem::replace(&mut row, sight.row.unwrap_or(0)) == row;
-            age = if is_same_row { age + passed } else { Duration::ZERO };
+            let passed = std::mem::replace(&mut looked, Instant::now()).elapsed().min(MAX_TICK);
+            age = if sight.row.unwrap_or(0) == row { age + passed } else { Duration::ZERO };
+            row = sight.row.unwrap_or(0);
             watch(sight, age);
             late = timeout.filter(|&timeout| age.as_secs_f64() > timeout).zip(Some(sight));
             let gives_up = late.is_some() || process_pool.is_dismissed();
@@ -179,8 +167,9 @@ impl Proxy {
         if let Some((timeout, sight)) = late {
             link.process.end(Duration::ZERO);
             self.process_pool.vacate(self.number, false);
-            (self.tell)(News::TimedOut);
-            return Err(Loss { sight, why: Why::TimeOut(timeout) });
+            (self.notify)(PoolEvent::TimedOut);
+            let fault = Fault::bad_data(timeout_reason(timeout));
+            return Err(Loss { sight, why: Why::Hopeless(fault) });
         }
         let sight = link.sight();
         let fate = self.bury(link, "").ok_or_else(|| hopeless(dismissed()))?;
@@ -198,7 +187,7 @@ impl Proxy {
         self.process_pool.vacate(self.number, true);
         let report =
             format!("{name} {fate}{when}; another takes its place and does its work again");
-        (self.tell)(News::Report(report));
+        (self.notify)(PoolEvent::Report(report));
         Some(fate)
     }
 
@@ -210,7 +199,9 @@ impl Proxy {
 impl Drop for Proxy {
     /// The worker may hold memory that it was lent, so that is freed only after its end.
     fn drop(&mut self) {
-        self.link.iter().for_each(|link| link.process.end(GRACE));
+        if let Some(link) = &self.link {
+            link.process.end(GRACE);
+        }
     }
 }
 

@@ -8,17 +8,17 @@ use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use feedline_core::{Fault, Result, Value, lock, machine};
-use feedline_engine::workers::{News, ProcessPool, spawn};
+use feedline_engine::workers::{PoolEvent, ProcessPool, Reminder, spawn};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
 
 use super::link::Answer;
-use super::proxy::Strikes;
+use super::proxy::{Proxy, Strikes};
 use super::wire::Request;
-use super::{Payload, Proxy, WorkerProcesses};
+use super::{Payload, WorkerProcesses};
 
-/// A batch that takes this long is reported, and again each time it has taken five times longer.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// A batch that takes longer, in seconds, is reported.
+const SLOW_BATCH: f64 = 30.0;
 
 /// How far a pass has come.
 #[derive(Default)]
@@ -62,22 +62,18 @@ struct State {
 
 #[derive(Default)]
 struct Queue {
-    made: VecDeque<Result<Payload, Fault>>,
+    loaded: VecDeque<Result<Payload, Fault>>,
     ended: bool,
 }
 
 impl WorkerQueues {
     pub fn new(workers: usize, depth: usize, in_order: bool) -> Result<Self> {
         let process_pool = WorkerProcesses::new(workers, Arena::new(machine::default_memory())?);
-        let (state, changed) = Default::default();
-        let queues = Self(Arc::new(Shared {
-            process_pool,
-            depth,
-            in_order,
-            process: process::id(),
-            state,
-            changed,
-        }));
+        let state = Mutex::default();
+        let process = process::id();
+        let shared =
+            Shared { process_pool, depth, in_order, process, state, changed: Condvar::new() };
+        let queues = Self(Arc::new(shared));
         for number in 0..workers {
             let shared = queues.0.clone();
             spawn(format!("feedline-{number}"), move || shared.work(number))?;
@@ -94,12 +90,14 @@ impl WorkerQueues {
         let workers = self.0.process_pool.len();
         let mut state = lock(&self.0.state);
         position.taken.resize(workers, 0);
-        (state.pass, state.epoch, state.position) = (state.pass + 1, epoch, position);
+        state.pass += 1;
+        state.epoch = epoch;
+        state.position = position;
         state.queues = (0..workers).map(|_| Queue::default()).collect();
         self.0.changed.notify_all();
     }
 
-    /// Adds what there is to tell to `reports`.
+    /// Appends the pending warnings to `reports`.
     pub fn take_reports(&self, reports: &mut Vec<String>) {
         reports.append(&mut lock(&self.0.state).reports);
     }
@@ -114,13 +112,11 @@ impl WorkerQueues {
         state.position.taken[number] += 1;
         state.position.turn = number + 1;
         self.0.changed.notify_all();
-        state.queues[number]
-            .made
-            .pop_front()
-            .map_or(Turn::Pending, |made| Turn::Ready(number, made))
+        let next = state.queues[number].loaded.pop_front();
+        next.map_or(Turn::Pending, |loaded| Turn::Ready(number, loaded))
     }
 
-    /// Returns when `take` has something to give or to tell, or `timeout` is over.
+    /// Returns when there is a batch or a warning, or `timeout` is over.
     pub fn wait(&self, timeout: Duration) {
         let is_pending = |state: &mut State| {
             state.reports.is_empty() && matches!(self.0.due(state), Err(Turn::Pending))
@@ -136,7 +132,8 @@ impl WorkerQueues {
     pub fn close(&self) {
         if self.0.process == process::id() {
             let mut state = lock(&self.0.state);
-            (state.stopped, state.queues) = (true, Vec::new());
+            state.stopped = true;
+            state.queues = Vec::new();
             drop(state);
             self.0.process_pool.dismiss();
             self.0.process_pool.arena().close();
@@ -155,19 +152,19 @@ impl Drop for WorkerQueues {
 }
 
 impl Shared {
-    /// The queue whose batch is next, if that is made.
+    /// The queue whose batch is next, if that is loaded.
     fn due(&self, state: &State) -> Result<usize, Turn> {
         let queues = &state.queues;
         let turn = state.position.turn;
         let in_turn = (0..queues.len()).map(|step| (turn % queues.len() + step) % queues.len());
         let mut live =
-            in_turn.filter(|&at| !queues[at].ended || !queues[at].made.is_empty()).peekable();
+            in_turn.filter(|&at| !queues[at].ended || !queues[at].loaded.is_empty()).peekable();
         live.peek().ok_or(Turn::Ended)?;
         let mut candidates = live.take(if self.in_order { 1 } else { usize::MAX });
-        candidates.find(|&at| !queues[at].made.is_empty()).ok_or(Turn::Pending)
+        candidates.find(|&at| !queues[at].loaded.is_empty()).ok_or(Turn::Pending)
     }
 
-    fn tell(&self, report: String) {
+    fn notify(&self, report: String) {
         lock(&self.state).reports.push(report);
         self.changed.notify_all();
     }
@@ -175,19 +172,19 @@ impl Shared {
     fn work(self: Arc<Self>, number: usize) {
         let shared = self.clone();
         let mut proxy = Proxy::new(self.process_pool.clone(), number, None, move |news| {
-            if let News::Report(report) = news {
-                shared.tell(report);
+            if let PoolEvent::Report(report) = news {
+                shared.notify(report);
             }
         });
         while let Some(state) = self.wait_for_room(number) {
             let pass = state.pass;
             let epoch = state.epoch;
-            let batch = state.position.taken[number] + state.queues[number].made.len() as u64;
+            let batch = state.position.taken[number] + state.queues[number].loaded.len() as u64;
             drop(state);
-            let (made, ended) = self.fetch(&mut proxy, number, epoch, batch);
+            let (loaded, ended) = self.fetch(&mut proxy, number, epoch, batch);
             let mut state = lock(&self.state);
             if state.pass == pass && !state.stopped {
-                state.queues[number].made.extend(made);
+                state.queues[number].loaded.extend(loaded);
                 state.queues[number].ended = ended;
                 self.changed.notify_all();
             }
@@ -195,7 +192,7 @@ impl Shared {
     }
 
     fn wait_for_room(&self, number: usize) -> Option<MutexGuard<'_, State>> {
-        let is_full = |queue: &Queue| queue.ended || queue.made.len() >= self.depth;
+        let is_full = |queue: &Queue| queue.ended || queue.loaded.len() >= self.depth;
         let rests =
             |state: &mut State| !state.stopped && state.queues.get(number).is_none_or(is_full);
         let state = self.changed.wait_while(lock(&self.state), rests);
@@ -212,11 +209,11 @@ impl Shared {
     ) -> (Option<Result<Payload, Fault>>, bool) {
         let mut strikes = Strikes::default();
         let started = Instant::now();
-        let mut patience = PATIENCE;
+        let mut reminder = Reminder::default();
         let mut watch = |_, _| {
-            if started.elapsed() > patience {
-                let seconds = mem::replace(&mut patience, 5 * started.elapsed()).as_secs();
-                self.tell(format!(
+            let seconds = started.elapsed().as_secs();
+            if reminder.is_due(started.elapsed().as_secs_f64(), SLOW_BATCH) {
+                self.notify(format!(
                     "worker process {worker} is still at its batch {batch} after {seconds} s"
                 ));
             }
@@ -224,18 +221,15 @@ impl Shared {
         loop {
             match proxy.ask(|_, _| Request::Next { epoch, number: batch }, None, &mut watch) {
                 Ok(Answer { fault: Some(fault), .. }) => return (Some(Err(fault)), false),
-                Ok(Answer { made, .. }) => {
-                    let cells = made.into_iter().flat_map(|(_, cells)| cells);
+                Ok(Answer { loaded, .. }) => {
+                    let cells = loaded.into_iter().flat_map(|(_, cells)| cells);
                     let parts = cells.filter_map(|(_, value)| match value? {
                         Value::Array(part) => Some(part),
                         _ => None,
                     });
                     let payload: Payload = parts.collect();
-                    return if payload.is_empty() {
-                        (None, true)
-                    } else {
-                        (Some(Ok(payload)), false)
-                    };
+                    let has_ended = payload.is_empty();
+                    return ((!has_ended).then_some(Ok(payload)), has_ended);
                 }
                 Err(loss) => {
                     let row = loss.sight.row;

@@ -1,4 +1,4 @@
-//! The executor that has samples made, and batches collated, by a worker process.
+//! The executor that loads samples, and collates batches, in a worker process.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,20 +11,19 @@ use feedline_dataset::batch::{
 };
 use feedline_dataset::pipeline::Row;
 use feedline_dataset::{Batch, Dataset, Values};
-use feedline_engine::workers::{Executor, Heartbeat, Order};
+use feedline_engine::workers::{Executor, Heartbeat, LoadRequest};
 use feedline_scheduler::{Attempt, Job};
 use serde_bytes::ByteBuf;
 
-use super::Proxy;
-use super::link::{Answer, Link, Sight, batch_slots};
-use super::proxy::{Loss, Strikes};
+use super::link::{Answer, Link, Observation, batch_slots};
+use super::proxy::{Loss, Proxy, Strikes};
 use super::wire::{Data, Plain, ReadRow, Request, RowOrder, Span};
 
 pub struct Remote {
     proxy: Proxy,
     dataset: Dataset,
     heartbeat: Arc<Heartbeat>,
-    /// Whether the worker collates, so that rows and batches are parcels.
+    /// Whether the worker collates, so that rows and batches are payloads.
     collates: bool,
     /// Why no worker could be started. The next task fails with it.
     unstartable: Option<Fault>,
@@ -47,25 +46,14 @@ struct Task {
 const COLLATING: usize = usize::MAX;
 
 fn row_order(job: &Job, position: u64, index: u64) -> RowOrder {
-    RowOrder {
-        index,
-        rng_root: job.rng_root_at(position),
-        key: job.key(position).map(ByteBuf::from),
-        read: None,
-    }
+    let key = job.key(position).map(ByteBuf::from);
+    RowOrder { index, rng_root: job.rng_root_at(position), key, read: None }
 }
 
 impl Remote {
     pub fn new(proxy: Proxy, dataset: Dataset, heartbeat: Arc<Heartbeat>, collates: bool) -> Self {
-        Self {
-            proxy,
-            dataset,
-            heartbeat,
-            collates,
-            unstartable: None,
-            task: Task::default(),
-            slow_samples: Vec::new(),
-        }
+        let task = Task::default();
+        Self { proxy, dataset, heartbeat, collates, unstartable: None, task, slow_samples: vec![] }
     }
 
     /// Asks the worker, and shows the watchdog which of `indices` it is at.
@@ -80,11 +68,11 @@ impl Remote {
         let heartbeat = &self.heartbeat;
         let timers = &self.dataset.pipeline.timers;
         let mut shown = None;
-        let answer = self.proxy.ask(request, batch_slot, &mut |Sight { row, stage }, age| {
+        let answer = self.proxy.ask(request, batch_slot, &mut |Observation { row, stage }, age| {
             heartbeat.stage.store(stage.min(timers.len() - 1), Ordering::Relaxed);
             if let Some(row) = row.filter(|&row| shown.replace(row) != Some(row)) {
                 let index = indices.get(row).unwrap_or(&indices[0]);
-                heartbeat.start(attempt, row, *index, Instant::now() - age);
+                heartbeat.start(attempt, Some(row), *index, Instant::now() - age);
             }
         });
         heartbeat.rest();
@@ -109,15 +97,13 @@ impl Remote {
     ) -> Result<Option<ReadRow>, Fault> {
         let pipeline = &self.dataset.pipeline;
         let at = self.dataset.locate(order.index);
-        let needs_no_block = || {
-            pipeline.source(at).storage().access() == Access::Direct
-                || pipeline.programs[at.branch].is_cached(at.row)
-        };
+        let is_direct = pipeline.source(at).storage().access() == Access::Direct;
+        let needs_no_block = || is_direct || pipeline.programs[at.branch].is_cached(at.row);
         if !self.dataset.versions().grows() && needs_no_block() {
             return Ok(None);
         }
         let mut row = Row::default();
-        self.heartbeat.start(attempt, offset, order.index, cx.last_lap());
+        self.heartbeat.start(attempt, Some(offset), order.index, cx.last_lap());
         pipeline.programs[at.branch].seed(at, order.rng_root, cx)?;
         let key = pipeline.read(at, cx, &mut row)?;
         let values = row.values.into_iter().map(Plain::of).collect::<Option<_>>();
@@ -133,7 +119,7 @@ impl Remote {
     /// Asks for the row of `order`, and for those after it up to a condemned one.
     fn request_rows(
         &mut self,
-        order: &Order<'_>,
+        order: &LoadRequest<'_>,
         batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
     ) {
@@ -166,11 +152,11 @@ impl Remote {
             Request::Load { rows, batch_slots, may_ask }
         };
         match self.ask(order.attempt, indices, request, Some(batch_slot), cx) {
-            Ok(Answer { made, fault, .. }) => {
-                self.task.ahead.extend(made.into_iter().map(Ok).chain(fault.map(Err)));
+            Ok(Answer { loaded, fault, .. }) => {
+                self.task.ahead.extend(loaded.into_iter().map(Ok).chain(fault.map(Err)));
             }
             Err(loss) => {
-                let Sight { row, stage } = loss.sight;
+                let Observation { row, stage } = loss.sight;
                 let row = row.filter(|&row| row < indices.len()).map(|row| first + row);
                 if let Some(fault) = self.task.strikes.add(loss, row) {
                     let op = if row.is_some() { self.stage_name(stage) } else { "a worker" };
@@ -180,8 +166,8 @@ impl Remote {
         }
     }
 
-    /// Has the worker collate a batch. After a death its rows are made anew, since the dead worker
-    /// may have changed them.
+    /// Has the worker collate a batch. After a death its rows are loaded again, since the dead
+    /// worker may have changed them.
     fn collate(
         &mut self,
         attempt: Attempt,
@@ -194,7 +180,7 @@ impl Remote {
         let mut strikes = Strikes::default();
         let indices = &rows.indices;
         if let Some(fault) = self.unstartable.take() {
-            return Err(self.dataset.blame(indices[0], fault.in_op("a worker")).into());
+            return Err(self.dataset.samples().error(indices[0], fault.in_op("a worker")).into());
         }
         loop {
             let request = |link: &mut Link, _: Option<&mut BatchSlot<'_>>| {
@@ -207,22 +193,23 @@ impl Remote {
             };
             let (fault, row) = match self.ask(attempt, indices, request, None, cx) {
                 Ok(Answer { fault: Some(fault), .. }) => (fault, 0),
-                Ok(Answer { mut made, slow_rows, .. }) => {
+                Ok(Answer { mut loaded, slow_rows, .. }) => {
                     let slow = slow_rows
                         .into_iter()
                         .filter_map(|(row, time)| Some((*indices.get(row)?, time)));
                     self.slow_samples.extend(slow);
-                    return Ok(made.pop().unwrap_or_default().1);
+                    return Ok(loaded.pop().unwrap_or_default().1);
                 }
                 Err(loss) => {
-                    let Sight { row, stage } = loss.sight;
+                    let Observation { row, stage } = loss.sight;
                     let row = row.map(|row| if stage == COLLATE { COLLATING } else { row });
                     let Some(fault) = strikes.add(loss, row) else { continue };
                     let op = if row.is_some() { self.stage_name(stage) } else { "a worker" };
                     (fault.in_op(op), row.unwrap_or(0))
                 }
             };
-            return Err(self.dataset.blame(*indices.get(row).unwrap_or(&indices[0]), fault).into());
+            let index = *indices.get(row).unwrap_or(&indices[0]);
+            return Err(self.dataset.samples().error(index, fault).into());
         }
     }
 }
@@ -274,7 +261,7 @@ impl Executor for Remote {
         self.unstartable = self.proxy.connect().err();
     }
 
-    /// Small samples need not travel, if one worker has all of a batch's.
+    /// Small samples need not be sent anywhere, if one worker has all of a batch's.
     fn loads_at_finish(&self, job: &Job, chunk: Option<&Chunk>) -> bool {
         let has_all = |chunk: &Chunk| {
             let Assembly { rows, layout, .. } = chunk.assembly();
@@ -285,7 +272,7 @@ impl Executor for Remote {
 
     fn load(
         &mut self,
-        order: &Order<'_>,
+        order: &LoadRequest<'_>,
         batch_slot: &mut BatchSlot<'_>,
         cx: &mut Context,
         row: &mut Row,
@@ -297,9 +284,9 @@ impl Executor for Remote {
             return Err(fault.in_op("a worker"));
         }
         loop {
-            if let Some(made) = self.task.ahead.pop_front() {
+            if let Some(loaded) = self.task.ahead.pop_front() {
                 let time;
-                (time, row.cells) = made?;
+                (time, row.cells) = loaded?;
                 return Ok(time);
             }
             let condemned = &mut self.task.condemned;

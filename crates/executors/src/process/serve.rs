@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use feedline_core::meter::Usage;
 use feedline_core::{
     Array, Buffer, COLLATE, Cause, Context, Error, Fault, Object, READ, Result, Value, catch_panic,
     lock,
@@ -25,11 +24,10 @@ use super::wire::{
     BatchSlots, Cell, Channel, Data, Failure, MIN_SHARED, Plain, Progress, ReadRow, Reply, Report,
     Request, RowOrder, Span,
 };
+use crate::PROBE_INTERVAL;
 
-/// The timer of an [`Items`] service's samples: that of a dataset's first step.
+/// The timer of an [`Items`] service's samples: that of a dataset's first transform.
 const ITEM: usize = 2;
-/// A probe costs about a thousandth of this.
-const PROBE_INTERVAL: Duration = Duration::from_millis(25);
 
 /// An object of the worker's language as arrays of bytes: its description, and its large parts.
 pub type Payload = Vec<Array>;
@@ -38,15 +36,16 @@ pub type Payload = Vec<Array>;
 pub trait Host: Sync {
     fn encode_object(&self, object: &Object) -> Result<Vec<u8>, Fault>;
     fn encode_cause(&self, cause: &Cause) -> Option<Vec<u8>>;
-    /// Takes the key that was listed for the sample at `index`, which is made next.
+    /// Takes the key that was listed for the sample at `index`, which is loaded next.
     fn receive(&self, index: u64, key: &[u8]) -> Result<(), Fault>;
     /// Frees the values that have been dropped.
     fn settle(&self);
 }
 
-/// User code that makes samples and collates them, whatever they are.
+/// User code that loads samples and collates them, whatever they are.
 pub trait Items: Sync {
-    /// One sample. An empty parcel means that it cannot travel, and is to be made when collating.
+    /// One sample. An empty payload means that it cannot be pickled, and is to be loaded when
+    /// collating.
     fn item(&self, row: RowOrder) -> Result<Payload, Fault>;
     /// The batch of `rows`. Some of their parts are the rows of `columns`.
     fn collate(
@@ -54,7 +53,7 @@ pub trait Items: Sync {
         rows: Vec<(RowOrder, Vec<Buffer>)>,
         columns: Vec<Buffer>,
     ) -> Result<Payload, Fault>;
-    /// A stream's batch, or an empty parcel after its last.
+    /// A stream's batch, or an empty payload after its last.
     fn next(&self, epoch: u64, number: u64) -> Result<Payload, Fault>;
 }
 
@@ -153,11 +152,9 @@ impl Parent {
             let mut views = lock(&self.views);
             views.retain(|(_, view)| view.strong_count() > 0);
             report.held = views.iter().map(|&(offset, _)| offset).collect();
-            report.spent = std::mem::take(&mut cx.meter.spent);
-            report.events = cx.meter.events.drain(..).map(|(name, n)| (name.into(), n)).collect();
             let earlier = std::mem::replace(&mut cpu, cpu_seconds());
-            report.usage =
-                Usage { cpu_elsewhere: cpu - earlier, ..std::mem::take(&mut cx.meter.usage) };
+            cx.meter.usage.cpu_elsewhere = cpu - earlier;
+            report.metrics = std::mem::take(&mut cx.meter).into();
             reply = Reply::Done(Box::new(report));
         }
     }
@@ -172,7 +169,7 @@ impl Parent {
         }
     }
 
-    /// While collating, says that user code starts to make `row`, or with `None` to collate.
+    /// While collating, says that user code starts to load `row`, or with `None` to collate.
     pub fn begin(&self, row: Option<usize>) -> Result<()> {
         let mut laps = lock(&self.laps);
         let now = Instant::now();
@@ -224,7 +221,7 @@ impl Parent {
                     let cells =
                         self.encode(load(order, service, host, &mut batch_slot, cx)?, host)?;
                     cx.lap(COLLATE);
-                    report.made.push((cx.last_lap() - started, cells));
+                    report.loaded.push((cx.last_lap() - started, cells));
                 }
                 return Ok(());
             }
@@ -232,10 +229,8 @@ impl Parent {
                 *lock(&self.laps) = Laps::default();
                 self.show(None)?;
                 let row = |(order, parts): (RowOrder, Vec<Data>)| {
-                    Ok((
-                        order,
-                        parts.into_iter().map(|part| self.buffer(part)).collect::<Result<_>>()?,
-                    ))
+                    let parts = parts.into_iter().map(|part| self.buffer(part));
+                    Ok((order, parts.collect::<Result<_>>()?))
                 };
                 let rows = rows.into_iter().map(row).collect::<Result<_>>()?;
                 let columns =
@@ -256,7 +251,7 @@ impl Parent {
         cx.lap(timer);
         let cells = self.encode(as_cells(payload), host)?;
         cx.lap(COLLATE);
-        report.made.push((cx.last_lap() - started, cells));
+        report.loaded.push((cx.last_lap() - started, cells));
         Ok(())
     }
 
@@ -275,10 +270,10 @@ impl Parent {
 
     fn view(&self, Span { offset, len }: Span) -> Result<Buffer> {
         let start = self.mapping.address(offset, len)?;
-        let hold = Arc::new(self.mapping.clone());
-        lock(&self.views).push((offset, Arc::downgrade(&hold)));
+        let backing = Arc::new(self.mapping.clone());
+        lock(&self.views).push((offset, Arc::downgrade(&backing)));
         // SAFETY: the parent keeps lent memory for as long as it is reported as held.
-        Ok(unsafe { Buffer::lent(start, len, hold) })
+        Ok(unsafe { Buffer::lent(start, len, backing) })
     }
 
     fn buffer(&self, data: Data) -> Result<Buffer> {
@@ -321,11 +316,8 @@ impl Parent {
             };
             Ok((name.to_string(), cell))
         };
-        cells
-            .into_iter()
-            .map(cell)
-            .collect::<Result<_, Fault>>()
-            .map_err(|fault| fault.in_op("collate"))
+        let cells: Result<_, Fault> = cells.into_iter().map(cell).collect();
+        cells.map_err(|fault| fault.in_op("collate"))
     }
 }
 
@@ -339,7 +331,9 @@ fn load(
     match service {
         Service::Samples(dataset) => {
             cx.enter(READ);
-            order.key.iter().try_for_each(|key| host.receive(order.index, key))?;
+            if let Some(key) = &order.key {
+                host.receive(order.index, key)?;
+            }
             let mut row = Row::default();
             let pipeline = &dataset.pipeline;
             match order.read {
@@ -350,13 +344,10 @@ fn load(
                     cx.table_folder = table_folder;
                     pipeline.transform((branch, key), cx, &mut row, Some(batch_slot))?;
                 }
-                None => pipeline.load(
-                    dataset.locate(order.index),
-                    order.rng_root,
-                    cx,
-                    &mut row,
-                    Some(batch_slot),
-                )?,
+                None => {
+                    let at = dataset.locate(order.index);
+                    pipeline.load(at, order.rng_root, cx, &mut row, Some(batch_slot))?;
+                }
             }
             Ok(row.cells)
         }

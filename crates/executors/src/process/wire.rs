@@ -1,12 +1,14 @@
-//! What a parent and its worker say to each other. They take turns, and are the same build.
+//! The messages between a parent and its worker. They take turns, and are the same build.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use feedline_core::{Array, Buffer, DType, Value};
+use feedline_core::meter::Usage;
+use feedline_core::{Array, Buffer, DType, Meter, Value, lock};
 use feedline_dataset::pipeline::RowKey;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,15 +23,15 @@ const HEADER: usize = size_of::<u64>();
 pub struct Progress {
     /// 0 until a request is begun, and then one more than the row within it.
     pub row: AtomicUsize,
-    /// The timer of the running step.
+    /// The timer of the running transform.
     pub stage: AtomicUsize,
 }
 
-/// One sample to make.
+/// One sample to load.
 #[derive(Serialize, Deserialize)]
 pub struct RowOrder {
     pub index: u64,
-    /// The root of its random draws.
+    /// The RNG root.
     pub rng_root: u64,
     pub key: Option<ByteBuf>,
     pub read: Option<ReadRow>,
@@ -69,12 +71,10 @@ impl Plain {
             Value::List(items) => {
                 Plain::List(items.into_iter().map(Plain::of).collect::<Option<_>>()?)
             }
-            Value::Map(items) => Plain::Map(
-                items
-                    .into_iter()
-                    .map(|(name, item)| Some((name, Plain::of(item)?)))
-                    .collect::<Option<_>>()?,
-            ),
+            Value::Map(items) => {
+                let item = |(name, item)| Some((name, Plain::of(item)?));
+                Plain::Map(items.into_iter().map(item).collect::<Option<_>>()?)
+            }
             _ => return None,
         })
     }
@@ -91,10 +91,8 @@ impl Plain {
                 Value::List(items.into_iter().map(Plain::into_value).collect::<Result<_, _>>()?)
             }
             Plain::Map(items) => {
-                let items = items
-                    .into_iter()
-                    .map(|(name, item)| item.into_value().map(|item| (name, item)));
-                Value::Map(items.collect::<Result<_, _>>()?)
+                let item = |(name, item): (_, Plain)| item.into_value().map(|item| (name, item));
+                Value::Map(items.into_iter().map(item).collect::<Result<_, _>>()?)
             }
         })
     }
@@ -104,13 +102,13 @@ impl Plain {
 pub enum Request {
     /// The first message, with the offset of the worker's `Progress`.
     Welcome(u64),
-    /// Makes rows until one fails.
+    /// Loads rows until one fails.
     Load {
         rows: Vec<RowOrder>,
         batch_slots: Option<BatchSlots>,
         may_ask: bool,
     },
-    /// Collates rows. One without parts is made first.
+    /// Collates rows. One without parts is loaded first.
     Collate {
         rows: Vec<(RowOrder, Vec<Data>)>,
         columns: Vec<Span>,
@@ -135,16 +133,40 @@ pub enum Reply {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     /// Each result's time and fields.
-    pub made: Vec<(Duration, Vec<(String, Cell)>)>,
+    pub loaded: Vec<(Duration, Vec<(String, Cell)>)>,
     /// What became of the one after those.
     pub fault: Option<Failure>,
-    /// The rows that were made while collating, and took long enough to be worth predicting.
+    /// The rows that were loaded while collating, and took long enough to be worth predicting.
     pub slow_rows: Vec<(usize, Duration)>,
-    pub spent: Vec<Duration>,
-    pub events: Vec<(String, u64)>,
-    pub usage: feedline_core::meter::Usage,
+    pub metrics: Metrics,
     /// Offsets in shared memory that the worker still refers to.
     pub held: Vec<u64>,
+}
+
+/// A `Meter` that can be deserialised.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Metrics(Vec<Duration>, Vec<(String, u64)>, Usage);
+
+impl From<Meter> for Metrics {
+    fn from(Meter { spent, events, usage }: Meter) -> Self {
+        Self(spent, events.into_iter().map(|(name, count)| (name.into(), count)).collect(), usage)
+    }
+}
+
+impl From<Metrics> for Meter {
+    fn from(Metrics(spent, events, usage): Metrics) -> Self {
+        let events = events.into_iter().map(|(name, count)| (interned(name), count)).collect();
+        Self { spent, events, usage }
+    }
+}
+
+/// Leaks each name once, which is fine since event names are a handful of constants.
+fn interned(name: String) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = lock(&NAMES);
+    let name = names.get(&*name).copied().unwrap_or_else(|| name.leak());
+    names.insert(name);
+    name
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,10 +9,10 @@ use feedline_core::cache_root;
 use feedline_core::units::{format_bytes, format_duration, parse_bytes, parse_duration};
 use serde::Serialize;
 
-use super::{Report, finish, warm};
+use super::{Outcome, finish, warm};
 use crate::{Error, Result};
 
-/// So many letters of an id tell it from the others.
+/// This many letters of an id tell it from the others.
 const SHORT_ID: usize = 12;
 
 #[derive(clap::Args)]
@@ -65,7 +65,10 @@ pub fn run(Arguments { action, dir }: Arguments, json: bool) -> u8 {
     let dir = match dir.map_or_else(cache_root, Ok) {
         Ok(dir) => dir,
         Err(error) => {
-            return finish::<Listing>(Err(Error::Argument(format!("{error}; pass --dir"))), json);
+            return finish(
+                Err::<Listing, _>(Error::Argument(format!("{error}; pass --dir"))),
+                json,
+            );
         }
     };
     let shown = dir.display().to_string();
@@ -96,7 +99,7 @@ fn counted(datasets: u64) -> String {
 }
 
 fn write_row(
-    f: &mut fmt::Formatter<'_>,
+    f: &mut dyn fmt::Write,
     id: &str,
     [entries, bytes, last_used]: [u64; 3],
     contents: &str,
@@ -106,27 +109,13 @@ fn write_row(
     writeln!(f, "{id:SHORT_ID$} {entries:>10} {:>9} {age:>6} ago  {contents}", format_bytes(bytes))
 }
 
-impl Report for Listing {
-    fn has_problems(&self) -> bool {
-        false
-    }
-}
-
-impl fmt::Display for Listing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Outcome for Listing {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         if !self.datasets.is_empty() || !self.derived.is_empty() {
-            writeln!(
-                f,
-                "{:SHORT_ID$} {:>10} {:>9} {:>10}  data",
-                "id", "entries", "size", "last used"
-            )?;
+            writeln!(f, "{:SHORT_ID$}    entries      size  last used  data", "id")?;
         }
         for Cached { id, source, steps, version, entries, bytes, last_used } in &self.datasets {
-            let data = std::iter::once(source)
-                .chain(steps)
-                .map(String::as_str)
-                .collect::<Vec<_>>()
-                .join(" > ");
+            let data = [std::slice::from_ref(source), steps].concat().join(" > ");
             let version =
                 version.as_ref().map(|version| format!(" (version {version})")).unwrap_or_default();
             write_row(f, &id[..SHORT_ID], [*entries, *bytes, *last_used], &(data + &version))?;
@@ -140,31 +129,16 @@ impl fmt::Display for Listing {
             };
             write_row(f, id.name(), [*entries, *bytes, *last_used], contents)?;
         }
-        writeln!(
-            f,
-            "{} in {}, with {}",
-            format_bytes(self.bytes),
-            self.dir,
-            counted(self.datasets.len() as u64)
-        )
+        let datasets = counted(self.datasets.len() as u64);
+        writeln!(f, "{} in {}, with {datasets}", format_bytes(self.bytes), self.dir)
     }
 }
 
-impl Report for Removal {
-    fn has_problems(&self) -> bool {
-        false
-    }
-}
-
-impl fmt::Display for Removal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Outcome for Removal {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         let Removed { datasets, bytes, bytes_left } = self.removed;
         let [bytes, left] = [bytes, bytes_left].map(format_bytes);
-        writeln!(
-            f,
-            "deleted {bytes} ({} in whole); {left} are left in {}",
-            counted(datasets),
-            self.dir
-        )
+        let datasets = counted(datasets);
+        writeln!(f, "deleted {bytes} ({datasets} in whole); {left} are left in {}", self.dir)
     }
 }

@@ -5,9 +5,10 @@ use std::fmt;
 use serde::Serialize;
 
 use super::data::Arguments;
-use super::progress::spinner;
+use super::progress::counting;
+use crate::cli::{Outcome, write_each};
 use crate::ops::{ColorMode, DecodeAudio, DecodeImage, ReadFile};
-use crate::{Array, Column, Dataset, Error, Kind, Progress, Result, Sample, Step, Value};
+use crate::{Array, Column, Dataset, Error, Kind, Result, Sample, Step, Value};
 
 /// Kinds of image: the name, the first bytes, and the extensions.
 const IMAGES: [(&str, &[u8], &[&str]); 4] = [
@@ -17,7 +18,7 @@ const IMAGES: [(&str, &[u8], &[&str]); 4] = [
     ("WebP", b"RIFF", &["webp"]),
 ];
 
-const SOUNDS: [&str; 5] = ["audio", "wav", "flac", "mp3", "ogg"];
+const AUDIO_NAMES: [&str; 5] = ["audio", "wav", "flac", "mp3", "ogg"];
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -38,7 +39,7 @@ struct Finding {
     reason: String,
 }
 
-enum Diagnosis {
+enum Defect {
     Bad(String),
     Odd(String),
 }
@@ -52,30 +53,21 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     };
     let has_frames = dataset.schema().fields.iter().any(|field| field.kind == Kind::Frames);
     let dataset = if has_frames { dataset.map([ReadFile::new().into()])? } else { dataset };
-    let progress = Progress::default();
-    let spinner = spinner(
-        &format!("checking: {{count}} of {} samples", dataset.len()),
-        progress.clone(),
-        Progress::samples,
-    );
-    let verdicts = dataset.scanner().scan(&progress, |index| match dataset.sample(index, 0, 0) {
-        Ok(sample) => judge(&dataset, index, &sample),
-        Err(Error::Sample(error)) if error.bad_data => Ok(Some(Diagnosis::Bad(error.reason))),
+    let check = |index| match dataset.sample(index, 0, 0) {
+        Ok(sample) => find_defect(&dataset, index, &sample),
+        Err(Error::Sample(error)) if error.bad_data => Ok(Some(Defect::Bad(error.reason))),
         Err(error) => Err(error),
-    });
-    spinner.finish_and_clear();
+    };
+    let found =
+        counting("checking", dataset.len(), |progress| dataset.scanner().scan(progress, check));
     let mut report = Report { samples: dataset.len(), ..Report::default() };
-    for (index, verdict) in verdicts? {
-        let (list, reason) = match verdict {
-            Diagnosis::Bad(reason) => (&mut report.bad, reason),
-            Diagnosis::Odd(reason) => (&mut report.odd, reason),
+    for (index, defect) in found? {
+        let (list, reason) = match defect {
+            Defect::Bad(reason) => (&mut report.bad, reason),
+            Defect::Odd(reason) => (&mut report.odd, reason),
         };
-        list.push(Finding {
-            index,
-            key: dataset.key(index)?,
-            location: dataset.location(index),
-            reason,
-        });
+        let key = dataset.key(index)?;
+        list.push(Finding { index, key, location: dataset.samples().location(index), reason });
     }
     for source in dataset.sources() {
         report.notes.extend_from_slice(&source.notes);
@@ -87,27 +79,27 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     Ok(report)
 }
 
-fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Diagnosis>> {
+fn find_defect(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Defect>> {
     let mut oddities = Vec::new();
     for (field, (name, value)) in dataset.schema().fields.iter().zip(sample.iter()) {
         let oddity = match value {
             Value::Bytes(bytes)
                 if field.kind == Kind::EncodedImage
-                    || IMAGES[..3].iter().any(|(_, mark, _)| bytes.starts_with(mark)) =>
+                    || IMAGES[..3].iter().any(|(_, magic, _)| bytes.starts_with(magic)) =>
             {
-                if let Some(verdict) = undecodable_image(name, bytes)? {
-                    return Ok(Some(verdict));
+                if let Some(defect) = undecodable_image(name, bytes)? {
+                    return Ok(Some(defect));
                 }
                 misnamed(bytes, name).or(misnamed(bytes, &dataset.key(index)?))
             }
             Value::Bytes(bytes)
-                if SOUNDS.iter().any(|own| name.rsplit('.').next() == Some(own))
+                if AUDIO_NAMES.iter().any(|own| name.rsplit('.').next() == Some(own))
                     || bytes.starts_with(b"fLaC")
                     || bytes.get(8..12) == Some(b"WAVE") =>
             {
                 match undecodable(name, bytes, DecodeAudio::new().into())? {
                     None => None,
-                    verdict => return Ok(verdict),
+                    defect => return Ok(defect),
                 }
             }
             Value::List(frames) if field.kind == Kind::Frames => {
@@ -128,22 +120,22 @@ fn judge(dataset: &Dataset, index: u64, sample: &Sample) -> Result<Option<Diagno
         };
         oddities.extend(oddity.map(|oddity| format!("{name:?} {oddity}")));
     }
-    Ok((!oddities.is_empty()).then(|| Diagnosis::Odd(oddities.join("; "))))
+    Ok((!oddities.is_empty()).then(|| Defect::Odd(oddities.join("; "))))
 }
 
-/// An image that only one mode takes, such as one of many bands, is sound.
-fn undecodable_image(name: &str, file: &[u8]) -> Result<Option<Diagnosis>> {
+/// An image that only one mode takes, such as one of many bands, is valid.
+fn undecodable_image(name: &str, file: &[u8]) -> Result<Option<Defect>> {
     match undecodable(name, file, DecodeImage::new().into())? {
         None => Ok(None),
         Some(_) => undecodable(name, file, DecodeImage::new().mode(ColorMode::Unchanged).into()),
     }
 }
 
-fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Diagnosis>> {
+fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Defect>> {
     let alone = crate::from_arrays([("file", Column::Bytes(vec![file.to_vec()]))])?;
     match alone.map([decode])?.sample(0, 0, 0) {
         Err(Error::Sample(error)) => {
-            Ok(Some(Diagnosis::Bad(format!("{name:?} cannot be decoded: {}", error.reason))))
+            Ok(Some(Defect::Bad(format!("{name:?} cannot be decoded: {}", error.reason))))
         }
         decoded => decoded.map(|_| None),
     }
@@ -152,56 +144,34 @@ fn undecodable(name: &str, file: &[u8], decode: Step) -> Result<Option<Diagnosis
 fn misnamed(bytes: &[u8], name: &str) -> Option<String> {
     let extension = name.rsplit('.').next()?.to_ascii_lowercase();
     let named = IMAGES.iter().find(|(.., extensions)| extensions.contains(&&*extension))?.0;
-    let real = IMAGES
-        .iter()
-        .find(|(_, mark, _)| bytes.starts_with(mark))
-        .map_or("another format", |kind| kind.0);
+    let real = IMAGES.iter().find(|(_, magic, _)| bytes.starts_with(magic));
+    let real = real.map_or("another format", |kind| kind.0);
     (real != named).then(|| format!("is named as {named}, but is {real}"))
 }
 
 fn is_finite(array: &Array) -> bool {
-    // All bits of the exponent are set in a 16-bit float that is not.
-    let halves = |exponent: u16| {
-        array
-            .bytes()
-            .as_chunks()
-            .0
-            .iter()
-            .all(|&bits| u16::from_ne_bytes(bits) & exponent != exponent)
-    };
-    match array.dtype() {
-        crate::DType::F16 => halves(0x7c00),
-        crate::DType::BF16 => halves(0x7f80),
-        _ => {
-            array.as_slice::<f32>().is_none_or(|all| all.iter().all(|number| number.is_finite()))
-                && array
-                    .as_slice::<f64>()
-                    .is_none_or(|all| all.iter().all(|number| number.is_finite()))
-        }
+    let dtype = array.dtype();
+    let mut elements = array.bytes().chunks_exact(dtype.size());
+    match array.as_slice::<f64>() {
+        Some(numbers) => numbers.iter().all(|number| number.is_finite()),
+        None => !dtype.is_float() || elements.all(|bytes| dtype.read_f32(bytes).is_finite()),
     }
 }
 
-impl super::Report for Report {
+impl Outcome for Report {
     fn has_problems(&self) -> bool {
         !self.bad.is_empty() || !self.problems.is_empty()
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         for (title, findings) in [("odd", &self.odd), ("bad", &self.bad)] {
             findings.iter().try_for_each(|found| {
                 writeln!(f, "{title:9}{}: {}", found.location, found.reason)
             })?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "note     {note}"))?;
-        self.problems.iter().try_for_each(|problem| writeln!(f, "problem  {problem}"))?;
-        writeln!(
-            f,
-            "{} samples were read: {} bad, {} odd",
-            self.samples,
-            self.bad.len(),
-            self.odd.len()
-        )
+        write_each(f, "note     ", &self.notes)?;
+        write_each(f, "problem  ", &self.problems)?;
+        let [bad, odd] = [&self.bad, &self.odd].map(Vec::len);
+        writeln!(f, "{} samples were read: {bad} bad, {odd} odd", self.samples)
     }
 }

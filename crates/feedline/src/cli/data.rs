@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::progress::spinner;
+use super::progress::with_spinner;
 use crate::{
-    CsvHeader, DType, Dataset, Error, Format, OpenOptions, Progress, Result, Selection, Step,
+    CsvHeader, CsvOptions, DType, Dataset, Error, Format, OpenOptions, Result, Selection, Step,
     StorageOptions, recipes,
 };
 
@@ -18,10 +18,8 @@ pub struct Storage {
 impl Storage {
     pub fn options(&self) -> Result<StorageOptions> {
         // Clap's own error would repeat the value, which may be a secret.
-        let pairs = self.storage_option.iter().map(|text| pair(text));
-        pairs
-            .collect::<Result<_, _>>()
-            .map_err(|problem| Error::Argument(format!("--storage-option: {problem}")))
+        let pairs: Result<_, _> = self.storage_option.iter().map(|text| pair(text)).collect();
+        pairs.map_err(|problem| Error::Argument(format!("--storage-option: {problem}")))
     }
 }
 
@@ -44,7 +42,7 @@ pub struct Arguments {
     /// The config to read, of those that the folder's README.md declares
     #[arg(long, value_name = "NAME")]
     config: Option<String>,
-    /// Only the samples for which this holds, such as "year >= 2020 and kind == 'a'"
+    /// Only the samples that match this, such as "year >= 2020 and kind == 'a'"
     #[arg(long = "where", value_name = "CONDITION")]
     condition: Option<String>,
     /// The revision of a packed dataset. By default the latest
@@ -128,43 +126,33 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 impl Arguments {
     /// With `tolerates_damage`, a damaged shard is one of the source's problems.
     pub fn open(self, tolerates_damage: bool) -> Result<Dataset> {
-        let mut options = OpenOptions::default();
-        (options.format, options.columns, options.max_expansion) =
-            (self.format, self.columns, self.max_expansion);
-        (options.storage, options.condition, options.revision) =
-            (self.storage.options()?, self.condition, self.revision);
-        options.split = self.split;
-        options.config = self.config;
-        options.allow = self.allow;
+        let mut options = options!(OpenOptions, self =>
+            format, columns, max_expansion, condition, revision, split, config, allow, extensions,
+            skip_incomplete, labels, split_at_last_dot, encoding, images, masks, window, dtype,
+            shift_labels,
+        );
+        options.storage = self.storage.options()?;
         options.mirrors = self.mirror.into_iter().map(Into::into).collect();
-        (options.skip_incomplete, options.tolerates_damage) =
-            (self.skip_incomplete, tolerates_damage);
-        (options.extensions, options.labels, options.patterns) =
-            (self.extensions, self.labels, self.pattern);
-        (options.split_at_last_dot, options.encoding) = (self.split_at_last_dot, self.encoding);
-        (options.images, options.masks) = (self.images, self.masks);
-        (options.window, options.dtype) = (self.window, self.dtype);
-        options.shift_labels = self.shift_labels;
-        let csv = &mut options.csv;
-        (csv.delimiter, csv.quote, csv.skip_rows) =
-            (self.delimiter.map(|text| text.replace("\\t", "\t")), self.quote, self.skip_rows);
-        (csv.decimal, csv.types) = (self.decimal, self.types);
+        options.tolerates_damage = tolerates_damage;
+        options.patterns = self.pattern;
+        options.csv = options!(CsvOptions, self => quote, skip_rows, decimal, types);
+        options.csv.delimiter = self.delimiter.map(|text| text.replace("\\t", "\t"));
         let names = |text: &str| CsvHeader::Names(text.split(',').map(Into::into).collect());
-        csv.header = self.header.map(|text| {
+        options.csv.header = self.header.map(|text| {
             text.to_ascii_lowercase().parse().map_or_else(|_| names(&text), CsvHeader::Present)
         });
-        let spinner = spinner("opening: {count} files", options.progress.clone(), Progress::files);
-        let opened = crate::open_all(&self.data, &options);
-        spinner.finish_and_clear();
-        self.select
-            .iter()
-            .try_fold(opened?, |data, path| Selection::read(path, &options.storage)?.apply(&data))
+        let progress = options.progress.clone();
+        let text = move || format!("opening: {} files", progress.files());
+        let opened = with_spinner(text, || crate::open_all(&self.data, &options))?;
+        let select = |data, path| Selection::read(path, &options.storage)?.apply(&data);
+        self.select.iter().try_fold(opened, select)
     }
 
     /// The same, for a command that does not report the notes itself.
     pub fn open_and_warn(self) -> Result<Dataset> {
-        self.open(false)
-            .inspect(|dataset| dataset.notes().for_each(|note| eprintln!("warning: {note}")))
+        self.open(false).inspect(|dataset| {
+            dataset.metadata().notes().for_each(|note| eprintln!("warning: {note}"))
+        })
     }
 
     /// Other data that is read in the same way, whole.
@@ -212,7 +200,7 @@ impl clap::builder::TypedValueParser for OpParser {
 }
 
 #[derive(clap::Args)]
-pub struct Steps {
+pub struct Transforms {
     /// The ops of a recipe, such as imagenet_train or imagenet_eval:256
     #[arg(long, value_name = "NAME[:SIZE]", value_parser = recipe)]
     recipe: Option<Recipe>,
@@ -221,7 +209,7 @@ pub struct Steps {
     pub op: Vec<Step>,
 }
 
-impl Steps {
+impl Transforms {
     pub fn of_recipe(&self) -> impl Iterator<Item = Step> {
         self.recipe.iter().flat_map(|recipe| recipe.0.clone())
     }

@@ -7,6 +7,7 @@ use feedline_core::units::parse_bytes;
 
 use super::ray::{Connect, Ray};
 use super::{data, progress, write_resumed};
+use crate::cli::{Outcome, write_each};
 use crate::{DedupMethod, DedupOptions, DedupReport, Error, Result};
 
 #[derive(clap::Args)]
@@ -31,10 +32,10 @@ struct Search {
     /// The field to compare. By default the image, or else the main text, or else all fields
     #[arg(long)]
     field: Option<String>,
-    /// Text: the least Jaccard similarity of the sets of word 5-grams. By default 0.8
+    /// Text: the minimum Jaccard similarity of the sets of word 5-grams. By default 0.8
     #[arg(long)]
     threshold: Option<f64>,
-    /// Images: the most bits in which the 64-bit perceptual hashes differ. By default 6
+    /// Images: the maximum number of bits in which the 64-bit perceptual hashes differ. By default 6
     #[arg(long)]
     distance: Option<u32>,
     /// Find only the samples that repeat one of this data, such as a test set; once for each path
@@ -51,9 +52,6 @@ struct Search {
     skip_bad: bool,
 }
 
-#[derive(serde::Serialize)]
-pub struct Report(DedupReport);
-
 impl Arguments {
     /// The source, and then any data that it is compared against.
     pub fn sources(&self) -> Vec<data::Arguments> {
@@ -63,7 +61,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
+pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<DedupReport> {
     let sources = arguments.sources();
     let Arguments { data, ray, search } = arguments;
     let whole = |path: &PathBuf| path.canonicalize().unwrap_or(path.clone());
@@ -72,35 +70,30 @@ pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Report> {
             "the results would replace the selection that they build on; give another --destination".into(),
         ));
     }
-    let mut options = DedupOptions::default();
-    (options.method, options.field, options.skip_bad) =
-        (search.method, search.field, search.skip_bad);
-    (options.threshold, options.distance) = (search.threshold, search.distance);
-    (options.memory, options.scratch, options.storage) =
-        (search.memory, search.scratch, data.storage.options()?);
+    let mut options = options!(DedupOptions, search =>
+        method, field, skip_bad, threshold, distance, memory, scratch
+    );
+    options.storage = data.storage.options()?;
     let datasets =
         sources.into_iter().map(data::Arguments::open_and_warn).collect::<Result<Vec<_>>>()?;
-    (options.against, options.elsewhere) =
-        (datasets.get(1).cloned(), ray.elsewhere(connect, &datasets)?);
+    options.against = datasets.get(1).cloned();
+    options.cluster = ray.cluster(connect, &datasets)?;
     progress::shown(&options.progress, || crate::dedup(&datasets[0], search.destination, &options))
-        .map(Report)
 }
 
-impl super::Report for Report {
+impl Outcome for DedupReport {
     fn has_problems(&self) -> bool {
-        self.0.duplicates + self.0.skipped > 0
+        self.duplicates + self.skipped > 0
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let DedupReport { skipped, clusters_file, selection, page, .. } = &self.0;
-        self.0.reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
+        let DedupReport { skipped, clusters_file, selection, page, .. } = self;
+        write_each(f, "bad  ", &self.reasons)?;
         if *skipped > 0 {
             writeln!(f, "{skipped} bad samples could not be compared, and are kept")?;
         }
-        write_resumed(f, self.0.resumed_tasks)?;
-        writeln!(f, "{}", self.0.summary())?;
+        write_resumed(f, self.resumed_tasks)?;
+        writeln!(f, "{}", self.summary())?;
         writeln!(f, "clusters   {clusters_file}\nselection  {selection}\npage       {page}")
     }
 }

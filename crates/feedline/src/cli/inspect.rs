@@ -6,6 +6,7 @@ use feedline_core::units::format_bytes;
 use serde::Serialize;
 
 use super::data::Arguments;
+use crate::cli::Outcome;
 use crate::{DType, Dataset, Kind, Result, Skew};
 
 /// More would bury the rest of the report. The JSON has all.
@@ -52,7 +53,8 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         source.location += &format!(", {}", other.location);
         source.bytes += other.bytes;
         source.shard_sizes.extend(other.shard_sizes);
-        (source.revision, source.partitioning) = (None, None);
+        source.revision = None;
+        source.partitioning = None;
         source.notes.extend(other.notes);
         source.problems.extend(other.problems);
     }
@@ -81,31 +83,24 @@ pub fn run(arguments: Arguments) -> Result<Report> {
 /// Every named class, and every label that occurs.
 fn classes(dataset: &Dataset) -> Vec<Class> {
     let names = dataset.classes().unwrap_or_default();
-    let counted = dataset.label_counts("label");
+    let counted = dataset.metadata().label_counts("label");
     let are_counted = counted.is_some();
     let mut counts = counted.unwrap_or_default();
     for label in 0..names.len() as i64 {
         counts.entry(label).or_default();
     }
     let name = |label: i64| names.get(label as usize).cloned().unwrap_or_else(|| label.to_string());
-    counts
-        .into_iter()
-        .map(|(label, samples)| Class {
-            label,
-            name: name(label),
-            samples: are_counted.then_some(samples),
-        })
-        .collect()
+    let class =
+        |(label, count)| Class { label, name: name(label), samples: are_counted.then_some(count) };
+    counts.into_iter().map(class).collect()
 }
 
-impl super::Report for Report {
+impl Outcome for Report {
     fn has_problems(&self) -> bool {
         !self.problems.is_empty()
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         let mut line = |title: &str, text: &dyn fmt::Display| writeln!(f, "{title:9}{text}");
         line("path", &self.path)?;
         line("format", &self.format)?;

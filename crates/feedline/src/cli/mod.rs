@@ -8,6 +8,15 @@ macro_rules! eprintln {
     };
 }
 
+/// `options!(Type, arguments => a, b)` is a default `Type` with those fields of `arguments`.
+macro_rules! options {
+    ($type:ty, $arguments:expr => $($field:ident),+ $(,)?) => {{
+        let mut options = <$type>::default();
+        $(options.$field = $arguments.$field;)+
+        options
+    }};
+}
+
 mod accelerator;
 mod bench;
 mod cache;
@@ -16,12 +25,12 @@ mod data;
 mod dedup;
 mod doctor;
 mod inspect;
+mod maintenance;
 mod pack;
 pub mod progress;
 mod ray;
 mod report;
 mod statistics;
-mod upkeep;
 mod warm;
 
 use std::ffi::OsString;
@@ -34,13 +43,13 @@ use feedline_core::units::printable;
 pub use self::ray::Connect;
 use crate::{Dataset, Error};
 
-const FINE: u8 = 0;
+const SUCCESS: u8 = 0;
 const PROBLEMS_IN_DATA: u8 = 1;
 const COULD_NOT_RUN: u8 = 2;
 
 /// Look at training data, prepare it, manage its cache, and find what slows its loading.
 ///
-/// Exits with 0 if all is fine, 1 if the data has problems, and 2 if the command could not run.
+/// Exits with 0 on success, 1 if the data has problems, and 2 if the command could not run.
 #[derive(Parser)]
 #[command(name = "feedline", bin_name = "feedline", version)]
 struct Arguments {
@@ -62,16 +71,16 @@ enum Command {
     /// Write a dataset as shards under a manifest, or append to such a dataset
     Pack(pack::Arguments),
     /// Give a packed dataset another number of shards, or even them out
-    Reshard(upkeep::Reshard),
+    Reshard(maintenance::Reshard),
     /// Check every file of a packed dataset, and repair it from mirrors or parity
-    Verify(upkeep::Verify),
+    Verify(maintenance::Verify),
     /// Remove a packed dataset's old revisions
-    Gc(upkeep::Gc),
+    Gc(maintenance::Gc),
     /// Find the samples that repeat others, and write a selection without them
     Dedup(dedup::Arguments),
     /// List, fill or empty the cache on disk
     Cache(cache::Arguments),
-    /// Run a pipeline against a simulated accelerator, and say what limits it and what it needs
+    /// Run a pipeline against a simulated accelerator, and report its bottleneck and what it needs
     Doctor(doctor::Arguments),
     /// Merge the reports of a job's ranks, and name the slowest rank and shard
     Report(report::Arguments),
@@ -79,11 +88,16 @@ enum Command {
     Bench(bench::Arguments),
 }
 
-trait Report: serde::Serialize + std::fmt::Display {
-    fn has_problems(&self) -> bool;
+/// A command's result, which is printed as JSON or as text.
+trait Outcome: serde::Serialize {
+    fn write(&self, f: &mut dyn std::fmt::Write) -> std::fmt::Result;
+
+    fn has_problems(&self) -> bool {
+        false
+    }
 }
 
-/// Runs the command in `arguments`, the first of which is the program, and gives its exit code.
+/// Runs the command in `arguments`, the first of which is the program, and returns its exit code.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) -> u8 {
     let arguments: Vec<OsString> = arguments.into_iter().collect();
     let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
@@ -99,7 +113,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, connect: Connect<'_>) 
             } else {
                 eprintln!("{}", message.trim_end());
             }
-            return if error.use_stderr() { COULD_NOT_RUN } else { FINE };
+            return if error.use_stderr() { COULD_NOT_RUN } else { SUCCESS };
         }
     };
     match command {
@@ -132,7 +146,7 @@ fn without_secrets(error: &clap::Error, arguments: &[OsString]) -> String {
     message
 }
 
-/// The datasets that such a command opens, for a helper on another machine.
+/// The datasets that such a command opens, for a task runner on another machine.
 pub fn datasets(arguments: impl IntoIterator<Item = OsString>) -> crate::Result<Vec<Dataset>> {
     let arguments: Vec<OsString> = arguments.into_iter().collect();
     let parsed = Arguments::try_parse_from(&arguments);
@@ -145,15 +159,17 @@ pub fn datasets(arguments: impl IntoIterator<Item = OsString>) -> crate::Result<
     }
 }
 
-fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
+fn finish(result: crate::Result<impl Outcome>, json: bool) -> u8 {
     match result {
         Ok(report) => {
-            print(if json {
-                format!("{:#}", serde_json::json!(report))
+            let mut text = String::new();
+            if json {
+                text = format!("{:#}", serde_json::json!(report));
             } else {
-                report.to_string()
-            });
-            if report.has_problems() { PROBLEMS_IN_DATA } else { FINE }
+                report.write(&mut text).expect("a string accepts any text");
+            }
+            print(text);
+            if report.has_problems() { PROBLEMS_IN_DATA } else { SUCCESS }
         }
         Err(error) => {
             eprintln!("error: {error}");
@@ -169,13 +185,17 @@ fn finish<R: Report>(result: crate::Result<R>, json: bool) -> u8 {
 }
 
 /// The line for the tasks that an interrupted run had done, if there were any.
-fn write_resumed(f: &mut std::fmt::Formatter<'_>, tasks: u64) -> std::fmt::Result {
+fn write_resumed(f: &mut dyn std::fmt::Write, tasks: u64) -> std::fmt::Result {
     if tasks > 0 { writeln!(f, "an interrupted run had done {tasks} tasks") } else { Ok(()) }
+}
+
+fn write_each(f: &mut dyn std::fmt::Write, title: &str, lines: &[String]) -> std::fmt::Result {
+    lines.iter().try_for_each(|line| writeln!(f, "{title}{line}"))
 }
 
 /// `rows` under `titles`, in columns.
 fn write_table<const N: usize>(
-    f: &mut std::fmt::Formatter<'_>,
+    f: &mut dyn std::fmt::Write,
     titles: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> std::fmt::Result {

@@ -7,6 +7,7 @@ use feedline_core::units::{format_bytes, parse_bytes};
 
 use super::ray::{Connect, Ray};
 use super::{data, progress, write_resumed};
+use crate::cli::{Outcome, write_each};
 use crate::{Compression, PackOptions, PackReport, Partitioning, Result, ShardFormat, Step};
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub struct Output {
     /// gzip, zstd, lz4 or snappy, as far as the format has them
     #[arg(long)]
     compression: Option<Compression>,
-    /// Add so many Reed-Solomon shards to each group of up to 16
+    /// Add this many Reed-Solomon shards to each group of up to 16
     #[arg(long, value_name = "K")]
     parity: Option<usize>,
     /// Apply an op first, such as DecodeImage or 'Resize:{"size": 256}'; once for each
@@ -58,16 +59,13 @@ pub struct Output {
     /// Add to the samples that are there, as a new revision
     #[arg(long)]
     append: bool,
-    /// An append rebalances if the largest shard is more than so many times the mean. By default 1.5
+    /// An append rebalances if the largest shard is more than this many times the mean. By default 1.5
     #[arg(long)]
     max_skew: Option<f64>,
     /// Count bad samples and leave them out
     #[arg(long)]
     skip_bad: bool,
 }
-
-#[derive(serde::Serialize)]
-pub struct Report(PackReport);
 
 /// One that is given no name is named after its first field.
 fn group(text: &str) -> (String, Vec<String>) {
@@ -76,44 +74,33 @@ fn group(text: &str) -> (String, Vec<String>) {
     (name.into(), fields.split(',').map(Into::into).collect())
 }
 
-pub fn run(
-    Arguments { data, destination, ray, output }: Arguments,
-    connect: Connect<'_>,
-) -> Result<Report> {
-    let mut options = PackOptions::default();
-    (options.format, options.by, options.compression) =
-        (output.shard_format, output.by, output.compression);
-    (options.shards, options.shard_size, options.parity) =
-        (output.shards, output.shard_size, output.parity);
+pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<PackReport> {
+    let Arguments { data, destination, ray, output } = arguments;
+    let mut options = options!(PackOptions, output =>
+        by, compression, shards, shard_size, parity, key, key_prefix, append, max_skew, skip_bad
+    );
+    options.format = output.shard_format;
     options.column_groups =
         output.column_groups.map(|all| all.iter().map(|text| group(text)).collect());
-    (options.key, options.key_prefix) = (output.key, output.key_prefix);
-    (options.append, options.max_skew, options.skip_bad) =
-        (output.append, output.max_skew, output.skip_bad);
     options.storage = data.storage.options()?;
     let dataset = data.open_and_warn()?.map(output.op)?;
-    options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
-    progress::shown(&options.progress, || crate::pack(&dataset, destination, &options)).map(Report)
+    options.cluster = ray.cluster(connect, std::slice::from_ref(&dataset))?;
+    progress::shown(&options.progress, || crate::pack(&dataset, destination, &options))
 }
 
-impl super::Report for Report {
+impl Outcome for PackReport {
     fn has_problems(&self) -> bool {
-        self.0.skipped > 0
+        self.skipped > 0
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let PackReport { path, revision, samples, added, skipped, shards, skew, .. } = &self.0;
-        self.0.reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
-        write_resumed(f, self.0.resumed_tasks)?;
-        let rebalanced = if self.0.rebalanced { ", and shards were rebalanced" } else { "" };
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
+        let PackReport { path, revision, samples, added, skipped, shards, skew, .. } = self;
+        write_each(f, "bad  ", &self.reasons)?;
+        write_resumed(f, self.resumed_tasks)?;
+        let rebalanced = if self.rebalanced { ", and shards were rebalanced" } else { "" };
         writeln!(f, "{added} samples were packed, {skipped} bad ones left out{rebalanced}")?;
-        let bytes = format_bytes(self.0.bytes);
-        writeln!(
-            f,
-            "revision {revision} of {path} has {samples} samples in {shards} shards, {bytes} in all, with skew {:.2}",
-            skew.ratio
-        )
+        let bytes = format_bytes(self.bytes);
+        let size = format!("{shards} shards, {bytes} in all, with skew {:.2}", skew.ratio);
+        writeln!(f, "revision {revision} of {path} has {samples} samples in {size}")
     }
 }

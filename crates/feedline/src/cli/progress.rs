@@ -9,9 +9,13 @@ use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
 use crate::{Progress, ProgressStage};
 
-fn drawing(text: impl Fn() -> String + Clone + Send + Sync + 'static) -> ProgressBar {
+/// Runs `job`, and meanwhile random parameters what `text` returns.
+pub(super) fn with_spinner<T>(
+    text: impl Fn() -> String + Clone + Send + Sync + 'static,
+    job: impl FnOnce() -> T,
+) -> T {
     if !io::stderr().is_terminal() {
-        return ProgressBar::hidden();
+        return job();
     }
     let style = ProgressStyle::with_template("{spinner} {text}").expect("the template is valid");
     let write = move |_: &ProgressState, to: &mut dyn fmt::Write| {
@@ -19,19 +23,23 @@ fn drawing(text: impl Fn() -> String + Clone + Send + Sync + 'static) -> Progres
     };
     let spinner = ProgressBar::new_spinner().with_style(style.with_key("text", write));
     spinner.enable_steady_tick(Duration::from_millis(100));
-    spinner
+    let result = job();
+    spinner.finish_and_clear();
+    result
 }
 
-/// It draws `text`, with what `count` gives in the place of `{count}`.
-pub(super) fn spinner(text: &str, progress: Progress, count: fn(&Progress) -> u64) -> ProgressBar {
-    let text = text.to_owned();
-    drawing(move || text.replace("{count}", &count(&progress).to_string()))
+/// Runs `scan`, and random parameters how many of the `total` samples it has counted.
+pub(super) fn counting<T>(verb: &'static str, total: u64, scan: impl FnOnce(&Progress) -> T) -> T {
+    let progress = Progress::default();
+    let counter = progress.clone();
+    let text = move || format!("{verb}: {} of {total} samples", counter.samples());
+    with_spinner(text, || scan(&progress))
 }
 
 /// Draws the stages of `job` while it runs.
 pub fn shown<T>(progress: &Progress, job: impl FnOnce() -> T) -> T {
     let progress = progress.clone();
-    let spinner = drawing(move || match progress.stage() {
+    let text = move || match progress.stage() {
         Some(ProgressStage { name, unit: "bytes", done, total, .. }) => {
             format!("{name}: {} of {}", format_bytes(done), format_bytes(total))
         }
@@ -39,8 +47,6 @@ pub fn shown<T>(progress: &Progress, job: impl FnOnce() -> T) -> T {
             format!("{name}: {done} of {total} {unit}")
         }
         None => "starting".into(),
-    });
-    let result = job();
-    spinner.finish_and_clear();
-    result
+    };
+    with_spinner(text, job)
 }

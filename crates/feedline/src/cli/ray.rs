@@ -1,11 +1,11 @@
 //! `--ray`, which only the Python package's command can carry out.
 
-use feedline_curate::Elsewhere;
+use feedline_curate::Cluster;
 
 use crate::{Dataset, Error, Result};
 
-/// Given a cluster's address and a job's datasets, it gives the way to the job's helpers.
-pub type Connect<'a> = Option<&'a dyn Fn(&str, &[Dataset]) -> Result<Elsewhere>>;
+/// Given a cluster's address and a job's datasets, it connects to the cluster.
+pub type Connect<'a> = Option<&'a dyn Fn(&str, &[Dataset]) -> Result<Cluster>>;
 
 #[derive(clap::Args)]
 pub struct Ray {
@@ -15,9 +15,9 @@ pub struct Ray {
 }
 
 impl Ray {
-    pub fn elsewhere(&self, connect: Connect<'_>, datasets: &[Dataset]) -> Result<Elsewhere> {
+    pub fn cluster(&self, connect: Connect<'_>, datasets: &[Dataset]) -> Result<Cluster> {
         match (&self.ray, connect) {
-            (None, _) => Ok(Elsewhere::default()),
+            (None, _) => Ok(Cluster::default()),
             (Some(address), Some(connect)) => connect(address, datasets),
             (Some(_), None) => Err(Error::Argument(
                 "--ray needs the Python package's command; get it with pip install 'feedline[ray]'"

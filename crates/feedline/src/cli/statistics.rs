@@ -4,9 +4,10 @@ use std::fmt;
 
 use super::ray::{Connect, Ray};
 use super::{data, progress};
+use crate::cli::{Outcome, write_each};
 use crate::{FieldStatistics, Result, Statistics, StatisticsOptions};
 
-/// Of channels and classes, the text shows so many.
+/// Of channels and classes, the text shows this many.
 const MAX_SHOWN: usize = 8;
 const BAR: u64 = 30;
 
@@ -24,25 +25,12 @@ pub struct Arguments {
     ray: Ray,
 }
 
-#[derive(serde::Serialize)]
-pub struct Report(Statistics);
-
-pub fn run(
-    Arguments { data, fields, channel_axis, ray }: Arguments,
-    connect: Connect<'_>,
-) -> Result<Report> {
-    let dataset = data.open(false)?;
-    let mut options = StatisticsOptions::default();
-    (options.fields, options.skip_bad) = (fields, true);
-    options.channel_axis = channel_axis;
-    options.elsewhere = ray.elsewhere(connect, std::slice::from_ref(&dataset))?;
-    progress::shown(&options.progress, || crate::statistics(&dataset, &options)).map(Report)
-}
-
-impl super::Report for Report {
-    fn has_problems(&self) -> bool {
-        self.0.skipped > 0
-    }
+pub fn run(arguments: Arguments, connect: Connect<'_>) -> Result<Statistics> {
+    let dataset = arguments.data.open(false)?;
+    let mut options = options!(StatisticsOptions, arguments => fields, channel_axis);
+    options.skip_bad = true;
+    options.cluster = arguments.ray.cluster(connect, std::slice::from_ref(&dataset))?;
+    progress::shown(&options.progress, || crate::statistics(&dataset, &options))
 }
 
 fn shortened(items: impl ExactSizeIterator<Item = String>) -> String {
@@ -60,13 +48,10 @@ fn number(figure: &Option<f64>) -> String {
     }
 }
 
-fn write_field(f: &mut fmt::Formatter<'_>, field: &FieldStatistics) -> fmt::Result {
+fn write_field(f: &mut dyn fmt::Write, field: &FieldStatistics) -> fmt::Result {
     let FieldStatistics { name, mean, std, min, max, .. } = field;
-    writeln!(
-        f,
-        "{name}{}",
-        if field.scale == 1.0 { "" } else { " (pixels on the scale from 0 to 1)" }
-    )?;
+    let scale = if field.scale == 1.0 { "" } else { " (pixels on the scale from 0 to 1)" };
+    writeln!(f, "{name}{scale}")?;
     for (title, figures) in [("mean", mean), ("std", std), ("min", min), ("max", max)] {
         if !figures.is_empty() {
             writeln!(f, "  {title:11}{}", shortened(figures.iter().map(number)))?;
@@ -82,12 +67,7 @@ fn write_field(f: &mut fmt::Formatter<'_>, field: &FieldStatistics) -> fmt::Resu
         let most = counts[0].1;
         let least = counts[counts.len() - 1].1;
         let shown = shortened(counts.iter().map(|(class, count)| format!("{class}: {count}")));
-        writeln!(
-            f,
-            "  {:11}{}, with {least} to {most} samples each: {shown}",
-            "classes",
-            counts.len()
-        )?;
+        writeln!(f, "  classes    {}, with {least} to {most} samples each: {shown}", counts.len())?;
     }
     for (title, sizes) in &field.sizes {
         if sizes.min == sizes.max {
@@ -104,11 +84,15 @@ fn write_field(f: &mut fmt::Formatter<'_>, field: &FieldStatistics) -> fmt::Resu
     Ok(())
 }
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Statistics { samples, skipped, reasons, fields, .. } = &self.0;
+impl Outcome for Statistics {
+    fn has_problems(&self) -> bool {
+        self.skipped > 0
+    }
+
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
+        let Statistics { samples, skipped, reasons, fields, .. } = self;
         fields.iter().try_for_each(|field| write_field(f, field))?;
-        reasons.iter().try_for_each(|reason| writeln!(f, "bad  {reason}"))?;
+        write_each(f, "bad  ", reasons)?;
         writeln!(f, "{samples} samples are described, and {skipped} bad ones left out")
     }
 }

@@ -1,4 +1,4 @@
-//! `feedline cache warm`: making every sample once, so that training finds it.
+//! `feedline cache warm`: loading every sample once, so that training finds it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -7,15 +7,16 @@ use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
 use super::data;
-use super::progress::spinner;
-use crate::{CacheOptions, CacheStats, Error, Progress, Result};
+use super::progress::counting;
+use crate::cli::{Outcome, write_each};
+use crate::{CacheOptions, CacheStats, Error, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     data: data::Arguments,
     #[command(flatten)]
-    steps: data::Steps,
+    steps: data::Transforms,
     /// The limit for the whole folder, such as 200GB. By default half of what is free
     #[arg(long, value_parser = parse_bytes)]
     disk: Option<u64>,
@@ -32,14 +33,15 @@ pub struct Report {
     cache: CacheStats,
     /// Whether the budget was too small for all.
     is_full: bool,
-    /// The samples that could not be made.
+    /// The samples that could not be loaded.
     bad: Vec<String>,
 }
 
 pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     let mut options = CacheOptions::default();
-    (options.dir, options.disk, options.version) =
-        (Some(dir), arguments.disk, arguments.data_version);
+    options.dir = Some(dir);
+    options.disk = arguments.disk;
+    options.version = arguments.data_version;
     options.memory = Some(0);
     if let Some(step) = arguments.steps.op.iter().find(|step| step.is_random()) {
         let name = step.name();
@@ -48,51 +50,37 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     let fixed = arguments.steps.of_recipe().take_while(|step| !step.is_random());
     let steps = fixed.chain(arguments.steps.op.clone());
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
-    if dataset.caching().explain_caches().is_empty() {
+    let caching = dataset.caching();
+    if caching.explain_caches().is_empty() {
         return Err(Error::Argument(
             "this data is read into memory whole; give --recipe or --op".into(),
         ));
     }
-    dataset.caching().set_warmed().map_err(|why| {
+    caching.set_warmed().map_err(|why| {
         Error::Argument(format!(
             "this data cannot be cached across runs: {why}; pass --data-version here and the same \
              version= to the cache in training, and change both whenever the data changes"
         ))
     })?;
-    let progress = Progress::default();
-    let spinner = spinner(
-        &format!("caching: {{count}} of {} samples", dataset.len()),
-        progress.clone(),
-        Progress::samples,
-    );
-    let bad = dataset.scanner().scan(&progress, |index| {
-        match (dataset.sample(index, 0, 0), dataset.caching().take_cache_warnings().next()) {
-            (_, Some(warning)) => Err(Error::Resources(warning)),
-            (Err(Error::Sample(error)), _) if error.bad_data => Ok(Some(error.to_string())),
-            (made, _) => made.map(|_| None),
-        }
-    });
-    spinner.finish_and_clear();
+    let load = |index| match (dataset.sample(index, 0, 0), caching.take_cache_warnings().next()) {
+        (_, Some(warning)) => Err(Error::Resources(warning)),
+        (Err(Error::Sample(error)), _) if error.bad_data => Ok(Some(error.to_string())),
+        (loaded, _) => loaded.map(|_| None),
+    };
+    let bad = counting("caching", dataset.len(), |progress| dataset.scanner().scan(progress, load));
     let bad = bad?.into_iter().map(|(_, why)| why).collect();
-    let cache = dataset.caching().cache_stats().unwrap_or_default();
-    Ok(Report {
-        samples: dataset.len(),
-        holds: dataset.caching().explain_caches(),
-        cache,
-        is_full: cache.disk.refused > 0,
-        bad,
-    })
+    let holds = caching.explain_caches();
+    let cache = caching.cache_stats().unwrap_or_default();
+    Ok(Report { samples: dataset.len(), holds, cache, is_full: cache.disk.refused > 0, bad })
 }
 
-impl super::Report for Report {
+impl Outcome for Report {
     fn has_problems(&self) -> bool {
         !self.bad.is_empty()
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.bad.iter().try_for_each(|why| writeln!(f, "bad      {why}"))?;
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
+        write_each(f, "bad      ", &self.bad)?;
         let disk = self.cache.disk;
         let [written, bytes, budget] =
             [disk.bytes_written, disk.bytes, disk.budget].map(format_bytes);
@@ -103,7 +91,7 @@ impl fmt::Display for Report {
             disk.hits
         )?;
         if self.is_full {
-            writeln!(f, "not all fitted; raise --disk")?;
+            writeln!(f, "not all samples fit; raise --disk")?;
         }
         Ok(())
     }

@@ -17,7 +17,8 @@ fn counted(calls: &Arc<AtomicU64>) -> Dataset {
 
 fn two_epochs(data: &Dataset, cache: Option<CacheOptions>) -> Vec<Vec<u8>> {
     let mut options = LoaderOptions::new(5);
-    (options.shuffle, options.cache) = (true.into(), cache);
+    options.shuffle = true.into();
+    options.cache = cache;
     let data = data.map([ops::RandomCrop::new(2).into()]).unwrap();
     let mut loader = Loader::new(&data, &options).unwrap();
     let batches: Vec<_> = (0..2).flat_map(|_| loader.iter().collect::<Vec<_>>()).collect();
@@ -33,7 +34,8 @@ fn a_pure_step_is_cached_for_all_epochs_and_runs() {
     let calls = Arc::default();
     let dir = tempfile::tempdir().unwrap();
     let mut options = CacheOptions::default();
-    (options.dir, options.version) = (Some(dir.path().into()), Some("first".into()));
+    options.dir = Some(dir.path().into());
+    options.version = Some("first".into());
     // With this, no sample is recomputed as a check.
     options.allow_random = true;
     assert_eq!(two_epochs(&counted(&calls).cache(&options).unwrap(), None), expected);

@@ -36,10 +36,15 @@ proptest! {
             let mut epoch = 0;
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
-                (options.shuffle, options.seed, options.on_error) = (true.into(), seed, OnError::Replace);
-                (options.in_order, options.max_slip) = (false, Some(slip));
-                (options.rank, options.world_size) = (Some(rank), Some(world_size));
-                (options.workers, options.memory) = (Some(workers), Some(room * batch_size * 9));
+options.shuffle = true.into();
+options.seed = seed;
+options.on_error = OnError::Replace;
+options.in_order = false;
+options.max_slip = Some(slip);
+options.rank = Some(rank);
+options.world_size = Some(world_size);
+options.workers = Some(workers);
+options.memory = Some(room * batch_size * 9);
                 options.timeout = (has_timeout && workers > 0).then_some(Duration::from_secs(600));
                 let mut loader = Loader::new(&data, &options)?;
                 if !saved.is_empty() {
@@ -57,7 +62,8 @@ proptest! {
                 let stats = loader.stats();
                 prop_assert!(stats.memory.peak <= stats.memory.budget, "{stats:?}");
                 states.push(loader.state().to_json());
-                (epoch, errors) = (loader.epoch(), errors + stats.errors);
+epoch = loader.epoch();
+errors += stats.errors;
             }
             if epoch == 1 {
                 break;

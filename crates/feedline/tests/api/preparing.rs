@@ -17,7 +17,8 @@ fn a_dataset_is_deduplicated_packed_and_looked_after() -> feedline::Result<()> {
     assert_eq!(selection.dropped(), Vec::from_iter(90..100));
 
     let mut options = PackOptions::default();
-    (options.format, options.by) = (Some(ShardFormat::Parquet), Some("range:n".parse()?));
+    options.format = Some(ShardFormat::Parquet);
+    options.by = Some("range:n".parse()?);
     feedline::pack(&selection.apply(&data)?, &packed, &options)?;
     let mut options = ReshardOptions::default();
     options.shards = Some(3);

@@ -43,9 +43,13 @@ proptest! {
             let mut epoch = 0;
             for rank in 0..world_size {
                 let mut options = LoaderOptions::new(batch_size);
-                (options.shuffle, options.seed, options.last) = (true.into(), seed, Last::Pad);
-                (options.rank, options.world_size) = (Some(rank), Some(world_size));
-                (options.workers, options.memory) = (Some(workers), Some(room * batch_size * 36));
+options.shuffle = true.into();
+options.seed = seed;
+options.last = Last::Pad;
+options.rank = Some(rank);
+options.world_size = Some(world_size);
+options.workers = Some(workers);
+options.memory = Some(room * batch_size * 36);
                 let mut loader = Loader::new(&data, &options)?;
                 if let Some(saved) = &saved {
                     loader.load_state(&State::from_json(saved)?)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use feedline::{
     Array, DType, Dataset, Fault, Field, Loader, LoaderOptions, OnError, Schema, Summary, Value,
 };
-use feedline_core::{Capabilities, FileBacked, Fingerprint, ScratchBuffers, Source};
+use feedline_core::{Capabilities, FileBacked, Fingerprint, Scratch, Source};
 
 const ROWS: u64 = 100;
 const HUNG: u64 = 40;
@@ -36,7 +36,7 @@ impl Source for Folder {
         self.key(row)
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         open(row);
         values.push(Value::Array(Array::from_vec(vec![row as i64], &[]).unwrap()));
         Ok(())
@@ -67,12 +67,14 @@ impl FileBacked for Folder {
 }
 
 #[test]
-fn a_hint_that_hangs_costs_no_other_sample() {
+fn a_readahead_that_hangs_costs_no_other_sample() {
     let schema = Schema::new(vec![Field::array("n", DType::I64, &[])]);
     let data = Dataset::from_source(Arc::new(Folder(schema, Summary::default()))).unwrap();
     let mut options = LoaderOptions::new(4);
-    (options.workers, options.timeout) = (Some(1), Some(Duration::from_secs(1)));
-    (options.on_error, options.prefetch_next_epoch) = (OnError::Replace, false);
+    options.workers = Some(1);
+    options.timeout = Some(Duration::from_secs(1));
+    options.on_error = OnError::Replace;
+    options.prefetch_next_epoch = false;
     let mut loader = Loader::new(&data, &options).unwrap();
     let valid = loader.iter().flat_map(|batch| batch.unwrap().valid);
     assert!(valid.eq((0..ROWS).map(|row| row != HUNG)));

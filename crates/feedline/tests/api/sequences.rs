@@ -11,7 +11,8 @@ fn windows_of_a_token_file_are_batched_by_a_budget_and_packed() {
     let path = folder.path().join("train.bin");
     std::fs::write(&path, (1..=25u16).flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
     let mut options = OpenOptions::default();
-    (options.window, options.dtype) = (Some(4), Some(DType::U16));
+    options.window = Some(4);
+    options.dtype = Some(DType::U16);
     options.columns = Some(vec!["input_ids".into()]);
     let windows = feedline::open_all(&[path], &options).unwrap();
     let ids_of = |batch: feedline::Result<feedline::Batch>| {
@@ -21,7 +22,8 @@ fn windows_of_a_token_file_are_batched_by_a_budget_and_packed() {
     let mut options = LoaderOptions::new(100);
     let mut buckets = Buckets::new(Budget::Tokens(12));
     buckets.lengths = Some([4.0; 6].into());
-    (options.buckets, options.collate) = (Some(buckets), Some(Pad::default()));
+    options.buckets = Some(buckets);
+    options.collate = Some(Pad::default());
     let batches: Vec<_> = Loader::new(&windows, &options).unwrap().iter().map(ids_of).collect();
     assert_eq!(batches, [(1..=12).collect::<Vec<_>>(), (13..=24).collect()]);
 

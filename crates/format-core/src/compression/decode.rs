@@ -1,4 +1,4 @@
-//! A stream of text as UTF-8. Bytes that are invalid in its encoding are an error.
+//! Transcodes a text stream to UTF-8. Bytes that are invalid in its encoding are an error.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub struct Decoded {
     decoder: Decoder,
     text: Vec<u8>,
     unread: Range<usize>,
-    /// The line feeds and the carriage returns so far. Either may be what ends lines.
+    /// Counts of line feeds and of carriage returns so far. Either may be the line terminator.
     line_ends: [usize; 2],
     state: State,
 }
@@ -23,7 +23,7 @@ pub struct Decoded {
 enum State {
     Reading,
     Finished,
-    /// The error comes once the valid text before it has been read.
+    /// The error is returned after the valid text before it has been read.
     Malformed,
 }
 

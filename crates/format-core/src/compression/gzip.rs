@@ -1,4 +1,4 @@
-//! The members of a gzip file, one after another.
+//! A reader for gzip files with several members.
 //!
 //! flate2's `MultiGzDecoder` fails on the zeros with which bsdtar pads what it writes to a pipe.
 
@@ -14,7 +14,7 @@ impl<R: BufRead> Members<R> {
     }
 }
 
-/// Passes zeros, and says whether anything follows them.
+/// Skips zeros, and returns whether any data follows them.
 fn skip_padding(stream: &mut impl BufRead) -> io::Result<bool> {
     loop {
         let buffered = stream.fill_buf()?;

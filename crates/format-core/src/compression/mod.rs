@@ -1,4 +1,4 @@
-//! Compression and text encodings, which make a file readable only from its start.
+//! Compression and text encodings. A file that has either can only be read sequentially.
 
 mod decode;
 mod gzip;
@@ -16,14 +16,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::decode::{Decoded, wrong_encoding};
 
-/// Up to this, data may unpack to any multiple of its size.
-pub const ANY_EXPANSION_UP_TO: u64 = 256 << 20;
+/// Up to this size, decompressed data may have any expansion ratio.
+pub const UNCHECKED_EXPANSION_BYTES: u64 = 256 << 20;
 const BUFFER: usize = 128 << 10;
-const ENDINGS: [&str; 6] = [".gz", ".gzip", ".bgz", ".zst", ".zstd", ".zz"];
+const SUFFIXES: [&str; 6] = [".gz", ".gzip", ".bgz", ".zst", ".zstd", ".zz"];
 /// The window of `zstd --long=31`, which is the largest. Its pages are only touched as they fill.
 const MAX_WINDOW_LOG: u32 = 31;
-/// The largest window that zstd uses unless it is told to.
-const USUAL_WINDOW_LOG: u32 = 27;
+/// The largest window that zstd uses by default.
+const DEFAULT_WINDOW_LOG: u32 = 27;
 
 pub type Stream = Box<dyn BufRead + Send>;
 
@@ -33,7 +33,7 @@ pub enum Compression {
     None,
     Gzip,
     Zstd,
-    /// Only TFRecord uses it, and it has no sure mark.
+    /// Only TFRecord uses it. It has no reliable magic bytes.
     Zlib,
 }
 
@@ -44,7 +44,7 @@ pub struct StreamCodec {
     pub encoding: Option<String>,
 }
 
-/// How many times its own size a file may unpack to.
+/// The maximum ratio of a file's decompressed size to its stored size.
 #[derive(Clone, Copy, Debug)]
 pub struct Expansion(pub u64);
 
@@ -54,23 +54,23 @@ impl Expansion {
     pub const ANY: Self = Self(u64::MAX);
 
     pub fn check(self, packed: u64, unpacked: u64) -> Result<(), Fault> {
-        if unpacked <= ANY_EXPANSION_UP_TO.max(packed.saturating_mul(self.0)) {
+        if unpacked <= UNCHECKED_EXPANSION_BYTES.max(packed.saturating_mul(self.0)) {
             return Ok(());
         }
         Err(Fault::bad_data(format!(
             "{} unpack to over {}, and to more than the limit of {} times their size, as a \
              decompression bomb does; if that is right, raise max_expansion",
             format_bytes(packed),
-            format_bytes(ANY_EXPANSION_UP_TO),
+            format_bytes(UNCHECKED_EXPANSION_BYTES),
             self.0
         )))
     }
 }
 
-/// `name` in lower case, without the ending of a compression.
+/// `name` in lower case, without a compression suffix.
 pub fn unpacked_name(name: &str) -> String {
     let name = name.to_ascii_lowercase();
-    ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name).to_owned()
+    SUFFIXES.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name).to_owned()
 }
 
 impl Compression {
@@ -83,7 +83,12 @@ impl Compression {
         }
     }
 
-    /// `packed`, which has `size` bytes, unpacked.
+    /// Like [`Self::of`], where the file may be a TFRecord, whose length can look like magic bytes.
+    pub fn of_records(head: &[u8]) -> Result<Self, Fault> {
+        if crate::tfrecord_framing::is_tfrecord(head) { Ok(Self::None) } else { Self::of(head) }
+    }
+
+    /// Decompresses `packed`, whose stored size is `size`.
     pub fn undo<'a>(
         self,
         packed: impl BufRead + Send + 'a,
@@ -100,15 +105,13 @@ impl Compression {
                 Box::new(decoder)
             }
         };
-        Ok(Box::new(BufReader::with_capacity(
-            BUFFER,
-            Bounded { inner, packed: size, unpacked: 0, limit },
-        )))
+        let bounded = Bounded { inner, packed: size, unpacked: 0, limit };
+        Ok(Box::new(BufReader::with_capacity(BUFFER, bounded)))
     }
 }
 
 impl StreamCodec {
-    /// Whether any byte can be read without those before it.
+    /// Whether the file allows random access.
     pub fn is_plain(&self) -> bool {
         self.compression == Compression::None && self.encoding.is_none()
     }
@@ -121,27 +124,24 @@ impl StreamCodec {
         progress: &Progress,
     ) -> Result<Stream, Fault> {
         let stream = self.compression.undo(Reader::whole(object, progress), object.size, limit)?;
-        let Some(encoding) =
-            self.encoding.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()))
-        else {
-            return Ok(stream);
-        };
+        let label = self.encoding.as_deref().map(str::as_bytes);
+        let Some(encoding) = label.and_then(Encoding::for_label) else { return Ok(stream) };
         Ok(Box::new(Decoded::new(stream, encoding.new_decoder_with_bom_removal())))
     }
 }
 
-/// Whether a file that starts with `head` is zstd that may take gigabytes to unpack.
+/// Whether `head` starts a zstd file that may need gigabytes of memory to decompress.
 pub fn has_long_window(head: &[u8]) -> bool {
     const SINGLE_SEGMENT: u8 = 0x20;
     let &[0x28, 0xb5, 0x2f, 0xfd, flags, window, ..] = head else { return false };
     if flags & SINGLE_SEGMENT == 0 {
-        return 10 + u32::from(window >> 3) > USUAL_WINDOW_LOG;
+        return 10 + u32::from(window >> 3) > DEFAULT_WINDOW_LOG;
     }
     let size = zstd::zstd_safe::get_frame_content_size(head).ok().flatten();
-    size.is_some_and(|size| size > 1 << USUAL_WINDOW_LOG)
+    size.is_some_and(|size| size > 1 << DEFAULT_WINDOW_LOG)
 }
 
-/// Words the errors of zstd that are no sign of damage. It gives them only as text.
+/// Explains the zstd errors that do not mean corruption. The zstd crate exposes only their text.
 fn explain(error: io::Error) -> io::Error {
     carry(match &*error.to_string() {
         "Dictionary mismatch" => Fault::bad_data(
@@ -169,16 +169,16 @@ impl Read for Bounded<'_> {
     }
 }
 
-/// Up to `len` bytes. Memory grows with what really comes, not with what is claimed.
+/// Reads at most `len` bytes. Memory grows with the data received, since `len` may be corrupt.
 pub fn take(stream: &mut dyn Read, len: u64) -> Result<Vec<u8>, Fault> {
     let mut bytes = room_for(len.min(16 << 20) as usize)?;
     stream.take(len).read_to_end(&mut bytes).map_err(stream_fault)?;
     Ok(bytes)
 }
 
-/// The next `len` bytes after `skip`.
+/// Skips `skip` bytes, and reads exactly `len`.
 pub fn take_exact(stream: &mut dyn Read, skip: u64, len: u64) -> Result<Vec<u8>, Fault> {
     io::copy(&mut stream.take(skip), &mut io::sink()).map_err(stream_fault)?;
     let bytes = take(stream, len)?;
-    if (bytes.len() as u64) < len { Err(Fault::bad_data("it is cut short")) } else { Ok(bytes) }
+    if (bytes.len() as u64) < len { Err(Fault::bad_data("it is truncated")) } else { Ok(bytes) }
 }

@@ -8,10 +8,10 @@ use feedline_store::file::stream_fault;
 use crate::array_header::{Header, wrong_format};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
-/// NumPy itself refuses a far shorter one.
-const LONGEST_HEADER: usize = 1 << 20;
-/// As many as NumPy 1 can hold.
-const MOST_AXES: usize = 32;
+/// NumPy's own limit is far lower.
+const MAX_HEADER_BYTES: usize = 1 << 20;
+/// The limit of NumPy 1.
+const MAX_AXES: usize = 32;
 
 pub fn read_npy_header(file: &mut dyn Read) -> Result<Header, Fault> {
     let mut head = Vec::new();
@@ -29,11 +29,11 @@ pub fn read_npy_header(file: &mut dyn Read) -> Result<Header, Fault> {
         Some(version) => {
             return Err(Fault::bad_data(format!(".npy version {version:?} is not supported")));
         }
-        None => return Err(Fault::bad_data("it is cut short")),
+        None => return Err(Fault::bad_data("it is truncated")),
     };
     let len = read(len_bytes)?.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte));
     let damaged = || Fault::bad_data("its .npy header is damaged");
-    let text = read(Some(len).filter(|&len| len <= LONGEST_HEADER).ok_or_else(damaged)?)?;
+    let text = read(Some(len).filter(|&len| len <= MAX_HEADER_BYTES).ok_or_else(damaged)?)?;
     let text = String::from_utf8_lossy(&text).replace('"', "'");
 
     let (stored, swapped) = element_type(value_of(&text, "descr").ok_or_else(damaged)?)?;
@@ -56,7 +56,7 @@ pub fn read_npy_header(file: &mut dyn Read) -> Result<Header, Fault> {
     })
 }
 
-/// The text from the value of `key` on, in the header's Python dict.
+/// The rest of the header's Python dict, starting at the value of `key`.
 fn value_of<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     Some(text.split_once(&format!("'{key}'"))?.1.trim_start().strip_prefix(':')?.trim_start())
 }
@@ -67,7 +67,7 @@ fn shape(value: &str) -> Option<Shape> {
     let dims =
         dims.filter(|dim| !dim.is_empty()).map(|dim| dim.trim_end_matches('L').parse::<u32>());
     let shape: Shape = dims.map(|dim| Some(dim.ok()? as usize)).collect::<Option<_>>()?;
-    (shape.len() <= MOST_AXES).then_some(shape)
+    (shape.len() <= MAX_AXES).then_some(shape)
 }
 
 fn element_type(value: &str) -> Result<(DType, bool), Fault> {

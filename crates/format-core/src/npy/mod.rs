@@ -1,4 +1,4 @@
-//! An array to and from the bytes of a .npy file.
+//! Reading and writing the bytes of a .npy file.
 
 mod header;
 
@@ -11,23 +11,25 @@ pub fn is_transposed(header: &Header) -> bool {
     header.fortran_order && header.shape.iter().filter(|&&len| len > 1).count() > 1
 }
 
-/// `stored` in this machine's byte order and in row-major order, as an array of `shape`.
+/// Converts `stored` to an array of `shape`, in native byte order and row-major layout.
 pub fn tidy(header: &Header, shape: &[usize], stored: &[u8]) -> Result<Array, Fault> {
     let size = header.stored.size();
     let mut buffer = Buffer::copy_of(stored)?;
     if is_transposed(header) {
         let strides: Shape =
             (0..shape.len()).map(|axis| byte_len(header.stored, &shape[axis + 1..])).collect();
-        let mut place = vec![0; shape.len()];
+        let mut index = vec![0; shape.len()];
         let mut offset = 0;
         for element in stored.chunks_exact(size) {
             buffer[offset..offset + size].copy_from_slice(element);
             for axis in 0..shape.len() {
-                (place[axis], offset) = (place[axis] + 1, offset + strides[axis]);
-                if place[axis] < shape[axis] {
+                index[axis] += 1;
+                offset += strides[axis];
+                if index[axis] < shape[axis] {
                     break;
                 }
-                (place[axis], offset) = (0, offset - shape[axis] * strides[axis]);
+                index[axis] = 0;
+                offset -= shape[axis] * strides[axis];
             }
         }
     }
@@ -37,7 +39,7 @@ pub fn tidy(header: &Header, shape: &[usize], stored: &[u8]) -> Result<Array, Fa
     Ok(Array::from_buffer(header.stored, shape, buffer))
 }
 
-/// The array of a whole .npy file.
+/// Parses a complete .npy file.
 pub fn npy_value(mut file: &[u8]) -> Result<Value, Fault> {
     let header = read_npy_header(&mut file)?;
     let stored = file.get(..header.data_bytes()).ok_or_else(|| header.too_short("it has fewer"))?;
@@ -45,16 +47,11 @@ pub fn npy_value(mut file: &[u8]) -> Result<Value, Fault> {
 }
 
 pub fn npy_header(dtype: DType, shape: &[usize]) -> Vec<u8> {
-    let code = match dtype {
-        DType::Bool => "b",
-        _ => &dtype.name()[..1],
-    };
+    let code = if dtype == DType::Bool { "b" } else { &dtype.name()[..1] };
     let shape: String = shape.iter().map(|len| format!("{len},")).collect();
-    let about = format!(
-        "{{'descr': '<{code}{}', 'fortran_order': False, 'shape': ({shape})}}",
-        dtype.size()
-    );
-    let len = (about.len() + 11).next_multiple_of(64) - 10;
-    let padded = format!("{about:0$}\n", len - 1);
+    let size = dtype.size();
+    let dict = format!("{{'descr': '<{code}{size}', 'fortran_order': False, 'shape': ({shape})}}");
+    let len = (dict.len() + 11).next_multiple_of(64) - 10;
+    let padded = format!("{dict:0$}\n", len - 1);
     [b"\x93NUMPY\x01\0", &(len as u16).to_le_bytes()[..], padded.as_bytes()].concat()
 }

@@ -1,5 +1,5 @@
-//! Recognising images and their masks or labels, so that they are not taken for classes or for
-//! more samples. The error has the `patterns=` that pair them.
+//! Detects images that are stored with their masks or labels, which would otherwise be loaded as
+//! classes or as extra samples. The error suggests the `patterns=` that pair them.
 
 mod names;
 mod proposal;
@@ -9,31 +9,30 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use feedline_core::{Error, Result};
 use feedline_store::Object;
 
-use self::names::{INPUTS, Marked, OPPOSITES, TARGETS, split_folder, stem, target, words};
+use self::names::{AffixedStem, INPUTS, OPPOSITES, TARGETS, split_folder, stem, target, words};
+pub use self::names::{is_target_file, is_target_folder};
 use self::proposal::{Proposal, extension_glob, folder_glob, stem_globs};
 use crate::extensions::{self, Media, has_extension, is_among};
 use crate::options::ReadOptions;
 
-pub use self::names::{is_target_file, is_target_folder};
-
-/// With more other folders of samples beside them, two folders are classes whatever their names.
+/// With more sample folders than this beside them, two folders are classes whatever their names.
 const MAX_OTHER_FOLDERS: usize = 2;
 /// Each pair of folders that is tried takes a few passes over the files.
 const MAX_TRIES: usize = 8;
-/// Fewer files with a partner than this are a coincidence, unless they are most of the files.
+/// Fewer pairs than this are a coincidence, unless they make up most of the files.
 const MIN_PAIRS: usize = 3;
 
-/// The files of a folder that is about to be opened with a sample for each media file.
+/// The files of a folder that is about to be opened with one sample per media file.
 struct Layout<'a> {
-    pub place: &'a str,
-    pub media: Media,
+    location: &'a str,
+    media: Media,
     /// The paths of all files.
-    pub names: &'a [&'a str],
+    names: &'a [&'a str],
 }
 
 /// Fails if the media among `objects` are inputs and their masks or labels.
 pub fn refuse_pairs(
-    place: &str,
+    location: &str,
     objects: &[Object],
     media: Media,
     options: &ReadOptions,
@@ -44,10 +43,12 @@ pub fn refuse_pairs(
     };
     let names = objects.iter().map(|object| object.name.as_str());
     let names: Vec<&str> = names.filter(|name| !is_left_out(name)).collect();
-    Layout { place, media, names: &names }.refuse_pairs()
+    let layout = Layout { location, media, names: &names };
+    layout.refuse_paired_folders()?;
+    layout.refuse_paired_files()
 }
 
-/// A folder beside others.
+/// One of several subfolders of the same parent.
 struct Sibling<'a> {
     name: &'a str,
     words: Vec<String>,
@@ -56,18 +57,12 @@ struct Sibling<'a> {
 }
 
 impl Layout<'_> {
-    /// Fails if the files belong together in pairs.
-    pub fn refuse_pairs(&self) -> Result<()> {
-        self.refuse_paired_folders()?;
-        self.refuse_paired_files()
-    }
-
     fn is_sample(&self, name: &str) -> bool {
-        let own = if self.media == Media::Frames { Media::Image } else { self.media };
-        extensions::media_of(extensions::of(name)) == Some(own)
+        let media = if self.media == Media::Frames { Media::Image } else { self.media };
+        extensions::media_of(extensions::of(name)) == Some(media)
     }
 
-    /// The fields of an input and of a target, whose number in [`TARGETS`] is `target`.
+    /// The field names for an input and its target. `target` is an index into [`TARGETS`].
     fn fields(&self, target: Option<usize>, example: &str) -> [&'static str; 2] {
         let input = match self.media {
             Media::Audio => "audio",
@@ -78,7 +73,7 @@ impl Layout<'_> {
             "label" | "annotation" if input == "image" && self.is_sample(example) => {
                 [input, "mask"]
             }
-            own => [input, own],
+            name => [input, name],
         }
     }
 
@@ -108,15 +103,15 @@ impl Layout<'_> {
             };
             let siblings: Vec<Sibling<'_>> = subfolders.iter().map(sibling).collect();
             let mut inputs: Vec<_> =
-                siblings.iter().filter(|own| own.has_samples && own.target.is_none()).collect();
-            inputs.sort_by_key(|own| !own.is_input());
-            let others = inputs.iter().filter(|own| !own.is_input()).count();
+                siblings.iter().filter(|it| it.has_samples && it.target.is_none()).collect();
+            inputs.sort_by_key(|it| !it.is_input());
+            let others = inputs.iter().filter(|it| !it.is_input()).count();
             if others > MAX_OTHER_FOLDERS {
                 continue;
             }
             let mut targets: Vec<_> =
-                siblings.iter().filter(|own| is_target_folder(own.name)).collect();
-            targets.sort_by_key(|own| (!own.has_samples, own.target));
+                siblings.iter().filter(|it| is_target_folder(it.name)).collect();
+            targets.sort_by_key(|it| (!it.has_samples, it.target));
             let mut unpaired = None;
             for (input, target) in targets.iter().flat_map(|&b| inputs.iter().map(move |&a| (a, b)))
             {
@@ -126,7 +121,7 @@ impl Layout<'_> {
                 if input.name == target.name || !tried.insert((depth, input.name, target.name)) {
                     continue;
                 }
-                match self.judge(depth, input, target, others) {
+                match self.diagnose_pair(depth, input, target, others) {
                     Some((true, error)) => return Err(error),
                     Some((false, error)) => unpaired = unpaired.or(Some(error)),
                     None => {}
@@ -137,10 +132,10 @@ impl Layout<'_> {
         Ok(())
     }
 
-    /// If two folders at `depth` are no classes: whether their files pair, and the error.
+    /// If two folders at `depth` are not classes: whether their files pair up, and the error.
     ///
-    /// `others` counts the folders of samples there whose names say nothing.
-    fn judge(
+    /// `others` counts the sample folders there whose names suggest neither input nor target.
+    fn diagnose_pair(
         &self,
         depth: usize,
         input: &Sibling<'_>,
@@ -162,14 +157,14 @@ impl Layout<'_> {
         let files = [below(input), below(target)];
         let names = files.concat();
         let fields = self.fields(target.target, files[1][0]);
-        let endings = files.each_ref().map(|own| extension_glob(own));
-        let stems = files.each_ref().map(|own| stem_globs(own));
-        // What lies above and below the two folders is written alike for both, where it can be.
+        let endings = files.each_ref().map(|side| extension_glob(side));
+        let stems = files.each_ref().map(|side| stem_globs(side));
+        // Where possible, both globs use the same pattern above and below the two folders.
         let cut = |name: &str| name.match_indices('/').nth(depth).map_or(0, |(slash, _)| slash);
         let above = folder_glob(names.iter().map(|name| split_folder(&name[..cut(name)]).0));
         let is_nested =
-            |own: &Vec<&str>| own.iter().any(|name| name[cut(name) + 1..].contains('/'));
-        let nested = files.each_ref().map(|own| if is_nested(own) { "**/" } else { "" });
+            |side: &Vec<&str>| side.iter().any(|name| name[cut(name) + 1..].contains('/'));
+        let nested = files.each_ref().map(|side| if is_nested(side) { "**/" } else { "" });
         let folders = [input.name, target.name].map(glob::Pattern::escape);
         let proposals = (0..4).map(|variant| {
             let glob = |side: usize| {
@@ -179,31 +174,29 @@ impl Layout<'_> {
             };
             (variant, Proposal::new(fields, [glob(0), glob(1)], &names))
         });
-        let (variant, best) = proposals.rev().max_by_key(|(_, own)| own.complete)?;
-        let do_pair = 2 * best.complete > files[0].len().min(files[1].len());
+        let (variant, best) = proposals.rev().max_by_key(|(_, proposal)| proposal.complete)?;
+        let pair_up = 2 * best.complete > files[0].len().min(files[1].len());
 
         let are_opposites = OPPOSITES.iter().any(|&(a, b)| input.has(a) && target.has(b));
-        let holds_annotations = ["mask", "label", "annotation"].contains(&fields[1]);
-        // One mask may be a class. Masks that are named after the samples beside them are not.
-        let is_plural = target
-            .words
-            .iter()
-            .any(|word| self::target(word).is_some() && (word.ends_with('s') || word == "gt"));
-        let own_words = target.words.iter().filter(|word| self::target(word).is_none());
-        let is_named_after = own_words.eq(&input.words) && !input.words.is_empty();
+        let has_annotations = ["mask", "label", "annotation"].contains(&fields[1]);
+        // A folder named `mask` may be a class. `masks`, with files named after the inputs, is not.
+        let is_plural = |word: &String| word.ends_with('s') || word == "gt";
+        let is_plural = target.words.iter().any(|it| self::target(it).is_some() && is_plural(it));
+        let other_words = target.words.iter().filter(|word| self::target(word).is_none());
+        let is_named_after = other_words.eq(&input.words) && !input.words.is_empty();
         // `plain_images` and `mask_images` are two kinds of images.
         let is_kind = target.is_input()
             && input.words.iter().any(|word| !is_among(word, &INPUTS) && !target.has(word));
         let differs = endings[0] != endings[1] || stems[0][1] != stems[1][1] && variant % 2 == 1;
-        // No class is called so.
+        // No class has one of these names.
         let is_truth = matches!(&*target.words.concat(), "gt" | "groundtruth" | "label" | "labels");
-        let are_no_classes = match target.target {
-            Some(_) if is_truth && do_pair && others <= 1 => true,
-            None => are_opposites && do_pair && best.incomplete == 0,
-            Some(_) if input.is_input() && !is_kind => do_pair || holds_annotations && others == 0,
-            Some(_) => do_pair && is_plural && (is_named_after || differs && others == 1),
+        let are_not_classes = match target.target {
+            Some(_) if is_truth && pair_up && others <= 1 => true,
+            None => are_opposites && pair_up && best.incomplete == 0,
+            Some(_) if input.is_input() && !is_kind => pair_up || has_annotations && others == 0,
+            Some(_) => pair_up && is_plural && (is_named_after || differs && others == 1),
         };
-        are_no_classes.then(|| {
+        are_not_classes.then(|| {
             let classes = match depth {
                 0 if target.has_samples => format!("{:?}", [input.name, target.name]),
                 _ => "[...]".into(),
@@ -212,12 +205,12 @@ impl Layout<'_> {
                 "{}: the folders {} and {} look like inputs and what belongs to them, and not like \
                  classes. {}. To read one folder, open that. If the folders are classes, pass \
                  classes={classes}",
-                self.place,
+                self.location,
                 input.name,
                 target.name,
                 best.advice()
             ));
-            (do_pair, error)
+            (pair_up, error)
         })
     }
 
@@ -229,34 +222,32 @@ impl Layout<'_> {
         let mut inputs = HashMap::new();
         for name in samples().filter(|name| !is_target_file(name)) {
             let folder = split_folder(name).0;
-            inputs.insert((folder, Marked::as_input(name).base), (name, true));
+            inputs.insert((folder, AffixedStem::as_input(name).base), (name, true));
             inputs.insert((folder, stem(name)), (name, false));
         }
-        // By the globs of their stems, the inputs and the targets that go together.
+        // Matching inputs and targets, grouped by the globs of their stems.
         let mut kinds = BTreeMap::<[String; 2], [Vec<&str>; 2]>::new();
-        let mut marked = 0;
+        let mut targets_seen = 0;
         for name in samples() {
-            let Some(own) = Marked::as_target(name) else { continue };
-            marked += 1;
-            if let Some(&(input, is_marked)) = inputs.get(&(split_folder(name).0, own.base)) {
-                let glob = if is_marked { Marked::as_input(input).glob() } else { "*".into() };
-                let [inputs, targets] = kinds.entry([glob, own.glob()]).or_default();
+            let Some(affixes) = AffixedStem::as_target(name) else { continue };
+            targets_seen += 1;
+            if let Some(&(input, has_affix)) = inputs.get(&(split_folder(name).0, affixes.base)) {
+                let glob = if has_affix { AffixedStem::as_input(input).glob() } else { "*".into() };
+                let [inputs, targets] = kinds.entry([glob, affixes.glob()]).or_default();
                 inputs.push(input);
                 targets.push(name);
             }
         }
         let pairs: usize = kinds.values().map(|[_, targets]| targets.len()).sum();
-        let Some((stems, files)) = kinds.iter().max_by_key(|(_, [_, targets])| targets.len())
-        else {
-            return Ok(());
-        };
-        if 2 * pairs < marked || pairs < MIN_PAIRS && 3 * pairs < samples().count() {
+        let commonest = kinds.iter().max_by_key(|(_, [_, targets])| targets.len());
+        let Some((stems, files)) = commonest else { return Ok(()) };
+        if 2 * pairs < targets_seen || pairs < MIN_PAIRS && 3 * pairs < samples().count() {
             return Ok(());
         }
         let folders = folder_glob(files[1].iter().map(|name| split_folder(name).0));
         let globs =
             [0, 1].map(|side| format!("{folders}{}{}", stems[side], extension_glob(&files[side])));
-        let word = stems[1].trim_matches(|letter: char| !letter.is_ascii_alphabetic());
+        let word = stems[1].trim_matches(|ch: char| !ch.is_ascii_alphabetic());
         let fields = self.fields(target(word), files[1][0]);
         let all: Vec<&str> = samples().collect();
         let everything = match folders.is_empty() {
@@ -266,7 +257,7 @@ impl Layout<'_> {
         Err(Error::Source(format!(
             "{}: {} looks like the {} of {}, and not like another sample. {}. If each file is a \
              sample, pass {everything}",
-            self.place,
+            self.location,
             files[1][0],
             fields[1],
             files[0][0],
@@ -277,7 +268,7 @@ impl Layout<'_> {
 
 impl Sibling<'_> {
     fn has(&self, word: &str) -> bool {
-        self.words.iter().any(|own| own == word)
+        self.words.iter().any(|it| it == word)
     }
 
     fn is_input(&self) -> bool {

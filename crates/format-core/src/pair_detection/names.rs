@@ -1,4 +1,4 @@
-//! The words in the names of folders and files that mark inputs and targets.
+//! The words in folder and file names that identify inputs and targets.
 
 use crate::extensions::is_among;
 
@@ -24,7 +24,7 @@ pub const INPUTS: [&str; 20] = [
     "audio",
     "videos",
 ];
-/// The words for what goes with an input, by the field that they become. The first are preferred.
+/// Words for targets, grouped by the field they become, in order of preference.
 pub const TARGETS: [(&str, &[&str]); 6] = [
     (
         "mask",
@@ -39,7 +39,7 @@ pub const TARGETS: [(&str, &[&str]); 6] = [
     ("depth", &["depth", "depths"]),
     ("caption", &["caption", "captions", "transcripts"]),
 ];
-/// Folders that are as often two classes. They count if every file has its partner.
+/// Folder pairs that are often just two classes. They count only if every file has a partner.
 pub const OPPOSITES: [(&str, &str); 9] = [
     ("low", "high"),
     ("noisy", "clean"),
@@ -56,19 +56,19 @@ const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
 /// The words of a name in lower case: `JPEGImages` has `jpeg` and `images`.
 pub fn words(name: &str) -> Vec<String> {
     let mut words = Vec::new();
-    for run in name.split(|letter: char| !letter.is_ascii_alphabetic()) {
+    for run in name.split(|ch: char| !ch.is_ascii_alphabetic()).filter(|run| !run.is_empty()) {
         let is_lower = |at: usize| run.as_bytes().get(at).is_some_and(u8::is_ascii_lowercase);
         let starts_word = |&at: &usize| !is_lower(at) && (is_lower(at - 1) || is_lower(at + 1));
         let mut start = 0;
         for end in (1..run.len()).filter(starts_word).chain([run.len()]) {
-            words.extend((start < end).then(|| run[start..end].to_ascii_lowercase()));
+            words.push(run[start..end].to_ascii_lowercase());
             start = end;
         }
     }
     words
 }
 
-/// The number in [`TARGETS`] of `word`.
+/// The index in [`TARGETS`] of the group that contains `word`.
 pub fn target(word: &str) -> Option<usize> {
     TARGETS.iter().position(|(_, words)| is_among(word, words))
 }
@@ -82,16 +82,16 @@ pub fn stem(path: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(stem, _)| stem)
 }
 
-/// A stem cut around a word, such as `mask`, at either of its ends.
-pub struct Marked<'a> {
+/// A file stem, split into its base and a leading or trailing word such as `mask`.
+pub struct AffixedStem<'a> {
     prefix: &'a str,
     pub base: &'a str,
     suffix: &'a str,
 }
 
-impl<'a> Marked<'a> {
+impl<'a> AffixedStem<'a> {
     fn new(stem: &'a str, is_wanted: impl Fn(&str) -> bool) -> Option<Self> {
-        let is_boundary = |letter: char| !letter.is_ascii_alphabetic();
+        let is_boundary = |ch: char| !ch.is_ascii_alphabetic();
         let last = stem.rsplit(is_boundary).next()?;
         if is_wanted(last) {
             let base = stem[..stem.len() - last.len()].trim_end_matches(SEPARATORS);
@@ -107,8 +107,8 @@ impl<'a> Marked<'a> {
     }
 
     pub fn as_input(path: &'a str) -> Self {
-        let unmarked = Self { prefix: "", base: stem(path), suffix: "" };
-        Self::new(stem(path), |word| is_among(word, &INPUTS)).unwrap_or(unmarked)
+        let bare = Self { prefix: "", base: stem(path), suffix: "" };
+        Self::new(stem(path), |word| is_among(word, &INPUTS)).unwrap_or(bare)
     }
 
     pub fn glob(&self) -> String {
@@ -116,13 +116,13 @@ impl<'a> Marked<'a> {
     }
 }
 
-/// Whether a folder with this name could hold what goes with the samples of another.
+/// Whether a folder with this name could contain the targets of another folder's samples.
 pub fn is_target_folder(name: &str) -> bool {
     let is_opposite = |word: &str| OPPOSITES.iter().any(|(_, second)| word == *second);
     words(name).iter().any(|word| target(word).is_some() || is_opposite(word))
 }
 
-/// Whether a file with this name could go with another sample of its folder.
+/// Whether a file with this name could be the target of another sample in its folder.
 pub fn is_target_file(name: &str) -> bool {
-    Marked::as_target(name).is_some()
+    AffixedStem::as_target(name).is_some()
 }

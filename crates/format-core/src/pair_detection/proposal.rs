@@ -1,4 +1,4 @@
-//! Writing the `patterns=` for some files, and trying them out.
+//! Builds the `patterns=` to suggest for some files, and measures how well they pair them.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ pub fn extension_glob(files: &[&str]) -> String {
 pub fn folder_glob<'a>(folders: impl Iterator<Item = &'a str>) -> String {
     let folders: BTreeSet<&str> = folders.collect();
     let paths: Vec<Vec<&str>> =
-        folders.iter().map(|own| own.split_terminator('/').collect()).collect();
+        folders.iter().map(|folder| folder.split_terminator('/').collect()).collect();
     if paths.iter().any(|path| path.len() != paths[0].len()) {
         return "**/".into();
     }
@@ -31,19 +31,19 @@ pub fn folder_glob<'a>(folders: impl Iterator<Item = &'a str>) -> String {
     paths[0].iter().enumerate().map(name).collect()
 }
 
-/// Globs for the stems of `files`: any stem, and then with what all of them end and start with.
+/// Four globs for the stems of `files`: `*`, and with their common suffix, prefix, and both.
 pub fn stem_globs(files: &[&str]) -> [String; 4] {
     let mut prefix = stem(files[0]);
     let mut suffix = prefix;
-    for own in files.iter().map(|file| stem(file)) {
-        while !own.starts_with(prefix) {
+    for name in files.iter().map(|file| stem(file)) {
+        while !name.starts_with(prefix) {
             prefix = &prefix[..prefix.floor_char_boundary(prefix.len() - 1)];
         }
-        while !own.ends_with(suffix) {
+        while !name.ends_with(suffix) {
             suffix = &suffix[suffix.ceil_char_boundary(1)..];
         }
     }
-    let is_digit = |letter: char| letter.is_ascii_digit();
+    let is_digit = |ch: char| ch.is_ascii_digit();
     let prefix = glob::Pattern::escape(prefix.trim_end_matches(is_digit));
     let suffix = glob::Pattern::escape(suffix.trim_start_matches(is_digit));
     ["*".into(), format!("*{suffix}"), format!("{prefix}*"), format!("{prefix}*{suffix}")]
@@ -59,8 +59,8 @@ pub struct Proposal {
 impl Proposal {
     pub fn new(fields: [&str; 2], globs: [String; 2], names: &[&str]) -> Self {
         let patterns: Vec<_> = fields.map(String::from).into_iter().zip(globs).collect();
-        let counts = Patterns::new(&patterns).and_then(|own| {
-            let groups = Groups::new("", &own.fields, names, |name| own.roles(name))?;
+        let counts = Patterns::new(&patterns).and_then(|parsed| {
+            let groups = Groups::new("", &parsed.fields, names, |name| parsed.roles(name))?;
             Ok((groups.complete.len(), groups.incomplete.len()))
         });
         let (complete, incomplete) = counts.unwrap_or_default();

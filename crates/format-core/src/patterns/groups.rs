@@ -10,9 +10,9 @@ use super::Patterns;
 /// A file's field, and the key of its sample.
 pub type Role = (usize, String);
 
-/// Files by their numbers among `names`.
+/// The samples that a list of files forms. Files are indexes into `names`.
 pub struct Groups<'a> {
-    place: &'a str,
+    location: &'a str,
     fields: &'a [String],
     names: &'a [&'a str],
     /// Each key with a file for every field, in the order of the keys.
@@ -23,9 +23,9 @@ pub struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    /// `names` are paths from `place`. `roles` gives those that a path could have, the best first.
+    /// `names` are relative to `location`. `roles` returns a path's possible roles, best first.
     pub fn new(
-        place: &'a str,
+        location: &'a str,
         fields: &'a [String],
         names: &'a [&'a str],
         roles: impl Fn(&str) -> Vec<Role>,
@@ -40,27 +40,27 @@ impl<'a> Groups<'a> {
             let group = groups.entry(key).or_insert_with(|| vec![None; fields.len()]);
             if let Some(twin) = group[field].replace(file) {
                 return Err(Error::Source(format!(
-                    "{place}/{} and {place}/{name} are both the {} of one sample; remove one, or \
+                    "{location}/{} and {location}/{name} are both the {} of one sample; remove one, or \
                      pass patterns= that match only one",
                     names[twin], fields[field]
                 )));
             }
         }
-        // `face_mask.png` is an image, and no mask, if `face_mask_mask.png` lacks one.
+        // `face_mask.png` is an image rather than a mask if `face_mask_mask.png` lacks an image.
         let lone = |(key, group): (&String, &Vec<Option<usize>>)| {
             let mut files = group.iter().flatten();
             let file = *files.next()?;
             (group.len() > 1 && files.next().is_none()).then(|| (key.clone(), file))
         };
-        for (own_key, file) in groups.iter().filter_map(lone).collect::<Vec<_>>() {
+        for (lone_key, file) in groups.iter().filter_map(lone).collect::<Vec<_>>() {
             let is_vacant =
                 |(field, key): &Role| groups.get(key).is_some_and(|group| group[*field].is_none());
-            let is_lone = groups[&own_key].iter().flatten().count() == 1;
+            let is_lone = groups[&lone_key].iter().flatten().count() == 1;
             let mut further = roles(names[file]).into_iter().skip(1);
-            if let Some((field, key)) = further.find(|role| role.1 != own_key && is_vacant(role))
+            if let Some((field, key)) = further.find(|role| role.1 != lone_key && is_vacant(role))
                 && is_lone
             {
-                groups.remove(&own_key);
+                groups.remove(&lone_key);
                 groups.entry(key).and_modify(|group| group[field] = Some(file));
             }
         }
@@ -72,7 +72,7 @@ impl<'a> Groups<'a> {
                 None => incomplete.push(group),
             }
         }
-        Ok(Self { place, fields, names, complete, incomplete, others })
+        Ok(Self { location, fields, names, complete, incomplete, others })
     }
 
     pub fn skipped(&self, files: impl IntoIterator<Item = usize>) -> Skipped {
@@ -81,9 +81,9 @@ impl<'a> Groups<'a> {
         skipped
     }
 
-    /// Fails if a sample lacks a file, unless those may be skipped: then it gives a note.
+    /// Fails if a sample lacks a file, or returns a note if such samples may be skipped.
     ///
-    /// `samples` is the word for them.
+    /// `samples` is the noun that the message uses for them.
     pub fn check_complete(
         &self,
         patterns: Option<&Patterns>,
@@ -116,7 +116,7 @@ impl<'a> Groups<'a> {
         };
         Err(Error::Source(format!(
             "{}/{name} has no {} file{} ({} of {} {samples} are incomplete). {advice}",
-            self.place,
+            self.location,
             self.fields[missing],
             partner.map(|partner| format!(" {partner}")).unwrap_or_default(),
             self.incomplete.len(),

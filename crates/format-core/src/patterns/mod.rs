@@ -1,4 +1,4 @@
-//! `patterns=`: a glob for each field. Files whose wildcards stand for the same text are a sample.
+//! `patterns=`: one glob per field. Files whose wildcards match the same text form a sample.
 
 mod glob;
 mod groups;
@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use feedline_core::{Error, Result};
 
-use self::glob::{Glob, Kind, Piece};
+use self::glob::{Glob, Kind, Token};
 pub use self::groups::{Groups, Role};
 
 pub struct Patterns {
@@ -17,9 +17,9 @@ pub struct Patterns {
 
 impl Patterns {
     pub fn new(patterns: &[(String, String)]) -> Result<Self> {
-        let mut globs = patterns.iter().map(|own| Glob::new(&own.1)).collect::<Result<Vec<_>>>()?;
+        let mut globs = patterns.iter().map(|it| Glob::new(&it.1)).collect::<Result<Vec<_>>>()?;
         let is_repeat = |at: usize| {
-            patterns[..at].iter().any(|own| own.0 == patterns[at].0 || own.1 == patterns[at].1)
+            patterns[..at].iter().any(|it| it.0 == patterns[at].0 || it.1 == patterns[at].1)
         };
         if patterns.is_empty() || (0..patterns.len()).any(is_repeat) || !choose_keys(&mut globs) {
             return Err(Error::Argument(
@@ -35,18 +35,18 @@ impl Patterns {
         &self.globs[field].text
     }
 
-    /// For each field, the folder that its files lie in, and how many folders deeper they may be.
+    /// For each field, the folder that contains its files, and their maximum depth below it.
     pub fn folders(&self) -> impl Iterator<Item = (&str, usize)> {
         self.globs.iter().map(Glob::fixed_folder)
     }
 
-    /// The roles that `path` could have. The most exact is first: `*_mask.png` goes before `*.png`.
+    /// The possible roles of `path`, most specific first: `*_mask.png` precedes `*.png`.
     pub fn roles(&self, path: &str) -> Vec<Role> {
         let role = |(field, glob): (usize, &Glob)| {
             let mut found = glob.matches(path)?;
             found.parts.retain(|part| !part.is_empty());
             let key = found.parts.join("/");
-            Some(((key.len(), found.wild_bytes, Reverse(field)), (field, key)))
+            Some(((key.len(), found.wildcard_bytes, Reverse(field)), (field, key)))
         };
         let mut ranked: Vec<_> = self.globs.iter().enumerate().filter_map(role).collect();
         ranked.sort_unstable();
@@ -60,38 +60,36 @@ impl Patterns {
         if parts.is_empty() { ".".into() } else { parts.join("/") }
     }
 
-    /// The pattern of the file for `missing` that would go with `path`, a file of `field`.
+    /// The expected path of the `missing` field's file, in the sample whose `field` is at `path`.
     pub fn partner(&self, path: &str, field: usize, missing: usize) -> String {
         let parts = self.globs[field].matches(path).map_or(Vec::new(), |found| found.parts);
         self.globs[missing].filled(&parts)
     }
 }
 
-/// Marks the wildcards that make the key, and says whether every glob has equally many.
+/// Selects the wildcards that form the key. Returns whether every glob has equally many.
 ///
 /// A `*` always counts. `**`, `?`, `[a-z]` and braces that all globs share count if the numbers
 /// then agree.
 fn choose_keys(globs: &mut [Glob]) -> bool {
-    let has = |glob: &Glob, text: &str| glob.pieces.iter().any(|piece| piece.text == text);
-    let choices = globs[0].pieces.iter().filter(|piece| piece.kind == Kind::Choice);
-    let shared: Vec<String> = choices
-        .filter(|choice| globs.iter().all(|glob| has(glob, &choice.text)))
-        .map(|choice| choice.text.clone())
-        .collect();
+    let has = |glob: &Glob, text: &str| glob.tokens.iter().any(|token| token.text == text);
+    let choices = globs[0].tokens.iter().filter(|token| token.kind == Kind::Choice);
+    let shared = choices.filter(|choice| globs.iter().all(|glob| has(glob, &choice.text)));
+    let shared: Vec<String> = shared.map(|choice| choice.text.clone()).collect();
     let attempts: [&[Kind]; 4] = [
-        &[Kind::Letters, Kind::Folders, Kind::Choice],
+        &[Kind::Chars, Kind::Folders, Kind::Choice],
         &[Kind::Folders, Kind::Choice],
-        &[Kind::Letters, Kind::Choice],
+        &[Kind::Chars, Kind::Choice],
         &[Kind::Choice],
     ];
     attempts.into_iter().any(|kinds| {
-        for piece in globs.iter_mut().flat_map(|glob| &mut glob.pieces) {
-            let counts = kinds.contains(&piece.kind) && !piece.is_in_extension;
-            let is_shared = piece.kind != Kind::Choice || shared.contains(&piece.text);
-            piece.is_key = piece.kind == Kind::Star || counts && is_shared;
+        for token in globs.iter_mut().flat_map(|glob| &mut glob.tokens) {
+            let counts = kinds.contains(&token.kind) && !token.is_in_extension;
+            let is_shared = token.kind != Kind::Choice || shared.contains(&token.text);
+            token.is_key = token.kind == Kind::Star || counts && is_shared;
         }
-        let counts = |piece: &&Piece| piece.is_key && !piece.is_in_extension;
-        let count = |glob: &Glob| glob.pieces.iter().filter(counts).count();
+        let counts = |token: &&Token| token.is_key && !token.is_in_extension;
+        let count = |glob: &Glob| glob.tokens.iter().filter(counts).count();
         globs.iter().all(|glob| count(glob) == count(&globs[0]))
     })
 }

@@ -1,8 +1,8 @@
-//! The pass over a file of records, and what it leaves.
+//! The indexing pass over a file of records, and the index that it produces.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use feedline_core::{Fault, Progress};
+use feedline_core::{Fault, Progress, lock};
 use feedline_store::listing::readable_bytes;
 use feedline_store::sharded::Texts;
 use feedline_store::{Object, Reader};
@@ -36,11 +36,11 @@ pub struct Input<'a> {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Records {
     pub packing: StreamCodec,
-    /// Where each record starts in the unpacked file, and then where the last one ends.
+    /// Where each record starts in the decompressed file, followed by where the last one ends.
     pub starts: Vec<u64>,
     /// Each record's key, in formats that have any.
     pub keys: Texts,
-    /// In text, each record that is not on the line after the one before, with its line.
+    /// For text: the row and line number of each record that does not follow on the next line.
     lines: Vec<(u64, u64)>,
     pub notes: Vec<String>,
     bad: u64,
@@ -54,7 +54,7 @@ pub struct Records {
     memory: u64,
 }
 
-/// The texts beyond ASCII that a file has had so far.
+/// Counts of the non-ASCII lines seen so far.
 #[derive(Default)]
 struct Utf8Check {
     valid: u64,
@@ -78,7 +78,7 @@ impl Input<'_> {
 }
 
 impl<T> Index<T> {
-    /// `object` is one of so many `files`, which take turns at `long_window` if they need one.
+    /// Indexes one of `files` files. Those with a long zstd window take `long_window`, one at a time.
     pub fn build<F: RecordFormat<Findings = T>>(
         object: &Arc<Object>,
         files: usize,
@@ -88,17 +88,11 @@ impl<T> Index<T> {
     ) -> Result<Self, Fault> {
         let head =
             take(&mut Reader::new(object, 0..object.size.min(HEAD), &options.progress), HEAD)?;
-        if head.starts_with(b"version https://git-lfs") {
+        if head.starts_with(crate::magic::GIT_LFS) {
             return Err(Fault::bad_data("it is only a pointer of Git LFS; run git lfs pull"));
         }
-        // A TFRecord starts with a length, which may look like any mark.
-        let compression = if crate::tfrecord_framing::is_tfrecord(&head) {
-            Compression::None
-        } else {
-            Compression::of(&head)?
-        };
-        let _turn = has_long_window(&head)
-            .then(|| long_window.lock().unwrap_or_else(PoisonError::into_inner));
+        let compression = Compression::of_records(&head)?;
+        let _guard = has_long_window(&head).then(|| lock(long_window));
         let limits = MemoryLimits::new(object.size, files, expansion);
         let packing = StreamCodec { compression, encoding: None };
         let mut input = Input { object, options, packing, expansion, limits };
@@ -109,7 +103,7 @@ impl<T> Index<T> {
         let mut records = Records { limits, ..Records::default() };
         let findings = F::scan(&mut input, &mut records);
         records.packing = input.packing;
-        // A damaged byte spoils only its record, but the wrong encoding spoils the file.
+        // A corrupt byte affects only its record, but the wrong encoding affects the whole file.
         if records.utf8.invalid > records.utf8.valid {
             return Err(not_utf8(records.utf8.first_invalid_line));
         }
@@ -117,7 +111,7 @@ impl<T> Index<T> {
     }
 }
 
-/// The encoding that the BOM names, or else the `given` one. `None` stands for UTF-8.
+/// The encoding that the BOM names, or else the `given` one. `None` means UTF-8.
 fn encoding(head: &[u8], given: Option<&str>) -> Result<Option<String>, Fault> {
     if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
         return Err(Fault::bad_data(
@@ -125,7 +119,7 @@ fn encoding(head: &[u8], given: Option<&str>) -> Result<Option<String>, Fault> {
         ));
     }
     let encoding = match (encoding_rs::Encoding::for_bom(head), given) {
-        (Some((marked, _)), _) => marked,
+        (Some((from_bom, _)), _) => from_bom,
         (None, Some(label)) => crate::options::encoding(label)?,
         (None, None) => return refuse_nul(head).map(|()| None),
     };
@@ -155,7 +149,7 @@ pub fn as_text(bytes: &[u8]) -> Result<&str, Fault> {
 }
 
 impl Records {
-    /// Counts `bytes` of memory that stay until the dataset is open.
+    /// Accounts for `bytes` of memory that stay allocated until the dataset is open.
     pub fn charge(&mut self, bytes: usize) -> Result<(), Fault> {
         self.memory += bytes as u64;
         self.limits.check_index(self.memory)
@@ -177,7 +171,7 @@ impl Records {
         self.push(offset)
     }
 
-    /// Takes note of whether `bytes`, which are on `line`, are UTF-8.
+    /// Records whether `bytes`, which are on `line`, are valid UTF-8.
     pub fn see_text(&mut self, bytes: &[u8], line: u64) {
         if bytes.is_ascii() {
             return;
@@ -192,15 +186,12 @@ impl Records {
         self.utf8.invalid += 1;
     }
 
-    /// Takes note that the latest record will fail when it is read.
+    /// Records that the latest record will fail when it is read.
     pub fn blame(&mut self, fault: &Fault) {
         self.bad += 1;
         if self.first_bad.is_none() {
-            self.first_bad = Some(format!(
-                "{} ({})",
-                self.describe(self.starts.len() as u64 - 1),
-                fault.reason()
-            ));
+            let record = self.describe(self.starts.len() as u64 - 1);
+            self.first_bad = Some(format!("{record} ({})", fault.reason()));
         }
     }
 
@@ -218,14 +209,12 @@ impl Records {
         }
     }
 
-    /// Hands over what there is to tell of the file `name`, and frees what is spare.
-    pub fn tell(&mut self, name: &str, notes: &mut Vec<String>, problems: &mut Vec<String>) {
+    /// Moves out the notes and problems of the file `name`, and frees spare capacity.
+    pub fn finish(&mut self, name: &str, notes: &mut Vec<String>, problems: &mut Vec<String>) {
         notes.extend(self.notes.drain(..).map(|note| format!("{name}: {note}")));
-        problems.extend(
-            self.first_bad
-                .take()
-                .map(|first| format!("{name}: bad records: {}, the first being {first}", self.bad)),
-        );
+        if let Some(first) = self.first_bad.take() {
+            problems.push(format!("{name}: bad records: {}, the first being {first}", self.bad));
+        }
         self.starts.shrink_to_fit();
         self.keys.shrink_to_fit();
     }

@@ -3,11 +3,10 @@
 //! A few kilobytes can unpack to millions of empty lines, each of which would take eight bytes in
 //! the index, or to one huge record in each of the files that are indexed at the same time.
 
-use feedline_core::Fault;
 use feedline_core::units::format_bytes;
-use feedline_store::parallel;
+use feedline_core::{Fault, parallel};
 
-use crate::compression::{ANY_EXPANSION_UP_TO, Expansion};
+use crate::compression::{Expansion, UNCHECKED_EXPANSION_BYTES};
 
 #[derive(Clone, Copy, Default)]
 pub struct MemoryLimits {
@@ -17,11 +16,12 @@ pub struct MemoryLimits {
 }
 
 impl MemoryLimits {
-    /// For a file that is opened as one of `files`. They share what is permitted at any ratio.
+    /// The limits for one of `files` files, which share the allowance that applies at any ratio.
     pub fn new(file_size: u64, files: usize, expansion: Expansion) -> Self {
-        let own = file_size.saturating_mul(expansion.0);
-        let share = |among: usize| own.max(ANY_EXPANSION_UP_TO / among.max(1) as u64);
-        Self { file_size, max_index: share(files), max_record: share(files.min(parallel::THREADS)) }
+        let by_ratio = file_size.saturating_mul(expansion.0);
+        let share = |among: usize| by_ratio.max(UNCHECKED_EXPANSION_BYTES / among.max(1) as u64);
+        let max_record = share(files.min(parallel::IO_THREADS));
+        Self { file_size, max_index: share(files), max_record }
     }
 
     /// The most memory that one record may take while it is parsed.

@@ -1,9 +1,10 @@
-//! Formats whose records lie one after another. One pass finds where each starts, and what all hold.
+//! Formats of consecutive records. One pass finds each record's offset, and infers the schema.
 
 pub mod index;
 pub mod limits;
 
 use std::io;
+use std::iter::zip;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -20,30 +21,30 @@ use crate::compression::{Expansion, Stream, take_exact};
 use crate::opening::{Opened, Opening};
 use crate::options::ReadOptions;
 
-/// Part of the name of a text file's cached index. Raise it when their layout or meaning changes.
+/// Part of the name of a text file's cached index. Increase it when the index format changes.
 const TEXT_INDEX_VERSION: &str = " v2";
 
 pub trait RecordFormat: Send + Sync + Sized + 'static {
     const NAME: &'static str;
     const IS_TEXT: bool;
 
-    /// What the pass learns of a shard, beside where its records are.
+    /// What the indexing pass learns about a shard, besides its record offsets.
     type Findings: Serialize + DeserializeOwned + Send;
 
-    /// The options that the pass depends on, in any words.
+    /// The options that the index depends on. They become part of its cache key.
     fn settings(_options: &ReadOptions) -> String {
         String::new()
     }
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Self::Findings, Fault>;
 
-    /// The schema of all shards, which come with their places, and a parser for each.
+    /// Merges the shards' findings, each with its location, into a schema and one parser per shard.
     fn settle(
         shards: Vec<(String, Self::Findings)>,
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)>;
 
-    /// Appends the values of `fields`. What lies between this record and the next comes with it.
+    /// Appends the values of `fields`. `record` includes any bytes up to the next record.
     fn parse(&self, record: &Bytes, fields: &[Field], values: &mut Vec<Value>)
     -> Result<(), Fault>;
 }
@@ -60,12 +61,8 @@ pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>)
     let options = opening.options;
     let expansion = opening.expansion();
     let version = if F::IS_TEXT { TEXT_INDEX_VERSION } else { "" };
-    let kind = format!(
-        "{}{version} {:?} {expansion:?} {}",
-        F::NAME,
-        options.encoding,
-        F::settings(options)
-    );
+    let settings = F::settings(options);
+    let kind = format!("{}{version} {:?} {expansion:?} {settings}", F::NAME, options.encoding);
     let long_window = Mutex::new(());
     let build = |object: &Arc<Object>| {
         Index::build::<F>(object, objects.len(), options, expansion, &long_window)
@@ -75,7 +72,7 @@ pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>)
     let mut files = Vec::new();
     let mut findings = Vec::new();
     for (object, Index { mut records, findings: found }) in opening.sound(objects, indexes)? {
-        records.tell(&object.name, &mut opening.notes, &mut opening.problems);
+        records.finish(&object.name, &mut opening.notes, &mut opening.problems);
         findings.push((object.place(), found));
         files.push((object, records));
     }
@@ -116,9 +113,8 @@ impl<F: RecordFormat> Shard for RecordFile<F> {
     }
 
     fn blocks(&self) -> Vec<Block> {
-        cut_into_blocks(self.rows(), !self.records.packing.is_plain(), |row| {
-            self.records.starts[row as usize]
-        })
+        let is_sequential = !self.records.packing.is_plain();
+        cut_into_blocks(self.rows(), is_sequential, |row| self.records.starts[row as usize])
     }
 
     fn span(&self, rows: Range<u64>) -> Option<u64> {
@@ -133,17 +129,15 @@ impl<F: RecordFormat> Shard for RecordFile<F> {
     fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault> {
         let is_last = rows.end == self.rows();
         let bytes = self.bytes_of(rows);
-        if self.records.packing.is_plain() {
+        let codec = &self.records.packing;
+        if codec.is_plain() {
             return self.object.read(bytes).map(Loaded::Bytes);
         }
-        let (at, mut stream) =
-            match cursor.take().and_then(|cursor| cursor.downcast::<(u64, Stream)>().ok()) {
-                Some(resumed) => *resumed,
-                None => (
-                    0,
-                    self.records.packing.open(&self.object, self.expansion, &Default::default())?,
-                ),
-            };
+        let resumed = cursor.take().and_then(|cursor| cursor.downcast::<(u64, Stream)>().ok());
+        let (at, mut stream) = match resumed {
+            Some(resumed) => *resumed,
+            None => (0, codec.open(&self.object, self.expansion, &Default::default())?),
+        };
         let loaded = take_exact(&mut stream, bytes.start - at, bytes.end - bytes.start)?;
         if is_last {
             // The stream's checksum is at its end.
@@ -160,26 +154,22 @@ impl<F: RecordFormat> Shard for RecordFile<F> {
         row: u64,
         values: &mut Vec<Value>,
     ) -> Result<(), Fault> {
-        let before = self.bytes_of(first..row);
-        let own = self.bytes_of(first..row + 1);
-        let record =
-            bytes.slice((before.end - before.start) as usize..(own.end - own.start) as usize);
-        let known = values.len();
-        self.format.parse(&record, &self.fields, values)?;
-        self.fields
-            .iter()
-            .zip(&values[known..])
-            .try_for_each(|(field, value)| conform(field, value))
+        let offset = |row| {
+            (self.records.starts[row as usize] - self.records.starts[first as usize]) as usize
+        };
+        let start = values.len();
+        self.format.parse(&bytes.slice(offset(row)..offset(row + 1)), &self.fields, values)?;
+        zip(&*self.fields, &values[start..]).try_for_each(|(field, value)| conform(field, value))
     }
 }
 
-/// Batches rely on the schema, which the records that were bad at the first pass had no part in.
+/// Checks a value against the schema. Batches rely on it, but bad records were left out of it.
 fn conform(field: &Field, value: &Value) -> Result<(), Fault> {
     let fits = match (value, field.dtype.zip(field.shape.as_ref())) {
         (Value::Null, _) => field.nullable,
         (Value::Array(array), Some((dtype, shape))) => {
             let agree =
-                |(known, own): (&Option<usize>, &usize)| known.is_none_or(|known| known == *own);
+                |(known, len): (&Option<usize>, &usize)| known.is_none_or(|known| known == *len);
             array.dtype() == dtype
                 && shape.len() == array.shape().len()
                 && shape.iter().zip(array.shape()).all(agree)
@@ -187,12 +177,9 @@ fn conform(field: &Field, value: &Value) -> Result<(), Fault> {
         (_, numbers) => numbers.is_none(),
     };
     if fits {
-        Ok(())
-    } else {
-        Err(Fault::bad_data(format!(
-            "its {:?} is not {}, as in the other records",
-            field.name,
-            field.type_name()
-        )))
+        return Ok(());
     }
+    let name = &field.name;
+    let expected = field.type_name();
+    Err(Fault::bad_data(format!("its {name:?} is not {expected}, as in the other records")))
 }

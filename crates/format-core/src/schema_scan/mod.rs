@@ -1,4 +1,4 @@
-//! What the records of a shard hold, and the one schema that fits all shards.
+//! Infers each shard's column types from its records, and merges them into one schema.
 
 pub mod promotion;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use self::promotion::common_type;
 
-/// What is true of all values of a column so far.
+/// The type inferred from a column's values so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Guess {
     #[default]
@@ -25,7 +25,7 @@ pub enum Guess {
     Nested,
     /// Values of several types.
     Mixed,
-    /// A type, by its name, that has no Python form here.
+    /// The name of a type that cannot be converted to a value.
     Unsupported(String),
 }
 
@@ -33,35 +33,35 @@ pub enum Guess {
 pub struct Column {
     pub name: String,
     pub guess: Guess,
-    /// The records that name it, and whether any has a null there.
+    /// The number of records that have this column.
     pub present: u64,
     pub has_nulls: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SchemaScan {
-    /// The records that could be understood.
+    /// The number of records that could be parsed.
     pub records: u64,
     pub columns: Vec<Column>,
-    /// Whether integers may turn into floats, as in formats that do not tell them apart.
+    /// Whether integers may widen to floats, as in formats that do not distinguish them.
     pub widens: bool,
     /// Whether the reader converts this shard's numbers to the type that all shards have in common.
     #[serde(skip)]
     pub promotes: bool,
-    /// Where the next name is likeliest to be.
+    /// The likely position of the next name, since records usually repeat their order.
     #[serde(skip)]
     next: usize,
-    /// Where each name is, once one was not there.
+    /// The position of each name. Filled only after a name was not at `next`.
     #[serde(skip)]
-    places: HashMap<String, usize>,
+    positions: HashMap<String, usize>,
     /// The memory that new columns have taken since it was last asked for.
     #[serde(skip)]
     growth: usize,
 }
 
-/// The most names that the records of a dataset may have among them.
+/// The limit on distinct column names in a dataset.
 pub const MAX_COLUMNS: usize = 100_000;
-/// The column that holds each record's key, in formats that have keys.
+/// The column with each record's key, in formats that have keys.
 pub const KEY_FIELD: &str = "__key__";
 
 impl Guess {
@@ -69,15 +69,12 @@ impl Guess {
         Guess::Numbers(dtype, Vec::new())
     }
 
-    /// Bytes, which count as an image if they start like one.
+    /// `Image` if `bytes` start with an image's magic bytes, otherwise `Bytes`.
     pub fn of_bytes(bytes: &[u8]) -> Self {
-        let marks: [&[u8]; 5] = [b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", b"II*\0", b"MM\0*"];
+        let magics: [&[u8]; 5] = [b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", b"II*\0", b"MM\0*"];
         let is_webp = bytes.starts_with(b"RIFF") && bytes.get(8..12) == Some(b"WEBP");
-        if is_webp || marks.iter().any(|mark| bytes.starts_with(mark)) {
-            Guess::Image
-        } else {
-            Guess::Bytes
-        }
+        let is_image = is_webp || magics.iter().any(|magic| bytes.starts_with(magic));
+        if is_image { Guess::Image } else { Guess::Bytes }
     }
 
     fn merged(&self, other: &Guess, widens: bool) -> Guess {
@@ -111,7 +108,7 @@ impl Guess {
         }
     }
 
-    /// The same for columns of two shards whose readers convert numbers.
+    /// Like `merged`, for two shards whose readers convert numbers to a common type.
     fn promoted(&self, other: &Guess) -> Guess {
         match (self, other) {
             (Guess::Numbers(a, ours), Guess::Numbers(b, theirs))
@@ -128,7 +125,8 @@ impl Guess {
         let mut field = Field::new(name, Kind::Object);
         field.kind = match self {
             Guess::Numbers(dtype, shape) => {
-                (field.dtype, field.shape) = (Some(*dtype), Some(shape.clone()));
+                field.dtype = Some(*dtype);
+                field.shape = Some(shape.clone());
                 Field::array_kind(*dtype, shape)
             }
             Guess::Text => Kind::Text,
@@ -139,7 +137,7 @@ impl Guess {
         field
     }
 
-    fn in_words(&self) -> String {
+    fn type_name(&self) -> String {
         match self {
             Guess::Nested | Guess::ByteList | Guess::EmptyList => "a list or a dict".into(),
             Guess::Unsupported(name) => name.clone(),
@@ -153,27 +151,22 @@ impl SchemaScan {
         Self { widens: true, ..Self::default() }
     }
 
-    /// The survey of a table, in which each of `rows` has every column.
+    /// The scan of a table, in which each of `rows` has every column.
     pub fn of_table(rows: u64, columns: impl Iterator<Item = (String, Guess, bool)>) -> Self {
-        let columns = columns.map(|(name, guess, has_nulls)| Column {
-            name,
-            guess,
-            present: rows,
-            has_nulls,
-        });
-        Self { records: rows, columns: columns.collect(), ..Self::default() }
+        let column = |(name, guess, has_nulls)| Column { name, guess, present: rows, has_nulls };
+        Self { records: rows, columns: columns.map(column).collect(), ..Self::default() }
     }
 
-    /// It keeps one column more than the limit, for `settle` to refuse.
+    /// Finds or adds a column. One more than the limit is kept, so that `settle` can reject it.
     fn column(&mut self, name: &str) -> Option<&mut Column> {
         let count = self.columns.len();
         let likely = if self.next < count { self.next } else { 0 };
         let at = if self.columns.get(likely).is_some_and(|column| column.name == name) {
             likely
         } else {
-            let unplaced = self.columns.iter().enumerate().skip(self.places.len());
-            self.places.extend(unplaced.map(|(at, column)| (column.name.clone(), at)));
-            self.places.get(name).copied().unwrap_or(count)
+            let unplaced = self.columns.iter().enumerate().skip(self.positions.len());
+            self.positions.extend(unplaced.map(|(at, column)| (column.name.clone(), at)));
+            self.positions.get(name).copied().unwrap_or(count)
         };
         if at == count && count <= MAX_COLUMNS {
             self.growth += size_of::<Column>() + 2 * name.len();
@@ -188,7 +181,7 @@ impl SchemaScan {
         std::mem::take(&mut self.growth)
     }
 
-    /// Takes in one value of a record. `Nothing` stands for a null.
+    /// Records one value of a record. `Nothing` means null.
     pub fn see(&mut self, name: &str, guess: &Guess) {
         let widens = self.widens;
         if let Some(column) = self.column(name) {
@@ -201,36 +194,36 @@ impl SchemaScan {
     }
 }
 
-/// A shard's place, its survey, and its columns by name.
-type Surveyed<'a> = (&'a str, &'a SchemaScan, HashMap<&'a str, &'a Column>);
+/// A shard's location, its scan, and its columns by name.
+type Scanned<'a> = (&'a str, &'a SchemaScan, HashMap<&'a str, &'a Column>);
 
-/// The schema of the `wanted` columns, or of all, over `surveys` of shards with their places.
+/// Merges the shards' `scans`, each with its location, into a schema of the `wanted` columns or all.
 pub fn settle(
-    surveys: &[(String, &SchemaScan)],
+    scans: &[(String, &SchemaScan)],
     wanted: Option<&[String]>,
     notes: &mut Vec<String>,
 ) -> Result<Schema> {
-    // A shard without records says nothing, unless all are so.
-    let any_records = surveys.iter().any(|(_, survey)| survey.records > 0);
-    let surveys: Vec<Surveyed<'_>> = (surveys.iter())
-        .filter(|(_, survey)| survey.records > 0 || !any_records)
-        .map(|(place, survey)| {
-            let named = survey.columns.iter().rev().map(|column| (&*column.name, column));
-            (&**place, *survey, named.collect())
+    // Empty shards are ignored, unless all are empty.
+    let any_records = scans.iter().any(|(_, scan)| scan.records > 0);
+    let scans: Vec<Scanned<'_>> = (scans.iter())
+        .filter(|(_, scan)| scan.records > 0 || !any_records)
+        .map(|(location, scan)| {
+            let named = scan.columns.iter().rev().map(|column| (&*column.name, column));
+            (&**location, *scan, named.collect())
         })
         .collect();
     let mut all = SchemaScan::default();
-    for (place, survey, _) in &surveys {
-        for column in &survey.columns {
+    for (location, scan, _) in &scans {
+        for column in &scan.columns {
             all.column(&column.name);
         }
         if all.columns.len() > MAX_COLUMNS {
             return Err(Error::Source(format!(
-                "{place}: the data has more than the limit of {MAX_COLUMNS} columns"
+                "{location}: the data has more than the limit of {MAX_COLUMNS} columns"
             )));
         }
     }
-    check_related(&surveys)?;
+    check_related(&scans)?;
     let names: Vec<String> = all.columns.into_iter().map(|column| column.name).collect();
     let known: HashSet<&String> = names.iter().collect();
     if let Some(unknown) = wanted.into_iter().flatten().find(|name| !known.contains(name)) {
@@ -239,29 +232,29 @@ pub fn settle(
             "there is no column {unknown:?}; the columns are {some:?}"
         )));
     }
-    let fields = wanted.unwrap_or(&names).iter().map(|name| settle_column(&surveys, name, notes));
+    let fields = wanted.unwrap_or(&names).iter().map(|name| merge_column(&scans, name, notes));
     Ok(Schema::new(fields.collect::<Result<_>>()?))
 }
 
-/// Refuses a shard that has no column in common with the first, directly or through a third shard.
-fn check_related(surveys: &[Surveyed<'_>]) -> Result<()> {
-    fn names<'a>(shard: &Surveyed<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
+/// Rejects a shard that has no column in common with the first, directly or through a third shard.
+fn check_related(scans: &[Scanned<'_>]) -> Result<()> {
+    fn names<'a>(shard: &Scanned<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
         shard.1.columns.iter().map(|column| &*column.name).filter(|&name| name != KEY_FIELD)
     }
-    let Some(first) = surveys.iter().find(|shard| names(shard).next().is_some()) else {
+    let Some(first) = scans.iter().find(|shard| names(shard).next().is_some()) else {
         return Ok(());
     };
     let mut related: HashSet<&str> = names(first).collect();
-    for shard in surveys {
+    for shard in scans {
         if names(shard).any(|name| related.contains(name)) {
             related.extend(names(shard));
         }
     }
-    let is_unrelated = |shard: &&Surveyed<'_>| {
+    let is_unrelated = |shard: &&Scanned<'_>| {
         names(shard).all(|name| !related.contains(name))
             && names(shard).any(|name| shard.2[name].present >= shard.1.records)
     };
-    let Some(other) = surveys.iter().find(is_unrelated) else { return Ok(()) };
+    let Some(other) = scans.iter().find(is_unrelated) else { return Ok(()) };
     let some = |shard| names(shard).take(10).collect::<Vec<_>>();
     Err(Error::BadData(format!(
         "the shards' schemas differ: {} has {:?} and {} has {:?}, with no column in common; open \
@@ -273,46 +266,47 @@ fn check_related(surveys: &[Surveyed<'_>]) -> Result<()> {
     )))
 }
 
-fn settle_column(surveys: &[Surveyed<'_>], name: &str, notes: &mut Vec<String>) -> Result<Field> {
+fn merge_column(scans: &[Scanned<'_>], name: &str, notes: &mut Vec<String>) -> Result<Field> {
     let mut guess = Guess::Nothing;
     let mut since = "";
     let mut has_nulls = false;
     let mut is_optional = false;
-    for &(place, survey, ref columns) in surveys {
+    for &(location, scan, ref columns) in scans {
         let Some(column) = columns.get(name) else {
             is_optional = true;
             continue;
         };
         if let Guess::Unsupported(kind) = &column.guess {
             return Err(Error::Source(format!(
-                "{place}: the column {name:?} is {kind}, which cannot be read; leave it out with columns=[...]"
+                "{location}: the column {name:?} is {kind}, which cannot be read; leave it out with columns=[...]"
             )));
         }
-        let merged = match survey.promotes {
+        let merged = match scan.promotes {
             true => guess.promoted(&column.guess),
-            false => guess.merged(&column.guess, survey.widens),
+            false => guess.merged(&column.guess, scan.widens),
         };
         let both = [&guess, &column.guess];
-        // JSON values, and numbers that no one type holds, keep their types as within a shard.
-        let is_allowed = survey.widens
+        // JSON values, and numbers with no common type, keep their types as they do within a shard.
+        let is_allowed = scan.widens
             || both.contains(&&Guess::Mixed)
-            || both.iter().all(|own| matches!(own, Guess::Numbers(..)));
+            || both.iter().all(|later| matches!(later, Guess::Numbers(..)));
         if merged == Guess::Mixed && !is_allowed {
-            let [earlier, own] = both.map(Guess::in_words);
+            let [earlier, later] = both.map(Guess::type_name);
             return Err(schemas_differ(format!(
-                "{name:?} is {earlier} in {since}, but {own} in {place}"
+                "{name:?} is {earlier} in {since}, but {later} in {location}"
             )));
         }
-        since = if guess == Guess::Nothing { place } else { since };
-        is_optional |= column.present < survey.records;
+        since = if guess == Guess::Nothing { location } else { since };
+        is_optional |= column.present < scan.records;
         has_nulls |= column.has_nulls;
         guess = merged;
     }
-    notes.extend(is_optional.then(|| format!("some records lack {name:?}, and have None there")));
-    notes.extend(
-        (guess == Guess::Mixed)
-            .then(|| format!("{name:?} has values of several types, which are given as they are")),
-    );
+    if is_optional {
+        notes.push(format!("some records lack {name:?}, and have None there"));
+    }
+    if guess == Guess::Mixed {
+        notes.push(format!("{name:?} has values of several types, which are given as they are"));
+    }
     let mut field = guess.field(name);
     field.nullable = has_nulls || is_optional;
     Ok(field)

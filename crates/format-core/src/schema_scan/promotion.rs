@@ -1,4 +1,4 @@
-//! One numeric type for a column whose type differs among shards, without changing any value.
+//! Lossless promotion to one numeric type, for a column whose type differs between shards.
 
 use feedline_core::{DType, Fault};
 
@@ -29,7 +29,7 @@ pub fn exact_float(integer: i128) -> Option<f64> {
     Some(integer as f64).filter(|&float| float as i128 == integer)
 }
 
-/// The error for an `integer` that a column of `dtype` cannot hold.
+/// The error for an `integer` that `dtype` cannot represent.
 pub fn inexact(integer: &str, dtype: DType) -> Fault {
     Fault::bad_data(format!(
         "the integer {integer} does not fit {dtype}, which is its column's type; store the column as \
@@ -44,7 +44,7 @@ pub struct Promoted {
     pub inexact: Vec<(usize, i128)>,
 }
 
-/// Converts the elements in `bytes` to a type that [`common_type`] gave for theirs.
+/// Converts the elements in `bytes` to a type that [`common_type`] returned for `from`.
 pub fn promote(bytes: &[u8], from: DType, to: DType) -> Promoted {
     let mut output = Vec::with_capacity(bytes.len() / from.size() * to.size());
     let mut inexact = Vec::new();
@@ -68,7 +68,9 @@ pub fn promote(bytes: &[u8], from: DType, to: DType) -> Promoted {
             output.extend(&wide[..to.size()]);
             to != DType::I64 || i64::try_from(integer).is_ok()
         };
-        inexact.extend((!fits).then_some((at, integer)));
+        if !fits {
+            inexact.push((at, integer));
+        }
     }
     Promoted { bytes: output, inexact }
 }

@@ -7,28 +7,28 @@ use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value as Json;
 
-use super::shapes::{Segmentation, Shape};
+use super::shapes::{Compact, Shape};
 
 #[derive(Serialize, Deserialize)]
 pub struct Index {
-    /// By rising id, as torchvision has them.
-    pub pictures: Vec<Picture>,
+    /// In ascending id order, as in torchvision.
+    pub pictures: Vec<ImageEntry>,
     pub categories: Vec<(i64, String)>,
-    /// How many annotations belong to no picture.
+    /// How many annotations refer to no listed image.
     pub orphans: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Picture {
+pub struct ImageEntry {
     pub id: i64,
     pub file: String,
     pub height: u32,
     pub width: u32,
-    pub objects: Vec<Thing>,
+    pub objects: Vec<Instance>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Thing {
+pub struct Instance {
     pub corners: [f32; 4],
     pub category: i64,
     pub is_crowd: bool,
@@ -87,18 +87,7 @@ pub fn any_id<'de, D: Deserializer<'de>>(from: D) -> Result<i64, D::Error> {
     let given = Json::deserialize(from)?;
     let whole = given.as_f64().filter(|id| id.fract() == 0.0 && id.abs() < 9e15);
     let id = given.as_i64().or(whole.map(|id| id as i64)).or_else(|| given.as_str()?.parse().ok());
-    id.ok_or_else(|| D::Error::custom(format!("the id {given} is no whole number")))
-}
-
-/// Takes its compact form while the file is read, since all polygons as they are would be large.
-#[derive(Deserialize)]
-#[serde(from = "Segmentation")]
-struct Compact(Shape);
-
-impl From<Segmentation> for Compact {
-    fn from(segmentation: Segmentation) -> Self {
-        Self(segmentation.into())
-    }
+    id.ok_or_else(|| D::Error::custom(format!("the id {given} is not an integer")))
 }
 
 pub fn parse_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Fault> {
@@ -108,10 +97,9 @@ pub fn parse_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Fault> {
 
 impl Index {
     pub fn parse(json: &[u8], has_masks: bool) -> Result<Self, Fault> {
-        if has_masks {
-            Self::of(json, |Compact(shape)| shape)
-        } else {
-            Self::of(json, |IgnoredAny| Shape::Missing)
+        match has_masks {
+            true => Self::of(json, |Compact(shape)| shape),
+            false => Self::of(json, |IgnoredAny| Shape::Missing),
         }
     }
 
@@ -129,7 +117,7 @@ impl Index {
             return Err(Fault::bad_data(format!("two images have the id {}", pair[0].id)));
         }
         let rows: HashMap<i64, usize> = file.images.iter().map(|image| image.id).zip(0..).collect();
-        let picture = |Image { id, file_name, height, width }| Picture {
+        let picture = |Image { id, file_name, height, width }| ImageEntry {
             id,
             file: file_name.replace('\\', "/"),
             height: height as u32,
@@ -144,18 +132,14 @@ impl Index {
                 continue;
             };
             let [left, top, width, height] = bbox.map(|number| number as f32);
-            pictures[row].objects.push(Thing {
+            pictures[row].objects.push(Instance {
                 corners: [left, top, left + width, top + height],
                 category: category_id,
                 is_crowd: matches!(iscrowd, Some(Flag::Number(1.0..) | Flag::Word(true))),
                 shape: segmentation.map_or(Shape::Missing, shape_of),
             });
         }
-        let categories = file
-            .categories
-            .into_iter()
-            .map(|category| (category.id, category.name.unwrap_or_default()))
-            .collect();
-        Ok(Self { pictures, categories, orphans })
+        let named = |category: Category| (category.id, category.name.unwrap_or_default());
+        Ok(Self { pictures, categories: file.categories.into_iter().map(named).collect(), orphans })
     }
 }

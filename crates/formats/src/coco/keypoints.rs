@@ -9,7 +9,7 @@ use super::index::{any_id, parse_json};
 
 #[derive(Serialize, Deserialize)]
 pub struct Keypoints {
-    /// The most that any object has.
+    /// The maximum number of keypoints per object.
     pub count: usize,
     /// By image id, each object's x, y and visibility in turn. Objects are in the file's order.
     by_image: HashMap<i64, Vec<Vec<f32>>>,
@@ -48,8 +48,8 @@ impl Keypoints {
     pub fn of_image(&self, id: i64) -> Result<Value> {
         let objects = self.by_image.get(&id).map_or(&[][..], Vec::as_slice);
         let mut numbers = vec![0.0f32; objects.len() * self.count * 3];
-        for (row, own) in numbers.chunks_exact_mut(self.count * 3).zip(objects) {
-            row[..own.len()].copy_from_slice(own);
+        for (row, object) in numbers.chunks_exact_mut(self.count * 3).zip(objects) {
+            row[..object.len()].copy_from_slice(object);
         }
         Value::array(&numbers, &[objects.len(), self.count, 3])
     }

@@ -20,10 +20,10 @@ use feedline_store::file::{LARGEST_RECORD, check_size};
 use feedline_store::sharded::{Cursor, Loaded, Shard, bytes_value};
 use feedline_store::{Address, Object, Resolver, file_provenance, index_cache};
 
-use self::index::{Index, Picture};
+use self::index::{ImageEntry, Index, Instance};
 use self::keypoints::Keypoints;
 
-/// The entry of this format in the registry. Its files are the JSON files that pass [`is_coco`].
+/// COCO's files are recognized by [`is_coco`] instead of by extension.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["coco"],
     category: Category::Annotations,
@@ -34,8 +34,8 @@ pub const SPEC: FormatSpec = FormatSpec {
 };
 
 /// Category ids above this are too sparse to list their names by number.
-const MOST_CLASSES: i64 = 100_000;
-/// Stands for the files' sizes, which are not asked for.
+const MAX_CLASSES: i64 = 100_000;
+/// An estimate, since the image files' sizes are not queried.
 const TYPICAL_IMAGE: u64 = 160_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,18 +61,18 @@ struct Coco {
     align: Option<Align>,
 }
 
-/// The annotation files that are known by their name.
+/// Whether `name` is a conventional name for an annotation file.
 pub fn is_coco(name: &str) -> bool {
     name.ends_with(".coco.json") || split_of(name).is_some()
 }
 
-/// The split in one of COCO's own file names.
+/// The split in one of COCO's official file names.
 fn split_of(name: &str) -> Option<&str> {
     let rest = name.strip_prefix("instances_").or(name.strip_prefix("person_keypoints_"))?;
     rest.strip_suffix(".json")
 }
 
-/// The keypoints of a file that is named for them, if it has any.
+/// The keypoints of a file with `keypoints` in its name, if it has any.
 fn read_keypoints(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Option<Keypoints>> {
     if !objects[0].name.rsplit('/').next().is_some_and(|name| name.contains("keypoints")) {
         return Ok(None);
@@ -85,12 +85,12 @@ fn read_keypoints(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<
     Ok((keypoints.count > 0).then_some(keypoints))
 }
 
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let [annotations] = objects else {
-        let place = opening.root.place();
+        let location = opening.root.place();
         let count = objects.len();
         return Err(Error::Source(format!(
-            "{place} has {count} JSON files; open one, and join several with concat"
+            "{location} has {count} JSON files; open one, and join several with concat"
         )));
     };
     let has_masks = opening.options.masks;
@@ -108,10 +108,10 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
     }
     let folder = find_images(annotations, &index, opening)?;
     let images = resolver(&folder, opening)?;
-    let orphans = index.orphans;
-    opening.problems.extend((orphans > 0).then(|| {
-        format!("annotations name an image that is not listed, and were left out: {orphans}")
-    }));
+    if let orphans @ 1.. = index.orphans {
+        let problem = "annotations name an image that is not listed, and were left out";
+        opening.problems.push(format!("{problem}: {orphans}"));
+    }
 
     let list = |name: &str| Field::ragged(name, Kind::Array, DType::I64, &[None]);
     let mut all = vec![
@@ -122,43 +122,33 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         (Part::ImageId, Field::array("image_id", DType::I64, &[])),
     ];
     all[2].1.classes = class_names(&index.categories);
-    all.extend(
-        has_masks.then(|| (Part::Masks, Field::ragged("masks", Kind::Mask, DType::U8, &[None; 3]))),
-    );
+    if has_masks {
+        all.push((Part::Masks, Field::ragged("masks", Kind::Mask, DType::U8, &[None; 3])));
+    }
     let keypoints = read_keypoints(objects, opening)?;
-    all.extend(keypoints.as_ref().map(|Keypoints { count, .. }| {
-        let shape = [None, Some(*count), Some(3)];
-        (Part::Keypoints, Field::ragged("keypoints", Kind::Array, DType::F32, &shape))
-    }));
+    if let Some(keypoints) = &keypoints {
+        let shape = [None, Some(keypoints.count), Some(3)];
+        all.push((Part::Keypoints, Field::ragged("keypoints", Kind::Array, DType::F32, &shape)));
+    }
     let mut schema = Schema::new(all.iter().map(|(_, field)| field.clone()).collect());
-    let parts: Vec<Part> =
-        feedline_format_core::projection::choose(&mut schema, opening.columns())?
-            .into_iter()
-            .map(|at| all[at].0)
-            .collect();
+    let chosen = feedline_format_core::projection::choose(&mut schema, opening.columns())?;
+    let parts: Vec<Part> = chosen.into_iter().map(|at| all[at].0).collect();
     let has_geometry =
         [Part::Boxes, Part::Masks, Part::Keypoints].iter().any(|part| parts.contains(part));
     let align = opening.options.align.filter(|_| has_geometry && parts.contains(&Part::Image));
     let annotations = annotations.clone();
-    let shard = Coco {
-        annotations,
-        folder,
-        images,
-        index,
-        keypoints,
-        parts,
-        schema: schema.clone(),
-        align,
-    };
-    Ok((schema, vec![Box::new(shard)]))
+    let shard = Coco { annotations, folder, images, index, keypoints, parts, schema, align };
+    Ok((shard.schema.clone(), vec![Box::new(shard)]))
 }
 
 /// By category id. An id that is not in use has an empty name.
 fn class_names(categories: &[(i64, String)]) -> Option<Arc<[String]>> {
     let ids = || categories.iter().map(|&(id, _)| id);
-    let largest = ids().max().filter(|_| ids().all(|id| (0..MOST_CLASSES).contains(&id)))?;
+    let largest = ids().max().filter(|_| ids().all(|id| (0..MAX_CLASSES).contains(&id)))?;
     let mut names = vec![String::new(); largest as usize + 1];
-    categories.iter().for_each(|(id, name)| names[*id as usize].clone_from(name));
+    for (id, name) in categories {
+        names[*id as usize].clone_from(name);
+    }
     Some(names.into())
 }
 
@@ -166,21 +156,17 @@ fn resolver(folder: &Address, opening: &Opening<'_>) -> Result<Resolver> {
     opening.origin.moved_to(folder).resolver(&Scope::default())
 }
 
-/// The folder that was given, or else the usual one that has the first image.
+/// The folder that was given, or else the conventional one that has the first image.
 fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Result<Address> {
     let Some(first) = index.pictures.first() else {
         return Err(Error::Source(format!("{} lists no images", annotations.place())));
     };
-    let own = opening.root.join(&annotations.name).parent();
+    let here = opening.root.join(&annotations.name).parent();
+    let above = here.parent();
     let name = annotations.name.rsplit('/').next().unwrap_or_default();
     let split = split_of(name).unwrap_or(name.trim_end_matches(".json"));
-    let usual = [
-        own.parent().join(split),
-        own.parent().join("images").join(split),
-        own.join("images"),
-        own.parent().join("images"),
-        own,
-    ];
+    let images = above.join("images");
+    let usual = [above.join(split), images.join(split), here.join("images"), images, here];
     let candidates = opening.images.as_ref().map_or(&usual[..], std::slice::from_ref);
     let mut refusal = None;
     for folder in candidates {
@@ -195,7 +181,7 @@ fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Re
         match file.object(String::new()) {
             Ok(Some(_)) => return Ok(folder.clone()),
             Err(error) if opening.images.is_some() => return Err(error),
-            // A folder beside the data may well be closed to us.
+            // We may lack permission for a folder beside the data.
             _ => {}
         }
     }
@@ -215,7 +201,7 @@ fn find_images(annotations: &Object, index: &Index, opening: &Opening<'_>) -> Re
 }
 
 impl Coco {
-    fn picture(&self, row: u64) -> &Picture {
+    fn picture(&self, row: u64) -> &ImageEntry {
         &self.index.pictures[row as usize]
     }
 
@@ -223,19 +209,15 @@ impl Coco {
         self.parts.contains(&Part::Image).then(|| self.images.resolve(&self.picture(row).file))
     }
 
-    fn masks(&self, picture: &Picture) -> Result<Value, Fault> {
+    fn masks(&self, picture: &ImageEntry) -> Result<Value, Fault> {
         let shape = [picture.objects.len(), picture.height as usize, picture.width as usize];
         let id = picture.id;
         let len = feedline_core::byte_len(DType::U8, &shape);
         check_size("its masks", len as u64, LARGEST_RECORD)?;
         let mut buffer = Buffer::at_least(len)?;
         buffer[..len].fill(0);
-        for (number, (object, plane)) in picture
-            .objects
-            .iter()
-            .zip(buffer.chunks_exact_mut((shape[1] * shape[2]).max(1)))
-            .enumerate()
-        {
+        let planes = buffer.chunks_exact_mut((shape[1] * shape[2]).max(1));
+        for (number, (object, plane)) in picture.objects.iter().zip(planes).enumerate() {
             let blame = |problem| {
                 Fault::bad_data(format!("the mask of object {number} of image {id} {problem}"))
             };
@@ -264,15 +246,9 @@ impl Shard for Coco {
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let pictures = self.index.pictures.iter();
-        Fingerprint {
-            keys: pictures
-                .clone()
-                .map(|picture| hash_bytes(picture.file.as_bytes()))
-                .fold(0, combine),
-            sizes: pictures.map(|picture| picture.objects.len() as u64).fold(0, combine),
-            selection: 0,
-        }
+        let keys = self.index.pictures.iter().map(|image| hash_bytes(image.file.as_bytes()));
+        let sizes = self.index.pictures.iter().map(|image| image.objects.len() as u64);
+        Fingerprint { keys: keys.fold(0, combine), sizes: sizes.fold(0, combine), selection: 0 }
     }
 
     fn is_versioned(&self) -> bool {
@@ -280,7 +256,7 @@ impl Shard for Coco {
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
-        let Picture { file, id, .. } = self.picture(row);
+        let ImageEntry { file, id, .. } = self.picture(row);
         let annotations = self.annotations.provenance();
         let image = match self.images.resolve(file).ok()?.local() {
             Some(path) => file_provenance(path, 0)?,
@@ -322,28 +298,24 @@ impl Shard for Coco {
 
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
         let picture = self.picture(row);
-        let objects = picture.objects.iter();
+        let objects = || picture.objects.iter();
         let count = picture.objects.len();
+        let integers =
+            |of: fn(&Instance) -> i64| Value::array(&Vec::from_iter(objects().map(of)), &[count]);
         let start = values.len();
         for part in &self.parts {
-            let objects = objects.clone();
             values.push(match part {
                 Part::Image => bytes_value(bytes, || bytes.clone())?,
-                Part::Boxes => Value::array(
-                    &objects.flat_map(|own| own.corners).collect::<Vec<_>>(),
-                    &[count, 4],
-                )?,
-                Part::Labels => {
-                    Value::array(&objects.map(|own| own.category).collect::<Vec<_>>(), &[count])?
+                Part::Boxes => {
+                    let corners: Vec<_> = objects().flat_map(|object| object.corners).collect();
+                    Value::array(&corners, &[count, 4])?
                 }
-                Part::Crowds => Value::array(
-                    &objects.map(|own| i64::from(own.is_crowd)).collect::<Vec<_>>(),
-                    &[count],
-                )?,
+                Part::Labels => integers(|object| object.category)?,
+                Part::Crowds => integers(|object| object.is_crowd.into())?,
                 Part::ImageId => Value::scalar(picture.id)?,
                 Part::Masks => self.masks(picture)?,
                 Part::Keypoints => {
-                    self.keypoints.as_ref().expect("they gave the part").of_image(picture.id)?
+                    self.keypoints.as_ref().expect("the field exists").of_image(picture.id)?
                 }
             });
         }

@@ -1,25 +1,25 @@
-//! An object's outline or runs, and drawing it with the very pixels that pycocotools sets.
+//! COCO's polygons and run-length encoding, rasterized to exactly the pixels that pycocotools sets.
 //!
-//! Runs go down each column, and then on in the next.
+//! Runs are in column-major order.
 
 use serde::{Deserialize, Serialize};
 
-/// Outlines are traced on a grid that is so many times finer than the pixels.
+/// Polygons are traced on a grid that is this many times finer than the pixels.
 const FINE: i64 = 5;
-/// Corners further out are moved in, which bounds the tracing.
-const FURTHEST: f64 = (1 << 19) as f64;
+/// Coordinates are clamped to this, which bounds the tracing.
+const MAX_COORDINATE: f64 = (1 << 19) as f64;
 
-/// As a file has it.
+/// A segmentation as it appears in the JSON.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a list of polygons, or an object with size and counts")]
-pub enum Segmentation {
+enum Segmentation {
     Polygons(Vec<Vec<f64>>),
     Runs { size: [u32; 2], counts: Counts },
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub enum Counts {
+enum Counts {
     Plain(Vec<u32>),
     Packed(String),
 }
@@ -28,24 +28,29 @@ pub enum Counts {
 pub enum Shape {
     Missing,
     Damaged,
-    /// Each one's corners on the fine grid.
+    /// Each polygon's corners on the fine grid.
     Polygons(Vec<Vec<[i32; 2]>>),
     /// A height and a width, and how many pixels are off and on in turn.
     Runs([u32; 2], Vec<u32>),
 }
 
-impl From<Segmentation> for Shape {
+/// Converted while the file is parsed, since all polygons in their JSON form would be large.
+#[derive(Deserialize)]
+#[serde(from = "Segmentation")]
+pub struct Compact(pub Shape);
+
+impl From<Segmentation> for Compact {
     fn from(segmentation: Segmentation) -> Self {
-        let fine = |place: f64| (FINE as f64 * place.clamp(-FURTHEST, FURTHEST) + 0.5) as i32;
+        let fine = |x: f64| (FINE as f64 * x.clamp(-MAX_COORDINATE, MAX_COORDINATE) + 0.5) as i32;
         let corners =
             |flat: &Vec<f64>| flat.as_chunks().0.iter().map(|corner| corner.map(fine)).collect();
-        match segmentation {
+        Self(match segmentation {
             Segmentation::Polygons(all) => Shape::Polygons(all.iter().map(corners).collect()),
             Segmentation::Runs { size, counts: Counts::Plain(runs) } => Shape::Runs(size, runs),
             Segmentation::Runs { size, counts: Counts::Packed(text) } => {
                 unpack(text.as_bytes()).map_or(Shape::Damaged, |runs| Shape::Runs(size, runs))
             }
-        }
+        })
     }
 }
 
@@ -83,7 +88,7 @@ fn trace(from: [i32; 2], to: [i32; 2]) -> impl Iterator<Item = [i64; 2]> {
     })
 }
 
-/// Where the outline crosses the middle of a column, counted in pixels as runs go.
+/// Where the polygon crosses the middle of a column, as column-major pixel offsets.
 fn crossings(corners: &[[i32; 2]], height: i64, width: i64) -> Vec<u64> {
     let edges = corners.iter().zip(corners.iter().cycle().skip(1));
     let mut found = Vec::new();
@@ -101,7 +106,7 @@ fn crossings(corners: &[[i32; 2]], height: i64, width: i64) -> Vec<u64> {
     found
 }
 
-/// Sets the pixels from each of `turns` up to the next, and then skips to the one after.
+/// Sets the pixels from the first of `turns` to the second, from the third to the fourth, and so on.
 fn fill(turns: &[u64], height: usize, width: usize, plane: &mut [u8]) {
     for stretch in turns.chunks(2) {
         let mut at = stretch[0] as usize;
@@ -110,38 +115,31 @@ fn fill(turns: &[u64], height: usize, width: usize, plane: &mut [u8]) {
             let column = at / height;
             let row = at % height;
             let len = (height - row).min(end - at);
-            plane[row * width + column..]
-                .iter_mut()
-                .step_by(width)
-                .take(len)
-                .for_each(|pixel| *pixel = 1);
+            for pixel in plane[row * width + column..].iter_mut().step_by(width).take(len) {
+                *pixel = 1;
+            }
             at += len;
         }
     }
 }
 
 impl Shape {
-    /// Sets its pixels in `plane` to 1, or says what is wrong with it.
+    /// Sets its pixels in `plane` to 1, or returns what is wrong with it.
     pub fn draw(&self, height: u32, width: u32, plane: &mut [u8]) -> Result<(), String> {
         match self {
             Shape::Missing => return Err("is missing; leave out masks=True".into()),
             Shape::Damaged => return Err("has damaged counts".into()),
             Shape::Polygons(all) => {
                 for corners in all {
-                    fill(
-                        &crossings(corners, height.into(), width.into()),
-                        height as usize,
-                        width as usize,
-                        plane,
-                    );
+                    let turns = crossings(corners, height.into(), width.into());
+                    fill(&turns, height as usize, width as usize, plane);
                 }
             }
             Shape::Runs(size, runs) => {
-                let ends = runs.iter().scan(0, |end, &run| {
-                    *end += u64::from(run);
-                    Some(*end)
-                });
-                let turns: Vec<u64> = ends.collect();
+                let mut turns = Vec::with_capacity(runs.len());
+                for &run in runs {
+                    turns.push(turns.last().unwrap_or(&0) + u64::from(run));
+                }
                 if *size != [height, width] || turns.last() != Some(&(plane.len() as u64)) {
                     return Err(format!("does not cover the image's {height} × {width} pixels"));
                 }

@@ -1,17 +1,17 @@
-//! Signs that a cell of text in a table's first row is data, and no column's name.
+//! Heuristics for whether a text cell in a table's first row is data rather than a column name.
 
 use std::path::Path;
 
-/// A column's name may have a dot, as `image.path` has, but it does not end in one of these.
+/// A column name may contain a dot, as in `image.path`, but does not end in one of these.
 const MEDIA_EXTENSIONS: [&str; 20] = [
     "jpg", "jpeg", "png", "bmp", "gif", "webp", "tif", "tiff", "dcm", "wav", "flac", "mp3", "ogg",
     "opus", "m4a", "mp4", "avi", "mkv", "webm", "npy",
 ];
-/// Ids such as hashes have at least so many letters.
+/// The minimum length of ids such as hashes.
 const MIN_ID_LEN: usize = 8;
 const MIN_PROSE_WORDS: usize = 5;
 
-/// The extensions of the file names in `cell`, which may also hold a label after a space.
+/// The extensions of the file names in `cell`, which may also have a label after a space.
 fn extensions(cell: &str) -> impl Iterator<Item = String> {
     cell.split_whitespace()
         .filter_map(|word| Path::new(word).extension()?.to_str())
@@ -43,19 +43,21 @@ fn is_sentence(cell: &str) -> bool {
     cell.ends_with(['。', '!']) || cell.ends_with('.') && cell.split_whitespace().count() > 2
 }
 
-/// What `cell` has in common with the cells `below` it, if that shows that it is one of them.
+/// Why `cell` seems to be data, if it resembles the cells `below` it.
 pub fn resemblance(cell: &str, below: &[&str]) -> Option<&'static str> {
-    let any = |holds: &dyn Fn(&str) -> bool| below.iter().any(|other| holds(other));
-    let most = |holds: &dyn Fn(&str) -> bool| {
-        2 * below.iter().filter(|other| holds(other)).count() > below.len()
+    let any = |test: &dyn Fn(&str) -> bool| below.iter().any(|other| test(other));
+    let majority = |test: &dyn Fn(&str) -> bool| {
+        2 * below.iter().filter(|other| test(other)).count() > below.len()
     };
-    let is_file = extensions(cell).any(|own| {
-        MEDIA_EXTENSIONS.contains(&&*own) || most(&|other| extensions(other).any(|it| it == own))
+    let is_file = extensions(cell).any(|ours| {
+        MEDIA_EXTENSIONS.contains(&&*ours)
+            || majority(&|other| extensions(other).any(|theirs| theirs == ours))
     });
-    let is_path = top_folder(cell).is_some_and(|own| any(&|other| top_folder(other) == Some(own)));
+    let is_path =
+        top_folder(cell).is_some_and(|ours| any(&|other| top_folder(other) == Some(ours)));
     let is_id = has_digit(cell) && {
-        let own = pattern(cell);
-        most(&|other| pattern(other) == own)
+        let ours = pattern(cell);
+        majority(&|other| pattern(other) == ours)
             || cell.len() >= MIN_ID_LEN
                 && !cell.contains(' ')
                 && below.len() > 1
@@ -64,11 +66,11 @@ pub fn resemblance(cell: &str, below: &[&str]) -> Option<&'static str> {
     if is_file || is_path {
         Some("which looks like a file's path")
     } else if is_id {
-        Some("which has the form of the values below it")
+        Some("which has the form of the values below theirs")
     } else if below.contains(&cell) {
-        Some("which recurs below it")
-    } else if is_sentence(cell) && most(&|other| other.ends_with(['.', '!', '?', '。']))
-        || is_prose(cell) && cell.starts_with(char::is_lowercase) && most(&is_prose)
+        Some("which recurs below theirs")
+    } else if is_sentence(cell) && majority(&|other| other.ends_with(['.', '!', '?', '。']))
+        || is_prose(cell) && cell.starts_with(char::is_lowercase) && majority(&is_prose)
     {
         Some("which is a sentence, as the values below it are")
     } else {

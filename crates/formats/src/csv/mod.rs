@@ -1,4 +1,4 @@
-//! CSV and TSV, as people and spreadsheets save them.
+//! CSV and TSV, with detection of the dialect, the header and the column types.
 
 mod header;
 mod quotes;
@@ -20,12 +20,11 @@ use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use serde::{Deserialize, Serialize};
 
 use self::quotes::Quoting;
-use self::rows::{Dialect, Rows, with_cells};
+use self::rows::{Rows, with_cells};
 use self::sniff::sniff;
 use self::table::Table;
-use self::types::{Cells, Reading, Type, decimal_mark};
+use self::types::{CellParser, ColumnStats, Type, has_decimal_comma};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["csv", "tsv"],
     category: Category::Text,
@@ -39,13 +38,13 @@ pub const SPEC: FormatSpec = FormatSpec {
 pub struct Findings {
     table: Table,
     rows: u64,
-    columns: Vec<Cells>,
+    columns: Vec<ColumnStats>,
 }
 
 pub struct Csv {
     table: Table,
-    /// For each field, its cell if this file has one, and how to read that.
-    cells: Vec<(Option<usize>, Reading)>,
+    /// For each field, its column if this file has one, and how to parse it.
+    cells: Vec<(Option<usize>, CellParser)>,
 }
 
 /// Fails if an option has a value that no file could use.
@@ -81,25 +80,25 @@ impl RecordFormat for Csv {
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let table = sniff(input, records)?;
-        records.charge(table.names.len() * size_of::<(Cells, String)>())?;
-        let mut rows = Rows::new(input.stream()?, table.dialect).within(input.limits);
+        records.charge(table.names.len() * size_of::<(ColumnStats, String)>())?;
+        let mut rows = Rows::new(input.stream()?, table.dialect).with_limits(input.limits);
         rows.skip(table.start)?;
         let mut quoting = input.options.csv.quote.is_none().then(Quoting::default);
-        let mut columns = vec![Cells::default(); table.names.len()];
-        let mut sound = 0;
+        let mut columns = vec![ColumnStats::default(); table.names.len()];
+        let mut valid = 0;
         let mut headers = 0;
         let mut last_is_short = None;
         let mut blank = 0;
         let mut total = None;
         while let Some(row) = rows.next()? {
-            let cells = row.cells();
             if let Some(quoting) = &mut quoting {
-                quoting.see(&row, &cells, &table)?;
+                quoting.see(&row, &table)?;
             }
+            let cells = row.cells;
             if row.start < table.data_start {
                 continue;
             }
-            // A pair of quotes alone is how a missing value is written in a table of one column.
+            // In a table of one column, a missing value is written as a pair of quotes.
             let is_null = table.names.len() == 1 && cells == [b""];
             if !is_null && cells.iter().all(|cell| cell.trim_ascii().is_empty())
                 || cells == [b"\x1a"]
@@ -107,28 +106,27 @@ impl RecordFormat for Csv {
                 blank += u64::from(cells.len() > 1);
                 continue;
             }
-            total = [&b"total"[..], b"totals", b"sum"]
-                .iter()
-                .any(|word| cells[0].trim_ascii().eq_ignore_ascii_case(word))
-                .then_some(row.line);
-            cells.iter().for_each(|cell| records.see_text(cell, row.line));
+            let is_label = |word: &str| cells[0].trim_ascii().eq_ignore_ascii_case(word.as_bytes());
+            total = ["total", "totals", "sum"].into_iter().any(is_label).then_some(row.line);
+            for cell in &cells {
+                records.see_text(cell, row.line);
+            }
             if table.is_header(&cells) {
                 headers += 1;
                 continue;
             }
             records.push_line(row.start, row.line)?;
             last_is_short =
-                (!row.is_ended && cells.len() < table.names.len() && sound > 0).then_some(row.line);
+                (!row.is_ended && cells.len() < table.names.len() && valid > 0).then_some(row.line);
             let texts = table.check_width(&cells).and_then(|()| {
                 cells.iter().map(|cell| as_text(cell)).collect::<Result<Vec<_>, _>>()
             });
             match texts {
                 Ok(texts) => {
-                    sound += 1;
-                    columns
-                        .iter_mut()
-                        .zip(texts)
-                        .for_each(|(column, text)| column.see(text, row.line));
+                    valid += 1;
+                    for (column, text) in columns.iter_mut().zip(texts) {
+                        column.see(text, row.line);
+                    }
                 }
                 Err(fault) => records.blame(&fault),
             }
@@ -138,22 +136,22 @@ impl RecordFormat for Csv {
         }
         if let Some(line) = last_is_short {
             return Err(Fault::bad_data(format!(
-                "its last line has too few cells: it is a footer to remove, or the file is cut short, in the middle of line {line}"
+                "its last line has too few cells: it is a footer to remove, or the file is truncated, in the middle of line {line}"
             )));
         }
-        records.push(rows.offset())?;
-        records
-            .notes
-            .extend((blank > 0).then(|| format!("{blank} rows of empty cells were skipped")));
-        records.notes.extend(total.map(|line| {
-            format!(
+        records.push(rows.offset)?;
+        if blank > 0 {
+            records.notes.push(format!("{blank} rows of empty cells were skipped"));
+        }
+        if let Some(line) = total {
+            records.notes.push(format!(
                 "line {line} looks like a row of totals, but is a sample; data[:-1] leaves it out"
-            )
-        }));
-        records.notes.extend(
-            (headers > 0).then(|| format!("{headers} rows that repeat the header were skipped")),
-        );
-        Ok(Findings { table, rows: sound, columns })
+            ));
+        }
+        if headers > 0 {
+            records.notes.push(format!("{headers} rows that repeat the header were skipped"));
+        }
+        Ok(Findings { table, rows: valid, columns })
     }
 
     fn settle(
@@ -161,99 +159,52 @@ impl RecordFormat for Csv {
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
         let options = &opening.options.csv;
-        // A column with neither a name nor a value comes from a delimiter at the end of each line.
-        let columns_of = |found: &Findings| -> Vec<(String, usize)> {
-            let real = (0..found.columns.len())
-                .filter(|&at| !found.table.names[at].is_empty() || found.columns[at].has_values());
-            real.map(|at| {
-                (
-                    Some(found.table.names[at].clone())
-                        .filter(|name| !name.is_empty())
-                        .unwrap_or(format!("Unnamed: {at}")),
-                    at,
-                )
-            })
-            .collect()
-        };
-        let named: Vec<_> = shards.iter().map(|(_, found)| columns_of(found)).collect();
-        let surveys: Vec<SchemaScan> = (shards.iter().zip(&named))
-            .map(|((_, found), named)| {
-                SchemaScan::of_table(
-                    found.rows,
-                    named.iter().map(|(name, _)| (name.clone(), Default::default(), false)),
-                )
-            })
-            .collect();
-        let places: Vec<_> = shards.iter().map(|(place, _)| place.clone()).zip(&surveys).collect();
+        let named: Vec<_> = shards.iter().map(|(_, found)| found.named_columns()).collect();
+        let mut scans = Vec::new();
+        for ((_, found), named) in shards.iter().zip(&named) {
+            let columns = named.iter().map(|(name, _)| (name.clone(), Default::default(), false));
+            scans.push(SchemaScan::of_table(found.rows, columns));
+        }
+        let locations: Vec<_> =
+            shards.iter().map(|(location, _)| location.clone()).zip(&scans).collect();
         if let Some(types) = &options.types {
             let typed: Vec<String> = types.iter().map(|(name, _)| name.clone()).collect();
-            settle(&places, Some(&typed), &mut Vec::new()).map_err(|error| error.about("types"))?;
+            settle(&locations, Some(&typed), &mut Vec::new())
+                .map_err(|error| error.about("types"))?;
         }
-        let mut schema = settle(&places, opening.columns(), &mut opening.notes)?;
-        let given = options.decimal.as_ref().map(|mark| mark == ",");
-        let marks: Vec<_> = shards
-            .iter()
-            .map(|(_, found)| {
-                given.or_else(|| decimal_mark(&found.columns, found.table.dialect.delimiter))
-            })
-            .collect();
-        let mut formats: Vec<Self> = shards
-            .iter()
-            .map(|(_, found)| Self { table: found.table.clone(), cells: Vec::new() })
-            .collect();
+        let mut schema = settle(&locations, opening.columns(), &mut opening.notes)?;
+        let given = options.decimal.as_ref().map(|separator| separator == ",");
+        let mut formats = Vec::new();
+        let mut commas = Vec::new();
+        for (_, Findings { table, columns, .. }) in &shards {
+            formats.push(Self { table: table.clone(), cells: Vec::new() });
+            commas.push(given.or_else(|| has_decimal_comma(columns, table.dialect.delimiter)));
+        }
         let named: Vec<HashMap<_, _>> =
             named.into_iter().map(|named| named.into_iter().rev().collect()).collect();
+        let absent = ColumnStats::default();
         for field in &mut schema.fields {
-            let forced = options
-                .types
-                .iter()
-                .flatten()
-                .find(|(name, _)| *name == *field.name)
-                .and_then(|(_, name)| Type::named(name));
-            let mut each = Vec::new();
-            for (((place, found), named), &mark) in shards.iter().zip(&named).zip(&marks) {
-                let at = named.get(&*field.name).copied();
-                let cells = at.map(|at| found.columns[at].clone()).unwrap_or_default();
-                let reading =
-                    cells.reading(found.table.dialect.delimiter, mark, given.is_some(), forced);
-                let reading = reading.map_err(|why| {
-                    Error::Source(format!(
-                        "{place}: the column {:?} is ambiguous: {why}",
-                        field.name
-                    ))
-                })?;
-                each.push((place, at, reading, cells));
+            let name = &*field.name;
+            let forced = options.types.iter().flatten().find(|(column, _)| column == name);
+            let forced = forced.and_then(|(_, type_name)| Type::named(type_name));
+            let mut columns = Vec::new();
+            for (((location, found), named), &comma) in shards.iter().zip(&named).zip(&commas) {
+                let at = named.get(name).copied();
+                let cells = at.map_or(&absent, |at| &found.columns[at]);
+                let delimiter = found.table.dialect.delimiter;
+                let ambiguous =
+                    |why| format!("{location}: the column {name:?} is ambiguous: {why}");
+                let parser = cells.parser(delimiter, comma, given.is_some(), forced);
+                let parser = parser.map_err(|why| Error::Source(ambiguous(why)))?;
+                columns.push(FileColumn { location, at, parser, cells });
             }
-            let kind = forced.unwrap_or_else(|| {
-                Type::common(
-                    each.iter()
-                        .filter(|(.., cells)| cells.has_values())
-                        .map(|(_, _, reading, _)| reading.kind),
-                )
-            });
-            let rounded = (each.iter())
-                .find_map(|(place, _, _, cells)| Some((place, cells.large_integer()?)))
-                .filter(|_| kind == Type::Float && forced.is_none());
-            if let Some((place, (line, text))) = rounded {
-                return Err(Error::Source(format!(
-                    "{place}: the column {:?} has floats, but line {line} has the integer {text}, which \
-                     float64 may round; in types=, give it \"text\" to keep the digits, or \"float64\"",
-                    field.name
-                )));
-            }
-            let odd = each
-                .iter()
-                .find_map(|(place, _, _, cells)| Some((place, cells.stray_text()?)))
-                .filter(|_| forced.is_none());
-            opening.notes.extend(odd.map(|(place, (line, text))| {
-                format!("{:?} is mostly numbers, but is read as text since line {line} of {place} has {text:?}; types= can say otherwise", field.name)
-            }));
+            let kind = forced.map_or_else(|| infer_type(name, &columns, &mut opening.notes), Ok)?;
             let is_missing_somewhere = field.nullable;
-            *field = kind.field(&field.name, each.iter().any(|(.., cells)| cells.has_nulls()));
+            *field = kind.field(name, columns.iter().any(|column| column.cells.nulls > 0));
             field.nullable |= is_missing_somewhere;
-            formats.iter_mut().zip(each).for_each(|(format, (_, at, reading, _))| {
-                format.cells.push((at, Reading { kind, ..reading }))
-            });
+            for (format, column) in formats.iter_mut().zip(columns) {
+                format.cells.push((column.at, CellParser { kind, ..column.parser }));
+            }
         }
         Ok((schema, formats))
     }
@@ -266,29 +217,59 @@ impl RecordFormat for Csv {
     ) -> Result<(), Fault> {
         with_cells(record, self.table.dialect, |cells| {
             self.table.check_width(cells)?;
-            for (field, (at, reading)) in fields.iter().zip(&self.cells) {
+            for (field, (at, parser)) in fields.iter().zip(&self.cells) {
                 let Some(at) = *at else {
                     values.push(Value::Null);
                     continue;
                 };
                 let text = as_text(cells[at])?;
                 let text = if self.table.pads { text.trim_start_matches(' ') } else { text };
-                values.push(
-                    reading
-                        .value(text)
-                        .map_err(|fault| fault.about(&format!("its {:?}", field.name)))?,
-                );
+                let in_field = |fault: Fault| fault.about(&format!("its {:?}", field.name));
+                values.push(parser.value(text).map_err(in_field)?);
             }
             Ok(())
         })
     }
 }
 
-impl Dialect {
-    fn new(delimiter: u8, options: &CsvOptions) -> Self {
-        Self {
-            delimiter,
-            quote: options.quote.as_ref().map_or(Some(b'"'), |quote| quote.bytes().next()),
+impl Findings {
+    /// Each column's name and position. One with no name and no values is a trailing delimiter.
+    fn named_columns(&self) -> Vec<(String, usize)> {
+        let named = |(at, name): (usize, &String)| match name.is_empty() {
+            true => self.columns[at].has_values().then(|| (format!("Unnamed: {at}"), at)),
+            false => Some((name.clone(), at)),
+        };
+        self.table.names.iter().enumerate().filter_map(named).collect()
+    }
+}
+
+/// One file's part of a field.
+struct FileColumn<'a> {
+    location: &'a str,
+    at: Option<usize>,
+    parser: CellParser,
+    cells: &'a ColumnStats,
+}
+
+/// The type that fits the field `name` in all files. Fails if it would round an integer.
+fn infer_type(name: &str, columns: &[FileColumn<'_>], notes: &mut Vec<String>) -> Result<Type> {
+    let filled = columns.iter().filter(|column| column.cells.has_values());
+    let kind = Type::common(filled.map(|column| column.parser.kind));
+    for FileColumn { location, cells, .. } in columns {
+        if let (Type::Float, Some((line, text))) = (kind, &cells.large_integer) {
+            return Err(Error::Source(format!(
+                "{location}: the column {name:?} has floats, but line {line} has the integer {text}, \
+                 which float64 may round; in types=, give it \"text\" to keep the digits, or \"float64\""
+            )));
         }
     }
+    let stray =
+        columns.iter().find_map(|column| Some((column.location, column.cells.stray_text()?)));
+    if let Some((location, (line, text))) = stray {
+        notes.push(format!(
+            "{name:?} is mostly numbers, but is read as text since line {line} of {location} has \
+             {text:?}; types= can say otherwise"
+        ));
+    }
+    Ok(kind)
 }

@@ -1,4 +1,4 @@
-//! Telling quoted cells from stray quotes, where a file parses either way.
+//! Distinguishing quoted cells from stray quotes, where a file parses either way.
 //!
 //! Many TSV files, such as Common Voice's, quote nothing. A sentence that starts with a quote and a
 //! later one that ends with a quote then look like one cell with all the rows between in it.
@@ -9,10 +9,10 @@ use super::rows::Row;
 use super::table::Table;
 use super::types::{is_null, is_number};
 
-/// What a file's rows show of how it uses quotes. Each line is the first of its kind.
+/// Evidence of how a file uses quotes. Line numbers are those of the first occurrence.
 #[derive(Default)]
 pub struct Quoting {
-    /// The rows with line breaks whose lines look like rows themselves, and the other such rows.
+    /// The multi-line rows whose lines look like rows themselves, and the other multi-line rows.
     suspicious: u64,
     plausible: u64,
     first_suspicious: Option<(u64, u64)>,
@@ -20,17 +20,17 @@ pub struct Quoting {
     bare_quote_line: Option<u64>,
 }
 
-const REMEDY: &str =
+const ADVICE: &str =
     "pass quote=\"\" if quotes are ordinary letters here, or quote='\"' if they enclose cells";
 
 pub fn swallows_rows((first, last): (u64, u64)) -> Fault {
     Fault::bad_data(format!(
         "line {first}: a quote opens and only closes on line {last}, but these lines look like \
-         rows of their own; {REMEDY}"
+         rows of their own; {ADVICE}"
     ))
 }
 
-/// The lines of a row, each split into cells as if the quotes around line breaks were letters.
+/// The lines of a row, each split into cells as if the quotes around line breaks were literal.
 fn lines<'a>(cells: &[&'a [u8]], delimiter: u8) -> Vec<Vec<&'a [u8]>> {
     let mut lines: Vec<Vec<&[u8]>> = Vec::new();
     let mut line = Vec::new();
@@ -46,7 +46,7 @@ fn lines<'a>(cells: &[&'a [u8]], delimiter: u8) -> Vec<Vec<&'a [u8]>> {
             }
             line.extend(piece.split(|&byte| byte == delimiter));
         }
-        // A quote may be all of its cell, as in a table of tokens.
+        // A quote may be a whole cell, as in a table of tokens.
         for end in [Some(&mut lines[first.0][first.1]), line.last_mut()].into_iter().flatten() {
             if end.is_empty() {
                 *end = b"\"";
@@ -67,7 +67,7 @@ fn looks_like_row(cells: &[&[u8]], table: &Table) -> bool {
     let has_space = !table.pads && cells.iter().skip(1).any(|cell| cell.starts_with(b" "));
     let ends_early = !table.has_empty_ends && matches!(cells, [.., []]);
     let is_prose = b",;".contains(&delimiter) && (has_space || ends_early);
-    // With one column every line would do, and only TSV is often written without quoting.
+    // With one column any line would match, and only TSV is often written without quoting.
     if is_prose || table.names.len() == 1 && delimiter != b'\t' {
         return false;
     }
@@ -80,7 +80,7 @@ fn looks_like_row(cells: &[&[u8]], table: &Table) -> bool {
 }
 
 impl Quoting {
-    pub fn see(&mut self, row: &Row<'_>, cells: &[&[u8]], table: &Table) -> Result<(), Fault> {
+    pub fn see(&mut self, row: &Row<'_>, table: &Table) -> Result<(), Fault> {
         if row.quotes.encloses_cell {
             self.quoted_line.get_or_insert(row.line);
         }
@@ -90,9 +90,9 @@ impl Quoting {
         if row.last_line == row.line {
             return Ok(());
         }
-        let lines = lines(cells, table.dialect.delimiter);
+        let lines = lines(&row.cells, table.dialect.delimiter);
         let rows = lines.iter().filter(|line| looks_like_row(line, table)).count();
-        let is_misshapen = table.check_width(cells).is_err();
+        let is_misshapen = table.check_width(&row.cells).is_err();
         if rows < 2 || 2 * rows <= lines.len() && !is_misshapen {
             self.plausible += 1;
             return Ok(());
@@ -116,12 +116,12 @@ impl Quoting {
         {
             return Err(swallows_rows(span));
         }
-        // People do leave such quotes in CSV, but there quoting is the rule.
+        // Hand-written CSV does have such quotes, but in CSV quoting is the norm.
         let may_be_unquoted = b"\t|".contains(&table.dialect.delimiter);
         match self.quoted_line.zip(self.bare_quote_line).filter(|_| may_be_unquoted) {
             Some((quoted, bare)) => Err(Fault::bad_data(format!(
                 "line {quoted} has a cell in quotes, but line {bare} has a quote within an unquoted \
-                 cell; {REMEDY}"
+                 cell; {ADVICE}"
             ))),
             None => Ok(()),
         }

@@ -5,35 +5,42 @@ use std::io::BufRead;
 
 use csv_core::ReadRecordResult;
 use feedline_core::Fault;
+use feedline_format_core::options::CsvOptions;
 use feedline_format_core::records::limits::MemoryLimits;
 use feedline_format_core::schema_scan::MAX_COLUMNS;
 use feedline_store::file::{check_size, stream_fault};
 use serde::{Deserialize, Serialize};
 
-use crate::text::LONGEST_LINE;
+use crate::text::MAX_LINE_BYTES;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dialect {
     pub delimiter: u8,
     pub quote: Option<u8>,
 }
+impl Dialect {
+    pub fn new(delimiter: u8, options: &CsvOptions) -> Self {
+        let quote = options.quote.as_ref().map_or(Some(b'"'), |quote| quote.bytes().next());
+        Self { delimiter, quote }
+    }
+}
 
-/// A parser with its buffers. Making one takes far longer than a row does.
+/// A reusable parser with its buffers. Building one takes far longer than parsing a row.
 struct Splitter {
     dialect: Dialect,
     parser: csv_core::Reader,
     text: Vec<u8>,
     ends: Vec<usize>,
-    /// How much of the two the latest row has.
+    /// How much of `text` and of `ends` the current row uses.
     used: (usize, usize),
-    /// Those of the file that is being indexed.
+    /// Set while a file is being indexed.
     limits: Option<MemoryLimits>,
 }
 
 pub struct Rows<R> {
     stream: R,
     splitter: Splitter,
-    offset: u64,
+    pub offset: u64,
     line: u64,
     /// The byte before `offset`.
     last: u8,
@@ -46,27 +53,20 @@ pub struct Row<'a> {
     pub quotes: Quotes,
     /// Whether a line break follows it.
     pub is_ended: bool,
-    splitter: &'a Splitter,
+    pub cells: Vec<&'a [u8]>,
 }
 
 impl Splitter {
     fn new(dialect: Dialect) -> Self {
-        let mut builder = csv_core::ReaderBuilder::new();
-        builder
+        let parser = csv_core::ReaderBuilder::new()
             .delimiter(dialect.delimiter)
             .quoting(dialect.quote.is_some())
-            .quote(dialect.quote.unwrap_or(b'"'));
-        Self {
-            dialect,
-            parser: builder.build(),
-            text: vec![0; 1024],
-            ends: vec![0; 64],
-            used: (0, 0),
-            limits: None,
-        }
+            .quote(dialect.quote.unwrap_or(b'"'))
+            .build();
+        Self { dialect, parser, text: vec![0; 1024], ends: vec![0; 64], used: (0, 0), limits: None }
     }
 
-    /// Takes what belongs to the row from `input`, and says how much and whether the row is whole.
+    /// Parses more of the row. Returns the bytes consumed, and whether the row is complete.
     fn feed(&mut self, input: &[u8]) -> Result<(usize, bool), Fault> {
         let mut taken = 0;
         while taken < input.len() {
@@ -74,14 +74,13 @@ impl Splitter {
             let ends = &mut self.ends[self.used.1..];
             let (result, read, written, cells) =
                 self.parser.read_record(&input[taken..], text, ends);
-            (taken, self.used) = (taken + read, (self.used.0 + written, self.used.1 + cells));
+            taken += read;
+            self.used.0 += written;
+            self.used.1 += cells;
             match result {
                 ReadRecordResult::OutputFull => {
-                    check_size(
-                        "a row, perhaps after a quote that is never closed (see quote=),",
-                        self.text.len() as u64 + 1,
-                        LONGEST_LINE,
-                    )?;
+                    let what = "a row, perhaps after a quote that is never closed (see quote=),";
+                    check_size(what, self.text.len() as u64 + 1, MAX_LINE_BYTES)?;
                     if let Some(limits) = &self.limits {
                         limits.check_record(self.text.len() as u64 + 1)?;
                     }
@@ -112,17 +111,14 @@ impl Splitter {
 
     fn cells(&self) -> Vec<&[u8]> {
         let ends = &self.ends[..self.used.1];
-        std::iter::once(&0)
-            .chain(ends)
-            .zip(ends)
-            .map(|(&start, &end)| &self.text[start..end])
-            .collect()
+        let starts = std::iter::once(&0).chain(ends);
+        starts.zip(ends).map(|(&start, &end)| &self.text[start..end]).collect()
     }
 }
 
-/// Where in a cell a byte is. The parser takes a stray quote in its stride, and then joins rows.
+/// The quoting state within a cell. `csv_core` accepts a stray quote silently, and joins rows.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum State {
     #[default]
     CellStart,
     Plain,
@@ -135,43 +131,37 @@ enum Place {
 /// How a row uses quotes.
 #[derive(Clone, Copy, Default)]
 pub struct Quotes {
-    place: Place,
+    state: State,
     pub encloses_cell: bool,
     /// Whether an unquoted cell has one.
     pub is_bare: bool,
 }
 
 impl Quotes {
-    fn pass(&mut self, bytes: &[u8], Dialect { delimiter, quote }: Dialect) -> Result<(), Fault> {
+    fn scan(&mut self, bytes: &[u8], Dialect { delimiter, quote }: Dialect) -> Result<(), Fault> {
         let Some(quote) = quote else { return Ok(()) };
         for &byte in bytes {
-            self.place = match (self.place, byte == quote) {
-                (Place::CellStart, true) => {
+            self.state = match (self.state, byte == quote) {
+                (State::CellStart, true) => {
                     self.encloses_cell = true;
-                    Place::Quoted
+                    State::Quoted
                 }
-                (Place::AfterQuote, true) | (Place::Quoted, false) => Place::Quoted,
-                (Place::Quoted, true) => Place::AfterQuote,
-                _ if byte == delimiter => Place::CellStart,
-                (Place::AfterQuote | Place::Closed, _) if b" \r\n".contains(&byte) => Place::Closed,
-                (Place::AfterQuote | Place::Closed, _) => {
+                (State::AfterQuote, true) | (State::Quoted, false) => State::Quoted,
+                (State::Quoted, true) => State::AfterQuote,
+                _ if byte == delimiter => State::CellStart,
+                (State::AfterQuote | State::Closed, _) if b" \r\n".contains(&byte) => State::Closed,
+                (State::AfterQuote | State::Closed, _) => {
                     return Err(Fault::bad_data(
                         "a quoted cell goes on after its closing quote; if quotes are ordinary letters here, pass quote=\"\"",
                     ));
                 }
                 (_, is_quote) => {
                     self.is_bare |= is_quote;
-                    Place::Plain
+                    State::Plain
                 }
             };
         }
         Ok(())
-    }
-}
-
-impl Row<'_> {
-    pub fn cells(&self) -> Vec<&[u8]> {
-        self.splitter.cells()
     }
 }
 
@@ -188,42 +178,38 @@ impl<R: BufRead> Rows<R> {
         Self { stream, splitter: Splitter::new(dialect), offset: 0, line: 1, last: 0 }
     }
 
-    pub fn within(mut self, limits: MemoryLimits) -> Self {
+    pub fn with_limits(mut self, limits: MemoryLimits) -> Self {
         self.splitter.limits = Some(limits);
         self
     }
 
-    pub fn offset(&self) -> u64 {
-        self.offset
-    }
-
-    /// Passes as many of the waiting bytes as `count` says, and says whether there were any.
-    fn pass(
+    /// Consumes as many buffered bytes as `count` returns. Returns whether that was any.
+    fn consume(
         &mut self,
         count: impl FnOnce(&mut Splitter, &[u8]) -> Result<usize, Fault>,
     ) -> Result<bool, Fault> {
-        let waiting = self.stream.fill_buf().map_err(stream_fault)?;
-        let passed = &waiting[..count(&mut self.splitter, waiting)?];
-        let len = passed.len();
-        (self.offset, self.line) =
-            (self.offset + len as u64, self.line + line_breaks(passed, self.last));
-        self.last = passed.last().copied().unwrap_or(self.last);
+        let buffered = self.stream.fill_buf().map_err(stream_fault)?;
+        let consumed = &buffered[..count(&mut self.splitter, buffered)?];
+        let len = consumed.len();
+        self.offset += len as u64;
+        self.line += line_breaks(consumed, self.last);
+        self.last = consumed.last().copied().unwrap_or(self.last);
         self.stream.consume(len);
         Ok(len > 0)
     }
 
-    /// Goes on to `offset`.
+    /// Advances to `offset`.
     pub fn skip(&mut self, offset: u64) -> Result<(), Fault> {
         while let left @ 1.. = offset - self.offset
-            && self.pass(|_, waiting| Ok(waiting.len().min(left as usize)))?
+            && self.consume(|_, buffered| Ok(buffered.len().min(left as usize)))?
         {}
         Ok(())
     }
 
-    /// The next row. Empty lines are none.
+    /// The next row. Empty lines are skipped.
     pub fn next(&mut self) -> Result<Option<Row<'_>>, Fault> {
-        while self.pass(|_, waiting| {
-            Ok(waiting.iter().take_while(|byte| b"\r\n".contains(byte)).count())
+        while self.consume(|_, buffered| {
+            Ok(buffered.iter().take_while(|byte| b"\r\n".contains(byte)).count())
         })? {}
         let start = self.offset;
         let line = self.line;
@@ -233,15 +219,15 @@ impl<R: BufRead> Rows<R> {
         };
         self.splitter.used = (0, 0);
         let mut quotes = Quotes::default();
-        while !is_ended
-            && self
-                .pass(|splitter, waiting| {
-                    let taken;
-                    (taken, is_ended) = splitter.feed(waiting)?;
-                    quotes.pass(&waiting[..taken], splitter.dialect).map(|()| taken)
-                })
-                .map_err(at_line)?
-        {}
+        let mut has_input = true;
+        while has_input && !is_ended {
+            let feed = |splitter: &mut Splitter, buffered: &[u8]| {
+                let (taken, is_complete) = splitter.feed(buffered)?;
+                is_ended = is_complete;
+                quotes.scan(&buffered[..taken], splitter.dialect).map(|()| taken)
+            };
+            has_input = self.consume(feed).map_err(at_line)?;
+        }
         if self.offset == start {
             return Ok(None);
         }
@@ -249,11 +235,11 @@ impl<R: BufRead> Rows<R> {
             self.splitter.finish().map_err(at_line)?;
         }
         let last_line = self.line - u64::from(is_ended);
-        Ok(Some(Row { start, line, last_line, quotes, is_ended, splitter: &self.splitter }))
+        Ok(Some(Row { start, line, last_line, quotes, is_ended, cells: self.splitter.cells() }))
     }
 }
 
-/// What `visit` makes of the cells of the row that `record` starts with.
+/// Calls `visit` with the cells of the first row of `record`.
 pub fn with_cells<T>(
     record: &[u8],
     dialect: Dialect,

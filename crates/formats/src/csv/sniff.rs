@@ -1,4 +1,4 @@
-//! Finding a table's delimiter and header from its first rows.
+//! Detecting a table's delimiter and header from its first rows.
 
 use feedline_core::Fault;
 use feedline_format_core::compression::unpacked_name;
@@ -7,17 +7,17 @@ use feedline_format_core::records::index::{Input, Records, UTF8_BOM, not_utf8};
 
 use super::header::resemblance;
 use super::quotes::swallows_rows;
-use super::rows::{Dialect, Rows};
+use super::rows::{Dialect, Row, Rows};
 use super::table::Table;
 use super::types::{is_null, is_number};
 
 const HEAD: u64 = 1 << 20;
-const MOST_ROWS: usize = 200;
+const MAX_SNIFFED_ROWS: usize = 200;
 const DELIMITERS: [u8; 4] = [b',', b'|', b';', b'\t'];
 
 /// A row that is not blank.
 struct Line {
-    /// One that is not UTF-8 is escaped. Only a header that is UTF-8 gives names.
+    /// Invalid UTF-8 is escaped. Only a header that is valid UTF-8 supplies names.
     cells: Vec<String>,
     is_utf8: bool,
     start: u64,
@@ -32,8 +32,8 @@ impl Line {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
 
-    /// The cells up to the last that is not empty.
-    fn reach(&self) -> usize {
+    /// The number of cells up to the last that is not empty.
+    fn extent(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |last| last + 1)
     }
 
@@ -51,29 +51,19 @@ fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> 
     let mut lines = Vec::<Line>::new();
     let mut next_line = 0;
     let _ = rows.skip(from);
-    while lines.len() < MOST_ROWS
+    while lines.len() < MAX_SNIFFED_ROWS
         && let Ok(Some(row)) = rows.next()
     {
-        let mut is_utf8 = true;
-        let mut decode = |cell: &[u8]| {
-            let text = str::from_utf8(cell);
-            is_utf8 &= text.is_ok();
-            text.map_or_else(|_| cell.escape_ascii().to_string(), String::from)
+        let is_utf8 = row.cells.iter().all(|cell| str::from_utf8(cell).is_ok());
+        let decode = |cell: &&[u8]| {
+            str::from_utf8(cell).map_or_else(|_| cell.escape_ascii().to_string(), String::from)
         };
-        let cells: Vec<String> = row.cells().into_iter().map(&mut decode).collect();
-        let last_number = row.last_line;
-        let start = row.start;
-        let number = row.line;
-        let counts = row.is_ended || is_whole || lines.is_empty();
-        let line = Line {
-            cells,
-            is_utf8,
-            start,
-            end: rows.offset(),
-            number,
-            last_number,
-            follows_blank: number > next_line,
-        };
+        let cells = row.cells.iter().map(decode).collect();
+        let Row { start, line: number, last_line: last_number, is_ended, .. } = row;
+        let counts = is_ended || is_whole || lines.is_empty();
+        let follows_blank = number > next_line;
+        let end = rows.offset;
+        let line = Line { cells, is_utf8, start, end, number, last_number, follows_blank };
         if line.filled() > 0 && counts && line.cells != ["\x1a"] {
             next_line = last_number + 1;
             lines.push(line);
@@ -82,21 +72,19 @@ fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> 
     lines
 }
 
-/// The usual number of cells, and how well the rows keep to it once they have reached it.
+/// The usual number of cells, and a score for how consistently rows have it after the first.
 fn width(lines: &[Line]) -> (usize, i64) {
     let score = |width: usize| {
         let rest = lines.iter().map(|line| line.cells.len() == width).skip_while(|&fits| !fits);
         rest.map(|fits| if fits { 1 } else { -1 }).sum::<i64>()
     };
-    // Titles come first, so what the later rows have counts.
+    // Titles come first, so the candidates are the widths of the later rows.
     let later = lines[lines.len() / 2..].iter().map(|line| line.cells.len());
-    later
-        .map(|width| (width, score(width)))
-        .max_by_key(|&(width, score)| (score, width))
-        .unwrap_or((1, 0))
+    let scored = later.map(|width| (width, score(width)));
+    scored.max_by_key(|&(width, score)| (score, width)).unwrap_or((1, 0))
 }
 
-/// Whether there are several rows, all with the same number of several cells.
+/// Whether there are several rows, all with the same number of cells, and more than one.
 fn is_regular(lines: &[Line]) -> bool {
     let [first, rest @ ..] = lines else { return false };
     let width = first.cells.len();
@@ -120,7 +108,7 @@ fn find_delimiter(read: impl Fn(u8) -> Vec<Line>, usual: u8) -> Result<u8, Fault
     });
     let Some((best, (_, score))) = best else { return Ok(usual) };
     // Decimals and prose have commas, so their number does not outweigh another delimiter.
-    let rival = fitting.into_iter().find(|&(other, (_, own))| other != best && own == score);
+    let rival = fitting.into_iter().find(|&(other, (_, theirs))| other != best && theirs == score);
     match rival.filter(|_| best == b',' && score > 1) {
         Some((other, _)) => Err(Fault::bad_data(format!(
             "both \",\" and \"{}\" split its rows evenly; pass delimiter=",
@@ -134,15 +122,13 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
     let head = input.head(HEAD)?;
     let options = &input.options.csv;
     let is_whole = (head.len() as u64) < HEAD;
-    let mut from = after_lines(
-        &head,
-        if head.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 },
-        options.skip_rows.unwrap_or(0),
-    );
+    let bom = if head.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 };
+    let mut from = after_lines(&head, bom, options.skip_rows.unwrap_or(0));
     let mut delimiter = options.delimiter.as_ref().and_then(|text| text.bytes().next());
-    // Excel's own way to name the delimiter.
+    // Excel's way to declare the delimiter.
     if let [b's', b'e', b'p', b'=', named, b'\r' | b'\n', ..] = head[from..] {
-        (delimiter, from) = (delimiter.or(Some(named)), after_lines(&head, from, 1));
+        delimiter.get_or_insert(named);
+        from = after_lines(&head, from, 1);
     }
     let read = |delimiter| lines(&head, from as u64, is_whole, Dialect::new(delimiter, options));
     let name = unpacked_name(&input.object.name);
@@ -162,7 +148,7 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
         if let Some(&hidden) = candidates.iter().find(is_hidden) {
             delimiter = hidden;
             lines = read(delimiter);
-            // If there is none, a quote is out of place, which the scan reports.
+            // Otherwise a quote is misplaced, which the scan reports.
             if let Some(joined) = lines.iter().find(|line| line.has_line_break()) {
                 return Err(swallows_rows((joined.number, joined.last_number)));
             }
@@ -178,64 +164,36 @@ pub fn sniff(input: &Input<'_>, records: &mut Records) -> Result<Table, Fault> {
         let count = last.number;
         records.notes.push(format!("what is above the table was skipped, down to line {count} ({text:?}); skip_rows= can say otherwise"));
     }
-    let Some(first) = lines.first() else {
-        return Ok(Table {
-            dialect,
-            names: Vec::new(),
-            header: None,
-            start: from as u64,
-            data_start: from as u64,
-            numeric_columns: Vec::new(),
-            has_empty_ends: false,
-            pads: false,
-        });
-    };
+    let start = lines.first().map_or(from as u64, |first| first.start);
+    let mut table = Table { dialect, start, data_start: start, ..Table::default() };
+    let [first, rest @ ..] = &lines[..] else { return Ok(table) };
     if !first.is_utf8 {
         return Err(not_utf8(first.number));
     }
-    let start = first.start;
-    let numeric_columns = numeric_columns(&lines[usize::from(lines.len() > 1)..]);
-    let has_empty_ends = lines.iter().any(|line| line.reach() < line.cells.len());
-    let pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
-    let names = match &options.header {
-        Some(CsvHeader::Names(names)) => names.clone(),
+    table.numeric_columns = numeric_columns(if rest.is_empty() { &lines } else { rest });
+    table.has_empty_ends = lines.iter().any(|line| line.extent() < line.cells.len());
+    table.pads = first.cells.len() > 1 && first.cells[1..].iter().all(|cell| cell.starts_with(' '));
+    match &options.header {
+        Some(CsvHeader::Names(names)) => table.names = names.clone(),
         Some(CsvHeader::Present(false)) => {
-            (0..first.cells.len()).map(|at| at.to_string()).collect()
+            table.names = (0..first.cells.len()).map(|at| at.to_string()).collect();
         }
         given => {
             if given.is_none() {
-                refuse_data_as_header(first, &lines[1..])?;
+                reject_data_as_header(first, rest)?;
             }
-            let mut names = header_names(first, records);
-            // Only the header may end in a delimiter.
-            if lines[1..].iter().any(|line| line.cells.len() == first.reach())
-                && lines[1..].iter().all(|line| line.reach() <= first.reach())
+            table.names = header_names(first, records);
+            // The header may be the only row that ends in a delimiter.
+            if rest.iter().any(|line| line.cells.len() == first.extent())
+                && rest.iter().all(|line| line.extent() <= first.extent())
             {
-                names.truncate(first.reach());
+                table.names.truncate(first.extent());
             }
-            let header = Some(first.cells.clone());
-            return Ok(Table {
-                dialect,
-                names,
-                header,
-                start,
-                data_start: first.end,
-                numeric_columns,
-                has_empty_ends,
-                pads,
-            });
+            table.header = Some(first.cells.clone());
+            table.data_start = first.end;
         }
-    };
-    Ok(Table {
-        dialect,
-        names,
-        header: None,
-        start,
-        data_start: start,
-        numeric_columns,
-        has_empty_ends,
-        pads,
-    })
+    }
+    Ok(table)
 }
 
 /// The columns in which `lines` have numbers, and nearly nothing else.
@@ -252,12 +210,12 @@ fn numeric_columns(lines: &[Line]) -> Vec<usize> {
 fn titles(lines: &[Line], delimiter: u8, options: &CsvOptions) -> Result<usize, Fault> {
     let (cells, _) = width(lines);
     let full = || lines.iter().filter(|line| line.cells.len() == cells);
-    let reach = full().map(Line::reach).max().unwrap_or(0);
+    let extent = full().map(Line::extent).max().unwrap_or(0);
     // A spreadsheet pads a title with empty cells.
     let fits = |line: &Line| {
-        line.cells.len() >= reach
-            && line.reach() <= cells
-            && (line.reach() >= reach || 2 * line.filled() > reach)
+        line.cells.len() >= extent
+            && line.extent() <= cells
+            && (line.extent() >= extent || 2 * line.filled() > extent)
     };
     let mut first = lines.iter().position(fits).unwrap_or(0);
     let has_header = matches!(options.header, None | Some(CsvHeader::Present(true)));
@@ -285,15 +243,13 @@ fn titles(lines: &[Line], delimiter: u8, options: &CsvOptions) -> Result<usize, 
     if first == 0 || is_set_apart(first) || is_surely_header(first) || are_plain_titles {
         return Ok(first);
     }
-    let above = &lines[first - 1];
-    let own = &lines[first];
     Err(Fault::bad_data(format!(
         "it is not clear where the table starts: line {} has {} cells, and line {} has {}. Pass \
          skip_rows= with the number of lines above the header, and header= or delimiter= if need be",
-        above.number,
-        above.reach(),
-        own.number,
-        own.cells.len()
+        lines[first - 1].number,
+        lines[first - 1].extent(),
+        lines[first].number,
+        lines[first].cells.len()
     )))
 }
 
@@ -335,7 +291,7 @@ fn data_in_header<'a>(first: &'a Line, rest: &[Line]) -> Option<(&'a str, &'stat
     in_cells.or_else(in_first_word)
 }
 
-fn refuse_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
+fn reject_data_as_header(first: &Line, rest: &[Line]) -> Result<(), Fault> {
     let Some((cell, reason)) = data_in_header(first, rest) else { return Ok(()) };
     let has_spaces = first.cells.len() == 1 && cell.contains(' ');
     Err(Fault::bad_data(format!(
@@ -351,15 +307,17 @@ fn header_names(header: &Line, records: &mut Records) -> Vec<String> {
     let mut names = Vec::new();
     let mut seen = std::collections::HashSet::new();
     for cell in header.cells.iter().map(|cell| cell.trim()) {
-        let mut candidates =
-            std::iter::once(cell.to_owned()).chain((1..).map(|number| format!("{cell}.{number}")));
-        let name = candidates
-            .find(|name| name.is_empty() || seen.insert(name.clone()))
-            .unwrap_or_default();
-        records.notes.extend(
-            (name != cell)
-                .then(|| format!("the header repeats {cell:?}, which is {name:?} the next time")),
-        );
+        let mut name = cell.to_owned();
+        let mut repeats = 0;
+        while !name.is_empty() && !seen.insert(name.clone()) {
+            repeats += 1;
+            name = format!("{cell}.{repeats}");
+        }
+        if repeats > 0 {
+            records
+                .notes
+                .push(format!("the header repeats {cell:?}, which is {name:?} the next time"));
+        }
         names.push(name);
     }
     names

@@ -1,4 +1,4 @@
-//! What is known of a file's dialect, header and columns.
+//! A CSV file's detected dialect, header and columns.
 
 use feedline_core::Fault;
 use feedline_format_core::records::index::UTF8_BOM;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::Dialect;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Table {
     pub dialect: Dialect,
     /// Each column's name, which may be empty.
@@ -16,15 +16,16 @@ pub struct Table {
     /// Where the header starts, or else the data.
     pub start: u64,
     pub data_start: u64,
-    /// The columns with numbers in the first rows, and whether any of those ends in an empty cell.
+    /// The columns with numbers in the first rows.
     pub numeric_columns: Vec<usize>,
+    /// Whether any of the first rows ends in an empty cell.
     pub has_empty_ends: bool,
     /// Whether a space follows each delimiter.
     pub pads: bool,
 }
 
 impl Table {
-    /// Files that were joined end to end repeat their header.
+    /// Concatenated files repeat their header.
     pub fn is_header(&self, cells: &[&[u8]]) -> bool {
         let same = |(cell, name): (&&[u8], &String)| {
             cell.strip_prefix(UTF8_BOM).unwrap_or(cell) == name.as_bytes()
@@ -34,7 +35,7 @@ impl Table {
         })
     }
 
-    /// Empty cells beyond the last column do no harm.
+    /// Empty cells beyond the last column are allowed.
     pub fn check_width(&self, cells: &[&[u8]]) -> Result<(), Fault> {
         let found = cells.len();
         let width = self.names.len();

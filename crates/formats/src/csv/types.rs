@@ -1,4 +1,4 @@
-//! A column's type, from all of its cells.
+//! Inferring a column's type from all of its cells, and parsing them.
 
 use std::borrow::Cow;
 
@@ -7,8 +7,8 @@ use feedline_format_core::json::MAX_EXACT_INTEGER;
 use serde::{Deserialize, Serialize};
 
 const NULLS: [&str; 9] = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"];
-/// Beside the other of point and comma, these may set thousands apart.
-const GROUP_MARKS: [char; 4] = ['\'', '\u{2019}', '\u{a0}', '\u{202f}'];
+/// Thousands separators, in addition to whichever of point and comma is not the decimal one.
+const THOUSANDS_SEPARATORS: [char; 4] = ['\'', '\u{2019}', '\u{a0}', '\u{202f}'];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Type {
@@ -18,9 +18,9 @@ pub enum Type {
     Text,
 }
 
-/// How the cells of one column of one file are read.
+/// Parses the cells of one column of one file.
 #[derive(Clone, Copy)]
-pub struct Reading {
+pub struct CellParser {
     pub kind: Type,
     pub decimal_comma: bool,
 }
@@ -33,23 +33,23 @@ enum Number {
     Float(f64),
 }
 
-/// What the cells of a column have been. Pairs are for a decimal point, and for a decimal comma.
+/// Statistics of a column's cells. Pairs are for a decimal point, and for a decimal comma.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Cells {
-    nulls: u64,
+pub struct ColumnStats {
+    pub nulls: u64,
     flags: u64,
-    /// The cells that are no null, and those that are a number.
+    /// The cells that are not null, and those that are numbers.
     values: u64,
     numbers: [u64; 2],
     has_floats: [bool; 2],
     has_comma: bool,
-    /// Whether any is a number that would lose something: leading zeros, or digits.
+    /// Whether any would lose leading zeros or digits as a number.
     has_identifiers: bool,
-    /// The line and the text of the first that depends on the mark, and of the first non-number.
+    /// The line and text of the first number with a separator, and of the first non-number.
     doubtful: Option<(u64, String)>,
     stray: Option<(u64, String)>,
-    /// The same of the first integer that float64 may round.
-    large_integer: Option<(u64, String)>,
+    /// The line and text of the first integer that float64 may round.
+    pub large_integer: Option<(u64, String)>,
 }
 
 pub fn is_null(cell: &str) -> bool {
@@ -62,37 +62,35 @@ pub fn is_number(cell: &str) -> bool {
 }
 
 fn flag(cell: &str) -> Option<bool> {
-    [("true", true), ("false", false)]
-        .iter()
-        .find(|(word, _)| cell.eq_ignore_ascii_case(word))
-        .map(|&(_, flag)| flag)
+    let is_true = cell.eq_ignore_ascii_case("true");
+    (is_true || cell.eq_ignore_ascii_case("false")).then_some(is_true)
 }
 
 fn number(cell: &str, decimal_comma: bool) -> Option<Number> {
-    let (mark, other) = if decimal_comma { (',', '.') } else { ('.', ',') };
+    let decimal = if decimal_comma { ',' } else { '.' };
+    let other = if decimal_comma { '.' } else { ',' };
     let mut plain = Cow::Borrowed(cell);
     if cell.len() > 400 {
         return None;
     }
     if !cell.is_ascii() || cell.contains([other, ',', '\'']) {
         let signed = cell.replace('\u{2212}', "-");
-        let (whole, fraction) =
-            signed.split_once(mark).map_or((&*signed, None), |(whole, rest)| (whole, Some(rest)));
-        let groups: Vec<&str> =
-            whole.split(|letter| letter == other || GROUP_MARKS.contains(&letter)).collect();
+        let parts = signed.split_once(decimal);
+        let whole = parts.map_or(&*signed, |(whole, _)| whole);
+        let groups: Vec<&str> = whole
+            .split(|letter| letter == other || THOUSANDS_SEPARATORS.contains(&letter))
+            .collect();
         let first = groups[0].trim_start_matches(['-', '+']);
         let is_group =
             |group: &&str| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit());
-        if groups.len() > 1
-            && !((1..=3).contains(&first.len())
-                && !first.starts_with('0')
-                && groups[1..].iter().all(is_group))
-        {
+        let leads_groups = (1..=3).contains(&first.len()) && !first.starts_with('0');
+        if groups.len() > 1 && !(leads_groups && groups[1..].iter().all(is_group)) {
             return None;
         }
-        plain = fraction
-            .map_or_else(|| groups.concat(), |fraction| format!("{}.{fraction}", groups.concat()))
-            .into();
+        plain = groups.concat().into();
+        if let Some((_, fraction)) = parts {
+            plain.to_mut().extend([".", fraction]);
+        }
     }
     if let Ok(integer) = plain.parse() {
         return Some(Number::Integer(integer));
@@ -110,10 +108,10 @@ fn is_identifier(cell: &str) -> bool {
 }
 
 /// Whether a file has decimal commas, if any of its `columns` shows that.
-pub fn decimal_mark(columns: &[Cells], delimiter: u8) -> Option<bool> {
+pub fn has_decimal_comma(columns: &[ColumnStats], delimiter: u8) -> Option<bool> {
     let shows = |comma: bool| {
         columns.iter().any(|cells| {
-            cells.all_read(comma) && !cells.all_read(!comma) && (cells.has_comma || !comma)
+            cells.all_numbers(comma) && !cells.all_numbers(!comma) && (cells.has_comma || !comma)
         })
     };
     match (shows(false), shows(true) && delimiter != b',') {
@@ -123,11 +121,12 @@ pub fn decimal_mark(columns: &[Cells], delimiter: u8) -> Option<bool> {
     }
 }
 
-impl Cells {
+impl ColumnStats {
     pub fn see(&mut self, cell: &str, line: u64) {
         let cell = cell.trim();
         if NULLS.contains(&cell) {
-            return self.nulls += 1;
+            self.nulls += 1;
+            return;
         }
         self.values += 1;
         self.flags += u64::from(flag(cell).is_some());
@@ -158,14 +157,6 @@ impl Cells {
         self.values > 0
     }
 
-    pub fn has_nulls(&self) -> bool {
-        self.nulls > 0
-    }
-
-    pub fn large_integer(&self) -> Option<&(u64, String)> {
-        self.large_integer.as_ref()
-    }
-
     /// The first text in a column that is mostly numbers.
     pub fn stray_text(&self) -> Option<&(u64, String)> {
         self.stray.as_ref().filter(|_| {
@@ -173,36 +164,34 @@ impl Cells {
         })
     }
 
-    fn all_read(&self, decimal_comma: bool) -> bool {
+    fn all_numbers(&self, decimal_comma: bool) -> bool {
         self.has_values()
             && self.numbers[usize::from(decimal_comma)] == self.values
             && !self.has_identifiers
     }
 
-    /// `mark` says whether the file has decimal commas, if that `is_given` or shows elsewhere.
-    pub fn reading(
+    /// `comma` is whether the file has decimal commas, if that `is_given` or other columns show it.
+    pub fn parser(
         &self,
         delimiter: u8,
-        mark: Option<bool>,
+        comma: Option<bool>,
         is_given: bool,
         forced: Option<Type>,
-    ) -> Result<Reading, String> {
-        let as_type = |kind| {
-            Ok(Reading { kind, decimal_comma: mark.unwrap_or(self.numbers[1] > self.numbers[0]) })
-        };
-        let decimal_comma = match (self.all_read(false), self.all_read(true), &self.doubtful) {
+    ) -> Result<CellParser, String> {
+        let decimal_comma = comma.unwrap_or(self.numbers[1] > self.numbers[0]);
+        let as_type = |kind| Ok(CellParser { kind, decimal_comma });
+        let decimal_comma = match (self.all_numbers(false), self.all_numbers(true), &self.doubtful)
+        {
             _ if forced == Some(Type::Text) => return as_type(Type::Text),
             _ if self.has_values() && self.flags == self.values => return as_type(Type::Bool),
             (false, false, _) => return as_type(Type::Text),
             (.., None) => false,
-            _ if is_given && !self.all_read(mark == Some(true)) => return as_type(Type::Text),
+            _ if is_given && !self.all_numbers(decimal_comma) => return as_type(Type::Text),
             (true, false, _) => false,
-            (true, true, _) if mark.is_some() => mark == Some(true),
+            (true, true, _) if comma.is_some() => decimal_comma,
             (true, true, _) if !self.has_comma && delimiter != b';' => false,
-            (false, true, _) if mark == Some(true) || self.has_comma && delimiter != b',' => true,
-            (false, true, _) if mark == Some(false) || !self.has_comma => {
-                return as_type(Type::Text);
-            }
+            (false, true, _) if comma == Some(true) || self.has_comma && delimiter != b',' => true,
+            (false, true, _) if comma.is_some() || !self.has_comma => return as_type(Type::Text),
             (.., Some((line, cell))) => {
                 return Err(format!(
                     "line {line} has {cell:?}, and nothing shows whether decimals follow a point or a \
@@ -210,14 +199,8 @@ impl Cells {
                 ));
             }
         };
-        Ok(Reading {
-            kind: if self.has_floats[usize::from(decimal_comma)] {
-                Type::Float
-            } else {
-                Type::Integer
-            },
-            decimal_comma,
-        })
+        let has_floats = self.has_floats[usize::from(decimal_comma)];
+        Ok(CellParser { kind: if has_floats { Type::Float } else { Type::Integer }, decimal_comma })
     }
 }
 
@@ -232,7 +215,7 @@ impl Type {
         }
     }
 
-    /// The type that can hold each of `types`.
+    /// The type that can represent all of `types`.
     pub fn common(types: impl Iterator<Item = Type>) -> Type {
         let both = |a, b| match (a, b) {
             _ if a == b => a,
@@ -254,7 +237,7 @@ impl Type {
     }
 }
 
-impl Reading {
+impl CellParser {
     pub fn value(self, cell: &str) -> Result<Value, Fault> {
         let trimmed = cell.trim();
         let value = match self.kind {
@@ -272,13 +255,11 @@ impl Reading {
                 _ => None,
             },
         };
-        let unreadable = || {
-            Fault::bad_data(format!(
-                "{:?} is not {}",
-                trimmed.chars().take(40).collect::<String>(),
-                self.kind.field("", false).type_name()
-            ))
+        let Some(value) = value else {
+            let start: String = trimmed.chars().take(40).collect();
+            let type_name = self.kind.field("", false).type_name();
+            return Err(Fault::bad_data(format!("{start:?} is not {type_name}")));
         };
-        Ok(value.ok_or_else(unreadable)??)
+        Ok(value?)
     }
 }

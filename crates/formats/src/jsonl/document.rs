@@ -17,14 +17,14 @@ const DATA_KEYS: [&str; 5] = ["data", "rows", "records", "examples", "instances"
 const MAX_UNIFORM_FIELDS: u64 = 64;
 const MAX_KEY_BYTES: usize = 100;
 
-/// A cursor that knows where values end. Whether they are valid is left to the parser.
+/// A cursor that finds where values end. Validation is left to the parser.
 pub struct Scanner {
     stream: Decoded,
     pub offset: u64,
     pub line: u64,
 }
 
-/// What a top-level object looks like, if it is the only one in its file.
+/// The shape of a top-level object that is the only one in its file.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Shape {
     Sample,
@@ -33,7 +33,7 @@ pub enum Shape {
         key: String,
         offset: u64,
     },
-    /// It may hold many samples. The text says how, and how to convert it.
+    /// It may contain many samples. The message says how, and how to convert it.
     Ambiguous(String),
 }
 
@@ -67,27 +67,27 @@ impl Scanner {
         Fault::bad_data(format!("line {}: it is not valid JSON: {problem}", self.line))
     }
 
-    fn cut_short(&self) -> Fault {
+    fn truncated(&self) -> Fault {
         Fault::bad_data(format!(
-            "it is cut short, or lacks a closing bracket: it ends within JSON on line {}",
+            "it is truncated, or lacks a closing bracket: it ends within JSON on line {}",
             self.line
         ))
     }
 
-    /// Passes `count` bytes that were peeked at.
+    /// Consumes `count` bytes that were peeked at.
     pub fn advance(&mut self, count: usize) {
         self.stream.consume(count);
         self.offset += count as u64;
     }
 
-    /// Passes as many of the buffered bytes as `count` says, and returns the byte after those.
-    fn pass(&mut self, count: impl Fn(&[u8], u64) -> usize) -> Result<Option<u8>, Fault> {
+    /// Consumes as many bytes of each buffer as `count` returns, and peeks at the next byte.
+    fn consume(&mut self, count: impl Fn(&[u8], u64) -> usize) -> Result<Option<u8>, Fault> {
         loop {
             let buffered = self.stream.fill_buf().map_err(stream_fault)?;
-            let (passed, rest) = buffered.split_at(count(buffered, self.offset));
+            let (consumed, rest) = buffered.split_at(count(buffered, self.offset));
             let next = rest.first().copied();
-            let len = passed.len();
-            self.line += memchr::memchr_iter(b'\n', passed).count() as u64;
+            let len = consumed.len();
+            self.line += memchr::memchr_iter(b'\n', consumed).count() as u64;
             self.advance(len);
             if next.is_some() || len == 0 {
                 return Ok(next);
@@ -96,18 +96,18 @@ impl Scanner {
     }
 
     pub fn skip_to(&mut self, target: u64) -> Result<(), Fault> {
-        self.pass(|buffered, offset| (target - offset).min(buffered.len() as u64) as usize)?;
+        self.consume(|buffered, offset| (target - offset).min(buffered.len() as u64) as usize)?;
         Ok(())
     }
 
-    /// The next byte that is no separator.
+    /// The next byte that is not a separator.
     pub fn peek(&mut self) -> Result<Option<u8>, Fault> {
-        self.pass(|buffered, _| buffered.len() - skip_separators(buffered).len())
+        self.consume(|buffered, _| buffered.len() - skip_separators(buffered).len())
     }
 
-    /// The first byte of the next item, or `None` after passing the bracket `closing`.
+    /// The first byte of the next item, or `None` after consuming the bracket `closing`.
     pub fn next_item(&mut self, closing: u8) -> Result<Option<u8>, Fault> {
-        let first = self.peek()?.ok_or_else(|| self.cut_short())?;
+        let first = self.peek()?.ok_or_else(|| self.truncated())?;
         if first == closing {
             self.advance(1);
             return Ok(None);
@@ -115,7 +115,7 @@ impl Scanner {
         Ok(Some(first))
     }
 
-    /// Passes one value, and gives it to `keep` piece by piece.
+    /// Consumes one value, and calls `keep` with each piece of it.
     pub fn value(&mut self, mut keep: impl FnMut(&[u8]) -> Result<(), Fault>) -> Result<(), Fault> {
         let start = self.offset;
         let mut depth = 0u64;
@@ -125,7 +125,7 @@ impl Scanner {
         while end.is_none() {
             let buffered = self.stream.fill_buf().map_err(stream_fault)?;
             if buffered.is_empty() {
-                return Err(self.cut_short());
+                return Err(self.truncated());
             }
             for (at, &byte) in buffered.iter().enumerate() {
                 let mut closes = false;
@@ -169,7 +169,7 @@ impl Scanner {
         self.value(|_| Ok(()))
     }
 
-    /// Passes a key and its colon, and returns the start of the key.
+    /// Consumes a key and its colon, and returns the start of the key.
     fn key(&mut self) -> Result<String, Fault> {
         let mut key = Vec::new();
         self.value(|piece| {
@@ -179,7 +179,7 @@ impl Scanner {
         match self.peek()? {
             Some(b':') if key.starts_with(b"\"") => self.advance(1),
             Some(_) => return Err(self.invalid("expected a key in double quotes, and a colon")),
-            None => return Err(self.cut_short()),
+            None => return Err(self.truncated()),
         }
         let text = key.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         Ok(text.trim_matches('"').into())
@@ -199,7 +199,7 @@ impl Scanner {
         Ok(if has_objects { Member::ArrayOfObjects } else { Member::Array })
     }
 
-    /// Passes the object that was peeked at.
+    /// Consumes the object that was peeked at.
     pub fn shape(&mut self) -> Result<Shape, Fault> {
         let mut counts = [0u64; 4];
         let mut table = None;
@@ -218,7 +218,7 @@ impl Scanner {
         }
         let [scalars, objects, arrays, tables] = counts;
         let all = scalars + objects + arrays + tables;
-        let (shape, remedy) = match table {
+        let (shape, tool) = match table {
             Some((key, offset)) if tables == 1 && DATA_KEYS.contains(&&*key) => {
                 return Ok(Shape::Wrapper { key, offset });
             }
@@ -241,7 +241,7 @@ impl Scanner {
         };
         Ok(Shape::Ambiguous(format!(
             "it is one JSON object {shape}, but a dataset is an array of objects or JSON Lines; \
-             convert it with {remedy}, or with jq -c . to a .jsonl file if it is one sample"
+             convert it with {tool}, or with jq -c . to a .jsonl file if it is one sample"
         )))
     }
 }

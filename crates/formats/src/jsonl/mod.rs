@@ -21,9 +21,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use self::document::{Scanner, Shape, skip_separators, trim_separators};
-use crate::text::{HEAD, LONGEST_LINE, each_line, first_line, line_end};
+use crate::text::{HEAD, MAX_LINE_BYTES, each_line, first_line, line_end};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["jsonl", "json"],
     category: Category::Text,
@@ -33,7 +32,7 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(records::open::<Jsonl>),
 };
 
-/// An ambiguous object that is larger is refused whatever the other files hold.
+/// A larger ambiguous object is rejected whatever the other files contain.
 const MAX_AMBIGUOUS_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,7 +42,7 @@ enum Layout {
     Array,
     /// Objects one after another, on any number of lines each.
     Sequence,
-    /// One object, in a file whose name does not say that it is JSON Lines.
+    /// One object, in a file that is not named as JSON Lines.
     Single {
         shape: Shape,
         is_one_line: bool,
@@ -53,7 +52,7 @@ enum Layout {
 #[derive(Serialize, Deserialize)]
 pub struct Findings {
     layout: Layout,
-    survey: SchemaScan,
+    scan: SchemaScan,
     /// The keys that have an integer which float64 would round.
     large_integers: BTreeSet<String>,
 }
@@ -78,7 +77,7 @@ fn find_layout(input: &Input<'_>) -> Result<Layout, Fault> {
     let text = skip_separators(&head);
     let first = first_line(text, end);
     let has_more = !skip_separators(&text[first.len()..]).is_empty();
-    // The head settles nearly all JSON Lines, which saves reading the file's start again.
+    // The head identifies nearly all JSON Lines, which saves reading the file's start again.
     if (is_named_lines || has_more) && object(first).is_ok() {
         return Ok(Layout::Lines(end));
     }
@@ -91,6 +90,7 @@ fn find_layout(input: &Input<'_>) -> Result<Layout, Fault> {
             let shape = scanner.shape()?;
             let is_one_line = scanner.line == line && end == b'\n';
             let offset = scanner.offset;
+            let has_comma = head.get(offset as usize) == Some(&b',');
             Ok(match scanner.peek()? {
                 None if is_named_lines && is_one_line => Layout::Lines(end),
                 None => match shape {
@@ -100,9 +100,7 @@ fn find_layout(input: &Input<'_>) -> Result<Layout, Fault> {
                     shape => Layout::Single { shape, is_one_line },
                 },
                 // Only the line break, and no comma, may lie between the objects of JSON Lines.
-                Some(_) if is_one_line && scanner.line > line && !has_comma(&head, offset) => {
-                    Layout::Lines(end)
-                }
+                Some(_) if is_one_line && scanner.line > line && !has_comma => Layout::Lines(end),
                 Some(_) => Layout::Sequence,
             })
         }
@@ -112,7 +110,7 @@ fn find_layout(input: &Input<'_>) -> Result<Layout, Fault> {
         }
     };
     match inspect(&mut scanner) {
-        // A bad first line spoils only its own sample.
+        // A bad first line fails only that sample.
         Err(fault) if is_named_lines && first != b"{" && fault.is_bad_data() => {
             Ok(Layout::Lines(end))
         }
@@ -120,12 +118,8 @@ fn find_layout(input: &Input<'_>) -> Result<Layout, Fault> {
     }
 }
 
-fn has_comma(head: &[u8], offset: u64) -> bool {
-    head.get(offset as usize) == Some(&b',')
-}
-
 impl Findings {
-    /// Takes in one record. The inner error is that record's own.
+    /// Adds one record. The outer error fails the file, and the inner one only the record.
     fn see(
         &mut self,
         text: &[u8],
@@ -138,15 +132,15 @@ impl Findings {
             Ok(fields) => fields,
             Err(fault) => return Ok(Err(fault)),
         };
-        self.survey.records += 1;
+        self.scan.records += 1;
         for (name, value) in &fields {
-            self.survey.see(name, &guess(value));
+            self.scan.see(name, &guess(value));
             if has_large_integer(value) && !self.large_integers.contains(name) {
                 records.charge(size_of::<String>() + name.len())?;
                 self.large_integers.insert(name.clone());
             }
         }
-        records.charge(self.survey.take_growth()).map(Ok)
+        records.charge(self.scan.take_growth()).map(Ok)
     }
 
     fn scan_lines(
@@ -176,9 +170,9 @@ impl Findings {
         records.push(len)?;
         match (cut_at, first_fault) {
             (Some(line), _) => {
-                Err(Fault::bad_data(format!("it is cut short, in the middle of line {line}")))
+                Err(Fault::bad_data(format!("it is truncated, in the middle of line {line}")))
             }
-            (None, Some(fault)) if self.survey.records == 0 => {
+            (None, Some(fault)) if self.scan.records == 0 => {
                 Err(fault.about("none of its lines is a JSON object"))
             }
             _ => Ok(()),
@@ -212,7 +206,7 @@ impl Findings {
             text.clear();
             scanner.value(|piece| {
                 text.extend_from_slice(piece);
-                check_size("a JSON object", text.len() as u64, LONGEST_LINE)?;
+                check_size("a JSON object", text.len() as u64, MAX_LINE_BYTES)?;
                 input.limits.check_record(text.len() as u64)
             })?;
             end = scanner.offset;
@@ -231,7 +225,7 @@ pub fn is_array_of_objects(head: &[u8]) -> bool {
     items.is_some_and(|items| items.trim_ascii_start().starts_with(b"{"))
 }
 
-/// After a syntax error it is not sure where records end, so it spoils the whole file.
+/// After a syntax error the record boundaries are uncertain, so it fails the whole file.
 fn check_syntax(text: &[u8], first_line: u64) -> Result<(), Fault> {
     let Err(error) = serde_json::from_slice::<IgnoredAny>(text) else { return Ok(()) };
     let line = first_line + error.line().saturating_sub(1) as u64;
@@ -245,16 +239,16 @@ fn check_syntax(text: &[u8], first_line: u64) -> Result<(), Fault> {
 fn check_single_objects(shards: &[(String, Findings)]) -> Result<()> {
     let has_many = |found: &Findings| match &found.layout {
         Layout::Single { shape, .. } => matches!(shape, Shape::Wrapper { .. }),
-        _ => found.survey.records > 0,
+        _ => found.scan.records > 0,
     };
     let table = shards.iter().find(|(_, found)| has_many(found));
     let lines = (shards.iter())
         .find(|(_, found)| has_many(found) && matches!(found.layout, Layout::Lines(_)));
-    for (place, found) in shards {
+    for (location, found) in shards {
         let Layout::Single { shape, is_one_line } = &found.layout else { continue };
         let problem = match (shape, lines.filter(|_| *is_one_line), table) {
             (Shape::Wrapper { key, .. }, Some((other, lines)), _)
-                if lines.survey.columns.iter().any(|column| column.name == *key) =>
+                if lines.scan.columns.iter().any(|column| column.name == *key) =>
             {
                 format!(
                     "its {key:?} could be its samples, or a field of one sample as in {other}; \
@@ -273,7 +267,7 @@ fn check_single_objects(shards: &[(String, Findings)]) -> Result<()> {
             ),
             (Shape::Ambiguous(problem), ..) => problem.clone(),
         };
-        return Err(Error::Source(format!("{place}: {problem}")));
+        return Err(Error::Source(format!("{location}: {problem}")));
     }
     Ok(())
 }
@@ -285,11 +279,8 @@ impl RecordFormat for Jsonl {
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let layout = find_layout(input)?;
-        let mut found = Findings {
-            layout: layout.clone(),
-            survey: SchemaScan::widening(),
-            large_integers: BTreeSet::new(),
-        };
+        let scan = SchemaScan::widening();
+        let mut found = Findings { layout: layout.clone(), scan, large_integers: BTreeSet::new() };
         if let Layout::Lines(end) = layout {
             return found.scan_lines(end, input, records).map(|()| found);
         }
@@ -321,14 +312,11 @@ impl RecordFormat for Jsonl {
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
         check_single_objects(&shards)?;
-        let surveys: Vec<_> =
-            shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
-        let mut schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
-        let large: BTreeSet<&str> = shards
-            .iter()
-            .flat_map(|(_, found)| &found.large_integers)
-            .map(|name| &**name)
-            .collect();
+        let scans: Vec<_> =
+            shards.iter().map(|(location, found)| (location.clone(), &found.scan)).collect();
+        let mut schema = settle(&scans, opening.columns(), &mut opening.notes)?;
+        let large = shards.iter().flat_map(|(_, found)| &found.large_integers);
+        let large: BTreeSet<&str> = large.map(|name| &**name).collect();
         for field in &mut schema.fields {
             if field.dtype == Some(DType::F64) && large.contains(&*field.name) {
                 opening.notes.push(format!(

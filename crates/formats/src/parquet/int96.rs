@@ -1,7 +1,7 @@
 //! Parquet's INT96 timestamps, which Spark and Hive write.
 //!
 //! They are read as nanoseconds in an int64. The decoder wraps around silently outside the years
-//! 1677 to 2262, and 9999-12-31 is a common stand-in for "never", so each chunk is checked first.
+//! 1677 to 2262, and 9999-12-31 is a common placeholder for "never", so each chunk is checked.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use super::pages::Pages;
 use crate::record_batches::damaged;
 
-const ROWS_AT_A_TIME: usize = 8192;
+const BATCH_ROWS: usize = 8192;
 const MAX_SECONDS: i64 = i64::MAX / 1_000_000_000;
 
-/// Whether `chunk` is such a column. A file's own Arrow `schema` may give it a coarser unit.
+/// Whether `chunk` is such a column. The file's Arrow `schema` may give it a coarser unit.
 pub fn may_wrap(chunk: &ColumnChunkMetaData, schema: &Schema) -> bool {
     let root = || schema.field_with_name(chunk.column_path().parts().first()?).ok();
     chunk.column_type() == Type::INT96
@@ -41,7 +41,7 @@ fn has_nanoseconds(kind: &DataType) -> bool {
     }
 }
 
-/// Fails if a timestamp of `chunk`, which lies at `range` and has so many `rows`, does not fit.
+/// Fails if a timestamp of `chunk`, which is stored at `range`, is out of range.
 pub fn check_range(
     object: &Arc<Object>,
     chunk: &ColumnChunkMetaData,
@@ -57,7 +57,7 @@ pub fn check_range(
     loop {
         let mut values = Vec::<Int96>::new();
         let (_, _, levels) = reader
-            .read_records(ROWS_AT_A_TIME, Some(&mut Vec::new()), Some(&mut Vec::new()), &mut values)
+            .read_records(BATCH_ROWS, Some(&mut Vec::new()), Some(&mut Vec::new()), &mut values)
             .map_err(failed)?;
         if values.iter().any(|time| !(-MAX_SECONDS..MAX_SECONDS).contains(&time.to_seconds())) {
             return Err(Fault::fatal(format!(

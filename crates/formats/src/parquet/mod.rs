@@ -1,4 +1,4 @@
-//! Parquet. A row group is a run, which is decoded a slice at a time if it is large.
+//! Parquet. A large row group is decoded in slices, each of which is a block.
 
 mod int96;
 mod pages;
@@ -6,14 +6,14 @@ mod pages;
 use std::ops::Range;
 use std::sync::Arc;
 
-use feedline_core::{Access, Block, Error, Fault, Result, Schema};
+use feedline_core::{Access, Block, Error, Fault, Result, Schema, parallel};
 use feedline_format_core::compression::Expansion;
 use feedline_format_core::magic;
 use feedline_format_core::opening::{Opened, Opening};
 use feedline_format_core::spec::{Category, FormatSpec, Magic, Opener};
 use feedline_store::file::{LARGEST_RECORD, check_size, guarded};
 use feedline_store::sharded::{Cursor, Loaded, Shard};
-use feedline_store::{Object, index_cache, parallel};
+use feedline_store::{Object, index_cache};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
@@ -25,16 +25,13 @@ use serde_bytes::ByteBuf;
 
 use self::pages::Pages;
 use crate::record_batches::types::with_views;
-use crate::record_batches::{
-    Described, Nulls, damaged, loaded, settle_schema, unless_other_format,
-};
+use crate::record_batches::{FileMetadata, Nulls, damaged, loaded, merge_schemas};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["parquet"],
     category: Category::Shards,
     extensions: &["parquet", "parq", "pq"],
-    magic: &[Magic::Bytes(0, b"PAR1")],
+    magic: &[Magic::Bytes(0, MAGIC)],
     can_grow: true,
     opener: Opener::Shards(open),
 };
@@ -42,23 +39,32 @@ pub const SPEC: FormatSpec = FormatSpec {
 const MAGIC: &[u8] = b"PAR1";
 /// The bytes of a nonce and a tag.
 const FOOTER_SIGNATURE: usize = 28;
-const LARGEST_FOOTER: u64 = 256 << 20;
-/// Most footers come with one request of this size.
+const MAX_FOOTER_BYTES: u64 = 256 << 20;
+/// One request of this size fetches most footers.
 const TAIL: u64 = 16 << 10;
-/// A slice has about so many bytes, in a multiple of so many rows: writers end pages no more often.
+/// The target size of a slice. Its rows are a multiple of the interval at which writers end pages.
 const SLICE_BYTES: u64 = 4 << 20;
 const SLICE_ROWS: u64 = 1024;
-const MOST_SLICE_ROWS: u64 = 1 << 18;
-const MOST_GROUP_ROWS: u64 = 1 << 32;
-/// A file may have so many slices whatever its size. Each further one needs a few bytes of it.
+const MAX_SLICE_ROWS: u64 = 1 << 18;
+const MAX_GROUP_ROWS: u64 = 1 << 32;
+/// The slices that a file of any size may have. Each further one requires a few bytes of file.
 const MIN_SLICES_PERMITTED: u64 = 1024;
-/// While a value is decoded, it takes at least so many bytes with its levels.
+/// The minimum bytes that a value takes while it is decoded, with its levels.
 const DECODING_WIDTH: f64 = 8.0;
 
 struct Group {
     rows: Range<u64>,
     /// The rows of each slice but the last.
     slice: u64,
+}
+fn total_rows(groups: &[Group]) -> u64 {
+    groups.last().map_or(0, |last| last.rows.end)
+}
+
+impl Group {
+    fn len(&self) -> u64 {
+        self.rows.end - self.rows.start
+    }
 }
 
 struct ParquetFile {
@@ -77,31 +83,22 @@ fn encrypted() -> Fault {
     )
 }
 
-fn footer(object: &Arc<Object>) -> Result<ByteBuf, Fault> {
-    footer_after(object, TAIL)
-}
-
-/// The first request is for the last `tail` bytes.
-fn footer_after(object: &Object, tail: u64) -> Result<ByteBuf, Fault> {
+/// Reads the footer. The first request is for the last `tail` bytes.
+fn read_footer(object: &Object, tail: u64) -> Result<ByteBuf, Fault> {
     let mut tail = object.read(object.size.saturating_sub(tail)..object.size)?;
-    let len = match tail.last_chunk::<8>().map(|end| end.split_at(4)) {
-        Some((len, MAGIC)) => {
-            u64::from(u32::from_le_bytes(len.try_into().expect("it has four bytes")))
-        }
-        Some((_, b"PARE")) => {
-            return Err(encrypted());
-        }
+    let len = match tail.last_chunk::<8>().map(|end| end.as_chunks().0) {
+        Some([len, magic]) if magic == MAGIC => u64::from(u32::from_le_bytes(*len)),
+        Some([_, [b'P', b'A', b'R', b'E']]) => return Err(encrypted()),
         _ => {
-            let fault =
-                Fault::bad_data("it is cut short, or is no Parquet file: it does not end in PAR1");
-            return Err(unless_other_format(object, &[magic::PARQUET], fault));
+            let head = object.read(0..object.size.min(magic::HEAD)).ok();
+            let other = head.and_then(|head| magic::other_format(&head, &[magic::PARQUET]));
+            let reason = "it is truncated, or is not a Parquet file: it does not end in PAR1";
+            return Err(other.unwrap_or_else(|| Fault::bad_data(reason)));
         }
     };
-    check_size("its footer", len, LARGEST_FOOTER)?;
-    let start = object
-        .size
-        .checked_sub(len + 8)
-        .ok_or_else(|| damaged("its footer is longer than the file"))?;
+    check_size("its footer", len, MAX_FOOTER_BYTES)?;
+    let start = object.size.checked_sub(len + 8);
+    let start = start.ok_or_else(|| damaged("its footer is longer than the file"))?;
     if (tail.len() as u64) < len + 8 {
         tail = object.read(start..object.size)?;
     }
@@ -114,26 +111,22 @@ fn describe(footer: &[u8]) -> Result<(ArrowReaderMetadata, Vec<Group>), Fault> {
         ArrowReaderMetadata::try_new(parsed.clone(), ArrowReaderOptions::new()).map_err(damaged)?;
     let fields: arrow_schema::Fields = plain.schema().fields().iter().map(with_views).collect();
     let viewed = arrow_schema::Schema::new_with_metadata(fields, plain.schema().metadata().clone());
-    let metadata = ArrowReaderMetadata::try_new(
-        parsed.clone(),
-        ArrowReaderOptions::new().with_schema(Arc::new(viewed)),
-    );
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(viewed));
+    let metadata = ArrowReaderMetadata::try_new(parsed.clone(), options);
     let mut groups = Vec::<Group>::new();
     for group in parsed.row_groups() {
-        let start = groups.last().map_or(0, |last| last.rows.end);
+        let start = total_rows(&groups);
         let rows = group.num_rows() as u64;
-        if rows > MOST_GROUP_ROWS {
+        if rows > MAX_GROUP_ROWS {
             return Err(Fault::bad_data(format!(
                 "a row group claims {rows} rows, above the limit of 2^32"
             )));
         }
-        let bytes = group
-            .columns()
-            .iter()
-            .fold(1u64, |sum, chunk| sum.saturating_add(chunk.uncompressed_size() as u64));
+        let sizes = group.columns().iter().map(|chunk| chunk.uncompressed_size() as u64);
+        let bytes = sizes.fold(1, u64::saturating_add);
         let slice = (SLICE_BYTES * rows / bytes)
             .next_multiple_of(SLICE_ROWS)
-            .clamp(SLICE_ROWS, MOST_SLICE_ROWS);
+            .clamp(SLICE_ROWS, MAX_SLICE_ROWS);
         groups.push(Group { rows: start..start + rows, slice });
     }
     Ok((metadata.unwrap_or(plain), groups))
@@ -141,23 +134,40 @@ fn describe(footer: &[u8]) -> Result<(ArrowReaderMetadata, Vec<Group>), Fault> {
 
 /// Each slice takes memory once the file is open, and a footer can claim billions.
 fn check_slices(groups: &[Group], file_size: u64) -> Result<(), Fault> {
-    let slices = |group: &Group| (group.rows.end - group.rows.start).div_ceil(group.slice);
+    let slices = |group: &Group| group.len().div_ceil(group.slice);
     if groups.iter().map(slices).sum::<u64>() <= MIN_SLICES_PERMITTED + file_size / 8 {
         return Ok(());
     }
-    let rows = groups.last().map_or(0, |last| last.rows.end);
+    let rows = total_rows(groups);
     Err(damaged(format!("its footer claims {rows} rows, which {file_size} bytes cannot hold")))
 }
 
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+/// What the footer's statistics say about the nulls of each top-level column.
+fn nulls(metadata: &ArrowReaderMetadata) -> Vec<Nulls> {
+    let mut nulls = vec![Nulls::EMPTY; metadata.schema().fields().len()];
+    let groups = metadata.metadata().row_groups();
+    for (leaf, chunk) in groups.iter().flat_map(|group| group.columns().iter().enumerate()) {
+        let column = chunk.column_descr();
+        let count = null_count(chunk);
+        // A nested column's count includes its empty lists and null items.
+        let is_flat = column.path().parts().len() == 1 && column.max_rep_level() == 0;
+        nulls[metadata.parquet_schema().get_column_root_idx(leaf)].add(Nulls {
+            any: column.max_def_level() > 0 && count != Some(0),
+            all: is_flat && count.unwrap_or(0) == chunk.num_values() as u64,
+        });
+    }
+    nulls
+}
+
+fn null_count(chunk: &ColumnChunkMetaData) -> Option<u64> {
+    chunk.statistics()?.null_count_opt()
+}
+
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+    let progress = &opening.options.progress;
+    let footer = |object: &Arc<Object>| read_footer(object, TAIL);
     let footers = match objects.iter().any(|object| object.is_remote()) {
-        true => index_cache::indexes(
-            objects,
-            "parquet",
-            &opening.options.progress,
-            &mut opening.notes,
-            footer,
-        ),
+        true => index_cache::indexes(objects, "parquet", progress, &mut opening.notes, footer),
         false => parallel::map(objects, footer),
     };
     let sized: Vec<_> = footers.iter().zip(objects.iter().map(|object| object.size)).collect();
@@ -166,44 +176,23 @@ pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened
         check_slices(&groups, size).map(|()| (metadata, groups))
     });
     let files = opening.sound(objects, described)?;
-    let summaries = files.iter().map(|(object, (metadata, groups))| {
-        let mut nulls = vec![Nulls::EMPTY; metadata.schema().fields().len()];
-        let leaves = metadata.parquet_schema();
-        for (leaf, chunk) in metadata
-            .metadata()
-            .row_groups()
-            .iter()
-            .flat_map(|group| group.columns().iter().enumerate())
-        {
-            let column = chunk.column_descr();
-            let count = chunk.statistics().and_then(|stats| stats.null_count_opt());
-            // A nested column's count has its empty lists and null items too.
-            let is_flat = column.path().parts().len() == 1 && column.max_rep_level() == 0;
-            nulls[leaves.get_column_root_idx(leaf)].add(Nulls {
-                any: column.max_def_level() > 0 && count != Some(0),
-                all: is_flat && count.unwrap_or(0) == chunk.num_values() as u64,
-            });
-        }
-        Described {
-            object,
-            schema: metadata.schema(),
-            rows: groups.last().map_or(0, |last| last.rows.end),
-            nulls,
-        }
+    let summaries = files.iter().map(|(object, (metadata, groups))| FileMetadata {
+        object,
+        schema: metadata.schema(),
+        rows: total_rows(groups),
+        nulls: nulls(metadata),
     });
-    let mut schema = settle_schema(&summaries.collect::<Vec<_>>(), opening)?;
-    schema.home = opening.origin.home();
+    let schema = merge_schemas(&summaries.collect::<Vec<_>>(), opening)?;
     let shared = Arc::new(schema.clone());
-    let expansion = opening.expansion();
-    files.iter().try_for_each(|(object, (metadata, _))| check_codecs(object, metadata, &schema))?;
-    let shards = files.into_iter().map(|(object, (metadata, groups))| {
-        ParquetFile::boxed(object, (metadata, groups), &shared, expansion)
-    });
-    let shards = shards.collect();
+    let mut shards = Vec::new();
+    for (object, described) in files {
+        check_codecs(&object, &described.0, &schema)?;
+        shards.push(ParquetFile::boxed(object, described, &shared, opening.expansion()));
+    }
     Ok((schema, shards))
 }
 
-/// Refuses a column of `schema` whose compression has no decoder.
+/// Rejects a column of `schema` whose compression has no decoder.
 fn check_codecs(object: &Object, metadata: &ArrowReaderMetadata, schema: &Schema) -> Result<()> {
     let chunks = metadata.metadata().row_groups().iter().flat_map(|group| group.columns());
     let mut names = chunks
@@ -219,11 +208,11 @@ fn check_codecs(object: &Object, metadata: &ArrowReaderMetadata, schema: &Schema
     }
 }
 
-/// A file that `pack` wrote, whose blocks are its row groups.
+/// Opens a file that `pack` wrote, with a block for each row group.
 pub fn by_groups(object: &Arc<Object>, schema: &Arc<Schema>) -> Result<Box<dyn Shard>, Fault> {
-    // A longer tail would bring the whole last page, whose checksum is of all of it.
-    let (metadata, mut groups) = describe(&footer_after(object, 8)?)?;
-    groups.iter_mut().for_each(|group| group.slice = group.rows.end - group.rows.start);
+    // A longer tail would fetch the whole last page, since its checksum covers all of it.
+    let (metadata, mut groups) = describe(&read_footer(object, 8)?)?;
+    groups.iter_mut().for_each(|group| group.slice = group.len());
     Ok(ParquetFile::boxed(object.clone(), (metadata, groups), schema, Expansion::ANY))
 }
 
@@ -247,18 +236,17 @@ impl ParquetFile {
 
     /// Whether a `{bytes, path}` struct of the group may have only its path.
     fn names_files(&self, group: usize) -> bool {
-        let nulls = |chunk: &ColumnChunkMetaData| chunk.statistics()?.null_count_opt();
-        let is_named = |chunk: &ColumnChunkMetaData, name: &str| matches!(chunk.column_path().parts(), [_, .., last] if last == name);
-        let lacks_bytes =
-            |chunk: &ColumnChunkMetaData| is_named(chunk, "bytes") && nulls(chunk) != Some(0);
-        let has_paths = |chunk: &ColumnChunkMetaData| {
-            is_named(chunk, "path") && nulls(chunk) != Some(chunk.num_values() as u64)
+        let named = |name: &'static str| {
+            self.chunks(group).filter(
+                move |chunk| matches!(chunk.column_path().parts(), [_, .., last] if last == name),
+            )
         };
-        self.chunks(group).any(lacks_bytes) && self.chunks(group).any(has_paths)
+        named("bytes").any(|chunk| null_count(chunk) != Some(0))
+            && named("path").any(|chunk| null_count(chunk) != Some(chunk.num_values() as u64))
     }
 
-    /// About the memory that `rows` of a group's rows take when decoded, at `least` bytes a value or more.
-    fn bytes(&self, group: usize, rows: u64, least: f64) -> u64 {
+    /// Estimates the decoded size of `rows` rows of a group, at `min_width` bytes per value or more.
+    fn bytes(&self, group: usize, rows: u64, min_width: f64) -> u64 {
         let decoded = |chunk: &ColumnChunkMetaData| {
             let column = chunk.column_descr();
             let values = chunk.num_values() as f64;
@@ -270,16 +258,15 @@ impl ParquetFile {
                 (Type::INT32 | Type::FLOAT, _) => 4.0,
                 _ => 8.0,
             };
-            width.max(least) * values
+            width.max(min_width) * values
         };
-        let whole = &self.groups[group].rows;
-        (self.chunks(group).map(decoded).sum::<f64>() * rows as f64
-            / (whole.end - whole.start) as f64) as u64
+        let total: f64 = self.chunks(group).map(decoded).sum();
+        (total * rows as f64 / self.groups[group].len() as f64) as u64
     }
 
     /// A file with encrypted columns may have a plain footer, which then ends in a signature.
     fn undecodable(&self, error: impl std::fmt::Display) -> Fault {
-        let is_signed = footer(&self.object).is_ok_and(|footer| {
+        let is_signed = read_footer(&self.object, TAIL).is_ok_and(|footer| {
             let unsigned = &footer[..footer.len().saturating_sub(FOOTER_SIGNATURE)];
             ParquetMetaDataReader::decode_metadata(unsigned).is_ok()
         });
@@ -289,43 +276,33 @@ impl ParquetFile {
     fn start(&self, group: usize, row: u64) -> Result<Decoder, Fault> {
         let mut ranges = Vec::new();
         let Group { rows, slice } = &self.groups[group];
-        check_size(
-            "a block of its rows",
-            self.bytes(group, (rows.end - rows.start).min(*slice), DECODING_WIDTH),
-            LARGEST_RECORD,
-        )?;
+        let group_rows = rows.end - rows.start;
+        let decoded = self.bytes(group, group_rows.min(*slice), DECODING_WIDTH);
+        check_size("a block of its rows", decoded, LARGEST_RECORD)?;
         for chunk in self.chunks(group) {
             let start = chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()) as u64;
             let len = chunk.compressed_size() as u64;
             self.expansion.check(len, chunk.uncompressed_size() as u64)?;
-            let share = (*slice as f64 / (rows.end - rows.start) as f64).min(1.0);
+            let share = (*slice as f64 / group_rows as f64).min(1.0);
             self.expansion.check(self.object.size, (copied_bytes(chunk) * share) as u64)?;
             let range = start..start.saturating_add(len);
             if int96::may_wrap(chunk, self.metadata.schema()) {
-                int96::check_range(&self.object, chunk, range.clone(), rows.end - rows.start)?;
+                int96::check_range(&self.object, chunk, range.clone(), group_rows)?;
             }
             ranges.push(range);
         }
         let pages = Pages::new(self.object.clone(), ranges);
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(
-            pages.clone(),
-            self.metadata.clone(),
-        );
-        let builder = builder
-            .with_row_groups(vec![group])
-            .with_projection(self.mask.clone())
-            .with_batch_size(*slice as usize);
-        let builder = if row > rows.start {
-            builder.with_offset((row - rows.start) as usize)
-        } else {
-            builder
-        };
-        Ok(Decoder {
-            reader: builder.build().map_err(|error| self.undecodable(error))?,
-            row,
-            pages,
-            knows_place: row == rows.start,
-        })
+        let metadata = self.metadata.clone();
+        let mut builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(pages.clone(), metadata)
+                .with_row_groups(vec![group])
+                .with_projection(self.mask.clone())
+                .with_batch_size(*slice as usize);
+        if row > rows.start {
+            builder = builder.with_offset((row - rows.start) as usize);
+        }
+        let reader = builder.build().map_err(|error| self.undecodable(error))?;
+        Ok(Decoder { reader, row, pages, is_positioned: row == rows.start })
     }
 }
 
@@ -347,8 +324,8 @@ struct Decoder {
     reader: ParquetRecordBatchReader,
     row: u64,
     pages: Pages,
-    /// Whether it has found its row's place in each chunk.
-    knows_place: bool,
+    /// Whether it has already skipped to `row` in each chunk.
+    is_positioned: bool,
 }
 
 impl Shard for ParquetFile {
@@ -356,13 +333,13 @@ impl Shard for ParquetFile {
         Some(&self.object)
     }
 
-    /// The file's version says nothing of the files that its rows name.
+    /// The file's version does not cover the files that its rows refer to.
     fn is_versioned(&self) -> bool {
         self.object.version().is_some() && !(0..self.groups.len()).any(|at| self.names_files(at))
     }
 
     fn rows(&self) -> u64 {
-        self.groups.last().map_or(0, |last| last.rows.end)
+        total_rows(&self.groups)
     }
 
     fn access(&self) -> Access {
@@ -374,18 +351,16 @@ impl Shard for ParquetFile {
     }
 
     fn blocks(&self) -> Vec<Block> {
-        let slices = self.groups.iter().enumerate().flat_map(|(number, Group { rows, slice })| {
-            rows.clone().step_by(*slice as usize).map(move |start| {
+        let mut blocks = Vec::new();
+        for (number, Group { rows, slice }) in self.groups.iter().enumerate() {
+            for start in rows.clone().step_by(*slice as usize) {
                 let len = (rows.end - start).min(*slice);
-                Block {
-                    rows: len,
-                    // A larger one is refused when it is read, and must not overflow sums before.
-                    bytes: self.bytes(number, len, 1.0).min(LARGEST_RECORD),
-                    continues: start > rows.start,
-                }
-            })
-        });
-        slices.collect()
+                // A larger block is rejected when it is read, and must not overflow sums before.
+                let bytes = self.bytes(number, len, 1.0).min(LARGEST_RECORD);
+                blocks.push(Block { rows: len, bytes, continues: start > rows.start });
+            }
+        }
+        blocks
     }
 
     fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault> {
@@ -394,16 +369,15 @@ impl Shard for ParquetFile {
             Some(decoder) => decoder,
             None => Box::new(self.start(group, rows.start)?),
         };
-        // Otherwise each column's pages would be a request, one after another.
+        // Without prefetching, each column's pages would be requested one after another.
         let whole = &self.groups[group].rows;
         if rows == *whole
-            || self.object.is_remote() && decoder.knows_place && decoder.row == rows.start
+            || self.object.is_remote() && decoder.is_positioned && decoder.row == rows.start
         {
-            decoder
-                .pages
-                .fetch_up_to((rows.end - whole.start) as f64 / (whole.end - whole.start) as f64)?;
+            let share = (rows.end - whole.start) as f64 / (whole.end - whole.start) as f64;
+            decoder.pages.fetch_up_to(share)?;
         }
-        decoder.knows_place = true;
+        decoder.is_positioned = true;
         loop {
             let batch = decoder.reader.next().transpose().map_err(|error| {
                 decoder.pages.take_failure().unwrap_or_else(|| self.undecodable(error))
@@ -417,9 +391,7 @@ impl Shard for ParquetFile {
                     *cursor = Some(decoder);
                     return loaded(&batch, &self.schema, &self.object, self.expansion);
                 }
-                _ => {
-                    return Err(damaged("a row group does not have the rows that the footer says"));
-                }
+                _ => return Err(damaged("a row group's length differs from the footer's")),
             }
         }
     }

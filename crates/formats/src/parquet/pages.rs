@@ -1,4 +1,4 @@
-//! The bytes of a row group's column chunks, fetched as its decoder comes to them.
+//! The bytes of a row group's column chunks, fetched on demand by its decoder.
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -10,7 +10,7 @@ use feedline_store::Object;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
-/// What is fetched beyond a page, to bring the next one's header along.
+/// Extra bytes fetched after a page, so that the next page's header is included.
 const SLACK: u64 = 16 << 10;
 
 #[derive(Clone)]
@@ -19,11 +19,11 @@ pub struct Pages(Arc<Chunks>);
 struct Chunks {
     object: Arc<Object>,
     chunks: Vec<(Range<u64>, Mutex<Piece>)>,
-    /// Why the store failed. The decoder passes on only an error's text.
+    /// The store's error. The decoder propagates only an error's text.
     failure: Mutex<Option<Fault>>,
 }
 
-/// What has been fetched of a chunk, from the latest place that was read on.
+/// The fetched part of a chunk, starting at the last offset that was read.
 struct Piece {
     start: u64,
     bytes: Bytes,
@@ -45,18 +45,15 @@ impl Pages {
         let chunk = |range: Range<u64>| {
             (range.clone(), Mutex::new(Piece { start: range.start, bytes: Bytes::new() }))
         };
-        Self(Arc::new(Chunks {
-            object,
-            chunks: ranges.into_iter().map(chunk).collect(),
-            failure: Mutex::default(),
-        }))
+        let chunks = ranges.into_iter().map(chunk).collect();
+        Self(Arc::new(Chunks { object, chunks, failure: Mutex::default() }))
     }
 
     pub fn take_failure(&self) -> Option<Fault> {
         lock(&self.0.failure).take()
     }
 
-    /// Fetches every chunk up to `share` of its length, all at the same time.
+    /// Fetches every chunk up to `share` of its length, concurrently.
     pub fn fetch_up_to(&self, share: f64) -> Result<(), Fault> {
         let missing = self.0.chunks.iter().filter_map(|(range, piece)| {
             let len = (((range.end - range.start) as f64 * share) as u64).saturating_add(SLACK);
@@ -64,10 +61,9 @@ impl Pages {
             (!missing.is_empty()).then_some((missing, piece))
         });
         let (ranges, pieces): (Vec<_>, Vec<_>) = missing.unzip();
-        pieces
-            .into_iter()
-            .zip(self.0.object.read_ranges(&ranges)?)
-            .for_each(|(piece, more)| lock(piece).extend(more));
+        for (piece, more) in pieces.into_iter().zip(self.0.object.read_ranges(&ranges)?) {
+            lock(piece).extend(more);
+        }
         Ok(())
     }
 
@@ -83,12 +79,11 @@ impl Pages {
         // From a local file, reading a page's start again is cheaper than copying the page.
         let is_kept =
             (piece.start..piece.end()).contains(&start) && (object.is_remote() || !is_short);
-        let bytes = if is_kept {
-            piece.bytes.slice((start - piece.start) as usize..)
-        } else {
-            Bytes::new()
+        piece.bytes = match is_kept {
+            true => piece.bytes.slice((start - piece.start) as usize..),
+            false => Bytes::new(),
         };
-        *piece = Piece { start, bytes };
+        piece.start = start;
         if start + len > piece.end() {
             let more =
                 object.read(piece.end()..range.end.min(start + len + SLACK)).map_err(|fault| {

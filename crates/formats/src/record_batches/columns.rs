@@ -1,4 +1,4 @@
-//! Arrow arrays in a form from which a row's value is quick to take.
+//! Arrow arrays, converted to a form with fast access to a row's value.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use arrow_array::types::{
     Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type, DecimalType,
 };
 use arrow_array::{Array as _, ArrayRef};
-use arrow_buffer::{ArrowNativeType, NullBuffer};
+use arrow_buffer::{ArrowNativeType, Buffer as ArrowBuffer, NullBuffer};
 use arrow_schema::DataType;
 use feedline_core::{
     Array, ArrayView, Buffer, DType, Fault, Field, FileAccess, Scope, Shape, Value, byte_len,
@@ -21,14 +21,14 @@ use super::types::{is_file, number_type, tensor_shape};
 pub struct Column {
     nulls: Option<NullBuffer>,
     values: Values,
-    /// Among numbers, each row that has an integer which their type cannot hold, with its digits.
+    /// The rows with an integer that the column's type cannot represent, and its digits.
     inexact: Vec<(usize, String)>,
 }
 
 enum Values {
     Nulls,
     /// The first dimension is the row.
-    Numbers(DType, Shape, arrow_buffer::Buffer),
+    Numbers(DType, Shape, ArrowBuffer),
     Text(ArrayRef),
     Bytes(ArrayRef),
     /// Where each row's items start, and then where the last one's end.
@@ -41,7 +41,7 @@ enum Values {
     File(Box<[Column; 2]>, Arc<NamedFiles>),
 }
 
-/// What it takes to read the files that a table's structs name.
+/// The context for reading the files that a table's structs refer to.
 pub struct NamedFiles {
     pub home: FileAccess,
     pub table_folder: Option<String>,
@@ -73,7 +73,7 @@ fn text_at(array: &ArrayRef, row: usize) -> &str {
     }
 }
 
-/// The bytes of some strings or binary values, together.
+/// The total size of some strings or binary values.
 fn total_len(array: &ArrayRef, rows: Range<usize>) -> u64 {
     fn between<T: ArrowNativeType>(offsets: &[T], rows: Range<usize>) -> u64 {
         (offsets[rows.end].as_usize() - offsets[rows.start].as_usize()) as u64
@@ -91,19 +91,21 @@ fn total_len(array: &ArrayRef, rows: Range<usize>) -> u64 {
     }
 }
 
-/// Decimals as int64 if they have no places, and else as float64. A fraction is rounded once, as
-/// by Python's `float`, since it goes through its text. A whole number is exact or in `inexact`.
+/// Decimals as int64 if they have no fraction digits, and else as float64. A fraction is parsed from
+/// text, so it is rounded once, as by Python's `float`. An integer is exact or in `inexact`.
 fn decimals<T: DecimalType<Native: std::fmt::Display>>(
     array: &ArrayRef,
     scale: i8,
     inexact: &mut Vec<(usize, String)>,
-) -> arrow_buffer::Buffer {
+) -> ArrowBuffer {
     let zeros = "0".repeat(scale.unsigned_abs().into());
     let convert = |(row, units): (usize, &T::Native)| {
         if scale <= 0 {
             let digits = format!("{units}{zeros}");
             let integer = digits.parse::<i64>();
-            inexact.extend(integer.is_err().then_some((row, digits)));
+            if integer.is_err() {
+                inexact.push((row, digits));
+            }
             return integer.unwrap_or(0) as u64;
         }
         let float: f64 = format!("{units}e-{scale}").parse().unwrap_or(f64::NAN);
@@ -116,18 +118,14 @@ fn decimals<T: DecimalType<Native: std::fmt::Display>>(
         float.to_bits()
     };
     let units = array.as_primitive::<T>().values().iter().enumerate();
-    arrow_buffer::Buffer::from_vec(units.map(convert).collect::<Vec<u64>>())
+    ArrowBuffer::from_vec(units.map(convert).collect::<Vec<u64>>())
 }
 
-fn numbers(
-    array: &ArrayRef,
-    dtype: DType,
-    inexact: &mut Vec<(usize, String)>,
-) -> arrow_buffer::Buffer {
+fn numbers(array: &ArrayRef, dtype: DType, inexact: &mut Vec<(usize, String)>) -> ArrowBuffer {
     match *array.data_type() {
-        DataType::Boolean => arrow_buffer::Buffer::from_vec(
-            array.as_boolean().values().iter().map(u8::from).collect::<Vec<u8>>(),
-        ),
+        DataType::Boolean => {
+            ArrowBuffer::from_vec(array.as_boolean().values().iter().map(u8::from).collect())
+        }
         DataType::Decimal32(_, scale) => decimals::<Decimal32Type>(array, scale, inexact),
         DataType::Decimal64(_, scale) => decimals::<Decimal64Type>(array, scale, inexact),
         DataType::Decimal128(_, scale) => decimals::<Decimal128Type>(array, scale, inexact),
@@ -149,18 +147,17 @@ impl Column {
         Self { nulls: None, values: Values::Nulls, inexact: Vec::new() }
     }
 
-    /// The column for `field`, which the file describes as `own`.
+    /// The column for `field`, whose Arrow field in this file is `stored`.
     pub fn of_field(
         array: &ArrayRef,
-        own: &arrow_schema::Field,
+        stored: &arrow_schema::Field,
         field: &Field,
         home: &Arc<NamedFiles>,
     ) -> Result<Self, Fault> {
         if !field.nullable && array.logical_null_count() > 0 {
-            return Err(Fault::bad_data(format!(
-                "its {:?} has nulls, though the file's own counts say that it has none",
-                field.name
-            )));
+            let reason =
+                format!("its {:?} has nulls, though the file's null counts are zero", field.name);
+            return Err(Fault::bad_data(reason));
         }
         if array.logical_null_count() == array.len() {
             return Ok(Self::nulls());
@@ -169,14 +166,15 @@ impl Column {
         if let Some(dtype) = field.dtype {
             column.promote(dtype);
         }
-        if let (Values::Numbers(_, shape, _), Some(inner)) = (&mut column.values, tensor_shape(own))
+        if let (Values::Numbers(_, shape, _), Some(inner)) =
+            (&mut column.values, tensor_shape(stored))
         {
             *shape = std::iter::once(array.len()).chain(inner).collect();
         }
         Ok(column)
     }
 
-    /// Converts its numbers to the type that they have in common with those of other shards.
+    /// Promotes its numbers to the common type of all shards.
     fn promote(&mut self, to: DType) {
         match &mut self.values {
             Values::Numbers(dtype, shape, bytes)
@@ -184,11 +182,11 @@ impl Column {
             {
                 let promoted = promote(bytes, *dtype, to);
                 let width: usize = shape[1..].iter().product();
-                let rows = promoted.inexact.iter().map(|(at, own)| (at / width, own.to_string()));
+                let rows = promoted.inexact.iter().map(|(at, n)| (at / width, n.to_string()));
                 self.inexact.extend(rows);
                 self.inexact.sort_unstable();
-                // Arrow's own allocation is aligned for any type.
-                *bytes = arrow_buffer::Buffer::from_slice_ref(&promoted.bytes);
+                // Arrow's allocations are aligned for any type.
+                *bytes = ArrowBuffer::from_slice_ref(&promoted.bytes);
                 *dtype = to;
             }
             Values::List(_, items) | Values::Dictionary(_, items) => items.promote(to),
@@ -233,59 +231,48 @@ impl Column {
                 let only_in_null_rows = |nulls: &NullBuffer| {
                     (0..array.len() * len).all(|at| nulls.is_valid(at) || array.is_null(at / len))
                 };
-                match items {
-                    Column {
-                        nulls,
-                        values: Values::Numbers(dtype, shape, bytes),
-                        inexact: own,
-                    } if nulls.as_ref().is_none_or(only_in_null_rows) => {
-                        inexact.extend(own.into_iter().map(|(at, own)| (at / len.max(1), own)));
+                match items.values {
+                    Values::Numbers(dtype, shape, bytes)
+                        if items.nulls.as_ref().is_none_or(only_in_null_rows) =>
+                    {
+                        inexact
+                            .extend(items.inexact.into_iter().map(|(at, n)| (at / len.max(1), n)));
+                        let outer = [array.len(), len];
                         Values::Numbers(
                             dtype,
-                            [array.len(), len].iter().chain(&shape[1..]).copied().collect(),
+                            outer.iter().chain(&shape[1..]).copied().collect(),
                             bytes,
                         )
                     }
-                    items => Values::List(
-                        (0..=array.len()).map(|row| row * len).collect(),
-                        Box::new(items),
-                    ),
+                    _ => {
+                        let starts = (0..=array.len()).map(|row| row * len).collect();
+                        Values::List(starts, Box::new(items))
+                    }
                 }
             }
             DataType::Map(..) => {
                 let map = array.as_map();
-                let pairs = Column {
-                    values: Values::Pairs(Box::new([inner(map.keys()), inner(map.values())])),
-                    ..Self::nulls()
-                };
-                Values::List(offsets(map.offsets()), Box::new(pairs))
+                let values = Values::Pairs(Box::new([inner(map.keys()), inner(map.values())]));
+                Values::List(offsets(map.offsets()), Box::new(Self { values, ..Self::nulls() }))
             }
             DataType::Struct(fields) if is_file(fields) => {
                 let part =
                     |name| array.as_struct().column_by_name(name).map_or_else(Self::nulls, inner);
                 Values::File(Box::new([part("bytes"), part("path")]), home.clone())
             }
-            DataType::Struct(fields) => Values::Struct(
-                fields
-                    .iter()
-                    .zip(array.as_struct().columns())
-                    .map(|(field, part)| (field.name().clone(), inner(part)))
-                    .collect(),
-            ),
+            DataType::Struct(fields) => {
+                let names = fields.iter().map(|field| field.name().clone());
+                Values::Struct(names.zip(array.as_struct().columns().iter().map(inner)).collect())
+            }
             DataType::Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
                 let dictionary = array.as_any_dictionary();
-                Values::Dictionary(
-                    dictionary.normalized_keys(),
-                    Box::new(inner(dictionary.values())),
-                )
+                let values = Box::new(inner(dictionary.values()));
+                Values::Dictionary(dictionary.normalized_keys(), values)
             }
             _ => Values::Nulls,
         };
-        Self {
-            nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
-            values,
-            inexact,
-        }
+        let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
+        Self { nulls, values, inexact }
     }
 
     pub fn dense(&self) -> Option<ArrayView<'_>> {
@@ -310,12 +297,10 @@ impl Column {
             Values::Text(array) => Value::Text(text_at(array, row).into()),
             Values::Bytes(array) => bytes_value(bytes_at(array, row), || Item(array.clone(), row))?,
             Values::List(starts, items) => items.list(starts[row]..starts[row + 1])?,
-            Values::Struct(parts) => Value::Map(
-                parts
-                    .iter()
-                    .map(|(name, part)| Ok((name.clone(), part.value(row)?)))
-                    .collect::<Result<_, Fault>>()?,
-            ),
+            Values::Struct(parts) => {
+                let entries = parts.iter().map(|(name, part)| Ok((name.clone(), part.value(row)?)));
+                Value::Map(entries.collect::<Result<_, Fault>>()?)
+            }
             Values::Pairs(pair) => Value::List(vec![pair[0].value(row)?, pair[1].value(row)?]),
             Values::Dictionary(keys, values) => values.value(keys[row])?,
             Values::File(parts, named) => match (parts[0].value(row)?, &named.home.0) {
@@ -329,8 +314,8 @@ impl Column {
         })
     }
 
-    /// About the memory that the values of `rows` take once each has its own copy. Numbers count
-    /// only if they `may_repeat`: otherwise the decoded block is as large as they are.
+    /// Estimates the memory that `rows` take once each has a copy of its values. Numbers count
+    /// only if they `may_repeat`: otherwise the decoded block is already as large.
     pub fn expanded_size(&self, rows: Range<usize>, may_repeat: bool) -> u64 {
         let size = |part: &Column| part.expanded_size(rows.clone(), may_repeat);
         let each = |bytes: usize| (rows.len() as u64).saturating_mul(bytes as u64);
@@ -345,20 +330,17 @@ impl Column {
                     // Only a row with a null among its numbers is a list of values.
                     (Values::Numbers(..), Some(nulls)) => rows
                         .map(|row| starts[row]..starts[row + 1])
-                        .filter(|own| own.clone().any(|at| nulls.is_null(at)))
-                        .map(|own| own.len())
+                        .filter(|items| items.clone().any(|at| nulls.is_null(at)))
+                        .map(|items| items.len())
                         .sum(),
                     _ => inner.len(),
                 };
                 let overhead = (values as u64).saturating_mul(size_of::<Value>() as u64);
                 overhead.saturating_add(items.expanded_size(inner, may_repeat))
             }
-            Values::Struct(parts) => parts
-                .iter()
-                .map(|(name, part)| {
-                    size(part).saturating_add(each(name.len() + size_of::<Value>()))
-                })
-                .fold(0, u64::saturating_add),
+            Values::Struct(parts) => parts.iter().fold(0, |sum: u64, (name, part)| {
+                sum.saturating_add(size(part)).saturating_add(each(name.len() + size_of::<Value>()))
+            }),
             Values::Pairs(parts) | Values::File(parts, _) => {
                 size(&parts[0]).saturating_add(size(&parts[1]))
             }
@@ -374,7 +356,7 @@ impl Column {
         }
     }
 
-    /// Numbers make an array, unless one of them is missing.
+    /// A list of numbers becomes an array, unless one of them is null.
     fn list(&self, rows: Range<usize>) -> Result<Value, Fault> {
         let is_whole =
             self.nulls.as_ref().is_none_or(|nulls| rows.clone().all(|row| nulls.is_valid(row)));
@@ -383,11 +365,8 @@ impl Column {
         };
         self.check_exact(rows.clone(), dtype)?;
         let each = byte_len(dtype, &shape[1..]);
-        let own: Shape = std::iter::once(rows.len()).chain(shape[1..].iter().copied()).collect();
-        Ok(Value::Array(Array::from_buffer(
-            dtype,
-            &own,
-            Buffer::copy_of(&bytes[rows.start * each..rows.end * each])?,
-        )))
+        let shape: Shape = std::iter::once(rows.len()).chain(shape[1..].iter().copied()).collect();
+        let buffer = Buffer::copy_of(&bytes[rows.start * each..rows.end * each])?;
+        Ok(Value::Array(Array::from_buffer(dtype, &shape, buffer)))
     }
 }

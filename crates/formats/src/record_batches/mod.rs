@@ -1,4 +1,4 @@
-//! What Parquet and Arrow share: schemas and rows from Arrow's record batches.
+//! Schemas and rows from Arrow record batches, shared by Parquet and Arrow.
 
 mod columns;
 pub mod types;
@@ -9,7 +9,6 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use feedline_core::{ArrayView, Error, Fault, Field, Result, Schema, Table, Value};
 use feedline_format_core::compression::Expansion;
-use feedline_format_core::magic;
 use feedline_format_core::opening::Opening;
 use feedline_format_core::schema_scan::{Guess, SchemaScan, schemas_differ, settle};
 use feedline_store::sharded::Loaded;
@@ -17,11 +16,11 @@ use feedline_store::{Object, table_folder};
 
 use self::columns::{Column, NamedFiles};
 
-/// So many rows must fit the limit on expansion together, since a batch copies each one's values.
+/// This many rows must fit the expansion limit together, since a batch copies each row's values.
 const TYPICAL_BATCH_ROWS: u64 = 64;
 
-/// What is known of one file before any row is read.
-pub struct Described<'a> {
+/// A file's metadata.
+pub struct FileMetadata<'a> {
     pub object: &'a Object,
     pub schema: &'a arrow_schema::Schema,
     pub rows: u64,
@@ -29,7 +28,7 @@ pub struct Described<'a> {
     pub nulls: Vec<Nulls>,
 }
 
-/// What a file's counts say of the nulls in a column.
+/// What a file's statistics say about the nulls in a column.
 #[derive(Clone, Copy)]
 pub struct Nulls {
     /// Whether there may be any, at any depth.
@@ -39,7 +38,7 @@ pub struct Nulls {
 }
 
 impl Nulls {
-    /// Of a column without rows.
+    /// For a column without rows.
     pub const EMPTY: Self = Self { any: false, all: true };
 
     pub fn add(&mut self, other: Self) {
@@ -48,40 +47,41 @@ impl Nulls {
     }
 }
 
-impl Described<'_> {
+impl FileMetadata<'_> {
     fn columns(&self) -> impl Iterator<Item = (&arrow_schema::Field, Nulls)> {
         self.schema.fields().iter().map(|field| &**field).zip(self.nulls.iter().copied())
     }
 }
 
-pub fn settle_schema(files: &[Described<'_>], opening: &mut Opening<'_>) -> Result<Schema> {
-    // Writers guess the type of a column that has only nulls, so it yields to any other file's.
-    let has_values: HashSet<&String> = (files.iter().flat_map(Described::columns))
+pub fn merge_schemas(files: &[FileMetadata<'_>], opening: &mut Opening<'_>) -> Result<Schema> {
+    // Writers guess the type of an all-null column, so any other file's type takes precedence.
+    let has_values: HashSet<&String> = (files.iter().flat_map(FileMetadata::columns))
         .filter(|(field, nulls)| !nulls.all && !field.data_type().is_null())
         .map(|(field, _)| field.name())
         .collect();
     let mut first_types = HashMap::new();
-    for (field, _) in files.iter().filter(|file| file.rows > 0).flat_map(Described::columns) {
+    for (field, _) in files.iter().filter(|file| file.rows > 0).flat_map(FileMetadata::columns) {
         first_types.entry(field.name()).or_insert(field.data_type());
     }
     let is_disputed = |field: &arrow_schema::Field| {
         first_types.get(field.name()).is_some_and(|&first| first != field.data_type())
     };
-    let survey = |file: &Described<'_>| {
+    let scan = |file: &FileMetadata<'_>| {
         let features = types::features(file.schema);
         let columns = file.columns().map(|(field, nulls)| {
             let yields = nulls.all && (has_values.contains(field.name()) || is_disputed(field));
             let guess = if yields { Guess::Nothing } else { types::guess(field, &features) };
             (field.name().clone(), guess, nulls.any)
         });
-        let mut survey = SchemaScan::of_table(file.rows, columns);
-        survey.promotes = true;
-        survey
+        let mut scan = SchemaScan::of_table(file.rows, columns);
+        scan.promotes = true;
+        scan
     };
-    let surveys: Vec<SchemaScan> = files.iter().map(survey).collect();
-    let places: Vec<_> = files.iter().map(|file| file.object.place()).zip(&surveys).collect();
-    let mut schema = settle(&places, opening.columns(), &mut opening.notes)?;
-    check_alike(files, &schema)?;
+    let scans: Vec<SchemaScan> = files.iter().map(scan).collect();
+    let locations: Vec<_> = files.iter().map(|file| file.object.place()).zip(&scans).collect();
+    let mut schema = settle(&locations, opening.columns(), &mut opening.notes)?;
+    check_compatible(files, &schema)?;
+    schema.home = opening.origin.home();
     let mut unnamed: HashMap<_, _> =
         schema.fields.iter_mut().map(|field| (field.name.clone(), &mut field.classes)).collect();
     for file in files {
@@ -97,9 +97,9 @@ pub fn settle_schema(files: &[Described<'_>], opening: &mut Opening<'_>) -> Resu
     Ok(schema)
 }
 
-/// Refuses what would share a field and yet mean two things.
-fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
-    let mut first: HashMap<&str, (&Described<'_>, &arrow_schema::Field, _)> = HashMap::new();
+/// Rejects columns that share a name, but differ in type or in class names.
+fn check_compatible(files: &[FileMetadata<'_>], schema: &Schema) -> Result<()> {
+    let mut first: HashMap<&str, (&FileMetadata<'_>, &arrow_schema::Field, _)> = HashMap::new();
     let wanted: HashSet<&str> = schema.fields.iter().map(|field| &*field.name).collect();
     for file in files.iter().filter(|file| file.rows > 0) {
         let features = types::features(file.schema);
@@ -110,11 +110,10 @@ fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
             }
             let name = field.name();
             let classes = types::classes(&features, field.name());
-            let place = || file.object.place();
+            let location = file.object.place();
             if !names.insert(name) {
                 return Err(Error::BadData(format!(
-                    "{} has two columns named {name:?}; leave it out with columns=[...]",
-                    place()
+                    "{location} has two columns named {name:?}; leave it out with columns=[...]"
                 )));
             }
             if nulls.all || field.data_type().is_null() {
@@ -122,16 +121,12 @@ fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
             }
             let (other, its_field, its_classes) =
                 first.entry(name).or_insert((file, field, classes.clone()));
-            let how = if !types::are_alike(its_field.data_type(), field.data_type()) {
-                format!(
-                    "is {} in {}, but {} in {}",
-                    its_field.data_type(),
-                    other.object.place(),
-                    field.data_type(),
-                    place()
-                )
+            let theirs = its_field.data_type();
+            let ours = field.data_type();
+            let how = if !types::are_compatible(theirs, ours) {
+                format!("is {theirs} in {}, but {ours} in {location}", other.object.place())
             } else if classes.is_some() && its_classes.is_some() && classes != *its_classes {
-                format!("has other classes in {} than in {}", other.object.place(), place())
+                format!("has other classes in {} than in {location}", other.object.place())
             } else {
                 *its_classes = its_classes.take().or(classes);
                 continue;
@@ -140,12 +135,6 @@ fn check_alike(files: &[Described<'_>], schema: &Schema) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The error for a file of another known format than `expected`, or else `fault`.
-pub fn unless_other_format(object: &Object, expected: &[&str], fault: Fault) -> Fault {
-    let head = object.read(0..object.size.min(magic::HEAD)).ok();
-    head.and_then(|head| magic::other_format(&head, expected)).unwrap_or(fault)
 }
 
 pub fn damaged(error: impl std::fmt::Display) -> Fault {
@@ -161,16 +150,15 @@ pub fn loaded(
     file: &Object,
     expansion: Expansion,
 ) -> Result<Loaded, Fault> {
-    let named = Arc::new(NamedFiles {
-        home: schema.home.clone(),
-        table_folder: table_folder(&file.address),
-    });
+    let table_folder = table_folder(&file.address);
+    let named = Arc::new(NamedFiles { home: schema.home.clone(), table_folder });
     let column = |field: &Field| match batch.schema_ref().column_with_name(&field.name) {
-        Some((at, own)) => Column::of_field(batch.column(at), own, field, &named),
+        Some((at, stored)) => Column::of_field(batch.column(at), stored, field, &named),
         None => Ok(Column::nulls()),
     };
     let table = Batch(schema.fields.iter().map(column).collect::<Result<_, _>>()?);
-    table.check_expansion(batch.num_rows(), file.size, expansion)?;
+    let rows = batch.num_rows();
+    table.check_expansion(rows, |size| expansion.check(file.size, size))?;
     Ok(Loaded::Table(Arc::new(table)))
 }
 
@@ -179,23 +167,18 @@ impl Batch {
     fn check_expansion(
         &self,
         rows: usize,
-        file_size: u64,
-        expansion: Expansion,
+        check: impl Fn(u64) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let size = |rows: std::ops::Range<usize>| {
             let sizes = self.0.iter().map(|column| column.expanded_size(rows.clone(), false));
             sizes.fold(0, u64::saturating_add)
         };
         let total = size(0..rows);
-        if expansion.check(file_size, total).is_ok() {
+        if check(total).is_ok() {
             return Ok(());
         }
-        let batch = total / (rows as u64).div_ceil(TYPICAL_BATCH_ROWS).max(1);
-        expansion
-            .check(file_size, batch)
-            .and_then(|()| {
-                (0..rows).try_for_each(|row| expansion.check(file_size, size(row..row + 1)))
-            })
+        check(total / (rows as u64).div_ceil(TYPICAL_BATCH_ROWS).max(1))
+            .and_then(|()| (0..rows).try_for_each(|row| check(size(row..row + 1))))
             .map_err(|fault| fault.about("with a copy of each repeated value"))
     }
 }

@@ -1,4 +1,4 @@
-//! Arrow's types, and Hugging Face's features, as fields.
+//! Mapping Arrow types and Hugging Face features to fields.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use feedline_format_core::schema_scan::Guess;
 use feedline_format_core::schema_scan::promotion::common_type;
 use serde_json::Value as Json;
 
-/// The element type that a column of single numbers gets. Times stay counts of their unit.
+/// The element type of a column of scalars. Times stay as counts of their unit.
 pub fn number_type(kind: &DataType) -> Option<DType> {
     use DataType as T;
     Some(match kind {
@@ -36,7 +36,7 @@ pub fn number_type(kind: &DataType) -> Option<DType> {
     })
 }
 
-/// The type and the shape of a value that is always equally many numbers.
+/// The type and shape of a value that is a fixed number of numbers.
 fn fixed_layout(kind: &DataType) -> Option<(DType, Vec<usize>)> {
     let DataType::FixedSizeList(item, len) = kind else {
         return Some((number_type(kind)?, Vec::new()));
@@ -45,7 +45,7 @@ fn fixed_layout(kind: &DataType) -> Option<(DType, Vec<usize>)> {
     Some((dtype, [&[usize::try_from(*len).ok()?], &inner[..]].concat()))
 }
 
-/// Whether a struct is how Hugging Face stores an image, a sound or another file.
+/// Whether a struct is Hugging Face's `{bytes, path}` form of an image or another file.
 pub fn is_file(fields: &Fields) -> bool {
     let has = |name, wanted: Guess| {
         fields.find(name).is_some_and(|(_, field)| {
@@ -60,7 +60,7 @@ fn of_type(kind: &DataType) -> Guess {
     if let Some((dtype, shape)) = fixed_layout(kind) {
         return Guess::Numbers(dtype, shape.into_iter().map(Some).collect());
     }
-    let holding = |inner: &DataType| {
+    let unsupported = |inner: &DataType| {
         Some(of_type(inner)).filter(|guess| matches!(guess, Guess::Unsupported(_)))
     };
     match kind {
@@ -71,25 +71,23 @@ fn of_type(kind: &DataType) -> Guess {
         T::List(item) | T::LargeList(item)
             if let Some((dtype, inner)) = fixed_layout(item.data_type()) =>
         {
-            Guess::Numbers(
-                dtype,
-                std::iter::once(None).chain(inner.into_iter().map(Some)).collect(),
-            )
+            let shape = std::iter::once(None).chain(inner.into_iter().map(Some));
+            Guess::Numbers(dtype, shape.collect())
         }
         T::List(item) | T::LargeList(item) if item.data_type().is_null() => Guess::EmptyList,
         T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) | T::Map(item, _) => {
-            holding(item.data_type()).unwrap_or(Guess::Nested)
+            unsupported(item.data_type()).unwrap_or(Guess::Nested)
         }
         T::Struct(fields) if is_file(fields) => Guess::Bytes,
         T::Struct(fields) => {
-            fields.iter().find_map(|field| holding(field.data_type())).unwrap_or(Guess::Nested)
+            fields.iter().find_map(|field| unsupported(field.data_type())).unwrap_or(Guess::Nested)
         }
         other => Guess::Unsupported(other.to_string()),
     }
 }
 
 /// Whether values of the two types mean the same, however they are encoded.
-pub fn are_alike(a: &DataType, b: &DataType) -> bool {
+pub fn are_compatible(a: &DataType, b: &DataType) -> bool {
     use DataType as T;
     let item = |kind: &DataType| match kind {
         T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => Some(item.clone()),
@@ -98,15 +96,17 @@ pub fn are_alike(a: &DataType, b: &DataType) -> bool {
     match (a, b) {
         (T::Null, _) | (_, T::Null) | (T::Map(..), T::Map(..)) => true,
         (T::Dictionary(_, values), other) | (other, T::Dictionary(_, values)) => {
-            are_alike(values, other)
+            are_compatible(values, other)
         }
         (T::Timestamp(a, _), T::Timestamp(b, _)) => a == b,
         _ if a.is_temporal() || b.is_temporal() => a == b,
-        _ if let Some((a, b)) = item(a).zip(item(b)) => are_alike(a.data_type(), b.data_type()),
+        _ if let Some((a, b)) = item(a).zip(item(b)) => {
+            are_compatible(a.data_type(), b.data_type())
+        }
         (T::Struct(a), T::Struct(b)) => {
             let agrees = |field: &Arc<Field>| {
                 b.find(field.name())
-                    .is_none_or(|(_, twin)| are_alike(field.data_type(), twin.data_type()))
+                    .is_none_or(|(_, twin)| are_compatible(field.data_type(), twin.data_type()))
             };
             is_file(a) == is_file(b) && a.iter().all(agrees)
         }
@@ -115,7 +115,7 @@ pub fn are_alike(a: &DataType, b: &DataType) -> bool {
     }
 }
 
-/// The shape of Arrow's fixed-shape tensor, if `field` is one that lies in row-major order.
+/// The shape of Arrow's fixed-shape tensor, if `field` is one in row-major order.
 pub fn tensor_shape(field: &Field) -> Option<Vec<usize>> {
     field.extension_type_name().filter(|&name| name == "arrow.fixed_shape_tensor")?;
     let about: Json = serde_json::from_str(field.extension_type_metadata()?).ok()?;
@@ -126,12 +126,10 @@ pub fn tensor_shape(field: &Field) -> Option<Vec<usize>> {
     (order.is_sorted() && fixed_layout(field.data_type())?.1 == [count]).then_some(shape)
 }
 
-/// What Hugging Face's `datasets` says of each column, if it wrote the file.
+/// Each column's Hugging Face feature, if `datasets` wrote the file.
 pub fn features(schema: &Schema) -> Json {
-    let about = schema
-        .metadata()
-        .get("huggingface")
-        .and_then(|text| serde_json::from_str::<Json>(text).ok());
+    let text = schema.metadata().get("huggingface");
+    let about = text.and_then(|text| serde_json::from_str::<Json>(text).ok());
     about.map(|about| about["info"]["features"].clone()).unwrap_or_default()
 }
 

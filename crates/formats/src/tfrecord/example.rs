@@ -5,7 +5,7 @@
 use feedline_core::Fault;
 
 pub enum Feature<'a> {
-    /// One with no list at all.
+    /// A feature with no list at all.
     Empty,
     Bytes(Vec<&'a [u8]>),
     Floats(Vec<f32>),
@@ -37,7 +37,7 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
     None
 }
 
-/// Gives `visit` each field's number and value.
+/// Calls `visit` with each field's number and value.
 fn each_field<'a>(
     mut bytes: &'a [u8],
     mut visit: impl FnMut(u64, Wire<'a>) -> Option<()>,
@@ -58,18 +58,18 @@ fn each_field<'a>(
     Some(())
 }
 
-/// The same for a message whose fields are all messages or strings.
+/// Like [`each_field`], for a message whose fields are all messages or strings.
 fn each_part<'a>(
     bytes: &'a [u8],
     mut visit: impl FnMut(u64, &'a [u8]) -> Option<()>,
 ) -> Option<()> {
-    each_field(
-        bytes,
-        |number, value| if let Wire::Bytes(part) = value { visit(number, part) } else { None },
-    )
+    each_field(bytes, |number, value| match value {
+        Wire::Bytes(part) => visit(number, part),
+        _ => None,
+    })
 }
 
-/// Adds the entries of a map. Of two with one name, the later counts.
+/// Adds the entries of a map. Of two with the same name, the later one wins.
 fn read_map<'a, T>(
     bytes: &'a [u8],
     into: &mut Vec<(&'a str, T)>,
@@ -134,7 +134,8 @@ impl<'a> Example<'a> {
             2 => read_map(part, &mut example.lists, read_list),
             _ => None,
         });
-        read.map(|()| example).ok_or_else(|| Fault::bad_data("it is no Example or SequenceExample"))
+        read.ok_or_else(|| Fault::bad_data("it is not an Example or a SequenceExample"))?;
+        Ok(example)
     }
 }
 

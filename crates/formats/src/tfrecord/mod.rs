@@ -21,7 +21,8 @@ use feedline_store::file::{LARGEST_RECORD, check_size, stream_fault};
 use feedline_store::sharded::bytes_value;
 use serde::{Deserialize, Serialize};
 
-/// The entry of this format in the registry.
+pub use self::example::{Example, Feature};
+
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["tfrecord"],
     category: Category::Shards,
@@ -31,9 +32,7 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(records::open::<TfRecord>),
 };
 
-pub use self::example::{Example, Feature};
-
-/// The field of records that are no Examples.
+/// The field name for records that are not Examples.
 const RAW_FIELD: &str = "record";
 
 #[derive(Clone)]
@@ -44,7 +43,7 @@ pub struct TfRecord {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
     /// Here every feature is a list. Those that always have one value become scalars at the end.
-    survey: SchemaScan,
+    scan: SchemaScan,
     is_raw: bool,
 }
 
@@ -66,7 +65,7 @@ fn list_field<'a>(name: &'a str, features: &[(&str, Feature<'_>)]) -> Cow<'a, st
     }
 }
 
-/// Steps of equally many numbers make a matrix.
+/// Steps with the same number of numbers form a matrix.
 fn list_guess(steps: &[Feature<'_>]) -> Guess {
     let Some(first) = steps.first().map(guess) else { return Guess::EmptyList };
     match &first {
@@ -101,22 +100,22 @@ impl RecordFormat for TfRecord {
         let mut record = Vec::new();
         let mut offset = 0;
         let mut found = Findings::default();
-        let mut sound = 0;
+        let mut valid = 0;
         loop {
             let number = records.starts.len();
-            let cut = || Fault::bad_data(format!("it is cut short, in record {number}"));
+            let cut = || Fault::bad_data(format!("it is truncated, in record {number}"));
             let mut read = |len: u64, record: &mut Vec<u8>| {
                 (&mut stream).take(len).read_to_end(record).map_err(stream_fault)
             };
             record.clear();
-            records.charge(found.survey.take_growth())?;
+            records.charge(found.scan.take_growth())?;
             records.push(offset)?;
             match read(HEADER as u64, &mut record)? {
                 0 => break,
                 HEADER if is_tfrecord(&record) => {}
                 HEADER => {
                     return Err(Fault::bad_data(format!(
-                        "it is damaged, or is no TFRecord: the length of record {number}, at byte {offset}, has a wrong checksum"
+                        "it is damaged, or is not a TFRecord: the length of record {number}, at byte {offset}, has a wrong checksum"
                     )));
                 }
                 _ => return Err(cut()),
@@ -131,28 +130,28 @@ impl RecordFormat for TfRecord {
             offset += record.len() as u64;
             match tfrecord_data(&record).map(Example::read) {
                 Ok(_) if found.is_raw => {}
-                Ok(Err(_)) if sound == 0 => found.is_raw = true,
+                Ok(Err(_)) if valid == 0 => found.is_raw = true,
                 Ok(Ok(Example { features, lists })) => {
-                    sound += 1;
-                    features
-                        .iter()
-                        .for_each(|(name, feature)| found.survey.see(name, &guess(feature)));
+                    valid += 1;
+                    for (name, feature) in &features {
+                        found.scan.see(name, &guess(feature));
+                    }
                     for (name, steps) in &lists {
-                        found.survey.see(&list_field(name, &features), &list_guess(steps));
+                        found.scan.see(&list_field(name, &features), &list_guess(steps));
                     }
                 }
                 Ok(Err(fault)) | Err(fault) => records.blame(&fault),
             }
         }
-        found.survey.records = sound;
+        found.scan.records = valid;
         if found.is_raw {
-            found.survey =
-                SchemaScan::of_table(1, [(RAW_FIELD.into(), Guess::Bytes, false)].into_iter());
+            let columns = std::iter::once((RAW_FIELD.into(), Guess::Bytes, false));
+            found.scan = SchemaScan::of_table(1, columns);
             records.notes.push(format!(
-                "its records are no Examples, and are given as bytes in {RAW_FIELD:?}"
+                "its records are not Examples, and are returned as bytes in {RAW_FIELD:?}"
             ));
         }
-        found.survey.columns.sort_by(|a, b| a.name.cmp(&b.name));
+        found.scan.columns.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(found)
     }
 
@@ -161,17 +160,17 @@ impl RecordFormat for TfRecord {
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)> {
         let find = |is_raw: bool| {
-            shards.iter().find(|(_, found)| found.is_raw == is_raw && found.survey.records > 0)
+            shards.iter().find(|(_, found)| found.is_raw == is_raw && found.scan.records > 0)
         };
         if let Some(((raw, _), (parsed, _))) = find(true).zip(find(false)) {
             return Err(Error::BadData(format!(
-                "{parsed} holds Examples, but {raw} holds other records; open them separately"
+                "{parsed} has Examples, but {raw} has other records; open them separately"
             )));
         }
-        shards.iter_mut().for_each(|(_, found)| found.survey.promotes = true);
-        let surveys: Vec<_> =
-            shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
-        let mut schema = settle(&surveys, opening.columns(), &mut opening.notes)?;
+        shards.iter_mut().for_each(|(_, found)| found.scan.promotes = true);
+        let scans: Vec<_> =
+            shards.iter().map(|(location, found)| (location.clone(), &found.scan)).collect();
+        let mut schema = settle(&scans, opening.columns(), &mut opening.notes)?;
         for shape in schema.fields.iter_mut().filter_map(|field| field.shape.as_mut()) {
             shape.pop_if(|last| *last == Some(1));
         }
@@ -191,20 +190,13 @@ impl RecordFormat for TfRecord {
         }
         let Example { features, lists } = Example::read(data)?;
         for field in fields {
-            let feature =
-                features.iter().find(|(name, _)| **name == *field.name).map(|(_, feature)| feature);
+            let feature = features.iter().find(|(name, _)| **name == *field.name);
             let list = lists.iter().find(|(name, _)| *list_field(name, &features) == *field.name);
             values.push(match (feature, list) {
-                (Some(feature), _) => {
+                (Some((_, feature)), _) => {
                     let is_single = field.kind != Kind::Object
                         && field.shape.as_ref().is_none_or(Vec::is_empty);
-                    match field.dtype {
-                        Some(DType::F64) => {
-                            let is_scalar = is_single && feature.len() == 1;
-                            promoted(feature, &[feature.len()][usize::from(is_scalar)..])?
-                        }
-                        _ => value(feature, is_single, record)?,
-                    }
+                    value(feature, is_single, field.dtype, record)?
                 }
                 (None, Some((_, steps))) => list_value(steps, field, record)?,
                 (None, None) => Value::Null,
@@ -224,26 +216,27 @@ fn push_doubles(feature: &Feature<'_>, doubles: &mut Vec<f64>) -> Result<(), Fau
                 doubles.push(exact_float(integer.into()).ok_or_else(unfit)?);
             }
         }
-        _ => return Err(Fault::bad_data("a feature holds no numbers, unlike in other records")),
+        _ => return Err(Fault::bad_data("a feature has no numbers, unlike in other records")),
     }
     Ok(())
 }
 
-fn promoted(feature: &Feature<'_>, shape: &[usize]) -> Result<Value, Fault> {
-    if matches!(feature, Feature::Empty) {
-        return Ok(Value::Null);
-    }
-    let mut doubles = Vec::new();
-    push_doubles(feature, &mut doubles)?;
-    Ok(Value::array(&doubles, shape)?)
-}
-
-fn value(feature: &Feature<'_>, is_single: bool, record: &Bytes) -> Result<Value, Fault> {
+fn value(
+    feature: &Feature<'_>,
+    is_single: bool,
+    dtype: Option<DType>,
+    record: &Bytes,
+) -> Result<Value, Fault> {
     let shape = [feature.len()];
     let shape = if is_single && feature.len() == 1 { &[] } else { &shape[..] };
     let bytes = |part: &&[u8]| bytes_value(part, || record.slice_ref(part));
     Ok(match feature {
         Feature::Empty => Value::Null,
+        _ if dtype == Some(DType::F64) => {
+            let mut doubles = Vec::new();
+            push_doubles(feature, &mut doubles)?;
+            Value::array(&doubles, shape)?
+        }
         Feature::Bytes(all) if shape.is_empty() => bytes(&all[0])?,
         Feature::Bytes(all) => Value::List(all.iter().map(bytes).collect::<Result<_, _>>()?),
         Feature::Floats(all) => Value::array(all, shape)?,
@@ -253,32 +246,26 @@ fn value(feature: &Feature<'_>, is_single: bool, record: &Bytes) -> Result<Value
 
 fn list_value(steps: &[Feature<'_>], field: &Field, record: &Bytes) -> Result<Value, Fault> {
     let (Some(dtype), Some(known)) = (field.dtype, &field.shape) else {
-        // Frames of a video are the usual case of one value a step.
+        // Video frames are the usual case of one value per step.
         let is_single =
             steps.iter().all(|step| matches!(step, Feature::Bytes(all) if all.len() == 1));
-        return Ok(Value::List(
-            steps.iter().map(|step| value(step, is_single, record)).collect::<Result<_, _>>()?,
-        ));
+        let values = steps.iter().map(|step| value(step, is_single, None, record));
+        return Ok(Value::List(values.collect::<Result<_, _>>()?));
     };
     let width = steps.first().map_or(known.get(1).copied().flatten().unwrap_or(0), Feature::len);
-    let mut floats = Vec::new();
-    let mut integers = Vec::new();
+    let mut floats = Vec::<f32>::new();
+    let mut integers = Vec::<i64>::new();
     let shape = [steps.len(), width];
     let mut doubles = Vec::new();
     for step in steps {
         match (step, dtype) {
             (_, DType::F64) if step.len() == width => push_doubles(step, &mut doubles)?,
-            (Feature::Floats(all), DType::F32) if all.len() == width => {
-                floats.extend_from_slice(all)
-            }
-            (Feature::Integers(all), DType::I64) if all.len() == width => {
-                integers.extend_from_slice(all)
-            }
+            (Feature::Floats(all), DType::F32) if all.len() == width => floats.extend(all),
+            (Feature::Integers(all), DType::I64) if all.len() == width => integers.extend(all),
             _ => {
-                return Err(Fault::bad_data(format!(
-                    "the steps of its {:?} are not as in the other records",
-                    field.name
-                )));
+                let reason =
+                    format!("the steps of its {:?} are not as in the other records", field.name);
+                return Err(Fault::bad_data(reason));
             }
         }
     }

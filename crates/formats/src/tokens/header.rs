@@ -14,7 +14,7 @@ use super::ID_TYPES;
 const LLMC_HEADER: u64 = 1024;
 const LLMC_GPT2: u32 = 20240520;
 const LLMC_LLAMA3: u32 = 20240801;
-/// Its magic numbers are dates, and its forks choose their own.
+/// Its magic numbers are dates, and forks choose different ones.
 const LLMC_DATES: Range<u32> = 20240101..21000101;
 const LLMC_OTHERS: [(u32, &str); 4] = [
     (20240326, "a model"),
@@ -22,7 +22,7 @@ const LLMC_OTHERS: [(u32, &str); 4] = [
     (20240328, "a tokenizer"),
     (20240522, "multiple-choice examples"),
 ];
-/// So many zero bytes may follow the last token.
+/// The most zero bytes that may follow the last token.
 const MAX_PADDING: u64 = 1 << 20;
 
 pub struct Header {
@@ -43,7 +43,7 @@ impl Header {
         if let Some(header) = header {
             return header.check_size(object).map(|()| Some(header));
         }
-        // Any file is a sequence of bytes to model.
+        // With uint8, any file is a valid sequence of tokens.
         let is_raw = given == Some(DType::U8) && !head.starts_with(magic::GIT_LFS);
         magic::other_format(&head, &[]).filter(|_| !is_raw).map_or(Ok(None), Err)
     }
@@ -69,17 +69,15 @@ impl Header {
     }
 
     fn of_llmc(head: &[u8], size: u64) -> Result<Option<Self>, Fault> {
-        let words: Vec<u32> =
-            head.as_chunks().0.iter().map(|&own| u32::from_le_bytes(own)).collect();
+        let words: Vec<u32> = head.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
         let [magic, _version, count, rest @ ..] = &words[..] else { return Ok(None) };
         if let Some((_, what)) = LLMC_OTHERS.iter().find(|(other, _)| other == magic) {
             return Err(Fault::fatal(format!(
-                "its llm.c header says that it holds {what}, and not tokens; open the token files \
-                 with a glob"
+                "its llm.c header says that it has {what}, not tokens; open the token files with a glob"
             )));
         }
         let count = u64::from(*count);
-        // Forks also write other types under the same magic number, which the size then shows.
+        // Forks also write other types under the same magic number, so infer it from the size.
         let by_size = [DType::U16, DType::U32]
             .into_iter()
             .find(|dtype| size == LLMC_HEADER + count * dtype.size() as u64)
@@ -88,8 +86,7 @@ impl Header {
             LLMC_GPT2 => by_size.unwrap_or(DType::U16),
             LLMC_LLAMA3 => DType::U32,
             date if LLMC_DATES.contains(&date) && rest.iter().all(|&word| word == 0) => {
-                let Some(dtype) = by_size else { return Ok(None) };
-                dtype
+                return Ok(by_size.map(|dtype| Self { dtype, offset: LLMC_HEADER, count }));
             }
             _ => return Ok(None),
         };
@@ -99,14 +96,11 @@ impl Header {
     fn check_size(&self, object: &Object) -> Result<(), Fault> {
         let Self { dtype, offset, count } = *self;
         let end = offset + count * dtype.size() as u64;
+        let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
         let problem = match object.size.checked_sub(end) {
-            None => "it is cut short",
+            None => "it is truncated",
             Some(0) => return Ok(()),
-            Some(..=MAX_PADDING)
-                if object.read(end..object.size)?.iter().all(|&byte| byte == 0) =>
-            {
-                return Ok(());
-            }
+            Some(..=MAX_PADDING) if is_zero(&object.read(end..object.size)?) => return Ok(()),
             Some(_) => "it has data after its tokens, as when files are joined with cat",
         };
         Err(Fault::bad_data(format!(

@@ -6,17 +6,17 @@ pub const MAGIC: &[u8] = b"MMIDIDX\0\0";
 
 pub struct Index {
     pub dtype: DType,
-    /// The tokens before each document, and then all.
+    /// The token offset of each document, followed by the total.
     pub starts: Vec<u64>,
 }
 
 fn take<'a, const N: usize>(rest: &mut &'a [u8], count: u64) -> Result<&'a [[u8; N]], Fault> {
     let part = (count as usize).checked_mul(N).and_then(|len| rest.split_off(..len));
-    part.map(|part| part.as_chunks().0).ok_or_else(|| Fault::bad_data("its .idx file is cut short"))
+    part.map(|part| part.as_chunks().0).ok_or_else(|| Fault::bad_data("its .idx file is truncated"))
 }
 
 impl Index {
-    /// `bytes` begin with the mark.
+    /// `bytes` must start with [`MAGIC`].
     pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
         let damaged = |problem: &str| Fault::bad_data(format!("its .idx file {problem}"));
         let rest = &mut &bytes[MAGIC.len()..];
@@ -29,14 +29,10 @@ impl Index {
             [3] => DType::I16,
             [4] => DType::I32,
             [5] => DType::I64,
-            [code] => {
-                return Err(damaged(&format!("has the type {code}, which holds no token ids")));
-            }
+            [code] => return Err(damaged(&format!("has the non-token type {code}"))),
         };
-        let [sequences, documents] =
-            [0, 1].map(|at| take(&mut &rest[..], 2).map(|two| u64::from_le_bytes(two[at])));
-        let sequences = sequences?;
-        let documents = take::<8>(rest, 2).and(documents)?;
+        let sequences = u64::from_le_bytes(take(rest, 1)?[0]);
+        let documents = u64::from_le_bytes(take(rest, 1)?[0]);
         let lengths = take(rest, sequences)?;
         let pointers = take(rest, sequences)?;
         let mut starts = vec![0];

@@ -11,19 +11,19 @@ use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, ArrayView, Block, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL, Kind,
-    NewArray, Result, Schema, Sink, Table, Value,
+    NewArray, Result, Schema, Sink, Table, Value, parallel,
 };
 use feedline_format_core::opening::{Opened, Opening};
 use feedline_format_core::options::ReadOptions;
 use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use feedline_store::sharded::{Cursor, Loaded, Shard, cut_into_blocks};
-use feedline_store::{Object, is_url, parallel};
-use feedline_sys::mmap::{GuardedMap, install_handler};
+use feedline_store::{Object, is_url};
+use feedline_sys::mmap::install_handler;
 use feedline_sys::vectorised;
 
 use self::header::Header;
+use crate::mapped::MappedFile;
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["tokens"],
     category: Category::Arrays,
@@ -33,15 +33,15 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::Shards(open),
 };
 
-const LONGEST_WINDOW: u64 = 1 << 26;
+const MAX_WINDOW: u64 = 1 << 26;
 const ID_TYPES: [DType; 6] =
     [DType::U8, DType::U16, DType::I16, DType::U32, DType::I32, DType::I64];
 
-/// What a sample is.
-enum Cut {
-    /// So many tokens, and whether its labels are the next ones.
+/// How the tokens are divided into samples.
+enum Split {
+    /// The window length, and whether labels are the next tokens.
     Window(u64, bool),
-    /// The tokens before each document, and then all.
+    /// The token offset of each document, followed by the total.
     Documents(Vec<u64>),
 }
 
@@ -51,34 +51,31 @@ struct Tokens {
     /// The bytes before the first token, and the number of tokens.
     offset: u64,
     count: u64,
-    cut: Cut,
+    split: Split,
     /// The fields: 0 for the ids and 1 for the labels.
     fields: Vec<usize>,
-    map: Option<GuardedMap>,
+    map: Option<MappedFile>,
 }
 
 struct TokenFile(Arc<Tokens>);
 
-/// The .bin file that a local path stands for, if it is its .idx file or their common stem.
+/// The .bin file for a local path that is its .idx file or their common stem.
 pub fn named_by(path: &Path) -> Option<PathBuf> {
-    let stem = if path.extension().is_some_and(|own| own == "idx") {
-        path.with_extension("")
-    } else {
-        path.into()
-    };
+    let is_index = path.extension().is_some_and(|extension| extension == "idx");
+    let stem = if is_index { path.with_extension("") } else { path.into() };
     let [tokens, index] = ["bin", "idx"].map(|extension| stem.with_added_extension(extension));
     (!is_url(path) && (stem != path || !path.exists()) && tokens.is_file() && index.is_file())
         .then_some(tokens)
 }
 
-pub fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
+fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let ReadOptions { window, dtype, .. } = *opening.options;
-    if window.is_some_and(|window| !(1..=LONGEST_WINDOW).contains(&window)) {
+    if window.is_some_and(|window| !(1..=MAX_WINDOW).contains(&window)) {
         return Err(Error::Argument("window must be from 1 to 2^26".into()));
     }
-    if let Some(odd) = dtype.filter(|own| !ID_TYPES.contains(own)) {
+    if let Some(other) = dtype.filter(|dtype| !ID_TYPES.contains(dtype)) {
         return Err(Error::Argument(format!(
-            "dtype must be uint16, uint32, uint8, int16, int32 or int64, not {odd}"
+            "dtype must be uint16, uint32, uint8, int16, int32 or int64, not {other}"
         )));
     }
     let length = [window.map(|window| window as usize)];
@@ -112,9 +109,9 @@ impl Tokens {
         let stated = (index.as_ref().map(|index| (".idx file", index.dtype)))
             .or(header.as_ref().map(|header| ("header", header.dtype)));
         let dtype = match (stated, dtype) {
-            (Some((source, own)), Some(given)) if own != given => {
+            (Some((source, stored)), Some(given)) if stored != given => {
                 return Err(Fault::fatal(format!(
-                    "its {source} says {own}, not {given}; leave out dtype"
+                    "its {source} says {stored}, not {given}; leave out dtype"
                 )));
             }
             (Some((_, dtype)), _) | (_, Some(dtype)) => dtype,
@@ -134,83 +131,83 @@ impl Tokens {
         }
         if header.is_none() && (!size.is_multiple_of(each) || size == 0) {
             return Err(Fault::bad_data(format!(
-                "its {size} bytes are no whole number of {dtype} tokens; it is empty or cut short, or has another dtype"
+                "its {size} bytes are not a whole number of {dtype} tokens; it is empty or truncated, or has another dtype"
             )));
         }
-        let (offset, count) = header.map_or((0, size / each), |own| (own.offset, own.count));
-        let cut = match (window, index) {
-            (Some(window), _) => Cut::Window(window, opening.options.shifts_labels()),
-            (None, Some(index)) => Cut::Documents(index.starts),
+        let (offset, count) =
+            header.map_or((0, size / each), |stored| (stored.offset, stored.count));
+        let split = match (window, index) {
+            (Some(window), _) => Split::Window(window, opening.options.shifts_labels()),
+            (None, Some(index)) => Split::Documents(index.starts),
             (None, None) => {
                 return Err(Fault::fatal(
                     "it has no index of documents; pass window=, the tokens of a sample",
                 ));
             }
         };
-        let map = (!object.is_remote())
-            .then(|| GuardedMap::of_whole(&*object.open().ok()?).ok().filter(GuardedMap::may_stay));
-        Ok(Self { object: object.clone(), dtype, offset, count, cut, fields, map: map.flatten() })
+        let map = MappedFile::new(object);
+        Ok(Self { object: object.clone(), dtype, offset, count, split, fields, map })
     }
 
-    /// The bytes that `rows` need.
+    /// The byte range that `rows` need.
     fn bytes_of(&self, rows: Range<u64>) -> Range<u64> {
-        let (start, end) = match &self.cut {
-            Cut::Window(len, is_shifted) => {
+        let (start, end) = match &self.split {
+            Split::Window(len, is_shifted) => {
                 (rows.start * len, rows.end * len + u64::from(*is_shifted))
             }
-            Cut::Documents(starts) => (starts[rows.start as usize], starts[rows.end as usize]),
+            Split::Documents(starts) => (starts[rows.start as usize], starts[rows.end as usize]),
         };
         let byte = |token: u64| self.offset + token.min(self.count) * self.dtype.size() as u64;
         byte(start)..byte(end)
     }
 
-    /// Fills the start of `output` with the ids in `bytes`, and says how many there were room for.
+    /// Fills the start of `output` with the ids in `bytes`, and returns how many were written.
     #[inline(always)]
     fn widen(&self, bytes: &[u8], output: &mut [i64]) -> usize {
         #[inline(always)]
         fn each<const N: usize>(bytes: &[u8], output: &mut [i64], id: impl Fn([u8; N]) -> i64) {
-            output.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, &own)| *to = id(own));
+            output.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, &raw)| *to = id(raw));
         }
         match self.dtype {
-            DType::U8 => each(bytes, output, |[own]| own.into()),
-            DType::U16 => each(bytes, output, |own| u16::from_le_bytes(own).into()),
-            DType::I16 => each(bytes, output, |own| i16::from_le_bytes(own).into()),
-            DType::U32 => each(bytes, output, |own| u32::from_le_bytes(own).into()),
-            DType::I32 => each(bytes, output, |own| i32::from_le_bytes(own).into()),
+            DType::U8 => each(bytes, output, |[raw]| raw.into()),
+            DType::U16 => each(bytes, output, |raw| u16::from_le_bytes(raw).into()),
+            DType::I16 => each(bytes, output, |raw| i16::from_le_bytes(raw).into()),
+            DType::U32 => each(bytes, output, |raw| u32::from_le_bytes(raw).into()),
+            DType::I32 => each(bytes, output, |raw| i32::from_le_bytes(raw).into()),
             _ => each(bytes, output, i64::from_le_bytes),
         }
         output.len().min(bytes.len() / self.dtype.size())
     }
 
-    /// Writes one field of the row whose bytes are `own`.
-    fn write_field(&self, field: usize, own: &[u8], output: &mut dyn Sink) -> Result<(), Fault> {
+    /// Writes one field of the row that is stored in `bytes`.
+    fn write_field(&self, field: usize, bytes: &[u8], output: &mut dyn Sink) -> Result<(), Fault> {
         let is_labels = self.fields[field] == 1;
-        let (len, skipped) = match self.cut {
-            Cut::Window(len, is_shifted) => (len as usize, usize::from(is_shifted && is_labels)),
-            Cut::Documents(_) => (own.len() / self.dtype.size(), 0),
+        let (len, skipped) = match self.split {
+            Split::Window(len, is_shifted) => (len as usize, usize::from(is_shifted && is_labels)),
+            Split::Documents(_) => (bytes.len() / self.dtype.size(), 0),
         };
         let output = output.claim(DType::I64, &[len])?;
         if len > 0 {
             let output = bytemuck::cast_slice_mut(output);
             let filled = vectorised(
                 #[inline(always)]
-                || self.widen(&own[skipped * self.dtype.size()..], output),
+                || self.widen(&bytes[skipped * self.dtype.size()..], output),
             );
             output[filled..].fill(if is_labels { IGNORED_LABEL } else { 0 });
         }
         Ok(())
     }
 
-    fn field(&self, field: usize, own: &[u8]) -> Result<Value, Fault> {
+    fn field(&self, field: usize, bytes: &[u8]) -> Result<Value, Fault> {
         let mut array = NewArray::default();
-        self.write_field(field, own, &mut array)?;
+        self.write_field(field, bytes, &mut array)?;
         Ok(Value::Array(array.finish().expect("it has been written")))
     }
 
     fn mapped(&self, row: usize) -> &[u8] {
         let Range { start, end } = self.bytes_of(row as u64..row as u64 + 1);
-        &self.map.as_ref().expect("only a mapped file is a table").bytes()
-            [start as usize..end as usize]
+        let map = self.map.as_ref().expect("only a mapped file is a table");
+        &map.bytes()[start as usize..end as usize]
     }
 }
 
@@ -228,11 +225,7 @@ impl Table for Tokens {
     }
 
     fn verify(&self) -> Result<(), Fault> {
-        self.object.open()?;
-        match self.map.as_ref().is_some_and(GuardedMap::is_broken) {
-            true => Err(Fault::fatal("it could not be read through its memory map")),
-            false => Ok(()),
-        }
+        self.map.as_ref().map_or(Ok(()), MappedFile::verify)
     }
 }
 
@@ -242,18 +235,18 @@ impl Shard for TokenFile {
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let window = if let Cut::Window(len, _) = self.0.cut { len } else { 0 };
+        let window = if let Split::Window(len, _) = self.0.split { len } else { 0 };
         let keys = combine(hash_bytes(self.name().as_bytes()), self.rows());
         let sizes = self.0.count * self.0.dtype.size() as u64;
         Fingerprint { keys: combine(keys, window), sizes, selection: 0 }
     }
 
     fn rows(&self) -> u64 {
-        match &self.0.cut {
-            Cut::Window(len, is_shifted) => {
+        match &self.0.split {
+            Split::Window(len, is_shifted) => {
                 self.0.count.saturating_sub(u64::from(*is_shifted)).div_ceil(*len)
             }
-            Cut::Documents(starts) => starts.len() as u64 - 1,
+            Split::Documents(starts) => starts.len() as u64 - 1,
         }
     }
 
@@ -283,9 +276,11 @@ impl Shard for TokenFile {
     ) -> Result<(), Fault> {
         let origin = self.0.bytes_of(first..first).start;
         let Range { start, end } = self.0.bytes_of(row..row + 1);
-        let own = &bytes[(start - origin) as usize..(end - origin) as usize];
-        (0..self.0.fields.len())
-            .try_for_each(|field| self.0.field(field, own).map(|value| values.push(value)))
+        let bytes = &bytes[(start - origin) as usize..(end - origin) as usize];
+        for field in 0..self.0.fields.len() {
+            values.push(self.0.field(field, bytes)?);
+        }
+        Ok(())
     }
 
     fn is_tabular(&self) -> bool {
@@ -293,11 +288,13 @@ impl Shard for TokenFile {
     }
 
     fn resident(&self) -> Option<Arc<dyn Table>> {
-        self.0.map.as_ref().map(|_| self.0.clone() as _).inspect(|_| install_handler())
+        self.0.map.as_ref()?;
+        install_handler();
+        Some(self.0.clone())
     }
 
     fn token_count(&self, row: u64) -> Option<u64> {
-        let Cut::Documents(starts) = &self.0.cut else { return None };
+        let Split::Documents(starts) = &self.0.split else { return None };
         (!self.is_remote()).then(|| starts[row as usize + 1] - starts[row as usize])
     }
 

@@ -15,12 +15,13 @@ use feedline_store::stamp;
 use feedline_sys::open_regular;
 use flate2::CrcReader;
 use flate2::read::{DeflateDecoder, MultiGzDecoder};
-use zip::{CompressionMethod, ZipArchive};
+use zip::ZipArchive;
 
 use super::nifti;
+use crate::npz::{self, zip_fault};
 
-/// Deflate can do no better, so a header that claims more is wrong.
-const BEST_RATIO: u64 = 1100;
+/// Deflate cannot compress better, so a header that claims more is wrong.
+const MAX_DEFLATE_RATIO: u64 = 1100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileType {
@@ -30,15 +31,11 @@ pub enum FileType {
 }
 
 impl FileType {
-    /// The type that a file's name says, and the name without that ending.
+    /// The type that a file name implies, and the name without its extension.
     pub fn of(name: &str) -> Option<(Self, &str)> {
-        let endings = [
-            (".npy", Self::Npy),
-            (".npz", Self::Npz),
-            (".nii", Self::Nifti),
-            (".nii.gz", Self::Nifti),
-        ];
-        endings.into_iter().find_map(|(ending, kind)| {
+        let endings = [".npy", ".npz", ".nii", ".nii.gz"];
+        let kinds = [Self::Npy, Self::Npz, Self::Nifti, Self::Nifti];
+        endings.into_iter().zip(kinds).find_map(|(ending, kind)| {
             let (stem, end) = name.split_at_checked(name.len().checked_sub(ending.len())?)?;
             end.eq_ignore_ascii_case(ending).then_some((kind, stem))
         })
@@ -54,15 +51,15 @@ enum StreamCodec {
 
 /// One array of one version of a file.
 #[derive(Debug)]
-pub struct Found {
+pub struct ArrayLocation {
     pub path: PathBuf,
     pub header: Header,
     /// The file's [`stamp`].
     pub stamp: u64,
-    /// The file's number and the time of its last write.
+    /// The file's inode number and modification time.
     pub written: (u64, Option<SystemTime>),
     packing: StreamCodec,
-    /// Where the array's header, packed or not, starts in the file, and the bytes from there on.
+    /// The offset and length of the stored array, including its header.
     start: u64,
     len: u64,
 }
@@ -75,20 +72,6 @@ fn open_archive(file: &File) -> Result<ZipArchive<BufReader<&File>>, Fault> {
     })
 }
 
-pub fn unsupported_zip() -> Fault {
-    Fault::bad_data(
-        "it is encrypted, or packed in a way that NumPy's savez never uses, which is not \
-         supported; save it again with numpy.savez_compressed",
-    )
-}
-
-pub fn zip_fault(error: zip::result::ZipError) -> Fault {
-    match error {
-        zip::result::ZipError::Io(error) => stream_fault(error),
-        other => Fault::bad_data(format!("it is cut short, or is no .npz archive ({other})")),
-    }
-}
-
 fn arrays_in(archive: &ZipArchive<BufReader<&File>>) -> Vec<String> {
     archive.file_names().filter_map(|name| Some(name.strip_suffix(".npy")?.to_owned())).collect()
 }
@@ -98,8 +81,8 @@ pub fn members(path: &Path) -> Result<Vec<String>, Fault> {
     Ok(arrays_in(&open_archive(&open_regular(path).map_err(read_fault)?.0)?))
 }
 
-impl Found {
-    /// Reads the header. In an archive it takes `member`, or with `or_only`, the only one.
+impl ArrayLocation {
+    /// Reads the header. In an archive it reads `member`, or with `or_only`, the only member.
     pub fn open(path: PathBuf, member: &str, or_only: bool) -> Result<(Self, File), Fault> {
         let (file, metadata) = open_regular(&path).map_err(read_fault)?;
         let kind = FileType::of(&path.to_string_lossy()).map(|(kind, _)| kind);
@@ -109,34 +92,28 @@ impl Found {
         } else {
             let mut magic = [0; 2];
             file.read_exact_at(&mut magic, 0).map_err(stream_fault)?;
-            (
-                if magic == [0x1f, 0x8b] { StreamCodec::Gzip } else { StreamCodec::Plain },
-                0,
-                metadata.len(),
-            )
+            let packing =
+                if magic == [0x1f, 0x8b] { StreamCodec::Gzip } else { StreamCodec::Plain };
+            (packing, 0, metadata.len())
         };
         let read_header =
             if kind == Some(FileType::Nifti) { nifti::read_header } else { npy::read_npy_header };
         let header = read_header(&mut unpacked(&file, packing, start, len)?)?;
-        let most = if matches!(packing, StreamCodec::Plain) {
-            len
-        } else {
-            len.saturating_mul(BEST_RATIO)
-        };
-        if header.end() > most {
+        let ratio = if matches!(packing, StreamCodec::Plain) { 1 } else { MAX_DEFLATE_RATIO };
+        if header.end() > len.saturating_mul(ratio) {
             return Err(header.too_short(&format!("it has {len}")));
         }
         let written = (metadata.ino(), metadata.modified().ok());
         Ok((Self { path, header, stamp: stamp(&metadata), written, packing, start, len }, file))
     }
 
-    /// Where the elements start in the file, if they lie there as they are.
+    /// The file offset of the elements, if they are uncompressed.
     pub fn plain_offset(&self) -> Option<usize> {
         matches!(self.packing, StreamCodec::Plain)
             .then_some((self.start + self.header.offset) as usize)
     }
 
-    /// Names this version of this array.
+    /// Identifies this version of this array.
     pub fn version(&self) -> u64 {
         let path = hash_bytes(self.path.as_os_str().as_encoded_bytes());
         combine(combine(self.stamp, self.start), path)
@@ -174,13 +151,8 @@ fn find_member(file: &File, wanted: &str, or_only: bool) -> Result<(StreamCodec,
     let number = number
         .ok_or_else(|| Fault::bad_data(format!("it has no array {wanted:?}, only {names:?}")))?;
     let member = archive.by_index_raw(number).map_err(zip_fault)?;
-    let packing = match member.compression() {
-        CompressionMethod::STORE if !member.encrypted() => StreamCodec::Plain,
-        CompressionMethod::DEFLATE if !member.encrypted() => {
-            StreamCodec::Deflate { checksum: member.crc32() }
-        }
-        _ => return Err(unsupported_zip()),
-    };
+    let checksum = npz::deflate_checksum(&member)?;
+    let packing = checksum.map_or(StreamCodec::Plain, |checksum| StreamCodec::Deflate { checksum });
     Ok((packing, member.data_start().unwrap_or(0), member.compressed_size()))
 }
 

@@ -15,21 +15,20 @@ use std::sync::Arc;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Cacheable, Capabilities, DType, Error, Fault, Field, Fingerprint, Identity, Kind, Provenance,
-    Result, Schema, ScratchBuffers, Source, Summary, Value,
+    Result, Schema, Scratch, Source, Summary, Value, parallel,
 };
 use feedline_format_core::array_header::Header;
 use feedline_format_core::options::ReadOptions;
 use feedline_format_core::spec::{Category, FormatSpec, Opener};
 use feedline_store::listing::{Lister, readable};
-use feedline_store::{parallel, settled_stamp};
+use feedline_store::settled_stamp;
 
-use self::container::{FileType, Found};
-use self::orientation::Reorientation;
+use self::container::{ArrayLocation, FileType};
+use self::orientation::{Mismatch, Reorientation};
 use self::pairing::Case;
 use self::parts::{Part, parts};
-use self::stored::{Kept, Reoriented, in_file};
+use self::stored::{MapCache, Reoriented, in_file};
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["volumes"],
     category: Category::Arrays,
@@ -39,9 +38,7 @@ pub const SPEC: FormatSpec = FormatSpec {
     opener: Opener::LocalPath(|path, options| Ok(Arc::new(open(path.into(), options)?))),
 };
 
-pub use self::container::{unsupported_zip, zip_fault};
-
-const MOST_PROBLEMS_NAMED: usize = 10;
+const MAX_LISTED_PROBLEMS: usize = 10;
 const LABEL_NAMES: [&str; 5] = ["label", "labels", "mask", "seg", "segmentation"];
 
 /// A row's key is its case's name, or an unpaired file's path from the root.
@@ -51,8 +48,8 @@ pub struct Volumes {
     cases: Vec<Case>,
     /// For each case, the bytes of its arrays.
     sizes: Vec<u64>,
-    /// For each case, one for each part.
-    kept: Vec<Kept>,
+    /// For each case, a cache for each part.
+    kept: Vec<MapCache>,
     schema: Schema,
     fingerprint: Fingerprint,
     summary: Summary,
@@ -62,7 +59,7 @@ pub fn is_volume(name: &OsStr) -> bool {
     FileType::of(&name.to_string_lossy()).is_some()
 }
 
-/// Whether a file can only be one volume. An array file could as well hold many rows.
+/// Whether a file can only be one volume. An array file could also be a dataset of rows.
 pub fn is_one_volume(name: &OsStr) -> bool {
     matches!(FileType::of(&name.to_string_lossy()), Some((FileType::Nifti, _)))
 }
@@ -83,11 +80,18 @@ pub fn open(path: PathBuf, options: &ReadOptions) -> Result<Volumes> {
     };
     let parts = parts(&root, &mut pairing, options)?;
     let summary = Summary::new(SPEC.name(), path.display().to_string(), 0);
-    let (sizes, kept, schema, fingerprint) = Default::default();
-    let mut volumes =
-        Volumes { root, parts, cases: pairing.cases, sizes, kept, schema, fingerprint, summary };
+    let mut volumes = Volumes {
+        root,
+        parts,
+        cases: pairing.cases,
+        sizes: Vec::new(),
+        kept: Vec::new(),
+        schema: Schema::default(),
+        fingerprint: Fingerprint::default(),
+        summary,
+    };
     volumes.summary.notes = pairing.notes;
-    volumes.survey(options)?;
+    volumes.scan_headers(options)?;
     Ok(volumes)
 }
 
@@ -95,64 +99,66 @@ fn list(root: &Path, options: &ReadOptions) -> Result<Vec<PathBuf>> {
     let lister =
         Lister { root, extensions: vec!["npy", "npz", "nii", "gz"], progress: &options.progress };
     let (mut listing, subfolders) = lister.list_one(Path::new(""))?;
-    lister.list_trees(&subfolders)?.into_iter().for_each(|tree| listing.append(tree));
+    for tree in lister.list_trees(&subfolders)? {
+        listing.append(tree);
+    }
     let paths = (0..listing.files.len()).map(|row| listing.files.path(Path::new(""), row));
     Ok(paths.filter(|path| is_volume(path.as_os_str())).collect())
 }
 
 impl Volumes {
     /// Reads every header, to find the schema and the cases that are bad.
-    fn survey(&mut self, options: &ReadOptions) -> Result<()> {
-        let surveys = parallel::map(&self.cases, |case| {
+    fn scan_headers(&mut self, options: &ReadOptions) -> Result<()> {
+        let scans = parallel::map(&self.cases, |case| {
             let file_bytes = |file| self.root.join(file).metadata().map_or(0, |file| file.len());
-            options
-                .progress
-                .check()
-                .map(|()| (case.files.iter().map(file_bytes).sum::<u64>(), self.headers(case)))
+            options.progress.check()?;
+            Ok::<_, Error>((case.files.iter().map(file_bytes).sum::<u64>(), self.headers(case)))
         });
         let mut fields = None::<Vec<Field>>;
         let mut has_spacing = true;
         let mut problems = Vec::new();
-        for (case, survey) in self.cases.iter().zip(surveys) {
-            let (bytes, headers) = survey?;
+        for (case, scan) in self.cases.iter().zip(scans) {
+            let (bytes, headers) = scan?;
             self.summary.bytes += bytes;
             self.fingerprint.keys =
                 combine(self.fingerprint.keys, hash_bytes(case.name.as_bytes()));
             self.fingerprint.sizes = combine(self.fingerprint.sizes, bytes);
             self.sizes
                 .push(headers.iter().flatten().map(|header| header.data_bytes() as u64).sum());
-            let Ok(headers) = headers.map_err(|fault| problems.push(fault.reason().to_owned()))
-            else {
-                continue;
+            let headers = match headers {
+                Ok(headers) => headers,
+                Err(fault) => {
+                    problems.push(fault.reason().to_owned());
+                    continue;
+                }
             };
             has_spacing &= headers[self.reference()].spacing.is_some();
-            let own = (self.parts.iter().zip(&headers))
+            let found = (self.parts.iter().zip(&headers))
                 .map(|(part, header)| describe(&part.field, header, &header.shape));
             fields = match fields {
-                None => Some(own.collect()),
+                None => Some(found.collect()),
                 Some(earlier) => {
-                    own.zip(&earlier).map(|(own, earlier)| own.common_with(earlier)).collect()
+                    found.zip(&earlier).map(|(found, earlier)| found.common_with(earlier)).collect()
                 }
             };
         }
         let Some(mut fields) = fields else {
-            return Err(Error::Source(format!(
-                "no volume can be read. The first is {}",
-                problems[0]
-            )));
+            let first = &problems[0];
+            return Err(Error::Source(format!("no volume can be read. The first is {first}")));
         };
         for (name, shape) in [("spacing", &[3][..]), ("affine", &[4, 4])] {
             if has_spacing && fields.iter().all(|field| &*field.name != name) {
                 fields.push(Field::array(name, DType::F64, shape));
             }
         }
-        if let Some(more @ 1..) = problems.len().checked_sub(MOST_PROBLEMS_NAMED) {
-            problems.truncate(MOST_PROBLEMS_NAMED);
+        if let Some(more @ 1..) = problems.len().checked_sub(MAX_LISTED_PROBLEMS) {
+            problems.truncate(MAX_LISTED_PROBLEMS);
             problems.push(format!("{more} more cases cannot be read"));
         }
-        (self.schema, self.summary.problems) = (Schema::new(fields), problems);
+        self.summary.problems = problems;
+        self.schema = Schema::new(fields);
         self.schema.home = feedline_store::local_home();
-        self.kept.resize_with(self.cases.len() * self.parts.len(), Kept::default);
+        self.kept.resize_with(self.cases.len() * self.parts.len(), MapCache::default);
         Ok(())
     }
 
@@ -162,14 +168,12 @@ impl Volumes {
 
     /// The case's headers, each with the shape that it has in the image's orientation.
     fn headers(&self, case: &Case) -> Result<Vec<Header>, Fault> {
-        let header = |(number, part): (usize, &Part)| {
+        let mut headers = Vec::new();
+        for (number, part) in self.parts.iter().enumerate() {
             let path = self.path(case, number);
-            let found =
-                Found::open(path.clone(), &part.member, part.or_only).map_err(in_file(&path))?;
-            Ok(found.0.header)
-        };
-        let mut headers =
-            self.parts.iter().enumerate().map(header).collect::<Result<Vec<_>, Fault>>()?;
+            let found = ArrayLocation::open(path.clone(), &part.member, part.or_only);
+            headers.push(found.map_err(in_file(&path))?.0.header);
+        }
         let changes = self.align(case, &Vec::from_iter(&headers))?;
         for (header, change) in headers.iter_mut().zip(changes) {
             if let Some(change) = change {
@@ -186,7 +190,7 @@ impl Volumes {
         image.or_else(|| names().position(|name| !LABEL_NAMES.contains(&name))).unwrap_or(0)
     }
 
-    /// For each part, what brings it to the image's orientation. It fails if their grids differ.
+    /// For each part, the reorientation that matches the image. Fails if their grids differ.
     fn align(&self, case: &Case, headers: &[&Header]) -> Result<Vec<Option<Reorientation>>, Fault> {
         let is_spatial =
             |at: &usize| headers[*at].grid().is_some() || headers[*at].spacing.is_some();
@@ -194,17 +198,14 @@ impl Volumes {
         let align = |(part, header): (usize, &&Header)| {
             let Some(image) = image.filter(|&image| image != part) else { return Ok(None) };
             orientation::align(header, headers[image]).map_err(|mismatch| {
-                let reason = format!(
-                    "the {} differ: this {} is {}, but the {} in {} is {}{}",
-                    mismatch.what,
-                    self.parts[part].field,
-                    mismatch.own,
-                    self.parts[image].field,
-                    readable(&self.path(case, image)),
-                    mismatch.image,
-                    mismatch.advice
-                );
-                in_file(&self.path(case, part))(Fault::bad_data(reason))
+            let Mismatch { what, volume, image: expected, advice } = mismatch;
+            let reason = format!(
+            "the {what} differ: this {} is {volume}, but the {} in {} is {expected}{advice}",
+            self.parts[part].field,
+            self.parts[image].field,
+            readable(&self.path(case, image)),
+            );
+            in_file(&self.path(case, part))(Fault::bad_data(reason))
             })
         };
         headers.iter().enumerate().map(align).collect()
@@ -213,8 +214,8 @@ impl Volumes {
 
 fn describe(name: &str, header: &Header, shape: &[usize]) -> Field {
     let mut field = Field::array(name, header.dtype(), shape);
-    (field.kind, field.channels_last) =
-        (Kind::Volume, header.spacing.is_some() && header.shape.len() > 3);
+    field.kind = Kind::Volume;
+    field.channels_last = header.spacing.is_some() && header.shape.len() > 3;
     field
 }
 
@@ -233,10 +234,9 @@ impl Source for Volumes {
 
     fn location(&self, row: u64) -> String {
         let case = &self.cases[row as usize];
-        let root = &self.root;
         match &case.files[..] {
-            [only] => readable(&root.join(only)),
-            _ => format!("case {:?} of {}", case.name, readable(root)),
+            [only] => readable(&self.root.join(only)),
+            _ => format!("case {:?} of {}", case.name, readable(&self.root)),
         }
     }
 
@@ -244,7 +244,7 @@ impl Source for Volumes {
         Some(self.sizes[row as usize])
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         let case = &self.cases[row as usize];
         let kept = &self.kept[row as usize * self.parts.len()..];
         let open = |(number, part): (usize, &Part)| {
@@ -269,7 +269,7 @@ impl Source for Volumes {
         }
         let image = headers[self.reference()];
         let spacing = image.spacing.unwrap_or([f64::NAN; 3]);
-        let affine = image.placement.as_ref().map_or([[f64::NAN; 4]; 4], |own| own.affine);
+        let affine = image.placement.as_ref().map_or([[f64::NAN; 4]; 4], |it| it.affine);
         values.extend(volumes.into_iter().zip(changes).map(|(volume, change)| match change {
             Some(change) => Value::Stored(Box::new(Reoriented::new(volume, change))),
             None => Value::Stored(Box::new(volume)),

@@ -7,7 +7,7 @@ use feedline_format_core::array_header::{Affine, Header, Placement, wrong_format
 use feedline_format_core::magic;
 use feedline_store::file::stream_fault;
 
-/// Where a version has its fields. The second has 64-bit numbers where the first has short ones.
+/// The field offsets of a NIfTI version. Version 2 has 64-bit numbers where 1 has shorter ones.
 struct Version {
     len: usize,
     magic: (usize, &'static [u8]),
@@ -98,8 +98,8 @@ impl Numbers {
             let epsilon = if self.wide { f64::EPSILON } else { f32::EPSILON.into() };
             let qfac = if self.float(version.pixdim, 0) == -1.0 { -1.0 } else { 1.0 };
             let [x, y, z] = spacing;
-            for (axis, own) in rotation([0, 1, 2].map(number), epsilon).into_iter().enumerate() {
-                affine[axis] = [own[0] * x, own[1] * y, own[2] * z * qfac, number(3 + axis)];
+            for (axis, row) in rotation([0, 1, 2].map(number), epsilon).into_iter().enumerate() {
+                affine[axis] = [row[0] * x, row[1] * y, row[2] * z * qfac, number(3 + axis)];
             }
         } else {
             for (axis, sign) in [-1.0, 1.0, 1.0].into_iter().enumerate() {

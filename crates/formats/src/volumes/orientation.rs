@@ -1,4 +1,4 @@
-//! Whether a volume lies on its image's grid, and the flips and swaps of axes that bring it there.
+//! Checking that a volume is on its image's grid, and the axis flips and swaps that align it.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ pub struct Reorientation([(usize, bool); 3]);
 /// How two grids differ.
 pub struct Mismatch {
     pub what: &'static str,
-    pub own: String,
+    pub volume: String,
     pub image: String,
     pub advice: &'static str,
 }
@@ -46,38 +46,38 @@ fn add(a: Vector, times: f64, b: Vector) -> Vector {
 
 /// The steps along the three axes and the origin, if the file states a usable affine.
 fn frame(header: &Header) -> Option<([Vector; 3], Vector)> {
-    let affine = &header.placement.as_ref().filter(|own| own.is_stated)?.affine;
+    let affine = &header.placement.as_ref().filter(|it| it.is_stated)?.affine;
     let steps = [0, 1, 2].map(|axis| column(affine, axis));
     let is_usable = affine.as_flattened().iter().all(|number| number.is_finite())
         && steps.iter().all(|&step| length(step) > 0.0);
     is_usable.then(|| (steps, column(affine, 3)))
 }
 
-/// The lengths in space. A NIfTI file with fewer than three axes has 1 for the others.
+/// The spatial shape. A NIfTI file with fewer than three axes has 1 for the others.
 fn sides(header: &Header) -> Option<[usize; 3]> {
     let padded = [0, 1, 2].map(|axis| header.shape.get(axis).copied().unwrap_or(1));
     header.grid().copied().or(header.spacing.map(|_| padded))
 }
 
-fn differing(what: &'static str, own: Vector, image: Vector) -> Mismatch {
+fn differing(what: &'static str, volume: Vector, image: Vector) -> Mismatch {
     let in_words = |vector: Vector| format!("at {:?}", vector.map(|number| number as f32));
-    Mismatch { what, own: in_words(own), image: in_words(image), advice: RESAMPLE }
+    Mismatch { what, volume: in_words(volume), image: in_words(image), advice: RESAMPLE }
 }
 
-/// What brings `own` to the orientation of `image`, or `None` if it is there already.
-pub fn align(own: &Header, image: &Header) -> Result<Option<Reorientation>, Mismatch> {
-    let Some((ours, theirs)) = sides(own).zip(sides(image)) else { return Ok(None) };
+/// The reorientation that aligns `volume` with `image`, or `None` if none is needed.
+pub fn align(volume: &Header, image: &Header) -> Result<Option<Reorientation>, Mismatch> {
+    let Some((ours, theirs)) = sides(volume).zip(sides(image)) else { return Ok(None) };
     let shapes_differ = || Mismatch {
         what: "shapes",
-        own: format!("{:?}", &own.shape[..]),
+        volume: format!("{:?}", &volume.shape[..]),
         image: format!("{:?}", &image.shape[..]),
         advice: "",
     };
     let is_near = |a: f64, b: f64| (a - b).abs() <= STEP_TOLERANCE * b;
-    let Some(((steps, origin), (wanted, wanted_origin))) = frame(own).zip(frame(image)) else {
+    let Some(((steps, origin), (wanted, wanted_origin))) = frame(volume).zip(frame(image)) else {
         // A file without an orientation is taken as stored. Ones are the spacing of a bare header.
         let stated = |header: &Header| header.spacing.filter(|spacing| *spacing != [1.0; 3]);
-        return match stated(own).zip(stated(image)) {
+        return match stated(volume).zip(stated(image)) {
             _ if ours != theirs => Err(shapes_differ()),
             Some((a, b)) if (0..3).any(|axis| ours[axis] > 1 && !is_near(a[axis], b[axis])) => {
                 Err(differing("spacings", a, b))
@@ -93,7 +93,7 @@ pub fn align(own: &Header, image: &Header) -> Result<Option<Reorientation>, Mism
     }));
     let directions_differ = || Mismatch {
         what: "directions",
-        own: format!("along {:?}", steps.map(|step| step.map(|number| number as f32))),
+        volume: format!("along {:?}", steps.map(|step| step.map(|number| number as f32))),
         image: format!("along {:?}", wanted.map(|step| step.map(|number| number as f32))),
         advice: RESAMPLE,
     };
@@ -101,11 +101,11 @@ pub fn align(own: &Header, image: &Header) -> Result<Option<Reorientation>, Mism
     if !(0..3).all(|axis| axes.contains(&axis)) {
         return Err(directions_differ());
     }
-    let rank = own.shape.len().min(3);
+    let rank = volume.shape.len().min(3);
     if axes.map(|axis| ours[axis]) != theirs || axes[..rank].iter().any(|&axis| axis >= rank) {
         return Err(shapes_differ());
     }
-    // Where the voxel lies that becomes the first.
+    // The position of the voxel that becomes the first.
     let mut corner = origin;
     let mut tolerance = ORIGIN_TOLERANCE * wanted.map(length).into_iter().fold(f64::MAX, f64::min);
     for ((axis, is_flipped), step) in change.0.into_iter().zip(wanted) {
@@ -113,11 +113,8 @@ pub fn align(own: &Header, image: &Header) -> Result<Option<Reorientation>, Mism
             continue;
         }
         if !is_near(length(steps[axis]), length(step)) {
-            return Err(differing(
-                "spacings",
-                axes.map(|at| length(steps[at])),
-                wanted.map(length),
-            ));
+            let spacing = axes.map(|at| length(steps[at]));
+            return Err(differing("spacings", spacing, wanted.map(length)));
         }
         let error = length(add(step, if is_flipped { 1.0 } else { -1.0 }, steps[axis]));
         if error > STEP_TOLERANCE * length(step) {
@@ -140,18 +137,17 @@ impl Reorientation {
         self.0.get(axis).copied().unwrap_or((axis, false))
     }
 
-    /// A number that no other reorientation has.
+    /// A number that is unique to this reorientation.
     pub fn id(self) -> u64 {
-        self.0
-            .iter()
-            .fold(0, |id, &(axis, is_flipped)| id * 6 + axis as u64 * 2 + u64::from(is_flipped))
+        let digits = self.0.map(|(axis, is_flipped)| axis as u64 * 2 + u64::from(is_flipped));
+        digits.iter().fold(0, |id, digit| id * 6 + digit)
     }
 
     pub fn shape(self, stored: &[usize]) -> Shape {
         (0..stored.len()).map(|axis| stored[self.source(axis).0]).collect()
     }
 
-    /// The stored region that holds `part` of the reoriented volume, whose shape is `shape`.
+    /// The stored region for `part` of the reoriented volume, whose shape is `shape`.
     pub fn stored_region(self, part: &[Range<usize>], shape: &[usize]) -> Vec<Range<usize>> {
         let mut region = part.to_vec();
         for (axis, (range, len)) in part.iter().zip(shape).enumerate() {

@@ -1,4 +1,4 @@
-//! Grouping a folder's files into cases, each with a file for every field.
+//! SampleGrouper a folder's files into cases, each with a file for every field.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use super::container::FileType;
 
 pub struct Case {
     pub name: String,
-    /// From the root, by field.
+    /// For each field, its path from the root.
     pub files: Vec<PathBuf>,
 }
 
@@ -37,12 +37,12 @@ pub fn pair(root: &Path, files: Vec<PathBuf>, options: &ReadOptions) -> Result<P
         Some(patterns) => patterns.roles(name),
         None => usual_role(name).into_iter().collect(),
     };
-    let place = readable(root);
-    let groups = Groups::new(place.trim_end_matches('/'), &fields, &names, roles)?;
+    let location = readable(root);
+    let groups = Groups::new(location.trim_end_matches('/'), &fields, &names, roles)?;
     if groups.others.len() == names.len() {
         let Some(patterns) = &options.patterns else { return Ok(unpaired(files)) };
         return Err(Error::Source(format!(
-            "no volume in {place} matches any of {:?}; a pattern is for a path such as {}",
+            "no volume in {location} matches any of {:?}; a pattern is for a path such as {}",
             patterns.iter().map(|(_, pattern)| pattern).collect::<Vec<_>>(),
             names[0]
         )));
@@ -50,9 +50,9 @@ pub fn pair(root: &Path, files: Vec<PathBuf>, options: &ReadOptions) -> Result<P
     let incomplete = groups.check_complete(patterns.as_ref(), options.skip_incomplete, "cases")?;
     let others = groups.skipped(groups.others.iter().copied());
     let others = note("volumes of no case were skipped", &others);
-    let case = |(key, own): (String, Vec<usize>)| Case {
-        name: patterns.as_ref().map_or(key, |patterns| patterns.whole_key(names[own[0]])),
-        files: own.into_iter().map(|file| files[file].clone()).collect(),
+    let case = |(key, members): (String, Vec<usize>)| Case {
+        name: patterns.as_ref().map_or(key, |patterns| patterns.whole_key(names[members[0]])),
+        files: members.into_iter().map(|file| files[file].clone()).collect(),
     };
     let mut cases: Vec<Case> = groups.complete.into_iter().map(case).collect();
     cases.sort_by(|a, b| a.name.cmp(&b.name));
@@ -80,9 +80,6 @@ fn usual_role(path: &str) -> Option<Role> {
         let (set, name) = stem.strip_prefix(["images", "labels"][field])?.split_once('/')?;
         Some((field, if set.is_empty() { name.to_owned() } else { format!("{set}/{name}") }))
     };
-    ends(["_x", "_y"])
-        .or(ends(["/imaging", "/segmentation"]))
-        .or(ends(["/image", "/label"]))
-        .or_else(alone)
-        .or((0..2).find_map(in_folder))
+    let by_suffix = [["_x", "_y"], ["/imaging", "/segmentation"], ["/image", "/label"]];
+    by_suffix.into_iter().find_map(ends).or_else(alone).or((0..2).find_map(in_folder))
 }

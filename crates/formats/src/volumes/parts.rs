@@ -1,12 +1,11 @@
-//! Which array of which file each field is.
+//! Mapping each field to a file of a case, and to an array within it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, parallel};
 use feedline_format_core::options::ReadOptions;
 use feedline_store::listing::{Skipped, note, readable};
-use feedline_store::parallel;
 
 use super::container::{self, FileType};
 use super::pairing::Pairing;
@@ -18,7 +17,7 @@ pub struct Part {
     pub file: usize,
     /// Its name, if that file is an archive.
     pub member: String,
-    /// Whether an archive's only array will do, whatever its name.
+    /// Whether an archive's only array is accepted under any name.
     pub or_only: bool,
 }
 
@@ -41,13 +40,14 @@ pub fn parts(root: &Path, pairing: &mut Pairing, options: &ReadOptions) -> Resul
         };
         return Ok(pairing.fields.iter().enumerate().map(part).collect());
     }
-
-    let [mut others, mut incomplete, mut with_more]: [Skipped; 3] = Default::default();
-    for (case, own) in std::mem::take(&mut pairing.cases).into_iter().zip(&contents) {
-        let own = own.as_deref().unwrap_or(&members);
+    let mut others = Skipped::default();
+    let mut incomplete = Skipped::default();
+    let mut with_more = Skipped::default();
+    for (case, names) in std::mem::take(&mut pairing.cases).into_iter().zip(&contents) {
+        let names = names.as_deref().unwrap_or(&members);
         let file = || Skipped::one(case.files[0].clone());
-        match members.iter().find(|member| !own.contains(member)) {
-            Some(_) if members.iter().all(|member| !own.contains(member)) => others.add(file()),
+        match members.iter().find(|member| !names.contains(member)) {
+            Some(_) if members.iter().all(|member| !names.contains(member)) => others.add(file()),
             Some(_) if options.skip_incomplete => incomplete.add(file()),
             Some(missing) => {
                 return Err(Error::Source(format!(
@@ -57,24 +57,24 @@ pub fn parts(root: &Path, pairing: &mut Pairing, options: &ReadOptions) -> Resul
                 )));
             }
             None => {
-                with_more.add(if own.len() > members.len() { file() } else { Skipped::default() });
+                if names.len() > members.len() {
+                    with_more.add(file());
+                }
                 pairing.cases.push(case);
             }
         }
     }
     pairing.notes.extend(note(&format!("files with none of {members:?} were skipped"), &others));
     pairing.notes.extend(note("incomplete archives were skipped", &incomplete));
-    pairing.notes.extend(note(
-        &format!("archives have more than {members:?}, which is all that is read"),
-        &with_more,
-    ));
+    let has_more = format!("archives have more than {members:?}, which is all that is read");
+    pairing.notes.extend(note(&has_more, &with_more));
 
     let is_free = |name: &str| !members.iter().any(|member| member == name);
     let part = |member: &String| {
         let field = match member.as_str() {
             "x" if is_free("image") => "image",
             "y" if is_free("label") => "label",
-            own => own,
+            other => other,
         };
         Part { field: field.into(), file: 0, member: member.clone(), or_only: false }
     };
@@ -94,7 +94,7 @@ fn usual_members(contents: &[Option<Vec<String>>]) -> Vec<String> {
     let commonest = kinds.into_values().max_by_key(|&(count, members)| (count, members.len()));
     let Some((count, members)) = commonest else { return Vec::new() };
     let is_other =
-        |own: &&Vec<String>| own.len() < 2 && !own.iter().any(|name| members.contains(name));
+        |names: &&Vec<String>| names.len() < 2 && !names.iter().any(|name| members.contains(name));
     let singles = contents.iter().flatten().filter(is_other).count();
     if singles > count { Vec::new() } else { members.to_vec() }
 }

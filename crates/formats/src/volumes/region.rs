@@ -1,11 +1,11 @@
-//! Copying a region out of stored elements, into row-major order and this machine's numbers.
+//! Copying a region out of stored elements, into row-major order and native byte order.
 
 use std::ops::Range;
 
 use feedline_core::{Array, Buffer, DType, Fault, Shape, byte_len};
 use feedline_format_core::array_header::Header;
 
-/// The side of the squares in which axes are swapped, so that both sides stay in the cache.
+/// The tile width for transposing, so that both the source and the destination stay in cache.
 const TILE: usize = 32;
 
 /// The distance in elements between neighbours along each axis.
@@ -18,12 +18,14 @@ fn strides(shape: &[usize], fortran_order: bool) -> Shape {
 fn offsets(axes: impl Iterator<Item = (Range<usize>, usize)>) -> Vec<usize> {
     axes.fold(vec![0], |outer, (range, stride)| {
         let mut all = Vec::with_capacity(outer.len() * range.len());
-        outer.into_iter().for_each(|start| all.extend(range.clone().map(|at| start + at * stride)));
+        for start in outer {
+            all.extend(range.clone().map(|at| start + at * stride));
+        }
         all
     })
 }
 
-/// The unbroken runs of bytes that hold `region`, in the file's order.
+/// The contiguous byte ranges of `region`, in file order.
 pub fn runs(
     header: &Header,
     region: &[Range<usize>],
@@ -35,9 +37,8 @@ pub fn runs(
     }
     let (run, _) = axes.pop().unwrap_or((0..1, 1));
     let size = header.stored.size();
-    offsets(axes.into_iter())
-        .into_iter()
-        .map(move |at| (at + run.start) * size..(at + run.end) * size)
+    let starts = offsets(axes.into_iter());
+    starts.into_iter().map(move |at| (at + run.start) * size..(at + run.end) * size)
 }
 
 /// The values of `region`, which must not be empty.
@@ -75,14 +76,8 @@ fn gather<const N: usize>(
             let width = last.len();
             for (line, start) in starts.iter().enumerate() {
                 let from = &from[start + first.start + last.start * stride..];
-                transpose(
-                    from,
-                    stride,
-                    &mut to[line * width..],
-                    starts.len() * width,
-                    first.len(),
-                    width,
-                );
+                let to = &mut to[line * width..];
+                transpose(from, stride, to, starts.len() * width, first.len(), width);
             }
         }
         _ => {
@@ -109,10 +104,8 @@ fn transpose<T: Copy>(
         let width = TILE.min(columns - left);
         for row in 0..rows {
             let column = from[left * from_stride + row..].iter().step_by(from_stride);
-            to[row * to_stride + left..][..width]
-                .iter_mut()
-                .zip(column)
-                .for_each(|(to, from)| *to = *from);
+            let line = &mut to[row * to_stride + left..][..width];
+            line.iter_mut().zip(column).for_each(|(to, from)| *to = *from);
         }
     }
 }
@@ -138,6 +131,6 @@ fn scale(stored: DType, input: &[u8], (slope, intercept): (f64, f64), output: &m
         DType::I64 => scale!(i64 => f32),
         DType::F32 => scale!(f32 => f32),
         DType::F64 => scale!(f64 => f64),
-        other => unreachable!("no NIfTI file holds {other}"),
+        other => unreachable!("NIfTI has no {other} type"),
     }
 }

@@ -14,13 +14,13 @@ use feedline_store::listing::readable;
 use feedline_store::stamp;
 use feedline_sys::mmap::GuardedMap;
 
-use super::container::Found;
+use super::container::ArrayLocation;
 use super::orientation::Reorientation;
 use super::region;
 
-/// A header that was read, and the file's map if its elements lie there unpacked.
+/// An array's header, and the file's memory map if the elements are uncompressed.
 struct Opened {
-    found: Found,
+    found: ArrayLocation,
     map: Option<(GuardedMap, Range<usize>)>,
 }
 
@@ -32,7 +32,7 @@ impl AsRef<[u8]> for Opened {
 
 /// Keeps a file's map from one epoch to the next, so that its pages fault only once.
 #[derive(Default)]
-pub struct Kept(Mutex<Option<Arc<Opened>>>);
+pub struct MapCache(Mutex<Option<Arc<Opened>>>);
 
 /// One sample's use of an array.
 pub struct Volume {
@@ -40,13 +40,13 @@ pub struct Volume {
     unpacked: OnceLock<Buffer>,
 }
 
-/// Puts the file's name before the reason, since a sample may have several.
+/// Prefixes an error with the file's name, since a sample may have several files.
 pub fn in_file(path: &Path) -> impl Fn(Fault) -> Fault {
     move |fault| fault.about(&readable(path)).in_op("read")
 }
 
-impl Kept {
-    /// The array as the file has it now. The arguments are those of [`Found::open`].
+impl MapCache {
+    /// The current version of the array. The arguments are those of [`ArrayLocation::open`].
     pub fn open(&self, path: &Path, member: &str, or_only: bool) -> Result<Volume, Fault> {
         let now = path.metadata().map_err(read_fault).map_err(in_file(path))?;
         // Never waiting for the lock keeps a forked child safe.
@@ -70,7 +70,7 @@ impl Kept {
 
 impl Opened {
     fn new(path: PathBuf, member: &str, or_only: bool) -> Result<Self, Fault> {
-        let (found, file) = Found::open(path, member, or_only)?;
+        let (found, file) = ArrayLocation::open(path, member, or_only)?;
         let Some(start) = found.plain_offset() else { return Ok(Self { found, map: None }) };
         let map = GuardedMap::new(&file).map_err(read_fault)?;
         let elements = start..start + found.header.data_bytes();
@@ -117,10 +117,8 @@ impl StoredArray for Volume {
         let origin = part.iter().map(|range| range.start).collect();
         if part.iter().any(Range::is_empty) {
             let shape: Shape = part.iter().map(Range::len).collect();
-            return Ok(Fetched {
-                array: Array::from_buffer(self.dtype(), &shape, Buffer::default()),
-                origin,
-            });
+            let array = Array::from_buffer(self.dtype(), &shape, Buffer::default());
+            return Ok(Fetched { array, origin });
         }
         let Some((map, elements)) = &self.opened.map else {
             return Ok(Fetched { array: region::extract(header, self.unpacked()?, part)?, origin });
@@ -137,7 +135,7 @@ impl StoredArray for Volume {
 
     fn verify(&self) -> Result<(), Fault> {
         let Opened { found, map: Some((map, elements)) } = &*self.opened else { return Ok(()) };
-        // A cut within the last page gives zeros and no signal, so the length is checked too.
+        // Truncation within the last page gives zeros and no signal, so check the length too.
         let same_file = found.path.metadata().ok().filter(|now| now.ino() == found.written.0);
         let fault = match same_file {
             Some(now) if now.len() < elements.end as u64 => {
@@ -148,7 +146,7 @@ impl StoredArray for Volume {
             }
             _ if !map.is_broken() => return Ok(()),
             Some(_) => Fault::fatal("its storage failed to give a page"),
-            None => Fault::bad_data("it was cut short while it was being read"),
+            None => Fault::bad_data("it was truncated while it was being read"),
         };
         Err(in_file(&found.path)(fault))
     }

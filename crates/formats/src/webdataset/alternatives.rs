@@ -6,7 +6,7 @@ use feedline_format_core::schema_scan::{Column, Guess, SchemaScan};
 
 use super::layout::{Layout, medium, split_infix};
 
-/// Beside other images, these are likelier to be the masks than the photos.
+/// Next to other images, these are more likely to be masks than photos.
 const LOSSLESS: [&str; 7] = ["png", "bmp", "gif", "tif", "tiff", "pgm", "pbm"];
 
 /// A field, and the extensions that may fill it.
@@ -25,7 +25,7 @@ pub fn find(layouts: &[(&str, &Layout)]) -> Vec<Alternatives> {
         }
     }
     let mut extensions: Vec<&str> = users.keys().copied().collect();
-    extensions.sort_by_cached_key(|&own| (LOSSLESS.contains(&split_infix(own).1), own));
+    extensions.sort_by_cached_key(|&name| (LOSSLESS.contains(&split_infix(name).1), name));
     let mut slots = BTreeMap::<_, Vec<Vec<&str>>>::new();
     for extension in extensions {
         let (infix, rest) = split_infix(extension);
@@ -51,20 +51,20 @@ pub fn find(layouts: &[(&str, &Layout)]) -> Vec<Alternatives> {
 }
 
 impl Alternatives {
-    /// Adds the field's column to `survey`, in the place of its first part.
-    pub fn add_to(&self, survey: &mut SchemaScan, keeps_parts: bool) {
+    /// Adds the field's column to `scan`, at the position of its first extension.
+    pub fn add_to(&self, scan: &mut SchemaScan, keeps_parts: bool) {
         let is_part = |column: &Column| self.extensions.contains(&column.name);
-        let Some(first) = survey.columns.iter().position(is_part) else { return };
-        let parts = || survey.columns.iter().filter(|column| is_part(column));
-        let is_image = |own: &String| medium(split_infix(own).1) == Some("image");
-        let guess = match &survey.columns[first].guess {
+        let Some(first) = scan.columns.iter().position(is_part) else { return };
+        let parts = || scan.columns.iter().filter(|column| is_part(column));
+        let is_image = |name: &String| medium(split_infix(name).1) == Some("image");
+        let guess = match &scan.columns[first].guess {
             _ if self.extensions.iter().all(is_image) => Guess::Image,
             guess if parts().all(|part| part.guess == *guess) => guess.clone(),
             _ => Guess::Mixed,
         };
         let present = parts().map(|part| part.present).sum();
-        survey.columns.retain(|column| keeps_parts || !is_part(column));
+        scan.columns.retain(|column| keeps_parts || !is_part(column));
         let column = Column { name: self.name.clone(), guess, present, has_nulls: false };
-        survey.columns.insert(first, column);
+        scan.columns.insert(first, column);
     }
 }

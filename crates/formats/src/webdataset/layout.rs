@@ -10,7 +10,7 @@ use feedline_format_core::compression::unpacked_name;
 use feedline_format_core::extensions::{Media, media_of};
 use serde::{Deserialize, Serialize};
 
-/// So many numbered members are taken for views of one sample, however few the samples are.
+/// This many numbered members count as views of one sample, however few samples there are.
 const MIN_VIEWS_ALLOWED: u64 = 4;
 
 /// The samples of a shard that have the same extensions.
@@ -19,7 +19,7 @@ pub struct Layout {
     /// Sorted.
     pub extensions: Vec<String>,
     pub samples: u64,
-    /// The key of the first.
+    /// The key of the first sample.
     pub key: String,
 }
 
@@ -31,7 +31,7 @@ pub fn split_infix(extension: &str) -> (&str, &str) {
     }
 }
 
-/// What a file holds whose name ends in `extension`, which has no infix.
+/// The media type of `extension`, which has no infix.
 pub fn medium(extension: &str) -> Option<&'static str> {
     match media_of(extension)? {
         Media::Image => Some("image"),
@@ -47,9 +47,9 @@ struct Members<'a>(BTreeMap<&'a str, BTreeSet<&'a str>>);
 /// What the dataset as a whole shows.
 struct Evidence<'a> {
     samples: u64,
-    /// How many have each infix.
+    /// How many samples have each infix.
     counts: HashMap<&'a str, u64>,
-    /// The infixes that surely name fields, and the empty one.
+    /// The infixes that certainly name fields, and the empty one.
     fields: HashSet<&'a str>,
 }
 
@@ -79,7 +79,8 @@ impl<'a> Members<'a> {
 
     /// Whether a member without an infix is the only one of its type, as `a.json` beside `a.0.jpg`.
     fn has_shared_member(&self) -> bool {
-        let is_alone = |rest: &&str| self.0.values().filter(|own| own.contains(rest)).count() == 1;
+        let is_alone =
+            |rest: &&str| self.0.values().filter(|types| types.contains(rest)).count() == 1;
         self.0.get("").is_some_and(|plain| plain.iter().any(is_alone))
     }
 
@@ -90,13 +91,14 @@ impl<'a> Members<'a> {
             return false;
         }
         let Some(first) = self.0.values().next().filter(|_| self.0.len() > 1) else { return true };
-        let repeated = first.iter().filter(|rest| self.0.values().all(|own| own.contains(*rest)));
+        let repeated =
+            first.iter().filter(|rest| self.0.values().all(|types| types.contains(*rest)));
         let repeated = repeated.count();
         let recurs = self.infixes().all(|infix| evidence.recurs(infix));
         if repeated == 0 || self.has_shared_member() {
             return repeated <= 1 || recurs;
         }
-        // Each infix has files of the same types, and so could be a sample of its own.
+        // Each infix has files of the same types, and so could be a separate sample.
         let is_regular = evidence.samples > 1 && self.infixes().all(is_field);
         let is_digit = |letter: char| letter.is_ascii_digit();
         let is_numbered = self.infixes().any(|infix| infix.starts_with(is_digit));
@@ -117,23 +119,26 @@ impl<'a> Members<'a> {
 
     /// Whether the infixes count up from 0 or 1.
     fn is_counted(&self) -> bool {
-        let numbers: Option<BTreeSet<usize>> = self.infixes().map(|own| own.parse().ok()).collect();
+        let numbers: Option<BTreeSet<usize>> =
+            self.infixes().map(|infix| infix.parse().ok()).collect();
         numbers.is_some_and(|numbers| {
             (0..=1).any(|start| numbers.iter().copied().eq(start..start + self.0.len()))
         })
     }
 }
 
-/// Refuses `layouts`, each with its shard's place, if base names seem to have dots.
+/// Rejects `layouts`, each with its shard's location, if base names seem to contain dots.
 ///
 /// Naming a field with an infix in `columns` confirms that names are split at the first dot.
 pub fn check_dots(layouts: &[(&str, &Layout)], columns: Option<&[String]>) -> Result<()> {
-    let members: Vec<Members<'_>> = layouts.iter().map(|(_, own)| Members::of(own)).collect();
+    let members: Vec<Members<'_>> = layouts.iter().map(|(_, layout)| Members::of(layout)).collect();
     let samples = layouts.iter().map(|(_, layout)| layout.samples).sum();
     let mut fields = HashSet::from([""]);
     let mut counts = HashMap::<&str, u64>::new();
     for ((_, layout), members) in layouts.iter().zip(&members) {
-        members.infixes().for_each(|infix| *counts.entry(infix).or_default() += layout.samples);
+        for infix in members.infixes() {
+            *counts.entry(infix).or_default() += layout.samples;
+        }
         if members.has_shared_member() {
             fields.extend(members.infixes());
         }
@@ -149,11 +154,11 @@ pub fn check_dots(layouts: &[(&str, &Layout)], columns: Option<&[String]>) -> Re
     let Some(at) = members.iter().position(|members| !members.is_one_sample(&evidence)) else {
         return Ok(());
     };
-    let (place, Layout { extensions, key, .. }) = layouts[at];
+    let (location, Layout { extensions, key, .. }) = layouts[at];
     let shown = &extensions[..extensions.len().min(4)];
     let names: Vec<String> = shown.iter().map(|extension| format!("{key}.{extension}")).collect();
     Err(Error::Source(format!(
-        "{place}: its base names seem to have dots: split at the first dot, {names:?} would be \
+        "{location}: its base names seem to have dots: split at the first dot, {names:?} would be \
          fields of one sample, {key:?}. Pass split_at_last_dot=True to end each key at the last \
          dot. If they are fields of one sample, name the fields, as in columns={shown:?}"
     )))

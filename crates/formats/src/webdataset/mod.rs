@@ -1,4 +1,4 @@
-//! WebDataset: a tar whose neighbouring files share a name up to the first dot, and make a sample.
+//! WebDataset: a tar in which adjacent files with the same name up to the first dot form a sample.
 
 mod alternatives;
 mod layout;
@@ -32,7 +32,6 @@ use self::alternatives::Alternatives;
 use self::layout::{Layout, check_dots, split_infix};
 use crate::image_folder::is_image;
 
-/// The entry of this format in the registry.
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["webdataset", "tar"],
     category: Category::Shards,
@@ -44,7 +43,7 @@ pub const SPEC: FormatSpec = FormatSpec {
 
 const BLOCK: u64 = 512;
 /// The tar library reads a long name or a PAX header whole, whatever length it claims.
-const LONGEST_HEADERS: u64 = 16 << 20;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub struct Tar {
@@ -65,7 +64,7 @@ pub enum Decoding {
 }
 
 impl Decoding {
-    /// Also whether the member is gzipped.
+    /// The decoding for `extension`, and whether the member is compressed.
     pub fn of(extension: &str) -> (Self, bool) {
         let plain = unpacked_name(extension);
         let decoding = match plain.rsplit('.').next().unwrap_or_default() {
@@ -92,20 +91,18 @@ fn split_name(path: &[u8], last_dot: bool) -> Option<(&[u8], String)> {
         return None;
     }
     let dot = if last_dot { memchr::memrchr(b'.', name) } else { memchr::memchr(b'.', name) }?;
-    Some((
-        &path[..path.len() - name.len() + dot],
-        readable_bytes(&name[dot + 1..]).to_ascii_lowercase(),
-    ))
+    let extension = readable_bytes(&name[dot + 1..]).to_ascii_lowercase();
+    Some((&path[..path.len() - name.len() + dot], extension))
 }
 
-/// Counts what is read, and skips what is sought past.
-struct Tape<'a> {
+/// A stream that tracks its position, and supports forward seeks even if it is compressed.
+struct TarStream<'a> {
     stream: Skipping,
     at: u64,
-    /// The position beyond which the next member's headers may not reach.
+    /// The offset by which the next member's headers must end.
     limit: &'a Cell<u64>,
-    /// Whether the latest read or seek succeeded. If so, an error of `tar` is about a header.
-    is_sound: &'a Cell<bool>,
+    /// Whether the last read or seek succeeded. If so, an error from `tar` is about a header.
+    io_ok: &'a Cell<bool>,
 }
 
 enum Skipping {
@@ -113,9 +110,9 @@ enum Skipping {
     ByReading(Box<dyn io::BufRead + Send>),
 }
 
-impl Read for Tape<'_> {
+impl Read for TarStream<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.is_sound.set(false);
+        self.io_ok.set(false);
         if self.at > self.limit.get() {
             return Err(carry(Fault::bad_data(
                 "a member's headers are longer than the limit of 16 MiB",
@@ -129,22 +126,22 @@ impl Read for Tape<'_> {
         if count == 0 && !into.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        self.is_sound.set(true);
+        self.io_ok.set(true);
         Ok(count)
     }
 }
 
-impl Seek for Tape<'_> {
+impl Seek for TarStream<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let SeekFrom::Current(step @ 0..) = to else {
             return Err(io::ErrorKind::Unsupported.into());
         };
-        self.is_sound.set(false);
+        self.io_ok.set(false);
         match &mut self.stream {
             Skipping::BySeeking(reader) => reader.seek(to),
             Skipping::ByReading(stream) => io::copy(&mut stream.take(step as u64), &mut io::sink()),
         }?;
-        self.is_sound.set(true);
+        self.io_ok.set(true);
         self.at += step as u64;
         Ok(self.at)
     }
@@ -152,15 +149,15 @@ impl Seek for Tape<'_> {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
-    survey: SchemaScan,
+    scan: SchemaScan,
     layouts: Vec<Layout>,
-    /// The first key whose members are not neighbours.
+    /// The first key whose members are not adjacent.
     scattered: Option<String>,
 }
 
-/// The samples of a tar, as its members come.
+/// Groups a tar's members into samples as they are read.
 #[derive(Default)]
-struct Grouping {
+struct SampleGrouper {
     found: Findings,
     key: Vec<u8>,
     extensions: Vec<String>,
@@ -168,18 +165,23 @@ struct Grouping {
     layouts: HashMap<u64, usize>,
     keys: HashMap<u64, usize>,
     repeated_keys: u64,
-    /// The members that are no part of a sample, and the first of them.
+    /// The number of members that belong to no sample, and the first of them.
     strays: Option<(u64, String)>,
     end: u64,
 }
 
-/// Whether a member of this type is a sample's file. A link is one that cannot be read.
+/// Whether a member of this type is part of a sample. A link is, but fails when it is read.
 fn is_member(kind: tar::EntryType) -> bool {
     kind.is_file() || kind.is_contiguous() || is_link(kind)
 }
 
 fn is_link(kind: tar::EntryType) -> bool {
     kind.is_hard_link() || kind.is_symlink()
+}
+/// The offset after a member's data and padding.
+fn end_of(entry: &tar::Entry<'_, impl Read>) -> u64 {
+    let end = entry.raw_file_position().saturating_add(entry.size());
+    end.saturating_add(BLOCK - 1) / BLOCK * BLOCK
 }
 
 fn link_fault(extension: &str) -> Fault {
@@ -190,7 +192,7 @@ fn link_fault(extension: &str) -> Fault {
 }
 
 /// A sparse member's data is a map of its holes and the bytes between them.
-fn refuse_sparse(entry: &mut tar::Entry<'_, impl Read>) -> Result<(), Fault> {
+fn reject_sparse(entry: &mut tar::Entry<'_, impl Read>) -> Result<(), Fault> {
     let kind = entry.header().entry_type();
     let is_sparse = kind.is_gnu_sparse()
         || kind.is_file()
@@ -206,26 +208,26 @@ fn refuse_sparse(entry: &mut tar::Entry<'_, impl Read>) -> Result<(), Fault> {
     )))
 }
 
-impl Grouping {
-    /// Records the layout of the sample whose last member has come.
+impl SampleGrouper {
+    /// Records the layout of the sample that just ended.
     fn end_sample(&mut self, records: &mut Records) -> Result<(), Fault> {
         if self.extensions.is_empty() {
             return Ok(());
         }
         let mut extensions = std::mem::take(&mut self.extensions);
         extensions.sort_unstable();
-        let hash = extensions.iter().map(|own| hash_bytes(own.as_bytes())).fold(0, combine);
+        let hash = extensions.iter().map(|name| hash_bytes(name.as_bytes())).fold(0, combine);
         let layouts = &mut self.found.layouts;
         let at = *self.layouts.entry(hash).or_insert(layouts.len());
         if at == layouts.len() {
-            let names: usize = extensions.iter().map(|own| size_of::<String>() + own.len()).sum();
+            let names: usize = extensions.iter().map(|name| size_of::<String>() + name.len()).sum();
             records.charge(size_of::<Layout>() + self.key.len() + names)?;
             layouts.push(Layout { extensions, samples: 0, key: readable_bytes(&self.key) });
         }
         layouts[at].samples += 1;
         if let Some(earlier) = self.keys.insert(hash_bytes(&self.key), at) {
             self.repeated_keys += 1;
-            let is_new = |own: &String| layouts[earlier].extensions.binary_search(own).is_err();
+            let is_new = |name: &String| layouts[earlier].extensions.binary_search(name).is_err();
             if layouts[at].extensions.iter().all(is_new) {
                 self.found.scattered.get_or_insert_with(|| readable_bytes(&self.key));
             }
@@ -240,7 +242,7 @@ impl Grouping {
         input: &Input<'_>,
         records: &mut Records,
     ) -> Result<(), Fault> {
-        refuse_sparse(entry)?;
+        reject_sparse(entry)?;
         let path = entry.path_bytes().into_owned();
         let kind = entry.header().entry_type();
         let named = split_name(&path, input.options.split_at_last_dot);
@@ -257,13 +259,11 @@ impl Grouping {
             // The key, its end, its hash and its layout.
             records.charge(key.len() + 28)?;
             records.keys.push(key);
-            self.found.survey.records += 1;
-            self.found.survey.see(KEY_FIELD, &Guess::Text);
+            self.found.scan.records += 1;
+            self.found.scan.see(KEY_FIELD, &Guess::Text);
             self.key = key.to_vec();
         }
-        self.end = entry.raw_file_position().saturating_add(entry.size()).saturating_add(BLOCK - 1)
-            / BLOCK
-            * BLOCK;
+        self.end = end_of(entry);
         let size = self.end - records.starts[records.starts.len() - 1];
         check_size(&format!("the sample of {}", readable_bytes(&path)), size, LARGEST_RECORD)
             .map_err(|fault| match split_infix(&extension).0 {
@@ -285,23 +285,20 @@ impl Grouping {
                 Ok(header) => {
                     Guess::Numbers(header.stored, header.shape.iter().copied().map(Some).collect())
                 }
-                Err(fault) if fault.is_bad_data() => (records.blame(&fault), Guess::Nothing).1,
+                Err(fault) if fault.is_bad_data() => {
+                    records.blame(&fault);
+                    Guess::Nothing
+                }
                 Err(fault) => return Err(fault),
             },
             (Decoding::Json | Decoding::Npy, _) => Guess::Nested,
             (Decoding::Image, _) => Guess::Image,
             (Decoding::None, _) => Guess::Bytes,
         };
-        self.found.survey.see(&extension, &guess);
+        self.found.scan.see(&extension, &guess);
         self.extensions.push(extension);
-        records.charge(self.found.survey.take_growth())
+        records.charge(self.found.scan.take_growth())
     }
-}
-
-/// The error for a file that is of another known format.
-fn other_format(input: &Input<'_>) -> Option<Fault> {
-    let head = input.head(magic::HEAD).ok()?;
-    magic::other_format(&head, &[magic::TAR])
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str, Fault> {
@@ -331,34 +328,37 @@ impl RecordFormat for Tar {
             true => Skipping::BySeeking(Reader::whole(input.object, input.progress())),
             false => Skipping::ByReading(input.stream()?),
         };
-        let limit = LONGEST_HEADERS.into();
-        let mut grouping = Grouping::default();
+        let limit = MAX_HEADER_BYTES.into();
+        let mut grouping = SampleGrouper::default();
         let mut start = 0;
-        let is_sound = Cell::new(true);
-        let mut archive =
-            tar::Archive::new(Tape { stream, at: 0, limit: &limit, is_sound: &is_sound });
+        let io_ok = Cell::new(true);
+        let reader = TarStream { stream, at: 0, limit: &limit, io_ok: &io_ok };
+        let mut archive = tar::Archive::new(reader);
+        let other_format = || magic::other_format(&input.head(magic::HEAD).ok()?, &[magic::TAR]);
         for entry in archive.entries_with_seek().map_err(stream_fault)? {
-            let mut entry = entry.map_err(|error| match (error.kind(), records.starts.len()) {
-                _ if start == 0 && let Some(fault) = other_format(input) => fault,
-                (io::ErrorKind::UnexpectedEof, samples) => {
-                    Fault::bad_data(format!("it is cut short: it ends in or after sample {samples}, without a tar's end mark"))
+            let mut entry = entry.map_err(|error| match error.kind() {
+                _ if start == 0
+                    && let Some(fault) = other_format() =>
+                {
+                    fault
                 }
+                io::ErrorKind::UnexpectedEof => Fault::bad_data(format!(
+                    "it is truncated: it ends in or after sample {}, without tar's end marker",
+                    records.starts.len()
+                )),
                 // The library's message would repeat the garbled header.
-                _ if is_sound.get() => Fault::bad_data(format!(
-                    "it is damaged, or is no tar: the header at byte {start} has a wrong checksum \
-                     or is malformed"
+                _ if io_ok.get() => Fault::bad_data(format!(
+                    "it is damaged, or is not a tar: the header at byte {start} has a wrong \
+                 checksum or is malformed"
                 )),
                 _ => stream_fault(error),
             })?;
-            let next =
-                entry.raw_file_position().saturating_add(entry.size()).saturating_add(BLOCK - 1)
-                    / BLOCK
-                    * BLOCK;
-            limit.set(next.saturating_add(LONGEST_HEADERS));
+            let next = end_of(&entry);
+            limit.set(next.saturating_add(MAX_HEADER_BYTES));
             grouping.add(&mut entry, start, input, records)?;
             start = next;
         }
-        // What follows the end mark must be padding, or samples would be lost without a word.
+        // Only padding may follow the end marker, or samples would be lost silently.
         let mut rest: Box<dyn Read> = match archive.into_inner().stream {
             Skipping::BySeeking(reader) => Box::new(reader),
             Skipping::ByReading(stream) => stream,
@@ -368,19 +368,20 @@ impl RecordFormat for Tar {
         {
             if piece.iter().any(|&byte| byte != 0) {
                 return Err(Fault::bad_data(format!(
-                    "it has data after the end mark at byte {start}: it is damaged, or is several tars in one file"
+                    "it has data after the end marker at byte {start}: it is damaged, or is several tars in one file"
                 )));
             }
         }
         grouping.end_sample(records)?;
         records.push(grouping.end)?;
-        records.notes.extend(grouping.strays.map(|(count, first)| {
-            format!("files without an extension and special files were skipped: {count}, the first being {first}")
-        }));
-        records.notes.extend(
-            (grouping.repeated_keys > 0)
-                .then(|| format!("{} samples repeat an earlier key", grouping.repeated_keys)),
-        );
+        if let Some((count, first)) = grouping.strays {
+            records.notes.push(format!(
+            "files without an extension and special files were skipped: {count}, the first being {first}"
+        ));
+        }
+        if grouping.repeated_keys > 0 {
+            records.notes.push(format!("{} samples repeat an earlier key", grouping.repeated_keys));
+        }
         Ok(grouping.found)
     }
 
@@ -390,18 +391,22 @@ impl RecordFormat for Tar {
     ) -> Result<(Schema, Vec<Self>)> {
         let columns = opening.columns();
         let layouts: Vec<(&str, &Layout)> = (shards.iter())
-            .flat_map(|(place, found)| found.layouts.iter().map(move |layout| (&**place, layout)))
+            .flat_map(|(location, found)| {
+                found.layouts.iter().map(move |layout| (&**location, layout))
+            })
             .collect();
         check_dots(&layouts, columns)?;
         check_neighbours(&shards)?;
         let choices = choices(alternatives::find(&layouts), columns);
-        for (_, Findings { survey, .. }) in &mut shards {
-            survey.columns.retain(|column| column.name != KEY_FIELD || columns.is_some());
-            choices.iter().for_each(|choice| choice.add_to(survey, columns.is_some()));
+        for (_, Findings { scan, .. }) in &mut shards {
+            scan.columns.retain(|column| column.name != KEY_FIELD || columns.is_some());
+            for choice in &choices {
+                choice.add_to(scan, columns.is_some());
+            }
         }
-        let surveys: Vec<_> =
-            shards.iter().map(|(place, found)| (place.clone(), &found.survey)).collect();
-        let mut schema = settle(&surveys, columns, &mut opening.notes)?;
+        let scans: Vec<_> =
+            shards.iter().map(|(location, found)| (location.clone(), &found.scan)).collect();
+        let mut schema = settle(&scans, columns, &mut opening.notes)?;
         let mut choices: HashMap<String, Vec<String>> =
             choices.into_iter().map(|choice| (choice.name, choice.extensions)).collect();
         let mut extensions = Vec::new();
@@ -409,11 +414,9 @@ impl RecordFormat for Tar {
             extensions.push(choices.remove(&*field.name).unwrap_or(vec![field.name.to_string()]));
             field.name = field.name.split(';').next().unwrap_or_default().into();
         }
-        let format = Self {
-            last_dot: opening.options.split_at_last_dot,
-            expansion: opening.expansion(),
-            extensions: extensions.into(),
-        };
+        let last_dot = opening.options.split_at_last_dot;
+        let format =
+            Self { last_dot, expansion: opening.expansion(), extensions: extensions.into() };
         Ok((schema, vec![format; shards.len()]))
     }
 
@@ -437,35 +440,34 @@ impl RecordFormat for Tar {
                 members.push((KEY_FIELD.into(), Some(readable_bytes(key).into())));
             }
             let data = record.get(start..start.saturating_add(entry.size() as usize));
-            let data = data.ok_or_else(|| Fault::bad_data("it is cut short"))?;
+            let data = data.ok_or_else(|| Fault::bad_data("it is truncated"))?;
             members.push((extension, (!is_link(kind)).then(|| record.slice_ref(data))));
         }
         for choices in self.extensions.iter() {
-            let found = choices
-                .iter()
-                .find_map(|choice| members.iter().find(|(extension, _)| extension == choice));
-            let decoded = found.map(|(extension, data)| {
-                self.decode(extension, data.as_ref().ok_or_else(|| link_fault(extension))?)
-                    .map_err(|fault| fault.about(&format!("its .{extension}")))
-            });
-            values.push(decoded.transpose()?.unwrap_or(Value::Null));
+            let member = |choice| members.iter().find(|(extension, _)| extension == choice);
+            let Some((extension, data)) = choices.iter().find_map(member) else {
+                values.push(Value::Null);
+                continue;
+            };
+            let value = self.decode(extension, data.as_ref().ok_or_else(|| link_fault(extension))?);
+            values.push(value.map_err(|fault| fault.about(&format!("its .{extension}")))?);
         }
         Ok(())
     }
 }
 
-/// A sample whose files lie apart would become several samples, each with a part of its fields.
+/// A sample whose files are not adjacent would become several samples, each with some fields.
 fn check_neighbours(shards: &[(String, Findings)]) -> Result<()> {
-    match shards.iter().find_map(|(place, found)| Some((place, found.scattered.as_ref()?))) {
-        Some((place, key)) => Err(Error::Source(format!(
-            "{place}: the files of the sample {key:?} are not neighbours, as WebDataset requires; \
+    match shards.iter().find_map(|(location, found)| Some((location, found.scattered.as_ref()?))) {
+        Some((location, key)) => Err(Error::Source(format!(
+            "{location}: the files of the sample {key:?} are not neighbours, as WebDataset requires; \
              create the tar with tar --sort=name"
         ))),
         None => Ok(()),
     }
 }
 
-/// The fields that are no single extension: of those that were `found`, and any such as `jpg;png`.
+/// The fields with several extensions: those that were `found`, and columns such as `jpg;png`.
 fn choices(mut found: Vec<Alternatives>, columns: Option<&[String]>) -> Vec<Alternatives> {
     let Some(columns) = columns else {
         found.retain(|choice| choice.extensions.len() > 1);
@@ -485,22 +487,19 @@ impl Tar {
             if extension == KEY_FIELD { (Decoding::Text, false) } else { Decoding::of(extension) };
         let mut data = data.clone();
         if is_packed {
-            let mut stream =
-                Compression::of(&data)?.undo(&data[..], data.len() as u64, self.expansion)?;
-            let unpacked = take(&mut stream, LARGEST_RECORD + 1)?;
-            drop(stream);
-            data = check_size("it", unpacked.len() as u64, LARGEST_RECORD)
-                .map(|()| unpacked.into())?;
+            let len = data.len() as u64;
+            let stream = Compression::of(&data)?.undo(&data[..], len, self.expansion);
+            let unpacked = take(&mut stream?, LARGEST_RECORD + 1)?;
+            check_size("it", unpacked.len() as u64, LARGEST_RECORD)?;
+            data = unpacked.into();
         }
         match decoding {
             Decoding::Integer => {
                 let text = utf8(&data)?.trim_start_matches('\u{feff}').trim();
-                let integer = text.parse::<i64>().map_err(|_| {
-                    Fault::bad_data(format!(
-                        "{:?} is not an integer",
-                        text.chars().take(40).collect::<String>()
-                    ))
-                })?;
+                let Ok(integer) = text.parse::<i64>() else {
+                    let start: String = text.chars().take(40).collect();
+                    return Err(Fault::bad_data(format!("{start:?} is not an integer")));
+                };
                 Ok(Value::scalar(integer)?)
             }
             Decoding::Text => Ok(Value::Text(utf8(&data)?.into())),

@@ -19,10 +19,8 @@ pub fn decode(file: &[u8], config: &DecodeConfig) -> Result<Raster, Fault> {
     let [top, left, height, width] =
         [frame.top, frame.left, frame.height, frame.width].map(usize::from);
     // As in Pillow, a frame that extends past the logical screen enlarges it.
-    let size = Size {
-        height: (top + height).max(decoder.height().into()),
-        width: (left + width).max(decoder.width().into()),
-    };
+    let canvas_height = (top + height).max(decoder.height().into());
+    let size = Size { height: canvas_height, width: (left + width).max(decoder.width().into()) };
     config.check_size(Size { height, width })?;
     let mut raster = Raster::new(size, 1, DType::U8, config)?;
     let colors = decoder.palette().map_err(fault)?.as_chunks().0;

@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bytes::Bytes;
 use feedline_core::{Error, Result};
+use feedline_format_core::opening::open_failure;
 use feedline_store::{Address, Found, Object};
 use glob::{MatchOptions, Pattern};
 use serde::Deserialize;
@@ -62,15 +62,14 @@ struct SavedSplits {
     splits: Vec<String>,
 }
 
-fn read(file: &Object) -> Result<Bytes> {
-    file.read(0..file.size.min(MAX_BYTES))
-        .map_err(|fault| Error::Source(format!("{}: {}", file.place(), fault.reason())))
+fn read(file: &Object) -> Result<bytes::Bytes> {
+    file.read(0..file.size.min(MAX_BYTES)).map_err(|fault| open_failure(&file.place(), &fault))
 }
 
 /// The configs in the YAML block at the top of a dataset card.
 fn configs(card: &Object) -> Result<Vec<Config>> {
     let bytes = read(card)?;
-    // Any README may come here, and what follows the block may be in any encoding.
+    // This may be any README, and the text after the block may be in any encoding.
     let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     let mut lines = text.trim_start_matches('\u{feff}').trim_start().lines();
     if lines.next().map(str::trim_end) != Some("---") {
@@ -108,18 +107,20 @@ pub fn exist(folder: &Address) -> Result<bool> {
 fn choose_config(
     mut configs: Vec<Config>,
     options: &OpenOptions,
-    place: &str,
+    location: &str,
 ) -> Result<Option<Config>> {
     let names: Vec<&str> = configs.iter().map(|config| config.config_name.as_str()).collect();
     let at = match (options.config.as_deref(), &names[..]) {
         (None | Some("default"), []) => return Ok(None),
         (Some(wanted), []) => {
             return Err(Error::Argument(format!(
-                "{place} has no config {wanted:?}: no README.md there declares any; leave out config="
+                "{location} has no config {wanted:?}: no README.md there declares any; leave out config="
             )));
         }
         (Some(wanted), _) => names.iter().position(|name| *name == wanted).ok_or_else(|| {
-            Error::Argument(format!("{place} has no config {wanted:?}; its configs are {names:?}"))
+            Error::Argument(format!(
+                "{location} has no config {wanted:?}; its configs are {names:?}"
+            ))
         })?,
         (None, [_]) => 0,
         (None, _) => {
@@ -127,7 +128,7 @@ fn choose_config(
                 |at: &usize| names[*at] == "default" || configs[*at].default == Some(true);
             let [at] = (0..names.len()).filter(is_default).collect::<Vec<_>>()[..] else {
                 return Err(Error::Source(format!(
-                    "{place} holds the configs {names:?}; choose one with config= (--config on the \
+                    "{location} holds the configs {names:?}; choose one with config= (--config on the \
                      command line)"
                 )));
             };
@@ -137,15 +138,15 @@ fn choose_config(
     Ok(Some(configs.swap_remove(at)))
 }
 
-/// The splits of the chosen config, if it lists their files. `found` moves to its `data_dir`.
+/// The splits of the chosen config, if it lists their files. Narrows `found` to its `data_dir`.
 pub fn card_splits(found: &mut Found, options: &OpenOptions) -> Result<Option<Vec<Split>>> {
-    let place = found.root.place();
+    let location = found.root.place();
     let card = found.objects.iter().find(|object| object.name == CARD);
     let configs = card.map(configs).transpose()?.unwrap_or_default();
-    let Some(config) = choose_config(configs, options, &place)? else { return Ok(None) };
+    let Some(config) = choose_config(configs, options, &location)? else { return Ok(None) };
     if config.column_names.is_some() && options.csv.header.is_none() {
         return Err(Error::Source(format!(
-            "{place}: its README.md names the columns of the config {:?}, so the files have no \
+            "{location}: its README.md names the columns of the config {:?}, so the files have no \
              header; pass those names as header=[...]",
             config.config_name
         )));
@@ -201,8 +202,11 @@ fn resolve(
 fn matches(pattern: &str, found: &Found) -> Result<Vec<usize>> {
     // Cards also have `**.csv`, for the files at any depth.
     let glob = Pattern::new(&pattern.replace("**.", "**/*.")).map_err(|error| {
-        let place = found.root.place();
-        Error::Source(format!("{place}: {pattern:?} in its README.md is no glob: {}", error.msg))
+        let location = found.root.place();
+        Error::Source(format!(
+            "{location}: {pattern:?} in its README.md is not a valid glob: {}",
+            error.msg
+        ))
     })?;
     let within_folders = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
     let is_match = |name: &str| {
@@ -211,7 +215,7 @@ fn matches(pattern: &str, found: &Found) -> Result<Vec<usize>> {
     Ok((0..found.objects.len()).filter(|&at| is_match(&found.objects[at].name)).collect())
 }
 
-/// Moves `found` to the chosen split of a saved `DatasetDict`, and says whether it is one.
+/// Narrows `found` to the chosen split of a saved `DatasetDict`. Returns whether it is one.
 pub fn enter_saved_split(found: &mut Found, options: &OpenOptions) -> Result<bool> {
     let Some(file) = found.objects.iter().find(|object| object.name == SAVED_SPLITS) else {
         return Ok(false);

@@ -1,9 +1,10 @@
-//! Hive partitioning: the `key=value` folders above a table's files are fields of its rows.
+//! Hive partitioning: the `key=value` folders above a table's files become fields of its rows.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use delegate::delegate;
 use feedline_core::{
     Access, Array, ArrayView, Block, Buffer, DType, Error, Fault, Field, Fingerprint, Kind,
     Provenance, Result, Schema, Sink, Table, Value,
@@ -26,7 +27,7 @@ struct Key {
     values: Vec<Option<String>>,
 }
 
-/// The value that all rows of a file have in a field.
+/// A key's value in one file.
 #[derive(Clone)]
 enum Constant {
     Null,
@@ -35,12 +36,12 @@ enum Constant {
 }
 
 /// Where a field's values come from.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 enum Column {
     /// A field of the file, by its position there.
     Stored(usize),
-    /// The path, in place of any field of the file that has the same name.
-    Path { value: Constant, replaces: bool },
+    /// A partition key, by its position. It replaces any stored field of the same name.
+    Key { key: usize, replaces: bool },
 }
 
 /// The keys and values in the folders of `path`.
@@ -55,7 +56,7 @@ pub fn partitions(path: &str) -> impl Iterator<Item = (String, Option<String>)> 
         .map(move |(key, value)| (decode(key), (value != NULL).then(|| decode(value))))
 }
 
-/// The keys in the order in which they first appear. A file without one has `None` there.
+/// The keys in order of first appearance. A file that lacks a key has `None` for it.
 fn keys(objects: &[Arc<Object>]) -> Result<Vec<Key>> {
     let mut keys: Vec<Key> = Vec::new();
     for (file, object) in objects.iter().enumerate() {
@@ -102,23 +103,23 @@ fn number(text: &str, dtype: DType) -> Option<Vec<u8>> {
 }
 
 impl Key {
-    /// It has the type of the files' own column if its values fit that. Otherwise it is int32 or
-    /// text, as in pyarrow, except that a value such as `007` is not taken for a number.
-    fn field(&self, stored: Option<&Field>, place: &str) -> Result<Field> {
+    /// The key has the type of the stored column of that name if its values fit. Otherwise it is int32
+    /// or text, as in pyarrow, except that a value such as `007` stays text.
+    fn field(&self, stored: Option<&Field>, location: &str) -> Result<Field> {
         let texts = || self.values.iter().flatten();
         let fits = |dtype| texts().all(|text| number(text, dtype).is_some());
         let is_integer = |text: &String| text.parse::<i32>().is_ok_and(|n| n.to_string() == *text);
         let name = self.name.as_str();
+        let is_scalar = |field: &Field| field.shape.as_deref() == Some(&[]);
         let mut field = match stored {
-            Some(own) if own.kind == Kind::Text => own.clone(),
-            Some(own) if own.shape.as_deref() == Some(&[]) && own.dtype.is_some_and(fits) => {
-                own.clone()
+            Some(it) if it.kind == Kind::Text || is_scalar(it) && it.dtype.is_some_and(fits) => {
+                it.clone()
             }
-            Some(own) if own.kind != Kind::Object && own.shape.as_deref() != Some(&[]) => {
+            Some(it) if it.kind != Kind::Object && !is_scalar(it) => {
                 return Err(Error::BadData(format!(
-                    "{place}: {name:?} is both a partition key and a column of {}; open one \
+                    "{location}: {name:?} is both a partition key and a column of {}; open one \
                      partition's folder, or rename the folders",
-                    own.type_name()
+                    it.type_name()
                 )));
             }
             _ if texts().next().is_some() && texts().all(is_integer) => {
@@ -136,21 +137,19 @@ impl Key {
         field.dtype.and_then(number).unwrap_or_else(|| Constant::Text(text.clone()))
     }
 
-    /// The key's type is not known before a file is open, so a value is compared as whichever type
-    /// a constant has. A constant of the wrong type is refused afterwards.
+    /// The key's type is unknown until a file is open, so its value is compared both as text and as
+    /// a number. A constant of the wrong type is rejected later.
     fn may_match(&self, file: usize, condition: &Condition) -> bool {
         let mut comparisons = condition.0.iter().filter(|each| each.field == self.name);
         comparisons.all(|comparison| {
             let Some(text) = &self.values[file] else { return false };
-            let integer = text.to_lowercase().parse::<bool>().map(i128::from).or(text.parse());
-            let number = integer.map(Scalar::Integer).or(text.parse().map(Scalar::float));
             comparison.matches(&Scalar::Text(text.clone()))
-                || number.is_ok_and(|number| comparison.matches(&number))
+                || Scalar::parse_number(text).is_some_and(|number| comparison.matches(&number))
         })
     }
 }
 
-/// Opens the files of a table with their partition values, without those that `where` rules out.
+/// Opens a table's files with their partition values, skipping the files that `where` rules out.
 pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let keys = keys(objects)?;
     if keys.is_empty() {
@@ -179,65 +178,58 @@ pub fn open(format: Format, objects: &[Arc<Object>], opening: &mut Opening<'_>) 
     let (stored, shards) =
         opening.with_options(&options, |inner| format.open_files(&kept, inner))?;
 
-    let place = opening.root.place();
+    let location = opening.root.place();
     let mut key_fields = Vec::new();
     for key in &keys {
         let is_used = wanted.is_none_or(|names| names.contains(&key.name))
             || condition.0.iter().any(|each| each.field == key.name);
-        let own = match has_all_columns {
+        let column = match has_all_columns {
             true => stored.position(&key.name).map(|at| stored.fields[at].clone()),
             false if is_used => stored_field(format, &kept[0], &key.name, opening),
             false => None,
         };
-        key_fields.push(key.field(own.as_ref().filter(|_| is_used), &place)?);
+        key_fields.push(key.field(column.as_ref().filter(|_| is_used), &location)?);
     }
     let on_keys = condition.0.iter().filter(|each| key_named(&each.field).is_some());
     Condition(on_keys.cloned().collect()).fitted(&Schema::new(key_fields.clone()))?;
 
-    // Each field is a key, one of the files' own, or both.
-    let mut origins: Vec<(Option<usize>, Option<usize>)> = Vec::new();
-    match wanted {
-        Some(names) => {
-            let mut next = 0..;
-            let origin = |name: &String| match key_named(name) {
-                Some(key) => (Some(key), None),
-                None => (None, next.next()),
-            };
-            origins.extend(names.iter().map(origin));
+    let mut columns = Vec::new();
+    if let Some(names) = wanted {
+        for name in names {
+            let stored = || Column::Stored(stored.position(name).expect("it was requested"));
+            columns.push(
+                key_named(name).map_or_else(stored, |key| Column::Key { key, replaces: false }),
+            );
         }
-        None => {
-            let own = stored.fields.iter().enumerate();
-            origins.extend(own.map(|(at, field)| (key_named(&field.name), Some(at))));
-            let added = (0..keys.len()).filter(|&key| stored.position(&keys[key].name).is_none());
-            origins.extend(added.map(|key| (Some(key), None)));
+    } else {
+        for (at, field) in stored.fields.iter().enumerate() {
+            let key = key_named(&field.name);
+            columns.push(key.map_or(Column::Stored(at), |key| Column::Key { key, replaces: true }));
         }
+        let added = (0..keys.len()).filter(|&key| stored.position(&keys[key].name).is_none());
+        columns.extend(added.map(|key| Column::Key { key, replaces: false }));
     }
-    let field = |origin: &(Option<usize>, Option<usize>)| match *origin {
-        (Some(key), _) => key_fields[key].clone(),
-        (None, at) => stored.fields[at.unwrap_or_default()].clone(),
+    let columns: Arc<[Column]> = columns.into();
+    let field = |column: &Column| match *column {
+        Column::Key { key, .. } => key_fields[key].clone(),
+        Column::Stored(at) => stored.fields[at].clone(),
     };
-    let schema = Schema::new(origins.iter().map(field).collect());
+    let schema = Schema::new(columns.iter().map(field).collect());
 
-    // The shards are in the files' order, but lack those that were left out as damaged.
+    // The shards are in file order, but corrupt files may have been skipped.
     let mut remaining = files.into_iter();
-    let partitioned = |shard: Box<dyn Shard>| {
+    let partitioned = |shard: Box<dyn Shard>| -> Box<dyn Shard> {
         let file = remaining.find(|&file| objects[file].name == shard.name());
         let file = file.expect("each shard is one of the files");
-        let column = |origin: &(Option<usize>, Option<usize>)| match *origin {
-            (Some(key), at) => Column::Path {
-                value: keys[key].constant(file, &key_fields[key]),
-                replaces: at.is_some(),
-            },
-            (None, at) => Column::Stored(at.unwrap_or_default()),
-        };
-        let columns = origins.iter().map(column).collect();
-        Box::new(Partition { shard, columns, reads_files, resident: OnceLock::new() })
-            as Box<dyn Shard>
+        let constants =
+            keys.iter().zip(&key_fields).map(|(key, it)| key.constant(file, it)).collect();
+        let columns = columns.clone();
+        Box::new(Partition { shard, columns, constants, reads_files, resident: OnceLock::new() })
     };
     Ok((schema, shards.into_iter().map(partitioned).collect()))
 }
 
-/// The column of this name that `file` holds itself, if any.
+/// The column called `name` that is stored in `file`, if any.
 fn stored_field(
     format: Format,
     file: &Arc<Object>,
@@ -266,11 +258,13 @@ impl Constant {
     }
 }
 
-/// A file, with the values of the folders that it lies in.
+/// A file, with the partition values from its path.
 struct Partition {
     shard: Box<dyn Shard>,
     columns: Arc<[Column]>,
-    /// Whether any field is one of the file's own.
+    /// The value of each key.
+    constants: Arc<[Constant]>,
+    /// Whether any field is stored in the file.
     reads_files: bool,
     resident: OnceLock<Arc<dyn Table>>,
 }
@@ -279,53 +273,27 @@ impl Partition {
     fn table(&self, stored: Option<Arc<dyn Table>>, rows: u64) -> Arc<dyn Table> {
         let repeated = self.columns.iter().map(|_| OnceLock::new()).collect();
         let columns = self.columns.clone();
-        Arc::new(PartitionTable { stored, columns, rows: rows as usize, repeated })
+        let constants = self.constants.clone();
+        Arc::new(PartitionTable { stored, columns, constants, rows: rows as usize, repeated })
     }
 }
 
 impl Shard for Partition {
-    fn object(&self) -> Option<&Object> {
-        self.shard.object()
-    }
-
-    fn locate(&self, row: u64) -> String {
-        self.shard.locate(row)
-    }
-
-    fn fingerprint(&self) -> Fingerprint {
-        self.shard.fingerprint()
-    }
-
-    fn is_versioned(&self) -> bool {
-        self.shard.is_versioned()
-    }
-
-    fn provenance(&self, row: u64) -> Option<Provenance> {
-        self.shard.provenance(row)
-    }
-
-    fn rows(&self) -> u64 {
-        self.shard.rows()
-    }
-
-    fn access(&self) -> Access {
-        self.shard.access()
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        self.shard.blocks()
-    }
-
-    fn span(&self, rows: Range<u64>) -> Option<u64> {
-        self.shard.span(rows)
-    }
-
-    fn key(&self, row: u64) -> Option<&[u8]> {
-        self.shard.key(row)
-    }
-
-    fn own_file(&self, row: u64) -> Option<Address> {
-        self.shard.own_file(row)
+    delegate! {
+        to self.shard {
+            fn object(&self) -> Option<&Object>;
+            fn locate(&self, row: u64) -> String;
+            fn fingerprint(&self) -> Fingerprint;
+            fn is_versioned(&self) -> bool;
+            fn provenance(&self, row: u64) -> Option<Provenance>;
+            fn rows(&self) -> u64;
+            fn access(&self) -> Access;
+            fn blocks(&self) -> Vec<Block>;
+            fn span(&self, rows: Range<u64>) -> Option<u64>;
+            fn key(&self, row: u64) -> Option<&[u8]>;
+            fn own_file(&self, row: u64) -> Option<Address>;
+            fn is_tabular(&self) -> bool;
+        }
     }
 
     fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault> {
@@ -349,17 +317,13 @@ impl Shard for Partition {
         let start = values.len();
         self.shard.parse(bytes, first, row, values)?;
         for (at, column) in (start..).zip(self.columns.iter()) {
-            match column {
+            match *column {
                 Column::Stored(_) => {}
-                Column::Path { value, replaces: true } => values[at] = value.value()?,
-                Column::Path { value, replaces: false } => values.insert(at, value.value()?),
+                Column::Key { key, replaces: true } => values[at] = self.constants[key].value()?,
+                Column::Key { key, .. } => values.insert(at, self.constants[key].value()?),
             }
         }
         Ok(())
-    }
-
-    fn is_tabular(&self) -> bool {
-        self.shard.is_tabular()
     }
 
     fn resident(&self) -> Option<Arc<dyn Table>> {
@@ -369,11 +333,12 @@ impl Shard for Partition {
 }
 
 struct PartitionTable {
-    /// It is there if any column is stored.
+    /// Present if any column is stored.
     stored: Option<Arc<dyn Table>>,
     columns: Arc<[Column]>,
+    constants: Arc<[Constant]>,
     rows: usize,
-    /// For a key, its number once for each row. It is made when a batch first needs it.
+    /// For a numeric key, its value repeated for each row. Built when a batch first needs it.
     repeated: Vec<OnceLock<Option<Array>>>,
 }
 
@@ -385,26 +350,26 @@ impl PartitionTable {
 
 impl Table for PartitionTable {
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        match &self.columns[field] {
-            Column::Stored(at) => self.stored().column(*at),
-            Column::Path { value, .. } => {
-                let array = self.repeated[field].get_or_init(|| value.repeated(self.rows));
-                array.as_ref().map(Array::view)
+        match self.columns[field] {
+            Column::Stored(at) => self.stored().column(at),
+            Column::Key { key, .. } => {
+                let repeat = || self.constants[key].repeated(self.rows);
+                self.repeated[field].get_or_init(repeat).as_ref().map(Array::view)
             }
         }
     }
 
     fn value(&self, field: usize, row: usize) -> Result<Value, Fault> {
-        match &self.columns[field] {
-            Column::Stored(at) => self.stored().value(*at, row),
-            Column::Path { value, .. } => Ok(value.value()?),
+        match self.columns[field] {
+            Column::Stored(at) => self.stored().value(at, row),
+            Column::Key { key, .. } => Ok(self.constants[key].value()?),
         }
     }
 
     fn write(&self, field: usize, row: usize, output: &mut dyn Sink) -> Result<bool, Fault> {
-        match &self.columns[field] {
-            Column::Stored(at) => self.stored().write(*at, row, output),
-            Column::Path { .. } => Ok(false),
+        match self.columns[field] {
+            Column::Stored(at) => self.stored().write(at, row, output),
+            Column::Key { .. } => Ok(false),
         }
     }
 

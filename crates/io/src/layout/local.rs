@@ -1,5 +1,5 @@
-//! Local folders of images and volumes have readers of their own, which take a whole folder.
-//! This tells at little cost whether a folder's layout needs more than that.
+//! The fast path for local folders of images and volumes, whose readers take a whole folder.
+//! This module decides cheaply whether a folder's layout needs a full listing instead.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -16,14 +16,14 @@ use crate::OpenOptions;
 
 /// The top folder of a dataset with splits has fewer entries than this.
 const MAX_TOP_ENTRIES: usize = 64;
-/// So many of a folder's paths are searched for splits below its top.
+/// The number of paths that are sampled to find splits below the top level.
 const SAMPLED_PATHS: u64 = 32;
 
 /// How to open a local folder.
 pub enum Route {
     /// As it is.
     Whole,
-    /// By one subfolder, with the classes of all splits if it lacks any.
+    /// By one subfolder. If that lacks some classes, with the classes of all splits.
     Split(PathBuf, Option<Vec<String>>),
     /// From a full listing, as in a bucket.
     Listed,
@@ -38,7 +38,7 @@ pub fn route(stores: &Stores, format: Format, root: &Path, options: &OpenOptions
     }
 }
 
-/// The names of the subfolders among the first `max_entries` entries, if there are no more.
+/// The names of the subfolders, or `None` if the folder has more than `max_entries` entries.
 fn subfolders(folder: &Path, max_entries: usize) -> Option<BTreeSet<String>> {
     let mut entries = fs::read_dir(folder).ok()?;
     let mut names = BTreeSet::new();
@@ -85,7 +85,7 @@ fn route_images(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<R
         return Ok(otherwise);
     };
     let folder = &folders[chosen.files[0]];
-    let own = classes_of(chosen).unwrap_or_default();
+    let chosen_classes = classes_of(chosen).unwrap_or_default();
     let entries = || fs::read_dir(root).into_iter().flatten().flatten();
     let has_table = || entries().any(|entry| is_table(entry.file_name().as_ref()));
     if classes.len() == 1 || has_metadata(&root.join(folder), options) || has_table() {
@@ -100,11 +100,11 @@ fn route_images(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<R
         };
         union.extend(names.iter().filter(is_class).cloned());
     }
-    let lacks_classes = !own.is_empty() && own != union;
+    let lacks_classes = !chosen_classes.is_empty() && chosen_classes != union;
     Ok(Route::Split(folder.into(), lacks_classes.then(|| union.into_iter().collect())))
 }
 
-/// Each volume's header will be read, so a listing costs little beside that.
+/// Each volume's header will be read anyway, so a listing adds little.
 fn route_volumes(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<Route> {
     let found = find(stores, &[root.to_owned()], false, &options.progress)?;
     let has_scans =
@@ -116,14 +116,13 @@ fn route_volumes(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<
         None if !has_scans && options.format.is_none() => Ok(Route::Listed),
         None => Err(Error::Source(format!(
             "{}: that split's volumes have no folder of their own; name them with patterns= in \
-             place of split=",
+             location of split=",
             readable(root)
         ))),
     }
 }
 
-/// Whether an image folder that has been opened turns out to need a full listing. `tables` are
-/// the table files in it.
+/// Whether an opened image folder turns out to need a full listing, given its `tables`.
 pub fn needs_listing(images: &dyn Source, tables: &[String], options: &OpenOptions) -> bool {
     let tables: Vec<&str> = tables.iter().map(String::as_str).collect();
     if options.classes.is_some() {
@@ -134,16 +133,16 @@ pub fn needs_listing(images: &dyn Source, tables: &[String], options: &OpenOptio
         return true;
     }
     let last = images.rows().saturating_sub(1);
-    let steps = SAMPLED_PATHS.min(images.rows());
-    let row = |step: u64| step * last / (steps - 1).max(1);
-    let paths: Vec<String> = (0..steps).map(|step| images.key(row(step))).collect();
+    let count = SAMPLED_PATHS.min(images.rows());
+    let row = |at: u64| at * last / (count - 1).max(1);
+    let paths: Vec<String> = (0..count).map(|at| images.key(row(at))).collect();
     splits::detect(&Vec::from_iter(paths.iter().map(String::as_str)), true).is_certain
 }
 
-/// Refuses classes that are only the folders of the images which a table describes.
+/// Rejects classes that are merely the folders of the images that a table describes.
 pub fn check_labels(images: &dyn Source, tables: &[String], options: &OpenOptions) -> Result<()> {
     let Some(table) = tables.iter().min() else { return Ok(()) };
     let classes = images.schema().fields.iter().find_map(|field| field.classes.as_deref());
-    let place = &images.summary().location;
-    media::refuse_made_up_labels(place, table, classes.unwrap_or_default(), options)
+    let location = &images.summary().location;
+    media::refuse_spurious_labels(location, table, classes.unwrap_or_default(), options)
 }

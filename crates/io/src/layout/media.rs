@@ -1,4 +1,4 @@
-//! Splits of folders in which each file is a sample, and its folder may be its class.
+//! Splits and classes of media folders, in which each file is a sample.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use super::splits::{self, Label, Split};
 use super::{common_folder, declared, enter, is_one_folder, keep, metadata, split_name};
 use crate::{OpenOptions, detect};
 
-/// The format of `files` if each of them is a sample, and they are no shards or tables.
+/// The media folder format of `files`, or `None` if they are shards or tables.
 pub fn format<'a>(
     files: impl Iterator<Item = &'a Object>,
     options: &OpenOptions,
@@ -25,27 +25,13 @@ pub fn format<'a>(
     if let Some(extensions) = &options.extensions {
         return Some(detect::by_extensions(extensions));
     }
-    let formats: Vec<Format> = files
-        .filter(|file| !metadata::is_metadata(&file.name))
-        .filter_map(|file| registry::by_name(&file.name))
-        .collect();
-    let count = |format: Format| formats.iter().filter(|own| **own == format).count();
+    let data = files.filter(|file| !metadata::is_metadata(&file.name));
+    let formats: Vec<Format> = data.filter_map(|file| registry::by_name(&file.name)).collect();
+    let count = |format: Format| formats.iter().filter(|it| **it == format).count();
     let images = count(Format::ImageFolder);
     let has_shards =
         registry::in_category(Category::Shards).any(|format| count(format) >= images.max(1));
-    let media = [Format::VideoFolder, Format::AudioFolder, Format::ImageFolder];
-    let commonest = media.into_iter().max_by_key(|&format| count(format));
-    commonest.filter(|&format| count(format) > 0 && !has_shards)
-}
-
-fn is_sample(name: &str, format: Format, options: &OpenOptions) -> bool {
-    let extension = Path::new(name).extension().unwrap_or_default();
-    let is_own = |given: &String| extension.eq_ignore_ascii_case(given.trim_start_matches('.'));
-    match (&options.extensions, format) {
-        (Some(extensions), _) => extensions.iter().any(is_own),
-        (None, Format::FrameFolder) => registry::by_name(name) == Some(Format::ImageFolder),
-        (None, _) => registry::by_name(name) == Some(format),
-    }
+    detect::commonest_media(count).filter(|_| !has_shards)
 }
 
 /// Whether `classes=` says that the folders which look like splits are classes.
@@ -57,7 +43,7 @@ pub fn are_classes<'a>(mut folders: impl Iterator<Item = &'a str>, options: &Ope
     folders.any(|folder| classes.contains(folder))
 }
 
-/// Such a folder is no class, since a copy in a bucket would not have it.
+/// An empty folder is not a class, since a copy in a bucket would not have it.
 pub fn is_empty_folder(folder: &Path) -> bool {
     folder.read_dir().is_ok_and(|mut entries| entries.next().is_none())
 }
@@ -66,7 +52,7 @@ fn first_folder(name: &str) -> Option<&str> {
     Some(name.split_once('/')?.0)
 }
 
-/// The splits of the files for which `is_sample` holds.
+/// The splits of the files that satisfy `is_sample`.
 fn find_splits(
     found: &Found,
     declared: Option<&[Split]>,
@@ -94,10 +80,9 @@ fn find_splits(
             return Ok(Vec::new());
         }
         // A lone folder with a keyword is a split only if it has subfolders.
-        let is_flat = |split: &Split| {
-            split.files.len() < names.len()
-                && split.files.iter().all(|&at| names[at].matches('/').count() < 2)
-        };
+        let is_shallow = |&at: &usize| names[at].matches('/').count() < 2;
+        let is_flat =
+            |split: &Split| split.files.len() < names.len() && split.files.iter().all(is_shallow);
         if let [only] = &detected.splits[..]
             && is_flat(only)
         {
@@ -127,26 +112,23 @@ impl<'a> Splits<'a> {
         split.files.iter().map(move |&at| objects[at].name.as_str())
     }
 
-    /// The folder that holds all of `split` and nothing of the others.
-    fn own_folder(&self, split: &'a Split) -> Option<&'a str> {
-        let own = common_folder(self.names(split));
+    /// The folder that contains all of `split` and nothing of the others.
+    fn exclusive_folder(&self, split: &'a Split) -> Option<&'a str> {
+        let common_to_split = common_folder(self.names(split));
         let others = || self.all.iter().filter(|other| !std::ptr::eq(*other, split));
-        let mut folders = own.match_indices('/').map(|(slash, _)| &own[..=slash]);
+        let mut folders =
+            common_to_split.match_indices('/').map(|(slash, _)| &common_to_split[..=slash]);
         if self.all.len() == 1 {
-            let is_split = |folder: &&str| {
-                let name = split_name(folder.trim_end_matches('/')).1;
-                Label::of(name).is_some_and(|label| label.is_plain())
-            };
-            return folders.find(is_split);
+            let name = |folder: &'a str| split_name(folder.trim_end_matches('/')).1;
+            return folders.find(|folder| splits::is_split_name(name(folder)));
         }
-        let is_own = |folder: &&str| {
+        let is_exclusive = |folder: &&str| {
             let has_keyword = folder.split('/').any(|part| Label::of(part).is_some());
+            let mut other_names = others().flat_map(|other| self.names(other));
             (has_keyword || split.keyword.is_none())
-                && others()
-                    .flat_map(|other| self.names(other))
-                    .all(|name| !name.starts_with(folder))
+                && other_names.all(|name| !name.starts_with(folder))
         };
-        folders.find(is_own)
+        folders.find(is_exclusive)
     }
 
     /// The folder whose subfolders are the classes of `split`.
@@ -155,14 +137,14 @@ impl<'a> Splits<'a> {
         // In `cat/train/1.jpg`, the class comes first.
         let is_next =
             |folder: &&str| folder.matches('/').count() <= common.matches('/').count() + 1;
-        let mut root = self.own_folder(split).filter(is_next).unwrap_or(common);
-        let own = common_folder(self.names(split));
-        while let Some(next) = own.get(root.len()..).and_then(first_folder) {
+        let mut root = self.exclusive_folder(split).filter(is_next).unwrap_or(common);
+        let common_to_split = common_folder(self.names(split));
+        while let Some(next) = common_to_split.get(root.len()..).and_then(first_folder) {
             let parent = split_name(root.trim_end_matches('/')).1;
             if !splits::is_generic(next) && next != parent {
                 break;
             }
-            root = &own[..root.len() + next.len() + 1];
+            root = &common_to_split[..root.len() + next.len() + 1];
         }
         root
     }
@@ -189,8 +171,7 @@ impl<'a> Splits<'a> {
         if own.is_empty() {
             return Ok(None);
         }
-        let is_split = |name: &&str| Label::of(name).is_some_and(|label| label.is_plain());
-        if own.len() > 1 && own.iter().all(is_split) {
+        if own.len() > 1 && own.iter().all(|name| splits::is_split_name(name)) {
             return Err(Error::Source(format!(
                 "{} has the split {:?} in several folders, {own:?}; open one of them",
                 self.found.root.place(),
@@ -200,7 +181,7 @@ impl<'a> Splits<'a> {
         let mut union = BTreeSet::new();
         for split in self.all {
             let classes = self.classes(split, format);
-            // A folder with other files keeps its number, unless a card has left it out.
+            // A folder of other files keeps its label, unless a dataset card has left it out.
             if !classes.is_empty() && !is_declared {
                 let folder = self.found.root.join(self.class_root(split));
                 let subfolders = folder.subfolders(&options.progress)?;
@@ -216,7 +197,7 @@ impl<'a> Splits<'a> {
     }
 }
 
-/// Reduces `found` to the chosen split. `None` means that its tables are the dataset instead.
+/// Narrows `found` to the chosen split. `None` means that its tables are the dataset instead.
 pub fn choose(
     found: &mut Found,
     format: Format,
@@ -224,12 +205,12 @@ pub fn choose(
     options: &OpenOptions,
     notes: &mut Vec<String>,
 ) -> Result<Option<Format>> {
-    let is_sample = |name: &str| is_sample(name, format, options);
+    let is_sample = |name: &str| detect::is_data(name, format, options);
     let all = find_splits(found, declared, is_sample, options)?;
-    let place = found.root.place();
+    let location = found.root.place();
     let names = || found.objects.iter().map(|object| object.name.as_str());
     let tables: Vec<&str> = names().filter(|name| is_table(name.as_ref())).collect();
-    let chosen = splits::choose(&all, options, &place);
+    let chosen = splits::choose(&all, options, &location);
     let described = find_metadata(found, declared, chosen.clone().ok().flatten(), options)?;
     if all.is_empty() && described.is_empty() && found.is_one_folder && are_splits(&tables, options)
     {
@@ -238,9 +219,10 @@ pub fn choose(
     }
     let chosen = chosen?;
     if !described.is_empty() && format != Format::FrameFolder {
-        let own: Option<HashSet<usize>> = chosen.map(|split| split.files.iter().copied().collect());
+        let in_split: Option<HashSet<usize>> =
+            chosen.map(|split| split.files.iter().copied().collect());
         let is_excluded = |(at, name): &(usize, &str)| {
-            own.as_ref().is_some_and(|own| !own.contains(at)) && is_sample(name)
+            in_split.as_ref().is_some_and(|in_split| !in_split.contains(at)) && is_sample(name)
         };
         let excluded = names().enumerate().filter(is_excluded).map(|(_, name)| name.into());
         found.metadata =
@@ -256,12 +238,12 @@ pub fn choose(
         enter(found, &root)?;
         found.folders = vec![found.root.clone()];
     }
-    let format = detect::choose(found, options.format, options, notes)?;
+    let format = detect::choose(found, options, notes)?;
     if let Some(table) = table.filter(|_| format.is_media()) {
-        let own: BTreeSet<&str> =
-            found.objects.iter().filter_map(|file| first_folder(&file.name)).collect();
-        let own = || own.into_iter().map(String::from).collect();
-        refuse_made_up_labels(&place, &table, &found.classes.clone().unwrap_or_else(own), options)?;
+        let folders = found.objects.iter().filter_map(|file| first_folder(&file.name));
+        let folders = || BTreeSet::from_iter(folders).into_iter().map(String::from).collect();
+        let classes = found.classes.clone().unwrap_or_else(folders);
+        refuse_spurious_labels(&location, &table, &classes, options)?;
         if chosen.is_some() {
             notes.push(format!(
                 "{table} is not read; for the labels in it, open it and use ops.ReadFile"
@@ -271,7 +253,7 @@ pub fn choose(
     Ok(Some(format))
 }
 
-/// Whether the `tables` beside undivided samples are the splits.
+/// Whether the splits are defined by `tables`, rather than by the samples' folders.
 pub fn are_splits(tables: &[&str], options: &OpenOptions) -> bool {
     let detected = splits::detect(tables, false);
     let is_divided = detected.is_certain && detected.splits.len() > 1;
@@ -315,17 +297,17 @@ fn find_metadata(
     Ok(tables.iter().map(|at| name(at).into()).collect())
 }
 
-/// Beside a table, folders such as `images/` or `part_1/` only hold the files that it describes.
-pub fn refuse_made_up_labels(
-    place: &str,
+/// Beside a table, folders such as `images/` or `part_1/` are storage rather than classes.
+pub fn refuse_spurious_labels(
+    location: &str,
     table: &str,
     classes: &[String],
     options: &OpenOptions,
 ) -> Result<()> {
-    let is_made_up = classes.len() == 1 || classes.iter().all(|name| splits::is_generic(name));
-    match classes.first().filter(|_| is_made_up && options.classes.is_none()) {
+    let is_spurious = classes.len() == 1 || classes.iter().all(|name| splits::is_generic(name));
+    match classes.first().filter(|_| is_spurious && options.classes.is_none()) {
         Some(folder) => Err(Error::Source(format!(
-            "{place} has the table {table} beside the folder {folder:?}, which is probably no \
+            "{location} has the table {table} beside the folder {folder:?}, which is probably not a \
              class. For the table's labels, open {table} and read its files with ops.ReadFile, or \
              name it metadata.csv, .jsonl or .parquet and give it a file_name column. For the files \
              alone, open their folder; if the folders are classes, pass classes=[...]"
@@ -335,7 +317,7 @@ pub fn refuse_made_up_labels(
 }
 
 /// The subfolder of the chosen split, for formats that only open whole folders. It is empty if
-/// there is nothing to choose, and `None` if the split has no folder of its own.
+/// there is nothing to choose, and `None` if the split shares its folder with another.
 pub fn split_folder(
     mut found: Found,
     is_sample: impl Fn(&str) -> bool,
@@ -349,11 +331,11 @@ pub fn split_folder(
     let Some(split) = splits::choose(&all, options, &found.root.place())? else {
         return Ok(Some(found.subfolder));
     };
-    let own = Splits { found: &found, all: &all }.own_folder(split);
+    let exclusive = Splits { found: &found, all: &all }.exclusive_folder(split);
     let folder = match all.len() {
         1 if !options.chooses_split() => Some(""),
-        1 => own.or(Some("")),
-        _ => own,
+        1 => exclusive.or(Some("")),
+        _ => exclusive,
     };
     Ok(folder.map(|folder| found.subfolder.join(folder).components().collect()))
 }

@@ -1,25 +1,26 @@
-//! A folder of images, audio or videos whose `metadata` tables name the files and hold their other
+//! A folder of images, audio or videos whose `metadata` tables list the files and their other
 //! fields, as in Hugging Face's `imagefolder`. Each row of those tables is a sample.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use feedline_core::seed::{combine, hash_bytes};
+use feedline_core::seed::combine;
 use feedline_core::{
-    Access, ArrayView, Block, Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema,
-    Table, Value,
+    ArrayView, Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema, Table, Value,
 };
-use feedline_format_core::opening::{Opened, Opening};
+use feedline_format_core::opening::{Opened, Opening, open_failure};
 use feedline_format_core::options::ReadOptions;
 use feedline_format_core::projection;
 use feedline_formats::{Format, registry};
 use feedline_store::file::guarded;
-use feedline_store::sharded::{Cursor, Loaded, Shard, Texts, bytes_value};
-use feedline_store::{Address, Metadata, Object, Replicas, file_provenance};
+use feedline_store::sharded::{Cursor, Loaded, Shard, bytes_value};
+use feedline_store::{Address, Metadata, Object, file_provenance};
 
 use super::split_name;
+use crate::detect::count_note;
+use crate::sample_files::{SampleFiles, forward_to_sample_files};
 
 pub const NAMES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
 
@@ -27,12 +28,12 @@ pub fn is_metadata(path: &str) -> bool {
     NAMES.contains(&split_name(path).1)
 }
 
-/// The format that all of a folder's metadata files have.
-pub fn format(metadata: &Metadata, place: &str) -> Result<Format> {
+/// The format of a folder's metadata files, which must all have the same.
+pub fn format(metadata: &Metadata, location: &str) -> Result<Format> {
     let first = &metadata.tables[0];
     match metadata.tables.iter().find(|other| split_name(other).1 != split_name(first).1) {
         Some(other) => Err(Error::Source(format!(
-            "{place} has both {first} and {other}; keep the metadata in one format"
+            "{location} has both {first} and {other}; keep the metadata in one format"
         ))),
         None => Ok(registry::by_name(first).expect("each name is a table's")),
     }
@@ -48,7 +49,7 @@ struct Chunk {
 struct Sample {
     chunk: usize,
     row: u64,
-    /// Its files' numbers, in the order of its columns.
+    /// The indexes of its files, in column order.
     files: Range<usize>,
 }
 
@@ -61,23 +62,20 @@ struct Index {
     /// The columns that are fields.
     fields: Vec<usize>,
     samples: Vec<Sample>,
-    keys: Texts,
-    /// For each file: its path from the root, its column, and the bytes of those before it.
-    paths: Texts,
+    files: SampleFiles,
+    /// For each file, the column that names it.
     columns: Vec<u32>,
-    starts: Vec<u64>,
-    /// For remote files, each one's version as it was listed.
+    /// For remote files, each one's version when it was listed.
     stamps: Vec<u64>,
-    is_versioned: bool,
-    root: Address,
-    replicas: Option<Arc<Replicas>>,
-    /// Whether a field has its file's path, and not its bytes.
-    gives_paths: bool,
+    /// A hash of the files' sizes, for the fingerprint.
+    sizes: u64,
+    /// Whether a field has its file's path, rather than its bytes.
+    returns_paths: bool,
 }
 
-/// The field that the column `own` gives, if that names files.
-fn file_field(own: &Field, base: &Field) -> Option<Field> {
-    let (name, kind) = match &*own.name {
+/// The field for the files that `column` names, if it is a file name column.
+fn file_field(column: &Field, base: &Field) -> Option<Field> {
+    let (name, kind) = match &*column.name {
         "file_name" => (base.name.to_string(), base.kind),
         "file_names" => (format!("{}s", base.name), Kind::Object),
         name if let Some(name) = name.strip_suffix("_file_name") => (name.into(), base.kind),
@@ -85,8 +83,8 @@ fn file_field(own: &Field, base: &Field) -> Option<Field> {
     };
     let is_list = kind == Kind::Object;
     let mut field = Field::new(name, kind);
-    field.nullable = own.nullable;
-    (own.kind == if is_list { Kind::Object } else { Kind::Text }).then_some(field)
+    field.nullable = column.nullable;
+    (column.kind == if is_list { Kind::Object } else { Kind::Text }).then_some(field)
 }
 
 /// The paths in one cell.
@@ -98,7 +96,7 @@ fn paths_in(value: &Value) -> Vec<&str> {
     }
 }
 
-/// `path` from the root, for a table in `folder`. `None` if it is absolute, or leaves the root.
+/// Resolves `path` for a table in `folder`. `None` if it is absolute or escapes the root.
 fn from_root(folder: &str, path: &str) -> Option<String> {
     let mut parts: Vec<&str> = folder.split_terminator('/').collect();
     for part in path.split(['/', '\\']) {
@@ -111,7 +109,7 @@ fn from_root(folder: &str, path: &str) -> Option<String> {
     (!path.starts_with('/')).then(|| parts.join("/"))
 }
 
-/// `objects` are all files of the folder. A row can name no other, so none outside it is read.
+/// `objects` are all files of the folder. A row can name only these, so nothing outside is read.
 pub fn open(
     format: Format,
     objects: &[Arc<Object>],
@@ -128,14 +126,14 @@ pub fn open(
         opening.with_options(&options, |inner| table_format.open_files(&files, inner))?;
 
     // A clip needs only a part of its file.
-    let gives_paths = format == Format::VideoFolder && opening.root.local().is_some();
+    let returns_paths = format == Format::VideoFolder && opening.root.local().is_some();
     let base = match format {
         Format::AudioFolder => Field::new("audio", Kind::Bytes),
-        Format::VideoFolder if gives_paths => Field::new("video", Kind::Text),
+        Format::VideoFolder if returns_paths => Field::new("video", Kind::Text),
         Format::VideoFolder => Field::new("video", Kind::Bytes),
         _ => Field::new("image", Kind::EncodedImage),
     };
-    let file_fields: Vec<_> = stored.fields.iter().map(|own| file_field(own, &base)).collect();
+    let file_fields: Vec<_> = stored.fields.iter().map(|it| file_field(it, &base)).collect();
     if file_fields.iter().all(Option::is_none) {
         return Err(Error::Source(format!(
             "{} has no file_name column to say which file each row describes, but only {stored}. \
@@ -144,7 +142,7 @@ pub fn open(
             files[0].place()
         )));
     }
-    // A file's field takes the place of a column with its name.
+    // A file field replaces a column of the same name.
     let is_hidden = |at: &usize| {
         let name = &stored.fields[*at].name;
         file_fields[*at].is_none() && file_fields.iter().flatten().any(|file| file.name == *name)
@@ -160,16 +158,13 @@ pub fn open(
         names_files: file_fields.iter().map(Option::is_some).collect(),
         fields: chosen.into_iter().map(|at| visible[at]).collect(),
         samples: Vec::new(),
-        keys: Texts::default(),
-        paths: Texts::default(),
+        files: SampleFiles::new(opening.root.clone(), opening.replicas.clone()),
         columns: Vec::new(),
-        starts: vec![0],
         stamps: Vec::new(),
-        is_versioned: files.iter().all(|file| file.version().is_some()),
-        root: opening.root.clone(),
-        replicas: opening.replicas.clone(),
-        gives_paths,
+        sizes: combine(0, 0),
+        returns_paths,
     };
+    index.files.is_versioned = files.iter().all(|file| file.version().is_some());
     let findings = index.add_samples(&listed, metadata, opening)?;
     for (field, &column) in schema.fields.iter_mut().zip(&index.fields) {
         field.nullable |= findings.has_empty[column];
@@ -179,26 +174,16 @@ pub fn open(
             && !findings.uses.contains_key(object.name.as_str())
             && !metadata.excluded.contains(&object.name)
     };
-    let undescribed: Vec<_> = objects.iter().filter(is_undescribed).collect();
-    opening.notes.extend(undescribed.first().map(|first| {
-        format!(
-            "files have no row in the metadata, and were skipped: {}, the first being {}",
-            undescribed.len(),
-            first.name
-        )
-    }));
+    let undescribed = objects.iter().filter(is_undescribed).map(|object| &object.name);
+    let what = "files have no row in the metadata, and were skipped";
+    opening.notes.extend(count_note(what, undescribed));
     let repeated = findings.uses.iter().filter(|(_, count)| **count > 1).map(|(name, _)| *name);
-    opening.notes.extend(repeated.clone().min().map(|first| {
-        format!(
-            "files have several rows in the metadata, each of which is a sample: {}, the first \
-             being {first}",
-            repeated.count()
-        )
-    }));
-    Ok((schema, vec![Box::new(Described(Arc::new(index)))]))
+    let what = "files have several rows in the metadata, each of which is a sample";
+    opening.notes.extend(count_note(what, BTreeSet::from_iter(repeated).into_iter()));
+    Ok((schema, vec![Box::new(MetadataShard { index: Arc::new(index) })]))
 }
 
-/// All rows of `tables`. Samples are read in any order, which their blocks would make slow.
+/// Loads all rows of `tables`, since random access to their blocks would be slow.
 fn load(tables: &[Box<dyn Shard>], opening: &Opening<'_>) -> Result<Vec<Chunk>> {
     let mut chunks = Vec::new();
     for (table, shard) in tables.iter().enumerate() {
@@ -209,7 +194,7 @@ fn load(tables: &[Box<dyn Shard>], opening: &Opening<'_>) -> Result<Vec<Chunk>> 
             cursor = cursor.filter(|_| block.continues);
             let rows = first_row..first_row + block.rows;
             let loaded = guarded(|| shard.load(rows, &mut cursor))
-                .map_err(|fault| error(&shard.locate(first_row), &fault))?;
+                .map_err(|fault| open_failure(&shard.locate(first_row), &fault))?;
             chunks.push(Chunk { table, first_row, loaded });
             first_row += block.rows;
         }
@@ -217,12 +202,7 @@ fn load(tables: &[Box<dyn Shard>], opening: &Opening<'_>) -> Result<Vec<Chunk>> 
     Ok(chunks)
 }
 
-fn error(place: &str, fault: &Fault) -> Error {
-    let message = format!("{place}: {}", fault.reason());
-    if fault.is_bad_data() { Error::BadData(message) } else { Error::Source(message) }
-}
-
-/// What the rows say of the files as a whole.
+/// Totals over all rows.
 struct Findings<'a> {
     /// For each file that a row names, how many samples it is the first file of.
     uses: HashMap<&'a str, u64>,
@@ -262,12 +242,9 @@ impl Index {
             has_empty[column] |= matches!(value, Value::Text(path) if path.is_empty());
             for path in paths_in(value) {
                 let file = from_root(folder, path).and_then(|name| listed.get(name.as_str()));
-                let file = file.ok_or_else(|| {
-                    Fault::bad_data(format!(
-                        "it names {path:?}, but {} has no such file",
-                        self.root.join(folder).place()
-                    ))
-                })?;
+                let folder = || self.files.root.join(folder).place();
+                let missing = || format!("it names {path:?}, but {} has no such file", folder());
+                let file = file.ok_or_else(|| Fault::bad_data(missing()))?;
                 if files.is_empty() && metadata.excluded.contains(&file.name) {
                     return Ok(None);
                 }
@@ -324,55 +301,48 @@ impl Index {
             }
             None => format!("{}:{row}", self.tables[self.chunks[chunk].table].name()),
         };
-        self.keys.push(key.as_bytes());
-        let start = self.paths.len();
+        let mut end = self.files.bytes();
+        self.files.push_sample(&key, files.iter().map(|&(_, file)| file));
+        let start = self.columns.len();
         for &(column, file) in files {
             self.columns.push(column as u32);
             uses.entry(&file.name).or_default();
-            self.starts.push(self.starts[self.paths.len()] + file.size);
-            self.paths.push(file.name.as_bytes());
+            self.files.paths.push(file.name.as_bytes());
+            end += file.size;
+            self.sizes = combine(self.sizes, end);
             if file.is_remote() {
                 self.stamps.push(combine(file.identity(), file.provenance().stamp));
-                self.is_versioned &= file.version().is_some();
             }
         }
-        self.samples.push(Sample { chunk, row, files: start..self.paths.len() });
-    }
-
-    fn address(&self, root: &Address, file: usize) -> Address {
-        root.join(std::str::from_utf8(self.paths.get(file).unwrap_or_default()).unwrap_or_default())
+        self.samples.push(Sample { chunk, row, files: start..self.columns.len() });
     }
 
     fn reads_files(&self) -> bool {
-        !self.gives_paths && self.fields.iter().any(|&column| self.names_files[column])
+        !self.returns_paths && self.fields.iter().any(|&column| self.names_files[column])
     }
 
-    /// The contents of a file, if a field has them.
+    /// The contents of a file, or no bytes if no field needs them.
     fn read(&self, file: usize) -> Result<Bytes, Fault> {
-        if self.gives_paths || !self.fields.contains(&(self.columns[file] as usize)) {
-            return Ok(Bytes::new());
-        }
-        let read = |_, root: &Address| self.address(root, file).read_whole();
-        match &self.replicas {
-            Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
-            None => read(0, &self.root),
-        }
+        let is_needed = !self.returns_paths && self.fields.contains(&(self.columns[file] as usize));
+        if is_needed { self.files.read(file) } else { Ok(Bytes::new()) }
     }
 
-    /// The fields of a sample, whose files have `contents`. Without those, it has their paths.
-    fn values(&self, sample: &Sample, contents: Option<&[Bytes]>) -> Result<Vec<Value>, Fault> {
+    /// The fields of the sample at `row`, with its files' `contents`, or else with their paths.
+    fn values(&self, row: u64, contents: Option<&[Bytes]>) -> Result<Vec<Value>, Fault> {
+        let sample = &self.samples[row as usize];
         let mut cells = self.row(sample.chunk, sample.row)?;
         let mut values = Vec::with_capacity(self.fields.len());
         for &column in &self.fields {
             let mut cell = std::mem::replace(&mut cells[column], Value::Null);
             if self.names_files[column] {
                 let files = sample.files.clone().enumerate();
-                let own = files.filter(|(_, file)| self.columns[*file] as usize == column);
-                let mut own = own.map(|(at, file)| match contents.filter(|_| !self.gives_paths) {
-                    None => Ok(Value::Text(self.address(&self.root, file).place())),
-                    Some(contents) => bytes_value(&contents[at], || contents[at].clone()),
-                });
-                replace_paths(&mut cell, &mut own)?;
+                let files = files.filter(|(_, file)| self.columns[*file] as usize == column);
+                let mut files =
+                    files.map(|(at, file)| match contents.filter(|_| !self.returns_paths) {
+                        None => Ok(Value::Text(self.files.address(file).place())),
+                        Some(contents) => bytes_value(&contents[at], || contents[at].clone()),
+                    });
+                replace_paths(&mut cell, &mut files)?;
             }
             values.push(cell);
         }
@@ -380,7 +350,7 @@ impl Index {
     }
 }
 
-/// Puts the next of `files` in the place of each of [`paths_in`].
+/// Replaces each path that [`paths_in`] finds with the next of `files`.
 fn replace_paths(
     cell: &mut Value,
     files: &mut impl Iterator<Item = Result<Value, Fault>>,
@@ -397,7 +367,7 @@ fn replace_paths(
 /// One sample, with the contents of its files.
 struct LoadedSample {
     index: Arc<Index>,
-    number: usize,
+    row: u64,
     contents: Vec<Bytes>,
 }
 
@@ -407,121 +377,80 @@ impl Table for LoadedSample {
     }
 
     fn value(&self, field: usize, _: usize) -> Result<Value, Fault> {
-        Ok(self
-            .index
-            .values(&self.index.samples[self.number], Some(&self.contents))?
-            .swap_remove(field))
+        Ok(self.index.values(self.row, Some(&self.contents))?.swap_remove(field))
     }
 
     fn row(&self, _: usize, _: usize, values: &mut Vec<Value>) -> Result<(), Fault> {
-        values.extend(self.index.values(&self.index.samples[self.number], Some(&self.contents))?);
+        values.extend(self.index.values(self.row, Some(&self.contents))?);
         Ok(())
     }
 }
 
-struct Described(Arc<Index>);
+struct MetadataShard {
+    index: Arc<Index>,
+}
 
-impl Described {
+impl MetadataShard {
     fn sample(&self, row: u64) -> &Sample {
-        &self.0.samples[row as usize]
+        &self.index.samples[row as usize]
     }
 
     fn table(&self, row: u64) -> &dyn Shard {
-        &*self.0.tables[self.0.chunks[self.sample(row).chunk].table]
+        &*self.index.tables[self.index.chunks[self.sample(row).chunk].table]
+    }
+
+    fn first_file(&self, row: u64) -> Option<Address> {
+        self.sample(row).files.clone().next().map(|file| self.index.files.address(file))
     }
 }
 
-impl Shard for Described {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
-    fn size(&self) -> u64 {
-        self.0.starts[self.0.paths.len()]
-    }
-
-    fn is_remote(&self) -> bool {
-        self.0.root.local().is_none()
-    }
+impl Shard for MetadataShard {
+    forward_to_sample_files!(index.files);
 
     fn locate(&self, row: u64) -> String {
-        match self.sample(row).files.clone().next() {
-            Some(file) => self.0.address(&self.0.root, file).place(),
-            None => self.table(row).locate(self.sample(row).row),
-        }
+        let in_table = || self.table(row).locate(self.sample(row).row);
+        self.first_file(row).map_or_else(in_table, |file| file.place())
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        let keys = (0..self.rows()).filter_map(|row| self.key(row)).map(hash_bytes);
-        let tables = self.0.tables.iter().map(|table| table.size());
-        Fingerprint {
-            keys: keys.fold(0, combine),
-            sizes: self.0.starts.iter().copied().chain(tables).fold(0, combine),
-            selection: 0,
-        }
-    }
-
-    fn is_versioned(&self) -> bool {
-        self.0.is_versioned
+        let tables = self.index.tables.iter().map(|table| table.size());
+        let sizes = tables.fold(self.index.sizes, combine);
+        Fingerprint { keys: self.index.files.keys_hash(), sizes, selection: 0 }
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
         let sample = self.sample(row);
-        let own = self.table(row).object()?.provenance();
-        let mut stamp = own.stamp;
+        let table = self.table(row).object()?.provenance();
+        let mut stamp = table.stamp;
         for file in sample.files.clone() {
-            let file_stamp = match self.0.stamps.get(file) {
+            let file_stamp = match self.index.stamps.get(file) {
                 Some(&listed) => listed,
-                None => file_provenance(self.0.address(&self.0.root, file).local()?, 0)?.stamp,
+                None => file_provenance(self.index.files.address(file).local()?, 0)?.stamp,
             };
             stamp = combine(stamp, file_stamp);
         }
-        Some(Provenance { id: combine(own.id, sample.row), stamp, listed: 0 })
-    }
-
-    fn rows(&self) -> u64 {
-        self.0.samples.len() as u64
-    }
-
-    fn access(&self) -> Access {
-        if self.is_remote() { Access::Objects } else { Access::Direct }
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        Block::even(self.rows(), self.size())
-    }
-
-    fn span(&self, rows: Range<u64>) -> Option<u64> {
-        let bytes_before = |row: u64| {
-            let sample = self.0.samples.get(row as usize);
-            sample.map_or(self.size(), |sample| self.0.starts[sample.files.start])
-        };
-        Some(bytes_before(rows.end) - bytes_before(rows.start))
-    }
-
-    fn key(&self, row: u64) -> Option<&[u8]> {
-        self.0.keys.get(row as usize)
+        Some(Provenance { id: combine(table.id, sample.row), stamp, listed: 0 })
     }
 
     fn has_paths(&self, field: usize) -> bool {
-        let Index { fields, names_files, replicas, .. } = &*self.0;
-        replicas.is_none() && (0..fields.len()).all(|at| names_files[fields[at]] == (at == field))
+        let Index { fields, names_files, files, .. } = &*self.index;
+        let is_only = (0..fields.len()).all(|at| names_files[fields[at]] == (at == field));
+        files.replicas.is_none() && is_only
     }
 
     fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
-        values.extend(self.0.values(self.sample(row), None)?);
+        values.extend(self.index.values(row, None)?);
         Ok(())
     }
 
     fn own_file(&self, row: u64) -> Option<Address> {
-        let first = self.sample(row).files.clone().next().filter(|_| self.0.reads_files())?;
-        Some(self.0.address(&self.0.root, first))
+        self.index.reads_files().then(|| self.first_file(row))?
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        let files = self.sample(rows.start).files.clone();
-        let contents = files.map(|file| self.0.read(file)).collect::<Result<_, _>>()?;
-        let number = rows.start as usize;
-        Ok(Loaded::Table(Arc::new(LoadedSample { index: self.0.clone(), number, contents })))
+        let row = rows.start;
+        let files = self.sample(row).files.clone();
+        let contents = files.map(|file| self.index.read(file)).collect::<Result<_, _>>()?;
+        Ok(Loaded::Table(Arc::new(LoadedSample { index: self.index.clone(), row, contents })))
     }
 }

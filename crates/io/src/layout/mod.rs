@@ -1,5 +1,5 @@
-//! What the names in a folder say about its files: which are current, which split each belongs to,
-//! and which fields come from their paths or from a table beside them.
+//! A folder's layout: which files are current, which split each belongs to, and which fields come
+//! from their paths or from a metadata table.
 
 mod declared;
 mod hive;
@@ -21,24 +21,24 @@ use feedline_store::{Found, Object};
 
 use crate::{OpenOptions, detect};
 
-/// Notes and problems beyond so many are only counted.
-const MOST_TOLD: usize = 10;
+/// Notes and problems beyond this number are only counted.
+const MAX_NOTES: usize = 10;
 
 pub use self::media::split_folder;
 
-/// The format of `found`, which is reduced to the current files of the chosen split.
+/// Detects the format of `found`, and narrows it to the current files of the chosen split.
 pub fn choose(found: &mut Found, options: &OpenOptions, notes: &mut Vec<String>) -> Result<Format> {
     let is_packed = |name: &str| split_name(name).0.split('/').any(|part| part == OWN);
     if found.objects.is_empty() || found.objects.iter().any(|object| is_packed(&object.name)) {
-        return detect::choose(found, options.format, options, notes);
+        return detect::choose(found, options, notes);
     }
-    stale::drop_leftovers(found);
+    stale::drop_uncommitted(found);
     let has_splits = is_one_folder(found, options)?;
     let declared = if has_splits { declared::card_splits(found, options)? } else { None };
     let is_saved = has_splits && declared.is_none() && declared::enter_saved_split(found, options)?;
-    let place = found.root.place();
+    let location = found.root.place();
     let chosen = match &declared {
-        Some(all) => splits::choose(all, options, &place)?,
+        Some(all) => splits::choose(all, options, &location)?,
         None => None,
     };
     let format = match chosen {
@@ -54,7 +54,7 @@ pub fn choose(found: &mut Found, options: &OpenOptions, notes: &mut Vec<String>)
         keep(found, &split.files);
     }
     stale::refuse_tables(found, options)?;
-    let format = detect::choose(found, options.format, options, notes)?;
+    let format = detect::choose(found, options, notes)?;
     if has_splits && declared.is_none() && !is_saved {
         choose_tables(found, options)?;
     }
@@ -84,13 +84,13 @@ pub fn open(format: Format, objects: Vec<Object>, opening: &mut Opening<'_>) -> 
 }
 
 fn shorten(lines: &mut Vec<String>) {
-    if let Some(more @ 2..) = lines.len().checked_sub(MOST_TOLD) {
-        lines.truncate(MOST_TOLD);
+    if let Some(more @ 2..) = lines.len().checked_sub(MAX_NOTES) {
+        lines.truncate(MAX_NOTES);
         lines.push(format!("and {more} more like these"));
     }
 }
 
-/// Only one whole folder has splits to choose from.
+/// Only a single whole folder can have splits.
 fn is_one_folder(found: &Found, options: &OpenOptions) -> Result<bool> {
     if options.chooses_split() && !found.is_one_folder {
         return Err(needs_folder());
@@ -123,13 +123,13 @@ fn choose_tables(found: &mut Found, options: &OpenOptions) -> Result<()> {
     Ok(())
 }
 
-/// Reduces `found` to the files at `positions`, in that order.
+/// Narrows `found` to the files at `positions`, in that order.
 fn keep(found: &mut Found, positions: &[usize]) {
     let mut all: Vec<_> = found.objects.drain(..).map(Some).collect();
     found.objects.extend(positions.iter().filter_map(|&at| all[at].take()));
 }
 
-/// Reduces `found` to one of its subfolders, from which the names then start.
+/// Narrows `found` to a subfolder, and makes its names relative to that.
 fn enter(found: &mut Found, folder: &str) -> Result<()> {
     let folder = folder.trim_end_matches('/');
     if folder.is_empty() {
@@ -138,8 +138,8 @@ fn enter(found: &mut Found, folder: &str) -> Result<()> {
     let prefix = format!("{folder}/");
     found.objects.retain(|object| object.name.starts_with(&prefix));
     if found.objects.is_empty() {
-        let place = found.root.place();
-        return Err(Error::NotFound(format!("{place} has no files in {folder:?}")));
+        let location = found.root.place();
+        return Err(Error::NotFound(format!("{location} has no files in {folder:?}")));
     }
     for object in &mut found.objects {
         object.name.drain(..prefix.len());
@@ -149,12 +149,12 @@ fn enter(found: &mut Found, folder: &str) -> Result<()> {
     Ok(())
 }
 
-/// A path's folder with its last slash, and the file's own name.
+/// Splits a path into its folder, with the trailing slash, and its file name.
 fn split_name(path: &str) -> (&str, &str) {
     path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
 }
 
-/// The deepest folder that holds all `paths`, with its last slash.
+/// The deepest folder that contains all `paths`, with its trailing slash.
 fn common_folder<'a>(paths: impl Iterator<Item = &'a str>) -> &'a str {
     let shorten = |mut common: &'a str, folder: &'a str| {
         while !folder.starts_with(common) {

@@ -1,44 +1,45 @@
-//! Telling a dataset's splits from the names of its files, by the keywords that Hugging Face uses.
+//! Detects a dataset's splits from its file names, using Hugging Face's keywords.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use feedline_core::{Error, Result};
+use feedline_format_core::extensions::is_among;
 
 use super::{common_folder, hive, split_name};
 use crate::OpenOptions;
 
-/// Each split's usual name, and the words that stand for it.
+/// Each split's canonical name, and its synonyms.
 const KEYWORDS: [(&str, &[&str]); 3] = [
     ("train", &["train", "training"]),
     ("validation", &["validation", "valid", "dev", "val"]),
     ("test", &["test", "testing", "eval", "evaluation"]),
 ];
-/// Words that say nothing of what a folder's files show.
+/// Words that do not describe the content of a folder's files.
 const GENERIC_WORDS: &str = "audio audios batch chunk clips data dataset files fold image images \
     img imgs part photos pictures recordings samples set shard split unknown unlabeled video videos \
     wav wavs";
-/// Of more table files than this for each one with a keyword, the keywords are ordinary words.
+/// With more table files than this per file with a keyword, the keywords are ordinary words.
 const MAX_FILES_PER_KEYWORD: usize = 10;
 
 #[derive(Default)]
 pub struct Split {
     pub name: String,
-    /// The keyword in its files' names, which also chooses it.
+    /// The keyword in its file names, which `split=` also accepts.
     pub keyword: Option<String>,
     /// Positions in the listing, in the order in which they are read.
     pub files: Vec<usize>,
-    /// A declared file that is not there.
+    /// A declared file that does not exist.
     pub missing: Option<String>,
 }
 
-/// What a folder's or a file's name says.
+/// The split keyword in a folder or file name.
 pub struct Label {
     keyword: String,
     /// Its other words, without the generic ones. Names of sibling splits agree in these.
     rest: String,
 }
 
-/// The files that share each keyword, and whether they are surely splits.
+/// The files grouped by keyword, and whether the groups are certainly splits.
 #[derive(Default)]
 pub struct Detected {
     pub splits: Vec<Split>,
@@ -46,14 +47,13 @@ pub struct Detected {
 }
 
 fn words(name: &str) -> impl Iterator<Item = &str> {
-    let is_separator = |letter: char| letter.is_ascii_digit() || "-._ ".contains(letter);
+    let is_separator = |ch: char| ch.is_ascii_digit() || "-._ ".contains(ch);
     name.split(is_separator).filter(|word| !word.is_empty())
 }
 
-/// The usual name of the split that `word` stands for.
-fn usual_name(word: &str) -> Option<&'static str> {
-    let has = |words: &[&str]| words.iter().any(|known| word.eq_ignore_ascii_case(known));
-    KEYWORDS.iter().find(|(_, words)| has(words)).map(|(name, _)| *name)
+/// The canonical name of the split that `word` denotes.
+fn canonical_name(word: &str) -> Option<&'static str> {
+    KEYWORDS.iter().find(|(_, synonyms)| is_among(word, synonyms)).map(|(name, _)| *name)
 }
 
 fn is_generic_word(word: &str) -> bool {
@@ -63,32 +63,32 @@ fn is_generic_word(word: &str) -> bool {
 /// Whether a folder's name, such as `images_001` or `train_set`, cannot be that of a class.
 pub fn is_generic(name: &str) -> bool {
     words(name).any(is_generic_word)
-        && words(name).all(|word| is_generic_word(word) || usual_name(word).is_some())
+        && words(name).all(|word| is_generic_word(word) || canonical_name(word).is_some())
 }
 
 impl Label {
     pub fn of(name: &str) -> Option<Self> {
-        if name.contains('=') || !words(name).any(|word| usual_name(word).is_some()) {
+        if name.contains('=') || !words(name).any(|word| canonical_name(word).is_some()) {
             return None;
         }
         let (mut keywords, rest): (Vec<&str>, Vec<&str>) =
-            words(name).partition(|word| usual_name(word).is_some());
+            words(name).partition(|word| canonical_name(word).is_some());
         // `train_val` is a split of its own, but `eval_test` is one split named twice.
         keywords.reverse();
-        keywords.dedup_by_key(|word| usual_name(word));
+        keywords.dedup_by_key(|word| canonical_name(word));
         keywords.reverse();
         let rest: Vec<&str> = rest.into_iter().filter(|word| !is_generic_word(word)).collect();
         Some(Self { keyword: keywords.join("_").to_lowercase(), rest: rest.join(" ") })
     }
-
-    /// Whether the name says nothing but its split.
-    pub fn is_plain(&self) -> bool {
-        self.rest.is_empty()
-    }
 }
 
-/// The splits of the files with `names`. `is_media` says that each file is a sample, whose folder
-/// may be its class: a keyword is then more likely to be an ordinary word.
+/// Whether `name` consists only of a split keyword and generic words.
+pub fn is_split_name(name: &str) -> bool {
+    Label::of(name).is_some_and(|label| label.rest.is_empty())
+}
+
+/// Detects the splits among `names`. If `is_media`, each file is a sample whose folder may be its
+/// class, so a keyword is more likely to be an ordinary word.
 pub fn detect(names: &[&str], is_media: bool) -> Detected {
     if !is_media && let Some(splits) = by_shard_names(names) {
         return Detected { splits, is_certain: true };
@@ -104,7 +104,7 @@ pub fn detect(names: &[&str], is_media: bool) -> Detected {
         return by_files;
     }
     let mut labels = common.rsplit('/').filter_map(Label::of);
-    if let Some(label) = labels.find(|label| !is_media || label.is_plain()) {
+    if let Some(label) = labels.find(|label| !is_media || label.rest.is_empty()) {
         let groups = BTreeMap::from([(label.keyword, (0..names.len()).collect())]);
         return Detected { splits: named(groups), is_certain: true };
     }
@@ -140,34 +140,32 @@ fn by_keywords(names: &[&str], reads_file_names: bool, is_media: bool) -> Detect
         }
     }
     let is_majority = with_keyword.len() >= without.len();
+    let is_common = with_keyword.len() * MAX_FILES_PER_KEYWORD >= without.len();
     let is_certain = match is_media {
         true => has_siblings && is_majority,
-        false => {
-            let is_common = with_keyword.len() * MAX_FILES_PER_KEYWORD >= without.len();
-            groups.len() > 1 && (is_majority || has_siblings && is_common)
-        }
+        false => groups.len() > 1 && (is_majority || has_siblings && is_common),
     };
     Detected { splits: named(groups), is_certain }
 }
 
-/// A split gets its usual name unless another would get it too, as with `dev` beside `val`.
+/// A split gets its canonical name unless another would too, as with `dev` beside `val`.
 fn named(groups: BTreeMap<String, Vec<usize>>) -> Vec<Split> {
-    let usual: Vec<_> = groups.keys().map(|keyword| usual_name(keyword)).collect();
+    let usual: Vec<_> = groups.keys().map(|keyword| canonical_name(keyword)).collect();
     let split = |(keyword, files): (String, Vec<usize>)| {
-        let is_unique = |name: &&str| usual.iter().filter(|own| **own == Some(*name)).count() == 1;
-        let name = usual_name(&keyword).filter(is_unique).unwrap_or(&keyword).to_owned();
+        let is_unique = |name: &&str| usual.iter().filter(|it| **it == Some(*name)).count() == 1;
+        let name = canonical_name(&keyword).filter(is_unique).unwrap_or(&keyword).to_owned();
         Split { name, keyword: Some(keyword), files, missing: None }
     };
-    in_usual_order(groups.into_iter().map(split).collect())
+    in_canonical_order(groups.into_iter().map(split).collect())
 }
 
-fn in_usual_order(mut splits: Vec<Split>) -> Vec<Split> {
+fn in_canonical_order(mut splits: Vec<Split>) -> Vec<Split> {
     let rank = |split: &Split| KEYWORDS.iter().position(|(name, _)| *name == split.name);
     splits.sort_by_key(|split| rank(split).unwrap_or(KEYWORDS.len()));
     splits
 }
 
-/// Splits that are named exactly as `name_of` says.
+/// Groups files into splits by the name that `name_of` returns.
 fn grouped(names: &[&str], name_of: impl Fn(&str) -> Option<String>) -> Vec<Split> {
     let mut groups = BTreeMap::<String, Vec<usize>>::new();
     for (at, name) in names.iter().enumerate() {
@@ -176,7 +174,7 @@ fn grouped(names: &[&str], name_of: impl Fn(&str) -> Option<String>) -> Vec<Spli
         }
     }
     let split = |(name, files)| Split { name, files, ..Split::default() };
-    in_usual_order(groups.into_iter().map(split).collect())
+    in_canonical_order(groups.into_iter().map(split).collect())
 }
 
 /// The `train` of `train-00000-of-00003.parquet`.
@@ -184,7 +182,7 @@ fn shard_split(name: &str) -> Option<String> {
     let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
     let (before, after) = name.split_once("-of-")?;
     let (split, number) = before.rsplit_once('-')?;
-    let is_name = split.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter));
+    let is_name = split.chars().all(|ch| ch.is_alphanumeric() || "_.".contains(ch));
     (is_name && is_number(number) && after.get(..5).is_some_and(is_number)).then(|| split.into())
 }
 
@@ -196,7 +194,7 @@ fn by_shard_names(names: &[&str]) -> Option<Vec<Split>> {
     }
     // That folder may have been opened itself.
     let here = grouped(names, shard_split);
-    let has_keyword = here.iter().any(|split| usual_name(&split.name).is_some());
+    let has_keyword = here.iter().any(|split| canonical_name(&split.name).is_some());
     (here.len() > 1 && has_keyword).then_some(here)
 }
 
@@ -205,42 +203,39 @@ pub fn by_partition(names: &[&str]) -> Vec<Split> {
     grouped(names, |name| hive::partitions(name).find(|(key, _)| key == "split")?.1)
 }
 
-/// The split that `options` choose. Data without splits is the one split `train`, and gives `None`.
+/// The split that `options` choose. Undivided data counts as the split `train`, and returns `None`.
 pub fn choose<'a>(
     splits: &'a [Split],
     options: &OpenOptions,
-    place: &str,
+    location: &str,
 ) -> Result<Option<&'a Split>> {
     let names: Vec<&str> = splits.iter().map(|split| split.name.as_str()).collect();
+    let fail = |problem: String| Error::Argument(format!("{location} has no split {problem}"));
     let chosen = match (options.split.as_deref(), splits) {
         (None | Some("train"), []) => return Ok(None),
         (Some(wanted), []) => {
-            return Err(Error::Argument(format!(
-                "{place} has no split {wanted:?}: it is not divided, so its only split is \"train\""
+            return Err(fail(format!(
+                "{wanted:?}: it is not divided, so its only split is \"train\""
             )));
         }
         (None, [only]) => only,
         (None, _) => {
             return Err(Error::Source(format!(
-                "{place} holds the splits {names:?}; choose one with split= (--split on the command \
+                "{location} holds the splits {names:?}; choose one with split= (--split on the command \
                  line), or name the files to read with a glob"
             )));
         }
         (Some(wanted), _) => {
-            let by_name = splits.iter().find(|split| split.name == wanted);
-            let has_keyword = |split: &&Split| {
-                split.keyword.as_ref().is_some_and(|keyword| keyword.eq_ignore_ascii_case(wanted))
-            };
-            by_name.or_else(|| splits.iter().find(has_keyword)).ok_or_else(|| {
-                Error::Argument(format!(
-                    "{place} has no split {wanted:?}; its splits are {names:?}"
-                ))
-            })?
+            let is_wanted = |keyword: &str| keyword.eq_ignore_ascii_case(wanted);
+            let by_keyword = splits.iter().find(|it| it.keyword.as_deref().is_some_and(is_wanted));
+            let by_name = splits.iter().find(|it| it.name == wanted);
+            let unknown = || fail(format!("{wanted:?}; its splits are {names:?}"));
+            by_name.or(by_keyword).ok_or_else(unknown)?
         }
     };
     match &chosen.missing {
         Some(file) => Err(Error::NotFound(format!(
-            "{place} has no file {file:?}, which its README.md lists for the split {:?}",
+            "{location} has no file {file:?}, which its README.md lists for the split {:?}",
             chosen.name
         ))),
         None => Ok(Some(chosen)),

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, parallel};
 use feedline_formats::{Format, registry};
-use feedline_store::{Address, Found, Object, TableFormat, parallel};
+use feedline_store::{Address, Found, Object, TableFormat};
 
 use super::split_name;
 use crate::OpenOptions;
@@ -13,7 +13,7 @@ use crate::OpenOptions;
 const STAGING_FOLDERS: [&str; 2] = ["_temporary", "__magic"];
 
 /// Removes uncommitted output, and the results that `datasets` caches beside a saved dataset.
-pub fn drop_leftovers(found: &mut Found) {
+pub fn drop_uncommitted(found: &mut Found) {
     if !found.is_listed {
         return;
     }
@@ -28,7 +28,7 @@ pub fn drop_leftovers(found: &mut Found) {
     });
 }
 
-/// Refuses files that a folder or a glob found within a table that has a log.
+/// Rejects files that a folder or a glob found inside a table with a transaction log.
 pub fn refuse_tables(found: &Found, options: &OpenOptions) -> Result<()> {
     if !found.is_listed {
         return Ok(());
@@ -43,7 +43,7 @@ pub fn refuse_tables(found: &Found, options: &OpenOptions) -> Result<()> {
             return Err(refusal(table, *format));
         }
     }
-    let probes: Vec<_> = candidates(found, &files).into_values().collect();
+    let probes = candidates(found, &files);
     let has_log = |(folder, format): &(Address, TableFormat)| folder.has_log(*format);
     let is_table = match found.root.local() {
         Some(_) => probes.iter().map(has_log).collect(),
@@ -57,10 +57,7 @@ pub fn refuse_tables(found: &Found, options: &OpenOptions) -> Result<()> {
 
 /// The folders that could be a table of `files`, each with the format to look for. A bucket's
 /// listing has already shown the tables within it.
-fn candidates(
-    found: &Found,
-    files: &[&Object],
-) -> BTreeMap<(String, TableFormat), (Address, TableFormat)> {
+fn candidates(found: &Found, files: &[&Object]) -> Vec<(Address, TableFormat)> {
     let has_columnar = files.iter().any(|file| {
         registry::by_name(&file.name) == Some(Format::Parquet)
             || [".orc", ".avro"].iter().any(|extension| file.name.ends_with(extension))
@@ -84,8 +81,8 @@ fn candidates(
         loop {
             let folder = child.parent();
             let child_place = child.place();
-            let place = folder.place();
-            if place == child_place {
+            let location = folder.place();
+            if location == child_place {
                 break;
             }
             let name = split_name(child_place.trim_end_matches('/')).1;
@@ -98,12 +95,12 @@ fn candidates(
                 TableFormat::SparkSink => has_only_partitions,
             };
             for format in TableFormat::ALL.into_iter().filter(is_possible) {
-                candidates.insert((place.clone(), format), (folder.clone(), format));
+                candidates.insert((location.clone(), format), (folder.clone(), format));
             }
             child = folder;
         }
     }
-    candidates
+    candidates.into_values().collect()
 }
 
 fn refusal(table: &str, format: TableFormat) -> Error {

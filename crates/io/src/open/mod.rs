@@ -1,4 +1,4 @@
-//! From paths and URLs to sources.
+//! Opens paths and URLs, choosing among the packed, paired, local and sharded readers.
 
 mod packed;
 
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use feedline_core::seed::hash_bytes;
-use feedline_core::{Error, Result, Source, redact_url};
+use feedline_core::{Error, Result, Source, parallel, redact_url};
 use feedline_format_core::condition::Condition;
 use feedline_format_core::opening::Pruning;
 use feedline_format_core::options::ReadOptions;
@@ -17,37 +17,27 @@ use feedline_formats::{Format, idx, image_folder, tokens, volumes};
 use feedline_store::file::open_error;
 use feedline_store::listing::readable;
 use feedline_store::{
-    Found, Places, Stores, Watch, find, is_pattern, is_url, parallel, refuse_malformed_url,
+    Found, Places, Stores, Watch, find, is_pattern, is_url, refuse_malformed_url,
 };
 
 use crate::file_set::FileSet;
 use crate::layout::local::{self, Route};
-use crate::layout::{self};
-use crate::{OpenOptions, detect, paired, watch};
+use crate::{OpenOptions, detect, layout, paired, watch};
 
 /// A source, and which of its rows are wanted.
 pub struct Part {
-    /// All rows, before any is left out.
+    /// All rows, before filtering.
     pub source: Arc<dyn Source>,
-    /// They rise. `None` stands for all.
+    /// The selected rows in ascending order. `None` means all.
     pub rows: Option<Vec<u64>>,
-    /// What is still to be tested, and the same rows with only the fields for that.
+    /// A source with only the fields that the remaining condition needs, and that condition.
     pub test: Option<(Arc<dyn Source>, Condition)>,
 }
 
-/// A source that is not packed, before its rows are tested.
-struct Unpacked {
-    source: Arc<dyn Source>,
-    pruning: Pruning,
-}
+/// A source that is not packed, before `where` is applied to its rows.
+type Unpacked = (Arc<dyn Source>, Pruning);
 
-impl From<Arc<dyn Source>> for Unpacked {
-    fn from(source: Arc<dyn Source>) -> Self {
-        Self { source, pruning: Pruning::default() }
-    }
-}
-
-/// Opens the data at `paths`: as one part if they are shards, or else as one for each.
+/// Opens the data at `paths`: as one part if they are shards, or else as one part each.
 pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     options.check()?;
     if paths.is_empty() {
@@ -56,9 +46,8 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     let mirrors = options.mirrors.iter().map(|mirror| &mirror.place);
     paths.iter().chain(mirrors).try_for_each(|path| refuse_malformed_url(path))?;
     if paths.len() > 1 && !options.mirrors.is_empty() {
-        return Err(Error::Argument(
-            "mirrors need one source: a folder, a pattern or a file".into(),
-        ));
+        let message = "mirrors need one source: a folder, a pattern or a file";
+        return Err(Error::Argument(message.into()));
     }
     if options.chooses_split() {
         let each = paths.iter().map(|path| open_split(&options.stores(), path, options));
@@ -74,7 +63,7 @@ pub fn open(paths: &[PathBuf], options: &OpenOptions) -> Result<Vec<Part>> {
     }
     let mut parts = Vec::new();
     for (path, manifest) in paths.iter().zip(manifests) {
-        // Each counts its own requests.
+        // Each part counts its own requests.
         let stores = options.stores();
         match manifest {
             Some((manifest, note)) => {
@@ -111,19 +100,17 @@ fn open_split(stores: &Arc<Stores>, path: &Path, options: &OpenOptions) -> Resul
     let paths = [path.to_owned()];
     if options.patterns.is_some() {
         let found = find(stores, &paths, false, &options.progress)?;
-        let folder = layout::split_folder(found, |_| true, options)?.ok_or_else(|| {
-            Error::Argument(
-                "that split has no folder of its own; write it into patterns= in place of split="
-                    .into(),
-            )
-        })?;
+        let advice =
+            "that split has no folder of its own; write it into patterns= in place of split=";
+        let folder = layout::split_folder(found, |_| true, options)?;
+        let folder = folder.ok_or_else(|| Error::Argument(advice.into()))?;
         return open(&[path.join(&folder)], &options.within(&folder));
     }
     let mut options = options.clone();
-    // Ranks agree on a listing for each split, also if several share a location.
+    // Ranks agree on one listing per split, even if several splits share a location.
     let choice = hash_bytes(options.split_choice().as_bytes());
-    if let Watch::Shared(place) = &mut options.watch {
-        place.push(format!("split-{choice:016x}"));
+    if let Watch::Shared(location) = &mut options.watch {
+        location.push(format!("split-{choice:016x}"));
     }
     open_unpacked(stores, &paths, &options)
 }
@@ -138,27 +125,24 @@ fn open_unpacked(
         &paths.iter().map(|path| tokens::named_by(path).unwrap_or_else(|| path.clone())).collect();
     let sources = open_sources(stores, paths, options)?;
     if options.revision.is_some() {
-        let place = &sources[0].source.summary().location;
-        return Err(Error::Argument(format!(
-            "{place} has no revisions: feedline pack did not write it"
-        )));
+        let location = &sources[0].0.summary().location;
+        let message = format!("{location} has no revisions: feedline pack did not write it");
+        return Err(Error::Argument(message));
     }
     let mut condition = options.for_reading().condition()?;
-    condition.0.retain(|each| !sources.iter().all(|own| own.pruning.keys.contains(&each.field)));
-    let part = |Unpacked { source, pruning }| Part {
-        source,
-        rows: pruning.matches_nothing.then(Vec::new),
-        test: None,
-    };
-    let mut parts: Vec<Part> = sources.into_iter().map(part).collect();
+    condition.0.retain(|it| !sources.iter().all(|(_, pruning)| pruning.keys.contains(&it.field)));
+    let mut parts = Vec::new();
+    for (source, pruning) in sources {
+        parts.push(Part { source, rows: pruning.matches_nothing.then(Vec::new), test: None });
+    }
     if !condition.0.is_empty() {
         let narrow = OpenOptions { columns: Some(condition.fields()), ..options.clone() };
         let narrow = open_sources(stores, paths, &narrow).map_err(|error| error.about("where"))?;
-        for (part, Unpacked { source: narrow, .. }) in parts.iter_mut().zip(narrow) {
+        for (part, (narrow, _)) in parts.iter_mut().zip(narrow) {
             let condition = condition.clone().fitted(narrow.schema())?;
             if narrow.fingerprint() != part.source.fingerprint() {
-                let place = &narrow.summary().location;
-                return Err(Error::Source(format!("{place} changed while it was opened")));
+                let location = &narrow.summary().location;
+                return Err(Error::Source(format!("{location} changed while it was opened")));
             }
             part.test = Some((narrow, condition));
         }
@@ -174,7 +158,7 @@ fn open_sources(
     if !options.chooses_split()
         && let Some(source) = paired::open(stores, paths, options)?
     {
-        return Ok(vec![source.into()]);
+        return Ok(vec![(source, Pruning::default())]);
     }
     let local_formats: Vec<_> =
         paths.iter().map(|path| local_format(stores, path, options)).collect::<Result<_>>()?;
@@ -188,7 +172,7 @@ fn open_sources(
     each.collect()
 }
 
-/// The format and the whole path, if it is one of the local formats that have no shards.
+/// The format and the absolute path, if `path` has a local reader that needs no listing.
 fn local_format(
     stores: &Stores,
     path: &Path,
@@ -206,7 +190,7 @@ fn local_format(
             Some(detect::by_extensions(extensions))
         }
         true if options.grows() => None,
-        true => detect::glance(&path),
+        true => detect::sniff_folder(&path),
         false if volumes::is_one_volume(path.as_os_str()) => Some(Format::Volumes),
         false => idx::is_idx(&path).then_some(Format::Idx),
     });
@@ -245,11 +229,11 @@ fn open_local(
             Arc::new(images)
         }
     };
-    project(source, options.columns.as_deref()).map(Unpacked::from)
+    Ok((project(source, options.columns.as_deref())?, Pruning::default()))
 }
 
-/// A packed folder keeps the shards of old revisions and of unfinished jobs, whose samples a
-/// pattern would then match twice.
+/// A packed folder keeps the shards of old revisions and of unfinished jobs, so a glob could match
+/// the same samples twice.
 fn refuse_mixed_revisions(found: &Found) -> Result<()> {
     let mut jobs = HashMap::new();
     for object in found.objects.iter().filter(|_| found.is_listed) {
@@ -268,11 +252,11 @@ fn refuse_mixed_revisions(found: &Found) -> Result<()> {
 }
 
 fn open_shards(stores: Arc<Stores>, paths: &[PathBuf], options: &OpenOptions) -> Result<Unpacked> {
-    let whole = |path: &PathBuf| {
+    let absolute = |path: &PathBuf| {
         if is_url(path) { path.clone() } else { std::path::absolute(path).unwrap_or(path.clone()) }
     };
     let mut files =
-        FileSet { stores, paths: paths.iter().map(whole).collect(), options: options.clone() };
+        FileSet { stores, paths: paths.iter().map(absolute).collect(), options: options.clone() };
     let mut notes = Vec::new();
     let (format, found, replicas) = match options.mirrors.is_empty() {
         true => files.find(options, &mut notes).map(|(format, found)| (format, found, None))?,
@@ -280,29 +264,27 @@ fn open_shards(stores: Arc<Stores>, paths: &[PathBuf], options: &OpenOptions) ->
     };
     if matches!(format.spec().opener, Opener::LocalPath(_)) {
         return Err(Error::Source(format!(
-            "{}: the {} format is only read from a local path that is no pattern and is not watched or mirrored",
+            "{}: the {} format is only read from a local path that is not a pattern and is not watched or mirrored",
             files.place(),
             format.name()
         )));
     }
     // The options of a table apply to a folder's metadata.
-    let tables = found.metadata.as_ref().map(|own| layout::metadata::format(own, &files.place()));
+    let tables = found.metadata.as_ref().map(|it| layout::metadata::format(it, &files.place()));
     options.check_for(tables.transpose()?.unwrap_or(format))?;
     refuse_mixed_revisions(&found).map_err(|error| error.about(&files.place()))?;
     if options.grows() {
         files.options.format = Some(format);
-        return watch::watch_files(files, format, options).map(Unpacked::from);
+        return Ok((watch::watch_files(files, format)?, Pruning::default()));
     }
     let reading = options.for_reading();
     let mut opening = files.opening(&reading, format, &found)?;
-    (opening.notes, opening.replicas) = (notes, replicas);
+    opening.notes = notes;
+    opening.replicas = replicas;
     opening.images =
-        options.images.as_ref().map(|path| files.stores.address(&whole(path))).transpose()?;
-    let (schema, shards) = files.shards(format, found.objects, &mut opening)?;
-    let left_out =
-        opening.damaged.iter().map(|(_, why)| format!("left out: {why}")).collect::<Vec<_>>();
-    opening.problems.extend(left_out);
+        options.images.as_ref().map(|path| files.stores.address(&absolute(path))).transpose()?;
+    let opened = files.shards(format, found.objects, &mut opening)?;
+    opening.problems.extend(opening.damaged.iter().map(|(_, why)| format!("left out: {why}")));
     let pruning = std::mem::take(&mut opening.pruning);
-    let source = Arc::new(files.source(format, (schema, shards), None, opening)?);
-    Ok(Unpacked { source, pruning })
+    Ok((Arc::new(files.source(format, opened, None, opening)?), pruning))
 }

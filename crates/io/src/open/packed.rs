@@ -1,15 +1,14 @@
-//! Opening a packed dataset: which revision, from which copy, and which of its samples.
+//! Opens a packed dataset: chooses the revision, the copy to read it from, and the matching samples.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Fault, Result, parallel};
 use feedline_format_core::condition::{Comparison, Condition};
 use feedline_format_core::scalar::Scalar;
 use feedline_formats::registry;
-use feedline_packed::Index;
-use feedline_packed::{Folder, Manifest, OWN, Packed, ShardEntry, partition_of, unfinished};
-use feedline_store::{Places, Replicas, Stores, is_pattern, parallel};
+use feedline_packed::{Folder, Index, Manifest, OWN, Packed, ShardEntry, partition_of, unfinished};
+use feedline_store::{Places, Replicas, Stores, is_pattern};
 
 use crate::OpenOptions;
 use crate::open::Part;
@@ -24,7 +23,7 @@ fn latest(path: &Path, folder: &Folder, is_alone: bool) -> Result<Option<u64>> {
         }
         Some(_) => Ok(None),
         None if text.contains('?') => Ok(None),
-        // A bucket's folder may be called train.parquet, but a list of those is taken for files.
+        // A bucket's folder may be called train.parquet, but a list of such names is treated as files.
         None if is_named_as_a_file && !(is_alone && folder.0.can_list()) => Ok(None),
         None if folder.0.can_list() && folder.0.object(String::new())?.is_some() => Ok(None),
         None => match folder.latest() {
@@ -34,8 +33,8 @@ fn latest(path: &Path, folder: &Folder, is_alone: bool) -> Result<Option<u64>> {
     }
 }
 
-/// The manifest of the first copy that has one, with a note unless that is the source. `None` if
-/// the data is not packed.
+/// The manifest of the first copy that has one, with a note if that is a mirror. `None` if the data
+/// is not packed.
 pub fn find_manifest(
     places: &Places,
     revision: Option<u64>,
@@ -60,56 +59,53 @@ pub fn find_manifest(
     let why = failure.as_ref().map_or("it has none".into(), Error::to_string);
     for mirror in places.all[1..].iter().map(read) {
         match mirror {
-            Ok(Some((manifest, place))) => {
+            Ok(Some((manifest, location))) => {
                 let revision = manifest.revision;
-                let note =
-                    format!("the manifest is that of revision {revision} at {place}, since {why}");
+                let note = format!(
+                    "the manifest is that of revision {revision} at {location}, since {why}"
+                );
                 return Ok(Some((manifest, Some(note))));
             }
             // The source is down, and a mirror may have files that are not packed.
-            Ok(None) => drop(failure.take_if(|error| matches!(error, Error::Source(_)))),
+            Ok(None) => failure = failure.filter(|error| !matches!(error, Error::Source(_))),
             Err(_) => {}
         }
     }
     failure.map_or(Ok(None), Err)
 }
 
+fn matches_all(comparisons: &[Comparison], value: &Scalar) -> bool {
+    comparisons.iter().all(|comparison| comparison.matches(value))
+}
+
 fn may_match(manifest: &Manifest, shard: &ShardEntry, comparisons: &[Comparison]) -> bool {
-    let holds = |value: &Scalar| comparisons.iter().all(|each| each.matches(value));
     match (shard.bounds(), manifest.partitions) {
         (Some([min, max]), _) => comparisons.iter().all(|each| each.may_match_within(&min, &max)),
         (_, Some(count)) => comparisons.iter().filter_map(Comparison::choices).all(|choices| {
             choices.iter().any(|choice| Some(partition_of(choice.hash(), count)) == shard.partition)
         }),
-        _ => {
-            comparisons.is_empty()
-                || shard.values.iter().any(|value| holds(&Scalar::from_json(value)))
-        }
+        _ if comparisons.is_empty() => true,
+        _ => shard.values.iter().any(|value| matches_all(comparisons, &Scalar::from_json(value))),
     }
 }
 
-/// The rows of the shards with `numbers` for which all `comparisons` of the partitioning's field may
-/// hold, and whether they surely do.
+/// The rows of `shards` that may satisfy `comparisons` on the partitioning field, and whether all
+/// of them certainly do. A value that is stored only as a hash cannot be compared.
 fn matching_rows(
-    (manifest, replicas): (&Manifest, &Arc<Replicas>),
-    numbers: &[usize],
+    replicas: &Arc<Replicas>,
+    shards: &[&ShardEntry],
     comparisons: &[Comparison],
-) -> Result<(Vec<u64>, bool)> {
-    let each = parallel::map(numbers, |&number| {
-        let values = Index::new(replicas, &manifest.shards[number]).measures()?.values;
-        let holds = |value: &Scalar| {
-            (!matches!(value, Scalar::Digest(_)))
-                .then(|| comparisons.iter().all(|each| each.matches(value)))
-        };
-        Ok(values.iter().map(holds).collect::<Vec<_>>())
+) -> Result<(Vec<u64>, bool), Fault> {
+    let is_hash = |value: &Scalar| matches!(value, Scalar::Digest(_));
+    let test = |value: &Scalar| (!is_hash(value)).then(|| matches_all(comparisons, value));
+    let by_shard = parallel::map(shards, |shard| {
+        Ok(Index::new(replicas, shard).measures()?.values.iter().map(test).collect())
     });
-    let each =
-        each.into_iter().collect::<Result<Vec<_>, feedline_core::Fault>>().map_err(|fault| {
-            Error::Source(format!("{}: {}", replicas.first().place(), fault.reason()))
-        })?;
-    let verdicts = || each.iter().flatten();
-    let rows = verdicts().zip(0..).filter_map(|(holds, row)| holds.unwrap_or(true).then_some(row));
-    Ok((rows.collect(), verdicts().all(Option::is_some)))
+    let by_shard: Vec<Vec<_>> = by_shard.into_iter().collect::<Result<_, Fault>>()?;
+    let results = || by_shard.iter().flatten();
+    let rows =
+        results().zip(0..).filter_map(|(is_match, row)| is_match.unwrap_or(true).then_some(row));
+    Ok((rows.collect(), results().all(Option::is_some)))
 }
 
 pub fn open(
@@ -120,38 +116,39 @@ pub fn open(
 ) -> Result<Part> {
     let roots = places.all.iter().map(|(path, stores)| stores.address(path));
     let replicas = places.replicas(roots.collect::<Result<_>>()?)?;
-    let place = replicas.first().place();
+    let location = replicas.first().place();
     let format = manifest.format.as_read();
     if options.grows() || options.format.is_some_and(|given| given != format) {
         return Err(Error::Argument(format!(
-            "{place} is a packed {} dataset, which takes no other format, nor watch or follow; \
+            "{location} is a packed {} dataset, which takes no other format, nor watch or follow; \
              open it again to see a new revision",
             format.name()
         )));
     }
     options.check_for(format)?;
     let condition = options.for_reading().condition()?.fitted(&manifest.schema())?;
-    let (own, mut others): (Vec<_>, Vec<_>) =
+    let (on_partition, mut remaining): (Vec<_>, Vec<_>) =
         condition.0.into_iter().partition(|each| Some(&*each.field) == manifest.by.field());
-    let is_wanted = |&number: &usize| may_match(&manifest, &manifest.shards[number], &own);
+    let is_wanted = |&number: &usize| may_match(&manifest, &manifest.shards[number], &on_partition);
     let numbers: Vec<usize> = (0..manifest.shards.len()).filter(is_wanted).collect();
-    let rows = (!own.is_empty())
-        .then(|| matching_rows((&manifest, &replicas), &numbers, &own))
-        .transpose()?;
-    if rows.as_ref().is_some_and(|(_, is_sure)| !is_sure) {
-        others.extend(own);
+    let mut rows = None;
+    if !on_partition.is_empty() {
+        let shards: Vec<_> = numbers.iter().map(|&number| &manifest.shards[number]).collect();
+        let (matching, is_exact) = matching_rows(&replicas, &shards, &on_partition)
+            .map_err(|fault| Error::Source(format!("{location}: {}", fault.reason())))?;
+        rows = Some(matching);
+        if !is_exact {
+            remaining.extend(on_partition);
+        }
     }
-    let open = |columns: Option<&[String]>, notes| {
-        let packed =
-            Packed::new(manifest.clone(), &numbers, columns, (&replicas, places.stores()), notes);
-        packed.map(|packed| Arc::new(packed) as _)
+    let open = |columns: Option<&[String]>, notes| -> Result<Arc<dyn feedline_core::Source>> {
+        let stores = (&replicas, places.stores());
+        Ok(Arc::new(Packed::new(manifest.clone(), &numbers, columns, stores, notes)?))
     };
-    let source = open(options.columns.as_deref(), notes)?;
-    let others = Condition(others);
-    let judged = (!others.0.is_empty()).then(|| open(Some(&others.fields()), Vec::new()));
-    Ok(Part {
-        source,
-        rows: rows.map(|(rows, _)| rows),
-        test: judged.transpose()?.map(|source| (source, others)),
-    })
+    let mut part = Part { source: open(options.columns.as_deref(), notes)?, rows, test: None };
+    if !remaining.is_empty() {
+        let remaining = Condition(remaining);
+        part.test = Some((open(Some(&remaining.fields()), Vec::new())?, remaining));
+    }
+    Ok(part)
 }

@@ -1,14 +1,17 @@
-//! What a paired file holds, by its extension, and the value that it gives.
+//! The kind of a paired file, chosen by its extension, and how it becomes a value.
+
+use std::borrow::Cow;
 
 use bytes::Bytes;
 use encoding_rs::Encoding;
-use feedline_core::{Error, Fault, Field, Kind, Progress, Result, Value};
+use feedline_core::{Error, Fault, Field, Kind, Progress, Result, Value, parallel};
 use feedline_format_core::extensions::{self, Media, is_among};
 use feedline_format_core::json::{json_value, parse_json};
 use feedline_format_core::npy::{npy_value, read_npy_header};
+use feedline_format_core::opening::open_failure;
 use feedline_formats::volumes::is_volume;
+use feedline_store::Object;
 use feedline_store::sharded::bytes_value;
-use feedline_store::{Object, parallel};
 
 const TEXT: [&str; 14] = [
     "txt",
@@ -26,7 +29,7 @@ const TEXT: [&str; 14] = [
     "vtt",
     "html",
 ];
-/// The bytes that are read to find an array's type and shape.
+/// The number of bytes read to find an array's type and shape.
 const NPY_HEADER: u64 = 4 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,7 +61,7 @@ impl Content {
         }
     }
 
-    /// What all `files` of a field hold.
+    /// The content that all `files` of a field have in common.
     pub fn of_all(field: &str, files: &[&Object]) -> Result<Self> {
         let mut common = Self::of(&files[0].name);
         for file in files {
@@ -66,8 +69,8 @@ impl Content {
                 (ours, theirs) if ours == theirs => ours,
                 (Self::Array | Self::Volume, Self::Array | Self::Volume) => Self::Volume,
                 (Self::Audio | Self::Video, Self::Audio | Self::Video) => Self::Audio,
-                (Self::Bytes, own @ (Self::Image | Self::Audio | Self::Video))
-                | (own @ (Self::Image | Self::Audio | Self::Video), Self::Bytes) => own,
+                (Self::Bytes, media @ (Self::Image | Self::Audio | Self::Video))
+                | (media @ (Self::Image | Self::Audio | Self::Video), Self::Bytes) => media,
                 _ => {
                     return Err(Error::Source(format!(
                         "{} and {} are different kinds of files, but both match the pattern of \
@@ -81,7 +84,7 @@ impl Content {
         Ok(common)
     }
 
-    /// The field that `files` make. Of arrays, it reads the headers.
+    /// The field for `files`. For arrays, this reads their headers.
     pub fn field(self, name: &str, files: &[&Object], progress: &Progress) -> Result<Field> {
         let kind = match self {
             Self::Image => Kind::EncodedImage,
@@ -108,11 +111,8 @@ impl Content {
     }
 }
 
-/// A byte-order mark goes before `encoding`.
-fn decode<'a>(
-    file: &'a [u8],
-    encoding: &'static Encoding,
-) -> Result<std::borrow::Cow<'a, str>, Fault> {
+/// A BOM takes precedence over `encoding`.
+fn decode<'a>(file: &'a [u8], encoding: &'static Encoding) -> Result<Cow<'a, str>, Fault> {
     let (text, used, is_malformed) = encoding.decode(file);
     let error = text.find(if is_malformed { char::REPLACEMENT_CHARACTER } else { '\0' });
     match error {
@@ -131,14 +131,14 @@ fn array_field(name: &str, files: &[&Object], progress: &Progress) -> Result<Fie
         let head = file.read(0..file.size.min(NPY_HEADER));
         match head.and_then(|head| read_npy_header(&mut &head[..])) {
             Ok(header) => Ok(Some(Field::array(name, header.stored, &header.shape))),
-            // Reading it reports what is wrong.
+            // The error is reported when the sample is read.
             Err(fault) if fault.is_bad_data() => Ok(None),
-            Err(fault) => Err(Error::Source(format!("{}: {}", file.place(), fault.reason()))),
+            Err(fault) => Err(open_failure(&file.place(), &fault)),
         }
     };
     let described = parallel::map(files, describe).into_iter().collect::<Result<Vec<_>>>()?;
     let mut fields = described.into_iter().flatten();
     let common =
-        fields.next().and_then(|first| fields.try_fold(first, |all, own| all.common_with(&own)));
+        fields.next().and_then(|first| fields.try_fold(first, |all, it| all.common_with(&it)));
     Ok(common.unwrap_or_else(|| Field::new(name, Kind::Object)))
 }

@@ -1,4 +1,4 @@
-//! Files of any kinds that are paired by name, as `patterns=` says.
+//! Datasets whose samples are files of any kinds, paired by name with `patterns=`.
 
 mod content;
 mod shard;
@@ -17,6 +17,7 @@ use feedline_store::{Address, Object, Origin, Places, Replicas, Stores, is_patte
 
 use self::content::Content;
 use self::shard::Paired;
+use crate::file_set::first_available;
 use crate::{OpenOptions, detect};
 
 /// A folder, and the files in it that the patterns could match.
@@ -24,7 +25,7 @@ struct Folder {
     root: Address,
     /// The folder and its mirrors, if it has any.
     replicas: Option<Arc<Replicas>>,
-    /// They are sorted by name.
+    /// Sorted by name.
     files: Vec<Object>,
 }
 
@@ -35,21 +36,19 @@ pub fn open(
     options: &OpenOptions,
 ) -> Result<Option<Arc<dyn Source>>> {
     let Some(given) = &options.patterns else { return Ok(None) };
-    match options.format {
-        Some(Format::Volumes) => return Ok(None),
-        _ if options.grows() => {
-            return Err(Error::Argument(
-                "files that patterns= pairs cannot be watched or followed".into(),
-            ));
-        }
-        Some(format) => {
-            options.check_for(format)?;
-            return Err(Error::Argument(format!(
-                "patterns= reads each file by its extension; leave out format={:?}",
-                format.name()
-            )));
-        }
-        None => {}
+    if options.format == Some(Format::Volumes) {
+        return Ok(None);
+    }
+    if options.grows() {
+        let message = "files that patterns= pairs cannot be watched or followed";
+        return Err(Error::Argument(message.into()));
+    }
+    if let Some(format) = options.format {
+        options.check_for(format)?;
+        return Err(Error::Argument(format!(
+            "patterns= reads each file by its extension; leave out format={:?}",
+            format.name()
+        )));
     }
     let patterns = Patterns::new(given)?;
     let mut summary = Summary::new("paired", String::new(), 0);
@@ -66,12 +65,12 @@ pub fn open(
     let mut reading = format!("paired {given:?} {:?}", options.encoding);
     for folder in &folders {
         let samples = folder.samples(&patterns, options, &mut summary.notes)?;
-        let (own, shard) = Paired::new(folder, &samples, &patterns, options)?;
+        let (folder_fields, shard) = Paired::new(folder, &samples, &patterns, options)?;
         reading += &shard.reading();
         shards.push(Box::new(shard));
         fields = Some(match fields {
-            None => own,
-            Some(earlier) => common_fields(earlier, &own).ok_or_else(|| {
+            None => folder_fields,
+            Some(earlier) => common_fields(earlier, &folder_fields).ok_or_else(|| {
                 let [first, other] = [&folders[0], folder].map(|folder| folder.root.place());
                 Error::Source(format!(
                     "the patterns match other kinds of files in {other} than in {first}"
@@ -80,13 +79,13 @@ pub fn open(
         });
     }
     let roots: Vec<Address> = folders.iter().map(|folder| folder.root.clone()).collect();
-    let place = roots.iter().map(Address::place).collect::<Vec<_>>().join(" + ");
+    let location = roots.iter().map(Address::place).collect::<Vec<_>>().join(" + ");
     let has_server = folders[0].replicas.as_ref().is_some_and(|copies| copies.any_is_remote());
     let origin = Origin::files(stores, roots[0].clone(), roots).with_remote_mirror(has_server);
     let mut schema = Schema::new(fields.unwrap_or_default());
     schema.home = origin.home();
-    summary.location = place.clone();
-    Ok(Some(Arc::new(Sharded::new(shards, None, schema, summary, (place, reading), stores)?)))
+    summary.location = location.clone();
+    Ok(Some(Arc::new(Sharded::new(shards, None, schema, summary, (location, reading), stores)?)))
 }
 
 fn common_fields(ours: Vec<Field>, theirs: &[Field]) -> Option<Vec<Field>> {
@@ -105,7 +104,7 @@ fn list_files(root: &Address, patterns: &Patterns, progress: &Progress) -> Resul
                 Error::NotFound(format!("{} does not exist; check the path", root.place()))
             }
             _ => Error::Argument(format!(
-                "patterns= needs a folder on a disk or in a bucket, and {} is none",
+                "patterns= requires a folder on a disk or in a bucket, and {} is not one",
                 root.place()
             )),
         });
@@ -153,20 +152,9 @@ impl Folder {
         let roots = places.all.iter().map(|(path, stores)| stores.address(path));
         let roots = roots.collect::<Result<Vec<_>>>()?;
         let replicas = (roots.len() > 1).then(|| places.replicas(roots.clone())).transpose()?;
-        let mut failure = None;
-        for root in roots {
-            match list_files(&root, patterns, &options.progress) {
-                Ok(files) => {
-                    let place = root.place();
-                    notes.extend(
-                        failure.map(|why| format!("the files are those of {place}, since {why}")),
-                    );
-                    return Ok(Self { root, replicas, files });
-                }
-                Err(error) => failure = failure.or(Some(error)),
-            }
-        }
-        Err(failure.expect("there is at least the source"))
+        let list = |root: &Address, _: &mut _| list_files(root, patterns, &options.progress);
+        let (at, files) = first_available(&roots, Address::place, notes, list)?;
+        Ok(Self { root: roots[at].clone(), replicas, files })
     }
 
     /// Whether the volumes format reads it. That format ignores sidecars, such as BIDS's .json.
@@ -193,35 +181,36 @@ impl Folder {
         options: &OpenOptions,
         notes: &mut Vec<String>,
     ) -> Result<Vec<(String, Vec<&Object>)>> {
-        let place = self.root.place();
+        let location = self.root.place();
         let names: Vec<&str> = self.files.iter().map(|file| file.name.as_str()).collect();
-        let root = place.trim_end_matches('/');
+        let root = location.trim_end_matches('/');
         let mut groups = Groups::new(root, &patterns.fields, &names, |name| patterns.roles(name))?;
         let is_unmatched = |&field: &usize| {
-            groups.complete.is_empty() && groups.incomplete.iter().all(|own| own[field].is_none())
+            groups.complete.is_empty() && groups.incomplete.iter().all(|it| it[field].is_none())
         };
         if let Some(field) = (0..patterns.fields.len()).find(is_unmatched) {
             return Err(self.no_match(patterns.text(field), &groups.others, &options.progress));
         }
         // YOLO's tools write the names of the classes beside the labels.
-        let is_note = |&file: &usize| {
+        let is_sidecar = |&file: &usize| {
             let name = names[file].rsplit('/').next().unwrap_or_default();
             name == "classes.txt" || detect::is_readme(name)
         };
-        groups.incomplete.retain(|group| !group.iter().flatten().all(is_note));
+        groups.incomplete.retain(|group| !group.iter().flatten().all(is_sidecar));
         notes.extend(groups.check_complete(Some(patterns), options.skip_incomplete, "samples")?);
         if groups.complete.is_empty() {
             return Err(self.no_match(patterns.text(0), &groups.others, &options.progress));
         }
 
         // Other kinds of files, and other folders, were left out on purpose.
-        let place_and_kind = |file: usize| {
+        let folder_and_kind = |file: usize| {
             (names[file].rsplit_once('/').map(|(folder, _)| folder), Content::of(names[file]))
         };
         let used = groups.complete.iter().flat_map(|(_, files)| files);
-        let used: HashSet<_> = used.map(|&file| place_and_kind(file)).collect();
+        let used: HashSet<_> = used.map(|&file| folder_and_kind(file)).collect();
         let others = groups.others.iter().copied();
-        let others = others.filter(|file| !is_note(file) && used.contains(&place_and_kind(*file)));
+        let others =
+            others.filter(|file| !is_sidecar(file) && used.contains(&folder_and_kind(*file)));
         notes.extend(note("files that match no pattern were skipped", &groups.skipped(others)));
 
         let objects = |files: Vec<usize>| files.into_iter().map(|file| &self.files[file]).collect();
@@ -229,7 +218,7 @@ impl Folder {
     }
 
     fn no_match(&self, pattern: &str, unmatched: &[usize], progress: &Progress) -> Error {
-        let place = self.root.place();
+        let location = self.root.place();
         let example = match unmatched.first() {
             Some(&file) => Some(self.files[file].name.clone()),
             None => match self.root.list(usize::MAX, progress) {
@@ -239,9 +228,11 @@ impl Folder {
         };
         match example {
             Some(example) => Error::Source(format!(
-                "no file in {place} matches {pattern:?}; a pattern is for a path such as {example}"
+                "no file in {location} matches {pattern:?}; a pattern is for a path such as {example}"
             )),
-            None => Error::NotFound(format!("{place} does not exist, or is empty; check the path")),
+            None => {
+                Error::NotFound(format!("{location} does not exist, or is empty; check the path"))
+            }
         }
     }
 }

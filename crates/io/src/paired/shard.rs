@@ -1,128 +1,108 @@
-//! Reading the samples of one folder of paired files.
+//! Reads the samples of one folder of paired files.
 
-use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 use encoding_rs::Encoding;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
-    Access, Block, Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema, Value,
+    Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema, Source, Value,
 };
+use feedline_format_core::options::encoding;
 use feedline_format_core::patterns::Patterns;
 use feedline_format_core::projection::choose;
 use feedline_formats::media_folder::path_from;
 use feedline_store::listing::readable_bytes;
-use feedline_store::sharded::{Cursor, Loaded, Shard, Texts};
-use feedline_store::{Address, Object, Replicas, file_provenance};
+use feedline_store::sharded::{Cursor, Loaded, Shard};
+use feedline_store::{Address, Object, file_provenance};
 
 use super::Folder;
 use super::content::Content;
 use super::volumes::{LocalVolumes, read_downloads};
 use crate::OpenOptions;
+use crate::sample_files::{SampleFiles, forward_to_sample_files};
 
-/// The remote samples that are tried, to find one whose volumes tell the fields.
+/// How many remote samples are tried to find one with readable volumes, which define the fields.
 const MAX_PROBES: usize = 8;
 
 /// Where a field's value comes from.
 #[derive(Clone, Copy)]
 enum Column {
-    /// The contents of a sample's file with this number.
+    /// The contents of the sample's file at this index.
     File(usize, Content),
     /// The path of that file. A clip needs only a part of a local video.
     Path(usize),
-    /// The value with this number that the sample's volumes give.
+    /// The value at this index among those that the volumes reader returns.
     Volume(usize),
 }
 
 pub struct Paired {
     name: String,
-    root: Address,
-    replicas: Option<Arc<Replicas>>,
-    keys: Texts,
-    /// Each sample's files, one for each pattern, by their paths from the root.
-    files: Texts,
+    /// Each sample has one path for each pattern.
+    files: SampleFiles,
     patterns: Vec<String>,
     columns: Vec<Column>,
-    /// The numbers of the files that `columns` depend on.
+    /// The indexes of the files that `columns` depend on.
     used: Vec<usize>,
-    /// The numbers of the files that are volumes, if `columns` depend on them.
+    /// The indexes of the files that are volumes, if `columns` depend on them.
     volume_files: Vec<usize>,
     local_volumes: Option<LocalVolumes>,
-    /// The used bytes before each sample, and then those of all.
-    starts: Vec<u64>,
-    /// For remote files, the version of each sample's as they were listed.
+    /// For remote files, each sample's version when it was listed.
     stamps: Vec<u64>,
-    is_versioned: bool,
-    fingerprint: Fingerprint,
+    /// A hash of the sizes of all files, for the fingerprint.
+    sizes: u64,
     encoding: &'static Encoding,
 }
 
 impl Paired {
-    /// The shard, and the fields that `columns=` leaves of it.
+    /// Returns the fields that `columns=` selects, and the shard.
     pub(super) fn new(
         folder: &Folder,
         samples: &[(String, Vec<&Object>)],
         patterns: &Patterns,
         options: &OpenOptions,
     ) -> Result<(Vec<Field>, Self)> {
-        let encoding =
-            options.encoding.as_deref().map(feedline_format_core::options::encoding).transpose()?;
-        let place = folder.root.place();
+        let encoding = options.encoding.as_deref().map(encoding).transpose()?;
+        let location = folder.root.place();
         let mut paired = Self {
-            name: place.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into(),
-            root: folder.root.clone(),
-            replicas: folder.replicas.clone(),
-            keys: Texts::default(),
-            files: Texts::default(),
+            name: location.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into(),
+            files: SampleFiles::new(folder.root.clone(), folder.replicas.clone()),
             patterns: patterns.fields.clone(),
             columns: Vec::new(),
             used: Vec::new(),
             volume_files: Vec::new(),
             local_volumes: None,
-            starts: vec![0],
             stamps: Vec::new(),
-            is_versioned: true,
-            fingerprint: Fingerprint::default(),
+            sizes: 0,
             encoding: encoding.unwrap_or(encoding_rs::UTF_8),
         };
-        for (key, files) in samples {
-            paired.keys.push(key.as_bytes());
-            paired.fingerprint.keys = combine(paired.fingerprint.keys, hash_bytes(key.as_bytes()));
-            for file in files {
-                paired.files.push(path_from(&folder.root, file));
-                paired.fingerprint.sizes = combine(paired.fingerprint.sizes, file.size);
-            }
+        for file in samples.iter().flat_map(|(_, files)| files) {
+            paired.files.paths.push(path_from(&folder.root, file));
+            paired.sizes = combine(paired.sizes, file.size);
         }
         let mut schema = Schema::new(paired.describe(samples, patterns, options)?);
         let chosen = choose(&mut schema, options.columns.as_deref())?;
         paired.keep(&chosen);
 
-        let mut bytes = 0;
-        for (_, files) in samples {
+        for (key, files) in samples {
             let used = paired.used.iter().map(|&file| files[file]);
-            bytes += used.clone().map(|file| file.size).sum::<u64>();
-            paired.starts.push(bytes);
-            if folder.root.local().is_none() {
-                let stamps =
-                    used.clone().map(|file| combine(file.identity(), file.provenance().stamp));
+            paired.files.push_sample(key, used.clone());
+            if paired.is_remote() {
+                let stamps = used.map(|file| combine(file.identity(), file.provenance().stamp));
                 paired.stamps.push(stamps.fold(0, combine));
-                paired.is_versioned &= used.clone().all(|file| file.version().is_some());
             }
         }
         Ok((schema.fields, paired))
     }
 
-    /// Finds all fields, and sets a column for each.
+    /// Determines all fields, and adds a column for each.
     fn describe(
         &mut self,
         samples: &[(String, Vec<&Object>)],
         patterns: &Patterns,
         options: &OpenOptions,
     ) -> Result<Vec<Field>> {
-        let files_of = |file: usize| samples.iter().map(|own| own.1[file]).collect::<Vec<_>>();
+        let files_of = |file: usize| samples.iter().map(|it| it.1[file]).collect::<Vec<_>>();
         let names = patterns.fields.iter().enumerate();
         let contents = names.clone().map(|(file, name)| Content::of_all(name, &files_of(file)));
         let contents = contents.collect::<Result<Vec<_>>>()?;
@@ -141,7 +121,7 @@ impl Paired {
                 }
                 _ => {
                     let mut field = content.field(name, &files_of(file), &options.progress)?;
-                    // So they are in a local folder.
+                    // This matches how a local folder of arrays is opened.
                     if has_only_arrays {
                         field.kind = Kind::Volume;
                     }
@@ -152,8 +132,8 @@ impl Paired {
             fields.push(field);
         }
         if has_volumes {
-            let own = self.open_volumes(samples, patterns, options)?;
-            for (number, field) in own.into_iter().enumerate() {
+            let volume_fields = self.open_volumes(samples, patterns, options)?;
+            for (number, field) in volume_fields.into_iter().enumerate() {
                 match self.volume_files.get(number) {
                     Some(&file) => fields[file] = field,
                     None if fields.iter().any(|known| known.name == field.name) => {}
@@ -167,68 +147,68 @@ impl Paired {
         Ok(fields)
     }
 
-    /// The fields that the volumes give: one for each file, and then others such as `spacing`.
+    /// The fields of the volumes: one for each file, and then others such as `spacing`.
     fn open_volumes(
         &mut self,
         samples: &[(String, Vec<&Object>)],
         patterns: &Patterns,
         options: &OpenOptions,
     ) -> Result<Vec<Field>> {
-        let Some(root) = self.root.local() else {
-            let mut each = (0..self.rows())
-                .map(|row| self.remote_volumes(row, |file| self.read(row, file)))
-                .take(MAX_PROBES)
-                .peekable();
-            let failure = each.peek().and_then(|first| first.as_ref().err().cloned());
-            return each.find_map(Result::ok).map(|(fields, _)| fields).ok_or_else(|| {
-                Error::Source(failure.map_or(String::new(), |fault| fault.reason().into()))
-            });
+        let Some(root) = self.files.root.local() else {
+            let mut failure = None;
+            for row in 0..samples.len().min(MAX_PROBES) as u64 {
+                match self.remote_volumes(row, |file| self.read(row, file)) {
+                    Ok((fields, _)) => return Ok(fields),
+                    Err(fault) => failure = failure.or(Some(fault)),
+                }
+            }
+            return Err(Error::Source(failure.map_or(String::new(), |it| it.reason().into())));
         };
         let pattern = |&file: &usize| (patterns.fields[file].clone(), patterns.text(file).into());
-        let own = self.volume_files.iter().map(pattern).collect();
+        let globs = self.volume_files.iter().map(pattern).collect();
         let firsts = samples.iter().map(|(_, files)| files[self.volume_files[0]].name.as_str());
-        let volumes = LocalVolumes::new(root, own, firsts, &options.progress)?;
-        let fields = volumes.source().schema().fields.clone();
+        let volumes = LocalVolumes::new(root, globs, firsts, &options.progress)?;
+        let fields = volumes.source.schema().fields.clone();
         self.local_volumes = Some(volumes);
         Ok(fields)
     }
 
-    /// Keeps the columns with the numbers `chosen`, so that no other file is read.
+    /// Keeps only the `chosen` columns, so that no other file is read.
     fn keep(&mut self, chosen: &[usize]) {
         self.columns = chosen.iter().map(|&column| self.columns[column]).collect();
         if !self.columns.iter().any(|column| matches!(column, Column::Volume(_))) {
             self.volume_files.clear();
             self.local_volumes = None;
         }
-        let own_file = |column: &Column| match *column {
+        let file_of = |column: &Column| match *column {
             Column::File(file, _) | Column::Path(file) => Some(file),
             Column::Volume(_) => None,
         };
-        self.used = self.columns.iter().filter_map(own_file).collect();
+        self.used = self.columns.iter().filter_map(file_of).collect();
         self.used.extend(&self.volume_files);
     }
 
-    /// What the values of its volumes depend on.
+    /// The settings that its volumes' values depend on.
     pub fn reading(&self) -> String {
-        self.local_volumes.as_ref().map(|own| own.source().identity().reading).unwrap_or_default()
+        let source = self.local_volumes.as_ref().map(|volumes| &volumes.source as &dyn Source);
+        source.map(|source| source.identity().reading).unwrap_or_default()
     }
 
-    fn path(&self, row: u64, file: usize) -> &[u8] {
-        self.files.get(row as usize * self.patterns.len() + file).unwrap_or_default()
+    /// The index in `files` of one of a sample's files.
+    fn index(&self, row: u64, file: usize) -> usize {
+        row as usize * self.patterns.len() + file
     }
 
     fn address(&self, row: u64, file: usize) -> Address {
-        self.root.join(OsStr::from_bytes(self.path(row, file)))
+        self.files.address(self.index(row, file))
     }
 
     fn read(&self, row: u64, file: usize) -> Result<Bytes, Fault> {
-        let path = self.path(row, file);
-        let read = |_, root: &Address| root.join(OsStr::from_bytes(path)).read_whole();
-        let bytes = match &self.replicas {
-            Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
-            None => read(0, &self.root),
-        };
-        bytes.map_err(|fault| fault.about(&readable_bytes(path)))
+        self.files.read(self.index(row, file)).map_err(|fault| self.about(row, file, fault))
+    }
+
+    fn about(&self, row: u64, file: usize, fault: Fault) -> Fault {
+        fault.about(&readable_bytes(self.files.path(self.index(row, file))))
     }
 
     fn remote_volumes(
@@ -244,33 +224,19 @@ impl Paired {
 }
 
 impl Shard for Paired {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
+    forward_to_sample_files!(files);
 
     fn name(&self) -> &str {
         &self.name
     }
 
-    fn size(&self) -> u64 {
-        self.starts[self.keys.len()]
-    }
-
-    fn is_remote(&self) -> bool {
-        self.root.local().is_none()
-    }
-
     fn locate(&self, row: u64) -> String {
-        let places = self.used.iter().map(|&file| self.address(row, file).place());
-        places.collect::<Vec<_>>().join(" + ")
+        let paths = self.used.iter().map(|&file| self.address(row, file).place());
+        paths.collect::<Vec<_>>().join(" + ")
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        self.fingerprint
-    }
-
-    fn is_versioned(&self) -> bool {
-        self.is_versioned
+        Fingerprint { keys: self.files.keys_hash(), sizes: self.sizes, selection: 0 }
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
@@ -278,33 +244,13 @@ impl Shard for Paired {
         for &file in &self.used {
             let address = self.address(row, file);
             let (id, stamp) = match address.local() {
-                Some(path) => file_provenance(path, 0).map(|own| (own.id, own.stamp))?,
+                Some(path) => file_provenance(path, 0).map(|it| (it.id, it.stamp))?,
                 None => (hash_bytes(address.place().as_bytes()), self.stamps[row as usize]),
             };
             whole.id = combine(whole.id, id);
             whole.stamp = combine(whole.stamp, stamp);
         }
         Some(whole)
-    }
-
-    fn rows(&self) -> u64 {
-        self.keys.len() as u64
-    }
-
-    fn access(&self) -> Access {
-        if self.is_remote() { Access::Objects } else { Access::Direct }
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        Block::even(self.rows(), self.size())
-    }
-
-    fn span(&self, rows: Range<u64>) -> Option<u64> {
-        Some(self.starts[rows.end as usize] - self.starts[rows.start as usize])
-    }
-
-    fn key(&self, row: u64) -> Option<&[u8]> {
-        self.keys.get(row as usize)
     }
 
     fn own_file(&self, row: u64) -> Option<Address> {
@@ -314,7 +260,7 @@ impl Shard for Paired {
         })
     }
 
-    /// The used files of a remote sample, each after its length. Local ones are read by `parse`.
+    /// Joins a remote sample's used files, each prefixed by its length. `parse` reads local ones.
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
         if !self.is_remote() {
             return Ok(Loaded::Bytes(Bytes::new()));
@@ -337,8 +283,7 @@ impl Shard for Paired {
             let len = rest.get_u64() as usize;
             loaded.push(rest.split_to(len));
         }
-        let contents = |file: usize| match self.used.iter().zip(&loaded).find(|own| *own.0 == file)
-        {
+        let contents = |file: usize| match self.used.iter().zip(&loaded).find(|it| *it.0 == file) {
             Some((_, bytes)) => Ok(bytes.clone()),
             None => self.read(row, file),
         };
@@ -351,12 +296,11 @@ impl Shard for Paired {
             values.push(match *column {
                 Column::File(file, content) => content
                     .value(contents(file)?, self.encoding)
-                    .map_err(|fault| fault.about(&readable_bytes(self.path(row, file))))?,
+                    .map_err(|fault| self.about(row, file, fault))?,
                 Column::Path(file) => Value::Text(self.address(row, file).place()),
                 Column::Volume(number) => {
-                    let value = volumes.get_mut(number).ok_or_else(|| {
-                        Fault::bad_data("its volumes are no NIfTI files, as those of others are")
-                    })?;
+                    let reason = "its volumes are not NIfTI files, unlike those of other samples";
+                    let value = volumes.get_mut(number).ok_or_else(|| Fault::bad_data(reason))?;
                     std::mem::replace(value, Value::Null)
                 }
             });

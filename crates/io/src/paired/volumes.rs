@@ -12,11 +12,11 @@ use feedline_format_core::patterns::Patterns;
 use feedline_formats::volumes::{self, Volumes};
 use feedline_store::Address;
 
-/// A field's name, and the address and the contents of its file.
+/// A field's name, and its file's address and contents.
 pub type Download<'a> = (&'a str, Address, Bytes);
 
 pub struct LocalVolumes {
-    source: Volumes,
+    pub source: Volumes,
     /// Each sample's row in that source.
     rows: Vec<u64>,
 }
@@ -51,10 +51,6 @@ impl LocalVolumes {
         Ok(Self { rows: firsts.map(row).collect::<Result<_>>()?, source })
     }
 
-    pub fn source(&self) -> &dyn Source {
-        &self.source
-    }
-
     pub fn read(&self, sample: u64) -> Result<Vec<Value>, Fault> {
         let mut values = Vec::new();
         self.source.read(self.rows[sample as usize], &mut values, &mut Default::default())?;
@@ -62,9 +58,9 @@ impl LocalVolumes {
     }
 }
 
-/// The fields and the values of one sample's remote volumes, which pass through temporary files.
+/// The fields and values of one sample's remote volumes, which are read through temporary files.
 ///
-/// The fields leave the volumes' types and shapes open, since other samples may have others.
+/// The fields leave types and shapes unspecified, since they may differ between samples.
 pub fn read_downloads(files: &[Download<'_>]) -> Result<(Vec<Field>, Vec<Value>), Fault> {
     let unwritable = |error| Fault::fatal(format!("cannot write a temporary file: {error}"));
     let folder = tempfile::tempdir().map_err(unwritable)?;

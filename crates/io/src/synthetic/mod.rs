@@ -1,4 +1,4 @@
-//! Made-up files for measuring a store, and a source that reads them past the page cache.
+//! Synthetic files for benchmarking a store, and a source that reads them without the page cache.
 
 mod uncached;
 mod write;
@@ -28,21 +28,14 @@ pub fn source(
     reader: &Arc<Uncached>,
     stores: &Stores,
 ) -> Result<Arc<dyn Source>> {
-    let shard = |(file, object): &(MadeFile, Object)| {
+    let shard = |(file, object): &(MadeFile, Object)| -> Box<dyn Shard> {
         Box::new(Records { object: object.clone(), file: file.clone(), reader: reader.clone() })
-            as Box<dyn Shard>
     };
+    let shards = files.iter().map(shard).collect();
     let schema = Schema::new(vec![Field::new("record", Kind::Bytes)]);
-    let place = String::from("made-up records");
-    let summary = Summary::new("synthetic", place.clone(), 0);
-    Ok(Arc::new(Sharded::new(
-        files.iter().map(shard).collect(),
-        None,
-        schema,
-        summary,
-        (place, String::new()),
-        stores,
-    )?))
+    let summary = Summary::new("synthetic", "synthetic records".into(), 0);
+    let identity = (summary.location.clone(), String::new());
+    Ok(Arc::new(Sharded::new(shards, None, schema, summary, identity, stores)?))
 }
 
 impl Records {
@@ -73,9 +66,8 @@ impl Shard for Records {
     }
 
     fn load(&self, rows: Range<u64>, _: &mut Cursor) -> Result<Loaded, Fault> {
-        self.reader
-            .read(&self.object, self.offset(rows.start)..self.offset(rows.end))
-            .map(Loaded::Bytes)
+        let range = self.offset(rows.start)..self.offset(rows.end);
+        self.reader.read(&self.object, range).map(Loaded::Bytes)
     }
 
     fn parse(

@@ -1,4 +1,4 @@
-//! Reading from the disk itself, into memory that is used again.
+//! Direct reads that bypass the page cache, into pooled buffers.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,44 +16,44 @@ use feedline_store::Object;
 use feedline_sys::files::bypass_page_cache;
 use feedline_sys::mmap::{MmapMut, direct_read_buffer};
 
-/// Direct reads must start and end on the disk's sectors, and none is larger.
+/// Direct reads must be aligned to the disk's sectors, which are at most this large.
 const SECTOR: u64 = 4096;
 
 /// Reads that bypass the page cache, with a pool of buffers.
 #[derive(Default)]
 pub struct Uncached {
-    /// By their length, a power of two.
+    /// Free buffers by their length, which is a power of two.
     idle: Mutex<HashMap<usize, Vec<MmapMut>>>,
     bytes_read: AtomicU64,
     was_refused: AtomicBool,
 }
 
-struct Lent {
+struct PooledBuffer {
     memory: Option<MmapMut>,
-    home: Arc<Uncached>,
+    pool: Arc<Uncached>,
 }
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         self.memory.as_deref().unwrap_or_default()
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         if let Some(memory) = self.memory.take() {
-            lock(&self.home.idle).entry(memory.len()).or_default().push(memory);
+            lock(&self.pool.idle).entry(memory.len()).or_default().push(memory);
         }
     }
 }
 
 impl Uncached {
-    /// The bytes that the store has given.
+    /// The total number of bytes requested.
     pub fn bytes_read(&self) -> u64 {
         self.bytes_read.load(Relaxed)
     }
 
-    /// Whether some local reads went through the page cache, since the file system allows no others.
+    /// Whether some local reads used the page cache, because the file system has no direct I/O.
     pub fn was_refused(&self) -> bool {
         self.was_refused.load(Relaxed)
     }
@@ -61,18 +61,14 @@ impl Uncached {
     /// The bytes of `range`.
     pub fn read(self: &Arc<Self>, object: &Object, range: Range<u64>) -> Result<Bytes, Fault> {
         self.bytes_read.fetch_add(range.end - range.start, Relaxed);
-        match object.address.local() {
-            Some(path) => {
-                self.read_local(path, range).map_err(|error| Fault::fatal(error.to_string()))
-            }
-            None => object.read(range),
-        }
+        let Some(path) = object.address.local() else { return object.read(range) };
+        self.read_local(path, range).map_err(|error| Fault::fatal(error.to_string()))
     }
 
     fn read_local(self: &Arc<Self>, path: &Path, range: Range<u64>) -> io::Result<Bytes> {
         let start = range.start / SECTOR * SECTOR;
-        let [skipped, wanted, len] = [range.start, range.end, range.end.next_multiple_of(SECTOR)]
-            .map(|at| (at - start) as usize);
+        let wanted = (range.end - start) as usize;
+        let len = wanted.next_multiple_of(SECTOR as usize);
         let idle = lock(&self.idle).get_mut(&len.next_power_of_two()).and_then(Vec::pop);
         let mut memory = idle.map_or_else(|| direct_read_buffer(len.next_power_of_two()), Ok)?;
         let file = File::open(path)?;
@@ -87,7 +83,7 @@ impl Uncached {
             }
         }
         self.was_refused.fetch_or(!is_direct, Relaxed);
-        Ok(Bytes::from_owner(Lent { memory: Some(memory), home: self.clone() })
-            .slice(skipped..wanted))
+        let buffer = Bytes::from_owner(PooledBuffer { memory: Some(memory), pool: self.clone() });
+        Ok(buffer.slice((range.start - start) as usize..wanted))
     }
 }

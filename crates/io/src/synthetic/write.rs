@@ -1,4 +1,4 @@
-//! Writing files of random bytes, which no store can compress or share.
+//! Writes files of random bytes, which no store can compress or deduplicate.
 
 use std::io::{self, Write};
 
@@ -10,9 +10,9 @@ use feedline_store::{Address, Object, write_error};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-const PIECE: u64 = 1 << 20;
-/// What a container adds to a record is always less.
-const MOST_OVERHEAD: u64 = 1024;
+const CHUNK_BYTES: u64 = 1 << 20;
+/// An upper bound on the bytes that a container adds to a record.
+const MAX_OVERHEAD: u64 = 1024;
 
 /// The format of a synthetic file.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +25,7 @@ pub enum Container {
     Raw,
 }
 
-/// A file whose contents follow from its name.
+/// A synthetic file. Its name seeds its contents.
 #[derive(Clone, Debug)]
 pub struct MadeFile {
     /// Its path from the folder.
@@ -49,27 +49,25 @@ impl MadeFile {
     pub fn fits(&self, object: &Object) -> bool {
         let each = object.size / self.records;
         let least = self.record_bytes + if self.container == Container::Raw { 0 } else { 16 };
-        object.size.is_multiple_of(self.records) && (least..least + MOST_OVERHEAD).contains(&each)
+        object.size.is_multiple_of(self.records) && (least..least + MAX_OVERHEAD).contains(&each)
     }
 
-    /// Writes it into `folder` for good. Its records' bytes count as progress.
+    /// Writes the file durably into `folder`, and counts its records' bytes as progress.
     pub fn write(&self, folder: &Address, progress: &Progress) -> Result<()> {
         let mut upload = folder.join(&self.name).upload(folder)?;
         let mut rng = Rng::new(hash_bytes(self.name.as_bytes()));
         match self.container {
             Container::Raw => {
-                self.write_noise(&mut upload, &mut rng, progress).map_err(write_error)?
+                self.write_random(&mut upload, &mut rng, progress).map_err(write_error)?
             }
             Container::Npz => {
                 self.write_npz(&mut upload, &mut rng, progress).map_err(write_error)?
             }
             Container::TfRecord => {
-                let name = "image".into();
-                let kind = Type::Bytes;
                 let mut scratch = Vec::new();
                 let column = Column {
-                    name,
-                    kind,
+                    name: "image".into(),
+                    kind: Type::Bytes,
                     nullable: false,
                     classes: None,
                     volume_channels_last: None,
@@ -78,12 +76,10 @@ impl MadeFile {
                     let mut bytes = Buffer::zeroed(self.record_bytes as usize)?;
                     fill(&mut bytes, &mut rng);
                     let fields = [(&column, &Value::Bytes(bytes))];
-                    write_tfrecord(
-                        &format!("{record:08}"),
-                        fields.into_iter(),
-                        &mut scratch,
-                        &mut |part| upload.add(part),
-                    )?;
+                    let key = format!("{record:08}");
+                    write_tfrecord(&key, fields.into_iter(), &mut scratch, &mut |it| {
+                        upload.add(it)
+                    })?;
                     progress.count_samples(self.record_bytes);
                 }
             }
@@ -91,30 +87,28 @@ impl MadeFile {
         upload.finish()
     }
 
-    fn write_noise(
+    fn write_random(
         &self,
-        to: &mut impl Write,
+        to: &mut dyn Write,
         rng: &mut Rng,
         progress: &Progress,
     ) -> io::Result<()> {
-        let mut piece = vec![0; PIECE.min(self.record_bytes) as usize];
-        for start in (0..self.record_bytes).step_by(PIECE as usize) {
-            let piece = &mut piece[..PIECE.min(self.record_bytes - start) as usize];
-            fill(piece, rng);
-            to.write_all(piece)?;
-            progress.count_samples(piece.len() as u64);
+        let mut chunk = vec![0; CHUNK_BYTES.min(self.record_bytes) as usize];
+        for start in (0..self.record_bytes).step_by(CHUNK_BYTES as usize) {
+            let chunk = &mut chunk[..CHUNK_BYTES.min(self.record_bytes - start) as usize];
+            fill(chunk, rng);
+            to.write_all(chunk)?;
+            progress.count_samples(chunk.len() as u64);
         }
         Ok(())
     }
 
     fn write_npz(&self, to: &mut impl Write, rng: &mut Rng, progress: &Progress) -> io::Result<()> {
         let mut archive = ZipWriter::new_stream(to);
-        archive.start_file(
-            "x.npy",
-            SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
-        )?;
+        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+        archive.start_file("x.npy", options)?;
         archive.write_all(&npy_header(DType::U8, &[self.record_bytes as usize]))?;
-        self.write_noise(&mut archive, rng, progress)?;
+        self.write_random(&mut archive, rng, progress)?;
         archive.finish().map(drop).map_err(Into::into)
     }
 }

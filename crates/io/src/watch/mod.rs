@@ -1,4 +1,4 @@
-//! Files that arrive, or are added to. A row keeps its number, and new rows come last.
+//! Watches for new and appended files. A row keeps its number, and new rows come last.
 
 mod readiness;
 
@@ -7,52 +7,52 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Error, Progress, Result, Source, lock};
-use feedline_format_core::opening::{Opened, Opening};
+use feedline_core::{Error, Progress, Result, Source, lock, parallel};
+use feedline_format_core::opening::{Opened, Opening, open_failure};
 use feedline_format_core::options::ReadOptions;
 use feedline_formats::Format;
 use feedline_store::growth::{Versions, grow};
 use feedline_store::sharded::{Segment, Sharded};
-use feedline_store::{Found, Object, parallel};
+use feedline_store::{Found, Object};
 use serde::{Deserialize, Serialize};
 
-use self::readiness::{Readiness, mark, readiness};
+use self::readiness::{Readiness, digest, readiness};
 use crate::OpenOptions;
 use crate::file_set::FileSet;
 
-const MOST_WAITING_TOLD: usize = 10;
+const MAX_PENDING_NOTES: usize = 10;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Listing {
     files: Vec<File>,
-    /// The rows in their order of arrival: a file's number, and the row that they end before.
+    /// Runs of rows in order of arrival: a file's index, and the end of the run.
     parts: Vec<(usize, u64)>,
-    /// An image folder's classes. One keeps its number when its last image leaves.
+    /// An image folder's classes. A class keeps its label when its last image is removed.
     classes: Option<Vec<String>>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct File {
     name: String,
-    /// How many of its bytes count, and their [`mark`].
+    /// How many of its bytes are included, and their [`digest`].
     size: u64,
-    mark: String,
+    #[serde(rename = "mark")]
+    digest: String,
 }
+
+/// A file that can be read, and its index in the earlier listing if it extends that file.
+type Ready = (Object, Option<usize>);
 
 struct Watched {
     files: FileSet,
     format: Format,
-    /// The marks that were taken, by a hash of the file, its version and the size.
-    marks: Mutex<HashMap<u64, u64>>,
-    /// A hash of the listing and the files at the latest look that found nothing new.
+    /// Cached digests, by a hash of the file, its version and the size.
+    digests: Mutex<HashMap<u64, u64>>,
+    /// A hash of the listing and the files at the latest poll that found nothing new.
     unchanged: Mutex<u64>,
 }
 
-pub fn watch_files(
-    files: FileSet,
-    format: Format,
-    options: &OpenOptions,
-) -> Result<Arc<dyn Source>> {
+pub fn watch_files(files: FileSet, format: Format) -> Result<Arc<dyn Source>> {
     // The rest of a path may differ between machines.
     let ending = |path: &PathBuf| {
         let parts = path.iter().rev().take(2).map(|part| part.to_string_lossy());
@@ -60,7 +60,8 @@ pub fn watch_files(
     };
     let identity = format!("{:?}", files.paths.iter().map(ending).collect::<Vec<_>>());
     let stores = files.stores.clone();
-    let watched = Watched { files, format, marks: Mutex::default(), unchanged: Mutex::default() };
+    let options = files.options.clone();
+    let watched = Watched { files, format, digests: Mutex::default(), unchanged: Mutex::default() };
     grow(watched, &identity, &options.watch, options.follow, &stores, &options.progress)
 }
 
@@ -77,57 +78,53 @@ impl Watched {
     }
 
     fn changed(&self, name: &str, how: &str) -> Error {
-        let place = self.files.place();
+        let location = self.files.place();
         Error::Source(format!(
-            "{place}: {name} {how} since it was listed, so its samples cannot be given as they were"
+            "{location}: {name} {how} since it was listed, so its samples cannot be given as they were"
         ))
     }
 
-    /// The mark of the first `size` bytes. An image is one sample, whatever becomes of it.
-    fn mark(&self, object: &Object, size: u64) -> Result<String> {
+    /// The digest of the first `size` bytes. An image stays the same sample even if it is rewritten.
+    fn digest(&self, object: &Object, size: u64) -> Result<String> {
+        if self.format == Format::ImageFolder {
+            return Ok("0".into());
+        }
         let id = object.version().map(|version| combine(combine(object.identity(), version), size));
-        let known = if self.format == Format::ImageFolder {
-            Some(0)
-        } else {
-            id.and_then(|id| lock(&self.marks).get(&id).copied())
-        };
-        let taken = known.map_or_else(|| mark(object, size), Ok);
-        let taken = taken
-            .map_err(|fault| Error::Source(format!("{}: {}", object.place(), fault.reason())))?;
-        lock(&self.marks).extend(id.filter(|_| known.is_none()).zip(Some(taken)));
-        Ok(format!("{taken:x}"))
+        let cached = id.and_then(|id| lock(&self.digests).get(&id).copied());
+        let hash = cached.map_or_else(|| digest(object, size), Ok);
+        let hash = hash.map_err(|fault| open_failure(&object.place(), &fault))?;
+        lock(&self.digests).extend(id.map(|id| (id, hash)));
+        Ok(format!("{hash:x}"))
     }
 
-    /// Whether `object` still starts with all that was listed of it.
-    fn has_all_of(&self, object: &Object, listed: &File) -> Result<bool> {
+    /// Whether `object` still starts with the bytes that were listed.
+    fn extends(&self, object: &Object, listed: &File) -> Result<bool> {
         let fits = object.size == listed.size || object.may_grow && object.size > listed.size;
-        Ok(fits && self.mark(object, listed.size)? == listed.mark)
+        Ok(fits && self.digest(object, listed.size)? == listed.digest)
     }
 
-    /// The objects that are ready, each cut to what is, and with its number in `earlier` if it has
-    /// all that it had there.
+    /// The objects that are ready, each limited to its complete part, and with its index in `earlier`
+    /// if it extends that file.
     fn ready(
         &self,
         present: Vec<Object>,
         earlier: &Listing,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<(Object, Option<usize>)>> {
+    ) -> Result<Vec<Ready>> {
         let numbers: HashMap<&str, usize> =
             earlier.files.iter().enumerate().map(|(at, file)| (&*file.name, at)).collect();
         let follows = self.files.options.follow;
-        let judged = parallel::map(&present, |object| {
-            let number = numbers.get(&*object.name).copied();
-            let number = number
-                .map(|at| self.has_all_of(object, &earlier.files[at]).map(|has| has.then_some(at)))
-                .transpose()?
-                .flatten();
+        let checked = parallel::map(&present, |object| {
+            let number = match numbers.get(&*object.name) {
+                Some(&at) if self.extends(object, &earlier.files[at])? => Some(at),
+                _ => None,
+            };
             let listed = number.map(|at| earlier.files[at].size);
-            let size = match if listed == Some(object.size) {
-                Some(Readiness::Whole)
-            } else {
-                readiness(object, self.format, follows)
-            } {
-                Some(Readiness::Whole) => Some(object.size),
+            if listed == Some(object.size) {
+                return Ok((listed, number));
+            }
+            let size = match readiness(object, self.format, follows) {
+                Some(Readiness::Complete) => Some(object.size),
                 Some(Readiness::Lines(size)) if follows || listed.is_some() => {
                     listed.max(Some(size))
                 }
@@ -136,9 +133,9 @@ impl Watched {
             Ok::<_, Error>((size, number))
         });
         let mut ready = Vec::new();
-        for (mut object, verdict) in present.into_iter().zip(judged) {
-            let (size, number) = verdict?;
-            if size != Some(object.size) && notes.len() < MOST_WAITING_TOLD {
+        for (mut object, result) in present.into_iter().zip(checked) {
+            let (size, number) = result?;
+            if size != Some(object.size) && notes.len() < MAX_PENDING_NOTES {
                 let what = if size.is_some() { "the end of " } else { "" };
                 notes.push(format!("{what}{} waits, since it is still being written", object.name));
             }
@@ -151,10 +148,10 @@ impl Watched {
         Ok(ready)
     }
 
-    /// Opens `ready`. A file that fails goes back to its `earlier` size, or else is taken out.
-    fn open_whole<'a>(
+    /// Opens `ready`. A file that fails reverts to its `earlier` size, or else is removed.
+    fn open_complete<'a>(
         &self,
-        ready: &mut Vec<(Object, Option<usize>)>,
+        ready: &mut Vec<Ready>,
         earlier: &Listing,
         found: &Found,
         options: &'a ReadOptions,
@@ -164,40 +161,36 @@ impl Watched {
             opening.is_lenient = true;
             let objects = ready.iter().map(|(object, _)| object.clone()).collect();
             let opened = self.files.shards(self.format, objects, &mut opening);
-            let failed: HashSet<&str> =
-                opening.damaged.iter().map(|(name, _)| name.as_str()).collect();
-            let mut cut_back = false;
-            for (object, number) in
-                ready.iter_mut().filter(|(object, _)| failed.contains(&*object.name))
-            {
+            let failed: HashSet<&String> = opening.damaged.iter().map(|(name, _)| name).collect();
+            let mut has_reverted = false;
+            for (object, number) in ready.iter_mut().filter(|it| failed.contains(&it.0.name)) {
                 let size = number.map_or(object.size, |at| earlier.files[at].size);
-                (cut_back, object.size) = (cut_back || size < object.size, size);
+                has_reverted |= size < object.size;
+                object.size = size;
             }
-            if !cut_back {
-                ready.retain(|(object, _)| !failed.contains(&*object.name));
-                let waiting = opening.damaged.iter().take(MOST_WAITING_TOLD);
-                opening.notes.extend(
-                    waiting.map(|(_, why)| format!("a file waits until it is whole: {why}")),
-                );
+            if !has_reverted {
+                ready.retain(|(object, _)| !failed.contains(&object.name));
+                for (_, why) in opening.damaged.iter().take(MAX_PENDING_NOTES) {
+                    opening.notes.push(format!("a file waits until it is whole: {why}"));
+                }
                 return Ok((opened?, opening));
             }
         }
     }
 
-    /// The parts of `earlier` whose files are still there, and then the new rows of each file.
-    fn parts(
-        earlier: &Listing,
-        numbers: &HashMap<usize, usize>,
-        rows: &[u64],
-    ) -> Vec<(usize, u64)> {
-        let kept =
-            earlier.parts.iter().filter_map(|&(file, end)| Some((*numbers.get(&file)?, end)));
-        let all = kept
-            .map(|(file, end)| (file, end.min(rows[file])))
-            .chain(rows.iter().copied().enumerate());
+    /// The parts of `earlier` whose files are still `ready`, and then the new rows of each shard.
+    fn parts(earlier: &Listing, ready: &[Ready], (_, shards): &Opened) -> Vec<(usize, u64)> {
+        let rows: Vec<u64> = shards.iter().map(|shard| shard.rows()).collect();
+        let numbers = ready.iter().map(|(_, before)| *before).zip(0..);
+        let renumbered: HashMap<usize, usize> =
+            numbers.filter_map(|(before, now)| Some((before?, now))).collect();
+        let kept = earlier.parts.iter().filter_map(|(file, end)| {
+            let file = *renumbered.get(file)?;
+            Some((file, rows[file].min(*end)))
+        });
         let mut reached = vec![0; rows.len()];
         let mut parts = Vec::<(usize, u64)>::new();
-        for (file, end) in all {
+        for (file, end) in kept.chain(rows.iter().copied().enumerate()) {
             if end > reached[file] {
                 parts.pop_if(|last| last.0 == file);
                 parts.push((file, end));
@@ -243,43 +236,30 @@ impl Versions for Watched {
         let stayed: HashSet<usize> = ready.iter().filter_map(|&(_, number)| number).collect();
         for (_, file) in earlier.files.iter().enumerate().filter(|(at, _)| !stayed.contains(at)) {
             if options.follow {
-                return Err(self.changed(&file.name, "was removed, replaced or cut short"));
+                return Err(self.changed(&file.name, "was removed, replaced or truncated"));
             }
-            notes.extend((notes.len() < 2 * MOST_WAITING_TOLD).then(|| {
-                format!("{} was removed or rewritten, and its earlier samples have left", file.name)
-            }));
+            if notes.len() < 2 * MAX_PENDING_NOTES {
+                let what = "was removed or rewritten, and its earlier samples have left";
+                notes.push(format!("{} {what}", file.name));
+            }
         }
         options.classes = options.classes.or(earlier.classes.clone());
         let reading = options.for_reading();
-        let (opened, mut opening) = self.open_whole(&mut ready, earlier, &found, &reading)?;
+        let (opened, mut opening) = self.open_complete(&mut ready, earlier, &found, &reading)?;
         opening.notes.extend(notes);
-        let file = |(object, _): &(Object, _)| {
-            Ok(File {
-                name: object.name.clone(),
-                size: object.size,
-                mark: self.mark(object, object.size)?,
-            })
+        let file = |(object, _): &Ready| {
+            let digest = self.digest(object, object.size)?;
+            Ok(File { name: object.name.clone(), size: object.size, digest })
         };
-        let mut listing = Listing {
-            files: parallel::map(&ready, file).into_iter().collect::<Result<_>>()?,
-            ..Listing::default()
-        };
+        let files = parallel::map(&ready, file).into_iter().collect::<Result<_>>()?;
+        let mut listing = Listing { files, ..Listing::default() };
         if self.format == Format::ImageFolder {
             listing.classes =
-                opened.0.fields.iter().find_map(|field| Some(field.classes.as_ref()?.to_vec()));
+                opened.0.fields.iter().find_map(|it| Some(it.classes.as_ref()?.to_vec()));
         } else {
-            let numbers = ready
-                .iter()
-                .enumerate()
-                .filter_map(|(now, (_, before))| Some(((*before)?, now)))
-                .collect();
-            listing.parts = Self::parts(
-                earlier,
-                &numbers,
-                &opened.1.iter().map(|shard| shard.rows()).collect::<Vec<_>>(),
-            );
+            listing.parts = Self::parts(earlier, &ready, &opened);
         }
-        // Between epochs the files are opened anew in any case, since one may have been touched.
+        // Between epochs the files are always reopened, since one may have been modified.
         if options.follow && known == Some(&listing) {
             *lock(&self.unchanged) = seen;
             return Ok(None);
@@ -297,10 +277,10 @@ impl Versions for Watched {
         let present: HashMap<&str, &Object> =
             found.objects.iter().map(|object| (&*object.name, object)).collect();
         let objects = parallel::map(&listing.files, |file| {
-            let mut object = Object::clone(
-                present.get(&*file.name).ok_or_else(|| self.changed(&file.name, "was removed"))?,
-            );
-            if !self.has_all_of(&object, file)? {
+            let object = present.get(&*file.name);
+            let mut object =
+                Object::clone(object.ok_or_else(|| self.changed(&file.name, "was removed"))?);
+            if !self.extends(&object, file)? {
                 return Err(self.changed(&file.name, "has changed"));
             }
             object.size = file.size;
@@ -310,14 +290,10 @@ impl Versions for Watched {
         let reading = options.for_reading();
         let mut opening = self.files.opening(&reading, self.format, &found)?;
         opening.is_lenient = false;
-        let opened = self.files.shards(
-            self.format,
-            objects.into_iter().collect::<Result<_>>()?,
-            &mut opening,
-        )?;
-        if let Some(&(file, _)) =
-            listing.parts.iter().find(|&&(file, end)| end > opened.1[file].rows())
-        {
+        let objects = objects.into_iter().collect::<Result<_>>()?;
+        let opened = self.files.shards(self.format, objects, &mut opening)?;
+        let shrunk = listing.parts.iter().find(|&&(file, end)| end > opened.1[file].rows());
+        if let Some(&(file, _)) = shrunk {
             return Err(self.changed(&listing.files[file].name, "has changed"));
         }
         self.source(listing, opened, opening)

@@ -133,12 +133,10 @@ impl Flac {
         crc.process_buf_bytes(&bytes[..bytes.len() - rest.len()]);
         let has_side_channel = (8..=10).contains(&(layout >> 4));
         let channels = if has_side_channel { 2 } else { (layout >> 4) + 1 };
-        let fits = crc.crc() == 0
-            && layout & 1 == 0
-            && len <= self.max_block
-            && channels == self.channels
-            && [0, self.sample_rate].contains(&rate)
-            && [0, self.bits].contains(&BITS[usize::from(layout >> 1 & 7)]);
+        let is_intact = crc.crc() == 0 && layout & 1 == 0 && len <= self.max_block;
+        let bits = BITS[usize::from(layout >> 1 & 7)];
+        let has_format = [0, self.sample_rate].contains(&rate) && [0, self.bits].contains(&bits);
+        let fits = is_intact && channels == self.channels && has_format;
         let start = if sync == 0xf8 { number * self.block } else { number };
         fits.then_some(Frame { at, start, end: start + len, has_side_channel })
     }
@@ -182,7 +180,7 @@ impl Flac {
     }
 
     fn broken() -> Fault {
-        Fault::bad_data("the audio file is cut short or damaged: a frame fails its checksum")
+        Fault::bad_data("the audio file is truncated or damaged: a frame fails its checksum")
     }
 
     /// The end of the stream in samples: from STREAMINFO, or else from the last frame's header.
@@ -267,7 +265,7 @@ impl Stream for Flac {
                         return Err(Self::broken());
                     }
                     return Err(Fault::bad_data(format!(
-                        "the audio file is cut short: its header states {} samples, and it has {}; \
+                        "the audio file is truncated: its header states {} samples, and it has {}; \
                          if that was meant, as with ffmpeg -c copy, encode it again",
                         self.end(input)?,
                         frame.end

@@ -9,7 +9,7 @@ const REMOTE_READS: (usize, usize) = (64 << 10, 4 << 20);
 const MAX_SMALL_FILE: u64 = 1 << 20;
 
 pub fn truncated() -> Fault {
-    Fault::bad_data("the audio file is cut short")
+    Fault::bad_data("the audio file is truncated")
 }
 
 pub fn damaged(reason: impl std::fmt::Display) -> Fault {

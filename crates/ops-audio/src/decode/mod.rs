@@ -16,21 +16,16 @@ mod wav;
 use std::borrow::Cow;
 use std::cell::RefCell;
 
-use feedline_core::{
-    Binding, Context, DType, Fault, Field, Fields, JointKernel, Kind, OpPosition, OpenFile, Result,
-    Schema, Value, ensure,
-};
-use feedline_op_kit::{
-    Behaviour, Declared, FieldSink, RangeDecoder, RangeReading, define_op, find_field,
-};
+use feedline_core::OpenFile;
+use feedline_op_kit::prelude::*;
+use feedline_op_kit::{RangeDecoder, RangeReading};
 
 use self::input::Input;
+pub use self::segment::Seconds;
 use self::segment::Segment;
 use self::stream::Output;
 use crate::sinc::resample;
 use crate::waveform::{MAX_SAMPLE_RATE, Waveform, add_rate_field, check_rate};
-
-pub use self::segment::Seconds;
 
 const USUAL_NAMES: [&str; 8] = ["audio", "wav", "flac", "mp3", "ogg", "sph", "opus", "m4a"];
 /// Limits the reused buffer, so that one long file does not keep its memory for the whole run.
@@ -92,15 +87,10 @@ impl Behaviour for DecodeAudio {
             field.kind == Kind::Bytes
         })?;
         let old = &schema.fields[field];
-        ensure(matches!(old.kind, Kind::Bytes | Kind::Unknown), || {
-            let advice =
-                if old.kind == Kind::Text { "; for a path, put ReadFile() before it" } else { "" };
-            format!(
-                "it needs the bytes of an audio file, but {:?} is {}{advice}",
-                old.name,
-                old.type_name()
-            )
-        })?;
+        let is_encoded = matches!(old.kind, Kind::Bytes | Kind::Unknown);
+        let advice =
+            if old.kind == Kind::Text { "for a path, put ReadFile() before it" } else { "" };
+        check_type(is_encoded, old, "the bytes of an audio file", advice)?;
         let name = if self.field.is_some() { old.name.clone() } else { "audio".into() };
         let file_name = old.name.clone();
         let segment = Segment::bind(schema, self.offset.as_ref(), self.duration.as_ref())?;

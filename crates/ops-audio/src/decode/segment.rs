@@ -2,11 +2,7 @@
 
 use std::ops::Range;
 
-use feedline_core::{
-    DType, Error, Fault, Field, Fields, Kind, Name, Result, Schema, Value, ensure,
-};
-use feedline_op_kit::impl_json_schema;
-use serde::{Deserialize, Serialize};
+use feedline_op_kit::prelude::*;
 
 use super::input::Input;
 use super::stream::Stream;
@@ -87,11 +83,8 @@ fn refuse_other_times(schema: &Schema) -> Result<()> {
 impl Time {
     fn in_field(schema: &Schema, at: usize) -> Self {
         let name = schema.fields[at].name.clone();
-        Self::InField {
-            at,
-            unit: TimeFieldName::of(&name).map_or(Unit::Unstated, |meaning| meaning.unit),
-            name,
-        }
+        let unit = TimeFieldName::of(&name).map_or(Unit::Unstated, |meaning| meaning.unit);
+        Self::InField { at, name, unit }
     }
 
     fn given(schema: &mut Schema, seconds: &Seconds) -> Result<Self> {

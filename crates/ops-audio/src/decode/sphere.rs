@@ -43,12 +43,8 @@ pub fn open(input: &mut Input, start: u64) -> Result<Box<dyn Stream>, Fault> {
     if len > available && len != available * channels as u64 {
         return Err(truncated());
     }
-    Pcm {
-        encoding,
-        is_big_endian: !byte_order.starts_with('0'),
-        channels,
-        sample_rate: number("sample_rate").unwrap_or(0) as u32,
-        data: first..first + len.min(available),
-    }
-    .checked()
+    let is_big_endian = !byte_order.starts_with('0');
+    let sample_rate = number("sample_rate").unwrap_or(0) as u32;
+    let data = first..first + len.min(available);
+    Pcm { encoding, is_big_endian, channels, sample_rate, data }.checked()
 }

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use crate::boxes::{self, Corners};
 use crate::erase::Eraser;
-use crate::image_op::{Effect, ImageOp, checked_edits};
+use crate::image_op::{Effect, ImageOp, Properties, checked_edits};
 
 /// One op's part in a chain.
 pub struct Link<T> {
@@ -28,6 +28,7 @@ pub struct Link<T> {
 /// An op, and the branch that each selector must choose for it to apply.
 pub struct ConditionalOp {
     op: Box<dyn ImageOp>,
+    properties: Properties,
     conditions: Vec<(BranchSelector, usize)>,
 }
 
@@ -55,7 +56,7 @@ impl Chain {
     }
 
     pub fn of(name: &'static str, position: OpPosition, op: Box<dyn ImageOp>) -> Self {
-        let action = ConditionalOp { op, conditions: Vec::new() };
+        let action = ConditionalOp { properties: op.properties(), op, conditions: Vec::new() };
         Self { links: vec![Link { name, position, action }], ..Self::default() }
     }
 
@@ -69,22 +70,23 @@ impl Chain {
 
     /// Whether any op is geometric, so that boxes and masks may have to follow.
     pub fn is_geometric(&self) -> bool {
-        self.links.iter().any(|link| link.action.op.effect() != Effect::Color)
+        self.links.iter().any(|link| link.action.properties.effect != Effect::Color)
     }
 
     pub fn has_flip(&self) -> bool {
-        self.links.iter().any(|link| link.action.op.effect() == Effect::Flip)
+        self.links.iter().any(|link| link.action.properties.effect == Effect::Flip)
     }
 
     pub fn reads_boxes(&self) -> bool {
-        self.links.iter().any(|link| link.action.op.reads_boxes())
+        self.links.iter().any(|link| link.action.properties.reads_boxes)
     }
 
     /// Whether the first geometric op resizes the whole image to a fixed size.
     pub fn starts_with_fixed_resize(&self) -> bool {
-        let mut moving = self.links.iter().filter(|link| link.action.op.effect() != Effect::Color);
-        moving.next().is_some_and(|Link { action: ConditionalOp { op, conditions }, .. }| {
-            conditions.is_empty() && op.effect() == Effect::Resample && op.fixed_size().is_some()
+        let mut ops = self.links.iter().map(|link| &link.action);
+        ops.find(|op| op.properties.effect != Effect::Color).is_some_and(|op| {
+            let Properties { effect, fixed_size, .. } = op.properties;
+            op.conditions.is_empty() && effect == Effect::Resample && fixed_size.is_some()
         })
     }
 
@@ -98,7 +100,7 @@ impl Chain {
         }
         // Flips work at any scale, which super-resolution pairs rely on.
         let is_scaled = size.height * first.width == size.width * first.height;
-        let mut effects = self.links.iter().map(|link| link.action.op.effect());
+        let mut effects = self.links.iter().map(|link| link.action.properties.effect);
         if is_scaled && effects.all(|effect| matches!(effect, Effect::Flip | Effect::Color)) {
             return Ok(());
         }
@@ -116,9 +118,9 @@ impl Chain {
 
     /// Makes the ops apply only when `selector` chooses `branch`.
     pub fn make_conditional(&mut self, selector: &BranchSelector, branch: usize) {
-        self.links
-            .iter_mut()
-            .for_each(|link| link.action.conditions.push((selector.clone(), branch)));
+        for link in self.links.iter_mut() {
+            link.action.conditions.push((selector.clone(), branch));
+        }
     }
 
     /// Fuses `next` into this chain if possible, and returns whether it did.
@@ -142,7 +144,7 @@ impl Chain {
         planned: &mut PlannedEdits<'c>,
     ) -> Result<(), Fault> {
         for link in &self.links {
-            let ConditionalOp { op, conditions } = &link.action;
+            let ConditionalOp { op, conditions, .. } = &link.action;
             if conditions.iter().any(|(selector, branch)| selector.choice(cx) != *branch) {
                 continue;
             }
@@ -176,12 +178,9 @@ impl Chain {
 
 impl Kernel for Chain {
     fn run(&self, input: View<'_>, cx: &mut Context, output: &mut dyn Sink) -> Result<(), Fault> {
-        self.render(
-            input,
-            &mut |size, cx, planned| self.plan_edits(size, &mut [], cx, planned),
-            cx,
-            output,
-        )
+        let mut choose_edits =
+            |size, cx: &Context, planned: &mut _| self.plan_edits(size, &mut [], cx, planned);
+        self.render(input, &mut choose_edits, cx, output)
     }
 
     fn absorb(&mut self, mut next: Box<dyn Kernel>) -> Option<Box<dyn Kernel>> {
@@ -215,9 +214,9 @@ impl Kernel for Chain {
 
     fn explain(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        let is_flip = |link: &&Link<ConditionalOp>| link.action.op.effect() == Effect::Flip;
+        let is_flip = |link: &&Link<ConditionalOp>| link.action.properties.effect == Effect::Flip;
         if let (Some(_), Some(crop)) = (&self.decode, self.links.iter().find(|link| !is_flip(link)))
-            && crop.action.op.effect() == Effect::Crop
+            && crop.action.properties.effect == Effect::Crop
         {
             notes.push(format!("{}'s crop is pushed into the JPEG decoder", crop.name));
         }

@@ -3,16 +3,13 @@
 mod learned;
 mod space;
 
-use feedline_core::seed::Rng;
-use feedline_core::{Result, ensure};
-use feedline_op_kit::{Behaviour, OneOrMany, define_op};
+use feedline_op_kit::prelude::*;
 use feedline_pixels::{Interpolation, Size};
 
-use self::space::{Augmentation, Canvas, Space};
-use crate::bind::{check_fill, geometric_behaviour};
-use crate::image_op::{Edits, Effect, ImageOp};
-
 pub use self::learned::AutoAugmentPolicy;
+use self::space::{Augmentation, Canvas, Space};
+use crate::bind::define_image_op;
+use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 
 const MAX_OPS: u32 = 100;
 
@@ -73,7 +70,7 @@ impl Policy for AutoAugment {
 
 macro_rules! policies {
     ($($(#[doc = $doc:literal])* $op:ident { $($params:tt)* })*) => {$(
-        define_op! {
+        define_image_op! {
             $(#[doc = $doc])*
             $op() {
                 $($params)*
@@ -83,37 +80,33 @@ macro_rules! policies {
                 fill: OneOrMany<u8> = 0.into(),
                 /// The value outside `mask`, such as an ignore index of 255.
                 mask_fill: u8 = 0,
-                /// The field to transform (default: the only image).
-                field: Option<String> = None,
+            } after_field {
+                /// Whether to round enhanced values half up, as Pillow 13.1 does. The default truncates
+                /// them, as older versions do.
+                #[serde(skip_serializing_if = "std::ops::Not::not")]
+                round_blends: bool = false,
+                /// Whether autocontrast computes in integers, as Pillow 13.1 does. The default uses
+                /// floats, as older versions do, and may be one level darker.
+                #[serde(skip_serializing_if = "std::ops::Not::not")]
+                integer_autocontrast: bool = false,
             }
-        }
-
-        impl Behaviour for $op {
-            const RANDOM: bool = true;
-
-            fn check(&self) -> Result<()> {
-                self.check_params().and(check_fill(self.fill.as_slice()))
-            }
-
-            geometric_behaviour!();
+            random = true
         }
 
         impl ImageOp for $op {
-            fn effect(&self) -> Effect {
-                Effect::Warp
+            fn check(&self) -> Result<()> {
+                self.check_params()
             }
 
-            fn edits(&self, size: Size, rng: &mut Rng) -> Result<Edits, String> {
-                let Self { interpolation: filter, mask_fill, .. } = *self;
-                Ok(self.choose(Canvas { size, filter, fill: self.fill.cycled(), mask_fill }, rng))
+            fn properties(&self) -> Properties {
+                Properties { fill: self.fill.clone(), needs_colors: true, ..Properties::of(Effect::Warp) }
             }
 
-            fn fill_values(&self) -> &[u8] {
-                self.fill.as_slice()
-            }
-
-            fn needs_colors(&self) -> bool {
-                true
+            fn edits(&self, size: Size, _: &[Corners], rng: &mut Rng) -> Result<Edits, String> {
+                let Self { interpolation: filter, mask_fill, round_blends, integer_autocontrast, .. } = *self;
+                let fill = self.fill.cycled();
+                let canvas = Canvas { size, filter, fill, mask_fill, round_blends, integer_autocontrast };
+                Ok(self.choose(canvas, rng))
             }
         }
     )*};

@@ -2,7 +2,7 @@
 
 use Augmentation::*;
 use feedline_core::seed::Rng;
-use feedline_pixels::{AffineParams, ColorEdit, Edit, Interpolation, Size, Warp};
+use feedline_pixels::{AffineParams, ColorEdit, Edit, Interpolation, Property, Size, Warp};
 
 #[derive(Clone, Copy)]
 pub enum Augmentation {
@@ -41,6 +41,8 @@ pub struct Canvas {
     pub filter: Interpolation,
     pub fill: [u8; 4],
     pub mask_fill: u8,
+    pub round_blends: bool,
+    pub integer_autocontrast: bool,
 }
 
 /// The range of each augmentation at the maximum magnitude.
@@ -72,7 +74,8 @@ impl Space {
         let shear = libm::atan(sign * scaled(self.shear)).to_degrees();
         let [x, y] = self.shift.map(|max| sign * scaled(max).trunc());
         let factor = (1.0 + sign * scaled(self.enhancement)) as f32;
-        let Canvas { size, filter, fill, mask_fill } = self.canvas;
+        let Canvas { size, filter, fill, mask_fill, round_blends: rounds, .. } = self.canvas;
+        let enhanced = |property| Edit::Color(ColorEdit::Enhance { property, factor, rounds });
         let warp_with = |params, filter| {
             let mut warp = Warp::new(params, size, filter, fill);
             warp.mask_fill = mask_fill;
@@ -93,15 +96,17 @@ impl Space {
             Rotate => {
                 warp(AffineParams { angle: sign * scaled(self.degrees), ..AffineParams::NONE })
             }
-            Brightness => Edit::Color(ColorEdit::Brightness(factor)),
-            Color => Edit::Color(ColorEdit::Saturation(factor)),
-            Contrast => Edit::Color(ColorEdit::Contrast(factor)),
-            Sharpness => Edit::Color(ColorEdit::Sharpness(factor)),
+            Brightness => enhanced(Property::Brightness),
+            Color => enhanced(Property::Saturation),
+            Contrast => enhanced(Property::Contrast),
+            Sharpness => enhanced(Property::Sharpness),
             Posterize => Edit::Color(ColorEdit::Posterize(
                 (8.0 - scaled(self.lost_bits)).round_ties_even() as u8,
             )),
             Solarize => Edit::Color(ColorEdit::Solarize((255.0 - scaled(255.0)) as f32)),
-            Autocontrast => Edit::Color(ColorEdit::Autocontrast),
+            Autocontrast => Edit::Color(ColorEdit::Autocontrast {
+                in_integers: self.canvas.integer_autocontrast,
+            }),
             Equalize => Edit::Color(ColorEdit::Equalize),
             Invert => Edit::Color(ColorEdit::Solarize(0.0)),
         })

@@ -1,4 +1,4 @@
-//! Values as the arrays of Arrow and Parquet, and back where the reader's own form differs.
+//! Values as Arrow and Parquet arrays, and back where the reader returns another form.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use arrow_schema::{Field, FieldRef, SchemaRef};
 use feedline_core::{Array, DType, Fault, Value};
 
 use super::numbers::shaped;
-use super::{KEY_FIELD, json, misfit};
+use super::{KEY_FIELD, json, type_mismatch};
 use crate::{Column, Type};
 
-/// How an array lies in a column.
+/// How an array is stored in a column.
 enum Layout {
     /// As lists of fixed sizes. pyarrow cannot read those from Parquet if one is null.
     Dense(Vec<usize>),
@@ -45,13 +45,13 @@ fn primitives(dtype: DType, parts: &[&[u8]], nulls: Option<NullBuffer>) -> Array
         Arc::new(PrimitiveArray::<T>::new(ScalarBuffer::from(bytes), nulls))
     }
     let mut bytes = MutableBuffer::new(parts.iter().map(|part| part.len()).sum());
-    parts.iter().for_each(|part| bytes.extend_from_slice(part));
-    let make = match dtype {
+    for part in parts {
+        bytes.extend_from_slice(part);
+    }
+    let build_typed = match dtype {
         DType::Bool => {
-            return Arc::new(BooleanArray::new(
-                bytes.iter().map(|&flag| flag != 0).collect(),
-                nulls,
-            ));
+            let flags = bytes.iter().map(|&flag| flag != 0).collect();
+            return Arc::new(BooleanArray::new(flags, nulls));
         }
         DType::U8 => typed::<t::UInt8Type>,
         DType::I8 => typed::<t::Int8Type>,
@@ -66,7 +66,7 @@ fn primitives(dtype: DType, parts: &[&[u8]], nulls: Option<NullBuffer>) -> Array
         DType::F64 => typed::<t::Float64Type>,
         other => unreachable!("{other} is refused before any is written"),
     };
-    make(bytes, nulls)
+    build_typed(bytes, nulls)
 }
 
 fn in_fixed_lists(items: ArrayRef, shape: &[usize]) -> ArrayRef {
@@ -80,12 +80,8 @@ fn in_lists(
     lens: impl Iterator<Item = usize>,
     nulls: Option<NullBuffer>,
 ) -> ArrayRef {
-    Arc::new(ListArray::new(
-        field_for("item", &items),
-        OffsetBuffer::from_lengths(lens),
-        items,
-        nulls,
-    ))
+    let offsets = OffsetBuffer::from_lengths(lens);
+    Arc::new(ListArray::new(field_for("item", &items), offsets, items, nulls))
 }
 
 fn in_struct<'a>(
@@ -99,8 +95,8 @@ fn in_struct<'a>(
 
 fn arrays(dtype: DType, layout: Layout, values: &[&Value], nulls: Option<NullBuffer>) -> ArrayRef {
     let each = || values.iter().map(|value| value.as_array());
-    let bytes = |missing| each().map(|own| own.map_or(missing, Array::bytes)).collect::<Vec<_>>();
-    let shapes = || each().map(|own| own.map_or(&[][..], Array::shape));
+    let bytes = |missing| each().map(|part| part.map_or(missing, Array::bytes)).collect::<Vec<_>>();
+    let shapes = || each().map(|part| part.map_or(&[][..], Array::shape));
     match layout {
         Layout::Dense(shape) => {
             in_fixed_lists(primitives(dtype, &bytes(&[0; 8][..dtype.size()]), nulls), &shape)
@@ -123,8 +119,8 @@ fn arrays(dtype: DType, layout: Layout, values: &[&Value], nulls: Option<NullBuf
 
 fn build(kind: &Type, nullable: bool, values: &[&Value]) -> ArrayRef {
     let each = || values.iter().copied();
-    let is_there = |value: &&Value| !matches!(value, Value::Null);
-    let nulls: NullBuffer = values.iter().map(is_there).collect();
+    let is_present = |value: &&Value| !matches!(value, Value::Null);
+    let nulls: NullBuffer = values.iter().map(is_present).collect();
     let nulls = Some(nulls).filter(|nulls| nulls.null_count() > 0);
     match kind {
         Type::Null => Arc::new(NullArray::new(values.len())),
@@ -145,14 +141,14 @@ fn build(kind: &Type, nullable: bool, values: &[&Value]) -> ArrayRef {
         }
         Type::Struct(parts) => {
             let parts = parts.iter().enumerate().map(|(at, (name, kind))| {
-                let own = each()
+                let part = each()
                     .map(|value| if let Value::Map(all) = value { &all[at].1 } else { value });
-                (name.as_str(), build(kind, true, &own.collect::<Vec<_>>()))
+                (name.as_str(), build(kind, true, &part.collect::<Vec<_>>()))
             });
             in_struct(parts, nulls)
         }
         Type::Any => Arc::new(StringArray::from_iter(
-            each().map(|value| Some(value).filter(is_there).map(json::write)),
+            each().map(|value| Some(value).filter(is_present).map(json::write)),
         )),
     }
 }
@@ -174,26 +170,26 @@ pub fn schema<'a>(columns: impl Iterator<Item = &'a Column>) -> SchemaRef {
     batch(std::iter::empty(), columns.map(|column| (column, Vec::new()))).schema()
 }
 
-/// The value that was written, from what the reader gives.
+/// Rebuilds the written value from what the reader returns.
 pub fn restore(kind: &Type, value: Value) -> Result<Value, Fault> {
     match (kind, value) {
         (Type::Any, Value::Text(text)) => json::read(text.as_bytes()),
         (Type::Numbers { dtype, .. }, Value::Map(parts)) => {
             let [(_, Value::Array(data)), (_, Value::Array(shape))] = &parts[..] else {
-                return Err(misfit());
+                return Err(type_mismatch());
             };
-            let shape = shape.as_slice::<i64>().ok_or_else(misfit)?.iter().map(|&len| len as usize);
+            let shape =
+                shape.as_slice::<i64>().ok_or_else(type_mismatch)?.iter().map(|&len| len as usize);
             shaped(*dtype, &shape.collect::<Vec<_>>(), data.bytes())
         }
         (Type::List(_), Value::Array(array)) => {
             let items = (0..array.shape()[0]).map(|at| array.row(at).map(Value::Array));
             Ok(Value::List(items.collect::<Result<_, _>>()?))
         }
-        (Type::List(kind), Value::List(items)) => items
-            .into_iter()
-            .map(|item| restore(kind, item))
-            .collect::<Result<_, _>>()
-            .map(Value::List),
+        (Type::List(kind), Value::List(items)) => {
+            let items = items.into_iter().map(|item| restore(kind, item));
+            items.collect::<Result<_, _>>().map(Value::List)
+        }
         (Type::Struct(kinds), Value::Map(parts)) => {
             let parts = kinds.iter().zip(parts);
             let parts = parts.map(|((_, kind), (name, part))| Ok((name, restore(kind, part)?)));

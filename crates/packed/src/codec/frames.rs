@@ -1,4 +1,5 @@
-//! A gzip or zstd file whose blocks can each be unpacked alone. Other readers see a plain one.
+//! A gzip or zstd file whose blocks can be decompressed independently. Other readers see a normal
+//! one.
 
 use std::io::{Read, Write};
 
@@ -35,8 +36,8 @@ impl Framer {
         if matches!(self, Self::Gzip(_)) { &GZIP_HEADER } else { &[] }
     }
 
-    pub fn pack(&mut self, block: &[u8]) -> Result<Vec<u8>> {
-        let packed = match self {
+    pub fn compress(&mut self, block: &[u8]) -> Result<Vec<u8>> {
+        let compressed = match self {
             Self::Gzip(crc) => {
                 crc.update(block);
                 let mut encoder = DeflateEncoder::new(Vec::new(), Default::default());
@@ -45,7 +46,7 @@ impl Framer {
             }
             Self::Zstd(compressor) => compressor.compress(block),
         };
-        packed.map_err(write_error)
+        compressed.map_err(write_error)
     }
 
     /// What comes after the last block.
@@ -60,11 +61,11 @@ impl Framer {
 }
 
 /// The `len` bytes of one block.
-pub fn unpack(compression: Compression, packed: &[u8], len: u64) -> Result<Vec<u8>, Fault> {
+pub fn decompress(compression: Compression, compressed: &[u8], len: u64) -> Result<Vec<u8>, Fault> {
     match compression {
         Compression::Gzip => {
-            take_exact(&mut DeflateDecoder::new(packed.chain(&LAST_BLOCK[..])), 0, len)
+            take_exact(&mut DeflateDecoder::new(compressed.chain(&LAST_BLOCK[..])), 0, len)
         }
-        _ => take_exact(&mut zstd::Decoder::with_buffer(packed).map_err(stream_fault)?, 0, len),
+        _ => take_exact(&mut zstd::Decoder::with_buffer(compressed).map_err(stream_fault)?, 0, len),
     }
 }

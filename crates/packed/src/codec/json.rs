@@ -1,4 +1,4 @@
-//! Any value as JSON, and back to the bit. What JSON lacks is an object with a single `$` name.
+//! Lossless JSON for any value. A type that JSON lacks is an object with a single `$` name.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use feedline_core::{Array, Buffer, DType, Fault, Value};
@@ -6,12 +6,12 @@ use feedline_format_core::json::json_value;
 use feedline_format_core::numbers::{Number, numbers};
 use serde_json::{Value as Json, json};
 
-use super::misfit;
 use super::numbers::array_of;
+use super::type_mismatch;
 
 const ARRAY: &str = "$array";
 const BYTES: &str = "$bytes";
-/// A dict that an object could not stand for.
+/// A dict that a JSON object could not represent.
 const PAIRS: &str = "$pairs";
 
 pub fn write(value: &Value) -> String {
@@ -19,7 +19,7 @@ pub fn write(value: &Value) -> String {
 }
 
 pub fn read(text: &[u8]) -> Result<Value, Fault> {
-    from_json(serde_json::from_slice(text).map_err(|_| misfit())?)
+    from_json(serde_json::from_slice(text).map_err(|_| type_mismatch())?)
 }
 
 fn number(number: Number) -> Json {
@@ -42,7 +42,7 @@ fn array(array: &Array) -> Json {
 fn to_json(value: &Value) -> Json {
     match value {
         Value::Text(text) => text.as_str().into(),
-        Value::Array(own) => array(own),
+        Value::Array(values) => array(values),
         Value::Bytes(bytes) => json!({BYTES: BASE64_STANDARD.encode(bytes)}),
         Value::List(items) => items.iter().map(to_json).collect(),
         Value::Map(items) => {
@@ -61,21 +61,21 @@ fn to_json(value: &Value) -> Json {
 
 fn tagged(tag: &str, inner: &Json) -> Option<Result<Value, Fault>> {
     fn parsed<T: serde::de::DeserializeOwned>(json: &Json) -> Result<T, Fault> {
-        T::deserialize(json).map_err(|_| misfit())
+        T::deserialize(json).map_err(|_| type_mismatch())
     }
     let number = |json: &Json| match json {
         Json::Number(number) if let Some(integer) = number.as_i128() => Number::Integer(integer),
-        _ => Number::Float(
-            json.as_f64().or(json.as_str().and_then(|text| text.parse().ok())).unwrap_or(f64::NAN),
-        ),
+        Json::String(text) => Number::Float(text.parse().unwrap_or(f64::NAN)),
+        _ => Number::Float(json.as_f64().unwrap_or(f64::NAN)),
     };
     let read = || match tag {
         ARRAY => {
-            let data = inner["data"].as_array().ok_or_else(misfit)?.iter().map(number);
+            let data = inner["data"].as_array().ok_or_else(type_mismatch)?.iter().map(number);
             array_of(parsed(&inner["dtype"])?, &parsed::<Vec<usize>>(&inner["shape"])?, data)
         }
         BYTES => {
-            let bytes = BASE64_STANDARD.decode(parsed::<String>(inner)?).map_err(|_| misfit())?;
+            let bytes =
+                BASE64_STANDARD.decode(parsed::<String>(inner)?).map_err(|_| type_mismatch())?;
             Ok(Value::Bytes(Buffer::copy_of(&bytes)?))
         }
         _ => map(parsed::<Vec<(String, Json)>>(inner)?),

@@ -6,12 +6,12 @@ use feedline_format_core::numbers::Number;
 /// The array of `shape` whose elements are `bytes`.
 pub fn shaped(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Value, Fault> {
     if bytes.len() != byte_len(dtype, shape) {
-        return Err(super::misfit());
+        return Err(super::type_mismatch());
     }
     Ok(Value::Array(Array::from_buffer(dtype, shape, Buffer::copy_of(bytes)?)))
 }
 
-/// The array that `numbers` came from.
+/// Rebuilds the array whose elements were stored as `numbers`.
 pub fn array_of(
     dtype: DType,
     shape: &[usize],

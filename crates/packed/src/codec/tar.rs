@@ -1,6 +1,5 @@
 //! A sample as members of a tar, named so that WebDataset groups and decodes them.
 
-use std::borrow::Cow;
 use std::io;
 
 use bytes::Bytes;
@@ -13,12 +12,12 @@ use feedline_store::sharded::bytes_value;
 use feedline_store::write_error;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{json, misfit, text};
+use super::{json, text, type_mismatch};
 use crate::{Column, Type};
 
 pub const BLOCK: usize = 512;
 /// The member of a sample whose values are all missing.
-const NOTHING: &str = "null";
+const EMPTY_SAMPLE: &str = "null";
 const IN_FOLDERS: &AsciiSet = &CONTROLS.add(b'%').add(b'\\');
 const IN_NAMES: &AsciiSet = &IN_FOLDERS.add(b'.');
 const IN_EXTENSIONS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
@@ -50,12 +49,13 @@ impl Member {
             _ => (Decoding::Json, "json"),
         };
         let name = utf8_percent_encode(&column.name, IN_EXTENSIONS).to_string().to_lowercase();
-        let says_so = match Decoding::of(&name) {
+        let name_implies_decoding = match Decoding::of(&name) {
             (_, true) => false,
             (Decoding::Image, _) => decoding == Decoding::None,
-            (said, _) => said == decoding && name != NOTHING && !name.is_empty(),
+            (implied, _) => implied == decoding && name != EMPTY_SAMPLE && !name.is_empty(),
         };
-        Self { extension: if says_so { name } else { format!("{name}.{ending}") }, decoding }
+        let extension = if name_implies_decoding { name } else { format!("{name}.{ending}") };
+        Self { extension, decoding }
     }
 
     /// Whether a value that is an image gets that format's ending too.
@@ -86,26 +86,26 @@ impl Member {
 pub fn check(columns: &[Column]) -> Result<()> {
     let members: Vec<Member> = columns.iter().map(Member::new).collect();
     for (at, member) in members.iter().enumerate() {
-        let is_twin =
+        let collides =
             |other: &usize| *other != at && members[*other].is_named(member.extension.as_bytes());
-        if let Some(twin) = (0..members.len()).find(is_twin) {
+        if let Some(other_field) = (0..members.len()).find(collides) {
             return Err(Error::Argument(format!(
                 "the fields {:?} and {:?} would both be .{} in a tar; rename one",
-                columns[at].name, columns[twin].name, member.extension
+                columns[at].name, columns[other_field].name, member.extension
             )));
         }
     }
     Ok(())
 }
 
-/// `key` as a path. A reader ends it at its name's first dot, and passes over hidden files.
+/// `key` as a path. Readers end a key at the first dot of its file name, and skip hidden files.
 fn path_of(key: &str) -> String {
     let mut path = String::new();
     let mut parts = key.split('/').peekable();
     while let Some(part) = parts.next() {
         let escaped = if parts.peek().is_some() { IN_FOLDERS } else { IN_NAMES };
         let is_hidden = is_litter(part.as_ref()) || part.starts_with("__");
-        // A lone percent sign stands for nothing, which a path cannot hold.
+        // A lone percent sign stands for an empty component, which a path cannot have.
         path.extend(part.is_empty().then_some('%'));
         for (at, letter) in part.char_indices() {
             match letter {
@@ -157,23 +157,19 @@ pub fn write<'a>(
     let mut is_empty = true;
     for (member, value) in fields {
         let mut path = format!("{stem}.{}", member.extension);
-        let (head, body): (Cow<'_, [u8]>, &[u8]) = match (member.decoding, value) {
+        let (head, body): (Vec<u8>, &[u8]) = match (member.decoding, value) {
             (_, Value::Null) => continue,
-            (Decoding::Integer | Decoding::Json, _) => {
-                (json::write(value).into_bytes().into(), &[])
-            }
-            (_, Value::Array(array)) => {
-                (npy_header(array.dtype(), array.shape()).into(), array.bytes())
-            }
-            (_, Value::Text(text)) => (text.as_bytes().into(), &[]),
+            (Decoding::Integer | Decoding::Json, _) => (json::write(value).into_bytes(), &[]),
+            (_, Value::Array(array)) => (npy_header(array.dtype(), array.shape()), array.bytes()),
+            (_, Value::Text(text)) => (Vec::new(), text.as_bytes()),
             (_, Value::Bytes(bytes)) => {
                 let start = bytes.strip_prefix(b"RIFF").and_then(|rest| rest.get(4..));
                 let image =
-                    IMAGES.iter().find(|(mark, _)| start.unwrap_or(bytes).starts_with(mark));
+                    IMAGES.iter().find(|(magic, _)| start.unwrap_or(bytes).starts_with(magic));
                 if let Some((_, ending)) = image.filter(|_| member.takes_ending()) {
                     path.extend([".", ending]);
                 }
-                (bytes[..].into(), &[])
+                (Vec::new(), bytes)
             }
             _ => return Err(write_error(io::ErrorKind::InvalidData.into())),
         };
@@ -181,7 +177,7 @@ pub fn write<'a>(
         is_empty = false;
     }
     if is_empty {
-        write_member(tar::EntryType::Regular, &format!("{stem}.{NOTHING}"), [&[], &[]], sink)?;
+        write_member(tar::EntryType::Regular, &format!("{stem}.{EMPTY_SAMPLE}"), [&[], &[]], sink)?;
     }
     Ok(())
 }
@@ -195,9 +191,10 @@ pub fn read(record: &Bytes, members: &[Member]) -> Result<Vec<Value>, Fault> {
         let path = entry.path_bytes();
         let start = entry.raw_file_position() as usize;
         let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let extension = &name[memchr::memchr(b'.', name).ok_or_else(misfit)? + 1..];
+        let extension = &name[memchr::memchr(b'.', name).ok_or_else(type_mismatch)? + 1..];
         if let Some(at) = members.iter().position(|member| member.is_named(extension)) {
-            let data = record.get(start..start + entry.size() as usize).ok_or_else(misfit)?;
+            let data =
+                record.get(start..start + entry.size() as usize).ok_or_else(type_mismatch)?;
             values[at] = members[at].read(record.slice_ref(data))?;
         }
     }

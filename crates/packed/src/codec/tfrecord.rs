@@ -11,7 +11,7 @@ use feedline_formats::tfrecord::{Example, Feature};
 use feedline_store::sharded::bytes_value;
 
 use super::numbers::{array_of, shaped};
-use super::{KEY_FIELD, json, misfit, text};
+use super::{KEY_FIELD, json, text, type_mismatch};
 use crate::{Column, Type};
 
 const BYTES_LIST: u8 = 1;
@@ -23,15 +23,13 @@ fn shape_name(column: &Column) -> Option<String> {
     has_axes.then(|| format!("{}/shape", column.name))
 }
 
-/// Refuses a field that is named as another's shape is.
+/// Refuses a field whose name is that of another field's shape.
 pub fn check(columns: &[Column]) -> Result<()> {
     let is_taken = |name: &String| columns.iter().any(|column| column.name == *name);
-    match columns.iter().filter_map(shape_name).find(is_taken) {
-        Some(name) => Err(Error::Argument(format!(
-            "a TFRecord needs the name {name:?} for a shape; rename that field"
-        ))),
-        None => Ok(()),
-    }
+    let Some(name) = columns.iter().filter_map(shape_name).find(is_taken) else { return Ok(()) };
+    Err(Error::Argument(format!(
+        "a TFRecord needs the name {name:?} for a shape; rename that field"
+    )))
 }
 
 fn varint(mut number: u64, into: &mut Vec<u8>) {
@@ -44,12 +42,14 @@ fn varint(mut number: u64, into: &mut Vec<u8>) {
 
 fn varints(numbers: impl Iterator<Item = u64>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    numbers.for_each(|number| varint(number, &mut bytes));
+    for number in numbers {
+        varint(number, &mut bytes);
+    }
     bytes
 }
 
-/// The bytes of a field that holds `len` bytes.
-fn wrapped(len: usize) -> usize {
+/// The encoded size of a field with `len` bytes of content.
+fn field_len(len: usize) -> usize {
     1 + (len.max(1).ilog2() as usize / 7 + 1) + len
 }
 
@@ -60,11 +60,11 @@ fn begin(field: u8, len: usize, into: &mut Vec<u8>) {
 
 /// Adds an entry of the map of features. All three lists are a single field when packed.
 fn feature(name: &str, list: u8, packed: &[u8], into: &mut Vec<u8>) {
-    let inner = wrapped(packed.len());
-    begin(1, wrapped(name.len()) + wrapped(wrapped(inner)), into);
+    let inner = field_len(packed.len());
+    begin(1, field_len(name.len()) + field_len(field_len(inner)), into);
     begin(1, name.len(), into);
     into.extend(name.as_bytes());
-    begin(2, wrapped(inner), into);
+    begin(2, field_len(inner), into);
     begin(list, inner, into);
     begin(1, packed.len(), into);
     into.extend(packed);
@@ -111,7 +111,9 @@ pub fn write<'a>(
 ) -> Result<()> {
     features.clear();
     feature(KEY_FIELD, BYTES_LIST, key.as_bytes(), features);
-    fields.for_each(|(column, value)| add(column, value, features));
+    for (column, value) in fields {
+        add(column, value, features);
+    }
     let mut start = Vec::new();
     begin(1, features.len(), &mut start);
     let len = ((start.len() + features.len()) as u64).to_le_bytes();
@@ -121,12 +123,14 @@ pub fn write<'a>(
 
 pub fn read(record: &Bytes, columns: &[Column]) -> Result<Vec<Value>, Fault> {
     let Example { features, .. } = Example::read(tfrecord_data(record)?)?;
-    let find = |name: &str| features.iter().find(|(own, _)| *own == name).map(|(_, found)| found);
+    let find = |name: &str| {
+        features.iter().find(|(found_name, _)| *found_name == name).map(|(_, found)| found)
+    };
     let value = |column: &Column| {
         let Some(feature) = find(&column.name) else { return Ok(Value::Null) };
         let string = || match feature {
             Feature::Bytes(all) if let [only] = all[..] => Ok(only),
-            _ => Err(misfit()),
+            _ => Err(type_mismatch()),
         };
         let (dtype, rank) = match &column.kind {
             Type::Numbers { dtype, shape } => (*dtype, shape.len()),
@@ -138,7 +142,7 @@ pub fn read(record: &Bytes, columns: &[Column]) -> Result<Vec<Value>, Fault> {
         };
         let shape = match shape_name(column).map(|name| find(&name)) {
             Some(Some(Feature::Integers(shape))) => shape.iter().map(|&len| len as usize).collect(),
-            Some(_) => return Err(misfit()),
+            Some(_) => return Err(type_mismatch()),
             None => vec![string().map_or(feature.len(), |bytes| bytes.len() / dtype.size()); rank],
         };
         match feature {

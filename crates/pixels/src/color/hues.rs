@@ -1,7 +1,8 @@
 //! Saturation, hue and grayscale: the edits that mix the channels of padded RGB pixels.
 
-use feedline_core::{Fault, ScratchBuffers};
-use feedline_op_kit::simd::{round_to_byte, vectorised};
+use feedline_core::{Fault, Scratch};
+use feedline_op_kit::simd::round_to_byte;
+use feedline_op_kit::vectorised;
 
 use super::blend;
 use crate::pixmap::{PixelFormat, Pixmap};
@@ -23,43 +24,41 @@ fn join(red: u32, green: u32, blue: u32) -> u32 {
 
 #[inline(always)]
 fn each_pixel(bytes: &mut [u8], change: impl Fn(u32) -> u32) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for pixel in bytes.as_chunks_mut().0 {
-                *pixel = change(u32::from_le_bytes(*pixel)).to_le_bytes();
-            }
-        },
-    );
+    vectorised!(|| {
+        for pixel in bytes.as_chunks_mut().0 {
+            *pixel = change(u32::from_le_bytes(*pixel)).to_le_bytes();
+        }
+    });
 }
 
 /// The mean luma, rounded to an integer.
 pub fn mean_gray(bytes: &[u8], is_rgb: bool) -> f32 {
-    let (sum, count) = vectorised(
-        #[inline(always)]
-        || {
-            let mut sum = 0;
-            if !is_rgb {
-                bytes.iter().for_each(|&level| sum += u64::from(level));
-                return (sum, bytes.len());
-            }
-            for pixel in bytes.as_chunks().0 {
-                sum += u64::from(luma(u32::from_le_bytes(*pixel)));
-            }
-            (sum, bytes.len() / 4)
-        },
-    );
+    let (sum, count) = vectorised!(|| {
+        let mut sum = 0;
+        if !is_rgb {
+            bytes.iter().for_each(|&level| sum += u64::from(level));
+            return (sum, bytes.len());
+        }
+        for pixel in bytes.as_chunks().0 {
+            sum += u64::from(luma(u32::from_le_bytes(*pixel)));
+        }
+        (sum, bytes.len() / 4)
+    });
     (sum as f64 / count as f64 + 0.5).floor() as f32
 }
 
-pub fn saturate(bytes: &mut [u8], factor: f32) {
+pub fn saturate<const ROUNDS: bool>(bytes: &mut [u8], factor: f32) {
     each_pixel(
         bytes,
         #[inline(always)]
         |pixel| {
             let gray = luma(pixel) as i32 as f32;
             let [red, green, blue] = split(pixel);
-            join(blend(gray, red, factor), blend(gray, green, factor), blend(gray, blue, factor))
+            join(
+                blend::<ROUNDS>(gray, red, factor),
+                blend::<ROUNDS>(gray, green, factor),
+                blend::<ROUNDS>(gray, blue, factor),
+            )
         },
     );
 }
@@ -100,7 +99,7 @@ pub fn shifted_hue([red, green, blue]: [f32; 3], shift: f32, min_chroma: f32) ->
 pub fn gray<'a>(
     mut pixmap: Pixmap<'a>,
     channels: Option<usize>,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'a>, Fault> {
     let have = pixmap.format.channels;
     let pixels = pixmap.size().pixels() as usize;
@@ -108,12 +107,9 @@ pub fn gray<'a>(
         (1, 1) => return Ok(pixmap),
         (1, _) => {
             let mut buffer = scratch.take(4 * pixels)?;
-            buffer
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(pixmap.bytes())
-                .for_each(|(to, &level)| *to = [level; 4]);
+            for (to, &level) in buffer.as_chunks_mut().0.iter_mut().zip(pixmap.bytes()) {
+                *to = [level; 4];
+            }
             (buffer, PixelFormat::PADDED_RGB)
         }
         (_, 1) => {

@@ -1,20 +1,12 @@
 //! Autocontrast and equalisation: lookup tables computed from each channel's histogram.
 
+use std::array::from_fn;
+
 type Histogram = [u32; 256];
 type Table = [u8; 256];
 
-const UNCHANGED: Table = {
-    let mut table = [0; 256];
-    let mut level = 0;
-    while level < 256 {
-        table[level] = level as u8;
-        level += 1;
-    }
-    table
-};
-
 /// Maps each channel of grey or padded RGB pixels through the table for its histogram.
-pub fn remap(bytes: &mut [u8], is_rgb: bool, table_for: fn(&Histogram) -> Table) {
+pub fn remap(bytes: &mut [u8], is_rgb: bool, table_for: impl Fn(&Histogram) -> Table) {
     if is_rgb {
         remap_pixels::<4, 3>(bytes.as_chunks_mut().0, table_for);
     } else {
@@ -24,7 +16,7 @@ pub fn remap(bytes: &mut [u8], is_rgb: bool, table_for: fn(&Histogram) -> Table)
 
 fn remap_pixels<const STEP: usize, const CHANNELS: usize>(
     pixels: &mut [[u8; STEP]],
-    table_for: fn(&Histogram) -> Table,
+    table_for: impl Fn(&Histogram) -> Table,
 ) {
     let mut histograms = [[0; 256]; CHANNELS];
     for pixel in pixels.iter() {
@@ -36,15 +28,19 @@ fn remap_pixels<const STEP: usize, const CHANNELS: usize>(
     }
 }
 
-/// The darkest level becomes black, and the lightest white.
-pub fn stretched(counts: &Histogram) -> Table {
+/// The darkest level becomes black, and the lightest white. In float64, a result that should be a
+/// whole number may fall just short of it, and so lose a level.
+pub fn stretched(counts: &Histogram, in_integers: bool) -> Table {
     let is_used = |&count: &u32| count > 0;
     match (counts.iter().position(is_used), counts.iter().rposition(is_used)) {
+        (Some(low), Some(high)) if low < high && in_integers => {
+            from_fn(|level| ((level.clamp(low, high) - low) * 255 / (high - low)) as u8)
+        }
         (Some(low), Some(high)) if low < high => {
             let scale = 255.0 / (high - low) as f64;
-            UNCHANGED.map(|level| (f64::from(level) * scale - low as f64 * scale) as u8)
+            from_fn(|level| (level as f64 * scale - low as f64 * scale) as u8)
         }
-        _ => UNCHANGED,
+        _ => from_fn(|level| level as u8),
     }
 }
 
@@ -53,7 +49,7 @@ pub fn equalized(counts: &Histogram) -> Table {
     let lightest = counts.iter().rfind(|&&count| count > 0).unwrap_or(&0);
     let step = (counts.iter().sum::<u32>() - lightest) / 255;
     if step == 0 {
-        return UNCHANGED;
+        return from_fn(|level| level as u8);
     }
     let mut below = step / 2;
     counts.map(|count| {

@@ -1,11 +1,11 @@
 //! Colour edits of a deep image, with torchvision's formulas for floats.
 
 use bytemuck::cast_slice_mut;
-use feedline_core::{Fault, ScratchBuffers};
+use feedline_core::{Fault, Scratch};
 use feedline_op_kit::reflect;
 
 use super::{FLOAT, floats, from_floats, to_floats};
-use crate::color::{ColorEdit, blur_weights, shifted_hue};
+use crate::color::{ColorEdit, Property, blur_weights, shifted_hue};
 use crate::deep::DeepImage;
 use crate::geometry::Size;
 use crate::pixmap::Pixmap;
@@ -21,7 +21,7 @@ type Plane = Vec<f32>;
 pub fn apply(
     image: DeepImage,
     color: ColorEdit,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<DeepImage, Fault> {
     let dtype = image.dtype;
     let size = image.size();
@@ -35,7 +35,10 @@ pub fn apply(
         plane.release(scratch);
     }
     let white = dtype.white() as f32;
-    if !matches!(color, ColorEdit::Gray(_) | ColorEdit::Blur { .. } | ColorEdit::Autocontrast) {
+    if !matches!(
+        color,
+        ColorEdit::Gray(_) | ColorEdit::Blur { .. } | ColorEdit::Autocontrast { .. }
+    ) {
         let margin = if dtype.is_float() { MAX_OVERSHOOT } else { 0.0 };
         let is_outside = |value: &&f32| !(-margin..=white + margin).contains(*value);
         if let Some(value) = planes.iter().flatten().find(is_outside) {
@@ -58,23 +61,24 @@ pub fn apply(
 fn change(planes: &mut Vec<Plane>, size: Size, white: f32, color: ColorEdit) {
     let blend = |from: f32, to: f32, factor: f32| (from + factor * (to - from)).clamp(0.0, white);
     let blend_with = |plane: &mut Plane, other: &Plane, factor: f32| {
-        plane
-            .iter_mut()
-            .zip(other)
-            .for_each(|(value, &other)| *value = blend(other, *value, factor));
+        for (value, &other) in plane.iter_mut().zip(other) {
+            *value = blend(other, *value, factor);
+        }
     };
     match color {
-        ColorEdit::Brightness(factor) => each_value(planes, |value| blend(0.0, value, factor)),
-        ColorEdit::Contrast(factor) => {
+        ColorEdit::Enhance { property: Property::Brightness, factor, .. } => {
+            each_value(planes, |value| blend(0.0, value, factor))
+        }
+        ColorEdit::Enhance { property: Property::Contrast, factor, .. } => {
             let sum: f64 = gray(planes).into_iter().map(f64::from).sum();
             let mean = (sum / size.pixels() as f64) as f32;
             each_value(planes, |value| blend(mean, value, factor));
         }
-        ColorEdit::Saturation(factor) => {
+        ColorEdit::Enhance { property: Property::Saturation, factor, .. } => {
             let gray = gray(planes);
             planes.iter_mut().for_each(|plane| blend_with(plane, &gray, factor));
         }
-        ColorEdit::Sharpness(factor) => {
+        ColorEdit::Enhance { property: Property::Sharpness, factor, .. } => {
             for plane in planes {
                 let smooth = smoothed(plane, size);
                 blend_with(plane, &smooth, factor);
@@ -98,7 +102,7 @@ fn change(planes: &mut Vec<Plane>, size: Size, white: f32, color: ColorEdit) {
             let min = if threshold > 0.0 { threshold * (white / 255.0) } else { f32::MIN };
             each_value(planes, |value| if value >= min { white - value } else { value });
         }
-        ColorEdit::Autocontrast => planes.iter_mut().for_each(|plane| stretch(plane, white)),
+        ColorEdit::Autocontrast { .. } => planes.iter_mut().for_each(|plane| stretch(plane, white)),
         ColorEdit::Equalize => planes.iter_mut().for_each(|plane| equalize(plane, white)),
         ColorEdit::Blur { sigma, radius } => {
             let [across, down] = radius.map(|radius| blur_weights(sigma, radius));

@@ -7,9 +7,8 @@
 mod color;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use feedline_core::{ArrayView, Buffer, DType, Fault, ScratchBuffers};
-use feedline_op_kit::convert;
-use feedline_op_kit::simd::vectorised;
+use feedline_core::{ArrayView, Buffer, DType, Fault, Scratch};
+use feedline_op_kit::{convert, vectorised};
 
 use crate::edit::{Edit, defer};
 use crate::geometry::Size;
@@ -39,7 +38,7 @@ impl DeepImage {
     pub fn copy_of(
         array: ArrayView<'_>,
         view: Viewport,
-        scratch: &mut ScratchBuffers,
+        scratch: &mut Scratch,
     ) -> Result<Self, Fault> {
         let dtype = array.dtype;
         let channels = array.shape.get(2).copied().unwrap_or(1);
@@ -80,7 +79,7 @@ impl DeepImage {
     }
 
     /// Applies or defers `edit`.
-    pub fn apply(self, edit: &Edit, scratch: &mut ScratchBuffers) -> Result<Self, Fault> {
+    pub fn apply(self, edit: &Edit, scratch: &mut Scratch) -> Result<Self, Fault> {
         if let Edit::Color(color) = edit {
             return color::apply(self, *color, scratch);
         }
@@ -95,7 +94,7 @@ impl DeepImage {
         self,
         normalize: Option<&Normalization>,
         output: &mut [u8],
-        scratch: &mut ScratchBuffers,
+        scratch: &mut Scratch,
     ) -> Result<(), Fault> {
         let channels = self.channels();
         let is_planar = normalize.is_some_and(|normalization| normalization.layout == Layout::Chw);
@@ -114,12 +113,7 @@ impl DeepImage {
                 write::pixels(&plane, element_size, &mut output[channel * len..][..len]);
             } else {
                 plane = write::materialize(plane, scratch)?;
-                let interleave = match element_size {
-                    1 => interleave::<1>,
-                    2 => interleave::<2>,
-                    _ => interleave::<4>,
-                };
-                interleave(plane.bytes(), channel, channels, output);
+                write::interleave(plane.bytes(), element_size, channel, channels, output);
             }
             plane.release(scratch);
         }
@@ -143,18 +137,13 @@ fn extract<const N: usize>(array: ArrayView<'_>, view: Viewport, channel: usize,
     }
 }
 
-fn interleave<const N: usize>(plane: &[u8], channel: usize, channels: usize, output: &mut [u8]) {
-    let pixels = output.as_chunks_mut::<N>().0.chunks_exact_mut(channels);
-    pixels.zip(plane.as_chunks().0).for_each(|(pixel, &element)| pixel[channel] = element);
-}
-
 /// Applies a geometric edit to one channel.
 fn apply(
     mut plane: Pixmap<'static>,
     dtype: DType,
     channel: usize,
     edit: &Edit,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'static>, Fault> {
     if defer(&mut plane.view, edit) {
         return Ok(plane);
@@ -196,7 +185,7 @@ fn apply(
 fn to_floats(
     plane: Pixmap<'static>,
     dtype: DType,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'static>, Fault> {
     converted(write::materialize(plane, scratch)?, dtype, DType::F32, scratch)
 }
@@ -205,14 +194,11 @@ fn to_floats(
 fn from_floats(
     mut plane: Pixmap<'static>,
     dtype: DType,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'static>, Fault> {
     if !dtype.is_float() {
         let values = cast_slice_mut::<_, f32>(plane.bytes_mut());
-        vectorised(
-            #[inline(always)]
-            || values.iter_mut().for_each(|value| *value = value.round_ties_even()),
-        );
+        vectorised!(|| values.iter_mut().for_each(|value| *value = value.round_ties_even()));
     }
     converted(plane, DType::F32, dtype, scratch)
 }
@@ -221,7 +207,7 @@ fn converted(
     plane: Pixmap<'static>,
     from: DType,
     to: DType,
-    scratch: &mut ScratchBuffers,
+    scratch: &mut Scratch,
 ) -> Result<Pixmap<'static>, Fault> {
     if from == to {
         return Ok(plane);

@@ -41,10 +41,8 @@ impl Profile {
         let (bottleneck, summary) = if self.waits_for_reads() {
             (Bottleneck::Storage, "storage (I/O-bound)".into())
         } else if blocked >= LARGE_SHARE {
-            evidence.insert(
-                1,
-                format!("the workers are blocked for {} of their time", percent(blocked)),
-            );
+            let share = percent(blocked);
+            evidence.insert(1, format!("the workers are blocked for {share} of their time"));
             (Bottleneck::Blocking, format!("{} (blocked)", stage_label(cost)))
         } else {
             (Bottleneck::Compute, format!("{} (CPU-bound)", stage_label(cost)))

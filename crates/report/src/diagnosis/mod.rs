@@ -15,7 +15,6 @@ use feedline_telemetry::{Front, StageKind};
 use serde::Serialize;
 
 use self::profile::{CachePoint, StageCost};
-
 pub use self::profile::{Profile, Setup, Tail, costs};
 pub use self::recommendations::{DEFAULT_SLIP, Recommendation};
 
@@ -200,10 +199,8 @@ impl Profile {
                 percent(self.worker_utilisation())
             ),
             count => {
-                format!(
-                    "{count:.0} workers were busy {} of the time",
-                    percent(self.worker_utilisation())
-                )
+                let share = percent(self.worker_utilisation());
+                format!("{count:.0} workers were busy {share} of the time")
             }
         };
         format!("{workers}; {busy} of {cores} cores were busy{}", contention.unwrap_or_default())
@@ -212,10 +209,8 @@ impl Profile {
     fn share_of_work(&self, cost: &StageCost) -> String {
         let name = &cost.stage.name;
         let time = format_seconds(cost.wall);
-        format!(
-            "{name} takes {time} per sample, {} of the workers' time",
-            percent(cost.wall / self.work())
-        )
+        let share = percent(cost.wall / self.work());
+        format!("{name} takes {time} per sample, {share} of the workers' time")
     }
 
     fn training_loop(&self) -> Option<Finding<'_>> {
@@ -269,10 +264,8 @@ impl Profile {
         let is_held = recent.gil_tries > 0.0 && recent.gil_held >= 0.5 * recent.gil_tries;
         let uses_one_core = computing + queued > 0.5 && computing < 1.3;
         let is_serialised = calls(StageCost::blocked) > 0.2 * self.work() && uses_one_core;
-        let cost =
-            self.costliest(
-                |cost| if cost.stage.kind == StageKind::Callable { cost.cpu } else { -1.0 },
-            )?;
+        let is_callable = |cost: &StageCost| cost.stage.kind == StageKind::Callable;
+        let cost = self.costliest(|cost| if is_callable(cost) { cost.cpu } else { -1.0 })?;
         (is_held && is_serialised && !self.setup.in_processes && self.cores > 1).then(|| {
             let evidence = vec![
                 format!(
@@ -336,30 +329,18 @@ impl Profile {
         evidence.extend((recent.loads > 0.0).then(|| {
             let time = format_seconds(recent.load_seconds / recent.loads);
             let loads = format_number(self.loads_in_flight());
-            let rate = (recent.fetched_bytes > 0.0).then(|| {
-                format!(
-                    ", fetching {}/s",
-                    format_bytes((recent.fetched_bytes / recent.seconds) as u64)
-                )
-            });
-            format!(
-                "load latency is {time}, with {loads} concurrent loads{}",
-                rate.unwrap_or_default()
-            )
+            let fetched = format_bytes((recent.fetched_bytes / recent.seconds) as u64);
+            let rate = (recent.fetched_bytes > 0.0).then(|| format!(", fetching {fetched}/s"));
+            let rate = rate.unwrap_or_default();
+            format!("load latency is {time}, with {loads} concurrent loads{rate}")
         }));
         evidence.push(self.machine_usage());
         let summary = "storage (I/O-bound)";
         let has_no_loads = recent.loads == 0.0;
-        Some(
-            Finding::new(Bottleneck::Storage, summary, evidence)
-                .in_stage(cost)
-                .with_recommendations([
-                    self.more_requests(),
-                    self.more_workers().filter(|_| has_no_loads),
-                    self.threads().filter(|_| has_no_loads),
-                    self.cache(),
-                ]),
-        )
+        let workers = self.more_workers().filter(|_| has_no_loads);
+        let threads = self.threads().filter(|_| has_no_loads);
+        let finding = Finding::new(Bottleneck::Storage, summary, evidence).in_stage(cost);
+        Some(finding.with_recommendations([self.more_requests(), workers, threads, self.cache()]))
     }
 
     fn slow_samples(&self) -> Option<Finding<'_>> {
@@ -368,11 +349,9 @@ impl Profile {
         // Reordering does not help busy workers, unless the pool can grow to hide their waits.
         let has_spare = self.setup.workers > 1 && self.worker_utilisation() < 0.9;
         // On a contended machine, samples are slow because they wait for a core.
-        let could_overtake = if blocks {
-            has_spare || self.setup.max_workers.is_some()
-        } else {
-            has_spare && !self.is_contended()
-        };
+        let may_grow = self.setup.max_workers.is_some();
+        let could_overtake =
+            if blocks { has_spare || may_grow } else { has_spare && !self.is_contended() };
         let blocks_workers = blocks && tail.work >= LARGE_SHARE;
         let recommendations = [
             self.out_of_order(false).filter(|_| could_overtake),
@@ -388,18 +367,13 @@ impl Profile {
             self.slowest.iter().map(|(key, stage)| format!("the slowest is {key:?}, in {stage}")),
         );
         evidence.push(self.machine_usage());
-        let cost = self
-            .costs
-            .iter()
-            .find(|cost| self.slowest.as_ref().is_some_and(|(_, stage)| *stage == cost.stage.name));
-        let finding = Finding {
-            stage: cost,
-            ..Finding::new(Bottleneck::SlowSamples, "a few slow samples (tail latency)", evidence)
-        };
-        recommendations
-            .iter()
-            .any(Option::is_some)
-            .then(|| finding.with_recommendations(recommendations))
+        let slowest = self.slowest.as_ref().map(|(_, stage)| stage);
+        let cost = self.costs.iter().find(|cost| slowest == Some(&cost.stage.name));
+        let summary = "a few slow samples (tail latency)";
+        let finding =
+            Finding { stage: cost, ..Finding::new(Bottleneck::SlowSamples, summary, evidence) };
+        let can_help = recommendations.iter().any(Option::is_some);
+        can_help.then(|| finding.with_recommendations(recommendations))
     }
 
     fn idle_workers(&self) -> Option<Finding<'_>> {
@@ -429,23 +403,18 @@ impl Profile {
         let cost = self.costliest(StageCost::blocked).filter(|_| blocks)?;
         let evidence = vec![self.blocked_share(cost), self.machine_usage()];
         let summary = format!("{} (blocked)", stage_label(cost));
-        Some(
-            Finding::new(Bottleneck::Blocking, summary, evidence)
-                .in_stage(cost)
-                .with_recommendations([self.more_workers(), self.threads(), self.cache()]),
-        )
+        let finding = Finding::new(Bottleneck::Blocking, summary, evidence).in_stage(cost);
+        Some(finding.with_recommendations([self.more_workers(), self.threads(), self.cache()]))
     }
 
     fn compute(&self) -> Option<Finding<'_>> {
         let cost = self.costliest(|cost| cost.cpu)?;
         let mut evidence = vec![self.share_of_work(cost), self.machine_usage()];
         let rest = 1.0 - self.sum(|cost| cost.cpu) / self.cpu();
-        evidence.extend((rest > 0.3).then(|| {
-            format!(
-                "{} of the CPU time went to the training loop, block loading and other threads",
-                percent(rest)
-            )
-        }));
+        let others = "the training loop, block loading and other threads";
+        evidence.extend(
+            (rest > 0.3).then(|| format!("{} of the CPU time went to {others}", percent(rest))),
+        );
         let workers = self.more_workers();
         let cores = self.more_cores().filter(|_| self.is_saturated());
         // More threads would only queue for the GIL.
@@ -453,11 +422,8 @@ impl Profile {
         let workers =
             if is_python && self.setup.workers < self.cores { self.processes() } else { workers };
         let summary = format!("{} (CPU-bound)", stage_label(cost));
-        Some(
-            Finding::new(Bottleneck::Compute, summary, evidence)
-                .in_stage(cost)
-                .with_recommendations([workers, self.cache(), cores]),
-        )
+        let finding = Finding::new(Bottleneck::Compute, summary, evidence).in_stage(cost);
+        Some(finding.with_recommendations([workers, self.cache(), cores]))
     }
 }
 

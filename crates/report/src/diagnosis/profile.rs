@@ -145,7 +145,7 @@ pub fn costs(stages: &[Stage], recent: &Counters) -> Vec<StageCost> {
         let waiting_for_core = (all_queued - share * queued).max(0.0).min(missed);
         for cost in &mut costs {
             let part = (cost.cpu + cost.queued) / (cpu + queued);
-            cost.cpu = share * cost.cpu;
+            cost.cpu *= share;
             cost.queued = share * cost.queued + part * waiting_for_core;
         }
     }
@@ -257,21 +257,14 @@ impl Profile {
 
     /// The bytes of one sample in a cache.
     pub fn cached_bytes(&self) -> f64 {
-        let decodes = self
-            .costs
-            .iter()
-            .any(|cost| cost.stage.is_cacheable && cost.stage.name == "DecodeImage");
+        let mut cacheable = self.costs.iter().filter(|cost| cost.stage.is_cacheable);
+        let decodes = cacheable.any(|cost| cost.stage.name == "DecodeImage");
         let decoded = if decodes { self.recent.decoded_bytes / self.missed() } else { 0.0 };
         // The size of a callable's output is known only from the batches.
-        let has_callable = self
-            .costs
-            .iter()
-            .any(|cost| cost.stage.is_cacheable && cost.stage.kind == StageKind::Callable);
-        let estimate = if has_callable {
-            self.setup.batch_bytes as f64 / self.setup.rows.max(1) as f64
-        } else {
-            decoded.max(self.setup.stored_bytes)
-        };
+        let mut cacheable = self.costs.iter().filter(|cost| cost.stage.is_cacheable);
+        let has_callable = cacheable.any(|cost| cost.stage.kind == StageKind::Callable);
+        let row_bytes = self.setup.batch_bytes as f64 / self.setup.rows.max(1) as f64;
+        let estimate = if has_callable { row_bytes } else { decoded.max(self.setup.stored_bytes) };
         self.setup.declared_cached_bytes.map_or(estimate, |bytes| bytes as f64)
     }
 
@@ -300,11 +293,9 @@ impl Profile {
         let is_busy = setup
             .flight
             .is_some_and(|concurrency| self.loads_in_flight() > 0.8 * concurrency.limit as f64);
-        (is_busy
-            && setup.is_remote
-            && setup.cache.is_none()
-            && recent.loaded_rows < 0.8 * recent.processed)
-            .then(|| recent.loaded_rows / recent.seconds)
+        let is_uncached = setup.is_remote && setup.cache.is_none();
+        let lags = recent.loaded_rows < 0.8 * recent.processed;
+        (is_busy && is_uncached && lags).then(|| recent.loaded_rows / recent.seconds)
     }
 
     /// The mean number of concurrent loads.

@@ -43,12 +43,8 @@ impl Profile {
         rate: f64,
     ) -> Option<Recommendation> {
         let gain = rate / self.recent.rate();
-        (gain >= MIN_GAIN && gain.is_finite()).then_some(Recommendation {
-            action,
-            change,
-            samples_per_second: rate,
-            gain,
-        })
+        let recommendation = Recommendation { action, change, samples_per_second: rate, gain };
+        (gain >= MIN_GAIN && gain.is_finite()).then_some(recommendation)
     }
 
     /// The smallest number of workers that sustains `rate` with some headroom.
@@ -94,11 +90,8 @@ impl Profile {
             (rows / self.step_seconds()).min(self.cores as f64 / (self.cpu() + PROCESS_SECONDS));
         let count = ((1.25 * rate * work).ceil() as usize).clamp(1, MAX_PROCESSES);
         let count = if self.cpu() > 0.8 * work { count.min(self.cores) } else { count };
-        self.recommend(
-            format!("pass num_workers={count}"),
-            json!({"num_workers": count}),
-            rate.min(count as f64 / work),
-        )
+        let rate = rate.min(count as f64 / work);
+        self.recommend(format!("pass num_workers={count}"), json!({"num_workers": count}), rate)
     }
 
     pub fn processes(&self) -> Option<Recommendation> {
@@ -139,11 +132,8 @@ impl Profile {
         if setup.cache.is_some() {
             let size = format_bytes(self.cache_size(CachePoint::Prefix) as u64);
             let action = format!("enlarge the cache to fit all samples, about {size}");
-            return self.recommend(
-                action,
-                json!({}),
-                self.hit_rate_ceiling(CachePoint::Prefix).min(self.demand()),
-            );
+            let rate = self.hit_rate_ceiling(CachePoint::Prefix).min(self.demand());
+            return self.recommend(action, json!({}), rate);
         }
         // Like the cache itself, choose the cache point that saves the most.
         let points =
@@ -151,10 +141,8 @@ impl Profile {
         let is_worthwhile = |&point: &CachePoint| {
             setup.is_remote || saved > READ_MARGIN as f64 / self.disk_ceiling(point)
         };
-        points
-            .filter(is_worthwhile)
-            .filter_map(|point| self.new_cache(point))
-            .max_by(|a, b| a.gain.total_cmp(&b.gain))
+        let caches = points.filter(is_worthwhile).filter_map(|point| self.new_cache(point));
+        caches.max_by(|a, b| a.gain.total_cmp(&b.gain))
     }
 
     fn new_cache(&self, point: CachePoint) -> Option<Recommendation> {
@@ -225,11 +213,8 @@ impl Profile {
         let rate = (self.recent.rate() * allowed.min(room) / in_flight)
             .min(self.cpu_ceiling())
             .min(self.demand());
-        self.recommend(
-            action + ", if the store's latency holds up under more requests",
-            change,
-            rate,
-        )
+        let action = action + ", if the store's latency holds up under more requests";
+        self.recommend(action, change, rate)
     }
 
     /// The memory budget that keeps the workers busy at `rate`, if the current one is smaller.
@@ -250,17 +235,13 @@ impl Profile {
     /// Whether the `memory` budget limits the number of concurrent loads.
     pub fn is_short_of_read_ahead(&self) -> bool {
         let (budget, peak) = self.setup.read_ahead;
-        let has_idle_requests = self
-            .setup
-            .flight
-            .is_some_and(|concurrency| self.loads_in_flight() < 0.5 * concurrency.limit as f64);
+        let limit = self.setup.flight.map(|concurrency| concurrency.limit as f64);
+        let has_idle_requests = limit.is_some_and(|limit| self.loads_in_flight() < 0.5 * limit);
         // A block shuffle's window can also keep the budget small, and more memory would not help.
         let is_by_memory = 5 * budget > 2 * (budget + self.setup.batch_budget);
-        self.setup.is_remote
-            && is_by_memory
-            && (1..FULL_PREFETCH_MEMORY / 12).contains(&budget)
-            && 2 * peak > budget
-            && has_idle_requests
+        let is_small_and_full =
+            (1..FULL_PREFETCH_MEMORY / 12).contains(&budget) && 2 * peak > budget;
+        self.setup.is_remote && is_by_memory && is_small_and_full && has_idle_requests
     }
 
     pub fn more_memory(&self) -> Option<Recommendation> {
@@ -272,21 +253,15 @@ impl Profile {
             None => self.rate_with(self.allowed_workers()),
         };
         let bytes = self.memory_for(rate).filter(|_| self.front != Front::DropIn)?;
-        self.recommend(
-            format!("pass memory=\"{}\"", format_bytes(bytes)),
-            json!({"memory": bytes}),
-            rate,
-        )
+        let action = format!("pass memory=\"{}\"", format_bytes(bytes));
+        self.recommend(action, json!({"memory": bytes}), rate)
     }
 
     pub fn deeper_prefetch(&self) -> Option<Recommendation> {
         let factor = 4 * self.setup.fixed_depth?.div_ceil(self.setup.workers.max(1));
         let rate = self.rate_with(self.allowed_workers());
-        self.recommend(
-            format!("pass prefetch_factor={factor}"),
-            json!({"prefetch_factor": factor}),
-            rate,
-        )
+        let action = format!("pass prefetch_factor={factor}");
+        self.recommend(action, json!({"prefetch_factor": factor}), rate)
     }
 
     /// Recommends out-of-order delivery, optionally together with more workers.

@@ -1,10 +1,11 @@
-//! Predicting a sample's time, in seconds, from its size, its draws and its earlier epochs.
+//! Predicting a sample's time, in seconds, from its size, its random parameters and its earlier
+//! epochs.
 
 use std::collections::HashMap;
 
 use feedline_core::CostFeatures;
 
-/// A constant, and the terms of an effort.
+/// A constant, and the cost features.
 const INPUTS: usize = 1 + CostFeatures::TERMS;
 /// The weight that a sample keeps with each later one, so that the fit follows a warming cache.
 const DECAY: f64 = 0.9995;
@@ -59,7 +60,7 @@ impl CostModel {
 
     /// Least squares with no weight below 0, one weight at a time. More work never takes less time.
     pub fn refit(&mut self) {
-        // The size goes first, so that it gets the credit while the samples are too few to tell.
+        // The size goes first, so that it gets the credit while the samples are too few to notify.
         for at in (0..SWEEPS * INPUTS).map(|turn| (turn + 1) % INPUTS) {
             let products = &self.products[at];
             if products[at] > 0.0 {
@@ -82,7 +83,7 @@ impl CostModel {
         is_odd.then(|| self.predict(index, features))
     }
 
-    /// What the sample took before, corrected for the difference that its draws make.
+    /// What the sample took before, corrected for the difference that its random parameters make.
     fn recall(&self, index: u64, features: &CostFeatures) -> Option<f64> {
         let (time, earlier) = self.history.get(&index)?;
         Some((f64::from(*time) + self.fitted(features) - self.fitted(earlier)).max(0.0))
@@ -133,19 +134,21 @@ mod tests {
     }
 
     #[test]
-    fn an_unseen_sample_is_predicted_from_its_size_and_draws() {
+    fn an_unseen_sample_is_predicted_from_its_size_and_random_parameters() {
         let model = trained();
         assert!(is_near(model.predict(1000, &features(50_000_000, 0.0)), 0.502));
         assert!(is_near(model.predict(1000, &features(100_000, 1.0)), 0.033));
     }
 
     #[test]
-    fn a_seen_sample_is_predicted_from_its_past_and_its_new_draws() {
+    fn a_seen_sample_is_predicted_from_its_past_and_its_new_random_parameters() {
         let mut model = trained();
         model.observe(1000, features(0, 1.0), 0.1);
         assert!(is_near(model.predict(1000, &features(0, 1.0)), 0.1));
         assert!(is_near(model.predict(1000, &features(0, 0.0)), 0.07));
-        (0..8).for_each(|_| model.observe(1000, features(0, 0.0), 0.002));
+        for _ in 0..8 {
+            model.observe(1000, features(0, 0.0), 0.002);
+        }
         assert!(is_near(model.predict(1000, &features(0, 0.0)), 0.002));
     }
 

@@ -1,6 +1,6 @@
 //! When to start what, and which batch a finished sample goes into.
 //!
-//! This is plain state. It has no threads, and is told the time, in seconds from any origin.
+//! This is plain state. It has no threads, and is given the time, in seconds from any origin.
 
 mod choice;
 mod cost;
@@ -8,7 +8,6 @@ mod offload;
 mod queue;
 mod running;
 mod slot_allocator;
-mod stream;
 #[cfg(test)]
 mod tests;
 mod timing;
@@ -24,20 +23,18 @@ use feedline_dataset::batch::{Layout, Outcome, Pool};
 
 use self::choice::Choice;
 use self::cost::CostModel;
-use self::queue::Queue;
-use self::running::Running;
-use self::slot_allocator::SlotAllocator;
-use self::stream::Stream;
-use self::timing::Timing;
-use self::window::Window;
-use crate::Job;
-
 pub use self::cost::MIN_NOTABLE;
 pub use self::offload::Offload;
+use self::queue::Queue;
 pub use self::running::Counts;
-pub use self::stream::{MAX_ROWS, SeqNo};
+use self::running::Running;
+use self::slot_allocator::SlotAllocator;
 pub use self::timing::Spread;
+use self::timing::Timing;
+use self::window::Window;
 pub use self::work::{Assignment, Attempt, Destination, Done, Task, Work};
+use crate::Job;
+use crate::stream::{SeqNo, Stream, first_of, step_of};
 
 /// Long enough to hide the cost of scheduling, and short enough to share a batch among workers.
 const CHUNK_TIME: f64 = 200e-6;
@@ -55,7 +52,7 @@ pub struct Limits {
     pub rows: usize,
     /// The batches that may be open or waiting, if the user has fixed that.
     pub batches: Option<usize>,
-    /// How many whole batches may be handed over before an earlier one.
+    /// How many whole batches may be yielded before an earlier one.
     pub overtaking: usize,
     /// The most steps that may be open, if later ones would need more of the source in memory.
     pub span: Option<usize>,
@@ -81,21 +78,16 @@ pub struct Policy {
     /// Whether rows are gathered from memory, and so are sure to be quick.
     pub columnar: bool,
     pub chunks: Chunks,
-    /// Whether an error fails only its own batch, and the later ones go on.
+    /// Whether an error fails only its own batch, and the later ones continue.
     pub isolates_errors: bool,
-    /// Whether a worker may be given up, and so must hold no seat while it makes a sample.
+    /// Whether a worker may be abandoned, and so must have no batch slot while it loads a sample.
     pub has_timeout: bool,
     /// Whether slow samples are predicted, and started early.
     pub predicts: bool,
 }
 
-/// The effort of the sample at an index, under the root of an epoch's draws.
+/// The cost features of the sample at an index, under an epoch's RNG root.
 pub type Estimate = Box<dyn FnMut(u64, u64) -> CostFeatures + Send>;
-
-enum Order {
-    Kept,
-    Free(SlotAllocator),
-}
 
 pub struct Scheduler {
     policy: Policy,
@@ -110,18 +102,19 @@ pub struct Scheduler {
     stream: Stream,
     window: Window,
     queue: Queue,
-    order: Order,
+    /// `None` if batches keep the planned order.
+    allocator: Option<SlotAllocator>,
     running: Vec<Running>,
-    /// Rows that were made and have no seat yet, by their first ticket.
+    /// Rows that were loaded and have no batch slot yet, by their first sequence number.
     parked: BTreeMap<SeqNo, Outcome>,
-    /// The first row that cannot be made. No later one is started.
+    /// The first row that cannot be loaded. No later one is started.
     failure: Option<(SeqNo, Error)>,
     /// When the user got their batch, unless they have asked for the next.
     yielded_at: Option<f64>,
     user_waits: bool,
     /// No sample of this step or a later one starts early, since its data is not on its way yet.
     pub unread_from: u64,
-    /// It is there if actors make some of the rows.
+    /// Present if actors load some of the rows.
     pub offload: Option<Offload>,
 }
 
@@ -145,7 +138,7 @@ impl Scheduler {
             stream: Stream::default(),
             window: Window::new(limits, layout, pool),
             queue: Queue::default(),
-            order: Order::new(policy),
+            allocator: policy.slip.map(SlotAllocator::new),
             running: Vec::new(),
             parked: BTreeMap::new(),
             failure: None,
@@ -156,7 +149,7 @@ impl Scheduler {
         }
     }
 
-    /// Forgets all work, but not what was learnt from it.
+    /// Forgets all work, but not what was learned from it.
     ///
     /// The old samples are returned, since dropping them may run user code.
     #[must_use]
@@ -164,7 +157,9 @@ impl Scheduler {
         use std::mem::take;
         self.stream.cancel();
         self.stream = Stream::default();
-        (self.order, self.yielded_at, self.user_waits) = (Order::new(self.policy), None, false);
+        self.allocator = self.policy.slip.map(SlotAllocator::new);
+        self.yielded_at = None;
+        self.user_waits = false;
         let samples = (self.window.clear(), take(&mut self.parked), self.failure.take());
         let arrived = self.offload.as_mut().map(|offload| offload.dispatcher.clear());
         (samples, arrived, take(&mut self.queue), take(&mut self.running))
@@ -175,7 +170,7 @@ impl Scheduler {
         let job = job.into();
         let rows = &mut self.window.limits.rows;
         *rows = job.rows(0).max(*rows);
-        // A sampler's steps come one at a time, too often to predict afresh for each.
+        // A sampler's steps come one at a time, too often to predict again for each.
         if job.epoch().is_some() || self.stream.end() == 0 {
             self.unused_observations = self.observed;
         }
@@ -208,7 +203,7 @@ impl Scheduler {
         }
     }
 
-    /// Whether the buffer is low, and more workers are what would mend that.
+    /// Whether the buffer is low, and more workers would help.
     pub fn is_short_of_workers(&self, now: f64) -> bool {
         let Limits { workers, rows, .. } = self.window.limits;
         let lags = self.timing.can_fall_behind(rows, workers) || self.running_slow(now) >= workers;
@@ -270,7 +265,7 @@ impl Scheduler {
         (rows as usize).max(1)
     }
 
-    /// The copying of rows that were made before they had a seat, if there is any to do.
+    /// The copying of rows that were loaded before they had a batch slot, if there is any to do.
     pub fn claim_copying(&mut self, now: f64) -> Option<(Attempt, Work)> {
         let first = *self.parked.first_key_value()?.0;
         if self.window.steps().is_empty() {
@@ -282,10 +277,10 @@ impl Scheduler {
     /// Opens the next batch. If there is no memory for it, its first row fails.
     fn open(&mut self) {
         let step = self.window.steps().end;
-        match (self.window.open(self.stream.rows_at(step)), &mut self.order) {
-            (Err(error), _) => self.fail(self.stream.first_of(step), error),
-            (Ok(()), Order::Free(slot_allocator)) => slot_allocator.advance(&self.stream, step + 1),
-            (Ok(()), Order::Kept) => {}
+        if let Err(error) = self.window.open(self.stream.rows_at(step)) {
+            self.fail(first_of(step), error);
+        } else if let Some(allocator) = &mut self.allocator {
+            allocator.advance(&self.stream, step + 1);
         }
     }
 
@@ -295,9 +290,9 @@ impl Scheduler {
         }
     }
 
-    /// The first ticket that is not to be started.
+    /// The first sequence number that is not to be started.
     fn stop(&self) -> SeqNo {
-        let end = self.stream.first_of(self.stream.end());
+        let end = first_of(self.stream.end());
         self.failure.as_ref().map_or(end, |&(seq, _)| seq)
     }
 
@@ -306,33 +301,29 @@ impl Scheduler {
         let (failed, error) = self.failure.as_ref()?;
         let unfinished = self.running.iter().map(|running| running.seqs.start);
         let assigned = self.offload.as_ref().and_then(|offload| offload.dispatcher.first());
-        let mut unfinished = unfinished
-            .chain(assigned)
-            .chain(self.parked.keys().take(1).copied())
-            .chain([self.queue.first()]);
+        let parked = self.parked.keys().take(1).copied();
+        let mut unfinished = unfinished.chain(assigned).chain(parked).chain([self.queue.first()]);
         unfinished.all(|seq| seq >= *failed).then_some(error)
     }
 
-    /// Whether `take` would give anything.
+    /// Whether `take` would return anything.
     pub fn is_ready(&self) -> bool {
         self.window.ready() > 0 || self.due_failure().is_some()
     }
 
     /// Whether the user should be woken for what is ready.
     ///
-    /// A switch of threads costs a good part of a tiny batch, so those are handed over in bursts.
+    /// A switch of threads costs a good part of a tiny batch, so those are yielded in bursts.
     pub fn is_worth_waking_user(&self, now: f64) -> bool {
         let ready = self.window.ready();
         let work = self.timing.latest().map(|time| time * (ready * self.window.limits.rows) as f64);
-        self.is_ready()
-            && (!self.policy.columnar
-                || work.is_none_or(|work| work >= CHUNK_TIME)
-                || 2 * ready >= self.window.depth()
-                || !self.has_work(now))
+        let is_enough =
+            work.is_none_or(|work| work >= CHUNK_TIME) || 2 * ready >= self.window.depth();
+        self.is_ready() && (!self.policy.columnar || is_enough || !self.has_work(now))
     }
 
-    /// Hands over the next finished batch, with its step. After an error that is not isolated,
-    /// only `clear` is of use.
+    /// Yields the next finished batch, with its step. After an error that is not isolated, only
+    /// `clear` is of use.
     pub fn take(&mut self, now: f64) -> Option<(u64, Result<Batch>)> {
         if let Some(then) = self.yielded_at.take() {
             self.timing.add_user_step(now - then);
@@ -340,32 +331,34 @@ impl Scheduler {
         let oldest = self.window.steps().start;
         let result =
             self.window.take().or_else(|| Some((oldest, Err(self.due_failure()?.clone()))));
-        (self.user_waits, self.yielded_at) = (result.is_none(), result.as_ref().map(|_| now));
-        // Out of order, the seating may still have to step over tickets of the last batches.
-        let in_use = match &self.order {
-            Order::Kept => self.window.steps().start,
-            Order::Free(slot_allocator) => self.stream.step_of(slot_allocator.first_in_doubt()),
+        self.user_waits = result.is_none();
+        self.yielded_at = result.as_ref().map(|_| now);
+        // Out of order, the slot allocator may still have to skip sequence numbers of the last
+        // batches.
+        let in_use = match &self.allocator {
+            None => self.window.steps().start,
+            Some(allocator) => step_of(allocator.first_in_doubt()),
         };
         self.stream.forget_before(in_use.min(self.window.steps().start));
         result
     }
 
-    /// The finished batches, with their steps. They are not handed over.
+    /// The finished batches, with their steps. They are not yielded.
     pub fn finished(&mut self) -> impl Iterator<Item = (u64, &mut Batch)> {
         self.window.finished()
     }
 
-    /// The first step that is neither handed over nor finished.
+    /// The first step that is neither yielded nor finished.
     pub fn first_unfinished(&self) -> u64 {
         self.window.steps().start + self.window.ready() as u64
     }
 
-    /// Whether any step has not been handed over.
+    /// Whether any step has not been yielded.
     pub fn has_steps(&self) -> bool {
         self.window.steps().start < self.stream.end()
     }
 
-    /// Whether every step that has not been handed over is finished.
+    /// Whether every step that has not been yielded is finished.
     pub fn has_loaded_all(&self) -> bool {
         self.window.steps().end == self.stream.end() && self.window.is_finished()
     }
@@ -378,7 +371,7 @@ impl Scheduler {
         self.counts
     }
 
-    /// Goes on from another scheduler's counts.
+    /// Continues from another scheduler's counts.
     pub fn count_from(&mut self, counts: Counts) {
         self.counts = counts;
     }
@@ -393,13 +386,7 @@ impl Scheduler {
         self.costs.last_time(index)
     }
 
-    fn pace(&self) -> f64 {
-        self.timing.pace(self.window.limits.rows, self.window.limits.workers).max(1e-9)
-    }
-}
-
-impl Order {
-    fn new(policy: Policy) -> Self {
-        policy.slip.map_or(Order::Kept, |slip| Order::Free(SlotAllocator::new(slip)))
+    fn batch_interval(&self) -> f64 {
+        self.timing.batch_interval(self.window.limits.rows, self.window.limits.workers).max(1e-9)
     }
 }

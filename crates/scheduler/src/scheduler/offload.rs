@@ -1,16 +1,16 @@
-//! Scheduling for a loader with actors. Every row goes to the dealer in its turn, and comes back
-//! as work for a local thread: to finish what an actor has made, or to make it.
+//! Scheduling for a loader with actors. Every row goes to the dispatcher in its turn, and comes
+//! back as work for a local thread: to finish what an actor has loaded, or to load it.
 
 use feedline_dataset::pipeline::Arrival;
-use feedline_plan::Planned;
 
 use super::choice::Choice;
-use super::{Assignment, Attempt, Order, Scheduler, SeqNo, Work};
-use crate::cluster::{Dispatcher, Sample};
+use super::{Assignment, Attempt, Scheduler, Work};
+use crate::dispatcher::{Dispatcher, Sample};
+use crate::stream::{SeqNo, first_of, step_of};
 
 /// Bounds the time under the lock.
 const MAX_ASSIGNED_AT_ONCE: usize = 4096;
-/// Finishing so many images takes a few hundred microseconds.
+/// Finishing this many images takes a few hundred microseconds.
 const MAX_FINISHED_AT_ONCE: usize = 8;
 
 pub struct Offload {
@@ -22,7 +22,7 @@ pub struct Offload {
 }
 
 impl Scheduler {
-    /// Gives the dealer the next rows, as far as it has room.
+    /// Gives the dispatcher the next rows, as far as it has room.
     pub fn assign(&mut self) {
         let stop = self.stop();
         let Some(Offload { dispatcher, slot_of, .. }) = &mut self.offload else { return };
@@ -31,12 +31,8 @@ impl Scheduler {
                 return;
             }
             let seq = self.queue.take_next(1, &self.stream).start;
-            let (job, step) = self.stream.job_at(self.stream.step_of(seq));
-            let Planned { index, position, .. } = job.row(step, self.stream.row_of(seq));
-            dispatcher.assign(
-                seq,
-                Sample { index, rng_root: job.rng_root_at(position), slot: slot_of(index) },
-            );
+            let (index, rng_root) = self.stream.sample_at(seq);
+            dispatcher.assign(seq, Sample { index, rng_root, slot: slot_of(index) });
         }
     }
 
@@ -50,7 +46,7 @@ impl Scheduler {
         let stop = self.stop();
         let opened = self.window.steps().end;
         let is_wanted = |seq: &SeqNo| *seq < stop;
-        let has_memory = |seq: &SeqNo| match stream.step_of(*seq) {
+        let has_memory = |seq: &SeqNo| match step_of(*seq) {
             step if step < opened => self.window.may_fill(step),
             _ => self.window.may_start_early(),
         };
@@ -62,9 +58,9 @@ impl Scheduler {
         {
             return Some(Choice::Arrived);
         }
-        // Out of order, rows after a failure may have taken the seats of rows before it.
+        // Out of order, rows after a failure may have taken the batch slots of rows before it.
         let mut unplaced = self.parked.keys().next().copied().into_iter().chain(dispatcher.first());
-        let is_needed = stream.first_of(opened) < stop || unplaced.any(|seq| seq < stop);
+        let is_needed = first_of(opened) < stop || unplaced.any(|seq| seq < stop);
         if is_needed && opened < stream.end() && self.window.may_open(1, false) {
             return Some(Choice::Open);
         }
@@ -74,19 +70,17 @@ impl Scheduler {
     pub(super) fn start_arrived(&mut self, now: f64) -> Option<(Attempt, Work)> {
         let dispatcher = &mut self.offload.as_mut()?.dispatcher;
         let first = dispatcher.first_arrived()?;
-        // Out of order, each row asks for its own seat.
-        let most = if matches!(self.order, Order::Kept) { MAX_FINISHED_AT_ONCE } else { 1 };
-        let arrivals = dispatcher.take_arrived(most);
+        // Out of order, each row asks for its own batch slot.
+        let max = if self.allocator.is_none() { MAX_FINISHED_AT_ONCE } else { 1 };
+        let arrivals = dispatcher.take_arrived(max);
         let seqs = first..first + arrivals.len() as u64;
         Some(self.start_loading(seqs, Vec::new(), false, Assignment::Arrived(arrivals), now))
     }
 
     pub(super) fn start_local(&mut self, seq: SeqNo, now: f64) -> Option<(Attempt, Work)> {
         let Offload { dispatcher, prefetch_depth, .. } = self.offload.as_mut()?;
-        let assigned = Assignment::Here {
-            coming: dispatcher.announce_local(*prefetch_depth),
-            failure: dispatcher.take_local(seq),
-        };
+        let coming = dispatcher.announce_local(*prefetch_depth);
+        let assigned = Assignment::Here { coming, failure: dispatcher.take_local(seq) };
         Some(self.start_loading(seq..seq + 1, Vec::new(), false, assigned, now))
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use feedline_core::{CostFeatures, SampleError};
 
-use super::stream::{SeqNo, Stream};
+use crate::stream::{SeqNo, Stream, first_of, step_of};
 
 /// A sample within the horizon.
 pub struct Upcoming {
@@ -16,15 +16,15 @@ pub struct Upcoming {
 
 #[derive(Default)]
 pub struct Queue {
-    /// The first ticket that has neither started nor been set apart.
+    /// The first sequence number that has neither started nor been set apart.
     next: SeqNo,
-    /// The later tickets that have.
+    /// The later sequence numbers that have.
     out_of_turn: BTreeSet<SeqNo>,
     /// The predicted seconds of those that are set apart.
     slow: BTreeMap<SeqNo, f64>,
     /// No prediction in `slow` is above this.
     slowest: f64,
-    /// Rows whose worker was given up, each with the samples that have timed out in its place.
+    /// Rows whose worker was abandoned, each with the samples that have timed out in its place.
     pub again: BTreeMap<SeqNo, Vec<SampleError>>,
     upcoming: VecDeque<Upcoming>,
     horizon: SeqNo,
@@ -35,23 +35,23 @@ impl Queue {
         self.next
     }
 
-    /// The first ticket that has not started.
+    /// The first sequence number that has not started.
     pub fn first(&self) -> SeqNo {
         let others = self.slow.keys().take(1).chain(self.again.keys().take(1));
         others.fold(self.next, |first, &seq| first.min(seq))
     }
 
-    /// The predicted-slow tickets in order, with their seconds, and a bound on those.
+    /// The predicted-slow sequence numbers in order, with their seconds, and a bound on those.
     pub fn slow(&self) -> (impl Iterator<Item = (SeqNo, f64)>, f64) {
         (self.slow.iter().map(|(&seq, &cost)| (seq, cost)), self.slowest)
     }
 
-    /// Starts up to `most` consecutive rows of one batch.
-    pub fn take_next(&mut self, most: usize, stream: &Stream) -> Range<SeqNo> {
+    /// Starts up to `max` consecutive rows of one batch.
+    pub fn take_next(&mut self, max: usize, stream: &Stream) -> Range<SeqNo> {
         let first = self.next;
-        let step = stream.step_of(self.next);
-        let batch_end = stream.first_of(step) + stream.rows_at(step) as u64;
-        let end = batch_end.min(first.saturating_add(most as u64));
+        let step = step_of(self.next);
+        let batch_end = first_of(step) + stream.rows_at(step) as u64;
+        let end = batch_end.min(first.saturating_add(max as u64));
         let end = self.out_of_turn.first().map_or(end, |&taken| end.min(taken));
         self.next = stream.after(end - 1);
         self.skip_out_of_turn(stream);
@@ -67,23 +67,23 @@ impl Queue {
         self.upcoming.len()
     }
 
-    /// Extends the horizon to `step`, or as far as `most` samples reach.
+    /// Extends the horizon to `step`, by at most `max` samples.
     pub fn look_ahead(
         &mut self,
         step: u64,
-        most: usize,
+        max: usize,
         stream: &Stream,
         mut describe: impl FnMut(SeqNo) -> Upcoming,
     ) {
         while self.upcoming.pop_front_if(|sample| sample.seq < self.next).is_some() {}
         self.horizon = self.horizon.max(self.next);
-        while stream.step_of(self.horizon) < step.min(stream.end()) && self.upcoming.len() < most {
+        while step_of(self.horizon) < step.min(stream.end()) && self.upcoming.len() < max {
             self.upcoming.push_back(describe(self.horizon));
             self.horizon = stream.after(self.horizon);
         }
     }
 
-    /// Decides afresh which samples within the horizon are set apart: those that get a prediction.
+    /// Decides again which samples within the horizon are set apart: those that get a prediction.
     pub fn set_apart(&mut self, stream: &Stream, if_slow: impl Fn(&Upcoming) -> Option<f64>) {
         for seq in self.slow.split_off(&self.next).into_keys() {
             self.out_of_turn.remove(&seq);

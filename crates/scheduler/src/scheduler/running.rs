@@ -1,4 +1,4 @@
-//! The life of a piece of work: its start, its seat, and its end or its time-out.
+//! The life of a piece of work: its start, its batch slot, and its end or its timeout.
 
 use std::ops::Range;
 
@@ -6,30 +6,30 @@ use feedline_core::SampleError;
 use feedline_dataset::batch::Chunk;
 use feedline_telemetry::Observation;
 
-use super::stream::SeqNo;
-use super::{Assignment, Attempt, Destination, Done, Order, Scheduler, Task, Work};
+use super::{Assignment, Attempt, Destination, Done, Scheduler, Task, Work};
 use crate::OnError;
+use crate::stream::{SeqNo, row_of, step_of};
 
 /// If this many samples time out in one place, it is not the samples.
-const MAX_TIME_OUTS: usize = 10;
+const MAX_TIMEOUTS: usize = 10;
 
-/// Work that a worker has.
+#[derive(Default)]
 pub struct Running {
     attempt: Attempt,
     pub seqs: Range<SeqNo>,
     started: f64,
-    /// The step of its seats, once it has any.
+    /// The step of its batch slots, once it has any.
     placed_at: Option<u64>,
-    /// False for copying, and for finishing what an actor has made.
-    is_making: bool,
+    /// False for copying, and for finishing what an actor has loaded.
+    is_loading: bool,
     predicted_slow: bool,
     timed_out: Vec<SampleError>,
 }
 
-/// Totals since the scheduler was made.
+/// Totals since the scheduler was created.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
-    pub made: u64,
+    pub loaded: u64,
     pub slow: u64,
     pub started_early: u64,
     /// Samples that went into a later batch than their own.
@@ -46,38 +46,30 @@ impl Scheduler {
         assigned: Assignment,
         now: f64,
     ) -> (Attempt, Work) {
-        let step = self.stream.step_of(seqs.start);
+        let stream_step = step_of(seqs.start);
         let count = seqs.end - seqs.start;
-        if step >= self.window.steps().end {
+        if stream_step >= self.window.steps().end {
             self.window.charge_early(seqs.start, None);
         }
         let loose = self.policy.has_timeout && !self.policy.columnar;
-        let at_once = !loose && matches!(self.order, Order::Kept);
+        let at_once = !loose && self.allocator.is_none();
         let destination = match at_once.then(|| self.place_rows(seqs.clone())).flatten() {
             Some(chunk) => Destination::BatchSlots(chunk),
             None if loose || count > 1 => Destination::Loose,
             None => Destination::AskLater,
         };
-        let (job, own_step) = self.stream.job_at(step);
-        let row = self.stream.row_of(seqs.start);
+        let (job, step) = self.stream.job_at(stream_step);
+        let row = row_of(seqs.start);
         let job = job.clone();
         let rows = row..row + count as usize;
         let running = self.add_running(seqs, now);
-        running.placed_at = matches!(destination, Destination::BatchSlots(_)).then_some(step);
-        running.is_making = !matches!(assigned, Assignment::Arrived(_));
-        (running.predicted_slow, running.timed_out) = (predicted_slow, timed_out.clone());
-        (
-            running.attempt,
-            Work::Load(Task {
-                job,
-                step: own_step,
-                stream_step: step,
-                rows,
-                destination,
-                timed_out,
-                assigned,
-            }),
-        )
+        running.placed_at =
+            matches!(destination, Destination::BatchSlots(_)).then_some(stream_step);
+        running.is_loading = !matches!(assigned, Assignment::Arrived(_));
+        running.predicted_slow = predicted_slow;
+        running.timed_out = timed_out.clone();
+        let task = Task { job, step, stream_step, rows, destination, timed_out, assigned };
+        (running.attempt, Work::Load(task))
     }
 
     pub(super) fn start_placing(&mut self, now: f64) -> Option<(Attempt, Work)> {
@@ -89,77 +81,69 @@ impl Scheduler {
         }
         let job = self.stream.job_at(chunk.assembly().step).0.clone();
         let running = self.add_running(first..first + placed as u64, now);
-        (running.placed_at, running.is_making) = (Some(chunk.assembly().step), false);
+        running.placed_at = Some(chunk.assembly().step);
         Some((running.attempt, Work::Place(job, chunk, outcome)))
     }
 
     fn add_running(&mut self, seqs: Range<SeqNo>, started: f64) -> &mut Running {
         self.attempts += 1;
-        self.running.push_mut(Running {
-            attempt: Attempt(self.attempts),
-            seqs,
-            started,
-            placed_at: None,
-            is_making: true,
-            predicted_slow: false,
-            timed_out: Vec::new(),
-        })
+        let attempt = Attempt(self.attempts);
+        self.running.push_mut(Running { attempt, seqs, started, ..Running::default() })
     }
 
-    /// The step that has a seat for `seq` now.
+    /// The step that has a batch slot for `seq` now.
     pub(super) fn offer(&self, seq: SeqNo) -> Option<u64> {
-        match &self.order {
-            Order::Kept => {
-                Some(self.stream.step_of(seq)).filter(|step| self.window.steps().contains(step))
-            }
+        match &self.allocator {
+            None => Some(step_of(seq)).filter(|step| self.window.steps().contains(step)),
             // One that was started early waits for its turn, or slow samples would come in lumps.
-            Order::Free(slot_allocator) => slot_allocator
+            Some(allocator) => allocator
                 .offer(seq, &self.stream)
-                .filter(|&step| seq < self.queue.next() || self.stream.step_of(seq) <= step),
+                .filter(|&step| seq < self.queue.next() || step_of(seq) <= step),
         }
     }
 
-    /// Seats for as many of `seqs`, from the first on, as go into one batch.
+    /// Batch slots for as many of `seqs`, from the first on, as go into one batch.
     fn place_rows(&mut self, seqs: Range<SeqNo>) -> Option<Chunk> {
         let step = self.offer(seqs.start)?;
         let stream = &self.stream;
-        let Order::Free(slot_allocator) = &mut self.order else {
-            let row = stream.row_of(seqs.start);
+        let Some(allocator) = &mut self.allocator else {
+            let row = row_of(seqs.start);
             let count = seqs.end - seqs.start;
             return self.window.batch_slot(step, Some(row), count as usize);
         };
-        let slip = step.saturating_sub(stream.step_of(seqs.start));
+        let slip = step.saturating_sub(step_of(seqs.start));
         let mut count = 0;
         for seq in seqs {
-            if slot_allocator.offer(seq, stream) != Some(step) {
+            if allocator.offer(seq, stream) != Some(step) {
                 break;
             }
-            slot_allocator.accept(seq);
+            allocator.accept(seq);
             count += 1;
         }
-        slot_allocator.advance(stream, self.window.steps().end);
+        allocator.advance(stream, self.window.steps().end);
         self.counts.overtaken += if slip > 0 { count as u64 } else { 0 };
         self.counts.largest_slip = self.counts.largest_slip.max(slip);
         self.window.batch_slot(step, None, count)
     }
 
-    /// A seat for the sample of `attempt`, which has come to its last pass.
+    /// A batch slot for the sample of `attempt`, which has come to its last pass.
     pub fn batch_slot(&mut self, attempt: Attempt) -> Option<Chunk> {
         let at = self.position_of(attempt)?;
         let seqs = self.running[at].seqs.clone();
         // Opening its batch now saves a copy later.
-        let unopened =
-            (self.stream.step_of(seqs.start) + 1).saturating_sub(self.window.steps().end);
+        let unopened = (step_of(seqs.start) + 1).saturating_sub(self.window.steps().end);
         if self.offer(seqs.start).is_none() && unopened > 0 && self.window.may_open(unopened, false)
         {
-            (0..unopened).for_each(|_| self.open());
+            for _ in 0..unopened {
+                self.open();
+            }
         }
         let chunk = self.place_rows(seqs)?;
         self.running[at].placed_at = Some(chunk.assembly().step);
         Some(chunk)
     }
 
-    /// Takes in what became of `attempt`. If that was given up, `done` is returned for dropping.
+    /// Takes in what became of `attempt`. If that was abandoned, `done` is returned for dropping.
     #[must_use]
     pub fn finish(
         &mut self,
@@ -169,15 +153,17 @@ impl Scheduler {
         now: f64,
     ) -> Option<Done> {
         let Some(at) = self.position_of(attempt) else { return Some(done) };
-        let Running { seqs, started, placed_at, is_making, predicted_slow, .. } =
+        let Running { seqs, started, placed_at, is_loading, predicted_slow, .. } =
             self.running.swap_remove(at);
         let isolates = self.policy.isolates_errors;
         let (rows, error) = match done {
             Done::Placed { rows, loose_bytes, error, batch } => {
-                let step = placed_at.expect("seats come only from the scheduler");
+                let step = placed_at.expect("batch slots come only from the scheduler");
                 self.window.learn(rows, loose_bytes);
                 self.window.add_loose(step, loose_bytes);
-                batch.into_iter().for_each(|batch| self.window.finish(step, batch));
+                if let Some(batch) = batch {
+                    self.window.finish(step, batch);
+                }
                 (rows, error.filter(|_| !isolates))
             }
             Done::Loose(mut outcome) => {
@@ -185,7 +171,7 @@ impl Scheduler {
                 let bytes = outcome.loose_bytes();
                 let error = outcome.error.take_if(|_| !isolates || rows == 0);
                 self.window.learn(rows, bytes);
-                if self.stream.step_of(seqs.start) >= self.window.steps().end {
+                if step_of(seqs.start) >= self.window.steps().end {
                     self.window.charge_early(seqs.start, Some(bytes));
                 }
                 if rows > 0 {
@@ -194,15 +180,17 @@ impl Scheduler {
                 (rows, error)
             }
         };
-        error.into_iter().for_each(|error| self.fail(seqs.start + rows as u64, error));
-        if is_making && rows > 0 {
+        if let Some(error) = error {
+            self.fail(seqs.start + rows as u64, error);
+        }
+        if is_loading && rows > 0 {
             let time = (now - started) / rows as f64;
             let is_slow = self.timing.add(time);
             if !predicted_slow {
                 self.timing.add_ordinary(time);
             }
             self.counts.slow += u64::from(is_slow && rows == 1 && !self.policy.columnar);
-            self.counts.made += rows as u64;
+            self.counts.loaded += rows as u64;
         }
         for &Observation { index, features, time } in observations {
             self.costs.observe(index, features, time);
@@ -212,19 +200,19 @@ impl Scheduler {
         None
     }
 
-    /// Gives up `attempt`, which is stuck on its row at `offset`. Its other rows are made again.
+    /// Cancels `attempt`, which is stuck on its row at `offset`. Its other rows are loaded again.
     pub fn time_out(&mut self, attempt: Attempt, offset: usize, mut error: SampleError) {
         let Some(at) = self.position_of(attempt) else { return };
         let Running { seqs, placed_at, mut timed_out, .. } = self.running.swap_remove(at);
         let stuck = seqs.start + offset as u64;
-        // The stuck thread may yet write to its seats, so their batch is lost.
+        // The stuck thread may yet write to its batch slots, so their batch is lost.
         if placed_at.is_some() {
             return self.fail(seqs.start, error.into());
         }
-        let policy = self.stream.job_at(self.stream.step_of(stuck)).0.on_error;
+        let policy = self.stream.job_at(step_of(stuck)).0.on_error;
         self.queue.again.extend(seqs.map(|seq| (seq, Vec::new())));
-        if timed_out.len() + 1 == MAX_TIME_OUTS {
-            error.reason += &format!(". That makes {MAX_TIME_OUTS} time-outs for one row");
+        if timed_out.len() + 1 == MAX_TIMEOUTS {
+            error.reason += &format!(". That makes {MAX_TIMEOUTS} timeouts for one row");
         } else if policy == OnError::Replace && error.bad_data {
             timed_out.push(error);
             self.queue.again.insert(stuck, timed_out);
@@ -233,11 +221,11 @@ impl Scheduler {
         self.fail(stuck, error.into());
     }
 
-    /// Gives up `attempt`, which is stuck on none of its own rows. All are made again.
+    /// Cancels `attempt`, which is stuck on none of its own rows. All are loaded again.
     pub fn start_over(&mut self, attempt: Attempt) {
         let Some(at) = self.position_of(attempt) else { return };
         let Running { seqs, placed_at, timed_out, .. } = self.running.swap_remove(at);
-        debug_assert!(placed_at.is_none(), "a worker that may be given up holds no seat");
+        debug_assert!(placed_at.is_none(), "a worker that may be given up has no batch slot");
         self.queue.again.extend(seqs.map(|seq| (seq, timed_out.clone())));
     }
 
@@ -245,7 +233,7 @@ impl Scheduler {
     pub fn running_slow(&self, now: f64) -> usize {
         let limit = self.timing.spread().map_or(0.0, |spread| spread.slow);
         let is_slow = |running: &&Running| running.predicted_slow || now - running.started > limit;
-        self.running.iter().filter(|running| running.is_making).filter(is_slow).count()
+        self.running.iter().filter(|running| running.is_loading).filter(is_slow).count()
     }
 
     pub(super) fn running_predicted_slow(&self) -> usize {

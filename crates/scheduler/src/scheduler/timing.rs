@@ -30,7 +30,7 @@ pub struct Spread {
 }
 
 impl Timing {
-    /// Records a sample's time, and says whether it counts as slow.
+    /// Records a sample's time, and returns whether it counts as slow.
     pub fn add(&mut self, time: f64) -> bool {
         let before = self.spread;
         self.latest = Some(self.latest.map_or(time, |earlier| (3.0 * earlier + time) / 4.0));
@@ -57,7 +57,9 @@ impl Timing {
     fn summarise(&mut self) {
         let mut times = [0.0; RECENT];
         let count = self.recent.len();
-        times.iter_mut().zip(&self.recent).for_each(|(copy, &(time, _))| *copy = time);
+        for (copy, &(time, _)) in times.iter_mut().zip(&self.recent) {
+            *copy = time;
+        }
         let times = &mut times[..count];
         let mean = times.iter().sum::<f64>() / count as f64;
         let [p90, p75] = [90, 75]
@@ -76,7 +78,7 @@ impl Timing {
         self.latest
     }
 
-    /// Records the time from handing over a batch until the user asked for the next.
+    /// Records the time from yielding a batch until the user asked for the next.
     pub fn add_user_step(&mut self, time: f64) {
         // A pause to validate or to save must not make the user look slow.
         let smoothed = |step: f64| (3.0 * step + time.min(2.0 * step.max(1e-3))) / 4.0;
@@ -84,7 +86,7 @@ impl Timing {
     }
 
     /// The time from one batch to the next: the user's step, or the workers' if they are slower.
-    pub fn pace(&self, rows: usize, workers: usize) -> f64 {
+    pub fn batch_interval(&self, rows: usize, workers: usize) -> f64 {
         self.workers_step(rows, workers).max(self.user_step.unwrap_or(0.0))
     }
 
@@ -129,9 +131,11 @@ mod tests {
     }
 
     #[test]
-    fn one_long_pause_hardly_moves_the_pace() {
+    fn one_long_pause_hardly_moves_the_batch_interval() {
         let mut timing = Timing::default();
-        [0.1, 0.1, 60.0].into_iter().for_each(|step| timing.add_user_step(step));
-        assert!(timing.pace(8, 2) < 0.13);
+        for step in [0.1, 0.1, 60.0] {
+            timing.add_user_step(step);
+        }
+        assert!(timing.batch_interval(8, 2) < 0.13);
     }
 }

@@ -9,7 +9,7 @@ use feedline_dataset::Batch;
 use feedline_dataset::batch::{Assembly, Chunk, Claims, Guess, Layout, Pool};
 
 use super::Limits;
-use super::stream::{MAX_ROWS, SeqNo};
+use crate::stream::{MAX_ROWS, SeqNo};
 
 /// Batches ahead of the user, to ride out jitter. More would only cost memory and cache.
 const DEPTH: usize = 4;
@@ -21,7 +21,8 @@ const MAX_ADDED: usize = 64;
 /// One of those goes again after this many batches for which the user did not wait.
 const CALM_BATCHES: u32 = 256;
 
-/// A batch that was opened and has not been handed over.
+/// A batch that was opened and has not been yielded.
+#[derive(Default)]
 struct Entry {
     /// The memory counted against the budget: a forecast, until more is really used.
     charge: usize,
@@ -29,7 +30,7 @@ struct Entry {
     claims: Option<Claims>,
     placed: usize,
     result: Option<Result<Batch>>,
-    /// Whether it was handed over before an earlier batch.
+    /// Whether it was yielded before an earlier batch.
     overtook: bool,
 }
 
@@ -75,13 +76,16 @@ impl Window {
 
     /// Starts again at step 0, and returns the old batches.
     pub fn clear(&mut self) -> impl Sized + use<> {
-        (self.front, self.gone, self.charged, self.early_bytes) = (0, 0, 0, 0);
+        self.front = 0;
+        self.gone = 0;
+        self.charged = 0;
+        self.early_bytes = 0;
         self.early.clear();
         self.settle();
         std::mem::take(&mut self.entries)
     }
 
-    /// What was learnt of a batch's size is forgotten.
+    /// What was learned of a batch's size is forgotten.
     pub fn set_limits(&mut self, limits: Limits) {
         self.limits = limits;
         self.listed_bytes = self.layout.is_complete.then_some(0);
@@ -93,7 +97,7 @@ impl Window {
         self.front..self.front + self.entries.len() as u64
     }
 
-    /// Whether a sample of the open `step` may start. The oldest batch always goes on, or nothing
+    /// Whether a sample of the open `step` may start. The oldest batch always continues, or nothing
     /// would ever free memory.
     pub fn may_fill(&self, step: u64) -> bool {
         step <= self.front || self.charged <= self.budget()
@@ -102,7 +106,7 @@ impl Window {
     /// Whether the next `count` batches may be opened. With `deeper`, the depth may grow for them.
     pub fn may_open(&self, count: u64, deeper: bool) -> bool {
         let len = (self.entries.len() - self.gone).saturating_add(count as usize);
-        if [self.limits.batches, self.limits.span].into_iter().flatten().any(|most| len > most) {
+        if [self.limits.batches, self.limits.span].into_iter().flatten().any(|max| len > max) {
             return false;
         }
         let Some(bytes) = self.forecast() else {
@@ -126,20 +130,14 @@ impl Window {
         let used = self.layout.bytes(capacity);
         let claims = Some(Claims::new(assembly));
         let charge = self.forecast().unwrap_or(used);
-        self.entries.push_back(Entry {
-            charge,
-            used,
-            claims,
-            placed: 0,
-            result: None,
-            overtook: false,
-        });
+        self.entries.push_back(Entry { charge, used, claims, ..Entry::default() });
         self.charged += charge;
         while let Some(early) = self.early.first_entry()
             && *early.key() / MAX_ROWS <= step
         {
             let charge = early.remove();
-            (self.charged, self.early_bytes) = (self.charged - charge, self.early_bytes - charge);
+            self.charged -= charge;
+            self.early_bytes -= charge;
         }
         let beyond_base = (self.entries.len() - self.gone).saturating_sub(self.base_depth());
         self.added_depth = self.added_depth.max(beyond_base);
@@ -160,7 +158,8 @@ impl Window {
         })
     }
 
-    /// Charges a sample whose batch is not open: with `bytes` once it is made, or else the forecast.
+    /// Charges a sample whose batch is not open: with `bytes` once it is loaded, or else the
+    /// forecast.
     pub fn charge_early(&mut self, seq: SeqNo, bytes: Option<usize>) {
         let charge = bytes.unwrap_or(self.forecast().unwrap_or(0).div_ceil(self.limits.rows));
         let old = self.early.insert(seq, charge).unwrap_or(0);
@@ -174,16 +173,19 @@ impl Window {
         let entry = self.entry(step)?;
         let row = row.unwrap_or(entry.placed);
         let (chunk, rest) = entry.claims.take()?.take(row..row + count);
-        (entry.claims, entry.placed) = (rest, entry.placed + count);
+        entry.claims = rest;
+        entry.placed += count;
         Some(chunk)
     }
 
-    /// Takes the first rows that were made, and their bytes outside columns, as a first forecast.
+    /// Takes the first rows that were loaded, and their bytes outside columns, as a first forecast.
     pub fn learn(&mut self, rows: usize, loose_bytes: usize) {
         if self.listed_bytes.is_none() && rows > 0 {
             self.listed_bytes = Some(loose_bytes.div_ceil(rows).saturating_mul(self.limits.rows));
             let forecast = self.forecast().unwrap_or(0);
-            self.steps().for_each(|step| self.recharge(step, forecast));
+            for step in self.steps() {
+                self.recharge(step, forecast);
+            }
         }
     }
 
@@ -231,12 +233,11 @@ impl Window {
         }
     }
 
-    /// Hands over the next finished batch with its step. It then no longer counts against the budget.
+    /// Yields the next finished batch with its step. It then no longer counts against the budget.
     pub fn take(&mut self) -> Option<(u64, Result<Batch>)> {
-        let prefetch_depth =
-            if self.gone < self.limits.overtaking { self.entries.len() } else { 1 };
+        let candidates = if self.gone < self.limits.overtaking { self.entries.len() } else { 1 };
         let Some(at) =
-            self.entries.iter().take(prefetch_depth).position(|entry| entry.result.is_some())
+            self.entries.iter().take(candidates).position(|entry| entry.result.is_some())
         else {
             self.calm = 0;
             return None;
@@ -245,9 +246,11 @@ impl Window {
         let entry = &mut self.entries[at];
         let result = entry.result.take();
         self.charged -= std::mem::take(&mut entry.charge);
-        (entry.overtook, self.gone) = (true, self.gone + 1);
+        entry.overtook = true;
+        self.gone += 1;
         while self.entries.pop_front_if(|entry| entry.overtook).is_some() {
-            (self.front, self.gone) = (self.front + 1, self.gone - 1);
+            self.front += 1;
+            self.gone -= 1;
         }
         self.calm = (self.calm + 1) % CALM_BATCHES;
         self.added_depth = self.added_depth.saturating_sub((self.calm == 0).into());
@@ -290,7 +293,7 @@ impl Window {
         self.ready() < self.capacity().div_ceil(4)
     }
 
-    /// The most memory that samples not yet handed over have been charged.
+    /// The most memory that samples not yet yielded have been charged.
     pub fn peak_bytes(&self) -> usize {
         self.peak
     }
@@ -357,8 +360,7 @@ impl Window {
         self.pool.set_room(useful.min(self.budget()).saturating_sub(self.charged));
         // Indexes get only what batches have no use for, which the first of those shows.
         let needed = self.forecast().map_or(usize::MAX, |_| useful.max(self.peak));
-        self.pool
-            .seek_indexes
-            .set_room(self.limits.memory.saturating_sub(needed).min(self.limits.memory / 2));
+        let memory = self.limits.memory;
+        self.pool.seek_indexes.set_room(memory.saturating_sub(needed).min(memory / 2));
     }
 }

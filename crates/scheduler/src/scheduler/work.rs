@@ -9,15 +9,15 @@ use feedline_dataset::batch::{Assembly, Chunk, Outcome};
 use feedline_dataset::pipeline::Arrival;
 
 use crate::Job;
-use crate::cluster::Id;
+use crate::dispatcher::Id;
 
-/// Names one piece of work. Once the scheduler has given it up, all that it reports is ignored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Names one piece of work. Once the scheduler has abandoned it, all that it reports is ignored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Attempt(pub(super) u64);
 
 pub enum Work {
     Load(Task),
-    /// Copy rows that were made before they had a seat.
+    /// Copy rows that were loaded before they had a batch slot.
     Place(Arc<Job>, Chunk, Outcome),
 }
 
@@ -37,7 +37,7 @@ pub struct Task {
 /// How rows came to a worker of a loader that has actors.
 pub enum Assignment {
     No,
-    /// An actor has made them.
+    /// An actor has loaded them.
     Arrived(Vec<Arrival>),
     Here {
         /// The indices to read ahead.
@@ -49,7 +49,7 @@ pub enum Assignment {
 
 pub enum Destination {
     BatchSlots(Chunk),
-    /// Ask the scheduler for a seat at the last pass. There may be none yet.
+    /// Ask the scheduler for a batch slot at the last pass. There may be none yet.
     AskLater,
     /// Memory of the rows' own.
     Loose,

@@ -1,4 +1,4 @@
-//! A compact list of files: 16 bytes and the name for each, with no allocation of its own.
+//! A compact list of files: 16 bytes and the name for each, and no allocation per file.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -70,9 +70,8 @@ impl FileIndex {
         let folder = self.folders.partition_point(|&(_, first)| first <= row) - 1;
         let folder = &self.folders[folder].0;
         let name = self.name(row);
-        let mut path = PathBuf::with_capacity(
-            root.as_os_str().len() + folder.as_os_str().len() + name.len() + 2,
-        );
+        let len = root.as_os_str().len() + folder.as_os_str().len() + name.len() + 2;
+        let mut path = PathBuf::with_capacity(len);
         path.extend([root, folder, Path::new(name)]);
         path
     }

@@ -9,16 +9,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use feedline_core::{Progress, Result};
+use feedline_core::{Progress, Result, parallel};
 
 pub use self::index::FileIndex;
 use crate::file::open_error;
-use crate::parallel;
 
-/// What operating systems leave in folders, beside names that start with a dot.
-const LITTER: [&str; 5] = ["thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"];
+/// Files that operating systems leave in folders, besides those that start with a dot.
+const SYSTEM_FILES: [&str; 5] = ["thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir"];
 
-/// A count of paths that were passed over, with the first of them.
+/// A count of skipped paths, with the first of them.
 #[derive(Default)]
 pub struct Skipped {
     pub count: u64,
@@ -36,7 +35,7 @@ impl Skipped {
     }
 }
 
-/// A sentence on what was passed over, if anything was.
+/// A note on the skipped paths, if there are any.
 pub fn note(what: &str, skipped: &Skipped) -> Option<String> {
     let first = skipped.first.as_ref()?.display();
     Some(format!("{what}: {}, the first being {first}", skipped.count))
@@ -84,7 +83,7 @@ impl Listing {
     }
 }
 
-/// Lists folders below `root`. Every path that it takes or gives is relative to `root`.
+/// Lists folders below `root`. All paths in its arguments and results are relative to `root`.
 pub struct Lister<'a> {
     pub root: &'a Path,
     /// Without the dot.
@@ -127,7 +126,9 @@ impl Lister<'_> {
         files.sort_unstable();
         subfolders.sort_unstable();
         listing.files.push_folder(folder.to_owned());
-        files.iter().for_each(|(name, size)| listing.files.push_file(name, *size));
+        for (name, size) in files {
+            listing.files.push_file(&name, size);
+        }
         Ok((listing, subfolders))
     }
 
@@ -142,7 +143,9 @@ impl Lister<'_> {
         // torchvision orders folders by their whole path as a string, not by components.
         folders.sort_unstable_by(|(a, _), (b, _)| a.as_os_str().cmp(b.as_os_str()));
         let mut tree = Listing::default();
-        folders.into_iter().for_each(|(_, listing)| tree.append(listing));
+        for (_, listing) in folders {
+            tree.append(listing);
+        }
         Ok(tree)
     }
 
@@ -174,7 +177,7 @@ impl Lister<'_> {
     }
 }
 
-/// What an entry is or links to; `None` for a link that leads nowhere.
+/// The metadata of an entry or of its link's target; `None` for a broken link.
 fn follow(entry: &DirEntry) -> io::Result<Option<Metadata>> {
     if entry.file_type()?.is_symlink() {
         return Ok(fs::metadata(entry.path()).ok());
@@ -183,7 +186,8 @@ fn follow(entry: &DirEntry) -> io::Result<Option<Metadata>> {
 }
 
 pub fn is_litter(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(b".") || LITTER.iter().any(|known| name.eq_ignore_ascii_case(known))
+    name.as_bytes().starts_with(b".")
+        || SYSTEM_FILES.iter().any(|known| name.eq_ignore_ascii_case(known))
 }
 
 fn identity(folder: &Path) -> Result<(u64, u64)> {

@@ -1,16 +1,18 @@
-//! A path in a store, and the operations that need no version of a file.
+//! A path in a store, and the operations that do not depend on a file's version.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use feedline_core::{Fault, Progress, Result};
+use feedline_core::{Error, Fault, Progress, Result};
 use feedline_sys::OpenFiles;
 
 use super::Object;
-use crate::listing::{is_litter, readable};
-use crate::remote::{Remote, cloud};
+use crate::file::read_record;
+use crate::listing::{Lister, is_litter, readable};
+use crate::remote::Remote;
 use crate::{LoggedTable, TableFormat, local};
 
 #[derive(Clone)]
@@ -28,18 +30,18 @@ pub struct Address {
 
 impl Address {
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
-        Self { store: self.store.clone(), path: self.path.join(name) }
+        self.with_path(self.path.join(name))
     }
 
-    /// The folder that it lies in. The top one lies in itself.
+    /// The parent folder. The root is its own parent.
     pub fn parent(&self) -> Self {
-        Self { store: self.store.clone(), path: self.path.parent().unwrap_or(&self.path).into() }
+        self.with_path(self.path.parent().unwrap_or(&self.path))
     }
 
-    /// The same place, without any local link or `..` in its path.
+    /// The same location, with local links and `..` resolved.
     pub fn resolved(&self) -> Self {
         let path = self.local().and_then(|path| path.canonicalize().ok());
-        Self { store: self.store.clone(), path: path.unwrap_or_else(|| self.path.clone()) }
+        self.with_path(path.as_ref().unwrap_or(&self.path))
     }
 
     /// The path, if it is a local one.
@@ -47,7 +49,7 @@ impl Address {
         matches!(self.store, Store::Local(_)).then_some(&self.path)
     }
 
-    /// The address for people, without any secret in it.
+    /// The address for messages, with secrets redacted.
     pub fn place(&self) -> String {
         match &self.store {
             Store::Local(_) => readable(&self.path),
@@ -61,8 +63,8 @@ impl Address {
         Some(remote.url(self.key()))
     }
 
-    pub(crate) fn in_same_store(&self, key: &str) -> Self {
-        Self { store: self.store.clone(), path: key.into() }
+    pub(crate) fn with_path(&self, path: impl Into<PathBuf>) -> Self {
+        Self { store: self.store.clone(), path: path.into() }
     }
 
     pub(crate) fn open_files(&self) -> &OpenFiles {
@@ -89,7 +91,7 @@ impl Address {
             Store::Local(_) => local::stat(&self.path)?,
             Store::Remote(remote) => remote.stat(self.key())?,
         };
-        Ok(found.map(|(stat, modified)| Object::new(self.clone(), name, stat, modified)))
+        Ok(found.map(|stat| Object::new(self.clone(), name, stat)))
     }
 
     /// Whether a file is here. Some servers refuse access to a missing file instead of answering
@@ -101,51 +103,51 @@ impl Address {
         }
     }
 
-    /// The files below here, down to `depth` folders, in no order. Hidden ones are left out.
+    /// The files below here, down to `depth` folders, unsorted. Hidden ones are skipped.
     pub fn list(&self, depth: usize, progress: &Progress) -> Result<Vec<Object>> {
-        self.list_with_tables(depth, progress).map(|(objects, _)| objects)
+        self.walk(depth, &mut Vec::new(), progress)
     }
 
-    /// The same, and in a bucket the place of each table whose log lies below here.
-    pub(crate) fn list_with_tables(
+    /// As `list`. In a bucket, it also adds to `tables` each table whose log is below here.
+    pub(crate) fn walk(
         &self,
         depth: usize,
+        tables: &mut Vec<LoggedTable>,
         progress: &Progress,
-    ) -> Result<(Vec<Object>, Vec<LoggedTable>)> {
-        let mut tables = Vec::new();
+    ) -> Result<Vec<Object>> {
         let found = match &self.store {
             Store::Local(_) => local::list(&self.path, depth, progress)?,
             Store::Remote(remote) => {
                 let mut found = remote.list(self.key(), progress)?;
-                let paths = found.iter().filter_map(|(path, ..)| path.to_str());
+                let paths = found.iter().filter_map(|(path, _)| path.to_str());
                 let logs: BTreeSet<_> = paths.filter_map(TableFormat::of_log_file).collect();
-                let place = |(folder, format)| (self.join(folder).place(), format);
-                tables.extend(logs.into_iter().map(place));
-                found.retain(|(path, ..)| !path.iter().any(is_litter));
+                tables.extend(
+                    logs.iter().map(|&(folder, format)| (self.join(folder).place(), format)),
+                );
+                found.retain(|(path, _)| !path.iter().any(is_litter));
                 found
             }
         };
-        let object = |(path, stat, time): (PathBuf, _, _)| {
-            Object::new(self.join(&path), readable(&path), stat, time)
-        };
-        Ok((found.into_iter().map(object).collect(), tables))
+        let object =
+            |(path, stat): (PathBuf, _)| Object::new(self.join(&path), readable(&path), stat);
+        Ok(found.into_iter().map(object).collect())
     }
 
-    /// The names of the files in this folder that start with `start`, without listing the others
-    /// in a bucket. A web server gives none.
+    fn local_names(&self) -> std::io::Result<impl Iterator<Item = String>> {
+        Ok(self.path.read_dir()?.flatten().filter_map(|entry| entry.file_name().into_string().ok()))
+    }
+
+    /// The names of the files in this folder that start with `start`. In a bucket, the others are not
+    /// listed. A web server returns none.
     pub fn names_starting_with(&self, start: &str) -> Result<Vec<String>> {
-        match &self.store {
-            Store::Local(_) => {
-                let entries = self.path.read_dir().into_iter().flatten().flatten();
-                let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-                Ok(names.filter(|name| name.starts_with(start)).collect())
-            }
-            Store::Remote(remote) if remote.can_list() => {
-                remote.ask(self.key(), "list its files", async |cloud| {
-                    cloud.names_starting_with(self.key(), start).await
-                })
-            }
-            Store::Remote(_) => Ok(Vec::new()),
+        let Store::Remote(remote) = &self.store else {
+            let names = self.local_names().into_iter().flatten();
+            return Ok(names.filter(|name| name.starts_with(start)).collect());
+        };
+        if remote.can_list() {
+            remote.names_starting_with(self.key(), start)
+        } else {
+            Ok(Vec::new())
         }
     }
 
@@ -155,56 +157,40 @@ impl Address {
         let log = self.join(format.log_folder());
         let is_log_file = |name: &str| format.is_log_file(name);
         match &self.store {
-            Store::Local(_) => log.path.read_dir().is_ok_and(|entries| {
-                let names =
-                    entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-                // For most formats the folder's name says enough, even if it is empty.
-                std::iter::once(String::new()).chain(names).any(|name| is_log_file(&name))
-            }),
-            Store::Remote(remote) => {
-                let request =
-                    async |cloud: &cloud::Cloud| cloud.has_file(log.key(), is_log_file).await;
-                remote.ask(log.key(), "list its files", request).unwrap_or(false)
-            }
+            // For most formats the folder's name is enough, even if it is empty.
+            Store::Local(_) => log
+                .local_names()
+                .is_ok_and(|mut names| is_log_file("") || names.any(|name| is_log_file(&name))),
+            Store::Remote(remote) => remote.has_file(log.key(), is_log_file).unwrap_or(false),
         }
     }
 
-    /// The names of the folders directly in this one that are not hidden, sorted by their bytes. A
-    /// web server gives none.
-    pub fn subfolders(&self, progress: &Progress) -> Result<Vec<std::ffi::OsString>> {
+    /// The names of the direct subfolders that are not hidden, sorted. A web server returns none.
+    pub fn subfolders(&self, progress: &Progress) -> Result<Vec<OsString>> {
         match &self.store {
             Store::Local(_) => {
-                let extensions = Vec::new();
-                let lister = crate::listing::Lister { root: &self.path, extensions, progress };
+                let lister = Lister { root: &self.path, extensions: Vec::new(), progress };
                 Ok(lister.list_one(Path::new(""))?.1)
             }
-            Store::Remote(remote) if remote.can_list() => {
-                let mut names = remote.ask(self.key(), "list its folders", async |cloud| {
-                    cloud.subfolders(self.key()).await
-                })?;
-                names.retain(|name| !crate::listing::is_litter(name.as_ref()));
-                names.sort_unstable();
-                Ok(names.into_iter().map(Into::into).collect())
-            }
+            Store::Remote(remote) if remote.can_list() => remote.subfolders(self.key()),
             Store::Remote(_) => Ok(Vec::new()),
         }
     }
 
-    /// The whole file, whatever its version. That it is missing is the sample's fault.
+    /// Reads the whole file, whatever its version. A missing file is bad data.
     pub fn read_whole(&self) -> Result<Bytes, Fault> {
         match &self.store {
             Store::Local(_) => {
-                crate::file::read_record(&self.path, &mut Default::default()).map(Bytes::from_owner)
+                Ok(Bytes::from_owner(read_record(&self.path, &mut Default::default())?))
             }
             Store::Remote(remote) => remote.read_whole(self.key()),
         }
     }
 
-    /// Writes a whole file at once, unless there is one.
-    pub fn create(&self, contents: &[u8]) -> Result<()> {
-        match &self.store {
-            Store::Local(_) => local::create(&self.path, contents),
-            Store::Remote(remote) => remote.create(self.key(), contents),
-        }
+    /// Reads the current version of the file, if there is one.
+    pub fn read_if_exists(&self) -> Result<Option<Bytes>> {
+        let Some(object) = self.object(String::new())? else { return Ok(None) };
+        let unreadable = |fault: Fault| Error::Source(fault.about(&self.place()).reason().into());
+        object.read(0..object.size).map(Some).map_err(unreadable)
     }
 }

@@ -1,4 +1,4 @@
-//! Several copies of the same files, of which each read takes the first that serves.
+//! Failover between copies of the same files, and the checksums that detect a damaged copy.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use crc_fast::CrcAlgorithm;
@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Address, Counters, Lazy, Object, Stat, StorageOptions};
 
-/// A store that does not answer is given so long, before the next is asked.
-pub const TURN: Duration = Duration::from_secs(3);
-/// It is then asked last for so long.
-const REST: Duration = Duration::from_secs(60);
+/// How long an unresponsive store is retried before the next is tried.
+pub const FAILOVER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long it is then tried last.
+const COOLDOWN: Duration = Duration::from_secs(60);
 
-/// Another place that has the same files.
+/// Another location with the same files. Convert a path or a URL into it with `Mirror::from`.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Mirror {
@@ -44,24 +44,24 @@ impl fmt::Debug for Mirror {
 
 struct Replica {
     root: Address,
-    /// Until when it is asked last, in milliseconds since the opening.
-    rests_until: AtomicU64,
-    is_told: AtomicBool,
+    /// Until when it is tried last, in milliseconds since the dataset was opened.
+    cooldown_until: AtomicU64,
+    has_warned: AtomicBool,
 }
 
 /// The folders that have the files, in the order of preference. There may be only one.
 pub struct Replicas {
     all: Vec<Replica>,
-    patience: Duration,
+    retry_timeout: Duration,
     opened: Instant,
     counters: Arc<Counters>,
 }
 
 impl Replicas {
-    pub fn new(roots: Vec<Address>, counters: Arc<Counters>, patience: Duration) -> Arc<Self> {
-        let replica = |root| Replica { root, rests_until: 0.into(), is_told: false.into() };
+    pub fn new(roots: Vec<Address>, counters: Arc<Counters>, retry_timeout: Duration) -> Arc<Self> {
+        let replica = |root| Replica { root, cooldown_until: 0.into(), has_warned: false.into() };
         let all = roots.into_iter().map(replica).collect();
-        Arc::new(Self { all, patience, opened: Instant::now(), counters })
+        Arc::new(Self { all, retry_timeout, opened: Instant::now(), counters })
     }
 
     pub fn any_is_remote(&self) -> bool {
@@ -72,7 +72,8 @@ impl Replicas {
         &self.all[0].root
     }
 
-    /// What `read` gives for the first folder that serves, from number `start` on, and its number.
+    /// Calls `read` on each folder from number `start` on, until one succeeds. Returns its number
+    /// and the result.
     pub fn attempt<T>(
         &self,
         start: usize,
@@ -85,37 +86,41 @@ impl Replicas {
         loop {
             let now = self.opened.elapsed().as_millis() as u64;
             let mut order: Vec<usize> = (start..self.all.len()).chain(0..start).collect();
-            order.sort_by_cached_key(|&at| self.all[at].rests_until.load(Relaxed) > now);
+            order.sort_by_cached_key(|&at| self.all[at].cooldown_until.load(Relaxed) > now);
             let mut faults = Vec::<(usize, Fault)>::new();
             let mut any_is_down = false;
             for at in order {
                 let asked = Instant::now();
                 match read(at, &self.all[at].root) {
                     Ok(result) => {
-                        faults.iter().for_each(|(failed, fault)| self.tell(*failed, at, fault));
+                        for (failed, fault) in &faults {
+                            self.record_failover(*failed, at, fault);
+                        }
                         return Ok((at, result));
                     }
                     Err(fault) => {
-                        if !fault.is_bad_data() && asked.elapsed() >= TURN.min(self.patience) {
-                            let until = (self.opened.elapsed() + REST).as_millis() as u64;
-                            self.all[at].rests_until.store(until, Relaxed);
+                        if !fault.is_bad_data()
+                            && asked.elapsed() >= FAILOVER_TIMEOUT.min(self.retry_timeout)
+                        {
+                            let until = (self.opened.elapsed() + COOLDOWN).as_millis() as u64;
+                            self.all[at].cooldown_until.store(until, Relaxed);
                             any_is_down = true;
                         }
                         faults.push((at, fault));
                     }
                 }
             }
-            if !any_is_down || began.elapsed() >= self.patience {
+            if !any_is_down || began.elapsed() >= self.retry_timeout {
                 return Err(self.all_failed(faults));
             }
         }
     }
 
-    fn tell(&self, failed: usize, served: usize, fault: &Fault) {
+    fn record_failover(&self, failed: usize, served: usize, fault: &Fault) {
         self.counters.failovers.fetch_add(1, Relaxed);
-        if !self.all[failed].is_told.swap(true, Relaxed) {
+        if !self.all[failed].has_warned.swap(true, Relaxed) {
             let [failed, served] = [failed, served].map(|at| self.all[at].root.place());
-            lock(self.counters.notices.get()).push(format!(
+            lock(self.counters.warnings.get()).push(format!(
                 "{served} is read in place of {failed} ({}); stats() counts each further failover",
                 fault.reason()
             ));
@@ -123,52 +128,50 @@ impl Replicas {
     }
 
     fn all_failed(&self, faults: Vec<(usize, Fault)>) -> Fault {
-        let each = faults
-            .iter()
-            .map(|(at, fault)| format!("at {}, {}", self.all[*at].root.place(), fault.reason()));
-        let reason = format!("no copy could be read: {}", each.collect::<Vec<_>>().join("; "));
-        match faults.iter().all(|(_, fault)| fault.is_bad_data()) {
-            true => Fault::bad_data(reason),
-            false => Fault::fatal(reason),
-        }
+        let describe = |(at, fault): &(usize, Fault)| {
+            format!("at {}, {}", self.all[*at].root.place(), fault.reason())
+        };
+        let reasons: Vec<_> = faults.iter().map(describe).collect();
+        let reason = format!("no copy could be read: {}", reasons.join("; "));
+        let is_bad_data = faults.iter().all(|(_, fault)| fault.is_bad_data());
+        if is_bad_data { Fault::bad_data(reason) } else { Fault::fatal(reason) }
     }
 
-    fn relay(self: &Arc<Self>, checks: Option<Checks>) -> Failover {
+    fn failover(self: &Arc<Self>, checksums: Option<SpanChecksums>) -> Failover {
         let copies = self.all.iter().map(|_| Lazy::default()).collect();
-        Failover { replicas: self.clone(), copies, working: 0.into(), checks }
+        Failover { replicas: self.clone(), copies, working: 0.into(), checksums }
     }
 
-    /// `object`, which was found in folder number `at`, with the others to fall back on.
+    /// Adds failover to `object`, which was found in folder number `at`.
     pub fn back_up(self: &Arc<Self>, object: Object, at: usize) -> Object {
-        let relay = self.relay(None);
-        let _ = relay.copies[at].get(|| Ok::<_, ()>(object.clone()));
-        relay.working.store(at, Relaxed);
-        Object { relay: Some(Arc::new(relay)), ..object }
+        let failover = self.failover(None);
+        let _ = failover.copies[at].get(|| Ok::<_, ()>(object.clone()));
+        failover.working.store(at, Relaxed);
+        Object { failover: Some(Arc::new(failover)), ..object }
     }
 
     /// A file that is known from a manifest. No request is made until it is read.
     pub fn known(
         self: &Arc<Self>,
         name: &str,
-        (size, checksum): (u64, u64),
-        checks: Option<Checks>,
+        size: u64,
+        hash: u64,
+        checksums: Option<SpanChecksums>,
     ) -> Object {
-        let stat = Stat { size, tag: Some(checksum), written: (0, 0), takes_ranges: true };
-        let object =
-            Object::new(self.first().join(name), name.into(), stat, SystemTime::UNIX_EPOCH);
-        Object { relay: Some(Arc::new(self.relay(checks))), ..object }
+        let object = Object::new(self.first().join(name), name.into(), Stat::new(size, Some(hash)));
+        Object { failover: Some(Arc::new(self.failover(checksums))), ..object }
     }
 }
 
-/// A file cut into spans, with the CRC-32C of each.
+/// A file divided into spans, with the CRC-32C of each.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Checks {
+pub struct SpanChecksums {
     /// Where each ends.
     pub ends: Vec<u64>,
     pub sums: Vec<u32>,
 }
 
-impl Checks {
+impl SpanChecksums {
     pub fn digest() -> crc_fast::Digest {
         crc_fast::Digest::new(CrcAlgorithm::Crc32Iscsi)
     }
@@ -197,17 +200,17 @@ impl Checks {
     }
 }
 
-/// Stands between an object and its copies.
+/// Routes an object's reads to its copies.
 pub struct Failover {
     replicas: Arc<Replicas>,
     copies: Vec<Lazy<Object>>,
-    /// The copy that served last.
+    /// The copy that last succeeded.
     working: AtomicUsize,
-    pub checks: Option<Checks>,
+    pub checksums: Option<SpanChecksums>,
 }
 
 impl Failover {
-    /// What `accept` makes of `range`. If it refuses the bytes, the next copy is read.
+    /// Reads `range` and passes it to `accept`. If that rejects the bytes, the next copy is read.
     pub fn read<T>(
         &self,
         object: &Object,
@@ -224,8 +227,8 @@ impl Failover {
                 ))),
                 None => Err(Fault::fatal(format!("{name} is missing"))),
             })?;
-            accept(match &self.checks {
-                Some(checks) => checks.read(copy, range.clone()),
+            accept(match &self.checksums {
+                Some(checksums) => checksums.read(copy, range.clone()),
                 None => copy.read(range.clone()),
             }?)
         };

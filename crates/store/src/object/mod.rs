@@ -9,10 +9,10 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
-use feedline_core::{Fault, Provenance, Result};
+use feedline_core::{Fault, Provenance, Result, parallel};
 
 pub use self::address::{Address, Store};
-use self::mirrors::{Checks, Failover};
+use self::mirrors::{Failover, SpanChecksums};
 use crate::Stat;
 use crate::local::LocalVersion;
 use crate::remote::RemoteVersion;
@@ -23,19 +23,20 @@ pub struct Object {
     pub address: Address,
     /// Its path from the dataset's root.
     pub name: String,
-    /// The bytes that count. A file that is being appended to may have more.
+    /// The size to read up to. A file that is being appended to may be longer.
     pub size: u64,
     pub modified: SystemTime,
     stat: Stat,
-    /// Whether it is no change if bytes are added.
+    /// Whether appended bytes leave it the same version.
     pub may_grow: bool,
-    /// It is there if the bytes may come from other copies, or are checked.
-    relay: Option<Arc<Failover>>,
+    /// Set if the bytes may come from mirrors, or are verified by checksums.
+    failover: Option<Arc<Failover>>,
 }
 
 impl Object {
-    fn new(address: Address, name: String, stat: Stat, modified: SystemTime) -> Self {
-        Self { address, name, size: stat.size, modified, stat, may_grow: false, relay: None }
+    fn new(address: Address, name: String, stat: Stat) -> Self {
+        let Stat { size, modified, .. } = stat;
+        Self { address, name, size, modified, stat, may_grow: false, failover: None }
     }
 
     pub fn place(&self) -> String {
@@ -48,10 +49,10 @@ impl Object {
 
     /// Whether its server can only send it whole.
     pub fn lacks_ranges(&self) -> bool {
-        !self.stat.takes_ranges
+        !self.stat.supports_ranges
     }
 
-    /// A hash of where it is.
+    /// A hash of its location.
     pub fn identity(&self) -> u64 {
         let store =
             if let Store::Remote(remote) = &self.address.store { remote.identity() } else { 0 };
@@ -63,7 +64,7 @@ impl Object {
         self.stat.tag.map(|tag| combine(combine(tag, self.stat.size), self.size))
     }
 
-    /// Its version as of its opening, or only its size if the store gives none.
+    /// Its version when it was opened, or only its size if the store reports none.
     pub fn provenance(&self) -> Provenance {
         Provenance { id: self.identity(), stamp: self.version().unwrap_or(self.size), listed: 0 }
     }
@@ -71,41 +72,43 @@ impl Object {
     /// The bytes of `range`. It fails if the file is no longer this version.
     pub fn read(&self, range: Range<u64>) -> Result<Bytes, Fault> {
         if range.start > range.end || range.end > self.size {
-            let end = range.end;
-            let size = self.size;
-            return Err(Fault::bad_data(format!(
-                "it is cut short or damaged: it points to byte {end} of {size}"
-            )));
+            let reason = format!("it points to byte {} of {}", range.end, self.size);
+            return Err(Fault::bad_data(reason).about("it is truncated or damaged"));
         }
         match &self.address.store {
             _ if range.is_empty() => Ok(Bytes::new()),
-            _ if let Some(relay) = &self.relay => relay.read(self, range, Ok),
+            _ if let Some(failover) = &self.failover => failover.read(self, range, Ok),
             Store::Local(_) => self.as_local().read(range),
-            Store::Remote(remote) => remote.read(&self.as_remote(), range),
+            Store::Remote(remote) => {
+                let Self { size, stat, .. } = *self;
+                let key = self.address.key();
+                remote
+                    .read(&RemoteVersion { key, size, stat, provenance: self.provenance() }, range)
+            }
         }
     }
 
-    /// What `parse` makes of `range`, from the first copy whose bytes it finds sound.
-    pub fn read_checked<T>(
+    /// Parses `range` of the first copy whose bytes `parse` accepts.
+    pub fn read_verified<T>(
         &self,
         range: Range<u64>,
         parse: impl Fn(Bytes) -> Option<T>,
     ) -> Result<T, Fault> {
         let damaged = || Fault::bad_data(format!("{} is damaged; run feedline verify", self.name));
         let accept = |bytes| parse(bytes).ok_or_else(damaged);
-        match &self.relay {
-            Some(relay) => relay.read(self, range, accept),
+        match &self.failover {
+            Some(failover) => failover.read(self, range, accept),
             None => self.read(range).and_then(accept),
         }
     }
 
-    pub fn checks(&self) -> Option<&Checks> {
-        self.relay.as_ref()?.checks.as_ref()
+    pub fn checksums(&self) -> Option<&SpanChecksums> {
+        self.failover.as_ref()?.checksums.as_ref()
     }
 
-    /// The bytes of each of `ranges`. Neighbours are read together, and all at the same time.
+    /// Reads each of `ranges`. Nearby ranges are merged, and remote ones are read concurrently.
     pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>, Fault> {
-        // A request costs about as much as these bytes, but what was not asked for must stay small.
+        // Reading a gap saves a request, but the bytes that were not asked for must stay few.
         let lens = ranges.iter().map(|range| range.end.saturating_sub(range.start));
         let wanted = lens.fold(0, u64::saturating_add);
         let gap = (wanted / 10 / ranges.len().max(1) as u64).clamp(1 << 10, 1 << 20);
@@ -117,17 +120,13 @@ impl Object {
             is_near
         });
         let read = |range: &Range<u64>| self.read(range.clone());
-        let parts: Vec<_> = if self.is_remote() {
-            crate::parallel::map(&merged, read)
-        } else {
-            merged.iter().map(read).collect()
-        };
+        let serial = || merged.iter().map(read).collect();
+        let parts: Vec<_> = if self.is_remote() { parallel::map(&merged, read) } else { serial() };
         let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
         let cut = |range: &Range<u64>| {
             let at = merged.partition_point(|part| part.start <= range.start) - 1;
-            parts[at].slice(
-                (range.start - merged[at].start) as usize..(range.end - merged[at].start) as usize,
-            )
+            let offset = merged[at].start;
+            parts[at].slice((range.start - offset) as usize..(range.end - offset) as usize)
         };
         Ok(ranges.iter().map(cut).collect())
     }
@@ -138,20 +137,8 @@ impl Object {
     }
 
     fn as_local(&self) -> LocalVersion<'_> {
-        LocalVersion {
-            path: &self.address.path,
-            stat: self.stat,
-            may_grow: self.may_grow,
-            open_files: self.address.open_files(),
-        }
-    }
-
-    fn as_remote(&self) -> RemoteVersion<'_> {
-        RemoteVersion {
-            key: self.address.key(),
-            size: self.size,
-            stat: self.stat,
-            provenance: self.provenance(),
-        }
+        let Self { address, stat, may_grow, .. } = self;
+        let open_files = address.open_files();
+        LocalVersion { path: &address.path, stat: *stat, may_grow: *may_grow, open_files }
     }
 }

@@ -1,10 +1,9 @@
 //! The HTTP client of all stores.
 //!
-//! object_store's own follows redirects with every header but `Authorization`, and adds a `Referer`
-//! with the old URL's query. This one sends no secret to another origin. It also closes the idle
-//! connections of all stores when the process runs short of descriptors.
+//! object_store's client follows redirects with every header but `Authorization`, and adds a
+//! `Referer` with the old URL's query. This one sends no secret to another origin. It also closes
+//! the idle connections of all stores when the process runs short of descriptors.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
@@ -34,7 +33,7 @@ type Connections = Mutex<Option<HttpClient>>;
 
 static ALL_CONNECTIONS: PerProcess<Mutex<Vec<Weak<Connections>>>> = PerProcess::new();
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connector {
     /// A failed response becomes a [`StatusError`].
     Bucket,
@@ -50,24 +49,19 @@ impl HttpConnector for Connector {
         let mut all = lock(ALL_CONNECTIONS.get());
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&connections));
-        let service = Service { options: options.clone(), connections };
-        Ok(match self {
-            Connector::Bucket => HttpClient::new(CheckStatus(service)),
-            Connector::Web => HttpClient::new(service),
-        })
+        Ok(HttpClient::new(Service { kind: *self, options: options.clone(), connections }))
     }
 }
 
-/// A large body may take any time, as long as it keeps coming.
+/// There is no total timeout: a large body may take any time, as long as it keeps arriving.
 pub fn client_options(
     options: &StorageOptions,
     login: Option<String>,
 ) -> Result<ClientOptions, String> {
     let timeout = options.timeout().map_err(|error| error.to_string())?;
     let mut headers = HeaderMap::new();
-    for (name, value) in
-        login.iter().map(|login| ("authorization", login.as_str())).chain(options.headers())
-    {
+    let login = login.as_deref().map(|login| ("authorization", login));
+    for (name, value) in login.into_iter().chain(options.headers()) {
         let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
         let (name, mut value) =
             header.ok_or_else(|| format!("the header {name:?} is not valid"))?;
@@ -79,9 +73,8 @@ pub fn client_options(
 }
 
 pub fn is_true(value: Option<String>) -> bool {
-    value.is_some_and(|value| {
-        ["true", "1", "yes", "y", "on"].contains(&&*value.to_ascii_lowercase())
-    })
+    let value = value.unwrap_or_default().to_ascii_lowercase();
+    ["true", "1", "yes", "y", "on"].contains(&&*value)
 }
 
 /// A client with `options`, except that it adds none of their headers and follows no redirect.
@@ -146,10 +139,8 @@ struct ShuffledDns;
 impl Resolve for ShuffledDns {
     fn resolve(&self, name: Name) -> Resolving {
         Box::pin(async move {
-            let mut addresses: Vec<_> =
-                tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            let order = RandomState::new();
-            addresses.sort_by_key(|address| order.hash_one(address));
+            let mut addresses = Vec::from_iter(tokio::net::lookup_host((name.as_str(), 0)).await?);
+            fastrand::shuffle(&mut addresses);
             Ok(Box::new(addresses.into_iter()) as Addrs)
         })
     }
@@ -158,7 +149,7 @@ impl Resolve for ShuffledDns {
 /// Requests in flight keep their connections.
 fn close_idle_connections_if_short_of_descriptors() {
     static REQUESTS: AtomicUsize = AtomicUsize::new(0);
-    // A request opens about one connection at most, so the free descriptors last until the next look.
+    // A request opens about one connection at most, so free descriptors last until the next check.
     let is_due = REQUESTS.fetch_add(1, Relaxed).is_multiple_of(descriptor_budget().div_ceil(4));
     if is_due && descriptors_are_scarce() {
         for connections in lock(ALL_CONNECTIONS.get()).iter().filter_map(Weak::upgrade) {
@@ -169,6 +160,7 @@ fn close_idle_connections_if_short_of_descriptors() {
 
 #[derive(Debug)]
 struct Service {
+    kind: Connector,
     options: ClientOptions,
     connections: Arc<Connections>,
 }
@@ -183,11 +175,8 @@ impl Service {
         let failed = |error| HttpError::new_boxed(HttpErrorKind::Connect, error);
         Ok(client.insert(build(&self.options).map_err(failed)?).clone())
     }
-}
 
-#[async_trait]
-impl HttpService for Service {
-    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+    async fn follow_redirects(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let client = self.client()?;
         for (name, value) in self.options.get_default_headers().into_iter().flatten() {
             request.headers_mut().entry(name).or_insert_with(|| value.clone());
@@ -207,23 +196,21 @@ impl HttpService for Service {
     }
 }
 
-#[derive(Debug)]
-struct CheckStatus(Service);
-
 #[async_trait]
-impl HttpService for CheckStatus {
+impl HttpService for Service {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let is_for_token = request.headers().contains_key("x-aws-ec2-metadata-token-ttl-seconds");
-        let response = self.0.call(request).await?;
+        let response = self.follow_redirects(request).await?;
         // object_store must see this refusal itself, for its option `imdsv1_fallback`.
-        if is_for_token && response.status() == StatusCode::FORBIDDEN {
+        let is_token_refusal = is_for_token && response.status() == StatusCode::FORBIDDEN;
+        if is_token_refusal || self.kind == Connector::Web {
             return Ok(response);
         }
         StatusError::check(response).await
     }
 }
 
-/// Where `response` sends `request`, and whether that has the same origin.
+/// The target to which `response` redirects `request`, and whether that has the same origin.
 fn redirect(request: &HttpRequest, response: &HttpResponse) -> Option<(Uri, bool)> {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     match response.status() {

@@ -26,7 +26,7 @@ pub fn connect(root: &str, options: &StorageOptions) -> Result<Cloud, String> {
 }
 
 fn s3(bucket: &str, options: &StorageOptions) -> Result<Cloud, String> {
-    let given: Vec<(Key, &str)> = keys(options, "S3")?;
+    let given: Vec<(Key, &str)> = options.for_object_store("S3")?;
     let is_given = |wanted: Key| given.iter().any(|(key, _)| *key == wanted);
     let mut builder = AmazonS3Builder::new().with_client_options(client_options(options, None)?);
     // A token or an endpoint of the environment must not be mixed with given ones.
@@ -37,10 +37,8 @@ fn s3(bucket: &str, options: &StorageOptions) -> Result<Cloud, String> {
     };
     let variables = env::vars_os().filter_map(|(name, value)| {
         let name = name.to_str().filter(|name| name.starts_with("AWS_"))?.to_ascii_lowercase();
-        Some((
-            name.parse::<Key>().ok().filter(|key| !is_overridden(key))?,
-            value.into_string().ok()?,
-        ))
+        let key = name.parse::<Key>().ok().filter(|key| !is_overridden(key))?;
+        Some((key, value.into_string().ok()?))
     });
     for (key, value) in variables.chain(given.iter().map(|&(key, value)| (key, value.to_owned()))) {
         builder = builder.with_config(key, value);
@@ -57,108 +55,70 @@ fn s3(bucket: &str, options: &StorageOptions) -> Result<Cloud, String> {
         }
     }
     let has = |key| builder.get_config_value(&key).is_some();
-    let is_settled = is_true(builder.get_config_value(&Key::SkipSignature))
+    let needs_no_profile = is_true(builder.get_config_value(&Key::SkipSignature))
         || is_given(Key::AccessKeyId)
         || has(Key::AccessKeyId) && options.get("profile").is_none();
-    let profile = (!is_settled && Profile::has_credentials(&settings)).then(|| Arc::new(profile));
-    let has_role = [
-        Key::WebIdentityTokenFile,
-        Key::ContainerCredentialsRelativeUri,
-        Key::ContainerCredentialsFullUri,
-    ]
-    .into_iter()
-    .any(has);
-    let lacks_credentials = !(is_settled || has_role || profile.is_some());
+    let profile =
+        (!needs_no_profile && Profile::has_credentials(&settings)).then(|| Arc::new(profile));
+    let has_role = has(Key::WebIdentityTokenFile)
+        || has(Key::ContainerCredentialsRelativeUri)
+        || has(Key::ContainerCredentialsFullUri);
+    let lacks_credentials = !(needs_no_profile || has_role || profile.is_some());
     if lacks_credentials && is_true(env::var("AWS_EC2_METADATA_DISABLED").ok()) {
         return Err("no AWS credentials were found; set AWS_PROFILE or AWS_ACCESS_KEY_ID, or for \
                     public data pass storage_options={\"anon\": True}"
             .into());
     }
-    let endpoint = [Key::S3Endpoint, Key::Endpoint]
-        .iter()
-        .find_map(|key| builder.get_config_value(key))
-        .unwrap_or_default();
+    let get = |key| builder.get_config_value(&key);
+    let endpoint = get(Key::S3Endpoint).or(get(Key::Endpoint)).unwrap_or_default();
     if let Some(profile) = &profile {
         builder = builder.with_credentials(profile.clone());
     }
-    let store = builder
-        .with_bucket_name(bucket)
-        .with_http_connector(Connector::Bucket)
-        .with_retry(no_retries())
-        .build()
-        .map_err(|error| error.to_string())?;
+    let builder = builder.with_http_connector(Connector::Bucket).with_retry(no_retries());
+    let store = builder.with_bucket_name(bucket).build().map_err(|error| error.to_string())?;
     Ok(Cloud { store: Box::new(store), endpoint, profile, lacks_credentials })
 }
 
 fn google(bucket: &str, options: &StorageOptions) -> Result<Cloud, String> {
     let mut builder =
         GoogleCloudStorageBuilder::from_env().with_client_options(client_options(options, None)?);
-    for (key, value) in keys(options, "Google Cloud Storage")? {
+    for (key, value) in options.for_object_store("Google Cloud Storage")? {
         builder = builder.with_config(key, value);
     }
-    for key in [GoogleConfigKey::ServiceAccount, GoogleConfigKey::ApplicationCredentials] {
-        refuse_special_file(builder.get_config_value(&key))?;
-    }
-    let has = |key| builder.get_config_value(&key).is_some();
-    let lacks_credentials = !is_true(builder.get_config_value(&GoogleConfigKey::SkipSignature))
-        && ![
-            GoogleConfigKey::ServiceAccount,
-            GoogleConfigKey::ServiceAccountKey,
-            GoogleConfigKey::ApplicationCredentials,
-            GoogleConfigKey::BearerToken,
-        ]
-        .into_iter()
-        .any(has);
-    let endpoint = builder.get_config_value(&GoogleConfigKey::BaseUrl).unwrap_or_default();
-    let store = builder
-        .with_bucket_name(bucket)
-        .with_http_connector(Connector::Bucket)
-        .with_retry(no_retries())
-        .build()
-        .map_err(|error| error.to_string())?;
+    let get = |key| builder.get_config_value(&key);
+    let files =
+        [get(GoogleConfigKey::ServiceAccount), get(GoogleConfigKey::ApplicationCredentials)];
+    let inline = [get(GoogleConfigKey::ServiceAccountKey), get(GoogleConfigKey::BearerToken)];
+    files.iter().flatten().try_for_each(|path| refuse_special_file(path))?;
+    let lacks_credentials = !is_true(get(GoogleConfigKey::SkipSignature))
+        && files.iter().chain(&inline).all(Option::is_none);
+    let endpoint = get(GoogleConfigKey::BaseUrl).unwrap_or_default();
+    let builder = builder.with_http_connector(Connector::Bucket).with_retry(no_retries());
+    let store = builder.with_bucket_name(bucket).build().map_err(|error| error.to_string())?;
     Ok(Cloud { store: Box::new(store), endpoint, profile: None, lacks_credentials })
 }
 
 fn azure(root: &str, options: &StorageOptions) -> Result<Cloud, String> {
     let mut builder =
         MicrosoftAzureBuilder::from_env().with_client_options(client_options(options, None)?);
-    for (key, value) in keys(options, "Azure")? {
+    for (key, value) in options.for_object_store("Azure")? {
         builder = builder.with_config(key, value);
     }
     let endpoint = [AzureConfigKey::AccountName, AzureConfigKey::Endpoint]
-        .map(|key| builder.get_config_value(&key).unwrap_or_default());
-    let store = builder
-        .with_url(root)
-        .with_http_connector(Connector::Bucket)
-        .with_retry(no_retries())
-        .build()
-        .map_err(|error| error.to_string())?;
-    Ok(Cloud {
-        store: Box::new(store),
-        endpoint: endpoint.join(" "),
-        profile: None,
-        lacks_credentials: false,
-    })
+        .map(|key| builder.get_config_value(&key).unwrap_or_default())
+        .join(" ");
+    let builder = builder.with_http_connector(Connector::Bucket).with_retry(no_retries());
+    let store = builder.with_url(root).build().map_err(|error| error.to_string())?;
+    Ok(Cloud { store: Box::new(store), endpoint, profile: None, lacks_credentials: false })
 }
 
+/// Retries are left to `retry.rs`.
 fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// The options as object_store's keys for `store`.
-fn keys<'a, K: std::str::FromStr>(
-    options: &'a StorageOptions,
-    store: &str,
-) -> Result<Vec<(K, &'a str)>, String> {
-    let key = |(name, value): (&str, _)| {
-        Ok((name.parse().map_err(|_| format!("{name:?} is no storage option of {store}"))?, value))
-    };
-    options.for_object_store().map(key).collect()
-}
-
 /// object_store would block on a named pipe in place of a file of credentials.
-fn refuse_special_file(path: Option<String>) -> Result<(), String> {
-    let Some(path) = path else { return Ok(()) };
-    let Ok(found) = std::fs::metadata(&path) else { return Ok(()) };
+fn refuse_special_file(path: &str) -> Result<(), String> {
+    let Ok(found) = std::fs::metadata(path) else { return Ok(()) };
     feedline_sys::require_regular(found.file_type()).map_err(|error| format!("{path}: {error}"))
 }

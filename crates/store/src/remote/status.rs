@@ -4,17 +4,17 @@
 //! failed response into a [`StatusError`] first, which is then found among the error's causes.
 
 use std::error::Error;
-use std::fmt;
 
 use http::StatusCode;
 use http::header::LOCATION;
 use object_store::client::{HttpError, HttpErrorKind, HttpResponse};
 
 /// A response whose status is not a success. Its body is not kept, since it may repeat credentials.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status} {code}")]
 pub struct StatusError {
-    pub status: StatusCode,
-    /// The store's own name for the error. It may be empty.
+    pub status: u16,
+    /// The store's name for the error. It may be empty.
     pub code: String,
     /// Whether it is a redirect without a target, as S3 answers for a bucket in another region.
     pub is_bare_redirect: bool,
@@ -32,7 +32,8 @@ impl StatusError {
             && !response.headers().contains_key(LOCATION);
         let body = response.into_body().bytes().await.unwrap_or_default();
         let code = error_code(&String::from_utf8_lossy(&body)).unwrap_or_default().to_owned();
-        Err(HttpError::new(HttpErrorKind::Unknown, Self { status, code, is_bare_redirect }))
+        let error = Self { status: status.as_u16(), code, is_bare_redirect };
+        Err(HttpError::new(HttpErrorKind::Unknown, error))
     }
 
     /// The failed response behind `error`, if there was one.
@@ -41,17 +42,9 @@ impl StatusError {
     }
 }
 
-impl fmt::Display for StatusError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the server answered {} {}", self.status.as_u16(), self.code)
-    }
-}
-
-impl Error for StatusError {}
-
 /// Whether `error` comes from a response with one of `statuses`.
 pub fn has_status(error: &object_store::Error, statuses: &[u16]) -> bool {
-    StatusError::behind(error).is_some_and(|failed| statuses.contains(&failed.status.as_u16()))
+    StatusError::behind(error).is_some_and(|failed| statuses.contains(&failed.status))
 }
 
 /// `error`, and then each error behind it.

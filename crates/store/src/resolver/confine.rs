@@ -1,4 +1,4 @@
-//! Deciding whether a path in the data points to a permitted place.
+//! Deciding whether a path in the data points to a permitted location.
 //!
 //! Data is not trusted. A local path is judged by the file that it leads to, after `..` and symbolic
 //! links. A URL is judged in the form in which it is requested. Prefixes match whole names only.
@@ -11,7 +11,7 @@ use url::Url;
 
 use crate::is_url;
 
-/// What a file's name may have, but a URL would take for something else.
+/// Characters that a file name may contain, but that are special in a URL.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'#').add(b'?').add(b'\\');
 
 /// A local path or a URL.
@@ -32,10 +32,10 @@ pub struct RemotePath {
     names: Vec<String>,
 }
 
-/// A place that paths may point into.
+/// A location that paths may point into.
 #[derive(Clone)]
 pub enum Prefix {
-    /// The dataset's own folder. Its hidden files, such as `.ssh/id_rsa`, are no part of it.
+    /// The dataset's folder, excluding its hidden files such as `.ssh/id_rsa`.
     Dataset(Location),
     /// A folder or a file that the user has named.
     Named(Location),
@@ -43,7 +43,7 @@ pub enum Prefix {
     Scheme(String),
 }
 
-fn normal_scheme(scheme: &str) -> String {
+fn canonical_scheme(scheme: &str) -> String {
     match &*scheme.to_ascii_lowercase() {
         "s3a" => "s3".into(),
         "gcs" => "gs".into(),
@@ -53,7 +53,7 @@ fn normal_scheme(scheme: &str) -> String {
 }
 
 /// Whether some web server would find a `..` in `path`. Many decode `%2F`, and some do so twice.
-pub fn climbs_on_the_web(path: &str) -> bool {
+pub fn has_web_traversal(path: &str) -> bool {
     let mut text = path.replace(['\t', '\r', '\n'], "");
     for _ in 0..3 {
         text = percent_decode_str(&text).decode_utf8_lossy().into_owned();
@@ -62,28 +62,27 @@ pub fn climbs_on_the_web(path: &str) -> bool {
 }
 
 impl Location {
-    /// An absolute path, or a URL. `None` if it is neither, or has no one meaning.
+    /// Parses an absolute path or a URL. `None` if it is neither, or is ambiguous.
     pub fn parse(text: &str) -> Option<Self> {
         let local = |path: &str| path.starts_with('/').then(|| Self::Local(path.into()));
         let Some((scheme, rest)) = text.split_once("://").filter(|_| is_url(text.as_ref())) else {
             return local(text);
         };
-        match &*normal_scheme(scheme) {
+        match &*canonical_scheme(scheme) {
             "file" => local(&percent_decode_str(rest).decode_utf8_lossy()),
-            "http" | "https" => RemotePath::on_the_web(text).map(Self::Remote),
-            scheme => RemotePath::in_a_bucket(scheme, rest).map(Self::Remote),
+            "http" | "https" => RemotePath::parse_web(text).map(Self::Remote),
+            scheme => RemotePath::parse_bucket(scheme, rest).map(Self::Remote),
         }
     }
 
     /// The file at the `relative` path from this folder. It gets the folder's query.
     ///
-    /// The path is a file's name and no URL, so it means the same in every store.
+    /// The path is a file name and not a URL, so it means the same in every store.
     pub fn join(&self, relative: &str) -> Option<Self> {
         let folder = match self {
             Self::Local(folder) => {
-                return Some(Self::Local(
-                    folder.join(relative.strip_prefix("./").unwrap_or(relative)),
-                ));
+                let relative = relative.strip_prefix("./").unwrap_or(relative);
+                return Some(Self::Local(folder.join(relative)));
             }
             Self::Remote(folder) => folder,
         };
@@ -112,26 +111,23 @@ impl Location {
 }
 
 impl RemotePath {
-    fn on_the_web(text: &str) -> Option<Self> {
+    fn parse_web(text: &str) -> Option<Self> {
         // Parsing resolves the plain forms of `..`.
-        let url = Url::parse(text).ok().filter(|url| !climbs_on_the_web(url.path()))?;
+        let url = Url::parse(text).ok().filter(|url| !has_web_traversal(url.path()))?;
         let names = url.path_segments()?.filter(|name| !name.is_empty());
         let names = names.map(|name| percent_decode_str(name).decode_utf8_lossy().into_owned());
         let path = url.path().strip_prefix('/')?;
-        Some(Self {
-            origin: url.origin().ascii_serialization(),
-            key: url.query().map_or_else(|| path.into(), |query| format!("{path}?{query}")),
-            names: names.collect(),
-        })
+        let key = url.query().map_or_else(|| path.into(), |query| format!("{path}?{query}"));
+        Some(Self { origin: url.origin().ascii_serialization(), key, names: names.collect() })
     }
 
-    fn in_a_bucket(scheme: &str, rest: &str) -> Option<Self> {
+    fn parse_bucket(scheme: &str, rest: &str) -> Option<Self> {
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
         let mut names = Vec::<String>::new();
         for name in key.split('/') {
             match name {
                 "" | "." => {}
-                ".." => drop(names.pop()?),
+                ".." => names.truncate(names.len().checked_sub(1)?),
                 name => names.push(name.into()),
             }
         }
@@ -168,7 +164,7 @@ fn is_hidden(name: impl AsRef<std::ffi::OsStr>) -> bool {
 impl Prefix {
     /// An absolute path, a URL, or a bare scheme such as `https://`.
     pub fn parse(text: &str) -> Option<Self> {
-        match text.strip_suffix("://").filter(|_| is_url(text.as_ref())).map(normal_scheme) {
+        match text.strip_suffix("://").filter(|_| is_url(text.as_ref())).map(canonical_scheme) {
             Some(scheme) if scheme == "file" => Some(Self::any_local_file()),
             Some(scheme) => Some(Self::Scheme(format!("{scheme}://"))),
             None => Location::parse(text).map(Self::Named),
@@ -180,15 +176,11 @@ impl Prefix {
     }
 
     fn folder(&self) -> Option<&Path> {
-        match self {
-            Self::Dataset(Location::Local(folder)) | Self::Named(Location::Local(folder)) => {
-                Some(folder)
-            }
-            _ => None,
-        }
+        let (Self::Dataset(location) | Self::Named(location)) = self else { return None };
+        if let Location::Local(folder) = location { Some(folder) } else { None }
     }
 
-    /// The rest of `path`, if it names something of this prefix, which lies at `folder`.
+    /// The rest of `path`, if it is within this prefix, whose folder is `folder`.
     fn below<'a>(&self, folder: &Path, path: &'a Path) -> Option<&'a Path> {
         let is_permitted = |part: Component<'_>| match part {
             Component::Normal(name) => matches!(self, Self::Named(_)) || !is_hidden(name),
@@ -198,7 +190,7 @@ impl Prefix {
     }
 
     /// Whether `path` is inside with no `..` or link on the way, as nearly all paths are.
-    fn plainly_contains(&self, path: &Path) -> bool {
+    fn contains_directly(&self, path: &Path) -> bool {
         let Some(folder) = self.folder() else { return false };
         if matches!(self, Self::Named(_)) && folder == Path::new("/") {
             return true;
@@ -226,8 +218,8 @@ fn hub_blobs(folder: &Path) -> Option<PathBuf> {
 }
 
 /// `None` if `path` is within `prefixes`, and otherwise the file that it leads to.
-pub fn escape(path: &Path, prefixes: &[Prefix]) -> io::Result<Option<PathBuf>> {
-    if prefixes.iter().any(|prefix| prefix.plainly_contains(path)) {
+pub fn outside_target(path: &Path, prefixes: &[Prefix]) -> io::Result<Option<PathBuf>> {
+    if prefixes.iter().any(|prefix| prefix.contains_directly(path)) {
         return Ok(None);
     }
     let is_inside = |target: &Path| prefixes.iter().any(|prefix| prefix.contains_target(target));

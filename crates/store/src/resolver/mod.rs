@@ -1,4 +1,4 @@
-//! Reading the files that a source's rows name, within the places that are permitted.
+//! Reading the files that a source's rows name, within the permitted locations.
 
 pub mod confine;
 pub mod relative;
@@ -17,7 +17,7 @@ use feedline_core::{
 };
 use feedline_sys::open_regular;
 
-use self::confine::{Location, Prefix, RemotePath, escape};
+use self::confine::{Location, Prefix, RemotePath, outside_target};
 use self::relative::{Bases, Lookup, table_folder};
 use crate::file::read_fault;
 use crate::listing::readable;
@@ -63,19 +63,19 @@ impl Origin {
         }
     }
 
-    /// The same, if its rows may also come from a server that mirrors its folder.
+    /// Records whether its rows may also come from a remote mirror.
     pub fn with_remote_mirror(mut self, has_one: bool) -> Self {
         self.is_remote |= has_one;
         self
     }
 
-    /// The same, if its paths come from listing its folder.
+    /// Records whether its paths come from listing its folder.
     pub fn listed(mut self, is_listed: bool) -> Self {
         self.is_trusted = is_listed && !self.is_remote;
         self
     }
 
-    /// The same for paths that start from another folder, and stay in it.
+    /// A copy whose paths are relative to another folder, and confined to it.
     pub fn moved_to(&self, folder: &Address) -> Self {
         Self { base: Some(folder.clone()), folders: vec![folder.clone()], ..self.clone() }
     }
@@ -89,19 +89,17 @@ impl Origin {
         FileAccess(Some(Arc::new(SourceFiles { origin: self.clone(), readers: Mutex::default() })))
     }
 
-    fn absolute(&self, place: &Path) -> PathBuf {
-        if is_url(place) { place.into() } else { self.working_folder.join(place) }
+    fn absolute(&self, path: &Path) -> PathBuf {
+        if is_url(path) { path.into() } else { self.working_folder.join(path) }
     }
 
-    fn prefix(&self, place: &Path) -> Result<Prefix> {
-        let text = self.absolute(place).to_string_lossy().into_owned();
+    fn prefix(&self, path: &Path) -> Result<Prefix> {
+        let text = self.absolute(path).to_string_lossy().into_owned();
         // An empty string, as from a variable that is not set, must not stand for a folder.
-        Prefix::parse(&text).filter(|_| !place.as_os_str().is_empty()).ok_or_else(|| {
-            Error::Argument(format!(
-                "allow: {:?} is neither a folder nor the start of a URL",
-                redact_url(&place.to_string_lossy())
-            ))
-        })
+        let prefix = Prefix::parse(&text).filter(|_| !path.as_os_str().is_empty());
+        let path = redact_url(&path.to_string_lossy());
+        let problem = "is neither a folder nor the start of a URL";
+        prefix.ok_or_else(|| Error::Argument(format!("allow: {path:?} {problem}")))
     }
 
     pub fn resolver(&self, scope: &Scope) -> Result<Resolver> {
@@ -122,8 +120,8 @@ impl Origin {
             }
         }
         let allowed = self.stores.allow.iter().map(PathBuf::as_path);
-        for place in allowed.chain(scope.allow.iter().map(Path::new)) {
-            prefixes.push(self.prefix(place)?);
+        for path in allowed.chain(scope.allow.iter().map(Path::new)) {
+            prefixes.push(self.prefix(path)?);
         }
         let mut servers = Vec::new();
         for folder in root.iter().chain(&self.folders) {
@@ -137,8 +135,8 @@ impl Origin {
             (None, _) => "the dataset".into(),
         };
         let name = (*scope != Scope::default()).then(|| {
-            let places = scope.root.iter().chain(&scope.allow).map(|place| redact_url(place));
-            format!("{} {boundary} {:?}", scope.is_explicit, places.collect::<Vec<_>>())
+            let paths = scope.root.iter().chain(&scope.allow).map(|path| redact_url(path));
+            format!("{} {boundary} {:?}", scope.is_explicit, paths.collect::<Vec<_>>())
         });
         let mut bases = None;
         if root.is_none() && !self.table_folders.is_empty() {
@@ -149,7 +147,7 @@ impl Origin {
     }
 }
 
-/// For a source in memory, or one whose rows have no paths but those that the user's code adds.
+/// File access for an in-memory source, or one whose only paths are added by the user's code.
 pub fn local_home() -> FileAccess {
     Origin { is_remote: false, is_trusted: true, ..Origin::database(&Arc::default()) }.home()
 }
@@ -166,21 +164,21 @@ pub(crate) fn location(address: &Address) -> Result<Location> {
 pub struct Resolver {
     stores: Arc<Stores>,
     base: Location,
-    /// It is there if paths come from tables, and no root replaces their folders.
+    /// Set if paths come from tables, and no root replaces their folders.
     bases: Option<Bases>,
     prefixes: Vec<Prefix>,
     /// The servers that the user has named as the source or the root. Only they get credentials.
     servers: Vec<(String, Address)>,
-    /// The permitted place, in words.
+    /// The permitted location, for messages.
     boundary: String,
     name: Option<String>,
 }
 
 impl Resolver {
-    /// The file that `path` names, unless that is outside the permitted places.
+    /// The file that `path` names, unless that is outside the permitted locations.
     pub fn resolve(&self, path: &str) -> Result<Address, Fault> {
         match if is_absolute_path(path) { Location::parse(path) } else { self.base.join(path) } {
-            Some(Location::Local(file)) => match escape(&file, &self.prefixes) {
+            Some(Location::Local(file)) => match outside_target(&file, &self.prefixes) {
                 Ok(None) => Ok(self.stores.local_address(&file)?),
                 Ok(Some(target)) => {
                     let folder = target.parent().unwrap_or(&target);
@@ -220,7 +218,7 @@ impl Resolver {
 
     fn remote(&self, file: &RemotePath) -> Result<Address, Fault> {
         let address = match self.servers.iter().find(|(origin, _)| *origin == file.origin) {
-            Some((_, server)) => Ok(server.in_same_store(&file.key)),
+            Some((_, server)) => Ok(server.with_path(&file.key)),
             None if file.is_web() => self.stores.anonymous_address(&file.url()),
             None => self.stores.address(file.url().as_ref()),
         };
@@ -229,13 +227,10 @@ impl Resolver {
 
     fn refusal(&self, path: &str, target: &str, folder: &str) -> Fault {
         let path = redact_url(path);
-        let subject = match path == target {
-            true => format!("the data names {path:?}"),
-            false => format!("the data names {path:?}, that is {target:?}"),
-        };
+        let resolved = if path == target { String::new() } else { format!(", that is {target:?}") };
         Fault::bad_data(format!(
-            "{subject}, which is outside {} or is hidden; if you trust the data, pass \
-             allow=[{folder:?}] to fl.open or ReadFile (--allow on the command line)",
+            "the data names {path:?}{resolved}, which is outside {} or is hidden; if you trust the \
+             data, pass allow=[{folder:?}] to fl.open or ReadFile (--allow on the command line)",
             self.boundary
         ))
     }
@@ -285,15 +280,14 @@ impl FileReader for Resolver {
 
     fn stamp(&self, path: &str, asks_servers: bool) -> Option<u64> {
         let address = self.resolve(path).ok()?;
-        let (id, stamp) = match address.local() {
-            Some(path) => file_provenance(path, 0).map(|file| (file.id, file.stamp))?,
+        match address.local() {
+            Some(path) => file_provenance(path, 0).map(|file| combine(file.id, file.stamp)),
             None if asks_servers => {
                 let file = address.object(String::new()).ok()??;
-                (file.identity(), file.version()?)
+                Some(combine(file.identity(), file.version()?))
             }
-            None => return Some(0),
-        };
-        Some(combine(id, stamp))
+            None => Some(0),
+        }
     }
 
     fn is_remote(&self, path: &str) -> bool {
@@ -336,17 +330,16 @@ impl OpenFile for Object {
 
 struct SourceFiles {
     origin: Origin,
-    /// Those that have been made. A cache finds them by name, and so need not store their secrets.
+    /// The readers created so far. A cache finds them by name, so it need not store their secrets.
     readers: Mutex<Vec<(Scope, Arc<Resolver>)>>,
 }
 
 impl Files for SourceFiles {
     fn reader(&self, _field: &str, scope: &Scope) -> Result<Arc<dyn FileReader>> {
-        let known = try_lock(&self.readers).and_then(|readers| {
-            readers.iter().find(|(own, _)| own == scope).map(|(_, reader)| reader.clone())
-        });
-        if let Some(reader) = known {
-            return Ok(reader);
+        if let Some(readers) = try_lock(&self.readers)
+            && let Some((_, reader)) = readers.iter().find(|(known, _)| known == scope)
+        {
+            return Ok(reader.clone());
         }
         let reader = Arc::new(self.origin.resolver(scope)?);
         if let Some(mut readers) = try_lock(&self.readers) {

@@ -21,11 +21,11 @@ const MAX_REMOTE_LOOKUPS: u32 = 32;
 pub enum Lookup {
     Found,
     Missing,
-    /// It is outside the permitted places.
+    /// It is outside the permitted locations.
     Refused(Fault),
 }
 
-/// The folder that the file at `table` lies in, without any secret.
+/// The parent folder of `table`, without secrets.
 pub fn table_folder(table: &Address) -> Option<String> {
     let mut text = location(table).ok()?.plain_text();
     text.truncate(text.rfind('/')?);
@@ -53,35 +53,37 @@ impl Bases {
         }
     }
 
-    /// What to read for the relative `path` of a table in the folder `own`.
+    /// Resolves the relative `path` of a table in the folder `table_dir`.
     pub fn locate<'a>(
         &self,
         path: &'a str,
-        own: Option<&str>,
+        table_dir: Option<&str>,
         look_up: impl Fn(&str) -> Result<Lookup, Fault>,
     ) -> Result<Cow<'a, str>, Fault> {
         let only = || self.tables.iter().next().filter(|_| self.tables.len() == 1);
-        let own = own.or_else(|| only().map(String::as_str)).ok_or_else(|| unknown_table(path))?;
-        let folder = if own == self.common { own } else { self.choose(path, own, look_up)? };
+        let table_dir =
+            table_dir.or_else(|| only().map(String::as_str)).ok_or_else(|| unknown_table(path))?;
+        let is_common = table_dir == self.common;
+        let folder = if is_common { table_dir } else { self.choose(path, table_dir, look_up)? };
         if folder == self.common { Ok(path.into()) } else { join(folder, path).map(Cow::Owned) }
     }
 
     fn choose<'a>(
         &self,
         path: &str,
-        own: &'a str,
+        table_dir: &'a str,
         look_up: impl Fn(&str) -> Result<Lookup, Fault>,
     ) -> Result<&'a str, Fault> {
-        let above = own.rmatch_indices('/').map(|(at, _)| &own[..at]);
+        let above = table_dir.rmatch_indices('/').map(|(at, _)| &table_dir[..at]);
         // The files of a folder that has a table are that table's.
         let (taken, free): (Vec<&str>, Vec<&str>) = above
             .filter(|folder| self.opened.contains(*folder))
             .partition(|folder| self.tables.contains(*folder));
-        let mut folders = [&[own], &free[..]].concat();
-        if !taken.is_empty() && lacks_first_folder(own, path) {
+        let mut folders = [&[table_dir], &free[..]].concat();
+        if !taken.is_empty() && lacks_first_folder(table_dir, path) {
             folders.extend(taken);
         }
-        if let Some(folder) = self.known(own, &folders) {
+        if let Some(folder) = self.known(table_dir, &folders) {
             return Ok(folder);
         }
         let mut found = Vec::new();
@@ -92,8 +94,10 @@ impl Bases {
             match look_up(&file)? {
                 Lookup::Found => found.push((folder, file)),
                 Lookup::Missing => {}
-                // Another folder's file must not stand in for one that is there.
-                Lookup::Refused(fault) if folder == own && is_local(own) => return Err(fault),
+                // Another folder's file must not replace one that exists here.
+                Lookup::Refused(fault) if folder == table_dir && is_local(table_dir) => {
+                    return Err(fault);
+                }
                 Lookup::Refused(fault) => refusal = refusal.or(Some(fault)),
             }
         }
@@ -101,11 +105,11 @@ impl Bases {
         match &found[..] {
             [] => Err(refusal.unwrap_or_else(|| missing(path, &folders))),
             [(folder, _)] => {
-                self.count_hit(own, Some(folder));
+                self.count_hit(table_dir, Some(folder));
                 Ok(*folder)
             }
             [(_, first), (_, second), ..] => {
-                self.count_hit(own, None);
+                self.count_hit(table_dir, None);
                 Err(Fault::fatal(format!(
                     "{path:?} is ambiguous, since both {first} and {second} exist; for the first, \
                      open each folder of tables by itself and join them with fl.concat, and for \
@@ -115,26 +119,26 @@ impl Bases {
         }
     }
 
-    /// The folder, if it takes no lookup to tell.
-    fn known<'a>(&self, own: &str, folders: &[&'a str]) -> Option<&'a str> {
+    /// The folder, if it is known without a lookup.
+    fn known<'a>(&self, table_dir: &str, folders: &[&'a str]) -> Option<&'a str> {
         if let [only] = folders {
             return Some(*only);
         }
-        if is_local(own) {
+        if is_local(table_dir) {
             return None;
         }
         let hits = try_lock(&self.remote_hits)?;
-        let (known, count) = hits.get(own)?.as_ref()?;
+        let (known, count) = hits.get(table_dir)?.as_ref()?;
         let folder = folders.iter().copied().find(|folder| *folder == known.as_str());
         folder.filter(|_| *count >= MAX_REMOTE_LOOKUPS)
     }
 
-    fn count_hit(&self, own: &str, folder: Option<&str>) {
-        if is_local(own) {
+    fn count_hit(&self, table_dir: &str, folder: Option<&str>) {
+        if is_local(table_dir) {
             return;
         }
         let Some(mut hits) = try_lock(&self.remote_hits) else { return };
-        let entry = hits.entry(own.into()).or_insert_with(|| Some((folder?.into(), 0)));
+        let entry = hits.entry(table_dir.into()).or_insert_with(|| Some((folder?.into(), 0)));
         match entry {
             Some((known, count)) if folder == Some(known.as_str()) => *count += 1,
             _ => *entry = None,
@@ -153,33 +157,31 @@ fn is_local(folder: &str) -> bool {
 
 fn is_same_file(a: &str, b: &str) -> bool {
     let target = |path: &str| is_local(path).then(|| Path::new(path).canonicalize().ok()).flatten();
-    a == b || target(a).is_some_and(|own| Some(own) == target(b))
+    a == b || target(a).is_some_and(|first| Some(first) == target(b))
 }
 
-/// Whether `path` starts with a folder that is not in the local folder `own`. Its file then
-/// cannot be one of `own` that was lost.
-fn lacks_first_folder(own: &str, path: &str) -> bool {
+/// Whether `path` starts with a folder that is not in the local folder `table_dir`. Its file
+/// then cannot be one that was lost from there.
+fn lacks_first_folder(table_dir: &str, path: &str) -> bool {
     let first = path.trim_start_matches("./").split_once('/');
-    is_local(own) && first.is_some_and(|(name, _)| !Path::new(own).join(name).exists())
+    is_local(table_dir) && first.is_some_and(|(name, _)| !Path::new(table_dir).join(name).exists())
 }
 
 fn join(folder: &str, path: &str) -> Result<String, Fault> {
     let file = Location::parse(&format!("{folder}/")).and_then(|folder| folder.join(path));
-    file.map(|file| file.plain_text()).ok_or_else(|| {
-        Fault::bad_data(format!(
-            "{:?} is not a usable path, or has a .. that may lead outside {folder}",
-            redact_url(path)
-        ))
-    })
+    let problem = "is not a usable path, or has a .. that may lead outside";
+    let unusable = || Fault::bad_data(format!("{:?} {problem} {folder}", redact_url(path)));
+    Ok(file.ok_or_else(unusable)?.plain_text())
 }
 
 fn missing(path: &str, folders: &[&str]) -> Fault {
-    let files: Vec<_> = folders.iter().map(|folder| format!("{folder}/{path}")).collect();
+    let files: Vec<_> =
+        folders.iter().map(|folder| redact_url(&format!("{folder}/{path}"))).collect();
     Fault::bad_data(format!(
         "{}: it does not exist. Relative paths start from {}; if they should start from a folder \
          above, open that folder or a pattern such as \"FOLDER/**/train.parquet\", or pass \
          ReadFile(root=FOLDER)",
-        files.iter().map(|file| redact_url(file)).collect::<Vec<_>>().join(" or "),
+        files.join(" or "),
         folders.join(" or ")
     ))
 }

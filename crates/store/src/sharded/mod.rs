@@ -1,4 +1,4 @@
-//! A source made of shards: files, or parts of a query, that each hold many rows.
+//! A source made of shards: files, or parts of a query, that each contain many rows.
 
 mod block_cache;
 mod shard;
@@ -12,18 +12,17 @@ use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, ArrayView, Block, BlockPin, BlockStorage, ByteCache, Cacheable, Capabilities, Columnar,
     Fault, FileBacked, Fingerprint, Gathered, Growth, Identity, Provenance, Result, Schema,
-    ScratchBuffers, Shards, Source, Summary, Traffic, Value,
+    Scratch, Shards, Source, Summary, Traffic, Value,
 };
 use feedline_sys::PerProcess;
 use feedline_sys::files::readahead;
 
 use self::block_cache::{BlockCache, ShardSet};
+pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks, running_sums};
 use crate::listing::readable_bytes;
 use crate::{ByteCacheSlot, Stores, table_folder};
 
-pub use self::shard::{Cursor, Loaded, Shard, Texts, bytes_value, cut_into_blocks};
-
-/// Some consecutive rows of a shard. A shard that was added to while it was watched has several.
+/// Consecutive rows of a shard. A watched shard that was appended to has several segments.
 #[derive(Clone)]
 pub struct Segment {
     pub shard: usize,
@@ -31,8 +30,8 @@ pub struct Segment {
 }
 
 pub struct Sharded {
-    stock: Arc<ShardSet>,
-    shelf: PerProcess<Arc<BlockCache>>,
+    set: Arc<ShardSet>,
+    cache: PerProcess<Arc<BlockCache>>,
     segments: Vec<Segment>,
     /// Each segment's first row, and then the number of rows.
     starts: Vec<u64>,
@@ -47,7 +46,7 @@ pub struct Sharded {
     fingerprint: Fingerprint,
     summary: Summary,
     identity: Identity,
-    keeper: Arc<ByteCacheSlot>,
+    byte_cache: Arc<ByteCacheSlot>,
     pub growth: Option<Box<dyn Growth>>,
 }
 
@@ -62,17 +61,10 @@ impl Sharded {
         (place, reading): (String, String),
         stores: &Stores,
     ) -> Result<Self> {
-        let whole = || {
-            (0..shards.len())
-                .map(|shard| Segment { shard, rows: 0..shards[shard].rows() })
-                .collect()
-        };
-        let mut segments: Vec<Segment> = segments.unwrap_or_else(whole);
+        let whole = |shard: usize| Segment { shard, rows: 0..shards[shard].rows() };
+        let mut segments = segments.unwrap_or_else(|| (0..shards.len()).map(whole).collect());
         segments.retain(|segment| !segment.rows.is_empty());
-        let ends = segments.iter().scan(0, |end, segment| {
-            *end += segment.rows.end - segment.rows.start;
-            Some(*end)
-        });
+        let ends = running_sums(segments.iter().map(|Segment { rows, .. }| rows.end - rows.start));
         let starts = std::iter::once(0).chain(ends).collect();
         let order = segments.iter().filter(|_| segments.len() > shards.len());
         let selection = order.fold(0, |hash, segment| {
@@ -82,6 +74,7 @@ impl Sharded {
         summary.bytes = shards.iter().map(|shard| shard.size()).sum();
         let files = shards.iter().filter_map(|shard| shard.object());
         summary.shard_sizes.extend(files.map(|file| file.size));
+        let is_versioned = shards.iter().all(|shard| shard.is_versioned());
         Ok(Self {
             prefixes: prefixes(&shards, &mut summary.notes),
             folders: shards.iter().map(|shard| table_folder(&shard.object()?.address)).collect(),
@@ -91,14 +84,10 @@ impl Sharded {
                 shards[*shard].own_file(rows.start).is_some_and(|file| file.local().is_some())
             }),
             fingerprint: Fingerprint { selection, ..whole.unwrap_or_default() },
-            identity: Identity {
-                place,
-                reading,
-                is_versioned: shards.iter().all(|shard| shard.is_versioned()),
-            },
-            keeper: stores.keeper.clone(),
-            stock: Arc::new(ShardSet::new(shards, stores)?),
-            shelf: PerProcess::new(),
+            identity: Identity { place, reading, is_versioned },
+            byte_cache: stores.byte_cache.clone(),
+            set: Arc::new(ShardSet::new(shards, stores)?),
+            cache: PerProcess::new(),
             segments,
             starts,
             schema,
@@ -107,39 +96,30 @@ impl Sharded {
         })
     }
 
-    /// The shard that has `row`, and the row's number there.
+    /// The number of the shard that contains `row`, and the row's number there.
     #[inline]
     fn find(&self, row: u64) -> (usize, u64) {
         let at = self.starts.partition_point(|&start| start <= row) - 1;
         (self.segments[at].shard, self.segments[at].rows.start + (row - self.starts[at]))
     }
 
-    fn shelf(&self) -> &Arc<BlockCache> {
-        self.shelf.get_or_make(|| BlockCache::new(self.stock.clone()))
+    #[inline]
+    fn shard(&self, row: u64) -> (&dyn Shard, u64) {
+        let (number, row) = self.find(row);
+        (&*self.set.shards[number], row)
     }
 
-    fn values(
-        &self,
-        shard: &dyn Shard,
-        loaded: &Loaded,
-        rows: Range<u64>,
-        values: &mut Vec<Value>,
-    ) -> Result<(), Fault> {
-        match loaded {
-            Loaded::Bytes(bytes) => shard.parse(bytes, rows.start, rows.end, values),
-            Loaded::Table(table) => {
-                table.row(self.schema.fields.len(), (rows.end - rows.start) as usize, values)?;
-                table.verify()
-            }
-        }
+    fn cache(&self) -> &Arc<BlockCache> {
+        self.cache.get_or_make(|| BlockCache::new(self.set.clone()))
     }
 }
 
-/// Keys begin with their shard's name if the shard has none of its own, or repeats an earlier one's.
+/// Keys begin with their shard's name if the shard stores none, or repeats an earlier shard's.
 fn prefixes(shards: &[Box<dyn Shard>], notes: &mut Vec<String>) -> Vec<Option<u64>> {
     let mut seen = HashSet::new();
     let mut repeating = Vec::new();
-    let prefixes = shards.iter().map(|shard| {
+    let mut prefixes = Vec::new();
+    for shard in shards {
         let hashes = || (0..shard.rows()).filter_map(|row| shard.key(row)).map(hash_bytes);
         let has_keys = shard.rows() > 0 && shard.key(0).is_some();
         let repeats = has_keys && !seen.is_empty() && hashes().any(|hash| seen.contains(&hash));
@@ -148,13 +128,12 @@ fn prefixes(shards: &[Box<dyn Shard>], notes: &mut Vec<String>) -> Vec<Option<u6
         } else if has_keys && shards.len() > 1 {
             seen.extend(hashes());
         }
-        (repeats || !has_keys).then(|| hash_bytes(shard.name().as_bytes()))
-    });
-    let prefixes = prefixes.collect();
-    notes.extend(repeating.first().map(|first| {
-        let count = repeating.len();
-        format!("shards repeat keys of earlier ones, so their keys begin with their name: {count}, the first being {first}")
-    }));
+        prefixes.push((repeats || !has_keys).then(|| hash_bytes(shard.name().as_bytes())));
+    }
+    if let Some(first) = repeating.first() {
+        let what = "shards repeat keys of earlier ones, so their keys begin with their name";
+        notes.push(format!("{what}: {}, the first being {first}", repeating.len()));
+    }
     prefixes
 }
 
@@ -169,38 +148,44 @@ impl Source for Sharded {
 
     fn key(&self, row: u64) -> String {
         let (number, row) = self.find(row);
-        let shard = &self.stock.shards[number];
-        let own = shard.key(row).map_or_else(|| row.to_string(), readable_bytes);
-        if self.prefixes[number].is_some() { format!("{}:{own}", shard.name()) } else { own }
+        let shard = &self.set.shards[number];
+        let stored = shard.key(row).map_or_else(|| row.to_string(), readable_bytes);
+        if self.prefixes[number].is_some() { format!("{}:{stored}", shard.name()) } else { stored }
     }
 
     fn key_hash(&self, row: u64) -> u64 {
         let (number, row) = self.find(row);
-        let own = self.stock.shards[number].key(row).map_or(row, hash_bytes);
-        self.prefixes[number].map_or(own, |prefix| combine(prefix, own))
+        let stored = self.set.shards[number].key(row).map_or(row, hash_bytes);
+        self.prefixes[number].map_or(stored, |prefix| combine(prefix, stored))
     }
 
     fn location(&self, row: u64) -> String {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].locate(row)
+        let (shard, row) = self.shard(row);
+        shard.locate(row)
     }
 
     fn size(&self, row: u64) -> Option<u64> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].span(row..row + 1)
+        let (shard, row) = self.shard(row);
+        shard.span(row..row + 1)
     }
 
-    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut ScratchBuffers) -> Result<(), Fault> {
+    fn read(&self, row: u64, values: &mut Vec<Value>, _: &mut Scratch) -> Result<(), Fault> {
         let (number, row) = self.find(row);
-        let shard = &*self.stock.shards[number];
-        match shard.resident() {
-            Some(table) => self.values(shard, &Loaded::Table(table), 0..row, values),
-            None if shard.access() == Access::Direct => {
-                self.values(shard, &shard.load(row..row + 1, &mut None)?, row..row, values)
-            }
+        let shard = &*self.set.shards[number];
+        let unit;
+        let (loaded, first) = match shard.resident() {
+            Some(table) => (Loaded::Table(table), 0),
+            None if shard.access() == Access::Direct => (shard.load(row..row + 1, &mut None)?, row),
             None => {
-                let unit = self.shelf().unit(number, row);
-                self.values(shard, &self.shelf().loaded(&unit)?, unit.rows.start..row, values)
+                unit = self.cache().unit(number, row);
+                (self.cache().loaded(&unit)?, unit.rows.start)
+            }
+        };
+        match loaded {
+            Loaded::Bytes(bytes) => shard.parse(&bytes, first, row, values),
+            Loaded::Table(table) => {
+                table.row(self.schema.fields.len(), (row - first) as usize, values)?;
+                table.verify()
             }
         }
     }
@@ -214,25 +199,19 @@ impl Source for Sharded {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities {
-            files: Some(self),
-            columnar: Some(self),
-            storage: Some(self),
-            cacheable: Some(self),
-            growth: self.growth.as_deref(),
-            ..Capabilities::default()
-        }
+        let own = Capabilities { growth: self.growth.as_deref(), ..Capabilities::default() };
+        own.with_files(self).with_columnar(self).with_storage(self).with_cacheable(self)
     }
 }
 
 impl FileBacked for Sharded {
     fn has_paths(&self, field: usize) -> bool {
-        self.stock.shards.iter().all(|shard| shard.has_paths(field))
+        self.set.shards.iter().all(|shard| shard.has_paths(field))
     }
 
     fn read_paths(&self, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].read_paths(row, values)
+        let (shard, row) = self.shard(row);
+        shard.read_paths(row, values)
     }
 
     fn supports_readahead(&self) -> bool {
@@ -240,15 +219,13 @@ impl FileBacked for Sharded {
     }
 
     fn readahead(&self, row: u64) -> bool {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard]
-            .own_file(row)
-            .is_some_and(|file| file.local().is_some_and(readahead))
+        let (shard, row) = self.shard(row);
+        shard.own_file(row).is_some_and(|file| file.local().is_some_and(readahead))
     }
 
     fn local_file(&self, row: u64) -> Option<PathBuf> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].file_of(row)?.local().map(PathBuf::from)
+        let (shard, row) = self.shard(row);
+        shard.file_of(row)?.local().map(PathBuf::from)
     }
 
     fn table_folder(&self, row: u64) -> Option<&str> {
@@ -258,22 +235,22 @@ impl FileBacked for Sharded {
 
 impl Columnar for Sharded {
     fn column(&self, field: usize) -> Option<ArrayView<'_>> {
-        let [only] = &self.stock.shards[..] else { return None };
+        let [only] = &self.set.shards[..] else { return None };
         only.column(field)
     }
 
     fn token_count(&self, row: u64) -> Option<u64> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].token_count(row)
+        let (shard, row) = self.shard(row);
+        shard.token_count(row)
     }
 
     fn copy_tokens(&self, row: u64, start: u64, output: &mut [i64]) -> Result<(), Fault> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].copy_tokens(row, start, output)
+        let (shard, row) = self.shard(row);
+        shard.copy_tokens(row, start, output)
     }
 
     fn is_tabular(&self) -> bool {
-        self.stock.shards.iter().all(|shard| shard.is_tabular())
+        self.set.shards.iter().all(|shard| shard.is_tabular())
     }
 
     fn gather(&self, rows: &[u64], into: &mut Gathered) -> Result<(), Fault> {
@@ -281,7 +258,7 @@ impl Columnar for Sharded {
         let mut latest = (usize::MAX, 0..0, 0);
         for (number, row) in rows.iter().map(|&row| self.find(row)) {
             if latest.0 != number || !latest.1.contains(&row) {
-                let shard = &self.stock.shards[number];
+                let shard = &self.set.shards[number];
                 let next = into.tables.len();
                 latest = if let Some(&known) = residents.get(&number) {
                     (number, 0..u64::MAX, known)
@@ -289,8 +266,8 @@ impl Columnar for Sharded {
                     into.tables.push(table);
                     (number, 0..u64::MAX, *residents.entry(number).or_insert(next))
                 } else {
-                    let unit = self.shelf().unit(number, row);
-                    let Loaded::Table(table) = self.shelf().loaded(&unit)? else {
+                    let unit = self.cache().unit(number, row);
+                    let Loaded::Table(table) = self.cache().loaded(&unit)? else {
                         unreachable!("a tabular shard loads tables")
                     };
                     into.tables.push(table);
@@ -315,20 +292,17 @@ impl BlockStorage for Sharded {
     fn blocks(&self) -> Vec<Block> {
         let mut blocks = Vec::new();
         for Segment { shard, rows } in &self.segments {
-            for (whole, block) in self.stock.blocks_in(*shard, rows.clone()) {
+            for (whole, block) in self.set.blocks_in(*shard, rows.clone()) {
                 let start = whole.start.max(rows.start);
                 let end = whole.end.min(rows.end);
-                blocks.push(Block {
-                    rows: end - start,
-                    continues: block.continues && start > rows.start,
-                    ..block
-                });
+                let continues = block.continues && start > rows.start;
+                blocks.push(Block { rows: end - start, continues, ..block });
             }
         }
         blocks
     }
 
-    fn pin(&self, rows: &[Range<u64>], holds: &mut Vec<BlockPin>) {
+    fn pin(&self, rows: &[Range<u64>], pins: &mut Vec<BlockPin>) {
         let mut wanted = Vec::new();
         for &Range { mut start, end } in rows {
             while start < end {
@@ -339,16 +313,16 @@ impl BlockStorage for Sharded {
                 start += len;
             }
         }
-        wanted.retain(|(shard, _)| self.stock.shards[*shard].access() != Access::Direct);
-        self.shelf().hold(&wanted, holds);
+        wanted.retain(|(shard, _)| self.set.shards[*shard].access() != Access::Direct);
+        self.cache().pin(&wanted, pins);
     }
 
     fn traffic(&self) -> Traffic {
-        self.stock.counters.traffic()
+        self.set.counters.traffic()
     }
 
     fn shards(&self) -> Vec<&dyn Shards> {
-        vec![&**self.shelf()]
+        vec![&**self.cache()]
     }
 
     fn shard_of(&self, row: u64) -> Option<usize> {
@@ -356,18 +330,15 @@ impl BlockStorage for Sharded {
     }
 
     fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut feedline_core::lock(self.stock.counters.notices.get()))
+        std::mem::take(&mut feedline_core::lock(self.set.counters.warnings.get()))
     }
 
     fn has_remote_files(&self) -> bool {
-        self.stock
-            .shards
-            .iter()
-            .all(|shard| shard.object().is_some_and(|object| object.is_remote()))
+        self.set.shards.iter().all(|shard| shard.has_remote_files())
     }
 
     fn cache_bytes_in(&self, cache: Option<Weak<dyn ByteCache>>) {
-        self.keeper.set(cache);
+        self.byte_cache.set(cache);
     }
 }
 
@@ -377,12 +348,12 @@ impl Cacheable for Sharded {
     }
 
     fn provenance(&self, row: u64) -> Option<Provenance> {
-        let (shard, row) = self.find(row);
-        self.stock.shards[shard].provenance(row)
+        let (shard, row) = self.shard(row);
+        shard.provenance(row)
     }
 
     fn version(&self) -> Option<u64> {
-        let mut files = self.stock.shards.iter().map(|shard| shard.object());
+        let mut files = self.set.shards.iter().map(|shard| shard.object());
         files.try_fold(0, |hash, file| Some(combine(hash, file?.version()?)))
     }
 }

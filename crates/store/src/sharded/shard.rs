@@ -1,4 +1,4 @@
-//! What a format says of one of its files.
+//! The `Shard` trait, through which a format describes and loads one of its files.
 
 use std::any::Any;
 use std::ops::Range;
@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Address, Object};
 
 /// Fewer bytes are quicker to copy than to share.
-const LEAST_SHARED: usize = 4 << 10;
+const MIN_SHARED_BYTES: usize = 4 << 10;
 
-/// What one load leaves for the next one of its run, such as a decoder.
+/// The state that one load leaves for the next of its run, such as a decoder.
 pub type Cursor = Option<Box<dyn Any + Send>>;
 
 /// Some rows in memory.
@@ -28,7 +28,7 @@ pub enum Loaded {
 }
 
 pub trait Shard: Send + Sync {
-    /// The file, if it is one. The next five methods follow from that.
+    /// The file, if the shard is one. The following methods derive their defaults from it.
     fn object(&self) -> Option<&Object>;
 
     /// Its path from the dataset's root.
@@ -44,17 +44,19 @@ pub trait Shard: Send + Sync {
         self.object().is_some_and(Object::is_remote)
     }
 
+    /// Whether it consists of remote files, whose bytes a cache can keep.
+    fn has_remote_files(&self) -> bool {
+        self.object().is_some_and(Object::is_remote)
+    }
+
     /// Where to find `row`, for error messages.
     fn locate(&self, row: u64) -> String {
         format!("row {row} of {}", self.object().map(Object::place).unwrap_or_default())
     }
 
     fn fingerprint(&self) -> Fingerprint {
-        Fingerprint {
-            keys: combine(hash_bytes(self.name().as_bytes()), self.rows()),
-            sizes: self.size(),
-            selection: 0,
-        }
+        let keys = combine(hash_bytes(self.name().as_bytes()), self.rows());
+        Fingerprint { keys, sizes: self.size(), selection: 0 }
     }
 
     /// Whether `provenance` shows every change of a row.
@@ -84,7 +86,7 @@ pub trait Shard: Send + Sync {
         None
     }
 
-    /// The row's own key, if rows have any.
+    /// The row's key, if the format stores keys.
     fn key(&self, _row: u64) -> Option<&[u8]> {
         None
     }
@@ -94,7 +96,7 @@ pub trait Shard: Send + Sync {
         None
     }
 
-    /// Whether `field` alone holds files, and `read_paths` can give their paths instead.
+    /// Whether only `field` contains files, and `read_paths` can return their paths instead.
     fn has_paths(&self, _field: usize) -> bool {
         false
     }
@@ -113,13 +115,7 @@ pub trait Shard: Send + Sync {
     fn load(&self, rows: Range<u64>, cursor: &mut Cursor) -> Result<Loaded, Fault>;
 
     /// Appends the values of `row`, from `bytes` that were loaded from row `first` on.
-    fn parse(
-        &self,
-        _bytes: &Bytes,
-        _first: u64,
-        _row: u64,
-        _values: &mut Vec<Value>,
-    ) -> Result<(), Fault> {
+    fn parse(&self, _: &Bytes, _first: u64, _row: u64, _: &mut Vec<Value>) -> Result<(), Fault> {
         unreachable!("this shard loads tables")
     }
 
@@ -133,7 +129,7 @@ pub trait Shard: Send + Sync {
         None
     }
 
-    /// As [`feedline_core::Source::token_count`].
+    /// As [`feedline_core::Columnar::token_count`].
     fn token_count(&self, _row: u64) -> Option<u64> {
         None
     }
@@ -148,7 +144,16 @@ pub trait Shard: Send + Sync {
     }
 }
 
-/// `rows` rows in blocks of about the usual size. `end_of` gives the bytes before a row.
+/// The sum of `counts` up to and including each.
+pub fn running_sums(counts: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
+    counts.scan(0, |sum, count| {
+        *sum += count;
+        Some(*sum)
+    })
+}
+
+/// Divides `rows` rows into blocks of about [`Block::BYTES`]. `end_of` returns the bytes before a
+/// row.
 pub fn cut_into_blocks(rows: u64, continues: bool, end_of: impl Fn(u64) -> u64) -> Vec<Block> {
     let mut blocks = Vec::new();
     let mut first = 0;
@@ -163,29 +168,25 @@ pub fn cut_into_blocks(rows: u64, continues: bool, end_of: impl Fn(u64) -> u64) 
                 high = middle
             }
         }
-        blocks.push(Block {
-            rows: low - first,
-            bytes: end_of(low) - end_of(first),
-            continues: continues && first > 0,
-        });
+        let bytes = end_of(low) - end_of(first);
+        blocks.push(Block { rows: low - first, bytes, continues: continues && first > 0 });
         first = low;
     }
     blocks
 }
 
-/// `part` as a value, where `share` gives it without a copy.
+/// `part` as a value. Unless it is small, `share` provides it without a copy.
 pub fn bytes_value<T: AsRef<[u8]> + Send + Sync + 'static>(
     part: &[u8],
     share: impl FnOnce() -> T,
 ) -> Result<Value, Fault> {
-    Ok(Value::Bytes(if part.len() < LEAST_SHARED {
-        Buffer::copy_of(part)?
-    } else {
-        Buffer::sharing(Arc::new(share()))
-    }))
+    if part.len() < MIN_SHARED_BYTES {
+        return Ok(Value::Bytes(Buffer::copy_of(part)?));
+    }
+    Ok(Value::Bytes(Buffer::sharing(Arc::new(share()))))
 }
 
-/// Many short strings, at four bytes each beside their own.
+/// Many short strings, with four bytes of overhead each.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Texts {
     bytes: Vec<u8>,
@@ -213,9 +214,8 @@ impl Texts {
 
     pub fn get(&self, at: usize) -> Option<&[u8]> {
         let end = |at: usize| {
-            Some(
-                self.wraps.partition_point(|&wrap| wrap <= at) << 32 | *self.ends.get(at)? as usize,
-            )
+            let high = self.wraps.partition_point(|&wrap| wrap <= at);
+            Some(high << 32 | *self.ends.get(at)? as usize)
         };
         Some(&self.bytes[at.checked_sub(1).map_or(Some(0), end)?..end(at)?])
     }

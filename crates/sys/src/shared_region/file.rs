@@ -61,7 +61,7 @@ impl Role {
     fn file_name(&self, id: u64) -> String {
         let role = match self {
             // Other processes find the file by this name.
-            Self::Counters => "board",
+            Self::Counters => "counters",
             Self::Memory => "memory",
             Self::Spill(_) => "spill",
         };

@@ -1,10 +1,9 @@
 //! A shared mapping of a region, aligned so that the system can back it with huge pages.
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::ptr;
 use std::sync::atomic::AtomicU32;
+use std::{io, ptr};
 
 use super::file::{HUGE_PAGE, Region};
 

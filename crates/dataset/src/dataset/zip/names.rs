@@ -75,10 +75,8 @@ fn stem(key: &str) -> &[u8] {
             && end.starts_with(|letter: char| letter.is_ascii_alphabetic())
             && end.bytes().all(|byte| byte.is_ascii_alphanumeric())
     };
-    key.rsplit_once('.')
-        .filter(|(_, end)| is_extension(end))
-        .map_or(key, |(stem, _)| stem)
-        .as_bytes()
+    let split = key.rsplit_once('.').filter(|(_, end)| is_extension(end));
+    split.map_or(key, |(stem, _)| stem).as_bytes()
 }
 
 fn file_name(path: &[u8]) -> &[u8] {

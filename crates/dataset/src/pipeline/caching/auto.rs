@@ -95,12 +95,8 @@ impl AutoCache {
                 CachePoint::new(cache, &*branch.source, &branch.edits[..len], share, false)?,
             ))
         };
-        let cache_points = first
-            .into_iter()
-            .chain(after_transforms)
-            .take_while(allowed)
-            .filter_map(point)
-            .collect();
+        let lens = first.into_iter().chain(after_transforms).take_while(allowed);
+        let cache_points = lens.filter_map(point).collect();
         let end =
             refusal.map(Into::into).or_else(|| transforms_of(&branch.edits).find_map(why_not));
         Self {

@@ -69,11 +69,8 @@ impl CacheLayer {
     pub fn key(&self, row: RowKey) -> Option<Key> {
         let provenance = row.provenance?;
         let only_if = |applies: bool, word: u64| if applies { word } else { 0 };
-        let parts = [
-            only_if(self.uses_listing, provenance.listed),
-            only_if(self.point.is_frozen, row.key_hash),
-            self.point.salt,
-        ];
+        let listed = only_if(self.uses_listing, provenance.listed);
+        let parts = [listed, only_if(self.point.is_frozen, row.key_hash), self.point.salt];
         Some(Key {
             id: provenance.id ^ only_if(self.is_opaque, 1 << 63),
             stamp: parts.into_iter().fold(provenance.stamp, combine),

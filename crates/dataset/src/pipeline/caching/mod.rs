@@ -12,7 +12,9 @@ use std::sync::Arc;
 
 use feedline_cache::{Claim, Hit, Lookup, Residency};
 use feedline_core::seed::{Purpose, combine, derive};
-use feedline_core::{Access, Context, Fault, FilesRead, Provenance, READ, SeekIndexStore, Value};
+use feedline_core::{
+    Access, Context, Fault, FilesRead, Provenance, READ, SeekIndexStore, Step, Value,
+};
 use serde::{Deserialize, Serialize};
 
 pub use self::auto::{AutoCache, Candidate};
@@ -20,7 +22,6 @@ pub use self::layer::CacheLayer;
 pub use self::point::{BranchShare, CachePoint, describe, min_ttl, objection, transforms_of};
 use super::{Branch, Edit, Program, Row};
 use crate::batch::BatchSlot;
-use feedline_core::Step;
 
 /// Each tier of each cache may fail once. After this many attempts, the caches are bypassed.
 const MAX_TRIES: usize = 8;
@@ -135,10 +136,8 @@ impl Program {
 
     /// The layers, as far as they are known.
     fn known_layers(&self) -> &[CacheLayer] {
-        self.branch
-            .auto
-            .as_ref()
-            .map_or(&self.layers, |auto| self.layers_at(auto.recall().flatten()))
+        let auto = self.branch.auto.as_ref();
+        auto.map_or(&self.layers, |auto| self.layers_at(auto.recall().flatten()))
     }
 
     fn layers_at(&self, choice: Option<usize>) -> &[CacheLayer] {
@@ -276,10 +275,8 @@ impl Program {
             _ => Failure::Fatal(fault),
         };
         let is_uncached = hit.is_none() && actions.iter().all(|own| matches!(own, Action::Pass));
-        let timer = layers
-            .first()
-            .filter(|_| is_uncached)
-            .and_then(|layer| layer.point.collection.time_uncached());
+        let first = layers.first().filter(|_| is_uncached);
+        let timer = first.and_then(|layer| layer.point.collection.time_uncached());
         let (passed, ahead) = layers.split_at(layers.len() - actions.len());
         let mut ahead: Vec<_> = ahead.iter().zip(actions.into_iter().rev()).collect();
         // A full cache is skipped at no cost, with the transforms on both sides fused.
@@ -345,7 +342,7 @@ impl Program {
     fn begin_cached_transforms(&self, key: RowKey, files: FilesRead, cx: &mut Context) {
         cx.files_read = Some(files);
         cx.may_crop_later = self.may_bypass();
-        cx.sample_seed = combine(combine(derive(Purpose::Draws, 0, 0), key.key_hash), 0);
+        cx.sample_seed = combine(combine(derive(Purpose::Augmentation, 0, 0), key.key_hash), 0);
     }
 
     /// The last hit that can be trusted, and an action for each later layer, in reverse order.

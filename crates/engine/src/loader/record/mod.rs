@@ -1,6 +1,7 @@
-//! The record of a delivered order: JSON Lines, written as batches are handed over.
+//! The record of a delivered order: JSON Lines, written as batches are yielded.
 //!
-//! A header comes first. Each pass adds a line that says where it starts, and a line for each batch.
+//! A header comes first. Each pass adds a line that returns where it starts, and a line for each
+//! batch.
 
 mod read;
 mod write;
@@ -38,8 +39,8 @@ enum Line {
         indices: Vec<u64>,
         positions: Vec<u64>,
         /// The rows that are not valid.
-        #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        stand_ins: Vec<usize>,
+        #[serde(rename = "stand_ins", default, skip_serializing_if = "Vec::is_empty")]
+        replacements: Vec<usize>,
     },
     Pass {
         epoch: u64,

@@ -82,10 +82,11 @@ impl Replay {
             Line::Pass { epoch, max_slip, from } => {
                 let superseded = (epoch, from.position)..=(epoch, u64::MAX);
                 self.entries.extract_if(superseded, |_, _| true).for_each(drop);
-                (self.slip, *pass) = (self.slip.max(max_slip), Some(Cursor::resuming(epoch, from)));
+                self.slip = self.slip.max(max_slip);
+                *pass = Some(Cursor::resuming(epoch, from));
                 Ok(())
             }
-            Line::Batch { epoch, step, indices, positions, stand_ins } => {
+            Line::Batch { epoch, step, indices, positions, replacements } => {
                 let plan = &self.plan;
                 let is_next = |cursor: &&mut Cursor| {
                     (cursor.epoch(), cursor.position() / plan.stride()) == (epoch, step)
@@ -97,7 +98,7 @@ impl Replay {
                 let origin = cursor.origin().clone();
                 if indices.len() != positions.len()
                     || indices.iter().any(|&index| index >= plan.samples)
-                    || stand_ins.iter().any(|&row| row >= indices.len())
+                    || replacements.iter().any(|&row| row >= indices.len())
                     || !cursor.advance_with(plan, &positions)
                 {
                     return Err("has samples that this rank could not have had at that step");
@@ -121,10 +122,10 @@ impl Replay {
         self.slip
     }
 
-    /// Up to `most` batches from `position` on, as far as the record has them.
-    pub fn batches(&self, epoch: u64, position: u64, most: u64) -> Result<Vec<Vec<Planned>>> {
+    /// Up to `max` batches from `position` on, as far as the record has them.
+    pub fn batches(&self, epoch: u64, position: u64, max: u64) -> Result<Vec<Vec<Planned>>> {
         let entry = |step| self.entries.get(&(epoch, position + step * self.plan.stride()));
-        (0..most).map_while(entry).map(|entry| self.read(entry)).collect()
+        (0..max).map_while(entry).map(|entry| self.read(entry)).collect()
     }
 
     /// Makes `cursor` what it was in the recorded run at the same position.
@@ -179,7 +180,8 @@ impl Replay {
     fn read(&self, entry: &Entry) -> Result<Vec<Planned>> {
         let mut text = vec![0; (entry.bytes.end - entry.bytes.start) as usize];
         self.file.read_exact_at(&mut text, entry.bytes.start).map_err(|_| self.changed())?;
-        let Ok(Line::Batch { indices, positions, stand_ins, .. }) = serde_json::from_slice(&text)
+        let Ok(Line::Batch { indices, positions, replacements, .. }) =
+            serde_json::from_slice(&text)
         else {
             return Err(self.changed());
         };
@@ -189,7 +191,7 @@ impl Replay {
         let row = |(row, (position, index))| Planned {
             position,
             index,
-            valid: !stand_ins.contains(&row),
+            valid: !replacements.contains(&row),
         };
         Ok(positions.into_iter().zip(indices).enumerate().map(row).collect())
     }

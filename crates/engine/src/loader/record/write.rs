@@ -27,7 +27,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Starts a record, or goes on with one of the same run. Any other file is left alone.
+    /// Starts a record, or continues with one of the same run. Any other file is left alone.
     pub fn open(path: &Path, plan: &Plan, fingerprint: Fingerprint, slip: u64) -> Result<Self> {
         let path = path_of_rank(path, plan)?;
         let failed = |error| file_error(&path, error);
@@ -64,23 +64,20 @@ impl Recorder {
         self.pass_written = false;
     }
 
-    /// Records that `batch` is handed over at `cursor`.
+    /// Records that `batch` is yielded at `cursor`.
     pub fn add(&mut self, cursor: &Cursor, batch: &Batch) -> Result<()> {
         let epoch = cursor.epoch();
         let mut lines = Vec::new();
         if !self.pass_written {
-            lines.push(Line::Pass {
-                epoch,
-                max_slip: self.slip,
-                from: (**cursor.origin()).clone(),
-            });
+            let from = (**cursor.origin()).clone();
+            lines.push(Line::Pass { epoch, max_slip: self.slip, from });
         }
         lines.push(Line::Batch {
             epoch,
             step: cursor.position() / self.stride,
             indices: batch.indices.clone(),
             positions: batch.positions.clone(),
-            stand_ins: (0..batch.rows()).filter(|&row| !batch.valid[row]).collect(),
+            replacements: (0..batch.rows()).filter(|&row| !batch.valid[row]).collect(),
         });
         self.before_last_batch = Some((self.write(&lines)?, self.pass_written));
         self.pass_written = true;

@@ -1,7 +1,6 @@
-//! How many workers there are, and how many loads are under way. This is plain state, which is told
-//! what happened. The scheduler derives the chunk size and the prefetch depth from the workers.
-//!
-//! Only one of the two is on trial at a time, so that a gain can be told whose it is.
+//! The autotuner: how many workers there are, and how many loads are in flight. This is plain
+//! state, updated by the caller. The scheduler derives the chunk size and the prefetch depth from
+//! the workers. Only one of the two is on trial at a time, so that a gain can be attributed.
 
 mod requests;
 mod sizing;
@@ -11,8 +10,7 @@ use feedline_core::LoadLimit;
 use self::requests::Requests;
 use self::sizing::Sizing;
 
-/// The seconds without growth after a failed trial, which double with each further one.
-const FIRST_PAUSE: f64 = 1.0;
+/// The longest backoff after failed trials, in seconds.
 const MAX_PAUSE: f64 = 120.0;
 
 /// What happened over some seconds. All else is a sum over them, so that periods add up.
@@ -25,12 +23,12 @@ pub struct Period {
     /// The seconds in which the buffer was low and work waited for a worker.
     pub starved: f64,
     /// The part of those in which every worker had a slow sample.
-    pub held_by_slow: f64,
+    pub blocked_by_slow: f64,
     /// The process's CPU seconds.
     pub cpu: f64,
     /// The seconds that one worker was ready to run and got no core.
     pub queued: f64,
-    /// The seconds in which no workers should be tried, as when samples come near their time-out.
+    /// The seconds in which no workers should be tried, as when samples come near their timeout.
     pub no_trial: f64,
     /// The loads that were started.
     pub loads: f64,
@@ -44,7 +42,7 @@ impl Period {
         self.samples += more.samples;
         self.busy += more.busy;
         self.starved += more.starved;
-        self.held_by_slow += more.held_by_slow;
+        self.blocked_by_slow += more.blocked_by_slow;
         self.cpu += more.cpu;
         self.queued += more.queued;
         self.no_trial += more.no_trial;
@@ -54,7 +52,7 @@ impl Period {
 }
 
 pub struct Tuner {
-    /// It is there unless the user has fixed the workers.
+    /// Present unless the user has fixed the workers.
     sizing: Option<Sizing>,
     requests: Requests,
 }
@@ -67,10 +65,8 @@ pub struct Tuning {
 
 impl Tuner {
     pub fn new(cores: usize, workers: usize, max_workers: Option<usize>) -> Self {
-        Self {
-            sizing: max_workers.map(|most| Sizing::new(workers, most)),
-            requests: Requests::new(cores),
-        }
+        let sizing = max_workers.map(|max| Sizing::new(workers, max));
+        Self { sizing, requests: Requests::new(cores) }
     }
 
     /// Whether there are workers beyond the first, which go again when they idle.
@@ -85,7 +81,8 @@ impl Tuner {
         let is_capped = |flight: LoadLimit| flight.is_fixed && tick.backlog > 0.0;
         if flight.is_some_and(|flight| is_capped(flight) || self.requests.could_help(tick, flight))
         {
-            (tick.no_trial, tick.held_by_slow) = (tick.seconds, 0.0);
+            tick.no_trial = tick.seconds;
+            tick.blocked_by_slow = 0.0;
         }
         Tuning { workers: self.sizing.as_mut().map(|sizing| sizing.observe(tick)), requests }
     }

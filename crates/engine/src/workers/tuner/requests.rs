@@ -1,21 +1,23 @@
-//! How many loads may be under way at once.
+//! How many loads may be in flight at once.
 //!
 //! The limit doubles while the buffer is low, loads queue and the cores are not busy. If the loads
 //! come no faster for that, as on a full link, it goes back.
 
 use feedline_core::LoadLimit;
 
-use super::{FIRST_PAUSE, MAX_PAUSE, Period};
+use super::{MAX_PAUSE, Period};
+use crate::workers::timers::Backoff;
 
-/// The rate is judged over at least so many seconds, and loads for each that may be under way.
+/// The rate is judged over at least this many seconds, and loads for each that may be in flight.
 const MIN_PERIOD: f64 = 0.15;
 const ROUNDS: f64 = 2.0;
 /// A waiting request costs next to nothing, so these are not as strict as for workers.
 const BUSY_CORES: f64 = 0.95;
 const MIN_GAIN: f64 = 1.1;
-/// After so many seconds without a backlog, the limit falls by a quarter.
+/// After this many seconds without a backlog, the limit falls by a quarter.
 const CALM_PERIOD: f64 = 10.0;
 
+#[derive(Default)]
 pub struct Requests {
     cores: usize,
     period: Period,
@@ -24,20 +26,12 @@ pub struct Requests {
     /// Whether the loads that a new limit has let start at once are still to be left out.
     is_settling: bool,
     pause_left: f64,
-    next_pause: f64,
+    backoff: Backoff,
 }
 
 impl Requests {
     pub fn new(cores: usize) -> Self {
-        let period = Period::default();
-        Self {
-            cores,
-            period,
-            trial: None,
-            is_settling: false,
-            pause_left: 0.0,
-            next_pause: FIRST_PAUSE,
-        }
+        Self { cores, ..Self::default() }
     }
 
     /// Whether a higher limit is being tried, or is about to be.
@@ -70,18 +64,18 @@ impl Requests {
                 return (seconds >= CALM_PERIOD && backlog == 0.0).then_some(limit - limit / 4);
             }
             Some((fewer, earlier_rate)) if rate < MIN_GAIN * earlier_rate => {
-                self.pause_left = self.next_pause;
-                self.next_pause = (2.0 * self.next_pause).min(MAX_PAUSE);
+                self.pause_left = self.backoff.fail(MAX_PAUSE);
                 return Some(fewer);
             }
-            Some(_) => self.next_pause = FIRST_PAUSE,
+            Some(_) => self.backoff.reset(),
             None => {}
         }
         let is_saturated = cpu > BUSY_CORES * self.cores as f64 * seconds;
         if is_saturated || self.pause_left > 0.0 || limit >= flight.max || !may_try {
             return None;
         }
-        (self.trial, self.is_settling) = (Some((limit, rate)), true);
+        self.trial = Some((limit, rate));
+        self.is_settling = true;
         Some((2 * limit).min(flight.max))
     }
 }
@@ -93,11 +87,11 @@ mod tests {
     const TICK: f64 = 0.02;
     const FLIGHT: LoadLimit = LoadLimit { limit: 64, max: 512, queued: 0, is_fixed: false };
 
-    /// The limit after each tick, for loads of 0.1 s over a link that carries `most` a second.
-    fn limits(mut flight: LoadLimit, most: f64, demand: f64, seconds: f64) -> Vec<usize> {
+    /// The limit after each tick, for loads of 0.1 s over a link that carries `max` a second.
+    fn limits(mut flight: LoadLimit, max: f64, demand: f64, seconds: f64) -> Vec<usize> {
         let mut requests = Requests::new(4);
         let tick = |_| {
-            let supply = most.min(flight.limit as f64 / 0.1);
+            let supply = max.min(flight.limit as f64 / 0.1);
             let loads = TICK * supply.min(demand);
             let backlog = TICK * f64::from(supply < demand);
             let tick = Period { seconds: TICK, loads, backlog, ..Period::default() };

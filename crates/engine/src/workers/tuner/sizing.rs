@@ -1,11 +1,12 @@
-//! How many workers `workers="auto"` has. This is plain state, which is told what happened.
+//! How many workers `workers="auto"` has. This is plain state, updated by the caller.
 //!
 //! The pool grows while the buffer is low, every worker is busy and the cores are not. Growth is
 //! on trial: if the rate does not follow, as under the GIL or on a saturated disk, it is undone.
 
-use super::{FIRST_PAUSE, MAX_PAUSE, Period};
+use super::{MAX_PAUSE, Period};
+use crate::workers::timers::Backoff;
 
-/// The rate is judged over at least so many seconds, and samples for each worker.
+/// The rate is judged over at least this many seconds, and samples for each worker.
 const MIN_PERIOD: f64 = 0.06;
 /// Longer once the cores are half busy, so that a hiccup does not pass for blocking.
 const MIN_BUSY_PERIOD: f64 = 0.3;
@@ -18,39 +19,26 @@ const LONG_QUEUE: f64 = 0.25;
 /// Without a trial that shows a gain, the pool grows no further than this.
 const MAX_FOR_A_JAM: usize = 64;
 
+#[derive(Default)]
 pub struct Sizing {
     cores: usize,
-    most: usize,
+    max: usize,
     workers: usize,
     period: Period,
     /// The seconds for which slow samples have held every worker, with none finishing.
     jammed: f64,
-    /// The seconds without a finished sample, and the longest such gap of late.
+    /// The seconds without a finished sample, and the longest such gap recently.
     gap: f64,
     usual_gap: f64,
     /// The workers and their rate before the growth that is on trial.
     trial: Option<(usize, f64)>,
     pause_left: f64,
-    next_pause: f64,
+    backoff: Backoff,
 }
 
 impl Sizing {
-    pub fn new(cores: usize, most: usize) -> Self {
-        let period = Period::default();
-        let trial = None;
-        let next_pause = FIRST_PAUSE;
-        Self {
-            cores,
-            most,
-            workers: cores,
-            period,
-            jammed: 0.0,
-            gap: 0.0,
-            usual_gap: 0.0,
-            trial,
-            pause_left: 0.0,
-            next_pause,
-        }
+    pub fn new(cores: usize, max: usize) -> Self {
+        Self { cores, max, workers: cores, ..Self::default() }
     }
 
     /// Whether there are workers beyond the first, which go again when they idle.
@@ -71,7 +59,7 @@ impl Sizing {
             self.usual_gap = std::mem::take(&mut self.gap).max(0.9 * self.usual_gap);
         }
         let is_jammed =
-            tick.samples == 0.0 && tick.held_by_slow > 0.0 && tick.cpu < tick.seconds / 2.0;
+            tick.samples == 0.0 && tick.blocked_by_slow > 0.0 && tick.cpu < tick.seconds / 2.0;
         self.jammed =
             if is_jammed && !self.is_saturated() { self.jammed + tick.seconds } else { 0.0 };
         let Period { seconds, samples, starved, cpu, .. } = self.period;
@@ -96,8 +84,9 @@ impl Sizing {
         } else {
             return self.workers;
         };
-        (self.period, self.jammed) = (Period::default(), 0.0);
-        self.workers = workers.clamp(self.cores, self.most);
+        self.period = Period::default();
+        self.jammed = 0.0;
+        self.workers = workers.clamp(self.cores, self.max);
         self.workers
     }
 
@@ -125,17 +114,16 @@ impl Sizing {
         if let Some((fewer, earlier_rate)) = self.trial.take() {
             let hoped_gain = workers / fewer as f64 - 1.0;
             if rate < earlier_rate * (1.0 + hoped_gain / 3.0) {
-                self.pause_left = self.next_pause;
-                self.next_pause = (2.0 * self.next_pause).min(MAX_PAUSE);
+                self.pause_left = self.backoff.fail(MAX_PAUSE);
                 return fewer;
             }
-            self.next_pause = FIRST_PAUSE;
+            self.backoff.reset();
         }
         if let Some(fewer) = self.without_queue() {
             return fewer;
         }
         let must_wait = self.pause_left > 0.0 || self.period.no_trial > 0.0;
-        if self.is_saturated() || must_wait || self.workers == self.most {
+        if self.is_saturated() || must_wait || self.workers == self.max {
             return self.workers;
         }
         self.trial = Some((self.workers, rate));
@@ -185,7 +173,7 @@ mod tests {
                     samples: TICK * rate,
                     busy: TICK * if starved { workers } else { rate * alone },
                     starved: TICK * f64::from(starved),
-                    held_by_slow: TICK * f64::from(rate == 0.0 && starved),
+                    blocked_by_slow: TICK * f64::from(rate == 0.0 && starved),
                     cpu: TICK * rate * self.compute,
                     queued: TICK * f64::from(by_cores) * (1.0 - rate * alone / workers),
                     ..Period::default()
@@ -265,13 +253,13 @@ mod tests {
             let busy = TICK * sizing.workers as f64;
             let seconds = TICK;
             let starved = TICK;
-            let held_by_slow = TICK;
+            let blocked_by_slow = TICK;
             sizing.observe(Period {
                 seconds,
                 samples,
                 busy,
                 starved,
-                held_by_slow,
+                blocked_by_slow,
                 ..Period::default()
             })
         });

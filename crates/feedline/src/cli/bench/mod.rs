@@ -7,9 +7,10 @@ mod workloads;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use feedline_core::parallel;
 use feedline_core::units::format_bytes;
 use feedline_io::synthetic::{MadeFile, Uncached};
-use feedline_io::{Address, Stores, parallel};
+use feedline_io::{Address, Stores};
 
 use self::workloads::{Accelerator, Workload};
 use super::data::Storage;
@@ -55,20 +56,18 @@ struct Options {
 }
 
 fn scale(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|scale| (1e-7..=100.0).contains(scale))
-        .ok_or("write a number from 0.0000001 to 100")
+    let scale = text.parse().ok().filter(|scale| (1e-7..=100.0).contains(scale));
+    scale.ok_or("write a number from 0.0000001 to 100")
 }
 
 /// Where a run keeps its files, and how it reads them.
-struct Site {
+struct Workspace {
     stores: Arc<Stores>,
     folder: Address,
     reader: Arc<Uncached>,
 }
 
-impl Site {
+impl Workspace {
     fn new(options: &Options, name: &str) -> Result<Self> {
         let stores = Stores::new(options.storage.options()?);
         let folder = stores.address(&options.place)?.join(format!("feedline-bench-{name}"));

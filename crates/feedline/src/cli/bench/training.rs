@@ -1,18 +1,19 @@
 //! The training workloads: a loader for each simulated accelerator, over files of random bytes.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
+use feedline_core::parallel;
 use feedline_core::units::{format_bytes, format_number, format_seconds};
+use feedline_io::Object;
 use feedline_io::synthetic::{self, MadeFile};
-use feedline_io::{Object, parallel};
 use serde::Serialize;
 
 use super::workloads::{Accelerator, Spec, VALID_EPOCHS};
-use super::{Options, Site, validity};
-use crate::cli::{self, accelerator, progress};
-use crate::{Dataset, Error, Loader, LoaderOptions, Progress, Result, Shuffle, Value, Values};
+use super::{Options, Workspace, validity};
+use crate::cli::{self, Outcome, accelerator, progress};
+use crate::{Dataset, Error, Loader, LoaderOptions, Progress, Result, Shuffle, Values};
 
 #[derive(Serialize)]
 struct Epoch {
@@ -49,29 +50,27 @@ pub struct Report {
     objections: Vec<String>,
 }
 
-/// Writes those of `files` that are not there, and says how many that were.
+/// Writes those of `files` that are not there, and returns how many that were.
 fn provide(
-    site: &Site,
+    workspace: &Workspace,
     files: Vec<MadeFile>,
     progress: &Progress,
 ) -> Result<(Vec<(MadeFile, Object)>, usize)> {
     let list = || -> Result<HashMap<String, Object>> {
-        let is_there = site.folder.local().is_none_or(|folder| folder.exists());
-        let all = if is_there { site.folder.list(0, &Progress::default())? } else { Vec::new() };
+        let is_there = workspace.folder.local().is_none_or(|folder| folder.exists());
+        let all =
+            if is_there { workspace.folder.list(0, &Progress::default())? } else { Vec::new() };
         Ok(all.into_iter().map(|object| (object.name.clone(), object)).collect())
     };
     let present = list()?;
-    let missing: Vec<&MadeFile> = files
-        .iter()
-        .filter(|file| !present.get(&file.name).is_some_and(|object| file.fits(object)))
-        .collect();
+    let is_present = |file: &MadeFile| present.get(&file.name).is_some_and(|it| file.fits(it));
+    let missing: Vec<&MadeFile> = files.iter().filter(|file| !is_present(file)).collect();
     let needed = missing.iter().map(|file| file.records * file.record_bytes).sum();
-    site.check_room(needed)?;
+    workspace.check_room(needed)?;
     progress.begin("writing the data", "bytes", needed);
     let write = |file: &&MadeFile| {
-        progress
-            .check()
-            .and_then(|()| file.write(&site.folder, progress).inspect_err(|_| progress.cancel()))
+        progress.check()?;
+        file.write(&workspace.folder, progress).inspect_err(|_| progress.cancel())
     };
     // The first failure stops the rest, whose own errors say only that.
     let failures = parallel::map(&missing, write).into_iter().filter_map(Result::err);
@@ -82,7 +81,9 @@ fn provide(
     let mut present = list()?;
     let pair = |file: MadeFile| match present.remove(&file.name) {
         Some(object) => Ok((file, object)),
-        None => Err(Error::Source(format!("{} is gone from {}", file.name, site.folder.place()))),
+        None => {
+            Err(Error::Source(format!("{} is gone from {}", file.name, workspace.folder.place())))
+        }
     };
     Ok((files.into_iter().map(pair).collect::<Result<_>>()?, written))
 }
@@ -96,14 +97,10 @@ fn feed(mut loader: Loader, step: Duration, progress: &Progress) -> Result<(f64,
     for batch in loader.iter() {
         let batch = batch?;
         if let Some(Values::List(records)) = batch.get("record") {
-            let valid = records.iter().zip(&batch.valid).filter(|(_, valid)| **valid);
-            let sizes =
-                valid.map(
-                    |(record, _)| {
-                        if let Value::Bytes(record) = record { record.len() as u64 } else { 0 }
-                    },
-                );
-            sizes.for_each(|size| (samples, bytes) = (samples + 1, bytes + size));
+            for (record, _) in records.iter().zip(&batch.valid).filter(|(_, valid)| **valid) {
+                samples += 1;
+                bytes += record.byte_len() as u64;
+            }
         }
         progress.count_samples(batch.rows() as u64);
         let started = Instant::now();
@@ -119,10 +116,10 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
     let ranks = options.accelerators;
     let ram = feedline_core::machine::allowed_memory() as u64;
     let scaled = spec.scaled(options.scale, options.accelerator, ranks, ram);
-    let site = Site::new(options, &format!("{}-{}", spec.name, scaled.record_bytes))?;
+    let workspace = Workspace::new(options, &format!("{}-{}", spec.name, scaled.record_bytes))?;
     let progress = Progress::default();
     let (files, files_written) =
-        progress::shown(&progress, || provide(&site, scaled.files, &progress))?;
+        progress::shown(&progress, || provide(&workspace, scaled.files, &progress))?;
     let samples = files.len() as u64 * spec.records_a_file;
     let bytes = files.iter().map(|(_, object)| object.size).sum::<u64>();
 
@@ -130,36 +127,27 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
         // New loaders, so that none has a block left from the epoch before.
         let loader = |rank| {
             let mut settings = LoaderOptions::new(spec.batch_size);
-            settings.shuffle = if spec.records_a_file > 1 {
-                Shuffle::Block(Default::default())
-            } else {
-                Shuffle::Full
-            };
-            (settings.rank, settings.world_size, settings.seed) = (Some(rank), Some(ranks), number);
-            (settings.memory, settings.prefetch_next_epoch) =
-                (Some(feedline_core::machine::default_memory() as u64 / ranks), false);
-            Loader::new(
-                &Dataset::from_source(synthetic::source(&files, &site.reader, &site.stores)?)?,
-                &settings,
-            )
+            let has_blocks = spec.records_a_file > 1;
+            settings.shuffle =
+                if has_blocks { Shuffle::Block(Default::default()) } else { Shuffle::Full };
+            settings.rank = Some(rank);
+            settings.world_size = Some(ranks);
+            settings.seed = number;
+            settings.memory = Some(feedline_core::machine::default_memory() as u64 / ranks);
+            settings.prefetch_next_epoch = false;
+            let source = synthetic::source(&files, &workspace.reader, &workspace.stores)?;
+            Loader::new(&Dataset::from_source(source)?, &settings)
         };
         let loaders = (0..ranks).map(loader).collect::<Result<Vec<_>>>()?;
         let progress = &progress;
-        progress.begin(
-            if step.is_zero() { "reading as fast as it goes" } else { "an epoch" },
-            "samples",
-            samples,
-        );
+        let stage = if step.is_zero() { "reading at full speed" } else { "an epoch" };
+        progress.begin(stage, "samples", samples);
+        let mut each = Vec::new();
         let started = Instant::now();
-        let each = thread::scope(|scope| {
-            let threads: Vec<_> = loaders
-                .into_iter()
-                .map(|loader| scope.spawn(move || feed(loader, step, progress)))
-                .collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().expect("feeding does not panic"))
-                .collect::<Result<Vec<_>>>()
+        let work = |loader| feed(loader, step, progress);
+        let threads = loaders.len();
+        parallel::try_for_each_ordered(threads, &|run| run(), loaders.into_iter(), work, |it| {
+            each.push(it)
         })?;
         let seconds = started.elapsed().as_secs_f64();
         let bytes = each.iter().map(|own| own.2).sum::<u64>();
@@ -177,22 +165,18 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
         Ok((paced, epoch(options.epochs, Duration::ZERO)?))
     })?;
     if options.clean {
-        site.remove(&files.iter().map(|(file, _)| file).collect::<Vec<_>>())?;
+        workspace.remove(&files.iter().map(|(file, _)| file).collect::<Vec<_>>())?;
     }
 
     let [has, needs] = [samples, scaled.valid_samples].map(|count| format_number(count as f64));
+    let factor = format_number(1.0 / scaled.shrunk);
     let objections = [
         (samples < scaled.valid_samples)
             .then(|| format!("it is too small, with {has} samples of {needs}")),
-        (scaled.shrunk < 1.0).then(|| {
-            format!(
-                "its records and steps are {} times smaller",
-                format_number(1.0 / scaled.shrunk)
-            )
-        }),
+        (scaled.shrunk < 1.0).then(|| format!("its records and steps are {factor} times smaller")),
         (options.epochs < VALID_EPOCHS)
             .then(|| format!("it has {} of {VALID_EPOCHS} epochs", options.epochs)),
-        site.objection(),
+        workspace.objection(),
     ];
     let objections: Vec<String> = objections.into_iter().flatten().collect();
     let utilisation =
@@ -203,7 +187,7 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
         workload: spec.name,
         accelerator: options.accelerator,
         accelerators: ranks,
-        folder: site.folder.place(),
+        folder: workspace.folder.place(),
         is_kept: !options.clean,
         files: files.len(),
         files_written,
@@ -215,7 +199,7 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
         passes_at: spec.passes_at,
         passes: utilisation >= spec.passes_at,
         most_bytes_per_second: flat_out.bytes_per_second,
-        bytes_read: site.reader.bytes_read(),
+        bytes_read: workspace.reader.bytes_read(),
         // A tiny epoch is mostly its start, which utilisation leaves out.
         accelerators_supported: estimate.max(if utilisation >= spec.passes_at { ranks } else { 0 }),
         counts: objections.is_empty(),
@@ -223,45 +207,27 @@ pub fn run(options: &Options, spec: Spec) -> Result<Report> {
     })
 }
 
-impl cli::Report for Report {
-    fn has_problems(&self) -> bool {
-        false
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Outcome for Report {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         let Self { workload, accelerator, accelerators, files, folder, .. } = self;
         let samples = format_number(self.samples as f64);
         let bytes = format_bytes(self.bytes);
         let step = format_seconds(self.step_seconds);
-        writeln!(
-            f,
-            "{workload}: {samples} samples in {files} files ({bytes}), for {accelerators} simulated {accelerator:?} with a step of {step}"
-        )?;
+        let consumers = format!("{accelerators} simulated {accelerator:?} with a step of {step}");
+        writeln!(f, "{workload}: {samples} samples in {files} files ({bytes}), for {consumers}")?;
         let row = |(number, epoch): (usize, &Epoch)| {
             let busy = format!("{:.1}%", 100.0 * epoch.utilisation);
             let rate = format_bytes(epoch.bytes_per_second as u64) + "/s";
             [(number + 1).to_string(), busy, format_number(epoch.samples_per_second), rate]
         };
-        cli::write_table(
-            f,
-            ["Epoch", "Utilisation", "Samples/s", "Read"],
-            self.epochs.iter().enumerate().map(row),
-        )?;
+        let rows = self.epochs.iter().enumerate().map(row);
+        cli::write_table(f, ["Epoch", "Utilisation", "Samples/s", "Read"], rows)?;
         let outcome = if self.passes { "passes" } else { "fails" };
         let most = format_bytes(self.most_bytes_per_second as u64);
-        writeln!(
-            f,
-            "the utilisation is {:.1}%, which {outcome} the mark of {:.0}%",
-            100.0 * self.utilisation,
-            100.0 * self.passes_at
-        )?;
-        writeln!(
-            f,
-            "with no steps to wait for, the storage gives {most}/s: it can feed {} {accelerator:?}",
-            self.accelerators_supported
-        )?;
+        let [busy, target] = [self.utilisation, self.passes_at].map(|share| 100.0 * share);
+        writeln!(f, "the utilisation is {busy:.1}%, which {outcome} the target of {target:.0}%")?;
+        let fed = self.accelerators_supported;
+        writeln!(f, "at full speed the storage gives {most}/s: it can feed {fed} {accelerator:?}")?;
         writeln!(f, "{}", validity(&self.objections))?;
         if self.is_kept {
             writeln!(f, "the data stays in {folder} for the next run; --clean removes it")

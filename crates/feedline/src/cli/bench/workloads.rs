@@ -41,46 +41,36 @@ pub struct Spec {
 
 impl Workload {
     pub fn training(self) -> Option<Spec> {
-        let (name, container, record_bytes, records_a_file, batch_size, step_seconds, passes_at) =
-            match self {
-                Self::Unet3d => (
-                    "unet3d",
-                    Container::Npz,
-                    (146_600_628.0, 68_341_808.0),
-                    1,
-                    7,
-                    [0.636, 0.323],
-                    0.9,
-                ),
-                Self::Resnet50 => (
-                    "resnet50",
-                    Container::TfRecord,
-                    (114_660.0, 0.0),
-                    1251,
-                    400,
-                    [0.435, 0.224],
-                    0.9,
-                ),
-                Self::Cosmoflow => (
-                    "cosmoflow",
-                    Container::TfRecord,
-                    (2_828_486.0, 71_311.0),
-                    1,
-                    1,
-                    [0.00551, 0.0035],
-                    0.7,
-                ),
-                Self::Checkpoint => return None,
-            };
-        Some(Spec {
-            name,
-            container,
-            record_bytes,
-            records_a_file,
-            batch_size,
-            step_seconds,
-            passes_at,
-        })
+        match self {
+            Self::Unet3d => Some(Spec {
+                name: "unet3d",
+                container: Container::Npz,
+                record_bytes: (146_600_628.0, 68_341_808.0),
+                records_a_file: 1,
+                batch_size: 7,
+                step_seconds: [0.636, 0.323],
+                passes_at: 0.9,
+            }),
+            Self::Resnet50 => Some(Spec {
+                name: "resnet50",
+                container: Container::TfRecord,
+                record_bytes: (114_660.0, 0.0),
+                records_a_file: 1251,
+                batch_size: 400,
+                step_seconds: [0.435, 0.224],
+                passes_at: 0.9,
+            }),
+            Self::Cosmoflow => Some(Spec {
+                name: "cosmoflow",
+                container: Container::TfRecord,
+                record_bytes: (2_828_486.0, 71_311.0),
+                records_a_file: 1,
+                batch_size: 1,
+                step_seconds: [0.00551, 0.0035],
+                passes_at: 0.7,
+            }),
+            Self::Checkpoint => None,
+        }
     }
 }
 
@@ -95,14 +85,8 @@ pub struct Scaled {
 }
 
 impl Spec {
-    pub fn scaled(
-        &self,
-        scale: f64,
-        accelerator: Accelerator,
-        accelerators: u64,
-        ram: u64,
-    ) -> Scaled {
-        let step = self.batch_size * accelerators;
+    pub fn scaled(&self, scale: f64, accelerator: Accelerator, ranks: u64, ram: u64) -> Scaled {
+        let step = self.batch_size * ranks;
         let (mean, deviation) = self.record_bytes;
         let valid_samples =
             (VALID_STEPS * step).max(((VALID_TIMES_RAM * ram) as f64 / mean).ceil() as u64);
@@ -115,12 +99,8 @@ impl Spec {
             let normal: f64 = (0..12).map(|_| rng.uniform(-0.5, 0.5)).sum();
             let ending = if self.container == Container::Npz { "npz" } else { "tfrecord" };
             let record_bytes = (shrunk * (mean + deviation * normal.clamp(-2.0, 2.0))) as u64;
-            MadeFile {
-                name: format!("{number:08}.{ending}"),
-                container: self.container,
-                records: self.records_a_file,
-                record_bytes,
-            }
+            let name = format!("{number:08}.{ending}");
+            MadeFile { name, container: self.container, records: self.records_a_file, record_bytes }
         };
         Scaled {
             valid_samples,

@@ -99,12 +99,12 @@ impl Baseline {
         if json["feedline_doctor"].as_u64().is_some_and(|version| version > FORMAT_VERSION) {
             return Err(refused("it is from a newer Feedline; upgrade to read it"));
         }
-        let is_sound = |Self { throughput: own, .. }: &Self| {
+        let is_valid = |Self { throughput: own, .. }: &Self| {
             own.samples_per_second > 0.0 && own.undisturbed > 0.0 && own.noise >= 0.0
         };
         serde_json::from_value(json)
             .ok()
-            .filter(is_sound)
+            .filter(is_valid)
             .ok_or_else(|| refused("it is not what `feedline doctor --json` prints"))
     }
 
@@ -116,12 +116,10 @@ impl Baseline {
             ("cores", self.cores as u64, now.cores as u64),
         ];
         let differing = pairs.into_iter().filter(|(_, then, now)| then != now);
-        differing
-            .map(|(what, then, now)| {
-                format!("the baseline had {then} {what}, and this run has {now}")
-            })
-            .chain((self.ops != now.ops).then(|| "the baseline had other ops than this run".into()))
-            .collect()
+        let describe =
+            |(what, then, now)| format!("the baseline had {then} {what}, and this run has {now}");
+        let ops = (self.ops != now.ops).then(|| "the baseline had other ops than this run".into());
+        differing.map(describe).chain(ops).collect()
     }
 
     pub fn compare(&self, now: &Throughput, compared: Rate) -> Comparison {
@@ -184,7 +182,7 @@ mod tests {
         Baseline { samples: 1, batch_size: 64, cores: 1, ops: Vec::new(), throughput }
     }
 
-    /// A link brings a batch in `each` seconds, and they are handed over in bursts of any size.
+    /// A link brings a batch in `each` seconds, and they are yielded in bursts of any size.
     fn run_in_bursts(each: f64, seed: u64) -> Throughput {
         let mut rng = Rng::new(seed);
         let mut now = 0.0_f64;

@@ -16,11 +16,13 @@ use serde::Serialize;
 use self::baseline::{Baseline, Comparison, Rate, Throughput};
 use self::plan::{Demand, Plan};
 use super::{accelerator, data, progress};
+use crate::cli::Outcome;
 use crate::{Bottleneck, Dataset, Diagnosis, Error, Loader, LoaderOptions, Progress, Result, Step};
 
 /// The layout of the JSON, which `--baseline` reads again.
 const FORMAT_VERSION: u64 = 1;
-/// A phase goes on beyond its time until it has so many batches, for up to so many times as long.
+/// A phase continues beyond its time until it has this many batches, for up to this many times as
+/// long.
 const MIN_BATCHES: usize = 16;
 const MAX_OVERTIME: u32 = 6;
 
@@ -29,7 +31,7 @@ pub struct Arguments {
     #[command(flatten)]
     data: data::Arguments,
     #[command(flatten)]
-    steps: data::Steps,
+    steps: data::Transforms,
     /// How long the accelerator takes for one batch, such as 100ms
     #[arg(long, value_parser = above_zero)]
     step_time: Duration,
@@ -51,7 +53,7 @@ pub struct Arguments {
     /// Write the run against the accelerator as a page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Plan the cores, storage and cache for so many accelerators on one machine
+    /// Plan the cores, storage and cache for this many accelerators on one machine
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     gpus: Option<u32>,
     /// What one of them costs an hour
@@ -72,10 +74,8 @@ fn above_zero(text: &str) -> Result<Duration> {
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|price: &f64| price.is_finite() && *price >= 0.0)
-        .ok_or("write a number such as 2.50")
+    let price = text.parse().ok().filter(|price: &f64| price.is_finite() && *price >= 0.0);
+    price.ok_or("write a number such as 2.50")
 }
 
 #[derive(Serialize)]
@@ -88,7 +88,8 @@ pub struct Report {
     step_seconds: f64,
     cores: usize,
     /// Against the accelerator.
-    verdict: Diagnosis,
+    #[serde(rename = "verdict")]
+    diagnosis: Diagnosis,
     /// Without it.
     throughput: Throughput,
     plan: Option<Plan>,
@@ -137,8 +138,8 @@ impl Phase {
         }
     }
 
-    fn verdict(&self) -> Result<Diagnosis> {
-        self.loader.stats().verdict.ok_or_else(|| Error::Source("no sample could be made".into()))
+    fn diagnosis(&self) -> Result<Diagnosis> {
+        self.loader.stats().verdict.ok_or_else(|| Error::Source("no sample could be loaded".into()))
     }
 }
 
@@ -159,12 +160,14 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     let ops = steps.iter().map(spec).collect();
     let dataset = arguments.data.open_and_warn()?.map(steps)?;
     let mut options = LoaderOptions::new(arguments.batch_size);
-    (options.shuffle, options.in_order, options.world_size) =
-        (true.into(), !arguments.out_of_order, Some(1));
+    options.shuffle = true.into();
+    options.in_order = !arguments.out_of_order;
+    options.world_size = Some(1);
     // Every step is to be a whole one.
     options.last =
         if dataset.len() >= arguments.batch_size { crate::Last::Drop } else { crate::Last::Keep };
-    (options.workers, options.memory) = (arguments.workers, arguments.memory);
+    options.workers = arguments.workers;
+    options.memory = arguments.memory;
 
     let progress = Progress::default();
     let time = arguments.duration / 2;
@@ -172,30 +175,27 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         progress.begin(name, "seconds", time.as_secs().max(1));
         progress::shown(&progress, || Phase::run(&dataset, options, step, time, &progress))
     };
-    let paced = phase("feeding the accelerator", arguments.step_time, &options)?;
-    let verdict = paced.verdict()?;
-    let cores = paced.loader.stats().machine.cores;
-    arguments.html.as_deref().map_or(Ok(()), |path| paced.loader.report(path))?;
-    let mut read = paced.loader.stats().samples;
-    drop(paced);
+    let throttled = phase("feeding the accelerator", arguments.step_time, &options)?;
+    let diagnosis = throttled.diagnosis()?;
+    let cores = throttled.loader.stats().machine.cores;
+    arguments.html.as_deref().map_or(Ok(()), |path| throttled.loader.report(path))?;
+    let mut read = throttled.loader.stats().samples;
+    drop(throttled);
     // Another order, so that the page cache does not have just these samples.
     options.seed = 1;
     let free = phase("running without it", Duration::ZERO, &options)?;
-    let flat_out = free.verdict()?;
+    let flat_out = free.diagnosis()?;
     let throughput = Throughput::of(&free.batches);
     read += free.loader.stats().samples;
 
     let samples = dataset.len();
-    let (distinct, record_bytes) = dataset.footprint();
+    let (distinct, record_bytes) = dataset.storage().footprint();
     let bytes = (distinct as f64 * record_bytes).round() as u64;
     let batch_size = arguments.batch_size.min(samples);
     let step_seconds = arguments.step_time.as_secs_f64();
     let plan = arguments.gpus.map(|gpus| {
-        let demand = Demand {
-            gpus,
-            samples_per_second: f64::from(gpus) * batch_size as f64 / step_seconds,
-            price: arguments.gpu_price,
-        };
+        let samples_per_second = f64::from(gpus) * batch_size as f64 / step_seconds;
+        let demand = Demand { gpus, samples_per_second, price: arguments.gpu_price };
         Plan::new(demand, arguments.cores.map_or(cores as u64, u64::from), &flat_out, &dataset)
     });
     let notes = (read > samples && !dataset.storage().is_remote()).then(|| {
@@ -209,7 +209,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         batch_size,
         step_seconds,
         cores,
-        verdict,
+        diagnosis,
         throughput,
         plan,
         baseline: None,
@@ -226,14 +226,12 @@ pub fn run(arguments: Arguments) -> Result<Report> {
     Ok(report)
 }
 
-impl super::Report for Report {
+impl Outcome for Report {
     fn has_problems(&self) -> bool {
         self.baseline.as_ref().is_some_and(|comparison| comparison.has_regressed)
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         let demand = self.batch_size as f64 / self.step_seconds;
         let supply = self.throughput.samples_per_second;
         let [samples, wanted, given, fed] =
@@ -245,7 +243,7 @@ impl fmt::Display for Report {
                 self.batch_size
             ),
             format!(
-                "on {} cores the loader makes up to {given} samples/s, enough for {fed} accelerators",
+                "on {} cores the loader loads up to {given} samples/s, enough for {fed} accelerators",
                 self.cores
             ),
         ];
@@ -255,12 +253,7 @@ impl fmt::Display for Report {
             ("Note", self.notes.clone()),
             ("Page", self.html.iter().map(|path| path.display().to_string()).collect()),
         ];
-        writeln!(
-            f,
-            "{}",
-            explain_table(
-                [("Run", run)].into_iter().chain(diagnosis_sections(&self.verdict)).chain(rest)
-            )
-        )
+        let sections = [("Run", run)].into_iter().chain(diagnosis_sections(&self.diagnosis));
+        writeln!(f, "{}", explain_table(sections.chain(rest)))
     }
 }

@@ -19,7 +19,7 @@ pub struct Demand {
     pub price: Option<f64>,
 }
 
-/// What a machine with so many cores would do.
+/// What a machine with this many cores would do.
 #[derive(Serialize)]
 struct Forecast {
     cores: u64,
@@ -34,7 +34,7 @@ pub struct Plan {
     demand: Demand,
     cores_needed: u64,
     storage_bytes_per_second: u64,
-    /// The rate of this store, if that is what held the run back.
+    /// The rate of this store, if that is what limited the run.
     storage_limit_samples_per_second: Option<f64>,
     cache_bytes: u64,
     cores_needed_with_cache: u64,
@@ -44,10 +44,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `flat_out` is the verdict on a run without an accelerator.
+    /// `flat_out` is the diagnosis of a run without an accelerator.
     pub fn new(demand: Demand, cores: u64, flat_out: &Diagnosis, dataset: &Dataset) -> Self {
         let samples = dataset.len();
-        let (distinct, record_bytes) = dataset.footprint();
+        let (distinct, record_bytes) = dataset.storage().footprint();
         let rate = demand.samples_per_second;
         let cpu = flat_out.cpu_seconds_per_sample;
         let store = flat_out.storage_samples_per_second;
@@ -92,28 +92,21 @@ impl Plan {
                 self.cores_needed_with_cache
             ),
         ];
-        lines.extend(self.storage_limit_samples_per_second.map(|rate| {
-            format!(
-                "this store gave only {} samples/s, which no number of cores mends",
-                format_number(rate)
-            )
-        }));
-        lines.push("with so many cores for the loader alone, and no cache:".into());
+        if let Some(rate) = self.storage_limit_samples_per_second.map(format_number) {
+            lines.push(format!("this store gave only {rate} samples/s, whatever the cores"));
+        }
+        lines.push("with this many cores for the loader alone, and no cache:".into());
         lines.extend(self.by_cores.iter().map(|one| {
             let rate = format_number(one.samples_per_second);
             let epoch = format_seconds(one.epoch_seconds);
             let cost = one.idle_cost_per_hour.filter(|&cost| cost > 0.0).map(|cost| {
-                format!(
-                    "; idling costs {cost:.2} an hour, or {} a month",
-                    format_number(cost * HOURS_A_MONTH)
-                )
+                let monthly = format_number(cost * HOURS_A_MONTH);
+                format!("; idling costs {cost:.2} an hour, or {monthly} a month")
             });
             let busy = 100.0 * one.utilisation;
-            format!(
-                "{:>4} cores: {rate} samples/s, {busy:.0}% busy, {epoch} an epoch{}",
-                one.cores,
-                cost.unwrap_or_default()
-            )
+            let cost = cost.unwrap_or_default();
+            let cores = one.cores;
+            format!("{cores:>4} cores: {rate} samples/s, {busy:.0}% busy, {epoch} an epoch{cost}")
         }));
         lines
     }

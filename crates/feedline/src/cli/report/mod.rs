@@ -72,7 +72,7 @@ struct Sample {
     rank: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Shard {
     name: String,
     samples: u64,
@@ -138,11 +138,8 @@ fn read_all(path: &Path) -> Result<Vec<(PathBuf, Saved)>> {
                     ["html", "htm", "json"].iter().any(|own| ending.eq_ignore_ascii_case(own))
                 })
             };
-            entries
-                .flatten()
-                .map(|entry| entry.path())
-                .filter(|path| may_be_one(path) && path.is_file())
-                .collect()
+            let paths = entries.flatten().map(|entry| entry.path());
+            paths.filter(|path| may_be_one(path) && path.is_file()).collect()
         }
         Err(_) => vec![path.to_owned()],
     };
@@ -150,12 +147,12 @@ fn read_all(path: &Path) -> Result<Vec<(PathBuf, Saved)>> {
     let found = files
         .into_iter()
         .filter_map(|file| read(&file).map(|saved| Some((file, saved?))).transpose());
-    Some(found.collect::<Result<Vec<_>>>()?).filter(|all| !all.is_empty()).ok_or_else(|| {
-        Error::Argument(format!(
-            "{} has no report; write some with loader.report(path) or FEEDLINE_REPORT",
-            path.display()
-        ))
-    })
+    let all = found.collect::<Result<Vec<_>>>()?;
+    let advice = "write some with loader.report(path) or FEEDLINE_REPORT";
+    feedline_core::ensure(!all.is_empty(), || {
+        format!("{} has no report; {advice}", path.display())
+    })?;
+    Ok(all)
 }
 
 pub fn run(arguments: Arguments) -> Result<Report> {
@@ -195,13 +192,8 @@ fn merge(loader: u64, all: Vec<Saved>) -> Merged {
     let mut samples = Vec::new();
     for Saved { rank, host, stats, .. } in all {
         for shard in stats.slowest_shards {
-            let name = shard.name.clone();
-            let sum = shards.entry(shard.name).or_insert(Shard {
-                name,
-                samples: 0,
-                seconds_per_sample: 0.0,
-                ranks: Vec::new(),
-            });
+            let empty = || Shard { name: shard.name.clone(), ..Shard::default() };
+            let sum = shards.entry(shard.name.clone()).or_insert_with(empty);
             sum.samples = sum.samples.saturating_add(shard.samples);
             sum.seconds_per_sample += (shard.seconds_per_sample - sum.seconds_per_sample)
                 * shard.samples as f64
@@ -209,20 +201,17 @@ fn merge(loader: u64, all: Vec<Saved>) -> Merged {
             sum.ranks.push(rank);
         }
         samples.extend(stats.slowest_samples.into_iter().map(|sample| Sample { rank, ..sample }));
-        let remedy = stats.verdict.as_ref().and_then(|verdict| verdict.remedies.first());
+        let best = stats.verdict.as_ref().and_then(|diagnosis| diagnosis.remedies.first());
+        let stage_times = stats.stages.iter().map(|stage| stage.microseconds_per_sample / 1e6);
         ranks.push(Rank {
             rank,
             host,
             samples: stats.samples,
             samples_per_second: stats.samples_per_second,
             waited: 1.0 - stats.utilisation,
-            seconds_per_sample: stats
-                .stages
-                .iter()
-                .map(|stage| stage.microseconds_per_sample / 1e6)
-                .fold(0.0, |sum, time| sum + time),
-            remedy: remedy.map(|remedy| format!("{}: about {:.1}x", remedy.action, remedy.gain)),
-            limit: stats.verdict.map(|verdict| verdict.summary),
+            seconds_per_sample: stage_times.fold(0.0, |sum, time| sum + time),
+            remedy: best.map(|best| format!("{}: about {:.1}x", best.action, best.gain)),
+            limit: stats.verdict.map(|diagnosis| diagnosis.summary),
         });
     }
     let mut shards: Vec<Shard> = shards.into_values().collect();
@@ -230,23 +219,16 @@ fn merge(loader: u64, all: Vec<Saved>) -> Merged {
     samples.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     shards.truncate(SHOWN);
     samples.truncate(SHOWN);
-    // Ranks that step together have the same rate, and the one that waits for data holds up the rest.
+    // Ranks that step together have the same rate, and the one that waits for data delays the rest.
     // Those that do not are told apart by the seconds that they wait for a sample.
     let any_waits = ranks.iter().any(|rank| rank.waited >= NEGLIGIBLE_WAIT);
-    let slowness = |rank: &Rank| {
-        if any_waits {
-            rank.waited / rank.samples_per_second.max(1e-9)
-        } else {
-            rank.seconds_per_sample
-        }
-    };
+    let wait = |rank: &Rank| rank.waited / rank.samples_per_second.max(1e-9);
+    let slowness = |rank: &Rank| if any_waits { wait(rank) } else { rank.seconds_per_sample };
+    let slowest = ranks.iter().max_by(|a, b| slowness(a).total_cmp(&slowness(b)));
     Merged {
         loader,
         samples_per_second: ranks.iter().map(|rank| rank.samples_per_second).sum(),
-        slowest_rank: ranks
-            .iter()
-            .max_by(|a, b| slowness(a).total_cmp(&slowness(b)))
-            .map_or(0, |rank| rank.rank),
+        slowest_rank: slowest.map_or(0, |rank| rank.rank),
         missing_ranks,
         ranks,
         slowest_shards: shards,

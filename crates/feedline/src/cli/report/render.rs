@@ -6,9 +6,11 @@ use feedline_core::units::{format_number, format_seconds};
 use feedline_report::html::{self, card};
 
 use super::{Merged, Rank, Report, Sample};
+use crate::cli::Outcome;
+use crate::cli::report::Shard;
 
 impl Rank {
-    const TITLES: [&str; 6] = ["Rank", "Host", "Samples/s", "Waited", "Work a sample", "Limit"];
+    const TITLES: [&str; 6] = ["Rank", "Host", "Samples/s", "Waited", "Work/sample", "Bottleneck"];
 
     fn cells(&self) -> [String; 6] {
         let rate = format_number(self.samples_per_second);
@@ -21,61 +23,48 @@ impl Rank {
 
 impl Merged {
     fn findings(&self) -> Vec<String> {
-        let slowest =
-            self.ranks.iter().filter(|rank| rank.rank == self.slowest_rank).flat_map(|rank| {
-                let line = format!(
-                    "the slowest rank is {} on {}, which waited for data {:.0}% of the time",
-                    rank.rank,
-                    rank.host,
-                    100.0 * rank.waited
-                );
-                std::iter::once(line)
-                    .chain(rank.remedy.iter().map(|remedy| format!("its remedy: {remedy}")))
-            });
+        let mut lines = Vec::new();
+        for Rank { rank, host, waited, remedy, .. } in
+            self.ranks.iter().filter(|it| it.rank == self.slowest_rank)
+        {
+            let share = 100.0 * waited;
+            lines.push(format!(
+"the slowest rank is {rank} on {host}, which waited for data {share:.0}% of the time"
+));
+            lines.extend(remedy.iter().map(|action| format!("recommendation: {action}")));
+        }
         let shard = self.slowest_shards.first_chunk().map(|[first, next]| {
             let [time, next] = [first, next].map(|shard| format_seconds(shard.seconds_per_sample));
-            format!(
-                "the slowest shard is {:?}, at {time} a sample; the next takes {next}",
-                first.name
-            )
+            let name = &first.name;
+            format!("the slowest shard is {name:?}, at {time} a sample; the next takes {next}")
         });
         let sample = self.slowest_samples.first().map(|Sample { key, seconds, stage, rank }| {
-            format!(
-                "the slowest sample is {key:?}, on rank {rank}: {}, mostly in {stage}",
-                format_seconds(*seconds)
-            )
+            let time = format_seconds(*seconds);
+            format!("the slowest sample is {key:?}, on rank {rank}: {time}, mostly in {stage}")
         });
-        let missing = self.missing_ranks.first().map(|first| {
-            format!(
-                "no report is here for {} of the ranks, the first being {first}",
-                self.missing_ranks.len()
-            )
-        });
-        slowest.chain(shard).chain(sample).chain(missing).collect()
+        let count = self.missing_ranks.len();
+        let describe =
+            |first| format!("no report is here for {count} of the ranks, the first being {first}");
+        let missing = self.missing_ranks.first().map(describe);
+        lines.into_iter().chain(shard).chain(sample).chain(missing).collect()
     }
 
     fn title(&self) -> String {
-        format!(
-            "Loader {}: {} samples/s over {} of {} ranks",
-            self.loader,
-            format_number(self.samples_per_second),
-            self.ranks.len(),
-            self.ranks.len() + self.missing_ranks.len()
-        )
+        let rate = format_number(self.samples_per_second);
+        let ranks = self.ranks.len();
+        let total = ranks + self.missing_ranks.len();
+        format!("Loader {}: {rate} samples/s over {ranks} of {total} ranks", self.loader)
     }
 }
 
 impl Report {
     pub(super) fn page(&self) -> String {
         let cards = self.loaders.iter().map(|merged| {
-            let shards = merged
-                .slowest_shards
-                .iter()
-                .map(|shard| [shard.name.clone(), format_seconds(shard.seconds_per_sample)]);
-            let samples = merged
-                .slowest_samples
-                .iter()
-                .map(|one| [one.key.clone(), one.rank.to_string(), format_seconds(one.seconds)]);
+            let shard = |it: &Shard| [it.name.clone(), format_seconds(it.seconds_per_sample)];
+            let sample =
+                |it: &Sample| [it.key.clone(), it.rank.to_string(), format_seconds(it.seconds)];
+            let shards = merged.slowest_shards.iter().map(shard);
+            let samples = merged.slowest_samples.iter().map(sample);
             let ranks = merged.ranks.iter().map(Rank::cells);
             maud::html! {
                 (card("wide", &merged.title(), Some(html::list(merged.findings()))))
@@ -88,14 +77,8 @@ impl Report {
     }
 }
 
-impl crate::cli::Report for Report {
-    fn has_problems(&self) -> bool {
-        false
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Outcome for Report {
+    fn write(&self, f: &mut dyn fmt::Write) -> fmt::Result {
         for merged in &self.loaders {
             writeln!(f, "{}", merged.title())?;
             crate::cli::write_table(f, Rank::TITLES, merged.ranks.iter().map(Rank::cells))?;

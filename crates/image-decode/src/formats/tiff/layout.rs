@@ -114,10 +114,8 @@ impl Layout {
             let rest = file.get(offset as usize..).unwrap_or_default();
             let top = number % per_plane / across * chunk.height;
             let left = number % across * chunk.width;
-            let size = Size {
-                height: chunk.height.min(size.height - top),
-                width: chunk.width.min(size.width - left),
-            };
+            let height = chunk.height.min(size.height - top);
+            let size = Size { height, width: chunk.width.min(size.width - left) };
             Ok(Chunk {
                 data: (offset > 0 || count > 0).then(|| &rest[..count.min(rest.len())]),
                 rect: Rect { top, left, size },

@@ -1,6 +1,7 @@
 //! Copies the decompressed bytes of a strip or a tile into the image.
 
 use feedline_core::DType;
+use feedline_pixels::write::interleave;
 
 use super::layout::{Chunk, Layout, Predictor};
 use super::tag;
@@ -81,21 +82,11 @@ fn accumulate<const N: usize>(
 }
 
 fn copy_row(row: &[u8], y: usize, layout: &Layout, chunk: &Chunk<'_>, raster: &mut Raster) {
-    fn spread<const N: usize>(row: &[u8], output: &mut [u8], channels: usize, channel: usize) {
-        let pixels = output.as_chunks_mut::<N>().0.chunks_exact_mut(channels);
-        pixels.zip(row.as_chunks().0).for_each(|(pixel, sample)| pixel[channel] = *sample);
-    }
     let pixel_bytes = layout.channels * layout.dtype.size();
     let start = (chunk.rect.top + y) * layout.size.width + chunk.rect.left;
     let output = &mut raster.samples[start * pixel_bytes..][..chunk.rect.size.width * pixel_bytes];
     if !layout.is_planar {
         return output.copy_from_slice(&row[..output.len()]);
     }
-    let spread = match layout.dtype.size() {
-        1 => spread::<1>,
-        2 => spread::<2>,
-        4 => spread::<4>,
-        _ => spread::<8>,
-    };
-    spread(row, output, layout.channels, chunk.first_channel);
+    interleave(row, layout.dtype.size(), chunk.first_channel, layout.channels, output);
 }

@@ -1,6 +1,6 @@
 //! The scheduler under a virtual clock: no threads, no sleeping, and the same result every time.
 
-mod actors;
-mod promises;
+mod invariants;
+mod remote;
 mod simulation;
 mod waiting;

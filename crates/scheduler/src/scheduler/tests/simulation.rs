@@ -7,12 +7,12 @@ use feedline_dataset::batch::{Layout, Outcome, Pool};
 use feedline_plan::{Cursor, Last, Order, Plan};
 use feedline_telemetry::Observation;
 
-use super::actors::Actors;
+use super::remote::Actors;
 use crate::{
     Assignment, Attempt, Destination, Done, Job, Limits, OnError, Policy, Scheduler, Task, Work,
 };
 
-/// Each sample is its own index, in so many bytes.
+/// Each sample is its own index, in this many bytes.
 pub const ROW_BYTES: usize = 8;
 
 /// What becomes of a sample.
@@ -152,7 +152,8 @@ impl Simulation {
         self.scheduler.push(Job::planned(plan.rest_of_epoch(cursor), None, plan.seed, *on_error));
     }
 
-    /// Runs the user's loop for `steps` steps, and gives the share of the time that it did not wait.
+    /// Runs the user's loop for `steps` steps, and returns the share of the time that it did not
+    /// wait.
     pub fn run(&mut self, steps: u64) -> f64 {
         let started = self.now;
         for _ in 0..steps {
@@ -167,7 +168,7 @@ impl Simulation {
     fn take(&mut self) {
         let asked = self.now;
         let batch = loop {
-            assert!(self.actors.is_none() || self.now < asked + 600.0, "the dealer is stuck");
+            assert!(self.actors.is_none() || self.now < asked + 600.0, "the dispatcher is stuck");
             let was_ready = self.scheduler.is_ready();
             let taken = self.scheduler.take(self.now).map(|(_, result)| result);
             assert_eq!(was_ready, taken.is_some());
@@ -238,15 +239,16 @@ impl Simulation {
         true
     }
 
-    /// The task's rows, with a stand-in for one that has timed out.
+    /// The task's rows, with a replacement for one that has timed out.
     fn outcome_of(&self, task: &Task) -> Outcome {
         let mut outcome =
             Outcome::planned(task.rows.clone().map(|row| task.job.row(task.step, row)));
         if !task.timed_out.is_empty() {
             let is_new = |index: &u64| task.timed_out.iter().all(|error| error.index != *index);
-            let stand_in =
+            let replacement =
                 task.job.epoch().unwrap().replacements(outcome.positions[0]).find(is_new);
-            (outcome.indices[0], outcome.valid[0]) = (stand_in.unwrap(), false);
+            outcome.indices[0] = replacement.unwrap();
+            outcome.valid[0] = false;
         }
         outcome
     }

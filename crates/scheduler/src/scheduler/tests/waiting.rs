@@ -71,7 +71,8 @@ fn learnt_costs_make_up_for_a_small_buffer() {
 fn sizes_do_so_in_the_first_epoch() {
     let with_sizes = |world: &mut World| {
         let size = |fate: &Fate| if *fate == Fate::Takes(0.5) { 4_000_000 } else { 100_000 };
-        (world.sizes, world.buffer) = (Arc::new(world.fates.iter().map(size).collect()), 8);
+        world.sizes = Arc::new(world.fates.iter().map(size).collect());
+        world.buffer = 8;
     };
     assert!(utilisation(heavy_tail, with_sizes, 0, 1) > 0.9);
 }
@@ -91,8 +92,9 @@ fn predicted_slow_samples_leave_a_worker_to_the_others() {
         (0..400).map(|index| if (40..52).contains(&index) { 1.0 } else { 0.002 }).collect();
     let mut world = World::new(costs.clone(), 4, 4, 8);
     world.sizes = Arc::new(costs.iter().map(|cost| (cost * 1e7) as u64).collect());
-    (world.plan.order, world.policy.slip, world.user_step) =
-        (feedline_plan::Order::Kept, Some(1000), 0.01);
+    world.plan.order = feedline_plan::Order::Kept;
+    world.policy.slip = Some(1000);
+    world.user_step = 0.01;
     let mut run = world.start(Cursor::default());
     run.run(90);
     let longest_gap =
@@ -103,10 +105,12 @@ fn predicted_slow_samples_leave_a_worker_to_the_others() {
 #[test]
 fn the_buffer_deepens_for_a_sample_that_holds_up_the_user() {
     let mut costs = vec![0.01; 4000];
-    (costs[100], costs[2000]) = (3.0, 3.0);
+    costs[100] = 3.0;
+    costs[2000] = 3.0;
     let mut world = World::new(costs, 8, 4, 1000);
-    (world.plan.order, world.policy.predicts, world.user_step) =
-        (feedline_plan::Order::Kept, false, 0.05);
+    world.plan.order = feedline_plan::Order::Kept;
+    world.policy.predicts = false;
+    world.user_step = 0.05;
     let mut run = world.start(Cursor::default());
     assert!(run.run(100) < 0.8);
     assert!(run.scheduler.window().depth() > 32);
@@ -123,8 +127,9 @@ fn after_one_epoch_even_wild_costs_are_hidden() {
 fn slow_samples_that_start_early_do_not_come_in_lumps() {
     let costs = (0..6400).map(|index| if index % 10 == 0 { 0.02 } else { 1e-4 });
     let mut world = World::new(costs.collect(), 64, 16, 32);
-    (world.plan.order, world.policy.slip, world.user_step) =
-        (feedline_plan::Order::Kept, Some(24), 0.03);
+    world.plan.order = feedline_plan::Order::Kept;
+    world.policy.slip = Some(24);
+    world.user_step = 0.03;
     let mut run = world.start(Cursor::default());
     run.run(300);
     for batch in &run.deliveries[100..] {
