@@ -3,7 +3,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL ?= $(BIN)/python -m pip install
+# Python compiles the few modules that it imports far sooner than pip compiles all of them.
+INSTALL ?= $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Many tests wait for processes or servers, so there are more at once than a small machine has cores.
@@ -24,10 +26,8 @@ test: lint develop
 	$(PYTEST) --log-skipped=$(SKIPPED) --hypothesis-profile=quick --frameworks=with
 	$(PYTEST) -n 0 -m alone
 
-# What `make test` has skipped, the property tests with four times as many examples, short
-# training runs under Lightning, Accelerate, the Trainer,
-# timm and Keras, files that TensorFlow and Hugging Face's datasets write,
-# a Ray cluster of several nodes, and a short run of each benchmark.
+# The tests marked `heavy` (slow ones, frameworks, servers, Ray, the browser, the benchmarks), those
+# that `make test` has skipped, and the property tests with four times as many examples.
 test-rest: develop $(VENV)/has-frameworks
 	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=without
 	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=with

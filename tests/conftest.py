@@ -177,7 +177,11 @@ def pytest_terminal_summary(terminalreporter, config):
             file.writelines(f"{report.nodeid}\n" for report in skipped)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"s3", "postgres"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.heavy)
     if path := config.getoption("--heavy-and"):
         listed = set(path.read_text().splitlines()) if path.exists() else set()
         items[:] = [

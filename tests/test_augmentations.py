@@ -168,6 +168,7 @@ POLICIES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "options"),
     [*POLICIES.items(), *(("AutoAugment", {"policy": own}) for own in v2.AutoAugmentPolicy)],

@@ -156,6 +156,7 @@ def fit(loader, steps, loss_scale=1.0, **options):
     return adaptive
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("noise", "options"), [(2, {}), (8, {"loss_scale": 1024.0}), (5, {"accumulation": 4})]
 )
@@ -262,6 +263,7 @@ def test_misuse_is_named():
         adaptive.load_state_dict({"epoch": 0})
 
 
+@pytest.mark.heavy
 def test_two_ranks_agree_on_every_size_and_see_each_sample_once(tmp_path):
     command = [sys.executable, Path(__file__).parent / "scripts/adaptive_ranks.py", tmp_path]
     run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})

@@ -65,6 +65,7 @@ def tfrecord_header(length):
     return header + masked_crc(header)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "count", "contents"),
     [

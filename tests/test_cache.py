@@ -235,6 +235,7 @@ def test_look_alike_parts_are_kept_apart():
         assert [sample["value"] for sample in [*cached, *cached]] == [*range(6)] * 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("options", ["", "dir='local'"])
 def test_worker_processes_share_one_cache_that_outlives_them(method, options, tmp_path):

@@ -35,6 +35,7 @@ def choice(data, cache, **options):
         return loader.explain().partition("auto: ")[2].splitlines()[0].partition(";")[0]
 
 
+@pytest.mark.heavy
 def test_it_takes_the_place_that_saves_most_within_the_budget():
     data = numbers(40).map(stage(5000, 0.01), stage(100_000, 0.01), stage(400_000, 0.01))
     assert choice(data, fl.AutoCache(memory="100MB", disk=0)) == "samples after to_400000"

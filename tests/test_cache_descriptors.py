@@ -34,6 +34,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "start"),
     [("folder", "thread"), ("folders", "fork"), ("memory", "spawn"), ("nameless", "spawn")],

@@ -281,6 +281,7 @@ KILLED = """
 """
 
 
+@pytest.mark.heavy
 def test_four_processes_killed_200_times_never_serve_a_wrong_byte(tmp_path):
     done = run([*script(KILLED), tmp_path], **TESTS)
     hits, misses, damaged = map(int, done.stdout.split())

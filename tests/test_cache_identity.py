@@ -93,6 +93,7 @@ HELD = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("form", ["closure", "instance", "dataset"])
 def test_all_that_it_holds_counts(tmp_path, form):
     def hits(held):

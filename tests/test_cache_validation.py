@@ -162,6 +162,7 @@ def compiled(source):
     return numbers(200).map(fl.pure(names["step"], version=1))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_is_seen_even_if_it_changes_one_sample(edit, tmp_path):
     def run(k):

@@ -157,6 +157,7 @@ def test_a_resume_is_exact_at_another_world_size_and_place(opened):
     assert sorted(seen) == list(range(TOTAL))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("transforms", [[], [fl.pure(dict, version=1)]], ids=["raw", "mapped"])
 def test_a_cache_gives_the_same_and_spares_the_store(opened, transforms, tmp_path):
     def run(data, **options):
@@ -174,6 +175,7 @@ def test_a_cache_gives_the_same_and_spares_the_store(opened, transforms, tmp_pat
     assert stats["io"]["bytes"] == stats["cache"]["misses"] == 0 < stats["cache"]["hits"]
 
 
+@pytest.mark.heavy
 def test_worker_processes_give_the_same(opened):
     data = opened[0].map(with_random_value)
     loaders = [

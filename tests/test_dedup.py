@@ -155,6 +155,7 @@ def check_copies(originals, folder):
     assert found >= 0.98 * 6 * len(originals)
 
 
+@pytest.mark.heavy
 def test_copies_of_photographs_are_found(tmp_path, public_data):
     check_copies(
         [path.read_bytes() for path in sorted(public_data.glob("imagenet-200/*/*"))], tmp_path

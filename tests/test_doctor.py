@@ -51,6 +51,7 @@ def test_the_plan_follows_from_the_demand_and_the_cost_of_a_sample(large_photos)
     assert "idling costs" in doctor(photos, *options).stdout
 
 
+@pytest.mark.heavy
 def test_the_baseline_catches_a_slower_store_and_passes_a_quicker_one(tmp_path, web):
     write_files(tmp_path, {"0.tar": tar_bytes([(f"{n}.bin", bytes(600_000)) for n in range(90)])})
     options = ["--step-time", "1ms", "--batch-size", "1", "--workers", "1", "--memory", "2MB"]

@@ -80,6 +80,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.heavy
 @examples(80)
 @given(
     sampler=st.sampled_from(sorted(SAMPLERS)),
@@ -115,6 +116,7 @@ def test_a_sampler_that_shares_the_training_loops_generator_is_advanced_as_in_to
     assert run(DataLoader) == run(data.DataLoader)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("workers", [0, 1, 3])
 @pytest.mark.parametrize(("batch_size", "drop_last"), [(None, False), (4, False), (4, True)])
 @pytest.mark.parametrize("width", [2, LARGE])
@@ -288,6 +290,7 @@ class Batched(Numbers):
         return [(torch.tensor(len(indices)), index) for index in indices]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("wrap", [lambda d: d, lambda d: data.Subset(d, [9, 3, 1, 7, 2, 4, 6])])
 @pytest.mark.parametrize(
@@ -307,6 +310,7 @@ class Echo(data.Dataset):
         return repr(key)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "options",
@@ -348,6 +352,7 @@ def tag_dataset(number):
     data.get_worker_info().dataset.mark = 100 + number
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_have_private_copies_and_torchs_worker_info(method):
     torch.manual_seed(3)
@@ -378,6 +383,7 @@ def noisy(samples):
     return data.default_collate(samples), torch.rand(1), fl.rng().random()
 
 
+@pytest.mark.heavy
 def test_random_values_depend_on_the_seed_and_the_place_in_the_stream_alone():
     def run(seed=0, **options):
         torch.manual_seed(seed)

@@ -169,6 +169,7 @@ def seeded(dataset, **options):
     return DataLoader(dataset, 4, generator=generator, num_workers=2, **options)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
@@ -285,6 +286,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dataset", [Numbers(400), Stuck(400), Sharded(400)])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_dropping_a_loader_frees_its_processes_threads_and_descriptors(dataset, persistent):
@@ -309,6 +311,7 @@ def test_workers_end_with_their_epoch_unless_they_are_persistent():
         assert list(map(psutil.pid_exists, pids)) == [persistent] * 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_killing_the_parent_leaves_no_process_and_no_shared_memory(method, tmp_path):
     (tmp_path / "train.py").write_text(f"""
@@ -360,6 +363,7 @@ for dataset, fn in [(images, None), (images, collate), (stream, None)]:
 """
 
 
+@pytest.mark.heavy
 def test_batches_larger_than_a_64_mb_dev_shm():
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, "sh"]

@@ -87,6 +87,7 @@ def through_a_file(state):
     return json.loads(json.dumps(torch.load(io.BytesIO(file.getvalue()), weights_only=True)))
 
 
+@pytest.mark.heavy
 @given(
     sampler=st.sampled_from(sorted(SAMPLERS)),
     stop=st.integers(0, 14),

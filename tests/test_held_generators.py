@@ -99,6 +99,7 @@ def native(dataset, workers):
     return fl.Loader(fl.from_python(dataset), 4, workers=workers)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("load", [native, drop_in])
 @pytest.mark.parametrize("owner", RNG_OWNERS.values(), ids=RNG_OWNERS)
 def test_random_values_never_repeat_and_do_not_depend_on_the_workers(owner, load):

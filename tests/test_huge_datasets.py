@@ -66,6 +66,7 @@ def outcomes(tmp_path_factory):
     return json.loads(run([*script(UNDER_A_CAP), *arguments]).stdout)
 
 
+@pytest.mark.heavy
 def test_a_table_for_each_of_too_many_samples_is_refused(outcomes):
     others = {"word", "long text", "full shuffle", "repeats", "cache"}
     for name in outcomes.keys() - others:

@@ -36,6 +36,7 @@ def pipeline(source):
     return randomized.map(ops.RandomCrop(3)).rename({"image": "crop"})
 
 
+@pytest.mark.heavy
 @given(
     count=st.integers(4, 50),
     batch_size=st.integers(1, 6),

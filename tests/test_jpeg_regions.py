@@ -42,6 +42,7 @@ def test_a_region_is_pillows_bit_for_bit(sides, shares, kind, **options):
     assert events == ({"images_decoded_whole": 8} if size == sides else partial)
 
 
+@pytest.mark.heavy
 def test_regions_of_real_photographs_are_pillows(public_data):
     for sample in fl.open(public_data / "imagenet-200"):
         pixels = pillow_pixels(sample["image"])

@@ -20,6 +20,7 @@ STUCK = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "waiting",
     [
@@ -109,6 +110,7 @@ def test_a_callable_that_leads_back_to_its_loader_is_collected():
     wait_until(lambda: gc.collect() is not None and alive() is None)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "transform",
     [
@@ -177,6 +179,7 @@ def test_a_thread_may_train_on_after_the_main_thread_ends():
     assert run(script(source)).stdout == "50\n"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("steps", ["[]", "[dict]"])
 def test_forking_mid_epoch(steps):
     source = f"""
@@ -202,6 +205,7 @@ def test_forking_mid_epoch(steps):
     assert run(script(source)).stdout == "59\n"
 
 
+@pytest.mark.heavy
 def test_a_dataset_works_in_torchs_worker_processes(photos):
     source = f"""
         from torch.utils.data import DataLoader

@@ -149,6 +149,7 @@ def test_subsets_odd_indices_and_changed_lists(photos):
     assert next(iter(loader))[0].shape == (3, 3, 4, 4)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", [v1, v2])
 def test_random_pipelines_have_torchvisions_distribution(tmp_path, kind):
     """Red is the column and green the row, so a result's corners tell its crop and its flips."""
@@ -259,6 +260,7 @@ def hooked():
     return crop
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("rest", "reason"),
@@ -290,6 +292,7 @@ def halve_labels(_):
     data.get_worker_info().dataset.target_transform = lambda label: label / 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

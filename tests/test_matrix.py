@@ -96,8 +96,11 @@ def parameters():
     possible = {"shuffle": "none", "cache": "none", "shape": "plain", "on_error": "no errors"}
     cases += [chosen(seed, source="iterable", **possible) for seed in range(first, end, 20)]
     cases += [chosen(seed, executor="ray") for seed in range(first, end, 30)]
-    for case in cases:
+    for number, case in enumerate(cases):
         marks = ON_RAY if case.executor == "ray" else []
+        # `make test` runs a fifth of the usual cases, and `make test-rest` the others.
+        if number % 5 and "FEEDLINE_MATRIX" not in os.environ:
+            marks = [*marks, pytest.mark.heavy]
         yield pytest.param(case, id=" ".join(map(str, dataclasses.astuple(case))), marks=marks)
 
 

@@ -104,6 +104,7 @@ def test_random_crop_gives_torchvisions_crops_equally_often(options):
     assert stats.chisquare(list(ours.values())).pvalue > 0.001
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("height", "width", "options"),
     [

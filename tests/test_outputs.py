@@ -104,6 +104,7 @@ def test_the_page_is_self_contained_escaped_and_shows_the_real_samples(nasty, tm
     assert json.loads(nasty.report(tmp_path / "r.json").read_text()).keys() == figures.keys()
 
 
+@pytest.mark.heavy
 def test_the_page_in_chromium(nasty, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
     flags += " --disable-background-networking --disable-component-update --enable-logging=stderr"
@@ -297,6 +298,7 @@ UNMODIFIED = """
 """
 
 
+@pytest.mark.heavy
 def test_the_environment_switches_each_output_on(tmp_path):
     [port] = free_ports(1)
     switches = {"FEEDLINE_REPORT": "out/r.html", "FEEDLINE_TRACE": "out/t{rank}.json"}

@@ -74,6 +74,7 @@ class Rows(list):
     pass
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("format", FORMATS)
 @examples(80)
 @given(data=st.data())
@@ -292,6 +293,7 @@ def test_get_finds_a_record_by_its_key(tmp_path, format):
     assert some.get("3")["id"] == 1003
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("by", ["size", "hash", "range:year", "directory:kind"])
 def test_appends_make_revisions_that_stay_until_gc(tmp_path, format, by):

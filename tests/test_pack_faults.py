@@ -152,6 +152,7 @@ def killed_after_some_tasks(command, out, delay):
     return job.returncode
 
 
+@pytest.mark.heavy
 def test_kills_at_any_moment_leave_a_whole_revision(tmp_path):
     out = tmp_path / "out"
     rng = random.Random(0)

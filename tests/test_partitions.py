@@ -167,6 +167,7 @@ def test_a_table_needs_no_groups_to_skip_columns(tmp_path, web, format):
     assert fetched(web, columns=["id"])[0] < 0.01 * total
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 @pytest.mark.parametrize("by", ["size", "hash", "range:id", "directory:year"])
 def test_resharding_to_any_count_loses_nothing(tmp_path, format, by):

@@ -84,6 +84,7 @@ def test_global_generators_are_seeded_for_each_sample():
     assert frozen(loader.batch_at(5, epoch=1)) == second[5]
 
 
+@pytest.mark.heavy
 def test_spawn_gives_the_same_and_names_what_it_cannot_pickle(spawning):
     dataset = fl.from_python(RandomItems(30)).select(range(20)).rename({"3": "n"}).map(varied)
     assert list(map(frozen, load(dataset, workers=1))) == list(map(frozen, fl.Loader(dataset, 4)))

@@ -147,6 +147,7 @@ def test_weights(shuffle):
         )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("classes", "per_class", "batch_size"), [(4, None, 8), (3, 2, 8), (20, 4, 12)]
 )

@@ -170,6 +170,7 @@ def test_servers_that_a_row_names_get_no_headers_and_spoil_only_that_row(tmp_pat
         ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
 def test_a_table_may_be_as_wide_as_the_limit_and_no_wider(kind, tmp_path):
     def table(width):

@@ -225,6 +225,7 @@ def test_an_iterable_with_data_of_its_own_follows_the_programs_seed():
     assert epoch(0) == epoch(0) != epoch(1)
 
 
+@pytest.mark.heavy
 def test_a_loader_may_fork_after_an_epoch_of_another():
     source = """
         import torch

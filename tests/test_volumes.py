@@ -76,6 +76,7 @@ def test_npy_and_npz_of_every_type_and_order(tmp_path, dtype, order):
         assert_reads(folder, array)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("order", ["<", ">"])

@@ -128,6 +128,7 @@ def test_a_read_that_hangs_times_out(tmp_path, web):
     released.set()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("executor", ["auto", "thread"])
 @pytest.mark.parametrize("hang", ["threading.Event().wait()", "spin()"])
 def test_the_process_exits_with_a_sample_still_stuck(hang, executor):

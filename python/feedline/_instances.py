@@ -1,6 +1,7 @@
 """Finds live instances of a framework's classes, where the framework has no registry."""
 
 import gc
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -27,5 +28,5 @@ def instances(*names: str) -> list[Any]:
     classes = loaded_classes(names)
     if not classes:
         return []
-    wanted: set[type] = {subclass for each in classes for subclass in subclasses(each)}
+    wanted = set(itertools.chain.from_iterable(map(subclasses, classes)))
     return [each for each in gc.get_referrers(*wanted) if type(each) in wanted]
