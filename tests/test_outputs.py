@@ -115,7 +115,7 @@ def test_the_page_in_chromium(nasty, tmp_path):
     assert "CONSOLE" not in done.stderr
     page = Page(done.stdout)
     assert "Feedline report" in page.texts
-    assert {"verdict", "timeline", "stages", "spread", "samples"} <= {
+    assert {"diagnosis", "timeline", "stages", "latency", "samples"} <= {
         each.get("id") for _, each in page.elements
     }
     assert len(page.all("img")) == 8
