@@ -47,7 +47,7 @@ pub struct ArrayView<'a> {
     pub dtype: DType,
     /// The dimensions.
     pub shape: &'a [usize],
-    /// The elements, aligned for their type.
+    /// The elements. An empty slice may be unaligned, so cast them with [`ArrayView::as_slice`].
     pub bytes: &'a [u8],
 }
 
@@ -107,9 +107,7 @@ impl Array {
 
     /// The elements, or `None` if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        let bytes = self.bytes();
-        (self.dtype == T::DTYPE)
-            .then(|| if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) })
+        self.view().as_slice()
     }
 
     /// Borrows the array.
@@ -144,6 +142,12 @@ impl Array {
 }
 
 impl<'a> ArrayView<'a> {
+    /// The elements, or `None` if they are not of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Option<&'a [T]> {
+        (self.dtype == T::DTYPE)
+            .then(|| if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(self.bytes) })
+    }
+
     /// One item along the first dimension.
     #[inline]
     pub fn row(&self, row: usize) -> ArrayView<'a> {

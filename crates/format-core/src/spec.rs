@@ -19,6 +19,7 @@ pub struct FormatSpec {
     pub extensions: &'static [&'static str],
     pub magic: &'static [Magic],
     /// Whether it can be watched or followed, which requires telling when a file is complete.
+    /// For text, set it only if a finished line is a finished record.
     pub can_grow: bool,
     pub opener: Opener,
 }

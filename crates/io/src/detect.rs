@@ -229,13 +229,17 @@ fn detect_format(found: &Found, options: &OpenOptions) -> Result<Format> {
     let has_index = |stem| names().any(|name| name.strip_suffix(".idx") == Some(stem));
     let has_tokens = names().filter_map(|name| name.strip_suffix(".bin")).any(has_index);
     let present = |category| in_category(category).find(|&format| count(format) > 0);
+    // Notes and .json sidecars are found beside any other text format.
+    let specific_text = in_category(Category::Text)
+        .filter(|&format| !matches!(format, Format::Jsonl | Format::Text) && count(format) > 0)
+        .max_by_key(|&format| count(format));
     let named = (shards.first().copied())
         .or(media)
         .or(present(Category::Arrays))
         .or(names().any(is_lines).then_some(Format::Jsonl))
         .or(has_tokens.then_some(Format::Tokens))
         .or(present(Category::Annotations))
-        .or((count(Format::Csv) > 0).then_some(Format::Csv))
+        .or(specific_text)
         .or(present(Category::Text));
     // A name such as train-00000-of-00008 only suggests TFRecord, so magic bytes take precedence.
     let is_certain =

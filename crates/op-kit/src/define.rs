@@ -81,6 +81,8 @@ pub fn check_range(name: &str, (low, high): (f64, f64), min: f64, max: f64) -> R
 /// Declares an op: required parameters in parentheses, then optional ones with their defaults.
 ///
 /// It generates the struct, `new` for the required parameters and a setter for each optional one.
+/// Floats must be finite, so use an `Option` for an open bound.
+///
 /// The doc comments are written for Python users too, since they become the docstrings. They end
 /// with a paragraph "In Python: `ops.Name(...)`", which the generator runs as a test.
 ///

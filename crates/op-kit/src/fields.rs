@@ -87,5 +87,6 @@ fn only_field(schema: &Schema, is_suitable: impl Fn(&Field) -> bool) -> Option<u
 }
 
 fn ambiguous(schema: &Schema) -> Error {
-    Error::Argument(format!("it is not clear which field of {schema} is meant; pass field="))
+    let fields = if schema.open { "the function's result".into() } else { schema.to_string() };
+    Error::Argument(format!("it is not clear which field of {fields} is meant; pass field="))
 }

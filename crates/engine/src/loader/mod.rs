@@ -215,7 +215,7 @@ impl Loader {
         self.move_to(Cursor::at(epoch, 0));
     }
 
-    /// The position after the batches yielded so far. In order, it is the same on every rank.
+    /// The position after the batches yielded so far. With `in_order`, all ranks have the same.
     pub fn state(&self) -> State {
         let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
         let plan = self.plan_of(self.epoch());

@@ -24,27 +24,35 @@ use crate::options::ReadOptions;
 /// Part of the name of a text file's cached index. Increase it when the index format changes.
 const TEXT_INDEX_VERSION: &str = " v2";
 
+/// A format of consecutive records. Pass `records::open::<Self>` to `Opener::Shards`.
 pub trait RecordFormat: Send + Sync + Sized + 'static {
+    /// Part of the cached index's key.
     const NAME: &'static str;
+    /// Whether the file is decoded to UTF-8, by its BOM or `encoding=`.
     const IS_TEXT: bool;
 
     /// What the indexing pass learns about a shard, besides its record offsets.
     type Findings: Serialize + DeserializeOwned + Send;
 
-    /// The options that the index depends on. They become part of its cache key.
+    /// The options that the index depends on. They become part of its cache key, so also change
+    /// the result whenever `scan` changes.
     fn settings(_options: &ReadOptions) -> String {
         String::new()
     }
 
+    /// Pushes each record's start to `records`, and then the end of the last one. Offsets count the
+    /// bytes of `input.stream()`. For known columns, return a `SchemaScan::of_table`.
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Self::Findings, Fault>;
 
     /// Merges the shards' findings, each with its location, into a schema and one parser per shard.
+    /// `schema_scan::settle` merges `SchemaScan`s.
     fn settle(
         shards: Vec<(String, Self::Findings)>,
         opening: &mut Opening<'_>,
     ) -> Result<(Schema, Vec<Self>)>;
 
-    /// Appends the values of `fields`. `record` includes any bytes up to the next record.
+    /// Appends one value for each of `fields`, which are only the requested columns, in their order.
+    /// `record` includes any bytes up to the next record.
     fn parse(&self, record: &Bytes, fields: &[Field], values: &mut Vec<Value>)
     -> Result<(), Fault>;
 }

@@ -1,4 +1,5 @@
-//! The batches between the workers and the user, and the memory that they are charged.
+//! Opens batches ahead of the training loop, as far as the prefetch depth and the memory budget
+//! allow, and keeps them until they are yielded.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
