@@ -194,7 +194,7 @@ def test_with_no_actor_left_the_loader_goes_on_and_says_so(caplog):
         assert first + list(map(frozen, batches)) == epochs(fl.Loader(loader.dataset, 10), 3)
         assert remote(loader)["local_samples"] > 0
         collections.deque(until(lambda: remote(loader)["actors"], endless(loader)), 0)
-    assert "No actor is left, so the loader goes on locally" in caplog.text
+    assert "No actor is left, so the loader continues locally" in caplog.text
 
 
 def test_actors_are_added_under_a_fast_loop_and_released_under_a_slow_one():
@@ -256,7 +256,7 @@ def test_a_node_on_which_sound_samples_fail_is_named_and_left(ray_cluster, caplo
     ):
         assert [n for batch in loader for n in batch["n"]] == list(range(500))
         assert remote(loader)["lost"] == 1
-    assert f"({node.node_id[:8]}) failed on a sample that could be made here" in caplog.text
+    assert f"({node.node_id[:8]}) failed on a sample that could be loaded here" in caplog.text
     assert "no such codec" in caplog.text
     assert "its node is no longer used" in caplog.text
 
