@@ -1,7 +1,6 @@
 """Finds live instances of a framework's classes, where the framework has no registry."""
 
 import gc
-import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -28,5 +27,7 @@ def instances(*names: str) -> list[Any]:
     classes = loaded_classes(names)
     if not classes:
         return []
-    wanted = set(itertools.chain.from_iterable(map(subclasses, classes)))
-    return [each for each in gc.get_referrers(*wanted) if type(each) in wanted]
+    wanted: set[type[Any]] = set()
+    for each in classes:
+        wanted.update(subclasses(each))
+    return [found for found in gc.get_referrers(*wanted) if type(found) in wanted]
