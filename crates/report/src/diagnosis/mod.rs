@@ -128,6 +128,7 @@ impl Profile {
         let recent =
             Some(&self.recent).filter(|recent| recent.samples > 0.0 && recent.seconds > 0.0)?;
         let rules = [
+            Self::gil_in_training_loop,
             Self::training_loop,
             Self::outside_engine,
             Self::cluster,
@@ -256,31 +257,40 @@ impl Profile {
         }
     }
 
+    /// The loop hardly waits for batches, but only because its own steps wait for the GIL.
+    fn gil_in_training_loop(&self) -> Option<Finding<'_>> {
+        let recent = &self.recent;
+        let barely_keeps_up =
+            self.worker_utilisation() > 0.9 && recent.processed < 1.25 * recent.samples;
+        let evidence = "the workers barely keep up, and each training step waits for the GIL too";
+        self.gil_contention(evidence.into())
+            .filter(|_| recent.stalled_share() < NEGLIGIBLE_WAIT && barely_keeps_up)
+    }
+
     fn gil(&self) -> Option<Finding<'_>> {
+        let held = self.recent.gil_held / self.recent.gil_tries;
+        let evidence = format!(
+            "a worker held the GIL {} of the times that the training loop needed it",
+            percent(held)
+        );
+        self.gil_contention(evidence).filter(|_| held >= 0.5)
+    }
+
+    /// Callables on several threads block, and together use about one core.
+    fn gil_contention(&self, evidence: String) -> Option<Finding<'_>> {
         let recent = &self.recent;
         let calls = |part: fn(&StageCost) -> f64| self.sum_of(StageKind::Callable, part);
         let [computing, queued] = [calls(|cost| cost.cpu), calls(|cost| cost.queued)]
             .map(|time| time * recent.processed / recent.seconds);
-        let is_held = recent.gil_tries > 0.0 && recent.gil_held >= 0.5 * recent.gil_tries;
         let uses_one_core = computing + queued > 0.5 && computing < 1.3;
         let is_serialised = calls(StageCost::blocked) > 0.2 * self.work() && uses_one_core;
         let is_callable = |cost: &StageCost| cost.stage.kind == StageKind::Callable;
         let cost = self.costliest(|cost| if is_callable(cost) { cost.cpu } else { -1.0 })?;
-        (is_held && is_serialised && !self.setup.in_processes && self.cores > 1).then(|| {
-            let evidence = vec![
-                format!(
-                    "{}, of which only {} is CPU time",
-                    self.share_of_work(cost),
-                    format_seconds(cost.cpu)
-                ),
-                format!(
-                    "a worker held the GIL {} of the times that the training loop needed it",
-                    percent(recent.gil_held / recent.gil_tries)
-                ),
-                self.machine_usage(),
-            ];
+        (is_serialised && !self.setup.in_processes && self.cores > 1).then(|| {
+            let cpu = format_seconds(cost.cpu);
+            let share = format!("{}, of which only {cpu} is CPU time", self.share_of_work(cost));
             let summary = format!("the Python transform {} (GIL-bound)", cost.stage.name);
-            Finding::new(Bottleneck::Gil, summary, evidence)
+            Finding::new(Bottleneck::Gil, summary, vec![share, evidence, self.machine_usage()])
                 .in_stage(cost)
                 .with_recommendations([self.processes()])
         })

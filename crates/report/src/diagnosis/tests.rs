@@ -91,6 +91,15 @@ fn gil_contention_is_distinguished_from_a_sleeping_transform() {
 }
 
 #[test]
+fn a_loop_that_waits_for_the_gil_in_its_steps_is_not_the_bottleneck() {
+    let mut serialised = profile(1000.0, 4, &[("work", StageKind::Callable, 1e-3, 3e-3)]);
+    assert_eq!(serialised.diagnose().unwrap().bottleneck, Bottleneck::Gil);
+    // Workers that get ahead of the loop will soon be idle.
+    serialised.recent.samples /= 2.0;
+    assert_eq!(serialised.diagnose().unwrap().bottleneck, Bottleneck::Loop);
+}
+
+#[test]
 fn idle_workers_are_attributed_to_memory_or_to_slow_samples() {
     let mut idle = profile(400.0, 16, &[("fetch", StageKind::Callable, 1e-4, 0.01)]);
     assert_eq!(idle.diagnose().unwrap().bottleneck, Bottleneck::HandOver);
