@@ -57,16 +57,31 @@ pub fn path_from<'a>(root: &Address, object: &'a Object) -> &'a [u8] {
     path.map_or(object.name.as_bytes(), |path| path.as_os_str().as_bytes())
 }
 
+/// Reads the whole file at `path` below `root`, falling back on the mirrors.
+pub fn read_file(root: &Address, replicas: Option<&Replicas>, path: &[u8]) -> Result<Bytes, Fault> {
+    let read = |_, root: &Address| root.join(OsStr::from_bytes(path)).read_whole();
+    match replicas {
+        Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
+        None => read(0, root),
+    }
+}
+
+/// The field for files of `kind` below `root`. It is text if it has their paths, not their bytes.
+pub fn media_field(kind: Media, root: &Address) -> Field {
+    match kind {
+        Media::Audio => Field::new("audio", Kind::Bytes),
+        // A clip needs only a part of its file.
+        Media::Video if root.local().is_some() => Field::new("video", Kind::Text),
+        Media::Video => Field::new("video", Kind::Bytes),
+        _ => Field::new("image", Kind::EncodedImage),
+    }
+}
+
 /// Samples have labels if every file is in a class folder.
 pub fn open(kind: Media, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let root = opening.root.clone();
-    // A clip needs only a part of its file.
-    let yields_paths = kind == Media::Video && root.local().is_some();
-    let field = match kind {
-        Media::Audio => Field::new("audio", Kind::Bytes),
-        Media::Video => Field::new("video", if yields_paths { Kind::Text } else { Kind::Bytes }),
-        _ => Field::new("image", Kind::EncodedImage),
-    };
+    let field = media_field(kind, &root);
+    let yields_paths = field.kind == Kind::Text;
     let names = objects.iter().map(|object| object.name.as_str());
     let classes = ClassFolders::new(&root, &opening.folders, names.clone(), opening.options)?;
     let (schema, labels) = Labels::new(field, classes.labels(names, opening.options)?, opening)?;
@@ -90,15 +105,11 @@ pub fn open(kind: Media, objects: &[Arc<Object>], opening: &mut Opening<'_>) -> 
 
 impl MediaFiles {
     fn address(&self, row: u64) -> Address {
-        self.address_in(&self.root, row)
+        self.root.join(OsStr::from_bytes(self.key(row).unwrap_or_default()))
     }
 
     fn reads_files(&self) -> bool {
         !self.yields_paths && self.labels.has_media()
-    }
-
-    fn address_in(&self, root: &Address, row: u64) -> Address {
-        root.join(OsStr::from_bytes(self.key(row).unwrap_or_default()))
     }
 }
 
@@ -176,12 +187,8 @@ impl Shard for MediaFiles {
         if !self.reads_files() {
             return Ok(Loaded::Bytes(Bytes::new()));
         }
-        let read = |_, root: &Address| self.address_in(root, rows.start).read_whole();
-        let bytes = match &self.replicas {
-            Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
-            None => read(0, &self.root),
-        };
-        bytes.map(Loaded::Bytes)
+        let path = self.key(rows.start).unwrap_or_default();
+        read_file(&self.root, self.replicas.as_deref(), path).map(Loaded::Bytes)
     }
 
     fn parse(&self, bytes: &Bytes, _: u64, row: u64, values: &mut Vec<Value>) -> Result<(), Fault> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use feedline_core::Fault;
 use feedline_core::seed::{combine, hash_bytes};
+use feedline_formats::media_folder::read_file;
 use feedline_store::sharded::Texts;
 use feedline_store::{Address, Object, Replicas};
 
@@ -57,11 +58,7 @@ impl SampleFiles {
 
     /// Reads a whole file, falling back on the mirrors.
     pub fn read(&self, file: usize) -> Result<Bytes, Fault> {
-        let read = |_, root: &Address| root.join(OsStr::from_bytes(self.path(file))).read_whole();
-        match &self.replicas {
-            Some(replicas) => replicas.attempt(0, read).map(|(_, bytes)| bytes),
-            None => read(0, &self.root),
-        }
+        read_file(&self.root, self.replicas.as_deref(), self.path(file))
     }
 }
 

@@ -10,9 +10,11 @@ use feedline_core::seed::combine;
 use feedline_core::{
     ArrayView, Error, Fault, Field, Fingerprint, Kind, Provenance, Result, Schema, Table, Value,
 };
+use feedline_format_core::extensions::Media;
 use feedline_format_core::opening::{Opened, Opening, open_failure};
 use feedline_format_core::options::ReadOptions;
 use feedline_format_core::projection;
+use feedline_formats::media_folder::media_field;
 use feedline_formats::{Format, registry};
 use feedline_store::file::guarded;
 use feedline_store::sharded::{Cursor, Loaded, Shard, bytes_value};
@@ -125,14 +127,7 @@ pub fn open(
     let (stored, tables) =
         opening.with_options(&options, |inner| table_format.open_files(&files, inner))?;
 
-    // A clip needs only a part of its file.
-    let returns_paths = format == Format::VideoFolder && opening.root.local().is_some();
-    let base = match format {
-        Format::AudioFolder => Field::new("audio", Kind::Bytes),
-        Format::VideoFolder if returns_paths => Field::new("video", Kind::Text),
-        Format::VideoFolder => Field::new("video", Kind::Bytes),
-        _ => Field::new("image", Kind::EncodedImage),
-    };
+    let base = media_field(format.spec().media().unwrap_or(Media::Image), &opening.root);
     let file_fields: Vec<_> = stored.fields.iter().map(|it| file_field(it, &base)).collect();
     if file_fields.iter().all(Option::is_none) {
         return Err(Error::Source(format!(
@@ -162,7 +157,7 @@ pub fn open(
         columns: Vec::new(),
         stamps: Vec::new(),
         sizes: combine(0, 0),
-        returns_paths,
+        returns_paths: base.kind == Kind::Text,
     };
     index.files.is_versioned = files.iter().all(|file| file.version().is_some());
     let findings = index.add_samples(&listed, metadata, opening)?;
