@@ -9,9 +9,11 @@ use feedline_core::{
 };
 
 /// All rows of one field.
+#[derive(derive_more::From)]
 #[non_exhaustive]
 pub enum Column {
     /// An array whose first dimension is the row.
+    #[from]
     Array(Array),
     /// An array for each row, all of one type and rank.
     Ragged(Vec<Array>),
@@ -25,12 +27,6 @@ pub enum Column {
     /// A column, and for each row whether its value is missing.
     #[doc(hidden)]
     WithGaps(Box<Column>, Vec<bool>),
-}
-
-impl From<Array> for Column {
-    fn from(array: Array) -> Self {
-        Column::Array(array)
-    }
 }
 
 impl Column {

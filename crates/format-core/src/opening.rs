@@ -6,7 +6,6 @@ use feedline_core::{Error, Fault, Result, Schema};
 use feedline_store::sharded::Shard;
 use feedline_store::{Address, Metadata, Object, Origin, Replicas};
 
-use crate::compression::Expansion;
 use crate::options::ReadOptions;
 
 pub type Opened = (Schema, Vec<Box<dyn Shard>>);
@@ -45,24 +44,6 @@ pub struct Opening<'a> {
 }
 
 impl<'a> Opening<'a> {
-    pub fn new(options: &'a ReadOptions, root: Address, origin: Origin) -> Self {
-        Self {
-            options,
-            root,
-            origin,
-            folders: Vec::new(),
-            replicas: None,
-            images: None,
-            classes: None,
-            metadata: None,
-            pruning: Pruning::default(),
-            is_lenient: options.skip_incomplete || options.tolerates_damage,
-            damaged: Vec::new(),
-            notes: Vec::new(),
-            problems: Vec::new(),
-        }
-    }
-
     /// Runs `work` with other options, and keeps the notes and problems that it reports.
     pub fn with_options<T>(
         &mut self,
@@ -75,10 +56,6 @@ impl<'a> Opening<'a> {
         self.notes = inner.notes;
         self.problems = inner.problems;
         result
-    }
-
-    pub fn expansion(&self) -> Expansion {
-        self.options.expansion()
     }
 
     pub fn columns(&self) -> Option<&'a [String]> {

@@ -312,7 +312,7 @@ fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     });
     let schema = merge_schemas(&summaries.collect::<Vec<_>>(), opening)?;
     let shared = Arc::new(schema.clone());
-    let expansion = opening.expansion();
+    let expansion = opening.options.expansion();
     let shards = files.into_iter().map(|(object, (index, file_schema, _))| {
         Box::new(IpcFile::new(object, index, file_schema, &shared, expansion)) as Box<dyn Shard>
     });

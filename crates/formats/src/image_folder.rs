@@ -44,11 +44,6 @@ pub struct ImageFolder {
     pub tables: Vec<PathBuf>,
 }
 
-pub fn is_image(path: &Path) -> bool {
-    let Some(extension) = path.extension() else { return false };
-    IMAGES.iter().any(|known| extension.eq_ignore_ascii_case(known))
-}
-
 /// Lists the folder at `root`. No image is read.
 pub fn open(root: PathBuf, options: &ReadOptions) -> Result<ImageFolder> {
     let extensions = match &options.extensions {

@@ -145,13 +145,12 @@ fn row_bytes(header: &Header) -> usize {
 
 fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let wanted = opening.columns();
-    let expansion = opening.expansion();
+    let expansion = opening.options.expansion();
     let files = opening
         .sound(objects, parallel::map(objects, |object| members(object, wanted, expansion)))?;
     let scan = |members: &[Member]| {
         let column = |Member { name, header, .. }: &Member| {
-            let shape = header.shape[1..].iter().copied().map(Some).collect();
-            (name.clone(), Guess::Numbers(header.stored, shape), false)
+            (name.clone(), Guess::array(header.stored, &header.shape[1..]), false)
         };
         SchemaScan::of_table(members[0].header.shape[0] as u64, members.iter().map(column))
     };

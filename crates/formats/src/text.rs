@@ -38,7 +38,7 @@ pub fn each_line(
     let mut stream = input.stream()?;
     let mut line = Vec::new();
     let mut offset = 0;
-    let max_len = MAX_LINE_BYTES.min(input.limits.max_record());
+    let max_len = MAX_LINE_BYTES.min(input.limits.max_record);
     for number in 1.. {
         line.clear();
         let mut limited = (&mut stream).take(max_len + 1);

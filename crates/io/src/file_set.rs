@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use feedline_core::{Error, Result, Summary, redact_url};
-use feedline_format_core::opening::{Opened, Opening};
+use feedline_format_core::opening::{Opened, Opening, Pruning};
 use feedline_format_core::options::ReadOptions;
 use feedline_formats::Format;
 use feedline_store::listing::readable;
@@ -99,11 +99,21 @@ impl FileSet {
             .listed(format == Format::FrameFolder);
         // Report an invalid `allow=` prefix now, rather than when a path is first read.
         origin.resolver(&Default::default())?;
-        let mut opening = Opening::new(options, found.root.clone(), origin);
-        opening.folders = found.folders.clone();
-        opening.classes = found.classes.clone();
-        opening.metadata = found.metadata.clone();
-        Ok(opening)
+        Ok(Opening {
+            options,
+            root: found.root.clone(),
+            folders: found.folders.clone(),
+            origin,
+            replicas: None,
+            images: None,
+            classes: found.classes.clone(),
+            metadata: found.metadata.clone(),
+            pruning: Pruning::default(),
+            is_lenient: options.skip_incomplete || options.tolerates_damage,
+            damaged: Vec::new(),
+            notes: Vec::new(),
+            problems: Vec::new(),
+        })
     }
 
     pub fn shards(

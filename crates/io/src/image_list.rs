@@ -13,12 +13,12 @@ use feedline_core::{
 use feedline_store::file::read_record;
 use feedline_store::file_provenance;
 use feedline_store::listing::readable;
+use feedline_store::sharded::Texts;
 use feedline_sys::files::readahead;
 
 struct ImageList {
     /// All paths, one after another.
-    paths: Vec<u8>,
-    path_ends: Vec<usize>,
+    paths: Texts,
     labels: Array,
     schema: Schema,
     summary: Summary,
@@ -28,32 +28,29 @@ struct ImageList {
 pub fn from_image_files<P: AsRef<Path>>(
     files: impl IntoIterator<Item = (P, i64)>,
 ) -> Result<Arc<dyn Source>> {
-    let mut paths = Vec::new();
-    let mut path_ends = Vec::new();
+    let mut paths = Texts::default();
     let mut labels = Vec::new();
     for (path, label) in files {
-        paths.extend_from_slice(path.as_ref().as_os_str().as_bytes());
-        path_ends.push(paths.len());
+        paths.push(path.as_ref().as_os_str().as_bytes());
         labels.push(label);
     }
-    let labels = Array::from_vec(labels, &[path_ends.len()])?;
+    let labels = Array::from_vec(labels, &[paths.len()])?;
     let fields =
         vec![Field::new("image", Kind::EncodedImage), Field::array("label", DType::I64, &[])];
     let schema = Schema::new(fields);
     let summary = Summary::new("image_list", "a list".into(), 0);
-    Ok(Arc::new(ImageList { paths, path_ends, labels, schema, summary }))
+    Ok(Arc::new(ImageList { paths, labels, schema, summary }))
 }
 
 impl ImageList {
     fn path(&self, row: u64) -> &Path {
-        let start = (row as usize).checked_sub(1).map_or(0, |before| self.path_ends[before]);
-        OsStr::from_bytes(&self.paths[start..self.path_ends[row as usize]]).as_ref()
+        OsStr::from_bytes(self.paths.get(row as usize).expect("the row exists")).as_ref()
     }
 }
 
 impl Source for ImageList {
     fn rows(&self) -> u64 {
-        self.path_ends.len() as u64
+        self.paths.len() as u64
     }
 
     fn schema(&self) -> &Schema {

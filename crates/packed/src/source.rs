@@ -32,10 +32,6 @@ impl ShardKeys {
     fn hashes(&self) -> Result<&Vec<u64>, Fault> {
         self.hashes.get(|| self.index.hashes())
     }
-
-    fn keys(&self) -> Result<&Texts, Fault> {
-        self.keys.get(|| self.index.keys())
-    }
 }
 
 pub struct Packed {
@@ -96,7 +92,8 @@ impl Packed {
 
     fn stored_key(&self, row: u64) -> Result<String, Fault> {
         let (part, row) = self.part(row);
-        Ok(String::from_utf8_lossy(part.keys()?.get(row).unwrap_or_default()).into())
+        let keys = part.keys.get(|| part.index.keys())?;
+        Ok(String::from_utf8_lossy(keys.get(row).unwrap_or_default()).into())
     }
 
     fn error(&self, fault: Fault) -> Error {

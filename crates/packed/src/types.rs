@@ -1,7 +1,7 @@
 //! The types of packed fields. One type serves all shards, so that they share a schema.
 
 use feedline_core::{DType, Field, Kind, Value};
-use feedline_format_core::schema_scan::Guess;
+use feedline_format_core::schema_scan::{Guess, has_layout};
 use serde::{Deserialize, Serialize};
 
 /// Deeper values, and dicts with more names, are stored as JSON.
@@ -134,11 +134,7 @@ impl Column {
         match (&self.kind, value) {
             (_, Value::Null) => self.nullable,
             (Type::Numbers { dtype, shape }, Value::Array(array)) => {
-                let agree =
-                    |(known, len): (&Option<usize>, &usize)| known.is_none_or(|k| k == *len);
-                *dtype == array.dtype()
-                    && shape.len() == array.shape().len()
-                    && shape.iter().zip(array.shape()).all(agree)
+                has_layout(array, *dtype, shape)
             }
             (Type::Bytes | Type::Image, Value::Bytes(_))
             | (Type::Text, Value::Text(_))
@@ -175,18 +171,14 @@ impl Column {
     }
 
     pub fn field(&self) -> Field {
-        let mut field = Field::new(&*self.name, Kind::Object);
-        field.kind = match &self.kind {
-            Type::Numbers { dtype, shape } => {
-                field.dtype = Some(*dtype);
-                field.shape = Some(shape.clone());
-                Field::array_kind(*dtype, shape)
-            }
-            Type::Text => Kind::Text,
-            Type::Bytes => Kind::Bytes,
-            Type::Image => Kind::EncodedImage,
-            _ => Kind::Object,
+        let guess = match &self.kind {
+            Type::Numbers { dtype, shape } => Guess::Numbers(*dtype, shape.clone()),
+            Type::Text => Guess::Text,
+            Type::Bytes => Guess::Bytes,
+            Type::Image => Guess::Image,
+            _ => Guess::Mixed,
         };
+        let mut field = guess.field(&self.name);
         if let Some(channels_last) = self.volume_channels_last {
             field.kind = Kind::Volume;
             field.channels_last = channels_last;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use feedline_core::{Fault, Progress, lock};
+use feedline_core::{Fault, lock};
 use feedline_store::listing::readable_bytes;
 use feedline_store::sharded::Texts;
 use feedline_store::{Object, Reader};
@@ -10,9 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RecordFormat;
 use super::limits::{MemoryLimits, try_push};
-use crate::compression::{
-    Compression, Expansion, Stream, StreamCodec, has_long_window, take, wrong_encoding,
-};
+use crate::compression::{Compression, Stream, StreamCodec, has_long_window, take, wrong_encoding};
 use crate::options::ReadOptions;
 
 pub const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
@@ -29,7 +27,6 @@ pub struct Input<'a> {
     pub object: &'a Arc<Object>,
     pub options: &'a ReadOptions,
     pub packing: StreamCodec,
-    pub expansion: Expansion,
     pub limits: MemoryLimits,
 }
 
@@ -64,16 +61,12 @@ struct Utf8Check {
 
 impl Input<'_> {
     pub fn stream(&self) -> Result<Stream, Fault> {
-        self.packing.open(self.object, self.expansion, self.progress())
+        self.packing.open(self.object, self.options.expansion(), &self.options.progress)
     }
 
     /// The first `len` bytes of the stream, or all if it has fewer.
     pub fn head(&self, len: u64) -> Result<Vec<u8>, Fault> {
         take(&mut self.stream()?, len)
-    }
-
-    pub fn progress(&self) -> &Progress {
-        &self.options.progress
     }
 }
 
@@ -83,7 +76,6 @@ impl<T> Index<T> {
         object: &Arc<Object>,
         files: usize,
         options: &ReadOptions,
-        expansion: Expansion,
         long_window: &Mutex<()>,
     ) -> Result<Self, Fault> {
         let head =
@@ -93,9 +85,9 @@ impl<T> Index<T> {
         }
         let compression = Compression::of_records(&head)?;
         let _guard = has_long_window(&head).then(|| lock(long_window));
-        let limits = MemoryLimits::new(object.size, files, expansion);
+        let limits = MemoryLimits::new(object.size, files, options.expansion());
         let packing = StreamCodec { compression, encoding: None };
-        let mut input = Input { object, options, packing, expansion, limits };
+        let mut input = Input { object, options, packing, limits };
         if F::IS_TEXT {
             let head = if compression == Compression::None { head } else { input.head(HEAD)? };
             input.packing.encoding = encoding(&head, options.encoding.as_deref())?;

@@ -12,7 +12,8 @@ use crate::compression::{Expansion, UNCHECKED_EXPANSION_BYTES};
 pub struct MemoryLimits {
     file_size: u64,
     max_index: u64,
-    max_record: u64,
+    /// The most memory that one record may take while it is parsed.
+    pub max_record: u64,
 }
 
 impl MemoryLimits {
@@ -22,11 +23,6 @@ impl MemoryLimits {
         let share = |among: usize| by_ratio.max(UNCHECKED_EXPANSION_BYTES / among.max(1) as u64);
         let max_record = share(files.min(parallel::IO_THREADS));
         Self { file_size, max_index: share(files), max_record }
-    }
-
-    /// The most memory that one record may take while it is parsed.
-    pub fn max_record(&self) -> u64 {
-        self.max_record
     }
 
     pub fn check_record(&self, bytes: u64) -> Result<(), Fault> {

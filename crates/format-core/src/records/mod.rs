@@ -20,6 +20,7 @@ use self::index::{Index, Input, Records};
 use crate::compression::{Expansion, Stream, take_exact};
 use crate::opening::{Opened, Opening};
 use crate::options::ReadOptions;
+use crate::schema_scan::has_layout;
 
 /// Part of the name of a text file's cached index. Increase it when the index format changes.
 const TEXT_INDEX_VERSION: &str = " v2";
@@ -67,14 +68,13 @@ struct RecordFile<F> {
 
 pub fn open<F: RecordFormat>(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let options = opening.options;
-    let expansion = opening.expansion();
+    let expansion = options.expansion();
     let version = if F::IS_TEXT { TEXT_INDEX_VERSION } else { "" };
     let settings = F::settings(options);
     let kind = format!("{}{version} {:?} {expansion:?} {settings}", F::NAME, options.encoding);
     let long_window = Mutex::new(());
-    let build = |object: &Arc<Object>| {
-        Index::build::<F>(object, objects.len(), options, expansion, &long_window)
-    };
+    let build =
+        |object: &Arc<Object>| Index::build::<F>(object, objects.len(), options, &long_window);
     let indexes =
         index_cache::indexes(objects, &kind, &options.progress, &mut opening.notes, build);
     let mut files = Vec::new();
@@ -175,13 +175,7 @@ impl<F: RecordFormat> Shard for RecordFile<F> {
 fn conform(field: &Field, value: &Value) -> Result<(), Fault> {
     let fits = match (value, field.dtype.zip(field.shape.as_ref())) {
         (Value::Null, _) => field.nullable,
-        (Value::Array(array), Some((dtype, shape))) => {
-            let agree =
-                |(known, len): (&Option<usize>, &usize)| known.is_none_or(|known| known == *len);
-            array.dtype() == dtype
-                && shape.len() == array.shape().len()
-                && shape.iter().zip(array.shape()).all(agree)
-        }
+        (Value::Array(array), Some((dtype, shape))) => has_layout(array, dtype, shape),
         (_, numbers) => numbers.is_none(),
     };
     if fits {

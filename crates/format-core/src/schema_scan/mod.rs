@@ -4,7 +4,7 @@ pub mod promotion;
 
 use std::collections::{HashMap, HashSet};
 
-use feedline_core::{DType, Error, Field, Kind, Result, Schema};
+use feedline_core::{Array, DType, Error, Field, Kind, Result, Schema};
 use serde::{Deserialize, Serialize};
 
 use self::promotion::common_type;
@@ -69,6 +69,11 @@ impl Guess {
         Guess::Numbers(dtype, Vec::new())
     }
 
+    /// Numbers of exactly this shape.
+    pub fn array(dtype: DType, shape: &[usize]) -> Self {
+        Guess::Numbers(dtype, shape.iter().copied().map(Some).collect())
+    }
+
     /// `Image` if `bytes` start with an image's magic bytes, otherwise `Bytes`.
     pub fn of_bytes(bytes: &[u8]) -> Self {
         let magics: [&[u8]; 5] = [b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", b"II*\0", b"MM\0*"];
@@ -121,20 +126,16 @@ impl Guess {
         }
     }
 
-    fn field(&self, name: &str) -> Field {
-        let mut field = Field::new(name, Kind::Object);
-        field.kind = match self {
+    pub fn field(&self, name: &str) -> Field {
+        match self {
             Guess::Numbers(dtype, shape) => {
-                field.dtype = Some(*dtype);
-                field.shape = Some(shape.clone());
-                Field::array_kind(*dtype, shape)
+                Field::ragged(name, Field::array_kind(*dtype, shape), *dtype, shape)
             }
-            Guess::Text => Kind::Text,
-            Guess::Bytes => Kind::Bytes,
-            Guess::Image => Kind::EncodedImage,
-            _ => Kind::Object,
-        };
-        field
+            Guess::Text => Field::new(name, Kind::Text),
+            Guess::Bytes => Field::new(name, Kind::Bytes),
+            Guess::Image => Field::new(name, Kind::EncodedImage),
+            _ => Field::new(name, Kind::Object),
+        }
     }
 
     fn type_name(&self) -> String {
@@ -192,6 +193,14 @@ impl SchemaScan {
             }
         }
     }
+}
+
+/// Whether `array` has this type and shape. A dimension that varies is `None`.
+pub fn has_layout(array: &Array, dtype: DType, shape: &[Option<usize>]) -> bool {
+    let agree = |(known, len): (&Option<usize>, &usize)| known.is_none_or(|known| known == *len);
+    array.dtype() == dtype
+        && shape.len() == array.shape().len()
+        && shape.iter().zip(array.shape()).all(agree)
 }
 
 /// A shard's location, its scan, and its columns by name.

@@ -2,10 +2,6 @@
 
 use feedline_core::{DType, Fault};
 
-fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
-}
-
 fn is_signed(dtype: DType) -> bool {
     matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64)
 }
@@ -18,10 +14,10 @@ pub fn common_type(a: DType, b: DType) -> Option<DType> {
     if a == DType::Bool || b == DType::Bool {
         return None;
     }
-    if is_float(a) == is_float(b) && is_signed(a) == is_signed(b) && a.size() != b.size() {
+    if a.is_float() == b.is_float() && is_signed(a) == is_signed(b) && a.size() != b.size() {
         return Some(if a.size() > b.size() { a } else { b });
     }
-    Some(if is_float(a) || is_float(b) { DType::F64 } else { DType::I64 })
+    Some(if a.is_float() || b.is_float() { DType::F64 } else { DType::I64 })
 }
 
 /// `integer` as a float64, unless that would round it.
@@ -49,7 +45,7 @@ pub fn promote(bytes: &[u8], from: DType, to: DType) -> Promoted {
     let mut output = Vec::with_capacity(bytes.len() / from.size() * to.size());
     let mut inexact = Vec::new();
     for (at, element) in bytes.chunks_exact(from.size()).enumerate() {
-        if is_float(from) {
+        if from.is_float() {
             let float = from.read_f32(element);
             match to {
                 DType::F32 => output.extend(float.to_le_bytes()),

@@ -81,7 +81,7 @@ impl RecordFormat for Csv {
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let table = sniff(input, records)?;
         records.charge(table.names.len() * size_of::<(ColumnStats, String)>())?;
-        let mut rows = Rows::new(input.stream()?, table.dialect).with_limits(input.limits);
+        let mut rows = Rows::new(input.stream()?, table.dialect, Some(input.limits));
         rows.skip(table.start)?;
         let mut quoting = input.options.csv.quote.is_none().then(Quoting::default);
         let mut columns = vec![ColumnStats::default(); table.names.len()];

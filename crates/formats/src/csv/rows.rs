@@ -57,13 +57,13 @@ pub struct Row<'a> {
 }
 
 impl Splitter {
-    fn new(dialect: Dialect) -> Self {
+    fn new(dialect: Dialect, limits: Option<MemoryLimits>) -> Self {
         let parser = csv_core::ReaderBuilder::new()
             .delimiter(dialect.delimiter)
             .quoting(dialect.quote.is_some())
             .quote(dialect.quote.unwrap_or(b'"'))
             .build();
-        Self { dialect, parser, text: vec![0; 1024], ends: vec![0; 64], used: (0, 0), limits: None }
+        Self { dialect, parser, text: vec![0; 1024], ends: vec![0; 64], used: (0, 0), limits }
     }
 
     /// Parses more of the row. Returns the bytes consumed, and whether the row is complete.
@@ -174,13 +174,8 @@ fn line_breaks(bytes: &[u8], before: u8) -> u64 {
 }
 
 impl<R: BufRead> Rows<R> {
-    pub fn new(stream: R, dialect: Dialect) -> Self {
-        Self { stream, splitter: Splitter::new(dialect), offset: 0, line: 1, last: 0 }
-    }
-
-    pub fn with_limits(mut self, limits: MemoryLimits) -> Self {
-        self.splitter.limits = Some(limits);
-        self
+    pub fn new(stream: R, dialect: Dialect, limits: Option<MemoryLimits>) -> Self {
+        Self { stream, splitter: Splitter::new(dialect, limits), offset: 0, line: 1, last: 0 }
     }
 
     /// Consumes as many buffered bytes as `count` returns. Returns whether that was any.
@@ -248,7 +243,7 @@ pub fn with_cells<T>(
     thread_local!(static LATEST: RefCell<Option<Splitter>> = const { RefCell::new(None) });
     LATEST.with_borrow_mut(|latest| {
         latest.take_if(|splitter| splitter.dialect != dialect);
-        let splitter = latest.get_or_insert_with(|| Splitter::new(dialect));
+        let splitter = latest.get_or_insert_with(|| Splitter::new(dialect, None));
         splitter.parser.reset();
         splitter.used = (0, 0);
         if !splitter.feed(record)?.1 {

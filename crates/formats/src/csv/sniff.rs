@@ -47,7 +47,7 @@ impl Line {
 }
 
 fn lines(head: &[u8], from: u64, is_whole: bool, dialect: Dialect) -> Vec<Line> {
-    let mut rows = Rows::new(head, dialect);
+    let mut rows = Rows::new(head, dialect, None);
     let mut lines = Vec::<Line>::new();
     let mut next_line = 0;
     let _ = rows.skip(from);

@@ -126,7 +126,7 @@ impl Findings {
         input: &Input<'_>,
         records: &mut Records,
     ) -> Result<Result<(), Fault>, Fault> {
-        let limit = input.limits.max_record();
+        let limit = input.limits.max_record;
         input.limits.check_record(memory_if_above(text, limit).unwrap_or(0))?;
         let fields = match object(text) {
             Ok(fields) => fields,

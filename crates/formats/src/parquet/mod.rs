@@ -187,7 +187,7 @@ fn open(objects: &[Arc<Object>], opening: &mut Opening<'_>) -> Result<Opened> {
     let mut shards = Vec::new();
     for (object, described) in files {
         check_codecs(&object, &described.0, &schema)?;
-        shards.push(ParquetFile::boxed(object, described, &shared, opening.expansion()));
+        shards.push(ParquetFile::boxed(object, described, &shared, opening.options.expansion()));
     }
     Ok((schema, shards))
 }

@@ -58,7 +58,7 @@ pub fn is_file(fields: &Fields) -> bool {
 fn of_type(kind: &DataType) -> Guess {
     use DataType as T;
     if let Some((dtype, shape)) = fixed_layout(kind) {
-        return Guess::Numbers(dtype, shape.into_iter().map(Some).collect());
+        return Guess::array(dtype, &shape);
     }
     let unsupported = |inner: &DataType| {
         Some(of_type(inner)).filter(|guess| matches!(guess, Guess::Unsupported(_)))
@@ -136,9 +136,7 @@ pub fn features(schema: &Schema) -> Json {
 pub fn guess(field: &Field, features: &Json) -> Guess {
     match (of_type(field.data_type()), tensor_shape(field)) {
         (Guess::Bytes, _) if features[field.name()]["_type"] == "Image" => Guess::Image,
-        (Guess::Numbers(dtype, _), Some(shape)) => {
-            Guess::Numbers(dtype, shape.into_iter().map(Some).collect())
-        }
+        (Guess::Numbers(dtype, _), Some(shape)) => Guess::array(dtype, &shape),
         (guess, _) => guess,
     }
 }

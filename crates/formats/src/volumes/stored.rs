@@ -1,6 +1,5 @@
 //! An array in a file, from which ops fetch the part that they need.
 
-use std::fmt;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -35,6 +34,8 @@ impl AsRef<[u8]> for Opened {
 pub struct MapCache(Mutex<Option<Arc<Opened>>>);
 
 /// One sample's use of an array.
+#[derive(derive_more::Debug)]
+#[debug("{:?}", opened.found)]
 pub struct Volume {
     opened: Arc<Opened>,
     unpacked: OnceLock<Buffer>,
@@ -188,11 +189,5 @@ impl StoredArray for Reoriented {
 
     fn verify(&self) -> Result<(), Fault> {
         self.stored.verify()
-    }
-}
-
-impl fmt::Debug for Volume {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.opened.found.fmt(f)
     }
 }

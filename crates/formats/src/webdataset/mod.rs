@@ -6,13 +6,13 @@ mod layout;
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{DType, Error, Fault, Field, Result, Schema, Value};
 use feedline_format_core::compression::{Compression, Expansion, take, unpacked_name};
+use feedline_format_core::extensions::{IMAGES, is_among};
 use feedline_format_core::json::{json_value, parse_json};
 use feedline_format_core::magic;
 use feedline_format_core::npy::{npy_value, read_npy_header};
@@ -30,7 +30,6 @@ use serde::{Deserialize, Serialize};
 
 use self::alternatives::Alternatives;
 use self::layout::{Layout, check_dots, split_infix};
-use crate::image_folder::is_image;
 
 pub const SPEC: FormatSpec = FormatSpec {
     names: &["webdataset", "tar"],
@@ -72,7 +71,7 @@ impl Decoding {
             "txt" | "text" | "transcript" => Self::Text,
             "json" | "jsn" => Self::Json,
             "npy" => Self::Npy,
-            last if is_image(Path::new(&format!("a.{last}"))) => Self::Image,
+            last if is_among(last, &IMAGES) => Self::Image,
             _ => Self::None,
         };
         (decoding, plain.len() < extension.len())
@@ -282,9 +281,7 @@ impl SampleGrouper {
             (Decoding::Integer, _) => Guess::scalar(DType::I64),
             (Decoding::Text, _) => Guess::Text,
             (Decoding::Npy, false) => match read_npy_header(entry) {
-                Ok(header) => {
-                    Guess::Numbers(header.stored, header.shape.iter().copied().map(Some).collect())
-                }
+                Ok(header) => Guess::array(header.stored, &header.shape),
                 Err(fault) if fault.is_bad_data() => {
                     records.blame(&fault);
                     Guess::Nothing
@@ -325,7 +322,7 @@ impl RecordFormat for Tar {
 
     fn scan(input: &mut Input<'_>, records: &mut Records) -> Result<Findings, Fault> {
         let stream = match input.packing.is_plain() {
-            true => Skipping::BySeeking(Reader::whole(input.object, input.progress())),
+            true => Skipping::BySeeking(Reader::whole(input.object, &input.options.progress)),
             false => Skipping::ByReading(input.stream()?),
         };
         let limit = MAX_HEADER_BYTES.into();
@@ -415,8 +412,8 @@ impl RecordFormat for Tar {
             field.name = field.name.split(';').next().unwrap_or_default().into();
         }
         let last_dot = opening.options.split_at_last_dot;
-        let format =
-            Self { last_dot, expansion: opening.expansion(), extensions: extensions.into() };
+        let expansion = opening.options.expansion();
+        let format = Self { last_dot, expansion, extensions: extensions.into() };
         Ok((schema, vec![format; shards.len()]))
     }
 

@@ -65,13 +65,8 @@ impl MadeFile {
             }
             Container::TfRecord => {
                 let mut scratch = Vec::new();
-                let column = Column {
-                    name: "image".into(),
-                    kind: Type::Bytes,
-                    nullable: false,
-                    classes: None,
-                    volume_channels_last: None,
-                };
+                let column =
+                    Column { name: "image".into(), kind: Type::Bytes, ..Column::default() };
                 for record in 0..self.records {
                     let mut bytes = Buffer::zeroed(self.record_bytes as usize)?;
                     fill(&mut bytes, &mut rng);
