@@ -132,14 +132,8 @@ impl Database {
         let host = address.rsplit('@').next().unwrap_or_default();
         let place = redact_url(&format!("postgresql://{host}"));
         let retry_timeout = stores.options.retry_timeout()?;
-        Ok(Self {
-            place,
-            config,
-            tls,
-            connections,
-            retry_timeout,
-            counters: stores.counters.clone(),
-        })
+        let counters = stores.counters.clone();
+        Ok(Self { place, config, tls, connections, retry_timeout, counters })
     }
 
     /// A connection in a transaction that sees the snapshot `id`, or else the current data.

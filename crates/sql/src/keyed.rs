@@ -9,7 +9,6 @@ use feedline_core::{
     Access, ArrayView, Block, Error, Fault, Fingerprint, Progress, Result, Source, Table, Value,
     ensure,
 };
-use feedline_store::Object;
 use feedline_store::growth::Versions;
 use feedline_store::sharded::{Cursor, Loaded, Shard, Sharded, Texts};
 use serde::{Deserialize, Serialize};
@@ -166,10 +165,6 @@ impl Versions for Query {
 }
 
 impl Shard for KeyRanges {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn size(&self) -> u64 {
         self.blocks.iter().map(|block| block.bytes).sum()
     }

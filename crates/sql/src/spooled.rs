@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{Access, Block, Fault, Fingerprint, Progress, Result, Value};
+use feedline_store::read_at;
 use feedline_store::sharded::{Cursor, Loaded, Shard, Sharded, cut_into_blocks};
-use feedline_store::{Object, read_at};
 
 use crate::Query;
 use crate::types::{Column, cell_starts, cells, first_value, select_list};
@@ -72,10 +72,6 @@ impl Query {
 }
 
 impl Shard for Spool {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn name(&self) -> &str {
         "query"
     }

@@ -21,7 +21,7 @@ const MAX_POINTER_ATTEMPTS: usize = 600;
 const POINTER_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Whether a dataset picks up new files, and where ranks agree on which.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, derive_more::Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Watch {
     /// It stays as it was opened.
@@ -30,17 +30,8 @@ pub enum Watch {
     /// For one rank. Its listings are kept in the user's cache folder.
     Alone,
     /// A folder or a URL, where the first rank to need a listing publishes it.
+    #[debug("Shared({})", redact_url(&_0.to_string_lossy()))]
     Shared(PathBuf),
-}
-
-impl std::fmt::Debug for Watch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Watch::No => f.write_str("No"),
-            Watch::Alone => f.write_str("Alone"),
-            Watch::Shared(path) => write!(f, "Shared({})", redact_url(&path.to_string_lossy())),
-        }
-    }
 }
 
 /// The versions of one source.

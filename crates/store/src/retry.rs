@@ -21,7 +21,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Why a request failed.
-#[derive(Debug)]
+#[derive(Debug, derive_more::From)]
 pub enum RequestError {
     /// Retried until the retry timeout.
     Transient(String),
@@ -29,6 +29,7 @@ pub enum RequestError {
     Refused(String),
     Missing,
     Changed,
+    #[from]
     Permanent(Fault),
 }
 
@@ -45,12 +46,6 @@ impl RequestError {
             400 if code == "RequestTimeout" => Self::Transient(answer),
             _ => Fault::fatal(answer).into(),
         }
-    }
-}
-
-impl From<Fault> for RequestError {
-    fn from(fault: Fault) -> Self {
-        Self::Permanent(fault)
     }
 }
 

@@ -1,6 +1,5 @@
 //! A large array in an entry. A crop of it reads only the bytes that it needs.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +11,8 @@ use crate::hit::Hit;
 /// A longer read would leave the CPU's cache before it is checked and copied.
 const MAX_SPAN: usize = 512 << 10;
 
+#[derive(derive_more::Debug)]
+#[debug("cached {dtype}{shape:?}")]
 pub struct CachedArray {
     pub hit: Arc<Hit>,
     pub part: usize,
@@ -124,11 +125,5 @@ impl StoredArray for CachedArray {
     fn verify(&self) -> Result<(), Fault> {
         // An entry in memory is pinned, and one on disk is checked as it is read.
         Ok(())
-    }
-}
-
-impl fmt::Debug for CachedArray {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cached {}{:?}", self.dtype, self.shape)
     }
 }

@@ -1,12 +1,11 @@
 //! How even shards are.
 
-use std::fmt;
-
 use feedline_core::units::format_bytes;
 use serde::Serialize;
 
 /// The sizes of a dataset's shards, or of its hash partitions, in bytes.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, derive_more::Display, Serialize)]
+#[display("{count} of {} to {}, skew {ratio:.2}", format_bytes(*smallest), format_bytes(*largest))]
 #[non_exhaustive]
 pub struct Skew {
     /// How many there are.
@@ -30,12 +29,5 @@ impl Skew {
             [sizes.iter().min(), sizes.iter().max()].map(|size| size.copied().unwrap_or(0));
         let ratio = if total == 0 { 1.0 } else { largest as f64 * count as f64 / total as f64 };
         Self { count, smallest, mean: total / count.max(1) as u64, largest, ratio }
-    }
-}
-
-impl fmt::Display for Skew {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [smallest, largest] = [self.smallest, self.largest].map(format_bytes);
-        write!(f, "{} of {smallest} to {largest}, skew {:.2}", self.count, self.ratio)
     }
 }

@@ -1,6 +1,5 @@
 //! Failover between copies of the same files, and the checksums that detect a damaged copy.
 
-use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,7 +20,8 @@ pub const FAILOVER_TIMEOUT: Duration = Duration::from_secs(3);
 const COOLDOWN: Duration = Duration::from_secs(60);
 
 /// Another location with the same files. Convert a path or a URL into it with `Mirror::from`.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{}", redact_url(&place.to_string_lossy()))]
 #[non_exhaustive]
 pub struct Mirror {
     /// A path or a URL of the same form as the source's.
@@ -33,12 +33,6 @@ pub struct Mirror {
 impl<P: Into<PathBuf>> From<P> for Mirror {
     fn from(place: P) -> Self {
         Self { place: place.into(), storage: None }
-    }
-}
-
-impl fmt::Debug for Mirror {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&redact_url(&self.place.to_string_lossy()))
     }
 }
 

@@ -1,11 +1,11 @@
 //! AWS profiles: settings and credentials, from where the AWS tools keep them.
 
 use std::collections::HashMap;
+use std::env;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
-use std::{env, fmt};
 
 use feedline_core::lock;
 use object_store::CredentialProvider;
@@ -23,6 +23,8 @@ const CLI_SETTINGS: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "lo
 pub type Section = HashMap<String, String>;
 
 /// A profile of `~/.aws`, whose credentials are read again before they expire.
+#[derive(derive_more::Debug)]
+#[debug("Profile({name:?})")]
 pub struct Profile {
     pub name: String,
     cached: Mutex<Option<(Arc<AwsCredential>, SystemTime)>>,
@@ -125,12 +127,6 @@ impl CredentialProvider for Profile {
             let reason = format!("the AWS profile {:?} cannot be used: {problem}", self.name);
             object_store::Error::Generic { store: "S3", source: reason.into() }
         })
-    }
-}
-
-impl fmt::Debug for Profile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Profile({:?})", self.name)
     }
 }
 

@@ -322,11 +322,8 @@ impl BlockCache {
                 lock(&self.recent).retain(|other| !Arc::ptr_eq(other, unit));
                 let mut units = self.units_mut();
                 let key = (unit.shard, unit.rows.start);
-                if units
-                    .by_start
-                    .get(&key)
-                    .is_some_and(|listed| listed.as_ptr() == Arc::as_ptr(unit))
-                {
+                let listed = units.by_start.get(&key);
+                if listed.is_some_and(|listed| listed.as_ptr() == Arc::as_ptr(unit)) {
                     units.by_start.remove(&key);
                 }
                 drop(units);

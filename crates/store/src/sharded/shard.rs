@@ -29,7 +29,9 @@ pub enum Loaded {
 
 pub trait Shard: Send + Sync {
     /// The file, if the shard is one. The following methods derive their defaults from it.
-    fn object(&self) -> Option<&Object>;
+    fn object(&self) -> Option<&Object> {
+        None
+    }
 
     /// Its path from the dataset's root.
     fn name(&self) -> &str {
