@@ -204,13 +204,8 @@ impl Cache {
             let folder = Folder::open(&config.dir)?;
             let budget = config.budget.unwrap_or(folder.free_bytes() / 2) / self.machine.ranks;
             let location = &self.counters.spill_table;
-            SharedTable::open_or_create(
-                location,
-                self.creator,
-                Some(folder.path),
-                budget,
-                self.entries,
-            )
+            let path = Some(folder.path);
+            SharedTable::open_or_create(location, self.creator, path, budget, self.entries)
         };
         let warn = |error| self.warn_unwritable(Level::Disk, &error);
         self.spill.get_or_init(|| open(self.folder(Level::Disk)?).map_err(warn).ok()).as_ref()

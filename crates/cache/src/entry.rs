@@ -41,24 +41,12 @@ impl NewEntry<'_> {
     }
 }
 
-/// The result of a lookup in one tier.
-pub enum Found<T> {
-    Entry(T),
+/// Why a lookup in one tier returned no entry.
+pub enum Miss {
     /// The entry was for another version, or had expired.
     Stale,
     Damaged,
-    Nothing,
-}
-
-impl<T> Found<T> {
-    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Found<U> {
-        match self {
-            Found::Entry(entry) => Found::Entry(change(entry)),
-            Found::Stale => Found::Stale,
-            Found::Damaged => Found::Damaged,
-            Found::Nothing => Found::Nothing,
-        }
-    }
+    Absent,
 }
 
 /// An entry's bytes cannot be trusted, so its sample must be recomputed.

@@ -8,7 +8,7 @@ use feedline_sys::locks::Guard;
 
 use crate::clock::now;
 use crate::collection::Collection;
-use crate::entry::{Creation, Found, Key, Level, NewEntry};
+use crate::entry::{Creation, Key, Level, Miss, NewEntry};
 use crate::hit::{Hit, Origin};
 use crate::tier::EntryData;
 
@@ -83,11 +83,8 @@ impl Collection {
         for tier in self.tiers().iter().take_while(|tier| tier.level != level) {
             missed[tier.level as usize] = true;
         }
-        Hit::new(
-            data,
-            key.stamp,
-            Some(Origin { accounting: self.accounting.clone(), level, missed }),
-        )
+        let origin = Origin { accounting: self.accounting.clone(), level, missed };
+        Hit::new(data, key.stamp, Some(origin))
     }
 
     fn find(&self, key: Key, memory_only: bool) -> Option<Arc<Hit>> {
@@ -100,7 +97,7 @@ impl Collection {
             }
             let started = is_disk.then(Instant::now);
             match tier.find(key, oldest) {
-                Found::Entry(data) => {
+                Ok(data) => {
                     let hit = self.hit(data, key, tier.level);
                     if let Some(started) = started {
                         let readers = self.costs().readers.load(Relaxed) + 1;
@@ -110,9 +107,9 @@ impl Collection {
                         return Some(Arc::new(hit));
                     }
                 }
-                Found::Stale => _ = self.counters().stale.fetch_add(1, Relaxed),
-                Found::Damaged => _ = self.counters().damaged.fetch_add(1, Relaxed),
-                Found::Nothing => {}
+                Err(Miss::Stale) => _ = self.counters().stale.fetch_add(1, Relaxed),
+                Err(Miss::Damaged) => _ = self.counters().damaged.fetch_add(1, Relaxed),
+                Err(Miss::Absent) => {}
             }
         }
         None
@@ -122,16 +119,13 @@ impl Collection {
     pub fn peek(&self, key: Key) -> Option<Arc<Hit>> {
         let key = self.salted(key);
         let tier = self.fastest_tier_with(key)?;
-        match tier.find(key, self.oldest()) {
-            Found::Entry(data) => {
-                let mut hit = self.hit(data, key, tier.level);
-                hit.is_peeked = true;
-                return Some(Arc::new(hit));
-            }
-            Found::Damaged => _ = self.counters().damaged.fetch_add(1, Relaxed),
-            Found::Stale | Found::Nothing => {}
+        let found = tier.find(key, self.oldest());
+        if let Err(Miss::Damaged) = found {
+            self.counters().damaged.fetch_add(1, Relaxed);
         }
-        None
+        let mut hit = self.hit(found.ok()?, key, tier.level);
+        hit.is_peeked = true;
+        Some(Arc::new(hit))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::cache::Cache;
 use crate::clock::now;
 use crate::collection::{Collection, Label};
 use crate::disk::{SEEK_INDEXES, StorageCosts};
-use crate::entry::{Creation, Found, Key, NewEntry};
+use crate::entry::{Creation, Key, Miss, NewEntry};
 use crate::hit::Hit;
 use crate::tier::Tier;
 
@@ -52,11 +52,9 @@ impl SeekIndexes {
     fn find(&self, key: Key) -> Option<Buffer> {
         self.folders().find_map(|tier| {
             let whole = match tier.find(key, 0) {
-                Found::Entry(data) => {
-                    Hit::new(data, key.stamp, None).copy(0, Buffer::default()).ok()
-                }
-                Found::Damaged => None,
-                Found::Stale | Found::Nothing => return None,
+                Ok(data) => Hit::new(data, key.stamp, None).copy(0, Buffer::default()).ok(),
+                Err(Miss::Damaged) => None,
+                Err(Miss::Stale | Miss::Absent) => return None,
             };
             if whole.is_none() {
                 self.0.counters().damaged.fetch_add(1, Relaxed);

@@ -12,7 +12,7 @@ use feedline_sys::shared_region::{PinnedEntry, SharedTable};
 use crate::cache::Cache;
 use crate::clock::now;
 use crate::disk::{DiskEntry, StorageCosts, Store};
-use crate::entry::{Creation, Found, Key, Level, NewEntry};
+use crate::entry::{Creation, Key, Level, Miss, NewEntry};
 
 /// After this many entries in a row have not fitted, none is offered for `FULL_PAUSE` milliseconds.
 const MAX_REFUSALS: u64 = 8;
@@ -80,28 +80,28 @@ impl Tier {
 
     pub fn has(&self, key: Key, oldest: u64) -> bool {
         match &self.backend {
-            Backend::Table(_) => matches!(self.find(key, oldest), Found::Entry(_)),
+            Backend::Table(_) => self.find(key, oldest).is_ok(),
             Backend::Files(store) => store.has(key, oldest),
         }
     }
 
     /// Looks up `key`. An entry that was created before `oldest` is stale.
-    pub fn find(&self, key: Key, oldest: u64) -> Found<EntryData> {
+    pub fn find(&self, key: Key, oldest: u64) -> Result<EntryData, Miss> {
         let table = match &self.backend {
             Backend::Table(table) => table,
             Backend::Files(store) => return store.find(key, oldest).map(EntryData::Disk),
         };
-        let Some(entry) = table.pin(key.id) else { return Found::Nothing };
+        let entry = table.pin(key.id).ok_or(Miss::Absent)?;
         let [stamp, time, nanoseconds] = entry.metadata().each_ref().map(|word| word.load(Relaxed));
         let data =
             EntryData::Pinned(Creation { time, cost: Duration::from_nanos(nanoseconds) }, entry);
         if time == 0 {
-            Found::Nothing
+            Err(Miss::Absent)
         } else if stamp != key.stamp || time < oldest {
             data.invalidate();
-            Found::Stale
+            Err(Miss::Stale)
         } else {
-            Found::Entry(data)
+            Ok(data)
         }
     }
 

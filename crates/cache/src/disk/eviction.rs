@@ -52,12 +52,8 @@ impl Evictor {
         for time in [&usage.opened, &usage.starts[0]] {
             let _ = time.compare_exchange(0, now, Relaxed, Relaxed);
         }
-        Self {
-            name: name.into(),
-            description,
-            period: rows.saturating_mul(PASSES_PER_PERIOD),
-            usage,
-        }
+        let period = rows.saturating_mul(PASSES_PER_PERIOD);
+        Self { name: name.into(), description, period, usage }
     }
 
     pub fn count_lookup(&self, now: u64) {

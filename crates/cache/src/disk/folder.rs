@@ -178,14 +178,12 @@ impl Folder {
     }
 
     pub fn write(&self, ledger: Ledger) -> io::Result<()> {
-        match self.locks.file() {
-            Some(file) => file.write_all_at(bytemuck::bytes_of(&ledger.words()), 0),
+        let Some(file) = self.locks.file() else {
             // This gives the reason why it could not be opened.
-            None => private()
-                .create(true)
-                .open(self.path.join(LEDGER))
-                .and(Err(io::ErrorKind::NotFound.into())),
-        }
+            private().create(true).open(self.path.join(LEDGER))?;
+            return Err(io::ErrorKind::NotFound.into());
+        };
+        file.write_all_at(bytemuck::bytes_of(&ledger.words()), 0)
     }
 
     /// All collections, the least recently used first.

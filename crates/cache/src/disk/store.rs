@@ -21,7 +21,7 @@ use super::index::{ENTRY_LEN, IndexEntry};
 use super::record::{Encoded, Record};
 use super::writer::{Files, OVERHEAD, Writer};
 use crate::clock::now;
-use crate::entry::{Found, Key, Level, NewEntry};
+use crate::entry::{Key, Level, Miss, NewEntry};
 use crate::files::{create_private_folder, private};
 
 /// A budget is divided into about this many segments, which are the unit of eviction.
@@ -184,8 +184,8 @@ impl Store {
     }
 
     /// Looks up `key`. An entry that was created before `oldest` is stale.
-    pub fn find(self: &Arc<Self>, key: Key, oldest: u64) -> Found<DiskEntry> {
-        let Some(location) = self.catalog.get(key.id) else { return Found::Nothing };
+    pub fn find(self: &Arc<Self>, key: Key, oldest: u64) -> Result<DiskEntry, Miss> {
+        let location = self.catalog.get(key.id).ok_or(Miss::Absent)?;
         let now = now();
         self.evictor.count_lookup(now);
         if now > self.last_use.load(Relaxed) + USE_INTERVAL {
@@ -193,24 +193,15 @@ impl Store {
             let _ = File::open(self.path().join(DESCRIPTION))
                 .and_then(|description| description.set_modified(SystemTime::now()));
         }
-        let failure = if !location.is_current(key, oldest) {
-            Found::Stale
-        } else {
-            let file = self.catalog.open(location.segment, now);
-            match file.map(|file| Record::open(file, location.offset(), location.len(), key)) {
-                Some(Ok(record)) => {
-                    let store = self.clone();
-                    return Found::Entry(DiskEntry { record, store, id: key.id, location });
-                }
-                Some(Err(_)) if self.is_shared() && now < location.time + SHARED_DELAY => {
-                    Found::Nothing
-                }
-                Some(Err(_)) => Found::Damaged,
-                None => Found::Nothing,
-            }
+        let open = || {
+            let file = self.catalog.open(location.segment, now).ok_or(Miss::Absent)?;
+            let may_be_late = self.is_shared() && now < location.time + SHARED_DELAY;
+            let miss = if may_be_late { Miss::Absent } else { Miss::Damaged };
+            Record::open(file, location.offset(), location.len(), key).or(Err(miss))
         };
-        self.catalog.invalidate(key.id, location);
-        failure
+        let record = if location.is_current(key, oldest) { open() } else { Err(Miss::Stale) };
+        let record = record.inspect_err(|_| self.catalog.invalidate(key.id, location))?;
+        Ok(DiskEntry { record, store: self.clone(), id: key.id, location })
     }
 
     fn segment_limit(&self) -> u64 {

@@ -146,11 +146,8 @@ impl<'a> Packed<'a> {
     /// Copies it into a hit that is in no tier, as if it had taken `cost` to compute.
     pub fn to_hit(&self, cost: Duration) -> Result<Arc<Hit>, Fault> {
         let parts = self.parts().into_iter().map(Buffer::copy_of).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Hit::new(
-            EntryData::Owned(Creation { time: 0, cost }, parts),
-            random_id(),
-            None,
-        )))
+        let data = EntryData::Owned(Creation { time: 0, cost }, parts);
+        Ok(Arc::new(Hit::new(data, random_id(), None)))
     }
 }
 
