@@ -74,6 +74,7 @@ impl Stage {
     }
 }
 
+#[derive(Default)]
 pub struct Job {
     journal: Option<Address>,
     /// Whether the work is worth nothing if the journal cannot be written.
@@ -107,17 +108,8 @@ pub fn unreadable(object: &Object) -> impl Fn(Fault) -> Error {
 impl Job {
     /// A job that cannot be resumed.
     pub fn without_journal(progress: &Progress) -> Result<Self> {
-        Ok(Self {
-            journal: None,
-            needs_journal: false,
-            done: HashSet::new(),
-            stages: 0.into(),
-            resumed: 0.into(),
-            threads: worker_count(None)?.max(1),
-            progress: progress.clone(),
-            cluster: Cluster::default(),
-            _lock: None,
-        })
+        let threads = worker_count(None)?.max(1);
+        Ok(Self { threads, progress: progress.clone(), ..Self::default() })
     }
 
     /// A job whose journal and scratch files are in `folder`, which it owns.
@@ -262,17 +254,12 @@ impl Job {
             None => drain(),
         };
         let mut merged = 0;
+        let collect = |result| {
+            merge(result);
+            merged += 1;
+        };
         let tasks = (0..amounts.len()).map(claimed);
-        parallel::try_for_each_ordered(
-            threads.min(amounts.len()),
-            &hosted,
-            tasks,
-            work,
-            |result| {
-                merge(result);
-                merged += 1;
-            },
-        )?;
+        parallel::try_for_each_ordered(threads.min(amounts.len()), &hosted, tasks, work, collect)?;
         // A host that is shutting down does not run its work.
         (merged == amounts.len())
             .then_some(())

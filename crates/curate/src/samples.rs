@@ -63,15 +63,13 @@ pub fn probed_schema(dataset: &Dataset) -> Result<Schema> {
     }
     let mut seen = Vec::<Column>::new();
     for index in 0..dataset.len().min(PROBED) {
-        for (name, value) in
-            Skipped::default().tolerate(dataset.sample(index, 0, 0), true)?.into_iter().flatten()
-        {
-            match seen.iter_mut().find(|column| *column.name == *name) {
-                Some(column) => column.see(&value),
-                None => seen
-                    .push_mut(Column { name: name.to_string(), ..Column::default() })
-                    .see(&value),
+        let sample = Skipped::default().tolerate(dataset.sample(index, 0, 0), true)?;
+        for (name, value) in sample.into_iter().flatten() {
+            let column = match seen.iter().position(|column| *column.name == *name) {
+                Some(at) => &mut seen[at],
+                None => seen.push_mut(Column { name: name.to_string(), ..Column::default() }),
             };
+            column.see(&value);
         }
     }
     for probed in seen.iter().map(Column::field) {

@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::method::Comparer;
 use super::settings::Settings;
-use super::signatures::{SLICES, Signatures};
-use crate::dedup::signatures::SignatureIndex;
+use super::signatures::{SLICES, SignatureIndex, Signatures};
 use crate::job::{Job, Stage, own_file, unreadable};
 use crate::remote::{Handler, JobInputs, TaskSpec};
 
@@ -144,7 +143,7 @@ impl Matching<'_> {
                     remote = job.remote(|| MatchSpec {
                         settings: self.comparer.settings.clone(),
                         scratch: path.into(),
-                        index: self.signatures.index(),
+                        index: self.signatures.index.clone(),
                         boundary: self.boundary,
                         parts,
                     })?;

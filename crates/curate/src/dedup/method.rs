@@ -63,13 +63,8 @@ impl Comparer {
         let distance = options.distance.unwrap_or(DISTANCE);
         ensure((0.3..=1.0).contains(&threshold), || "threshold must be from 0.3 to 1".into())?;
         ensure(distance <= 10, || "distance must be from 0 to 10".into())?;
-        let settings = Settings {
-            method,
-            field,
-            is_field_given: options.field.is_some(),
-            threshold,
-            distance,
-        };
+        let is_field_given = options.field.is_some();
+        let settings = Settings { method, field, is_field_given, threshold, distance };
         Ok(Self::with(settings, options.converter.clone()))
     }
 
@@ -83,15 +78,10 @@ impl Comparer {
     }
 
     pub fn prepare(&self, dataset: &Dataset) -> Result<Prepared> {
-        if let Some(op) = dataset
-            .pipeline
-            .transforms()
-            .find(|step| matches!(step, Step::Op(_)) && step.is_random())
-        {
-            return Err(Error::Argument(format!(
-                "{} is random, so copies would differ; leave it out",
-                op.name()
-            )));
+        let is_random_op = |step: &&Step| matches!(step, Step::Op(_)) && step.is_random();
+        if let Some(op) = dataset.pipeline.transforms().find(is_random_op) {
+            let problem = format!("{} is random, so copies would differ; leave it out", op.name());
+            return Err(Error::Argument(problem));
         }
         let read = match (&self.how, &self.settings.field) {
             (How::Image(_), Some(field)) => {

@@ -35,18 +35,17 @@ pub struct Signed {
 /// Samples are numbered through all datasets that were added.
 #[derive(Default)]
 pub struct Signatures {
-    /// Each with the number of its samples.
-    files: Vec<(Object, u64)>,
-    /// Each sample's file, where its sketch starts, and the sketch's hash.
-    places: Vec<(u32, u32, u32)>,
-    bands: u64,
+    files: Vec<Object>,
+    pub index: SignatureIndex,
     pub skipped: Skipped,
 }
 
 /// `Signatures` without its files, which a task runner opens itself.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SignatureIndex {
+    /// The number of samples in each file.
     counts: Vec<u64>,
+    /// Each sample's file, where its sketch starts, and the sketch's hash.
     places: Vec<(u32, u32, u32)>,
     bands: u64,
 }
@@ -124,22 +123,13 @@ pub fn sign(
 
 impl Signatures {
     pub fn len(&self) -> usize {
-        self.places.len()
-    }
-
-    pub fn index(&self) -> SignatureIndex {
-        let counts = self.files.iter().map(|&(_, count)| count).collect();
-        SignatureIndex { counts, places: self.places.clone(), bands: self.bands }
+        self.index.places.len()
     }
 
     /// Those that another machine has left in `scratch`.
-    pub fn open(
-        SignatureIndex { counts, places, bands }: SignatureIndex,
-        scratch: &Address,
-    ) -> Result<Self> {
-        let file = |(number, count)| Ok((own_file(&file_in(scratch, number))?, count));
-        let files = counts.into_iter().enumerate().map(file).collect::<Result<_>>()?;
-        Ok(Self { files, places, bands, skipped: Skipped::default() })
+    pub fn open(index: SignatureIndex, scratch: &Address) -> Result<Self> {
+        let files = (0..index.counts.len()).map(|number| own_file(&file_in(scratch, number)));
+        Ok(Self { files: files.collect::<Result<_>>()?, index, skipped: Skipped::default() })
     }
 
     /// Signs every sample of the source, or of the other dataset.
@@ -151,18 +141,17 @@ impl Signatures {
         is_other: bool,
         skips_bad: bool,
     ) -> Result<()> {
-        let first = self.places.len() as u32;
+        let first = self.index.places.len() as u32;
         let first_file = self.files.len();
         let dataset = &prepared.read;
-        let file_at = |task: usize| file_in(scratch, first_file + task);
         let settings = &comparer.settings;
         let remote =
             job.remote(|| SignSpec { settings: settings.clone(), is_other, first, skips_bad })?;
-        let task = |task, indices: &[u64]| {
+        let task = |task: usize, indices: &[u64]| {
             let sent =
                 remote.as_ref().map(|remote| remote.run(&indices.into(), indices.len() as u64));
             let sent = sent.transpose()?;
-            let mut file = file_at(task).upload(scratch)?;
+            let mut file = file_in(scratch, first_file + task).upload(scratch)?;
             let signed = match sent {
                 Some((signed, bytes)) => file.add(&bytes).map(|()| signed)?,
                 None => sign(job, (comparer, prepared), first, indices, skips_bad, |bytes| {
@@ -171,31 +160,30 @@ impl Signatures {
             };
             file.finish().map(|()| signed)
         };
-        self.bands = comparer.bands() as u64;
-        self.places.resize(self.places.len() + dataset.len() as usize, (0, 0, 0));
-        let mut counts = Vec::new();
+        let SignatureIndex { counts, places, bands } = &mut self.index;
+        *bands = comparer.bands() as u64;
+        places.resize(places.len() + dataset.len() as usize, (0, 0, 0));
         job.scan("hashing", dataset, task, |Signed { starts, skipped }| {
-            let file = (first_file + counts.len()) as u32;
-            starts.iter().for_each(|&(number, start, hash)| {
-                self.places[number as usize] = (file, start, hash)
-            });
+            for &(number, start, hash) in &starts {
+                places[number as usize] = (counts.len() as u32, start, hash);
+            }
             counts.push(starts.len() as u64);
             self.skipped.merge(skipped);
         })?;
-        for (task, count) in counts.into_iter().enumerate() {
-            self.files.push((own_file(&file_at(task))?, count));
+        for number in first_file..counts.len() {
+            self.files.push(own_file(&file_in(scratch, number))?);
         }
         Ok(())
     }
 
     /// Whether two samples have the same sketch, all but surely. Nothing is read.
     pub fn look_same(&self, a: u32, b: u32) -> bool {
-        self.places[a as usize].2 == self.places[b as usize].2
+        self.index.places[a as usize].2 == self.index.places[b as usize].2
     }
 
     pub fn sketch(&self, number: u32) -> Result<Vec<u8>> {
-        let (file, start, hash) = self.places[number as usize];
-        let file = &self.files[file as usize].0;
+        let (file, start, hash) = self.index.places[number as usize];
+        let file = &self.files[file as usize];
         let start = u64::from(start);
         let bytes = file
             .read(file.size.min(start)..file.size.min(start + 2 + MAX_SKETCH))
@@ -206,8 +194,8 @@ impl Signatures {
     /// The keys of `band` whose first byte is in `slices`, each with its sample's number.
     pub fn keys(&self, band: usize, slices: Range<usize>) -> Result<Vec<(u64, u32)>> {
         let mut ranges = Vec::new();
-        for (file, count) in &self.files {
-            let from_end = (self.bands - band as u64) * (FENCES + ENTRY * count);
+        for (file, count) in self.files.iter().zip(&self.index.counts) {
+            let from_end = (self.index.bands - band as u64) * (FENCES + ENTRY * count);
             let start = file.size.checked_sub(from_end).ok_or_else(|| damaged(file))?;
             let fences = file.read(start..start + FENCES).map_err(unreadable(file))?;
             let span = span_in(&fences, &slices, *count).ok_or_else(|| damaged(file))?;
@@ -216,11 +204,11 @@ impl Signatures {
         let mut keys = Vec::with_capacity(
             ranges.iter().map(|own| (own.end - own.start) / ENTRY).sum::<u64>() as usize,
         );
-        for ((file, _), range) in self.files.iter().zip(ranges) {
+        for (file, range) in self.files.iter().zip(ranges) {
             let bytes = file.read(range).map_err(unreadable(file))?;
             for &[key @ .., a, b, c, d] in bytes.as_chunks::<{ ENTRY as usize }>().0 {
                 let number = u32::from_le_bytes([a, b, c, d]);
-                if number as usize >= self.places.len() {
+                if number as usize >= self.index.places.len() {
                     return Err(damaged(file));
                 }
                 keys.push((u64::from_le_bytes(key), number));

@@ -125,15 +125,10 @@ impl<'a> Draft<'a> {
             .iter()
             .flat_map(|shard| shard.entries.iter().map(|entry| entry.index).chain([u64::MAX]));
         let inputs = indices.fold(hash_bytes(as_text(&self.manifest.columns).as_bytes()), combine);
-        let remote = self
-            .job
-            .remote(|| WriteSpec { draft: self.spec(), input: input.map(InputSpec::of) })?;
-        let context = WriteContext {
-            folder: &self.home.folder,
-            scratch: &self.scratch,
-            manifest: &self.manifest,
-            job: &self.job,
-        };
+        let input_spec = || input.map(|input| input.spec.clone());
+        let remote = self.job.remote(|| WriteSpec { draft: self.spec(), input: input_spec() })?;
+        let Self { home, scratch, manifest, job, .. } = &*self;
+        let context = WriteContext { folder: &home.folder, scratch, manifest, job };
         let task = |number: usize| {
             let Planned { entries, partition } = &plan[number];
             let name = self.names.shard(self.written + number, self.run);

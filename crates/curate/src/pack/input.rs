@@ -21,22 +21,13 @@ const MAX_VALUE: usize = 1024;
 /// The samples that are to be written, with their keys.
 pub struct Input {
     pub dataset: Dataset,
-    /// The numbers of the destination's own shards, if the samples are theirs.
-    pub shards: Option<Vec<usize>>,
-    pub key_field: Option<String>,
-    pub key_prefix: String,
     pub converter: ObjectConverter,
-    pub skips_bad: bool,
+    pub spec: InputSpec,
 }
 
 impl Input {
-    pub fn plain(dataset: Dataset) -> Self {
-        let (shards, key_field, key_prefix, converter, skips_bad) = Default::default();
-        Self { dataset, shards, key_field, key_prefix, converter, skips_bad }
-    }
-
     pub fn try_key(&self, index: u64, own: &str) -> Result<String> {
-        let key = format!("{}{own}", self.key_prefix);
+        let key = format!("{}{own}", self.spec.key_prefix);
         let problem = match () {
             () if key.len() > MAX_KEY => "is longer than 4096 bytes",
             () if key.is_empty() || key.contains('\0') => "is empty or has a zero byte",
@@ -52,7 +43,7 @@ impl Input {
 
     pub fn sample(&self, index: u64) -> Result<(String, Sample)> {
         let sample = self.converter.sample(&self.dataset, index, |_| true)?;
-        let own = match &self.key_field {
+        let own = match &self.spec.key_field {
             None => self.dataset.key(index)?,
             Some(field) => match sample.get(field).and_then(Scalar::of) {
                 Some(key @ (Scalar::Text(_) | Scalar::Integer(_))) => key.to_string(),
@@ -137,33 +128,26 @@ impl Input {
 }
 
 /// What a task runner needs to rebuild an [`Input`].
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct InputSpec {
-    shards: Option<Vec<usize>>,
-    key_field: Option<String>,
-    key_prefix: String,
-    skips_bad: bool,
+    /// The numbers of the destination's own shards, if the samples are theirs.
+    pub shards: Option<Vec<usize>>,
+    pub key_field: Option<String>,
+    pub key_prefix: String,
+    pub skips_bad: bool,
 }
 
 impl InputSpec {
-    pub fn of(input: &Input) -> Self {
-        let shards = input.shards.clone();
-        let key_field = input.key_field.clone();
-        Self { shards, key_field, key_prefix: input.key_prefix.clone(), skips_bad: input.skips_bad }
-    }
-
     pub fn open(
         self,
         inputs: &JobInputs,
         home: &PackedFolder,
         manifest: &Manifest,
     ) -> Result<Input> {
-        let Self { shards, key_field, key_prefix, skips_bad } = self;
-        let dataset = match &shards {
+        let dataset = match &self.shards {
             Some(numbers) => home.dataset(manifest, numbers)?,
             None => inputs.dataset(0)?.clone(),
         };
-        let converter = inputs.converter.clone();
-        Ok(Input { dataset, shards, key_field, key_prefix, converter, skips_bad })
+        Ok(Input { dataset, converter: inputs.converter.clone(), spec: self })
     }
 }

@@ -30,7 +30,7 @@ pub use self::draft::WriteSpec;
 use self::entry::Entry;
 pub use self::gc::{GcOptions, GcReport, gc};
 use self::home::{PackedFolder, writers};
-use self::input::Input;
+use self::input::{Input, InputSpec};
 pub use self::options::PackOptions;
 use self::options::{SHARD_SIZE, count_for};
 pub use self::parity::ParitySpec;
@@ -104,13 +104,9 @@ pub fn pack(
     for field in [start.by.field(), key_field.as_deref()].into_iter().flatten() {
         dataset.schema().clone().require(field)?;
     }
-    let input = Input {
-        key_field,
-        key_prefix: options.key_prefix.clone(),
-        converter: options.converter.clone(),
-        skips_bad: options.skip_bad,
-        ..Input::plain(dataset.clone())
-    };
+    let key_prefix = options.key_prefix.clone();
+    let spec = InputSpec { shards: None, key_field, key_prefix, skips_bad: options.skip_bad };
+    let input = Input { dataset: dataset.clone(), converter: options.converter.clone(), spec };
     if !dataset.schema().open && start.shards.is_empty() {
         options.adopt(&mut start.clone(), input.declared())?;
     }
@@ -150,13 +146,10 @@ fn check_videos_are_read(dataset: &Dataset) -> Result<()> {
         dataset.sources().any(|own| matches!(own.format, "video_folder" | "frame_folder"));
     let has_paths =
         dataset.schema().fields.iter().any(|field| matches!(field.kind, Kind::Text | Kind::Frames));
-    if has_videos && has_paths && dataset.pipeline.transforms().next().is_none() {
-        return Err(Error::Argument(
-            "the shards would hold only the videos' paths; apply ReadFile first (--op ReadFile)"
-                .into(),
-        ));
-    }
-    Ok(())
+    let has_only_paths = has_videos && has_paths && dataset.pipeline.transforms().next().is_none();
+    ensure(!has_only_paths, || {
+        "the shards would hold only the videos' paths; apply ReadFile first (--op ReadFile)".into()
+    })
 }
 
 fn check_steps(dataset: &Dataset) -> Result<()> {

@@ -98,14 +98,12 @@ impl PackOptions {
             ..Manifest::default()
         });
         manifest.format.check(manifest.compression)?;
+        let counts = self.shards.zip(manifest.partitions);
         let differences = [
             ("format", self.format.is_some_and(|given| given != manifest.format)),
             ("compression", self.compression.is_some() && self.compression != manifest.compression),
             ("by", self.by.as_ref().is_some_and(|given| *given != manifest.by)),
-            (
-                "shards",
-                self.shards.zip(manifest.partitions).is_some_and(|(given, own)| given != own),
-            ),
+            ("shards", counts.is_some_and(|(given, own)| given != own)),
         ];
         if let Some((option, _)) = differences.into_iter().find(|(_, differs)| *differs) {
             return Err(differs(option));

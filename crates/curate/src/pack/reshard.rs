@@ -13,7 +13,7 @@ use super::Skew;
 use super::draft::Draft;
 use super::entry::Entry;
 use super::home::PackedFolder;
-use super::input::Input;
+use super::input::{Input, InputSpec};
 use super::keep::{Pool, pools};
 use super::options::{check_count, count_for};
 use super::partition::{Planned, partition};
@@ -228,7 +228,8 @@ impl Pooled {
 
     fn apply(&self, draft: &mut Draft<'_>, mut plan: Plan<'_>) -> Result<()> {
         let dataset = draft.home.dataset(&draft.manifest, &self.numbers)?;
-        let input = Input { shards: Some(self.numbers.clone()), ..Input::plain(dataset) };
+        let spec = InputSpec { shards: Some(self.numbers.clone()), ..InputSpec::default() };
+        let input = Input { dataset, converter: Default::default(), spec };
         let is_spilled = draft.manifest.by != Partitioning::Size
             && input.dataset.storage().profile().access != Access::Direct
             && self.flows(&plan).len() > MAX_READS * self.numbers.len();
@@ -262,19 +263,18 @@ impl Pooled {
 /// What follows an append. It returns whether any shard was rewritten.
 pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     let manifest = &draft.manifest;
+    let before = Skew::of(&manifest.sizes()).ratio;
     let pools = match manifest.partitions {
         Some(count) => crowded(manifest, count),
-        None if Skew::of(&manifest.sizes()).ratio <= max_skew => return Ok(false),
-        None => choose(
-            manifest,
-            count_for(manifest.data_bytes(), manifest.shard_size)?,
-            max_skew.min(MAX_SKEW),
-        ),
+        None if before <= max_skew => return Ok(false),
+        None => {
+            let count = count_for(manifest.data_bytes(), manifest.shard_size)?;
+            choose(manifest, count, max_skew.min(MAX_SKEW))
+        }
     };
     let pooled = Pooled::read(draft.home, manifest, pools)?;
     let plan = pooled.plan(manifest)?;
     // A value that cannot be split keeps the skew high, and must not have every append rewrite all.
-    let before = Skew::of(&manifest.sizes()).ratio;
     let after = plan.skew(manifest).ratio;
     let helps = manifest.partitions.is_some() || after <= max_skew || after * max_skew <= before;
     if plan.new.is_empty() || !helps { Ok(false) } else { pooled.apply(draft, plan).map(|()| true) }

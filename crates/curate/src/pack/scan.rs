@@ -44,7 +44,7 @@ impl Input {
             let key = self.try_key(index, &dataset.key(index)?)?;
             self.entry(manifest, index, &key, &lens, value.as_ref())
         };
-        (are_files && self.key_field.is_none() && !self.skips_bad).then(|| {
+        (are_files && self.spec.key_field.is_none() && !self.spec.skips_bad).then(|| {
             let entries = (0..dataset.len()).map(entry).collect::<Result<_>>()?;
             Ok(Scan { entries, columns: self.declared(), ..Scan::default() })
         })
@@ -65,7 +65,8 @@ impl Input {
             let read = self.sample(index).and_then(|(key, sample)| {
                 Ok((self.measure(manifest, index, &key, &sample)?, key, sample))
             });
-            let Some((entry, key, sample)) = part.skipped.tolerate(read, self.skips_bad)? else {
+            let Some((entry, key, sample)) = part.skipped.tolerate(read, self.spec.skips_bad)?
+            else {
                 continue;
             };
             part.see(&sample);
@@ -81,7 +82,7 @@ impl Input {
         let job = &draft.job;
         let spilling = order.map(|order| (&draft.scratch, order));
         let spec =
-            || ScanSpec { draft: draft.spec(), input: InputSpec::of(self), order: order.cloned() };
+            || ScanSpec { draft: draft.spec(), input: self.spec.clone(), order: order.cloned() };
         let remote = job.remote(spec)?;
         let task = |_, indices: &[u64]| match &remote {
             Some(remote) => remote.run(&indices.into(), indices.len() as u64),

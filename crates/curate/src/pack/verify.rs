@@ -108,7 +108,7 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
         Ok(PackedFolder::new(&own.place, own.storage.as_ref().unwrap_or(&options.storage))?.folder)
     };
     let mirrors = options.mirrors.iter().map(mirror).collect::<Result<Vec<_>>>()?;
-    let (manifest, borrowed) = manifest(&home.folder, &mirrors, options.revision)?;
+    let (manifest, manifest_damage) = manifest(&home.folder, &mirrors, options.revision)?;
     let folder = &home.folder;
     let files = manifest.all_files().collect::<Vec<_>>();
     let stamp = |file: &&FileEntry| {
@@ -137,25 +137,18 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
         let drafts = folder.0.join(JOBS);
         let job = Job::without_journal(&options.progress)?;
         let lost = damaged.iter().map(|own| own.path.clone()).collect();
-        let mut repair = Repair {
-            home: &home,
-            manifest: &manifest,
-            drafts,
-            job,
-            lost,
-            repaired: BTreeMap::new(),
-        };
+        let repaired = BTreeMap::new();
+        let mut repair = Repair { home: &home, manifest: &manifest, drafts, job, lost, repaired };
         repair.copy(&mirrors).and_then(|()| repair.rebuild()).and_then(|()| repair.derive())?;
         damaged.iter_mut().for_each(|own| own.repaired_from = repair.repaired.remove(&own.path));
     }
     // It comes last, so that a lost copy is not opened before it is whole again.
-    if let Some(Borrowed { problem, from, text }) = borrowed {
-        folder.replace(manifest.revision, &text)?;
+    if let Some(damage) = manifest_damage {
+        folder.replace(manifest.revision, &manifest.to_text())?;
         for earlier in 1..manifest.revision {
             folder.fill(earlier)?;
         }
-        let path = manifest_path(manifest.revision);
-        damaged.push(Damage { path, problem, repaired_from: Some(from) });
+        damaged.push(damage);
     }
     if options.revision.is_none() && folder.0.can_list() {
         let writers = writers(&home.list(&options.progress)?, Some(&manifest));
@@ -175,13 +168,6 @@ pub fn verify(path: impl AsRef<Path>, options: &VerifyOptions) -> Result<VerifyR
     })
 }
 
-/// A manifest that comes from a mirror, and what is wrong with the dataset's own.
-struct Borrowed {
-    problem: String,
-    from: String,
-    text: String,
-}
-
 /// A mirror of the same dataset may have a revision whose manifest this copy has lost.
 fn latest(folder: &Folder, mirrors: &[Folder]) -> Result<Option<u64>> {
     let Ok(own) = folder.read(None) else { return folder.latest() };
@@ -190,11 +176,12 @@ fn latest(folder: &Folder, mirrors: &[Folder]) -> Result<Option<u64>> {
     Ok(later.chain([own.revision]).max())
 }
 
+/// The manifest and, if it comes from a mirror, what is wrong with the dataset's own.
 fn manifest(
     folder: &Folder,
     mirrors: &[Folder],
     revision: Option<u64>,
-) -> Result<(Manifest, Option<Borrowed>)> {
+) -> Result<(Manifest, Option<Damage>)> {
     let revision = revision.map_or_else(|| latest(folder, mirrors), |given| Ok(Some(given)))?;
     let is_lost = |error: &Error| match (error, revision) {
         (Error::NotFound(_), Some(revision)) => folder.has(revision).is_ok_and(|has| !has),
@@ -208,9 +195,9 @@ fn manifest(
     let (mirror, manifest) = found.ok_or(error.clone())?;
     let problem =
         if matches!(error, Error::BadData(_)) { "it is damaged" } else { "it is missing" };
-    let borrowed =
-        Borrowed { problem: problem.into(), from: mirror.place(), text: manifest.to_text() };
-    Ok((manifest, Some(borrowed)))
+    let path = manifest_path(manifest.revision);
+    let damage = Damage { path, problem: problem.into(), repaired_from: Some(mirror.place()) };
+    Ok((manifest, Some(damage)))
 }
 
 struct Repair<'a> {

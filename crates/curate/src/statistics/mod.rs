@@ -8,7 +8,7 @@ mod moments;
 mod report;
 mod sizes;
 
-use feedline_core::{Error, Field, Kind, Name, Progress, Result, Sample, Step, Value};
+use feedline_core::{Error, Field, Kind, Name, Progress, Result, Sample, Step, Value, ensure};
 use feedline_dataset::Dataset;
 use feedline_ops::DecodeImage;
 use serde::{Deserialize, Serialize};
@@ -161,9 +161,7 @@ pub fn statistics(dataset: &Dataset, options: &StatisticsOptions) -> Result<Stat
     let decoding = Decoding::new(dataset, |name| spec.is_wanted(name))?;
     let decoded = &decoding.whole;
     let mut whole = Part::default();
-    if !matches!(options.channel_axis, None | Some(0 | -1)) {
-        return Err(Error::Argument("channel_axis must be 0 or -1".into()));
-    }
+    ensure(matches!(channel_axis, None | Some(0 | -1)), || "channel_axis must be 0 or -1".into())?;
     let settings = ("statistics", &options.fields, options.channel_axis, options.skip_bad);
     let id = Id::new(decoded.scanner().results_version(&options.progress)?, settings);
     let mut job = Job::in_cache(id, &options.progress)?;
