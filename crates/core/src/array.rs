@@ -1,12 +1,11 @@
 //! Dense row-major arrays, owned or shared.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Buffer, DType, Element, Error, Result, SharedBytes};
+use crate::{Buffer, DType, Element, Result, SharedBytes, ensure};
 
 /// An array's dimensions, outermost first.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -34,6 +33,8 @@ enum Storage {
 /// assert_eq!(points.as_slice::<i64>(), None);
 /// # Ok::<(), feedline::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("{dtype}{shape:?}")]
 pub struct Array {
     dtype: DType,
     shape: Shape,
@@ -69,14 +70,11 @@ impl Array {
     pub fn from_shared(dtype: DType, shape: &[usize], memory: SharedBytes) -> Result<Self> {
         let bytes = (*memory).as_ref();
         let len = bytes.len();
-        if len != byte_len(dtype, shape) {
-            return Err(Error::Argument(format!(
-                "{len} bytes do not make a {dtype} array of shape {shape:?}"
-            )));
-        }
-        if len > 0 && bytes.as_ptr().align_offset(dtype.size()) != 0 {
-            return Err(Error::Argument(format!("the memory is not aligned for {dtype}")));
-        }
+        ensure(len == byte_len(dtype, shape), || {
+            format!("{len} bytes do not make a {dtype} array of shape {shape:?}")
+        })?;
+        let is_aligned = len == 0 || bytes.as_ptr().align_offset(dtype.size()) == 0;
+        ensure(is_aligned, || format!("the memory is not aligned for {dtype}"))?;
         Ok(Self { dtype, shape: shape.into(), storage: Storage::Shared(memory, 0..len) })
     }
 
@@ -169,8 +167,18 @@ impl PartialEq for Array {
     }
 }
 
-impl fmt::Debug for Array {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_array_of_a_wide_type_is_an_empty_slice() {
+        // An empty slice of bytes need not be aligned, and a plain cast of this one would panic.
+        let aligned = [0i64];
+        let bytes = &bytemuck::cast_slice::<i64, u8>(&aligned)[1..1];
+        let view = ArrayView { dtype: DType::I64, shape: &[0, 4], bytes };
+        assert_eq!(view.as_slice::<i64>(), Some(&[][..]));
+        assert_eq!(view.as_slice::<f64>(), None);
+        assert_eq!(view.to_array().unwrap().as_slice::<i64>(), Some(&[][..]));
     }
 }

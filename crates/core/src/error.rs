@@ -221,13 +221,6 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Faul
 }
 
 /// An object or an exception of a worker's language, serialised by that language.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("an exception in a worker process")]
 pub struct Encoded(pub Vec<u8>);
-
-impl fmt::Display for Encoded {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an exception in a worker process")
-    }
-}
-
-impl std::error::Error for Encoded {}

@@ -1,7 +1,6 @@
 //! Reading the files whose paths are in a source's rows.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -119,7 +118,8 @@ impl FileRead {
 
 /// A source's [`Files`], which its schema carries to the ops. It is ignored when schemas are
 /// compared.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("..")]
 pub struct FileAccess(pub Option<Arc<dyn Files>>);
 
 impl FileAccess {
@@ -138,12 +138,6 @@ impl FileAccess {
 impl PartialEq for FileAccess {
     fn eq(&self, _: &Self) -> bool {
         true
-    }
-}
-
-impl fmt::Debug for FileAccess {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
     }
 }
 

@@ -53,10 +53,11 @@ pub fn local_tasks() -> Option<usize> {
 }
 
 /// This process's number among the ranks on this machine.
-pub fn local_rank() -> Option<usize> {
+pub fn local_rank() -> usize {
     number("LOCAL_RANK")
         .or_else(|| MPI_LOCAL_RANKS.into_iter().find_map(number))
         .or_else(|| number("SLURM_LOCALID"))
+        .unwrap_or(0)
 }
 
 /// The number of ranks in the job, according to torchrun and similar launchers.

@@ -6,8 +6,8 @@ use std::{env, thread};
 use feedline_sys::cgroups::Host;
 use feedline_sys::host::physical_memory;
 
-pub use crate::launcher::{Tasks, tasks};
-use crate::{Error, Result, launcher};
+pub use crate::launcher::{Tasks, local_rank, tasks};
+use crate::{Error, Result, ensure, launcher};
 
 /// The maximum number of worker threads or processes in one loader.
 pub const MAX_WORKERS: usize = 1024;
@@ -18,12 +18,11 @@ static JOB_LOCAL_RANKS: AtomicUsize = AtomicUsize::new(0);
 
 /// The number of workers: `wanted`, or else this rank's share of the cores.
 pub fn workers(wanted: Option<usize>) -> Result<usize> {
-    match wanted.unwrap_or_else(|| cores().clamp(1, MAX_WORKERS)) {
-        workers @ ..=MAX_WORKERS => Ok(workers),
-        workers => {
-            Err(Error::Argument(format!("workers must be at most {MAX_WORKERS}, not {workers}")))
-        }
-    }
+    let workers = wanted.unwrap_or_else(|| cores().clamp(1, MAX_WORKERS));
+    ensure(workers <= MAX_WORKERS, || {
+        format!("workers must be at most {MAX_WORKERS}, not {workers}")
+    })?;
+    Ok(workers)
 }
 
 fn cores() -> usize {
@@ -73,9 +72,4 @@ fn count_ranks() -> usize {
         return 1;
     }
     Host::current().running_copies().max(local_rank().saturating_add(1)).min(in_all)
-}
-
-/// This process's number among the ranks on this machine.
-pub fn local_rank() -> usize {
-    launcher::local_rank().unwrap_or(0)
 }

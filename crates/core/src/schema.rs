@@ -47,12 +47,6 @@ pub enum Kind {
     Unknown,
 }
 
-impl Kind {
-    fn is_bytes(&self) -> bool {
-        matches!(self, Kind::Bytes | Kind::EncodedImage)
-    }
-}
-
 /// Where the element type of a field's pixels comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Depth {
@@ -153,6 +147,7 @@ impl Field {
         if self.kind == Kind::Volume && other.kind == Kind::Volume {
             return Some(self.volume_in_common(other));
         }
+        let is_bytes = |kind| matches!(kind, Kind::Bytes | Kind::EncodedImage);
         match (self.dtype, &mut self.shape, &other.shape) {
             (Some(dtype), Some(ours), Some(theirs))
                 if other.dtype == Some(dtype) && ours.len() == theirs.len() =>
@@ -166,7 +161,7 @@ impl Field {
             }
             (_, None, None) if self.kind == other.kind => Some(self),
             (None, ours, theirs) if self.kind == other.kind && ours == theirs => Some(self),
-            _ if [self.kind, other.kind].iter().all(Kind::is_bytes) => {
+            _ if is_bytes(self.kind) && is_bytes(other.kind) => {
                 Some(Self { kind: Kind::Bytes, ..self })
             }
             _ => None,
