@@ -15,7 +15,7 @@ use crate::Permutation;
 #[derive(Debug)]
 pub struct Classes {
     members: Vec<Vec<u64>>,
-    hash: u64,
+    pub(crate) hash: u64,
 }
 
 /// The parameters that determine the order of class-balanced batches.
@@ -92,9 +92,5 @@ impl Classes {
         let order = Permutation::new(len, combine(derive(Purpose::Choice, seed, nth / len), class));
         let first = nth.wrapping_sub(member + round * per_class);
         (members[order.get(nth % len) as usize], (nth / len).wrapping_sub(first / len))
-    }
-
-    pub(crate) fn hash(&self) -> u64 {
-        self.hash
     }
 }

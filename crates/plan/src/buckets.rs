@@ -20,7 +20,7 @@ const SIGNIFICANT_BITS: u32 = 7;
 pub struct LengthBuckets {
     buckets: Vec<Bucket>,
     batches: u64,
-    hash: u64,
+    pub(crate) hash: u64,
     /// The fraction of padding, if each sample is padded to the longest in its bucket.
     pub padding: f64,
     /// How many samples exceed the budget on their own.
@@ -132,10 +132,6 @@ impl LengthBuckets {
         let min = each().map(|(samples, batches)| samples / batches).min();
         let max = each().map(|(samples, batches)| samples.div_ceil(batches)).max();
         (min.unwrap_or(0), max.unwrap_or(0))
-    }
-
-    pub(crate) fn hash(&self) -> u64 {
-        self.hash
     }
 
     /// The batch at `position` of the epoch with `key`.

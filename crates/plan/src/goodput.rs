@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, ensure, lower_median};
 use serde::{Deserialize, Serialize};
 
 /// The version of the saved state's format.
@@ -52,11 +52,9 @@ pub struct Goodput {
 impl Goodput {
     /// For batch sizes from `initial` to `max_size`, of which `parts` make one step.
     pub fn new(initial: u64, max_size: u64, parts: u64) -> Result<Self> {
-        if max_size < initial {
-            return Err(Error::Argument(format!(
-                "max_batch_size is {max_size}, below the loader's batch size of {initial}"
-            )));
-        }
+        ensure(max_size >= initial, || {
+            format!("max_batch_size is {max_size}, below the loader's batch size of {initial}")
+        })?;
         let global = initial as f64 * parts as f64;
         let noise = Noise { version: FORMAT_VERSION, initial: global, ..Noise::default() };
         Ok(Self {
@@ -138,13 +136,10 @@ impl Goodput {
     /// The intercept and slope of a line through each size's median time, by relative least
     /// squares. With only one size, the slope is 0.
     fn fit_compute_time(&self) -> (f64, f64) {
-        let median = |times: &VecDeque<f64>| {
-            let mut times = Vec::from(times.clone());
-            times.sort_by(f64::total_cmp);
-            times[(times.len() - 1) / 2]
+        let point = |(&size, times): (&u64, &VecDeque<f64>)| {
+            Some((size as f64, lower_median(times.iter().copied())?))
         };
-        let points: Vec<(f64, f64)> =
-            self.times.iter().map(|(&size, times)| (size as f64, median(times))).collect();
+        let points: Vec<(f64, f64)> = self.times.iter().filter_map(point).collect();
         let sum = |of: &dyn Fn(f64, f64) -> f64| {
             points.iter().map(|&(x, y)| of(x, y) / (y * y)).sum::<f64>()
         };

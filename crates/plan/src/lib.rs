@@ -35,5 +35,6 @@ pub use order::Order;
 pub use packing::{PackedRows, Piece, SequenceMethod};
 pub use permutation::Permutation;
 pub use plan::{Last, Plan};
+pub use prefix_sums::prefix_sums;
 pub use state::{Listing, Resumed, SavedOrder, State};
 pub use weights::Weights;

@@ -138,7 +138,7 @@ struct SavedPlan {
 
 impl SavedPlan {
     fn new(plan: &Plan) -> Self {
-        let weights = plan.weights.as_ref().map(|weights| hex(weights.hash()));
+        let weights = plan.weights.as_ref().map(|weights| hex(weights.hash));
         let mut saved = Self { version: PLAN_VERSION, seed: plan.seed, weights, ..Self::default() };
         let shuffle = match &plan.order {
             Order::Kept => "none",
@@ -148,7 +148,7 @@ impl SavedPlan {
                 "block"
             }
             Order::Balanced(classes, groups) => {
-                saved.balance = Some((*groups, hex(classes.hash())));
+                saved.balance = Some((*groups, hex(classes.hash)));
                 "balanced"
             }
             Order::Repeated(times) => {
@@ -156,7 +156,7 @@ impl SavedPlan {
                 "full"
             }
             Order::Bucketed(buckets, params) => {
-                saved.buckets = Some((*params, hex(buckets.hash())));
+                saved.buckets = Some((*params, hex(buckets.hash)));
                 if params.is_shuffled { "shuffled buckets" } else { "buckets" }
             }
         };

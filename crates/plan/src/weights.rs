@@ -5,7 +5,7 @@
 //! and slots are in storage order, which lets a block shuffle work on them.
 
 use feedline_core::seed::{Rng, combine};
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, ensure};
 
 /// A weight for each place, which is a sample's offset in storage order.
 #[derive(Debug)]
@@ -14,7 +14,7 @@ pub struct Weights {
     ends: Vec<f64>,
     /// The last place with any weight.
     last: usize,
-    hash: u64,
+    pub(crate) hash: u64,
 }
 
 impl Weights {
@@ -27,9 +27,7 @@ impl Weights {
             let problem = format!("sample_weights must be finite and at least 0, but {found}");
             return Err(Error::Argument(problem));
         }
-        if !(total.is_finite() && total > 0.0) {
-            return Err(Error::Argument(format!("sample_weights add up to {total}")));
-        }
+        ensure(total.is_finite() && total > 0.0, || format!("sample_weights add up to {total}"))?;
         let weight = |place: usize| weights[index(place as u64) as usize];
         let ends = (0..weights.len()).scan(0.0, |sum, place| {
             *sum += weight(place);
@@ -59,9 +57,5 @@ impl Weights {
             return slots;
         }
         slot + u64::from(self.place(slot, key) < place)
-    }
-
-    pub(crate) fn hash(&self) -> u64 {
-        self.hash
     }
 }

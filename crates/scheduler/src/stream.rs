@@ -28,7 +28,8 @@ pub fn row_of(seq: SeqNo) -> usize {
 pub struct Stream {
     /// Each job, with its first step.
     jobs: VecDeque<(u64, Arc<Job>)>,
-    end: u64,
+    /// The step after the last.
+    pub end: u64,
 }
 
 impl Stream {
@@ -46,11 +47,6 @@ impl Stream {
 
     pub fn forget_before(&mut self, step: u64) {
         while self.jobs.pop_front_if(|(first, job)| *first + job.steps <= step).is_some() {}
-    }
-
-    /// The step after the last.
-    pub fn end(&self) -> u64 {
-        self.end
     }
 
     /// The job that has `step`, and the step's number within it.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use feedline_core::lower_median;
+
 use super::member::Member;
 use super::{Dispatcher, Id, LOCAL, Locality};
 use crate::SeqNo;
@@ -39,12 +41,6 @@ pub struct Situation {
     pub local_threads: usize,
     /// One local thread's seconds for a row.
     pub local_row_seconds: Option<f64>,
-}
-
-fn lower_median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len().saturating_sub(1) / 2).copied()
 }
 
 impl<T> Dispatcher<T> {

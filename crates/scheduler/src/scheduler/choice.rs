@@ -47,16 +47,16 @@ impl Scheduler {
         if let Some(offload) = &self.offload {
             return self.choose_assigned(&offload.dispatcher);
         }
-        let step = step_of(self.queue.next());
+        let step = step_of(self.queue.next);
         let opened = self.window.steps().end;
         // A user who waits for one sample, while workers are idle, needs a deeper buffer.
         let deeper = self.user_waits && !self.policy.columnar && self.window.ready() == 0;
-        let in_turn = if step < opened && self.queue.next() < stop {
+        let in_turn = if step < opened && self.queue.next < stop {
             self.window.may_fill(step).then_some(Choice::Next)
         } else {
             // Out of order, rows after a failure may have taken the batch slots of rows before it.
             let needed = first_of(opened) < stop || parked.is_some_and(|seq| seq < stop);
-            (needed && opened < stream.end() && self.window.may_open(1, deeper))
+            (needed && opened < stream.end && self.window.may_open(1, deeper))
                 .then_some(Choice::Open)
         };
         self.most_urgent_slow(now, in_turn.is_some()).map(Choice::Slow).or(in_turn)
@@ -65,8 +65,7 @@ impl Scheduler {
     /// The predicted-slow sample to start, if one is more urgent than the next in turn, or if the
     /// worker would idle otherwise.
     fn most_urgent_slow(&self, now: f64, has_alternative: bool) -> Option<SeqNo> {
-        let (slow, slowest) = self.queue.slow();
-        let mut slow = slow.take_while(|&(seq, _)| seq < self.stop()).peekable();
+        let mut slow = self.queue.slow.iter().take_while(|&(&seq, _)| seq < self.stop()).peekable();
         slow.peek()?;
         let window = self.window.steps();
         let batch_interval = self.batch_interval();
@@ -80,11 +79,11 @@ impl Scheduler {
         // A slow sample stores much work in little memory, so it is the best use of idle time.
         let is_spare = !has_alternative && self.has_spare_worker();
         let may_start_early = self.window.may_start_early();
-        let mut earliest = if is_spare { f64::INFINITY } else { due(step_of(self.queue.next())) };
+        let mut earliest = if is_spare { f64::INFINITY } else { due(step_of(self.queue.next)) };
         let mut best = None;
-        for (seq, cost) in slow {
+        for (&seq, &cost) in slow {
             let step = step_of(seq);
-            if due(step) - MARGIN * slowest - SPARE_STEPS * batch_interval > earliest {
+            if due(step) - MARGIN * self.queue.slowest - SPARE_STEPS * batch_interval > earliest {
                 break;
             }
             let latest_start = match self.policy.slip {
@@ -116,32 +115,33 @@ impl Scheduler {
     /// Whether the other samples would keep up with one more worker on a predicted-slow one.
     fn has_spare_worker(&self) -> bool {
         let Limits { workers, rows, .. } = self.window.limits;
-        let needed = self.timing.ordinary() * rows as f64 / self.batch_interval();
-        self.running_predicted_slow() as f64 + 1.0 + needed <= workers as f64
+        let needed = self.timing.ordinary.unwrap_or(0.0) * rows as f64 / self.batch_interval();
+        let on_slow = self.running.iter().filter(|running| running.predicted_slow).count();
+        on_slow as f64 + 1.0 + needed <= workers as f64
     }
 
     /// Whether starting other samples first could finish no batch.
     fn is_awaited(&self, seq: SeqNo) -> bool {
         match &self.allocator {
-            None => seq < self.queue.next(),
+            None => seq < self.queue.next,
             Some(allocator) => allocator.is_awaited(seq),
         }
     }
 
     /// Predicts the samples within the horizon again, if enough has been learned since last time.
     pub(super) fn renew_predictions(&mut self) {
-        let due = (self.queue.in_sight() / RENEWALS_PER_HORIZON).min(self.observed / 2);
-        let Some(spread) = self.timing.spread().filter(|_| self.unused_observations > due) else {
+        let due = (self.queue.upcoming.len() / RENEWALS_PER_HORIZON).min(self.observed / 2);
+        let Some(spread) = self.timing.spread.filter(|_| self.unused_observations > due) else {
             return;
         };
         self.unused_observations = 0;
         // Looking ahead costs a good part of a sample that takes a few microseconds.
-        if spread.mean < MIN_NOTABLE / 100.0 && self.costs.slowest() < MIN_NOTABLE {
+        if spread.mean < MIN_NOTABLE / 100.0 && self.costs.slowest < MIN_NOTABLE {
             return;
         }
         self.costs.refit();
         let batch_interval = self.batch_interval();
-        let to_hide_slowest = (MARGIN * self.costs.slowest() / batch_interval) as u64;
+        let to_hide_slowest = (MARGIN * self.costs.slowest / batch_interval) as u64;
         let horizon = (self.window.steps().end + MIN_STEPS_AHEAD).saturating_add(to_hide_slowest);
         let horizon = horizon.min(self.unread_from);
         let stream = &self.stream;

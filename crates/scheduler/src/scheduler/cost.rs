@@ -25,7 +25,8 @@ pub struct CostModel {
     history: HashMap<u64, (f32, CostFeatures)>,
     /// Quicker samples are no longer remembered, since the history has been full.
     floor: f32,
-    slowest: f64,
+    /// The longest that any sample has taken.
+    pub slowest: f64,
 }
 
 fn inputs(features: &CostFeatures) -> [f64; INPUTS] {
@@ -91,11 +92,6 @@ impl CostModel {
 
     pub fn last_time(&self, index: u64) -> Option<f64> {
         self.history.get(&index).map(|&(time, _)| time.into())
-    }
-
-    /// The longest that any sample has taken.
-    pub fn slowest(&self) -> f64 {
-        self.slowest
     }
 
     fn fitted(&self, features: &CostFeatures) -> f64 {

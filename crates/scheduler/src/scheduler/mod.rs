@@ -171,7 +171,7 @@ impl Scheduler {
         let rows = &mut self.window.limits.rows;
         *rows = job.rows(0).max(*rows);
         // A sampler's steps come one at a time, too often to predict again for each.
-        if job.epoch().is_some() || self.stream.end() == 0 {
+        if job.epoch().is_some() || self.stream.end == 0 {
             self.unused_observations = self.observed;
         }
         self.stream.push(job);
@@ -212,7 +212,7 @@ impl Scheduler {
 
     /// Whether a free worker would have nothing to do, only because the budget is used up.
     pub fn is_short_of_memory(&self, now: f64) -> bool {
-        self.window.steps().end < self.stream.end() && self.window.is_full() && !self.has_work(now)
+        self.window.steps().end < self.stream.end && self.window.is_full() && !self.has_work(now)
     }
 
     /// The next thing for a free worker to do.
@@ -235,8 +235,8 @@ impl Scheduler {
                     (seq..seq + 1, timed_out, false)
                 }
                 Choice::Slow(seq) => {
-                    self.queue.take_slow(seq);
-                    self.counts.started_early += u64::from(seq > self.queue.next());
+                    self.queue.slow.remove(&seq);
+                    self.counts.started_early += u64::from(seq > self.queue.next);
                     (seq..seq + 1, Vec::new(), true)
                 }
                 Choice::Next => {
@@ -249,7 +249,7 @@ impl Scheduler {
 
     /// How many rows the next piece of work may have.
     pub fn chunk_rows(&self) -> usize {
-        let Some((time, spread)) = self.timing.latest().zip(self.spread()) else { return 1 };
+        let Some((time, spread)) = self.timing.latest.zip(self.spread()) else { return 1 };
         let Limits { rows, workers, .. } = self.window.limits;
         let batches = self.window.capacity();
         let usual = time.max(spread.p75);
@@ -292,7 +292,7 @@ impl Scheduler {
 
     /// The first sequence number that is not to be started.
     fn stop(&self) -> SeqNo {
-        let end = first_of(self.stream.end());
+        let end = first_of(self.stream.end);
         self.failure.as_ref().map_or(end, |&(seq, _)| seq)
     }
 
@@ -316,7 +316,7 @@ impl Scheduler {
     /// A switch of threads costs a good part of a tiny batch, so those are yielded in bursts.
     pub fn is_worth_waking_user(&self, now: f64) -> bool {
         let ready = self.window.ready();
-        let work = self.timing.latest().map(|time| time * (ready * self.window.limits.rows) as f64);
+        let work = self.timing.latest.map(|time| time * (ready * self.window.limits.rows) as f64);
         let is_enough =
             work.is_none_or(|work| work >= CHUNK_TIME) || 2 * ready >= self.window.depth();
         self.is_ready() && (!self.policy.columnar || is_enough || !self.has_work(now))
@@ -337,7 +337,7 @@ impl Scheduler {
         // batches.
         let in_use = match &self.allocator {
             None => self.window.steps().start,
-            Some(allocator) => step_of(allocator.first_in_doubt()),
+            Some(allocator) => step_of(allocator.provided_for),
         };
         self.stream.forget_before(in_use.min(self.window.steps().start));
         result
@@ -355,12 +355,12 @@ impl Scheduler {
 
     /// Whether any step has not been yielded.
     pub fn has_steps(&self) -> bool {
-        self.window.steps().start < self.stream.end()
+        self.window.steps().start < self.stream.end
     }
 
     /// Whether every step that has not been yielded is finished.
     pub fn has_loaded_all(&self) -> bool {
-        self.window.steps().end == self.stream.end() && self.window.is_finished()
+        self.window.steps().end == self.stream.end && self.window.is_finished()
     }
 
     pub fn window(&self) -> &Window {
@@ -378,7 +378,7 @@ impl Scheduler {
 
     /// The times of recent samples.
     pub fn spread(&self) -> Option<Spread> {
-        self.timing.spread()
+        self.timing.spread
     }
 
     /// The seconds that a sample took in earlier epochs, if that is remembered.

@@ -27,7 +27,7 @@ impl Scheduler {
         let stop = self.stop();
         let Some(Offload { dispatcher, slot_of, .. }) = &mut self.offload else { return };
         for _ in 0..dispatcher.room().min(MAX_ASSIGNED_AT_ONCE) {
-            if self.queue.next() >= stop {
+            if self.queue.next >= stop {
                 return;
             }
             let seq = self.queue.take_next(1, &self.stream).start;
@@ -38,7 +38,7 @@ impl Scheduler {
 
     /// Whether rows should not wait for others to fill their request.
     pub fn is_urgent(&self) -> bool {
-        self.window.is_low() || self.queue.next() >= self.stop()
+        self.window.is_low() || self.queue.next >= self.stop()
     }
 
     pub(super) fn choose_assigned(&self, dispatcher: &Dispatcher<Arrival>) -> Option<Choice> {
@@ -61,7 +61,7 @@ impl Scheduler {
         // Out of order, rows after a failure may have taken the batch slots of rows before it.
         let mut unplaced = self.parked.keys().next().copied().into_iter().chain(dispatcher.first());
         let is_needed = first_of(opened) < stop || unplaced.any(|seq| seq < stop);
-        if is_needed && opened < stream.end() && self.window.may_open(1, false) {
+        if is_needed && opened < stream.end && self.window.may_open(1, false) {
             return Some(Choice::Open);
         }
         dispatcher.first_local().filter(is_wanted).filter(has_memory).map(Choice::Local)

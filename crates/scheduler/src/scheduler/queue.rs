@@ -17,33 +17,25 @@ pub struct Upcoming {
 #[derive(Default)]
 pub struct Queue {
     /// The first sequence number that has neither started nor been set apart.
-    next: SeqNo,
+    pub next: SeqNo,
     /// The later sequence numbers that have.
     out_of_turn: BTreeSet<SeqNo>,
     /// The predicted seconds of those that are set apart.
-    slow: BTreeMap<SeqNo, f64>,
+    pub slow: BTreeMap<SeqNo, f64>,
     /// No prediction in `slow` is above this.
-    slowest: f64,
+    pub slowest: f64,
     /// Rows whose worker was abandoned, each with the samples that have timed out in its place.
     pub again: BTreeMap<SeqNo, Vec<SampleError>>,
-    upcoming: VecDeque<Upcoming>,
+    /// The samples within the horizon.
+    pub upcoming: VecDeque<Upcoming>,
     horizon: SeqNo,
 }
 
 impl Queue {
-    pub fn next(&self) -> SeqNo {
-        self.next
-    }
-
     /// The first sequence number that has not started.
     pub fn first(&self) -> SeqNo {
         let others = self.slow.keys().take(1).chain(self.again.keys().take(1));
         others.fold(self.next, |first, &seq| first.min(seq))
-    }
-
-    /// The predicted-slow sequence numbers in order, with their seconds, and a bound on those.
-    pub fn slow(&self) -> (impl Iterator<Item = (SeqNo, f64)>, f64) {
-        (self.slow.iter().map(|(&seq, &cost)| (seq, cost)), self.slowest)
     }
 
     /// Starts up to `max` consecutive rows of one batch.
@@ -58,15 +50,6 @@ impl Queue {
         first..end
     }
 
-    pub fn take_slow(&mut self, seq: SeqNo) {
-        self.slow.remove(&seq);
-    }
-
-    /// How many samples the horizon holds.
-    pub fn in_sight(&self) -> usize {
-        self.upcoming.len()
-    }
-
     /// Extends the horizon to `step`, by at most `max` samples.
     pub fn look_ahead(
         &mut self,
@@ -77,7 +60,7 @@ impl Queue {
     ) {
         while self.upcoming.pop_front_if(|sample| sample.seq < self.next).is_some() {}
         self.horizon = self.horizon.max(self.next);
-        while step_of(self.horizon) < step.min(stream.end()) && self.upcoming.len() < max {
+        while step_of(self.horizon) < step.min(stream.end) && self.upcoming.len() < max {
             self.upcoming.push_back(describe(self.horizon));
             self.horizon = stream.after(self.horizon);
         }

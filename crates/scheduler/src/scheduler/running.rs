@@ -22,7 +22,7 @@ pub struct Running {
     placed_at: Option<u64>,
     /// False for copying, and for finishing what an actor has loaded.
     is_loading: bool,
-    predicted_slow: bool,
+    pub predicted_slow: bool,
     timed_out: Vec<SampleError>,
 }
 
@@ -98,7 +98,7 @@ impl Scheduler {
             // One that was started early waits for its turn, or slow samples would come in lumps.
             Some(allocator) => allocator
                 .offer(seq, &self.stream)
-                .filter(|&step| seq < self.queue.next() || step_of(seq) <= step),
+                .filter(|&step| seq < self.queue.next || step_of(seq) <= step),
         }
     }
 
@@ -231,13 +231,9 @@ impl Scheduler {
 
     /// How many workers have a sample that was predicted to be slow, or has turned out so.
     pub fn running_slow(&self, now: f64) -> usize {
-        let limit = self.timing.spread().map_or(0.0, |spread| spread.slow);
+        let limit = self.timing.spread.map_or(0.0, |spread| spread.slow);
         let is_slow = |running: &&Running| running.predicted_slow || now - running.started > limit;
         self.running.iter().filter(|running| running.is_loading).filter(is_slow).count()
-    }
-
-    pub(super) fn running_predicted_slow(&self) -> usize {
-        self.running.iter().filter(|running| running.predicted_slow).count()
     }
 
     fn position_of(&self, attempt: Attempt) -> Option<usize> {

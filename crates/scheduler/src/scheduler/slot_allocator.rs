@@ -14,8 +14,9 @@ pub struct SlotAllocator {
     reached: u64,
     /// That batch's batch slots that are neither taken nor kept.
     free: usize,
-    /// Each earlier sequence number has a batch slot, or has one kept for it.
-    provided_for: SeqNo,
+    /// Each earlier sequence number has a batch slot, or has one kept for it. This is the first
+    /// that `advance` has yet to look at.
+    pub provided_for: SeqNo,
     /// The later sequence numbers that have a batch slot.
     placed: BTreeSet<SeqNo>,
 }
@@ -28,11 +29,6 @@ impl SlotAllocator {
     /// Whether a batch cannot be finished without `seq`, which has no batch slot yet.
     pub fn is_awaited(&self, seq: SeqNo) -> bool {
         seq < self.provided_for
-    }
-
-    /// The first sequence number that `advance` has yet to look at.
-    pub fn first_in_doubt(&self) -> SeqNo {
-        self.provided_for
     }
 
     /// The step that has a batch slot for `seq` now.
@@ -56,7 +52,7 @@ impl SlotAllocator {
     pub fn advance(&mut self, stream: &Stream, opened: u64) {
         while self.free == 0 && self.reached < opened {
             self.free = stream.rows_at(self.reached);
-            while step_of(self.provided_for) < stream.end() {
+            while step_of(self.provided_for) < stream.end {
                 let seq = self.provided_for;
                 if !self.placed.remove(&seq) {
                     if *stream.allowed_steps(seq, self.slip).end() > self.reached {

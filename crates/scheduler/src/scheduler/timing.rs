@@ -11,11 +11,11 @@ pub struct Timing {
     /// Each time, and whether it was past the 75th percentile of its day.
     recent: VecDeque<(f64, bool)>,
     unsorted: usize,
-    spread: Option<Spread>,
+    pub spread: Option<Spread>,
     /// A quick average, which follows a change within a few samples.
-    latest: Option<f64>,
+    pub latest: Option<f64>,
     /// A steady average of the samples that were not predicted to be slow.
-    ordinary: Option<f64>,
+    pub ordinary: Option<f64>,
     user_step: Option<f64>,
 }
 
@@ -50,10 +50,6 @@ impl Timing {
         self.ordinary = Some(self.ordinary.map_or(time, |earlier| (63.0 * earlier + time) / 64.0));
     }
 
-    pub fn ordinary(&self) -> f64 {
-        self.ordinary.unwrap_or(0.0)
-    }
-
     fn summarise(&mut self) {
         let mut times = [0.0; RECENT];
         let count = self.recent.len();
@@ -68,14 +64,6 @@ impl Timing {
         let too_many = 3 * self.recent.iter().filter(|&&(_, marked)| marked).count() > count;
         self.spread = Some(Spread { mean, p75, p90, slow: if too_many { p90 } else { p75 } });
         self.unsorted = 0;
-    }
-
-    pub fn spread(&self) -> Option<Spread> {
-        self.spread
-    }
-
-    pub fn latest(&self) -> Option<f64> {
-        self.latest
     }
 
     /// Records the time from yielding a batch until the user asked for the next.
@@ -112,7 +100,7 @@ mod tests {
         let mut rng = Rng::new(0);
         let marked = (0..4000).filter(|_| timing.add(rng.uniform(0.0, 1.0))).count();
         assert!((900..1100).contains(&marked), "{marked}");
-        assert!((timing.spread().unwrap().slow - 0.75).abs() < 0.06);
+        assert!((timing.spread.unwrap().slow - 0.75).abs() < 0.06);
     }
 
     #[test]
@@ -122,12 +110,12 @@ mod tests {
         for sample in 0..1000 {
             timing.add(rng.uniform(0.0, 1.0) + f64::from(sample) / 300.0);
         }
-        let spread = timing.spread().unwrap();
+        let spread = timing.spread.unwrap();
         assert!(spread.slow == spread.p90 && spread.p90 > spread.p75);
         for _ in 0..1000 {
             timing.add(rng.uniform(0.0, 1.0));
         }
-        assert!(timing.spread().is_some_and(|spread| spread.slow == spread.p75));
+        assert!(timing.spread.is_some_and(|spread| spread.slow == spread.p75));
     }
 
     #[test]
