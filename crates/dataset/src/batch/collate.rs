@@ -67,6 +67,11 @@ pub(super) fn stack(dtype: DType, rows: usize, row_shape: &[usize], buffer: Buff
     Array::from_buffer(dtype, &shape, buffer)
 }
 
+/// The array in each of `values`, if they are all arrays.
+pub(super) fn views_of(values: &[Value]) -> Option<Vec<ArrayView<'_>>> {
+    values.iter().map(|value| Some(value.as_array()?.view())).collect()
+}
+
 /// The first row's field names, or the first row that has others.
 fn common_names(rows: &[Cells]) -> Result<Vec<Name>, (usize, Fault)> {
     let names_of = |cells: &Cells| cells.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>();
@@ -120,9 +125,7 @@ fn collate(values: Vec<Option<Value>>, column: Option<Array>) -> Result<Values> 
         .collect::<Result<_>>()?;
     // Its memory is not needed for the copy that follows.
     drop(column);
-    let arrays: Option<Vec<ArrayView<'_>>> =
-        values.iter().map(|value| Some(value.as_array()?.view())).collect();
-    match arrays.as_deref() {
+    match views_of(&values).as_deref() {
         Some(arrays @ [first, ..])
             if arrays.iter().all(|a| (a.dtype, a.shape) == (first.dtype, first.shape)) =>
         {

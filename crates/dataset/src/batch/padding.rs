@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use feedline_core::{
     Array, ArrayView, Buffer, DType, Error, Fault, IGNORED_LABEL, Name, PER_OBJECT, Result, Schema,
-    Shape, Value, byte_len,
+    Shape, Value, byte_len, ensure,
 };
 use feedline_sys::nontemporal;
 use serde::Deserialize;
 
-use super::collate::stack;
+use super::collate::{stack, views_of};
 use super::{Batch, Values};
 
 const TOKENS: &str = "input_ids";
@@ -85,9 +85,8 @@ impl Pad {
     }
 
     pub(crate) fn check(&self, schema: &Schema) -> Result<()> {
-        if self.multiple_of.is_some_and(|multiple| !(1..=1 << 20).contains(&multiple)) {
-            return Err(Error::Argument("multiple_of must be from 1 to 2^20".into()));
-        }
+        let is_in_range = self.multiple_of.is_none_or(|multiple| (1..=1 << 20).contains(&multiple));
+        ensure(is_in_range, || "multiple_of must be from 1 to 2^20".into())?;
         let mut named = self.fields.iter().flatten().chain(self.values.keys()).chain(&self.sizes);
         named.try_for_each(|name| schema.clone().require(name).map(drop))?;
         match self.sizes.iter().find(|name| schema.position(&format!("{name}_size")).is_some()) {
@@ -294,11 +293,7 @@ fn split(output: &mut [u8], used: usize, pads_left: bool) -> (&mut [u8], &mut [u
 fn rows_of(values: &Values, count: usize) -> Result<Vec<ArrayView<'_>>, Option<String>> {
     let rows: Vec<ArrayView<'_>> = match values {
         Values::Stacked(array) => (0..count).map(|row| array.view().row(row)).collect(),
-        Values::List(list) => list
-            .iter()
-            .map(|value| Some(value.as_array()?.view()))
-            .collect::<Option<_>>()
-            .ok_or(None)?,
+        Values::List(list) => views_of(list).ok_or(None)?,
     };
     let form = |row: &ArrayView<'_>| -> (DType, usize) { (row.dtype, row.shape.len()) };
     match rows.iter().find(|row| form(row) != form(&rows[0])) {

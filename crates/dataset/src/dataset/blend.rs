@@ -8,10 +8,11 @@
 //! more often.
 
 use feedline_core::seed::{Purpose, Rng, combine, derive};
-use feedline_core::{Error, Result};
+use feedline_core::{Error, Result, ensure};
+use feedline_plan::prefix_sums;
 use serde::Deserialize;
 
-use super::{MAX_LEN, running_sums};
+use super::MAX_LEN;
 
 /// What a mix does when a source has run out of samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -87,7 +88,7 @@ impl Blend {
             let left: Vec<u64> = lens.iter().zip(&given).map(|(len, given)| len - given).collect();
             let wanted = options.length.map(|length| length - total);
             let quotas = phase_quotas(&shares, &left, wanted, options.exhausted)?;
-            let sums = running_sums(std::iter::once(0).chain(quotas.iter().copied()));
+            let sums = prefix_sums(quotas.iter().copied());
             let first = total;
             total += sums[lens.len()];
             phases.push(Phase { first, given: given.clone(), sums });
@@ -190,22 +191,21 @@ fn scaled(number: u64, by: u64, over: u64) -> u64 {
 }
 
 fn shares(lens: &[u64], options: &MixOptions) -> Result<Vec<f64>> {
-    let refuse = |problem: String| Err(Error::Argument(problem));
     let weights =
         options.weights.clone().unwrap_or_else(|| lens.iter().map(|&len| len as f64).collect());
     let temperature = options.temperature.unwrap_or(1.0);
     let largest = weights.iter().copied().fold(0.0, f64::max);
-    if weights.len() != lens.len() {
-        return refuse(format!("{} weights for {} datasets", weights.len(), lens.len()));
-    }
-    if !(weights.iter().all(|weight| weight.is_finite() && *weight >= 0.0) && largest > 0.0) {
-        return refuse(format!("the weights must be at least 0, and one above; got {weights:?}"));
-    }
-    if temperature.is_nan() || temperature <= 0.0 {
-        return refuse(format!("temperature must be above 0, not {temperature}"));
-    }
+    ensure(weights.len() == lens.len(), || {
+        format!("{} weights for {} datasets", weights.len(), lens.len())
+    })?;
+    let are_valid =
+        weights.iter().all(|weight| weight.is_finite() && *weight >= 0.0) && largest > 0.0;
+    ensure(are_valid, || {
+        format!("the weights must be at least 0, and one above; got {weights:?}")
+    })?;
+    ensure(temperature > 0.0, || format!("temperature must be above 0, not {temperature}"))?;
     if let Some(at) = (0..lens.len()).find(|&at| lens[at] == 0 && weights[at] > 0.0) {
-        return refuse(format!("dataset {at} is empty, but has a weight"));
+        return Err(Error::Argument(format!("dataset {at} is empty, but has a weight")));
     }
     let share = |&weight: &f64| {
         if weight > 0.0 { libm::pow(weight / largest, 1.0 / temperature) } else { 0.0 }
@@ -226,11 +226,8 @@ fn phase_quotas(
     let active = shares.iter().zip(left).filter(|(share, _)| **share > 0.0);
     let lasts = active.map(|(share, &left)| left as f64 / share);
     let scale = lasts.reduce(if repeats { f64::max } else { f64::min }).unwrap_or(0.0);
-    if wanted.unwrap_or((scale * sum) as u64) > MAX_LEN {
-        return Err(Error::Argument(
-            "it would have over 2^62 samples; pass a smaller length=".into(),
-        ));
-    }
+    let total = wanted.unwrap_or((scale * sum) as u64);
+    ensure(total <= MAX_LEN, || "it would have over 2^62 samples; pass a smaller length=".into())?;
     let natural: Vec<u64> = shares.iter().map(|share| (share * scale).round() as u64).collect();
     let Some(wanted) = wanted.filter(|&wanted| repeats || wanted < natural.iter().sum()) else {
         return Ok(natural);

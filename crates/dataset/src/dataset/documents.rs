@@ -6,9 +6,7 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use feedline_core::seed::{Purpose, derive};
-use feedline_core::{
-    Array, Context, DType, Error, Fault, IGNORED_LABEL, Progress, Result, Sample, Value,
-};
+use feedline_core::{Array, Context, DType, Fault, IGNORED_LABEL, Progress, Result, Sample, Value};
 use feedline_plan::Piece;
 use serde::{Deserialize, Serialize};
 
@@ -212,9 +210,7 @@ fn spool(
             Ok(len) => part.documents.push((index, len)),
             Err(fault) if skips_bad && fault.is_bad_data() => part.skipped += 1,
             Err(fault) => {
-                return Err(Error::from(
-                    dataset.samples().error(index, fault.in_op("pack_sequences")),
-                ));
+                return Err(dataset.samples().error(index, fault.in_op("pack_sequences")).into());
             }
         }
         Ok(())

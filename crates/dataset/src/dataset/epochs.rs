@@ -11,7 +11,7 @@ use super::views::RotationView;
 impl RotationView<'_> {
     /// Whether an index refers to different samples in different epochs.
     pub fn rotates(self) -> bool {
-        self.0.index.rotates()
+        self.0.index.rotates
     }
 
     /// The engine's index of sample 0 in `epoch`. The epochs start again where it would overflow.

@@ -11,11 +11,11 @@ use crate::pipeline::Located;
 
 /// The selections and concatenations above the sources.
 pub struct Index {
-    len: u64,
+    pub len: u64,
     /// The number of levels below this one, which keeps their occurrences distinct from its own.
     height: u64,
     /// Whether an index refers to different samples in later epochs.
-    rotates: bool,
+    pub rotates: bool,
     node: Node,
 }
 
@@ -52,12 +52,10 @@ impl Index {
         let mut branches = 0;
         let mut parts = Vec::new();
         for (index, own_branches) in indices {
-            let first_index = len;
-            let first_branch = branches;
+            parts.push(Part { first_index: len, first_branch: branches, index: index.clone() });
             len = index.len.saturating_add(len);
             height = height.max(index.height + 1);
             branches += own_branches;
-            parts.push(Part { first_index, first_branch, index });
         }
         let rotates = parts.iter().any(|part| part.index.rotates);
         Self { len, height, rotates, node: Node::Concat(parts) }
@@ -67,10 +65,6 @@ impl Index {
     pub fn mix(from: Arc<Index>, blend: Blend) -> Self {
         let rotates = blend.rotates() || from.rotates;
         Self { len: blend.len(), height: from.height + 1, rotates, node: Node::Mix { from, blend } }
-    }
-
-    pub fn rotates(&self) -> bool {
-        self.rotates
     }
 
     pub fn selection(&self) -> &[u64] {
@@ -133,10 +127,6 @@ impl Index {
                 (at.branch, at.row) == (branch, row)
             }),
         }
-    }
-
-    pub fn len(&self) -> u64 {
-        self.len
     }
 
     /// If the samples vary by epoch, `index` may be that of a later epoch: see [`super::epochs`].

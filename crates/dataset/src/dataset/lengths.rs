@@ -1,6 +1,6 @@
 //! Each sample's length, for batching by it.
 
-use feedline_core::{Error, Field, Kind, Progress, Result, Sample, Step, Value};
+use feedline_core::{Error, Field, Kind, Progress, Result, Sample, Source, Step, Value};
 
 use super::Dataset;
 use super::views::Scanner;
@@ -96,7 +96,7 @@ impl Dataset {
             return None;
         }
         let at = self.schema().position(&field.name)?;
-        let in_source = |source: &std::sync::Arc<dyn feedline_core::Source>| {
+        let in_source = |source: &dyn Source| {
             (source.schema().fields.get(at)?.name == field.name).then_some(at)
         };
         self.each_source().map(in_source).collect()

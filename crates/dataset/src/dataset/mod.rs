@@ -26,7 +26,6 @@ mod tokens;
 mod views;
 mod zip;
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,7 +34,7 @@ use std::time::SystemTime;
 use feedline_cache::Cache;
 use feedline_core::seed::{Purpose, combine, derive};
 use feedline_core::{
-    Error, Fingerprint, Name, Progress, Result, Sample, Schema, Source, Step, Summary,
+    Error, Fingerprint, Name, Progress, Result, Sample, Schema, Source, Step, Summary, ensure,
 };
 
 use self::batching::is_for_batches;
@@ -71,7 +70,8 @@ const COUNTING_REPEATS_BYTES: u64 = 64;
 /// assert_eq!(label.as_slice(), Some(&[9i64][..]));
 /// # Ok::<(), feedline::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Dataset({} samples of {})", self.len(), self.schema())]
 pub struct Dataset {
     index: Arc<Index>,
     fingerprint: Fingerprint,
@@ -227,7 +227,7 @@ impl Dataset {
 
     /// The number of samples.
     pub fn len(&self) -> u64 {
-        self.index.len()
+        self.index.len
     }
 
     /// Whether there are no samples.
@@ -242,8 +242,8 @@ impl Dataset {
 
     /// The name of each class by its label, if the sources have classes and agree on them.
     pub fn classes(&self) -> Option<&[String]> {
-        let mut each = self.pipeline.branches().map(|branch| {
-            let fields = &branch.source.schema().fields;
+        let mut each = self.each_source().map(|source| {
+            let fields = &source.schema().fields;
             fields[classes::label_field(fields)?].classes.as_deref()
         });
         let first = each.next()??;
@@ -252,7 +252,7 @@ impl Dataset {
 
     /// A description of each of its sources.
     pub fn sources(&self) -> impl Iterator<Item = &Summary> {
-        self.pipeline.branches().map(|branch| branch.source.summary())
+        self.each_source().map(Source::summary)
     }
 
     /// The key of the sample at `index`: a name that survives moving the data, such as a relative
@@ -320,30 +320,12 @@ impl Dataset {
     }
 
     fn check_index(&self, index: u64) -> Result<()> {
-        match self.len() {
-            len if index < len => Ok(()),
-            len => Err(Error::Argument(format!("index {index} is out of range for {len} samples"))),
-        }
-    }
-}
-
-impl fmt::Debug for Dataset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Dataset({} samples of {})", self.len(), self.schema())
+        let len = self.len();
+        ensure(index < len, || format!("index {index} is out of range for {len} samples"))
     }
 }
 
 fn within_limit(index: Index) -> Result<Arc<Index>> {
-    if index.len() > MAX_LEN {
-        return Err(Error::Argument("a dataset cannot have over 2^62 samples".into()));
-    }
+    ensure(index.len <= MAX_LEN, || "a dataset cannot have over 2^62 samples".into())?;
     Ok(Arc::new(index))
-}
-
-fn running_sums(numbers: impl Iterator<Item = u64>) -> Vec<u64> {
-    let sums = numbers.scan(0, |sum, number| {
-        *sum += number;
-        Some(*sum)
-    });
-    sums.collect()
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Array, Buffer, Cacheable, Capabilities, DType, Error, Fault, Field, Fingerprint, IGNORED_LABEL,
-    Identity, Kind, Progress, Provenance, Result, Schema, Scratch, Source, Summary, Value,
+    Identity, Kind, Progress, Provenance, Result, Schema, Scratch, Source, Summary, Value, ensure,
 };
 use feedline_plan::{PackedRows, SequenceMethod};
 use serde::Deserialize;
@@ -79,21 +79,18 @@ impl Dataset {
     /// # Ok::<(), feedline::Error>(())
     /// ```
     pub fn pack_sequences(&self, length: u64, options: &SequenceOptions) -> Result<Self> {
-        if !(1..=MAX_ROW).contains(&length) {
-            return Err(Error::Argument(format!("length must be from 1 to 2^26, not {length}")));
-        }
+        let is_in_range = (1..=MAX_ROW).contains(&length);
+        ensure(is_in_range, || format!("length must be from 1 to 2^26, not {length}"))?;
         Self::refuse_followed(slice::from_ref(self), "pack_sequences")?;
         self.finishing.refuse("pack_sequences")?;
         let mut schema = self.schema().clone();
         let field = schema
             .require(&options.field)
             .map_err(|error| error.about("pack_sequences needs tokens, as Tokenize gives them"))?;
-        if matches!(schema.fields[field].kind, Kind::Text | Kind::Bytes) {
-            return Err(Error::Argument(format!(
-                "{:?} must hold tokens; put Tokenize before pack_sequences",
-                options.field
-            )));
-        }
+        let is_raw = matches!(schema.fields[field].kind, Kind::Text | Kind::Bytes);
+        ensure(!is_raw, || {
+            format!("{:?} must hold tokens; put Tokenize before pack_sequences", options.field)
+        })?;
         let own = options.clone();
         Self::derived(slice::from_ref(self), &options.progress, move |parts, progress| {
             let sequences = Sequences::new(&parts[0], length, own.clone(), progress)?;
@@ -247,7 +244,7 @@ impl Source for Sequences {
     }
 
     fn capabilities(&self) -> Capabilities<'_> {
-        Capabilities { cacheable: Some(self), ..Capabilities::default() }
+        Capabilities::default().with_cacheable(self)
     }
 }
 

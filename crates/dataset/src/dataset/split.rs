@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use feedline_core::seed::{Purpose, combine, derive, hash_bytes};
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 
 use super::Dataset;
 
@@ -32,17 +32,6 @@ pub struct SplitOptions {
     pub progress: Progress,
 }
 
-impl SplitOptions {
-    /// About the peak memory of the split, for each sample.
-    fn bytes_per_sample(&self) -> u64 {
-        match (&self.stratify, &self.group) {
-            (Some(_), _) => 96,
-            (None, Some(_)) => 48,
-            (None, None) => 32,
-        }
-    }
-}
-
 impl Dataset {
     /// Divides the samples into one part for each of `fractions`, which must add up to 1.
     ///
@@ -62,7 +51,13 @@ impl Dataset {
     /// # Ok::<(), feedline::Error>(())
     /// ```
     pub fn split(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
-        self.scanner().check_memory("split", options.bytes_per_sample())?;
+        // About the peak memory of the split, for each sample.
+        let bytes_per_sample = match (&options.stratify, &options.group) {
+            (Some(_), _) => 96,
+            (None, Some(_)) => 48,
+            (None, None) => 32,
+        };
+        self.scanner().check_memory("split", bytes_per_sample)?;
         self.rotation().refuse_rotation("split")?;
         let is_listed = |by: &Option<Grouping>| matches!(by, Some(Grouping::Values(_)));
         if self.versions().grows() && (is_listed(&options.group) || options.stratify.is_some()) {
@@ -85,7 +80,7 @@ impl Dataset {
     }
 
     fn divide(&self, fractions: &[f64], options: &SplitOptions) -> Result<Vec<Dataset>> {
-        let cuts = Cuts::new(fractions)?;
+        let ends = part_ends(fractions)?;
         let mut units = match &options.group {
             Some(group) => {
                 self.value_hashes(group, &options.progress).map_err(|error| error.about("group"))?
@@ -97,19 +92,14 @@ impl Dataset {
         };
         let root = derive(Purpose::Split, options.seed, self.splits);
         units.iter_mut().for_each(|unit| *unit = combine(root, *unit));
-        let places = match &options.stratify {
-            Some(by) => {
-                let strata = self
-                    .value_hashes(by, &options.progress)
-                    .map_err(|error| error.about("stratify"))?;
-                Some(even_places(&units, &strata, root))
-            }
-            None => None,
-        };
+        let strata = options.stratify.as_ref().map(|by| self.value_hashes(by, &options.progress));
+        let strata = strata.transpose().map_err(|error| error.about("stratify"))?;
+        let places = strata.map(|strata| even_places(&units, &strata, root));
         let mut parts = vec![Vec::new(); fractions.len()];
         for (index, unit) in (0..).zip(&units) {
             let place = places.as_ref().map_or(unit_interval(*unit), |places| places[unit]);
-            parts[cuts.part_at(place)].push(index);
+            let part = ends.partition_point(|&end| end <= place).min(ends.len() - 1);
+            parts[part].push(index);
         }
         let parent = Dataset { splits: self.splits + 1, ..self.clone() };
         parts.into_iter().map(|indices| parent.select(indices)).collect()
@@ -119,7 +109,7 @@ impl Dataset {
     /// different sources that share a key, as row numbers do, get different hashes.
     fn key_hashes(&self, by_source: bool) -> Vec<u64> {
         let mut numbers = HashMap::new();
-        let addresses = self.each_source().map(|source| Arc::as_ptr(source).addr());
+        let addresses = self.each_source().map(|source| std::ptr::from_ref(source).addr());
         let first_use = |(first, address)| *numbers.entry(address).or_insert(first);
         let sources: Vec<u64> = (0..).zip(addresses).map(first_use).collect();
         let hash = |index| {
@@ -147,26 +137,17 @@ impl Dataset {
 }
 
 /// The ends of the parts, on a line from 0 to 1.
-struct Cuts(Vec<f64>);
-
-impl Cuts {
-    fn new(fractions: &[f64]) -> Result<Self> {
-        let total: f64 = fractions.iter().sum();
-        if !(fractions.iter().all(|&fraction| fraction >= 0.0) && (total - 1.0).abs() < 1e-6) {
-            return Err(Error::Argument(format!(
-                "a split's fractions must add up to 1, and none be negative; got {fractions:?}"
-            )));
-        }
-        let ends = fractions.iter().scan(0.0, |sum, fraction| {
-            *sum += fraction;
-            Some(*sum / total)
-        });
-        Ok(Self(ends.collect()))
-    }
-
-    fn part_at(&self, place: f64) -> usize {
-        self.0.partition_point(|&end| end <= place).min(self.0.len() - 1)
-    }
+fn part_ends(fractions: &[f64]) -> Result<Vec<f64>> {
+    let total: f64 = fractions.iter().sum();
+    let are_valid = fractions.iter().all(|&fraction| fraction >= 0.0) && (total - 1.0).abs() < 1e-6;
+    ensure(are_valid, || {
+        format!("a split's fractions must add up to 1, and none be negative; got {fractions:?}")
+    })?;
+    let ends = fractions.iter().scan(0.0, |sum, fraction| {
+        *sum += fraction;
+        Some(*sum / total)
+    });
+    Ok(ends.collect())
 }
 
 fn unit_interval(hash: u64) -> f64 {

@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr;
 
 use feedline_core::{Access, Block, BlockPin, LoadLimit, Result, Shards, Source, Traffic};
-use feedline_plan::Layout;
+use feedline_plan::{Layout, prefix_sums};
 
+use super::Dataset;
 use super::views::StorageView;
-use super::{Dataset, running_sums};
 
 impl Dataset {
-    pub(super) fn each_source(&self) -> impl Iterator<Item = &Arc<dyn Source>> {
-        self.pipeline.branches().map(|branch| &branch.source)
+    pub(super) fn each_source(&self) -> impl Iterator<Item = &dyn Source> {
+        self.pipeline.branches().map(|branch| &*branch.source)
     }
 
     pub(super) fn fetch_key_hashes(&self) -> Result<()> {
@@ -31,19 +31,15 @@ impl Dataset {
             });
             return (joined.unwrap_or_default(), None);
         }
-        let mut count = 0;
-        let ends: Vec<(usize, Vec<u64>)> = (by_branch.iter())
-            .map(|blocks| {
-                count += blocks.len();
-                (count - blocks.len(), running_sums(blocks.iter().map(|block| block.rows)))
-            })
-            .collect();
+        let starts = |blocks: &Vec<Block>| prefix_sums(blocks.iter().map(|block| block.rows));
+        let first_rows: Vec<Vec<u64>> = by_branch.iter().map(starts).collect();
+        let first_blocks = prefix_sums(by_branch.iter().map(|blocks| blocks.len() as u64));
         let block_of = |index| {
             let at = self.locate(index);
-            let (first, ends) = &ends[at.branch];
-            first + ends.partition_point(|&end| end <= at.row)
+            let within = first_rows[at.branch].partition_point(|&start| start <= at.row) - 1;
+            first_blocks[at.branch] as usize + within
         };
-        let mut used = vec![0; count];
+        let mut used = vec![0; first_blocks[by_branch.len()] as usize];
         let mut latest = 0;
         let mut rises = true;
         for block in (0..self.len()).map(block_of) {
@@ -52,12 +48,12 @@ impl Dataset {
             latest = block;
         }
         let indices = (!rises).then(|| {
-            let mut next = running_sums(used.iter().copied());
+            let mut next = prefix_sums(used.iter().copied());
             let mut indices = vec![0; self.len() as usize];
-            for index in (0..self.len()).rev() {
+            for index in 0..self.len() {
                 let place = &mut next[block_of(index)];
-                *place -= 1;
                 indices[*place as usize] = index;
+                *place += 1;
             }
             indices
         });
@@ -102,7 +98,7 @@ impl<'a> StorageView<'a> {
     pub fn traffic(self) -> Traffic {
         let mut seen = HashSet::new();
         let distinct =
-            self.0.each_source().filter(|source| seen.insert(Arc::as_ptr(source).addr()));
+            self.0.each_source().filter(|&source| seen.insert(ptr::from_ref(source).addr()));
         distinct.fold(Traffic::default(), |sum, source| {
             sum.merged(source.storage().traffic(), u64::wrapping_add)
         })

@@ -9,6 +9,7 @@ mod names;
 use std::ops::Range;
 use std::sync::Arc;
 
+use delegate::delegate;
 use feedline_core::seed::{combine, hash_bytes};
 use feedline_core::{
     Access, Block, BlockPin, BlockStorage, Buffer, CacheConstraints, Cacheable, Call, Callable,
@@ -90,7 +91,7 @@ impl Zipped {
                 (0..parts.len()).map(|at| Field::new(at.to_string(), Kind::Object)).collect();
         }
         let is_mixed = |part: &Dataset| {
-            let mut places = part.pipeline.branches().map(|own| own.source.identity().place);
+            let mut places = part.each_source().map(|source| source.identity().place);
             places.next().is_some_and(|first| places.any(|place| place != first))
         };
         let accesses = parts.iter().map(|part| {
@@ -174,21 +175,18 @@ impl Source for Zipped {
 }
 
 impl KeyIndex for Zipped {
-    fn try_key(&self, row: u64) -> Result<String> {
-        self.parts[0].key(row)
+    delegate! {
+        to self.parts[0] {
+            #[call(key)]
+            fn try_key(&self, row: u64) -> Result<String>;
+            fn find(&self, key: &str) -> Result<Option<u64>>;
+            fn fetch_key_hashes(&self) -> Result<()>;
+        }
     }
 
     fn key_without_fetch(&self, row: u64) -> String {
         let (source, row) = self.first(row);
         source.key_without_fetch(row)
-    }
-
-    fn find(&self, key: &str) -> Result<Option<u64>> {
-        self.parts[0].find(key)
-    }
-
-    fn fetch_key_hashes(&self) -> Result<()> {
-        self.parts[0].fetch_key_hashes()
     }
 
     fn splits(&self) -> u64 {

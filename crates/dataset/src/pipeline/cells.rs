@@ -114,11 +114,7 @@ struct SlotOrArray<'a, 'b> {
 
 impl Sink for SlotOrArray<'_, '_> {
     fn claim(&mut self, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault> {
-        match self
-            .batch_slot
-            .as_mut()
-            .and_then(|batch_slot| batch_slot.memory(self.name, dtype, shape))
-        {
+        match self.batch_slot.as_mut().and_then(|slot| slot.memory(self.name, dtype, shape)) {
             Some(memory) => Ok(memory),
             None => self.array.claim(dtype, shape),
         }
@@ -162,8 +158,7 @@ impl Fields for RowFields<'_, '_> {
 
     fn claim(&mut self, field: usize, dtype: DType, shape: &[usize]) -> Result<&mut [u8], Fault> {
         let name = &self.cells[field].0;
-        match self.batch_slot.as_mut().and_then(|batch_slot| batch_slot.memory(name, dtype, shape))
-        {
+        match self.batch_slot.as_mut().and_then(|slot| slot.memory(name, dtype, shape)) {
             Some(memory) => Ok(memory),
             None => self.arrays.push_mut((field, NewArray::default())).1.claim(dtype, shape),
         }

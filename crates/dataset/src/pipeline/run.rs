@@ -83,9 +83,8 @@ impl Pipeline {
         if program.deferred.is_none() {
             return program.load(at, rng_root, cx, row, batch_slot);
         }
-        program
-            .load(at, rng_root, cx, row, None)
-            .and_then(|()| program.run_deferred(row, cx, batch_slot))
+        program.load(at, rng_root, cx, row, None)?;
+        program.run_deferred(row, cx, batch_slot)
     }
 
     /// The first half of `load`: reads the values of `row`, and returns its key for caches.

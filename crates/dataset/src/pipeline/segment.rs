@@ -1,8 +1,8 @@
 //! Consecutive native stages, bound to a schema: the kernels that its fields pass through.
 
 use feedline_core::{
-    Array, Binding, Context, CostFeatures, Error, Fault, JointKernel, Kernel, Name, NewArray, Op,
-    OpPosition, Result, Schema, Sink, Step, View, catch_panic,
+    Array, Binding, Context, CostFeatures, Fault, Field, JointKernel, Kernel, Name, NewArray, Op,
+    OpPosition, Result, Schema, Sink, Step, View, catch_panic, ensure,
 };
 
 use super::{Edit, Program};
@@ -103,13 +103,10 @@ impl Segment {
         for (position, (_, new)) in positions.into_iter().zip(names) {
             schema.fields[position].name = new.clone();
         }
-        let mut fields = schema.fields.iter().enumerate();
-        match fields.find(|(at, field)| schema.position(&field.name) != Some(*at)) {
-            Some((_, field)) => {
-                Err(Error::Argument(format!("two fields would be {:?}", field.name)))
-            }
-            None => Ok(()),
+        for (at, Field { name, .. }) in schema.fields.iter().enumerate() {
+            ensure(schema.position(name) == Some(at), || format!("two fields would be {name:?}"))?;
         }
+        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -15,7 +15,7 @@ fn random_move(part: &Dataset) -> Option<&'static str> {
 }
 
 fn has_any(part: &Dataset, kinds: &[Kind]) -> bool {
-    let source_schemas = part.pipeline.branches().map(|branch| branch.source.schema());
+    let source_schemas = part.each_source().map(|source| source.schema());
     let mut fields = source_schemas.chain([part.schema()]).flat_map(|schema| &schema.fields);
     fields.any(|field| kinds.contains(&field.kind))
 }

@@ -100,16 +100,12 @@ fn hash_tokens(text: &[u8], with_words: bool) -> Option<u64> {
     hash
 }
 
-fn sources(dataset: &Dataset) -> impl Iterator<Item = &dyn Source> {
-    dataset.pipeline.branches().map(|branch| &*branch.source)
-}
-
 fn source_rows(dataset: &Dataset) -> u64 {
-    sources(dataset).map(Source::rows).sum()
+    dataset.each_source().map(Source::rows).sum()
 }
 
 fn source_keys(dataset: &Dataset) -> impl Iterator<Item = String> {
-    sources(dataset).flat_map(|source| (0..source.rows()).map(|row| source.key(row)))
+    dataset.each_source().flat_map(|source| (0..source.rows()).map(|row| source.key(row)))
 }
 
 /// Whether a source has the keys of others, which may or may not be names.
@@ -120,12 +116,12 @@ fn inherits_keys(source: &dyn Source) -> bool {
 fn may_have_names(dataset: &Dataset) -> bool {
     let may =
         |own: &dyn Source| inherits_keys(own) || NAMED_FORMATS.contains(&own.summary().format);
-    sources(dataset).all(may)
+    dataset.each_source().all(may)
 }
 
 /// Whether the keys are names, and not the numbers of rows.
 fn has_names(dataset: &Dataset) -> Result<bool> {
-    for source in sources(dataset).filter(|own| inherits_keys(*own) && own.rows() > 0) {
+    for source in dataset.each_source().filter(|own| inherits_keys(*own) && own.rows() > 0) {
         let key = source.try_key(0)?;
         if key.contains(':') || key.parse::<u64>().is_ok_and(|row| row.to_string() == key) {
             return Ok(false);
@@ -221,7 +217,7 @@ impl<'a> Names<'a> {
             let identity = own.identity();
             (identity.place, identity.reading, own.fingerprint(), fields)
         };
-        sources(self.dataset).map(describe).eq(sources(other.dataset).map(describe))
+        self.dataset.each_source().map(describe).eq(other.dataset.each_source().map(describe))
     }
 
     fn first_wrong_pair(&self, other: &Self) -> Option<u64> {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use feedline_cache::{Cache, Hit, Question};
-use feedline_core::{Access, Context, Fault, FilesRead, Step, Value};
+use feedline_core::{Access, Context, Fault, FilesRead, Step, Value, lower_median};
 
 use super::point::{objection, transforms_of};
 use super::{BranchShare, CacheLayer, CachePoint, Input, RowKey};
@@ -90,10 +90,9 @@ impl AutoCache {
         let is_source = |transform: &Step| matches!(transform, Step::Callable(callable) if callable.is_source());
         let first = (!transforms_of(&branch.edits).any(is_source)).then_some(0);
         let point = |len| {
-            Some((
-                len,
-                CachePoint::new(cache, &*branch.source, &branch.edits[..len], share, false)?,
-            ))
+            let point =
+                CachePoint::new(cache, &*branch.source, &branch.edits[..len], share, false)?;
+            Some((len, point))
         };
         let lens = first.into_iter().chain(after_transforms).take_while(allowed);
         let cache_points = lens.filter_map(point).collect();
@@ -128,12 +127,6 @@ impl AutoCache {
     fn settle(&self, choice: Option<usize>) {
         self.choice.store(choice.map_or(0, |at| at + 1), Relaxed);
     }
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2]
 }
 
 fn timed(work: impl FnOnce() -> Result<(), Fault>) -> Result<f64, Fault> {
@@ -244,9 +237,10 @@ impl Program {
         } else {
             collection.price_on_disk(used, size, total)
         };
-        let saved =
-            median(samples.iter().map(|sample| sample.uncached - sample.measures[at].rest)) - read;
-        let uncached = median(samples.iter().map(|sample| sample.uncached));
+        let median =
+            |of: &dyn Fn(&Measured) -> f64| lower_median(samples.iter().map(of)).unwrap_or(0.0);
+        let saved = median(&|sample| sample.uncached - sample.measures[at].rest) - read;
+        let uncached = median(&|sample| sample.uncached);
         (saved * ((in_memory + on_disk) / total).min(1.0), uncached)
     }
 

@@ -82,7 +82,7 @@ impl CacheLayer {
         !self.point.collection.cache().options().vouches()
     }
 
-    fn objects(&self) -> Option<&dyn Objects> {
+    pub(super) fn objects(&self) -> Option<&dyn Objects> {
         self.point.collection.cache().options().objects.as_deref()
     }
 

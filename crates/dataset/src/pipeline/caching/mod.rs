@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::auto::{AutoCache, Candidate};
 pub use self::layer::CacheLayer;
 pub use self::point::{BranchShare, CachePoint, describe, min_ttl, objection, transforms_of};
+use self::validation::duplicate;
 use super::{Branch, Edit, Program, Row};
 use crate::batch::BatchSlot;
 
@@ -40,11 +41,13 @@ pub enum Input {
 }
 
 /// Why an attempt to load a sample through the caches failed.
+#[derive(derive_more::From)]
 enum Failure {
     /// An entry was unusable, and has been dropped.
     Retry,
     /// Decoding the whole sample hit damage that decoding only its crop may avoid.
     Bypass(Fault),
+    #[from]
     Fatal(Fault),
 }
 
@@ -72,12 +75,9 @@ impl Branch {
         let is_cached =
             |edit: &&Edit| !matches!(edit, Edit::Step(step) if !is_auto_cacheable(step));
         let edits = self.edits.iter().take_while(is_cached);
-        let prefix = Branch {
-            source: self.source.clone(),
-            edits: edits.filter(|edit| edit.cache_point().is_none()).cloned().collect(),
-            auto: None,
-            is_for_actors: false,
-        };
+        let edits = edits.filter(|edit| edit.cache_point().is_none()).cloned().collect();
+        let prefix =
+            Branch { source: self.source.clone(), edits, auto: None, is_for_actors: false };
         let schema = super::Pipeline::compile(vec![prefix]).ok()?.schema;
         let bytes = |field: &feedline_core::Field| {
             field.likely_layout().map(|(dtype, shape)| feedline_core::byte_len(dtype, &shape))
@@ -296,10 +296,8 @@ impl Program {
                     layer.restore(hit, &*self.branch.source, input, cx, row).map_err(classify)?;
                 cx.lap(READ);
             }
-            (None, Input::Unread(number)) => self.read(*number, cx, row).map_err(Failure::Fatal)?,
-            (None, Input::Read(values)) if may_start_again => {
-                row.values = validation::duplicate(values).map_err(Failure::Fatal)?;
-            }
+            (None, Input::Unread(number)) => self.read(*number, cx, row)?,
+            (None, Input::Read(values)) if may_start_again => row.values = duplicate(values)?,
             (None, Input::Read(values)) => row.values = std::mem::take(values),
         }
         let asks_servers = ahead.iter().any(|(layer, _)| layer.asks_servers());
@@ -379,7 +377,7 @@ impl Program {
                 return Ok((actions, Some(hit)));
             }
             if !is_checking && collection.wants_audit() {
-                self.audit(&layers[..=at], &hit, cx).map_err(Failure::Fatal)?;
+                self.audit(&layers[..=at], &hit, cx)?;
                 cx.lap(layer.timer);
             }
             if collection.has_discarded(&hit) {

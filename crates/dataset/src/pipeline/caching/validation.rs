@@ -1,7 +1,5 @@
 //! Recomputing the results of user code, to see whether they are random or have changed.
 
-use std::sync::Arc;
-
 use feedline_cache::{Claim, Hit, Objects, Packed};
 use feedline_core::seed::combine;
 use feedline_core::{Buffer, Callable, Context, Fault, Object, Value};
@@ -31,25 +29,26 @@ fn duplicate_value(value: &Value) -> Result<Value, Fault> {
     })
 }
 
-impl Row {
-    fn duplicate(&self) -> Result<Self, Fault> {
-        let values = duplicate(&self.values)?;
-        Ok(Self { values, schema: self.schema.clone(), ..Self::default() })
-    }
-}
-
 impl CacheLayer {
     /// Counts a miss, and returns whether to run the callables more than once for it.
     pub(super) fn picks_for_repeat(&self) -> bool {
         !self.before.callables.is_empty() && self.point.collection.picks_for_repeat()
     }
 
-    /// Copies the input of the preceding transforms, so that they can be run again.
-    pub fn snapshot(&self, row: &Row) -> Result<Option<Snapshot>, Fault> {
-        let objects = self.point.collection.cache().options().objects.clone();
-        let snapshot = Snapshot { row: row.duplicate()?, objects };
-        let copy = snapshot.restore()?;
-        Ok(copy.map(|row| Snapshot { row, objects: snapshot.objects }))
+    /// Copies the input of the preceding transforms, so that they can be run again. `None` if it
+    /// has an object that cannot be copied.
+    pub fn snapshot(&self, row: &Row) -> Result<Option<Row>, Fault> {
+        let mut values = duplicate(&row.values)?;
+        // A callable may change the objects of its sample in place.
+        for value in &mut values {
+            if let Value::Object(object) = value {
+                let Some(copy) = self.objects().and_then(|own| own.copy(object)) else {
+                    return Ok(None);
+                };
+                *object = copy;
+            }
+        }
+        Ok(Some(Row { values, schema: row.schema.clone(), ..Row::default() }))
     }
 
     /// Stores the cells of `row`, unless running the transforms again on `input` gives different
@@ -58,7 +57,7 @@ impl CacheLayer {
         &self,
         mut claim: Claim,
         row: &Row,
-        input: Option<&Snapshot>,
+        input: Option<&Row>,
         cx: &Context,
     ) -> Result<(), Failure> {
         let packed = match self.pack(row, cx) {
@@ -70,8 +69,7 @@ impl CacheLayer {
         };
         if let Some(input) = input {
             let repeats = claim.repeats();
-            let is_repeatable = claim.untimed(|| self.is_repeatable(input, &packed, repeats, cx));
-            if !is_repeatable.map_err(Failure::Fatal)? {
+            if !claim.untimed(|| self.is_repeatable(input, &packed, repeats, cx))? {
                 return Err(Failure::Retry);
             }
         }
@@ -103,7 +101,7 @@ impl CacheLayer {
     /// `first`.
     fn is_repeatable(
         &self,
-        input: &Snapshot,
+        input: &Row,
         first: &Packed<'_>,
         repeats: u64,
         cx: &Context,
@@ -111,7 +109,7 @@ impl CacheLayer {
         let collection = &self.point.collection;
         let expected = first.digest();
         for repeat in (0..repeats).take_while(|&repeat| repeat == 0 || collection.wants_repeats()) {
-            let Some(mut row) = input.restore()? else { break };
+            let Some(mut row) = self.snapshot(input)? else { break };
             let mut again = Context::default();
             again.stage = cx.stage.clone();
             again.table_folder.clone_from(&cx.table_folder);
@@ -149,37 +147,10 @@ impl CacheLayer {
     }
 }
 
-/// The input of some transforms, from which they can be run again.
-pub struct Snapshot {
-    row: Row,
-    objects: Option<Arc<dyn Objects>>,
-}
-
-impl Snapshot {
-    /// A fresh copy, or `None` if it has an object that cannot be copied.
-    fn restore(&self) -> Result<Option<Row>, Fault> {
-        let mut row = self.row.duplicate()?;
-        // A callable may change the objects of its sample in place.
-        for value in &mut row.values {
-            if let Value::Object(object) = value {
-                let Some(copy) = self.objects.as_ref().and_then(|own| own.copy(object)) else {
-                    return Ok(None);
-                };
-                *object = copy;
-            }
-        }
-        Ok(Some(row))
-    }
-}
-
 /// Serialises objects for a digest. One that cannot be serialised counts as empty.
+#[derive(derive_more::Debug)]
+#[debug("{}", _0.name())]
 struct ObjectsOf<'a>(&'a dyn Callable);
-
-impl std::fmt::Debug for ObjectsOf<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.0.name())
-    }
-}
 
 impl Objects for ObjectsOf<'_> {
     fn flatten(&self, object: &Object) -> Result<Vec<u8>, String> {
