@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Name, Result, machine};
+use feedline_core::{Error, Name, Result, ensure, machine};
 use feedline_dataset::{Batch, Dataset, Values};
 use feedline_report::Monitor;
 use feedline_scheduler::{Job, Limits, Listed, MAX_ROWS, RngRoot};
@@ -81,11 +81,9 @@ impl Feed {
         self.check_process()?;
         let rows = step.indices.len() as u64;
         let samples = self.workers.dataset.len();
-        if !(1..=MAX_ROWS).contains(&rows) {
-            return Err(Error::Argument(format!(
-                "a batch must have 1 to 2^28 samples, not {rows}"
-            )));
-        }
+        ensure((1..=MAX_ROWS).contains(&rows), || {
+            format!("a batch must have 1 to 2^28 samples, not {rows}")
+        })?;
         if let Some(index) = step.indices.iter().find(|&&index| index >= samples) {
             return Err(Error::Argument(format!(
                 "index {index} is out of range for {samples} samples"

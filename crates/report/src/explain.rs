@@ -6,7 +6,7 @@ use feedline_cache::{Cache, CacheStats};
 use feedline_core::units::{format_bytes, format_number, format_seconds, printable};
 
 use crate::diagnosis::{Diagnosis, Recommendation, percent};
-use crate::stats::Stats;
+use crate::stats::{SlowSampleStats, Stats};
 
 /// Lays out sections as text, with each title to the left of its section's first line.
 pub fn table(sections: impl IntoIterator<Item = (&'static str, Vec<String>)>) -> String {
@@ -116,17 +116,10 @@ fn time(stats: &Stats) -> Vec<String> {
 }
 
 fn slowest(stats: &Stats) -> Vec<String> {
-    let samples = stats.slowest_samples.iter().take(3);
-    samples
-        .map(|sample| {
-            format!(
-                "{:?}: {}, mostly in {}",
-                sample.key,
-                format_seconds(sample.seconds),
-                sample.stage
-            )
-        })
-        .collect()
+    let describe = |SlowSampleStats { key, seconds, stage, .. }: &SlowSampleStats| {
+        format!("{key:?}: {}, mostly in {stage}", format_seconds(*seconds))
+    };
+    stats.slowest_samples.iter().take(3).map(describe).collect()
 }
 
 /// Describes the cores, memory and GPUs.

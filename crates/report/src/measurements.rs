@@ -21,6 +21,7 @@ pub struct Measurements {
     pub number: u64,
     /// The kind of loader while no engine is attached.
     pub default_front: Front,
+    /// Where the workers and the training loop record their measurements.
     pub recorder: Arc<MetricsRecorder>,
     pub attached: PerProcess<Mutex<Option<Attached>>>,
 }

@@ -14,6 +14,7 @@ use prometheus::proto::{
 use serde::Serialize;
 
 use crate::measurements::Measurements;
+use crate::stats::Stats;
 
 /// The upper bounds of a histogram's buckets, in seconds.
 const BOUNDS: [f64; 14] =
@@ -108,25 +109,22 @@ pub fn render(loaders: &[Arc<Measurements>]) -> String {
 
 fn add_stats(out: &mut Families, loader: &Measurements) {
     let stats = loader.stats();
-    let io = &stats.io;
-    let memory = &stats.memory;
-    let diagnosis = stats.verdict.as_ref();
+    let Stats { io, memory, slow, queues, tuning, machine, .. } = &stats;
+    let deaths = stats.processes.as_ref().map_or(0, |all| all.deaths);
+    let budget = memory.budget as u64 + io.read_ahead_budget;
+    let used = (memory.prefetched + memory.idle) as u64 + io.read_ahead;
     let counts = [
         ("batches_total", "Batches handed over.", stats.batches),
         ("samples_total", "Valid samples handed over.", stats.samples),
         ("stand_ins_total", "Padding and replacements handed over.", stats.stand_ins),
         ("bad_samples_total", "Bad samples that were replaced.", stats.errors),
-        ("timeouts_total", "Samples that were given up after their time-out.", stats.slow.timeouts),
+        ("timeouts_total", "Samples that were given up after their time-out.", slow.timeouts),
         (
             "overtaken_samples_total",
             "Samples that went into a later batch than their own.",
-            stats.slow.overtaken,
+            slow.overtaken,
         ),
-        (
-            "worker_deaths_total",
-            "Worker processes that died.",
-            stats.processes.as_ref().map_or(0, |all| all.deaths),
-        ),
+        ("worker_deaths_total", "Worker processes that died.", deaths),
         ("requests_total", "Requests to servers.", io.requests),
         ("fetched_bytes_total", "The bytes that requests brought.", io.bytes),
         ("retries_total", "Requests that repeated or resumed a failed one.", io.retries),
@@ -134,26 +132,14 @@ fn add_stats(out: &mut Families, loader: &Measurements) {
         ("failovers_total", "Reads that a mirror served.", io.failovers),
         ("epoch", "The epoch of the latest pass.", stats.epoch),
         ("workers", "Worker threads or processes.", stats.workers as u64),
-        ("busy_workers", "Workers that have work.", stats.queues.busy_workers as u64),
+        ("busy_workers", "Workers that have work.", queues.busy_workers as u64),
         ("ready_batches", "Finished batches that wait for the loop.", stats.ready_batches as u64),
-        (
-            "open_batches",
-            "Batches that are being filled or are finished.",
-            stats.queues.open_batches,
-        ),
-        ("queued_loads", "Loads that wait for their turn.", stats.queues.loads as u64),
-        ("prefetch_batches", "Batches that may be open.", stats.tuning.prefetch_batches as u64),
-        ("chunk_rows", "Samples that a worker takes at a time.", stats.tuning.chunk_rows as u64),
-        (
-            "memory_budget_bytes",
-            "The limit for batches and reading ahead.",
-            memory.budget as u64 + io.read_ahead_budget,
-        ),
-        (
-            "memory_used_bytes",
-            "What those take.",
-            (memory.prefetched + memory.idle) as u64 + io.read_ahead,
-        ),
+        ("open_batches", "Batches that are being filled or are finished.", queues.open_batches),
+        ("queued_loads", "Loads that wait for their turn.", queues.loads as u64),
+        ("prefetch_batches", "Batches that may be open.", tuning.prefetch_batches as u64),
+        ("chunk_rows", "Samples that a worker takes at a time.", tuning.chunk_rows as u64),
+        ("memory_budget_bytes", "The limit for batches and reading ahead.", budget),
+        ("memory_used_bytes", "What those take.", used),
     ];
     let actor_counts = stats.remote.iter().flat_map(|remote| {
         [
@@ -172,38 +158,20 @@ fn add_stats(out: &mut Families, loader: &Measurements) {
     for (name, help, count) in counts.into_iter().chain(actor_counts) {
         out.add(name, help, &[], count as f64);
     }
-    let optional = [
-        ("pass_seconds_total", "The time within passes.", Some(stats.seconds)),
-        (
-            "stalled_seconds_total",
-            "The part of that in which the loop waited for data.",
-            Some(loader.stalled_seconds()),
-        ),
-        (
-            "utilisation_ratio",
-            "The share of recent time in which it did not.",
-            diagnosis.map(|diagnosis| diagnosis.utilisation),
-        ),
-        (
-            "busy_cores",
-            "The cores that the process has kept busy of late.",
-            Some(stats.machine.busy_cores),
-        ),
-        (
-            "resident_bytes",
-            "The process's memory in RAM.",
-            stats.machine.resident_bytes.map(|bytes| bytes as f64),
-        ),
-        (
-            "allowed_requests",
-            "Loads that may be under way at once.",
-            stats.tuning.requests.map(|count| count as f64),
-        ),
-    ];
-    for (name, help, value) in optional {
-        value.into_iter().for_each(|value| out.add(name, help, &[], value));
+    out.add("pass_seconds_total", "The time within passes.", &[], stats.seconds);
+    let help = "The part of that in which the loop waited for data.";
+    out.add("stalled_seconds_total", help, &[], loader.stalled_seconds());
+    let help = "The cores that the process has kept busy of late.";
+    out.add("busy_cores", help, &[], machine.busy_cores);
+    if let Some(bytes) = machine.resident_bytes {
+        out.add("resident_bytes", "The process's memory in RAM.", &[], bytes as f64);
     }
-    if let Some(diagnosis) = diagnosis {
+    if let Some(count) = tuning.requests {
+        out.add("allowed_requests", "Loads that may be under way at once.", &[], count as f64);
+    }
+    if let Some(diagnosis) = &stats.verdict {
+        let help = "The share of recent time in which it did not.";
+        out.add("utilisation_ratio", help, &[], diagnosis.utilisation);
         let labels = [
             ("kind", &*variant_name(diagnosis.bottleneck)),
             ("stage", diagnosis.stage.as_deref().unwrap_or("")),
@@ -221,7 +189,7 @@ fn add_stats(out: &mut Families, loader: &Measurements) {
         out.add("cache_misses_total", "Lookups that a tier passed on.", &labels, misses);
         out.add("cache_bytes", "What a tier holds.", &labels, tier.bytes as f64);
     }
-    for gpu in &stats.machine.gpus {
+    for gpu in &machine.gpus {
         let labels = [("gpu", &*gpu.index.to_string())];
         let help = "The share of time in which a GPU ran a kernel.";
         out.add("gpu_utilisation_ratio", help, &labels, gpu.utilisation);

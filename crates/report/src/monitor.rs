@@ -7,12 +7,11 @@ use std::time::Instant;
 
 use feedline_core::{ArrayView, Result, SampleError, lock, machine};
 use feedline_sys::PerProcess;
-use feedline_telemetry::{Front, Levels, Metrics, MetricsRecorder, Picture, Point, gpu};
+use feedline_telemetry::{Front, Levels, Metrics, Picture, Point, gpu};
 use serde::Deserialize;
 
 use crate::measurements::Measurements;
 use crate::outputs::Outputs;
-use crate::stats::Stats;
 use crate::view::EngineView;
 use crate::{explain, report_file, trace};
 
@@ -33,9 +32,9 @@ pub struct MonitorOptions {
 }
 
 /// One loader's measurements and outputs. It outlives the loader's workers, which may be replaced.
+#[derive(derive_more::Deref)]
 pub struct Monitor {
-    /// Where the workers and the training loop record their measurements.
-    pub recorder: Arc<MetricsRecorder>,
+    #[deref(forward)]
     measurements: Arc<Measurements>,
     is_enabled: bool,
     outputs: PerProcess<Mutex<Outputs>>,
@@ -61,7 +60,6 @@ impl Monitor {
         });
         let outputs = Outputs::start(&measurements, options.metrics_host, options.metrics_port);
         let monitor = Arc::new(Self {
-            recorder: measurements.recorder.clone(),
             measurements,
             is_enabled: Self::is_switched_on(),
             outputs: PerProcess::new(),
@@ -77,7 +75,7 @@ impl Monitor {
 
     /// Starts measuring `engine`, in place of any previous one.
     pub fn watch(&self, engine: Arc<dyn EngineView>, front: Front) {
-        let earlier = lock(self.measurements.attached.get()).replace((engine.clone(), front));
+        let earlier = lock(self.attached.get()).replace((engine.clone(), front));
         if earlier.is_none_or(|(earlier, _)| earlier.pipeline_id() != engine.pipeline_id()) {
             let stages = engine.stages();
             self.recorder.open().use_stages(stages);
@@ -86,7 +84,7 @@ impl Monitor {
 
     /// Detaches the engine. Batches now come from `workers` workers outside it.
     pub fn watch_external_workers(&self, workers: usize) {
-        let earlier = lock(self.measurements.attached.get()).take();
+        let earlier = lock(self.attached.get()).take();
         let mut metrics = self.recorder.open();
         metrics.use_stages(Vec::new());
         metrics.levels = Levels { workers, ..Levels::default() };
@@ -129,7 +127,7 @@ impl Monitor {
             let levels = metrics.levels;
             drop(metrics);
             let gpu = (totals.seconds > MIN_SECONDS_FOR_GPU).then(gpu::latest).flatten();
-            let counters = self.measurements.with_io_counters(totals);
+            let counters = self.with_io_counters(totals);
             self.recorder.open().timeline.add(Point { counters, levels, gpu });
             lock(self.outputs.get()).refresh(&self.measurements);
         }
@@ -156,17 +154,6 @@ impl Monitor {
     pub fn show(&self, images: ArrayView<'_>) {
         let pictures = Picture::all_in(images);
         self.recorder.open().pictures = Some(pictures);
-    }
-
-    /// The seconds that the training loop has been blocked on data.
-    pub fn stalled_seconds(&self) -> f64 {
-        let counters = &self.recorder.open().counters;
-        counters.waited + counters.waited_inline + counters.transfer
-    }
-
-    /// The statistics so far.
-    pub fn stats(&self) -> Stats {
-        self.measurements.stats()
     }
 
     /// Describes the stage times and the bottleneck.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedline_core::{Error, Result};
+use feedline_core::{Result, ensure};
 use feedline_dataset::Batch;
 
 use super::{Loader, Notice, Pass, Poll};
@@ -46,16 +46,14 @@ impl Loader {
         let plan = self.plan_of(epoch);
         let dataset = &self.planner.dataset;
         let steps = plan.steps_from(0);
-        if dataset.versions().grows() && !self.follows && self.listed.unwrap_or(0) != epoch {
-            return Err(Error::Argument(format!(
+        let is_known =
+            !dataset.versions().grows() || self.follows || self.listed.unwrap_or(0) == epoch;
+        ensure(is_known, || {
+            format!(
                 "the dataset grows, so only the batches of its latest pass are known, not those of epoch {epoch}"
-            )));
-        }
-        if step >= steps {
-            return Err(Error::Argument(format!(
-                "step {step} is out of range for {steps} batches"
-            )));
-        }
+            )
+        })?;
+        ensure(step < steps, || format!("step {step} is out of range for {steps} batches"))?;
         let mut settings = Settings { cluster: None, ..self.settings };
         settings.limits.workers = settings.limits.workers.min(settings.limits.rows);
         settings.policy.slip = None;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use feedline_core::{Error, Progress, Result};
+use feedline_core::{Error, Progress, Result, ensure};
 use feedline_dataset::Dataset;
 use feedline_plan::{LengthBuckets, Order, Steps};
 use feedline_scheduler::OnError;
@@ -23,33 +23,29 @@ impl Buckets {
             ("record or replay", options.record.is_some() || options.replay.is_some()),
             ("a dataset that is followed", dataset.versions().is_followed()),
         ];
+        for (what, is_given) in clashes {
+            ensure(!is_given, || {
+                format!("it decides each batch's samples, so it cannot be combined with {what}")
+            })?;
+        }
+        match self.budget {
+            Budget::Tokens(tokens) => ensure(tokens > 0, || "tokens must be at least 1".into())?,
+            Budget::Seconds(seconds) => ensure(seconds > 0.0 && seconds.is_finite(), || {
+                format!("seconds must be above 0, not {seconds}")
+            })?,
+        }
+        ensure((1..=MAX_BUCKETS).contains(&self.buckets), || {
+            format!("buckets must be from 1 to {MAX_BUCKETS}, not {}", self.buckets)
+        })?;
+        let Some(lengths) = &self.lengths else { return Ok(()) };
+        ensure(self.field.is_none() && !dataset.versions().grows(), || {
+            "lengths cannot be combined with field, or with a watched dataset".into()
+        })?;
+        let count = dataset.len();
         let is_length = |length: &f64| length.is_finite() && *length >= 0.0;
-        Err(Error::Argument(
-            match (clashes.iter().find(|(_, is_given)| *is_given), self.budget, &self.lengths) {
-                (Some((what, _)), ..) => {
-                    format!("it decides each batch's samples, so it cannot be combined with {what}")
-                }
-                (_, Budget::Tokens(0), _) => "tokens must be at least 1".into(),
-                (_, Budget::Seconds(seconds), _) if !(seconds > 0.0 && seconds.is_finite()) => {
-                    format!("seconds must be above 0, not {seconds}")
-                }
-                _ if !(1..=MAX_BUCKETS).contains(&self.buckets) => {
-                    format!("buckets must be from 1 to {MAX_BUCKETS}, not {}", self.buckets)
-                }
-                (.., Some(_)) if self.field.is_some() || dataset.versions().grows() => {
-                    "lengths cannot be combined with field, or with a watched dataset".into()
-                }
-                (.., Some(lengths))
-                    if lengths.len() as u64 != dataset.len() || !lengths.iter().all(is_length) =>
-                {
-                    let count = dataset.len();
-                    format!(
-                        "lengths must be {count} finite numbers of at least 0, one for each sample"
-                    )
-                }
-                _ => return Ok(()),
-            },
-        ))
+        ensure(lengths.len() as u64 == count && lengths.iter().all(is_length), || {
+            format!("lengths must be {count} finite numbers of at least 0, one for each sample")
+        })
     }
 
     pub(super) fn order(

@@ -64,12 +64,6 @@ struct Running {
     starved_since: Option<Instant>,
 }
 
-/// Which warnings are still to be given.
-struct Warnings {
-    discarded_state: bool,
-    over_budget: bool,
-}
-
 /// Yields a dataset's samples in batches, which worker threads prefetch. Each call of
 /// [`iter`](Self::iter) is a pass over the current epoch. An epoch ends when its last batch is
 /// yielded, or when the next pass begins.
@@ -101,7 +95,10 @@ pub struct Loader {
     /// An epoch in which the batch size was changed, and the largest stride that it has had.
     resized: Option<(u64, u64)>,
     monitor: Arc<Monitor>,
-    warn: Warnings,
+    /// Whether a loaded state has yet to be used, so that discarding it is worth a warning.
+    warns_of_discarded_state: bool,
+    /// Whether the warning about a batch above the memory budget is still to be given.
+    warns_of_budget: bool,
     notices: Vec<Notice>,
 }
 
@@ -133,7 +130,7 @@ impl Loader {
         let planner = Planner::new(dataset, options, progress)?;
         let mut warnings = Vec::new();
         let plan = planner.plan.clone();
-        let settings = options.settings(&planner, &plan, &mut warnings)?;
+        let settings = planner.settings(&plan, &mut warnings)?;
         let mut rotation = Rotation::default();
         let fingerprint = rotation.fingerprint(dataset, 0);
         let slip = settings.policy.slip.unwrap_or(0);
@@ -172,7 +169,8 @@ impl Loader {
             closed: false,
             resized: None,
             monitor,
-            warn: Warnings { discarded_state: false, over_budget: true },
+            warns_of_discarded_state: false,
+            warns_of_budget: true,
             notices: warnings.into_iter().map(Notice::Usage).chain(troubles).collect(),
         })
     }
@@ -205,7 +203,7 @@ impl Loader {
         if epoch == self.epoch() || self.follows {
             return;
         }
-        if std::mem::take(&mut self.warn.discarded_state) {
+        if std::mem::take(&mut self.warns_of_discarded_state) {
             self.notices.push(Notice::Usage(format!(
                 "set_epoch({epoch}) discards the loaded state, which resumes in epoch {}; \
                  to resume exactly, start the loop at loader.epoch",
@@ -217,7 +215,7 @@ impl Loader {
 
     /// The position after the batches yielded so far. With `in_order`, all ranks have the same.
     pub fn state(&self) -> State {
-        let slip = self.replay.as_ref().map(Replay::slip).or(self.settings.policy.slip);
+        let slip = self.replay.as_ref().map(|replay| replay.slip).or(self.settings.policy.slip);
         let plan = self.plan_of(self.epoch());
         let fingerprint = self.rotation.fingerprint(&self.planner.dataset, self.epoch());
         State::new(plan, fingerprint, &self.cursor, self.rewind_steps(slip.unwrap_or(0)))
@@ -257,7 +255,7 @@ impl Loader {
         // A state of fixed data that fits has the samples which are there now.
         self.listed = state.listing().map_or(Some(cursor.epoch()), |listing| listing.number);
         self.notices.extend(warning.map(Notice::Usage));
-        self.warn.discarded_state = cursor != Cursor::default();
+        self.warns_of_discarded_state = cursor != Cursor::default();
         self.move_to(cursor);
         Ok(())
     }
@@ -300,13 +298,12 @@ impl Loader {
     /// Replaces the workers with ones whose prefetching suits `plan`.
     fn use_plan(&mut self, plan: Plan) -> Result<()> {
         let mut warnings = Vec::new();
-        self.settings = self.options.settings(&self.planner, &plan, &mut warnings)?;
+        self.settings = self.planner.settings(&plan, &mut warnings)?;
         self.notices.extend(warnings.into_iter().map(Notice::Usage));
         self.drop_work();
         self.plan = plan;
         self.resumed_epoch = None;
-        self.workers.replace(self.planner.dataset.clone(), self.settings)?;
-        Ok(())
+        self.workers.replace(self.planner.dataset.clone(), self.settings)
     }
 
     fn move_to(&mut self, cursor: Cursor) {
@@ -349,7 +346,7 @@ impl Loader {
             self.use_plan(self.planner.plan.clone())?;
         }
         self.relist(self.relisting_to_begin())?;
-        self.warn.discarded_state = false;
+        self.warns_of_discarded_state = false;
         // New work, processes and actors see what the user has changed since the last pass.
         let is_fresh = !self.options.prefetch_next_epoch && self.passes > 0;
         if is_fresh {
@@ -376,17 +373,15 @@ impl Loader {
     /// The next batch of `pass`, without waiting. After an error, the same step is tried again.
     pub fn poll(&mut self, pass: Pass) -> Result<Poll> {
         self.check_open()?;
-        if self.running.as_ref().is_none_or(|running| running.pass != pass) {
+        let is_starved = self.is_starved();
+        let Some(running) = self.running.as_mut().filter(|running| running.pass == pass) else {
             return Ok(Poll::Ended);
-        }
-        if let Some(since) = self.running.as_mut().and_then(|running| running.starved_since.take())
-        {
+        };
+        if let Some(since) = running.starved_since.take() {
             self.monitor.add_source_wait(since.elapsed().as_secs_f64());
         }
-        if self.is_starved() {
-            if let Some(running) = &mut self.running {
-                running.starved_since = Some(Instant::now());
-            }
+        if is_starved {
+            running.starved_since = Some(Instant::now());
             self.monitor.begin_wait();
             return Ok(self.relisting().map_or(Poll::Ended, |task| Poll::Starved(Box::new(task))));
         }
@@ -468,17 +463,15 @@ impl Loader {
         }
         let cursor = self.cursor.clone();
         self.advance(&batch)?;
-        if let Some(running) = self.running {
-            self.pass_log.count(cursor, running);
-        }
         if let Some(running) = &mut self.running {
+            self.pass_log.count(cursor, *running);
             running.replaced += batch.replaced.len() as u64;
         }
         self.notices
             .extend(batch.replaced.iter().map(|error| Notice::Data(format!("replaced: {error}"))));
         self.monitor.count(&batch.valid, &batch.replaced);
-        if self.warn.over_budget && bytes > self.settings.limits.memory {
-            self.warn.over_budget = false;
+        if self.warns_of_budget && bytes > self.settings.limits.memory {
+            self.warns_of_budget = false;
             self.notices.push(Notice::Usage(format!(
                 "one batch takes {}, but memory is {}; such batches are loaded one at a time, \
                  over the budget. Raise memory or lower batch_size",

@@ -232,24 +232,20 @@ impl LoaderOptions {
         let or_env = |given: Option<u64>, name| {
             given.map_or_else(|| machine::env_number(name), |n| Ok(Some(n)))
         };
-        Ok(match or_env(self.world_size, "WORLD_SIZE")? {
-            // A loader for the whole dataset, whichever rank of its job this process is.
-            Some(1) if self.rank.is_none() => (0, 1),
-            world_size => match (or_env(self.rank, "RANK")?, world_size) {
-                (Some(rank), Some(world_size)) => (rank, world_size),
-                (None | Some(0), None) => match machine::tasks() {
-                    Some(tasks) => return refuse(&unranked(&tasks)),
-                    None => (0, 1),
-                },
-                (Some(_), None) => {
-                    return refuse(
-                        "a rank is set but no world size; pass world_size= or set WORLD_SIZE",
-                    );
-                }
-                (None, Some(_)) => {
-                    return refuse("a world size is set but no rank; pass rank= or set RANK");
-                }
-            },
-        })
+        let world_size = or_env(self.world_size, "WORLD_SIZE")?;
+        // A loader for the whole dataset, whichever rank of its job this process is.
+        if world_size == Some(1) && self.rank.is_none() {
+            return Ok((0, 1));
+        }
+        match (or_env(self.rank, "RANK")?, world_size) {
+            (Some(rank), Some(world_size)) => Ok((rank, world_size)),
+            (None | Some(0), None) => {
+                machine::tasks().map_or(Ok((0, 1)), |tasks| refuse(&unranked(&tasks)))
+            }
+            (Some(_), None) => {
+                refuse("a rank is set but no world size; pass world_size= or set WORLD_SIZE")
+            }
+            (None, Some(_)) => refuse("a world size is set but no rank; pass rank= or set RANK"),
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use feedline_core::units::format_bytes;
-use feedline_core::{Access, Error, Progress, Result};
+use feedline_core::{Access, Error, Progress, Result, ensure};
 use feedline_dataset::Dataset;
 use feedline_plan::{
     BlockShuffleParams, Classes, Groups, Last, Layout, Order, Plan, SavedOrder, Weights,
@@ -24,7 +24,7 @@ pub struct Planner {
     pub dataset: Dataset,
     /// The plan that the loader chooses by itself.
     pub plan: Plan,
-    options: LoaderOptions,
+    pub options: LoaderOptions,
     /// The layout, if any source is costly to read at random.
     layout: Option<Arc<Layout>>,
 }
@@ -141,10 +141,9 @@ impl Planner {
         };
         let layout = self.layout();
         let window = window.unwrap_or(self.default_window());
-        if let Some(lanes) =
-            lanes.filter(|lanes| !(1..=BlockShuffleParams::MAX_PARTITIONS).contains(lanes))
-        {
-            return Err(Error::Argument(format!("lanes must be from 1 to 2^20, not {lanes}")));
+        if let Some(lanes) = lanes {
+            let is_valid = (1..=BlockShuffleParams::MAX_PARTITIONS).contains(&lanes);
+            ensure(is_valid, || format!("lanes must be from 1 to 2^20, not {lanes}"))?;
         }
         let shuffle_params = layout.shuffle_params(window, lanes, keep_blocks, world_size);
         Ok(Order::Block(layout, shuffle_params))
@@ -262,20 +261,15 @@ fn shared_lanes(shuffle_params: BlockShuffleParams, world_size: u64) -> Option<S
 }
 
 fn check_plan(plan: &Plan, dataset: &Dataset) -> Result<()> {
-    if dataset.versions().is_followed() {
+    let rows = if dataset.versions().is_followed() {
         // Rows wait for a whole step, of which there may be none yet.
         Plan { samples: u32::MAX.into(), last: Last::Keep, ..plan.clone() }.check()?;
+        plan.batch_size
     } else {
         plan.check()?;
-    }
-    let rows =
-        if dataset.versions().is_followed() { plan.batch_size } else { plan.largest_batch() };
-    if rows > MAX_ROWS {
-        return Err(Error::Argument(
-            "a batch can have at most 2^28 samples; lower batch_size".into(),
-        ));
-    }
-    Ok(())
+        plan.largest_batch()
+    };
+    ensure(rows <= MAX_ROWS, || "a batch can have at most 2^28 samples; lower batch_size".into())
 }
 
 /// Refuses an order whose tables would not fit in memory, or would be valid for the first epoch

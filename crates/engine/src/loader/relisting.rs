@@ -47,11 +47,8 @@ impl Relisting {
                 .regrown(progress, &mut |_, growth| growth.next(number.unwrap_or(0), progress)),
         }?;
         if grown.is_none() && must_grow {
-            std::thread::sleep(if dataset.storage().is_remote() {
-                REMOTE_PAUSE
-            } else {
-                LOCAL_PAUSE
-            });
+            let pause = if dataset.storage().is_remote() { REMOTE_PAUSE } else { LOCAL_PAUSE };
+            std::thread::sleep(pause);
             return Ok(Relisted { planner: None, number: None });
         }
         let planner = grown.map(|grown| Planner::new(&grown, &options, progress)).transpose()?;

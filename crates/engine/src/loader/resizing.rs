@@ -1,10 +1,10 @@
 //! Changing the batch size, also in the middle of a pass.
 
-use feedline_core::{Error, Result};
+use feedline_core::{Result, ensure};
 use feedline_plan::Plan;
 
+use super::Loader;
 use super::planning::Planner;
-use super::{Loader, LoaderOptions};
 
 impl Loader {
     /// The samples in one rank's batch.
@@ -21,7 +21,7 @@ impl Loader {
         if batch_size == self.batch_size() {
             return Ok(());
         }
-        let (planner, plan, options) = self.resized_to(batch_size)?;
+        let (planner, plan) = self.resized_to(batch_size)?;
         let epoch = self.epoch();
         let is_begun = self.cursor.position() > 0;
         let earlier =
@@ -29,7 +29,7 @@ impl Loader {
         self.resized = is_begun.then_some((epoch, earlier.max(self.plan.stride())));
         let keeps_order = !plan.has_order_of(&planner.plan);
         self.planner = planner;
-        self.options = options;
+        self.options.batch_size = batch_size;
         self.use_plan(plan)?;
         self.resumed_epoch = keeps_order.then_some(epoch);
         // Under last="drop", what is left may be less than a step now.
@@ -45,25 +45,20 @@ impl Loader {
         self.resized_to(batch_size).map(drop)
     }
 
-    /// The planner, the current epoch's plan and the options for that size.
-    fn resized_to(&self, batch_size: u64) -> Result<(Planner, Plan, LoaderOptions)> {
-        if self.options.buckets.is_some() {
-            return Err(Error::Argument(
-                "with Buckets, their budget decides the batch size".into(),
-            ));
-        }
-        if self.options.record.is_some() || self.options.replay.is_some() {
-            let problem =
-                "a record holds batches of one size, so with record or replay it cannot change";
-            return Err(Error::Argument(problem.into()));
-        }
+    /// The planner and the current epoch's plan for that size.
+    fn resized_to(&self, batch_size: u64) -> Result<(Planner, Plan)> {
+        ensure(self.options.buckets.is_none(), || {
+            "with Buckets, their budget decides the batch size".into()
+        })?;
+        ensure(self.options.record.is_none() && self.options.replay.is_none(), || {
+            "a record holds batches of one size, so with record or replay it cannot change".into()
+        })?;
         let planner = self.planner.with_batch_size(batch_size)?;
         // A balanced order is made for one batch size, and an epoch that has begun keeps its own.
         let plan = if self.cursor.position() > 0 { &self.plan } else { &planner.plan };
         let plan = Plan { batch_size, ..plan.clone() };
-        let options = LoaderOptions { batch_size, ..self.options.clone() };
-        options.settings(&planner, &plan, &mut Vec::new())?;
-        Ok((planner, plan, options))
+        planner.settings(&plan, &mut Vec::new())?;
+        Ok((planner, plan))
     }
 
     /// How many steps back a sample may still be owed. It is more than `slip` after larger batches.

@@ -12,7 +12,7 @@ use feedline_scheduler::{Attempt, Job};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
 
-use super::Heartbeat;
+use super::{Heartbeat, Shared};
 
 /// A sample to load. Those that are wanted next, if all goes well, come after it.
 pub struct LoadRequest<'a> {
@@ -109,11 +109,8 @@ pub trait ProcessPool: Any + Send + Sync {
     fn executor(
         self: Arc<Self>,
         number: usize,
-        dataset: Dataset,
-        timeout: Option<f64>,
-        collates: bool,
+        shared: Arc<Shared>,
         heartbeat: Arc<Heartbeat>,
-        notify: Box<dyn Fn(PoolEvent) + Send>,
     ) -> Box<dyn Executor>;
 
     /// The numbers of the workers that the training thread has to start.

@@ -87,7 +87,7 @@ impl State {
         let pool = Pool::new(processes.map(|pool| pool.arena().clone()));
         Self {
             scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
-            threads: threads::Threads::new(limits.workers),
+            threads: threads::Threads { peak: limits.workers, ..Default::default() },
             sleepers: Sleepers::default(),
             remote: None,
             watchdog: Default::default(),

@@ -24,18 +24,12 @@ const LEVEL_INTERVAL: f64 = 1e-3;
 type Processes = Option<Arc<dyn ProcessPool>>;
 
 /// A pool of threads, which start with its first job.
+#[derive(derive_more::Deref)]
 pub struct Workers {
+    #[deref(forward)]
     pub shared: Arc<Shared>,
     supervised: bool,
     monitor: Option<(Arc<Monitor>, Front)>,
-}
-
-impl std::ops::Deref for Workers {
-    type Target = Shared;
-
-    fn deref(&self) -> &Shared {
-        &self.shared
-    }
 }
 
 fn start_processes(settings: Settings) -> Result<Processes> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use feedline_cache::CacheStats;
 use feedline_core::{Access, COLLATE, READ, Step, Traffic, cache_root, machine};
-use feedline_dataset::pipeline::{Branch, Pipeline, transforms_of};
+use feedline_dataset::pipeline::{Branch, Pipeline, is_auto_cacheable, transforms_of};
 use feedline_dataset::{Batch, Values};
 use feedline_report::{EngineView, Setup, ShardStats, Stats};
 use feedline_telemetry::{MAX_PICTURES, Picture, Stage, StageKind};
@@ -101,7 +101,7 @@ impl EngineView for Shared {
         });
         let (samples, stored_bytes) = dataset.storage().footprint();
         let free = cache_root().ok().and_then(|root| feedline_sys::host::free_bytes(&root));
-        let is_full = |stats: feedline_cache::CacheStats| {
+        let is_full = |stats: CacheStats| {
             stats.disk.refused > 0 || stats.disk.budget == 0 && stats.memory.refused > 0
         };
         Setup {
@@ -157,16 +157,13 @@ impl EngineView for Shared {
             }
         }
         all.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let named =
-            all.into_iter().take(SHARDS_NAMED).map(|(seconds_per_sample, samples, source, own)| {
-                let name =
-                    own.map(|(shards, shard)| shards.name(shard)).filter(|name| !name.is_empty());
-                ShardStats::new(
-                    name.unwrap_or_else(|| source.summary().location.clone()),
-                    samples,
-                    seconds_per_sample,
-                )
-            });
+        all.truncate(SHARDS_NAMED);
+        let named = all.into_iter().map(|(seconds_per_sample, samples, source, own)| {
+            let name =
+                own.map(|(shards, shard)| shards.name(shard)).filter(|name| !name.is_empty());
+            let name = name.unwrap_or_else(|| source.summary().location.clone());
+            ShardStats::new(name, samples, seconds_per_sample)
+        });
         named.collect()
     }
 }
@@ -177,10 +174,7 @@ fn stages_of(pipeline: &Pipeline) -> Vec<Stage> {
         let step = pipeline.branches().find_map(|branch| {
             let steps: Vec<&Step> = transforms_of(&branch.edits).take(*position).collect();
             let own = *steps.get(position.checked_sub(1)?).filter(|step| step.name() == name)?;
-            Some((
-                own,
-                steps.iter().all(|step| feedline_dataset::pipeline::is_auto_cacheable(step)),
-            ))
+            Some((own, steps.iter().all(|step| is_auto_cacheable(step))))
         });
         let (kind, is_cacheable) = match (timer, step) {
             (READ, _) => (StageKind::Read, true),

@@ -13,7 +13,7 @@ use feedline_sys::recycle_through;
 
 use super::context::WorkerContext;
 use super::watchdog::Heartbeat;
-use super::{Placement, PoolEvent, ProcessPool, Shared, State};
+use super::{PoolEvent, Shared, State};
 
 /// As much as a main thread has, since user code runs here.
 const STACK_BYTES: usize = 8 << 20;
@@ -43,14 +43,10 @@ pub struct Threads {
     pub peak: usize,
     pub busy_seconds: f64,
     /// How many have ever started, which numbers their tracks in traces.
-    spawned: u32,
+    pub(super) spawned: u32,
 }
 
 impl Threads {
-    pub fn new(workers: usize) -> Self {
-        Self { peak: workers, ..Self::default() }
-    }
-
     pub fn busy(&self) -> usize {
         self.running.len().saturating_sub(self.idle)
     }
@@ -86,7 +82,10 @@ impl Shared {
                 IS_THREAD_SAFE.set(shared.settings.is_thread_safe);
                 let local = || WorkerContext::local(&shared.dataset, own.clone());
                 match (shared.process_pool.clone(), shared.dataset.pipeline.first_callable()) {
-                    (Some(pool), _) => shared.work(shared.process_context(pool, number, own)),
+                    (Some(pool), _) => {
+                        let executor = pool.executor(number, shared.clone(), own.clone());
+                        shared.work(WorkerContext::new(executor, own));
+                    }
                     (None, Some(callable)) => callable.host_thread(&mut || shared.work(local())),
                     (None, None) => shared.work(local()),
                 }
@@ -97,26 +96,13 @@ impl Shared {
         }
     }
 
-    /// A context whose samples are loaded by worker process `number`.
-    fn process_context(
-        self: &Arc<Self>,
-        pool: Arc<dyn ProcessPool>,
-        number: usize,
-        heartbeat: Arc<Heartbeat>,
-    ) -> WorkerContext {
-        let shared = self.clone();
-        let notify = Box::new(move |news| {
-            match news {
-                PoolEvent::Report(report) => shared.state().reports.push(report),
-                PoolEvent::TimedOut => shared.state().watchdog.timeouts += 1,
-            }
-            shared.batch_ready.notify_all();
-        });
-        let collates = self.settings.placement == Placement::CollatingProcess;
-        let dataset = self.dataset.clone();
-        let timeout = self.settings.timeout;
-        let executor = pool.executor(number, dataset, timeout, collates, heartbeat.clone(), notify);
-        WorkerContext::new(executor, heartbeat)
+    /// Passes an event of the worker processes on to the user.
+    pub fn notify(&self, event: PoolEvent) {
+        match event {
+            PoolEvent::Report(report) => self.state().reports.push(report),
+            PoolEvent::TimedOut => self.state().watchdog.timeouts += 1,
+        }
+        self.batch_ready.notify_all();
     }
 
     fn work(&self, mut worker: WorkerContext) {

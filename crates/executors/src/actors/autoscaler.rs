@@ -12,7 +12,7 @@ const BUSY_ACTORS: f64 = 0.6;
 const MARGIN: f64 = 1.3;
 
 /// What happened over some seconds. All else is a sum over them.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, derive_more::AddAssign)]
 pub struct Period {
     pub seconds: f64,
     /// The seconds in which the loop waited.
@@ -21,15 +21,6 @@ pub struct Period {
     pub engaged: f64,
     /// The seconds that threads worked, here and on the actors.
     pub work: f64,
-}
-
-impl Period {
-    fn add(&mut self, more: Period) {
-        self.seconds += more.seconds;
-        self.waited += more.waited;
-        self.engaged += more.engaged;
-        self.work += more.work;
-    }
 }
 
 #[derive(Default)]
@@ -52,8 +43,8 @@ impl Autoscaler {
     /// The actors to have after `tick`, when this many are `ready`, beside `local` threads.
     pub fn observe(&mut self, tick: Period, ready: usize, local: usize) -> usize {
         let ClusterOptions { min_workers, max_workers, threads, idle_seconds, .. } = self.options;
-        self.period.add(tick);
-        self.calm.add(tick);
+        self.period += tick;
+        self.calm += tick;
         if self.period.seconds < PERIOD {
             return self.wanted;
         }

@@ -165,7 +165,6 @@ impl Link {
             }
             Cell::Bytes(data) => Value::Bytes(self.buffer(data)?),
             Cell::Plain(plain) => plain.into_value().map_err(io::Error::other)?,
-            Cell::Text(text) => Value::Text(text),
             Cell::Object(bytes) => Value::Object(Arc::new(Encoded(bytes.into_vec()))),
         }))
     }

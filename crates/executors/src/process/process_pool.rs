@@ -4,13 +4,11 @@ use std::net::Shutdown;
 use std::sync::Arc;
 
 use feedline_core::lock;
-use feedline_dataset::Dataset;
-use feedline_engine::workers::{Executor, Heartbeat, PoolEvent, ProcessPool};
+use feedline_engine::workers::{Executor, Heartbeat, ProcessPool, Shared};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
 
 use super::WorkerProcesses;
-use super::proxy::Proxy;
 use super::remote::Remote;
 
 impl ProcessPool for WorkerProcesses {
@@ -53,13 +51,9 @@ impl ProcessPool for WorkerProcesses {
     fn executor(
         self: Arc<Self>,
         number: usize,
-        dataset: Dataset,
-        timeout: Option<f64>,
-        collates: bool,
+        shared: Arc<Shared>,
         heartbeat: Arc<Heartbeat>,
-        notify: Box<dyn Fn(PoolEvent) + Send>,
     ) -> Box<dyn Executor> {
-        let proxy = Proxy::new(self, number, timeout, notify);
-        Box::new(Remote::new(proxy, dataset, heartbeat, collates))
+        Box::new(Remote::new(self, number, shared, heartbeat))
     }
 }

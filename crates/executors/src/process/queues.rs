@@ -44,7 +44,6 @@ struct Shared {
     /// The batches that each worker may be ahead.
     depth: usize,
     in_order: bool,
-    process: u32,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -70,9 +69,7 @@ impl WorkerQueues {
     pub fn new(workers: usize, depth: usize, in_order: bool) -> Result<Self> {
         let process_pool = WorkerProcesses::new(workers, Arena::new(machine::default_memory())?);
         let state = Mutex::default();
-        let process = process::id();
-        let shared =
-            Shared { process_pool, depth, in_order, process, state, changed: Condvar::new() };
+        let shared = Shared { process_pool, depth, in_order, state, changed: Condvar::new() };
         let queues = Self(Arc::new(shared));
         for number in 0..workers {
             let shared = queues.0.clone();
@@ -130,7 +127,7 @@ impl WorkerQueues {
 
     /// Dismisses the workers and frees their batches.
     pub fn close(&self) {
-        if self.0.process == process::id() {
+        if self.0.process_pool.process == process::id() {
             let mut state = lock(&self.0.state);
             state.stopped = true;
             state.queues = Vec::new();
@@ -144,7 +141,7 @@ impl WorkerQueues {
 
 impl Drop for WorkerQueues {
     fn drop(&mut self) {
-        if self.0.process != process::id() {
+        if self.0.process_pool.process != process::id() {
             mem::forget(self.0.clone());
         }
         self.close();

@@ -11,10 +11,11 @@ use feedline_dataset::batch::{
 };
 use feedline_dataset::pipeline::Row;
 use feedline_dataset::{Batch, Dataset, Values};
-use feedline_engine::workers::{Executor, Heartbeat, LoadRequest};
+use feedline_engine::workers::{Executor, Heartbeat, LoadRequest, Placement, Shared};
 use feedline_scheduler::{Attempt, Job};
 use serde_bytes::ByteBuf;
 
+use super::WorkerProcesses;
 use super::link::{Answer, Link, Observation, batch_slots};
 use super::proxy::{Loss, Proxy, Strikes};
 use super::wire::{Data, Plain, ReadRow, Request, RowOrder, Span};
@@ -51,7 +52,16 @@ fn row_order(job: &Job, position: u64, index: u64) -> RowOrder {
 }
 
 impl Remote {
-    pub fn new(proxy: Proxy, dataset: Dataset, heartbeat: Arc<Heartbeat>, collates: bool) -> Self {
+    pub fn new(
+        pool: Arc<WorkerProcesses>,
+        number: usize,
+        shared: Arc<Shared>,
+        heartbeat: Arc<Heartbeat>,
+    ) -> Self {
+        let dataset = shared.dataset.clone();
+        let collates = shared.settings.placement == Placement::CollatingProcess;
+        let timeout = shared.settings.timeout;
+        let proxy = Proxy::new(pool, number, timeout, move |event| shared.notify(event));
         let task = Task::default();
         Self { proxy, dataset, heartbeat, collates, unstartable: None, task, slow_samples: vec![] }
     }
@@ -77,10 +87,9 @@ impl Remote {
         });
         heartbeat.rest();
         cx.start_lap();
-        answer.map(|mut answer| {
-            cx.meter.absorb(&mut answer.meter);
-            answer
-        })
+        let mut answer = answer?;
+        cx.meter.absorb(&mut answer.meter);
+        Ok(answer)
     }
 
     fn stage_name(&self, stage: usize) -> &str {

@@ -307,7 +307,6 @@ impl Parent {
                     Cell::Array(array.dtype(), array.shape().to_vec(), self.data(array.bytes())?)
                 }
                 Some(Value::Bytes(bytes)) => Cell::Bytes(self.data(&bytes)?),
-                Some(Value::Text(text)) => Cell::Text(text),
                 Some(Value::Object(object)) => {
                     let blame = |fault: Fault| fault.about(&format!("the field {name:?}"));
                     Cell::Object(host.encode_object(&object).map_err(blame)?.into())

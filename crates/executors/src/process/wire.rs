@@ -197,7 +197,6 @@ pub enum Cell {
     Placed,
     Array(DType, Vec<usize>, Data),
     Bytes(Data),
-    Text(String),
     Object(ByteBuf),
     Plain(Plain),
 }

@@ -92,7 +92,7 @@ struct Finding<'a> {
     stage: Option<&'a StageCost>,
     summary: String,
     evidence: Vec<String>,
-    recommendations: Vec<Option<Recommendation>>,
+    recommendations: Vec<Recommendation>,
 }
 
 impl<'a> Finding<'a> {
@@ -114,7 +114,7 @@ impl<'a> Finding<'a> {
         self,
         recommendations: impl IntoIterator<Item = Option<Recommendation>>,
     ) -> Self {
-        Self { recommendations: recommendations.into_iter().collect(), ..self }
+        Self { recommendations: recommendations.into_iter().flatten().collect(), ..self }
     }
 }
 
@@ -140,14 +140,12 @@ impl Profile {
             Self::blocking,
             Self::compute,
         ];
-        let Finding { bottleneck, stage, summary, mut evidence, recommendations } =
+        let Finding { bottleneck, stage, summary, mut evidence, mut recommendations } =
             rules.iter().find_map(|rule| rule(self))?;
         let storage_limit = self.storage_rate().filter(|_| bottleneck != Bottleneck::Storage);
         evidence.extend(storage_limit.map(|rate| {
             format!("storage delivers only {} samples/s, and becomes the bottleneck once the prefetched data runs out", format_number(rate))
         }));
-        let mut recommendations: Vec<Recommendation> =
-            recommendations.into_iter().flatten().collect();
         let is_argument = |recommendation: &Recommendation| {
             recommendation.change.as_object().is_some_and(|all| !all.is_empty())
         };
@@ -193,16 +191,11 @@ impl Profile {
         let cores = self.cores;
         let contention = (self.is_contended() && self.recent.stalled_share() >= NEGLIGIBLE_WAIT)
             .then_some(", and other programs competed for the rest");
+        let share = percent(self.worker_utilisation());
         let workers = match self.recent.worker_seconds / self.recent.seconds {
             0.0 => "there are no workers".into(),
-            ..1.5 => format!(
-                "the only worker was busy {} of the time",
-                percent(self.worker_utilisation())
-            ),
-            count => {
-                let share = percent(self.worker_utilisation());
-                format!("{count:.0} workers were busy {share} of the time")
-            }
+            ..1.5 => format!("the only worker was busy {share} of the time"),
+            count => format!("{count:.0} workers were busy {share} of the time"),
         };
         format!("{workers}; {busy} of {cores} cores were busy{}", contention.unwrap_or_default())
     }
@@ -233,28 +226,23 @@ impl Profile {
             ];
             return Some(Finding::new(Bottleneck::Transfer, "the device transfer", evidence));
         }
-        let evidence = vec![format!(
-            "the training loop waits {} per batch for it",
-            each(recent.waited_inline)
-        )];
-        let finding = |summary| Some(Finding::new(Bottleneck::Source, summary, evidence));
-        match self.front {
-            Front::DropIn if self.costs.is_empty() && self.setup.workers == 0 => Some(
-                finding("the dataset (it runs on the training thread)")?
-                    .with_recommendations([self.first_workers()]),
-            ),
+        let wait = each(recent.waited_inline);
+        let evidence = vec![format!("the training loop waits {wait} per batch for it")];
+        let mut workers = None;
+        let summary = match self.front {
+            Front::DropIn if self.costs.is_empty() && self.setup.workers == 0 => {
+                workers = self.first_workers();
+                "the dataset (it runs on the training thread)"
+            }
             Front::DropIn if self.costs.is_empty() => {
-                finding("the iterable dataset (each worker reads its own copy)")
+                "the iterable dataset (each worker reads its own copy)"
             }
-            _ if recent.waited_inline <= recent.waited => None,
-            Front::Iterable => {
-                finding("the iterable (one thread reads it; move its work into a map)")
-            }
-            Front::Loader => finding("the followed source (new samples arrive too slowly)"),
-            Front::DropIn => {
-                finding("the sampler and batch unpacking (they run on the training thread)")
-            }
-        }
+            _ if recent.waited_inline <= recent.waited => return None,
+            Front::Iterable => "the iterable (one thread reads it; move its work into a map)",
+            Front::Loader => "the followed source (new samples arrive too slowly)",
+            Front::DropIn => "the sampler and batch unpacking (they run on the training thread)",
+        };
+        Some(Finding::new(Bottleneck::Source, summary, evidence).with_recommendations([workers]))
     }
 
     /// The loop hardly waits for batches, but only because its own steps wait for the GIL.

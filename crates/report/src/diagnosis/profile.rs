@@ -257,12 +257,11 @@ impl Profile {
 
     /// The bytes of one sample in a cache.
     pub fn cached_bytes(&self) -> f64 {
-        let mut cacheable = self.costs.iter().filter(|cost| cost.stage.is_cacheable);
-        let decodes = cacheable.any(|cost| cost.stage.name == "DecodeImage");
+        let cacheable = || self.costs.iter().filter(|cost| cost.stage.is_cacheable);
+        let decodes = cacheable().any(|cost| cost.stage.name == "DecodeImage");
         let decoded = if decodes { self.recent.decoded_bytes / self.missed() } else { 0.0 };
         // The size of a callable's output is known only from the batches.
-        let mut cacheable = self.costs.iter().filter(|cost| cost.stage.is_cacheable);
-        let has_callable = cacheable.any(|cost| cost.stage.kind == StageKind::Callable);
+        let has_callable = cacheable().any(|cost| cost.stage.kind == StageKind::Callable);
         let row_bytes = self.setup.batch_bytes as f64 / self.setup.rows.max(1) as f64;
         let estimate = if has_callable { row_bytes } else { decoded.max(self.setup.stored_bytes) };
         self.setup.declared_cached_bytes.map_or(estimate, |bytes| bytes as f64)

@@ -58,26 +58,25 @@ impl Header {
 
     /// Fails unless `line` is the header of a loader with this plan and data.
     fn check(line: &[u8], path: &Path, plan: &Plan, fingerprint: Fingerprint) -> Result<()> {
-        let refuse = |problem: &str| Err(Error::State(format!("{} {problem}", path.display())));
+        let refused = |problem: &str| Error::State(format!("{} {problem}", path.display()));
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         let json = serde_json::from_slice::<Json>(line);
         let version = json.as_ref().ok().and_then(|json| json["feedline_record"].as_u64());
         if version.is_some_and(|version| version > FORMAT_VERSION) {
-            return refuse("was recorded by a newer Feedline; upgrade to use it");
+            return Err(refused("was recorded by a newer Feedline; upgrade to use it"));
         }
-        let (header, json) = match json.and_then(|json| Ok((Self::deserialize(&json)?, json))) {
-            Ok(both) => both,
-            Err(error) => {
-                return refuse(&format!("is not a Feedline record, by its first line: {error}"));
-            }
-        };
+        let not_a_record =
+            |error| refused(&format!("is not a Feedline record, by its first line: {error}"));
+        let json = json.map_err(not_a_record)?;
+        let header = Self::deserialize(&json).map_err(not_a_record)?;
         let ours = serde_json::json!(Self::new(plan, fingerprint));
         let settings = ["world_size", "rank", "batch_size", "last"];
         let setting = settings.into_iter().find(|&name| json[name] != ours[name]);
         let difference = header.start.difference_from(plan, fingerprint).or(setting.map(|name| {
             format!("it had {name} {}, and the loader has {}", json[name], ours[name])
         }));
-        difference.map_or(Ok(()), |how| refuse(&format!("is the record of another run: {how}")))
+        difference
+            .map_or(Ok(()), |how| Err(refused(&format!("is the record of another run: {how}"))))
     }
 }
 

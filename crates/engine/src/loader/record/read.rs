@@ -27,7 +27,8 @@ pub struct Replay {
     /// The batches by epoch and global position. A pass supersedes all that its epoch had from its
     /// start on, as a resumed run supersedes the steps after its checkpoint.
     entries: BTreeMap<(u64, u64), Entry>,
-    slip: u64,
+    /// The largest `max_slip` of any pass.
+    pub slip: u64,
 }
 
 impl Replay {
@@ -117,11 +118,6 @@ impl Replay {
         self.entries.first_key_value().map(start).unwrap_or_default()
     }
 
-    /// The largest `max_slip` of any pass.
-    pub fn slip(&self) -> u64 {
-        self.slip
-    }
-
     /// Up to `max` batches from `position` on, as far as the record has them.
     pub fn batches(&self, epoch: u64, position: u64, max: u64) -> Result<Vec<Vec<Planned>>> {
         let entry = |step| self.entries.get(&(epoch, position + step * self.plan.stride()));
@@ -160,10 +156,8 @@ impl Replay {
         let step = |position| position / self.plan.stride();
         let own = || self.entries.range((epoch, 0)..=(epoch, u64::MAX)).map(|(key, _)| step(key.1));
         let epochs = || self.entries.keys().map(|key| key.0);
-        let has = match (
-            own().next().zip(own().next_back()),
-            epochs().next().zip(epochs().next_back()),
-        ) {
+        let steps = own().next().zip(own().next_back());
+        let has = match (steps, epochs().next().zip(epochs().next_back())) {
             (Some((first, last)), _) => {
                 format!("it has steps {first} to {last} of that epoch, where its latest pass ended")
             }

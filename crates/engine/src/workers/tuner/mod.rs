@@ -14,7 +14,7 @@ use self::sizing::Sizing;
 const MAX_PAUSE: f64 = 120.0;
 
 /// What happened over some seconds. All else is a sum over them, so that periods add up.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, derive_more::AddAssign)]
 pub struct Period {
     pub seconds: f64,
     pub samples: f64,
@@ -34,21 +34,6 @@ pub struct Period {
     pub loads: f64,
     /// The seconds in which the buffer was low and loads waited for their turn.
     pub backlog: f64,
-}
-
-impl Period {
-    fn add(&mut self, more: Period) {
-        self.seconds += more.seconds;
-        self.samples += more.samples;
-        self.busy += more.busy;
-        self.starved += more.starved;
-        self.blocked_by_slow += more.blocked_by_slow;
-        self.cpu += more.cpu;
-        self.queued += more.queued;
-        self.no_trial += more.no_trial;
-        self.loads += more.loads;
-        self.backlog += more.backlog;
-    }
 }
 
 pub struct Tuner {

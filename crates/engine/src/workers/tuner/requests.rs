@@ -46,7 +46,7 @@ impl Requests {
         if flight.is_fixed || std::mem::take(&mut self.is_settling) {
             return None;
         }
-        self.period.add(tick);
+        self.period += tick;
         let Period { seconds, loads, backlog, cpu, .. } = self.period;
         let limit = flight.limit;
         if seconds < MIN_PERIOD || loads < ROUNDS * limit as f64 && seconds < CALM_PERIOD {

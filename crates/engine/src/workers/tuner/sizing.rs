@@ -52,7 +52,7 @@ impl Sizing {
 
     /// The number of workers to have after `tick`.
     pub fn observe(&mut self, tick: Period) -> usize {
-        self.period.add(tick);
+        self.period += tick;
         self.pause_left -= tick.seconds;
         self.gap += tick.seconds.min(tick.busy);
         if tick.samples > 0.0 {
