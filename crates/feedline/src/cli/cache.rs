@@ -9,7 +9,7 @@ use feedline_core::cache_root;
 use feedline_core::units::{format_bytes, format_duration, parse_bytes, parse_duration};
 use serde::Serialize;
 
-use super::{Outcome, finish, warm};
+use super::{Outcome, fail, finish, warm};
 use crate::{Error, Result};
 
 /// This many letters of an id tell it from the others.
@@ -64,12 +64,7 @@ struct Removal {
 pub fn run(Arguments { action, dir }: Arguments, json: bool) -> u8 {
     let dir = match dir.map_or_else(cache_root, Ok) {
         Ok(dir) => dir,
-        Err(error) => {
-            return finish(
-                Err::<Listing, _>(Error::Argument(format!("{error}; pass --dir"))),
-                json,
-            );
-        }
+        Err(error) => return fail(Error::Argument(format!("{error}; pass --dir")), json),
     };
     let shown = dir.display().to_string();
     let removal =

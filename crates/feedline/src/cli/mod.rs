@@ -160,27 +160,28 @@ pub fn datasets(arguments: impl IntoIterator<Item = OsString>) -> crate::Result<
 }
 
 fn finish(result: crate::Result<impl Outcome>, json: bool) -> u8 {
-    match result {
-        Ok(report) => {
-            let mut text = String::new();
-            if json {
-                text = format!("{:#}", serde_json::json!(report));
-            } else {
-                report.write(&mut text).expect("a string accepts any text");
-            }
-            print(text);
-            if report.has_problems() { PROBLEMS_IN_DATA } else { SUCCESS }
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            if json {
-                print(serde_json::json!({"error": error.to_string()}).to_string());
-            }
-            match error {
-                Error::Sample(error) if error.bad_data => PROBLEMS_IN_DATA,
-                _ => COULD_NOT_RUN,
-            }
-        }
+    let report = match result {
+        Ok(report) => report,
+        Err(error) => return fail(error, json),
+    };
+    let mut text = String::new();
+    if json {
+        text = format!("{:#}", serde_json::json!(report));
+    } else {
+        report.write(&mut text).expect("a string accepts any text");
+    }
+    print(text);
+    if report.has_problems() { PROBLEMS_IN_DATA } else { SUCCESS }
+}
+
+fn fail(error: Error, json: bool) -> u8 {
+    eprintln!("error: {error}");
+    if json {
+        print(serde_json::json!({"error": error.to_string()}).to_string());
+    }
+    match error {
+        Error::Sample(error) if error.bad_data => PROBLEMS_IN_DATA,
+        _ => COULD_NOT_RUN,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use feedline_core::ensure;
 use feedline_core::units::{format_bytes, parse_bytes};
 use serde::Serialize;
 
@@ -51,11 +52,9 @@ pub fn run(arguments: Arguments, dir: PathBuf) -> Result<Report> {
     let steps = fixed.chain(arguments.steps.op.clone());
     let dataset = arguments.data.open(false)?.map(steps)?.cache(&options)?;
     let caching = dataset.caching();
-    if caching.explain_caches().is_empty() {
-        return Err(Error::Argument(
-            "this data is read into memory whole; give --recipe or --op".into(),
-        ));
-    }
+    ensure(!caching.explain_caches().is_empty(), || {
+        "this data is read into memory whole; give --recipe or --op".into()
+    })?;
     caching.set_warmed().map_err(|why| {
         Error::Argument(format!(
             "this data cannot be cached across runs: {why}; pass --data-version here and the same \
