@@ -199,10 +199,8 @@ fn bind(
     field: usize,
 ) -> Result<Binding> {
     let rate = Rate::of(schema, field);
-    if let Rate::Fixed(found) = rate
-        && found != settings.rate
-    {
-        return Err(Error::Argument(wrong_rate(found, settings.rate)));
+    if let Rate::Fixed(found) = rate {
+        ensure(found == settings.rate, || wrong_rate(found, settings.rate))?;
     }
     let output = &mut schema.fields[field];
     if let Some(shape) = &mut output.shape {

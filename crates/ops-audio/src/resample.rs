@@ -40,19 +40,16 @@ impl Behaviour for Resample {
 
     fn bind(&self, schema: &mut Schema, _: OpPosition) -> Result<Binding> {
         let field = find_waveform(schema, self.field.as_deref())?;
-        let from = match (Rate::of(schema, field), self.orig_freq) {
-            (Rate::Fixed(known), Some(given)) if known != given => {
-                return Err(Error::Argument(format!(
-                    "orig_freq is {given}, but the waveform has {known} Hz"
-                )));
-            }
-            (Rate::Unknown, None) if !schema.open => {
-                return Err(Error::Argument(format!(
-                    "there is no field {RATE_FIELD:?}; pass orig_freq="
-                )));
-            }
-            (known, given) => given.map_or(known, Rate::Fixed),
-        };
+        let known = Rate::of(schema, field);
+        if let (Rate::Fixed(known), Some(given)) = (known, self.orig_freq) {
+            ensure(known == given, || {
+                format!("orig_freq is {given}, but the waveform has {known} Hz")
+            })?;
+        }
+        let from = self.orig_freq.map_or(known, Rate::Fixed);
+        ensure(schema.open || !matches!(from, Rate::Unknown), || {
+            format!("there is no field {RATE_FIELD:?}; pass orig_freq=")
+        })?;
         set_length(&mut schema.fields[field], None);
         schema.fields[field].rate = Some(self.sample_rate.into());
         let rate_field = add_rate_field(schema, field)?;

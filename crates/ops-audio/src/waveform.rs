@@ -107,19 +107,16 @@ pub struct Waveform<'a> {
 
 impl<'a> Waveform<'a> {
     pub fn of(array: ArrayView<'a>) -> Result<Self, Fault> {
-        let (channels, len) = match *array.shape {
+        let shape = array.shape;
+        let (channels, len) = match *shape {
             [len] if len > 0 => (None, len),
             [channels, len] if channels > len.max(MAX_CHANNELS) => {
-                let shape = array.shape;
                 return Err(Fault::fatal(format!(
                     "the waveform is {shape:?}, but time must be its last axis"
                 )));
             }
             [channels, len] if channels * len > 0 => (Some(channels), len),
-            _ => {
-                let shape = array.shape;
-                return Err(Fault::bad_data(format!("the waveform has the shape {shape:?}")));
-            }
+            _ => return Err(Fault::bad_data(format!("the waveform has the shape {shape:?}"))),
         };
         let values = if array.dtype == DType::F32 {
             Cow::Borrowed(cast_slice(array.bytes))

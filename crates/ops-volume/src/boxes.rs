@@ -17,7 +17,6 @@ pub type Box3 = [Range<usize>; 3];
 /// For each class above 0 that is present, in order, its largest one or two boxes.
 pub type Foreground = Vec<Vec<Box3>>;
 
-#[derive(Default)]
 struct BoxCache {
     by_version: BTreeMap<u64, Arc<Foreground>>,
     classes: usize,

@@ -114,7 +114,7 @@ impl JointKernel for Chain {
         cx.lap(READ);
         cx.enter(COLLATE);
         pending.iter().try_for_each(|volume| {
-            volume.write(fields.claim(volume.field, volume.dtype(), &volume.shape())?, cx)
+            volume.write(fields.claim(volume.field, volume.changes.output, &volume.shape())?, cx)
         })
     }
 

@@ -45,10 +45,9 @@ pub fn change_grids(
         else {
             continue;
         };
-        if *channels_last && shape.len() > 3 {
-            let problem = format!("{name:?} has its channels last; put ChannelsFirst() before it");
-            return Err(Error::Argument(problem));
-        }
+        ensure(!*channels_last || shape.len() <= 3, || {
+            format!("{name:?} has its channels last; put ChannelsFirst() before it")
+        })?;
         let first = shape.len() - 3;
         shape[first..].iter_mut().enumerate().for_each(|(axis, side)| *side = change(*side, axis));
     }

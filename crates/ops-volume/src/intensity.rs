@@ -77,7 +77,7 @@ struct ValueChange<F> {
 impl<F: Fn(&mut Rng) -> Option<Change> + Send + Sync + 'static> Action for ValueChange<F> {
     fn apply(&self, volumes: &mut [Volume], mut context: ActionContext<'_>) -> Result<(), Fault> {
         let changes = [Change::Cast(self.dtype)].into_iter().chain((self.choose)(&mut context.rng));
-        changes.for_each(|change| volumes[0].change(change, context.timer));
+        changes.for_each(|change| volumes[0].changes.push(change, context.timer));
         Ok(())
     }
 

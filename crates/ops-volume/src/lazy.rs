@@ -6,7 +6,7 @@ use feedline_core::{Fetched, StoredArray};
 use feedline_op_kit::prelude::*;
 
 use crate::plane::Plane;
-use crate::pointwise::{Change, Changes};
+use crate::pointwise::Changes;
 
 /// The depth, height and width of a volume.
 pub type Grid = [usize; 3];
@@ -36,11 +36,11 @@ pub struct Volume {
     /// The voxels that `window` refers to. A stored array's are fetched last.
     voxels: Option<Fetched>,
     /// The axes before the grid. With fewer than three axes in all, the grid starts with ones.
-    channels: Shape,
+    pub channels: Shape,
     grid_axes: usize,
     window: [Range<usize>; 3],
     flipped: [bool; 3],
-    changes: Changes,
+    pub changes: Changes,
     /// How the current op has transformed the grid.
     pub transform: GridTransform,
 }
@@ -77,10 +77,6 @@ impl Volume {
         })
     }
 
-    pub fn dtype(&self) -> DType {
-        self.changes.dtype()
-    }
-
     pub fn shape(&self) -> Shape {
         let grid = self.window.iter().map(Range::len).skip(3 - self.grid_axes);
         self.channels.iter().copied().chain(grid).collect()
@@ -105,15 +101,6 @@ impl Volume {
     /// The shape with another grid.
     pub fn shape_with(&self, grid: Grid) -> Shape {
         self.channels.iter().copied().chain(grid).collect()
-    }
-
-    pub fn add_channel_axis(&mut self) {
-        self.channels.insert(0, 1);
-    }
-
-    /// Defers a change of every value. Its time will be charged to `timer`.
-    pub fn change(&mut self, change: Change, timer: usize) {
-        self.changes.push(change, timer);
     }
 
     /// Keeps `size` voxels from `start` on, which must lie inside the grid.
@@ -180,7 +167,7 @@ impl Volume {
     }
 
     fn materialize(&mut self, cx: &mut Context) -> Result<(), Fault> {
-        let dtype = self.dtype();
+        let dtype = self.changes.output;
         let shape = self.shape();
         let mut buffer = Buffer::zeroed(byte_len(dtype, &shape))?;
         self.fetch(cx)?;
@@ -223,7 +210,8 @@ impl Volume {
         let size = array.dtype().size();
         let plane_len = rows.len() * columns.len();
         let mut scratch = self.changes.scratch(plane_len, &mut cx.scratch)?;
-        for (number, output) in output.chunks_exact_mut(plane_len * self.dtype().size()).enumerate()
+        for (number, output) in
+            output.chunks_exact_mut(plane_len * self.changes.output.size()).enumerate()
         {
             let channel = number / planes.len();
             let depth = number % planes.len();

@@ -20,17 +20,12 @@ pub struct Plane<'a> {
 
 impl Plane<'_> {
     pub fn copy(&self, output: &mut [u8]) {
-        vectorised!(|| self.copy_portable(output));
-    }
-
-    #[inline(always)]
-    fn copy_portable(&self, output: &mut [u8]) {
-        match self.element_size {
+        vectorised!(|| match self.element_size {
             1 => self.copy_as::<u8>(output),
             2 => self.copy_as::<u16>(output),
             4 => self.copy_as::<u32>(output),
             _ => self.copy_as::<u64>(output),
-        }
+        });
     }
 
     /// The output is written forwards whatever the flips, so that it needs no prefetching.

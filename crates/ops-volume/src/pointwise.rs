@@ -20,7 +20,7 @@ pub enum Change {
 
 pub struct Changes {
     input: DType,
-    output: DType,
+    pub output: DType,
     /// Each with the timer of its op.
     changes: SmallVec<[(Change, usize); 4]>,
 }
@@ -33,10 +33,6 @@ impl Changes {
         Self { input: dtype, output: dtype, changes: SmallVec::new() }
     }
 
-    pub fn dtype(&self) -> DType {
-        self.output
-    }
-
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
@@ -45,6 +41,7 @@ impl Changes {
         self.changes.iter().any(|(change, _)| matches!(change, Change::AddNoise { .. }))
     }
 
+    /// Defers a change of every value. Its time will be charged to `timer`.
     pub fn push(&mut self, change: Change, timer: usize) {
         match change {
             Change::Cast(dtype) if dtype == self.output => return,
@@ -88,7 +85,7 @@ impl Changes {
                     convert(dtype, &now[..len * dtype.size()], to, target)?;
                     std::mem::swap(now, next);
                     dtype = to;
-                    if last_cast == Some(at) {
+                    if is_last {
                         scratch = None;
                     }
                 }

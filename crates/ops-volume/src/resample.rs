@@ -53,14 +53,13 @@ impl Behaviour for ResampleVolume {
             let field = &schema.fields[at];
             field.kind == Kind::Unknown || field.shape.as_deref() == Some(&[Some(3)])
         });
-        ensure(spacing_field.is_some(), || {
-            format!(
+        let spacing_field = spacing_field.ok_or_else(|| {
+            Error::Argument(format!(
                 "it needs the voxel size in a field \"spacing\", an array of three numbers, which \
                  NIfTI files give; the fields are {schema}"
-            )
+            ))
         })?;
         change_grids(schema, &fields, |_, _| None)?;
-        let spacing_field = spacing_field.unwrap_or_default();
         for (&field, _) in fields.iter().zip(&labels).filter(|(_, is_label)| !**is_label) {
             schema.fields[field].dtype = Some(DType::F32);
         }

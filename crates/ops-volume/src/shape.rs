@@ -127,7 +127,7 @@ impl Action for MoveChannels {
                 volume.replace(array)?;
             } else if rank <= 3 {
                 volume.grid()?;
-                volume.add_channel_axis();
+                volume.channels.insert(0, 1);
             }
         }
         Ok(())
