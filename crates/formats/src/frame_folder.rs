@@ -102,10 +102,6 @@ impl Videos {
 }
 
 impl Shard for Videos {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn size(&self) -> u64 {
         self.bytes
     }

@@ -114,10 +114,6 @@ impl MediaFiles {
 }
 
 impl Shard for MediaFiles {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn size(&self) -> u64 {
         self.starts[self.starts.len() - 1]
     }

@@ -65,10 +65,6 @@ impl SampleFiles {
 /// Implements the `Shard` methods that follow from the [`SampleFiles`] in the given field.
 macro_rules! forward_to_sample_files {
     ($($field:ident).+) => {
-        fn object(&self) -> Option<&Object> {
-            None
-        }
-
         fn size(&self) -> u64 {
             self.$($field).+.bytes()
         }

@@ -166,10 +166,6 @@ impl PackedShard {
 }
 
 impl Shard for PackedShard {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn name(&self) -> &str {
         &self.entry().name
     }

@@ -228,10 +228,6 @@ impl Coco {
 }
 
 impl Shard for Coco {
-    fn object(&self) -> Option<&Object> {
-        None
-    }
-
     fn size(&self) -> u64 {
         self.rows() * TYPICAL_IMAGE
     }
