@@ -50,6 +50,8 @@ fn curve(class: &str, points: impl Iterator<Item = (f64, f64)>) -> Markup {
 }
 
 /// Plots the training loop's data wait above its throughput. The last point is the present.
+///
+/// Returns `None` until there has been a batch.
 pub fn timeline(points: &[Point]) -> Option<Markup> {
     const RIGHT: f64 = 1100.0;
     let end = points.last().map(|last| last.counters.seconds).filter(|&end| end > 0.0)?;
@@ -68,7 +70,7 @@ pub fn timeline(points: &[Point]) -> Option<Markup> {
     let mut rates: Vec<f64> = columns.iter().map(|(_, part, _)| part.rate()).collect();
     rates.sort_by(f64::total_cmp);
     // A burst of prefetched batches must not flatten the rest of the curve.
-    let max_rate = rates[rates.len() - 1].min(2.0 * rates[rates.len() * 9 / 10]).max(1e-3);
+    let max_rate = rates.last()?.min(2.0 * rates[rates.len() * 9 / 10]).max(1e-3);
     let rate_interval = tick_interval(max_rate, 3.0);
     let top = rate_interval * (max_rate / rate_interval).ceil();
     let rate_y = |rate: f64| 185.0 - 60.0 * (rate / top).min(1.0);
@@ -152,4 +154,23 @@ pub fn latency_histogram(times: &DurationHistogram) -> Option<Markup> {
             }
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use feedline_telemetry::Levels;
+
+    use super::*;
+
+    fn point(seconds: f64, batches: f64) -> Point {
+        let counters = Counters { seconds, batches, samples: 8.0 * batches, ..Counters::default() };
+        Point { counters, levels: Levels::default(), gpu: None }
+    }
+
+    #[test]
+    fn there_is_no_timeline_until_the_first_batch() {
+        assert!(timeline(&[]).is_none());
+        assert!(timeline(&[point(1.0, 0.0), point(2.0, 0.0)]).is_none());
+        assert!(timeline(&[point(1.0, 0.0), point(2.0, 1.0)]).is_some());
+    }
 }
