@@ -4,6 +4,7 @@
 
 mod compression;
 mod csv;
+mod detect;
 mod idx;
 mod image_folder;
 mod jsonl;
