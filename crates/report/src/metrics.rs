@@ -170,7 +170,7 @@ fn add_stats(out: &mut Families, loader: &Measurements) {
         out.add("allowed_requests", "Loads that may be under way at once.", &[], count as f64);
     }
     if let Some(diagnosis) = &stats.verdict {
-        let help = "The share of recent time in which it did not.";
+        let help = "The share of recent time in which the loop did not wait for data.";
         out.add("utilisation_ratio", help, &[], diagnosis.utilisation);
         let labels = [
             ("kind", &*variant_name(diagnosis.bottleneck)),

@@ -14,7 +14,7 @@ const FINE_BYTES: usize = FINE * FINE / 8;
 /// Copies differ in at most this many of the 256 fine bits. Unrelated images differ in about 128.
 const MAX_FINE_BITS: u32 = 48;
 const MIN_CORRELATION: f64 = 0.95;
-/// Objects of one index on a plain ground correlate well, but differ by more levels than this.
+/// Objects of one outline on a plain ground correlate well, but differ by more levels than this.
 const MAX_DIFFERENCE: f64 = 4.0;
 /// Colour is compared in a grid with this side, and may differ by this many levels in any cell.
 const COLOUR_GRID: usize = 4;

@@ -114,7 +114,7 @@ impl PackOptions {
         Ok(manifest)
     }
 
-    /// Returns `manifest` the `columns` of the new samples, as well as those that it has.
+    /// Gives `manifest` the `columns` of the new samples, as well as those that it has.
     pub(super) fn adopt(&self, manifest: &mut Manifest, columns: Vec<Column>) -> Result<()> {
         if manifest.shards.is_empty() {
             manifest.column_groups = self.groups(&columns)?;

@@ -280,7 +280,7 @@ pub(super) fn rebalance(draft: &mut Draft<'_>, max_skew: f64) -> Result<bool> {
     if plan.new.is_empty() || !helps { Ok(false) } else { pooled.apply(draft, plan).map(|()| true) }
 }
 
-/// Returns the packed dataset at `path` another number of shards, or evens them out, as a new revision.
+/// Gives the packed dataset at `path` another number of shards, or evens them out, as a new revision.
 pub fn reshard(path: impl AsRef<Path>, options: &ReshardOptions) -> Result<ReshardReport> {
     check_count(options.shards, options.shard_size, options.max_skew)?;
     let home = PackedFolder::new(path.as_ref(), &options.storage)?;

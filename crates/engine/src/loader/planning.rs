@@ -205,7 +205,7 @@ impl Planner {
         // A worker process may not know a row that has arrived, so it is always sent the values.
         let skips_cached =
             !self.dataset.versions().grows() || self.options.executor == Placement::Thread;
-        let prefetch_depth = PrefetchLimits {
+        let limits = PrefetchLimits {
             budget: DEFAULT_WINDOW.min(memory / 2),
             row_bytes,
             keeps_all: false,
@@ -226,14 +226,14 @@ impl Planner {
                 }
                 // Windows differ a little in size, and the next must fit beside the present one.
                 let budget = (2 * window + window / 8).min(memory / 4 * 3);
-                Some(PrefetchLimits { budget, ..prefetch_depth })
+                Some(PrefetchLimits { budget, ..limits })
             }
             Order::Kept if layout.is_in_order() || !self.dataset.storage().is_scattered() => {
-                Some(prefetch_depth)
+                Some(limits)
             }
-            _ if self.dataset.storage().access() < Access::Blocks => Some(prefetch_depth),
+            _ if self.dataset.storage().access() < Access::Blocks => Some(limits),
             _ if layout.bytes() <= memory / 2 => {
-                Some(PrefetchLimits { budget: layout.bytes(), keeps_all: true, ..prefetch_depth })
+                Some(PrefetchLimits { budget: layout.bytes(), keeps_all: true, ..limits })
             }
             _ => {
                 warnings.push(format!(

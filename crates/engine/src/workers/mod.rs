@@ -119,13 +119,13 @@ impl Shared {
         time.saturating_duration_since(self.origin).as_secs_f64()
     }
 
-    /// What the sources have asked of their storage since the first workers were loaded.
+    /// What the sources have asked of their storage since the first workers were created.
     pub fn traffic(&self) -> Traffic {
         let own = self.dataset.storage().traffic().merged(self.earlier.0, u64::wrapping_sub);
         self.remote_totals().map_or(own, |more| own.merged(more.traffic, u64::wrapping_add))
     }
 
-    /// What the caches have done since the first workers were loaded, if there are any.
+    /// What the caches have done since the first workers were created, if there are any.
     pub fn caching(&self) -> Option<CacheStats> {
         let own = self.dataset.caching().cache_stats()?.since(self.earlier.1);
         Some(self.remote_totals().and_then(|more| more.cache).map_or(own, |more| own.and(more)))

@@ -113,7 +113,7 @@ impl ClusterChannel {
         }
     }
 
-    /// Wakes the coordinator, since a worker thread assigns rows after it has loaded room for them.
+    /// Wakes the coordinator, since a worker thread assigns rows after it has made room for them.
     pub(super) fn wake_if_assigned(&self, state: &mut State) {
         let is_busy = |offload: &Offload| offload.dispatcher.is_busy();
         if state.sleepers.coordinator && state.scheduler.offload.as_ref().is_some_and(is_busy) {

@@ -36,7 +36,7 @@ struct Shop {
     work_available: Condvar,
 }
 
-/// One row of an order.
+/// One row of a request.
 type Turn = (Arc<PendingRequest>, usize);
 
 struct PendingRequest {

@@ -100,7 +100,7 @@ impl Link {
         Data::Shared(span)
     }
 
-    /// Sends `request` and serves the worker until it is done. `watch` may abandon on it.
+    /// Sends `request` and serves the worker until it is done. `watch` may give up on it.
     ///
     /// After an error the worker may still be writing, so it must be ended before `batch_slot` is used.
     pub fn ask(

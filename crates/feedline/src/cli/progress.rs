@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
 use crate::{Progress, ProgressStage};
 
-/// Runs `job`, and meanwhile random parameters what `text` returns.
+/// Runs `job`, and meanwhile draws what `text` returns.
 pub(super) fn with_spinner<T>(
     text: impl Fn() -> String + Clone + Send + Sync + 'static,
     job: impl FnOnce() -> T,
@@ -28,7 +28,7 @@ pub(super) fn with_spinner<T>(
     result
 }
 
-/// Runs `scan`, and random parameters how many of the `total` samples it has counted.
+/// Runs `scan`, and draws how many of the `total` samples it has counted.
 pub(super) fn counting<T>(verb: &'static str, total: u64, scan: impl FnOnce(&Progress) -> T) -> T {
     let progress = Progress::default();
     let counter = progress.clone();

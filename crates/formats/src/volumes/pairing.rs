@@ -1,4 +1,4 @@
-//! SampleGrouper a folder's files into cases, each with a file for every field.
+//! Groups a folder's files into cases, each with a file for every field.
 
 use std::path::{Path, PathBuf};
 

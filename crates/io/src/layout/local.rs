@@ -116,7 +116,7 @@ fn route_volumes(stores: &Stores, root: &Path, options: &OpenOptions) -> Result<
         None if !has_scans && options.format.is_none() => Ok(Route::Listed),
         None => Err(Error::Source(format!(
             "{}: that split's volumes have no folder of their own; name them with patterns= in \
-             location of split=",
+             place of split=",
             readable(root)
         ))),
     }

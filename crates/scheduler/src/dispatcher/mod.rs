@@ -143,7 +143,7 @@ impl<T> Dispatcher<T> {
         std::mem::take(&mut self.arrived)
     }
 
-    /// Changes those two of its terms.
+    /// Sets the batch size and the memory budget in its terms.
     pub fn set_room(&mut self, batch_rows: usize, memory: usize) {
         self.terms.batch_rows = batch_rows;
         self.terms.memory = memory;

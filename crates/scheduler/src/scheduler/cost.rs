@@ -61,7 +61,7 @@ impl CostModel {
 
     /// Least squares with no weight below 0, one weight at a time. More work never takes less time.
     pub fn refit(&mut self) {
-        // The size goes first, so that it gets the credit while the samples are too few to notify.
+        // The size goes first, so that it gets the credit while the samples are too few to tell.
         for at in (0..SWEEPS * INPUTS).map(|turn| (turn + 1) % INPUTS) {
             let products = &self.products[at];
             if products[at] > 0.0 {

@@ -38,7 +38,7 @@ pub struct BranchShare {
     pub examples: Vec<u64>,
 }
 
-/// The identity of the data that `source` returns after `stages`. It is hashed into cache keys.
+/// The identity of the data that `source` returns after `edits`. It is hashed into cache keys.
 pub fn describe(source: &dyn Source, edits: &[Edit]) -> Identity {
     let mut identity = source.identity();
     let text = &mut identity.reading;
@@ -95,7 +95,7 @@ pub fn objection(transform: &Step) -> Option<String> {
     })
 }
 
-/// The transforms among `stages`.
+/// The transforms among `edits`.
 pub fn transforms_of(edits: &[Edit]) -> impl DoubleEndedIterator<Item = &Step> {
     edits
         .iter()

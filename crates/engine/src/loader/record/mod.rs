@@ -1,6 +1,6 @@
 //! The record of a delivered order: JSON Lines, written as batches are yielded.
 //!
-//! A header comes first. Each pass adds a line that returns where it starts, and a line for each
+//! A header comes first. Each pass adds a line that says where it starts, and a line for each
 //! batch.
 
 mod read;

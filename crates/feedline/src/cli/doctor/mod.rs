@@ -243,7 +243,7 @@ impl Outcome for Report {
                 self.batch_size
             ),
             format!(
-                "on {} cores the loader loads up to {given} samples/s, enough for {fed} accelerators",
+                "on {} cores the loader yields up to {given} samples/s, enough for {fed} accelerators",
                 self.cores
             ),
         ];
