@@ -28,6 +28,7 @@ def crops(image, transforms, count):
     subsampling=st.sampled_from([0, 1, 2]),
     quality=st.integers(1, 100),
     optimize=st.booleans(),
+    progressive=st.booleans(),
     restart_marker_blocks=st.sampled_from([0, 0, 1, 3, 40]),
 )
 def test_a_region_is_pillows_bit_for_bit(sides, shares, kind, **options):
@@ -39,6 +40,7 @@ def test_a_region_is_pillows_bit_for_bit(sides, shares, kind, **options):
     found, events = crops(file, [DECODE, crop], 8)
     np.testing.assert_array_equal(found, crops(pillow_pixels(file), crop, 8)[0])
     partial = {"images_decoded_in_part": 1, "images_decoded_by_index": 7}
+    partial = {"images_decoded_in_part": 8} if options["progressive"] else partial
     assert events == ({"images_decoded_whole": 8} if size == sides else partial)
 
 
@@ -67,13 +69,14 @@ def test_a_file_whose_end_was_never_written_is_reported():
             apply(file[:length].ljust(len(file), b"\0"), DECODE, ops.CenterCrop(2))
 
 
-@pytest.mark.parametrize("kind", ["progressive", "keep_rgb"])
-def test_other_kinds_go_to_the_library_and_are_counted(kind):
-    file = encode(photograph(50, 50), **{kind: True})
+def test_other_kinds_go_to_the_library_and_are_counted():
+    file = encode(photograph(50, 50), keep_rgb=True)
     assert crops(file, [DECODE, ops.RandomCrop(9)], 3)[1] == {"jpegs_decoded_by_library": 3}
 
 
-@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"subsampling": 0}])
+@pytest.mark.parametrize(
+    "options", [{}, {"restart_marker_rows": 1}, {"subsampling": 0}, {"progressive": True}]
+)
 def test_damage_below_the_crop_is_reported_in_every_epoch_and_with_a_cache(options):
     file = encode(photograph(400, 100), **options)
     files = fl.from_arrays({"image": [file[:-900] + file[-2:], file]})

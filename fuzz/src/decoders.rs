@@ -39,7 +39,7 @@ pub fn jpeg(choice: usize, file: &[u8]) {
         let _ = decode(&mut decoder, &jpeg, &region, Some(&wrong));
     }
     if height * width <= MAX_PIXELS {
-        decoder.is_portable = true;
+        decoder.instructions = feedline_jpeg::Instructions::Portable;
         let whole =
             decode(&mut decoder, &jpeg, &Region { rows: 0..height, columns: 0..width }, None);
         let cut = whole.map(|(pixels, index)| {

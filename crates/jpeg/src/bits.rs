@@ -44,6 +44,30 @@ impl<'a> BitReader<'a> {
     }
 
     #[inline(always)]
+    pub fn take_bit(&mut self) -> bool {
+        self.refill();
+        let bit = self.window >> 63 == 1;
+        self.consume(1);
+        bit
+    }
+
+    /// Shifts the next `count` bits into `bits`. 32 must be available, and 56 are afterwards.
+    #[inline(always)]
+    pub fn append(&mut self, mut count: u32, bits: &mut u64) {
+        loop {
+            let part = count.min(32);
+            *bits = *bits << part | self.window >> 32 >> (32 - part);
+            self.consume(part as u8);
+            self.refill();
+            if count <= 32 {
+                return;
+            }
+            std::hint::cold_path();
+            count -= 32;
+        }
+    }
+
+    #[inline(always)]
     pub fn consume(&mut self, count: u8) {
         self.window = self.window.wrapping_shl(count.into());
         self.count = self.count.wrapping_sub(count.into());

@@ -44,6 +44,22 @@ impl<'a> HuffmanSpec<'a> {
     }
 }
 
+/// What a table's symbols stand for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Coding {
+    Dc,
+    Ac,
+    ProgressiveAc,
+}
+
+/// An AC code of a progressive scan, with the bits that belong to it.
+pub enum Code {
+    /// A coefficient after a run of zeros. It is itself zero in a run of sixteen.
+    Value { zeros: u8, value: i16 },
+    /// The end of this many blocks, including the current one.
+    EmptyBlocks(u32),
+}
+
 /// What a code means.
 #[derive(Clone, Copy)]
 #[repr(C, align(4))]
@@ -59,10 +75,15 @@ struct Entry {
 impl Entry {
     const LONG: Self = Self { bits: 0, advance: LONG, offset: 0 };
 
-    fn new(code: u16, len: u8, symbol: u8, is_ac: bool) -> Self {
+    fn new(code: u16, len: u8, symbol: u8, coding: Coding) -> Self {
         let zeros = symbol >> 4;
-        let size = symbol & 15;
-        let advance = if is_ac && size == 0 && zeros < 15 { END_OF_BLOCK } else { zeros + 1 };
+        let is_end = symbol & 15 == 0 && zeros < 15;
+        let (size, advance) = match coding {
+            Coding::Ac if is_end => (0, END_OF_BLOCK),
+            // The number of blocks follows, without its leading 1.
+            Coding::ProgressiveAc if is_end => (zeros, END_OF_BLOCK + zeros),
+            _ => (symbol & 15, zeros + 1),
+        };
         Self { bits: len + size, advance, offset: 1u16.wrapping_sub(code) << size }
     }
 
@@ -107,6 +128,7 @@ impl Pair {
 pub struct Table {
     /// The table as stored, to skip rebuilding it: most files of a dataset have the same tables.
     source: Vec<u8>,
+    coding: Coding,
     single: Box<[Entry; ENTRIES]>,
     pairs: Box<[Pair; ENTRIES]>,
     /// The long codes in ascending order, each with the first 16-bit value above its range.
@@ -118,6 +140,7 @@ impl Default for Table {
         let single = Box::new([Entry::LONG; ENTRIES]);
         Self {
             source: Vec::new(),
+            coding: Coding::Dc,
             pairs: Box::new(single.map(Pair::lone)),
             single,
             long: Vec::new(),
@@ -131,11 +154,12 @@ fn front(bits: &BitReader<'_>) -> usize {
 }
 
 impl Table {
-    pub fn fill(&mut self, HuffmanSpec { counts, symbols }: HuffmanSpec<'_>, is_ac: bool) {
-        if self.source.split_at_checked(16) == Some((counts, symbols)) {
+    pub fn fill(&mut self, HuffmanSpec { counts, symbols }: HuffmanSpec<'_>, coding: Coding) {
+        if self.coding == coding && self.source.split_at_checked(16) == Some((counts, symbols)) {
             return;
         }
         self.source = [counts, symbols].concat();
+        self.coding = coding;
         self.long.clear();
         self.single.fill(Entry::LONG);
         let lengths =
@@ -144,7 +168,7 @@ impl Table {
         let mut start = 0;
         let mut ends = [0; LOOKUP_BITS as usize + 1];
         for (len, &symbol) in lengths.zip(symbols) {
-            let entry = Entry::new((start >> (16 - len)) as u16, len, symbol, is_ac);
+            let entry = Entry::new((start >> (16 - len)) as u16, len, symbol, coding);
             let end = start + (1 << (16 - len));
             if u32::from(len) <= LOOKUP_BITS {
                 self.single[start >> (16 - LOOKUP_BITS)..end >> (16 - LOOKUP_BITS)].fill(entry);
@@ -154,7 +178,7 @@ impl Table {
             }
             start = end;
         }
-        if is_ac {
+        if coding == Coding::Ac {
             self.fill_pairs(ends);
         }
     }
@@ -209,6 +233,22 @@ impl Table {
     #[inline(always)]
     pub fn read_dc(&self, bits: &mut BitReader<'_>) -> Result<i16, Damage> {
         Ok(self.entry(bits)?.take(bits))
+    }
+
+    /// Reads one AC code of a progressive scan. After a value, 32 more bits are available.
+    #[inline(always)]
+    pub fn read_code(&self, bits: &mut BitReader<'_>) -> Result<Code, Damage> {
+        let entry = self.entry(bits)?;
+        let Some(size) = entry.advance.checked_sub(END_OF_BLOCK) else {
+            return Ok(Code::Value {
+                zeros: entry.advance.wrapping_sub(1),
+                value: entry.take(bits),
+            });
+        };
+        let all = bits.peek().wrapping_shr(u32::from(entry.bits).wrapping_neg()) as u32;
+        bits.consume(entry.bits);
+        let lowest = 1u32.wrapping_shl(size.into());
+        Ok(Code::EmptyBlocks(lowest | all & lowest.wrapping_sub(1)))
     }
 
     /// Calls `set` with the index (up to 63) and value of AC coefficients. The others are zero.

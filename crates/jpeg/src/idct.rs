@@ -2,7 +2,7 @@
 
 /// Coefficients in zigzag order, or a quantization table in the order of `ZIGZAG_INDICES`.
 #[derive(Clone, Copy)]
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub struct Block(pub [i16; 64]);
 
 impl Default for Block {
@@ -157,6 +157,93 @@ pub mod avx2 {
         let [a, b, e, f, c, d, g, h]: [[u8; 8]; 8] =
             cast([_mm256_unpacklo_epi32(left, right), _mm256_unpackhi_epi32(left, right)]);
         [a, b, c, d, e, f, g, h]
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx512 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    use super::{Block, SHIFTS, WEIGHTS, ZIGZAG_INDICES};
+
+    /// Where `pass` leaves `pixel` of `line`.
+    const fn place_of(line: usize, pixel: usize) -> usize {
+        let (pair, half, is_mirrored) = match pixel {
+            ..4 => (pixel / 2, pixel % 2, 0),
+            _ => ((7 - pixel) / 2, (7 - pixel) % 2, 1),
+        };
+        32 * pair + 16 * half + 8 * (line / 4) + 4 * is_mirrored + line % 4
+    }
+
+    /// For each pass, the permutations that gather its `pairs`.
+    const GATHERS: [[[u16; 32]; 4]; 2] = {
+        let mut gathers = [[[0; 32]; 4]; 2];
+        let mut at = 0;
+        while at < 128 {
+            let pair = at / 32;
+            gathers[0][pair][at % 32] = ZIGZAG_INDICES[16 * pair + at % 16] as u16;
+            gathers[1][pair][at % 32] = place_of(2 * pair + at % 2, at % 16 / 2) as u16;
+            at += 1;
+        }
+        gathers
+    };
+
+    /// The permutation from the second pass's result, packed to bytes, to rows.
+    const TO_ROWS: [u8; 64] = {
+        let mut order = [0; 64];
+        let mut at = 0;
+        while at < 64 {
+            let place = place_of(at / 8, at % 8);
+            order[at] = (place % 32 / 8 * 16 + place / 32 * 8 + place % 8) as u8;
+            at += 1;
+        }
+        order
+    };
+
+    /// Each of `pairs` has two frequencies for eight lines, in both of its halves.
+    #[inline]
+    #[target_feature(enable = "avx512vbmi")]
+    fn pass<const SHIFT: u32>(pairs: [__m512i; 4]) -> [__m512i; 2] {
+        let two_pixels = |first: usize| {
+            let weights: [[i32; 4]; 4] = cast(WEIGHTS);
+            let term = |at: usize| {
+                _mm512_madd_epi16(
+                    pairs[at],
+                    cast([[weights[first][at]; 8], [weights[first + 1][at]; 8]]),
+                )
+            };
+            let half = _mm512_set1_epi32(1 << (SHIFT - 1));
+            let even = _mm512_add_epi32(_mm512_add_epi32(term(0), half), term(1));
+            let odd = _mm512_add_epi32(term(2), term(3));
+            _mm512_packs_epi32(
+                _mm512_srai_epi32::<SHIFT>(_mm512_add_epi32(even, odd)),
+                _mm512_srai_epi32::<SHIFT>(_mm512_sub_epi32(even, odd)),
+            )
+        };
+        [two_pixels(0), two_pixels(2)]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512vbmi")]
+    pub fn transform(block: &Block, quantization: &Block) -> [[u8; 8]; 8] {
+        let gather = |[low, high]: [__m512i; 2], order: [u16; 32]| {
+            _mm512_permutex2var_epi16(low, cast(order), high)
+        };
+        let quantization: [__m256i; 4] = cast(quantization.0);
+        let scaled = |at: usize| {
+            _mm512_mullo_epi16(
+                gather(cast(block.0), GATHERS[0][at]),
+                _mm512_broadcast_i64x4(quantization[at]),
+            )
+        };
+        let columns = pass::<{ SHIFTS[0] as u32 }>([scaled(0), scaled(1), scaled(2), scaled(3)]);
+        let turned = |at: usize| gather(columns, GATHERS[1][at]);
+        let [left, right] =
+            pass::<{ SHIFTS[1] as u32 }>([turned(0), turned(1), turned(2), turned(3)]);
+        let levels = _mm512_xor_si512(_mm512_packs_epi16(left, right), _mm512_set1_epi8(-128));
+        cast(_mm512_permutexvar_epi8(cast(TO_ROWS), levels))
     }
 }
 

@@ -1,6 +1,6 @@
-//! Decodes a region of a baseline JPEG to exactly the pixels that libjpeg-turbo produces.
+//! Decodes a region of a JPEG to exactly the pixels that libjpeg-turbo produces.
 //!
-//! Blocks outside the region are only skipped. The first decode of a file passes through all
+//! Blocks outside the region are only skipped. The first decode of a baseline file passes through all
 //! blocks, which finds any damage and builds a seek index. Later decodes use it to jump to their
 //! region.
 
@@ -12,6 +12,7 @@ mod headers;
 mod huffman;
 mod idct;
 mod planes;
+mod progressive;
 mod scan;
 mod walk;
 
@@ -20,8 +21,10 @@ use std::ops::Range;
 
 pub use self::colors::to_rgb;
 pub use self::headers::Jpeg;
+use self::headers::ScanSpec;
 use self::huffman::Table;
 use self::planes::Plane;
+use self::progressive::Coefficients;
 use self::scan::Scan;
 pub use self::walk::INDEX_VERSION;
 
@@ -52,15 +55,31 @@ impl fmt::Display for Damage {
     }
 }
 
+/// An instruction set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Instructions {
+    /// Plain Rust.
+    Portable,
+    /// With BMI2.
+    Avx2,
+    /// With VBMI. CPUs from before that lower their clock for AVX-512.
+    #[default]
+    Avx512,
+}
+
 /// The memory that decoding needs. Each thread should keep one.
 #[derive(Default)]
 pub struct Decoder {
-    /// Forces the portable code path, which gives the same bytes.
-    pub is_portable: bool,
+    /// The best instruction set that it may use. All give the same bytes.
+    pub instructions: Instructions,
+    /// Whether to stop after the region's last row. Damage below it then goes unnoticed, and the seek
+    /// index grows as later regions reach further.
+    pub stops_early: bool,
     scan: Scan,
     /// Each component's DC and AC tables.
     tables: [[Table; 2]; 3],
     planes: [Plane; 3],
+    coefficients: [Coefficients; 3],
     index: Vec<u8>,
 }
 
@@ -68,7 +87,7 @@ impl Decoder {
     /// Decodes `region`, which must lie within the image. [`Decoder::write`] then outputs it.
     ///
     /// `index` is the seek index that an earlier call returned for this file. Without one of the
-    /// right length, this returns a new one. A corrupt index may cause wrong pixels or a false
+    /// right length, this returns a new one, unless the file is progressive. It also returns one that has grown. A corrupt index may cause wrong pixels or a false
     /// report of damage, but nothing worse.
     pub fn decode(
         &mut self,
@@ -80,14 +99,25 @@ impl Decoder {
         assert!(rows.end <= jpeg.height() && columns.end <= jpeg.width());
         assert!(!rows.is_empty() && !columns.is_empty());
         let index = index.filter(|index| index.len() == jpeg.index_len());
-        self.scan.read(jpeg)?;
-        for (number, component) in jpeg.components.iter().enumerate() {
-            self.tables[number][0].fill(component.codes[0], false);
-            self.tables[number][1].fill(component.codes[1], true);
-            self.planes[number].cover(jpeg, number, region);
+        for (number, plane) in self.planes[..jpeg.channels()].iter_mut().enumerate() {
+            plane.cover(jpeg, number, region);
         }
+        self.index.clear();
         self.run(jpeg, index)?;
-        Ok(index.is_none().then_some(&self.index))
+        Ok((!self.index.is_empty()).then_some(&self.index))
+    }
+
+    /// Whether the file's scans run up to its end marker, so that libjpeg reads it without an
+    /// error. That replaces damaged pixels, where [`Decoder::decode`] may still report them.
+    pub fn is_complete(&mut self, jpeg: &Jpeg<'_>) -> bool {
+        let mut marker_after = |spec: &ScanSpec<'_>| match spec.restart_interval {
+            0 => scan::from_marker(spec.data).get(1).copied(),
+            _ => self.scan.read(jpeg, spec).ok().and(self.scan.marker),
+        };
+        // A progressive file's other markers were checked when it was opened.
+        let is_expected =
+            |marker| marker == 0xd9 || jpeg.is_progressive && !matches!(marker, 0xd0..=0xd7);
+        jpeg.scans.iter().all(|spec| marker_after(spec).is_some_and(is_expected))
     }
 
     /// Writes `region` as RGB with a fourth byte. It must lie within the one that was last decoded.
@@ -96,7 +126,7 @@ impl Decoder {
         #[cfg(target_arch = "x86_64")]
         if self.uses_avx2() {
             #[allow(unsafe_code, reason = "it calls a function that requires AVX2")]
-            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function requires.
+            // SAFETY: the CPU has all the features that the function requires.
             return unsafe { self.write_with_avx2(jpeg, region, output) };
         }
         planes::write(jpeg, &self.planes, region, output, colors::portable);
@@ -113,14 +143,21 @@ impl Decoder {
             + self.scan.ends.capacity() * size_of::<usize>()
             + self.index.capacity()
             + self.planes.iter().map(|plane| plane.pixels.capacity()).sum::<usize>()
+            + self.coefficients.iter().map(Coefficients::kept_bytes).sum::<usize>()
     }
 
     fn run(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
         #[cfg(target_arch = "x86_64")]
         if self.uses_avx2() {
-            #[allow(unsafe_code, reason = "it calls a function that requires AVX2")]
-            // SAFETY: the CPU has AVX2 and BMI2, which is all that the function requires.
-            return unsafe { self.run_with_avx2(jpeg, index) };
+            let is_wide =
+                self.instructions == Instructions::Avx512 && is_x86_feature_detected!("avx512vbmi");
+            let run = if is_wide { Self::run_with_avx512 } else { Self::run_with_avx2 };
+            #[allow(unsafe_code, reason = "it calls a function that requires AVX2 or AVX-512")]
+            // SAFETY: the CPU has all the features that the function requires.
+            return unsafe { run(self, jpeg, index) };
+        }
+        if jpeg.is_progressive {
+            return self.run_scans(jpeg, idct::portable, progressive::deposit);
         }
         self.walk(jpeg, index, idct::portable)
     }
@@ -129,12 +166,36 @@ impl Decoder {
 #[cfg(target_arch = "x86_64")]
 impl Decoder {
     fn uses_avx2(&self) -> bool {
-        !self.is_portable && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2")
+        self.instructions >= Instructions::Avx2
+            && is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("lzcnt")
+            && is_x86_feature_detected!("popcnt")
     }
 
-    #[target_feature(enable = "avx2,bmi2")]
+    #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt,popcnt")]
     fn run_with_avx2(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
-        self.walk(jpeg, index, |block, quantization| idct::avx2::transform(block, quantization))
+        // Each gets a closure of its own, since one with several callers would not be inlined.
+        if !jpeg.is_progressive {
+            self.walk(jpeg, index, |block, scales| idct::avx2::transform(block, scales))
+        } else if is_x86_feature_detected!("vaes") {
+            // AMD's CPUs from before VAES take hundreds of cycles for this instruction.
+            let deposit = |bits, mask| std::arch::x86_64::_pdep_u64(bits, mask);
+            self.run_scans(jpeg, |block, scales| idct::avx2::transform(block, scales), deposit)
+        } else {
+            let deposit = progressive::deposit;
+            self.run_scans(jpeg, |block, scales| idct::avx2::transform(block, scales), deposit)
+        }
+    }
+
+    #[target_feature(enable = "avx512vbmi,bmi1,bmi2,lzcnt,popcnt")]
+    fn run_with_avx512(&mut self, jpeg: &Jpeg<'_>, index: Option<&[u8]>) -> Result<(), Damage> {
+        if !jpeg.is_progressive {
+            return self.walk(jpeg, index, |block, scales| idct::avx512::transform(block, scales));
+        }
+        let deposit = |bits, mask| std::arch::x86_64::_pdep_u64(bits, mask);
+        self.run_scans(jpeg, |block, scales| idct::avx512::transform(block, scales), deposit)
     }
 
     #[target_feature(enable = "avx2,bmi2")]

@@ -1,4 +1,4 @@
-//! Each component's pixels around a region, and libjpeg's chroma upsampling.
+//! Each component's pixels around a region, libjpeg's chroma upsampling, and reduction.
 
 use std::ops::Range;
 
@@ -11,15 +11,18 @@ pub struct Plane {
     pub blocks: [Range<usize>; 2],
     /// The whole component's height and width.
     size: [usize; 2],
+    /// Whether each block is averaged into one pixel.
+    pub needs_only_dc: bool,
 }
 
 impl Plane {
     /// Allocates the blocks of the component `number` that `region` needs.
     pub fn cover(&mut self, jpeg: &Jpeg<'_>, number: usize, region: &Region) {
-        let sides = [(jpeg.height(), &region.rows), (jpeg.width(), &region.columns)];
-        for (axis, (side, wanted)) in sides.into_iter().enumerate() {
-            let step = if number == 0 { 1 } else { jpeg.sampling[axis] };
-            self.size[axis] = side.div_ceil(step);
+        self.needs_only_dc = jpeg.reduction == 8 && jpeg.subsampling(number) == [1, 1];
+        for (axis, wanted) in [&region.rows, &region.columns].into_iter().enumerate() {
+            let wanted = wanted.start * jpeg.reduction..wanted.end * jpeg.reduction;
+            let step = jpeg.subsampling(number)[axis];
+            self.size[axis] = jpeg.size[axis].div_ceil(step);
             let first = wanted.start.saturating_sub(step - 1) / step;
             let last = ((wanted.end + step - 2) / step).min(self.size[axis] - 1);
             self.blocks[axis] = first / 8..last / 8 + 1;
@@ -71,9 +74,9 @@ impl Plane {
         row: usize,
         columns: &Range<usize>,
         is_short: bool,
-        scratch: &'a mut UpsamplingScratch,
+        scratch: &'a mut RowScratch,
     ) -> &'a [u8] {
-        let UpsamplingScratch { sums, pairs } = scratch;
+        let RowScratch { sums, pairs } = scratch;
         let [height, width] = self.size;
         let halved = columns.start / 2..columns.end.div_ceil(2);
         let near = if is_short { row / 2 } else { row };
@@ -110,10 +113,46 @@ impl Plane {
         }
         &pairs.as_flattened()[columns.start % 2..]
     }
+
+    /// One row of the means of `tall` × `wide` pixels. `row` and `columns` count those.
+    #[inline(always)]
+    fn reduced<'a>(
+        &self,
+        row: usize,
+        columns: &Range<usize>,
+        [tall, wide]: [usize; 2],
+        RowScratch { sums, pairs }: &'a mut RowScratch,
+    ) -> &'a [u8] {
+        #[inline(always)]
+        fn divide<const WIDE: usize>(sums: &[u16], count: usize, means: &mut [u8]) {
+            for (mean, sums) in means.iter_mut().zip(sums.as_chunks::<WIDE>().0) {
+                let total =
+                    sums.iter().fold(count as u16 / 2, |total, &sum| total.wrapping_add(sum));
+                *mean = total.wrapping_shr(count.trailing_zeros()) as u8;
+            }
+        }
+        sums.clear();
+        sums.resize(columns.len() * wide, 0);
+        for row in row * tall..(row + 1) * tall {
+            let levels = self.row(row, &(columns.start * wide..columns.end * wide));
+            sums.iter_mut()
+                .zip(levels)
+                .for_each(|(sum, &level)| *sum = sum.wrapping_add(level.into()));
+        }
+        pairs.resize(columns.len().div_ceil(2), [0; 2]);
+        let means = pairs.as_flattened_mut();
+        match wide {
+            1 => divide::<1>(sums, tall, means),
+            2 => divide::<2>(sums, 2 * tall, means),
+            4 => divide::<4>(sums, 4 * tall, means),
+            _ => divide::<8>(sums, 8 * tall, means),
+        }
+        means
+    }
 }
 
 #[derive(Default)]
-struct UpsamplingScratch {
+struct RowScratch {
     sums: Vec<u16>,
     pairs: Vec<[u8; 2]>,
 }
@@ -126,20 +165,28 @@ pub fn write(
     output: &mut [[u8; 4]],
     convert: impl Fn([&[u8]; 3], &mut [[u8; 4]]),
 ) {
-    let (mut for_blue, mut for_red) = Default::default();
+    let [for_luma, for_blue, for_red] = &mut <[RowScratch; 3]>::default();
+    let reduction = jpeg.reduction;
     for (row, output) in rows.clone().zip(output.chunks_exact_mut(columns.len())) {
-        let luma = planes[0].row(row, columns);
-        if jpeg.components.len() == 1 {
+        let luma = match reduction {
+            1 => planes[0].row(row, columns),
+            _ => planes[0].reduced(row, columns, [reduction; 2], for_luma),
+        };
+        if jpeg.channels() == 1 {
             output.iter_mut().zip(luma).for_each(|(to, &luma)| {
                 *to = ((u32::from(luma) * 0x01_0101) | 255 << 24).to_le_bytes()
             });
             continue;
         }
         let (blue, red) = match jpeg.sampling {
+            [tall, wide] if reduction > 1 => (
+                planes[1].reduced(row, columns, [reduction / tall, reduction / wide], for_blue),
+                planes[2].reduced(row, columns, [reduction / tall, reduction / wide], for_red),
+            ),
             [_, 1] => (planes[1].row(row, columns), planes[2].row(row, columns)),
             [tall, _] => (
-                planes[1].upsampled(row, columns, tall == 2, &mut for_blue),
-                planes[2].upsampled(row, columns, tall == 2, &mut for_red),
+                planes[1].upsampled(row, columns, tall == 2, for_blue),
+                planes[2].upsampled(row, columns, tall == 2, for_red),
             ),
         };
         convert([luma, blue, red], output);

@@ -1,6 +1,7 @@
 //! The entropy-coded data without byte stuffing and markers, so that the bit reader needs no
 //! checks.
 
+use crate::headers::ScanSpec;
 use crate::{Damage, Jpeg};
 
 #[derive(Default)]
@@ -12,13 +13,26 @@ pub struct Scan {
     pub marker: Option<u8>,
 }
 
+/// The bytes from the first 0xff that is not followed by a stuffed zero.
+pub fn from_marker(mut data: &[u8]) -> &[u8] {
+    const CHUNK: usize = 128;
+    let is_marker = |(&byte, &next): (&u8, &u8)| (byte == 0xff) & (next != 0);
+    // Without an early exit, this loop vectorises.
+    while let Some(chunk) = data.first_chunk::<{ CHUNK + 1 }>()
+        && !chunk.iter().zip(&chunk[1..]).fold(false, |found, pair| found | is_marker(pair))
+    {
+        data = &data[CHUNK..];
+    }
+    &data[data.iter().zip(data.iter().skip(1)).position(is_marker).unwrap_or(data.len())..]
+}
+
 impl Scan {
-    pub fn read(&mut self, jpeg: &Jpeg<'_>) -> Result<(), Damage> {
+    pub fn read(&mut self, jpeg: &Jpeg<'_>, spec: &ScanSpec<'_>) -> Result<(), Damage> {
         self.bytes.clear();
         self.ends.clear();
-        let mcus: usize = jpeg.mcus().into_iter().product();
-        let restarts = (mcus - 1).checked_div(jpeg.restart_interval).unwrap_or(0);
-        let mut rest = jpeg.scan;
+        let mcus: usize = jpeg.mcus_of(spec).into_iter().product();
+        let restarts = (mcus - 1).checked_div(spec.restart_interval).unwrap_or(0);
+        let mut rest = spec.data;
         loop {
             let (plain, from_marker) =
                 rest.split_at(memchr::memchr(0xff, rest).unwrap_or(rest.len()));
@@ -43,12 +57,19 @@ impl Scan {
         self.ends.push(self.bytes.len());
         // A block takes at least two bits. So a header alone cannot cause a large allocation.
         let blocks: usize = jpeg.mcus().into_iter().chain(jpeg.sampling).product();
-        if blocks > 4 * self.bytes.len() {
+        if !jpeg.is_progressive && blocks > 4 * self.bytes.len() {
             return Err(Damage::Truncated);
         }
         // The bit reader loads past the last bit.
         self.bytes.extend_from_slice(&[0; 16]);
         Ok(())
+    }
+
+    /// The bit at which a restart interval ends. Fails if `position` is past that.
+    #[inline(always)]
+    pub fn end_of(&self, interval: usize, position: usize) -> Result<usize, Damage> {
+        let end = self.ends.get(interval).map(|bytes| 8 * bytes);
+        end.filter(|&end| position <= end).ok_or(Damage::Truncated)
     }
 
     /// Checks that the last block, which ends at the bit `position`, consisted of real codes.

@@ -1,12 +1,12 @@
-//! Walks a file's MCUs: decodes the blocks that are needed, and builds or uses the seek index.
+//! Walks a baseline file's MCUs: decodes the blocks that are needed, and builds or uses the seek index.
 //!
 //! The index has an entry at a fixed interval of MCUs: the bit offset as a uint32, and each
-//! component's DC predictor as an int16, all little-endian.
+//! component's DC predictor as an int16, all little-endian. In a partial index, the last entries are all ones.
 
 use std::ops::Range;
 
 use crate::bits::BitReader;
-use crate::huffman::Table;
+use crate::huffman::{Coding, Table};
 use crate::idct::{Block, flat};
 use crate::scan::Scan;
 use crate::{Damage, Decoder, Jpeg};
@@ -14,13 +14,14 @@ use crate::{Damage, Decoder, Jpeg};
 /// Indexes are stored. Increase this when their layout changes, or more files count as damaged.
 pub const INDEX_VERSION: u8 = 1;
 const ENTRY_BYTES: usize = 10;
+const UNKNOWN: [u8; ENTRY_BYTES] = [0xff; ENTRY_BYTES];
 /// Makes an index about 3% of the size of its file.
 const BYTES_PER_ENTRY: usize = 333;
 
 impl Jpeg<'_> {
     fn mcus_per_entry(&self) -> usize {
         let mcus: usize = self.mcus().into_iter().product();
-        mcus.div_ceil(self.scan.len() / BYTES_PER_ENTRY + 1)
+        mcus.div_ceil(self.scans[0].data.len() / BYTES_PER_ENTRY + 1)
     }
 
     /// The size of its seek index in bytes.
@@ -61,8 +62,7 @@ impl<'a> Cursor<'a> {
     /// The end of the current restart interval. Fails if the cursor is already past it.
     #[inline(always)]
     fn end(&self, scan: &Scan) -> Result<usize, Damage> {
-        let end = scan.ends.get(self.interval).map(|bytes| 8 * bytes);
-        end.filter(|&end| self.bits.position() <= end).ok_or(Damage::Truncated)
+        scan.end_of(self.interval, self.bits.position())
     }
 }
 
@@ -89,35 +89,45 @@ impl Decoder {
         index: Option<&[u8]>,
         transform: impl Fn(&Block, &Block) -> [[u8; 8]; 8],
     ) -> Result<(), Damage> {
-        let Self { scan, tables, planes, index: new_index, .. } = self;
+        let Self { scan, tables, planes, index: new_index, stops_early, .. } = self;
+        let spec = &jpeg.scans[0];
+        scan.read(jpeg, spec)?;
+        for (tables, (_, codes)) in tables.iter_mut().zip(&spec.components) {
+            let specs = codes.iter().flatten().zip([Coding::Dc, Coding::Ac]);
+            tables
+                .iter_mut()
+                .zip(specs)
+                .for_each(|(table, (&spec, coding))| table.fill(spec, coding));
+        }
         let [down, across] = jpeg.mcus();
         let per_entry = jpeg.mcus_per_entry();
         let per_interval =
-            if jpeg.restart_interval > 0 { jpeg.restart_interval } else { down * across };
+            if spec.restart_interval > 0 { spec.restart_interval } else { down * across };
+        let checks_all = index.is_none() && !*stops_early;
         // The chroma planes cover the most, since upsampling needs each pixel's neighbour.
-        let [rows, columns] = match index {
-            Some(_) => planes[jpeg.components.len() - 1].blocks.clone(),
-            None => [0..down, 0..across],
+        let [rows, columns] = if checks_all {
+            [0..down, 0..across]
+        } else {
+            planes[jpeg.channels() - 1].blocks.clone()
         };
-        let [tall, wide] = jpeg.sampling;
-        let first = (0..tall * wide).map(|at| (0, jpeg.sampling, [at / wide, at % wide]));
-        let others = (1..jpeg.components.len()).map(|number| (number, [1, 1], [0, 0]));
-        let layout: Vec<_> = first.chain(others).collect();
+        let entries: &[[u8; ENTRY_BYTES]] = index.unwrap_or_default().as_chunks().0;
+        let known = &entries[..entries.partition_point(|&entry| entry != UNKNOWN)];
+        let layout = jpeg.layout_of(spec);
         let mut parts = Vec::with_capacity(layout.len());
         let mut cursor = Cursor::at(scan, [0; ENTRY_BYTES], 0, 0);
-        let mut next_entry = if index.is_some() { usize::MAX } else { 0 };
-        new_index.clear();
+        let mut next_entry = known.len() * per_entry;
         for row in rows {
-            let entry = (row * across + columns.start) / per_entry;
-            if let Some(index) = index.filter(|_| entry * per_entry > cursor.mcu) {
+            let entry =
+                ((row * across + columns.start) / per_entry).min(known.len().saturating_sub(1));
+            if entry * per_entry > cursor.mcu {
                 let mcu = entry * per_entry;
-                cursor = Cursor::at(scan, index.as_chunks().0[entry], mcu, mcu / per_interval);
+                cursor = Cursor::at(scan, known[entry], mcu, mcu / per_interval);
             }
             parts.clear();
             parts.extend(layout.iter().map(|&(number, [tall, wide], [top, left])| {
                 let (mcus, start) = planes[number].wanted(row * tall + top, left, wide);
                 let [dc_table, ac_table] = &tables[number];
-                let quantization = &jpeg.components[number].quantization;
+                let quantization = &jpeg.quantization[number];
                 let mcus = row * across + mcus.start..row * across + mcus.end;
                 McuBlock { number, dc_table, ac_table, quantization, mcus, start, step: wide }
             }));
@@ -142,6 +152,9 @@ impl Decoder {
                     let start = part.start + (cursor.mcu - part.mcus.start) * part.step;
                     if part.ac_table.take_end_of_block(bits) {
                         plane.put(start, [[flat(*first, part.quantization); 8]; 8]);
+                    } else if plane.needs_only_dc {
+                        part.ac_table.read_ac(bits, |_, _| {})?;
+                        plane.put(start, [[flat(*first, part.quantization); 8]; 8]);
                     } else {
                         let mut block = Block::default();
                         block.0[0] = *first;
@@ -153,7 +166,11 @@ impl Decoder {
             }
             cursor.end(scan)?;
         }
-        // Only a file that passed this check has an index.
-        if index.is_none() { scan.check_end(cursor.bits.position()) } else { Ok(()) }
+        if !new_index.is_empty() {
+            new_index.splice(..0, known.as_flattened().iter().copied());
+            new_index.resize(jpeg.index_len(), 0xff);
+        }
+        // Unless the decoder stops early, only a file that passed this check has an index.
+        if checks_all { scan.check_end(cursor.bits.position()) } else { Ok(()) }
     }
 }

@@ -1,6 +1,7 @@
 //! A region's pixels never depend on how it is reached, and corrupt bytes do no harm. The Python
 //! tests compare with Pillow.
 
+use feedline_jpeg::Instructions::{self, Avx2, Avx512, Portable};
 use feedline_jpeg::{Damage, Decoder, Jpeg, Region};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -12,13 +13,22 @@ const FILES: &[&[u8]] = &[
     include_bytes!("files/420-optimised.jpg"),
     include_bytes!("files/grey.jpg"),
 ];
+const PROGRESSIVE: &[&[u8]] = &[
+    include_bytes!("files/progressive-420.jpg"),
+    include_bytes!("files/progressive-444-restarts.jpg"),
+];
 
 type Decoded = Result<(Vec<[u8; 4]>, Option<Vec<u8>>), Damage>;
 
-fn decode(jpeg: &Jpeg<'_>, region: &Region, index: Option<&[u8]>, is_portable: bool) -> Decoded {
+fn decode(
+    jpeg: &Jpeg<'_>,
+    region: &Region,
+    index: Option<&[u8]>,
+    instructions: Instructions,
+) -> Decoded {
     let mut decoder = Decoder::default();
     let mut pixels = vec![[0; 4]; region.rows.len() * region.columns.len()];
-    decoder.is_portable = is_portable;
+    decoder.instructions = instructions;
     let index = decoder.decode(jpeg, region, index)?.map(Vec::from);
     decoder.write(jpeg, region, &mut pixels);
     Ok((pixels, index))
@@ -45,7 +55,7 @@ proptest! {
 
     #[test]
     fn pixels_and_damage_depend_on_neither_region_nor_index_nor_cpu(
-        file in select(FILES),
+        file in select([FILES, PROGRESSIVE].concat()),
         changes in prop::collection::vec(any::<(Index, u8)>(), 0..3),
         within in select(&[200, 700, usize::MAX][..]),
         corners: [Index; 4],
@@ -57,16 +67,35 @@ proptest! {
         };
         let region = region_of(&jpeg, corners);
         let width = jpeg.width();
-        let whole = decode(&jpeg, &Region { rows: 0..jpeg.height(), columns: 0..width }, None, false);
+        let whole = decode(&jpeg, &Region { rows: 0..jpeg.height(), columns: 0..width }, None, Avx512);
         prop_assert!(whole.is_ok() || !changes.is_empty());
         let expected = whole.map(|(pixels, index)| {
             let rows = pixels.chunks(width).take(region.rows.end).skip(region.rows.start);
             (rows.flat_map(|row| row[region.columns.clone()].to_vec()).collect::<Vec<_>>(), index)
         });
-        prop_assert_eq!(&decode(&jpeg, &region, None, false), &expected);
-        prop_assert_eq!(&decode(&jpeg, &region, None, true), &expected);
+        prop_assert_eq!(&decode(&jpeg, &region, None, Avx512), &expected);
+        prop_assert_eq!(&decode(&jpeg, &region, None, Portable), &expected);
+        prop_assert_eq!(&decode(&jpeg, &region, None, Avx2), &expected);
         if let Ok((pixels, Some(index))) = expected {
-            prop_assert_eq!(decode(&jpeg, &region, Some(&index), false), Ok((pixels, None)));
+            prop_assert_eq!(decode(&jpeg, &region, Some(&index), Avx512), Ok((pixels, None)));
+        }
+    }
+
+    #[test]
+    fn a_decoder_that_stops_early_gives_the_same_pixels_as_its_index_grows(
+        file in select([FILES, PROGRESSIVE].concat()),
+        regions: [[Index; 4]; 4],
+    ) {
+        let jpeg = Jpeg::open(file).unwrap();
+        let mut decoder = Decoder::default();
+        decoder.stops_early = true;
+        prop_assert!(decoder.is_complete(&jpeg));
+        let mut index = None;
+        for region in regions.map(|corners| region_of(&jpeg, corners)) {
+            index = decoder.decode(&jpeg, &region, index.as_deref()).unwrap().map(Vec::from).or(index);
+            let mut pixels = vec![[0; 4]; region.rows.len() * region.columns.len()];
+            decoder.write(&jpeg, &region, &mut pixels);
+            prop_assert_eq!(pixels, decode(&jpeg, &region, None, Portable).unwrap().0);
         }
     }
 
@@ -78,11 +107,11 @@ proptest! {
     ) {
         let jpeg = Jpeg::open(file).unwrap();
         let region = region_of(&jpeg, corners);
-        let expected = decode(&jpeg, &region, None, false);
+        let expected = decode(&jpeg, &region, None, Avx512);
         let index = expected.clone().unwrap().1.unwrap();
         let damaged = changed(&index, &changes, usize::MAX);
-        prop_assert_eq!(decode(&jpeg, &region, Some(&damaged), false), decode(&jpeg, &region, Some(&damaged), true));
-        prop_assert_eq!(decode(&jpeg, &region, Some(&index[1..]), false), expected);
+        prop_assert_eq!(decode(&jpeg, &region, Some(&damaged), Avx512), decode(&jpeg, &region, Some(&damaged), Portable));
+        prop_assert_eq!(decode(&jpeg, &region, Some(&index[1..]), Avx512), expected);
     }
 }
 
@@ -91,10 +120,10 @@ fn whole_pixels_need_no_end_marker() {
     for file in FILES {
         let jpeg = Jpeg::open(file).unwrap();
         let region = Region { rows: 0..jpeg.height(), columns: 0..jpeg.width() };
-        let expected = decode(&jpeg, &region, None, false).unwrap().0;
+        let expected = decode(&jpeg, &region, None, Avx512).unwrap().0;
         for trailer in [&b""[..], b"\xff", b"a trailer"] {
             let without_marker = [&file[..file.len() - 2], trailer].concat();
-            let found = decode(&Jpeg::open(&without_marker).unwrap(), &region, None, false);
+            let found = decode(&Jpeg::open(&without_marker).unwrap(), &region, None, Avx512);
             assert_eq!(found.unwrap().0, expected);
         }
     }
@@ -104,7 +133,7 @@ fn whole_pixels_need_no_end_marker() {
 fn a_cut_anywhere_is_found_from_the_first_pixel() {
     for file in FILES {
         for jpeg in (0..file.len() - 2).filter_map(|len| Jpeg::open(&file[..len])) {
-            assert!(decode(&jpeg, &Region { rows: 0..1, columns: 0..1 }, None, false).is_err());
+            assert!(decode(&jpeg, &Region { rows: 0..1, columns: 0..1 }, None, Avx512).is_err());
         }
     }
 }
