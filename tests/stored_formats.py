@@ -25,7 +25,7 @@ from feedline import ops
 from pack_support import FORMATS, spoil
 from servers import Server
 from shards import plain, samples, write_shards
-from support import Items, encode, keys, numbers, photograph, run, write_files
+from support import STD, Items, encode, keys, numbers, photograph, run, write_files
 
 GOLDEN = Path(__file__).with_name("golden")
 INDEXED = ["tar", "tfrecord.gz", "arrow", "feather", "jsonl", "csv", "txt"]
@@ -44,6 +44,16 @@ def save(path, value):
 
 def load(path):
     return json.loads(path.read_text())
+
+
+def as_released(sample, name, release):
+    """Releases 1 and 2 rounded resizes otherwise. Their pixels replace ours, if those are close."""
+    if release not in ("1", "2"):
+        return sample
+    with np.load(GOLDEN / "resized-1-and-2.npz") as earlier:
+        level = 1 if earlier[name].dtype == np.uint8 else 1 / 255 / min(STD)
+        np.testing.assert_allclose(sample["image"], earlier[name].astype(float), 0, 2.01 * level)
+        return {**sample, "image": earlier[name]}
 
 
 def digest(value):
@@ -103,7 +113,7 @@ def loaders(root):
         yield name, make
 
 
-def read_orders(root):
+def read_orders(root, release):
     found = {}
     for (name, make), seed in itertools.product(loaders(root), [0, 1, 2**63]):
         loader = make(1, seed)
@@ -114,7 +124,8 @@ def read_orders(root):
     randomized = photos.map(
         lambda sample: sample | {"draw": int(fl.rng().bit_generator.random_raw())}
     )
-    found["draws"] = [digest(randomized.sample(n, seed=n, epoch=1)) for n in range(4)]
+    drawn = [randomized.sample(n, seed=n, epoch=1) for n in range(4)]
+    found["draws"] = [digest(as_released(drawn[n], f"draw{n}", release)) for n in range(4)]
     return found
 
 
@@ -242,7 +253,8 @@ def write_derived(root):
             write_files(root, {name: only_file(folder, name).read_bytes()})
 
 
-def read_derived(root, outdated=()):
+def read_derived(root, release):
+    outdated = OUTDATED.get(release, ())
     found = {}
     for name, use in derived(root):
         with empty_cache_folder() as folder:
@@ -262,15 +274,15 @@ def read_derived(root, outdated=()):
     return found
 
 
-def cached_epochs(root, folder):
+def cached_epochs(root, folder, release=None):
     files = [path.read_bytes() for path in sorted(root.glob("data/photos/*/*"))]
     data = fl.from_arrays({"image": files, "name": list("abcd")})
     small = data.map(ops.DecodeImage(), ops.Resize(16)).cache(dir=folder, version="golden")
     # A cache before the decoder keeps the JPEGs' indexes.
     crops = data.cache(dir=folder, version="golden").map(fl.recipes.imagenet_train(8))
-    for own in (small, crops):
+    for name, own in {"small": small, "crops": crops}.items():
         with fl.Loader(own, 4, workers=1, prefetch_next_epoch=False) as loader:
-            yield digest(list(loader)), loader.stats()
+            yield digest([as_released(batch, name, release) for batch in loader]), loader.stats()
 
 
 def write_cache(root):
@@ -279,11 +291,11 @@ def write_cache(root):
         shutil.copytree(next(folder.glob("samples-*")), root / "cache")
 
 
-def read_cache(root, outdated=()):
+def read_cache(root, release):
     with empty_cache_folder() as folder:
         shutil.copytree(root / "cache", folder / f"samples-{os.getuid()}").chmod(0o700)
-        (pixels, stats), (crops, crop_stats) = cached_epochs(root, folder)
-    expected = (0, 4) if "cache" in outdated else (4, 0)
+        (pixels, stats), (crops, crop_stats) = cached_epochs(root, folder, release)
+    expected = (0, 4) if "cache" in OUTDATED.get(release, ()) else (4, 0)
     assert (stats["cache"]["hits"], stats["cache"]["misses"]) == expected
     return [pixels, crops, crop_stats["events"]["images_decoded_by_index"]]
 
@@ -356,8 +368,11 @@ def read_results(root):
     }
 
 
-# What could hide a misread. It is made again, and must give the same samples.
-OUTDATED = {"1": {"cache", "indexes/csv", "indexes/jsonl", "indexes/tar", "indexes/txt"}}
+# What could hide a misread, or has older rounding. It is made again, with the same samples.
+OUTDATED = {
+    "1": {"cache", "indexes/csv", "indexes/jsonl", "indexes/tar", "indexes/txt"},
+    "2": {"cache"},
+}
 READERS = {
     name.removeprefix("read_"): own for name, own in globals().items() if name.startswith("read_")
 }
@@ -365,7 +380,7 @@ READERS = {
 
 def read(name, golden, scratch):
     """It works on a copy, which it may change."""
-    options = {"outdated": OUTDATED.get(golden.name, ())} if name in ("cache", "derived") else {}
+    options = {"release": golden.name} if name in ("cache", "derived", "orders") else {}
     found = READERS[name](shutil.copytree(golden, scratch / "golden"), **options)
     return json.loads(json.dumps(found))
 

@@ -311,7 +311,7 @@ def test_recipes_run_natively_and_reproducibly(photos, recipe):
         (lambda: ops.RandAugment(magnitude=31), "below num_magnitude_bins"),
         (lambda: ops.AutoAugment("mnist"), "imagenet"),
         (lambda: ops.RandomAffine(0, translate=(2, 0)), "fractions"),
-        (lambda: ops.Resize(8, interpolation="lanczos"), "bicubic"),
+        (lambda: ops.Resize(8, interpolation="hamming"), "bicubic"),
         (lambda: ops.RandomErasing(value="noise"), "random"),
         (lambda: ops.RandomChoice([]), "transforms"),
         (lambda: ops.RandomChoice([ops.RandomInvert()], [1, 2]), "p "),

@@ -254,8 +254,7 @@ def test_the_evaluation_recipe_is_torchvisions(where, request):
     folder = request.getfixturevalue(where) / {"photos": "", "public_data": "imagenet-200"}[where]
     means, maxima = np.array(list(evaluation_errors(folder))).T
     print(f"mean {means.mean():.3f}, worst image's mean {means.max():.3f}, max {maxima.max():.3f}")
-    assert means.max() <= 0.3
-    assert maxima.max() <= 3
+    assert maxima.max() < 0.01
 
 
 def test_recipes_are_lists_of_ops():

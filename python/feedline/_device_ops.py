@@ -92,20 +92,22 @@ class DeviceNormalize(DeviceOp):
 
     def __init__(self, params: dict[str, Any], masks: Collection[str] = ()) -> None:
         super().__init__(params, masks)
-        self._constants: dict[float, tuple[Any, Any]] = {}
+        self._constants: dict[float, list[Any]] = {}
 
     def _run(self, images: Any) -> Any:
         import torch
 
         white = self._params["max_value"] or _white(images.dtype)
+        scaling = self._params.get("scaling") if images.dtype == torch.uint8 else None
         if white not in self._constants:
             mean, std = (np.array(self._params[name], float, ndmin=1) for name in ("mean", "std"))
-            scale, bias = (
+            step = 1 / white if scaling == "multiply" else white
+            constants = (std, mean, [step]) if scaling else (1 / (white * std), -mean / std, [step])
+            self._constants[white] = [
                 torch.tensor(numbers, dtype=torch.float32, device=images.device)
-                for numbers in (1 / (white * std), -mean / std)
-            )
-            self._constants[white] = scale, bias
-        scale, bias = self._constants[white]
+                for numbers in constants
+            ]
+        scale, bias, step = self._constants[white]
         images = images[..., None] if images.ndim == 3 else images
         if not {len(scale), len(bias)} <= {1, images.shape[3]}:
             raise ArgumentError(
@@ -117,6 +119,9 @@ class DeviceNormalize(DeviceOp):
             scale = scale.view(-1, 1, 1)
             bias = bias.view(-1, 1, 1)
         floats = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if scaling:
+            floats = floats.mul_(step) if scaling == "multiply" else floats.div_(step)
+            return floats.sub_(bias).div_(scale)
         return floats.mul_(scale).add_(bias).to(getattr(torch, self._params["dtype"]))
 
 
@@ -129,7 +134,7 @@ class DeviceResize(DeviceOp):
         import torch
 
         planes = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)
-        if (mode := self._params["interpolation"]) == "nearest":
+        if (mode := self._params["interpolation"]) not in ("bilinear", "bicubic"):
             raise ArgumentError("device_resize needs a bilinear or a bicubic Resize")
         size = self._size(*planes.shape[2:])
         planes = torch.nn.functional.interpolate(planes.float(), size, mode=mode, antialias=True)

@@ -92,6 +92,9 @@ class DecodeImage(Op):
             are scaled from [0, 1]. With `INDEX`, class numbers are unchanged and must fit.
         field: The field to decode in place (default: the only encoded one, which is renamed
             `image`). Fields in a list share their random parameters.
+        reduce: Whether a JPEG that the next ops crop and shrink is decoded at 1/2, 1/4 or 1/8 of
+            its size, as with Pillow's `draft`. It is faster, and [changes pixels
+            slightly](images.md#reduced-decoding).
 
     Example:
         ds.map(ops.DecodeImage("INDEX", field="mask"))
@@ -104,13 +107,14 @@ class DecodeImage(Op):
     dtype: Literal["uint8"] | None = None
     _: KW_ONLY
     field: str | Sequence[str] | None = None
+    reduce: bool = False
 
 
 class Resize(Op):
     """Resizes an image, with antialiasing.
 
-    `bilinear` and `bicubic` are within 2/255 of Pillow. `nearest` matches Pillow exactly, which
-    torchvision calls `nearest-exact` on tensors.
+    Every filter that Pillow has gives Pillow's bytes. torchvision calls its `nearest` `nearest-
+    exact` on tensors. `area` is within 1/255 of OpenCV's `INTER_AREA`.
 
     Args:
         size: The new length of the shorter side, keeping the aspect ratio; or (height, width).
@@ -125,7 +129,7 @@ class Resize(Op):
 
     size: int | Sequence[int]
     max_size: int | None = None
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "bilinear"
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 
@@ -199,7 +203,7 @@ class RandomResizedCrop(Op):
     size: int | Sequence[int]
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (0.75, 1.3333333333333333)
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "bilinear"
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 
@@ -245,7 +249,7 @@ class RandomRotation(Op):
 
     Args:
         degrees: The angle's range: `x` for (-x, x), or (low, high).
-        interpolation: The interpolation filter.
+        interpolation: The interpolation filter: `nearest`, `bilinear` or `bicubic`.
         expand: Whether to enlarge the output to fit the whole image.
         center: The (x, y) to rotate about (default: the center).
         fill: The value outside the image: one number, or one per channel.
@@ -258,7 +262,7 @@ class RandomRotation(Op):
     """
 
     degrees: float | Sequence[float]
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "nearest"
     expand: bool = False
     center: tuple[float, float] | None = None
     fill: int | Sequence[int] = 0
@@ -279,7 +283,7 @@ class RandomAffine(Op):
         scale: The range of the scale factor.
         shear: Degrees along x, as `x` for (-x, x) or (low, high); or four numbers, for x and then
             y.
-        interpolation: The interpolation filter.
+        interpolation: The interpolation filter: `nearest`, `bilinear` or `bicubic`.
         fill: The value outside the image: one number, or one per channel.
         center: The (x, y) that stays fixed (default: the center).
         mask_fill: The value outside `mask`, such as an ignore index of 255.
@@ -294,7 +298,7 @@ class RandomAffine(Op):
     translate: tuple[float, float] | None = None
     scale: tuple[float, float] | None = None
     shear: float | Sequence[float] | None = None
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "nearest"
     fill: int | Sequence[int] = 0
     center: tuple[float, float] | None = None
     mask_fill: int = 0
@@ -511,7 +515,7 @@ class RandAugment(Op):
         num_ops: The number of augmentations to apply.
         magnitude: The magnitude, below `num_magnitude_bins`.
         num_magnitude_bins: The number of magnitudes.
-        interpolation: The filter for rotations, shears and shifts.
+        interpolation: The filter for rotations and shears: `nearest`, `bilinear` or `bicubic`.
         fill: The value outside the image: one number, or one per channel.
         mask_fill: The value outside `mask`, such as an ignore index of 255.
         field: The field to transform (default: the only image). Fields in a list share their random
@@ -528,7 +532,7 @@ class RandAugment(Op):
     num_ops: int = 2
     magnitude: int = 9
     num_magnitude_bins: int = 31
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "nearest"
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
@@ -544,7 +548,7 @@ class TrivialAugmentWide(Op):
 
     Args:
         num_magnitude_bins: The number of magnitudes.
-        interpolation: The filter for rotations, shears and shifts.
+        interpolation: The filter for rotations and shears: `nearest`, `bilinear` or `bicubic`.
         fill: The value outside the image: one number, or one per channel.
         mask_fill: The value outside `mask`, such as an ignore index of 255.
         field: The field to transform (default: the only image). Fields in a list share their random
@@ -559,7 +563,7 @@ class TrivialAugmentWide(Op):
     """
 
     num_magnitude_bins: int = 31
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "nearest"
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
@@ -575,7 +579,7 @@ class AutoAugment(Op):
 
     Args:
         policy: The dataset that they were learned for.
-        interpolation: The filter for rotations, shears and shifts.
+        interpolation: The filter for rotations and shears: `nearest`, `bilinear` or `bicubic`.
         fill: The value outside the image: one number, or one per channel.
         mask_fill: The value outside `mask`, such as an ignore index of 255.
         field: The field to transform (default: the only image). Fields in a list share their random
@@ -590,7 +594,7 @@ class AutoAugment(Op):
     """
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "nearest"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "nearest"
     fill: int | Sequence[int] = 0
     mask_fill: int = 0
     _: KW_ONLY
@@ -615,7 +619,7 @@ class RandomShortestSize(Op):
 
     min_size: int | Sequence[int]
     max_size: int | None = None
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "bilinear"
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 
@@ -636,7 +640,7 @@ class ScaleJitter(Op):
 
     target_size: int | Sequence[int]
     scale_range: tuple[float, float] = (0.1, 2.0)
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "area"] = "bilinear"
     _: KW_ONLY
     field: str | Sequence[str] | None = None
 
@@ -687,6 +691,8 @@ class Normalize(Op):
             parameters.
         max_value: The pixel value that maps to 1, such as 4095 for a 12-bit scan (default: 255 for
             uint8, 65535 for uint16, 1 for floats).
+        scaling: To match torchvision's last bit on uint8 pixels: `divide` for its `ToTensor`, or
+            `multiply` for its `ToDtype`. The default is one faster multiplication and addition.
 
     Example:
         ds.map(ops.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
@@ -699,6 +705,7 @@ class Normalize(Op):
     _: KW_ONLY
     field: str | Sequence[str] | None = None
     max_value: float | None = None
+    scaling: Literal["divide", "multiply"] | None = None
 
 
 class RandomErasing(Op):

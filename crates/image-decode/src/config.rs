@@ -58,6 +58,10 @@ pub struct DecodeConfig {
     pub background: Option<[u8; 3]>,
     /// Whether the pixels are uint8 even if the file has more bits.
     pub is_always_uint8: bool,
+    /// Whether a JPEG that is about to be shrunk may be decoded at a reduced scale.
+    pub reduces: bool,
+    /// Whether a JPEG is read only as far as its crop, so that damage below that goes unnoticed.
+    pub stops_early: bool,
 }
 
 impl DecodeConfig {

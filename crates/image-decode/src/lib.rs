@@ -1,6 +1,6 @@
 //! Decodes image files to upright pixels. [`Opened`] is the entry point.
 //!
-//! Baseline JPEGs go to `feedline_jpeg`, which decodes only the crop. To add a format, write a
+//! Most JPEGs go to `feedline_jpeg`, which decodes only the crop. To add a format, write a
 //! module in `formats` and match its magic bytes there.
 
 #![deny(unsafe_code)]

@@ -1,5 +1,6 @@
 //! Maps sizes, crops and pixels between the stored image and the upright one.
 
+use feedline_pixels::write::transpose;
 use feedline_pixels::{Rect, Size, Viewport};
 use image::metadata::Orientation;
 
@@ -128,30 +129,3 @@ pub type Pixel = [u8; 4];
 
 /// The number of rows to pass to [`Reorientation::copy_band`] at a time.
 pub const BAND_ROWS: usize = 64;
-
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code, reason = "SSE2 intrinsics")]
-#[inline(always)]
-fn transpose(block: [[Pixel; 4]; 4]) -> [[Pixel; 4]; 4] {
-    use std::arch::x86_64::{
-        __m128i, _mm_unpackhi_epi32, _mm_unpackhi_epi64, _mm_unpacklo_epi32, _mm_unpacklo_epi64,
-    };
-    let [a, b, c, d]: [__m128i; 4] = bytemuck::cast(block);
-    // SAFETY: these need only SSE2, which every x86-64 CPU has.
-    bytemuck::cast(unsafe {
-        let left = [_mm_unpacklo_epi32(a, b), _mm_unpacklo_epi32(c, d)];
-        let right = [_mm_unpackhi_epi32(a, b), _mm_unpackhi_epi32(c, d)];
-        [
-            _mm_unpacklo_epi64(left[0], left[1]),
-            _mm_unpackhi_epi64(left[0], left[1]),
-            _mm_unpacklo_epi64(right[0], right[1]),
-            _mm_unpackhi_epi64(right[0], right[1]),
-        ]
-    })
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-#[inline(always)]
-fn transpose(block: [[Pixel; 4]; 4]) -> [[Pixel; 4]; 4] {
-    std::array::from_fn(|column| block.map(|row| row[column]))
-}

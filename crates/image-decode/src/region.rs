@@ -1,4 +1,4 @@
-//! Decodes only the crop of a baseline JPEG, and keeps a seek index for the next time.
+//! Decodes only the crop of a JPEG. For a baseline one, it keeps a seek index for the next time.
 
 use std::cell::RefCell;
 
@@ -21,6 +21,11 @@ thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
 }
 
+/// Whether its scans run up to its end marker.
+pub fn is_complete(jpeg: &Jpeg<'_>) -> bool {
+    DECODER.with_borrow_mut(|decoder| decoder.is_complete(jpeg))
+}
+
 /// Writes `part` of the stored image as upright padded RGB. Returns the counter to increment.
 pub fn decode(
     file: &[u8],
@@ -35,11 +40,15 @@ pub fn decode(
     let region = Region { rows: top..top + size.height, columns: left..left + size.width };
     let is_whole = (size.height, size.width) == (jpeg.height(), jpeg.width());
     let is_indexed = cx.stores_seek_indexes()
+        && !jpeg.is_progressive()
         && (!is_whole || cx.may_crop_later)
         && file.len() >= MIN_INDEXED_BYTES;
-    let hash = is_indexed.then(|| hash_contents(file) ^ u128::from(INDEX_VERSION));
+    // A partial index does not vouch for its file, so it is kept apart.
+    let kind = u128::from(INDEX_VERSION) | u128::from(config.stops_early) << 8;
+    let hash = is_indexed.then(|| hash_contents(file) ^ kind);
     let index = hash.filter(|_| !is_whole).and_then(|hash| cx.seek_index_of(hash));
     DECODER.with_borrow_mut(|decoder| {
+        decoder.stops_early = config.stops_early;
         let event = decoder.decode(jpeg, &region, index.as_deref()).map(|new_index| {
             match hash.zip(new_index) {
                 // Keep it in memory only, since the disk cache needs its space for the pixels.
@@ -49,10 +58,10 @@ pub fn decode(
                 Some((hash, new)) => cx.store_seek_index(hash, new),
                 None => {}
             }
-            match new_index {
-                None => "images_decoded_by_index",
-                Some(_) if is_whole => "images_decoded_whole",
-                Some(_) => "images_decoded_in_part",
+            match &index {
+                Some(index) if index.len() == jpeg.index_len() => "images_decoded_by_index",
+                _ if is_whole => "images_decoded_whole",
+                _ => "images_decoded_in_part",
             }
         });
         let event = event.map_err(|damage| Fault::bad_data(damage.to_string())).and_then(|event| {

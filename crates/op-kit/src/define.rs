@@ -30,6 +30,11 @@ pub trait Behaviour {
         false
     }
 
+    /// See [`feedline_core::Op::fuses_until`].
+    fn fuses_until(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether it works on whole batches.
     fn needs_batches(&self) -> bool {
         false
@@ -158,6 +163,10 @@ macro_rules! define_op {
 
             fn widens(&self) -> bool {
                 <Self as $crate::Behaviour>::WIDENS
+            }
+
+            fn fuses_until(&self) -> Option<&'static str> {
+                $crate::Behaviour::fuses_until(self)
             }
 
             fn is_for_batches(&self) -> bool {

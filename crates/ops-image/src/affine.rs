@@ -27,7 +27,7 @@ define_image_op! {
         /// The angle's range: `x` for (-x, x), or (low, high).
         degrees: OneOrMany<f64>,
     ) {
-        /// The interpolation filter.
+        /// The interpolation filter: `nearest`, `bilinear` or `bicubic`.
         interpolation: Interpolation = Interpolation::Nearest,
         /// Whether to enlarge the output to fit the whole image.
         expand: bool = false,
@@ -43,6 +43,7 @@ define_image_op! {
 
 impl ImageOp for RandomRotation {
     fn check(&self) -> Result<()> {
+        Warp::check_filter(self.interpolation)?;
         check_range("degrees", symmetric_range(&self.degrees), -MAX_DEGREES, MAX_DEGREES)
     }
 
@@ -79,7 +80,7 @@ define_image_op! {
         scale: Option<(f64, f64)> = None,
         /// Degrees along x, as `x` for (-x, x) or (low, high); or four numbers, for x and then y.
         shear: Option<OneOrMany<f64>> = None,
-        /// The interpolation filter.
+        /// The interpolation filter: `nearest`, `bilinear` or `bicubic`.
         interpolation: Interpolation = Interpolation::Nearest,
         /// The value outside the image: one number, or one per channel.
         fill: OneOrMany<u8> = 0.into(),
@@ -103,6 +104,7 @@ impl RandomAffine {
 
 impl ImageOp for RandomAffine {
     fn check(&self) -> Result<()> {
+        Warp::check_filter(self.interpolation)?;
         check_range("degrees", symmetric_range(&self.degrees), -MAX_DEGREES, MAX_DEGREES)?;
         let (x, y) = self.translate.unwrap_or_default();
         ensure([x, y].iter().all(|fraction| (0.0..=1.0).contains(fraction)), || {

@@ -11,7 +11,7 @@ use crate::role::{is_boxes, is_label_map, rank};
 use crate::{annotated, mask_ops};
 
 /// The version of every geometric op. It is shared because they transform annotations alike.
-pub const GEOMETRY_VERSION: u32 = 2;
+pub const GEOMETRY_VERSION: u32 = 3;
 
 /// Like `define_op!`, for an op that implements [`ImageOp`] instead of `Behaviour`.
 ///

@@ -7,6 +7,7 @@ use feedline_pixels::MAX_PIXELS;
 use crate::annotated;
 use crate::chain::Chain;
 use crate::field::positions_of;
+use crate::resize::Resize;
 use crate::role::{is_annotation, is_label_map};
 
 /// A type that [`DecodeImage`] converts every image to.
@@ -47,11 +48,19 @@ define_op! {
         dtype: Option<PixelType> = None,
         /// The field to decode in place (default: the only encoded one, which is renamed `image`).
         field: Option<String> = None,
+        /// Whether a JPEG that the next ops crop and shrink is decoded at 1/2, 1/4 or 1/8 of its
+        /// size, as with Pillow's `draft`. It is faster, and [changes pixels slightly](images.md#reduced-decoding).
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        reduce: bool = false,
     }
 }
 
 impl Behaviour for DecodeImage {
     const VERSION: u32 = 2;
+
+    fn fuses_until(&self) -> Option<&'static str> {
+        self.reduce.then_some(Resize::NAME)
+    }
 
     fn check(&self) -> Result<()> {
         ensure(self.max_pixels > 0, || "max_pixels must be at least 1".into())?;
@@ -98,8 +107,15 @@ impl Behaviour for DecodeImage {
             background = Some([0; 3]);
         }
         let Self { mode, apply_exif_orientation, max_pixels, .. } = *self;
-        let config =
-            DecodeConfig { mode, apply_exif_orientation, max_pixels, background, is_always_uint8 };
+        let config = DecodeConfig {
+            mode,
+            apply_exif_orientation,
+            max_pixels,
+            background,
+            is_always_uint8,
+            reduces: self.reduce,
+            stops_early: false,
+        };
         let chain = Chain::decoding(Self::NAME, position, config);
         annotated::bind(chain, schema, field, output, self.field.as_deref())
     }

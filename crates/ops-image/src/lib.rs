@@ -16,6 +16,7 @@ mod clip;
 mod color;
 mod crop;
 mod decode;
+mod deferred;
 mod detection;
 mod erase;
 mod field;
@@ -36,6 +37,7 @@ mod together;
 
 pub use align::align_annotations;
 pub use annotated::fuse_branches;
+pub use deferred::DeferredImage;
 pub use role::{is_label_map, may_depend_on_geometry};
 
 feedline_op_kit::builtin_ops! {
@@ -73,7 +75,7 @@ feedline_op_kit::builtin_ops! {
         clip::SampleFrames,
     ]
     pub use feedline_image_decode::ColorMode;
-    pub use feedline_pixels::{FloatType, Interpolation, Layout, PaddingMode};
+    pub use feedline_pixels::{FloatType, Interpolation, Layout, PaddingMode, Scaling};
     pub use crate::clip::FrameSampling;
     pub use crate::decode::PixelType;
     pub use crate::erase::ErasingValue;

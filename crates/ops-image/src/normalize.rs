@@ -1,7 +1,7 @@
 //! The Normalize op.
 
 use feedline_op_kit::prelude::*;
-use feedline_pixels::{FloatType, Layout, Normalization};
+use feedline_pixels::{FloatType, Layout, Normalization, Scaling};
 
 use crate::annotated;
 use crate::chain::Chain;
@@ -29,13 +29,19 @@ define_op! {
         /// The pixel value that maps to 1, such as 4095 for a 12-bit scan (default: 255 for uint8,
         /// 65535 for uint16, 1 for floats).
         max_value: Option<f64> = None,
+        /// To match torchvision's last bit on uint8 pixels: `divide` for its `ToTensor`, or
+        /// `multiply` for its `ToDtype`. The default is one faster multiplication and addition.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        scaling: Option<Scaling> = None,
     }
 }
 
 impl Normalize {
     fn normalization(&self) -> Normalization {
         let Self { mean, std, max_value, dtype, layout, .. } = self;
-        Normalization::new(mean.as_slice(), std.as_slice(), *max_value, *dtype, *layout)
+        let fused =
+            Normalization::new(mean.as_slice(), std.as_slice(), *max_value, *dtype, *layout);
+        self.scaling.into_iter().fold(fused, Normalization::stepwise)
     }
 }
 
@@ -54,6 +60,11 @@ impl Behaviour for Normalize {
         if let Some(max_value) = self.max_value {
             ensure(max_value > 0.0, || format!("max_value must be above 0, not {max_value}"))?;
         }
+        let is_plain =
+            (self.dtype, self.layout, self.max_value) == (FloatType::Float32, Layout::Chw, None);
+        ensure(is_plain || self.scaling.is_none(), || {
+            "scaling requires the default dtype, layout and max_value".into()
+        })?;
         let normalization = self.normalization();
         let is_usable = |channel| {
             let [scale, bias] = normalization.of_channel(channel, DType::U8);

@@ -10,8 +10,8 @@ use crate::image_op::{Corners, Edits, Effect, ImageOp, Properties};
 define_image_op! {
     /// Resizes an image, with antialiasing.
     ///
-    /// `bilinear` and `bicubic` are within 2/255 of Pillow. `nearest` matches Pillow exactly, which
-    /// torchvision calls `nearest-exact` on tensors.
+    /// Every filter that Pillow has gives Pillow's bytes. torchvision calls its `nearest`
+    /// `nearest-exact` on tensors. `area` is within 1/255 of OpenCV's `INTER_AREA`.
     ///
     /// In Python: `ops.Resize(256)`
     Resize(

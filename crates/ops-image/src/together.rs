@@ -126,6 +126,7 @@ impl Op for Together {
             fn name(&self) -> &'static str;
             fn is_random(&self) -> bool;
             fn version(&self) -> u32;
+            fn fuses_until(&self) -> Option<&'static str>;
             fn widens(&self) -> bool;
             fn random_moves(&self, is_conditional: bool) -> Vec<(&'static str, Option<String>)>;
             fn check(&self) -> Result<()>;

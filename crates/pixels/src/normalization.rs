@@ -43,6 +43,17 @@ pub enum Layout {
     Hwc,
 }
 
+/// How torchvision scales uint8 pixels to floats, before it subtracts and divides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Scaling {
+    /// By 255, as `ToTensor` does.
+    Divide,
+    /// By 1/255, as `ToDtype` does.
+    Multiply,
+}
+
 /// `(pixel / max_value - mean) / std`, and the type and layout to store it in.
 pub struct Normalization {
     mean: Vec<f64>,
@@ -55,6 +66,8 @@ pub struct Normalization {
     /// [`Self::of_channel`] for uint8 pixels, computed once.
     pub(crate) scale: [f32; 4],
     pub(crate) bias: [f32; 4],
+    /// The results for uint8 pixels, if they must be rounded as by torchvision.
+    pub(crate) tables: Option<Box<[[f32; 256]; 4]>>,
 }
 
 impl Normalization {
@@ -74,11 +87,26 @@ impl Normalization {
             layout,
             scale: [0.0; 4],
             bias: [0.0; 4],
+            tables: None,
         };
         for channel in 0..4 {
             [new.scale[channel], new.bias[channel]] = new.of_channel(channel, DType::U8);
         }
         new
+    }
+
+    /// Rounds after every step, as torchvision does. The output must be float32 planes.
+    pub fn stepwise(mut self, scaling: Scaling) -> Self {
+        let table = |channel: usize| {
+            let mean = self.mean[channel % self.mean.len()] as f32;
+            let std = self.std[channel % self.std.len()] as f32;
+            std::array::from_fn(|level| match scaling {
+                Scaling::Divide => (level as f32 / 255.0 - mean) / std,
+                Scaling::Multiply => (level as f32 * (1.0 / 255.0) - mean) / std,
+            })
+        };
+        self.tables = Some(Box::new(std::array::from_fn(table)));
+        self
     }
 
     /// The scale and the bias for one channel of pixels of any type.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use feedline_core::{ArrayView, Buffer, Scratch};
+use feedline_core::{ArrayView, Buffer, Fault, Scratch};
 use feedline_sys::prefetch;
 
 use crate::geometry::{Rect, Size};
@@ -97,6 +97,25 @@ impl<'a> Pixmap<'a> {
     #[inline]
     pub fn own(buffer: Buffer, stored: Size, format: PixelFormat) -> Self {
         Self { memory: Memory::Scratch(buffer), stored, format, view: Viewport::whole(stored) }
+    }
+
+    /// The same view of the same pixels.
+    pub fn borrowed(&self) -> Pixmap<'_> {
+        Pixmap { memory: Memory::Borrowed(self.bytes()), ..*self }
+    }
+
+    /// The same view, of a copy of the pixels if they are borrowed.
+    pub fn into_owned(self, scratch: &mut Scratch) -> Result<Pixmap<'static>, Fault> {
+        let Self { stored, format, view, .. } = self;
+        let buffer = match self.memory {
+            Memory::Scratch(buffer) => buffer,
+            Memory::Borrowed(bytes) => {
+                let mut copy = scratch.take(bytes.len())?;
+                copy.copy_from_slice(bytes);
+                copy
+            }
+        };
+        Ok(Pixmap { memory: Memory::Scratch(buffer), stored, format, view })
     }
 
     /// The visible size.

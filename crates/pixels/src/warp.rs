@@ -1,6 +1,6 @@
 //! Affine warps, with Pillow's coordinates and edge handling.
 
-use feedline_core::{Buffer, Fault, Scratch};
+use feedline_core::{Buffer, Fault, Scratch, ensure};
 use feedline_op_kit::simd::floor_to_byte;
 use feedline_op_kit::vectorised;
 
@@ -46,6 +46,14 @@ pub struct Warp {
 }
 
 impl Warp {
+    /// Checks that a warp can use `filter`.
+    pub fn check_filter(filter: Interpolation) -> feedline_core::Result<()> {
+        use Interpolation::{Bicubic, Bilinear, Nearest};
+        ensure(matches!(filter, Nearest | Bilinear | Bicubic), || {
+            "interpolation must be nearest, bilinear or bicubic; the others only resize".into()
+        })
+    }
+
     /// Uses libm, since the system's functions may differ in the last bit.
     pub fn new(params: AffineParams, size: Size, filter: Interpolation, fill: [u8; 4]) -> Self {
         // Multiples of 90 degrees must come out exact.
@@ -182,7 +190,7 @@ fn run<const N: usize>(input: &[u8], size: Size, warp: &Warp, output: &mut [u8])
         Interpolation::Bilinear => {
             warp.each::<_, 32>(size, fill, output, |x, y| bilinear(input, size, x, y));
         }
-        Interpolation::Bicubic => vectorised!(|| {
+        _ => vectorised!(|| {
             warp.each::<_, 32>(
                 size,
                 fill,

@@ -8,6 +8,7 @@ use feedline_core::{Fault, Scratch};
 use feedline_op_kit::vectorised;
 use half::{bf16, f16};
 
+use crate::lookup;
 use crate::normalization::{FloatType, Layout, Normalization};
 use crate::pixmap::{PixelFormat, Pixmap};
 
@@ -23,6 +24,9 @@ pub fn instruction_set() -> &'static str {
 pub fn normalized(pixmap: &Pixmap<'_>, normalization: &Normalization, output: &mut [u8]) {
     if output.is_empty() {
         return;
+    }
+    if let Some(tables) = &normalization.tables {
+        return lookup::planes(pixmap, &tables[..pixmap.format.channels], cast_slice_mut(output));
     }
     vectorised!(|| normalized_portable(pixmap, normalization, output));
 }
@@ -104,18 +108,32 @@ fn map<I, O>(input: &[I], reversed: bool, output: &mut [O], convert: impl Fn(&I)
     }
 }
 
-/// Writes the visible pixels with `step` bytes each: the channel count, or the pixmap's own step.
+/// Writes the visible pixels with `step` bytes each: the channel count, or 4, or 3 for grey.
 pub fn pixels(pixmap: &Pixmap<'_>, step: usize, output: &mut [u8]) {
     if output.is_empty() {
         return;
     }
     match (pixmap.format.step, step) {
+        (1, 4) => pixels_of::<1, 4>(pixmap, output),
+        (1, 3) => pixels_of::<1, 3>(pixmap, output),
         (1, _) => pixels_of::<1, 1>(pixmap, output),
+        (2, 4) => pixels_of::<2, 4>(pixmap, output),
         (2, _) => pixels_of::<2, 2>(pixmap, output),
         (3, 4) => pixels_of::<3, 4>(pixmap, output),
         (3, _) => pixels_of::<3, 3>(pixmap, output),
+        (_, 1) => pixels_of::<4, 1>(pixmap, output),
+        (_, 2) => pixels_of::<4, 2>(pixmap, output),
         (_, 3) => pixels_of::<4, 3>(pixmap, output),
         _ => pixels_of::<4, 4>(pixmap, output),
+    }
+}
+
+/// Writes the visible pixels of padded RGB as packed BGR. There must be no horizontal flip.
+pub fn bgr(pixmap: &Pixmap<'_>, output: &mut [u8]) {
+    for (y, output) in output.chunks_exact_mut(3 * pixmap.size().width).enumerate() {
+        let done = shuffle::<4, 3>(pixmap.row(y), [2, 1, 0], output);
+        let pixels = &pixmap.row(y).as_chunks().0[done..];
+        map(pixels, false, &mut output.as_chunks_mut().0[done..], |&[r, g, b, _]| [b, g, r]);
     }
 }
 
@@ -124,8 +142,16 @@ fn pixels_of<const FROM: usize, const TO: usize>(pixmap: &Pixmap<'_>, output: &m
     for (y, output) in rows.enumerate() {
         let pixels = pixmap.row(y);
         let mirrored = pixmap.view.mirrored;
-        let is_plain = (FROM, TO) == (4, 3) && !mirrored;
-        let done = if is_plain { drop_padding(pixels, output.as_flattened_mut()) } else { 0 };
+        let is_plain = FROM != TO && !mirrored;
+        let done = if is_plain {
+            shuffle::<FROM, TO>(
+                pixels,
+                std::array::from_fn(|c| c % FROM),
+                output.as_flattened_mut(),
+            )
+        } else {
+            0
+        };
         let pixels = &pixels.as_chunks::<FROM>().0[done..];
         map(pixels, mirrored, &mut output[done..], |pixel| {
             std::array::from_fn(|c| pixel[c % FROM])
@@ -133,33 +159,66 @@ fn pixels_of<const FROM: usize, const TO: usize>(pixmap: &Pixmap<'_>, output: &m
     }
 }
 
-/// Packs the first pixels of a padded row, and returns how many. The compiler's code is slow here.
+/// Picks `channels` from the first pixels of a row, and returns how many. The compiler's code is slow here.
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code, reason = "it calls a function that requires SSSE3")]
-fn drop_padding(padded: &[u8], output: &mut [u8]) -> usize {
-    use std::arch::x86_64::{__m128i, _mm_setr_epi8, _mm_shuffle_epi8};
-
+fn shuffle<const FROM: usize, const TO: usize>(
+    input: &[u8],
+    channels: [usize; TO],
+    output: &mut [u8],
+) -> usize {
     #[target_feature(enable = "ssse3")]
-    fn shuffle(padded: &[u8], output: &mut [u8]) -> usize {
-        let order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
-        let groups = padded.as_chunks::<16>().0.iter().take(output.len().saturating_sub(4) / 12);
-        let count = 4 * groups.len();
-        let mut rest = output;
-        for &four in groups {
-            // Each store's last four bytes are overwritten by the next.
-            let packed = _mm_shuffle_epi8(bytemuck::cast::<_, __m128i>(four), order);
-            rest[..16].copy_from_slice(bytemuck::bytes_of(&packed));
-            rest = &mut rest[12..];
+    fn run<const FROM: usize, const TO: usize>(
+        mut input: &[u8],
+        channels: [usize; TO],
+        mut output: &mut [u8],
+    ) -> usize {
+        let order: [u8; 16] = std::array::from_fn(|at| (at / TO * FROM + channels[at % TO]) as u8);
+        let len = input.len();
+        // Each store's bytes beyond four pixels are overwritten by the next.
+        while let (Some(&from), Some(to)) =
+            (input.first_chunk::<16>(), output.first_chunk_mut::<16>())
+        {
+            let [from, order] = bytemuck::cast([from, order]);
+            *to = bytemuck::cast(std::arch::x86_64::_mm_shuffle_epi8(from, order));
+            input = &input[4 * FROM..];
+            output = &mut output[4 * TO..];
         }
-        count
+        (len - input.len()) / FROM
     }
-    // SAFETY: the CPU has SSSE3, which is all that the function requires.
-    if is_x86_feature_detected!("ssse3") { unsafe { shuffle(padded, output) } } else { 0 }
+    if is_x86_feature_detected!("ssse3") {
+        // SAFETY: the CPU has SSSE3, which is all that the function requires.
+        unsafe { run::<FROM, TO>(input, channels, output) }
+    } else {
+        0
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn drop_padding(_: &[u8], _: &mut [u8]) -> usize {
+fn shuffle<const FROM: usize, const TO: usize>(_: &[u8], _: [usize; TO], _: &mut [u8]) -> usize {
     0
+}
+
+/// Swaps the rows and columns of a block of four-byte pixels.
+#[inline(always)]
+pub fn transpose(block: [[[u8; 4]; 4]; 4]) -> [[[u8; 4]; 4]; 4] {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unsafe_code, reason = "SSE2 intrinsics")]
+    // SAFETY: these need only SSE2, which every x86-64 CPU has.
+    return bytemuck::cast(unsafe {
+        use std::arch::x86_64::*;
+        let [a, b, c, d]: [__m128i; 4] = bytemuck::cast(block);
+        let left = [_mm_unpacklo_epi32(a, b), _mm_unpacklo_epi32(c, d)];
+        let right = [_mm_unpackhi_epi32(a, b), _mm_unpackhi_epi32(c, d)];
+        [
+            _mm_unpacklo_epi64(left[0], left[1]),
+            _mm_unpackhi_epi64(left[0], left[1]),
+            _mm_unpacklo_epi64(right[0], right[1]),
+            _mm_unpackhi_epi64(right[0], right[1]),
+        ]
+    });
+    #[cfg(not(target_arch = "x86_64"))]
+    std::array::from_fn(|column| block.map(|row| row[column]))
 }
 
 /// Copies `plane`, whose elements have `size` bytes, into one channel of `output`.
@@ -188,10 +247,8 @@ pub fn materialize<'a>(pixmap: Pixmap<'a>, scratch: &mut Scratch) -> Result<Pixm
     if pixmap.is_contiguous() && pixmap.size() == pixmap.stored {
         return Ok(pixmap);
     }
-    let size = pixmap.size();
-    let mut buffer = scratch.take(size.pixels() as usize * pixmap.format.step)?;
-    pixels(&pixmap, pixmap.format.step, &mut buffer);
-    Ok(pixmap.redrawn(buffer, size, scratch))
+    let format = pixmap.format;
+    repack(pixmap, format, scratch)
 }
 
 /// The visible pixels, in mutable memory. Flips may stay deferred.
@@ -200,6 +257,15 @@ pub fn editable<'a>(pixmap: Pixmap<'a>, scratch: &mut Scratch) -> Result<Pixmap<
         return Ok(pixmap);
     }
     let format = if pixmap.format.step == 3 { PixelFormat::PADDED_RGB } else { pixmap.format };
+    repack(pixmap, format, scratch)
+}
+
+/// A copy of the visible pixels, in a `format` with the same channels.
+pub fn repack<'a>(
+    pixmap: Pixmap<'_>,
+    format: PixelFormat,
+    scratch: &mut Scratch,
+) -> Result<Pixmap<'a>, Fault> {
     let mut buffer = scratch.take(pixmap.size().pixels() as usize * format.step)?;
     pixels(&pixmap, format.step, &mut buffer);
     let copy = Pixmap::own(buffer, pixmap.size(), format);

@@ -1,11 +1,11 @@
-//! The formats that are decoded whole, each into a [`Raster`].
+//! The formats other than JPEG. Each can be decoded whole, into a [`Raster`].
 
 mod bmp;
 mod gif;
 mod png;
 mod pnm;
 mod tiff;
-mod webp;
+pub mod webp;
 
 use std::fmt::Display;
 use std::io::Cursor;
@@ -25,9 +25,6 @@ pub fn decode(file: &[u8], config: &DecodeConfig) -> Result<Raster, Fault> {
     }
     match file {
         [0x89, b'P', b'N', b'G', ..] => png::decode(file, config),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
-            webp::decode(file, config)
-        }
         [b'I', b'I', b'*' | b'+', 0, ..] | [b'M', b'M', 0, b'*' | b'+', ..] => {
             tiff::decode(file, config)
         }
@@ -42,6 +39,9 @@ pub fn decode(file: &[u8], config: &DecodeConfig) -> Result<Raster, Fault> {
 pub fn size(file: &[u8]) -> Option<Size> {
     if let Some(tags) = Directory::first(file) {
         return tiff::size(tags);
+    }
+    if webp::is_webp(file) {
+        return Some(webp::WebP::open(file).ok()?.size);
     }
     let reader = ImageReader::new(Cursor::new(file)).with_guessed_format().ok()?;
     let (width, height) = reader.into_dimensions().ok()?;

@@ -3,6 +3,7 @@
 //! All random parameters are chosen first, from the size in the file's header. So a crop is known
 //! before any pixel is decoded, and crops and flips copy nothing until the pixels are needed.
 
+pub mod edits;
 mod render;
 
 use std::any::Any;
@@ -11,9 +12,10 @@ use std::ops::Range;
 use feedline_core::{Context, CostFeatures, Fault, Kernel, OpPosition, Sink, View};
 use feedline_image_decode::DecodeConfig;
 use feedline_op_kit::BranchSelector;
-use feedline_pixels::{Edit, Normalization, Size, Viewport, defer, write};
+use feedline_pixels::{Edit, Normalization, Size, Viewport, write};
 use smallvec::SmallVec;
 
+use self::edits::defer_leading;
 use crate::boxes::{self, Corners};
 use crate::erase::Eraser;
 use crate::image_op::{Effect, ImageOp, Properties, checked_edits};
@@ -34,12 +36,6 @@ pub struct ConditionalOp {
 
 /// All edits for one sample, each with the op that produced it.
 pub type PlannedEdits<'a> = SmallVec<[(Edit, &'a Link<ConditionalOp>); 4]>;
-
-/// Records in `view` the leading edits that need no pixels, and returns how many there are.
-#[inline]
-fn defer_leading(view: &mut Viewport, planned: &PlannedEdits<'_>) -> usize {
-    planned.iter().take_while(|(edit, _)| defer(view, edit)).count()
-}
 
 #[derive(Default)]
 pub struct Chain {
@@ -219,6 +215,11 @@ impl Kernel for Chain {
             && crop.action.properties.effect == Effect::Crop
         {
             notes.push(format!("{}'s crop is pushed into the JPEG decoder", crop.name));
+        }
+        for [first, next] in self.links.array_windows() {
+            if first.name == "Resize" && next.action.properties.effect == Effect::Crop {
+                notes.push(format!("{}'s crop is pushed through {}", next.name, first.name));
+            }
         }
         let mut last_pass: Vec<&str> =
             self.links.iter().rev().take_while(is_flip).map(|link| link.name).collect();

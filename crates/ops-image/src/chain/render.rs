@@ -2,12 +2,10 @@
 
 use feedline_core::{Array, ArrayView, Context, DType, Fault, Shape, Sink, Value, View, byte_len};
 use feedline_image_decode::{Decoded, Opened};
-use feedline_pixels::{
-    ColorEdit, DeepImage, Edit, Pixmap, Size, Viewport, color, defer, is_deep, pad, resample, warp,
-    write,
-};
+use feedline_pixels::{ColorEdit, DeepImage, Edit, Pixmap, Size, Viewport, defer, is_deep, write};
 
-use super::{Chain, Link, PlannedEdits, defer_leading};
+use super::edits::{self, defer_leading};
+use super::{Chain, Link, PlannedEdits};
 
 /// Appends the edits to a list, once the image's size is known.
 pub type ChooseEdits<'a, 'c> =
@@ -121,19 +119,17 @@ impl Chain {
         planned: &mut PlannedEdits<'c>,
         cx: &mut Context,
     ) -> Result<Edited<'a>, Fault> {
-        let (mut pixmap, mut has_channel_axis, deferred) = match (input, &self.decode) {
+        let (mut pixmap, mut has_channel_axis, mut done, mut resize) = match (input, &self.decode) {
             (View::Bytes(bytes), Some(decode)) => {
                 let blame = |fault: Fault| fault.in_op(decode.name);
                 let opened = Opened::new(bytes, &decode.action).map_err(blame)?;
                 choose_edits(opened.size(), cx, planned)?;
-                let mut view = Viewport::whole(opened.size());
-                let deferred = defer_leading(&mut view, planned);
                 cx.enter(decode.position.timer);
                 let has_channel_axis = opened.has_channel_axis();
-                let decoded = opened.decode(view, cx).map_err(blame)?;
+                let (decoded, done, resize) = edits::decode(opened, planned, cx).map_err(blame)?;
                 cx.lap(decode.position.timer);
                 match decoded {
-                    Decoded::Narrow(pixmap) => (pixmap, has_channel_axis, deferred),
+                    Decoded::Narrow(pixmap) => (pixmap, has_channel_axis, done, resize),
                     Decoded::Deep(array) if planned.is_empty() && self.normalize.is_none() => {
                         let pixels = Pixels::Unchanged(Box::new(array));
                         return Ok(Edited { pixels, has_channel_axis, is_timed: true });
@@ -148,25 +144,24 @@ impl Chain {
             (View::Array(array), None) => {
                 let pixmap = Pixmap::borrow(array);
                 choose_edits(pixmap.size(), cx, planned)?;
-                (pixmap, array.shape.len() == 3, 0)
+                (pixmap, array.shape.len() == 3, 0, None)
             }
             _ => return Err(Fault::fatal("the field does not hold what its schema says")),
         };
         let mut is_timed = self.decode.is_some();
-        for (edit, link) in &planned[deferred..] {
-            if defer(&mut pixmap.view, edit) {
+        while let Some((edit, link)) = planned.get(done) {
+            if resize.is_none() && defer(&mut pixmap.view, edit) {
+                done += 1;
                 continue;
             }
             cx.enter(link.position.timer);
-            let scratch = &mut cx.scratch;
-            pixmap = match edit {
-                Edit::Pad(region) => pad::apply(pixmap, region, scratch),
-                Edit::Resize(size, filter) => resample::resize(pixmap, *size, *filter, scratch),
-                Edit::Warp(warp) => warp::apply(pixmap, warp, scratch),
-                Edit::Color(color) => color::apply(pixmap, *color, scratch),
-                _ => unreachable!("{edit:?} needs no pixels"),
+            let (edited, count) = match resize.take() {
+                Some(resize) => resize.apply(pixmap, &mut cx.scratch),
+                None => edits::apply_first(pixmap, &planned[done..], &mut cx.scratch),
             }
             .map_err(|fault| fault.in_op(link.name))?;
+            pixmap = edited;
+            done += count;
             if let Edit::Color(ColorEdit::Gray(Some(channels))) = edit {
                 has_channel_axis = *channels > 1;
             }

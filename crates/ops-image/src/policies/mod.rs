@@ -74,7 +74,7 @@ macro_rules! policies {
             $(#[doc = $doc])*
             $op() {
                 $($params)*
-                /// The filter for rotations, shears and shifts.
+                /// The filter for rotations and shears: `nearest`, `bilinear` or `bicubic`.
                 interpolation: Interpolation = Interpolation::Nearest,
                 /// The value outside the image: one number, or one per channel.
                 fill: OneOrMany<u8> = 0.into(),
@@ -95,6 +95,7 @@ macro_rules! policies {
 
         impl ImageOp for $op {
             fn check(&self) -> Result<()> {
+                feedline_pixels::Warp::check_filter(self.interpolation)?;
                 self.check_params()
             }
 

@@ -14,7 +14,7 @@ use crate::edit::{Edit, defer};
 use crate::geometry::Size;
 use crate::normalization::{Layout, Normalization};
 use crate::pixmap::{PixelFormat, Pixmap, Viewport};
-use crate::resample::{self, Interpolation};
+use crate::resample::{Interpolation, Resampling};
 use crate::{pad, warp, write};
 
 const FLOAT: PixelFormat = PixelFormat { channels: 4, step: 4 };
@@ -155,13 +155,15 @@ fn apply(
         let bytes = dtype.element(level).expect("a level is at most the type's white");
         std::array::from_fn(|at| bytes[at % bytes.len()])
     };
-    let (size, interpolated) = match *edit {
+    let interpolated = match *edit {
         Edit::Pad(mut region) => {
             region.border.fill = element(region.border.fill);
             return pad::apply(plane, &region, scratch);
         }
         Edit::Resize(size, Interpolation::Nearest) => {
-            return resample::resize(plane, size, Interpolation::Nearest, scratch);
+            let resampling = Resampling::new(plane.size(), size, Interpolation::Nearest);
+            plane.view.crop(resampling.source());
+            return resampling.apply(plane, scratch);
         }
         Edit::Warp(mut warp) if warp.filter == Interpolation::Nearest => {
             warp.fill = element(warp.fill);
@@ -169,16 +171,18 @@ fn apply(
         }
         Edit::Resize(size, filter) => {
             plane = to_floats(plane, dtype, scratch)?;
-            (size, resample::resize_floats(&plane, size, filter, scratch)?)
+            let resampling = Resampling::new(plane.size(), size, filter);
+            plane.view.crop(resampling.source());
+            resampling.apply_to_floats(plane, scratch)?
         }
         Edit::Warp(warp) => {
             plane = to_floats(plane, dtype, scratch)?;
-            (warp.size, warp::apply_to_floats(&plane, &warp, level(warp.fill) as f32, scratch)?)
+            let buffer = warp::apply_to_floats(&plane, &warp, level(warp.fill) as f32, scratch)?;
+            plane.redrawn(buffer, warp.size, scratch)
         }
         _ => unreachable!("{edit:?} is not applied to one channel"),
     };
-    plane.release(scratch);
-    from_floats(Pixmap::own(interpolated, size, FLOAT), dtype, scratch)
+    from_floats(interpolated, dtype, scratch)
 }
 
 /// The visible part of `plane` as float32, with crops and flips applied.
