@@ -10,6 +10,7 @@ export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Many tests wait for processes or servers, so there are more at once than a small machine has cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+OLDEST_PILLOW := $(VENV)/pillow-11.0.0
 SKIPPED := target/skipped-tests.txt
 data = $(if $(DATA),"$(DATA)")
 
@@ -28,9 +29,10 @@ test: lint develop
 
 # The tests marked `heavy` (slow ones, frameworks, servers, Ray, the browser, the benchmarks), those
 # that `make test` has skipped, and the property tests with four times as many examples.
-test-rest: develop $(VENV)/has-frameworks
+test-rest: develop $(VENV)/has-frameworks $(OLDEST_PILLOW)
 	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=without
 	$(PYTEST) --dist loadgroup -m 'not alone' --heavy-and=$(SKIPPED) --frameworks=with
+	PYTHONPATH=$(OLDEST_PILLOW) $(PYTEST) -n 0 tests/test_deferred_pillow.py
 
 test-all: test test-rest
 
@@ -86,6 +88,10 @@ $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	@touch $@
+
+# The oldest version that worker processes accelerate. The newest is in the `test` group.
+$(VENV)/pillow-%: | $(VENV)/ready
+	$(INSTALL) --quiet --target $@ pillow==$*
 
 # A dependency group of pyproject.toml.
 $(VENV)/has-%: pyproject.toml $(VENV)/ready

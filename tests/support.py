@@ -81,6 +81,13 @@ class Items:
         return {"n": n}
 
 
+class Computed(Items):
+    """Its items are what `visit` returns."""
+
+    def __getitem__(self, n):
+        return self.visit(n)
+
+
 def uneven(count, seed=0, failing=0.0):
     """Numbers with a random value each. Some are slow, and some fail on the first try."""
     rng = random.Random(seed)

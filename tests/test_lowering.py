@@ -194,7 +194,7 @@ def test_policies_and_erasing_are_lowered_with_their_arguments(photos, kind):
         ops.TrivialAugmentWide(11, **pillow),
         ops.AutoAugment("svhn", **pillow),
         ops.ColorJitter((0.5, 1.5), hue=(-0.1, 0.1), round_blends=True),
-        ops.Normalize(MEAN, STD),
+        ops.Normalize(MEAN, STD, scaling="divide"),
         ops.RandomErasing(0.3, value="random"),
     ]
 

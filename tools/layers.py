@@ -19,6 +19,7 @@ Graph = dict[str, set[str]]
 
 TEXT = re.compile(r"""//[^\n]*|\br(#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.DOTALL)
 TESTS = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{\n.*?^\}", re.DOTALL | re.MULTILINE)
+INLINE_MODULE = re.compile(r"^(?:pub )?mod \w+ \{\n.*?^\}", re.DOTALL | re.MULTILINE)
 USE = re.compile(r"\buse ([^;]+);")
 PATH = re.compile(r"(?<![\w$:])(?:crate|super|self)(?:::\w+)+")
 
@@ -50,6 +51,7 @@ class Crate:
                 continue
             module = module[:-1] if module[-1] in ("lib", "mod") else module
             code = TESTS.sub("", TEXT.sub("", file.read_text("utf-8")))
+            code = INLINE_MODULE.sub(lambda found: found[0].replace("super::", "self::"), code)
             used = [path for tree in USE.findall(code) for path in flatten(tree)]
             self.imports[module] = {re.split("::| as ", p)[-1]: p.split(" as ")[0] for p in used}
             self.paths[module] = [*self.imports[module].values(), *PATH.findall(USE.sub("", code))]

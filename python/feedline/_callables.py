@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline import _native
+from feedline import _native, _pillow
 from feedline._caching import version_text
 from feedline._errors import ArgumentError, Error
 from feedline._seeding import Seeder
@@ -35,6 +35,9 @@ class ItemSource:
 
     def may_be_cached(self) -> bool:
         return False
+
+    def prefetch(self, indices: list[int]) -> None:
+        """A hint that the next calls are for these items."""
 
 
 class _Running(threading.local):
@@ -80,6 +83,25 @@ def in_user_code() -> bool:
     return _running.in_user_code
 
 
+def has_used_rng() -> bool:
+    """Whether the running user code has called `rng()`."""
+    return isinstance(_running.rng, np.random.Generator)
+
+
+class RngProbe:
+    """A context for user code that is not expected to call `rng()`."""
+
+    def __enter__(self) -> "RngProbe":
+        self._outer = _running.rng, _running.in_user_code
+        _running.rng = 0
+        _running.in_user_code = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.was_used = has_used_rng()
+        _running.rng, _running.in_user_code = self._outer
+
+
 def call(
     function: Callable[[Any], Any],
     argument: Any,
@@ -93,6 +115,8 @@ def call(
         _running.rng = seed
         return function(argument)
 
+    if _pillow.pending:
+        _pillow.install_pending()
     outer = _running.rng, _running.in_user_code
     _running.in_user_code = True
     try:
@@ -190,6 +214,10 @@ class Callback:
             return self.run(sample, seed, feeds_callable)
         runner = (_runners.get(self) or [_fallback])[-1]
         return runner.run(self, sample, seed, feeds_callable)
+
+    def prefetch(self, indices: list[int]) -> None:
+        if isinstance(self.function, ItemSource):
+            self.function.prefetch(indices)
 
     def run(self, sample: dict[str, Any], seed: int | None, feeds_callable: bool) -> Any:
         """Calls the function on this thread."""

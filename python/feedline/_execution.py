@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from feedline import _batching, _caching, _callables, _device, _forking, _jax, _native
+from feedline import _batching, _caching, _callables, _device, _forking, _jax, _native, _pillow
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, log
 from feedline._processes import ProcessLauncher
@@ -34,6 +34,7 @@ class _Work:
     device_ops: int
     store: _caching.CacheHandle | None
     identities: Identities
+    accelerates: bool
 
     def native(self, *, is_remote: bool = False) -> _native.Dataset:
         native = self.dataset._native
@@ -52,6 +53,8 @@ class _Work:
     def __call__(self, parent: _native.Parent, number: int) -> None:
         native = self.native()
         _callables.seed_permanently()
+        if self.accelerates:
+            _pillow.enable()
         parent.serve_samples(native, self.buffer.receive)
 
 
@@ -68,6 +71,7 @@ class Execution:
         collate: Any,
         batch_ops: Any,
         executor: Executor,
+        native: bool,
     ) -> None:
         cluster = executor if isinstance(executor, Workers) else None
         self.buffer = ItemBuffer()
@@ -99,7 +103,7 @@ class Execution:
             identities = identify(full_dataset, store)
             self.dataset = self.dataset.cached_in(store.native)
         self._parts = user_parts(full_dataset)
-        work = _Work(full_dataset, self.buffer, len(ops), store, identities)
+        work = _Work(full_dataset, self.buffer, len(ops), store, identities, native)
         self._full_dataset = full_dataset
         self._executor = executor
         self.runs_user_code = runs_user_code(full_dataset)
@@ -112,6 +116,8 @@ class Execution:
             self.fallback_reason = (
                 _forking.fork_hazard(self._parts) if context is _forking.FORK else None
             )
+        if native and self.runs_user_code and executor in ("auto", "process"):
+            _pillow.prepare()
         self.processes = ProcessLauncher(work, self._parts, context)
         self._local_runners = contextlib.ExitStack()
         self.actors = (

@@ -125,7 +125,8 @@ def _main(offsets: dict[int, _Offset], target: Callable[..., None], args: tuple[
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    gc.freeze()  # Collecting inherited objects would copy their pages.
+    if multiprocessing.get_start_method() == "fork":
+        gc.freeze()  # Collecting inherited objects would copy their pages.
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):  # Another thread may have closed it before the fork.
             _reopen(descriptor, offset)

@@ -19,6 +19,8 @@ _MAX_ITEMS = 256
 _PROBED_ITEMS = 4
 _PROBED_DEPTH = 4
 _LEAVES = frozenset({bool, int, float, complex, str, bytes, type(None), np.ndarray, range})
+# Their code keeps no generator or file of its own, and is too large to search in every epoch.
+_KNOWN_LIBRARIES = ("torch", "torchvision", "datasets", "webdataset")
 
 Member = tuple[str, Any]
 
@@ -77,6 +79,8 @@ class _Walk:
         return _MAX_MEMBERS if any(any(probe) for probe in probes) else _PROBED_ITEMS
 
     def _of_class(self, kind: type) -> Iterator[Member]:
+        if str(kind.__module__).partition(".")[0] in (*_KNOWN_LIBRARIES, "builtins"):
+            return
         is_followed = self._is_users(kind.__module__)
         for name, member in list(vars(kind).items()):
             if is_followed or self._is_wanted(member):
@@ -96,7 +100,7 @@ class _Walk:
         yield from _attributes(function)
         if not self._is_users(function.__module__):
             return
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         for name in names:
             # A module may be imported within the function.
             member = function.__globals__.get(name, sys.modules.get(name))
@@ -115,12 +119,13 @@ class _Walk:
 
 def _package(value: Any) -> str:
     owner = value if type(value) in (types.FunctionType, types.MethodType) else type(value)
-    return str(getattr(owner, "__module__", "")).partition(".")[0]
+    package = str(getattr(owner, "__module__", "")).partition(".")[0]
+    return "" if package in _KNOWN_LIBRARIES else package
 
 
 @functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import _native
+from feedline._batched_items import BatchedItems
 from feedline._callables import ItemSource, UsageError
 from feedline._dataset import Dataset
 from feedline._errors import ArgumentError, SourceError
@@ -55,12 +56,16 @@ class GetItem(ItemSource):
         self.length = length
         self.obj = obj
         self._names = names
+        self._batched = BatchedItems(obj)
 
     def may_be_cached(self) -> bool:
         return True
 
+    def prefetch(self, indices: list[int]) -> None:
+        self._batched.prefetch(indices)
+
     def __call__(self, row: dict[str, Any]) -> Mapping[str, Any]:
-        item = self.obj[row["index"]]
+        item = self._batched.take(row["index"])
         names = self._names
         if isinstance(item, Mapping):
             return item

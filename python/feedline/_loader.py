@@ -69,6 +69,8 @@ class Loader:
             processes, whose random generators are seeded for each sample. Pass `"thread"` only if
             your code is thread-safe and takes all randomness from `fl.rng()`. `fl.ray.Workers`
             adds actors on a Ray cluster to the local threads.
+        native: Whether worker processes may accelerate your Pillow and torchvision code. The
+            results are the same.
         memory: The limit for prefetched batches, in bytes or as `"2GB"`. `"auto"` is this rank's
             share of a quarter of the available memory.
         cache: `"auto"` caches the results of the deterministic transforms in the user's cache
@@ -124,6 +126,7 @@ class Loader:
         group: Any = None,
         workers: int | Literal["auto"] = "auto",
         executor: Executor = "auto",
+        native: bool = True,
         memory: int | str = "auto",
         cache: Literal["auto"] | _caching.AutoCache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
@@ -191,7 +194,15 @@ class Loader:
         store = _caching.automatic(cache, dataset._native.len(), _memory(memory))
         resizes = _checks.flag("device_resize", device_resize)
         self._execution = execution = Execution(
-            dataset, output, device, resizes, store, collate, batch_ops, executor
+            dataset,
+            output,
+            device,
+            resizes,
+            store,
+            collate,
+            batch_ops,
+            executor,
+            _checks.flag("native", native),
         )
         options |= execution.options(options["workers"], options["timeout"])
         if isinstance(prefetch_next_epoch, str) and prefetch_next_epoch == "auto":

@@ -13,13 +13,24 @@ _TORCH_SEED_MASK = (1 << 63) - 1
 _KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
+seed_python = random.seed
+
+
+def seed_numpy(seed: int) -> None:
     # NumPy and torch would produce the same stream from the same 32 bits.
     np.random.seed(seed >> 32)
+
+
+def seed_torch(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         # torch.manual_seed takes far longer.
         torch.default_generator.manual_seed(seed & _TORCH_SEED_MASK)
+
+
+def seed_globals(seed: int) -> None:
+    seed_python(seed)
+    seed_numpy(seed)
+    seed_torch(seed)
 
 
 def branch_globals(number: int) -> None:

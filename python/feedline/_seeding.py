@@ -1,6 +1,7 @@
 """Seeds every random generator that user code uses: the global ones, and those that it holds."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -57,6 +58,20 @@ class Seeder:
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
         self._preserved: _rng.PreservedRng | None = None
+        # If set, it makes each call once the generators are seeded.
+        self.observer: Callable[[Callable[[Any], Any], Any], Any] | None = None
+
+    @property
+    def holds_generators(self) -> bool:
+        return any(owner.held for owner in self._owners.values())
+
+    @property
+    def user_objects(self) -> list[Any]:
+        return [owner.value for owner in self._owners.values()]
+
+    def search_again(self) -> bool:
+        """Returns whether any dataset or callable has gained a generator."""
+        return any([self._search(owner) for owner in self._owners.values()])
 
     def __enter__(self) -> None:
         self._preserved = _rng.PreservedRng()
@@ -72,6 +87,8 @@ class Seeder:
 
     def call(self, user_object: Any, seed: int, function: Callable[[Any], _T], argument: Any) -> _T:
         """Calls `function(argument)`. `user_object` is the dataset or callable behind it."""
+        if self.observer is not None:
+            function = functools.partial(self.observer, function)
         if (owner := self._owners.get(id(user_object))) is None:
             owner = self._owners[id(user_object)] = _Owner(user_object)
             self._search(owner)

@@ -56,7 +56,7 @@ impl Default for Context {
             scratch: Scratch::default(),
             meter: Meter::default(),
             stage: Arc::new(AtomicUsize::new(READ)),
-            seek_indexes: None,
+            seek_indexes: SeekIndexes::adopted(),
             disk_seek_indexes: None,
             files_read: None,
             table_folder: None,

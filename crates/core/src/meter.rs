@@ -1,6 +1,8 @@
 //! Each stage's time, split into CPU time and waiting time.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use feedline_sys::clock::{seconds_queued, thread_cpu_seconds};
@@ -28,6 +30,8 @@ pub struct Usage {
     pub queued: f64,
     /// The CPU seconds of worker processes.
     pub cpu_elsewhere: f64,
+    /// The seconds that user code spent in native kernels, in place of Pillow's and torchvision's.
+    pub accelerated: f64,
     /// The size of the images if they were decoded whole, as a cache stores them.
     pub decoded_bytes: u64,
 }
@@ -52,6 +56,15 @@ impl Probed {
             queued: how(self.queued, other.queued),
         }
     }
+}
+
+/// The name of an event that comes from outside. Each is leaked once, and there are only a handful.
+pub fn interned(name: &str) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = feedline_sys::lock(&NAMES);
+    let name = names.get(name).copied().unwrap_or_else(|| String::from(name).leak());
+    names.insert(name);
+    name
 }
 
 fn slot<T: Clone + Default>(by_timer: &mut Vec<T>, timer: usize) -> &mut T {
@@ -89,6 +102,7 @@ impl Meter {
         own.computed += std::mem::take(&mut other.computed);
         own.queued += std::mem::take(&mut other.queued);
         own.cpu_elsewhere += std::mem::take(&mut other.cpu_elsewhere);
+        own.accelerated += std::mem::take(&mut other.accelerated);
         own.decoded_bytes += std::mem::take(&mut other.decoded_bytes);
     }
 }

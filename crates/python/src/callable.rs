@@ -92,6 +92,14 @@ impl Callable for PythonCallable {
             .unwrap_or_else(|| Err(Fault::fatal("Python is shutting down")))
     }
 
+    fn prefetch(&self, rows: &[u64]) {
+        // The calls for the rows meet any error again, and report it for the right one.
+        Python::try_attach(|py| {
+            let callback = self.callback.bind(py).upgrade();
+            callback.map(|callback| callback.call_method1("prefetch", (rows,)).is_ok())
+        });
+    }
+
     fn serialize(&self, object: &Object) -> Option<Vec<u8>> {
         PythonObjects.flatten(object).ok()
     }

@@ -14,6 +14,7 @@ mod isolation;
 mod jobs;
 mod loader;
 mod monitor;
+mod pillow;
 mod plain;
 mod process_pool;
 mod queues;
@@ -49,6 +50,7 @@ mod _native {
         jobs::{dedup, gc, pack, reshard, verify},
         loader::Loader,
         monitor::Monitor,
+        pillow::{DeferredImage, count_event, decode_as_opencv, reset_measurements},
         plain::{pack_plain, unpack_plain},
         process_pool::WorkerProcesses,
         queues::WorkerQueues,

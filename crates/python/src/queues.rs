@@ -19,8 +19,16 @@ pub struct WorkerQueues(process::WorkerQueues);
 #[pymethods]
 impl WorkerQueues {
     #[new]
-    fn new(py: Python<'_>, workers: usize, depth: usize, in_order: bool) -> PyResult<Self> {
-        process::WorkerQueues::new(workers, depth, in_order).or_raise(py).map(Self)
+    fn new(
+        py: Python<'_>,
+        workers: usize,
+        depth: usize,
+        in_order: bool,
+        earlier: Option<&Self>,
+    ) -> PyResult<Self> {
+        process::WorkerQueues::new(workers, depth, in_order, earlier.map(|earlier| &earlier.0))
+            .or_raise(py)
+            .map(Self)
     }
 
     fn begin(&self, epoch: u64, taken: Vec<u64>, turn: usize) {

@@ -5,7 +5,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 
 use feedline::{Buffer, Fault};
-use feedline_core::{Cause, Object};
+use feedline_core::{Cause, Meter, Object};
 use feedline_executors::process::{self, Host, Items, Payload, RowOrder, Service};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
@@ -29,7 +29,9 @@ impl Parent {
         let socket = unsafe { UnixStream::from_raw_fd(socket) };
         // SAFETY: as above.
         let memory = unsafe { File::from_raw_fd(memory) };
-        py.detach(|| process::Parent::connect(socket, memory, pid)).or_raise(py).map(Self)
+        let parent = py.detach(|| process::Parent::connect(socket, memory, pid)).or_raise(py)?;
+        crate::pillow::reset_measurements();
+        Ok(Self(parent))
     }
 
     /// Loads the samples of `dataset`. `receive` is called with each row's key.
@@ -49,8 +51,8 @@ impl Parent {
         byte_array(py, self.0.allocate(len).or_raise(py)?)
     }
 
-    fn begin(&self, py: Python<'_>, row: Option<usize>) -> PyResult<()> {
-        self.0.begin(row).or_raise(py)
+    fn begin(&self, py: Python<'_>, first: usize, end: usize) -> PyResult<()> {
+        self.0.begin(first..end).or_raise(py)
     }
 }
 
@@ -143,7 +145,8 @@ impl Host for Handler {
     }
 
     /// Attaching drops the references that were released without the GIL.
-    fn settle(&self) {
+    fn settle(&self, meter: &mut Meter) {
         Python::attach(|_| ());
+        crate::pillow::take_measurements(meter);
     }
 }

@@ -65,8 +65,12 @@ pub fn tiers(caches: &[Arc<Cache>], stats: &CacheStats) -> Vec<String> {
 
 /// The sections on stage times, the slowest samples, the machine and the diagnosis.
 pub fn findings(stats: &Stats) -> Vec<(&'static str, Vec<String>)> {
-    let mut sections =
-        vec![("Time", time(stats)), ("Slowest", slowest(stats)), ("Machine", machine(stats))];
+    let mut sections = vec![
+        ("Workers", accelerated(stats)),
+        ("Time", time(stats)),
+        ("Slowest", slowest(stats)),
+        ("Machine", machine(stats)),
+    ];
     match &stats.verdict {
         Some(diagnosis) => sections.extend(diagnosis_sections(diagnosis)),
         None => sections.push((BOTTLENECK, vec!["not known until a batch is yielded".into()])),
@@ -96,6 +100,38 @@ pub fn evidence(diagnosis: &Diagnosis) -> impl Iterator<Item = String> {
         format_number(diagnosis.samples_per_second)
     );
     std::iter::once(line).chain(diagnosis.evidence.iter().cloned())
+}
+
+/// What worker processes accelerated of the user's image code, and what is left to gain.
+fn accelerated(stats: &Stats) -> Vec<String> {
+    let count = |event: &str| stats.events.get(event).copied().unwrap_or(0);
+    if count("pillow_deferral_off") > 0 {
+        return vec![
+            "Pillow is not accelerated, since this one is unknown or has been patched".into(),
+        ];
+    }
+    let events = [
+        ("pillow_files_deferred", "files were decoded, cropped and resized natively"),
+        ("pillow_files_left", "files were decoded by Pillow, for their format, mode or damage"),
+        ("pillow_resizes_native", "other images were resized natively"),
+        ("pillow_warps_native", "rotations, shears and shifts ran natively"),
+        ("opencv_files_native", "files were decoded natively for OpenCV"),
+        ("tensors_fused", "images became tensors in one pass, with any normalisation"),
+    ];
+    let counted = events.into_iter().filter(|(event, _)| count(event) > 0);
+    let mut lines: Vec<_> =
+        counted.map(|(event, what)| format!("{} {what}", count(event))).collect();
+    let share =
+        stats.accelerated_seconds / stats.stages.iter().map(|stage| stage.seconds).sum::<f64>();
+    let decoded = count("pillow_files_deferred") + count("opencv_files_native");
+    if decoded > count("pillow_files_left") && share > 0.0 && share < 1.0 {
+        lines.push(format!(
+            "native code took {} of the workers' time; a pipeline of native ops would be up to {:.1}x as fast",
+            percent(share),
+            1.0 / share
+        ));
+    }
+    lines
 }
 
 fn time(stats: &Stats) -> Vec<String> {

@@ -143,6 +143,7 @@ impl Stats {
             stages: stages.collect(),
             sample_seconds: metrics.sample_times.percentiles(),
             events: metrics.meter.events.iter().copied().collect(),
+            accelerated_seconds: metrics.meter.usage.accelerated,
             queues: QueueStats {
                 mean_busy_workers: totals.running / batches,
                 mean_ready_batches: totals.ready / batches,

@@ -60,6 +60,8 @@ pub struct Stats {
     pub tuning: TuningStats,
     /// How often each code path was taken, such as `images_decoded_in_part`.
     pub events: BTreeMap<&'static str, u64>,
+    /// The time that Python code spent in native kernels, in place of Pillow's and torchvision's.
+    pub accelerated_seconds: f64,
     /// Batch memory.
     pub memory: MemoryStats,
     /// Requests and prefetching.

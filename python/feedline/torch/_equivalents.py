@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline import ops
+from feedline._transform_names import V1
 
-V1 = "torchvision.transforms.transforms"
-V2 = "torchvision.transforms.v2"
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 
 
 class NotNative(Exception):
@@ -18,13 +17,15 @@ class NotNative(Exception):
 def _filter(transform: Any) -> Any:
     name = getattr(transform.interpolation, "value", transform.interpolation)
     name = _PILLOW_FILTERS.get(name, name)
-    if name not in ("nearest", "nearest-exact", "bilinear", "bicubic"):
+    if name not in ("nearest", "nearest-exact", "bilinear", "bicubic", "lanczos", "box"):
         raise NotNative(f"{name} interpolation is not native")
     return name
 
 
 def _resizing_filter(transform: Any, form: str) -> Any:
     name = _filter(transform)
+    if form != "pil" and name in ("lanczos", "box"):
+        raise NotNative(f"on tensors, {name} is not native")
     if form != "pil" and name == "nearest":
         raise NotNative("on tensors, only nearest-exact is native")
     if form != "pil" and name != "nearest-exact" and transform.antialias is not True:

@@ -1,7 +1,10 @@
 """Calls a dataset and its collate_fn, in a worker or on the training thread."""
 
 import contextlib
+import functools
+import inspect
 import itertools
+import operator
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -52,6 +55,17 @@ def annotate(error: BaseException, subject: str) -> None:
         error.add_note(f"It was raised {subject}")
 
 
+def annotate_item_error(error: Exception, key: Any) -> None:
+    if not hasattr(error, "dataset_index"):
+        with contextlib.suppress(Exception):  # Some exceptions are frozen.
+            error.dataset_index = key  # type: ignore[attr-defined]
+            annotate(error, f"at dataset index {reprlib.repr(key)}")
+
+
+def collate_seed(first_seed: int) -> int:
+    return (first_seed * 0x9E3779B97F4A7C15 + 1) & _MASK
+
+
 class Fetcher:
     def __init__(
         self,
@@ -63,16 +77,20 @@ class Fetcher:
     ) -> None:
         self._dataset = dataset
         self._collate_fn = collate_fn
-        self._whole = not batched or takes_batches(dataset)
-        self._get: Callable[[Any, int], Any] = lambda key, _: dataset[key]
-        if batched and self._whole:
-            self._get = lambda keys, _: dataset.__getitems__(keys)
-        elif isinstance(dataset, Dataset):
-            ours = cached_in(dataset, cache) if cache and batched else dataset
-            self._get = lambda key, seed: ours.sample(key, seed)
-        elif native and (lowering := _lowering.lower(dataset)).ops:
+        self.takes_batches = batched and takes_batches(dataset)
+        self._whole = not batched or self.takes_batches
+        # The dataset's own method, unless native ops load its items, which take their seed.
+        self.plain_get: Callable[[Any], Any] | None = None
+        self._get: Callable[[Any, int], Any]
+        if not self.takes_batches and isinstance(dataset, Dataset):
+            self._get = (cached_in(dataset, cache) if cache and batched else dataset).sample
+        elif not self.takes_batches and native and (lowering := _lowering.lower(dataset)).ops:
             self._get = _lowering.Getter(lowering, cache)
-        self._seeder = Seeder()
+        else:
+            get = dataset.__getitems__ if self.takes_batches else _getter(dataset)
+            self.plain_get = get
+            self._get = lambda key, _: get(key)
+        self.seeder = Seeder()
         self.has_default_collate = collate_fn is default_collate
 
     def item(self, key: Any, seed: int) -> Any:
@@ -80,30 +98,40 @@ class Fetcher:
             return NoSample
         try:
             return _callables.call(
-                lambda key: self._get(key, seed), key, seed, self._dataset, self._seeder
+                lambda key: self._get(key, seed), key, seed, self._dataset, self.seeder
             )
         except Exception as error:
-            if not hasattr(error, "dataset_index"):
-                with contextlib.suppress(Exception):  # Some exceptions are frozen.
-                    error.dataset_index = key  # type: ignore[attr-defined]
-                    annotate(error, f"at dataset index {reprlib.repr(key)}")
+            annotate_item_error(error, key)
             raise
 
-    def collate(self, items: list[Any], keys: list[Any], first_seed: int) -> Any:
-        seed = (first_seed * 0x9E3779B97F4A7C15 + 1) & _MASK
+    def collate(self, items: list[Any], keys: list[Any], first_seed: int | None) -> Any:
+        """Without a seed, the caller has taken care of the generators."""
         samples = items[0] if self._whole else [] if items[0] is NoSample else items
         try:
-            return _callables.call(self._collate_fn, samples, seed, self._collate_fn, self._seeder)
+            if first_seed is None:
+                return self._collate_fn(samples)
+            seed = collate_seed(first_seed)
+            return _callables.call(self._collate_fn, samples, seed, self._collate_fn, self.seeder)
         except Exception as error:
             annotate_collate_error(error, samples, keys[0] if self._whole else keys)
             raise
 
     def batch(self, keys: list[Any], seeds: list[int]) -> Any:
         """Loads a whole batch on the training thread, and restores that thread's generators."""
-        with self._seeder:
+        with self.seeder:
             # Not `map`, which would take a dataset's StopIteration for its own end.
             items = [self.item(key, seed) for key, seed in zip(keys, seeds, strict=True)]
             return self.collate(items, keys, seeds[0])
+
+
+def _getter(dataset: Any) -> Callable[[Any], Any]:
+    """Like `dataset[key]`. A plain method is bound once, which makes each call faster."""
+    method = inspect.getattr_static(type(dataset), "__getitem__", None)
+    return (
+        method.__get__(dataset)
+        if inspect.isfunction(method)
+        else functools.partial(operator.getitem, dataset)
+    )
 
 
 def annotate_collate_error(error: Exception, samples: Any, keys: Any = None) -> None:

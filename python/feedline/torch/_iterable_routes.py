@@ -16,9 +16,12 @@ from feedline.torch._worker import launcher_for
 
 
 class IterableProcessRoute(Route):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, earlier: Route | None) -> None:
         super().__init__(config)
-        self._queues = _native.WorkerQueues(config.workers, config.prefetch_factor, config.in_order)
+        inherited = earlier._queues if isinstance(earlier, IterableProcessRoute) else None
+        self._queues: _native.WorkerQueues = _native.WorkerQueues(
+            config.workers, config.prefetch_factor, config.in_order, inherited
+        )
         self._processes: ProcessLauncher | None = None
         self._may_warn = config.workers > 1
         # Hugging Face's iterables use their generators only to shuffle.

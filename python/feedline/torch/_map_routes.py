@@ -169,10 +169,17 @@ class ProcessRoute(ScheduledRoute):
         if self._processes is not None:
             self._processes.notify(reports, pool)
 
+    def _indices(self, step: Step) -> list[int] | None:
+        """The step's samples, unless their keys must be pickled."""
+        keys = step.keys[0] if self._whole and self.config.batched else step.keys
+        return keys if type(keys) is list and are_indices(keys) and max(keys) < ENDLESS else None
+
     def _push(self, step: Step) -> None:
         seeds = self.sampling.seeds(step)
-        if _are_plain_indices(step.keys):
-            self._feed.push(step.position, step.keys, [], self._whole, seeds)
+        if (indices := self._indices(step)) is not None:
+            # One call may load all of them. The engine still counts each as a sample.
+            seeds *= len(indices) // len(seeds)
+            self._feed.push(step.position, indices, [], self._whole, seeds)
         else:
             positions = list(range(step.position, step.position + len(step.keys)))
             keys = [_pickling.dump_object(key) for key in step.keys]
@@ -186,7 +193,9 @@ class ProcessRoute(ScheduledRoute):
         if loaded.__cause__ is not None:
             raise loaded.__cause__
         key = loaded.index
-        if not _are_plain_indices(step.keys):
+        if self._whole:
+            key = step.keys[0]
+        elif self._indices(step) is None:
             key = step.keys[loaded.index - step.position]
         reason = loaded._reason or loaded
         where = f"dataset index {reprlib.repr(key)}"
@@ -206,10 +215,6 @@ def exited(error: BaseException) -> BaseException:
     failure = WorkerError(f"the dataset raised {error!r} in a worker process")
     failure.__cause__ = error
     return failure
-
-
-def _are_plain_indices(keys: list[Any]) -> bool:
-    return are_indices(keys) and max(keys) < ENDLESS
 
 
 class _Named:

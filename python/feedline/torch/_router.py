@@ -88,7 +88,7 @@ class Router:
             if isinstance(spare, IterableProcessRoute) and config.persistent:
                 return spare
             if config.workers:
-                return IterableProcessRoute(config)
+                return IterableProcessRoute(config, spare)
             return MainThreadIterableRoute(config)
         if self.extent == "whole" and is_plain_tensors(lowering.base):
             return MainThreadRoute(config, tensors=lowering)

@@ -11,8 +11,10 @@ from feedline._errors import explain_line
 from feedline.torch import _fetching
 from feedline.torch._config import Config
 from feedline.torch._fetching import Batches, Fetcher
+from feedline.torch._lazy_seeding import LazySeeding
 from feedline.torch._lowering import Lowering
 from feedline.torch._position import Position
+from feedline.torch._quick_collate import in_place_of
 from feedline.torch._sampling import SamplerPass, Step
 
 
@@ -108,21 +110,26 @@ class MainThreadRoute(Route):
         super().begin(position)
         config = self.config
         self._due: Step | None = None
+        collate_fn = in_place_of(config.collate_fn) if config.native else config.collate_fn
         self._fetcher = Fetcher(
-            config.dataset, config.collate_fn, config.batched, config.native, config.cache
+            config.dataset, collate_fn, config.batched, config.native, config.cache
         )
+        get = self._fetcher.plain_get
+        self._lazy = LazySeeding(self._fetcher, get) if get and config.native else None
 
     def take(self) -> BatchResult | None:
         if (step := self._due or self.sampling.pull()) is None:
             return None
         self._due = step  # After an interrupt, the same step is loaded again.
         samples = count(self.config, step.keys, self._whole)
-        result = capture_result(step.number, samples, lambda: self._load(step))
+        result = capture_result(step.number, samples, lambda: self._load(step, samples))
         self._due = None
         return result
 
-    def _load(self, step: Step) -> Any:
+    def _load(self, step: Step, samples: int) -> Any:
         if self._tensors is None or (rows := self._tensors.base_indices(step.keys)) is None:
+            if self._lazy is not None:
+                return self._lazy.batch(step.keys, lambda: self.sampling.seeds(step), samples)
             return self._fetcher.batch(step.keys, self.sampling.seeds(step))
         indices = torch.tensor(rows, device="cpu")
         tensors = self._tensors.base.tensors

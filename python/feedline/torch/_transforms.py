@@ -8,7 +8,8 @@ import torch
 
 from feedline import ops
 from feedline._errors import ArgumentError
-from feedline.torch._equivalents import EQUIVALENTS, V1, V2, NotNative
+from feedline._transform_names import V2, is_v1, standard_name
+from feedline.torch._equivalents import EQUIVALENTS, NotNative
 
 
 @dataclasses.dataclass
@@ -17,6 +18,7 @@ class Prefix:
 
     on_pixels: list[ops.Op] = dataclasses.field(default_factory=list)
     form: Literal["pil", "uint8", "scaled", "normalized"] = "pil"
+    scaling: Literal["divide", "multiply"] = "divide"
     normalize: ops.Op | None = None
     after_normalize: list[ops.Op] = dataclasses.field(default_factory=list)
     # Whether the tensor is a `tv_tensors.Image`.
@@ -47,24 +49,8 @@ def lower(transform: Any) -> Prefix:
     return prefix
 
 
-def _is_v1(kind: type) -> bool:
-    return kind.__module__ in (V1, "torchvision.transforms.autoaugment")
-
-
-def _standard_name(transform: Any) -> str | None:
-    """The class name of an unmodified torchvision or torch transform, and otherwise None."""
-    kind = type(transform)
-    is_standard = _is_v1(kind) or kind.__module__.startswith(V2)
-    if not (is_standard or kind in (torch.nn.Sequential, torch.nn.Identity)):
-        return None
-    attributes = vars(transform)
-    has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    is_patched = any(callable(getattr(kind, name, None)) for name in attributes)
-    return None if has_hooks or is_patched else kind.__name__
-
-
 def _flatten(transform: Any) -> Iterator[Any]:
-    name = _standard_name(transform)
+    name = standard_name(transform)
     if name in ("Compose", "Sequential"):
         for inner in transform.transforms if name == "Compose" else transform:
             yield from _flatten(inner)
@@ -78,7 +64,7 @@ def equivalents(
     """The ops for a transform that is `known`, or that only chooses among those."""
 
     def one(current: Any) -> ops.Op:
-        name = _standard_name(current)
+        name = standard_name(current)
         if name in known:
             return known[name](current, form)
         if name not in ("RandomApply", "RandomChoice"):
@@ -96,13 +82,14 @@ def equivalents(
 
 def _add(prefix: Prefix, transform: Any) -> None:
     """Changes `prefix` only if it raises nothing."""
-    name = _standard_name(transform)
-    is_v1 = _is_v1(type(transform))
+    name = standard_name(transform)
+    is_old = is_v1(type(transform))
+    name = "ToTensor" if name == "MaybeToTensor" and prefix.form == "pil" else name
     if name is None and any(
-        _is_v1(kind) or V2 in kind.__module__ for kind in type(transform).__mro__
+        is_v1(kind) or V2 in kind.__module__ for kind in type(transform).__mro__
     ):
         raise NotNative("it is a subclass of torchvision's transform, or has been changed")
-    if is_v1 and prefix.is_tagged:
+    if is_old and prefix.is_tagged:
         raise NotNative("it is a v1 transform after ToImage")
     if name == "ToTensor" and torch.get_default_dtype() != torch.float32:
         raise NotNative("torch's default type is not float32")
@@ -125,10 +112,11 @@ def _add(prefix: Prefix, transform: Any) -> None:
             if not (transform.dtype == torch.float32 and getattr(transform, "scale", True)):
                 raise NotNative("only scaling to float32 is native")
             prefix.form = "scaled"
+            prefix.scaling = "divide" if is_old else "multiply"
     elif name == "Normalize" and prefix.form == "scaled":
-        prefix.normalize = ops.Normalize(transform.mean, transform.std)
+        prefix.normalize = ops.Normalize(transform.mean, transform.std, scaling=prefix.scaling)
         prefix.form = "normalized"
     else:
         raise NotNative("it has no native equivalent")
     if prefix.form == "scaled":
-        prefix.normalize = ops.Normalize(0, 1)
+        prefix.normalize = ops.Normalize(0, 1, scaling=prefix.scaling)

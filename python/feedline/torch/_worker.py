@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker
 
-from feedline import _native, _rng
+from feedline import _native, _pillow, _rng
 from feedline._caching import CacheHandle
 from feedline._pickling import Part, pack, unpack
 from feedline._processes import ProcessLauncher
@@ -47,6 +47,8 @@ class Work:
         worker._worker_info = info(
             id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
         )
+        if self.native:
+            _pillow.enable()
         stacker = Stacker(parent)
         stacker.install()
         handler: object
@@ -71,6 +73,8 @@ class Work:
 
 def launcher_for(config: Config, position: Position) -> ProcessLauncher:
     """The launcher of the worker processes for a pass."""
+    if config.native:
+        _pillow.prepare()
     names = [field.name for field in dataclasses.fields(Work) if field.name != "base_seed"]
     fields = {name: getattr(config, name) for name in names}
     work = Work(**fields, base_seed=position.base_seed or 0)
@@ -118,14 +122,18 @@ class _Map:
         begin = self._parent.begin
         items = []
         keys = [index if key is None else pickle.loads(key) for index, key, _, _ in rows]
-        for at, (_, _, seed, parts) in enumerate(rows):
+        if fetcher.takes_batches:
+            keys = [keys] if rows[0][1] is None else keys
+            begin(0, len(rows))
+            items.append(fetcher.item(keys[0], rows[0][2]))
+        for at, (_, _, seed, parts) in enumerate([] if fetcher.takes_batches else rows):
             if parts is not None:
                 with contextlib.suppress(Exception):
                     items.append(unpack(parts))
             if len(items) == at:
-                begin(at)
+                begin(at, at + 1)
                 items.append(fetcher.item(keys[at], seed))
-        begin(None)
+        begin(0, 0)
         # Another collate_fn may change the stack in place and then read the samples.
         with self._stacker.sharing(columns if fetcher.has_default_collate else ()):
             return _pack_batch(fetcher.collate(items, keys, rows[0][2]))
@@ -181,6 +189,7 @@ class _Stream:
         return _pack_batch((batch, size, _WatchedInfo.was_asked, first))
 
     def _advance(self) -> tuple[Any, int]:
+        _pillow.install_pending()
         self._number += 1
         if self._batches is None:
             work = self._work

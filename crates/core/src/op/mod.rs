@@ -39,6 +39,12 @@ pub trait Op: fmt::Debug + Send + Sync {
     /// been sent to another machine or a device.
     fn widens(&self) -> bool;
 
+    /// The name of a later op, if its results change unless the two are fused. No automatic cache
+    /// is put between them.
+    fn fuses_until(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The random geometric ops within it: each one's name, and its `field` if that is a single
     /// name. `is_gated` means that the op itself is only applied at random.
     fn random_moves(&self, is_gated: bool) -> Vec<(&'static str, Option<String>)>;
@@ -203,6 +209,10 @@ pub trait Callable: Send + Sync {
     fn is_source(&self) -> bool {
         false
     }
+
+    /// For a source of items: a hint that the next calls are for these `rows`, in this order.
+    #[doc(hidden)]
+    fn prefetch(&self, _rows: &[u64]) {}
 
     /// Serialises an opaque object in its results, for comparisons. `None` if that is impossible.
     #[doc(hidden)]

@@ -40,12 +40,13 @@ pub struct PoolCounts {
 }
 
 impl Pool {
-    /// An empty pool, which allocates from `arena` if there is one.
-    pub fn new(arena: Option<Arc<Arena>>) -> Arc<Self> {
+    /// An empty pool. For worker processes, it has an arena to allocate from and their seek indexes.
+    pub fn new(shared: Option<(Arc<Arena>, Arc<SeekIndexes>)>) -> Arc<Self> {
+        let (arena, seek_indexes) = shared.unzip();
         Arc::new(Self {
             state: Mutex::default(),
             process: std::process::id(),
-            seek_indexes: Arc::default(),
+            seek_indexes: seek_indexes.unwrap_or_default(),
             arena,
         })
     }

@@ -87,6 +87,19 @@ impl Pipeline {
         program.run_deferred(row, cx, batch_slot)
     }
 
+    /// Tells each source of items which of them are loaded next, so that it can fetch them at once.
+    pub fn prefetch_items(&self, rows: impl Iterator<Item = Located> + Clone, cx: &mut Context) {
+        for (branch, program) in self.programs.iter().enumerate() {
+            let source =
+                program.whole.callables.first().filter(|first| first.callable().is_source());
+            if let Some(source) = source.filter(|_| !program.has_cache()) {
+                let own = rows.clone().filter(|at| at.branch == branch);
+                source.callable().prefetch(&own.map(|at| at.row).collect::<Vec<_>>());
+                cx.lap(source.place.timer);
+            }
+        }
+    }
+
     /// The first half of `load`: reads the values of `row`, and returns its key for caches.
     pub fn read(&self, at: Located, cx: &mut Context, row: &mut Row) -> Result<RowKey, Fault> {
         let program = &self.programs[at.branch];

@@ -105,6 +105,9 @@ pub trait ProcessPool: Any + Send + Sync {
     /// The shared memory that batches must be allocated in.
     fn arena(&self) -> &Arc<Arena>;
 
+    /// The JPEG seek indexes that the processes share, and pass on to their successors.
+    fn seek_indexes(&self) -> &Arc<feedline_core::SeekIndexes>;
+
     /// The executor for the thread of worker `number`.
     fn executor(
         self: Arc<Self>,

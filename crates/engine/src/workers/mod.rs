@@ -84,7 +84,8 @@ impl State {
             move |index, rng_root| data.pipeline.features(data.locate(index), rng_root, &mut cx);
         let Settings { limits, policy, .. } = settings;
         let layout = Layout::declared(dataset.schema());
-        let pool = Pool::new(processes.map(|pool| pool.arena().clone()));
+        let pool =
+            Pool::new(processes.map(|pool| (pool.arena().clone(), pool.seek_indexes().clone())));
         Self {
             scheduler: Scheduler::new(limits, policy, layout, pool, Box::new(estimate)),
             threads: threads::Threads { peak: limits.workers, ..Default::default() },

@@ -82,8 +82,9 @@ impl Link {
         Self { channel: Channel::new(socket), process, arena, progress, lent: Vec::new() }
     }
 
-    pub fn welcome(&self) -> Request {
-        Request::Welcome(self.arena.mapping.offset(self.progress.address()).unwrap_or_default())
+    pub fn welcome(&self, seek_indexes: Option<u64>) -> Request {
+        let progress = self.arena.mapping.offset(self.progress.address()).unwrap_or_default();
+        Request::Welcome(progress, seek_indexes)
     }
 
     pub fn sight(&self) -> Observation {

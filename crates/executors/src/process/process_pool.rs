@@ -3,7 +3,7 @@
 use std::net::Shutdown;
 use std::sync::Arc;
 
-use feedline_core::lock;
+use feedline_core::{SeekIndexes, lock};
 use feedline_engine::workers::{Executor, Heartbeat, ProcessPool, Shared};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
@@ -16,6 +16,10 @@ impl ProcessPool for WorkerProcesses {
         &self.arena
     }
 
+    fn seek_indexes(&self) -> &Arc<SeekIndexes> {
+        &self.seek_indexes
+    }
+
     fn vacancies(&self) -> Vec<usize> {
         let state = lock(&self.state);
         let is_vacant = |&number: &usize| !state.dismissed && state.slots[number].is_none();
@@ -25,7 +29,7 @@ impl ProcessPool for WorkerProcesses {
     fn successor(&self) -> Arc<dyn ProcessPool> {
         let workers = self.len();
         let deaths = lock(&self.state).deaths;
-        let next = Self::new(workers, self.arena.clone());
+        let next = Self::new(workers, self.arena.clone(), self.seek_indexes.clone());
         lock(&next.state).deaths = deaths;
         next
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use feedline_core::Fault;
+use feedline_core::{Fault, lock};
 use feedline_dataset::batch::BatchSlot;
 use feedline_engine::workers::{
     MAX_TICK, PoolEvent, ProcessPool, Reminder, SLOW_START, timeout_reason,
@@ -90,6 +90,11 @@ impl Proxy {
         self.process_pool.arena()
     }
 
+    /// Whether no sample can time out, and no worker has died, so that no row need be blamed.
+    pub fn is_unwatched(&self) -> bool {
+        self.timeout.is_none() && lock(&self.process_pool.state).deaths == 0
+    }
+
     pub fn is_connected(&self) -> bool {
         self.link.is_some()
     }
@@ -111,7 +116,8 @@ impl Proxy {
             let started = Instant::now();
             let mut reminder = Reminder::default();
             let name = self.name(&link);
-            let greeting = link.ask(&link.welcome(), None, &mut |_| {
+            let welcome = link.welcome(self.process_pool.seek_indexes.token());
+            let greeting = link.ask(&welcome, None, &mut |_| {
                 if reminder.is_due(started.elapsed().as_secs_f64(), SLOW_START) {
                     (self.notify)(PoolEvent::Report(format!(
                         "{name} has still not finished starting"

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
-use feedline_core::{Fault, Result, Value, lock, machine};
+use feedline_core::{Fault, Result, SeekIndexes, Value, lock, machine};
 use feedline_engine::workers::{PoolEvent, ProcessPool, Reminder, spawn};
 use feedline_sys::Arena;
 use feedline_telemetry::ProcessStats;
@@ -66,8 +66,18 @@ struct Queue {
 }
 
 impl WorkerQueues {
-    pub fn new(workers: usize, depth: usize, in_order: bool) -> Result<Self> {
-        let process_pool = WorkerProcesses::new(workers, Arena::new(machine::default_memory())?);
+    /// The workers inherit the seek indexes of `earlier` ones.
+    pub fn new(
+        workers: usize,
+        depth: usize,
+        in_order: bool,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
+        let inherited = earlier.map(|earlier| earlier.process_pool().seek_indexes.clone());
+        let seek_indexes = inherited.unwrap_or_else(|| SeekIndexes::shared().into());
+        seek_indexes.set_room(machine::default_memory() / 2);
+        let process_pool =
+            WorkerProcesses::new(workers, Arena::new(machine::default_memory())?, seek_indexes);
         let state = Mutex::default();
         let shared = Shared { process_pool, depth, in_order, state, changed: Condvar::new() };
         let queues = Self(Arc::new(shared));

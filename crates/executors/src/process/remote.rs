@@ -153,12 +153,13 @@ impl Remote {
         if indices.is_empty() {
             return;
         }
+        let may_batch = self.proxy.is_unwatched();
         let request = |_: &mut Link, batch_slot: Option<&mut BatchSlot<'_>>| {
             let may_ask =
                 batch_slot.as_ref().is_some_and(|batch_slot| batch_slot.may_be_asked_for());
             let chunk = batch_slot.filter(|_| !may_ask).and_then(BatchSlot::chunk);
             let batch_slots = chunk.map(|chunk| batch_slots(&arena, chunk, first));
-            Request::Load { rows, batch_slots, may_ask }
+            Request::Load { rows, batch_slots, may_ask, may_batch }
         };
         match self.ask(order.attempt, indices, request, Some(batch_slot), cx) {
             Ok(Answer { loaded, fault, .. }) => {

@@ -3,14 +3,15 @@
 use std::borrow::Borrow;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use feedline_core::{
-    Array, Buffer, COLLATE, Cause, Context, Error, Fault, Object, READ, Result, Value, catch_panic,
-    lock,
+    Array, Buffer, COLLATE, Cause, Context, Error, Fault, Meter, Object, READ, Result, SeekIndexes,
+    Value, catch_panic, lock,
 };
 use feedline_dataset::Dataset;
 use feedline_dataset::batch::{Assembly, BatchSlot, Cells, Chunk, Claims, ColumnLayout, Layout};
@@ -38,8 +39,8 @@ pub trait Host: Sync {
     fn encode_cause(&self, cause: &Cause) -> Option<Vec<u8>>;
     /// Takes the key that was listed for the sample at `index`, which is loaded next.
     fn receive(&self, index: u64, key: &[u8]) -> Result<(), Fault>;
-    /// Frees the values that have been dropped.
-    fn settle(&self);
+    /// Frees the values that have been dropped, and adds what it has measured to `meter`.
+    fn settle(&self, meter: &mut Meter);
 }
 
 /// User code that loads samples and collates them, whatever they are.
@@ -78,7 +79,7 @@ pub struct Parent {
 /// The times of the rows that user code makes while it collates.
 #[derive(Default)]
 struct Laps {
-    running: Option<(usize, Instant)>,
+    running: Option<(Range<usize>, Instant)>,
     total: Duration,
     slow: Vec<(usize, Duration)>,
 }
@@ -113,9 +114,10 @@ impl Parent {
         let dismissed = dismissed.map_err(|error| Error::Resources(error.to_string()))?;
         let mut channel = Channel::new(socket);
         let mapping = Arc::new(Mapping::of(memory));
-        let Ok(Request::Welcome(offset)) = channel.receive(&mut || Ok(())) else {
+        let Ok(Request::Welcome(offset, seek_indexes)) = channel.receive(&mut || Ok(())) else {
             return Err(gone());
         };
+        seek_indexes.inspect(|&token| SeekIndexes::adopt(parent as u32, token));
         let address = mapping.address(offset, size_of::<Progress>())?.expose_provenance();
         let progress = Arc::new(Shown { address, _mapping: mapping.clone() });
         Ok(Self {
@@ -148,7 +150,7 @@ impl Parent {
                 Failure { reason, op, cause, bad_data }
             });
             cx.end_probe();
-            host.settle();
+            host.settle(&mut cx.meter);
             let mut views = lock(&self.views);
             views.retain(|(_, view)| view.strong_count() > 0);
             report.held = views.iter().map(|&(offset, _)| offset).collect();
@@ -169,16 +171,21 @@ impl Parent {
         }
     }
 
-    /// While collating, says that user code starts to load `row`, or with `None` to collate.
-    pub fn begin(&self, row: Option<usize>) -> Result<()> {
+    /// While collating, says that user code starts to load `rows` in one call, or with none to collate.
+    pub fn begin(&self, rows: Range<usize>) -> Result<()> {
         let mut laps = lock(&self.laps);
         let now = Instant::now();
-        if let Some((row, since)) = std::mem::replace(&mut laps.running, row.zip(Some(now))) {
-            let time = now - since;
-            laps.total += time;
-            laps.slow.extend((time.as_secs_f64() >= MIN_NOTABLE).then_some((row, time)));
+        let first = rows.clone().next();
+        if let Some((rows, since)) =
+            std::mem::replace(&mut laps.running, first.map(|_| (rows, now)))
+        {
+            let each = (now - since) / rows.len() as u32;
+            laps.total += now - since;
+            if each.as_secs_f64() >= MIN_NOTABLE {
+                laps.slow.extend(rows.map(|row| (row, each)));
+            }
         }
-        self.show(row)
+        self.show(first)
     }
 
     fn show(&self, row: Option<usize>) -> Result<()> {
@@ -203,8 +210,17 @@ impl Parent {
         report: &mut Report,
     ) -> Result<(), Fault> {
         let (payload, timer) = match (request, service) {
-            (Request::Load { rows, batch_slots, may_ask }, _) => {
+            (Request::Load { rows, batch_slots, may_ask, may_batch }, _) => {
                 let count = rows.len();
+                let started = cx.last_lap();
+                if let Service::Samples(dataset) = service
+                    && may_batch
+                    && count > 1
+                {
+                    let rows = rows.iter().map(|row| dataset.locate(row.index));
+                    dataset.pipeline.prefetch_items(rows, cx);
+                }
+                let share = (cx.last_lap() - started) / count as u32;
                 let mut ask = || match self.ask(&Reply::RequestSlot) {
                     Ok(Request::Placed(batch_slots)) => self.chunk(batch_slots?, count).ok(),
                     _ => None,
@@ -221,7 +237,7 @@ impl Parent {
                     let cells =
                         self.encode(load(order, service, host, &mut batch_slot, cx)?, host)?;
                     cx.lap(COLLATE);
-                    report.loaded.push((cx.last_lap() - started, cells));
+                    report.loaded.push((share + (cx.last_lap() - started), cells));
                 }
                 return Ok(());
             }

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use feedline_core::lock;
+use feedline_core::{SeekIndexes, lock};
 use feedline_engine::workers::{ProcessPool, StartProcesses};
 use feedline_sys::Arena;
 use feedline_sys::process::Process;
@@ -13,6 +13,7 @@ use feedline_sys::process::Process;
 /// One generation of worker processes.
 pub struct WorkerProcesses {
     pub(super) arena: Arc<Arena>,
+    pub(super) seek_indexes: Arc<SeekIndexes>,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
     pub(super) process: u32,
@@ -34,17 +35,28 @@ pub(super) struct ProcessSlot {
 
 impl WorkerProcesses {
     /// What a loader's options need in order to use worker processes.
-    pub const START: StartProcesses = |workers, arena| Self::new(workers, arena);
+    pub const START: StartProcesses =
+        |workers, arena| Self::new(workers, arena, SeekIndexes::shared().into());
 
     /// The pool that `START` has created.
     pub fn of(pool: &Arc<dyn ProcessPool>) -> Option<Arc<Self>> {
         (pool.clone() as Arc<dyn std::any::Any + Send + Sync>).downcast().ok()
     }
 
-    pub(crate) fn new(workers: usize, arena: Arc<Arena>) -> Arc<Self> {
+    pub(crate) fn new(
+        workers: usize,
+        arena: Arc<Arena>,
+        seek_indexes: Arc<SeekIndexes>,
+    ) -> Arc<Self> {
         let slots = (0..workers).map(|_| None).collect();
         let state = Mutex::new(State { slots, deaths: 0, dismissed: false });
-        Arc::new(Self { arena, state, changed: Condvar::new(), process: std::process::id() })
+        Arc::new(Self {
+            arena,
+            seek_indexes,
+            state,
+            changed: Condvar::new(),
+            process: std::process::id(),
+        })
     }
 
     pub(crate) fn len(&self) -> usize {

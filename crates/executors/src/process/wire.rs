@@ -1,14 +1,13 @@
 //! The messages between a parent and its worker. They take turns, and are the same build.
 
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use feedline_core::meter::Usage;
-use feedline_core::{Array, Buffer, DType, Meter, Value, lock};
+use feedline_core::meter::{Usage, interned};
+use feedline_core::{Array, Buffer, DType, Meter, Value};
 use feedline_dataset::pipeline::RowKey;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -100,13 +99,15 @@ impl Plain {
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// The first message, with the offset of the worker's `Progress`.
-    Welcome(u64),
+    /// The first message, with the offset of the worker's `Progress` and the token of the seek indexes.
+    Welcome(u64, Option<u64>),
     /// Loads rows until one fails.
     Load {
         rows: Vec<RowOrder>,
         batch_slots: Option<BatchSlots>,
         may_ask: bool,
+        /// Whether user code may fetch all rows at once. A crash or a hang then has no single row.
+        may_batch: bool,
     },
     /// Collates rows. One without parts is loaded first.
     Collate {
@@ -155,18 +156,9 @@ impl From<Meter> for Metrics {
 
 impl From<Metrics> for Meter {
     fn from(Metrics(spent, events, usage): Metrics) -> Self {
-        let events = events.into_iter().map(|(name, count)| (interned(name), count)).collect();
+        let events = events.into_iter().map(|(name, count)| (interned(&name), count)).collect();
         Self { spent, events, usage }
     }
-}
-
-/// Leaks each name once, which is fine since event names are a handful of constants.
-fn interned(name: String) -> &'static str {
-    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let mut names = lock(&NAMES);
-    let name = names.get(&*name).copied().unwrap_or_else(|| name.leak());
-    names.insert(name);
-    name
 }
 
 #[derive(Serialize, Deserialize)]

@@ -94,7 +94,11 @@ impl AutoCache {
                 CachePoint::new(cache, &*branch.source, &branch.edits[..len], share, false)?;
             Some((len, point))
         };
-        let lens = first.into_iter().chain(after_transforms).take_while(allowed);
+        let lens = first
+            .into_iter()
+            .chain(after_transforms)
+            .take_while(allowed)
+            .filter(|&len| !splits_fused_ops(&branch.edits[..len]));
         let cache_points = lens.filter_map(point).collect();
         let end =
             refusal.map(Into::into).or_else(|| transforms_of(&branch.edits).find_map(why_not));
@@ -127,6 +131,13 @@ impl AutoCache {
     fn settle(&self, choice: Option<usize>) {
         self.choice.store(choice.map_or(0, |at| at + 1), Relaxed);
     }
+}
+
+/// Whether a cache after `edits` would separate an op from one that it must be fused with.
+fn splits_fused_ops(edits: &[Edit]) -> bool {
+    let ops = edits.iter().filter_map(Edit::op);
+    ops.fold(None, |awaited, op| op.fuses_until().or(awaited.filter(|&name| name != op.name())))
+        .is_some()
 }
 
 fn timed(work: impl FnOnce() -> Result<(), Fault>) -> Result<f64, Fault> {
