@@ -122,6 +122,9 @@ def describe_machine() -> str:
         "grain",
         "ray",
         "opencv-python-headless",
+        "timm",
+        "open_clip_torch",
+        "albumentations",
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{name} {importlib.metadata.version(name)}")

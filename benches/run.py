@@ -36,6 +36,7 @@ def run_as_child(task: list[str], settings: Settings) -> None:
     workload = WORKLOADS[task[0]]
     contender = next(each for each in workload.contenders if each.name == task[1])
     os.environ["NO_GCE_CHECK"] = "true"  # Or TensorFlow may look for Google's metadata service.
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or it asks PyPI for its latest version.
     for module in contender.modules:
         importlib.import_module(module)
     settings = settings._replace(seed=int(task[2]), scratch=Path(task[3]))

@@ -119,6 +119,15 @@ def test_the_benchmark_of_the_drop_in_runs(photos):
 
 
 @pytest.mark.heavy
+def test_the_benchmarks_of_scripts_and_formats_run(photos):
+    options = ["--rounds", "1", "--samples", "64", "--time-scale", "0", "--peer", "Pillow's draft"]
+    options += ["--workload", "script-stock", "--workload", "images-reduced"]
+    table = run([sys.executable, ROOT / "benches/run.py", photos, *options]).stdout
+    assert "failed" not in table
+    assert "Pillow's draft" in table
+
+
+@pytest.mark.heavy
 def test_the_benchmarks_of_recipes_run(photos, speech):
     names = ["masks", "whisper", "token-windows"]
     options = [word for name in names for word in ("--workload", name)]

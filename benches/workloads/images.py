@@ -91,13 +91,13 @@ def sample_crop(height: int, width: int) -> tuple[int, int, int, int]:
     return (height - h) // 2, (width - w) // 2, h, w
 
 
-def uint8_loading(size: int = SIZE) -> Callable[[str], Any]:
+def uint8_loading(size: int = SIZE, decode: Any = None) -> Callable[[str], Any]:
     """torchvision's own decoder and its SIMD resize, with the crop sampled in plain Python."""
     from torchvision.io import decode_image
     from torchvision.transforms.v2.functional import resized_crop
 
     def load(path: str) -> Any:
-        image = decode_image(path, mode="RGB")
+        image = decode(path) if decode else decode_image(path, mode="RGB")
         image = resized_crop(image, *sample_crop(*image.shape[1:]), [size, size], antialias=True)
         image = image.contiguous()
         return image.flip(-1) if random.random() < 0.5 else image
