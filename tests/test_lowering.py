@@ -267,8 +267,8 @@ def hooked():
     [
         ([v1.Pad(1), v1.ToTensor()], "Pad: it has no native equivalent"),
         (
-            [v1.Resize(8, v1.InterpolationMode.LANCZOS), v1.ToTensor()],
-            "lanczos interpolation is not",
+            [v1.Resize(8, v1.InterpolationMode.HAMMING), v1.ToTensor()],
+            "hamming interpolation is not",
         ),
         ([v1.RandomApply([v1.Grayscale()], 1), v1.ToTensor()], "differ in their channels"),
         ([v1.RandomApply([v1.Pad(1)], 1), v1.ToTensor()], "Pad within it has no"),
