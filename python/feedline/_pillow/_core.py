@@ -1,4 +1,4 @@
-"""A stand-in for Pillow's C image, which records edits and computes pixels only on demand.
+"""A proxy for Pillow's C image, which records edits and computes pixels only on demand.
 
 Pillow's own Python methods call it, so they check arguments and keep attributes as they always do.
 Whatever it does not record is passed on to a real image.

@@ -1,7 +1,7 @@
 """Changes Pillow's classes so that their images can hold a DeferredCore.
 
 Pillow reaches its C image through the property `im`. Only while one of the recording methods runs
-does that return the stand-in. For any other caller it computes the pixels.
+does that return the proxy. For any other caller it computes the pixels.
 """
 
 import functools
@@ -158,7 +158,7 @@ _load_without_pixels = _recorded(plain_load)
 
 
 def _defer(image: Any) -> DeferredCore | None:
-    """The stand-in for an ordinary JPEG or PNG, if Pillow would read that without an error."""
+    """The proxy for an ordinary JPEG or PNG, if Pillow would read that without an error."""
     kind = type(image)
     if _FILE_CLASSES.get(kind.__module__) != kind.__name__ or image.mode not in RAW_MODES:
         return None
